@@ -1,0 +1,15 @@
+cmake_minimum_required(VERSION 3.26)
+project(opsmith LANGUAGES CXX)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule NumPy)
+find_package(Threads REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp)
+Python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI ${sources})
+target_include_directories(_core PRIVATE src/opsmith/codegen/include src/opsmith/runtime/native)
+target_include_directories(_core SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
+target_compile_features(_core PRIVATE cxx_std_17)
+target_compile_definitions(_core PRIVATE OPSMITH_NO_CONTRACTION)
+target_compile_options(_core PRIVATE -O2 -Wall -Wno-psabi -ffp-contract=off -fvisibility=hidden)
+target_link_libraries(_core PRIVATE Threads::Threads)
+install(TARGETS _core DESTINATION opsmith)

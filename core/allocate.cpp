@@ -1,0 +1,105 @@
+// Allocates results. Large ones are aligned for vector stores, and a few freed blocks are kept:
+// faulting in fresh pages takes longer than most kernels do.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "core.h"
+
+namespace opsmith {
+namespace {
+
+constexpr size_t kAlignedFrom = 32 << 10, kHugePage = 2 << 20, kKeptBytes = 128 << 20;
+constexpr int kKeptBlocks = 8;
+// Data starts mid-page. NumPy's starts near a page's top, and a store that shares its low
+// address bits with the loads after it stalls them.
+constexpr size_t kHeader = 2048;
+
+// The GIL guards these. The newest block is last.
+char* kept[kKeptBlocks];
+int kept_count;
+size_t kept_bytes;
+
+size_t& capacity(char* block) { return *(size_t*)block; }
+
+char* take(int index) {
+  char* block = kept[index];
+  std::copy(kept + index + 1, kept + kept_count--, kept + index);
+  kept_bytes -= capacity(block);
+  return block;
+}
+
+void* allocate(void*, size_t size) {
+  for (int i = kept_count - 1; i >= 0; i--)
+    if (capacity(kept[i]) >= size && capacity(kept[i]) - size <= size / 8) return take(i) + kHeader;
+  bool huge = size >= 2 * kHugePage;
+  void* block;
+  if (posix_memalign(&block, huge ? kHugePage : 4096, size + kHeader)) return nullptr;
+#ifdef MADV_HUGEPAGE
+  if (huge) madvise(block, size + kHeader, MADV_HUGEPAGE);
+#endif
+  capacity((char*)block) = size;
+  return (char*)block + kHeader;
+}
+
+void release(void*, void* data, size_t) {
+  if (!data) return;
+  char* block = (char*)data - kHeader;
+  if (capacity(block) > kKeptBytes) return std::free(block);
+  while (kept_count == kKeptBlocks || kept_bytes + capacity(block) > kKeptBytes) std::free(take(0));
+  kept[kept_count++] = block;
+  kept_bytes += capacity(block);
+}
+
+void* allocate_zeros(void*, size_t count, size_t size) {
+  void* data = allocate(nullptr, count * size);
+  return data ? std::memset(data, 0, count * size) : nullptr;
+}
+
+void* reallocate(void*, void* old, size_t size) {
+  void* data = allocate(nullptr, size);
+  if (!data || !old) return data;
+  std::memcpy(data, old, std::min(size, capacity((char*)old - kHeader)));
+  release(nullptr, old, 0);
+  return data;
+}
+
+PyDataMem_Handler handler{"opsmith", 1, {nullptr, allocate, allocate_zeros, reallocate, release}};
+PyObject* handler_capsule;
+
+}  // namespace
+
+bool prepare_allocator() { return (handler_capsule = PyCapsule_New(&handler, "mem_handler", nullptr)); }
+
+PyObject* new_array(int dtype, int rank, const npy_intp* shape, const npy_intp* strides) {
+  auto create = [&] {
+    Py_INCREF((PyObject*)descriptors[dtype]);
+    return PyArray_NewFromDescr(&PyArray_Type, descriptors[dtype], rank, shape, strides, nullptr, 0, nullptr);
+  };
+  f64 bytes = PyDataType_ELSIZE(descriptors[dtype]);
+  for (int d = 0; d < rank; d++) bytes *= shape[d];
+  // A program that set an allocator of its own keeps it.
+  if (bytes < kAlignedFrom || Ref(PyDataMem_GetHandler()) != PyDataMem_DefaultHandler) return create();
+  Ref previous(PyDataMem_SetHandler(handler_capsule));
+  if (!previous) return nullptr;
+  Ref array(create());
+  PyObject *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  Ref ours(PyDataMem_SetHandler(previous));
+  PyErr_Restore(type, error, traceback);
+  return array.release();
+}
+
+PyObject* as_scalars(Ref results, int given) {
+  if (!PyTuple_Check(results)) return given ? results.release() : PyArray_Return((PyArrayObject*)results.release());
+  for (Py_ssize_t i = given; i < PyTuple_Size(results); i++) {
+    PyObject* scalar = PyArray_Return((PyArrayObject*)Py_NewRef(PyTuple_GetItem(results, i)));
+    if (!scalar) return nullptr;
+    PyTuple_SetItem(results, i, scalar);
+  }
+  return results.release();
+}
+
+}  // namespace opsmith

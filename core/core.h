@@ -1,0 +1,107 @@
+// What the files of the extension module share.
+#pragma once
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL opsmith_array_api
+#define PY_UFUNC_UNIQUE_SYMBOL opsmith_ufunc_api
+#ifndef OPSMITH_MODULE
+#define NO_IMPORT_ARRAY
+#define NO_IMPORT_UFUNC
+#endif
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <numpy/arrayobject.h>
+#include <numpy/ufuncobject.h>
+
+#include <utility>
+
+#include "abi.h"
+
+namespace opsmith {
+
+// Owns one reference.
+class Ref {
+ public:
+  Ref() = default;
+  explicit Ref(PyObject* owned) : object_(owned) {}
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref&& other) noexcept { return std::swap(object_, other.object_), *this; }
+  ~Ref() { Py_XDECREF(object_); }
+  operator PyObject*() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+
+ private:
+  PyObject* object_ = nullptr;
+};
+
+// Lets other Python threads run, if the work is long enough to be worth the switch.
+class Unlocked {
+ public:
+  explicit Unlocked(f64 cost) : state_(cost > 4000 ? PyEval_SaveThread() : nullptr) {}
+  ~Unlocked() { if (state_) PyEval_RestoreThread(state_); }
+
+ private:
+  PyThreadState* state_;
+};
+
+// An argument's code is its dtype's index in `dtypes.ALL` plus its form.
+// operators/arguments.py reads these.
+enum Code : u8 {
+  kBool = 0, kInt64 = 4, kUInt64 = 8, kFloat64 = 12, kComplex128 = 14, kDTypes = 15,
+  kArray = 0x00, kZeroDim = 0x10, kNumber = 0x20,
+  kDTypeBits = 0x0f, kAbsent = 0xfe, kStatic = 0xff,
+};
+
+extern PyArray_Descr* descriptors[kDTypes];
+
+// An array, or a number that is held here.
+struct Argument {
+  u8 code;
+  int rank;
+  char* data;
+  const npy_intp *shape, *strides;
+  PyObject* object;
+  alignas(16) char number[16];
+};
+
+// One call's arguments: tensors, then keywords, then any outputs that the caller gave.
+struct Call {
+  int inputs, outputs;
+  Argument arguments[kMaxOperands];
+};
+
+// arguments.cpp. These return false for what only Python code can take.
+PyObject* set_dtypes(PyObject*, PyObject* dtypes);
+bool read_array(PyObject* object, Argument& argument);
+bool read_operand(PyObject* object, Argument& argument);
+bool may_overlap(const Argument& a, const Argument& b);
+bool is_same_view(const Argument& a, const Argument& b);
+
+// allocate.cpp
+bool prepare_allocator();
+PyObject* new_array(int dtype, int rank, const npy_intp* shape, const npy_intp* strides);
+// Turns each 0-d result after the first `given` into a NumPy scalar, as NumPy's own functions do.
+PyObject* as_scalars(Ref results, int given);
+
+// What Python compiled for one combination of codes and static values.
+struct Target {
+  const void* entry;
+  int outputs;
+  u8 output_dtypes[kMaxOperands];
+  PyObject* owner;  // has `fail(status)`, which raises
+
+  bool read(PyObject* compiled);
+  PyObject* fail(int status) const { return PyObject_CallMethod(owner, "fail", "i", status); }
+};
+
+// elementwise.cpp. Returns NotImplemented, having written nothing, for a call that it cannot take.
+PyObject* run_elementwise(const Target& target, Call& call);
+
+// dispatcher.cpp
+extern PyType_Spec dispatcher_spec;
+
+// numpy_ufunc.cpp
+PyObject* make_ufunc(PyObject*, PyObject* args);
+PyObject* add_loop(PyObject*, PyObject* args);
+
+}  // namespace opsmith

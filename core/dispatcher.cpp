@@ -1,0 +1,228 @@
+// The base class of every operator. It reads a call's arguments, finds the code that was
+// compiled for their types, and runs it. Whatever it does not take goes to the Python subclass:
+//
+//   _specialise(codes, statics)            compiles for arguments not seen before
+//   _call_slowly(args, kwargs, in_place)   takes lists, subclasses, NumPy's keywords, and errors
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "core.h"
+
+namespace opsmith {
+
+bool Target::read(PyObject* compiled) {
+  Ref address(PyObject_GetAttrString(compiled, "address"));
+  Ref codes(address ? PyObject_GetAttrString(compiled, "output_codes") : nullptr);
+  if (!codes) return false;
+  entry = PyLong_AsVoidPtr(address);
+  outputs = PyBytes_Size(codes);
+  if (PyErr_Occurred()) return false;
+  std::memcpy(output_dtypes, PyBytes_AsString(codes), outputs);
+  owner = compiled;
+  return true;
+}
+
+namespace {
+
+// Equal static values that are not the same object each take an entry, so old ones must go.
+constexpr size_t kMaxEntries = 64;
+
+struct Entry {
+  std::vector<u8> key;
+  std::vector<Ref> statics;
+  Ref owner;
+  Target target;
+};
+
+struct Keyword {
+  Ref name, fallback;  // no fallback if the keyword is required
+  bool is_static;
+};
+
+struct State {
+  int tensors = -1;
+  std::vector<Keyword> keywords;
+  std::vector<int> mutated;
+  std::vector<Entry> entries;
+};
+
+struct Dispatcher {
+  PyObject_HEAD
+  State state;
+};
+
+State& state_of(PyObject* self) { return ((Dispatcher*)self)->state; }
+
+PyObject* out_name() {
+  static PyObject* name = PyUnicode_InternFromString("out");
+  return name;
+}
+
+bool specialises(PyObject* value) {
+  return PyBool_Check(value) || value == Py_None || PyUnicode_Check(value) || PyTuple_Check(value) ||
+         PyType_Check(value) || PyArray_DescrCheck(value) || PyArray_IsScalar(value, Bool);
+}
+
+bool read_output(PyObject* object, Call& call) {
+  if (call.inputs + call.outputs == kMaxOperands) return false;
+  Argument& output = call.arguments[call.inputs + call.outputs++];
+  if (!read_array(object, output)) return false;
+  output.code &= kDTypeBits;
+  return PyArray_ISWRITEABLE((PyArrayObject*)object);
+}
+
+bool read_outputs(PyObject* out, Call& call) {
+  if (!out || out == Py_None) return true;
+  if (!PyTuple_CheckExact(out)) return read_output(out, call);
+  for (Py_ssize_t i = 0; i < PyTuple_Size(out); i++)
+    if (!read_output(PyTuple_GetItem(out, i), call)) return false;
+  return call.outputs > 0;
+}
+
+enum Variant { kDefault, kInPlace };
+
+bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant variant, Call& call) {
+  if (PyTuple_Size(args) != state.tensors) return false;
+  call.inputs = call.outputs = 0;
+  bool only_numbers = true;
+  for (; call.inputs < state.tensors; call.inputs++) {
+    if (!read_operand(PyTuple_GetItem(args, call.inputs), call.arguments[call.inputs])) return false;
+    only_numbers &= !PyArray_CheckExact(call.arguments[call.inputs].object);
+  }
+  // Inside another operator's body, these are its constants; only Python knows if one is running.
+  if (only_numbers && !kwargs) return false;
+
+  Py_ssize_t unread = kwargs ? PyDict_Size(kwargs) : 0;
+  for (const Keyword& keyword : state.keywords) {
+    PyObject* value = unread ? PyDict_GetItem(kwargs, keyword.name) : nullptr;
+    if (value) unread--;
+    else if (!(value = keyword.fallback)) return false;
+    Argument& argument = call.arguments[call.inputs++];
+    if (keyword.is_static || (!PyFloat_CheckExact(value) && specialises(value))) {
+      argument = {kStatic, 0, nullptr, nullptr, nullptr, value, {}};
+    } else if (!read_operand(value, argument) || argument.rank != 0) {
+      return false;
+    }
+  }
+
+  PyObject* out = unread ? PyDict_GetItem(kwargs, out_name()) : nullptr;
+  if (unread != (out != nullptr)) return false;
+  if (variant == kDefault && state.mutated.empty()) return read_outputs(out, call);
+  if (out) return false;
+  if (variant == kInPlace) return state.mutated.empty() && read_output(call.arguments[0].object, call);
+  for (int index : state.mutated)
+    if (!read_output(call.arguments[index].object, call)) return false;
+  return true;
+}
+
+bool matches(const Entry& entry, const Call& call, const u8* key, size_t length) {
+  if (entry.key.size() != length || std::memcmp(entry.key.data(), key, length)) return false;
+  for (size_t k = 0, next = 0; next < entry.statics.size(); k++)
+    if (key[k] == kStatic && entry.statics[next++] != call.arguments[k].object) return false;
+  return true;
+}
+
+const Entry* add_entry(PyObject* self, const Call& call, const u8* key, size_t length) {
+  Entry entry{{key, key + length}, {}, {}, {}};
+  Ref statics(PyList_New(0));
+  for (int k = 0; k < call.inputs; k++) {
+    if (key[k] != kStatic) continue;
+    entry.statics.emplace_back(Py_NewRef(call.arguments[k].object));
+    if (!statics || PyList_Append(statics, call.arguments[k].object)) return nullptr;
+  }
+  entry.owner = Ref(PyObject_CallMethod(self, "_specialise", "y#O", key, (Py_ssize_t)length, (PyObject*)statics));
+  if (!entry.owner || !entry.target.read(entry.owner)) return nullptr;
+  std::vector<Entry>& entries = state_of(self).entries;
+  if (entries.size() == kMaxEntries) entries.erase(entries.begin());
+  return &entries.emplace_back(std::move(entry));
+}
+
+PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant variant) {
+  State& state = state_of(self);
+  Call call;
+  if (!read_call(state, args, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
+  u8 key[kMaxOperands];
+  size_t length = call.inputs + call.outputs;
+  for (size_t k = 0; k < length; k++) key[k] = call.arguments[k].code;
+
+  auto found = std::find_if(state.entries.begin(), state.entries.end(),
+                            [&](const Entry& entry) { return matches(entry, call, key, length); });
+  const Entry* entry = found != state.entries.end() ? &*found : add_entry(self, call, key, length);
+  if (!entry) return nullptr;
+  // Another thread may drop the entry while the kernel runs.
+  Target target = entry->target;
+  Ref owner(Py_NewRef(target.owner));
+  bool mutates = variant == kDefault && !state.mutated.empty();
+  if (call.outputs && !mutates && call.outputs != target.outputs) Py_RETURN_NOTIMPLEMENTED;
+  Ref results(run_elementwise(target, call));
+  if (!mutates || !results || results == Py_NotImplemented) return results.release();
+
+  // An operator that updates its arguments returns only its further results.
+  int further = target.outputs - call.outputs;
+  if (further == 0) Py_RETURN_NONE;
+  return further == 1 ? PySequence_GetItem(results, call.outputs) : PyTuple_GetSlice(results, call.outputs, target.outputs);
+}
+
+PyObject* call_variant(PyObject* self, PyObject* args, PyObject* kwargs, Variant variant) {
+  Ref result(dispatch(self, args, kwargs, variant));
+  if (result != Py_NotImplemented) return result.release();
+  Ref keywords(kwargs ? PyDict_Copy(kwargs) : PyDict_New());
+  if (!keywords) return nullptr;
+  return PyObject_CallMethod(self, "_call_slowly", "OOO", args, (PyObject*)keywords, variant == kInPlace ? Py_True : Py_False);
+}
+
+PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) { return call_variant(self, args, kwargs, kDefault); }
+PyObject* inplace(PyObject* self, PyObject* args, PyObject* kwargs) { return call_variant(self, args, kwargs, kInPlace); }
+
+PyObject* try_call(PyObject* self, PyObject* given) {
+  PyObject *args, *kwargs;
+  if (!PyArg_ParseTuple(given, "O!O!", &PyTuple_Type, &args, &PyDict_Type, &kwargs)) return nullptr;
+  return dispatch(self, args, kwargs, kDefault);
+}
+
+PyObject* configure(PyObject* self, PyObject* args) {
+  State state;
+  PyObject *keywords, *defaults, *statics, *mutated;
+  if (!PyArg_ParseTuple(args, "iO!O!OO!", &state.tensors, &PyTuple_Type, &keywords, &PyDict_Type, &defaults, &statics,
+                        &PyTuple_Type, &mutated))
+    return nullptr;
+  for (Py_ssize_t i = 0; i < PyTuple_Size(keywords); i++) {
+    PyObject* name = PyTuple_GetItem(keywords, i);
+    state.keywords.push_back({Ref(Py_NewRef(name)), Ref(Py_XNewRef(PyDict_GetItem(defaults, name))), PySequence_Contains(statics, name) == 1});
+  }
+  for (Py_ssize_t i = 0; i < PyTuple_Size(mutated); i++) state.mutated.push_back(PyLong_AsLong(PyTuple_GetItem(mutated, i)));
+  if (PyErr_Occurred()) return nullptr;
+  state_of(self) = std::move(state);
+  Py_RETURN_NONE;
+}
+
+PyObject* create(PyTypeObject* type, PyObject*, PyObject*) {
+  PyObject* self = PyType_GenericAlloc(type, 0);
+  if (self) new (&state_of(self)) State();
+  return self;
+}
+
+void destroy(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  state_of(self).~State();
+  ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+  Py_DECREF(type);
+}
+
+PyMethodDef methods[] = {
+    {"inplace", (PyCFunction)(void*)inplace, METH_VARARGS | METH_KEYWORDS, "Writes the result over the first argument, and returns it."},
+    {"_try_call", try_call, METH_VARARGS, nullptr},
+    {"_configure", configure, METH_VARARGS, nullptr},
+    {},
+};
+
+PyType_Slot slots[] = {
+    {Py_tp_new, (void*)create}, {Py_tp_dealloc, (void*)destroy}, {Py_tp_call, (void*)call}, {Py_tp_methods, methods}, {},
+};
+
+}  // namespace
+
+PyType_Spec dispatcher_spec{"opsmith._core.Dispatcher", sizeof(Dispatcher), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+
+}  // namespace opsmith

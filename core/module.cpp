@@ -1,0 +1,39 @@
+// The extension module `opsmith._core`.
+#define OPSMITH_MODULE
+#include "core.h"
+#include "cpu.h"
+#include "pool.h"
+
+namespace opsmith {
+namespace {
+
+PyObject* set_thread_count(PyObject*, PyObject* count) {
+  long threads = PyLong_AsLong(count);
+  if (PyErr_Occurred()) return nullptr;
+  set_threads(threads);
+  Py_RETURN_NONE;
+}
+
+PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level()); }
+
+PyMethodDef functions[] = {
+    {"set_dtypes", set_dtypes, METH_O, nullptr},
+    {"set_threads", set_thread_count, METH_O, nullptr},
+    {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
+    {"make_ufunc", make_ufunc, METH_VARARGS, nullptr},
+    {"add_loop", add_loop, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition{PyModuleDef_HEAD_INIT, "opsmith._core", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace opsmith
+
+PyMODINIT_FUNC PyInit__core() {
+  using namespace opsmith;
+  if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0 || !prepare_allocator()) return nullptr;
+  Ref module(PyModule_Create(&definition)), dispatcher(PyType_FromSpec(&dispatcher_spec));
+  if (!module || !dispatcher || PyModule_AddObjectRef(module, "Dispatcher", dispatcher) < 0) return nullptr;
+  return module.release();
+}

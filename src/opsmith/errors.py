@@ -1,0 +1,58 @@
+"""Errors. Each is an `OpsmithError` and also the built-in type that a caller would catch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+
+class OpsmithError(Exception):
+    """The base of every error that opsmith raises."""
+
+
+class ArgumentError(OpsmithError, TypeError):
+    """An argument of the wrong kind or dtype."""
+
+
+class InvalidValueError(OpsmithError, ValueError):
+    """An argument of the right kind with a wrong shape or value."""
+
+
+class TraceError(OpsmithError, TypeError, ValueError):
+    """A function body that cannot become a kernel."""
+
+
+class RangeError(OpsmithError, OverflowError, ValueError):
+    """A Python integer that does not fit the dtype it meets."""
+
+
+class CompilerError(OpsmithError, RuntimeError):
+    """A missing or failing C++ compiler."""
+
+
+@cache
+def _also(kind: type[Exception]) -> type[Exception]:
+    if issubclass(kind, OpsmithError):
+        return kind
+    members = {"__module__": __name__, "__reduce__": lambda self: (error_like, (kind, *self.args))}
+    return type(kind.__name__, (OpsmithError, kind), members)
+
+
+def error_like(kind: type[Exception], message: str) -> Exception:
+    """An `OpsmithError` that `except kind` catches too."""
+    return _also(kind)(message)
+
+
+def builtin_kind(error: Exception) -> type[Exception]:
+    """The closest class of `error` that is built in."""
+    return next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+
+
+@contextmanager
+def own_errors(prefix: str) -> Iterator[None]:
+    """Raises what NumPy or Python refuses inside the block as an `OpsmithError`."""
+    try:
+        yield
+    except OpsmithError:
+        raise
+    except (TypeError, ValueError, IndexError, OverflowError) as error:
+        raise error_like(builtin_kind(error), f"{prefix}: {error}") from error

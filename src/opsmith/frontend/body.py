@@ -1,0 +1,45 @@
+"""Runs an operator's body on traced values."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+# Importing these fills the table of traced functions.
+from opsmith.frontend import complex_math, elementwise  # noqa: F401
+from opsmith.errors import TraceError
+from opsmith.frontend.branches import NUMERIC, Unmergeable, explore
+from opsmith.frontend.conversion import convert
+from opsmith.frontend.python_calls import stand_in, traceable
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value, lift
+from opsmith.ir.graph import Location, Node
+
+
+def run_body(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool
+) -> Value | tuple[Value, ...]:
+    """Traces one call of `function` into the current trace."""
+    trace, body = current(), traceable(function)
+    keywords = {name: stand_in(value) if callable(value) else value for name, value in kwargs.items()}
+
+    def run() -> Any:
+        result = body(*args, **keywords)
+        return tuple(result) if isinstance(result, list) else result
+
+    was_strict, trace.strict = trace.strict, trace.strict or strict
+    try:
+        result = explore(run)
+    except Unmergeable as error:
+        raise TraceError(str(error)) from None
+    finally:
+        trace.strict = was_strict
+    results = result if isinstance(result, tuple) else (result,)
+    if not results or not all(isinstance(item, NUMERIC) for item in results):
+        code = getattr(function, "__code__", None)
+        place = f"{Location(code.co_filename, code.co_firstlineno)}: " if code else ""
+        raise TraceError(f"{place}the body must return a value or a tuple of values, not {result!r:.60}")
+    return tuple(map(lift, result)) if isinstance(result, tuple) else lift(result)
+
+
+def as_output(value: Value) -> Node:
+    """The node to store. A Python number takes its framework's default dtype."""
+    return convert(value, current().promotion.default(value.type)) if value.weak else value.node

@@ -1,0 +1,103 @@
+"""Branches on values: runs code once for each outcome, and merges the results with selects."""
+
+import dis
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import OpsmithError, TraceError, builtin_kind
+from opsmith.frontend.primitive_calls import where
+from opsmith.frontend.trace import MAX_PATHS, Path, current, is_internal
+from opsmith.frontend.value import Value, lift
+from opsmith.ir.graph import Node
+
+NUMERIC = (Value, int, float, complex, np.generic)
+
+
+class Unmergeable(Exception):
+    """Two outcomes that no select can join, such as two different strings."""
+
+    def __init__(self, condition: Node, yes: Any, no: Any) -> None:
+        super().__init__(
+            f"{condition.location}: one branch gives {yes!r:.60} and the other {no!r:.60}; "
+            "both must give the same number of values"
+        )
+
+
+@dataclass
+class _Raised:
+    error: Exception
+
+
+@dataclass
+class _Fork:
+    condition: Node
+    choice: bool
+    first: list[Any]  # the result of the other choice, once there is one
+
+
+def merge(condition: Node, yes: Any, no: Any) -> Any:
+    if yes is no:
+        return yes
+    if isinstance(yes, tuple) and type(yes) is type(no) and len(yes) == len(no):
+        items = [merge(condition, a, b) for a, b in zip(yes, no, strict=True)]
+        return yes._make(items) if hasattr(yes, "_make") else tuple(items)
+    if not (isinstance(yes, NUMERIC) and isinstance(no, NUMERIC)):
+        raise Unmergeable(condition, yes, no)
+    if not isinstance(yes, Value) and type(yes) is type(no) and repr(yes) == repr(no):
+        return yes
+    return where(Value(condition), yes, no)
+
+
+def explore(run: Callable[[], Any], join: Callable[[Node, Any, Any], Any] = merge) -> Any:
+    """The result of `run`, whichever way its conditions fall."""
+    trace = current()
+    outer = trace.path
+    forks: list[_Fork] = []
+    for _ in range(MAX_PATHS):
+        known = {**outer.known, **{fork.condition: fork.choice for fork in forks}}
+        path = trace.path = Path(known, dict(outer.taken))
+        try:
+            result = _run_path(run, path, outer)
+        finally:
+            trace.path = outer
+        forks += [_Fork(condition, known[condition], []) for condition in path.fresh]
+        while forks and forks[-1].first:
+            fork = forks.pop()
+            yes, no = (result, *fork.first) if fork.choice else (*fork.first, result)
+            if isinstance(yes, _Raised) or isinstance(no, _Raised):
+                result = no if isinstance(yes, _Raised) else yes
+            else:
+                result = join(fork.condition, yes, no)
+        if not forks:
+            if isinstance(result, _Raised):
+                raise result.error
+            return result
+        forks[-1].first.append(result)
+        forks[-1].choice = not forks[-1].choice
+    raise TraceError(
+        f"{forks[-1].condition.location}: the branches here combine into more than {MAX_PATHS} "
+        "paths. Move each `if` into a helper function, or use ops.where"
+    )
+
+
+def _run_path(run: Callable[[], Any], path: Path, outer: Path) -> Any:
+    try:
+        return run()
+    except Exception as error:
+        if len(path.taken) == len(outer.taken) or not _is_deliberate(error):
+            raise
+        current().check(lift(True).node, builtin_kind(error), str(error))
+        return _Raised(error)
+
+
+def _is_deliberate(error: Exception) -> bool:
+    """Whether the user's own `raise` or `assert` threw it, rather than a mistake in the body."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or isinstance(error, OpsmithError) or is_internal(last.tb_frame):
+        return False
+    return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]

@@ -1,0 +1,94 @@
+"""Changes of dtype: the implicit ones of promotion, and explicit casts."""
+
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import RangeError
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import Value, constant, lift, traced
+from opsmith.ir.dtypes import BOOL, DType, as_dtype, find
+from opsmith.ir.graph import Node, ordered
+from opsmith.ir.interpret import cast
+
+
+def parts(z: Value) -> tuple[Value, Value]:
+    """The real and imaginary parts."""
+    if z.type.kind != "c":
+        return z, constant(z.type.compute.numpy.type(0).item(), z.type, z.weak)
+    if z.node.op == "complex":
+        real, imag = z.node.args
+    else:
+        real, imag = (current().emit(op, (z.node,), z.type.real) for op in ("real", "imag"))
+    return Value(real, z.weak), Value(imag, z.weak)
+
+
+def from_parts(real: Value, imag: Value) -> Value:
+    node = current().emit("complex", (real.node, imag.node), find("c", 2 * real.type.size))
+    return Value(node, real.weak and imag.weak)
+
+
+def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
+    """`value` as `dtype`. A half type stays in float32 unless `rounded`."""
+    trace, node = current(), value.node
+    rounded = (rounded or trace.strict) and dtype.is_half
+    if node.op == "const":
+        return _convert_constant(value, dtype, rounded)
+    if node.dtype is dtype and (not rounded or node.op in ("input", "cast")):
+        return node
+    if dtype.kind == "c":
+        real, imag = (Value(convert(part, dtype.real)) for part in parts(value))
+        return from_parts(real, imag).node
+    if node.dtype.kind == "c":
+        real, imag = parts(value)
+        return convert((real != 0) | (imag != 0) if dtype is BOOL else real, dtype, rounded=rounded)
+    if dtype is BOOL:
+        return (value != 0).node
+    if node.dtype is BOOL:
+        one, zero = (convert(lift(number), dtype) for number in (1, 0))
+        return trace.emit("where", (node, one, zero), dtype)
+    if value.weak and node in trace.choices:
+        return _convert_choice(node, dtype, rounded)
+    if value.weak and node in trace.whole and dtype.kind == "f":
+        # Python's integers have no limit, so floor(1e30) must not pass through int64.
+        return convert(Value(trace.whole[node]) + 0.0, dtype, rounded=rounded)
+    if value.weak and node.dtype.is_integer and dtype.is_integer:
+        low, high = max(dtype.bounds[0], node.dtype.bounds[0]), dtype.bounds[1]
+        outside = (value < low) | (value > min(high, node.dtype.bounds[1]))
+        trace.check(outside.node, RangeError, f"a Python integer is out of bounds for {dtype}")
+    return trace.emit("cast" if rounded else "convert", (node,), dtype)
+
+
+def _convert_constant(value: Value, dtype: DType, rounded: bool) -> Node:
+    number = value.node.attr
+    if dtype.kind == "c":
+        real = Value(_convert_constant(value, dtype.real, False))
+        return from_parts(real, constant(0.0, dtype.real)).node
+    if value.weak and isinstance(number, int) and dtype is not BOOL:
+        low, high = dtype.bounds if dtype.is_integer else (-(2**1023), 2**1023)
+        if not low <= number <= high:
+            raise RangeError(located(f"Python integer {number} is out of bounds for {dtype}"))
+        number = int(number) if dtype.is_integer else float(number)
+    with np.errstate(all="ignore"):
+        result = cast(np.asarray(number), dtype if rounded else dtype.compute)
+    return constant(result.item(), dtype).node
+
+
+def _convert_choice(root: Node, dtype: DType, rounded: bool) -> Node:
+    """Converts the numbers that are chosen from, so that the kernel holds no 64-bit lanes."""
+    trace = current()
+    new: dict[Node, Node] = {}
+
+    def converted(node: Node) -> Node:
+        return new.get(node) or convert(Value(node, weak=True), dtype, rounded=rounded)
+
+    for node in ordered([root], lambda node: node in trace.choices):
+        if node in trace.choices:
+            condition, yes, no = node.args
+            new[node] = trace.emit("where", (condition, converted(yes), converted(no)), dtype)
+    return new[root]
+
+
+@traced()
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Value:
+    return Value(convert(lift(x), as_dtype(dtype), rounded=True))

@@ -1,0 +1,177 @@
+"""Applies a primitive to traced values: promotes its operands, then makes its node."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.frontend.conversion import convert, from_parts, parts
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import FUNCTIONS, Value, constant, lift, traced
+from opsmith.ir.dtypes import BOOL, FLOAT64, INT8, INT64, UINT64, DType
+from opsmith.ir.graph import Node
+from opsmith.ir.primitives import PRIMITIVES, Primitive, Rule
+
+# What a function does for complex operands, which all have one dtype.
+COMPLEX: dict[str, Callable[..., Value]] = {}
+
+_LOGIC: dict[str, Callable[..., Value]] = {
+    "add": operator.or_,
+    "maximum": operator.or_,
+    "multiply": operator.and_,
+    "minimum": operator.and_,
+    "abs": lambda a: a,
+    "less": lambda a, b: ~a & b,
+    "less_equal": lambda a, b: ~a | b,
+}
+_COMPARE: dict[str, Callable[[Any, Any], Any]] = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+}
+
+
+def operand_type(rule: Rule, values: Sequence[Value]) -> DType:
+    promotion = current().promotion
+    dtype = promotion.common(values)
+    weak = all(value.weak for value in values)
+    if dtype.kind in "fc":
+        return dtype
+    if rule is Rule.QUOTIENT:
+        return FLOAT64 if weak else promotion.default_float
+    if rule in (Rule.FLOATING, Rule.PREDICATE):
+        return promotion.floating(values)
+    if rule is Rule.NUMBER and dtype is BOOL:
+        return INT64 if weak else INT8
+    return dtype
+
+
+def promoted(rule: Rule, *operands: Any) -> list[Value]:
+    """The operands in the dtype that `rule` gives them."""
+    values = [lift(operand) for operand in operands]
+    dtype = operand_type(rule, values)
+    weak = all(value.weak for value in values)
+    # `x == 0.1` should hold for the float16 nearest to 0.1.
+    exact = rule is Rule.COMPARISON
+    return [Value(convert(value, dtype, rounded=exact and value.weak), weak) for value in values]
+
+
+def finish(node: Node, weak: bool) -> Value:
+    """The value of one step of a body, which strict mode rounds."""
+    value = Value(node, weak)
+    return Value(convert(value, node.dtype), weak) if node.dtype.is_half else value
+
+
+def refuse(name: str, dtype: DType) -> ArgumentError:
+    return ArgumentError(located(f"{name} is not defined for {dtype}"))
+
+
+def call(primitive: Primitive, *operands: Any) -> Value:
+    name, rule, trace = primitive.name, primitive.rule, current()
+    if len(operands) != primitive.arity:
+        raise ArgumentError(located(f"{name} takes {primitive.arity} operands in an operator"))
+    values = [lift(operand) for operand in operands]
+    if name in _COMPARE and (exact := _compare_integers(_COMPARE[name], *values)) is not None:
+        return exact
+    if name in ("add", "subtract", "negative") and all(value.weak for value in values):
+        rule = Rule.NUMBER  # True + True is 2 in Python
+    values = promoted(rule, *values)
+    dtype, weak = values[0].type, values[0].weak
+    if dtype.kind == "c" and name in COMPLEX:
+        return COMPLEX[name](*values)
+    if dtype.kind not in primitive.kinds:
+        raise refuse(name, dtype)
+    if dtype is BOOL and name in _LOGIC:
+        return _LOGIC[name](*values)
+    result = BOOL if rule in (Rule.COMPARISON, Rule.PREDICATE) else dtype
+    unfused = "strict" if trace.strict and name in ("add", "subtract", "multiply") else None
+    return finish(trace.emit(name, tuple(value.node for value in values), result, unfused), weak)
+
+
+def _compare_integers(compare: Callable[[Any, Any], Any], a: Value, b: Value) -> Value | None:
+    """Compares integers that no promoted dtype holds both of. Returns None for all others."""
+    if not (a.type.is_integer and b.type.is_integer):
+        return None
+    sides = ((a, b, compare), (b, a, lambda y, x: compare(x, y)))
+    for x, y, ordered in sides:
+        if y.weak and y.node.op == "const":
+            low, high = x.type.bounds
+            if not low <= y.node.attr <= high:
+                return constant(ordered(0, y.node.attr), BOOL, x.weak)
+            if y.type is not x.type:
+                result: Value = ordered(x, constant(y.node.attr, x.type, x.weak))
+                return result
+    for x, y, ordered in sides:
+        if x.type is UINT64 and y.type.kind == "i":
+            unsigned = Value(convert(Value(y.node), UINT64), y.weak)
+            return where(y < 0, ordered(1, 0), ordered(x, unsigned))
+        if y.weak and y.type is INT64 and x.type.size < 8:
+            # Every element compares with an outlying number as the nearest bound does.
+            bound = FUNCTIONS["clip"](y, *x.type.bounds)
+            narrow = Value(convert(Value(bound.node), x.type))
+            return where(bound == y, ordered(x, narrow), ordered(bound, y))
+    return None
+
+
+@traced()
+def where(condition: Any, x1: Any, x2: Any, /) -> Value:
+    trace, mask = current(), convert(lift(condition), BOOL)
+    yes, no = promoted(Rule.COMMON, x1, x2)
+    if yes.type.kind == "c":
+        return from_parts(*map(partial(where, Value(mask)), parts(yes), parts(no)))
+    if yes.node is no.node:
+        return yes
+    node = trace.emit("where", (mask, yes.node, no.node), yes.type)
+    if yes.weak:
+        trace.choices.add(node)
+    return Value(node, yes.weak)
+
+
+@traced("power")
+def pow_(x1: Any, x2: Any, /) -> Value:
+    base, exponent = promoted(Rule.NUMBER, x1, x2)
+    fixed = exponent.node.attr if exponent.node.op == "const" else None
+    if base.type.is_integer:
+        message = "integers to negative integer powers are not allowed"
+        current().check((exponent < 0).node, InvalidValueError, message)
+        if fixed is not None and fixed >= 0:
+            return _repeated_product(base, fixed)
+    elif base.type.kind == "f" and not (base.type.is_half and current().strict and fixed != 2):
+        # Each of these is within the error of pow itself, for every input.
+        if fixed in (0, 1, 2, 3, 4):
+            return _repeated_product(base, int(fixed))
+        if fixed in (-1, -2):
+            return _repeated_product(1 / base, -int(fixed))
+        if fixed == 0.5:
+            return where(base == -float("inf"), -base, abs(FUNCTIONS["sqrt"](base)))
+        if base.node.op == "const" and base.node.attr == 2:
+            return call(PRIMITIVES["exp2"], exponent)
+    elif base.type.kind == "c" and isinstance(x2, int | float) and x2 in range(-100, 101):
+        product = _repeated_product(base, abs(int(x2)))
+        return product if x2 >= 0 else 1 / product
+    return call(PRIMITIVES["pow"], base, exponent)
+
+
+def _repeated_product(base: Value, count: int) -> Value:
+    if count < 2:
+        return base if count else Value(convert(lift(1), base.type), base.weak)
+    root = _repeated_product(base, count // 2)
+    return root * root * base if count % 2 else root * root
+
+
+_NUMPY_NAMES = {
+    "absolute": "abs",
+    "invert": "bitwise_invert",
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
+    "expit": "sigmoid",
+    "gammaln": "lgamma",
+    "arctan2": "atan2",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+}
+for _row in PRIMITIVES.values():
+    if _row.rule is not Rule.INTERNAL:
+        FUNCTIONS.setdefault(_row.name, partial(call, _row))
+FUNCTIONS.update({alias: FUNCTIONS[name] for alias, name in _NUMPY_NAMES.items()})

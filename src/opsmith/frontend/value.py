@@ -1,0 +1,158 @@
+"""The stand-in for an argument while a body is traced."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from opsmith.errors import TraceError
+from opsmith.frontend.trace import current, located
+from opsmith.ir import dtypes
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Node
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Every function that can be traced, under its Array API name and under NumPy's and SciPy's.
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def traced(*aliases: str) -> Callable[[F], F]:
+    """Registers a function under its name, less a trailing underscore, and under any others."""
+
+    def register(function: F) -> F:
+        FUNCTIONS.update(dict.fromkeys((function.__name__.rstrip("_"), *aliases), function))
+        return function
+
+    return register
+
+
+def _method(name: str) -> Callable[..., "Value"]:
+    def method(self: "Value", /, *args: Any, **kwargs: Any) -> "Value":
+        result: Value = FUNCTIONS[name](self, *args, **kwargs)
+        return result
+
+    return method
+
+
+def _operator(name: str) -> tuple[Callable[..., "Value"], Callable[..., "Value"]]:
+    return _method(name), lambda self, other: FUNCTIONS[name](other, self)
+
+
+def _call_library(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = function.__name__
+    # Another package's function may share a name and mean something else.
+    homes = (np, sys.modules.get("scipy.special"))
+    if name not in FUNCTIONS or not any(getattr(home, name, None) is function for home in homes):
+        raise TraceError(located(f"{name} cannot be used in an operator"))
+    if isinstance(function, np.ufunc) and kwargs:
+        raise TraceError(located(f"{name} takes no `{next(iter(kwargs))}` inside an operator"))
+    result = FUNCTIONS[name](*args, **kwargs)
+    # NumPy's functions return NumPy's scalars, even when given Python's.
+    return Value(result.node) if isinstance(result, Value) else result
+
+
+class Value:
+    __slots__ = ("node", "weak")
+
+    def __init__(self, node: Node, weak: bool = False) -> None:
+        self.node = node
+        self.weak = weak  # stands for a Python number
+
+    def __repr__(self) -> str:
+        return f"<traced {self.type}>"
+
+    @property
+    def type(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.node.dtype.numpy
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("subtract")
+    __mul__, __rmul__ = _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("divide")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide")
+    __mod__, __rmod__ = _operator("remainder")
+    __divmod__, __rdivmod__ = _operator("divmod")
+    __pow__, __rpow__ = _operator("pow")
+    __and__, __rand__ = _operator("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("bitwise_left_shift")
+    __rshift__, __rrshift__ = _operator("bitwise_right_shift")
+    __lt__, __gt__ = _operator("less")
+    __le__, __ge__ = _operator("less_equal")
+    __eq__ = _method("equal")  # type: ignore[assignment]
+    __ne__ = _method("not_equal")  # type: ignore[assignment]
+    __neg__ = _method("negative")
+    __pos__ = _method("positive")
+    __abs__ = _method("abs")
+    __invert__ = _method("bitwise_invert")
+    real = property(_method("real"))
+    imag = property(_method("imag"))
+    conj = conjugate = _method("conj")
+    astype = _method("astype")
+    clip = _method("clip")
+    round = _method("round")
+
+    def __bool__(self) -> bool:
+        return current().decide(FUNCTIONS["astype"](self, dtypes.BOOL).node)
+
+    def __index__(self) -> int:
+        node = self.node
+        while node in current().choices:
+            node = node.args[1 if current().decide(node.args[0]) else 2]
+        if node.op == "const" and node.dtype.is_integer:
+            return int(node.attr)
+        raise TraceError(
+            located(
+                "a loop bound or an index cannot depend on the data. Use a fixed bound, or make "
+                "it a keyword and name it in `static=`"
+            )
+        )
+
+    def _refuse_concrete(self, *_: Any, **__: Any) -> NoReturn:
+        raise TraceError(
+            located(
+                "this needs an actual number, but the value is only known when the kernel runs. "
+                "Use operators and the functions of `ops` or `np` on it"
+            )
+        )
+
+    __float__ = __int__ = __complex__ = __array__ = __hash__ = _refuse_concrete
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method != "__call__":
+            raise TraceError(located(f"{ufunc.__name__}.{method} cannot be used in an operator"))
+        return _call_library(ufunc, args, kwargs)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return _call_library(function, args, kwargs)
+
+
+def constant(number: Any, dtype: DType, weak: bool = False) -> Value:
+    return Value(current().emit("const", (), dtype, number), weak)
+
+
+def lift(thing: Any) -> Value:
+    """A traced value for anything that a body may compute with."""
+    if isinstance(thing, Value):
+        return thing
+    if isinstance(thing, np.generic | np.ndarray):
+        if thing.ndim:
+            raise TraceError(located("an elementwise body cannot use an array; pass it in"))
+        return constant(thing.item(), dtypes.as_dtype(thing.dtype))
+    if isinstance(thing, bool):
+        return constant(thing, dtypes.BOOL, weak=True)
+    if isinstance(thing, int):
+        return constant(int(thing), dtypes.INT64 if thing < 2**63 else dtypes.UINT64, weak=True)
+    if isinstance(thing, float):
+        return constant(float(thing), dtypes.FLOAT64, weak=True)
+    if isinstance(thing, complex):
+        parts = (lift(thing.real).node, lift(thing.imag).node)
+        return Value(current().emit("complex", parts, dtypes.COMPLEX128), weak=True)
+    raise TraceError(located(f"expected a number or a traced value, not {thing!r:.60}"))

@@ -1,0 +1,1 @@
+"""The Graph, its dtypes and its primitives."""

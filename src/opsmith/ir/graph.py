@@ -1,0 +1,98 @@
+"""The Graph: one immutable node type, and the walks that every pass shares."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from opsmith.ir.dtypes import DType
+
+Shape = tuple[Any, ...]
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """One operation. `input` holds its position in `attr`, and `const` its value."""
+
+    op: str
+    args: tuple["Node", ...]
+    dtype: DType
+    shape: Shape = ()
+    attr: Any = None
+    location: Location | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+    def with_args(self, args: tuple["Node", ...]) -> "Node":
+        if args == self.args:
+            return self
+        return Node(self.op, args, self.dtype, self.shape, self.attr, self.location)
+
+
+@dataclass(frozen=True)
+class Check:
+    """An error to raise if `failed` is true for any element."""
+
+    failed: Node
+    kind: type[Exception]
+    message: str
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return (*(check.failed for check in self.checks), *self.outputs)
+
+    def nodes(self) -> list[Node]:
+        return ordered(self.roots)
+
+    def rewrite(self, rule: Callable[[Node, tuple[Node, ...]], Node]) -> "Graph":
+        """Replaces each node by `rule(node, its rewritten arguments)`, operands first."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes():
+            new[node] = rule(node, tuple(new[arg] for arg in node.args))
+        checks = tuple(replace(check, failed=new[check.failed]) for check in self.checks)
+        return Graph(self.inputs, tuple(new[node] for node in self.outputs), checks)
+
+    def __str__(self) -> str:
+        names: dict[Node, str] = {}
+        lines = []
+        for node in ordered((*self.inputs, *self.roots)):
+            names[node] = f"%{len(names)}"
+            operands = [names[arg] for arg in node.args]
+            operands += [] if node.attr is None else [repr(node.attr)]
+            shape = str(list(node.shape)) if node.shape else ""
+            line = f"{names[node]}: {node.dtype}{shape} = {node.op}({', '.join(operands)})"
+            lines.append(f"{line:<56} # {node.location}" if node.location else line)
+        lines += [f"fail if {names[check.failed]}: {check.message}" for check in self.checks]
+        return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])
+
+
+def ordered(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The nodes that `roots` need, operands first. The walk stops where `enter` is false."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if enter is None or enter(node):
+                stack.extend((arg, False) for arg in reversed(node.args))
+    return order

@@ -1,0 +1,153 @@
+"""The table of elementwise primitives. A new primitive costs one row."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+
+class Rule(Enum):
+    """How a primitive's operand and result dtypes follow from its arguments'."""
+
+    COMMON = auto()  # the promoted type
+    NUMBER = auto()  # the promoted type, but bools count as integers
+    FLOATING = auto()  # integers become floats
+    QUOTIENT = auto()  # integers become the default float
+    COMPARISON = auto()  # operands meet without losing a value; the result is bool
+    PREDICATE = auto()  # a floating operand; the result is bool
+    INTERNAL = auto()  # whoever builds the node gives its dtype
+
+
+@dataclass(frozen=True)
+class Primitive:
+    name: str
+    arity: int
+    rule: Rule
+    kinds: str  # the operand kinds it is defined on
+    reference: Callable[..., Any]  # the NumPy function that says what it means
+    cost: int = 1  # vector instructions, roughly
+    header: str = "arithmetic.h"  # defines the C++ function `opsmith::<name>`
+
+
+def _by_element(function: Callable[[float], float]) -> Callable[..., Any]:
+    def guarded(x: float) -> float:
+        try:
+            return function(x)
+        except OverflowError:
+            return math.inf
+        except ValueError:  # a pole of the gamma function
+            if function is math.lgamma:
+                return math.inf
+            return math.copysign(math.inf, x) if x == 0 else math.nan
+
+    return np.vectorize(guarded, otypes=[np.float64])
+
+
+def _minimum(a: Any, b: Any) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
+
+
+def _maximum(a: Any, b: Any) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+
+
+def _power(a: Any, b: Any) -> Any:
+    if a.dtype.kind != "f":
+        return np.power(a, np.maximum(b, 0))
+    # NumPy turns a scalar exponent of 0.5 into sqrt, which differs at -0.0 and -inf.
+    return np.where((b == 0.5) & ((a == 0) | np.isinf(a)), np.abs(a), np.power(a, b))
+
+
+def _sigmoid(x: Any) -> Any:
+    small = np.exp(-np.abs(x.astype(np.float64)))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    return a.astype(np.longdouble) * b + c
+
+
+def _unchanged(x: Any) -> Any:
+    return x
+
+
+def _complex(real: Any, imag: Any) -> Any:
+    parts = np.stack(np.broadcast_arrays(real, imag), axis=-1)
+    return np.ascontiguousarray(parts).view(f"c{2 * parts.itemsize}")[..., 0]
+
+
+_P, _R = Primitive, Rule
+_ROWS = (
+    _P("add", 2, _R.COMMON, "biuf", np.add),
+    _P("subtract", 2, _R.COMMON, "iuf", np.subtract),
+    _P("multiply", 2, _R.COMMON, "biuf", np.multiply),
+    _P("divide", 2, _R.QUOTIENT, "f", np.divide, 8),
+    _P("negative", 1, _R.COMMON, "iuf", np.negative),
+    _P("abs", 1, _R.COMMON, "biuf", np.abs),
+    _P("minimum", 2, _R.COMMON, "biuf", _minimum, 3),
+    _P("maximum", 2, _R.COMMON, "biuf", _maximum, 3),
+    _P("copysign", 2, _R.FLOATING, "f", np.copysign),
+    _P("signbit", 1, _R.PREDICATE, "f", np.signbit),
+    _P("sqrt", 1, _R.FLOATING, "f", np.sqrt, 12),
+    _P("floor", 1, _R.COMMON, "f", np.floor),
+    _P("ceil", 1, _R.COMMON, "f", np.ceil),
+    _P("trunc", 1, _R.COMMON, "f", np.trunc),
+    _P("rint", 1, _R.FLOATING, "f", np.rint),
+    _P("equal", 2, _R.COMPARISON, "biuf", np.equal),
+    _P("not_equal", 2, _R.COMPARISON, "biuf", np.not_equal),
+    _P("less", 2, _R.COMPARISON, "biuf", np.less),
+    _P("less_equal", 2, _R.COMPARISON, "biuf", np.less_equal),
+    _P("bitwise_and", 2, _R.COMMON, "biu", np.bitwise_and),
+    _P("bitwise_or", 2, _R.COMMON, "biu", np.bitwise_or),
+    _P("bitwise_xor", 2, _R.COMMON, "biu", np.bitwise_xor),
+    _P("bitwise_invert", 1, _R.COMMON, "biu", np.invert),
+    _P("bitwise_left_shift", 2, _R.NUMBER, "iu", np.left_shift, 3),
+    _P("bitwise_right_shift", 2, _R.NUMBER, "iu", np.right_shift, 3),
+    _P("floor_divide", 2, _R.NUMBER, "iuf", np.floor_divide, 40, "division.h"),
+    _P("remainder", 2, _R.NUMBER, "iuf", np.remainder, 30, "division.h"),
+    _P("fmod", 2, _R.NUMBER, "iuf", np.fmod, 25, "division.h"),
+    _P("gcd", 2, _R.COMMON, "iu", np.gcd, 400, "division.h"),
+    _P("exp", 1, _R.FLOATING, "f", np.exp, 15, "exp.h"),
+    _P("exp2", 1, _R.FLOATING, "f", np.exp2, 15, "exp.h"),
+    _P("expm1", 1, _R.FLOATING, "f", np.expm1, 22, "exp.h"),
+    _P("sigmoid", 1, _R.FLOATING, "f", _sigmoid, 22, "exp.h"),
+    _P("sinh", 1, _R.FLOATING, "f", np.sinh, 30, "exp.h"),
+    _P("cosh", 1, _R.FLOATING, "f", np.cosh, 22, "exp.h"),
+    _P("tanh", 1, _R.FLOATING, "f", np.tanh, 22, "exp.h"),
+    _P("log", 1, _R.FLOATING, "f", np.log, 22, "log.h"),
+    _P("log2", 1, _R.FLOATING, "f", np.log2, 24, "log.h"),
+    _P("log10", 1, _R.FLOATING, "f", np.log10, 24, "log.h"),
+    _P("log1p", 1, _R.FLOATING, "f", np.log1p, 34, "log.h"),
+    _P("asinh", 1, _R.FLOATING, "f", np.arcsinh, 60, "log.h"),
+    _P("acosh", 1, _R.FLOATING, "f", np.arccosh, 55, "log.h"),
+    _P("atanh", 1, _R.FLOATING, "f", np.arctanh, 45, "log.h"),
+    _P("pow", 2, _R.NUMBER, "iuf", _power, 90, "pow.h"),
+    _P("sin", 1, _R.FLOATING, "f", np.sin, 24, "trig.h"),
+    _P("cos", 1, _R.FLOATING, "f", np.cos, 24, "trig.h"),
+    _P("tan", 1, _R.FLOATING, "f", np.tan, 32, "trig.h"),
+    _P("asin", 1, _R.FLOATING, "f", np.arcsin, 30, "inverse_trig.h"),
+    _P("acos", 1, _R.FLOATING, "f", np.arccos, 30, "inverse_trig.h"),
+    _P("atan", 1, _R.FLOATING, "f", np.arctan, 30, "inverse_trig.h"),
+    _P("atan2", 2, _R.FLOATING, "f", np.arctan2, 40, "inverse_trig.h"),
+    _P("erf", 1, _R.FLOATING, "f", _by_element(math.erf), 25, "erf.h"),
+    _P("erfc", 1, _R.FLOATING, "f", _by_element(math.erfc), 55, "erf.h"),
+    _P("hypot", 2, _R.FLOATING, "f", np.hypot, 28, "special.h"),
+    _P("nextafter", 2, _R.FLOATING, "f", np.nextafter, 10, "special.h"),
+    _P("cbrt", 1, _R.FLOATING, "f", np.cbrt, 600, "special.h"),
+    _P("gamma", 1, _R.FLOATING, "f", _by_element(math.gamma), 1500, "special.h"),
+    _P("lgamma", 1, _R.FLOATING, "f", _by_element(math.lgamma), 1000, "special.h"),
+    _P("where", 3, _R.INTERNAL, "biuf", np.where),
+    _P("fma", 3, _R.INTERNAL, "f", _fma),
+    # `convert` is promotion, which leaves a half type in float32. `cast` rounds to it.
+    _P("convert", 1, _R.INTERNAL, "biuf", _unchanged),
+    _P("cast", 1, _R.INTERNAL, "biuf", _unchanged, 2),
+    # Complex arithmetic is written with real primitives, so these three are all it needs.
+    _P("complex", 2, _R.INTERNAL, "f", _complex),
+    _P("real", 1, _R.INTERNAL, "c", np.real),
+    _P("imag", 1, _R.INTERNAL, "c", np.imag),
+)
+
+PRIMITIVES = {row.name: row for row in _ROWS}

@@ -1,0 +1,1 @@
+"""The callable objects that users hold."""

@@ -1,0 +1,91 @@
+"""What a call's arguments look like to a kernel: the part of them that picks the code."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import ArgumentError, RangeError
+from opsmith.ir import dtypes
+from opsmith.ir.dtypes import DType
+
+# The forms of `Code` in core/core.h.
+_ZERO_DIM, _NUMBER, _DTYPE_BITS, _STATIC = 0x10, 0x20, 0x0F, 0xFF
+_NUMBERS = {int: dtypes.INT64, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: DType
+    scalar: bool = False  # has one value for the whole call
+    weak: bool = False  # is a Python number
+
+
+class Static:
+    """A keyword value that specialises a kernel. 1, 1.0 and True differ, as do 0.0 and -0.0."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = bool(value) if isinstance(value, np.bool_) else value
+        self._key = _exactly(self.value)
+        try:
+            self._hash = hash(self._key)
+        except TypeError:
+            raise ArgumentError(f"a static keyword must be hashable, unlike {value!r:.60}") from None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+Argument = Operand | Static
+
+
+def _exactly(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return type(value), tuple(map(_exactly, value))
+    return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
+
+
+def specialises(value: Any) -> bool:
+    """Whether a keyword's value is compiled in, rather than passed at run time."""
+    return value is None or isinstance(value, bool | np.bool_ | str | tuple | type | np.dtype)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in _NUMBERS
+
+
+def describe_scalar(value: Any) -> Operand:
+    if is_number(value):
+        large = isinstance(value, int) and value >= 2**63
+        return Operand(dtypes.UINT64 if large else _NUMBERS[type(value)], scalar=True, weak=True)
+    return Operand(dtypes.as_dtype(np.asarray(value).dtype), scalar=True)
+
+
+def plain_number(value: Any, floats: bool) -> Any:
+    """A Python number in a form that a kernel takes. `floats` says if it will meet one."""
+    if isinstance(value, np.generic | bool) or not isinstance(value, int | float | complex):
+        return value
+    value = next(kind(value) for kind in _NUMBERS if isinstance(value, kind))
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        if not floats or abs(value) >= 2**1023:
+            raise RangeError(f"a Python integer of {value.bit_length()} bits is out of bounds")
+        return float(value)
+    return value
+
+
+def decode(codes: bytes, statics: list[Any]) -> tuple[Argument, ...]:
+    """The arguments that the native dispatcher describes."""
+    values = iter(statics)
+    return tuple(
+        Static(next(values))
+        if code == _STATIC
+        else Operand(dtypes.ALL[code & _DTYPE_BITS], code >= _ZERO_DIM, code >= _NUMBER)
+        for code in codes
+    )
+
+
+def encode(types: tuple[DType, ...]) -> bytes:
+    return bytes(map(dtypes.ALL.index, types))

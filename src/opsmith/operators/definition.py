@@ -1,0 +1,105 @@
+"""What an operator's author declared: its function, its parameters and its options."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opsmith.errors import ArgumentError, InvalidValueError, own_errors
+from opsmith.ir.dtypes import DType, as_dtype
+
+RESERVED = ("out", "where", "dtype", "casting")
+MAX_OPERANDS = 64
+_NAME = re.compile(r"(?:([A-Za-z_]\w*)::)?([A-Za-z_]\w*)", re.ASCII)
+
+Names = str | Iterable[str]
+
+
+@dataclass(frozen=True)
+class Definition:
+    function: Callable[..., Any]
+    namespace: str
+    name: str
+    signature: inspect.Signature
+    tensors: tuple[str, ...]
+    keywords: tuple[str, ...]
+    defaults: dict[str, Any]  # of the keywords
+    dtypes: tuple[DType, ...] | None
+    mutates: tuple[str, ...]
+    static: tuple[str, ...]
+    strict: bool
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{self.namespace}::{self.name}"
+
+    @property
+    def mutated(self) -> tuple[int, ...]:
+        return tuple(map(self.tensors.index, self.mutates))
+
+    def bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """A call's tensors and keywords, in order and with their defaults."""
+        with own_errors(self.name):
+            bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        values = bound.arguments
+        return [values[name] for name in self.tensors], {k: values[k] for k in self.keywords}
+
+    def check_dtype(self, parameter: str, dtype: DType) -> None:
+        if self.dtypes is not None and dtype not in self.dtypes:
+            allowed = ", ".join(map(str, self.dtypes))
+            raise ArgumentError(f"{self.name}: {parameter} is {dtype}; allowed dtypes: {allowed}")
+
+
+def _listed(option: Any) -> tuple[Any, ...]:
+    return tuple(option) if isinstance(option, list | tuple | set | frozenset) else (option,)
+
+
+def define(
+    function: Callable[..., Any],
+    name: str | None = None,
+    dtypes: Any = None,
+    mutates: Names = (),
+    static: Names = (),
+    strict: bool = False,
+) -> Definition:
+    if not callable(function):
+        raise ArgumentError(f"expected a function, not {function!r:.60}; options go by keyword")
+    own_name = re.sub(r"\W", "", getattr(function, "__name__", "operator"), flags=re.ASCII)
+    match = _NAME.fullmatch(name if isinstance(name, str) else own_name or "operator")
+    if match is None or not isinstance(name, str | None):
+        raise InvalidValueError(f"an operator's name is like 'op' or 'ns::op', not {name!r}")
+    namespace, name = match[1] or "opsmith", match[2]
+
+    with own_errors(name):
+        signature = inspect.signature(function)
+    parameters = signature.parameters.values()
+    for parameter in parameters:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise ArgumentError(f"{name}: name each parameter; `{parameter}` is not supported")
+        if parameter.name in RESERVED:
+            raise ArgumentError(f"{name}: `{parameter.name}` is reserved; rename that parameter")
+    keywords = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+    tensors = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
+    if not tensors or len(parameters) >= MAX_OPERANDS:
+        raise ArgumentError(f"{name}: an operator takes 1 to {MAX_OPERANDS - 1} arguments")
+
+    mutates, static = _listed(mutates), _listed(static)
+    for option, given, known in (("mutates", mutates, tensors), ("static", static, keywords)):
+        for item in given:
+            if item not in known or given.count(item) > 1:
+                raise InvalidValueError(
+                    f"{name}: {option}= names {item!r}, but takes each of these at most once: "
+                    f"{', '.join(known) or '(no keyword-only parameters)'}"
+                )
+    allowed = None if dtypes is None else tuple(map(as_dtype, _listed(dtypes)))
+    if allowed == ():
+        raise InvalidValueError(f"{name}: dtypes= must name at least one dtype")
+    defaults = {p.name: p.default for p in parameters if p.name in keywords and p.default is not p.empty}
+    return Definition(
+        *(function, namespace, name, signature, tensors, keywords, defaults),
+        *(allowed, mutates, static, bool(strict)),
+    )

@@ -1,0 +1,165 @@
+"""The true `numpy.ufunc` behind an operator, which serves the rest of NumPy's protocol.
+
+NumPy reuses whichever registered loop matches a call, so one ufunc for everything would let an
+earlier call change a later result. There is one for each `Binding` instead, and each loop that
+it registers is the answer it would give again.
+"""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opsmith import _core
+from opsmith.errors import ArgumentError, OpsmithError
+from opsmith.ir import dtypes
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Node
+from opsmith.operators.arguments import Argument, Operand, Static, describe_scalar
+from opsmith.operators.specialise import Compiled, Specialiser, can_store
+
+_IDENTITIES = {
+    "add": 0,
+    "multiply": 1,
+    "bitwise_or": 0,
+    "bitwise_xor": 0,
+    "bitwise_and": -1,
+    "hypot": 0,
+    "gcd": 0,
+}
+_ORDERED = ("subtract", "divide", "floor_divide", "remainder", "fmod", "pow", "atan2", "copysign")
+_NUMBER_TYPES = {"_PyLongDType": "int64", "_PyFloatDType": "float64", "_PyComplexDType": "complex128"}
+_registering = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Binding:
+    """All of a call that NumPy's dispatch does not see."""
+
+    keywords: tuple[Static, ...]  # the value of each
+    compiled_in: tuple[bool, ...]
+    numbers: tuple[Operand | None, ...]  # for each tensor, its type if it is a Python number
+    outputs: int
+    dtype: DType | None = None
+    folds: bool = False  # for reduce, accumulate and reduceat
+
+    def arguments(self) -> tuple[Argument, ...]:
+        pairs = zip(self.keywords, self.compiled_in, strict=True)
+        return tuple(static if fixed else describe_scalar(static.value) for static, fixed in pairs)
+
+
+def _dtype(meta: type) -> DType:
+    return dtypes.as_dtype(_NUMBER_TYPES.get(meta.__name__) or getattr(meta, "type", meta))
+
+
+def lone_primitive(node: Node) -> str | None:
+    """The primitive that a binary operator's result is, if it is nothing more than that."""
+    if node.op == "complex":
+        return "add" if _adds_parts(node) else None
+    return node.op if _reads_both(node, 0) else None
+
+
+def _adds_parts(node: Node) -> bool:
+    return all(
+        part.op == "add" and _reads_both(part, 1) and {arg.op for arg in part.args} == {which}
+        for part, which in zip(node.args, ("real", "imag"), strict=True)
+    )
+
+
+def _reads_both(node: Node, depth: int) -> bool:
+    sources = [arg.args[0] if depth and arg.args else arg for arg in node.args]
+    return sorted(arg.attr if arg.op == "input" else -1 for arg in sources) == [0, 1]
+
+
+class Resolver:
+    """Answers the questions of core/numpy_ufunc.cpp."""
+
+    def __init__(self, specialiser: Specialiser, binding: Binding) -> None:
+        self._specialiser, self._binding = specialiser, binding
+        # pandas runs its own code for a ufunc named like one of NumPy's, so the name is qualified.
+        self._name = specialiser.definition.qualified_name
+        self._inputs = len(binding.numbers)
+        self._keywords = binding.arguments()
+        self._values = tuple(
+            np.asarray(static.value, argument.dtype.numpy)
+            for static, argument in zip(binding.keywords, self._keywords, strict=True)
+            if isinstance(argument, Operand)
+        )
+        self._registered: set[tuple[type, ...]] = set()
+
+    def make_ufunc(self) -> np.ufunc:
+        return _core.make_ufunc(self, self._name, self._inputs, self._binding.outputs)
+
+    def _arguments(self, types: list[DType]) -> tuple[Argument, ...]:
+        numbers = zip(self._binding.numbers, types, strict=True)
+        tensors = (n if n and n.dtype is dtype else Operand(dtype) for n, dtype in numbers)
+        return (*tensors, *self._keywords)
+
+    def _results(self, types: list[DType]) -> list[DType]:
+        return [node.dtype for node in self._specialiser.graph(self._arguments(types)).outputs]
+
+    def _choose(self, given: list[DType], wanted: DType | None) -> list[DType]:
+        """The dtypes that the inputs are cast to."""
+        if self._binding.folds:
+            running = wanted or self._results([given[1]] * 2)[0]
+            if self._results([running] * 2) != [running] or not (wanted or self._survives(given[1], running)):
+                raise ArgumentError(f"{self._name} cannot fold {given[1]}: its result has another dtype")
+            return [running] * 2
+        if wanted is None:
+            return given
+        numbers = self._binding.numbers
+        cast = [dtype if number else wanted for number, dtype in zip(numbers, given, strict=True)]
+        # Where the result is a comparison's, or `abs` of a complex, the inputs keep their dtypes.
+        narrows = wanted is dtypes.BOOL or any(t.kind == "c" != wanted.kind for t in given)
+        for types in (given, cast) if narrows else (cast, given):
+            try:
+                if set(self._results(types)) == {wanted}:
+                    return types
+            except OpsmithError:
+                continue
+        self._results(cast)
+        raise ArgumentError(f"{self._name} has no loop that gives {wanted} for these arguments")
+
+    def _survives(self, dtype: DType, running: DType) -> bool:
+        """Whether the operator gives the same for elements that are first cast to its result."""
+        if can_store(dtype, running):
+            return True
+        result = self._specialiser.graph(self._arguments([dtype] * 2)).outputs[0]
+        truths = [arg.op == "not_equal" and arg.args[1].attr == 0 for arg in result.args]
+        return result.op.startswith("bitwise_") and all(truths) and _reads_both(result, 1)
+
+    def promote(
+        self, ufunc: np.ufunc, metas: tuple[Any, ...], signature: tuple[Any, ...]
+    ) -> tuple[Any, ...]:
+        count = self._inputs
+        # A reduction does not know its running value's dtype yet.
+        given = [_dtype(meta or metas[1]) for meta in metas[:count]]
+        for index, number in enumerate(self._binding.numbers):
+            if number and metas[index].__name__ in _NUMBER_TYPES:
+                given[index] = number.dtype
+        wanted = _dtype(signature[count]) if signature[count] else self._binding.dtype
+        if self._binding.folds and not wanted and metas[0]:
+            wanted = given[0]
+        types = self._choose(given, wanted)
+        loop = tuple(type(dtype.numpy) for dtype in (*types, *self._results(types)))
+        if len(loop) != ufunc.nargs:
+            raise ArgumentError(f"{self._name}: the number of results must not depend on the dtypes")
+        with _registering:
+            if loop not in self._registered:
+                _core.add_loop(ufunc, loop, self._primitive(types) not in _ORDERED)
+                self._registered.add(loop)
+        # NumPy gives up unless the answer differs from the question.
+        return loop if loop != metas else (*loop[:count], *[None] * ufunc.nout)
+
+    def loop(self, descriptors: tuple[np.dtype[Any], ...]) -> tuple[Compiled, tuple[Any, ...]]:
+        types = [dtypes.as_dtype(descriptor) for descriptor in descriptors[: self._inputs]]
+        compiled = self._specialiser.compiled(self._arguments(types), (), self._binding.folds)
+        return compiled, self._values
+
+    def _primitive(self, types: list[DType]) -> str | None:
+        return lone_primitive(self._specialiser.graph(self._arguments(types)).outputs[0])
+
+    def identity(self, descriptor: np.dtype[Any]) -> Any:
+        identity = _IDENTITIES.get(self._primitive([dtypes.as_dtype(descriptor)] * 2) or "")
+        return None if identity is None else np.asarray(identity).astype(descriptor)

@@ -1,0 +1,140 @@
+"""What every operator shares: its definition, its identity, and how a call is put in order."""
+
+import functools
+import pickle
+import sys
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from opsmith import _core
+from opsmith.errors import ArgumentError, InvalidValueError, own_errors
+from opsmith.frontend.python_calls import has_values
+from opsmith.frontend.regions import Frozen
+from opsmith.frontend.trace import is_tracing, located
+from opsmith.frontend.value import Value
+from opsmith.operators.arguments import is_number, plain_number, specialises
+from opsmith.operators.definition import Definition
+
+
+def overrides_numpy(thing: Any) -> bool:
+    """Whether NumPy's ufuncs treat it as more than its data, as they do a Series or a subclass."""
+    return type(thing) is not np.ndarray and hasattr(type(thing), "__array_ufunc__")
+
+
+class Operator(_core.Dispatcher, Frozen):
+    _options: tuple[str, ...] = ("out",)  # keywords that a call may have besides the body's
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, definition: Definition) -> None:
+        functools.update_wrapper(self, definition.function, updated=())
+        self.__name__ = getattr(definition.function, "__name__", definition.name)
+        self._definition = d = definition
+        self._configure(len(d.tensors), d.keywords, d.defaults, d.static, d.mutated)
+
+    def __repr__(self) -> str:
+        return f"<operator {self._definition.qualified_name}{self._definition.signature}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        module, name = sys.modules.get(self.__module__), getattr(self, "__qualname__", "")
+        importable = functools.reduce(lambda at, key: getattr(at, key, None), name.split("."), module)
+        if importable is self and self.__module__ != "__main__":
+            return name
+        if importable is self:  # another process has another __main__
+            try:
+                import cloudpickle
+            except ImportError:
+                return name
+            return pickle.loads, (cloudpickle.dumps(_ByValue(type(self), self._definition)),)
+        return type(self), (self._definition,)
+
+    @functools.cached_property
+    def functional(self) -> Self:
+        """The twin of a `mutates=` operator, which returns the new values and writes to nothing."""
+        d = self._definition
+        return type(self)(replace(d, name=f"{d.name}_functional", mutates=())) if d.mutates else self
+
+    @abstractmethod
+    def _inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+        """Adds a call to the body that is being traced."""
+
+    @abstractmethod
+    def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
+        """Runs a call that the native core did not take as it came. Never mutates."""
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool) -> Any:
+        definition = self._definition
+        own = definition.signature.parameters
+        options = {k: kwargs.pop(k) for k in self._options if k in kwargs and k not in own}
+        count = len(definition.tensors)
+        if len(args) > count and "out" not in options and isinstance(args[count], np.ndarray):
+            args, options["out"] = args[:count], args[count:]  # as in np.add(a, b, out)
+        tensors, keywords = definition.bind(args, kwargs)
+        updated = definition.mutated or ((0,) if in_place else ())
+
+        if has_values([*tensors, *keywords.values()]) or (is_tracing() and all(map(is_number, tensors))):
+            if options or updated:
+                remedy = "its `.functional` twin" if definition.mutates else "it plainly"
+                raise ArgumentError(located(f"{definition.name}: inside an operator, call {remedy}"))
+            return self._inline(tensors, keywords)
+
+        tensors, keywords = self._plain(tensors, keywords)
+        if not updated:
+            return self._run(tensors, keywords, options)
+        if "out" in options or (in_place and definition.mutates):
+            raise ArgumentError(f"{definition.name} already writes to its arguments")
+        for index in updated:
+            if not hasattr(type(args[index] if index < len(args) else tensors[index]), "__array_ufunc__"):
+                raise ArgumentError(f"{definition.name}: {definition.tensors[index]} is updated, so it must be an array")
+        options["out"] = tuple(tensors[index] for index in updated)
+        results = self.functional._run(tensors, keywords, {**options, "partial": bool(definition.mutates)})
+        if in_place:
+            return results
+        further = results[len(updated) :] if isinstance(results, tuple) else ()
+        return further if len(further) > 1 else further[0] if further else None
+
+    def _plain(self, tensors: list[Any], keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Turns lists into arrays, and checks that keywords are scalars."""
+        name = self._definition.name
+        with own_errors(name):
+            tensors = [
+                t if isinstance(t, int | float | complex) or overrides_numpy(t) else np.asarray(t)
+                for t in tensors
+            ]
+        floats = any(getattr(getattr(t, "dtype", None), "kind", "f") not in "biu" for t in tensors if not isinstance(t, int))
+        keywords = dict(keywords)
+        for key, value in keywords.items():
+            if not self._is_static(key, value):
+                value = keywords[key] = plain_number(value, floats)
+                if not is_number(value) and getattr(value, "shape", None) != ():
+                    raise ArgumentError(
+                        f"{name}: keyword {key} must be a number, bool, string, None, dtype or "
+                        f"tuple, not {type(value).__name__}. Arrays go by position"
+                    )
+        return [plain_number(tensor, floats) for tensor in tensors], keywords
+
+    def _is_static(self, keyword: str, value: Any) -> bool:
+        return keyword in self._definition.static or specialises(value)
+
+    def _check_outputs(self, outs: tuple[Any, ...], count: int, partial: bool) -> None:
+        name = self._definition.name
+        if len(outs) != count and not partial:
+            raise InvalidValueError(f"{name} has {count} result(s), but {len(outs)} to write to")
+        arrays = [out for out in outs if isinstance(out, np.ndarray)]
+        for index, out in enumerate(arrays):
+            repeats = any(n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True))
+            if out.size and out.flags.writeable and repeats:
+                raise InvalidValueError(f"{name}: an output is broadcast, so it overlaps itself")
+            if any(np.shares_memory(out, other) for other in arrays[:index]):
+                raise InvalidValueError(f"{name}: two outputs share memory")
+
+
+class _ByValue:
+    def __init__(self, kind: type[Operator], definition: Definition) -> None:
+        self._parts = kind, (definition,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._parts

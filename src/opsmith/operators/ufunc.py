@@ -1,0 +1,186 @@
+"""`@ops.ufunc`: elementwise operators."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, overload
+
+import numpy as np
+
+from opsmith.codegen.loop import kernel_source
+from opsmith.errors import ArgumentError, InvalidValueError, OpsmithError, own_errors
+from opsmith.frontend.value import lift
+from opsmith.ir import dtypes
+from opsmith.ir.dtypes import DType, as_dtype
+from opsmith.operators.arguments import Argument, Operand, Static, decode, describe_scalar, is_number
+from opsmith.operators.definition import Definition, Names, define
+from opsmith.operators.numpy_ufunc import Binding, Resolver, lone_primitive
+from opsmith.operators.operator import Operator, overrides_numpy
+from opsmith.operators.specialise import Compiled, Specialiser
+
+
+class Ufunc(Operator):
+    """An elementwise operator. Call it as you would one of NumPy's ufuncs."""
+
+    _options = ("out", "where", "dtype", "casting", "order", "subok")
+
+    def __init__(self, definition: Definition) -> None:
+        super().__init__(definition)
+        self._specialiser = specialiser = Specialiser(definition)
+        self._bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc())
+
+    def source(self, target: str = "cpu", dtype: Any = "float32", /, **keywords: Any) -> str:
+        """One self-contained translation unit, for tensors that all have `dtype`."""
+        if target != "cpu":
+            raise InvalidValueError(f"the target must be 'cpu', not {target!r}")
+        return kernel_source(self._specialiser.kernel(self._uniform(as_dtype(dtype), keywords)))
+
+    def reduce(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Folds an axis with this operator, as `numpy.ufunc.reduce` does."""
+        return self._fold("reduce", array, args, kwargs)
+
+    def accumulate(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Keeps every step of a fold, as `numpy.ufunc.accumulate` does."""
+        return self._fold("accumulate", array, args, kwargs)
+
+    def reduceat(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Folds slices of an axis, as `numpy.ufunc.reduceat` does."""
+        return self._fold("reduceat", array, args, kwargs)
+
+    def outer(self, a: Any, b: Any, /, **kwargs: Any) -> Any:
+        """Applies the operator to every pair, as `numpy.ufunc.outer` does."""
+        if not (overrides_numpy(a) or overrides_numpy(b)):
+            a, b = np.asarray(a), np.asarray(b)
+            return self(a[(..., *[None] * b.ndim)], b, **kwargs)
+        tensors, keywords = self._split("outer", [a, b], kwargs)
+        with own_errors(self._definition.name):
+            return self._numpy_ufunc(tensors, keywords, kwargs.get("dtype")).outer(a, b, **kwargs)
+
+    def at(self, array: Any, indices: Any, /, *others: Any, **kwargs: Any) -> None:
+        """Updates `array[indices]` one index at a time, as `numpy.ufunc.at` does."""
+        arrays = [array, *(x if overrides_numpy(x) else np.asarray(x) for x in others)]
+        tensors, keywords = self._split("at", arrays, kwargs)
+        with own_errors(self._definition.name):
+            self._numpy_ufunc(tensors, keywords).at(array, indices, *tensors[1:], **kwargs)
+
+    def _fold(self, method: str, array: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        (array, _), keywords = self._split(method, [array, 0], kwargs)
+        array = array if overrides_numpy(array) else np.asarray(array)
+        ufunc = self._numpy_ufunc([array, array], keywords, folds=True)
+        with own_errors(self._definition.name):
+            return getattr(ufunc, method)(array, *args, **kwargs)
+
+    def _split(
+        self, method: str, tensors: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Takes the body's keywords out of `kwargs`, which leaves NumPy's."""
+        definition = self._definition
+        if len(definition.tensors) != len(tensors) or definition.mutates:
+            raise InvalidValueError(
+                f"{definition.name}.{method} needs an operator of {len(tensors)} tensor(s) that "
+                "mutates none"
+            )
+        own = {name: kwargs.pop(name) for name in definition.keywords if name in kwargs}
+        return self._plain(*definition.bind(tensors, own))
+
+    def _uniform(self, dtype: DType, keywords: dict[str, Any]) -> tuple[Argument, ...]:
+        """The arguments of a call on arrays of one dtype. A missing keyword counts as a float."""
+        definition = self._definition
+        required = {name: 0.0 for name in definition.keywords if name not in definition.static}
+        given = {**required, **definition.defaults, **keywords}
+        _, keywords = definition.bind(definition.tensors, given)
+        scalars = (Static(v) if self._is_static(k, v) else describe_scalar(v) for k, v in keywords.items())
+        return (*[Operand(dtype)] * len(definition.tensors), *scalars)
+
+    def _specialise(self, codes: bytes, statics: list[Any]) -> Compiled:
+        arguments = decode(codes, statics)
+        count = len(self._definition.signature.parameters)
+        outs = tuple(out.dtype for out in arguments[count:] if isinstance(out, Operand))
+        return self._specialiser.compiled(arguments[:count], outs)
+
+    def _inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+        return self._specialiser.inline([lift(tensor) for tensor in tensors], keywords)
+
+    def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
+        only_some = options.pop("partial", False)
+        if options.keys() <= {"out"}:
+            result = self._try_call(tuple(tensors), {**keywords, **options})
+            if result is not NotImplemented:
+                return result
+        with own_errors(self._definition.name):
+            ufunc = self._numpy_ufunc(tensors, keywords, options.get("dtype"))
+            if (out := options.get("out")) is not None and out is not ...:
+                outs = out if isinstance(out, tuple) else (out,)
+                self._check_outputs(outs, ufunc.nout, only_some)
+                options["out"] = (*outs, *[None] * (ufunc.nout - len(outs)))
+            return ufunc(*tensors, **options)
+
+    def _numpy_ufunc(
+        self, tensors: list[Any], keywords: dict[str, Any], dtype: Any = None, folds: bool = False
+    ) -> np.ufunc:
+        compiled_in = tuple(self._is_static(*item) for item in keywords.items())
+        values = (v[()] if isinstance(v, np.ndarray) else v for v in keywords.values())
+        numbers = tuple(describe_scalar(t) if is_number(t) else None for t in tensors)
+        wanted = None if dtype is None else as_dtype(dtype)
+        binding = Binding(tuple(map(Static, values)), compiled_in, numbers, 0, wanted, folds)
+        return self._bound(replace(binding, outputs=self._count_outputs(tensors, binding)))
+
+    def _count_outputs(self, tensors: list[Any], binding: Binding) -> int:
+        """NumPy must know this before it shows the dtypes inside a DataFrame, so any will do."""
+        allowed = self._definition.dtypes or (dtypes.FLOAT64, dtypes.INT64)
+        errors = []
+        for guess in (None, binding.dtype, *allowed):
+            try:
+                types = (guess or as_dtype(getattr(t, "dtype", type(t))) for t in tensors if not is_number(t))
+                operands = [number or Operand(next(types)) for number in binding.numbers]
+                return len(self._specialiser.graph((*operands, *binding.arguments())).outputs)
+            except OpsmithError as error:
+                errors.append(error)
+        raise errors[0 if all(hasattr(t, "dtype") or is_number(t) for t in tensors) else -1]
+
+
+@overload
+def ufunc(
+    function: Callable[..., Any],
+    /,
+    *,
+    name: str | None = ...,
+    dtypes: Any = ...,
+    mutates: Names = ...,
+    static: Names = ...,
+    strict: bool = ...,
+) -> Ufunc: ...
+@overload
+def ufunc(
+    *,
+    name: str | None = ...,
+    dtypes: Any = ...,
+    mutates: Names = ...,
+    static: Names = ...,
+    strict: bool = ...,
+) -> Callable[[Callable[..., Any]], Ufunc]: ...
+def ufunc(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    dtypes: Any = None,
+    mutates: Names = (),
+    static: Names = (),
+    strict: bool = False,
+) -> Any:
+    """Turns a function of scalars into an elementwise operator.
+
+    Positional parameters are tensors, and keyword-only ones are scalars.
+
+    name: "op" or "namespace::op". The default is the function's name, in `opsmith`.
+    dtypes: the dtypes that tensors may have.
+    mutates: the tensors to update in place. The body returns their new values first.
+    static: numeric keywords to compile in, so that they can bound a loop.
+    strict: round after every step, as eager code does, and fuse no multiply-add.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Ufunc:
+        return Ufunc(define(function, name, dtypes, mutates, static, strict))
+
+    return decorate if function is None else decorate(function)

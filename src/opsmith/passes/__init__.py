@@ -1,0 +1,1 @@
+"""Transformations from Graph to Graph, and from Graph to kernels."""

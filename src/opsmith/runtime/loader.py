@@ -1,0 +1,45 @@
+"""Turns source into code that is loaded in this process."""
+
+import ctypes
+import sys
+import tempfile
+
+from opsmith import _core, settings
+from opsmith.errors import CompilerError
+from opsmith.ir import dtypes
+from opsmith.runtime import cache, targets
+from opsmith.runtime.compiler import find_compiler
+
+_core.set_dtypes([dtype.numpy for dtype in dtypes.ALL])
+_core.set_threads(settings.num_threads())
+
+_loaded: dict[str, int] = {}
+
+
+def load(source: str) -> int:
+    """The address of the source's `opsmith_entry`. Code is never unloaded."""
+    compiler, target = find_compiler(), targets.host()
+    name = cache.key(source, compiler.identity(), target.name, *compiler.flags(target))
+    if name not in _loaded:
+        library = cache.read(name)
+        if library is None:
+            if settings.debug():
+                print(f"opsmith: compiling {name} for {target.name}", file=sys.stderr)
+            library = compiler.shared_library(source, target)
+            cache.write(name, library)
+        _loaded[name] = _open(name, library)
+    return _loaded[name]
+
+
+def _open(name: str, library: bytes) -> int:
+    """Loads a private copy: were the cache's file cut short while mapped, the process would die."""
+    problems = []
+    for folder in (None, settings.cache_dir()):  # either may be mounted without execution
+        try:
+            with tempfile.NamedTemporaryFile(prefix=f"{name}.", suffix=".tmp", dir=folder) as file:
+                file.write(library)
+                file.flush()
+                return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(file.name), "opsmith_entry"))
+        except (OSError, ValueError) as error:
+            problems.append(str(error))
+    raise CompilerError(f"cannot load a compiled kernel: {'; '.join(problems)}")
