@@ -106,9 +106,9 @@ FITS = (
     odd("asin", mp.asin, 0.5, (5, 12)),
     odd("atan", mp.atan, 1, (8, 20)),
     Fit("ErfFit", "-log(erfc(x)) = x + x P(x)", lambda x: -mp.log(mp.erfc(x)) / x - 1,
-        lambda x: x * mp.erfc(x) / mp.erf(x), 0, (4, 6), (9, 21)),
+        lambda x: x * mp.erfc(x) / mp.erf(x), 0, (4, 6), (9, 22)),
     Fit("ErfcFit", "erfc(x) exp(x^2) (1 + 2x) = 1 + P((x - 3) / (x + 3))",
-        lambda t: scaled_erfc(t) - 1, lambda t: 1 / scaled_erfc(t), -1, (0.55, 0.81), (10, 23)),
+        lambda t: scaled_erfc(t) - 1, lambda t: 1 / scaled_erfc(t), -1, (0.55, 0.81), (11, 23)),
 )  # fmt: skip
 
 # A constant as a sum: the bits in each part, for float32 and for float64.

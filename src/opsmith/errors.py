@@ -1,6 +1,7 @@
 """Errors. Each is an `OpsmithError` and also the built-in type that a caller would catch."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -45,6 +46,12 @@ def error_like(kind: type[Exception], message: str) -> Exception:
 def builtin_kind(error: Exception) -> type[Exception]:
     """The closest class of `error` that is built in."""
     return next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the closest known word, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 @contextmanager

@@ -23,6 +23,9 @@ class Kernel:
     graph: Graph
     access: tuple[Access, ...]
 
+    def __str__(self) -> str:
+        return f"kernel({', '.join(access.name.lower() for access in self.access)})\n{self.graph}"
+
 
 def indented(lines: list[str]) -> list[str]:
     return [f"  {line}" for line in lines]

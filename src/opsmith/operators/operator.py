@@ -15,7 +15,8 @@ from opsmith.frontend.python_calls import has_values
 from opsmith.frontend.regions import Frozen
 from opsmith.frontend.trace import is_tracing, located
 from opsmith.frontend.value import Value
-from opsmith.operators.arguments import is_number, plain_number, specialises
+from opsmith.ir.dtypes import FLOAT32, DType, as_dtype
+from opsmith.operators.arguments import Argument, Static, describe_scalar, is_number, plain_number, specialises
 from opsmith.operators.definition import Definition
 
 
@@ -56,6 +57,27 @@ class Operator(_core.Dispatcher, Frozen):
         """The twin of a `mutates=` operator, which returns the new values and writes to nothing."""
         d = self._definition
         return type(self)(replace(d, name=f"{d.name}_functional", mutates=())) if d.mutates else self
+
+    def source(self, target: str = "cpu", dtype: Any = None, **keywords: Any) -> str:
+        """One self-contained translation unit, for tensors of `dtype` (float32 if allowed)."""
+        if target != "cpu":
+            raise InvalidValueError(f"the target must be 'cpu', not {target!r}")
+        return self._show("source", dtype, **keywords)
+
+    @abstractmethod
+    def _show(self, stage: str, dtype: Any, /, **keywords: Any) -> str:
+        """The "graph", the "kernels" or the "source", as text."""
+
+    def _sample_dtype(self, dtype: Any) -> DType:
+        allowed = self._definition.dtypes or (FLOAT32,)
+        return as_dtype(dtype) if dtype is not None else FLOAT32 if FLOAT32 in allowed else allowed[0]
+
+    def _sample_keywords(self, keywords: dict[str, Any]) -> tuple[Argument, ...]:
+        """The keywords of an imagined call. A run-time one that has no value counts as a float."""
+        definition = self._definition
+        required = {name: 0.0 for name in definition.keywords if name not in definition.static}
+        _, keywords = definition.bind(definition.tensors, required | definition.defaults | keywords)
+        return tuple(Static(v) if self._is_static(k, v) else describe_scalar(v) for k, v in keywords.items())
 
     @abstractmethod
     def _inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:

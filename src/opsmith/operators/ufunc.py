@@ -29,12 +29,6 @@ class Ufunc(Operator):
         self._specialiser = specialiser = Specialiser(definition)
         self._bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc())
 
-    def source(self, target: str = "cpu", dtype: Any = "float32", /, **keywords: Any) -> str:
-        """One self-contained translation unit, for tensors that all have `dtype`."""
-        if target != "cpu":
-            raise InvalidValueError(f"the target must be 'cpu', not {target!r}")
-        return kernel_source(self._specialiser.kernel(self._uniform(as_dtype(dtype), keywords)))
-
     def reduce(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Folds an axis with this operator, as `numpy.ufunc.reduce` does."""
         return self._fold("reduce", array, args, kwargs)
@@ -83,14 +77,13 @@ class Ufunc(Operator):
         own = {name: kwargs.pop(name) for name in definition.keywords if name in kwargs}
         return self._plain(*definition.bind(tensors, own))
 
-    def _uniform(self, dtype: DType, keywords: dict[str, Any]) -> tuple[Argument, ...]:
-        """The arguments of a call on arrays of one dtype. A missing keyword counts as a float."""
-        definition = self._definition
-        required = {name: 0.0 for name in definition.keywords if name not in definition.static}
-        given = {**required, **definition.defaults, **keywords}
-        _, keywords = definition.bind(definition.tensors, given)
-        scalars = (Static(v) if self._is_static(k, v) else describe_scalar(v) for k, v in keywords.items())
-        return (*[Operand(dtype)] * len(definition.tensors), *scalars)
+    def _show(self, stage: str, dtype: Any, /, **keywords: Any) -> str:
+        tensors = [Operand(self._sample_dtype(dtype))] * len(self._definition.tensors)
+        arguments = (*tensors, *self._sample_keywords(keywords))
+        if stage == "graph":
+            return str(self._specialiser.graph(arguments))
+        kernel = self._specialiser.kernel(arguments)
+        return str(kernel) if stage == "kernels" else kernel_source(kernel)
 
     def _specialise(self, codes: bytes, statics: list[Any]) -> Compiled:
         arguments = decode(codes, statics)

@@ -6,11 +6,11 @@ namespace opsmith {
 using i8 = signed char;
 using i16 = short;
 using i32 = int;
-using i64 = long long;
+using i64 = __INT64_TYPE__;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
-using u64 = unsigned long long;
+using u64 = __UINT64_TYPE__;
 using f32 = float;
 using f64 = double;
 

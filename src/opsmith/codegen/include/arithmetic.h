@@ -91,7 +91,7 @@ template <class To, class V> OPS_INLINE To convert(V x) {
   } else if constexpr (kSize<To> == 8 && !kIsSigned<To>) {
     auto high = x >= splat<V>(0x1p63);
     To low = (To)saturate<Int<To>>(high ? x - splat<V>(0x1p63) : x);
-    return where(high, low | 1ull << 63, low);
+    return where(high, low | u64(1) << 63, low);
   } else if constexpr (kSize<To> == 8 || (kSize<To> == 4 && !kIsSigned<To>)) {
     return lanes_as<To>(saturate<Vec<i64, n>>(x));
   } else {

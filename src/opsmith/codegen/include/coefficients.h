@@ -45,10 +45,10 @@ struct AtanFit {  // atan(x) = x + x^3 P(x^2)
 };
 struct ErfFit {  // -log(erfc(x)) = x + x P(x)
   static constexpr f32 single[] = {0x1.06eba8p-3, 0x1.45f2fep-1, 0x1.a4f97p-4, -0x1.39c24p-6, -0x1.599064p-13, 0x1.b601ep-10, -0x1.4cc32ep-11, 0x1.ef5e5ep-14, -0x1.38267ep-17};
-  static constexpr f64 wide[] = {0x1.06eba8214db5ep-3, 0x1.45f306dc9cc1cp-1, 0x1.a4f4e2a14c963p-4, -0x1.3966856fc8352p-6, -0x1.b6b76360d0b1ap-13, 0x1.bca73f2f6e85p-10, -0x1.356ca56d516e9p-11, 0x1.b54379b5dac39p-16, 0x1.0c97bac615a7fp-14, -0x1.e48bc6cc8bd68p-16, 0x1.27eee252d2c0dp-19, 0x1.1839593fb149fp-18, -0x1.885c4f3ba89d9p-19, 0x1.393d63c5ce1dep-20, -0x1.62dffc979263cp-22, 0x1.2b4ecae1af5bap-24, -0x1.7854211d1cb0ep-27, 0x1.57a955bb4196p-30, -0x1.aeece75310d8dp-34, 0x1.4b5937333f9a9p-38, -0x1.d5fcc0d141fc1p-44};
+  static constexpr f64 wide[] = {0x1.06eba8214db61p-3, 0x1.45f306dc9cb0bp-1, 0x1.a4f4e2a169f3cp-4, -0x1.39668579a444fp-6, -0x1.b6b72c01ba6e5p-13, 0x1.bca7103a7e87fp-10, -0x1.356b0223c454dp-11, 0x1.b4a0992b38da8p-16, 0x1.0cf34cb38cee4p-14, -0x1.e6f07c0920e13p-16, 0x1.403abd02730b9p-19, 0x1.0c5f25db6224ap-18, -0x1.766d72e02c10ap-19, 0x1.241e5fab909ap-20, -0x1.3c2c1f2351e4cp-22, 0x1.e8e79c93ca4fp-25, -0x1.017a375ff1e66p-27, 0x1.2db6bb7775e78p-31, 0x1.5b7069fb29984p-38, -0x1.89c70750f53d2p-38, 0x1.27690a9fd11e4p-41, -0x1.3de91698e0aacp-46};
 };
 struct ErfcFit {  // erfc(x) exp(x^2) (1 + 2x) = 1 + P((x - 3) / (x + 3))
-  static constexpr f32 single[] = {0x1.03148ep-2, -0x1.15c07ep-3, -0x1.85a95cp-5, 0x1.0981fp-3, -0x1.e851f4p-4, 0x1.18006ap-4, -0x1.89979ap-6, 0x1.21fb4cp-9, 0x1.2427fap-9, -0x1.58851ap-13};
+  static constexpr f32 single[] = {0x1.03148cp-2, -0x1.15c08ap-3, -0x1.85a24p-5, 0x1.09840ep-3, -0x1.e8853p-4, 0x1.17bf6cp-4, -0x1.861c44p-6, 0x1.4e9d3p-9, 0x1.083408p-9, -0x1.896fcap-11, -0x1.0df0b4p-12};
   static constexpr f64 wide[] = {0x1.03148b5f9261dp-2, -0x1.15c084bb9e8dbp-3, -0x1.85a15c58aa5cdp-5, 0x1.098366a5b3c52p-3, -0x1.e88b803a49e8p-4, 0x1.17ca28781becbp-4, -0x1.8574c40b70979p-6, 0x1.4b884df32500ep-9, 0x1.ef1bdcf27c402p-10, -0x1.98db468464105p-11, -0x1.b912491a73d9p-14, 0x1.0659619ac5959p-13, 0x1.4c172e7cffa36p-18, -0x1.5125ea43cb79dp-16, -0x1.86f586ac9df26p-21, 0x1.d0a739263aed2p-19, 0x1.7731b2cbe1ab2p-22, -0x1.4375c29bbb4dap-21, -0x1.1927734a263f1p-23, 0x1.832c61e594e35p-24, 0x1.16738e6d9af03p-25, -0x1.12cc4d7f142f1p-27, -0x1.11a49669f9039p-28};
 };
 struct Ln2 {  // a constant, as a sum of parts

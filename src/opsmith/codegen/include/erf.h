@@ -39,11 +39,12 @@ template <class V> OPS_INLINE V erf(V x) {
 // erfc(x) = exp(-x^2) (1 + P(t)) / (1 + 2x), with t = (x - 3) / (x + 3).
 template <class V> OPS_INLINE V erfc(V x) {
   V size = at_most(magnitude(x), pick<V>(10.25, 27.5));
-  V p = polynomial<ErfcFit>((size - 3) / (size + 3));
+  V t = (size + size) / (size + 3) - 1, below = (size + size) + 1;
+  V p = horner<ErfcFit, 0, 1>(t) + ((below - 1) - (size + size)) / below;  // undoes the rounding of `below`
   Pair<V> square = exact_product(size, size);
   Reduced<V> r = reduce_by_ln2(-square.high);
   V grown = small_expm1(r.rest - square.low);
-  V tail = scale(((grown + fma(grown, p, p)) + 1) / fma(size, splat<V>(2), splat<V>(1)), r.n);
+  V tail = scale(((grown + fma(grown, p, p)) + 1) / below, r.n);
   return x < 0 ? 2 - tail : tail;
 }
 

@@ -46,7 +46,10 @@ template <class V> OPS_INLINE V log(V x) { return log_plus(x, splat<V>(-0.0)); }
 
 // log1p(f) times a constant.
 template <class Factor, class V> OPS_INLINE V scaled_log1p(V f) {
-  V small = fma(f, part<Factor, 1, V>(), log_shortfall(f) * -part<Factor, 0, V>());
+  // The shortfall again, led by f^2 / 2: the factor may move the result to where a ULP is smaller.
+  V s = f / (f + 2), square = s * s, lead = f * f * splat<V>(0.5);
+  V shortfall = fma(-s, fma(square, polynomial<LogFit>(square), lead), lead);
+  V small = fma(f, part<Factor, 1, V>(), shortfall * -part<Factor, 0, V>());
   if constexpr (kHasFma) return fma(f, part<Factor, 0, V>(), small);
   Pair<V> product = exact_product(f, part<Factor, 0, V>());
   return product.high + (product.low + small);
@@ -78,7 +81,7 @@ constexpr f64 kLn2 = 0.6931471805599453;
 template <class V> OPS_INLINE V asinh(V x) {
   V size = magnitude(x), square = x * x;
   V near = size + square / (sqrt(square + 1) + 1);
-  return copysign(log1p_plus(is_far(size) ? size : near, is_far(size) ? splat<V>(kLn2) : V{}), x);
+  return copysign(log1p_plus(is_far(size) ? size - 1 : near, is_far(size) ? splat<V>(kLn2) : V{}), x);
 }
 
 template <class V> OPS_INLINE V acosh(V x) {

@@ -1,0 +1,92 @@
+"""Times what a call costs besides its arithmetic: dispatch, compiling, loading and memory."""
+
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+
+import numpy as np
+from peers import bind, numba_scalar_function
+from worker import seconds_per_call
+from workloads import WORKLOADS
+
+FIRST_CALLS = {w.name: w for w in WORKLOADS if w.name.endswith("/1k")}
+
+
+def first_call(library: str, name: str) -> float:
+    """Seconds from a plain function to its first result, with the library already imported."""
+    workload = FIRST_CALLS[name]
+    arrays = workload.inputs()
+    if library == "numba":
+        import numba
+
+        decorate, function = numba.vectorize, numba_scalar_function(workload)
+    else:
+        import opsmith as ops
+
+        decorate, function = ops.ufunc, bind(workload.formula, ops)
+    start = time.perf_counter()
+    decorate(function)(*arrays)
+    return time.perf_counter() - start
+
+
+def extra_memory(side: str) -> float:
+    """Megabytes that a call adds to the process's peak, on operands that need buffering."""
+    import opsmith as ops
+
+    operator = ops.ufunc(lambda x, y, z: x * ops.exp(y) + z)
+    x, out = np.ones((2, int(side), int(side)), np.float32)
+    operator(x[:8, :8], x[:8, :8], x[0, :8], out=out[:8, :8])
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    operator(x, x.T, x[:, 0], out=out)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def in_new_process(cache: str, *arguments: str) -> float:
+    command = [sys.executable, __file__, *arguments]
+    return float(subprocess.check_output(command, env={**os.environ, "OPSMITH_CACHE_DIR": cache}))
+
+
+def small_calls() -> None:
+    import opsmith as ops
+
+    x = np.ones(8, np.float32)
+    swiglu = ops.ufunc(lambda x, gate, *, beta=1.0: x * gate * ops.sigmoid(beta * gate))
+    calls = {
+        "np.add": partial(np.add, x, x),
+        "ufunc": partial(swiglu, x, x),
+        "ufunc with a keyword": partial(swiglu, x, x, beta=2.0),
+    }
+    rounds = [[seconds_per_call(call) for call in calls.values()] for _ in range(5)]
+    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    print("\n| call on 8 elements | ns | against np.add |\n|---|---|---|")
+    for name, seconds in zip(calls, times, strict=True):
+        print(f"| {name} | {seconds * 1e9:.0f} | {seconds / times[0]:.2f}x |")
+
+
+def main() -> None:
+    small_calls()
+    print("\n| first call | Numba, ms | empty cache | warm cache |\n|---|---|---|---|")
+    for name in FIRST_CALLS:
+        rounds = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as cache:
+                order = ("numba", "opsmith", "opsmith")
+                rounds.append([in_new_process(cache, "first_call", who, name) for who in order])
+        numba, cold, warm = map(statistics.median, zip(*rounds, strict=True))
+        print(f"| {name} | {numba * 1e3:.0f} | {cold / numba:.2f}x | {warm / numba:.3f}x |")
+    print("\n| array, MB | added to peak memory, MB |\n|---|---|")
+    with tempfile.TemporaryDirectory() as cache:
+        for side in (1024, 4096, 8192):
+            print(f"| {side * side >> 18} | {in_new_process(cache, 'extra_memory', str(side)):.2f} |")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        print({"first_call": first_call, "extra_memory": extra_memory}[sys.argv[1]](*sys.argv[2:]))
+    else:
+        main()

@@ -1,0 +1,88 @@
+"""`opsmith doctor` and `opsmith cache`: what this machine has."""
+
+import ctypes
+import os
+import platform
+import shlex
+from typing import Annotated
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.table import Table
+
+import opsmith
+from opsmith import settings
+from opsmith.errors import OpsmithError
+from opsmith.runtime import cache, targets
+from opsmith.runtime.compiler import find_compiler
+
+cache_app = typer.Typer(invoke_without_command=True)
+
+
+def _cache_summary() -> str:
+    folder, files = settings.cache_dir(), cache.entries()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    warning = "" if nearest.is_dir() and os.access(nearest, os.W_OK) else " (not writable)"
+    size = sum(file.stat().st_size for file in files)
+    return f"{folder}{warning}: {len(files)} entries, {size / 1e6:.2f} MB"
+
+
+def _gpu() -> str:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "no CUDA driver"
+    count = ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return f"CUDA error {status}" if status else f"{count.value} CUDA device(s); kernels use the CPU"
+
+
+def doctor() -> None:
+    """Report the compiler, CPU features and GPU, and check that a kernel runs."""
+    rows = {
+        "opsmith": opsmith.__version__,
+        "Python": f"{platform.python_version()}, NumPy {np.__version__}",
+        "CPU": f"{platform.machine()}: {', '.join(target.name for target in targets.runnable())}",
+        "kernels": f"{targets.host().name}, on up to {settings.num_threads()} thread(s)",
+        "GPU": _gpu(),
+        "cache": _cache_summary(),
+    }
+    works = False
+    try:
+        compiler = find_compiler()
+        version = compiler.run("--version").partition("\n")[0]
+        rows["compiler"] = f"{shlex.join(compiler.command)}: {version}"
+        x = np.linspace(-1, 1, 19)
+        works = np.allclose(opsmith.exp(x), np.exp(x))
+        rows["test kernel"] = "ok" if works else "wrong result"
+    except OpsmithError as error:
+        rows["problem"] = str(error)
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in rows.items():
+        table.add_row(*row)
+    Console(markup=False, emoji=False).print(table)
+    raise typer.Exit(0 if works else 1)
+
+
+@cache_app.callback()
+def inspect(
+    context: typer.Context,
+    wipe: Annotated[bool, typer.Option("--clear", help="The same as `cache clear`.")] = False,
+) -> None:
+    """Show where compiled kernels are kept, and their size."""
+    if wipe:
+        clear()
+    elif context.invoked_subcommand is None:
+        print(_cache_summary())
+
+
+@cache_app.command()
+def clear() -> None:
+    """Delete the compiled kernels. Other files in the folder stay."""
+    files = cache.entries()
+    for file in files:
+        file.unlink(missing_ok=True)
+    print(f"removed {len(files)} entries from {settings.cache_dir()}")

@@ -1,0 +1,25 @@
+"""The commands, and how their errors are shown."""
+
+import sys
+
+import typer
+
+from opsmith.cli import machine, show
+from opsmith.errors import OpsmithError
+
+app = typer.Typer(
+    help="opsmith, the operator compiler.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(show.show)
+app.command()(machine.doctor)
+app.add_typer(machine.cache_app, name="cache")
+
+
+def main() -> None:
+    try:
+        app(prog_name="opsmith")
+    except (OpsmithError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+# Threads must run even where the tests get one core. opsmith reads this on import.
+os.environ.setdefault("OPSMITH_NUM_THREADS", "3")
+
+from opsmith.runtime import targets
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ.setdefault("OPSMITH_CACHE_DIR", str(shared / "kernels"))
+
+
+@pytest.fixture(params=targets.runnable(), ids=lambda target: target.name)
+def target(request, monkeypatch):
+    """Compiles operators that the test defines for each instruction set that runs here."""
+    monkeypatch.setattr(targets, "host", lambda: request.param)
+    return request.param

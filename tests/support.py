@@ -1,0 +1,100 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import ml_dtypes
+import numpy as np
+
+import opsmith as ops
+from opsmith.ir import dtypes
+
+bfloat16 = ml_dtypes.bfloat16
+DTYPES = [dtype.name for dtype in dtypes.ALL]
+INTEGERS = [dtype.name for dtype in dtypes.ALL if dtype.is_integer]
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+nan, inf = np.nan, np.inf
+
+
+def kind(dtype):
+    return dtypes.as_dtype(dtype).kind
+
+
+def specials(dtype):
+    """The values where operations go wrong."""
+    if kind(dtype) == "b":
+        return np.array([False, True])
+    if kind(dtype) in "iu":
+        info = np.iinfo(dtype)
+        near = [0, 1, 2, 3, 7, 8, 31, 32, 64, 100, -1, -2, -7, info.min + 1, info.max - 1]
+        return np.array([v for v in (*near, info.min, info.max) if v >= info.min], dtype)
+    if kind(dtype) == "c":
+        parts = [0.0, -0.0, 0.5, -1.0, 1.0, 3.25, -7.0]
+        return np.array([complex(a, b) for a in parts for b in parts], dtype)
+    info = ml_dtypes.finfo(dtype)
+    sizes = [0, info.smallest_subnormal, info.smallest_normal, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 7, 100]
+    sizes = [float(size) for size in (*sizes, info.max, inf)]
+    return np.array([*sizes, *(-size for size in sizes), nan]).astype(dtype)
+
+
+def random_array(rng, shape, dtype):
+    if kind(dtype) == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    if kind(dtype) in "iu":
+        return np.asarray(rng.integers(-100, 100, shape)).astype(dtype)
+    values = rng.uniform(-3, 3, shape) + (1j * rng.uniform(-3, 3, shape) if kind(dtype) == "c" else 0)
+    return np.asarray(values).astype(dtype)
+
+
+def scrambled(rng, array):
+    """The same values in a random layout: permuted, strided, reversed or misaligned."""
+    order = rng.permutation(array.ndim)
+    steps = rng.choice([1, 1, 1, -1, 2, -3], array.ndim)
+    shape = [array.shape[d] * abs(steps[d]) + int(rng.integers(2)) for d in order]
+    offset = int(rng.choice([0, 0, 1]))
+    raw = np.zeros(int(np.prod(shape)) * array.itemsize + offset, np.uint8)
+    base = raw[offset:].view(array.dtype).reshape(shape).transpose(np.argsort(order))
+    view = base[(..., *(slice(None, None, step) for step in steps))]
+    view = view[(..., *(slice(size) for size in array.shape))]
+    view[...] = array
+    return view
+
+
+def assert_same(got, wanted, ulps=0, signs=True, note=""):
+    """Equal dtype and shape, and values within `ulps`, with NaN, infinities and -0.0 in place."""
+    got, wanted = np.asarray(got), np.asarray(wanted)
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), note
+    if kind(got.dtype) in "biu":
+        return np.testing.assert_array_equal(got, wanted, err_msg=note)
+    info = ml_dtypes.finfo(got.dtype)
+    wide = np.complex128 if kind(got.dtype) == "c" else np.float64
+    with np.errstate(all="ignore"):
+        got, wanted = got.astype(wide), wanted.astype(wide)
+    rtol, atol = ulps * float(info.eps), ulps * float(info.smallest_subnormal)
+    np.testing.assert_allclose(got, wanted, rtol=rtol, atol=atol, err_msg=note)
+    if signs and wide is np.float64:
+        zero = (wanted == 0) & (got == 0)
+        np.testing.assert_array_equal(np.signbit(got[zero]), np.signbit(wanted[zero]), err_msg=note)
+
+
+def all_of(functions, arity):
+    """One operator that returns every function's result, which takes one compile."""
+    if arity == 1:
+        return ops.ufunc(lambda x: tuple(function(x) for function in functions))
+    return ops.ufunc(lambda x, y: tuple(function(x, y) for function in functions))
+
+
+def python_command(script):
+    return [sys.executable, "-c", "import numpy as np, opsmith as ops\n" + textwrap.dedent(script)]
+
+
+def run_python(script, **environment):
+    done = subprocess.run(
+        python_command(script),
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
