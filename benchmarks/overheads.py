@@ -82,7 +82,9 @@ def main() -> None:
     print("\n| array, MB | added to peak memory, MB |\n|---|---|")
     with tempfile.TemporaryDirectory() as cache:
         for side in (1024, 4096, 8192):
-            print(f"| {side * side >> 18} | {in_new_process(cache, 'extra_memory', str(side)):.2f} |")
+            print(
+                f"| {side * side >> 18} | {in_new_process(cache, 'extra_memory', str(side)):.2f} |"
+            )
 
 
 if __name__ == "__main__":

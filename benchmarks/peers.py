@@ -82,7 +82,7 @@ def with_numexpr(workload: Workload, arrays: list[np.ndarray], threads: int) -> 
 
     templates = {name: name + "({0})" for name in ("exp", "log", "sqrt", "sin", "cos", "tanh")}
     templates |= {"asin": "arcsin({0})", "sigmoid": "(1 / (1 + exp(-{0})))"}
-    templates |= {"relu": "maximum({0}, 0)"}
+    templates |= {"relu": "where({0} > 0, {0}, <0.0>)"}
     try:
         names, text = spelled(workload, templates, None, "<{}>")
     except (AttributeError, TypeError):  # it has no erf, no reductions to speak of, and no matmul

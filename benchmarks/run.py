@@ -24,7 +24,9 @@ THREAD_SETTINGS = ("OPSMITH", "OMP", "OPENBLAS", "MKL", "NUMBA", "NUMEXPR")
 
 def environment(library: str, threads: int) -> dict[str, str]:
     # These two, where a machine sets them, hold OpenBLAS to older kernels.
-    kept = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    kept = {
+        k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    }
     kept |= {f"{prefix}_NUM_THREADS": str(threads) for prefix in THREAD_SETTINGS}
     if library in ("torch", "inductor", "numba"):
         kept["OMP_PROC_BIND"] = "true"
@@ -63,7 +65,9 @@ def compare(workloads: list[Workload], libraries: list[str], threads: int, round
     try:
         for workload in workloads:
             turns = [[worker.time(workload) for worker in workers] for _ in range(rounds)]
-            ours, *peers = times = [statistics.median(column) for column in zip(*turns, strict=True)]
+            ours, *peers = times = [
+                statistics.median(column) for column in zip(*turns, strict=True)
+            ]
             ratio = min(peers, default=math.nan) / ours
             ratios[workload.family + (" (extra)" if workload in EXTRA else "")].append(ratio)
             cells = (f"{t * 1e6:.2f}" if math.isfinite(t) else "-" for t in times)
@@ -72,7 +76,9 @@ def compare(workloads: list[Workload], libraries: list[str], threads: int, round
         for worker in workers:
             worker.process.kill()
     for family, found in ratios.items() if len(libraries) > 1 else ():
-        print(f"\n{family}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x")
+        print(
+            f"\n{family}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x"
+        )
 
 
 def main() -> None:

@@ -99,7 +99,7 @@ PyObject* run_elementwise(const Target& target, Call& call) {
   bool scalars = space.rank == 0;
   int status;
   {
-    Unlocked unlocked(map_cost(kernel, space.count(0, space.rank)));
+    Unlocked unlocked(element_cost(kernel) * space.count(0, space.rank));
     status = Map::run(kernel, space);
   }
   if (status) return target.fail(status);

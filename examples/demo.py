@@ -24,7 +24,8 @@ def main():
         np.testing.assert_allclose(swiglu(x, gate), numpy_swiglu(x, gate), rtol=1e-5)
         calls = max(3, (1 << 23) // size)
         theirs, ours = (
-            min(timeit.repeat(lambda f=f, x=x, gate=gate: f(x, gate), number=calls, repeat=5)) / calls
+            min(timeit.repeat(lambda f=f, x=x, gate=gate: f(x, gate), number=calls, repeat=5))
+            / calls
             for f in (numpy_swiglu, swiglu)
         )
         print(f"{size:>10,} {theirs * 1e6:>9.1f} us {ours * 1e6:>9.1f} us {theirs / ours:>8.1f}x")

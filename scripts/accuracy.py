@@ -138,7 +138,9 @@ def measure(name: str, stride: int, count: int) -> tuple[float, float]:
     binary = FUNCTIONS[name].arity == 2
     operator = ops.ufunc((lambda x, y: function(x, y)) if binary else (lambda x: function(x)))
     with np.errstate(all="ignore"):
-        single = sample(name, operator, "float32", count) if binary else sweep(name, operator, stride)
+        single = (
+            sample(name, operator, "float32", count) if binary else sweep(name, operator, stride)
+        )
         return single, sample(name, operator, "float64", count)
 
 
@@ -159,7 +161,10 @@ def main() -> int:
     print(f"{target.name}\n\n| function | float32 | float64 | limit |\n|---|---|---|---|")
     failed = False
     with ProcessPoolExecutor(options.jobs) as pool:
-        jobs = [pool.submit(measure_on, target, n, options.stride, options.samples) for n in options.names]
+        jobs = [
+            pool.submit(measure_on, target, n, options.stride, options.samples)
+            for n in options.names
+        ]
         for name, job in zip(options.names, jobs, strict=True):
             (single, double), limit = job.result(), FUNCTIONS[name].limit
             print(f"| {name} | {single:.2f} | {double:.2f} | {limit} |", flush=True)

@@ -164,7 +164,7 @@ def struct(name: str, comment: str, members: list[str]) -> str:
 
 
 def write(name: str, structs: list[str]) -> None:
-    head = "// Written by scripts/fit_coefficients.py.\n#pragma once\n#include \"abi.h\"\n"
+    head = '// Written by scripts/fit_coefficients.py.\n#pragma once\n#include "abi.h"\n'
     body = "\n".join(structs)
     (INCLUDE / name).write_text(f"{head}\nnamespace opsmith {{\n{body}\n}}  // namespace opsmith\n")
 
@@ -174,7 +174,9 @@ def main() -> None:
     for fit in FITS:
         members = []
         for i, (ctype, member, bits) in enumerate(PRECISIONS):
-            fitted, error = minimax(fit.target, fit.weight, fit.low, fit.high[i], fit.terms[i], bits)
+            fitted, error = minimax(
+                fit.target, fit.weight, fit.low, fit.high[i], fit.terms[i], bits
+            )
             print(f"{fit.name}, {bits} bits: {float(error):.3f} half-ULP")
             members.append(f"static constexpr {ctype} {member}[] = {literals(fitted)}")
         structs.append(struct(fit.name, fit.meaning, members))

@@ -42,7 +42,9 @@ def random_array(rng, shape, dtype):
         return np.asarray(rng.random(shape) < 0.5)
     if kind(dtype) in "iu":
         return np.asarray(rng.integers(-100, 100, shape)).astype(dtype)
-    values = rng.uniform(-3, 3, shape) + (1j * rng.uniform(-3, 3, shape) if kind(dtype) == "c" else 0)
+    values = rng.uniform(-3, 3, shape) + (
+        1j * rng.uniform(-3, 3, shape) if kind(dtype) == "c" else 0
+    )
     return np.asarray(values).astype(dtype)
 
 

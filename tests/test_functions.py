@@ -26,7 +26,9 @@ EXACT_BINARY = (
     "bitwise_left_shift bitwise_right_shift copysign nextafter"
 ).split()
 CLOSE_BINARY = "atan2 hypot logaddexp".split()
-COMPLEX = "abs negative positive sign square real imag conj sqrt exp log isnan isinf isfinite".split()
+COMPLEX = (
+    "abs negative positive sign square real imag conj sqrt exp log isnan isinf isfinite".split()
+)
 COMPLEX += "logical_not add subtract multiply equal not_equal logical_and".split()
 
 
@@ -122,9 +124,13 @@ def test_extras_against_scipy():
         ops.round: np.round(x),
     }
     for function, got in zip(cases, all_of(list(cases), 1)(x), strict=True):
-        np.testing.assert_allclose(got, cases[function], rtol=1e-13, atol=1e-15, err_msg=str(function))
+        np.testing.assert_allclose(
+            got, cases[function], rtol=1e-13, atol=1e-15, err_msg=str(function)
+        )
     inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
-    np.testing.assert_allclose(ops.gelu(x, approximate="tanh"), 0.5 * x * (1 + np.tanh(inner)), atol=1e-14)
+    np.testing.assert_allclose(
+        ops.gelu(x, approximate="tanh"), 0.5 * x * (1 + np.tanh(inner)), atol=1e-14
+    )
 
 
 def test_other_numpy_spellings():
@@ -151,8 +157,12 @@ def test_clip():
 def test_complex_functions_over_their_range(dtype):
     rng, info = np.random.default_rng(2), np.finfo(dtype)
     sizes = 2 ** rng.uniform(info.minexp - 10, info.maxexp - 1, 500)
-    z = np.concatenate([sizes, rng.uniform(0.99, 1.01, 500)]) * np.exp(1j * rng.uniform(-4, 4, 1000))
-    z = np.concatenate([z, [complex(inf, 1), complex(-inf, 1), complex(1, inf), info.max]]).astype(dtype)
+    z = np.concatenate([sizes, rng.uniform(0.99, 1.01, 500)]) * np.exp(
+        1j * rng.uniform(-4, 4, 1000)
+    )
+    z = np.concatenate([z, [complex(inf, 1), complex(-inf, 1), complex(1, inf), info.max]]).astype(
+        dtype
+    )
     root, logarithm, size = all_of([ops.sqrt, ops.log, ops.abs], 1)(z)
     assert_same(root, np.sqrt(z), 4)
     assert_same(logarithm, np.log(z), 8)
@@ -190,7 +200,9 @@ def test_every_half_value_converts_and_ties_round_to_even(dtype, target):
         wide = halves.astype(np.float32)
         assert_same(ops.ufunc(lambda x: x.astype("float32"))(halves), wide)
         ties = ((wide[:-1].astype(np.float64) + wide[1:]) / 2).astype(np.float32)
-        x = np.concatenate([wide, ties, np.nextafter(ties, np.float32(inf)), np.nextafter(ties, -np.float32(inf))])
+        x = np.concatenate(
+            [wide, ties, np.nextafter(ties, np.float32(inf)), np.nextafter(ties, -np.float32(inf))]
+        )
         narrow = ops.ufunc(lambda x: x.astype(dtype))
         assert_same(narrow(x), x.astype(dtype))
         if dtype == "float16":

@@ -55,7 +55,13 @@ def test_transposed_operands_and_outputs(dtype):
 
 def test_a_result_is_laid_out_as_numpy_would():
     c = np.ones((3, 4, 5))
-    for a, b in [(c, c), (c.T, c.T), (c.T, c.T.copy()), (c.transpose(1, 0, 2), 1.0), (c.T, c[:, 0, 0])]:
+    for a, b in [
+        (c, c),
+        (c.T, c.T),
+        (c.T, c.T.copy()),
+        (c.transpose(1, 0, 2), 1.0),
+        (c.T, c[:, 0, 0]),
+    ]:
         assert ops.add(a, b).strides == np.add(a, b).strides
 
 

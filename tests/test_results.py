@@ -82,7 +82,9 @@ def test_strict_rounds_after_every_step():
         arrays = np.random.default_rng(0).uniform(-3, 3, (3, 999)).astype(dtype)
         strict = ops.ufunc(strict=True)(formula)
         assert_same(strict(*arrays), formula(*arrays))
-        assert_same(ops.ufunc(lambda a, b, c, *, f=(strict,): f[0](a, b, c))(*arrays), formula(*arrays))
+        assert_same(
+            ops.ufunc(lambda a, b, c, *, f=(strict,): f[0](a, b, c))(*arrays), formula(*arrays)
+        )
 
 
 def test_a_half_equals_the_number_it_was_made_from():

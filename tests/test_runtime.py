@@ -32,7 +32,9 @@ def test_processes_share_the_cache_and_repair_it(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: run_python(SCRIPT, **settings), range(4))) == {"532.0\n"}
     (entry,) = cache.iterdir()
-    assert stat.S_IMODE(cache.stat().st_mode) == 0o700 and stat.S_IMODE(entry.stat().st_mode) == 0o600
+    assert (
+        stat.S_IMODE(cache.stat().st_mode) == 0o700 and stat.S_IMODE(entry.stat().st_mode) == 0o600
+    )
     whole = entry.read_bytes()
 
     def compiles():
@@ -54,7 +56,9 @@ def test_a_killed_compile_leaves_no_trouble(tmp_path):
     started, cache = tmp_path / "started", tmp_path / "cache"
     slow = wrapper(tmp_path, f"[ -e '{started}' ] || {{ touch '{started}'; sleep 60; }}")
     settings = {"OPSMITH_CACHE_DIR": str(cache), "CXX": str(slow), "TMPDIR": str(tmp_path)}
-    with subprocess.Popen(python_command(SCRIPT), env=os.environ | settings, start_new_session=True) as child:
+    with subprocess.Popen(
+        python_command(SCRIPT), env=os.environ | settings, start_new_session=True
+    ) as child:
         while not started.exists() and child.poll() is None:
             time.sleep(0.02)
         os.killpg(child.pid, signal.SIGKILL)
@@ -97,7 +101,9 @@ def test_other_compilers_give_the_same_bits(name, target, monkeypatch):
     wanted = ops.ufunc(everything)(x, n)
     if name != "zig" and not shutil.which(name):
         pytest.skip(f"{name} is not installed")
-    monkeypatch.setenv("CXX", compiler.shlex.join(compiler.zig().command) if name == "zig" else name)
+    monkeypatch.setenv(
+        "CXX", compiler.shlex.join(compiler.zig().command) if name == "zig" else name
+    )
     for got, same in zip(ops.ufunc(everything)(x, n), wanted, strict=True):
         assert_same(got, same)
 

@@ -18,7 +18,9 @@ def cache_dir() -> Path:
 def num_threads() -> int:
     chosen = os.environ.get("OPSMITH_NUM_THREADS", "").strip()
     if not chosen:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        usable = (
+            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        )
         return min(usable or 1, MAX_THREADS)
     if not chosen.isdecimal() or not 1 <= int(chosen) <= MAX_THREADS:
         raise InvalidValueError(

@@ -24,7 +24,9 @@ def find_operator(reference: str) -> Operator:
     operators = {k: v for k, v in run_file(Path(path)).items() if isinstance(v, Operator)}
     if name not in operators:
         known = f" It has: {', '.join(operators)}." if operators else ""
-        raise InvalidValueError(f"{path} has no operator {name!r}.{suggestion(name, operators) or known}")
+        raise InvalidValueError(
+            f"{path} has no operator {name!r}.{suggestion(name, operators) or known}"
+        )
     return operators[name]
 
 

@@ -22,10 +22,14 @@ def literal(number: float, dtype: DType) -> str:
     if dtype.kind == "f":
         if math.isfinite(number):
             return repr(float(number))  # the shortest text that reads back exactly
-        return ("-" if math.copysign(1, number) < 0 else "") + ("kNan" if number != number else "kInf")
+        return ("-" if math.copysign(1, number) < 0 else "") + (
+            "kNan" if number != number else "kInf"
+        )
     if dtype is BOOL:
         return str(-int(number))
-    return f"{number}" if abs(number) < 2**31 else f"{element_type(dtype)}({int(number) % 2**64}ull)"
+    return (
+        f"{number}" if abs(number) < 2**31 else f"{element_type(dtype)}({int(number) % 2**64}ull)"
+    )
 
 
 def widest(nodes: Iterable[Node]) -> int:
@@ -40,7 +44,10 @@ def cost(nodes: Iterable[Node]) -> int:
 
 
 def headers(nodes: Iterable[Node]) -> set[str]:
-    return {"arithmetic.h", *(PRIMITIVES[node.op].header for node in nodes if node.op in PRIMITIVES)}
+    return {
+        "arithmetic.h",
+        *(PRIMITIVES[node.op].header for node in nodes if node.op in PRIMITIVES),
+    }
 
 
 class Scope:

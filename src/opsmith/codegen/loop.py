@@ -37,9 +37,7 @@ def braced(head: str, lines: list[str]) -> list[str]:
 
 def _unroll(cost: int) -> int:
     """Independent vectors in flight hide latency, but each copy of the body costs compile time."""
-    import os
-    if "UNROLL" in os.environ: return int(os.environ["UNROLL"])
-    return 4 if cost <= 8 else 2 if cost <= 400 else 1
+    return 4 if cost <= 80 else 2 if cost <= 500 else 1
 
 
 class LoopWriter:
@@ -80,7 +78,9 @@ class LoopWriter:
         for k in range(self.first_output, len(self.operands)):
             if self.access[k] is level:
                 how = "stream" if count == "Full{}" else count
-                lines += [s.store(self.operands[k], address(k, column), how) for s, column in copies]
+                lines += [
+                    s.store(self.operands[k], address(k, column), how) for s, column in copies
+                ]
         return lines
 
     def _columns(self, scope: Scope) -> list[str]:
@@ -120,7 +120,9 @@ class LoopWriter:
             row += self._columns(scope)
         row += [f"p{k} += tile->row_strides[{k}];" for k, at in enumerate(self.access) if at]
         lines += braced("for (i64 row = 0; row < rows; row++)", row)
-        return braced(f"static int {name}(const Tile* tile)", [*lines, "finish(stream);", "return 0;"])
+        return braced(
+            f"static int {name}(const Tile* tile)", [*lines, "finish(stream);", "return 0;"]
+        )
 
     def definition(self, name: str) -> list[str]:
         """The loop, and the `Kernel` called `name` that describes it to the runtime."""

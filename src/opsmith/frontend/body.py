@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from opsmith.errors import TraceError
+
 # Importing these fills the table of traced functions.
 from opsmith.frontend import complex_math, elementwise  # noqa: F401
-from opsmith.errors import TraceError
 from opsmith.frontend.branches import NUMERIC, Unmergeable, explore
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.python_calls import stand_in, traceable
@@ -19,7 +20,9 @@ def run_body(
 ) -> Value | tuple[Value, ...]:
     """Traces one call of `function` into the current trace."""
     trace, body = current(), traceable(function)
-    keywords = {name: stand_in(value) if callable(value) else value for name, value in kwargs.items()}
+    keywords = {
+        name: stand_in(value) if callable(value) else value for name, value in kwargs.items()
+    }
 
     def run() -> Any:
         result = body(*args, **keywords)
@@ -36,7 +39,9 @@ def run_body(
     if not results or not all(isinstance(item, NUMERIC) for item in results):
         code = getattr(function, "__code__", None)
         place = f"{Location(code.co_filename, code.co_firstlineno)}: " if code else ""
-        raise TraceError(f"{place}the body must return a value or a tuple of values, not {result!r:.60}")
+        raise TraceError(
+            f"{place}the body must return a value or a tuple of values, not {result!r:.60}"
+        )
     return tuple(map(lift, result)) if isinstance(result, tuple) else lift(result)
 
 

@@ -230,7 +230,9 @@ def nextafter(x1: Any, x2: Any, /) -> Value:
     near = where(goal > start, start + step, start - step)
     near = where(isinf(start), float(info.max), near)
     near = where(start == 0, near, fn.copysign(near, start))
-    return astype(where(isnan(start) | isnan(goal), math.nan, where(start == goal, goal, near)), dtype)
+    return astype(
+        where(isnan(start) | isnan(goal), math.nan, where(start == goal, goal, near)), dtype
+    )
 
 
 @traced()

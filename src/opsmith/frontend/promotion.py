@@ -57,7 +57,10 @@ class Promotion:
     def floating(self, operands: Sequence[Typed]) -> DType:
         """The float that a function such as `exp` computes integer operands in."""
         floats = [self.pair(operand.type, FLOAT16) for operand in operands if not operand.weak]
-        widened = all(o.type.kind == "b" for o in operands if not o.weak) and self.common(operands).kind != "b"
+        widened = (
+            all(o.type.kind == "b" for o in operands if not o.weak)
+            and self.common(operands).kind != "b"
+        )
         return reduce(self.pair, floats) if floats and not widened else FLOAT64
 
 

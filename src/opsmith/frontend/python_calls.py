@@ -93,7 +93,9 @@ def _number(x: Any, dtype: DType) -> Value:
     x = lift(x)
     if dtype.is_integer and x.type.kind == "f":
         return _whole(fn.trunc, x)
-    return Value(convert(x, x.type if x.type is dtypes.UINT64 and dtype.is_integer else dtype), True)
+    return Value(
+        convert(x, x.type if x.type is dtypes.UINT64 and dtype.is_integer else dtype), True
+    )
 
 
 def _whole(rounding: Callable[[Value], Value], x: Value) -> Value:
@@ -161,7 +163,9 @@ def _table() -> dict[int, _StandIn]:
         math.floor: partial(_whole, fn.floor),
         math.ceil: partial(_whole, fn.ceil),
         math.trunc: partial(_whole, fn.trunc),
-        math.log: _real(lambda x, base=None: fn.log(x) if base is None else fn.log(x) / fn.log(base)),
+        math.log: _real(
+            lambda x, base=None: fn.log(x) if base is None else fn.log(x) / fn.log(base)
+        ),
         math.hypot: _real(lambda first, *rest: reduce(fn.hypot, rest, abs(first))),
         math.gcd: lambda *args: reduce(fn.gcd, args),
         math.lcm: lambda *args: reduce(fn.lcm, args),
@@ -193,7 +197,11 @@ def stand_in(thing: Any) -> Any:
         items = list(thing.values() if isinstance(thing, dict) else thing)
         if items and all(map(callable, items)):
             items = [stand_in(item) for item in items]
-            return dict(zip(thing, items, strict=True)) if isinstance(thing, dict) else type(thing)(items)
+            return (
+                dict(zip(thing, items, strict=True))
+                if isinstance(thing, dict)
+                else type(thing)(items)
+            )
     if isinstance(thing, partial):
         return partial(stand_in(thing.func), *thing.args, **thing.keywords)
     if isinstance(thing, MethodType):

@@ -174,7 +174,9 @@ def outlined(code: CodeType, filename: str) -> CodeType:
         return code
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     unset = sorted({*code.co_varnames, *code.co_cellvars} - arguments)
-    start = _parse("".join(f"{name} = " for name in unset if name.isidentifier()) + "_opsmith_unset", function)
+    start = _parse(
+        "".join(f"{name} = " for name in unset if name.isidentifier()) + "_opsmith_unset", function
+    )
     function.body = [*start, *_Outliner(function, code).statements(function.body)]
     result = _compile(function, code)
     return result if result.co_freevars == code.co_freevars else code

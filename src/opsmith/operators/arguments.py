@@ -30,7 +30,9 @@ class Static:
         try:
             self._hash = hash(self._key)
         except TypeError:
-            raise ArgumentError(f"a static keyword must be hashable, unlike {value!r:.60}") from None
+            raise ArgumentError(
+                f"a static keyword must be hashable, unlike {value!r:.60}"
+            ) from None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._key == other._key

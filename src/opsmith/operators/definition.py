@@ -98,7 +98,9 @@ def define(
     allowed = None if dtypes is None else tuple(map(as_dtype, _listed(dtypes)))
     if allowed == ():
         raise InvalidValueError(f"{name}: dtypes= must name at least one dtype")
-    defaults = {p.name: p.default for p in parameters if p.name in keywords and p.default is not p.empty}
+    defaults = {
+        p.name: p.default for p in parameters if p.name in keywords and p.default is not p.empty
+    }
     return Definition(
         *(function, namespace, name, signature, tensors, keywords, defaults),
         *(allowed, mutates, static, bool(strict)),

@@ -29,7 +29,11 @@ _IDENTITIES = {
     "gcd": 0,
 }
 _ORDERED = ("subtract", "divide", "floor_divide", "remainder", "fmod", "pow", "atan2", "copysign")
-_NUMBER_TYPES = {"_PyLongDType": "int64", "_PyFloatDType": "float64", "_PyComplexDType": "complex128"}
+_NUMBER_TYPES = {
+    "_PyLongDType": "int64",
+    "_PyFloatDType": "float64",
+    "_PyComplexDType": "complex128",
+}
 _registering = threading.Lock()
 
 
@@ -103,8 +107,12 @@ class Resolver:
         """The dtypes that the inputs are cast to."""
         if self._binding.folds:
             running = wanted or self._results([given[1]] * 2)[0]
-            if self._results([running] * 2) != [running] or not (wanted or self._survives(given[1], running)):
-                raise ArgumentError(f"{self._name} cannot fold {given[1]}: its result has another dtype")
+            if self._results([running] * 2) != [running] or not (
+                wanted or self._survives(given[1], running)
+            ):
+                raise ArgumentError(
+                    f"{self._name} cannot fold {given[1]}: its result has another dtype"
+                )
             return [running] * 2
         if wanted is None:
             return given
@@ -144,7 +152,9 @@ class Resolver:
         types = self._choose(given, wanted)
         loop = tuple(type(dtype.numpy) for dtype in (*types, *self._results(types)))
         if len(loop) != ufunc.nargs:
-            raise ArgumentError(f"{self._name}: the number of results must not depend on the dtypes")
+            raise ArgumentError(
+                f"{self._name}: the number of results must not depend on the dtypes"
+            )
         with _registering:
             if loop not in self._registered:
                 _core.add_loop(ufunc, loop, self._primitive(types) not in _ORDERED)

@@ -14,9 +14,15 @@ from opsmith.errors import ArgumentError, InvalidValueError, own_errors
 from opsmith.frontend.python_calls import has_values
 from opsmith.frontend.regions import Frozen
 from opsmith.frontend.trace import is_tracing, located
-from opsmith.frontend.value import Value
 from opsmith.ir.dtypes import FLOAT32, DType, as_dtype
-from opsmith.operators.arguments import Argument, Static, describe_scalar, is_number, plain_number, specialises
+from opsmith.operators.arguments import (
+    Argument,
+    Static,
+    describe_scalar,
+    is_number,
+    plain_number,
+    specialises,
+)
 from opsmith.operators.definition import Definition
 
 
@@ -41,7 +47,9 @@ class Operator(_core.Dispatcher, Frozen):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         module, name = sys.modules.get(self.__module__), getattr(self, "__qualname__", "")
-        importable = functools.reduce(lambda at, key: getattr(at, key, None), name.split("."), module)
+        importable = functools.reduce(
+            lambda at, key: getattr(at, key, None), name.split("."), module
+        )
         if importable is self and self.__module__ != "__main__":
             return name
         if importable is self:  # another process has another __main__
@@ -56,7 +64,9 @@ class Operator(_core.Dispatcher, Frozen):
     def functional(self) -> Self:
         """The twin of a `mutates=` operator, which returns the new values and writes to nothing."""
         d = self._definition
-        return type(self)(replace(d, name=f"{d.name}_functional", mutates=())) if d.mutates else self
+        return (
+            type(self)(replace(d, name=f"{d.name}_functional", mutates=())) if d.mutates else self
+        )
 
     def source(self, target: str = "cpu", dtype: Any = None, **keywords: Any) -> str:
         """One self-contained translation unit, for tensors of `dtype` (float32 if allowed)."""
@@ -70,14 +80,18 @@ class Operator(_core.Dispatcher, Frozen):
 
     def _sample_dtype(self, dtype: Any) -> DType:
         allowed = self._definition.dtypes or (FLOAT32,)
-        return as_dtype(dtype) if dtype is not None else FLOAT32 if FLOAT32 in allowed else allowed[0]
+        return (
+            as_dtype(dtype) if dtype is not None else FLOAT32 if FLOAT32 in allowed else allowed[0]
+        )
 
     def _sample_keywords(self, keywords: dict[str, Any]) -> tuple[Argument, ...]:
         """The keywords of an imagined call. A run-time one that has no value counts as a float."""
         definition = self._definition
         required = {name: 0.0 for name in definition.keywords if name not in definition.static}
         _, keywords = definition.bind(definition.tensors, required | definition.defaults | keywords)
-        return tuple(Static(v) if self._is_static(k, v) else describe_scalar(v) for k, v in keywords.items())
+        return tuple(
+            Static(v) if self._is_static(k, v) else describe_scalar(v) for k, v in keywords.items()
+        )
 
     @abstractmethod
     def _inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
@@ -97,10 +111,14 @@ class Operator(_core.Dispatcher, Frozen):
         tensors, keywords = definition.bind(args, kwargs)
         updated = definition.mutated or ((0,) if in_place else ())
 
-        if has_values([*tensors, *keywords.values()]) or (is_tracing() and all(map(is_number, tensors))):
+        if has_values([*tensors, *keywords.values()]) or (
+            is_tracing() and all(map(is_number, tensors))
+        ):
             if options or updated:
                 remedy = "its `.functional` twin" if definition.mutates else "it plainly"
-                raise ArgumentError(located(f"{definition.name}: inside an operator, call {remedy}"))
+                raise ArgumentError(
+                    located(f"{definition.name}: inside an operator, call {remedy}")
+                )
             return self._inline(tensors, keywords)
 
         tensors, keywords = self._plain(tensors, keywords)
@@ -109,16 +127,24 @@ class Operator(_core.Dispatcher, Frozen):
         if "out" in options or (in_place and definition.mutates):
             raise ArgumentError(f"{definition.name} already writes to its arguments")
         for index in updated:
-            if not hasattr(type(args[index] if index < len(args) else tensors[index]), "__array_ufunc__"):
-                raise ArgumentError(f"{definition.name}: {definition.tensors[index]} is updated, so it must be an array")
+            if not hasattr(
+                type(args[index] if index < len(args) else tensors[index]), "__array_ufunc__"
+            ):
+                raise ArgumentError(
+                    f"{definition.name}: {definition.tensors[index]} is updated, so it must be an array"
+                )
         options["out"] = tuple(tensors[index] for index in updated)
-        results = self.functional._run(tensors, keywords, {**options, "partial": bool(definition.mutates)})
+        results = self.functional._run(
+            tensors, keywords, {**options, "partial": bool(definition.mutates)}
+        )
         if in_place:
             return results
         further = results[len(updated) :] if isinstance(results, tuple) else ()
         return further if len(further) > 1 else further[0] if further else None
 
-    def _plain(self, tensors: list[Any], keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def _plain(
+        self, tensors: list[Any], keywords: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
         """Turns lists into arrays, and checks that keywords are scalars."""
         name = self._definition.name
         with own_errors(name):
@@ -126,7 +152,11 @@ class Operator(_core.Dispatcher, Frozen):
                 t if isinstance(t, int | float | complex) or overrides_numpy(t) else np.asarray(t)
                 for t in tensors
             ]
-        floats = any(getattr(getattr(t, "dtype", None), "kind", "f") not in "biu" for t in tensors if not isinstance(t, int))
+        floats = any(
+            getattr(getattr(t, "dtype", None), "kind", "f") not in "biu"
+            for t in tensors
+            if not isinstance(t, int)
+        )
         keywords = dict(keywords)
         for key, value in keywords.items():
             if not self._is_static(key, value):
@@ -147,7 +177,9 @@ class Operator(_core.Dispatcher, Frozen):
             raise InvalidValueError(f"{name} has {count} result(s), but {len(outs)} to write to")
         arrays = [out for out in outs if isinstance(out, np.ndarray)]
         for index, out in enumerate(arrays):
-            repeats = any(n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True))
+            repeats = any(
+                n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True)
+            )
             if out.size and out.flags.writeable and repeats:
                 raise InvalidValueError(f"{name}: an output is broadcast, so it overlaps itself")
             if any(np.shares_memory(out, other) for other in arrays[:index]):

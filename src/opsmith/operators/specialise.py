@@ -80,10 +80,14 @@ class Specialiser:
             result = self.inline(values[:count], keywords)
             outputs = tuple(map(as_output, result if isinstance(result, tuple) else (result,)))
             if len(arguments) + len(outputs) > MAX_OPERANDS:
-                raise TraceError(f"{definition.name}: more than {MAX_OPERANDS} arguments and results")
+                raise TraceError(
+                    f"{definition.name}: more than {MAX_OPERANDS} arguments and results"
+                )
             return Graph(tuple(inputs), outputs, trace.checks())
 
-    def inline(self, tensors: list[Value], keywords: dict[str, object]) -> Value | tuple[Value, ...]:
+    def inline(
+        self, tensors: list[Value], keywords: dict[str, object]
+    ) -> Value | tuple[Value, ...]:
         """Adds one call to the current trace."""
         definition = self.definition
         only_numbers = all(tensor.weak for tensor in tensors)
@@ -108,7 +112,9 @@ class Specialiser:
             stored = [stored_as(self.definition, node, out) for node, out in given]
         graph = contract(replace(graph, outputs=(*stored, *graph.outputs[len(outs) :])))
         varying = Access.ROW if serial else Access.ELEMENT
-        access = [Access.SCALAR if a.scalar else varying for a in arguments if isinstance(a, Operand)]
+        access = [
+            Access.SCALAR if a.scalar else varying for a in arguments if isinstance(a, Operand)
+        ]
         return Kernel(graph, (*access, *[varying] * len(graph.outputs)))
 
     def compiled(
@@ -120,7 +126,15 @@ class Specialiser:
             source = kernel_source(kernel)
             if settings.debug():
                 own_part = source[source.rindex("namespace opsmith {") :]
-                print(self.definition.qualified_name, kernel.graph, own_part, sep="\n", file=sys.stderr)
+                print(
+                    self.definition.qualified_name,
+                    kernel.graph,
+                    own_part,
+                    sep="\n",
+                    file=sys.stderr,
+                )
             codes = encode(tuple(node.dtype for node in kernel.graph.outputs))
-            self._compiled[key] = Compiled(self.definition.name, load(source), codes, kernel.graph.checks)
+            self._compiled[key] = Compiled(
+                self.definition.name, load(source), codes, kernel.graph.checks
+            )
         return self._compiled[key]

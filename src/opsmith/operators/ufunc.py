@@ -8,13 +8,19 @@ from typing import Any, overload
 import numpy as np
 
 from opsmith.codegen.loop import kernel_source
-from opsmith.errors import ArgumentError, InvalidValueError, OpsmithError, own_errors
+from opsmith.errors import InvalidValueError, OpsmithError, own_errors
 from opsmith.frontend.value import lift
 from opsmith.ir import dtypes
-from opsmith.ir.dtypes import DType, as_dtype
-from opsmith.operators.arguments import Argument, Operand, Static, decode, describe_scalar, is_number
+from opsmith.ir.dtypes import as_dtype
+from opsmith.operators.arguments import (
+    Operand,
+    Static,
+    decode,
+    describe_scalar,
+    is_number,
+)
 from opsmith.operators.definition import Definition, Names, define
-from opsmith.operators.numpy_ufunc import Binding, Resolver, lone_primitive
+from opsmith.operators.numpy_ufunc import Binding, Resolver
 from opsmith.operators.operator import Operator, overrides_numpy
 from opsmith.operators.specialise import Compiled, Specialiser
 
@@ -124,7 +130,11 @@ class Ufunc(Operator):
         errors = []
         for guess in (None, binding.dtype, *allowed):
             try:
-                types = (guess or as_dtype(getattr(t, "dtype", type(t))) for t in tensors if not is_number(t))
+                types = (
+                    guess or as_dtype(getattr(t, "dtype", type(t)))
+                    for t in tensors
+                    if not is_number(t)
+                )
                 operands = [number or Operand(next(types)) for number in binding.numbers]
                 return len(self._specialiser.graph((*operands, *binding.arguments())).outputs)
             except OpsmithError as error:

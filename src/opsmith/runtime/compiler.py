@@ -14,7 +14,7 @@ from opsmith.errors import CompilerError
 from opsmith.runtime.targets import Target
 
 CODE_FLAGS = (
-    *("-std=c++17", "-O2", "-fPIC", "-ffp-contract=off", "-DOPSMITH_NO_CONTRACTION", "-w"),
+    *("-std=c++17", "-O2", "-fPIC", "-ffp-contract=off", "-w"),
     *("-fno-math-errno", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing"),
     *("-fno-tree-vectorize", "-fno-asynchronous-unwind-tables", "-fno-stack-protector"),
 )
@@ -39,7 +39,7 @@ class Compiler:
             return (*CODE_FLAGS, "-mcpu=baseline", *target.flags, "-shared", "-s")
         # The process has the C and math libraries loaded already, and linking them takes time.
         link = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib",)
-        return (*CODE_FLAGS, *target.flags, "-shared", "-pipe", *link, *os.environ.get("XF", "").split())
+        return (*CODE_FLAGS, *target.flags, "-shared", "-pipe", *link)
 
     def run(self, *arguments: str) -> str:
         command = [*self.command, *arguments]
@@ -69,7 +69,9 @@ class Compiler:
 
 def zig() -> Compiler | None:
     spec = find_spec("ziglang")
-    return Compiler((str(Path(spec.origin).with_name("zig")), "cc")) if spec and spec.origin else None
+    return (
+        Compiler((str(Path(spec.origin).with_name("zig")), "cc")) if spec and spec.origin else None
+    )
 
 
 def find_compiler() -> Compiler:

@@ -39,7 +39,9 @@ def _open(name: str, library: bytes) -> int:
             with tempfile.NamedTemporaryFile(prefix=f"{name}.", suffix=".tmp", dir=folder) as file:
                 file.write(library)
                 file.flush()
-                return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(file.name), "opsmith_entry"))
+                return ctypes.addressof(
+                    ctypes.c_char.in_dll(ctypes.CDLL(file.name), "opsmith_entry")
+                )
         except (OSError, ValueError) as error:
             problems.append(str(error))
     raise CompilerError(f"cannot load a compiled kernel: {'; '.join(problems)}")

@@ -24,6 +24,7 @@ struct Tile {
   char* const* data;       // for each operand, inputs first
   const i64* row_strides;  // in bytes
   bool stream;             // outputs are aligned and too large to cache: store past the cache
+  i64 first = 0;           // in a sweep, the tile's first position on the reduced axes
 };
 
 // Returns 0, or the number (from 1) of the check that failed.
@@ -46,6 +47,54 @@ struct Kernel {
   int inputs, outputs;
   int lanes;
   int cost;  // vector instructions for `lanes` elements, roughly
+};
+
+// One pass of a reduction kernel over the reduced axes. The last `folds` outputs hold one running
+// result for each kept position. A loop that the declared shapes rule out is null.
+struct Sweep {
+  Kernel along;        // columns are reduced positions, and rows are kept ones
+  Kernel across;       // the other way round
+  Kernel combine;      // elementwise: two sets of running results in, one out
+  const u8* operands;  // indices into the arrays, then the running results, then the stashes
+  int folds;
+};
+
+// Sweeps, and then an elementwise pass over the kept positions if `finish.loop` is set.
+struct Reduction {
+  const Sweep* sweeps;
+  int sweep_count;
+  Kernel finish;
+  const u8* finish_operands;
+  const u8* sizes;  // of an element, for every index that `operands` may hold
+  int results, stashes;
+  bool scans;  // running results carry from each block into the next
+};
+
+// c = a b, or c += a b. Rows of `a` and `c` are contiguous, and strides are in bytes.
+struct Product {
+  const char *a, *b;
+  char* c;
+  i64 a_stride, b_stride, b_panel_stride, c_stride;
+  i64 rows, cols, depth;
+  bool add;
+};
+
+// The inner loops of matmul, for one type of sum and one storage type of the right operand.
+struct Gemm {
+  int size, stored_size, lanes, panel_cols;
+  // `b` is panels of `panel_cols` columns, each `depth` rows. `cols` is a multiple of `lanes`.
+  void (*panels)(const Product&), (*stored_panels)(const Product&);
+  // `b` is `cols` contiguous columns, `b_stride` apart.
+  void (*dots)(const Product&), (*stored_dots)(const Product&);
+  void (*widen[2])(char* to, const char* from, i64 count);  // from float16, from bfloat16
+};
+
+enum Storage : u8 { kFloat16, kBFloat16, kPlain, kPanels };
+
+// The epilogue's first input is the product.
+struct Matmul {
+  Kernel epilogue;
+  Storage a, b;
 };
 
 }  // namespace opsmith

@@ -21,12 +21,17 @@ template <class V> OPS_INLINE Reduced<V> reduce_by_ln2(V x) {
 template <class V> OPS_INLINE V small_exp(V r) { return fma(fma(polynomial<ExpFit>(r), r, splat<V>(1)), r, splat<V>(1)); }
 template <class V> OPS_INLINE V small_expm1(V r) { return fma(polynomial<ExpFit>(r), r * r, r); }
 
-template <class V> OPS_INLINE V exp_in_range(V x) {
-  Reduced<V> r = reduce_by_ln2(x);
+template <class V> OPS_INLINE V exp(V x) {
+  Reduced<V> r = reduce_by_ln2(above_underflow(below_overflow(x)));
   return scale(small_exp(r.rest), r.n);
 }
 
-template <class V> OPS_INLINE V exp(V x) { return exp_in_range(above_underflow(below_overflow(x))); }
+// exp(x) for x <= 0 or NaN, which cannot overflow.
+template <class V> OPS_INLINE V falling_exp(V x) {
+  Reduced<V> r = reduce_by_ln2(above_underflow(x));
+  if constexpr (kVectorBytes == 64) return scale(small_exp(r.rest), r.n);
+  else return small_exp(r.rest) * power_of_two<V>(r.n.bits + 100) * splat<V>(0x1p-100);
+}
 
 template <class V> OPS_INLINE V exp2(V x) {
   x = at_least(at_most(x, pick<V>(135, 1040)), pick<V>(-160, -1090));
@@ -46,12 +51,13 @@ template <class V> OPS_INLINE V expm1(V x) {
 // A cheaper expm1 for moderate x. Its error reaches 2 ULP where x > 0.
 template <class V> OPS_INLINE V moderate_expm1(V x) {
   Reduced<V> r = reduce_by_ln2(x);
+  if constexpr (kHasFma) r.rest = fma(r.n.value, splat<V>(-kLn2), x);
   V power = power_of_two<V>(r.n.bits);
   return fma(power, small_expm1(r.rest), power - 1);
 }
 
 template <class V> OPS_INLINE V sigmoid(V x) {
-  V small = exp_in_range(above_underflow(-magnitude(x)));
+  V small = falling_exp(-magnitude(x));
   return (x < 0 ? small : splat<V>(1)) / (small + 1);
 }
 

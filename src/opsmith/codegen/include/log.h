@@ -76,7 +76,6 @@ template <class V> OPS_INLINE V log1p(V x) { return x == 0 ? x : log1p_plus(x, s
 
 // Above this, x * x + 1 rounds to x * x, and asinh and acosh are log(x) + ln 2.
 template <class V> OPS_INLINE Int<V> is_far(V x) { return x > splat<V>(0x1p28); }
-constexpr f64 kLn2 = 0.6931471805599453;
 
 template <class V> OPS_INLINE V asinh(V x) {
   V size = magnitude(x), square = x * x;

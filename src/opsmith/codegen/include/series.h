@@ -5,6 +5,8 @@
 
 namespace opsmith {
 
+constexpr f64 kLn2 = 0.6931471805599453;
+
 template <class V, class Fit> OPS_INLINE constexpr auto& terms() {
   if constexpr (kSize<V> == 4) return Fit::single;
   else return Fit::wide;

@@ -8,13 +8,15 @@
 
 #if defined(__clang__)
 #pragma clang fp contract(off)
-#elif !defined(OPSMITH_NO_CONTRACTION)
-#pragma GCC optimize("fp-contract=off")
+#elif !defined(OPSMITH_RUNTIME)
+// Early scheduling interleaves the copies of an unrolled body, which hides their latency.
+#pragma GCC optimize("fp-contract=off", "schedule-insns", "sched-pressure")
 #endif
 #pragma GCC diagnostic ignored "-Wpsabi"
 
 #define OPS_INLINE static inline __attribute__((always_inline))
 #define OPS_COLD static __attribute__((noinline, cold))
+#define OPS_EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; i++)
 #define OPS_UNLIKELY(x) __builtin_expect(!!(x), 0)
 
 namespace opsmith {

@@ -24,28 +24,48 @@ template <int Size> static __attribute__((noinline)) void copy_elements(Grid to,
   }
 }
 
-// Transposes one square of vectors. Zipping its halves together log2(n) times does it.
-template <class V> OPS_INLINE void transpose_square(Grid to, Grid from) {
-  constexpr int n = kLanes<V>;
-  V lines[n], zipped[n];
-#pragma GCC unroll 16
-  for (int i = 0; i < n; i++) lines[i] = load_bits<V>(from.at(0, i), Full{});
-#pragma GCC unroll 4
-  for (int round = 1; round < n; round *= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < n / 2; i++) {
-      zipped[2 * i] = zip<0>(lines[i], lines[i + n / 2], Count<n>{});
-      zipped[2 * i + 1] = zip<n / 2>(lines[i], lines[i + n / 2], Count<n>{});
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < n; i++) lines[i] = zipped[i];
+// 16 bytes from each of several places, `step` apart, as one vector.
+template <class V> OPS_INLINE V load_quarters(const char* from, i64 step) {
+  if constexpr (sizeof(V) == 16) {
+    return load_bits<V>(from, Full{});
+  } else {
+    using Half = Vec<Elem<V>, kLanes<V> / 2>;
+    return take<0, 1>(load_quarters<Half>(from, step), load_quarters<Half>(from + sizeof(Half) / 16 * step, step), Count<kLanes<V>>{});
   }
-#pragma GCC unroll 16
-  for (int i = 0; i < n; i++) store_bits(to.at(i, 0), lines[i], Full{});
 }
 
-// Loops over every N-th index. The last step overlaps the one before, so no tail is left.
-#define OPS_COVER(i, count, N) for (i64 i = 0, last = (count) - N; i <= last; i = i < last && i + N > last ? last : i + N)
+// `zip` within each 16 bytes, which takes one cheap instruction.
+template <int Start, class V, int... I> OPS_INLINE V zip_quarters(V a, V b, Indices<I...>) {
+  constexpr int n = 16 / kSize<V>;
+  return shuffle<(I / n * n + Start + I % n / 2 + I % 2 * kLanes<V>)...>(a, b);
+}
+
+// Fills one vector in each of n rows, where n elements make 16 bytes. Zipping the two halves
+// of a square together log2(n) times transposes it.
+template <class V> OPS_INLINE void transpose_strip(Grid to, Grid from) {
+  constexpr int n = 16 / kSize<V>;
+  V lines[n], zipped[n];
+  OPS_EACH(i, n) lines[i] = load_quarters<V>(from.at(0, i), n * from.col_step);
+  OPS_EACH(round, __builtin_ctz(n)) {
+    OPS_EACH(i, n / 2) {
+      zipped[2 * i] = zip_quarters<0>(lines[i], lines[i + n / 2], Count<kLanes<V>>{});
+      zipped[2 * i + 1] = zip_quarters<n / 2>(lines[i], lines[i + n / 2], Count<kLanes<V>>{});
+    }
+    OPS_EACH(i, n) lines[i] = zipped[i];
+  }
+  OPS_EACH(i, n) store_bits(to.at(i, 0), lines[i], Full{});
+}
+
+// Runs a statement for every N-th index. The last overlaps the one before, so no tail is left.
+#define OPS_COVER(i, count, N, ...)              \
+  {                                              \
+    i64 i = 0;                                   \
+    for (; i + N < count; i += N) __VA_ARGS__;   \
+    i = count - N;                               \
+    __VA_ARGS__;                                 \
+  }
+
+template <class V> OPS_INLINE V reversed(V v) { return take<kLanes<V> - 1, -1>(v, v, Count<kLanes<V>>{}); }
 
 // The vector forms of a copy into contiguous rows. Returns false if none applies.
 template <int Size, int Bytes> OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
@@ -57,21 +77,24 @@ template <int Size, int Bytes> OPS_INLINE bool copy_vectors(Grid to, Grid from, 
     for (i64 row = 0; row < rows; row++) {
       char *target = to.at(row, 0), *source = from.at(row, 0);
       if (from.col_step == Size) {
-        OPS_COVER(col, cols, n) store_bits(target + col * Size, load_bits<V>(source + col * Size, Full{}), Full{});
+        OPS_COVER(col, cols, n, store_bits(target + col * Size, load_bits<V>(source + col * Size, Full{}), Full{}))
       } else if (from.col_step == 0) {
         V repeated = load_bits<V>(source, One{});
-        OPS_COVER(col, cols, n) store_bits(target + col * Size, repeated, Full{});
+        OPS_COVER(col, cols, n, store_bits(target + col * Size, repeated, Full{}))
       } else {
-        OPS_COVER(col, cols, n) {
-          V backwards = load_bits<V>(source - (col + n - 1) * Size, Full{});
-          store_bits(target + col * Size, take<n - 1, -1>(backwards, backwards, Count<n>{}), Full{});
-        }
+        OPS_COVER(col, cols, n, store_bits(target + col * Size, reversed(load_bits<V>(source - (col + n - 1) * Size, Full{})), Full{}))
       }
     }
     return true;
   }
-  if (from.row_step != Size || rows < n) return false;
-  OPS_COVER(col, cols, n) OPS_COVER(row, rows, n) transpose_square<V>(to.from(row, col), from.from(row, col));
+  if (from.row_step != Size || rows < 16 / Size) return false;
+  for (i64 next = 0; next < cols; next += n) {
+    i64 col = next + n <= cols ? next : cols - n;
+    // The hardware does not foresee short reads that lie far apart.
+    if (from.col_step >= 512 && rows * Size <= 512 && col + 3 * n <= cols)
+      for (i64 row = 0; row < rows + 63 / Size; row += 64 / Size) OPS_EACH(i, n) __builtin_prefetch(from.at(row, col + 2 * n + i), 0, 2);
+    OPS_COVER(row, rows, 16 / Size, transpose_strip<V>(to.from(row, col), from.from(row, col)))
+  }
   return true;
 }
 

@@ -1,17 +1,11 @@
 // Runs an elementwise kernel over any layout, by cutting the space into tiles.
 //
 // A kernel sees only contiguous rows. An operand that is laid out otherwise goes through a
-// buffer that stays in the first-level cache, so memory use does not grow with the arrays.
+// buffer that stays in cache, so memory use does not grow with the arrays.
 #pragma once
 #include "space.h"
 
 namespace opsmith {
-
-inline f64 map_cost(const Kernel& kernel, i64 count) {
-  int bytes = 0;
-  for (int k = 0; k < kernel.inputs + kernel.outputs; k++) bytes += kernel.slots[k].access == kElement ? kernel.slots[k].size : 0;
-  return (f64)count * (0.5 * kernel.cost / kernel.lanes + bytes / 48.0);
-}
 
 class Map {
  public:
@@ -25,7 +19,7 @@ class Map {
     space.merge(0, space.rank);
     while (space.rank < 2) space.insert_unit(space.rank);
 
-    f64 cost = map_cost(kernel, count);
+    f64 cost = element_cost(kernel) * count;
     int threads = pool.threads_for(cost);
     if (threads == 1 && space.shape[1] == 1 && is_plain(kernel, space)) {
       Tile tile{1, count, space.data, space.strides[1], false};
@@ -36,7 +30,7 @@ class Map {
   }
 
  private:
-  static constexpr i64 kBufferBytes = 32 << 10;
+  static constexpr i64 kBufferBytes = 68 << 10;
   static constexpr i64 kStreamBytes = 24 << 20;  // outputs this large would only evict the inputs
   static constexpr i64 kShortRow = 16, kLongRow = 256;
 
@@ -116,7 +110,7 @@ class Map {
     dims_ = 2;
     bool buffers = false;
     for (int k = 0; k < space_.operands; k++) buffers |= buffered_[k] = !is_adjacent(kernel_, space_, k);
-    i64 room = min<i64>(capacity(), crossed ? 8192 : 2048);
+    i64 room = min<i64>(capacity(), crossed ? 16384 : 2048);
     if (!buffers) room = max<i64>(256, space_.count(0, space_.rank) / (threads > 1 ? 16 * threads : 1));
     i64 widest = crossed ? room / min<i64>(space_.shape[1], room >= 1024 ? 32 : 4) : room;
     box_[0] = space_.shape[0] <= widest ? space_.shape[0] : widest > 64 ? widest / 64 * 64 : widest;

@@ -5,6 +5,13 @@
 
 namespace opsmith {
 
+// Cycles for one element, roughly.
+inline f64 element_cost(const Kernel& kernel) {
+  int bytes = 0;
+  for (int k = 0; k < kernel.inputs + kernel.outputs; k++) bytes += kernel.slots[k].access == kElement ? kernel.slots[k].size : 0;
+  return 0.5 * kernel.cost / kernel.lanes + bytes / 48.0;
+}
+
 // Dimension 0 is the innermost. Strides are in bytes, and 0 where an operand is broadcast.
 struct Space {
   int rank, operands;

@@ -1,0 +1,105 @@
+// Runs a compiled function: works out its sizes and addresses, then runs its kernels in order.
+//
+// A program is data, which codegen/program.py writes, so a new shape or rank compiles nothing.
+// Its registers hold each input's address, shape and strides; then what the early instructions
+// give; then each output's address and strides, and the workspace; then the late instructions.
+#pragma once
+#include "map.h"
+#include "matmul.h"
+#include "reduce.h"
+#include "take.h"
+
+namespace opsmith {
+
+struct Program {
+  const i64* code;
+  const void* const* table;  // kernels and constants
+};
+
+constexpr int kOtherShapes = -2, kTooLarge = -3;
+
+class Run {
+ public:
+  struct Output {
+    int rank;
+    u64 may_be;       // the inputs, one bit each, that it can safely be the same array as
+    bool contiguous;  // it must be in C order
+    const i64* sizes;
+  };
+
+  static i64 register_count(const Program& program) { return program.code[0]; }
+
+  Run(const Program& program, i64* registers) : table_(program.table), at_(program.code + 1), r_(registers), next_(registers) {}
+
+  void push(i64 value) { *next_++ = value; }
+  i64 operator[](i64 index) const { return r_[index]; }
+
+  // After the inputs are pushed. Returns 0, kOtherShapes, kTooLarge or a failed check.
+  int infer() {
+    bool fits = evaluate();
+    for (i64 count = *at_++; count > 0; count--, at_ += 2)
+      if (r_[at_[0]] != 0) return at_[1];
+    workspace_bytes = r_[*at_++];
+    return fits ? 0 : kTooLarge;
+  }
+
+  i64 workspace_bytes;
+
+  Output next_output() {
+    Output output{(int)at_[0], (u64)at_[1], at_[2] != 0, at_ + 3};
+    at_ += 3 + output.rank;
+    return output;
+  }
+
+  // After the outputs and the workspace are pushed.
+  int execute(Scratch scratch) {
+    evaluate();
+    Space space;
+    for (i64 steps = *at_++; steps > 0; steps--) {
+      i64 kind = *at_++, first_check = *at_++, p[3];
+      for (i64& parameter : p) parameter = r_[*at_++];
+      space.rank = *at_++;
+      space.operands = *at_++;
+      for (int d = 0; d < space.rank; d++) space.shape[d] = r_[*at_++];
+      for (int k = 0; k < space.operands; k++) {
+        space.data[k] = (char*)r_[*at_++];
+        for (int d = 0; d < space.rank; d++) space.strides[d][k] = r_[*at_++];
+      }
+      int status = kind == kMap      ? Map::run(*(const Kernel*)p[0], space)
+                   : kind == kReduce ? Reduce::run(*(const Reduction*)p[0], space, p[1], p[2], scratch)
+                   : kind == kMatmul ? Multiply::run(*(const Matmul*)p[0], *(const Gemm*)p[1], space, scratch)
+                                     : Take::run(space, p[0], p[1], p[2]);
+      if (status) return status > 0 ? status + first_check : status;
+    }
+    return 0;
+  }
+
+ private:
+  enum Step { kMap, kReduce, kMatmul, kTake };
+  enum Operation { kConstant, kAdd, kMultiply, kFloorDivide, kMin, kMax, kTable, kAddressOf };
+
+  // Returns false if a size overflowed.
+  bool evaluate() {
+    bool overflow = false;
+    for (i64 count = *at_++; count > 0; count--, at_ += 3) {
+      i64 a = at_[1], b = at_[2], &result = *next_++;
+      switch (at_[0]) {
+        case kConstant: result = a; break;
+        case kAdd: overflow |= __builtin_add_overflow(r_[a], r_[b], &result); break;
+        case kMultiply: overflow |= __builtin_mul_overflow(r_[a], r_[b], &result); break;
+        case kFloorDivide: result = r_[b] <= 0 ? 0 : r_[a] / r_[b] - (r_[a] % r_[b] < 0); break;
+        case kMin: result = min(r_[a], r_[b]); break;
+        case kMax: result = max(r_[a], r_[b]); break;
+        case kTable: result = (i64)table_[a]; break;
+        default: result = (i64)&r_[a];
+      }
+    }
+    return !overflow;
+  }
+
+  const void* const* table_;
+  const i64* at_;
+  i64 *r_, *next_;
+};
+
+}  // namespace opsmith
