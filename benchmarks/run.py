@@ -76,9 +76,8 @@ def compare(workloads: list[Workload], libraries: list[str], threads: int, round
         for worker in workers:
             worker.process.kill()
     for family, found in ratios.items() if len(libraries) > 1 else ():
-        print(
-            f"\n{family}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x"
-        )
+        mean = statistics.geometric_mean(found)
+        print(f"\n{family}: geometric mean {mean:.2f}x, least {min(found):.2f}x")
 
 
 def main() -> None:

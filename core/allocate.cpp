@@ -34,14 +34,10 @@ char* take(int index) {
 void* allocate(void*, size_t size) {
   for (int i = kept_count - 1; i >= 0; i--)
     if (capacity(kept[i]) >= size && capacity(kept[i]) - size <= size / 8) return take(i) + kHeader;
-  bool huge = size >= 2 * kHugePage;
-  void* block;
-  if (posix_memalign(&block, huge ? kHugePage : 4096, size + kHeader)) return nullptr;
-#ifdef MADV_HUGEPAGE
-  if (huge) madvise(block, size + kHeader, MADV_HUGEPAGE);
-#endif
-  capacity((char*)block) = size;
-  return (char*)block + kHeader;
+  char* block = allocate_block(size + kHeader);
+  if (!block) return nullptr;
+  capacity(block) = size;
+  return block + kHeader;
 }
 
 void release(void*, void* data, size_t) {
@@ -71,6 +67,16 @@ PyObject* handler_capsule;
 
 }  // namespace
 
+char* allocate_block(size_t bytes) {
+  bool huge = bytes >= 2 * kHugePage;
+  void* block;
+  if (posix_memalign(&block, huge ? kHugePage : 4096, bytes)) return nullptr;
+#ifdef MADV_HUGEPAGE
+  if (huge) madvise(block, bytes, MADV_HUGEPAGE);
+#endif
+  return (char*)block;
+}
+
 bool prepare_allocator() { return (handler_capsule = PyCapsule_New(&handler, "mem_handler", nullptr)); }
 
 PyObject* new_array(int dtype, int rank, const npy_intp* shape, const npy_intp* strides) {
@@ -92,14 +98,23 @@ PyObject* new_array(int dtype, int rank, const npy_intp* shape, const npy_intp* 
   return array.release();
 }
 
-PyObject* as_scalars(Ref results, int given) {
-  if (!PyTuple_Check(results)) return given ? results.release() : PyArray_Return((PyArrayObject*)results.release());
-  for (Py_ssize_t i = given; i < PyTuple_Size(results); i++) {
-    PyObject* scalar = PyArray_Return((PyArrayObject*)Py_NewRef(PyTuple_GetItem(results, i)));
-    if (!scalar) return nullptr;
-    PyTuple_SetItem(results, i, scalar);
+bool Results::set(int index, PyObject* array, Argument& argument) {
+  Ref owned(array);
+  if (!array || (count_ > 1 && !held_)) return false;
+  read_array(array, argument);
+  if (count_ > 1) PyTuple_SetItem(held_, index, owned.release());
+  else held_ = std::move(owned);
+  return true;
+}
+
+PyObject* Results::finish(int given) {
+  if (count_ == 1) return given ? held_.release() : PyArray_Return((PyArrayObject*)held_.release());
+  for (int i = given; i < count_; i++) {
+    PyObject* item = PyArray_Return((PyArrayObject*)Py_NewRef(PyTuple_GetItem(held_, i)));
+    if (!item) return nullptr;
+    PyTuple_SetItem(held_, i, item);
   }
-  return results.release();
+  return held_.release();
 }
 
 }  // namespace opsmith

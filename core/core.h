@@ -80,8 +80,21 @@ bool is_same_view(const Argument& a, const Argument& b);
 // allocate.cpp
 bool prepare_allocator();
 PyObject* new_array(int dtype, int rank, const npy_intp* shape, const npy_intp* strides);
-// Turns each 0-d result after the first `given` into a NumPy scalar, as NumPy's own functions do.
-PyObject* as_scalars(Ref results, int given);
+char* allocate_block(size_t bytes);  // page-aligned; release it with free
+
+// A call's result: one array, or a tuple of them.
+class Results {
+ public:
+  explicit Results(int count) : count_(count), held_(count > 1 ? PyTuple_New(count) : nullptr) {}
+  // Takes over `array`, which is null if making it failed, and describes it in `argument`.
+  bool set(int index, PyObject* array, Argument& argument);
+  // A 0-d result after the first `given` becomes a NumPy scalar, as with NumPy's own functions.
+  PyObject* finish(int given);
+
+ private:
+  int count_;
+  Ref held_;
+};
 
 // What Python compiled for one combination of codes and static values.
 struct Target {
@@ -96,6 +109,9 @@ struct Target {
 
 // elementwise.cpp. Returns NotImplemented, having written nothing, for a call that it cannot take.
 PyObject* run_elementwise(const Target& target, Call& call);
+
+// program.cpp. The same, and returns Ellipsis if the program is for other shapes.
+PyObject* run_program(const Target& target, Call& call);
 
 // dispatcher.cpp
 extern PyType_Spec dispatcher_spec;

@@ -1,7 +1,7 @@
 // The base class of every operator. It reads a call's arguments, finds the code that was
 // compiled for their types, and runs it. Whatever it does not take goes to the Python subclass:
 //
-//   _specialise(codes, statics)            compiles for arguments not seen before
+//   _specialise(codes, statics, shapes)    compiles for arguments not seen before
 //   _call_slowly(args, kwargs, in_place)   takes lists, subclasses, NumPy's keywords, and errors
 #include <algorithm>
 #include <cstring>
@@ -42,6 +42,7 @@ struct Keyword {
 
 struct State {
   int tensors = -1;
+  int by_shape = false;  // its targets are programs, which are each for certain ranks and sizes
   std::vector<Keyword> keywords;
   std::vector<int> mutated;
   std::vector<Entry> entries;
@@ -63,6 +64,8 @@ bool specialises(PyObject* value) {
   return PyBool_Check(value) || value == Py_None || PyUnicode_Check(value) || PyTuple_Check(value) ||
          PyType_Check(value) || PyArray_DescrCheck(value) || PyArray_IsScalar(value, Bool);
 }
+
+Argument as_static(PyObject* value) { return {kStatic, 0, nullptr, nullptr, nullptr, value, {}}; }
 
 bool read_output(PyObject* object, Call& call) {
   if (call.inputs + call.outputs == kMaxOperands) return false;
@@ -87,8 +90,10 @@ bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant var
   call.inputs = call.outputs = 0;
   bool only_numbers = true;
   for (; call.inputs < state.tensors; call.inputs++) {
-    if (!read_operand(PyTuple_GetItem(args, call.inputs), call.arguments[call.inputs])) return false;
-    only_numbers &= !PyArray_CheckExact(call.arguments[call.inputs].object);
+    PyObject* tensor = PyTuple_GetItem(args, call.inputs);
+    if (tensor == Py_None && state.by_shape) call.arguments[call.inputs] = as_static(tensor);
+    else if (!read_operand(tensor, call.arguments[call.inputs])) return false;
+    only_numbers &= !PyArray_CheckExact(tensor);
   }
   // Inside another operator's body, these are its constants; only Python knows if one is running.
   if (only_numbers && !kwargs) return false;
@@ -100,7 +105,7 @@ bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant var
     else if (!(value = keyword.fallback)) return false;
     Argument& argument = call.arguments[call.inputs++];
     if (keyword.is_static || (!PyFloat_CheckExact(value) && specialises(value))) {
-      argument = {kStatic, 0, nullptr, nullptr, nullptr, value, {}};
+      argument = as_static(value);
     } else if (!read_operand(value, argument) || argument.rank != 0) {
       return false;
     }
@@ -125,13 +130,17 @@ bool matches(const Entry& entry, const Call& call, const u8* key, size_t length)
 
 const Entry* add_entry(PyObject* self, const Call& call, const u8* key, size_t length) {
   Entry entry{{key, key + length}, {}, {}, {}};
-  Ref statics(PyList_New(0));
+  Ref statics(PyList_New(0)), shapes(PyList_New(0));
+  if (!statics || !shapes) return nullptr;
   for (int k = 0; k < call.inputs; k++) {
-    if (key[k] != kStatic) continue;
-    entry.statics.emplace_back(Py_NewRef(call.arguments[k].object));
-    if (!statics || PyList_Append(statics, call.arguments[k].object)) return nullptr;
+    const Argument& argument = call.arguments[k];
+    bool is_static = argument.code == kStatic;
+    Ref item(is_static ? Py_NewRef(argument.object) : PyArray_IntTupleFromIntp(argument.rank, argument.shape));
+    if (!item || PyList_Append(is_static ? statics : shapes, item)) return nullptr;
+    if (is_static) entry.statics.push_back(std::move(item));
   }
-  entry.owner = Ref(PyObject_CallMethod(self, "_specialise", "y#O", key, (Py_ssize_t)length, (PyObject*)statics));
+  Py_ssize_t codes = call.inputs + call.outputs;
+  entry.owner = Ref(PyObject_CallMethod(self, "_specialise", "y#OO", key, codes, (PyObject*)statics, (PyObject*)shapes));
   if (!entry.owner || !entry.target.read(entry.owner)) return nullptr;
   std::vector<Entry>& entries = state_of(self).entries;
   if (entries.size() == kMaxEntries) entries.erase(entries.begin());
@@ -142,20 +151,25 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
   State& state = state_of(self);
   Call call;
   if (!read_call(state, args, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
-  u8 key[kMaxOperands];
-  size_t length = call.inputs + call.outputs;
-  for (size_t k = 0; k < length; k++) key[k] = call.arguments[k].code;
+  u8 key[2 * kMaxOperands];
+  size_t length = 0;
+  for (int k = 0; k < call.inputs + call.outputs; k++) key[length++] = call.arguments[k].code;
+  for (int k = 0; k < state.tensors && state.by_shape; k++) key[length++] = call.arguments[k].rank;
 
-  auto found = std::find_if(state.entries.begin(), state.entries.end(),
-                            [&](const Entry& entry) { return matches(entry, call, key, length); });
-  const Entry* entry = found != state.entries.end() ? &*found : add_entry(self, call, key, length);
-  if (!entry) return nullptr;
-  // Another thread may drop the entry while the kernel runs.
-  Target target = entry->target;
-  Ref owner(Py_NewRef(target.owner));
   bool mutates = variant == kDefault && !state.mutated.empty();
-  if (call.outputs && !mutates && call.outputs != target.outputs) Py_RETURN_NOTIMPLEMENTED;
-  Ref results(run_elementwise(target, call));
+  Target target;
+  Ref results(Py_NewRef(Py_Ellipsis));
+  for (size_t i = 0, known = state.entries.size(); i <= known && results == Py_Ellipsis; i++) {
+    if (i < known && !matches(state.entries[i], call, key, length)) continue;
+    const Entry* entry = i < known ? &state.entries[i] : add_entry(self, call, key, length);
+    if (!entry) return nullptr;
+    // Another thread may drop the entry while the kernel runs.
+    target = entry->target;
+    Ref owner(Py_NewRef(target.owner));
+    if (call.outputs && !mutates && call.outputs != target.outputs) Py_RETURN_NOTIMPLEMENTED;
+    results = Ref(state.by_shape ? run_program(target, call) : run_elementwise(target, call));
+  }
+  if (results == Py_Ellipsis) return PyErr_Format(PyExc_SystemError, "a program refused the shapes that it was made for");
   if (!mutates || !results || results == Py_NotImplemented) return results.release();
 
   // An operator that updates its arguments returns only its further results.
@@ -184,8 +198,8 @@ PyObject* try_call(PyObject* self, PyObject* given) {
 PyObject* configure(PyObject* self, PyObject* args) {
   State state;
   PyObject *keywords, *defaults, *statics, *mutated;
-  if (!PyArg_ParseTuple(args, "iO!O!OO!", &state.tensors, &PyTuple_Type, &keywords, &PyDict_Type, &defaults, &statics,
-                        &PyTuple_Type, &mutated))
+  if (!PyArg_ParseTuple(args, "iO!O!OO!p", &state.tensors, &PyTuple_Type, &keywords, &PyDict_Type, &defaults, &statics,
+                        &PyTuple_Type, &mutated, &state.by_shape))
     return nullptr;
   for (Py_ssize_t i = 0; i < PyTuple_Size(keywords); i++) {
     PyObject* name = PyTuple_GetItem(keywords, i);

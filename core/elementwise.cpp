@@ -83,27 +83,23 @@ PyObject* run_elementwise(const Target& target, Call& call) {
   for (int k = 0; k < call.inputs + call.outputs; k++)
     if (call.arguments[k].code != kStatic) lay_out(space, space.operands++, call.arguments[k]);
 
-  Ref results(target.outputs > 1 ? PyTuple_New(target.outputs) : nullptr);
-  if (target.outputs > 1 && !results) return nullptr;
+  Results results(target.outputs);
   int order[kMaxRank];
   if (call.outputs < target.outputs) choose_order(space, kernel.inputs, order);
   for (int i = 0; i < target.outputs; i++) {
     bool given = i < call.outputs;
-    PyObject* result = given ? Py_NewRef(call.arguments[call.inputs + i].object) : allocate(space, order, target.output_dtypes[i]);
-    if (!result) return nullptr;
-    if (Argument fresh; !given && read_array(result, fresh)) lay_out(space, space.operands++, fresh);
-    if (target.outputs > 1) PyTuple_SetItem(results, i, result);
-    else results = Ref(result);
+    Argument output;
+    PyObject* array = given ? Py_NewRef(call.arguments[call.inputs + i].object) : allocate(space, order, target.output_dtypes[i]);
+    if (!results.set(i, array, output)) return nullptr;
+    if (!given) lay_out(space, space.operands++, output);
   }
 
-  bool scalars = space.rank == 0;
   int status;
   {
     Unlocked unlocked(element_cost(kernel) * space.count(0, space.rank));
     status = Map::run(kernel, space);
   }
-  if (status) return target.fail(status);
-  return scalars ? as_scalars(std::move(results), call.outputs) : results.release();
+  return status ? target.fail(status) : results.finish(call.outputs);
 }
 
 }  // namespace opsmith

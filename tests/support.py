@@ -1,10 +1,12 @@
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import opsmith as ops
 from opsmith.ir import dtypes
@@ -100,3 +102,10 @@ def run_python(script, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def refused(kind, message, call):
+    with pytest.raises(kind, match=message) as caught:
+        call()
+    assert isinstance(caught.value, ops.OpsmithError)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), kind)

@@ -8,7 +8,7 @@ import tracemalloc
 import cloudpickle
 import numpy as np
 import pytest
-from support import assert_same, run_python
+from support import assert_same, refused, run_python
 
 import opsmith as ops
 
@@ -26,13 +26,6 @@ def adam_step(param, grad, m, v, *, lr, step, beta1=0.9, beta2=0.999):
 
 
 adam = ops.ufunc(mutates=("param", "m", "v"))(adam_step)
-
-
-def refused(kind, message, call):
-    with pytest.raises(kind, match=message) as caught:
-        call()
-    assert isinstance(caught.value, ops.OpsmithError)
-    assert isinstance(pickle.loads(pickle.dumps(caught.value)), kind)
 
 
 def test_three_variants():

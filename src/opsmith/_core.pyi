@@ -14,6 +14,7 @@ class Dispatcher:
         defaults: dict[str, Any],
         static: Collection[str],
         mutated: tuple[int, ...],
+        by_shape: bool,
         /,
     ) -> None: ...
 

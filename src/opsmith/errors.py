@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
+
+import numpy as np
 
 
 class OpsmithError(Exception):
@@ -22,6 +25,14 @@ class TraceError(OpsmithError, TypeError, ValueError):
     """A function body that cannot become a kernel."""
 
 
+class BoundsError(OpsmithError, IndexError, ValueError):
+    """An index that is out of range."""
+
+
+class AxisError(OpsmithError, np.exceptions.AxisError):
+    """An axis that a tensor does not have."""
+
+
 class RangeError(OpsmithError, OverflowError, ValueError):
     """A Python integer that does not fit the dtype it meets."""
 
@@ -31,9 +42,9 @@ class CompilerError(OpsmithError, RuntimeError):
 
 
 @cache
-def _also(kind: type[Exception]) -> type[Exception]:
+def _also(kind: Any) -> type[Exception]:
     if issubclass(kind, OpsmithError):
-        return kind
+        return kind  # type: ignore[no-any-return]
     members = {"__module__": __name__, "__reduce__": lambda self: (error_like, (kind, *self.args))}
     return type(kind.__name__, (OpsmithError, kind), members)
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from opsmith.errors import TraceError
 
 # Importing these fills the table of traced functions.
-from opsmith.frontend import complex_math, elementwise  # noqa: F401
+from opsmith.frontend import complex_math, reductions  # noqa: F401
 from opsmith.frontend.branches import NUMERIC, Unmergeable, explore
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.python_calls import stand_in, traceable
@@ -15,8 +17,18 @@ from opsmith.frontend.value import Value, lift
 from opsmith.ir.graph import Location, Node
 
 
+def place_of(function: Callable[..., Any]) -> str:
+    """Where a function is defined, to start a message with."""
+    code = getattr(function, "__code__", None)
+    return f"{Location(code.co_filename, code.co_firstlineno)}: " if code else ""
+
+
 def run_body(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    strict: bool,
+    elementwise: bool = False,
 ) -> Value | tuple[Value, ...]:
     """Traces one call of `function` into the current trace."""
     trace, body = current(), traceable(function)
@@ -28,20 +40,18 @@ def run_body(
         result = body(*args, **keywords)
         return tuple(result) if isinstance(result, list) else result
 
-    was_strict, trace.strict = trace.strict, trace.strict or strict
+    before = trace.strict, trace.elementwise
+    trace.strict, trace.elementwise = trace.strict or strict, trace.elementwise or elementwise
     try:
         result = explore(run)
     except Unmergeable as error:
         raise TraceError(str(error)) from None
     finally:
-        trace.strict = was_strict
+        trace.strict, trace.elementwise = before
     results = result if isinstance(result, tuple) else (result,)
-    if not results or not all(isinstance(item, NUMERIC) for item in results):
-        code = getattr(function, "__code__", None)
-        place = f"{Location(code.co_filename, code.co_firstlineno)}: " if code else ""
-        raise TraceError(
-            f"{place}the body must return a value or a tuple of values, not {result!r:.60}"
-        )
+    if not results or not all(isinstance(item, (*NUMERIC, np.ndarray)) for item in results):
+        problem = f"the body must return a value or a tuple of values, not {result!r:.60}"
+        raise TraceError(place_of(function) + problem)
     return tuple(map(lift, result)) if isinstance(result, tuple) else lift(result)
 
 

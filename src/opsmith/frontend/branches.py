@@ -11,7 +11,7 @@ from opsmith.errors import OpsmithError, TraceError, builtin_kind
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import MAX_PATHS, Path, current, is_internal
 from opsmith.frontend.value import Value, lift
-from opsmith.ir.graph import Node
+from opsmith.ir.graph import Node, Shape
 
 NUMERIC = (Value, int, float, complex, np.generic)
 
@@ -22,7 +22,7 @@ class Unmergeable(Exception):
     def __init__(self, condition: Node, yes: Any, no: Any) -> None:
         super().__init__(
             f"{condition.location}: one branch gives {yes!r:.60} and the other {no!r:.60}; "
-            "both must give the same number of values"
+            "both must give the same number of values, of the same shapes"
         )
 
 
@@ -38,6 +38,12 @@ class _Fork:
     first: list[Any]  # the result of the other choice, once there is one
 
 
+def _same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(
+        current().shapes.is_zero(x - y) for x, y in zip(a, b, strict=True)
+    )
+
+
 def merge(condition: Node, yes: Any, no: Any) -> Any:
     if yes is no:
         return yes
@@ -48,6 +54,8 @@ def merge(condition: Node, yes: Any, no: Any) -> Any:
         raise Unmergeable(condition, yes, no)
     if not isinstance(yes, Value) and type(yes) is type(no) and repr(yes) == repr(no):
         return yes
+    if not current().elementwise and not _same_shape(lift(yes).node.shape, lift(no).node.shape):
+        raise Unmergeable(condition, yes, no)
     return where(Value(condition), yes, no)
 
 

@@ -14,13 +14,14 @@ from opsmith.ir.interpret import cast
 
 def parts(z: Value) -> tuple[Value, Value]:
     """The real and imaginary parts."""
+    trace = current()
     if z.type.kind != "c":
-        return z, constant(z.type.compute.numpy.type(0).item(), z.type, z.weak)
-    if z.node.op == "complex":
+        real, imag = z.node, constant(z.type.compute.numpy.type(0).item(), z.type).node
+    elif z.node.op == "complex":
         real, imag = z.node.args
     else:
-        real, imag = (current().emit(op, (z.node,), z.type.real) for op in ("real", "imag"))
-    return Value(real, z.weak), Value(imag, z.weak)
+        real, imag = (trace.emit(op, (z.node,), z.type.real) for op in ("real", "imag"))
+    return Value(trace.expand(real, z.node), z.weak), Value(trace.expand(imag, z.node), z.weak)
 
 
 def from_parts(real: Value, imag: Value) -> Value:
@@ -36,6 +37,9 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
         return _convert_constant(value, dtype, rounded)
     if node.dtype is dtype and (not rounded or node.op in ("input", "cast")):
         return node
+    if node.op == "array" and node.dtype.kind == "f" == dtype.kind and dtype.size > node.dtype.size:
+        wider = trace.constants.of(node.attr.array.astype(dtype.numpy))  # so that it can be packed
+        return trace.emit("array", (), dtype, wider, node.shape)
     if dtype.kind == "c":
         real, imag = (Value(convert(part, dtype.real)) for part in parts(value))
         return from_parts(real, imag).node

@@ -223,7 +223,8 @@ def nextafter(x1: Any, x2: Any, /) -> Value:
     start, goal = promoted(Rule.FLOATING, x1, x2)
     if not start.type.is_half:
         return call(PRIMITIVES["nextafter"], start, goal)
-    dtype, info = start.type, ml_dtypes.finfo(start.dtype)
+    dtype = start.type
+    info = ml_dtypes.finfo(start.dtype)  # type: ignore[no-untyped-call]
     start, goal = (astype(astype(value, dtype), dtype.compute) for value in (start, goal))
     # A step of just over half a unit rounds to the neighbour, on either side of a power of two.
     step = fn.maximum(abs(start) * (0.505 * float(info.eps)), float(info.smallest_subnormal))

@@ -7,6 +7,7 @@ from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.conversion import convert, from_parts, parts
+from opsmith.frontend.size_calls import on_sizes
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import FUNCTIONS, Value, constant, lift, traced
 from opsmith.ir.dtypes import BOOL, FLOAT64, INT8, INT64, UINT64, DType
@@ -64,6 +65,11 @@ def finish(node: Node, weak: bool) -> Value:
     return Value(convert(value, node.dtype), weak) if node.dtype.is_half else value
 
 
+def _like(value: Value, *others: Value) -> Value:
+    """A result that did not need its operands still has their shape."""
+    return Value(current().expand(value.node, *(other.node for other in others)), value.weak)
+
+
 def refuse(name: str, dtype: DType) -> ArgumentError:
     return ArgumentError(located(f"{name} is not defined for {dtype}"))
 
@@ -73,6 +79,8 @@ def call(primitive: Primitive, *operands: Any) -> Value:
     if len(operands) != primitive.arity:
         raise ArgumentError(located(f"{name} takes {primitive.arity} operands in an operator"))
     values = [lift(operand) for operand in operands]
+    if (symbolic := on_sizes(name, values)) is not None:
+        return symbolic
     if name in _COMPARE and (exact := _compare_integers(_COMPARE[name], *values)) is not None:
         return exact
     if name in ("add", "subtract", "negative") and all(value.weak for value in values):
@@ -99,7 +107,7 @@ def _compare_integers(compare: Callable[[Any, Any], Any], a: Value, b: Value) ->
         if y.weak and y.node.op == "const":
             low, high = x.type.bounds
             if not low <= y.node.attr <= high:
-                return constant(ordered(0, y.node.attr), BOOL, x.weak)
+                return _like(constant(ordered(0, y.node.attr), BOOL, x.weak), x)
             if y.type is not x.type:
                 result: Value = ordered(x, constant(y.node.attr, x.type, x.weak))
                 return result
@@ -121,8 +129,8 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Value:
     yes, no = promoted(Rule.COMMON, x1, x2)
     if yes.type.kind == "c":
         return from_parts(*map(partial(where, Value(mask)), parts(yes), parts(no)))
-    if yes.node is no.node:
-        return yes
+    if yes.node is no.node or mask.op == "const":
+        return _like(no if mask.op == "const" and not mask.attr else yes, Value(mask), yes, no)
     node = trace.emit("where", (mask, yes.node, no.node), yes.type)
     if yes.weak:
         trace.choices.add(node)
@@ -156,7 +164,7 @@ def pow_(x1: Any, x2: Any, /) -> Value:
 
 def _repeated_product(base: Value, count: int) -> Value:
     if count < 2:
-        return base if count else Value(convert(lift(1), base.type), base.weak)
+        return base if count else _like(Value(convert(lift(1), base.type), base.weak), base)
     root = _repeated_product(base, count // 2)
     return root * root * base if count % 2 else root * root
 

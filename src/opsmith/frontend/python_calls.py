@@ -18,7 +18,8 @@ from opsmith.frontend import regions
 from opsmith.frontend.conversion import astype, convert, from_parts
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.primitive_calls import promoted, where
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.size_calls import on_sizes
+from opsmith.frontend.trace import current, is_tracing, located
 from opsmith.frontend.value import FUNCTIONS, Value, lift
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
@@ -46,7 +47,8 @@ class _StandIn(regions.Frozen):
             args = (list(args[0]),)  # a generator hides its values
         if has_values(args) or has_values(kwargs.values()):
             return self._on_values(*args, **kwargs)
-        return stand_in(self._original(*args, **kwargs))
+        result = self._original(*args, **kwargs)
+        return stand_in(result) if callable(result) and is_tracing() else result
 
     def __getattr__(self, name: str) -> Any:
         if name == "dtype" and isinstance(self._original, type):  # NumPy asks this of a dtype
@@ -91,6 +93,8 @@ class _Globals(dict[str, Any]):
 def _number(x: Any, dtype: DType) -> Value:
     """`x` as a Python number."""
     x = lift(x)
+    if x.ndim and not current().elementwise:
+        raise TraceError(located("only a scalar can become a Python number; use .astype"))
     if dtype.is_integer and x.type.kind == "f":
         return _whole(fn.trunc, x)
     return Value(
@@ -129,6 +133,9 @@ def _extreme(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     def better(best: Any, item: Any) -> Any:
         if not has_values((best, item)):
             return original(best, item)
+        values = lift(best), lift(item)
+        if (size := on_sizes(f"{original.__name__}imum", values)) is not None:
+            return size
         return where(item < best if original is min else item > best, item, best)
 
     return reduce(better, items)
@@ -202,6 +209,8 @@ def stand_in(thing: Any) -> Any:
                 if isinstance(thing, dict)
                 else type(thing)(items)
             )
+    if type(thing) is np.ndarray and thing.dtype.kind in "biufcV" and not current().elementwise:
+        return current().constants.of(thing).array  # what NumPy derives from it is then fixed too
     if isinstance(thing, partial):
         return partial(stand_in(thing.func), *thing.args, **thing.keywords)
     if isinstance(thing, MethodType):

@@ -11,11 +11,16 @@ from typing import Any
 
 from opsmith.errors import TraceError
 from opsmith.frontend.promotion import NUMPY, Promotion
+from opsmith.frontend.shapes import Shapes
+from opsmith.ir.constants import Constants
 from opsmith.ir.dtypes import BOOL, DType
-from opsmith.ir.graph import Check, Location, Node
+from opsmith.ir.graph import Check, Location, Node, Shape, broadcast_sources
+from opsmith.ir.sizes import Dim
 
 MAX_NODES = 100_000
 MAX_PATHS = 512
+MAX_RANK = 32
+COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
@@ -48,8 +53,17 @@ class Path:
 
 
 class Trace:
-    def __init__(self, promotion: Promotion = NUMPY) -> None:
+    def __init__(
+        self,
+        promotion: Promotion = NUMPY,
+        elementwise: bool = True,
+        shapes: Shapes | None = None,
+        constants: Constants | None = None,
+    ) -> None:
         self.promotion = promotion
+        self.elementwise = elementwise  # whether the body at hand sees one element at a time
+        self.shapes = shapes or Shapes()
+        self.constants = constants or Constants()
         self.strict = False
         self.path = Path()
         self.choices: set[Node] = set()  # selects between Python numbers
@@ -65,21 +79,109 @@ class Trace:
         finally:
             _active.reset(token)
 
-    def emit(self, op: str, args: tuple[Node, ...], dtype: DType, attr: Any = None) -> Node:
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Forgets what the block assumes and checks."""
+        shapes, checks = self.shapes, self._checks
+        self.shapes, self._checks = Shapes(shapes.examples, shapes.undeclared, shapes.solved), {}
+        try:
+            yield
+        finally:
+            self.shapes, self._checks = shapes, checks
+
+    def emit(
+        self,
+        op: str,
+        args: tuple[Node, ...],
+        dtype: DType,
+        attr: Any = None,
+        shape: Shape | None = None,
+        location: Location | None = None,
+    ) -> Node:
         """The node for an operation. Equal operations share one node."""
-        key = (op, args, dtype, repr(attr) if op == "const" else attr)  # -0.0 == 0.0
+        if shape is None:
+            args, shape = self.broadcast(args)
+        operands = frozenset(args) if op in COMMUTATIVE else args
+        key = (op, operands, dtype, repr(attr) if op == "const" else attr, shape)  # -0.0 == 0.0
         node = self._nodes.get(key)
         if node is None:
-            if len(self._nodes) >= MAX_NODES:
-                raise TraceError(located(f"the body has more than {MAX_NODES:,} operations"))
-            node = self._nodes[key] = Node(op, args, dtype, (), attr, user_location())
+            if len(self._nodes) >= MAX_NODES or len(shape) > MAX_RANK:
+                limits = f"{MAX_NODES:,} operations or {MAX_RANK} dimensions"
+                raise TraceError(located(f"the body has more than {limits}"))
+            node = self._nodes[key] = Node(
+                op, args, dtype, shape, attr, location or user_location()
+            )
         return node
+
+    def broadcast(self, args: tuple[Node, ...]) -> tuple[tuple[Node, ...], Shape]:
+        """Their common shape. A size that turns out to be 1 becomes a plain 1 in its operand."""
+        shapes = list(dict.fromkeys(arg.shape for arg in args if arg.shape))
+        if len(shapes) < 2:
+            return args, shapes[0] if shapes else ()
+        problem = ("cannot broadcast " + " with ".join(["{}"] * len(shapes)), *shapes)
+        result: list[Dim] = []
+        ones: set[tuple[int, Dim]] = set()
+        for d in range(-max(map(len, shapes)), 0):
+            size, *others = dict.fromkeys(s[d] for s in shapes if len(s) >= -d and s[d] != 1) or [1]
+            for other in others:
+                if self.stretches(size, other, *problem):
+                    ones.add((d, size))
+                    size = other
+                elif self.stretches(other, size, *problem):
+                    ones.add((d, other))
+                else:
+                    self.match(size, other, *problem)
+            result.append(size)
+
+        def narrowed(arg: Node) -> Node:
+            rank = len(arg.shape)
+            shape = tuple(1 if (d, n) in ones else n for d, n in enumerate(arg.shape, -rank))
+            whole = ((0,) * rank, (1,) * rank)
+            return (
+                arg if shape == arg.shape else self.emit("slice", (arg,), arg.dtype, whole, shape)
+            )
+
+        return tuple(map(narrowed, args)), tuple(result)
+
+    def expand(self, node: Node, *others: Node) -> Node:
+        """`node`, broadcast as if it had met `others`."""
+        (node, *_), shape = self.broadcast((node, *others))
+        if node.shape == shape:
+            return node
+        return self.emit(
+            "view", (node,), node.dtype, broadcast_sources(node.shape, len(shape)), shape
+        )
+
+    def mismatch(self, template: str, *details: Any) -> TraceError:
+        shown = (self.shapes.describe(x) if isinstance(x, tuple) else x for x in details)
+        return TraceError(located(template.format(*shown)))
+
+    def match(self, a: Dim, b: Dim, template: str, *details: Any) -> None:
+        if a != b and not self.shapes.match(a, b, TraceError, located(template.format(*details))):
+            raise self.mismatch(template, *details)
+
+    def stretches(self, dim: Dim, other: Dim, template: str, *details: Any) -> bool:
+        if dim == 1 or dim == other:
+            return dim == 1
+        return self.shapes.stretches(dim, other, TraceError, located(template.format(*details)))
+
+    def require(
+        self, violation: Dim, template: str, *details: Any, kind: type[Exception] = TraceError
+    ) -> None:
+        if violation != 0:
+            message = located(template.format(*details))
+            if not self.shapes.require(violation, kind, message):
+                raise kind(message)
 
     def decide(self, condition: Node) -> bool:
         """The way that this run takes at a branch."""
         path, location = self.path, user_location()
         if condition.op == "const":
             return bool(condition.attr)
+        if condition.shape and not self.elementwise:
+            raise TraceError(
+                located("a whole tensor has no one truth value; use ops.where, or .any() or .all()")
+            )
         if condition not in path.known:
             if len(path.known) >= MAX_PATHS:
                 raise TraceError(

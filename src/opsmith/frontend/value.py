@@ -1,16 +1,18 @@
 """The stand-in for an argument while a body is traced."""
 
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from opsmith.errors import TraceError
-from opsmith.frontend.trace import current, located
-from opsmith.ir import dtypes
+from opsmith.errors import TraceError, own_errors
+from opsmith.frontend.trace import current, located, user_location
+from opsmith.ir import dtypes, sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Node
+from opsmith.ir.sizes import Dim
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,7 +63,7 @@ class Value:
         self.weak = weak  # stands for a Python number
 
     def __repr__(self) -> str:
-        return f"<traced {self.type}>"
+        return f"<traced {self.type}{list(self.node.shape) or ''}>"
 
     @property
     def type(self) -> DType:
@@ -71,6 +73,45 @@ class Value:
     def dtype(self) -> np.dtype[Any]:
         return self.node.dtype.numpy
 
+    @property
+    def ndim(self) -> int:
+        return len(self.node.shape)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(from_dim, self.node.shape))
+
+    @property
+    def size(self) -> Any:
+        return from_dim(sizes.product(self.node.shape))
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TraceError(located("a scalar has no length"))
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator["Value"]:
+        return (self[index] for index in range(len(self)))
+
+    def __setitem__(self, *_: Any) -> NoReturn:
+        raise TraceError(
+            located("a traced tensor cannot be assigned to; use ops.where or ops.concat")
+        )
+
+    def reshape(self, *shape: Any) -> Any:
+        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    __getitem__ = _method("getitem")
+    __matmul__, __rmatmul__ = _operator("matmul")
+    T, mT = property(_method("transpose")), property(_method("matrix_transpose"))
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    min, max, argmin, argmax = map(_method, ("min", "max", "argmin", "argmax"))
+    any, all, cumsum, cumprod = map(_method, ("any", "all", "cumsum", "cumprod"))
+    ravel, flatten, squeeze = map(_method, ("ravel", "flatten", "squeeze"))
+    swapaxes, take, dot, copy = map(_method, ("swapaxes", "take", "dot", "copy"))
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("subtract")
     __mul__, __rmul__ = _operator("multiply")
@@ -108,6 +149,13 @@ class Value:
             node = node.args[1 if current().decide(node.args[0]) else 2]
         if node.op == "const" and node.dtype.is_integer:
             return int(node.attr)
+        if node.op == "size":
+            if (size := current().shapes.example(node.attr)) is None:
+                raise TraceError(
+                    located(f"{node.attr} may be any size, so it is no Python integer")
+                )
+            current().shapes.assume_equal(node.attr, size)
+            return size
         raise TraceError(
             located(
                 "a loop bound or an index cannot depend on the data. Use a fixed bound, or make "
@@ -138,14 +186,46 @@ def constant(number: Any, dtype: DType, weak: bool = False) -> Value:
     return Value(current().emit("const", (), dtype, number), weak)
 
 
+def from_dim(dim: Dim) -> Any:
+    """A size as a body sees it: an int, or a traced Python integer."""
+    if isinstance(dim, int):
+        return dim
+    return Value(current().emit("size", (), dtypes.INT64, dim), weak=True)
+
+
+def as_dim(size: Any) -> Dim:
+    if isinstance(size, sizes.Size):
+        return size
+    if isinstance(size, Value) and size.node.op == "size":
+        return size.node.attr  # type: ignore[no-any-return]
+    with own_errors(str(user_location())):
+        return operator.index(size)
+
+
+def _captured(thing: Any) -> Value:
+    if getattr(thing, "requires_grad", False) or getattr(thing, "stop_gradient", True) is False:
+        raise TraceError(
+            located("a captured tensor is a constant, so it must not need a gradient; pass it in")
+        )
+    array = np.asarray(thing)
+    dtype, trace = dtypes.as_dtype(array.dtype), current()
+    if array.ndim == 0:
+        number = array.item()
+        if dtype.kind != "c":
+            return constant(number, dtype)
+        parts = (constant(number.real, dtype.real).node, constant(number.imag, dtype.real).node)
+        return Value(trace.emit("complex", parts, dtype))
+    if trace.elementwise:
+        raise TraceError(located("an elementwise body cannot use an array; pass it in"))
+    return Value(trace.emit("array", (), dtype, trace.constants.of(array), array.shape))
+
+
 def lift(thing: Any) -> Value:
     """A traced value for anything that a body may compute with."""
     if isinstance(thing, Value):
         return thing
-    if isinstance(thing, np.generic | np.ndarray):
-        if thing.ndim:
-            raise TraceError(located("an elementwise body cannot use an array; pass it in"))
-        return constant(thing.item(), dtypes.as_dtype(thing.dtype))
+    if isinstance(thing, list | tuple) or hasattr(thing, "__array__"):
+        return _captured(thing)
     if isinstance(thing, bool):
         return constant(thing, dtypes.BOOL, weak=True)
     if isinstance(thing, int):

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from opsmith.ir.dtypes import DType
+from opsmith.ir.sizes import Dim
 
-Shape = tuple[Any, ...]
+Shape = tuple[Dim, ...]
 
 
 class Location(NamedTuple):
@@ -19,7 +20,16 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Node:
-    """One operation. `input` holds its position in `attr`, and `const` its value."""
+    """One operation: a primitive, whose operands broadcast, or one of these, with its `attr`.
+
+    input    its position                const    a number
+    array    a `Constant`                size     a symbolic size, as an int64
+    view     for each dimension, the operand's that it is, or None if it is new or broadcast
+    slice    (starts, steps)             reshape  nothing
+    concat   the axis                    take     the axis; its operands are a source and indices
+    reduce   (primitive, axes), which are kept with size 1; "first" finds the first true position
+    scan     (primitive, axes)           matmul   nothing; its operands have its batch dimensions
+    """
 
     op: str
     args: tuple["Node", ...]
@@ -42,6 +52,15 @@ class Check:
     """An error to raise if `failed` is true for any element."""
 
     failed: Node
+    kind: type[Exception]
+    message: str
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """An error to raise, before anything runs, unless `violation` is zero."""
+
+    violation: Dim
     kind: type[Exception]
     message: str
 
@@ -79,6 +98,11 @@ class Graph:
             lines.append(f"{line:<56} # {node.location}" if node.location else line)
         lines += [f"fail if {names[check.failed]}: {check.message}" for check in self.checks]
         return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])
+
+
+def broadcast_sources(shape: Shape, rank: int) -> tuple[int | None, ...]:
+    """The `attr` of a view that broadcasts `shape`."""
+    return (*[None] * (rank - len(shape)), *(None if n == 1 else d for d, n in enumerate(shape)))
 
 
 def ordered(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:

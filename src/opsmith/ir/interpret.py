@@ -1,12 +1,15 @@
 """Runs a Graph with NumPy. This is the oracle for passes and kernels, and never a fallback."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opsmith.errors import error_like
+from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.primitives import PRIMITIVES
@@ -16,12 +19,18 @@ Array = NDArray[Any]
 
 def interpret(graph: Graph, arguments: Sequence[Any]) -> list[Array]:
     values: dict[Node, Array] = {}
+    declared = [dim for node in graph.inputs for dim in node.shape]
+    shapes = (np.shape(arguments[node.attr]) if node.shape else () for node in graph.inputs)
+    known = sizes.bind(declared, [size for shape in shapes for size in shape])
     with np.errstate(all="ignore"):
         for node in graph.nodes():
             if node.op == "input":
                 result = np.asarray(arguments[node.attr], node.dtype.numpy)
             else:
-                result = np.asarray(_evaluate(node, [values[arg] for arg in node.args]))
+                operands = [values[arg] for arg in node.args]
+                result = np.asarray(
+                    _evaluate(node, operands, partial(sizes.substitute, values=known))
+                )
             values[node] = result.astype(node.dtype.compute.numpy)
         for check in graph.checks:
             if values[check.failed].any():
@@ -29,9 +38,52 @@ def interpret(graph: Graph, arguments: Sequence[Any]) -> list[Array]:
         return [values[node].astype(node.dtype.numpy) for node in graph.outputs]
 
 
-def _evaluate(node: Node, operands: list[Array]) -> Any:
-    if node.op == "const":
-        return np.asarray(node.attr, node.dtype.compute.numpy)
+def _fold(node: Node, x: Array) -> Any:
+    name, axes = node.attr
+    if name == "first":
+        last = np.moveaxis(x, axes, range(-len(axes), 0))
+        flat = last.reshape(*last.shape[: -len(axes)], math.prod(x.shape[d] for d in axes))
+        return np.expand_dims(flat.argmax(-1), axes)
+    function = getattr(np, name)
+    x = x.astype(np.float64) if x.dtype.kind == "f" else x
+    if node.op == "scan":
+        return function.accumulate(x, axes[0], x.dtype)
+    ends = {"minimum": np.inf, "maximum": -np.inf}
+    start = {"initial": ends[name]} if name in ends and x.dtype.kind == "f" else {}
+    return function.reduce(x, axes, x.dtype, keepdims=True, **start)
+
+
+def _evaluate(node: Node, operands: list[Array], number: Callable[[sizes.Dim], Any]) -> Any:
+    shape = tuple(map(number, node.shape))
+    match node.op, *operands:
+        case ["const"]:
+            return np.asarray(node.attr, node.dtype.compute.numpy)
+        case ["array"]:
+            return node.attr.array
+        case ["size"]:
+            return number(node.attr)
+        case ["view", x]:
+            order = [d for d in node.attr if d is not None]
+            moved = x.transpose(*order, *(d for d in range(x.ndim) if d not in order))
+            return np.broadcast_to(
+                moved.reshape([1 if d is None else x.shape[d] for d in node.attr]), shape
+            )
+        case ["slice", x]:
+            picks = (
+                number(start) + step * np.arange(n)
+                for start, step, n in zip(*node.attr, shape, strict=True)
+            )
+            return x[np.ix_(*picks)]
+        case ["reshape", x]:
+            return x.reshape(shape)
+        case ["concat", *pieces]:
+            return np.concatenate(pieces, node.attr)
+        case ["take", x, indices]:
+            return np.take(x, indices, node.attr)
+        case ["reduce" | "scan", x]:
+            return _fold(node, x)
+        case ["matmul", a, b]:
+            return a.astype(np.float64) @ b
     if node.op == "cast":
         return cast(operands[0], node.dtype)
     if node.op == "convert":

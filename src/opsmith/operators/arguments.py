@@ -78,16 +78,15 @@ def plain_number(value: Any, floats: bool) -> Any:
     return value
 
 
-def decode(codes: bytes, statics: list[Any]) -> tuple[Argument, ...]:
-    """The arguments that the native dispatcher describes."""
+def decode(
+    codes: bytes, statics: list[Any], count: int
+) -> tuple[tuple[Argument, ...], tuple[DType, ...]]:
+    """The `count` arguments that the native dispatcher describes, and the given outputs' dtypes."""
     values = iter(statics)
-    return tuple(
+    arguments = tuple(
         Static(next(values))
         if code == _STATIC
         else Operand(dtypes.ALL[code & _DTYPE_BITS], code >= _ZERO_DIM, code >= _NUMBER)
-        for code in codes
+        for code in codes[:count]
     )
-
-
-def encode(types: tuple[DType, ...]) -> bytes:
-    return bytes(map(dtypes.ALL.index, types))
+    return arguments, tuple(dtypes.ALL[code] for code in codes[count:])

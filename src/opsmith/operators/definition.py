@@ -3,10 +3,13 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
+from opsmith.frontend.annotations import Tensor
+from opsmith.frontend.promotion import NUMPY, Promotion
+from opsmith.frontend.rewrites import Rewrite
 from opsmith.ir.dtypes import DType, as_dtype
 
 RESERVED = ("out", "where", "dtype", "casting")
@@ -29,6 +32,9 @@ class Definition:
     mutates: tuple[str, ...]
     static: tuple[str, ...]
     strict: bool
+    annotations: Mapping[str, Tensor] = field(default_factory=dict)
+    rewrites: tuple[Rewrite, ...] = ()
+    promotion: Promotion = NUMPY
 
     @property
     def qualified_name(self) -> str:

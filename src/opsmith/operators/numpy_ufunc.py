@@ -17,7 +17,9 @@ from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Node
 from opsmith.operators.arguments import Argument, Operand, Static, describe_scalar
-from opsmith.operators.specialise import Compiled, Specialiser, can_store
+from opsmith.operators.specialise import Specialiser
+from opsmith.operators.tracing import can_store
+from opsmith.runtime.linker import Compiled
 
 _IDENTITIES = {
     "add": 0,

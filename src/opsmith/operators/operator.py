@@ -36,25 +36,25 @@ class Operator(_core.Dispatcher, Frozen):
     __name__: str
     __qualname__: str
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, by_shape: bool) -> None:
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = getattr(definition.function, "__name__", definition.name)
         self._definition = d = definition
-        self._configure(len(d.tensors), d.keywords, d.defaults, d.static, d.mutated)
+        self._configure(len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, by_shape)
 
     def __repr__(self) -> str:
         return f"<operator {self._definition.qualified_name}{self._definition.signature}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         module, name = sys.modules.get(self.__module__), getattr(self, "__qualname__", "")
-        importable = functools.reduce(
+        importable: Any = functools.reduce(
             lambda at, key: getattr(at, key, None), name.split("."), module
         )
         if importable is self and self.__module__ != "__main__":
             return name
         if importable is self:  # another process has another __main__
             try:
-                import cloudpickle
+                import cloudpickle  # type: ignore[import-untyped]
             except ImportError:
                 return name
             return pickle.loads, (cloudpickle.dumps(_ByValue(type(self), self._definition)),)
@@ -64,9 +64,11 @@ class Operator(_core.Dispatcher, Frozen):
     def functional(self) -> Self:
         """The twin of a `mutates=` operator, which returns the new values and writes to nothing."""
         d = self._definition
-        return (
-            type(self)(replace(d, name=f"{d.name}_functional", mutates=())) if d.mutates else self
+        kind: Any = type(self)
+        twin: Self = (
+            kind(replace(d, name=f"{d.name}_functional", mutates=())) if d.mutates else self
         )
+        return twin
 
     def source(self, target: str = "cpu", dtype: Any = None, **keywords: Any) -> str:
         """One self-contained translation unit, for tensors of `dtype` (float32 if allowed)."""
@@ -127,12 +129,11 @@ class Operator(_core.Dispatcher, Frozen):
         if "out" in options or (in_place and definition.mutates):
             raise ArgumentError(f"{definition.name} already writes to its arguments")
         for index in updated:
+            name = definition.tensors[index]
             if not hasattr(
-                type(args[index] if index < len(args) else tensors[index]), "__array_ufunc__"
+                type(args[index] if index < len(args) else kwargs.get(name)), "__array_ufunc__"
             ):
-                raise ArgumentError(
-                    f"{definition.name}: {definition.tensors[index]} is updated, so it must be an array"
-                )
+                raise ArgumentError(f"{definition.name}: {name} is updated, so it must be an array")
         options["out"] = tuple(tensors[index] for index in updated)
         results = self.functional._run(
             tensors, keywords, {**options, "partial": bool(definition.mutates)}
@@ -149,7 +150,9 @@ class Operator(_core.Dispatcher, Frozen):
         name = self._definition.name
         with own_errors(name):
             tensors = [
-                t if isinstance(t, int | float | complex) or overrides_numpy(t) else np.asarray(t)
+                t
+                if isinstance(t, int | float | complex | None) or overrides_numpy(t)
+                else np.asarray(t)
                 for t in tensors
             ]
         floats = any(

@@ -7,9 +7,10 @@ from typing import Any, overload
 
 import numpy as np
 
-from opsmith.codegen.loop import kernel_source
+from opsmith.codegen import units
 from opsmith.errors import InvalidValueError, OpsmithError, own_errors
-from opsmith.frontend.value import lift
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value, lift
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators.arguments import (
@@ -22,7 +23,9 @@ from opsmith.operators.arguments import (
 from opsmith.operators.definition import Definition, Names, define
 from opsmith.operators.numpy_ufunc import Binding, Resolver
 from opsmith.operators.operator import Operator, overrides_numpy
-from opsmith.operators.specialise import Compiled, Specialiser
+from opsmith.operators.specialise import Specialiser
+from opsmith.operators.tracing import inline
+from opsmith.runtime.linker import Compiled
 
 
 class Ufunc(Operator):
@@ -31,7 +34,7 @@ class Ufunc(Operator):
     _options = ("out", "where", "dtype", "casting", "order", "subok")
 
     def __init__(self, definition: Definition) -> None:
-        super().__init__(definition)
+        super().__init__(definition, by_shape=False)
         self._specialiser = specialiser = Specialiser(definition)
         self._bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc())
 
@@ -89,16 +92,20 @@ class Ufunc(Operator):
         if stage == "graph":
             return str(self._specialiser.graph(arguments))
         kernel = self._specialiser.kernel(arguments)
-        return str(kernel) if stage == "kernels" else kernel_source(kernel)
+        return str(kernel) if stage == "kernels" else units.source({"entry": kernel})
 
-    def _specialise(self, codes: bytes, statics: list[Any]) -> Compiled:
-        arguments = decode(codes, statics)
+    def _specialise(self, codes: bytes, statics: list[Any], shapes: object) -> Compiled:
         count = len(self._definition.signature.parameters)
-        outs = tuple(out.dtype for out in arguments[count:] if isinstance(out, Operand))
-        return self._specialiser.compiled(arguments[:count], outs)
+        return self._specialiser.compiled(*decode(codes, statics, count))
 
     def _inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
-        return self._specialiser.inline([lift(tensor) for tensor in tensors], keywords)
+        values = [lift(tensor) for tensor in tensors]
+        result = inline(self._definition, values, keywords, elementwise=True)
+        results = result if isinstance(result, tuple) else (result,)
+        # Every result has the shape of all the tensors, even those that it does not use.
+        nodes = [value.node for value in values]
+        results = tuple(Value(current().expand(x.node, *nodes), x.weak) for x in results)
+        return results if isinstance(result, tuple) else results[0]
 
     def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
         only_some = options.pop("partial", False)

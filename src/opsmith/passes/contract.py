@@ -6,7 +6,7 @@ from opsmith.ir.graph import Graph, Node
 
 
 def _is_product(node: Node) -> bool:
-    while node.op in ("negative", "convert"):
+    while node.op in ("negative", "convert", "view", "slice", "reshape"):
         node = node.args[0]
     return node.op == "multiply"
 
@@ -29,7 +29,7 @@ def contract(graph: Graph) -> Graph:
         for side in (0, 1):
             product, other = node.args[side], node.args[1 - side]
             fusable = product.op == "multiply" and product.attr != "strict" and uses[product] == 1
-            if fusable and product.shape == node.shape and not _is_product(other):
+            if fusable and not _is_product(other):
                 (a, b), addend = args[side].args, args[1 - side]
                 if node.op == "subtract":
                     a, addend = (a, _negated(addend)) if side == 0 else (_negated(a), addend)

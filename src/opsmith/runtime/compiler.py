@@ -29,7 +29,7 @@ class Compiler:
         return Path(self.command[0]).name == "zig" or "ziglang" in self.command
 
     def identity(self) -> str:
-        """Changes when the compiler does. Asking for its version would cost more than a warm call."""
+        """Changes when the compiler does. Running it to ask would slow every warm start."""
         programs = filter(None, (shutil.which(word) for word in self.command))
         stats = ((os.path.realpath(program), os.stat(program)) for program in programs)
         return repr((self.command, [(path, s.st_size, s.st_mtime_ns) for path, s in stats]))

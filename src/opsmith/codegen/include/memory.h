@@ -94,6 +94,14 @@ template <class V> OPS_INLINE V load_bits(const char* from, int count) {
 }
 
 template <class V> OPS_INLINE void store_bits(char* to, V v, int count) {
+  if (count == kLanes<V>) return store_bits(to, v, Full{});
+#if defined(__AVX2__)
+  if constexpr (kSize<V> >= 4 && sizeof(V) >= 16) {
+    Int<V> live = iota<Int<V>>(Count<kLanes<V>>{}) < count;
+    asm volatile("vmaskmovps %1, %2, (%0)" : : "r"(to), "x"(v), "x"(live) : "memory");
+    return;
+  }
+#endif
   copy_short(to, (const char*)&v, count * kSize<V>);
 }
 #endif

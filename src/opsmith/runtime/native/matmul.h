@@ -117,7 +117,7 @@ class Multiply {
       whole.b = right.data;
       whole.b_stride = right.row_step;
       whole.b_panel_stride = panel * gemm_.stored_size;
-      in_slices(gemm_.stored_panels, whole, whole.cols <= 2 * panel ? kSumDepth : kSlabDepth, right.row_step);
+      in_slices(gemm_.stored_panels, whole, space_.shape[kCols] <= 2 * panel ? kSumDepth : kSlabDepth, right.row_step);
       if ((p.cols -= whole.cols) == 0) return;
       p.c += whole.cols * size;
       pack_right(own, right.from(0, whole.cols), p.depth, p.cols);  // a whole vector would overrun

@@ -76,7 +76,7 @@ class Run {
 
  private:
   enum Step { kMap, kReduce, kMatmul, kTake };
-  enum Operation { kConstant, kAdd, kMultiply, kFloorDivide, kMin, kMax, kTable, kAddressOf };
+  enum Operation { kConstant, kAdd, kMultiply, kFloorDivide, kMax, kTable, kAddressOf };
 
   // Returns false if a size overflowed.
   bool evaluate() {
@@ -88,7 +88,6 @@ class Run {
         case kAdd: overflow |= __builtin_add_overflow(r_[a], r_[b], &result); break;
         case kMultiply: overflow |= __builtin_mul_overflow(r_[a], r_[b], &result); break;
         case kFloorDivide: result = r_[b] <= 0 ? 0 : r_[a] / r_[b] - (r_[a] % r_[b] < 0); break;
-        case kMin: result = min(r_[a], r_[b]); break;
         case kMax: result = max(r_[a], r_[b]); break;
         case kTable: result = (i64)table_[a]; break;
         default: result = (i64)&r_[a];

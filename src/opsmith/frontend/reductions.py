@@ -1,0 +1,334 @@
+"""Reductions, scans and matmul, and the functions that are composed of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opsmith.errors import TraceError
+from opsmith.frontend import views
+from opsmith.frontend.conversion import astype, convert, from_parts, parts
+from opsmith.frontend.elementwise import fn, one_step
+from opsmith.frontend.primitive_calls import finish, operand_type, promoted, refuse, where
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import Value, constant, from_dim, lift, traced
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType
+from opsmith.ir.primitives import Rule
+
+_ON_BOOLS = {
+    "add": "bitwise_or",
+    "maximum": "bitwise_or",
+    "multiply": "bitwise_and",
+    "minimum": "bitwise_and",
+}
+
+
+def _as(x: Value, dtype: DType) -> Value:
+    return Value(convert(x, dtype))
+
+
+def _along(op: str, primitive: str, x: Value, axes: tuple[int, ...]) -> Value:
+    """A reduction that keeps its dimensions, or a scan. A half type runs in float32."""
+    trace, dtype = current(), x.type
+    if trace.elementwise:
+        raise TraceError(located("an elementwise body cannot reduce; use @ops.compile"))
+    if dtype.kind == "c":
+        if primitive != "add":
+            raise refuse(f"a reduction by {primitive}", dtype)
+        return from_parts(*(_along(op, primitive, part, axes) for part in parts(x)))
+    axes = tuple(sorted(d for d in axes if x.node.shape[d] != 1))
+    if not axes:
+        return Value(x.node) if primitive != "first" else views.zeros_like(x, INT64)
+    # A running float32 sum has no blocks to bound its error, so it runs in float64.
+    running = (
+        FLOAT64 if op == "scan" and dtype.kind == "f" and primitive == "add" else dtype.compute
+    )
+    shape = tuple(1 if op == "reduce" and d in axes else n for d, n in enumerate(x.node.shape))
+    attr = (_ON_BOOLS.get(primitive, primitive) if dtype is BOOL else primitive, axes)
+    if primitive == "first":
+        return Value(trace.emit(op, (x.node,), INT64, attr, shape))
+    return _as(Value(trace.emit(op, (convert(x, running),), running, attr, shape)), dtype)
+
+
+def _reduced(x: Any, axis: Any, keepdims: bool, body: Callable[[Value, Any], Value]) -> Value:
+    x = Value(lift(x).node)
+    axes = views.all_axes(axis, x.ndim)
+    result = body(x, axes)
+    result = finish(result.node, False)
+    return result if keepdims else views.view(result, [d for d in range(x.ndim) if d not in axes])
+
+
+def _accumulated(x: Any, dtype: Any) -> Value:
+    """Small integers add up in 64 bits."""
+    x = lift(x)
+    if dtype is not None:
+        return astype(x, dtype)
+    return x if x.type.kind in "fc" else _as(x, UINT64 if x.type.kind == "u" else INT64)
+
+
+def _count(x: Value, axes: tuple[int, ...]) -> Any:
+    return from_dim(sizes.product(x.node.shape[d] for d in axes))
+
+
+@traced()
+def sum_(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    return _reduced(
+        _accumulated(x, dtype), axis, keepdims, lambda x, axes: _along("reduce", "add", x, axes)
+    )
+
+
+@traced()
+def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    return _reduced(
+        _accumulated(x, dtype),
+        axis,
+        keepdims,
+        lambda x, axes: _along("reduce", "multiply", x, axes),
+    )
+
+
+def _extreme(primitive: str, x: Value, axes: tuple[int, ...]) -> Value:
+    for d in axes:
+        empty = sizes.positive_part(1 - x.node.shape[d])
+        current().require(empty, "an empty axis has no {}", primitive)
+    return _along("reduce", primitive, x, axes)
+
+
+@traced("amax")
+def max_(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return _reduced(x, axis, keepdims, lambda x, axes: _extreme("maximum", x, axes))
+
+
+@traced("amin")
+def min_(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return _reduced(x, axis, keepdims, lambda x, axes: _extreme("minimum", x, axes))
+
+
+def _position(primitive: str, x: Value, axes: tuple[int, ...]) -> Value:
+    # If there is a NaN, the extreme is NaN and equals nothing.
+    return _along("reduce", "first", (x == _extreme(primitive, x, axes)) | (x != x), axes)
+
+
+@traced()
+def argmax(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return _reduced(x, axis, keepdims, lambda x, axes: _position("maximum", x, axes))
+
+
+@traced()
+def argmin(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return _reduced(x, axis, keepdims, lambda x, axes: _position("minimum", x, axes))
+
+
+@traced()
+def any_(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return sum_(x, axis, BOOL, keepdims=keepdims)
+
+
+@traced()
+def all_(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return prod(x, axis, BOOL, keepdims=keepdims)
+
+
+@traced()
+def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return sum_(astype(x, BOOL), axis, keepdims=keepdims)
+
+
+def _statistic(
+    x: Any, dtype: Any, axis: Any, keepdims: bool, body: Callable[[Value, Any], Value]
+) -> Value:
+    """Runs `body` on floats of at least 32 bits, and rounds once."""
+    x = lift(x) if dtype is None else astype(x, dtype)
+    dtype = operand_type(Rule.QUOTIENT, [x])
+
+    def widened(x: Value, axes: tuple[int, ...]) -> Value:
+        result = body(_as(x, dtype.compute), axes)
+        return _as(result, dtype) if dtype.is_half else result
+
+    return _reduced(x, axis, keepdims, widened)
+
+
+def _mean(x: Value, axes: tuple[int, ...]) -> Value:
+    return _along("reduce", "add", x, axes) / _count(x, axes)
+
+
+def _variance(x: Value, axes: tuple[int, ...], correction: Any) -> Value:
+    real, imag = parts(x - _mean(x, axes))
+    squares = real * real + imag * imag if x.type.kind == "c" else real * real
+    return _along("reduce", "add", squares, axes) / fn.maximum(_count(x, axes) - correction, 0)
+
+
+@traced()
+def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    return _statistic(x, dtype, axis, keepdims, _mean)
+
+
+@traced()
+def var(
+    x: Any,
+    /,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    correction: Any = 0,
+    ddof: Any = 0,
+    keepdims: bool = False,
+) -> Value:
+    return _statistic(
+        x, dtype, axis, keepdims, lambda x, axes: _variance(x, axes, correction + ddof)
+    )
+
+
+@traced()
+def std(
+    x: Any,
+    /,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    correction: Any = 0,
+    ddof: Any = 0,
+    keepdims: bool = False,
+) -> Value:
+    return _statistic(
+        x, dtype, axis, keepdims, lambda x, axes: fn.sqrt(_variance(x, axes, correction + ddof))
+    )
+
+
+def _scan(primitive: str, x: Any, axis: Any, dtype: Any, include_initial: bool) -> Value:
+    x = _accumulated(views.ravel(x) if axis is None else x, dtype)
+    axis = views.one_axis(axis or 0, x.ndim)
+    result = finish(_along("scan", primitive, x, (axis,)).node, False)
+    if not include_initial:
+        return result
+    shape = (*x.node.shape[:axis], 1, *x.node.shape[axis + 1 :])
+    return views.concat(
+        [views.broadcast_to(astype(primitive == "multiply", x.type), shape), result], axis
+    )
+
+
+@traced("cumsum")
+def cumulative_sum(
+    x: Any, /, axis: Any = None, dtype: Any = None, *, include_initial: bool = False
+) -> Value:
+    return _scan("add", x, axis, dtype, include_initial)
+
+
+@traced("cumprod")
+def cumulative_prod(
+    x: Any, /, axis: Any = None, dtype: Any = None, *, include_initial: bool = False
+) -> Value:
+    return _scan("multiply", x, axis, dtype, include_initial)
+
+
+@traced()
+@one_step
+def softmax(x: Value, /, axis: Any = -1) -> Value:
+    axes = views.all_axes(axis, x.ndim)
+    grown = fn.exp(x - _along("reduce", "maximum", x, axes))
+    return grown * (1 / _along("reduce", "add", grown, axes))
+
+
+@traced()
+@one_step
+def log_softmax(x: Value, /, axis: Any = -1) -> Value:
+    axes = views.all_axes(axis, x.ndim)
+    shifted = x - _along("reduce", "maximum", x, axes)
+    return shifted - fn.log(_along("reduce", "add", fn.exp(shifted), axes))
+
+
+@traced()
+def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
+    def body(x: Value, axes: tuple[int, ...]) -> Value:
+        peak = _along("reduce", "maximum", x, axes)
+        shift = where(fn.isinf(peak), 0, peak)
+        return fn.log(_along("reduce", "add", fn.exp(x - shift), axes)) + shift
+
+    return _statistic(x, None, axis, keepdims, body)
+
+
+def _normalised(x: Any, weight: Any, bias: Any, axis: Any, eps: Any, centre: bool) -> Value:
+    given = [lift(item) for item in (x, weight, bias) if item is not None]
+    dtype = operand_type(Rule.QUOTIENT, given)
+    x = _as(given[0], dtype.compute)
+    axes = views.all_axes(axis, x.ndim)
+    x = x - _mean(x, axes) if centre else x
+    x = x * fn.rsqrt(_mean(x * x, axes) + eps)
+    x = x if weight is None else x * weight
+    return _as(x if bias is None else x + bias, dtype)
+
+
+@traced()
+def layer_norm(
+    x: Any, /, weight: Any = None, bias: Any = None, *, axis: Any = -1, eps: Any = 1e-5
+) -> Value:
+    return _normalised(x, weight, bias, axis, eps, centre=True)
+
+
+@traced()
+def rms_norm(x: Any, /, weight: Any = None, *, axis: Any = -1, eps: Any = 1e-6) -> Value:
+    return _normalised(x, weight, None, axis, eps, centre=False)
+
+
+def _product(a: Value, b: Value) -> Value:
+    """For operands of equal rank, at least two."""
+    trace, dtype = current(), operand_type(Rule.COMMON, [a, b])
+    if dtype.kind == "c":
+        (p, q), (r, s) = map(parts, promoted(Rule.COMMON, a, b))
+        return from_parts(_product(p, r) - _product(q, s), _product(p, s) + _product(q, r))
+    if dtype.kind != "f" or b.node.shape[-1] == 1:
+        left, right = (_as(x, dtype.compute) for x in (a, views.matrix_transpose(b)))
+        terms = views.expand_dims(left, -2) * views.expand_dims(right, -3)
+        return _as(sum_(terms, -1, dtype.compute), dtype)
+    # The kernel widens half types as it reads them.
+    a, b = (
+        x if x.type.is_half and dtype.compute is FLOAT32 else _as(x, dtype.compute) for x in (a, b)
+    )
+    corners = (
+        views.view(constant(0, dtype), [None] * (x.ndim - 2), x.node.shape[:-2]) for x in (a, b)
+    )
+    _, batch = trace.broadcast(tuple(corner.node for corner in corners))
+    a, b = (views.broadcast_to(x, (*batch, *x.node.shape[-2:])) for x in (a, b))
+    shape = (*batch, a.node.shape[-2], b.node.shape[-1])
+    return _as(Value(trace.emit("matmul", (a.node, b.node), dtype.compute, None, shape)), dtype)
+
+
+@traced()
+def matmul(x1: Any, x2: Any, /) -> Value:
+    a, b, trace = lift(x1), lift(x2), current()
+    problem = ("cannot multiply {} by {}", a.node.shape, b.node.shape)
+    if trace.elementwise:
+        raise TraceError(located("an elementwise body cannot use matmul; use @ops.compile"))
+    if a.ndim == 0 or b.ndim == 0:
+        raise trace.mismatch(*problem)
+    trace.match(a.node.shape[-1], b.node.shape[-min(2, b.ndim)], *problem)
+    left, right = a, views.expand_dims(b, 1) if b.ndim == 1 else b
+    rank = max(left.ndim, right.ndim)
+    result = _product(*(views.expand_dims(x, range(rank - x.ndim)) for x in (left, right)))
+    dropped = [rank - 2] * (a.ndim == 1) + [rank - 1] * (b.ndim == 1)
+    return views.view(result, [d for d in range(rank) if d not in dropped])
+
+
+@traced()
+def dot(a: Any, b: Any, /) -> Value:
+    if lift(b).ndim > 2:
+        raise TraceError(located("dot takes at most two dimensions on the right; use matmul"))
+    return matmul(a, b) if lift(a).ndim and lift(b).ndim else fn.multiply(a, b)
+
+
+@traced()
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Value:
+    left, right = (views.moveaxis(x, axis, -1) for x in promoted(Rule.COMMON, x1, x2))
+    current().match(
+        left.node.shape[-1],
+        right.node.shape[-1],
+        "the vectors of {} and {} differ",
+        left.node.shape,
+        right.node.shape,
+    )
+    terms = (left.conj() if left.type.kind == "c" else left) * right
+    return sum_(terms, -1, None if terms.type.kind in "fc" else terms.type)
+
+
+@traced()
+def outer(a: Any, b: Any, /) -> Value:
+    return views.expand_dims(views.ravel(a), 1) * views.ravel(b)

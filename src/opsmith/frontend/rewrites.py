@@ -1,0 +1,137 @@
+"""Users' rewrites: a pattern and its replacement, both plain functions."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opsmith.errors import ArgumentError, OpsmithError, TraceError
+from opsmith.frontend.body import place_of, run_body
+from opsmith.frontend.conversion import convert
+from opsmith.frontend.trace import COMMUTATIVE, Trace, current
+from opsmith.frontend.value import Value
+from opsmith.frontend.views import broadcast_to
+from opsmith.ir.dtypes import BOOL, FLOAT32, INT64
+from opsmith.ir.graph import Graph, Node, ordered
+
+Binding = dict[int, Node]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Wherever a function computes `pattern(...)`, computes `replacement(...)` instead.
+
+    Both take the same tensors by position and return one. The pattern must use each of them.
+    """
+
+    pattern: Callable[..., Any]
+    replacement: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        if not (callable(self.pattern) and callable(self.replacement)):
+            raise ArgumentError("a Rewrite takes two functions")
+        if _arity(self.pattern) != _arity(self.replacement):
+            raise ArgumentError("a Rewrite's pattern and replacement must take the same arguments")
+
+
+def _arity(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+
+
+def _bare(node: Node) -> Node:
+    """Promotions and views come and go with the operands' dtypes and ranks."""
+    while node.op in ("convert", "view"):
+        node = node.args[0]
+    return node
+
+
+class _Matcher:
+    """Finds candidates by the outline of a pattern, and proves one by tracing the pattern on it.
+
+    Equal operations share a node, so the proof is that the very same node comes out.
+    """
+
+    def __init__(self, rewrite: Rewrite) -> None:
+        self.rewrite, self.arity = rewrite, _arity(rewrite.pattern)
+        errors = []
+        for dtype, rank in itertools.product((FLOAT32, INT64, BOOL), (2, 3, 4)):
+            trace = Trace(elementwise=False, constants=current().constants)
+            with trace.active():
+                inputs = [trace.emit("input", (), dtype, k, (4,) * rank) for k in range(self.arity)]
+                try:
+                    self.outline = self._run(rewrite.pattern, inputs).node
+                    break
+                except OpsmithError as error:
+                    errors.append(error)
+        else:
+            raise errors[0]
+        self.open: set[Node] = set()  # the outline's nodes that depend on an argument
+        for node in ordered([self.outline]):
+            if node.op == "input" or self.open.intersection(node.args):
+                self.open.add(node)
+        if sum(node.op == "input" for node in self.open) != self.arity:
+            raise TraceError(f"{place_of(rewrite.pattern)}a pattern must use all of its arguments")
+
+    @staticmethod
+    def _run(function: Callable[..., Any], nodes: Sequence[Node]) -> Value:
+        result = run_body(function, [Value(node) for node in nodes], {}, strict=False)
+        if isinstance(result, tuple):
+            raise TraceError(f"{place_of(function)}a rewrite's functions must return one value")
+        return result
+
+    def _bindings(self, outline: Node, node: Node, bound: Binding) -> Iterator[Binding]:
+        outline = _bare(outline)
+        if outline not in self.open:
+            yield bound
+        elif outline.op == "input":
+            while True:  # the argument is this node, or lies under its promotions and views
+                if bound.get(outline.attr, node) is node:
+                    yield {**bound, outline.attr: node}
+                if node is _bare(node):
+                    return
+                node = node.args[0]
+        elif (node := _bare(node)).op == outline.op and len(node.args) == len(outline.args):
+            for args in (node.args, node.args[::-1])[: 1 + (node.op in COMMUTATIVE)]:
+                found = [bound]
+                for pair in zip(outline.args, args, strict=True):
+                    found = [more for some in found for more in self._bindings(*pair, some)][:64]
+                yield from found
+
+    def apply(self, node: Node) -> Node | None:
+        trace = current()
+        if _bare(self.outline).op == "input" and node.op != self.outline.op:
+            return None
+        for bound in self._bindings(self.outline, node, {}):
+            arguments = [bound[k] for k in range(self.arity)]
+            try:
+                with trace.on_trial():
+                    proved = self._run(self.rewrite.pattern, arguments).node is node
+            except OpsmithError:
+                continue
+            if proved:
+                result = self._run(self.rewrite.replacement, arguments)
+                try:
+                    return broadcast_to(Value(convert(result, node.dtype)), node.shape).node
+                except TraceError:
+                    shapes = [trace.shapes.describe(n.shape) for n in (result.node, node)]
+                    raise TraceError(
+                        f"{place_of(self.rewrite.replacement)}the replacement has shape "
+                        f"{shapes[0]}, but its pattern has {shapes[1]}"
+                    ) from None
+        return None
+
+
+def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
+    """One pass for each rewrite, in order, inside the trace that made `graph`."""
+    trace = current()
+    for matcher in map(_Matcher, rewrites):
+
+        def rule(node: Node, args: tuple[Node, ...], matcher: _Matcher = matcher) -> Node:
+            if args != node.args:
+                node = trace.emit(node.op, args, node.dtype, node.attr, node.shape, node.location)
+            return matcher.apply(node) or node
+
+        graph = graph.rewrite(rule)
+    return graph

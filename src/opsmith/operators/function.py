@@ -1,0 +1,222 @@
+"""`@ops.compile`: whole tensor functions."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, overload
+
+import numpy as np
+
+from opsmith import settings
+from opsmith.codegen import units
+from opsmith.codegen.program import Program, encode
+from opsmith.errors import ArgumentError, InvalidValueError, own_errors
+from opsmith.frontend.rewrites import Rewrite
+from opsmith.frontend.value import lift
+from opsmith.ir import sizes
+from opsmith.ir.constants import Constant
+from opsmith.ir.dtypes import DType, as_dtype
+from opsmith.operators.arguments import Argument, Operand, Static, decode, describe_scalar
+from opsmith.operators.definition import Definition, Names, define
+from opsmith.operators.explain import Explanation, explain
+from opsmith.operators.operator import Operator
+from opsmith.operators.signatures import Overload, read_annotations
+from opsmith.operators.tracing import check_storable, inline, with_outputs
+from opsmith.operators.variants import Tracer, Variant
+from opsmith.passes.contract import contract
+from opsmith.passes.pack import pack_constants
+from opsmith.passes.plan import Plan, make_plan
+from opsmith.passes.sink import sink_views
+from opsmith.runtime.linker import Compiled, link, panel_width
+
+
+class Function(Operator):
+    """A tensor function that runs as few kernels as it can."""
+
+    def __init__(self, definition: Definition) -> None:
+        super().__init__(definition, by_shape=True)
+        self._tracer = Tracer(definition)
+        self._compiled: dict[tuple[Variant, tuple[DType, ...]], Compiled] = {}
+
+    @property
+    def overloads(self) -> list[Overload]:
+        """One for each combination of the dtype variables."""
+        return self._tracer.signature.overloads()
+
+    def precompile(self, **keywords: Any) -> None:
+        """Compiles every overload now, for these keywords and the others' defaults."""
+        self._tracer.signature.overloads()  # refuses too many
+        for variant in self._samples(None, keywords):
+            self._link(variant, ())
+
+    def explain(self, *args: Any, **kwargs: Any) -> Explanation:
+        """The kernels that this call would run. It compiles and runs nothing."""
+        tensors, keywords = self._plain(*self._definition.bind(args, kwargs))
+        tensors = self._as_arrays(tensors)
+        described = (*map(_describe, tensors), *self._sample_keywords(keywords))
+        values = zip((*tensors, *keywords.values()), described, strict=True)
+        arrays = [np.asarray(value) for value, argument in values if isinstance(argument, Operand)]
+        variant = self._tracer.variant(described, [array.shape for array in arrays])
+        plan = self._plan(variant, ())
+        known = variant.values([array.shape for array in arrays])
+        for layout, array in zip(plan.inputs, arrays, strict=True):
+            known |= sizes.bind(layout.strides, array.strides)
+        for requirement in variant.requirements:
+            if sizes.substitute(requirement.violation, known) != 0:
+                raise requirement.kind(requirement.message)
+        return explain(self._definition.name, plan, known)
+
+    def _samples(self, dtype: Any, keywords: dict[str, Any]) -> Iterator[Variant]:
+        """A trace of each overload, at made-up sizes. `dtype` picks among them."""
+        signature, scalars = self._tracer.signature, self._sample_keywords(keywords)
+        if missing := [name for name in signature.tensors if name not in signature.types]:
+            raise ArgumentError(
+                f"{signature.name}: {', '.join(missing)} has no ops.Tensor annotation, so only a "
+                "call can say what to compile; `.explain(*args)` shows that"
+            )
+        examples = {
+            symbol: int(max(symbol.low, min(symbol.high, 2)))
+            for symbol in signature.symbols.values()
+        }
+        shapes = [
+            (2,) * t.batched
+            + tuple(sizes.substitute(signature.size(dim), examples) for dim in t.shape)
+            for t in signature.types.values()
+        ]
+        shapes += [() for scalar in scalars if isinstance(scalar, Operand)]
+        for choice in signature.choices():
+            if dtype is None or as_dtype(dtype) in choice.values():
+                tensors = (
+                    Operand(choice[n], not s)
+                    for n, s in zip(signature.tensors, shapes, strict=False)
+                )
+                yield self._tracer.variant((*tensors, *scalars), shapes)  # type: ignore[arg-type]
+
+    def _plan(self, variant: Variant, outs: tuple[DType, ...]) -> Plan:
+        graph = with_outputs(self._definition, variant.graph, outs)
+        return make_plan(sink_views(contract(graph)))
+
+    def _link(self, variant: Variant, outs: tuple[DType, ...]) -> Compiled:
+        if (variant, outs) not in self._compiled:
+            if settings.debug():
+                print(self._definition.qualified_name, variant.graph, sep="\n", file=sys.stderr)
+            plan = self._plan(variant, outs)
+            pack_constants(plan, panel_width)
+            program = encode(plan, variant.guards, variant.requirements)
+            dtypes = [layout.dtype for layout in plan.outputs]
+            self._compiled[variant, outs] = link(self._definition.name, program, dtypes)
+        return self._compiled[variant, outs]
+
+    def _show(self, stage: str, dtype: Any, /, **keywords: Any) -> str:
+        variant = next(self._samples(dtype, keywords), None)
+        if variant is None:
+            raise ArgumentError(
+                f"{self._definition.name} has no overload for {dtype}: {self.overloads}"
+            )
+        if stage == "graph":
+            return str(variant.graph)
+        plan = self._plan(variant, ())
+        if stage == "kernels":
+            return "\n\n".join(
+                f"{s.kind} over {list(s.shape[::-1])}: {s.reason}\n{s.kernel or ''}"
+                for s in plan.steps
+            )
+        program: Program = encode(plan, variant.guards, variant.requirements)
+        code = (item for item in program.table if not isinstance(item, Constant))
+        return units.source({f"kernel{index}": unit for index, unit in enumerate(code)})
+
+    def _specialise(
+        self, codes: bytes, statics: list[Any], shapes: list[tuple[int, ...]]
+    ) -> Compiled:
+        arguments, outs = decode(codes, statics, len(self._definition.signature.parameters))
+        return self._link(self._tracer.variant(arguments, shapes), outs)
+
+    def _inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+        values = [None if tensor is None else lift(tensor) for tensor in tensors]
+        self._tracer.check_inlined(values)
+        return inline(self._definition, values, keywords)
+
+    def _as_arrays(self, tensors: list[Any]) -> list[Any]:
+        def plain(tensor: Any) -> Any:
+            if tensor is None or isinstance(tensor, int | float | complex):
+                return tensor
+            if hasattr(tensor, "mask") and isinstance(tensor, np.ndarray):
+                raise ArgumentError(f"{self._definition.name} would ignore a masked array's mask")
+            array = np.asarray(tensor)
+            return array.astype(as_dtype(array.dtype).numpy, copy=False)
+
+        with own_errors(self._definition.name):
+            return list(map(plain, tensors))
+
+    def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
+        name, args = self._definition.name, tuple(self._as_arrays(tensors))
+        only_some, out = options.pop("partial", False), options.get("out")
+        result = self._try_call(args, {**keywords, **options})
+        if result is not NotImplemented:
+            return result
+        # The outputs overlap an input, or are not for the kernels to write to as they are.
+        result = self._try_call(args, keywords)
+        if result is NotImplemented:
+            raise ArgumentError(f"{name}: a keyword's dtype is not supported")
+        results = list(result) if isinstance(result, tuple) else [result]
+        outs = out if isinstance(out, tuple) else (out,)
+        self._check_outputs(outs, len(results), only_some)
+        given = [(index, target) for index, target in enumerate(outs) if target is not None]
+        for index, target in given:
+            if not isinstance(target, np.ndarray):
+                raise ArgumentError(
+                    f"{name}: an output must be an array, not {type(target).__name__}"
+                )
+            if target.shape != results[index].shape or not target.flags.writeable:
+                raise InvalidValueError(
+                    f"{name}: output {index} must be writeable and have shape {results[index].shape}"
+                    + (
+                        ", but is read-only"
+                        if target.shape == results[index].shape
+                        else f", not {target.shape}"
+                    )
+                )
+            check_storable(self._definition, as_dtype(results[index].dtype), as_dtype(target.dtype))
+        for index, target in given:
+            np.copyto(target, results[index], casting="unsafe")
+            results[index] = target
+        return tuple(results) if len(results) > 1 else results[0]
+
+
+def _describe(tensor: Any) -> Argument:
+    if tensor is None:
+        return Static(None)
+    return Operand(as_dtype(tensor.dtype)) if np.ndim(tensor) else describe_scalar(tensor)
+
+
+@overload
+def compile(function: Callable[..., Any], /, **options: Any) -> Function: ...
+@overload
+def compile(**options: Any) -> Callable[[Callable[..., Any]], Function]: ...
+def compile(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    dtypes: Any = None,
+    mutates: Names = (),
+    static: Names = (),
+    strict: bool = False,
+    rewrites: Iterable[Rewrite] = (),
+) -> Any:
+    """Turns a function of tensors into an operator that runs as few kernels as it can.
+
+    Annotate tensors with `ops.Tensor`, or leave them to the call. `rewrites` are applied to the
+    traced body in order. The other options are those of `ufunc`.
+    """
+    scope, rewrites = dict(sys._getframe(1).f_locals), tuple(rewrites)
+    if not all(isinstance(rewrite, Rewrite) for rewrite in rewrites):
+        raise ArgumentError("rewrites= takes a list of ops.Rewrite")
+
+    def decorate(function: Callable[..., Any]) -> Function:
+        definition = define(function, name, dtypes, mutates, static, strict)
+        return Function(
+            replace(definition, annotations=read_annotations(function, scope), rewrites=rewrites)
+        )
+
+    return decorate if function is None else decorate(function)

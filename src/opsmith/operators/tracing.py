@@ -1,0 +1,81 @@
+"""The steps of tracing that elementwise operators and compiled functions share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opsmith.errors import ArgumentError, TraceError
+from opsmith.frontend.body import run_body
+from opsmith.frontend.conversion import astype
+from opsmith.frontend.promotion import KIND_ORDER
+from opsmith.frontend.trace import Trace, current
+from opsmith.frontend.value import Value
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Graph, Node, Shape
+from opsmith.operators.arguments import Argument, Static
+from opsmith.operators.definition import MAX_OPERANDS, Definition
+
+
+def trace_inputs(
+    definition: Definition, arguments: Sequence[Argument], shapes: Sequence[Shape] = ()
+) -> tuple[tuple[Node, ...], list[Any], dict[str, Any]]:
+    """The input nodes, and the tensors and keywords that the body gets."""
+    inputs: list[Node] = []
+    values: list[Any] = []
+    for argument in arguments:
+        if isinstance(argument, Static):
+            values.append(argument.value)
+        else:
+            shape = shapes[len(inputs)] if shapes else ()
+            inputs.append(current().emit("input", (), argument.dtype, len(inputs), shape))
+            values.append(Value(inputs[-1], argument.weak))
+    count = len(definition.tensors)
+    return (
+        tuple(inputs),
+        values[:count],
+        dict(zip(definition.keywords, values[count:], strict=True)),
+    )
+
+
+def inline(
+    definition: Definition, tensors: list[Any], keywords: dict[str, Any], elementwise: bool = False
+) -> Value | tuple[Value, ...]:
+    """Adds one call to the current trace."""
+    named = [pair for pair in zip(definition.tensors, tensors, strict=True) if pair[1] is not None]
+    for name, tensor in [pair for pair in named if not pair[1].weak] or named:
+        definition.check_dtype(name, tensor.type)
+    result = run_body(definition.function, tensors, keywords, definition.strict, elementwise)
+    count = len(result) if isinstance(result, tuple) else 1
+    if count < len(definition.mutates):
+        raise TraceError(
+            f"{definition.name}: the body must return a new value for each of "
+            f"{', '.join(definition.mutates)}, in that order"
+        )
+    if len(tensors) + len(keywords) + count > MAX_OPERANDS:
+        raise TraceError(f"{definition.name}: more than {MAX_OPERANDS} arguments and results")
+    return result
+
+
+def check_storable(definition: Definition, result: DType, out: DType) -> None:
+    if not can_store(result, out):
+        raise ArgumentError(
+            f"{definition.name}: cannot cast a {result} result to {out} with casting rule "
+            "'same_kind'"
+        )
+
+
+def can_store(result: DType, out: DType) -> bool:
+    """NumPy's `same_kind` rule."""
+    signed_into_unsigned = (result.kind, out.kind) == ("i", "u")
+    return KIND_ORDER[result.kind] <= KIND_ORDER[out.kind] and not signed_into_unsigned
+
+
+def with_outputs(definition: Definition, graph: Graph, outs: Sequence[DType]) -> Graph:
+    """The graph with its first results cast to the dtypes of the caller's arrays."""
+    outputs = list(graph.outputs)
+    with Trace().active():
+        for index, (node, out) in enumerate(zip(graph.outputs, outs, strict=False)):
+            check_storable(definition, node.dtype, out)
+            if node.dtype is not out:
+                outputs[index] = astype(astype(Value(node), node.dtype), out).node
+    return replace(graph, outputs=tuple(outputs))

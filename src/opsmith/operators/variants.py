@@ -1,0 +1,166 @@
+"""Traces a compiled function for the dtypes, ranks and sizes of a call."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opsmith.errors import TraceError
+from opsmith.frontend.body import as_output, place_of
+from opsmith.frontend.rewrites import apply_rewrites
+from opsmith.frontend.shapes import Shapes
+from opsmith.frontend.trace import Trace, current
+from opsmith.frontend.value import Value
+from opsmith.ir import sizes
+from opsmith.ir.constants import Constants
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Graph, Requirement, Shape
+from opsmith.ir.sizes import Dim, Symbol
+from opsmith.operators.arguments import Argument, Operand
+from opsmith.operators.definition import Definition
+from opsmith.operators.signatures import Signature
+from opsmith.operators.tracing import inline, trace_inputs
+
+Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One trace. It serves every call whose sizes fit its inputs and make its guards zero."""
+
+    graph: Graph
+    guards: tuple[Dim, ...]
+    requirements: tuple[Requirement, ...]
+
+    def values(self, shapes: Sizes) -> dict[Symbol, Dim]:
+        declared = [dim for node in self.graph.inputs for dim in node.shape]
+        return sizes.bind(declared, [size for shape in shapes for size in shape])
+
+    def serves(self, shapes: Sizes) -> bool:
+        values = self.values(shapes)
+        found = [tuple(sizes.substitute(dim, values) for dim in x.shape) for x in self.graph.inputs]
+        return found == list(shapes) and not any(sizes.substitute(g, values) for g in self.guards)
+
+
+class Tracer:
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.signature = Signature(definition.name, definition.tensors, definition.annotations)
+        self._constants = Constants()
+        self._variants: dict[Any, list[Variant]] = {}
+
+    def variant(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Variant:
+        parameters = (*self.definition.tensors, *self.definition.keywords)
+        named = {n: a for n, a in zip(parameters, arguments, strict=True) if isinstance(a, Operand)}
+        given = dict(zip(named, shapes, strict=True))
+        tensors = [name for name in self.definition.tensors if name in named]
+        self.signature.check_dtypes({name: named[name].dtype for name in tensors})
+        self.signature.check_shapes(given)
+        variants = self._variants.setdefault((arguments, tuple(map(len, shapes))), [])
+        for variant in variants:
+            if variant.serves(shapes):
+                return variant
+        variants.append(variant := self._trace(arguments, given))
+        return variant
+
+    def _trace(
+        self, arguments: tuple[Argument, ...], given: Mapping[str, tuple[int, ...]]
+    ) -> Variant:
+        signature, shapes = self.signature, []
+        for name, actual in given.items():
+            declared = dict(signature.declared(name, actual)) if name in signature.types else {}
+            dims = (
+                signature.size(declared[d])
+                if d in declared
+                else Symbol(f"{name}.shape[{d}]", 0).size
+                for d in range(len(actual))
+            )
+            shapes.append(tuple(dims))
+        examples = sizes.bind(sum(shapes, ()), sum(given.values(), ()))
+        undeclared = frozenset(examples.keys() - signature.symbols.values())
+        while True:
+            # The body shows which undeclared sizes are equal. Tracing again makes them one.
+            known = Shapes(examples, undeclared)
+            graph = self._run(arguments, shapes, known)
+            if not known.solved:
+                break
+            shapes = [tuple(map(known.resolve, shape)) for shape in shapes]
+        outside: list[Dim] = []
+        for symbol in (symbol for symbol in examples if symbol not in undeclared):
+            # `largest` does not simplify, which would assume the very bounds that are tested.
+            outside += [sizes.largest(int(symbol.low) - symbol.size, 0)] if symbol.low else []
+            outside += (
+                [sizes.largest(symbol.size - int(symbol.high), 0)] if symbol.high < math.inf else []
+            )
+        return Variant(graph, (*outside, *known.guards), tuple(known.requirements.values()))
+
+    def _run(self, arguments: tuple[Argument, ...], shapes: list[Shape], known: Shapes) -> Graph:
+        definition = self.definition
+        trace = Trace(
+            definition.promotion, elementwise=False, shapes=known, constants=self._constants
+        )
+        with trace.active():
+            inputs, tensors, keywords = trace_inputs(definition, arguments, shapes)
+            result = inline(definition, tensors, keywords)
+            results = result if isinstance(result, tuple) else (result,)
+            self._check_results(tensors, results)
+            graph = Graph(inputs, tuple(map(as_output, results)), trace.checks())
+            graph = apply_rewrites(graph, definition.rewrites)
+            return replace(graph, checks=trace.checks()) if definition.rewrites else graph
+
+    def _check_results(self, tensors: list[Any], results: tuple[Value, ...]) -> None:
+        definition, trace = self.definition, current()
+        wanted = [
+            (f"the new {definition.tensors[k]}", tensors[k].node.shape) for k in definition.mutated
+        ]
+        annotation = definition.annotations.get("return")
+        place = f"{place_of(definition.function)}{definition.name}"
+        if annotation and not wanted:
+            dims = annotation.shape
+            batch = (
+                results[0].node.shape[: results[0].ndim - len(dims)] if annotation.batched else ()
+            )
+            known = all(dim.name is None or dim.name in self.signature.symbols for dim in dims)
+            wanted = [("the result", (*batch, *map(self.signature.size, dims)))] * known
+            sharing = (
+                t.type
+                for n, t in zip(definition.tensors, tensors, strict=True)
+                if n in self.signature.types and self.signature.types[n].dtype is annotation.dtype
+            )
+            dtype = next(sharing, annotation.dtype)
+            if results[0].type not in ((dtype,) if isinstance(dtype, DType) else dtype.dtypes):
+                raise TraceError(f"{place}: the result must be {dtype}, but is {results[0].type}")
+        for (what, shape), result in zip(wanted, results, strict=False):
+            found = result.node.shape
+            message = f"{place}: {what} must have shape {trace.shapes.describe(shape)}"
+            if len(shape) != len(found) or not all(
+                trace.shapes.match(a, b, TraceError, message)
+                for a, b in zip(shape, found, strict=True)
+            ):
+                raise TraceError(f"{message}, but has {trace.shapes.describe(found)}")
+
+    def check_inlined(self, tensors: list[Any]) -> None:
+        """Holds a call from another body to the annotations, as far as its symbols allow."""
+        signature, trace = self.signature, current()
+        values = {
+            n: t for n, t in zip(self.definition.tensors, tensors, strict=True) if t is not None
+        }
+        signature.check_dtypes({name: value.type for name, value in values.items()})
+        seen: dict[str, Dim] = {}
+        for name in (name for name in values if name in signature.types):
+            shape = values[name].node.shape
+            for index, dim in signature.declared(name, shape):
+                wanted = dim.min if dim.name is None else seen.setdefault(dim.name, shape[index])
+                problem = (
+                    "{}: dimension {} of {} must be {}, but its shape is {}",
+                    signature.name,
+                    index,
+                    name,
+                    dim,
+                    shape,
+                )
+                trace.match(shape[index], wanted, *problem)
+                outside = sizes.positive_part(dim.min - shape[index])
+                if dim.max < float("inf"):
+                    outside += sizes.positive_part(shape[index] - int(dim.max))
+                trace.require(outside, *problem)

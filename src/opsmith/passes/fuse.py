@@ -1,0 +1,261 @@
+"""Decides which nodes share a kernel.
+
+Going through the graph in order, a node joins the latest group that it reads from, if its
+labels fit. Elementwise work that fits none waits, and is computed by whichever group needs it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from opsmith.ir.graph import Check, Graph, Node, Shape
+from opsmith.ir.primitives import PRIMITIVES
+from opsmith.passes.groups import (
+    FOLDS,
+    Fusion,
+    Group,
+    Labels,
+    Store,
+    Use,
+    base,
+    dimensions,
+    natural_labels,
+)
+
+# One kernel's limits. They keep its compile time short, and its operands within the ABI's 64.
+MAX_NODES, MAX_ARRAYS, MAX_FOLDS, MAX_WAITING_DEPTH = 400, 40, 12, 100
+CHEAP = 6  # instructions that cost less to repeat than to store
+
+_FULL = f"one kernel holds at most {MAX_NODES} operations and {MAX_ARRAYS} arrays"
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, graph.nodes()
+        self.uses = Counter(arg for node in self.nodes for arg in node.args)
+        self.uses.update(graph.roots)
+        self.groups: list[Group] = []
+        self.owners: dict[Node, tuple[Group, Labels]] = {}
+        # Nodes that any group may compute, with the cost and depth of all that would come along.
+        self.waiting: dict[Node, tuple[int, int]] = {}
+        self.written: dict[Node, int] = {}  # the last group that writes to a concat or a take
+        self.latest: dict[Any, Group] = {}  # by shape, and by shape and reduced axes
+
+    def run(self) -> Fusion:
+        for node in self.nodes:
+            if node.op in PRIMITIVES or node.op in ("view", "const"):
+                self._elementwise(node)
+            elif node.op in FOLDS:
+                self._fold(node)
+            elif node.op == "concat":
+                reason = "it fills one piece of a concat"
+                pieces = [self._store(arg, (node, i), reason) for i, arg in enumerate(node.args)]
+                self.written[node] = max(group.index for group in pieces)
+            else:
+                for arg in node.args:
+                    self._put_in_memory(arg, f"a {node.op} reads its result from memory")
+                if node.op in ("matmul", "take"):
+                    self._anchor(node)
+        direct: dict[Node, int] = {}
+        for index, output in enumerate(self.graph.outputs):
+            node = output.args[0] if output.op == "reshape" else output  # written through it
+            if node not in direct and self._can_build_in_output(node, output):
+                direct[node] = index
+            else:
+                self._store(node, index, "no earlier kernel loops over this result's shape")
+        for check in self.graph.checks:
+            self._check(check)
+        return Fusion(self.groups, self.owners, direct)
+
+    def _can_build_in_output(self, node: Node, output: Node) -> bool:
+        if node.op not in ("concat", "take"):
+            return False
+        # Between kernels a half type is held in float32, which the output is not.
+        exact = node.op == "concat" or base(node.args[0]).op in ("input", "array")
+        return not node.dtype.is_half or (exact and self.uses[node] == self.uses[output] == 1)
+
+    def _new_group(self, kind: str, shape: Shape, reason: str) -> Group:
+        return Group(kind, len(self.groups), [dim for dim in shape if dim != 1], reason)
+
+    def _elementwise(self, node: Node) -> None:
+        cost = PRIMITIVES[node.op].cost if node.op in PRIMITIVES else 0
+        below = [self.waiting[arg] for arg in node.args if arg in self.waiting]
+        depths = (
+            self.waiting[a][1] for a in node.args if a in self.waiting and a not in self.owners
+        )
+        self.waiting[node] = min(cost + sum(c for c, _ in below), 1000), 1 + max(depths, default=0)
+        if self._join(node):
+            sources = [base(arg) for arg in node.args]
+            if node.op != "view" and any(
+                s in self.owners and s not in self.waiting for s in sources
+            ):
+                del self.waiting[node]  # to compute it again, a fold or a product would be stored
+        elif self.waiting[node][1] >= MAX_WAITING_DEPTH:
+            self._compute(node, _FULL)
+
+    def _join(self, node: Node) -> bool:
+        """Adds a waiting node to the latest group that it reads from."""
+        homes = [self.owners[arg][0] for arg in node.args if arg in self.owners]
+        if not homes:
+            return False
+        group = max(homes, key=lambda home: home.index)
+        labels: list[int | None] = [None] * len(node.shape)
+        for arg in node.args:
+            if arg in self.owners and self.owners[arg][0] is group:
+                for d, label in zip(dimensions(node, arg), self.owners[arg][1], strict=True):
+                    if d is not None and labels[d] is None and label not in labels:
+                        labels[d] = label
+        for d, dim in enumerate(node.shape):
+            if labels[d] is None and dim != 1:
+                free = [i for i, size in enumerate(group.sizes) if size == dim and i not in labels]
+                if not free:
+                    return False
+                labels[d] = free[0]
+        return group.can_store(tuple(labels)) and self._place(group, (node, tuple(labels)))
+
+    def _is_read(self, group: Group, node: Node) -> bool | None:
+        """Whether the group reads a node from memory or computes it. None if it can do neither."""
+        source = base(node)
+        made = (
+            self.owners[source][0].index if source in self.owners else self.written.get(source, -1)
+        )
+        if node not in self.waiting:
+            return True if made < group.index else None
+        stored = node.op != "view" and node in self.owners and made < group.index
+        return stored and self.waiting[node][0] > CHEAP
+
+    def _place(self, group: Group, root: Use, own_root: bool = True) -> bool:
+        """Adds a node, and all that it waits on, to a group. Changes nothing if they do not fit."""
+        inline: dict[Use, None] = {}
+        reads: set[Use] = set()
+        stack = [root]
+        while stack:
+            use = stack.pop()
+            if use in inline or use in group.inline:
+                continue
+            new_fold = use is root and use[0] in group.folds and use[0] not in self.owners
+            read = False if new_fold else self._is_read(group, use[0])
+            if read is None or len(inline) + len(group.inline) >= MAX_NODES:
+                return False
+            if read:
+                reads.add(use)
+            else:
+                inline[use] = None
+                stack.extend(group.operands(use))
+
+        owned = {
+            node: labels
+            for node, labels in reversed([root, *inline])
+            if node not in self.owners
+            and ((node, labels) in inline or (node, labels) in group.inline)
+            and group.can_store(labels)
+            and ((own_root and node is root[0]) or set(labels) - {None})
+        }
+        needed = group.needed | {node: self.uses[node] for node in owned}
+        for arg in (arg for node in owned for arg in node.args if arg in needed):
+            needed[arg] -= 1
+        needed = {node: count for node, count in needed.items() if count > 0}
+        if len(group.reads | reads) + len(needed) + len(group.stores) >= MAX_ARRAYS:
+            return False
+        group.inline.update(inline)
+        group.reads |= reads
+        group.needed = needed
+        self.owners.update({node: (group, labels) for node, labels in owned.items()})
+        return True
+
+    def _compute(self, node: Node, reason: str) -> tuple[Group, Labels]:
+        """Finds or starts a group that has the node's value for each of its elements."""
+        if node in self.waiting and node not in self.owners and self._join(node):
+            return self.owners[node]
+        labels = natural_labels(node.shape)
+        if group := self.latest.get(node.shape):
+            if self._place(group, (node, labels)):
+                return group, labels
+            reason = _FULL if len(group.inline) > MAX_NODES / 2 else reason
+        while not self._place(group := self._new_group("map", node.shape, reason), (node, labels)):
+            self._cut_below(node)
+        self.groups.append(group)
+        self.latest[node.shape] = group
+        return group, labels
+
+    def _cut_below(self, node: Node) -> None:
+        """Makes a node's operands come from memory, since all that it waits on is too much."""
+        for arg in node.args:
+            self._put_in_memory(arg, _FULL)
+            self.waiting.pop(base(arg), None)
+
+    def _put_in_memory(self, node: Node, reason: str) -> None:
+        source = base(node)
+        if source in self.waiting and source not in self.owners:
+            self._compute(source, reason)
+
+    def _store(self, node: Node, target: int | tuple[Node, int], reason: str) -> Group:
+        home = self.owners.get(node)
+        if (
+            home is None
+            or len(home[0].stores) + len(home[0].needed) + len(home[0].reads) >= MAX_ARRAYS
+        ):
+            home = self._compute(node, reason)
+        home[0].stores.append(Store((node, home[1]), target))
+        return home[0]
+
+    def _homes_for_fold(self, node: Node) -> Iterator[tuple[Group, Labels]]:
+        (arg,), axes = node.args, node.attr[1]
+        if arg in self.owners:
+            yield self.owners[arg]
+        labels = natural_labels(arg.shape)
+        if node.op == "reduce" and (arg.shape, axes) in self.latest:
+            yield self.latest[arg.shape, axes], labels
+        verb = "reduces" if node.op == "reduce" else "scans"
+        reason = f"it {verb} axes {list(axes)} of {list(arg.shape)}, and no earlier kernel does"
+        yield self._new_group("map", arg.shape, reason), labels
+        self._cut_below(node)
+        yield self._new_group("map", arg.shape, _FULL), labels
+
+    def _fold(self, node: Node) -> None:
+        (arg,), axes = node.args, node.attr[1]
+        for group, labels in self._homes_for_fold(node):
+            folded = frozenset(label for d in axes if (label := labels[d]) is not None)
+            before = group.kind, group.folded
+            fits = group.kind == "map" or (node.op == "reduce" and before == ("reduce", folded))
+            looped = len(folded) == len(axes) and group.spans(labels)
+            if not (fits and looped and len(group.folds) < MAX_FOLDS):
+                continue
+            group.kind, group.folded, group.folds[node] = node.op, folded, labels
+            kept = tuple(None if label in folded else label for label in labels)
+            if self._place(group, (node, kept if node.op == "reduce" else labels)):
+                if group.index == len(self.groups):
+                    self.groups.append(group)
+                    self.latest[arg.shape] = self.latest[arg.shape, axes] = group
+                return
+            group.kind, group.folded = before
+            del group.folds[node]
+        raise AssertionError("a fold of one array always fits a new group")
+
+    def _anchor(self, node: Node) -> None:
+        group = self._new_group(node.op, node.shape, f"a {node.op} reads its operands from memory")
+        group.anchor = node
+        self.groups.append(group)
+        if node.op == "take":
+            self.written[node] = group.index
+            return
+        self.latest[node.shape] = group
+        self.owners[node] = group, natural_labels(node.shape)
+        group.inline.add((node, natural_labels(node.shape)))
+        group.needed[node] = self.uses[node]
+
+    def _check(self, check: Check) -> None:
+        """A check of scalars goes into every kernel that can hold it, to fail before any write."""
+        node, placed = check.failed, False
+        if not node.shape and node not in self.owners:
+            for group in self.groups:
+                if group.kind != "take" and self._place(group, (node, ()), own_root=False):
+                    group.checks.append((check, ()))
+                    placed = True
+        if not placed:
+            group, labels = self.owners.get(node) or self._compute(node, "it checks values")
+            group.checks.append((check, labels))
+
+
+def fuse(graph: Graph) -> Fusion:
+    return _Fuser(graph).run()

@@ -1,0 +1,81 @@
+"""A group is the nodes of one kernel, and so one loop nest.
+
+Each of its nodes has labels, which name the loop that runs over each of the node's dimensions.
+A transpose or a broadcast only changes labels, so it costs nothing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from opsmith.ir.graph import Check, Node, Shape
+from opsmith.ir.sizes import Dim
+
+Labels = tuple[int | None, ...]
+Use = tuple[Node, Labels]
+FOLDS = ("reduce", "scan")
+LAYOUTS = ("view", "slice", "reshape")
+
+
+@dataclass(frozen=True)
+class Store:
+    use: Use
+    target: int | tuple[Node, int]  # an output's index, or a concat and which piece of it
+
+
+@dataclass(eq=False)
+class Group:
+    kind: str  # map, reduce, scan, matmul or take
+    index: int
+    sizes: list[Dim]  # of each loop
+    reason: str  # why it is not part of an earlier group
+    anchor: Node | None = None  # the matmul or the take
+    folded: frozenset[int] = frozenset()  # the loops that are reduced or scanned
+    folds: dict[Node, Labels] = field(default_factory=dict)  # and the labels of their operands
+    inline: set[Use] = field(default_factory=set)  # computed here
+    reads: set[Use] = field(default_factory=set)  # read from memory
+    needed: dict[Node, int] = field(default_factory=dict)  # its own nodes' uses elsewhere
+    stores: list[Store] = field(default_factory=list)
+    checks: list[tuple[Check, Labels]] = field(default_factory=list)
+
+    def spans(self, labels: Labels) -> bool:
+        return len(set(labels) - {None}) == len(self.sizes)
+
+    def can_store(self, labels: Labels) -> bool:
+        """Whether the loops visit each element of such a node exactly once."""
+        kept = set(range(len(self.sizes))) - self.folded
+        return self.spans(labels) or (self.kind == "reduce" and set(labels) - {None} == kept)
+
+    def operands(self, use: Use) -> Iterator[Use]:
+        node, labels = use
+        if node.op in FOLDS:
+            yield node.args[0], self.folds[node]
+        elif node.op != "matmul":
+            for arg in node.args:
+                yield arg, tuple(None if d is None else labels[d] for d in dimensions(node, arg))
+
+
+@dataclass(frozen=True)
+class Fusion:
+    groups: list[Group]
+    owners: dict[Node, tuple[Group, Labels]]  # who stores a node, if anyone reads it
+    direct: dict[Node, int]  # concats and takes that are built in an output
+
+
+def natural_labels(shape: Shape) -> Labels:
+    loops = iter(range(len(shape)))
+    return tuple(None if dim == 1 else next(loops) for dim in shape)
+
+
+def dimensions(node: Node, arg: Node) -> list[int | None]:
+    """For each dimension of an argument, the node's dimension that runs over it."""
+    if node.op == "view":
+        return [node.attr.index(d) if d in node.attr else None for d in range(len(arg.shape))]
+    added = len(node.shape) - len(arg.shape)
+    return [None if dim == 1 else added + d for d, dim in enumerate(arg.shape)]
+
+
+def base(node: Node) -> Node:
+    """The node whose memory a chain of views, slices and reshapes looks into."""
+    while node.op in LAYOUTS:
+        node = node.args[0]
+    return node

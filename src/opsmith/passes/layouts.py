@@ -1,0 +1,75 @@
+"""Where a tensor's elements lie, in symbols."""
+
+from dataclasses import dataclass, replace
+
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Node, Shape
+from opsmith.ir.sizes import Dim
+from opsmith.passes.groups import Labels
+
+
+@dataclass(frozen=True)
+class Layout:
+    address: Dim
+    shape: Shape
+    strides: tuple[Dim, ...]  # in bytes
+    dtype: DType
+
+    @classmethod
+    def dense(cls, address: Dim, shape: Shape, dtype: DType) -> "Layout":
+        strides = tuple(dtype.size * sizes.product(shape[d + 1 :]) for d in range(len(shape)))
+        return cls(address, shape, strides, dtype)
+
+    @property
+    def bytes(self) -> Dim:
+        """In its distinct elements."""
+        lengths = (n for n, stride in zip(self.shape, self.strides, strict=True) if stride != 0)
+        return self.dtype.size * sizes.product(lengths)
+
+    def picked(self, sources: Labels, shape: Shape) -> "Layout":
+        """Dimension i of the result is dimension `sources[i]`, or is broadcast if that is None."""
+        strides = tuple(0 if d is None else self.strides[d] for d in sources)
+        return replace(self, shape=shape, strides=strides)
+
+    def over_loops(self, labels: Labels, loops: Labels, shape: Shape) -> "Layout":
+        return self.picked(
+            tuple(labels.index(x) if x is not None and x in labels else None for x in loops), shape
+        )
+
+    def sliced(self, starts: tuple[Dim, ...], steps: tuple[int, ...], shape: Shape) -> "Layout":
+        offset = sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
+        strides = tuple(step * stride for step, stride in zip(steps, self.strides, strict=True))
+        return Layout(self.address + offset, shape, strides, self.dtype)
+
+    def reshaped(self, shape: Shape) -> tuple["Layout", Dim]:
+        """The same memory in another shape, and a number that is zero where that is right."""
+        old = [(n, stride) for n, stride in zip(self.shape, self.strides, strict=True) if n != 1]
+        new = [d for d, n in enumerate(shape) if n != 1]
+        strides: list[Dim] = [0] * len(shape)
+        gaps: Dim = 0
+        while old and new:
+            # The fewest inner dimensions on each side that hold the same elements.
+            spans = ((i, j) for i in range(1, len(old) + 1) for j in range(1, len(new) + 1))
+            same = (
+                (i, j)
+                for i, j in spans
+                if sizes.product(n for n, _ in old[-i:])
+                == sizes.product(shape[d] for d in new[-j:])
+            )
+            i, j = next(same, (len(old), len(new)))
+            run, stride = old[-1]
+            for n, outer in reversed(old[-i:-1]):
+                matters = sizes.minimum(1, sizes.positive_part(n - 1))
+                gaps, run = gaps + sizes.magnitude(outer - run * stride) * matters, run * n
+            for d in reversed(new[-j:]):
+                strides[d], stride = stride, stride * shape[d]
+            del old[-i:], new[-j:]
+        return replace(self, shape=shape, strides=tuple(strides)), gaps
+
+    def through(self, node: Node) -> "Layout":
+        """The layout of a view or a slice of this."""
+        if node.op == "view":
+            return self.picked(node.attr, node.shape)
+        starts, steps = node.attr
+        return self.sliced(starts, steps, node.shape)

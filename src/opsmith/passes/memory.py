@@ -1,0 +1,85 @@
+"""Shares the workspace among temporaries, and finds which outputs may overwrite which inputs."""
+
+from collections import defaultdict
+from functools import reduce
+
+from opsmith.ir import sizes
+from opsmith.ir.sizes import Dim, Symbol
+from opsmith.passes.layouts import Layout
+from opsmith.passes.plan import Plan
+
+ALIGNMENT = 64
+
+
+def buffers(layout: Layout) -> set[Symbol]:
+    return set(sizes.symbols(layout.address))
+
+
+def plan_workspace(plan: Plan) -> tuple[list[Dim], dict[Symbol, int]]:
+    """The size of each slot, and each temporary's slot. A slot is reused once its tenant is dead."""
+    last: dict[Symbol, int] = {}
+    for index, step in enumerate(plan.steps):
+        for layout in (*step.reads, *step.writes):
+            last.update(dict.fromkeys(buffers(layout) & plan.temporaries.keys(), index))
+    dying = defaultdict(list)
+    for symbol, index in last.items():
+        dying[index].append(symbol)
+
+    slots: list[dict[Dim, None]] = []  # the sizes of each one's tenants
+    slot_of: dict[Symbol, int] = {}
+    free: list[int] = []
+    for index, step in enumerate(plan.steps):
+        written = set().union(*map(buffers, step.writes)) & plan.temporaries.keys()
+        for symbol in sorted(written - slot_of.keys(), key=lambda symbol: symbol.serial):
+            size = plan.temporaries[symbol]
+            if not free:
+                free.append(len(slots))
+                slots.append({})
+            slot = slot_of[symbol] = next((s for s in free[-16:] if size in slots[s]), free[-1])
+            free.remove(slot)
+            slots[slot][size] = None
+        free += sorted(slot_of[symbol] for symbol in dying[index])
+    largest = (reduce(sizes.largest, tenants) for tenants in slots)
+    return [
+        sizes.floordiv(size + (ALIGNMENT - 1), ALIGNMENT) * ALIGNMENT for size in largest
+    ], slot_of
+
+
+def safe_overwrites(plan: Plan) -> list[set[int]]:
+    """For each output, the inputs that it may be the very same array as.
+
+    Such an input is last read no later than the output is first written, and in that kernel
+    only at the element that is being written.
+    """
+    reads = defaultdict(list)
+    writes = defaultdict(list)
+    for index, step in enumerate(plan.steps):
+        factors = {"matmul": 2, "take": 2}.get(step.kind, 0)
+        for position, layout in enumerate(step.reads):
+            for symbol in buffers(layout):
+                reads[symbol].append((index, layout, position < factors))
+        for layout in step.writes:
+            for symbol in buffers(layout):
+                writes[symbol].append((index, layout))
+
+    def is_safe(output: Layout, source: Layout) -> bool:
+        if len(output.shape) != len(source.shape):
+            return False
+        (out_symbol,), (in_symbol,) = buffers(output), buffers(source)
+        first, written = writes[out_symbol][0]
+        same = sizes.bind((source.address, *source.strides), (output.address, *output.strides))
+        return all(
+            index < first
+            or (
+                index == first
+                and not anywhere
+                and len(writes[out_symbol]) == 1
+                and [sizes.substitute(d, same) for d in (read.address, *read.strides)]
+                == [written.address, *written.strides]
+            )
+            for index, read, anywhere in reads[in_symbol]
+        )
+
+    return [
+        {k for k, source in enumerate(plan.inputs) if is_safe(out, source)} for out in plan.outputs
+    ]

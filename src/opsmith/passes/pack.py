@@ -1,0 +1,52 @@
+"""Lays a matmul's constant right operand out in panels ahead of time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from opsmith.ir import sizes
+from opsmith.ir.constants import Constant
+from opsmith.ir.dtypes import DType
+from opsmith.ir.sizes import Symbol
+from opsmith.passes.kernels import Matmul
+from opsmith.passes.plan import Plan, Step
+
+
+def _panels(matrix: np.typing.NDArray[np.generic], width: int, dtype: DType) -> Constant:
+    depth, cols = matrix.shape
+    count = -(-cols // width)
+    memory = np.zeros(count * depth * width * dtype.size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    panels = memory[start : start + memory.size - 64].view(dtype.numpy).reshape(count, depth, width)
+    for index, panel in enumerate(panels):
+        part = matrix[:, index * width : (index + 1) * width]
+        panel[:, : part.shape[1]] = part
+    return Constant(panels)
+
+
+def pack_constants(plan: Plan, panel_width: Callable[[DType], int]) -> None:
+    """Changes `plan` in place. A constant keeps its panels, so every overload shares them."""
+
+    def packed(step: Step) -> Step:
+        if not isinstance(step.kernel, Matmul):
+            return step
+        left, right, *others = step.reads
+        offset = sizes.terms(right.address).get((), 0)
+        symbol = sizes.lone_atom(right.address - offset)
+        shape, strides = right.shape[:2], right.strides[:2]
+        fixed = all(isinstance(dim, int) for dim in (*shape, *strides))
+        if symbol not in plan.constants or not fixed or set(right.strides[2:]) != {0}:
+            return step
+        constant, dtype = plan.constants[symbol], right.dtype.compute
+        key = (offset, shape, strides, width := panel_width(dtype))
+        if shape[0] == 0 or shape[1] < width // 2:  # mostly padding
+            return step
+        if key not in constant.packed:
+            matrix = np.ndarray(shape, right.dtype.numpy, constant.array, offset, strides)  # type: ignore[arg-type]
+            constant.packed[key] = _panels(matrix, width, dtype)
+        plan.constants[panels := Symbol("panels")] = constant.packed[key]
+        right = replace(right, address=panels.size, dtype=dtype)
+        return replace(step, kernel=replace(step.kernel, b=None), reads=(left, right, *others))
+
+    plan.steps = list(map(packed, plan.steps))

@@ -1,0 +1,144 @@
+"""Splits a reduction group's scalar graph into passes over the folded loops.
+
+A reduction's result is only whole after its pass, so what uses it belongs to a later one. Work
+that two passes share is repeated if it is cheap, and else stashed for the length of a tile.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Check, Graph, Node, ordered
+from opsmith.ir.primitives import PRIMITIVES
+from opsmith.passes.fuse import CHEAP
+from opsmith.passes.kernels import Reduction, Sweep, Varies
+
+MAX_STASHES = 8
+
+
+@dataclass
+class _Pass:
+    stores: list[tuple[Node, int]] = field(default_factory=list)  # a value, and its operand
+    folds: list[Node] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+
+class _Splitter:
+    def __init__(self, graph: Graph, varies: tuple[Varies, ...]) -> None:
+        self.graph, self.arrays = graph, (*graph.inputs, *graph.outputs)
+        self.varies: dict[Node, Varies] = {}
+        self.after: dict[Node, int] = {}  # how many passes must end before it can be computed
+        self.cost: dict[Node, int] = {}
+        for node in graph.nodes():
+            below = Varies.NEVER
+            for arg in node.args:
+                below |= self.varies[arg]
+            own = {"reduce": Varies.KEPT, "scan": Varies.BOTH}.get(node.op, below)
+            self.varies[node] = varies[node.attr] if node.op == "input" else own
+            self.after[node] = max((self.after[a] for a in node.args), default=0) + (
+                node.op == "reduce"
+            )
+            steps = sum(self.cost[arg] for arg in node.args if self.varies[arg] & Varies.FOLDED)
+            self.cost[node] = (
+                min(steps + PRIMITIVES[node.op].cost, 1000) if node.op in PRIMITIVES else 0
+            )
+        self.operand_varies = list(varies)
+        self.dtypes: list[DType] = [node.dtype for node in self.arrays]
+        self.held: dict[Node, tuple[int, int]] = {}  # the pass that writes it, and its operand
+
+    def _hold(self, node: Node, writer: int, varies: Varies) -> int:
+        self.held[node] = writer, len(self.dtypes)
+        self.dtypes.append(node.dtype.compute)
+        self.operand_varies.append(varies)
+        return len(self.dtypes) - 1
+
+    def _assign(self) -> tuple[list[_Pass], _Pass]:
+        first = len(self.graph.inputs)
+        folds = [node for node in self.varies if node.op in ("reduce", "scan")]
+        full = [
+            (n, k)
+            for k, n in enumerate(self.graph.outputs, first)
+            if self.operand_varies[k] & Varies.FOLDED
+        ]
+        checked = [c.failed for c in self.graph.checks if self.varies[c.failed] & Varies.FOLDED]
+        swept = (*(node.args[0] for node in folds), *(node for node, _ in full), *checked)
+        passes = [_Pass() for _ in range(1 + max((self.after[node] for node in swept), default=0))]
+        for node in folds:
+            passes[self.after[node.args[0]]].folds.append(node)
+            self._hold(node, self.after[node.args[0]], Varies.KEPT)
+        # Storing last lets an output be the same array as an input.
+        passes[-1].stores = full
+        finish = _Pass(
+            [
+                (n, k)
+                for k, n in enumerate(self.graph.outputs, first)
+                if not self.operand_varies[k] & Varies.FOLDED
+            ]
+        )
+        for check in self.graph.checks:
+            varies, late = self.varies[check.failed], self.after[check.failed] >= len(passes)
+            (finish if late else passes[-1] if varies else passes[0]).checks.append(check)
+        return passes, finish
+
+    def _nodes(self, part: _Pass, index: int) -> list[Node]:
+        roots = (*(c.failed for c in part.checks), *(node for node, _ in part.stores), *part.folds)
+        return ordered(roots, lambda node: not self._is_loaded(node, index))
+
+    def _is_loaded(self, node: Node, index: int) -> bool:
+        return node.op == "input" or (node in self.held and self.held[node][0] < index)
+
+    def _stash(self, passes: list[_Pass]) -> None:
+        computed: dict[Node, int] = {}
+        limit = len(self.dtypes) + MAX_STASHES
+        for index, part in enumerate(passes):
+            for node in reversed(self._nodes(part, index)):  # users first, so that they win
+                worth = self.varies[node] & Varies.FOLDED and self.cost[node] > CHEAP
+                if (
+                    worth
+                    and node in computed
+                    and node not in self.held
+                    and len(self.dtypes) < limit
+                ):
+                    if node in self._nodes(part, index):
+                        operand = self._hold(node, computed[node], Varies.BOTH)
+                        passes[computed[node]].stores.append((node, operand))
+            computed = dict.fromkeys(self._nodes(part, index), index) | computed
+
+    def _sweep(self, part: _Pass, index: int) -> Sweep:
+        new: dict[Node, Node] = {}
+        inputs: list[Node] = []
+        operands = []
+
+        def retyped(node: Node, dtype: DType) -> Node:
+            return node if node.dtype is dtype else Node("convert", (node,), dtype)
+
+        for node in self._nodes(part, index):
+            if self._is_loaded(node, index):
+                operands.append(node.attr if node.op == "input" else self.held[node][1])
+                inputs.append(Node("input", (), self.dtypes[operands[-1]], (), len(inputs)))
+                new[node] = retyped(inputs[-1], node.dtype)
+            else:
+                new[node] = node.with_args(tuple(new[arg] for arg in node.args))
+        outputs = [*part.stores, *((node, self.held[node][1]) for node in part.folds)]
+        operands += [operand for _, operand in outputs]
+        graph = Graph(
+            tuple(inputs),
+            tuple(retyped(new[node], self.dtypes[operand]) for node, operand in outputs),
+            tuple(replace(check, failed=new[check.failed]) for check in part.checks),
+        )
+        varies = tuple(self.operand_varies[operand] for operand in operands)
+        return Sweep(graph, tuple(operands), varies, len(part.folds))
+
+    def run(self, length: int | None, along: bool, across: bool) -> Reduction:
+        passes, finish = self._assign()
+        results = len(self.held)
+        self._stash(passes)
+        sweeps = tuple(self._sweep(part, index) for index, part in enumerate(passes))
+        last = self._sweep(finish, len(passes)) if finish.stores or finish.checks else None
+        stashes = len(self.held) - results
+        return Reduction(sweeps, last, tuple(self.dtypes), results, stashes, length, along, across)
+
+
+def split_into_sweeps(
+    graph: Graph, varies: tuple[Varies, ...], length: int | None, along: bool, across: bool
+) -> Reduction:
+    return _Splitter(graph, varies).run(length, along, across)
