@@ -56,10 +56,13 @@ def small_calls() -> None:
 
     x = np.ones(8, np.float32)
     swiglu = ops.ufunc(lambda x, gate, *, beta=1.0: x * gate * ops.sigmoid(beta * gate))
+    dense = ops.compile(lambda x, w, b: ops.relu(x @ w + b))
     calls = {
         "np.add": partial(np.add, x, x),
         "ufunc": partial(swiglu, x, x),
         "ufunc with a keyword": partial(swiglu, x, x, beta=2.0),
+        "compile, softmax": partial(ops.compile(lambda x: ops.softmax(x)), x),
+        "compile, matmul and relu": partial(dense, x[None], np.ones((8, 8), np.float32), x),
     }
     rounds = [[seconds_per_call(call) for call in calls.values()] for _ in range(5)]
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]
@@ -68,8 +71,26 @@ def small_calls() -> None:
         print(f"| {name} | {seconds * 1e9:.0f} | {seconds / times[0]:.2f}x |")
 
 
+def large_graphs() -> None:
+    import opsmith as ops
+
+    def chain(x, *, nodes):
+        for _ in range(nodes // 5):
+            x = ops.tanh(x - x.mean(axis=-1, keepdims=True)) * x
+        return x
+
+    x = np.ones((4, 32), np.float32)
+    print("\n| operations | tracing and fusing, s | microseconds each |\n|---|---|---|")
+    for nodes in (1000, 10000):
+        start = time.perf_counter()
+        ops.compile(chain, static="nodes").explain(x, nodes=nodes)
+        seconds = time.perf_counter() - start
+        print(f"| {nodes} | {seconds:.2f} | {seconds / nodes * 1e6:.0f} |")
+
+
 def main() -> None:
     small_calls()
+    large_graphs()
     print("\n| first call | Numba, ms | empty cache | warm cache |\n|---|---|---|---|")
     for name in FIRST_CALLS:
         rounds = []
@@ -81,7 +102,7 @@ def main() -> None:
         print(f"| {name} | {numba * 1e3:.0f} | {cold / numba:.2f}x | {warm / numba:.3f}x |")
     print("\n| array, MB | added to peak memory, MB |\n|---|---|")
     with tempfile.TemporaryDirectory() as cache:
-        for side in (1024, 4096, 8192):
+        for side in (1024, 4096):
             print(
                 f"| {side * side >> 18} | {in_new_process(cache, 'extra_memory', str(side)):.2f} |"
             )

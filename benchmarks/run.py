@@ -16,6 +16,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from extra_workloads import EXTRA
+from peak import multiply_add_peak
 from peers import LIBRARIES
 from workloads import WORKLOADS, Workload
 
@@ -56,9 +57,15 @@ class Worker:
         return float(answer)
 
 
+def flops(workload: Workload) -> int:
+    (rows, depth), _, (cols,) = workload.shapes
+    return 2 * rows * depth * cols
+
+
 def compare(workloads: list[Workload], libraries: list[str], threads: int, rounds: int) -> None:
+    peak = threads * multiply_add_peak()
     workers = [Worker(library, threads) for library in libraries]
-    print(f"\n{threads} core(s), microseconds a call\n")
+    print(f"\n{threads} core(s), microseconds a call. Peak: {peak / 1e9:.0f} GFLOP/s\n")
     print("| workload |", " | ".join(libraries), "| against the fastest peer |")
     print("|---" * (len(libraries) + 2) + "|")
     ratios = defaultdict(list)
@@ -71,7 +78,10 @@ def compare(workloads: list[Workload], libraries: list[str], threads: int, round
             ratio = min(peers, default=math.nan) / ours
             ratios[workload.family + (" (extra)" if workload in EXTRA else "")].append(ratio)
             cells = (f"{t * 1e6:.2f}" if math.isfinite(t) else "-" for t in times)
-            print(f"| {workload.name} |", " | ".join(cells), f"| {ratio:.2f}x |", flush=True)
+            verdict = f"{ratio:.2f}x"
+            if workload.family == "matmul":
+                verdict += f", {flops(workload) / ours / peak:.0%} of the peak"
+            print(f"| {workload.name} |", " | ".join(cells), f"| {verdict} |", flush=True)
     finally:
         for worker in workers:
             worker.process.kill()

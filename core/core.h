@@ -48,7 +48,7 @@ class Unlocked {
 // operators/arguments.py reads these.
 enum Code : u8 {
   kBool = 0, kInt64 = 4, kUInt64 = 8, kFloat64 = 12, kComplex128 = 14, kDTypes = 15,
-  kArray = 0x00, kZeroDim = 0x10, kNumber = 0x20,
+  kArray = 0x00, kZeroDim = 0x10, kNumber = 0x20, kColumn = 0x40,
   kDTypeBits = 0x0f, kAbsent = 0xfe, kStatic = 0xff,
 };
 
@@ -108,6 +108,7 @@ struct Target {
 };
 
 // elementwise.cpp. Returns NotImplemented, having written nothing, for a call that it cannot take.
+void mark_columns(Call& call);
 PyObject* run_elementwise(const Target& target, Call& call);
 
 // program.cpp. The same, and returns Ellipsis if the program is for other shapes.

@@ -151,6 +151,7 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
   State& state = state_of(self);
   Call call;
   if (!read_call(state, args, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
+  if (!state.by_shape) mark_columns(call);
   u8 key[2 * kMaxOperands];
   size_t length = 0;
   for (int k = 0; k < call.inputs + call.outputs; k++) key[length++] = call.arguments[k].code;

@@ -1,5 +1,5 @@
 // The direct call of an elementwise kernel: broadcast, allocate, run.
-#include <cstdlib>
+#include <algorithm>
 
 #include "core.h"
 #include "map.h"
@@ -72,6 +72,20 @@ PyObject* allocate(const Space& space, const int* order, int dtype) {
 }
 
 }  // namespace
+
+// In a large call, an operand that is constant along long rows gets a kernel that knows it.
+void mark_columns(Call& call) {
+  auto is_column = [](const Argument& input) { return input.rank > 1 && input.shape[input.rank - 1] == 1; };
+  if (std::none_of(call.arguments, call.arguments + call.inputs, is_column)) return;
+  Space space;
+  if (!broadcast(call, space) || space.count(0, space.rank) < 16384 || space.shape[0] < 16) return;
+  for (int k = 0; k < call.inputs + call.outputs; k++) {
+    const Argument& array = call.arguments[k];  // rows are the last axis only in C order
+    if (array.rank > 1 && !PyArray_IS_C_CONTIGUOUS((PyArrayObject*)array.object)) return;
+  }
+  for (int k = 0; k < call.inputs; k++)
+    if (is_column(call.arguments[k])) call.arguments[k].code |= kColumn;
+}
 
 PyObject* run_elementwise(const Target& target, Call& call) {
   const Kernel& kernel = *(const Kernel*)target.entry;

@@ -259,7 +259,8 @@ def test_no_thread_count_changes_a_bit():
         import hashlib
         x = np.random.default_rng(0).standard_normal((300, 5000), np.float32)
         results = [ops.sum(x), ops.sum(x, axis=0), ops.var(x.reshape(-1, 20), axis=0)]
-        results += [ops.softmax(x.reshape(3, -1)), ops.cumsum(x), ops.matmul(x, x.T), ops.matmul(x[:1], x.T)]
+        results += [ops.softmax(x.reshape(3, -1)), ops.cumsum(x)]
+        results += [ops.matmul(x, x.T), ops.matmul(x[:1], x.T)]
         results += [ops.matmul(x[:3, :300], x[:, :n]) for n in (40, 70, 100, 5000)]
         print([hashlib.sha256(np.asarray(r).tobytes()).hexdigest() for r in results])
     """

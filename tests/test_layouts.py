@@ -53,6 +53,17 @@ def test_transposed_operands_and_outputs(dtype):
         assert_same(ops.add(a, a, out=np.empty_like(b).T), a + a)
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [((300, 77), (300, 1)), ((333,), (70, 1)), ((9000, 3), (9000, 1)), ((4, 9, 30, 30), (9, 1, 1))],
+)
+def test_column_broadcasts(shapes):
+    operator = ops.ufunc(lambda x, column: x * ops.floor(column) + 1)
+    x, column = (np.round(random_array(np.random.default_rng(0), s, "float32")) for s in shapes)
+    assert_same(operator(x, column), x * column + 1)
+    assert_same(operator(x[..., ::-1], column), x[..., ::-1] * column + 1)
+
+
 def test_a_result_is_laid_out_as_numpy_would():
     c = np.ones((3, 4, 5))
     for a, b in [

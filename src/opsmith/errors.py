@@ -51,7 +51,7 @@ def _also(kind: Any) -> type[Exception]:
 
 def error_like(kind: type[Exception], message: str) -> Exception:
     """An `OpsmithError` that `except kind` catches too."""
-    return _also(kind)(message)
+    return _also(kind)(message)  # type: ignore[arg-type]
 
 
 def builtin_kind(error: Exception) -> type[Exception]:

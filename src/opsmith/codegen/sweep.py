@@ -1,4 +1,4 @@
-"""Writes a reduction's loops in C++: each sweep with its lanes along the folded axes, and across."""
+"""Writes a reduction's loops in C++: each sweep with lanes along the folded axes, and across."""
 
 import math
 from collections import Counter
@@ -130,8 +130,9 @@ class _Along(_SweepWriter):
                 f"{memory}::store({address}, fold_lanes({total}, OPS_FUNCTION({op})), One{{}});"
             )
         body = self.statements(Access.ELEMENT, copies, "Full{}")
+        most = f"{_ALONG_STEPS} * {stride}"
         chunk = [
-            f"const i64 end = cols - col < {_ALONG_STEPS} * {stride} ? cols : col + {_ALONG_STEPS} * {stride};",
+            f"const i64 end = cols - col < {most} ? cols : col + {most};",
             *start,
             *braced(f"for (; col + {stride} <= end; col += {stride})", body),
             *gather,
@@ -259,5 +260,6 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
         *lines,
         _bytes(f"{name}_sizes", tuple(dtype.size for dtype in reduction.dtypes)),
         f"static const Sweep {name}_sweeps[] = {{{', '.join(sweeps)}}};",
-        f"static constexpr Reduction {name} = {{{name}_sweeps, {len(sweeps)}, {finish}, {name}_sizes, {counts}}};",
+        f"static constexpr Reduction {name} = "
+        f"{{{name}_sweeps, {len(sweeps)}, {finish}, {name}_sizes, {counts}}};",
     ]

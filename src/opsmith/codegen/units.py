@@ -29,7 +29,8 @@ def _definition(unit: Unit, name: str) -> tuple[set[str], list[str]]:
     if isinstance(unit, Kernel):
         return expressions.headers(unit.graph.nodes()), LoopWriter(unit).definition(name)
     if isinstance(unit, Gemm):
-        types = f"{expressions.element_type(unit.stored.compute)}, {expressions.storage_type(unit.stored)}"
+        sums = expressions.element_type(unit.stored.compute)
+        types = f"{sums}, {expressions.storage_type(unit.stored)}"
         return {"gemm.h"}, [f"static constexpr Gemm {name} = make_gemm<{types}>();"]
     if isinstance(unit, Matmul):
         needs, lines = _definition(unit.epilogue, f"{name}_epilogue")

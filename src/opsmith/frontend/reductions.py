@@ -148,7 +148,7 @@ def _statistic(
 
 
 def _mean(x: Value, axes: tuple[int, ...]) -> Value:
-    return _along("reduce", "add", x, axes) / _count(x, axes)
+    return fn.divide(_along("reduce", "add", x, axes), _count(x, axes))
 
 
 def _variance(x: Value, axes: tuple[int, ...], correction: Any) -> Value:

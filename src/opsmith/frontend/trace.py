@@ -118,19 +118,19 @@ class Trace:
         shapes = list(dict.fromkeys(arg.shape for arg in args if arg.shape))
         if len(shapes) < 2:
             return args, shapes[0] if shapes else ()
-        problem = ("cannot broadcast " + " with ".join(["{}"] * len(shapes)), *shapes)
+        template = "cannot broadcast " + " with ".join(["{}"] * len(shapes))
         result: list[Dim] = []
         ones: set[tuple[int, Dim]] = set()
         for d in range(-max(map(len, shapes)), 0):
             size, *others = dict.fromkeys(s[d] for s in shapes if len(s) >= -d and s[d] != 1) or [1]
             for other in others:
-                if self.stretches(size, other, *problem):
+                if self.stretches(size, other, template, *shapes):
                     ones.add((d, size))
                     size = other
-                elif self.stretches(other, size, *problem):
+                elif self.stretches(other, size, template, *shapes):
                     ones.add((d, other))
                 else:
-                    self.match(size, other, *problem)
+                    self.match(size, other, template, *shapes)
             result.append(size)
 
         def narrowed(arg: Node) -> Node:

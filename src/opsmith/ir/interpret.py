@@ -55,7 +55,8 @@ def _fold(node: Node, x: Array) -> Any:
 
 def _evaluate(node: Node, operands: list[Array], number: Callable[[sizes.Dim], Any]) -> Any:
     shape = tuple(map(number, node.shape))
-    match node.op, *operands:
+    operation: list[Any] = [node.op, *operands]
+    match operation:
         case ["const"]:
             return np.asarray(node.attr, node.dtype.compute.numpy)
         case ["array"]:

@@ -10,7 +10,7 @@ from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 
 # The forms of `Code` in core/core.h.
-_ZERO_DIM, _NUMBER, _DTYPE_BITS, _STATIC = 0x10, 0x20, 0x0F, 0xFF
+_ZERO_DIM, _NUMBER, _COLUMN, _DTYPE_BITS, _STATIC = 0x10, 0x20, 0x40, 0x0F, 0xFF
 _NUMBERS = {int: dtypes.INT64, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
 
 
@@ -19,6 +19,7 @@ class Operand:
     dtype: DType
     scalar: bool = False  # has one value for the whole call
     weak: bool = False  # is a Python number
+    column: bool = False  # has one value for each row
 
 
 class Static:
@@ -78,15 +79,17 @@ def plain_number(value: Any, floats: bool) -> Any:
     return value
 
 
+def _operand(code: int) -> Operand:
+    forms = (code & (_ZERO_DIM | _NUMBER), code & _NUMBER, code & _COLUMN)
+    return Operand(dtypes.ALL[code & _DTYPE_BITS], *map(bool, forms))
+
+
 def decode(
     codes: bytes, statics: list[Any], count: int
 ) -> tuple[tuple[Argument, ...], tuple[DType, ...]]:
     """The `count` arguments that the native dispatcher describes, and the given outputs' dtypes."""
     values = iter(statics)
     arguments = tuple(
-        Static(next(values))
-        if code == _STATIC
-        else Operand(dtypes.ALL[code & _DTYPE_BITS], code >= _ZERO_DIM, code >= _NUMBER)
-        for code in codes[:count]
+        Static(next(values)) if code == _STATIC else _operand(code) for code in codes[:count]
     )
     return arguments, tuple(dtypes.ALL[code] for code in codes[count:])

@@ -43,7 +43,8 @@ class Explanation:
     workspace_bytes: int
 
     def __repr__(self) -> str:
-        head = f"{self.name}: {len(self.kernels)} kernel(s), {_amount(self.workspace_bytes)} between them"
+        between = _amount(self.workspace_bytes)
+        head = f"{self.name}: {len(self.kernels)} kernel(s), {between} between them"
         return "\n".join([head, *(f"kernel {i}: {k}" for i, k in enumerate(self.kernels, 1))])
 
 

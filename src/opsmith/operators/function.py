@@ -167,14 +167,11 @@ class Function(Operator):
                 raise ArgumentError(
                     f"{name}: an output must be an array, not {type(target).__name__}"
                 )
-            if target.shape != results[index].shape or not target.flags.writeable:
+            shape = results[index].shape
+            if target.shape != shape or not target.flags.writeable:
+                fault = "but is read-only" if target.shape == shape else f"not {target.shape}"
                 raise InvalidValueError(
-                    f"{name}: output {index} must be writeable and have shape {results[index].shape}"
-                    + (
-                        ", but is read-only"
-                        if target.shape == results[index].shape
-                        else f", not {target.shape}"
-                    )
+                    f"{name}: output {index} must be writeable and have shape {shape}, {fault}"
                 )
             check_storable(self._definition, as_dtype(results[index].dtype), as_dtype(target.dtype))
         for index, target in given:

@@ -68,8 +68,8 @@ class Signature:
 
     def choices(self) -> Iterator[dict[str, DType]]:
         for chosen in itertools.product(*(variable.dtypes for variable in self.variables)):
-            picks: dict[Any, DType] = dict(zip(self.variables, chosen, strict=True))
-            yield {name: picks.get(t.dtype, t.dtype) for name, t in self.types.items()}  # type: ignore[misc]
+            picks: dict[Any, Any] = dict(zip(self.variables, chosen, strict=True))
+            yield {name: picks.get(t.dtype, t.dtype) for name, t in self.types.items()}
 
     def overloads(self, limit: int = MAX_OVERLOADS) -> list[Overload]:
         found = []
@@ -124,5 +124,6 @@ class Signature:
                 seen, where = first.setdefault(dim.name, (size, name))
                 if seen != size:
                     raise InvalidValueError(
-                        f"{self.name}: {dim} is {seen} in {where} but {size} in {name} (dimension {index})"
+                        f"{self.name}: {dim} is {seen} in {where} but {size} in {name} "
+                        f"(dimension {index})"
                     )

@@ -1,7 +1,6 @@
 """Traces and compiles an elementwise operator for the arguments of a call."""
 
 import sys
-from dataclasses import replace
 
 from opsmith import settings
 from opsmith.frontend.body import as_output
@@ -25,7 +24,9 @@ class Specialiser:
         self._compiled: dict[tuple[object, ...], Compiled] = {}
 
     def graph(self, arguments: tuple[Argument, ...]) -> Graph:
-        key = tuple(replace(a, scalar=False) if isinstance(a, Operand) else a for a in arguments)
+        key = tuple(
+            Operand(a.dtype, weak=a.weak) if isinstance(a, Operand) else a for a in arguments
+        )
         if key not in self._graphs:
             trace = Trace(self.definition.promotion)
             with trace.active():
@@ -42,7 +43,9 @@ class Specialiser:
         graph = contract(with_outputs(self.definition, self.graph(arguments), outs))
         varying = Access.ROW if serial else Access.ELEMENT
         operands = (argument for argument in arguments if isinstance(argument, Operand))
-        access = [Access.SCALAR if operand.scalar else varying for operand in operands]
+        access = [
+            Access.SCALAR if x.scalar else Access.ROW if x.column else varying for x in operands
+        ]
         return Kernel(graph, (*access, *[varying] * len(graph.outputs)))
 
     def compiled(

@@ -168,10 +168,10 @@ class _Fuser:
         if node in self.waiting and node not in self.owners and self._join(node):
             return self.owners[node]
         labels = natural_labels(node.shape)
-        if group := self.latest.get(node.shape):
-            if self._place(group, (node, labels)):
-                return group, labels
-            reason = _FULL if len(group.inline) > MAX_NODES / 2 else reason
+        if latest := self.latest.get(node.shape):
+            if self._place(latest, (node, labels)):
+                return latest, labels
+            reason = _FULL if len(latest.inline) > MAX_NODES / 2 else reason
         while not self._place(group := self._new_group("map", node.shape, reason), (node, labels)):
             self._cut_below(node)
         self.groups.append(group)

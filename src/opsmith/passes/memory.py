@@ -16,7 +16,7 @@ def buffers(layout: Layout) -> set[Symbol]:
 
 
 def plan_workspace(plan: Plan) -> tuple[list[Dim], dict[Symbol, int]]:
-    """The size of each slot, and each temporary's slot. A slot is reused once its tenant is dead."""
+    """Each slot's size, and each temporary's slot. A slot is reused once its tenant is dead."""
     last: dict[Symbol, int] = {}
     for index, step in enumerate(plan.steps):
         for layout in (*step.reads, *step.writes):

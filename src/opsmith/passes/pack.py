@@ -40,7 +40,7 @@ def pack_constants(plan: Plan, panel_width: Callable[[DType], int]) -> None:
             return step
         constant, dtype = plan.constants[symbol], right.dtype.compute
         key = (offset, shape, strides, width := panel_width(dtype))
-        if shape[0] == 0 or shape[1] < width // 2:  # mostly padding
+        if shape[0] == 0 or sizes.bounds(shape[1])[1] < width // 2:  # mostly padding
             return step
         if key not in constant.packed:
             matrix = np.ndarray(shape, right.dtype.numpy, constant.array, offset, strides)  # type: ignore[arg-type]

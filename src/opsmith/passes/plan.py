@@ -65,7 +65,7 @@ class _Planner:
         return self.plan
 
     def _walk(self, group: Group) -> list[Use]:
-        """What the group reads and computes, operands first. Marks what it needs of earlier ones."""
+        """What the group reads and computes, operands first. Marks what it needs of others."""
         checks = [(check.failed, labels) for check, labels in group.checks]
         if checks and not group.stores and not self.exports[group]:
             self.exports[group][max(checks, key=lambda use: len(use[1]))[0]] = None

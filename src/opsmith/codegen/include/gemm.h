@@ -2,6 +2,10 @@
 #pragma once
 #include "fold.h"
 
+#if !defined(__clang__)
+#pragma GCC optimize("no-schedule-insns")  // it would hoist the broadcasts and spill the sums
+#endif
+
 namespace opsmith {
 
 // T is the type of the sums, and Stored that of the right operand.

@@ -72,6 +72,12 @@ template <int Size, int Bytes> OPS_INLINE bool copy_vectors(Grid to, Grid from, 
   using T = typename Ints<Size>::Unsigned;
   constexpr int n = Size < 4 ? 16 / Size : Bytes / Size;
   using V = Vec<T, n>;
+  if (Bytes == 16 && cols < n && rows > n && from.col_step == 0 && to.row_step == cols * Size) {
+    // Each store spills into the rows after it, which are then written over.
+    for (i64 row = 0; row < rows - n; row++) store_bits(to.at(row, 0), load_bits<V>(from.at(row, 0), One{}), Full{});
+    copy_elements<Size>(to.from(rows - n, 0), from.from(rows - n, 0), n, cols);
+    return true;
+  }
   if (cols < n) return false;
   if (from.col_step == Size || from.col_step == 0 || from.col_step == -Size) {
     for (i64 row = 0; row < rows; row++) {

@@ -15,7 +15,7 @@ class Map {
     if (count == 0) return 0;
     for (int d = 0; d < space.rank; d++)
       if (space.strides[d][kernel.inputs] < 0) space.reverse(d);
-    space.sort(0, space.rank, kernel.inputs);
+    if (!has_row_operands(kernel)) space.sort(0, space.rank, kernel.inputs);
     space.merge(0, space.rank);
     while (space.rank < 2) space.insert_unit(space.rank);
 
@@ -36,6 +36,13 @@ class Map {
 
   static bool is_adjacent(const Kernel& kernel, const Space& space, int k) {
     return kernel.slots[k].access != kElement || space.strides[0][k] == kernel.slots[k].size || space.shape[0] == 1;
+  }
+
+  // The caller has seen to it that these do not vary along the innermost dimension.
+  static bool has_row_operands(const Kernel& kernel) {
+    for (int k = 0; k < kernel.inputs; k++)
+      if (kernel.slots[k].access == kRow) return true;
+    return false;
   }
 
   static bool is_plain(const Kernel& kernel, const Space& space) {
@@ -83,6 +90,7 @@ class Map {
   bool should_flatten() const {
     i64 cols = space_.shape[0];
     if (space_.shape[1] == 1 || cols >= kLongRow || cols * 16 * space_.operands > kBufferBytes / 2) return false;
+    if (has_row_operands(kernel_)) return false;
     if (cols < kShortRow) return true;
     for (int k = 0; k < space_.operands; k++)
       if (space_.strides[1][k] != 0 && !is_dense(k, 2)) return false;

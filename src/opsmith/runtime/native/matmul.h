@@ -25,8 +25,8 @@ class Multiply {
   enum Dimension { kDepth, kCols, kRows, kBatch };
   enum Operand { kLeft, kRight, kExtras };
   static constexpr i64 kSumDepth = 256;  // sums start afresh this often, which bounds their error
-  static constexpr i64 kSlabDepth = 16;  // rows of an unpacked operand that are streamed at once
-  static constexpr i64 kMaxDepth = 2048, kFewRows = 8, kRowBlock = 192;
+  static constexpr i64 kMaxDepth = 2048, kRowBlock = 192;
+  static constexpr i64 kFewRows = 8, kSomeRows = 16;  // too few to pay for packing
 
   Multiply(const Matmul& kernel, const Gemm& gemm, Space& space) : kernel_(kernel), gemm_(gemm), space_(space) {
     join_batch_into_rows();
@@ -38,7 +38,7 @@ class Multiply {
     bool by_rows = step(kCols, kRight) == gemm.stored_size, by_cols = step(kDepth, kRight) == gemm.stored_size;
     bool long_sums = depth >= 4 * gemm.lanes;
     dots_ = kernel.b != kPanels && long_sums && (cols <= gemm.lanes / 2 || (by_cols && !by_rows && rows <= kFewRows));
-    in_place_ = kernel.b == kPanels || (dots_ ? by_cols && rows <= kFewRows : by_rows && rows <= kFewRows);
+    in_place_ = kernel.b == kPanels || (dots_ ? by_cols && rows <= kFewRows : by_rows && rows <= kSomeRows);
     copies_left_ = kernel.a != kPlain || (step(kDepth, kLeft) != gemm.size && depth > 1);
 
     depth_ = max<i64>(1, depth <= kMaxDepth * 4 / gemm.size ? depth : 4 * kSumDepth);
@@ -49,7 +49,7 @@ class Multiply {
     if (batch < threads_ && rows < 4 * cols) col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
     cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
     col_blocks_ = ceil_div(cols, cols_);
-    strip_ = min<i64>(rows, copies_left_ || cols_ <= 128 ? 24 : 12);
+    strip_ = min<i64>(rows, copies_left_ || cols_ <= 128 || rows <= kSomeRows ? 24 : 12);
     row_blocks_ = max(ceil_div(rows, kRowBlock), ceil_div(threads_, batch * col_blocks_));
     rows_ = ceil_div(ceil_div(rows, row_blocks_), strip_) * strip_;
     row_blocks_ = ceil_div(rows, rows_);
@@ -88,7 +88,7 @@ class Multiply {
     const i64 panel = gemm_.panel_cols, size = gemm_.size;
     if (dots_) return pack(kernel_.b, own, own + right_, depth, from.transposed(), cols, depth);
     // Slab by slab, a row-major operand is read nearly in order.
-    i64 slab = from.col_step == gemm_.stored_size ? kSlabDepth : depth;
+    i64 slab = from.col_step == gemm_.stored_size ? 32 : depth;
     for (i64 k = 0; k < depth; k += slab)
       for (i64 col = 0; col < cols; col += panel)
         pack(kernel_.b, own, own + right_ + (col * depth + k * panel) * size, panel, from.from(k, col), min(slab, depth - k), min(panel, cols - col));
@@ -117,7 +117,9 @@ class Multiply {
       whole.b = right.data;
       whole.b_stride = right.row_step;
       whole.b_panel_stride = panel * gemm_.stored_size;
-      in_slices(gemm_.stored_panels, whole, space_.shape[kCols] <= 2 * panel ? kSumDepth : kSlabDepth, right.row_step);
+      // The hardware prefetches only a few rows at once; more rows of sums can afford to wait.
+      i64 slab = space_.shape[kCols] <= 2 * panel ? kSumDepth : space_.shape[kRows] <= kFewRows ? 8 : 24;
+      in_slices(gemm_.stored_panels, whole, slab, right.row_step);
       if ((p.cols -= whole.cols) == 0) return;
       p.c += whole.cols * size;
       pack_right(own, right.from(0, whole.cols), p.depth, p.cols);  // a whole vector would overrun

@@ -51,6 +51,7 @@ class Pool {
       shares_[i].end = items * (i + 1) / wanted;
     }
     __atomic_store_n(&state_, ++epoch_ << 32 | kOpen, __ATOMIC_SEQ_CST);
+    leave_this_core_free();
     if (started_ < wanted - 1 || __atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST)) wake(wanted, cost);
 
     drain(0);
@@ -84,7 +85,7 @@ class Pool {
     FloatState float_state;
   };
   struct alignas(64) Share { i64 next, end; };
-  struct Seat { Pool* pool; int thread; };
+  struct Seat { Pool* pool; int thread; pthread_t handle; };
 
   static i64 now() {
     timespec time;
@@ -114,20 +115,35 @@ class Pool {
     pthread_mutex_unlock(&mutex_);
   }
 
+  // Linux likes to wake a thread on the core of its waker, and may leave it there for long.
+  void leave_this_core_free() {
+#if defined(__linux__)
+    cpu_set_t others;
+    int core = sched_getcpu();
+    if (core == free_core_) return;
+    free_core_ = core;
+    if (core < 0 || sched_getaffinity(0, sizeof others, &others) || CPU_COUNT(&others) < 2) return;
+    CPU_CLR(core, &others);
+    for (int i = 0; i < started_; i++) pthread_setaffinity_np(seats_[i].handle, sizeof others, &others);
+#endif
+  }
+
   void start(int workers) {
+    free_core_ = -1;
     sigset_t all, before;  // signals belong to the program's own threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; started_ < workers; started_++) {
-      seats_[started_] = {this, started_ + 1};
-      if (pthread_create(&thread, nullptr, serve, &seats_[started_])) break;
-      pthread_detach(thread);
+    for (; started_ < workers; started_++) {
+      Seat& seat = seats_[started_] = {this, started_ + 1, {}};
+      if (pthread_create(&seat.handle, nullptr, serve, &seat)) break;
+      pthread_detach(seat.handle);
     }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    leave_this_core_free();
   }
 
   static void* serve(void* argument) {
-    Seat seat = *(Seat*)argument;
+    const Seat& seat = *(Seat*)argument;
     for (u64 seen = 0;;) seen = seat.pool->serve_next(seen, seat.thread);
     return nullptr;
   }
@@ -176,7 +192,7 @@ class Pool {
   alignas(64) bool busy_ = false;
   u64 epoch_ = 0;
   i64 last_wake_ = 0;
-  int started_ = 0, sleepers_ = 0;
+  int started_ = 0, sleepers_ = 0, free_core_ = 0;
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t wakeup_ = PTHREAD_COND_INITIALIZER;
   Share shares_[kMaxThreads]{};
