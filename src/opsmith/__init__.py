@@ -1,5 +1,8 @@
 """opsmith: write a tensor operator once, and run it as a fused SIMD kernel."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from opsmith.errors import OpsmithError as OpsmithError
 from opsmith.frontend.annotations import DimVar as DimVar
 from opsmith.frontend.annotations import DTypeVar as DTypeVar
@@ -9,5 +12,25 @@ from opsmith.operators.elementwise_functions import *  # noqa: F403
 from opsmith.operators.function import compile as compile
 from opsmith.operators.tensor_functions import *  # noqa: F403
 from opsmith.operators.ufunc import ufunc as ufunc
+from opsmith.schema.model import Schema as Schema
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from opsmith.library.library import Library as Library
+
+    aten: Library
+
+# These load on first use, which keeps `import opsmith` quick.
+_LAZY = {"Library": "library.library", "aten": "library.library"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'opsmith' has no attribute {name!r}")
+    found = getattr(import_module(f"opsmith.{_LAZY[name]}"), name)
+    return globals().setdefault(name, found() if name == "aten" else found)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_LAZY]

@@ -37,6 +37,16 @@ class RangeError(OpsmithError, OverflowError, ValueError):
     """A Python integer that does not fit the dtype it meets."""
 
 
+class FileError(OpsmithError, ValueError):
+    """A file with problems in it."""
+
+
+class UnknownOperatorError(OpsmithError, KeyError, AttributeError):
+    """A name that a library does not have."""
+
+    __str__ = Exception.__str__  # a KeyError would quote its message
+
+
 class CompilerError(OpsmithError, RuntimeError):
     """A missing or failing C++ compiler."""
 
@@ -61,7 +71,7 @@ def builtin_kind(error: Exception) -> type[Exception]:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the closest known word, or nothing."""
-    close = difflib.get_close_matches(word, list(known), n=1)
+    close = difflib.get_close_matches(word[:200], list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsmith.cli import machine, show
+from opsmith.cli import machine, schema, show
 from opsmith.errors import OpsmithError
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(show.show)
+app.command()(schema.schema)
 app.command()(machine.doctor)
 app.add_typer(machine.cache_app, name="cache")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from opsmith.ir.dtypes import BFLOAT16, BOOL, FLOAT16, DType
 from opsmith.ir.graph import Node
+from opsmith.ir.native import Header
 from opsmith.ir.primitives import PRIMITIVES
 
 
@@ -43,11 +44,11 @@ def cost(nodes: Iterable[Node]) -> int:
     return sum(cost * 3 // 2 if cost > 10 and size == 8 else cost for cost, size in costs)
 
 
-def headers(nodes: Iterable[Node]) -> set[str]:
-    return {
-        "arithmetic.h",
-        *(PRIMITIVES[node.op].header for node in nodes if node.op in PRIMITIVES),
-    }
+def headers(nodes: Iterable[Node]) -> set[str | Header]:
+    needs: set[str | Header] = {"arithmetic.h"}
+    for node in (node for node in nodes if node.op in PRIMITIVES):
+        needs |= {PRIMITIVES[node.op].header, *([node.attr.header] if node.op == "native" else [])}
+    return needs
 
 
 class Scope:
@@ -84,6 +85,17 @@ class Scope:
 
     def store(self, node: Node, address: str, count: str) -> str:
         return f"{self.memory(node.dtype)}::store({address}, {self[node]}, {count});"
+
+    def call(self, node: Node, count: str) -> str:
+        """A user's C++ body."""
+        args = ", ".join(self[arg] for arg in node.args)
+        name = f"::{node.attr.header.namespace}::{node.attr.function}"
+        if node.attr.vectorised:
+            body = "OPS_BOOL_VECTORS" if node.dtype is BOOL else "OPS_BODY"
+            return self.define(node, f"on_vectors({body}({name}), {args})")
+        body = "OPS_BOOL_SCALARS" if node.dtype is BOOL else "OPS_BODY"
+        lanes = count if count == "count" else self.lanes
+        return self.define(node, f"on_scalars({body}({name}), {lanes}, {args})")
 
     def _expression(self, node: Node) -> str:
         args = ", ".join(self[arg] for arg in node.args)

@@ -1,8 +1,10 @@
 """Joins the C++ headers that a kernel needs into its source, so that it stands alone."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
+
+from opsmith.ir.native import Header
 
 INCLUDE = Path(__file__).parent / "include"
 
@@ -14,7 +16,14 @@ def _read(name: str) -> tuple[list[str], str]:
     return needs, "".join(x for x in lines if not x.startswith(('#include "', "#pragma once")))
 
 
-def joined(names: Iterable[str]) -> str:
+def _users(header: Header) -> str:
+    renamed = (
+        f"#define ufunc {header.namespace}\nnamespace ufunc {{ using namespace opsmith::user; }}"
+    )
+    return f'{renamed}\n{header.text}#undef ufunc\n#line 1 "<generated>"\n'
+
+
+def joined(needs: Collection[str | Header]) -> str:
     texts: dict[str, str] = {}
 
     def visit(name: str) -> None:
@@ -24,6 +33,7 @@ def joined(names: Iterable[str]) -> str:
                 visit(need)
             texts[name] = text
 
-    for name in sorted(names):
+    for name in sorted(need for need in needs if isinstance(need, str)):
         visit(name)
-    return "\n".join(texts.values())
+    users = sorted(_users(need) for need in needs if isinstance(need, Header))
+    return "\n".join([*texts.values(), *users])

@@ -61,6 +61,8 @@ class LoopWriter:
                     lines.append(scope.load(node, *self.place(node.attr, column, count)))
                 elif node.op in FOLDS:
                     lines.append(self.fold(node, (scope, column), count))
+                elif node.op == "native":
+                    lines.append(scope.call(node, count))
                 else:
                     lines.append(scope.define(node))
         for status, check in enumerate(self.graph.checks, self.first_check + 1):

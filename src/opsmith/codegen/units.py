@@ -7,6 +7,7 @@ from opsmith.codegen import expressions, headers
 from opsmith.codegen.loop import LoopWriter
 from opsmith.codegen.sweep import reduction_definition
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
+from opsmith.ir.native import Header
 from opsmith.passes.kernels import Kernel, Matmul, Reduction
 
 
@@ -24,7 +25,7 @@ def _storage(dtype: DType | None) -> str:
     return {None: "kPanels", FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(dtype, "kPlain")
 
 
-def _definition(unit: Unit, name: str) -> tuple[set[str], list[str]]:
+def _definition(unit: Unit, name: str) -> tuple[set[str | Header], list[str]]:
     """The headers that it needs, and the lines that define a constant called `name`."""
     if isinstance(unit, Kernel):
         return expressions.headers(unit.graph.nodes()), LoopWriter(unit).definition(name)
@@ -43,7 +44,7 @@ def _definition(unit: Unit, name: str) -> tuple[set[str], list[str]]:
 
 def source(units: Mapping[str, Unit]) -> str:
     """Self-contained C++ that exports each unit as `opsmith_<name>`."""
-    needs: set[str] = set()
+    needs: set[str | Header] = set()
     lines = []
     for name, unit in units.items():
         own_needs, definition = _definition(unit, name)

@@ -56,7 +56,8 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
     if value.weak and node in trace.whole and dtype.kind == "f":
         # Python's integers have no limit, so floor(1e30) must not pass through int64.
         return convert(Value(trace.whole[node]) + 0.0, dtype, rounded=rounded)
-    if value.weak and node.dtype.is_integer and dtype.is_integer:
+    checked = value.weak and not trace.promotion.wraps_numbers
+    if checked and node.dtype.is_integer and dtype.is_integer:
         low, high = max(dtype.bounds[0], node.dtype.bounds[0]), dtype.bounds[1]
         outside = (value < low) | (value > min(high, node.dtype.bounds[1]))
         trace.check(outside.node, RangeError, f"a Python integer is out of bounds for {dtype}")
@@ -70,6 +71,8 @@ def _convert_constant(value: Value, dtype: DType, rounded: bool) -> Node:
         return from_parts(real, constant(0.0, dtype.real)).node
     if value.weak and isinstance(number, int) and dtype is not BOOL:
         low, high = dtype.bounds if dtype.is_integer else (-(2**1023), 2**1023)
+        if dtype.is_integer and current().promotion.wraps_numbers:
+            number = (number - low) % (high - low + 1) + low
         if not low <= number <= high:
             raise RangeError(located(f"Python integer {number} is out of bounds for {dtype}"))
         number = int(number) if dtype.is_integer else float(number)
@@ -96,3 +99,15 @@ def _convert_choice(root: Node, dtype: DType, rounded: bool) -> Node:
 @traced()
 def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Value:
     return Value(convert(lift(x), as_dtype(dtype), rounded=True))
+
+
+@traced()
+def result_type(*operands: Any) -> np.dtype[Any]:
+    values = [
+        Value(Node("input", (), as_dtype(x), (1,))) if _is_dtype(x) else lift(x) for x in operands
+    ]
+    return current().promotion.common(values).numpy
+
+
+def _is_dtype(thing: Any) -> bool:
+    return isinstance(thing, str | type | np.dtype)

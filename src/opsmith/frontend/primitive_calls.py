@@ -10,7 +10,7 @@ from opsmith.frontend.conversion import convert, from_parts, parts
 from opsmith.frontend.size_calls import on_sizes
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import FUNCTIONS, Value, constant, lift, traced
-from opsmith.ir.dtypes import BOOL, FLOAT64, INT8, INT64, UINT64, DType
+from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import PRIMITIVES, Primitive, Rule
 
@@ -45,7 +45,7 @@ def operand_type(rule: Rule, values: Sequence[Value]) -> DType:
     if rule in (Rule.FLOATING, Rule.PREDICATE):
         return promotion.floating(values)
     if rule is Rule.NUMBER and dtype is BOOL:
-        return INT64 if weak else INT8
+        return INT64 if weak else promotion.counts_bools_as
     return dtype
 
 

@@ -20,6 +20,10 @@ class Typed(Protocol):
     def weak(self) -> bool:
         """Whether it is a Python number, which changes a dtype only across kinds."""
 
+    @property
+    def has_dims(self) -> bool:
+        """Whether it stands for an array that is not 0-d."""
+
 
 @cache
 def _numpy_pair(a: DType, b: DType) -> DType:
@@ -34,7 +38,18 @@ def _numpy_pair(a: DType, b: DType) -> DType:
 class Promotion:
     """NumPy 2's rules."""
 
+    name = "numpy"
     default_float = FLOAT64
+    counts_bools_as = dtypes.INT8
+    wraps_numbers = False  # a Python integer that does not fit its tensor's dtype
+
+    def __reduce__(self) -> str:
+        return self.name.upper()
+
+    def can_store(self, result: DType, out: DType) -> bool:
+        """The `same_kind` rule."""
+        signed_into_unsigned = (result.kind, out.kind) == ("i", "u")
+        return KIND_ORDER[result.kind] <= KIND_ORDER[out.kind] and not signed_into_unsigned
 
     def pair(self, a: DType, b: DType) -> DType:
         return _numpy_pair(a, b)
@@ -64,4 +79,44 @@ class Promotion:
         return reduce(self.pair, floats) if floats and not widened else FLOAT64
 
 
-NUMPY = Promotion()
+class TorchPromotion(Promotion):
+    """PyTorch's rules, with float32 as the default dtype."""
+
+    name = "torch"
+    default_float = FLOAT32
+    counts_bools_as = dtypes.INT64
+    wraps_numbers = True
+
+    def can_store(self, result: DType, out: DType) -> bool:
+        return KIND_ORDER[result.kind] <= KIND_ORDER[out.kind]
+
+    def pair(self, a: DType, b: DType) -> DType:
+        low, high = sorted((a, b), key=lambda dtype: KIND_ORDER[dtype.kind])
+        return high if low.kind in "biu" and high.kind in "fc" else _numpy_pair(a, b)
+
+    def common(self, operands: Sequence[Typed]) -> DType:
+        """Arrays outrank 0-d tensors, and those numbers. A lower rank counts only by its kind."""
+        tensors = [operand for operand in operands if not operand.weak]
+        if not tensors:
+            return super().common(operands)
+        ranks = (
+            [tensor.type for tensor in tensors if tensor.has_dims],
+            [tensor.type for tensor in tensors if not tensor.has_dims],
+            [self.default(operand.type) for operand in operands if operand.weak],
+        )
+        *higher, result = (reduce(self.pair, rank) for rank in ranks if rank)
+        for dtype in reversed(higher):
+            if KIND_ORDER[result.kind] <= KIND_ORDER[dtype.kind]:
+                result = dtype
+            elif dtype.kind == "f":
+                result = self.pair(dtype, COMPLEX64)
+        return result
+
+    def default(self, number: DType) -> DType:
+        return {"f": FLOAT32, "c": COMPLEX64}.get(number.kind, number)
+
+    def floating(self, operands: Sequence[Typed]) -> DType:
+        return FLOAT64 if all(operand.weak for operand in operands) else FLOAT32
+
+
+NUMPY, TORCH = Promotion(), TorchPromotion()

@@ -66,6 +66,7 @@ class Trace:
         self.constants = constants or Constants()
         self.strict = False
         self.path = Path()
+        self.arrays: set[Node] = set()  # that stand for an element of one, in an elementwise trace
         self.choices: set[Node] = set()  # selects between Python numbers
         self.whole: dict[Node, Node] = {}  # Python integers, and the floats they were cut from
         self._nodes: dict[tuple[Any, ...], Node] = {}
@@ -78,6 +79,14 @@ class Trace:
             yield
         finally:
             _active.reset(token)
+
+    @contextmanager
+    def following(self, promotion: Promotion | None) -> Iterator[None]:
+        before, self.promotion = self.promotion, promotion or self.promotion
+        try:
+            yield
+        finally:
+            self.promotion = before
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:
@@ -111,6 +120,8 @@ class Trace:
             node = self._nodes[key] = Node(
                 op, args, dtype, shape, attr, location or user_location()
             )
+            if not self.arrays.isdisjoint(args):
+                self.arrays.add(node)
         return node
 
     def broadcast(self, args: tuple[Node, ...]) -> tuple[tuple[Node, ...], Shape]:

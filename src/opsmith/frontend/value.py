@@ -78,6 +78,10 @@ class Value:
         return len(self.node.shape)
 
     @property
+    def has_dims(self) -> bool:
+        return bool(self.node.shape) or self.node in current().arrays
+
+    @property
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(from_dim, self.node.shape))
 

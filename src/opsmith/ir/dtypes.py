@@ -71,9 +71,11 @@ def find(kind: str, size: int) -> DType:
 
 
 def as_dtype(spec: Any) -> DType:
-    """The dtype for a name, a NumPy dtype or a scalar type."""
+    """The dtype for a name, a scalar type, or a dtype of NumPy, PyTorch or Paddle."""
     if isinstance(spec, DType):
         return spec
+    if type(spec).__module__.partition(".")[0] in ("torch", "paddle"):
+        spec = str(spec).rpartition(".")[2].lower()
     try:
         name = repr(spec) if spec is None else np.dtype(spec).name
     except (TypeError, ValueError):

@@ -28,6 +28,7 @@ class Node:
     slice    (starts, steps)             reshape  nothing
     concat   the axis                    take     the axis; its operands are a source and indices
     reduce   (primitive, axes), which are kept with size 1; "first" finds the first true position
+    native   a `NativeCall`; it is in the table of primitives, but has no reference
     scan     (primitive, axes)           matmul   nothing; its operands have its batch dimensions
     """
 

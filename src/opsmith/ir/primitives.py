@@ -74,6 +74,10 @@ def _unchanged(x: Any) -> Any:
     return x
 
 
+def _no_reference(*operands: Any) -> Any:
+    raise NotImplementedError("only a compiler can run a C++ body")
+
+
 def _complex(real: Any, imag: Any) -> Any:
     parts = np.stack(np.broadcast_arrays(real, imag), axis=-1)
     return np.ascontiguousarray(parts).view(f"c{2 * parts.itemsize}")[..., 0]
@@ -148,6 +152,7 @@ _ROWS = (
     _P("complex", 2, _R.INTERNAL, "f", _complex),
     _P("real", 1, _R.INTERNAL, "c", np.real),
     _P("imag", 1, _R.INTERNAL, "c", np.imag),
+    _P("native", 0, _R.INTERNAL, "biufc", _no_reference, 20, "lanes.h"),
 )
 
 PRIMITIVES = {row.name: row for row in _ROWS}

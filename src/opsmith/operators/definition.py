@@ -8,7 +8,7 @@ from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
 from opsmith.frontend.annotations import Tensor
-from opsmith.frontend.promotion import NUMPY, Promotion
+from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.rewrites import Rewrite
 from opsmith.ir.dtypes import DType, as_dtype
 
@@ -34,11 +34,17 @@ class Definition:
     strict: bool
     annotations: Mapping[str, Tensor] = field(default_factory=dict)
     rewrites: tuple[Rewrite, ...] = ()
-    promotion: Promotion = NUMPY
+    promotion: Promotion | None = None  # if it is not the caller's
+    recorded: bool = True  # False if it runs under a schema's name
 
     @property
     def qualified_name(self) -> str:
         return f"{self.namespace}::{self.name}"
+
+    @property
+    def twin_name(self) -> str:
+        """Of the functional form of an operator that mutates."""
+        return self.name.removesuffix("_") + "_functional" * (not self.name.endswith("_"))
 
     @property
     def mutated(self) -> tuple[int, ...]:

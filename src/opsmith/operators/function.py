@@ -1,27 +1,29 @@
 """`@ops.compile`: whole tensor functions."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
 from opsmith import settings
 from opsmith.codegen import units
 from opsmith.codegen.program import Program, encode
-from opsmith.errors import ArgumentError, InvalidValueError, own_errors
+from opsmith.errors import ArgumentError, OpsmithError
+from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.rewrites import Rewrite
 from opsmith.frontend.value import lift
 from opsmith.ir import sizes
-from opsmith.ir.constants import Constant
+from opsmith.ir.constants import Constant, Constants
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.operators.arguments import Argument, Operand, Static, decode, describe_scalar
 from opsmith.operators.definition import Definition, Names, define
 from opsmith.operators.explain import Explanation, explain
 from opsmith.operators.operator import Operator
 from opsmith.operators.signatures import Overload, read_annotations
-from opsmith.operators.tracing import check_storable, inline, with_outputs
+from opsmith.operators.tracing import inline, with_outputs
 from opsmith.operators.variants import Tracer, Variant
 from opsmith.passes.contract import contract
 from opsmith.passes.pack import pack_constants
@@ -33,9 +35,10 @@ from opsmith.runtime.linker import Compiled, link, panel_width
 class Function(Operator):
     """A tensor function that runs as few kernels as it can."""
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, constants: Constants | None = None) -> None:
         super().__init__(definition, by_shape=True)
-        self._tracer = Tracer(definition)
+        self._constants = constants or Constants()
+        self._tracer = Tracer(definition, self._promotion, self._constants)
         self._compiled: dict[tuple[Variant, tuple[DType, ...]], Compiled] = {}
 
     @property
@@ -66,34 +69,48 @@ class Function(Operator):
                 raise requirement.kind(requirement.message)
         return explain(self._definition.name, plan, known)
 
-    def _samples(self, dtype: Any, keywords: dict[str, Any]) -> Iterator[Variant]:
+    def _like(self, definition: Definition) -> Self:
+        return type(self)(definition, self._constants)
+
+    def _outline(self) -> tuple[int, bool]:
+        graph = (self._tracer.any_variant() or self._guessed_variant()).graph
+        return len(graph.outputs), graph.outputs[0].shape == graph.inputs[0].shape
+
+    def _guessed_variant(self) -> Variant:
+        """A trace that fills in what the annotations leave open with the first thing that works."""
+        errors: list[Exception] = []
+        for rank, dtype in itertools.product((2, 1, 3, 4, 0), self._guessed_dtypes()):
+            try:
+                return next(self._samples(None, {}, Tensor([6] * rank, dtype)))
+            except (OpsmithError, ValueError, IndexError) as error:
+                errors.append(error)
+        raise ArgumentError(
+            f"{self._definition.name}: cannot tell its results; call it once, or annotate its "
+            f"tensors. A guess at their shapes gave: {errors[0]}"
+        )
+
+    def _samples(
+        self, dtype: Any, keywords: dict[str, Any], guess: Tensor | None = None
+    ) -> Iterator[Variant]:
         """A trace of each overload, at made-up sizes. `dtype` picks among them."""
         signature, scalars = self._tracer.signature, self._sample_keywords(keywords)
-        if missing := [name for name in signature.tensors if name not in signature.types]:
+        missing = [name for name in signature.tensors if name not in signature.types]
+        if missing and guess is None:
             raise ArgumentError(
                 f"{signature.name}: {', '.join(missing)} has no ops.Tensor annotation, so only a "
                 "call can say what to compile; `.explain(*args)` shows that"
             )
-        examples = {
-            symbol: int(max(symbol.low, min(symbol.high, 2)))
-            for symbol in signature.symbols.values()
-        }
-        shapes = [
-            (2,) * t.batched
-            + tuple(sizes.substitute(signature.size(dim), examples) for dim in t.shape)
-            for t in signature.types.values()
-        ]
-        shapes += [() for scalar in scalars if isinstance(scalar, Operand)]
+        types: list[Any] = [signature.types.get(name, guess) for name in signature.tensors]
+        shapes = [signature.example(t, len(t.shape) + t.batched) for t in types]
         for choice in signature.choices():
             if dtype is None or as_dtype(dtype) in choice.values():
-                tensors = (
-                    Operand(choice[n], not s)
-                    for n, s in zip(signature.tensors, shapes, strict=False)
-                )
-                yield self._tracer.variant((*tensors, *scalars), shapes)  # type: ignore[arg-type]
+                named = zip(signature.tensors, types, shapes, strict=True)
+                tensors = (Operand(choice.get(n, t.dtype), not shape) for n, t, shape in named)
+                padding = [() for scalar in scalars if isinstance(scalar, Operand)]
+                yield self._tracer.variant((*tensors, *scalars), [*shapes, *padding])
 
     def _plan(self, variant: Variant, outs: tuple[DType, ...]) -> Plan:
-        graph = with_outputs(self._definition, variant.graph, outs)
+        graph = with_outputs(self._definition.name, self._promotion, variant.graph, outs)
         return make_plan(sink_views(contract(graph)))
 
     def _link(self, variant: Variant, outs: tuple[DType, ...]) -> Compiled:
@@ -136,48 +153,8 @@ class Function(Operator):
         self._tracer.check_inlined(values)
         return inline(self._definition, values, keywords)
 
-    def _as_arrays(self, tensors: list[Any]) -> list[Any]:
-        def plain(tensor: Any) -> Any:
-            if tensor is None or isinstance(tensor, int | float | complex):
-                return tensor
-            if hasattr(tensor, "mask") and isinstance(tensor, np.ndarray):
-                raise ArgumentError(f"{self._definition.name} would ignore a masked array's mask")
-            array = np.asarray(tensor)
-            return array.astype(as_dtype(array.dtype).numpy, copy=False)
-
-        with own_errors(self._definition.name):
-            return list(map(plain, tensors))
-
     def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
-        name, args = self._definition.name, tuple(self._as_arrays(tensors))
-        only_some, out = options.pop("partial", False), options.get("out")
-        result = self._try_call(args, {**keywords, **options})
-        if result is not NotImplemented:
-            return result
-        # The outputs overlap an input, or are not for the kernels to write to as they are.
-        result = self._try_call(args, keywords)
-        if result is NotImplemented:
-            raise ArgumentError(f"{name}: a keyword's dtype is not supported")
-        results = list(result) if isinstance(result, tuple) else [result]
-        outs = out if isinstance(out, tuple) else (out,)
-        self._check_outputs(outs, len(results), only_some)
-        given = [(index, target) for index, target in enumerate(outs) if target is not None]
-        for index, target in given:
-            if not isinstance(target, np.ndarray):
-                raise ArgumentError(
-                    f"{name}: an output must be an array, not {type(target).__name__}"
-                )
-            shape = results[index].shape
-            if target.shape != shape or not target.flags.writeable:
-                fault = "but is read-only" if target.shape == shape else f"not {target.shape}"
-                raise InvalidValueError(
-                    f"{name}: output {index} must be writeable and have shape {shape}, {fault}"
-                )
-            check_storable(self._definition, as_dtype(results[index].dtype), as_dtype(target.dtype))
-        for index, target in given:
-            np.copyto(target, results[index], casting="unsafe")
-            results[index] = target
-        return tuple(results) if len(results) > 1 else results[0]
+        return self._run_on_arrays(tensors, keywords, options)
 
 
 def _describe(tensor: Any) -> Argument:

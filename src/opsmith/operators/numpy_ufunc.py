@@ -18,7 +18,6 @@ from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Node
 from opsmith.operators.arguments import Argument, Operand, Static, describe_scalar
 from opsmith.operators.specialise import Specialiser
-from opsmith.operators.tracing import can_store
 from opsmith.runtime.linker import Compiled
 
 _IDENTITIES = {
@@ -133,7 +132,7 @@ class Resolver:
 
     def _survives(self, dtype: DType, running: DType) -> bool:
         """Whether the operator gives the same for elements that are first cast to its result."""
-        if can_store(dtype, running):
+        if self._specialiser.promotion.can_store(dtype, running):
             return True
         result = self._specialiser.graph(self._arguments([dtype] * 2)).outputs[0]
         truths = [arg.op == "not_equal" and arg.args[1].attr == 0 for arg in result.args]

@@ -11,10 +11,11 @@ import numpy as np
 
 from opsmith import _core
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
+from opsmith.frontend.promotion import NUMPY
 from opsmith.frontend.python_calls import has_values
 from opsmith.frontend.regions import Frozen
 from opsmith.frontend.trace import is_tracing, located
-from opsmith.ir.dtypes import FLOAT32, DType, as_dtype
+from opsmith.ir.dtypes import BOOL, COMPLEX64, FLOAT32, INT64, DType, as_dtype
 from opsmith.operators.arguments import (
     Argument,
     Static,
@@ -24,6 +25,9 @@ from opsmith.operators.arguments import (
     specialises,
 )
 from opsmith.operators.definition import Definition
+from opsmith.operators.schemas import schemas_of
+from opsmith.operators.tracing import check_storable
+from opsmith.schema.model import Schema
 
 
 def overrides_numpy(thing: Any) -> bool:
@@ -40,6 +44,7 @@ class Operator(_core.Dispatcher, Frozen):
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = getattr(definition.function, "__name__", definition.name)
         self._definition = d = definition
+        self._promotion = d.promotion or NUMPY
         self._configure(len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, by_shape)
 
     def __repr__(self) -> str:
@@ -64,11 +69,25 @@ class Operator(_core.Dispatcher, Frozen):
     def functional(self) -> Self:
         """The twin of a `mutates=` operator, which returns the new values and writes to nothing."""
         d = self._definition
+        return self._like(replace(d, name=d.twin_name, mutates=())) if d.mutates else self
+
+    def _like(self, definition: Definition) -> Self:
+        """An operator of the same kind, for a changed definition."""
         kind: Any = type(self)
-        twin: Self = (
-            kind(replace(d, name=f"{d.name}_functional", mutates=())) if d.mutates else self
-        )
-        return twin
+        other: Self = kind(definition)
+        return other
+
+    @functools.cached_property
+    def schemas(self) -> list[Schema]:
+        """Each variant's signature, in PyTorch's notation."""
+        return schemas_of(self._definition, *self._outline())
+
+    @abstractmethod
+    def _outline(self) -> tuple[int, bool]:
+        """How many results the body has, and whether the first has the first tensor's shape."""
+
+    def _guessed_dtypes(self) -> tuple[DType, ...]:
+        return self._definition.dtypes or (FLOAT32, INT64, BOOL, COMPLEX64)
 
     def source(self, target: str = "cpu", dtype: Any = None, **keywords: Any) -> str:
         """One self-contained translation unit, for tensors of `dtype` (float32 if allowed)."""
@@ -173,6 +192,55 @@ class Operator(_core.Dispatcher, Frozen):
 
     def _is_static(self, keyword: str, value: Any) -> bool:
         return keyword in self._definition.static or specialises(value)
+
+    def _as_arrays(self, tensors: list[Any]) -> list[Any]:
+        def plain(tensor: Any) -> Any:
+            if tensor is None or isinstance(tensor, int | float | complex):
+                return tensor
+            if hasattr(tensor, "mask") and isinstance(tensor, np.ndarray):
+                raise ArgumentError(f"{self._definition.name} would ignore a masked array's mask")
+            array = np.asarray(tensor)
+            return array.astype(as_dtype(array.dtype).numpy, copy=False)
+
+        with own_errors(self._definition.name):
+            return list(map(plain, tensors))
+
+    def _run_on_arrays(
+        self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]
+    ) -> Any:
+        """Runs a call that has no option but `out`, through a copy if it must."""
+        name, args = self._definition.name, tuple(self._as_arrays(tensors))
+        only_some, out = options.pop("partial", False), options.get("out")
+        result = self._try_call(args, {**keywords, **options})
+        if result is not NotImplemented:
+            return result
+        # The outputs overlap an input, or are not for the kernels to write to as they are.
+        result = self._try_call(args, {**keywords, "out": None})
+        if result is NotImplemented:
+            with own_errors(name):
+                np.broadcast_shapes(*map(np.shape, args))
+            raise ArgumentError(f"{name}: a keyword's dtype is not supported")
+        results = list(result) if isinstance(result, tuple) else [result]
+        outs = out if isinstance(out, tuple) else (out,)
+        self._check_outputs(outs, len(results), only_some)
+        given = [(index, target) for index, target in enumerate(outs) if target is not None]
+        for index, target in given:
+            if not isinstance(target, np.ndarray):
+                raise ArgumentError(
+                    f"{name}: an output must be an array, not {type(target).__name__}"
+                )
+            shape = results[index].shape
+            if target.shape != shape or not target.flags.writeable:
+                fault = "but is read-only" if target.shape == shape else f"not {target.shape}"
+                raise InvalidValueError(
+                    f"{name}: output {index} must be writeable and have shape {shape}, {fault}"
+                )
+            kinds = as_dtype(results[index].dtype), as_dtype(target.dtype)
+            check_storable(name, self._promotion, *kinds)
+        for index, target in given:
+            np.copyto(target, results[index], casting="unsafe")
+            results[index] = target
+        return tuple(results) if len(results) > 1 else results[0]
 
     def _check_outputs(self, outs: tuple[Any, ...], count: int, partial: bool) -> None:
         name = self._definition.name

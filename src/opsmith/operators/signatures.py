@@ -66,6 +66,13 @@ class Signature:
         symbol = self.symbols[dim.name]
         return int(symbol.low) if symbol.low == symbol.high else symbol.size
 
+    def example(self, annotation: Tensor, rank: int) -> tuple[int, ...]:
+        """A shape that fits."""
+        symbols = (self.symbols.get(dim.name or "") for dim in annotation.shape)
+        pairs = zip(annotation.shape, symbols, strict=True)
+        dims = tuple(int(max(s.low, min(s.high, 2))) if s else dim.min for dim, s in pairs)
+        return (2,) * (rank - len(dims)) + dims
+
     def choices(self) -> Iterator[dict[str, DType]]:
         for chosen in itertools.product(*(variable.dtypes for variable in self.variables)):
             picks: dict[Any, Any] = dict(zip(self.variables, chosen, strict=True))

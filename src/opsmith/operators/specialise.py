@@ -1,9 +1,11 @@
 """Traces and compiles an elementwise operator for the arguments of a call."""
 
 import sys
+from dataclasses import replace
 
 from opsmith import settings
 from opsmith.frontend.body import as_output
+from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.trace import Trace
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
@@ -18,17 +20,15 @@ from opsmith.runtime.linker import Compiled, load_units
 class Specialiser:
     """One operator's graphs and kernels, each made once."""
 
-    def __init__(self, definition: Definition) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, promotion: Promotion) -> None:
+        self.definition, self.promotion = definition, promotion
         self._graphs: dict[tuple[Argument, ...], Graph] = {}
         self._compiled: dict[tuple[object, ...], Compiled] = {}
 
     def graph(self, arguments: tuple[Argument, ...]) -> Graph:
-        key = tuple(
-            Operand(a.dtype, weak=a.weak) if isinstance(a, Operand) else a for a in arguments
-        )
+        key = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in arguments)
         if key not in self._graphs:
-            trace = Trace(self.definition.promotion)
+            trace = Trace(self.promotion)
             with trace.active():
                 inputs, tensors, keywords = trace_inputs(self.definition, arguments)
                 result = inline(self.definition, tensors, keywords)
@@ -40,7 +40,8 @@ class Specialiser:
         self, arguments: tuple[Argument, ...], outs: tuple[DType, ...] = (), serial: bool = False
     ) -> Kernel:
         """`outs` are the dtypes of the first outputs. A serial kernel does one element a row."""
-        graph = contract(with_outputs(self.definition, self.graph(arguments), outs))
+        graph = self.graph(arguments)
+        graph = contract(with_outputs(self.definition.name, self.promotion, graph, outs))
         varying = Access.ROW if serial else Access.ELEMENT
         operands = (argument for argument in arguments if isinstance(argument, Operand))
         access = [

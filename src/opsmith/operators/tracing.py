@@ -7,7 +7,7 @@ from typing import Any
 from opsmith.errors import ArgumentError, TraceError
 from opsmith.frontend.body import run_body
 from opsmith.frontend.conversion import astype
-from opsmith.frontend.promotion import KIND_ORDER
+from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Value
 from opsmith.ir.dtypes import DType
@@ -29,6 +29,8 @@ def trace_inputs(
             shape = shapes[len(inputs)] if shapes else ()
             inputs.append(current().emit("input", (), argument.dtype, len(inputs), shape))
             values.append(Value(inputs[-1], argument.weak))
+            if not shapes and not argument.scalar:
+                current().arrays.add(inputs[-1])
     count = len(definition.tensors)
     return (
         tuple(inputs),
@@ -44,7 +46,8 @@ def inline(
     named = [pair for pair in zip(definition.tensors, tensors, strict=True) if pair[1] is not None]
     for name, tensor in [pair for pair in named if not pair[1].weak] or named:
         definition.check_dtype(name, tensor.type)
-    result = run_body(definition.function, tensors, keywords, definition.strict, elementwise)
+    with current().following(definition.promotion):
+        result = run_body(definition.function, tensors, keywords, definition.strict, elementwise)
     count = len(result) if isinstance(result, tuple) else 1
     if count < len(definition.mutates):
         raise TraceError(
@@ -56,26 +59,19 @@ def inline(
     return result
 
 
-def check_storable(definition: Definition, result: DType, out: DType) -> None:
-    if not can_store(result, out):
+def check_storable(name: str, promotion: Promotion, result: DType, out: DType) -> None:
+    if not promotion.can_store(result, out):
         raise ArgumentError(
-            f"{definition.name}: cannot cast a {result} result to {out} with casting rule "
-            "'same_kind'"
+            f"{name}: cannot cast a {result} result to {out} with casting rule 'same_kind'"
         )
 
 
-def can_store(result: DType, out: DType) -> bool:
-    """NumPy's `same_kind` rule."""
-    signed_into_unsigned = (result.kind, out.kind) == ("i", "u")
-    return KIND_ORDER[result.kind] <= KIND_ORDER[out.kind] and not signed_into_unsigned
-
-
-def with_outputs(definition: Definition, graph: Graph, outs: Sequence[DType]) -> Graph:
+def with_outputs(name: str, promotion: Promotion, graph: Graph, outs: Sequence[DType]) -> Graph:
     """The graph with its first results cast to the dtypes of the caller's arrays."""
     outputs = list(graph.outputs)
     with Trace().active():
         for index, (node, out) in enumerate(zip(graph.outputs, outs, strict=False)):
-            check_storable(definition, node.dtype, out)
+            check_storable(name, promotion, node.dtype, out)
             if node.dtype is not out:
                 outputs[index] = astype(astype(Value(node), node.dtype), out).node
     return replace(graph, outputs=tuple(outputs))

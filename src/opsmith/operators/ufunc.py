@@ -9,6 +9,7 @@ import numpy as np
 
 from opsmith.codegen import units
 from opsmith.errors import InvalidValueError, OpsmithError, own_errors
+from opsmith.frontend.promotion import NUMPY
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir import dtypes
@@ -35,7 +36,7 @@ class Ufunc(Operator):
 
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition, by_shape=False)
-        self._specialiser = specialiser = Specialiser(definition)
+        self._specialiser = specialiser = Specialiser(definition, self._promotion)
         self._bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc())
 
     def reduce(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,6 +95,17 @@ class Ufunc(Operator):
         kernel = self._specialiser.kernel(arguments)
         return str(kernel) if stage == "kernels" else units.source({"entry": kernel})
 
+    def _outline(self) -> tuple[int, bool]:
+        unknown = set(self._definition.static) - self._definition.defaults.keys()
+        keywords, errors = self._sample_keywords(dict.fromkeys(unknown, 1)), []
+        for dtype in self._guessed_dtypes():
+            try:
+                tensors = [Operand(dtype)] * len(self._definition.tensors)
+                return len(self._specialiser.graph((*tensors, *keywords)).outputs), True
+            except OpsmithError as error:
+                errors.append(error)
+        raise errors[0]
+
     def _specialise(self, codes: bytes, statics: list[Any], shapes: object) -> Compiled:
         count = len(self._definition.signature.parameters)
         return self._specialiser.compiled(*decode(codes, statics, count))
@@ -108,6 +120,9 @@ class Ufunc(Operator):
         return results if isinstance(result, tuple) else results[0]
 
     def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
+        plain = options.keys() <= {"out", "partial"} and not any(map(overrides_numpy, tensors))
+        if plain and self._promotion is not NUMPY:
+            return self._run_on_arrays(tensors, keywords, options)
         only_some = options.pop("partial", False)
         if options.keys() <= {"out"}:
             result = self._try_call(tuple(tensors), {**keywords, **options})

@@ -7,6 +7,7 @@ from typing import Any
 
 from opsmith.errors import TraceError
 from opsmith.frontend.body import as_output, place_of
+from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.rewrites import apply_rewrites
 from opsmith.frontend.shapes import Shapes
 from opsmith.frontend.trace import Trace, current
@@ -43,10 +44,10 @@ class Variant:
 
 
 class Tracer:
-    def __init__(self, definition: Definition) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, promotion: Promotion, constants: Constants) -> None:
+        self.definition, self.promotion = definition, promotion
         self.signature = Signature(definition.name, definition.tensors, definition.annotations)
-        self._constants = Constants()
+        self._constants = constants
         self._variants: dict[Any, list[Variant]] = {}
 
     def variant(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Variant:
@@ -62,6 +63,9 @@ class Tracer:
                 return variant
         variants.append(variant := self._trace(arguments, given))
         return variant
+
+    def any_variant(self) -> Variant | None:
+        return next((variant for found in self._variants.values() for variant in found), None)
 
     def _trace(
         self, arguments: tuple[Argument, ...], given: Mapping[str, tuple[int, ...]]
@@ -96,9 +100,7 @@ class Tracer:
 
     def _run(self, arguments: tuple[Argument, ...], shapes: list[Shape], known: Shapes) -> Graph:
         definition = self.definition
-        trace = Trace(
-            definition.promotion, elementwise=False, shapes=known, constants=self._constants
-        )
+        trace = Trace(self.promotion, elementwise=False, shapes=known, constants=self._constants)
         with trace.active():
             inputs, tensors, keywords = trace_inputs(definition, arguments, shapes)
             result = inline(definition, tensors, keywords)

@@ -1,0 +1,1 @@
+"""Running operators that are made from schema files."""

@@ -1,0 +1,1 @@
+"""The built-in operators, under PyTorch's names and with its semantics."""

@@ -1,0 +1,166 @@
+"""Bodies of the pointwise operators. Each is named as its schema is, and gets PyTorch's promotion."""
+
+from typing import Any
+
+import numpy as np
+
+import opsmith as ops
+from opsmith.errors import ArgumentError, InvalidValueError
+
+acos, acosh, asin, asinh, atan, atanh = (
+    ops.acos,
+    ops.acosh,
+    ops.asin,
+    ops.asinh,
+    ops.atan,
+    ops.atanh,
+)
+cos, cosh, sin, sinh, tan, tanh = ops.cos, ops.cosh, ops.sin, ops.sinh, ops.tan, ops.tanh
+exp, exp2, expm1, erf, erfc, sigmoid = ops.exp, ops.exp2, ops.expm1, ops.erf, ops.erfc, ops.sigmoid
+log, log10, log1p, log2, sqrt = ops.log, ops.log10, ops.log1p, ops.log2, ops.sqrt
+abs, ceil, floor, trunc, neg = ops.abs, ops.ceil, ops.floor, ops.trunc, ops.negative
+isinf, isnan, relu, silu, gelu = ops.isinf, ops.isnan, ops.relu, ops.silu, ops.gelu
+eq, ne, lt, le = ops.equal, ops.not_equal, ops.less, ops.less_equal
+gt, ge, maximum, minimum = ops.greater, ops.greater_equal, ops.maximum, ops.minimum
+logical_and, logical_or = ops.logical_and, ops.logical_or
+logical_xor, logical_not = ops.logical_xor, ops.logical_not
+bitwise_and, bitwise_or = ops.bitwise_and, ops.bitwise_or
+bitwise_xor, bitwise_not = ops.bitwise_xor, ops.bitwise_invert
+mul, atan2, fmod, remainder = ops.multiply, ops.atan2, ops.fmod, ops.remainder
+leaky_relu = ops.leaky_relu
+
+
+def _common(*tensors: Any) -> list[Any]:
+    dtype = np.result_type(*tensors)
+    return [x if x.dtype == dtype else x.astype(dtype) for x in tensors]
+
+
+def _factor(number: Any, tensor: Any) -> Any:
+    """A multiplier such as `alpha`, which never changes the result's dtype."""
+    if tensor.dtype.kind == "b" and number.dtype.kind in "bi":
+        return number != 0
+    if np.result_type(number, tensor) != tensor.dtype:
+        raise ArgumentError(f"a {number.dtype} multiplier does not suit {tensor.dtype} tensors")
+    return number
+
+
+def _scaled(number: Any, tensor: Any) -> Any:
+    product = _factor(number, tensor) * tensor
+    # A complex product with 1 would turn an infinity's other part into NaN.
+    return ops.where(number == 1, tensor, product) if tensor.dtype.kind == "c" else product
+
+
+def add(self: Any, other: Any, alpha: Any) -> Any:
+    self, other = _common(self, other)
+    return self + _scaled(alpha, other)
+
+
+def sub(self: Any, other: Any, alpha: Any) -> Any:
+    self, other = _common(self, other)
+    return self - _scaled(alpha, other)
+
+
+def rsub(self: Any, other: Any, alpha: Any) -> Any:
+    return sub(other, self, alpha)
+
+
+def div(self: Any, other: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return self / other
+    if rounding_mode == "floor":
+        return self // other
+    if rounding_mode != "trunc":
+        raise InvalidValueError(f"rounding_mode is None, 'trunc' or 'floor', not {rounding_mode!r}")
+    self, other = _common(self, other)
+    if self.dtype.kind in "iu":
+        return (self - ops.fmod(self, other)) // other
+    return ops.trunc((self / other).astype(self.dtype))
+
+
+def reciprocal(self: Any) -> Any:
+    return 1 / self
+
+
+def rsqrt(self: Any) -> Any:
+    return 1 / ops.sqrt(self)
+
+
+def round(self: Any, decimals: int = 0) -> Any:
+    return np.round(self, decimals)
+
+
+def sign(self: Any) -> Any:
+    if self.dtype.kind == "b":
+        return self
+    return (self > 0).astype(self.dtype) - (self < 0).astype(self.dtype)
+
+
+def clone(self: Any, memory_format: Any) -> Any:
+    if memory_format is not None and not str(memory_format).endswith("preserve_format"):
+        raise InvalidValueError(f"clone keeps its input's memory order, not {memory_format}")
+    return self
+
+
+def pow(self: Any, exponent: Any) -> Any:
+    if np.result_type(self, exponent).kind != "i":
+        return self**exponent
+    # Only 1 and -1 have negative powers that are integers. The others give 0.
+    return ops.where(
+        (exponent >= 0) | (ops.abs(self) == 1),
+        self ** (ops.where(exponent < 0, exponent & 1, exponent)),
+        0,
+    )
+
+
+def pow_Tensor_Scalar(self: Any, exponent: Any) -> Any:
+    return self**exponent
+
+
+def clamp(self: Any, min: Any, max: Any) -> Any:
+    if min is None and max is None:
+        raise InvalidValueError("clamp needs min or max")
+    self, *_ = _common(*(x for x in (self, min, max) if x is not None))
+    self = self if min is None else ops.maximum(self, min.astype(self.dtype))
+    return self if max is None else ops.minimum(self, max.astype(self.dtype))
+
+
+def hardtanh(self: Any, min_val: Any, max_val: Any) -> Any:
+    return clamp(self, min_val.astype(self.dtype), max_val.astype(self.dtype))
+
+
+def where(condition: Any, self: Any, other: Any) -> Any:
+    return ops.where(condition, self, other)
+
+
+def masked_fill(self: Any, mask: Any, value: Any) -> Any:
+    if mask.dtype.kind != "b":
+        raise ArgumentError(f"masked_fill: the mask must be bool, not {mask.dtype}")
+    return ops.where(mask, value.astype(self.dtype), self)
+
+
+def elu(self: Any, alpha: Any, scale: Any, input_scale: Any) -> Any:
+    return ops.where(self > 0, self * scale, ops.expm1(self * input_scale) * (alpha * scale))
+
+
+def softplus(self: Any, beta: Any, threshold: Any) -> Any:
+    scaled = self * beta
+    return ops.where(scaled > threshold, self, ops.softplus(scaled) / beta)
+
+
+def lerp(self: Any, end: Any, weight: Any) -> Any:
+    # Starting from the nearer end makes both ends exact.
+    near = ops.abs(weight) < 0.5
+    return ops.where(near, self, end) + ops.where(near, weight, weight - 1) * (end - self)
+
+
+def addcmul(self: Any, tensor1: Any, tensor2: Any, value: Any) -> Any:
+    self, tensor1, tensor2 = _common(self, tensor1, tensor2)
+    value = value.astype(self.dtype) if self.dtype.kind in "iu" else _factor(value, self)
+    return self + value * tensor1 * tensor2
+
+
+def addcdiv(self: Any, tensor1: Any, tensor2: Any, value: Any) -> Any:
+    if tensor1.dtype.kind in "biu" and tensor2.dtype.kind in "biu":
+        raise ArgumentError("addcdiv does not divide integers; use div and add")
+    self, tensor1, tensor2 = _common(self, tensor1, tensor2)
+    return self + _factor(value, self) * tensor1 / tensor2

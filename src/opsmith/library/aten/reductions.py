@@ -1,0 +1,180 @@
+"""Bodies of the reductions, and of softmax and the normalisations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import opsmith as ops
+from opsmith.errors import ArgumentError, InvalidValueError
+
+
+def _over(function: Callable[..., Any], x: Any, dim: Any, keepdim: bool, **options: Any) -> Any:
+    """No dimensions mean all of them, and a scalar counts as having one."""
+    axis = None if dim is None or dim == () else dim
+    if x.ndim == 0:
+        return function(x[None], axis=axis, **options)
+    return function(x, axis=axis, keepdims=keepdim, **options)
+
+
+def _along(function: Callable[..., Any], x: Any, dim: int, **options: Any) -> Any:
+    return function(x, axis=dim, **options) if x.ndim else function(x[None], axis=dim, **options)[0]
+
+
+def _sum_type(x: Any, dtype: Any) -> Any:
+    return "int64" if dtype is None and x.dtype.kind in "biu" else dtype
+
+
+def _floating(name: str, x: Any, dtype: Any = None) -> Any:
+    x = x if dtype is None else x.astype(dtype)
+    if x.dtype.kind in "biu":
+        raise ArgumentError(f"{name} is not defined for {x.dtype}")
+    return x
+
+
+def sum(self: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    return _over(ops.sum, self, dim, keepdim, dtype=_sum_type(self, dtype))
+
+
+def prod(self: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    return _over(ops.prod, self, dim, keepdim, dtype=_sum_type(self, dtype))
+
+
+def mean(self: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    return _over(ops.mean, _floating("mean", self, dtype), dim, keepdim)
+
+
+def amax(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return _over(ops.max, self, dim, keepdim)
+
+
+def amin(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return _over(ops.min, self, dim, keepdim)
+
+
+def argmax(self: Any, dim: int | None, keepdim: bool) -> Any:
+    return _over(ops.argmax, self, dim, keepdim)
+
+
+def argmin(self: Any, dim: int | None, keepdim: bool) -> Any:
+    return _over(ops.argmin, self, dim, keepdim)
+
+
+def max_dim(self: Any, dim: int, keepdim: bool) -> Any:
+    return amax(self, dim, keepdim), argmax(self, dim, keepdim)
+
+
+def min_dim(self: Any, dim: int, keepdim: bool) -> Any:
+    return amin(self, dim, keepdim), argmin(self, dim, keepdim)
+
+
+max, min, max_other, min_other = amax, amin, ops.maximum, ops.minimum
+
+
+def _truth(function: Callable[..., Any], x: Any, dim: Any, keepdim: bool) -> Any:
+    result = x != 0 if dim == () else _over(function, x, dim, keepdim)
+    return result.astype("uint8") if x.dtype == "uint8" else result
+
+
+def any(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return _truth(ops.any, self, dim, keepdim)
+
+
+def all(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return _truth(ops.all, self, dim, keepdim)
+
+
+def _spread(function: Callable[..., Any]) -> Callable[..., Any]:
+    def body(
+        self: Any,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        correction: Any = None,
+    ) -> Any:
+        correction = int(unbiased) if correction is None else correction
+        return _over(
+            function, _floating(function.__name__, self), dim, keepdim, correction=correction
+        )
+
+    return body
+
+
+var, std = _spread(ops.var), _spread(ops.std)
+
+
+def var_mean(
+    self: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> Any:
+    return var(self, dim, unbiased, keepdim, correction), mean(self, dim, keepdim)
+
+
+def logsumexp(self: Any, dim: Any, keepdim: bool) -> Any:
+    return _over(ops.logsumexp, self, dim, keepdim)
+
+
+def cumsum(self: Any, dim: int, dtype: Any) -> Any:
+    return _along(ops.cumulative_sum, self, dim, dtype=_sum_type(self, dtype))
+
+
+def cumprod(self: Any, dim: int, dtype: Any) -> Any:
+    return _along(ops.cumulative_prod, self, dim, dtype=_sum_type(self, dtype))
+
+
+def softmax(self: Any, dim: int, dtype: Any = None, half_to_float: bool = False) -> Any:
+    return _along(
+        ops.softmax, _floating("softmax", self, "float32" if half_to_float else dtype), dim
+    )
+
+
+def log_softmax(self: Any, dim: int, dtype: Any = None, half_to_float: bool = False) -> Any:
+    x = _floating("log_softmax", self, "float32" if half_to_float else dtype)
+    return _along(ops.log_softmax, x, dim)
+
+
+_softmax, _log_softmax = softmax, log_softmax
+
+
+def _last_axes(x: Any, shape: tuple[int, ...], *parameters: Any) -> tuple[int, ...]:
+    for tensor in (_floating("a normalisation", x), *parameters):
+        found = (
+            () if tensor is None else tensor.shape[-len(shape) :] if tensor is x else tensor.shape
+        )
+        if tensor is not None and (not shape or found != shape):
+            raise InvalidValueError(
+                f"normalized_shape is {list(shape)}, which a tensor does not end in"
+            )
+    return tuple(range(-len(shape), 0))
+
+
+def _like(result: Any, x: Any) -> Any:
+    """Parameters may be wider than the input."""
+    return result if result.dtype == x.dtype else result.astype(x.dtype)
+
+
+def layer_norm(
+    input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: Any, cudnn_enable: bool = False
+) -> Any:
+    axes = _last_axes(input, normalized_shape, weight, bias)
+    return _like(ops.layer_norm(input, weight, bias, axis=axes, eps=eps), input)
+
+
+def native_layer_norm(input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: Any) -> Any:
+    axes = _last_axes(input, normalized_shape)
+    x = input.astype(np.promote_types(input.dtype, "float32"))
+    centre = x.mean(axes, keepdims=True)
+    scale = ops.rsqrt(((x - centre) * (x - centre)).mean(axes, keepdims=True) + eps)
+    like = input if weight is None else weight
+    return (
+        layer_norm(input, normalized_shape, weight, bias, eps),
+        _like(centre, like),
+        _like(scale, like),
+    )
+
+
+def rms_norm(input: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
+    axes = _last_axes(input, normalized_shape, weight)
+    if eps is None:
+        eps = float(ml_dtypes.finfo(np.promote_types(input.dtype, "float32")).eps)  # type: ignore[no-untyped-call]
+    return _like(ops.rms_norm(input, weight, axis=axes, eps=eps), input)

@@ -1,0 +1,150 @@
+"""Matches an operator of a schema file with its body, and traces that body."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opsmith.errors import ArgumentError, InvalidValueError, suggestion
+from opsmith.frontend.conversion import convert
+from opsmith.frontend.primitive_calls import promoted
+from opsmith.frontend.python_calls import traceable
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value, lift
+from opsmith.ir import dtypes
+from opsmith.ir.native import Header, NativeCall
+from opsmith.ir.primitives import Rule
+from opsmith.library.sources import Body
+from opsmith.operators.operator import Operator
+from opsmith.operators.ufunc import Ufunc
+from opsmith.schema.catalog import Group
+from opsmith.schema.entries import CPU_LOOPS, InnerLoop
+from opsmith.schema.model import Argument
+
+
+class MissingBody(InvalidValueError):
+    """An operator that has no body which fits its schema."""
+
+
+@dataclass(frozen=True)
+class PythonBody:
+    function: Callable[..., Any]
+    parameters: tuple[str, ...]  # that take the schema's arguments, in its order
+    elementwise: bool
+
+    @classmethod
+    def matching(
+        cls, name: str, function: Any, arguments: Sequence[Argument], elementwise: bool
+    ) -> "PythonBody":
+        """An argument goes to the parameter of its name, or else to the one in its position."""
+        wanted = [argument.name or "" for argument in arguments]
+        try:
+            signature = inspect.signature(function)
+        except ValueError:
+            raise MissingBody(f"{name} has no signature; wrap it in a function") from None
+        own = [
+            n
+            for n, p in signature.parameters.items()
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        spare = (parameter for parameter in own if parameter not in wanted)
+        chosen = tuple(n if n in own else next(spare, "") for n in wanted)
+        unfilled = [n for n in spare if signature.parameters[n].default is inspect.Parameter.empty]
+        if "" in chosen or unfilled:
+            raise MissingBody(
+                f"its body {name}({', '.join(own)}) must take ({', '.join(wanted)}), and return "
+                "what it would write"
+            )
+        return cls(function, chosen, elementwise or isinstance(function, Ufunc))
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        function = self.function
+        bound = inspect.signature(function).bind_partial()
+        bound.arguments.update(zip(self.parameters, values, strict=True))
+        if not isinstance(function, Operator):
+            return traceable(function)(*bound.args, **bound.kwargs)
+        result = function.functional(*bound.args, **bound.kwargs)
+        mutates = function._definition.mutates
+        if not mutates or not isinstance(result, tuple):
+            return result
+        new = dict(zip(mutates, result, strict=False))
+        return (*result[len(mutates) :], *(new[name] for name in self.parameters if name in new))
+
+
+@dataclass(frozen=True)
+class LoopBody:
+    """An inner loop: every argument is converted to the tensors' common dtype."""
+
+    name: str
+    arguments: Sequence[Argument]
+    choices: Mapping[dtypes.DType, PythonBody | NativeCall]
+    elementwise: bool = True
+
+    def __call__(self, values: Sequence[Any]) -> Value:
+        tensors = [v for v, a in zip(values, self.arguments, strict=True) if a.type.has_tensors]
+        first = promoted(Rule.COMMON, *tensors)[0]
+        dtype = current().promotion.default(first.type) if first.weak else first.type
+        if dtype not in self.choices:
+            allowed = ", ".join(t.name for t in dtypes.ALL if t in self.choices) or "none"
+            raise ArgumentError(f"{self.name}: the tensors are {dtype}; allowed dtypes: {allowed}")
+        if dtype.kind != "c" and any(lift(value).type.kind == "c" for value in values):
+            raise ArgumentError(f"{self.name}: a complex number cannot be converted to {dtype}")
+        nodes = tuple(convert(lift(value), dtype) for value in values)
+        body = self.choices[dtype]
+        if isinstance(body, NativeCall):
+            return Value(current().emit("native", nodes, dtype, body))
+        return Value(convert(lift(body(list(map(Value, nodes)))), dtype))
+
+
+def _names(group: Group) -> Iterator[str]:
+    """Of the functions that could be its body, the most particular first."""
+    entries = group.variants.values()
+    names = [group.lead.schema.name, *(entry.schema.name for entry in entries)]
+    yield from (f"{name.operator}_{name.overload}" for name in names if name.overload)
+    yield from (name.operator for name in names)
+    yield from (k.name.rpartition(":")[2] for e in entries for k in e.kernels if k.tensors is None)
+
+
+def _loop_body(
+    group: Group, loops: Mapping[str, InnerLoop], bodies: Mapping[str, Body]
+) -> LoopBody:
+    arguments = group.signature.arguments
+    choices: dict[dtypes.DType, PythonBody | NativeCall] = {}
+    for key in (key for key in reversed(CPU_LOOPS) if key in loops):
+        name = loops[key].function
+        if (found := bodies.get(name)) is None:
+            raise MissingBody(
+                f"no source defines {name}, its {key} loop.{suggestion(name, bodies)}"
+            )
+        choice = (
+            NativeCall(found, name, key in ("Generic", "CPUVector"))
+            if isinstance(found, Header)
+            else PythonBody.matching(name, found, arguments, True)
+        )
+        choices |= dict.fromkeys(loops[key].dtypes, choice)
+    return LoopBody(group.label, arguments, choices)
+
+
+def find_body(
+    group: Group, overloads: Sequence[Group], bodies: Mapping[str, Body]
+) -> PythonBody | LoopBody:
+    """`overloads` are the operators that share its name."""
+    if any(entry.schema.is_view for entry in group.variants.values()):
+        raise MissingBody("it is a view, and a kernel cannot return one")
+    if group.loops:
+        return _loop_body(group, group.loops, bodies)
+    arguments = group.signature.arguments
+    if any(a.type.has_tensors and sum(w != "?" for w in a.type.wrappers) > 1 for a in arguments):
+        raise MissingBody("lists of lists of tensors are not supported")
+    for name in _names(group):
+        if callable(found := bodies.get(name)):
+            return PythonBody.matching(name, found, arguments, group.has_tag("pointwise"))
+    for other in overloads:  # `add.Scalar` is `add.Tensor` with a number for a tensor
+        if other.loops and [a.name for a in other.signature.arguments] == [
+            a.name for a in arguments
+        ]:
+            return _loop_body(other, other.loops, bodies)
+    root = group.signature.name.operator
+    if root in bodies:
+        raise MissingBody(f"a C++ body needs a line like `ufunc_inner_loop: {root} (Floating)`")
+    raise MissingBody(f"no source defines a function {root}.{suggestion(root, bodies)}")

@@ -1,0 +1,1 @@
+"""Operator schemas in PyTorch's notation, and the files that declare them."""
