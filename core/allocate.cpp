@@ -98,6 +98,16 @@ PyObject* new_array(int dtype, int rank, const npy_intp* shape, const npy_intp* 
   return array.release();
 }
 
+// empty(shape, dtype code)
+PyObject* empty(PyObject*, PyObject* args) {
+  PyObject* sizes;
+  int dtype;
+  npy_intp shape[kMaxRank];
+  if (!PyArg_ParseTuple(args, "Oi", &sizes, &dtype)) return nullptr;
+  int rank = PyArray_IntpFromSequence(sizes, shape, kMaxRank);
+  return rank < 0 ? nullptr : new_array(dtype, rank, shape, nullptr);
+}
+
 bool Results::set(int index, PyObject* array, Argument& argument) {
   Ref owned(array);
   if (!array || (count_ > 1 && !held_)) return false;

@@ -23,6 +23,7 @@ int dtype_code(PyArray_Descr* descr) {
 template <class T> bool hold(Argument& argument, int code, T value) {
   std::memcpy(argument.number, &value, sizeof value);
   argument.code = code;
+  argument.size = sizeof value;
   return true;
 }
 
@@ -43,18 +44,8 @@ bool read_numpy_scalar(PyObject* object, Argument& argument) {
   int code = dtype_code(descr);
   if (code == kAbsent) return false;
   argument.code = kZeroDim | code;
+  argument.size = PyDataType_ELSIZE(descr);
   return PyArray_Pack(descr, argument.number, object) == 0 || (PyErr_Clear(), false);
-}
-
-int item_size(const Argument& argument) { return PyDataType_ELSIZE(descriptors[argument.code & kDTypeBits]); }
-
-std::pair<char*, char*> bounds(const Argument& argument) {
-  char *low = argument.data, *high = low + item_size(argument);
-  for (int d = 0; d < argument.rank; d++) {
-    if (argument.shape[d] == 0) return {nullptr, nullptr};
-    (argument.strides[d] < 0 ? low : high) += (argument.shape[d] - 1) * argument.strides[d];
-  }
-  return {low, high};
 }
 
 }  // namespace
@@ -77,8 +68,9 @@ bool read_array(PyObject* object, Argument& argument) {
   argument.code = dtype_code(PyArray_DESCR(array));
   argument.rank = PyArray_NDIM(array);
   argument.data = PyArray_BYTES(array);
-  argument.shape = PyArray_DIMS(array);
-  argument.strides = PyArray_STRIDES(array);
+  argument.size = PyArray_ITEMSIZE(array);
+  argument.shape = (const i64*)PyArray_DIMS(array);
+  argument.strides = (const i64*)PyArray_STRIDES(array);
   argument.object = object;
   if (argument.code == kAbsent) return false;
   if (argument.rank == 0) argument.code |= kZeroDim;
@@ -98,19 +90,6 @@ bool read_operand(PyObject* object, Argument& argument) {
     return hold(argument, kNumber | kComplex128, value);
   }
   return PyArray_IsScalar(object, Generic) && read_numpy_scalar(object, argument);
-}
-
-bool may_overlap(const Argument& a, const Argument& b) {
-  auto [a_low, a_high] = bounds(a);
-  auto [b_low, b_high] = bounds(b);
-  return a_low < b_high && b_low < a_high;
-}
-
-bool is_same_view(const Argument& a, const Argument& b) {
-  if (a.data != b.data || a.rank != b.rank || item_size(a) != item_size(b)) return false;
-  for (int d = 0; d < a.rank; d++)
-    if (a.shape[d] != b.shape[d] || (a.shape[d] > 1 && a.strides[d] != b.strides[d])) return false;
-  return true;
 }
 
 }  // namespace opsmith

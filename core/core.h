@@ -15,7 +15,7 @@
 
 #include <utility>
 
-#include "abi.h"
+#include "arrays.h"
 
 namespace opsmith {
 
@@ -55,11 +55,8 @@ enum Code : u8 {
 extern PyArray_Descr* descriptors[kDTypes];
 
 // An array, or a number that is held here.
-struct Argument {
+struct Argument : Array {
   u8 code;
-  int rank;
-  char* data;
-  const npy_intp *shape, *strides;
   PyObject* object;
   alignas(16) char number[16];
 };
@@ -74,12 +71,14 @@ struct Call {
 PyObject* set_dtypes(PyObject*, PyObject* dtypes);
 bool read_array(PyObject* object, Argument& argument);
 bool read_operand(PyObject* object, Argument& argument);
-bool may_overlap(const Argument& a, const Argument& b);
-bool is_same_view(const Argument& a, const Argument& b);
+
+// module.cpp
+extern Host host;
 
 // allocate.cpp
 bool prepare_allocator();
 PyObject* new_array(int dtype, int rank, const npy_intp* shape, const npy_intp* strides);
+PyObject* empty(PyObject*, PyObject* args);
 char* allocate_block(size_t bytes);  // page-aligned; release it with free
 
 // A call's result: one array, or a tuple of them.
@@ -113,9 +112,11 @@ PyObject* run_elementwise(const Target& target, Call& call);
 
 // program.cpp. The same, and returns Ellipsis if the program is for other shapes.
 PyObject* run_program(const Target& target, Call& call);
+char* thread_scratch(Host&, i64 bytes);
 
 // dispatcher.cpp
 extern PyType_Spec dispatcher_spec;
+PyObject* set_recorder(PyObject*, PyObject* function);
 
 // numpy_ufunc.cpp
 PyObject* make_ufunc(PyObject*, PyObject* args);

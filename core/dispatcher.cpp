@@ -65,7 +65,7 @@ bool specialises(PyObject* value) {
          PyType_Check(value) || PyArray_DescrCheck(value) || PyArray_IsScalar(value, Bool);
 }
 
-Argument as_static(PyObject* value) { return {kStatic, 0, nullptr, nullptr, nullptr, value, {}}; }
+Argument as_static(PyObject* value) { return {{}, kStatic, value, {}}; }
 
 bool read_output(PyObject* object, Call& call) {
   if (call.inputs + call.outputs == kMaxOperands) return false;
@@ -135,7 +135,7 @@ const Entry* add_entry(PyObject* self, const Call& call, const u8* key, size_t l
   for (int k = 0; k < call.inputs; k++) {
     const Argument& argument = call.arguments[k];
     bool is_static = argument.code == kStatic;
-    Ref item(is_static ? Py_NewRef(argument.object) : PyArray_IntTupleFromIntp(argument.rank, argument.shape));
+    Ref item(is_static ? Py_NewRef(argument.object) : PyArray_IntTupleFromIntp(argument.rank, (const npy_intp*)argument.shape));
     if (!item || PyList_Append(is_static ? statics : shapes, item)) return nullptr;
     if (is_static) entry.statics.push_back(std::move(item));
   }
@@ -179,12 +179,18 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
   return further == 1 ? PySequence_GetItem(results, call.outputs) : PyTuple_GetSlice(results, call.outputs, target.outputs);
 }
 
+PyObject* recorder;  // is told of each call that succeeds, while it is set
+
 PyObject* call_variant(PyObject* self, PyObject* args, PyObject* kwargs, Variant variant) {
   Ref result(dispatch(self, args, kwargs, variant));
-  if (result != Py_NotImplemented) return result.release();
-  Ref keywords(kwargs ? PyDict_Copy(kwargs) : PyDict_New());
-  if (!keywords) return nullptr;
-  return PyObject_CallMethod(self, "_call_slowly", "OOO", args, (PyObject*)keywords, variant == kInPlace ? Py_True : Py_False);
+  auto pass_on = [&](PyObject* receiver, const char* method) -> PyObject* {
+    Ref keywords(kwargs ? PyDict_Copy(kwargs) : PyDict_New());
+    if (!keywords) return nullptr;
+    return PyObject_CallMethod(receiver, method, "OOOO", self, args, (PyObject*)keywords, variant == kInPlace ? Py_True : Py_False);
+  };
+  if (result == Py_NotImplemented) result = Ref(pass_on((PyObject*)Py_TYPE(self), "_call_slowly"));
+  if (recorder && result && !Ref(pass_on(Ref(Py_NewRef(recorder)), "__call__"))) return nullptr;
+  return result.release();
 }
 
 PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) { return call_variant(self, args, kwargs, kDefault); }
@@ -237,6 +243,11 @@ PyType_Slot slots[] = {
 };
 
 }  // namespace
+
+PyObject* set_recorder(PyObject*, PyObject* function) {
+  Ref old(std::exchange(recorder, function == Py_None ? nullptr : Py_NewRef(function)));
+  Py_RETURN_NONE;
+}
 
 PyType_Spec dispatcher_spec{"opsmith._core.Dispatcher", sizeof(Dispatcher), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
 

@@ -7,39 +7,6 @@
 namespace opsmith {
 namespace {
 
-void lay_out(Space& space, int operand, const Argument& argument) {
-  space.data[operand] = argument.data;
-  for (int d = 0; d < space.rank; d++) {
-    int axis = argument.rank - 1 - d;
-    space.strides[d][operand] = axis < 0 || argument.shape[axis] == 1 ? 0 : argument.strides[axis];
-  }
-}
-
-bool broadcast(const Call& call, Space& space) {
-  space.rank = 0;
-  for (int k = 0; k < call.inputs + call.outputs; k++) {
-    const Argument& argument = call.arguments[k];
-    for (; space.rank < argument.rank; space.rank++) space.shape[space.rank] = 1;
-    for (int d = 0; d < argument.rank; d++) {
-      i64 size = argument.shape[argument.rank - 1 - d];
-      if (space.shape[d] == 1) space.shape[d] = size;
-      else if (size != 1 && size != space.shape[d]) return false;
-    }
-  }
-  return true;
-}
-
-// Whether the kernel can write to a given output as it is.
-bool is_direct(const Call& call, const Space& space, int index) {
-  const Argument& output = call.arguments[index];
-  if (output.rank != space.rank) return false;
-  for (int d = 0; d < output.rank; d++)
-    if (output.shape[d] != space.shape[space.rank - 1 - d] || (output.shape[d] > 1 && output.strides[d] == 0)) return false;
-  for (int k = 0; k < index; k++)
-    if (may_overlap(call.arguments[k], output) && (k >= call.inputs || !is_same_view(call.arguments[k], output))) return false;
-  return true;
-}
-
 // The order of a new result's dimensions, innermost first: the inputs' where they agree, else C's.
 void choose_order(const Space& space, int inputs, int* order) {
   for (int d = 0; d < space.rank; d++) {
@@ -78,10 +45,10 @@ void mark_columns(Call& call) {
   auto is_column = [](const Argument& input) { return input.rank > 1 && input.shape[input.rank - 1] == 1; };
   if (std::none_of(call.arguments, call.arguments + call.inputs, is_column)) return;
   Space space;
-  if (!broadcast(call, space) || space.count(0, space.rank) < 16384 || space.shape[0] < 16) return;
+  if (!broadcast(call.arguments, call.inputs + call.outputs, space) || space.count(0, space.rank) < 16384 || space.shape[0] < 16) return;
   for (int k = 0; k < call.inputs + call.outputs; k++) {
     const Argument& array = call.arguments[k];  // rows are the last axis only in C order
-    if (array.rank > 1 && !PyArray_IS_C_CONTIGUOUS((PyArrayObject*)array.object)) return;
+    if (array.rank > 1 && !array.is_contiguous()) return;
   }
   for (int k = 0; k < call.inputs; k++)
     if (is_column(call.arguments[k])) call.arguments[k].code |= kColumn;
@@ -90,12 +57,12 @@ void mark_columns(Call& call) {
 PyObject* run_elementwise(const Target& target, Call& call) {
   const Kernel& kernel = *(const Kernel*)target.entry;
   Space space;
-  if (!broadcast(call, space)) Py_RETURN_NOTIMPLEMENTED;
-  for (int i = 0; i < call.outputs; i++)
-    if (!is_direct(call, space, call.inputs + i)) Py_RETURN_NOTIMPLEMENTED;
-  space.operands = 0;
-  for (int k = 0; k < call.inputs + call.outputs; k++)
-    if (call.arguments[k].code != kStatic) lay_out(space, space.operands++, call.arguments[k]);
+  const int given_count = call.inputs + call.outputs;
+  if (!broadcast(call.arguments, given_count, space)) Py_RETURN_NOTIMPLEMENTED;
+  for (int k = call.inputs; k < given_count; k++)
+    if (!call.arguments[k].fills(space) || !is_clear(call.arguments, call.inputs, k, ~0ull)) Py_RETURN_NOTIMPLEMENTED;
+  for (int k = 0; k < given_count; k++)
+    if (call.arguments[k].code != kStatic) call.arguments[k].add_to(space);
 
   Results results(target.outputs);
   int order[kMaxRank];
@@ -105,13 +72,13 @@ PyObject* run_elementwise(const Target& target, Call& call) {
     Argument output;
     PyObject* array = given ? Py_NewRef(call.arguments[call.inputs + i].object) : allocate(space, order, target.output_dtypes[i]);
     if (!results.set(i, array, output)) return nullptr;
-    if (!given) lay_out(space, space.operands++, output);
+    if (!given) output.add_to(space);
   }
 
   int status;
   {
     Unlocked unlocked(element_cost(kernel) * space.count(0, space.rank));
-    status = Map::run(kernel, space);
+    status = Map::run(kernel, space, host);
   }
   return status ? target.fail(status) : results.finish(call.outputs);
 }

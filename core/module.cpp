@@ -5,12 +5,15 @@
 #include "pool.h"
 
 namespace opsmith {
+
+Host host{1, share_in_pool, thread_scratch};
+
 namespace {
 
 PyObject* set_thread_count(PyObject*, PyObject* count) {
   long threads = PyLong_AsLong(count);
   if (PyErr_Occurred()) return nullptr;
-  set_threads(threads);
+  host.threads = min<long>(threads, kMaxThreads);
   Py_RETURN_NONE;
 }
 
@@ -19,6 +22,8 @@ PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level
 PyMethodDef functions[] = {
     {"set_dtypes", set_dtypes, METH_O, nullptr},
     {"set_threads", set_thread_count, METH_O, nullptr},
+    {"set_recorder", set_recorder, METH_O, nullptr},
+    {"empty", empty, METH_VARARGS, nullptr},
     {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
     {"make_ufunc", make_ufunc, METH_VARARGS, nullptr},
     {"add_loop", add_loop, METH_VARARGS, nullptr},

@@ -36,26 +36,15 @@ thread_local Arena workspace, scratch;
 // Whether the kernels can write to a given output as it is.
 bool is_direct(const Call& call, int index, const Run& run, const Run::Output& wanted) {
   const Argument& output = call.arguments[index];
-  if (output.rank != wanted.rank) return false;
-  if (wanted.contiguous && !PyArray_IS_C_CONTIGUOUS((PyArrayObject*)output.object)) return false;
+  if (output.rank != wanted.rank || (wanted.contiguous && !output.is_contiguous())) return false;
   for (int d = 0; d < output.rank; d++)
-    if (output.shape[d] != run[wanted.sizes[d]] || (output.shape[d] > 1 && output.strides[d] == 0)) return false;
-  for (int k = 0, input = -1; k < index; k++) {
-    const Argument& other = call.arguments[k];
-    if (other.code == kStatic) continue;
-    bool allowed = k < call.inputs && wanted.may_be >> ++input & 1 && is_same_view(other, output);
-    if (!allowed && may_overlap(other, output)) return false;
-  }
-  return true;
-}
-
-f64 element_count(const Argument& argument) {
-  f64 count = 1;
-  for (int d = 0; d < argument.rank; d++) count *= argument.shape[d];
-  return count;
+    if (output.shape[d] != run[wanted.sizes[d]]) return false;
+  return is_clear(call.arguments, call.inputs, index, wanted.may_be);
 }
 
 }  // namespace
+
+char* thread_scratch(Host&, i64 bytes) { return scratch.reserve(bytes); }
 
 PyObject* run_program(const Target& target, Call& call) {
   const Program& program = *(const Program*)target.entry;
@@ -66,10 +55,8 @@ PyObject* run_program(const Target& target, Call& call) {
   for (int k = 0; k < call.inputs; k++) {
     const Argument& input = call.arguments[k];
     if (input.code == kStatic) continue;
-    run.push((i64)input.data);
-    for (int d = 0; d < input.rank; d++) run.push(input.shape[d]);
-    for (int d = 0; d < input.rank; d++) run.push(input.strides[d]);
-    elements += element_count(input);
+    run.push_input(input);
+    elements += input.count();
   }
   int status = run.infer();
   if (status == kOtherShapes) return Py_NewRef(Py_Ellipsis);
@@ -85,16 +72,15 @@ PyObject* run_program(const Target& target, Call& call) {
     Argument output;
     PyObject* array = given ? Py_NewRef(call.arguments[call.inputs + i].object) : new_array(target.output_dtypes[i], wanted.rank, shape, nullptr);
     if (!results.set(i, array, output)) return nullptr;
-    run.push((i64)output.data);
-    for (int d = 0; d < output.rank; d++) run.push(output.strides[d]);
-    elements += element_count(output);
+    run.push_output(output);
+    elements += output.count();
   }
 
   {
     Unlocked unlocked(Run::register_count(program) > 512 ? 1e9 : 4 * elements);
     char* memory = workspace.reserve(run.workspace_bytes);
     run.push((i64)memory);
-    status = memory ? run.execute([](i64 bytes) { return scratch.reserve(bytes); }) : kNoMemory;
+    status = memory ? run.execute(host) : kNoMemory;
     workspace.trim();
     scratch.trim();
   }

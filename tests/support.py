@@ -109,3 +109,15 @@ def refused(kind, message, call):
         call()
     assert isinstance(caught.value, ops.OpsmithError)
     assert isinstance(pickle.loads(pickle.dumps(caught.value)), kind)
+
+
+def run(*command, fails=False, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert bool(done.returncode) == fails and "Traceback" not in done.stderr, (
+        done.stdout + done.stderr
+    )
+    return done.stdout + done.stderr
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "opsmith", *arguments, **options)

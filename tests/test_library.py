@@ -56,7 +56,7 @@ def test_an_inner_loop_gives_every_variant(library, name):
 def test_pytorchs_entries_for_add(library):
     entries = yaml.load(NATIVE.read_text(), yaml.CSafeLoader)
     own = [entry for entry in entries if entry["func"].startswith(("add.", "add_."))]
-    body = "namespace ufunc {\ntemplate <class T> T add(T a, T b, T alpha) { return a + alpha * b; }\n}"
+    body = "namespace ufunc {\ntemplate <class T> T add(T a, T b, T k) { return a + k * b; }\n}"
     with pytest.warns(UserWarning, match="ComplexHalf"):
         lib = library(yaml.dump(own), "add.h", body)
     rng = np.random.default_rng(0)
@@ -82,7 +82,9 @@ namespace ufunc {
 template <class T> T plain(T x, T y) { return x + y / 2; }
 template <class T> T quotient(T x, T y) { return x / y; }
 template <class T> T branchy(T x, T y) { return x > 3 ? std::exp(y) : tanh(x); }
-template <class T> T blended(T x, T y) { return where(x > 3 && y != 0, exp(-y) * 0.1, T(0.5) + x.sqrt()); }
+template <class T> T blended(T x, T y) {
+  return where(x > 3 && y != 0, exp(-y) * 0.1, T(0.5) + x.sqrt());
+}
 }""",
     )
     x, y = np.arange(19), np.arange(1, 20)

@@ -235,7 +235,8 @@ def test_schemas_of_python_operators():
     step = ops.ufunc(lambda p, g, m, *, lr: (p - lr * g, m + g), name="n::step", mutates=("p", "m"))
     assert list(map(str, step.schemas)) == [
         "n::step(Tensor(a!) p, Tensor g, Tensor(b!) m, *, Scalar lr) -> ()",
-        "n::step_functional(Tensor p, Tensor g, Tensor m, *, Scalar lr) -> (Tensor p_out, Tensor m_out)",
+        "n::step_functional(Tensor p, Tensor g, Tensor m, *, Scalar lr) "
+        "-> (Tensor p_out, Tensor m_out)",
     ]
     dense = ops.compile(lambda x, w, b=None, *, axis=(0,): (x @ w).sum(axis), name="dense")
     assert [schema.kind for schema in dense.schemas] == ["functional", "out"]

@@ -17,12 +17,21 @@ from opsmith.schema.model import Schema as Schema
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from opsmith.build.loading import load as load
     from opsmith.library.library import Library as Library
+    from opsmith.selection.recording import record as record
+    from opsmith.selection.selection import Selection as Selection
 
     aten: Library
 
 # These load on first use, which keeps `import opsmith` quick.
-_LAZY = {"Library": "library.library", "aten": "library.library"}
+_LAZY = {
+    "Library": "library.library",
+    "aten": "library.library",
+    "Selection": "selection.selection",
+    "record": "selection.recording",
+    "load": "build.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

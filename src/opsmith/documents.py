@@ -1,6 +1,7 @@
 """Reads YAML files safely, keeps each value's place, and gathers a file's problems."""
 
 import os
+import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,12 +26,35 @@ _PLAIN_TAGS = (None, "!", *(_TAG + name for name in "str int float bool null seq
 def read_bytes(path: PathLike, limit: int = MAX_BYTES) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            content = file.read(limit + 1)
+            # A file may be a pipe, so its size is only a hint.
+            content = file.read(min(limit, max(os.fstat(file.fileno()).st_size, MAX_BYTES)) + 1)
     except OSError as error:
         raise error_like(type(error), f"{path}: {error.strerror}") from None
     if len(content) > limit:
         raise FileError(f"{path}: the file is larger than the limit of {limit >> 20} MB")
     return content
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Replaces a file in one step."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        os.replace(draft, target)
+    except OSError as error:
+        raise error_like(type(error), f"{path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def decode(name: str, content: bytes | str) -> str:
+    try:
+        return str(yaml.reader.Reader(content).buffer[:-1]).lstrip("\ufeff")
+    except yaml.reader.ReaderError as error:
+        before = content[: error.position]
+        line = 1 + (before.count(b"\n") if isinstance(before, bytes) else before.count("\n"))
+        raise FileError(f"{name}:{line}: not UTF-8 text: {error.reason}") from None
 
 
 def is_null(node: Node | None) -> bool:
@@ -49,15 +73,11 @@ class Document:
     def __init__(self, name: str, content: bytes | str) -> None:
         self.name = name
         self._problems: dict[tuple[int, int, str], None] = {}
-        self._lines: list[str] = []
+        self.text = decode(name, content)
+        self._lines = self.text.splitlines()
         try:
-            self.text: str = yaml.reader.Reader(content).buffer[:-1].lstrip("\ufeff")
-            self._lines = self.text.splitlines()
             self._check_limits()
             self.root: Node | None = yaml.compose(self.text, _Loader)
-        except yaml.reader.ReaderError as error:
-            line = content[: error.position].count(b"\n" if isinstance(content, bytes) else "\n")  # type: ignore[arg-type]
-            raise FileError(f"{name}:{line + 1}: not UTF-8 text: {error.reason}") from None
         except yaml.MarkedYAMLError as error:
             self._stop(error.problem_mark, f"not valid YAML: {error.problem} {error.context or ''}")
 
@@ -75,8 +95,8 @@ class Document:
         open_: list[list[Any]] = []  # anchor, count at its start, greatest depth within
         for event in yaml.parse(self.text, _Loader):
             depth = len(open_)
-            if getattr(event, "tag", None) not in _PLAIN_TAGS:
-                self._stop(event.start_mark, f"the tag {event.tag} is not allowed")
+            if (tag := getattr(event, "tag", None)) not in _PLAIN_TAGS:
+                self._stop(event.start_mark, f"the tag {tag} is not allowed")
             if isinstance(event, yaml.AliasEvent):
                 if event.anchor not in anchored:
                     self._stop(event.start_mark, f"*{event.anchor} is not defined before here")

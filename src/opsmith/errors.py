@@ -71,8 +71,11 @@ def builtin_kind(error: Exception) -> type[Exception]:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the closest known word, or nothing."""
-    close = difflib.get_close_matches(word[:200], list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    # A shared namespace would make any two names look alike.
+    names = {name.rpartition("::")[2]: name for name in known}
+    cutoff = 0.8 if "::" in word else 0.6
+    close = difflib.get_close_matches(word.rpartition("::")[2][:200], names, 1, cutoff)
+    return f" Did you mean {names[close[0]]!r}?" if close else ""
 
 
 @contextmanager

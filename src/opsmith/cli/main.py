@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsmith.cli import machine, schema, show
+from opsmith.cli import build, machine, schema, select, show
 from opsmith.errors import OpsmithError
 
 app = typer.Typer(
@@ -15,6 +15,9 @@ app = typer.Typer(
 )
 app.command()(show.show)
 app.command()(schema.schema)
+app.command(context_settings={"allow_interspersed_args": False})(select.trace)
+app.add_typer(select.select_app, name="select")
+app.command()(build.build)
 app.command()(machine.doctor)
 app.add_typer(machine.cache_app, name="cache")
 

@@ -49,6 +49,5 @@ def schema(
         origin = "generated" if entry.generated else "declared"
         print(f"{label:{width}}  {kind:10}  {origin:9}  {_text(entry.schema)}")
     generated = sum(entry.generated for _, _, entry in rows)
-    print(
-        f"\n{len(catalog.groups)} operators: {len(rows) - generated} declared, {generated} generated"
-    )
+    declared = len(rows) - generated
+    print(f"\n{len(catalog.groups)} operators: {declared} declared, {generated} generated")

@@ -89,7 +89,7 @@ class Scope:
     def call(self, node: Node, count: str) -> str:
         """A user's C++ body."""
         args = ", ".join(self[arg] for arg in node.args)
-        name = f"::{node.attr.header.namespace}::{node.attr.function}"
+        name = f"::OPSMITH_JOIN(opsmith, {node.attr.header.suffix})::{node.attr.function}"
         if node.attr.vectorised:
             body = "OPS_BOOL_VECTORS" if node.dtype is BOOL else "OPS_BODY"
             return self.define(node, f"on_vectors({body}({name}), {args})")

@@ -16,11 +16,19 @@ def _read(name: str) -> tuple[list[str], str]:
     return needs, "".join(x for x in lines if not x.startswith(('#include "', "#pragma once")))
 
 
-def _users(header: Header) -> str:
-    renamed = (
-        f"#define ufunc {header.namespace}\nnamespace ufunc {{ using namespace opsmith::user; }}"
+def _users(needs: Collection[str | Header]) -> list[str]:
+    return sorted(
+        f"#define ufunc OPSMITH_JOIN(opsmith, {header.suffix})\n"
+        f"namespace ufunc {{ using namespace opsmith::user; }}\n"
+        f'{header.text}#undef ufunc\n#line 1 "<generated>"\n'
+        for header in needs
+        if isinstance(header, Header)
     )
-    return f'{renamed}\n{header.text}#undef ufunc\n#line 1 "<generated>"\n'
+
+
+def included(needs: Collection[str | Header]) -> str:
+    names = sorted(need for need in needs if isinstance(need, str))
+    return "\n".join([*(f'#include "{name}"' for name in names), *_users(needs), ""])
 
 
 def joined(needs: Collection[str | Header]) -> str:
@@ -35,5 +43,4 @@ def joined(needs: Collection[str | Header]) -> str:
 
     for name in sorted(need for need in needs if isinstance(need, str)):
         visit(name)
-    users = sorted(_users(need) for need in needs if isinstance(need, Header))
-    return "\n".join([*texts.values(), *users])
+    return "\n".join([*texts.values(), *_users(needs)])

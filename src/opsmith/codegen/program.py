@@ -16,7 +16,7 @@ from opsmith.passes.layouts import Layout
 from opsmith.passes.memory import plan_workspace, safe_overwrites
 from opsmith.passes.plan import Plan, Step, checks_of
 
-_STEPS = {"map": 0, "copy": 0, "reduce": 1, "scan": 1, "matmul": 2, "take": 3}
+STEP_NUMBERS = {"map": 0, "copy": 0, "reduce": 1, "scan": 1, "matmul": 2, "take": 3}
 _OTHER_SHAPES = -2
 
 
@@ -101,7 +101,7 @@ class _Writer:
         parameters += [*map(self.value, step.parameters), 0, 0]
         operands = (*step.reads, *step.writes)
         words = [
-            _STEPS[step.kind],
+            STEP_NUMBERS[step.kind],
             len(self.errors),
             *parameters[:3],
             len(step.shape),

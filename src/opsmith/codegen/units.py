@@ -19,6 +19,7 @@ class Gemm:
 
 
 Unit = Kernel | Reduction | Matmul | Gemm
+LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
 
 def _storage(dtype: DType | None) -> str:
@@ -55,6 +56,27 @@ def source(units: Mapping[str, Unit]) -> str:
             "",
         ]
     return "\n".join([headers.joined(needs), "namespace opsmith {", "", *lines, "}", ""])
+
+
+def library_source(unit: Unit) -> str:
+    """C++ that includes its headers by name, and exports the unit as `LIBRARY_SYMBOL`."""
+    needs, lines = _definition(unit, "entry")
+    export = f'extern "C" const {type(unit).__name__} {LIBRARY_SYMBOL} = entry;'
+    return "\n".join(
+        [headers.included(needs), "namespace opsmith {", "", *lines, export, "", "}", ""]
+    )
+
+
+def element_sizes(unit: Unit) -> set[int]:
+    """Of all that the runtime may have to copy for it."""
+    if isinstance(unit, Kernel):
+        operands = zip((*unit.graph.inputs, *unit.graph.outputs), unit.access, strict=True)
+        return {node.dtype.size for node, access in operands if access}
+    if isinstance(unit, Gemm):
+        return {unit.stored.size, unit.stored.compute.size}
+    if isinstance(unit, Matmul):
+        return {unit.a.size, *element_sizes(unit.epilogue)}
+    return {dtype.size for dtype in unit.dtypes}
 
 
 def generated_part(text: str) -> str:

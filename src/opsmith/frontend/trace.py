@@ -67,6 +67,7 @@ class Trace:
         self.strict = False
         self.path = Path()
         self.arrays: set[Node] = set()  # that stand for an element of one, in an elementwise trace
+        self.reached: set[str] = set()
         self.choices: set[Node] = set()  # selects between Python numbers
         self.whole: dict[Node, Node] = {}  # Python integers, and the floats they were cut from
         self._nodes: dict[tuple[Any, ...], Node] = {}

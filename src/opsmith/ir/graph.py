@@ -71,6 +71,7 @@ class Graph:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     checks: tuple[Check, ...] = ()
+    reached: frozenset[str] = frozenset()  # the operators whose bodies were traced into it
 
     @property
     def roots(self) -> tuple[Node, ...]:

@@ -10,9 +10,9 @@ class Header:
     text: str = field(repr=False)
 
     @cached_property
-    def namespace(self) -> str:
-        """What its `ufunc` is renamed to, so that two headers can meet in one kernel."""
-        return f"ufunc_{hashlib.sha256(self.text.encode()).hexdigest()[:12]}"
+    def suffix(self) -> str:
+        """Ends the name that its `ufunc` gets, so that two headers can meet in one kernel."""
+        return f"_ufunc_{hashlib.sha256(self.text.encode()).hexdigest()[:12]}"
 
 
 @dataclass(frozen=True)

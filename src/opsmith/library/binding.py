@@ -108,7 +108,7 @@ def _converter(kind: Type) -> Converter:
     return convert
 
 
-def _default(argument: Argument) -> Any:
+def default_of(argument: Argument) -> Any:
     value = argument.default_value
     if argument.type.base == "ScalarType" and isinstance(value, str):
         value = _DTYPE_WORDS.get(value, value)
@@ -125,7 +125,7 @@ class Binder:
         self._positional = sum(not argument.keyword_only for argument in self.arguments)
         self._outs = [out.name or "" for out in schema.outs]
         self._converters = [_converter(argument.type) for argument in self.arguments]
-        self._defaults = {a.name: _default(a) for a in self.arguments if a.default is not None}
+        self._defaults = {a.name: default_of(a) for a in self.arguments if a.default is not None}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], lenient: bool) -> list[Any]:
         """A value for each argument, in the schema's order."""

@@ -63,7 +63,7 @@ class PythonBody:
         bound.arguments.update(zip(self.parameters, values, strict=True))
         if not isinstance(function, Operator):
             return traceable(function)(*bound.args, **bound.kwargs)
-        result = function.functional(*bound.args, **bound.kwargs)
+        result = function.functional._inline(*function._definition.bind(bound.args, bound.kwargs))
         mutates = function._definition.mutates
         if not mutates or not isinstance(result, tuple):
             return result

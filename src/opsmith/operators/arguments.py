@@ -67,6 +67,15 @@ def describe_scalar(value: Any) -> Operand:
     return Operand(dtypes.as_dtype(np.asarray(value).dtype), scalar=True)
 
 
+def describe_tensor(tensor: Any) -> Argument:
+    if tensor is None:
+        return Static(None)
+    if is_number(tensor):
+        return describe_scalar(tensor)
+    tensor = tensor if hasattr(tensor, "dtype") else np.asarray(tensor)
+    return Operand(dtypes.as_dtype(tensor.dtype), scalar=not tensor.ndim)
+
+
 def plain_number(value: Any, floats: bool) -> Any:
     """A Python number in a form that a kernel takes. `floats` says if it will meet one."""
     if isinstance(value, np.generic | bool) or not isinstance(value, int | float | complex):

@@ -199,8 +199,8 @@ leaky_relu = _public("leaky_relu")
 where = _public("where")
 
 _clip = _public("clip", lambda x, low, high, /: FUNCTIONS["clip"](x, low, high))
-_clip_below = _public("clip", lambda x, low, /: FUNCTIONS["clip"](x, low, None))
-_clip_above = _public("clip", lambda x, high, /: FUNCTIONS["clip"](x, None, high))
+_clip_below = _public("clip_min", lambda x, low, /: FUNCTIONS["clip"](x, low, None))
+_clip_above = _public("clip_max", lambda x, high, /: FUNCTIONS["clip"](x, None, high))
 _astype = _public("astype", lambda x, /, *, to: FUNCTIONS["astype"](x, to))
 
 

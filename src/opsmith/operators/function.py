@@ -18,7 +18,8 @@ from opsmith.frontend.value import lift
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant, Constants
 from opsmith.ir.dtypes import DType, as_dtype
-from opsmith.operators.arguments import Argument, Operand, Static, decode, describe_scalar
+from opsmith.ir.graph import Graph
+from opsmith.operators.arguments import Operand, decode
 from opsmith.operators.definition import Definition, Names, define
 from opsmith.operators.explain import Explanation, explain
 from opsmith.operators.operator import Operator
@@ -29,7 +30,7 @@ from opsmith.passes.contract import contract
 from opsmith.passes.pack import pack_constants
 from opsmith.passes.plan import Plan, make_plan
 from opsmith.passes.sink import sink_views
-from opsmith.runtime.linker import Compiled, link, panel_width
+from opsmith.runtime.linker import Compiled, link
 
 
 class Function(Operator):
@@ -56,10 +57,8 @@ class Function(Operator):
         """The kernels that this call would run. It compiles and runs nothing."""
         tensors, keywords = self._plain(*self._definition.bind(args, kwargs))
         tensors = self._as_arrays(tensors)
-        described = (*map(_describe, tensors), *self._sample_keywords(keywords))
-        values = zip((*tensors, *keywords.values()), described, strict=True)
-        arrays = [np.asarray(value) for value, argument in values if isinstance(argument, Operand)]
-        variant = self._tracer.variant(described, [array.shape for array in arrays])
+        variant = self._variant_for(tensors, keywords)
+        arrays = list(map(np.asarray, self._operands(tensors, keywords)))
         plan = self._plan(variant, ())
         known = variant.values([array.shape for array in arrays])
         for layout, array in zip(plan.inputs, arrays, strict=True):
@@ -68,6 +67,19 @@ class Function(Operator):
             if sizes.substitute(requirement.violation, known) != 0:
                 raise requirement.kind(requirement.message)
         return explain(self._definition.name, plan, known)
+
+    def _operands(self, tensors: list[Any], keywords: dict[str, Any]) -> list[Any]:
+        values = zip(
+            (*tensors, *keywords.values()), self._described(tensors, keywords), strict=True
+        )
+        return [value for value, argument in values if isinstance(argument, Operand)]
+
+    def _variant_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Variant:
+        shapes = [tuple(getattr(x, "shape", ())) for x in self._operands(tensors, keywords)]
+        return self._tracer.variant(self._described(tensors, keywords), shapes)
+
+    def _graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
+        return self._variant_for(tensors, keywords).graph
 
     def _like(self, definition: Definition) -> Self:
         return type(self)(definition, self._constants)
@@ -113,13 +125,16 @@ class Function(Operator):
         graph = with_outputs(self._definition.name, self._promotion, variant.graph, outs)
         return make_plan(sink_views(contract(graph)))
 
+    def _program(self, variant: Variant, outs: tuple[DType, ...]) -> tuple[Plan, Program]:
+        plan = self._plan(variant, outs)
+        pack_constants(plan)
+        return plan, encode(plan, variant.guards, variant.requirements)
+
     def _link(self, variant: Variant, outs: tuple[DType, ...]) -> Compiled:
         if (variant, outs) not in self._compiled:
             if settings.debug():
                 print(self._definition.qualified_name, variant.graph, sep="\n", file=sys.stderr)
-            plan = self._plan(variant, outs)
-            pack_constants(plan, panel_width)
-            program = encode(plan, variant.guards, variant.requirements)
+            plan, program = self._program(variant, outs)
             dtypes = [layout.dtype for layout in plan.outputs]
             self._compiled[variant, outs] = link(self._definition.name, program, dtypes)
         return self._compiled[variant, outs]
@@ -155,12 +170,6 @@ class Function(Operator):
 
     def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
         return self._run_on_arrays(tensors, keywords, options)
-
-
-def _describe(tensor: Any) -> Argument:
-    if tensor is None:
-        return Static(None)
-    return Operand(as_dtype(tensor.dtype)) if np.ndim(tensor) else describe_scalar(tensor)
 
 
 @overload

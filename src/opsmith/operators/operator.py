@@ -11,20 +11,23 @@ import numpy as np
 
 from opsmith import _core
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
-from opsmith.frontend.promotion import NUMPY
+from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.frontend.python_calls import has_values
 from opsmith.frontend.regions import Frozen
-from opsmith.frontend.trace import is_tracing, located
+from opsmith.frontend.trace import current, is_tracing, located
 from opsmith.ir.dtypes import BOOL, COMPLEX64, FLOAT32, INT64, DType, as_dtype
+from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import (
     Argument,
     Static,
     describe_scalar,
+    describe_tensor,
     is_number,
     plain_number,
     specialises,
 )
 from opsmith.operators.definition import Definition
+from opsmith.operators.observers import Call, Given, Role, keyword_role
 from opsmith.operators.schemas import schemas_of
 from opsmith.operators.tracing import check_storable
 from opsmith.schema.model import Schema
@@ -44,6 +47,7 @@ class Operator(_core.Dispatcher, Frozen):
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = getattr(definition.function, "__name__", definition.name)
         self._definition = d = definition
+        self._others: dict[Promotion, Self] = {}
         self._promotion = d.promotion or NUMPY
         self._configure(len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, by_shape)
 
@@ -122,14 +126,63 @@ class Operator(_core.Dispatcher, Frozen):
     def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
         """Runs a call that the native core did not take as it came. Never mutates."""
 
-    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool) -> Any:
+    @abstractmethod
+    def _graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
+        """The trace that serves a call."""
+
+    def _described(self, tensors: list[Any], keywords: dict[str, Any]) -> tuple[Argument, ...]:
+        return (*map(describe_tensor, tensors), *self._sample_keywords(keywords))
+
+    def _following(self, promotion: Promotion) -> Self:
+        """This operator as a caller with these rules sees it."""
+        if self._definition.promotion or promotion is self._promotion:
+            return self
+        if promotion not in self._others:
+            self._others[promotion] = self._like(replace(self._definition, promotion=promotion))
+        return self._others[promotion]
+
+    def _bound_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
+        """A call's tensors, its keywords, and the options that are not the body's."""
         definition = self._definition
         own = definition.signature.parameters
         options = {k: kwargs.pop(k) for k in self._options if k in kwargs and k not in own}
         count = len(definition.tensors)
         if len(args) > count and "out" not in options and isinstance(args[count], np.ndarray):
             args, options["out"] = args[:count], args[count:]  # as in np.add(a, b, out)
-        tensors, keywords = definition.bind(args, kwargs)
+        return *definition.bind(args, kwargs), options
+
+    def _observed(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
+    ) -> Call | None:
+        d = self._definition
+        tensors, keywords, options = self._bound_call(args, kwargs)
+        if (
+            not d.recorded
+            or has_values([*tensors, *keywords.values()])
+            or (is_tracing() and all(map(is_number, tensors)))
+        ):
+            return None
+        tensors, keywords = self._plain(tensors, keywords)
+        optional = {
+            n for n, parameter in d.signature.parameters.items() if parameter.default is None
+        }
+        given = [
+            Given(n, Role.TENSOR, t, n in optional) for n, t in zip(d.tensors, tensors, strict=True)
+        ]
+        for name, value in keywords.items():
+            role = keyword_role(self._is_static(name, value), value, d.defaults.get(name))
+            given.append(Given(name, role, value, name in optional))
+        out = options.get("out")
+        outs = [x for x in (out if isinstance(out, tuple) else [out]) if hasattr(x, "shape")]
+        given += [Given("out", Role.TENSOR, x) for x in outs]
+        suffix = "_" if in_place else ".out" if outs else ""
+        return Call(d.qualified_name + suffix, given, self, tensors, keywords)
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool) -> Any:
+        definition = self._definition
+        tensors, keywords, options = self._bound_call(args, kwargs)
         updated = definition.mutated or ((0,) if in_place else ())
 
         if has_values([*tensors, *keywords.values()]) or (
@@ -140,19 +193,20 @@ class Operator(_core.Dispatcher, Frozen):
                 raise ArgumentError(
                     located(f"{definition.name}: inside an operator, call {remedy}")
                 )
+            if definition.recorded:
+                current().reached.add(definition.qualified_name)
             return self._inline(tensors, keywords)
 
+        not_arrays = [
+            definition.tensors[k] for k in updated if not hasattr(tensors[k], "__array_ufunc__")
+        ]
         tensors, keywords = self._plain(tensors, keywords)
         if not updated:
             return self._run(tensors, keywords, options)
         if "out" in options or (in_place and definition.mutates):
             raise ArgumentError(f"{definition.name} already writes to its arguments")
-        for index in updated:
-            name = definition.tensors[index]
-            if not hasattr(
-                type(args[index] if index < len(args) else kwargs.get(name)), "__array_ufunc__"
-            ):
-                raise ArgumentError(f"{definition.name}: {name} is updated, so it must be an array")
+        for name in not_arrays:
+            raise ArgumentError(f"{definition.name}: {name} is updated, so it must be an array")
         options["out"] = tuple(tensors[index] for index in updated)
         results = self.functional._run(
             tensors, keywords, {**options, "partial": bool(definition.mutates)}

@@ -33,7 +33,7 @@ class Specialiser:
                 inputs, tensors, keywords = trace_inputs(self.definition, arguments)
                 result = inline(self.definition, tensors, keywords)
                 outputs = tuple(map(as_output, result if isinstance(result, tuple) else (result,)))
-                self._graphs[key] = Graph(inputs, outputs, trace.checks())
+                self._graphs[key] = Graph(inputs, outputs, trace.checks(), frozenset(trace.reached))
         return self._graphs[key]
 
     def kernel(

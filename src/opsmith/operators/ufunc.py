@@ -14,6 +14,7 @@ from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import as_dtype
+from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import (
     Operand,
     Static,
@@ -94,6 +95,9 @@ class Ufunc(Operator):
             return str(self._specialiser.graph(arguments))
         kernel = self._specialiser.kernel(arguments)
         return str(kernel) if stage == "kernels" else units.source({"entry": kernel})
+
+    def _graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
+        return self._specialiser.graph(self._described(tensors, keywords))
 
     def _outline(self) -> tuple[int, bool]:
         unknown = set(self._definition.static) - self._definition.defaults.keys()

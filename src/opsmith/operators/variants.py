@@ -32,6 +32,7 @@ class Variant:
     graph: Graph
     guards: tuple[Dim, ...]
     requirements: tuple[Requirement, ...]
+    examples: Sizes  # of the call that was traced
 
     def values(self, shapes: Sizes) -> dict[Symbol, Dim]:
         declared = [dim for node in self.graph.inputs for dim in node.shape]
@@ -96,7 +97,12 @@ class Tracer:
             outside += (
                 [sizes.largest(symbol.size - int(symbol.high), 0)] if symbol.high < math.inf else []
             )
-        return Variant(graph, (*outside, *known.guards), tuple(known.requirements.values()))
+        return Variant(
+            graph,
+            (*outside, *known.guards),
+            tuple(known.requirements.values()),
+            list(given.values()),
+        )
 
     def _run(self, arguments: tuple[Argument, ...], shapes: list[Shape], known: Shapes) -> Graph:
         definition = self.definition
@@ -108,7 +114,8 @@ class Tracer:
             self._check_results(tensors, results)
             graph = Graph(inputs, tuple(map(as_output, results)), trace.checks())
             graph = apply_rewrites(graph, definition.rewrites)
-            return replace(graph, checks=trace.checks()) if definition.rewrites else graph
+            checks = trace.checks() if definition.rewrites else graph.checks
+            return replace(graph, checks=checks, reached=frozenset(trace.reached))
 
     def _check_results(self, tensors: list[Any], results: tuple[Value, ...]) -> None:
         definition, trace = self.definition, current()

@@ -1,6 +1,5 @@
 """Lays a matmul's constant right operand out in panels ahead of time."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,8 @@ from opsmith.ir.dtypes import DType
 from opsmith.ir.sizes import Symbol
 from opsmith.passes.kernels import Matmul
 from opsmith.passes.plan import Plan, Step
+
+PACKED_BYTES = 64  # as in abi.h
 
 
 def _panels(matrix: np.typing.NDArray[np.generic], width: int, dtype: DType) -> Constant:
@@ -25,7 +26,7 @@ def _panels(matrix: np.typing.NDArray[np.generic], width: int, dtype: DType) -> 
     return Constant(panels)
 
 
-def pack_constants(plan: Plan, panel_width: Callable[[DType], int]) -> None:
+def pack_constants(plan: Plan) -> None:
     """Changes `plan` in place. A constant keeps its panels, so every overload shares them."""
 
     def packed(step: Step) -> Step:
@@ -39,7 +40,7 @@ def pack_constants(plan: Plan, panel_width: Callable[[DType], int]) -> None:
         if symbol not in plan.constants or not fixed or set(right.strides[2:]) != {0}:
             return step
         constant, dtype = plan.constants[symbol], right.dtype.compute
-        key = (offset, shape, strides, width := panel_width(dtype))
+        key = (offset, shape, strides, width := PACKED_BYTES // dtype.size)
         if shape[0] == 0 or sizes.bounds(shape[1])[1] < width // 2:  # mostly padding
             return step
         if key not in constant.packed:

@@ -41,11 +41,16 @@ class Compiler:
         link = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib",)
         return (*CODE_FLAGS, *target.flags, "-shared", "-pipe", *link)
 
-    def run(self, *arguments: str) -> str:
+    def run(self, *arguments: str, folder: Path | None = None) -> str:
         command = [*self.command, *arguments]
         try:
             done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+                command,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
             )
         except OSError as error:
             raise CompilerError(f"cannot run {shlex.join(self.command)}: {error}") from None
@@ -85,7 +90,9 @@ def find_compiler() -> Compiler:
                 f"CXX is {chosen!r}, but there is no such program. Unset it, or install g++, "
                 "clang++ or the ziglang extra"
             )
-        return Compiler(command)
+        return Compiler(
+            (os.path.abspath(command[0]) if os.sep in command[0] else command[0], *command[1:])
+        )
     for name in ("g++", "clang++"):
         if shutil.which(name):
             return Compiler((name,))

@@ -1,6 +1,5 @@
 """Compiles and loads the units of a kernel or a program, for the native core to call."""
 
-import ctypes
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType
 from opsmith.runtime.loader import load
 
-_NO_MEMORY, _TOO_LARGE = -1, -3  # as in native/scratch.h and native/program.h
+_NO_MEMORY, _TOO_LARGE = -1, -3  # as in native/host.h and native/program.h
 
 
 @dataclass(frozen=True)
@@ -58,11 +57,6 @@ def load_units(items: Sequence[units.Unit]) -> list[int]:
     finally:
         pool.shutdown(cancel_futures=True)
     return [addresses[source] for source in sources]
-
-
-def panel_width(dtype: DType) -> int:
-    (address,) = load_units([units.Gemm(dtype)])
-    return int((ctypes.c_int * 4).from_address(address)[3])  # `panel_cols` of abi.h
 
 
 def link(name: str, program: Program, outputs: Sequence[DType]) -> Compiled:

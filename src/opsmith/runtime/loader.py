@@ -27,21 +27,21 @@ def load(source: str) -> int:
                 print(f"opsmith: compiling {name} for {target.name}", file=sys.stderr)
             library = compiler.shared_library(source, target)
             cache.write(name, library)
-        _loaded[name] = _open(name, library)
+        _loaded[name] = ctypes.addressof(
+            ctypes.c_char.in_dll(open_library(name, library), "opsmith_entry")
+        )
     return _loaded[name]
 
 
-def _open(name: str, library: bytes) -> int:
-    """Loads a private copy: were the cache's file cut short while mapped, the process would die."""
+def open_library(name: str, library: bytes) -> ctypes.CDLL:
+    """Loads a private copy: were the file cut short while mapped, the process would die."""
     problems = []
     for folder in (None, settings.cache_dir()):  # either may be mounted without execution
         try:
             with tempfile.NamedTemporaryFile(prefix=f"{name}.", suffix=".tmp", dir=folder) as file:
                 file.write(library)
                 file.flush()
-                return ctypes.addressof(
-                    ctypes.c_char.in_dll(ctypes.CDLL(file.name), "opsmith_entry")
-                )
-        except (OSError, ValueError) as error:
+                return ctypes.CDLL(file.name)
+        except OSError as error:
             problems.append(str(error))
-    raise CompilerError(f"cannot load a compiled kernel: {'; '.join(problems)}")
+    raise CompilerError(f"cannot load compiled code: {'; '.join(problems)}")

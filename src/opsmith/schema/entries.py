@@ -231,7 +231,7 @@ class EntryReader:
             uses = list(self._uses(meta, schema, types, orders))
             used_types = {alias: types[alias] for _, alias, _ in uses}
             used_orders = {alias: orders[alias] for _, _, alias in uses}
-            room -= math.prod(map(len, (*used_types.values(), *used_orders.values())))
+            room -= math.prod([*map(len, used_types.values()), *map(len, used_orders.values())])
             if room < 0:
                 document.problem(meta, f"the aliases make more than {MAX_KERNEL_KEYS:,} kernels")
                 return

@@ -90,6 +90,10 @@ class Argument:
         name = f" {self.name}" if self.name else ""
         return text + name + ("" if self.default is None else f"={self.default}")
 
+    @staticmethod
+    def output(name: str, kind: Type, letter: str = "a") -> "Argument":
+        return Argument(name, kind, Alias((letter,), True), None, keyword_only=True)
+
     @property
     def writes(self) -> bool:
         return self.alias is not None and self.alias.writes

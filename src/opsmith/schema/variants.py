@@ -70,7 +70,7 @@ def out_of(schema: Schema) -> Schema | None:
         lettered = enumerate(zip(schema.returns, unused_letters(schema), strict=False))
         several = len(schema.returns) > 1
         outs = [
-            Argument(f"out{i}" if several else "out", r.type, Alias((letter,), True), None, True)
+            Argument.output(f"out{i}" if several else "out", r.type, letter)
             for i, (r, letter) in lettered
             if r.type.has_tensors
         ]

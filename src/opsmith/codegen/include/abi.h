@@ -1,6 +1,10 @@
 // The contract between generated kernels and the runtime that drives them.
 #pragma once
 
+// A built library defines `opsmith` as a name of its own for each instruction set.
+#define OPSMITH_PASTE(a, b) a##b
+#define OPSMITH_JOIN(a, b) OPSMITH_PASTE(a, b)
+
 namespace opsmith {
 
 using i8 = signed char;
@@ -70,11 +74,16 @@ struct Reduction {
   bool scans;  // running results carry from each block into the next
 };
 
+// A constant right operand is packed ahead of time in columns this wide, for every instruction set.
+constexpr int kPackedBytes = 64;
+
 // c = a b, or c += a b. Rows of `a` and `c` are contiguous, and strides are in bytes.
 struct Product {
   const char *a, *b;
   char* c;
-  i64 a_stride, b_stride, b_panel_stride, c_stride;
+  i64 a_stride, b_stride, b_panel_stride;
+  i64 b_vector_stride;  // within a panel, for vectors of kPackedBytes; narrower ones are adjacent
+  i64 c_stride;
   i64 rows, cols, depth;
   bool add;
 };

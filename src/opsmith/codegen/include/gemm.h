@@ -16,17 +16,20 @@ template <class T, class Stored> struct GemmLoops {
 #else
   static constexpr int kRows = 6, kVectors = 2;  // 12 of 16
 #endif
-  static constexpr int kPanel = kVectors * kLanes;
+  static constexpr int kPanelVectors = kVectorBytes == 32 ? 2 : 4, kPanel = kPanelVectors * kLanes;
   using V = Vec<T, kLanes>;
+
+  OPS_INLINE i64 vector_stride(const Product& p) { return kVectorBytes == kPackedBytes ? p.b_vector_stride : kLanes * sizeof(Stored); }
 
   // One register tile: Rows by Vectors sums, which may span several panels.
   template <int Rows, int Vectors> static __attribute__((noinline)) void tile(const Product& p, const char* a, const char* b, char* c) {
     const i64 a_stride = p.a_stride, b_stride = p.b_stride, panel_stride = p.b_panel_stride, c_stride = p.c_stride;
+    const i64 step = vector_stride(p);
     V sums[Rows][Vectors] = {};
 #pragma GCC unroll 2
     for (const char* end = a + p.depth * sizeof(T); a != end; a += sizeof(T), b += b_stride) {
       V right[Vectors];
-      OPS_EACH(j, Vectors) right[j] = Memory<Stored, V>::load(b + j / kVectors * panel_stride + j % kVectors * kLanes * sizeof(Stored), Full{});
+      OPS_EACH(j, Vectors) right[j] = Memory<Stored, V>::load(b + j / kPanelVectors * panel_stride + j % kPanelVectors * step, Full{});
       OPS_EACH(i, Rows) {
         V left = load_bits<V>(a + i * a_stride, One{});
         OPS_EACH(j, Vectors) sums[i][j] = fma(left, right[j], sums[i][j]);
@@ -39,7 +42,7 @@ template <class T, class Stored> struct GemmLoops {
   // Columns from `col` on, in tiles of Vectors and then in narrower ones.
   template <int Rows, int Vectors> OPS_INLINE void band(const Product& p, i64 row, i64 col) {
     for (; col + Vectors * kLanes <= p.cols; col += Vectors * kLanes) {
-      const char* b = p.b + col / kPanel * p.b_panel_stride + col % kPanel * sizeof(Stored);
+      const char* b = p.b + col / kPanel * p.b_panel_stride + col % kPanel / kLanes * vector_stride(p);
       tile<Rows, Vectors>(p, p.a + row * p.a_stride, b, p.c + row * p.c_stride + col * sizeof(T));
     }
     if constexpr (Vectors > 1) band<Rows, (Vectors > kVectors ? kVectors : 1)>(p, row, col);

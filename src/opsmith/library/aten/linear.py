@@ -5,37 +5,35 @@ from typing import Any
 import numpy as np
 
 import opsmith as ops
-from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.errors import ArgumentError
+from opsmith.ir import dtypes
 
-
-def _check(name: str, rank: int | None, *factors: Any) -> None:
-    if len({x.dtype for x in factors}) > 1:
-        found = " and ".join(str(x.dtype) for x in factors)
-        raise ArgumentError(f"{name}: the operands must have one dtype, not {found}")
-    if rank and {x.ndim for x in factors} != {rank}:
-        raise InvalidValueError(f"{name}: both factors must have {rank} dimensions")
+T = ops.DTypeVar("T", *(dtype for dtype in dtypes.ALL if dtype.kind != "b"))
+B, M, K, N = map(ops.DimVar, "BMKN")
+# Annotations let a build make these without a recorded call.
+Left, Right, Batched = ops.Tensor([M, K], T), ops.Tensor([K, N], T), ops.Tensor([...], T)
+Lefts, Rights = ops.Tensor([B, M, K], T), ops.Tensor([B, K, N], T)
 
 
 def matmul(self: Any, other: Any) -> Any:
-    _check("matmul", None, self, other)
+    if self.dtype != other.dtype:
+        raise ArgumentError(f"the factors must have one dtype, not {self.dtype} and {other.dtype}")
     return self @ other
 
 
-def mm(self: Any, mat2: Any) -> Any:
-    _check("mm", 2, self, mat2)
-    return self @ mat2
+@ops.compile
+def mm(self: Left, mat2: Right) -> Any:  # type: ignore[valid-type]
+    return self @ mat2  # type: ignore[operator]
 
 
-def bmm(self: Any, mat2: Any) -> Any:
-    _check("bmm", 3, self, mat2)
-    if self.shape[0] != mat2.shape[0]:
-        raise InvalidValueError("bmm: the batches differ in size")
-    return self @ mat2
+@ops.compile
+def bmm(self: Lefts, mat2: Rights) -> Any:  # type: ignore[valid-type]
+    return self @ mat2  # type: ignore[operator]
 
 
-def addmm(self: Any, mat1: Any, mat2: Any, beta: Any, alpha: Any) -> Any:
-    _check("addmm", None, self, mat1)
-    product = mm(mat1, mat2)
+@ops.compile
+def addmm(self: Batched, mat1: Left, mat2: Right, *, beta: Any, alpha: Any) -> Any:  # type: ignore[valid-type]
+    product = matmul(mat1, mat2)
     if product.dtype.kind in "iu":
         beta, alpha = beta.astype(product.dtype), alpha.astype(product.dtype)
     # With beta = 0, `self` is ignored, even where it is NaN.

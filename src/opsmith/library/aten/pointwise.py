@@ -1,4 +1,4 @@
-"""Bodies of the pointwise operators. Each is named as its schema is, and gets PyTorch's promotion."""
+"""Bodies of the pointwise operators. Each has its schema's name, and PyTorch's promotion."""
 
 from typing import Any
 

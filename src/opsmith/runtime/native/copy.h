@@ -1,6 +1,12 @@
 // Copies between strided memory and the contiguous buffers that kernels work on.
 #pragma once
+#include "cpu.h"
 #include "memory.h"
+
+// A built library leaves out the sizes of element that it has none of. Each is a bit.
+#ifndef OPSMITH_SIZES
+#define OPSMITH_SIZES 31
+#endif
 
 namespace opsmith {
 
@@ -118,8 +124,8 @@ template <int Size> static void copy_sized(Grid to, Grid from, i64 rows, i64 col
   if (to.col_step == Size) {
 #if defined(__x86_64__)
     if constexpr (Size >= 4) {
-      if (__builtin_cpu_supports("avx512f") && copy_avx512<Size>(to, from, rows, cols)) return;
-      if (__builtin_cpu_supports("avx2") && copy_avx2<Size>(to, from, rows, cols)) return;
+      if (cpu_level() >= 2 && copy_avx512<Size>(to, from, rows, cols)) return;
+      if (cpu_level() >= 1 && copy_avx2<Size>(to, from, rows, cols)) return;
     }
 #endif
     if (copy_vectors<Size, 16>(to, from, rows, cols)) return;
@@ -128,13 +134,11 @@ template <int Size> static void copy_sized(Grid to, Grid from, i64 rows, i64 col
 }
 
 inline void copy_grid(int size, Grid to, Grid from, i64 rows, i64 cols) {
-  switch (size) {
-    case 1: return copy_sized<1>(to, from, rows, cols);
-    case 2: return copy_sized<2>(to, from, rows, cols);
-    case 4: return copy_sized<4>(to, from, rows, cols);
-    case 8: return copy_sized<8>(to, from, rows, cols);
-    default: return copy_elements<16>(to, from, rows, cols);
-  }
+  if (OPSMITH_SIZES & 1 && size == 1) copy_sized<1>(to, from, rows, cols);
+  if (OPSMITH_SIZES & 2 && size == 2) copy_sized<2>(to, from, rows, cols);
+  if (OPSMITH_SIZES & 4 && size == 4) copy_sized<4>(to, from, rows, cols);
+  if (OPSMITH_SIZES & 8 && size == 8) copy_sized<8>(to, from, rows, cols);
+  if (OPSMITH_SIZES & 16 && size == 16) copy_elements<16>(to, from, rows, cols);
 }
 
 }  // namespace opsmith

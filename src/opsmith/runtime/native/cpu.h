@@ -1,16 +1,25 @@
 // Which of the generated instruction sets this processor runs.
 #pragma once
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 namespace opsmith {
 
 // An index into the architecture's targets, narrowest first: on x86-64, baseline, AVX2, AVX-512.
+// The compiler's own test would add 4 kB to every built library.
 inline int cpu_level() {
 #if defined(__x86_64__)
-#define OPS_HAS __builtin_cpu_supports
-  __builtin_cpu_init();
-  if (!(OPS_HAS("avx2") && OPS_HAS("fma") && OPS_HAS("bmi2"))) return 0;  // F16C came before all three
-  return OPS_HAS("avx512f") && OPS_HAS("avx512bw") && OPS_HAS("avx512dq") && OPS_HAS("avx512vl") ? 2 : 1;
-#undef OPS_HAS
+  static int known;  // the level plus one
+  if (int level = __atomic_load_n(&known, __ATOMIC_RELAXED)) return level - 1;
+  auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned a, b, c, d, saved = 0, level = 0;  // `saved` has the registers that the system switches
+  if (__get_cpuid(1, &a, &b, &c, &d) && has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C))
+    asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  if (has(saved, 6) && __get_cpuid_count(7, 0, &a, &b, &c, &d) && has(b, bit_AVX2 | bit_BMI2))
+    level = has(saved, 0xe6) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) ? 2 : 1;
+  __atomic_store_n(&known, level + 1, __ATOMIC_RELAXED);
+  return level;
 #else
   return 0;
 #endif

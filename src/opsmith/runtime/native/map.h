@@ -10,7 +10,7 @@ namespace opsmith {
 class Map {
  public:
   // Simplifies `space` in place. Returns the kernel's status.
-  static int run(const Kernel& kernel, Space& space) {
+  static int run(const Kernel& kernel, Space& space, Host& host) {
     i64 count = space.count(0, space.rank);
     if (count == 0) return 0;
     for (int d = 0; d < space.rank; d++)
@@ -20,13 +20,13 @@ class Map {
     while (space.rank < 2) space.insert_unit(space.rank);
 
     f64 cost = element_cost(kernel) * count;
-    int threads = pool.threads_for(cost);
+    int threads = host.threads_for(cost);
     if (threads == 1 && space.shape[1] == 1 && is_plain(kernel, space)) {
       Tile tile{1, count, space.data, space.strides[1], false};
       if (count < kStreamBytes / 16) return kernel.loop(&tile);
     }
     Map map(kernel, space, threads);
-    return pool.run(work, &map, map.tile_count(), cost, threads);
+    return host.run(work, &map, map.tile_count(), cost, threads);
   }
 
  private:

@@ -3,7 +3,6 @@
 // A block of the right operand is packed to stay in the second-level cache. Strips of the left
 // one pass over it, and the epilogue takes each strip of sums while it is still in the first.
 #pragma once
-#include "scratch.h"
 #include "space.h"
 
 namespace opsmith {
@@ -12,13 +11,13 @@ class Multiply {
  public:
   // Dimensions are depth, columns, rows, then the batch. Operands are the left one, the right
   // one, then the epilogue's from its second on.
-  static int run(const Matmul& kernel, const Gemm& gemm, Space& space, Scratch scratch) {
+  static int run(const Matmul& kernel, const Gemm& gemm, Space& space, Host& host) {
     if (space.count(kCols, space.rank) == 0) return 0;
-    Multiply self(kernel, gemm, space);
-    self.memory_ = scratch(self.threads_ * self.parts_.bytes);
+    Multiply self(kernel, gemm, space, host);
+    self.memory_ = host.scratch(host, self.threads_ * self.parts_.bytes);
     if (!self.memory_) return kNoMemory;
     for (int thread = 0; thread < self.threads_; thread++) self.packed(thread) = nullptr;
-    return pool.run(work, &self, self.row_blocks_ * self.col_blocks_ * space.count(kBatch, space.rank), self.cost_, self.threads_);
+    return host.run(work, &self, self.row_blocks_ * self.col_blocks_ * space.count(kBatch, space.rank), self.cost_, self.threads_);
   }
 
  private:
@@ -28,12 +27,12 @@ class Multiply {
   static constexpr i64 kMaxDepth = 2048, kRowBlock = 192;
   static constexpr i64 kFewRows = 8, kSomeRows = 16;  // too few to pay for packing
 
-  Multiply(const Matmul& kernel, const Gemm& gemm, Space& space) : kernel_(kernel), gemm_(gemm), space_(space) {
+  Multiply(const Matmul& kernel, const Gemm& gemm, Space& space, const Host& host) : kernel_(kernel), gemm_(gemm), space_(space) {
     join_batch_into_rows();
     const i64 depth = space.shape[kDepth], cols = space.shape[kCols], rows = space.shape[kRows];
     const i64 batch = space.count(kBatch, space.rank);
     cost_ = (f64)batch * cols * (0.5 * max<i64>(rows, 4) * depth / gemm.lanes + rows * element_cost(kernel.epilogue));
-    threads_ = pool.threads_for(cost_);
+    threads_ = host.threads_for(cost_);
 
     bool by_rows = step(kCols, kRight) == gemm.stored_size, by_cols = step(kDepth, kRight) == gemm.stored_size;
     bool long_sums = depth >= 4 * gemm.lanes;
@@ -117,6 +116,7 @@ class Multiply {
       whole.b = right.data;
       whole.b_stride = right.row_step;
       whole.b_panel_stride = panel * gemm_.stored_size;
+      whole.b_vector_stride = gemm_.lanes * gemm_.stored_size;
       // The hardware prefetches only a few rows at once; more rows of sums can afford to wait.
       i64 slab = space_.shape[kCols] <= 2 * panel ? kSumDepth : space_.shape[kRows] <= kFewRows ? 8 : 24;
       in_slices(gemm_.stored_panels, whole, slab, right.row_step);
@@ -125,7 +125,8 @@ class Multiply {
       pack_right(own, right.from(0, whole.cols), p.depth, p.cols);  // a whole vector would overrun
     }
     p.b = prepared ? right.data : own + right_;
-    p.b_stride = panel * size;
+    p.b_stride = prepared ? kPackedBytes : panel * size;
+    p.b_vector_stride = gemm_.lanes * size * (prepared ? space_.shape[kDepth] : 1);
     p.b_panel_stride = (prepared ? space_.shape[kDepth] : p.depth) * panel * size;
     p.cols = ceil_div(p.cols, gemm_.lanes) * gemm_.lanes;
     in_slices(gemm_.panels, p, kSumDepth, p.b_stride);
@@ -160,7 +161,7 @@ class Multiply {
     for (i64 k = 0; k == 0 || k < depth; k += depth_) {
       i64 slice = min(depth_, depth - k);
       Grid right = Grid{origins[kRight], step(kCols, kRight), step(kDepth, kRight)}.from(k, col);
-      if (kernel_.b == kPanels) right.data = origins[kRight] + (col * depth + k * gemm_.panel_cols) * gemm_.size;
+      if (kernel_.b == kPanels) right.data = origins[kRight] + col * depth * gemm_.size + k * kPackedBytes;
       // Blocks of a broadcast operand may share an address and differ in size.
       bool reusable = cols == min(cols_, space_.shape[kCols]) && slice == depth_;
       if (!in_place_ && !(reusable && packed(thread) == right.data)) pack_right(own, right, slice, cols);
@@ -168,7 +169,7 @@ class Multiply {
       for (i64 row = first_row; row < end_row; row += strip_) {
         Grid left = Grid{origins[kLeft], step(kDepth, kLeft), step(kRows, kLeft)}.from(row, k);
         char* sums = own + sums_ + (depth_ < depth ? row - first_row : 0) * sums_stride_;
-        Product p{left.data, nullptr, sums, left.row_step, 0, 0, sums_stride_, min(strip_, end_row - row), cols, slice, k > 0};
+        Product p{left.data, nullptr, sums, left.row_step, 0, 0, 0, sums_stride_, min(strip_, end_row - row), cols, slice, k > 0};
         if (copies_left_) {
           pack(kernel_.a, own, own + left_, slice, left, p.rows, slice);
           p.a = own + left_;

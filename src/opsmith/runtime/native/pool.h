@@ -7,15 +7,9 @@
 #include <signal.h>
 #include <time.h>
 
-#include "abi.h"
+#include "host.h"
 
 namespace opsmith {
-
-constexpr int kMaxThreads = 256;
-
-template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
-template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }
-constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
 // A thread's rounding mode and exception flags.
 struct FloatState {
@@ -29,19 +23,10 @@ struct FloatState {
 #endif
 };
 
-// Runs items [begin, end) and returns 0 or an error. `thread` is below the count asked for.
-using Work = int (*)(const void* context, i64 begin, i64 end, int thread);
-
 class Pool {
  public:
-  int threads = 1;
-
-  // Costs are in cycles, roughly. Handing work to a spinning thread takes about a microsecond.
-  int threads_for(f64 cost) const { return (int)max(1.0, min<f64>(threads, cost / kCostPerThread)); }
-
   int run(Work work, const void* context, i64 items, f64 cost, int wanted) {
-    wanted = (int)min<i64>(wanted, items);
-    if (wanted < 2 || __atomic_exchange_n(&busy_, true, __ATOMIC_ACQUIRE)) return work(context, 0, items, 0);
+    if (__atomic_exchange_n(&busy_, true, __ATOMIC_ACQUIRE)) return work(context, 0, items, 0);
 
     // Each thread starts on the same share in every call, which keeps its cache warm.
     i64 claims = (i64)max(1.0, min(cost / wanted / kCostPerClaim, 16.0));
@@ -65,15 +50,8 @@ class Pool {
     return error;
   }
 
-  // A forked child has none of the parent's threads.
-  void forget_workers() {
-    int kept = threads;
-    *this = Pool();
-    threads = kept;
-  }
-
  private:
-  static constexpr f64 kCostPerThread = 5000, kCostPerClaim = 12000, kCostWorthWaking = 200000;
+  static constexpr f64 kCostPerClaim = 12000, kCostWorthWaking = 200000;
   static constexpr i64 kSpinNanoseconds = 100000;
   static constexpr u64 kOpen = 1ull << 31, kInside = kOpen - 1;
 
@@ -201,10 +179,11 @@ class Pool {
 
 inline Pool pool;
 
-inline void set_threads(int threads) {
+inline int share_in_pool(Host&, Work work, const void* context, i64 items, f64 cost, int threads) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, [] { pthread_atfork(nullptr, nullptr, [] { pool.forget_workers(); }); });
-  pool.threads = min(threads, kMaxThreads);
+  // A forked child has none of the parent's threads.
+  pthread_once(&once, [] { pthread_atfork(nullptr, nullptr, [] { pool = Pool(); }); });
+  return pool.run(work, context, items, cost, threads);
 }
 
 }  // namespace opsmith

@@ -4,10 +4,16 @@
 // Its registers hold each input's address, shape and strides; then what the early instructions
 // give; then each output's address and strides, and the workspace; then the late instructions.
 #pragma once
+#include "arrays.h"
 #include "map.h"
 #include "matmul.h"
 #include "reduce.h"
 #include "take.h"
+
+// A built library leaves out the kinds of step that it has none of. Each is a bit.
+#ifndef OPSMITH_STEPS
+#define OPSMITH_STEPS 15
+#endif
 
 namespace opsmith {
 
@@ -32,6 +38,15 @@ class Run {
   Run(const Program& program, i64* registers) : table_(program.table), at_(program.code + 1), r_(registers), next_(registers) {}
 
   void push(i64 value) { *next_++ = value; }
+  void push_input(const Array& array) {
+    push((i64)array.data);
+    for (int d = 0; d < array.rank; d++) push(array.shape[d]);
+    for (int d = 0; d < array.rank; d++) push(array.strides[d]);
+  }
+  void push_output(const Array& array) {
+    push((i64)array.data);
+    for (int d = 0; d < array.rank; d++) push(array.strides[d]);
+  }
   i64 operator[](i64 index) const { return r_[index]; }
 
   // After the inputs are pushed. Returns 0, kOtherShapes, kTooLarge or a failed check.
@@ -51,8 +66,9 @@ class Run {
     return output;
   }
 
-  // After the outputs and the workspace are pushed.
-  int execute(Scratch scratch) {
+  // After the outputs and the workspace are pushed. A dry run is for a host that refuses all
+  // scratch memory, and so learns how much each step asks for.
+  int execute(Host& host, bool dry = false) {
     evaluate();
     Space space;
     for (i64 steps = *at_++; steps > 0; steps--) {
@@ -65,11 +81,13 @@ class Run {
         space.data[k] = (char*)r_[*at_++];
         for (int d = 0; d < space.rank; d++) space.strides[d][k] = r_[*at_++];
       }
-      int status = kind == kMap      ? Map::run(*(const Kernel*)p[0], space)
-                   : kind == kReduce ? Reduce::run(*(const Reduction*)p[0], space, p[1], p[2], scratch)
-                   : kind == kMatmul ? Multiply::run(*(const Matmul*)p[0], *(const Gemm*)p[1], space, scratch)
-                                     : Take::run(space, p[0], p[1], p[2]);
-      if (status) return status > 0 ? status + first_check : status;
+      auto is = [&](Step step) { return OPSMITH_STEPS >> step & 1 && kind == step; };
+      int status = 0;
+      if (is(kMap) && !dry) status = Map::run(*(const Kernel*)p[0], space, host);
+      if (is(kReduce)) status = Reduce::run(*(const Reduction*)p[0], space, p[1], p[2], host);
+      if (is(kMatmul)) status = Multiply::run(*(const Matmul*)p[0], *(const Gemm*)p[1], space, host);
+      if (is(kTake) && !dry) status = Take::run(space, p[0], p[1], p[2], host);
+      if (status && !dry) return status > 0 ? status + first_check : status;
     }
     return 0;
   }

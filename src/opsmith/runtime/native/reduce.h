@@ -4,7 +4,6 @@
 // and the direction of the lanes depend on the shape alone, so no stride and no number of
 // threads changes a bit of the result.
 #pragma once
-#include "scratch.h"
 #include "space.h"
 
 namespace opsmith {
@@ -13,14 +12,14 @@ class Reduce {
  public:
   // The first `reduced` dimensions are the reduced ones. `trailing` counts the kept positions
   // that lie inside the last reduced axis in C order.
-  static int run(const Reduction& kernel, Space& space, int reduced, i64 trailing, Scratch scratch) {
+  static int run(const Reduction& kernel, Space& space, int reduced, i64 trailing, Host& host) {
     if (space.count(reduced, space.rank) == 0) return 0;
-    Reduce self(kernel, space, reduced, trailing);
-    self.memory_ = scratch(self.shared_.bytes + self.threads_ * self.own_.bytes);
+    Reduce self(kernel, space, reduced, trailing, host);
+    self.memory_ = host.scratch(host, self.shared_.bytes + self.threads_ * self.own_.bytes);
     if (!self.memory_) return kNoMemory;
-    if (self.chunks_ == 1) return pool.run(whole_tiles, &self, self.tiles_, self.cost_, self.threads_);
+    if (self.chunks_ == 1) return host.run(whole_tiles, &self, self.tiles_, self.cost_, self.threads_);
     for (i64 tile = 0; tile < self.tiles_; tile++)
-      if (int status = self.run_split(tile)) return status;
+      if (int status = self.run_split(tile, host)) return status;
     return 0;
   }
 
@@ -38,7 +37,7 @@ class Reduce {
     i64 buffered[kMaxOperands];  // the block that each array's buffer holds
   };
 
-  Reduce(const Reduction& kernel, Space& space, int reduced, i64 trailing) : kernel_(kernel), space_(space) {
+  Reduce(const Reduction& kernel, Space& space, int reduced, i64 trailing, const Host& host) : kernel_(kernel), space_(space) {
     split_ = space.merge(0, reduced);
     if (split_ == 0) space.insert_unit(split_++);
     if (space.merge(split_, space.rank) == split_) space.insert_unit(split_);
@@ -49,7 +48,7 @@ class Reduce {
     blocks_ = max<i64>(1, ceil_div(length_, block_));
     cost_ = 0;
     for (int s = 0; s < kernel.sweep_count; s++) cost_ += element_cost(loop(s)) * kept_ * (length_ + 16);
-    threads_ = pool.threads_for(cost_);
+    threads_ = host.threads_for(cost_);
     plan_tiles();
     plan_memory();
   }
@@ -235,10 +234,10 @@ class Reduce {
     return 0;
   }
 
-  int run_split(i64 tile) {
+  int run_split(i64 tile, Host& host) {
     Cursor c = cursor(split_tile_ = tile, 0);
     for (split_sweep_ = 0; split_sweep_ < kernel_.sweep_count; split_sweep_++) {
-      if (int status = pool.run(some_chunks, this, chunks_, cost_ / tiles_ / kernel_.sweep_count, threads_)) return status;
+      if (int status = host.run(some_chunks, this, chunks_, cost_ / tiles_ / kernel_.sweep_count, threads_)) return status;
       for (i64 gap = 1; gap < chunks_; gap *= 2)
         for (i64 i = 0; i + gap < chunks_; i += 2 * gap) combine(split_sweep_, c, c.common + i * set_bytes_, c.common + (i + gap) * set_bytes_);
     }

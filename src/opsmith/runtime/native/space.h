@@ -1,7 +1,7 @@
 // An iteration space: a shape, and how each operand is laid out over it.
 #pragma once
 #include "copy.h"
-#include "pool.h"
+#include "host.h"
 
 namespace opsmith {
 

@@ -9,7 +9,7 @@ class Take {
   // Operands are the source, int64 indices and the result. The source's stride is 0 along the
   // dimensions of the indices; its indexed axis has `length` slices, `stride` bytes apart.
   // Returns 1 for an index out of range.
-  static int run(Space& space, int size, i64 length, i64 stride) {
+  static int run(Space& space, int size, i64 length, i64 stride, Host& host) {
     i64 count = space.count(0, space.rank);
     if (count == 0) return 0;
     space.merge(0, space.rank);
@@ -18,7 +18,7 @@ class Take {
     Take self{space, size, length, stride};
     i64 runs = space.count(1, space.rank);
     f64 cost = 4.0 * runs + count * size / 16.0;
-    return pool.run(work, &self, runs, cost, pool.threads_for(cost));
+    return host.run(work, &self, runs, cost, host.threads_for(cost));
   }
 
   const Space& space;

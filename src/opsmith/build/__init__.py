@@ -1,0 +1,1 @@
+"""Builds standalone libraries, and loads them."""

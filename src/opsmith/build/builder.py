@@ -1,0 +1,109 @@
+"""`opsmith build`, from sources and a selection to a finished folder."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import opsmith
+from opsmith.build import folder as folders
+from opsmith.build import interface, toolchain
+from opsmith.build.exports import Export
+from opsmith.build.tables import write_sources
+from opsmith.build.targets import Platform
+from opsmith.build.toolchain import Progress
+from opsmith.codegen.headers import INCLUDE
+from opsmith.errors import InvalidValueError
+
+_RUNTIME = Path(opsmith.__file__).parent / "runtime" / "native"
+MAX_NAME = 64
+
+
+@dataclass(frozen=True)
+class Report:
+    library: Path
+    rows: list[tuple[str, str, int]]  # operator, signature, bytes; a shared kernel counts once
+    runtime_bytes: int
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(rf"[A-Za-z]\w{{0,{MAX_NAME - 1}}}", name, re.ASCII):
+        raise InvalidValueError(
+            f"--name starts every C symbol, so it is a letter and then up to {MAX_NAME - 1} "
+            f"letters, digits or underscores, not {name!r}"
+        )
+
+
+def _described(name: str, export: Export) -> list[dict[str, Any]]:
+    signatures = [
+        {
+            "text": s.text,
+            "promotion": s.promotion,
+            "outputs": [d.name for d in s.outputs],
+            "lists": s.results,
+        }
+        for s in export.signatures
+    ]
+    return [
+        {
+            "name": variant.schema.name.qualified,
+            "schema": str(variant.schema),
+            "function": f"{name}_{export.function}",
+            "infer": f"{name}_{export.infer}",
+            "elementwise": export.signatures[0].code is None,
+            "results": [
+                {"type": str(result.type), "argument": target and target.name}
+                for result, target in zip(variant.results, variant.destinations, strict=True)
+            ],
+            "signatures": signatures,
+        }
+        for variant in export.variants
+    ]
+
+
+def build(
+    name: str, platform: Platform, exports: Sequence[Export], output: Path, progress: Progress
+) -> Report:
+    with folders.replacing(output) as (folder, work):
+        sources = write_sources(name, platform, exports)
+        texts = {f"src/{path}": text for path, text in sources.files.items()}
+        texts[f"{name}.h"] = interface.header(name, exports)
+        texts["CMakeLists.txt"] = toolchain.cmake_lists(name, platform, sources.kernels)
+        for path, text in texts.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(text, encoding="utf-8")
+        for header in (
+            h for home in (INCLUDE, _RUNTIME, interface.NATIVE) for h in home.glob("*.h")
+        ):
+            if header.name != "api.h":
+                shutil.copyfile(header, folder / "src/include" / header.name)
+        sizes = toolchain.compile_and_link(name, platform, sources.kernels, folder, work, progress)
+        manifest = {
+            "format_version": folders.FORMAT,
+            "generator": folders.GENERATOR,
+            "opsmith_version": opsmith.__version__,
+            "name": name,
+            "machine": platform.machine,
+            "instruction_sets": [isa.name for isa in platform.isas],
+            "library": platform.library_name(name),
+            "library_sha256": hashlib.sha256(
+                (folder / platform.library_name(name)).read_bytes()
+            ).hexdigest(),
+            "operators": [entry for export in exports for entry in _described(name, export)],
+            "files": folders.files_in(folder),
+        }
+        (folder / folders.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    rows = [
+        (
+            export.variants[-1].schema.name.qualified,
+            s.text,
+            sum(sizes.pop(f, 0) for f in sources.uses[id(s)]),
+        )
+        for export in exports
+        for s in export.signatures
+    ]
+    return Report(output / platform.library_name(name), rows, sizes["library.cpp"])

@@ -1,0 +1,173 @@
+"""Decides what a library exports: which variants, under which C names, with which signatures."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from opsmith.build import requests
+from opsmith.build.requests import Request
+from opsmith.build.signatures import ANY_RANK, Signature, lower, traced
+from opsmith.build.variants import Declared, Variant
+from opsmith.errors import InvalidValueError, OpsmithError, suggestion
+from opsmith.operators import tensor_functions
+from opsmith.schema.model import Kind, Name
+from opsmith.selection.selection import Selection
+
+# What `native/api.h` declares, less the library's prefix.
+_TAKEN = "abi_version last_error find operator_at status context shape kind argument operator"
+
+
+@dataclass
+class Export:
+    """One C function. A functional variant shares it with its `out` variant."""
+
+    variants: list[Variant]
+    signatures: list[Signature]
+    function: str = ""
+    infer: str = ""
+
+    def add(self, signatures: Iterable[Signature]) -> None:
+        distinct = {s.identity: s for s in (*self.signatures, *signatures)}.values()
+        # The first that fits a call is used, so the more particular come first.
+        self.signatures = sorted(
+            distinct,
+            key=lambda s: (
+                sum(item.is_number and item.dtype.kind == "f" for item in s.items if item.dtype),
+                sum(item.rank == ANY_RANK for item in s.items),
+            ),
+        )
+
+
+@dataclass
+class Contents:
+    exports: list[Export] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def _c_name(variant: Variant) -> str:
+    def joined(name: Name) -> str:
+        return "_".join(filter(None, (name.operator, name.overload)))
+
+    schema = variant.schema
+    if schema.kind is Kind.INPLACE:
+        return joined(Name(None, schema.name.root, schema.name.overload)) + "_inplace"
+    if schema.kind is not Kind.FUNCTIONAL or any(a.writes for a in schema.arguments):
+        return joined(schema.name)
+    outs = (s for s in variant.siblings if s.outs and s.inputs == schema.inputs)
+    out = next((s for s in outs if len(s.outs) == len(variant.results)), None)
+    return joined(out.name) if out else joined(schema.name) + "_out"
+
+
+def _attempt(variant: Variant, asked: Callable[[], Iterable[Request]]) -> list[Signature]:
+    """Leaves out the requests that the body refuses, unless it refuses them all."""
+    signatures, errors = [], []
+    for request in asked():
+        try:
+            signatures.append(lower(variant, request))
+        except OpsmithError as error:
+            errors.append(error)
+    if errors and not signatures:
+        raise errors[0]
+    return signatures
+
+
+def _signatures(variant: Variant, selection: Selection) -> Iterator[Signature]:
+    name = variant.schema.name.qualified
+    needs = selection._needs(name)
+    for key in sorted(needs.keys):
+        for details in selection._calls.get((name, key), [{}]):
+            yield from _attempt(variant, partial(requests.for_key, variant, key, details))
+    if needs.dtypes != frozenset():
+        try:
+            yield from _attempt(variant, partial(requests.in_general, variant, needs.dtypes))
+        except requests.Unbuildable:
+            if not (needs.keys and selection.include_all_operators):
+                raise
+
+
+def _result_count(item: Declared, selection: Selection) -> int | None:
+    """A function without annotations shows its results only for the shapes of a recorded call."""
+    for key in sorted(selection._needs(item.name).keys):
+        for details in selection._calls.get((item.name, key), []):
+            if "@shapes" in details and (draft := item.make(1)):
+                return len(traced(draft, next(requests.for_key(draft, key, details))).graph.outputs)
+    return None
+
+
+def _name_functions(exports: list[Export]) -> None:
+    counts = Counter(name for e in exports for name in (e.function, e.infer))
+    counts.update(_TAKEN.split())
+    taken = set(counts)
+    for export in (e for e in exports if max(counts[e.function], counts[e.infer]) > 1):
+        prefix = export.variants[0].schema.name.qualified.partition("::")[0] + "_"
+        while {prefix + export.function, prefix + export.infer} & taken:
+            prefix += "_"
+        export.function, export.infer = prefix + export.function, prefix + export.infer
+        taken |= {export.function, export.infer}
+
+
+def _missing(
+    selection: Selection, known: set[str], reached: set[str], hints: Iterable[str]
+) -> list[str]:
+    """An operator that is only reached through others needs no source of its own."""
+    roots = {name.partition(".")[0] for name in known}
+    lines: list[str] = []
+    for name, entry in selection.operators.items():
+        defined = name in known or (entry.include_all_overloads and name in roots)
+        if defined or (name in reached and not entry.is_root_operator):
+            continue
+        hint = suggestion(name, hints) if len(lines) < 20 else ""
+        if name.removeprefix("opsmith::").partition(".")[0] in tensor_functions.__all__:
+            hint = " Call it inside an @ops.compile function, or use ops.aten."
+        lines.append(f"{name}{hint and '.'}{hint}")
+    return lines
+
+
+def choose(declared: Mapping[str, Declared], selection: Selection, allow_missing: bool) -> Contents:
+    own = any(not item.built_in for item in declared.values())
+    exports: dict[tuple[object, str], Export] = {}
+    contents, refused = Contents(), list[str]()
+    known = set(declared)
+    for name, item in sorted(declared.items()):
+        by_name = selection._lists_as_root(name)
+        by_default = not item.built_in if own else name.startswith("aten::")
+        if not (by_name or (selection.include_all_operators and by_default)):
+            continue
+        try:
+            if len(item.owners) > 1:
+                raise InvalidValueError("the sources define it twice; give one another `name=`")
+            if (variant := item.make(_result_count(item, selection))) is None:
+                known.remove(name)
+                continue
+            signatures = list(_signatures(variant, selection))
+        except OpsmithError as error:
+            # Not every dtype suits in-place use, and nobody can annotate a built-in operator.
+            implied = name not in selection.operators and name.partition(".")[0].endswith("_")
+            lenient = item.built_in and (allow_missing or not by_name)
+            lenient |= implied and not isinstance(error, requests.Unbuildable)
+            (contents.warnings if lenient else refused).append(f"{name} is not built: {error}")
+            continue
+        if not signatures:
+            contents.warnings.append(f"{name} is not built: it has none of the selected dtypes")
+            continue
+        function = _c_name(variant)
+        infer = function.removesuffix("_out") + "_infer"
+        export = exports.setdefault(
+            (variant.siblings[0], function), Export([], [], function, infer)
+        )
+        export.variants.append(variant)
+        export.add(signatures)
+
+    contents.exports = list(exports.values())
+    _name_functions(contents.exports)
+    reached = {name for e in contents.exports for s in e.signatures for name in s.reached}
+    if missing := _missing(selection, known, reached, declared):
+        text = f"no source defines {len(missing)} selected operator(s):\n  " + "\n  ".join(missing)
+        if allow_missing:
+            contents.warnings.append(text)
+        else:
+            refused.append(f"{text}\nName the files that do, or pass --allow-missing.")
+    if refused:
+        raise InvalidValueError("\n".join(refused))
+    return contents

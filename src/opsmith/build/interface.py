@@ -1,0 +1,129 @@
+"""Writes a library's C header, and the typed functions that it declares."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from opsmith.build.exports import Export
+from opsmith.schema.model import TENSOR, Argument, Type
+
+NATIVE = Path(__file__).parent / "native"
+
+# Words that a parameter cannot be called in C or in C++, and the names of our own parameters.
+_RESERVED = frozenset(
+    """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl
+    complex concept const const_cast consteval constexpr constinit continue decltype default delete
+    do double dynamic_cast else enum errno explicit export extern false float for friend goto if
+    imaginary inline int linux long mutable namespace new noexcept not not_eq nullptr operator or
+    or_eq private protected public register reinterpret_cast requires restrict return short signed
+    sizeof static static_assert static_cast stderr stdin stdout struct switch template this
+    thread_local throw true try typedef typeid typename typeof union unix unsigned using virtual
+    void volatile while xor xor_eq context results workspace_bytes""".split()
+)
+_VALUES = {
+    **dict.fromkeys(("Scalar", "complex"), ("double", "NUMBER")),
+    **dict.fromkeys(("float", "SymFloat"), ("double", "FLOAT")),
+    **dict.fromkeys(("int", "SymInt", "DeviceIndex"), ("int64_t", "INT")),
+    **dict.fromkeys(("bool", "SymBool"), ("bool", "INT")),
+    "ScalarType": ("DLDataType", "DTYPE"),
+}
+_NONE = "Argument{UPPER(NONE)}"
+
+
+class Parameter(NamedTuple):
+    types: tuple[str, ...]  # a list's second is its length
+    argument: str  # makes the generic argument from the parameters, which are `@` and `@_count`
+
+
+def _parameter(argument: Argument) -> Parameter:
+    kind = argument.type
+    optional, base = kind.is_optional, kind.base
+    tensor = "DLTensor*" if argument.writes else "const DLTensor*"
+    if kind.is_list:
+        items = {"Tensor": (f"{tensor} const*", "TENSORS"), "float": ("const double*", "FLOATS")}
+        pointer, name = items.get(base, ("const int64_t*", "INTS"))
+        made = f"Argument{{UPPER({name}), @, (i64)@_count}}"
+        return Parameter((pointer, "size_t"), f"@ ? {made} : {_NONE}" if optional else made)
+    if base in ("Tensor", "str"):
+        pointer, name = (tensor, "TENSOR") if base == "Tensor" else ("const char*", "STRING")
+        return Parameter((pointer,), f"Argument{{UPPER({name}), @}}")
+    if base not in _VALUES:  # such as a generator or a memory format, which is always None
+        return Parameter((), _NONE)
+    plain, name = _VALUES[base]
+    value = "*@" if optional else "@"
+    members = {"INT": f"nullptr, {value}", "DTYPE": f"&{value}"}.get(name, f"nullptr, 0, {value}")
+    made = f"Argument{{UPPER({name}), {members}}}"
+    return (
+        Parameter((f"const {plain}*",), f"@ ? {made} : {_NONE}")
+        if optional
+        else Parameter((plain,), made)
+    )
+
+
+def arguments_of(export: Export) -> list[Argument]:
+    """The schema's, and then an output for each result that is not one of them."""
+    variant = export.variants[-1]
+    arguments = list(variant.schema.arguments)
+    fresh = [r for r, to in zip(variant.results, variant.destinations, strict=True) if to is None]
+    for index, result in enumerate(fresh):
+        kind = Type("Tensor", ("[]",)) if result.type.is_list else TENSOR
+        arguments.append(Argument.output(f"out{index}" if len(fresh) > 1 else "out", kind))
+    return arguments
+
+
+def _safe_names(arguments: Sequence[Argument]) -> Iterator[str]:
+    taken = set(_RESERVED)
+    for index, argument in enumerate(arguments):
+        # A name in capitals may be a macro, and one that ends in _t a type.
+        plain = re.fullmatch(r"[a-z]\w*(?<!_t)", argument.name or "", re.ASCII)
+        name = plain[0] if plain else f"argument{index}"
+        while {name, f"{name}_count"} & taken:
+            name += "_"
+        taken |= {name, f"{name}_count"}
+        yield name
+
+
+def _functions(
+    prefix: str, export: Export, plain_names: bool
+) -> Iterator[tuple[str, list[str], bool]]:
+    """The head of each typed function, its generic arguments, and whether it only infers."""
+    everything = arguments_of(export)
+    names = (
+        [f"p{k}" for k in range(len(everything))] if plain_names else list(_safe_names(everything))
+    )
+    for function, infers in ((export.function, False), (export.infer, True)):
+        declared, made = [f"{prefix}_context* context"], []
+        for argument, name in zip(everything, names, strict=True):
+            if not (infers and argument.is_out):
+                types, template = _parameter(argument)
+                declared += map(" ".join, zip(types, (name, f"{name}_count"), strict=False))
+                made.append(template.replace("@", name))
+        declared += [f"{prefix}_shape* results", "size_t* workspace_bytes"] * infers
+        yield f"{prefix}_status {prefix}_{function}({', '.join(declared)})", made, infers
+
+
+def _comment(lines: Sequence[str]) -> str:
+    safe = (re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", ascii(line)[1:-1]) for line in lines)
+    return "/* " + "\n * ".join(line.replace("\\'", "'") for line in safe) + " */"
+
+
+def header(prefix: str, exports: Sequence[Export]) -> str:
+    lines = [""]
+    for export in exports:
+        about = [str(variant.schema) for variant in export.variants]
+        about += ["Built for:", *(f"  {signature.text}" for signature in export.signatures)]
+        lines.append(_comment(about))
+        heads = (head for head, _, _ in _functions(prefix, export, plain_names=False))
+        lines += [*(f"{prefix.upper()}_API {head};" for head in heads), ""]
+    words = {"PREFIX": prefix, "UPPER": prefix.upper(), "DECLARATIONS": "\n".join(lines)}
+    return re.sub("|".join(words), lambda word: words[word[0]], (NATIVE / "api.h").read_text())
+
+
+def definitions(prefix: str, export: Export, table: str) -> Iterator[str]:
+    for head, made, infers in _functions(prefix, export, plain_names=True):
+        rest = ", true, results, workspace_bytes" * infers
+        yield f"{head} {{"
+        yield f"  const Argument arguments[] = {{{', '.join(made)}}};"
+        yield f"  return enter({table}, context, arguments, {len(made)}{rest});"
+        yield "}"

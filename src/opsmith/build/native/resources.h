@@ -1,0 +1,98 @@
+// The threads and memory of one call of a built library.
+#pragma once
+#include "host.h"
+#include "report.h"
+#if OPSMITH_THREADS
+#include <unistd.h>
+
+#include "pool.h"
+#endif
+
+namespace opsmith {
+
+// A block from malloc, at a multiple of 64 bytes.
+class Block {
+ public:
+  ~Block() { free(data_); }
+
+  char* reserve(i64 bytes) {
+    if (bytes > size_ || !data_) {
+      free(data_);
+      if ((size_ = bytes) != (i64)(size_t)bytes || posix_memalign(&data_, 64, max<i64>(bytes, 64))) data_ = nullptr;
+    }
+    return (char*)data_;
+  }
+
+ private:
+  void* data_ = nullptr;
+  i64 size_ = 0;
+};
+
+class Resources : public Host {
+ public:
+  explicit Resources(const API(context)* context) : Host{1, share_out, give_scratch}, context_(context ? *context : API(context){}) {
+    threads = context_.threads > 0 ? min(context_.threads, kMaxThreads) : default_threads();
+  }
+
+  // Null if there is no room.
+  char* temporaries(i64 bytes) {
+    if (!context_.workspace) return bytes ? temporaries_.reserve(bytes) : (char*)this;
+    i64 padding = -(u64)context_.workspace % 64;
+    spare_bytes_ = (i64)min<u64>(context_.workspace_bytes, ~0ull >> 1) - padding - bytes;
+    if (spare_bytes_ < 0) return bytes ? nullptr : (char*)this;
+    spare_ = (char*)context_.workspace + padding + bytes;
+    return spare_ - bytes;
+  }
+
+  // From now on, kernels only say how much scratch memory they would take.
+  void measure_into(i64* most) { most_ = most; }
+
+ private:
+  static int default_threads() {
+#if OPSMITH_THREADS
+    static int known;
+    int count = __atomic_load_n(&known, __ATOMIC_RELAXED);
+    if (count) return count;
+    const char* chosen = getenv("OPSMITH_NUM_THREADS");
+    cpu_set_t cores;
+    if (!chosen || (count = atoi(chosen)) < 1) count = sched_getaffinity(0, sizeof cores, &cores) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&cores);
+    __atomic_store_n(&known, count = max(1, min(count, kMaxThreads)), __ATOMIC_RELAXED);
+    return count;
+#else
+    return 1;
+#endif
+  }
+
+  static char* give_scratch(Host& host, i64 bytes) {
+    Resources& self = (Resources&)host;
+    if (self.most_) return *self.most_ = max(*self.most_, bytes), nullptr;
+    return self.spare_ && bytes <= self.spare_bytes_ ? self.spare_ : self.scratch_.reserve(bytes);
+  }
+
+  static int share_out(Host& host, Work work, const void* context, i64 items, f64 cost, int threads) {
+    const API(context)& own = ((Resources&)host).context_;
+    if (!own.parallel_for) {
+#if OPSMITH_THREADS
+      return share_in_pool(host, work, context, items, cost, threads);
+#else
+      return work(context, 0, items, 0);
+#endif
+    }
+    struct Job { Work work; const void* context; i64 items, claim, next; int error; };
+    Job job{work, context, items, ceil_div(items, 4 * threads), 0, 0};
+    auto task = [](void* argument, int thread) {
+      Job& job = *(Job*)argument;
+      for (i64 begin; (begin = __atomic_fetch_add(&job.next, job.claim, __ATOMIC_RELAXED)) < job.items;)
+        if (int error = job.work(job.context, begin, min(begin + job.claim, job.items), thread)) __atomic_store_n(&job.error, error, __ATOMIC_RELAXED);
+    };
+    own.parallel_for(own.pool, task, &job, threads);
+    return job.error;
+  }
+
+  API(context) context_;
+  Block temporaries_, scratch_;
+  char* spare_ = nullptr;
+  i64 spare_bytes_ = 0, *most_ = nullptr;
+};
+
+}  // namespace opsmith

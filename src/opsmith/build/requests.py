@@ -1,0 +1,173 @@
+"""Works out which calls of a variant a selection asks for."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opsmith.build.variants import Variant
+from opsmith.errors import InvalidValueError
+from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
+from opsmith.ir import dtypes
+from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from opsmith.library.binding import default_of
+from opsmith.library.kernels import RUN_TIME_TYPES, flattened
+from opsmith.operators.function import Function
+from opsmith.schema.model import Argument
+from opsmith.schema.scalar_types import NAME_OF, SUPPORTED
+from opsmith.selection.keys import KeyTensor, decode_value, parse_key
+
+MOST_OPTIONS = 4  # optional arguments that are built both with and without
+_TRACE = "record a call with `opsmith trace` and pass the file to --select"
+
+
+class Unbuildable(InvalidValueError):
+    """A variant of which too little is known."""
+
+
+@dataclass(eq=False)
+class Slot:
+    """Stands for a tensor or a number that the caller passes when the library runs."""
+
+    dtype: DType
+    shape: tuple[int, ...] | None = None  # an example; None is any
+    is_number: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    values: Sequence[Any]  # for each of the schema's inputs
+    outs: Mapping[str | None, Any]  # the slots of the `out` arguments, where their dtypes are known
+    promotion: Promotion = NUMPY  # the caller's
+    shapes: Sequence[Sequence[int]] | None = None  # examples, for the kernel's own operands
+
+
+def _keyword_choices(argument: Argument, static: bool, details: Mapping[str, Any]) -> list[Any]:
+    """`Slot` stands for a number."""
+    known = details.get(argument.name or "", ...)
+    if isinstance(known, dict):
+        return [decode_value(known.get("is"))]
+    if known == "unknown":
+        raise Unbuildable(f"the value of {argument.name} is of a type that C cannot pass")
+    if not static:
+        return [Slot, None] if argument.type.is_optional and known is ... else [Slot]
+    if argument.default is None:
+        raise Unbuildable(
+            f"{argument.name} specialises the kernel, and its value is unknown: give it a "
+            f"default, or {_TRACE}"
+        )
+    return [default_of(argument)]
+
+
+def _completed(
+    variant: Variant, tensors: Mapping[str | None, Any], details: Mapping[str, Any]
+) -> Iterator[Request]:
+    """Adds the other arguments to the tensors."""
+    inputs = variant.schema.inputs
+    operator, _, keywords = variant.split([tensors.get(a.name) for a in inputs])
+    others = [argument for argument in inputs if not argument.type.has_tensors]
+    choices = [
+        _keyword_choices(
+            a,
+            k in operator._definition.static or a.type.base not in RUN_TIME_TYPES or a.type.is_list,
+            details,
+        )
+        for a, k in zip(others, keywords, strict=True)
+    ]
+    if sum(len(choice) > 1 for choice in choices) > MOST_OPTIONS:
+        raise Unbuildable(f"it has too many optional arguments to build them all: {_TRACE}")
+    given = [slot for slot in flattened(list(tensors.values())) if not slot.is_number]
+    whole = not any(slot.dtype.kind in "fc" for slot in given)
+    outs = {out.name: tensors[out.name] for out in variant.schema.outs if out.name in tensors}
+    promotion = TORCH if details.get("@promotion") == TORCH.name else NUMPY
+    for picked in itertools.product(*choices):
+        # An integer keeps integer tensors so, and a float does not. Each needs its own kernel.
+        scalars = any(
+            v is Slot and a.type.base == "Scalar" for a, v in zip(others, picked, strict=True)
+        )
+        for number in (INT64, FLOAT64) if whole and scalars else (FLOAT64,):
+            values = dict(tensors)
+            for argument, value in zip(others, picked, strict=True):
+                dtype = number if argument.type.base == "Scalar" else FLOAT64
+                values[argument.name] = Slot(dtype, (), True) if value is Slot else value
+            yield Request([values[a.name] for a in inputs], outs, promotion, details.get("@shapes"))
+
+
+def for_key(variant: Variant, key: str, details: Mapping[str, Any]) -> Iterator[Request]:
+    """A key lists the tensors in the schema's order. It may repeat results after them."""
+    listed = parse_key(key)
+    if lacking := [tensor.dtype for tensor in listed if tensor.dtype not in SUPPORTED]:
+        raise Unbuildable(f"the key {key} has {lacking[0]}, which opsmith does not support")
+    remaining = iter(listed)
+
+    def slot(form: Any, argument: Argument) -> Any:
+        if form is None or isinstance(form, list):
+            return form and [slot(item, argument) for item in form]
+        tensor: KeyTensor | None = next(remaining, None)
+        if tensor is None and not (argument.is_out or argument.type.is_optional):
+            raise Unbuildable(f"the key {key} has no tensor for {argument.name}")
+        return tensor and Slot(SUPPORTED[tensor.dtype], (6,) * tensor.rank, form == "number")
+
+    tensors = {}
+    for argument in (a for a in variant.schema.arguments if a.type.has_tensors):
+        form = details.get(argument.name or "", "tensor")
+        if argument.type.is_list and form == "tensor":
+            raise Unbuildable(f"the length of {argument.name} is unknown: {_TRACE}")
+        if (found := slot(form, argument)) is not None or not argument.is_out:
+            tensors[argument.name] = found
+    return _completed(variant, tensors, details)
+
+
+def _shared_dtype(
+    arguments: Sequence[Argument], allowed: Iterable[DType]
+) -> Iterator[dict[Any, Any]]:
+    for dtype in allowed:
+        yield {a.name: Slot(BOOL if a.name in ("condition", "mask") else dtype) for a in arguments}
+        if any(a.name in ("condition", "mask") for a in arguments) and dtype is not BOOL:
+            yield {a.name: Slot(dtype) for a in arguments}
+
+
+def _annotated(
+    operator: Function, arguments: Sequence[Argument], allowed: Sequence[DType]
+) -> Iterator[dict[Any, Any]]:
+    signature = operator._tracer.signature
+    if missing := [name for name in signature.tensors if name not in signature.types]:
+        raise Unbuildable(
+            f"the rank and dtype of {', '.join(missing)} are unknown: annotate them with "
+            f"ops.Tensor, or {_TRACE}"
+        )
+    types = signature.types
+    signature.overloads()  # refuses too many
+    # A leading `...` is built for up to two batch dimensions.
+    batches = [range(3 if t.batched else 1) for t in types.values()]
+    for choice in signature.choices():
+        if any(
+            choice[n] not in allowed for n, t in types.items() if t.dtype in signature.variables
+        ):
+            continue
+        for extra in itertools.product(*batches):
+            if len({count for count in extra if count}) <= 1:
+                named = zip(arguments, types.items(), extra, strict=True)
+                yield {
+                    a.name: Slot(choice[name], signature.example(t, len(t.shape) + count))
+                    for a, (name, t), count in named
+                }
+
+
+def in_general(variant: Variant, names: frozenset[str] | None) -> Iterator[Request]:
+    """Without keys, an elementwise operator takes one dtype, and a function its annotations."""
+    allowed = [dtype for dtype in dtypes.ALL if names is None or NAME_OF[dtype] in names]
+    arguments = [a for a in variant.schema.inputs if a.type.has_tensors]
+    optional = [a.name for a in arguments if a.type.is_optional]
+    if any(a.type.is_list for a in arguments) or len(optional) > MOST_OPTIONS:
+        raise Unbuildable(f"how many tensors it is given is unknown: {_TRACE}")
+    placeholders = [Slot(BOOL) if a.type.has_tensors else None for a in variant.schema.inputs]
+    operator = variant.split(placeholders)[0]
+    if isinstance(operator, Function):
+        choices = _annotated(operator, arguments, allowed)
+    else:
+        choices = _shared_dtype(arguments, allowed)
+    for tensors in choices:
+        for count in range(len(optional) + 1):
+            for absent in itertools.combinations(optional, count):
+                yield from _completed(variant, tensors | dict.fromkeys(absent), {})

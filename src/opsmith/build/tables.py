@@ -1,0 +1,199 @@
+"""Writes the sources of a library: a file for each kernel, and the tables that lead to them."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opsmith.build import interface
+from opsmith.build.exports import Export
+from opsmith.build.signatures import Fixed, Item, Signature
+from opsmith.build.targets import Platform
+from opsmith.codegen import units
+from opsmith.codegen.program import STEP_NUMBERS
+from opsmith.ir import dtypes
+from opsmith.ir.constants import Constant
+
+_ESCAPED = [
+    chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+    for byte in range(256)
+]
+
+
+def literal(text: str | bytes) -> str:
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    lines = (data[start : start + 2000] for start in range(0, len(data) or 1, 2000))
+    return "\n".join('"' + "".join(map(_ESCAPED.__getitem__, line)) + '"' for line in lines)
+
+
+def _integer(number: int) -> str:
+    return str(number) if abs(number) < 2**31 else f"i64({number % 2**64}ull)"
+
+
+@dataclass
+class Sources:
+    files: dict[str, str] = field(default_factory=dict)  # under src/
+    kernels: list[str] = field(default_factory=list)  # those that each instruction set compiles
+    uses: dict[int, list[str]] = field(default_factory=dict)  # each signature's, by its identity
+
+
+class _Writer:
+    def __init__(self, prefix: str, platform: Platform) -> None:
+        self.prefix, self.platform = prefix, platform
+        self.sources = Sources()
+        self.externs: list[str] = []
+        self.lines: list[str] = []
+        self.arrays: dict[tuple[str, str], str] = {}
+        self.fixed: dict[Fixed, int] = {Fixed("NONE"): 0}
+        self.known: dict[int, tuple[Any, str]] = {}  # units and constants, by their identity
+        self.sizes = 0
+
+    def array(self, kind: str, items: Iterable[Any]) -> str:
+        """Equal arrays are written once."""
+        if not (text := ", ".join(map(str, items))):
+            return "nullptr"
+        if (kind, text) not in self.arrays:
+            name = self.arrays[kind, text] = f"array{len(self.arrays)}"
+            self.lines.append(f"static {kind} const {name}[] = {{{text}}};")
+        return self.arrays[kind, text]
+
+    def constant(self, constant: Constant) -> str:
+        name = f"constant{len(self.known)}"
+        self.lines.append(
+            f"alignas(64) static const char {name}[] = {literal(constant.array.tobytes())};"
+        )
+        return name
+
+    def kernel(self, unit: units.Unit) -> str:
+        text = units.library_source(unit)
+        name = "k" + hashlib.sha256(text.encode()).hexdigest()[:12]
+        if (path := f"kernels/{name}.cpp") not in self.sources.files:
+            self.sources.files[path] = text.replace(
+                units.LIBRARY_SYMBOL, f"OPSMITH_JOIN(opsmith, _{name})"
+            )
+            self.sources.kernels.append(path)
+            symbols = (f"{self.prefix}_{isa.name}_{name}" for isa in self.platform.isas)
+            self.externs.append(f'extern "C" const {type(unit).__name__} {", ".join(symbols)};')
+            self.sizes |= sum(units.element_sizes(unit))
+        return name
+
+    def table(self, signature: Signature) -> str:
+        for x in signature.table:
+            if id(x) not in self.known:
+                self.known[id(x)] = (
+                    x,
+                    self.constant(x) if isinstance(x, Constant) else self.kernel(x),
+                )
+        names = [self.known[id(x)][1] for x in signature.table]
+        self.sources.uses[id(signature)] = [f"kernels/{n}.cpp" for n in names if n[0] == "k"]
+        return self.array(
+            "const void*",
+            (
+                f"&{self.prefix}_{isa.name}_{name}" if name[0] == "k" else name
+                for isa in self.platform.isas
+                for name in names
+            ),
+        )
+
+    def expected(self, item: Item) -> str:
+        if item.fixed or item.dtype is None:
+            index = self.fixed.setdefault(item.fixed or Fixed("NONE"), len(self.fixed))
+            return f"{{Expected::kFixed, 0, 0, -1, -1, {index}}}"
+        self.sizes |= 0 if item.is_number else item.dtype.size
+        form, code = "kNumber" if item.is_number else "kTensor", dtypes.ALL.index(item.dtype)
+        return f"{{Expected::{form}, {code}, {item.rank}, {item.input}, {item.output}, 0}}"
+
+    def signature(self, s: Signature) -> str:
+        self.sizes |= 31 * ("take" in s.steps)
+        members = (
+            self.array("Expected", map(self.expected, s.items)),
+            *(len(s.items), s.input_items, s.inputs, len(s.outputs)),
+            self.array("u8", map(dtypes.ALL.index, s.outputs)),
+            self.array("i64", map(_integer, s.code or ())),
+            *(self.table(s), len(s.table)),
+            self.array("const char*", map(literal, s.errors)),
+        )
+        return f"{{{', '.join(map(str, members))}}}"
+
+    def export(self, export: Export, name: str) -> Iterator[str]:
+        """Writes its table, and gives its rows of `kOperators`."""
+        arguments = interface.arguments_of(export)
+        texts = [signature.text for signature in export.signatures]
+        members = (
+            literal(export.variants[-1].schema.name.qualified),
+            literal("".join(f"{argument.name}\0" for argument in arguments)),
+            literal("; ".join(texts[:16]) + f"; and {len(texts) - 16} more" * (len(texts) > 16)),
+            self.array("Signature", map(self.signature, export.signatures)),
+            *(len(texts), len(arguments), sum(not argument.is_out for argument in arguments)),
+        )
+        self.lines.append(f"static const Export {name}{{{', '.join(map(str, members))}}};")
+        most = max(len(signature.outputs) for signature in export.signatures)
+        for schema in (variant.schema for variant in export.variants):
+            words = f"{literal(schema.name.qualified)}, {literal(str(schema))}"
+            yield f"  {{{words}, call_generic<{name}>, infer_generic<{name}>, {most}}},"
+
+    def fixed_value(self, fixed: Fixed) -> str:
+        kind, value = fixed
+        if kind.startswith("FLOAT"):
+            special = {"inf": "kInf", "-inf": "-kInf", "nan": "kNan"}
+            value = [special.get(text, text) for text in value]
+        members: dict[str, Callable[[], str]] = {
+            "NONE": lambda: "nullptr",
+            "STRING": lambda: literal(value),
+            "DTYPE": lambda: f"nullptr, {dtypes.ALL.index(value)}",
+            "FLOAT": lambda: f"nullptr, 0, {value[0]}",
+            "INTS": lambda: f"{self.array('i64', map(_integer, value))}, {len(value)}",
+            "FLOATS": lambda: f"{self.array('f64', value)}, {len(value)}",
+        }
+        rest = members[kind]() if kind in members else f"nullptr, {_integer(value[0])}"
+        return f"{{UPPER({kind}), {rest}}}"
+
+    def config(self, signatures: Sequence[Signature]) -> str:
+        steps = {STEP_NUMBERS[kind] for s in signatures for kind in s.steps}
+        steps |= {0} if any(s.code for s in signatures) else set()
+        settings = {
+            "API(name)": f"{self.prefix}_##name",
+            "UPPER(name)": f"{self.prefix.upper()}_##name",
+            "OPSMITH_TARGET": literal(self.platform.isas[0].name),
+            "OPSMITH_THREADS": int(not self.platform.is_wasm),
+            "OPSMITH_STEPS": sum(1 << step for step in steps),
+            "OPSMITH_SIZES": self.sizes,
+            "OPSMITH_REGISTERS": max([1, *(s.code[0] for s in signatures if s.code)]),
+        }
+        levels = ", ".join(map(str, self.platform.levels))
+        return "\n".join(
+            [
+                "// What this build needs of the runtime.",
+                "#pragma once",
+                f'#include "../../{self.prefix}.h"',
+                *(f"#define {name} {value}" for name, value in settings.items()),
+                f"constexpr int kCpuLevels[] = {{{levels}}};\n",
+            ]
+        )
+
+    def write(self, exports: Sequence[Export]) -> Sources:
+        rows = [row for k, e in enumerate(exports) for row in self.export(e, f"export{k}")]
+        fixed = ", ".join(map(self.fixed_value, self.fixed))
+        typed = [
+            line
+            for k, e in enumerate(exports)
+            for line in interface.definitions(self.prefix, e, f"export{k}")
+        ]
+        self.sources.files["include/config.h"] = self.config(
+            [s for e in exports for s in e.signatures]
+        )
+        self.sources.files["library.cpp"] = "\n".join(
+            [
+                *('#include "config.h"', '#include "call.h"', "", "namespace opsmith {", ""),
+                *self.externs,
+                *self.lines,
+                f"const Argument kFixedValues[] = {{{fixed}}};",
+                *("const API(operator) kOperators[] = {", *rows, "  {},", "};", "", "}", ""),
+                *("using namespace opsmith;", "", *typed, ""),
+            ]
+        )
+        return self.sources
+
+
+def write_sources(prefix: str, platform: Platform, exports: Sequence[Export]) -> Sources:
+    return _Writer(prefix, platform).write(exports)

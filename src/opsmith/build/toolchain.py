@@ -1,0 +1,139 @@
+"""Compiles and links a library's sources, and writes the CMake file that does the same."""
+
+import struct
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from opsmith import settings
+from opsmith.build.targets import Platform, archiver
+from opsmith.runtime import cache
+from opsmith.runtime.compiler import CODE_FLAGS
+
+Progress = Callable[[int, int], None]  # takes how many objects are done, and of how many
+
+_FLAGS = (
+    *CODE_FLAGS,
+    *("-fvisibility=hidden", "-ffunction-sections", "-fdata-sections", "-fno-threadsafe-statics"),
+)
+# The pool's threads outlive a dlclose, so the code must too.
+_ELF_LINK = ("-Wl,--gc-sections", "-Wl,--as-needed", "-Wl,-z,nodelete", "-Wl,--no-undefined")
+
+
+@dataclass(frozen=True)
+class Part:
+    """Sources that are compiled alike. Each part has its own namespace, so the linker never takes
+    one instruction set's copy of a function for another's."""
+
+    name: str
+    files: Sequence[str]
+    flags: tuple[str, ...]
+
+
+def parts(prefix: str, platform: Platform, kernels: Sequence[str]) -> list[Part]:
+    shared = platform.isas[0].flags if platform.is_wasm else ()
+    runtime = Part(
+        "runtime",
+        ["library.cpp"],
+        (*shared, "-Os", "-DOPSMITH_RUNTIME", f"-Dopsmith={prefix}_runtime"),
+    )
+    isas = (
+        Part(isa.name, kernels, (*isa.flags, f"-Dopsmith={prefix}_{isa.name}"))
+        for isa in platform.isas
+    )
+    return [runtime, *(part for part in isas if kernels)]
+
+
+def code_size(content: bytes) -> int:
+    """The bytes that an object adds to a library."""
+    if not content.startswith(b"\x7fELF"):
+        return len(content)
+    (start,), (step, count) = (
+        struct.unpack_from("<Q", content, 40),
+        struct.unpack_from("<HH", content, 58),
+    )
+    sections = (struct.unpack_from("<IIQQQQ", content, start + i * step) for i in range(count))
+    return sum(size for _, kind, flags, _, _, size in sections if flags & 2 and kind != 8)
+
+
+def compile_and_link(
+    prefix: str,
+    platform: Platform,
+    kernels: Sequence[str],
+    folder: Path,
+    work: Path,
+    progress: Progress,
+) -> dict[str, int]:
+    """Builds `folder/src` into `folder`. Returns the code size of each source."""
+    compiler, source = platform.compiler(), folder / "src"
+    headers = sorted(path for path in source.glob("include/*") if path.name != "config.h")
+    common = cache.key(compiler.identity(), *_FLAGS, *(path.read_text() for path in headers))
+    own = [(source / "include/config.h").read_text(), (folder / f"{prefix}.h").read_text()]
+
+    def compiled(job: tuple[Part, str]) -> Path:
+        part, file = job
+        target = work / f"{part.name}_{Path(file).stem}.o"
+        text = (source / file).read_text(encoding="utf-8")
+        name = cache.key(common, *part.flags, text, *own * (part.name == "runtime"))
+        if (content := cache.read(name)) is not None:
+            target.write_bytes(content)
+        else:
+            compiler.run(
+                *_FLAGS, *part.flags, "-Iinclude", "-c", file, "-o", str(target), folder=source
+            )
+            cache.write(name, target.read_bytes())
+        return target
+
+    jobs = [(part, file) for part in parts(prefix, platform, kernels) for file in part.files]
+    sizes, objects = dict.fromkeys((file for _, file in jobs), 0), []
+    pool = ThreadPoolExecutor(settings.num_threads())
+    try:
+        for (_, file), path in zip(jobs, pool.map(compiled, jobs), strict=True):
+            sizes[file] += code_size(path.read_bytes())
+            objects.append(path.name)
+            progress(len(objects), len(jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+    (work / "objects").write_text("\n".join(objects))
+    library = platform.library_name(prefix)
+    link = ("-shared", f"-Wl,-soname,{library}", *_ELF_LINK, "-lm", "-lpthread")
+    if platform.is_wasm:
+        exported = ("-rdynamic", "-Wl,--export=malloc", "-Wl,--export=free")
+        link = ("-mexec-model=reactor", "-Wl,-z,stack-size=1048576", *exported)  # type: ignore[assignment]
+    compiler.run("@objects", *link, "-O2", "-s", "-o", str(folder / library), folder=work)
+    archiver(compiler).run("rcsD", str(folder / f"lib{prefix}.a"), "@objects", folder=work)
+    return sizes
+
+
+def cmake_lists(prefix: str, platform: Platform, kernels: Sequence[str]) -> str:
+    lines = [
+        f"# Builds {prefix} for {platform}. It needs g++ 11, clang++ 14 or later.",
+        "cmake_minimum_required(VERSION 3.16)",
+        f"project({prefix} LANGUAGES C CXX)",
+        "",
+        "\n  ".join(["set(kernels", *(f"src/{file}" for file in kernels)]) + ")",
+    ]
+    objects = []
+    for part in parts(prefix, platform, kernels):
+        target = f"{prefix}_{part.name}"
+        files = "src/library.cpp" if part.name == "runtime" else "${kernels}"
+        objects.append(f"$<TARGET_OBJECTS:{target}>")
+        lines += [
+            "",
+            f"add_library({target} OBJECT {files})",
+            f"target_include_directories({target} PRIVATE src/include)",
+            f"target_compile_options({target} PRIVATE {' '.join((*_FLAGS, *part.flags))})",
+        ]
+    kinds = {f"{prefix}_static": "STATIC"} | ({} if platform.is_wasm else {prefix: "SHARED"})
+    for target, kind in kinds.items():
+        lines += [
+            "",
+            f"add_library({target} {kind} {' '.join(objects)})",
+            f"set_target_properties({target} PROPERTIES OUTPUT_NAME {prefix} LINKER_LANGUAGE C)",
+            f"target_include_directories({target} INTERFACE ${{CMAKE_CURRENT_SOURCE_DIR}})",
+            *[f"target_link_libraries({target} PRIVATE m pthread)"] * (not platform.is_wasm),
+            *[f"target_link_options({target} PRIVATE {' '.join(_ELF_LINK)})"] * (kind == "SHARED"),
+        ]
+    return "\n".join([*lines, ""])

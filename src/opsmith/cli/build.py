@@ -1,0 +1,65 @@
+"""`opsmith build`."""
+
+import sys
+from functools import reduce
+from operator import or_
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from opsmith.build import builder
+from opsmith.build.exports import choose
+from opsmith.build.folder import check_replaceable
+from opsmith.build.targets import find_platform
+from opsmith.build.variants import declared_variants
+from opsmith.cli.schema import Base
+from opsmith.errors import InvalidValueError
+from opsmith.selection.selection import Selection
+
+_TARGETS = "x86_64, sse2, avx2, avx512, native, aarch64 or wasm32. Commas join x86 ones."
+
+
+def build(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    sources: Annotated[
+        list[Path] | None, typer.Argument(help="Python files, schema files and their C++ headers.")
+    ] = None,
+    select: Annotated[list[Path] | None, typer.Option(help="A selection file; may repeat.")] = None,
+    name: Annotated[str, typer.Option(help="Names the files and starts every symbol.")] = "ops",
+    target: Annotated[str | None, typer.Option(help=_TARGETS)] = None,
+    base: Base = None,
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="Only warn of operators that no source defines.")
+    ] = False,
+) -> None:
+    """Build a standalone library of the selected operators."""
+    builder.check_name(name)
+    platform = find_platform(target)
+    check_replaceable(output)
+    selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
+    declared = declared_variants(sources or [], base)
+    if sources and not select and all(item.built_in for item in declared.values()):
+        raise InvalidValueError("the sources declare no operator")
+    contents = choose(declared, selection, allow_missing)
+    for warning in contents.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("compiling")
+
+        def progress(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if not console.is_terminal and done % 100 == 0:
+                print(f"compiled {done} of {total}", file=sys.stderr)
+
+        report = builder.build(name, platform, contents.exports, output, progress)
+    width = max([8, *(len(operator) for operator, _, _ in report.rows)])
+    print(f"{'bytes':>9}  {'operator':{width}}  signature")
+    for operator, signature, size in report.rows:
+        print(f"{f'{size:,}' if size else 'shared':>9}  {operator:{width}}  {signature}")
+    print(f"{report.runtime_bytes:>9,}  runtime, tables and constants")
+    print(f"{report.library.stat().st_size:>9,}  {report.library}, for {platform}")

@@ -1,0 +1,174 @@
+"""How operators are found and called, whether they come from a schema file or a built library."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from opsmith.errors import ArgumentError, UnknownOperatorError, suggestion
+from opsmith.frontend.python_calls import has_values
+from opsmith.frontend.regions import Frozen
+from opsmith.library.binding import Binder, Mismatch
+from opsmith.schema.model import Schema
+
+
+class Overload(Frozen):
+    """One variant of an operator. Its arguments are its schema's."""
+
+    def __init__(self, library: Any, schema: Schema) -> None:
+        self.schema, self._library, self._name = schema, library, schema.name.qualified
+
+    def __repr__(self) -> str:
+        return f"<operator {self.schema}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self._library)._overload, (self._library, self._name)
+
+    @cached_property
+    def _binder(self) -> Binder:
+        return Binder(self.schema)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            values = self._binder.bind(args, kwargs, lenient=True)
+        except Mismatch as reason:
+            raise ArgumentError(f"{self.schema.name}: {reason}\n  {self.schema}") from None
+        return self._run(values)
+
+    @abstractmethod
+    def _run(self, values: list[Any]) -> Any:
+        """Takes a value for each of the schema's arguments."""
+
+    def _returned(self, results: list[Any], values: list[Any]) -> Any:
+        """`results` are those that were not written to an argument."""
+        fresh = iter(results)
+        returned = []
+        for wanted in self.schema.returns:
+            if wanted.writes:
+                arguments = zip(self.schema.arguments, values, strict=True)
+                returned.append(next(v for a, v in arguments if a.alias == wanted.alias))
+            elif wanted.type.has_tensors or has_values(results):
+                returned.append(next(fresh))
+            else:
+                returned.append(_python_value(next(fresh), wanted.type.base))
+        return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+
+def _python_value(result: Any, kind: str) -> Any:
+    if isinstance(result, list):
+        return [_python_value(item, kind) for item in result]
+    number = result.item()
+    return {"int": int, "SymInt": int, "float": float, "bool": bool}.get(kind, type(number))(number)
+
+
+class Overloads(Frozen):
+    """The schemas that share a name. A call runs the first that takes its arguments."""
+
+    def __init__(self, library: Any, name: str, overloads: Sequence[Overload]) -> None:
+        self._library, self._name = library, name
+        self._overloads = {o.schema.name.overload or "default": o for o in overloads}
+        self._chosen: dict[tuple[Any, ...], tuple[Overload, bool]] = {}
+
+    def __repr__(self) -> str:
+        return f"<operator {self._name}: {', '.join(self._overloads)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self._library).__getitem__, (self._library, self._name)
+
+    def __dir__(self) -> list[str]:
+        return ["schemas", *self._overloads]
+
+    @property
+    def schemas(self) -> list[Schema]:
+        return [overload.schema for overload in self._overloads.values()]
+
+    def __getattr__(self, name: str) -> Overload:
+        known: dict[str, Overload] = vars(self).get("_overloads", {})
+        if name == "inplace" and name not in known:
+            return self._library[f"{self._name}_"]  # type: ignore[no-any-return]
+        if name not in known:
+            hint = suggestion(name, known) or f" It has: {', '.join(known)}."
+            raise UnknownOperatorError(f"{vars(self).get('_name')} has no overload {name}.{hint}")
+        return known[name]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        key = (*map(type, args), *kwargs, *map(type, kwargs.values()))
+        if known := self._chosen.get(key):
+            try:
+                values = known[0]._binder.bind(args, kwargs, known[1])
+            except Mismatch:
+                pass
+            else:
+                return known[0]._run(values)
+        reasons = {}
+        for lenient in (False, True):
+            for overload in self._overloads.values():
+                try:
+                    values = overload._binder.bind(args, kwargs, lenient)
+                except Mismatch as reason:
+                    reasons[overload.schema] = reason
+                    continue
+                # What is inside a list or a traced value may pick another overload next time.
+                if not {list, tuple} & set(key) and not has_values(values):
+                    self._chosen[key] = overload, lenient
+                return overload._run(values)
+        tried = "".join(f"\n  {schema}\n    {reason}" for schema, reason in reasons.items())
+        raise ArgumentError(f"no overload of {self._name} takes these arguments:{tried}")
+
+
+class Namespace(Frozen):
+    """Operators by name: `lib.axpby`, `lib.axpby.out` or `lib["ns::axpby.out"]`."""
+
+    def __init__(self, overloads: Iterable[Overload]) -> None:
+        self._overloads: dict[str, Any] = {overload._name: overload for overload in overloads}
+        by_name = defaultdict(list)
+        for name, overload in self._overloads.items():
+            by_name[name.partition(".")[0]].append(overload)
+        self._named = {name: Overloads(self, name, found) for name, found in by_name.items()}
+
+    def __repr__(self) -> str:
+        return f"<library of {len(self._overloads)} schemas>"
+
+    @property
+    def schemas(self) -> list[Schema]:
+        return [overload.schema for overload in self._overloads.values()]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._overloads)
+
+    def __len__(self) -> int:
+        return len(self._overloads)
+
+    def __dir__(self) -> list[str]:
+        return sorted({"schemas", *(name.partition("::")[2] for name in self._named)})
+
+    def _overload(self, name: str) -> Any:
+        return self._overloads[name]
+
+    def _matches(self, name: str) -> list[str]:
+        table: dict[str, Any] = self._overloads if "." in name else self._named
+        name = name.removesuffix(".default")
+        if "::" in name:
+            return [name] * (name in table)
+        return [known for known in table if known.partition("::")[2] == name]
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and bool(self._matches(name))
+
+    def __getitem__(self, name: str) -> Any:
+        found = self._matches(name := str(name))
+        if len(found) > 1:
+            raise UnknownOperatorError(
+                f"{name} could be {' or '.join(found)}; write lib[{found[0]!r}]"
+            )
+        if not found:
+            known = (n if "::" in name else n.partition("::")[2] for n in (*self._named, *self))
+            raise UnknownOperatorError(f"there is no operator {name}.{suggestion(name, known)}")
+        return (self._overloads if "." in name else self._named)[found[0]]
+
+    def __getattr__(self, name: str) -> Any:
+        if "_named" not in vars(self):
+            raise AttributeError(name)
+        found = vars(self)[name] = self[name]
+        return found
