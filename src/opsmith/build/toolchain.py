@@ -18,7 +18,13 @@ _FLAGS = (
     *("-fvisibility=hidden", "-ffunction-sections", "-fdata-sections", "-fno-threadsafe-statics"),
 )
 # The pool's threads outlive a dlclose, so the code must too.
-_ELF_LINK = ("-Wl,--gc-sections", "-Wl,--as-needed", "-Wl,-z,nodelete", "-Wl,--no-undefined")
+_ELF_LINK = (
+    "-Wl,-z,noseparate-code",
+    "-Wl,--gc-sections",
+    "-Wl,--as-needed",
+    "-Wl,-z,nodelete",
+    "-Wl,--no-undefined",
+)
 
 
 @dataclass(frozen=True)

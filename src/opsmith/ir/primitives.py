@@ -144,6 +144,9 @@ _ROWS = (
     _P("gamma", 1, _R.FLOATING, "f", _by_element(math.gamma), 1500, "special.h"),
     _P("lgamma", 1, _R.FLOATING, "f", _by_element(math.lgamma), 1000, "special.h"),
     _P("where", 3, _R.INTERNAL, "biuf", np.where),
+    _P(
+        "falling_exp", 1, _R.INTERNAL, "f", np.exp, 12, "exp.h"
+    ),  # for operands that are not above 0
     _P("fma", 3, _R.INTERNAL, "f", _fma),
     # `convert` is promotion, which leaves a half type in float32. `cast` rounds to it.
     _P("convert", 1, _R.INTERNAL, "biuf", _unchanged),

@@ -29,6 +29,7 @@ from opsmith.operators.variants import Tracer, Variant
 from opsmith.passes.contract import contract
 from opsmith.passes.pack import pack_constants
 from opsmith.passes.plan import Plan, make_plan
+from opsmith.passes.ranges import use_ranges
 from opsmith.passes.sink import sink_views
 from opsmith.runtime.linker import Compiled, link
 
@@ -123,7 +124,7 @@ class Function(Operator):
 
     def _plan(self, variant: Variant, outs: tuple[DType, ...]) -> Plan:
         graph = with_outputs(self._definition.name, self._promotion, variant.graph, outs)
-        return make_plan(sink_views(contract(graph)))
+        return make_plan(sink_views(contract(use_ranges(graph))))
 
     def _program(self, variant: Variant, outs: tuple[DType, ...]) -> tuple[Plan, Program]:
         plan = self._plan(variant, outs)

@@ -14,6 +14,7 @@ from opsmith.operators.definition import Definition
 from opsmith.operators.tracing import inline, trace_inputs, with_outputs
 from opsmith.passes.contract import contract
 from opsmith.passes.kernels import Access, Kernel
+from opsmith.passes.ranges import use_ranges
 from opsmith.runtime.linker import Compiled, load_units
 
 
@@ -40,7 +41,7 @@ class Specialiser:
         self, arguments: tuple[Argument, ...], outs: tuple[DType, ...] = (), serial: bool = False
     ) -> Kernel:
         """`outs` are the dtypes of the first outputs. A serial kernel does one element a row."""
-        graph = self.graph(arguments)
+        graph = use_ranges(self.graph(arguments))
         graph = contract(with_outputs(self.definition.name, self.promotion, graph, outs))
         varying = Access.ROW if serial else Access.ELEMENT
         operands = (argument for argument in arguments if isinstance(argument, Operand))

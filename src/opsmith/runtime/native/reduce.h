@@ -24,7 +24,7 @@ class Reduce {
   }
 
  private:
-  static constexpr i64 kAlongBlock = 4096, kAcrossBlock = 256, kTileElements = 8192, kMaxChunks = 64;
+  static constexpr i64 kAlongBlock = 4096, kLongBlock = 16384, kAcrossBlock = 256, kTileElements = 8192, kMaxChunks = 64;
   static constexpr int kMaxIndices = 256;
 
   // Consecutive positions in a flattened range of dimensions.
@@ -44,7 +44,7 @@ class Reduce {
     length_ = space.count(0, split_);
     kept_ = space.count(split_, space.rank);
     along_ = !kernel.sweeps[0].across.loop || (kernel.sweeps[0].along.loop && (kept_ == 1 || (trailing < 8 && length_ >= 16)));
-    block_ = along_ ? kAlongBlock : kAcrossBlock;
+    block_ = along_ ? (length_ > kLongBlock ? kLongBlock : kAlongBlock) : kAcrossBlock;
     blocks_ = max<i64>(1, ceil_div(length_, block_));
     cost_ = 0;
     for (int s = 0; s < kernel.sweep_count; s++) cost_ += element_cost(loop(s)) * kept_ * (length_ + 16);
