@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard core/* src/opsmith/runtime/native/* src/opsmith/codegen/include/*)
 
-.PHONY: demo test lint bench accuracy clean
+.PHONY: demo test lint bench sweep accuracy clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,11 @@ lint: $(VENV)/test
 bench: $(VENV)/bench
 	$(BIN)/python benchmarks/run.py --extra
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/with_torch.py
+	$(BIN)/python benchmarks/built.py --full
+
+sweep: $(VENV)/test
+	RANDOM_GRAPHS=2000 ATEN_DTYPES=99 $(BIN)/python -m pytest -n auto -q tests/test_compile_random.py tests/test_aten.py
 
 accuracy: $(VENV)/test
 	$(BIN)/python scripts/accuracy.py

@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 from peers import bind, numba_scalar_function
-from worker import seconds_per_call
+from worker import medians
 from workloads import WORKLOADS
 
 FIRST_CALLS = {w.name: w for w in WORKLOADS if w.name.endswith("/1k")}
@@ -64,8 +64,7 @@ def small_calls() -> None:
         "compile, softmax": partial(ops.compile(lambda x: ops.softmax(x)), x),
         "compile, matmul and relu": partial(dense, x[None], np.ones((8, 8), np.float32), x),
     }
-    rounds = [[seconds_per_call(call) for call in calls.values()] for _ in range(5)]
-    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    times = medians(calls.values())
     print("\n| call on 8 elements | ns | against np.add |\n|---|---|---|")
     for name, seconds in zip(calls, times, strict=True):
         print(f"| {name} | {seconds * 1e9:.0f} | {seconds / times[0]:.2f}x |")

@@ -3,7 +3,7 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,13 @@ def seconds_per_call(call: Callable[[], Any], budget: float = 0.06) -> float:
             call()
         times.append(time.perf_counter() - start)
     return statistics.median(times) / batch
+
+
+def medians(calls: Iterable[Callable[[], Any]], rounds: int = 9) -> list[float]:
+    """The seconds for each call, timed in turns."""
+    calls = list(calls)
+    turns = [[seconds_per_call(call) for call in calls] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*turns, strict=True)]
 
 
 def checked_ways(library: str, workload: Workload, threads: int) -> Ways:

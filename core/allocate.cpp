@@ -108,18 +108,25 @@ PyObject* empty(PyObject*, PyObject* args) {
   return rank < 0 ? nullptr : new_array(dtype, rank, shape, nullptr);
 }
 
-bool Results::set(int index, PyObject* array, Argument& argument) {
-  Ref owned(array);
+bool Results::set(int index, int dtype, int rank, const npy_intp* shape, const npy_intp* strides, Argument& argument) {
+  bool given = index < call_.outputs;
+  if (given) argument = call_.arguments[call_.inputs + index];
+  Ref array(given ? Py_NewRef(argument.object) : (call_.foreign ? new_foreign : new_array)(dtype, rank, shape, strides));
   if (!array || (count_ > 1 && !held_)) return false;
-  read_array(array, argument);
-  if (count_ > 1) PyTuple_SetItem(held_, index, owned.release());
-  else held_ = std::move(owned);
+  if (!given && !call_.foreign) read_array(array, argument);
+  if (!given && call_.foreign) {
+    if (!describe_foreign(array, argument, call_)) return PyErr_SetString(PyExc_MemoryError, "cannot allocate a result"), false;
+    call_.give_back(2 * rank);
+  }
+  if (count_ > 1) PyTuple_SetItem(held_, index, array.release());
+  else held_ = std::move(array);
   return true;
 }
 
-PyObject* Results::finish(int given) {
-  if (count_ == 1) return given ? held_.release() : PyArray_Return((PyArrayObject*)held_.release());
-  for (int i = given; i < count_; i++) {
+PyObject* Results::finish() {
+  if (call_.foreign) return note_written(call_) ? held_.release() : nullptr;
+  if (count_ == 1) return call_.outputs ? held_.release() : PyArray_Return((PyArrayObject*)held_.release());
+  for (int i = call_.outputs; i < count_; i++) {
     PyObject* item = PyArray_Return((PyArrayObject*)Py_NewRef(PyTuple_GetItem(held_, i)));
     if (!item) return nullptr;
     PyTuple_SetItem(held_, i, item);

@@ -65,6 +65,17 @@ struct Argument : Array {
 struct Call {
   int inputs, outputs;
   Argument arguments[kMaxOperands];
+  bool foreign = false;  // its arrays are PyTorch's, whose shapes and strides are held here
+
+  Host host() const;
+  bool has_room(int count) const { return used_ + count <= kSizes; }
+  i64* take(int count) { return sizes_ + std::exchange(used_, used_ + count); }
+  void give_back(int count) { used_ -= count; }
+
+ private:
+  static constexpr int kSizes = 1024;
+  i64 sizes_[kSizes];
+  int used_ = 0;
 };
 
 // arguments.cpp. These return false for what only Python code can take.
@@ -72,8 +83,16 @@ PyObject* set_dtypes(PyObject*, PyObject* dtypes);
 bool read_array(PyObject* object, Argument& argument);
 bool read_operand(PyObject* object, Argument& argument);
 
+// foreign.cpp
+PyObject* set_foreign(PyObject*, PyObject* args);
+bool is_foreign(PyObject* object);
+bool describe_foreign(PyObject* object, Argument& argument, Call& call);
+bool read_foreign(PyObject* object, Argument& argument, Call& call);
+PyObject* new_foreign(int dtype, int rank, const npy_intp* shape, const npy_intp* strides);
+bool note_written(const Call& call);
+
 // module.cpp
-extern Host host;
+extern Host own_host;
 
 // allocate.cpp
 bool prepare_allocator();
@@ -84,13 +103,14 @@ char* allocate_block(size_t bytes);  // page-aligned; release it with free
 // A call's result: one array, or a tuple of them.
 class Results {
  public:
-  explicit Results(int count) : count_(count), held_(count > 1 ? PyTuple_New(count) : nullptr) {}
-  // Takes over `array`, which is null if making it failed, and describes it in `argument`.
-  bool set(int index, PyObject* array, Argument& argument);
-  // A 0-d result after the first `given` becomes a NumPy scalar, as with NumPy's own functions.
-  PyObject* finish(int given);
+  Results(Call& call, int count) : call_(call), count_(count), held_(count > 1 ? PyTuple_New(count) : nullptr) {}
+  // Takes the caller's output, or else makes one. `argument` describes it until the next is set.
+  bool set(int index, int dtype, int rank, const npy_intp* shape, const npy_intp* strides, Argument& argument);
+  // A new 0-d array becomes a NumPy scalar, as with NumPy's own functions.
+  PyObject* finish();
 
  private:
+  Call& call_;
   int count_;
   Ref held_;
 };

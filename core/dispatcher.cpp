@@ -1,8 +1,8 @@
 // The base class of every operator. It reads a call's arguments, finds the code that was
 // compiled for their types, and runs it. Whatever it does not take goes to the Python subclass:
 //
-//   _specialise(codes, statics, shapes)    compiles for arguments not seen before
-//   _call_slowly(args, kwargs, in_place)   takes lists, subclasses, NumPy's keywords, and errors
+//   _specialise(codes, statics, shapes, foreign)   compiles for arguments not seen before
+//   _call_slowly(args, kwargs, in_place)           takes lists, subclasses, NumPy's keywords, and errors
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -60,9 +60,15 @@ PyObject* out_name() {
   return name;
 }
 
+bool is_foreign_dtype(PyObject* value) {
+  if (PyLong_CheckExact(value)) return false;
+  Ref name(PyType_GetName(Py_TYPE(value)));
+  return name ? PyUnicode_CompareWithASCIIString(name, "dtype") == 0 : (PyErr_Clear(), false);
+}
+
 bool specialises(PyObject* value) {
   return PyBool_Check(value) || value == Py_None || PyUnicode_Check(value) || PyTuple_Check(value) ||
-         PyType_Check(value) || PyArray_DescrCheck(value) || PyArray_IsScalar(value, Bool);
+         PyType_Check(value) || PyArray_DescrCheck(value) || PyArray_IsScalar(value, Bool) || is_foreign_dtype(value);
 }
 
 Argument as_static(PyObject* value) { return {{}, kStatic, value, {}}; }
@@ -70,9 +76,9 @@ Argument as_static(PyObject* value) { return {{}, kStatic, value, {}}; }
 bool read_output(PyObject* object, Call& call) {
   if (call.inputs + call.outputs == kMaxOperands) return false;
   Argument& output = call.arguments[call.inputs + call.outputs++];
-  if (!read_array(object, output)) return false;
+  if (call.foreign ? !is_foreign(object) || !read_foreign(object, output, call) : !read_array(object, output)) return false;
   output.code &= kDTypeBits;
-  return PyArray_ISWRITEABLE((PyArrayObject*)object);
+  return call.foreign || PyArray_ISWRITEABLE((PyArrayObject*)object);
 }
 
 bool read_outputs(PyObject* out, Call& call) {
@@ -92,8 +98,8 @@ bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant var
   for (; call.inputs < state.tensors; call.inputs++) {
     PyObject* tensor = PyTuple_GetItem(args, call.inputs);
     if (tensor == Py_None && state.by_shape) call.arguments[call.inputs] = as_static(tensor);
-    else if (!read_operand(tensor, call.arguments[call.inputs])) return false;
-    only_numbers &= !PyArray_CheckExact(tensor);
+    else if (!(is_foreign(tensor) ? read_foreign(tensor, call.arguments[call.inputs], call) : read_operand(tensor, call.arguments[call.inputs]))) return false;
+    only_numbers &= !PyArray_CheckExact(tensor) && !call.foreign;
   }
   // Inside another operator's body, these are its constants; only Python knows if one is running.
   if (only_numbers && !kwargs) return false;
@@ -109,6 +115,11 @@ bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant var
     } else if (!read_operand(value, argument) || argument.rank != 0) {
       return false;
     }
+  }
+
+  for (int k = 0; call.foreign && k < call.inputs; k++) {  // NumPy's arrays and scalars do not mix in
+    PyObject* object = call.arguments[k].object;
+    if (call.arguments[k].code != kStatic && !(call.arguments[k].code & kNumber) && !is_foreign(object) && !PyBool_Check(object)) return false;
   }
 
   PyObject* out = unread ? PyDict_GetItem(kwargs, out_name()) : nullptr;
@@ -140,7 +151,7 @@ const Entry* add_entry(PyObject* self, const Call& call, const u8* key, size_t l
     if (is_static) entry.statics.push_back(std::move(item));
   }
   Py_ssize_t codes = call.inputs + call.outputs;
-  entry.owner = Ref(PyObject_CallMethod(self, "_specialise", "y#OO", key, codes, (PyObject*)statics, (PyObject*)shapes));
+  entry.owner = Ref(PyObject_CallMethod(self, "_specialise", "y#OOi", key, codes, (PyObject*)statics, (PyObject*)shapes, call.foreign));
   if (!entry.owner || !entry.target.read(entry.owner)) return nullptr;
   std::vector<Entry>& entries = state_of(self).entries;
   if (entries.size() == kMaxEntries) entries.erase(entries.begin());
@@ -152,10 +163,11 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
   Call call;
   if (!read_call(state, args, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
   if (!state.by_shape) mark_columns(call);
-  u8 key[2 * kMaxOperands];
+  u8 key[2 * kMaxOperands + 1];
   size_t length = 0;
   for (int k = 0; k < call.inputs + call.outputs; k++) key[length++] = call.arguments[k].code;
   for (int k = 0; k < state.tensors && state.by_shape; k++) key[length++] = call.arguments[k].rank;
+  key[length++] = call.foreign;
 
   bool mutates = variant == kDefault && !state.mutated.empty();
   Target target;

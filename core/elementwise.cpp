@@ -24,7 +24,7 @@ void choose_order(const Space& space, int inputs, int* order) {
   }
 }
 
-PyObject* allocate(const Space& space, const int* order, int dtype) {
+bool set_result(Results& results, int index, const Space& space, const int* order, int dtype, Argument& output) {
   npy_intp shape[kMaxRank], strides[kMaxRank];
   npy_uintp stride = PyDataType_ELSIZE(descriptors[dtype]);
   bool c_order = true;
@@ -35,7 +35,7 @@ PyObject* allocate(const Space& space, const int* order, int dtype) {
     stride *= max<i64>(shape[axis], 1);
     c_order &= order[i] == i;
   }
-  return new_array(dtype, space.rank, shape, c_order ? nullptr : strides);
+  return results.set(index, dtype, space.rank, shape, c_order ? nullptr : strides, output);
 }
 
 }  // namespace
@@ -64,23 +64,22 @@ PyObject* run_elementwise(const Target& target, Call& call) {
   for (int k = 0; k < given_count; k++)
     if (call.arguments[k].code != kStatic) call.arguments[k].add_to(space);
 
-  Results results(target.outputs);
+  Results results(call, target.outputs);
   int order[kMaxRank];
-  if (call.outputs < target.outputs) choose_order(space, kernel.inputs, order);
+  choose_order(space, kernel.inputs, order);
   for (int i = 0; i < target.outputs; i++) {
-    bool given = i < call.outputs;
     Argument output;
-    PyObject* array = given ? Py_NewRef(call.arguments[call.inputs + i].object) : allocate(space, order, target.output_dtypes[i]);
-    if (!results.set(i, array, output)) return nullptr;
-    if (!given) output.add_to(space);
+    if (!set_result(results, i, space, order, target.output_dtypes[i], output)) return nullptr;
+    if (i >= call.outputs) output.add_to(space);
   }
 
+  Host host = call.host();
   int status;
   {
     Unlocked unlocked(element_cost(kernel) * space.count(0, space.rank));
     status = Map::run(kernel, space, host);
   }
-  return status ? target.fail(status) : results.finish(call.outputs);
+  return status ? target.fail(status) : results.finish();
 }
 
 }  // namespace opsmith

@@ -6,14 +6,14 @@
 
 namespace opsmith {
 
-Host host{1, share_in_pool, thread_scratch};
+Host own_host{1, share_in_pool, thread_scratch};
 
 namespace {
 
 PyObject* set_thread_count(PyObject*, PyObject* count) {
   long threads = PyLong_AsLong(count);
   if (PyErr_Occurred()) return nullptr;
-  host.threads = min<long>(threads, kMaxThreads);
+  own_host.threads = min<long>(threads, kMaxThreads);
   Py_RETURN_NONE;
 }
 
@@ -23,6 +23,7 @@ PyMethodDef functions[] = {
     {"set_dtypes", set_dtypes, METH_O, nullptr},
     {"set_threads", set_thread_count, METH_O, nullptr},
     {"set_recorder", set_recorder, METH_O, nullptr},
+    {"set_foreign", set_foreign, METH_VARARGS, nullptr},
     {"empty", empty, METH_VARARGS, nullptr},
     {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
     {"make_ufunc", make_ufunc, METH_VARARGS, nullptr},

@@ -60,7 +60,7 @@ int run(const Kernel& kernel, Space& space) {
     Tile tile{space.shape[0], 1, space.data, space.strides[0], false};
     return kernel.loop(&tile);
   }
-  if (is_independent(kernel, space)) return Map::run(kernel, space, host);
+  if (is_independent(kernel, space)) return Map::run(kernel, space, own_host);
   Tile tile{1, 1, space.data, space.strides[0], false};
   for (i64 i = 0; i < space.shape[0]; i++) {
     if (int status = kernel.loop(&tile)) return status;

@@ -62,7 +62,7 @@ PyObject* run_program(const Target& target, Call& call) {
   if (status == kOtherShapes) return Py_NewRef(Py_Ellipsis);
   if (status) return target.fail(status);
 
-  Results results(target.outputs);
+  Results results(call, target.outputs);
   for (int i = 0; i < target.outputs; i++) {
     Run::Output wanted = run.next_output();
     bool given = i < call.outputs;
@@ -70,12 +70,12 @@ PyObject* run_program(const Target& target, Call& call) {
     npy_intp shape[kMaxRank];
     for (int d = 0; d < wanted.rank; d++) shape[d] = run[wanted.sizes[d]];
     Argument output;
-    PyObject* array = given ? Py_NewRef(call.arguments[call.inputs + i].object) : new_array(target.output_dtypes[i], wanted.rank, shape, nullptr);
-    if (!results.set(i, array, output)) return nullptr;
+    if (!results.set(i, target.output_dtypes[i], wanted.rank, shape, nullptr, output)) return nullptr;
     run.push_output(output);
     elements += output.count();
   }
 
+  Host host = call.host();
   {
     Unlocked unlocked(Run::register_count(program) > 512 ? 1e9 : 4 * elements);
     char* memory = workspace.reserve(run.workspace_bytes);
@@ -84,7 +84,7 @@ PyObject* run_program(const Target& target, Call& call) {
     workspace.trim();
     scratch.trim();
   }
-  return status ? target.fail(status) : results.finish(call.outputs);
+  return status ? target.fail(status) : results.finish();
 }
 
 }  // namespace opsmith

@@ -265,3 +265,9 @@ def test_no_thread_count_changes_a_bit():
         print([hashlib.sha256(np.asarray(r).tobytes()).hexdigest() for r in results])
     """
     assert len({run_python(script, OPSMITH_NUM_THREADS=n) for n in (1, 2, 7)}) == 1
+
+
+def test_an_axis_may_go_by_position():
+    x = np.arange(6.0).reshape(2, 3)
+    for function in (ops.softmax, ops.log_softmax, ops.sum, ops.logsumexp, ops.cumsum):
+        np.testing.assert_array_equal(ops.compile(lambda x: function(x, 0))(x), function(x, axis=0))  # noqa: B023

@@ -35,6 +35,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return import_module("opsmith.torch")
     if name not in _LAZY:
         raise AttributeError(f"module 'opsmith' has no attribute {name!r}")
     found = getattr(import_module(f"opsmith.{_LAZY[name]}"), name)

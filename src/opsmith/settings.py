@@ -21,7 +21,10 @@ def num_threads() -> int:
         usable = (
             len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         )
-        return min(usable or 1, MAX_THREADS)
+        # Dask and other launchers set this, so that their workers do not crowd the cores.
+        shared = os.environ.get("OMP_NUM_THREADS", "")
+        limit = int(shared) if shared.isdecimal() and int(shared) else MAX_THREADS
+        return min(usable or 1, limit, MAX_THREADS)
     if not chosen.isdecimal() or not 1 <= int(chosen) <= MAX_THREADS:
         raise InvalidValueError(
             f"OPSMITH_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {chosen!r}"

@@ -11,7 +11,7 @@ from typing import Any
 
 import opsmith
 from opsmith.build import folder as folders
-from opsmith.build import interface, toolchain
+from opsmith.build import interface, toolchain, torch_source
 from opsmith.build.exports import Export
 from opsmith.build.tables import write_sources
 from opsmith.build.targets import Platform
@@ -66,13 +66,20 @@ def _described(name: str, export: Export) -> list[dict[str, Any]]:
 
 
 def build(
-    name: str, platform: Platform, exports: Sequence[Export], output: Path, progress: Progress
+    name: str,
+    platform: Platform,
+    exports: Sequence[Export],
+    output: Path,
+    progress: Progress,
+    torch: bool = False,
 ) -> Report:
     with folders.replacing(output) as (folder, work):
         sources = write_sources(name, platform, exports)
+        if torch:
+            sources.files[torch_source.FILE] = torch_source.registration(name, exports)
         texts = {f"src/{path}": text for path, text in sources.files.items()}
         texts[f"{name}.h"] = interface.header(name, exports)
-        texts["CMakeLists.txt"] = toolchain.cmake_lists(name, platform, sources.kernels)
+        texts["CMakeLists.txt"] = toolchain.cmake_lists(name, platform, sources)
         for path, text in texts.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text, encoding="utf-8")
@@ -81,7 +88,7 @@ def build(
         ):
             if header.name != "api.h":
                 shutil.copyfile(header, folder / "src/include" / header.name)
-        sizes = toolchain.compile_and_link(name, platform, sources.kernels, folder, work, progress)
+        sizes = toolchain.compile_and_link(name, platform, sources, folder, work, progress)
         manifest = {
             "format_version": folders.FORMAT,
             "generator": folders.GENERATOR,

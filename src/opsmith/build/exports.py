@@ -1,15 +1,18 @@
 """Decides what a library exports: which variants, under which C names, with which signatures."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from opsmith.build import requests
+from opsmith.build.gradients import Backward
 from opsmith.build.requests import Request
 from opsmith.build.signatures import ANY_RANK, Signature, lower, traced
 from opsmith.build.variants import Declared, Variant
 from opsmith.errors import InvalidValueError, OpsmithError, suggestion
+from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.operators import tensor_functions
 from opsmith.schema.model import Kind, Name
 from opsmith.selection.selection import Selection
@@ -59,10 +62,10 @@ def _c_name(variant: Variant) -> str:
     return joined(out.name) if out else joined(schema.name) + "_out"
 
 
-def _attempt(variant: Variant, asked: Callable[[], Iterable[Request]]) -> list[Signature]:
+def _attempt(variant: Variant, asked: Iterable[Request]) -> list[Signature]:
     """Leaves out the requests that the body refuses, unless it refuses them all."""
     signatures, errors = [], []
-    for request in asked():
+    for request in asked:
         try:
             signatures.append(lower(variant, request))
         except OpsmithError as error:
@@ -72,18 +75,24 @@ def _attempt(variant: Variant, asked: Callable[[], Iterable[Request]]) -> list[S
     return signatures
 
 
-def _signatures(variant: Variant, selection: Selection) -> Iterator[Signature]:
+def _requests(variant: Variant, selection: Selection, promotion: Promotion) -> list[list[Request]]:
+    """One list for each kernel key, and one for the general form."""
     name = variant.schema.name.qualified
     needs = selection._needs(name)
-    for key in sorted(needs.keys):
-        for details in selection._calls.get((name, key), [{}]):
-            yield from _attempt(variant, partial(requests.for_key, variant, key, details))
+    found = [
+        list(requests.for_key(variant, key, details))
+        for key in sorted(needs.keys)
+        for details in selection._calls.get((name, key), [{}])
+    ]
     if needs.dtypes != frozenset():
         try:
-            yield from _attempt(variant, partial(requests.in_general, variant, needs.dtypes))
+            found.append(list(requests.in_general(variant, needs.dtypes)))
         except requests.Unbuildable:
             if not (needs.keys and selection.include_all_operators):
                 raise
+    if promotion is not NUMPY:
+        found = [[replace(request, promotion=promotion) for request in own] for own in found]
+    return found
 
 
 def _result_count(item: Declared, selection: Selection) -> int | None:
@@ -124,11 +133,25 @@ def _missing(
     return lines
 
 
-def choose(declared: Mapping[str, Declared], selection: Selection, allow_missing: bool) -> Contents:
+def choose(
+    declared: Mapping[str, Declared],
+    selection: Selection,
+    allow_missing: bool,
+    promotion: Promotion,
+) -> Contents:
     own = any(not item.built_in for item in declared.values())
     exports: dict[tuple[object, str], Export] = {}
     contents, refused = Contents(), list[str]()
     known = set(declared)
+
+    def add(variant: Variant, signatures: list[Signature]) -> None:
+        function = _c_name(variant)
+        blank = Export([], [], function, function.removesuffix("_out") + "_infer")
+        export = exports.setdefault((variant.siblings[0], function), blank)
+        if all(variant.schema != other.schema for other in export.variants):
+            export.variants.append(variant)
+        export.add(signatures)
+
     for name, item in sorted(declared.items()):
         by_name = selection._lists_as_root(name)
         by_default = not item.built_in if own else name.startswith("aten::")
@@ -140,7 +163,8 @@ def choose(declared: Mapping[str, Declared], selection: Selection, allow_missing
             if (variant := item.make(_result_count(item, selection))) is None:
                 known.remove(name)
                 continue
-            signatures = list(_signatures(variant, selection))
+            asked = _requests(variant, selection, promotion)
+            signatures = [signature for own in asked for signature in _attempt(variant, own)]
         except OpsmithError as error:
             # Not every dtype suits in-place use, and nobody can annotate a built-in operator.
             implied = name not in selection.operators and name.partition(".")[0].endswith("_")
@@ -151,15 +175,14 @@ def choose(declared: Mapping[str, Declared], selection: Selection, allow_missing
         if not signatures:
             contents.warnings.append(f"{name} is not built: it has none of the selected dtypes")
             continue
-        function = _c_name(variant)
-        infer = function.removesuffix("_out") + "_infer"
-        export = exports.setdefault(
-            (variant.siblings[0], function), Export([], [], function, infer)
-        )
-        export.variants.append(variant)
-        export.add(signatures)
+        add(variant, signatures)
+        if any(entry.is_used_for_training for entry in selection._entries(name).values()):
+            backward = Backward(variant)
+            if backward.schema.name.qualified not in declared:
+                with suppress(OpsmithError):  # flags default to training, gradient or none
+                    add(backward, _attempt(backward, backward.requests(chain(*asked))))
 
-    contents.exports = list(exports.values())
+    contents.exports = [export for export in exports.values() if export.signatures]
     _name_functions(contents.exports)
     reached = {name for e in contents.exports for s in e.signatures for name in s.reached}
     if missing := _missing(selection, known, reached, declared):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opsmith import settings
+from opsmith.build import torch_source
+from opsmith.build.tables import Sources
 from opsmith.build.targets import Platform, archiver
 from opsmith.runtime import cache
 from opsmith.runtime.compiler import CODE_FLAGS
@@ -19,7 +21,6 @@ _FLAGS = (
 )
 # The pool's threads outlive a dlclose, so the code must too.
 _ELF_LINK = (
-    "-Wl,-z,noseparate-code",
     "-Wl,--gc-sections",
     "-Wl,--as-needed",
     "-Wl,-z,nodelete",
@@ -37,18 +38,17 @@ class Part:
     flags: tuple[str, ...]
 
 
-def parts(prefix: str, platform: Platform, kernels: Sequence[str]) -> list[Part]:
+def parts(prefix: str, platform: Platform, sources: Sources) -> list[Part]:
     shared = platform.isas[0].flags if platform.is_wasm else ()
-    runtime = Part(
-        "runtime",
-        ["library.cpp"],
-        (*shared, "-Os", "-DOPSMITH_RUNTIME", f"-Dopsmith={prefix}_runtime"),
-    )
-    isas = (
-        Part(isa.name, kernels, (*isa.flags, f"-Dopsmith={prefix}_{isa.name}"))
-        for isa in platform.isas
-    )
-    return [runtime, *(part for part in isas if kernels)]
+    runtime = (*shared, "-Os", "-DOPSMITH_RUNTIME", f"-Dopsmith={prefix}_runtime")
+    found = [Part("runtime", ["library.cpp"], runtime)]
+    if torch_source.FILE in sources.files:  # PyTorch's exceptions pass through it
+        found.append(Part("torch", [torch_source.FILE], (*runtime, "-fasynchronous-unwind-tables")))
+    for isa in platform.isas if sources.kernels else ():
+        found.append(
+            Part(isa.name, sources.kernels, (*isa.flags, f"-Dopsmith={prefix}_{isa.name}"))
+        )
+    return found
 
 
 def code_size(content: bytes) -> int:
@@ -66,7 +66,7 @@ def code_size(content: bytes) -> int:
 def compile_and_link(
     prefix: str,
     platform: Platform,
-    kernels: Sequence[str],
+    sources: Sources,
     folder: Path,
     work: Path,
     progress: Progress,
@@ -77,11 +77,13 @@ def compile_and_link(
     common = cache.key(compiler.identity(), *_FLAGS, *(path.read_text() for path in headers))
     own = [(source / "include/config.h").read_text(), (folder / f"{prefix}.h").read_text()]
 
+    kernels = set(sources.kernels)
+
     def compiled(job: tuple[Part, str]) -> Path:
         part, file = job
         target = work / f"{part.name}_{Path(file).stem}.o"
         text = (source / file).read_text(encoding="utf-8")
-        name = cache.key(common, *part.flags, text, *own * (part.name == "runtime"))
+        name = cache.key(common, *part.flags, text, *own * (file not in kernels))
         if (content := cache.read(name)) is not None:
             target.write_bytes(content)
         else:
@@ -91,7 +93,7 @@ def compile_and_link(
             cache.write(name, target.read_bytes())
         return target
 
-    jobs = [(part, file) for part in parts(prefix, platform, kernels) for file in part.files]
+    jobs = [(part, file) for part in parts(prefix, platform, sources) for file in part.files]
     sizes, objects = dict.fromkeys((file for _, file in jobs), 0), []
     pool = ThreadPoolExecutor(settings.num_threads())
     try:
@@ -104,27 +106,35 @@ def compile_and_link(
 
     (work / "objects").write_text("\n".join(objects))
     library = platform.library_name(prefix)
-    link = ("-shared", f"-Wl,-soname,{library}", *_ELF_LINK, "-lm", "-lpthread")
+    link: tuple[str, ...] = (
+        "-shared",
+        f"-Wl,-soname,{library}",
+        *_ELF_LINK,
+        "-lm",
+        "-lpthread",
+        "-ldl",
+    )
+    link += ("-Wl,-z,noseparate-code",) * (not compiler.is_zig)  # which only pads the file
     if platform.is_wasm:
         exported = ("-rdynamic", "-Wl,--export=malloc", "-Wl,--export=free")
-        link = ("-mexec-model=reactor", "-Wl,-z,stack-size=1048576", *exported)  # type: ignore[assignment]
+        link = ("-mexec-model=reactor", "-Wl,-z,stack-size=1048576", *exported)
     compiler.run("@objects", *link, "-O2", "-s", "-o", str(folder / library), folder=work)
     archiver(compiler).run("rcsD", str(folder / f"lib{prefix}.a"), "@objects", folder=work)
     return sizes
 
 
-def cmake_lists(prefix: str, platform: Platform, kernels: Sequence[str]) -> str:
+def cmake_lists(prefix: str, platform: Platform, sources: Sources) -> str:
     lines = [
         f"# Builds {prefix} for {platform}. It needs g++ 11, clang++ 14 or later.",
         "cmake_minimum_required(VERSION 3.16)",
         f"project({prefix} LANGUAGES C CXX)",
         "",
-        "\n  ".join(["set(kernels", *(f"src/{file}" for file in kernels)]) + ")",
+        "\n  ".join(["set(kernels", *(f"src/{file}" for file in sources.kernels)]) + ")",
     ]
     objects = []
-    for part in parts(prefix, platform, kernels):
+    for part in parts(prefix, platform, sources):
         target = f"{prefix}_{part.name}"
-        files = "src/library.cpp" if part.name == "runtime" else "${kernels}"
+        files = "${kernels}" if part.files is sources.kernels else f"src/{part.files[0]}"
         objects.append(f"$<TARGET_OBJECTS:{target}>")
         lines += [
             "",
@@ -139,7 +149,7 @@ def cmake_lists(prefix: str, platform: Platform, kernels: Sequence[str]) -> str:
             f"add_library({target} {kind} {' '.join(objects)})",
             f"set_target_properties({target} PROPERTIES OUTPUT_NAME {prefix} LINKER_LANGUAGE C)",
             f"target_include_directories({target} INTERFACE ${{CMAKE_CURRENT_SOURCE_DIR}})",
-            *[f"target_link_libraries({target} PRIVATE m pthread)"] * (not platform.is_wasm),
+            *[f"target_link_libraries({target} PRIVATE m pthread dl)"] * (not platform.is_wasm),
             *[f"target_link_options({target} PRIVATE {' '.join(_ELF_LINK)})"] * (kind == "SHARED"),
         ]
     return "\n".join([*lines, ""])

@@ -17,6 +17,7 @@ from opsmith.build.targets import find_platform
 from opsmith.build.variants import declared_variants
 from opsmith.cli.schema import Base
 from opsmith.errors import InvalidValueError
+from opsmith.frontend.promotion import NUMPY, TORCH
 from opsmith.selection.selection import Selection
 
 _TARGETS = "x86_64, sse2, avx2, avx512, native, aarch64 or wasm32. Commas join x86 ones."
@@ -34,16 +35,21 @@ def build(
     allow_missing: Annotated[
         bool, typer.Option("--allow-missing", help="Only warn of operators that no source defines.")
     ] = False,
+    torch: Annotated[
+        bool, typer.Option("--torch", help="Register the operators with PyTorch when loaded there.")
+    ] = False,
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
     platform = find_platform(target)
+    if torch and platform.is_wasm:
+        raise InvalidValueError("--torch does not go with wasm32")
     check_replaceable(output)
     selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
     declared = declared_variants(sources or [], base)
     if sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError("the sources declare no operator")
-    contents = choose(declared, selection, allow_missing)
+    contents = choose(declared, selection, allow_missing, TORCH if torch else NUMPY)
     for warning in contents.warnings:
         print(f"warning: {warning}", file=sys.stderr)
 
@@ -56,7 +62,7 @@ def build(
             if not console.is_terminal and done % 100 == 0:
                 print(f"compiled {done} of {total}", file=sys.stderr)
 
-        report = builder.build(name, platform, contents.exports, output, progress)
+        report = builder.build(name, platform, contents.exports, output, progress, torch)
     width = max([8, *(len(operator) for operator, _, _ in report.rows)])
     print(f"{'bytes':>9}  {'operator':{width}}  signature")
     for operator, signature, size in report.rows:

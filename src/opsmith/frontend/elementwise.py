@@ -9,6 +9,7 @@ import ml_dtypes
 
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
+from opsmith.frontend.markers import overridden
 from opsmith.frontend.primitive_calls import COMPLEX, call, finish, promoted, refuse, where
 from opsmith.frontend.trace import located
 from opsmith.frontend.value import FUNCTIONS, Value, lift, traced
@@ -28,12 +29,15 @@ def one_step(function: Callable[..., Value]) -> Callable[..., Value]:
     """Gives a real function floating operands, and rounds a half type once, as eager code does."""
 
     @wraps(function)
-    def widened(*operands: Any, **options: Any) -> Value:
-        values = promoted(Rule.FLOATING, *operands)
+    def widened(*args: Any, **options: Any) -> Value:
+        count = function.__code__.co_posonlyargcount
+        values = promoted(Rule.FLOATING, *args[:count])
         dtype, weak = values[0].type, values[0].weak
         if dtype.kind == "c":
             raise refuse(function.__name__, dtype)
-        result = function(*(Value(convert(v, dtype.compute), weak) for v in values), **options)
+        result = function(
+            *(Value(convert(v, dtype.compute), weak) for v in values), *args[count:], **options
+        )
         return finish(convert(result, dtype), weak)
 
     return widened
@@ -144,8 +148,18 @@ def clip(x: Any, /, min: Any = None, max: Any = None, **numpy_names: Any) -> Val
                 limit = (bound, limit.node.attr)[(limit.node.attr > bound) == (step is fn.maximum)]
             elif limit.type.bounds[0] <= bound <= limit.type.bounds[1]:
                 limit = step(limit, bound)
-        result = step(result, limit)
+        result = _limited(result, lift(limit), step)
     return result
+
+
+def _limited(x: Value, limit: Value, step: Callable[..., Value]) -> Value:
+    """At the limit itself, all of the gradient is x's."""
+
+    def rule(g: Value) -> list[Value]:
+        beyond = x < limit if step is fn.maximum else x > limit
+        return [where(beyond, 0, g), where(beyond, g, 0)]
+
+    return overridden([step(x, limit)], [x, limit], rule)[0]
 
 
 @traced()
@@ -290,7 +304,9 @@ def rsqrt(x: Value, /) -> Value:
 
 @traced()
 def relu(x: Any, /) -> Value:
-    return fn.maximum(x, Value(convert(lift(0), lift(x).type), lift(x).weak))
+    x = lift(x)
+    result = fn.maximum(x, Value(convert(lift(0), x.type), x.weak))
+    return overridden([result], [x], lambda g: [where(x <= 0, 0, g)])[0]
 
 
 @traced()
@@ -313,7 +329,8 @@ def silu(x: Value, /) -> Value:
 @traced()
 @one_step
 def softplus(x: Value, /) -> Value:
-    return fn.maximum(x, 0) + fn.log1p(fn.exp(-abs(x)))
+    result = fn.maximum(x, 0) + fn.log1p(fn.exp(-abs(x)))
+    return overridden([result], [x], lambda g: [g * fn.sigmoid(x)])[0]
 
 
 @traced()

@@ -153,7 +153,7 @@ def pow_(x1: Any, x2: Any, /) -> Value:
         if fixed in (-1, -2):
             return _repeated_product(1 / base, -int(fixed))
         if fixed == 0.5:
-            return where(base == -float("inf"), -base, abs(FUNCTIONS["sqrt"](base)))
+            return where(base == -float("inf"), -base, FUNCTIONS["sqrt"](base) + 0.0)
         if base.node.op == "const" and base.node.attr == 2:
             return call(PRIMITIVES["exp2"], exponent)
     elif base.type.kind == "c" and isinstance(x2, int | float) and x2 in range(-100, 101):

@@ -213,6 +213,12 @@ def cumulative_sum(
     return _scan("add", x, axis, dtype, include_initial)
 
 
+@traced()
+def arange(count: Any, /) -> Value:
+    ones = views.broadcast_to(astype(1, INT64), (count,))
+    return cumulative_sum(ones) - 1
+
+
 @traced("cumprod")
 def cumulative_prod(
     x: Any, /, axis: Any = None, dtype: Any = None, *, include_initial: bool = False
@@ -220,11 +226,16 @@ def cumulative_prod(
     return _scan("multiply", x, axis, dtype, include_initial)
 
 
+def _peak(x: Value, axes: tuple[int, ...]) -> Value:
+    """A shift that keeps exp in range. It cancels, and so does its gradient."""
+    return fn.stop_gradient(_along("reduce", "maximum", x, axes))
+
+
 @traced()
 @one_step
 def softmax(x: Value, /, axis: Any = -1) -> Value:
     axes = views.all_axes(axis, x.ndim)
-    grown = fn.exp(x - _along("reduce", "maximum", x, axes))
+    grown = fn.exp(x - _peak(x, axes))
     return grown * (1 / _along("reduce", "add", grown, axes))
 
 
@@ -232,14 +243,14 @@ def softmax(x: Value, /, axis: Any = -1) -> Value:
 @one_step
 def log_softmax(x: Value, /, axis: Any = -1) -> Value:
     axes = views.all_axes(axis, x.ndim)
-    shifted = x - _along("reduce", "maximum", x, axes)
+    shifted = x - _peak(x, axes)
     return shifted - fn.log(_along("reduce", "add", fn.exp(shifted), axes))
 
 
 @traced()
 def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
     def body(x: Value, axes: tuple[int, ...]) -> Value:
-        peak = _along("reduce", "maximum", x, axes)
+        peak = _peak(x, axes)
         shift = where(fn.isinf(peak), 0, peak)
         return fn.log(_along("reduce", "add", fn.exp(x - shift), axes)) + shift
 

@@ -32,6 +32,13 @@ class Shapes:
         value = sizes.substitute(dim, self.examples)
         return value if isinstance(value, int) else None
 
+    def pinned(self, dim: Dim) -> Dim:
+        """Its value in this call. The trace then serves only calls where it has that value."""
+        value = sizes.substitute(self.resolve(dim), self.examples)
+        if dim != value:
+            self.guards[dim - value] = None
+        return value
+
     def describe(self, shape: Shape) -> str:
         dims = (dim if (value := self.example(dim)) is None else value for dim in shape)
         return f"({', '.join(map(str, dims))}{',' * (len(shape) == 1)})"

@@ -65,6 +65,8 @@ class Trace:
         self.shapes = shapes or Shapes()
         self.constants = constants or Constants()
         self.strict = False
+        self.differentiating = False
+        self._location: Location | None = None
         self.path = Path()
         self.arrays: set[Node] = set()  # that stand for an element of one, in an elementwise trace
         self.reached: set[str] = set()
@@ -80,6 +82,19 @@ class Trace:
             yield
         finally:
             _active.reset(token)
+
+    def nodes(self) -> list[Node]:
+        """In the order of their making."""
+        return list(self._nodes.values())
+
+    @contextmanager
+    def at(self, location: Location | None) -> Iterator[None]:
+        """Gives the block's nodes this line, rather than the user's innermost."""
+        before, self._location = self._location, location
+        try:
+            yield
+        finally:
+            self._location = before
 
     @contextmanager
     def following(self, promotion: Promotion | None) -> Iterator[None]:
@@ -119,7 +134,7 @@ class Trace:
                 limits = f"{MAX_NODES:,} operations or {MAX_RANK} dimensions"
                 raise TraceError(located(f"the body has more than {limits}"))
             node = self._nodes[key] = Node(
-                op, args, dtype, shape, attr, location or user_location()
+                op, args, dtype, shape, attr, location or self._location or user_location()
             )
             if not self.arrays.isdisjoint(args):
                 self.arrays.add(node)
@@ -225,6 +240,16 @@ class Trace:
                 failed = self.emit("bitwise_or", (failed, other), BOOL)
             result.append(Check(failed, kind, message))
         return tuple(result)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """For a body that another framework traces."""
+    token = _active.set(None)
+    try:
+        yield
+    finally:
+        _active.reset(token)
 
 
 def is_tracing() -> bool:

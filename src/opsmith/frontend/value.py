@@ -7,7 +7,8 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from opsmith.errors import TraceError, own_errors
+from opsmith.errors import TraceError, error_like, own_errors
+from opsmith.frontend.frameworks import framework_of, part
 from opsmith.frontend.trace import current, located, user_location
 from opsmith.ir import dtypes, sizes
 from opsmith.ir.dtypes import DType
@@ -32,6 +33,8 @@ def traced(*aliases: str) -> Callable[[F], F]:
 
 def _method(name: str) -> Callable[..., "Value"]:
     def method(self: "Value", /, *args: Any, **kwargs: Any) -> "Value":
+        if "dim" in kwargs or "keepdim" in kwargs:
+            return part("torch.bodies").call(name, (self, *args), kwargs)  # type: ignore[no-any-return]
         result: Value = FUNCTIONS[name](self, *args, **kwargs)
         return result
 
@@ -182,6 +185,19 @@ class Value:
             raise TraceError(located(f"{ufunc.__name__}.{method} cannot be used in an operator"))
         return _call_library(ufunc, args, kwargs)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function.__name__.partition(".")[0]
+        return part("torch.bodies").call(name, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        """PyTorch's methods, in a program that uses it."""
+        if name[0] != "_" and "torch" in sys.modules and part("torch.bodies").knows(name):
+            return lambda *args, **kwargs: part("torch.bodies").call(
+                name, (self, *args), kwargs, True
+            )
+        raise error_like(AttributeError, located(f"a traced value has no attribute {name}"))
+
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _call_library(function, args, kwargs)
 
@@ -211,7 +227,8 @@ def _captured(thing: Any) -> Value:
         raise TraceError(
             located("a captured tensor is a constant, so it must not need a gradient; pass it in")
         )
-    array = np.asarray(thing)
+    name = framework_of(thing)
+    array = part(f"{name}.tensors").adapter.to_array(thing) if name else np.asarray(thing)
     dtype, trace = dtypes.as_dtype(array.dtype), current()
     if array.ndim == 0:
         number = array.item()

@@ -284,6 +284,20 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Value:
     return Value(current().emit("take", (x.node, convert(indices, INT64)), x.type, axis, shape))
 
 
+def checked_index(index: Value, size: Any) -> Value:
+    """An index from 0 up. One that is out of range makes the call fail."""
+    index = astype(index, INT64)
+    current().check(
+        ((index < -size) | (index >= size)).node, BoundsError, "an index is out of bounds"
+    )
+    return where(index < 0, index + size, index)
+
+
+def not_negative(index: Value) -> Value:
+    """For operations that do not count from the end: a negative index becomes one out of range."""
+    return where(index < 0, 2**62, astype(index, INT64))
+
+
 @traced()
 def full_like(x: Any, /, fill_value: Any, dtype: Any = None) -> Value:
     return broadcast_to(

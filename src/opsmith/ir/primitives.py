@@ -28,6 +28,9 @@ class Primitive:
     rule: Rule
     kinds: str  # the operand kinds it is defined on
     reference: Callable[..., Any]  # the NumPy function that says what it means
+    # Takes the traced functions, the result's cotangent, the result and the operands. Returns the
+    # cotangent of the first operand, or of several.
+    derivative: Callable[..., Any] | None
     cost: int = 1  # vector instructions, roughly
     header: str = "arithmetic.h"  # defines the C++ function `opsmith::<name>`
 
@@ -83,79 +86,219 @@ def _complex(real: Any, imag: Any) -> Any:
     return np.ascontiguousarray(parts).view(f"c{2 * parts.itemsize}")[..., 0]
 
 
+def _flat(*_: Any) -> None:
+    return None
+
+
+def _passed(m: Any, g: Any, *_: Any) -> Any:
+    return g
+
+
+def _shared(m: Any, g: Any, loses: Any, ties: Any) -> Any:
+    """The gradients of a minimum or a maximum, given where its first operand is not it."""
+    return m.where(ties, g / 2, m.where(loses, 0, g)), m.where(ties, g / 2, m.where(loses, g, 0))
+
+
+def _power_gradient(m: Any, g: Any, y: Any, a: Any, b: Any) -> Any:
+    by_exponent = m.where((a == 0) & (b >= 0), 0, g * y * m.log(a))
+    return m.where(b == 0, 0, g * b * a ** (b - 1)), by_exponent
+
+
+def _angle_gradient(m: Any, g: Any, y: Any, a: Any, b: Any) -> Any:
+    size = m.hypot(a, b)
+    return m.where(size == 0, 0, g * (b / size) / size), m.where(
+        size == 0, 0, -g * (a / size) / size
+    )
+
+
+_LN2, _LN10, _ERF = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 _P, _R = Primitive, Rule
 _ROWS = (
-    _P("add", 2, _R.COMMON, "biuf", np.add),
-    _P("subtract", 2, _R.COMMON, "iuf", np.subtract),
-    _P("multiply", 2, _R.COMMON, "biuf", np.multiply),
-    _P("divide", 2, _R.QUOTIENT, "f", np.divide, 8),
-    _P("negative", 1, _R.COMMON, "iuf", np.negative),
-    _P("abs", 1, _R.COMMON, "biuf", np.abs),
-    _P("minimum", 2, _R.COMMON, "biuf", _minimum, 3),
-    _P("maximum", 2, _R.COMMON, "biuf", _maximum, 3),
-    _P("copysign", 2, _R.FLOATING, "f", np.copysign),
-    _P("signbit", 1, _R.PREDICATE, "f", np.signbit),
-    _P("sqrt", 1, _R.FLOATING, "f", np.sqrt, 12),
-    _P("floor", 1, _R.COMMON, "f", np.floor),
-    _P("ceil", 1, _R.COMMON, "f", np.ceil),
-    _P("trunc", 1, _R.COMMON, "f", np.trunc),
-    _P("rint", 1, _R.FLOATING, "f", np.rint),
-    _P("equal", 2, _R.COMPARISON, "biuf", np.equal),
-    _P("not_equal", 2, _R.COMPARISON, "biuf", np.not_equal),
-    _P("less", 2, _R.COMPARISON, "biuf", np.less),
-    _P("less_equal", 2, _R.COMPARISON, "biuf", np.less_equal),
-    _P("bitwise_and", 2, _R.COMMON, "biu", np.bitwise_and),
-    _P("bitwise_or", 2, _R.COMMON, "biu", np.bitwise_or),
-    _P("bitwise_xor", 2, _R.COMMON, "biu", np.bitwise_xor),
-    _P("bitwise_invert", 1, _R.COMMON, "biu", np.invert),
-    _P("bitwise_left_shift", 2, _R.NUMBER, "iu", np.left_shift, 3),
-    _P("bitwise_right_shift", 2, _R.NUMBER, "iu", np.right_shift, 3),
-    _P("floor_divide", 2, _R.NUMBER, "iuf", np.floor_divide, 40, "division.h"),
-    _P("remainder", 2, _R.NUMBER, "iuf", np.remainder, 30, "division.h"),
-    _P("fmod", 2, _R.NUMBER, "iuf", np.fmod, 25, "division.h"),
-    _P("gcd", 2, _R.COMMON, "iu", np.gcd, 400, "division.h"),
-    _P("exp", 1, _R.FLOATING, "f", np.exp, 15, "exp.h"),
-    _P("exp2", 1, _R.FLOATING, "f", np.exp2, 15, "exp.h"),
-    _P("expm1", 1, _R.FLOATING, "f", np.expm1, 22, "exp.h"),
-    _P("sigmoid", 1, _R.FLOATING, "f", _sigmoid, 22, "exp.h"),
-    _P("sinh", 1, _R.FLOATING, "f", np.sinh, 30, "exp.h"),
-    _P("cosh", 1, _R.FLOATING, "f", np.cosh, 22, "exp.h"),
-    _P("tanh", 1, _R.FLOATING, "f", np.tanh, 22, "exp.h"),
-    _P("log", 1, _R.FLOATING, "f", np.log, 22, "log.h"),
-    _P("log2", 1, _R.FLOATING, "f", np.log2, 24, "log.h"),
-    _P("log10", 1, _R.FLOATING, "f", np.log10, 24, "log.h"),
-    _P("log1p", 1, _R.FLOATING, "f", np.log1p, 34, "log.h"),
-    _P("asinh", 1, _R.FLOATING, "f", np.arcsinh, 60, "log.h"),
-    _P("acosh", 1, _R.FLOATING, "f", np.arccosh, 55, "log.h"),
-    _P("atanh", 1, _R.FLOATING, "f", np.arctanh, 45, "log.h"),
-    _P("pow", 2, _R.NUMBER, "iuf", _power, 90, "pow.h"),
-    _P("sin", 1, _R.FLOATING, "f", np.sin, 24, "trig.h"),
-    _P("cos", 1, _R.FLOATING, "f", np.cos, 24, "trig.h"),
-    _P("tan", 1, _R.FLOATING, "f", np.tan, 32, "trig.h"),
-    _P("asin", 1, _R.FLOATING, "f", np.arcsin, 30, "inverse_trig.h"),
-    _P("acos", 1, _R.FLOATING, "f", np.arccos, 30, "inverse_trig.h"),
-    _P("atan", 1, _R.FLOATING, "f", np.arctan, 30, "inverse_trig.h"),
-    _P("atan2", 2, _R.FLOATING, "f", np.arctan2, 40, "inverse_trig.h"),
-    _P("erf", 1, _R.FLOATING, "f", _by_element(math.erf), 25, "erf.h"),
-    _P("erfc", 1, _R.FLOATING, "f", _by_element(math.erfc), 55, "erf.h"),
-    _P("hypot", 2, _R.FLOATING, "f", np.hypot, 28, "special.h"),
-    _P("nextafter", 2, _R.FLOATING, "f", np.nextafter, 10, "special.h"),
-    _P("cbrt", 1, _R.FLOATING, "f", np.cbrt, 600, "special.h"),
-    _P("gamma", 1, _R.FLOATING, "f", _by_element(math.gamma), 1500, "special.h"),
-    _P("lgamma", 1, _R.FLOATING, "f", _by_element(math.lgamma), 1000, "special.h"),
-    _P("where", 3, _R.INTERNAL, "biuf", np.where),
+    _P("add", 2, _R.COMMON, "biuf", np.add, lambda m, g, y, a, b: (g, g)),
+    _P("subtract", 2, _R.COMMON, "iuf", np.subtract, lambda m, g, y, a, b: (g, -g)),
+    _P("multiply", 2, _R.COMMON, "biuf", np.multiply, lambda m, g, y, a, b: (g * b, g * a)),
+    _P("divide", 2, _R.QUOTIENT, "f", np.divide, lambda m, g, y, a, b: (g / b, -g * y / b), 8),
+    _P("negative", 1, _R.COMMON, "iuf", np.negative, lambda m, g, y, x: -g),
+    _P("abs", 1, _R.COMMON, "biuf", np.abs, lambda m, g, y, x: g * m.sign(x)),
     _P(
-        "falling_exp", 1, _R.INTERNAL, "f", np.exp, 12, "exp.h"
+        "minimum",
+        2,
+        _R.COMMON,
+        "biuf",
+        _minimum,
+        lambda m, g, y, a, b: _shared(m, g, a > b, a == b),
+        3,
+    ),
+    _P(
+        "maximum",
+        2,
+        _R.COMMON,
+        "biuf",
+        _maximum,
+        lambda m, g, y, a, b: _shared(m, g, a < b, a == b),
+        3,
+    ),
+    _P(
+        "copysign",
+        2,
+        _R.FLOATING,
+        "f",
+        np.copysign,
+        lambda m, g, y, a, b: g * m.sign(a) * m.sign(y),
+    ),
+    _P("signbit", 1, _R.PREDICATE, "f", np.signbit, None),
+    _P("sqrt", 1, _R.FLOATING, "f", np.sqrt, lambda m, g, y, x: g / (2 * y), 12),
+    _P("floor", 1, _R.COMMON, "f", np.floor, _flat),
+    _P("ceil", 1, _R.COMMON, "f", np.ceil, _flat),
+    _P("trunc", 1, _R.COMMON, "f", np.trunc, _flat),
+    _P("rint", 1, _R.FLOATING, "f", np.rint, _flat),
+    _P("equal", 2, _R.COMPARISON, "biuf", np.equal, None),
+    _P("not_equal", 2, _R.COMPARISON, "biuf", np.not_equal, None),
+    _P("less", 2, _R.COMPARISON, "biuf", np.less, None),
+    _P("less_equal", 2, _R.COMPARISON, "biuf", np.less_equal, None),
+    _P("bitwise_and", 2, _R.COMMON, "biu", np.bitwise_and, None),
+    _P("bitwise_or", 2, _R.COMMON, "biu", np.bitwise_or, None),
+    _P("bitwise_xor", 2, _R.COMMON, "biu", np.bitwise_xor, None),
+    _P("bitwise_invert", 1, _R.COMMON, "biu", np.invert, None),
+    _P("bitwise_left_shift", 2, _R.NUMBER, "iu", np.left_shift, None, 3),
+    _P("bitwise_right_shift", 2, _R.NUMBER, "iu", np.right_shift, None, 3),
+    _P("floor_divide", 2, _R.NUMBER, "iuf", np.floor_divide, _flat, 40, "division.h"),
+    _P(
+        "remainder",
+        2,
+        _R.NUMBER,
+        "iuf",
+        np.remainder,
+        lambda m, g, y, a, b: (g, -g * (a // b)),
+        30,
+        "division.h",
+    ),
+    _P(
+        "fmod",
+        2,
+        _R.NUMBER,
+        "iuf",
+        np.fmod,
+        lambda m, g, y, a, b: (g, -g * m.trunc(a / b)),
+        25,
+        "division.h",
+    ),
+    _P("gcd", 2, _R.COMMON, "iu", np.gcd, None, 400, "division.h"),
+    _P("exp", 1, _R.FLOATING, "f", np.exp, lambda m, g, y, x: g * y, 15, "exp.h"),
+    _P("exp2", 1, _R.FLOATING, "f", np.exp2, lambda m, g, y, x: g * y * _LN2, 15, "exp.h"),
+    _P("expm1", 1, _R.FLOATING, "f", np.expm1, lambda m, g, y, x: g * (y + 1), 22, "exp.h"),
+    _P("sigmoid", 1, _R.FLOATING, "f", _sigmoid, lambda m, g, y, x: g * y * (1 - y), 22, "exp.h"),
+    _P("sinh", 1, _R.FLOATING, "f", np.sinh, lambda m, g, y, x: g * m.cosh(x), 30, "exp.h"),
+    _P("cosh", 1, _R.FLOATING, "f", np.cosh, lambda m, g, y, x: g * m.sinh(x), 22, "exp.h"),
+    _P("tanh", 1, _R.FLOATING, "f", np.tanh, lambda m, g, y, x: g * (1 - y * y), 22, "exp.h"),
+    _P("log", 1, _R.FLOATING, "f", np.log, lambda m, g, y, x: g / x, 22, "log.h"),
+    _P("log2", 1, _R.FLOATING, "f", np.log2, lambda m, g, y, x: g / (x * _LN2), 24, "log.h"),
+    _P("log10", 1, _R.FLOATING, "f", np.log10, lambda m, g, y, x: g / (x * _LN10), 24, "log.h"),
+    _P("log1p", 1, _R.FLOATING, "f", np.log1p, lambda m, g, y, x: g / (x + 1), 34, "log.h"),
+    _P("asinh", 1, _R.FLOATING, "f", np.arcsinh, lambda m, g, y, x: g / m.hypot(x, 1), 60, "log.h"),
+    _P(
+        "acosh",
+        1,
+        _R.FLOATING,
+        "f",
+        np.arccosh,
+        lambda m, g, y, x: g / (m.sqrt(x - 1) * m.sqrt(x + 1)),
+        55,
+        "log.h",
+    ),
+    _P(
+        "atanh",
+        1,
+        _R.FLOATING,
+        "f",
+        np.arctanh,
+        lambda m, g, y, x: g / ((1 - x) * (1 + x)),
+        45,
+        "log.h",
+    ),
+    _P("pow", 2, _R.NUMBER, "iuf", _power, _power_gradient, 90, "pow.h"),
+    _P("sin", 1, _R.FLOATING, "f", np.sin, lambda m, g, y, x: g * m.cos(x), 24, "trig.h"),
+    _P("cos", 1, _R.FLOATING, "f", np.cos, lambda m, g, y, x: -g * m.sin(x), 24, "trig.h"),
+    _P("tan", 1, _R.FLOATING, "f", np.tan, lambda m, g, y, x: g * (1 + y * y), 32, "trig.h"),
+    _P(
+        "asin",
+        1,
+        _R.FLOATING,
+        "f",
+        np.arcsin,
+        lambda m, g, y, x: g / m.sqrt((1 - x) * (1 + x)),
+        30,
+        "inverse_trig.h",
+    ),
+    _P(
+        "acos",
+        1,
+        _R.FLOATING,
+        "f",
+        np.arccos,
+        lambda m, g, y, x: -g / m.sqrt((1 - x) * (1 + x)),
+        30,
+        "inverse_trig.h",
+    ),
+    _P(
+        "atan",
+        1,
+        _R.FLOATING,
+        "f",
+        np.arctan,
+        lambda m, g, y, x: g / (1 + x * x),
+        30,
+        "inverse_trig.h",
+    ),
+    _P("atan2", 2, _R.FLOATING, "f", np.arctan2, _angle_gradient, 40, "inverse_trig.h"),
+    _P(
+        "erf",
+        1,
+        _R.FLOATING,
+        "f",
+        _by_element(math.erf),
+        lambda m, g, y, x: g * _ERF * m.exp(-x * x),
+        25,
+        "erf.h",
+    ),
+    _P(
+        "erfc",
+        1,
+        _R.FLOATING,
+        "f",
+        _by_element(math.erfc),
+        lambda m, g, y, x: g * -_ERF * m.exp(-x * x),
+        55,
+        "erf.h",
+    ),
+    _P(
+        "hypot",
+        2,
+        _R.FLOATING,
+        "f",
+        np.hypot,
+        lambda m, g, y, a, b: (g * a / y, g * b / y),
+        28,
+        "special.h",
+    ),
+    _P("nextafter", 2, _R.FLOATING, "f", np.nextafter, _passed, 10, "special.h"),
+    _P("cbrt", 1, _R.FLOATING, "f", np.cbrt, lambda m, g, y, x: g / (3 * y * y), 600, "special.h"),
+    _P("gamma", 1, _R.FLOATING, "f", _by_element(math.gamma), None, 1500, "special.h"),
+    _P("lgamma", 1, _R.FLOATING, "f", _by_element(math.lgamma), None, 1000, "special.h"),
+    _P("where", 3, _R.INTERNAL, "biuf", np.where, None),
+    _P(
+        "falling_exp", 1, _R.INTERNAL, "f", np.exp, lambda m, g, y, x: g * y, 12, "exp.h"
     ),  # for operands that are not above 0
-    _P("fma", 3, _R.INTERNAL, "f", _fma),
+    _P("fma", 3, _R.INTERNAL, "f", _fma, None),
     # `convert` is promotion, which leaves a half type in float32. `cast` rounds to it.
-    _P("convert", 1, _R.INTERNAL, "biuf", _unchanged),
-    _P("cast", 1, _R.INTERNAL, "biuf", _unchanged, 2),
+    _P("convert", 1, _R.INTERNAL, "biuf", _unchanged, _passed),
+    _P("cast", 1, _R.INTERNAL, "biuf", _unchanged, _passed, 2),
     # Complex arithmetic is written with real primitives, so these three are all it needs.
-    _P("complex", 2, _R.INTERNAL, "f", _complex),
-    _P("real", 1, _R.INTERNAL, "c", np.real),
-    _P("imag", 1, _R.INTERNAL, "c", np.imag),
-    _P("native", 0, _R.INTERNAL, "biufc", _no_reference, 20, "lanes.h"),
+    _P("complex", 2, _R.INTERNAL, "f", _complex, None),
+    _P("real", 1, _R.INTERNAL, "c", np.real, None),
+    _P("imag", 1, _R.INTERNAL, "c", np.imag, None),
+    _P("identity", 1, _R.INTERNAL, "biufc", _unchanged, None, 0),  # see frontend/markers.py
+    _P("native", 0, _R.INTERNAL, "biufc", _no_reference, None, 20, "lanes.h"),
 )
 
 PRIMITIVES = {row.name: row for row in _ROWS}

@@ -222,3 +222,15 @@ def bind(declared: Iterable[Dim], actual: Iterable[Dim]) -> dict[Symbol, Dim]:
         if isinstance(symbol := lone_atom(dim), Symbol):
             values.setdefault(symbol, value)
     return values
+
+
+@dataclass(frozen=True)
+class Example:
+    """Stands for a tensor where only its shape and dtype matter."""
+
+    shape: tuple[int, ...]
+    dtype: object
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)

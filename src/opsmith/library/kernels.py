@@ -4,7 +4,6 @@ An operator takes a fixed number of tensors, so there is one for each pattern of
 optional tensors it has, and how long its lists are.
 """
 
-import inspect
 import itertools
 import keyword
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from opsmith.frontend.body import as_output
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.value import Value, lift
 from opsmith.library.bodies import LoopBody, PythonBody
-from opsmith.operators.definition import MAX_OPERANDS, RESERVED, define
+from opsmith.operators.definition import MAX_OPERANDS, RESERVED, define, with_parameters
 from opsmith.operators.function import Function
 from opsmith.operators.operator import Operator
 from opsmith.operators.ufunc import Ufunc
@@ -62,11 +61,7 @@ class SchemaKernel:
         def run(*tensors: Any, **keywords: Any) -> tuple[Value, ...]:
             return self._trace(tensors, keywords)
 
-        kinds = inspect.Parameter
-        run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-            [kinds(name, kinds.POSITIONAL_ONLY) for name in names]
-            + [kinds(name, kinds.KEYWORD_ONLY) for name in self.keywords]
-        )
+        with_parameters(run, names, self.keywords)
         static = {_spelling(a) for a in others if a.type.base not in RUN_TIME_TYPES}
         name = group.signature.name
         definition = replace(

@@ -88,7 +88,7 @@ class SchemaOverload(Overload):
                 static = index not in spelled or operator._is_static(spelled[index], value)
                 role = keyword_role(static, value, default_of(argument))
             given.append(Given(argument.name or "", role, value, argument.type.is_optional))
-        return Call(self._name, given, operator, tensors, keywords)
+        return Call(self._name, given, operator._for_caller(tensors), tensors, keywords)
 
     def _outs(self, kernel: SchemaKernel, targets: Sequence[Any]) -> tuple[Any, ...]:
         outs: list[Any] = []

@@ -41,6 +41,9 @@ class Static:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Static, (self.value,)  # another process hashes strings otherwise
+
 
 Argument = Operand | Static
 
@@ -53,7 +56,12 @@ def _exactly(value: Any) -> Any:
 
 def specialises(value: Any) -> bool:
     """Whether a keyword's value is compiled in, rather than passed at run time."""
-    return value is None or isinstance(value, bool | np.bool_ | str | tuple | type | np.dtype)
+    kinds = bool | np.bool_ | str | tuple | type | np.dtype
+    return value is None or isinstance(value, kinds) or is_foreign_dtype(value)
+
+
+def is_foreign_dtype(value: Any) -> bool:
+    return f"{type(value).__module__}.{type(value).__name__}" in ("torch.dtype", "paddle.dtype")
 
 
 def is_number(value: Any) -> bool:
@@ -64,7 +72,8 @@ def describe_scalar(value: Any) -> Operand:
     if is_number(value):
         large = isinstance(value, int) and value >= 2**63
         return Operand(dtypes.UINT64 if large else _NUMBERS[type(value)], scalar=True, weak=True)
-    return Operand(dtypes.as_dtype(np.asarray(value).dtype), scalar=True)
+    dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
+    return Operand(dtypes.as_dtype(dtype), scalar=True)
 
 
 def describe_tensor(tensor: Any) -> Argument:

@@ -3,8 +3,8 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
 from opsmith.frontend.annotations import Tensor
@@ -17,6 +17,14 @@ MAX_OPERANDS = 64
 _NAME = re.compile(r"(?:([A-Za-z_]\w*)::)?([A-Za-z_]\w*)", re.ASCII)
 
 Names = str | Iterable[str]
+
+
+@dataclass(eq=False)
+class CustomGradient:
+    """What `defvjp` set. All the forms of an operator share one."""
+
+    function: Callable[..., Any] | None = None
+    changes: ClassVar[int] = 0  # to any of them, as an operator may be part of another
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,11 @@ class Definition:
     rewrites: tuple[Rewrite, ...] = ()
     promotion: Promotion | None = None  # if it is not the caller's
     recorded: bool = True  # False if it runs under a schema's name
+    framework: str | None = None  # that the body is written in
+    gradient: CustomGradient = field(default_factory=CustomGradient)
+
+    def unrecorded(self, **changes: Any) -> "Definition":
+        return replace(self, recorded=False, **changes)
 
     @property
     def qualified_name(self) -> str:
@@ -68,6 +81,20 @@ class Definition:
 
 def _listed(option: Any) -> tuple[Any, ...]:
     return tuple(option) if isinstance(option, list | tuple | set | frozenset) else (option,)
+
+
+def with_parameters(
+    function: Callable[..., Any],
+    tensors: Iterable[str],
+    keywords: Iterable[str | inspect.Parameter],
+) -> Callable[..., Any]:
+    """Gives a function of `*args, **kwargs` the signature that `define` needs."""
+    kinds = inspect.Parameter
+    function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [kinds(name, kinds.POSITIONAL_ONLY) for name in tensors]
+        + [kinds(x, kinds.KEYWORD_ONLY) if isinstance(x, str) else x for x in keywords]
+    )
+    return function
 
 
 def define(

@@ -89,6 +89,7 @@ __all__ = [
     "softplus",
     "sqrt",
     "square",
+    "stop_gradient",
     "subtract",
     "tan",
     "tanh",
@@ -159,6 +160,7 @@ sinh = _unary("sinh")
 softplus = _unary("softplus")
 sqrt = _unary("sqrt")
 square = _unary("square")
+stop_gradient = _unary("stop_gradient")
 tan = _unary("tan")
 tanh = _unary("tanh")
 trunc = _unary("trunc")

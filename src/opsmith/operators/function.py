@@ -11,8 +11,10 @@ import numpy as np
 from opsmith import settings
 from opsmith.codegen import units
 from opsmith.codegen.program import Program, encode
-from opsmith.errors import ArgumentError, OpsmithError
+from opsmith.errors import ArgumentError, InvalidValueError, OpsmithError
 from opsmith.frontend.annotations import Tensor
+from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of, part
+from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.rewrites import Rewrite
 from opsmith.frontend.value import lift
 from opsmith.ir import sizes
@@ -57,6 +59,10 @@ class Function(Operator):
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """The kernels that this call would run. It compiles and runs nothing."""
         tensors, keywords = self._plain(*self._definition.bind(args, kwargs))
+        if framework := next(filter(None, map(framework_of, tensors)), None):
+            adapter = part(f"{framework}.tensors").adapter
+            viewed = [adapter.to_array(x) if framework_of(x) else x for x in tensors]
+            return self._following(TORCH).explain(*viewed, **keywords)
         tensors = self._as_arrays(tensors)
         variant = self._variant_for(tensors, keywords)
         arrays = list(map(np.asarray, self._operands(tensors, keywords)))
@@ -158,9 +164,7 @@ class Function(Operator):
         code = (item for item in program.table if not isinstance(item, Constant))
         return units.source({f"kernel{index}": unit for index, unit in enumerate(code)})
 
-    def _specialise(
-        self, codes: bytes, statics: list[Any], shapes: list[tuple[int, ...]]
-    ) -> Compiled:
+    def _compile(self, codes: bytes, statics: list[Any], shapes: list[tuple[int, ...]]) -> Compiled:
         arguments, outs = decode(codes, statics, len(self._definition.signature.parameters))
         return self._link(self._tracer.variant(arguments, shapes), outs)
 
@@ -187,20 +191,30 @@ def compile(  # type: ignore[misc]
     static: Names = (),
     strict: bool = False,
     rewrites: Iterable[Rewrite] = (),
+    framework: str | None = None,
 ) -> Any:
     """Turns a function of tensors into an operator that runs as few kernels as it can.
 
     Annotate tensors with `ops.Tensor`, or leave them to the call. `rewrites` are applied to the
-    traced body in order. The other options are those of `ufunc`.
+    traced body in order. `framework` is "torch" or "paddle" for a body that is written in one.
+    The other options are those of `ufunc`.
     """
     scope, rewrites = dict(sys._getframe(1).f_locals), tuple(rewrites)
     if not all(isinstance(rewrite, Rewrite) for rewrite in rewrites):
         raise ArgumentError("rewrites= takes a list of ops.Rewrite")
+    if framework not in (None, "numpy", *TENSOR_FRAMEWORKS):
+        raise InvalidValueError(f"framework= is 'torch' or 'paddle', not {framework!r}")
+    framework = framework if framework in TENSOR_FRAMEWORKS else None
 
     def decorate(function: Callable[..., Any]) -> Function:
         definition = define(function, name, dtypes, mutates, static, strict)
         return Function(
-            replace(definition, annotations=read_annotations(function, scope), rewrites=rewrites)
+            replace(
+                definition,
+                annotations=read_annotations(function, scope),
+                rewrites=rewrites,
+                framework=framework,
+            )
         )
 
     return decorate if function is None else decorate(function)

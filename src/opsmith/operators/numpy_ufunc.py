@@ -5,7 +5,9 @@ earlier call change a later result. There is one for each `Binding` instead, and
 it registers is the answer it would give again.
 """
 
+import copyreg
 import threading
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,6 +79,21 @@ def _reads_both(node: Node, depth: int) -> bool:
     return sorted(arg.attr if arg.op == "input" else -1 for arg in sources) == [0, 1]
 
 
+def _remade(operator: Any, binding: Binding) -> Any:
+    return operator._bound(binding)
+
+
+def _pickled(ufunc: np.ufunc) -> Any:
+    """xarray hands Dask the ufunc itself. NumPy would pickle it by its name, which ours lack."""
+    resolver = _resolvers.get(id(ufunc))
+    return resolver.recipe if resolver and resolver._name == ufunc.__name__ else _by_name(ufunc)
+
+
+_resolvers: "weakref.WeakValueDictionary[int, Resolver]" = weakref.WeakValueDictionary()
+_by_name = copyreg.dispatch_table.get(np.ufunc, lambda ufunc: ufunc.__reduce__())
+copyreg.pickle(np.ufunc, _pickled)
+
+
 class Resolver:
     """Answers the questions of core/numpy_ufunc.cpp."""
 
@@ -93,8 +110,11 @@ class Resolver:
         )
         self._registered: set[tuple[type, ...]] = set()
 
-    def make_ufunc(self) -> np.ufunc:
-        return _core.make_ufunc(self, self._name, self._inputs, self._binding.outputs)
+    def make_ufunc(self, operator: Any) -> np.ufunc:
+        self.recipe = _remade, (operator, self._binding)
+        ufunc = _core.make_ufunc(self, self._name, self._inputs, self._binding.outputs)
+        _resolvers[id(ufunc)] = self
+        return ufunc
 
     def _arguments(self, types: list[DType]) -> tuple[Argument, ...]:
         numbers = zip(self._binding.numbers, types, strict=True)

@@ -31,13 +31,12 @@ class Call:
     operator: Any = None  # that ran it, with its own tensors and keywords
     tensors: list[Any] = field(default_factory=list)
     keywords: dict[str, Any] = field(default_factory=dict)
-    foreign: bool = (
-        False  # it followed another framework's promotion, being called with its tensors
-    )
     training: bool = False
+    runs: bool = True  # False only says that a backward pass went through the operator
 
 
-active: tuple[Callable[[Call], None], ...] = ()
+Observer = Callable[[Call], None]
+active: tuple[Observer, ...] = ()
 _changing = threading.Lock()
 
 
@@ -53,12 +52,16 @@ def notify(call: Call | None) -> None:
         observer(call)  # type: ignore[arg-type]
 
 
+def notify_training(name: str) -> None:
+    notify(Call(name, [], training=True, runs=False))
+
+
 def _on_native_call(operator: Any, *call: Any) -> None:
     notify(operator._observed(*call))
 
 
 @contextmanager
-def observing(observer: Callable[[Call], None]) -> Iterator[None]:
+def observing(observer: Observer) -> Iterator[None]:
     global active
     with _changing:
         active = (*active, observer)

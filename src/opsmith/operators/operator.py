@@ -4,6 +4,7 @@ import functools
 import pickle
 import sys
 from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,7 +12,8 @@ import numpy as np
 
 from opsmith import _core
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
-from opsmith.frontend.promotion import NUMPY, Promotion
+from opsmith.frontend.frameworks import framework_of, part
+from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.python_calls import has_values
 from opsmith.frontend.regions import Frozen
 from opsmith.frontend.trace import current, is_tracing, located
@@ -26,7 +28,7 @@ from opsmith.operators.arguments import (
     plain_number,
     specialises,
 )
-from opsmith.operators.definition import Definition
+from opsmith.operators.definition import CustomGradient, Definition
 from opsmith.operators.observers import Call, Given, Role, keyword_role
 from opsmith.operators.schemas import schemas_of
 from opsmith.operators.tracing import check_storable
@@ -36,6 +38,11 @@ from opsmith.schema.model import Schema
 def overrides_numpy(thing: Any) -> bool:
     """Whether NumPy's ufuncs treat it as more than its data, as they do a Series or a subclass."""
     return type(thing) is not np.ndarray and hasattr(type(thing), "__array_ufunc__")
+
+
+def is_symbolic(thing: Any) -> bool:
+    """Whether it is a number that PyTorch is tracing."""
+    return type(thing).__name__ in ("SymInt", "SymFloat")
 
 
 class Operator(_core.Dispatcher, Frozen):
@@ -48,6 +55,7 @@ class Operator(_core.Dispatcher, Frozen):
         self.__name__ = getattr(definition.function, "__name__", definition.name)
         self._definition = d = definition
         self._others: dict[Promotion, Self] = {}
+        self._backward: dict[Any, Any] = {}
         self._promotion = d.promotion or NUMPY
         self._configure(len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, by_shape)
 
@@ -66,7 +74,7 @@ class Operator(_core.Dispatcher, Frozen):
                 import cloudpickle  # type: ignore[import-untyped]
             except ImportError:
                 return name
-            return pickle.loads, (cloudpickle.dumps(_ByValue(type(self), self._definition)),)
+            return _unpickled, (cloudpickle.dumps(_ByValue(type(self), self._definition)),)
         return type(self), (self._definition,)
 
     @functools.cached_property
@@ -92,6 +100,15 @@ class Operator(_core.Dispatcher, Frozen):
 
     def _guessed_dtypes(self) -> tuple[DType, ...]:
         return self._definition.dtypes or (FLOAT32, INT64, BOOL, COMPLEX64)
+
+    def defvjp(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Sets the gradient. `function` takes a cotangent for each result, then the body's own
+        arguments. It returns a gradient, or None, for each tensor. This works as a decorator."""
+        if not callable(function):
+            raise ArgumentError(f"defvjp takes a function, not {function!r:.60}")
+        self._definition.gradient.function = function
+        CustomGradient.changes += 1
+        return function
 
     def source(self, target: str = "cpu", dtype: Any = None, **keywords: Any) -> str:
         """One self-contained translation unit, for tensors of `dtype` (float32 if allowed)."""
@@ -141,6 +158,16 @@ class Operator(_core.Dispatcher, Frozen):
             self._others[promotion] = self._like(replace(self._definition, promotion=promotion))
         return self._others[promotion]
 
+    def _for_caller(self, tensors: Iterable[Any]) -> Self:
+        return self._following(TORCH) if any(map(framework_of, tensors)) else self
+
+    def _specialise(self, codes: bytes, statics: list[Any], shapes: Any, foreign: int) -> Any:
+        return (self._following(TORCH) if foreign else self)._compile(codes, statics, shapes)
+
+    @abstractmethod
+    def _compile(self, codes: bytes, statics: list[Any], shapes: Any) -> Any:
+        """The code for a call that the native core describes."""
+
     def _bound_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
@@ -178,7 +205,7 @@ class Operator(_core.Dispatcher, Frozen):
         outs = [x for x in (out if isinstance(out, tuple) else [out]) if hasattr(x, "shape")]
         given += [Given("out", Role.TENSOR, x) for x in outs]
         suffix = "_" if in_place else ".out" if outs else ""
-        return Call(d.qualified_name + suffix, given, self, tensors, keywords)
+        return Call(d.qualified_name + suffix, given, self._for_caller(tensors), tensors, keywords)
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool) -> Any:
         definition = self._definition
@@ -198,18 +225,24 @@ class Operator(_core.Dispatcher, Frozen):
             return self._inline(tensors, keywords)
 
         not_arrays = [
-            definition.tensors[k] for k in updated if not hasattr(tensors[k], "__array_ufunc__")
+            definition.tensors[k]
+            for k in updated
+            if not hasattr(tensors[k], "__array_ufunc__") and not framework_of(tensors[k])
         ]
         tensors, keywords = self._plain(tensors, keywords)
+        out = options.get("out")
+        things = (*tensors, *keywords.values(), *(out if isinstance(out, tuple) else [out]))
+        framework = next(filter(None, map(framework_of, things)), None)
+        run = part(f"{framework}.tensors").adapter.run if framework else type(self)._run
         if not updated:
-            return self._run(tensors, keywords, options)
+            return run(self, tensors, keywords, options)
         if "out" in options or (in_place and definition.mutates):
             raise ArgumentError(f"{definition.name} already writes to its arguments")
         for name in not_arrays:
             raise ArgumentError(f"{definition.name}: {name} is updated, so it must be an array")
         options["out"] = tuple(tensors[index] for index in updated)
-        results = self.functional._run(
-            tensors, keywords, {**options, "partial": bool(definition.mutates)}
+        results = run(
+            self.functional, tensors, keywords, {**options, "partial": bool(definition.mutates)}
         )
         if in_place:
             return results
@@ -224,7 +257,10 @@ class Operator(_core.Dispatcher, Frozen):
         with own_errors(name):
             tensors = [
                 t
-                if isinstance(t, int | float | complex | None) or overrides_numpy(t)
+                if isinstance(t, int | float | complex | None)
+                or overrides_numpy(t)
+                or framework_of(t)
+                or is_symbolic(t)
                 else np.asarray(t)
                 for t in tensors
             ]
@@ -237,7 +273,11 @@ class Operator(_core.Dispatcher, Frozen):
         for key, value in keywords.items():
             if not self._is_static(key, value):
                 value = keywords[key] = plain_number(value, floats)
-                if not is_number(value) and getattr(value, "shape", None) != ():
+                if (
+                    not is_number(value)
+                    and not is_symbolic(value)
+                    and tuple(getattr(value, "shape", [1])) != ()
+                ):
                     raise ArgumentError(
                         f"{name}: keyword {key} must be a number, bool, string, None, dtype or "
                         f"tuple, not {type(value).__name__}. Arrays go by position"
@@ -309,6 +349,12 @@ class Operator(_core.Dispatcher, Frozen):
                 raise InvalidValueError(f"{name}: an output is broadcast, so it overlaps itself")
             if any(np.shares_memory(out, other) for other in arrays[:index]):
                 raise InvalidValueError(f"{name}: two outputs share memory")
+
+
+# A Dask worker gets the same operator with each of its tasks, and should trace it once.
+@functools.lru_cache(maxsize=64)
+def _unpickled(content: bytes) -> Any:
+    return pickle.loads(content)
 
 
 class _ByValue:

@@ -26,11 +26,23 @@ class Overload:
         return self.text
 
 
+def _from_paddle(annotation: Any, variables: dict[Any, DTypeVar]) -> Tensor:
+    """Paddle's dtype variables lose their names, so each is known by its identity."""
+    dims = (
+        DimVar(dim.name_or_value, dim.min, dim.max) if hasattr(dim, "name_or_value") else dim
+        for dim in annotation.shape
+    )
+    dtype = annotation.dtype
+    if hasattr(dtype, "candidates"):
+        dtype = variables.setdefault(dtype, DTypeVar(f"T{len(variables)}", *dtype.candidates))
+    return Tensor(dims, dtype)
+
+
 def read_annotations(function: Any, scope: Mapping[str, Any]) -> dict[str, Tensor]:
     """The `Tensor` annotations. Strings may use the names in `scope`, where it was defined."""
     signature = inspect.signature(function)
     written = {name: parameter.annotation for name, parameter in signature.parameters.items()}
-    found = {}
+    found, variables = {}, dict[Any, DTypeVar]()
     for name, annotation in {**written, "return": signature.return_annotation}.items():
         for _ in range(2):  # a quoted annotation is quoted again by `from __future__`
             if not isinstance(annotation, str):
@@ -40,6 +52,8 @@ def read_annotations(function: Any, scope: Mapping[str, Any]) -> dict[str, Tenso
             except (NameError, AttributeError, SyntaxError) as error:
                 if "Tensor(" in annotation:
                     raise ArgumentError(f"cannot read the annotation of {name}: {error}") from None
+        if type(annotation).__module__ == "paddle.incubate.cc.typing":
+            annotation = _from_paddle(annotation, variables)
         if isinstance(annotation, Tensor):
             found[name] = annotation
     return found

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import own_errors
+from opsmith.errors import ArgumentError, own_errors
+from opsmith.frontend.frameworks import framework_of
 from opsmith.frontend.python_calls import has_values
 from opsmith.frontend.value import FUNCTIONS
-from opsmith.operators.definition import define
+from opsmith.operators.definition import define, with_parameters
 from opsmith.operators.function import Function
 
 __all__ = [
@@ -33,12 +34,9 @@ def _operator(name: str, count: int) -> Function:
         args = (tensors,) if name in ("concat", "stack") else tensors
         return FUNCTIONS[name](*args, **dict(settings))
 
-    parameters = [
-        inspect.Parameter(f"x{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(count)
-    ]
-    parameters.append(inspect.Parameter("settings", inspect.Parameter.KEYWORD_ONLY))
-    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return Function(define(body, name))
+    return Function(
+        define(with_parameters(body, (f"x{k}" for k in range(count)), ["settings"]), name)
+    )
 
 
 def _public(name: str, direct: Callable[..., Any], summary: str) -> Callable[..., Any]:
@@ -79,9 +77,14 @@ def _joined(name: str, summary: str) -> Callable[..., Any]:
 
 def _view(name: str, direct: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """On an array, a view needs no kernel: it is NumPy's own."""
-    return _public(
-        name, direct or getattr(np, name), f"`{name}` of the Array API. It copies nothing."
-    )
+    on_arrays = direct or getattr(np, name)
+
+    def run(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if framework := framework_of(x):
+            raise ArgumentError(f"{name}: outside an operator, use {framework}'s own view")
+        return on_arrays(x, *args, **kwargs)
+
+    return _public(name, run, f"`{name}` of the Array API. It copies nothing.")
 
 
 sum = _compiled("sum", "The sum over `axis`, added in blocks and pairs in at least float32.")

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from opsmith.errors import ArgumentError, TraceError
 from opsmith.frontend.body import run_body
 from opsmith.frontend.conversion import astype
+from opsmith.frontend.frameworks import part
+from opsmith.frontend.markers import overridden
 from opsmith.frontend.promotion import Promotion
+from opsmith.frontend.python_calls import traceable
 from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Value
 from opsmith.ir.dtypes import DType
@@ -39,6 +43,38 @@ def trace_inputs(
     )
 
 
+def _in_framework(definition: Definition, /, *tensors: Any, **keywords: Any) -> Any:
+    return part(f"{definition.framework}.bodies").trace_body(definition.function, tensors, keywords)
+
+
+def _with_gradient(
+    definition: Definition,
+    result: Any,
+    tensors: list[Any],
+    keywords: dict[str, Any],
+    elementwise: bool,
+) -> Any:
+    several, function = isinstance(result, tuple), definition.gradient.function
+
+    def rule(*grads: Value) -> list[Any]:
+        def run(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+            found = traceable(function)(*args, **kwargs)  # type: ignore[arg-type]
+            found = found if isinstance(found, tuple | list) else (found,)
+            if len(found) != len(tensors):
+                raise TraceError(
+                    f"{definition.name}: its vjp must return {len(tensors)} gradient(s)"
+                )
+            return tuple(0 if item is None else item for item in found)
+
+        with current().following(definition.promotion):
+            found: Any = run_body(run, [*grads, *tensors], keywords, False, elementwise)
+        return [g for g, tensor in zip(found, tensors, strict=True) if tensor is not None]
+
+    given = [tensor for tensor in tensors if tensor is not None]
+    marked = overridden(result if several else [result], given, rule, elementwise)
+    return tuple(marked) if several else marked[0]
+
+
 def inline(
     definition: Definition, tensors: list[Any], keywords: dict[str, Any], elementwise: bool = False
 ) -> Value | tuple[Value, ...]:
@@ -46,8 +82,13 @@ def inline(
     named = [pair for pair in zip(definition.tensors, tensors, strict=True) if pair[1] is not None]
     for name, tensor in [pair for pair in named if not pair[1].weak] or named:
         definition.check_dtype(name, tensor.type)
+    function = definition.function
+    if definition.framework:
+        function = partial(_in_framework, definition)
     with current().following(definition.promotion):
-        result = run_body(definition.function, tensors, keywords, definition.strict, elementwise)
+        result = run_body(function, tensors, keywords, definition.strict, elementwise)
+    if definition.gradient.function:
+        result = _with_gradient(definition, result, tensors, keywords, elementwise)
     count = len(result) if isinstance(result, tuple) else 1
     if count < len(definition.mutates):
         raise TraceError(

@@ -9,6 +9,7 @@ import numpy as np
 
 from opsmith.codegen import units
 from opsmith.errors import InvalidValueError, OpsmithError, own_errors
+from opsmith.frontend.frameworks import is_lazy, part
 from opsmith.frontend.promotion import NUMPY
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
@@ -38,7 +39,7 @@ class Ufunc(Operator):
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition, by_shape=False)
         self._specialiser = specialiser = Specialiser(definition, self._promotion)
-        self._bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc())
+        self._bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc(self))
 
     def reduce(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Folds an axis with this operator, as `numpy.ufunc.reduce` does."""
@@ -110,7 +111,7 @@ class Ufunc(Operator):
                 errors.append(error)
         raise errors[0]
 
-    def _specialise(self, codes: bytes, statics: list[Any], shapes: object) -> Compiled:
+    def _compile(self, codes: bytes, statics: list[Any], shapes: object) -> Compiled:
         count = len(self._definition.signature.parameters)
         return self._specialiser.compiled(*decode(codes, statics, count))
 
@@ -124,6 +125,12 @@ class Ufunc(Operator):
         return results if isinstance(result, tuple) else results[0]
 
     def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
+        if (
+            any(map(is_lazy, tensors))
+            and not options
+            and not any(overrides_numpy(x) and not is_lazy(x) for x in tensors)
+        ):
+            return part("dask").run(self, tensors, keywords)
         plain = options.keys() <= {"out", "partial"} and not any(map(overrides_numpy, tensors))
         if plain and self._promotion is not NUMPY:
             return self._run_on_arrays(tensors, keywords, options)

@@ -83,6 +83,11 @@ class Tracer:
             shapes.append(tuple(dims))
         examples = sizes.bind(sum(shapes, ()), sum(given.values(), ()))
         undeclared = frozenset(examples.keys() - signature.symbols.values())
+        if self.definition.framework:  # whose tracer must see each size that it asks about
+            undeclared = frozenset(examples)
+        bounded: dict[Symbol, Dim] = {
+            symbol: symbol.size for symbol in examples if symbol in signature.symbols.values()
+        }
         while True:
             # The body shows which undeclared sizes are equal. Tracing again makes them one.
             known = Shapes(examples, undeclared)
@@ -90,13 +95,12 @@ class Tracer:
             if not known.solved:
                 break
             shapes = [tuple(map(known.resolve, shape)) for shape in shapes]
+            bounded = {symbol: known.resolve(dim) for symbol, dim in bounded.items()}
         outside: list[Dim] = []
-        for symbol in (symbol for symbol in examples if symbol not in undeclared):
+        for symbol, dim in bounded.items():
             # `largest` does not simplify, which would assume the very bounds that are tested.
-            outside += [sizes.largest(int(symbol.low) - symbol.size, 0)] if symbol.low else []
-            outside += (
-                [sizes.largest(symbol.size - int(symbol.high), 0)] if symbol.high < math.inf else []
-            )
+            outside += [sizes.largest(int(symbol.low) - dim, 0)] if symbol.low else []
+            outside += [sizes.largest(dim - int(symbol.high), 0)] if symbol.high < math.inf else []
         return Variant(
             graph,
             (*outside, *known.guards),

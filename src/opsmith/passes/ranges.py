@@ -6,6 +6,7 @@ from opsmith.ir.graph import Graph, Node
 
 
 def _is_maximum_of(peak: Node, x: Node) -> bool:
+    peak = peak.args[0] if peak.op == "identity" else peak
     return peak.op == "reduce" and peak.attr[0] == "maximum" and peak.args[0] is x
 
 

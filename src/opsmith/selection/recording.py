@@ -3,18 +3,22 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from opsmith.frontend.frameworks import part
+from opsmith.frontend.promotion import TORCH
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.operators import observers
 from opsmith.operators.arguments import describe_scalar, is_number
 from opsmith.operators.function import Function
 from opsmith.operators.observers import Call, Role
-from opsmith.selection.keys import call_feature, encode_value, format_key
+from opsmith.schema.parser import parse_name
+from opsmith.selection.imports import when_imported
+from opsmith.selection.keys import DEFAULT, call_feature, encode_value, format_key
 from opsmith.selection.reading import SelectedOperator
 from opsmith.selection.selection import Selection
 
@@ -87,16 +91,28 @@ class Recording:
                 debug_info=self._debug_info,
             )
 
+    def _note_training(self, name: str) -> None:
+        root = parse_name(name).root
+        with self._lock:
+            for known, use in self._uses.items():
+                same = known.partition("::")[0] == name.partition("::")[0]
+                use.training |= same and parse_name(known).root == root
+
     def _observe(self, call: Call) -> None:
+        if not call.runs:
+            return self._note_training(call.name)
         tensors = [x for a in call.arguments if a.role is Role.TENSOR for x in _items(a.value)]
-        key, details = format_key(map(_layout, tensors)), _details(call)
+        try:
+            key, details = format_key(map(_layout, tensors)), _details(call)
+        except (TypeError, RuntimeError):  # one of PyTorch's calls, on what we cannot describe
+            key, details = DEFAULT, {}
         reached: Iterable[str] = ()
         if operator := call.operator:
             reached = operator._graph_for(call.tensors, call.keywords).reached
             if isinstance(operator, Function):
                 details["@shapes"] = operator._variant_for(call.tensors, call.keywords).examples
-            if call.foreign:
-                details["@promotion"] = operator._promotion.name
+            if operator._promotion is TORCH and not call.name.startswith("aten::"):
+                details["@promotion"] = TORCH.name
         with self._lock:
             for name in reached:
                 self._uses[name].training |= call.training
@@ -117,5 +133,13 @@ def _items(value: Any) -> list[Any]:
 def record(name: str | None = None) -> Iterator[Recording]:
     """Records the calls of every thread while the block runs. `name` is the model's."""
     recording = Recording(name)
-    with observers.observing(recording._observe):
+    thread = threading.current_thread()
+    with ExitStack() as stack:
+
+        def watch_torch() -> None:
+            if threading.current_thread() is thread:
+                stack.enter_context(part("torch.recording").watching(recording._observe))
+
+        stack.enter_context(observers.observing(recording._observe))
+        stack.enter_context(when_imported("torch", watch_torch))
         yield recording

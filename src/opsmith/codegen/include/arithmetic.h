@@ -10,6 +10,7 @@ template <class V> OPS_INLINE auto wrapping(V x) {
   else return (UInt<V>)x;
 }
 
+template <class V> OPS_INLINE V identity(V x) { return x; }
 template <class V> OPS_INLINE V add(V a, V b) { return (V)(wrapping(a) + wrapping(b)); }
 template <class V> OPS_INLINE V subtract(V a, V b) { return (V)(wrapping(a) - wrapping(b)); }
 template <class V> OPS_INLINE V multiply(V a, V b) { return (V)(wrapping(a) * wrapping(b)); }

@@ -120,12 +120,15 @@ def clamp(self: Any, min: Any, max: Any) -> Any:
     if min is None and max is None:
         raise InvalidValueError("clamp needs min or max")
     self, *_ = _common(*(x for x in (self, min, max) if x is not None))
-    self = self if min is None else ops.maximum(self, min.astype(self.dtype))
-    return self if max is None else ops.minimum(self, max.astype(self.dtype))
+    return ops.clip(self, *(None if x is None else x.astype(self.dtype) for x in (min, max)))
 
 
 def hardtanh(self: Any, min_val: Any, max_val: Any) -> Any:
-    return clamp(self, min_val.astype(self.dtype), max_val.astype(self.dtype))
+    result = clamp(self, min_val.astype(self.dtype), max_val.astype(self.dtype))
+    if self.dtype.kind in "biu":
+        return result
+    # Unlike clamp, it has no gradient at its bounds.
+    return ops.where((self > min_val) & (self < max_val), result, ops.stop_gradient(result))
 
 
 def where(condition: Any, self: Any, other: Any) -> Any:

@@ -1,0 +1,140 @@
+// Reads and allocates PyTorch's tensors, through DLPack's exchange API. Whatever is not a plain
+// tensor in host memory goes to Python, which also knows about gradients.
+#include <cstdint>
+
+#include "core.h"
+#include "pool.h"
+
+namespace opsmith {
+namespace {
+
+// As DLPack 1 lays them out.
+struct Tensor {
+  char* data;
+  int32_t device_type, device_id, rank;
+  uint8_t code, bits;
+  uint16_t lanes;
+  const i64 *shape, *strides;
+  u64 byte_offset;
+};
+
+struct Exchange {
+  uint32_t major, minor;
+  void* unused[4];
+  int (*describe)(void* object, Tensor* tensor);
+};
+
+const Exchange* exchange;
+// These are kept for good. frameworks/torch/tensors.py says what each is.
+PyObject *tensor_type, *parameter_type, *dtypes, *allocate, *guards, *grad_enabled, *written;
+void (*start_team)(void (*)(void*), void*, unsigned threads, unsigned flags);
+int (*team_index)(), (*team_size)(), (*team_limit)();
+
+int dtype_code(const Tensor& tensor) {
+  int size = __builtin_ctz(tensor.bits | 256) - 3;
+  if (tensor.lanes != 1 || size < 0) return kAbsent;
+  switch (tensor.code) {
+    case 0: return 1 + size;
+    case 1: return 5 + size;
+    case 2: return size == 1 ? 9 : 9 + size;
+    case 4: return 10;
+    case 5: return size < 3 ? kAbsent : 10 + size;
+    case 6: return kBool;
+    default: return kAbsent;
+  }
+}
+
+// Takes over `answer`. A failure counts as true, which sends the call to Python.
+bool is_true(PyObject* answer) {
+  Ref owned(answer);
+  return answer ? PyObject_IsTrue(answer) : (PyErr_Clear(), true);
+}
+
+// Runs on the threads of PyTorch's OpenMP. Ours would have to share cores with them, as they spin.
+int share_in_team(Host&, Work work, const void* context, i64 items, f64, int threads) {
+  struct Job { Work work; const void* context; i64 items; int error; FloatState mode; } job{work, context, items, 0, {}};
+  auto task = [](void* argument) {
+    Job& job = *(Job*)argument;
+    FloatState own;
+    job.mode.restore();
+    int index = team_index(), count = team_size();
+    if (int error = job.work(job.context, job.items * index / count, job.items * (index + 1) / count, index))
+      __atomic_store_n(&job.error, error, __ATOMIC_RELAXED);
+    own.restore();
+  };
+  start_team(task, &job, threads, 0);
+  return job.error;
+}
+
+}  // namespace
+
+PyObject* set_foreign(PyObject*, PyObject* args) {
+  PyObject* capsule;
+  unsigned long long team[4];
+  if (!PyArg_ParseTuple(args, "OOOO!OO!OO(KKKK)", &capsule, &tensor_type, &parameter_type, &PyTuple_Type, &dtypes, &allocate,
+                        &PyTuple_Type, &guards, &grad_enabled, &written, team, team + 1, team + 2, team + 3))
+    return nullptr;
+  Py_INCREF(args);
+  start_team = (decltype(start_team))team[0];
+  team_index = (int (*)())team[1], team_size = (int (*)())team[2], team_limit = (int (*)())team[3];
+  auto* found = (const Exchange*)PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+  if (!found) return nullptr;
+  if (found->major == 1 && found->describe) exchange = found;
+  Py_RETURN_NONE;
+}
+
+bool is_foreign(PyObject* object) {
+  return exchange && ((PyObject*)Py_TYPE(object) == tensor_type || (PyObject*)Py_TYPE(object) == parameter_type);
+}
+
+bool describe_foreign(PyObject* object, Argument& argument, Call& call) {
+  Tensor tensor;
+  if (exchange->describe(object, &tensor)) return PyErr_Clear(), false;
+  int code = dtype_code(tensor);
+  if (tensor.device_type != 1 || code == kAbsent || !tensor.strides || tensor.rank > 32 || !call.has_room(2 * tensor.rank)) return false;
+  // The tensor's own sizes may move once another thread runs.
+  i64 *shape = call.take(tensor.rank), *strides = call.take(tensor.rank), size = tensor.bits / 8;
+  for (int d = 0; d < tensor.rank; d++) shape[d] = tensor.shape[d], strides[d] = tensor.strides[d] * size;
+  (Array&)argument = {tensor.data + tensor.byte_offset, tensor.rank, (int)size, shape, strides};
+  argument.code = code | (tensor.rank ? kArray : kZeroDim);
+  argument.object = object;
+  return tensor.data || argument.count() == 0;
+}
+
+bool read_foreign(PyObject* object, Argument& argument, Call& call) {
+  static PyObject *requires_grad = PyUnicode_InternFromString("requires_grad"), *is_neg = PyUnicode_InternFromString("is_neg"),
+                  *is_conj = PyUnicode_InternFromString("is_conj");
+  if (!call.foreign)
+    for (Py_ssize_t i = 0; i < PyTuple_Size(guards); i++)
+      if (is_true(PyObject_CallNoArgs(PyTuple_GetItem(guards, i)))) return false;
+  call.foreign = true;
+  if (!call.has_room(4 * 32)) return false;  // for this one, and for a result
+  if (is_true(PyObject_GetAttr(object, requires_grad)) && is_true(PyObject_CallNoArgs(grad_enabled))) return false;
+  if (!describe_foreign(object, argument, call) || is_true(PyObject_CallMethodObjArgs(object, is_neg, nullptr))) return false;
+  return (argument.code & kDTypeBits) < kComplex128 - 1 || !is_true(PyObject_CallMethodObjArgs(object, is_conj, nullptr));
+}
+
+PyObject* new_foreign(int dtype, int rank, const npy_intp* shape, const npy_intp* strides) {
+  Ref sizes(PyTuple_New(rank)), steps(PyTuple_New(rank));
+  if (!sizes || !steps) return nullptr;
+  npy_uintp dense = 1;
+  for (int d = rank - 1; d >= 0; dense *= max<npy_intp>(shape[d--], 1)) {
+    PyTuple_SetItem(sizes, d, PyLong_FromSsize_t(shape[d]));
+    PyTuple_SetItem(steps, d, PyLong_FromSsize_t(strides ? strides[d] / PyDataType_ELSIZE(descriptors[dtype]) : dense));
+  }
+  if (PyErr_Occurred()) return nullptr;
+  return PyObject_CallFunctionObjArgs(allocate, (PyObject*)sizes, (PyObject*)steps, PyTuple_GetItem(dtypes, dtype), nullptr);
+}
+
+bool note_written(const Call& call) {
+  for (int i = 0; i < call.outputs; i++)
+    if (!Ref(PyObject_CallFunctionObjArgs(written, call.arguments[call.inputs + i].object, nullptr))) return false;
+  return true;
+}
+
+Host Call::host() const {
+  if (!foreign || !start_team) return own_host;
+  return {min(own_host.threads, team_limit()), share_in_team, own_host.scratch};
+}
+
+}  // namespace opsmith

@@ -1,0 +1,194 @@
+"""How an operator runs on another framework's tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opsmith.errors import ArgumentError, InvalidValueError, error_like
+from opsmith.frontend.frameworks import framework_of
+from opsmith.frontend.promotion import TORCH
+from opsmith.ir.dtypes import as_dtype
+from opsmith.operators import observers
+from opsmith.operators.backward import backward_of
+from opsmith.operators.operator import Operator
+from opsmith.operators.tracing import check_storable
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def from_tuple(results: Sequence[Any]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def only_tensors(things: Iterable[Any]) -> list[Any]:
+    return [thing for thing in things if framework_of(thing)]
+
+
+def array_over(tensor: Any, strides: Sequence[int]) -> NDArray[Any]:
+    """A NumPy view of a tensor's memory, which keeps the tensor alive."""
+    dtype, shape = as_dtype(tensor.dtype), tuple(tensor.shape)
+    if 0 in shape:
+        return np.empty(shape, dtype.numpy)
+    if not tensor.data_ptr():
+        raise ArgumentError("a tensor has no memory")
+    interface = {
+        **{"version": 3, "shape": shape, "typestr": f"|V{dtype.size}"},
+        **{"data": (tensor.data_ptr(), False), "strides": tuple(s * dtype.size for s in strides)},
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(
+        dtype.numpy
+    )
+
+
+def run_backward(
+    operator: Operator,
+    tensors: Sequence[Any],
+    keywords: dict[str, Any],
+    needed: Sequence[bool],
+    grads: Sequence[Any],
+) -> list[Any]:
+    """A gradient, or None, for each tensor."""
+    observers.notify_training(operator._definition.qualified_name)
+    wanted = tuple(index for index, need in enumerate(needed) if need)
+    found = as_tuple(backward_of(operator, wanted, len(grads))(*tensors, *grads, **keywords))
+    return [found[wanted.index(index)] if need else None for index, need in enumerate(needed)]
+
+
+class Adapter(ABC):
+    name: str
+
+    @abstractmethod
+    def check(self, tensor: Any) -> str | None:
+        """What is wrong with a tensor, if anything."""
+
+    @abstractmethod
+    def needs_gradient(self, tensor: Any) -> bool: ...
+
+    @abstractmethod
+    def is_plain(self, tensors: Sequence[Any]) -> bool:
+        """Whether their memory is all that there is to them."""
+
+    @abstractmethod
+    def apply(self, operator: Operator, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+        """Runs the functional variant as a step that the framework sees."""
+
+    @abstractmethod
+    def to_array(self, tensor: Any) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def from_array(self, array: NDArray[Any]) -> Any: ...
+
+    @abstractmethod
+    def assign(self, out: Any, value: Any) -> None: ...
+
+    @abstractmethod
+    def note_written(self, out: Any) -> None: ...
+
+    def is_resizable(self, out: Any) -> bool:
+        return False
+
+    def _accepted(self, name: str, thing: Any) -> Any:
+        if framework_of(thing) == self.name:
+            if problem := self.check(thing):
+                raise ArgumentError(f"{name}: {problem}")
+        elif isinstance(thing, np.ndarray | np.generic) and not thing.ndim:
+            return thing.item()
+        elif hasattr(thing, "shape") and not isinstance(thing, type | np.dtype):
+            other = framework_of(thing) or type(thing).__module__.partition(".")[0]
+            raise ArgumentError(f"{name}: cannot mix {self.name} and {other} arrays; convert one")
+        return thing
+
+    def run(
+        self,
+        operator: Operator,
+        tensors: list[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Any:
+        operator, name = operator._following(TORCH), operator._definition.name
+        outs = as_tuple(options["out"]) if options.get("out") is not None else ()
+        if any(out is not None and framework_of(out) != self.name for out in outs):
+            raise ArgumentError(f"{name}: with {self.name} tensors, an output must be one too")
+        tensors = [self._accepted(name, tensor) for tensor in (*tensors, *outs)][: len(tensors)]
+        keywords = {key: self._accepted(name, value) for key, value in keywords.items()}
+        for key in (key for key, value in keywords.items() if framework_of(value)):
+            if self.needs_gradient(keywords[key]):
+                raise ArgumentError(f"{name}: keyword {key} gets no gradient; make it positional")
+            keywords[key] = keywords[key].item()
+        given = only_tensors((*tensors, *outs))
+        tracked = any(map(self.needs_gradient, given))
+        if (
+            not tracked
+            and self.is_plain(given)
+            and not any(map(self.is_resizable, only_tensors(outs)))
+        ):
+            return self.run_plain(operator, tensors, keywords, options)
+        if others := options.keys() - {"out", "partial"}:
+            raise ArgumentError(
+                f"{name}: `{min(others)}` is only for tensors that need no gradient"
+            )
+        for out in only_tensors(outs) if tracked else ():
+            if not any(out is tensor for tensor in tensors):
+                raise error_like(
+                    RuntimeError, f"{name}: `out=` gives no gradient, but a tensor needs one"
+                )
+            if self.needs_gradient(out) and self.is_leaf(out):
+                raise error_like(
+                    RuntimeError, f"{name}: cannot write to a leaf that needs a gradient"
+                )
+        # The backward pass reads what the call is about to write over.
+        kept = [
+            x.clone() if tracked and any(x is out for out in only_tensors(outs)) else x
+            for x in tensors
+        ]
+        results = list(as_tuple(self.apply(operator, kept, keywords)))
+        operator._check_outputs(outs, len(results), options.get("partial", not outs))
+        pairs = [(index, out) for index, out in enumerate(outs) if out is not None]
+        for index, out in pairs:
+            check_storable(
+                name, operator._promotion, as_dtype(results[index].dtype), as_dtype(out.dtype)
+            )
+            resizes = self.is_resizable(out) and not any(out is tensor for tensor in tensors)
+            if out.shape != results[index].shape and not resizes:
+                wanted = tuple(results[index].shape)
+                raise InvalidValueError(
+                    f"{name}: output {index} must have shape {wanted}, not {tuple(out.shape)}"
+                )
+        for index, out in pairs:
+            self.assign(out, results[index])
+            results[index] = out
+        return from_tuple(results)
+
+    def is_leaf(self, tensor: Any) -> bool:
+        return bool(tensor.is_leaf)
+
+    def run_plain(
+        self,
+        operator: Operator,
+        tensors: Sequence[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Any:
+        def viewed(thing: Any) -> Any:
+            if isinstance(thing, tuple):
+                return tuple(map(viewed, thing))
+            return self.to_array(thing) if framework_of(thing) else thing
+
+        outs = as_tuple(options.get("out"))
+        options = {key: viewed(value) for key, value in options.items()}
+        results = as_tuple(operator._run(list(map(viewed, tensors)), keywords, options))
+        for out in only_tensors(outs):
+            self.note_written(out)
+        given = dict(enumerate(outs))
+        return from_tuple(
+            [
+                self.from_array(np.asarray(x)) if given.get(k) is None else given[k]
+                for k, x in enumerate(results)
+            ]
+        )

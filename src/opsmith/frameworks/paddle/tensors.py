@@ -1,0 +1,69 @@
+"""Direct calls on Paddle's tensors, and their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from numpy.typing import NDArray
+
+from opsmith.frameworks.adapter import Adapter, array_over, as_tuple, only_tensors, run_backward
+from opsmith.frontend.frameworks import framework_of
+from opsmith.ir.dtypes import BFLOAT16, as_dtype
+from opsmith.operators.operator import Operator
+
+
+class _Call(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, keywords: dict[str, Any], *tensors: Any) -> Any:
+        ctx.operator, ctx.keywords = operator, keywords
+        ctx.others = [... if framework_of(x) else x for x in tensors]
+        ctx.needed = [bool(framework_of(x)) and not x.stop_gradient for x in tensors]
+        ctx.save_for_backward(*only_tensors(tensors))
+        result = adapter.run_plain(operator, tensors, keywords, {})
+        if whole := [x for x in as_tuple(result) if as_dtype(x.dtype).kind not in "fc"]:
+            ctx.mark_non_differentiable(*whole)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        saved = iter(ctx.saved_tensor())
+        tensors = [next(saved) if x is ... else x for x in ctx.others]
+        found = run_backward(ctx.operator, tensors, ctx.keywords, ctx.needed, grads)
+        return tuple(grad for grad, x in zip(found, ctx.others, strict=True) if x is ...)
+
+
+class PaddleAdapter(Adapter):
+    name = "paddle"
+
+    def check(self, tensor: Any) -> str | None:
+        if not tensor.is_dense():
+            return "only dense tensors are supported; try .to_dense()"
+        return (
+            None if tensor.place.is_cpu_place() else f"a tensor is on {tensor.place}, not the CPU"
+        )
+
+    def needs_gradient(self, tensor: Any) -> bool:
+        return not tensor.stop_gradient and paddle.is_grad_enabled()
+
+    def is_plain(self, tensors: Sequence[Any]) -> bool:
+        return True
+
+    def apply(self, operator: Operator, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+        return _Call.apply(operator, keywords, *tensors)
+
+    def to_array(self, tensor: Any) -> NDArray[Any]:
+        return array_over(tensor, tensor.strides)
+
+    def from_array(self, array: NDArray[Any]) -> Any:
+        if array.dtype == BFLOAT16.numpy:
+            return paddle.from_dlpack(array.view("int16")).view("bfloat16")
+        return paddle.from_dlpack(array)
+
+    def assign(self, out: Any, value: Any) -> None:
+        out[...] = value.astype(out.dtype)
+
+    def note_written(self, out: Any) -> None:
+        out._bump_inplace_version()
+
+
+adapter = PaddleAdapter()

@@ -1,0 +1,101 @@
+"""Gives the shapes, strides and dtypes of a call's results, for tensors that have no data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opsmith.errors import error_like
+from opsmith.frameworks.adapter import only_tensors
+from opsmith.frameworks.torch.tensors import DTYPES
+from opsmith.ir import sizes
+from opsmith.ir.sizes import Atom, Dim, Symbol
+from opsmith.operators.function import Function
+from opsmith.operators.operator import Operator
+
+
+def hint(number: Any) -> Any:
+    """A symbolic number's value in the example, which adds no guard."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat):
+        return number
+    return 2 if number.node.hint is None else number.node.hint
+
+
+def example(thing: Any) -> Any:
+    if isinstance(thing, torch.Tensor):
+        return sizes.Example(tuple(map(hint, thing.shape)), thing.dtype)
+    return hint(thing)
+
+
+def _evaluated(dim: Dim, values: Mapping[Symbol, Any]) -> Any:
+    def value(atom: Atom) -> Any:
+        if isinstance(atom, Symbol):
+            return values[atom]
+        a, b = _evaluated(atom.a, values), _evaluated(atom.b, values)
+        return torch.sym_max(a, b) if atom.op == "max" else a // b if b > 0 else 0  # type: ignore[no-untyped-call]
+
+    return sum(factor * math.prod(map(value, atoms)) for atoms, factor in sizes.terms(dim).items())
+
+
+def _function_shapes(
+    function: Function, tensors: Sequence[Any], keywords: dict[str, Any]
+) -> list[Any]:
+    variant = function._variant_for(
+        list(map(example, tensors)), {k: hint(v) for k, v in keywords.items()}
+    )
+    declared = [dim for node in variant.graph.inputs for dim in node.shape]
+    actual = [size for tensor in only_tensors(tensors) for size in tensor.shape]
+    values = sizes.bind(declared, actual)
+    assumed = [_evaluated(dim, values) - size for dim, size in zip(declared, actual, strict=True)]
+    # Testing each of these makes it a guard of the caller's graph.
+    if any(x != 0 for x in (*assumed, *(_evaluated(guard, values) for guard in variant.guards))):
+        raise error_like(RuntimeError, f"{function._definition.name}: its sizes depend on the data")
+    for requirement in variant.requirements:
+        if _evaluated(requirement.violation, values) != 0:
+            raise error_like(requirement.kind, requirement.message)
+    return [
+        ([_evaluated(dim, values) for dim in node.shape], node.dtype)
+        for node in variant.graph.outputs
+    ]
+
+
+def _memory_order(tensors: Sequence[torch.Tensor], shape: Sequence[Any]) -> list[int]:
+    """Outermost first, as `choose_order` in core/elementwise.cpp has it."""
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return list(range(len(shape)))
+    strides = [
+        [0] * (len(shape) - t.dim())
+        + [0 if n == 1 else s for n, s in zip(t.shape, t.stride(), strict=True)]
+        for t in tensors
+    ]
+    order: list[int] = []
+    for d in reversed(range(len(shape))):
+        place = len(order)
+        for index in reversed(range(len(order))):
+            inward = [
+                bool(s[d] < s[order[index]]) for s in strides if s[d] != 0 and s[order[index]] != 0
+            ]
+            if not all(inward):
+                break
+            place = index if inward else place
+        order.insert(place, d)
+    return order[::-1]
+
+
+def fake_results(
+    operator: Operator, tensors: Sequence[Any], keywords: dict[str, Any]
+) -> list[torch.Tensor]:
+    given = only_tensors(tensors)
+    if isinstance(operator, Function):
+        found = _function_shapes(operator, tensors, keywords)
+        return [given[0].new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in found]
+    graph = operator._graph_for(
+        list(map(example, tensors)), {k: hint(v) for k, v in keywords.items()}
+    )
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in given))  # type: ignore[no-untyped-call]
+    order, device = _memory_order(given, shape), given[0].device
+    return [
+        torch.empty_permuted(shape, order, dtype=DTYPES[x.dtype], device=device)
+        for x in graph.outputs
+    ]

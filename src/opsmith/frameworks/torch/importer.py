@@ -1,0 +1,148 @@
+"""Traces an FX graph of PyTorch's operators into the current trace."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+from opsmith.errors import TraceError
+from opsmith.frameworks.torch import lowerings
+from opsmith.frameworks.torch.registration import registered
+from opsmith.frontend.elementwise import fn
+from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.python_calls import has_values
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value, lift
+from opsmith.ir.dtypes import as_dtype
+from opsmith.library.library import aten
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# They only assert what the shapes that we trace say too.
+_ASSERTIONS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
+
+
+def _traced(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
+    return lambda *args: (getattr(fn, name) if has_values(args) else plain)(*args)
+
+
+_SYMPY: dict[str, Callable[..., Any]] = {
+    **{"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv},
+    **{"CleanDiv": operator.floordiv, "Mod": operator.mod, "PythonMod": operator.mod},
+    **{"Max": _traced(max, "maximum"), "Min": _traced(min, "minimum")},
+    **{"IntTrueDiv": operator.truediv, "FloatTrueDiv": operator.truediv, "FloatPow": operator.pow},
+    **{
+        "Equality": operator.eq,
+        "Unequality": operator.ne,
+        "And": operator.and_,
+        "Or": operator.or_,
+    },
+    **{"StrictLessThan": operator.lt, "LessThan": operator.le},
+    **{"StrictGreaterThan": operator.gt, "GreaterThan": operator.ge},
+}
+_UNARY: dict[str, Callable[..., Any]] = {
+    "ToFloat": lambda x: x * 1.0,
+    "OpaqueUnaryFn_sqrt": lambda x: x**0.5,
+    "Identity": lambda x: x,
+}
+
+
+def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
+    """One of PyTorch's symbolic numbers, as a body's own size or number."""
+    if expression in symbols:
+        return symbols[expression]
+    if expression.is_Integer or expression.is_Float:
+        return (int if expression.is_Integer else float)(expression)
+    name, args = type(expression).__name__, [evaluate(arg, symbols) for arg in expression.args]
+    if name in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] > 0:
+        return reduce(operator.mul, args[:1] * args[1])
+    if name in _UNARY:
+        return _UNARY[name](*args)
+    if name not in _SYMPY:
+        raise TraceError(f"the size {expression} is not supported")
+    return reduce(_SYMPY[name], args)
+
+
+def name_of(target: Any) -> str:
+    return str(target._schema.name.partition("::")[2]) if hasattr(target, "_schema") else ""
+
+
+def _inline_registered(target: Any, *args: Any, **kwargs: Any) -> Any:
+    tensors, keywords = registered[target].unpack(args, kwargs)
+    return registered[target].operator(*tensors, **keywords)
+
+
+def lowering(target: Any) -> lowerings.Lowering | None:
+    if target is operator.getitem:
+        return operator.getitem
+    if target in registered:
+        return partial(_inline_registered, target)
+    if getattr(target, "namespace", None) != "aten":
+        return None
+    name = name_of(target)
+    if name in _ASSERTIONS:
+        return lambda *args, **kwargs: None
+    found = lowerings.by_name(name)
+    if found is not None and found is aten()._named.get(f"aten::{name}"):
+        found = found._overloads.get(target._overloadname)  # type: ignore[attr-defined]
+        return None if target._schema.is_mutable else found
+    return found
+
+
+def bind_sizes(fake: Any, value: Any, symbols: dict[Any, Any]) -> None:
+    """Notes which symbols a tensor's sizes, or a number, give."""
+    pairs = (
+        zip(fake.shape, value.shape, strict=True)
+        if isinstance(fake, torch.Tensor)
+        else [(fake, value)]
+    )
+    for size, own in pairs:
+        if isinstance(size, SYMBOLIC):
+            symbols.setdefault(size.node.expr, own)
+
+
+def _checked(node: fx.Node, result: Any) -> Any:
+    """A difference from PyTorch would otherwise show only as wrong numbers."""
+    fake = node.meta.get("val")
+    if isinstance(fake, torch.Tensor):
+        result = Value(lift(result).node)
+        if (result.type, result.ndim) != (as_dtype(fake.dtype), fake.dim()):
+            raise TraceError(
+                f"{node.target} should give {fake.dtype} of rank {fake.dim()}, not {result}"
+            )
+    return result
+
+
+def run_nodes(
+    nodes: Iterable[fx.Node], values: dict[fx.Node, Any], symbols: Mapping[Any, Any]
+) -> None:
+    """Adds each node's value to `values`. A size comes from its expression, not from its node."""
+
+    def value(node: fx.Node) -> Any:
+        fake = node.meta.get("val")
+        return (
+            evaluate(fake.node.expr, symbols)
+            if isinstance(fake, SYMBOLIC)
+            else values.get(node, fake)
+        )
+
+    with current().following(TORCH):
+        for node in nodes:
+            if isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)):
+                continue
+            if (lower := lowering(node.target)) is None:
+                raise TraceError(f"{node.target} is not supported")
+            if name_of(node.target) not in _ASSERTIONS:
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
+                values[node] = _checked(node, lower(*args, **kwargs))  # type: ignore[misc]
+
+
+def unsupported(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    calls = (node for node in nodes if node.op == "call_function")
+    return [
+        n
+        for n in calls
+        if not isinstance(n.meta.get("val"), (*SYMBOLIC, int, float)) and lowering(n.target) is None
+    ]

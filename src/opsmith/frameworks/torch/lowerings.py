@@ -1,0 +1,237 @@
+"""What PyTorch's operators do to traced values: `ops.aten`, and the views and factories."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+
+import opsmith as ops
+from opsmith.errors import TraceError
+from opsmith.frontend import views
+from opsmith.frontend.body import as_output
+from opsmith.frontend.conversion import astype
+from opsmith.frontend.elementwise import fn
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value, lift
+from opsmith.ir.dtypes import FLOAT32, INT64
+from opsmith.library.library import aten
+
+Lowering = Callable[..., Any]
+# By the operator's name, whatever its overload. These two kinds compute nothing.
+VIEWS: dict[str, Lowering] = {}
+FACTORIES: dict[str, Lowering] = {}
+OTHERS: dict[str, Lowering] = {}
+
+
+def lowers(table: dict[str, Lowering], *aliases: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
+        table.update(dict.fromkeys((function.__name__.rstrip("_"), *aliases), function))
+        return function
+
+    return register
+
+
+def _on_cpu(device: Any = None, layout: Any = None, **others: Any) -> None:
+    if (device is not None and torch.device(device).type != "cpu") or layout not in (
+        None,
+        torch.strided,
+    ):
+        raise TraceError("only dense tensors on the CPU are supported")
+
+
+def _along(x: Value, dim: int, index: Any) -> Any:
+    return x[(*[slice(None)] * views.one_axis(dim, x.ndim), index)]
+
+
+@lowers(VIEWS, "_unsafe_view", "reshape")
+def view(x: Value, size: Any) -> Value:
+    if isinstance(size, torch.dtype):
+        raise TraceError("a view as another dtype is not supported")
+    return views.reshape(x, size)
+
+
+@lowers(VIEWS)
+def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
+    first, last = (views.one_axis(d, max(x.ndim, 1)) for d in (start_dim, end_dim))
+    return views.reshape(
+        x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+    )
+
+
+@lowers(VIEWS)
+def unflatten(x: Value, dim: int, sizes: Sequence[Any]) -> Value:
+    dim = views.one_axis(dim, x.ndim)
+    return views.reshape(x, (*x.shape[:dim], *sizes, *x.shape[dim + 1 :]))
+
+
+@lowers(VIEWS)
+def transpose(x: Value, dim0: int, dim1: int) -> Value:
+    return views.swapaxes(x, dim0, dim1) if x.ndim else x
+
+
+@lowers(VIEWS, "broadcast_to")
+def expand(x: Value, size: Sequence[Any], implicit: bool = False) -> Value:
+    kept = (
+        x.shape[d] if isinstance(n, int) and n == -1 else n for d, n in enumerate(size, -len(size))
+    )
+    return views.broadcast_to(x, tuple(kept))
+
+
+@lowers(VIEWS)
+def squeeze(x: Value, dim: Any = None) -> Value:
+    dims = views.all_axes(dim, x.ndim) if x.ndim else ()
+    return views.squeeze(x, [d for d in dims if current().shapes.is_zero(x.node.shape[d] - 1)])
+
+
+@lowers(VIEWS)
+def slice_(x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    return _along(
+        x, dim, slice(start, None if isinstance(end, int) and end >= 2**62 else end, step)
+    )
+
+
+@lowers(VIEWS, "split_with_sizes")
+def split(x: Value, size: Any, dim: int = 0) -> list[Any]:
+    if isinstance(size, Sequence):
+        return [_along(x, dim, slice(*ends)) for ends in pairwise(accumulate(size, initial=0))]
+    count = range((x.shape[dim] + size - 1) // size)
+    return [_along(x, dim, slice(k * size, (k + 1) * size)) for k in count or [0]]
+
+
+VIEWS.update(
+    permute=views.permute_dims,
+    t=views.permute_dims,
+    unsqueeze=lambda x, dim: views.expand_dims(x, dim),
+    select=_along,
+    narrow=lambda x, dim, start, length: _along(x, dim, slice(start, None))[
+        (*[slice(None)] * (dim % x.ndim), slice(length))
+    ],
+    unbind=lambda x, dim=0: views.unstack(x, axis=dim),
+    chunk=lambda x, chunks, dim=0: split(x, (x.shape[dim] + chunks - 1) // chunks, dim),
+    alias=lift,
+    detach=fn.stop_gradient,
+)
+
+
+@lowers(FACTORIES)
+def full(size: Sequence[Any], fill_value: Any, dtype: Any = None, **options: Any) -> Value:
+    _on_cpu(**options)
+    value = lift(fill_value)
+    return views.broadcast_to(
+        Value(as_output(value)) if dtype is None else astype(value, dtype), size
+    )
+
+
+@lowers(FACTORIES)
+def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Value:
+    _on_cpu(**options)
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    whole = all(lift(x).type.is_integer for x in bounds)
+    if isinstance(step, Value) or (not whole and any(isinstance(x, Value) for x in bounds)):
+        raise TraceError("arange needs a fixed step, and fixed bounds unless they are integers")
+    span = end - start if step > 0 else start - end
+    count = (span + abs(step) - 1) // abs(step) if whole else math.ceil(span / abs(step))
+    steps = fn.arange(count)
+    values = (steps if whole else astype(steps, "float64")) * step + start
+    return astype(values, dtype or (INT64 if whole else FLOAT32))
+
+
+@lowers(FACTORIES)
+def full_like(x: Value, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
+    return full(x.shape, fill_value, dtype or x.type, **options)
+
+
+@lowers(FACTORIES)
+def new_full(x: Value, size: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
+    return full(size, fill_value, dtype or x.type, **options)
+
+
+for _name, _fill in (("zeros", 0.0), ("ones", 1.0)):
+    for _pattern, _factory in (("{}", full), ("{}_like", full_like), ("new_{}", new_full)):
+        FACTORIES[_pattern.format(_name)] = partial(_factory, fill_value=_fill)
+FACTORIES["scalar_tensor"] = lambda s, dtype=None, **options: full(
+    (), s, dtype or FLOAT32, **options
+)
+
+
+@lowers(OTHERS)
+def _to_copy(x: Value, dtype: Any = None, **options: Any) -> Value:
+    _on_cpu(**options)
+    return x if dtype is None else astype(x, dtype)
+
+
+@lowers(OTHERS)
+def index(x: Value, indices: Sequence[Value | None]) -> Value:
+    given = [(d, at) for d, at in enumerate(indices) if at is not None]
+    first, last = given[0][0], given[-1][0]
+    if last - first >= len(given):
+        raise TraceError("indices with a slice between them are not supported")
+    if len(given) == 1:
+        return views.take(x, given[0][1], first)
+    flat: Any = 0
+    for d, at in given:
+        flat = flat * x.shape[d] + views.checked_index(at, x.shape[d])
+    return views.take(flatten(x, first, last), flat, first)
+
+
+@lowers(OTHERS)
+def gather(x: Value, dim: int, at: Value, sparse_grad: bool = False) -> Any:
+    def positions(d: int) -> Value:
+        return views.expand_dims(fn.arange(at.shape[d]), range(1, at.ndim - d))
+
+    dim = views.one_axis(dim, x.ndim)
+    return index(x, [views.not_negative(at) if d == dim else positions(d) for d in range(x.ndim)])
+
+
+@lowers(OTHERS)
+def embedding(weight: Value, indices: Value, padding_idx: int = -1, *options: Any) -> Any:
+    if any(options):
+        raise TraceError("scale_grad_by_freq and sparse are not supported")
+    rows = views.take(weight, views.not_negative(indices), 0)
+    if padding_idx < 0 or not current().differentiating:
+        return rows
+    return fn.where(views.expand_dims(indices == padding_idx, -1), fn.stop_gradient(rows), rows)
+
+
+@lowers(OTHERS)
+def dropout(x: Value, p: float, train: bool) -> Value:
+    if train and p:
+        raise TraceError("dropout is only supported outside training")
+    return x
+
+
+def _triangle(x: Value, diagonal: Any = 0, *, keep: Callable[..., Value]) -> Any:
+    rows, cols = views.expand_dims(fn.arange(x.shape[-2]), 1), fn.arange(x.shape[-1])
+    return fn.where(keep(cols - rows, diagonal), x, astype(0, x.type))
+
+
+OTHERS.update(
+    clone=lambda x, memory_format=None: x,
+    contiguous=lambda x, memory_format=None: x,
+    lift_fresh_copy=lift,
+    copy=lambda x, source, non_blocking=False: views.broadcast_to(astype(source, x.type), x.shape),
+    cat=lambda tensors, dim=0: views.concat(
+        [t for t in tensors if t.node.shape != (0,)] or tensors, dim
+    ),
+    stack=lambda tensors, dim=0: views.stack(tensors, dim),
+    flip=lambda x, dims: views.flip(x, dims),
+    index_select=lambda x, dim, at: views.take(x, views.not_negative(views.ravel(at)), dim),
+    tril=partial(_triangle, keep=fn.less_equal),
+    triu=partial(_triangle, keep=fn.greater_equal),
+    clamp_min=lambda x, min: ops.aten.clamp(x, min, None),
+    clamp_max=lambda x, max: ops.aten.clamp(x, None, max),
+    square=lambda x: ops.aten.pow(x, 2),
+    **{
+        name: getattr(fn, name)
+        for name in ("hypot", "logaddexp", "copysign", "floor_divide", "isfinite", "signbit")
+    },
+    **{f"__{name}__": getattr(fn, f"bitwise_{name}") for name in ("and", "or", "xor")},
+)
+
+
+def by_name(name: str) -> Lowering | None:
+    found = VIEWS.get(name) or FACTORIES.get(name) or OTHERS.get(name)
+    return found or aten()._named.get(f"aten::{name}")

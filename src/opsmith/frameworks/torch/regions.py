@@ -1,0 +1,213 @@
+"""Cuts an FX graph into the regions that we compile, and the nodes that PyTorch runs."""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import fx
+
+from opsmith.frameworks.torch import fakes, importer, lowerings
+from opsmith.frameworks.torch.importer import SYMBOLIC, name_of
+from opsmith.frontend.annotations import Tensor
+from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.trace import Trace
+from opsmith.frontend.value import Value
+from opsmith.ir.dtypes import as_dtype
+from opsmith.operators.definition import MAX_OPERANDS, define, with_parameters
+from opsmith.operators.function import Function
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _tensor_inputs(node: fx.Node) -> list[fx.Node]:
+    return [
+        x
+        for x in node.all_input_nodes
+        if not isinstance(x.meta.get("val"), (*SYMBOLIC, int, float))
+    ]
+
+
+def _stand_in(fake: Any, trace: Trace) -> Any:
+    if isinstance(fake, list | tuple):
+        return [_stand_in(item, trace) for item in fake]
+    if not isinstance(fake, torch.Tensor):
+        return fakes.hint(fake)
+    if fake.device.type != "cpu" or fake.layout is not torch.strided:
+        raise TypeError("not a dense tensor on the CPU")
+    if any(isinstance(size, torch.SymInt) and size.node.hint is None for size in fake.shape):
+        raise TypeError("its size depends on the data")
+    shape = tuple(map(fakes.hint, fake.shape))
+    return Value(trace.emit("input", (), as_dtype(fake.dtype), len(trace.nodes()), shape))
+
+
+def _is_supported(node: fx.Node) -> bool:
+    """Tries the node by itself, at the example's sizes."""
+    if node.op != "call_function" or importer.lowering(node.target) is None:
+        return False
+    trace, symbols = Trace(TORCH, elementwise=False), dict[Any, Any]()
+    try:
+        with trace.active():
+            values = {x: _stand_in(x.meta["val"], trace) for x in node.all_input_nodes}
+            for fake in (x.meta["val"] for x in values if isinstance(x.meta["val"], SYMBOLIC)):
+                symbols |= {
+                    s: int(s.subs(fake.node.shape_env.backed_var_to_val))
+                    for s in fake.node.expr.free_symbols
+                }
+            importer.run_nodes([node], values, symbols)
+            _stand_in(node.meta["val"], trace)
+    except (TypeError, ValueError, IndexError, KeyError, AttributeError):
+        return False
+    return node in values and values[node] is not None and len(values) < MAX_OPERANDS // 2
+
+
+def _memory_order(fake: torch.Tensor) -> list[int]:
+    strides = [fakes.hint(stride) for stride in fake.stride()]
+    return (
+        list(range(fake.dim()))
+        if fake.is_contiguous()
+        else sorted(range(fake.dim()), key=lambda d: -strides[d])
+    )
+
+
+@dataclass
+class Region:
+    nodes: dict[fx.Node, None] = field(default_factory=dict)  # with copies of the views they read
+    inputs: dict[fx.Node, None] = field(default_factory=dict)  # tensors
+    numbers: dict[fx.Node, None] = field(default_factory=dict)  # sizes that the inputs do not give
+    outputs: list[fx.Node] = field(default_factory=list)
+
+    def compiled(self) -> Any:
+        """Takes the inputs and then the numbers. Each output gets the strides that the graph
+        expects, as a later `view` may rely on them."""
+        names = [f"x{k}" for k in range(len(self.inputs))]
+        keywords = [f"n{k}" for k in range(len(self.numbers))]
+        orders = [_memory_order(node.meta["val"]) for node in self.outputs]
+
+        def body(*tensors: Any, **numbers: Any) -> tuple[Value, ...]:
+            values, symbols = dict(zip(self.inputs, tensors, strict=True)), dict[Any, Any]()
+            for node, value in (*values.items(), *zip(self.numbers, numbers.values(), strict=True)):
+                importer.bind_sizes(node.meta["val"], value, symbols)
+            importer.run_nodes(self.nodes, values, symbols)
+            return tuple(
+                values[x].transpose(order) for x, order in zip(self.outputs, orders, strict=True)
+            )
+
+        fixed = {
+            name: Tensor(node.meta["val"].shape, node.meta["val"].dtype)
+            for name, node in zip(names, self.inputs, strict=True)
+            if all(isinstance(size, int) for size in node.meta["val"].shape)
+        }
+        definition = define(with_parameters(body, names, keywords), "region", static=keywords)
+        function = Function(definition.unrecorded(promotion=TORCH, annotations=fixed))
+        count, moved = len(names), [(k, o) for k, o in enumerate(orders) if o != sorted(o)]
+        undo = [(index, [order.index(d) for d in sorted(order)]) for index, order in moved]
+
+        def region(*args: Any) -> Any:
+            result = function(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
+            results = list(result) if isinstance(result, tuple) else [result]
+            for index, back in undo:
+                results[index] = results[index].permute(back)
+            return results
+
+        return region
+
+
+class Partition:
+    """Views and factories belong to no region. Each that needs one makes its own, so that none
+    is ever copied to be handed over."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.free: set[fx.Node] = set()
+        self.ours: set[fx.Node] = set()
+        self.phase: dict[fx.Node, int] = {}  # PyTorch's are even, and ours odd
+        latest = 0
+        for node in graph.nodes:
+            self._classify(node)
+            ready = max((self.phase[x] for x in node.all_input_nodes), default=0)
+            if node in self.ours:
+                self.phase[node] = ready | 1
+            elif node in self.free or isinstance(node.meta.get("val"), SYMBOLIC):
+                self.phase[node] = ready
+            else:  # PyTorch's own keep their order, as random ones must
+                self.phase[node] = latest = max(latest, ready + ready % 2)
+
+    def _classify(self, node: fx.Node) -> None:
+        if node.target is operator.getitem:
+            for kind in (self.free, self.ours):
+                kind.update([node] * (node.args[0] in kind))
+        elif _is_supported(node):
+            name = name_of(node.target) if node.target.namespace == "aten" else ""  # type: ignore[union-attr]
+            if name in lowerings.VIEWS or name in lowerings.FACTORIES:
+                self.free.add(node)
+            elif any(self._reads_data(x) for x in _tensor_inputs(node)):
+                self.ours.add(node)
+
+    def _reads_data(self, node: fx.Node) -> bool:
+        return node not in self.free or any(map(self._reads_data, _tensor_inputs(node)))
+
+    def _add(self, region: Region, node: fx.Node) -> None:
+        for source in _tensor_inputs(node):
+            if source in self.free and source not in region.nodes:
+                self._add(region, source)
+            elif source not in region.nodes:
+                region.inputs[source] = None
+        region.nodes[node] = None
+
+    def _is_needed_outside(self, node: fx.Node, members: set[fx.Node]) -> bool:
+        return any(
+            user not in members
+            and (user not in self.free or self._is_needed_outside(user, members))
+            for user in node.users
+        )
+
+    def _region(self, members: Sequence[fx.Node]) -> Region:
+        region, own = Region(), set(members)
+        for node in members:
+            self._add(region, node)
+        region.outputs = [x for x in members if _is_tensor(x) and self._is_needed_outside(x, own)]
+        given = {
+            n.node.expr
+            for x in region.inputs
+            for n in x.meta["val"].shape
+            if isinstance(n, SYMBOLIC)
+        }
+        for size in (x for node in region.nodes for x in node.all_input_nodes):
+            if (
+                isinstance(fake := size.meta.get("val"), SYMBOLIC)
+                and not fake.node.expr.free_symbols <= given
+            ):
+                region.numbers[size] = None
+        return region
+
+    def _regions(self, members: list[fx.Node]) -> Iterator[Region]:
+        region = self._region(members)
+        if len(region.inputs) + len(region.numbers) + len(region.outputs) < MAX_OPERANDS:
+            yield from [region] * bool(region.outputs)
+            return
+        # An item of a tuple stays with the node that makes it.
+        makers = [node for node in members if node.target is not operator.getitem]
+        early = set(makers[: len(makers) // 2])
+        early |= {
+            node for node in members if node.target is operator.getitem and node.args[0] in early
+        }
+        yield from self._regions([node for node in members if node in early])
+        yield from self._regions([node for node in members if node not in early])
+
+    def steps(self, nodes: Iterable[fx.Node]) -> Iterator[Region | fx.Node]:
+        """All that must run, in order. Free nodes and sizes are left to their users."""
+        needed = (
+            x
+            for x in nodes
+            if x not in self.free
+            and (x.op == "placeholder" or not isinstance(x.meta.get("val"), SYMBOLIC))
+        )
+        for phase, group in groupby(
+            sorted(needed, key=self.phase.__getitem__), self.phase.__getitem__
+        ):
+            members = list(group)
+            yield from self._regions(members) if phase % 2 else members

@@ -1,0 +1,191 @@
+"""Defines operators under `torch.ops`."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.frameworks.adapter import as_tuple, from_tuple, only_tensors
+from opsmith.frameworks.torch import batching, fakes
+from opsmith.frameworks.torch.tensors import Call, adapter
+from opsmith.frontend.promotion import TORCH
+from opsmith.operators import observers
+from opsmith.operators.arguments import Static
+from opsmith.operators.operator import Operator
+from opsmith.schema.model import Kind, Schema
+
+# Turns the dispatcher's arguments into an operator's tensors and keywords.
+Unpack = Callable[[Sequence[Any], dict[str, Any]], tuple[list[Any], dict[str, Any]]]
+_PRIVATE = "opsmith_calls"
+
+
+@dataclass(frozen=True)
+class Registered:
+    operator: Operator
+    unpack: Unpack
+
+
+registered: dict[Any, Registered] = {}  # the functional overloads
+_libraries: dict[str, tuple[Operator | None, Any]] = {}  # PyTorch forgets one that nobody holds
+_public: dict[Operator, Any] = {}
+_private: dict[tuple[Any, ...], Any] = {}
+
+
+def _overload(schema: Schema) -> Any:
+    packet = getattr(getattr(torch.ops, schema.name.namespace or ""), schema.name.operator)
+    return getattr(packet, schema.name.overload or "default")
+
+
+def _define(library: Any, schema: Schema, *tags: str) -> tuple[Any, str]:
+    known = [
+        getattr(torch.Tag, tag) for tag in ("pt2_compliant_tag", *tags) if hasattr(torch.Tag, tag)
+    ]
+    library.define(str(schema).partition("::")[2], tags=known)
+    return _overload(schema), str(schema.name).partition("::")[2]
+
+
+def _define_functional(
+    library: Any, schema: Schema, operator: Operator, unpack: Unpack, whole: bool
+) -> Any:
+    """`whole` says that the dispatcher's arguments are the operator's own."""
+    overload, name = _define(library, schema)
+
+    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        tensors, keywords = unpack(args, kwargs)
+        return adapter.run_plain(operator, tensors, keywords, {})
+
+    def with_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # Plain tensors need nothing more of the dispatcher, and each of its steps is slow.
+        if (
+            whole
+            and not observers.active
+            and (result := operator._try_call(args, kwargs)) is not NotImplemented
+        ):
+            return result
+        tensors, keywords = unpack(args, kwargs)
+        if whole and observers.active:
+            observers.notify(operator._observed(tuple(tensors), dict(keywords), False))
+        if (
+            any(map(adapter.needs_gradient, only_tensors(tensors)))
+            or torch.autograd.forward_ad._current_level >= 0
+        ):
+            return Call.apply(operator, keywords, *tensors)  # type: ignore[no-untyped-call]
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+
+    def fake(*args: Any, **kwargs: Any) -> Any:
+        return from_tuple(fakes.fake_results(operator, *unpack(args, kwargs)))
+
+    def batched(info: Any, dims: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        tensors, keywords = unpack(args, kwargs)
+        found = iter(
+            dim for arg, dim in zip(args, dims, strict=True) if isinstance(arg, torch.Tensor)
+        )
+        own = [next(found) if isinstance(x, torch.Tensor) else None for x in tensors]
+        return batching.mapped(dispatch, operator, tensors, keywords, own, info.batch_size)
+
+    library.impl(name, on_cpu, "CPU")
+    library.impl(name, with_autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(overload, fake, lib=library)
+    torch.library.register_vmap(overload, batched, lib=library)
+    registered[overload] = Registered(operator, unpack)
+    return overload
+
+
+def _define_writing(library: Any, schema: Schema, operator: Operator, unpack: Unpack) -> None:
+    """A direct call writes in place if it can, and else calls the functional variant and copies.
+    As a composite, this variant so gets gradients, fake tensors and vmap from that one."""
+    _, name = _define(library, schema, *[schema.kind.value] * (schema.kind is not Kind.MUTABLE))
+    call = operator.inplace if schema.kind is Kind.INPLACE else operator
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        outs = (
+            {"out": tuple(kwargs.pop(out.name or "") for out in schema.outs)} if schema.outs else {}
+        )
+        tensors, keywords = unpack(args, kwargs)
+        return call(*tensors, **keywords, **outs)
+
+    library.impl(name, kernel, "CompositeImplicitAutograd")
+
+
+def register(operator: Operator) -> Any:
+    """Defines each of `operator.schemas` under `torch.ops`, and returns what has its name there.
+
+    Another operator of the same name takes the place of the first.
+    """
+    if not isinstance(operator, Operator):
+        raise ArgumentError(
+            f"register takes an @ops.ufunc or an @ops.compile, not {operator!r:.60}"
+        )
+    d = operator._definition
+    if d.namespace in ("aten", "prim", "prims", _PRIVATE):
+        raise InvalidValueError(f"{d.qualified_name}: that namespace is taken; use another `name=`")
+
+    def unpack(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        given = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in kwargs.items() if v is not None
+        }
+        missing = [None] * (len(d.tensors) - len(args))
+        return [*args, *missing], {k: given.get(k, d.defaults.get(k)) for k in d.keywords}
+
+    earlier, library = _libraries.get(d.qualified_name, (None, None))
+    if earlier is not operator:
+        schemas, functional = operator.schemas, operator.functional._following(TORCH)
+        if earlier:
+            _public.pop(earlier.functional._following(TORCH), None)
+            library._destroy()
+        library = torch.library.Library(d.namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
+        _libraries[d.qualified_name] = operator, library
+        for schema in schemas:
+            if any(argument.writes for argument in schema.arguments):
+                _define_writing(library, schema, operator, unpack)
+            else:
+                _public[functional] = _define_functional(library, schema, functional, unpack, True)
+        torch.compiler.allow_in_graph(operator)  # type: ignore[no-untyped-call]
+    return getattr(getattr(torch.ops, d.namespace), d.name)
+
+
+def _define_private(operator: Operator, values: Sequence[Any], forms: tuple[Any, ...]) -> Any:
+    """An operator for calls like this one: its static values and absent tensors are built in."""
+    d, count = operator._definition, len(operator._definition.tensors)
+    examples = list(map(fakes.example, values))
+    results = len(
+        operator._graph_for(
+            examples[:count], dict(zip(d.keywords, examples[count:], strict=True))
+        ).outputs
+    )
+    names = (f"{_PRIVATE}::{d.namespace}_{d.name}_{n}" for n in itertools.count())
+    name = next(name for name in names if name not in _libraries)
+    arguments = ", ".join(f"{form} x{k}" for k, form in enumerate(forms) if isinstance(form, str))
+
+    def unpack(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        given = iter(args)
+        whole = [form.value if isinstance(form, Static) else next(given) for form in forms]
+        return whole[:count], dict(zip(d.keywords, whole[count:], strict=True))
+
+    library = torch.library.Library(_PRIVATE, "FRAGMENT")  # type: ignore[no-untyped-call]
+    _libraries[name] = None, library
+    schema = Schema.parse(f"{name}({arguments}) -> ({', '.join(['Tensor'] * results)})")
+    return _define_functional(library, schema, operator, unpack, False)
+
+
+def dispatch(operator: Operator, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Calls a functional operator through PyTorch's dispatcher, whether or not it is registered."""
+    d = operator._definition
+    if operator in _public and all(isinstance(x, torch.Tensor | None) for x in tensors):
+        given = {k: v for k, v in keywords.items() if v is not d.defaults.get(k, ...)}
+        return from_tuple(as_tuple(_public[operator](*tensors, **given)))
+    values = [*tensors, *keywords.values()]
+    fixed = [x is None for x in tensors] + [operator._is_static(*item) for item in keywords.items()]
+    forms = tuple(
+        Static(x) if static else "Tensor" if isinstance(x, torch.Tensor) else "Scalar"
+        for x, static in zip(values, fixed, strict=True)
+    )
+    if (operator, forms) not in _private:
+        _private[operator, forms] = _define_private(operator, values, forms)
+    return _private[operator, forms](
+        *(x for x, static in zip(values, fixed, strict=True) if not static)
+    )

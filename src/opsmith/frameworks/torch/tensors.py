@@ -1,0 +1,177 @@
+"""Direct calls on PyTorch's tensors, and their gradients."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch.autograd import forward_ad
+
+from opsmith import _core
+from opsmith.errors import ArgumentError
+from opsmith.frameworks.adapter import (
+    Adapter,
+    array_over,
+    as_tuple,
+    only_tensors,
+    run_backward,
+)
+from opsmith.frameworks.torch import batching, recording
+from opsmith.frontend.frameworks import part
+from opsmith.ir import dtypes
+from opsmith.ir.dtypes import BFLOAT16
+from opsmith.operators.operator import Operator
+
+DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _has_tangents() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def _is_watched(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether something must see the call as one of PyTorch's operators."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()) or any(
+        type(t) not in _PLAIN_TYPES or t.is_meta or torch._is_functional_tensor(t) for t in tensors
+    )
+
+
+class Call(torch.autograd.Function):
+    @staticmethod
+    def forward(operator: Operator, keywords: dict[str, Any], *tensors: Any) -> Any:
+        if _is_watched(only_tensors(tensors)):
+            return part("torch.registration").dispatch(operator, tensors, keywords)
+        return adapter.run_plain(operator, tensors, keywords, {})
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.operator, ctx.keywords, *tensors = inputs
+        ctx.others = [None if isinstance(x, torch.Tensor) else x for x in tensors]
+        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in tensors))
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+        tensors = [other if saved is None else saved for saved, other in pairs]
+        needed = ctx.needs_input_grad[2:]
+        return None, None, *run_backward(ctx.operator, tensors, ctx.keywords, needed, grads)
+
+    @staticmethod
+    def vmap(
+        info: Any, dims: tuple[Any, ...], operator: Operator, keywords: Any, *tensors: Any
+    ) -> Any:
+        return batching.mapped(
+            lambda op, xs, kw: op(*xs, **kw), operator, tensors, keywords, dims[2:], info.batch_size
+        )
+
+
+class TorchAdapter(Adapter):
+    name = "torch"
+
+    def check(self, tensor: torch.Tensor) -> str | None:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            kind = (
+                "nested"
+                if tensor.is_nested
+                else "quantized"
+                if tensor.is_quantized
+                else tensor.layout
+            )
+            return f"only dense tensors are supported, not {kind} ones; try .to_dense()"
+        if tensor.device.type not in ("cpu", "meta"):
+            return f"a tensor is on device {tensor.device}, but kernels run on the CPU"
+        return None
+
+    def run(
+        self,
+        operator: Operator,
+        tensors: list[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Any:
+        given = only_tensors((*tensors, *as_tuple(options.get("out"))))
+        if len(devices := {str(t.device) for t in given if t.dim() or not t.is_cpu}) > 1:
+            raise ArgumentError(
+                f"{operator._definition.name}: the tensors are on different devices: "
+                + ", ".join(sorted(devices))
+            )
+        with recording.paused():
+            return super().run(operator, tensors, keywords, options)
+
+    def needs_gradient(self, tensor: torch.Tensor) -> bool:
+        return tensor.requires_grad and torch.is_grad_enabled()
+
+    def is_leaf(self, tensor: torch.Tensor) -> bool:
+        return (tensor if tensor._base is None else tensor._base).is_leaf
+
+    def is_plain(self, tensors: Sequence[torch.Tensor]) -> bool:
+        transformed = torch._C._are_functorch_transforms_active() or _has_tangents()
+        return not (
+            transformed or _is_watched(tensors) or any(t.is_conj() or t.is_neg() for t in tensors)
+        )
+
+    def is_resizable(self, out: torch.Tensor) -> bool:
+        return bool(out.numel() == 0)
+
+    def apply(self, operator: Operator, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+        if _is_watched(only_tensors(tensors)) and not torch._C._are_functorch_transforms_active():
+            return part("torch.registration").dispatch(operator, tensors, keywords)
+        return Call.apply(operator, keywords, *tensors)  # type: ignore[no-untyped-call]
+
+    def run_plain(
+        self,
+        operator: Operator,
+        tensors: Sequence[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Any:
+        if options.keys() <= {"out"}:
+            result = operator._try_call(tuple(tensors), {**keywords, **options})
+            if result is not NotImplemented:
+                return result
+        return super().run_plain(operator, tensors, keywords, options)
+
+    def to_array(self, tensor: torch.Tensor) -> NDArray[Any]:
+        tensor = tensor.resolve_conj().resolve_neg()
+        return array_over(tensor, tensor.stride())
+
+    def from_array(self, array: NDArray[Any]) -> torch.Tensor:
+        if array.dtype == BFLOAT16.numpy:
+            return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    def assign(self, out: torch.Tensor, value: torch.Tensor) -> None:
+        (out if out.shape == value.shape else out.resize_(value.shape)).copy_(value)
+
+    def note_written(self, out: torch.Tensor) -> None:
+        torch._C._increment_version((out,))
+
+
+adapter = TorchAdapter()
+
+
+def _openmp() -> tuple[int, ...]:
+    """The functions that start PyTorch's threads, or zeros if it does not use OpenMP."""
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads")
+    with suppress(AttributeError):
+        library = ctypes.CDLL(torch._C.__file__)
+        return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
+    return (0,) * len(names)
+
+
+if exchange := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
+    _core.set_foreign(
+        exchange,
+        *_PLAIN_TYPES,
+        tuple(DTYPES.values()),
+        torch._C._dynamo.guards._empty_strided_cpu,  # takes sizes, strides and a dtype
+        # While any of these is true, no call is plain.
+        (torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state, _has_tangents),
+        torch.is_grad_enabled,
+        adapter.note_written,
+        _openmp(),
+    )

@@ -1,0 +1,140 @@
+"""Reverse-mode differentiation of the current trace. Its results are ordinary traced values.
+
+A cotangent carries a mask of the elements that it is meant for. A branch that is not taken may
+hold NaN, so its elements are selected away at the end, rather than multiplied by zero.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from opsmith.errors import TraceError
+from opsmith.frontend import adjoints
+from opsmith.frontend.conversion import convert, from_parts, parts
+from opsmith.frontend.elementwise import fn
+from opsmith.frontend.markers import Override
+from opsmith.frontend.primitive_calls import where
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value, lift
+from opsmith.ir.dtypes import FLOAT32
+from opsmith.ir.graph import Node
+from opsmith.ir.primitives import PRIMITIVES
+
+
+class Cotangent(NamedTuple):
+    value: Value
+    mask: Value | None = None
+
+    def selected(self) -> Value:
+        return self.value if self.mask is None else where(self.mask, self.value, 0)
+
+    def through(self, linear: Callable[[Value], Value]) -> "Cotangent":
+        """After a map that only moves and adds elements."""
+        if self.mask is None:
+            return Cotangent(linear(self.value))
+        value = self.selected()
+        counts = Value(current().expand(convert(self.mask, FLOAT32), value.node))
+        return Cotangent(linear(value), linear(counts) != 0)
+
+
+def _total(terms: Sequence[Cotangent]) -> Cotangent:
+    if len(terms) == 1:
+        return terms[0]
+    masks = [term.mask for term in terms if term.mask is not None]
+    if len(masks) == len(terms) and len({mask.node for mask in masks}) == 1:
+        return Cotangent(reduce(fn.add, (term.value for term in terms)), masks[0])
+    mask = reduce(fn.logical_or, masks) if len(masks) == len(terms) else None
+    return Cotangent(reduce(fn.add, (term.selected() for term in terms)), mask)
+
+
+def _inputs(node: Node) -> Sequence[Node]:
+    return node.attr[0].inputs if node.op == "identity" else node.args
+
+
+class _Walk:
+    def __init__(self, wanted: Iterable[Node]) -> None:
+        self.nodes = current().nodes()
+        self.active = set(wanted)
+        for node in self.nodes:
+            if node.dtype.kind in "fc" and not self.active.isdisjoint(_inputs(node)):
+                self.active.add(node)
+        self.terms: dict[Node, list[Cotangent]] = defaultdict(list)
+
+    def give(self, node: Node, value: Value | None, mask: Value | None = None) -> None:
+        """Adds to a node's cotangent, undoing a broadcast and a promotion."""
+        if value is None or node not in self.active:
+            return
+        trace, value = current(), lift(value)
+        widest = trace.expand(value.node, node, *([] if mask is None else [mask.node]))
+        term = Cotangent(Value(widest), mask)
+        if widest.shape != node.shape:
+            term = term.through(lambda x: adjoints.summed_to(x, node.shape))
+        self.terms[node].append(Cotangent(Value(convert(term.value, node.dtype)), term.mask))
+
+    def take(self, node: Node) -> Cotangent:
+        terms = self.terms.pop(node, None)
+        return _total(terms) if terms else Cotangent(fn.zeros_like(Value(node)))
+
+    def run(self) -> None:
+        # Nodes are in the order of their making, so each comes after all that it uses.
+        for node in reversed(self.nodes):
+            if node in self.terms and node.op != "input":
+                with current().at(node.location):
+                    if node.op == "identity":
+                        self.override(node.attr[0])
+                    elif node.op in PRIMITIVES:
+                        self.elementwise(node, *self.take(node))
+                    else:
+                        self.structural(node, self.take(node))
+
+    def override(self, override: Override) -> None:
+        cotangents = [self.take(node) for node in override.results]
+        found = override.rule(*(cotangent.selected() for cotangent in cotangents))
+        mask = cotangents[0].mask if override.elementwise and len(cotangents) == 1 else None
+        for node, value in zip(override.inputs, found, strict=True):
+            self.give(node, value, mask)
+
+    def elementwise(self, node: Node, g: Value, mask: Value | None) -> None:
+        args = list(map(Value, node.args))
+        if node.op == "where":
+            for arg, taken in zip(node.args[1:], (args[0], ~args[0]), strict=True):
+                self.give(arg, g, taken if mask is None else taken & mask)
+            return
+        if node.op in ("real", "imag"):
+            zero = fn.zeros_like(g)
+            found = (from_parts(g, zero) if node.op == "real" else from_parts(zero, g),)
+        elif node.op == "complex":
+            found = parts(g)  # type: ignore[assignment]
+        elif derivative := PRIMITIVES[node.op].derivative:
+            found = derivative(fn, g, Value(node), *args)
+        else:
+            what = "a C++ body" if node.op == "native" else node.op
+            raise TraceError(
+                f"{node.location}: {what} has no gradient; use ops.stop_gradient or defvjp"
+            )
+        for arg, value in zip(
+            node.args, found if isinstance(found, tuple) else (found,), strict=False
+        ):
+            self.give(arg, value, mask)
+
+    def structural(self, node: Node, g: Cotangent) -> None:
+        if adjoints.is_rearrangement(node):
+            for index, arg in enumerate(node.args):
+                if arg in self.active:
+                    self.give(arg, *g.through(adjoints.rearranged_back(node, index)))
+        else:
+            for arg, value in adjoints.backward(node, g.selected(), self.active):
+                self.give(arg, value)
+
+
+def gradients(
+    results: Sequence[Value], cotangents: Sequence[Value | None], inputs: Sequence[Value]
+) -> tuple[Value, ...]:
+    """The cotangent of each input, which must be one of the trace's own."""
+    walk = _Walk(value.node for value in inputs if value.type.kind in "fc")
+    for result, cotangent in zip(results, cotangents, strict=True):
+        if cotangent is not None:
+            walk.give(result.node, fn.broadcast_to(cotangent, result.node.shape))
+    walk.run()
+    return tuple(Value(convert(walk.take(x.node).selected(), x.type)) for x in inputs)

@@ -1,0 +1,52 @@
+"""The backward pass of an operator, which is an operator too, and so has one of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opsmith.frontend.body import as_output
+from opsmith.frontend.gradients import gradients
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value
+from opsmith.operators.definition import CustomGradient, define, with_parameters
+from opsmith.operators.function import Function
+from opsmith.operators.operator import Operator
+from opsmith.operators.ufunc import Ufunc
+
+
+def _fresh(name: str, taken: Sequence[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _make(operator: Operator, wanted: tuple[int, ...], results: int, elementwise: bool) -> Operator:
+    d, count = operator._definition, len(operator._definition.tensors)
+
+    def body(*tensors: Any, **keywords: Any) -> tuple[Value, ...]:
+        current().differentiating = True
+        result = operator._inline(list(tensors[:count]), keywords)
+        outputs = [
+            Value(as_output(x)) for x in (result if isinstance(result, tuple) else (result,))
+        ]
+        return gradients(outputs, tensors[count:], [tensors[k] for k in wanted])
+
+    own = list(d.signature.parameters)
+    grads = [_fresh(f"grad{k}" if results > 1 else "grad", own) for k in range(results)]
+    with_parameters(body, (*d.tensors, *grads), map(d.signature.parameters.__getitem__, d.keywords))
+    definition = define(body, f"{d.qualified_name}_backward", static=d.static)
+    definition = definition.unrecorded(promotion=d.promotion)
+    if elementwise:
+        return Ufunc(definition)
+    return Function(definition, operator._constants if isinstance(operator, Function) else None)
+
+
+def backward_of(
+    operator: Operator, wanted: tuple[int, ...], results: int, elementwise: bool = False
+) -> Operator:
+    """It takes the tensors, a cotangent or None for each result, and the keywords. It returns the
+    gradients of the `wanted` tensors. An elementwise one leaves them at the broadcast shape."""
+    key = (wanted, results, elementwise, CustomGradient.changes)
+    if key not in operator._backward:
+        operator._backward[key] = _make(operator, wanted, results, elementwise)
+    found: Operator = operator._backward[key]
+    return found
