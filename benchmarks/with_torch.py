@@ -93,9 +93,7 @@ def alternating() -> None:
     x, ours = torch.randn(512, 512), ops.ufunc(swiglu)
     theirs = partial(torch.sigmoid, x)
     alone = medians([theirs, partial(ours, x, x), lambda: (theirs(), ours(x, x))])
-    print(
-        f"\nAlternating calls take {alone[2] / (alone[0] + alone[1]):.2f}x the sum of their own times"
-    )
+    print(f"\nAlternating calls take {alone[2] / (alone[0] + alone[1]):.2f}x their own times added")
 
 
 def block() -> tuple[torch.nn.Module, torch.Tensor]:

@@ -50,6 +50,19 @@ bool read_numpy_scalar(PyObject* object, Argument& argument) {
 
 }  // namespace
 
+constexpr DLDataType kDLPack[kDTypes] = {
+    {6, 8, 1},  {0, 8, 1},  {0, 16, 1}, {0, 32, 1}, {0, 64, 1}, {1, 8, 1},  {1, 16, 1},  {1, 32, 1},
+    {1, 64, 1}, {2, 16, 1}, {4, 16, 1}, {2, 32, 1}, {2, 64, 1}, {5, 64, 1}, {5, 128, 1},
+};
+
+int dtype_code(DLDataType dtype) {
+  for (int code = 0; code < kDTypes; code++)
+    if (!std::memcmp(&dtype, kDLPack + code, sizeof dtype)) return code;
+  return kAbsent;
+}
+
+DLDataType dlpack_dtype(PyArray_Descr* descr) { return dtype_code(descr) == kAbsent ? DLDataType{} : kDLPack[dtype_code(descr)]; }
+
 PyObject* set_dtypes(PyObject*, PyObject* dtypes) {
   std::memset(builtin_codes, kAbsent, sizeof builtin_codes);
   for (int code = 0; code < kDTypes; code++) {

@@ -54,6 +54,16 @@ enum Code : u8 {
 
 extern PyArray_Descr* descriptors[kDTypes];
 
+// As DLPack 1 lays them out.
+struct DLDataType { u8 code, bits; u16 lanes; };
+struct DLTensor {
+  char* data;
+  i32 device_type, device_id, rank;
+  DLDataType dtype;
+  const i64 *shape, *strides;
+  u64 byte_offset;
+};
+
 // An array, or a number that is held here.
 struct Argument : Array {
   u8 code;
@@ -80,6 +90,8 @@ struct Call {
 
 // arguments.cpp. These return false for what only Python code can take.
 PyObject* set_dtypes(PyObject*, PyObject* dtypes);
+int dtype_code(DLDataType dtype);
+DLDataType dlpack_dtype(PyArray_Descr* descr);
 bool read_array(PyObject* object, Argument& argument);
 bool read_operand(PyObject* object, Argument& argument);
 
@@ -90,6 +102,9 @@ bool describe_foreign(PyObject* object, Argument& argument, Call& call);
 bool read_foreign(PyObject* object, Argument& argument, Call& call);
 PyObject* new_foreign(int dtype, int rank, const npy_intp* shape, const npy_intp* strides);
 bool note_written(const Call& call);
+
+// built.cpp
+PyObject* call_built(PyObject*, PyObject* args);
 
 // module.cpp
 extern Host own_host;

@@ -8,20 +8,10 @@
 namespace opsmith {
 namespace {
 
-// As DLPack 1 lays them out.
-struct Tensor {
-  char* data;
-  int32_t device_type, device_id, rank;
-  uint8_t code, bits;
-  uint16_t lanes;
-  const i64 *shape, *strides;
-  u64 byte_offset;
-};
-
 struct Exchange {
   uint32_t major, minor;
   void* unused[4];
-  int (*describe)(void* object, Tensor* tensor);
+  int (*describe)(void* object, DLTensor* tensor);
 };
 
 const Exchange* exchange;
@@ -29,20 +19,6 @@ const Exchange* exchange;
 PyObject *tensor_type, *parameter_type, *dtypes, *allocate, *guards, *grad_enabled, *written;
 void (*start_team)(void (*)(void*), void*, unsigned threads, unsigned flags);
 int (*team_index)(), (*team_size)(), (*team_limit)();
-
-int dtype_code(const Tensor& tensor) {
-  int size = __builtin_ctz(tensor.bits | 256) - 3;
-  if (tensor.lanes != 1 || size < 0) return kAbsent;
-  switch (tensor.code) {
-    case 0: return 1 + size;
-    case 1: return 5 + size;
-    case 2: return size == 1 ? 9 : 9 + size;
-    case 4: return 10;
-    case 5: return size < 3 ? kAbsent : 10 + size;
-    case 6: return kBool;
-    default: return kAbsent;
-  }
-}
 
 // Takes over `answer`. A failure counts as true, which sends the call to Python.
 bool is_true(PyObject* answer) {
@@ -88,12 +64,12 @@ bool is_foreign(PyObject* object) {
 }
 
 bool describe_foreign(PyObject* object, Argument& argument, Call& call) {
-  Tensor tensor;
+  DLTensor tensor;
   if (exchange->describe(object, &tensor)) return PyErr_Clear(), false;
-  int code = dtype_code(tensor);
+  int code = dtype_code(tensor.dtype);
   if (tensor.device_type != 1 || code == kAbsent || !tensor.strides || tensor.rank > 32 || !call.has_room(2 * tensor.rank)) return false;
   // The tensor's own sizes may move once another thread runs.
-  i64 *shape = call.take(tensor.rank), *strides = call.take(tensor.rank), size = tensor.bits / 8;
+  i64 *shape = call.take(tensor.rank), *strides = call.take(tensor.rank), size = tensor.dtype.bits / 8;
   for (int d = 0; d < tensor.rank; d++) shape[d] = tensor.shape[d], strides[d] = tensor.strides[d] * size;
   (Array&)argument = {tensor.data + tensor.byte_offset, tensor.rank, (int)size, shape, strides};
   argument.code = code | (tensor.rank ? kArray : kZeroDim);

@@ -24,6 +24,7 @@ PyMethodDef functions[] = {
     {"set_threads", set_thread_count, METH_O, nullptr},
     {"set_recorder", set_recorder, METH_O, nullptr},
     {"set_foreign", set_foreign, METH_VARARGS, nullptr},
+    {"call_built", call_built, METH_VARARGS, nullptr},
     {"empty", empty, METH_VARARGS, nullptr},
     {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
     {"make_ufunc", make_ufunc, METH_VARARGS, nullptr},

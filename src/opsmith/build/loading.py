@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from opsmith import _core, settings
-from opsmith.build import c_types
+from opsmith import _core
 from opsmith.build.folder import MANIFEST, read_manifest
 from opsmith.documents import PathLike, read_bytes
-from opsmith.errors import ArgumentError, FileError, InvalidValueError, error_like
+from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
+from opsmith.ir import dtypes
 from opsmith.library.kernels import flattened
 from opsmith.library.names import Namespace, Overload
 from opsmith.runtime.loader import open_library
@@ -27,62 +27,69 @@ _ERRORS: dict[int, type[Exception]] = {
 }
 
 
+_ABI_VERSION = 1
+_DTYPES = {dtype.numpy for dtype in dtypes.ALL}
+
+
+def _is_describable(array: np.ndarray[Any, Any]) -> bool:
+    """Whether DLPack can say how it lies."""
+    return array.dtype in _DTYPES and (
+        array.flags.forc or not any(stride % array.itemsize for stride in array.strides)
+    )
+
+
+def _passable(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_passable, value))
+    if not hasattr(value, "__array__") and not isinstance(value, complex):
+        return value
+    array = np.asarray(value)
+    return array if _is_describable(array) else np.array(array, dtypes.as_dtype(array.dtype).numpy)
+
+
 class _BuiltOverload(Overload):
     def __init__(self, library: "BuiltLibrary", entry: dict[str, Any]) -> None:
         super().__init__(library, Schema.parse(entry["schema"]))
-        found = library._function("find", ctypes.POINTER(c_types.Operator))(entry["name"].encode())
+        found = library._function("find", ctypes.POINTER(ctypes.c_void_p))(entry["name"].encode())
         if not found:
-            raise FileError(
-                f"{library._folder}: the library lacks {entry['name']}, which its manifest lists"
-            )
-        self._operator = found.contents
+            raise FileError(f"{library._folder}: the library lacks {entry['name']}")
+        _, _, self._call, self._infer = found[:4]
         places = {a.name: index for index, a in enumerate(self.schema.arguments)}
         self._targets = [places.get(result["argument"]) for result in entry["results"]]
         self._layouts = {len(s["outputs"]): s["lists"] for s in entry["signatures"]}
-        self._context = c_types.Context(threads=settings.num_threads())
 
-    def _check(self, status: int) -> None:
-        if status:
+    def _enter(self, address: int, values: list[Any]) -> Any:
+        try:
+            answer = _core.call_built(address, values, address == self._infer)
+        except (TypeError, OverflowError, UnicodeError) as error:
+            raise error_like(builtin_kind(error), f"{self._name}: {error}") from None
+        if isinstance(answer, int) and answer:
             text = self._library._function("last_error", ctypes.c_char_p)().decode(errors="replace")
-            raise error_like(_ERRORS.get(status, RuntimeError), text)
+            raise error_like(_ERRORS.get(answer, RuntimeError), text)
+        return answer
 
-    def _allocated(self, arguments: c_types.Arguments) -> list[Any]:
+    def _allocated(self, inputs: list[Any]) -> list[Any]:
         """New arrays for the results that are not written to an argument."""
-        shapes = (c_types.Shape * self._operator.results)()
-        self._check(self._operator.infer(None, *arguments.packed(), shapes, None))
-        remaining = iter(shapes)
-
-        def new(wanted: bool) -> Any:
-            found = next(remaining)
-            code = c_types.INDEX_OF_CODE[found.dtype]
-            return _core.empty(tuple(found.shape[: found.ndim]), code) if wanted else None
-
-        lengths = self._layouts[sum(shape.dtype != 0 for shape in shapes)]
-        return [
-            new(target is None) if length is None else [new(target is None) for _ in range(length)]
-            for length, target in zip(lengths, self._targets, strict=True)
-        ]
+        found, fresh = self._enter(self._infer, inputs), list[Any]()
+        for length, target in zip(self._layouts[len(found)], self._targets, strict=True):
+            own = [found.pop(0) for _ in range(1 if length is None else length)]
+            if target is None:
+                arrays = [_core.empty(*item) for item in own]
+                fresh.append(arrays[0] if length is None else arrays)
+        return fresh
 
     def _run(self, values: list[Any]) -> Any:
-        written = flattened([values[index] for index in self._targets if index is not None])
-        for array in written:
+        for array in flattened([values[index] for index in self._targets if index is not None]):
             if not isinstance(array, np.ndarray):
                 raise ArgumentError(f"{self._name}: an output must be a NumPy array")
-            if not (array.flags.writeable and c_types.is_describable(array)):
+            if not (array.flags.writeable and _is_describable(array)):
                 raise InvalidValueError(
                     f"{self._name}: an output must be writeable, in native byte order, with "
                     "strides that are whole elements"
                 )
-        arguments, count = c_types.Arguments(), len(self.schema.inputs)
-        for value in values[:count]:
-            arguments.add(value)
-        results: list[Any] = (
-            self._allocated(arguments) if None in self._targets else list(self._targets)
-        )
-        fresh = [x for x, target in zip(results, self._targets, strict=True) if target is None]
-        for value in (*values[count:], *fresh):
-            arguments.add(value)
-        self._check(self._operator.call(ctypes.byref(self._context), *arguments.packed()))
+        passed = list(map(_passable, values))
+        fresh = self._allocated(passed[: len(self.schema.inputs)]) if None in self._targets else []
+        self._enter(self._call, passed + fresh)
         return self._returned([x[()] if getattr(x, "ndim", 1) == 0 else x for x in fresh], values)
 
 
@@ -102,7 +109,7 @@ class BuiltLibrary(Namespace):
                     f"{path} is damaged, or is not the library that its manifest describes"
                 )
             self._code = open_library(digest, content)
-            if self._function("abi_version", ctypes.c_int)() > c_types.ABI_VERSION:
+            if self._function("abi_version", ctypes.c_int)() > _ABI_VERSION:
                 raise FileError(f"{path} has a newer C API than this opsmith; upgrade opsmith")
             super().__init__([_BuiltOverload(self, entry) for entry in manifest["operators"]])
         except (KeyError, TypeError, AttributeError) as error:

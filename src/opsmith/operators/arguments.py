@@ -56,7 +56,7 @@ def _exactly(value: Any) -> Any:
 
 def specialises(value: Any) -> bool:
     """Whether a keyword's value is compiled in, rather than passed at run time."""
-    kinds = bool | np.bool_ | str | tuple | type | np.dtype
+    kinds = (bool, np.bool_, str, tuple, type, np.dtype)
     return value is None or isinstance(value, kinds) or is_foreign_dtype(value)
 
 

@@ -53,7 +53,7 @@ typedef enum {
 /* What a call may use. Zero every member that you do not set. A null context means the defaults. */
 typedef struct {
   /* Memory for intermediate results, of the size that the operator's `_infer` gives. If it is
-   * null, a call that needs some uses malloc. */
+   * null, a call uses malloc, and the library keeps up to 128 MB for the next one. */
   void* workspace;
   size_t workspace_bytes;
   /* The most threads to use. 0 means OPSMITH_NUM_THREADS, or else every processor. */

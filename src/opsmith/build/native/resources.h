@@ -10,23 +10,30 @@
 
 namespace opsmith {
 
-// A block from malloc, at a multiple of 64 bytes.
+// A block from malloc, at a multiple of 64 bytes. One that is not large may be kept for the next
+// call, since faulting in fresh pages takes longer than many kernels do.
 class Block {
  public:
-  ~Block() { free(data_); }
+  explicit Block(char** kept = nullptr) : kept_(kept) {}
+  ~Block() { free(kept_ && data_ && size() <= kKeptBytes ? __atomic_exchange_n(kept_, data_, __ATOMIC_ACQ_REL) : data_); }
 
   char* reserve(i64 bytes) {
-    if (bytes > size_ || !data_) {
+    if (!data_ && kept_) data_ = __atomic_exchange_n(kept_, nullptr, __ATOMIC_ACQ_REL);
+    if (!data_ || bytes > size()) {
       free(data_);
-      if ((size_ = bytes) != (i64)(size_t)bytes || posix_memalign(&data_, 64, max<i64>(bytes, 64))) data_ = nullptr;
+      if ((u64)bytes > ~size_t() / 2 || posix_memalign((void**)&data_, 64, bytes + 64)) return data_ = nullptr;
+      size() = bytes;
     }
-    return (char*)data_;
+    return data_ + 64;
   }
 
  private:
-  void* data_ = nullptr;
-  i64 size_ = 0;
+  static constexpr i64 kKeptBytes = 64 << 20;
+  i64& size() { return *(i64*)data_; }
+  char *data_ = nullptr, **kept_;
 };
+
+inline char *kept_temporaries, *kept_scratch;
 
 class Resources : public Host {
  public:
@@ -90,7 +97,7 @@ class Resources : public Host {
   }
 
   API(context) context_;
-  Block temporaries_, scratch_;
+  Block temporaries_{&kept_temporaries}, scratch_{&kept_scratch};
   char* spare_ = nullptr;
   i64 spare_bytes_ = 0, *most_ = nullptr;
 };

@@ -21,9 +21,9 @@ _ENDS = ("pd_op.data", "builtin.parameter", "builtin.shadow_output", "builtin.se
 def _spec(value: Value, index: int) -> Any:
     # Paddle would show the body an open size as -1. Each new shape is traced again instead, which
     # compiles nothing: our own values keep their symbols.
-    shape = list(map(current().shapes.pinned, value.node.shape))
+    shape: Any = list(map(current().shapes.pinned, value.node.shape))
     dtype = TORCH.default(value.type) if value.weak else value.type
-    return paddle.static.InputSpec(shape, dtype.name, f"x{index}")
+    return paddle.static.InputSpec(shape, getattr(paddle, dtype.name), f"x{index}")
 
 
 def _own_name(operation: Any) -> str:
@@ -51,7 +51,8 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
     def run(tensors: list[Any]) -> Any:
         whole = list((values | dict(zip(given, tensors, strict=True))).values())
-        return function(*whole[: len(args)], **dict(zip(kwargs, whole[len(args) :], strict=True)))
+        converted = paddle.jit.dy2static.Call(function)  # which lets it capture tensors
+        return converted(*whole[: len(args)], **dict(zip(kwargs, whole[len(args) :], strict=True)))
 
     specs = [_spec(value, index) for index, value in given.items()]
     with _tracing, untraced():

@@ -49,7 +49,7 @@ class PaddleAdapter(Adapter):
         return True
 
     def apply(self, operator: Operator, tensors: list[Any], keywords: dict[str, Any]) -> Any:
-        return _Call.apply(operator, keywords, *tensors)
+        return _Call.apply(operator, keywords, *tensors)  # type: ignore[no-untyped-call]
 
     def to_array(self, tensor: Any) -> NDArray[Any]:
         return array_over(tensor, tensor.strides)

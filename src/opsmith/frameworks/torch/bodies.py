@@ -85,7 +85,7 @@ class _Fakes:
     """Tensors for PyTorch to trace with, whose symbolic sizes stand for ours."""
 
     def __init__(self) -> None:
-        self.environment = ShapeEnv()  # type: ignore[no-untyped-call]
+        self.environment = ShapeEnv()
         self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.environment)
         self.sizes: dict[Dim, Any] = {}
 
@@ -99,7 +99,7 @@ class _Fakes:
             elif from_dim(dim) < 2:
                 return from_dim(dim).__index__()
             source = torch._dynamo.source.ConstantSource(f"size{len(self.sizes)}")
-            symbol = self.environment.create_symbol(example, source, DimDynamic.DYNAMIC)  # type: ignore[arg-type]
+            symbol = self.environment.create_symbol(example, source, DimDynamic.DYNAMIC)
             self.sizes[dim] = self.environment.create_symintnode(symbol, hint=example)
         return self.sizes[dim]
 
@@ -123,7 +123,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         whole = list(given.values())
         return function(*whole[: len(args)], **dict(zip(kwargs, whole[len(args) :], strict=True)))
 
-    with _tracing, _disable_current_modes(), torch.no_grad():  # type: ignore[no-untyped-call]
+    with _tracing, _disable_current_modes(), torch.no_grad():
         made = _Fakes()
         examples = [made.tensor(_as_tensor(values[index])) for index in places]
         symbols = {size.node.expr: from_dim(dim) for dim, size in made.sizes.items()}

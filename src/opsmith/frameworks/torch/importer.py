@@ -17,7 +17,7 @@ from opsmith.frontend.python_calls import has_values
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir.dtypes import as_dtype
-from opsmith.library.library import aten
+from opsmith.library.names import Overloads
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # They only assert what the shapes that we trace say too.
@@ -76,7 +76,7 @@ def _inline_registered(target: Any, *args: Any, **kwargs: Any) -> Any:
 
 def lowering(target: Any) -> lowerings.Lowering | None:
     if target is operator.getitem:
-        return operator.getitem
+        return lambda items, index: items[index]
     if target in registered:
         return partial(_inline_registered, target)
     if getattr(target, "namespace", None) != "aten":
@@ -84,11 +84,10 @@ def lowering(target: Any) -> lowerings.Lowering | None:
     name = name_of(target)
     if name in _ASSERTIONS:
         return lambda *args, **kwargs: None
-    found = lowerings.by_name(name)
-    if found is not None and found is aten()._named.get(f"aten::{name}"):
-        found = found._overloads.get(target._overloadname)  # type: ignore[attr-defined]
-        return None if target._schema.is_mutable else found
-    return found
+    found: Any = lowerings.by_name(name)
+    if isinstance(found, Overloads):
+        found = found._overloads.get(target._overloadname)
+    return None if target._schema.is_mutable else found
 
 
 def bind_sizes(fake: Any, value: Any, symbols: dict[Any, Any]) -> None:
@@ -136,7 +135,7 @@ def run_nodes(
                 raise TraceError(f"{node.target} is not supported")
             if name_of(node.target) not in _ASSERTIONS:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
-                values[node] = _checked(node, lower(*args, **kwargs))  # type: ignore[misc]
+                values[node] = _checked(node, lower(*args, **kwargs))
 
 
 def unsupported(nodes: Iterable[fx.Node]) -> list[fx.Node]:

@@ -52,5 +52,5 @@ def paused() -> Iterator[None]:
     if not isinstance(dispatch._get_current_dispatch_mode(), _Watcher):
         yield
         return
-    with dispatch._pop_mode_temporarily(), paused():  # type: ignore[no-untyped-call]
+    with dispatch._pop_mode_temporarily(), paused():
         yield

@@ -168,7 +168,7 @@ if exchange := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
         exchange,
         *_PLAIN_TYPES,
         tuple(DTYPES.values()),
-        torch._C._dynamo.guards._empty_strided_cpu,  # takes sizes, strides and a dtype
+        torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
         # While any of these is true, no call is plain.
         (torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state, _has_tangents),
         torch.is_grad_enabled,
