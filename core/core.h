@@ -106,6 +106,10 @@ bool note_written(const Call& call);
 // built.cpp
 PyObject* call_built(PyObject*, PyObject* args);
 
+// device.cpp
+PyObject* gpu_architecture(PyObject*, PyObject* device);
+PyObject* run_on_device(PyObject*, PyObject* args);
+
 // module.cpp
 extern Host own_host;
 

@@ -25,6 +25,8 @@ PyMethodDef functions[] = {
     {"set_recorder", set_recorder, METH_O, nullptr},
     {"set_foreign", set_foreign, METH_VARARGS, nullptr},
     {"call_built", call_built, METH_VARARGS, nullptr},
+    {"gpu_architecture", gpu_architecture, METH_O, nullptr},
+    {"run_on_device", run_on_device, METH_VARARGS, nullptr},
     {"empty", empty, METH_VARARGS, nullptr},
     {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
     {"make_ufunc", make_ufunc, METH_VARARGS, nullptr},

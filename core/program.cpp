@@ -33,15 +33,6 @@ class Arena {
 
 thread_local Arena workspace, scratch;
 
-// Whether the kernels can write to a given output as it is.
-bool is_direct(const Call& call, int index, const Run& run, const Run::Output& wanted) {
-  const Argument& output = call.arguments[index];
-  if (output.rank != wanted.rank || (wanted.contiguous && !output.is_contiguous())) return false;
-  for (int d = 0; d < output.rank; d++)
-    if (output.shape[d] != run[wanted.sizes[d]]) return false;
-  return is_clear(call.arguments, call.inputs, index, wanted.may_be);
-}
-
 }  // namespace
 
 char* thread_scratch(Host&, i64 bytes) { return scratch.reserve(bytes); }
@@ -66,7 +57,7 @@ PyObject* run_program(const Target& target, Call& call) {
   for (int i = 0; i < target.outputs; i++) {
     Run::Output wanted = run.next_output();
     bool given = i < call.outputs;
-    if (given && !is_direct(call, call.inputs + i, run, wanted)) Py_RETURN_NOTIMPLEMENTED;
+    if (given && !run.can_write(call.arguments, call.inputs, call.inputs + i, wanted)) Py_RETURN_NOTIMPLEMENTED;
     npy_intp shape[kMaxRank];
     for (int d = 0; d < wanted.rank; d++) shape[d] = run[wanted.sizes[d]];
     Argument output;

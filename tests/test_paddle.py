@@ -79,7 +79,7 @@ BODIES = {
     "elementwise": lambda x, y: (
         paddle.where(x > y, x**2, paddle.clip(x, 0, 0.5)) * 0.1
         + 2**y
-        + OFFSET
+        + paddle.add(y, OFFSET)
         + paddle.full_like(x, 2) / paddle.exp(x).sqrt()
     ),
     "reductions": lambda x, y: (
@@ -108,3 +108,18 @@ def test_operations(name):
 def test_unsupported_operations_are_all_named():
     body = ops.compile(lambda x: paddle.sort(x) + paddle.tril(x), framework="paddle")
     refused(TypeError, "pd_op.argsort, pd_op.tril", lambda: body(uniform(3, 3)))
+
+
+def test_a_saved_input_that_changes_is_refused():
+    x = paddle.to_tensor([1.0], stop_gradient=False) * 1
+    y = ops.sin(x)
+    x.scale_(2)
+    with pytest.raises(Exception, match="modified in place"):
+        y.sum().backward()
+
+
+def test_second_derivative():
+    x = paddle.to_tensor([1.0], stop_gradient=False)
+    (first,) = paddle.grad(ops.sin(x).sum(), x, create_graph=True)
+    first.sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), -np.sin(1), rtol=1e-6)

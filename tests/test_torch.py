@@ -265,3 +265,37 @@ def test_the_training_example():
     assert "match" in run_python(
         "import runpy; runpy.run_path('examples/train.py', run_name='__main__')"
     )
+
+
+@pytest.mark.parametrize("backend", ["opsmith", "inductor"])
+def test_registered_operators_on_related_tensors_with_keywords_and_any_size(backend):
+    gate = ops.ufunc(lambda a, b, *, k=1.0: a * ops.sigmoid(b * k), name=f"with_{backend}::gate")
+    registered = opsmith.torch.register(gate)
+
+    def loss(a):
+        return registered(*a.chunk(2, -1)).sum() + (registered(a, a, k=2.0) * a).sum()
+
+    compiled = torch.compile(loss, backend=backend, fullgraph=True, dynamic=True)
+    for rows in (3, 5):
+        a = torch.randn(rows, 4, requires_grad=True)
+        torch.testing.assert_close(*(torch.autograd.grad(f(a), a) for f in (compiled, loss)))
+
+
+@pytest.mark.parametrize(
+    "call", [lambda m, x: m.std(x * 0), lambda m, x: m.max(x, 1)[0], lambda m, x: m.min(x, 0)[0]]
+)
+def test_gradients_at_ties(call):
+    x = torch.tensor([[0.0, 1, -2, 1], [0, 3, 3, 1]], requires_grad=True)
+    found = (torch.autograd.grad(call(m, x).sum(), x) for m in (ops.aten, torch))
+    torch.testing.assert_close(*found)
+
+
+def test_methods_that_numpy_and_pytorch_share():
+    def body(x):
+        return x.transpose(0, 2).flatten(1).var(1, unbiased=True)
+
+    x = torch.randn(2, 3, 4)
+    torch.testing.assert_close(ops.compile(body)(x), body(x))
+    refused(
+        ops.OpsmithError, "swaps in PyTorch", lambda: ops.compile(lambda x: x.transpose(0, 1))(x[0])
+    )

@@ -96,6 +96,7 @@ def build(
             "name": name,
             "machine": platform.machine,
             "instruction_sets": [isa.name for isa in platform.isas],
+            "cuda_architectures": platform.gpus,
             "library": platform.library_name(name),
             "library_sha256": hashlib.sha256(
                 (folder / platform.library_name(name)).read_bytes()

@@ -62,12 +62,12 @@ def _c_name(variant: Variant) -> str:
     return joined(out.name) if out else joined(schema.name) + "_out"
 
 
-def _attempt(variant: Variant, asked: Iterable[Request]) -> list[Signature]:
+def _attempt(variant: Variant, asked: Iterable[Request], on_gpu: bool) -> list[Signature]:
     """Leaves out the requests that the body refuses, unless it refuses them all."""
     signatures, errors = [], []
     for request in asked:
         try:
-            signatures.append(lower(variant, request))
+            signatures.append(lower(variant, request, on_gpu))
         except OpsmithError as error:
             errors.append(error)
     if errors and not signatures:
@@ -138,6 +138,7 @@ def choose(
     selection: Selection,
     allow_missing: bool,
     promotion: Promotion,
+    on_gpu: bool = False,
 ) -> Contents:
     own = any(not item.built_in for item in declared.values())
     exports: dict[tuple[object, str], Export] = {}
@@ -164,7 +165,9 @@ def choose(
                 known.remove(name)
                 continue
             asked = _requests(variant, selection, promotion)
-            signatures = [signature for own in asked for signature in _attempt(variant, own)]
+            signatures = [
+                signature for own in asked for signature in _attempt(variant, own, on_gpu)
+            ]
         except OpsmithError as error:
             # Not every dtype suits in-place use, and nobody can annotate a built-in operator.
             implied = name not in selection.operators and name.partition(".")[0].endswith("_")
@@ -180,7 +183,7 @@ def choose(
             backward = Backward(variant)
             if backward.schema.name.qualified not in declared:
                 with suppress(OpsmithError):  # flags default to training, gradient or none
-                    add(backward, _attempt(backward, backward.requests(chain(*asked))))
+                    add(backward, _attempt(backward, backward.requests(chain(*asked)), on_gpu))
 
     contents.exports = [export for export in exports.values() if export.signatures]
     _name_functions(contents.exports)

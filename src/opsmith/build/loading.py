@@ -102,6 +102,8 @@ class BuiltLibrary(Namespace):
             self._prefix = manifest["name"]
             if manifest["machine"] != os.uname().machine:
                 raise FileError(f"{folder} was built for {manifest['machine']}, not this machine")
+            if manifest["cuda_architectures"]:
+                raise FileError(f"{folder} was built for CUDA, so only its C API can call it")
             path = folder / Path(manifest["library"]).name
             content = read_bytes(path, 1 << 31)
             if (digest := hashlib.sha256(content).hexdigest()) != manifest["library_sha256"]:

@@ -10,6 +10,8 @@ import numpy as np
 from opsmith.build.requests import Request, Slot, Unbuildable
 from opsmith.build.variants import Variant
 from opsmith.codegen.units import Unit
+from opsmith.cuda.calls import as_function, device_program
+from opsmith.cuda.units import DeviceUnit, unit_of
 from opsmith.frontend.promotion import NUMPY
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType, as_dtype
@@ -64,7 +66,7 @@ class Signature:
     outputs: tuple[DType, ...]
     results: tuple[int | None, ...]  # the length of each that is a list
     code: tuple[int, ...] | None  # None for one elementwise kernel
-    table: tuple[Unit | Constant, ...]
+    table: tuple[Unit | DeviceUnit | Constant, ...]
     steps: frozenset[str]
     errors: tuple[str, ...]
     text: str
@@ -120,9 +122,13 @@ class Traced(NamedTuple):
     trace: Any  # a function's
 
 
-def traced(variant: Variant, request: Request) -> Traced:
+def traced(variant: Variant, request: Request, on_gpu: bool = False) -> Traced:
     operator, tensors, keywords = variant.split(request.values)
     operator = operator._following(request.promotion)
+    if on_gpu and isinstance(operator, Function):
+        operator = as_function(operator)
+    elif on_gpu:
+        operator = operator._like(replace(operator._definition, on_gpu=True))
     values = [*tensors, *keywords.values()]
     slots = [value for value in values if isinstance(value, Slot)]
     if isinstance(operator, Function):
@@ -143,8 +149,8 @@ def traced(variant: Variant, request: Request) -> Traced:
     return Traced(operator, arguments, ranks, operator._specialiser.graph(arguments), None)
 
 
-def lower(variant: Variant, request: Request) -> Signature:
-    operator, arguments, ranks, graph, trace = traced(variant, request)
+def lower(variant: Variant, request: Request, on_gpu: bool) -> Signature:
+    operator, arguments, ranks, graph, trace = traced(variant, request, on_gpu)
     slots = list(ranks)
     given = {a.name: value for a, value in zip(variant.schema.inputs, request.values, strict=True)}
     natural = [Slot(node.dtype) for node in graph.outputs]
@@ -191,10 +197,18 @@ def lower(variant: Variant, request: Request) -> Signature:
         promotion=operator._promotion.name,
         reached=graph.reached,
     )
+    on_host = [slot.is_number for slot in slots]
     if isinstance(operator, Ufunc):
-        return replace(signature, table=(operator._specialiser.kernel(arguments, outs),))
+        kernel = operator._specialiser.kernel(arguments, outs)
+        if not on_gpu:
+            return replace(signature, table=(kernel,))
+        unit = unit_of(kernel, on_host)
+        errors = tuple(_without_folders(check.message) for check in unit.graph.checks)
+        return replace(signature, table=(unit,), errors=errors)
     assert isinstance(operator, Function)
-    plan, program = operator._program(trace, outs)
+    plan, program = (
+        device_program(operator, trace, on_host, outs) if on_gpu else operator._program(trace, outs)
+    )
     return replace(
         signature,
         code=tuple(program.code),

@@ -10,20 +10,11 @@ from opsmith.build.exports import Export
 from opsmith.build.signatures import Fixed, Item, Signature
 from opsmith.build.targets import Platform
 from opsmith.codegen import units
+from opsmith.codegen.expressions import string
 from opsmith.codegen.program import STEP_NUMBERS
+from opsmith.cuda.units import CHOICES, DeviceUnit
 from opsmith.ir import dtypes
 from opsmith.ir.constants import Constant
-
-_ESCAPED = [
-    chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
-    for byte in range(256)
-]
-
-
-def literal(text: str | bytes) -> str:
-    data = text.encode(errors="replace") if isinstance(text, str) else text
-    lines = (data[start : start + 2000] for start in range(0, len(data) or 1, 2000))
-    return "\n".join('"' + "".join(map(_ESCAPED.__getitem__, line)) + '"' for line in lines)
 
 
 def _integer(number: int) -> str:
@@ -46,6 +37,7 @@ class _Writer:
         self.arrays: dict[tuple[str, str], str] = {}
         self.fixed: dict[Fixed, int] = {Fixed("NONE"): 0}
         self.known: dict[int, tuple[Any, str]] = {}  # units and constants, by their identity
+        self.blobs: dict[bytes, str] = {}
         self.sizes = 0
 
     def array(self, kind: str, items: Iterable[Any]) -> str:
@@ -57,12 +49,59 @@ class _Writer:
             self.lines.append(f"static {kind} const {name}[] = {{{text}}};")
         return self.arrays[kind, text]
 
-    def constant(self, constant: Constant) -> str:
-        name = f"constant{len(self.known)}"
-        self.lines.append(
-            f"alignas(64) static const char {name}[] = {literal(constant.array.tobytes())};"
-        )
+    def variable(self, declaration: str, value: str) -> str:
+        """`declaration` has {} in place of the name."""
+        name = f"data{len(self.lines)}"
+        self.lines.append(f"{declaration.format(name)} = {value};")
         return name
+
+    def blob(self, content: bytes) -> str:
+        if content not in self.blobs:
+            self.blobs[content] = self.variable(
+                "alignas(64) static const char {}[]", string(content)
+            )
+        return self.blobs[content]
+
+    def constant(self, constant: Constant) -> str:
+        return self.blob(constant.array.tobytes())
+
+    def device_entry(self, entry: DeviceUnit | Constant) -> str:
+        if isinstance(entry, Constant):
+            members = f"{{{self.constant(entry)}, {entry.array.nbytes}, {{}}}}"
+            return self.variable("static DeviceConstant {}", members)
+        gpus = self.platform.gpus
+        codes = (
+            entry.code(index, gpu, entry.is_shipped(index))
+            for gpu in gpus
+            for index in range(entry.code_count)
+        )
+        rows = (
+            ", ".join(self.blob(x) if isinstance(x, bytes) else str(x) for x in c) for c in codes
+        )
+        prefix = f"&{self.prefix}_{self.platform.isas[0].name}_"
+        words = entry.words(
+            self.variable("static DeviceCode {}[]", "{{" + "}, {".join(rows) + "}}"),
+            *(len(gpus), self.array("i64", entry.sizes), self.array("i64", entry.accesses)),
+            prefix + self.kernel(entry.prelude) if entry.prelude else 0,
+            self.variable(f"static i32 {{}}[{CHOICES}]", "{}") if entry.matmul else 0,
+        )
+        return self.variable("static const DeviceKernel {}", f"{{{', '.join(map(str, words))}}}")
+
+    def device_table(self, signature: Signature) -> str:
+        """As native/launching.h reads it."""
+        entries: Sequence[Any] = signature.table
+        for x in entries:
+            if id(x) not in self.known:
+                self.known[id(x)] = x, self.device_entry(x)
+        self.sources.uses[id(signature)] = []
+        return self.array(
+            "const void*",
+            (
+                f"&{self.known[id(x)][1]}" if isinstance(x, kind) else "nullptr"
+                for kind in (DeviceUnit, Constant)
+                for x in entries
+            ),
+        )
 
     def kernel(self, unit: units.Unit) -> str:
         text = units.library_source(unit)
@@ -78,7 +117,10 @@ class _Writer:
         return name
 
     def table(self, signature: Signature) -> str:
-        for x in signature.table:
+        if self.platform.gpus:
+            return self.device_table(signature)
+        entries: Sequence[Any] = signature.table
+        for x in entries:
             if id(x) not in self.known:
                 self.known[id(x)] = (
                     x,
@@ -111,7 +153,7 @@ class _Writer:
             self.array("u8", map(dtypes.ALL.index, s.outputs)),
             self.array("i64", map(_integer, s.code or ())),
             *(self.table(s), len(s.table)),
-            self.array("const char*", map(literal, s.errors)),
+            self.array("const char*", map(string, s.errors)),
         )
         return f"{{{', '.join(map(str, members))}}}"
 
@@ -120,16 +162,16 @@ class _Writer:
         arguments = interface.arguments_of(export)
         texts = [signature.text for signature in export.signatures]
         members = (
-            literal(export.variants[-1].schema.name.qualified),
-            literal("".join(f"{argument.name}\0" for argument in arguments)),
-            literal("; ".join(texts[:16]) + f"; and {len(texts) - 16} more" * (len(texts) > 16)),
+            string(export.variants[-1].schema.name.qualified),
+            string("".join(f"{argument.name}\0" for argument in arguments)),
+            string("; ".join(texts[:16]) + f"; and {len(texts) - 16} more" * (len(texts) > 16)),
             self.array("Signature", map(self.signature, export.signatures)),
             *(len(texts), len(arguments), sum(not argument.is_out for argument in arguments)),
         )
         self.lines.append(f"static const Export {name}{{{', '.join(map(str, members))}}};")
         most = max(len(signature.outputs) for signature in export.signatures)
         for schema in (variant.schema for variant in export.variants):
-            words = f"{literal(schema.name.qualified)}, {literal(str(schema))}"
+            words = f"{string(schema.name.qualified)}, {string(str(schema))}"
             yield f"  {{{words}, call_generic<{name}>, infer_generic<{name}>, {most}}},"
 
     def fixed_value(self, fixed: Fixed) -> str:
@@ -139,7 +181,7 @@ class _Writer:
             value = [special.get(text, text) for text in value]
         members: dict[str, Callable[[], str]] = {
             "NONE": lambda: "nullptr",
-            "STRING": lambda: literal(value),
+            "STRING": lambda: string(value),
             "DTYPE": lambda: f"nullptr, {dtypes.ALL.index(value)}",
             "FLOAT": lambda: f"nullptr, 0, {value[0]}",
             "INTS": lambda: f"{self.array('i64', map(_integer, value))}, {len(value)}",
@@ -154,8 +196,10 @@ class _Writer:
         settings = {
             "API(name)": f"{self.prefix}_##name",
             "UPPER(name)": f"{self.prefix.upper()}_##name",
-            "OPSMITH_TARGET": literal(self.platform.isas[0].name),
+            "OPSMITH_TARGET": string(self.platform.isas[0].name),
             "OPSMITH_THREADS": int(not self.platform.is_wasm),
+            "OPSMITH_CUDA": min(self.platform.gpus, default=0),
+            "OPSMITH_TABLE": max([1, *(len(s.table) for s in signatures)]),
             "OPSMITH_STEPS": sum(1 << step for step in steps),
             "OPSMITH_SIZES": self.sizes,
             "OPSMITH_REGISTERS": max([1, *(s.code[0] for s in signatures if s.code)]),

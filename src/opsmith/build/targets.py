@@ -1,6 +1,7 @@
 """The machines that a library can be built for, and the commands that build for each."""
 
 import os
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -25,9 +26,11 @@ _NAMES: dict[str, tuple[str, tuple[Target, ...]]] = {
 class Platform:
     machine: str
     isas: tuple[Target, ...]  # narrowest first
+    gpus: tuple[int, ...] = ()  # CUDA architectures, oldest first; 90 is sm_90
 
     def __str__(self) -> str:
-        return f"{self.machine} ({', '.join(isa.name for isa in self.isas)})"
+        names = [f"sm_{gpu}" for gpu in self.gpus] or [isa.name for isa in self.isas]
+        return f"{self.machine} ({', '.join(names)})"
 
     @property
     def is_wasm(self) -> bool:
@@ -59,8 +62,20 @@ def archiver(compiler: Compiler) -> Compiler:
     return Compiler(("ar",))
 
 
+def _cuda_platform(text: str) -> Platform:
+    gpus: set[int] = set()
+    for word in map(str.strip, text.lower().split(",")):
+        if not (found := re.fullmatch(r"cuda|(?:cuda-)?sm_(\d{2,3})", word, re.ASCII)):
+            raise InvalidValueError(f"a CUDA target is cuda, or such as cuda-sm_89, not {word!r}")
+        gpus |= {int(found[1])} if found[1] else {80, 90}
+    machine = os.uname().machine
+    return Platform(machine, _NAMES[machine][1][:1], tuple(sorted(gpus)))
+
+
 def find_platform(text: str | None) -> Platform:
     """By default, this architecture with all of its instruction sets."""
+    if text and re.search("cuda|sm_", text, re.IGNORECASE):
+        return _cuda_platform(text)
     machine, found = os.uname().machine, list[tuple[str, tuple[Target, ...]]]()
     for word in (text or machine).lower().replace("x86-64", "x86_64").split(","):
         # A triple such as aarch64-linux-gnu, or x86_64-avx2.
@@ -71,7 +86,7 @@ def find_platform(text: str | None) -> Platform:
         elif parts and all(part in _NAMES for part in parts):
             found.append(_NAMES[parts[-1]])
         else:
-            hint = suggestion(word, _NAMES) or f" Known: native, {', '.join(_NAMES)}."
+            hint = suggestion(word, _NAMES) or f" Known: native, cuda, {', '.join(_NAMES)}."
             raise InvalidValueError(f"unknown target {word!r}.{hint}")
     if len({machine for machine, _ in found}) > 1:
         raise InvalidValueError(f"one library is for one architecture, unlike {text!r}")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opsmith.build.exports import Export
-from opsmith.build.tables import literal
 from opsmith.build.variants import Variant
+from opsmith.codegen.expressions import string
 from opsmith.errors import InvalidValueError
 from opsmith.schema.model import DEFAULT_NAMESPACE, TENSOR, Argument, Type
 
@@ -42,8 +42,8 @@ def _entry(index: int, variant: Variant) -> Iterator[str]:
     stable = replace(schema, name=own, arguments=tuple(map(_stable, schema.arguments)))
     places = [-1 if to is None else schema.arguments.index(to) for to in variant.destinations]
     members = (
-        *(literal(str(stable)), literal(str(own)), index),
-        literal("".join(_form(variant, argument) for argument in schema.arguments)),
+        *(string(str(stable)), string(str(own)), index),
+        string("".join(_form(variant, argument) for argument in schema.arguments)),
         *(len(schema.inputs), f"results{index}", len(places)),
         int(any(result.writes for result in schema.returns)),
     )
@@ -63,7 +63,7 @@ def registration(prefix: str, exports: Sequence[Export]) -> str:
             "",
             "__attribute__((constructor)) static void register_all() {",
             "  if (!find_functions()) return;",
-            *(f"  define<entry{k}>({literal(space)});" for k, space in enumerate(spaces)),
+            *(f"  define<entry{k}>({string(space)});" for k, space in enumerate(spaces)),
             *("}", "", "}", ""),
         ]
     )

@@ -20,7 +20,7 @@ from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import NUMPY, TORCH
 from opsmith.selection.selection import Selection
 
-_TARGETS = "x86_64, sse2, avx2, avx512, native, aarch64 or wasm32. Commas join x86 ones."
+_TARGETS = "x86_64, sse2, avx2, avx512, native, aarch64, wasm32, cuda or cuda-sm_XX."
 
 
 def build(
@@ -42,14 +42,15 @@ def build(
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
     platform = find_platform(target)
-    if torch and platform.is_wasm:
-        raise InvalidValueError("--torch does not go with wasm32")
+    if torch and (platform.is_wasm or platform.gpus):
+        raise InvalidValueError("--torch does not go with wasm32 or cuda")
     check_replaceable(output)
     selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
     declared = declared_variants(sources or [], base)
     if sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError("the sources declare no operator")
-    contents = choose(declared, selection, allow_missing, TORCH if torch else NUMPY)
+    promotion = TORCH if torch else NUMPY
+    contents = choose(declared, selection, allow_missing, promotion, bool(platform.gpus))
     for warning in contents.warnings:
         print(f"warning: {warning}", file=sys.stderr)
 
@@ -63,9 +64,10 @@ def build(
                 print(f"compiled {done} of {total}", file=sys.stderr)
 
         report = builder.build(name, platform, contents.exports, output, progress, torch)
+    blank = "-" if platform.gpus else "shared"  # device code is among the constants
     width = max([8, *(len(operator) for operator, _, _ in report.rows)])
     print(f"{'bytes':>9}  {'operator':{width}}  signature")
     for operator, signature, size in report.rows:
-        print(f"{f'{size:,}' if size else 'shared':>9}  {operator:{width}}  {signature}")
+        print(f"{f'{size:,}' if size else blank:>9}  {operator:{width}}  {signature}")
     print(f"{report.runtime_bytes:>9,}  runtime, tables and constants")
     print(f"{report.library.stat().st_size:>9,}  {report.library}, for {platform}")

@@ -35,9 +35,7 @@ def _gpu() -> str:
         return "no CUDA driver"
     count = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return (
-        f"CUDA error {status}" if status else f"{count.value} CUDA device(s); kernels use the CPU"
-    )
+    return f"CUDA error {status}" if status else f"{count.value} CUDA device(s)"
 
 
 def doctor() -> None:

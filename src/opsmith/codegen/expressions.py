@@ -3,10 +3,23 @@
 import math
 from collections.abc import Iterable
 
+from opsmith.errors import ArgumentError
 from opsmith.ir.dtypes import BFLOAT16, BOOL, FLOAT16, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.native import Header
 from opsmith.ir.primitives import PRIMITIVES
+
+_ESCAPED = [
+    chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+    for byte in range(256)
+]
+
+
+def string(text: str | bytes) -> str:
+    """A C string literal."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    lines = (data[start : start + 2000] for start in range(0, len(data) or 1, 2000))
+    return "\n".join('"' + "".join(map(_ESCAPED.__getitem__, line)) + '"' for line in lines)
 
 
 def element_type(dtype: DType) -> str:
@@ -33,6 +46,10 @@ def literal(number: float, dtype: DType) -> str:
     )
 
 
+def lacking_loop(node: Node, tensors: str) -> ArgumentError:
+    return ArgumentError(f"no inner loop of {node.attr.name} serves {tensors} of {node.dtype}")
+
+
 def widest(nodes: Iterable[Node]) -> int:
     """The bytes in the widest lane, which sets how many lanes every value has."""
     return max((node.dtype.real.compute.size for node in nodes), default=1)
@@ -47,7 +64,10 @@ def cost(nodes: Iterable[Node]) -> int:
 def headers(nodes: Iterable[Node]) -> set[str | Header]:
     needs: set[str | Header] = {"arithmetic.h"}
     for node in (node for node in nodes if node.op in PRIMITIVES):
-        needs |= {PRIMITIVES[node.op].header, *([node.attr.header] if node.op == "native" else [])}
+        needs |= {
+            PRIMITIVES[node.op].header,
+            *([node.attr.on_cpu[0]] if node.op == "native" else []),
+        }
     return needs
 
 
@@ -89,8 +109,9 @@ class Scope:
     def call(self, node: Node, count: str) -> str:
         """A user's C++ body."""
         args = ", ".join(self[arg] for arg in node.args)
-        name = f"::OPSMITH_JOIN(opsmith, {node.attr.header.suffix})::{node.attr.function}"
-        if node.attr.vectorised:
+        header, function, vectorised = node.attr.on_cpu
+        name = f"::OPSMITH_JOIN(opsmith, {header.suffix})::{function}"
+        if vectorised:
             body = "OPS_BOOL_VECTORS" if node.dtype is BOOL else "OPS_BODY"
             return self.define(node, f"on_vectors({body}({name}), {args})")
         body = "OPS_BOOL_SCALARS" if node.dtype is BOOL else "OPS_BODY"

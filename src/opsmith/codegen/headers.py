@@ -16,14 +16,16 @@ def _read(name: str) -> tuple[list[str], str]:
     return needs, "".join(x for x in lines if not x.startswith(('#include "', "#pragma once")))
 
 
-def _users(needs: Collection[str | Header]) -> list[str]:
-    return sorted(
+def renamed(header: Header, text: str) -> str:
+    return (
         f"#define ufunc OPSMITH_JOIN(opsmith, {header.suffix})\n"
         f"namespace ufunc {{ using namespace opsmith::user; }}\n"
-        f'{header.text}#undef ufunc\n#line 1 "<generated>"\n'
-        for header in needs
-        if isinstance(header, Header)
+        f'{text}#undef ufunc\n#line 1 "<generated>"\n'
     )
+
+
+def _users(needs: Collection[str | Header]) -> list[str]:
+    return sorted(renamed(need, need.text) for need in needs if isinstance(need, Header))
 
 
 def included(needs: Collection[str | Header]) -> str:

@@ -12,11 +12,11 @@ from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
 _ALONG_STEPS, _ACROSS_STEPS = 16, 8
 
 
-def _primitive(fold: Node) -> str:
+def fold_primitive(fold: Node) -> str:
     return "minimum" if fold.attr == "first" else str(fold.attr)
 
 
-def _identity(fold: Node, scope: Scope) -> str:
+def fold_identity(fold: Node) -> float:
     low, high = fold.dtype.bounds if fold.dtype.is_integer else (-math.inf, math.inf)
     zero = -0.0 if fold.op == "scan" and fold.dtype.kind == "f" else 0
     values = {
@@ -27,7 +27,11 @@ def _identity(fold: Node, scope: Scope) -> str:
         "bitwise_or": 0,
         "bitwise_and": 1,
     }
-    return f"splat<{scope.type(fold.dtype)}>({literal(values[_primitive(fold)], fold.dtype)})"
+    return values[fold_primitive(fold)]
+
+
+def _identity(fold: Node, scope: Scope) -> str:
+    return f"splat<{scope.type(fold.dtype)}>({literal(fold_identity(fold), fold.dtype)})"
 
 
 class _SweepWriter(LoopWriter):
@@ -72,7 +76,7 @@ class _SweepWriter(LoopWriter):
             and self.level[arg] is Access.ELEMENT
         ):
             return f"{running} = fma({scope[arg.args[0]]}, {scope[arg.args[1]]}, {running});"
-        return f"{running} = {_primitive(fold)}({running}, {self.term(fold, copy)});"
+        return f"{running} = {fold_primitive(fold)}({running}, {self.term(fold, copy)});"
 
 
 class _Along(_SweepWriter):
@@ -95,7 +99,7 @@ class _Along(_SweepWriter):
 
     def fold(self, node: Node, copy: Copy, count: str) -> str:
         scope, total = copy[0], f"r_fold{self.folds.index(node)}"
-        term, identity, op = self.term(node, copy), _identity(node, scope), _primitive(node)
+        term, identity, op = self.term(node, copy), _identity(node, scope), fold_primitive(node)
         term = term if count == "Full{}" else f"padded({term}, {identity}, count)"
         if node.op == "scan":
             line = scope.define(
@@ -111,7 +115,7 @@ class _Along(_SweepWriter):
             total, identity, op = (
                 self.running(fold, scope),
                 _identity(fold, scope),
-                _primitive(fold),
+                fold_primitive(fold),
             )
             memory, address = scope.memory(fold.dtype), f"p{self.result_operand(fold)}"
             if fold.op == "scan":
@@ -188,7 +192,9 @@ class _Across(_SweepWriter):
                     lines.append(f"auto {running} = tile->first + top ? {earlier} : {identity};")
                 else:
                     lines.append(f"auto {running} = {identity};")
-                    after.append(f"if (top) {running} = {_primitive(fold)}({earlier}, {running});")
+                    after.append(
+                        f"if (top) {running} = {fold_primitive(fold)}({earlier}, {running});"
+                    )
                 after.append(f"{memory}::store({address}, {running}, {count});")
         body = self.statements(Access.ELEMENT, copies, count)
         return [*lines, *braced("for (i64 row = top; row < bottom; row++)", body), *after]
@@ -211,7 +217,7 @@ def _combine(sweep: Sweep) -> Kernel:
     folds = sweep.graph.outputs[-sweep.folds :]
     inputs = tuple(Node("input", (), fold.dtype, (), k) for k, fold in enumerate(folds * 2))
     outputs = tuple(
-        Node(_primitive(fold), (inputs[k], inputs[k + len(folds)]), fold.dtype)
+        Node(fold_primitive(fold), (inputs[k], inputs[k + len(folds)]), fold.dtype)
         for k, fold in enumerate(folds)
     )
     return Kernel(Graph(inputs, outputs), (Access.ELEMENT,) * (3 * len(folds)))

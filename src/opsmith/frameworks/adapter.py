@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opsmith.errors import ArgumentError, InvalidValueError, error_like
-from opsmith.frontend.frameworks import framework_of
+from opsmith.frontend.frameworks import framework_of, part
 from opsmith.frontend.promotion import TORCH
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators import observers
@@ -44,6 +44,14 @@ def array_over(tensor: Any, strides: Sequence[int]) -> NDArray[Any]:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(
         dtype.numpy
     )
+
+
+def gpu_outputs(operator: Operator, options: dict[str, Any]) -> tuple[Any, ...]:
+    if others := options.keys() - {"out", "partial"}:
+        raise ArgumentError(
+            f"{operator._definition.name}: `{min(others)}` is not supported on CUDA"
+        )
+    return () if options.get("out") is None else as_tuple(options["out"])
 
 
 def run_backward(
@@ -120,6 +128,8 @@ class Adapter(ABC):
         for key in (key for key, value in keywords.items() if framework_of(value)):
             if self.needs_gradient(keywords[key]):
                 raise ArgumentError(f"{name}: keyword {key} gets no gradient; make it positional")
+            if self.is_on_gpu(keywords[key]):  # reading it would wait for the device
+                raise ArgumentError(f"{name}: keyword {key} is on a GPU; make it positional")
             keywords[key] = keywords[key].item()
         given = only_tensors((*tensors, *outs))
         tracked = any(map(self.needs_gradient, given))
@@ -165,6 +175,35 @@ class Adapter(ABC):
             results[index] = out
         return from_tuple(results)
 
+    @abstractmethod
+    def is_on_gpu(self, tensor: Any) -> bool: ...
+
+    def resolved(self, tensor: Any) -> Any:
+        """A tensor whose memory holds its values."""
+        return tensor
+
+    def _run_on_gpu(
+        self,
+        operator: Operator,
+        tensors: Sequence[Any],
+        keywords: dict[str, Any],
+        outs: tuple[Any, ...],
+    ) -> Any:
+        def ready(x: Any) -> Any:
+            return (
+                x
+                if not framework_of(x)
+                else self.resolved(x)
+                if self.is_on_gpu(x)
+                else self.to_array(x)
+            )
+
+        gpu = part(f"{self.name}.gpu").gpu
+        results = part("cuda").run(operator, gpu, list(map(ready, tensors)), keywords, outs)
+        for out in only_tensors(outs):
+            self.note_written(out)
+        return from_tuple(results)
+
     def is_leaf(self, tensor: Any) -> bool:
         return bool(tensor.is_leaf)
 
@@ -175,6 +214,9 @@ class Adapter(ABC):
         keywords: dict[str, Any],
         options: dict[str, Any],
     ) -> Any:
+        if any(map(self.is_on_gpu, only_tensors((*tensors, *as_tuple(options.get("out")))))):
+            return self._run_on_gpu(operator, tensors, keywords, gpu_outputs(operator, options))
+
         def viewed(thing: Any) -> Any:
             if isinstance(thing, tuple):
                 return tuple(map(viewed, thing))

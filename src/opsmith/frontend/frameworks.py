@@ -7,12 +7,13 @@ from typing import Any
 from opsmith.errors import error_like
 
 TENSOR_FRAMEWORKS = ("torch", "paddle")
+_ARRAY_TYPES = (("torch", "Tensor"), ("paddle", "Tensor"), ("cupy", "ndarray"))
 
 
 @cache
 def _framework_of(kind: Any) -> str | None:
     homes = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
-    return next((name for name in TENSOR_FRAMEWORKS if (name, "Tensor") in homes), None)
+    return next((name for name, own in _ARRAY_TYPES if (name, own) in homes), None)
 
 
 def framework_of(thing: Any) -> str | None:

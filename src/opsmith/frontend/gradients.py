@@ -55,7 +55,8 @@ def _inputs(node: Node) -> Sequence[Node]:
 class _Walk:
     def __init__(self, wanted: Iterable[Node]) -> None:
         self.nodes = current().nodes()
-        self.active = set(wanted)
+        self.wanted = frozenset(wanted)
+        self.active = set(self.wanted)
         for node in self.nodes:
             if node.dtype.kind in "fc" and not self.active.isdisjoint(_inputs(node)):
                 self.active.add(node)
@@ -79,7 +80,7 @@ class _Walk:
     def run(self) -> None:
         # Nodes are in the order of their making, so each comes after all that it uses.
         for node in reversed(self.nodes):
-            if node in self.terms and node.op != "input":
+            if node in self.terms and node not in self.wanted:
                 with current().at(node.location):
                     if node.op == "identity":
                         self.override(node.attr[0])
@@ -131,7 +132,7 @@ class _Walk:
 def gradients(
     results: Sequence[Value], cotangents: Sequence[Value | None], inputs: Sequence[Value]
 ) -> tuple[Value, ...]:
-    """The cotangent of each input, which must be one of the trace's own."""
+    """The cotangent of each input, which must be a node of its own."""
     walk = _Walk(value.node for value in inputs if value.type.kind in "fc")
     for result, cotangent in zip(results, cotangents, strict=True):
         if cotangent is not None:

@@ -189,9 +189,13 @@ def std(
     ddof: Any = 0,
     keepdims: bool = False,
 ) -> Value:
-    return _statistic(
-        x, dtype, axis, keepdims, lambda x, axes: fn.sqrt(_variance(x, axes, correction + ddof))
-    )
+    def deviation(x: Value, axes: Any) -> Any:
+        variance = _variance(x, axes, correction + ddof)
+        root = fn.sqrt(variance)
+        # Equal elements get a gradient of 0, not NaN.
+        return fn.where(variance == 0, 0, root) if current().differentiating else root
+
+    return _statistic(x, dtype, axis, keepdims, deviation)
 
 
 def _scan(primitive: str, x: Any, axis: Any, dtype: Any, include_initial: bool) -> Value:

@@ -66,6 +66,7 @@ class Trace:
         self.constants = constants or Constants()
         self.strict = False
         self.differentiating = False
+        self.on_gpu = False
         self._location: Location | None = None
         self.path = Path()
         self.arrays: set[Node] = set()  # that stand for an element of one, in an elementwise trace

@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Every function that can be traced, under its Array API name and under NumPy's and SciPy's.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim"))
 
 
 def traced(*aliases: str) -> Callable[[F], F]:
@@ -33,7 +34,7 @@ def traced(*aliases: str) -> Callable[[F], F]:
 
 def _method(name: str) -> Callable[..., "Value"]:
     def method(self: "Value", /, *args: Any, **kwargs: Any) -> "Value":
-        if "dim" in kwargs or "keepdim" in kwargs:
+        if not _TORCH_KEYWORDS.isdisjoint(kwargs) or (name == "flatten" and args):
             return part("torch.bodies").call(name, (self, *args), kwargs)  # type: ignore[no-any-return]
         result: Value = FUNCTIONS[name](self, *args, **kwargs)
         return result
@@ -109,6 +110,12 @@ class Value:
         return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Any:
+        if len(axes) == 2 and self.ndim > 2:  # only PyTorch gives this a meaning
+            return self.swapaxes(*axes)
+        if axes in ((0, 1), (-2, -1)) and self.ndim == 2 and "torch" in sys.modules:
+            raise TraceError(
+                located(f"transpose{axes} swaps in PyTorch but not in NumPy; write .mT to swap")
+            )
         return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
     __getitem__ = _method("getitem")

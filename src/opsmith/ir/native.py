@@ -19,6 +19,9 @@ class Header:
 class NativeCall:
     """The `attr` of a "native" node."""
 
-    header: Header = field(repr=False)
-    function: str
-    vectorised: bool
+    name: str
+    tensors: tuple[int, ...] = field(repr=False)  # which of its operands the schema calls so
+    on_cpu: tuple[Header, str, bool] | None = field(
+        default=None, repr=False
+    )  # the last: vectorised
+    on_gpu: tuple[tuple[str, tuple[Header, str]], ...] = field(default=(), repr=False)  # by loop

@@ -40,7 +40,7 @@ def _by_element(function: Callable[[float], float]) -> Callable[..., Any]:
         try:
             return function(x)
         except OverflowError:
-            return math.inf
+            return math.inf if function is math.lgamma else math.copysign(math.inf, x)
         except ValueError:  # a pole of the gamma function
             if function is math.lgamma:
                 return math.inf

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError, suggestion
@@ -18,7 +18,7 @@ from opsmith.library.sources import Body
 from opsmith.operators.operator import Operator
 from opsmith.operators.ufunc import Ufunc
 from opsmith.schema.catalog import Group
-from opsmith.schema.entries import CPU_LOOPS, InnerLoop
+from opsmith.schema.entries import GPU_LOOPS, InnerLoop
 from opsmith.schema.model import Argument
 
 
@@ -71,26 +71,31 @@ class PythonBody:
         return (*result[len(mutates) :], *(new[name] for name in self.parameters if name in new))
 
 
+Choices = dict[dtypes.DType, PythonBody | NativeCall]
+
+
 @dataclass(frozen=True)
 class LoopBody:
     """An inner loop: every argument is converted to the tensors' common dtype."""
 
     name: str
     arguments: Sequence[Argument]
-    choices: Mapping[dtypes.DType, PythonBody | NativeCall]
+    on_cpu: Choices
+    on_gpu: Choices
     elementwise: bool = True
 
     def __call__(self, values: Sequence[Any]) -> Value:
         tensors = [v for v, a in zip(values, self.arguments, strict=True) if a.type.has_tensors]
         first = promoted(Rule.COMMON, *tensors)[0]
         dtype = current().promotion.default(first.type) if first.weak else first.type
-        if dtype not in self.choices:
-            allowed = ", ".join(t.name for t in dtypes.ALL if t in self.choices) or "none"
+        choices = self.on_gpu if current().on_gpu else self.on_cpu
+        if dtype not in choices:
+            allowed = ", ".join(t.name for t in dtypes.ALL if t in choices) or "none"
             raise ArgumentError(f"{self.name}: the tensors are {dtype}; allowed dtypes: {allowed}")
         if dtype.kind != "c" and any(lift(value).type.kind == "c" for value in values):
             raise ArgumentError(f"{self.name}: a complex number cannot be converted to {dtype}")
         nodes = tuple(convert(lift(value), dtype) for value in values)
-        body = self.choices[dtype]
+        body = choices[dtype]
         if isinstance(body, NativeCall):
             return Value(current().emit("native", nodes, dtype, body))
         return Value(convert(lift(body(list(map(Value, nodes)))), dtype))
@@ -109,20 +114,31 @@ def _loop_body(
     group: Group, loops: Mapping[str, InnerLoop], bodies: Mapping[str, Body]
 ) -> LoopBody:
     arguments = group.signature.arguments
-    choices: dict[dtypes.DType, PythonBody | NativeCall] = {}
-    for key in (key for key in reversed(CPU_LOOPS) if key in loops):
+    blank = NativeCall(group.label, tuple(k for k, a in enumerate(arguments) if a.type.has_tensors))
+    on_cpu, on_gpu = Choices(), Choices()
+    for key in (
+        key
+        for key in ("Generic", "ScalarOnly", "CPUScalar", "CPUVector", *GPU_LOOPS)
+        if key in loops
+    ):
         name = loops[key].function
         if (found := bodies.get(name)) is None:
             raise MissingBody(
                 f"no source defines {name}, its {key} loop.{suggestion(name, bodies)}"
             )
-        choice = (
-            NativeCall(found, name, key in ("Generic", "CPUVector"))
-            if isinstance(found, Header)
-            else PythonBody.matching(name, found, arguments, True)
+        if key in GPU_LOOPS and not isinstance(found, Header):
+            raise MissingBody(f"its {key} loop, {name}, must be a C++ functor")
+        own = (
+            None if isinstance(found, Header) else PythonBody.matching(name, found, arguments, True)
         )
-        choices |= dict.fromkeys(loops[key].dtypes, choice)
-    return LoopBody(group.label, arguments, choices)
+        for dtype in loops[key].dtypes:  # a later key takes precedence
+            if key not in GPU_LOOPS:
+                vectorised = key in ("Generic", "CPUVector")
+                on_cpu[dtype] = own or replace(blank, on_cpu=(found, name, vectorised))  # type: ignore[arg-type]
+            if not key.startswith("CPU"):
+                known = getattr(on_gpu.get(dtype), "on_gpu", ())
+                on_gpu[dtype] = own or replace(blank, on_gpu=(*known, (key, (found, name))))  # type: ignore[arg-type]
+    return LoopBody(group.label, arguments, on_cpu, on_gpu)
 
 
 def find_body(

@@ -52,7 +52,7 @@ class Sources:
             if path.suffix in HEADER_SUFFIXES:
                 header = Header(_header_text(path, set()))
                 code = _NOT_CODE.sub(" ", header.text)
-                return dict.fromkeys(re.findall(r"[\w>][\s&]+(\w+)\s*\(", code), header)
+                return dict.fromkeys(re.findall(r"[\w>][\s&]+(\w+)\s*[({]", code), header)
             if path.suffix != ".py":
                 raise ArgumentError(f"{path}: a source is a .py file or a C++ header")
             source = run_file(path)

@@ -5,6 +5,7 @@ from typing import Any
 
 from opsmith.frontend.body import as_output
 from opsmith.frontend.gradients import gradients
+from opsmith.frontend.markers import overridden
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value
 from opsmith.operators.definition import CustomGradient, define, with_parameters
@@ -24,17 +25,21 @@ def _make(operator: Operator, wanted: tuple[int, ...], results: int, elementwise
 
     def body(*tensors: Any, **keywords: Any) -> tuple[Value, ...]:
         current().differentiating = True
-        result = operator._inline(list(tensors[:count]), keywords)
+        # Inlined in another body, two arguments may be one value, or one may come from the other.
+        own = list(tensors[:count])
+        for k in wanted:
+            (own[k],) = overridden([own[k]], [own[k]], lambda g: (g,))
+        result = operator._inline(list(own), keywords)
         outputs = [
             Value(as_output(x)) for x in (result if isinstance(result, tuple) else (result,))
         ]
-        return gradients(outputs, tensors[count:], [tensors[k] for k in wanted])
+        return gradients(outputs, tensors[count:], [own[k] for k in wanted])
 
-    own = list(d.signature.parameters)
-    grads = [_fresh(f"grad{k}" if results > 1 else "grad", own) for k in range(results)]
+    taken = list(d.signature.parameters)
+    grads = [_fresh(f"grad{k}" if results > 1 else "grad", taken) for k in range(results)]
     with_parameters(body, (*d.tensors, *grads), map(d.signature.parameters.__getitem__, d.keywords))
     definition = define(body, f"{d.qualified_name}_backward", static=d.static)
-    definition = definition.unrecorded(promotion=d.promotion)
+    definition = definition.unrecorded(promotion=d.promotion, allow_tf32=d.allow_tf32)
     if elementwise:
         return Ufunc(definition)
     return Function(definition, operator._constants if isinstance(operator, Function) else None)

@@ -45,6 +45,8 @@ class Definition:
     promotion: Promotion | None = None  # if it is not the caller's
     recorded: bool = True  # False if it runs under a schema's name
     framework: str | None = None  # that the body is written in
+    allow_tf32: bool = False
+    on_gpu: bool = False  # which picks among a schema's inner loops
     gradient: CustomGradient = field(default_factory=CustomGradient)
 
     def unrecorded(self, **changes: Any) -> "Definition":

@@ -14,7 +14,6 @@ from opsmith.codegen.program import Program, encode
 from opsmith.errors import ArgumentError, InvalidValueError, OpsmithError
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of, part
-from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.rewrites import Rewrite
 from opsmith.frontend.value import lift
 from opsmith.ir import sizes
@@ -62,7 +61,7 @@ class Function(Operator):
         if framework := next(filter(None, map(framework_of, tensors)), None):
             adapter = part(f"{framework}.tensors").adapter
             viewed = [adapter.to_array(x) if framework_of(x) else x for x in tensors]
-            return self._following(TORCH).explain(*viewed, **keywords)
+            return self._for_caller(tensors).explain(*viewed, **keywords)
         tensors = self._as_arrays(tensors)
         variant = self._variant_for(tensors, keywords)
         arrays = list(map(np.asarray, self._operands(tensors, keywords)))
@@ -128,9 +127,12 @@ class Function(Operator):
                 padding = [() for scalar in scalars if isinstance(scalar, Operand)]
                 yield self._tracer.variant((*tensors, *scalars), [*shapes, *padding])
 
-    def _plan(self, variant: Variant, outs: tuple[DType, ...]) -> Plan:
+    def _final_graph(self, variant: Variant, outs: tuple[DType, ...]) -> Graph:
         graph = with_outputs(self._definition.name, self._promotion, variant.graph, outs)
-        return make_plan(sink_views(contract(use_ranges(graph))))
+        return sink_views(contract(use_ranges(graph)))
+
+    def _plan(self, variant: Variant, outs: tuple[DType, ...]) -> Plan:
+        return make_plan(self._final_graph(variant, outs))
 
     def _program(self, variant: Variant, outs: tuple[DType, ...]) -> tuple[Plan, Program]:
         plan = self._plan(variant, outs)
@@ -146,12 +148,16 @@ class Function(Operator):
             self._compiled[variant, outs] = link(self._definition.name, program, dtypes)
         return self._compiled[variant, outs]
 
-    def _show(self, stage: str, dtype: Any, /, **keywords: Any) -> str:
+    def _sample(self, dtype: Any, keywords: dict[str, Any]) -> Variant:
         variant = next(self._samples(dtype, keywords), None)
         if variant is None:
             raise ArgumentError(
                 f"{self._definition.name} has no overload for {dtype}: {self.overloads}"
             )
+        return variant
+
+    def _show(self, stage: str, dtype: Any, /, **keywords: Any) -> str:
+        variant = self._sample(dtype, keywords)
         if stage == "graph":
             return str(variant.graph)
         plan = self._plan(variant, ())
@@ -192,12 +198,14 @@ def compile(  # type: ignore[misc]
     strict: bool = False,
     rewrites: Iterable[Rewrite] = (),
     framework: str | None = None,
+    allow_tf32: bool = False,
 ) -> Any:
     """Turns a function of tensors into an operator that runs as few kernels as it can.
 
     Annotate tensors with `ops.Tensor`, or leave them to the call. `rewrites` are applied to the
     traced body in order. `framework` is "torch" or "paddle" for a body that is written in one.
-    The other options are those of `ufunc`.
+    `allow_tf32` lets a float32 matmul on CUDA round its factors to 10 bits. The other options
+    are those of `ufunc`.
     """
     scope, rewrites = dict(sys._getframe(1).f_locals), tuple(rewrites)
     if not all(isinstance(rewrite, Rewrite) for rewrite in rewrites):
@@ -214,6 +222,7 @@ def compile(  # type: ignore[misc]
                 annotations=read_annotations(function, scope),
                 rewrites=rewrites,
                 framework=framework,
+                allow_tf32=bool(allow_tf32),
             )
         )
 

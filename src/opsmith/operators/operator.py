@@ -12,7 +12,7 @@ import numpy as np
 
 from opsmith import _core
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
-from opsmith.frontend.frameworks import framework_of, part
+from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of, part
 from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.python_calls import has_values
 from opsmith.frontend.regions import Frozen
@@ -55,6 +55,7 @@ class Operator(_core.Dispatcher, Frozen):
         self.__name__ = getattr(definition.function, "__name__", definition.name)
         self._definition = d = definition
         self._others: dict[Promotion, Self] = {}
+        self._backends: dict[str, Any] = {}  # what other devices keep for it
         self._backward: dict[Any, Any] = {}
         self._promotion = d.promotion or NUMPY
         self._configure(len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, by_shape)
@@ -112,8 +113,10 @@ class Operator(_core.Dispatcher, Frozen):
 
     def source(self, target: str = "cpu", dtype: Any = None, **keywords: Any) -> str:
         """One self-contained translation unit, for tensors of `dtype` (float32 if allowed)."""
+        if target == "cuda":
+            return str(part("cuda").source(self, dtype, keywords))
         if target != "cpu":
-            raise InvalidValueError(f"the target must be 'cpu', not {target!r}")
+            raise InvalidValueError(f"the target must be 'cpu' or 'cuda', not {target!r}")
         return self._show("source", dtype, **keywords)
 
     @abstractmethod
@@ -159,7 +162,11 @@ class Operator(_core.Dispatcher, Frozen):
         return self._others[promotion]
 
     def _for_caller(self, tensors: Iterable[Any]) -> Self:
-        return self._following(TORCH) if any(map(framework_of, tensors)) else self
+        return (
+            self._following(TORCH)
+            if set(map(framework_of, tensors)) & {*TENSOR_FRAMEWORKS}
+            else self
+        )
 
     def _specialise(self, codes: bytes, statics: list[Any], shapes: Any, foreign: int) -> Any:
         return (self._following(TORCH) if foreign else self)._compile(codes, statics, shapes)

@@ -30,6 +30,7 @@ class Specialiser:
         key = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in arguments)
         if key not in self._graphs:
             trace = Trace(self.promotion)
+            trace.on_gpu = self.definition.on_gpu
             with trace.active():
                 inputs, tensors, keywords = trace_inputs(self.definition, arguments)
                 result = inline(self.definition, tensors, keywords)

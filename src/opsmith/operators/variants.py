@@ -111,6 +111,7 @@ class Tracer:
     def _run(self, arguments: tuple[Argument, ...], shapes: list[Shape], known: Shapes) -> Graph:
         definition = self.definition
         trace = Trace(self.promotion, elementwise=False, shapes=known, constants=self._constants)
+        trace.on_gpu = definition.on_gpu
         with trace.active():
             inputs, tensors, keywords = trace_inputs(definition, arguments, shapes)
             result = inline(definition, tensors, keywords)

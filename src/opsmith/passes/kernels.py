@@ -55,6 +55,8 @@ class Reduction:
     length: int | None  # of the folded loops, if it is fixed
     along: bool  # whether lanes may run along the folded loops
     across: bool  # or across them
+    graph: Graph  # before it was split into sweeps
+    varies: tuple[Varies, ...]  # its operands
 
 
 @dataclass(frozen=True)

@@ -134,8 +134,19 @@ class _Splitter:
         self._stash(passes)
         sweeps = tuple(self._sweep(part, index) for index, part in enumerate(passes))
         last = self._sweep(finish, len(passes)) if finish.stores or finish.checks else None
-        stashes = len(self.held) - results
-        return Reduction(sweeps, last, tuple(self.dtypes), results, stashes, length, along, across)
+        stashes, arrays = len(self.held) - results, tuple(self.operand_varies[: len(self.arrays)])
+        return Reduction(
+            sweeps,
+            last,
+            tuple(self.dtypes),
+            results,
+            stashes,
+            length,
+            along,
+            across,
+            self.graph,
+            arrays,
+        )
 
 
 def split_into_sweeps(

@@ -10,7 +10,7 @@ from pathlib import Path
 from opsmith import settings
 
 _DIGEST_BYTES = 32
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|.+\.tmp)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|tiles|.+\.tmp)")
 
 
 def key(*parts: str) -> str:

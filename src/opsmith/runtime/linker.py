@@ -30,6 +30,19 @@ class Compiled:
     errors: Sequence[tuple[type[Exception], str]]
     keep_alive: object = None
 
+    @classmethod
+    def of_program(
+        cls,
+        name: str,
+        program: Program,
+        outputs: Sequence[DType],
+        addresses: Sequence[int],
+        owners: object,
+    ) -> "Compiled":
+        code, table = np.array(program.code, np.int64), np.array(addresses, np.uintp)
+        head = np.array([code.ctypes.data, table.ctypes.data], np.uintp)
+        return cls(name, head.ctypes.data, outputs, program.errors, (head, code, table, owners))
+
     @property
     def output_codes(self) -> bytes:
         return bytes(map(dtypes.ALL.index, self.outputs))
@@ -64,7 +77,5 @@ def link(name: str, program: Program, outputs: Sequence[DType]) -> Compiled:
     addresses = [
         x.array.ctypes.data if isinstance(x, Constant) else next(loaded) for x in program.table
     ]
-    code, table = np.array(program.code, np.int64), np.array(addresses, np.uintp)
-    head = np.array([code.ctypes.data, table.ctypes.data], np.uintp)
     constants = [item for item in program.table if isinstance(item, Constant)]
-    return Compiled(name, head.ctypes.data, outputs, program.errors, (head, code, table, constants))
+    return Compiled.of_program(name, program, outputs, addresses, constants)

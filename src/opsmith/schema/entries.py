@@ -17,10 +17,9 @@ from opsmith.schema.parser import SchemaError, parse_name, parse_schema
 
 MAX_KERNEL_KEYS = 4096
 
-# On the CPU, the first of these that lists a dtype gives the body for it.
-CPU_LOOPS = ("CPUVector", "CPUScalar", "ScalarOnly", "Generic")
 BINARY_LOOPS = ("CUDAFunctorOnSelf", "CUDAFunctorOnOther")
-_LOOPS = (*CPU_LOOPS, "CUDAFunctor", *BINARY_LOOPS)
+GPU_LOOPS = ("CUDAFunctor", *BINARY_LOOPS)
+_LOOPS = ("Generic", "ScalarOnly", "CPUScalar", "CPUVector", *GPU_LOOPS)
 _FLAGS = (
     *("structured", "manual_cpp_binding", "manual_kernel_registration", "device_guard"),
     "use_const_ref_for_mutable_tensors",

@@ -6,7 +6,10 @@
  * message is in PREFIX_last_error(). One that is refused for its arguments writes nothing.
  *
  * Tensors are DLPack's, in host memory, with any strides; null strides mean C order. An output may
- * overlap an input. To use DLPack's own header, include it before this one. */
+ * overlap an input. To use DLPack's own header, include it before this one.
+ *
+ * In a library that was built for CUDA, the tensors and the workspace are on one GPU, and a call
+ * returns once its kernels are queued on the context's stream. */
 #ifndef UPPER_H_
 #define UPPER_H_
 
@@ -47,7 +50,8 @@ typedef enum {
   UPPER_BAD_DATA = 4,     /* such as an index out of range; the outputs are then unspecified */
   UPPER_NO_MEMORY = 5,    /* or the workspace is too small */
   UPPER_UNSUPPORTED = 6,  /* this processor runs none of the library's instruction sets */
-  UPPER_BAD_WEIGHTS = 7
+  UPPER_BAD_WEIGHTS = 7,
+  UPPER_DEVICE_ERROR = 8  /* CUDA's driver is missing, or one of its calls failed */
 } PREFIX_status;
 
 /* What a call may use. Zero every member that you do not set. A null context means the defaults. */

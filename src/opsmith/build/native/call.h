@@ -4,6 +4,9 @@
 #include "program.h"
 #include "resources.h"
 #include "signatures.h"
+#if OPSMITH_CUDA
+#include "launching.h"
+#endif
 
 namespace opsmith {
 
@@ -12,7 +15,7 @@ using Shape = API(shape);
 class Call {
  public:
   Call(const Export& op, const API(context)* context, bool infers, Shape* shapes, size_t* workspace_bytes)
-      : op_(op), resources_(context), infers_(infers), shapes_(shapes), workspace_bytes_(workspace_bytes) {}
+      : op_(op), context_(context), resources_(context), infers_(infers), shapes_(shapes), workspace_bytes_(workspace_bytes) {}
 
   Status run(const Argument* arguments, size_t count) {
     if (Status status = items_.read(op_, arguments, count, !infers_)) return status;
@@ -111,14 +114,36 @@ class Call {
       if (Status status = settle(i, space_.rank, sizes, false, ~0ull)) return status;
     if (workspace_bytes_) *workspace_bytes_ = 0;
     if (infers_) return 0;
+#if OPSMITH_CUDA
+    for (int k = 0; k < inputs + signature_->outputs; k++) arrays_[k].add_to(space_);
+    const i64 kernel = (i64)table_[0];
+    return on_device([&](DeviceCall& call) { return call.step(Run::kMap, &kernel, space_); });
+#else
     if (!direct_ && !redirect()) return finish(kNoMemory, UPPER(NO_MEMORY));
     for (int k = 0; k < inputs + signature_->outputs; k++) arrays_[k].add_to(space_);
     return finish(Map::run(*(const Kernel*)table_[0], space_, resources_), UPPER(BAD_DATA));
+#endif
   }
+
+#if OPSMITH_CUDA
+  template <class Work> int on_device(Work work) {
+    if (!direct_) return Message(op_.name).add("on CUDA, this output must be in C order and must not overlap an input"), UPPER(BAD_ARGUMENT);
+    DeviceCall call(context_, items_.device);
+    int status = call.open() ? work(call) : kDeviceError;
+    if (call.close() && status != kDeviceError) return finish(status, UPPER(BAD_DATA));
+    return Message(op_.name).add("%s: %s", call.failed_call, call.problem), UPPER(DEVICE_ERROR);
+  }
+#endif
 
   int run_program() {
     i64 registers[OPSMITH_REGISTERS];
+#if OPSMITH_CUDA
+    const void* table[OPSMITH_TABLE];
+    for (int k = 0; k < signature_->table_size; k++) table[k] = table_[k];
+    Run run({signature_->code, table}, registers);
+#else
     Run run({signature_->code, table_}, registers);
+#endif
     for (int k = 0; k < signature_->inputs; k++) run.push_input(arrays_[k]);
     if (int status = run.infer()) return finish(status, UPPER(BAD_SHAPE));
     Run::Output wanted[kMaxOperands];
@@ -129,11 +154,16 @@ class Call {
       if (Status status = settle(i, wanted[i].rank, sizes, wanted[i].contiguous, wanted[i].may_be)) return status;
     }
     if (infers_) return workspace_bytes_ ? measure(run, wanted) : 0;
+#if OPSMITH_CUDA
+    for (int i = 0; i < signature_->outputs; i++) run.push_output(output(i));
+    return on_device([&](DeviceCall& call) { return call.place_constants(table_, signature_->table_size, table) ? call.execute(run) : kDeviceError; });
+#else
     char* temporaries = resources_.temporaries(run.workspace_bytes);
     if (!temporaries || (!direct_ && !redirect())) return finish(kNoMemory, UPPER(NO_MEMORY));
     for (int i = 0; i < signature_->outputs; i++) run.push_output(output(i));
     run.push((i64)temporaries);
     return finish(run.execute(resources_), UPPER(BAD_DATA));
+#endif
   }
 
   // Plans every kernel for outputs in C order, and runs none.
@@ -146,16 +176,21 @@ class Call {
       }
       run.push_output({nullptr, wanted[i].rank, 0, nullptr, strides});
     }
+#if OPSMITH_CUDA
+    i64 total = DeviceCall::measure(run);
+#else
     run.push(0);
     i64 scratch = 0;
     resources_.measure_into(&scratch);
     run.execute(resources_, true);
     i64 total = run.workspace_bytes + scratch;
+#endif
     *workspace_bytes_ = total ? total + 63 : 0;
     return 0;
   }
 
   const Export& op_;
+  const API(context)* const context_;
   Resources resources_;
   const bool infers_;
   Shape* const shapes_;

@@ -61,6 +61,7 @@ inline bool equals(const Argument& given, const Argument& fixed) {
 // A call's arguments, checked and flattened.
 class Items {
  public:
+  int device = -1;
   Status read(const Export& op, const Argument* arguments, size_t count, bool with_data) {
     const size_t wanted = with_data ? op.arguments : op.input_arguments;
     if (count != wanted || !arguments) return Message(op.name).add("takes %zu arguments, not %zu", wanted, arguments ? count : 0), UPPER(BAD_ARGUMENT);
@@ -156,7 +157,10 @@ class Items {
     const DLTensor& tensor = *(const DLTensor*)given.pointer;
     int device;  // the enumeration need not have every value that a caller may store
     memcpy(&device, &tensor.device.device_type, sizeof device);
-    if (device != kDLCPU && device != kDLCUDAHost) return "is not in host memory";
+    if (!OPSMITH_CUDA && device != kDLCPU && device != kDLCUDAHost) return "is not in host memory";
+    if (OPSMITH_CUDA && device != kDLCUDA) return "is not on a CUDA device";
+    if (OPSMITH_CUDA && this->device >= 0 && this->device != tensor.device.device_id) return "is on another GPU than the rest";
+    this->device = tensor.device.device_id;
     if (tensor.ndim < 0 || tensor.ndim > UPPER(MAX_RANK) || tensor.ndim > kMaxStrides - stride_count_) return "has a rank that is negative or over 32";
     if (tensor.ndim && !tensor.shape) return "has a null shape";
     item.dtype = dtype_index(tensor.dtype);

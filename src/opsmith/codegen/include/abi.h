@@ -10,11 +10,16 @@ namespace opsmith {
 using i8 = signed char;
 using i16 = short;
 using i32 = int;
-using i64 = __INT64_TYPE__;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
+#if defined(__INT64_TYPE__)
+using i64 = __INT64_TYPE__;
 using u64 = __UINT64_TYPE__;
+#else  // NVRTC
+using i64 = long long;
+using u64 = unsigned long long;
+#endif
 using f32 = float;
 using f64 = double;
 

@@ -9,6 +9,10 @@
 #include "special.h"
 #include "trig.h"
 
+// A header's CUDA functors are plain structs here.
+#define __device__
+#define __host__
+
 namespace opsmith::user {
 
 #define OPS_MEMBER inline __attribute__((always_inline))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
+from paddle.jit.dy2static.convert_call_func import convert_call
 
 from opsmith.errors import TraceError
 from opsmith.frameworks.adapter import as_tuple, from_tuple
@@ -51,7 +52,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
     def run(tensors: list[Any]) -> Any:
         whole = list((values | dict(zip(given, tensors, strict=True))).values())
-        converted = paddle.jit.dy2static.Call(function)  # which lets it capture tensors
+        converted = convert_call(function)  # type: ignore[no-untyped-call]
         return converted(*whole[: len(args)], **dict(zip(kwargs, whole[len(args) :], strict=True)))
 
     specs = [_spec(value, index) for index, value in given.items()]

@@ -239,7 +239,7 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "relu6": lambda x, **_: ops.aten.hardtanh(x, 0, 6),
     "hardtanh": lambda x, t_min, t_max, **_: ops.aten.hardtanh(x, t_min, t_max),
     "hardsigmoid": lambda x, slope, offset, **_: fn.clip(x * slope + offset, 0, 1),
-    "hardswish": lambda x, **_: x * fn.clip(x + 3, 0, 6) / 6,
+    "hardswish": lambda x, **_: fn.where(x <= -3, 0, fn.where(x >= 3, x, x * (x + 3) / 6)),
     "softmax": lambda x, axis, **_: fn.softmax(x, axis),
     "log_softmax": lambda x, axis, **_: fn.log_softmax(x, axis),
     "split": lambda items, **_: tuple(items),

@@ -6,6 +6,7 @@ from typing import Any
 import paddle
 from numpy.typing import NDArray
 
+from opsmith.errors import error_like
 from opsmith.frameworks.adapter import Adapter, array_over, as_tuple, only_tensors, run_backward
 from opsmith.frontend.frameworks import framework_of
 from opsmith.ir.dtypes import BFLOAT16, as_dtype
@@ -19,6 +20,7 @@ class _Call(paddle.autograd.PyLayer):
         ctx.others = [... if framework_of(x) else x for x in tensors]
         ctx.needed = [bool(framework_of(x)) and not x.stop_gradient for x in tensors]
         ctx.save_for_backward(*only_tensors(tensors))
+        ctx.versions = [x.inplace_version for x in only_tensors(tensors)]
         result = adapter.run_plain(operator, tensors, keywords, {})
         if whole := [x for x in as_tuple(result) if as_dtype(x.dtype).kind not in "fc"]:
             ctx.mark_non_differentiable(*whole)
@@ -26,6 +28,12 @@ class _Call(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
+        # Paddle checks this for its own operators only.
+        if [x.inplace_version for x in ctx.saved_tensor()] != ctx.versions:
+            name = ctx.operator._definition.name
+            raise error_like(
+                RuntimeError, f"{name}: an input was modified in place, but its gradient needs it"
+            )
         saved = iter(ctx.saved_tensor())
         tensors = [next(saved) if x is ... else x for x in ctx.others]
         found = run_backward(ctx.operator, tensors, ctx.keywords, ctx.needed, grads)
@@ -38,9 +46,11 @@ class PaddleAdapter(Adapter):
     def check(self, tensor: Any) -> str | None:
         if not tensor.is_dense():
             return "only dense tensors are supported; try .to_dense()"
-        return (
-            None if tensor.place.is_cpu_place() else f"a tensor is on {tensor.place}, not the CPU"
-        )
+        known = tensor.place.is_cpu_place() or self.is_on_gpu(tensor)
+        return None if known else f"a tensor is on {tensor.place}, but kernels run on CPUs and CUDA"
+
+    def is_on_gpu(self, tensor: Any) -> bool:
+        return bool(tensor.place.is_gpu_place())
 
     def needs_gradient(self, tensor: Any) -> bool:
         return not tensor.stop_gradient and paddle.is_grad_enabled()
@@ -52,6 +62,7 @@ class PaddleAdapter(Adapter):
         return _Call.apply(operator, keywords, *tensors)  # type: ignore[no-untyped-call]
 
     def to_array(self, tensor: Any) -> NDArray[Any]:
+        tensor = tensor.cpu() if self.is_on_gpu(tensor) else tensor
         return array_over(tensor, tensor.strides)
 
     def from_array(self, array: NDArray[Any]) -> Any:

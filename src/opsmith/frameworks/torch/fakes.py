@@ -62,7 +62,7 @@ def _function_shapes(
 
 def _memory_order(tensors: Sequence[torch.Tensor], shape: Sequence[Any]) -> list[int]:
     """Outermost first, as `choose_order` in core/elementwise.cpp has it."""
-    if all(tensor.is_contiguous() for tensor in tensors):
+    if tensors[0].is_cuda or all(tensor.is_contiguous() for tensor in tensors):
         return list(range(len(shape)))
     strides = [
         [0] * (len(shape) - t.dim())
@@ -86,7 +86,7 @@ def _memory_order(tensors: Sequence[torch.Tensor], shape: Sequence[Any]) -> list
 def fake_results(
     operator: Operator, tensors: Sequence[Any], keywords: dict[str, Any]
 ) -> list[torch.Tensor]:
-    given = only_tensors(tensors)
+    given = sorted(only_tensors(tensors), key=lambda tensor: tensor.is_cpu)  # a GPU's first
     if isinstance(operator, Function):
         found = _function_shapes(operator, tensors, keywords)
         return [given[0].new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in found]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ def _define_functional(
     """`whole` says that the dispatcher's arguments are the operator's own."""
     overload, name = _define(library, schema)
 
-    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+    def plain(*args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
         return adapter.run_plain(operator, tensors, keywords, {})
 
@@ -87,7 +88,8 @@ def _define_functional(
         own = [next(found) if isinstance(x, torch.Tensor) else None for x in tensors]
         return batching.mapped(dispatch, operator, tensors, keywords, own, info.batch_size)
 
-    library.impl(name, on_cpu, "CPU")
+    library.impl(name, plain, "CPU")
+    library.impl(name, plain, "CUDA")
     library.impl(name, with_autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(overload, fake, lib=library)
     torch.library.register_vmap(overload, batched, lib=library)
@@ -109,6 +111,19 @@ def _define_writing(library: Any, schema: Schema, operator: Operator, unpack: Un
         return call(*tensors, **keywords, **outs)
 
     library.impl(name, kernel, "CompositeImplicitAutograd")
+
+
+def _keep_inductor_off_out(
+    library: Any, schema: Schema, operator: Operator, unpack: Unpack
+) -> None:
+    """Inductor would call the variant that has the `out` tag, in a way that fails on keywords and
+    on symbolic sizes. It gets a twin that has no such variant."""
+    lowering = import_module("torch._inductor.lowering")
+    name = f"{schema.name.namespace}::_{schema.name.operator}_alone"
+    alone = Schema.parse(name + str(schema).removeprefix(str(schema.name)))
+    twin = _define_functional(library, alone, operator, unpack, True)
+    lower = lowering.register_lowering(_overload(schema), type_promotion_kind=None)
+    lower(lowering.fallback_handler(twin))
 
 
 def register(operator: Operator) -> Any:
@@ -144,6 +159,7 @@ def register(operator: Operator) -> Any:
                 _define_writing(library, schema, operator, unpack)
             else:
                 _public[functional] = _define_functional(library, schema, functional, unpack, True)
+                _keep_inductor_off_out(library, schema, functional, unpack)
         torch.compiler.allow_in_graph(operator)  # type: ignore[no-untyped-call]
     return getattr(getattr(torch.ops, d.namespace), d.name)
 

@@ -82,8 +82,8 @@ class TorchAdapter(Adapter):
                 else tensor.layout
             )
             return f"only dense tensors are supported, not {kind} ones; try .to_dense()"
-        if tensor.device.type not in ("cpu", "meta"):
-            return f"a tensor is on device {tensor.device}, but kernels run on the CPU"
+        if tensor.device.type not in ("cpu", "cuda", "meta"):
+            return f"a tensor is on device {tensor.device}, but kernels run on CPUs and CUDA"
         return None
 
     def run(
@@ -135,8 +135,14 @@ class TorchAdapter(Adapter):
                 return result
         return super().run_plain(operator, tensors, keywords, options)
 
+    def is_on_gpu(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cuda
+
+    def resolved(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.resolve_conj().resolve_neg()
+
     def to_array(self, tensor: torch.Tensor) -> NDArray[Any]:
-        tensor = tensor.resolve_conj().resolve_neg()
+        tensor = self.resolved(tensor).cpu()
         return array_over(tensor, tensor.stride())
 
     def from_array(self, array: NDArray[Any]) -> torch.Tensor:

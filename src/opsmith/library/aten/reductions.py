@@ -8,6 +8,8 @@ import numpy as np
 
 import opsmith as ops
 from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.frontend.elementwise import fn
+from opsmith.frontend.markers import overridden
 
 
 def _over(function: Callable[..., Any], x: Any, dim: Any, keepdim: bool, **options: Any) -> Any:
@@ -61,12 +63,26 @@ def argmin(self: Any, dim: int | None, keepdim: bool) -> Any:
     return _over(ops.argmin, self, dim, keepdim)
 
 
+def _with_index(extreme: Any, find: Any, x: Any, dim: int, keepdim: bool) -> Any:
+    """Among equal elements, the gradient goes to the one at the index alone."""
+    value = extreme(x, dim, keepdim)
+
+    def rule(g: Any) -> tuple[Any]:
+        places = ops.cumulative_sum(fn.ones_like(x).astype("int64"), axis=dim) - 1
+        g = g if keepdim else ops.expand_dims(g, axis=dim)
+        return (ops.where(places == find(x, dim, True), g, 0),)
+
+    if x.ndim:
+        (value,) = overridden([value], [x], rule, elementwise=False)
+    return value, find(x, dim, keepdim)
+
+
 def max_dim(self: Any, dim: int, keepdim: bool) -> Any:
-    return amax(self, dim, keepdim), argmax(self, dim, keepdim)
+    return _with_index(amax, argmax, self, dim, keepdim)
 
 
 def min_dim(self: Any, dim: int, keepdim: bool) -> Any:
-    return amin(self, dim, keepdim), argmin(self, dim, keepdim)
+    return _with_index(amin, argmin, self, dim, keepdim)
 
 
 max, min, max_other, min_other = amax, amin, ops.maximum, ops.minimum

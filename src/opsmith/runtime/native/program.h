@@ -66,9 +66,32 @@ class Run {
     return output;
   }
 
+  // Whether the kernels can write to `arrays[index]` as it is.
+  template <class A> bool can_write(const A* arrays, int inputs, int index, const Output& wanted) const {
+    const A& output = arrays[index];
+    if (output.rank != wanted.rank || (wanted.contiguous && !output.is_contiguous())) return false;
+    for (int d = 0; d < output.rank; d++)
+      if (output.shape[d] != r_[wanted.sizes[d]]) return false;
+    return is_clear(arrays, inputs, index, wanted.may_be);
+  }
+
+  enum Step { kMap, kReduce, kMatmul, kTake };
+
   // After the outputs and the workspace are pushed. A dry run is for a host that refuses all
   // scratch memory, and so learns how much each step asks for.
   int execute(Host& host, bool dry = false) {
+    return each_step([&](i64 kind, const i64* p, Space& space) {
+      auto is = [&](Step step) { return OPSMITH_STEPS >> step & 1 && kind == step; };
+      int status = 0;
+      if (is(kMap) && !dry) status = Map::run(*(const Kernel*)p[0], space, host);
+      if (is(kReduce)) status = Reduce::run(*(const Reduction*)p[0], space, p[1], p[2], host);
+      if (is(kMatmul)) status = Multiply::run(*(const Matmul*)p[0], *(const Gemm*)p[1], space, host);
+      if (is(kTake) && !dry) status = Take::run(space, p[0], p[1], p[2], host);
+      return dry ? 0 : status;
+    });
+  }
+
+  template <class Runner> int each_step(Runner run) {
     evaluate();
     Space space;
     for (i64 steps = *at_++; steps > 0; steps--) {
@@ -81,19 +104,12 @@ class Run {
         space.data[k] = (char*)r_[*at_++];
         for (int d = 0; d < space.rank; d++) space.strides[d][k] = r_[*at_++];
       }
-      auto is = [&](Step step) { return OPSMITH_STEPS >> step & 1 && kind == step; };
-      int status = 0;
-      if (is(kMap) && !dry) status = Map::run(*(const Kernel*)p[0], space, host);
-      if (is(kReduce)) status = Reduce::run(*(const Reduction*)p[0], space, p[1], p[2], host);
-      if (is(kMatmul)) status = Multiply::run(*(const Matmul*)p[0], *(const Gemm*)p[1], space, host);
-      if (is(kTake) && !dry) status = Take::run(space, p[0], p[1], p[2], host);
-      if (status && !dry) return status > 0 ? status + first_check : status;
+      if (int status = run(kind, p, space)) return status > 0 ? status + first_check : status;
     }
     return 0;
   }
 
  private:
-  enum Step { kMap, kReduce, kMatmul, kTake };
   enum Operation { kConstant, kAdd, kMultiply, kFloorDivide, kMax, kTable, kAddressOf };
 
   // Returns false if a size overflowed.

@@ -1,0 +1,61 @@
+// What one call of a CUDA library does on the device: its constants, workspace and launches.
+#pragma once
+#include "device.h"
+#include "host.h"
+
+namespace opsmith {
+
+// It is copied to a device by the first call there that needs it, and stays.
+struct DeviceConstant {
+  const char* bytes;
+  i64 size;
+  u64 addresses[kMaxDevices];
+};
+
+class DeviceCall : public Launcher {
+ public:
+  DeviceCall(const API(context)* context, int device) : Launcher(device, context ? context->stream : nullptr), context_(context) {}
+
+  // A signature's table has its kernels, and then a DeviceConstant for each place that has none.
+  bool place_constants(const void* const* table, int size, const void** placed) {
+    for (int k = 0; k < size; k++) {
+      if (table[k]) continue;
+      Driver::Lock lock;
+      DeviceConstant& constant = *(DeviceConstant*)table[size + k];
+      u64 address = constant.addresses[device];
+      // The copy may return early, and the caller's stream need not wait for the default one.
+      if (!address && !(OPS_CUDA(cuMemAlloc_v2, &address, max<i64>(constant.size, 1)) &&
+                        OPS_CUDA(cuMemcpyHtoD_v2, address, constant.bytes, constant.size) && OPS_CUDA(cuStreamSynchronize, nullptr)))
+        return false;
+      placed[k] = (const void*)(constant.addresses[device] = address);
+    }
+    return true;
+  }
+
+  // The workspace that a program needs, once its outputs are pushed. This needs no driver.
+  static i64 measure(Run run) {
+    Launcher launcher(0, nullptr);
+    launcher.dry = true;
+    launcher.gpu.architecture = OPSMITH_CUDA;
+    run.push(0);
+    run.each_step([&](i64 kind, const i64* p, Space& space) { return kind == Run::kReduce && (launcher.step(kind, p, space), false); });
+    return run.workspace_bytes + launcher.scratch_bytes;
+  }
+
+  int execute(Run& run) {
+    const i64 bytes = measure(run);
+    u64 given = context_ ? (u64)context_->workspace : 0, own = 0;
+    if (bytes && given && context_->workspace_bytes < bytes + -given % 64) return kNoMemory;
+    if (bytes && !given && !OPS_CUDA(cuMemAllocAsync, &own, bytes, stream)) return kDeviceError;
+    char* workspace = (char*)(given ? given + -given % 64 : own);
+    scratch = workspace + run.workspace_bytes;
+    run.push((i64)workspace);
+    int status = run.each_step([&](i64 kind, const i64* p, Space& space) { return step(kind, p, space); });
+    return own && !OPS_CUDA(cuMemFreeAsync, own, stream) ? kDeviceError : status;
+  }
+
+ private:
+  const API(context)* context_;
+};
+
+}  // namespace opsmith

@@ -1,0 +1,203 @@
+// The primitives for CUDA, on one element. They mean what their namesakes for the CPU mean.
+#pragma once
+#include "abi.h"
+
+#define OPS_DEVICE static __device__ __forceinline__
+
+namespace opsmith {
+
+struct Bool { u8 bits; };
+struct Half { u16 bits; };
+struct BFloat { u16 bits; };
+
+template <class T> struct Complex {
+  T real, imag;
+  // For users' bodies. Traced ones do their complex arithmetic on the parts.
+  __device__ friend Complex operator+(Complex a, Complex b) { return {a.real + b.real, a.imag + b.imag}; }
+  __device__ friend Complex operator-(Complex a, Complex b) { return {a.real - b.real, a.imag - b.imag}; }
+  __device__ friend Complex operator*(Complex a, Complex b) {
+    return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
+  }
+};
+
+template <class T> constexpr bool kIsFloat = T(0.5) != T(0);
+template <class T> constexpr bool kIsSigned = T(-1) < T(1);
+template <int Size> struct Words { using type = u32; };
+template <> struct Words<8> { using type = u64; };
+template <class T> using Word = typename Words<sizeof(T)>::type;  // where integers wrap
+
+template <class To, class From> OPS_DEVICE To bits_as(From x) {
+  To y;
+  memcpy(&y, &x, sizeof y);
+  return y;
+}
+
+#define kInf bits_as<f64>(0x7ffull << 52)
+#define kNan bits_as<f64>(0xfffull << 51)
+
+// Inline instructions stand in for CUDA's half headers, which take long to compile.
+#if defined(__CUDACC__)
+OPS_DEVICE f32 half_to_float(u16 bits) {
+  f32 x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+OPS_DEVICE u16 float_to_half(f32 x) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+OPS_DEVICE u16 double_to_half(f64 x) {
+  u16 bits;
+  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
+  return bits;
+}
+OPS_DEVICE u16 float_to_bfloat(f32 x) {
+#if __CUDA_ARCH__ >= 800
+  u16 bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
+  u32 word = bits_as<u32>(x);
+  return x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
+}
+#endif
+
+// From the type that is stored to the one that is computed in, and back.
+template <class T> OPS_DEVICE T widen(T x) { return x; }
+OPS_DEVICE bool widen(Bool x) { return x.bits != 0; }
+OPS_DEVICE f32 widen(Half x) { return half_to_float(x.bits); }
+OPS_DEVICE f32 widen(BFloat x) { return bits_as<f32>(u32(x.bits) << 16); }
+template <class T> OPS_DEVICE T narrow(T, T x) { return x; }
+OPS_DEVICE Bool narrow(Bool, bool x) { return {x}; }
+OPS_DEVICE Half narrow(Half, f64 x) { return {double_to_half(x)}; }
+template <class T> OPS_DEVICE Half narrow(Half, T x) { return {float_to_half(f32(x))}; }
+template <class T> OPS_DEVICE BFloat narrow(BFloat, T x) { return {float_to_bfloat(f32(x))}; }
+template <class S, class T> OPS_DEVICE f32 round_to(S type, T x) { return widen(narrow(type, x)); }
+
+// Out of range saturates at 32 or 64 bits, and NaN is 0.
+template <class To, class T> OPS_DEVICE To convert(T x) {
+  if constexpr (!kIsFloat<T> || kIsFloat<To>) return To(x);
+  else if constexpr (sizeof(To) == 8 && !kIsSigned<To>) return x >= T(0x1p64) ? ~u64(0) : x >= T(0x1p63) ? u64(x) : u64(convert<i64>(x));
+  else if constexpr (sizeof(To) == 8 || (sizeof(To) == 4 && !kIsSigned<To>)) return To(x >= T(0x1p63) ? i64(~u64(0) >> 1) : x > T(-0x1p63) ? i64(x) : x == x ? i64(u64(1) << 63) : 0);
+  else return To(x >= T(0x1p31) ? 0x7fffffff : x > T(-0x1p31) ? i32(x) : x == x ? -0x7fffffff - 1 : 0);
+}
+
+#define OPS_ONE(name, own)                     \
+  OPS_DEVICE f32 name(f32 x) { return ::own##f(x); } \
+  OPS_DEVICE f64 name(f64 x) { return ::own(x); }
+#define OPS_SAME(name) OPS_ONE(name, name)
+OPS_SAME(sqrt) OPS_SAME(cbrt) OPS_SAME(floor) OPS_SAME(ceil) OPS_SAME(trunc) OPS_SAME(rint) OPS_SAME(exp) OPS_SAME(exp2)
+OPS_SAME(expm1) OPS_SAME(log) OPS_SAME(log2) OPS_SAME(log10) OPS_SAME(log1p) OPS_SAME(sin) OPS_SAME(cos) OPS_SAME(tan)
+OPS_SAME(asin) OPS_SAME(acos) OPS_SAME(atan) OPS_SAME(sinh) OPS_SAME(cosh) OPS_SAME(tanh) OPS_SAME(asinh) OPS_SAME(acosh)
+OPS_SAME(atanh) OPS_SAME(erf) OPS_SAME(erfc) OPS_SAME(lgamma) OPS_ONE(gamma, tgamma) OPS_ONE(falling_exp, exp) OPS_ONE(abs, fabs)
+#define OPS_TWO(name)                                      \
+  OPS_DEVICE f32 name(f32 a, f32 b) { return ::name##f(a, b); } \
+  OPS_DEVICE f64 name(f64 a, f64 b) { return ::name(a, b); }
+OPS_TWO(atan2) OPS_TWO(hypot) OPS_TWO(nextafter) OPS_TWO(copysign) OPS_TWO(fmod) OPS_TWO(pow)
+#undef OPS_ONE
+#undef OPS_SAME
+#undef OPS_TWO
+
+// These two never fuse into a multiply-add. The graph says where that may happen.
+OPS_DEVICE f32 multiply(f32 a, f32 b) { return __fmul_rn(a, b); }
+OPS_DEVICE f64 multiply(f64 a, f64 b) { return __dmul_rn(a, b); }
+OPS_DEVICE f32 fma(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
+OPS_DEVICE f64 fma(f64 a, f64 b, f64 c) { return ::fma(a, b, c); }
+template <class T> OPS_DEVICE T multiply(T a, T b) { return T(Word<T>(a) * Word<T>(b)); }
+template <class T> OPS_DEVICE T add(T a, T b) {
+  if constexpr (kIsFloat<T>) return a + b;
+  else return T(Word<T>(a) + Word<T>(b));
+}
+template <class T> OPS_DEVICE T negative(T x) {
+  if constexpr (kIsFloat<T>) return -x;
+  else return T(0 - Word<T>(x));
+}
+template <class T> OPS_DEVICE T subtract(T a, T b) { return add(a, negative(b)); }
+template <class T> OPS_DEVICE T divide(T a, T b) { return a / b; }
+template <class T> OPS_DEVICE T abs(T x) { return kIsSigned<T> && x < T(1) ? negative(x) : x; }
+template <class T> OPS_DEVICE T identity(T x) { return x; }
+template <class T> OPS_DEVICE T where(bool condition, T a, T b) { return condition ? a : b; }
+template <class T> OPS_DEVICE bool signbit(T x) { return bits_as<Word<T>>(x) >> (8 * sizeof(T) - 1); }
+template <class T> OPS_DEVICE T rsqrt(T x) { return 1 / sqrt(x); }
+template <class T> OPS_DEVICE T sigmoid(T x) {
+  T small = exp(-abs(x));
+  return (x < 0 ? small : T(1)) / (small + 1);
+}
+
+template <class T> OPS_DEVICE T minimum(T a, T b) {
+  if constexpr (kIsFloat<T>) return a != a || a < b || (a == b && signbit(a)) ? a : b;
+  else return a < b ? a : b;
+}
+template <class T> OPS_DEVICE T maximum(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kIsFloat<T> && sizeof(T) == 4) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  } else
+#endif
+  if constexpr (kIsFloat<T>) return a != a || a > b || (a == b && signbit(b)) ? a : b;
+  else return a > b ? a : b;
+}
+
+template <class T> OPS_DEVICE bool equal(T a, T b) { return a == b; }
+template <class T> OPS_DEVICE bool not_equal(T a, T b) { return a != b; }
+template <class T> OPS_DEVICE bool less(T a, T b) { return a < b; }
+template <class T> OPS_DEVICE bool less_equal(T a, T b) { return a <= b; }
+template <class T> OPS_DEVICE T bitwise_and(T a, T b) { return a & b; }
+template <class T> OPS_DEVICE T bitwise_or(T a, T b) { return a | b; }
+template <class T> OPS_DEVICE T bitwise_xor(T a, T b) { return a ^ b; }
+template <class T> OPS_DEVICE T bitwise_invert(T x) { return ~x; }
+OPS_DEVICE bool bitwise_invert(bool x) { return !x; }
+template <class T> OPS_DEVICE T bitwise_left_shift(T x, T count) { return u64(count) < 8 * sizeof(T) ? T(Word<T>(x) << count) : T(0); }
+template <class T> OPS_DEVICE T bitwise_right_shift(T x, T count) {
+  return u64(count) < 8 * sizeof(T) ? T(x >> count) : kIsSigned<T> ? T(x >> (8 * sizeof(T) - 1)) : T(0);
+}
+
+template <class T> OPS_DEVICE bool is_minus_one(T x) { return kIsSigned<T> && x == T(-1); }
+template <class T> OPS_DEVICE T fmod(T a, T b) { return b == 0 || is_minus_one(b) ? T(0) : T(a % b); }
+template <class T> OPS_DEVICE bool rounded_up(T rest, T b) { return kIsSigned<T> && rest != 0 && (rest > 0) != (b > 0); }
+
+template <class T> OPS_DEVICE T remainder(T a, T b) {
+  T rest = fmod(a, b);
+  rest = rounded_up(rest, b) ? add(rest, b) : rest;
+  if constexpr (kIsFloat<T>) return copysign(rest, b);
+  else return rest;
+}
+
+template <class T> OPS_DEVICE T floor_divide(T a, T b) {
+  T rest = fmod(a, b);
+  if constexpr (kIsFloat<T>) {
+    T near = (a - rest) / b - rounded_up(rest, b), whole = floor(near);
+    whole += near - whole > T(0.5);
+    return b == 0 ? a / b : copysign(whole, signbit(a) != signbit(b) ? T(-1) : T(1));
+  } else {
+    return b == 0 ? T(0) : is_minus_one(b) ? negative(a) : T(a / b - rounded_up(rest, b));
+  }
+}
+
+template <class T> OPS_DEVICE T gcd(T a, T b) {
+  constexpr Word<T> mask = Word<T>(-1) >> 8 * (sizeof(Word<T>) - sizeof(T));
+  Word<T> x = Word<T>(abs(a)) & mask, y = Word<T>(abs(b)) & mask;
+  for (Word<T> rest; y; x = y, y = rest) rest = x % y;
+  return T(x);
+}
+
+template <class T> OPS_DEVICE T pow(T x, T y) {
+  T result = 1;
+  for (; y > 0; y >>= 1, x = multiply(x, x)) result = y & 1 ? multiply(result, x) : result;
+  return result;
+}
+
+template <class T> OPS_DEVICE Complex<T> complex(T real, T imag) { return {real, imag}; }
+template <class T> OPS_DEVICE T real(Complex<T> z) { return z.real; }
+template <class T> OPS_DEVICE T imag(Complex<T> z) { return z.imag; }
+
+// What a user's body finds besides CUDA's own functions.
+namespace user {
+using opsmith::maximum, opsmith::minimum, opsmith::sigmoid;
+template <class A, class B> OPS_DEVICE auto where(bool condition, A a, B b) { return condition ? a : b; }
+}  // namespace user
+
+}  // namespace opsmith

@@ -1,0 +1,1 @@
+"""CUDA kernels: their source, compiling them, and calls on device arrays."""

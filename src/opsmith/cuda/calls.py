@@ -1,0 +1,223 @@
+"""Runs an operator on CUDA arrays, on the caller's device and stream."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opsmith import _core
+from opsmith.codegen.program import Program, encode
+from opsmith.cuda import linker
+from opsmith.cuda.units import device_plan
+from opsmith.errors import ArgumentError, InvalidValueError, error_like
+from opsmith.ir.constants import Constant
+from opsmith.ir.dtypes import UINT8, DType, as_dtype
+from opsmith.operators.arguments import Argument, Operand
+from opsmith.operators.definition import define, with_parameters
+from opsmith.operators.function import Function
+from opsmith.operators.operator import Operator
+from opsmith.operators.tracing import check_storable
+from opsmith.operators.variants import Variant
+from opsmith.passes.plan import Plan
+from opsmith.runtime.linker import Compiled
+
+_OVERLAPS = -6  # as in core/device.cpp
+
+
+class Memory(NamedTuple):
+    address: int
+    size: int  # of an element
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+
+
+class Gpu(ABC):
+    """What a framework does for a call on its CUDA arrays."""
+
+    @abstractmethod
+    def device_of(self, thing: Any) -> int | None:
+        """None for anything that is not on a GPU."""
+
+    @abstractmethod
+    def memory(self, array: Any) -> Memory: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any: ...
+
+    @abstractmethod
+    def upload(self, array: NDArray[np.uint8], device: int) -> Any: ...
+
+    @abstractmethod
+    def stream(self, device: int) -> int: ...
+
+
+def _checked(answer: int | str) -> int:
+    if isinstance(answer, str):
+        raise error_like(RuntimeError, answer)
+    return answer
+
+
+@cache
+def architecture(device: int) -> int:
+    return _checked(_core.gpu_architecture(device))
+
+
+def as_function(operator: Operator) -> Function:
+    """The operator as CUDA traces it. An elementwise one becomes a function of each rank."""
+    d = replace(operator._definition, on_gpu=True, recorded=False)
+    if isinstance(operator, Function):
+        return Function(d, operator._constants)
+
+    def body(*tensors: Any, **keywords: Any) -> Any:
+        return operator._inline(list(tensors), keywords)
+
+    own = define(with_parameters(body, d.tensors, d.keywords), d.qualified_name, static=d.static)
+    return Function(own.unrecorded(promotion=d.promotion, on_gpu=True))
+
+
+def device_program(
+    function: Function, variant: Variant, on_host: Sequence[bool], outs: tuple[DType, ...]
+) -> tuple[Plan, Program]:
+    plan = device_plan(
+        function._final_graph(variant, outs), on_host, function._definition.allow_tf32
+    )
+    return plan, encode(plan, variant.guards, variant.requirements)
+
+
+class _Programs:
+    """One operator's, each made once."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.function = as_function(operator)
+        self.variant = lru_cache(256)(self.function._tracer.variant)
+        self._linked: dict[tuple[Any, ...], Compiled] = {}
+        self._uploaded: dict[tuple[Constant, Gpu, int], Any] = {}
+
+    def linked(
+        self,
+        variant: Variant,
+        on_host: tuple[bool, ...],
+        outs: tuple[DType, ...],
+        gpu: Gpu,
+        device: int,
+    ) -> Compiled:
+        def upload(constant: Constant) -> tuple[int, Any]:
+            if (key := (constant, gpu, device)) not in self._uploaded:
+                self._uploaded[key] = gpu.upload(constant.array.ravel().view(np.uint8), device)
+            return gpu.memory(self._uploaded[key]).address, self._uploaded[key]
+
+        if (key := (variant, on_host, outs, gpu, device)) not in self._linked:
+            own = architecture(device)
+            plan, program = device_program(self.function, variant, on_host, outs)
+            dtypes = [layout.dtype for layout in plan.outputs]
+            self._linked[key] = linker.link(
+                self.function._definition.name, program, dtypes, own, upload
+            )
+        return self._linked[key]
+
+
+def _device_memory(name: str, gpu: Gpu, array: Any) -> Memory:
+    memory = gpu.memory(array)
+    unit = as_dtype(array.dtype).real.size
+    if memory.address % unit or any(stride % memory.size for stride in memory.strides):
+        raise InvalidValueError(f"{name}: a CUDA array's elements must be aligned")
+    return memory
+
+
+def _copy(operator: Operator, gpu: Gpu, source: Any, target: Any) -> None:
+    run(_copier()._following(operator._promotion), gpu, [source], {}, (target,))
+
+
+@cache
+def _copier() -> Function:
+    return Function(define(lambda x: x, "copy").unrecorded())
+
+
+def run(
+    operator: Operator,
+    gpu: Gpu,
+    tensors: Sequence[Any],
+    keywords: dict[str, Any],
+    outs: Sequence[Any],
+) -> list[Any]:
+    """Tensors that are not on the GPU are numbers or 0-d NumPy arrays. `outs` may have gaps."""
+    name = operator._definition.name
+    given = [x for x in (*tensors, *outs) if hasattr(x, "shape")]
+    devices = {gpu.device_of(x) for x in given if x.shape or any(x is out for out in outs)}
+    devices |= {gpu.device_of(x) for x in given} - {None}
+    if len(devices) > 1 or (device := devices.pop()) is None:
+        raise ArgumentError(f"{name}: the tensors are on different devices")
+    if "cuda" not in operator._backends:
+        operator._backends["cuda"] = _Programs(operator)
+    programs: _Programs = operator._backends["cuda"]
+
+    arguments: tuple[Argument, ...] = operator._described(list(tensors), keywords)
+    operands = [
+        (x, a)
+        for x, a in zip((*tensors, *keywords.values()), arguments, strict=True)
+        if isinstance(a, Operand)
+    ]
+    on_host = tuple(gpu.device_of(x) is None for x, _ in operands)
+    numbers = [
+        np.array(x, a.dtype.numpy) if flag else None
+        for (x, a), flag in zip(operands, on_host, strict=True)
+    ]
+    inputs = [
+        _device_memory(name, gpu, x)
+        if number is None
+        else Memory(number.ctypes.data, number.itemsize, (), ())
+        for (x, _), number in zip(operands, numbers, strict=True)
+    ]
+    variant = programs.variant(arguments, tuple(memory.shape for memory in inputs))
+    natural = [node.dtype for node in variant.graph.outputs]
+    operator._check_outputs(tuple(outs), len(natural), len(outs) < len(natural))
+    targets = [*outs, *[None] * (len(natural) - len(outs))]
+    dtypes = tuple(
+        own if out is None else as_dtype(out.dtype)
+        for own, out in zip(natural, targets, strict=False)
+    )
+    for own, dtype in zip(natural, dtypes, strict=True):
+        check_storable(name, operator._promotion, own, dtype)
+    compiled = programs.linked(variant, on_host, dtypes, gpu, device)
+
+    def launch(results: list[Any]) -> int:
+        held = []
+
+        def allocate(index: int, shape: tuple[int, ...]) -> Memory:
+            held.append(array := gpu.empty(shape, UINT8 if index < 0 else dtypes[index], device))
+            if index >= 0:
+                results[index] = array
+            return gpu.memory(array)
+
+        outputs = [None if out is None else _device_memory(name, gpu, out) for out in results]
+        stream = gpu.stream(device)
+        return _checked(
+            _core.run_on_device(
+                compiled.address, inputs, outputs, allocate, linker.compile_code, device, stream
+            )
+        )
+
+    results: list[Any] = list(targets[: len(natural)])
+    if (status := launch(results)) == _OVERLAPS:
+        status = launch(results := [None] * len(natural))
+        pairs = [(index, out) for index, out in enumerate(outs) if out is not None and not status]
+        for index, out in pairs:
+            memory = gpu.memory(out)
+            repeats = any(
+                n > 1 and not step for n, step in zip(memory.shape, memory.strides, strict=True)
+            )
+            if memory.shape != tuple(results[index].shape) or (repeats and 0 not in memory.shape):
+                wanted = tuple(results[index].shape)
+                raise InvalidValueError(
+                    f"{name}: output {index} must have shape {wanted}, and not overlap itself"
+                )
+        for index, out in pairs:
+            _copy(operator, gpu, results[index], out)
+            results[index] = out
+    if status:
+        compiled.fail(status)
+    return results

@@ -1,0 +1,37 @@
+"""What operators reach CUDA by: running a call, and showing its source."""
+
+from typing import Any
+
+from opsmith.cuda.calls import as_function, device_program
+from opsmith.cuda.calls import run as run
+from opsmith.cuda.source import ENTRIES
+from opsmith.frontend.annotations import DimVar, Tensor
+from opsmith.operators.function import Function
+from opsmith.operators.operator import Operator
+
+
+def source(operator: Operator, dtype: Any, keywords: dict[str, Any]) -> str:
+    """Several kernels each get a namespace. A matmul, which is Triton's, comes as a comment."""
+    function = as_function(operator)
+    if isinstance(operator, Function):
+        variant = function._sample(dtype, keywords)
+    else:
+        guess = Tensor([DimVar(2)], operator._sample_dtype(dtype))
+        variant = next(
+            function._samples(None, {**operator._definition.defaults, **keywords}, guess)
+        )
+    count = len(operator._definition.tensors)
+    on_host = [index >= count for index in range(len(variant.graph.inputs))]
+    plan, _ = device_program(function, variant, on_host, ())
+    units: list[Any] = [step.kernel for step in plan.steps]
+    if len(units) == 1 and not units[0].matmul:
+        return str(units[0].text)
+    parts = []
+    for index, unit in enumerate(units):
+        if unit.matmul:
+            parts += [f"// {line}".rstrip() for line in unit.source().splitlines()]
+        else:
+            names = {name: f"{name}{index}" for name in ("opsmith", *ENTRIES)}
+            parts += [*(f"#define {old} {new}" for old, new in names.items()), unit.text]
+            parts += [f"#undef {old}" for old in names]
+    return "\n".join([*parts, ""])

@@ -1,0 +1,34 @@
+"""PyTorch's CUDA tensors."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from opsmith.cuda.calls import Gpu, Memory
+from opsmith.ir.dtypes import DType
+
+
+class TorchGpu(Gpu):
+    def device_of(self, thing: Any) -> int | None:
+        return thing.device.index if isinstance(thing, torch.Tensor) and thing.is_cuda else None
+
+    def memory(self, array: torch.Tensor) -> Memory:
+        size = array.element_size()
+        return Memory(
+            array.data_ptr(), size, tuple(array.shape), tuple(s * size for s in array.stride())
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> torch.Tensor:
+        return torch.empty(
+            shape, dtype=getattr(torch, dtype.name), device=torch.device("cuda", device)
+        )
+
+    def upload(self, array: NDArray[Any], device: int) -> torch.Tensor:
+        return torch.tensor(array, device=torch.device("cuda", device))
+
+    def stream(self, device: int) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+
+gpu = TorchGpu()

@@ -1,0 +1,154 @@
+"""A GPU for machines that have none. The real launcher drives a stand-in driver, which runs the
+very source that was compiled: CUDA C++ on fibers, and Triton's kernels in its interpreter."""
+
+import ctypes
+import sys
+import traceback
+from contextlib import nullcontext
+from functools import cache
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+from support import run
+
+from opsmith.cuda import compilers
+from opsmith.cuda.source import ENTRIES
+
+HERE = Path(__file__).parent
+STREAM = 0x5EED
+
+
+class ndarray:
+    """As much of CuPy's array as opsmith uses."""
+
+    __module__ = "cupy"
+    device = SimpleNamespace(id=0)
+
+    def __init__(self, array):
+        self._array, self.data = array, SimpleNamespace(ptr=array.ctypes.data)
+
+    def __getattr__(self, name):
+        if name not in ("shape", "strides", "dtype", "itemsize", "ndim"):
+            raise AttributeError(name)
+        return getattr(self._array, name)
+
+    def __getitem__(self, key):
+        return ndarray(self._array[key])
+
+    def get(self):
+        return self._array.copy()
+
+
+def aligned(shape, dtype):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.full(size + 256, 0xA5, np.uint8)
+    return raw[-raw.ctypes.data % 256 :][:size].view(dtype).reshape(shape)
+
+
+def asarray(array, blocking=True):
+    copy = aligned(array.shape, array.dtype)
+    copy[...] = array
+    return ndarray(copy)
+
+
+class Emulator:
+    def __init__(self, folder):
+        self.folder, self.launches, self.sources, self.runs_kernels = folder, [], {}, True
+        run(
+            "cc",
+            "-shared",
+            "-fPIC",
+            "-Wl,-soname,libcuda.so.1",
+            HERE / "driver.c",
+            "-o",
+            folder / "libcuda.so.1",
+        )
+        self.driver = ctypes.CDLL(folder / "libcuda.so.1")
+        words = (
+            ctypes.c_void_p,
+            ctypes.c_char_p,
+            *[ctypes.c_uint] * 3,
+            ctypes.c_void_p,
+            ctypes.POINTER(ctypes.c_void_p),
+        )
+        self._callback = ctypes.CFUNCTYPE(ctypes.c_int, *words)(self._launch)
+        ctypes.c_void_p.in_dll(self.driver, "on_launch").value = ctypes.cast(
+            self._callback, ctypes.c_void_p
+        ).value
+        for name in ("compile_cuda", "compile_matmul"):
+            setattr(compilers, name, self._noting(getattr(compilers, name)))
+        cupy = sys.modules["cupy"] = ModuleType("cupy")
+        cupy.__spec__ = ModuleSpec("cupy", None)
+        cupy.ndarray, cupy.asarray, cupy.empty = (
+            ndarray,
+            asarray,
+            lambda *args: ndarray(aligned(*args)),
+        )
+        cupy.cuda = SimpleNamespace(
+            Device=nullcontext, get_current_stream=lambda: SimpleNamespace(ptr=STREAM)
+        )
+
+    def counter(self, name):
+        return ctypes.c_int.in_dll(self.driver, name)
+
+    def _noting(self, compile):
+        def noted(source, architecture):
+            cubin = compile(source, architecture)
+            self.sources[cubin.image] = source
+            return cubin
+
+        return noted
+
+    @cache  # noqa: B019
+    def _built(self, text):
+        path = self.folder / f"{hash(text) % 2**63}.cpp"
+        entries = (
+            f'extern "C" bool run_{name}(unsigned x, unsigned y, void* p) '
+            f"{{ return run_grid(opsmith::{name}, x, y, p); }}\n"
+            for name in ENTRIES
+        )
+        path.write_text(f'#include "{HERE}/threads.h"\n{text}\n{"".join(entries)}')
+        checks = ("-fsanitize=alignment,signed-integer-overflow,shift", "-fno-sanitize-recover=all")
+        flags = (
+            "-std=c++17",
+            "-w",
+            "-ffp-contract=off",
+            "-shared",
+            "-fPIC",
+            "-fvisibility-inlines-hidden",
+            "-fno-gnu-unique",
+            *checks,
+        )
+        run("g++", *flags, path, "-o", path.with_suffix(".so"))
+        return ctypes.CDLL(path.with_suffix(".so"))
+
+    def _launch(self, image, name, x, y, threads, stream, arguments):
+        try:
+            candidates = sorted(self.sources, key=len)
+            source = self.sources[
+                next(
+                    c
+                    for c in candidates
+                    if ctypes.string_at(image, 64) == c[:64]
+                    and ctypes.string_at(image, len(c)) == c
+                )
+            ]
+            self.launches.append(
+                SimpleNamespace(name=name.decode(), grid=(x, y), source=source, stream=stream)
+            )
+            if not self.runs_kernels:
+                return 0
+            if name == b"matmul":
+                from emulator.triton_kernels import interpret
+
+                assert threads == 32 * source.tile.warps
+                interpret(source, x, arguments, self.folder)
+                return 0
+            entry = self._built(source)[f"run_{name.decode()}"]
+            entry.restype = ctypes.c_bool
+            return 719 * entry(x, y, ctypes.c_void_p(arguments[0]))
+        except BaseException:
+            traceback.print_exc()
+            return 1

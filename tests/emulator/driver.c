@@ -1,0 +1,63 @@
+/* Stands in for libcuda.so.1. Device memory is host memory, and Python runs the kernels.
+ * With -DWITH_CUDA_H, the compiler holds each definition to the toolkit's own declaration. */
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef WITH_CUDA_H
+#include <cuda.h>
+#undef cuEventElapsedTime
+_Static_assert(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES == 8, "");
+_Static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75 && CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == 76, "");
+_Static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97, "");
+#else
+typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUjit_option, CUlibraryOption, CUstreamCaptureStatus;
+typedef void *CUcontext, *CUlibrary, *CUkernel, *CUfunction, *CUstream, *CUevent;
+typedef unsigned long long CUdeviceptr;
+#endif
+
+typedef struct { const void* image; const char* name; unsigned shared; } Kernel;
+int (*on_launch)(const void* image, const char* name, unsigned x, unsigned y, unsigned threads, void* stream, void** arguments);
+int capturing, waits, depth, allocations;
+
+#define IN_CONTEXT if (!depth) return 201
+
+CUresult cuInit(unsigned flags) { return flags != 0; }
+CUresult cuGetErrorString(CUresult status, const char** text) { return *text = status == 719 ? "unspecified launch failure" : "invalid value", 0; }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = 100, ordinal ? 101 : 0; }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) { return *value = which == 75 ? 9 : which == 76 ? 0 : 232448, device != 100; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return *context = (CUcontext)&depth, device != 100; }
+CUresult cuCtxPushCurrent_v2(CUcontext context) { return depth++, context != (CUcontext)&depth; }
+CUresult cuCtxPopCurrent_v2(CUcontext* context) { IN_CONTEXT; return *context = (CUcontext)&depth, depth--, 0; }
+
+CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option* a, void** b, unsigned c, CUlibraryOption* d, void** e, unsigned f) {
+  return *library = (CUlibrary)code, memcmp(code, "\177ELF", 4) || a || b || c || d || e || f;
+}
+
+CUresult cuLibraryGetKernel(CUkernel* handle, CUlibrary library, const char* name) {
+  Kernel* kernel = malloc(sizeof *kernel);
+  return *kernel = (Kernel){library, name, 48 << 10}, *handle = (CUkernel)kernel, 0;
+}
+
+CUresult cuKernelSetAttribute(CUfunction_attribute which, int value, CUkernel kernel, CUdevice device) {
+  return ((Kernel*)kernel)->shared = value, which != 8 || device != 100 || value > 232448;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned rows, unsigned layers,
+                        unsigned shared, CUstream stream, void** arguments, void** extra) {
+  Kernel* kernel = (Kernel*)function;
+  IN_CONTEXT;
+  if (!x || x >> 31 || !y || y > 65535 || z != 1 || threads > 1024 || rows != 1 || layers != 1 || shared > kernel->shared || extra) return 1;
+  return on_launch(kernel->image, kernel->name, x, y, threads, stream, arguments);
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) { return *status = capturing, 0; }
+CUresult cuEventCreate(CUevent* event, unsigned flags) { IN_CONTEXT; return *event = malloc(1), flags != 0; }
+CUresult cuEventRecord(CUevent event, CUstream stream) { return !event; }
+CUresult cuEventSynchronize(CUevent event) { return waits++, capturing; }
+CUresult cuEventElapsedTime(float* time, CUevent start, CUevent end) { return *time = 1.0f / waits, 0; }
+CUresult cuEventDestroy_v2(CUevent event) { return free(event), 0; }
+CUresult cuStreamSynchronize(CUstream stream) { return waits++, capturing; }
+CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t bytes) { IN_CONTEXT; return !bytes || posix_memalign((void**)address, 256, bytes); }
+CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t bytes) { return memcpy((void*)to, from, bytes), 0; }
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) { return allocations++, cuMemAlloc_v2(address, bytes); }
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return allocations--, free((void*)address), 0; }
