@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard core/* src/opsmith/runtime/native/* src/opsmith/codegen/include/*)
 
-.PHONY: demo test lint bench sweep accuracy clean
+.PHONY: demo test lint bench sweep accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,9 @@ sweep: $(VENV)/test
 
 accuracy: $(VENV)/test
 	$(BIN)/python scripts/accuracy.py
+
+gpu-check:
+	PYTHON=$(PYTHON) scripts/gpu_check.sh
 
 clean:
 	rm -rf $(VENV)

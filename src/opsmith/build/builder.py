@@ -16,8 +16,10 @@ from opsmith.build.exports import Export
 from opsmith.build.tables import write_sources
 from opsmith.build.targets import Platform
 from opsmith.build.toolchain import Progress
+from opsmith.build.weights import Weights
 from opsmith.codegen.headers import INCLUDE
 from opsmith.errors import InvalidValueError
+from opsmith.selection.selection import Selection
 
 _RUNTIME = Path(opsmith.__file__).parent / "runtime" / "native"
 MAX_NAME = 64
@@ -72,13 +74,19 @@ def build(
     output: Path,
     progress: Progress,
     torch: bool = False,
+    model: Selection | None = None,
 ) -> Report:
+    """`model` says that this is a model's library, and what the model uses."""
     with folders.replacing(output) as (folder, work):
-        sources = write_sources(name, platform, exports)
+        weights = None if model is None else Weights()
+        sources = write_sources(name, platform, exports, weights)
+        if weights and model:
+            weights.save(folder / f"{name}.weights")
+            model.save(folder / "selected_operators.yaml")
         if torch:
             sources.files[torch_source.FILE] = torch_source.registration(name, exports)
         texts = {f"src/{path}": text for path, text in sources.files.items()}
-        texts[f"{name}.h"] = interface.header(name, exports)
+        texts[f"{name}.h"] = interface.header(name, exports, bool(weights))
         texts["CMakeLists.txt"] = toolchain.cmake_lists(name, platform, sources)
         for path, text in texts.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -97,6 +105,7 @@ def build(
             "machine": platform.machine,
             "instruction_sets": [isa.name for isa in platform.isas],
             "cuda_architectures": platform.gpus,
+            "weights": weights and f"{name}.weights",
             "library": platform.library_name(name),
             "library_sha256": hashlib.sha256(
                 (folder / platform.library_name(name)).read_bytes()

@@ -18,7 +18,8 @@ from opsmith.schema.model import Kind, Name
 from opsmith.selection.selection import Selection
 
 # What `native/api.h` declares, less the library's prefix.
-_TAKEN = "abi_version last_error find operator_at status context shape kind argument operator"
+_TAKEN = """abi_version last_error find operator_at status context shape kind argument operator
+    load_weights use_weights"""
 
 
 @dataclass

@@ -28,6 +28,13 @@ _VALUES = {
     **dict.fromkeys(("bool", "SymBool"), ("bool", "INT")),
     "ScalarType": ("DLDataType", "DTYPE"),
 }
+_WEIGHTS = """\
+/* Before the first call, give the library @.weights: by its path, which is mapped, or as bytes at a
+ * multiple of 64, which you keep. WebAssembly has only the second. The first weights to be accepted
+ * serve every thread until the process ends; later ones are only checked. */
+UPPER_API @_status @_load_weights(const char* path);
+UPPER_API @_status @_use_weights(const void* data, size_t bytes);
+"""
 _NONE = "Argument{UPPER(NONE)}"
 
 
@@ -108,8 +115,8 @@ def _comment(lines: Sequence[str]) -> str:
     return "/* " + "\n * ".join(line.replace("\\'", "'") for line in safe) + " */"
 
 
-def header(prefix: str, exports: Sequence[Export]) -> str:
-    lines = [""]
+def header(prefix: str, exports: Sequence[Export], has_weights: bool) -> str:
+    lines = ["", *[_WEIGHTS.replace("UPPER", prefix.upper(), 2).replace("@", prefix)] * has_weights]
     for export in exports:
         about = [str(variant.schema) for variant in export.variants]
         about += ["Built for:", *(f"  {signature.text}" for signature in export.signatures)]

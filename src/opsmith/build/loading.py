@@ -64,8 +64,7 @@ class _BuiltOverload(Overload):
         except (TypeError, OverflowError, UnicodeError) as error:
             raise error_like(builtin_kind(error), f"{self._name}: {error}") from None
         if isinstance(answer, int) and answer:
-            text = self._library._function("last_error", ctypes.c_char_p)().decode(errors="replace")
-            raise error_like(_ERRORS.get(answer, RuntimeError), text)
+            raise error_like(_ERRORS.get(answer, RuntimeError), self._library._last_error())
         return answer
 
     def _allocated(self, inputs: list[Any]) -> list[Any]:
@@ -113,6 +112,10 @@ class BuiltLibrary(Namespace):
             self._code = open_library(digest, content)
             if self._function("abi_version", ctypes.c_int)() > _ABI_VERSION:
                 raise FileError(f"{path} has a newer C API than this opsmith; upgrade opsmith")
+            if manifest["weights"]:
+                weights = os.fsencode(folder / Path(manifest["weights"]).name)
+                if self._function("load_weights", ctypes.c_int)(weights):
+                    raise FileError(self._last_error())
             super().__init__([_BuiltOverload(self, entry) for entry in manifest["operators"]])
         except (KeyError, TypeError, AttributeError) as error:
             raise FileError(f"{folder / MANIFEST} is damaged: {error!r}") from None
@@ -121,6 +124,9 @@ class BuiltLibrary(Namespace):
         function = self._code[f"{self._prefix}_{name}"]
         function.restype = result
         return function
+
+    def _last_error(self) -> str:
+        return str(self._function("last_error", ctypes.c_char_p)().decode(errors="replace"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (self._folder,)

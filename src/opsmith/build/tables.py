@@ -9,6 +9,7 @@ from opsmith.build import interface
 from opsmith.build.exports import Export
 from opsmith.build.signatures import Fixed, Item, Signature
 from opsmith.build.targets import Platform
+from opsmith.build.weights import Weights
 from opsmith.codegen import units
 from opsmith.codegen.expressions import string
 from opsmith.codegen.program import STEP_NUMBERS
@@ -29,8 +30,9 @@ class Sources:
 
 
 class _Writer:
-    def __init__(self, prefix: str, platform: Platform) -> None:
-        self.prefix, self.platform = prefix, platform
+    def __init__(self, prefix: str, platform: Platform, weights: Weights | None) -> None:
+        self.prefix, self.platform, self.weights = prefix, platform, weights
+        self.weight_places: list[str] = []
         self.sources = Sources()
         self.externs: list[str] = []
         self.lines: list[str] = []
@@ -63,6 +65,8 @@ class _Writer:
         return self.blobs[content]
 
     def constant(self, constant: Constant) -> str:
+        if self.weights:
+            return f"(void*){self.weights.offset(constant)}"
         return self.blob(constant.array.tobytes())
 
     def device_entry(self, entry: DeviceUnit | Constant) -> str:
@@ -128,14 +132,16 @@ class _Writer:
                 )
         names = [self.known[id(x)][1] for x in signature.table]
         self.sources.uses[id(signature)] = [f"kernels/{n}.cpp" for n in names if n[0] == "k"]
-        return self.array(
-            "const void*",
-            (
-                f"&{self.prefix}_{isa.name}_{name}" if name[0] == "k" else name
-                for isa in self.platform.isas
-                for name in names
-            ),
-        )
+        items = [
+            f"&{self.prefix}_{isa.name}_{name}" if name[0] == "k" else name
+            for isa in self.platform.isas
+            for name in names
+        ]
+        if not self.weights or not items:
+            return self.array("const void*", items)
+        table = self.variable("static const void* {}[]", f"{{{', '.join(items)}}}")
+        self.weight_places += (f"{table} + {k}" for k, item in enumerate(items) if item[0] != "&")
+        return table
 
     def expected(self, item: Item) -> str:
         if item.fixed or item.dtype is None:
@@ -199,6 +205,7 @@ class _Writer:
             "OPSMITH_TARGET": string(self.platform.isas[0].name),
             "OPSMITH_THREADS": int(not self.platform.is_wasm),
             "OPSMITH_CUDA": min(self.platform.gpus, default=0),
+            "OPSMITH_WEIGHTS": self.weights.size if self.weights else 0,
             "OPSMITH_TABLE": max([1, *(len(s.table) for s in signatures)]),
             "OPSMITH_STEPS": sum(1 << step for step in steps),
             "OPSMITH_SIZES": self.sizes,
@@ -217,6 +224,10 @@ class _Writer:
 
     def write(self, exports: Sequence[Export]) -> Sources:
         rows = [row for k, e in enumerate(exports) for row in self.export(e, f"export{k}")]
+        if self.weights:
+            places = ", ".join([*self.weight_places, "nullptr"])
+            self.lines.append(f"const char kWeightsHeader[65] = {string(self.weights.header())};")
+            self.lines.append(f"const void** const kWeightPlaces[] = {{{places}}};")
         fixed = ", ".join(map(self.fixed_value, self.fixed))
         typed = [
             line
@@ -239,5 +250,8 @@ class _Writer:
         return self.sources
 
 
-def write_sources(prefix: str, platform: Platform, exports: Sequence[Export]) -> Sources:
-    return _Writer(prefix, platform).write(exports)
+def write_sources(
+    prefix: str, platform: Platform, exports: Sequence[Export], weights: Weights | None
+) -> Sources:
+    """Constants go to `weights`, if there are any, and else into the library."""
+    return _Writer(prefix, platform, weights).write(exports)

@@ -1,6 +1,6 @@
 """Finds every variant that a build's sources and the built-in operators declare."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -106,7 +106,9 @@ def _variants_of(thing: Any) -> Iterator[tuple[str, Any, Maker]]:
 def _read_sources(paths: Sequence[Path], base: Path | None) -> Iterator[Any]:
     kinds = (".py", ".yaml", ".yml", *HEADER_SUFFIXES)
     for path in (path for path in paths if path.suffix not in kinds):
-        raise InvalidValueError(f"{path}: a source is a .py file, a .yaml file or a C++ header")
+        raise InvalidValueError(
+            f"{path}: a source is a .py file, a .yaml file, a C++ header or a .pt2 model"
+        )
     modules = [run_file(path) for path in paths if path.suffix == ".py"]
     bodies: list[Source] = [*modules, *(path for path in paths if path.suffix in HEADER_SUFFIXES)]
     for module in modules:
@@ -114,6 +116,16 @@ def _read_sources(paths: Sequence[Path], base: Path | None) -> Iterator[Any]:
     for path in (path for path in paths if path.suffix in (".yaml", ".yml")):
         beside = (path.with_suffix(suffix) for suffix in (".py", *HEADER_SUFFIXES))
         yield Library(Catalog(path, base).checked(), bodies or [p for p in beside if p.is_file()])
+
+
+def declared_operators(declared: Mapping[str, Declared]) -> list[Operator]:
+    """The sources' own, that are written in Python."""
+    owners = (owner for item in declared.values() if not item.built_in for owner in item.owners)
+    return [owner for owner in dict.fromkeys(owners) if isinstance(owner, Operator)]
+
+
+def declared_variants_of(operator: Operator) -> dict[str, Declared]:
+    return {n: Declared(n, (owner,), make, False) for n, owner, make in _variants_of(operator)}
 
 
 def declared_variants(paths: Sequence[Path], base: Path | None) -> dict[str, Declared]:

@@ -13,6 +13,7 @@ from rich.progress import Progress
 from opsmith.build import builder
 from opsmith.build.exports import choose
 from opsmith.build.folder import check_replaceable
+from opsmith.build.models import choose_model
 from opsmith.build.targets import find_platform
 from opsmith.build.variants import declared_variants
 from opsmith.cli.schema import Base
@@ -26,7 +27,8 @@ _TARGETS = "x86_64, sse2, avx2, avx512, native, aarch64, wasm32, cuda or cuda-sm
 def build(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     sources: Annotated[
-        list[Path] | None, typer.Argument(help="Python files, schema files and their C++ headers.")
+        list[Path] | None,
+        typer.Argument(help="Python files, schema files and their C++ headers, or a .pt2 model."),
     ] = None,
     select: Annotated[list[Path] | None, typer.Option(help="A selection file; may repeat.")] = None,
     name: Annotated[str, typer.Option(help="Names the files and starts every symbol.")] = "ops",
@@ -45,12 +47,21 @@ def build(
     if torch and (platform.is_wasm or platform.gpus):
         raise InvalidValueError("--torch does not go with wasm32 or cuda")
     check_replaceable(output)
+    models = [path for path in sources or [] if path.suffix == ".pt2"]
+    if models and (len(models) > 1 or select or torch or platform.gpus):
+        raise InvalidValueError(
+            "a model is built alone: not with another, --select, --torch or cuda"
+        )
     selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
-    declared = declared_variants(sources or [], base)
-    if sources and not select and all(item.built_in for item in declared.values()):
+    declared = declared_variants([path for path in sources or [] if path not in models], base)
+    used: Selection | None
+    if models:
+        contents, used = choose_model(models[0], declared)
+    elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError("the sources declare no operator")
-    promotion = TORCH if torch else NUMPY
-    contents = choose(declared, selection, allow_missing, promotion, bool(platform.gpus))
+    else:
+        promotion, used = TORCH if torch else NUMPY, None
+        contents = choose(declared, selection, allow_missing, promotion, bool(platform.gpus))
     for warning in contents.warnings:
         print(f"warning: {warning}", file=sys.stderr)
 
@@ -63,7 +74,7 @@ def build(
             if not console.is_terminal and done % 100 == 0:
                 print(f"compiled {done} of {total}", file=sys.stderr)
 
-        report = builder.build(name, platform, contents.exports, output, progress, torch)
+        report = builder.build(name, platform, contents.exports, output, progress, torch, used)
     blank = "-" if platform.gpus else "shared"  # device code is among the constants
     width = max([8, *(len(operator) for operator, _, _ in report.rows)])
     print(f"{'bytes':>9}  {'operator':{width}}  signature")

@@ -11,12 +11,12 @@ from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.graph import Requirement
 from opsmith.ir.sizes import Atom, Call, Dim, Symbol
-from opsmith.passes.kernels import Matmul
+from opsmith.passes.kernels import Attention, Matmul
 from opsmith.passes.layouts import Layout
 from opsmith.passes.memory import plan_workspace, safe_overwrites
 from opsmith.passes.plan import Plan, Step, checks_of
 
-STEP_NUMBERS = {"map": 0, "copy": 0, "reduce": 1, "scan": 1, "matmul": 2, "take": 3}
+STEP_NUMBERS = {"map": 0, "copy": 0, "reduce": 1, "scan": 1, "matmul": 2, "take": 3, "attention": 4}
 _OTHER_SHAPES = -2
 
 
@@ -96,7 +96,7 @@ class _Writer:
 
     def step(self, step: Step) -> list[int]:
         parameters = [self.entry(step.kernel)] if step.kernel else []
-        if isinstance(step.kernel, Matmul):
+        if isinstance(step.kernel, Matmul | Attention):
             parameters.append(self.entry(Gemm(step.reads[1].dtype)))
         parameters += [*map(self.value, step.parameters), 0, 0]
         operands = (*step.reads, *step.writes)

@@ -8,7 +8,7 @@ from opsmith.codegen.loop import LoopWriter
 from opsmith.codegen.sweep import reduction_definition
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
 from opsmith.ir.native import Header
-from opsmith.passes.kernels import Kernel, Matmul, Reduction
+from opsmith.passes.kernels import Attention, Kernel, Matmul, Reduction
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Gemm:
     stored: DType  # the right operand's dtype
 
 
-Unit = Kernel | Reduction | Matmul | Gemm
+Unit = Kernel | Reduction | Matmul | Gemm | Attention
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
 
@@ -34,6 +34,13 @@ def _definition(unit: Unit, name: str) -> tuple[set[str | Header], list[str]]:
         sums = expressions.element_type(unit.stored.compute)
         types = f"{sums}, {expressions.storage_type(unit.stored)}"
         return {"gemm.h"}, [f"static constexpr Gemm {name} = make_gemm<{types}>();"]
+    if isinstance(unit, Attention):
+        mask = expressions.storage_type(unit.mask) if unit.mask else "void"
+        softmax = f"Softmax<{expressions.element_type(unit.dtype)}, {mask}>::rows"
+        members = f"{softmax}, {unit.scale.hex()}, {unit.mask.size if unit.mask else 0}"
+        return {"softmax.h"}, [
+            f"static constexpr Attention {name} = {{{members}, {unit.causal:d}}};"
+        ]
     if isinstance(unit, Matmul):
         needs, lines = _definition(unit.epilogue, f"{name}_epilogue")
         members = f"{name}_epilogue, {_storage(unit.a)}, {_storage(unit.b)}"
@@ -74,6 +81,8 @@ def element_sizes(unit: Unit) -> set[int]:
         return {node.dtype.size for node, access in operands if access}
     if isinstance(unit, Gemm):
         return {unit.stored.size, unit.stored.compute.size}
+    if isinstance(unit, Attention):
+        return {unit.dtype.size, (unit.mask or unit.dtype).size}
     if isinstance(unit, Matmul):
         return {unit.a.size, *element_sizes(unit.epilogue)}
     return {dtype.size for dtype in unit.dtypes}

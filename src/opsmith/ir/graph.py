@@ -30,6 +30,8 @@ class Node:
     reduce   (primitive, axes), which are kept with size 1; "first" finds the first true position
     native   a `NativeCall`; it is in the table of primitives, but has no reference
     scan     (primitive, axes)           matmul   nothing; its operands have its batch dimensions
+    attention  (scale, causal, the result's dimension for the queries). Its operands are queries,
+             keys, values and perhaps a mask, which all have its batch dimensions
     """
 
     op: str

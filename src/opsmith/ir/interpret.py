@@ -53,6 +53,16 @@ def _fold(node: Node, x: Array) -> Any:
     return function.reduce(x, axes, x.dtype, keepdims=True, **start)
 
 
+def _attention(node: Node, q: Array, k: Array, v: Array, mask: Any) -> Any:
+    scale, causal, at = node.attr
+    scores = q.astype(np.float64) @ k.mT * scale
+    scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    scores = np.where(np.tri(*scores.shape[-2:]), scores, -np.inf) if causal else scores
+    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    grown = np.where(peak == -np.inf, 0, np.exp(scores - peak))
+    return np.moveaxis(grown / np.maximum(grown.sum(-1, keepdims=True), 1) @ v, -2, at)
+
+
 def _evaluate(node: Node, operands: list[Array], number: Callable[[sizes.Dim], Any]) -> Any:
     shape = tuple(map(number, node.shape))
     operation: list[Any] = [node.op, *operands]
@@ -85,6 +95,8 @@ def _evaluate(node: Node, operands: list[Array], number: Callable[[sizes.Dim], A
             return _fold(node, x)
         case ["matmul", a, b]:
             return a.astype(np.float64) @ b
+        case ["attention", q, k, v, *mask]:
+            return _attention(node, q, k, v, mask[0] if mask else np.True_)
     if node.op == "cast":
         return cast(operands[0], node.dtype)
     if node.op == "convert":

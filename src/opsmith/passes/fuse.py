@@ -11,6 +11,7 @@ from typing import Any
 from opsmith.ir.graph import Check, Graph, Node, Shape
 from opsmith.ir.primitives import PRIMITIVES
 from opsmith.passes.groups import (
+    ALONE,
     FOLDS,
     Fusion,
     Group,
@@ -38,7 +39,9 @@ class _Fuser:
         self.owners: dict[Node, tuple[Group, Labels]] = {}
         # Nodes that any group may compute, with the cost and depth of all that would come along.
         self.waiting: dict[Node, tuple[int, int]] = {}
-        self.written: dict[Node, int] = {}  # the last group that writes to a concat or a take
+        self.written: dict[
+            Node, int
+        ] = {}  # the last group that writes to a node that no group owns
         self.latest: dict[Any, Group] = {}  # by shape, and by shape and reduced axes
 
     def run(self) -> Fusion:
@@ -54,7 +57,7 @@ class _Fuser:
             else:
                 for arg in node.args:
                     self._put_in_memory(arg, f"a {node.op} reads its result from memory")
-                if node.op in ("matmul", "take"):
+                if node.op in ("matmul", *ALONE):
                     self._anchor(node)
         direct: dict[Node, int] = {}
         for index, output in enumerate(self.graph.outputs):
@@ -236,7 +239,7 @@ class _Fuser:
         group = self._new_group(node.op, node.shape, f"a {node.op} reads its operands from memory")
         group.anchor = node
         self.groups.append(group)
-        if node.op == "take":
+        if node.op in ALONE:
             self.written[node] = group.index
             return
         self.latest[node.shape] = group
@@ -249,7 +252,7 @@ class _Fuser:
         node, placed = check.failed, False
         if not node.shape and node not in self.owners:
             for group in self.groups:
-                if group.kind != "take" and self._place(group, (node, ()), own_root=False):
+                if group.kind not in ALONE and self._place(group, (node, ()), own_root=False):
                     group.checks.append((check, ()))
                     placed = True
         if not placed:

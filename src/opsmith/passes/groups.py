@@ -13,6 +13,7 @@ from opsmith.ir.sizes import Dim
 Labels = tuple[int | None, ...]
 Use = tuple[Node, Labels]
 FOLDS = ("reduce", "scan")
+ALONE = ("take", "attention")  # nothing joins their kernels
 LAYOUTS = ("view", "slice", "reshape")
 
 
@@ -24,11 +25,11 @@ class Store:
 
 @dataclass(eq=False)
 class Group:
-    kind: str  # map, reduce, scan, matmul or take
+    kind: str  # map, reduce, scan, matmul, take or attention
     index: int
     sizes: list[Dim]  # of each loop
     reason: str  # why it is not part of an earlier group
-    anchor: Node | None = None  # the matmul or the take
+    anchor: Node | None = None  # the matmul, take or attention
     folded: frozenset[int] = frozenset()  # the loops that are reduced or scanned
     folds: dict[Node, Labels] = field(default_factory=dict)  # and the labels of their operands
     inline: set[Use] = field(default_factory=set)  # computed here

@@ -64,3 +64,11 @@ class Matmul:
     epilogue: Kernel  # its first input is the product
     a: DType
     b: DType | None  # None for packed panels
+
+
+@dataclass(frozen=True)
+class Attention:
+    dtype: DType
+    mask: DType | None
+    scale: float
+    causal: bool

@@ -9,7 +9,7 @@ from opsmith.ir.graph import Check, Graph, Location, Node, Shape
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.fuse import fuse
 from opsmith.passes.groups import LAYOUTS, Group, Labels, Use, base, natural_labels
-from opsmith.passes.kernels import Access, Kernel, Matmul, Reduction, Varies
+from opsmith.passes.kernels import Access, Attention, Kernel, Matmul, Reduction, Varies
 from opsmith.passes.layouts import Layout
 from opsmith.passes.sweeps import split_into_sweeps
 
@@ -17,7 +17,7 @@ from opsmith.passes.sweeps import split_into_sweeps
 @dataclass(frozen=True)
 class Step:
     kind: str  # a group's, or "copy" for one that runs only if the strides call for it
-    kernel: Kernel | Reduction | Matmul | None
+    kernel: Kernel | Reduction | Matmul | Attention | None
     shape: Shape  # innermost loop first
     reads: tuple[Layout, ...]
     writes: tuple[Layout, ...]
@@ -60,6 +60,8 @@ class _Planner:
         for group in self.fusion.groups:
             if group.anchor and group.kind == "take":
                 self._take(group, group.anchor)
+            elif group.anchor and group.kind == "attention":
+                self._attention(group, group.anchor)
             elif walks[group]:
                 self._step(group, walks[group])
         return self.plan
@@ -252,6 +254,23 @@ class _Planner:
             Step("take", None, shape, reads, (result,), parameters, lines, group.reason)
         )
 
+    def _attention(self, group: Group, node: Node) -> None:
+        """Its loops are the depth, the width of a value, the keys, the queries and the batch."""
+        q, k, v, *mask = operands = list(map(self._layout, node.args))
+        (scale, causal, at), cols = node.attr, len(q.shape) - 1
+        rows, batch = cols - 1, tuple(reversed(range(cols - 1)))
+        shape = (q.shape[-1], v.shape[-1], k.shape[-2], *q.shape[-2::-1])
+        roles = (cols, None, None, rows), (cols, None, rows, None), (None, cols, rows, None)
+        pairs = zip(operands, (*roles, (None, None, cols, rows)), strict=False)
+        reads = tuple(x.picked((*role, *batch), shape) for x, role in pairs)
+        places = (None, cols, None, at, *(d + (d >= at) for d in batch))
+        writes = (self._layout(node).picked(places, shape),)
+        kernel = Attention(node.dtype, mask[0].dtype if mask else None, scale, causal)
+        lines = (node.location,) if node.location else ()
+        self.plan.steps.append(
+            Step("attention", kernel, shape, reads, writes, (), lines, group.reason)
+        )
+
 
 def _with_factors(step: Step, epilogue: Kernel, a: Layout, b: Layout) -> Step:
     rank = len(a.shape)
@@ -288,7 +307,7 @@ def checks_of(step: Step) -> tuple[Check, ...]:
     if isinstance(kernel, Reduction):
         parts = (*kernel.sweeps, *filter(None, [kernel.finish]))
         return tuple(check for part in parts for check in part.graph.checks)
-    if kernel is None:
+    if kernel is None or isinstance(kernel, Attention):
         return ()
     return (kernel.epilogue if isinstance(kernel, Matmul) else kernel).graph.checks
 

@@ -4,6 +4,9 @@
 #include "program.h"
 #include "resources.h"
 #include "signatures.h"
+#if OPSMITH_WEIGHTS
+#include "weights.h"
+#endif
 #if OPSMITH_CUDA
 #include "launching.h"
 #endif
@@ -19,6 +22,9 @@ class Call {
 
   Status run(const Argument* arguments, size_t count) {
     if (Status status = items_.read(op_, arguments, count, !infers_)) return status;
+#if OPSMITH_WEIGHTS
+    if (!infers_ && !has_weights()) return Message(op_.name).add("the weights have not been loaded"), UPPER(BAD_WEIGHTS);
+#endif
     for (int level : kCpuLevels) isa_ += level <= cpu_level();
     if (isa_ < 0 && !infers_) return Message(op_.name).add("this processor lacks " OPSMITH_TARGET ", which the library was built for"), UPPER(UNSUPPORTED);
     int furthest = 0;

@@ -111,4 +111,20 @@ struct Matmul {
   Storage a, b;
 };
 
+// A strip of attention's scores. Each row has room for whole vectors, and sees one more column
+// than the row before it, up to `cols`.
+struct Scores {
+  char* data;
+  const char* mask;
+  i64 stride, mask_stride, rows, cols, seen;
+  f64 scale;
+};
+
+struct Attention {
+  void (*softmax)(const Scores&);
+  f64 scale;
+  int mask_size;  // of an element, or 0 if there is no mask
+  bool causal;
+};
+
 }  // namespace opsmith

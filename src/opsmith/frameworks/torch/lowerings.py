@@ -11,6 +11,7 @@ import torch
 import opsmith as ops
 from opsmith.errors import TraceError
 from opsmith.frontend import views
+from opsmith.frontend.attention import attention
 from opsmith.frontend.body import as_output
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
@@ -201,6 +202,21 @@ def dropout(x: Value, p: float, train: bool) -> Value:
     if train and p:
         raise TraceError("dropout is only supported outside training")
     return x
+
+
+@lowers(OTHERS)
+def scaled_dot_product_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Value:
+    result = attention(query, key, value, attn_mask, scale, is_causal, enable_gqa)
+    return dropout(result, dropout_p, True)  # type: ignore[no-any-return]
 
 
 def _triangle(x: Value, diagonal: Any = 0, *, keep: Callable[..., Value]) -> Any:

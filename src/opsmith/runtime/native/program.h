@@ -5,6 +5,7 @@
 // give; then each output's address and strides, and the workspace; then the late instructions.
 #pragma once
 #include "arrays.h"
+#include "attend.h"
 #include "map.h"
 #include "matmul.h"
 #include "reduce.h"
@@ -12,7 +13,7 @@
 
 // A built library leaves out the kinds of step that it has none of. Each is a bit.
 #ifndef OPSMITH_STEPS
-#define OPSMITH_STEPS 15
+#define OPSMITH_STEPS 31
 #endif
 
 namespace opsmith {
@@ -75,7 +76,7 @@ class Run {
     return is_clear(arrays, inputs, index, wanted.may_be);
   }
 
-  enum Step { kMap, kReduce, kMatmul, kTake };
+  enum Step { kMap, kReduce, kMatmul, kTake, kAttention };
 
   // After the outputs and the workspace are pushed. A dry run is for a host that refuses all
   // scratch memory, and so learns how much each step asks for.
@@ -87,6 +88,7 @@ class Run {
       if (is(kReduce)) status = Reduce::run(*(const Reduction*)p[0], space, p[1], p[2], host);
       if (is(kMatmul)) status = Multiply::run(*(const Matmul*)p[0], *(const Gemm*)p[1], space, host);
       if (is(kTake) && !dry) status = Take::run(space, p[0], p[1], p[2], host);
+      if (is(kAttention)) status = Attend::run(*(const Attention*)p[0], *(const Gemm*)p[1], space, host);
       return dry ? 0 : status;
     });
   }

@@ -1,0 +1,73 @@
+"""Scaled dot-product attention, with PyTorch's meaning."""
+
+import math
+from typing import Any
+
+from opsmith.frontend import views
+from opsmith.frontend.conversion import convert
+from opsmith.frontend.elementwise import fn
+from opsmith.frontend.primitive_calls import operand_type
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value, lift
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import BOOL
+from opsmith.ir.primitives import Rule
+
+
+def _composed(q: Value, k: Value, v: Value, mask: Value | None, scale: float, causal: bool) -> Any:
+    """For gradients and for CUDA. It holds every score."""
+    scores = q @ k.mT * scale
+    if mask is not None:
+        scores = fn.where(mask, scores, -math.inf) if mask.type is BOOL else scores + mask
+    if causal:
+        seen = fn.arange(k.shape[-2]) <= views.expand_dims(fn.arange(q.shape[-2]), 1)
+        scores = fn.where(seen, scores, -math.inf)
+    blind = fn.all(scores == -math.inf, -1, keepdims=True)
+    return fn.where(blind, 0, fn.softmax(fn.where(blind, 0, scores), -1)) @ v
+
+
+def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, grouped: bool) -> Value:
+    """If `grouped`, several heads of queries share each head of keys and values."""
+    trace, (q, k, v) = current(), map(lift, (q, k, v))
+    problem = ("cannot attend with shapes {}, {} and {}", *(x.node.shape for x in (q, k, v)))
+    if trace.elementwise or min(q.ndim, k.ndim, v.ndim) < 2 + grouped:
+        raise trace.mismatch(*problem)
+    trace.match(q.node.shape[-1], k.node.shape[-1], *problem)
+    trace.match(k.node.shape[-2], v.node.shape[-2], *problem)
+    dtype = operand_type(Rule.QUOTIENT, [q, k, v])
+    q, k, v = (Value(convert(x, dtype.compute)) for x in (q, k, v))
+    if scale is None:
+        scale = q.shape[-1] ** -0.5 if q.node.shape[-1] != 0 else 1.0
+    if isinstance(scale, Value):
+        q, scale = Value(convert(q * scale, q.type)), 1.0
+
+    batches = [(*x.node.shape[:-3], 1) if grouped else x.node.shape[:-2] for x in (k, v)]
+    corners = (views.view(lift(0), [None] * len(s), s).node for s in (q.node.shape[:-2], *batches))
+    _, batch = trace.broadcast(tuple(corners))
+    q = views.broadcast_to(q, (*batch, *q.node.shape[-2:]))
+    if mask is not None:
+        mask = lift(mask)
+        mask = mask if mask.type is BOOL else Value(convert(mask, q.type))
+        mask = views.broadcast_to(mask, (*batch, q.node.shape[-2], k.node.shape[-2]))
+    inner = batch
+    if grouped:
+        inner = (*batch[:-1], k.node.shape[-3], sizes.floordiv(batch[-1], k.node.shape[-3]))
+        q = views.reshape(q, (*inner, *q.node.shape[-2:]))
+        mask = None if mask is None else views.reshape(mask, (*inner, *mask.node.shape[-2:]))
+        k, v = (views.expand_dims(x, -3) for x in (k, v))
+    k, v = (views.broadcast_to(x, (*inner, *x.node.shape[-2:])) for x in (k, v))
+
+    rows, width = q.node.shape[-2], v.node.shape[-1]
+    if trace.differentiating or trace.on_gpu:
+        result = views.reshape(_composed(q, k, v, mask, scale, causal), (*batch, rows, width))
+    else:
+        # Queries come before heads in memory, since models go on to join the heads.
+        at = int(len(batch) > 1)
+        operands = tuple(x.node for x in (q, k, v, mask) if x is not None)
+        shape = (*inner[:at], rows, *inner[at:], width)
+        attr = (float(scale), bool(causal), at)
+        whole = Value(trace.emit("attention", operands, q.type, attr, shape))
+        result = views.moveaxis(
+            views.reshape(whole, (*batch[:at], rows, *batch[at:], width)), at, -2
+        )
+    return Value(convert(result, dtype))
