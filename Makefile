@@ -21,6 +21,7 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/with_torch.py
 	$(BIN)/python benchmarks/built.py --full
+	$(BIN)/python benchmarks/model.py
 
 sweep: $(VENV)/test
 	RANDOM_GRAPHS=2000 ATEN_DTYPES=99 $(BIN)/python -m pytest -n auto -q tests/test_compile_random.py tests/test_aten.py

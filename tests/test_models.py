@@ -106,7 +106,7 @@ def test_own_operators_folding_and_derived_sizes(tmp_path):
     gate, weight = ops.torch.register(run_file(tmp_path / "own.py")["gate"]), torch.randn(16, 16)
 
     def body(x):
-        return gate(x.reshape(-1, 16) @ weight.sort().values.T + torch.linalg.inv(weight)[0].tanh())
+        return gate(x.reshape(-1, 16) @ weight.sort().values.T + weight.median(0).values)
 
     x, rows = torch.randn(6, 8), 2 * torch.export.Dim("half", max=99)
     path = saved(body, tmp_path, torch.randn(8, 8), dynamic_shapes=[{0: rows}])

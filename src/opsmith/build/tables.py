@@ -25,6 +25,7 @@ def _integer(number: int) -> str:
 @dataclass
 class Sources:
     files: dict[str, str] = field(default_factory=dict)  # under src/
+    has_drivers: bool = False  # other than the elementwise one
     kernels: list[str] = field(default_factory=list)  # those that each instruction set compiles
     uses: dict[int, list[str]] = field(default_factory=dict)  # each signature's, by its identity
 
@@ -152,6 +153,7 @@ class _Writer:
         return f"{{Expected::{form}, {code}, {item.rank}, {item.input}, {item.output}, 0}}"
 
     def signature(self, s: Signature) -> str:
+        self.sources.has_drivers |= not s.steps <= {"map", "copy", "take"}
         self.sizes |= 31 * ("take" in s.steps)
         members = (
             self.array("Expected", map(self.expected, s.items)),

@@ -40,7 +40,9 @@ class Part:
 
 def parts(prefix: str, platform: Platform, sources: Sources) -> list[Part]:
     shared = platform.isas[0].flags if platform.is_wasm else ()
-    runtime = (*shared, "-Os", "-DOPSMITH_RUNTIME", f"-Dopsmith={prefix}_runtime")
+    # The drivers of reductions and matmul are hot enough to be worth their size.
+    level = "-O2" if sources.has_drivers else "-Os"
+    runtime = (*shared, level, "-DOPSMITH_RUNTIME", f"-Dopsmith={prefix}_runtime")
     found = [Part("runtime", ["library.cpp"], runtime)]
     if torch_source.FILE in sources.files:  # PyTorch's exceptions pass through it
         found.append(Part("torch", [torch_source.FILE], (*runtime, "-fasynchronous-unwind-tables")))

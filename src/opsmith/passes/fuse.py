@@ -56,7 +56,7 @@ class _Fuser:
                 self.written[node] = max(group.index for group in pieces)
             else:
                 for arg in node.args:
-                    self._put_in_memory(arg, f"a {node.op} reads its result from memory")
+                    self._put_in_memory(arg, f"the {node.op} reads its result from memory")
                 if node.op in ("matmul", *ALONE):
                     self._anchor(node)
         direct: dict[Node, int] = {}
@@ -236,7 +236,9 @@ class _Fuser:
         raise AssertionError("a fold of one array always fits a new group")
 
     def _anchor(self, node: Node) -> None:
-        group = self._new_group(node.op, node.shape, f"a {node.op} reads its operands from memory")
+        group = self._new_group(
+            node.op, node.shape, f"the {node.op} reads its operands from memory"
+        )
         group.anchor = node
         self.groups.append(group)
         if node.op in ALONE:

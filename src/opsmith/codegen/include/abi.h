@@ -91,6 +91,10 @@ struct Product {
   i64 c_stride;
   i64 rows, cols, depth;
   bool add;
+  // What a later product needs. `panels` prefetches it, this many bytes for each vector of `b`
+  // that it loads, and moves the pointer on.
+  mutable const char* ahead = nullptr;
+  i64 ahead_step = 0;
 };
 
 // The inner loops of matmul, for one type of sum and one storage type of the right operand.

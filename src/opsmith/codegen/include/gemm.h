@@ -22,12 +22,15 @@ template <class T, class Stored> struct GemmLoops {
   OPS_INLINE i64 vector_stride(const Product& p) { return kVectorBytes == kPackedBytes ? p.b_vector_stride : kLanes * sizeof(Stored); }
 
   // One register tile: Rows by Vectors sums, which may span several panels.
-  template <int Rows, int Vectors> static __attribute__((noinline)) void tile(const Product& p, const char* a, const char* b, char* c) {
+  template <int Rows, int Vectors, bool Prefetches> static __attribute__((noinline)) void tile(const Product& p, const char* a, const char* b, char* c) {
     const i64 a_stride = p.a_stride, b_stride = p.b_stride, panel_stride = p.b_panel_stride, c_stride = p.c_stride;
     const i64 step = vector_stride(p);
     V sums[Rows][Vectors] = {};
+    const i64 ahead_step = p.ahead_step * Vectors;
+    const char* ahead = p.ahead;
 #pragma GCC unroll 2
-    for (const char* end = a + p.depth * sizeof(T); a != end; a += sizeof(T), b += b_stride) {
+    for (const char* end = a + p.depth * sizeof(T); a != end; a += sizeof(T), b += b_stride, ahead += ahead_step) {
+      if constexpr (Prefetches) __builtin_prefetch(ahead, 0, 2);
       V right[Vectors];
       OPS_EACH(j, Vectors) right[j] = Memory<Stored, V>::load(b + j / kPanelVectors * panel_stride + j % kPanelVectors * step, Full{});
       OPS_EACH(i, Rows) {
@@ -35,6 +38,7 @@ template <class T, class Stored> struct GemmLoops {
         OPS_EACH(j, Vectors) sums[i][j] = fma(left, right[j], sums[i][j]);
       }
     }
+    if constexpr (Prefetches) p.ahead = ahead;
     if (p.add) OPS_EACH(i, Rows) OPS_EACH(j, Vectors) sums[i][j] += load_bits<V>(c + i * c_stride + j * sizeof(V), Full{});
     OPS_EACH(i, Rows) OPS_EACH(j, Vectors) store_bits(c + i * c_stride + j * sizeof(V), sums[i][j], Full{});
   }
@@ -43,7 +47,8 @@ template <class T, class Stored> struct GemmLoops {
   template <int Rows, int Vectors> OPS_INLINE void band(const Product& p, i64 row, i64 col) {
     for (; col + Vectors * kLanes <= p.cols; col += Vectors * kLanes) {
       const char* b = p.b + col / kPanel * p.b_panel_stride + col % kPanel / kLanes * vector_stride(p);
-      tile<Rows, Vectors>(p, p.a + row * p.a_stride, b, p.c + row * p.c_stride + col * sizeof(T));
+      constexpr bool kMayPrefetch = Rows >= 4 && Vectors == kVectors && sizeof(T) == sizeof(Stored);
+      (p.ahead_step ? tile<Rows, Vectors, kMayPrefetch> : tile<Rows, Vectors, false>)(p, p.a + row * p.a_stride, b, p.c + row * p.c_stride + col * sizeof(T));
     }
     if constexpr (Vectors > 1) band<Rows, (Vectors > kVectors ? kVectors : 1)>(p, row, col);
   }

@@ -106,6 +106,8 @@ class Model:
         for spec in program.graph_signature.input_specs:
             if isinstance(spec.arg, ConstantArgument):
                 continue
+            if spec.kind is InputKind.TOKEN:
+                raise TraceError(f"{path}: it has side effects, such as a print or a linalg check")
             if not isinstance((node := by_name[spec.arg.name]).meta.get("val"), torch.Tensor):
                 raise TraceError(f"{path}: its input {spec.arg.name} is not a tensor")
             if spec.kind is InputKind.USER_INPUT:

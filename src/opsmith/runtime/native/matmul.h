@@ -43,7 +43,8 @@ class Multiply {
     depth_ = max<i64>(1, depth <= kMaxDepth * 4 / gemm.size ? depth : 4 * kSumDepth);
     // Processors with wider vectors have larger caches.
     i64 fit = (gemm.lanes * gemm.size << 13) / (depth_ * gemm.size), panel = gemm.panel_cols;
-    i64 widest = rows <= kFewRows && in_place_ ? 2048 : max(panel, min<i64>(fit, 512) / panel * panel);
+    i64 widest = rows <= kFewRows / (kernel.b == kPanels ? 2 : 1) && in_place_ ? 2048 : max(panel, min<i64>(fit, 512) / panel * panel);
+    if (kernel.b == kPanels && rows > kFewRows / 2 && rows <= 2 * kSomeRows) widest = max(panel, widest / 2 / panel * panel);  // room to prefetch
     col_blocks_ = ceil_div(cols, widest);
     if (batch < threads_ && rows < 4 * cols) col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
     cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
@@ -170,6 +171,12 @@ class Multiply {
         Grid left = Grid{origins[kLeft], step(kDepth, kLeft), step(kRows, kLeft)}.from(row, k);
         char* sums = own + sums_ + (depth_ < depth ? row - first_row : 0) * sums_stride_;
         Product p{left.data, nullptr, sums, left.row_step, 0, 0, 0, sums_stride_, min(strip_, end_row - row), cols, slice, k > 0};
+        if (kernel_.b == kPanels && slice == depth && space_.shape[kRows] > kFewRows / 2) {
+          // Weights come from memory, so the next block's arrive during the whole of this one.
+          const i64 bytes = cols * depth * gemm_.size, rows = end_row - first_row;
+          p.ahead = right.data + bytes + bytes * (row - first_row) / rows;
+          p.ahead_step = end_row < space_.shape[kRows] ? 0 : ceil_div(gemm_.lanes * gemm_.size, ceil_div(rows, 6));
+        }
         if (copies_left_) {
           pack(kernel_.a, own, own + left_, slice, left, p.rows, slice);
           p.a = own + left_;

@@ -1,0 +1,30 @@
+"""Runs each page's examples. A block whose fence names a file is written to that file."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from support import run
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```", re.M | re.S)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_hold(page, tmp_path):
+    text, script = page.read_text(), ""
+    for target in re.findall(r"\]\(([\w./]+)[#)]", text):
+        assert (page.parent / target).exists(), target
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for language, name, code in BLOCK.findall(text):
+        if name:
+            (tmp_path / name).write_text(code)
+        elif language == "python":
+            script += code
+        elif language == "sh":
+            run("sh", "-ec", code, cwd=tmp_path, env={**os.environ, "PATH": path})
+    (tmp_path / "page.py").write_text(script)
+    run(sys.executable, "page.py", cwd=tmp_path)
