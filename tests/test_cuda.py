@@ -208,6 +208,8 @@ def test_matmul(gpu, dtype):
 def test_an_epilogue_that_triton_lacks_gets_its_own_kernel(gpu):
     x = np.round(array(5, 9))
     assert_near(ops.compile(lambda x: (x @ x.T).astype("int32") // 3), x)
+    checked = ops.compile(lambda x, k: x @ x.T + k.sum() ** k[0])
+    assert_near(checked, x, np.int32([2, 1]))
 
 
 def test_inner_loops_and_functors(gpu, tmp_path):

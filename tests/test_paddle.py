@@ -63,6 +63,11 @@ def test_paddles_own_annotations():
 
 OFFSET = uniform(4)
 BODIES = {
+    "pieces": lambda x, y: (
+        paddle.where(x > 0, x, 0.25)[:, ::2]
+        + paddle.split(x.detach(), [1, -1, 1], 1)[1] * paddle.to_tensor([1.0, 2.0])
+        + paddle.dot(x[0], F.dropout(x, 0.25, training=False, mode="downscale_in_infer")[1])
+    ),
     "matmul": lambda x, y: (
         paddle.matmul(x, x + y, transpose_x=True)
         @ paddle.matmul(x, x, transpose_y=True).sum(0).expand([4, 3])

@@ -9,7 +9,7 @@ from opsmith.cuda.hosted import split_host
 from opsmith.cuda.source import ENTRIES, KernelWriter, take_source
 from opsmith.cuda.triton_source import MatmulWriter
 from opsmith.errors import TraceError
-from opsmith.ir.graph import Graph, Node
+from opsmith.ir.graph import Graph
 from opsmith.passes.kernels import Access, Kernel, Matmul, Reduction, Varies
 from opsmith.passes.memory import buffers
 from opsmith.passes.plan import Plan, Step, make_plan
@@ -137,20 +137,10 @@ def _on_device(plan: Plan, on_host: Sequence[bool], tf32: bool) -> bool:
     return True
 
 
-def _stored(node: Node, args: tuple[Node, ...]) -> Node:
-    """What reads a reshape of a product reads it from memory."""
-    node = node.with_args(args)
-    return (
-        Node("reshape", (node,), node.dtype, node.shape, None, node.location)
-        if node.op == "matmul"
-        else node
-    )
-
-
 def device_plan(graph: Graph, on_host: Sequence[bool], tf32: bool) -> Plan:
     plan = make_plan(graph)
     if not _on_device(plan, on_host, tf32):
-        plan = make_plan(graph.rewrite(_stored))
+        plan = make_plan(graph, epilogues=False)
         if not _on_device(plan, on_host, tf32):
             raise AssertionError("Triton can write a bare matmul")
     return plan

@@ -31,7 +31,8 @@ _FULL = f"one kernel holds at most {MAX_NODES} operations and {MAX_ARRAYS} array
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, epilogues: bool) -> None:
+        self.epilogues = epilogues
         self.graph, self.nodes = graph, graph.nodes()
         self.uses = Counter(arg for node in self.nodes for arg in node.args)
         self.uses.update(graph.roots)
@@ -129,6 +130,8 @@ class _Fuser:
 
     def _place(self, group: Group, root: Use, own_root: bool = True) -> bool:
         """Adds a node, and all that it waits on, to a group. Changes nothing if they do not fit."""
+        if group.kind == "matmul" and not self.epilogues:
+            return False
         inline: dict[Use, None] = {}
         reads: set[Use] = set()
         stack = [root]
@@ -262,5 +265,6 @@ class _Fuser:
             group.checks.append((check, labels))
 
 
-def fuse(graph: Graph) -> Fusion:
-    return _Fuser(graph).run()
+def fuse(graph: Graph, epilogues: bool = True) -> Fusion:
+    """Without `epilogues`, a matmul only stores its product."""
+    return _Fuser(graph, epilogues).run()

@@ -46,8 +46,8 @@ def _argument(name: str, node: Node) -> Layout:
 
 
 class _Planner:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.fusion = graph, fuse(graph)
+    def __init__(self, graph: Graph, epilogues: bool) -> None:
+        self.graph, self.fusion = graph, fuse(graph, epilogues)
         self.plan = Plan(
             [_argument(f"in{k}", node) for k, node in enumerate(graph.inputs)],
             [_argument(f"out{k}", node) for k, node in enumerate(graph.outputs)],
@@ -312,5 +312,5 @@ def checks_of(step: Step) -> tuple[Check, ...]:
     return (kernel.epilogue if isinstance(kernel, Matmul) else kernel).graph.checks
 
 
-def make_plan(graph: Graph) -> Plan:
-    return _Planner(graph).run()
+def make_plan(graph: Graph, epilogues: bool = True) -> Plan:
+    return _Planner(graph, epilogues).run()

@@ -29,7 +29,7 @@ def _spec(value: Value, index: int) -> Any:
 
 def _own_name(operation: Any) -> str:
     name: str = operation.name().partition(".")[2]
-    return "" if operation.name() == "pd_op.split" else name  # not `builtin.split`
+    return "split_in_sections" if operation.name() == "pd_op.split" else name  # not `builtin.split`
 
 
 def _lowered(operation: Any, operands: list[Any]) -> tuple[Any, ...]:

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 import opsmith as ops
 from opsmith.errors import TraceError
@@ -11,6 +14,7 @@ from opsmith.frontend import views
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.value import Value, lift
+from opsmith.ir.dtypes import as_dtype
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,30 @@ def _slice(x: Any, starts: Any, ends: Any, axes: Any, decrease_axis: Any, **_: A
     return x[tuple(parts.get(d, parts.get(d - x.ndim, slice(None))) for d in range(x.ndim))]
 
 
+def _strided_slice(x: Any, starts: Any, ends: Any, strides: Any, axes: Any, **_: Any) -> Any:
+    if min(numbers(strides)) < 1:
+        raise TraceError("a slice's step must be positive")
+    parts = dict(zip(axes, map(slice, *map(numbers, (starts, ends, strides))), strict=True))
+    x = tensor(x)
+    return x[tuple(parts.get(d, parts.get(d - x.ndim, slice(None))) for d in range(x.ndim))]
+
+
+def _split(x: Any, sections: Any, axis: Any, **_: Any) -> Any:
+    x, lengths, axis = tensor(x), numbers(sections), number(axis)
+    rest = x.shape[axis] - sum(n for n in lengths if n != -1)
+    return views.split(x, list(accumulate(rest if n == -1 else n for n in lengths[:-1])), axis)
+
+
+def _dropout(x: Any, seeds: Any, p: Any, is_test: bool, mode: str, **_: Any) -> Any:
+    if not is_test:
+        raise TraceError("dropout is only supported outside training")
+    return tensor(x) if mode == "upscale_in_train" else tensor(x) * (1 - number(p))
+
+
+def _assigned(x: Any, shape: Any, dtype: Any, values: Any, **_: Any) -> Any:
+    return lift(np.array(values, as_dtype(dtype).numpy).reshape(shape))
+
+
 def _stack(items: list[Any], axis: int, **_: Any) -> Any:
     if all(isinstance(item, Numbers) and item.shape == () for item in items):
         return Numbers(numbers(items), (len(items),), items[0].dtype)
@@ -201,6 +229,8 @@ ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "clip": lambda x, low, high, **_: fn.clip(tensor(x), number(low), number(high)),
     "concat": lambda items, axis, **_: views.concat(tensor(items), number(axis)),
     "split_with_num": lambda x, axis, num, **_: views.split(tensor(x), num, number(axis)),
+    **{"strided_slice": _strided_slice, "split_in_sections": _split, "dropout": _dropout},
+    "assign_value_": _assigned,
     "combine": lambda *items, **_: list(items),
 }
 
@@ -212,6 +242,7 @@ _SAME = """add subtract multiply divide maximum minimum remainder floor_divide a
 _RENAMED = {
     **{"less_than": "less", "greater_than": "greater", "elementwise_pow": "pow", "swish": "silu"},
     **{"bitwise_not": "bitwise_invert", "assign": "copy", "bmm": "matmul", "mv": "matmul"},
+    "share_data_": "stop_gradient",
 }
 
 
@@ -228,6 +259,7 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "transpose": lambda x, perm, **_: views.permute_dims(x, perm),
     "expand_as": lambda x, y, **_: views.broadcast_to(x, y.shape),
     "pow": lambda x, y, **_: x ** (y if x.type.kind in "fc" else int(y)),
+    "dot": lambda x, y, **_: fn.sum(x * y, -1),
     "addmm": lambda z, x, y, alpha, beta, **_: beta * z + alpha * (x @ y),
     "gelu": lambda x, approximate, **_: fn.gelu(x, approximate="tanh" if approximate else "none"),
     "leaky_relu": lambda x, negative_slope, **_: fn.leaky_relu(x, negative_slope=negative_slope),
