@@ -17,6 +17,7 @@ from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from opsmith.errors import FileError, OpsmithError, TraceError
+from opsmith.frameworks.adapter import as_tuple
 from opsmith.frameworks.torch import decompositions, importer
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.frontend.promotion import TORCH
@@ -79,17 +80,17 @@ def _is_view(node: fx.Node) -> bool:
 def _fold(graph: fx.Graph, known: dict[fx.Node, Any]) -> None:
     """Adds the value of each node that depends on constants alone, unless it is far larger."""
     for node in graph.nodes:
-        fake, sources = node.meta.get("val"), node.all_input_nodes
-        if node.op != "call_function" or not isinstance(fake, torch.Tensor):
+        fakes, sources = as_tuple(node.meta.get("val")), node.all_input_nodes
+        if node.op != "call_function" or not all(isinstance(x, torch.Tensor) for x in fakes):
             continue
         random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if random or not all(source in known for source in sources):
             continue
-        held = sum(
-            known[source].untyped_storage().nbytes() // known[source].itemsize for source in sources
-        )
-        count = fake.numel()
-        if isinstance(count, int) and (_is_view(node) or count <= max(held, _SMALL)):
+        given = (x for source in sources for x in as_tuple(known[source]))
+        held = sum(x.untyped_storage().nbytes() // x.itemsize for x in given)
+        counts = [fake.numel() for fake in fakes]
+        fixed = all(isinstance(count, int) for count in counts)
+        if fixed and (_is_view(node) or max(counts, default=0) <= max(held, _SMALL)):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
             known[node] = node.target(*args, **kwargs)
 
@@ -189,7 +190,6 @@ class Model:
 
     def _trace(self, *tensors: Value) -> tuple[Any, ...]:
         symbols, values = self._symbols(tensors), dict(zip(self.inputs, tensors, strict=True))
-        problems = defaultdict(list)
         for index, node in enumerate(self.nodes):
             try:
                 with current().at(Location(_module_of(node), index)):
@@ -198,6 +198,5 @@ class Model:
                     else:
                         importer.run_nodes([node], values, symbols)
             except OpsmithError as error:
-                problems[f"{node.target}: {error}"].append(_module_of(node))
-                self._refuse(problems)
+                self._refuse({f"{node.target}: {error}": [_module_of(node)]})
         return tuple(values[node] for node in self.outputs)

@@ -160,6 +160,8 @@ def register(operator: Operator) -> Any:
             else:
                 _public[functional] = _define_functional(library, schema, functional, unpack, True)
                 _keep_inductor_off_out(library, schema, functional, unpack)
+        # A backward operator is defined when it is traced, so a cached trace would not find it.
+        import_module("torch._functorch.config").enable_autograd_cache = False  # type: ignore[attr-defined]
         torch.compiler.allow_in_graph(operator)  # type: ignore[no-untyped-call]
     return getattr(getattr(torch.ops, d.namespace), d.name)
 
