@@ -11,6 +11,7 @@ import numpy as np
 from workloads import Workload
 
 Ways = list[Callable[[], Any]]
+HALVES = ("float16", "bfloat16")
 SHARED = ("exp", "log", "sqrt", "sin", "cos", "asin", "tanh", "where", "sum", "mean", "max")
 
 
@@ -59,14 +60,16 @@ class Text:
             self.text = f"t{len(lines)}"
             lines.append(f"{self.text} = {text}")
 
-    def apply(self, template: str, other: Any = None) -> "Text":
-        second = other.text if isinstance(other, Text) else self.number.format(other)
-        return Text(template.format(self.text, second), self.lines, self.number)
+    def apply(self, *others: Any, template: str) -> "Text":
+        rest = (x.text if isinstance(x, Text) else self.number.format(x) for x in others)
+        return Text(template.format(self.text, *rest), self.lines, self.number)
 
 
-for _name, _symbol in {"add": "+", "sub": "-", "mul": "*", "truediv": "/"}.items():
-    setattr(Text, f"__{_name}__", lambda a, b, s=_symbol: a.apply(f"({{0}} {s} {{1}})", b))
-    setattr(Text, f"__r{_name}__", lambda a, b, s=_symbol: a.apply(f"({{1}} {s} {{0}})", b))
+for _name, _symbol in {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "gt": ">"}.items():
+    setattr(Text, f"__{_name}__", lambda a, b, s=_symbol: a.apply(b, template=f"({{0}} {s} {{1}})"))
+    setattr(
+        Text, f"__r{_name}__", lambda a, b, s=_symbol: a.apply(b, template=f"({{1}} {s} {{0}})")
+    )
 
 
 def spelled(workload: Workload, templates: dict[str, str], lines: Any, number: str) -> tuple:
@@ -80,6 +83,8 @@ def with_numexpr(workload: Workload, arrays: list[np.ndarray], threads: int) -> 
 
     import numexpr
 
+    if workload.dtype not in ("float32", "float64"):
+        return []
     templates = {name: name + "({0})" for name in ("exp", "log", "sqrt", "sin", "cos", "tanh")}
     templates |= {"asin": "arcsin({0})", "sigmoid": "(1 / (1 + exp(-{0})))"}
     templates |= {"relu": "where({0} > 0, {0}, <0.0>)"}
@@ -100,6 +105,7 @@ def numba_scalar_function(workload: Workload) -> Callable[..., Any]:
     unary = ("exp", "log", "sqrt", "sin", "cos", "asin", "tanh", "erf")
     templates = {name: f"math.{name}({{0}})" for name in unary}
     templates |= {"sigmoid": "T(1) / (T(1) + math.exp(-{0}))", "relu": "max({0}, T(0))"}
+    templates |= {"where": "{1} if {0} else {2}"}
     lines: list[str] = []
     names, result = spelled(workload, templates, lines, "T({})")
     scope = {"math": math, "T": np.dtype(workload.dtype).type}
@@ -110,6 +116,8 @@ def numba_scalar_function(workload: Workload) -> Callable[..., Any]:
 def with_numba(workload: Workload, arrays: list[np.ndarray], threads: int) -> Ways:
     import numba
 
+    if workload.dtype in HALVES:  # it has neither
+        return []
     if workload.family != "elementwise":
         import numba_loops
 
@@ -148,6 +156,9 @@ def torch_ready_made(workload: Workload) -> list[Callable[..., Any]]:
         "softmax": [lambda x: torch.softmax(x, -1)],
         "layer_norm": [lambda x, gain, bias: F.layer_norm(x, gain.shape, gain, bias)],
         "squared_error": [lambda x, y: F.mse_loss(x, y, reduction="sum")],
+        "rms_norm": [lambda x, gain: F.rms_norm(x, gain.shape, gain, 1e-5)],
+        "log_sum_exp": [lambda x: torch.logsumexp(x, -1, keepdim=True)],
+        "softplus": [F.softplus],
         "dense_relu": [lambda x, w, b: torch.addmm(b, x, w).relu_()],
         "dense_gelu": [lambda x, w, b: F.gelu(torch.addmm(b, x, w))],
     }.get(workload.formula.__name__, [])
@@ -159,7 +170,9 @@ def with_torch(workload: Workload, arrays: list[np.ndarray], threads: int) -> Wa
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     functions = [torch_function(workload), *torch_ready_made(workload)]
-    return [partial(function, *map(torch.from_numpy, arrays)) for function in functions]
+    bits = (torch.from_numpy(array.view(f"i{array.itemsize}")) for array in arrays)
+    tensors = [tensor.view(getattr(torch, workload.dtype)) for tensor in bits]
+    return [partial(function, *tensors) for function in functions]
 
 
 def with_inductor(workload: Workload, arrays: list[np.ndarray], threads: int) -> Ways:
@@ -178,12 +191,9 @@ def with_jax(workload: Workload, arrays: list[np.ndarray], threads: int) -> Ways
     extras = {"erf": jax.lax.erf, "rsqrt": jax.lax.rsqrt}
     m = namespace(jax.numpy, sigmoid=jax.nn.sigmoid, relu=jax.nn.relu, **extras)
 
-    # JAX has no strided arrays: it gets the same memory, and the transpose as part of its work.
-    def turned(items: Any) -> list[Any]:
-        return [x.T if i in workload.transposed else x for i, x in enumerate(items)]
-
-    function = jax.jit(lambda *xs: workload.formula(m, *turned(xs)))
-    held = [jax.device_put(x) for x in turned(arrays)]
+    # JAX has no strided arrays: it gets the same memory, and the view as part of its work.
+    function = jax.jit(lambda *xs: workload.formula(m, *workload.views(xs)))
+    held = [jax.device_put(x) for x in workload.memory()]
     return [lambda: function(*held).block_until_ready()]
 
 

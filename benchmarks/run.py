@@ -1,4 +1,4 @@
-"""Times the workloads beside every peer, on one core and on two.
+"""Times the workloads beside every peer and their floors, on one core and on two.
 
 Each library has its own process, pinned to the same cores. They take turns, and all but the one
 being timed are stopped. A figure is the median of the rounds.
@@ -9,15 +9,14 @@ import math
 import os
 import re
 import signal
-import statistics
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 from extra_workloads import EXTRA
-from peak import multiply_add_peak
 from peers import LIBRARIES
+from report import Result, chart, tables
 from workloads import WORKLOADS, Workload
 
 THREAD_SETTINGS = ("OPSMITH", "OMP", "OPENBLAS", "MKL", "NUMBA", "NUMEXPR")
@@ -29,7 +28,7 @@ def environment(library: str, threads: int) -> dict[str, str]:
         k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
     }
     kept |= {f"{prefix}_NUM_THREADS": str(threads) for prefix in THREAD_SETTINGS}
-    if library in ("torch", "inductor", "numba"):
+    if library in ("torch", "inductor", "numba", "floor"):
         kept["OMP_PROC_BIND"] = "true"
     return kept
 
@@ -57,37 +56,31 @@ class Worker:
         return float(answer)
 
 
-def flops(workload: Workload) -> int:
-    (rows, depth), _, (cols,) = workload.shapes
-    return 2 * rows * depth * cols
-
-
-def compare(workloads: list[Workload], libraries: list[str], threads: int, rounds: int) -> None:
-    peak = threads * multiply_add_peak()
-    workers = [Worker(library, threads) for library in libraries]
-    print(f"\n{threads} core(s), microseconds a call. Peak: {peak / 1e9:.0f} GFLOP/s\n")
-    print("| workload |", " | ".join(libraries), "| against the fastest peer |")
-    print("|---" * (len(libraries) + 2) + "|")
-    ratios = defaultdict(list)
+def compare(workloads: list[Workload], peers: list[str], threads: int, rounds: int) -> list[Result]:
+    workers = [Worker(library, threads) for library in ("floor", "opsmith", *peers)]
+    columns = [
+        "workload",
+        *(w.library for w in workers),
+        "against the fastest peer",
+        "of the floor",
+    ]
+    print(f"\n{threads} core(s), microseconds a call\n")
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    results = []
     try:
         for workload in workloads:
-            turns = [[worker.time(workload) for worker in workers] for _ in range(rounds)]
-            ours, *peers = times = [
-                statistics.median(column) for column in zip(*turns, strict=True)
-            ]
-            ratio = min(peers, default=math.nan) / ours
-            ratios[workload.family + (" (extra)" if workload in EXTRA else "")].append(ratio)
-            cells = (f"{t * 1e6:.2f}" if math.isfinite(t) else "-" for t in times)
-            verdict = f"{ratio:.2f}x"
-            if workload.family == "matmul":
-                verdict += f", {flops(workload) / ours / peak:.0%} of the peak"
-            print(f"| {workload.name} |", " | ".join(cells), f"| {verdict} |", flush=True)
+            turns = np.array([[worker.time(workload) for worker in workers] for _ in range(rounds)])
+            times = np.median(turns, axis=0)
+            # Turns of one round are close in time, so their ratio is steadier than either.
+            ratio = min(np.median(turns[:, 2:] / turns[:, 1:2], axis=0), default=math.nan)
+            share = np.median(turns[:, 0] / turns[:, 1])
+            results.append(Result(workload, threads, ratio, share))
+            cells = " | ".join(f"{t * 1e6:.2f}" if math.isfinite(t) else "-" for t in times)
+            print(f"| {workload.name} | {cells} | {ratio:.2f}x | {share:.0%} |", flush=True)
     finally:
         for worker in workers:
             worker.process.kill()
-    for family, found in ratios.items() if len(libraries) > 1 else ():
-        mean = statistics.geometric_mean(found)
-        print(f"\n{family}: geometric mean {mean:.2f}x, least {min(found):.2f}x")
+    return results
 
 
 def main() -> None:
@@ -95,13 +88,17 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="of workload names or families")
     parser.add_argument("--cores", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--peers", nargs="*", default=list(LIBRARIES)[1:], choices=LIBRARIES)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--extra", action="store_true", help="add the extra workloads")
+    parser.add_argument("--chart", type=Path, help="draw the standard workloads in this SVG file")
     options = parser.parse_args()
     offered = (*WORKLOADS, *EXTRA) if options.extra else WORKLOADS
     chosen = [w for w in offered if re.search(options.pattern, f"{w.name} {w.family}")]
-    for threads in options.cores:
-        compare(chosen, ["opsmith", *options.peers], threads, options.rounds)
+    results = [r for n in options.cores for r in compare(chosen, options.peers, n, options.rounds)]
+    if options.peers:
+        print(tables(results))
+    if options.chart:
+        options.chart.write_text(chart(results), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -4,12 +4,16 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from extra_workloads import EXTRA
-from peers import LIBRARIES, Ways, numpy_namespace
+from floors import Floor
+from peers import HALVES, LIBRARIES, Ways, numpy_namespace
 from workloads import WORKLOADS, Workload
+
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2, "int8": 1e-9}
 
 
 def seconds_per_call(call: Callable[[], Any], budget: float = 0.06) -> float:
@@ -39,23 +43,35 @@ def checked_ways(library: str, workload: Workload, threads: int) -> Ways:
     arrays = workload.inputs()
     ways = LIBRARIES[library](workload, arrays, threads)
     wanted = workload.formula(numpy_namespace(), *(a.astype(np.float64) for a in arrays))
-    tolerance = 1e-4 if workload.dtype == "float32" else 1e-9
     for way in ways:
-        got = np.asarray(way())
+        got = way()
+        dtype = str(got.dtype).removeprefix("torch.")
+        got = np.asarray(got.double() if hasattr(got, "double") else got, np.float64)
         error = np.max(np.abs(got - wanted)) / np.max(np.abs(wanted))
-        if got.dtype != workload.dtype or got.shape != np.shape(wanted) or not error < tolerance:
-            sys.exit(f"{library} is wrong on {workload.name}: {got.dtype}, error {error:.1e}")
+        if got.shape != np.shape(wanted) or not error < TOLERANCES[workload.dtype]:
+            if library == "numpy" and workload.dtype in HALVES:  # its sums stall in these
+                return []
+            sys.exit(f"{library} is wrong on {workload.name}: error {error:.1e}")
+        if workload.dtype not in (dtype, "int8") and library != "numpy":  # it widens bfloat16
+            sys.exit(f"{library} gives {dtype} on {workload.name}")
     return ways
+
+
+def timer(library: str, workload: Workload, threads: int) -> Callable[[], float]:
+    if library == "floor":
+        return partial(Floor(workload, threads).seconds, partial(seconds_per_call, budget=0.02))
+    ways = checked_ways(library, workload, threads)
+    return lambda: min(map(seconds_per_call, ways), default=float("inf"))
 
 
 def main() -> None:
     library, threads = sys.argv[1], int(sys.argv[2])
     workloads = {workload.name: workload for workload in (*WORKLOADS, *EXTRA)}
-    current, ways = None, []
+    current = None
     for line in sys.stdin:
         if line != current:
-            current, ways = line, checked_ways(library, workloads[line.strip()], threads)
-        print(min(map(seconds_per_call, ways), default=float("inf")), flush=True)
+            current, seconds = line, timer(library, workloads[line.strip()], threads)
+        print(seconds(), flush=True)
 
 
 if __name__ == "__main__":
