@@ -115,13 +115,24 @@ class Scope:
             body = "OPS_BOOL_VECTORS" if node.dtype is BOOL else "OPS_BODY"
             return self.define(node, f"on_vectors({body}({name}), {args})")
         body = "OPS_BOOL_SCALARS" if node.dtype is BOOL else "OPS_BODY"
-        lanes = count if count == "count" else self.lanes
+        lanes = count if count.endswith("count") else self.lanes
         return self.define(node, f"on_scalars({body}({name}), {lanes}, {args})")
+
+    def _limited(self, node: Node) -> str | None:
+        """Against most constants, NaN and signed zeros need no care of their own."""
+        x, limit = sorted(node.args, key=lambda arg: arg.op == "const")
+        if node.dtype.kind != "f" or limit.op != "const" or math.isnan(limit.attr):
+            return None
+        if limit.attr == 0 and (math.copysign(1, limit.attr) > 0) == (node.op == "maximum"):
+            return f"positive_part({self[x]})" if node.op == "maximum" else None
+        return f"{'at_least' if node.op == 'maximum' else 'at_most'}({self[x]}, {self[limit]})"
 
     def _expression(self, node: Node) -> str:
         args = ", ".join(self[arg] for arg in node.args)
         if node.op == "cast" and node.dtype.is_half:
             return f"round_to({storage_type(node.dtype)}{{}}, {args})"
+        if node.op in ("minimum", "maximum") and (limited := self._limited(node)):
+            return limited
         if node.op in ("cast", "convert"):
             return f"convert<{self.type(node.dtype)}>({args})"
         if node.dtype is BOOL and node.args[-1].dtype is not BOOL:

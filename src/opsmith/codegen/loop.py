@@ -1,12 +1,25 @@
 """Writes a kernel's loop over a tile, in C++. `include/abi.h` is the contract."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 from opsmith.codegen import expressions
 from opsmith.codegen.expressions import Scope
 from opsmith.ir.graph import Node
 from opsmith.passes.groups import FOLDS
 from opsmith.passes.kernels import Access, Kernel
 
-Copy = tuple[Scope, str]  # one copy of an unrolled body: its names, and its column
+FULL, ONE = "Full{}", "One{}"
+
+
+class Copy(NamedTuple):
+    """One copy of an unrolled body."""
+
+    scope: Scope
+    column: str
+    count: str  # of its live lanes
+    row: str = ""  # the prefix of its own pointers, if it has any
 
 
 def braced(head: str, lines: list[str]) -> list[str]:
@@ -43,60 +56,56 @@ class LoopWriter:
     def level_of_operand(self, k: int) -> Access:
         return self.access[k]
 
-    def place(self, k: int, column: str, count: str) -> tuple[str, str]:
+    def place(self, k: int, copy: Copy) -> tuple[str, str]:
         """The address and the count for loading or storing an operand."""
-        if self.streams and k >= self.first_output and count == "Full{}":
-            count = "stream"
-        return f"p{k} + ({column}) * {self.operands[k].dtype.size}" if column else f"p{k}", count
+        streamed = self.streams and k >= self.first_output and copy.count == FULL
+        offset = f" + ({copy.column}) * {self.operands[k].dtype.size}" if copy.column else ""
+        return f"{copy.row}p{k}{offset}", "stream" if streamed else copy.count
 
-    def fold(self, node: Node, copy: Copy, count: str) -> str:
+    def fold(self, node: Node, copy: Copy) -> str:
         raise NotImplementedError("only a sweep has folds")
 
-    def statements(self, level: Access, copies: list[Copy], count: str) -> list[str]:
-        """One level's work. The copies advance together."""
+    def statements(self, level: Access, copies: list[Copy]) -> list[str]:
+        """One level's work. The copies advance together, and all loads come before any store."""
         lines = []
         for node in self._nodes(level):
-            for scope, column in copies:
+            for copy in copies:
                 if node.op == "input":
-                    lines.append(scope.load(node, *self.place(node.attr, column, count)))
+                    lines.append(copy.scope.load(node, *self.place(node.attr, copy)))
                 elif node.op in FOLDS:
-                    lines.append(self.fold(node, (scope, column), count))
+                    lines.append(self.fold(node, copy))
                 elif node.op == "native":
-                    lines.append(scope.call(node, count))
+                    lines.append(copy.scope.call(node, copy.count))
                 else:
-                    lines.append(scope.define(node))
+                    lines.append(copy.scope.define(node))
         for status, check in enumerate(self.graph.checks, self.first_check + 1):
             if self.level[check.failed] is level:
-                failed = " | ".join(scope[check.failed] for scope, _ in copies)
-                lines.append(f"if (OPS_UNLIKELY(any(live({failed}, {count})))) return {status};")
+                failed = " | ".join(f"live({c.scope[check.failed]}, {c.count})" for c in copies)
+                lines.append(f"if (OPS_UNLIKELY(any({failed}))) return {status};")
         for k in self.stored:
             if self.level_of_operand(k) is level:
-                node = self.operands[k]
-                lines += [s.store(node, *self.place(k, column, count)) for s, column in copies]
+                lines += [c.scope.store(self.operands[k], *self.place(k, c)) for c in copies]
         return lines
 
     def copies(self, scope: Scope) -> list[Copy]:
-        return [
-            (scope.inner("abcd"[i]), f"col + {i} * N" if i else "col") for i in range(self.unroll)
-        ]
+        columns = ["col", *(f"col + {i} * N" for i in range(1, self.unroll))]
+        return [Copy(scope.inner(x), at, FULL) for x, at in zip("abcd", columns, strict=False)]
 
-    @staticmethod
-    def tail(body: list[str]) -> list[str]:
-        count = "const int count = cols - col < N ? cols - col : N;"
-        return braced("for (; col < cols; col += N)", [count, *body])
+    def over_columns(self, scope: Scope, body: Callable[[list[Copy]], list[str]]) -> list[str]:
+        lines, stride = ["i64 col = 0;"], f"{self.unroll} * N"
+        if self.cost <= 300:  # a longer body does not notice its masks
+            lines += braced(f"for (; col + {stride} <= cols; col += {stride})", body(self.copies(scope)))
+        tail = [
+            "const int count = cols - col < N ? cols - col : N;",
+            *body([Copy(scope.inner("t"), "col", "count")]),
+        ]
+        return lines + braced("for (; col < cols; col += N)", tail)
 
     def columns(self, scope: Scope) -> list[str]:
-        lines = ["i64 col = 0;"]
-        if self.cost <= 300:  # a longer body does not notice its masks
-            stride = f"{self.unroll} * N"
-            body = self.statements(Access.ELEMENT, self.copies(scope), "Full{}")
-            lines += braced(f"for (; col + {stride} <= cols; col += {stride})", body)
-        return lines + self.tail(
-            self.statements(Access.ELEMENT, [(scope.inner("t"), "col")], "count")
-        )
+        return self.over_columns(scope, partial(self.statements, Access.ELEMENT))
 
     def rows(self, scope: Scope) -> list[str]:
-        row = self.statements(Access.ROW, [(scope, "")], "One{}")
+        row = self.statements(Access.ROW, [Copy(scope, "", ONE)])
         if Access.ELEMENT in (*self.access, *self.level.values()):
             row += self.columns(scope)
         row += [f"p{k} += stride{k};" for k, access in enumerate(self.access) if access]
@@ -116,7 +125,7 @@ class LoopWriter:
                 for k, a in enumerate(self.access)
                 if a
             ),
-            *self.statements(Access.SCALAR, [(once, "")], "One{}"),
+            *self.statements(Access.SCALAR, [Copy(once, "", ONE)]),
             *(
                 scope.define(node, f"spread<{scope.type(node.dtype)}>({once[node]})")
                 for node in self.hoisted

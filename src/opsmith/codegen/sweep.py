@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 
-from opsmith.codegen.expressions import Scope, literal
-from opsmith.codegen.loop import Copy, LoopWriter, braced
+from opsmith.codegen.expressions import Scope, literal, storage_type
+from opsmith.codegen.loop import FULL, ONE, Copy, LoopWriter, braced
 from opsmith.ir.graph import Graph, Node
 from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
 
@@ -36,18 +36,20 @@ def _identity(fold: Node, scope: Scope) -> str:
 
 class _SweepWriter(LoopWriter):
     streams = False
+    access_by_variation: tuple[Access, ...]
 
-    def __init__(self, sweep: Sweep, access: dict[Varies, Access], first_check: int) -> None:
+    def __init__(self, sweep: Sweep, first_check: int) -> None:
         self.varies = sweep.varies
         self.folds = sweep.graph.outputs[len(sweep.graph.outputs) - sweep.folds :]
         self.uses = Counter(arg for node in sweep.graph.nodes() for arg in node.args)
         self.uses.update(sweep.graph.roots)
-        super().__init__(Kernel(sweep.graph, tuple(access[v] for v in sweep.varies)), first_check)
+        access = tuple(self.access_by_variation[varies] for varies in sweep.varies)
+        unroll = 4 if sweep.folds <= 2 else 2 if sweep.folds <= 4 else 1
+        super().__init__(Kernel(sweep.graph, access), first_check, unroll)
         self.stored = range(self.first_output, len(self.operands) - sweep.folds)
-        self.unroll = min(self.unroll, max(1, 8 // max(1, sweep.folds)))
 
     def level_of_operand(self, k: int) -> Access:
-        return (Access.SCALAR, Access.ROW, Access.ELEMENT, Access.ELEMENT)[self.varies[k]]
+        return _Along.access_by_variation[self.varies[k]]
 
     def running(self, fold: Node, scope: Scope) -> str:
         return f"{scope.prefix}_fold{self.folds.index(fold)}"
@@ -55,160 +57,185 @@ class _SweepWriter(LoopWriter):
     def result_operand(self, fold: Node) -> int:
         return self.stored.stop + self.folds.index(fold)
 
-    def positions(self, column: str) -> str:
+    def positions(self, copy: Copy) -> str:
         raise NotImplementedError
 
     def term(self, fold: Node, copy: Copy) -> str:
         """What one step adds to a running result."""
-        scope, column = copy
+        term = copy.scope[fold.args[0]]
         if fold.attr != "first":
-            return scope[fold.args[0]]
-        return f"where({scope[fold.args[0]]}, {self.positions(column)}, {_identity(fold, scope)})"
+            return term
+        return f"where({term}, {self.positions(copy)}, {_identity(fold, copy.scope)})"
 
     def step(self, fold: Node, copy: Copy) -> str:
-        scope, arg = copy[0], fold.args[0]
+        scope, arg = copy.scope, fold.args[0]
         running = self.running(fold, scope)
+        is_sum = fold.attr == "add" and fold.dtype.kind == "f"
         fusable = arg.op == "multiply" and arg.attr != "strict" and self.uses[arg] == 1
-        if (
-            fold.attr == "add"
-            and fold.dtype.kind == "f"
-            and fusable
-            and self.level[arg] is Access.ELEMENT
-        ):
+        if is_sum and fusable and self.level[arg] is Access.ELEMENT:
             return f"{running} = fma({scope[arg.args[0]]}, {scope[arg.args[1]]}, {running});"
         return f"{running} = {fold_primitive(fold)}({running}, {self.term(fold, copy)});"
 
 
 class _Along(_SweepWriter):
+    """Lanes run along the folded loops. This class itself serves a sweep that only stores."""
+
+    access_by_variation = (Access.SCALAR, Access.ROW, Access.ELEMENT, Access.ELEMENT)
+
     def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
-        access = dict(
-            zip(
-                map(Varies, range(4)),
-                (Access.SCALAR, Access.ROW, *[Access.ELEMENT] * 2),
-                strict=True,
-            )
-        )
-        super().__init__(sweep, access, first_check)
-        self.scans = any(fold.op == "scan" for fold in self.folds)
-        self.unroll = 1 if self.scans else self.unroll
+        super().__init__(sweep, first_check)
         if length is not None and length <= 4096:  # one block of reduce.h
             self.cols = str(length)
 
-    def positions(self, column: str) -> str:
-        return f"positions<Vec<i64, N>>(tile->first + {column})"
+    def positions(self, copy: Copy) -> str:
+        return f"positions<Vec<i64, N>>(tile->first + {copy.column})"
 
-    def fold(self, node: Node, copy: Copy, count: str) -> str:
-        scope, total = copy[0], f"r_fold{self.folds.index(node)}"
-        term, identity, op = self.term(node, copy), _identity(node, scope), fold_primitive(node)
-        term = term if count == "Full{}" else f"padded({term}, {identity}, count)"
-        if node.op == "scan":
-            line = scope.define(
-                node, f"{op}({total}, scan_lanes({term}, {identity}, OPS_FUNCTION({op})))"
-            )
-            return f"{line} {total} = last_lane({scope[node]});"
-        return self.step(node, copy) if count == "Full{}" else f"{total} = {op}({total}, {term});"
+    def term(self, fold: Node, copy: Copy) -> str:
+        term, identity = super().term(fold, copy), _identity(fold, copy.scope)
+        return term if copy.count == FULL else f"padded({term}, {identity}, {copy.count})"
+
+
+class _AlongScan(_Along):
+    def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
+        super().__init__(sweep, first_check, length)
+        self.unroll = 1
+
+    def fold(self, node: Node, copy: Copy) -> str:
+        scope, op = copy.scope, fold_primitive(node)
+        lanes = f"scan_lanes({self.term(node, copy)}, {_identity(node, scope)}, OPS_FUNCTION({op}))"
+        line = scope.define(node, f"{op}(total, {lanes})")
+        return f"{line} total = last_lane({scope[node]});"
 
     def columns(self, scope: Scope) -> list[str]:
-        copies, stride = self.copies(scope), f"{self.unroll} * N"
-        before, start, gather, after = ["i64 col = 0;"], [], [], []
+        (fold,) = self.folds
+        memory, address = scope.memory(fold.dtype), f"p{self.result_operand(fold)}"
+        earlier = f"{memory}::load({address}, {ONE})"
+        return [
+            f"auto total = tile->first ? {earlier} : {_identity(fold, scope)};",
+            *super().columns(scope),
+            f"{memory}::store({address}, total, {ONE});",
+        ]
+
+
+class _AlongFolds(_Along):
+    """The copies of the body each take a short row, or a part of one long row.
+
+    Short rows so share their branches and the folding of their lanes, and a long row is read as
+    several streams. Which it is depends on the length alone, and so do the bits of the result.
+    """
+
+    def fold(self, node: Node, copy: Copy) -> str:
+        if copy.count == FULL:
+            return self.step(node, copy)
+        total = self._total(node, copy)
+        return f"{total} = {fold_primitive(node)}({total}, {self.term(node, copy)});"
+
+    def _total(self, fold: Node, copy: Copy) -> str:
+        return f"{copy.row}total{self.folds.index(fold)}"
+
+    def _pointers(self, index: int, copy: Copy) -> list[str]:
+        # Copies that are past the last row repeat it.
+        row = f"(grouped && row + {index} < rows ? row + {index} : grouped ? rows - 1 : row)"
+        return [
+            f"char* const {copy.row}p{k} = p{k} + {row} * stride{k};"
+            for k in range(self.stored.stop)
+            if self.access[k]
+        ]
+
+    def _results(self, fold: Node, copies: list[Copy]) -> list[str]:
+        op, address = fold_primitive(fold), f"p{self.result_operand(fold)}"
+        store = (
+            f"store_folds<{storage_type(fold.dtype)}>"
+            f"({address} + row * {fold.dtype.size}, OPS_FUNCTION({op}), {{}});"
+        )
+        totals = parts = [self._total(fold, copy) for copy in copies]
+        while len(parts) > 1:
+            parts = [*parts[2:], f"{op}({parts[0]}, {parts[1]})"]
+        return [f"if (grouped) {store.format(', '.join(totals))}", f"else {store.format(*parts)}"]
+
+    def rows(self, scope: Scope) -> list[str]:
+        names = "abcd"[: self.unroll]
+        rows = [Copy(scope.inner(f"r{x}"), "", ONE, f"{x}_") for x in names]
+        lines = [line for i, copy in enumerate(rows) for line in self._pointers(i, copy)]
+        lines += self.statements(Access.ROW, rows)
+        whole, tails, counts = [], [], []
+        for i, (x, copy) in enumerate(zip(names, rows, strict=True)):
+            whole.append(Copy(copy.scope.inner(x), f"{i} * gap + col", FULL, copy.row))
+            column = f"rest + {i} * rest_gap"
+            tails.append(Copy(copy.scope.inner(f"t{x}"), column, f"{x}_count", copy.row))
+            counts.append(f"const int {x}_count = live_count(cols - ({column}), N);")
+        start, gather = [], []
         for fold in self.folds:
-            total, identity, op = (
-                self.running(fold, scope),
-                _identity(fold, scope),
-                fold_primitive(fold),
-            )
-            memory, address = scope.memory(fold.dtype), f"p{self.result_operand(fold)}"
-            if fold.op == "scan":
-                before.append(
-                    f"auto {total} = tile->first ? {memory}::load({address}, One{{}}) : {identity};"
-                )
-                after.append(f"{memory}::store({address}, {total}, One{{}});")
-                continue
-            parts = [self.running(fold, inner) for inner, _ in copies]
-            before.append(f"auto {total} = {identity};")
-            start += [f"auto {part} = {identity};" for part in parts]
-            while len(parts) > 1:
-                parts = [*parts[2:], f"{op}({parts[0]}, {parts[1]})"]
-            gather.append(f"{total} = {op}({total}, {parts[0]});")
-            after.append(
-                f"{memory}::store({address}, fold_lanes({total}, OPS_FUNCTION({op})), One{{}});"
-            )
-        body = self.statements(Access.ELEMENT, copies, "Full{}")
-        most = f"{_ALONG_STEPS} * {stride}"
+            for copy in whole:
+                total, part = self._total(fold, copy), self.running(fold, copy.scope)
+                lines.append(f"auto {total} = {_identity(fold, scope)};")
+                start.append(f"auto {part} = {_identity(fold, scope)};")
+                gather.append(f"{total} = {fold_primitive(fold)}({total}, {part});")
+        most = f"{_ALONG_STEPS} * N"
         chunk = [
-            f"const i64 end = cols - col < {most} ? cols : col + {most};",
+            f"const i64 end = span - col < {most} ? span : col + {most};",
             *start,
-            *braced(f"for (; col + {stride} <= end; col += {stride})", body),
+            *braced("for (; col < end; col += N)", self.statements(Access.ELEMENT, whole)),
             *gather,
         ]
-        tail = self.tail(self.statements(Access.ELEMENT, [(scope.inner("t"), "col")], "count"))
-        return [*before, *braced(f"while (col + {stride} <= cols)", chunk), *tail, *after]
+        lines += [
+            *braced("for (i64 col = 0; col < span;)", chunk),
+            *braced("if (rest < cols)", self.statements(Access.ELEMENT, tails)),
+            *(line for fold in self.folds for line in self._results(fold, whole)),
+        ]
+        # A lone row repeats its work in every copy, which a costly body affords only if it is short.
+        longest = 1024 if self.cost <= 10 else 256
+        return [
+            f"const bool grouped = cols <= {longest};",
+            f"const i64 span = (grouped ? cols : cols / {self.unroll}) / N * N;",
+            "const i64 gap = grouped ? 0 : span, rest_gap = grouped ? 0 : N;",
+            f"const i64 rest = span + {self.unroll - 1} * gap;",
+            *counts,
+            *braced(f"for (i64 row = 0; row < rows; row += grouped ? {self.unroll} : 1)", lines),
+        ]
 
 
 class _Across(_SweepWriter):
     """Here `Access.ROW` as a level means once for each column, outside the loop over rows."""
 
-    def __init__(self, sweep: Sweep, first_check: int) -> None:
-        access = dict(
-            zip(
-                map(Varies, range(4)),
-                (Access.SCALAR, Access.ELEMENT, Access.ROW, Access.ELEMENT),
-                strict=True,
-            )
-        )
-        super().__init__(sweep, access, first_check)
+    access_by_variation = (Access.SCALAR, Access.ELEMENT, Access.ROW, Access.ELEMENT)
 
-    def positions(self, column: str) -> str:
+    def positions(self, copy: Copy) -> str:
         return "splat<Vec<i64, N>>(tile->first + row)"
 
-    def place(self, k: int, column: str, count: str) -> tuple[str, str]:
+    def place(self, k: int, copy: Copy) -> tuple[str, str]:
         by_column = self.access[k] is Access.ELEMENT
-        address, count = super().place(
-            k, column if by_column else "", count if by_column else "One{}"
-        )
+        address, count = super().place(k, copy if by_column else Copy(copy.scope, "", ONE))
         return f"{address} + row * stride{k}" if self.varies[k] & Varies.FOLDED else address, count
 
-    def fold(self, node: Node, copy: Copy, count: str) -> str:
+    def fold(self, node: Node, copy: Copy) -> str:
         line = self.step(node, copy)
-        return (
-            f"{line} {copy[0].define(node, self.running(node, copy[0]))}"
-            if node.op == "scan"
-            else line
-        )
+        if node.op != "scan":
+            return line
+        return f"{line} {copy.scope.define(node, self.running(node, copy.scope))}"
 
-    def _strip(self, copies: list[Copy], count: str) -> list[str]:
-        lines = self.statements(Access.ROW, copies, count)
+    def _strip(self, copies: list[Copy]) -> list[str]:
+        lines = self.statements(Access.ROW, copies)
         after = []
         for fold in self.folds:
-            for scope, column in copies:
-                running, identity, memory = (
-                    self.running(fold, scope),
-                    _identity(fold, scope),
-                    scope.memory(fold.dtype),
-                )
-                address, _ = self.place(self.result_operand(fold), column, count)
+            for copy in copies:
+                running, identity = self.running(fold, copy.scope), _identity(fold, copy.scope)
+                memory, op = copy.scope.memory(fold.dtype), fold_primitive(fold)
+                address, count = self.place(self.result_operand(fold), copy)
                 earlier = f"{memory}::load({address}, {count})"
                 if fold.op == "scan":
                     lines.append(f"auto {running} = tile->first + top ? {earlier} : {identity};")
                 else:
                     lines.append(f"auto {running} = {identity};")
-                    after.append(
-                        f"if (top) {running} = {fold_primitive(fold)}({earlier}, {running});"
-                    )
+                    after.append(f"if (top) {running} = {op}({earlier}, {running});")
                 after.append(f"{memory}::store({address}, {running}, {count});")
-        body = self.statements(Access.ELEMENT, copies, count)
+        body = self.statements(Access.ELEMENT, copies)
         return [*lines, *braced("for (i64 row = top; row < bottom; row++)", body), *after]
 
     def rows(self, scope: Scope) -> list[str]:
-        stride = f"{self.unroll} * N"
         band = [
             f"const i64 bottom = rows - top < {_ACROSS_STEPS} ? rows : top + {_ACROSS_STEPS};",
-            "i64 col = 0;",
-            *braced(
-                f"for (; col + {stride} <= cols; col += {stride})",
-                self._strip(self.copies(scope), "Full{}"),
-            ),
-            *self.tail(self._strip([(scope.inner("t"), "col")], "count")),
+            *self.over_columns(scope, self._strip),
         ]
         return braced(f"for (i64 top = 0; top == 0 || top < rows; top += {_ACROSS_STEPS})", band)
 
@@ -234,33 +261,36 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
         lines.extend(writer.definition(label) if writer else [])
         return label if writer else "{}"
 
+    def over_kept(part: Sweep | None, label: str, first_check: int = 0) -> str:
+        if part is None:
+            return "{}"
+        access = (
+            Access.ELEMENT if varies or k >= len(part.graph.inputs) else Access.SCALAR
+            for k, varies in enumerate(part.varies)
+        )
+        define(LoopWriter(Kernel(part.graph, tuple(access)), first_check, unroll=1), label)
+        lines.append(_bytes(f"{label}_operands", part.operands))
+        return f"{{{label}, {label}_operands}}"
+
     sweeps, first_check = [], 0
     scans = any(node.op == "scan" for node in reduction.sweeps[0].graph.outputs)
     for index, sweep in enumerate(reduction.sweeps):
         label = f"{name}_{index}"
-        along = _Along(sweep, first_check, reduction.length) if reduction.along else None
+        writer = _AlongScan if scans else _AlongFolds if sweep.folds else _Along
+        along = writer(sweep, first_check, reduction.length) if reduction.along else None
         across = _Across(sweep, first_check) if reduction.across else None
         combine = LoopWriter(_combine(sweep), unroll=1) if sweep.folds and not scans else None
-        loops = [
+        members = [
             define(along, f"{label}_along"),
             define(across, f"{label}_across"),
             define(combine, f"{label}_combine"),
+            f"{label}_operands, {sweep.folds}",
+            over_kept(sweep.prepare, f"{label}_prepare"),
         ]
         lines.append(_bytes(f"{label}_operands", sweep.operands))
-        sweeps.append(f"{{{', '.join(loops)}, {label}_operands, {sweep.folds}}}")
+        sweeps.append(f"{{{', '.join(members)}}}")
         first_check += len(sweep.graph.checks)
-    finish = "{}, nullptr"
-    if last := reduction.finish:
-        first_output = len(last.graph.inputs)
-        access = (
-            Access.ELEMENT if varies or k >= first_output else Access.SCALAR
-            for k, varies in enumerate(last.varies)
-        )
-        define(
-            LoopWriter(Kernel(last.graph, tuple(access)), first_check, unroll=1), f"{name}_finish"
-        )
-        lines.append(_bytes(f"{name}_finish_operands", last.operands))
-        finish = f"{name}_finish, {name}_finish_operands"
+    finish = over_kept(reduction.finish, f"{name}_finish", first_check)
     counts = f"{reduction.results}, {reduction.stashes}, {str(scans).lower()}"
     return [
         *lines,

@@ -45,8 +45,7 @@ def _definition(unit: Unit, name: str) -> tuple[set[str | Header], list[str]]:
         needs, lines = _definition(unit.epilogue, f"{name}_epilogue")
         members = f"{name}_epilogue, {_storage(unit.a)}, {_storage(unit.b)}"
         return needs, [*lines, f"static constexpr Matmul {name} = {{{members}}};"]
-    graphs = (part.graph for part in (*unit.sweeps, unit.finish) if part)
-    needs = expressions.headers(node for graph in graphs for node in graph.nodes())
+    needs = expressions.headers(node for part in unit.parts for node in part.graph.nodes())
     return {"fold.h", *needs}, reduction_definition(unit, name)
 
 

@@ -43,6 +43,7 @@ class Sweep:
     operands: tuple[int, ...]  # as in `Sweep` of abi.h
     varies: tuple[Varies, ...]
     folds: int
+    prepare: "Sweep | None" = None  # runs first, over the kept positions alone
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,12 @@ class Reduction:
     across: bool  # or across them
     graph: Graph  # before it was split into sweeps
     varies: tuple[Varies, ...]  # its operands
+
+    @property
+    def parts(self) -> list[Sweep]:
+        """In the order that they run."""
+        swept = (part for sweep in self.sweeps for part in (sweep.prepare, sweep))
+        return [part for part in (*swept, self.finish) if part]
 
 
 @dataclass(frozen=True)

@@ -305,8 +305,7 @@ def checks_of(step: Step) -> tuple[Check, ...]:
     """In the order of the statuses that the step returns."""
     kernel = step.kernel
     if isinstance(kernel, Reduction):
-        parts = (*kernel.sweeps, *filter(None, [kernel.finish]))
-        return tuple(check for part in parts for check in part.graph.checks)
+        return tuple(check for part in kernel.parts for check in part.graph.checks)
     if kernel is None or isinstance(kernel, Attention):
         return ()
     return (kernel.epilogue if isinstance(kernel, Matmul) else kernel).graph.checks

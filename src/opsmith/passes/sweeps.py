@@ -12,7 +12,7 @@ from opsmith.ir.primitives import PRIMITIVES
 from opsmith.passes.fuse import CHEAP
 from opsmith.passes.kernels import Reduction, Sweep, Varies
 
-MAX_STASHES = 8
+MAX_STASHES = MAX_PREPARED = 8
 
 
 @dataclass
@@ -22,8 +22,17 @@ class _Pass:
     checks: list[Check] = field(default_factory=list)
 
 
+def _through_minimum(node: Node, args: tuple[Node, ...]) -> Node:
+    """With NaN and signed zeros, a minimum takes half the instructions of a maximum."""
+    if node.op != "reduce" or node.attr != "maximum" or node.dtype.kind != "f":
+        return node.with_args(args)
+    least = Node("reduce", (Node("negative", args, node.dtype),), node.dtype, (), "minimum")
+    return Node("negative", (least,), node.dtype)
+
+
 class _Splitter:
     def __init__(self, graph: Graph, varies: tuple[Varies, ...]) -> None:
+        self.whole, graph = graph, graph.rewrite(_through_minimum)
         self.graph, self.arrays = graph, (*graph.inputs, *graph.outputs)
         self.varies: dict[Node, Varies] = {}
         self.after: dict[Node, int] = {}  # how many passes must end before it can be computed
@@ -43,9 +52,9 @@ class _Splitter:
             )
         self.operand_varies = list(varies)
         self.dtypes: list[DType] = [node.dtype for node in self.arrays]
-        self.held: dict[Node, tuple[int, int]] = {}  # the pass that writes it, and its operand
+        self.held: dict[Node, tuple[float, int]] = {}  # the pass that writes it, and its operand
 
-    def _hold(self, node: Node, writer: int, varies: Varies) -> int:
+    def _hold(self, node: Node, writer: float, varies: Varies) -> int:
         self.held[node] = writer, len(self.dtypes)
         self.dtypes.append(node.dtype.compute)
         self.operand_varies.append(varies)
@@ -79,12 +88,31 @@ class _Splitter:
             (finish if late else passes[-1] if varies else passes[0]).checks.append(check)
         return passes, finish
 
-    def _nodes(self, part: _Pass, index: int) -> list[Node]:
+    def _nodes(self, part: _Pass, index: float) -> list[Node]:
         roots = (*(c.failed for c in part.checks), *(node for node, _ in part.stores), *part.folds)
         return ordered(roots, lambda node: not self._is_loaded(node, index))
 
-    def _is_loaded(self, node: Node, index: int) -> bool:
+    def _is_loaded(self, node: Node, index: float) -> bool:
         return node.op == "input" or (node in self.held and self.held[node][0] < index)
+
+    def _prepare(self, passes: list[_Pass]) -> list[_Pass]:
+        """Takes costly work on kept positions out of each pass, to run just before it.
+
+        There a vector holds several positions, where the pass would spend one on each.
+        """
+        preparations = [_Pass() for _ in passes]
+        limit = len(self.dtypes) + MAX_PREPARED
+        for index, part in enumerate(passes):
+            swept = (node for node in self._nodes(part, index) if self.varies[node] & Varies.FOLDED)
+            for node in dict.fromkeys(arg for user in swept for arg in user.args):
+                if self.varies[node] is not Varies.KEPT or len(self.dtypes) == limit:
+                    continue
+                own = self._nodes(_Pass([(node, 0)]), index)
+                steps = (n for n in own if n.op in PRIMITIVES and not self._is_loaded(n, index))
+                if sum(PRIMITIVES[step.op].cost for step in steps) > CHEAP:
+                    operand = self._hold(node, index - 0.5, Varies.KEPT)
+                    preparations[index].stores.append((node, operand))
+        return preparations
 
     def _stash(self, passes: list[_Pass]) -> None:
         computed: dict[Node, int] = {}
@@ -103,7 +131,7 @@ class _Splitter:
                         passes[computed[node]].stores.append((node, operand))
             computed = dict.fromkeys(self._nodes(part, index), index) | computed
 
-    def _sweep(self, part: _Pass, index: int) -> Sweep:
+    def _sweep(self, part: _Pass, index: float) -> Sweep:
         new: dict[Node, Node] = {}
         inputs: list[Node] = []
         operands = []
@@ -130,9 +158,16 @@ class _Splitter:
 
     def run(self, length: int | None, along: bool, across: bool) -> Reduction:
         passes, finish = self._assign()
+        preparations = self._prepare(passes)
         results = len(self.held)
         self._stash(passes)
-        sweeps = tuple(self._sweep(part, index) for index, part in enumerate(passes))
+        sweeps = tuple(
+            replace(
+                self._sweep(part, index),
+                prepare=self._sweep(before, index - 0.5) if before.stores else None,
+            )
+            for index, (before, part) in enumerate(zip(preparations, passes, strict=True))
+        )
         last = self._sweep(finish, len(passes)) if finish.stores or finish.checks else None
         stashes, arrays = len(self.held) - results, tuple(self.operand_varies[: len(self.arrays)])
         return Reduction(
@@ -144,7 +179,7 @@ class _Splitter:
             length,
             along,
             across,
-            self.graph,
+            self.whole,
             arrays,
         )
 

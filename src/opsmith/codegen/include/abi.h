@@ -58,6 +58,15 @@ struct Kernel {
   int cost;  // vector instructions for `lanes` elements, roughly
 };
 
+// An elementwise pass over a reduction's kept positions, if `kernel.loop` is set.
+struct KeptPass {
+  Kernel kernel;
+  const u8* operands;
+};
+
+// A sweep's `along` loop may take this many rows at a time, and store a result for each.
+constexpr int kRowGroup = 4;
+
 // One pass of a reduction kernel over the reduced axes. The last `folds` outputs hold one running
 // result for each kept position. A loop that the declared shapes rule out is null.
 struct Sweep {
@@ -66,14 +75,13 @@ struct Sweep {
   Kernel combine;      // elementwise: two sets of running results in, one out
   const u8* operands;  // indices into the arrays, then the running results, then the stashes
   int folds;
+  KeptPass prepare;  // works out what the sweep needs once for each kept position
 };
 
-// Sweeps, and then an elementwise pass over the kept positions if `finish.loop` is set.
 struct Reduction {
   const Sweep* sweeps;
   int sweep_count;
-  Kernel finish;
-  const u8* finish_operands;
+  KeptPass finish;
   const u8* sizes;  // of an element, for every index that `operands` may hold
   int results, stashes;
   bool scans;  // running results carry from each block into the next

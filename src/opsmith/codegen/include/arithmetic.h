@@ -38,6 +38,8 @@ template <class V> OPS_INLINE V maximum(V a, V b) {
   }
 }
 
+template <class V> OPS_INLINE V positive_part(V x) { return (V)((Int<V>)x & ~(x <= 0)); }  // maximum(x, 0.0)
+
 template <class V> OPS_INLINE V floor(V x) { return rounded<kDown>(x); }
 template <class V> OPS_INLINE V ceil(V x) { return rounded<kUp>(x); }
 template <class V> OPS_INLINE V trunc(V x) { return rounded<kTowardZero>(x); }

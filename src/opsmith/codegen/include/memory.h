@@ -69,40 +69,63 @@ template <class V> OPS_INLINE void store_bits(char* to, V v, int count) {
   asm volatile("vmovdqu8 %1, (%0)%{%2%}" : : "r"(to), "v"(in_register(v)), "Yk"(live) : "memory");
 }
 #else
-// Copies up to 32 bytes as two moves that may overlap.
-static __attribute__((noinline, unused)) void copy_short(char* to, const char* from, int bytes) {
-#define OPS_ENDS(n) __builtin_memcpy(to, from, n), __builtin_memcpy(to + bytes - n, from + bytes - n, n)
-  if (bytes >= 16) OPS_ENDS(16);
-  else if (bytes >= 8) OPS_ENDS(8);
-  else if (bytes >= 4) OPS_ENDS(4);
-  else if (bytes >= 2) OPS_ENDS(2);
-  else if (bytes) *to = *from;
-#undef OPS_ENDS
+// A partial vector moves in pieces, one for each bit of its size. The branches repeat from row to
+// row, and AMD's masked store takes longer than all of them.
+template <int Size, int Piece = 4> OPS_INLINE u64 load_word(const char* from, int bytes) {
+  if constexpr (Piece < Size) {
+    return 0;
+  } else {
+    typename Ints<Piece>::Unsigned piece;
+    u64 rest = load_word<Size, Piece / 2>(from + (bytes & Piece), bytes);
+    if (!(bytes & Piece)) return rest;
+    __builtin_memcpy(&piece, from, Piece);
+    return rest << 8 * Piece | piece;
+  }
+}
+
+template <int Size, int Piece = 4> OPS_INLINE void store_word(char* to, u64 word, int bytes) {
+  if constexpr (Piece >= Size) {
+    if (bytes & Piece) __builtin_memcpy(to, &word, Piece), to += Piece, word >>= 8 * Piece;
+    store_word<Size, Piece / 2>(to, word, bytes);
+  }
+}
+
+using Words = Vec<u64, 2>;
+
+template <int Size> OPS_INLINE Words load_words(const char* from, int bytes) {
+  u64 rest = load_word<Size>(from + (bytes & 8), bytes);
+  return bytes & 8 ? Words{load_bits<Words>(from, One{})[0], rest} : Words{rest, 0};
+}
+
+template <int Size> OPS_INLINE void store_words(char* to, Words words, int bytes) {
+  if (bytes & 8) store_bits(to, words, One{});
+  store_word<Size>(to + (bytes & 8), bytes & 8 ? words[1] : words[0], bytes);
 }
 
 template <class V> OPS_INLINE V load_bits(const char* from, int count) {
-  V v{};
 #if defined(__AVX2__)
   if constexpr (kSize<V> >= 4 && sizeof(V) >= 16) {
+    V v;
     Int<V> live = iota<Int<V>>(Count<kLanes<V>>{}) < count;
     asm volatile("vmaskmovps (%1), %2, %0" : "=x"(v) : "r"(from), "x"(live) : "memory");
     return v;
   }
 #endif
-  copy_short((char*)&v, from, count * kSize<V>);
-  return v;
+  if (count == kLanes<V>) return load_bits<V>(from, Full{});
+  const int bytes = count * kSize<V>, half = sizeof(V) > 16 ? bytes & 16 : 0;
+  const Words rest = load_words<kSize<V>>(from + half, bytes);
+  if constexpr (sizeof(V) <= 16) return resize<kLanes<V>>((decltype(in_register(V{})))rest);
+  else return (V)(half ? shuffle<0, 1, 2, 3>(load_bits<Words>(from, Full{}), rest) : shuffle<0, 1, 2, 3>(rest, Words{}));
 }
 
 template <class V> OPS_INLINE void store_bits(char* to, V v, int count) {
   if (count == kLanes<V>) return store_bits(to, v, Full{});
-#if defined(__AVX2__)
-  if constexpr (kSize<V> >= 4 && sizeof(V) >= 16) {
-    Int<V> live = iota<Int<V>>(Count<kLanes<V>>{}) < count;
-    asm volatile("vmaskmovps %1, %2, (%0)" : : "r"(to), "x"(v), "x"(live) : "memory");
-    return;
-  }
-#endif
-  copy_short(to, (const char*)&v, count * kSize<V>);
+  const int bytes = count * kSize<V>;
+  const auto words = (Vec<u64, sizeof(in_register(v)) / 8>)in_register(v);
+  Words rest = resize<2>(words);
+  if constexpr (sizeof(V) > 16)
+    if (bytes & 16) store_bits(to, rest, Full{}), to += 16, rest = shuffle<2, 3>(words, words);
+  store_words<kSize<V>>(to, rest, bytes);
 }
 #endif
 

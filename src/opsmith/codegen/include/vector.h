@@ -98,13 +98,60 @@ template <int Start, class V, int... I> OPS_INLINE V zip(V a, V b, Indices<I...>
 // No register is narrower than 16 bytes.
 template <class V> OPS_INLINE auto in_register(V v) { return resize<(sizeof(V) < 16 ? 16 / kSize<V> : kLanes<V>)>(v); }
 
+// GCC converts between lane widths half a register at a time, or worse.
+#if defined(__AVX2__) && !defined(__clang__)
+template <class To, class From> constexpr bool has_conversion() {
+  constexpr int from = kSize<From>, to = kSize<To>, bytes = from > to ? sizeof(From) : sizeof(To);
+  if (from == to || bytes < (from > to ? 32 : 16) || bytes > kVectorBytes || sizeof(From) < 4) return false;
+  return kIsFloat<To> ? from == 4 && to == 8 && kIsSigned<From> : !kIsFloat<From>;
+}
+
+// Where each byte of a narrowed vector comes from, within its own half of the register.
+template <int From, int To, int... I> OPS_INLINE Vec<char, 32> narrowing(Indices<I...>) {
+  return Vec<char, 32>{char(I % 16 / (16 * To / From) == I / 16 ? (I % 16 / To * From + I % To) % 16 : -1)...};
+}
+
+template <class To, class From> OPS_INLINE To converted(From v) {
+  constexpr int from = kSize<From>, to = kSize<To>;
+  decltype(in_register(To{})) result;
+  // As a scalar, a short vector may stay in memory.
+  const auto source = [&]() __attribute__((always_inline)) {
+    if constexpr (sizeof v == 4) return __builtin_bit_cast(f32, v);
+    else if constexpr (sizeof v == 8) return __builtin_bit_cast(f64, v);
+    else return v;
+  }();
+#define OPS_WIDEN(when, name) if constexpr (when) asm(name " %1, %0" : "=v"(result) : "vm"(source));
+#define OPS_SIZES(narrow, wide, up, down)                                              \
+  OPS_WIDEN(from == narrow && to == wide && !kIsFloat<To> && kIsSigned<From>, "vpmovsx" up)  \
+  OPS_WIDEN(from == narrow && to == wide && !kIsFloat<To> && !kIsSigned<From>, "vpmovzx" up) \
+  if constexpr (from == wide && to == narrow && kVectorBytes == 64) asm("vpmov" down " %1, %0" : "=v"(result) : "v"(v));
+  OPS_SIZES(1, 2, "bw", "wb") OPS_SIZES(1, 4, "bd", "db") OPS_SIZES(1, 8, "bq", "qb")
+  OPS_SIZES(2, 4, "wd", "dw") OPS_SIZES(2, 8, "wq", "qw") OPS_SIZES(4, 8, "dq", "qd")
+  OPS_WIDEN(kIsFloat<To> && kIsFloat<From>, "vcvtps2pd") OPS_WIDEN(kIsFloat<To> && !kIsFloat<From>, "vcvtdq2pd")
+#undef OPS_SIZES
+#undef OPS_WIDEN
+  if constexpr (from > to && kVectorBytes == 32) {
+    auto halves = __builtin_ia32_pshufb256((Vec<char, 32>)v, narrowing<from, to>(Count<32>{}));
+    result = (decltype(result))(resize<16>(halves) | take<16, 1>(halves, halves, Count<16>{}));
+  }
+  return resize<kLanes<To>>(result);
+}
+#else
+template <class To, class From> constexpr bool has_conversion() { return false; }
+template <class To, class From> To converted(From v);
+#endif
+
 // Converts by value, in steps that each have an instruction.
 template <class To, class From> OPS_INLINE To lanes_as(From v) {
   constexpr int from = kSize<From>, to = kSize<To>, n = kLanes<From>;
-  if constexpr (to > 2 * from || (kIsFloat<To> && from < 4)) {
-    return lanes_as<To>(__builtin_convertvector(v, Vec<typename Ints<2 * from>::Signed, n>));
+  if constexpr (has_conversion<To, From>()) {
+    return converted<To>(v);
+  } else if constexpr (kIsFloat<To> && from < 4) {
+    return lanes_as<To>(lanes_as<Vec<i32, n>>(v));
+  } else if constexpr (to > 2 * from) {
+    return lanes_as<To>(lanes_as<Vec<typename Ints<2 * from>::Signed, n>>(v));
   } else if constexpr (from > 2 * to && !kIsFloat<From>) {
-    return lanes_as<To>(__builtin_convertvector(v, Vec<typename Ints<from / 2>::Signed, n>));
+    return lanes_as<To>(lanes_as<Vec<typename Ints<from / 2>::Signed, n>>(v));
   } else {
     return __builtin_convertvector(v, To);
   }

@@ -24,7 +24,7 @@ class Reduce {
   }
 
  private:
-  static constexpr i64 kAlongBlock = 4096, kLongBlock = 16384, kAcrossBlock = 256, kTileElements = 8192, kMaxChunks = 64;
+  static constexpr i64 kAlongBlock = 4096, kLongBlock = 16384, kAcrossBlock = 256, kTileElements = 8192, kAlongElements = 4096, kGroupedLength = 1024, kMaxChunks = 64;
   static constexpr int kMaxIndices = 256;
 
   // Consecutive positions in a flattened range of dimensions.
@@ -67,13 +67,14 @@ class Reduce {
     bool copies = false;
     for (int k = 0, d = along_ ? 0 : split_; k < space_.operands; k++)
       copies |= space_.shape[d] > 1 && space_.strides[d][k] != 0 && space_.strides[d][k] != size(k);
-    if (along_) width_ = max<i64>(copies ? 16 : 1, min<i64>(256, kTileElements / max<i64>(length_, 1)));
+    const i64 unit = !along_ ? 16 : length_ <= kGroupedLength ? kRowGroup : 1;
+    if (along_) width_ = max<i64>(copies ? 16 : unit, min<i64>(256, kAlongElements * (kernel_.sweep_count > 1 ? 1 : 8) / max<i64>(length_, 1) / unit * unit));
     else if (kernel_.sweep_count > 1) width_ = max<i64>(64, min<i64>(1024, kTileElements / max<i64>(length_, 1) / 64 * 64));
     else width_ = copies ? max<i64>(64, min<i64>(1024, kTileElements / depth / 64 * 64)) : 1024;
     // A tile that stays within the innermost kept dimension needs no copies.
     run_ = space_.shape[split_] >= (along_ ? 2 : 16) ? space_.shape[split_] : kept_;
     bool splits = blocks_ >= 2 * threads_ && !kernel_.scans;
-    if (threads_ > 1 && !splits) width_ = min(width_, ceil_div(ceil_div(kept_, 2 * threads_), along_ ? 1 : 16) * (along_ ? 1 : 16));
+    if (threads_ > 1 && !splits) width_ = min(width_, ceil_div(ceil_div(kept_, 2 * threads_), unit) * unit);
     width_ = min(width_, run_);
     tiles_ = kept_ / run_ * ceil_div(run_, width_);
     chunks_ = 1;
@@ -86,7 +87,7 @@ class Reduce {
   void plan_memory() {
     Parts results;
     int index = space_.operands;
-    for (int i = 0; i < kernel_.results; i++, index++) offsets_[index] = results.add(width_ * size(index));
+    for (int i = 0; i < kernel_.results; i++, index++) offsets_[index] = results.add((width_ + kRowGroup) * size(index));
     set_bytes_ = results.bytes;
     // The first set of running results is the finished one. A split tile has one for each chunk.
     Parts& common = chunks_ > 1 ? shared_ : own_;
@@ -207,18 +208,27 @@ class Reduce {
     return 0;
   }
 
-  int finish(Cursor& c) const {
-    for (int k = 0; k < space_.operands; k++) c.buffered[k] = -1;
-    return kernel_.finish.loop ? call(kernel_.finish, kernel_.finish_operands, false, c, {0, 1}, nullptr) : 0;
+  int over_kept(const KeptPass& pass, Cursor& c) const {
+    if (!pass.kernel.loop) return 0;
+    auto forget_buffers = [&] {  // a sweep lays them out in another way
+      for (int slot = 0; slot < pass.kernel.inputs; slot++)
+        if (pass.operands[slot] < space_.operands) c.buffered[pass.operands[slot]] = -1;
+    };
+    forget_buffers();
+    int status = call(pass.kernel, pass.operands, false, c, {0, 1}, c.common);
+    forget_buffers();
+    return status;
   }
 
   static int whole_tiles(const void* context, i64 begin, i64 end, int thread) {
     const Reduce& self = *(const Reduce*)context;
     for (i64 tile = begin; tile < end; tile++) {
       Cursor c = self.cursor(tile, thread);
-      for (int s = 0; s < self.kernel_.sweep_count; s++)
+      for (int s = 0; s < self.kernel_.sweep_count; s++) {
+        self.over_kept(self.kernel_.sweeps[s].prepare, c);
         if (int status = self.sweep(s, c, 0, self.blocks_, c.common, c.own + self.spare_)) return status;
-      if (int status = self.finish(c)) return status;
+      }
+      if (int status = self.over_kept(self.kernel_.finish, c)) return status;
     }
     return 0;
   }
@@ -237,11 +247,12 @@ class Reduce {
   int run_split(i64 tile, Host& host) {
     Cursor c = cursor(split_tile_ = tile, 0);
     for (split_sweep_ = 0; split_sweep_ < kernel_.sweep_count; split_sweep_++) {
+      over_kept(kernel_.sweeps[split_sweep_].prepare, c);
       if (int status = host.run(some_chunks, this, chunks_, cost_ / tiles_ / kernel_.sweep_count, threads_)) return status;
       for (i64 gap = 1; gap < chunks_; gap *= 2)
         for (i64 i = 0; i + gap < chunks_; i += 2 * gap) combine(split_sweep_, c, c.common + i * set_bytes_, c.common + (i + gap) * set_bytes_);
     }
-    return finish(c);
+    return over_kept(kernel_.finish, c);
   }
 
   const Reduction& kernel_;
