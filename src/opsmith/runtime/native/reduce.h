@@ -24,7 +24,7 @@ class Reduce {
   }
 
  private:
-  static constexpr i64 kAlongBlock = 4096, kLongBlock = 16384, kAcrossBlock = 256, kTileElements = 8192, kAlongElements = 4096, kGroupedLength = 1024, kMaxChunks = 64;
+  static constexpr i64 kAlongBlock = 4096, kLongBlock = 16384, kAcrossBlock = 256, kTileElements = 8192, kGroupedLength = 1024, kMaxChunks = 64;
   static constexpr int kMaxIndices = 256;
 
   // Consecutive positions in a flattened range of dimensions.
@@ -49,6 +49,7 @@ class Reduce {
     cost_ = 0;
     for (int s = 0; s < kernel.sweep_count; s++) cost_ += element_cost(loop(s)) * kept_ * (length_ + 16);
     threads_ = host.threads_for(cost_);
+    for (int k = 0; k < space.operands; k++) plain_rows_ |= u64(space.rank == 2 && length_ > 0 && space.strides[0][k] == size(k)) << k;
     plan_tiles();
     plan_memory();
   }
@@ -68,7 +69,7 @@ class Reduce {
     for (int k = 0, d = along_ ? 0 : split_; k < space_.operands; k++)
       copies |= space_.shape[d] > 1 && space_.strides[d][k] != 0 && space_.strides[d][k] != size(k);
     const i64 unit = !along_ ? 16 : length_ <= kGroupedLength ? kRowGroup : 1;
-    if (along_) width_ = max<i64>(copies ? 16 : unit, min<i64>(256, kAlongElements * (kernel_.sweep_count > 1 ? 1 : 8) / max<i64>(length_, 1) / unit * unit));
+    if (along_) width_ = max<i64>(copies ? 16 : unit, min<i64>(256, kTileElements * (kernel_.sweep_count > 1 ? 1 : 4) / max<i64>(length_, 1) / unit * unit));
     else if (kernel_.sweep_count > 1) width_ = max<i64>(64, min<i64>(1024, kTileElements / max<i64>(length_, 1) / 64 * 64));
     else width_ = copies ? max<i64>(64, min<i64>(1024, kTileElements / depth / 64 * 64)) : 1024;
     // A tile that stays within the innermost kept dimension needs no copies.
@@ -136,39 +137,47 @@ class Reduce {
     }
   }
 
+  // Where a loop finds an array's part of a tile. If that is a buffer, `p` then describes it.
+  __attribute__((noinline)) Grid place(Patch& p, Access access, bool along, const Cursor& c) const {
+    const int k = p.k, bytes = size(k);
+    if (access == kScalar || (p.reduced.count == 0 && varies(k, 0, split_))) return {space_.data[k], 0, 0};
+    Range rows = locate(k, split_, space_.rank, p.kept), cols = locate(k, 0, split_, p.reduced);
+    Grid grid{space_.data[k] + rows.first + cols.first, space_.strides[0][k], space_.strides[split_][k]};
+    bool by_element = access == kElement;
+    bool adjacent = !by_element || (along ? grid.col_step == bytes || p.reduced.count <= 1 : grid.row_step == bytes || p.kept.count == 1);
+    if (adjacent && rows.count == p.kept.count && cols.count == p.reduced.count) return grid;
+    p.buffer.data = c.own + offsets_[k];
+    // Only the directions in which the loop reads it are laid out.
+    if (along ? !by_element : !varies(k, 0, split_)) p.reduced.count = 1;
+    if (along ? !varies(k, split_, space_.rank) : !by_element) p.kept.count = 1;
+    if (p.reduced.count > 1) p.buffer.col_step = along ? bytes : bytes * p.kept.count;
+    if (p.kept.count > 1) p.buffer.row_step = along ? bytes * p.reduced.count : bytes;
+    return p.buffer;
+  }
+
   // Runs one loop on a tile. `results` is where its running results go.
   int call(const Kernel& loop, const u8* operands, bool along, Cursor& c, Range reduced, char* results) const {
     char* data[kMaxOperands];
     i64 row_strides[kMaxOperands];
     Patch pending[kMaxOperands];
     int pending_count = 0;
-    for (int slot = 0; slot < loop.inputs + loop.outputs; slot++) {
+    const int arrays = space_.operands, inputs = loop.inputs, slots = inputs + loop.outputs;
+    for (int slot = 0; slot < slots; slot++) {
       const int k = operands[slot], bytes = size(k);
       Grid grid;
-      if (k >= space_.operands + kernel_.results) {
+      if (k >= arrays + kernel_.results) {
         grid = along ? Grid{c.common + offsets_[k], bytes, bytes * length_} : Grid{c.common + offsets_[k], bytes * width_, bytes};
         grid = grid.from(0, reduced.first);
-      } else if (k >= space_.operands) {
-        grid = {(slot < loop.inputs ? c.common : results) + offsets_[k], 0, bytes};
-      } else if (loop.slots[slot].access == kScalar || (reduced.count == 0 && varies(k, 0, split_))) {
-        grid = {space_.data[k], 0, 0};
+      } else if (k >= arrays) {
+        grid = {(slot < inputs ? c.common : results) + offsets_[k], 0, bytes};
+      } else if (along && plain_rows_ >> k & 1) {
+        grid = Grid{space_.data[k], bytes, space_.strides[1][k]}.from(c.kept.first, reduced.first);
       } else {
-        Range rows = locate(k, split_, space_.rank, c.kept), cols = locate(k, 0, split_, reduced);
-        grid = {space_.data[k] + rows.first + cols.first, space_.strides[0][k], space_.strides[split_][k]};
-        bool by_element = loop.slots[slot].access == kElement;
-        bool adjacent = !by_element || (along ? grid.col_step == bytes || reduced.count <= 1 : grid.row_step == bytes || c.kept.count == 1);
-        if (!adjacent || rows.count < c.kept.count || cols.count < reduced.count) {
-          Patch p{k, c.kept, reduced, {c.own + offsets_[k], 0, 0}};
-          // Only the directions in which the loop reads it are laid out.
-          if (along ? !by_element : !varies(k, 0, split_)) p.reduced.count = 1;
-          if (along ? !varies(k, split_, space_.rank) : !by_element) p.kept.count = 1;
-          if (p.reduced.count > 1) p.buffer.col_step = along ? bytes : bytes * p.kept.count;
-          if (p.kept.count > 1) p.buffer.row_step = along ? bytes * p.reduced.count : bytes;
-          grid = p.buffer;
-          if (slot >= loop.inputs) pending[pending_count++] = p;
-          else if (c.buffered[k] != reduced.first) transfer(true, p, !along);
-          c.buffered[k] = reduced.first;
-        }
+        Patch p{k, c.kept, reduced, {}};
+        grid = place(p, loop.slots[slot].access, along, c);
+        if (p.buffer.data && slot >= inputs) pending[pending_count++] = p;
+        else if (p.buffer.data && c.buffered[k] != reduced.first) transfer(true, p, !along);
+        if (p.buffer.data) c.buffered[k] = reduced.first;
       }
       data[slot] = grid.data;
       row_strides[slot] = along ? grid.row_step : grid.col_step;
@@ -259,6 +268,7 @@ class Reduce {
   Space& space_;
   int split_, threads_, split_sweep_;
   bool along_;
+  u64 plain_rows_ = 0;  // a bit for each array that is one matrix of contiguous rows
   f64 cost_;
   i64 length_, block_, blocks_, chunks_, chunk_blocks_;  // of the reduced positions
   i64 kept_, run_, width_, tiles_, split_tile_;          // of the kept ones
