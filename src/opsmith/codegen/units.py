@@ -43,7 +43,9 @@ def _definition(unit: Unit, name: str) -> tuple[set[str | Header], list[str]]:
         ]
     if isinstance(unit, Matmul):
         needs, lines = _definition(unit.epilogue, f"{name}_epilogue")
-        members = f"{name}_epilogue, {_storage(unit.a)}, {_storage(unit.b)}"
+        graph = unit.epilogue.graph
+        only_stores = graph.outputs == graph.inputs and len(graph.inputs) == 1 and not graph.checks
+        members = f"{name}_epilogue, {_storage(unit.a)}, {_storage(unit.b)}, {only_stores:d}"
         return needs, [*lines, f"static constexpr Matmul {name} = {{{members}}};"]
     needs = expressions.headers(node for part in unit.parts for node in part.graph.nodes())
     return {"fold.h", *needs}, reduction_definition(unit, name)

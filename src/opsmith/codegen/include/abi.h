@@ -90,6 +90,16 @@ struct Reduction {
 // A constant right operand is packed ahead of time in columns this wide, for every instruction set.
 constexpr int kPackedBytes = 64;
 
+// Rows of memory that a later product needs. The inner loops prefetch a little of them every
+// kBurstDepth steps, so that they arrive during this one.
+struct Ahead {
+  static constexpr int kBurstDepth = 32;
+  const char* row;
+  i64 bytes, step, rows;
+  i64 pace;    // bytes in a burst
+  i64 at = 0;  // in the row at hand
+};
+
 // c = a b, or c += a b. Rows of `a` and `c` are contiguous, and strides are in bytes.
 struct Product {
   const char *a, *b;
@@ -99,16 +109,16 @@ struct Product {
   i64 c_stride;
   i64 rows, cols, depth;
   bool add;
-  // What a later product needs. `panels` prefetches it, this many bytes for each vector of `b`
-  // that it loads, and moves the pointer on.
-  mutable const char* ahead = nullptr;
-  i64 ahead_step = 0;
+  Ahead* ahead = nullptr;
+  char* panel = nullptr;  // room for one panel of `b`, if `stored_panels` is to pack as it goes
 };
 
 // The inner loops of matmul, for one type of sum and one storage type of the right operand.
 struct Gemm {
   int size, stored_size, lanes, panel_cols;
-  // `b` is panels of `panel_cols` columns, each `depth` rows. `cols` is a multiple of `lanes`.
+  // `b` is panels of `panel_cols` columns, each `depth` rows. A band of up to kBand rows
+  // passes over them at a time.
+  static constexpr int kBand = 6;
   void (*panels)(const Product&), (*stored_panels)(const Product&);
   // `b` is `cols` contiguous columns, `b_stride` apart.
   void (*dots)(const Product&), (*stored_dots)(const Product&);
@@ -121,6 +131,7 @@ enum Storage : u8 { kFloat16, kBFloat16, kPlain, kPanels };
 struct Matmul {
   Kernel epilogue;
   Storage a, b;
+  bool only_stores;  // the epilogue copies the product, and does nothing else
 };
 
 // A strip of attention's scores. Each row has room for whole vectors, and sees one more column

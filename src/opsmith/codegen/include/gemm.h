@@ -8,56 +8,108 @@
 
 namespace opsmith {
 
+// Left to itself, GCC moves the sums of an unrolled tile between registers, and spills some.
+template <class V> OPS_INLINE void accumulate(V& sum, V a, V b) {
+#if defined(__FMA__)
+  if constexpr (kSize<V> == 4) asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
+OPS_INLINE void prefetch_burst(Ahead* ahead) {
+  if (!ahead) return;
+  for (i64 rest = ahead->pace; rest > 0 && ahead->rows;) {
+    i64 at = ahead->at;
+    const i64 end = at + rest < ahead->bytes ? at + rest : ahead->bytes;
+    for (rest -= end - at; at < end; at += 64) __builtin_prefetch(ahead->row + at, 0, 2);
+    ahead->at = at < ahead->bytes ? at : 0;
+    if (at >= ahead->bytes) ahead->row += ahead->step, ahead->rows--;
+  }
+}
+
 // T is the type of the sums, and Stored that of the right operand.
 template <class T, class Stored> struct GemmLoops {
-  static constexpr int kLanes = kVectorBytes / sizeof(T);
+  static constexpr int kLanes = kVectorBytes / sizeof(T), kRows = Gemm::kBand;
 #if defined(__AVX512F__) || defined(__aarch64__)
-  static constexpr int kRows = 6, kVectors = 4;  // 24 of 32 registers hold sums
+  static constexpr int kVectors = 4;  // 24 of 32 registers hold sums
 #else
-  static constexpr int kRows = 6, kVectors = 2;  // 12 of 16
+  static constexpr int kVectors = 2;  // 12 of 16
 #endif
   static constexpr int kPanelVectors = kVectorBytes == 32 ? 2 : 4, kPanel = kPanelVectors * kLanes;
   using V = Vec<T, kLanes>;
 
   OPS_INLINE i64 vector_stride(const Product& p) { return kVectorBytes == kPackedBytes ? p.b_vector_stride : kLanes * sizeof(Stored); }
 
-  // One register tile: Rows by Vectors sums, which may span several panels.
-  template <int Rows, int Vectors, bool Prefetches> static __attribute__((noinline)) void tile(const Product& p, const char* a, const char* b, char* c) {
-    const i64 a_stride = p.a_stride, b_stride = p.b_stride, panel_stride = p.b_panel_stride, c_stride = p.c_stride;
-    const i64 step = vector_stride(p);
-    V sums[Rows][Vectors] = {};
-    const i64 ahead_step = p.ahead_step * Vectors;
-    const char* ahead = p.ahead;
-#pragma GCC unroll 2
-    for (const char* end = a + p.depth * sizeof(T); a != end; a += sizeof(T), b += b_stride, ahead += ahead_step) {
-      if constexpr (Prefetches) __builtin_prefetch(ahead, 0, 2);
+  // One register tile: Rows by Vectors sums, which may span several panels. A tile of one vector
+  // may be partial. One that Keeps writes what it reads of `b` to `p.panel`, and prefetches a
+  // later tile's: the hardware follows only a few rows at once.
+  template <int Rows, int Vectors, bool Keeps = false>
+  static __attribute__((noinline)) void tile(const Product& p, const char* a, const char* b, char* c, int lanes) {
+    const i64 a_stride = p.a_stride, b_stride = p.b_stride, panel_stride = p.b_panel_stride, step = vector_stride(p);
+    const auto count = [=] { if constexpr (Vectors == 1) return lanes; else return Full{}; }();
+    char* kept = p.panel;
+    V sums[Rows][Vectors];
+    OPS_EACH(i, Rows) OPS_EACH(j, Vectors) sums[i][j] = V{};
+    auto advance = [&](int k) __attribute__((always_inline)) {
       V right[Vectors];
-      OPS_EACH(j, Vectors) right[j] = Memory<Stored, V>::load(b + j / kPanelVectors * panel_stride + j % kPanelVectors * step, Full{});
-      OPS_EACH(i, Rows) {
-        V left = load_bits<V>(a + i * a_stride, One{});
-        OPS_EACH(j, Vectors) sums[i][j] = fma(left, right[j], sums[i][j]);
+      const char* row = b + k * b_stride;
+      OPS_EACH(j, Vectors) right[j] = Memory<Stored, V>::load(row + j / kPanelVectors * panel_stride + j % kPanelVectors * step, count);
+      if constexpr (Keeps) {
+        OPS_EACH(line, (Vectors * kLanes * sizeof(Stored) + 63) / 64) __builtin_prefetch(row + 3 * Vectors * sizeof(V) + 64 * line);
+        OPS_EACH(j, Vectors) store_bits(kept + (k * Vectors + j) * sizeof(V), right[j], Full{});
       }
+      OPS_EACH(i, Rows) {
+        V left = load_bits<V>(a + i * a_stride + k * sizeof(T), One{});
+        OPS_EACH(j, Vectors) accumulate(sums[i][j], left, right[j]);
+      }
+    };
+    auto move = [&](int steps) __attribute__((always_inline)) { a += steps * sizeof(T), b += steps * b_stride, kept += steps * Vectors * sizeof(V); };
+    // Where two threads share a core, the loop's own instructions cost a tenth.
+    constexpr int kUnroll = Rows >= 4 && Vectors > 1 ? 4 : 1;
+    constexpr i64 kBurst = Ahead::kBurstDepth * sizeof(T);
+    for (const char* const last = a + (p.depth & -kUnroll) * sizeof(T); a != last;) {
+      if constexpr (!Keeps && kUnroll > 1) prefetch_burst(p.ahead);
+      const char* end = last - a > kBurst ? a + kBurst : last;
+      do {
+        OPS_EACH(k, kUnroll) advance(k);
+      } while (move(kUnroll), a != end);
     }
-    if constexpr (Prefetches) p.ahead = ahead;
-    if (p.add) OPS_EACH(i, Rows) OPS_EACH(j, Vectors) sums[i][j] += load_bits<V>(c + i * c_stride + j * sizeof(V), Full{});
+#pragma GCC unroll 1
+    for (int rest = p.depth & (kUnroll - 1); rest > 0; rest--) advance(0), move(1);
+    const i64 c_stride = p.c_stride;
+    if constexpr (Vectors == 1) {
+      V rows[Rows];
+      OPS_EACH(i, Rows) rows[i] = sums[i][0];
+      return store_partial(p, c, rows, Rows, lanes);
+    }
+    const char* earlier = c;
+    asm("" : "+r"(earlier));  // or every address is worked out first, to serve both loops
+    if (p.add) OPS_EACH(i, Rows) OPS_EACH(j, Vectors) sums[i][j] += load_bits<V>(earlier + i * c_stride + j * sizeof(V), Full{});
     OPS_EACH(i, Rows) OPS_EACH(j, Vectors) store_bits(c + i * c_stride + j * sizeof(V), sums[i][j], Full{});
   }
 
+  static __attribute__((noinline)) void store_partial(const Product& p, char* c, const V* sums, int rows, int lanes) {
+    for (const V* end = sums + rows; sums < end; c += p.c_stride, sums++) store_bits(c, p.add ? *sums + load_bits<V>(c, lanes) : *sums, lanes);
+  }
+
+  OPS_INLINE const char* column(const Product& p, u64 col) { return p.b + col / kPanel * p.b_panel_stride + col % kPanel / kLanes * vector_stride(p); }
+
   // Columns from `col` on, in tiles of Vectors and then in narrower ones.
   template <int Rows, int Vectors> OPS_INLINE void band(const Product& p, i64 row, i64 col) {
-    for (; col + Vectors * kLanes <= p.cols; col += Vectors * kLanes) {
-      const char* b = p.b + col / kPanel * p.b_panel_stride + col % kPanel / kLanes * vector_stride(p);
-      constexpr bool kMayPrefetch = Rows >= 4 && Vectors == kVectors && sizeof(T) == sizeof(Stored);
-      (p.ahead_step ? tile<Rows, Vectors, kMayPrefetch> : tile<Rows, Vectors, false>)(p, p.a + row * p.a_stride, b, p.c + row * p.c_stride + col * sizeof(T));
-    }
+    for (; col + (Vectors > 1 ? Vectors * kLanes : 1) <= p.cols; col += Vectors * kLanes)
+      tile<Rows, Vectors>(p, p.a + row * p.a_stride, column(p, col), p.c + row * p.c_stride + col * sizeof(T), live_count(p.cols - col, kLanes));
     if constexpr (Vectors > 1) band<Rows, (Vectors > kVectors ? kVectors : 1)>(p, row, col);
   }
 
-  // A band of few rows takes wider tiles, to keep enough sums in flight.
-  static void panels(const Product& p) {
-    for (i64 row = 0; row < p.rows;) {
-      i64 left = p.rows - row, rows = left == kRows + 1 || left == kRows + 2 ? 4 : left < kRows ? left : kRows;
-      switch (rows) {
+  // The last two bands share their rows, so that neither has too few sums in flight.
+  OPS_INLINE i64 band_rows(i64 left) { return left <= kRows ? left : left < 2 * kRows - 1 ? (left + 1) / 2 : kRows; }
+
+  // A band of few rows takes wider tiles.
+  static __attribute__((noinline)) void panels(const Product& p) {
+    for (i64 row = 0, rows; row < p.rows; row += rows) {
+      switch (rows = band_rows(p.rows - row)) {
         case 1: band<1, 8>(p, row, 0); break;
         case 2: band<2, 4>(p, row, 0); break;
         case 3: band<3, kVectors>(p, row, 0); break;
@@ -65,8 +117,25 @@ template <class T, class Stored> struct GemmLoops {
         case 5: band<5, kVectors>(p, row, 0); break;
         default: band<kRows, kVectors>(p, row, 0);
       }
-      row += rows;
     }
+  }
+
+  // `b` is read once where it lies: the first band packs each panel, and the others use that.
+  static void stored_panels(const Product& p) {
+    if (!p.panel) return panels(p);
+    const i64 first = p.rows == kRows || p.rows >= kRows + 4 ? kRows : 4;
+    Product rest = p;
+    rest.a += first * p.a_stride, rest.rows -= first;
+    rest.b = p.panel, rest.b_stride = kVectors * sizeof(V), rest.b_vector_stride = sizeof(V), rest.cols = kVectors * kLanes;
+    i64 col = 0;
+    for (; col + rest.cols <= p.cols; col += rest.cols) {
+      (first == kRows ? tile<kRows, kVectors, true> : tile<4, kVectors, true>)(p, p.a, column(p, col), p.c + col * sizeof(T), 0);
+      rest.c = p.c + first * p.c_stride + col * sizeof(T);
+      if (rest.rows) GemmLoops<T, T>::panels(rest);
+    }
+    rest = p;
+    rest.b = column(p, col), rest.c += col * sizeof(T), rest.cols -= col;
+    if (rest.cols) panels(rest);
   }
 
   template <int Rows, int Cols> static __attribute__((noinline)) void dot_tile(const Product& p, i64 row, i64 col) {
@@ -78,15 +147,23 @@ template <class T, class Stored> struct GemmLoops {
       OPS_EACH(i, Rows) left[i] = load_bits<V>(a + i * a_stride + k * sizeof(T), count);
       OPS_EACH(j, Cols) {
         V right = Memory<Stored, V>::load(b + j * b_stride + k * sizeof(Stored), count);
-        OPS_EACH(i, Rows) sums[i][j] = fma(left[i], right, sums[i][j]);
+        OPS_EACH(i, Rows) accumulate(sums[i][j], left[i], right);
       }
     };
     i64 k = 0;
-    for (; k + kLanes <= depth; k += kLanes) step(k, Full{});
+    for (const i64 whole = depth / kLanes * kLanes, burst = Ahead::kBurstDepth / 2 * kLanes; k < whole;) {
+      if constexpr (Rows > 1 && Cols > 1) prefetch_burst(p.ahead);
+      const i64 end = whole - k > burst ? k + burst : whole;
+      do step(k, Full{});
+      while ((k += kLanes) < end);
+    }
     if (k < depth) step(k, int(depth - k));
-    OPS_EACH(i, Rows) OPS_EACH(j, Cols) {
-      T* sum = (T*)(p.c + (row + i) * p.c_stride) + col + j;
-      *sum = fold_lanes(sums[i][j], OPS_FUNCTION(add))[0] + (p.add ? *sum : T(0));
+    OPS_EACH(i, Rows) {
+      T totals[4], *c = (T*)(p.c + (row + i) * p.c_stride) + col;
+      if constexpr (Cols == 4) store_folds<T>((char*)totals, OPS_FUNCTION(add), sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+      else store_folds<T>((char*)totals, OPS_FUNCTION(add), sums[i][0]);
+      using Row = Vec<T, Cols>;
+      store_bits((char*)c, load_bits<Row>((char*)totals, Full{}) + (p.add ? load_bits<Row>((char*)c, Full{}) : Row{}), Full{});
     }
   }
 
@@ -114,7 +191,7 @@ template <class Stored> static void widen_run(char* to, const char* from, i64 co
 template <class T, class Stored> constexpr Gemm make_gemm() {
   using Plain = GemmLoops<T, T>;
   using Direct = GemmLoops<T, Stored>;
-  return {sizeof(T), sizeof(Stored), Plain::kLanes, Plain::kPanel, Plain::panels, Direct::panels,
+  return {sizeof(T), sizeof(Stored), Plain::kLanes, Plain::kPanel, Plain::panels, Direct::stored_panels,
           Plain::dots, Direct::dots, {widen_run<Half>, widen_run<BFloat>}};
 }
 

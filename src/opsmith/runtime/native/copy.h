@@ -73,11 +73,46 @@ template <class V> OPS_INLINE void transpose_strip(Grid to, Grid from) {
 
 template <class V> OPS_INLINE V reversed(V v) { return take<kLanes<V> - 1, -1>(v, v, Count<kLanes<V>>{}); }
 
+// Every Step-th element, from Step vectors. `sofar` has those of the first Part.
+template <int Step, int Part = 1, class V, int... I> OPS_INLINE V every(const char* from, V sofar, Indices<I...> all) {
+  constexpr int n = kLanes<V>;
+  if constexpr (Part == Step) return sofar;
+  else return every<Step, Part + 1>(from, shuffle<(I * Step / n == Part ? n + I * Step % n : Part > 1 ? I : I * Step % n)...>(sofar, load_bits<V>(from + Part * sizeof(V), Full{})), all);
+}
+
+// A channel of interleaved data. No vector reads past the last element.
+template <int Step, class V> OPS_INLINE bool copy_channel(Grid to, Grid from, i64 rows, i64 cols) {
+  if (from.col_step != Step * kSize<V>) return false;
+  const i64 whole = (cols - 1) / kLanes<V> * kLanes<V>;
+  for (i64 row = 0; row < rows; row++)
+    for (i64 col = 0; col < whole; col += kLanes<V>) {
+      const char* source = from.at(row, 0) + col * Step * kSize<V>;
+      store_bits(to.at(row, 0) + col * kSize<V>, every<Step>(source, load_bits<V>(source, Full{}), Count<kLanes<V>>{}), Full{});
+    }
+  copy_elements<kSize<V>>(to.from(0, whole), from.from(0, whole), rows, cols - whole);
+  return true;
+}
+
+template <int Cols, int Part = 0, class V, int... I> OPS_INLINE void store_repeated(char* to, V v, Indices<I...> all) {
+  store_bits(to + Part * sizeof(V), shuffle<(Part * kLanes<V> + I) / Cols...>(v, v), Full{});
+  if constexpr (Part + 1 < Cols) store_repeated<Cols, Part + 1>(to, v, all);
+}
+
+// A contiguous column, broadcast along dense rows of Cols elements.
+template <int Cols, class V> OPS_INLINE bool copy_column(Grid to, Grid from, i64 rows, i64 cols) {
+  if (cols != Cols || from.col_step != 0 || from.row_step != kSize<V> || to.row_step != Cols * kSize<V> || rows < kLanes<V>) return false;
+  OPS_COVER(row, rows, kLanes<V>, store_repeated<Cols>(to.data + row * Cols * kSize<V>, load_bits<V>(from.data + row * kSize<V>, Full{}), Count<kLanes<V>>{}))
+  return true;
+}
+
 // The vector forms of a copy into contiguous rows. Returns false if none applies.
 template <int Size, int Bytes> OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
   using T = typename Ints<Size>::Unsigned;
   constexpr int n = Size < 4 ? 16 / Size : Bytes / Size;
   using V = Vec<T, n>;
+  // Wider vectors gain nothing on these, and narrower ones lack the shuffles.
+  if constexpr (Bytes == 32)
+    if (copy_column<2, V>(to, from, rows, cols) || copy_column<3, V>(to, from, rows, cols)) return true;
   if (Bytes == 16 && cols < n && rows > n && from.col_step == 0 && to.row_step == cols * Size) {
     // Each store spills into the rows after it, which are then written over.
     for (i64 row = 0; row < rows - n; row++) store_bits(to.at(row, 0), load_bits<V>(from.at(row, 0), One{}), Full{});
@@ -99,7 +134,10 @@ template <int Size, int Bytes> OPS_INLINE bool copy_vectors(Grid to, Grid from, 
     }
     return true;
   }
-  if (from.row_step != Size || rows < 16 / Size) return false;
+  if (from.row_step != Size || rows < 16 / Size) {
+    if constexpr (Bytes == 32) return copy_channel<2, V>(to, from, rows, cols) || copy_channel<3, V>(to, from, rows, cols);
+    else return Bytes == 16 && copy_channel<2, Vec<T, 16 / Size>>(to, from, rows, cols);
+  }
   for (i64 next = 0; next < cols; next += n) {
     i64 col = next + n <= cols ? next : cols - n;
     // The hardware does not foresee short reads that lie far apart.

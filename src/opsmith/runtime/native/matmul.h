@@ -2,6 +2,7 @@
 //
 // A block of the right operand is packed to stay in the second-level cache. Strips of the left
 // one pass over it, and the epilogue takes each strip of sums while it is still in the first.
+// With few rows, the right operand is instead read once, where it lies.
 #pragma once
 #include "space.h"
 
@@ -17,7 +18,7 @@ class Multiply {
     self.memory_ = host.scratch(host, self.threads_ * self.parts_.bytes);
     if (!self.memory_) return kNoMemory;
     for (int thread = 0; thread < self.threads_; thread++) self.packed(thread) = nullptr;
-    return host.run(work, &self, self.row_blocks_ * self.col_blocks_ * space.count(kBatch, space.rank), self.cost_, self.threads_);
+    return host.run(work, &self, self.row_blocks_ * self.col_blocks_ * self.groups_ * space.count(kBatch + 1, space.rank), self.cost_, self.threads_);
   }
 
  private:
@@ -25,53 +26,70 @@ class Multiply {
   enum Operand { kLeft, kRight, kExtras };
   static constexpr i64 kSumDepth = 256;  // sums start afresh this often, which bounds their error
   static constexpr i64 kMaxDepth = 2048, kRowBlock = 192;
-  static constexpr i64 kFewRows = 8, kSomeRows = 16;  // too few to pay for packing
+  static constexpr i64 kFewRows = 32, kDotRows = 16;  // too few to pay for packing
+  static constexpr i64 kFirstCache = 16 << 10, kSecondCache = 512 << 10, kThirdCache = 4 << 20;  // bytes that surely fit
 
   Multiply(const Matmul& kernel, const Gemm& gemm, Space& space, const Host& host) : kernel_(kernel), gemm_(gemm), space_(space) {
     join_batch_into_rows();
     const i64 depth = space.shape[kDepth], cols = space.shape[kCols], rows = space.shape[kRows];
-    const i64 batch = space.count(kBatch, space.rank);
-    cost_ = (f64)batch * cols * (0.5 * max<i64>(rows, 4) * depth / gemm.lanes + rows * element_cost(kernel.epilogue));
+    cost_ = (f64)space.count(kBatch, space.rank) * (100 + cols * (0.5 * max<i64>(rows, 4) * depth / gemm.lanes + rows * element_cost(kernel.epilogue)));
     threads_ = host.threads_for(cost_);
 
-    bool by_rows = step(kCols, kRight) == gemm.stored_size, by_cols = step(kDepth, kRight) == gemm.stored_size;
-    bool long_sums = depth >= 4 * gemm.lanes;
-    dots_ = kernel.b != kPanels && long_sums && (cols <= gemm.lanes / 2 || (by_cols && !by_rows && rows <= kFewRows));
-    in_place_ = kernel.b == kPanels || (dots_ ? by_cols && rows <= kFewRows : by_rows && rows <= kSomeRows);
+    const bool by_rows = step(kCols, kRight) == gemm.stored_size, by_cols = step(kDepth, kRight) == gemm.stored_size;
+    const bool few = rows <= kFewRows, few_dots = by_cols && rows <= kDotRows && 2 * depth >= rows * gemm.lanes;
+    dots_ = kernel.b != kPanels && depth >= 4 * gemm.lanes && (cols <= gemm.lanes / 2 || (few_dots && !by_rows));
+    in_place_ = kernel.b == kPanels || (dots_ ? few_dots : by_rows && few);
     copies_left_ = kernel.a != kPlain || (step(kDepth, kLeft) != gemm.size && depth > 1);
-
-    depth_ = max<i64>(1, depth <= kMaxDepth * 4 / gemm.size ? depth : 4 * kSumDepth);
-    // Processors with wider vectors have larger caches.
-    i64 fit = (gemm.lanes * gemm.size << 13) / (depth_ * gemm.size), panel = gemm.panel_cols;
-    i64 widest = rows <= kFewRows / (kernel.b == kPanels ? 2 : 1) && in_place_ ? 2048 : max(panel, min<i64>(fit, 512) / panel * panel);
-    if (kernel.b == kPanels && rows > kFewRows / 2 && rows <= 2 * kSomeRows) widest = max(panel, widest / 2 / panel * panel);  // room to prefetch
-    col_blocks_ = ceil_div(cols, widest);
-    if (batch < threads_ && rows < 4 * cols) col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
-    cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
-    col_blocks_ = ceil_div(cols, cols_);
-    strip_ = min<i64>(rows, copies_left_ || cols_ <= 128 || rows <= kSomeRows ? 24 : 12);
-    row_blocks_ = max(ceil_div(rows, kRowBlock), ceil_div(threads_, batch * col_blocks_));
-    rows_ = ceil_div(ceil_div(rows, row_blocks_), strip_) * strip_;
-    row_blocks_ = ceil_div(rows, rows_);
-
-    parts_.add(sizeof(char*));
-    sums_stride_ = cols_ * gemm.size + 64;  // off a power of two, so that rows do not share cache sets
-    sums_ = parts_.add((depth_ < depth ? rows_ : strip_) * sums_stride_);
-    left_ = parts_.add(copies_left_ ? strip_ * depth_ * gemm.size : 0);
-    right_ = parts_.add((in_place_ ? panel : cols_) * depth_ * gemm.size);
-    halves_ = parts_.add(kernel.a != kPlain || kernel.b < kPlain ? max(panel, strip_) * depth_ * 2 : 0);
-    for (int k = kExtras; k < space.operands; k++) buffers_[k] = parts_.add(is_adjacent(k) ? 0 : strip_ * cols_ * slot(k).size);
+    plan_blocks();
+    plan_memory();
   }
 
   i64 step(int dimension, int k) const { return space_.strides[dimension][k]; }
   const Slot& slot(int k) const { return kernel_.epilogue.slots[k - 1]; }
   bool is_adjacent(int k) const { return slot(k).access != kElement || step(kCols, k) == slot(k).size || space_.shape[kCols] == 1; }
   const char*& packed(int thread) const { return *(const char**)(memory_ + thread * parts_.bytes); }
+  bool right_exceeds(i64 bytes) const { return (f64)space_.shape[kDepth] * space_.shape[kCols] * gemm_.stored_size > bytes; }
 
   // A batch that shares its right operand is one taller matrix, if the strides allow.
   void join_batch_into_rows() {
     space_.merge(kRows, space_.rank);
     if (space_.rank == kRows || step(kRows, kRight) != 0) space_.insert_unit(kRows);
+    if (space_.rank == kBatch) space_.insert_unit(kBatch);
+  }
+
+  void plan_blocks() {
+    const i64 depth = space_.shape[kDepth], cols = space_.shape[kCols], rows = space_.shape[kRows];
+    const i64 batch = space_.count(kBatch, space_.rank), panel = gemm_.panel_cols;
+    const bool prepared = kernel_.b == kPanels, streams = in_place_ && (!prepared || rows <= 4);
+    depth_ = max<i64>(1, depth <= kMaxDepth * 4 / gemm_.size ? depth : 4 * kSumDepth);
+    // Processors with wider vectors have larger caches. Constant weights leave room for the next block.
+    const i64 fit = (gemm_.lanes * gemm_.size << 13) / (depth_ * gemm_.size) / (prepared && rows <= 32 ? 2 : 1);
+    col_blocks_ = ceil_div(cols, streams ? 2048 : max(panel, min<i64>(fit, 512) / panel * panel));
+    if (batch < threads_ && rows < 4 * cols) col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
+    cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
+    col_blocks_ = ceil_div(cols, cols_);
+    strip_ = rows <= kFewRows ? rows : copies_left_ || cols_ <= 128 ? 24 : 12;
+    row_blocks_ = max(ceil_div(rows, kRowBlock), ceil_div(threads_, batch * col_blocks_));
+    rows_ = ceil_div(ceil_div(rows, row_blocks_), strip_) * strip_;
+    row_blocks_ = ceil_div(rows, rows_);
+
+    // Small matrices of a batch share one run of the epilogue, as if they were stacked.
+    bool stacks = col_blocks_ == 1 && depth_ >= depth && rows <= strip_;
+    for (int k = kExtras; k < space_.operands; k++) stacks &= rows == 1 || step(kBatch, k) == rows * step(kRows, k);
+    group_ = stacks ? max<i64>(1, min(kFirstCache / (rows * cols_ * gemm_.size), space_.shape[kBatch] / threads_)) : 1;
+    groups_ = ceil_div(space_.shape[kBatch], group_);
+    direct_ = kernel_.only_stores && is_adjacent(kExtras) && depth <= kSumDepth && (dots_ || (in_place_ && !prepared) || cols % gemm_.lanes == 0);
+  }
+
+  void plan_memory() {
+    const i64 panel = gemm_.panel_cols, size = gemm_.size;
+    parts_.add(sizeof(char*));
+    sums_stride_ = cols_ * size + (cols_ * size % 256 ? 0 : 64);  // so that rows do not share cache sets
+    sums_ = parts_.add((depth_ < space_.shape[kDepth] ? rows_ : strip_ * group_) * sums_stride_ + 64);
+    left_ = parts_.add(copies_left_ ? strip_ * depth_ * size : 0);
+    right_ = parts_.add(in_place_ ? panel * min(depth_, kSumDepth) * size : cols_ * depth_ * size);
+    halves_ = parts_.add(kernel_.a != kPlain || kernel_.b < kPlain ? max(panel, strip_) * depth_ * 2 : 0);
+    for (int k = kExtras; k < space_.operands; k++) buffers_[k] = parts_.add(is_adjacent(k) ? 0 : strip_ * group_ * cols_ * slot(k).size);
   }
 
   // Copies a matrix into contiguous rows of the sums' type.
@@ -94,6 +112,16 @@ class Multiply {
         pack(kernel_.b, own, own + right_ + (col * depth + k * panel) * size, panel, from.from(k, col), min(slab, depth - k), min(panel, cols - col));
   }
 
+  // Has `p` prefetch some rows of a matrix, over the whole of its run.
+  void prefetch(Product& p, Ahead& ahead, Grid grid, i64 rows, i64 cols) const {
+    if (rows <= 0 || cols <= 0 || p.depth == 0) return;
+    if (grid.row_step == cols * grid.col_step) cols *= rows, rows = 1;
+    const i64 bytes = aligned(cols * grid.col_step + (grid.row_step % 64 ? 63 : (u64)grid.data % 64));
+    const i64 bursts = dots_ ? ceil_div(p.rows, 3) * ceil_div(p.depth, Ahead::kBurstDepth / 2 * gemm_.lanes)
+                             : ceil_div(p.rows, Gemm::kBand) * ceil_div(p.cols, gemm_.panel_cols) * ceil_div(p.depth, Ahead::kBurstDepth);
+    p.ahead = &(ahead = {grid.data, bytes, grid.row_step, rows, aligned(bytes * rows / bursts)});
+  }
+
   // Runs `p` in slices of its depth. `b_step` moves `p.b` on by one.
   void in_slices(void (*loop)(const Product&), Product p, i64 slice, i64 b_step) const {
     for (i64 rest = p.depth; p.depth = min(rest, slice), loop(p), (rest -= slice) > 0; p.add = true) {
@@ -102,30 +130,52 @@ class Multiply {
     }
   }
 
+  // For a right operand that is read where it lies, by columns.
+  void stream_columns(const Product& p, Grid right) const {
+    const i64 width = p.rows > 3 && right_exceeds(kSecondCache) ? 4 : p.cols;
+    for (i64 col = 0; col < p.cols; col += width) {
+      Product part = p;
+      part.b = right.at(0, col), part.b_stride = right.col_step;
+      part.c += col * gemm_.size, part.cols = min(width, p.cols - col);
+      Ahead ahead;
+      if (col + width < p.cols) prefetch(part, ahead, right.from(0, col + width).transposed(), width, p.depth);
+      in_slices(gemm_.stored_dots, part, kMaxDepth, gemm_.stored_size);
+    }
+  }
+
+  // The columns before a row of the right operand reaches a cache line, if it is worth their tile.
+  i64 head(Grid right, i64 cols) const {
+    const bool pays = in_place_ && !dots_ && kernel_.b != kPanels && cols >= 512 && right.row_step % 64 == 0;
+    return pays ? -(u64)right.data % 64 / gemm_.stored_size : 0;
+  }
+
+  // The same, by slabs of rows.
+  void stream_rows(char* own, Product p, Grid right) const {
+    const bool is_large = right_exceeds(kFirstCache), narrow = space_.shape[kCols] <= 2 * gemm_.panel_cols;
+    p.b_stride = right.row_step;
+    p.b_panel_stride = gemm_.panel_cols * gemm_.stored_size;
+    p.b_vector_stride = gemm_.lanes * gemm_.stored_size;
+    p.panel = p.rows >= 4 && is_large ? own + right_ : nullptr;
+    // Rows that are a power of two apart share few cache sets. The hardware prefetches only a few.
+    const i64 fit = kSecondCache / (space_.shape[kCols] * gemm_.stored_size) / 8 * 8;
+    const i64 slab = !is_large || narrow ? kSumDepth : p.panel ? max<i64>(24, min<i64>(fit, 128)) : 8;
+    const i64 depth = p.depth, first = head(right, p.cols);
+    for (i64 k = 0; k == 0 || k < depth; k += slab, p.a += slab * gemm_.size, p.add = true) {
+      Product part = p;
+      part.b = right.at(k, 0), part.depth = min(slab, depth - k), part.cols = first;
+      if (first) gemm_.stored_panels(part);
+      part.b = right.at(k, first), part.c += first * gemm_.size, part.cols = p.cols - first;
+      gemm_.stored_panels(part);
+    }
+  }
+
   // `p` describes all but the right operand, whose block is `right` unless it has been packed.
   void multiply(char* own, Product p, Grid right) const {
     const i64 size = gemm_.size, panel = gemm_.panel_cols;
-    if (dots_) {
-      p.b = in_place_ ? right.data : own + right_;
-      p.b_stride = in_place_ ? right.col_step : p.depth * size;
-      return in_slices(in_place_ ? gemm_.stored_dots : gemm_.dots, p, kMaxDepth, in_place_ ? gemm_.stored_size : size);
-    }
-    bool prepared = kernel_.b == kPanels;
-    if (in_place_ && !prepared) {
-      Product whole = p;
-      whole.cols = p.cols / gemm_.lanes * gemm_.lanes;
-      whole.b = right.data;
-      whole.b_stride = right.row_step;
-      whole.b_panel_stride = panel * gemm_.stored_size;
-      whole.b_vector_stride = gemm_.lanes * gemm_.stored_size;
-      // The hardware prefetches only a few rows at once; more rows of sums can afford to wait.
-      i64 slab = space_.shape[kCols] <= 2 * panel ? kSumDepth : space_.shape[kRows] <= kFewRows ? 8 : 24;
-      in_slices(gemm_.stored_panels, whole, slab, right.row_step);
-      if ((p.cols -= whole.cols) == 0) return;
-      p.c += whole.cols * size;
-      pack_right(own, right.from(0, whole.cols), p.depth, p.cols);  // a whole vector would overrun
-    }
+    const bool prepared = kernel_.b == kPanels;
+    if (in_place_ && !prepared) return dots_ ? stream_columns(p, right) : stream_rows(own, p, right);
     p.b = prepared ? right.data : own + right_;
+    if (dots_) return p.b_stride = p.depth * size, in_slices(gemm_.dots, p, kMaxDepth, size);
     p.b_stride = prepared ? kPackedBytes : panel * size;
     p.b_vector_stride = gemm_.lanes * size * (prepared ? space_.shape[kDepth] : 1);
     p.b_panel_stride = (prepared ? space_.shape[kDepth] : p.depth) * panel * size;
@@ -133,60 +183,98 @@ class Multiply {
     in_slices(gemm_.panels, p, kSumDepth, p.b_stride);
   }
 
-  int epilogue(char* own, char* const* origins, const Product& p, i64 row, i64 col) const {
-    char* data[kMaxOperands] = {p.c};
-    i64 row_strides[kMaxOperands] = {p.c_stride};
-    auto outside = [&](int k) { return Grid{origins[k], step(kCols, k), step(kRows, k)}.from(row, col); };
-    auto inside = [&](int k) { return Grid{own + buffers_[k], slot(k).size, cols_ * slot(k).size}; };
+  // A block of the result, and where each operand's matrix starts.
+  struct Block {
+    char *own, *origins[kMaxOperands];
+    i64 first_row, end_row, col, cols;
+  };
+
+  Grid left_at(const Block& b, i64 row, i64 k) const { return Grid{b.origins[kLeft], step(kDepth, kLeft), step(kRows, kLeft)}.from(row, k); }
+
+  Grid right_at(const Block& b, i64 k, i64 col) const {
+    if (kernel_.b == kPanels) return {b.origins[kRight] + col * space_.shape[kDepth] * gemm_.size + k * kPackedBytes, 0, 0};
+    return Grid{b.origins[kRight], step(kCols, kRight), step(kDepth, kRight)}.from(k, col);
+  }
+
+  // The rows of stacked matrices follow on, even where each has only one.
+  Grid extra_at(const Block& b, int k, i64 row) const {
+    return Grid{b.origins[k], step(kCols, k), step(space_.shape[kRows] == 1 ? kBatch : kRows, k)}.from(row, b.col);
+  }
+
+  // Weights come from memory, so each strip prefetches its share of their next block.
+  void look_ahead(Product& p, Ahead& ahead, const Block& b, i64 row) const {
+    const i64 depth = space_.shape[kDepth], rows = b.end_row - b.first_row;
+    const bool prepared = kernel_.b == kPanels;
+    if (p.depth < depth || b.end_row < space_.shape[kRows] || space_.shape[kRows] <= 4) return;
+    if (!prepared && (in_place_ || dots_ || step(kCols, kRight) != gemm_.stored_size || !right_exceeds(kThirdCache))) return;
+    Grid next = right_at(b, 0, b.col + cols_);
+    if (prepared) next = {next.data, gemm_.size, b.cols * gemm_.size};  // past the end are most likely the next matmul's
+    const i64 begin = depth * (row - b.first_row) / rows, end = depth * (row + p.rows - b.first_row) / rows;
+    prefetch(p, ahead, next.from(begin, 0), end - begin, prepared ? b.cols : min(cols_, space_.shape[kCols] - b.col - cols_));
+  }
+
+  int epilogue(const Block& b, char* sums, i64 row, i64 rows) const {
+    char* data[kMaxOperands];
+    i64 row_strides[kMaxOperands];
+    data[0] = sums, row_strides[0] = sums_stride_;
+    auto inside = [&](int k) { return Grid{b.own + buffers_[k], slot(k).size, cols_ * slot(k).size}; };
     for (int k = kExtras; k < space_.operands; k++) {
-      Grid grid = is_adjacent(k) ? outside(k) : inside(k);
-      if (!is_adjacent(k) && k <= kernel_.epilogue.inputs) copy_grid(slot(k).size, grid, outside(k), p.rows, p.cols);
+      Grid grid = is_adjacent(k) ? extra_at(b, k, row) : inside(k);
+      if (!is_adjacent(k) && k <= kernel_.epilogue.inputs) copy_grid(slot(k).size, grid, extra_at(b, k, row), rows, b.cols);
       data[k - 1] = grid.data;
       row_strides[k - 1] = grid.row_step;
     }
-    Tile tile{p.rows, p.cols, data, row_strides, false};
+    Tile tile{rows, b.cols, data, row_strides, false};
     if (int status = kernel_.epilogue.loop(&tile)) return status;
     for (int k = kernel_.epilogue.inputs + 1; k < space_.operands; k++)
-      if (!is_adjacent(k)) copy_grid(slot(k).size, outside(k), inside(k), p.rows, p.cols);
+      if (!is_adjacent(k)) copy_grid(slot(k).size, extra_at(b, k, row), inside(k), rows, b.cols);
     return 0;
   }
 
-  int run_block(i64 block, int thread) const {
-    char *own = memory_ + thread * parts_.bytes, *origins[kMaxOperands];
-    const i64 depth = space_.shape[kDepth], first_row = block % row_blocks_ * rows_, col = block / row_blocks_ % col_blocks_ * cols_;
-    const i64 end_row = min(first_row + rows_, space_.shape[kRows]), cols = min(cols_, space_.shape[kCols] - col);
-    for (int k = 0; k < space_.operands; k++) origins[k] = space_.data[k];
-    for (i64 d = kBatch, rest = block / row_blocks_ / col_blocks_; d < space_.rank; rest /= space_.shape[d++])
-      for (int k = 0; k < space_.operands; k++) origins[k] += rest % space_.shape[d] * step(d, k);
-
+  // One matrix's part of a block. `stacked` rows of sums, from the matrices before it, are waiting.
+  int run_matrix(const Block& b, int thread, i64 stacked, bool last) const {
+    const i64 depth = space_.shape[kDepth];
+    const i64 shift = group_ > 1 ? 0 : -head(right_at(b, 0, b.col), b.cols) * gemm_.size & 63;  // aligns the sums after it
     for (i64 k = 0; k == 0 || k < depth; k += depth_) {
-      i64 slice = min(depth_, depth - k);
-      Grid right = Grid{origins[kRight], step(kCols, kRight), step(kDepth, kRight)}.from(k, col);
-      if (kernel_.b == kPanels) right.data = origins[kRight] + col * depth * gemm_.size + k * kPackedBytes;
-      // Blocks of a broadcast operand may share an address and differ in size.
-      bool reusable = cols == min(cols_, space_.shape[kCols]) && slice == depth_;
-      if (!in_place_ && !(reusable && packed(thread) == right.data)) pack_right(own, right, slice, cols);
-      packed(thread) = reusable ? right.data : nullptr;
-      for (i64 row = first_row; row < end_row; row += strip_) {
-        Grid left = Grid{origins[kLeft], step(kDepth, kLeft), step(kRows, kLeft)}.from(row, k);
-        char* sums = own + sums_ + (depth_ < depth ? row - first_row : 0) * sums_stride_;
-        Product p{left.data, nullptr, sums, left.row_step, 0, 0, 0, sums_stride_, min(strip_, end_row - row), cols, slice, k > 0};
-        if (kernel_.b == kPanels && slice == depth && space_.shape[kRows] > kFewRows / 2) {
-          // Weights come from memory, so the next block's arrive during the whole of this one.
-          const i64 bytes = cols * depth * gemm_.size, rows = end_row - first_row;
-          p.ahead = right.data + bytes + bytes * (row - first_row) / rows;
-          p.ahead_step = end_row < space_.shape[kRows] ? 0 : ceil_div(gemm_.lanes * gemm_.size, ceil_div(rows, 6));
-        }
+      const i64 slice = min(depth_, depth - k);
+      const Grid right = right_at(b, k, b.col);
+      if (!in_place_) {
+        // Blocks of a broadcast operand may share an address and differ in size.
+        const bool reusable = b.cols == min(cols_, space_.shape[kCols]) && slice == depth_;
+        if (!reusable || packed(thread) != right.data) pack_right(b.own, right, slice, b.cols);
+        packed(thread) = reusable ? right.data : nullptr;
+      }
+      for (i64 row = b.first_row; row < b.end_row; row += strip_) {
+        const Grid left = left_at(b, row, k);
+        char* sums = b.own + sums_ + shift + (depth_ < depth ? row - b.first_row : 0) * sums_stride_;
+        const Grid to = direct_ ? extra_at(b, kExtras, stacked + row) : Grid{sums + stacked * sums_stride_, 0, sums_stride_};
+        Product p{left.data, nullptr, to.data, left.row_step, 0, 0, 0, to.row_step, min(strip_, b.end_row - row), b.cols, slice, k > 0};
+        Ahead ahead;
+        look_ahead(p, ahead, b, row);
         if (copies_left_) {
-          pack(kernel_.a, own, own + left_, slice, left, p.rows, slice);
-          p.a = own + left_;
+          pack(kernel_.a, b.own, b.own + left_, slice, left, p.rows, slice);
+          p.a = b.own + left_;
           p.a_stride = slice * gemm_.size;
         }
-        multiply(own, p, right);
-        if (k + slice < depth) continue;
-        if (int status = epilogue(own, origins, p, row, col)) return status;
+        multiply(b.own, p, right);
+        if (k + slice < depth || !last || direct_) continue;
+        if (int status = epilogue(b, sums, row, stacked + p.rows)) return status;
       }
     }
+    return 0;
+  }
+
+  int run_block(i64 index, int thread) const {
+    Block b;
+    b.own = memory_ + thread * parts_.bytes;
+    b.first_row = index % row_blocks_ * rows_, b.end_row = min(b.first_row + rows_, space_.shape[kRows]), index /= row_blocks_;
+    b.col = index % col_blocks_ * cols_, b.cols = min(cols_, space_.shape[kCols] - b.col), index /= col_blocks_;
+    const i64 first = index % groups_ * group_, count = min(group_, space_.shape[kBatch] - first);
+    for (int k = 0; k < space_.operands; k++) b.origins[k] = space_.data[k] + first * step(kBatch, k);
+    for (i64 d = kBatch + 1, rest = index / groups_; d < space_.rank; rest /= space_.shape[d++])
+      for (int k = 0; k < space_.operands; k++) b.origins[k] += rest % space_.shape[d] * step(d, k);
+    for (i64 i = 0; i < count; i++, b.origins[kLeft] += step(kBatch, kLeft), b.origins[kRight] += step(kBatch, kRight))
+      if (int status = run_matrix(b, thread, i * space_.shape[kRows], i + 1 == count)) return status;
     return 0;
   }
 
@@ -204,7 +292,8 @@ class Multiply {
   bool dots_;         // sums run along the lanes, which suits few columns or a transposed operand
   bool in_place_;     // the right operand is read where it lies
   bool copies_left_;
-  i64 depth_, cols_, rows_, strip_, col_blocks_, row_blocks_;
+  bool direct_;       // sums go straight to the output
+  i64 depth_, cols_, rows_, strip_, group_, col_blocks_, row_blocks_, groups_;
   Parts parts_;  // of each thread's memory
   i64 sums_, sums_stride_, left_, right_, halves_, buffers_[kMaxOperands];
   char* memory_;
