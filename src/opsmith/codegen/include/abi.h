@@ -119,9 +119,12 @@ struct Gemm {
   // `b` is panels of `panel_cols` columns, each `depth` rows. A band of up to kBand rows
   // passes over them at a time.
   static constexpr int kBand = 6;
+  static constexpr int kRowDepth = 8;  // at which `stored_panels` has a loop for one row
   void (*panels)(const Product&), (*stored_panels)(const Product&);
   // `b` is `cols` contiguous columns, `b_stride` apart.
   void (*dots)(const Product&), (*stored_dots)(const Product&);
+  // Packs `b`, whose rows are contiguous, into panels at `c`.
+  void (*pack)(const Product&);
   void (*widen[2])(char* to, const char* from, i64 count);  // from float16, from bfloat16
 };
 

@@ -120,8 +120,26 @@ template <class T, class Stored> struct GemmLoops {
     }
   }
 
+  // All of `a` stays in registers.
+  static void one_row(const Product& p) {
+    constexpr int D = Gemm::kRowDepth;
+    V left[D];
+    OPS_EACH(k, D) left[k] = load_bits<V>(p.a + k * sizeof(T), One{});
+    const i64 stride = p.b_stride;
+    const bool add = p.add;
+    auto step = [&, b = p.b, c = p.c](i64 col, auto count) __attribute__((always_inline)) {
+      V sum{};
+      OPS_EACH(k, D) sum = fma(left[k], Memory<Stored, V>::load(b + k * stride + col * sizeof(Stored), count), sum);
+      store_bits(c + col * sizeof(T), add ? sum + load_bits<V>(c + col * sizeof(T), count) : sum, count);
+    };
+    i64 col = 0;
+    for (const i64 cols = p.cols; col + kLanes <= cols; col += kLanes) step(col, Full{});
+    if (col < p.cols) step(col, int(p.cols - col));
+  }
+
   // `b` is read once where it lies: the first band packs each panel, and the others use that.
   static void stored_panels(const Product& p) {
+    if (p.rows == 1 && p.depth == Gemm::kRowDepth) return one_row(p);
     if (!p.panel) return panels(p);
     const i64 first = p.rows == kRows || p.rows >= kRows + 4 ? kRows : 4;
     Product rest = p;
@@ -136,6 +154,22 @@ template <class T, class Stored> struct GemmLoops {
     rest = p;
     rest.b = column(p, col), rest.c += col * sizeof(T), rest.cols -= col;
     if (rest.cols) panels(rest);
+  }
+
+  // Reads a few rows at a time, and so nearly in order. Lanes past the last column are zero.
+  static void pack(const Product& p) {
+    constexpr i64 kAtOnce = 8;
+    const i64 depth = p.depth, cols = p.cols, stride = p.b_stride;
+    for (i64 top = 0; top < depth; top += kAtOnce)
+      for (i64 col = 0; col < cols; col += kPanel) {
+        const char* from = p.b + top * stride + col * sizeof(Stored);
+        V* to = (V*)p.c + (col * depth + top * kPanel) / kLanes;
+        for (i64 k = live_count(depth - top, kAtOnce); k > 0; k--, from += stride, to += kPanelVectors) {
+          OPS_EACH(line, (kPanel * sizeof(Stored) + 63) / 64) __builtin_prefetch(from + kAtOnce * stride + 64 * line);
+          if (col + kPanel <= cols) OPS_EACH(j, kPanelVectors) to[j] = Memory<Stored, V>::load(from + j * kLanes * sizeof(Stored), Full{});
+          else for (int j = 0; j < kPanelVectors; j++) to[j] = Memory<Stored, V>::load(from + j * kLanes * sizeof(Stored), live_count(cols - col - j * kLanes, kLanes));
+        }
+      }
   }
 
   template <int Rows, int Cols> static __attribute__((noinline)) void dot_tile(const Product& p, i64 row, i64 col) {
@@ -192,7 +226,7 @@ template <class T, class Stored> constexpr Gemm make_gemm() {
   using Plain = GemmLoops<T, T>;
   using Direct = GemmLoops<T, Stored>;
   return {sizeof(T), sizeof(Stored), Plain::kLanes, Plain::kPanel, Plain::panels, Direct::stored_panels,
-          Plain::dots, Direct::dots, {widen_run<Half>, widen_run<BFloat>}};
+          Plain::dots, Direct::dots, Direct::pack, {widen_run<Half>, widen_run<BFloat>}};
 }
 
 }  // namespace opsmith

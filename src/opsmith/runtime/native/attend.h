@@ -39,6 +39,7 @@ class Attend {
 
   void pack(char* to, Grid from, i64 depth, i64 cols) const {
     const i64 panel = gemm_.panel_cols, size = gemm_.size;
+    if (from.col_step == size) return gemm_.pack({nullptr, from.data, to, 0, from.row_step, 0, 0, 0, 0, cols, depth, false});
     for (i64 col = 0; col < cols; col += panel, to += depth * panel * size) {
       if (cols - col < panel) __builtin_memset(to, 0, depth * panel * size);
       copy_grid(size, {to, size, panel * size}, from.from(0, col), depth, min(panel, cols - col));

@@ -105,11 +105,8 @@ class Multiply {
   void pack_right(char* own, Grid from, i64 depth, i64 cols) const {
     const i64 panel = gemm_.panel_cols, size = gemm_.size;
     if (dots_) return pack(kernel_.b, own, own + right_, depth, from.transposed(), cols, depth);
-    // Slab by slab, a row-major operand is read nearly in order.
-    i64 slab = from.col_step == gemm_.stored_size ? 32 : depth;
-    for (i64 k = 0; k < depth; k += slab)
-      for (i64 col = 0; col < cols; col += panel)
-        pack(kernel_.b, own, own + right_ + (col * depth + k * panel) * size, panel, from.from(k, col), min(slab, depth - k), min(panel, cols - col));
+    if (from.col_step == gemm_.stored_size) return gemm_.pack({nullptr, from.data, own + right_, 0, from.row_step, 0, 0, 0, 0, cols, depth, false});
+    for (i64 col = 0; col < cols; col += panel) pack(kernel_.b, own, own + right_ + col * depth * size, panel, from.from(0, col), depth, min(panel, cols - col));
   }
 
   // Has `p` prefetch some rows of a matrix, over the whole of its run.
@@ -158,7 +155,7 @@ class Multiply {
     p.panel = p.rows >= 4 && is_large ? own + right_ : nullptr;
     // Rows that are a power of two apart share few cache sets. The hardware prefetches only a few.
     const i64 fit = kSecondCache / (space_.shape[kCols] * gemm_.stored_size) / 8 * 8;
-    const i64 slab = !is_large || narrow ? kSumDepth : p.panel ? max<i64>(24, min<i64>(fit, 128)) : 8;
+    const i64 slab = !is_large || narrow ? kSumDepth : p.panel ? max<i64>(24, min<i64>(fit, 128)) : Gemm::kRowDepth;
     const i64 depth = p.depth, first = head(right, p.cols);
     for (i64 k = 0; k == 0 || k < depth; k += slab, p.a += slab * gemm_.size, p.add = true) {
       Product part = p;
@@ -201,16 +198,20 @@ class Multiply {
     return Grid{b.origins[k], step(kCols, k), step(space_.shape[kRows] == 1 ? kBatch : kRows, k)}.from(row, b.col);
   }
 
-  // Weights come from memory, so each strip prefetches its share of their next block.
+  // Weights come from memory, so each strip prefetches its share of their next block. Failing
+  // that, a shallow product prefetches its output, whose stores would otherwise wait.
   void look_ahead(Product& p, Ahead& ahead, const Block& b, i64 row) const {
-    const i64 depth = space_.shape[kDepth], rows = b.end_row - b.first_row;
+    const i64 depth = space_.shape[kDepth], rows = space_.shape[kRows], cols = space_.shape[kCols], out = space_.operands - 1;
     const bool prepared = kernel_.b == kPanels;
-    if (p.depth < depth || b.end_row < space_.shape[kRows] || space_.shape[kRows] <= 4) return;
-    if (!prepared && (in_place_ || dots_ || step(kCols, kRight) != gemm_.stored_size || !right_exceeds(kThirdCache))) return;
-    Grid next = right_at(b, 0, b.col + cols_);
-    if (prepared) next = {next.data, gemm_.size, b.cols * gemm_.size};  // past the end are most likely the next matmul's
-    const i64 begin = depth * (row - b.first_row) / rows, end = depth * (row + p.rows - b.first_row) / rows;
-    prefetch(p, ahead, next.from(begin, 0), end - begin, prepared ? b.cols : min(cols_, space_.shape[kCols] - b.col - cols_));
+    if (dots_ || p.depth < depth || rows <= 4) return;
+    if (b.end_row == rows && (prepared || (step(kCols, kRight) == gemm_.stored_size && right_exceeds(kThirdCache)))) {
+      Grid next = right_at(b, 0, b.col + cols_);
+      if (prepared) next = {next.data, gemm_.size, b.cols * gemm_.size};  // past the end are most likely the next matmul's
+      const i64 count = rows - b.first_row, begin = depth * (row - b.first_row) / count, end = depth * (row + p.rows - b.first_row) / count;
+      prefetch(p, ahead, next.from(begin, 0), end - begin, prepared ? b.cols : min(cols_, cols - b.col - cols_));
+    } else if (depth <= kSumDepth && rows * cols * slot(out).size > kSecondCache && is_adjacent(out) && !direct_) {
+      prefetch(p, ahead, extra_at(b, out, row), p.rows, p.cols);
+    }
   }
 
   int epilogue(const Block& b, char* sums, i64 row, i64 rows) const {
@@ -250,7 +251,7 @@ class Multiply {
         const Grid to = direct_ ? extra_at(b, kExtras, stacked + row) : Grid{sums + stacked * sums_stride_, 0, sums_stride_};
         Product p{left.data, nullptr, to.data, left.row_step, 0, 0, 0, to.row_step, min(strip_, b.end_row - row), b.cols, slice, k > 0};
         Ahead ahead;
-        look_ahead(p, ahead, b, row);
+        if (!in_place_ || kernel_.b == kPanels) look_ahead(p, ahead, b, row);
         if (copies_left_) {
           pack(kernel_.a, b.own, b.own + left_, slice, left, p.rows, slice);
           p.a = b.own + left_;
