@@ -1,3 +1,5 @@
+import ctypes
+import mmap
 import os
 import pickle
 import subprocess
@@ -16,6 +18,12 @@ DTYPES = [dtype.name for dtype in dtypes.ALL]
 INTEGERS = [dtype.name for dtype in dtypes.ALL if dtype.is_integer]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 nan, inf = np.nan, np.inf
+_LIBC = ctypes.CDLL(None)
+
+
+def seeds(count):
+    """`make sweep` multiplies each random test's seeds."""
+    return range(count * int(os.environ.get("SWEEP", "1")))
 
 
 def kind(dtype):
@@ -50,6 +58,21 @@ def random_array(rng, shape, dtype):
     return np.asarray(values).astype(dtype)
 
 
+def guarded(array, at_end):
+    """A copy with the same strides, whose lowest or highest byte is next to a forbidden page."""
+    page, (low, high) = mmap.PAGESIZE, np.lib.array_utils.byte_bounds(array)
+    if array.size == 0:
+        return array
+    room = -(low - high) // page * page + page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for guard in (0, page + room):
+        assert _LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
+    offset = page + (room - (high - low)) * at_end + array.ctypes.data - low
+    copy = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
+    copy[...] = array
+    return copy
+
+
 def scrambled(rng, array):
     """The same values in a random layout: permuted, strided, reversed or misaligned."""
     order = rng.permutation(array.ndim)
@@ -61,7 +84,7 @@ def scrambled(rng, array):
     view = base[(..., *(slice(None, None, step) for step in steps))]
     view = view[(..., *(slice(size) for size in array.shape))]
     view[...] = array
-    return view
+    return guarded(view, rng.integers(2)) if not offset else view
 
 
 def assert_same(got, wanted, ulps=0, signs=True, note=""):

@@ -1,18 +1,15 @@
 """Random graphs, and very large ones, against the interpreter."""
 
-import os
-
 import numpy as np
 import pytest
-from support import assert_same, scrambled
+from support import assert_same, scrambled, seeds
 
 import opsmith as ops
 from opsmith.frontend import trace
 from opsmith.ir.interpret import interpret
 from opsmith.passes.contract import contract
 from opsmith.passes.sink import sink_views
-
-SEEDS = int(os.environ.get("RANDOM_GRAPHS", "30"))
+from opsmith.runtime import targets
 
 
 def axis_of(a, rng):
@@ -71,9 +68,10 @@ def random_program(seed, arrays):
     return body
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_graphs(seed):
+@pytest.mark.parametrize("seed", seeds(30))
+def test_random_graphs(seed, monkeypatch):
     rng = np.random.default_rng(seed)
+    monkeypatch.setattr(targets, "host", lambda: targets.runnable()[seed % len(targets.runnable())])
     n, m = (int(size) for size in rng.choice([1, 2, 6, 18], 2))
     arrays = [rng.integers(-3, 4, shape).astype(float) for shape in ((2, n, m), (m, m), (m,))]
     body = random_program(seed, arrays)

@@ -1,11 +1,10 @@
 """Shapes, strides and alignment, and random programs against the interpreter."""
 
-import ctypes
-import mmap
+import itertools
 
 import numpy as np
 import pytest
-from support import DTYPES, assert_same, kind, random_array, scrambled
+from support import DTYPES, assert_same, guarded, kind, random_array, scrambled, seeds
 
 import opsmith as ops
 from opsmith.ir.dtypes import as_dtype
@@ -31,7 +30,7 @@ def broadcastable(rng, shape):
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64", "complex128"])
 def test_random_layouts(dtype):
     rng = np.random.default_rng(0)
-    for _ in range(250):
+    for _ in seeds(250):
         shape = random_shape(rng)
         arrays = [random_array(rng, broadcastable(rng, shape), d) for d in ("bool", dtype, dtype)]
         arrays = [scrambled(rng, a) if rng.random() < 0.6 else a for a in arrays]
@@ -62,6 +61,16 @@ def test_column_broadcasts(shapes):
     x, column = (np.round(random_array(np.random.default_rng(0), s, "float32")) for s in shapes)
     assert_same(operator(x, column), x * column + 1)
     assert_same(operator(x[..., ::-1], column), x[..., ::-1] * column + 1)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+def test_channels_of_interleaved_data(dtype):
+    rng = np.random.default_rng(2)
+    for channels, size in itertools.product((2, 3, 4), (7, 8, 9, 16, 17, 32, 33, 1000)):
+        x = random_array(rng, (size, channels), dtype)
+        channel, column = guarded(x[:, 0], at_end=True), guarded(x[:, :1].copy(), at_end=True)
+        assert_same(ops.add(channel, channel), channel + channel)
+        assert_same(ops.add(x, column), x + column)
 
 
 def test_a_result_is_laid_out_as_numpy_would():
@@ -107,23 +116,12 @@ def test_empty_scalar_and_python_arguments():
     assert ops.logical_not(np.array([0, 2], np.uint8).view(bool)).tolist() == [True, False]
 
 
-def against_guard_page(values, at_end):
-    page = mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
-    for guard in (0, 2 * page):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
-    start = 2 * page - values.nbytes if at_end else page
-    array = memory[start : start + values.nbytes].view(values.dtype)
-    array[:] = values
-    return array
-
-
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32", "complex64", "float64"])
 def test_no_byte_outside_an_array_is_touched(dtype, target):
     operator, rng = ops.ufunc(lambda x, y: x + y), np.random.default_rng(0)
     for size in (1, 2, 3, 7, 15, 19, 33, 67):
         for at_end in (False, True):
-            x, y, out = (against_guard_page(random_array(rng, size, dtype), at_end) for _ in "xyo")
+            x, y, out = (guarded(random_array(rng, size, dtype), at_end) for _ in "xyo")
             assert_same(operator(x, y[::-1], out=out), x + y[::-1])
 
 
@@ -154,7 +152,7 @@ def random_body(seed):
     return body
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_random_programs_match_the_interpreter(seed, target):
     rng = np.random.default_rng(seed)
     types = rng.choice([name for name in DTYPES if kind(name) != "c"], 3)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from opsmith.codegen.expressions import Scope, literal, storage_type
+from opsmith.codegen.expressions import Scope, literal, storage_type, widest
 from opsmith.codegen.loop import FULL, ONE, Copy, LoopWriter, braced
 from opsmith.ir.graph import Graph, Node
 from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
@@ -114,6 +114,39 @@ class _AlongScan(_Along):
             f"auto total = tile->first ? {earlier} : {_identity(fold, scope)};",
             *super().columns(scope),
             f"{memory}::store({address}, total, {ONE});",
+        ]
+
+
+class _AlongSearch(_Along):
+    """For a sweep that only finds a first position. It stops there, and needs no 64-bit lanes."""
+
+    def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
+        super().__init__(sweep, first_check, length)
+        self.width = widest(node for node in self.level if node not in self.folds)
+
+    @staticmethod
+    def serves(sweep: Sweep) -> bool:
+        graph = sweep.graph
+        return [x.attr for x in graph.outputs] == ["first"] and not graph.checks
+
+    def fold(self, node: Node, copy: Copy) -> str:
+        return copy.scope.define(node, f"live({copy.scope[node.args[0]]}, {copy.count})")
+
+    def columns(self, scope: Scope) -> list[str]:
+        (fold,) = self.folds
+
+        def search(copies: list[Copy]) -> list[str]:
+            lines = self.statements(Access.ELEMENT, copies)
+            hits = " | ".join(copy.scope[fold] for copy in copies)
+            if copies[0].count == FULL:  # the tail then looks at each vector
+                return [*lines, f"if (any({hits})) break;"]
+            found = [f"found = tile->first + col + first_true({hits});", "break;"]
+            return [*lines, *braced(f"if (any({hits}))", found)]
+
+        return [
+            f"i64 found = {literal(fold_identity(fold), fold.dtype)};",
+            *self.over_columns(scope, search),
+            f"__builtin_memcpy(p{self.result_operand(fold)}, &found, sizeof found);",
         ]
 
 
@@ -277,6 +310,7 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
     for index, sweep in enumerate(reduction.sweeps):
         label = f"{name}_{index}"
         writer = _AlongScan if scans else _AlongFolds if sweep.folds else _Along
+        writer = _AlongSearch if _AlongSearch.serves(sweep) else writer
         along = writer(sweep, first_check, reduction.length) if reduction.along else None
         across = _Across(sweep, first_check) if reduction.across else None
         combine = LoopWriter(_combine(sweep), unroll=1) if sweep.folds and not scans else None

@@ -1,6 +1,7 @@
 """Turns fused groups into steps: a kernel each, and the layout of every operand over its loops."""
 
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
@@ -234,7 +235,7 @@ class _Planner:
             epilogue = Kernel(graph, (Access.ELEMENT, *access[:read_count], *written))
             step = _with_factors(step, epilogue, *factors)
         elif any(node.op in ("reduce", "scan") for node in new.values()):
-            step = _with_sweeps(step, group, graph, labels)
+            step = _with_sweeps(step, group, graph, [use[1] for use, _ in arrays])
         else:
             access = [Access.ELEMENT if x else Access.SCALAR for x in labels[:read_count]]
             step = replace(step, kind="map", kernel=Kernel(graph, (*access, *written)))
@@ -282,14 +283,19 @@ def _with_factors(step: Step, epilogue: Kernel, a: Layout, b: Layout) -> Step:
     )
 
 
-def _with_sweeps(step: Step, group: Group, graph: Graph, labels: list[set[int | None]]) -> Step:
+def _with_sweeps(step: Step, group: Group, graph: Graph, arrays: list[Labels]) -> Step:
+    orders = [tuple(x for x in labels if x is not None) for labels in arrays]
     varies = tuple(
         Varies(bool(x - group.folded) * Varies.KEPT + bool(x & group.folded) * Varies.FOLDED)
-        for x in labels
+        for x in map(set, orders)
     )
     count = len(group.folded)
     length = sizes.product(step.shape[:count])
-    trailing = sizes.product(group.sizes[max(group.folded) + 1 :])
+    # If the body transposed its arrays, their own order is the one that memory likely has.
+    whole = {order for order in orders if len(order) == len(group.sizes)}
+    order = whole.pop() if len(whole) == 1 else range(len(group.sizes))
+    inside = takewhile(lambda loop: loop not in group.folded, reversed(order))
+    trailing = sizes.product(group.sizes[loop] for loop in inside)
     # The rule of reduce.h, as far as the declared sizes settle it.
     (shortest, longest), (fewest, most) = sizes.bounds(length), sizes.bounds(trailing)
     single = count == len(group.sizes)

@@ -44,6 +44,9 @@ template <class V> OPS_INLINE V padded(V v, V identity, int count) { return live
 
 OPS_INLINE int live_count(i64 rest, int lanes) { return rest < 0 ? 0 : rest < lanes ? rest : lanes; }
 
+// The first true lane of a mask that has one.
+template <class M> OPS_INLINE int first_true(M mask) { return fold_lanes(mask ? iota<M>(Count<kLanes<M>>{}) : splat<M>(kLanes<M>), OPS_FUNCTION(minimum))[0]; }
+
 template <class V> OPS_INLINE V positions(i64 first) { return iota<V>(Count<kLanes<V>>{}) + first; }
 
 }  // namespace opsmith

@@ -204,7 +204,7 @@ template <class T, class V> struct Memory<Complex<T>, Complex<V>> {
 
   template <class C> OPS_INLINE Complex<V> load(const char* from, C count) {
     V a = load_bits<V>(from, low(count)), b = load_bits<V>(from + sizeof(V), high(count));
-    return {take<0, 2>(a, b, Count<N>{}), take<1, 2>(a, b, Count<N>{})};
+    return {unzip<0>(a, b, Count<N>{}), unzip<1>(a, b, Count<N>{})};
   }
   template <class C> OPS_INLINE void store(char* to, Complex<V> z, C count) {
     store_bits(to, zip<0>(z.real, z.imag, Count<N>{}), low(count));

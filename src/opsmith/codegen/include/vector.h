@@ -95,6 +95,18 @@ template <int Start, class V, int... I> OPS_INLINE V zip(V a, V b, Indices<I...>
   return shuffle<(Start + I / 2 + I % 2 * kLanes<V>)...>(a, b);
 }
 
+// Every second lane of `a` and `b`, from lane Start. Compilers find no short way across AVX's
+// two halves, so it takes a step within them and then a swap of the middle quarters.
+template <int Start, class V, int... I> OPS_INLINE V unzip(V a, V b, Indices<I...> all) {
+  constexpr int n = kLanes<V>, quarter = n / 4;
+  if constexpr (sizeof(V) != 32) {
+    return take<Start, 2>(a, b, all);
+  } else {
+    auto quarters = (Vec<f64, 4>)shuffle<(Start + I % quarter * 2 + I / quarter % 2 * n + I / (n / 2) * (n / 2))...>(a, b);
+    return (V)shuffle<0, 2, 1, 3>(quarters, quarters);
+  }
+}
+
 // No register is narrower than 16 bytes.
 template <class V> OPS_INLINE auto in_register(V v) { return resize<(sizeof(V) < 16 ? 16 / kSize<V> : kLanes<V>)>(v); }
 

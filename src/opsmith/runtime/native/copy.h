@@ -21,7 +21,7 @@ struct Grid {
 };
 
 template <int Size> static __attribute__((noinline)) void copy_elements(Grid to, Grid from, i64 rows, i64 cols) {
-  if (cols < 8 && rows > cols) return copy_elements<Size>(to.transposed(), from.transposed(), cols, rows);
+  if (cols < 8 && rows > cols && cols > 0) return copy_elements<Size>(to.transposed(), from.transposed(), cols, rows);
   for (i64 row = 0; row < rows; row++) {
     char *target = to.at(row, 0), *source = from.at(row, 0);
 #pragma GCC unroll 4
@@ -76,7 +76,8 @@ template <class V> OPS_INLINE V reversed(V v) { return take<kLanes<V> - 1, -1>(v
 // Every Step-th element, from Step vectors. `sofar` has those of the first Part.
 template <int Step, int Part = 1, class V, int... I> OPS_INLINE V every(const char* from, V sofar, Indices<I...> all) {
   constexpr int n = kLanes<V>;
-  if constexpr (Part == Step) return sofar;
+  if constexpr (Step == 2) return unzip<0>(sofar, load_bits<V>(from + sizeof(V), Full{}), all);
+  else if constexpr (Part == Step) return sofar;
   else return every<Step, Part + 1>(from, shuffle<(I * Step / n == Part ? n + I * Step % n : Part > 1 ? I : I * Step % n)...>(sofar, load_bits<V>(from + Part * sizeof(V), Full{})), all);
 }
 
@@ -84,11 +85,11 @@ template <int Step, int Part = 1, class V, int... I> OPS_INLINE V every(const ch
 template <int Step, class V> OPS_INLINE bool copy_channel(Grid to, Grid from, i64 rows, i64 cols) {
   if (from.col_step != Step * kSize<V>) return false;
   const i64 whole = (cols - 1) / kLanes<V> * kLanes<V>;
-  for (i64 row = 0; row < rows; row++)
-    for (i64 col = 0; col < whole; col += kLanes<V>) {
-      const char* source = from.at(row, 0) + col * Step * kSize<V>;
-      store_bits(to.at(row, 0) + col * kSize<V>, every<Step>(source, load_bits<V>(source, Full{}), Count<kLanes<V>>{}), Full{});
-    }
+  for (i64 row = 0; row < rows; row++) {
+    const char* source = from.at(row, 0);
+    for (char *target = to.at(row, 0), *end = to.at(row, whole); target < end; target += sizeof(V), source += Step * sizeof(V))
+      store_bits(target, every<Step>(source, load_bits<V>(source, Full{}), Count<kLanes<V>>{}), Full{});
+  }
   copy_elements<kSize<V>>(to.from(0, whole), from.from(0, whole), rows, cols - whole);
   return true;
 }

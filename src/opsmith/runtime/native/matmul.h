@@ -61,15 +61,17 @@ class Multiply {
     const i64 depth = space_.shape[kDepth], cols = space_.shape[kCols], rows = space_.shape[kRows];
     const i64 batch = space_.count(kBatch, space_.rank), panel = gemm_.panel_cols;
     const bool prepared = kernel_.b == kPanels, streams = in_place_ && (!prepared || rows <= 4);
-    depth_ = max<i64>(1, depth <= kMaxDepth * 4 / gemm_.size ? depth : 4 * kSumDepth);
+    // Each block of columns reads the left operand anew. If that is costly, blocks are wide and shallow.
+    const bool shallow = (copies_left_ || depth > 4 * kSumDepth) && !in_place_ && !dots_ && cols > 64;
+    depth_ = max<i64>(1, depth <= (shallow ? 2 * kSumDepth : kMaxDepth) * 4 / gemm_.size ? depth : shallow ? kSumDepth : 4 * kSumDepth);
     // Processors with wider vectors have larger caches. Constant weights leave room for the next block.
     const i64 fit = (gemm_.lanes * gemm_.size << 13) / (depth_ * gemm_.size) / (prepared && rows <= 32 ? 2 : 1);
     col_blocks_ = ceil_div(cols, streams ? 2048 : max(panel, min<i64>(fit, 512) / panel * panel));
     if (batch < threads_ && rows < 4 * cols) col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
     cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
     col_blocks_ = ceil_div(cols, cols_);
-    strip_ = rows <= kFewRows ? rows : copies_left_ || cols_ <= 128 ? 24 : 12;
-    row_blocks_ = max(ceil_div(rows, kRowBlock), ceil_div(threads_, batch * col_blocks_));
+    strip_ = rows <= kFewRows ? rows : copies_left_ ? 24 : cols_ <= panel ? 96 : cols_ <= 128 ? 24 : 12;
+    row_blocks_ = max(ceil_div(rows, shallow ? 2 * kRowBlock : kRowBlock), ceil_div(threads_, batch * col_blocks_));
     rows_ = ceil_div(ceil_div(rows, row_blocks_), strip_) * strip_;
     row_blocks_ = ceil_div(rows, rows_);
 
@@ -78,7 +80,7 @@ class Multiply {
     for (int k = kExtras; k < space_.operands; k++) stacks &= rows == 1 || step(kBatch, k) == rows * step(kRows, k);
     group_ = stacks ? max<i64>(1, min(kFirstCache / (rows * cols_ * gemm_.size), space_.shape[kBatch] / threads_)) : 1;
     groups_ = ceil_div(space_.shape[kBatch], group_);
-    direct_ = kernel_.only_stores && is_adjacent(kExtras) && depth <= kSumDepth && (dots_ || (in_place_ && !prepared) || cols % gemm_.lanes == 0);
+    direct_ = kernel_.only_stores && is_adjacent(kExtras) && depth <= kSumDepth && (dots_ || (in_place_ && !prepared) || cols < gemm_.lanes || cols % gemm_.lanes == 0);
   }
 
   void plan_memory() {
@@ -176,7 +178,7 @@ class Multiply {
     p.b_stride = prepared ? kPackedBytes : panel * size;
     p.b_vector_stride = gemm_.lanes * size * (prepared ? space_.shape[kDepth] : 1);
     p.b_panel_stride = (prepared ? space_.shape[kDepth] : p.depth) * panel * size;
-    p.cols = ceil_div(p.cols, gemm_.lanes) * gemm_.lanes;
+    if (!direct_) p.cols = ceil_div(p.cols, gemm_.lanes) * gemm_.lanes;  // a whole tile is faster than a partial one
     in_slices(gemm_.panels, p, kSumDepth, p.b_stride);
   }
 
