@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+SWEEP ?= 20
+RANDOM := tests/test_layouts.py tests/test_compile_random.py tests/test_compile_drivers.py
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard core/* src/opsmith/runtime/native/* src/opsmith/codegen/include/*)
 
-.PHONY: demo test lint bench sweep accuracy gpu-check clean
+.PHONY: demo test lint bench sweep sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -18,14 +20,18 @@ lint: $(VENV)/test
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/bench
-	$(BIN)/python benchmarks/run.py --extra
+	$(BIN)/python benchmarks/run.py --extra --chart docs/speed.svg
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/with_torch.py
 	$(BIN)/python benchmarks/built.py --full
 	$(BIN)/python benchmarks/model.py
 
 sweep: $(VENV)/test
-	RANDOM_GRAPHS=2000 ATEN_DTYPES=99 $(BIN)/python -m pytest -n auto -q tests/test_compile_random.py tests/test_aten.py
+	SWEEP=$(SWEEP) CXX=g++ $(BIN)/python -m pytest -n auto -q $(RANDOM) tests/test_aten.py tests/test_fuzz.py
+	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
+
+sanitize: $(VENV)/test
+	PYTHON=$(BIN)/python scripts/sanitize.sh
 
 accuracy: $(VENV)/test
 	$(BIN)/python scripts/accuracy.py

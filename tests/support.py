@@ -144,3 +144,11 @@ def run(*command, fails=False, **options):
 
 def cli(*arguments, **options):
     return run(sys.executable, "-m", "opsmith", *arguments, **options)
+
+
+def wrapper(folder, commands):
+    """A compiler that runs these shell commands first."""
+    path = folder / "my compiler"
+    path.write_text(f'#!/bin/sh\n{commands}\nexec g++ "$@"\n')
+    path.chmod(0o755)
+    return str(path)

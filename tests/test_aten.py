@@ -1,20 +1,19 @@
 """`ops.aten` against PyTorch eager, on NumPy arrays."""
 
 import itertools
-import os
 import zlib
 
 import numpy as np
 import pytest
 import torch
-from support import assert_same, kind, random_array, refused, run_python, scrambled, specials
+from support import assert_same, kind, random_array, refused, run_python, scrambled, seeds, specials
 
 import opsmith as ops
 
 DTYPES = ["float32", "bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float64"]
 DTYPES += ["complex64"]
 # Each operator meets float32 and a few others. `make sweep` tries every dtype.
-SAMPLES = int(os.environ.get("ATEN_DTYPES", "2"))
+SAMPLES = len(seeds(2))
 FUNCTIONAL = [schema for schema in ops.aten.schemas if schema.kind == "functional"]
 GROUPS = {group.label: group for group in ops.aten._catalog.groups}
 POINTWISE = [s for s in FUNCTIONAL if GROUPS[str(s.name)].has_tag("pointwise")]

@@ -11,19 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_same, python_command, run_python
+from support import assert_same, python_command, run_python, wrapper
 
 import opsmith as ops
 from opsmith.runtime import compiler, targets
 
 SCRIPT = "print(ops.ufunc(lambda x: x * 3 + 1)(np.arange(19.0)).sum())"
-
-
-def wrapper(folder, commands):
-    path = folder / "my compiler"
-    path.write_text(f'#!/bin/sh\n{commands}\nexec g++ "$@"\n')
-    path.chmod(0o755)
-    return path
 
 
 def test_processes_share_the_cache_and_repair_it(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opsmith.documents import read_bytes
-from opsmith.errors import FileError
+from opsmith.errors import FileError, error_like
 
 MANIFEST = "manifest.json"
 FORMAT = 1
@@ -71,6 +71,8 @@ def replacing(folder: Path) -> Iterator[tuple[Path, Path]]:
         if folder.exists():
             os.rename(folder, old)
         os.rename(new, folder)
+    except OSError as error:
+        raise error_like(type(error), f"cannot build {folder}: {error}") from None
     finally:
         if old.exists() and not folder.exists():
             os.rename(old, folder)

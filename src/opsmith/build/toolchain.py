@@ -2,16 +2,14 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from opsmith import settings
 from opsmith.build import torch_source
-from opsmith.build.tables import Sources
+from opsmith.build.entries import Sources
 from opsmith.build.targets import Platform, archiver
 from opsmith.runtime import cache
-from opsmith.runtime.compiler import CODE_FLAGS
+from opsmith.runtime.compiler import CODE_FLAGS, in_parallel
 
 Progress = Callable[[int, int], None]  # takes how many objects are done, and of how many
 
@@ -97,14 +95,11 @@ def compile_and_link(
 
     jobs = [(part, file) for part in parts(prefix, platform, sources) for file in part.files]
     sizes, objects = dict.fromkeys((file for _, file in jobs), 0), []
-    pool = ThreadPoolExecutor(settings.num_threads())
-    try:
-        for (_, file), path in zip(jobs, pool.map(compiled, jobs), strict=True):
+    with in_parallel(compiled, jobs) as paths:
+        for (_, file), path in zip(jobs, paths, strict=True):
             sizes[file] += code_size(path.read_bytes())
             objects.append(path.name)
             progress(len(objects), len(jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
     (work / "objects").write_text("\n".join(objects))
     library = platform.library_name(prefix)

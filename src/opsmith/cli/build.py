@@ -1,6 +1,9 @@
 """`opsmith build`."""
 
+import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -22,6 +25,20 @@ from opsmith.frontend.promotion import NUMPY, TORCH
 from opsmith.selection.selection import Selection
 
 _TARGETS = "x86_64, sse2, avx2, avx512, native, aarch64, wasm32, cuda or cuda-sm_XX."
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("compiling")
+
+        def show(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if not console.is_terminal and done % 100 == 0:
+                print(f"compiled {done} of {total}", file=sys.stderr)
+
+        yield show
 
 
 def build(
@@ -65,16 +82,13 @@ def build(
     for warning in contents.warnings:
         print(f"warning: {warning}", file=sys.stderr)
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("compiling")
-
-        def progress(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-            if not console.is_terminal and done % 100 == 0:
-                print(f"compiled {done} of {total}", file=sys.stderr)
-
-        report = builder.build(name, platform, contents.exports, output, progress, torch, used)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too cleans up
+    try:
+        with _progress() as progress:
+            report = builder.build(name, platform, contents.exports, output, progress, torch, used)
+    except KeyboardInterrupt:
+        print(f"interrupted; {output} is as it was", file=sys.stderr)
+        raise
     blank = "-" if platform.gpus else "shared"  # device code is among the constants
     width = max([8, *(len(operator) for operator, _, _ in report.rows)])
     print(f"{'bytes':>9}  {'operator':{width}}  signature")

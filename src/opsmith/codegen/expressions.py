@@ -65,7 +65,7 @@ def headers(nodes: Iterable[Node]) -> set[str | Header]:
     needs: set[str | Header] = {"arithmetic.h"}
     for node in (node for node in nodes if node.op in PRIMITIVES):
         needs |= {
-            PRIMITIVES[node.op].header,
+            PRIMITIVES[node.op].header or "arithmetic.h",
             *([node.attr.on_cpu[0]] if node.op == "native" else []),
         }
     return needs
@@ -137,4 +137,6 @@ class Scope:
             return f"convert<{self.type(node.dtype)}>({args})"
         if node.dtype is BOOL and node.args[-1].dtype is not BOOL:
             return f"lanes_as<{self.type(BOOL)}>({node.op}({args}))"
+        if PRIMITIVES[node.op].header is None:
+            return f"OPS_LIBM({PRIMITIVES[node.op].libm}, {args})"
         return f"{node.op}({args})"

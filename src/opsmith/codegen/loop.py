@@ -1,8 +1,8 @@
 """Writes a kernel's loop over a tile, in C++. `include/abi.h` is the contract."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from opsmith.codegen import expressions
 from opsmith.codegen.expressions import Scope
@@ -13,7 +13,8 @@ from opsmith.passes.kernels import Access, Kernel
 FULL, ONE = "Full{}", "One{}"
 
 
-class Copy(NamedTuple):
+@dataclass(frozen=True)
+class Copy:
     """One copy of an unrolled body."""
 
     scope: Scope
@@ -94,7 +95,9 @@ class LoopWriter:
     def over_columns(self, scope: Scope, body: Callable[[list[Copy]], list[str]]) -> list[str]:
         lines, stride = ["i64 col = 0;"], f"{self.unroll} * N"
         if self.cost <= 300:  # a longer body does not notice its masks
-            lines += braced(f"for (; col + {stride} <= cols; col += {stride})", body(self.copies(scope)))
+            lines += braced(
+                f"for (; col + {stride} <= cols; col += {stride})", body(self.copies(scope))
+            )
         tail = [
             "const int count = cols - col < N ? cols - col : N;",
             *body([Copy(scope.inner("t"), "col", "count")]),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opsmith.codegen import expressions, headers
 from opsmith.codegen.loop import LoopWriter
-from opsmith.codegen.sweep import reduction_definition
+from opsmith.codegen.reduction import reduction_definition
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
 from opsmith.ir.native import Header
 from opsmith.passes.kernels import Attention, Kernel, Matmul, Reduction

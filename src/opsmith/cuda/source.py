@@ -11,6 +11,7 @@ from opsmith.cuda.hosted import Hosted
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Check, Node, ordered
 from opsmith.ir.native import Header, NativeCall
+from opsmith.ir.primitives import PRIMITIVES
 from opsmith.passes.groups import FOLDS
 from opsmith.passes.kernels import Varies
 
@@ -118,6 +119,8 @@ class KernelWriter:
         if node.op == "scan":
             term = f"live ? {args[0]} : {self._identity(node)}"
             return f"team.scan({term}, total{self.folds.index(node)}, {self._function(node)})"
+        if (libm := PRIMITIVES[node.op].libm) and node.dtype.kind == "f":
+            return f"::{libm}{'f' * (node.dtype.size < 8)}({', '.join(args)})"
         return f"{node.op}({', '.join(args)})"
 
     def _identity(self, fold: Node) -> str:

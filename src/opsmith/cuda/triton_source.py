@@ -8,32 +8,39 @@ from typing import NamedTuple
 from opsmith.cuda.hosted import Hosted
 from opsmith.ir.dtypes import BOOL, FLOAT32, DType
 from opsmith.ir.graph import Graph, Node
+from opsmith.ir.primitives import PRIMITIVES
 from opsmith.passes.kernels import Access
 
-_LIBDEVICE = """sqrt cbrt floor ceil trunc rint exp exp2 expm1 log log2 log10 log1p sin cos tan asin
-    acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc lgamma hypot nextafter copysign fmod
-    pow fma"""
 _ANY = {
-    **{"add": "{0} + {1}", "subtract": "{0} - {1}", "multiply": "{0} * {1}", "negative": "-{0}"},
-    **{"equal": "{0} == {1}", "not_equal": "{0} != {1}", "less": "{0} < {1}"},
-    **{"less_equal": "{0} <= {1}", "bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}"},
-    **{"bitwise_xor": "{0} ^ {1}", "bitwise_invert": "~{0}", "where": "tl.where({0}, {1}, {2})"},
-    **{"minimum": "tl.minimum({0}, {1})", "maximum": "tl.maximum({0}, {1})"},
-    **{"abs": "tl.abs({0})", "identity": "{0}"},
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "negative": "-{0}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "bitwise_invert": "~{0}",
+    "where": "tl.where({all})",
+    "minimum": "tl.minimum({all})",
+    "maximum": "tl.maximum({all})",
+    "abs": "tl.abs({0})",
+    "identity": "{0}",
 }
 _FLOATING = {
     **_ANY,
-    **{name: f"libdevice.{name}({{all}})" for name in _LIBDEVICE.split()},
+    **{row.name: f"libdevice.{row.libm}({{all}})" for row in PRIMITIVES.values() if row.libm},
     **{name: f"tl.{name}({{all}}, tl.PropagateNan.ALL)" for name in ("minimum", "maximum")},
-    # Triton's own would fuse, divide roughly, and take -0.0 for 0 - 0.
-    **{"multiply": "libdevice.mul_rn({all})", "divide": "libdevice.div_rn({all})"},
-    **{
-        "negative": "{0} * -1.0",
-        "sqrt": "libdevice.sqrt_rn({0})",
-        "gamma": "libdevice.tgamma({0})",
-    },
-    **{"falling_exp": "libdevice.exp({0})", "signbit": "libdevice.signbit({0}) != 0"},
+    "signbit": "libdevice.signbit({0}) != 0",
     "sigmoid": "sigmoid({0})",
+    # Triton's own would fuse, divide roughly, and take -0.0 for 0 - 0.
+    "multiply": "libdevice.mul_rn({all})",
+    "divide": "libdevice.div_rn({all})",
+    "sqrt": "libdevice.sqrt_rn({0})",
+    "negative": "{0} * -1.0",
 }
 _HEAD = """\
 import triton

@@ -293,7 +293,9 @@ def _product(a: Value, b: Value) -> Value:
     if dtype.kind != "f" or b.node.shape[-1] == 1:
         # Lanes run along the rows of `b`, or along its columns if the body transposed it.
         turned = b.node.op == "view" and b.node.attr[-2] == len(b.node.args[0].shape) - 1
-        left, right = (_as(x, dtype.compute) for x in (a, views.matrix_transpose(b) if turned else b))
+        left, right = (
+            _as(x, dtype.compute) for x in (a, views.matrix_transpose(b) if turned else b)
+        )
         terms = views.expand_dims(left, -2 if turned else -1) * views.expand_dims(right, -3)
         return _as(sum_(terms, -1 if turned else -2, dtype.compute), dtype)
     # The kernel widens half types as it reads them.

@@ -32,7 +32,9 @@ class Primitive:
     # cotangent of the first operand, or of several.
     derivative: Callable[..., Any] | None
     cost: int = 1  # vector instructions, roughly
-    header: str = "arithmetic.h"  # defines the C++ function `opsmith::<name>`
+    # Defines `opsmith::<name>` over vectors. Without one, a CPU calls `libm` for each element.
+    header: str | None = "arithmetic.h"
+    libm: str | None = None  # its name for floats in C's math library, which is what a GPU calls
 
 
 def _by_element(function: Callable[[float], float]) -> Callable[..., Any]:
@@ -113,6 +115,23 @@ def _angle_gradient(m: Any, g: Any, y: Any, a: Any, b: Any) -> Any:
 
 _LN2, _LN10, _ERF = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 _P, _R = Primitive, Rule
+_erf, _erfc, _gamma, _lgamma = map(_by_element, (math.erf, math.erfc, math.gamma, math.lgamma))
+
+
+def _real(
+    name: str,
+    reference: Callable[..., Any],
+    derivative: Callable[..., Any] | None,
+    cost: int,
+    header: str | None = None,
+    arity: int = 1,
+    libm: str | None = None,
+) -> Primitive:
+    """A function that C's math library has, and CUDA's."""
+    return _P(name, arity, _R.FLOATING, "f", reference, derivative, cost, header, libm or name)
+
+
+# fmt: off
 _ROWS = (
     _P("add", 2, _R.COMMON, "biuf", np.add, lambda m, g, y, a, b: (g, g)),
     _P("subtract", 2, _R.COMMON, "iuf", np.subtract, lambda m, g, y, a, b: (g, -g)),
@@ -120,38 +139,14 @@ _ROWS = (
     _P("divide", 2, _R.QUOTIENT, "f", np.divide, lambda m, g, y, a, b: (g / b, -g * y / b), 8),
     _P("negative", 1, _R.COMMON, "iuf", np.negative, lambda m, g, y, x: -g),
     _P("abs", 1, _R.COMMON, "biuf", np.abs, lambda m, g, y, x: g * m.sign(x)),
-    _P(
-        "minimum",
-        2,
-        _R.COMMON,
-        "biuf",
-        _minimum,
-        lambda m, g, y, a, b: _shared(m, g, a > b, a == b),
-        3,
-    ),
-    _P(
-        "maximum",
-        2,
-        _R.COMMON,
-        "biuf",
-        _maximum,
-        lambda m, g, y, a, b: _shared(m, g, a < b, a == b),
-        3,
-    ),
-    _P(
-        "copysign",
-        2,
-        _R.FLOATING,
-        "f",
-        np.copysign,
-        lambda m, g, y, a, b: g * m.sign(a) * m.sign(y),
-    ),
+    _P("minimum", 2, _R.COMMON, "biuf", _minimum,
+       lambda m, g, y, a, b: _shared(m, g, a > b, a == b), 3),
+    _P("maximum", 2, _R.COMMON, "biuf", _maximum,
+       lambda m, g, y, a, b: _shared(m, g, a < b, a == b), 3),
     _P("signbit", 1, _R.PREDICATE, "f", np.signbit, None),
-    _P("sqrt", 1, _R.FLOATING, "f", np.sqrt, lambda m, g, y, x: g / (2 * y), 12),
-    _P("floor", 1, _R.COMMON, "f", np.floor, _flat),
-    _P("ceil", 1, _R.COMMON, "f", np.ceil, _flat),
-    _P("trunc", 1, _R.COMMON, "f", np.trunc, _flat),
-    _P("rint", 1, _R.FLOATING, "f", np.rint, _flat),
+    _P("floor", 1, _R.COMMON, "f", np.floor, _flat, libm="floor"),
+    _P("ceil", 1, _R.COMMON, "f", np.ceil, _flat, libm="ceil"),
+    _P("trunc", 1, _R.COMMON, "f", np.trunc, _flat, libm="trunc"),
     _P("equal", 2, _R.COMPARISON, "biuf", np.equal, None),
     _P("not_equal", 2, _R.COMPARISON, "biuf", np.not_equal, None),
     _P("less", 2, _R.COMPARISON, "biuf", np.less, None),
@@ -163,133 +158,53 @@ _ROWS = (
     _P("bitwise_left_shift", 2, _R.NUMBER, "iu", np.left_shift, None, 3),
     _P("bitwise_right_shift", 2, _R.NUMBER, "iu", np.right_shift, None, 3),
     _P("floor_divide", 2, _R.NUMBER, "iuf", np.floor_divide, _flat, 40, "division.h"),
-    _P(
-        "remainder",
-        2,
-        _R.NUMBER,
-        "iuf",
-        np.remainder,
-        lambda m, g, y, a, b: (g, -g * (a // b)),
-        30,
-        "division.h",
-    ),
-    _P(
-        "fmod",
-        2,
-        _R.NUMBER,
-        "iuf",
-        np.fmod,
-        lambda m, g, y, a, b: (g, -g * m.trunc(a / b)),
-        25,
-        "division.h",
-    ),
+    _P("remainder", 2, _R.NUMBER, "iuf", np.remainder,
+       lambda m, g, y, a, b: (g, -g * (a // b)), 30, "division.h"),
+    _P("fmod", 2, _R.NUMBER, "iuf", np.fmod,
+       lambda m, g, y, a, b: (g, -g * m.trunc(a / b)), 25, "division.h", "fmod"),
     _P("gcd", 2, _R.COMMON, "iu", np.gcd, None, 400, "division.h"),
-    _P("exp", 1, _R.FLOATING, "f", np.exp, lambda m, g, y, x: g * y, 15, "exp.h"),
-    _P("exp2", 1, _R.FLOATING, "f", np.exp2, lambda m, g, y, x: g * y * _LN2, 15, "exp.h"),
-    _P("expm1", 1, _R.FLOATING, "f", np.expm1, lambda m, g, y, x: g * (y + 1), 22, "exp.h"),
+    _P("pow", 2, _R.NUMBER, "iuf", _power, _power_gradient, 90, "pow.h", "pow"),
     _P("sigmoid", 1, _R.FLOATING, "f", _sigmoid, lambda m, g, y, x: g * y * (1 - y), 22, "exp.h"),
-    _P("sinh", 1, _R.FLOATING, "f", np.sinh, lambda m, g, y, x: g * m.cosh(x), 30, "exp.h"),
-    _P("cosh", 1, _R.FLOATING, "f", np.cosh, lambda m, g, y, x: g * m.sinh(x), 22, "exp.h"),
-    _P("tanh", 1, _R.FLOATING, "f", np.tanh, lambda m, g, y, x: g * (1 - y * y), 22, "exp.h"),
-    _P("log", 1, _R.FLOATING, "f", np.log, lambda m, g, y, x: g / x, 22, "log.h"),
-    _P("log2", 1, _R.FLOATING, "f", np.log2, lambda m, g, y, x: g / (x * _LN2), 24, "log.h"),
-    _P("log10", 1, _R.FLOATING, "f", np.log10, lambda m, g, y, x: g / (x * _LN10), 24, "log.h"),
-    _P("log1p", 1, _R.FLOATING, "f", np.log1p, lambda m, g, y, x: g / (x + 1), 34, "log.h"),
-    _P("asinh", 1, _R.FLOATING, "f", np.arcsinh, lambda m, g, y, x: g / m.hypot(x, 1), 60, "log.h"),
-    _P(
-        "acosh",
-        1,
-        _R.FLOATING,
-        "f",
-        np.arccosh,
-        lambda m, g, y, x: g / (m.sqrt(x - 1) * m.sqrt(x + 1)),
-        55,
-        "log.h",
-    ),
-    _P(
-        "atanh",
-        1,
-        _R.FLOATING,
-        "f",
-        np.arctanh,
-        lambda m, g, y, x: g / ((1 - x) * (1 + x)),
-        45,
-        "log.h",
-    ),
-    _P("pow", 2, _R.NUMBER, "iuf", _power, _power_gradient, 90, "pow.h"),
-    _P("sin", 1, _R.FLOATING, "f", np.sin, lambda m, g, y, x: g * m.cos(x), 24, "trig.h"),
-    _P("cos", 1, _R.FLOATING, "f", np.cos, lambda m, g, y, x: -g * m.sin(x), 24, "trig.h"),
-    _P("tan", 1, _R.FLOATING, "f", np.tan, lambda m, g, y, x: g * (1 + y * y), 32, "trig.h"),
-    _P(
-        "asin",
-        1,
-        _R.FLOATING,
-        "f",
-        np.arcsin,
-        lambda m, g, y, x: g / m.sqrt((1 - x) * (1 + x)),
-        30,
-        "inverse_trig.h",
-    ),
-    _P(
-        "acos",
-        1,
-        _R.FLOATING,
-        "f",
-        np.arccos,
-        lambda m, g, y, x: -g / m.sqrt((1 - x) * (1 + x)),
-        30,
-        "inverse_trig.h",
-    ),
-    _P(
-        "atan",
-        1,
-        _R.FLOATING,
-        "f",
-        np.arctan,
-        lambda m, g, y, x: g / (1 + x * x),
-        30,
-        "inverse_trig.h",
-    ),
-    _P("atan2", 2, _R.FLOATING, "f", np.arctan2, _angle_gradient, 40, "inverse_trig.h"),
-    _P(
-        "erf",
-        1,
-        _R.FLOATING,
-        "f",
-        _by_element(math.erf),
-        lambda m, g, y, x: g * _ERF * m.exp(-x * x),
-        25,
-        "erf.h",
-    ),
-    _P(
-        "erfc",
-        1,
-        _R.FLOATING,
-        "f",
-        _by_element(math.erfc),
-        lambda m, g, y, x: g * -_ERF * m.exp(-x * x),
-        55,
-        "erf.h",
-    ),
-    _P(
-        "hypot",
-        2,
-        _R.FLOATING,
-        "f",
-        np.hypot,
-        lambda m, g, y, a, b: (g * a / y, g * b / y),
-        28,
-        "special.h",
-    ),
-    _P("nextafter", 2, _R.FLOATING, "f", np.nextafter, _passed, 10, "special.h"),
-    _P("cbrt", 1, _R.FLOATING, "f", np.cbrt, lambda m, g, y, x: g / (3 * y * y), 600, "special.h"),
-    _P("gamma", 1, _R.FLOATING, "f", _by_element(math.gamma), None, 1500, "special.h"),
-    _P("lgamma", 1, _R.FLOATING, "f", _by_element(math.lgamma), None, 1000, "special.h"),
+
+    _real("copysign", np.copysign,
+          lambda m, g, y, a, b: g * m.sign(a) * m.sign(y), 1, "arithmetic.h", arity=2),
+    _real("rint", np.rint, _flat, 1, "arithmetic.h"),
+    _real("sqrt", np.sqrt, lambda m, g, y, x: g / (2 * y), 12, "arithmetic.h"),
+    _real("exp", np.exp, lambda m, g, y, x: g * y, 15, "exp.h"),
+    _real("exp2", np.exp2, lambda m, g, y, x: g * y * _LN2, 15, "exp.h"),
+    _real("expm1", np.expm1, lambda m, g, y, x: g * (y + 1), 22, "exp.h"),
+    _real("sinh", np.sinh, lambda m, g, y, x: g * m.cosh(x), 30, "exp.h"),
+    _real("cosh", np.cosh, lambda m, g, y, x: g * m.sinh(x), 22, "exp.h"),
+    _real("tanh", np.tanh, lambda m, g, y, x: g * (1 - y * y), 22, "exp.h"),
+    _real("log", np.log, lambda m, g, y, x: g / x, 22, "log.h"),
+    _real("log2", np.log2, lambda m, g, y, x: g / (x * _LN2), 24, "log.h"),
+    _real("log10", np.log10, lambda m, g, y, x: g / (x * _LN10), 24, "log.h"),
+    _real("log1p", np.log1p, lambda m, g, y, x: g / (x + 1), 34, "log.h"),
+    _real("asinh", np.arcsinh, lambda m, g, y, x: g / m.hypot(x, 1), 60, "log.h"),
+    _real("acosh", np.arccosh, lambda m, g, y, x: g / (m.sqrt(x - 1) * m.sqrt(x + 1)), 55, "log.h"),
+    _real("atanh", np.arctanh, lambda m, g, y, x: g / ((1 - x) * (1 + x)), 45, "log.h"),
+    _real("sin", np.sin, lambda m, g, y, x: g * m.cos(x), 24, "trig.h"),
+    _real("cos", np.cos, lambda m, g, y, x: -g * m.sin(x), 24, "trig.h"),
+    _real("tan", np.tan, lambda m, g, y, x: g * (1 + y * y), 32, "trig.h"),
+    _real("asin", np.arcsin,
+          lambda m, g, y, x: g / m.sqrt((1 - x) * (1 + x)), 30, "inverse_trig.h"),
+    _real("acos", np.arccos,
+          lambda m, g, y, x: -g / m.sqrt((1 - x) * (1 + x)), 30, "inverse_trig.h"),
+    _real("atan", np.arctan, lambda m, g, y, x: g / (1 + x * x), 30, "inverse_trig.h"),
+    _real("atan2", np.arctan2, _angle_gradient, 40, "inverse_trig.h", arity=2),
+    _real("erf", _erf, lambda m, g, y, x: g * _ERF * m.exp(-x * x), 25, "erf.h"),
+    _real("erfc", _erfc, lambda m, g, y, x: g * -_ERF * m.exp(-x * x), 55, "erf.h"),
+    _real("hypot", np.hypot,
+          lambda m, g, y, a, b: (g * a / y, g * b / y), 28, "special.h", arity=2),
+    _real("nextafter", np.nextafter, _passed, 10, "special.h", arity=2),
+    _real("cbrt", np.cbrt, lambda m, g, y, x: g / (3 * y * y), 600),
+    _real("gamma", _gamma, None, 1500, libm="tgamma"),
+    _real("lgamma", _lgamma, None, 1000, "special.h"),
+
     _P("where", 3, _R.INTERNAL, "biuf", np.where, None),
-    _P(
-        "falling_exp", 1, _R.INTERNAL, "f", np.exp, lambda m, g, y, x: g * y, 12, "exp.h"
-    ),  # for operands that are not above 0
-    _P("fma", 3, _R.INTERNAL, "f", _fma, None),
+    # For operands that are not above 0.
+    _P("falling_exp", 1, _R.INTERNAL, "f", np.exp, lambda m, g, y, x: g * y, 12, "exp.h", "exp"),
+    _P("fma", 3, _R.INTERNAL, "f", _fma, None, libm="fma"),
     # `convert` is promotion, which leaves a half type in float32. `cast` rounds to it.
     _P("convert", 1, _R.INTERNAL, "biuf", _unchanged, _passed),
     _P("cast", 1, _R.INTERNAL, "biuf", _unchanged, _passed, 2),
@@ -300,5 +215,6 @@ _ROWS = (
     _P("identity", 1, _R.INTERNAL, "biufc", _unchanged, None, 0),  # see frontend/markers.py
     _P("native", 0, _R.INTERNAL, "biufc", _no_reference, None, 20, "lanes.h"),
 )
+# fmt: on
 
 PRIMITIVES = {row.name: row for row in _ROWS}

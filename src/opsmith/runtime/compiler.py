@@ -3,13 +3,21 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from opsmith import settings
 from opsmith.errors import CompilerError
 from opsmith.runtime.targets import Target
 
@@ -18,6 +26,27 @@ CODE_FLAGS = (
     *("-fno-math-errno", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing"),
     *("-fno-tree-vectorize", "-fno-asynchronous-unwind-tables", "-fno-stack-protector"),
 )
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+
+@contextmanager
+def in_parallel(job: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """Gives the jobs' results in order. Leaving the block stops the compilers that still run."""
+    abandoned = threading.Event()
+    pool = ThreadPoolExecutor(settings.num_threads(), "opsmith", _abandoned.set, (abandoned,))
+    try:
+        yield pool.map(job, items)
+    finally:
+        abandoned.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _output(process: subprocess.Popen[str]) -> tuple[str, str]:
+    abandoned = _abandoned.get()
+    while not (abandoned and abandoned.is_set()):
+        with suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=0.1 if abandoned else None)
+    raise CancelledError
 
 
 @dataclass(frozen=True)
@@ -42,34 +71,46 @@ class Compiler:
         return (*CODE_FLAGS, *target.flags, "-shared", "-pipe", *link)
 
     def run(self, *arguments: str, folder: Path | None = None) -> str:
-        command = [*self.command, *arguments]
+        name = shlex.join(self.command)
         try:
-            done = subprocess.run(
-                command,
+            process = subprocess.Popen(
+                [*self.command, *arguments],
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 text=True,
                 errors="replace",
             )
         except OSError as error:
-            raise CompilerError(f"cannot run {shlex.join(self.command)}: {error}") from None
-        if done.returncode:
+            raise CompilerError(f"cannot run {name}: {error}") from None
+        with process:
+            try:
+                printed, complaint = _output(process)
+            finally:
+                process.terminate()  # which lets it remove its temporary files
+                process.wait()
+        if process.returncode < 0:
+            raise CompilerError(f"{name} was killed: {signal.strsignal(-process.returncode)}")
+        if process.returncode:
             raise CompilerError(
-                f"{shlex.join(self.command)} failed with status {done.returncode}. opsmith needs "
-                f"g++ 11, clang++ 14 or later; CXX names another.\n{done.stderr.strip()[:4000]}"
+                f"{name} failed with status {process.returncode}:\n{complaint.strip()[:4000]}\n"
+                "opsmith needs g++ 11, clang++ 14 or later; CXX names another."
             )
-        return done.stdout
+        return printed
 
     def shared_library(self, source: str, target: Target) -> bytes:
         try:
             with tempfile.TemporaryDirectory(prefix="opsmith-") as folder:
                 code, library = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
-                code.write_text(source, encoding="utf-8")
+                # GCC puts the file's name in its assembly, and does not escape a quote there.
+                code.write_text(f'#line 1 "kernel.cpp"\n{source}', encoding="utf-8")
                 self.run(*self.flags(target), str(code), "-o", str(library))
                 return library.read_bytes()
         except OSError as error:
-            raise CompilerError(f"cannot build a kernel: {error}") from None
+            raise CompilerError(
+                f"cannot build a kernel in {tempfile.gettempdir()}: {error}"
+            ) from None
 
 
 def zig() -> Compiler | None:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,6 +14,7 @@ from opsmith.errors import InvalidValueError, error_like
 from opsmith.ir import dtypes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType
+from opsmith.runtime.compiler import in_parallel
 from opsmith.runtime.loader import load
 
 _NO_MEMORY, _TOO_LARGE = -1, -3  # as in native/host.h and native/program.h
@@ -64,11 +64,8 @@ def load_units(items: Sequence[units.Unit]) -> list[int]:
         print(*map(units.generated_part, distinct), sep="\n", file=sys.stderr)
     if len(distinct) < 2:
         return [*map(load, distinct)] * len(sources)
-    pool = ThreadPoolExecutor(settings.num_threads())
-    try:
-        addresses = dict(zip(distinct, pool.map(load, distinct), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with in_parallel(load, distinct) as loaded:
+        addresses = dict(zip(distinct, loaded, strict=True))
     return [addresses[source] for source in sources]
 
 

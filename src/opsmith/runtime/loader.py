@@ -21,15 +21,18 @@ def load(source: str) -> int:
     compiler, target = find_compiler(), targets.host()
     name = cache.key(source, compiler.identity(), target.name, *compiler.flags(target))
     if name not in _loaded:
-        library = cache.read(name)
+        library = cached = cache.read(name)
         if library is None:
             if settings.debug():
                 print(f"opsmith: compiling {name} for {target.name}", file=sys.stderr)
             library = compiler.shared_library(source, target)
+        try:
+            entry = ctypes.c_char.in_dll(open_library(name, library), "opsmith_entry")
+        except ValueError as error:
+            raise CompilerError(f"cannot load compiled code: {error}") from None
+        if cached is None:  # only what loads is worth keeping
             cache.write(name, library)
-        _loaded[name] = ctypes.addressof(
-            ctypes.c_char.in_dll(open_library(name, library), "opsmith_entry")
-        )
+        _loaded[name] = ctypes.addressof(entry)
     return _loaded[name]
 
 

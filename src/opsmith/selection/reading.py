@@ -60,6 +60,8 @@ class _Reader:
             return {}
         nodes = document.fields(root, "a selection", _KEYS)
         flags = ("include_all_operators", "include_all_non_op_selectives")
+        keyed = document.pairs(nodes.get("et_kernel_metadata"), "et_kernel_metadata")
+        classes = document.strings(nodes.get("custom_classes"), "custom_classes")
         return {
             **{key: document.flag(nodes.get(key), key) for key in flags},
             "operators": self.operators(nodes),
@@ -68,14 +70,9 @@ class _Reader:
                 for tag, _, node in document.pairs(nodes.get("kernel_metadata"), "kernel_metadata")
             },
             "et_kernel_metadata": {
-                name: self.keys(node, name)
-                for name, _, node in document.pairs(
-                    nodes.get("et_kernel_metadata"), "et_kernel_metadata"
-                )
+                self.checked(name, key): self.keys(node, name) for name, key, node in keyed
             },
-            "custom_classes": [
-                t for t, _ in document.strings(nodes.get("custom_classes"), "custom_classes")
-            ],
+            "custom_classes": [text for text, _ in classes],
             "build_features": list(self.features(nodes.get("build_features"))),
             "debug_info": self.debug_info(nodes.get("debug_info")),
         }

@@ -1,14 +1,16 @@
 // One call of a built library: pick the signature, check the outputs, run.
 #pragma once
+#include "block.h"
 #include "cpu.h"
 #include "program.h"
-#include "resources.h"
 #include "signatures.h"
 #if OPSMITH_WEIGHTS
 #include "weights.h"
 #endif
 #if OPSMITH_CUDA
 #include "launching.h"
+#else
+#include "resources.h"
 #endif
 
 namespace opsmith {
@@ -18,7 +20,7 @@ using Shape = API(shape);
 class Call {
  public:
   Call(const Export& op, const API(context)* context, bool infers, Shape* shapes, size_t* workspace_bytes)
-      : op_(op), context_(context), resources_(context), infers_(infers), shapes_(shapes), workspace_bytes_(workspace_bytes) {}
+      : op_(op), backend_(op.name, context), infers_(infers), shapes_(shapes), workspace_bytes_(workspace_bytes) {}
 
   Status run(const Argument* arguments, size_t count) {
     if (Status status = items_.read(op_, arguments, count, !infers_)) return status;
@@ -73,8 +75,11 @@ class Call {
     return UPPER(OK);
   }
 
-  // Points every output at memory of its own. `copy_back` then fills the caller's.
-  bool redirect() {
+  // If the kernels cannot write to the outputs, points each at memory of its own. `copy_back`
+  // then fills the caller's.
+  Status redirect() {
+    if (direct_) return UPPER(OK);
+    if (!Backend::kCopiesOutputs) return Message(op_.name).add("on CUDA, this output must be in C order and must not overlap an input"), UPPER(BAD_ARGUMENT);
     Parts parts;
     for (int i = 0; i < signature_->outputs; i++) parts.add(8 * output(i).rank), parts.add((i64)output(i).count() * output(i).size);
     char* memory = copies_.reserve(parts.bytes);
@@ -87,7 +92,7 @@ class Call {
       array.strides = strides;
       array.data = memory + parts.add(bytes);
     }
-    return memory;
+    return memory ? UPPER(OK) : (Status)finish(kNoMemory, UPPER(NO_MEMORY));
   }
 
   void copy_back() {
@@ -102,6 +107,7 @@ class Call {
   int finish(int status, Status kind) {
     if (status == 0 && !direct_) copy_back();
     if (status == 0 || status == kOtherShapes) return status;
+    if (Backend::has_reported(status)) return UPPER(DEVICE_ERROR);
     if (status == kNoMemory) return Message(op_.name).add("there is not enough memory, or the workspace is smaller than `_infer` says"), UPPER(NO_MEMORY);
     Message(op_.name).add("%s", status == kTooLarge ? "a size does not fit in 64 bits" : signature_->errors[status - 1]);
     return kind;
@@ -120,36 +126,14 @@ class Call {
       if (Status status = settle(i, space_.rank, sizes, false, ~0ull)) return status;
     if (workspace_bytes_) *workspace_bytes_ = 0;
     if (infers_) return 0;
-#if OPSMITH_CUDA
+    if (Status status = redirect()) return status;
     for (int k = 0; k < inputs + signature_->outputs; k++) arrays_[k].add_to(space_);
-    const i64 kernel = (i64)table_[0];
-    return on_device([&](DeviceCall& call) { return call.step(Run::kMap, &kernel, space_); });
-#else
-    if (!direct_ && !redirect()) return finish(kNoMemory, UPPER(NO_MEMORY));
-    for (int k = 0; k < inputs + signature_->outputs; k++) arrays_[k].add_to(space_);
-    return finish(Map::run(*(const Kernel*)table_[0], space_, resources_), UPPER(BAD_DATA));
-#endif
+    return finish(backend_.map(table_[0], space_, items_.device), UPPER(BAD_DATA));
   }
-
-#if OPSMITH_CUDA
-  template <class Work> int on_device(Work work) {
-    if (!direct_) return Message(op_.name).add("on CUDA, this output must be in C order and must not overlap an input"), UPPER(BAD_ARGUMENT);
-    DeviceCall call(context_, items_.device);
-    int status = call.open() ? work(call) : kDeviceError;
-    if (call.close() && status != kDeviceError) return finish(status, UPPER(BAD_DATA));
-    return Message(op_.name).add("%s: %s", call.failed_call, call.problem), UPPER(DEVICE_ERROR);
-  }
-#endif
 
   int run_program() {
     i64 registers[OPSMITH_REGISTERS];
-#if OPSMITH_CUDA
-    const void* table[OPSMITH_TABLE];
-    for (int k = 0; k < signature_->table_size; k++) table[k] = table_[k];
-    Run run({signature_->code, table}, registers);
-#else
-    Run run({signature_->code, table_}, registers);
-#endif
+    Run run({signature_->code, backend_.table(table_, signature_->table_size)}, registers);
     for (int k = 0; k < signature_->inputs; k++) run.push_input(arrays_[k]);
     if (int status = run.infer()) return finish(status, UPPER(BAD_SHAPE));
     Run::Output wanted[kMaxOperands];
@@ -160,16 +144,9 @@ class Call {
       if (Status status = settle(i, wanted[i].rank, sizes, wanted[i].contiguous, wanted[i].may_be)) return status;
     }
     if (infers_) return workspace_bytes_ ? measure(run, wanted) : 0;
-#if OPSMITH_CUDA
+    if (Status status = redirect()) return status;
     for (int i = 0; i < signature_->outputs; i++) run.push_output(output(i));
-    return on_device([&](DeviceCall& call) { return call.place_constants(table_, signature_->table_size, table) ? call.execute(run) : kDeviceError; });
-#else
-    char* temporaries = resources_.temporaries(run.workspace_bytes);
-    if (!temporaries || (!direct_ && !redirect())) return finish(kNoMemory, UPPER(NO_MEMORY));
-    for (int i = 0; i < signature_->outputs; i++) run.push_output(output(i));
-    run.push((i64)temporaries);
-    return finish(run.execute(resources_), UPPER(BAD_DATA));
-#endif
+    return finish(backend_.execute(run, items_.device), UPPER(BAD_DATA));
   }
 
   // Plans every kernel for outputs in C order, and runs none.
@@ -182,22 +159,13 @@ class Call {
       }
       run.push_output({nullptr, wanted[i].rank, 0, nullptr, strides});
     }
-#if OPSMITH_CUDA
-    i64 total = DeviceCall::measure(run);
-#else
-    run.push(0);
-    i64 scratch = 0;
-    resources_.measure_into(&scratch);
-    run.execute(resources_, true);
-    i64 total = run.workspace_bytes + scratch;
-#endif
+    const i64 total = backend_.measure(run);
     *workspace_bytes_ = total ? total + 63 : 0;
     return 0;
   }
 
   const Export& op_;
-  const API(context)* const context_;
-  Resources resources_;
+  Backend backend_;
   const bool infers_;
   Shape* const shapes_;
   size_t* const workspace_bytes_;

@@ -1,7 +1,8 @@
 // What one call of a CUDA library does on the device: its constants, workspace and launches.
 #pragma once
 #include "device.h"
-#include "host.h"
+#include "program.h"
+#include "report.h"
 
 namespace opsmith {
 
@@ -56,6 +57,46 @@ class DeviceCall : public Launcher {
 
  private:
   const API(context)* context_;
+};
+
+// resources.h has its twin for the CPU.
+class Backend {
+ public:
+  static constexpr bool kCopiesOutputs = false;
+  static bool has_reported(int status) { return status == kDeviceError; }
+
+  Backend(const char* name, const API(context)* context) : name_(name), context_(context) {}
+
+  // `execute` adds the constants' addresses on the device.
+  const void* const* table(const void* const* entries, int size) {
+    entries_ = entries, size_ = size;
+    for (int k = 0; k < size; k++) placed_[k] = entries[k];
+    return placed_;
+  }
+
+  int map(const void* kernel, Space& space, int device) {
+    const i64 parameter = (i64)kernel;
+    return on(device, [&](DeviceCall& call) { return call.step(Run::kMap, &parameter, space); });
+  }
+
+  int execute(Run& run, int device) {
+    return on(device, [&](DeviceCall& call) { return call.place_constants(entries_, size_, placed_) ? call.execute(run) : kDeviceError; });
+  }
+
+  i64 measure(Run& run) { return DeviceCall::measure(run); }
+
+ private:
+  template <class Work> int on(int device, Work work) {
+    DeviceCall call(context_, device);
+    int status = call.open() ? work(call) : kDeviceError;
+    if (call.close() && status != kDeviceError) return status;
+    return Message(name_).add("%s: %s", call.failed_call, call.problem), kDeviceError;
+  }
+
+  const char* name_;
+  const API(context)* context_;
+  const void *const *entries_, *placed_[OPSMITH_TABLE];
+  int size_;
 };
 
 }  // namespace opsmith

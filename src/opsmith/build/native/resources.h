@@ -1,6 +1,7 @@
-// The threads and memory of one call of a built library.
+// Runs one call of a built library on the CPU, with its threads and its memory.
 #pragma once
-#include "host.h"
+#include "block.h"
+#include "program.h"
 #include "report.h"
 #if OPSMITH_THREADS
 #include <unistd.h>
@@ -10,37 +11,40 @@
 
 namespace opsmith {
 
-// A block from malloc, at a multiple of 64 bytes. One that is not large may be kept for the next
-// call, since faulting in fresh pages takes longer than many kernels do.
-class Block {
- public:
-  explicit Block(char** kept = nullptr) : kept_(kept) {}
-  ~Block() { free(kept_ && data_ && size() <= kKeptBytes ? __atomic_exchange_n(kept_, data_, __ATOMIC_ACQ_REL) : data_); }
-
-  char* reserve(i64 bytes) {
-    if (!data_ && kept_) data_ = __atomic_exchange_n(kept_, nullptr, __ATOMIC_ACQ_REL);
-    if (!data_ || bytes > size()) {
-      free(data_);
-      if ((u64)bytes > ~size_t() / 2 || posix_memalign((void**)&data_, 64, bytes + 64)) return data_ = nullptr;
-      size() = bytes;
-    }
-    return data_ + 64;
-  }
-
- private:
-  static constexpr i64 kKeptBytes = 64 << 20;
-  i64& size() { return *(i64*)data_; }
-  char *data_ = nullptr, **kept_;
-};
-
 inline char *kept_temporaries, *kept_scratch;
 
-class Resources : public Host {
+// launching.h has its twin for CUDA.
+class Backend : Host {
  public:
-  explicit Resources(const API(context)* context) : Host{1, share_out, give_scratch}, context_(context ? *context : API(context){}) {
+  static constexpr bool kCopiesOutputs = true;
+  static bool has_reported(int) { return false; }
+
+  Backend(const char*, const API(context)* context) : Host{1, share_out, give_scratch}, context_(context ? *context : API(context){}) {
     threads = context_.threads > 0 ? min(context_.threads, kMaxThreads) : default_threads();
   }
 
+  const void* const* table(const void* const* entries, int) { return entries; }
+
+  int map(const void* kernel, Space& space, int) { return Map::run(*(const Kernel*)kernel, space, *this); }
+
+  int execute(Run& run, int) {
+    char* memory = temporaries(run.workspace_bytes);
+    if (!memory) return kNoMemory;
+    run.push((i64)memory);
+    return run.execute(*this);
+  }
+
+  // The workspace that a program needs. Its kernels only say how much scratch memory they would take.
+  i64 measure(Run& run) {
+    i64 scratch = 0;
+    most_ = &scratch;
+    run.push(0);
+    run.execute(*this, true);
+    most_ = nullptr;
+    return run.workspace_bytes + scratch;
+  }
+
+ private:
   // Null if there is no room.
   char* temporaries(i64 bytes) {
     if (!context_.workspace) return bytes ? temporaries_.reserve(bytes) : (char*)this;
@@ -51,10 +55,6 @@ class Resources : public Host {
     return spare_ - bytes;
   }
 
-  // From now on, kernels only say how much scratch memory they would take.
-  void measure_into(i64* most) { most_ = most; }
-
- private:
   static int default_threads() {
 #if OPSMITH_THREADS
     static int known;
@@ -71,13 +71,13 @@ class Resources : public Host {
   }
 
   static char* give_scratch(Host& host, i64 bytes) {
-    Resources& self = (Resources&)host;
+    Backend& self = (Backend&)host;
     if (self.most_) return *self.most_ = max(*self.most_, bytes), nullptr;
     return self.spare_ && bytes <= self.spare_bytes_ ? self.spare_ : self.scratch_.reserve(bytes);
   }
 
   static int share_out(Host& host, Work work, const void* context, i64 items, f64 cost, int threads) {
-    const API(context)& own = ((Resources&)host).context_;
+    const API(context)& own = ((Backend&)host).context_;
     if (!own.parallel_for) {
 #if OPSMITH_THREADS
       return share_in_pool(host, work, context, items, cost, threads);

@@ -84,27 +84,21 @@ template <class To, class T> OPS_DEVICE To convert(T x) {
   else return To(x >= T(0x1p31) ? 0x7fffffff : x > T(-0x1p31) ? i32(x) : x == x ? -0x7fffffff - 1 : 0);
 }
 
-#define OPS_ONE(name, own)                     \
-  OPS_DEVICE f32 name(f32 x) { return ::own##f(x); } \
-  OPS_DEVICE f64 name(f64 x) { return ::own(x); }
-#define OPS_SAME(name) OPS_ONE(name, name)
-OPS_SAME(sqrt) OPS_SAME(cbrt) OPS_SAME(floor) OPS_SAME(ceil) OPS_SAME(trunc) OPS_SAME(rint) OPS_SAME(exp) OPS_SAME(exp2)
-OPS_SAME(expm1) OPS_SAME(log) OPS_SAME(log2) OPS_SAME(log10) OPS_SAME(log1p) OPS_SAME(sin) OPS_SAME(cos) OPS_SAME(tan)
-OPS_SAME(asin) OPS_SAME(acos) OPS_SAME(atan) OPS_SAME(sinh) OPS_SAME(cosh) OPS_SAME(tanh) OPS_SAME(asinh) OPS_SAME(acosh)
-OPS_SAME(atanh) OPS_SAME(erf) OPS_SAME(erfc) OPS_SAME(lgamma) OPS_ONE(gamma, tgamma) OPS_ONE(falling_exp, exp) OPS_ONE(abs, fabs)
-#define OPS_TWO(name)                                      \
-  OPS_DEVICE f32 name(f32 a, f32 b) { return ::name##f(a, b); } \
-  OPS_DEVICE f64 name(f64 a, f64 b) { return ::name(a, b); }
-OPS_TWO(atan2) OPS_TWO(hypot) OPS_TWO(nextafter) OPS_TWO(copysign) OPS_TWO(fmod) OPS_TWO(pow)
+// Kernels call CUDA's math library directly. The primitives below need these few for both widths.
+#define OPS_BOTH(name, own, parameters, ...)                                   \
+  OPS_DEVICE f32 name parameters(f32) { return ::own##f(__VA_ARGS__); } \
+  OPS_DEVICE f64 name parameters(f64) { return ::own(__VA_ARGS__); }
+#define OPS_ONE(T) (T x)
+#define OPS_TWO(T) (T a, T b)
+OPS_BOTH(abs, fabs, OPS_ONE, x) OPS_BOTH(exp, exp, OPS_ONE, x) OPS_BOTH(floor, floor, OPS_ONE, x)
+OPS_BOTH(copysign, copysign, OPS_TWO, a, b) OPS_BOTH(fmod, fmod, OPS_TWO, a, b)
+#undef OPS_BOTH
 #undef OPS_ONE
-#undef OPS_SAME
 #undef OPS_TWO
 
 // These two never fuse into a multiply-add. The graph says where that may happen.
 OPS_DEVICE f32 multiply(f32 a, f32 b) { return __fmul_rn(a, b); }
 OPS_DEVICE f64 multiply(f64 a, f64 b) { return __dmul_rn(a, b); }
-OPS_DEVICE f32 fma(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
-OPS_DEVICE f64 fma(f64 a, f64 b, f64 c) { return ::fma(a, b, c); }
 template <class T> OPS_DEVICE T multiply(T a, T b) { return T(Word<T>(a) * Word<T>(b)); }
 template <class T> OPS_DEVICE T add(T a, T b) {
   if constexpr (kIsFloat<T>) return a + b;
@@ -120,7 +114,6 @@ template <class T> OPS_DEVICE T abs(T x) { return kIsSigned<T> && x < T(1) ? neg
 template <class T> OPS_DEVICE T identity(T x) { return x; }
 template <class T> OPS_DEVICE T where(bool condition, T a, T b) { return condition ? a : b; }
 template <class T> OPS_DEVICE bool signbit(T x) { return bits_as<Word<T>>(x) >> (8 * sizeof(T) - 1); }
-template <class T> OPS_DEVICE T rsqrt(T x) { return 1 / sqrt(x); }
 template <class T> OPS_DEVICE T sigmoid(T x) {
   T small = exp(-abs(x));
   return (x < 0 ? small : T(1)) / (small + 1);

@@ -13,6 +13,10 @@
 #define __device__
 #define __host__
 
+namespace opsmith {
+template <class V> OPS_INLINE V cbrt(V x) { return OPS_LIBM(cbrt, x); }
+}
+
 namespace opsmith::user {
 
 #define OPS_MEMBER inline __attribute__((always_inline))

@@ -1,4 +1,4 @@
-// Less common functions. Those marked `by_lane` call the C library for each element.
+// Less common functions.
 #pragma once
 #include "arithmetic.h"
 
@@ -23,16 +23,8 @@ template <class V> OPS_INLINE V nextafter(V from, V to) {
   return (from != from) | (to != to) ? from + to : from == to ? to : next;
 }
 
-template <class V> OPS_INLINE V cbrt(V x) {
-  return by_lane([](f64 v) { return __builtin_cbrt(v); }, ~Int<V>{}, x, x);
-}
-
-template <class V> OPS_INLINE V gamma(V x) {
-  return by_lane([](f64 v) { return __builtin_tgamma(v); }, ~Int<V>{}, x, x);
-}
-
 template <class V> OPS_INLINE V lgamma(V x) {
-  return by_lane([](f64 v) { int sign; return lgamma_r(v, &sign); }, ~Int<V>{}, x, x);
+  return every_lane([](f64 v) { int sign; return lgamma_r(v, &sign); }, x);
 }
 
 }  // namespace opsmith

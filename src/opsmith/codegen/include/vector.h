@@ -278,4 +278,7 @@ template <class F, class V, class... Rest> OPS_COLD V by_lane(F function, Int<V>
   return result;
 }
 
+template <class F, class V, class... Rest> OPS_INLINE V every_lane(F function, V first, Rest... rest) { return by_lane(function, ~Int<V>{}, first, first, rest...); }
+#define OPS_LIBM(name, ...) every_lane([](auto... x) { return __builtin_##name(f64(x)...); }, __VA_ARGS__)
+
 }  // namespace opsmith

@@ -113,23 +113,24 @@ def _cumsum(x: Any, axis: Any, flatten: bool, exclusive: bool, reverse: bool, **
     return fn.cumsum(tensor(x), None if flatten else int(numbers(axis)[0]))
 
 
+def _indexed(x: Any, parts: dict[int, Any]) -> Any:
+    x = tensor(x)
+    return x[tuple(parts.get(d, parts.get(d - x.ndim, slice(None))) for d in range(x.ndim))]
+
+
 def _slice(x: Any, starts: Any, ends: Any, axes: Any, decrease_axis: Any, **_: Any) -> Any:
     parts = dict(zip(axes, map(slice, numbers(starts), numbers(ends)), strict=True))
     if isinstance(x, Numbers) and x.shape == (len(x.items),):
         items = x.items[parts[0]]
         return Numbers(items, () if decrease_axis else (len(items),), x.dtype)
-    x = tensor(x)
-    for axis in decrease_axis:
-        parts[axis] = parts[axis].start
-    return x[tuple(parts.get(d, parts.get(d - x.ndim, slice(None))) for d in range(x.ndim))]
+    return _indexed(x, parts | {axis: parts[axis].start for axis in decrease_axis})
 
 
 def _strided_slice(x: Any, starts: Any, ends: Any, strides: Any, axes: Any, **_: Any) -> Any:
     if min(numbers(strides)) < 1:
         raise TraceError("a slice's step must be positive")
     parts = dict(zip(axes, map(slice, *map(numbers, (starts, ends, strides))), strict=True))
-    x = tensor(x)
-    return x[tuple(parts.get(d, parts.get(d - x.ndim, slice(None))) for d in range(x.ndim))]
+    return _indexed(x, parts)
 
 
 def _split(x: Any, sections: Any, axis: Any, **_: Any) -> Any:

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Runs tests on a copy of the package whose core is built with sanitizers.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+# An editable install would find its own core first, so Python starts without its hooks.
+packages=$("$python" -c "import sysconfig; print(sysconfig.get_path('platlib'))")
+headers=$("$python" -c "import sysconfig; print(sysconfig.get_path('include'))")
+cp -r src/opsmith "$work"
+
+check() {
+  local sanitizers=$1 runtimes=$2
+  shift 2
+  g++ -std=c++17 -O1 -g -fPIC -shared -w -ffp-contract=off -DOPSMITH_RUNTIME \
+    -fsanitize="$sanitizers" -fno-sanitize-recover=all \
+    -Isrc/opsmith/codegen/include -Isrc/opsmith/runtime/native -I"$headers" -I"$packages/numpy/_core/include" \
+    core/*.cpp -o "$work/opsmith/_core.abi3.so"
+  # The thread sanitizer cannot start under the widest address randomisation of recent kernels.
+  setarch -R env LD_PRELOAD="$(for name in $runtimes; do g++ -print-file-name="lib$name.so"; done | xargs)" \
+    PYTHONPATH="$work:$packages" PYTHONMALLOC=malloc \
+    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
+    "$python" -S -m pytest -q --capture=sys -p no:cacheprovider "$@"
+}
+
+check address,undefined "asan stdc++" tests/test_{layouts,variants,numpy_protocol,attention}.py \
+  tests/test_compile_{drivers,operations,types}.py
+check thread tsan tests/test_{compile_drivers,attention,runtime}.py -k "avx2 or neon or attention or at_once"

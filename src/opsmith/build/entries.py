@@ -1,0 +1,136 @@
+"""Writes what a signature's table points at: kernels, device code and constants."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opsmith.build.signatures import Signature
+from opsmith.build.targets import Platform
+from opsmith.build.weights import Weights
+from opsmith.codegen import units
+from opsmith.codegen.expressions import string
+from opsmith.cuda.units import CHOICES, DeviceUnit
+from opsmith.ir.constants import Constant
+
+
+@dataclass
+class Sources:
+    files: dict[str, str] = field(default_factory=dict)  # under src/
+    has_drivers: bool = False  # other than the elementwise one
+    kernels: list[str] = field(default_factory=list)  # those that each instruction set compiles
+    uses: dict[int, list[str]] = field(default_factory=dict)  # each signature's, by its identity
+
+
+class EntryWriter:
+    def __init__(self, prefix: str, platform: Platform, weights: Weights | None) -> None:
+        self.prefix, self.platform, self.weights = prefix, platform, weights
+        self.weight_places: list[str] = []
+        self.sources = Sources()
+        self.externs: list[str] = []
+        self.lines: list[str] = []
+        self.arrays: dict[tuple[str, str], str] = {}
+        self.known: dict[int, tuple[Any, str]] = {}  # units and constants, by their identity
+        self.blobs: dict[bytes, str] = {}
+        self.sizes = 0
+
+    def array(self, kind: str, items: Iterable[Any]) -> str:
+        """Equal arrays are written once."""
+        if not (text := ", ".join(map(str, items))):
+            return "nullptr"
+        if (kind, text) not in self.arrays:
+            name = self.arrays[kind, text] = f"array{len(self.arrays)}"
+            self.lines.append(f"static {kind} const {name}[] = {{{text}}};")
+        return self.arrays[kind, text]
+
+    def variable(self, declaration: str, value: str) -> str:
+        """`declaration` has {} in place of the name."""
+        name = f"data{len(self.lines)}"
+        self.lines.append(f"{declaration.format(name)} = {value};")
+        return name
+
+    def blob(self, content: bytes) -> str:
+        if content not in self.blobs:
+            self.blobs[content] = self.variable(
+                "alignas(64) static const char {}[]", string(content)
+            )
+        return self.blobs[content]
+
+    def constant(self, constant: Constant) -> str:
+        if self.weights:
+            return f"(void*){self.weights.offset(constant)}"
+        return self.blob(constant.array.tobytes())
+
+    def device_entry(self, entry: DeviceUnit | Constant) -> str:
+        if isinstance(entry, Constant):
+            members = f"{{{self.constant(entry)}, {entry.array.nbytes}, {{}}}}"
+            return self.variable("static DeviceConstant {}", members)
+        gpus = self.platform.gpus
+        codes = (
+            entry.code(index, gpu, entry.is_shipped(index))
+            for gpu in gpus
+            for index in range(entry.code_count)
+        )
+        rows = (
+            ", ".join(self.blob(x) if isinstance(x, bytes) else str(x) for x in c) for c in codes
+        )
+        prefix = f"&{self.prefix}_{self.platform.isas[0].name}_"
+        words = entry.words(
+            self.variable("static DeviceCode {}[]", "{{" + "}, {".join(rows) + "}}"),
+            *(len(gpus), self.array("i64", entry.sizes), self.array("i64", entry.accesses)),
+            prefix + self.kernel(entry.prelude) if entry.prelude else 0,
+            self.variable(f"static i32 {{}}[{CHOICES}]", "{}") if entry.matmul else 0,
+        )
+        return self.variable("static const DeviceKernel {}", f"{{{', '.join(map(str, words))}}}")
+
+    def device_table(self, signature: Signature) -> str:
+        """As native/launching.h reads it."""
+        entries: Sequence[Any] = signature.table
+        for x in entries:
+            if id(x) not in self.known:
+                self.known[id(x)] = x, self.device_entry(x)
+        self.sources.uses[id(signature)] = []
+        return self.array(
+            "const void*",
+            (
+                f"&{self.known[id(x)][1]}" if isinstance(x, kind) else "nullptr"
+                for kind in (DeviceUnit, Constant)
+                for x in entries
+            ),
+        )
+
+    def kernel(self, unit: units.Unit) -> str:
+        text = units.library_source(unit)
+        name = "k" + hashlib.sha256(text.encode()).hexdigest()[:12]
+        if (path := f"kernels/{name}.cpp") not in self.sources.files:
+            self.sources.files[path] = text.replace(
+                units.LIBRARY_SYMBOL, f"OPSMITH_JOIN(opsmith, _{name})"
+            )
+            self.sources.kernels.append(path)
+            symbols = (f"{self.prefix}_{isa.name}_{name}" for isa in self.platform.isas)
+            self.externs.append(f'extern "C" const {type(unit).__name__} {", ".join(symbols)};')
+            self.sizes |= sum(units.element_sizes(unit))
+        return name
+
+    def table(self, signature: Signature) -> str:
+        if self.platform.gpus:
+            return self.device_table(signature)
+        entries: Sequence[Any] = signature.table
+        for x in entries:
+            if id(x) not in self.known:
+                self.known[id(x)] = (
+                    x,
+                    self.constant(x) if isinstance(x, Constant) else self.kernel(x),
+                )
+        names = [self.known[id(x)][1] for x in signature.table]
+        self.sources.uses[id(signature)] = [f"kernels/{n}.cpp" for n in names if n[0] == "k"]
+        items = [
+            f"&{self.prefix}_{isa.name}_{name}" if name[0] == "k" else name
+            for isa in self.platform.isas
+            for name in names
+        ]
+        if not self.weights or not items:
+            return self.array("const void*", items)
+        table = self.variable("static const void* {}[]", f"{{{', '.join(items)}}}")
+        self.weight_places += (f"{table} + {k}" for k, item in enumerate(items) if item[0] != "&")
+        return table
