@@ -61,12 +61,12 @@ def random_array(rng, shape, dtype):
 def guarded(array, at_end):
     """A copy with the same strides, whose lowest or highest byte is next to a forbidden page."""
     page, (low, high) = mmap.PAGESIZE, np.lib.array_utils.byte_bounds(array)
-    if array.size == 0:
-        return array
+    high = high if array.size else low
     room = -(low - high) // page * page + page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     for guard in (0, page + room):
         assert _LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
+    at_end = at_end or not array.size
     offset = page + (room - (high - low)) * at_end + array.ctypes.data - low
     copy = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
     copy[...] = array

@@ -122,6 +122,17 @@ def test_few_rows_against_a_large_weight(dtype, target, rng):
             assert_same(function(a, b), wanted, signs=False, note=str(rows))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_empty_arrays_are_never_read(dtype):
+    folds = ops.compile(lambda x, y: (x.sum(0), (x * y).prod(1), x.cumsum(0), x @ x.mT, x.mT @ x))
+    for shape in [(0, 3), (3, 0), (0, 40), (40, 0), (0, 0)]:
+        x, y = np.zeros(shape, dtype), np.ones((shape[0], 1), dtype)
+        for strides in [(0, 0), (x.itemsize * shape[1], x.itemsize)]:
+            empty = guarded(np.lib.stride_tricks.as_strided(x, strides=strides), at_end=True)
+            for got, wanted in zip(folds(empty, y), folds.__wrapped__(x, y), strict=True):
+                assert_same(got, wanted)
+
+
 def test_no_thread_count_changes_a_product(target, rng):
     function = ops.compile(lambda a, b: a @ b)
     for _ in seeds(60):

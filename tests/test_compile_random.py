@@ -79,7 +79,7 @@ def test_random_graphs(seed, monkeypatch):
     results = [function(*arrays), function(*(scrambled(rng, array) for array in arrays))]
     outs = tuple(scrambled(rng, np.zeros(np.shape(result))) for result in wanted)
     results.append(function(*arrays, out=outs))
-    ((variant,),) = function._tracer._variants.values()
+    ((variant,),) = function._tracer._known.values()
     for graph in (variant.graph, contract(variant.graph), sink_views(variant.graph)):
         results.append(interpret(graph, arrays))
     for result in results:

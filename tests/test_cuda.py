@@ -363,7 +363,7 @@ def dense(x: ops.Tensor([ops.DimVar("N"), 8], "float32")):
 
 
 def units(function, *args):
-    variant = as_function(function)._variant_for(list(args), {})
+    variant = as_function(function)._traced_for(list(args), {})
     plan, _ = device_program(function, variant, [not np.ndim(x) for x in args], ())
     return [step.kernel for step in plan.steps]
 

@@ -9,7 +9,7 @@ from itertools import chain
 from opsmith.build import requests
 from opsmith.build.gradients import Backward
 from opsmith.build.requests import Request
-from opsmith.build.signatures import ANY_RANK, Signature, lower, traced
+from opsmith.build.signatures import ANY_RANK, Signature, lower, specialised
 from opsmith.build.variants import Declared, Variant
 from opsmith.errors import InvalidValueError, OpsmithError, suggestion
 from opsmith.frontend.promotion import NUMPY, Promotion
@@ -101,7 +101,9 @@ def _result_count(item: Declared, selection: Selection) -> int | None:
     for key in sorted(selection._needs(item.name).keys):
         for details in selection._calls.get((item.name, key), []):
             if "@shapes" in details and (draft := item.make(1)):
-                return len(traced(draft, next(requests.for_key(draft, key, details))).graph.outputs)
+                return len(
+                    specialised(draft, next(requests.for_key(draft, key, details))).graph.outputs
+                )
     return None
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from opsmith.build.requests import Request, Slot
-from opsmith.build.signatures import traced
+from opsmith.build.signatures import specialised
 from opsmith.build.variants import Split, Variant
 from opsmith.errors import OpsmithError
 from opsmith.ir import sizes
@@ -53,7 +53,7 @@ class Backward(Variant):
             if not all(isinstance(x, Slot) and not x.is_number for x in tensors):
                 continue
             try:
-                found = traced(self.forward, request)
+                found = specialised(self.forward, request)
             except OpsmithError:
                 continue
             outputs = found.graph.outputs

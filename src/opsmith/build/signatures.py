@@ -114,7 +114,7 @@ def _flat_items(value: Any) -> Iterator[Any]:
     yield from value if isinstance(value, list) else [value]
 
 
-class Traced(NamedTuple):
+class Specialised(NamedTuple):
     operator: Operator
     arguments: tuple[Argument, ...]
     ranks: dict[Slot, int]  # of the operator's inputs, in order
@@ -122,7 +122,7 @@ class Traced(NamedTuple):
     trace: Any  # a function's
 
 
-def traced(variant: Variant, request: Request, on_gpu: bool = False) -> Traced:
+def specialised(variant: Variant, request: Request, on_gpu: bool = False) -> Specialised:
     operator, tensors, keywords = variant.split(request.values)
     operator = operator._following(request.promotion)
     if on_gpu and isinstance(operator, Function):
@@ -143,14 +143,14 @@ def traced(variant: Variant, request: Request, on_gpu: bool = False) -> Traced:
         for v in values
     )
     if isinstance(operator, Function):
-        trace = operator._tracer.variant(arguments, shapes)
-        return Traced(operator, arguments, ranks, trace.graph, trace)
+        trace = operator._tracer.traced(arguments, shapes)
+        return Specialised(operator, arguments, ranks, trace.graph, trace)
     assert isinstance(operator, Ufunc)
-    return Traced(operator, arguments, ranks, operator._specialiser.graph(arguments), None)
+    return Specialised(operator, arguments, ranks, operator._specialiser.graph(arguments), None)
 
 
 def lower(variant: Variant, request: Request, on_gpu: bool) -> Signature:
-    operator, arguments, ranks, graph, trace = traced(variant, request, on_gpu)
+    operator, arguments, ranks, graph, trace = specialised(variant, request, on_gpu)
     slots = list(ranks)
     given = {a.name: value for a, value in zip(variant.schema.inputs, request.values, strict=True)}
     natural = [Slot(node.dtype) for node in graph.outputs]

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from opsmith.build import interface
-from opsmith.build.entries import EntryWriter, Sources
 from opsmith.build.exports import Export
 from opsmith.build.signatures import Fixed, Item, Signature
+from opsmith.build.table_entries import EntryWriter, Sources
 from opsmith.build.targets import Platform
 from opsmith.build.weights import Weights
 from opsmith.codegen.expressions import string

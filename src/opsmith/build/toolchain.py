@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opsmith.build import torch_source
-from opsmith.build.entries import Sources
+from opsmith.build.table_entries import Sources
 from opsmith.build.targets import Platform, archiver
 from opsmith.runtime import cache
 from opsmith.runtime.compiler import CODE_FLAGS, in_parallel

@@ -4,7 +4,7 @@ from opsmith.codegen.along import Along, AlongFolds, AlongScan, AlongSearch
 from opsmith.codegen.loop import LoopWriter
 from opsmith.codegen.sweep import Across, fold_primitive
 from opsmith.ir.graph import Graph, Node
-from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep
+from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
 
 
 def _combine(sweep: Sweep) -> Kernel:
@@ -59,7 +59,8 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
         sweeps.append(f"{{{', '.join(members)}}}")
         first_check += len(sweep.graph.checks)
     finish = over_kept(reduction.finish, f"{name}_finish", first_check)
-    counts = f"{reduction.results}, {reduction.stashes}, {str(scans).lower()}"
+    swept = sum(1 << k for k, varies in enumerate(reduction.varies) if varies & Varies.FOLDED)
+    counts = f"{swept}ull, {reduction.results}, {reduction.stashes}, {str(scans).lower()}"
     return [
         *lines,
         _bytes(f"{name}_sizes", tuple(dtype.size for dtype in reduction.dtypes)),

@@ -20,8 +20,9 @@ from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.definition import define, with_parameters
 from opsmith.operators.function import Function
 from opsmith.operators.operator import Operator
+from opsmith.operators.outputs import check_outputs
+from opsmith.operators.tracer import Traced
 from opsmith.operators.tracing import check_storable
-from opsmith.operators.variants import Variant
 from opsmith.passes.plan import Plan
 from opsmith.runtime.linker import Compiled
 
@@ -80,12 +81,12 @@ def as_function(operator: Operator) -> Function:
 
 
 def device_program(
-    function: Function, variant: Variant, on_host: Sequence[bool], outs: tuple[DType, ...]
+    function: Function, traced: Traced, on_host: Sequence[bool], outs: tuple[DType, ...]
 ) -> tuple[Plan, Program]:
     plan = device_plan(
-        function._final_graph(variant, outs), on_host, function._definition.allow_tf32
+        function._final_graph(traced, outs), on_host, function._definition.allow_tf32
     )
-    return plan, encode(plan, variant.guards, variant.requirements)
+    return plan, encode(plan, traced.guards, traced.requirements)
 
 
 class _Programs:
@@ -93,13 +94,13 @@ class _Programs:
 
     def __init__(self, operator: Operator) -> None:
         self.function = as_function(operator)
-        self.variant = lru_cache(256)(self.function._tracer.variant)
+        self.traced = lru_cache(256)(self.function._tracer.traced)
         self._linked: dict[tuple[Any, ...], Compiled] = {}
         self._uploaded: dict[tuple[Constant, Gpu, int], Any] = {}
 
     def linked(
         self,
-        variant: Variant,
+        traced: Traced,
         on_host: tuple[bool, ...],
         outs: tuple[DType, ...],
         gpu: Gpu,
@@ -110,9 +111,9 @@ class _Programs:
                 self._uploaded[key] = gpu.upload(constant.array.ravel().view(np.uint8), device)
             return gpu.memory(self._uploaded[key]).address, self._uploaded[key]
 
-        if (key := (variant, on_host, outs, gpu, device)) not in self._linked:
+        if (key := (traced, on_host, outs, gpu, device)) not in self._linked:
             own = architecture(device)
-            plan, program = device_program(self.function, variant, on_host, outs)
+            plan, program = device_program(self.function, traced, on_host, outs)
             dtypes = [layout.dtype for layout in plan.outputs]
             self._linked[key] = linker.link(
                 self.function._definition.name, program, dtypes, own, upload
@@ -172,9 +173,9 @@ def run(
         else Memory(number.ctypes.data, number.itemsize, (), ())
         for (x, _), number in zip(operands, numbers, strict=True)
     ]
-    variant = programs.variant(arguments, tuple(memory.shape for memory in inputs))
-    natural = [node.dtype for node in variant.graph.outputs]
-    operator._check_outputs(tuple(outs), len(natural), len(outs) < len(natural))
+    traced = programs.traced(arguments, tuple(memory.shape for memory in inputs))
+    natural = [node.dtype for node in traced.graph.outputs]
+    check_outputs(operator._definition.name, tuple(outs), len(natural), len(outs) < len(natural))
     targets = [*outs, *[None] * (len(natural) - len(outs))]
     dtypes = tuple(
         own if out is None else as_dtype(out.dtype)
@@ -182,7 +183,7 @@ def run(
     )
     for own, dtype in zip(natural, dtypes, strict=True):
         check_storable(name, operator._promotion, own, dtype)
-    compiled = programs.linked(variant, on_host, dtypes, gpu, device)
+    compiled = programs.linked(traced, on_host, dtypes, gpu, device)
 
     def launch(results: list[Any]) -> int:
         held = []

@@ -91,8 +91,12 @@ def unit_of(kernel: Kernel | Reduction, on_host: Sequence[bool]) -> DeviceUnit:
     writer = KernelWriter(hosted, on_host, varies)
     text = writer.source()
     return DeviceUnit(
-        *(_sizes(kernel.graph, on_host), text, None, (), hosted.prelude, len(hosted.values)),
-        *(writer.lanes, len(writer.folds)),
+        _sizes(kernel.graph, on_host),
+        text,
+        prelude=hosted.prelude,
+        values=len(hosted.values),
+        lanes=writer.lanes,
+        folds=len(writer.folds),
         stages=sum(flag << k for k, flag in enumerate((*writer.stages, True))),
         scans=writer.scans,
     )

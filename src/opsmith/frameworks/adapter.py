@@ -15,6 +15,7 @@ from opsmith.ir.dtypes import as_dtype
 from opsmith.operators import observers
 from opsmith.operators.backward import backward_of
 from opsmith.operators.operator import Operator
+from opsmith.operators.outputs import check_outputs
 from opsmith.operators.tracing import check_storable
 
 
@@ -158,7 +159,7 @@ class Adapter(ABC):
             for x in tensors
         ]
         results = list(as_tuple(self.apply(operator, kept, keywords)))
-        operator._check_outputs(outs, len(results), options.get("partial", not outs))
+        check_outputs(name, outs, len(results), options.get("partial", not outs))
         pairs = [(index, out) for index, out in enumerate(outs) if out is not None]
         for index, out in pairs:
             check_storable(

@@ -14,15 +14,13 @@ def source(operator: Operator, dtype: Any, keywords: dict[str, Any]) -> str:
     """Several kernels each get a namespace. A matmul, which is Triton's, comes as a comment."""
     function = as_function(operator)
     if isinstance(operator, Function):
-        variant = function._sample(dtype, keywords)
+        traced = function._sample(dtype, keywords)
     else:
         guess = Tensor([DimVar(2)], operator._sample_dtype(dtype))
-        variant = next(
-            function._samples(None, {**operator._definition.defaults, **keywords}, guess)
-        )
+        traced = next(function._samples(None, {**operator._definition.defaults, **keywords}, guess))
     count = len(operator._definition.tensors)
-    on_host = [index >= count for index in range(len(variant.graph.inputs))]
-    plan, _ = device_program(function, variant, on_host, ())
+    on_host = [index >= count for index in range(len(traced.graph.inputs))]
+    plan, _ = device_program(function, traced, on_host, ())
     units: list[Any] = [step.kernel for step in plan.steps]
     if len(units) == 1 and not units[0].matmul:
         return str(units[0].text)

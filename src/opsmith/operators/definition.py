@@ -143,6 +143,15 @@ def define(
         p.name: p.default for p in parameters if p.name in keywords and p.default is not p.empty
     }
     return Definition(
-        *(function, namespace, name, signature, tensors, keywords, defaults),
-        *(allowed, mutates, static, bool(strict)),
+        function,
+        namespace,
+        name,
+        signature,
+        tensors,
+        keywords,
+        defaults,
+        allowed,
+        mutates,
+        static,
+        bool(strict),
     )

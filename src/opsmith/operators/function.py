@@ -25,8 +25,8 @@ from opsmith.operators.definition import Definition, Names, define
 from opsmith.operators.explain import Explanation, explain
 from opsmith.operators.operator import Operator
 from opsmith.operators.signatures import Overload, read_annotations
+from opsmith.operators.tracer import Traced, Tracer
 from opsmith.operators.tracing import inline, with_outputs
-from opsmith.operators.variants import Tracer, Variant
 from opsmith.passes.contract import contract
 from opsmith.passes.pack import pack_constants
 from opsmith.passes.plan import Plan, make_plan
@@ -42,7 +42,7 @@ class Function(Operator):
         super().__init__(definition, by_shape=True)
         self._constants = constants or Constants()
         self._tracer = Tracer(definition, self._promotion, self._constants)
-        self._compiled: dict[tuple[Variant, tuple[DType, ...]], Compiled] = {}
+        self._compiled: dict[tuple[Traced, tuple[DType, ...]], Compiled] = {}
 
     @property
     def overloads(self) -> list[Overload]:
@@ -52,8 +52,8 @@ class Function(Operator):
     def precompile(self, **keywords: Any) -> None:
         """Compiles every overload now, for these keywords and the others' defaults."""
         self._tracer.signature.overloads()  # refuses too many
-        for variant in self._samples(None, keywords):
-            self._link(variant, ())
+        for traced in self._samples(None, keywords):
+            self._link(traced, ())
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """The kernels that this call would run. It compiles and runs nothing."""
@@ -63,13 +63,13 @@ class Function(Operator):
             viewed = [adapter.to_array(x) if framework_of(x) else x for x in tensors]
             return self._for_caller(tensors).explain(*viewed, **keywords)
         tensors = self._as_arrays(tensors)
-        variant = self._variant_for(tensors, keywords)
+        traced = self._traced_for(tensors, keywords)
         arrays = list(map(np.asarray, self._operands(tensors, keywords)))
-        plan = self._plan(variant, ())
-        known = variant.values([array.shape for array in arrays])
+        plan = self._plan(traced, ())
+        known = traced.values([array.shape for array in arrays])
         for layout, array in zip(plan.inputs, arrays, strict=True):
             known |= sizes.bind(layout.strides, array.strides)
-        for requirement in variant.requirements:
+        for requirement in traced.requirements:
             if sizes.substitute(requirement.violation, known) != 0:
                 raise requirement.kind(requirement.message)
         return explain(self._definition.name, plan, known)
@@ -80,21 +80,21 @@ class Function(Operator):
         )
         return [value for value, argument in values if isinstance(argument, Operand)]
 
-    def _variant_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Variant:
+    def _traced_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Traced:
         shapes = [tuple(getattr(x, "shape", ())) for x in self._operands(tensors, keywords)]
-        return self._tracer.variant(self._described(tensors, keywords), shapes)
+        return self._tracer.traced(self._described(tensors, keywords), shapes)
 
     def _graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
-        return self._variant_for(tensors, keywords).graph
+        return self._traced_for(tensors, keywords).graph
 
     def _like(self, definition: Definition) -> Self:
         return type(self)(definition, self._constants)
 
     def _outline(self) -> tuple[int, bool]:
-        graph = (self._tracer.any_variant() or self._guessed_variant()).graph
+        graph = (self._tracer.any_traced() or self._guessed_trace()).graph
         return len(graph.outputs), graph.outputs[0].shape == graph.inputs[0].shape
 
-    def _guessed_variant(self) -> Variant:
+    def _guessed_trace(self) -> Traced:
         """A trace that fills in what the annotations leave open with the first thing that works."""
         errors: list[Exception] = []
         for rank, dtype in itertools.product((2, 1, 3, 4, 0), self._guessed_dtypes()):
@@ -109,7 +109,7 @@ class Function(Operator):
 
     def _samples(
         self, dtype: Any, keywords: dict[str, Any], guess: Tensor | None = None
-    ) -> Iterator[Variant]:
+    ) -> Iterator[Traced]:
         """A trace of each overload, at made-up sizes. `dtype` picks among them."""
         signature, scalars = self._tracer.signature, self._sample_keywords(keywords)
         missing = [name for name in signature.tensors if name not in signature.types]
@@ -125,54 +125,54 @@ class Function(Operator):
                 named = zip(signature.tensors, types, shapes, strict=True)
                 tensors = (Operand(choice.get(n, t.dtype), not shape) for n, t, shape in named)
                 padding = [() for scalar in scalars if isinstance(scalar, Operand)]
-                yield self._tracer.variant((*tensors, *scalars), [*shapes, *padding])
+                yield self._tracer.traced((*tensors, *scalars), [*shapes, *padding])
 
-    def _final_graph(self, variant: Variant, outs: tuple[DType, ...]) -> Graph:
-        graph = with_outputs(self._definition.name, self._promotion, variant.graph, outs)
+    def _final_graph(self, traced: Traced, outs: tuple[DType, ...]) -> Graph:
+        graph = with_outputs(self._definition.name, self._promotion, traced.graph, outs)
         return sink_views(contract(use_ranges(graph)))
 
-    def _plan(self, variant: Variant, outs: tuple[DType, ...]) -> Plan:
-        return make_plan(self._final_graph(variant, outs))
+    def _plan(self, traced: Traced, outs: tuple[DType, ...]) -> Plan:
+        return make_plan(self._final_graph(traced, outs))
 
-    def _program(self, variant: Variant, outs: tuple[DType, ...]) -> tuple[Plan, Program]:
-        plan = self._plan(variant, outs)
+    def _program(self, traced: Traced, outs: tuple[DType, ...]) -> tuple[Plan, Program]:
+        plan = self._plan(traced, outs)
         pack_constants(plan)
-        return plan, encode(plan, variant.guards, variant.requirements)
+        return plan, encode(plan, traced.guards, traced.requirements)
 
-    def _link(self, variant: Variant, outs: tuple[DType, ...]) -> Compiled:
-        if (variant, outs) not in self._compiled:
+    def _link(self, traced: Traced, outs: tuple[DType, ...]) -> Compiled:
+        if (traced, outs) not in self._compiled:
             if settings.debug():
-                print(self._definition.qualified_name, variant.graph, sep="\n", file=sys.stderr)
-            plan, program = self._program(variant, outs)
+                print(self._definition.qualified_name, traced.graph, sep="\n", file=sys.stderr)
+            plan, program = self._program(traced, outs)
             dtypes = [layout.dtype for layout in plan.outputs]
-            self._compiled[variant, outs] = link(self._definition.name, program, dtypes)
-        return self._compiled[variant, outs]
+            self._compiled[traced, outs] = link(self._definition.name, program, dtypes)
+        return self._compiled[traced, outs]
 
-    def _sample(self, dtype: Any, keywords: dict[str, Any]) -> Variant:
-        variant = next(self._samples(dtype, keywords), None)
-        if variant is None:
+    def _sample(self, dtype: Any, keywords: dict[str, Any]) -> Traced:
+        traced = next(self._samples(dtype, keywords), None)
+        if traced is None:
             raise ArgumentError(
                 f"{self._definition.name} has no overload for {dtype}: {self.overloads}"
             )
-        return variant
+        return traced
 
     def _show(self, stage: str, dtype: Any, /, **keywords: Any) -> str:
-        variant = self._sample(dtype, keywords)
+        traced = self._sample(dtype, keywords)
         if stage == "graph":
-            return str(variant.graph)
-        plan = self._plan(variant, ())
+            return str(traced.graph)
+        plan = self._plan(traced, ())
         if stage == "kernels":
             return "\n\n".join(
                 f"{s.kind} over {list(s.shape[::-1])}: {s.reason}\n{s.kernel or ''}"
                 for s in plan.steps
             )
-        program: Program = encode(plan, variant.guards, variant.requirements)
+        program: Program = encode(plan, traced.guards, traced.requirements)
         code = (item for item in program.table if not isinstance(item, Constant))
         return units.source({f"kernel{index}": unit for index, unit in enumerate(code)})
 
     def _compile(self, codes: bytes, statics: list[Any], shapes: list[tuple[int, ...]]) -> Compiled:
         arguments, outs = decode(codes, statics, len(self._definition.signature.parameters))
-        return self._link(self._tracer.variant(arguments, shapes), outs)
+        return self._link(self._tracer.traced(arguments, shapes), outs)
 
     def _inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         values = [None if tensor is None else lift(tensor) for tensor in tensors]

@@ -30,8 +30,8 @@ from opsmith.operators.arguments import (
 )
 from opsmith.operators.definition import CustomGradient, Definition
 from opsmith.operators.observers import Call, Given, Role, keyword_role
+from opsmith.operators.outputs import check_outputs, copy_to_outputs
 from opsmith.operators.schemas import schemas_of
-from opsmith.operators.tracing import check_storable
 from opsmith.schema.model import Schema
 
 
@@ -43,6 +43,12 @@ def overrides_numpy(thing: Any) -> bool:
 def is_symbolic(thing: Any) -> bool:
     """Whether it is a number that PyTorch is tracing."""
     return type(thing).__name__ in ("SymInt", "SymFloat")
+
+
+def _is_inside_a_body(tensors: list[Any], keywords: dict[str, Any]) -> bool:
+    """There, a call on Python numbers alone is traced too."""
+    values = [*tensors, *keywords.values()]
+    return has_values(values) or (is_tracing() and all(map(is_number, tensors)))
 
 
 class Operator(_core.Dispatcher, Frozen):
@@ -192,11 +198,7 @@ class Operator(_core.Dispatcher, Frozen):
     ) -> Call | None:
         d = self._definition
         tensors, keywords, options = self._bound_call(args, kwargs)
-        if (
-            not d.recorded
-            or has_values([*tensors, *keywords.values()])
-            or (is_tracing() and all(map(is_number, tensors)))
-        ):
+        if not d.recorded or _is_inside_a_body(tensors, keywords):
             return None
         tensors, keywords = self._plain(tensors, keywords)
         optional = {
@@ -219,9 +221,7 @@ class Operator(_core.Dispatcher, Frozen):
         tensors, keywords, options = self._bound_call(args, kwargs)
         updated = definition.mutated or ((0,) if in_place else ())
 
-        if has_values([*tensors, *keywords.values()]) or (
-            is_tracing() and all(map(is_number, tensors))
-        ):
+        if _is_inside_a_body(tensors, keywords):
             if options or updated:
                 remedy = "its `.functional` twin" if definition.mutates else "it plainly"
                 raise ArgumentError(
@@ -323,39 +323,8 @@ class Operator(_core.Dispatcher, Frozen):
             raise ArgumentError(f"{name}: a keyword's dtype is not supported")
         results = list(result) if isinstance(result, tuple) else [result]
         outs = out if isinstance(out, tuple) else (out,)
-        self._check_outputs(outs, len(results), only_some)
-        given = [(index, target) for index, target in enumerate(outs) if target is not None]
-        for index, target in given:
-            if not isinstance(target, np.ndarray):
-                raise ArgumentError(
-                    f"{name}: an output must be an array, not {type(target).__name__}"
-                )
-            shape = results[index].shape
-            if target.shape != shape or not target.flags.writeable:
-                fault = "but is read-only" if target.shape == shape else f"not {target.shape}"
-                raise InvalidValueError(
-                    f"{name}: output {index} must be writeable and have shape {shape}, {fault}"
-                )
-            kinds = as_dtype(results[index].dtype), as_dtype(target.dtype)
-            check_storable(name, self._promotion, *kinds)
-        for index, target in given:
-            np.copyto(target, results[index], casting="unsafe")
-            results[index] = target
-        return tuple(results) if len(results) > 1 else results[0]
-
-    def _check_outputs(self, outs: tuple[Any, ...], count: int, partial: bool) -> None:
-        name = self._definition.name
-        if len(outs) != count and not partial:
-            raise InvalidValueError(f"{name} has {count} result(s), but {len(outs)} to write to")
-        arrays = [out for out in outs if isinstance(out, np.ndarray)]
-        for index, out in enumerate(arrays):
-            repeats = any(
-                n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True)
-            )
-            if out.size and out.flags.writeable and repeats:
-                raise InvalidValueError(f"{name}: an output is broadcast, so it overlaps itself")
-            if any(np.shares_memory(out, other) for other in arrays[:index]):
-                raise InvalidValueError(f"{name}: two outputs share memory")
+        check_outputs(name, outs, len(results), only_some)
+        return copy_to_outputs(name, self._promotion, results, outs)
 
 
 # A Dask worker gets the same operator with each of its tasks, and should trace it once.

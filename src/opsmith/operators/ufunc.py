@@ -26,6 +26,7 @@ from opsmith.operators.arguments import (
 from opsmith.operators.definition import Definition, Names, define
 from opsmith.operators.numpy_ufunc import Binding, Resolver
 from opsmith.operators.operator import Operator, overrides_numpy
+from opsmith.operators.outputs import check_outputs
 from opsmith.operators.specialise import Specialiser
 from opsmith.operators.tracing import inline
 from opsmith.runtime.linker import Compiled
@@ -143,7 +144,7 @@ class Ufunc(Operator):
             ufunc = self._numpy_ufunc(tensors, keywords, options.get("dtype"))
             if (out := options.get("out")) is not None and out is not ...:
                 outs = out if isinstance(out, tuple) else (out,)
-                self._check_outputs(outs, ufunc.nout, only_some)
+                check_outputs(self._definition.name, outs, ufunc.nout, only_some)
                 options["out"] = (*outs, *[None] * (ufunc.nout - len(outs)))
             return ufunc(*tensors, **options)
 

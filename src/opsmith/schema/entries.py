@@ -127,7 +127,11 @@ class EntryReader:
         own = backends or flags["structured"] or delegate or not self._names_kernels
         own = own or fields.keys() & {"kernels", "ufunc_inner_loop"}
         return Entry(
-            *(schema, fields["func"], False, False, tags, autogen, flags["manual_cpp_binding"]),
+            schema,
+            fields["func"],
+            tags=tags,
+            autogen=autogen,
+            manual=flags["manual_cpp_binding"],
             composite="CompositeImplicitAutograd" in backends or not own,
             delegate=delegate and replace(delegate, namespace=schema.name.namespace),
         )

@@ -110,7 +110,7 @@ class Recording:
         if operator := call.operator:
             reached = operator._graph_for(call.tensors, call.keywords).reached
             if isinstance(operator, Function):
-                details["@shapes"] = operator._variant_for(call.tensors, call.keywords).examples
+                details["@shapes"] = operator._traced_for(call.tensors, call.keywords).examples
             if operator._promotion is TORCH and not call.name.startswith("aten::"):
                 details["@promotion"] = TORCH.name
         with self._lock:

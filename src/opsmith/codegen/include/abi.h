@@ -83,6 +83,7 @@ struct Reduction {
   int sweep_count;
   KeptPass finish;
   const u8* sizes;  // of an element, for every index that `operands` may hold
+  u64 swept;        // a bit for each array that has a reduced axis; an empty one's strides do not say
   int results, stashes;
   bool scans;  // running results carry from each block into the next
 };

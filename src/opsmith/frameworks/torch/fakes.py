@@ -41,22 +41,22 @@ def _evaluated(dim: Dim, values: Mapping[Symbol, Any]) -> Any:
 def _function_shapes(
     function: Function, tensors: Sequence[Any], keywords: dict[str, Any]
 ) -> list[Any]:
-    variant = function._variant_for(
+    traced = function._traced_for(
         list(map(example, tensors)), {k: hint(v) for k, v in keywords.items()}
     )
-    declared = [dim for node in variant.graph.inputs for dim in node.shape]
+    declared = [dim for node in traced.graph.inputs for dim in node.shape]
     actual = [size for tensor in only_tensors(tensors) for size in tensor.shape]
     values = sizes.bind(declared, actual)
     assumed = [_evaluated(dim, values) - size for dim, size in zip(declared, actual, strict=True)]
     # Testing each of these makes it a guard of the caller's graph.
-    if any(x != 0 for x in (*assumed, *(_evaluated(guard, values) for guard in variant.guards))):
+    if any(x != 0 for x in (*assumed, *(_evaluated(guard, values) for guard in traced.guards))):
         raise error_like(RuntimeError, f"{function._definition.name}: its sizes depend on the data")
-    for requirement in variant.requirements:
+    for requirement in traced.requirements:
         if _evaluated(requirement.violation, values) != 0:
             raise error_like(requirement.kind, requirement.message)
     return [
         ([_evaluated(dim, values) for dim in node.shape], node.dtype)
-        for node in variant.graph.outputs
+        for node in traced.graph.outputs
     ]
 
 

@@ -173,6 +173,7 @@ template <int Size> static void copy_sized(Grid to, Grid from, i64 rows, i64 col
 }
 
 inline void copy_grid(int size, Grid to, Grid from, i64 rows, i64 cols) {
+  if (rows == 0 || cols == 0) return;
   if (OPSMITH_SIZES & 1 && size == 1) copy_sized<1>(to, from, rows, cols);
   if (OPSMITH_SIZES & 2 && size == 2) copy_sized<2>(to, from, rows, cols);
   if (OPSMITH_SIZES & 4 && size == 4) copy_sized<4>(to, from, rows, cols);

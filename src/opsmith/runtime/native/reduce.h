@@ -140,7 +140,7 @@ class Reduce {
   // Where a loop finds an array's part of a tile. If that is a buffer, `p` then describes it.
   __attribute__((noinline)) Grid place(Patch& p, Access access, bool along, const Cursor& c) const {
     const int k = p.k, bytes = size(k);
-    if (access == kScalar || (p.reduced.count == 0 && varies(k, 0, split_))) return {space_.data[k], 0, 0};
+    if (access == kScalar || (p.reduced.count == 0 && kernel_.swept >> k & 1)) return {space_.data[k], 0, 0};
     Range rows = locate(k, split_, space_.rank, p.kept), cols = locate(k, 0, split_, p.reduced);
     Grid grid{space_.data[k] + rows.first + cols.first, space_.strides[0][k], space_.strides[split_][k]};
     bool by_element = access == kElement;

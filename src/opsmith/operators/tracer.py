@@ -26,7 +26,7 @@ Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
+class Traced:
     """One trace. It serves every call whose sizes fit its inputs and make its guards zero."""
 
     graph: Graph
@@ -49,28 +49,28 @@ class Tracer:
         self.definition, self.promotion = definition, promotion
         self.signature = Signature(definition.name, definition.tensors, definition.annotations)
         self._constants = constants
-        self._variants: dict[Any, list[Variant]] = {}
+        self._known: dict[Any, list[Traced]] = {}
 
-    def variant(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Variant:
+    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Traced:
         parameters = (*self.definition.tensors, *self.definition.keywords)
         named = {n: a for n, a in zip(parameters, arguments, strict=True) if isinstance(a, Operand)}
         given = dict(zip(named, shapes, strict=True))
         tensors = [name for name in self.definition.tensors if name in named]
         self.signature.check_dtypes({name: named[name].dtype for name in tensors})
         self.signature.check_shapes(given)
-        variants = self._variants.setdefault((arguments, tuple(map(len, shapes))), [])
-        for variant in variants:
-            if variant.serves(shapes):
-                return variant
-        variants.append(variant := self._trace(arguments, given))
-        return variant
+        earlier = self._known.setdefault((arguments, tuple(map(len, shapes))), [])
+        for traced in earlier:
+            if traced.serves(shapes):
+                return traced
+        earlier.append(traced := self._trace(arguments, given))
+        return traced
 
-    def any_variant(self) -> Variant | None:
-        return next((variant for found in self._variants.values() for variant in found), None)
+    def any_traced(self) -> Traced | None:
+        return next((traced for found in self._known.values() for traced in found), None)
 
     def _trace(
         self, arguments: tuple[Argument, ...], given: Mapping[str, tuple[int, ...]]
-    ) -> Variant:
+    ) -> Traced:
         signature, shapes = self.signature, []
         for name, actual in given.items():
             declared = dict(signature.declared(name, actual)) if name in signature.types else {}
@@ -101,7 +101,7 @@ class Tracer:
             # `largest` does not simplify, which would assume the very bounds that are tested.
             outside += [sizes.largest(int(symbol.low) - dim, 0)] if symbol.low else []
             outside += [sizes.largest(dim - int(symbol.high), 0)] if symbol.high < math.inf else []
-        return Variant(
+        return Traced(
             graph,
             (*outside, *known.guards),
             tuple(known.requirements.values()),
