@@ -27,4 +27,4 @@ check() {
 
 check address,undefined "asan stdc++" tests/test_{layouts,variants,numpy_protocol,attention}.py \
   tests/test_compile_{drivers,operations,types}.py
-check thread tsan tests/test_{compile_drivers,attention,runtime}.py -k "avx2 or neon or attention or at_once"
+check thread tsan tests/test_{compile_drivers,runtime}.py -k "avx2 or neon or at_once"

@@ -152,7 +152,8 @@ def random_body(seed):
     return body
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+# Seed 72 has a mask that GCC 12 cannot compile for SSE2 when it threads jumps.
+@pytest.mark.parametrize("seed", sorted({*seeds(12), 72}))
 def test_random_programs_match_the_interpreter(seed, target):
     rng = np.random.default_rng(seed)
     types = rng.choice([name for name in DTYPES if kind(name) != "c"], 3)

@@ -11,6 +11,10 @@
 #elif !defined(OPSMITH_RUNTIME)
 // Early scheduling interleaves the copies of an unrolled body, which hides their latency.
 #pragma GCC optimize("fp-contract=off", "schedule-insns", "sched-pressure")
+#if defined(__SSE2__) && !defined(__SSE4_2__)
+// SSE2 can choose 64-bit lanes only right after a compare. GCC 12 crashes if a jump parts the two.
+#pragma GCC optimize("no-thread-jumps")
+#endif
 #endif
 #pragma GCC diagnostic ignored "-Wpsabi"
 
