@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -23,6 +24,7 @@ def loops() -> ctypes.CDLL:
     source = Path(__file__).with_suffix(".cpp")
     with tempfile.TemporaryDirectory() as folder:
         flags = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+        flags += ("-mno-avx512f",) * ("BENCHMARK_AVX2" in os.environ)
         subprocess.run(["g++", *flags, source, "-o", f"{folder}/floors.so"], check=True)
         return ctypes.CDLL(f"{folder}/floors.so")
 

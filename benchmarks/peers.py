@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -42,7 +43,10 @@ def numpy_namespace() -> SimpleNamespace:
 
 def with_opsmith(workload: Workload, arrays: list[np.ndarray], threads: int) -> Ways:
     import opsmith as ops
+    from opsmith.runtime import targets
 
+    if "BENCHMARK_AVX2" in os.environ:
+        targets.runnable = lambda: targets.X86[:2]
     decorate = ops.ufunc if workload.family == "elementwise" else ops.compile
     return [partial(decorate(bind(workload.formula, ops)), *arrays)]
 

@@ -11,6 +11,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -20,14 +21,26 @@ from report import Result, chart, tables
 from workloads import WORKLOADS, Workload
 
 THREAD_SETTINGS = ("OPSMITH", "OMP", "OPENBLAS", "MKL", "NUMBA", "NUMEXPR")
+# What holds each library to AVX2. The first is for our own worker and the floor's.
+AVX2 = {
+    "BENCHMARK_AVX2": "1",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "NUMBA_CPU_NAME": "skylake",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi2",
+    # XLA's own kernel library cannot be held back, so it is turned off.
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2 --xla_cpu_experimental_ynn_fusion_type=",
+    # Inductor's cache does not tell the widths apart.
+    "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/inductor-avx2-{os.getuid()}",
+    "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-AVX512F",
+}
 
 
 def environment(library: str, threads: int) -> dict[str, str]:
-    # These two, where a machine sets them, hold OpenBLAS to older kernels.
-    kept = {
-        k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-    }
-    kept |= {f"{prefix}_NUM_THREADS": str(threads) for prefix in THREAD_SETTINGS}
+    kept = os.environ | {f"{prefix}_NUM_THREADS": str(threads) for prefix in THREAD_SETTINGS}
     if library in ("torch", "inductor", "numba", "floor"):
         kept["OMP_PROC_BIND"] = "true"
     return kept
@@ -91,7 +104,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--extra", action="store_true", help="add the extra workloads")
     parser.add_argument("--chart", type=Path, help="draw the standard workloads in this SVG file")
+    parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2")
     options = parser.parse_args()
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they hold OpenBLAS to older kernels
+        os.environ.pop(name, None)
+    if options.avx2:
+        os.environ.update(AVX2)
     offered = (*WORKLOADS, *EXTRA) if options.extra else WORKLOADS
     chosen = [w for w in offered if re.search(options.pattern, f"{w.name} {w.family}")]
     results = [r for n in options.cores for r in compare(chosen, options.peers, n, options.rounds)]
