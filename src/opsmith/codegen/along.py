@@ -95,6 +95,9 @@ class AlongFolds(Along):
         total = self._total(node, copy)
         return f"{total} = {fold_primitive(node)}({total}, {self.term(node, copy)});"
 
+    def is_fetched(self, k: int) -> bool:
+        return False  # several streams already keep the memory busy
+
     def _total(self, fold: Node, copy: Copy) -> str:
         return f"{copy.row}total{self.folds.index(fold)}"
 

@@ -21,6 +21,7 @@ class Copy:
     column: str
     count: str  # of its live lanes
     row: str = ""  # the prefix of its own pointers, if it has any
+    place: int = 0  # how many copies lie just before it in memory
 
 
 def braced(head: str, lines: list[str]) -> list[str]:
@@ -66,9 +67,22 @@ class LoopWriter:
     def fold(self, node: Node, copy: Copy) -> str:
         raise NotImplementedError("only a sweep has folds")
 
+    def is_fetched(self, k: int) -> bool:
+        """Whether an operand is likely to come from beyond the first-level cache."""
+        return self.access[k] is Access.ELEMENT
+
+    def _prefetches(self, copies: list[Copy]) -> list[str]:
+        lines = []
+        for k in filter(self.is_fetched, range(self.stored.stop)):
+            for copy in copies:
+                if copy.count == FULL:
+                    run = f"{copy.place}, N * {self.operands[k].dtype.size}"
+                    lines.append(f"fetch_ahead<{run}>({', '.join(self.place(k, copy))});")
+        return lines
+
     def statements(self, level: Access, copies: list[Copy]) -> list[str]:
         """One level's work. The copies advance together, and all loads come before any store."""
-        lines = []
+        lines = self._prefetches(copies) if level is Access.ELEMENT else []
         for node in self._nodes(level):
             for copy in copies:
                 if node.op == "input":
@@ -90,7 +104,7 @@ class LoopWriter:
 
     def copies(self, scope: Scope) -> list[Copy]:
         columns = ["col", *(f"col + {i} * N" for i in range(1, self.unroll))]
-        return [Copy(scope.inner(x), at, FULL) for x, at in zip("abcd", columns, strict=False)]
+        return [Copy(scope.inner("abcd"[i]), at, FULL, place=i) for i, at in enumerate(columns)]
 
     def over_columns(self, scope: Scope, body: Callable[[list[Copy]], list[str]]) -> list[str]:
         lines, stride = ["i64 col = 0;"], f"{self.unroll} * N"

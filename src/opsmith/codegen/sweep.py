@@ -51,6 +51,9 @@ class SweepWriter(LoopWriter):
     def level_of_operand(self, k: int) -> Access:
         return SweepWriter.access_by_variation[self.varies[k]]
 
+    def is_fetched(self, k: int) -> bool:
+        return self.varies[k] == Varies.BOTH
+
     def running(self, fold: Node, scope: Scope) -> str:
         return f"{scope.prefix}_fold{self.folds.index(fold)}"
 

@@ -57,7 +57,7 @@ template <class T, class Stored> struct GemmLoops {
       const char* row = b + k * b_stride;
       OPS_EACH(j, Vectors) right[j] = Memory<Stored, V>::load(row + j / kPanelVectors * panel_stride + j % kPanelVectors * step, count);
       if constexpr (Keeps) {
-        OPS_EACH(line, (Vectors * kLanes * sizeof(Stored) + 63) / 64) __builtin_prefetch(row + 3 * Vectors * sizeof(V) + 64 * line);
+        OPS_EACH(line, (Vectors * kLanes * sizeof(Stored) + 63) / 64) __builtin_prefetch(row + 3 * Vectors * sizeof(V) + 64 * line, 0, 2);
         OPS_EACH(j, Vectors) store_bits(kept + (k * Vectors + j) * sizeof(V), right[j], Full{});
       }
       OPS_EACH(i, Rows) {

@@ -47,6 +47,16 @@ template <class V> OPS_INLINE void store_bits(char* to, V v, Stream stream) {
   store_bits(to, v, Full{});
 }
 
+// Asks for the lines that a later step will use: the hardware is slow to cross a page, and to feed
+// loads that straddle lines. The Bytes at `at` are number Place of their step.
+template <int Place, int Bytes> OPS_INLINE void fetch_ahead(const char* at, Full) {
+  if constexpr (Place * Bytes % 64 == 0) OPS_EACH(line, (Bytes + 63) / 64) __builtin_prefetch(at + 2048 + 64 * line);
+}
+
+template <int Place, int Bytes> OPS_INLINE void fetch_ahead(const char* at, Stream stream) {
+  if (!OPS_UNLIKELY(stream.on)) fetch_ahead<Place, Bytes>(at, Full{});
+}
+
 // Orders streamed stores before whatever tells another thread that they are done.
 OPS_INLINE void finish(Stream stream) {
 #if defined(__AVX2__)

@@ -160,6 +160,12 @@ template <int Size> __attribute__((target("avx2"))) static bool copy_avx2(Grid t
 
 template <int Size> static void copy_sized(Grid to, Grid from, i64 rows, i64 cols) {
   if (to.col_step != Size && to.row_step == Size) return copy_sized<Size>(to.transposed(), from.transposed(), cols, rows);
+  // A short row that repeats is written 16 times, and those are copied as one long row.
+  if (from.row_step == 0 && cols < 16 && rows >= 64 && to.col_step == Size && to.row_step == cols * Size) {
+    const i64 first = 16 + rows % 16;
+    copy_sized<Size>(to, from, first, cols);
+    return copy_sized<Size>({to.at(first, 0), Size, 16 * to.row_step}, {to.data, Size, 0}, rows / 16 - 1, 16 * cols);
+  }
   if (to.col_step == Size) {
 #if defined(__x86_64__)
     if constexpr (Size >= 4) {

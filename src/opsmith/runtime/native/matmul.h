@@ -86,7 +86,7 @@ class Multiply : MatmulPlan {
     p.b_vector_stride = gemm_.lanes * gemm_.stored_size;
     p.panel = p.rows >= 4 && is_large ? own + right_ : nullptr;
     // Rows that are a power of two apart share few cache sets. The hardware prefetches only a few.
-    const i64 fit = kSecondCache / (space_.shape[kCols] * gemm_.stored_size) / 8 * 8;
+    const i64 fit = kSecondCache / 2 / (space_.shape[kCols] * gemm_.stored_size) / 8 * 8;
     const i64 slab = !is_large || narrow ? kSumDepth : p.panel ? max<i64>(24, min<i64>(fit, 128)) : Gemm::kRowDepth;
     const i64 depth = p.depth, first = head(right, p.cols);
     for (i64 k = 0; k == 0 || k < depth; k += slab, p.a += slab * gemm_.size, p.add = true) {
@@ -197,6 +197,16 @@ class Multiply : MatmulPlan {
     return 0;
   }
 
+  // Stacked matrices that need no packing or slicing, and that take less time than planning would.
+  int run_small(const Block& b, i64 count) const {
+    const i64 rows = space_.shape[kRows], stored = gemm_.stored_size;
+    const Grid to = direct_ ? extra_at(b, kExtras, 0) : Grid{b.own + sums_, 0, sums_stride_};
+    Product p{b.origins[kLeft], b.origins[kRight], to.data, step(kRows, kLeft), step(kDepth, kRight), gemm_.panel_cols * stored,
+              gemm_.lanes * stored, to.row_step, rows, b.cols, space_.shape[kDepth], false};
+    for (i64 i = 0; i < count; i++, p.a += step(kBatch, kLeft), p.b += step(kBatch, kRight), p.c += rows * p.c_stride) gemm_.stored_panels(p);
+    return direct_ ? 0 : epilogue(b, to.data, 0, count * rows);
+  }
+
   int run_block(i64 index, int thread) const {
     Block b;
     b.own = memory_ + thread * parts_.bytes;
@@ -206,6 +216,7 @@ class Multiply : MatmulPlan {
     for (int k = 0; k < space_.operands; k++) b.origins[k] = space_.data[k] + first * step(kBatch, k);
     for (i64 d = kBatch + 1, rest = index / groups_; d < space_.rank; rest /= space_.shape[d++])
       for (int k = 0; k < space_.operands; k++) b.origins[k] += rest % space_.shape[d] * step(d, k);
+    if (small_) return run_small(b, count);
     for (i64 i = 0; i < count; i++, b.origins[kLeft] += step(kBatch, kLeft), b.origins[kRight] += step(kBatch, kRight))
       if (int status = run_matrix(b, thread, i * space_.shape[kRows], i + 1 == count)) return status;
     return 0;

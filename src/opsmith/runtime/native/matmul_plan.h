@@ -66,6 +66,7 @@ struct MatmulPlan {
     for (int k = kExtras; k < space_.operands; k++) stacks &= rows == 1 || step(kBatch, k) == rows * step(kRows, k);
     group_ = stacks ? max<i64>(1, min(kFirstCache / (rows * cols_ * gemm_.size), space_.shape[kBatch] / threads_)) : 1;
     groups_ = ceil_div(space_.shape[kBatch], group_);
+    small_ = stacks && in_place_ && !prepared && !dots_ && !copies_left_ && depth <= kSumDepth && !right_exceeds(kFirstCache);
     direct_ = kernel_.only_stores && is_adjacent(kExtras) && depth <= kSumDepth && (dots_ || (in_place_ && !prepared) || cols < gemm_.lanes || cols % gemm_.lanes == 0);
   }
 
@@ -88,6 +89,7 @@ struct MatmulPlan {
   bool dots_;         // sums run along the lanes, which suits few columns or a transposed operand
   bool in_place_;     // the right operand is read where it lies
   bool copies_left_;
+  bool small_;        // each matrix is one call of the inner loops
   bool direct_;       // sums go straight to the output
   i64 depth_, cols_, rows_, strip_, group_, col_blocks_, row_blocks_, groups_;
   Parts parts_;  // of each thread's memory

@@ -37,9 +37,12 @@ class Pool {
     }
     __atomic_store_n(&state_, ++epoch_ << 32 | kOpen, __ATOMIC_SEQ_CST);
     leave_this_core_free();
-    if (started_ < wanted - 1 || __atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST)) wake(wanted, cost);
+    const bool asleep = started_ < wanted - 1 || __atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST);
+    // Waking takes longer than a small job, so it pays only when more jobs are likely to follow.
+    if (asleep && (cost >= kCostWorthWaking || now() - last_unaided_ < kSpinNanoseconds)) wake(wanted);
 
     drain(0);
+    if (asleep) last_unaided_ = now();
     u64 state = __atomic_and_fetch(&state_, ~kOpen, __ATOMIC_ACQ_REL);
     for (int spins = 1; state & kInside; spins++) {
       relax(spins);
@@ -51,7 +54,7 @@ class Pool {
   }
 
  private:
-  static constexpr f64 kCostPerClaim = 12000, kCostWorthWaking = 200000;
+  static constexpr f64 kCostPerClaim = 12000, kCostWorthWaking = 100000;
   static constexpr i64 kSpinNanoseconds = 100000;
   static constexpr u64 kOpen = 1ull << 31, kInside = kOpen - 1;
 
@@ -81,11 +84,7 @@ class Pool {
 #endif
   }
 
-  // Waking takes longer than a small job, so it pays only when more jobs are likely to follow.
-  void wake(int wanted, f64 cost) {
-    i64 previous = last_wake_;
-    last_wake_ = now();
-    if (cost < kCostWorthWaking && last_wake_ - previous > 2 * kSpinNanoseconds) return;
+  void wake(int wanted) {
     if (started_ < wanted - 1) start(wanted - 1);
     pthread_mutex_lock(&mutex_);
     __atomic_store_n(&sleepers_, 0, __ATOMIC_SEQ_CST);
@@ -169,7 +168,7 @@ class Pool {
   Job job_{};
   alignas(64) bool busy_ = false;
   u64 epoch_ = 0;
-  i64 last_wake_ = 0;
+  i64 last_unaided_ = 0;  // the end of the last job that found the workers asleep
   int started_ = 0, sleepers_ = 0, free_core_ = 0;
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t wakeup_ = PTHREAD_COND_INITIALIZER;
