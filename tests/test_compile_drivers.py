@@ -122,6 +122,19 @@ def test_few_rows_against_a_large_weight(dtype, target, rng):
             assert_same(function(a, b), wanted, signs=False, note=str(rows))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_many_small_matrices(dtype, target, rng):
+    function = ops.compile(lambda a, b, c: (a @ b, ops.relu(b.mT @ a.mT + c)))
+    for _ in seeds(40):
+        batch, (m, k, n) = rng.choice([1, 2, 300]), rng.integers(1, 20, 3)
+        shapes = (batch, m, k), (batch, k, n), (m,)
+        a, b, c = (rng.integers(-3, 4, shape).astype(dtype) for shape in shapes)
+        for got, wanted in zip(
+            call(rng, function, a, b, c), (a @ b, np.maximum((a @ b).mT + c, 0)), strict=True
+        ):
+            assert_same(got, wanted, signs=False, note=str(shapes))
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_empty_arrays_are_never_read(dtype):
     folds = ops.compile(lambda x, y: (x.sum(0), (x * y).prod(1), x.cumsum(0), x @ x.mT, x.mT @ x))

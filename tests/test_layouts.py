@@ -73,6 +73,15 @@ def test_channels_of_interleaved_data(dtype):
         assert_same(ops.add(x, column), x + column)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float32", "float64"])
+def test_a_short_row_that_repeats(dtype):
+    rng = np.random.default_rng(0)
+    for rows, cols in itertools.product([63, 64, 79, 81, 1001], [2, 3, 5, 15]):
+        x, row = (rng.integers(-50, 50, n).astype(dtype) for n in ((rows, cols), 2 * cols))
+        for repeated in (row[:cols], row[::-2]):
+            assert_same(ops.add(x, guarded(repeated, at_end=True)), x + repeated)
+
+
 def test_a_result_is_laid_out_as_numpy_would():
     c = np.ones((3, 4, 5))
     for a, b in [
