@@ -13,7 +13,7 @@ from opsmith.frontend.branches import NUMERIC, Unmergeable, explore
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.python_calls import stand_in, traceable
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift
+from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.graph import Location, Node
 
 
@@ -37,7 +37,7 @@ def run_body(
     }
 
     def run() -> Any:
-        result = body(*args, **keywords)
+        result = body(*handed_over(tuple(args)), **keywords)  # it cannot update its caller's
         return tuple(result) if isinstance(result, list) else result
 
     before = trace.strict, trace.elementwise
@@ -52,7 +52,8 @@ def run_body(
     if not results or not all(isinstance(item, (*NUMERIC, np.ndarray)) for item in results):
         problem = f"the body must return a value or a tuple of values, not {result!r:.60}"
         raise TraceError(place_of(function) + problem)
-    return tuple(map(lift, result)) if isinstance(result, tuple) else lift(result)
+    values: tuple[Value, ...] = handed_over(tuple(map(lift, results)))
+    return values if isinstance(result, tuple) else values[0]
 
 
 def as_output(value: Value) -> Node:

@@ -64,13 +64,16 @@ def explore(run: Callable[[], Any], join: Callable[[Node, Any, Any], Any] = merg
     trace = current()
     outer = trace.path
     forks: list[_Fork] = []
+    updates = dict(outer.updates)
     for _ in range(MAX_PATHS):
         known = {**outer.known, **{fork.condition: fork.choice for fork in forks}}
-        path = trace.path = Path(known, dict(outer.taken))
+        path = trace.path = Path(known, dict(outer.taken), updates=dict(outer.updates))
         try:
             result = _run_path(run, path, outer)
         finally:
             trace.path = outer
+        for memory, parts in () if isinstance(result, _Raised) else path.updates.items():
+            updates[memory] = updates.get(memory, {}) | parts
         forks += [_Fork(condition, known[condition], []) for condition in path.fresh]
         while forks and forks[-1].first:
             fork = forks.pop()
@@ -82,6 +85,7 @@ def explore(run: Callable[[], Any], join: Callable[[Node, Any, Any], Any] = merg
         if not forks:
             if isinstance(result, _Raised):
                 raise result.error
+            outer.updates = updates
             return result
         forks[-1].first.append(result)
         forks[-1].choice = not forks[-1].choice
@@ -91,9 +95,18 @@ def explore(run: Callable[[], Any], join: Callable[[Node, Any, Any], Any] = merg
     )
 
 
+def _read(result: Any) -> Any:
+    """Refuses an outdated tensor while its path is at hand: a merge would hide it."""
+    if isinstance(result, tuple):
+        return list(map(_read, result))
+    return result.node if isinstance(result, Value) else None
+
+
 def _run_path(run: Callable[[], Any], path: Path, outer: Path) -> Any:
     try:
-        return run()
+        result = run()
+        _read(result)
+        return result
     except Exception as error:
         if len(path.taken) == len(outer.taken) or not _is_deliberate(error):
             raise

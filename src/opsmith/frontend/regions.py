@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from opsmith.frontend.aliases import Outdated
 from opsmith.frontend.branches import NUMERIC, Unmergeable, explore, merge
 from opsmith.ir.graph import Node
 
@@ -51,7 +52,7 @@ def run_merged(run: Callable[[], Any], inputs: tuple[Any, ...], join: Any = merg
     if is_frozen(inputs):
         try:
             return explore(run, join)
-        except Unmergeable:
+        except (Unmergeable, Outdated):
             pass
     return run()
 

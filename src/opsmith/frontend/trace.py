@@ -50,6 +50,8 @@ class Path:
     taken: dict[Node, bool] = field(default_factory=dict)  # those of `known` met so far
     fresh: list[Node] = field(default_factory=list)  # conditions that no earlier run met
     habit: dict[Location | None, bool] = field(default_factory=dict)
+    # For each `Memory` of aliases.py, the parts that were updated in place, and where.
+    updates: dict[object, dict[tuple[Node, ...], Location | None]] = field(default_factory=dict)
 
 
 class Trace:

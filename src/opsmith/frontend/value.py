@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from opsmith.errors import TraceError, error_like, own_errors
+from opsmith.frontend.aliases import VIEWS, Place
 from opsmith.frontend.frameworks import framework_of, part
 from opsmith.frontend.trace import current, located, user_location
 from opsmith.ir import dtypes, sizes
@@ -32,18 +33,47 @@ def traced(*aliases: str) -> Callable[[F], F]:
     return register
 
 
+def handed_over(result: Any, viewed: Any = None) -> Any:
+    """A result as a body gets it: in memory of its own, or in that of the tensor that it views."""
+    if type(result) in (tuple, list):
+        return type(result)(handed_over(item, viewed) for item in result)
+    if not isinstance(result, Value) or not result.ndim:
+        return result
+    value = Value(result.node, result.weak)
+    if isinstance(viewed, Value) and viewed.ndim:
+        value._place = viewed._placed().viewed(viewed.node, value.node)
+    return value
+
+
+def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A body's call of a traced function."""
+    return handed_over(FUNCTIONS[name](*args, **kwargs), args and name in VIEWS and args[0])
+
+
 def _method(name: str) -> Callable[..., "Value"]:
     def method(self: "Value", /, *args: Any, **kwargs: Any) -> "Value":
         if not _TORCH_KEYWORDS.isdisjoint(kwargs) or (name == "flatten" and args):
             return part("torch.bodies").call(name, (self, *args), kwargs)  # type: ignore[no-any-return]
-        result: Value = FUNCTIONS[name](self, *args, **kwargs)
+        result: Value = apply(name, self, *args, **kwargs)
         return result
 
     return method
 
 
 def _operator(name: str) -> tuple[Callable[..., "Value"], Callable[..., "Value"]]:
-    return _method(name), lambda self, other: FUNCTIONS[name](other, self)
+    return _method(name), lambda self, other: apply(name, other, self)
+
+
+def _update(name: str) -> Callable[..., "Value"]:
+    def method(self: "Value", other: Any) -> "Value":
+        result: Value = apply(name, self, other)
+        if not self.ndim or current().elementwise:  # numbers do not change in place
+            return result
+        self.outdate()
+        kinds = {x.type.kind.replace("u", "i") for x in (self, result)}
+        return result.astype(self.type) if result.type != self.type and len(kinds) == 1 else result
+
+    return method
 
 
 def _call_library(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -54,44 +84,59 @@ def _call_library(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise TraceError(located(f"{name} cannot be used in an operator"))
     if isinstance(function, np.ufunc) and kwargs:
         raise TraceError(located(f"{name} takes no `{next(iter(kwargs))}` inside an operator"))
-    result = FUNCTIONS[name](*args, **kwargs)
+    result = apply(name, *args, **kwargs)
     # NumPy's functions return NumPy's scalars, even when given Python's.
-    return Value(result.node) if isinstance(result, Value) else result
+    return Value(result.node) if isinstance(result, Value) and result.weak else result
 
 
 class Value:
-    __slots__ = ("node", "weak")
+    __slots__ = ("_node", "_place", "weak")
 
     def __init__(self, node: Node, weak: bool = False) -> None:
-        self.node = node
+        self._node = node
+        self._place: Place | None = None  # until it is viewed or updated
         self.weak = weak  # stands for a Python number
 
+    @property
+    def node(self) -> Node:
+        if self._place and self._place.memory.updated:
+            self._place.refuse_if_updated()
+        return self._node
+
+    def _placed(self) -> Place:
+        self._place = self._place or Place()
+        return self._place
+
+    def outdate(self) -> None:
+        """Notes that eager code would have changed its elements."""
+        self._placed().update()
+
     def __repr__(self) -> str:
-        return f"<traced {self.type}{list(self.node.shape) or ''}>"
+        return f"<traced {self.type}{list(self._node.shape) or ''}>"
 
     @property
     def type(self) -> DType:
-        return self.node.dtype
+        return self._node.dtype
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.node.dtype.numpy
+        return self._node.dtype.numpy
 
     @property
     def ndim(self) -> int:
-        return len(self.node.shape)
+        return len(self._node.shape)
 
     @property
     def has_dims(self) -> bool:
-        return bool(self.node.shape) or self.node in current().arrays
+        return bool(self._node.shape) or self._node in current().arrays
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(from_dim, self.node.shape))
+        return tuple(map(from_dim, self._node.shape))
 
     @property
     def size(self) -> Any:
-        return from_dim(sizes.product(self.node.shape))
+        return from_dim(sizes.product(self._node.shape))
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -107,7 +152,7 @@ class Value:
         )
 
     def reshape(self, *shape: Any) -> Any:
-        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+        return apply("reshape", self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Any:
         if len(axes) == 2 and self.ndim > 2:  # only PyTorch gives this a meaning
@@ -116,7 +161,7 @@ class Value:
             raise TraceError(
                 located(f"transpose{axes} swaps in PyTorch but not in NumPy; write .mT to swap")
             )
-        return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+        return apply("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
     __getitem__ = _method("getitem")
     __matmul__, __rmatmul__ = _operator("matmul")
@@ -139,6 +184,11 @@ class Value:
     __xor__, __rxor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__ = _operator("bitwise_left_shift")
     __rshift__, __rrshift__ = _operator("bitwise_right_shift")
+    __iadd__, __isub__, __imul__ = map(_update, ("add", "subtract", "multiply"))
+    __itruediv__, __ifloordiv__, __imod__ = map(_update, ("divide", "floor_divide", "remainder"))
+    __iand__, __ior__, __ixor__ = map(_update, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+    __ilshift__, __irshift__ = map(_update, ("bitwise_left_shift", "bitwise_right_shift"))
+    __ipow__, __imatmul__ = map(_update, ("pow", "matmul"))
     __lt__, __gt__ = _operator("less")
     __le__, __ge__ = _operator("less_equal")
     __eq__ = _method("equal")  # type: ignore[assignment]
@@ -172,8 +222,8 @@ class Value:
             return size
         raise TraceError(
             located(
-                "a loop bound or an index cannot depend on the data. Use a fixed bound, or make "
-                "it a keyword and name it in `static=`"
+                "a loop bound, an axis or an index cannot depend on the data, or on a run-time "
+                "keyword. Use a fixed number, or a keyword that is named in `static=`"
             )
         )
 
@@ -181,9 +231,16 @@ class Value:
         raise TraceError(
             located(
                 "this needs an actual number, but the value is only known when the kernel runs. "
-                "Use operators and the functions of `ops` or `np` on it"
+                + self._remedy()
             )
         )
+
+    def _remedy(self) -> str:
+        if self._node.op == "size":
+            return "operator.index(n) fixes a size, and the body is then traced for each value"
+        if self.type.is_integer:
+            return "To index a captured array with it, write ops.take(array, indices, axis=0)"
+        return "Use operators and the functions of `ops` or `np` on it"
 
     __float__ = __int__ = __complex__ = __array__ = __hash__ = _refuse_concrete
 

@@ -67,8 +67,9 @@ class SchemaOverload(Overload):
         if not writes:
             result = kernel.operator(*tensors, **keywords)
         elif has_values(values):
-            functional = self._kernels.group.label
-            raise ArgumentError(located(f"{self._name}: inside an operator, call {functional}"))
+            functional = self._kernels.group.label.partition(".")[0]
+            advice = f"inside an operator, use the result of {functional}"
+            raise ArgumentError(located(f"{self._name} writes to a tensor; {advice}"))
         else:
             result = kernel.operator(*tensors, **keywords, out=self._outs(kernel, targets))
         if has_values(values):

@@ -10,7 +10,7 @@ import numpy as np
 from opsmith.errors import ArgumentError, own_errors
 from opsmith.frontend.frameworks import framework_of
 from opsmith.frontend.python_calls import has_values
-from opsmith.frontend.value import FUNCTIONS
+from opsmith.frontend.value import FUNCTIONS, apply
 from opsmith.operators.definition import define, with_parameters
 from opsmith.operators.function import Function
 
@@ -43,7 +43,7 @@ def _public(name: str, direct: Callable[..., Any], summary: str) -> Callable[...
     def function(*args: Any, **kwargs: Any) -> Any:
         with own_errors(name):
             traced = has_values(args) or has_values(kwargs.values())
-            return (FUNCTIONS[name] if traced else direct)(*args, **kwargs)
+            return apply(name, *args, **kwargs) if traced else direct(*args, **kwargs)
 
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "opsmith", summary

@@ -14,9 +14,10 @@ from opsmith.errors import TraceError
 from opsmith.frameworks.adapter import as_tuple
 from opsmith.frameworks.torch import decompositions, importer, lowerings
 from opsmith.frameworks.torch.tensors import DTYPES
+from opsmith.frontend.aliases import VIEWS
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current, located, untraced
-from opsmith.frontend.value import Value, from_dim, lift
+from opsmith.frontend.value import Value, from_dim, handed_over, lift
 from opsmith.ir.sizes import Dim
 
 _tracing = threading.RLock()  # make_fx patches PyTorch while it runs
@@ -34,6 +35,7 @@ _CASTS = {
     "int": "int32",
 }
 _CASTS |= {"bfloat16": "bfloat16", "bool": "bool"}
+_VIEWS = (VIEWS - {"flip"}) | {"flatten"}
 _SHAPED = ("view", "reshape", "expand", "permute")  # these methods also take their sizes one by one
 _METHODS: dict[str, Callable[..., Any]] = {
     "to": lambda x, dtype: x.astype(dtype.dtype if isinstance(dtype, Value) else dtype),
@@ -65,6 +67,7 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
         if name[0] == "r" and knows(name[1:]):
             name, args = name[1:], args[::-1]
     name = _own_name(name)
+    in_place = kwargs.get("inplace") and name != "dropout"  # which here changes nothing
     kwargs = {k: v for k, v in kwargs.items() if k not in ("inplace", "_stacklevel")}
     args = [lift(x) if isinstance(x, torch.Tensor) else x for x in args]
     kwargs = {k: lift(x) if isinstance(x, torch.Tensor) else x for k, x in kwargs.items()}
@@ -78,7 +81,10 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
     if (found := found or lowerings.by_name(name)) is None:
         raise TraceError(located(f'torch\'s {name} is not supported here; try framework="torch"'))
     with current().following(TORCH):
-        return found(*args, **kwargs)
+        result = handed_over(found(*args, **kwargs), args and name in _VIEWS and args[0])
+    if in_place:
+        args[0].outdate()
+    return result
 
 
 class _Fakes:
