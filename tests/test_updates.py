@@ -40,6 +40,8 @@ def body(text):
         "q, k = y[:, ::2], y[:, 1::2]; q *= 3; k += q; return q + k",
         "q, k, *_ = y; q *= 3; return q + k",
         "return centre(y)",
+        "z = y.astype('float32'); z += 1; return y",
+        "m = np.zeros(6, 'float32'); for i in range(3): m[i] = 1;y = y + a * m\n return y",
         "y += a.astype('float64'); return y",
         "y = y.astype('int8'); y += a.astype('int64') * 5; return y",
         "if a.sum() > 0: y += 1\n else: y -= 1\n return y",
@@ -61,6 +63,7 @@ def test_an_update_gives_numpys_result(text):
         "q, k = y[1:], y[:-1]; q += 1; return k",
         "q, k = y[0], y[:, 0]; q += 1; return k",
         "centre(y); return y",
+        "z = y.astype('float32', copy=False); z += 1; return y",
         "z = a; z += 1; return a",
         "z = y; if a.sum() > 0: y += 1\n return z",
     ],
@@ -98,8 +101,11 @@ def test_an_operator_leaves_its_arguments_alone():
 
 def test_torchs_inplace_flag():
     x = torch.from_numpy(X - 9)
-    fine = body("z = y.clone(); z += 1; return F.relu(y, inplace=True) + z")
+    fine = body("z = y.T.contiguous(); z += 1; return F.relu(y, inplace=True) + z.T")
     assert torch.equal(ops.compile(fine)(x), fine(x))
-    for text in ("F.relu(y, inplace=True); return y", "z = y.view(-1); z += 1; return y"):
+    aliases = (
+        f"z = y.{view}; z += 1; return y" for view in ("view(-1)", "contiguous()", "float()")
+    )
+    for text in ("F.relu(y, inplace=True); return y", *aliases):
         with pytest.raises(ops.OpsmithError, match="in place"):
             ops.compile(body(text))(x)

@@ -38,7 +38,7 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
     if node.dtype is dtype and (not rounded or node.op in ("input", "cast")):
         return node
     if node.op == "array" and node.dtype.kind == "f" == dtype.kind and dtype.size > node.dtype.size:
-        wider = trace.constants.of(node.attr.array.astype(dtype.numpy))  # so that it can be packed
+        wider = trace.constant(node.attr.array.astype(dtype.numpy))  # so that it can be packed
         return trace.emit("array", (), dtype, wider, node.shape)
     if dtype.kind == "c":
         real, imag = (Value(convert(part, dtype.real)) for part in parts(value))

@@ -210,7 +210,7 @@ def stand_in(thing: Any) -> Any:
                 else type(thing)(items)
             )
     if type(thing) is np.ndarray and thing.dtype.kind in "biufcV" and not current().elementwise:
-        return current().constants.of(thing).array  # what NumPy derives from it is then fixed too
+        return current().constant(thing).array  # what NumPy derives from it is then fixed too
     if isinstance(thing, partial):
         return partial(stand_in(thing.func), *thing.args, **thing.keywords)
     if isinstance(thing, MethodType):

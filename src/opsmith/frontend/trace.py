@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
+
+import numpy as np
 
 from opsmith.errors import TraceError
 from opsmith.frontend.promotion import NUMPY, Promotion
@@ -23,6 +26,7 @@ MAX_RANK = 32
 COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NUMPY = os.path.dirname(np.__file__) + os.sep
 _active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
@@ -31,9 +35,9 @@ def is_internal(frame: FrameType) -> bool:
 
 
 def user_location() -> Location | None:
-    """The innermost line that is not opsmith's own."""
+    """The innermost line that is not opsmith's own, or NumPy's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_internal(frame):
+    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, _NUMPY)):
         frame = frame.f_back
     return frame and Location(frame.f_code.co_filename, frame.f_lineno)
 
@@ -66,6 +70,7 @@ class Trace:
         self.elementwise = elementwise  # whether the body at hand sees one element at a time
         self.shapes = shapes or Shapes()
         self.constants = constants or Constants()
+        self.constant = partial(self.constants.of, seen={})
         self.strict = False
         self.differentiating = False
         self.on_gpu = False

@@ -47,7 +47,9 @@ def handed_over(result: Any, viewed: Any = None) -> Any:
 
 def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """A body's call of a traced function."""
-    return handed_over(FUNCTIONS[name](*args, **kwargs), args and name in VIEWS and args[0])
+    result = FUNCTIONS[name](*args, **kwargs)
+    kept = kwargs.get("copy") is False and result.type == lift(args[0]).type
+    return handed_over(result, args[0] if args and (name in VIEWS or kept) else None)
 
 
 def _method(name: str) -> Callable[..., "Value"]:
@@ -302,7 +304,7 @@ def _captured(thing: Any) -> Value:
         return Value(trace.emit("complex", parts, dtype))
     if trace.elementwise:
         raise TraceError(located("an elementwise body cannot use an array; pass it in"))
-    return Value(trace.emit("array", (), dtype, trace.constants.of(array), array.shape))
+    return Value(trace.emit("array", (), dtype, trace.constant(array), array.shape))
 
 
 def lift(thing: Any) -> Value:

@@ -65,12 +65,18 @@ class Reduction:
         swept = (part for sweep in self.sweeps for part in (sweep.prepare, sweep))
         return [part for part in (*swept, self.finish) if part]
 
+    def __str__(self) -> str:
+        return f"{len(self.sweeps)} sweep{'s' * (len(self.sweeps) > 1)} of\n{self.graph}"
+
 
 @dataclass(frozen=True)
 class Matmul:
     epilogue: Kernel  # its first input is the product
     a: DType
     b: DType | None  # None for packed panels
+
+    def __str__(self) -> str:
+        return f"{self.a} @ {self.b or 'packed weights'}, then\n{self.epilogue}"
 
 
 @dataclass(frozen=True)

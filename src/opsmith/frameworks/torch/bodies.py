@@ -35,7 +35,6 @@ _CASTS = {
     "int": "int32",
 }
 _CASTS |= {"bfloat16": "bfloat16", "bool": "bool"}
-_VIEWS = (VIEWS - {"flip"}) | {"flatten"}
 _SHAPED = ("view", "reshape", "expand", "permute")  # these methods also take their sizes one by one
 _METHODS: dict[str, Callable[..., Any]] = {
     "to": lambda x, dtype: x.astype(dtype.dtype if isinstance(dtype, Value) else dtype),
@@ -60,6 +59,14 @@ def knows(name: str) -> bool:
     return name in _METHODS or name in _CASTS or lowerings.by_name(_own_name(name)) is not None
 
 
+def _is_view(name: str, x: Any, result: Any) -> bool:
+    if name in ("to", "type_as"):
+        return bool(result.type == x.type)
+    if name == "contiguous":
+        return x.node.op not in ("view", "slice")
+    return name == "flatten" or (name in VIEWS and name != "flip")
+
+
 def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = False) -> Any:
     """`torch.<name>`, `F.<name>` or `Tensor.<name>` on traced values."""
     if name.startswith("__") and name.endswith("__") and not knows(name):
@@ -74,14 +81,15 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
     if name == "dropout":
         args, kwargs = [args[0], kwargs.get("p", 0.5), kwargs.get("training", True)], {}
     if name in _CASTS:
-        return args[0].astype(_CASTS[name])
+        return args[0].astype(_CASTS[name], copy=False)
     if name in _SHAPED and not isinstance(args[-1], Sequence):
         args = [args[0], tuple(args[1:])]
     found = _METHODS.get(name) if method or name != "where" else None
     if (found := found or lowerings.by_name(name)) is None:
         raise TraceError(located(f'torch\'s {name} is not supported here; try framework="torch"'))
     with current().following(TORCH):
-        result = handed_over(found(*args, **kwargs), args and name in _VIEWS and args[0])
+        result = found(*args, **kwargs)
+    result = handed_over(result, args[0] if args and _is_view(name, args[0], result) else None)
     if in_place:
         args[0].outdate()
     return result
