@@ -21,9 +21,10 @@ lint: $(VENV)/test
 
 bench: $(VENV)/bench
 	$(BIN)/python benchmarks/run.py --extra --chart docs/speed.svg
+	$(BIN)/python benchmarks/run.py --avx2 --rounds 3
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/with_torch.py
-	$(BIN)/python benchmarks/built.py --full
+	$(BIN)/python benchmarks/built.py
 	$(BIN)/python benchmarks/model.py
 
 sweep: $(VENV)/test
