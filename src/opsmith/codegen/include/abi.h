@@ -92,13 +92,12 @@ struct Reduction {
 constexpr int kPackedBytes = 64;
 
 // Rows of memory that a later product needs. The inner loops prefetch a little of them every
-// kBurstDepth steps, so that they arrive during this one.
+// `depth` steps, so that they arrive during this one.
 struct Ahead {
-  static constexpr int kBurstDepth = 32;
   const char* row;
   i64 bytes, step, rows;
-  i64 pace;    // bytes in a burst
-  i64 at = 0;  // in the row at hand
+  i64 depth, pace;  // steps between bursts, a multiple of 4, and bytes in each
+  i64 at = 0;       // in the row at hand
 };
 
 // c = a b, or c += a b. Rows of `a` and `c` are contiguous, and strides are in bytes.

@@ -68,10 +68,10 @@ template <class T, class Stored> struct GemmLoops {
     auto move = [&](int steps) __attribute__((always_inline)) { a += steps * sizeof(T), b += steps * b_stride, kept += steps * Vectors * sizeof(V); };
     // Where two threads share a core, the loop's own instructions cost a tenth.
     constexpr int kUnroll = Rows >= 4 && Vectors > 1 ? 4 : 1;
-    constexpr i64 kBurst = Ahead::kBurstDepth * sizeof(T);
+    const i64 burst = (p.ahead ? p.ahead->depth : p.depth) * sizeof(T);
     for (const char* const last = a + (p.depth & -kUnroll) * sizeof(T); a != last;) {
       if constexpr (!Keeps && kUnroll > 1) prefetch_burst(p.ahead);
-      const char* end = last - a > kBurst ? a + kBurst : last;
+      const char* end = last - a > burst ? a + burst : last;
       do {
         OPS_EACH(k, kUnroll) advance(k);
       } while (move(kUnroll), a != end);
@@ -185,7 +185,7 @@ template <class T, class Stored> struct GemmLoops {
       }
     };
     i64 k = 0;
-    for (const i64 whole = depth / kLanes * kLanes, burst = Ahead::kBurstDepth / 2 * kLanes; k < whole;) {
+    for (const i64 whole = depth / kLanes * kLanes, burst = p.ahead ? p.ahead->depth * kLanes : whole; k < whole;) {
       if constexpr (Rows > 1 && Cols > 1) prefetch_burst(p.ahead);
       const i64 end = whole - k > burst ? k + burst : whole;
       do step(k, Full{});

@@ -46,9 +46,12 @@ class Multiply : MatmulPlan {
     if (rows <= 0 || cols <= 0 || p.depth == 0) return;
     if (grid.row_step == cols * grid.col_step) cols *= rows, rows = 1;
     const i64 bytes = aligned(cols * grid.col_step + (grid.row_step % 64 ? 63 : (u64)grid.data % 64));
-    const i64 bursts = dots_ ? ceil_div(p.rows, 3) * ceil_div(p.depth, Ahead::kBurstDepth / 2 * gemm_.lanes)
-                             : ceil_div(p.rows, Gemm::kBand) * ceil_div(p.cols, gemm_.panel_cols) * ceil_div(p.depth, Ahead::kBurstDepth);
-    p.ahead = &(ahead = {grid.data, bytes, grid.row_step, rows, aligned(bytes * rows / bursts)});
+    const i64 tiles = dots_ ? ceil_div(p.rows, 3) : ceil_div(p.rows, Gemm::kBand) * ceil_div(p.cols, gemm_.panel_cols);
+    const i64 steps = dots_ ? ceil_div(p.depth, gemm_.lanes) : p.depth;
+    // A burst of more lines than the core can have in flight would stall the sums behind it.
+    i64 depth = dots_ ? 16 : 32;
+    while (depth > 4 && bytes * rows * depth > 16 * 64 * tiles * steps) depth /= 2;
+    p.ahead = &(ahead = {grid.data, bytes, grid.row_step, rows, depth, aligned(bytes * rows / (tiles * ceil_div(steps, depth)))});
   }
 
   // Runs `p` in slices of its depth. `b_step` moves `p.b` on by one.
