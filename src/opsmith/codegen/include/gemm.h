@@ -54,7 +54,9 @@ template <class T, class Stored> struct GemmLoops {
     OPS_EACH(i, Rows) OPS_EACH(j, Vectors) sums[i][j] = V{};
     auto advance = [&](int k) __attribute__((always_inline)) {
       V right[Vectors];
-      const char* row = b + k * b_stride;
+      const char* row = b;
+      b += b_stride;
+      asm("" : "+r"(b));  // or each step's offsets are worked out first, and spill
       OPS_EACH(j, Vectors) right[j] = Memory<Stored, V>::load(row + j / kPanelVectors * panel_stride + j % kPanelVectors * step, count);
       if constexpr (Keeps) {
         OPS_EACH(line, (Vectors * kLanes * sizeof(Stored) + 63) / 64) __builtin_prefetch(row + 3 * Vectors * sizeof(V) + 64 * line, 0, 2);
@@ -65,7 +67,7 @@ template <class T, class Stored> struct GemmLoops {
         OPS_EACH(j, Vectors) accumulate(sums[i][j], left, right[j]);
       }
     };
-    auto move = [&](int steps) __attribute__((always_inline)) { a += steps * sizeof(T), b += steps * b_stride, kept += steps * Vectors * sizeof(V); };
+    auto move = [&](int steps) __attribute__((always_inline)) { a += steps * sizeof(T), kept += steps * Vectors * sizeof(V); };
     // Where two threads share a core, the loop's own instructions cost a tenth.
     constexpr int kUnroll = Rows >= 4 && Vectors > 1 ? 4 : 1;
     const i64 burst = (p.ahead ? p.ahead->depth : p.depth) * sizeof(T);
