@@ -108,10 +108,39 @@ PyObject* empty(PyObject*, PyObject* args) {
   return rank < 0 ? nullptr : new_array(dtype, rank, shape, nullptr);
 }
 
+void MemoryOrder::choose(const Space& space, int inputs) {
+  rank_ = space.rank;
+  for (int d = 0; d < rank_; d++) {
+    int place = d;
+    for (int other = d - 1; other >= 0; other--) {
+      bool inward = false, outward = false;
+      for (int k = 0; k < inputs; k++)
+        if (space.strides[d][k] && space.strides[order_[other]][k])
+          (space.distance(d, k) < space.distance(order_[other], k) ? inward : outward) = true;
+      if (outward) break;
+      if (inward) place = other;
+    }
+    for (int e = d; e > place; e--) order_[e] = order_[e - 1];
+    order_[place] = d;
+  }
+}
+
+const npy_intp* MemoryOrder::strides(const npy_intp* shape, int dtype) {
+  if (std::is_sorted(order_, order_ + rank_)) return nullptr;
+  npy_uintp stride = PyDataType_ELSIZE(descriptors[dtype]);
+  for (int i = 0; i < rank_; i++) {
+    const int axis = rank_ - 1 - order_[i];
+    strides_[axis] = stride;
+    stride *= max<i64>(shape[axis], 1);
+  }
+  return strides_;
+}
+
 bool Results::set(int index, int dtype, int rank, const npy_intp* shape, const npy_intp* strides, Argument& argument) {
   bool given = index < call_.outputs;
   if (given) argument = call_.arguments[call_.inputs + index];
-  Ref array(given ? Py_NewRef(argument.object) : (call_.foreign ? new_foreign : new_array)(dtype, rank, shape, strides));
+  Ref array(given ? Py_NewRef(argument.object) :
+            call_.foreign ? new_foreign(call_, dtype, rank, shape, strides) : new_array(dtype, rank, shape, strides));
   if (!array || (count_ > 1 && !held_)) return false;
   if (!given && !call_.foreign) read_array(array, argument);
   if (!given && call_.foreign) {

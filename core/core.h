@@ -47,8 +47,8 @@ class Unlocked {
 // An argument's code is its dtype's index in `dtypes.ALL` plus its form.
 // operators/arguments.py reads these.
 enum Code : u8 {
-  kBool = 0, kInt64 = 4, kUInt64 = 8, kFloat64 = 12, kComplex128 = 14, kDTypes = 15,
-  kArray = 0x00, kZeroDim = 0x10, kNumber = 0x20, kColumn = 0x40,
+  kBool = 0, kInt64 = 4, kUInt8 = 5, kUInt64 = 8, kFloat64 = 12, kComplex128 = 14, kDTypes = 15,
+  kArray = 0x00, kZeroDim = 0x10, kNumber = 0x20, kColumn = 0x40, kOnGpu = 0x80,
   kDTypeBits = 0x0f, kAbsent = 0xfe, kStatic = 0xff,
 };
 
@@ -76,6 +76,7 @@ struct Call {
   int inputs, outputs;
   Argument arguments[kMaxOperands];
   bool foreign = false;  // its arrays are PyTorch's, whose shapes and strides are held here
+  int device = -1;       // the GPU that they are on
 
   Host host() const;
   bool has_room(int count) const { return used_ + count <= kSizes; }
@@ -100,15 +101,12 @@ PyObject* set_foreign(PyObject*, PyObject* args);
 bool is_foreign(PyObject* object);
 bool describe_foreign(PyObject* object, Argument& argument, Call& call);
 bool read_foreign(PyObject* object, Argument& argument, Call& call);
-PyObject* new_foreign(int dtype, int rank, const npy_intp* shape, const npy_intp* strides);
+PyObject* new_foreign(const Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides);
+bool current_stream(int device, void*& stream);
 bool note_written(const Call& call);
 
 // built.cpp
 PyObject* call_built(PyObject*, PyObject* args);
-
-// device.cpp
-PyObject* gpu_architecture(PyObject*, PyObject* device);
-PyObject* run_on_device(PyObject*, PyObject* args);
 
 // module.cpp
 extern Host own_host;
@@ -118,6 +116,32 @@ bool prepare_allocator();
 PyObject* new_array(int dtype, int rank, const npy_intp* shape, const npy_intp* strides);
 PyObject* empty(PyObject*, PyObject* args);
 char* allocate_block(size_t bytes);  // page-aligned; release it with free
+
+// The order of a new result's dimensions in memory: that of the space's first `inputs` operands
+// where they agree, and else C's.
+class MemoryOrder {
+ public:
+  MemoryOrder(const Space& space, int inputs) { choose(space, inputs); }
+  // `follows` has a bit for each of the arrays that is an operand.
+  template <class A> MemoryOrder(const A* arrays, u64 follows, int rank, const npy_intp* shape) {
+    Space space;
+    space.rank = rank;
+    space.operands = 0;
+    for (int d = 0; d < rank; d++) space.shape[d] = shape[rank - 1 - d];
+    for (; follows; follows >>= arrays++->size != 0)
+      if (follows & 1 && arrays->size) arrays->add_to(space);
+    choose(space, space.operands);
+  }
+
+  // In bytes, or null for C order. They last until the next call.
+  const npy_intp* strides(const npy_intp* shape, int dtype);
+
+ private:
+  void choose(const Space& space, int inputs);
+
+  int rank_, order_[kMaxRank];  // innermost first, and counted from the innermost
+  npy_intp strides_[kMaxRank];
+};
 
 // A call's result: one array, or a tuple of them.
 class Results {
@@ -152,6 +176,12 @@ PyObject* run_elementwise(const Target& target, Call& call);
 // program.cpp. The same, and returns Ellipsis if the program is for other shapes.
 PyObject* run_program(const Target& target, Call& call);
 char* thread_scratch(Host&, i64 bytes);
+
+// device.cpp. `run_on_gpu` takes a program whose outputs are pushed, and returns false if it raised.
+class Run;
+bool run_on_gpu(const Target& target, Run& run, Call& call);
+PyObject* gpu_architecture(PyObject*, PyObject* device);
+PyObject* run_on_device(PyObject*, PyObject* args);
 
 // dispatcher.cpp
 extern PyType_Spec dispatcher_spec;

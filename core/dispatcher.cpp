@@ -1,8 +1,8 @@
 // The base class of every operator. It reads a call's arguments, finds the code that was
 // compiled for their types, and runs it. Whatever it does not take goes to the Python subclass:
 //
-//   _specialise(codes, statics, shapes, foreign)   compiles for arguments not seen before
-//   _call_slowly(args, kwargs, in_place)           takes lists, subclasses, NumPy's keywords, and errors
+//   _specialise(codes, statics, shapes, foreign, device)   compiles for arguments not seen before
+//   _call_slowly(args, kwargs, in_place)   takes lists, subclasses, NumPy's keywords, and errors
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -73,10 +73,18 @@ bool specialises(PyObject* value) {
 
 Argument as_static(PyObject* value) { return {{}, kStatic, value, {}}; }
 
+// Whether every input that has dimensions is. One that has none travels as a number.
+bool is_on_gpu(const Call& call) {
+  return std::all_of(call.arguments, call.arguments + call.inputs,
+                     [](const Argument& input) { return !input.rank || input.code & kOnGpu; });
+}
+
 bool read_output(PyObject* object, Call& call) {
   if (call.inputs + call.outputs == kMaxOperands) return false;
+  const bool on_gpu = call.device >= 0;
   Argument& output = call.arguments[call.inputs + call.outputs++];
   if (call.foreign ? !is_foreign(object) || !read_foreign(object, output, call) : !read_array(object, output)) return false;
+  if (on_gpu != bool(output.code & kOnGpu)) return false;
   output.code &= kDTypeBits;
   return call.foreign || PyArray_ISWRITEABLE((PyArrayObject*)object);
 }
@@ -112,6 +120,9 @@ bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant var
     Argument& argument = call.arguments[call.inputs++];
     if (keyword.is_static || (!PyFloat_CheckExact(value) && specialises(value))) {
       argument = as_static(value);
+    } else if (is_foreign(value)) {  // on a GPU it stands for its number, which nobody waits for
+      if (!read_foreign(value, argument, call) || argument.rank || !(argument.code & kOnGpu)) return false;
+      if (argument.code & kDTypeBits) argument.code |= kNumber;
     } else if (!read_operand(value, argument) || argument.rank != 0) {
       return false;
     }
@@ -123,7 +134,7 @@ bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant var
   }
 
   PyObject* out = unread ? PyDict_GetItem(kwargs, out_name()) : nullptr;
-  if (unread != (out != nullptr)) return false;
+  if (unread != (out != nullptr) || (call.device >= 0 && !is_on_gpu(call))) return false;
   if (variant == kDefault && state.mutated.empty()) return read_outputs(out, call);
   if (out) return false;
   if (variant == kInPlace) return state.mutated.empty() && read_output(call.arguments[0].object, call);
@@ -151,7 +162,7 @@ const Entry* add_entry(PyObject* self, const Call& call, const u8* key, size_t l
     if (is_static) entry.statics.push_back(std::move(item));
   }
   Py_ssize_t codes = call.inputs + call.outputs;
-  entry.owner = Ref(PyObject_CallMethod(self, "_specialise", "y#OOi", key, codes, (PyObject*)statics, (PyObject*)shapes, call.foreign));
+  entry.owner = Ref(PyObject_CallMethod(self, "_specialise", "y#OOii", key, codes, (PyObject*)statics, (PyObject*)shapes, call.foreign, call.device));
   if (!entry.owner || !entry.target.read(entry.owner)) return nullptr;
   std::vector<Entry>& entries = state_of(self).entries;
   if (entries.size() == kMaxEntries) entries.erase(entries.begin());
@@ -162,12 +173,13 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
   State& state = state_of(self);
   Call call;
   if (!read_call(state, args, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
-  if (!state.by_shape) mark_columns(call);
+  const bool by_shape = state.by_shape || call.device >= 0;
+  if (!by_shape) mark_columns(call);
   u8 key[2 * kMaxOperands + 1];
   size_t length = 0;
   for (int k = 0; k < call.inputs + call.outputs; k++) key[length++] = call.arguments[k].code;
-  for (int k = 0; k < state.tensors && state.by_shape; k++) key[length++] = call.arguments[k].rank;
-  key[length++] = call.foreign;
+  for (int k = 0; k < state.tensors && by_shape; k++) key[length++] = call.arguments[k].rank;
+  key[length++] = call.foreign + call.device + 1;
 
   bool mutates = variant == kDefault && !state.mutated.empty();
   Target target;
@@ -180,7 +192,7 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
     target = entry->target;
     Ref owner(Py_NewRef(target.owner));
     if (call.outputs && !mutates && call.outputs != target.outputs) Py_RETURN_NOTIMPLEMENTED;
-    results = Ref(state.by_shape ? run_program(target, call) : run_elementwise(target, call));
+    results = Ref(by_shape ? run_program(target, call) : run_elementwise(target, call));
   }
   if (results == Py_Ellipsis) return PyErr_Format(PyExc_SystemError, "a program refused the shapes that it was made for");
   if (!mutates || !results || results == Py_NotImplemented) return results.release();

@@ -5,40 +5,6 @@
 #include "map.h"
 
 namespace opsmith {
-namespace {
-
-// The order of a new result's dimensions, innermost first: the inputs' where they agree, else C's.
-void choose_order(const Space& space, int inputs, int* order) {
-  for (int d = 0; d < space.rank; d++) {
-    int place = d;
-    for (int other = d - 1; other >= 0; other--) {
-      bool inward = false, outward = false;
-      for (int k = 0; k < inputs; k++)
-        if (space.strides[d][k] && space.strides[order[other]][k])
-          (space.distance(d, k) < space.distance(order[other], k) ? inward : outward) = true;
-      if (outward) break;
-      if (inward) place = other;
-    }
-    for (int e = d; e > place; e--) order[e] = order[e - 1];
-    order[place] = d;
-  }
-}
-
-bool set_result(Results& results, int index, const Space& space, const int* order, int dtype, Argument& output) {
-  npy_intp shape[kMaxRank], strides[kMaxRank];
-  npy_uintp stride = PyDataType_ELSIZE(descriptors[dtype]);
-  bool c_order = true;
-  for (int i = 0; i < space.rank; i++) {
-    int axis = space.rank - 1 - order[i];
-    shape[axis] = space.shape[order[i]];
-    strides[axis] = stride;
-    stride *= max<i64>(shape[axis], 1);
-    c_order &= order[i] == i;
-  }
-  return results.set(index, dtype, space.rank, shape, c_order ? nullptr : strides, output);
-}
-
-}  // namespace
 
 // In a large call, an operand that is constant along long rows gets a kernel that knows it.
 void mark_columns(Call& call) {
@@ -65,11 +31,13 @@ PyObject* run_elementwise(const Target& target, Call& call) {
     if (call.arguments[k].code != kStatic) call.arguments[k].add_to(space);
 
   Results results(call, target.outputs);
-  int order[kMaxRank];
-  choose_order(space, kernel.inputs, order);
+  MemoryOrder order(space, kernel.inputs);
+  npy_intp shape[kMaxRank];
+  std::reverse_copy(space.shape, space.shape + space.rank, shape);
   for (int i = 0; i < target.outputs; i++) {
     Argument output;
-    if (!set_result(results, i, space, order, target.output_dtypes[i], output)) return nullptr;
+    const int dtype = target.output_dtypes[i];
+    if (!results.set(i, dtype, space.rank, shape, order.strides(shape, dtype), output)) return nullptr;
     if (i >= call.outputs) output.add_to(space);
   }
 

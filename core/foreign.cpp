@@ -1,5 +1,5 @@
 // Reads and allocates PyTorch's tensors, through DLPack's exchange API. Whatever is not a plain
-// tensor in host memory goes to Python, which also knows about gradients.
+// tensor in host memory or on the current GPU goes to Python, which also knows about gradients.
 #include <cstdint>
 
 #include "core.h"
@@ -12,11 +12,14 @@ struct Exchange {
   uint32_t major, minor;
   void* unused[4];
   int (*describe)(void* object, DLTensor* tensor);
+  int (*stream)(int device_type, int device, void** stream);
 };
+
+enum DeviceType { kCpu = 1, kCuda = 2 };
 
 const Exchange* exchange;
 // These are kept for good. frameworks/torch/tensors.py says what each is.
-PyObject *tensor_type, *parameter_type, *dtypes, *allocate, *guards, *grad_enabled, *written;
+PyObject *tensor_type, *parameter_type, *dtypes, *allocate, *allocate_on_gpu, *current_gpu, *guards, *grad_enabled, *written;
 void (*start_team)(void (*)(void*), void*, unsigned threads, unsigned flags);
 int (*team_index)(), (*team_size)(), (*team_limit)();
 
@@ -24,6 +27,17 @@ int (*team_index)(), (*team_size)(), (*team_limit)();
 bool is_true(PyObject* answer) {
   Ref owned(answer);
   return answer ? PyObject_IsTrue(answer) : (PyErr_Clear(), true);
+}
+
+// PyTorch's quick allocator knows only the current device.
+bool joins_gpu(const DLTensor& tensor, Call& call) {
+  if (call.device < 0) {
+    Ref current(PyObject_CallNoArgs(current_gpu));
+    if (!current) return PyErr_Clear(), false;
+    call.device = PyLong_AsLong(current);
+  }
+  const u64 address = (u64)tensor.data + tensor.byte_offset;
+  return tensor.device_id == call.device && address % max(1, tensor.dtype.bits / 8) == 0;
 }
 
 // Runs on the threads of PyTorch's OpenMP. Ours would have to share cores with them, as they spin.
@@ -47,8 +61,8 @@ int share_in_team(Host&, Work work, const void* context, i64 items, f64, int thr
 PyObject* set_foreign(PyObject*, PyObject* args) {
   PyObject* capsule;
   unsigned long long team[4];
-  if (!PyArg_ParseTuple(args, "OOOO!OO!OO(KKKK)", &capsule, &tensor_type, &parameter_type, &PyTuple_Type, &dtypes, &allocate,
-                        &PyTuple_Type, &guards, &grad_enabled, &written, team, team + 1, team + 2, team + 3))
+  if (!PyArg_ParseTuple(args, "OOOO!OOOO!OO(KKKK)", &capsule, &tensor_type, &parameter_type, &PyTuple_Type, &dtypes, &allocate,
+                        &allocate_on_gpu, &current_gpu, &PyTuple_Type, &guards, &grad_enabled, &written, team, team + 1, team + 2, team + 3))
     return nullptr;
   Py_INCREF(args);
   start_team = (decltype(start_team))team[0];
@@ -67,12 +81,14 @@ bool describe_foreign(PyObject* object, Argument& argument, Call& call) {
   DLTensor tensor;
   if (exchange->describe(object, &tensor)) return PyErr_Clear(), false;
   int code = dtype_code(tensor.dtype);
-  if (tensor.device_type != 1 || code == kAbsent || !tensor.strides || tensor.rank > 32 || !call.has_room(2 * tensor.rank)) return false;
+  const bool on_gpu = tensor.device_type == kCuda;
+  if (on_gpu ? !joins_gpu(tensor, call) : tensor.device_type != kCpu) return false;
+  if (code == kAbsent || !tensor.strides || tensor.rank > 32 || !call.has_room(2 * tensor.rank)) return false;
   // The tensor's own sizes may move once another thread runs.
   i64 *shape = call.take(tensor.rank), *strides = call.take(tensor.rank), size = tensor.dtype.bits / 8;
   for (int d = 0; d < tensor.rank; d++) shape[d] = tensor.shape[d], strides[d] = tensor.strides[d] * size;
   (Array&)argument = {tensor.data + tensor.byte_offset, tensor.rank, (int)size, shape, strides};
-  argument.code = code | (tensor.rank ? kArray : kZeroDim);
+  argument.code = code | (tensor.rank ? kArray : kZeroDim) | on_gpu * kOnGpu;
   argument.object = object;
   return tensor.data || argument.count() == 0;
 }
@@ -90,7 +106,7 @@ bool read_foreign(PyObject* object, Argument& argument, Call& call) {
   return (argument.code & kDTypeBits) < kComplex128 - 1 || !is_true(PyObject_CallMethodObjArgs(object, is_conj, nullptr));
 }
 
-PyObject* new_foreign(int dtype, int rank, const npy_intp* shape, const npy_intp* strides) {
+PyObject* new_foreign(const Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides) {
   Ref sizes(PyTuple_New(rank)), steps(PyTuple_New(rank));
   if (!sizes || !steps) return nullptr;
   npy_uintp dense = 1;
@@ -99,8 +115,10 @@ PyObject* new_foreign(int dtype, int rank, const npy_intp* shape, const npy_intp
     PyTuple_SetItem(steps, d, PyLong_FromSsize_t(strides ? strides[d] / PyDataType_ELSIZE(descriptors[dtype]) : dense));
   }
   if (PyErr_Occurred()) return nullptr;
-  return PyObject_CallFunctionObjArgs(allocate, (PyObject*)sizes, (PyObject*)steps, PyTuple_GetItem(dtypes, dtype), nullptr);
+  return PyObject_CallFunctionObjArgs(call.device < 0 ? allocate : allocate_on_gpu, (PyObject*)sizes, (PyObject*)steps, PyTuple_GetItem(dtypes, dtype), nullptr);
 }
+
+bool current_stream(int device, void*& stream) { return exchange->stream(kCuda, device, &stream) == 0; }
 
 bool note_written(const Call& call) {
   for (int i = 0; i < call.outputs; i++)

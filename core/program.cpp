@@ -61,10 +61,13 @@ PyObject* run_program(const Target& target, Call& call) {
     npy_intp shape[kMaxRank];
     for (int d = 0; d < wanted.rank; d++) shape[d] = run[wanted.sizes[d]];
     Argument output;
-    if (!results.set(i, target.output_dtypes[i], wanted.rank, shape, nullptr, output)) return nullptr;
+    MemoryOrder order(call.arguments, given ? 0 : wanted.follows, wanted.rank, shape);
+    const int dtype = target.output_dtypes[i];
+    if (!results.set(i, dtype, wanted.rank, shape, order.strides(shape, dtype), output)) return nullptr;
     run.push_output(output);
     elements += output.count();
   }
+  if (call.device >= 0) return run_on_gpu(target, run, call) ? results.finish() : nullptr;
 
   Host host = call.host();
   {

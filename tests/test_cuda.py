@@ -412,7 +412,7 @@ def test_every_dtype_compiles(dtype):
         lambda x, y: (x * y + x, (x * y).sum(0, dtype), x.cumsum(1), x[y.real.astype("i4")])
     )
     for unit in units(function, array(4, 4, dtype=dtype), array(4, dtype=dtype)):
-        assert compilers.compile_cuda(unit.text, 80).image.startswith(b"\x7fELF")
+        assert compilers.compile_cuda(unit.source(), 80).image.startswith(b"\x7fELF")
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")

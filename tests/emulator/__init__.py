@@ -2,9 +2,11 @@
 very source that was compiled: CUDA C++ on fibers, and Triton's kernels in its interpreter."""
 
 import ctypes
+import re
 import sys
 import traceback
-from contextlib import nullcontext
+from collections import namedtuple
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -14,10 +16,10 @@ import numpy as np
 from support import run
 
 from opsmith.cuda import compilers
-from opsmith.cuda.source import ENTRIES
 
 HERE = Path(__file__).parent
 STREAM = 0x5EED
+Launch = namedtuple("Launch", "name blocks threads shared source stream")
 
 
 class ndarray:
@@ -36,6 +38,9 @@ class ndarray:
 
     def __getitem__(self, key):
         return ndarray(self._array[key])
+
+    def transpose(self, order):
+        return ndarray(self._array.transpose(order))
 
     def get(self):
         return self._array.copy()
@@ -77,7 +82,7 @@ class Emulator:
         ctypes.c_void_p.in_dll(self.driver, "on_launch").value = ctypes.cast(
             self._callback, ctypes.c_void_p
         ).value
-        for name in ("compile_cuda", "compile_matmul"):
+        for name in ("compile_cuda", "compile_triton"):
             setattr(compilers, name, self._noting(getattr(compilers, name)))
         cupy = sys.modules["cupy"] = ModuleType("cupy")
         cupy.__spec__ = ModuleSpec("cupy", None)
@@ -93,6 +98,26 @@ class Emulator:
     def counter(self, name):
         return ctypes.c_int.in_dll(self.driver, name)
 
+    @contextmanager
+    def posing(self):
+        """PyTorch's tensors are on the GPU, as far as the native core can tell."""
+        from opsmith.frameworks.torch import tensors
+
+        python = ctypes.PyDLL(None)
+        python.PyCapsule_GetPointer.restype = ctypes.POINTER(ctypes.c_void_p)
+        python.PyCapsule_New.restype = ctypes.py_object
+        real, name = tensors.EXCHANGE, b"dlpack_exchange_api"
+        entries = python.PyCapsule_GetPointer(ctypes.py_object(real), name)
+        ctypes.c_void_p.in_dll(self.driver, "describe_really").value = entries[5]
+        own = python.PyCapsule_New(ctypes.byref(self.counter("exchange")), name, None)
+        tensors.connect(own, tensors.ALLOCATORS[:1] * 2, int)
+        self.counter("posing").value = 1
+        try:
+            yield
+        finally:
+            self.counter("posing").value = 0
+            tensors.connect(real, tensors.ALLOCATORS, tensors.CURRENT_GPU)
+
     def _noting(self, compile):
         def noted(source, architecture):
             cubin = compile(source, architecture)
@@ -105,9 +130,9 @@ class Emulator:
     def _built(self, text):
         path = self.folder / f"{hash(text) % 2**63}.cpp"
         entries = (
-            f'extern "C" bool run_{name}(unsigned x, unsigned y, void* p) '
-            f"{{ return run_grid(opsmith::{name}, x, y, p); }}\n"
-            for name in ENTRIES
+            f'extern "C" bool run_{name}(unsigned blocks, int threads, unsigned shared, void* p) '
+            f"{{ return run_grid(opsmith::{name}, blocks, threads, shared, p); }}\n"
+            for name in re.findall(r"(\w+)\(const Argument p\)", text)
         )
         path.write_text(f'#include "{HERE}/threads.h"\n{text}\n{"".join(entries)}')
         checks = ("-fsanitize=alignment,signed-integer-overflow,shift", "-fno-sanitize-recover=all")
@@ -124,7 +149,7 @@ class Emulator:
         run("g++", *flags, path, "-o", path.with_suffix(".so"))
         return ctypes.CDLL(path.with_suffix(".so"))
 
-    def _launch(self, image, name, x, y, threads, stream, arguments):
+    def _launch(self, image, name, blocks, threads, shared, stream, arguments):
         try:
             candidates = sorted(self.sources, key=len)
             source = self.sources[
@@ -136,19 +161,19 @@ class Emulator:
                 )
             ]
             self.launches.append(
-                SimpleNamespace(name=name.decode(), grid=(x, y), source=source, stream=stream)
+                Launch(name.decode(), blocks, threads, shared, source, stream)
             )
             if not self.runs_kernels:
                 return 0
-            if name == b"matmul":
+            if not isinstance(source, str):
                 from emulator.triton_kernels import interpret
 
                 assert threads == 32 * source.tile.warps
-                interpret(source, x, arguments, self.folder)
+                interpret(source, blocks, arguments, self.folder)
                 return 0
             entry = self._built(source)[f"run_{name.decode()}"]
             entry.restype = ctypes.c_bool
-            return 719 * entry(x, y, ctypes.c_void_p(arguments[0]))
+            return 719 * entry(blocks, threads, shared, ctypes.c_void_p(arguments[0]))
         except BaseException:
             traceback.print_exc()
             return 1

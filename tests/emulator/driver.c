@@ -5,27 +5,29 @@
 
 #ifdef WITH_CUDA_H
 #include <cuda.h>
-#undef cuEventElapsedTime
 _Static_assert(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES == 8, "");
 _Static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75 && CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == 76, "");
-_Static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97, "");
+_Static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97 && CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16, "");
+_Static_assert((CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP) == 3, "");
 #else
 typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUjit_option, CUlibraryOption, CUstreamCaptureStatus;
-typedef void *CUcontext, *CUlibrary, *CUkernel, *CUfunction, *CUstream, *CUevent;
+typedef void *CUcontext, *CUlibrary, *CUkernel, *CUfunction, *CUstream;
 typedef unsigned long long CUdeviceptr;
 #endif
 
 typedef struct { const void* image; const char* name; unsigned shared; } Kernel;
-int (*on_launch)(const void* image, const char* name, unsigned x, unsigned y, unsigned threads, void* stream, void** arguments);
-int capturing, waits, depth, allocations;
+int (*on_launch)(const void* image, const char* name, unsigned blocks, unsigned threads, unsigned shared, void* stream, void** arguments);
+int capturing, waits, depth, allocations, version = 13000, minor;
 
 #define IN_CONTEXT if (!depth) return 201
 
 CUresult cuInit(unsigned flags) { return flags != 0; }
+CUresult cuDriverGetVersion(int* found) { return *found = version, 0; }
 CUresult cuGetErrorString(CUresult status, const char** text) { return *text = status == 719 ? "unspecified launch failure" : "invalid value", 0; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = 100, ordinal ? 101 : 0; }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) { return *value = which == 75 ? 9 : which == 76 ? 0 : 232448, device != 100; }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) { return *value = which == 75 ? 9 : which == 76 ? minor : which == 16 ? 132 : 232448, device != 100; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return *context = (CUcontext)&depth, device != 100; }
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = depth ? (CUcontext)&depth : 0, 0; }
 CUresult cuCtxPushCurrent_v2(CUcontext context) { return depth++, context != (CUcontext)&depth; }
 CUresult cuCtxPopCurrent_v2(CUcontext* context) { IN_CONTEXT; return *context = (CUcontext)&depth, depth--, 0; }
 
@@ -46,18 +48,27 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
                         unsigned shared, CUstream stream, void** arguments, void** extra) {
   Kernel* kernel = (Kernel*)function;
   IN_CONTEXT;
-  if (!x || x >> 31 || !y || y > 65535 || z != 1 || threads > 1024 || rows != 1 || layers != 1 || shared > kernel->shared || extra) return 1;
-  return on_launch(kernel->image, kernel->name, x, y, threads, stream, arguments);
+  if (!x || x >> 31 || y != 1 || z != 1 || threads > 1024 || rows != 1 || layers != 1 || shared > kernel->shared || extra) return 1;
+  return on_launch ? on_launch(kernel->image, kernel->name, x, threads, shared, stream, arguments) : 0;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) { return *status = capturing, 0; }
-CUresult cuEventCreate(CUevent* event, unsigned flags) { IN_CONTEXT; return *event = malloc(1), flags != 0; }
-CUresult cuEventRecord(CUevent event, CUstream stream) { return !event; }
-CUresult cuEventSynchronize(CUevent event) { return waits++, capturing; }
-CUresult cuEventElapsedTime(float* time, CUevent start, CUevent end) { return *time = 1.0f / waits, 0; }
-CUresult cuEventDestroy_v2(CUevent event) { return free(event), 0; }
+CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned flags) { IN_CONTEXT; return *address = malloc(bytes), flags != 3; }
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream stream) { return memset((void*)to, byte, bytes), 0; }
+CUresult cuMemcpyDtoH_v2(void* to, CUdeviceptr from, size_t bytes) { return memcpy(to, (void*)from, bytes), 0; }
+CUresult cuMemFree_v2(CUdeviceptr address) { return free((void*)address), 0; }
 CUresult cuStreamSynchronize(CUstream stream) { return waits++, capturing; }
 CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t bytes) { IN_CONTEXT; return !bytes || posix_memalign((void**)address, 256, bytes); }
 CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t bytes) { return memcpy((void*)to, from, bytes), 0; }
 CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) { return allocations++, cuMemAlloc_v2(address, bytes); }
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return allocations--, free((void*)address), 0; }
+
+/* DLPack's exchange API, which passes another's tensors off as a GPU's while `posing` is set. */
+int posing, (*describe_really)(void* object, int* tensor);
+static int describe(void* object, int* tensor) {
+  int status = describe_really(object, tensor);
+  if (posing) tensor[2] = 2, tensor[3] = 0;
+  return status;
+}
+static int current_stream(int type, int device, void** stream) { return *stream = (void*)0x5EED, type != 2 || device; }
+struct { unsigned major, minor; void* entries[6]; } exchange = {1, 3, {0, 0, 0, 0, describe, current_stream}};

@@ -1,4 +1,4 @@
-"""Runs a matmul in Triton's interpreter, with the arguments that the launcher packed."""
+"""Runs a kernel in Triton's interpreter, with the arguments that the launcher packed."""
 
 import ctypes
 import runpy
@@ -31,6 +31,11 @@ class Libdevice:
         return call
 
 
+def counted(*bounds, **hints):
+    """Under NumPy 2.4 the interpreter cannot loop to a bound that is a tensor."""
+    return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
+
+
 def dtype_name(kind):
     letters = kind.lstrip("*").rstrip("0123456789")
     return NAMES[letters] + kind.lstrip("*")[len(letters) :]
@@ -52,11 +57,10 @@ def interpret(source, blocks, arguments, folder):
             value = tl.tensor(TensorHandle(np.array([value], own), scalar), scalar)
         values.append(value)
     assert not any(ctypes.c_void_p.from_address(arguments[len(values) + k]).value for k in range(2))
-    # Under NumPy 2.4 it cannot loop to a bound that is a tensor.
     path = folder / f"{hash(source) % 2**63}.py"
-    path.write_text(source.text.replace("matmul(M, N, K,", "matmul(M, N, K: tl.constexpr,"))
+    path.write_text(source.text.replace("tl.range(", "range("))
     with triton.knobs.runtime.scope(), np.errstate(all="ignore"):
         triton.knobs.runtime.interpret = True
-        kernel = runpy.run_path(str(path))["matmul"]
-        kernel.fn.__globals__["libdevice"] = Libdevice()
+        kernel = runpy.run_path(str(path))[source.name]
+        kernel.fn.__globals__.update(libdevice=Libdevice(), range=counted)
         kernel[(blocks,)](*values)

@@ -203,7 +203,7 @@ def lower(variant: Variant, request: Request, on_gpu: bool) -> Signature:
         if not on_gpu:
             return replace(signature, table=(kernel,))
         unit = unit_of(kernel, on_host)
-        errors = tuple(_without_folders(check.message) for check in unit.graph.checks)
+        errors = tuple(_without_folders(check.message) for check in unit.checks)
         return replace(signature, table=(unit,), errors=errors)
     assert isinstance(operator, Function)
     plan, program = (

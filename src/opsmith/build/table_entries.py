@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from opsmith.build.signatures import Signature
@@ -10,7 +11,7 @@ from opsmith.build.targets import Platform
 from opsmith.build.weights import Weights
 from opsmith.codegen import units
 from opsmith.codegen.expressions import string
-from opsmith.cuda.units import CHOICES, DeviceUnit
+from opsmith.cuda.units import DeviceUnit
 from opsmith.ir.constants import Constant
 
 
@@ -65,22 +66,16 @@ class EntryWriter:
         if isinstance(entry, Constant):
             members = f"{{{self.constant(entry)}, {entry.array.nbytes}, {{}}}}"
             return self.variable("static DeviceConstant {}", members)
-        gpus = self.platform.gpus
-        codes = (
-            entry.code(index, gpu, entry.is_shipped(index))
-            for gpu in gpus
-            for index in range(entry.code_count)
-        )
-        rows = (
-            ", ".join(self.blob(x) if isinstance(x, bytes) else str(x) for x in c) for c in codes
-        )
+        first = "nullptr"
+        for gpu in self.platform.gpus:  # the list runs from the newest
+            for words in reversed(list(entry.codes(entry.shipped(), gpu))):
+                members = (self.blob(x) if isinstance(x, bytes) else str(x) for x in words)
+                first = "&" + self.variable(
+                    "static DeviceCode {}", f"{{{', '.join((first, *members))}}}"
+                )
         prefix = f"&{self.prefix}_{self.platform.isas[0].name}_"
-        words = entry.words(
-            self.variable("static DeviceCode {}[]", "{{" + "}, {".join(rows) + "}}"),
-            *(len(gpus), self.array("i64", entry.sizes), self.array("i64", entry.accesses)),
-            prefix + self.kernel(entry.prelude) if entry.prelude else 0,
-            self.variable(f"static i32 {{}}[{CHOICES}]", "{}") if entry.matmul else 0,
-        )
+        prelude = prefix + self.kernel(entry.prelude) if entry.prelude else 0
+        words = entry.words(first, prelude, partial(self.array, "i64"))
         return self.variable("static const DeviceKernel {}", f"{{{', '.join(map(str, words))}}}")
 
     def device_table(self, signature: Signature) -> str:

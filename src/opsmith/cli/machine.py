@@ -1,6 +1,5 @@
 """`opsmith doctor` and `opsmith cache`: what this machine has."""
 
-import ctypes
 import os
 import platform
 import shlex
@@ -13,6 +12,7 @@ from rich.table import Table
 
 import opsmith
 from opsmith import settings
+from opsmith.cuda import trial
 from opsmith.errors import OpsmithError
 from opsmith.runtime import cache, targets
 from opsmith.runtime.compiler import find_compiler
@@ -28,24 +28,13 @@ def _cache_summary() -> str:
     return f"{folder}{warning}: {len(files)} entries, {size / 1e6:.2f} MB"
 
 
-def _gpu() -> str:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return "no CUDA driver"
-    count = ctypes.c_int()
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return f"CUDA error {status}" if status else f"{count.value} CUDA device(s)"
-
-
 def doctor() -> None:
-    """Report the compiler, CPU features and GPU, and check that a kernel runs."""
+    """Report the compiler, CPU features and GPU, and check that a kernel runs on each."""
     rows = {
         "opsmith": opsmith.__version__,
         "Python": f"{platform.python_version()}, NumPy {np.__version__}",
         "CPU": f"{platform.machine()}: {', '.join(target.name for target in targets.runnable())}",
         "kernels": f"{targets.host().name}, on up to {settings.num_threads()} thread(s)",
-        "GPU": _gpu(),
         "cache": _cache_summary(),
     }
     works = False
@@ -58,13 +47,14 @@ def doctor() -> None:
         rows["test kernel"] = "ok" if works else "wrong result"
     except OpsmithError as error:
         rows["problem"] = str(error)
+    rows["GPU"], gpu_works = trial.report()
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for row in rows.items():
         table.add_row(*row)
     Console(markup=False, emoji=False).print(table)
-    raise typer.Exit(0 if works else 1)
+    raise typer.Exit(0 if works and gpu_works else 1)
 
 
 @cache_app.callback()

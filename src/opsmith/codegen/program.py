@@ -113,7 +113,9 @@ class _Writer:
         words += map(self.value, step.shape)
         return words + [word for layout in operands for word in self.operand(layout)]
 
-    def write(self, guards: Sequence[Dim], requirements: Sequence[Requirement]) -> Program:
+    def write(
+        self, guards: Sequence[Dim], requirements: Sequence[Requirement], follows: Sequence[int]
+    ) -> Program:
         plan = self.plan
         given = [self.pushed((x.address, *x.shape, *x.strides))[1:] for x in plan.inputs]
         tests = []
@@ -136,6 +138,7 @@ class _Writer:
             zip(plan.outputs, safe_overwrites(plan), strict=True)
         ):
             outputs += [len(layout.shape), sum(1 << k for k in safe), int(index in plan.contiguous)]
+            outputs += [0 if index in plan.contiguous else follows[index]]
             outputs += map(self.value, layout.shape)
         early = self.flush()
 
@@ -149,5 +152,8 @@ class _Writer:
         return Program([*code, len(plan.steps), *steps], self.table, self.errors)
 
 
-def encode(plan: Plan, guards: Sequence[Dim], requirements: Sequence[Requirement]) -> Program:
-    return _Writer(plan).write(guards, requirements)
+def encode(
+    plan: Plan, guards: Sequence[Dim], requirements: Sequence[Requirement], follows: Sequence[int]
+) -> Program:
+    """`follows` has a bit for each input whose order in memory an output takes."""
+    return _Writer(plan).write(guards, requirements, follows)

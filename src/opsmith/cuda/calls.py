@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opsmith import _core
-from opsmith.codegen.program import Program, encode
+from opsmith.codegen.program import Program
 from opsmith.cuda import linker
 from opsmith.cuda.units import device_plan
 from opsmith.errors import ArgumentError, InvalidValueError, error_like
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import UINT8, DType, as_dtype
-from opsmith.operators.arguments import Argument, Operand
+from opsmith.operators.arguments import Argument, Operand, decode, on_host
 from opsmith.operators.definition import define, with_parameters
 from opsmith.operators.function import Function
 from opsmith.operators.operator import Operator
@@ -25,8 +25,6 @@ from opsmith.operators.tracer import Traced
 from opsmith.operators.tracing import check_storable
 from opsmith.passes.plan import Plan
 from opsmith.runtime.linker import Compiled
-
-_OVERLAPS = -6  # as in core/device.cpp
 
 
 class Memory(NamedTuple):
@@ -49,6 +47,9 @@ class Gpu(ABC):
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any: ...
 
+    def permuted(self, array: Any, order: list[int]) -> Any:
+        return array.transpose(order)
+
     @abstractmethod
     def upload(self, array: NDArray[np.uint8], device: int) -> Any: ...
 
@@ -56,15 +57,11 @@ class Gpu(ABC):
     def stream(self, device: int) -> int: ...
 
 
-def _checked(answer: int | str) -> int:
-    if isinstance(answer, str):
+def architecture(device: int) -> int:
+    """Such as 90."""
+    if isinstance(answer := _core.gpu_architecture(device), str):
         raise error_like(RuntimeError, answer)
     return answer
-
-
-@cache
-def architecture(device: int) -> int:
-    return _checked(_core.gpu_architecture(device))
 
 
 def as_function(operator: Operator) -> Function:
@@ -77,7 +74,7 @@ def as_function(operator: Operator) -> Function:
         return operator._inline(list(tensors), keywords)
 
     own = define(with_parameters(body, d.tensors, d.keywords), d.qualified_name, static=d.static)
-    return Function(own.unrecorded(promotion=d.promotion, on_gpu=True))
+    return Function(own.unrecorded(promotion=d.promotion, on_gpu=True, result_order="all tensors"))
 
 
 def device_program(
@@ -86,7 +83,7 @@ def device_program(
     plan = device_plan(
         function._final_graph(traced, outs), on_host, function._definition.allow_tf32
     )
-    return plan, encode(plan, traced.guards, traced.requirements)
+    return plan, traced.encoded(plan)
 
 
 class _Programs:
@@ -112,13 +109,34 @@ class _Programs:
             return gpu.memory(self._uploaded[key]).address, self._uploaded[key]
 
         if (key := (traced, on_host, outs, gpu, device)) not in self._linked:
-            own = architecture(device)
             plan, program = device_program(self.function, traced, on_host, outs)
             dtypes = [layout.dtype for layout in plan.outputs]
             self._linked[key] = linker.link(
-                self.function._definition.name, program, dtypes, own, upload
+                self.function._definition.name, program, dtypes, upload
             )
         return self._linked[key]
+
+
+def _programs(operator: Operator) -> _Programs:
+    if "cuda" not in operator._backends:
+        operator._backends["cuda"] = _Programs(operator)
+    programs: _Programs = operator._backends["cuda"]
+    return programs
+
+
+def gpu_twin(operator: Operator) -> Function:
+    """The function that its calls on a GPU are traced as."""
+    return _programs(operator).function
+
+
+def specialise(
+    operator: Operator, gpu: Gpu, device: int, codes: bytes, statics: list[Any], shapes: Any
+) -> Compiled:
+    """The program for a call that the native core describes."""
+    programs, count = _programs(operator), len(operator._definition.signature.parameters)
+    arguments, outs = decode(codes, statics, count)
+    traced = programs.traced(arguments, tuple(shapes))
+    return programs.linked(traced, on_host(codes[:count]), outs, gpu, device)
 
 
 def _device_memory(name: str, gpu: Gpu, array: Any) -> Memory:
@@ -147,14 +165,12 @@ def run(
 ) -> list[Any]:
     """Tensors that are not on the GPU are numbers or 0-d NumPy arrays. `outs` may have gaps."""
     name = operator._definition.name
-    given = [x for x in (*tensors, *outs) if hasattr(x, "shape")]
+    given = [x for x in (*tensors, *keywords.values(), *outs) if isinstance(getattr(x, "shape", None), Sequence)]
     devices = {gpu.device_of(x) for x in given if x.shape or any(x is out for out in outs)}
     devices |= {gpu.device_of(x) for x in given} - {None}
     if len(devices) > 1 or (device := devices.pop()) is None:
         raise ArgumentError(f"{name}: the tensors are on different devices")
-    if "cuda" not in operator._backends:
-        operator._backends["cuda"] = _Programs(operator)
-    programs: _Programs = operator._backends["cuda"]
+    programs = _programs(operator)
 
     arguments: tuple[Argument, ...] = operator._described(list(tensors), keywords)
     operands = [
@@ -162,10 +178,10 @@ def run(
         for x, a in zip((*tensors, *keywords.values()), arguments, strict=True)
         if isinstance(a, Operand)
     ]
-    on_host = tuple(gpu.device_of(x) is None for x, _ in operands)
+    hosted = tuple(gpu.device_of(x) is None for x, _ in operands)
     numbers = [
         np.array(x, a.dtype.numpy) if flag else None
-        for (x, a), flag in zip(operands, on_host, strict=True)
+        for (x, a), flag in zip(operands, hosted, strict=True)
     ]
     inputs = [
         _device_memory(name, gpu, x)
@@ -183,29 +199,27 @@ def run(
     )
     for own, dtype in zip(natural, dtypes, strict=True):
         check_storable(name, operator._promotion, own, dtype)
-    compiled = programs.linked(traced, on_host, dtypes, gpu, device)
+    compiled = programs.linked(traced, hosted, dtypes, gpu, device)
 
-    def launch(results: list[Any]) -> int:
+    def launch(results: list[Any]) -> bool:
         held = []
 
-        def allocate(index: int, shape: tuple[int, ...]) -> Memory:
-            held.append(array := gpu.empty(shape, UINT8 if index < 0 else dtypes[index], device))
+        def allocate(index: int, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Memory:
+            order = sorted(range(len(shape)), key=lambda d: -strides[d] if strides else d)
+            dtype = UINT8 if index < 0 else dtypes[index]
+            array = gpu.empty(tuple(shape[d] for d in order), dtype, device)
+            held.append(gpu.permuted(array, np.argsort(order).tolist()) if strides else array)
             if index >= 0:
-                results[index] = array
-            return gpu.memory(array)
+                results[index] = held[-1]
+            return gpu.memory(held[-1])
 
         outputs = [None if out is None else _device_memory(name, gpu, out) for out in results]
-        stream = gpu.stream(device)
-        return _checked(
-            _core.run_on_device(
-                compiled.address, inputs, outputs, allocate, linker.compile_code, device, stream
-            )
-        )
+        return _core.run_on_device(compiled, inputs, outputs, allocate, device, gpu.stream(device))
 
     results: list[Any] = list(targets[: len(natural)])
-    if (status := launch(results)) == _OVERLAPS:
-        status = launch(results := [None] * len(natural))
-        pairs = [(index, out) for index, out in enumerate(outs) if out is not None and not status]
+    if not launch(results):
+        launch(results := [None] * len(natural))
+        pairs = [(index, out) for index, out in enumerate(outs) if out is not None]
         for index, out in pairs:
             memory = gpu.memory(out)
             repeats = any(
@@ -219,6 +233,4 @@ def run(
         for index, out in pairs:
             _copy(operator, gpu, results[index], out)
             results[index] = out
-    if status:
-        compiled.fail(status)
     return results

@@ -1,121 +1,102 @@
-"""Compiles CUDA C++ with NVRTC, and matmuls with Triton. Neither needs a GPU."""
+"""Compiles CUDA C++ with NVRTC, and matmul and attention with Triton. Neither needs a GPU."""
 
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opsmith import settings
+from opsmith.cuda import nvrtc
 from opsmith.cuda.triton_source import Source
 from opsmith.errors import CompilerError
 from opsmith.runtime import cache as disk
 
-# NVRTC's own cache would start the driver, which compiling must not need.
-_NVRTC_FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--no-cache", "-w")
+# The most that a block may have, by architecture. Others have the least of those from sm_80 on.
+_SHARED_KILOBYTES = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+# Only the graph says where a product fuses into a sum, and subnormals survive.
+_TRITON_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
 class Cubin(NamedTuple):
     image: bytes
+    cuda_major: int  # that the driver must have
+    newest: int  # of the architectures that it runs on
     shared_bytes: int = 0
 
 
-@cache
-def _version(package: str, purpose: str, remedy: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        raise CompilerError(f"{purpose} needs {package}: pip install {remedy}") from None
-
-
 def _cached(parts: tuple[str, ...], build: Callable[[], Cubin]) -> Cubin:
-    name = disk.key(*parts)
+    name = disk.key("cubin", *parts)
     if (entry := disk.read(name)) is None:
         if settings.debug():
-            print(parts[0].rpartition("namespace opsmith {")[2], file=sys.stderr)
-        image, shared_bytes = build()
-        disk.write(name, entry := shared_bytes.to_bytes(8, "little") + image)
-    return Cubin(entry[8:], int.from_bytes(entry[:8], "little"))
+            start = parts[0].rfind("using Argument")
+            print(parts[0][max(start, 0) :], file=sys.stderr)
+        image, *numbers = build()
+        disk.write(name, entry := json.dumps(numbers).encode() + b"\n" + image)
+    head, _, image = entry.partition(b"\n")
+    return Cubin(image, *json.loads(head))
 
 
-def run_nvrtc(source: str, architecture: int, form: str = "CUBIN") -> bytes:
-    """`form` is "CUBIN" or "PTX"."""
-    nvrtc = import_module("cuda.bindings.nvrtc")
-
-    def call(name: str, *args: Any) -> Any:
-        try:
-            status, *results = getattr(nvrtc, f"nvrtc{name}")(*args)
-        except RuntimeError as error:
-            raise CompilerError(f"cannot load NVRTC; install opsmith[cuda]: {error}") from None
-        if status:
-            log = fetch("ProgramLog").decode(errors="replace") if name == "CompileProgram" else ""
-            raise CompilerError(f"NVRTC failed with {status.name}\n{log[:4000]}")
-        return results[0] if results else None
-
-    def fetch(what: str) -> bytes:
-        call(f"Get{what}", program, content := bytes(call(f"Get{what}Size", program)))
-        return content
-
-    program = call("CreateProgram", source.encode(), b"kernel.cu", 0, [], [])
-    try:
-        flags = [flag.encode() for flag in (*_NVRTC_FLAGS, f"--gpu-architecture=sm_{architecture}")]
-        call("CompileProgram", program, len(flags), flags)
-        return fetch(form)
-    finally:
-        call("DestroyProgram", program)
+def _last_of_family(architecture: int) -> int:
+    return architecture // 10 * 10 + 9
 
 
 def compile_cuda(source: str, architecture: int) -> Cubin:
-    version = _version("cuda-bindings", "a CUDA kernel", "'opsmith[cuda]'")
-    parts = (source, "nvrtc", version, str(architecture), *_NVRTC_FLAGS)
-    return _cached(parts, lambda: Cubin(run_nvrtc(source, architecture)))
+    version = nvrtc.version()
+    return _cached(
+        (source, f"nvrtc {version}", *nvrtc.flags(architecture)),
+        lambda: Cubin(nvrtc.run(source, architecture), version[0], _last_of_family(architecture)),
+    )
+
+
+@cache
+def triton() -> Any:
+    try:
+        return import_module("triton")
+    except ModuleNotFoundError:
+        raise CompilerError("matmul and attention on CUDA need `pip install triton`") from None
 
 
 def run_triton(source: Source, architecture: int) -> Any:
-    triton = import_module("triton")
+    """With as many of the tile's stages as the architecture's shared memory holds."""
     target = import_module("triton.backends.compiler").GPUTarget("cuda", architecture, 32)
     known = {
         (k,): [["tt.divisibility", n]] for k, (_, _, n) in enumerate(source.signature) if n > 1
     }
-    options = {
-        "num_warps": source.tile.warps,
-        "num_stages": source.tile.stages,
-        "enable_reflect_ftz": False,
-    }
-    with tempfile.TemporaryDirectory(prefix="opsmith-") as folder:
-        (path := Path(folder, "matmul.py")).write_text(source.text)  # Triton reads its source again
-        scope: dict[str, Any] = {"__name__": "matmul"}
+    types = {name: kind for name, kind, _ in source.signature}
+    knobs = triton().knobs.compilation
+    with tempfile.TemporaryDirectory(prefix="opsmith-") as folder, knobs.scope():
+        knobs.disable_line_info = True  # it would put the folder's name in the code
+        (path := Path(folder, "kernel.py")).write_text(source.text)  # Triton reads its source again
+        scope: dict[str, Any] = {"__name__": source.name}
         exec(compile(source.text, str(path), "exec"), scope)
-        types = {name: kind for name, kind, _ in source.signature}
-        # Line numbers would put the folder's name in the code.
-        with triton.knobs.compilation.scope():
-            triton.knobs.compilation.disable_line_info = True
+        function = triton().compiler.ASTSource(scope[source.name], types, {}, known)
+        for stages in range(source.tile.stages, 0, -1):
+            options = {"num_warps": source.tile.warps, "num_stages": stages, **_TRITON_OPTIONS}
             try:
-                return triton.compile(
-                    triton.compiler.ASTSource(scope["matmul"], types, {}, known), target, options
-                )
-            except triton.TritonError as error:
+                compiled = triton().compile(function, target, options)
+            except triton().TritonError as error:
                 raise CompilerError(f"Triton failed: {error}") from error
+            if compiled.metadata.shared <= _SHARED_KILOBYTES.get(architecture, 99) << 10:
+                return compiled
+    raise CompilerError(f"this {source.name} needs more shared memory than sm_{architecture} has")
 
 
-def compile_matmul(source: Source, architecture: int) -> Cubin:
+def compile_triton(source: Source, architecture: int) -> Cubin:
     def build() -> Cubin:
         compiled = run_triton(source, architecture)
         if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
             raise CompilerError("Triton wants scratch memory, which opsmith does not pass it")
-        return Cubin(compiled.asm["cubin"], compiled.metadata.shared)
+        ptx = compiled.asm["ptx"]
+        # PTX 9 came with CUDA 13. Code for such as sm_90a runs on that one architecture.
+        major = 13 if re.search(r"^\.version 9", ptx, re.MULTILINE) else 12
+        exact = re.search(r"^\.target sm_\d+a", ptx, re.MULTILINE)
+        newest = architecture if exact else _last_of_family(architecture)
+        return Cubin(compiled.asm["cubin"], major, newest, compiled.metadata.shared)
 
-    version = _version("triton", "a matmul on CUDA", "triton")
-    return _cached(
-        (
-            source.text,
-            "triton",
-            version,
-            str(architecture),
-            json.dumps([source.signature, source.tile]),
-        ),
-        build,
-    )
+    details = json.dumps([source.signature, source.tile[:5], _TRITON_OPTIONS, architecture])
+    return _cached((source.text, f"triton {triton().__version__}", details), build)

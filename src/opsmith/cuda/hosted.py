@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opsmith.errors import TraceError
-from opsmith.ir.graph import Graph, Node
+from opsmith.ir.graph import Check, Graph, Node
 from opsmith.ir.primitives import PRIMITIVES
 from opsmith.passes.kernels import Access, Kernel
 
@@ -21,16 +21,27 @@ class Hosted:
     values: tuple[Node, ...]
     prelude: Kernel | None
 
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        """In the order of their statuses: the host's, and then the device's."""
+        return (*(self.prelude.graph.checks if self.prelude else ()), *self.graph.checks)
 
-def split_host(graph: Graph, on_host: Sequence[bool]) -> Hosted:
+
+def host_nodes(graph: Graph, on_host: Sequence[bool]) -> set[Node]:
     """`on_host` has a flag for each input."""
     hosted = {node for node, flag in zip(graph.inputs, on_host, strict=True) if flag}
     fixed: set[Node] = set()  # these need no input at all
-    nodes = graph.nodes()
-    for node in nodes:
+    for node in graph.nodes():
         plain = node.op == "const" or (node.op in PRIMITIVES and node.op != "native")
-        if plain and all(arg in hosted or arg in fixed for arg in node.args):
+        if node.op == "size":
+            hosted.add(node)
+        elif plain and all(arg in hosted or arg in fixed for arg in node.args):
             (fixed if hosted.isdisjoint(node.args) else hosted).add(node)
+    return hosted
+
+
+def split_host(graph: Graph, on_host: Sequence[bool]) -> Hosted:
+    hosted, nodes = host_nodes(graph, on_host), graph.nodes()
     early = tuple(check for check in graph.checks if check.failed in hosted)
     graph = replace(graph, checks=tuple(check for check in graph.checks if check not in early))
     used = (*(arg for node in nodes if node not in hosted for arg in node.args), *graph.roots)

@@ -1,91 +1,70 @@
 """Lays a CUDA program out in memory, for the native core to launch."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
-from opsmith import settings
 from opsmith.codegen.program import Program
-from opsmith.cuda.units import CHOICES, DeviceUnit
+from opsmith.cuda.units import DeviceUnit
+from opsmith.errors import error_like
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType
-from opsmith.runtime import cache
 from opsmith.runtime.linker import Compiled, load_units
 
-_CODE_BYTES = 9 * 8
-# Each by what it is made of. They stay for good, as the driver keeps their code.
-_kernels: dict[tuple[Any, ...], int] = {}
-_pending: dict[int, tuple[DeviceUnit, int, int]] = {}
+# Kernels stay for good, as the driver keeps their code.
+_addresses: dict[tuple[Any, ...], int] = {}  # by what each is made of
+_units: dict[int, DeviceUnit] = {}
 _held: list[Any] = []
+_adding = threading.Lock()
 
 
-def _words(items: Sequence[Any]) -> NDArray[np.int64]:
-    def word(item: Any) -> int:
-        if isinstance(item, bytes):
-            _held.append(buffer := ctypes.create_string_buffer(item))
-            return ctypes.addressof(buffer)
-        return int(item.ctypes.data if isinstance(item, np.ndarray) else item)
+def _placed(items: Sequence[int | bytes]) -> int:
+    """The address of these words. Bytes stand for theirs."""
+
+    def word(item: int | bytes) -> int:
+        if not isinstance(item, bytes):
+            return item
+        _held.append(buffer := ctypes.create_string_buffer(item))
+        return ctypes.addressof(buffer)
 
     _held.append(words := np.array(list(map(word, items)), np.int64))
-    return words
+    return int(words.ctypes.data)
 
 
-def _choices(name: str) -> NDArray[np.int32]:
-    """A file that the launcher writes its timings' winners to. Any content is safe."""
-    _held.append(choices := np.zeros(CHOICES, np.int32))
-    with suppress(OSError, ValueError):
-        settings.cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (settings.cache_dir() / f"{name}.tiles").open("ab+") as file:
-            file.truncate(choices.nbytes)
-            _held.append(choices := np.memmap(file, np.int32, "r+", shape=CHOICES))
-    return choices
+class DeviceProgram(Compiled):
+    def add_code(self, kernel: int, variant: bytes, architecture: int) -> None:
+        """The launcher asks for each variant when it first needs it."""
+        (words,) = _units[kernel].codes([variant], architecture)
+        first = ctypes.c_int64.from_address(kernel)
+        with _adding:
+            first.value = _placed([first.value, *words])
+
+    def fail(self, status: int | str) -> NoReturn:
+        """A string is the driver's error."""
+        if isinstance(status, str):
+            raise error_like(RuntimeError, f"{self.name}: {status}")
+        super().fail(status)
 
 
-def compile_code(address: int) -> None:
-    """Fills in a `DeviceCode` that the launcher asks for. Its image comes last."""
-    unit, index, architecture = _pending[address]
-    words = _words(unit.code(index, architecture))
-    ctypes.memmove(address + 8, words.ctypes.data + 8, 6 * 8)
-    ctypes.c_int64.from_address(address).value = int(words[0])
-
-
-def _kernel(unit: DeviceUnit, architecture: int) -> int:
+def _kernel(unit: DeviceUnit) -> int:
     (prelude,) = load_units([unit.prelude]) if unit.prelude else (0,)
-    key = (unit.source(), unit.sizes, unit.accesses, prelude, architecture)
-    if key not in _kernels:
-        indices = range(unit.code_count)
-        codes = _words(
-            [word for k in indices for word in unit.code(k, architecture, not unit.matmul)]
-        )
-        _pending.update(
-            {
-                codes.ctypes.data + k * _CODE_BYTES: (unit, k, architecture)
-                for k in indices
-                if unit.matmul
-            }
-        )
-        choices = (
-            _choices(cache.key(key[0], repr(unit.sizes), str(architecture))) if unit.matmul else 0
-        )
-        words = unit.words(codes, 1, _words(unit.sizes), _words(unit.accesses), prelude, choices)
-        _kernels[key] = _words(words).ctypes.data
-    return _kernels[key]
+    if (key := (unit.source(), unit.sizes, prelude)) not in _addresses:
+        address = _placed(unit.words(0, prelude, _placed))
+        _units[address] = unit
+        _addresses[key] = address
+    return _addresses[key]
 
 
 def link(
     name: str,
     program: Program,
     outputs: Sequence[DType],
-    architecture: int,
     upload: Callable[[Constant], tuple[int, Any]],
 ) -> Compiled:
     """`upload` gives a constant's address on the device, and what owns that memory."""
     table: list[Any] = program.table
-    entries = [
-        upload(x) if isinstance(x, Constant) else (_kernel(x, architecture), None) for x in table
-    ]
-    return Compiled.of_program(name, program, outputs, [address for address, _ in entries], entries)
+    entries = [upload(x) if isinstance(x, Constant) else (_kernel(x), None) for x in table]
+    return DeviceProgram.of_program(name, program, outputs, [at for at, _ in entries], entries)

@@ -1,22 +1,25 @@
-"""Writes elementwise kernels and reductions in CUDA C++, over `include/gpu_threads.h`."""
+"""Writes elementwise kernels and reductions in CUDA C++, over `include/gpu_threads.h`.
 
-import re
+A kernel is a template, which `variants.py` instantiates for each way of sharing out the work.
+"""
+
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 from opsmith.codegen import expressions, headers
 from opsmith.codegen.expressions import element_type, literal, storage_type
 from opsmith.codegen.loop import braced
 from opsmith.codegen.sweep import fold_identity, fold_primitive
+from opsmith.cuda import bodies
 from opsmith.cuda.hosted import Hosted
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Check, Node, ordered
-from opsmith.ir.native import Header, NativeCall
 from opsmith.ir.primitives import PRIMITIVES
 from opsmith.passes.groups import FOLDS
 from opsmith.passes.kernels import Varies
 
-ENTRIES = ("vectors", "narrow_indices", "wide_indices")  # as `Entry` of native/device.h
-_FLUSH_STEPS = 16  # running results start afresh this often, which bounds a sum's error
+_PRINTING = "#if !defined(__CUDACC_RTC__)\n#include <stdio.h>\n#include <string.h>\n#endif"
 
 
 def _type(dtype: DType) -> str:
@@ -29,306 +32,269 @@ def _constant(number: float, dtype: DType) -> str:
     return f"{_type(dtype)}({literal(number, dtype)})"
 
 
-def _users_call(node: Node, args: list[str]) -> str:
-    """A functor's constructor takes the scalars, a tensor that is one among them."""
-    call: NativeCall = node.attr
-    loops, tensors = dict(call.on_gpu), list(call.tensors)
-    key = next((key for key in ("CUDAFunctor", "ScalarOnly", "Generic") if key in loops), "")
-    for index, special in ((1, "CUDAFunctorOnSelf"), (0, "CUDAFunctorOnOther")):
-        if (
-            special in loops
-            and len(tensors) == 2
-            and node.args[tensors[index]].op in ("argument", "const")
-        ):
-            key = special
-            del tensors[index]
-    if not key:
-        raise expressions.lacking_loop(node, "these CUDA tensors")
-    header, function = loops[key]
-    name = f"::OPSMITH_JOIN(opsmith, {header.suffix})::{function}"
-    if not key.startswith("CUDA"):
-        return f"{name}({', '.join(args)})"
-    held = ", ".join(arg for index, arg in enumerate(args) if index not in tensors)
-    return f"{name}<{_type(node.dtype)}>({held})({', '.join(args[k] for k in tensors)})"
+def _identity(fold: Node) -> str:
+    return _constant(fold_identity(fold), fold.dtype)
 
 
-def _for_device(header: Header) -> str:
-    """The compiler has no standard headers, and its math needs none."""
-    text = re.sub(r"(?m)^[ \t]*#[ \t]*include[ \t]*<.*", "", header.text).replace("std::", "::")
-    plain = (
-        r"(\btemplate\s*<[^<>]*>)(?!\s*(?:struct|class|using)\b)(?![^({]*__device__)(?=[^=;({]*\()"
-    )
-    return re.sub(plain, r"\1 __device__", text)
+def _function(fold: Node) -> str:
+    return f"OPS_FUNCTION({fold_primitive(fold)})"
+
+
+def _each_step(lines: list[str], before: Sequence[str] = (), after: Sequence[str] = ()) -> list[str]:
+    step = ["const auto step = t.step(round, h);", *before]
+    return braced("OPS_UNROLLED(h, H)", [*step, *braced("OPS_UNROLLED(v, V)", lines), *after])
+
+
+@dataclass
+class _Sweep:
+    """One pass over the inner dimensions."""
+
+    folds: Sequence[Node] = ()
+    stores: Sequence[int] = ()
+    checks: Sequence[Check] = ()
+    inputs: list[Node] = field(default_factory=list)  # those that vary along it
 
 
 class KernelWriter:
-    """An elementwise kernel is a reduction without folds, whose threads each take one step."""
+    """An elementwise kernel is a reduction without folds, whose threads each take one round."""
 
     def __init__(self, hosted: Hosted, on_host: Sequence[bool], varies: Sequence[Varies]) -> None:
-        self.hosted, self.graph = hosted, hosted.graph
-        arrays = (*self.graph.inputs, *self.graph.outputs)
-        there = [k for k in range(len(arrays)) if k >= len(on_host) or not on_host[k]]
+        self.hosted, self.graph, self.varies = hosted, hosted.graph, varies
+        self.arrays = (*self.graph.inputs, *self.graph.outputs)
+        there = [k for k in range(len(self.arrays)) if k >= len(on_host) or not on_host[k]]
         self.slots = {k: slot for slot, k in enumerate(there)}  # among the launch's operands
-        self.dtypes = [node.dtype for node in arrays]
-        self.by_step = [bool(own & Varies.FOLDED) for own in varies]
         self.names: dict[Node, str] = {}
         self.varying: set[Node] = set()  # along the inner dimensions
-        self.stage: dict[Node, int] = {}  # how many stages must end before it is known
+        self.stage: dict[Node, int] = {}  # how many sweeps must end before it is known
         for node in self.graph.nodes():
-            self.names[node] = (
-                _constant(node.attr, node.dtype) if node.op == "const" else f"v{len(self.names)}"
-            )
-            self.stage[node] = max((self.stage[a] for a in node.args), default=0) + (
-                node.op == "reduce"
-            )
-            own = (
-                self.by_step[node.attr]
-                if node.op == "input"
-                else not self.varying.isdisjoint(node.args)
-            )
-            if node.op == "scan" or (own and node.op != "reduce"):
-                self.varying.add(node)
+            self._classify(node)
         self.folds = [node for node in self.names if node.op in FOLDS]
         self.scans = any(fold.op == "scan" for fold in self.folds)
-        sizes = [self.dtypes[k].size for k in self.slots if self.by_step[k]] or [16]
-        self.lanes = (
-            1
-            if self.scans
-            else min(16 // min(sizes), max(1, 64 // max(sizes)), 16 if max(sizes) == 1 else 8)
-        )
-        self.stages: list[bool] = []  # whether each goes over the rows
+        self.sweeps = list(self._sweeps())
         self.known: set[Node] = set()  # computed outside every loop
+
+        read = [node for sweep in self.sweeps for node in sweep.inputs]
+        # A weight, which all rows share, comes from the cache as fast as from anywhere.
+        self.kept = [
+            x for x in dict.fromkeys(read) if read.count(x) > 1 and varies[x.attr] is Varies.BOTH
+        ]
+        self.kept_bytes = [0, *accumulate(node.dtype.size for node in self.kept)]
+        sizes = [self.arrays[k].dtype.size for k in self.slots if self._by_step(k)] or [16]
+        self.width = min(16 // min(sizes), max(1, 64 // max(sizes)), 16 if max(sizes) == 1 else 8)
+        self.steps = self._steps(set(read))
+
+    def _by_step(self, k: int) -> bool:
+        return bool(self.varies[k] & Varies.FOLDED)
+
+    def _classify(self, node: Node) -> None:
+        if node.op == "input":
+            varies = self._by_step(node.attr)
+        else:
+            varies = node.op != "reduce" and not self.varying.isdisjoint(node.args)
+        if varies or node.op == "scan":
+            self.varying.add(node)
+        name = f"v{len(self.names)}" + "[v]" * (node not in self.varying)
+        self.names[node] = _constant(node.attr, node.dtype) if node.op == "const" else name
+        self.stage[node] = max((self.stage[a] for a in node.args), default=0) + (
+            node.op == "reduce"
+        )
+
+    def _sweeps(self) -> Iterator[_Sweep]:
+        reductions = [fold for fold in self.folds if fold.op == "reduce"]
+        sweeps = [
+            _Sweep([fold for fold in reductions if self.stage[fold] == stage])
+            for stage in sorted({self.stage[fold] for fold in reductions})
+        ]
+        outputs = range(len(self.graph.inputs), len(self.arrays))
+        stores = [k for k in outputs if self._by_step(k) or not reductions]
+        checks = [c for c in self.graph.checks if c.failed in self.varying or not reductions]
+        for sweep in (*sweeps, *[_Sweep((), stores, checks)] * bool(stores or checks)):
+            needed = ordered(self._roots(sweep), self.varying.__contains__)
+            sweep.inputs = [x for x in needed if x.op == "input" and x in self.varying]
+            yield sweep
+
+    def _roots(self, sweep: _Sweep) -> list[Node]:
+        terms = (fold.args[0] for fold in sweep.folds)
+        return [*terms, *(self.arrays[k] for k in sweep.stores), *(c.failed for c in sweep.checks)]
+
+    def _steps(self, inputs: set[Node]) -> int:
+        """Enough loads in flight to fill the memory's pipeline, within a thread's registers."""
+        if self.folds:
+            words = sum(-(-node.dtype.compute.size // 4) for node in inputs)
+            return max(1, min(4, 96 // (self.width * max(words, 1))))
+        return 2 if self.width * sum(node.dtype.size for node in inputs) <= 48 else 1
+
+    @property
+    def stages(self) -> list[bool]:
+        """For each launch of a row in chunks, whether it goes over the chunks."""
+        return [True] * len(self.sweeps) + [False] * bool(self._ending())
 
     def _expression(self, node: Node) -> str:
         args = [self.names[arg] for arg in node.args]
         if node.op == "argument":
-            return f"host_value<{_type(node.dtype)}>(p, {node.attr})"
+            return f"t.template value<{_type(node.dtype)}>({node.attr})"
+        if node.op == "input" and node in self.varying:
+            return f"widen(in{node.attr}[h], v)"
         if node.op == "input":
-            k = node.attr
-            return (
-                f"widen(in{k}.at[v])"
-                if node in self.varying
-                else f"widen(*(const {storage_type(node.dtype)}*)row{k})"
-            )
+            return f"widen(*{self._of_row(node.attr)})"
         if node.op == "native":
-            return f"{_type(node.dtype)}({_users_call(node, args)})"
+            return bodies.call(node, args)
         if node.op == "cast" and node.dtype.is_half:
             return f"round_to({storage_type(node.dtype)}{{}}, {args[0]})"
         if node.op in ("cast", "convert"):
             return f"convert<{_type(node.dtype)}>({args[0]})"
         if node.op == "scan":
-            term = f"live ? {args[0]} : {self._identity(node)}"
-            return f"team.scan({term}, total{self.folds.index(node)}, {self._function(node)})"
+            return "terms[h][v]"
         if (libm := PRIMITIVES[node.op].libm) and node.dtype.kind == "f":
             return f"::{libm}{'f' * (node.dtype.size < 8)}({', '.join(args)})"
         return f"{node.op}({', '.join(args)})"
 
-    def _identity(self, fold: Node) -> str:
-        return _constant(fold_identity(fold), fold.dtype)
+    def _of_row(self, k: int) -> str:
+        return f"t.template of_row<{storage_type(self.arrays[k].dtype)}, {self.slots[k]}>(v)"
 
-    def _function(self, fold: Node) -> str:
-        return f"OPS_FUNCTION({fold_primitive(fold)})"
-
-    def _defined(self, nodes: Iterable[Node]) -> list[str]:
-        return [
-            f"const auto {self.names[n]} = {self._expression(n)};" for n in nodes if n.op != "const"
-        ]
+    def _per_row(self, node: Node, name: str = "", start: str = "") -> str:
+        """Declares a value for each of a thread's rows."""
+        name = name or self.names[node].removesuffix("[v]")
+        return f"PerRow<S, {_type(node.dtype)}> {name}{f'({start})' * bool(start)};"
 
     def _needed(self, roots: Iterable[Node]) -> list[Node]:
-        return [n for n in ordered(roots, lambda n: n not in self.known) if n not in self.known]
+        nodes = ordered(roots, lambda n: n not in self.known)
+        return [n for n in nodes if n not in self.known and n.op != "const"]
 
     def _once(self, roots: Iterable[Node]) -> list[str]:
         """What the roots need that is the same along a row."""
         nodes = [node for node in self._needed(roots) if node not in self.varying]
         self.known.update(nodes)
-        return self._defined(nodes)
+        values = [f"{self.names[node]} = {self._expression(node)};" for node in nodes]
+        return [*map(self._per_row, nodes), *braced("OPS_UNROLLED(v, R)", values)] * bool(nodes)
 
-    def _checks(self, checks: Iterable[Check]) -> list[str]:
+    def _defined(self, roots: Iterable[Node]) -> list[str]:
+        nodes = ordered(roots, lambda n: n in self.varying and n.op != "scan")
         return [
-            f"if ({self.names[c.failed]}) stop({expressions.string(c.message)});" for c in checks
-        ]
-
-    def _stored(self, k: int) -> str:
-        node = self.graph.outputs[k - len(self.graph.inputs)]
-        return f"narrow({storage_type(node.dtype)}{{}}, {self.names[node]})"
-
-    def _step(self, roots: Sequence[Node], stores: Sequence[int], rest: list[str]) -> list[str]:
-        """The work on `step`. `rest` comes after each element's values."""
-        nodes = self._needed(roots)
-        loads = [
-            f"const auto in{n.attr} = step.template load<{storage_type(n.dtype)}>"
-            f"(p.operands[{self.slots[n.attr]}], row{n.attr});"
+            f"const auto {self.names[n]} = {self._expression(n)};"
             for n in nodes
-            if n.op == "input"
+            if n in self.varying
         ]
-        packs = [f"Pack<{storage_type(self.dtypes[k])}, V> out{k};" for k in stores]
-        body = [
-            *self._defined(nodes),
-            *rest,
-            *(f"out{k}.at[v] = {self._stored(k)};" for k in stores),
-        ]
-        written = [f"step.store(p.operands[{self.slots[k]}], row{k}, out{k});" for k in stores]
-        return [*loads, *packs, *braced("OPS_UNROLLED(v, V)", body), *written]
 
-    def _rows(self, row: str) -> Iterator[str]:
-        for k, slot in self.slots.items():
-            yield f"char* const row{k} = row_of(p.g, p.operands[{slot}], {row});"
+    def _checks(self, checks: Iterable[Check], live: str) -> Iterator[str]:
+        for check in checks:
+            number = self.hosted.checks.index(check) + 1
+            message = expressions.string(check.message)
+            yield f"if ({live} && {self.names[check.failed]}) t.fail({number}, {message});"
 
-    def _elementwise(self) -> list[str]:
-        roots, stores = self.graph.roots, range(len(self.graph.inputs), len(self.dtypes))
+    def _fetches(self, sweep: _Sweep) -> Iterator[str]:
+        for node in sweep.inputs:
+            how = ""
+            if node in self.kept:
+                first = next(other for other in self.sweeps if node in other.inputs)
+                use = "kKeep" if first is sweep else "kKept"
+                how = f", {use}, {self.kept_bytes[self.kept.index(node)]}"
+            yield f"t.template fetch<{self.slots[node.attr]}{how}>(in{node.attr}, round);"
+        for node in sweep.inputs if not self.folds else ():
+            yield f"t.template turn<{self.slots[node.attr]}>(in{node.attr});"
+
+    def _scanned(self, scan: Node) -> list[str]:
+        term = f"terms[h][v] = t.has(step, v) ? {self.names[scan.args[0]]} : {_identity(scan)};"
         return [
-            "const Place<V, Index> place(p.g);",
-            "if (place.row >= p.g.rows) return;",
-            *self._rows("place.row"),
-            "const Step<V, Index, true> step{p.g, place.first,",
-            "    at_most<V>(p.g.length - place.first)};",
-            *self._once(roots),
-            *self._step(roots, stores, self._checks(self.graph.checks)),
+            f"{_type(scan.dtype)} terms[H][V];",
+            *_each_step([*self._defined(scan.args), term]),
+            f"t.scan(terms, carried, {_identity(scan)}, {_function(scan)});",
         ]
 
     def _term(self, fold: Node) -> str:
         name = self.names[fold.args[0]]
-        return (
-            f"({name} ? i64(step.first + v) : {self._identity(fold)})"
-            if fold.attr == "first"
-            else name
-        )
+        position = f"{name} ? i64(t.position(step, v)) : {_identity(fold)}"
+        return position if fold.attr == "first" else name
 
-    def _sweep(
-        self,
-        roots: Sequence[Node],
-        stores: Sequence[int],
-        checks: Sequence[Check],
-        folds: Sequence[Node],
-    ) -> list[str]:
-        numbered = [(self.folds.index(fold), fold, fold_primitive(fold)) for fold in folds]
-        rest = [
-            f"if (v < step.count) part{i} = {op}(part{i}, {self._term(fold)});"
-            for i, fold, op in numbered
+    def _rounds(self, sweep: _Sweep) -> list[str]:
+        """Running results start afresh in each round, which bounds a sum's error."""
+        parts = [(f"part{k}", fold, fold_primitive(fold)) for k, fold in enumerate(sweep.folds)]
+        stores = {k: self.arrays[k] for k in sweep.stores}
+        element = [
+            *self._defined(self._roots(sweep)),
+            *self._checks(sweep.checks, "t.has(step, v)"),
+            *(f"if (t.has(step, v)) {p}[v] = {op}({p}[v], {self._term(f)});" for p, f, op in parts),
+            *(f"out{k}[v] = {self.names[node]};" for k, node in stores.items()),
         ]
-        work = self._step(roots, stores, [*self._checks(checks), *rest])
-        inner = braced(
-            f"for (int n = 0; n < {_FLUSH_STEPS} && first < team.end; n++, "
-            "first += team.lanes * V)",
-            ["const Step<V, Index, false> step{p.g, first, at_most<V>(team.end - first)};", *work],
-        )
-        return braced(
-            "for (Index first = team.begin + team.lane * V; first < team.end;)",
-            [
-                *(f"auto part{i} = {self._identity(fold)};" for i, fold, _ in numbered),
-                *inner,
-                *(
-                    f"{self.names[fold]} = {op}({self.names[fold]}, part{i});"
-                    for i, fold, op in numbered
-                ),
-            ],
-        )
+        outs = [f"{_type(node.dtype)} out{k}[V];" for k, node in stores.items()]
+        written = [
+            f"t.template store<{self.slots[k]}>(step, narrowed<{storage_type(x.dtype)}>(out{k}));"
+            for k, x in stores.items()
+        ]
+        body = [
+            *self._fetches(sweep),
+            *(self._scanned(self.folds[0]) if self.scans else ()),
+            *(self._per_row(fold, part, _identity(fold)) for part, fold, _ in parts),
+            *_each_step(element, outs, written),
+            *(
+                f"OPS_UNROLLED(v, R) {self.names[f]} = {op}({self.names[f]}, {part}[v]);"
+                for part, f, op in parts
+            ),
+        ]
+        return braced("for (int round = 0; round < t.rounds(); round++)", body)
 
-    def _fold_stage(self, folds: Sequence[Node]) -> list[str]:
-        index, roots = len(self.stages), [fold.args[0] for fold in folds]
-        self.stages.append(True)
-        lines = [
-            *self._once(roots),
-            *(f"auto {self.names[f]} = {self._identity(f)};" for f in folds),
-        ]
+    def _sweep(self, sweep: _Sweep) -> list[str]:
+        lines = self._once(self._roots(sweep))
+        if self.scans:
+            lines.append(self._per_row(self.folds[0], "carried", _identity(self.folds[0])))
+        if self.scans or not self.folds:
+            return [*lines, *self._rounds(sweep)]
 
         def each(method: str) -> Iterator[str]:
-            for fold in folds:
-                name = self.names[fold]
-                slot, function = self.folds.index(fold), self._function(fold)
-                yield f"{name} = team.{method}({slot}, {name}, {function});"
+            for fold in sweep.folds:
+                name = self.names[fold].removesuffix("[v]")
+                yield f"t.{method}({self.folds.index(fold)}, {name}, {_function(fold)});"
 
-        swept = [*self._sweep(roots, (), (), folds), *each("finish"), "if (p.g.stage >= 0) return;"]
-        self.known.update(folds)
-        return [
-            *lines,
-            *braced(f"if (team.runs({index}))", swept),
-            *braced("else", list(each("gather"))),
+        lines += (self._per_row(fold, start=_identity(fold)) for fold in sweep.folds)
+        swept = [*self._rounds(sweep), *each("finish"), "if (t.is_staged()) return;"]
+        lines += braced(f"if (t.runs({self.sweeps.index(sweep)}))", swept)
+        self.known.update(sweep.folds)
+        return [*lines, *(braced("else", list(each("gather"))) if sweep.folds else ())]
+
+    def _ending(self) -> _Sweep | None:
+        """What is stored or checked once for each row."""
+        last = self.sweeps[-1]
+        stores = [k for k in range(len(self.graph.inputs), len(self.arrays)) if k not in last.stores]
+        checks = [check for check in self.graph.checks if check not in last.checks]
+        return _Sweep((), stores, checks) if stores or checks else None
+
+    def _body(self) -> list[str]:
+        inputs = dict.fromkeys(node for sweep in self.sweeps for node in sweep.inputs)
+        lines = [
+            f"using Own = {'Team' if self.folds else 'Thread'}<S, Argument>;",
+            "constexpr int V = Own::V, H = Own::H, R = Own::R;",
+            "const Own t(p);",
+            *(f"Pack<{storage_type(node.dtype)}, V> in{node.attr}[H];" for node in inputs),
         ]
-
-    def _scan(self, roots: Sequence[Node], stores: Sequence[int]) -> list[str]:
-        """Every thread takes every step, since they meet in each."""
-        self.stages.append(True)
-        step = [
-            "const bool live = first + team.lane < team.end;",
-            "const Step<V, Index, false> step{p.g, live ? first + team.lane : 0, live};",
-        ]
-        totals = [f"auto total{i} = {self._identity(fold)};" for i, fold in enumerate(self.folds)]
-        before = [*self._once(roots), *totals]
-        checks = [f"if (live) {line}" for line in self._checks(self.graph.checks)]
-        head = "for (Index first = 0; first < p.g.length; first += team.lanes)"
-        return [*before, *braced(head, [*step, *self._step(roots, stores, checks)])]
-
-    def _reduction(self) -> list[str]:
-        lines = ["const Team<Index> team(p.g);", *self._rows("team.row")]
-        first = len(self.graph.inputs)
-        outputs = dict(enumerate(self.graph.outputs, first))
-        if self.scans:
-            return [*lines, *self._scan(self.graph.roots, list(outputs))]
-        for stage in sorted({self.stage[fold] for fold in self.folds}):
-            lines += self._fold_stage([fold for fold in self.folds if self.stage[fold] == stage])
-        full = [k for k in outputs if self.by_step[k]]
-        checks = [check for check in self.graph.checks if check.failed in self.varying]
-        others = [check for check in self.graph.checks if check not in checks]
-        lines += self._once(self.graph.roots)
-        if roots := [*(outputs[k] for k in full), *(check.failed for check in checks)]:
-            lines += braced(
-                f"if (team.runs({len(self.stages)}))", self._sweep(roots, full, checks, ())
-            )
-            self.stages.append(True)
-        if kept := [k for k in outputs if k not in full] or others:
+        for sweep in self.sweeps:
+            lines += self._sweep(sweep)
+        if ending := self._ending():
             last = [
-                f"*({storage_type(self.dtypes[k])}*)row{k} = {self._stored(k)};"
-                for k in outputs
-                if k not in full
+                f"*{self._of_row(k)} = narrow({storage_type(node.dtype)}{{}}, {self.names[node]});"
+                for k, node in enumerate(self.arrays)
+                if k in ending.stores
             ]
-            head = f"if (team.runs({len(self.stages)}) && team.live && team.lane == 0)"
+            last += self._checks(ending.checks, "t.live")
             # An output may be an input that other lanes have yet to read.
-            lines += ["__syncthreads();", *braced(head, [*self._checks(others), *last])] * bool(
-                kept
-            )
-            self.stages.append(False)
+            lines += [*self._once(self._roots(ending)), "__syncthreads();"]
+            lines += braced("if (t.leads()) OPS_UNROLLED(v, R)", last)
         return lines
 
     def source(self) -> str:
-        body = self._reduction() if self.folds else self._elementwise()
-        launch = f"Launch<{len(self.slots)}, {len(self.hosted.values)}>"
-        lines = braced(
-            f"template <int V, class Index> OPS_DEVICE void run(const {launch}& p)", body
-        )
-        # A reduction across rows takes one element a step, in the wide kernel too.
-        wide = f"run<{self.lanes}, i64>(p);"
-        wide = f"p.g.across ? run<1, i64>(p) : {wide}" if self.folds and self.lanes > 1 else wide
-        calls = (f"run<{self.lanes}, i32>(p);", "run<1, i32>(p);", wide)
-        users = {header for n in self.names if n.op == "native" for _, (header, _) in n.attr.on_gpu}
-        return _unit(launch, lines, calls, users)
+        users = bodies.headers_of(self.names)
+        own = ["gpu_teams.h" if self.folds else "gpu_threads.h", *["gpu_bodies.h"] * bool(users)]
+        text = "\n".join([headers.joined(own), *users])
+        return _unit(text, len(self.slots), len(self.hosted.values), self._body())
 
 
-def _unit(launch: str, lines: list[str], calls: Sequence[str], users: Iterable[Header] = ()) -> str:
-    head = 'extern "C" __global__ void __launch_bounds__(kBlockThreads)'
-    entries = [
-        f"{head} {name}(const {launch} p) {{ {call} }}"
-        for name, call in zip(ENTRIES, calls, strict=True)
+def _unit(included: str, operands: int, values: int, body: list[str]) -> str:
+    lines = [
+        f"using Argument = Launch<{operands}, {values}>;",
+        *braced("template <class S> OPS_DEVICE void run(const Argument& p)", body),
     ]
-    own = sorted(headers.renamed(header, _for_device(header)) for header in users)
-    printing = "#if !defined(__CUDACC_RTC__)\n#include <stdio.h>\n#include <string.h>\n#endif"
-    return "\n".join(
-        [
-            printing,
-            headers.joined(["gpu_threads.h"]),
-            *own,
-            "namespace opsmith {",
-            "",
-            *lines,
-            *entries,
-            "",
-            "}",
-            "",
-        ]
-    )
+    return "\n".join([_PRINTING, included, "namespace opsmith {", "", *lines, "", "}", ""])
 
 
 def take_source(size: int) -> str:
-    element = f"u{8 * size}" if size < 8 else "Complex<f32>" if size == 8 else "Complex<f64>"
-    calls = [f"take<{element}, {index}>(p);" for index in ("i32", "i32", "i64")]
-    return _unit("Launch<3, 2>", [], calls)
+    element = f"u{8 * size}" if size <= 4 else "Complex<f32>" if size == 8 else "Complex<f64>"
+    return _unit(headers.joined(["gpu_threads.h"]), 3, 2, [f"take<{element}, S>(p);"])

@@ -129,10 +129,11 @@ class Adapter(ABC):
         for key in (key for key, value in keywords.items() if framework_of(value)):
             if self.needs_gradient(keywords[key]):
                 raise ArgumentError(f"{name}: keyword {key} gets no gradient; make it positional")
-            if self.is_on_gpu(keywords[key]):  # reading it would wait for the device
-                raise ArgumentError(f"{name}: keyword {key} is on a GPU; make it positional")
-            keywords[key] = keywords[key].item()
-        given = only_tensors((*tensors, *outs))
+            if not self.is_on_gpu(keywords[key]):  # there, reading it would wait for the device
+                keywords[key] = keywords[key].item()
+            elif key in operator._definition.static:
+                raise ArgumentError(f"{name}: keyword {key} is static, so it cannot be on a GPU")
+        given = only_tensors((*tensors, *outs, *keywords.values()))
         tracked = any(map(self.needs_gradient, given))
         if (
             not tracked
@@ -158,6 +159,7 @@ class Adapter(ABC):
             x.clone() if tracked and any(x is out for out in only_tensors(outs)) else x
             for x in tensors
         ]
+        keywords = {k: x.clone() if tracked and framework_of(x) else x for k, x in keywords.items()}
         results = list(as_tuple(self.apply(operator, kept, keywords)))
         check_outputs(name, outs, len(results), options.get("partial", not outs))
         pairs = [(index, out) for index, out in enumerate(outs) if out is not None]
@@ -215,7 +217,8 @@ class Adapter(ABC):
         keywords: dict[str, Any],
         options: dict[str, Any],
     ) -> Any:
-        if any(map(self.is_on_gpu, only_tensors((*tensors, *as_tuple(options.get("out")))))):
+        things = (*tensors, *keywords.values(), *as_tuple(options.get("out")))
+        if any(map(self.is_on_gpu, only_tensors(things))):
             return self._run_on_gpu(operator, tensors, keywords, gpu_outputs(operator, options))
 
         def viewed(thing: Any) -> Any:

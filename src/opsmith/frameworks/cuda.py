@@ -2,16 +2,18 @@
 
 from typing import Any
 
+from opsmith.cuda.bodies import for_nvcc
 from opsmith.cuda.calls import as_function, device_program
 from opsmith.cuda.calls import run as run
-from opsmith.cuda.source import ENTRIES
+from opsmith.cuda.calls import specialise as specialise
+from opsmith.cuda.variants import entry_name
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.operators.function import Function
 from opsmith.operators.operator import Operator
 
 
 def source(operator: Operator, dtype: Any, keywords: dict[str, Any]) -> str:
-    """Several kernels each get a namespace. A matmul, which is Triton's, comes as a comment."""
+    """Several kernels each get a namespace. Triton's come as comments."""
     function = as_function(operator)
     if isinstance(operator, Function):
         traced = function._sample(dtype, keywords)
@@ -22,14 +24,15 @@ def source(operator: Operator, dtype: Any, keywords: dict[str, Any]) -> str:
     on_host = [index >= count for index in range(len(traced.graph.inputs))]
     plan, _ = device_program(function, traced, on_host, ())
     units: list[Any] = [step.kernel for step in plan.steps]
-    if len(units) == 1 and not units[0].matmul:
-        return str(units[0].text)
+    if len(units) == 1 and not units[0].triton:
+        return for_nvcc(units[0].source())
     parts = []
     for index, unit in enumerate(units):
-        if unit.matmul:
+        if unit.triton:
             parts += [f"// {line}".rstrip() for line in unit.source().splitlines()]
         else:
-            names = {name: f"{name}{index}" for name in ("opsmith", *ENTRIES)}
-            parts += [*(f"#define {old} {new}" for old, new in names.items()), unit.text]
+            names = {name: f"{name}{index}" for name in ("opsmith", *map(entry_name, unit.shipped()))}
+            parts += [*(f"#define {old} {new}" for old, new in names.items())]
+            parts.append(for_nvcc(unit.source()))
             parts += [f"#undef {old}" for old in names]
     return "\n".join([*parts, ""])

@@ -117,6 +117,8 @@ def _matmul_gradients(
     node: Node, g: Value, active: Collection[Node]
 ) -> Iterator[tuple[Node, Value]]:
     a, b = map(Value, node.args)
+    if current().on_gpu and a.type is b.type:  # so that these products too are of a half type
+        g = Value(convert(g, a.type))
     if a.node in active:
         yield a.node, g @ b.mT
     if b.node not in active:

@@ -15,7 +15,7 @@ from opsmith.ir.primitives import Rule
 
 
 def _composed(q: Value, k: Value, v: Value, mask: Value | None, scale: float, causal: bool) -> Any:
-    """For gradients and for CUDA. It holds every score."""
+    """For gradients. It holds every score."""
     scores = q @ k.mT * scale
     if mask is not None:
         scores = fn.where(mask, scores, -math.inf) if mask.type is BOOL else scores + mask
@@ -35,7 +35,8 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
     trace.match(q.node.shape[-1], k.node.shape[-1], *problem)
     trace.match(k.node.shape[-2], v.node.shape[-2], *problem)
     dtype = operand_type(Rule.QUOTIENT, [q, k, v])
-    q, k, v = (Value(convert(x, dtype.compute)) for x in (q, k, v))
+    # A GPU multiplies half types as they are.
+    q, k, v = (Value(convert(x, dtype if trace.on_gpu else dtype.compute)) for x in (q, k, v))
     if scale is None:
         scale = q.shape[-1] ** -0.5 if q.node.shape[-1] != 0 else 1.0
     if isinstance(scale, Value):
@@ -47,7 +48,7 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
     q = views.broadcast_to(q, (*batch, *q.node.shape[-2:]))
     if mask is not None:
         mask = lift(mask)
-        mask = mask if mask.type is BOOL else Value(convert(mask, q.type))
+        mask = mask if mask.type in (BOOL, q.type) else Value(convert(mask, dtype.compute))
         mask = views.broadcast_to(mask, (*batch, q.node.shape[-2], k.node.shape[-2]))
     inner = batch
     if grouped:
@@ -58,16 +59,17 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
     k, v = (views.broadcast_to(x, (*inner, *x.node.shape[-2:])) for x in (k, v))
 
     rows, width = q.node.shape[-2], v.node.shape[-1]
-    if trace.differentiating or trace.on_gpu:
+    if trace.differentiating:
         result = views.reshape(_composed(q, k, v, mask, scale, causal), (*batch, rows, width))
     else:
-        # Queries come before heads in memory, since models go on to join the heads.
-        at = int(len(batch) > 1)
+        # Queries come before heads in memory, since models go on to join the heads. A GPU keeps
+        # the result's own order, which lets the kernel write to an output.
+        at, place = (len(inner), len(batch)) if trace.on_gpu else (int(len(batch) > 1),) * 2
         operands = tuple(x.node for x in (q, k, v, mask) if x is not None)
         shape = (*inner[:at], rows, *inner[at:], width)
         attr = (float(scale), bool(causal), at)
         whole = Value(trace.emit("attention", operands, q.type, attr, shape))
         result = views.moveaxis(
-            views.reshape(whole, (*batch[:at], rows, *batch[at:], width)), at, -2
+            views.reshape(whole, (*batch[:place], rows, *batch[place:], width)), place, -2
         )
     return Value(convert(result, dtype))

@@ -240,7 +240,7 @@ def _peak(x: Value, axes: tuple[int, ...]) -> Value:
 def softmax(x: Value, /, axis: Any = -1) -> Value:
     axes = views.all_axes(axis, x.ndim)
     grown = fn.exp(x - _peak(x, axes))
-    return grown * (1 / _along("reduce", "add", grown, axes))
+    return views.in_c_order(grown * (1 / _along("reduce", "add", grown, axes)))
 
 
 @traced()
@@ -248,7 +248,7 @@ def softmax(x: Value, /, axis: Any = -1) -> Value:
 def log_softmax(x: Value, /, axis: Any = -1) -> Value:
     axes = views.all_axes(axis, x.ndim)
     shifted = x - _peak(x, axes)
-    return shifted - fn.log(_along("reduce", "add", fn.exp(shifted), axes))
+    return views.in_c_order(shifted - fn.log(_along("reduce", "add", fn.exp(shifted), axes)))
 
 
 @traced()
@@ -276,7 +276,7 @@ def _normalised(x: Any, weight: Any, bias: Any, axis: Any, eps: Any, centre: boo
 def layer_norm(
     x: Any, /, weight: Any = None, bias: Any = None, *, axis: Any = -1, eps: Any = 1e-5
 ) -> Value:
-    return _normalised(x, weight, bias, axis, eps, centre=True)
+    return views.in_c_order(_normalised(x, weight, bias, axis, eps, centre=True))
 
 
 @traced()

@@ -78,6 +78,7 @@ class Trace:
         self.path = Path()
         self.arrays: set[Node] = set()  # that stand for an element of one, in an elementwise trace
         self.reached: set[str] = set()
+        self.in_c_order: set[Node] = set()  # whatever the order of their operands' memory
         self.choices: set[Node] = set()  # selects between Python numbers
         self.whole: dict[Node, Node] = {}  # Python integers, and the floats they were cut from
         self._nodes: dict[tuple[Any, ...], Node] = {}

@@ -53,6 +53,12 @@ def view(x: Value, sources: Sequence[int | None], shape: Shape | None = None) ->
     return x if (shape, sources) == (x.node.shape, same) else rearranged("view", x, sources, shape)
 
 
+def in_c_order(x: Value) -> Value:
+    """Says that a result which comes from `x` does not take its operands' order in memory."""
+    current().in_c_order.add(x.node)
+    return x
+
+
 @traced("transpose")
 def permute_dims(x: Any, /, axes: Any = None) -> Value:
     x = lift(x)
@@ -262,7 +268,19 @@ def concat(arrays: Any, /, axis: int | None = 0) -> Value:
         for d in set(range(len(first))) - {axis}:
             trace.match(first[d], piece.node.shape[d], *problem)
     shape = (*first[:axis], sum(piece.node.shape[axis] for piece in pieces), *first[axis + 1 :])
+    if trace.on_gpu:
+        pieces = [_alike(piece, first, axis) for piece in pieces]
     return Value(trace.emit("concat", tuple(p.node for p in pieces), pieces[0].type, axis, shape))
+
+
+def _alike(piece: Value, shape: Shape, axis: int) -> Value:
+    """Halves such as `x[:64]` and `x[64:]` share one kernel if their lengths are one expression."""
+    known, own = current().shapes, piece.node.shape[axis]
+    related = not set(sizes.symbols(own)).isdisjoint(sizes.symbols(shape[axis]))
+    if own == shape[axis] or not related or known.example(own - shape[axis]) != 0:
+        return piece
+    known.assume_equal(own, shape[axis])
+    return rearranged("slice", piece, ((0,) * len(shape), (1,) * len(shape)), shape)
 
 
 @traced()

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import ArgumentError, RangeError
+from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 
 # The forms of `Code` in core/core.h.
-_ZERO_DIM, _NUMBER, _COLUMN, _DTYPE_BITS, _STATIC = 0x10, 0x20, 0x40, 0x0F, 0xFF
+_ZERO_DIM, _NUMBER, _COLUMN, _ON_GPU, _DTYPE_BITS, _STATIC = 0x10, 0x20, 0x40, 0x80, 0x0F, 0xFF
 _NUMBERS = {int: dtypes.INT64, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
 
 
@@ -73,7 +74,9 @@ def describe_scalar(value: Any) -> Operand:
         large = isinstance(value, int) and value >= 2**63
         return Operand(dtypes.UINT64 if large else _NUMBERS[type(value)], scalar=True, weak=True)
     dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
-    return Operand(dtypes.as_dtype(dtype), scalar=True)
+    # A framework's tensor stands for its number.
+    weak = framework_of(value) in TENSOR_FRAMEWORKS and dtypes.as_dtype(dtype).kind != "b"
+    return Operand(dtypes.as_dtype(dtype), scalar=True, weak=weak)
 
 
 def describe_tensor(tensor: Any) -> Argument:
@@ -100,6 +103,11 @@ def plain_number(value: Any, floats: bool) -> Any:
 def _operand(code: int) -> Operand:
     forms = (code & (_ZERO_DIM | _NUMBER), code & _NUMBER, code & _COLUMN)
     return Operand(dtypes.ALL[code & _DTYPE_BITS], *map(bool, forms))
+
+
+def on_host(codes: bytes) -> tuple[bool, ...]:
+    """For each of these arguments that is not static."""
+    return tuple(not code & _ON_GPU for code in codes if code != _STATIC)
 
 
 def decode(

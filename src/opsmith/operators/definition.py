@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
 from opsmith.frontend.annotations import Tensor
@@ -47,6 +47,8 @@ class Definition:
     framework: str | None = None  # that the body is written in
     allow_tf32: bool = False
     on_gpu: bool = False  # which picks among a schema's inner loops
+    # Whose order in memory a function's result takes, for PyTorch's tensors and on a GPU.
+    result_order: Literal["its operands", "all tensors", "C"] = "its operands"
     gradient: CustomGradient = field(default_factory=CustomGradient)
 
     def unrecorded(self, **changes: Any) -> "Definition":

@@ -10,7 +10,7 @@ import numpy as np
 
 from opsmith import settings
 from opsmith.codegen import units
-from opsmith.codegen.program import Program, encode
+from opsmith.codegen.program import Program
 from opsmith.errors import ArgumentError, InvalidValueError, OpsmithError
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of, part
@@ -137,7 +137,7 @@ class Function(Operator):
     def _program(self, traced: Traced, outs: tuple[DType, ...]) -> tuple[Plan, Program]:
         plan = self._plan(traced, outs)
         pack_constants(plan)
-        return plan, encode(plan, traced.guards, traced.requirements)
+        return plan, traced.encoded(plan)
 
     def _link(self, traced: Traced, outs: tuple[DType, ...]) -> Compiled:
         if (traced, outs) not in self._compiled:
@@ -166,7 +166,7 @@ class Function(Operator):
                 f"{s.kind} over {list(s.shape[::-1])}: {s.reason}\n{s.kernel or ''}"
                 for s in plan.steps
             )
-        program: Program = encode(plan, traced.guards, traced.requirements)
+        program: Program = traced.encoded(plan)
         code = (item for item in program.table if not isinstance(item, Constant))
         return units.source({f"kernel{index}": unit for index, unit in enumerate(code)})
 

@@ -174,8 +174,14 @@ class Operator(_core.Dispatcher, Frozen):
             else self
         )
 
-    def _specialise(self, codes: bytes, statics: list[Any], shapes: Any, foreign: int) -> Any:
-        return (self._following(TORCH) if foreign else self)._compile(codes, statics, shapes)
+    def _specialise(
+        self, codes: bytes, statics: list[Any], shapes: Any, foreign: int, device: int
+    ) -> Any:
+        own = self._following(TORCH) if foreign else self
+        if device >= 0:
+            gpu = part("torch.gpu").gpu
+            return part("cuda").specialise(own, gpu, device, codes, statics, shapes)
+        return own._compile(codes, statics, shapes)
 
     @abstractmethod
     def _compile(self, codes: bytes, statics: list[Any], shapes: Any) -> Any:

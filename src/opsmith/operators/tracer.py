@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from opsmith.codegen.program import Program, encode
 from opsmith.errors import TraceError
 from opsmith.frontend.body import as_output, place_of
-from opsmith.frontend.promotion import Promotion
+from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.frontend.rewrites import apply_rewrites
 from opsmith.frontend.shapes import Shapes
 from opsmith.frontend.trace import Trace, current
@@ -15,12 +16,14 @@ from opsmith.frontend.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constants
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Graph, Requirement, Shape
+from opsmith.ir.graph import Graph, Node, Requirement, Shape, ordered
+from opsmith.ir.primitives import PRIMITIVES
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.definition import Definition
 from opsmith.operators.signatures import Signature
 from opsmith.operators.tracing import inline, trace_inputs
+from opsmith.passes.plan import Plan
 
 Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
 
@@ -33,6 +36,10 @@ class Traced:
     guards: tuple[Dim, ...]
     requirements: tuple[Requirement, ...]
     examples: Sizes  # of the call that was traced
+    follows: tuple[int, ...]  # for each output, a bit for each input whose order in memory it takes
+
+    def encoded(self, plan: Plan) -> Program:
+        return encode(plan, self.guards, self.requirements, self.follows)
 
     def values(self, shapes: Sizes) -> dict[Symbol, Dim]:
         declared = [dim for node in self.graph.inputs for dim in node.shape]
@@ -91,7 +98,8 @@ class Tracer:
         while True:
             # The body shows which undeclared sizes are equal. Tracing again makes them one.
             known = Shapes(examples, undeclared)
-            graph = self._run(arguments, shapes, known)
+            trace = Trace(self.promotion, False, known, self._constants)
+            graph = self._run(trace, arguments, shapes)
             if not known.solved:
                 break
             shapes = [tuple(map(known.resolve, shape)) for shape in shapes]
@@ -106,11 +114,20 @@ class Tracer:
             (*outside, *known.guards),
             tuple(known.requirements.values()),
             list(given.values()),
+            tuple(self._followed(trace, graph, node) for node in graph.outputs),
         )
 
-    def _run(self, arguments: tuple[Argument, ...], shapes: list[Shape], known: Shapes) -> Graph:
+    def _followed(self, trace: Trace, graph: Graph, output: Node) -> int:
+        """As in eager code, the inputs that only elementwise steps lead from."""
+        order = self.definition.result_order
+        if order == "C" or (self.promotion is NUMPY and not self.definition.on_gpu):
+            return 0
+        found = ordered([output], lambda x: x.op in PRIMITIVES and x not in trace.in_c_order)
+        inputs = graph.inputs if order == "all tensors" else set(found) - trace.in_c_order
+        return sum(1 << node.attr for node in inputs if node.op == "input" and node.shape)
+
+    def _run(self, trace: Trace, arguments: tuple[Argument, ...], shapes: list[Shape]) -> Graph:
         definition = self.definition
-        trace = Trace(self.promotion, elementwise=False, shapes=known, constants=self._constants)
         trace.on_gpu = definition.on_gpu
         with trace.active():
             inputs, tensors, keywords = trace_inputs(definition, arguments, shapes)

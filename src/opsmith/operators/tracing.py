@@ -7,17 +7,23 @@ from typing import Any
 
 from opsmith.errors import ArgumentError, TraceError
 from opsmith.frontend.body import run_body
-from opsmith.frontend.conversion import astype
+from opsmith.frontend.conversion import astype, convert
 from opsmith.frontend.frameworks import part
 from opsmith.frontend.markers import overridden
 from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.python_calls import traceable
 from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Value
-from opsmith.ir.dtypes import DType
+from opsmith.ir.dtypes import COMPLEX128, FLOAT64, INT64, UINT64, DType
 from opsmith.ir.graph import Graph, Node, Shape
 from opsmith.operators.arguments import Argument, Static
 from opsmith.operators.definition import MAX_OPERANDS, Definition
+
+
+def _as_number(node: Node) -> Value:
+    """A keyword that is a tensor on a GPU comes in its own dtype, which may not be Python's."""
+    own = {"f": FLOAT64, "c": COMPLEX128}.get(node.dtype.kind, INT64)
+    return Value(node if node.dtype is UINT64 else convert(Value(node), own), weak=True)
 
 
 def trace_inputs(
@@ -32,7 +38,7 @@ def trace_inputs(
         else:
             shape = shapes[len(inputs)] if shapes else ()
             inputs.append(current().emit("input", (), argument.dtype, len(inputs), shape))
-            values.append(Value(inputs[-1], argument.weak))
+            values.append(_as_number(inputs[-1]) if argument.weak else Value(inputs[-1]))
             if not shapes and not argument.scalar:
                 current().arrays.add(inputs[-1])
     count = len(definition.tensors)

@@ -5,8 +5,8 @@ labels fit. Elementwise work that fits none waits, and is computed by whichever 
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from opsmith.ir.graph import Check, Graph, Node, Shape
 from opsmith.ir.primitives import PRIMITIVES
@@ -20,6 +20,7 @@ from opsmith.passes.groups import (
     Use,
     base,
     dimensions,
+    is_rounded,
     natural_labels,
 )
 
@@ -30,9 +31,16 @@ CHEAP = 6  # instructions that cost less to repeat than to store
 _FULL = f"one kernel holds at most {MAX_NODES} operations and {MAX_ARRAYS} arrays"
 
 
+class Policy(NamedTuple):
+    """What differs between targets."""
+
+    in_epilogue: Callable[[Node], bool] = lambda node: True  # whether a matmul's kernel can have it
+    cheap: int = CHEAP
+
+
 class _Fuser:
-    def __init__(self, graph: Graph, epilogues: bool) -> None:
-        self.epilogues = epilogues
+    def __init__(self, graph: Graph, policy: Policy) -> None:
+        self.policy = policy
         self.graph, self.nodes = graph, graph.nodes()
         self.uses = Counter(arg for node in self.nodes for arg in node.args)
         self.uses.update(graph.roots)
@@ -72,11 +80,11 @@ class _Fuser:
         return Fusion(self.groups, self.owners, direct)
 
     def _can_build_in_output(self, node: Node, output: Node) -> bool:
-        if node.op not in ("concat", "take"):
+        if node.op not in ("concat", *ALONE):
             return False
-        # Between kernels a half type is held in float32, which the output is not.
-        exact = node.op == "concat" or base(node.args[0]).op in ("input", "array")
-        return not node.dtype.is_half or (exact and self.uses[node] == self.uses[output] == 1)
+        # Between kernels a half type may be held in float32, which the output is not.
+        alone = node.op == "concat" and self.uses[node] == self.uses[output] == 1
+        return not node.dtype.is_half or is_rounded(node) or alone
 
     def _new_group(self, kind: str, shape: Shape, reason: str) -> Group:
         return Group(kind, len(self.groups), [dim for dim in shape if dim != 1], reason)
@@ -126,12 +134,10 @@ class _Fuser:
         if node not in self.waiting:
             return True if made < group.index else None
         stored = node.op != "view" and node in self.owners and made < group.index
-        return stored and self.waiting[node][0] > CHEAP
+        return stored and self.waiting[node][0] > self.policy.cheap
 
     def _place(self, group: Group, root: Use, own_root: bool = True) -> bool:
         """Adds a node, and all that it waits on, to a group. Changes nothing if they do not fit."""
-        if group.kind == "matmul" and not self.epilogues:
-            return False
         inline: dict[Use, None] = {}
         reads: set[Use] = set()
         stack = [root]
@@ -145,6 +151,8 @@ class _Fuser:
                 return False
             if read:
                 reads.add(use)
+            elif group.kind == "matmul" and not self.policy.in_epilogue(use[0]):
+                return False
             else:
                 inline[use] = None
                 stack.extend(group.operands(use))
@@ -265,6 +273,5 @@ class _Fuser:
             group.checks.append((check, labels))
 
 
-def fuse(graph: Graph, epilogues: bool = True) -> Fusion:
-    """Without `epilogues`, a matmul only stores its product."""
-    return _Fuser(graph, epilogues).run()
+def fuse(graph: Graph, policy: Policy) -> Fusion:
+    return _Fuser(graph, policy).run()

@@ -59,7 +59,7 @@ class Group:
 class Fusion:
     groups: list[Group]
     owners: dict[Node, tuple[Group, Labels]]  # who stores a node, if anyone reads it
-    direct: dict[Node, int]  # concats and takes that are built in an output
+    direct: dict[Node, int]  # concats, takes and attentions that are built in an output
 
 
 def natural_labels(shape: Shape) -> Labels:
@@ -80,3 +80,11 @@ def base(node: Node) -> Node:
     while node.op in LAYOUTS:
         node = node.args[0]
     return node
+
+
+def is_rounded(node: Node) -> bool:
+    """Whether a half type holds the node's values. Others are in float32 between kernels."""
+    node = base(node)
+    if node.op in ("concat", "take"):
+        return all(map(is_rounded, node.args[: 1 if node.op == "take" else None]))
+    return node.op in ("input", "array", "cast", "attention")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Graph
+from opsmith.ir.graph import Check, Graph
 
 
 class Access(IntEnum):
@@ -21,6 +21,10 @@ class Kernel:
 
     graph: Graph
     access: tuple[Access, ...]
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        return self.graph.checks
 
     def __str__(self) -> str:
         return f"kernel({', '.join(access.name.lower() for access in self.access)})\n{self.graph}"

@@ -8,8 +8,8 @@ from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import INT64, DType
 from opsmith.ir.graph import Check, Graph, Location, Node, Shape
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.passes.fuse import fuse
-from opsmith.passes.groups import LAYOUTS, Group, Labels, Use, base, natural_labels
+from opsmith.passes.fuse import Policy, fuse
+from opsmith.passes.groups import LAYOUTS, Group, Labels, Use, base, is_rounded, natural_labels
 from opsmith.passes.kernels import Access, Attention, Kernel, Matmul, Reduction, Varies
 from opsmith.passes.layouts import Layout
 from opsmith.passes.sweeps import split_into_sweeps
@@ -47,8 +47,8 @@ def _argument(name: str, node: Node) -> Layout:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, epilogues: bool) -> None:
-        self.graph, self.fusion = graph, fuse(graph, epilogues)
+    def __init__(self, graph: Graph, policy: Policy) -> None:
+        self.graph, self.fusion = graph, fuse(graph, policy)
         self.plan = Plan(
             [_argument(f"in{k}", node) for k, node in enumerate(graph.inputs)],
             [_argument(f"out{k}", node) for k, node in enumerate(graph.outputs)],
@@ -135,7 +135,7 @@ class _Planner:
             return self._output(self.fusion.direct[node], node, read_back=True)
         if node.op == "take":
             return self._temporary(node.shape, self._layout(node.args[0]).dtype)
-        return self._temporary(node.shape, node.dtype if node.op == "cast" else node.dtype.compute)
+        return self._temporary(node.shape, node.dtype if is_rounded(node) else node.dtype.compute)
 
     def _reshape(self, source: Layout, node: Node) -> Layout:
         """A reshape is a view if the strides allow, which may only show when the program runs."""
@@ -314,8 +314,8 @@ def checks_of(step: Step) -> tuple[Check, ...]:
         return tuple(check for part in kernel.parts for check in part.graph.checks)
     if kernel is None or isinstance(kernel, Attention):
         return ()
-    return (kernel.epilogue if isinstance(kernel, Matmul) else kernel).graph.checks
+    return (kernel.epilogue if isinstance(kernel, Matmul) else kernel).checks
 
 
-def make_plan(graph: Graph, epilogues: bool = True) -> Plan:
-    return _Planner(graph, epilogues).run()
+def make_plan(graph: Graph, policy: Policy | None = None) -> Plan:
+    return _Planner(graph, policy or Policy()).run()

@@ -36,27 +36,29 @@ class DeviceCall : public Launcher {
   // The workspace that a program needs, once its outputs are pushed. This needs no driver.
   static i64 measure(Run run) {
     Launcher launcher(0, nullptr);
-    launcher.dry = true;
-    launcher.gpu.architecture = OPSMITH_CUDA;
     run.push(0);
-    run.each_step([&](i64 kind, const i64* p, Space& space) { return kind == Run::kReduce && (launcher.step(kind, p, space), false); });
+    launcher.execute(run, kMeasuring);
     return run.workspace_bytes + launcher.scratch_bytes;
   }
 
-  int execute(Run& run) {
+  int run_program(Run& run) {
     const i64 bytes = measure(run);
     u64 given = context_ ? (u64)context_->workspace : 0, own = 0;
     if (bytes && given && context_->workspace_bytes < bytes + -given % 64) return kNoMemory;
     if (bytes && !given && !OPS_CUDA(cuMemAllocAsync, &own, bytes, stream)) return kDeviceError;
     char* workspace = (char*)(given ? given + -given % 64 : own);
-    scratch = workspace + run.workspace_bytes;
+    scratch_ = workspace + run.workspace_bytes;
     run.push((i64)workspace);
-    int status = run.each_step([&](i64 kind, const i64* p, Space& space) { return step(kind, p, space); });
+    int status = execute(run, kPreparing);
+    if (!status) status = execute(run, kLaunching);
     return own && !OPS_CUDA(cuMemFreeAsync, own, stream) ? kDeviceError : status;
   }
 
  private:
+  char* scratch(i64) override { return scratch_; }
+
   const API(context)* context_;
+  char* scratch_ = nullptr;
 };
 
 // resources.h has its twin for the CPU.
@@ -80,7 +82,7 @@ class Backend {
   }
 
   int execute(Run& run, int device) {
-    return on(device, [&](DeviceCall& call) { return call.place_constants(entries_, size_, placed_) ? call.execute(run) : kDeviceError; });
+    return on(device, [&](DeviceCall& call) { return call.place_constants(entries_, size_, placed_) ? call.run_program(run) : kDeviceError; });
   }
 
   i64 measure(Run& run) { return DeviceCall::measure(run); }
@@ -88,7 +90,7 @@ class Backend {
  private:
   template <class Work> int on(int device, Work work) {
     DeviceCall call(context_, device);
-    int status = call.open() ? work(call) : kDeviceError;
+    int status = call.open() ? call.finish(work(call)) : kDeviceError;
     if (call.close() && status != kDeviceError) return status;
     return Message(name_).add("%s: %s", call.failed_call, call.problem), kDeviceError;
   }

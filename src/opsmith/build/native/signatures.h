@@ -158,9 +158,11 @@ class Items {
     int device;  // the enumeration need not have every value that a caller may store
     memcpy(&device, &tensor.device.device_type, sizeof device);
     if (!OPSMITH_CUDA && device != kDLCPU && device != kDLCUDAHost) return "is not in host memory";
-    if (OPSMITH_CUDA && device != kDLCUDA) return "is not on a CUDA device";
-    if (OPSMITH_CUDA && this->device >= 0 && this->device != tensor.device.device_id) return "is on another GPU than the rest";
-    this->device = tensor.device.device_id;
+    if (OPSMITH_CUDA && device != kDLCUDA && device != kDLCUDAManaged) return "is not on a CUDA device";
+    // Any GPU can use managed memory, so it names the device only if nothing else does.
+    if (OPSMITH_CUDA && device == kDLCUDA && placed_ && this->device != tensor.device.device_id) return "is on another GPU than the rest";
+    if (!placed_) this->device = tensor.device.device_id;
+    placed_ |= device == kDLCUDA;
     if (tensor.ndim < 0 || tensor.ndim > UPPER(MAX_RANK) || tensor.ndim > kMaxStrides - stride_count_) return "has a rank that is negative or over 32";
     if (tensor.ndim && !tensor.shape) return "has a null shape";
     item.dtype = dtype_index(tensor.dtype);
@@ -174,6 +176,8 @@ class Items {
       if (overflows || reach < -kMaxBytes || reach > kMaxBytes || (span += max(reach, -reach)) > kMaxBytes) return "is too large";
     }
     item.array = {tensor.data ? (char*)tensor.data + tensor.byte_offset : (char*)strides_, tensor.ndim, (int)size, (const i64*)tensor.shape, strides};
+    const i64 unit = tensor.dtype.code == kDLComplex ? size / 2 : size;
+    if (OPSMITH_CUDA && with_data && tensor.data && unit && (u64)item.array.data % unit) return "is not aligned to its elements";
     return with_data && !tensor.data && item.array.count() > 0 ? "has null data" : nullptr;
   }
 
@@ -182,6 +186,7 @@ class Items {
   Item items_[kMaxItems];
   i64 strides_[kMaxStrides];
   int stride_count_ = 0;
+  bool placed_ = false;
 };
 
 }  // namespace opsmith

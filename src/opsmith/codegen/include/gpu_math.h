@@ -2,7 +2,8 @@
 #pragma once
 #include "abi.h"
 
-#define OPS_DEVICE static __device__ __forceinline__
+#define OPS_MEMBER __device__ __forceinline__
+#define OPS_DEVICE static OPS_MEMBER
 
 namespace opsmith {
 
@@ -10,15 +11,7 @@ struct Bool { u8 bits; };
 struct Half { u16 bits; };
 struct BFloat { u16 bits; };
 
-template <class T> struct Complex {
-  T real, imag;
-  // For users' bodies. Traced ones do their complex arithmetic on the parts.
-  __device__ friend Complex operator+(Complex a, Complex b) { return {a.real + b.real, a.imag + b.imag}; }
-  __device__ friend Complex operator-(Complex a, Complex b) { return {a.real - b.real, a.imag - b.imag}; }
-  __device__ friend Complex operator*(Complex a, Complex b) {
-    return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
-  }
-};
+template <class T> struct Complex { T real, imag; };
 
 template <class T> constexpr bool kIsFloat = T(0.5) != T(0);
 template <class T> constexpr bool kIsSigned = T(-1) < T(1);
@@ -47,20 +40,39 @@ OPS_DEVICE u16 float_to_half(f32 x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
+OPS_DEVICE f32 rough_reciprocal(f32 x) {  // within one unit, for x and a result that are normal
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 OPS_DEVICE u16 double_to_half(f64 x) {
   u16 bits;
   asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
   return bits;
 }
-OPS_DEVICE u16 float_to_bfloat(f32 x) {
-#if __CUDA_ARCH__ >= 800
-  u16 bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
-#else
-  u32 word = bits_as<u32>(x);
-  return x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
 #endif
+
+// Two elements in a word, which newer GPUs convert in one instruction.
+#if __CUDA_ARCH__ >= 800
+OPS_DEVICE u32 narrow_pair(Half, f32 low, f32 high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+OPS_DEVICE u32 narrow_pair(BFloat, f32 low, f32 high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+#else
+OPS_DEVICE u32 narrow_pair(Half, f32 low, f32 high) {
+  return float_to_half(low) | u32(float_to_half(high)) << 16;
+}
+OPS_DEVICE u32 narrow_pair(BFloat, f32 low, f32 high) {
+  auto rounded = [](f32 x) {
+    const u32 word = bits_as<u32>(x);
+    return x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
 }
 #endif
 
@@ -73,8 +85,9 @@ template <class T> OPS_DEVICE T narrow(T, T x) { return x; }
 OPS_DEVICE Bool narrow(Bool, bool x) { return {x}; }
 OPS_DEVICE Half narrow(Half, f64 x) { return {double_to_half(x)}; }
 template <class T> OPS_DEVICE Half narrow(Half, T x) { return {float_to_half(f32(x))}; }
-template <class T> OPS_DEVICE BFloat narrow(BFloat, T x) { return {float_to_bfloat(f32(x))}; }
+template <class T> OPS_DEVICE BFloat narrow(BFloat, T x) { return {u16(narrow_pair(BFloat{}, f32(x), 0))}; }
 template <class S, class T> OPS_DEVICE f32 round_to(S type, T x) { return widen(narrow(type, x)); }
+OPS_DEVICE f32 round_to(BFloat type, f32 x) { return bits_as<f32>(narrow_pair(type, 0, x)); }
 
 // Out of range saturates at 32 or 64 bits, and NaN is 0.
 template <class To, class T> OPS_DEVICE To convert(T x) {
@@ -84,15 +97,22 @@ template <class To, class T> OPS_DEVICE To convert(T x) {
   else return To(x >= T(0x1p31) ? 0x7fffffff : x > T(-0x1p31) ? i32(x) : x == x ? -0x7fffffff - 1 : 0);
 }
 
-// Kernels call CUDA's math library directly. The primitives below need these few for both widths.
-#define OPS_BOTH(name, own, parameters, ...)                                   \
+// Kernels call CUDA's math library directly. These serve the primitives below, and users' bodies.
+#define OPS_BOTH(name, own, parameters, ...)                            \
   OPS_DEVICE f32 name parameters(f32) { return ::own##f(__VA_ARGS__); } \
   OPS_DEVICE f64 name parameters(f64) { return ::own(__VA_ARGS__); }
-#define OPS_ONE(T) (T x)
-#define OPS_TWO(T) (T a, T b)
-OPS_BOTH(abs, fabs, OPS_ONE, x) OPS_BOTH(exp, exp, OPS_ONE, x) OPS_BOTH(floor, floor, OPS_ONE, x)
-OPS_BOTH(copysign, copysign, OPS_TWO, a, b) OPS_BOTH(fmod, fmod, OPS_TWO, a, b)
-#undef OPS_BOTH
+#define OPS_TAKES_ONE(T) (T x)
+#define OPS_TAKES_TWO(T) (T a, T b)
+#define OPS_TAKES_THREE(T) (T a, T b, T c)
+#define OPS_ONE(name) OPS_BOTH(name, name, OPS_TAKES_ONE, x)
+#define OPS_TWO(name) OPS_BOTH(name, name, OPS_TAKES_TWO, a, b)
+#define OPS_LIBM_OF_ONE(X)                                                                       \
+  X(sqrt) X(cbrt) X(exp) X(exp2) X(expm1) X(log) X(log2) X(log10) X(log1p) X(sin) X(cos) X(tan)  \
+  X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh) X(acosh) X(atanh) X(erf) X(erfc)      \
+  X(lgamma) X(floor) X(ceil) X(trunc) X(rint)
+#define OPS_LIBM_OF_TWO(X) X(pow) X(atan2) X(hypot) X(copysign) X(fmod)
+OPS_LIBM_OF_ONE(OPS_ONE) OPS_LIBM_OF_TWO(OPS_TWO)
+OPS_BOTH(abs, fabs, OPS_TAKES_ONE, x) OPS_BOTH(fma, fma, OPS_TAKES_THREE, a, b, c)
 #undef OPS_ONE
 #undef OPS_TWO
 
@@ -115,11 +135,18 @@ template <class T> OPS_DEVICE T identity(T x) { return x; }
 template <class T> OPS_DEVICE T where(bool condition, T a, T b) { return condition ? a : b; }
 template <class T> OPS_DEVICE bool signbit(T x) { return bits_as<Word<T>>(x) >> (8 * sizeof(T) - 1); }
 template <class T> OPS_DEVICE T sigmoid(T x) {
-  T small = exp(-abs(x));
-  return (x < 0 ? small : T(1)) / (small + 1);
+  const T small = exp(-abs(x)), above = x < 0 ? small : T(1);
+  if constexpr (sizeof(T) == 4) return multiply(above, rough_reciprocal(small + 1));
+  else return above / (small + 1);
 }
 
 template <class T> OPS_DEVICE T minimum(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kIsFloat<T> && sizeof(T) == 4) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  } else
+#endif
   if constexpr (kIsFloat<T>) return a != a || a < b || (a == b && signbit(a)) ? a : b;
   else return a < b ? a : b;
 }
@@ -186,11 +213,5 @@ template <class T> OPS_DEVICE T pow(T x, T y) {
 template <class T> OPS_DEVICE Complex<T> complex(T real, T imag) { return {real, imag}; }
 template <class T> OPS_DEVICE T real(Complex<T> z) { return z.real; }
 template <class T> OPS_DEVICE T imag(Complex<T> z) { return z.imag; }
-
-// What a user's body finds besides CUDA's own functions.
-namespace user {
-using opsmith::maximum, opsmith::minimum, opsmith::sigmoid;
-template <class A, class B> OPS_DEVICE auto where(bool condition, A a, B b) { return condition ? a : b; }
-}  // namespace user
 
 }  // namespace opsmith

@@ -1,4 +1,4 @@
-// What each thread of a CUDA kernel works on, and how threads combine their results.
+// What each thread of a CUDA kernel works on, and how it loads and stores that.
 #pragma once
 #include "gpu_math.h"
 #include "launch.h"
@@ -7,17 +7,36 @@ namespace opsmith {
 
 #define OPS_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 
-// Raising an error would need a wait for the device. This stops it, as PyTorch's checks do.
-OPS_DEVICE void stop(const char* message) {
-  printf("opsmith: %s\n", message);
-  __trap();
-}
+#if defined(__CUDACC__)
+extern __shared__ __align__(16) char shared_memory[];
+#endif
 
-OPS_DEVICE i32 quotient(i32 i, const Divisor& by) { return (__umulhi(i, by.magic) + i) >> by.shift; }
+template <bool Wide> struct Indices { using type = i32; };
+template <> struct Indices<true> { using type = i64; };
+
+// The bytes of a variant that the code is compiled for.
+template <int... Bytes> struct Schedule {
+  template <int K> static constexpr __host__ __device__ int known(int otherwise = 0) {
+    constexpr int all[] = {Bytes...};
+    if constexpr (K < sizeof...(Bytes)) return all[K];
+    else return otherwise;
+  }
+  template <int K> OPS_DEVICE int byte(const Geometry& g) { return known<K>(g.variant[K]); }
+};
+
+template <class S> constexpr int kThreadsOf =
+    S::template known<kLaneBits>(-1) < 0
+        ? kMostThreads
+        : 1 << (S::template known<kLaneBits>() + S::template known<kTeamBits>());
+
+OPS_DEVICE i32 quotient(i32 i, const Divisor& by) {
+  return (__umulhi(i, by.magic) + i) >> by.shift;
+}
 OPS_DEVICE i64 quotient(i64 i, const Divisor& by) { return i / by.size; }
 
 // The byte offset of a flattened position. Unrolling keeps the argument out of local memory.
-template <int First, class Index> OPS_DEVICE Index offset_of(const Geometry& g, const DeviceOperand& operand, int rank, Index i) {
+template <int First, class Index>
+OPS_DEVICE Index offset_of(const Geometry& g, const DeviceOperand& operand, int rank, Index i) {
   Index offset = 0;
   OPS_UNROLLED(d, kSideRank) {
     if (d == kSideRank - 1 || d + 1 >= rank) return offset + i * Index(operand.strides[First + d]);
@@ -28,133 +47,244 @@ template <int First, class Index> OPS_DEVICE Index offset_of(const Geometry& g, 
   return offset;
 }
 
-template <class Index> OPS_DEVICE char* row_of(const Geometry& g, const DeviceOperand& operand, Index row) {
-  return operand.data + offset_of<kSideRank>(g, operand, g.outer_rank, row);
+// V elements, which move in pieces of up to 16 bytes. Narrow ones share a register.
+template <class T, int V, bool InWords = (sizeof(T) < 4 && sizeof(T) * V >= 4)> struct Pack {
+  alignas(V == 1 ? alignof(T) : sizeof(T) * V < 16 ? sizeof(T) * V : 16) T at[V];
+
+  OPS_MEMBER T get(int v) const { return at[v]; }
+  OPS_MEMBER void set(int v, T x) { at[v] = x; }
+};
+
+template <class T, int V> struct Pack<T, V, true> {
+  static constexpr int kBits = 8 * sizeof(T), kEach = 4 / sizeof(T);
+  alignas(sizeof(T) * V) u32 words[V / kEach];
+
+  OPS_MEMBER T get(int v) const { return bits_as<T>(words[v / kEach] >> v % kEach * kBits); }
+  // In order, from the first.
+  OPS_MEMBER void set(int v, T x) {
+    u32 bits = 0;
+    memcpy(&bits, &x, sizeof x);
+    words[v / kEach] = v % kEach ? words[v / kEach] | bits << v % kEach * kBits : bits;
+  }
+};
+
+template <class T, int V, bool W> OPS_DEVICE auto widen(const Pack<T, V, W>& pack, int v) {
+  return widen(pack.get(v));
+}
+template <int V> OPS_DEVICE f32 widen(const Pack<BFloat, V, true>& pack, int v) {
+  return bits_as<f32>(v % 2 ? pack.words[v / 2] & 0xffff0000 : pack.words[v / 2] << 16);
 }
 
-// V elements, which move in pieces of up to 16 bytes.
-template <class T, int V> struct alignas(V == 1 ? alignof(T) : sizeof(T) * V < 16 ? sizeof(T) * V : 16) Pack { T at[V]; };
+template <class T, int V, class C> OPS_DEVICE Pack<T, V> narrowed(const C (&values)[V]) {
+  Pack<T, V> pack;
+  if constexpr (sizeof(T) == 2 && sizeof(C) == 4 && V > 1) {  // a half type
+    OPS_UNROLLED(v, V / 2) pack.words[v] = narrow_pair(T{}, values[2 * v], values[2 * v + 1]);
+  } else {
+    OPS_UNROLLED(v, V) pack.set(v, narrow(T{}, values[v]));
+  }
+  return pack;
+}
 
-// One step of a thread: `count` inner positions from `first`, at most V.
-template <int V, class Index, bool OneDimension> struct Step {
+template <class S>
+constexpr int kRowsOf = S::template known<kForm>() == kAcross ? S::template known<kWidth>() : 1;
+
+// A value for each of a thread's rows, by the element of a pack that belongs to it.
+template <class S, class T> struct PerRow {
+  T at[kRowsOf<S>];
+
+  PerRow() = default;
+  OPS_MEMBER explicit PerRow(T x) { OPS_UNROLLED(r, kRowsOf<S>) at[r] = x; }
+  OPS_MEMBER T& operator[](int v) { return at[v % kRowsOf<S>]; }
+};
+
+// Whether other sweeps read an operand too.
+enum Use { kOnce, kKeep, kKept };
+
+// A row's team has `lanes` threads. In each round, each of them takes H steps of V elements.
+// Which elements those are depends on the shape alone, and so do the bits of a result.
+template <class S, class L> struct Thread {
+  static constexpr int kOwnForm = S::template known<kForm>();
+  static constexpr int V = S::template known<kWidth>(), H = S::template known<kSteps>();
+  static constexpr bool kIsAcross = kOwnForm == kAcross, kIsTiled = kOwnForm == kTiled;
+  static constexpr bool kHasRounds = kOwnForm == kStreamed || kIsAcross;
+  static constexpr bool kHasRows = kHasRounds || kOwnForm == kResident;
+  static constexpr int R = kRowsOf<S>;
+  using Index = typename Indices<S::template known<kWide>()>::type;
+
+  // A step that is not live repeats elements that exist, so that no code sees any other.
+  struct Step {
+    Index first;
+    bool live, whole;
+  };
+
+  const L& p;
   const Geometry& g;
-  Index first;
-  int count;
+  int lanes, lane, gap;  // `gap` is how many threads lie from one lane to the next
+  Index row = 0, chunk, begin, length;
+  Index tile_x, tile_y;
+  bool live = true;
+  char* data[L::kOperands];
 
-  __device__ __forceinline__ bool is_whole() const { return V > 1 && count == V && g.whole_vectors; }
-  __device__ __forceinline__ Index offset(const DeviceOperand& operand, int v) const {
-    return offset_of<0>(g, operand, OneDimension ? 1 : g.inner_rank, first + v);
+  template <int K> OPS_MEMBER int byte() const { return S::template byte<K>(g); }
+
+  OPS_MEMBER explicit Thread(const L& launch) : p(launch), g(launch.g), length(g.length) {
+    const int thread = threadIdx.x, lane_bits = byte<kLaneBits>(), team_bits = byte<kTeamBits>();
+    const Index block = blockIdx.x;
+    lanes = 1 << lane_bits;
+    gap = kIsAcross ? 1 << team_bits : 1;
+    lane = !kHasRows ? thread : kIsAcross ? thread >> team_bits : thread & (lanes - 1);
+    chunk = kOwnForm == kFlat ? block : kOwnForm == kResident ? 0 : quotient(block, g.blocks[0]);
+    const Index place = block - chunk * Index(g.blocks[0].size);
+    if constexpr (kIsTiled) {
+      const Index batch = quotient(chunk, g.blocks[1]);
+      tile_x = place * kTileSide;
+      tile_y = (chunk - batch * Index(g.blocks[1].size)) * kTileSide;
+      begin = batch * Index(g.dims[1].size);
+    } else {
+      begin = chunk * (kHasRounds ? g.rounds : 1) * (H * lanes * (V / R));
+    }
+    if constexpr (kHasRows) {
+      row = ((place << team_bits) + (kIsAcross ? thread & (gap - 1) : thread >> lane_bits)) * R;
+      live = row < Index(g.rows);
+      row = live ? row : 0;
+      // Packs start where they would in the whole array, which keeps odd rows' loads aligned.
+      if (byte<kRagged>()) begin -= u32(row) * u32(length) % V;
+    }
+    OPS_UNROLLED(k, L::kOperands) {
+      data[k] = p.operands[k].data;
+      if (kHasRows) data[k] += offset_of<kSideRank>(g, p.operands[k], byte<kOuterRank>(), row);
+    }
   }
 
-  // Positions past the count repeat the first, so that no check sees a value that is not there.
-  template <class T> __device__ __forceinline__ Pack<T, V> load(const DeviceOperand& operand, const char* row) const {
-    if (is_whole() && operand.strides[0]) return *(const Pack<T, V>*)(row + first * Index(sizeof(T)));
+  OPS_MEMBER int rounds() const { return kHasRounds ? g.rounds : length > 0 || !kHasRows; }
+
+  OPS_MEMBER Step step(int round, int h, bool turned = false) const {
+    const Index pack = (Index(round) * H + h) * lanes + lane;
+    if constexpr (kIsTiled) {
+      const Index near = pack % (kTileSide / V) * V, far = pack / (kTileSide / V);
+      const Index x = tile_x + (turned ? far : near), y = tile_y + (turned ? near : far);
+      const bool inside = x < Index(g.dims[0].size) && y < Index(g.dims[1].size);
+      return {inside ? (begin + y) * Index(g.dims[0].size) + x : 0, inside, true};
+    }
+    const Index first = begin + pack * (V / R);
+    const bool inside = live && first < length;
+    if (!byte<kRagged>()) return {inside ? first : 0, inside, true};
+    return {first, inside, first >= 0 && first + V <= length};
+  }
+
+  OPS_MEMBER Index position(const Step& step, int v) const { return step.first + (kIsAcross ? 0 : v); }
+  OPS_MEMBER bool has(const Step& step, int v) const {
+    return step.live && (step.whole || (step.first + v >= 0 && step.first + v < length));
+  }
+
+  template <class T, int K> OPS_MEMBER T* of_row(int v) const {
+    return (T*)(data[K] + (kIsAcross ? v * Index(p.operands[K].strides[kSideRank]) : 0));
+  }
+
+  template <class T, int K> OPS_MEMBER T* element(const Step& step, int v) const {
+    Index i = position(step, v);
+    if (!step.whole) i = i < 0 ? 0 : i < length ? i : length - 1;
+    if (byte<kModes + K>() == kDense) return (T*)data[K] + i;
+    return (T*)((char*)of_row<T, K>(v) + offset_of<0>(g, p.operands[K], byte<kInnerRank>(), i));
+  }
+
+  template <int K> OPS_MEMBER bool moves_whole(const Step& step) const {
+    const int mode = byte<kModes + K>();
+    return V == 1 || (step.whole && mode != kScattered && mode != kRepeated);
+  }
+
+  template <class T, int K> OPS_MEMBER Pack<T, V> load(const Step& step, i64 offset = 0) const {
+    auto at = [&](int v) { return (const char*)element<T, K>(step, v) + offset; };
+    if (moves_whole<K>(step)) return *(const Pack<T, V>*)at(0);
     Pack<T, V> pack;
-    pack.at[0] = *(const T*)(row + offset(operand, 0));
-    OPS_UNROLLED(v, V) if (v) pack.at[v] = v < count && !is_whole() ? *(const T*)(row + offset(operand, v)) : pack.at[0];
+    if (byte<kModes + K>() == kRepeated) {
+      const T one = *(const T*)at(0);
+      OPS_UNROLLED(v, V) pack.set(v, one);
+    } else {
+      OPS_UNROLLED(v, V) pack.set(v, *(const T*)at(v));
+    }
     return pack;
   }
 
-  template <class T> __device__ __forceinline__ void store(const DeviceOperand& operand, char* row, const Pack<T, V>& pack) const {
-    if (is_whole()) *(Pack<T, V>*)(row + first * Index(sizeof(T))) = pack;
-    else OPS_UNROLLED(v, V) if (v < count) *(T*)(row + offset(operand, v)) = pack.at[v];
-  }
-};
-
-template <int V, class Index> OPS_DEVICE int at_most(Index left) { return left < V ? int(left) : V; }
-
-// A thread of an elementwise kernel takes one step of one row.
-template <int V, class Index> struct Place {
-  Index row, first;
-
-  __device__ __forceinline__ explicit Place(const Geometry& g) {
-    Index i = Index(blockIdx.x) * kBlockThreads + Index(threadIdx.x);
-    row = quotient(i, g.steps);
-    first = (i - row * Index(g.steps.size)) * V;
-  }
-};
-
-// The threads that share a row of a reduction. All threads of a block call each method together.
-template <class Index> struct Team {
-  const Geometry& g;
-  int lanes, lane, gap;  // `gap` is how many threads lie from one lane to the next
-  Index row, begin, end;
-  bool live;
-
-  __device__ __forceinline__ explicit Team(const Geometry& geometry) : g(geometry) {
-    const int thread = threadIdx.x, teams = kBlockThreads >> g.lane_bits;
-    lanes = 1 << g.lane_bits;
-    gap = g.across ? teams : 1;
-    lane = g.across ? thread / teams : thread & (lanes - 1);
-    row = Index(blockIdx.x) * teams + (g.across ? thread & (teams - 1) : thread >> g.lane_bits);
-    live = row < g.rows;
-    row = live ? row : 0;
-    begin = Index(blockIdx.y) * Index(g.chunk);
-    end = !live ? begin : g.length - begin < g.chunk ? Index(g.length) : begin + Index(g.chunk);
-  }
-
-  __device__ __forceinline__ bool runs(int stage) const { return g.stage < 0 || g.stage == stage; }
-
-  // The value of the thread `distance` places on, through shared memory.
-  template <class T> __device__ __forceinline__ T exchange(T x, int source) const {
-    __shared__ u64 slots[kBlockThreads];
-    __syncthreads();
-    *(T*)(slots + threadIdx.x) = x;
-    __syncthreads();
-    return *(T*)(slots + source);
-  }
-
-  // Every lane gets the same bits: each pair meets in one order.
-  template <class T, class Op> __device__ __forceinline__ T combine(T x, Op op) const {
-    for (int distance = gap; distance < lanes * gap; distance *= 2) {
-      T other = distance < 32 ? T(__shfl_xor_sync(~0u, +x, distance)) : exchange(x, threadIdx.x ^ distance);
-      x = threadIdx.x & distance ? op(other, x) : op(x, other);
+  template <int K, class T> OPS_MEMBER void store(const Step& step, const Pack<T, V>& pack) const {
+    if (!moves_whole<K>(step)) {
+      OPS_UNROLLED(v, V) if (has(step, v)) *element<T, K>(step, v) = pack.get(v);
+    } else if (step.live) {
+      *(Pack<T, V>*)element<T, K>(step, 0) = pack;
     }
-    return x;
   }
 
-  template <class T> __device__ __forceinline__ T* partial(int fold, Index chunk) const {
-    return (T*)(g.partials + 8 * ((i64(fold) * g.rows + row) * ((g.length + g.chunk - 1) / g.chunk) + chunk));
-  }
-
-  // Combines the block's running results. With several chunks, leaves them for the next stage.
-  template <class T, class Op> __device__ __forceinline__ T finish(int fold, T x, Op op) const {
-    x = combine(x, op);
-    if (g.stage >= 0 && live && lane == 0) *partial<T>(fold, blockIdx.y) = x;
-    return x;
-  }
-
-  // The result of an earlier stage.
-  template <class T, class Op> __device__ __forceinline__ T gather(int fold, T x, Op op) const {
-    for (Index chunk = lane; chunk * g.chunk < g.length; chunk += lanes) x = op(x, *partial<T>(fold, chunk));
-    return combine(x, op);
-  }
-
-  // Each lane's value after all those before it, in this step and in earlier ones.
-  template <class T, class Op> __device__ __forceinline__ T scan(T x, T& carried, Op op) const {
-    for (int distance = 1; distance < lanes; distance *= 2) {
-      T before = exchange(x, threadIdx.x - (lane >= distance ? distance * gap : 0));
-      x = lane >= distance ? op(before, x) : x;
+  // A round's packs of one operand. `Before` is the bytes of an element of those kept before it.
+  template <int K, Use U = kOnce, int Before = 0, class T>
+  OPS_MEMBER void fetch(Pack<T, V> (&packs)[H], int round) const {
+    if (U == kKept && !kHasRounds) return;
+    const int threads = lanes << byte<kTeamBits>();
+    const bool cached = U != kOnce && kHasRounds && round < g.cached_rounds;
+    auto* cache = (Pack<T, V>*)(shared_memory + Before * V * H * threads * g.cached_rounds);
+    cache += cached ? round * H * threads + threadIdx.x : 0;
+    if (U == kKept && cached) {
+      OPS_UNROLLED(h, H) packs[h] = cache[h * threads];
+      return;
     }
-    x = op(carried, x);
-    carried = lanes > 1 ? exchange(x, threadIdx.x + (lanes - 1 - lane) * gap) : x;
-    return x;
+    const bool turned = kIsTiled && byte<kModes + K>() == kTurned;
+    OPS_UNROLLED(h, H) packs[h] = load<T, K>(step(round, h, turned));
+    if (cached) OPS_UNROLLED(h, H) cache[h * threads] = packs[h];
+  }
+
+  // Transposes a tile that was fetched along its second dimension.
+  template <int K, class T> OPS_MEMBER void turn(Pack<T, V> (&packs)[H]) const {
+    if (!kIsTiled || byte<kModes + K>() != kTurned) return;
+    auto* tile = (T(*)[kTileSide + 1]) shared_memory;  // the odd width spreads it over the banks
+    auto far = [&](int h) { return (h * lanes + lane) / (kTileSide / V); };
+    const int near = lane % (kTileSide / V) * V;
+    __syncthreads();
+    OPS_UNROLLED(h, H) OPS_UNROLLED(v, V) tile[far(h)][near + v] = packs[h].get(v);
+    __syncthreads();
+    OPS_UNROLLED(h, H) OPS_UNROLLED(v, V) packs[h].set(v, tile[near + v][far(h)]);
+  }
+
+  template <class T> OPS_MEMBER T value(int index) const {
+    return *(const T*)p.values[index].bytes;
+  }
+
+  // In a graph nobody waits for the status, so the kernel stops as PyTorch's would.
+  OPS_MEMBER void fail(int check, const char* message) const {
+    if (g.status) {
+      *g.status = g.first_check + check;
+      return;
+    }
+    printf("opsmith: %s\n", message);
+    __trap();
   }
 };
-
-#define OPS_FUNCTION(name) [](auto a, auto b) { return name(a, b); }
-
-template <class T, class L> OPS_DEVICE T host_value(const L& launch, int index) { return *(const T*)launch.values[index].bytes; }
 
 // Operands are the source, the indices and the result. The values are the indexed axis's length
 // and stride.
-template <class T, class Index> OPS_DEVICE void take(const Launch<3, 2>& p) {
-  const Place<1, Index> place(p.g);
-  if (place.row >= p.g.rows) return;
-  auto at = [&](const DeviceOperand& operand) { return row_of(p.g, operand, place.row) + place.first * Index(operand.strides[0]); };
-  const i64 index = *(const i64*)at(p.operands[1]), length = host_value<i64>(p, 0);
-  if (index < -length || index >= length) return stop("an index is out of bounds");
-  *(T*)at(p.operands[2]) = *(const T*)(at(p.operands[0]) + (index < 0 ? index + length : index) * host_value<i64>(p, 1));
+template <class T, class S> OPS_DEVICE void take(const Launch<3, 2>& p) {
+  using Own = Thread<S, Launch<3, 2>>;
+  constexpr int V = Own::V, H = Own::H;
+  const Own t(p);
+  const i64 length = t.template value<i64>(0), stride = t.template value<i64>(1);
+  Pack<i64, V> indices[H];
+  Pack<T, V> taken[H] = {};
+  t.template fetch<1>(indices, 0);
+  bool fine = true;
+  OPS_UNROLLED(h, H) {
+    const auto step = t.step(0, h);
+    OPS_UNROLLED(v, V) {
+      const i64 index = indices[h].get(v), offset = index < 0 ? index + length : index;
+      const bool inside = offset >= 0 && offset < length;
+      fine &= inside;
+      if (t.template byte<kModes + 1>() == kRepeated) {
+        if (v == 0 && inside) taken[h] = t.template load<T, 0>(step, offset * stride);
+      } else {
+        const char* source = (const char*)t.template element<T, 0>(step, v);
+        taken[h].set(v, inside ? *(const T*)(source + offset * stride) : T{});
+      }
+    }
+  }
+  OPS_UNROLLED(h, H) t.template store<2>(t.step(0, h), taken[h]);
+  if (!fine) t.fail(1, "an index is out of bounds");
 }
 
 }  // namespace opsmith

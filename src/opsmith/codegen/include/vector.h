@@ -18,7 +18,8 @@
 #endif
 #pragma GCC diagnostic ignored "-Wpsabi"
 
-#define OPS_INLINE static inline __attribute__((always_inline))
+#define OPS_MEMBER inline __attribute__((always_inline))
+#define OPS_INLINE static OPS_MEMBER
 #define OPS_COLD static __attribute__((noinline, cold))
 #define OPS_EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; i++)
 #define OPS_UNLIKELY(x) __builtin_expect(!!(x), 0)
@@ -50,6 +51,7 @@ template <> struct Ints<8> { using Signed = i64; using Unsigned = u64; };
 
 template <class V> auto first_lane(V v) { return v[0]; }
 template <class V> using Elem = decltype(first_lane(V{}));
+template <class T> using Narrowest = Vec<T, 16 / sizeof(T)>;
 template <class V> constexpr int kSize = sizeof(Elem<V>);
 template <class V> constexpr int kLanes = sizeof(V) / kSize<V>;
 template <class V> constexpr bool kIsFloat = Elem<V>(0.5) != 0;

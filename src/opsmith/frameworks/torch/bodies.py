@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from opsmith.errors import TraceError
 from opsmith.frameworks.adapter import as_tuple
 from opsmith.frameworks.torch import decompositions, importer, lowerings
+from opsmith.frameworks.torch.spellings import Spellings
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend.aliases import VIEWS
 from opsmith.frontend.promotion import TORCH
@@ -120,7 +121,7 @@ class _Fakes:
     def tensor(self, value: Value) -> torch.Tensor:
         shape = list(map(self.size, value.node.shape))
         with self.mode:
-            return torch.empty(shape, dtype=DTYPES[value.type])
+            return torch.empty(shape, dtype=DTYPES[value.type], device=lowerings.traced_device())
 
 
 def _constant(module: torch.fx.GraphModule, node: torch.fx.Node) -> Value:
@@ -135,7 +136,9 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
     def run(*tensors: torch.Tensor) -> Any:
         given = dict(enumerate(values)) | dict(zip(places, tensors, strict=True))
         whole = list(given.values())
-        return function(*whole[: len(args)], **dict(zip(kwargs, whole[len(args) :], strict=True)))
+        named = dict(zip(kwargs, whole[len(args) :], strict=True))
+        with Spellings():
+            return function(*whole[: len(args)], **named)
 
     with _tracing, _disable_current_modes(), torch.no_grad():
         made = _Fakes()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from opsmith.cuda.calls import device_program, gpu_twin
 from opsmith.errors import error_like
 from opsmith.frameworks.adapter import only_tensors
 from opsmith.frameworks.torch.tensors import DTYPES
@@ -38,12 +39,13 @@ def _evaluated(dim: Dim, values: Mapping[Symbol, Any]) -> Any:
     return sum(factor * math.prod(map(value, atoms)) for atoms, factor in sizes.terms(dim).items())
 
 
-def _function_shapes(
-    function: Function, tensors: Sequence[Any], keywords: dict[str, Any]
+def _function_results(
+    function: Function, tensors: Sequence[Any], keywords: dict[str, Any], on_gpu: bool
 ) -> list[Any]:
-    traced = function._traced_for(
-        list(map(example, tensors)), {k: hint(v) for k, v in keywords.items()}
-    )
+    """The shape and dtype of each, and the tensors whose order in memory it takes."""
+    function = gpu_twin(function) if on_gpu else function
+    numbers = {k: hint(v) for k, v in keywords.items()}
+    traced = function._traced_for(list(map(example, tensors)), numbers)
     declared = [dim for node in traced.graph.inputs for dim in node.shape]
     actual = [size for tensor in only_tensors(tensors) for size in tensor.shape]
     values = sizes.bind(declared, actual)
@@ -54,15 +56,24 @@ def _function_shapes(
     for requirement in traced.requirements:
         if _evaluated(requirement.violation, values) != 0:
             raise error_like(requirement.kind, requirement.message)
+    operands, follows = [x for x in tensors if x is not None], traced.follows
+    if not all(tensor.is_contiguous() for tensor in only_tensors(tensors)):
+        on_host = [not getattr(x, "is_cuda", False) for x in function._operands([*tensors], numbers)]
+        plan = device_program(function, traced, on_host, ())[0] if on_gpu else function._plan(traced, ())
+        follows = tuple(bits * (k not in plan.contiguous) for k, bits in enumerate(follows))
     return [
-        ([_evaluated(dim, values) for dim in node.shape], node.dtype)
-        for node in traced.graph.outputs
+        (
+            [_evaluated(dim, values) for dim in node.shape],
+            node.dtype,
+            [x for k, x in enumerate(operands) if bits >> k & 1],
+        )
+        for node, bits in zip(traced.graph.outputs, follows, strict=True)
     ]
 
 
 def _memory_order(tensors: Sequence[torch.Tensor], shape: Sequence[Any]) -> list[int]:
-    """Outermost first, as `choose_order` in core/elementwise.cpp has it."""
-    if tensors[0].is_cuda or all(tensor.is_contiguous() for tensor in tensors):
+    """Outermost first, as `MemoryOrder` in core/allocate.cpp has it."""
+    if all(tensor.is_contiguous() for tensor in tensors):
         return list(range(len(shape)))
     strides = [
         [0] * (len(shape) - t.dim())
@@ -88,14 +99,16 @@ def fake_results(
 ) -> list[torch.Tensor]:
     given = sorted(only_tensors(tensors), key=lambda tensor: tensor.is_cpu)  # a GPU's first
     if isinstance(operator, Function):
-        found = _function_shapes(operator, tensors, keywords)
-        return [given[0].new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in found]
-    graph = operator._graph_for(
-        list(map(example, tensors)), {k: hint(v) for k, v in keywords.items()}
-    )
-    shape = torch.broadcast_shapes(*(tensor.shape for tensor in given))  # type: ignore[no-untyped-call]
-    order, device = _memory_order(given, shape), given[0].device
+        found = _function_results(operator, tensors, keywords, given[0].is_cuda)
+    else:
+        graph = operator._graph_for(
+            list(map(example, tensors)), {k: hint(v) for k, v in keywords.items()}
+        )
+        shape = torch.broadcast_shapes(*(tensor.shape for tensor in given))  # type: ignore[no-untyped-call]
+        found = [(shape, node.dtype, given) for node in graph.outputs]
     return [
-        torch.empty_permuted(shape, order, dtype=DTYPES[x.dtype], device=device)
-        for x in graph.outputs
+        torch.empty_permuted(
+            shape, _memory_order(followed, shape), dtype=DTYPES[dtype], device=given[0].device
+        )
+        for shape, dtype, followed in found
     ]

@@ -24,6 +24,9 @@ class TorchGpu(Gpu):
             shape, dtype=getattr(torch, dtype.name), device=torch.device("cuda", device)
         )
 
+    def permuted(self, array: torch.Tensor, order: list[int]) -> torch.Tensor:
+        return array.permute(order).detach()  # no view, so that it can be written to
+
     def upload(self, array: NDArray[Any], device: int) -> torch.Tensor:
         return torch.tensor(array, device=torch.device("cuda", device))
 

@@ -11,6 +11,7 @@ from torch import fx
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch import lowerings
 from opsmith.frameworks.torch.registration import registered
+from opsmith.frameworks.torch.spellings import ATTENTION
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.python_calls import has_values
@@ -79,6 +80,8 @@ def lowering(target: Any) -> lowerings.Lowering | None:
         return lambda items, index: items[index]
     if target in registered:
         return partial(_inline_registered, target)
+    if target is ATTENTION:
+        return lowerings.scaled_dot_product_attention
     if getattr(target, "namespace", None) != "aten":
         return None
     name = name_of(target)

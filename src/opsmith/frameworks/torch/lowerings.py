@@ -35,12 +35,15 @@ def lowers(table: dict[str, Lowering], *aliases: str) -> Callable[[Lowering], Lo
     return register
 
 
-def _on_cpu(device: Any = None, layout: Any = None, **others: Any) -> None:
-    if (device is not None and torch.device(device).type != "cpu") or layout not in (
-        None,
-        torch.strided,
-    ):
-        raise TraceError("only dense tensors on the CPU are supported")
+def traced_device() -> str:
+    """Where PyTorch takes the body's tensors to be."""
+    return "cuda" if current().on_gpu and torch.backends.cuda.is_built() else "cpu"  # type: ignore[no-untyped-call]
+
+
+def _check_place(device: Any = None, layout: Any = None, **others: Any) -> None:
+    kinds = ("cpu", "cuda") if current().on_gpu else ("cpu",)
+    if layout not in (None, torch.strided) or torch.device(device or "cpu").type not in kinds:
+        raise TraceError("only dense tensors on the device of the arguments are supported")
 
 
 def _along(x: Value, dim: int, index: Any) -> Any:
@@ -119,7 +122,7 @@ VIEWS.update(
 
 @lowers(FACTORIES)
 def full(size: Sequence[Any], fill_value: Any, dtype: Any = None, **options: Any) -> Value:
-    _on_cpu(**options)
+    _check_place(**options)
     value = lift(fill_value)
     return views.broadcast_to(
         Value(as_output(value)) if dtype is None else astype(value, dtype), size
@@ -128,7 +131,7 @@ def full(size: Sequence[Any], fill_value: Any, dtype: Any = None, **options: Any
 
 @lowers(FACTORIES)
 def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Value:
-    _on_cpu(**options)
+    _check_place(**options)
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     whole = all(lift(x).type.is_integer for x in bounds)
     if isinstance(step, Value) or (not whole and any(isinstance(x, Value) for x in bounds)):
@@ -160,8 +163,15 @@ FACTORIES["scalar_tensor"] = lambda s, dtype=None, **options: full(
 
 @lowers(OTHERS)
 def _to_copy(x: Value, dtype: Any = None, **options: Any) -> Value:
-    _on_cpu(**options)
+    _check_place(**options)
+    if options.get("device") and torch.device(options["device"]).type != traced_device():
+        raise TraceError("a tensor cannot move to another device inside an operator")
     return x if dtype is None else astype(x, dtype)
+
+
+@lowers(OTHERS)
+def clone(x: Value, memory_format: Any = None) -> Value:
+    return views.in_c_order(x) if memory_format is torch.contiguous_format else x
 
 
 @lowers(OTHERS)
@@ -225,8 +235,7 @@ def _triangle(x: Value, diagonal: Any = 0, *, keep: Callable[..., Value]) -> Any
 
 
 OTHERS.update(
-    clone=lambda x, memory_format=None: x,
-    contiguous=lambda x, memory_format=None: x,
+    contiguous=partial(clone, memory_format=torch.contiguous_format),
     lift_fresh_copy=lift,
     copy=lambda x, source, non_blocking=False: views.broadcast_to(astype(source, x.type), x.shape),
     cat=lambda tensors, dim=0: views.concat(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from opsmith.frameworks.adapter import as_tuple
 from opsmith.frameworks.torch import fakes, importer, lowerings
 from opsmith.frameworks.torch.importer import SYMBOLIC, name_of
 from opsmith.frontend.annotations import Tensor
@@ -24,6 +25,16 @@ def _is_tensor(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
 
+def _device(node: fx.Node) -> torch.device | None:
+    """That of its first tensor."""
+    values = as_tuple(node.meta.get("val"))
+    return next((fake.device for fake in values if isinstance(fake, torch.Tensor)), None)
+
+
+def _device_name(node: fx.Node) -> str:
+    return str(_device(node))
+
+
 def _tensor_inputs(node: fx.Node) -> list[fx.Node]:
     return [
         x
@@ -37,8 +48,8 @@ def _stand_in(fake: Any, trace: Trace) -> Any:
         return [_stand_in(item, trace) for item in fake]
     if not isinstance(fake, torch.Tensor):
         return fakes.hint(fake)
-    if fake.device.type != "cpu" or fake.layout is not torch.strided:
-        raise TypeError("not a dense tensor on the CPU")
+    if fake.device.type not in ("cpu", "cuda") or fake.layout is not torch.strided:
+        raise TypeError("not a dense tensor on the CPU or on CUDA")
     if any(isinstance(size, torch.SymInt) and size.node.hint is None for size in fake.shape):
         raise TypeError("its size depends on the data")
     shape = tuple(map(fakes.hint, fake.shape))
@@ -50,6 +61,7 @@ def _is_supported(node: fx.Node) -> bool:
     if node.op != "call_function" or importer.lowering(node.target) is None:
         return False
     trace, symbols = Trace(TORCH, elementwise=False), dict[Any, Any]()
+    trace.on_gpu = getattr(_device(node), "type", None) == "cuda"
     try:
         with trace.active():
             values = {x: _stand_in(x.meta["val"], trace) for x in node.all_input_nodes}
@@ -103,7 +115,12 @@ class Region:
             if all(isinstance(size, int) for size in node.meta["val"].shape)
         }
         definition = define(with_parameters(body, names, keywords), "region", static=keywords)
-        function = Function(definition.unrecorded(promotion=TORCH, annotations=fixed))
+        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        function = Function(
+            definition.unrecorded(
+                promotion=TORCH, annotations=fixed, result_order="C", allow_tf32=tf32
+            )
+        )
         count, moved = len(names), [(k, o) for k, o in enumerate(orders) if o != sorted(o)]
         undo = [(index, [order.index(d) for d in sorted(order)]) for index, order in moved]
 
@@ -144,8 +161,14 @@ class Partition:
             name = name_of(node.target) if node.target.namespace == "aten" else ""  # type: ignore[union-attr]
             if name in lowerings.VIEWS or name in lowerings.FACTORIES:
                 self.free.add(node)
-            elif any(self._reads_data(x) for x in _tensor_inputs(node)):
+            elif self._stays_on_its_device(node):
                 self.ours.add(node)
+
+    def _stays_on_its_device(self, node: fx.Node) -> bool:
+        """A region runs where its inputs are. A 0-d tensor on the CPU may go to a GPU's."""
+        own = [x for x in _tensor_inputs(node) if _device(x) == _device(node)]
+        others = [x.meta["val"] for x in _tensor_inputs(node) if x not in own]
+        return any(map(self._reads_data, own)) and all(x.is_cpu and not x.dim() for x in others)
 
     def _reads_data(self, node: fx.Node) -> bool:
         return node not in self.free or any(map(self._reads_data, _tensor_inputs(node)))
@@ -210,4 +233,9 @@ class Partition:
             sorted(needed, key=self.phase.__getitem__), self.phase.__getitem__
         ):
             members = list(group)
-            yield from self._regions(members) if phase % 2 else members
+            if phase % 2 == 0:
+                yield from members
+                continue
+            # The CPU's come first, as only they can feed another device's.
+            for _, own in groupby(sorted(members, key=_device_name), _device_name):
+                yield from self._regions(list(own))

@@ -193,7 +193,8 @@ def _define_private(operator: Operator, values: Sequence[Any], forms: tuple[Any,
 def dispatch(operator: Operator, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls a functional operator through PyTorch's dispatcher, whether or not it is registered."""
     d = operator._definition
-    if operator in _public and all(isinstance(x, torch.Tensor | None) for x in tensors):
+    fits = all(isinstance(x, torch.Tensor | None) for x in tensors)
+    if operator in _public and fits and not only_tensors(keywords.values()):
         given = {k: v for k, v in keywords.items() if v is not d.defaults.get(k, ...)}
         return from_tuple(as_tuple(_public[operator](*tensors, **given)))
     values = [*tensors, *keywords.values()]

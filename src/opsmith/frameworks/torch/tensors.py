@@ -169,15 +169,25 @@ def _openmp() -> tuple[int, ...]:
     return (0,) * len(names)
 
 
-if exchange := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
+def connect(exchange: Any, allocators: tuple[Any, Any], current_gpu: Any) -> None:
+    """Lets the native core read and make tensors. The allocators are the CPU's and a GPU's."""
+    # While any of these is true, no call is plain.
+    guards = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state, _has_tangents
     _core.set_foreign(
         exchange,
         *_PLAIN_TYPES,
         tuple(DTYPES.values()),
-        torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
-        # While any of these is true, no call is plain.
-        (torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state, _has_tangents),
+        *allocators,
+        current_gpu,
+        guards,
         torch.is_grad_enabled,
         adapter.note_written,
         _openmp(),
     )
+
+
+_quick: Any = torch._C._dynamo.guards
+ALLOCATORS = _quick._empty_strided_cpu, _quick._empty_strided_cuda
+CURRENT_GPU = getattr(torch._C, "_cuda_getDevice", None)
+if EXCHANGE := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
+    connect(EXCHANGE, ALLOCATORS, CURRENT_GPU)

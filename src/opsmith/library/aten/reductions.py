@@ -10,6 +10,7 @@ import opsmith as ops
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.markers import overridden
+from opsmith.frontend.trace import current
 
 
 def _over(function: Callable[..., Any], x: Any, dim: Any, keepdim: bool, **options: Any) -> Any:
@@ -181,7 +182,7 @@ def native_layer_norm(input: Any, normalized_shape: Any, weight: Any, bias: Any,
     x = input.astype(np.promote_types(input.dtype, "float32"))
     centre = x.mean(axes, keepdims=True)
     scale = ops.rsqrt(((x - centre) * (x - centre)).mean(axes, keepdims=True) + eps)
-    like = input if weight is None else weight
+    like = x if current().on_gpu else input if weight is None else weight
     return (
         layer_norm(input, normalized_shape, weight, bias, eps),
         _like(centre, like),

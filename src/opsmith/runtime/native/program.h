@@ -31,6 +31,7 @@ class Run {
     int rank;
     u64 may_be;       // the inputs, one bit each, that it can safely be the same array as
     bool contiguous;  // it must be in C order
+    u64 follows;      // the inputs whose order in memory a new one takes
     const i64* sizes;
   };
 
@@ -60,10 +61,11 @@ class Run {
   }
 
   i64 workspace_bytes;
+  int first_check;  // the statuses before those of the step at hand
 
   Output next_output() {
-    Output output{(int)at_[0], (u64)at_[1], at_[2] != 0, at_ + 3};
-    at_ += 3 + output.rank;
+    Output output{(int)at_[0], (u64)at_[1], at_[2] != 0, (u64)at_[3], at_ + 4};
+    at_ += 4 + output.rank;
     return output;
   }
 
@@ -97,7 +99,8 @@ class Run {
     evaluate();
     Space space;
     for (i64 steps = *at_++; steps > 0; steps--) {
-      i64 kind = *at_++, first_check = *at_++, p[3];
+      i64 kind = *at_++, p[3];
+      first_check = *at_++;
       for (i64& parameter : p) parameter = r_[*at_++];
       space.rank = *at_++;
       space.operands = *at_++;
