@@ -19,6 +19,7 @@ from opsmith.ir.primitives import PRIMITIVES
 from opsmith.passes.groups import FOLDS
 from opsmith.passes.kernels import Varies
 
+_EACH_ROW = "OPS_UNROLLED(v, R)"
 _PRINTING = "#if !defined(__CUDACC_RTC__)\n#include <stdio.h>\n#include <string.h>\n#endif"
 
 
@@ -166,7 +167,7 @@ class KernelWriter:
         nodes = [node for node in self._needed(roots) if node not in self.varying]
         self.known.update(nodes)
         values = [f"{self.names[node]} = {self._expression(node)};" for node in nodes]
-        return [*map(self._per_row, nodes), *braced("OPS_UNROLLED(v, R)", values)] * bool(nodes)
+        return [*map(self._per_row, nodes), *braced(_EACH_ROW, values)] * bool(nodes)
 
     def _defined(self, roots: Iterable[Node]) -> list[str]:
         nodes = ordered(roots, lambda n: n in self.varying and n.op != "scan")
@@ -194,7 +195,7 @@ class KernelWriter:
             yield f"t.template turn<{self.slots[node.attr]}>(in{node.attr});"
 
     def _scanned(self, scan: Node) -> list[str]:
-        term = f"terms[h][v] = t.has(step, v) ? {self.names[scan.args[0]]} : {_identity(scan)};"
+        term = f"terms[h][v] = where(t.has(step, v), {self.names[scan.args[0]]}, {_identity(scan)});"
         return [
             f"{_type(scan.dtype)} terms[H][V];",
             *_each_step([*self._defined(scan.args), term]),
@@ -207,30 +208,30 @@ class KernelWriter:
         return position if fold.attr == "first" else name
 
     def _rounds(self, sweep: _Sweep) -> list[str]:
-        """Running results start afresh in each round, which bounds a sum's error."""
-        parts = [(f"part{k}", fold, fold_primitive(fold)) for k, fold in enumerate(sweep.folds)]
+        """Running results start afresh in each round, which bounds a sum's error. They select
+        rather than branch, so that a later sweep can use the terms again."""
         stores = {k: self.arrays[k] for k in sweep.stores}
         element = [
             *self._defined(self._roots(sweep)),
             *self._checks(sweep.checks, "t.has(step, v)"),
-            *(f"if (t.has(step, v)) {p}[v] = {op}({p}[v], {self._term(f)});" for p, f, op in parts),
             *(f"out{k}[v] = {self.names[node]};" for k, node in stores.items()),
         ]
-        outs = [f"{_type(node.dtype)} out{k}[V];" for k, node in stores.items()]
-        written = [
+        before = [f"{_type(node.dtype)} out{k}[V];" for k, node in stores.items()]
+        after = [
             f"t.template store<{self.slots[k]}>(step, narrowed<{storage_type(x.dtype)}>(out{k}));"
             for k, x in stores.items()
         ]
-        body = [
-            *self._fetches(sweep),
-            *(self._scanned(self.folds[0]) if self.scans else ()),
-            *(self._per_row(fold, part, _identity(fold)) for part, fold, _ in parts),
-            *_each_step(element, outs, written),
-            *(
-                f"OPS_UNROLLED(v, R) {self.names[f]} = {op}({self.names[f]}, {part}[v]);"
-                for part, f, op in parts
-            ),
-        ]
+        start, end = [*self._fetches(sweep)], []
+        for k, fold in enumerate(sweep.folds):
+            name, op, nothing = self.names[fold], fold_primitive(fold), _identity(fold)
+            own, part, term = f"own{k}[v]", f"part{k}[v]", self._term(fold)
+            start.append(self._per_row(fold, f"part{k}", nothing))
+            before.append(self._per_row(fold, f"own{k}", nothing))
+            element.append(f"{own} = {op}({own}, where(t.covers(step, v), {term}, {nothing}));")
+            after.append(f"{_EACH_ROW} {part} = {op}({part}, where(step.live, {own}, {nothing}));")
+            end.append(f"{_EACH_ROW} {name} = {op}({name}, {part});")
+        scan = self._scanned(self.folds[0]) if self.scans else []
+        body = [*start, *scan, *_each_step(element, before, after), *end]
         return braced("for (int round = 0; round < t.rounds(); round++)", body)
 
     def _sweep(self, sweep: _Sweep) -> list[str]:
@@ -277,7 +278,7 @@ class KernelWriter:
             last += self._checks(ending.checks, "t.live")
             # An output may be an input that other lanes have yet to read.
             lines += [*self._once(self._roots(ending)), "__syncthreads();"]
-            lines += braced("if (t.leads()) OPS_UNROLLED(v, R)", last)
+            lines += braced(f"if (t.leads()) {_EACH_ROW}", last)
         return lines
 
     def source(self) -> str:

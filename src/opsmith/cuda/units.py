@@ -151,7 +151,7 @@ def device_plan(graph: Graph, on_host: Sequence[bool], tf32: bool) -> Plan:
             node not in checked and matmul_source.can_write(node)
         )
 
-    plan = make_plan(graph, Policy(in_epilogue, _CHEAP))
+    plan = make_plan(graph, Policy(in_epilogue, _CHEAP, stores_folds=True))
     hosted = set(plan.held_sizes).union(
         *(buffers(x) for x, flag in zip(plan.inputs, on_host, strict=True) if flag)
     )

@@ -1,6 +1,7 @@
 """Scaled dot-product attention, with PyTorch's meaning."""
 
 import math
+import operator
 from typing import Any
 
 from opsmith.frontend import views
@@ -38,7 +39,10 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
     # A GPU multiplies half types as they are.
     q, k, v = (Value(convert(x, dtype if trace.on_gpu else dtype.compute)) for x in (q, k, v))
     if scale is None:
-        scale = q.shape[-1] ** -0.5 if q.node.shape[-1] != 0 else 1.0
+        depth = q.shape[-1]
+        if trace.on_gpu and trace.shapes.example(q.node.shape[-1]) is not None:
+            depth = operator.index(depth)  # the kernel applies a fixed scale, after the product
+        scale = depth**-0.5 if isinstance(depth, Value) or depth else 1.0
     if isinstance(scale, Value):
         q, scale = Value(convert(q * scale, q.type)), 1.0
 

@@ -142,9 +142,21 @@ def _atom_bounds(atom: Atom) -> tuple[float, float]:
     return min(low, 0), max(high, 0) / max(other_low, 1)
 
 
+def _bounds_by_cases(dim: Dim) -> tuple[float, float]:
+    """Closer ones, from trying each side of one `max`: `max(n - 1, 0) - n` is not positive."""
+    low, high = bounds(dim)
+    for atoms, factor in terms(dim).items():
+        match atoms:
+            case (Call("max", a, b),):
+                rest = dim - Size({atoms: factor})
+                lows, highs = zip(bounds(rest + factor * a), bounds(rest + factor * b), strict=True)
+                return max(low, min(lows)), min(high, max(highs))
+    return low, high
+
+
 def positive_part(dim: Dim) -> Dim:
     """max(dim, 0), in a form that makes the sizes of `x[1:]` and `x[:-1]` equal."""
-    low, high = bounds(dim)
+    low, high = _bounds_by_cases(dim)
     if low >= 0 or high <= 0:
         return dim if low >= 0 else 0
     offset = terms(dim).get((), 0)

@@ -49,6 +49,7 @@ class SchemaKernel:
         self.group, self.body, self.pattern = group, body, pattern
         arguments = group.signature.arguments
         self.results = group.results
+        self._has_lists = any(wanted.type.wrappers for wanted in self.results)
         self._tensors = [a for a in arguments if a.type.has_tensors]
         others = [a for a in arguments if not a.type.has_tensors]
         self.keywords = [_spelling(a) for a in others]
@@ -117,13 +118,14 @@ class SchemaKernel:
                 "values of the arguments that it updates come after the declared results"
             )
         groups = [part if isinstance(part, tuple | list) else [part] for part in parts]
-        self._lengths[self._key(sum(map(len, groups)), keywords)] = list(map(len, groups))
+        if self._has_lists:
+            self._lengths[self._key(sum(map(len, groups)), keywords)] = list(map(len, groups))
         return tuple(Value(as_output(lift(x))) for x in itertools.chain(*groups))
 
     def structured(self, result: Any, keywords: dict[str, Any]) -> list[Any]:
         """One item for each of the functional form's results."""
         flat = list(result) if isinstance(result, tuple) else [result]
-        if not any(wanted.type.wrappers for wanted in self.results):
+        if not self._has_lists:
             return flat
         items, lengths = iter(flat), self._lengths[self._key(len(flat), keywords)]
         return [

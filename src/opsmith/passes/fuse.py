@@ -36,6 +36,11 @@ class Policy(NamedTuple):
 
     in_epilogue: Callable[[Node], bool] = lambda node: True  # whether a matmul's kernel can have it
     cheap: int = CHEAP
+    stores_folds: bool = False  # to repeat work that uses them, rather than store its result
+
+
+def _rank(node: Node) -> int:
+    return sum(dim != 1 for dim in node.shape)
 
 
 class _Fuser:
@@ -98,6 +103,8 @@ class _Fuser:
         self.waiting[node] = min(cost + sum(c for c, _ in below), 1000), 1 + max(depths, default=0)
         if self._join(node):
             sources = [base(arg) for arg in node.args]
+            if self.policy.stores_folds:
+                sources = [s for s in sources if _rank(s) >= _rank(node)]
             if node.op != "view" and any(
                 s in self.owners and s not in self.waiting for s in sources
             ):

@@ -156,7 +156,7 @@ template <class S, class L> struct Thread {
     }
   }
 
-  OPS_MEMBER int rounds() const { return kHasRounds ? g.rounds : length > 0 || !kHasRows; }
+  OPS_MEMBER int rounds() const { return kHasRounds ? g.rounds : 1; }
 
   OPS_MEMBER Step step(int round, int h, bool turned = false) const {
     const Index pack = (Index(round) * H + h) * lanes + lane;
@@ -173,9 +173,10 @@ template <class S, class L> struct Thread {
   }
 
   OPS_MEMBER Index position(const Step& step, int v) const { return step.first + (kIsAcross ? 0 : v); }
-  OPS_MEMBER bool has(const Step& step, int v) const {
-    return step.live && (step.whole || (step.first + v >= 0 && step.first + v < length));
+  OPS_MEMBER bool covers(const Step& step, int v) const {
+    return !byte<kRagged>() | ((step.first + v >= 0) & (step.first + v < length));
   }
+  OPS_MEMBER bool has(const Step& step, int v) const { return step.live & covers(step, v); }
 
   template <class T, int K> OPS_MEMBER T* of_row(int v) const {
     return (T*)(data[K] + (kIsAcross ? v * Index(p.operands[K].strides[kSideRank]) : 0));

@@ -65,9 +65,9 @@ class Scheduler {
       g.variant[kRagged] = g.length % kernel.width != 0;
       packs = ceil_div(g.length + g.variant[kRagged] * (kernel.width - 1), kernel.width);
       lane_bits = max(ceil_log2(ceil_div(packs, steps)), min(3, ceil_log2(packs)));
-      if (!kernel.scans && 1 << lane_bits <= kMostThreads) {
+      if (!kernel.scans && packs && 1 << lane_bits <= kMostThreads) {
         g.variant[kForm] = kResident;
-        if (!general) g.variant[kSteps] = max<i64>(1, ceil_div(packs, 1 << lane_bits));
+        if (!general) g.variant[kSteps] = ceil_div(packs, 1 << lane_bits);
       } else {
         lane_bits = min(lane_bits, g.length * kernel.kept_bytes > kLargeRow ? 9 : 8);
       }
