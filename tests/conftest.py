@@ -20,3 +20,12 @@ def target(request, monkeypatch):
     """Compiles operators that the test defines for each instruction set that runs here."""
     monkeypatch.setattr(targets, "host", lambda: request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def gpu(tmp_path_factory):
+    """The emulator, or None where there is a real GPU."""
+    import emulator
+    import on_gpu
+
+    return None if on_gpu.REAL else emulator.Emulator(tmp_path_factory.mktemp("gpu"))

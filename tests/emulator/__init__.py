@@ -58,6 +58,20 @@ def asarray(array, blocking=True):
     return ndarray(copy)
 
 
+@contextmanager
+def silent(gpu):
+    """Launches reach no Python, and do nothing."""
+    hook = gpu and ctypes.c_void_p.in_dll(gpu.driver, "on_launch")
+    before = hook and hook.value
+    try:
+        if gpu:
+            hook.value = None
+        yield
+    finally:
+        if gpu:
+            hook.value = before
+
+
 class Emulator:
     def __init__(self, folder):
         self.folder, self.launches, self.sources, self.runs_kernels = folder, [], {}, True
@@ -132,7 +146,7 @@ class Emulator:
         entries = (
             f'extern "C" bool run_{name}(unsigned blocks, int threads, unsigned shared, void* p) '
             f"{{ return run_grid(opsmith::{name}, blocks, threads, shared, p); }}\n"
-            for name in re.findall(r"(\w+)\(const Argument p\)", text)
+            for name in re.findall(r"(\w+)\(const __grid_constant__ Argument p\)", text)
         )
         path.write_text(f'#include "{HERE}/threads.h"\n{text}\n{"".join(entries)}')
         checks = ("-fsanitize=alignment,signed-integer-overflow,shift", "-fno-sanitize-recover=all")
@@ -160,9 +174,7 @@ class Emulator:
                     and ctypes.string_at(image, len(c)) == c
                 )
             ]
-            self.launches.append(
-                Launch(name.decode(), blocks, threads, shared, source, stream)
-            )
+            self.launches.append(Launch(name.decode(), blocks, threads, shared, source, stream))
             if not self.runs_kernels:
                 return 0
             if not isinstance(source, str):

@@ -1,6 +1,7 @@
 """Runs a kernel in Triton's interpreter, with the arguments that the launcher packed."""
 
 import ctypes
+import re
 import runpy
 
 import numpy as np
@@ -13,6 +14,12 @@ from triton.runtime.interpreter import TensorHandle
 NAMES = {"fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 OTHERS = {"mul_rn": np.multiply, "div_rn": np.divide, "sqrt_rn": np.sqrt, "erf": scipy.special.erf}
 OTHERS["fma"] = lambda a, b, c: np.float64(a) * b + c
+
+# Triton's own were defined for its compiler, before the interpreter was switched on.
+FOLDS = {
+    "max": lambda x, axis: tl.reduce(x, axis, tl.standard._elementwise_max),
+    "sum": lambda x, axis: tl.reduce(x, axis, tl.standard._sum_combine),
+}
 
 
 class Libdevice:
@@ -58,9 +65,9 @@ def interpret(source, blocks, arguments, folder):
         values.append(value)
     assert not any(ctypes.c_void_p.from_address(arguments[len(values) + k]).value for k in range(2))
     path = folder / f"{hash(source) % 2**63}.py"
-    path.write_text(source.text.replace("tl.range(", "range("))
+    path.write_text(re.sub(r"tl\.(range|max|sum)\(", r"\1(", source.text))
     with triton.knobs.runtime.scope(), np.errstate(all="ignore"):
         triton.knobs.runtime.interpret = True
         kernel = runpy.run_path(str(path))[source.name]
-        kernel.fn.__globals__.update(libdevice=Libdevice(), range=counted)
+        kernel.fn.__globals__.update(libdevice=Libdevice(), range=counted, **FOLDS)
         kernel[(blocks,)](*values)

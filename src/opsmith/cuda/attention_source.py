@@ -70,7 +70,9 @@ class AttentionWriter:
             mask = self._load(given, self.mask, {_QUERIES: "rows", _KEYS: "seen"}, whole)
             hidden = f"scores = tl.where({mask} != 0, scores, nothing)"
             lines.append(hidden if self.mask.dtype is BOOL else f"scores += {mask}.to(scale.dtype)")
-        visible = "(seen[None, :] < keys)" + " & (seen[None, :] <= rows[:, None])" * self.kernel.causal
+        visible = (
+            "(seen[None, :] < keys)" + " & (seen[None, :] <= rows[:, None])" * self.kernel.causal
+        )
         return lines if whole else [*lines, f"scores = tl.where({visible}, scores, nothing)"]
 
     def _asked(self, given: Parameters) -> str:

@@ -111,9 +111,7 @@ class _Programs:
         if (key := (traced, on_host, outs, gpu, device)) not in self._linked:
             plan, program = device_program(self.function, traced, on_host, outs)
             dtypes = [layout.dtype for layout in plan.outputs]
-            self._linked[key] = linker.link(
-                self.function._definition.name, program, dtypes, upload
-            )
+            self._linked[key] = linker.link(self.function._definition.name, program, dtypes, upload)
         return self._linked[key]
 
 
@@ -165,7 +163,11 @@ def run(
 ) -> list[Any]:
     """Tensors that are not on the GPU are numbers or 0-d NumPy arrays. `outs` may have gaps."""
     name = operator._definition.name
-    given = [x for x in (*tensors, *keywords.values(), *outs) if isinstance(getattr(x, "shape", None), Sequence)]
+    given = [
+        x
+        for x in (*tensors, *keywords.values(), *outs)
+        if isinstance(getattr(x, "shape", None), Sequence)
+    ]
     devices = {gpu.device_of(x) for x in given if x.shape or any(x is out for out in outs)}
     devices |= {gpu.device_of(x) for x in given} - {None}
     if len(devices) > 1 or (device := devices.pop()) is None:

@@ -71,7 +71,9 @@ def run(source: str, architecture: int, form: str = "CUBIN") -> bytes:
     # It has no standard headers. gpu_bodies.h stands in for those that users' bodies include.
     names, options = set(_INCLUDED.findall(source)), _strings(flags(architecture))
     headers = len(names), _strings([""] * len(names)), _strings(names)
-    _call("CreateProgram", ctypes.byref(program := ctypes.c_void_p()), source.encode(), None, *headers)
+    _call(
+        "CreateProgram", ctypes.byref(program := ctypes.c_void_p()), source.encode(), None, *headers
+    )
     try:
         _call("CompileProgram", program, len(options), options)
         return fetch(form)

@@ -41,7 +41,9 @@ def _function(fold: Node) -> str:
     return f"OPS_FUNCTION({fold_primitive(fold)})"
 
 
-def _each_step(lines: list[str], before: Sequence[str] = (), after: Sequence[str] = ()) -> list[str]:
+def _each_step(
+    lines: list[str], before: Sequence[str] = (), after: Sequence[str] = ()
+) -> list[str]:
     step = ["const auto step = t.step(round, h);", *before]
     return braced("OPS_UNROLLED(h, H)", [*step, *braced("OPS_UNROLLED(v, V)", lines), *after])
 
@@ -195,7 +197,9 @@ class KernelWriter:
             yield f"t.template turn<{self.slots[node.attr]}>(in{node.attr});"
 
     def _scanned(self, scan: Node) -> list[str]:
-        term = f"terms[h][v] = where(t.has(step, v), {self.names[scan.args[0]]}, {_identity(scan)});"
+        term = (
+            f"terms[h][v] = where(t.has(step, v), {self.names[scan.args[0]]}, {_identity(scan)});"
+        )
         return [
             f"{_type(scan.dtype)} terms[H][V];",
             *_each_step([*self._defined(scan.args), term]),
@@ -255,7 +259,9 @@ class KernelWriter:
     def _ending(self) -> _Sweep | None:
         """What is stored or checked once for each row."""
         last = self.sweeps[-1]
-        stores = [k for k in range(len(self.graph.inputs), len(self.arrays)) if k not in last.stores]
+        stores = [
+            k for k in range(len(self.graph.inputs), len(self.arrays)) if k not in last.stores
+        ]
         checks = [check for check in self.graph.checks if check not in last.checks]
         return _Sweep((), stores, checks) if stores or checks else None
 

@@ -77,7 +77,10 @@ def report() -> tuple[str, bool]:
             facts.append(f"sm_{calls.architecture(0)}")
             facts.append("NVRTC {}.{}".format(*nvrtc.version()))
             device = driver.ask("cuDeviceGet", ctypes.c_int, 0)
-            driver.call("cuCtxPushCurrent_v2", driver.ask("cuDevicePrimaryCtxRetain", ctypes.c_void_p, device))
+            driver.call(
+                "cuCtxPushCurrent_v2",
+                driver.ask("cuDevicePrimaryCtxRetain", ctypes.c_void_p, device),
+            )
             cleanup.callback(driver.ask, "cuCtxPopCurrent_v2", ctypes.c_void_p)
             (result,) = calls.run(ufunc(lambda x: np.exp(x)), driver, [driver.upload(x, 0)], {}, ())
             works = bool(np.allclose(driver.download(result), np.exp(x)))

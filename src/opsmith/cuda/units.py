@@ -61,7 +61,10 @@ class DeviceUnit:
                 launch = [32 * source.tile.warps, cubin.shared_bytes, *source.tile[:2]]
             else:
                 text = variants.instantiated(self.text, wanted)
-                cubin, name = compilers.compile_cuda(text, architecture), variants.entry_name(variant)
+                cubin, name = (
+                    compilers.compile_cuda(text, architecture),
+                    variants.entry_name(variant),
+                )
                 launch = [0] * 4
             needs = architecture, cubin.newest, cubin.cuda_major
             yield [cubin.image, name.encode(), variant, len(variant), *needs, *launch, 0, 0]
@@ -92,7 +95,9 @@ def unit_of(kernel: Kernel | Reduction, on_host: Sequence[bool]) -> DeviceUnit:
         varies = kernel.varies
     hosted = split_host(kernel.graph, on_host)
     writer = KernelWriter(hosted, on_host, varies)
-    read = (0 if flag else x.dtype.size for x, flag in zip(kernel.graph.inputs, on_host, strict=True))
+    read = (
+        0 if flag else x.dtype.size for x, flag in zip(kernel.graph.inputs, on_host, strict=True)
+    )
     return DeviceUnit(
         (*read, *(-node.dtype.size for node in kernel.graph.outputs)),
         writer.source(),

@@ -14,16 +14,16 @@ class Form(IntEnum):
 def for_maps(width: int, steps: int, tiled: bool) -> list[bytes]:
     """General variants that serve every call of an elementwise kernel."""
     shapes = {1: _SINGLE_STEPS} | {width: steps}
-    flat = [(Form.FLAT, *shape, wide) for shape in shapes.items() for wide in (0, 1)]
+    flat = [(Form.FLAT, *shape, 0) for shape in shapes.items()]
     tiles = [(Form.TILED, own, _TILE_STEPS // own, 0) for own in shapes]
-    return list(map(bytes, (*flat, *tiles * tiled)))
+    return list(map(bytes, (*flat[::-1], (Form.FLAT, 1, shapes[1], 1), *tiles * tiled)))
 
 
 def for_folds(width: int, steps: int, scans: bool) -> list[bytes]:
     """And those of a reduction or a scan."""
-    shapes = dict.fromkeys([(Form.STREAMED, width), (Form.ACROSS, width), (Form.ACROSS, 1)])
-    rounds = [(*shape, steps, wide) for shape in shapes for wide in (0, 1)]
-    return list(map(bytes, (*rounds, *[(Form.RESIDENT, width, steps, 0)] * (not scans))))
+    along = [(form, width, steps, 0) for form in (Form.RESIDENT, Form.STREAMED)[scans:]]
+    across = [(Form.ACROSS, 1, steps, wide) for wide in (0, 1)]
+    return list(map(bytes, (*along, *across, (Form.STREAMED, 1, steps, 1))))
 
 
 def entry_name(variant: bytes) -> str:
@@ -38,6 +38,6 @@ def instantiated(template: str, variants: Iterable[bytes]) -> str:
         schedule = f"Schedule<{', '.join(map(str, variant))}>"
         lines += [
             f'extern "C" __global__ void __launch_bounds__((kThreadsOf<{schedule}>))',
-            f"{entry_name(variant)}(const Argument p) {{ run<{schedule}>(p); }}",
+            f"{entry_name(variant)}(const __grid_constant__ Argument p) {{ run<{schedule}>(p); }}",
         ]
     return "\n".join([template, "namespace opsmith {", *lines, "}", ""])

@@ -31,7 +31,9 @@ def source(operator: Operator, dtype: Any, keywords: dict[str, Any]) -> str:
         if unit.triton:
             parts += [f"// {line}".rstrip() for line in unit.source().splitlines()]
         else:
-            names = {name: f"{name}{index}" for name in ("opsmith", *map(entry_name, unit.shipped()))}
+            names = {
+                name: f"{name}{index}" for name in ("opsmith", *map(entry_name, unit.shipped()))
+            }
             parts += [*(f"#define {old} {new}" for old, new in names.items())]
             parts.append(for_nvcc(unit.source()))
             parts += [f"#undef {old}" for old in names]

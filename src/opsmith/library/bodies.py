@@ -138,6 +138,9 @@ def _loop_body(
             if not key.startswith("CPU"):
                 known = getattr(on_gpu.get(dtype), "on_gpu", ())
                 on_gpu[dtype] = own or replace(blank, on_gpu=(*known, (key, (found, name))))  # type: ignore[arg-type]
+    for dtype, call in on_gpu.items():  # a function that both share takes the same type on both
+        if isinstance(call, NativeCall):
+            on_gpu[dtype] = replace(call, on_cpu=getattr(on_cpu.get(dtype), "on_cpu", None))
     return LoopBody(group.label, arguments, on_cpu, on_gpu)
 
 

@@ -63,7 +63,7 @@ template <class T> struct numeric_limits {
   OPS_DEVICE constexpr T min() { return is_integer ? lowest() : of_floats(0x1p-126, 0x1p-1022); }
   OPS_DEVICE constexpr T denorm_min() { return of_floats(0x1p-149, 0x1p-1074); }
   OPS_DEVICE constexpr T epsilon() { return of_floats(0x1p-23, 0x1p-52); }
-  OPS_DEVICE constexpr T infinity() { return of_floats(__builtin_huge_val(), __builtin_huge_val()); }
+  OPS_DEVICE constexpr T infinity() { return of_floats(1 / 0.0, 1 / 0.0); }
   OPS_DEVICE T quiet_NaN() { return of_floats(kNan, kNan); }
 };
 template <class V> struct numeric_limits<user::Lanes<V>> : numeric_limits<V> {};

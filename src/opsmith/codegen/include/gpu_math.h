@@ -3,7 +3,7 @@
 #include "abi.h"
 
 #define OPS_MEMBER __device__ __forceinline__
-#define OPS_DEVICE static OPS_MEMBER
+#define OPS_DEVICE [[maybe_unused]] static OPS_MEMBER
 
 namespace opsmith {
 

@@ -75,12 +75,12 @@ template <class S, class L> struct Team : Thread<S, L> {
     __syncthreads();
     slots[threadIdx.x] = x;
     __syncthreads();
-    for (int first = 0; first < lanes; first += lanes_in_warp())
+    OPS_SHORT_LOOP for (int first = 0; first < lanes; first += lanes_in_warp())
       visit(first, slots[threadIdx.x + (first - lane) * gap]);
   }
 
   template <class T, class Op> OPS_MEMBER T combine(T x, Op op) const {
-    for (int distance = gap; distance < lanes_in_warp() * gap; distance *= 2)
+    OPS_SHORT_LOOP for (int distance = gap; distance < lanes_in_warp() * gap; distance *= 2)
       x = op(x, T(__shfl_xor_sync(~0u, +x, distance)));
     each_warp(x, [&](int first, T part) { x = first ? op(x, part) : part; });
     return x;
@@ -89,7 +89,7 @@ template <class S, class L> struct Team : Thread<S, L> {
   // `total` and the values of the lanes before this one. Adds all lanes' to `total`.
   template <class T, class Op> OPS_MEMBER T preceding(T x, T& total, T nothing, Op op) const {
     const int count = lanes_in_warp(), own = lane & (count - 1);
-    for (int distance = 1; distance < count; distance *= 2) {
+    OPS_SHORT_LOOP for (int distance = 1; distance < count; distance *= 2) {
       const T other = from_thread(x, threadIdx.x - distance * gap);
       if (own >= distance) x = op(other, x);
     }

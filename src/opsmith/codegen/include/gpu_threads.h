@@ -7,6 +7,9 @@ namespace opsmith {
 
 #define OPS_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 
+// Unrolls if the schedule S knows the count, and else keeps the loop as it is.
+#define OPS_SHORT_LOOP _Pragma("unroll (S::kKnowsAll ? 32 : 1)")
+
 #if defined(__CUDACC__)
 extern __shared__ __align__(16) char shared_memory[];
 #endif
@@ -16,6 +19,8 @@ template <> struct Indices<true> { using type = i64; };
 
 // The bytes of a variant that the code is compiled for.
 template <int... Bytes> struct Schedule {
+  static constexpr bool kKnowsAll = sizeof...(Bytes) > kGeneralBytes;
+
   template <int K> static constexpr __host__ __device__ int known(int otherwise = 0) {
     constexpr int all[] = {Bytes...};
     if constexpr (K < sizeof...(Bytes)) return all[K];
@@ -25,26 +30,24 @@ template <int... Bytes> struct Schedule {
 };
 
 template <class S> constexpr int kThreadsOf =
-    S::template known<kLaneBits>(-1) < 0
-        ? kMostThreads
-        : 1 << (S::template known<kLaneBits>() + S::template known<kTeamBits>());
+    S::kKnowsAll ? 1 << (S::template known<kLaneBits>() + S::template known<kTeamBits>())
+                 : kMostThreads;
 
 OPS_DEVICE i32 quotient(i32 i, const Divisor& by) {
   return (__umulhi(i, by.magic) + i) >> by.shift;
 }
 OPS_DEVICE i64 quotient(i64 i, const Divisor& by) { return i / by.size; }
 
-// The byte offset of a flattened position. Unrolling keeps the argument out of local memory.
-template <int First, class Index>
-OPS_DEVICE Index offset_of(const Geometry& g, const DeviceOperand& operand, int rank, Index i) {
+// The byte offset of a flattened position.
+template <class S, class Index>
+OPS_DEVICE Index offset_of(const Divisor* dims, const i64* strides, int rank, Index i) {
   Index offset = 0;
-  OPS_UNROLLED(d, kSideRank) {
-    if (d == kSideRank - 1 || d + 1 >= rank) return offset + i * Index(operand.strides[First + d]);
-    Index rest = quotient(i, g.dims[First + d]);
-    offset += (i - rest * Index(g.dims[First + d].size)) * Index(operand.strides[First + d]);
+  OPS_SHORT_LOOP for (int d = 0; d < rank - 1; d++) {
+    const Index rest = quotient(i, dims[d]);
+    offset += (i - rest * Index(dims[d].size)) * Index(strides[d]);
     i = rest;
   }
-  return offset;
+  return offset + i * Index(strides[rank - 1]);
 }
 
 // V elements, which move in pieces of up to 16 bytes. Narrow ones share a register.
@@ -96,6 +99,54 @@ template <class S, class T> struct PerRow {
   OPS_MEMBER explicit PerRow(T x) { OPS_UNROLLED(r, kRowsOf<S>) at[r] = x; }
   OPS_MEMBER T& operator[](int v) { return at[v % kRowsOf<S>]; }
 };
+
+// Where one operand's elements are, for one step of a thread.
+template <class S, class T, class Index> struct Elements {
+  static constexpr int V = S::template known<kWidth>();
+  static constexpr bool kIsAcross = S::template known<kForm>() == kAcross;
+  const Geometry& g;
+  const DeviceOperand& operand;
+  char* row;
+  Index first, length;
+  int mode, rank;
+  bool whole;  // they all exist; the nearest stands for one that does not
+
+  OPS_MEMBER bool exists(int v) const { return whole || (first + v >= 0 && first + v < length); }
+  OPS_MEMBER bool is_pack() const { return V == 1 || (whole && mode != kScattered && mode != kRepeated); }
+
+  OPS_MEMBER T* at(int v) const {
+    Index i = first + (kIsAcross ? 0 : v);
+    if (!whole) i = i < 0 ? 0 : i < length ? i : length - 1;
+    if (mode == kDense) return (T*)row + i;
+    const Index beside = kIsAcross ? v * Index(operand.strides[kSideRank]) : 0;
+    return (T*)(row + beside + offset_of<S>(g.dims, operand.strides, rank, i));
+  }
+
+  OPS_MEMBER Pack<T, V> load() const {
+    if (is_pack()) return *(const Pack<T, V>*)at(0);
+    Pack<T, V> pack;
+    if (mode == kRepeated) {
+      const T one = *at(0);
+      OPS_UNROLLED(v, V) pack.set(v, one);
+    } else {
+      OPS_UNROLLED(v, V) pack.set(v, *at(v));
+    }
+    return pack;
+  }
+
+  OPS_MEMBER void store(const Pack<T, V>& pack) const {
+    if (is_pack()) *(Pack<T, V>*)at(0) = pack;
+    else OPS_UNROLLED(v, V) if (exists(v)) *at(v) = pack.get(v);
+  }
+};
+
+// Code that does not know the modes calls these for all but the usual one, and so stays small.
+template <class E> static __device__ __noinline__ auto load_any(const E elements) {
+  return elements.load();
+}
+template <class E, class P> static __device__ __noinline__ void store_any(const E elements, P pack) {
+  elements.store(pack);
+}
 
 // Whether other sweeps read an operand too.
 enum Use { kOnce, kKeep, kKept };
@@ -152,7 +203,8 @@ template <class S, class L> struct Thread {
     }
     OPS_UNROLLED(k, L::kOperands) {
       data[k] = p.operands[k].data;
-      if (kHasRows) data[k] += offset_of<kSideRank>(g, p.operands[k], byte<kOuterRank>(), row);
+      const i64* outer = p.operands[k].strides + kSideRank;
+      if (kHasRows) data[k] += offset_of<S>(g.dims + kSideRank, outer, byte<kOuterRank>(), row);
     }
   }
 
@@ -182,37 +234,22 @@ template <class S, class L> struct Thread {
     return (T*)(data[K] + (kIsAcross ? v * Index(p.operands[K].strides[kSideRank]) : 0));
   }
 
-  template <class T, int K> OPS_MEMBER T* element(const Step& step, int v) const {
-    Index i = position(step, v);
-    if (!step.whole) i = i < 0 ? 0 : i < length ? i : length - 1;
-    if (byte<kModes + K>() == kDense) return (T*)data[K] + i;
-    return (T*)((char*)of_row<T, K>(v) + offset_of<0>(g, p.operands[K], byte<kInnerRank>(), i));
+  template <class T, int K> OPS_MEMBER auto elements(const Step& step, i64 jump = 0) const {
+    return Elements<S, T, Index>{g, p.operands[K], data[K] + jump, step.first, length,
+                                 byte<kModes + K>(), byte<kInnerRank>(), step.whole};
   }
 
-  template <int K> OPS_MEMBER bool moves_whole(const Step& step) const {
-    const int mode = byte<kModes + K>();
-    return V == 1 || (step.whole && mode != kScattered && mode != kRepeated);
-  }
-
-  template <class T, int K> OPS_MEMBER Pack<T, V> load(const Step& step, i64 offset = 0) const {
-    auto at = [&](int v) { return (const char*)element<T, K>(step, v) + offset; };
-    if (moves_whole<K>(step)) return *(const Pack<T, V>*)at(0);
-    Pack<T, V> pack;
-    if (byte<kModes + K>() == kRepeated) {
-      const T one = *(const T*)at(0);
-      OPS_UNROLLED(v, V) pack.set(v, one);
-    } else {
-      OPS_UNROLLED(v, V) pack.set(v, *(const T*)at(v));
-    }
-    return pack;
+  template <class T, int K> OPS_MEMBER Pack<T, V> load(const Step& step, i64 jump = 0) const {
+    const auto own = elements<T, K>(step, jump);
+    if (S::kKnowsAll || V == 1 || (own.mode == kDense && own.whole)) return own.load();
+    return load_any(own);
   }
 
   template <int K, class T> OPS_MEMBER void store(const Step& step, const Pack<T, V>& pack) const {
-    if (!moves_whole<K>(step)) {
-      OPS_UNROLLED(v, V) if (has(step, v)) *element<T, K>(step, v) = pack.get(v);
-    } else if (step.live) {
-      *(Pack<T, V>*)element<T, K>(step, 0) = pack;
-    }
+    const auto own = elements<T, K>(step);
+    if (!step.live) return;
+    if (S::kKnowsAll || V == 1 || (own.mode == kDense && own.whole)) own.store(pack);
+    else store_any(own, pack);
   }
 
   // A round's packs of one operand. `Before` is the bytes of an element of those kept before it.
@@ -279,7 +316,7 @@ template <class T, class S> OPS_DEVICE void take(const Launch<3, 2>& p) {
       if (t.template byte<kModes + 1>() == kRepeated) {
         if (v == 0 && inside) taken[h] = t.template load<T, 0>(step, offset * stride);
       } else {
-        const char* source = (const char*)t.template element<T, 0>(step, v);
+        const char* source = (const char*)t.template elements<T, 0>(step).at(v);
         taken[h].set(v, inside ? *(const T*)(source + offset * stride) : T{});
       }
     }

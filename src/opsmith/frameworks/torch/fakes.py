@@ -58,8 +58,14 @@ def _function_results(
             raise error_like(requirement.kind, requirement.message)
     operands, follows = [x for x in tensors if x is not None], traced.follows
     if not all(tensor.is_contiguous() for tensor in only_tensors(tensors)):
-        on_host = [not getattr(x, "is_cuda", False) for x in function._operands([*tensors], numbers)]
-        plan = device_program(function, traced, on_host, ())[0] if on_gpu else function._plan(traced, ())
+        on_host = [
+            not getattr(x, "is_cuda", False) for x in function._operands([*tensors], numbers)
+        ]
+        plan = (
+            device_program(function, traced, on_host, ())[0]
+            if on_gpu
+            else function._plan(traced, ())
+        )
         follows = tuple(bits * (k not in plan.contiguous) for k, bits in enumerate(follows))
     return [
         (

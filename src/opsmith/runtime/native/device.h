@@ -180,7 +180,7 @@ class Launcher : public Session {
     space.sort(0, space.rank, space.operands - 1);
     if (space.merge(0, space.rank) == 0) space.insert_unit(0);
     return for_each_outer(space, kSideRank, [&] {
-      scheduler_.map(kernel, space, jump);
+      scheduler_.map(kernel, space, jump, !compiles_);
       return launch_scheduled(kernel);
     });
   }

@@ -19,12 +19,12 @@ class Scheduler {
   HostValue* values() { return (HostValue*)(argument.operands + variant_bytes - kModes); }
 
   // The dimensions are in the order of the last output's memory. `jump` is a further stride of the
-  // first operand.
-  void map(const DeviceKernel& kernel, Space& space, i64 jump = 0) {
+  // first operand. With `general`, the code will be among those that cuda/variants.py ships.
+  void map(const DeviceKernel& kernel, Space& space, i64 jump, bool general) {
     const int turned = jump || !is_narrow(space) ? 0 : turned_dimension(kernel, space);
     if (turned) space.move(turned, 1);
     Geometry& g = describe(kernel, space, space.rank, turned ? kTiled : kFlat);
-    int width = kernel.width;
+    int width = general && g.variant[kWide] ? 1 : kernel.width;
     // One element at a time keeps a warp's stores together where packs would not.
     bool fits = !turned || (space.shape[0] % width == 0 && space.shape[1] % width == 0);
     if (!fits || !set_modes(kernel, space, width, jump)) set_modes(kernel, space, width = 1, jump);
@@ -45,27 +45,28 @@ class Scheduler {
 
   // Teams and chunks follow the shape alone, and never the strides or the device. `trailing`
   // counts the kept positions inside the reduced ones. `room` is a block's shared memory.
-  // With `general`, the code will be one that a library ships.
   void reduce(const DeviceKernel& kernel, const Space& space, int inner, i64 trailing, i64 room,
               bool general) {
     Geometry& g = describe(kernel, space, inner, trailing > 1 ? kAcross : kStreamed);
     const i64 steps = g.variant[kSteps] = kernel.steps;
     i64 packs = g.length, groups = g.rows;
+    int width = general && (g.variant[kWide] || trailing > 1) ? 1 : kernel.width;
     int lane_bits, team_bits;
     if (trailing > 1) {
-      groups = trailing % kernel.width ? g.rows : g.rows / kernel.width;
+      groups = trailing % width ? g.rows : g.rows / width;
       lane_bits = 8 - min(kernel.scans ? 3 : 5, ceil_log2(groups));
       while (lane_bits && (steps << lane_bits >= 2 * packs || groups << lane_bits >= kPlenty))
         lane_bits--;
       team_bits = 8 - lane_bits;
-      if (space.shape[inner] % kernel.width || !set_modes(kernel, space, kernel.width))
-        set_modes(kernel, space, 1);
+      if (space.shape[inner] % width || !set_modes(kernel, space, width))
+        set_modes(kernel, space, width = 1);
     } else {
-      set_modes(kernel, space, kernel.width);
-      g.variant[kRagged] = g.length % kernel.width != 0;
-      packs = ceil_div(g.length + g.variant[kRagged] * (kernel.width - 1), kernel.width);
+      set_modes(kernel, space, width);
+      g.variant[kRagged] = g.length % width != 0;
+      packs = ceil_div(g.length + g.variant[kRagged] * (width - 1), width);
       lane_bits = max(ceil_log2(ceil_div(packs, steps)), min(3, ceil_log2(packs)));
-      if (!kernel.scans && packs && 1 << lane_bits <= kMostThreads) {
+      const bool holds = packs && 1 << lane_bits <= kMostThreads && !(general && g.variant[kWide]);
+      if (holds && !kernel.scans) {
         g.variant[kForm] = kResident;
         if (!general) g.variant[kSteps] = ceil_div(packs, 1 << lane_bits);
       } else {
@@ -76,11 +77,8 @@ class Scheduler {
     g.variant[kLaneBits] = lane_bits;
     g.variant[kTeamBits] = team_bits;
     cut_into_chunks(kernel, ceil_div(packs, steps << lane_bits), ceil_div(groups, 1 << team_bits));
-    const i64 width = g.variant[kWidth];
     g.blocks[0] = divisor(ceil_div(g.rows, (trailing > 1 ? width : 1) << team_bits));
     blocks = g.blocks[0].size * g.chunks;
-    // A library has no wide code of that form, and one round gives the same bits.
-    if (g.variant[kWide] && g.variant[kForm] == kResident && general) g.variant[kForm] = kStreamed;
     if (g.variant[kForm] == kResident || g.chunks > 1 || !kernel.kept_bytes) return;
     const i64 round_bytes = kernel.kept_bytes * width * steps * threads();
     if (trailing > 1 && g.rounds * round_bytes > kLargeRow) return;
