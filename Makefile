@@ -1,17 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 SWEEP ?= 20
+NEW_TRITON ?= 3.9
 RANDOM := tests/test_layouts.py tests/test_compile_random.py tests/test_compile_drivers.py
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard core/* src/opsmith/runtime/native/* src/opsmith/codegen/include/*)
 
-.PHONY: demo test lint bench sweep sanitize accuracy gpu-check clean
+.PHONY: demo test test-new-triton lint bench sweep sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/test
 	$(BIN)/python -m pytest -n auto -q
+
+test-new-triton: $(VENV)/test $(VENV)/triton-$(NEW_TRITON)
+	PYTHONPATH=$(VENV)/triton-$(NEW_TRITON) $(BIN)/python -m pytest -n auto -q \
+		tests/test_cuda.py tests/test_cuda_code.py -k "triton or matmul or split or attention"
 
 lint: $(VENV)/test
 	$(BIN)/ruff check .
@@ -49,6 +54,9 @@ $(BIN)/python:
 $(VENV)/core: $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install -q -e .
 	touch $@
+
+$(VENV)/triton-%: | $(BIN)/python
+	$(BIN)/pip install -q --no-deps --target $@ 'triton==$*.*'
 
 $(VENV)/test $(VENV)/bench: $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install -q -e '.[$(@F)]'

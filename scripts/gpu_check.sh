@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the CUDA tests and the benchmark on a GPU. It downloads nothing, so $PYTHON must have
-# opsmith's dependencies, torch, triton, cuda-bindings, NVRTC and pytest.
+# opsmith's dependencies, torch, triton, cuda-pathfinder, NVRTC, SciPy and pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -19,6 +19,6 @@ rm -f "$work"/opsmith/_core.*.so
 
 export PYTHONPATH="$work${PYTHONPATH:+:$PYTHONPATH}"
 status=0
-timeout 280 "$python" -m pytest -q --tb=short tests/test_cuda.py -k "not compiles and not ptx" || status=$?
-timeout 150 "$python" benchmarks/gpu.py || status=$?
+"$python" -m pytest -q --tb=short tests/test_cuda{,_calls,_bodies}.py || status=$?
+"$python" benchmarks/gpu.py || status=$?
 exit $status

@@ -22,7 +22,10 @@ def upload(x):
     if not isinstance(x, np.ndarray):
         return x
     base = x if x.base is None else x.base
-    raw, start = np.frombuffer(base.ravel("K").tobytes(), np.uint8), x.ctypes.data - base.ctypes.data
+    raw, start = (
+        np.frombuffer(base.ravel("K").tobytes(), np.uint8),
+        x.ctypes.data - base.ctypes.data,
+    )
     if not REAL:
         return emulator.ndarray(
             np.ndarray(x.shape, x.dtype, emulator.asarray(raw)._array, start, x.strides)

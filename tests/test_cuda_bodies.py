@@ -8,8 +8,8 @@ from support import assert_same, inf, nan
 
 import opsmith as ops
 
-UNARY = """abs sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh
-    asinh acosh atanh floor ceil trunc rint erf erfc lgamma sigmoid rsqrt""".split()
+UNARY = """abs sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh
+    tanh asinh acosh atanh floor ceil trunc rint erf erfc lgamma sigmoid rsqrt""".split()
 BINARY = "pow atan2 hypot copysign fmod minimum maximum".split()
 OTHERS = {
     "lgamma": scipy.special.gammaln,
@@ -59,7 +59,10 @@ ROWS = {
         ("x / y", quotient),
         ("x % y", np.fmod),
         ("(x & y) | (~x ^ y)", lambda x, y: (x & y) | (~x ^ y)),
-        ("((x & 15) << (y & 3)) + (x >> (y & 3))", lambda x, y: ((x & 15) << (y & 3)) + (x >> (y & 3))),
+        (
+            "((x & 15) << (y & 3)) + (x >> (y & 3))",
+            lambda x, y: ((x & 15) << (y & 3)) + (x >> (y & 3)),
+        ),
         ("abs(x) + maximum(x, y)", lambda x, y: abs(x) + np.maximum(x, y)),
     ],
     "standard": [
@@ -100,7 +103,8 @@ def library(folder, key, expression):
     )
     (folder / "k.h").write_text(
         "".join(f"#include <{name}>\n" for name in ("algorithm", "cmath", "cstdint", "limits"))
-        + f"namespace ufunc {{\ntemplate <class T> T f(T x, T y, T which) {{ return {expression}; }}\n}}"
+        + "namespace ufunc {\ntemplate <class T> T f(T x, T y, T which) {\n"
+        + f"return {expression};\n}}\n}}"
     )
     return ops.Library.from_yaml(folder / "ops.yaml", folder / "k.h").f
 

@@ -26,6 +26,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import opsmith as ops
 from opsmith.cli.build import build
+from opsmith.frameworks.torch.backend import compile_module
 from opsmith.frameworks.torch.regions import Partition, Region
 
 close = torch.testing.assert_close
@@ -144,7 +145,8 @@ def test_the_launch_plan(gpu):
 def test_the_backend_cuts_regions_by_device():
     def model(x, w, image, kernel, scale):
         y = F.gelu(x @ w) * (scale.exp() + 1)
-        return y.cpu() + 1, torch.convolution(image, kernel, None, [1], [0], [1], False, [0], 1).relu()
+        options = None, [1], [0], [1], False, [0], 1
+        return y.cpu() + 1, torch.convolution(image, kernel, *options).relu()
 
     with FakeTensorMode():
         shapes = (4, 8), (8, 8), (1, 2, 9), (2, 2, 3)
@@ -166,7 +168,7 @@ def test_the_backend_trains(dtype):
         torch.nn.RMSNorm(62),
         torch.nn.LogSoftmax(-1),
     ).to("cuda", dtype)
-    compiled = torch.compile(model, backend="opsmith")
+    compiled = torch.compile(model, backend=compile_module)
     for batch in (3, 5):
         ids = torch.randint(50, (batch, 24), device="cuda")
         found = []

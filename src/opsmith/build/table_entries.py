@@ -69,9 +69,9 @@ class EntryWriter:
         first = "nullptr"
         for gpu in self.platform.gpus:  # the list runs from the newest
             for words in reversed(list(entry.codes(entry.shipped(), gpu))):
-                members = (self.blob(x) if isinstance(x, bytes) else str(x) for x in words)
+                fields = (self.blob(x) if isinstance(x, bytes) else str(x) for x in words)
                 first = "&" + self.variable(
-                    "static DeviceCode {}", f"{{{', '.join((first, *members))}}}"
+                    "static DeviceCode {}", f"{{{', '.join((first, *fields))}}}"
                 )
         prefix = f"&{self.prefix}_{self.platform.isas[0].name}_"
         prelude = prefix + self.kernel(entry.prelude) if entry.prelude else 0

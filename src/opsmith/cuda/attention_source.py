@@ -30,7 +30,7 @@ class AttentionWriter:
         self.kernel, self.sums, self.tf32 = kernel, kernel.dtype.compute, tf32
         self.q, self.k = Array("q", dtypes[0], (_DEPTH,)), Array("k", dtypes[1], (_DEPTH, _KEYS))
         self.v, self.out = Array("v", dtypes[2], (_WIDTH,)), Array("out", dtypes[-1], (_WIDTH,))
-        self.mask = kernel.mask and Array("mask", kernel.mask, (_KEYS,))
+        self.mask = Array("mask", kernel.mask, (_KEYS,)) if kernel.mask else None
         self.arrays = [self.q, self.k, self.v, *filter(None, [self.mask]), self.out]
 
     def shipped(self) -> list[bytes]:
@@ -117,7 +117,8 @@ class AttentionWriter:
             "peak = total + nothing",
             f"sums = tl.full(({tile.rows}, {tile.cols}), 0, nothing.dtype)",
             *([f"depths = tl.arange(0, {tile.cols})", self._asked(given)] if given.tile else ()),
-            f"plain = {'tl.minimum(keys, top)' if causal else 'keys'} // {tile.depth} * {tile.depth}",
+            f"plain = {'tl.minimum(keys, top)' if causal else 'keys'}",
+            f"plain = plain // {tile.depth} * {tile.depth}",
             *self._keys(given, tile, "0", "plain", whole=True),
             f"last = {f'tl.minimum(keys, top + {tile.rows})' if causal else 'keys'}",
             *self._keys(given, tile, "plain", "last", whole=False),

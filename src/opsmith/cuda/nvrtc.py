@@ -1,4 +1,4 @@
-"""NVIDIA's run-time compiler, of CUDA 12.6 or later. One that the process has loaded comes first."""
+"""NVIDIA's run-time compiler, of CUDA 12.6 or later. One already loaded comes first."""
 
 import ctypes
 import re

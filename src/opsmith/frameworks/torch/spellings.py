@@ -15,12 +15,14 @@ _library.define(  # type: ignore[no-untyped-call]
 ATTENTION = torch.ops.opsmith_traced.scaled_dot_product_attention.default
 
 
-@torch.library.register_fake(ATTENTION, lib=_library)
 def _attended(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
     shared = 3 if options.get("enable_gqa") else 2
     others = ((*x.shape[:-shared], *[1] * (shared - 2)) for x in (key, value))
     batch = torch.broadcast_shapes(query.shape[:-2], *others)  # type: ignore[no-untyped-call]
     return query.new_empty((*batch, query.shape[-2], value.shape[-1]))
+
+
+torch.library.register_fake(ATTENTION, _attended, lib=_library)
 
 
 class Spellings(torch.overrides.TorchFunctionMode):
