@@ -10,6 +10,8 @@ target_include_directories(_core PRIVATE src/opsmith/codegen/include src/opsmith
 target_include_directories(_core SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_compile_features(_core PRIVATE cxx_std_17)
 target_compile_definitions(_core PRIVATE OPSMITH_RUNTIME)
-target_compile_options(_core PRIVATE -O2 -Wall -Wno-psabi -ffp-contract=off -fvisibility=hidden)
+# At exit, Python ends a daemon thread by unwinding it. No destructor may run then, without the GIL.
+target_compile_options(_core PRIVATE -O2 -Wall -Wno-psabi -ffp-contract=off -fvisibility=hidden
+                       -fno-exceptions -fno-fast-math)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _core DESTINATION opsmith)

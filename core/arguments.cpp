@@ -91,13 +91,17 @@ bool read_array(PyObject* object, Argument& argument) {
 }
 
 bool read_operand(PyObject* object, Argument& argument) {
-  if (PyArray_CheckExact(object)) return read_array(object, argument);
+  if (PyArray_CheckExact(object)) {
+    const bool fine = read_array(object, argument);
+    if (!argument.rank) argument.code |= kColumn;
+    return fine;
+  }
   argument.rank = 0;
   argument.data = argument.number;
   argument.object = object;
   if (PyFloat_CheckExact(object)) return hold(argument, kNumber | kFloat64, PyFloat_AsDouble(object));
   if (PyLong_CheckExact(object)) return read_integer(object, argument);
-  if (PyBool_Check(object)) return hold(argument, kZeroDim | kBool, object == Py_True);
+  if (PyBool_Check(object)) return hold(argument, kNumber | kBool | (object == Py_True) * kColumn, object == Py_True);
   if (PyComplex_CheckExact(object)) {
     struct { f64 real, imag; } value{PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)};
     return hold(argument, kNumber | kComplex128, value);

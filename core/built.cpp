@@ -87,7 +87,7 @@ PyObject* call_built(PyObject*, PyObject* args) {
     }
     return PyLong_FromLong(status);
   }
-  Shape shapes[kMaxOperands + 1];
+  Shape shapes[kMaxArguments + 1];
   for (Shape& shape : shapes) shape.rank = -1;
   if (int status = ((int (*)(Context*, const Value*, size_t, Shape*, size_t*))address)(&context, values.all.data(), values.all.size(), shapes, nullptr))
     return PyLong_FromLong(status);

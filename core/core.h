@@ -19,6 +19,8 @@
 
 namespace opsmith {
 
+constexpr int kMaxArguments = 256;  // of a call, with its results
+
 // Owns one reference.
 class Ref {
  public:
@@ -45,7 +47,7 @@ class Unlocked {
 };
 
 // An argument's code is its dtype's index in `dtypes.ALL` plus its form.
-// operators/arguments.py reads these.
+// operators/arguments.py reads these. With no dimensions, kColumn marks an ndarray, or True.
 enum Code : u8 {
   kBool = 0, kInt64 = 4, kUInt8 = 5, kUInt64 = 8, kFloat64 = 12, kComplex128 = 14, kDTypes = 15,
   kArray = 0x00, kZeroDim = 0x10, kNumber = 0x20, kColumn = 0x40, kOnGpu = 0x80,
@@ -74,9 +76,12 @@ struct Argument : Array {
 // One call's arguments: tensors, then keywords, then any outputs that the caller gave.
 struct Call {
   int inputs, outputs;
-  Argument arguments[kMaxOperands];
+  Argument arguments[kMaxArguments];
   bool foreign = false;  // its arrays are PyTorch's, whose shapes and strides are held here
   int device = -1;       // the GPU that they are on
+  bool grad_enabled;
+  int tracked_count = 0;
+  u8 tracked[kMaxArguments];  // the places of the tensors that need a gradient
 
   Host host() const;
   bool has_room(int count) const { return used_ + count <= kSizes; }
@@ -102,6 +107,7 @@ bool is_foreign(PyObject* object);
 bool describe_foreign(PyObject* object, Argument& argument, Call& call);
 bool read_foreign(PyObject* object, Argument& argument, Call& call);
 PyObject* new_foreign(const Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides);
+int write_ambient(const Call& call, u8* key);
 bool current_stream(int device, void*& stream);
 bool note_written(const Call& call);
 
@@ -162,11 +168,14 @@ class Results {
 struct Target {
   const void* entry;
   int outputs;
-  u8 output_dtypes[kMaxOperands];
+  bool in_c_order;
+  u8 output_dtypes[kMaxArguments];
   PyObject* owner;  // has `fail(status)`, which raises
 
   bool read(PyObject* compiled);
-  PyObject* fail(int status) const { return PyObject_CallMethod(owner, "fail", "i", status); }
+  PyObject* fail(int status) const {
+    return PyErr_Occurred() ? nullptr : PyObject_CallMethod(owner, "fail", "i", status);
+  }
 };
 
 // elementwise.cpp. Returns NotImplemented, having written nothing, for a call that it cannot take.
@@ -176,6 +185,8 @@ PyObject* run_elementwise(const Target& target, Call& call);
 // program.cpp. The same, and returns Ellipsis if the program is for other shapes.
 PyObject* run_program(const Target& target, Call& call);
 char* thread_scratch(Host&, i64 bytes);
+void poll_signals(Host& host);
+extern unsigned long main_thread;
 
 // device.cpp. `run_on_gpu` takes a program whose outputs are pushed, and returns false if it raised.
 class Run;

@@ -1,7 +1,7 @@
 // The base class of every operator. It reads a call's arguments, finds the code that was
 // compiled for their types, and runs it. Whatever it does not take goes to the Python subclass:
 //
-//   _specialise(codes, statics, shapes, foreign, device)   compiles for arguments not seen before
+//   _specialise(codes, statics, shapes, tracked, device)   compiles for arguments not seen before
 //   _call_slowly(args, kwargs, in_place)   takes lists, subclasses, NumPy's keywords, and errors
 #include <algorithm>
 #include <cstring>
@@ -14,7 +14,9 @@ namespace opsmith {
 bool Target::read(PyObject* compiled) {
   Ref address(PyObject_GetAttrString(compiled, "address"));
   Ref codes(address ? PyObject_GetAttrString(compiled, "output_codes") : nullptr);
-  if (!codes) return false;
+  Ref order(codes ? PyObject_GetAttrString(compiled, "in_c_order") : nullptr);
+  if (!order) return false;
+  in_c_order = order == Py_True;
   entry = PyLong_AsVoidPtr(address);
   outputs = PyBytes_Size(codes);
   if (PyErr_Occurred()) return false;
@@ -80,7 +82,7 @@ bool is_on_gpu(const Call& call) {
 }
 
 bool read_output(PyObject* object, Call& call) {
-  if (call.inputs + call.outputs == kMaxOperands) return false;
+  if (call.inputs + call.outputs == kMaxArguments) return false;
   const bool on_gpu = call.device >= 0;
   Argument& output = call.arguments[call.inputs + call.outputs++];
   if (call.foreign ? !is_foreign(object) || !read_foreign(object, output, call) : !read_array(object, output)) return false;
@@ -130,7 +132,7 @@ bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant var
 
   for (int k = 0; call.foreign && k < call.inputs; k++) {  // NumPy's arrays and scalars do not mix in
     PyObject* object = call.arguments[k].object;
-    if (call.arguments[k].code != kStatic && !(call.arguments[k].code & kNumber) && !is_foreign(object) && !PyBool_Check(object)) return false;
+    if (call.arguments[k].code != kStatic && !(call.arguments[k].code & kNumber) && !is_foreign(object)) return false;
   }
 
   PyObject* out = unread ? PyDict_GetItem(kwargs, out_name()) : nullptr;
@@ -162,7 +164,8 @@ const Entry* add_entry(PyObject* self, const Call& call, const u8* key, size_t l
     if (is_static) entry.statics.push_back(std::move(item));
   }
   Py_ssize_t codes = call.inputs + call.outputs;
-  entry.owner = Ref(PyObject_CallMethod(self, "_specialise", "y#OOii", key, codes, (PyObject*)statics, (PyObject*)shapes, call.foreign, call.device));
+  entry.owner = Ref(PyObject_CallMethod(self, "_specialise", "y#OOy#i", key, codes, (PyObject*)statics, (PyObject*)shapes,
+                                        call.foreign ? call.tracked : nullptr, (Py_ssize_t)call.tracked_count, call.device));
   if (!entry.owner || !entry.target.read(entry.owner)) return nullptr;
   std::vector<Entry>& entries = state_of(self).entries;
   if (entries.size() == kMaxEntries) entries.erase(entries.begin());
@@ -175,11 +178,12 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
   if (!read_call(state, args, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
   const bool by_shape = state.by_shape || call.device >= 0;
   if (!by_shape) mark_columns(call);
-  u8 key[2 * kMaxOperands + 1];
+  u8 key[3 * kMaxArguments + 32];
   size_t length = 0;
   for (int k = 0; k < call.inputs + call.outputs; k++) key[length++] = call.arguments[k].code;
   for (int k = 0; k < state.tensors && by_shape; k++) key[length++] = call.arguments[k].rank;
   key[length++] = call.foreign + call.device + 1;
+  if (call.foreign) length += write_ambient(call, key + length);
 
   bool mutates = variant == kDefault && !state.mutated.empty();
   Target target;

@@ -31,7 +31,7 @@ PyObject* run_elementwise(const Target& target, Call& call) {
     if (call.arguments[k].code != kStatic) call.arguments[k].add_to(space);
 
   Results results(call, target.outputs);
-  MemoryOrder order(space, kernel.inputs);
+  MemoryOrder order(space, target.in_c_order ? 0 : kernel.inputs);
   npy_intp shape[kMaxRank];
   std::reverse_copy(space.shape, space.shape + space.rank, shape);
   for (int i = 0; i < target.outputs; i++) {
@@ -47,7 +47,7 @@ PyObject* run_elementwise(const Target& target, Call& call) {
     Unlocked unlocked(element_cost(kernel) * space.count(0, space.rank));
     status = Map::run(kernel, space, host);
   }
-  return status ? target.fail(status) : results.finish();
+  return status || host.stopped ? target.fail(status) : results.finish();
 }
 
 }  // namespace opsmith

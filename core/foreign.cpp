@@ -1,6 +1,7 @@
 // Reads and allocates PyTorch's tensors, through DLPack's exchange API. Whatever is not a plain
 // tensor in host memory or on the current GPU goes to Python, which also knows about gradients.
 #include <cstdint>
+#include <cstring>
 
 #include "core.h"
 #include "pool.h"
@@ -19,7 +20,8 @@ enum DeviceType { kCpu = 1, kCuda = 2 };
 
 const Exchange* exchange;
 // These are kept for good. frameworks/torch/tensors.py says what each is.
-PyObject *tensor_type, *parameter_type, *dtypes, *allocate, *allocate_on_gpu, *current_gpu, *guards, *grad_enabled, *written;
+PyObject *tensor_type, *parameter_type, *dtypes, *allocate, *allocate_on_gpu, *current_gpu, *guards, *written;
+PyObject *grad_enabled, *default_dtype, *any_autocast, *autocast_code;
 void (*start_team)(void (*)(void*), void*, unsigned threads, unsigned flags);
 int (*team_index)(), (*team_size)(), (*team_limit)();
 
@@ -41,8 +43,9 @@ bool joins_gpu(const DLTensor& tensor, Call& call) {
 }
 
 // Runs on the threads of PyTorch's OpenMP. Ours would have to share cores with them, as they spin.
-int share_in_team(Host&, Work work, const void* context, i64 items, f64, int threads) {
-  struct Job { Work work; const void* context; i64 items; int error; FloatState mode; } job{work, context, items, 0, {}};
+int share_in_team(Host& host, Work work, const void* context, i64 items, f64 cost, int threads) {
+  struct Job { Host* polled; Work work; const void* context; i64 items; int error, done; FloatState mode; };
+  Job job{cost > 10 * Host::kLongCost ? &host : nullptr, work, context, items, 0, 0, {}};
   auto task = [](void* argument) {
     Job& job = *(Job*)argument;
     FloatState own;
@@ -51,6 +54,10 @@ int share_in_team(Host&, Work work, const void* context, i64 items, f64, int thr
     if (int error = job.work(job.context, job.items * index / count, job.items * (index + 1) / count, index))
       __atomic_store_n(&job.error, error, __ATOMIC_RELAXED);
     own.restore();
+    if (!job.polled) return;
+    // The first thread is the caller's, which alone hears of Ctrl-C.
+    __atomic_add_fetch(&job.done, 1, __ATOMIC_RELAXED);
+    while (index == 0 && __atomic_load_n(&job.done, __ATOMIC_RELAXED) < count && !job.polled->is_stopped()) sched_yield();
   };
   start_team(task, &job, threads, 0);
   return job.error;
@@ -61,8 +68,9 @@ int share_in_team(Host&, Work work, const void* context, i64 items, f64, int thr
 PyObject* set_foreign(PyObject*, PyObject* args) {
   PyObject* capsule;
   unsigned long long team[4];
-  if (!PyArg_ParseTuple(args, "OOOO!OOOO!OO(KKKK)", &capsule, &tensor_type, &parameter_type, &PyTuple_Type, &dtypes, &allocate,
-                        &allocate_on_gpu, &current_gpu, &PyTuple_Type, &guards, &grad_enabled, &written, team, team + 1, team + 2, team + 3))
+  if (!PyArg_ParseTuple(args, "OOOO!OOOO!(OOO)OO(KKKK)", &capsule, &tensor_type, &parameter_type, &PyTuple_Type, &dtypes, &allocate,
+                        &allocate_on_gpu, &current_gpu, &PyTuple_Type, &guards, &grad_enabled, &default_dtype,
+                        &any_autocast, &autocast_code, &written, team, team + 1, team + 2, team + 3))
     return nullptr;
   Py_INCREF(args);
   start_team = (decltype(start_team))team[0];
@@ -96,14 +104,30 @@ bool describe_foreign(PyObject* object, Argument& argument, Call& call) {
 bool read_foreign(PyObject* object, Argument& argument, Call& call) {
   static PyObject *requires_grad = PyUnicode_InternFromString("requires_grad"), *is_neg = PyUnicode_InternFromString("is_neg"),
                   *is_conj = PyUnicode_InternFromString("is_conj");
-  if (!call.foreign)
+  if (!call.foreign) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(guards); i++)
       if (is_true(PyObject_CallNoArgs(PyTuple_GetItem(guards, i)))) return false;
+    call.grad_enabled = is_true(PyObject_CallNoArgs(grad_enabled));
+  }
   call.foreign = true;
   if (!call.has_room(4 * 32)) return false;  // for this one, and for a result
-  if (is_true(PyObject_GetAttr(object, requires_grad)) && is_true(PyObject_CallNoArgs(grad_enabled))) return false;
+  if (is_true(PyObject_GetAttr(object, requires_grad))) {
+    if (call.grad_enabled) return false;
+    call.tracked[call.tracked_count++] = &argument - call.arguments;
+  }
   if (!describe_foreign(object, argument, call) || is_true(PyObject_CallMethodObjArgs(object, is_neg, nullptr))) return false;
   return (argument.code & kDTypeBits) < kComplex128 - 1 || !is_true(PyObject_CallMethodObjArgs(object, is_conj, nullptr));
+}
+
+// The bytes that stand for what frontend/ambient.py holds. Returns their count.
+int write_ambient(const Call& call, u8* key) {
+  Ref dtype(PyObject_CallNoArgs(default_dtype));
+  Ref code(is_true(PyObject_CallNoArgs(any_autocast)) ? PyObject_CallNoArgs(autocast_code) : nullptr);
+  const void* const words[] = {dtype, code ? PyLong_AsVoidPtr(code) : nullptr};
+  std::memcpy(key, words, sizeof words);
+  key[sizeof words] = call.grad_enabled;
+  std::memcpy(key + sizeof words + 1, call.tracked, call.tracked_count);
+  return sizeof words + 1 + call.tracked_count;
 }
 
 PyObject* new_foreign(const Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides) {
@@ -128,7 +152,7 @@ bool note_written(const Call& call) {
 
 Host Call::host() const {
   if (!foreign || !start_team) return own_host;
-  return {min(own_host.threads, team_limit()), share_in_team, own_host.scratch};
+  return {min(own_host.threads, team_limit()), share_in_team, own_host.scratch, own_host.poll};
 }
 
 }  // namespace opsmith

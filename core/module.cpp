@@ -6,7 +6,7 @@
 
 namespace opsmith {
 
-Host own_host{1, share_in_pool, thread_scratch};
+Host own_host{1, share_in_pool, thread_scratch, poll_signals};
 
 namespace {
 
@@ -42,6 +42,11 @@ PyModuleDef definition{PyModuleDef_HEAD_INIT, "opsmith._core", nullptr, -1, func
 PyMODINIT_FUNC PyInit__core() {
   using namespace opsmith;
   if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0 || !prepare_allocator()) return nullptr;
+  Ref threading(PyImport_ImportModule("threading"));
+  Ref thread(threading ? PyObject_CallMethod(threading, "main_thread", nullptr) : nullptr);
+  Ref ident(thread ? PyObject_GetAttrString(thread, "ident") : nullptr);
+  if (!ident) return nullptr;
+  main_thread = PyLong_AsUnsignedLong(ident);
   Ref module(PyModule_Create(&definition)), dispatcher(PyType_FromSpec(&dispatcher_spec));
   if (!module || !dispatcher || PyModule_AddObjectRef(module, "Dispatcher", dispatcher) < 0) return nullptr;
   return module.release();

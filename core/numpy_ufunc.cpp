@@ -33,6 +33,7 @@ int promote(PyObject* ufunc, PyArray_DTypeMeta* const dtypes[], PyArray_DTypeMet
 struct Bound {
   NpyAuxData base;
   Target target;
+  Host host;
   int tensors;
   char* values[kMaxOperands];
   PyObject* answer;  // keeps the rest alive
@@ -55,22 +56,23 @@ bool is_independent(const Kernel& kernel, const Space& space) {
   return true;
 }
 
-int run(const Kernel& kernel, Space& space) {
-  if (kernel.slots[kernel.inputs].access == kRow) {  // a serial kernel takes one element a row
-    Tile tile{space.shape[0], 1, space.data, space.strides[0], false};
-    return kernel.loop(&tile);
-  }
-  if (is_independent(kernel, space)) return Map::run(kernel, space, own_host);
-  Tile tile{1, 1, space.data, space.strides[0], false};
-  for (i64 i = 0; i < space.shape[0]; i++) {
+int run(const Kernel& kernel, Space& space, Host& host) {
+  const bool serial = kernel.slots[kernel.inputs].access == kRow;  // it takes one element a row
+  if (!serial && is_independent(kernel, space)) return Map::run(kernel, space, host);
+  const f64 cost = 4.0 + kernel.cost;
+  const i64 most = serial ? 1 + Host::kLongCost / cost : 1;
+  for (i64 rest = space.shape[0]; rest > 0; rest -= most) {
+    Tile tile{min(rest, most), 1, space.data, space.strides[0], false};
     if (int status = kernel.loop(&tile)) return status;
-    for (int k = 0; k < space.operands; k++) space.data[k] += space.strides[0][k];
+    host.spent += cost * tile.rows;
+    if (host.is_stopped()) return kStopped;
+    for (int k = 0; k < space.operands; k++) space.data[k] += tile.rows * space.strides[0][k];
   }
   return 0;
 }
 
 int strided_loop(PyArrayMethod_Context*, char* const* data, const npy_intp* count, const npy_intp* strides, NpyAuxData* aux) {
-  const Bound& bound = *(Bound*)aux;
+  Bound& bound = *(Bound*)aux;
   const Kernel& kernel = *(const Kernel*)bound.target.entry;
   if (*count == 0) return 0;
   Space space;
@@ -83,9 +85,9 @@ int strided_loop(PyArrayMethod_Context*, char* const* data, const npy_intp* coun
     space.strides[0][k] = keyword ? 0 : strides[given++];
   }
   FloatState before;  // NumPy reads the exception flags if it also casts
-  int status = run(kernel, space);
+  int status = run(kernel, space, bound.host);
   before.restore();
-  if (!status) return 0;
+  if (!status && !bound.host.is_stopped()) return 0;
   PyGILState_STATE lock = PyGILState_Ensure();
   Py_XDECREF(bound.target.fail(status));
   PyGILState_Release(lock);
@@ -100,6 +102,7 @@ int get_loop(PyArrayMethod_Context* context, int, int, const npy_intp*, PyArrayM
   Bound bound{};
   if (!answer || !PyArg_ParseTuple(answer, "OO!", &compiled, &PyTuple_Type, &values) || !bound.target.read(compiled)) return -1;
   bound.tensors = ufunc->nin;
+  bound.host = own_host;
   for (Py_ssize_t i = 0; i < PyTuple_Size(values); i++) bound.values[i] = PyArray_BYTES((PyArrayObject*)PyTuple_GetItem(values, i));
   bound.answer = answer.release();
   bound.base.free = [](NpyAuxData* self) {

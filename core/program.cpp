@@ -1,6 +1,7 @@
 // The call of a compiled function: check its sizes, allocate, and run all of its kernels.
 #include "program.h"
 
+#include <chrono>
 #include <cstdlib>
 #include <memory>
 
@@ -21,6 +22,8 @@ class Arena {
     return data_;
   }
 
+  void swap(Arena& other) { std::swap(data_, other.data_), std::swap(size_, other.size_); }
+
   void trim() {
     if (size_ > kKeptBytes) std::free(std::exchange(data_, nullptr)), size_ = 0;
   }
@@ -36,6 +39,23 @@ thread_local Arena workspace, scratch;
 }  // namespace
 
 char* thread_scratch(Host&, i64 bytes) { return scratch.reserve(bytes); }
+
+unsigned long main_thread;
+
+// Lets Python handle Ctrl-C, or any other signal. If a handler raises, the kernels stop.
+void poll_signals(Host& host) {
+  using Clock = std::chrono::steady_clock;
+  static Clock::time_point last;
+  if (PyThread_get_thread_ident() != main_thread || host.stopped) return;
+  if (Clock::now() - last < std::chrono::milliseconds(100)) return;
+  Arena held[2];  // a handler may call an operator too
+  held[0].swap(workspace), held[1].swap(scratch);
+  PyGILState_STATE lock = PyGILState_Ensure();
+  if (PyErr_CheckSignals()) __atomic_store_n(&host.stopped, true, __ATOMIC_RELAXED);
+  PyGILState_Release(lock);
+  held[0].swap(workspace), held[1].swap(scratch);
+  last = Clock::now();
+}
 
 PyObject* run_program(const Target& target, Call& call) {
   const Program& program = *(const Program*)target.entry;
@@ -78,7 +98,7 @@ PyObject* run_program(const Target& target, Call& call) {
     workspace.trim();
     scratch.trim();
   }
-  return status ? target.fail(status) : results.finish();
+  return status || host.stopped ? target.fail(status) : results.finish();
 }
 
 }  // namespace opsmith

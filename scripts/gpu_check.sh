@@ -10,7 +10,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp -r src/opsmith "$work"
 rm -f "$work"/opsmith/_core.*.so
-"${CXX:-c++}" -std=c++17 -O2 -shared -fPIC -w -Wno-psabi -ffp-contract=off -fvisibility=hidden \
+"${CXX:-c++}" -std=c++17 -O2 -shared -fPIC -w -Wno-psabi -ffp-contract=off -fvisibility=hidden -fno-exceptions \
   -DOPSMITH_RUNTIME -DPy_LIMITED_API=0x030B0000 \
   -I"$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
   -I"$("$python" -c 'import numpy; print(numpy.get_include())')" \

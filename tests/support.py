@@ -11,6 +11,12 @@ import numpy as np
 import pytest
 
 import opsmith as ops
+from opsmith.errors import error_like
+from opsmith.frontend.frameworks import framework_of, part
+from opsmith.ir import sizes
+from opsmith.ir.interpret import interpret
+from opsmith.operators.arguments import Operand
+from opsmith.operators.function import Function
 from opsmith.ir import dtypes
 
 bfloat16 = ml_dtypes.bfloat16
@@ -152,3 +158,27 @@ def wrapper(folder, commands):
     path.write_text(f'#!/bin/sh\n{commands}\nexec g++ "$@"\n')
     path.chmod(0o755)
     return str(path)
+
+
+def interpreted(operator, *args, **keywords):
+    """A call that the interpreter runs, which tests the front end and compiles nothing."""
+    own = operator._for_caller(args)
+    tensors, keywords = own._plain(*own._definition.bind(args, keywords))
+    given = zip((*tensors, *keywords.values()), own._described(tensors, keywords), strict=True)
+    arrays = [lifted(x) for x, argument in given if isinstance(argument, Operand)]
+    if isinstance(own, Function):
+        traced = own._traced_for(tensors, keywords)
+        known = traced.values([array.shape for array in arrays])
+        for requirement in traced.requirements:
+            if sizes.substitute(requirement.violation, known):
+                raise error_like(requirement.kind, requirement.message)
+    try:
+        results = interpret(own._graph_for(tensors, keywords), arrays)
+    except (ArithmeticError, LookupError, ValueError) as error:
+        raise error if isinstance(error, ops.OpsmithError) else error_like(type(error), str(error))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def lifted(thing):
+    """As a NumPy array."""
+    return part("torch.tensors").adapter.to_array(thing) if framework_of(thing) else np.asarray(thing)

@@ -217,7 +217,7 @@ def test_captured_arrays_are_copied_once_and_packed_once():
     w[:] = 5
     for x in (*ones((2, 8), (3, 2, 8)), np.ones((2, 8), np.float16)):
         assert [result.max() for result in function(x)] == [8, 16]
-    packed = [len(c.packed) for c in function._tracer._constants._by_content.values()]
+    packed = [len(c.packed) for c in function._captures.constants._by_content.values()]
     assert packed == [1, 1]
 
 

@@ -296,6 +296,5 @@ def test_methods_that_numpy_and_pytorch_share():
 
     x = torch.randn(2, 3, 4)
     torch.testing.assert_close(ops.compile(body)(x), body(x))
-    refused(
-        ops.OpsmithError, "swaps in PyTorch", lambda: ops.compile(lambda x: x.transpose(0, 1))(x[0])
-    )
+    swapped = ops.compile(lambda x: x.transpose(0, 1))
+    assert swapped(x[0]).shape == (4, 3) and swapped(x[0].numpy()).shape == (3, 4)

@@ -27,7 +27,7 @@ def read_bytes(path: PathLike, limit: int = MAX_BYTES) -> bytes:
     try:
         with Path(path).open("rb") as file:
             # A file may be a pipe, so its size is only a hint.
-            content = file.read(min(limit, max(os.fstat(file.fileno()).st_size, MAX_BYTES)) + 1)
+            content = file.read(min(limit, max(os.fstat(file.fileno()).st_size, 4 * MAX_BYTES)) + 1)
     except OSError as error:
         raise error_like(type(error), f"{path}: {error.strerror}") from None
     if len(content) > limit:
@@ -36,10 +36,17 @@ def read_bytes(path: PathLike, limit: int = MAX_BYTES) -> bytes:
 
 
 def write_text(path: PathLike, text: str) -> None:
-    """Replaces a file in one step."""
+    """Replaces a file in one step. A pipe or a device is written to."""
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
+        # /dev/stdout may lead to a file, which the shell has opened already.
+        if os.path.exists(path) and (
+            not os.path.isfile(path) or (os.path.islink(path) and Path(path).parent == Path("/dev"))
+        ):
+            with Path(path).open("a", encoding="utf-8") as file:
+                file.write(text)
+            return
         draft.write_text(text, encoding="utf-8")
         os.replace(draft, target)
     except OSError as error:
@@ -70,8 +77,8 @@ def _describe(node: Node) -> str:
 class Document:
     """A reader notes each problem and goes on. `check` then raises them all."""
 
-    def __init__(self, name: str, content: bytes | str) -> None:
-        self.name = name
+    def __init__(self, name: str, content: bytes | str, most: int = MAX_VALUES) -> None:
+        self.name, self._most = name, most
         self._problems: dict[tuple[int, int, str], None] = {}
         self.text = decode(name, content)
         self._lines = self.text.splitlines()
@@ -116,8 +123,8 @@ class Document:
                 open_[-1][2] = max(open_[-1][2], depth)
             if depth > MAX_DEPTH:
                 self._stop(event.start_mark, f"nested deeper than the limit of {MAX_DEPTH}")
-            if count > MAX_VALUES:
-                self._stop(event.start_mark, f"more than the limit of {MAX_VALUES:,} values")
+            if count > self._most:
+                self._stop(event.start_mark, f"more than the limit of {self._most:,} values")
 
     def place(self, node: Node) -> str:
         return f"{self.name}:{node.start_mark.line + 1}"

@@ -3,14 +3,25 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+# Those made while a body is traced, so that its own `except` cannot hide one.
+refusals: ContextVar[list["OpsmithError"] | None] = ContextVar("refusals", default=None)
+
 
 class OpsmithError(Exception):
     """The base of every error that opsmith raises."""
+
+    _is_eager = False  # whether the same code fails in this way without opsmith
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if not self._is_eager and (made := refusals.get()) is not None:
+            made.append(self)
 
 
 class ArgumentError(OpsmithError, TypeError):
@@ -25,12 +36,22 @@ class TraceError(OpsmithError, TypeError, ValueError):
     """A function body that cannot become a kernel."""
 
 
+class ShapeError(TraceError):
+    """Shapes that do not suit an operation."""
+
+    _is_eager = True
+
+
 class BoundsError(OpsmithError, IndexError, ValueError):
     """An index that is out of range."""
+
+    _is_eager = True
 
 
 class AxisError(OpsmithError, np.exceptions.AxisError):
     """An axis that a tensor does not have."""
+
+    _is_eager = True
 
 
 class RangeError(OpsmithError, OverflowError, ValueError):
@@ -44,6 +65,7 @@ class FileError(OpsmithError, ValueError):
 class UnknownOperatorError(OpsmithError, KeyError, AttributeError):
     """A name that a library does not have."""
 
+    _is_eager = True
     __str__ = Exception.__str__  # a KeyError would quote its message
 
 
@@ -62,6 +84,19 @@ def _also(kind: Any) -> type[Exception]:
 def error_like(kind: type[Exception], message: str) -> Exception:
     """An `OpsmithError` that `except kind` catches too."""
     return _also(kind)(message)  # type: ignore[arg-type]
+
+
+def eager(kind: type[Exception], message: str) -> Exception:
+    """An error that the same code raises without opsmith, so a body may catch it."""
+    token = refusals.set(None)
+    error = error_like(kind, message)
+    refusals.reset(token)
+    error._is_eager = True  # type: ignore[attr-defined]
+    return error
+
+
+def is_refusal(error: Exception) -> bool:
+    return isinstance(error, OpsmithError) and not error._is_eager
 
 
 def builtin_kind(error: Exception) -> type[Exception]:

@@ -38,6 +38,10 @@ def check_name(name: str) -> None:
             f"--name starts every C symbol, so it is a letter and then up to {MAX_NAME - 1} "
             f"letters, digits or underscores, not {name!r}"
         )
+    if name.upper() in ("F", "R", "W", "X"):
+        raise InvalidValueError(
+            f"--name {name} would define {name.upper()}_OK, as <unistd.h> does; pick another"
+        )
 
 
 def _described(name: str, export: Export) -> list[dict[str, Any]]:
@@ -45,6 +49,7 @@ def _described(name: str, export: Export) -> list[dict[str, Any]]:
         {
             "text": s.text,
             "promotion": s.promotion,
+            "inputs": s.tensors,
             "outputs": [d.name for d in s.outputs],
             "lists": s.results,
         }

@@ -119,7 +119,13 @@ def header(prefix: str, exports: Sequence[Export], has_weights: bool) -> str:
     lines = ["", *[_WEIGHTS.replace("UPPER", prefix.upper(), 2).replace("@", prefix)] * has_weights]
     for export in exports:
         about = [str(variant.schema) for variant in export.variants]
-        about += ["Built for:", *(f"  {signature.text}" for signature in export.signatures)]
+        about += [
+            "Built for:",
+            *(
+                f"  {s.text}" + ", where " * bool(s.bounds) + " and ".join(s.bounds)
+                for s in export.signatures
+            ),
+        ]
         lines.append(_comment(about))
         heads = (head for head, _, _ in _functions(prefix, export, plain_names=False))
         lines += [*(f"{prefix.upper()}_API {head};" for head in heads), ""]

@@ -12,6 +12,7 @@ from opsmith import _core
 from opsmith.build.folder import MANIFEST, read_manifest
 from opsmith.documents import PathLike, read_bytes
 from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
+from opsmith.frontend import labels
 from opsmith.ir import dtypes
 from opsmith.library.kernels import flattened
 from opsmith.library.names import Namespace, Overload
@@ -86,6 +87,9 @@ class _BuiltOverload(Overload):
                     f"{self._name}: an output must be writeable, in native byte order, with "
                     "strides that are whole elements"
                 )
+        given = (labels.labels_of(x, self._name) for x in flattened(values))
+        if found := [x for x in given if x]:
+            labels.check_aligned(self._name, found)
         passed = list(map(_passable, values))
         fresh = self._allocated(passed[: len(self.schema.inputs)]) if None in self._targets else []
         self._enter(self._call, passed + fresh)

@@ -1,7 +1,8 @@
 """Turns a requested call into code, and into what the library matches a caller's arguments with."""
 
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,9 +14,11 @@ from opsmith.codegen.units import Unit
 from opsmith.cuda.calls import as_function, device_program
 from opsmith.cuda.units import DeviceUnit, unit_of
 from opsmith.frontend.promotion import NUMPY
+from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType, as_dtype
-from opsmith.ir.graph import Graph
+from opsmith.ir.graph import Graph, Shape
+from opsmith.ir.sizes import Dim, Symbol
 from opsmith.library.kernels import flattened
 from opsmith.operators.arguments import Argument, Operand, Static
 from opsmith.operators.function import Function
@@ -72,6 +75,8 @@ class Signature:
     text: str
     promotion: str
     reached: frozenset[str]
+    tensors: tuple[dict[str, Any], ...]  # the name, dtype and shape of each input, for the manifest
+    bounds: tuple[str, ...]
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -101,6 +106,24 @@ def _elementwise_ranks(slots: Sequence[Slot], zero_dims_count: bool) -> dict[Slo
         else ANY_RANK
         for slot in slots
     }
+
+
+def _dimensions(shape: Shape) -> list[Any]:
+    def described(dim: Dim) -> Any:
+        low, high = sizes.bounds(dim)
+        return {
+            "name": str(dim),
+            "min": int(max(low, 0)),
+            "max": int(high) if high < math.inf else None,
+        }
+
+    return [dim if isinstance(dim, int) else described(dim) for dim in shape]
+
+
+def _bounds(dims: Iterable[Dim]) -> tuple[str, ...]:
+    symbols = dict.fromkeys(x for x in map(sizes.lone_atom, dims) if isinstance(x, Symbol))
+    limited = (x for x in symbols if x.low > 0 or x.high < math.inf)
+    return tuple(f"{x.low} <= {x}" + f" <= {x.high}" * (x.high < math.inf) for x in limited)
 
 
 def _without_folders(message: str) -> str:
@@ -180,8 +203,8 @@ def lower(variant: Variant, request: Request, on_gpu: bool) -> Signature:
     named = [(a.name, given[a.name]) for a in variant.schema.arguments] + [("", x) for x in fresh]
     items = [[item(name, x) for x in _flat_items(value)] for name, value in named]
     count = len(variant.schema.inputs)
-    nodes = zip(slots, graph.inputs, strict=True)
-    dims = {slot: str(list(node.shape)) * (ranks[slot] >= 0) for slot, node in nodes}
+    shapes = {slot: node.shape for slot, node in zip(slots, graph.inputs, strict=True)}
+    dims = {slot: str(list(shape)) * (ranks[slot] >= 0) for slot, shape in shapes.items()}
     text = ", ".join(f"{name}={_spelled(value, dims)}" for name, value in named[:count])
     signature = Signature(
         items=tuple(x for own in items for x in own),
@@ -196,6 +219,17 @@ def lower(variant: Variant, request: Request, on_gpu: bool) -> Signature:
         text=f"({text}) -> {', '.join(map(str, dtypes))}",
         promotion=operator._promotion.name,
         reached=graph.reached,
+        tensors=tuple(
+            {
+                "name": name,
+                "dtype": x.dtype.name,
+                "shape": _dimensions(shapes[x]) if ranks[x] >= 0 else None,
+            }
+            for name, value in named[:count]
+            for x in flattened([value])
+            if isinstance(x, Slot) and not x.is_number
+        ),
+        bounds=_bounds(dim for shape in shapes.values() for dim in shape),
     )
     on_host = [slot.is_number for slot in slots]
     if isinstance(operator, Ufunc):

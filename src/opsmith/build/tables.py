@@ -87,6 +87,9 @@ class _Writer(EntryWriter):
             "OPSMITH_CUDA": min(self.platform.gpus, default=0),
             "OPSMITH_WEIGHTS": self.weights.size if self.weights else 0,
             "OPSMITH_TABLE": max([1, *(len(s.table) for s in signatures)]),
+            "OPSMITH_ARRAYS": max(
+                [1, *(max(len(s.items), s.inputs + len(s.outputs)) for s in signatures)]
+            ),
             "OPSMITH_STEPS": sum(1 << step for step in steps),
             "OPSMITH_SIZES": self.sizes,
             "OPSMITH_REGISTERS": max([1, *(s.code[0] for s in signatures if s.code)]),

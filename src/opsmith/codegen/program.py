@@ -1,12 +1,12 @@
 """Encodes a plan as the words that runtime/native/program.h runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
 
 from opsmith.codegen.units import Gemm, Unit
-from opsmith.errors import BoundsError
+from opsmith.errors import BoundsError, InvalidValueError
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.graph import Requirement
@@ -17,7 +17,7 @@ from opsmith.passes.memory import plan_workspace, safe_overwrites
 from opsmith.passes.plan import Plan, Step, checks_of
 
 STEP_NUMBERS = {"map": 0, "copy": 0, "reduce": 1, "scan": 1, "matmul": 2, "take": 3, "attention": 4}
-_OTHER_SHAPES = -2
+_UNFIT = -16  # less the index of its reason among the errors, as in native/program.h
 
 
 class _Op(IntEnum):
@@ -82,6 +82,9 @@ class _Writer:
         if isinstance(dim, int):
             return self.instruction(_Op.CONSTANT, max(-(2**63), min(dim, 2**63 - 1)))
         if dim not in self.known:
+            if any(atom not in self.atoms for atoms in dim.terms for atom in atoms):
+                for call in sizes.calls(dim):  # in order, so that no depth of them recurses
+                    self.atom(call)
             terms = []
             for atoms, factor in dim.terms.items():
                 factors = [*map(self.atom, atoms)] + [self.value(factor)] * (
@@ -114,17 +117,24 @@ class _Writer:
         return words + [word for layout in operands for word in self.operand(layout)]
 
     def write(
-        self, guards: Sequence[Dim], requirements: Sequence[Requirement], follows: Sequence[int]
+        self,
+        guards: Mapping[Dim, str],
+        requirements: Sequence[Requirement],
+        follows: Sequence[int],
+        names: Sequence[str],
     ) -> Program:
         plan = self.plan
         given = [self.pushed((x.address, *x.shape, *x.strides))[1:] for x in plan.inputs]
-        tests = []
-        for layout, registers in zip(plan.inputs, given, strict=True):
-            for dim, register in zip(layout.shape, registers, strict=False):
+        assumed = []
+        for name, layout, registers in zip(names, plan.inputs, given, strict=True):
+            for d, (dim, register) in enumerate(zip(layout.shape, registers, strict=False)):
                 if self.atoms.get(sizes.lone_atom(dim)) != register:  # type: ignore[arg-type]
-                    tests += [self.instruction(_Op.ADD, register, self.value(-dim)), _OTHER_SHAPES]
-        for guard in guards:
-            tests += [self.value(guard), _OTHER_SHAPES]
+                    difference = self.instruction(_Op.ADD, register, self.value(-dim))
+                    assumed.append((difference, f"dimension {d} of {name} must be {dim}"))
+        tests = []
+        for register, reason in (*assumed, *((self.value(x), why) for x, why in guards.items())):
+            tests += [register, _UNFIT - len(self.errors)]
+            self.errors.append((InvalidValueError, reason))
         for requirement in requirements:
             self.errors.append((requirement.kind, requirement.message))
             tests += [self.value(requirement.violation), len(self.errors)]
@@ -137,7 +147,11 @@ class _Writer:
         for index, (layout, safe) in enumerate(
             zip(plan.outputs, safe_overwrites(plan), strict=True)
         ):
-            outputs += [len(layout.shape), sum(1 << k for k in safe), int(index in plan.contiguous)]
+            outputs += [
+                len(layout.shape),
+                sum(1 << k for k in safe if k < 63),
+                int(index in plan.contiguous),
+            ]
             outputs += [0 if index in plan.contiguous else follows[index]]
             outputs += map(self.value, layout.shape)
         early = self.flush()
@@ -153,7 +167,11 @@ class _Writer:
 
 
 def encode(
-    plan: Plan, guards: Sequence[Dim], requirements: Sequence[Requirement], follows: Sequence[int]
+    plan: Plan,
+    guards: Mapping[Dim, str],
+    requirements: Sequence[Requirement],
+    follows: Sequence[int],
+    names: Sequence[str],
 ) -> Program:
     """`follows` has a bit for each input whose order in memory an output takes."""
-    return _Writer(plan).write(guards, requirements, follows)
+    return _Writer(plan).write(guards, requirements, follows, names)

@@ -68,13 +68,16 @@ def as_function(operator: Operator) -> Function:
     """The operator as CUDA traces it. An elementwise one becomes a function of each rank."""
     d = replace(operator._definition, on_gpu=True, recorded=False)
     if isinstance(operator, Function):
-        return Function(d, operator._constants)
+        return Function(d, operator._captures)
 
     def body(*tensors: Any, **keywords: Any) -> Any:
         return operator._inline(list(tensors), keywords)
 
     own = define(with_parameters(body, d.tensors, d.keywords), d.qualified_name, static=d.static)
-    return Function(own.unrecorded(promotion=d.promotion, on_gpu=True, result_order="all tensors"))
+    return Function(
+        own.unrecorded(promotion=d.promotion, on_gpu=True, result_order="all tensors"),
+        operator._captures,
+    )
 
 
 def device_program(

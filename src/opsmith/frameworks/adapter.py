@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from opsmith.errors import ArgumentError, InvalidValueError, error_like
 from opsmith.frontend.frameworks import framework_of, part
-from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.promotion import Promotion
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators import observers
 from opsmith.operators.backward import backward_of
@@ -77,6 +77,10 @@ class Adapter(ABC):
         """What is wrong with a tensor, if anything."""
 
     @abstractmethod
+    def rules_for(self, tensors: Sequence[Any]) -> Promotion:
+        """Those of a call that is made now."""
+
+    @abstractmethod
     def needs_gradient(self, tensor: Any) -> bool: ...
 
     @abstractmethod
@@ -120,7 +124,7 @@ class Adapter(ABC):
         keywords: dict[str, Any],
         options: dict[str, Any],
     ) -> Any:
-        operator, name = operator._following(TORCH), operator._definition.name
+        operator, name = operator._following(self.rules_for(tensors)), operator._definition.name
         outs = as_tuple(options["out"]) if options.get("out") is not None else ()
         if any(out is not None and framework_of(out) != self.name for out in outs):
             raise ArgumentError(f"{name}: with {self.name} tensors, an output must be one too")

@@ -10,6 +10,7 @@ from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, from_dim, lift
 from opsmith.ir import sizes
+from opsmith.ir.dtypes import INT64
 from opsmith.ir.graph import Node, Shape
 from opsmith.ir.sizes import Dim
 
@@ -98,14 +99,25 @@ def _fold_gradient(node: Node, g: Value) -> Value:
         return where(hits, g / _sum(astype(hits, x.type), axes), 0)
     if primitive == "add":
         return _sums_from_the_end(g, axes[0])
-    # A product cannot be divided by a factor that is zero.
-    zero = x == 0
-    if node.op == "reduce":
-        zeros, others = _sum(zero, axes), fn.prod(where(zero, 1, x), axes, keepdims=True)
-        return g * where(zero, where(zeros == 1, others, 0), y / where(zero, 1, x))
-    first = zero & (fn.cumsum(zero, axes[0]) == 1)
-    at_first = _sums_from_the_end(g * fn.cumprod(where(first, 1, x), axes[0]), axes[0])
-    return where(first, at_first, _sums_from_the_end(g * y, axes[0]) / where(zero, 1, x))
+    # A product cannot be divided by a factor that is zero. The nth derivative sees the first n.
+    zero, ranks = x == 0, lift(1)
+    counts = astype(zero, INT64)
+    for axis in axes:
+        ranks, counts = ranks + fn.cumsum(counts, axis) - counts, _sum(counts, [axis])
+
+    def spread(product: Value) -> Value:
+        return g * product if node.op == "reduce" else _sums_from_the_end(g * product, axes[0])
+
+    result = spread(y) / where(zero, 1, x)
+    for rank in range(1, current().differentiating + 1):
+        others = where(own := zero & (ranks == rank), 1, x)
+        product = (
+            fn.prod(others, axes, keepdims=True)
+            if node.op == "reduce"
+            else fn.cumprod(others, axes[0])
+        )
+        result = where(own, spread(product), result)
+    return result
 
 
 def _matrix(x: Value, split: int) -> Value:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from math import gcd
 
 from opsmith.errors import TraceError
-from opsmith.frontend.trace import current, user_location
+from opsmith.frontend.frames import user_location
+from opsmith.frontend.trace import current
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Dim
@@ -19,7 +20,6 @@ VIEWS = frozenset(
     "view ravel expand_dims unsqueeze squeeze broadcast_to expand flip split chunk unstack unbind "
     "narrow select real imag detach".split()
 )
-_ANY_SIZE = 720  # stands for a size that no call has given yet
 
 
 @dataclass(eq=False)
@@ -65,24 +65,24 @@ def _beneath_views(node: Node) -> Node:
     return node
 
 
-def _indices(start: Dim, step: int, count: Dim) -> range:
-    def example(dim: Dim) -> int:
-        given = current().shapes.examples
-        value = sizes.substitute(dim, {s: given.get(s, _ANY_SIZE) for s in sizes.symbols(dim)})
-        assert isinstance(value, int)
-        return value
-
-    indices = range(example(start), example(start + step * count), step)
-    return indices if step > 0 else indices[::-1]
+def _span(start: Dim, step: int, count: Dim) -> tuple[Dim, int, Dim]:
+    """The least index, the step, and the greatest index."""
+    last = start + step * (count - 1)
+    return (start, step, last) if step > 0 else (last, -step, start)
 
 
 def _are_apart(a: Node, b: Node) -> bool:
+    """The reason that they are becomes a guard."""
     if "slice" not in (a.op, b.op):  # the real and the imaginary part
         return True
     if a.op != b.op or a.args != b.args:
         return False
-    ours, theirs = (map(_indices, *x.attr, x.shape) for x in (a, b))
-    return any(
-        not (i and j) or i[-1] < j[0] or j[-1] < i[0] or (i[0] - j[0]) % gcd(i.step, j.step)
-        for i, j in zip(ours, theirs, strict=True)
-    )
+    reasons: list[Dim] = []  # each is one if it is negative
+    ours, theirs = (map(_span, *x.attr, x.shape) for x in (a, b))
+    for (low, step, high), (other_low, other_step, other_high) in zip(ours, theirs, strict=True):
+        gap, unit = low - other_low, gcd(step, other_step)
+        reasons += high - other_low, other_high - low, unit * sizes.floordiv(gap, unit) - gap
+    reasons += (count - 1 for count in (*a.shape, *b.shape))
+    shapes = current().shapes
+    reasons.sort(key=lambda reason: sizes.bounds(reason)[1] >= 0)  # those that always hold first
+    return any(shapes.now(reason) < 0 and shapes.is_negative(reason) for reason in reasons)

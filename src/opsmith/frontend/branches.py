@@ -1,15 +1,16 @@
 """Branches on values: runs code once for each outcome, and merges the results with selects."""
 
-import dis
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opsmith.errors import OpsmithError, TraceError, builtin_kind
+from opsmith.errors import OpsmithError, TraceError, builtin_kind, is_refusal, refusals
+from opsmith.frontend.frames import is_raised_by_user, is_users, tracebacks
 from opsmith.frontend.primitive_calls import where
-from opsmith.frontend.trace import MAX_PATHS, Path, current, is_internal
+from opsmith.frontend.trace import MAX_PATHS, Path, current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir.graph import Node, Shape
 
@@ -29,6 +30,7 @@ class Unmergeable(Exception):
 @dataclass
 class _Raised:
     error: Exception
+    reached: Node  # whether an element takes its path
 
 
 @dataclass
@@ -59,8 +61,26 @@ def merge(condition: Node, yes: Any, no: Any) -> Any:
     return where(Value(condition), yes, no)
 
 
-def explore(run: Callable[[], Any], join: Callable[[Node, Any, Any], Any] = merge) -> Any:
-    """The result of `run`, whichever way its conditions fall."""
+def explore(
+    run: Callable[[], Any],
+    join: Callable[[Node, Any, Any], Any] = merge,
+    setting: AbstractContextManager[Any] | None = None,
+) -> Any:
+    """The result of `run`, whichever way its conditions fall. The paths run inside `setting`."""
+    failures: list[_Raised] = []
+    with setting or nullcontext():
+        result = _explore(run, join, failures)
+    # Only now, for a `try` round this call makes each a branch of the caller's.
+    for failure in failures:
+        error = failure.error
+        kind = type(error) if isinstance(error, OpsmithError) else builtin_kind(error)
+        current().check(failure.reached, kind, str(error), error)
+    return result
+
+
+def _explore(
+    run: Callable[[], Any], join: Callable[[Node, Any, Any], Any], failures: list[_Raised]
+) -> Any:
     trace = current()
     outer = trace.path
     forks: list[_Fork] = []
@@ -72,6 +92,7 @@ def explore(run: Callable[[], Any], join: Callable[[Node, Any, Any], Any] = merg
             result = _run_path(run, path, outer)
         finally:
             trace.path = outer
+        failures += [result] * isinstance(result, _Raised)
         for memory, parts in () if isinstance(result, _Raised) else path.updates.items():
             updates[memory] = updates.get(memory, {}) | parts
         forks += [_Fork(condition, known[condition], []) for condition in path.fresh]
@@ -103,22 +124,35 @@ def _read(result: Any) -> Any:
 
 
 def _run_path(run: Callable[[], Any], path: Path, outer: Path) -> Any:
+    swallowed: list[OpsmithError] = []
+    trace, token = current(), refusals.set(swallowed)
     try:
         result = run()
         _read(result)
-        return result
     except Exception as error:
-        if len(path.taken) == len(outer.taken) or not _is_deliberate(error):
+        if is_refusal(error) and error.__context__ not in swallowed:
             raise
-        current().check(lift(True).node, builtin_kind(error), str(error))
-        return _Raised(error)
+        if not swallowed and (len(path.taken) == len(outer.taken) or not _is_eager(error)):
+            raise
+        result = _Raised(error, trace.is_reached())
+    finally:
+        refusals.reset(token)
+    if swallowed:
+        raise swallowed[0] from None
+    if path.before_fork is not None:
+        branch = list(path.taken)[len(outer.taken)].location
+        trace.effects.refuse_under_branch(path.before_fork, lambda: _ignoring(run), branch)
+    return result
 
 
-def _is_deliberate(error: Exception) -> bool:
-    """Whether the user's own `raise` or `assert` threw it, rather than a mistake in the body."""
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None or isinstance(error, OpsmithError) or is_internal(last.tb_frame):
-        return False
-    return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+def _ignoring(run: Callable[[], Any]) -> None:
+    with suppress(Exception):
+        run()
+
+
+def _is_eager(error: Exception) -> bool:
+    """Whether plain Python would raise it here too, and so only where this path is taken."""
+    if isinstance(error, OpsmithError) or is_raised_by_user(error):
+        return True
+    *_, last = tracebacks(error)
+    return isinstance(error, ArithmeticError | LookupError | ValueError) and is_users(last.tb_frame)

@@ -1,13 +1,15 @@
 """Changes of dtype: the implicit ones of promotion, and explicit casts."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from opsmith.errors import RangeError
+from opsmith.errors import InvalidValueError, RangeError
+from opsmith.frontend.callers import SharedDType
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, constant, lift, traced
-from opsmith.ir.dtypes import BOOL, DType, as_dtype, find
+from opsmith.ir.dtypes import BOOL, FLOAT64, DType, as_dtype, find
 from opsmith.ir.graph import Node, ordered
 from opsmith.ir.interpret import cast
 
@@ -29,12 +31,52 @@ def from_parts(real: Value, imag: Value) -> Value:
     return Value(node, real.weak and imag.weak)
 
 
+def estimate(integer: Value) -> Value:
+    """A Python integer as a float64, roughly if it is wide."""
+    wide = current().wide.get(integer.node)
+    return Value(convert(Value(wide.estimate if wide else integer.node), FLOAT64))
+
+
+def has_wrapped(integer: Value) -> Value:
+    if integer.node not in current().wide:
+        return constant(False, BOOL)
+    return abs(estimate(integer) - Value(convert(Value(integer.node), FLOAT64))) > 2.0**62
+
+
+def refuse_fraction(integer: Value) -> None:
+    if (wide := current().wide.get(integer.node)) and wide.fraction:
+        message = "a negative power of an integer is a float, which this cannot take; write 2.0**n"
+        current().check(wide.fraction, InvalidValueError, located(message))
+
+
+def refuse_wide(integer: Value) -> None:
+    refuse_fraction(integer)
+    message = located("a Python integer is over 64 bits")
+    current().check(has_wrapped(integer).node, RangeError, message)
+
+
+def _convert_wide(integer: Value, dtype: DType, rounded: bool) -> Node:
+    trace, wide = current(), current().wide[integer.node]
+    if wide.is_exact:
+        return convert(Value(wide.estimate) + 0.0, dtype, rounded=rounded)
+    rough, unfit = estimate(integer), has_wrapped(integer)
+    trace.check((abs(rough) == math.inf).node, RangeError, located("a Python integer is too large"))
+    unfit = unfit | Value(wide.fraction) if wide.fraction else unfit
+    operands = unfit.node, rough.node, convert(Value(integer.node), FLOAT64)
+    return convert(Value(trace.emit("where", operands, FLOAT64)), dtype, rounded=rounded)
+
+
 def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
     """`value` as `dtype`. A half type stays in float32 unless `rounded`."""
     trace, node = current(), value.node
     rounded = (rounded or trace.strict) and dtype.is_half
     if node.op == "const":
         return _convert_constant(value, dtype, rounded)
+    if value.weak and node in trace.wide and dtype.kind != "c":
+        if dtype.kind == "f":
+            return _convert_wide(value, dtype, rounded)
+        if not trace.wide[node].is_exact:  # which saturates, as any cast of a float does
+            refuse_wide(value)
     if node.dtype is dtype and (not rounded or node.op in ("input", "cast")):
         return node
     if node.op == "array" and node.dtype.kind == "f" == dtype.kind and dtype.size > node.dtype.size:
@@ -51,11 +93,8 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
     if node.dtype is BOOL:
         one, zero = (convert(lift(number), dtype) for number in (1, 0))
         return trace.emit("where", (node, one, zero), dtype)
-    if value.weak and node in trace.choices:
+    if value.weak and node in trace.choices and not _needs_check(node, dtype):
         return _convert_choice(node, dtype, rounded)
-    if value.weak and node in trace.whole and dtype.kind == "f":
-        # Python's integers have no limit, so floor(1e30) must not pass through int64.
-        return convert(Value(trace.whole[node]) + 0.0, dtype, rounded=rounded)
     checked = value.weak and not trace.promotion.wraps_numbers
     if checked and node.dtype.is_integer and dtype.is_integer:
         low, high = max(dtype.bounds[0], node.dtype.bounds[0]), dtype.bounds[1]
@@ -79,6 +118,17 @@ def _convert_constant(value: Value, dtype: DType, rounded: bool) -> Node:
     with np.errstate(all="ignore"):
         result = cast(np.asarray(number), dtype if rounded else dtype.compute)
     return constant(result.item(), dtype).node
+
+
+def _needs_check(choice: Node, dtype: DType) -> bool:
+    """Only the number that is chosen has to fit."""
+    choices = current().choices
+    leaves = (x for x in ordered([choice], choices.__contains__) if x not in choices)
+    return dtype.is_integer and any(
+        x.dtype.is_integer
+        and not (x.op == "const" and dtype.bounds[0] <= x.attr <= dtype.bounds[1])
+        for x in leaves
+    )
 
 
 def _convert_choice(root: Node, dtype: DType, rounded: bool) -> Node:
@@ -110,4 +160,4 @@ def result_type(*operands: Any) -> np.dtype[Any]:
 
 
 def _is_dtype(thing: Any) -> bool:
-    return isinstance(thing, str | type | np.dtype)
+    return isinstance(thing, str | type | np.dtype | SharedDType)

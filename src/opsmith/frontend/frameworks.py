@@ -1,5 +1,6 @@
 """Reaches the code for another framework by name, so that none of it loads until it is needed."""
 
+import sys
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -19,6 +20,11 @@ def _framework_of(kind: Any) -> str | None:
 def framework_of(thing: Any) -> str | None:
     """The framework whose tensor it is, if that is not NumPy."""
     return _framework_of(type(thing))  # type: ignore[arg-type]
+
+
+def is_loaded(name: str) -> bool:
+    """One that another thread is still importing is not."""
+    return name in sys.modules and not getattr(sys.modules[name].__spec__, "_initializing", False)
 
 
 def is_lazy(thing: Any) -> bool:

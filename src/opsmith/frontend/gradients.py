@@ -13,12 +13,11 @@ from opsmith.errors import TraceError
 from opsmith.frontend import adjoints
 from opsmith.frontend.conversion import convert, from_parts, parts
 from opsmith.frontend.elementwise import fn
-from opsmith.frontend.markers import Override
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir.dtypes import FLOAT32
-from opsmith.ir.graph import Node
+from opsmith.ir.graph import Node, Override
 from opsmith.ir.primitives import PRIMITIVES
 
 

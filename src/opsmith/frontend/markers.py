@@ -1,28 +1,14 @@
 """Marks values whose gradient is not what their primitives would give."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+from opsmith.frontend.ambient import records_gradients
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift, traced
-from opsmith.ir.graph import Node
+from opsmith.ir.graph import Override
 
-# Takes a cotangent for each result, and returns one, or None, for each input.
 Rule = Callable[..., Sequence[Any]]
-
-
-@dataclass(eq=False, repr=False)
-class Override:
-    """The `attr` of the "identity" nodes that stand for its results."""
-
-    inputs: Sequence[Node]
-    rule: Rule
-    elementwise: bool
-    results: list[Node] = field(default_factory=list)
-
-    def __repr__(self) -> str:
-        return "override"
 
 
 def overridden(
@@ -30,7 +16,7 @@ def overridden(
 ) -> list[Value]:
     """`results`, with the gradient that `rule` gives. It costs nothing unless one is wanted."""
     trace = current()
-    if not trace.differentiating:
+    if not trace.differentiating or not records_gradients():
         return list(results)
     override = Override([value.node for value in inputs], rule, elementwise)
     for index, value in enumerate(results):
@@ -42,4 +28,4 @@ def overridden(
 
 @traced()
 def stop_gradient(x: Any, /) -> Value:
-    return overridden([lift(x)], [], lambda g: ())[0]
+    return Value(current().detached(lift(x).node), lift(x).weak)

@@ -1,14 +1,15 @@
 """Applies a primitive to traced values: promotes its operands, then makes its node."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError
-from opsmith.frontend.conversion import convert, from_parts, parts
+from opsmith.frontend.conversion import convert, estimate, from_parts, parts
 from opsmith.frontend.size_calls import on_sizes
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace import Wide, current, located
 from opsmith.frontend.value import FUNCTIONS, Value, constant, lift, traced
 from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from opsmith.ir.graph import Node
@@ -56,7 +57,7 @@ def promoted(rule: Rule, *operands: Any) -> list[Value]:
     weak = all(value.weak for value in values)
     # `x == 0.1` should hold for the float16 nearest to 0.1.
     exact = rule is Rule.COMPARISON
-    return [Value(convert(value, dtype, rounded=exact and value.weak), weak) for value in values]
+    return [Value(convert(x, dtype, rounded=exact and x.type is not dtype), weak) for x in values]
 
 
 def finish(node: Node, weak: bool) -> Value:
@@ -123,9 +124,26 @@ def _compare_integers(compare: Callable[[Any, Any], Any], a: Value, b: Value) ->
     return None
 
 
+def _where_wide(mask: Value, yes: Value, no: Value) -> Value | None:
+    """Only the Python integer that is chosen may overflow."""
+    wides = [current().wide.get(x.node) for x in (yes, no)]
+    if not any(wides) or not all(x.weak and x.type is INT64 for x in (yes, no)):
+        return None
+    node = where(mask, Value(yes.node), Value(no.node)).node
+    flags = [Value(x.fraction) if x and x.fraction else constant(False, BOOL) for x in wides]
+    fraction = where(mask, *flags).node if any(x and x.fraction for x in wides) else None
+    if node not in (yes.node, no.node):
+        current().wide[node] = Wide(
+            where(mask, estimate(yes), estimate(no)).node, math.inf, fraction
+        )
+    return Value(node, weak=True)
+
+
 @traced()
 def where(condition: Any, x1: Any, x2: Any, /) -> Value:
     trace, mask = current(), convert(lift(condition), BOOL)
+    if (wide := _where_wide(Value(mask), lift(x1), lift(x2))) is not None:
+        return wide
     yes, no = promoted(Rule.COMMON, x1, x2)
     if yes.type.kind == "c":
         return from_parts(*map(partial(where, Value(mask)), parts(yes), parts(no)))
@@ -141,6 +159,15 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Value:
 def pow_(x1: Any, x2: Any, /) -> Value:
     base, exponent = promoted(Rule.NUMBER, x1, x2)
     fixed = exponent.node.attr if exponent.node.op == "const" else None
+    # An array to the power of the number 0.5 is its square root, which differs at -inf and -0.0.
+    if base.type.kind == "f" and lift(x2).weak and lift(x2).type.kind == "f" and not base.weak:
+        is_torch = current().promotion.name == "torch"
+        if fixed == 0.5 and (is_torch or not current().elementwise):
+            return FUNCTIONS["sqrt"](base)  # type: ignore[no-any-return]
+        if is_torch and fixed in (None, -0.5):
+            is_root, power = abs(exponent) == 0.5, call(PRIMITIVES["pow"], base, exponent)
+            power = where(is_root & (base == 0), FUNCTIONS["copysign"](power, base), power)
+            return where(is_root & (base == -math.inf), math.nan, power)
     if base.type.is_integer:
         message = "integers to negative integer powers are not allowed"
         current().check((exponent < 0).node, InvalidValueError, message)

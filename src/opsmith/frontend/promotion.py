@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import cache, reduce
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from opsmith.frontend.ambient import Ambient
 from opsmith.ir import dtypes
-from opsmith.ir.dtypes import BFLOAT16, COMPLEX64, FLOAT16, FLOAT32, FLOAT64, DType
+from opsmith.ir.dtypes import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
 
 KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
@@ -42,9 +43,16 @@ class Promotion:
     default_float = FLOAT64
     counts_bools_as = dtypes.INT8
     wraps_numbers = False  # a Python integer that does not fit its tensor's dtype
+    ambient: Ambient | None = None  # of the call, once there is one
 
-    def __reduce__(self) -> str:
-        return self.name.upper()
+    def __reduce__(self) -> Any:
+        return (torch_rules, (self.ambient,)) if self.ambient else self.name.upper()
+
+    def as_torch(self) -> "Promotion":
+        """PyTorch's rules, with this caller's default dtype and nothing else of its state."""
+        if self.ambient is None or self.default_float is FLOAT32:
+            return TORCH
+        return torch_rules(Ambient(default_float=self.default_float))
 
     def can_store(self, result: DType, out: DType) -> bool:
         """The `same_kind` rule."""
@@ -80,12 +88,14 @@ class Promotion:
 
 
 class TorchPromotion(Promotion):
-    """PyTorch's rules, with float32 as the default dtype."""
+    """PyTorch's rules, which serve Paddle too."""
 
     name = "torch"
-    default_float = FLOAT32
     counts_bools_as = dtypes.INT64
     wraps_numbers = True
+
+    def __init__(self, ambient: Ambient | None = None) -> None:
+        self.ambient, self.default_float = ambient, (ambient or Ambient()).default_float
 
     def can_store(self, result: DType, out: DType) -> bool:
         return KIND_ORDER[result.kind] <= KIND_ORDER[out.kind]
@@ -113,10 +123,13 @@ class TorchPromotion(Promotion):
         return result
 
     def default(self, number: DType) -> DType:
-        return {"f": FLOAT32, "c": COMPLEX64}.get(number.kind, number)
+        pair = COMPLEX128 if self.default_float is FLOAT64 else COMPLEX64
+        return {"f": self.default_float, "c": pair}.get(number.kind, number)
 
     def floating(self, operands: Sequence[Typed]) -> DType:
-        return FLOAT64 if all(operand.weak for operand in operands) else FLOAT32
+        return FLOAT64 if all(operand.weak for operand in operands) else self.default_float
 
 
 NUMPY, TORCH = Promotion(), TorchPromotion()
+torch_rules = cache(TorchPromotion)
+ANY_TORCH_CALL = torch_rules(Ambient("torch", is_guess=True))

@@ -1,42 +1,27 @@
-"""Lets a body use `math`, `min`, `int` and their like, which insist on actual numbers.
+"""Lets a body use `math`, `min`, `len` and their like, which insist on actual numbers and arrays.
 
-The body runs as a copy that sees traceable stand-ins for them. Nothing global is patched.
+The body runs as a copy that sees traceable stand-ins for them, and that sees each global and
+captured variable as it was when the operator first read it.
 """
 
 import builtins
-import cmath
-import math
+import random
+import sys
+import warnings
 from collections.abc import Callable
-from functools import partial, reduce
-from types import CellType, FunctionType, MethodType, ModuleType
+from functools import lru_cache, partial
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from opsmith.errors import TraceError
-from opsmith.frontend import regions
-from opsmith.frontend.conversion import astype, convert, from_parts
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.primitive_calls import promoted, where
-from opsmith.frontend.size_calls import on_sizes
-from opsmith.frontend.trace import current, is_tracing, located
-from opsmith.frontend.value import FUNCTIONS, Value, lift
-from opsmith.ir import dtypes
-from opsmith.ir.dtypes import DType
-from opsmith.ir.primitives import Rule
-
-# Their Python code is called as it is.
-_LIBRARIES = {"numpy", "scipy", "opsmith", "torch", "paddle", "copy", "functools", "typing"}
+from opsmith.frontend import callers, frames, python_numbers, regions
+from opsmith.frontend.trace import Frozen, current, is_tracing, located
+from opsmith.frontend.value import Value, has_values
 
 
-def has_values(things: Any) -> bool:
-    return any(
-        isinstance(thing, Value) or (isinstance(thing, tuple | list) and has_values(thing))
-        for thing in things
-    )
-
-
-class _StandIn(regions.Frozen):
+class _StandIn(Frozen):
     """Acts as `original` until it is called with a traced value."""
 
     def __init__(self, original: Any, on_values: Callable[..., Any]) -> None:
@@ -48,7 +33,8 @@ class _StandIn(regions.Frozen):
         if has_values(args) or has_values(kwargs.values()):
             return self._on_values(*args, **kwargs)
         result = self._original(*args, **kwargs)
-        return stand_in(result) if callable(result) and is_tracing() else result
+        wraps = callable(result) and is_tracing() and self._original is not type
+        return stand_in(result) if wraps else result
 
     def __getattr__(self, name: str) -> Any:
         if name == "dtype" and isinstance(self._original, type):  # NumPy asks this of a dtype
@@ -56,9 +42,7 @@ class _StandIn(regions.Frozen):
         return getattr(self._original, name)
 
     def __instancecheck__(self, thing: Any) -> bool:
-        if isinstance(thing, Value):
-            thing = thing.dtype.type(0).item() if thing.weak else thing.dtype.type(0)
-        return isinstance(thing, self._original)
+        return issubclass(_type(thing), self._original)
 
     def __or__(self, other: Any) -> tuple[Any, Any]:  # as in isinstance(x, int | float)
         return self, other
@@ -72,159 +56,159 @@ class _StandIn(regions.Frozen):
         return hash(self._original)
 
 
-class _Module(regions.Frozen):
+def _plain(thing: Any) -> Any:
+    if isinstance(thing, tuple):
+        return tuple(map(_plain, thing))
+    return thing._original if isinstance(thing, _StandIn) else thing
+
+
+def _type(thing: Any, *others: Any) -> Any:
+    if isinstance(thing, Value):
+        return callers.real_type(thing._node, thing.weak)
+    return type(thing, *others)
+
+
+def _isinstance(thing: Any, kinds: Any) -> bool:
+    kinds = _plain(kinds)
+    return (
+        issubclass(_type(thing), kinds)
+        if isinstance(thing, Value)
+        else isinstance(_plain(thing), kinds)
+    )
+
+
+def _hasattr(thing: Any, name: str) -> bool:
+    return hasattr(_type(thing) if isinstance(thing, Value) else thing, name)
+
+
+def _getattr(thing: Any, name: str, *default: Any) -> Any:
+    if not isinstance(thing, Value):
+        return getattr(thing, name, *default)
+    if name == "dtype" and _hasattr(thing, name):
+        return callers.dtype_for(thing.type, sys._getframe(1))
+    return default[0] if default and not _hasattr(thing, name) else getattr(thing, name)
+
+
+def _len(thing: Any) -> Any:
+    """A size, so that one trace serves every length."""
+    if not isinstance(thing, Value) or not thing.ndim or current().fixes_lengths:
+        return len(thing)
+    current().gave_length = True
+    return thing.shape[0]
+
+
+def _only_outside_branches(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if is_tracing() and current().path.taken:
+        raise TraceError(
+            located(
+                f"{original.__name__} is under a branch on the data, but both sides of such a "
+                "branch run, and only once. Raise an error, or return a flag"
+            )
+        )
+    return original(*args, **kwargs)
+
+
+class _Seeded(_StandIn):
+    """Makes generators, which without a seed differ in every call."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing() and all(seed is None for seed in (*args, *kwargs.values())):
+            raise TraceError(
+                located(
+                    "a body runs once, so every call would get this generator's first draws. "
+                    "Draw outside, and pass it in"
+                )
+            )
+        return self._original(*args, **kwargs)
+
+
+_STAND_INS: dict[int, Any] = {
+    **{id(x): _StandIn(x, rule) for x, rule in {**python_numbers.rules(), type: _type}.items()},
+    **{id(x): partial(_only_outside_branches, x) for x in (print, warnings.warn)},
+    **{id(x): _Seeded(x, x) for x in (np.random.default_rng, np.random.RandomState, random.Random)},
+    **{id(isinstance): _isinstance, id(hasattr): _hasattr, id(getattr): _getattr, id(len): _len},
+    id(issubclass): lambda *kinds: issubclass(*_plain(kinds)),
+}
+
+
+def _first_seen(owner: Any, name: Any, value: Any) -> Any:
+    if not is_tracing():
+        return value
+    return current().captures.variables.setdefault((id(owner), name), (owner, value))[1]
+
+
+def _loaded(thing: Any, name: str, frame: FrameType) -> Any:
+    """What the instruction at hand gets. `x.dtype.type is np.float32` needs the class itself."""
+    if not is_tracing():
+        return thing
+    if isinstance(thing, type) and id(thing) in _STAND_INS:
+        for_torch = current().foreign and not frames.is_called(frame)  # as in dtype=float
+        if for_torch or frames.is_compared_by_identity(frame):
+            return thing
+    return stand_in(thing, name)
+
+
+class _Module(Frozen):
     def __init__(self, module: ModuleType) -> None:
-        self._module = module
+        vars(self)["_module"] = module
 
     def __getattr__(self, name: str) -> Any:
-        return stand_in(getattr(self._module, name))
+        member = _first_seen(vars(self._module), name, getattr(self._module, name))
+        return _loaded(member, name, sys._getframe(1))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise TraceError(
+            located(f"a body runs once, so it cannot set {self._module.__name__}.{name}")
+        )
 
 
 class _Globals(dict[str, Any]):
+    """Those that the body assigns to stay here."""
+
     def __init__(self, original: dict[str, Any]) -> None:
         super().__init__(regions.GLOBALS, __builtins__=_BUILTINS, __name__=original.get("__name__"))
         self["__package__"] = original.get("__package__")
         self._original = original
 
     def __missing__(self, name: str) -> Any:
-        return stand_in(self._original[name])
+        thing = self._original[name] if name in self._original else vars(builtins)[name]
+        return _loaded(_first_seen(self._original, name, thing), name, sys._getframe(1))
 
 
-def _number(x: Any, dtype: DType) -> Value:
-    """`x` as a Python number."""
-    x = lift(x)
-    if x.ndim and not current().elementwise:
-        raise TraceError(located("only a scalar can become a Python number; use .astype"))
-    if dtype.is_integer and x.type.kind == "f":
-        return _whole(fn.trunc, x)
-    return Value(
-        convert(x, x.type if x.type is dtypes.UINT64 and dtype.is_integer else dtype), True
-    )
-
-
-def _whole(rounding: Callable[[Value], Value], x: Value) -> Value:
-    if x.type.kind != "f":
-        return _number(x, dtypes.INT64)
-    rounded = rounding(x).node
-    node = convert(Value(rounded), dtypes.INT64)
-    current().whole[node] = rounded
-    return Value(node, weak=True)
-
-
-def _round(x: Value, ndigits: int | None = None) -> Value:
-    return _whole(fn.rint, x) if ndigits is None else fn.round(x, ndigits)
-
-
-def _complex(real: Any, imag: Any = None) -> Value:
-    if imag is None:
-        return promoted(Rule.COMMON, real, 0j)[0]
-    a, b, _ = promoted(Rule.COMMON, real, imag, 0j)
-    if "c" in (lift(real).type.kind, lift(imag).type.kind):
-        return from_parts(a.real - b.imag, a.imag + b.real)
-    return from_parts(a.real, b.real)
-
-
-def _extreme(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Python's min and max keep the first of two values unless the second is strictly better."""
-    items = args[0] if len(args) == 1 else args
-    if options or any(isinstance(item, tuple | list) for item in items):
-        return original(*args, **options)
-
-    def better(best: Any, item: Any) -> Any:
-        if not has_values((best, item)):
-            return original(best, item)
-        values = lift(best), lift(item)
-        if (size := on_sizes(f"{original.__name__}imum", values)) is not None:
-            return size
-        return where(item < best if original is min else item > best, item, best)
-
-    return reduce(better, items)
-
-
-def _real(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`math` turns integers into Python floats, where NumPy would pick a narrow float."""
-    return lambda *args: function(
-        *(x if lift(x).type.kind == "f" else _number(x, dtypes.FLOAT64) for x in args)
-    )
-
-
-def _unsupported(name: str, *_: Any, **__: Any) -> None:
-    raise TraceError(located(f"{name} cannot be used on a traced value"))
-
-
-def _table() -> dict[int, _StandIn]:
-    same = (
-        "exp exp2 expm1 log2 log10 log1p sqrt cbrt sin cos tan asin acos atan atan2 sinh cosh tanh "
-        "asinh acosh atanh erf erfc gamma lgamma pow fabs fmod modf copysign nextafter degrees "
-        "radians isnan isinf isfinite"
-    )
-    rules: dict[Any, Callable[..., Any]] = {
-        function: partial(_unsupported, f"{module.__name__}.{name}")
-        for module in (math, cmath)
-        for name, function in vars(module).items()
-        if callable(function) and not name.startswith("_") and name != "prod"
-    }
-    rules |= {getattr(math, name): _real(FUNCTIONS[name]) for name in same.split()}
-    rules |= {dtype.numpy.type: lambda x, d=dtype: astype(x, d) for dtype in dtypes.ALL}
-    rules |= {
-        math.floor: partial(_whole, fn.floor),
-        math.ceil: partial(_whole, fn.ceil),
-        math.trunc: partial(_whole, fn.trunc),
-        math.log: _real(
-            lambda x, base=None: fn.log(x) if base is None else fn.log(x) / fn.log(base)
-        ),
-        math.hypot: _real(lambda first, *rest: reduce(fn.hypot, rest, abs(first))),
-        math.gcd: lambda *args: reduce(fn.gcd, args),
-        math.lcm: lambda *args: reduce(fn.lcm, args),
-        cmath.exp: lambda z: fn.exp(_complex(z)),
-        cmath.log: lambda z: fn.log(_complex(z)),
-        cmath.sqrt: lambda z: fn.sqrt(_complex(z)),
-        cmath.phase: fn.angle,
-        min: partial(_extreme, min),
-        max: partial(_extreme, max),
-        round: _round,
-        bool: partial(_number, dtype=dtypes.BOOL),
-        int: partial(_number, dtype=dtypes.INT64),
-        float: partial(_number, dtype=dtypes.FLOAT64),
-        complex: _complex,
-    }
-    return {id(original): _StandIn(original, rule) for original, rule in rules.items()}
-
-
-_STAND_INS = _table()
-
-
-def stand_in(thing: Any) -> Any:
+def stand_in(thing: Any, name: str = "a captured object") -> Any:
     """What a body sees in place of a global, a captured variable or a module's member."""
     if id(thing) in _STAND_INS:
         return _STAND_INS[id(thing)]
     if isinstance(thing, ModuleType):
         return _Module(thing)
+    if type(thing) is np.ndarray and thing.dtype.kind in "biufcV" and not current().elementwise:
+        return current().constant(thing).array  # what NumPy derives from it is then fixed too
+    current().effects.watch(thing, name)
     if type(thing) in (tuple, list, dict):
         items = list(thing.values() if isinstance(thing, dict) else thing)
         if items and all(map(callable, items)):
-            items = [stand_in(item) for item in items]
+            items = [stand_in(item, name) for item in items]
             return (
                 dict(zip(thing, items, strict=True))
                 if isinstance(thing, dict)
                 else type(thing)(items)
             )
-    if type(thing) is np.ndarray and thing.dtype.kind in "biufcV" and not current().elementwise:
-        return current().constant(thing).array  # what NumPy derives from it is then fixed too
     if isinstance(thing, partial):
-        return partial(stand_in(thing.func), *thing.args, **thing.keywords)
+        return partial(stand_in(thing.func, name), *thing.args, **thing.keywords)
     if isinstance(thing, MethodType):
-        return MethodType(stand_in(thing.__func__), thing.__self__)
+        return MethodType(stand_in(thing.__func__, name), thing.__self__)
     function = thing
     if type(thing).__module__.startswith("numba."):
         function = getattr(getattr(thing, "_dispatcher", thing), "py_func", None)
-    if isinstance(function, FunctionType) and not _is_library(function):
+    if isinstance(function, FunctionType) and not is_library(function):
         return _StandIn(thing, partial(_call_helper, function))
     return thing
 
 
-def _is_library(function: FunctionType) -> bool:
-    return str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES
+def is_library(function: Any) -> bool:
+    function = getattr(function, "func", function)  # of a partial
+    home = getattr(function, "__globals__", {}).get("__name__")
+    return str(home).partition(".")[0] in frames.LIBRARIES
 
 
 def _call_helper(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
@@ -232,27 +216,57 @@ def _call_helper(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     return regions.run_merged(run, (*args, *kwargs.values()))
 
 
-def _cell(cell: CellType) -> CellType:
+@lru_cache(maxsize=1024)
+def _assigned(code: CodeType) -> frozenset[str]:
+    """The globals and captured variables that it, or a function inside it, assigns to."""
+    own = (x.argval for x in frames.instructions(code) if x.opname in _STORES)
+    inner = (_assigned(x) for x in code.co_consts if isinstance(x, CodeType))
+    return frozenset(own).union(*inner)
+
+
+_STORES = ("STORE_DEREF", "STORE_GLOBAL")
+
+
+def _cell(name: str, cell: CellType, is_assigned: bool) -> CellType:
     try:
-        replacement = stand_in(cell.cell_contents)
+        content = cell.cell_contents
     except ValueError:  # not assigned yet
         return cell
-    return cell if replacement is cell.cell_contents else CellType(replacement)
+    if is_assigned:
+        current().effects.watch(cell, name)
+        return cell
+    content = _first_seen(cell, None, content)
+    return CellType(
+        content if current().foreign and isinstance(content, type) else stand_in(content, name)
+    )
 
 
 def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
     """A copy of `function` that can run on traced values."""
-    if not isinstance(function, FunctionType) or _is_library(function):
-        result: Callable[..., Any] = stand_in(function)
+    if not isinstance(function, FunctionType) or is_library(function):
+        result: Callable[..., Any] = stand_in(function, "self")
         return result
+    code, effects, scope = function.__code__, current().effects, _Globals(function.__globals__)
+    effects.reads(code)
+    if written := sorted(_assigned(code) & {*code.co_names}):
+        scope = _first_seen(function, "globals", scope)
+        scope.update(
+            {
+                name: function.__globals__[name]
+                for name in written
+                if name not in scope and name in function.__globals__
+            }
+        )
+        effects.watch(scope, written[0], 0)
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     copy = FunctionType(
-        regions.outlined(function.__code__, function.__code__.co_filename),
-        _Globals(function.__globals__),
+        regions.outlined(code, code.co_filename),
+        scope,
         function.__name__,
         tuple(map(stand_in, function.__defaults__ or ())),
-        tuple(map(_cell, function.__closure__ or ())),
+        tuple(_cell(name, cell, name in _assigned(code)) for name, cell in cells),
     )
-    copy.__kwdefaults__ = {k: stand_in(v) for k, v in (function.__kwdefaults__ or {}).items()}
+    copy.__kwdefaults__ = {k: stand_in(v, k) for k, v in (function.__kwdefaults__ or {}).items()}
     return copy
 
 

@@ -11,7 +11,7 @@ from opsmith.frontend.primitive_calls import finish, operand_type, promoted, ref
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, constant, from_dim, lift, traced
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType
+from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
 from opsmith.ir.primitives import Rule
 
 _ON_BOOLS = {
@@ -62,7 +62,8 @@ def _accumulated(x: Any, dtype: Any) -> Value:
     x = lift(x)
     if dtype is not None:
         return astype(x, dtype)
-    return x if x.type.kind in "fc" else _as(x, UINT64 if x.type.kind == "u" else INT64)
+    unsigned = x.type.kind == "u" and current().promotion.name == "numpy"
+    return x if x.type.kind in "fc" else _as(x, UINT64 if unsigned else INT64)
 
 
 def _count(x: Value, axes: tuple[int, ...]) -> Any:
@@ -142,7 +143,7 @@ def _statistic(
 
     def widened(x: Value, axes: tuple[int, ...]) -> Value:
         result = body(_as(x, dtype.compute), axes)
-        return _as(result, dtype) if dtype.is_half else result
+        return _as(result, dtype if result.type.kind == "c" else dtype.real)
 
     return _reduced(x, axis, keepdims, widened)
 
@@ -152,6 +153,10 @@ def _mean(x: Value, axes: tuple[int, ...]) -> Value:
 
 
 def _variance(x: Value, axes: tuple[int, ...], correction: Any) -> Value:
+    if current().promotion.name == "torch" and not current().on_gpu:
+        x = _as(
+            x, COMPLEX128 if x.type.kind == "c" else FLOAT64
+        )  # as PyTorch's, it cannot overflow
     real, imag = parts(x - _mean(x, axes))
     squares = real * real + imag * imag if x.type.kind == "c" else real * real
     return _along("reduce", "add", squares, axes) / fn.maximum(_count(x, axes) - correction, 0)

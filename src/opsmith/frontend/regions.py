@@ -18,6 +18,7 @@ import numpy as np
 
 from opsmith.frontend.aliases import Outdated
 from opsmith.frontend.branches import NUMERIC, Unmergeable, explore, merge
+from opsmith.frontend.trace import Frozen
 from opsmith.ir.graph import Node
 
 _BRANCHING = (ast.If, ast.IfExp, ast.BoolOp, ast.Not, ast.Compare)
@@ -27,10 +28,6 @@ _PINNED = (
     *(ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.GeneratorExp),
     *(ast.Import, ast.ImportFrom, ast.Try, ast.TryStar, ast.With, ast.Match),
 )
-
-
-class Frozen:
-    """Marks objects that running code twice cannot change."""
 
 
 class _Unset(Frozen):

@@ -57,7 +57,7 @@ class _Matcher:
         self.rewrite, self.arity = rewrite, _arity(rewrite.pattern)
         errors = []
         for dtype, rank in itertools.product((FLOAT32, INT64, BOOL), (2, 3, 4)):
-            trace = Trace(elementwise=False, constants=current().constants)
+            trace = Trace(elementwise=False, captures=current().captures)
             with trace.active():
                 inputs = [trace.emit("input", (), dtype, k, (4,) * rank) for k in range(self.arity)]
                 try:

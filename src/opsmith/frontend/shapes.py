@@ -3,11 +3,14 @@
 A declared size stands for every value, so the body must hold for all of them. An undeclared one
 has the value of the call being traced to go by: where the body needs more than that it be some
 size, the trace assumes what holds now, and is only used again for calls where that still holds.
+A question that must be answered now, such as which axes to squeeze, is treated so for both kinds.
+No answer is ever "unknown".
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from opsmith.errors import TraceError
 from opsmith.ir import sizes
 from opsmith.ir.graph import Requirement, Shape
 from opsmith.ir.sizes import Dim, Symbol
@@ -32,12 +35,22 @@ class Shapes:
         value = sizes.substitute(dim, self.examples)
         return value if isinstance(value, int) else None
 
-    def pinned(self, dim: Dim) -> Dim:
-        """Its value in this call. The trace then serves only calls where it has that value."""
+    def now(self, dim: Dim) -> int:
+        """Its value in this call. Whoever acts on that must add a guard."""
         value = sizes.substitute(self.resolve(dim), self.examples)
-        if dim != value:
+        if not isinstance(value, int):
+            raise TraceError(f"{dim} may be any size, and there is no call to go by")
+        return value
+
+    def pinned(self, dim: Dim) -> int:
+        """Its value in this call. The trace then serves only calls where it has that value."""
+        if dim != (value := self.now(dim)):
             self.guards[dim - value] = None
         return value
+
+    def pin_all(self) -> None:
+        for symbol in self.examples:
+            self.pinned(symbol.size)
 
     def describe(self, shape: Shape) -> str:
         dims = (dim if (value := self.example(dim)) is None else value for dim in shape)
@@ -56,19 +69,21 @@ class Shapes:
         if a != b:
             self.guards[a - b] = None
 
-    def is_negative(self, dim: Dim) -> bool | None:
-        """None if that depends on a declared size."""
+    def is_declared(self, dim: Dim) -> bool:
+        """Whether the body must hold for every value of it."""
+        return self.example(dim) is None
+
+    def is_negative(self, dim: Dim) -> bool:
         low, high = sizes.bounds(dim)
         if low >= 0 or high < 0:
             return high < 0
-        if (value := self.example(dim)) is None:
-            return None
-        self.guards[sizes.positive_part(dim + 1 if value < 0 else -dim)] = None
-        return value < 0
+        negative = self.now(dim) < 0
+        if (guard := sizes.positive_part(dim + 1 if negative else -dim)) != 0:
+            self.guards[guard] = None
+        return negative
 
-    def is_zero(self, dim: Dim) -> bool | None:
-        below = self.is_negative(dim)
-        return False if below else None if below is None else self.is_negative(dim - 1)
+    def is_zero(self, dim: Dim) -> bool:
+        return not self.is_negative(dim) and self.is_negative(dim - 1)
 
     def require(self, violation: Dim, kind: type[Exception], message: str) -> bool:
         """Makes a call fail unless `violation` is zero. Returns False if it never is."""

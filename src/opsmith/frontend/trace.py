@@ -1,23 +1,22 @@
 """The state of one trace: the nodes made so far, and the branch being followed."""
 
-import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from opsmith.errors import TraceError
-from opsmith.frontend.promotion import NUMPY, Promotion
+from opsmith.errors import ShapeError, TraceError, eager, refusals
+from opsmith.frontend import ambient, frames
+from opsmith.frontend.effects import Effects
+from opsmith.frontend.frames import user_location
+from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.shapes import Shapes
 from opsmith.ir.constants import Constants
 from opsmith.ir.dtypes import BOOL, DType
-from opsmith.ir.graph import Check, Location, Node, Shape, broadcast_sources
+from opsmith.ir.graph import Check, Location, Node, Override, Shape, broadcast_sources
 from opsmith.ir.sizes import Dim
 
 MAX_NODES = 100_000
@@ -25,25 +24,34 @@ MAX_PATHS = 512
 MAX_RANK = 32
 COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor")
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NUMPY = os.path.dirname(np.__file__) + os.sep
+DETACHED = Override((), lambda g: (), True)
 _active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
-def is_internal(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
-
-
-def user_location() -> Location | None:
-    """The innermost line that is not opsmith's own, or NumPy's."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, _NUMPY)):
-        frame = frame.f_back
-    return frame and Location(frame.f_code.co_filename, frame.f_lineno)
-
-
 def located(message: str) -> str:
-    return f"{user_location()}: {message}"
+    return f"{location}: {message}" if (location := user_location()) else message
+
+
+class Frozen:
+    """Marks objects that running code twice cannot change."""
+
+
+class Wide(NamedTuple):
+    """What is known of a Python integer whose node may have wrapped. integers.py explains."""
+
+    estimate: Node
+    bits: float
+    fraction: Node | None = None  # whether a negative power made it a float
+    is_exact: bool = False  # as is the float that `floor` cut it from
+
+
+@dataclass
+class Captures:
+    """What all the traces of an operator share, so that they agree on what its body reads."""
+
+    constants: Constants = field(default_factory=Constants)
+    variables: dict[Any, tuple[Any, Any]] = field(default_factory=dict)  # each with its owner
+    states: dict[int, Any] = field(default_factory=dict)  # effects.py's
 
 
 @dataclass
@@ -53,6 +61,7 @@ class Path:
     known: dict[Node, bool] = field(default_factory=dict)
     taken: dict[Node, bool] = field(default_factory=dict)  # those of `known` met so far
     fresh: list[Node] = field(default_factory=list)  # conditions that no earlier run met
+    before_fork: Any = None  # the captured objects' states, when the first condition was met
     habit: dict[Location | None, bool] = field(default_factory=dict)
     # For each `Memory` of aliases.py, the parts that were updated in place, and where.
     updates: dict[object, dict[tuple[Node, ...], Location | None]] = field(default_factory=dict)
@@ -64,15 +73,18 @@ class Trace:
         promotion: Promotion = NUMPY,
         elementwise: bool = True,
         shapes: Shapes | None = None,
-        constants: Constants | None = None,
+        captures: Captures | None = None,
     ) -> None:
         self.promotion = promotion
         self.elementwise = elementwise  # whether the body at hand sees one element at a time
         self.shapes = shapes or Shapes()
-        self.constants = constants or Constants()
-        self.constant = partial(self.constants.of, seen={})
+        self.captures = captures or Captures()
+        self.constant = partial(self.captures.constants.of, seen={})
+        self.ambient = promotion.ambient or ambient.Ambient()
+        self.effects = Effects(self.captures.states)
+        self.root: FrameType | None = None  # that runs the outermost body
         self.strict = False
-        self.differentiating = False
+        self.differentiating = 0  # how many times
         self.on_gpu = False
         self._location: Location | None = None
         self.path = Path()
@@ -80,13 +92,33 @@ class Trace:
         self.reached: set[str] = set()
         self.in_c_order: set[Node] = set()  # whatever the order of their operands' memory
         self.choices: set[Node] = set()  # selects between Python numbers
-        self.whole: dict[Node, Node] = {}  # Python integers, and the floats they were cut from
+        self.wide: dict[Node, Wide] = {}
+        self.bits: dict[Node, float] = {}  # that other Python integers need at most
+        self.boxed: set[Node] = set()  # 0-d arrays, unlike NumPy's scalars
+        self.tracked: dict[Node, bool] = {}  # whether each argument needs a gradient
+        self.spellings: list[tuple[str, tuple[Node, ...]]] = []  # the body's calls, for labels.py
+        self.labels: dict[Node, Any] = {}  # of captured arrays
+        self.fixes_lengths = False  # `len` gives an int, and not a size
+        self.gave_length = False
+        self.foreign: Any = None  # while PyTorch traces the body, what turns values into tensors
+        self.callbacks: list[Callable[..., Any]] = []  # that its graph refers to by position
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self._checks: dict[tuple[type[Exception], str], dict[Node, None]] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        token = _active.set(self)
+        token, outer = _active.set(self), refusals.set(None)
+        try:
+            with ambient.restored(self.ambient):
+                yield
+        finally:
+            refusals.reset(outer)
+            _active.reset(token)
+
+    @contextmanager
+    def resumed(self, tracing: bool = True) -> Iterator[None]:
+        """Another framework's tracer runs with this trace set aside."""
+        token = _active.set(self if tracing else None)
         try:
             yield
         finally:
@@ -107,7 +139,8 @@ class Trace:
 
     @contextmanager
     def following(self, promotion: Promotion | None) -> Iterator[None]:
-        before, self.promotion = self.promotion, promotion or self.promotion
+        wanted = self.promotion.as_torch() if promotion is TORCH else promotion
+        before, self.promotion = self.promotion, wanted or self.promotion
         try:
             yield
         finally:
@@ -118,9 +151,11 @@ class Trace:
         """Forgets what the block assumes and checks."""
         shapes, checks = self.shapes, self._checks
         self.shapes, self._checks = Shapes(shapes.examples, shapes.undeclared, shapes.solved), {}
+        token = refusals.set(None)
         try:
             yield
         finally:
+            refusals.reset(token)
             self.shapes, self._checks = shapes, checks
 
     def emit(
@@ -133,6 +168,8 @@ class Trace:
         location: Location | None = None,
     ) -> Node:
         """The node for an operation. Equal operations share one node."""
+        if self.differentiating and op != "identity" and not ambient.records_gradients():
+            args = tuple(map(self.detached, args))
         if shape is None:
             args, shape = self.broadcast(args)
         operands = frozenset(args) if op in COMMUTATIVE else args
@@ -148,6 +185,12 @@ class Trace:
             if not self.arrays.isdisjoint(args):
                 self.arrays.add(node)
         return node
+
+    def detached(self, node: Node) -> Node:
+        """The same value, which is a constant to the backward pass."""
+        if not self.differentiating or node.dtype.kind not in "fc" or node.op in ("const", "array"):
+            return node
+        return self.emit("identity", (node,), node.dtype, (DETACHED, 0))
 
     def broadcast(self, args: tuple[Node, ...]) -> tuple[tuple[Node, ...], Shape]:
         """Their common shape. A size that turns out to be 1 becomes a plain 1 in its operand."""
@@ -190,10 +233,17 @@ class Trace:
 
     def mismatch(self, template: str, *details: Any) -> TraceError:
         shown = (self.shapes.describe(x) if isinstance(x, tuple) else x for x in details)
-        return TraceError(located(template.format(*shown)))
+        self.shapes.pin_all()  # the body may go on, as after an untaken branch
+        return ShapeError(located(template.format(*shown)))
 
     def match(self, a: Dim, b: Dim, template: str, *details: Any) -> None:
-        if a != b and not self.shapes.match(a, b, TraceError, located(template.format(*details))):
+        if a == b:
+            return
+        if self.shapes.is_declared(a - b) and self.is_conditional():
+            matches = self.shapes.is_zero(a - b)
+        else:
+            matches = self.shapes.match(a, b, TraceError, located(template.format(*details)))
+        if not matches:
             raise self.mismatch(template, *details)
 
     def stretches(self, dim: Dim, other: Dim, template: str, *details: Any) -> bool:
@@ -202,12 +252,34 @@ class Trace:
         return self.shapes.stretches(dim, other, TraceError, located(template.format(*details)))
 
     def require(
-        self, violation: Dim, template: str, *details: Any, kind: type[Exception] = TraceError
+        self, violation: Dim, template: str, *details: Any, kind: type[Exception] = ShapeError
     ) -> None:
-        if violation != 0:
-            message = located(template.format(*details))
-            if not self.shapes.require(violation, kind, message):
-                raise kind(message)
+        if violation == 0:
+            return
+        message = located(template.format(*details))
+        if self.is_conditional():  # only the calls that come this way may fail
+            holds = self.shapes.is_zero(violation)
+        else:
+            holds = self.shapes.require(violation, kind, message)
+        if not holds:
+            raise kind(message)
+
+    def handlers(self) -> list[FrameType]:
+        return frames.handlers(self.root)
+
+    def is_conditional(self) -> bool:
+        """Whether an error here need not end the call: it is under a branch, or in a `try`."""
+        return bool(self.path.taken or self.handlers())
+
+    def is_reached(self) -> Node:
+        """Whether an element takes the branches that lead here."""
+        reached = self.emit("const", (), BOOL, True)
+        for condition, choice in self.path.taken.items():
+            held = condition if choice else self.emit("bitwise_invert", (condition,), BOOL)
+            reached = (
+                held if reached.op == "const" else self.emit("bitwise_and", (held, reached), BOOL)
+            )
+        return reached
 
     def decide(self, condition: Node) -> bool:
         """The way that this run takes at a branch."""
@@ -230,17 +302,30 @@ class Trace:
             # Repeating the last choice made here finds an endless loop in one or two runs.
             path.known[condition] = path.habit.get(location, True)
             path.fresh.append(condition)
+        if path.before_fork is None and condition not in path.taken:
+            path.before_fork = self.effects.snapshot()
         choice = path.habit[location] = path.taken[condition] = path.known[condition]
         return choice
 
-    def check(self, failed: Node, kind: type[Exception], message: str) -> None:
-        """Makes the call fail for elements that take this path and have `failed` set."""
+    def check(
+        self, failed: Node, kind: type[Exception], message: str, error: Exception | None = None
+    ) -> None:
+        """Makes the call fail for elements that take this path and have `failed` set. In a `try`
+        that is a branch, on one side of which Python raises the `error`."""
         if failed.op == "const" and not failed.attr:
             return
-        for condition, choice in self.path.taken.items():
-            held = condition if choice else self.emit("bitwise_invert", (condition,), BOOL)
-            failed = self.emit("bitwise_and", (held, failed), BOOL)
+        if self.handlers():
+            if self.decide(failed if self.elementwise else self._any(failed)):
+                raise error or eager(kind, message)
+            return
+        if self.path.taken:
+            failed = self.emit("bitwise_and", (self.is_reached(), failed), BOOL)
         self._checks.setdefault((kind, message), {})[failed] = None
+
+    def _any(self, node: Node) -> Node:
+        if axes := tuple(d for d, size in enumerate(node.shape) if size != 1):
+            node = self.emit("reduce", (node,), BOOL, ("bitwise_or", axes), (1,) * len(node.shape))
+        return self.emit("view", (node,), BOOL, (), ()) if node.shape else node
 
     def checks(self) -> tuple[Check, ...]:
         result = []
@@ -249,16 +334,6 @@ class Trace:
                 failed = self.emit("bitwise_or", (failed, other), BOOL)
             result.append(Check(failed, kind, message))
         return tuple(result)
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """For a body that another framework traces."""
-    token = _active.set(None)
-    try:
-        yield
-    finally:
-        _active.reset(token)
 
 
 def is_tracing() -> bool:

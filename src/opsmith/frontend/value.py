@@ -1,19 +1,22 @@
 """The stand-in for an argument while a body is traced."""
 
+import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from opsmith.errors import TraceError, error_like, own_errors
+from opsmith.errors import ShapeError, TraceError, eager, error_like, own_errors
+from opsmith.frontend import callers, frames, labels
 from opsmith.frontend.aliases import VIEWS, Place
-from opsmith.frontend.frameworks import framework_of, part
-from opsmith.frontend.trace import current, located, user_location
+from opsmith.frontend.ambient import records_gradients
+from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of, part
+from opsmith.frontend.trace import current, is_tracing, located
 from opsmith.ir import dtypes, sizes
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Node
+from opsmith.ir.graph import Node, Override
 from opsmith.ir.sizes import Dim
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,6 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Every function that can be traced, under its Array API name and under NumPy's and SciPy's.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim"))
+_DIVISIONS = ("divide", "floor_divide", "remainder", "divmod", "pow")
 
 
 def traced(*aliases: str) -> Callable[[F], F]:
@@ -33,11 +37,18 @@ def traced(*aliases: str) -> Callable[[F], F]:
     return register
 
 
+def has_values(things: Any) -> bool:
+    return any(
+        isinstance(thing, Value) or (isinstance(thing, tuple | list) and has_values(thing))
+        for thing in things
+    )
+
+
 def handed_over(result: Any, viewed: Any = None) -> Any:
     """A result as a body gets it: in memory of its own, or in that of the tensor that it views."""
     if type(result) in (tuple, list):
         return type(result)(handed_over(item, viewed) for item in result)
-    if not isinstance(result, Value) or not result.ndim:
+    if not isinstance(result, Value) or not result.ndim or isinstance(result, Extreme):
         return result
     value = Value(result.node, result.weak)
     if isinstance(viewed, Value) and viewed.ndim:
@@ -47,29 +58,101 @@ def handed_over(result: Any, viewed: Any = None) -> Any:
 
 def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """A body's call of a traced function."""
-    result = FUNCTIONS[name](*args, **kwargs)
+    try:
+        result = FUNCTIONS[name](*args, **kwargs)
+    except TypeError as error:
+        if len(list(frames.tracebacks(error))) > 1:
+            raise
+        signature = inspect.signature(FUNCTIONS[name]).parameters
+        raise TraceError(
+            located(
+                f"{name} cannot take these arguments in an operator, only ({', '.join(signature)})"
+            )
+        ) from error
     kept = kwargs.get("copy") is False and result.type == lift(args[0]).type
     return handed_over(result, args[0] if args and (name in VIEWS or kept) else None)
 
 
+def _spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The user's own call, whose meaning may depend on its caller and on a `try` round it."""
+    trace = current()
+    trace.spellings.append((spelling, tuple(x._node for x in args if isinstance(x, Value))))
+    caught = {name for frame in trace.handlers() for name in frame.f_code.co_names}
+    unseen = {"FloatingPointError", "RuntimeWarning"}
+    if trace.elementwise and name in _DIVISIONS:  # Python's floats raise, and NumPy's do not
+        unseen |= {"ZeroDivisionError", "ArithmeticError"}
+    for kind in caught & unseen:
+        raise TraceError(located(f"a kernel raises no {kind} here; test the operands with `if`"))
+    if callers.framework() == "torch" and "torch" in sys.modules:
+        args = part("torch.autocast").cast(name, args)
+    return apply(name, *args, **kwargs)
+
+
+def _is_torchs(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a method's arguments are PyTorch's, and not NumPy's."""
+    if not _TORCH_KEYWORDS.isdisjoint(kwargs) or (name == "flatten" and args):
+        return not (args and isinstance(args[0], str))
+    has_flag = bool(args) and isinstance(args[-1], bool) and name != "clip"
+    return callers.framework() == "torch" and not kwargs and (has_flag or name == "squeeze")
+
+
 def _method(name: str) -> Callable[..., "Value"]:
-    def method(self: "Value", /, *args: Any, **kwargs: Any) -> "Value":
-        if not _TORCH_KEYWORDS.isdisjoint(kwargs) or (name == "flatten" and args):
-            return part("torch.bodies").call(name, (self, *args), kwargs)  # type: ignore[no-any-return]
-        result: Value = apply(name, self, *args, **kwargs)
-        return result
+    def method(self: "Value", /, *args: Any, **kwargs: Any) -> Any:
+        if not frames.is_users(sys._getframe(1)):
+            return apply(name, self, *args, **kwargs)
+        if _is_torchs(name, args, kwargs):
+            return part("torch.bodies").call(name, (self, *args), kwargs)
+        is_tensor = callers.framework() in TENSOR_FRAMEWORKS
+        is_plain = kwargs.keys().isdisjoint(("ddof", "correction"))
+        if is_tensor and name in ("var", "std") and is_plain:
+            kwargs["correction"] = 1
+        if callers.framework() == "torch" and name in ("min", "max") and (args or "axis" in kwargs):
+            return Extreme(name, self, *args, **kwargs)
+        has_axis = bool(args) or "axis" in kwargs
+        spelling = f".{name}{'' if is_plain else ' with ddof'}{'' if has_axis else '()'}"
+        return _spelled(spelling, name, (self, *args), kwargs)
 
     return method
 
 
+def _operate(name: str, operands: Sequence[Any]) -> Any:
+    """One of Python's operators, from a method that the user's code or ours has called."""
+    if current().foreign and any(map(framework_of, operands)):
+        return NotImplemented
+    if not frames.is_users(sys._getframe(2)):
+        return apply(name, *operands)
+    values = list(map(lift, operands))
+    if all(value.weak for value in values):
+        return FUNCTIONS["python_operator"](name, *values)
+    return _spelled(f".{name}", name, values, {})
+
+
 def _operator(name: str) -> tuple[Callable[..., "Value"], Callable[..., "Value"]]:
-    return _method(name), lambda self, other: apply(name, other, self)
+    return (
+        lambda self, *other: _operate(name, (self, *other)),
+        lambda self, other: _operate(name, (other, self)),
+    )
+
+
+def _comparison(name: str) -> Callable[..., "Value"]:
+    def method(self: "Value", other: Any) -> Any:
+        is_number = not (other is None or isinstance(other, str))
+        return _operate(name, (self, other)) if is_number or self.ndim else NotImplemented
+
+    return method
 
 
 def _update(name: str) -> Callable[..., "Value"]:
-    def method(self: "Value", other: Any) -> "Value":
-        result: Value = apply(name, self, other)
-        if not self.ndim or current().elementwise:  # numbers do not change in place
+    def method(self: "Value", other: Any) -> Any:
+        trace, result = current(), _operate(name, (self, other))
+        if result is NotImplemented:
+            return result
+        if trace.differentiating and not self.weak and not records_gradients():
+            # Autograd does not see the update, so the tensor keeps its gradient.
+            override = Override([self.node], lambda g: (g,), True)
+            result = Value(trace.emit("identity", (result.node,), result.type, (override, 0)))
+            override.results.append(result.node)
+        if not self.ndim or trace.elementwise:  # numbers do not change in place
             return result
         self.outdate()
         kinds = {x.type.kind.replace("u", "i") for x in (self, result)}
@@ -86,9 +169,17 @@ def _call_library(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise TraceError(located(f"{name} cannot be used in an operator"))
     if isinstance(function, np.ufunc) and kwargs:
         raise TraceError(located(f"{name} takes no `{next(iter(kwargs))}` inside an operator"))
-    result = apply(name, *args, **kwargs)
+    if getattr(np, name, None) is not function and callers.framework() == "numpy":
+        args = list(map(lift, args))
+        if dtypes.BFLOAT16 not in (x.type for x in args):  # SciPy has fewer loops than NumPy
+            *wanted, _ = function.resolve_dtypes((*(x.dtype for x in args), None))
+            args = [x if x.dtype == t else x.astype(t) for x, t in zip(args, wanted, strict=True)]
+    is_users = not frames.is_internal(sys._getframe(2))
+    result = _spelled(name, name, args, kwargs) if is_users else apply(name, *args, **kwargs)
     # NumPy's functions return NumPy's scalars, even when given Python's.
-    return Value(result.node) if isinstance(result, Value) and result.weak else result
+    if isinstance(result, Value) and result.weak:
+        return Value(FUNCTIONS["astype"](result, result.type).node)
+    return result
 
 
 class Value:
@@ -121,8 +212,14 @@ class Value:
         return self._node.dtype
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._node.dtype.numpy
+    def dtype(self) -> Any:
+        return callers.dtype_for(self._node.dtype, sys._getframe(1))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`isinstance` falls back on this."""
+        asked = callers.asks_for_class(sys._getframe(1))
+        return callers.real_type(self._node, self.weak) if asked else type(self)
 
     @property
     def ndim(self) -> int:
@@ -138,11 +235,14 @@ class Value:
 
     @property
     def size(self) -> Any:
+        frame = sys._getframe(1)
+        if frames.is_users(frame) and frames.is_called(frame):  # as PyTorch's is
+            return lambda dim=None: self.shape if dim is None else self.shape[dim]
         return from_dim(sizes.product(self._node.shape))
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise TraceError(located("a scalar has no length"))
+            raise ShapeError(located("a scalar has no length"))
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator["Value"]:
@@ -153,19 +253,25 @@ class Value:
             located("a traced tensor cannot be assigned to; use ops.where or ops.concat")
         )
 
-    def reshape(self, *shape: Any) -> Any:
-        return apply("reshape", self, shape[0] if len(shape) == 1 else shape)
+    def __getitem__(self, key: Any) -> "Value":
+        if not frames.is_users(sys._getframe(1)):
+            return apply("getitem", self, key)  # type: ignore[no-any-return]
+        cuts = all(isinstance(x, slice) for x in (key if isinstance(key, tuple) else [key]))
+        return _spelled(".slice" if cuts else ".index", "getitem", (self, key), {})  # type: ignore[no-any-return]
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return _spelled(
+            ".reshape", "reshape", (self, shape[0] if len(shape) == 1 else shape), options
+        )
+
+    def item(self) -> Any:
+        return FUNCTIONS["python_number"](apply("reshape", self, ()))
 
     def transpose(self, *axes: Any) -> Any:
-        if len(axes) == 2 and self.ndim > 2:  # only PyTorch gives this a meaning
-            return self.swapaxes(*axes)
-        if axes in ((0, 1), (-2, -1)) and self.ndim == 2 and "torch" in sys.modules:
-            raise TraceError(
-                located(f"transpose{axes} swaps in PyTorch but not in NumPy; write .mT to swap")
-            )
+        if len(axes) == 2 and (self.ndim > 2 or callers.framework() == "torch"):
+            return self.swapaxes(*axes)  # NumPy gives the first case no meaning
         return apply("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
-    __getitem__ = _method("getitem")
     __matmul__, __rmatmul__ = _operator("matmul")
     T, mT = property(_method("transpose")), property(_method("matrix_transpose"))
     sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
@@ -193,12 +299,10 @@ class Value:
     __ipow__, __imatmul__ = map(_update, ("pow", "matmul"))
     __lt__, __gt__ = _operator("less")
     __le__, __ge__ = _operator("less_equal")
-    __eq__ = _method("equal")  # type: ignore[assignment]
-    __ne__ = _method("not_equal")  # type: ignore[assignment]
-    __neg__ = _method("negative")
-    __pos__ = _method("positive")
-    __abs__ = _method("abs")
-    __invert__ = _method("bitwise_invert")
+    __eq__ = _comparison("equal")  # type: ignore[assignment]
+    __ne__ = _comparison("not_equal")  # type: ignore[assignment]
+    __neg__, __pos__ = _operator("negative")[0], _operator("positive")[0]
+    __abs__, __invert__ = _operator("abs")[0], _operator("bitwise_invert")[0]
     real = property(_method("real"))
     imag = property(_method("imag"))
     conj = conjugate = _method("conj")
@@ -225,7 +329,8 @@ class Value:
         raise TraceError(
             located(
                 "a loop bound, an axis or an index cannot depend on the data, or on a run-time "
-                "keyword. Use a fixed number, or a keyword that is named in `static=`"
+                "number. Use a fixed number, or a keyword-only parameter (one after `*`) that is "
+                "named in `static=`"
             )
         )
 
@@ -240,11 +345,23 @@ class Value:
     def _remedy(self) -> str:
         if self._node.op == "size":
             return "operator.index(n) fixes a size, and the body is then traced for each value"
+        if self.type.is_integer and current().elementwise:
+            return "To index an array with it, write ops.take(array, indices) under @ops.compile"
         if self.type.is_integer:
             return "To index a captured array with it, write ops.take(array, indices, axis=0)"
         return "Use operators and the functions of `ops` or `np` on it"
 
     __float__ = __int__ = __complex__ = __array__ = __hash__ = _refuse_concrete
+
+    def __format__(self, spec: str) -> str:
+        is_length = self._node.op == "size" and is_tracing() and frames.is_users(sys._getframe(1))
+        if is_length and not current().shapes.is_declared(self._node.attr):
+            return format(operator.index(self), spec)
+        return repr(self)
+
+    def __str__(self) -> str:
+        is_length = self._node.op == "size" and is_tracing() and current().gave_length
+        return str(operator.index(self)) if is_length else repr(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method != "__call__":
@@ -257,15 +374,41 @@ class Value:
         return part("torch.bodies").call(name, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
-        """PyTorch's methods, in a program that uses it."""
-        if name[0] != "_" and "torch" in sys.modules and part("torch.bodies").knows(name):
-            return lambda *args, **kwargs: part("torch.bodies").call(
-                name, (self, *args), kwargs, True
-            )
-        raise error_like(AttributeError, located(f"a traced value has no attribute {name}"))
+        """PyTorch's members, in a program that uses it."""
+        if name[0] != "_" and is_tracing() and "torch" in sys.modules:
+            if (found := part("torch.bodies").member(self, name)) is not None:
+                return found
+        message = located(f"a traced value has no attribute {name}")
+        is_users = is_tracing() and frames.is_users(sys._getframe(1))
+        if is_users and hasattr(callers.real_type(self._node, self.weak), name):
+            raise error_like(AttributeError, message)
+        raise eager(AttributeError, message)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _call_library(function, args, kwargs)
+
+
+class Extreme(Value):
+    """`x.max(axis)` of PyTorch's tensor: its pair of values and indices. Used as a tensor, which
+    PyTorch would refuse, it is the values, as in NumPy."""
+
+    __slots__ = ("_find",)
+
+    def __init__(self, name: str, *args: Any, **kwargs: Any) -> None:
+        super().__init__(apply(name, *args, **kwargs).node)
+        (x, *axis), keep = args, kwargs.get("keepdims", False)
+        self._find: Callable[[], Any] = lambda: part("torch.bodies").call(
+            name, (x, *(axis or [kwargs["axis"]]), keep), {}
+        )
+
+    values = property(lambda self: self._find()[0])
+    indices = property(lambda self: self._find()[1])
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self._find())
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._find()[key] if type(key) is int else super().__getitem__(key)
 
 
 def constant(number: Any, dtype: DType, weak: bool = False) -> Value:
@@ -284,7 +427,7 @@ def as_dim(size: Any) -> Dim:
         return size
     if isinstance(size, Value) and size.node.op == "size":
         return size.node.attr  # type: ignore[no-any-return]
-    with own_errors(str(user_location())):
+    with own_errors(str(frames.user_location())):
         return operator.index(size)
 
 
@@ -293,7 +436,7 @@ def _captured(thing: Any) -> Value:
         raise TraceError(
             located("a captured tensor is a constant, so it must not need a gradient; pass it in")
         )
-    name = framework_of(thing)
+    name, found = framework_of(thing), labels.labels_of(thing, located("a captured array"))
     array = part(f"{name}.tensors").adapter.to_array(thing) if name else np.asarray(thing)
     dtype, trace = dtypes.as_dtype(array.dtype), current()
     if array.ndim == 0:
@@ -304,13 +447,19 @@ def _captured(thing: Any) -> Value:
         return Value(trace.emit("complex", parts, dtype))
     if trace.elementwise:
         raise TraceError(located("an elementwise body cannot use an array; pass it in"))
-    return Value(trace.emit("array", (), dtype, trace.constant(array), array.shape))
+    node = trace.emit("array", (), dtype, trace.constant(array), array.shape)
+    if found:  # in a node of their own, for another array may have the same elements
+        node = Node("reshape", (node,), dtype, node.shape, None, node.location)
+        trace.labels[node] = found
+    return Value(node)
 
 
 def lift(thing: Any) -> Value:
     """A traced value for anything that a body may compute with."""
     if isinstance(thing, Value):
         return thing
+    if isinstance(thing, list | tuple) and any(isinstance(item, Value) for item in thing):
+        return FUNCTIONS["stack"](thing)  # type: ignore[no-any-return]
     if isinstance(thing, list | tuple) or hasattr(thing, "__array__"):
         return _captured(thing)
     if isinstance(thing, bool):
@@ -322,4 +471,6 @@ def lift(thing: Any) -> Value:
     if isinstance(thing, complex):
         parts = (lift(thing.real).node, lift(thing.imag).node)
         return Value(current().emit("complex", parts, dtypes.COMPLEX128), weak=True)
+    if current().foreign and hasattr(thing, "node"):
+        return lift(current().foreign.number(thing))
     raise TraceError(located(f"expected a number or a traced value, not {thing!r:.60}"))

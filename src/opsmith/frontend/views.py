@@ -10,7 +10,7 @@ from opsmith.errors import AxisError, BoundsError, TraceError
 from opsmith.frontend.conversion import astype, convert
 from opsmith.frontend.primitive_calls import promoted, where
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, as_dim, lift, traced
+from opsmith.frontend.value import Value, as_dim, from_dim, lift, traced
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64, UINT64
 from opsmith.ir.graph import Shape
@@ -290,6 +290,8 @@ def stack(arrays: Any, /, axis: int = 0) -> Value:
 
 @traced()
 def take(x: Any, indices: Any, /, axis: int | None = None) -> Value:
+    if current().elementwise:
+        raise TraceError(located("an elementwise body cannot index; use @ops.compile"))
     x, indices = ravel(x) if axis is None else lift(x), lift(indices)
     if not indices.type.is_integer:
         raise TraceError(
@@ -299,7 +301,15 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Value:
         indices = where(indices > 2**62, 2**62, indices)
     axis, old = one_axis(axis or 0, x.ndim), x.node.shape
     shape = (*old[:axis], *indices.node.shape, *old[axis + 1 :])
-    return Value(current().emit("take", (x.node, convert(indices, INT64)), x.type, axis, shape))
+    trace, indices = current(), Value(convert(indices, INT64))
+    if trace.is_conditional():  # the kernel runs whichever way the branch goes
+        size = from_dim(old[axis])
+        outside = (indices < -size) | (indices >= size)
+        trace.check(outside.node, BoundsError, located("an index is out of bounds"))
+        if trace.shapes.is_zero(old[axis]):
+            return broadcast_to(astype(0, x.type), shape)
+        indices = where(outside, 0, indices)
+    return Value(trace.emit("take", (x.node, indices.node), x.type, axis, shape))
 
 
 def checked_index(index: Value, size: Any) -> Value:

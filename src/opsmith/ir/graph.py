@@ -1,7 +1,7 @@
 """The Graph: one immutable node type, and the walks that every pass shares."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from opsmith.ir.dtypes import DType
@@ -48,6 +48,20 @@ class Node:
         if args == self.args:
             return self
         return Node(self.op, args, self.dtype, self.shape, self.attr, self.location)
+
+
+@dataclass(eq=False, repr=False)
+class Override:
+    """A gradient that is not what the primitives would give. It is in the `attr` of the "identity"
+    nodes of its results. `rule` takes their cotangents, and returns one or None for each input."""
+
+    inputs: Sequence[Node]
+    rule: Callable[..., Sequence[Any]]
+    elementwise: bool
+    results: list[Node] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return "override"
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 _serials = itertools.count()
+_LONGEST_TEXT = 120
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,27 +25,47 @@ class Symbol:
         return Size({(self,): 1})
 
     @property
-    def key(self) -> tuple[object, ...]:
+    def key(self) -> tuple[int, int]:
         return 0, self.serial
+
+    @property
+    def symbols(self) -> frozenset["Symbol"]:
+        return frozenset((self,))
 
     def __repr__(self) -> str:
         return self.name
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Call:
-    """What no polynomial can say: `max` or `floordiv`."""
+    """What no polynomial can say: `max` or `floordiv`. Equal calls are one object, which keeps
+    what is known of it, so work on a size follows its distinct parts and not its written length."""
 
     op: str
     a: "Dim"
     b: "Dim"
 
+    def __post_init__(self) -> None:
+        self.key = 1, next(_serials)
+        self.symbols = symbols(self.a) | symbols(self.b)
+        (low, high), (other_low, other_high) = bounds(self.a), bounds(self.b)
+        if self.op == "max":
+            self.low, self.high = max(low, other_low), max(high, other_high)
+        else:
+            least = low // other_high if 0 < other_low <= other_high < math.inf > low > 0 else 0
+            self.low, self.high = min(low, least), max(high, 0) / max(other_low, 1)
+
+    @property
+    def size(self) -> "Size":
+        return Size({(self,): 1})
+
     @cached_property
-    def key(self) -> tuple[object, ...]:
-        return 1, self.op, _key(self.a), _key(self.b)
+    def _text(self) -> str:
+        text = f"max({self.a}, {self.b})" if self.op == "max" else f"(({self.a}) // {self.b})"
+        return text if len(text) <= _LONGEST_TEXT else f"{self.op}(...)"
 
     def __repr__(self) -> str:
-        return f"max({self.a}, {self.b})" if self.op == "max" else f"(({self.a}) // {self.b})"
+        return self._text
 
 
 Atom = Symbol | Call
@@ -97,8 +121,15 @@ def terms(dim: Dim) -> Mapping[Monomial, int]:
     return dim.terms if isinstance(dim, Size) else {(): dim} if dim else {}
 
 
-def _key(dim: Dim) -> list[object]:
-    return [([atom.key for atom in atoms], factor) for atoms, factor in terms(dim).items()]
+_calls: weakref.WeakValueDictionary[tuple[str, Dim, Dim], Call] = weakref.WeakValueDictionary()
+_sharing = threading.Lock()
+
+
+def _call(op: str, a: Dim, b: Dim) -> Size:
+    with _sharing:
+        if (call := _calls.get((op, a, b))) is None:
+            call = _calls[op, a, b] = Call(op, a, b)
+    return call.size
 
 
 def _collect(items: Iterable[tuple[Monomial, int]]) -> Dim:
@@ -128,30 +159,64 @@ def bounds(dim: Dim) -> tuple[float, float]:
     for atoms, factor in terms(dim).items():
         ends: list[float] = [factor]
         for atom in atoms:
-            ends = [a * b if a and b else 0 for a in ends for b in _atom_bounds(atom)]
+            ends = [a * b if a and b else 0 for a in ends for b in (atom.low, atom.high)]
         low, high = low + min(ends), high + max(ends)
     return low, high
 
 
-def _atom_bounds(atom: Atom) -> tuple[float, float]:
-    if isinstance(atom, Symbol):
-        return atom.low, atom.high
-    (low, high), (other_low, other_high) = bounds(atom.a), bounds(atom.b)
-    if atom.op == "max":
-        return max(low, other_low), max(high, other_high)
-    return min(low, 0), max(high, 0) / max(other_low, 1)
-
-
 def _bounds_by_cases(dim: Dim) -> tuple[float, float]:
-    """Closer ones, from trying each side of one `max`: `max(n - 1, 0) - n` is not positive."""
+    """Closer ones, from the ends of one call: neither `max(n - 1, 0)` nor `n // 2` is above n."""
     low, high = bounds(dim)
     for atoms, factor in terms(dim).items():
         match atoms:
             case (Call("max", a, b),):
-                rest = dim - Size({atoms: factor})
-                lows, highs = zip(bounds(rest + factor * a), bounds(rest + factor * b), strict=True)
-                return max(low, min(lows)), min(high, max(highs))
+                scale, ends = 1, (a, b)
+            case (Call("floordiv", a, int(scale)),) if scale > 0:
+                ends = a, a - scale + 1
+            case _:
+                continue
+        rest = (dim - Size({atoms: factor})) * scale
+        lows, highs = zip(*(bounds(rest + factor * end) for end in ends), strict=True)
+        least, most = min(lows) / scale, max(highs) / scale
+        least = math.ceil(least) if math.isfinite(least) else least
+        return max(low, least), min(high, math.floor(most) if math.isfinite(most) else most)
     return low, high
+
+
+def _positive_part_by_kinks(dim: Dim) -> Dim | None:
+    """A sum of one size n and of ramps `max(n - k, 0)` has a positive part of the same form. So
+    slicing and joining again and again never nests. None for any other expression."""
+    ramps: dict[int, int] = {}  # the change of slope at each k
+    bases, slope = set[Atom](), 0
+    for atoms, factor in terms(dim).items():
+        match atoms:
+            case (Call("max", a, 0),) if base := lone_atom(a - terms(a).get((), 0)):
+                ramps[-terms(a).get((), 0)] = factor
+                bases.add(base)
+            case (base,):
+                slope += factor
+                bases.add(base)
+            case (_, _, *_):
+                return None
+    n, *others = bases
+    if others or not ramps or not math.isfinite(n.low):
+        return None
+
+    def at(x: int) -> int:
+        return terms(dim).get((), 0) + slope * x + sum(f * max(x - k, 0) for k, f in ramps.items())
+
+    low = int(n.low)
+    kinks = {low, *ramps}
+    for k in list(kinks):
+        if rise := at(k + 1) - at(k):
+            kinks.update(range((zero := k - at(k) // rise) - 1, zero + 2))
+    result: Dim = max(at(low), 0)
+    before = 0
+    for k in sorted(k for k in kinks if low <= k < n.high):
+        if (after := max(at(k + 1), 0) - max(at(k), 0)) != before:
+            result += (after - before) * (n.size - k if k == low else largest(n.size - k, 0))
+        before = after
+    return result
 
 
 def positive_part(dim: Dim) -> Dim:
@@ -159,6 +224,8 @@ def positive_part(dim: Dim) -> Dim:
     low, high = _bounds_by_cases(dim)
     if low >= 0 or high <= 0:
         return dim if low >= 0 else 0
+    if (exact := _positive_part_by_kinks(dim)) is not None:
+        return exact
     offset = terms(dim).get((), 0)
     inner = lone_atom(dim - offset)
     if isinstance(inner, Call) and inner.op == "max" and inner.b == 0:
@@ -172,7 +239,7 @@ def largest(a: Dim, b: Dim) -> Dim:
     """max(a, b), with no attempt at a canonical form."""
     if isinstance(a, int) and isinstance(b, int):
         return max(a, b)
-    return a if a == b else Size({(Call("max", a, b),): 1})
+    return a if a == b else _call("max", a, b)
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -180,7 +247,7 @@ def minimum(a: Dim, b: Dim) -> Dim:
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return b + positive_part(a - b)
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else b + positive_part(a - b)
 
 
 def magnitude(dim: Dim) -> Dim:
@@ -204,27 +271,48 @@ def floordiv(a: Dim, b: Dim) -> Dim:
             quotient.append((tuple(rest), factor // count))
         else:
             return _collect(quotient)
-    return Size({(Call("floordiv", a, b),): 1})
+    match lone_atom(a), b:
+        case Call("floordiv", inner, int(first)), int(second) if first > 0 < second:
+            return floordiv(inner, first * second)
+    return _call("floordiv", a, b)
+
+
+def calls(dim: Dim) -> list[Call]:
+    """Each after those that it is made of."""
+    found: set[Call] = set()
+    pending = [dim]
+    while pending:
+        for atom in itertools.chain.from_iterable(terms(pending.pop())):
+            if isinstance(atom, Call) and atom not in found:
+                found.add(atom)
+                pending += atom.a, atom.b
+    return sorted(found, key=lambda call: call.key)
+
+
+def evaluate(dim: Dim, symbol: Callable[[Symbol], Any], larger: Any, divided: Any) -> Any:
+    """Its value in any kind of number, given `max` and `floordiv` for that kind."""
+    known: dict[Atom, Any] = {}
+
+    def value(dim: Dim) -> Any:
+        return sum(
+            factor * math.prod(symbol(x) if isinstance(x, Symbol) else known[x] for x in atoms)
+            for atoms, factor in terms(dim).items()
+        )
+
+    for call in calls(dim):
+        known[call] = (larger if call.op == "max" else divided)(value(call.a), value(call.b))
+    return value(dim)
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
-    def value(atom: Atom) -> Dim:
-        if isinstance(atom, Symbol):
-            return values.get(atom, atom.size)
-        a, b = substitute(atom.a, values), substitute(atom.b, values)
-        return maximum(a, b) if atom.op == "max" else floordiv(a, b)
-
-    if isinstance(dim, int):
+    if isinstance(dim, int) or values.keys().isdisjoint(symbols(dim)):
         return dim
-    return sum(factor * product(map(value, atoms)) for atoms, factor in dim.terms.items())
+    result: Dim = evaluate(dim, lambda s: values[s] if s in values else s.size, maximum, floordiv)
+    return result
 
 
-def symbols(dim: Dim) -> Iterator[Symbol]:
-    for atom in itertools.chain.from_iterable(terms(dim)):
-        if isinstance(atom, Symbol):
-            yield atom
-        else:
-            yield from itertools.chain(symbols(atom.a), symbols(atom.b))
+def symbols(dim: Dim) -> frozenset[Symbol]:
+    return frozenset().union(*(atom.symbols for atoms in terms(dim) for atom in atoms))
 
 
 def bind(declared: Iterable[Dim], actual: Iterable[Dim]) -> dict[Symbol, Dim]:

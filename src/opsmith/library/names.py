@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from opsmith.errors import ArgumentError, UnknownOperatorError, suggestion
-from opsmith.frontend.python_calls import has_values
-from opsmith.frontend.regions import Frozen
+from opsmith.frontend.trace import Frozen
+from opsmith.frontend.value import has_values
 from opsmith.library.binding import Binder, Mismatch
 from opsmith.schema.model import Schema
 

@@ -8,8 +8,8 @@ from opsmith.errors import (
     ArgumentError,
     InvalidValueError,
 )
-from opsmith.frontend.python_calls import has_values
 from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import has_values
 from opsmith.library.binding import default_of
 from opsmith.library.bodies import LoopBody, PythonBody
 from opsmith.library.kernels import Pattern, SchemaKernel, flattened, pattern_of

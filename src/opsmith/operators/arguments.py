@@ -21,6 +21,7 @@ class Operand:
     scalar: bool = False  # has one value for the whole call
     weak: bool = False  # is a Python number
     column: bool = False  # has one value for each row
+    seen_as: Any = None  # True or False for Python's own, or np.ndarray for a 0-d one
 
 
 class Static:
@@ -73,6 +74,8 @@ def describe_scalar(value: Any) -> Operand:
     if is_number(value):
         large = isinstance(value, int) and value >= 2**63
         return Operand(dtypes.UINT64 if large else _NUMBERS[type(value)], scalar=True, weak=True)
+    if isinstance(value, bool):
+        return Operand(dtypes.BOOL, scalar=True, seen_as=value)
     dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
     # A framework's tensor stands for its number.
     weak = framework_of(value) in TENSOR_FRAMEWORKS and dtypes.as_dtype(dtype).kind != "b"
@@ -82,10 +85,11 @@ def describe_scalar(value: Any) -> Operand:
 def describe_tensor(tensor: Any) -> Argument:
     if tensor is None:
         return Static(None)
-    if is_number(tensor):
+    if is_number(tensor) or isinstance(tensor, bool):
         return describe_scalar(tensor)
     tensor = tensor if hasattr(tensor, "dtype") else np.asarray(tensor)
-    return Operand(dtypes.as_dtype(tensor.dtype), scalar=not tensor.ndim)
+    boxed = np.ndarray if isinstance(tensor, np.ndarray) and not tensor.ndim else None
+    return Operand(dtypes.as_dtype(tensor.dtype), scalar=not tensor.ndim, seen_as=boxed)
 
 
 def plain_number(value: Any, floats: bool) -> Any:
@@ -101,8 +105,12 @@ def plain_number(value: Any, floats: bool) -> Any:
 
 
 def _operand(code: int) -> Operand:
-    forms = (code & (_ZERO_DIM | _NUMBER), code & _NUMBER, code & _COLUMN)
-    return Operand(dtypes.ALL[code & _DTYPE_BITS], *map(bool, forms))
+    dtype, marked = dtypes.ALL[code & _DTYPE_BITS], bool(code & _COLUMN)
+    if code & _NUMBER and dtype is dtypes.BOOL:
+        return Operand(dtype, scalar=True, seen_as=marked)
+    if code & (_ZERO_DIM | _NUMBER):
+        return Operand(dtype, True, bool(code & _NUMBER), seen_as=np.ndarray if marked else None)
+    return Operand(dtype, column=marked)
 
 
 def on_host(codes: bytes) -> tuple[bool, ...]:

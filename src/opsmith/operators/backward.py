@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opsmith.frontend.ambient import Ambient, restored
 from opsmith.frontend.body import as_output
 from opsmith.frontend.gradients import gradients
 from opsmith.frontend.markers import overridden
@@ -24,7 +25,7 @@ def _make(operator: Operator, wanted: tuple[int, ...], results: int, elementwise
     d, count = operator._definition, len(operator._definition.tensors)
 
     def body(*tensors: Any, **keywords: Any) -> tuple[Value, ...]:
-        current().differentiating = True
+        current().differentiating += 1
         # Inlined in another body, two arguments may be one value, or one may come from the other.
         own = list(tensors[:count])
         for k in wanted:
@@ -33,16 +34,15 @@ def _make(operator: Operator, wanted: tuple[int, ...], results: int, elementwise
         outputs = [
             Value(as_output(x)) for x in (result if isinstance(result, tuple) else (result,))
         ]
-        return gradients(outputs, tensors[count:], [own[k] for k in wanted])
+        with restored(Ambient()):  # a rule of the user's runs outside autocast
+            return gradients(outputs, tensors[count:], [own[k] for k in wanted])
 
     taken = list(d.signature.parameters)
     grads = [_fresh(f"grad{k}" if results > 1 else "grad", taken) for k in range(results)]
     with_parameters(body, (*d.tensors, *grads), map(d.signature.parameters.__getitem__, d.keywords))
     definition = define(body, f"{d.qualified_name}_backward", static=d.static)
     definition = definition.unrecorded(promotion=d.promotion, allow_tf32=d.allow_tf32)
-    if elementwise:
-        return Ufunc(definition)
-    return Function(definition, operator._constants if isinstance(operator, Function) else None)
+    return (Ufunc if elementwise else Function)(definition, operator._captures)
 
 
 def backward_of(

@@ -13,7 +13,8 @@ from opsmith.frontend.rewrites import Rewrite
 from opsmith.ir.dtypes import DType, as_dtype
 
 RESERVED = ("out", "where", "dtype", "casting")
-MAX_OPERANDS = 64
+MAX_OPERANDS = 64  # of one kernel, and so of an elementwise operator
+MAX_ARGUMENTS = 250  # of a function, with its results
 _NAME = re.compile(r"(?:([A-Za-z_]\w*)::)?([A-Za-z_]\w*)", re.ASCII)
 
 Names = str | Iterable[str]
@@ -108,6 +109,7 @@ def define(
     mutates: Names = (),
     static: Names = (),
     strict: bool = False,
+    most: int = MAX_ARGUMENTS,
 ) -> Definition:
     if not callable(function):
         raise ArgumentError(f"expected a function, not {function!r:.60}; options go by keyword")
@@ -127,8 +129,8 @@ def define(
             raise ArgumentError(f"{name}: `{parameter.name}` is reserved; rename that parameter")
     keywords = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
     tensors = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
-    if not tensors or len(parameters) >= MAX_OPERANDS:
-        raise ArgumentError(f"{name}: an operator takes 1 to {MAX_OPERANDS - 1} arguments")
+    if not tensors or len(parameters) >= most:
+        raise ArgumentError(f"{name}: an operator takes 1 to {most - 1} arguments")
 
     mutates, static = _listed(mutates), _listed(static)
     for option, given, known in (("mutates", mutates, tensors), ("static", static, keywords)):

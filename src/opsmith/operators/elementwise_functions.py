@@ -4,8 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from opsmith.frontend.python_calls import has_values
-from opsmith.frontend.value import FUNCTIONS
+from opsmith.frontend.value import FUNCTIONS, has_values
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators.definition import define
 from opsmith.operators.ufunc import Ufunc

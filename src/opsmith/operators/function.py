@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Self, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from opsmith import settings
 from opsmith.codegen import units
 from opsmith.codegen.program import Program
 from opsmith.errors import ArgumentError, InvalidValueError, OpsmithError
+from opsmith.frontend import labels
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of, part
 from opsmith.frontend.rewrites import Rewrite
+from opsmith.frontend.trace import Captures
 from opsmith.frontend.value import lift
 from opsmith.ir import sizes
-from opsmith.ir.constants import Constant, Constants
+from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import Operand, decode
@@ -38,10 +40,9 @@ from opsmith.runtime.linker import Compiled, link
 class Function(Operator):
     """A tensor function that runs as few kernels as it can."""
 
-    def __init__(self, definition: Definition, constants: Constants | None = None) -> None:
-        super().__init__(definition, by_shape=True)
-        self._constants = constants or Constants()
-        self._tracer = Tracer(definition, self._promotion, self._constants)
+    def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
+        super().__init__(definition, captures, by_shape=True)
+        self._tracer = Tracer(definition, self._promotion, self._captures)
         self._compiled: dict[tuple[Traced, tuple[DType, ...]], Compiled] = {}
 
     @property
@@ -86,9 +87,6 @@ class Function(Operator):
 
     def _graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
         return self._traced_for(tensors, keywords).graph
-
-    def _like(self, definition: Definition) -> Self:
-        return type(self)(definition, self._constants)
 
     def _outline(self) -> tuple[int, bool]:
         graph = (self._tracer.any_traced() or self._guessed_trace()).graph
@@ -180,7 +178,18 @@ class Function(Operator):
         return inline(self._definition, values, keywords)
 
     def _run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
-        return self._run_on_arrays(tensors, keywords, options)
+        name = self._definition.name
+        given = [labels.labels_of(x, name) for x in tensors if x is not None]
+        if not any(given):
+            return self._run_on_arrays(tensors, keywords, options)
+        traced = self._traced_for(arrays := self._as_arrays(tensors), keywords)
+        known = {node: x for node, x in zip(traced.graph.inputs, given, strict=False) if x}
+        known |= traced.captured_labels
+        skips = labels.check_graph(name, traced.graph.roots, traced.spellings, known)
+        result = self._run_on_arrays(arrays, keywords, options)
+        if skips:
+            labels.refuse_nan(name, result if isinstance(result, tuple) else [result])
+        return result
 
 
 @overload

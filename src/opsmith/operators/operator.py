@@ -4,7 +4,7 @@ import functools
 import pickle
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,10 +13,9 @@ import numpy as np
 from opsmith import _core
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
 from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of, part
-from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
-from opsmith.frontend.python_calls import has_values
-from opsmith.frontend.regions import Frozen
-from opsmith.frontend.trace import current, is_tracing, located
+from opsmith.frontend.promotion import ANY_TORCH_CALL, NUMPY, TORCH, Promotion
+from opsmith.frontend.trace import Captures, Frozen, current, is_tracing, located
+from opsmith.frontend.value import has_values
 from opsmith.ir.dtypes import BOOL, COMPLEX64, FLOAT32, INT64, DType, as_dtype
 from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import (
@@ -56,11 +55,13 @@ class Operator(_core.Dispatcher, Frozen):
     __name__: str
     __qualname__: str
 
-    def __init__(self, definition: Definition, by_shape: bool) -> None:
+    def __init__(self, definition: Definition, captures: Captures | None, by_shape: bool) -> None:
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = getattr(definition.function, "__name__", definition.name)
         self._definition = d = definition
+        self._captures = captures or Captures()
         self._others: dict[Promotion, Self] = {}
+        self._origin: Self = self  # among whose others it is
         self._backends: dict[str, Any] = {}  # what other devices keep for it
         self._backward: dict[Any, Any] = {}
         self._promotion = d.promotion or NUMPY
@@ -93,7 +94,7 @@ class Operator(_core.Dispatcher, Frozen):
     def _like(self, definition: Definition) -> Self:
         """An operator of the same kind, for a changed definition."""
         kind: Any = type(self)
-        other: Self = kind(definition)
+        other: Self = kind(definition, self._captures)
         return other
 
     @functools.cached_property
@@ -161,23 +162,34 @@ class Operator(_core.Dispatcher, Frozen):
 
     def _following(self, promotion: Promotion) -> Self:
         """This operator as a caller with these rules sees it."""
-        if self._definition.promotion or promotion is self._promotion:
+        own = self._definition.promotion
+        if own is ANY_TORCH_CALL and self._origin is not self and promotion is not NUMPY:
+            return self._origin._following(promotion)
+        if own:  # of its caller's state, an `aten::` operator takes only the default dtype
+            promotion = promotion.as_torch() if own is TORCH else own
+        elif promotion is TORCH:
+            promotion = ANY_TORCH_CALL
+        if promotion is self._promotion:
             return self
         if promotion not in self._others:
-            self._others[promotion] = self._like(replace(self._definition, promotion=promotion))
+            other = self._like(replace(self._definition, promotion=promotion))
+            other._origin = self
+            self._others.setdefault(promotion, other)
         return self._others[promotion]
 
-    def _for_caller(self, tensors: Iterable[Any]) -> Self:
-        return (
-            self._following(TORCH)
-            if set(map(framework_of, tensors)) & {*TENSOR_FRAMEWORKS}
-            else self
-        )
+    def _for_caller(self, tensors: Sequence[Any]) -> Self:
+        name = next(filter(None, map(framework_of, tensors)), None)
+        if name not in TENSOR_FRAMEWORKS:
+            return self
+        return self._following(part(f"{name}.tensors").adapter.rules_for(tensors))
 
     def _specialise(
-        self, codes: bytes, statics: list[Any], shapes: Any, foreign: int, device: int
+        self, codes: bytes, statics: list[Any], shapes: Any, tracked: bytes | None, device: int
     ) -> Any:
-        own = self._following(TORCH) if foreign else self
+        """For PyTorch's tensors, `tracked` has the places of those that need a gradient."""
+        own = self
+        if tracked is not None:
+            own = self._following(part("torch.tensors").adapter.rules(tuple(tracked)))
         if device >= 0:
             gpu = part("torch.gpu").gpu
             return part("cuda").specialise(own, gpu, device, codes, statics, shapes)
@@ -226,6 +238,8 @@ class Operator(_core.Dispatcher, Frozen):
         definition = self._definition
         tensors, keywords, options = self._bound_call(args, kwargs)
         updated = definition.mutated or ((0,) if in_place else ())
+        if is_tracing() and current().foreign and any(map(framework_of, tensors)):
+            tensors, keywords = current().foreign.converted(tensors, keywords)
 
         if _is_inside_a_body(tensors, keywords):
             if options or updated:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from opsmith import settings
 from opsmith.frontend.body import as_output
 from opsmith.frontend.promotion import Promotion
-from opsmith.frontend.trace import Trace
+from opsmith.frontend.trace import Captures, Trace
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.definition import Definition
-from opsmith.operators.tracing import inline, trace_inputs, with_outputs
+from opsmith.operators.tracing import followed_inputs, inline, trace_inputs, with_outputs
 from opsmith.passes.contract import contract
 from opsmith.passes.kernels import Access, Kernel
 from opsmith.passes.ranges import use_ranges
@@ -21,21 +21,24 @@ from opsmith.runtime.linker import Compiled, load_units
 class Specialiser:
     """One operator's graphs and kernels, each made once."""
 
-    def __init__(self, definition: Definition, promotion: Promotion) -> None:
-        self.definition, self.promotion = definition, promotion
+    def __init__(self, definition: Definition, promotion: Promotion, captures: Captures) -> None:
+        self.definition, self.promotion, self._captures = definition, promotion, captures
         self._graphs: dict[tuple[Argument, ...], Graph] = {}
+        self.in_c_order: set[Graph] = set()  # whose bodies say so of their results
         self._compiled: dict[tuple[object, ...], Compiled] = {}
 
     def graph(self, arguments: tuple[Argument, ...]) -> Graph:
         key = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in arguments)
         if key not in self._graphs:
-            trace = Trace(self.promotion)
+            trace = Trace(self.promotion, captures=self._captures)
             trace.on_gpu = self.definition.on_gpu
             with trace.active():
                 inputs, tensors, keywords = trace_inputs(self.definition, arguments)
                 result = inline(self.definition, tensors, keywords)
                 outputs = tuple(map(as_output, result if isinstance(result, tuple) else (result,)))
                 self._graphs[key] = Graph(inputs, outputs, trace.checks(), frozenset(trace.reached))
+            if trace.in_c_order and trace.arrays.isdisjoint(followed_inputs(trace, outputs)):
+                self.in_c_order.add(self._graphs[key])
         return self._graphs[key]
 
     def kernel(
@@ -62,5 +65,8 @@ class Specialiser:
             (address,) = load_units([kernel])
             dtypes = [node.dtype for node in kernel.graph.outputs]
             errors = [(check.kind, check.message) for check in kernel.graph.checks]
-            self._compiled[key] = Compiled(self.definition.name, address, dtypes, errors)
+            in_c_order = self.graph(arguments) in self.in_c_order
+            self._compiled[key] = Compiled(
+                self.definition.name, address, dtypes, errors, None, in_c_order
+            )
         return self._compiled[key]

@@ -9,8 +9,7 @@ import numpy as np
 
 from opsmith.errors import ArgumentError, own_errors
 from opsmith.frontend.frameworks import framework_of
-from opsmith.frontend.python_calls import has_values
-from opsmith.frontend.value import FUNCTIONS, apply
+from opsmith.frontend.value import FUNCTIONS, apply, has_values
 from opsmith.operators.definition import define, with_parameters
 from opsmith.operators.function import Function
 

@@ -1,28 +1,28 @@
 """Traces a compiled function for the dtypes, ranks and sizes of a call."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from opsmith.codegen.program import Program, encode
 from opsmith.errors import TraceError
+from opsmith.frontend import labels
 from opsmith.frontend.body import as_output, place_of
 from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.frontend.rewrites import apply_rewrites
 from opsmith.frontend.shapes import Shapes
-from opsmith.frontend.trace import Trace, current
+from opsmith.frontend.trace import Captures, Trace, current
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
-from opsmith.ir.constants import Constants
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Graph, Node, Requirement, Shape, ordered
-from opsmith.ir.primitives import PRIMITIVES
+from opsmith.ir.graph import Graph, Node, Requirement, Shape
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.definition import Definition
 from opsmith.operators.signatures import Signature
-from opsmith.operators.tracing import inline, trace_inputs
+from opsmith.operators.tracing import followed_inputs, inline, trace_inputs
 from opsmith.passes.plan import Plan
 
 Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
@@ -33,13 +33,16 @@ class Traced:
     """One trace. It serves every call whose sizes fit its inputs and make its guards zero."""
 
     graph: Graph
-    guards: tuple[Dim, ...]
+    guards: Mapping[Dim, str]  # each with what a built library says of it
     requirements: tuple[Requirement, ...]
     examples: Sizes  # of the call that was traced
     follows: tuple[int, ...]  # for each output, a bit for each input whose order in memory it takes
+    names: tuple[str, ...]  # of the inputs
+    spellings: labels.Spellings
+    captured_labels: Mapping[Node, labels.Labels]
 
     def encoded(self, plan: Plan) -> Program:
-        return encode(plan, self.guards, self.requirements, self.follows)
+        return encode(plan, self.guards, self.requirements, self.follows, self.names)
 
     def values(self, shapes: Sizes) -> dict[Symbol, Dim]:
         declared = [dim for node in self.graph.inputs for dim in node.shape]
@@ -52,10 +55,10 @@ class Traced:
 
 
 class Tracer:
-    def __init__(self, definition: Definition, promotion: Promotion, constants: Constants) -> None:
+    def __init__(self, definition: Definition, promotion: Promotion, captures: Captures) -> None:
         self.definition, self.promotion = definition, promotion
         self.signature = Signature(definition.name, definition.tensors, definition.annotations)
-        self._constants = constants
+        self._captures = captures
         self._known: dict[Any, list[Traced]] = {}
 
     def traced(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Traced:
@@ -97,24 +100,33 @@ class Tracer:
         }
         while True:
             # The body shows which undeclared sizes are equal. Tracing again makes them one.
-            known = Shapes(examples, undeclared)
-            trace = Trace(self.promotion, False, known, self._constants)
-            graph = self._run(trace, arguments, shapes)
-            if not known.solved:
+            trace, graph = self._attempt(partial(Shapes, examples, undeclared), arguments, shapes)
+            if not (known := trace.shapes).solved:
                 break
             shapes = [tuple(map(known.resolve, shape)) for shape in shapes]
             bounded = {symbol: known.resolve(dim) for symbol, dim in bounded.items()}
-        outside: list[Dim] = []
+        guards: dict[Dim, str] = {}
         for symbol, dim in bounded.items():
             # `largest` does not simplify, which would assume the very bounds that are tested.
-            outside += [sizes.largest(int(symbol.low) - dim, 0)] if symbol.low else []
-            outside += [sizes.largest(dim - int(symbol.high), 0)] if symbol.high < math.inf else []
+            if symbol.low:
+                guards[sizes.largest(int(symbol.low) - dim, 0)] = (
+                    f"{symbol} must be at least {symbol.low}"
+                )
+            if symbol.high < math.inf:
+                guards[sizes.largest(dim - int(symbol.high), 0)] = (
+                    f"{symbol} must be at most {symbol.high}"
+                )
+        if trace.labels:
+            labels.check_graph(self.definition.name, graph.roots, trace.spellings, trace.labels)
         return Traced(
             graph,
-            (*outside, *known.guards),
+            guards | {guard: f"its trace holds only where {guard} is 0" for guard in known.guards},
             tuple(known.requirements.values()),
             list(given.values()),
             tuple(self._followed(trace, graph, node) for node in graph.outputs),
+            tuple(given),
+            trace.spellings,
+            trace.labels,
         )
 
     def _followed(self, trace: Trace, graph: Graph, output: Node) -> int:
@@ -122,9 +134,24 @@ class Tracer:
         order = self.definition.result_order
         if order == "C" or (self.promotion is NUMPY and not self.definition.on_gpu):
             return 0
-        found = ordered([output], lambda x: x.op in PRIMITIVES and x not in trace.in_c_order)
-        inputs = graph.inputs if order == "all tensors" else set(found) - trace.in_c_order
-        return sum(1 << node.attr for node in inputs if node.op == "input" and node.shape)
+        inputs = followed_inputs(trace, [output])
+        if order == "all tensors" and (not trace.in_c_order or any(x.shape for x in inputs)):
+            inputs = set(graph.inputs)
+        return sum(1 << node.attr for node in inputs if node.shape and node.attr < 63)
+
+    def _attempt(
+        self, known: Callable[[], Shapes], arguments: tuple[Argument, ...], shapes: list[Shape]
+    ) -> tuple[Trace, Graph]:
+        """`len` gives a size, unless the body needs an int: it is then traced for each length."""
+        trace = Trace(self.promotion, False, known(), self._captures)
+        try:
+            return trace, self._run(trace, arguments, shapes)
+        except Exception:
+            if not trace.gave_length or not trace.shapes.undeclared:
+                raise
+        trace = Trace(self.promotion, False, known(), self._captures)
+        trace.fixes_lengths = True
+        return trace, self._run(trace, arguments, shapes)
 
     def _run(self, trace: Trace, arguments: tuple[Argument, ...], shapes: list[Shape]) -> Graph:
         definition = self.definition

@@ -11,13 +11,14 @@ from opsmith.frontend.conversion import astype, convert
 from opsmith.frontend.frameworks import part
 from opsmith.frontend.markers import overridden
 from opsmith.frontend.promotion import Promotion
-from opsmith.frontend.python_calls import traceable
+from opsmith.frontend.python_calls import is_library, traceable
 from opsmith.frontend.trace import Trace, current
-from opsmith.frontend.value import Value
-from opsmith.ir.dtypes import COMPLEX128, FLOAT64, INT64, UINT64, DType
-from opsmith.ir.graph import Graph, Node, Shape
+from opsmith.frontend.value import Value, constant
+from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, UINT64, DType
+from opsmith.ir.graph import Graph, Node, Shape, ordered
+from opsmith.ir.primitives import PRIMITIVES
 from opsmith.operators.arguments import Argument, Static
-from opsmith.operators.definition import MAX_OPERANDS, Definition
+from opsmith.operators.definition import MAX_ARGUMENTS, MAX_OPERANDS, Definition
 
 
 def _as_number(node: Node) -> Value:
@@ -39,6 +40,10 @@ def trace_inputs(
             shape = shapes[len(inputs)] if shapes else ()
             inputs.append(current().emit("input", (), argument.dtype, len(inputs), shape))
             values.append(_as_number(inputs[-1]) if argument.weak else Value(inputs[-1]))
+            if isinstance(argument.seen_as, bool):
+                values[-1] = constant(argument.seen_as, BOOL, weak=True)
+            elif argument.seen_as:
+                current().boxed.add(inputs[-1])
             if not shapes and not argument.scalar:
                 current().arrays.add(inputs[-1])
     count = len(definition.tensors)
@@ -49,8 +54,16 @@ def trace_inputs(
     )
 
 
+def _as_passed(tensor: Value | None) -> Any:
+    """A body gets Python's own True and False, which it may test with `is`."""
+    if tensor is None or not tensor.weak or tensor.type is not BOOL or tensor.node.op != "const":
+        return tensor
+    return bool(tensor.node.attr)
+
+
 def _in_framework(definition: Definition, /, *tensors: Any, **keywords: Any) -> Any:
-    return part(f"{definition.framework}.bodies").trace_body(definition.function, tensors, keywords)
+    tracer = part("torch.tracing" if definition.framework == "torch" else "paddle.bodies")
+    return tracer.trace_body(definition.function, tensors, keywords)
 
 
 def _with_gradient(
@@ -91,8 +104,12 @@ def inline(
     function = definition.function
     if definition.framework:
         function = partial(_in_framework, definition)
+    if ambient := definition.promotion and definition.promotion.ambient:
+        given = (pair for pair in enumerate(tensors) if pair[1] is not None)
+        current().tracked |= {tensor.node: k in ambient.tracked for k, tensor in given}
     with current().following(definition.promotion):
-        result = run_body(function, tensors, keywords, definition.strict, elementwise)
+        args = tensors if is_library(definition.function) else list(map(_as_passed, tensors))
+        result = run_body(function, args, keywords, definition.strict, elementwise)
     if definition.gradient.function:
         result = _with_gradient(definition, result, tensors, keywords, elementwise)
     count = len(result) if isinstance(result, tuple) else 1
@@ -101,9 +118,16 @@ def inline(
             f"{definition.name}: the body must return a new value for each of "
             f"{', '.join(definition.mutates)}, in that order"
         )
-    if len(tensors) + len(keywords) + count > MAX_OPERANDS:
-        raise TraceError(f"{definition.name}: more than {MAX_OPERANDS} arguments and results")
+    most = MAX_OPERANDS if elementwise or current().elementwise else MAX_ARGUMENTS
+    if len(tensors) + len(keywords) + count > most:
+        raise TraceError(f"{definition.name}: more than {most} arguments and results")
     return result
+
+
+def followed_inputs(trace: Trace, outputs: Sequence[Node]) -> set[Node]:
+    """Those whose order in memory eager results take: only elementwise steps lead from them."""
+    found = ordered(outputs, lambda x: x.op in PRIMITIVES and x not in trace.in_c_order)
+    return {node for node in found if node.op == "input"} - trace.in_c_order
 
 
 def check_storable(name: str, promotion: Promotion, result: DType, out: DType) -> None:

@@ -11,7 +11,7 @@ from opsmith.codegen import units
 from opsmith.errors import InvalidValueError, OpsmithError, own_errors
 from opsmith.frontend.frameworks import is_lazy, part
 from opsmith.frontend.promotion import NUMPY
-from opsmith.frontend.trace import current
+from opsmith.frontend.trace import Captures, current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import as_dtype
@@ -23,7 +23,7 @@ from opsmith.operators.arguments import (
     describe_scalar,
     is_number,
 )
-from opsmith.operators.definition import Definition, Names, define
+from opsmith.operators.definition import MAX_OPERANDS, Definition, Names, define
 from opsmith.operators.numpy_ufunc import Binding, Resolver
 from opsmith.operators.operator import Operator, overrides_numpy
 from opsmith.operators.outputs import check_outputs
@@ -37,9 +37,9 @@ class Ufunc(Operator):
 
     _options = ("out", "where", "dtype", "casting", "order", "subok")
 
-    def __init__(self, definition: Definition) -> None:
-        super().__init__(definition, by_shape=False)
-        self._specialiser = specialiser = Specialiser(definition, self._promotion)
+    def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
+        super().__init__(definition, captures, by_shape=False)
+        self._specialiser = specialiser = Specialiser(definition, self._promotion, self._captures)
         self._bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc(self))
 
     def reduce(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +74,12 @@ class Ufunc(Operator):
         (array, _), keywords = self._split(method, [array, 0], kwargs)
         array = array if overrides_numpy(array) else np.asarray(array)
         ufunc = self._numpy_ufunc([array, array], keywords, folds=True)
+        axis = args[0] if args else kwargs.get("axis", 0)
+        if method == "reduce" and type(array) is np.ndarray and (axis is None or np.ndim(axis)):
+            # NumPy would fold several axes in the order of their memory.
+            array = np.asarray(array, order="C")
+            if "where" in kwargs:
+                kwargs["where"] = np.array(np.broadcast_to(kwargs["where"], array.shape), order="C")
         with own_errors(self._definition.name):
             return getattr(ufunc, method)(array, *args, **kwargs)
 
@@ -218,6 +224,6 @@ def ufunc(
     """
 
     def decorate(function: Callable[..., Any]) -> Ufunc:
-        return Ufunc(define(function, name, dtypes, mutates, static, strict))
+        return Ufunc(define(function, name, dtypes, mutates, static, strict, MAX_OPERANDS))
 
     return decorate if function is None else decorate(function)

@@ -22,7 +22,13 @@ from opsmith.errors import CompilerError
 from opsmith.runtime.targets import Target
 
 CODE_FLAGS = (
-    *("-std=c++17", "-O2", "-fPIC", "-ffp-contract=off", "-w"),
+    *("-std=c++17", "-O2", "-fPIC", "-w"),
+    *(
+        "-fno-fast-math",
+        "-fno-unsafe-math-optimizations",
+        "-fno-finite-math-only",
+    ),  # whatever CXX says
+    "-ffp-contract=off",
     *("-fno-math-errno", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing"),
     *("-fno-tree-vectorize", "-fno-asynchronous-unwind-tables", "-fno-stack-protector"),
 )

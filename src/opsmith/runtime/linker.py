@@ -29,6 +29,7 @@ class Compiled:
     outputs: Sequence[DType]
     errors: Sequence[tuple[type[Exception], str]]
     keep_alive: object = None
+    in_c_order: bool = False  # an elementwise kernel's new results
 
     @classmethod
     def of_program(

@@ -8,6 +8,7 @@ from typing import Any
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from opsmith.documents import Document, decode, is_null
+from opsmith.errors import FileError
 from opsmith.schema import scalar_types
 from opsmith.selection.keys import KEY, read_feature
 
@@ -17,6 +18,7 @@ _KEYS = (
     *("root_operators", "traced_operators"),
 )
 _FLAGS = ("is_root_operator", "is_used_for_training", "include_all_overloads")
+MAX_BYTES, MAX_VALUES = 32 << 20, 2_500_000
 NAME = re.compile(r"\w+(?:::\w+)*(?:\.\w*)?")
 
 
@@ -34,12 +36,19 @@ def listed(names: Iterable[str], root: bool = True, training: bool = True) -> di
     return {"operators": operators, "include_all_non_op_selectives": True}
 
 
+def check_readable(name: str, text: str) -> None:
+    if len(text.encode()) > MAX_BYTES or 2 * text.count("\n") + len(text) // 64 > MAX_VALUES:
+        raise FileError(
+            f"{name}: the selection is larger than the limit for a file, so is not written"
+        )
+
+
 def read_fields(name: str, content: bytes | str) -> dict[str, Any]:
     text = decode(name, content)
     lines = [word for line in text.splitlines() if (word := line.partition("#")[0].strip())]
     if lines and all(map(NAME.fullmatch, lines)) and lines != ["null"]:
         return listed(lines)
-    reader = _Reader(Document(name, text))
+    reader = _Reader(Document(name, text, MAX_VALUES))
     fields = reader.fields()
     reader.document.check()
     return fields

@@ -111,7 +111,7 @@ class Recording:
             reached = operator._graph_for(call.tensors, call.keywords).reached
             if isinstance(operator, Function):
                 details["@shapes"] = operator._traced_for(call.tensors, call.keywords).examples
-            if operator._promotion is TORCH and not call.name.startswith("aten::"):
+            if operator._promotion.name == TORCH.name and not call.name.startswith("aten::"):
                 details["@promotion"] = TORCH.name
         with self._lock:
             for name in reached:

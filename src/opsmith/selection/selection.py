@@ -17,7 +17,14 @@ from opsmith.ir.dtypes import as_dtype
 from opsmith.schema.model import Name, Schema
 from opsmith.schema.scalar_types import NAME_OF
 from opsmith.selection.keys import DEFAULT, call_feature, read_feature
-from opsmith.selection.reading import NAME, SelectedOperator, listed, read_fields
+from opsmith.selection.reading import (
+    MAX_BYTES,
+    NAME,
+    SelectedOperator,
+    check_readable,
+    listed,
+    read_fields,
+)
 
 # What PyTorch's kernel tags add to an operator's name, as in `add_stub` and `exp_vml_cpu`.
 _TAG_SUFFIX = re.compile(r"(_(stub|vml|cpu|cuda|kernel|impl|out))*_?$")
@@ -105,7 +112,7 @@ class Selection:
     @classmethod
     def load(cls, path: PathLike) -> "Selection":
         """Reads the full mapping, a list, one name a line, or the output of PyTorch's tracer."""
-        return cls(**read_fields(os.fspath(path), read_bytes(path)))
+        return cls(**read_fields(os.fspath(path), read_bytes(path, MAX_BYTES)))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Selection":
@@ -135,7 +142,8 @@ class Selection:
 
     def save(self, path: PathLike) -> None:
         """Replaces the file in one step."""
-        write_text(path, self._text())
+        check_readable(os.fspath(path), text := self._text())
+        write_text(path, text)
 
     def _text(self) -> str:
         return yaml.safe_dump(self.to_dict(), width=1 << 30)

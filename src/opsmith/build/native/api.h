@@ -4,6 +4,7 @@
  * The caller owns all memory. No call allocates an output or keeps a pointer. Any number of
  * threads may call at once, each with its own workspace. A call returns 0, or a status whose
  * message is in PREFIX_last_error(). One that is refused for its arguments writes nothing.
+ * A call needs 200 kB of stack, on the caller's thread and on each of a pool that you give it.
  *
  * Tensors are DLPack's, in host memory, with any strides; null strides mean C order. An output may
  * overlap an input. To use DLPack's own header, include it before this one.

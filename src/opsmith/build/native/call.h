@@ -20,7 +20,7 @@ using Shape = API(shape);
 class Call {
  public:
   Call(const Export& op, const API(context)* context, bool infers, Shape* shapes, size_t* workspace_bytes)
-      : op_(op), backend_(op.name, context), infers_(infers), shapes_(shapes), workspace_bytes_(workspace_bytes) {}
+      : op_(op), context_(context), backend_(op.name, context), infers_(infers), shapes_(shapes), workspace_bytes_(workspace_bytes) {}
 
   Status run(const Argument* arguments, size_t count) {
     if (Status status = items_.read(op_, arguments, count, !infers_)) return status;
@@ -30,7 +30,6 @@ class Call {
     for (int level : kCpuLevels) isa_ += level <= cpu_level();
     if (isa_ < 0 && !infers_) return Message(op_.name).add("this processor lacks " OPSMITH_TARGET ", which the library was built for"), UPPER(UNSUPPORTED);
     int furthest = 0;
-    bool other_shapes = false;
     for (const Signature* s = op_.signatures; s < op_.signatures + op_.signature_count; s++) {
       int matching = items_.matching(*s);
       furthest = max(furthest, matching);
@@ -40,14 +39,16 @@ class Call {
       items_.arrange(*s, arrays_);
       int status = OPSMITH_STEPS && s->code ? run_program() : run_elementwise();
       if (status != kOtherShapes) return (Status)status;
-      other_shapes = true;
     }
-    if (!other_shapes && furthest < items_.count && items_.is_missing(furthest))
+    if (!unfit_ && furthest < items_.count && items_.is_missing(furthest))
       return Message(op_.name).add("%s is null, but the library has only %s", items_.name(furthest), op_.built), UPPER(BAD_ARGUMENT);
     Message message(op_.name);
-    items_.describe(message.add(other_shapes ? "the shapes of (" : "the library was not built for ("));
-    if (other_shapes) return message.add(") do not fit %s", op_.built), UPPER(BAD_SHAPE);
-    message.add("). To add it, record such a call with `opsmith trace`, or add its kernel key to the selection, and build again. It has %s", op_.built);
+    if (unfit_) message.add("%s, so ", unfit_);
+    items_.describe(message.add(unfit_ ? "the shapes of (" : "the library was not built for ("));
+    if (unfit_) return message.add(") do not fit %s", op_.built), UPPER(BAD_SHAPE);
+    message.add(OPSMITH_WEIGHTS ? "). Convert the inputs, or export the model again with such inputs"
+                                : "). To add it, record such a call with `opsmith trace`, or add its kernel key to the selection, and build again");
+    message.add(". It has %s", op_.built);
     return UPPER(NOT_BUILT);
   }
 
@@ -108,7 +109,7 @@ class Call {
     if (status == 0 && !direct_) copy_back();
     if (status == 0 || status == kOtherShapes) return status;
     if (Backend::has_reported(status)) return UPPER(DEVICE_ERROR);
-    if (status == kNoMemory) return Message(op_.name).add("there is not enough memory, or the workspace is smaller than `_infer` says"), UPPER(NO_MEMORY);
+    if (status == kNoMemory) return Message(op_.name).add("there is not enough memory"), UPPER(NO_MEMORY);
     Message(op_.name).add("%s", status == kTooLarge ? "a size does not fit in 64 bits" : signature_->errors[status - 1]);
     return kind;
   }
@@ -135,8 +136,11 @@ class Call {
     i64 registers[OPSMITH_REGISTERS];
     Run run({signature_->code, backend_.table(table_, signature_->table_size)}, registers);
     for (int k = 0; k < signature_->inputs; k++) run.push_input(arrays_[k]);
-    if (int status = run.infer()) return finish(status, UPPER(BAD_SHAPE));
-    Run::Output wanted[kMaxOperands];
+    if (int status = run.infer()) {
+      if (status == kOtherShapes) unfit_ = signature_->errors[run.reason];
+      return finish(status, UPPER(BAD_SHAPE));
+    }
+    Run::Output wanted[kMaxArrays];
     i64 sizes[UPPER(MAX_RANK)];
     for (int i = 0; i < signature_->outputs; i++) {
       wanted[i] = run.next_output();
@@ -146,7 +150,13 @@ class Call {
     if (infers_) return workspace_bytes_ ? measure(run, wanted) : 0;
     if (Status status = redirect()) return status;
     for (int i = 0; i < signature_->outputs; i++) run.push_output(output(i));
-    return finish(backend_.execute(run, items_.device), UPPER(BAD_DATA));
+    Run before = run;
+    const int status = backend_.execute(run, items_.device);
+    if (status != kNoMemory || !context_ || !context_->workspace) return finish(status, UPPER(BAD_DATA));
+    const size_t needed = backend_.measure(before) + 63;
+    if (needed <= context_->workspace_bytes) return finish(status, UPPER(BAD_DATA));
+    Message(op_.name).add("the workspace has %zu bytes, but these shapes need %zu, as `_infer` says", context_->workspace_bytes, needed);
+    return UPPER(NO_MEMORY);
   }
 
   // Plans every kernel for outputs in C order, and runs none.
@@ -165,17 +175,19 @@ class Call {
   }
 
   const Export& op_;
+  const API(context)* const context_;
   Backend backend_;
   const bool infers_;
   Shape* const shapes_;
   size_t* const workspace_bytes_;
   int isa_ = -1;
   bool direct_ = true;
+  const char* unfit_ = nullptr;  // why the shapes did not suit a signature
   const Signature* signature_;
   const void* const* table_;
   Block copies_;
   Items items_;
-  Array arrays_[kMaxOperands], given_[kMaxOperands];
+  Array arrays_[kMaxArrays], given_[kMaxArrays];
   Space space_;
 };
 

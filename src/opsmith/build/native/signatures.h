@@ -7,7 +7,7 @@ namespace opsmith {
 
 using Argument = API(argument);
 
-constexpr int kMaxItems = 2 * kMaxOperands;
+constexpr int kMaxArrays = max(kMaxOperands, OPSMITH_ARRAYS), kMaxItems = 2 * kMaxArrays;
 
 // One argument of a signature. A list of tensors is its length, and then each of them.
 struct Expected {
@@ -16,13 +16,13 @@ struct Expected {
   Form form;
   u8 dtype;
   i8 rank;
-  i8 input, output;  // its place among the kernel's inputs and among its outputs, or -1
-  u16 fixed;         // an index into `kFixedValues`
+  i16 input, output;  // its place among the kernel's inputs and among its outputs, or -1
+  u16 fixed;          // an index into `kFixedValues`
 };
 
 struct Signature {
   const Expected* expected;
-  u8 items, input_items, inputs, outputs;
+  u16 items, input_items, inputs, outputs;
   const u8* output_dtypes;
   const i64* code;            // of a program; null for one elementwise kernel
   const void* const* table;   // its kernels and constants, for each instruction set in turn
@@ -181,7 +181,7 @@ class Items {
     return with_data && !tensor.data && item.array.count() > 0 ? "has null data" : nullptr;
   }
 
-  static constexpr int kMaxStrides = 1024;
+  static constexpr int kMaxStrides = 8 * kMaxItems;
   static constexpr i64 kMaxBytes = i64(1) << 60;
   Item items_[kMaxItems];
   i64 strides_[kMaxStrides];

@@ -91,9 +91,9 @@ class Boxed {
     uint32_t threads = 1;
     torch_get_num_threads(&threads);
     API(context) context{nullptr, 0, (int)threads, in_parallel};
-    API(shape) shapes[kMaxOperands];
+    API(shape) shapes[kMaxArrays];
     if (op.infer(&context, arguments_, entry.inputs, shapes, nullptr)) return API(last_error)();
-    int places[kMaxOperands];
+    int places[kMaxArrays];
     for (int i = 0; i < entry.result_count; i++) {
       if ((places[i] = entry.results[i]) >= 0) continue;
       Handle made = allocate(shapes[i]);
@@ -164,10 +164,10 @@ class Boxed {
   }
 
   static constexpr int kMaxWords = 256;
-  Argument arguments_[2 * kMaxOperands];
+  Argument arguments_[2 * kMaxArrays];
   DLTensor tensors_[kMaxItems];
-  Handle handles_[kMaxItems], strings_[kMaxOperands];
-  DLDataType dtypes_[kMaxOperands];
+  Handle handles_[kMaxItems], strings_[kMaxArrays];
+  DLDataType dtypes_[kMaxArrays];
   Word words_[kMaxWords];
   int tensor_count_ = 0, string_count_ = 0, word_count_ = 0;
   bool full_ = false;

@@ -11,7 +11,7 @@ from opsmith.errors import TraceError
 from opsmith.frameworks.adapter import as_tuple, from_tuple
 from opsmith.frameworks.paddle.lowerings import ON_NUMBERS, ON_TENSORS, tensor
 from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import current, untraced
+from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir.dtypes import as_dtype
 
@@ -56,7 +56,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         return converted(*whole[: len(args)], **dict(zip(kwargs, whole[len(args) :], strict=True)))
 
     specs = [_spec(value, index) for index, value in given.items()]
-    with _tracing, untraced():
+    with _tracing, current().resumed(False):
         static = paddle.jit.to_static(
             paddle.jit.not_to_static(run), [specs], full_graph=True, backend=None
         )

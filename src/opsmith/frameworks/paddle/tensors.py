@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from opsmith.errors import error_like
 from opsmith.frameworks.adapter import Adapter, array_over, as_tuple, only_tensors, run_backward
+from opsmith.frontend.ambient import Ambient
 from opsmith.frontend.frameworks import framework_of
+from opsmith.frontend.promotion import Promotion, torch_rules
 from opsmith.ir.dtypes import BFLOAT16, as_dtype
 from opsmith.operators.operator import Operator
 
@@ -51,6 +53,10 @@ class PaddleAdapter(Adapter):
 
     def is_on_gpu(self, tensor: Any) -> bool:
         return bool(tensor.place.is_gpu_place())
+
+    def rules_for(self, tensors: Sequence[Any]) -> Promotion:
+        default = as_dtype(paddle.get_default_dtype())
+        return torch_rules(Ambient("paddle", default, paddle.is_grad_enabled()))
 
     def needs_gradient(self, tensor: Any) -> bool:
         return not tensor.stop_gradient and paddle.is_grad_enabled()

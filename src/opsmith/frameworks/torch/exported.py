@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import textwrap
 import warnings
 import zipfile
 from collections import defaultdict
@@ -18,7 +19,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from opsmith.errors import FileError, OpsmithError, TraceError
 from opsmith.frameworks.adapter import as_tuple
-from opsmith.frameworks.torch import decompositions, importer
+from opsmith.frameworks.torch import decompositions, guards, importer
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current
@@ -57,7 +58,7 @@ def _load(path: Path) -> Any:
         log.setLevel(level)
 
 
-def _decomposed(program: Any) -> Any:
+def _decomposed(path: Path, program: Any) -> Any:
     # Loading gives a range to each derived size too, on which decomposing then fails.
     for fake in (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")):
         if environment := getattr(getattr(fake, "fake_mode", None), "shape_env", None):
@@ -65,7 +66,13 @@ def _decomposed(program: Any) -> Any:
                 del environment.var_to_range[key]
     table = torch.export.default_decompositions().materialize()
     table = {target: f for target, f in table.items() if importer.lowering(target) is None}
-    return program.run_decompositions(table | decompositions.table())
+    try:
+        return program.run_decompositions(table | decompositions.table())
+    except Exception as error:
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+        raise FileError(
+            f"{path}: PyTorch cannot decompose it ({cause}); try exporting it with strict=True"
+        ) from None
 
 
 def _module_of(node: fx.Node) -> str:
@@ -99,7 +106,8 @@ class Model:
     def __init__(self, path: Path) -> None:
         self.path = path
         with warnings.catch_warnings(action="ignore"):
-            self.program = program = _decomposed(_load(path))
+            self.loaded = _load(path)
+            self.program = program = _decomposed(path, self.loaded)
         by_name = {node.name: node for node in program.graph.nodes}
         stored = {**program.state_dict, **program.constants}
         self.inputs: list[fx.Node] = []
@@ -138,13 +146,20 @@ class Model:
 
     def _needed(self) -> list[fx.Node]:
         needed = set(self.outputs)
+        needed.update(
+            x for x in self.program.graph.nodes if importer.name_of(x.target) == "_assert_scalar"
+        )
         for node in reversed(self.program.graph.nodes):
             if node in needed and not self._is_stored(node):
                 needed.update(node.all_input_nodes)
         return [n for n in self.program.graph.nodes if n in needed and n not in self.inputs]
 
     def _refuse(self, problems: dict[str, list[str]]) -> None:
-        lines = (f"\n  {what}, in {', '.join(dict.fromkeys(x))}" for what, x in problems.items())
+        def listed(modules: list[str]) -> str:
+            names = list(dict.fromkeys(modules))
+            return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+        lines = (f"\n  {what}, in {listed(modules)}" for what, modules in problems.items())
         if problems:
             raise TraceError(f"{self.path} uses what is not supported:{''.join(lines)}")
 
@@ -190,6 +205,7 @@ class Model:
 
     def _trace(self, *tensors: Value) -> tuple[Any, ...]:
         symbols, values = self._symbols(tensors), dict(zip(self.inputs, tensors, strict=True))
+        guards.insist_on_guards(self.loaded, {x.name: values[x] for x in self.inputs})
         for index, node in enumerate(self.nodes):
             try:
                 with current().at(Location(_module_of(node), index)):

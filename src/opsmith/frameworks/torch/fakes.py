@@ -1,6 +1,5 @@
 """Gives the shapes, strides and dtypes of a call's results, for tensors that have no data."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from opsmith.errors import error_like
 from opsmith.frameworks.adapter import only_tensors
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.ir import sizes
-from opsmith.ir.sizes import Atom, Dim, Symbol
+from opsmith.ir.sizes import Dim, Symbol
 from opsmith.operators.function import Function
 from opsmith.operators.operator import Operator
 
@@ -30,13 +29,9 @@ def example(thing: Any) -> Any:
 
 
 def _evaluated(dim: Dim, values: Mapping[Symbol, Any]) -> Any:
-    def value(atom: Atom) -> Any:
-        if isinstance(atom, Symbol):
-            return values[atom]
-        a, b = _evaluated(atom.a, values), _evaluated(atom.b, values)
-        return torch.sym_max(a, b) if atom.op == "max" else a // b if b > 0 else 0  # type: ignore[no-untyped-call]
-
-    return sum(factor * math.prod(map(value, atoms)) for atoms, factor in sizes.terms(dim).items())
+    return sizes.evaluate(
+        dim, values.__getitem__, torch.sym_max, lambda a, b: a // b if b > 0 else 0
+    )
 
 
 def _function_results(
@@ -111,7 +106,8 @@ def fake_results(
             list(map(example, tensors)), {k: hint(v) for k, v in keywords.items()}
         )
         shape = torch.broadcast_shapes(*(tensor.shape for tensor in given))  # type: ignore[no-untyped-call]
-        found = [(shape, node.dtype, given) for node in graph.outputs]
+        followed = [] if graph in operator._specialiser.in_c_order else given  # type: ignore[attr-defined]
+        found = [(shape, node.dtype, followed) for node in graph.outputs]
     return [
         torch.empty_permuted(
             shape, _memory_order(followed, shape), dtype=DTYPES[dtype], device=given[0].device

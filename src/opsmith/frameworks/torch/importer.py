@@ -10,18 +10,18 @@ from torch import fx
 
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch import lowerings
+from opsmith.frameworks.torch.markers import ATTENTION, CALLBACK
 from opsmith.frameworks.torch.registration import registered
-from opsmith.frameworks.torch.spellings import ATTENTION
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.python_calls import has_values
+from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift
+from opsmith.frontend.value import Value, has_values, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.library.names import Overloads
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# They only assert what the shapes that we trace say too.
+# They give no value.
 _ASSERTIONS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
 
 
@@ -47,6 +47,7 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "ToFloat": lambda x: x * 1.0,
     "OpaqueUnaryFn_sqrt": lambda x: x**0.5,
     "Identity": lambda x: x,
+    "Not": lambda x: ~lift(x),
 }
 
 
@@ -56,6 +57,8 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
         return symbols[expression]
     if expression.is_Integer or expression.is_Float:
         return (int if expression.is_Integer else float)(expression)
+    if expression.is_Boolean and expression.is_Atom and not expression.is_Symbol:
+        return bool(expression)
     name, args = type(expression).__name__, [evaluate(arg, symbols) for arg in expression.args]
     if name in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] > 0:
         return reduce(operator.mul, args[:1] * args[1])
@@ -80,6 +83,8 @@ def lowering(target: Any) -> lowerings.Lowering | None:
         return lambda items, index: items[index]
     if target in registered:
         return partial(_inline_registered, target)
+    if target is CALLBACK:
+        return lambda index, *tensors: current().callbacks[index](*tensors)
     if target is ATTENTION:
         return lowerings.scaled_dot_product_attention
     if getattr(target, "namespace", None) != "aten":
@@ -117,26 +122,28 @@ def _checked(node: fx.Node, result: Any) -> Any:
     return result
 
 
+def value_of(node: fx.Node, values: Mapping[fx.Node, Any], symbols: Mapping[Any, Any]) -> Any:
+    fake = node.meta.get("val")
+    return (
+        evaluate(fake.node.expr, symbols) if isinstance(fake, SYMBOLIC) else values.get(node, fake)
+    )
+
+
 def run_nodes(
     nodes: Iterable[fx.Node], values: dict[fx.Node, Any], symbols: Mapping[Any, Any]
 ) -> None:
     """Adds each node's value to `values`. A size comes from its expression, not from its node."""
-
-    def value(node: fx.Node) -> Any:
-        fake = node.meta.get("val")
-        return (
-            evaluate(fake.node.expr, symbols)
-            if isinstance(fake, SYMBOLIC)
-            else values.get(node, fake)
-        )
-
+    value = partial(value_of, values=values, symbols=symbols)
     with current().following(TORCH):
         for node in nodes:
             if isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)):
                 continue
             if (lower := lowering(node.target)) is None:
                 raise TraceError(f"{node.target} is not supported")
-            if name_of(node.target) not in _ASSERTIONS:
+            if name_of(node.target) == "_assert_scalar":
+                condition, message = fx.node.map_arg(node.args, value)
+                insist(condition, str(message))
+            elif name_of(node.target) not in _ASSERTIONS:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
                 values[node] = _checked(node, lower(*args, **kwargs))
 

@@ -14,10 +14,11 @@ from opsmith.frontend import views
 from opsmith.frontend.attention import attention
 from opsmith.frontend.body import as_output
 from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
+from opsmith.frontend.elementwise import fn, one_step
+from opsmith.frontend.markers import overridden
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
-from opsmith.ir.dtypes import FLOAT32, INT64
+from opsmith.ir.dtypes import INT64
 from opsmith.library.library import aten
 
 Lowering = Callable[..., Any]
@@ -101,8 +102,18 @@ def slice_(x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int
 def split(x: Value, size: Any, dim: int = 0) -> list[Any]:
     if isinstance(size, Sequence):
         return [_along(x, dim, slice(*ends)) for ends in pairwise(accumulate(size, initial=0))]
+    if not isinstance(size, Value) and size == 0:
+        current().match(x.node.shape[dim], 0, "only an empty dimension splits into parts of size 0")
+        return [x]
     count = range((x.shape[dim] + size - 1) // size)
     return [_along(x, dim, slice(k * size, (k + 1) * size)) for k in count or [0]]
+
+
+@lowers(VIEWS)
+def chunk(x: Value, chunks: int, dim: int = 0) -> list[Any]:
+    if current().shapes.is_zero(x.node.shape[dim]):
+        return [x] * chunks
+    return list(split(x, (x.shape[dim] + chunks - 1) // chunks, dim))
 
 
 VIEWS.update(
@@ -114,7 +125,6 @@ VIEWS.update(
         (*[slice(None)] * (dim % x.ndim), slice(length))
     ],
     unbind=lambda x, dim=0: views.unstack(x, axis=dim),
-    chunk=lambda x, chunks, dim=0: split(x, (x.shape[dim] + chunks - 1) // chunks, dim),
     alias=lift,
     detach=fn.stop_gradient,
 )
@@ -140,7 +150,7 @@ def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Value:
     count = (span + abs(step) - 1) // abs(step) if whole else math.ceil(span / abs(step))
     steps = fn.arange(count)
     values = (steps if whole else astype(steps, "float64")) * step + start
-    return astype(values, dtype or (INT64 if whole else FLOAT32))
+    return astype(values, dtype or (INT64 if whole else current().promotion.default_float))
 
 
 @lowers(FACTORIES)
@@ -157,7 +167,7 @@ for _name, _fill in (("zeros", 0.0), ("ones", 1.0)):
     for _pattern, _factory in (("{}", full), ("{}_like", full_like), ("new_{}", new_full)):
         FACTORIES[_pattern.format(_name)] = partial(_factory, fill_value=_fill)
 FACTORIES["scalar_tensor"] = lambda s, dtype=None, **options: full(
-    (), s, dtype or FLOAT32, **options
+    (), s, dtype or current().promotion.default_float, **options
 )
 
 
@@ -193,6 +203,8 @@ def gather(x: Value, dim: int, at: Value, sparse_grad: bool = False) -> Any:
     def positions(d: int) -> Value:
         return views.expand_dims(fn.arange(at.shape[d]), range(1, at.ndim - d))
 
+    if not x.ndim or not at.ndim:  # each counts as having one element in one dimension
+        return views.reshape(gather(views.ravel(x), dim, views.ravel(at)), at.shape)
     dim = views.one_axis(dim, x.ndim)
     return index(x, [views.not_negative(at) if d == dim else positions(d) for d in range(x.ndim)])
 
@@ -229,6 +241,29 @@ def scaled_dot_product_attention(
     return dropout(result, dropout_p, True)  # type: ignore[no-any-return]
 
 
+@lowers(OTHERS)
+def index_select(x: Value, dim: int, index: Value) -> Value:
+    if not x.ndim:
+        return views.reshape(index_select(views.ravel(x), dim, index), ())
+    return views.take(x, views.not_negative(views.ravel(index)), dim)
+
+
+@lowers(OTHERS)
+@one_step
+def hardsigmoid(x: Value, /) -> Any:
+    result = fn.clip(x + 3, 0, 6) / 6
+    return overridden([result], [x], lambda g: [fn.where(abs(x) < 3, g / 6, 0)])[0]
+
+
+@lowers(OTHERS)
+@one_step
+def hardswish(x: Value, /) -> Any:
+    def rule(g: Value) -> list[Value]:
+        return [fn.where(x <= -3, 0, fn.where(x < 3, g * (x / 3 + 0.5), g))]
+
+    return overridden([x * fn.clip(x + 3, 0, 6) / 6], [x], rule)[0]
+
+
 def _triangle(x: Value, diagonal: Any = 0, *, keep: Callable[..., Value]) -> Any:
     rows, cols = views.expand_dims(fn.arange(x.shape[-2]), 1), fn.arange(x.shape[-1])
     return fn.where(keep(cols - rows, diagonal), x, astype(0, x.type))
@@ -242,8 +277,7 @@ OTHERS.update(
         [t for t in tensors if t.node.shape != (0,)] or tensors, dim
     ),
     stack=lambda tensors, dim=0: views.stack(tensors, dim),
-    flip=lambda x, dims: views.flip(x, dims),
-    index_select=lambda x, dim, at: views.take(x, views.not_negative(views.ravel(at)), dim),
+    flip=lambda x, dims: views.flip(x, dims) if x.ndim else x,
     tril=partial(_triangle, keep=fn.less_equal),
     triu=partial(_triangle, keep=fn.greater_equal),
     clamp_min=lambda x, min: ops.aten.clamp(x, min, None),

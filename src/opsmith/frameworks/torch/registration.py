@@ -48,6 +48,11 @@ def _define(library: Any, schema: Schema, *tags: str) -> tuple[Any, str]:
     return _overload(schema), str(schema.name).partition("::")[2]
 
 
+def _is_usual(operator: Operator) -> bool:
+    """A traced graph forgets autocast, so a call under it becomes an operator of its own."""
+    return not (operator._promotion.ambient and operator._promotion.ambient.autocast)
+
+
 def _define_functional(
     library: Any, schema: Schema, operator: Operator, unpack: Unpack, whole: bool
 ) -> Any:
@@ -56,7 +61,7 @@ def _define_functional(
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
-        return adapter.run_plain(operator, tensors, keywords, {})
+        return adapter.run_plain(operator._for_caller(tensors), tensors, keywords, {})
 
     def with_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
         # Plain tensors need nothing more of the dispatcher, and each of its steps is slow.
@@ -69,16 +74,20 @@ def _define_functional(
         tensors, keywords = unpack(args, kwargs)
         if whole and observers.active:
             observers.notify(operator._observed(tuple(tensors), dict(keywords), False))
+        own = operator._for_caller(tensors)
         if (
             any(map(adapter.needs_gradient, only_tensors(tensors)))
             or torch.autograd.forward_ad._current_level >= 0
         ):
-            return Call.apply(operator, keywords, *tensors)  # type: ignore[no-untyped-call]
+            return Call.apply(own, keywords, *tensors)  # type: ignore[no-untyped-call]
+        if whole and not _is_usual(own):
+            return dispatch(own, tensors, keywords)
         with torch._C._AutoDispatchBelowAutograd():
             return overload.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
 
     def fake(*args: Any, **kwargs: Any) -> Any:
-        return from_tuple(fakes.fake_results(operator, *unpack(args, kwargs)))
+        tensors, keywords = unpack(args, kwargs)
+        return from_tuple(fakes.fake_results(operator._for_caller(tensors), tensors, keywords))
 
     def batched(info: Any, dims: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
@@ -194,9 +203,10 @@ def dispatch(operator: Operator, tensors: Sequence[Any], keywords: dict[str, Any
     """Calls a functional operator through PyTorch's dispatcher, whether or not it is registered."""
     d = operator._definition
     fits = all(isinstance(x, torch.Tensor | None) for x in tensors)
-    if operator in _public and fits and not only_tensors(keywords.values()):
+    public = _public.get(operator._origin._following(TORCH))
+    if public and fits and _is_usual(operator) and not only_tensors(keywords.values()):
         given = {k: v for k, v in keywords.items() if v is not d.defaults.get(k, ...)}
-        return from_tuple(as_tuple(_public[operator](*tensors, **given)))
+        return from_tuple(as_tuple(public(*tensors, **given)))
     values = [*tensors, *keywords.values()]
     fixed = [x is None for x in tensors] + [operator._is_static(*item) for item in keywords.items()]
     forms = tuple(

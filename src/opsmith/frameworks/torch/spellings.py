@@ -1,37 +1,119 @@
 """Keeps in a traced graph what PyTorch's tracer would lose or take apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils import _pytree as trees
 
-_library = torch.library.Library("opsmith_traced", "DEF")  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
-    "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, "
-    "float dropout_p=0.0, bool is_causal=False, *, Scalar? scale=None, bool enable_gqa=False) "
-    "-> Tensor"
-)
-ATTENTION = torch.ops.opsmith_traced.scaled_dot_product_attention.default
+from opsmith.errors import TraceError
+from opsmith.frameworks.torch import importer, lowerings
+from opsmith.frameworks.torch.markers import ATTENTION, CALLBACK
+from opsmith.frameworks.torch.tensors import DTYPES
+from opsmith.frontend.conversion import convert
+from opsmith.frontend.markers import stop_gradient
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import Value
+from opsmith.ir.dtypes import DType, as_dtype
+
+# They act on autograd's own graph, which a compiled backward pass does not have.
+_AUTOGRAD = """register_hook register_post_accumulate_grad_hook retain_grad backward grad grad_fn
+    requires_grad_ is_leaf""".split()
 
 
-def _attended(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
-    shared = 3 if options.get("enable_gqa") else 2
-    others = ((*x.shape[:-shared], *[1] * (shared - 2)) for x in (key, value))
-    batch = torch.broadcast_shapes(query.shape[:-2], *others)  # type: ignore[no-untyped-call]
-    return query.new_empty((*batch, query.shape[-2], value.shape[-1]))
-
-
-torch.library.register_fake(ATTENTION, _attended, lib=_library)
+def _meeting(number: Value, tensors: Sequence[torch.Tensor]) -> DType:
+    """The dtype in which a 0-d tensor promotes as this Python number would."""
+    dtypes = [as_dtype(x.dtype) for x in tensors]
+    if number.type.kind == "f":
+        dtypes = [x.real for x in dtypes]
+    alike = [x for x in dtypes if x.kind.replace("u", "i") == number.type.kind]
+    if not alike or (number.type.is_integer and any(x.dim() for x in tensors)):
+        return current().promotion.default(number.type)
+    widest = max(alike, key=lambda dtype: dtype.size)
+    pairs = zip(tensors, dtypes, strict=True)
+    return widest.compute if any(x.dim() and own is widest for x, own in pairs) else widest
 
 
 class Spellings(torch.overrides.TorchFunctionMode):
+    def __init__(self, symbols: Mapping[Any, Any], is_pure: bool) -> None:
+        self._symbols, self._is_pure = symbols, is_pure
+
+    def number(self, symbolic: Any) -> Any:
+        return importer.evaluate(symbolic.node.expr, self._symbols)
+
+    def later(self, function: Callable[..., Any], like: Sequence[Any], others: Any = ()) -> Any:
+        """Tensors like these, which `function(like, others)` gives when the graph is imported."""
+        leaves, structure = trees.tree_flatten(others)
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+        leaves = [self.number(x) if isinstance(x, importer.SYMBOLIC) else x for x in leaves]
+
+        def callback(own: list[Value], values: list[Value]) -> Any:
+            found = iter(values)
+            filled = (next(found) if isinstance(x, torch.Tensor) else x for x in leaves)
+            return function(own, trees.tree_unflatten(list(filled), structure))
+
+        current().callbacks.append(callback)
+        with torch._C.DisableTorchFunction():
+            return CALLBACK(len(current().callbacks) - 1, list(like), tensors)
+
+    def converted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """With a tensor for each traced value."""
+        tensors = [x for x in trees.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+
+        def tensor(x: Value) -> Any:
+            node = convert(x, _meeting(x, tensors) if x.weak else x.type)
+            like = torch.zeros(x.shape, dtype=DTYPES[node.dtype], device=lowerings.traced_device())
+            return self.later(lambda *_: [Value(node)], [like])[0]
+
+        return trees.tree_map_only(Value, tensor, (args, kwargs))
+
+    def _detached(self, x: torch.Tensor) -> Any:
+        is_float = x.is_floating_point() or x.is_complex()
+        return self.later(lambda own, _: [stop_gradient(own[0])], [x])[0] if is_float else x
+
+    def _without_gradient(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A call under `no_grad`."""
+        in_place = name.endswith("_") and not name.endswith("__")
+        if in_place or name.startswith(("__i", "__set")) or kwargs.get("inplace"):
+            if args[0].requires_grad:
+                raise TraceError(
+                    located(
+                        "under no_grad, this updates a tensor that needs a gradient. "
+                        "Write `y = y + (new - y).detach()`"
+                    )
+                )
+            others, kwargs = trees.tree_map_only(torch.Tensor, self._detached, (args[1:], kwargs))
+            return func(args[0], *others, **kwargs)
+        result = func(*args, **kwargs)
+        if any(result is x for x in args):  # such as a cast to the dtype that it has
+            return result
+        return trees.tree_map_only(torch.Tensor, lambda x: x.detach(), result)
+
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention:
-            func = ATTENTION
-        elif func is torch.Tensor.contiguous:  # the tracer's tensors are contiguous already
+        args, kwargs = self.converted(args, kwargs or {})
+        name = getattr(func, "__name__", "")
+        member = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+        if member in _AUTOGRAD or name == "__set__":
+            raise TraceError(located(f"`{member}` cannot be used in an operator; see `defvjp`"))
+        if member == "data":
+            func = torch.Tensor.detach
+        elif func is F.scaled_dot_product_attention:
+            func, (args, kwargs) = (
+                ATTENTION,
+                trees.tree_map_only(torch.Tensor, _narrowed, (args, kwargs)),
+            )
+        elif func is torch.Tensor.contiguous and self._is_pure:  # the tracer's tensors are already
             func, kwargs = torch.clone, {"memory_format": torch.contiguous_format, **kwargs}
+        if current().differentiating and not torch.is_grad_enabled():
+            return self._without_gradient(func, name, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _narrowed(x: torch.Tensor) -> torch.Tensor:
+    """As autocast would have it."""
+    is_eligible = x.is_floating_point() and x.dtype is not torch.float64
+    is_on = torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_on and is_eligible else x

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from opsmith.frameworks.adapter import (
     run_backward,
 )
 from opsmith.frameworks.torch import batching, recording
+from opsmith.frontend.ambient import Ambient
 from opsmith.frontend.frameworks import part
+from opsmith.frontend.promotion import Promotion, torch_rules
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import BFLOAT16
 from opsmith.operators.operator import Operator
@@ -30,6 +33,18 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 def _has_tangents() -> bool:
     return forward_ad._current_level >= 0
+
+
+def _autocast() -> tuple[Any, ...]:
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return tuple((device, dtypes.as_dtype(torch.get_autocast_dtype(device))) for device in devices)
+
+
+@cache
+def _rules(default: torch.dtype, *others: Any) -> Promotion:
+    return torch_rules(Ambient("torch", dtypes.as_dtype(default), *others))
 
 
 def _is_watched(tensors: Sequence[torch.Tensor]) -> bool:
@@ -101,6 +116,14 @@ class TorchAdapter(Adapter):
             )
         with recording.paused():
             return super().run(operator, tensors, keywords, options)
+
+    def rules(self, tracked: tuple[int, ...]) -> Promotion:
+        return _rules(torch.get_default_dtype(), torch.is_grad_enabled(), _autocast(), tracked)
+
+    def rules_for(self, tensors: Sequence[Any]) -> Promotion:
+        return self.rules(
+            tuple([k for k, x in enumerate(tensors) if getattr(x, "requires_grad", 0)])
+        )
 
     def needs_gradient(self, tensor: torch.Tensor) -> bool:
         return tensor.requires_grad and torch.is_grad_enabled()
@@ -180,7 +203,8 @@ def connect(exchange: Any, allocators: tuple[Any, Any], current_gpu: Any) -> Non
         *allocators,
         current_gpu,
         guards,
-        torch.is_grad_enabled,
+        (torch.is_grad_enabled, torch.get_default_dtype, torch._C._is_any_autocast_enabled),
+        lambda: id(_rules(torch.float32, True, _autocast())),  # stands for autocast's settings
         adapter.note_written,
         _openmp(),
     )

@@ -36,9 +36,9 @@ def addmm(self: Batched, mat1: Left, mat2: Right, *, beta: Any, alpha: Any) -> A
     product = matmul(mat1, mat2)
     if product.dtype.kind in "iu":
         beta, alpha = beta.astype(product.dtype), alpha.astype(product.dtype)
-    # With beta = 0, `self` is ignored, even where it is NaN.
+    # A term whose factor is 0 is ignored, even where it is NaN.
     kept = ops.where(beta == 0, 0, beta * np.broadcast_to(self, product.shape))
-    return kept + alpha * product
+    return kept + ops.where(alpha == 0, 0, alpha * product)
 
 
 def linear(input: Any, weight: Any, bias: Any) -> Any:

@@ -85,7 +85,7 @@ template <class A> bool is_clear(const A* arrays, int inputs, int index, u64 may
   const A& output = arrays[index];
   for (int k = 0, operand = 0; k < index; k++) {
     if (arrays[k].size == 0) continue;
-    bool allowed = k < inputs && may_be >> operand++ & 1 && output.is_same_view(arrays[k]);
+    bool allowed = k < inputs && operand < 64 && may_be >> operand++ & 1 && output.is_same_view(arrays[k]);
     if (!allowed && output.may_overlap(arrays[k])) return false;
   }
   return !output.repeats();

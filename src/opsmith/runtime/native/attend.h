@@ -20,7 +20,8 @@ class Attend {
   enum Operand { kQuery, kKey, kValue, kMask };  // the mask may be absent; the result is last
   static constexpr i64 kStrip = 24, kSumDepth = 256;
 
-  Attend(const Attention& kernel, const Gemm& gemm, const Space& space, const Host& host) : kernel_(kernel), gemm_(gemm), space_(space) {
+  Attend(const Attention& kernel, const Gemm& gemm, const Space& space, Host& host)
+      : kernel_(kernel), gemm_(gemm), space_(space), host_(host) {
     const i64 depth = space.shape[kDepth], keys = space.shape[kKeys], queries = space.shape[kQueries], heads = space.count(kBatch, space.rank);
     const i64 wide_keys = padded(keys, gemm.panel_cols), width = padded(space.shape[kWidth], gemm.panel_cols);
     cost_ = (f64)heads * queries * (keys + 16) * (depth + width + 32) * 0.5 / gemm.lanes;
@@ -71,7 +72,7 @@ class Attend {
     pack(own + keys_, matrix(kKey, kDepth, kKeys), depth, keys);
     pack(own + values_, matrix(kValue, kKeys, kWidth), keys, width);
     const i64 first = index % blocks_ * block_, end = min(first + block_, space_.shape[kQueries]);
-    for (i64 row = first; row < end; row += kStrip) {
+    for (i64 row = first; row < end && !host_.is_stopped(); row += kStrip) {
       const i64 rows = min(kStrip, end - row), cols = kernel_.causal ? min(keys, row + rows) : keys;
       multiply(contiguous(query.from(row, 0), size, own + query_, rows, depth), own + keys_, scores, rows, cols, depth, depth);
       const Grid seen = kernel_.mask_size ? contiguous(mask.from(row, 0), kernel_.mask_size, own + mask_, rows, cols) : scores;
@@ -83,13 +84,17 @@ class Attend {
 
   static int work(const void* context, i64 begin, i64 end, int thread) {
     const Attend& self = *(const Attend*)context;
-    for (i64 index = begin; index < end; index++) self.run_block(index, self.memory_ + thread * self.parts_.bytes);
+    for (i64 index = begin; index < end; index++) {
+      self.run_block(index, self.memory_ + thread * self.parts_.bytes);
+      if (self.host_.is_stopped()) return kStopped;
+    }
     return 0;
   }
 
   const Attention& kernel_;
   const Gemm& gemm_;
   const Space& space_;
+  Host& host_;
   f64 cost_;
   int threads_;
   i64 block_, blocks_;  // of one head's queries

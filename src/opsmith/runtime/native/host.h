@@ -5,7 +5,7 @@
 namespace opsmith {
 
 constexpr int kMaxThreads = 256;
-constexpr int kNoMemory = -1;
+constexpr int kNoMemory = -1, kStopped = -4;
 
 template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
 template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }
@@ -21,11 +21,24 @@ struct Host {
   // Returns 64-byte aligned memory, which the next request may reuse, or null.
   char* (*scratch)(Host&, i64 bytes);
 
+  // May set `stopped`. Any of a long call's threads calls it, every few milliseconds at least.
+  void (*poll)(Host&) = nullptr;
+  f64 spent = 0;
+  bool stopped = false;
+
+  static constexpr f64 kLongCost = 1e7;
+  bool is_stopped() {
+    if (spent < kLongCost || !poll) return false;
+    poll(*this);
+    return __atomic_load_n(&stopped, __ATOMIC_RELAXED);
+  }
+
   // Costs are in cycles, roughly. Handing work to a spinning thread takes about a microsecond.
   int threads_for(f64 cost) const { return (int)max(1.0, min<f64>(threads, cost / 5000)); }
 
   int run(Work work, const void* context, i64 items, f64 cost, int wanted) {
     wanted = (int)min<i64>(wanted, items);
+    spent += cost;
     return wanted < 2 ? work(context, 0, items, 0) : share(*this, work, context, items, cost, wanted);
   }
 };

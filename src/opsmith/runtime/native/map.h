@@ -23,9 +23,9 @@ class Map {
     int threads = host.threads_for(cost);
     if (threads == 1 && space.shape[1] == 1 && is_plain(kernel, space)) {
       Tile tile{1, count, space.data, space.strides[1], false};
-      if (count < kStreamBytes / 16) return kernel.loop(&tile);
+      if (count < kStreamBytes / 16 && cost < Host::kLongCost) return kernel.loop(&tile);
     }
-    Map map(kernel, space, threads);
+    Map map(kernel, space, host, threads);
     return host.run(work, &map, map.tile_count(), cost, threads);
   }
 
@@ -51,7 +51,8 @@ class Map {
     return true;
   }
 
-  Map(const Kernel& kernel, Space& space, int threads) : kernel_(kernel), space_(space) {
+  Map(const Kernel& kernel, Space& space, Host& host, int threads)
+      : kernel_(kernel), space_(space), host_(host) {
     bool crossed = face_transposed_operand();
     flat_ = should_flatten();
     if (flat_) plan_flat();
@@ -119,7 +120,8 @@ class Map {
     bool buffers = false;
     for (int k = 0; k < space_.operands; k++) buffers |= buffered_[k] = !is_adjacent(kernel_, space_, k);
     i64 room = min<i64>(capacity(), crossed ? 16384 : 2048);
-    if (!buffers) room = max<i64>(256, space_.count(0, space_.rank) / (threads > 1 ? 16 * threads : 1));
+    const i64 share = space_.count(0, space_.rank) / (threads > 1 ? 16 * threads : 1);
+    if (!buffers) room = max<i64>(256, min<i64>(share, 4 * Host::kLongCost / element_cost(kernel_)));
     i64 widest = crossed ? room / min<i64>(space_.shape[1], room >= 1024 ? 32 : 4) : room;
     box_[0] = space_.shape[0] <= widest ? space_.shape[0] : widest > 64 ? widest / 64 * 64 : widest;
     box_[1] = min(space_.shape[1], room / box_[0]);
@@ -151,6 +153,7 @@ class Map {
     for (i64 d = 0, rest = begin; d < space_.rank; rest /= steps(d++)) index[d] = rest % steps(d) * (d < dims_ ? box_[d] : 1);
 
     for (i64 item = begin; item < end; item++) {
+      if (host_.is_stopped()) return kStopped;
       i64 count = 1;
       for (int d = 0; d < dims_; d++) count *= extents[d] = min(box_[d], space_.shape[d] - index[d]);
       Tile tile{flat_ ? 1 : extents[1], flat_ ? count : extents[0], data, row_strides, stream_};
@@ -177,6 +180,7 @@ class Map {
 
   const Kernel& kernel_;
   Space& space_;
+  Host& host_;
   int dims_;           // a tile is a box in this many inner dimensions
   i64 box_[kMaxRank];  // of these extents
   bool flat_;          // the kernel sees the box as one row

@@ -13,6 +13,7 @@ class Multiply : MatmulPlan {
   static int run(const Matmul& kernel, const Gemm& gemm, Space& space, Host& host) {
     if (space.count(kCols, space.rank) == 0) return 0;
     Multiply self(kernel, gemm, space, host);
+    self.host_ = &host;
     self.memory_ = host.scratch(host, self.threads_ * self.parts_.bytes);
     if (!self.memory_) return kNoMemory;
     for (int thread = 0; thread < self.threads_; thread++) self.packed(thread) = nullptr;
@@ -181,6 +182,7 @@ class Multiply : MatmulPlan {
         packed(thread) = reusable ? right.data : nullptr;
       }
       for (i64 row = b.first_row; row < b.end_row; row += strip_) {
+        if (host_->is_stopped()) return kStopped;
         const Grid left = left_at(b, row, k);
         char* sums = b.own + sums_ + shift + (depth_ < depth ? row - b.first_row : 0) * sums_stride_;
         const Grid to = direct_ ? extra_at(b, kExtras, stacked + row) : Grid{sums + stacked * sums_stride_, 0, sums_stride_};
@@ -219,7 +221,7 @@ class Multiply : MatmulPlan {
     for (int k = 0; k < space_.operands; k++) b.origins[k] = space_.data[k] + first * step(kBatch, k);
     for (i64 d = kBatch + 1, rest = index / groups_; d < space_.rank; rest /= space_.shape[d++])
       for (int k = 0; k < space_.operands; k++) b.origins[k] += rest % space_.shape[d] * step(d, k);
-    if (small_) return run_small(b, count);
+    if (small_) return host_->is_stopped() ? kStopped : run_small(b, count);
     for (i64 i = 0; i < count; i++, b.origins[kLeft] += step(kBatch, kLeft), b.origins[kRight] += step(kBatch, kRight))
       if (int status = run_matrix(b, thread, i * space_.shape[kRows], i + 1 == count)) return status;
     return 0;
@@ -232,6 +234,7 @@ class Multiply : MatmulPlan {
   }
 
   char* memory_;
+  Host* host_;
 };
 
 }  // namespace opsmith

@@ -25,7 +25,7 @@ struct FloatState {
 
 class Pool {
  public:
-  int run(Work work, const void* context, i64 items, f64 cost, int wanted) {
+  int run(Host& host, Work work, const void* context, i64 items, f64 cost, int wanted) {
     if (__atomic_exchange_n(&busy_, true, __ATOMIC_ACQUIRE)) return work(context, 0, items, 0);
 
     // Each thread starts on the same share in every call, which keeps its cache warm.
@@ -46,6 +46,7 @@ class Pool {
     u64 state = __atomic_and_fetch(&state_, ~kOpen, __ATOMIC_ACQ_REL);
     for (int spins = 1; state & kInside; spins++) {
       relax(spins);
+      if (spins % 1024 == 0) host.is_stopped();
       state = __atomic_load_n(&state_, __ATOMIC_ACQUIRE);
     }
     int error = job_.error;
@@ -178,11 +179,11 @@ class Pool {
 
 inline Pool pool;
 
-inline int share_in_pool(Host&, Work work, const void* context, i64 items, f64 cost, int threads) {
+inline int share_in_pool(Host& host, Work work, const void* context, i64 items, f64 cost, int threads) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   // A forked child has none of the parent's threads.
   pthread_once(&once, [] { pthread_atfork(nullptr, nullptr, [] { pool = Pool(); }); });
-  return pool.run(work, context, items, cost, threads);
+  return pool.run(host, work, context, items, cost, threads);
 }
 
 }  // namespace opsmith

@@ -24,6 +24,7 @@ struct Program {
 };
 
 constexpr int kOtherShapes = -2, kTooLarge = -3;
+constexpr int kUnfit = -16;  // a test's status, less the index of its reason among the errors
 
 class Run {
  public:
@@ -55,12 +56,13 @@ class Run {
   int infer() {
     bool fits = evaluate();
     for (i64 count = *at_++; count > 0; count--, at_ += 2)
-      if (r_[at_[0]] != 0) return at_[1];
+      if (r_[at_[0]] != 0) return (reason = kUnfit - at_[1]) >= 0 ? kOtherShapes : at_[1];
     workspace_bytes = r_[*at_++];
     return fits ? 0 : kTooLarge;
   }
 
   i64 workspace_bytes;
+  int reason;       // for kOtherShapes
   int first_check;  // the statuses before those of the step at hand
 
   Output next_output() {

@@ -37,7 +37,8 @@ class Reduce {
     i64 buffered[kMaxOperands];  // the block that each array's buffer holds
   };
 
-  Reduce(const Reduction& kernel, Space& space, int reduced, i64 trailing, const Host& host) : kernel_(kernel), space_(space) {
+  Reduce(const Reduction& kernel, Space& space, int reduced, i64 trailing, Host& host)
+      : kernel_(kernel), space_(space), host_(host) {
     split_ = space.merge(0, reduced);
     if (split_ == 0) space.insert_unit(split_++);
     if (space.merge(split_, space.rank) == split_) space.insert_unit(split_);
@@ -206,6 +207,7 @@ class Reduce {
   // Sweeps blocks [begin, end). `spare` has room for a set of results at each level of the tree.
   int sweep(int s, Cursor& c, i64 begin, i64 end, char* into, char* spare) const {
     if (end - begin == 1) {
+      if (host_.is_stopped()) return kStopped;
       Range reduced{begin * block_, min(block_, length_ - begin * block_)};
       return call(loop(s), kernel_.sweeps[s].operands, along_, c, reduced, into);
     }
@@ -266,6 +268,7 @@ class Reduce {
 
   const Reduction& kernel_;
   Space& space_;
+  Host& host_;
   int split_, threads_, split_sweep_;
   bool along_;
   u64 plain_rows_ = 0;  // a bit for each array that is one matrix of contiguous rows

@@ -15,7 +15,7 @@ class Take {
     space.merge(0, space.rank);
     if (space.rank == 0 || space.strides[0][kIndices] != 0) space.insert_unit(0);
     while (space.rank < 2) space.insert_unit(space.rank);
-    Take self{space, size, length, stride};
+    Take self{space, size, length, stride, host};
     i64 runs = space.count(1, space.rank);
     f64 cost = 4.0 * runs + count * size / 16.0;
     return host.run(work, &self, runs, cost, host.threads_for(cost));
@@ -24,6 +24,7 @@ class Take {
   const Space& space;
   int size;
   i64 length, stride;
+  Host& host;
 
  private:
   enum Operand { kSource, kIndices, kResult };
@@ -48,7 +49,8 @@ class Take {
       char* at[] = {space.data[kSource], space.data[kIndices], space.data[kResult]};
       for (i64 d = 1, rest = begin; d < space.rank; rest /= space.shape[d++])
         for (int k = 0; k < 3; k++) at[k] += rest % space.shape[d] * space.strides[d][k];
-      count = min(end - begin, space.shape[1] - begin % space.shape[1]);
+      if (self.host.is_stopped()) return kStopped;
+      count = min(min(end - begin, space.shape[1] - begin % space.shape[1]), 1 + (1 << 20) / space.shape[0]);
       int single = space.shape[0] == 1 ? self.size : 0;
       if (single == 4 ? self.copy_runs<4>(at, count) : single == 8 ? self.copy_runs<8>(at, count) : self.copy_runs<0>(at, count)) return 1;
     }

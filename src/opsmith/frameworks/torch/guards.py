@@ -1,0 +1,53 @@
+"""What an exported program assumed of its sizes, besides their ranges. It keeps that as source."""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as trees
+
+from opsmith.errors import TraceError
+from opsmith.frontend.branches import explore
+from opsmith.frontend.python_calls import stand_in
+from opsmith.frontend.size_calls import insist
+from opsmith.frontend.value import Value
+
+
+def _arguments(program: Any, tensors: Mapping[str, Value]) -> dict[str, Any]:
+    """What the guards call `L`."""
+    specs = [x for x in program.graph_signature.input_specs if x.kind is InputKind.USER_INPUT]
+    flat = [
+        SimpleNamespace(size=partial(getattr, tensors[spec.arg.name], "shape"))
+        if spec.arg.name in tensors
+        else spec.arg.value
+        for spec in specs
+    ]
+    signature = program.module_call_graph[0].signature
+    args, kwargs = trees.tree_unflatten(flat, signature.in_spec)
+    named = dict(zip(signature.forward_arg_names or (), args, strict=False)) | kwargs
+    starred: dict[str, dict[int, Any]] = {}
+    for name, value in named.items():
+        if found := re.fullmatch(r"(\w+)_(\d+)", name):
+            starred.setdefault(found[1], {})[int(found[2])] = value
+    return {"flat_args": flat, "args": args, "kwargs": kwargs, **starred, **named}
+
+
+def insist_on_guards(program: Any, tensors: Mapping[str, Value]) -> None:
+    """`program` is as it was loaded, and `tensors` are its inputs by name."""
+    # The library takes any strides.
+    guards = [x for x in program._guards_code if not re.search(r"\.(stride|storage_offset)\(", x)]
+    scope = {f.__name__: stand_in(f) for f in (min, max, round, int, float, math)}
+    sym = SimpleNamespace(sym_float=scope["float"], sym_int=scope["int"], sym_not=lambda x: not x)
+    sym.sym_min, sym.sym_max, sym._sym_sqrt = scope["min"], scope["max"], scope["math"].sqrt
+    scope |= {"torch": sym, "inf": math.inf, "L": guards and _arguments(program, tensors)}
+    for guard in guards:
+        try:
+            holds = explore(partial(eval, guard, scope))
+        except (KeyError, AttributeError, NameError) as error:
+            raise TraceError(f"cannot read the program's guard {guard}: {error!r}") from None
+        text = re.sub(r"L\['(\w+)'\]", r"\1", guard).replace(".size()", ".shape")
+        insist(holds, f"the model was exported only for sizes where {text}")

@@ -1,0 +1,145 @@
+"""Python's operators on Python's numbers, whose integers never wrap.
+
+A kernel computes an integer in 64 bits. If it may need more, a float64 estimate goes beside it: a
+wrapped integer is off by a multiple of 2**64, which the estimate shows. As a float, the number then
+takes the estimate. As an integer, it raises OverflowError. `conversion.py` does both.
+"""
+
+import math
+from typing import Any
+
+from opsmith.errors import InvalidValueError
+from opsmith.frontend.conversion import convert, estimate, has_wrapped, refuse_fraction, refuse_wide
+from opsmith.frontend.elementwise import fn
+from opsmith.frontend.size_calls import insist, on_sizes
+from opsmith.frontend.trace import Wide, current, located
+from opsmith.frontend.value import FUNCTIONS, Value, lift, traced
+from opsmith.ir.dtypes import FLOAT64, INT64, UINT64
+
+_SIZE_BITS = 48  # no memory holds more elements
+_GROWING = ("add", "subtract", "multiply", "negative", "bitwise_left_shift", "pow")
+_EXACT = ("floor_divide", "remainder", "divmod", "bitwise_right_shift")
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert")
+
+
+def _fixed(x: Value) -> Any:
+    return x.node.attr if x.node.op == "const" else None
+
+
+def _bits(x: Value) -> float:
+    """The most that its magnitude needs."""
+    node = x.node
+    if node in current().wide:
+        return current().wide[node].bits
+    if node.op in ("const", "size"):
+        return int(node.attr).bit_length() if node.op == "const" else _SIZE_BITS
+    source = node.args[0].dtype if node.op == "convert" else node.dtype
+    return current().bits.get(node, 1 if source.kind == "b" else 8 * source.size)
+
+
+def _result_bits(name: str, values: list[Value]) -> float:
+    first, last, count = _bits(values[0]), _bits(values[-1]), _fixed(values[-1])
+    if name in ("pow", "bitwise_left_shift"):
+        return math.inf if count is None else first * count if name == "pow" else first + count
+    return first + last if name == "multiply" else max(first, last) + (name in _GROWING)
+
+
+def _wrapping(name: str, values: list[Value]) -> Value:
+    """The low 64 bits of the result."""
+    if (symbolic := on_sizes(name, values)) is not None:
+        return symbolic
+    dtype = UINT64 if any(x.type is UINT64 for x in values) else INT64
+    operands = [Value(convert(Value(x.node), dtype)) for x in values]
+    if name == "pow":
+        operands[1] = fn.maximum(operands[1], 0)
+    return Value(FUNCTIONS[name](*operands).node, weak=True)
+
+
+def _estimated(name: str, values: list[Value], result: Value) -> Value:
+    if name in _BITWISE:  # the high bits are lost
+        lost = has_wrapped(values[0]) | has_wrapped(values[-1])
+        return fn.where(lost, math.inf, Value(convert(Value(result.node), FLOAT64)))
+    a, b = estimate(values[0]), estimate(values[-1])
+    if name == "bitwise_left_shift":
+        return a * fn.exp2(b)
+    found: Value = FUNCTIONS[name](*[a, b][: len(values)])
+    if name in ("add", "subtract") and min(map(_bits, values)) > 100:
+        found = fn.where((abs(a) > 2.0**100) & (abs(found) < abs(a) / 1024), math.inf, found)
+    return found
+
+
+def _is_mask(name: str, x: Value) -> bool:
+    """Whether only low bits of the other operand count."""
+    number = _fixed(x)
+    if number is None or not 0 < number < 2**64:
+        return False
+    return name == "bitwise_and" or (name == "remainder" and number & (number - 1) == 0)
+
+
+def _on_integers(name: str, values: list[Value]) -> Any:
+    trace, first, last = current(), values[0], values[-1]
+    if name == "pow" and (count := _fixed(last)) is not None and 0 < count <= 8:
+        return first if count == 1 else _on_integers("multiply", [first, _power(first, count - 1)])
+    if name == "bitwise_left_shift":
+        insist(last >= 0, located("negative shift count"), InvalidValueError)
+    if name in ("pow", "bitwise_left_shift"):
+        refuse_wide(last)
+    masks = _is_mask(name, last) or (name == "bitwise_and" and _is_mask(name, first))
+    if name not in _GROWING and not ((masks or name in _BITWISE) and max(map(_bits, values)) > 64):
+        for x in values if name in _EXACT else ():
+            refuse_wide(x)
+        return FUNCTIONS[name](*values)
+    fractions = [wide.fraction for x in values if (wide := trace.wide.get(x.node))]
+    if name not in _GROWING[:4]:
+        fractions = []
+        for x in values:
+            refuse_fraction(x)
+    if name == "pow" and _fixed(last) is None:
+        fractions.append((last < 0).node)
+    result, bits = _wrapping(name, values), _result_bits(name, values)
+    if masks or result.node.op == "const":
+        return result
+    if bits < 64 and result.type is INT64:
+        trace.bits[result.node] = bits
+    elif all(result.node is not x.node for x in values):
+        flags = [Value(node) for node in fractions if node]
+        fraction = (flags[0] | flags[-1]).node if flags else None
+        trace.wide[result.node] = Wide(
+            _estimated(name, values, result).node, max(bits, 65), fraction
+        )
+    return result
+
+
+def _power(base: Value, count: int) -> Any:
+    return _on_integers("pow", [base, lift(count)])
+
+
+def _is_not_zero(x: Value) -> Any:
+    return x != (0.0 if x.node in current().wide else 0)
+
+
+@traced()
+def python_operator(name: str, /, *values: Value) -> Any:
+    first, last = values[0], values[-1]
+    if name in ("divide", "floor_divide", "remainder", "divmod") and not _fixed(last):
+        insist(_is_not_zero(last), located("division by zero"), ZeroDivisionError)
+    if name == "pow" and "c" not in (first.type.kind, last.type.kind):
+        count = _fixed(last)
+        if not _fixed(first) and (count is None or count < 0):
+            valid = _is_not_zero(first) if count else _is_not_zero(first) | (last >= 0.0)
+            insist(valid, located("0 cannot be raised to a negative power"), ZeroDivisionError)
+        if last.type.kind == "f" and (count is None or count % 1) and (_fixed(first) or -1) < 0:
+            negative = first < (0.0 if first.node in current().wide else 0)
+            if count is None and _fixed(negative) is not False:
+                negative &= fn.floor(last) < last
+            message = "a negative number to a fractional power is complex; write complex(x) ** y"
+            if _fixed(negative) is not False:
+                insist(~negative, located(message), InvalidValueError)
+        if count is not None and count < 0 and first.type.kind != "f":
+            return fn.pow(Value(convert(first, FLOAT64), weak=True), last)
+    if any(x.type.kind in "fc" for x in values) or name == "divide":
+        return FUNCTIONS[name](*values)
+    if all(x.type.kind == "b" for x in values) and name in _BITWISE[:3]:
+        return FUNCTIONS[name](*values)
+    whole = [Value(convert(x, INT64), True) if x.type.kind == "b" else x for x in values]
+    return _on_integers(name, whole)
