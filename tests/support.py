@@ -16,6 +16,7 @@ from opsmith.frontend.frameworks import framework_of, part
 from opsmith.ir import sizes
 from opsmith.ir.interpret import interpret
 from opsmith.operators.arguments import Operand
+from opsmith.operators.backward import backward_of
 from opsmith.operators.function import Function
 from opsmith.ir import dtypes
 
@@ -165,20 +166,26 @@ def interpreted(operator, *args, **keywords):
     own = operator._for_caller(args)
     tensors, keywords = own._plain(*own._definition.bind(args, keywords))
     given = zip((*tensors, *keywords.values()), own._described(tensors, keywords), strict=True)
-    arrays = [lifted(x) for x, argument in given if isinstance(argument, Operand)]
+    arrays = [as_array(x) for x, argument in given if isinstance(argument, Operand)]
     if isinstance(own, Function):
         traced = own._traced_for(tensors, keywords)
         known = traced.values([array.shape for array in arrays])
         for requirement in traced.requirements:
             if sizes.substitute(requirement.violation, known):
                 raise error_like(requirement.kind, requirement.message)
-    try:
-        results = interpret(own._graph_for(tensors, keywords), arrays)
-    except (ArithmeticError, LookupError, ValueError) as error:
-        raise error if isinstance(error, ops.OpsmithError) else error_like(type(error), str(error))
+    results = interpret(own._graph_for(tensors, keywords), arrays)
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def lifted(thing):
-    """As a NumPy array."""
-    return part("torch.tensors").adapter.to_array(thing) if framework_of(thing) else np.asarray(thing)
+def interpreted_gradients(operator, tensors, cotangents, **keywords):
+    """Those of PyTorch's tensors that need one."""
+    wanted = tuple(k for k, x in enumerate(tensors) if getattr(x, "requires_grad", False))
+    backward = backward_of(operator._for_caller(tensors), wanted, len(cotangents))
+    found = interpreted(backward, *tensors, *cotangents, **keywords)
+    return found if isinstance(found, tuple) else (found,)
+
+
+def as_array(thing):
+    if framework_of(thing):
+        return part("torch.tensors").adapter.to_array(thing.detach())
+    return np.asarray(thing)

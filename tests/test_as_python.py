@@ -20,6 +20,7 @@ import xarray as xr
 from support import assert_same, interpreted, refused
 
 import opsmith as ops
+from opsmith.errors import ArgumentError, TraceError
 from opsmith.runtime import linker
 
 X = np.array([-2.0, 0.5, 3.0])
@@ -69,13 +70,13 @@ RNG, OWN, STEPS, NOISY = np.random.default_rng(1), random.Random(1), itertools.c
     ],
 )
 def test_a_draw_is_refused(decorate, body):
-    refused(ops.TraceError, line_of(body, "lambda") + ".*runs once", lambda: decorate(body)(X))
+    refused(TraceError, line_of(body, "lambda") + ".*runs once", lambda: decorate(body)(X))
 
 
 def test_draws_through_methods_and_with_a_seed():
-    refused(ops.TraceError, line_of(Noisy, "normal"), lambda: ops.ufunc(lambda x: x + NOISY.draw())(X))
+    refused(TraceError, line_of(Noisy, "normal"), lambda: ops.ufunc(lambda x: x + NOISY.draw())(X))
     sized = ops.compile(lambda x: x + RNG.normal(size=len(x)))
-    refused(ops.TraceError, "draws from RNG", lambda: sized(X))
+    refused(TraceError, "draws from RNG", lambda: sized(X))
     agrees(lambda x: x + np.random.default_rng(5).normal(size=len(x)), (X,), (X[:2],))
 
     def reseeded(x):
@@ -134,7 +135,7 @@ def test_effects_under_a_branch():
 
     lines = {appends: "log.", counts: "+=", tallies: "+=", counts_globally: "+=", prints: 'print("'}
     for body, text in {**lines, warns: "warn("}.items():
-        refused(ops.TraceError, line_of(body, text) + ".*branch", lambda f=body: ops.ufunc(f)(X))
+        refused(TraceError, line_of(body, text) + ".*branch", lambda f=body: ops.ufunc(f)(X))
 
 
 def test_state_that_the_results_depend_on():
@@ -152,7 +153,7 @@ def test_state_that_the_results_depend_on():
         return x * state["step"]
 
     assert ops.ufunc(counted)(X).tolist() == [-2, 1, 6] and len(traces) == 2  # once for each path
-    refused(ops.TraceError, line_of(steps, "+=") + ".*depend", lambda: ops.ufunc(steps)(X))
+    refused(TraceError, line_of(steps, "+=") + ".*depend", lambda: ops.ufunc(steps)(X))
 
 
 @BOTH
@@ -165,7 +166,7 @@ def test_all_traces_see_the_same_globals(decorate, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "SCALE", 3.0)
     shift = config.gain = 5.0
     assert_same(interpreted(operator, X.astype("f4")), wanted.astype("f4"))
-    refused(ops.TraceError, "`config` held 1.0", lambda: configured(X.astype("f4")))
+    refused(TraceError, "`config` held 1.0", lambda: configured(X.astype("f4")))
 
 
 def test_an_except_does_not_swallow_a_refusal():
@@ -334,7 +335,7 @@ def test_whether_views_overlap_is_a_guard():
         return b + 0
 
     assert body(np.arange(8)).tolist() == [6, 7]
-    refused(ops.TraceError, "another name or view", lambda: body(np.arange(3)))
+    refused(TraceError, "another name or view", lambda: body(np.arange(3)))
 
 
 @pytest.mark.parametrize("declared", [False, True])
@@ -419,7 +420,7 @@ def test_try_on_tensors():
         except ZeroDivisionError:
             return 0.0
 
-    refused(ops.TraceError, "raises no ZeroDivisionError", lambda: ops.ufunc(divides)(X))
+    refused(TraceError, "raises no ZeroDivisionError", lambda: ops.ufunc(divides)(X))
 
 
 ABC, CBA = pd.Series([1.0, 2, 3], list("abc")), pd.Series([10.0, 20, 30], list("cba"))
@@ -462,7 +463,7 @@ def test_labels(body, args, same):
     if same:
         np.testing.assert_allclose(ops.compile(body)(*args), np.asarray(body(*args)))
     else:
-        refused(ops.ArgumentError, "np.asarray|mask", lambda: ops.compile(body)(*args))
+        refused(ArgumentError, "np.asarray|mask", lambda: ops.compile(body)(*args))
 
 
 def test_a_fold_over_several_axes_goes_in_c_order():
@@ -490,7 +491,7 @@ def test_a_refusal_has_its_line(body):
 
 def test_remedies_work():
     looped = lambda x, n: sum(x for _ in range(n))
-    refused(ops.TraceError, "keyword-only", lambda: ops.compile(looped)(X, 2))
+    refused(TraceError, "keyword-only", lambda: ops.compile(looped)(X, 2))
     lookup = lambda i: X[i]
-    refused(ops.TraceError, "under @ops.compile", lambda: ops.ufunc(lookup)(np.arange(2)))
+    refused(TraceError, "under @ops.compile", lambda: ops.ufunc(lookup)(np.arange(2)))
     assert ops.compile(lambda i: ops.take(X, i))(np.arange(2)).tolist() == [-2, 0.5]

@@ -219,3 +219,41 @@ def test_thread_sanitizer_finds_no_race_in_the_pool(tmp_path):
     # The sanitizer cannot start under the widest address randomisation of recent kernels.
     allowed = subprocess.run(["setarch", "-R", "true"], capture_output=True).returncode == 0
     assert run(*["setarch", "-R"] * allowed, tmp_path / "stress") == "0 wrong\n"
+
+
+def test_a_daemon_thread_does_not_spoil_the_exit():
+    run_python("""
+        import threading, time
+        ops.exp(x := np.ones(100_000))
+        def work():
+            while True:
+                ops.exp(x)
+        for _ in range(3):
+            threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.1)
+    """)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["np.sin(a[:, None] * a).sum()", "(m := np.broadcast_to(a, (2000, len(a)))) @ m.T"],
+)
+def test_control_c_stops_a_kernel(body):
+    """Either call would outlast the script's time limit on one core."""
+    printed = run_python(f"""
+        import os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        slow, many = ops.compile(lambda a: {body}), np.broadcast_to(1.0, 1 << 22)
+        before = slow(many[:4])
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            slow(many)
+        except KeyboardInterrupt:
+            print(np.array_equal(slow(many[:4]), before))
+    """)
+    assert printed == "True\n"
+
+
+def test_fast_math_in_the_compilers_command_is_undone():
+    script = "print(ops.ufunc(lambda x: np.isnan(x))(np.float32([np.nan]))[0], 5e-324 * 1.0 > 0)"
+    assert run_python(script, CXX="g++ -ffast-math") == "True True\n"

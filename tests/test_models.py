@@ -1,5 +1,6 @@
 """Whole exported models, small and with random weights."""
 
+import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -155,3 +156,31 @@ def test_what_cannot_be_built(tmp_path):
     path.write_bytes(path.read_bytes()[:999])
     refused(ops.OpsmithError, "m.pt2: cannot load", attempt)
     assert not (tmp_path / "dist").exists()
+
+
+def test_guards_and_bounds_are_named(tmp_path):
+    def body(ids):
+        scalar = ids.sum()
+        picks = scalar.flip(0), scalar.gather(0, scalar * 0), scalar.index_select(0, scalar * 0)
+        return ids * (2 if ids.shape[0] % 2 == 0 else 100) + sum(picks)
+
+    sizes = [{0: torch.export.Dim.AUTO, 1: torch.export.Dim("width", min=3, max=9)}]
+    path = saved(body, tmp_path, torch.ones(4, 5, dtype=torch.int64), dynamic_shapes=sizes)
+    build(dist := tmp_path / "dist", [path], name="m", target="native")
+    forward, ids = ops.load(dist).forward, np.arange(60).reshape(6, 10)
+    np.testing.assert_array_equal(forward(ids[:, :3]), body(torch.tensor(ids[:, :3])))
+    refused(ValueError, r"x.shape\[0\] % 2", lambda: forward(ids[:3, :3]))
+    refused(ValueError, "x_dim1 must be at most 9", lambda: forward(ids))
+    refused(ValueError, "x_dim1 must be at least 3", lambda: forward(ids[:, :2]))
+    refused(TypeError, "^(?!.*--select).*int64", lambda: forward(ids.astype(np.int32)))
+    header, manifest = (dist / "m.h").read_text(), json.loads((dist / "manifest.json").read_text())
+    assert "3 <= x_dim1 <= 9" in header and "200 kB" in header
+    print(manifest["operators"][0]["signatures"][0]["inputs"])
+
+
+def test_many_tensors(tmp_path):
+    tensors = [torch.full([2], float(k)) for k in range(33)]
+    path = saved(lambda xs: [x + 1 for x in xs], tmp_path, tensors)
+    build(tmp_path / "dist", [path], target="native")
+    found = ops.load(tmp_path / "dist").forward(*(x.numpy() for x in tensors))
+    assert [x[0] for x in found] == list(range(1, 34))

@@ -204,3 +204,11 @@ def test_trace_merge_and_explain(tmp_path):
     said = cli("select", "explain", both, "aten::relu")
     assert "a root" in said and "model.py" in said and "Char (1-d)" in said
     assert "not selected" in cli("select", "explain", both, "aten::exp")
+
+
+def test_merging_into_a_pipe_and_many_names(tmp_path):
+    (few := tmp_path / "few.txt").write_text("aten::add\n")
+    assert "aten::add" in cli("select", "merge", few, few, "-o", "/dev/stdout")
+    (many := tmp_path / "many.txt").write_text("".join(f"a::op{k}\n" for k in range(70_000)))
+    cli("select", "merge", few, many, "-o", tmp_path / "all.yaml")
+    assert ops.Selection.load(tmp_path / "all.yaml").is_operator_selected("a::op69999")

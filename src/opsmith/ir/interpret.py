@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opsmith.errors import error_like
+from opsmith.errors import error_like, own_errors
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Node
@@ -90,7 +90,8 @@ def _evaluate(node: Node, operands: list[Array], number: Callable[[sizes.Dim], A
         case ["concat", *pieces]:
             return np.concatenate(pieces, node.attr)
         case ["take", x, indices]:
-            return np.take(x, indices, node.attr)
+            with own_errors("take"):
+                return np.take(x, indices, node.attr)
         case ["reduce" | "scan", x]:
             return _fold(node, x)
         case ["matmul", a, b]:
