@@ -13,12 +13,11 @@ import pytest
 import opsmith as ops
 from opsmith.errors import error_like
 from opsmith.frontend.frameworks import framework_of, part
-from opsmith.ir import sizes
+from opsmith.ir import dtypes, sizes
 from opsmith.ir.interpret import interpret
 from opsmith.operators.arguments import Operand
 from opsmith.operators.backward import backward_of
 from opsmith.operators.function import Function
-from opsmith.ir import dtypes
 
 bfloat16 = ml_dtypes.bfloat16
 DTYPES = [dtype.name for dtype in dtypes.ALL]

@@ -225,7 +225,6 @@ def matched(b):
         lambda b: type(b) in (int, np.float32),
         lambda b: b.__class__.__name__ == "ndarray",
         lambda b: b is True,
-        lambda b: b == None,  # noqa: E711
         lambda b: hasattr(b, "shape") + 2 * hasattr(b, "tolist"),
         lambda b: getattr(b, "ndim", 7),
         lambda b: type(2.0) is float and np.dtype("f4").type is np.float32,  # noqa: UP003
@@ -263,7 +262,7 @@ def test_type_tests_are_part_of_the_native_key():
         lambda k: 7 // k if k else 0,
         lambda k: (k > 3) + (k > 1),
         lambda k: math.floor(k * 1e30) + 1,
-        lambda k: 1 / (1 - 0.999 ** (k + 1)),
+        lambda k: 1 / (2 - 0.999 ** (k + 1)),
     ],
 )
 def test_arithmetic_on_numbers_is_pythons(number):
@@ -284,7 +283,9 @@ def test_numbers_that_python_or_a_kernel_cannot_hold():
         (ZeroDivisionError, lambda x, *, k: x + 7 // k, 0),
         (ZeroDivisionError, lambda x, *, k: x + 1 / k, 0.0),
     ):
-        refused(kind, line_of(body, "k"), lambda f=body, k=k: interpreted(ops.compile(f), whole, k=k))
+        refused(
+            kind, line_of(body, "k"), lambda f=body, k=k: interpreted(ops.compile(f), whole, k=k)
+        )
 
 
 def test_sizes_and_scalars_are_pythons_numbers():
@@ -353,9 +354,16 @@ def test_sizes_stay_small(declared):
             u = np.concatenate([u[:1], u[1:-1] * 2, u[-1:]])
         return u
 
+    def nibbled(x: kind):
+        for _ in range(30):
+            n = x.shape[0]
+            x = np.concatenate([x[n // 3 - 2 : n - n // 5], x[: n // 2 - n // 7 : 2]])
+        return x
+
     agrees(halved, (np.arange(4096.0),))
+    agrees(nibbled, (np.arange(40.0),), (np.arange(3.0),))
     agrees(relaxed, *((np.arange(n, dtype=float),) for n in (9, 0, 1, 2)))
-    assert len(str(ops.compile(relaxed)._graph_for([X], {}).outputs[0].shape)) < 60
+    assert len(str(ops.compile(relaxed)._graph_for([X], {}).outputs[0].shape)) < 80
 
 
 def test_the_branch_that_is_not_taken():

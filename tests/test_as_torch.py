@@ -137,7 +137,8 @@ def test_a_tensor_answers_as_one(decorate):
 def test_numbers_are_pythons(decorate):
     body = lambda m, *, beta, step: m / (1 - beta**step)
     for m in (torch.ones(2, dtype=torch.float64), torch.ones(2)):
-        assert_close(decorate(body)(m, beta=0.999, step=1), m * 1000, rtol=1e-12, atol=0)
+        wanted = body(m, beta=0.999, step=1)
+        assert_close(decorate(body)(m, beta=0.999, step=1), wanted, rtol=1e-12, atol=0)
 
 
 @TENSORS
@@ -162,7 +163,7 @@ def test_results_have_eagers_strides(decorate):
 
 def test_attention_and_empty_splits():
     attend = lambda q: F.scaled_dot_product_attention(q, q * 2, q, is_causal=True)
-    agrees(T, attend, torch.randn(2, 2, 5, 4, generator=torch.Generator().manual_seed(0)))
+    agrees(T, attend, torch.arange(80.0, dtype=torch.float64).reshape(2, 2, 5, 4).sin())
     split = lambda x: [part + 1 for part in x.split(0)]
     assert_close(torch.compile(split, backend="opsmith")(X[:0]), split(X[:0]))
 

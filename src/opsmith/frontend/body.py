@@ -90,7 +90,9 @@ def run_body(
         values: tuple[Value, ...] = handed_over(tuple(map(lift, results)))
         return values if isinstance(result, tuple) else values[0]
 
-    result: Value | tuple[Value, ...] = explored() if current().root else _as_outermost(explored, place_of(function))
+    result: Value | tuple[Value, ...] = (
+        explored() if current().root else _as_outermost(explored, place_of(function))
+    )
     return result
 
 

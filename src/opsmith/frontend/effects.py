@@ -12,7 +12,17 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import CellType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -154,8 +164,8 @@ class Effects:
             return list(thing.values())
         if isinstance(thing, (tuple, CellType, *_SEQUENCES)):
             return _state(thing) if isinstance(thing, CellType) else list(thing)
-        if owner := getattr(type(thing), "__self__", None) and thing.__self__:
-            return [owner, getattr(thing, "__func__", None)]
+        if isinstance(thing, MethodType | BuiltinMethodType | MethodWrapperType):
+            return [thing.__self__, getattr(thing, "__func__", None)]
         is_layer = hasattr(type(thing), "forward")
         if _home(thing) in (*LIBRARIES, "builtins", "logging") and not is_layer:
             return []
@@ -197,7 +207,7 @@ class Effects:
             streams = [_stream(x.thing) for x in drawn]
             try:
                 again, line = _observed(
-                    run, lambda: [_stream(x.thing) for x in drawn] or _state(changed[0].thing)
+                    run, lambda: tuple(_stream(x.thing) for x in drawn) or _state(changed[0].thing)
                 )
             finally:
                 for x in self.changed(after):

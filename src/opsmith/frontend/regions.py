@@ -86,6 +86,7 @@ class _Outliner:
     def __init__(self, function: ast.FunctionDef, code: CodeType) -> None:
         self.variables = {*code.co_varnames, *code.co_cellvars}
         self.shared = {*code.co_cellvars, *code.co_freevars}
+        self.shared.update(*(x.names for x in ast.walk(function) if isinstance(x, ast.Global)))
         self.reads = _names(function, ast.Load)
 
     def statements(self, body: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -102,7 +102,7 @@ def squeeze(x: Any, /, axis: Any = None) -> Value:
     axes = all_axes(axis, x.ndim)
     if axis is None:
         axes = tuple(d for d in axes if trace.shapes.is_zero(x.node.shape[d] - 1))
-    for d in axes:
+    for d in () if axis is None else axes:
         trace.match(x.node.shape[d], 1, "cannot squeeze dimension {} of {}", d, x.node.shape)
     return view(x, [d for d in range(x.ndim) if d not in axes])
 

@@ -11,6 +11,7 @@ from typing import Any
 
 _serials = itertools.count()
 _LONGEST_TEXT = 120
+_MOST_TERMS = 12  # a longer size becomes one shared atom, or its products would multiply out
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,23 +165,20 @@ def bounds(dim: Dim) -> tuple[float, float]:
     return low, high
 
 
-def _bounds_by_cases(dim: Dim) -> tuple[float, float]:
-    """Closer ones, from the ends of one call: neither `max(n - 1, 0)` nor `n // 2` is above n."""
-    low, high = bounds(dim)
-    for atoms, factor in terms(dim).items():
+def _at_most(dim: Dim, depth: int = 3) -> float:
+    """A closer bound, from the ends of calls: neither `max(n - 1, 0)` nor `n // 2` is above n."""
+    high = bounds(dim)[1]
+    for atoms, factor in reversed(terms(dim).items()) if depth else ():
         match atoms:
             case (Call("max", a, b),):
-                scale, ends = 1, (a, b)
+                rest = dim - Size({atoms: factor})
+                ends = [_at_most(rest + factor * end, depth - 1) for end in (a, b)]
+                return min(high, max(ends) if factor > 0 else min(ends))
             case (Call("floordiv", a, int(scale)),) if scale > 0:
-                ends = a, a - scale + 1
-            case _:
-                continue
-        rest = (dim - Size({atoms: factor})) * scale
-        lows, highs = zip(*(bounds(rest + factor * end) for end in ends), strict=True)
-        least, most = min(lows) / scale, max(highs) / scale
-        least = math.ceil(least) if math.isfinite(least) else least
-        return max(low, least), min(high, math.floor(most) if math.isfinite(most) else most)
-    return low, high
+                end = a if factor > 0 else a - scale + 1
+                most = _at_most((dim - Size({atoms: factor})) * scale + factor * end, depth - 1)
+                return min(high, most // scale) if abs(most) < 2**53 else high
+    return high
 
 
 def _positive_part_by_kinks(dim: Dim) -> Dim | None:
@@ -221,9 +219,12 @@ def _positive_part_by_kinks(dim: Dim) -> Dim | None:
 
 def positive_part(dim: Dim) -> Dim:
     """max(dim, 0), in a form that makes the sizes of `x[1:]` and `x[:-1]` equal."""
-    low, high = _bounds_by_cases(dim)
-    if low >= 0 or high <= 0:
-        return dim if low >= 0 else 0
+    if len(terms(dim)) > _MOST_TERMS:
+        return largest(dim, 0)
+    if _at_most(-dim) <= 0:
+        return dim
+    if _at_most(dim) <= 0:
+        return 0
     if (exact := _positive_part_by_kinks(dim)) is not None:
         return exact
     offset = terms(dim).get((), 0)

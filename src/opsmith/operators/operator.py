@@ -284,7 +284,7 @@ class Operator(_core.Dispatcher, Frozen):
         with own_errors(name):
             tensors = [
                 t
-                if isinstance(t, int | float | complex | None)
+                if isinstance(t, int | float | complex | np.number | np.bool_ | None)
                 or overrides_numpy(t)
                 or framework_of(t)
                 or is_symbolic(t)
@@ -321,7 +321,8 @@ class Operator(_core.Dispatcher, Frozen):
             if hasattr(tensor, "mask") and isinstance(tensor, np.ndarray):
                 raise ArgumentError(f"{self._definition.name} would ignore a masked array's mask")
             array = np.asarray(tensor)
-            return array.astype(as_dtype(array.dtype).numpy, copy=False)
+            array = array.astype(as_dtype(array.dtype).numpy, copy=False)
+            return array[()] if isinstance(tensor, np.generic) else array
 
         with own_errors(self._definition.name):
             return list(map(plain, tensors))
