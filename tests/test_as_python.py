@@ -503,3 +503,17 @@ def test_remedies_work():
     lookup = lambda i: X[i]
     refused(TraceError, "under @ops.compile", lambda: ops.ufunc(lookup)(np.arange(2)))
     assert ops.compile(lambda i: ops.take(X, i))(np.arange(2)).tolist() == [-2, 0.5]
+
+
+def test_branches_of_two_dtypes():
+    def body(x, *, k):
+        y = x
+        if k > 0:
+            y = x / 2
+        return (y * 2**62 * 4 > 0) * 1.0, x[k]
+
+    whole = np.arange(1, 4)
+    agrees(body, (whole, {"k": 1}), (whole, {"k": -1}))
+    halved = ops.compile(lambda x, *, k: x / 2 if k else x)
+    assert halved(whole, k=1).tolist() == [0.5, 1, 1.5]
+    refused(TraceError, "gives int64, and another float64", lambda: halved(whole, k=0))

@@ -11,16 +11,13 @@ from numpy.typing import NDArray
 from opsmith.errors import ArgumentError, InvalidValueError, error_like
 from opsmith.frontend.frameworks import framework_of, part
 from opsmith.frontend.promotion import Promotion
+from opsmith.frontend.value import as_tuple
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators import observers
 from opsmith.operators.backward import backward_of
 from opsmith.operators.operator import Operator
 from opsmith.operators.outputs import check_outputs
 from opsmith.operators.tracing import check_storable
-
-
-def as_tuple(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 def from_tuple(results: Sequence[Any]) -> Any:

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,14 +12,16 @@ from opsmith.errors import OpsmithError, TraceError, builtin_kind, error_like
 
 # Importing these fills the table of traced functions.
 from opsmith.frontend import complex_math, integers, reductions  # noqa: F401
-from opsmith.frontend.branches import NUMERIC, Unmergeable, explore
+from opsmith.frontend.branches import NUMERIC, Unmergeable, explore, merge
 from opsmith.frontend.conversion import convert
-from opsmith.frontend.frames import is_raised_by_user, is_users, tracebacks
+from opsmith.frontend.frames import is_raised_by_user, place_of_error
 from opsmith.frontend.frameworks import is_loaded, part
 from opsmith.frontend.python_calls import stand_in, traceable
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, handed_over, lift
+from opsmith.frontend.value import Value, as_tuple, handed_over, lift
 from opsmith.ir.graph import Location, Node
+
+T = TypeVar("T")
 
 
 def place_of(function: Callable[..., Any]) -> str:
@@ -39,12 +42,11 @@ def _modes(strict: bool, elementwise: bool) -> Iterator[None]:
 
 
 def _nodes(result: Any) -> Any:
-    items = result if isinstance(result, tuple) else (result,)
     # Each run makes its own overrides, so a backward pass leaves this test to the forward one.
-    return None if current().differentiating else [x.node for x in items]
+    return None if current().differentiating else [x.node for x in as_tuple(result)]
 
 
-def _as_outermost(run: Callable[[], Any], place: str) -> Any:
+def _as_outermost(run: Callable[[], T], place: str) -> T:
     """Watches the body's effects, and gives its line to what Python or a library refused."""
     trace = current()
     trace.root = sys._getframe()
@@ -54,11 +56,7 @@ def _as_outermost(run: Callable[[], Any], place: str) -> Any:
     except (TypeError, AttributeError, ValueError, IndexError, KeyError, RuntimeError) as error:
         if isinstance(error, OpsmithError) or is_raised_by_user(error):
             raise
-        lines = [x for x in tracebacks(error) if is_users(x.tb_frame)]
-        place = (
-            f"{lines[-1].tb_frame.f_code.co_filename}:{lines[-1].tb_lineno}: " if lines else place
-        )
-        raise error_like(builtin_kind(error), f"{place}{error}") from error
+        raise error_like(builtin_kind(error), f"{place_of_error(error) or place}{error}") from error
     finally:
         trace.root = None
 
@@ -74,26 +72,43 @@ def run_body(
     body = traceable(function)
     keywords = {k: stand_in(x, k) if callable(x) else x for k, x in kwargs.items()}
 
+    paths: list[tuple[Node, Any]] = []  # where each is reached, and its result
+
     def run() -> Any:
         result = body(*handed_over(tuple(args)), **keywords)  # it cannot update its caller's
-        return tuple(result) if isinstance(result, list) else result
+        result = tuple(result) if isinstance(result, list) else result
+        if current().path.taken and not current().elementwise:
+            paths.append((current().is_reached(), result))
+        return result
 
-    def explored() -> Any:
+    def explored() -> Value | tuple[Value, ...]:
+        paths.clear()
         try:
-            result = explore(run, setting=_modes(strict, elementwise))
+            result = explore(run, partial(merge, promotes=True), _modes(strict, elementwise))
         except Unmergeable as error:
             raise TraceError(str(error)) from None
-        results = result if isinstance(result, tuple) else (result,)
+        results = as_tuple(result)
         if not results or not all(isinstance(item, (*NUMERIC, np.ndarray)) for item in results):
             problem = f"the body must return a value or a tuple of values, not {result!r:.60}"
             raise TraceError(place_of(function) + problem)
         values: tuple[Value, ...] = handed_over(tuple(map(lift, results)))
+        for reached, own in paths:
+            _refuse_promoted(reached, as_tuple(own), values)
         return values if isinstance(result, tuple) else values[0]
 
-    result: Value | tuple[Value, ...] = (
-        explored() if current().root else _as_outermost(explored, place_of(function))
-    )
-    return result
+    return explored() if current().root else _as_outermost(explored, place_of(function))
+
+
+def _refuse_promoted(reached: Node, own: Sequence[Any], merged: Sequence[Value]) -> None:
+    """A result has one dtype, so a call fails if its path would have given another."""
+    for value, result in zip(map(lift, own), merged, strict=True):
+        if not value.weak and value.type is not result.type:
+            current().check(
+                reached,
+                TraceError,
+                f"{reached.location}: this side of the branch gives {value.type}, and another "
+                f"{result.type}. Cast them to one dtype",
+            )
 
 
 def as_output(value: Value) -> Node:

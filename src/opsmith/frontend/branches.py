@@ -46,18 +46,22 @@ def _same_shape(a: Shape, b: Shape) -> bool:
     )
 
 
-def merge(condition: Node, yes: Any, no: Any) -> Any:
+def merge(condition: Node, yes: Any, no: Any, promotes: bool = False) -> Any:
+    """Tensors of two dtypes stay apart unless it `promotes`: what follows may differ for them."""
     if yes is no:
         return yes
     if isinstance(yes, tuple) and type(yes) is type(no) and len(yes) == len(no):
-        items = [merge(condition, a, b) for a, b in zip(yes, no, strict=True)]
+        items = [merge(condition, a, b, promotes) for a, b in zip(yes, no, strict=True)]
         return yes._make(items) if hasattr(yes, "_make") else tuple(items)
     if not (isinstance(yes, NUMERIC) and isinstance(no, NUMERIC)):
         raise Unmergeable(condition, yes, no)
     if not isinstance(yes, Value) and type(yes) is type(no) and repr(yes) == repr(no):
         return yes
-    if not current().elementwise and not _same_shape(lift(yes).node.shape, lift(no).node.shape):
-        raise Unmergeable(condition, yes, no)
+    if not current().elementwise:
+        a, b = lift(yes), lift(no)
+        fits = promotes or a.type is b.type or a.weak or b.weak
+        if not fits or not _same_shape(a.node.shape, b.node.shape):
+            raise Unmergeable(condition, yes, no)
     return where(Value(condition), yes, no)
 
 
@@ -92,6 +96,11 @@ def _explore(
             result = _run_path(run, path, outer)
         finally:
             trace.path = outer
+            # A fork of the caller's may be met here, and the caller goes on under it.
+            if met := {x: way for x, way in path.taken.items() if x in outer.known}:
+                if outer.before_fork is None and len(met) > len(outer.taken):
+                    outer.before_fork = path.before_fork
+                outer.taken |= met
         failures += [result] * isinstance(result, _Raised)
         for memory, parts in () if isinstance(result, _Raised) else path.updates.items():
             updates[memory] = updates.get(memory, {}) | parts

@@ -23,7 +23,7 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,7 @@ _NUMBERS = (bool, int, float, complex, str, np.generic)
 _SEQUENCES = (list, set, collections.deque, bytearray)
 
 Snapshot = dict[int, Any]
+T = TypeVar("T")
 
 
 def _home(thing: Any) -> str:
@@ -194,7 +195,7 @@ class Effects:
                 "that says which way it went"
             )
 
-    def checked(self, run: Callable[[], Any], outcome: Callable[[Any], Any], place: str) -> Any:
+    def checked(self, run: Callable[[], T], outcome: Callable[[T], Any], place: str) -> T:
         """The result of `run`, unless another run would give another. `outcome` compares them."""
         for generator in _shared_generators():
             self.watch(generator, "the shared generator")

@@ -50,6 +50,12 @@ def tracebacks(error: BaseException) -> Iterator[TracebackType]:
         step = step.tb_next
 
 
+def place_of_error(error: Exception) -> str:
+    """The user's innermost line, to start a message with."""
+    lines = [x for x in tracebacks(error) if is_users(x.tb_frame)]
+    return f"{lines[-1].tb_frame.f_code.co_filename}:{lines[-1].tb_lineno}: " if lines else ""
+
+
 def is_raised_by_user(error: Exception) -> bool:
     """Whether their own `raise` or `assert` threw it."""
     *_, last = tracebacks(error)

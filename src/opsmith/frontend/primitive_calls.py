@@ -169,10 +169,10 @@ def pow_(x1: Any, x2: Any, /) -> Value:
             power = where(is_root & (base == 0), FUNCTIONS["copysign"](power, base), power)
             return where(is_root & (base == -math.inf), math.nan, power)
     if base.type.is_integer:
-        message = "integers to negative integer powers are not allowed"
-        current().check((exponent < 0).node, InvalidValueError, message)
         if fixed is not None and fixed >= 0:
             return _repeated_product(base, fixed)
+        message = "integers to negative integer powers are not allowed"
+        current().check((exponent < 0).node, InvalidValueError, message)
     elif base.type.kind == "f" and not (base.type.is_half and current().strict and fixed != 2):
         # Each of these is within the error of pow itself, for every input.
         if fixed in (0, 1, 2, 3, 4):

@@ -51,7 +51,8 @@ def _along(op: str, primitive: str, x: Value, axes: tuple[int, ...]) -> Value:
 
 def _reduced(x: Any, axis: Any, keepdims: bool, body: Callable[[Value, Any], Value]) -> Value:
     x = Value(lift(x).node)
-    axes = views.all_axes(axis, x.ndim)
+    is_lenient = not x.ndim and type(axis) is int and axis in (0, -1)  # as NumPy and PyTorch are
+    axes = views.all_axes(None if is_lenient else axis, x.ndim)
     result = body(x, axes)
     result = finish(result.node, False)
     return result if keepdims else views.view(result, [d for d in range(x.ndim) if d not in axes])
@@ -154,9 +155,8 @@ def _mean(x: Value, axes: tuple[int, ...]) -> Value:
 
 def _variance(x: Value, axes: tuple[int, ...], correction: Any) -> Value:
     if current().promotion.name == "torch" and not current().on_gpu:
-        x = _as(
-            x, COMPLEX128 if x.type.kind == "c" else FLOAT64
-        )  # as PyTorch's, it cannot overflow
+        # As PyTorch's, it cannot overflow.
+        x = _as(x, COMPLEX128 if x.type.kind == "c" else FLOAT64)
     real, imag = parts(x - _mean(x, axes))
     squares = real * real + imag * imag if x.type.kind == "c" else real * real
     return _along("reduce", "add", squares, axes) / fn.maximum(_count(x, axes) - correction, 0)

@@ -16,7 +16,7 @@ from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.shapes import Shapes
 from opsmith.ir.constants import Constants
 from opsmith.ir.dtypes import BOOL, DType
-from opsmith.ir.graph import Check, Location, Node, Override, Shape, broadcast_sources
+from opsmith.ir.graph import Check, Location, Node, Override, Shape, broadcast_sources, ordered
 from opsmith.ir.sizes import Dim
 
 MAX_NODES = 100_000
@@ -103,6 +103,7 @@ class Trace:
         self.foreign: Any = None  # while PyTorch traces the body, what turns values into tensors
         self.callbacks: list[Callable[..., Any]] = []  # that its graph refers to by position
         self._nodes: dict[tuple[Any, ...], Node] = {}
+        self._plain: dict[Node, Node] = {}
         self._checks: dict[tuple[type[Exception], str], dict[Node, None]] = {}
 
     @contextmanager
@@ -172,6 +173,17 @@ class Trace:
             args = tuple(map(self.detached, args))
         if shape is None:
             args, shape = self.broadcast(args)
+        return self._shared(op, args, dtype, attr, shape, location)
+
+    def _shared(
+        self,
+        op: str,
+        args: tuple[Node, ...],
+        dtype: DType,
+        attr: Any,
+        shape: Shape,
+        location: Location | None,
+    ) -> Node:
         operands = frozenset(args) if op in COMMUTATIVE else args
         key = (op, operands, dtype, repr(attr) if op == "const" else attr, shape)  # -0.0 == 0.0
         node = self._nodes.get(key)
@@ -290,6 +302,8 @@ class Trace:
             raise TraceError(
                 located("a whole tensor has no one truth value; use ops.where, or .any() or .all()")
             )
+        if self.differentiating:
+            condition = self._unmarked(condition)
         if condition not in path.known:
             if len(path.known) >= MAX_PATHS:
                 raise TraceError(
@@ -306,6 +320,17 @@ class Trace:
             path.before_fork = self.effects.snapshot()
         choice = path.habit[location] = path.taken[condition] = path.known[condition]
         return choice
+
+    def _unmarked(self, root: Node) -> Node:
+        """Without overrides of gradients, which each run of a body makes anew."""
+        plain = self._plain
+        for x in ordered([root], lambda node: node not in plain):
+            if x in plain or not x.args or x.op == "identity":
+                plain.setdefault(x, plain.get(x.args[0], x) if x.args else x)
+            else:
+                args = tuple(plain[arg] for arg in x.args)
+                plain[x] = self._shared(x.op, args, x.dtype, x.attr, x.shape, x.location)
+        return plain[root]
 
     def check(
         self, failed: Node, kind: type[Exception], message: str, error: Exception | None = None

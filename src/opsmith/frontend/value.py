@@ -37,6 +37,10 @@ def traced(*aliases: str) -> Callable[[F], F]:
     return register
 
 
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
 def has_values(things: Any) -> bool:
     return any(
         isinstance(thing, Value) or (isinstance(thing, tuple | list) and has_values(thing))
@@ -405,7 +409,7 @@ class Extreme(Value):
     indices = property(lambda self: self._find()[1])
 
     def __iter__(self) -> Iterator[Value]:
-        return iter(self._find())
+        yield from self._find()
 
     def __getitem__(self, key: Any) -> Any:
         return self._find()[key] if type(key) is int else super().__getitem__(key)

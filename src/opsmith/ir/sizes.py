@@ -168,7 +168,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
 def _at_most(dim: Dim, depth: int = 3) -> float:
     """A closer bound, from the ends of calls: neither `max(n - 1, 0)` nor `n // 2` is above n."""
     high = bounds(dim)[1]
-    for atoms, factor in reversed(terms(dim).items()) if depth else ():
+    for atoms, factor in list(terms(dim).items())[::-1] if depth else ():
         match atoms:
             case (Call("max", a, b),):
                 rest = dim - Size({atoms: factor})

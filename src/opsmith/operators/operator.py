@@ -6,7 +6,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -61,7 +61,7 @@ class Operator(_core.Dispatcher, Frozen):
         self._definition = d = definition
         self._captures = captures or Captures()
         self._others: dict[Promotion, Self] = {}
-        self._origin: Self = self  # among whose others it is
+        self._origin: Any = self  # among whose others it is
         self._backends: dict[str, Any] = {}  # what other devices keep for it
         self._backward: dict[Any, Any] = {}
         self._promotion = d.promotion or NUMPY
@@ -164,7 +164,7 @@ class Operator(_core.Dispatcher, Frozen):
         """This operator as a caller with these rules sees it."""
         own = self._definition.promotion
         if own is ANY_TORCH_CALL and self._origin is not self and promotion is not NUMPY:
-            return self._origin._following(promotion)
+            return cast(Self, self._origin)._following(promotion)
         if own:  # of its caller's state, an `aten::` operator takes only the default dtype
             promotion = promotion.as_torch() if own is TORCH else own
         elif promotion is TORCH:

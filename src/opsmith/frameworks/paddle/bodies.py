@@ -8,11 +8,11 @@ import paddle
 from paddle.jit.dy2static.convert_call_func import convert_call
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.adapter import as_tuple, from_tuple
+from opsmith.frameworks.adapter import from_tuple
 from opsmith.frameworks.paddle.lowerings import ON_NUMBERS, ON_TENSORS, tensor
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift
+from opsmith.frontend.value import Value, as_tuple, lift
 from opsmith.ir.dtypes import as_dtype
 
 _tracing = threading.Lock()  # Paddle's static mode belongs to the whole process

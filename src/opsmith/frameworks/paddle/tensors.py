@@ -7,10 +7,11 @@ import paddle
 from numpy.typing import NDArray
 
 from opsmith.errors import error_like
-from opsmith.frameworks.adapter import Adapter, array_over, as_tuple, only_tensors, run_backward
+from opsmith.frameworks.adapter import Adapter, array_over, only_tensors, run_backward
 from opsmith.frontend.ambient import Ambient
 from opsmith.frontend.frameworks import framework_of
 from opsmith.frontend.promotion import Promotion, torch_rules
+from opsmith.frontend.value import as_tuple
 from opsmith.ir.dtypes import BFLOAT16, as_dtype
 from opsmith.operators.operator import Operator
 

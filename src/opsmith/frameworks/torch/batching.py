@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from opsmith.frameworks.adapter import as_tuple, from_tuple
+from opsmith.frameworks.adapter import from_tuple
+from opsmith.frontend.value import as_tuple
 from opsmith.operators.operator import Operator
 from opsmith.operators.ufunc import Ufunc
 

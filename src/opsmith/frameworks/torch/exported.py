@@ -18,12 +18,11 @@ from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from opsmith.errors import FileError, OpsmithError, TraceError
-from opsmith.frameworks.adapter import as_tuple
 from opsmith.frameworks.torch import decompositions, guards, importer
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_dim, lift
+from opsmith.frontend.value import Value, as_dim, as_tuple, lift
 from opsmith.ir.graph import Location
 from opsmith.operators.definition import RESERVED, define, with_parameters
 from opsmith.operators.function import Function

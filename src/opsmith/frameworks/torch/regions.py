@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from opsmith.frameworks.adapter import as_tuple
 from opsmith.frameworks.torch import fakes, importer, lowerings
 from opsmith.frameworks.torch.importer import SYMBOLIC, name_of
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import Trace
-from opsmith.frontend.value import Value
+from opsmith.frontend.value import Value, as_tuple
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators.definition import MAX_OPERANDS, define, with_parameters
 from opsmith.operators.function import Function

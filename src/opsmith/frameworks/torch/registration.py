@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from opsmith.errors import ArgumentError, InvalidValueError
-from opsmith.frameworks.adapter import as_tuple, from_tuple, only_tensors
+from opsmith.frameworks.adapter import from_tuple, only_tensors
 from opsmith.frameworks.torch import batching, fakes
 from opsmith.frameworks.torch.tensors import Call, adapter
 from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.value import as_tuple
 from opsmith.operators import observers
 from opsmith.operators.arguments import Static
 from opsmith.operators.operator import Operator

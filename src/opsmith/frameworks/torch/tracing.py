@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.adapter import as_tuple
 from opsmith.frameworks.torch import decompositions, importer, lowerings
 from opsmith.frameworks.torch.spellings import Spellings
 from opsmith.frameworks.torch.tensors import DTYPES
+from opsmith.frontend import frames
 from opsmith.frontend.body import place_of
 from opsmith.frontend.python_calls import traceable
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, from_dim, lift
+from opsmith.frontend.value import Value, as_tuple, from_dim, lift
 from opsmith.ir.sizes import Dim
 
 _tracing = threading.RLock()  # make_fx patches PyTorch while it runs
@@ -95,7 +95,13 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         made = _Fakes()
         examples = [made.tensor(values[k]) for k in places]
         symbols = {size.node.expr: from_dim(dim) for dim, size in made.sizes.items()}
-        module = _graph(run, examples)
+        try:
+            module = _graph(run, examples)
+        except GuardOnDataDependentSymNode as error:
+            raise TraceError(
+                f"{frames.place_of_error(error) or place_of(function)}PyTorch cannot trace a "
+                "branch on a tensor's data. Use torch.where, or leave out framework="
+            ) from error
     nodes = list(module.graph.nodes)
     if lacking := importer.unsupported(nodes):
         names = ", ".join(dict.fromkeys(str(node.target) for node in lacking))

@@ -1,0 +1,76 @@
+"""PyTorch's own samples of its operators, through `framework="torch"`, with their gradients."""
+
+import contextlib
+import itertools
+import os
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import as_array, interpreted, interpreted_gradients
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as trees
+
+import opsmith as ops
+
+# Their results are not a function of their arguments.
+UNSPECIFIED = ("empty", "new_empty", "resize")
+OPERATORS = [x for x in op_db if not x.name.startswith(UNSPECIFIED)]
+IS_SWEEP = "SWEEP" in os.environ
+
+
+def assert_agrees(got, wanted, note):
+    wanted = as_array(wanted.resolve_conj().resolve_neg())
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), note
+    if wanted.dtype.kind in "biu":
+        return np.testing.assert_array_equal(got, wanted, err_msg=note)
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * scale, err_msg=note)
+
+
+def agrees(info, sample):
+    """False if the sample is refused."""
+    leaves, structure = trees.tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [k for k, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+    tensors = [leaves[k] for k in places]
+    if not 0 < len(tensors) <= 6 or any(x.layout != torch.strided for x in tensors):
+        return False
+
+    def body(a, b=None, c=None, d=None, e=None, f=None):
+        given = dict(zip(places, (a, b, c, d, e, f), strict=False))
+        first, args, kwargs = trees.tree_unflatten((dict(enumerate(leaves)) | given).values(), structure)
+        return tuple(trees.tree_leaves(info.op(first, *args, **kwargs)))
+
+    operator, note = ops.compile(body, framework="torch"), str(sample)
+    try:
+        got = interpreted(operator, *tensors)
+    except ops.OpsmithError:
+        return False
+    wanted = body(*tensors)
+    for a, b in zip(got if isinstance(got, tuple) else [got], wanted, strict=True):
+        assert_agrees(a, torch.as_tensor(b), note)
+    if tracked := [k for k, x in enumerate(wanted) if getattr(x, "requires_grad", False)]:
+        weights = [torch.testing.make_tensor(x.shape, dtype=x.dtype, device="cpu") for x in wanted]
+        results, seeds = ([both[k] for k in tracked] for both in (wanted, weights))
+        inputs = [x for x in tensors if x.requires_grad]
+        theirs = torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
+        with contextlib.suppress(ops.OpsmithError):
+            for a, b in zip(interpreted_gradients(operator, tensors, weights), theirs, strict=True):
+                assert_agrees(a, b, f"a gradient of {note}")
+    return True
+
+
+def outcomes(info, most):
+    for dtype in (torch.float32, torch.int64):
+        if dtype in info.supported_dtypes("cpu"):
+            tracked = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+            samples = info.sample_inputs("cpu", dtype, requires_grad=tracked)
+            with warnings.catch_warnings(action="ignore"):
+                yield from (agrees(info, sample) for sample in itertools.islice(samples, most))
+
+
+@pytest.mark.parametrize("share", range(16 if IS_SWEEP else 2))
+def test_samples(share):
+    found = [x for info in OPERATORS[share::16] for x in outcomes(info, 40 if IS_SWEEP else 2)]
+    assert sum(found) > len(found) / 5
