@@ -33,7 +33,8 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/model.py
 
 sweep: $(VENV)/test
-	SWEEP=$(SWEEP) CXX=g++ $(BIN)/python -m pytest -n auto -q $(RANDOM) tests/test_aten.py tests/test_fuzz.py
+	SWEEP=$(SWEEP) CXX=g++ $(BIN)/python -m pytest -n auto -q $(RANDOM) \
+		tests/test_aten.py tests/test_fuzz.py tests/test_differential.py tests/test_opinfo.py
 	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
 
 sanitize: $(VENV)/test

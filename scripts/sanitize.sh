@@ -14,7 +14,7 @@ cp -r src/opsmith "$work"
 check() {
   local sanitizers=$1 runtimes=$2
   shift 2
-  g++ -std=c++17 -O1 -g -fPIC -shared -Wno-psabi -ffp-contract=off -DOPSMITH_RUNTIME \
+  g++ -std=c++17 -O1 -g -fPIC -shared -Wno-psabi -ffp-contract=off -fno-exceptions -DOPSMITH_RUNTIME \
     -fsanitize="$sanitizers" -fno-sanitize-recover=all \
     -Isrc/opsmith/codegen/include -Isrc/opsmith/runtime/native -I"$headers" -I"$packages/numpy/_core/include" \
     core/*.cpp -o "$work/opsmith/_core.abi3.so"

@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import mmap
 import os
@@ -188,3 +189,13 @@ def as_array(thing):
     if framework_of(thing):
         return part("torch.tensors").adapter.to_array(thing.detach())
     return np.asarray(thing)
+
+
+@contextlib.contextmanager
+def in_doubles():
+    torch = sys.modules["torch"]
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)

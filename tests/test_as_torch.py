@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import refused
+from support import in_doubles, refused
 from torch.testing import assert_close
 
 import opsmith as ops
@@ -82,15 +82,6 @@ def test_second_derivatives_of_products_at_zeros(fold):
     operator = C(fold)
     for x in ([0.0, 0, 3], [2.0, 0, 3], [0.0, 0, 0], [1.0, 2, 3]):
         agrees(lambda _: operator, fold, torch.tensor(x), order=2)
-
-
-@contextlib.contextmanager
-def in_doubles():
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 @TENSORS

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from drawn_bodies import draw
-from support import as_array, interpreted, interpreted_gradients, seeds
+from support import as_array, in_doubles, interpreted, interpreted_gradients, seeds
 
 import opsmith as ops
 
@@ -67,15 +67,6 @@ def compare(body, operator, tensors, keywords, is_compiled, note):
         for a, b in zip(ours, theirs, strict=True):
             assert_agrees(a, b, f"a gradient of {note}")
     return "agreed"
-
-
-@contextlib.contextmanager
-def in_doubles():
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 def outcomes(seed, spelling, framework, folder, is_compiled=False):

@@ -39,7 +39,9 @@ def agrees(info, sample):
 
     def body(a, b=None, c=None, d=None, e=None, f=None):
         given = dict(zip(places, (a, b, c, d, e, f), strict=False))
-        first, args, kwargs = trees.tree_unflatten((dict(enumerate(leaves)) | given).values(), structure)
+        first, args, kwargs = trees.tree_unflatten(
+            (dict(enumerate(leaves)) | given).values(), structure
+        )
         return tuple(trees.tree_leaves(info.op(first, *args, **kwargs)))
 
     operator, note = ops.compile(body, framework="torch"), str(sample)
