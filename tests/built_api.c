@@ -53,7 +53,7 @@ static int dense(int64_t rows, int64_t depth, int64_t cols) {
     for (int64_t j = 0; j < cols; j++) CHECK(near(at(out, i * cols + j), sums[j] / total));
   }
   context.workspace_bytes = 3;
-  FAILS(t_dense_out(&context, &x, &w, &out), T_NO_MEMORY, "workspace");
+  FAILS(t_dense_out(&context, &x, &w, &out), T_NO_MEMORY, "workspace has 3 bytes");
   w_shape[0]++;
   FAILS(t_dense_out(NULL, &x, &w, &out), T_BAD_SHAPE, "do not fit");
   free(context.workspace), free(x.data), free(w.data), free(out.data);

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import assert_same, cli, random_array, refused, run, run_python, scrambled
 
@@ -191,6 +192,9 @@ def test_whatever_was_recorded_runs_alike(tmp_path):
     refused(TypeError, "dim=1", lambda: built.softmax(x, 1))
     refused(ValueError, "do not fit", lambda: built.project(x.T))
     refused(AttributeError, "no operator", lambda: built.exp)
+    refused(TypeError, "mask", lambda: built.half(np.ma.masked_equal(x, 1)))
+    rows, turned = pd.DataFrame(x), pd.DataFrame(x[:, :1], index=[2, 1, 0])
+    refused(TypeError, "labels differ", lambda: built.project(rows, turned, axis=(1,)))
 
 
 def test_selections_decide_the_dtypes(tmp_path):
@@ -258,6 +262,7 @@ def test_what_cannot_be_built_is_named_at_once(tmp_path):
     selection = ops.Selection.from_names(["opsmith::swiglu", "prim::Constant", "aten::mean.dim"])
     assert "warning" in build(tmp_path, source, selection, "--allow-missing", "--target", "native")
     assert "--name" in build(tmp_path, source, name="../x", fails=True)
+    assert "would define X_OK" in build(tmp_path, source, name="x", fails=True)
 
 
 def test_the_folder_is_reproducible_and_replaced_whole(tmp_path):

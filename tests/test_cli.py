@@ -24,7 +24,8 @@ def opsmith(*arguments, status=0, **environment):
     ],
 )
 def test_show(options, wanted):
-    assert wanted in opsmith("show", f"{DEMO}:swiglu", *options)
+    shown = opsmith("show", f"{DEMO}:swiglu", *options)
+    assert wanted in shown and "site-packages" not in shown
 
 
 def test_show_errors():

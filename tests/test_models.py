@@ -175,7 +175,8 @@ def test_guards_and_bounds_are_named(tmp_path):
     refused(TypeError, "^(?!.*--select).*int64", lambda: forward(ids.astype(np.int32)))
     header, manifest = (dist / "m.h").read_text(), json.loads((dist / "manifest.json").read_text())
     assert "3 <= x_dim1 <= 9" in header and "200 kB" in header
-    print(manifest["operators"][0]["signatures"][0]["inputs"])
+    (given,) = manifest["operators"][0]["signatures"][0]["inputs"]
+    assert given == {}
 
 
 def test_many_tensors(tmp_path):

@@ -14,9 +14,9 @@ from torch.utils import _pytree as trees
 
 import opsmith as ops
 
-# Their results are not a function of their arguments.
-UNSPECIFIED = ("empty", "new_empty", "resize")
-OPERATORS = [x for x in op_db if not x.name.startswith(UNSPECIFIED)]
+# Their results are not a function of their arguments, or they need a GPU.
+LEFT_OUT = ("empty", "new_empty", "resize", "jiterator")
+OPERATORS = [x for x in op_db if not x.name.startswith(LEFT_OUT)]
 IS_SWEEP = "SWEEP" in os.environ
 
 
@@ -38,10 +38,8 @@ def agrees(info, sample):
         return False
 
     def body(a, b=None, c=None, d=None, e=None, f=None):
-        given = dict(zip(places, (a, b, c, d, e, f), strict=False))
-        first, args, kwargs = trees.tree_unflatten(
-            (dict(enumerate(leaves)) | given).values(), structure
-        )
+        given = dict(enumerate(leaves)) | dict(zip(places, (a, b, c, d, e, f), strict=False))
+        first, args, kwargs = trees.tree_unflatten(given.values(), structure)
         return tuple(trees.tree_leaves(info.op(first, *args, **kwargs)))
 
     operator, note = ops.compile(body, framework="torch"), str(sample)
