@@ -510,7 +510,7 @@ def test_branches_of_two_dtypes():
         y = x
         if k > 0:
             y = x / 2
-        return (y * 2**62 * 4 > 0) * 1.0, x[k]
+        return (y * 2**62 * 4 > 0) * 1.0 + x[k]
 
     whole = np.arange(1, 4)
     agrees(body, (whole, {"k": 1}), (whole, {"k": -1}))

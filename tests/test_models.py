@@ -176,7 +176,8 @@ def test_guards_and_bounds_are_named(tmp_path):
     header, manifest = (dist / "m.h").read_text(), json.loads((dist / "manifest.json").read_text())
     assert "3 <= x_dim1 <= 9" in header and "200 kB" in header
     (given,) = manifest["operators"][0]["signatures"][0]["inputs"]
-    assert given == {}
+    sizes = [{"name": "x_dim0", "min": 1, "max": None}, {"name": "x_dim1", "min": 3, "max": 9}]
+    assert given == {"name": "x", "dtype": "int64", "shape": sizes}
 
 
 def test_many_tensors(tmp_path):

@@ -29,10 +29,8 @@ def test_a_selection_reads_whole_and_builds(tmp_path):
 def test_a_manifest_and_its_weights(tmp_path):
     with tarfile.open(RELEASED / "model.tar.xz") as archive:
         archive.extractall(tmp_path)
-    x, weight = (
-        np.arange(12, dtype="f4").reshape(4, 3),
-        np.arange(48, dtype="f4").reshape(3, 16) / 8,
-    )
+    x = np.arange(12, dtype="f4").reshape(4, 3)
+    weight = np.arange(48, dtype="f4").reshape(3, 16) / 8
     assert_same(ops.load(tmp_path).forward(x), np.maximum(x @ weight - 1, 0))
 
 
