@@ -4,7 +4,9 @@ SWEEP ?= 20
 NEW_TRITON ?= 3.9
 RANDOM := tests/test_layouts.py tests/test_compile_random.py tests/test_compile_drivers.py
 BIN := $(VENV)/bin
-NATIVE := pyproject.toml CMakeLists.txt $(wildcard core/* src/opsmith/runtime/native/* src/opsmith/codegen/include/*)
+CPP := $(wildcard src/opsmith/native/*/*)
+OTHER_CPP := tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c
+NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 
 .PHONY: demo test test-new-triton lint bench sweep sanitize accuracy gpu-check clean
 
@@ -21,6 +23,7 @@ test-new-triton: $(VENV)/test $(VENV)/triton-$(NEW_TRITON)
 lint: $(VENV)/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP) $(wildcard $(OTHER_CPP))
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 

@@ -43,7 +43,7 @@ def numpy_namespace() -> SimpleNamespace:
 
 def with_opsmith(workload: Workload, arrays: list[np.ndarray], threads: int) -> Ways:
     import opsmith as ops
-    from opsmith.runtime import targets
+    from opsmith.backends.cpu import targets
 
     if "BENCHMARK_AVX2" in os.environ:
         targets.runnable = lambda: targets.X86[:2]

@@ -15,7 +15,7 @@ import numpy as np
 import scipy.special
 
 import opsmith as ops
-from opsmith.runtime import targets
+from opsmith.backends.cpu import targets
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 Run `python scripts/fit_coefficients.py`, then `make accuracy`.
 """
 
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ from pathlib import Path
 import mpmath as mp
 
 mp.mp.dps = 60
-INCLUDE = Path(__file__).parent.parent / "src" / "opsmith" / "codegen" / "include"
+INCLUDE = Path(__file__).parent.parent / "src" / "opsmith" / "native" / "kernel"
 PRECISIONS = (("f32", "single", 24), ("f64", "wide", 53))
 Function = Callable[[mp.mpf], mp.mpf]
 
@@ -167,6 +169,9 @@ def write(name: str, structs: list[str]) -> None:
     head = '// Written by scripts/fit_coefficients.py.\n#pragma once\n#include "abi.h"\n'
     body = "\n".join(structs)
     (INCLUDE / name).write_text(f"{head}\nnamespace opsmith {{\n{body}\n}}  // namespace opsmith\n")
+    subprocess.run(
+        [Path(sys.executable).with_name("clang-format"), "-i", INCLUDE / name], check=True
+    )
 
 
 def main() -> None:

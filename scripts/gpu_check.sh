@@ -14,8 +14,8 @@ rm -f "$work"/opsmith/_core.*.so
   -DOPSMITH_RUNTIME -DPy_LIMITED_API=0x030B0000 \
   -I"$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
   -I"$("$python" -c 'import numpy; print(numpy.get_include())')" \
-  -Isrc/opsmith/codegen/include -Isrc/opsmith/runtime/native \
-  core/*.cpp -o "$work/opsmith/_core.abi3.so" -lpthread -ldl
+  -Isrc/opsmith/native/{kernel,runtime,library} \
+  src/opsmith/native/extension/*.cpp -o "$work/opsmith/_core.abi3.so" -lpthread -ldl
 
 export PYTHONPATH="$work${PYTHONPATH:+:$PYTHONPATH}"
 status=0

@@ -16,8 +16,8 @@ check() {
   shift 2
   g++ -std=c++17 -O1 -g -fPIC -shared -Wno-psabi -ffp-contract=off -fno-exceptions -DOPSMITH_RUNTIME \
     -fsanitize="$sanitizers" -fno-sanitize-recover=all \
-    -Isrc/opsmith/codegen/include -Isrc/opsmith/runtime/native -I"$headers" -I"$packages/numpy/_core/include" \
-    core/*.cpp -o "$work/opsmith/_core.abi3.so"
+    -Isrc/opsmith/native/{kernel,runtime,library} -I"$headers" -I"$packages/numpy/_core/include" \
+    src/opsmith/native/extension/*.cpp -o "$work/opsmith/_core.abi3.so"
   # The thread sanitizer cannot start under the widest address randomisation of recent kernels.
   setarch -R env LD_PRELOAD="$(for name in $runtimes; do g++ -print-file-name="lib$name.so"; done | xargs)" \
     PYTHONPATH="$work:$packages" PYTHONMALLOC=malloc \

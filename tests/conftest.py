@@ -5,7 +5,10 @@ import pytest
 # Threads must run even where the tests get one core. opsmith reads this on import.
 os.environ.setdefault("OPSMITH_NUM_THREADS", "3")
 
-from opsmith.runtime import targets
+from opsmith.backends.cpu import targets
+from opsmith.passes import lower
+
+lower.always_verifies = True
 
 
 @pytest.fixture(scope="session", autouse=True)

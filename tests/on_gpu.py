@@ -8,9 +8,9 @@ import pytest
 import torch
 from support import kind, random_array
 
-from opsmith.cuda.calls import as_function
 from opsmith.frontend.promotion import TORCH
 from opsmith.ir.interpret import interpret
+from opsmith.operators.operator import engine_of
 
 REAL = torch.cuda.is_available()
 emulated = pytest.mark.skipif(REAL, reason="looks inside the emulator")
@@ -46,11 +46,11 @@ def download(x):
 
 def results(operator, *args, **keywords):
     """Each result on the device, beside the interpreter's."""
-    own = operator._following(TORCH) if REAL else operator
-    function = as_function(own)
-    keywords = {**own._definition.defaults, **keywords}
-    graph = function._graph_for(list(args), keywords)
-    wanted = interpret(graph, function._operands(list(args), keywords))
+    own = engine_of(operator).following(TORCH) if REAL else engine_of(operator)
+    function = own.on_gpu
+    keywords = {**own.definition.defaults, **keywords}
+    graph = function.graph_for(list(args), keywords)
+    wanted = interpret(graph, function.operands(list(args), keywords))
     got = operator(*map(upload, args), **keywords)
     return zip(map(download, got if isinstance(got, tuple) else (got,)), wanted, strict=True)
 

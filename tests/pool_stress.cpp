@@ -6,7 +6,9 @@
 
 using namespace opsmith;
 
-struct Job { int *visits, *busy, failing; };
+struct Job {
+  int *visits, *busy, failing;
+};
 
 static int work(const void* context, i64 begin, i64 end, int thread) {
   const Job& job = *(const Job*)context;
@@ -20,7 +22,8 @@ static void* call(void* wrong) {
   for (int round = 0; round < 3000; round++) {
     int visits[300] = {}, busy[8] = {}, items = 1 + round * 37 % 300;
     Job job{visits, busy, round % 5 ? -1 : items / 2};
-    *(int*)wrong += host.run(work, &job, items, round % 3 * 1e6, 1 + round % 8) != (job.failing < 0 ? 0 : 7);
+    *(int*)wrong +=
+        host.run(work, &job, items, round % 3 * 1e6, 1 + round % 8) != (job.failing < 0 ? 0 : 7);
     for (int i = 0; i < 300; i++) *(int*)wrong += visits[i] != (i < items);
     if (round % 100 == 0) usleep(500);
   }

@@ -13,12 +13,14 @@ import pytest
 
 import opsmith as ops
 from opsmith.errors import error_like
-from opsmith.frontend.frameworks import framework_of, part
+from opsmith.frontend.registry import ADAPTERS, framework_of
 from opsmith.ir import dtypes, sizes
 from opsmith.ir.interpret import interpret
 from opsmith.operators.arguments import Operand
 from opsmith.operators.backward import backward_of
-from opsmith.operators.function import Function
+from opsmith.operators.engine import Engine
+from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.operator import engine_of
 
 bfloat16 = ml_dtypes.bfloat16
 DTYPES = [dtype.name for dtype in dtypes.ALL]
@@ -163,31 +165,31 @@ def wrapper(folder, commands):
 
 def interpreted(operator, *args, **keywords):
     """A call that the interpreter runs, which tests the front end and compiles nothing."""
-    own = operator._for_caller(args)
-    tensors, keywords = own._plain(*own._definition.bind(args, keywords))
-    given = zip((*tensors, *keywords.values()), own._described(tensors, keywords), strict=True)
+    own = (operator if isinstance(operator, Engine) else engine_of(operator)).for_caller(args)
+    tensors, keywords = own.plain(*own.definition.bind(args, keywords))
+    given = zip((*tensors, *keywords.values()), own.described(tensors, keywords), strict=True)
     arrays = [as_array(x) for x, argument in given if isinstance(argument, Operand)]
-    if isinstance(own, Function):
-        traced = own._traced_for(tensors, keywords)
+    if isinstance(own, FunctionEngine):
+        traced = own.traced_for(tensors, keywords)
         known = traced.values([array.shape for array in arrays])
         for requirement in traced.requirements:
             if sizes.substitute(requirement.violation, known):
                 raise error_like(requirement.kind, requirement.message)
-    results = interpret(own._graph_for(tensors, keywords), arrays)
+    results = interpret(own.graph_for(tensors, keywords), arrays)
     return tuple(results) if len(results) > 1 else results[0]
 
 
 def interpreted_gradients(operator, tensors, cotangents, **keywords):
     """Those of PyTorch's tensors that need one."""
     wanted = tuple(k for k, x in enumerate(tensors) if getattr(x, "requires_grad", False))
-    backward = backward_of(operator._for_caller(tensors), wanted, len(cotangents))
+    backward = backward_of(engine_of(operator).for_caller(tensors), wanted, len(cotangents))
     found = interpreted(backward, *tensors, *cotangents, **keywords)
     return found if isinstance(found, tuple) else (found,)
 
 
 def as_array(thing):
     if framework_of(thing):
-        return part("torch.tensors").adapter.to_array(thing.detach())
+        return ADAPTERS["torch"].to_array(thing.detach())
     return np.asarray(thing)
 
 

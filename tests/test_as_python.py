@@ -20,8 +20,9 @@ import xarray as xr
 from support import assert_same, interpreted, refused
 
 import opsmith as ops
+from opsmith.backends.cpu import backend
 from opsmith.errors import ArgumentError, TraceError
-from opsmith.runtime import linker
+from opsmith.operators.operator import engine_of
 
 X = np.array([-2.0, 0.5, 3.0])
 BOTH = pytest.mark.parametrize("decorate", [ops.ufunc, ops.compile])
@@ -316,7 +317,7 @@ def test_a_length_serves_as_an_int(body):
 def test_a_new_length_compiles_nothing(monkeypatch):
     mean = ops.compile(lambda x: x.sum() / len(x))
     mean(X)
-    monkeypatch.setattr(linker, "load", None)
+    monkeypatch.setattr(backend, "load", None)
     assert [mean(np.arange(n, dtype=float)) for n in (1, 5, 9)] == [0, 2, 4]
 
 
@@ -363,7 +364,7 @@ def test_sizes_stay_small(declared):
     agrees(halved, (np.arange(4096.0),))
     agrees(nibbled, (np.arange(40.0),), (np.arange(3.0),))
     agrees(relaxed, *((np.arange(n, dtype=float),) for n in (9, 0, 1, 2)))
-    assert len(str(ops.compile(relaxed)._graph_for([X], {}).outputs[0].shape)) < 80
+    assert len(str(engine_of(ops.compile(relaxed)).graph_for([X], {}).outputs[0].shape)) < 80
 
 
 def test_the_branch_that_is_not_taken():

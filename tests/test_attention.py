@@ -5,6 +5,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 import opsmith as ops
 from opsmith.ir.interpret import interpret
+from opsmith.operators.operator import engine_of
 
 # Queries, keys and values.
 SHAPES = [
@@ -47,7 +48,7 @@ def test_grouped_heads_and_gradients(dtype):
     torch.testing.assert_close(function(*args), body(*(x.double() for x in args)).to(dtype))
     if dtype is torch.float64:
         arrays = [x.numpy() for x in args]
-        (reference,) = interpret(function._graph_for(arrays, {}), arrays)
+        (reference,) = interpret(engine_of(function).graph_for(arrays, {}), arrays)
         np.testing.assert_allclose(reference, body(*args), atol=1e-12)
         args = [x.requires_grad_() for x in args]
         found = (torch.autograd.grad(f(*args).square().sum(), args) for f in (function, body))

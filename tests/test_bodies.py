@@ -10,6 +10,7 @@ import scipy.special
 from support import assert_same, nan, run_python
 
 import opsmith as ops
+from opsmith.operators.operator import engine_of
 
 X = np.concatenate([np.linspace(-4, 4, 64), [0.0, 1.0, -1.0]])
 Y = np.roll(X, 17)
@@ -132,7 +133,7 @@ def test_operators_fuse_into_each_other():
     outer = ops.ufunc(lambda x: inner(x, by=3.0) * ops.sqrt(4.0))
     x = X.astype(np.float32)
     assert_same(outer(x), np.where(x > 0, x * 3, x) * 2)
-    assert not inner._specialiser._compiled
+    assert not engine_of(inner).specialiser._compiled
 
 
 def test_python_meanings():
@@ -158,7 +159,7 @@ def test_dtypes_and_types_in_a_body():
 def test_a_choice_between_numbers_keeps_float32():
     operator = ops.ufunc(lambda x: x * (0.1 if x > 0 else 0.2))
     assert operator(X.astype(np.float32)).dtype == np.float32
-    assert "float64" not in operator._show("kernels", "float32")
+    assert "float64" not in engine_of(operator).show("kernels", "float32")
 
 
 def test_a_raise_fails_only_calls_that_reach_it():

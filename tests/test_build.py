@@ -11,8 +11,8 @@ import pytest
 from support import assert_same, cli, random_array, refused, run, run_python, scrambled
 
 import opsmith as ops
+from opsmith.backends.cpu import targets
 from opsmith.operators.modules import run_file
-from opsmith.runtime import targets
 
 HERE = Path(__file__).parent
 ZIG = (sys.executable, "-m", "ziglang", "cc")

@@ -5,11 +5,12 @@ import pytest
 from support import assert_same, scrambled, seeds
 
 import opsmith as ops
+from opsmith.backends.cpu import targets
 from opsmith.frontend import trace
 from opsmith.ir.interpret import interpret
+from opsmith.operators.operator import engine_of
 from opsmith.passes.contract import contract
 from opsmith.passes.sink import sink_views
-from opsmith.runtime import targets
 
 
 def axis_of(a, rng):
@@ -79,7 +80,7 @@ def test_random_graphs(seed, monkeypatch):
     results = [function(*arrays), function(*(scrambled(rng, array) for array in arrays))]
     outs = tuple(scrambled(rng, np.zeros(np.shape(result))) for result in wanted)
     results.append(function(*arrays, out=outs))
-    ((variant,),) = function._tracer._known.values()
+    ((variant,),) = engine_of(function).tracer._known.values()
     for graph in (variant.graph, contract(variant.graph), sink_views(variant.graph)):
         results.append(interpret(graph, arrays))
     for result in results:

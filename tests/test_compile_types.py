@@ -9,7 +9,8 @@ import pytest
 from support import assert_same, bfloat16, refused
 
 import opsmith as ops
-from opsmith.runtime import linker
+from opsmith.backends.cpu import backend
+from opsmith.operators.operator import engine_of
 
 N, K, M = ops.DimVar("N", min=1, max=100), ops.DimVar("K"), ops.DimVar(32)
 T = ops.DTypeVar("T", "float32", "bfloat16")
@@ -32,8 +33,8 @@ def ones(*shapes, dtype="float32"):
 
 
 def forbid_compiling(monkeypatch):
-    monkeypatch.setattr("opsmith.runtime.compiler.Compiler.shared_library", None)
-    monkeypatch.setattr("opsmith.runtime.cache.read", lambda name: None)
+    monkeypatch.setattr("opsmith.backends.cpu.compiler.Compiler.shared_library", None)
+    monkeypatch.setattr("opsmith.backends.cache.read", lambda name: None)
 
 
 def test_overloads_are_combinations_of_distinct_variables():
@@ -52,7 +53,7 @@ def test_overloads_are_combinations_of_distinct_variables():
 def test_one_precompiled_kernel_serves_every_size(monkeypatch):
     function = make_dense()
     function.precompile()
-    monkeypatch.setattr(linker, "load", None)
+    monkeypatch.setattr(backend, "load", None)
     for dtype in ("float32", bfloat16):
         for n, k in [(1, 0), (1, 1), (3, 7), (100, 64)]:
             got = function(*ones((n, k), (k, 32), 32, dtype=dtype))
@@ -132,7 +133,7 @@ def test_unannotated_sizes_stay_symbolic(monkeypatch):
     function = ops.compile(body)
     function(*ones((3, 3), (3, 3)))
     with monkeypatch.context() as patch:
-        patch.setattr(linker, "load", None)
+        patch.setattr(backend, "load", None)
         for shape in [(5, 2), (1, 1), (0, 7), (2, 300)]:
             assert_same(function(*ones(shape, shape)), np.ones(shape[0], np.float32))
     for shapes in [((4, 1), (1, 5)), ((1, 5), (4, 5)), ((4, 5), (5,))]:
@@ -217,7 +218,8 @@ def test_captured_arrays_are_copied_once_and_packed_once():
     w[:] = 5
     for x in (*ones((2, 8), (3, 2, 8)), np.ones((2, 8), np.float16)):
         assert [result.max() for result in function(x)] == [8, 16]
-    packed = [len(c.packed) for c in function._captures.constants._by_content.values()]
+    constants = engine_of(function).captures.constants._by_content.values()
+    packed = [len(c.forms) for c in constants]
     assert packed == [1, 1]
 
 

@@ -26,7 +26,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import opsmith as ops
 from opsmith.cli.build import build
-from opsmith.frameworks.torch.backend import compile_module
+from opsmith.frameworks.torch.dynamo import compile_module
 from opsmith.frameworks.torch.regions import Partition, Region
 
 close = torch.testing.assert_close
@@ -290,10 +290,10 @@ ON_THE_EMULATOR = """
     import pathlib, sys, tempfile
     sys.path.insert(0, {!r})
     import emulator
-    from opsmith.cuda import trial
+    from opsmith.cli import gpu_trial
     gpu = emulator.Emulator(pathlib.Path(tempfile.mkdtemp(dir={!r})))
     gpu.counter("version").value = {}
-    print(*trial.report())
+    print(*gpu_trial.report())
 """
 
 

@@ -13,16 +13,17 @@ from support import DTYPES, refused, run, run_python
 from test_cuda_bodies import library
 
 import opsmith as ops
-from opsmith.cuda import compilers, nvrtc, variants
-from opsmith.cuda.calls import as_function, device_program
+from opsmith.backends.cuda import compilers, nvrtc, schedules
+from opsmith.backends.cuda.backend import Cuda
 from opsmith.frontend.attention import attention
+from opsmith.operators.operator import engine_of
 
 
 def units(function, *args):
-    function = as_function(function)
-    traced = function._traced_for(list(args), {})
-    plan, _ = device_program(function, traced, [not np.ndim(x) for x in args], ())
-    return [step.kernel for step in plan.steps]
+    engine = engine_of(function).on_gpu
+    backend = Cuda(tuple(not np.ndim(x) for x in args))
+    plan = engine.plan(engine.traced_for(list(args), {}), (), backend)
+    return [code.units[0] for code in backend.code(plan)]
 
 
 def accesses(ptx, kind):
@@ -126,7 +127,7 @@ def test_cuda_12_compiles_and_has_its_own_cache_entries(tmp_path):
         sys.path.insert(0, {str(emulator.HERE.parent)!r})
         if os.environ["MAJOR"] == "12":  # as a CUDA 12 build of PyTorch does
             ctypes.CDLL({str(older / "libnvrtc.so.12")!r})
-        from opsmith.cuda import compilers, nvrtc, variants
+        from opsmith.backends.cuda import compilers, nvrtc, schedules
         from test_cuda_bodies import TABLE, library
         from test_cuda_code import units
         import pathlib
@@ -134,7 +135,7 @@ def test_cuda_12_compiles_and_has_its_own_cache_entries(tmp_path):
         found = units(ops.compile(lambda x: (ops.softmax(x).cumsum(0), x[x.argmax(0)])), x)
         body = library(pathlib.Path({str(tmp_path)!r}), "ScalarOnly", TABLE["standard"][0])
         found += units(ops.compile(lambda x: body(x, x)), x)
-        texts = (variants.instantiated(unit.text, unit.shipped()[:1]) for unit in found)
+        texts = (schedules.instantiated(unit.text, unit.shipped()[:1]) for unit in found)
         print(nvrtc.version(), {{compilers.compile_cuda(text, 80).cuda_major for text in texts}})
     """
     assert run_python(script, MAJOR=13) == "(13, 0) {13}\n"
@@ -151,7 +152,7 @@ def test_every_dtype_compiles(dtype):
         lambda x, y: (x * y + x, (x * y).sum(0, dtype), x.cumsum(1), x[y.real.astype("i4")])
     )
     for unit in units(function, array(4, 4, dtype=dtype), array(4, dtype=dtype)):
-        text = variants.instantiated(unit.text, unit.shipped()[:1])
+        text = schedules.instantiated(unit.text, unit.shipped()[:1])
         assert compilers.compile_cuda(text, 80).image.startswith(b"\x7fELF")
 
 
@@ -177,6 +178,6 @@ def test_with_the_toolkit(tmp_path):
 
 @emulated
 def test_without_a_driver_the_error_says_so():
-    script = "from opsmith.cuda import calls\n"
-    script += "try: calls.architecture(0)\nexcept ops.OpsmithError as e: print(e)"
+    script = "from opsmith.backends.cuda import devices\n"
+    script += "try: devices.architecture(0)\nexcept ops.OpsmithError as e: print(e)"
     assert re.search("no NVIDIA driver|cuInit", run_python(script))

@@ -15,7 +15,7 @@ import pytest
 from support import assert_same, cli, python_command, refused, run, run_python, seeds, wrapper
 
 import opsmith as ops
-from opsmith.codegen.headers import INCLUDE
+from opsmith.backends.headers import NATIVE
 
 SOURCE = (
     "import opsmith as ops\ntwice = ops.ufunc(name='twice', dtypes='float32')(lambda x: x * 2)\n"
@@ -213,7 +213,7 @@ def test_calls_leak_nothing(built_once):
 
 
 def test_thread_sanitizer_finds_no_race_in_the_pool(tmp_path):
-    includes = (f"-I{folder}" for folder in (INCLUDE, INCLUDE.parents[1] / "runtime/native"))
+    includes = (f"-I{NATIVE / folder}" for folder in ("kernel", "runtime"))
     source = Path(__file__).with_name("pool_stress.cpp")
     run("g++", "-O1", "-fsanitize=thread", *includes, source, "-o", tmp_path / "stress")
     # The sanitizer cannot start under the widest address randomisation of recent kernels.

@@ -11,6 +11,7 @@ from support import DTYPES, FLOATS, all_of, assert_same, inf, kind, nan, random_
 import opsmith as ops
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators.arguments import Operand
+from opsmith.operators.operator import engine_of
 
 EXACT_UNARY = (
     "abs negative positive sign square ceil floor trunc bitwise_invert logical_not isnan isinf "
@@ -222,9 +223,11 @@ def test_promotion_is_numpys(name):
             wanted = getattr(np, name)(a, b).dtype
         except TypeError:
             with pytest.raises(TypeError):
-                operator._specialiser.graph(arguments)
+                engine_of(operator).specialiser.graph(arguments)
         else:
-            assert operator._specialiser.graph(arguments).outputs[0].dtype.numpy == wanted, (a, b)
+            assert (
+                engine_of(operator).specialiser.graph(arguments).outputs[0].dtype.numpy == wanted
+            ), (a, b)
 
 
 def test_bfloat16_promotion():

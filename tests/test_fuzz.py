@@ -10,8 +10,8 @@ import yaml
 from support import refused, seeds
 
 import opsmith as ops
+from opsmith.build.declared import declared_variants
 from opsmith.build.exports import choose
-from opsmith.build.variants import declared_variants
 from opsmith.frontend.promotion import NUMPY
 from opsmith.operators.modules import run_file
 from opsmith.schema.catalog import Catalog

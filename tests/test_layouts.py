@@ -10,6 +10,7 @@ import opsmith as ops
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.interpret import interpret
 from opsmith.operators.arguments import Operand
+from opsmith.operators.operator import engine_of
 
 choose = ops.ufunc(lambda c, a, b: (ops.where(c, a, b), b))
 
@@ -169,6 +170,6 @@ def test_random_programs_match_the_interpreter(seed, target):
     shape = (3, 67)
     arrays = [scrambled(rng, random_array(rng, broadcastable(rng, shape), d)) for d in types]
     operator = ops.ufunc(strict=True)(random_body(seed))  # with no fused steps, bits must agree
-    graph = operator._specialiser.graph(tuple(Operand(as_dtype(name)) for name in types))
+    graph = engine_of(operator).specialiser.graph(tuple(Operand(as_dtype(name)) for name in types))
     for got, wanted in zip(operator(*arrays), interpret(graph, arrays), strict=True):
         assert_same(got, np.broadcast_to(wanted, got.shape), note=str(graph))

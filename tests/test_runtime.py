@@ -14,7 +14,7 @@ import pytest
 from support import assert_same, python_command, run_python, wrapper
 
 import opsmith as ops
-from opsmith.runtime import compiler, targets
+from opsmith.backends.cpu import compiler, targets
 
 SCRIPT = "print(ops.ufunc(lambda x: x * 3 + 1)(np.arange(19.0)).sum())"
 

@@ -9,6 +9,7 @@ from support import cli, refused
 from torchgen.selective_build.selector import SelectiveBuilder, combine_selective_builders
 
 import opsmith as ops
+from opsmith.selection.selection import Demand
 
 NAMES = [f"aten::{op}{end}" for op in ("add", "add_", "mul") for end in ("", ".Tensor", ".out")]
 TAGS, DTYPES = ["add_stub", "mul_cpu", "other"], ["Float", "Long", "Half"]
@@ -85,8 +86,8 @@ def test_merging_keeps_what_either_side_builds():
                 *merged.et_kernel_metadata.get(name, ())
             }
             for side in (side for side in (a, b) if side.is_root_operator(name)):
-                assert merged.is_root_operator(name) and merged._needs(name).covers(
-                    side._needs(name)
+                assert merged.is_root_operator(name) and Demand(merged).needs(name).covers(
+                    Demand(side).needs(name)
                 )
 
 
@@ -117,14 +118,14 @@ def test_file_forms(tmp_path, text):
     selection = ops.Selection.load(tmp_path / "s")
     assert list(selection.operators) == ["aten::add", "aten::t.out"]
     assert selection.is_root_operator("aten::add.out")
-    assert selection._needs("aten::add.out").dtypes is None
+    assert Demand(selection).needs("aten::add.out").dtypes is None
 
 
 def test_kernel_tags_narrow_dtypes():
     tags = {"add_stub": ["Int"], "exp_vml_cpu": ["Float"], "addmm_impl_cpu_": ["Double"]}
     selection = ops.Selection.from_dict({"kernel_metadata": tags})
-    assert selection._needs("aten::add_.Tensor").dtypes == {"Int"}
-    assert selection._needs("aten::mul").dtypes == {"Int", "Float", "Double"}
+    assert Demand(selection).needs("aten::add_.Tensor").dtypes == {"Int"}
+    assert Demand(selection).needs("aten::mul").dtypes == {"Int", "Float", "Double"}
 
 
 def test_problems_have_a_place(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from support import assert_same, refused, run_python
 
 import opsmith as ops
+from opsmith.operators.operator import engine_of
 
 
 @ops.ufunc
@@ -121,7 +122,7 @@ def test_new_values_compile_nothing():
     x = np.ones(19, np.float32)
     for value in (0.5, 0.25, -3.0):
         assert_same(operator(x, value, alpha=value), x * value + value)
-    assert len(operator._specialiser._compiled) == 1
+    assert len(engine_of(operator).specialiser._compiled) == 1
 
 
 def test_keywords_that_specialise():
@@ -203,7 +204,7 @@ def test_an_operator_keeps_its_identity():
 def test_pickling():
     for operator in (axpy, ops.exp):
         assert pickle.loads(pickle.dumps(operator)) is operator is copy.deepcopy(operator)
-    assert pickle.loads(pickle.dumps(adam))._definition.mutates == ("param", "m", "v")
+    assert engine_of(pickle.loads(pickle.dumps(adam))).definition.mutates == ("param", "m", "v")
     local = ops.ufunc(lambda x: x + 1)
     assert pickle.loads(cloudpickle.dumps(local))([1]).tolist() == [2]
 

@@ -5,7 +5,11 @@
 #include "mylib.h"
 
 static DLTensor tensor(float* data, int ndim, int64_t* shape) {
-  return (DLTensor){.data = data, .device = {kDLCPU, 0}, .ndim = ndim, .dtype = {kDLFloat, 32, 1}, .shape = shape};
+  return (DLTensor){.data = data,
+                    .device = {kDLCPU, 0},
+                    .ndim = ndim,
+                    .dtype = {kDLFloat, 32, 1},
+                    .shape = shape};
 }
 
 static void check(mylib_status status) {
@@ -15,10 +19,12 @@ static void check(mylib_status status) {
 }
 
 int main(void) {
-  float xs[] = {1, 2, 3, 4, 5, 6}, gates[6], hiddens[6], ws[] = {1, 0, 0, 1, 0.5f, -0.5f}, bs[] = {0, 1};
+  float xs[] = {1, 2, 3, 4, 5, 6}, gates[6], hiddens[6], ws[] = {1, 0, 0, 1, 0.5f, -0.5f},
+        bs[] = {0, 1};
   int64_t x_shape[] = {2, 3}, w_shape[] = {3, 2}, b_shape[] = {2};
   for (int i = 0; i < 6; i++) gates[i] = 1 / xs[i];
-  DLTensor x = tensor(xs, 2, x_shape), gate = tensor(gates, 2, x_shape), hidden = tensor(hiddens, 2, x_shape);
+  DLTensor x = tensor(xs, 2, x_shape), gate = tensor(gates, 2, x_shape),
+           hidden = tensor(hiddens, 2, x_shape);
   DLTensor w = tensor(ws, 2, w_shape), b = tensor(bs, 1, b_shape);
   check(mylib_swiglu_out(NULL, &x, &gate, 1.0, &hidden));
 

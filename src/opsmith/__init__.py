@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from opsmith import frameworks as frameworks  # which fills the registries
 from opsmith.errors import OpsmithError as OpsmithError
 from opsmith.frontend.annotations import DimVar as DimVar
 from opsmith.frontend.annotations import DTypeVar as DTypeVar

@@ -16,11 +16,11 @@ refusals: ContextVar[list["OpsmithError"] | None] = ContextVar("refusals", defau
 class OpsmithError(Exception):
     """The base of every error that opsmith raises."""
 
-    _is_eager = False  # whether the same code fails in this way without opsmith
+    is_eager = False  # whether the same code fails in this way without opsmith
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        if not self._is_eager and (made := refusals.get()) is not None:
+        if not self.is_eager and (made := refusals.get()) is not None:
             made.append(self)
 
 
@@ -39,19 +39,19 @@ class TraceError(OpsmithError, TypeError, ValueError):
 class ShapeError(TraceError):
     """Shapes that do not suit an operation."""
 
-    _is_eager = True
+    is_eager = True
 
 
 class BoundsError(OpsmithError, IndexError, ValueError):
     """An index that is out of range."""
 
-    _is_eager = True
+    is_eager = True
 
 
 class AxisError(OpsmithError, np.exceptions.AxisError):
     """An axis that a tensor does not have."""
 
-    _is_eager = True
+    is_eager = True
 
 
 class RangeError(OpsmithError, OverflowError, ValueError):
@@ -65,7 +65,7 @@ class FileError(OpsmithError, ValueError):
 class UnknownOperatorError(OpsmithError, KeyError, AttributeError):
     """A name that a library does not have."""
 
-    _is_eager = True
+    is_eager = True
     __str__ = Exception.__str__  # a KeyError would quote its message
 
 
@@ -91,12 +91,12 @@ def eager(kind: type[Exception], message: str) -> Exception:
     token = refusals.set(None)
     error = error_like(kind, message)
     refusals.reset(token)
-    error._is_eager = True  # type: ignore[attr-defined]
+    error.is_eager = True  # type: ignore[attr-defined]
     return error
 
 
 def is_refusal(error: Exception) -> bool:
-    return isinstance(error, OpsmithError) and not error._is_eager
+    return isinstance(error, OpsmithError) and not error.is_eager
 
 
 def builtin_kind(error: Exception) -> type[Exception]:

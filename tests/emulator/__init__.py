@@ -15,7 +15,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 from support import run
 
-from opsmith.cuda import compilers
+from opsmith.backends.cuda import compilers
 
 HERE = Path(__file__).parent
 STREAM = 0x5EED

@@ -6,69 +6,157 @@
 #ifdef WITH_CUDA_H
 #include <cuda.h>
 _Static_assert(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES == 8, "");
-_Static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75 && CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == 76, "");
-_Static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97 && CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16, "");
+_Static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75 &&
+                   CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == 76,
+               "");
+_Static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97 &&
+                   CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16,
+               "");
 _Static_assert((CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP) == 3, "");
 #else
-typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUjit_option, CUlibraryOption, CUstreamCaptureStatus;
+typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUjit_option,
+    CUlibraryOption, CUstreamCaptureStatus;
 typedef void *CUcontext, *CUlibrary, *CUkernel, *CUfunction, *CUstream;
 typedef unsigned long long CUdeviceptr;
 #endif
 
-typedef struct { const void* image; const char* name; unsigned shared; } Kernel;
-int (*on_launch)(const void* image, const char* name, unsigned blocks, unsigned threads, unsigned shared, void* stream, void** arguments);
+typedef struct {
+  const void* image;
+  const char* name;
+  unsigned shared;
+} Kernel;
+int (*on_launch)(const void* image, const char* name, unsigned blocks, unsigned threads,
+                 unsigned shared, void* stream, void** arguments);
 int capturing, waits, depth, allocations, version = 13000, minor;
 
-#define IN_CONTEXT if (!depth) return 201
+#define IN_CONTEXT \
+  if (!depth) return 201
 
 CUresult cuInit(unsigned flags) { return flags != 0; }
-CUresult cuDriverGetVersion(int* found) { return *found = version, 0; }
-CUresult cuGetErrorString(CUresult status, const char** text) { return *text = status == 719 ? "unspecified launch failure" : "invalid value", 0; }
-CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = 100, ordinal ? 101 : 0; }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) { return *value = which == 75 ? 9 : which == 76 ? minor : which == 16 ? 132 : 232448, device != 100; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return *context = (CUcontext)&depth, device != 100; }
-CUresult cuCtxGetCurrent(CUcontext* context) { return *context = depth ? (CUcontext)&depth : 0, 0; }
-CUresult cuCtxPushCurrent_v2(CUcontext context) { return depth++, context != (CUcontext)&depth; }
-CUresult cuCtxPopCurrent_v2(CUcontext* context) { IN_CONTEXT; return *context = (CUcontext)&depth, depth--, 0; }
+CUresult cuDriverGetVersion(int* found) {
+  *found = version;
+  return 0;
+}
+CUresult cuGetErrorString(CUresult status, const char** text) {
+  *text = status == 719 ? "unspecified launch failure" : "invalid value";
+  return 0;
+}
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  *device = 100;
+  return ordinal ? 101 : 0;
+}
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+  *value = which == 75 ? 9 : which == 76 ? minor : which == 16 ? 132 : 232448;
+  return device != 100;
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  *context = (CUcontext)&depth;
+  return device != 100;
+}
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = depth ? (CUcontext)&depth : 0;
+  return 0;
+}
+CUresult cuCtxPushCurrent_v2(CUcontext context) {
+  depth++;
+  return context != (CUcontext)&depth;
+}
+CUresult cuCtxPopCurrent_v2(CUcontext* context) {
+  IN_CONTEXT;
+  *context = (CUcontext)&depth;
+  depth--;
+  return 0;
+}
 
-CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option* a, void** b, unsigned c, CUlibraryOption* d, void** e, unsigned f) {
-  return *library = (CUlibrary)code, memcmp(code, "\177ELF", 4) || a || b || c || d || e || f;
+CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option* a, void** b,
+                           unsigned c, CUlibraryOption* d, void** e, unsigned f) {
+  *library = (CUlibrary)code;
+  return memcmp(code, "\177ELF", 4) || a || b || c || d || e || f;
 }
 
 CUresult cuLibraryGetKernel(CUkernel* handle, CUlibrary library, const char* name) {
   Kernel* kernel = malloc(sizeof *kernel);
-  return *kernel = (Kernel){library, name, 48 << 10}, *handle = (CUkernel)kernel, 0;
+  *kernel = (Kernel){library, name, 48 << 10};
+  *handle = (CUkernel)kernel;
+  return 0;
 }
 
-CUresult cuKernelSetAttribute(CUfunction_attribute which, int value, CUkernel kernel, CUdevice device) {
-  return ((Kernel*)kernel)->shared = value, which != 8 || device != 100 || value > 232448;
+CUresult cuKernelSetAttribute(CUfunction_attribute which, int value, CUkernel kernel,
+                              CUdevice device) {
+  ((Kernel*)kernel)->shared = value;
+  return which != 8 || device != 100 || value > 232448;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned rows, unsigned layers,
-                        unsigned shared, CUstream stream, void** arguments, void** extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads,
+                        unsigned rows, unsigned layers, unsigned shared, CUstream stream,
+                        void** arguments, void** extra) {
   Kernel* kernel = (Kernel*)function;
   IN_CONTEXT;
-  if (!x || x >> 31 || y != 1 || z != 1 || threads > 1024 || rows != 1 || layers != 1 || shared > kernel->shared || extra) return 1;
-  return on_launch ? on_launch(kernel->image, kernel->name, x, threads, shared, stream, arguments) : 0;
+  if (!x || x >> 31 || y != 1 || z != 1 || threads > 1024 || rows != 1 || layers != 1 ||
+      shared > kernel->shared || extra)
+    return 1;
+  return on_launch ? on_launch(kernel->image, kernel->name, x, threads, shared, stream, arguments)
+                   : 0;
 }
 
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) { return *status = capturing, 0; }
-CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned flags) { IN_CONTEXT; return *address = malloc(bytes), flags != 3; }
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream stream) { return memset((void*)to, byte, bytes), 0; }
-CUresult cuMemcpyDtoH_v2(void* to, CUdeviceptr from, size_t bytes) { return memcpy(to, (void*)from, bytes), 0; }
-CUresult cuMemFree_v2(CUdeviceptr address) { return free((void*)address), 0; }
-CUresult cuStreamSynchronize(CUstream stream) { return waits++, capturing; }
-CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t bytes) { IN_CONTEXT; return !bytes || posix_memalign((void**)address, 256, bytes); }
-CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t bytes) { return memcpy((void*)to, from, bytes), 0; }
-CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) { return allocations++, cuMemAlloc_v2(address, bytes); }
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return allocations--, free((void*)address), 0; }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  *status = capturing;
+  return 0;
+}
+CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned flags) {
+  IN_CONTEXT;
+  *address = malloc(bytes);
+  return flags != 3;
+}
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream stream) {
+  memset((void*)to, byte, bytes);
+  return 0;
+}
+CUresult cuMemcpyDtoH_v2(void* to, CUdeviceptr from, size_t bytes) {
+  memcpy(to, (void*)from, bytes);
+  return 0;
+}
+CUresult cuMemFree_v2(CUdeviceptr address) {
+  free((void*)address);
+  return 0;
+}
+CUresult cuStreamSynchronize(CUstream stream) {
+  waits++;
+  return capturing;
+}
+CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t bytes) {
+  IN_CONTEXT;
+  return !bytes || posix_memalign((void**)address, 256, bytes);
+}
+CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t bytes) {
+  memcpy((void*)to, from, bytes);
+  return 0;
+}
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
+  allocations++;
+  return cuMemAlloc_v2(address, bytes);
+}
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  allocations--;
+  free((void*)address);
+  return 0;
+}
 
 /* DLPack's exchange API, which passes another's tensors off as a GPU's while `posing` is set. */
 int posing, (*describe_really)(void* object, int* tensor);
 static int describe(void* object, int* tensor) {
   int status = describe_really(object, tensor);
-  if (posing) tensor[2] = 2, tensor[3] = 0;
+  if (posing) {
+    tensor[2] = 2;
+    tensor[3] = 0;
+  }
   return status;
 }
-static int current_stream(int type, int device, void** stream) { return *stream = (void*)0x5EED, type != 2 || device; }
-struct { unsigned major, minor; void* entries[6]; } exchange = {1, 3, {0, 0, 0, 0, describe, current_stream}};
+static int current_stream(int type, int device, void** stream) {
+  *stream = (void*)0x5EED;
+  return type != 2 || device;
+}
+struct {
+  unsigned major, minor;
+  void* entries[6];
+} exchange = {1, 3, {0, 0, 0, 0, describe, current_stream}};

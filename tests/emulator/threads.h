@@ -15,13 +15,18 @@
 #define __shared__ static
 
 constexpr int kFibers = 512;
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct {
+  unsigned x;
+} threadIdx, blockIdx;
 static ucontext_t scheduler, fibers[kFibers];
 static bool finished[kFibers], trapped;
 alignas(16) static char shared_memory[228 << 10];
 
 static void __syncthreads() { swapcontext(fibers + threadIdx.x, &scheduler); }
-static void __trap() { trapped = finished[threadIdx.x] = true, __syncthreads(); }
+static void __trap() {
+  trapped = finished[threadIdx.x] = true;
+  __syncthreads();
+}
 
 // Two sets of slots take turns, so that one barrier is enough.
 static unsigned char turns[kFibers];
@@ -41,17 +46,24 @@ static float __fmul_rn(float a, float b) { return a * b; }
 static double __dmul_rn(double a, double b) { return a * b; }
 static float rough_reciprocal(float x) { return 1 / x; }
 static float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-static unsigned short float_to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
-static unsigned short double_to_half(double x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+static unsigned short float_to_half(float x) {
+  return __builtin_bit_cast(unsigned short, _Float16(x));
+}
+static unsigned short double_to_half(double x) {
+  return __builtin_bit_cast(unsigned short, _Float16(x));
+}
 
 // Returns whether a thread trapped or overran its shared memory. The last thread goes first, which
 // shows up missing barriers.
 template <class Launch>
-bool run_grid(void (*kernel)(Launch), unsigned blocks, int threads, unsigned shared, void* argument) {
+bool run_grid(void (*kernel)(Launch), unsigned blocks, int threads, unsigned shared,
+              void* argument) {
   static char stacks[kFibers][64 << 10];
   static void (*entry)(Launch);
   static Launch launch;
-  entry = kernel, launch = *(Launch*)argument, trapped = false;
+  entry = kernel;
+  launch = *(Launch*)argument;
+  trapped = false;
   memset(shared_memory, 0xA5, sizeof shared_memory);
   for (int i = 0; i < threads; i++) getcontext(fibers + i);
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
@@ -64,10 +76,15 @@ bool run_grid(void (*kernel)(Launch), unsigned blocks, int threads, unsigned sha
     for (bool busy = true; busy;) {
       busy = false;
       for (int i = threads - 1; i >= 0; i--)
-        if (!finished[i]) busy = true, threadIdx.x = i, swapcontext(&scheduler, fibers + i);
+        if (!finished[i]) {
+          busy = true;
+          threadIdx.x = i;
+          swapcontext(&scheduler, fibers + i);
+        }
       if (trapped) return true;
     }
   }
-  for (unsigned i = shared; i < sizeof shared_memory; i++) trapped |= shared_memory[i] != char(0xA5);
+  for (unsigned i = shared; i < sizeof shared_memory; i++)
+    trapped |= shared_memory[i] != char(0xA5);
   return trapped;
 }

@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import opsmith
+from opsmith.backends.headers import NATIVE
 from opsmith.build import folder as folders
 from opsmith.build import interface, toolchain, torch_source
 from opsmith.build.exports import Export
+from opsmith.build.platforms import Platform
 from opsmith.build.tables import write_sources
-from opsmith.build.targets import Platform
 from opsmith.build.toolchain import Progress
 from opsmith.build.weights import Weights
-from opsmith.codegen.headers import INCLUDE
 from opsmith.errors import InvalidValueError
 from opsmith.selection.selection import Selection
 
-_RUNTIME = Path(opsmith.__file__).parent / "runtime" / "native"
 MAX_NAME = 64
 
 
@@ -96,10 +95,8 @@ def build(
         for path, text in texts.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text, encoding="utf-8")
-        for header in (
-            h for home in (INCLUDE, _RUNTIME, interface.NATIVE) for h in home.glob("*.h")
-        ):
-            if header.name != "api.h":
+        for header in NATIVE.glob("*/*.h"):
+            if header.parent.name != "extension" and header.name != "api.h":
                 shutil.copyfile(header, folder / "src/include" / header.name)
         sizes = toolchain.compile_and_link(name, platform, sources, folder, work, progress)
         manifest = {

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from opsmith.build import requests
-from opsmith.build.gradients import Backward
+from opsmith.build.declared import Declared, Variant
 from opsmith.build.requests import Request
-from opsmith.build.signatures import ANY_RANK, Signature, lower, specialised
-from opsmith.build.variants import Declared, Variant
+from opsmith.build.signatures import ANY_RANK, Signature, signature_for, specialised
+from opsmith.build.training import Backward
 from opsmith.errors import InvalidValueError, OpsmithError, suggestion
 from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.operators import tensor_functions
 from opsmith.schema.model import Kind, Name
-from opsmith.selection.selection import Selection
+from opsmith.selection.selection import Demand, Selection
 
-# What `native/api.h` declares, less the library's prefix.
+# What `native/library/api.h` declares, less the library's prefix.
 _TAKEN = """abi_version last_error find operator_at status context shape kind argument operator
     load_weights use_weights"""
 
@@ -68,7 +68,7 @@ def _attempt(variant: Variant, asked: Iterable[Request], on_gpu: bool) -> list[S
     signatures, errors = [], []
     for request in asked:
         try:
-            signatures.append(lower(variant, request, on_gpu))
+            signatures.append(signature_for(variant, request, on_gpu))
         except OpsmithError as error:
             errors.append(error)
     if errors and not signatures:
@@ -76,30 +76,30 @@ def _attempt(variant: Variant, asked: Iterable[Request], on_gpu: bool) -> list[S
     return signatures
 
 
-def _requests(variant: Variant, selection: Selection, promotion: Promotion) -> list[list[Request]]:
+def _requests(variant: Variant, demand: Demand, promotion: Promotion) -> list[list[Request]]:
     """One list for each kernel key, and one for the general form."""
     name = variant.schema.name.qualified
-    needs = selection._needs(name)
+    needs = demand.needs(name)
     found = [
         list(requests.for_key(variant, key, details))
         for key in sorted(needs.keys)
-        for details in selection._calls.get((name, key), [{}])
+        for details in demand.calls.get((name, key), [{}])
     ]
     if needs.dtypes != frozenset():
         try:
             found.append(list(requests.in_general(variant, needs.dtypes)))
         except requests.Unbuildable:
-            if not (needs.keys and selection.include_all_operators):
+            if not (needs.keys and demand.selection.include_all_operators):
                 raise
     if promotion is not NUMPY:
         found = [[replace(request, promotion=promotion) for request in own] for own in found]
     return found
 
 
-def _result_count(item: Declared, selection: Selection) -> int | None:
+def _result_count(item: Declared, demand: Demand) -> int | None:
     """A function without annotations shows its results only for the shapes of a recorded call."""
-    for key in sorted(selection._needs(item.name).keys):
-        for details in selection._calls.get((item.name, key), []):
+    for key in sorted(demand.needs(item.name).keys):
+        for details in demand.calls.get((item.name, key), []):
             if "@shapes" in details and (draft := item.make(1)):
                 return len(
                     specialised(draft, next(requests.for_key(draft, key, details))).graph.outputs
@@ -146,7 +146,7 @@ def choose(
     own = any(not item.built_in for item in declared.values())
     exports: dict[tuple[object, str], Export] = {}
     contents, refused = Contents(), list[str]()
-    known = set(declared)
+    known, demand = set(declared), Demand(selection)
 
     def add(variant: Variant, signatures: list[Signature]) -> None:
         function = _c_name(variant)
@@ -157,17 +157,17 @@ def choose(
         export.add(signatures)
 
     for name, item in sorted(declared.items()):
-        by_name = selection._lists_as_root(name)
+        by_name = demand.lists_as_root(name)
         by_default = not item.built_in if own else name.startswith("aten::")
         if not (by_name or (selection.include_all_operators and by_default)):
             continue
         try:
             if len(item.owners) > 1:
                 raise InvalidValueError("the sources define it twice; give one another `name=`")
-            if (variant := item.make(_result_count(item, selection))) is None:
+            if (variant := item.make(_result_count(item, demand))) is None:
                 known.remove(name)
                 continue
-            asked = _requests(variant, selection, promotion)
+            asked = _requests(variant, demand, promotion)
             signatures = [
                 signature for own in asked for signature in _attempt(variant, own, on_gpu)
             ]
@@ -182,7 +182,7 @@ def choose(
             contents.warnings.append(f"{name} is not built: it has none of the selected dtypes")
             continue
         add(variant, signatures)
-        if any(entry.is_used_for_training for entry in selection._entries(name).values()):
+        if any(entry.is_used_for_training for entry in demand.entries(name).values()):
             backward = Backward(variant)
             if backward.schema.name.qualified not in declared:
                 with suppress(OpsmithError):  # flags default to training, gradient or none

@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
+from opsmith.backends.headers import NATIVE
 from opsmith.build.exports import Export
 from opsmith.schema.model import TENSOR, Argument, Type
-
-NATIVE = Path(__file__).parent / "native"
 
 # Words that a parameter cannot be called in C or in C++, and the names of our own parameters.
 _RESERVED = frozenset(
@@ -129,8 +127,10 @@ def header(prefix: str, exports: Sequence[Export], has_weights: bool) -> str:
         lines.append(_comment(about))
         heads = (head for head, _, _ in _functions(prefix, export, plain_names=False))
         lines += [*(f"{prefix.upper()}_API {head};" for head in heads), ""]
-    words = {"PREFIX": prefix, "UPPER": prefix.upper(), "DECLARATIONS": "\n".join(lines)}
-    return re.sub("|".join(words), lambda word: words[word[0]], (NATIVE / "api.h").read_text())
+    words = {"PREFIX": prefix, "UPPER": prefix.upper(), "/* DECLARATIONS */": "\n".join(lines)}
+    words['#include "dlpack_types.h"\n'] = (NATIVE / "runtime/dlpack_types.h").read_text()
+    template = (NATIVE / "library/api.h").read_text()
+    return re.sub("|".join(map(re.escape, words)), lambda word: words[word[0]], template)
 
 
 def definitions(prefix: str, export: Export, table: str) -> Iterator[str]:

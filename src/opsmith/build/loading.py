@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from opsmith import _core
+from opsmith.backends.cpu.loader import open_library
 from opsmith.build.folder import MANIFEST, read_manifest
 from opsmith.documents import PathLike, read_bytes
 from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
 from opsmith.frontend import labels
 from opsmith.ir import dtypes
-from opsmith.library.kernels import flattened
-from opsmith.library.names import Namespace, Overload
-from opsmith.runtime.loader import open_library
+from opsmith.library.names import Namespace, Runner
+from opsmith.library.patterns import flattened
 from opsmith.schema.model import Schema
 
 _ERRORS: dict[int, type[Exception]] = {
@@ -48,12 +48,28 @@ def _passable(value: Any) -> Any:
     return array if _is_describable(array) else np.array(array, dtypes.as_dtype(array.dtype).numpy)
 
 
-class _BuiltOverload(Overload):
-    def __init__(self, library: "BuiltLibrary", entry: dict[str, Any]) -> None:
-        super().__init__(library, Schema.parse(entry["schema"]))
-        found = library._function("find", ctypes.POINTER(ctypes.c_void_p))(entry["name"].encode())
+class _Code:
+    """A loaded library's C functions."""
+
+    def __init__(self, folder: Path, prefix: str, library: ctypes.CDLL) -> None:
+        self.folder, self._prefix, self._library = folder, prefix, library
+
+    def function(self, name: str, result: Any) -> Any:
+        function = self._library[f"{self._prefix}_{name}"]
+        function.restype = result
+        return function
+
+    def last_error(self) -> str:
+        return str(self.function("last_error", ctypes.c_char_p)().decode(errors="replace"))
+
+
+class _BuiltRunner(Runner):
+    def __init__(self, code: _Code, entry: dict[str, Any]) -> None:
+        super().__init__(Schema.parse(entry["schema"]))
+        self._code = code
+        found = code.function("find", ctypes.POINTER(ctypes.c_void_p))(entry["name"].encode())
         if not found:
-            raise FileError(f"{library._folder}: the library lacks {entry['name']}")
+            raise FileError(f"{code.folder}: the library lacks {entry['name']}")
         _, _, self._call, self._infer = found[:4]
         places = {a.name: index for index, a in enumerate(self.schema.arguments)}
         self._targets = [places.get(result["argument"]) for result in entry["results"]]
@@ -63,9 +79,9 @@ class _BuiltOverload(Overload):
         try:
             answer = _core.call_built(address, values, address == self._infer)
         except (TypeError, OverflowError, UnicodeError) as error:
-            raise error_like(builtin_kind(error), f"{self._name}: {error}") from None
+            raise error_like(builtin_kind(error), f"{self.name}: {error}") from None
         if isinstance(answer, int) and answer:
-            raise error_like(_ERRORS.get(answer, RuntimeError), self._library._last_error())
+            raise error_like(_ERRORS.get(answer, RuntimeError), self._code.last_error())
         return answer
 
     def _allocated(self, inputs: list[Any]) -> list[Any]:
@@ -78,18 +94,18 @@ class _BuiltOverload(Overload):
                 fresh.append(arrays[0] if length is None else arrays)
         return fresh
 
-    def _run(self, values: list[Any]) -> Any:
+    def run(self, values: list[Any]) -> Any:
         for array in flattened([values[index] for index in self._targets if index is not None]):
             if not isinstance(array, np.ndarray):
-                raise ArgumentError(f"{self._name}: an output must be a NumPy array")
+                raise ArgumentError(f"{self.name}: an output must be a NumPy array")
             if not (array.flags.writeable and _is_describable(array)):
                 raise InvalidValueError(
-                    f"{self._name}: an output must be writeable, in native byte order, with "
+                    f"{self.name}: an output must be writeable, in native byte order, with "
                     "strides that are whole elements"
                 )
-        given = (labels.labels_of(x, self._name) for x in flattened(values))
+        given = (labels.labels_of(x, self.name) for x in flattened(values))
         if found := [x for x in given if x]:
-            labels.check_aligned(self._name, found)
+            labels.check_aligned(self.name, found)
         passed = list(map(_passable, values))
         fresh = self._allocated(passed[: len(self.schema.inputs)]) if None in self._targets else []
         self._enter(self._call, passed + fresh)
@@ -102,7 +118,6 @@ class BuiltLibrary(Namespace):
     def __init__(self, folder: Path) -> None:
         self._folder, manifest = folder, read_manifest(folder)
         try:
-            self._prefix = manifest["name"]
             if manifest["machine"] != os.uname().machine:
                 raise FileError(f"{folder} was built for {manifest['machine']}, not this machine")
             if manifest["cuda_architectures"]:
@@ -113,24 +128,16 @@ class BuiltLibrary(Namespace):
                 raise FileError(
                     f"{path} is damaged, or is not the library that its manifest describes"
                 )
-            self._code = open_library(digest, content)
-            if self._function("abi_version", ctypes.c_int)() > _ABI_VERSION:
+            code = _Code(folder, manifest["name"], open_library(digest, content))
+            if code.function("abi_version", ctypes.c_int)() > _ABI_VERSION:
                 raise FileError(f"{path} has a newer C API than this opsmith; upgrade opsmith")
             if manifest["weights"]:
                 weights = os.fsencode(folder / Path(manifest["weights"]).name)
-                if self._function("load_weights", ctypes.c_int)(weights):
-                    raise FileError(self._last_error())
-            super().__init__([_BuiltOverload(self, entry) for entry in manifest["operators"]])
+                if code.function("load_weights", ctypes.c_int)(weights):
+                    raise FileError(code.last_error())
+            super().__init__([_BuiltRunner(code, entry) for entry in manifest["operators"]])
         except (KeyError, TypeError, AttributeError) as error:
             raise FileError(f"{folder / MANIFEST} is damaged: {error!r}") from None
-
-    def _function(self, name: str, result: Any) -> Any:
-        function = self._code[f"{self._prefix}_{name}"]
-        function.restype = result
-        return function
-
-    def _last_error(self) -> str:
-        return str(self._function("last_error", ctypes.c_char_p)().decode(errors="replace"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (self._folder,)

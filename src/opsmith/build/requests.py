@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opsmith.build.variants import Variant
+from opsmith.build.declared import Variant
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from opsmith.library.binding import default_of
-from opsmith.library.kernels import RUN_TIME_TYPES, flattened
-from opsmith.operators.function import Function
+from opsmith.library.patterns import RUN_TIME_TYPES, flattened
+from opsmith.operators.function_engine import FunctionEngine
 from opsmith.schema.model import Argument
 from opsmith.schema.scalar_types import NAME_OF, SUPPORTED
 from opsmith.selection.keys import KeyTensor, decode_value, parse_key
@@ -64,12 +64,12 @@ def _completed(
 ) -> Iterator[Request]:
     """Adds the other arguments to the tensors."""
     inputs = variant.schema.inputs
-    operator, _, keywords = variant.split([tensors.get(a.name) for a in inputs])
+    engine, _, keywords = variant.split([tensors.get(a.name) for a in inputs])
     others = [argument for argument in inputs if not argument.type.has_tensors]
     choices = [
         _keyword_choices(
             a,
-            k in operator._definition.static or a.type.base not in RUN_TIME_TYPES or a.type.is_list,
+            k in engine.definition.static or a.type.base not in RUN_TIME_TYPES or a.type.is_list,
             details,
         )
         for a, k in zip(others, keywords, strict=True)
@@ -128,9 +128,9 @@ def _shared_dtype(
 
 
 def _annotated(
-    operator: Function, arguments: Sequence[Argument], allowed: Sequence[DType]
+    engine: FunctionEngine, arguments: Sequence[Argument], allowed: Sequence[DType]
 ) -> Iterator[dict[Any, Any]]:
-    signature = operator._tracer.signature
+    signature = engine.tracer.signature
     if missing := [name for name in signature.tensors if name not in signature.types]:
         raise Unbuildable(
             f"the rank and dtype of {', '.join(missing)} are unknown: annotate them with "
@@ -162,9 +162,9 @@ def in_general(variant: Variant, names: frozenset[str] | None) -> Iterator[Reque
     if any(a.type.is_list for a in arguments) or len(optional) > MOST_OPTIONS:
         raise Unbuildable(f"how many tensors it is given is unknown: {_TRACE}")
     placeholders = [Slot(BOOL) if a.type.has_tensors else None for a in variant.schema.inputs]
-    operator = variant.split(placeholders)[0]
-    if isinstance(operator, Function):
-        choices = _annotated(operator, arguments, allowed)
+    engine = variant.split(placeholders)[0]
+    if isinstance(engine, FunctionEngine):
+        choices = _annotated(engine, arguments, allowed)
     else:
         choices = _shared_dtype(arguments, allowed)
     for tensors in choices:

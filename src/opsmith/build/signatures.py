@@ -8,24 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opsmith.backends.cpu.backend import CPU
+from opsmith.backends.cuda.backend import Cuda
+from opsmith.backends.protocol import Backend
+from opsmith.build.declared import Variant
 from opsmith.build.requests import Request, Slot, Unbuildable
-from opsmith.build.variants import Variant
-from opsmith.codegen.units import Unit
-from opsmith.cuda.calls import as_function, device_program
-from opsmith.cuda.units import DeviceUnit, unit_of
 from opsmith.frontend.promotion import NUMPY
 from opsmith.ir import sizes
-from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType, as_dtype
-from opsmith.ir.graph import Graph, Shape
-from opsmith.ir.sizes import Dim, Symbol
-from opsmith.library.kernels import flattened
+from opsmith.ir.graph import Graph
+from opsmith.ir.sizes import Dim, Shape, Symbol
+from opsmith.library.patterns import flattened
 from opsmith.operators.arguments import Argument, Operand, Static
-from opsmith.operators.function import Function
-from opsmith.operators.operator import Operator
-from opsmith.operators.ufunc import Ufunc
+from opsmith.operators.engine import Engine
+from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.ufunc_engine import UfuncEngine
 
-ANY_RANK, HAS_DIMS = -1, -2  # as in native/signatures.h
+ANY_RANK, HAS_DIMS = -1, -2  # as in native/library/signatures.h
 
 
 class Fixed(NamedTuple):
@@ -69,8 +68,8 @@ class Signature:
     outputs: tuple[DType, ...]
     results: tuple[int | None, ...]  # the length of each that is a list
     code: tuple[int, ...] | None  # None for one elementwise kernel
-    table: tuple[Unit | DeviceUnit | Constant, ...]
-    steps: frozenset[str]
+    table: tuple[Any, ...]  # units and constants
+    step_kinds: frozenset[str]
     errors: tuple[str, ...]
     text: str
     promotion: str
@@ -138,7 +137,7 @@ def _flat_items(value: Any) -> Iterator[Any]:
 
 
 class Specialised(NamedTuple):
-    operator: Operator
+    engine: Engine
     arguments: tuple[Argument, ...]
     ranks: dict[Slot, int]  # of the operator's inputs, in order
     graph: Graph
@@ -146,34 +145,34 @@ class Specialised(NamedTuple):
 
 
 def specialised(variant: Variant, request: Request, on_gpu: bool = False) -> Specialised:
-    operator, tensors, keywords = variant.split(request.values)
-    operator = operator._following(request.promotion)
-    if on_gpu and isinstance(operator, Function):
-        operator = as_function(operator)
+    engine, tensors, keywords = variant.split(request.values)
+    engine = engine.following(request.promotion)
+    if on_gpu and isinstance(engine, FunctionEngine):
+        engine = engine.on_gpu
     elif on_gpu:
-        operator = operator._like(replace(operator._definition, on_gpu=True))
+        engine = engine.like(replace(engine.definition, on_gpu=True))
     values = [*tensors, *keywords.values()]
     slots = [value for value in values if isinstance(value, Slot)]
-    if isinstance(operator, Function):
+    if isinstance(engine, FunctionEngine):
         shapes = [slot.shape or () for slot in slots]
         if request.shapes and list(map(len, request.shapes)) == list(map(len, shapes)):
             shapes = list(map(tuple, request.shapes))
         ranks = dict(zip(slots, map(len, shapes), strict=True))
     else:
-        ranks = _elementwise_ranks(slots, operator._promotion is not NUMPY)
+        ranks = _elementwise_ranks(slots, engine.promotion is not NUMPY)
     arguments: tuple[Argument, ...] = tuple(
         Operand(v.dtype, ranks[v] == 0, v.is_number) if isinstance(v, Slot) else Static(v)
         for v in values
     )
-    if isinstance(operator, Function):
-        trace = operator._tracer.traced(arguments, shapes)
-        return Specialised(operator, arguments, ranks, trace.graph, trace)
-    assert isinstance(operator, Ufunc)
-    return Specialised(operator, arguments, ranks, operator._specialiser.graph(arguments), None)
+    if isinstance(engine, FunctionEngine):
+        trace = engine.tracer.traced(arguments, shapes)
+        return Specialised(engine, arguments, ranks, trace.graph, trace)
+    assert isinstance(engine, UfuncEngine)
+    return Specialised(engine, arguments, ranks, engine.specialiser.graph(arguments), None)
 
 
-def lower(variant: Variant, request: Request, on_gpu: bool) -> Signature:
-    operator, arguments, ranks, graph, trace = specialised(variant, request, on_gpu)
+def signature_for(variant: Variant, request: Request, on_gpu: bool) -> Signature:
+    engine, arguments, ranks, graph, trace = specialised(variant, request, on_gpu)
     slots = list(ranks)
     given = {a.name: value for a, value in zip(variant.schema.inputs, request.values, strict=True)}
     natural = [Slot(node.dtype) for node in graph.outputs]
@@ -214,10 +213,10 @@ def lower(variant: Variant, request: Request, on_gpu: bool) -> Signature:
         results=tuple(len(result) if isinstance(result, list) else None for result in results),
         code=None,
         table=(),
-        steps=frozenset(),
-        errors=tuple(_without_folders(check.message) for check in graph.checks),
+        step_kinds=frozenset(),
+        errors=(),
         text=f"({text}) -> {', '.join(map(str, dtypes))}",
-        promotion=operator._promotion.name,
+        promotion=engine.promotion.name,
         reached=graph.reached,
         tensors=tuple(
             {
@@ -231,22 +230,18 @@ def lower(variant: Variant, request: Request, on_gpu: bool) -> Signature:
         ),
         bounds=_bounds(dim for shape in shapes.values() for dim in shape),
     )
-    on_host = [slot.is_number for slot in slots]
-    if isinstance(operator, Ufunc):
-        kernel = operator._specialiser.kernel(arguments, outs)
-        if not on_gpu:
-            return replace(signature, table=(kernel,))
-        unit = unit_of(kernel, on_host)
-        errors = tuple(_without_folders(check.message) for check in unit.checks)
-        return replace(signature, table=(unit,), errors=errors)
-    assert isinstance(operator, Function)
-    plan, program = (
-        device_program(operator, trace, on_host, outs) if on_gpu else operator._program(trace, outs)
-    )
+    on_host = tuple(slot.is_number for slot in slots)
+    backend: Backend = Cuda(on_host, engine.definition.allow_tf32) if on_gpu else CPU
+    if isinstance(engine, UfuncEngine):
+        units, checks = backend.elementwise_code(engine.specialiser.kernel(arguments, outs))
+        errors = tuple(_without_folders(check.message) for check in checks)
+        return replace(signature, table=tuple(units), errors=errors)
+    assert isinstance(engine, FunctionEngine)
+    program = engine.program(trace, outs, backend)
     return replace(
         signature,
         code=tuple(program.code),
         table=tuple(program.table),
-        steps=frozenset(step.kind for step in plan.steps),
+        step_kinds=program.step_kinds,
         errors=tuple(_without_folders(message) for _, message in program.errors),
     )

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from opsmith.backends.cpp import string
+from opsmith.backends.cpu import units
+from opsmith.backends.cuda.units import DeviceUnit
+from opsmith.build.platforms import Platform
 from opsmith.build.signatures import Signature
-from opsmith.build.targets import Platform
 from opsmith.build.weights import Weights
-from opsmith.codegen import units
-from opsmith.codegen.expressions import string
-from opsmith.cuda.units import DeviceUnit
 from opsmith.ir.constants import Constant
 
 
@@ -79,7 +79,7 @@ class EntryWriter:
         return self.variable("static const DeviceKernel {}", f"{{{', '.join(map(str, words))}}}")
 
     def device_table(self, signature: Signature) -> str:
-        """As native/launching.h reads it."""
+        """As native/library/on_cuda.h reads it."""
         entries: Sequence[Any] = signature.table
         for x in entries:
             if id(x) not in self.known:
@@ -103,7 +103,7 @@ class EntryWriter:
             )
             self.sources.kernels.append(path)
             symbols = (f"{self.prefix}_{isa.name}_{name}" for isa in self.platform.isas)
-            self.externs.append(f'extern "C" const {type(unit).__name__} {", ".join(symbols)};')
+            self.externs.append(f'extern "C" const {units.c_type(unit)} {", ".join(symbols)};')
             self.sizes |= sum(units.element_sizes(unit))
         return name
 

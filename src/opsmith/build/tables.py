@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from opsmith.backends.cpp import string
+from opsmith.backends.tables import STEP_KINDS
 from opsmith.build import interface
 from opsmith.build.exports import Export
+from opsmith.build.platforms import Platform
 from opsmith.build.signatures import Fixed, Item, Signature
 from opsmith.build.table_entries import EntryWriter, Sources
-from opsmith.build.targets import Platform
 from opsmith.build.weights import Weights
-from opsmith.codegen.expressions import string
-from opsmith.codegen.program import STEP_NUMBERS
 from opsmith.ir import dtypes
 
 
@@ -31,8 +31,8 @@ class _Writer(EntryWriter):
         return f"{{Expected::{form}, {code}, {item.rank}, {item.input}, {item.output}, 0}}"
 
     def signature(self, s: Signature) -> str:
-        self.sources.has_drivers |= not s.steps <= {"map", "copy", "take"}
-        self.sizes |= 31 * ("take" in s.steps)
+        self.sources.has_drivers |= not s.step_kinds <= {"map", "take"}
+        self.sizes |= 31 * ("take" in s.step_kinds)
         members = (
             self.array("Expected", map(self.expected, s.items)),
             *(len(s.items), s.input_items, s.inputs, len(s.outputs)),
@@ -77,19 +77,20 @@ class _Writer(EntryWriter):
         return f"{{UPPER({kind}), {rest}}}"
 
     def config(self, signatures: Sequence[Signature]) -> str:
-        steps = {STEP_NUMBERS[kind] for s in signatures for kind in s.steps}
-        steps |= {0} if any(s.code for s in signatures) else set()
+        steps = {STEP_KINDS[kind] for s in signatures for kind in s.step_kinds}
+        steps |= {STEP_KINDS["map"]} if any(s.code for s in signatures) else set()
         settings = {
             "API(name)": f"{self.prefix}_##name",
             "UPPER(name)": f"{self.prefix.upper()}_##name",
             "OPSMITH_TARGET": string(self.platform.isas[0].name),
             "OPSMITH_THREADS": int(not self.platform.is_wasm),
-            "OPSMITH_CUDA": min(self.platform.gpus, default=0),
+            "OPSMITH_BACKEND": string("on_cuda.h" if self.platform.gpus else "on_cpu.h"),
             "OPSMITH_WEIGHTS": self.weights.size if self.weights else 0,
             "OPSMITH_TABLE": max([1, *(len(s.table) for s in signatures)]),
             "OPSMITH_ARRAYS": max(
                 [1, *(max(len(s.items), s.inputs + len(s.outputs)) for s in signatures)]
             ),
+            "OPSMITH_OUTPUTS": max([1, *(len(s.outputs) for s in signatures)]),
             "OPSMITH_STEPS": sum(1 << step for step in steps),
             "OPSMITH_SIZES": self.sizes,
             "OPSMITH_REGISTERS": max([1, *(s.code[0] for s in signatures if s.code)]),

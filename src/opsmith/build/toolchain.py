@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from opsmith.backends import cache
+from opsmith.backends.cpu.compiler import CODE_FLAGS, in_parallel
 from opsmith.build import torch_source
+from opsmith.build.platforms import Platform, archiver
 from opsmith.build.table_entries import Sources
-from opsmith.build.targets import Platform, archiver
-from opsmith.runtime import cache
-from opsmith.runtime.compiler import CODE_FLAGS, in_parallel
 
 Progress = Callable[[int, int], None]  # takes how many objects are done, and of how many
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from opsmith.backends.cpp import string
+from opsmith.build.declared import Variant
 from opsmith.build.exports import Export
-from opsmith.build.variants import Variant
-from opsmith.codegen.expressions import string
 from opsmith.errors import InvalidValueError
 from opsmith.schema.model import DEFAULT_NAMESPACE, TENSOR, Argument, Type
 
 FILE = "torch.cpp"
-# As `Entry` of native/torch.h has them.
+# As `Entry` of native/library/torch.h has them.
 _LETTERS = {
     **{"Tensor": "T", "Scalar": "n", "float": "f", "int": "i", "SymInt": "i", "bool": "b"},
     **{"str": "s", "ScalarType": "d"},

@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from opsmith.build import builder
+from opsmith.build.declared import declared_variants
 from opsmith.build.exports import choose
 from opsmith.build.folder import check_replaceable
 from opsmith.build.models import choose_model
-from opsmith.build.targets import find_platform
-from opsmith.build.variants import declared_variants
+from opsmith.build.platforms import find_platform
 from opsmith.cli.schema import Base
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import NUMPY, TORCH

@@ -12,10 +12,11 @@ from rich.table import Table
 
 import opsmith
 from opsmith import settings
-from opsmith.cuda import trial
+from opsmith.backends import cache
+from opsmith.backends.cpu import targets
+from opsmith.backends.cpu.compiler import find_compiler
+from opsmith.cli import gpu_trial
 from opsmith.errors import OpsmithError
-from opsmith.runtime import cache, targets
-from opsmith.runtime.compiler import find_compiler
 
 cache_app = typer.Typer(invoke_without_command=True)
 
@@ -47,7 +48,7 @@ def doctor() -> None:
         rows["test kernel"] = "ok" if works else "wrong result"
     except OpsmithError as error:
         rows["problem"] = str(error)
-    rows["GPU"], gpu_works = trial.report()
+    rows["GPU"], gpu_works = gpu_trial.report()
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")

@@ -12,7 +12,7 @@ import typer
 from opsmith.errors import InvalidValueError, suggestion
 from opsmith.selection.keys import parse_key
 from opsmith.selection.recording import record
-from opsmith.selection.selection import Selection
+from opsmith.selection.selection import Demand, Selection
 
 select_app = typer.Typer(help="Combine and question selection files.", no_args_is_help=True)
 Output = Annotated[Path, typer.Option("--output", "-o", help="The selection file to write.")]
@@ -54,7 +54,7 @@ def explain(file: Path, name: str) -> None:
     selection = Selection.load(file)
     if "::" not in name:
         spellings = (f"{known.partition('::')[0]}::{name}" for known in selection.operators)
-        name = next(filter(selection._entries, spellings), name)
+        name = next(filter(Demand(selection).entries, spellings), name)
     if not selection.is_operator_selected(name):
         others = [known for known in selection.operators if known.partition(".")[0] == name]
         hint = f" These overloads are: {', '.join(others)}." if others else ""
@@ -69,12 +69,12 @@ def explain(file: Path, name: str) -> None:
     print(f"{name} is selected: {role}; {training}used for training")
     if selection.include_all_operators:
         print("  the file includes all operators")
-    for listed, entry in selection._entries(name).items():
+    for listed, entry in Demand(selection).entries(name).items():
         models = ", ".join(entry.debug_info or selection.debug_info or ()) or "no named model"
         print(
             f"  {'' if listed == name else f'as an overload of {listed}, '}asked for by: {models}"
         )
-    needs = selection._needs(name)
+    needs = Demand(selection).needs(name)
     for key in sorted(needs.keys):
         tensors = ", ".join(f"{tensor.dtype} ({tensor.rank}-d)" for tensor in parse_key(key))
         print(f"  key {key}: {tensors or 'no tensors'}")

@@ -2,13 +2,13 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from opsmith.errors import InvalidValueError, suggestion
 from opsmith.operators.modules import run_file
-from opsmith.operators.operator import Operator
+from opsmith.operators.operator import Operator, engine_of
 
 
 class Stage(StrEnum):
@@ -17,7 +17,7 @@ class Stage(StrEnum):
     SOURCE = "source"
 
 
-def find_operator(reference: str) -> Operator:
+def find_operator(reference: str) -> Operator[Any]:
     path, _, name = reference.rpartition(":")
     if not path or not name:
         raise InvalidValueError(f"expected FILE.py:NAME, not {reference!r}")
@@ -36,4 +36,7 @@ def show(
     dtype: Annotated[str | None, typer.Option(help="The tensors' dtype.")] = None,
 ) -> None:
     """Print an operator's graph, its kernels or its generated source."""
-    print(find_operator(operator)._show(stage, dtype))
+    found = find_operator(operator)
+    print(
+        found.source("cpu", dtype) if stage is Stage.SOURCE else engine_of(found).show(stage, dtype)
+    )

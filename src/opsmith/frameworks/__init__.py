@@ -1,1 +1,76 @@
-"""Other libraries' tensors and programs. Each part loads when it is first needed."""
+"""Other libraries' tensors and programs. This fills the registries, and loads none of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opsmith.frontend import registry
+
+
+@registry.ADAPTERS.loads("torch")
+def _torch_adapter() -> registry.Arrays:
+    from opsmith.frameworks.torch.tensors import adapter
+
+    return adapter
+
+
+@registry.ADAPTERS.loads("paddle")
+def _paddle_adapter() -> registry.Arrays:
+    from opsmith.frameworks.paddle.tensors import adapter
+
+    return adapter
+
+
+@registry.ADAPTERS.loads("cupy")
+def _cupy_adapter() -> registry.Arrays:
+    from opsmith.frameworks.cupy.tensors import adapter
+
+    return adapter
+
+
+@registry.METHODS.loads("torch")
+def _torch_methods() -> registry.Methods:
+    from opsmith.frameworks.torch import methods
+
+    return methods
+
+
+@registry.AUTOCASTS.loads("torch")
+def _torch_cast() -> Callable[..., Any]:
+    from opsmith.frameworks.torch.autocast import cast
+
+    return cast
+
+
+@registry.TRACERS.loads("torch")
+def _torch_trace_body() -> Callable[..., Any]:
+    from opsmith.frameworks.torch.tracing import trace_body
+
+    return trace_body
+
+
+@registry.TRACERS.loads("paddle")
+def _paddle_trace_body() -> Callable[..., Any]:
+    from opsmith.frameworks.paddle.tracing import trace_body
+
+    return trace_body
+
+
+@registry.BODY_HOOKS.loads("torch")
+def _torch_intercepted() -> Callable[..., Any]:
+    from opsmith.frameworks.torch.functions import intercepted
+
+    return intercepted
+
+
+@registry.WATCHERS.loads("torch")
+def _torch_watching() -> Callable[..., Any]:
+    from opsmith.frameworks.torch.watching import watching
+
+    return watching
+
+
+@registry.LAZY_CALLS.loads("dask")
+def _dask_run() -> Callable[..., Any]:
+    from opsmith.frameworks.dask import run
+
+    return run

@@ -8,20 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opsmith.errors import ArgumentError, InvalidValueError, error_like
-from opsmith.frontend.frameworks import framework_of, part
+from opsmith.backends.cuda.devices import Gpu
+from opsmith.errors import ArgumentError, error_like
 from opsmith.frontend.promotion import Promotion
+from opsmith.frontend.registry import framework_of
 from opsmith.frontend.value import as_tuple
 from opsmith.ir.dtypes import as_dtype
-from opsmith.operators import observers
+from opsmith.operators import observers, on_gpu
 from opsmith.operators.backward import backward_of
-from opsmith.operators.operator import Operator
-from opsmith.operators.outputs import check_outputs
-from opsmith.operators.tracing import check_storable
-
-
-def from_tuple(results: Sequence[Any]) -> Any:
-    return tuple(results) if len(results) > 1 else results[0]
+from opsmith.operators.engine import Engine
+from opsmith.operators.outputs import from_tuple, write_outputs
 
 
 def only_tensors(things: Iterable[Any]) -> list[Any]:
@@ -44,30 +40,23 @@ def array_over(tensor: Any, strides: Sequence[int]) -> NDArray[Any]:
     )
 
 
-def gpu_outputs(operator: Operator, options: dict[str, Any]) -> tuple[Any, ...]:
-    if others := options.keys() - {"out", "partial"}:
-        raise ArgumentError(
-            f"{operator._definition.name}: `{min(others)}` is not supported on CUDA"
-        )
-    return () if options.get("out") is None else as_tuple(options["out"])
-
-
 def run_backward(
-    operator: Operator,
+    engine: Engine,
     tensors: Sequence[Any],
     keywords: dict[str, Any],
     needed: Sequence[bool],
     grads: Sequence[Any],
 ) -> list[Any]:
     """A gradient, or None, for each tensor."""
-    observers.notify_training(operator._definition.qualified_name)
+    observers.notify_training(engine.definition.qualified_name)
     wanted = tuple(index for index, need in enumerate(needed) if need)
-    found = as_tuple(backward_of(operator, wanted, len(grads))(*tensors, *grads, **keywords))
+    found = as_tuple(backward_of(engine, wanted, len(grads))(*tensors, *grads, **keywords))
     return [found[wanted.index(index)] if need else None for index, need in enumerate(needed)]
 
 
 class Adapter(ABC):
     name: str
+    gpu: Gpu
 
     @abstractmethod
     def check(self, tensor: Any) -> str | None:
@@ -85,7 +74,7 @@ class Adapter(ABC):
         """Whether their memory is all that there is to them."""
 
     @abstractmethod
-    def apply(self, operator: Operator, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+    def apply(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         """Runs the functional variant as a step that the framework sees."""
 
     @abstractmethod
@@ -116,12 +105,12 @@ class Adapter(ABC):
 
     def run(
         self,
-        operator: Operator,
+        engine: Engine,
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
     ) -> Any:
-        operator, name = operator._following(self.rules_for(tensors)), operator._definition.name
+        engine, name = engine.following(self.rules_for(tensors)), engine.definition.name
         outs = as_tuple(options["out"]) if options.get("out") is not None else ()
         if any(out is not None and framework_of(out) != self.name for out in outs):
             raise ArgumentError(f"{name}: with {self.name} tensors, an output must be one too")
@@ -132,7 +121,7 @@ class Adapter(ABC):
                 raise ArgumentError(f"{name}: keyword {key} gets no gradient; make it positional")
             if not self.is_on_gpu(keywords[key]):  # there, reading it would wait for the device
                 keywords[key] = keywords[key].item()
-            elif key in operator._definition.static:
+            elif key in engine.definition.static:
                 raise ArgumentError(f"{name}: keyword {key} is static, so it cannot be on a GPU")
         given = only_tensors((*tensors, *outs, *keywords.values()))
         tracked = any(map(self.needs_gradient, given))
@@ -141,7 +130,7 @@ class Adapter(ABC):
             and self.is_plain(given)
             and not any(map(self.is_resizable, only_tensors(outs)))
         ):
-            return self.run_plain(operator, tensors, keywords, options)
+            return self.run_plain(engine, tensors, keywords, options)
         if others := options.keys() - {"out", "partial"}:
             raise ArgumentError(
                 f"{name}: `{min(others)}` is only for tensors that need no gradient"
@@ -161,23 +150,15 @@ class Adapter(ABC):
             for x in tensors
         ]
         keywords = {k: x.clone() if tracked and framework_of(x) else x for k, x in keywords.items()}
-        results = list(as_tuple(self.apply(operator, kept, keywords)))
-        check_outputs(name, outs, len(results), options.get("partial", not outs))
-        pairs = [(index, out) for index, out in enumerate(outs) if out is not None]
-        for index, out in pairs:
-            check_storable(
-                name, operator._promotion, as_dtype(results[index].dtype), as_dtype(out.dtype)
-            )
-            resizes = self.is_resizable(out) and not any(out is tensor for tensor in tensors)
-            if out.shape != results[index].shape and not resizes:
-                wanted = tuple(results[index].shape)
-                raise InvalidValueError(
-                    f"{name}: output {index} must have shape {wanted}, not {tuple(out.shape)}"
-                )
-        for index, out in pairs:
-            self.assign(out, results[index])
-            results[index] = out
-        return from_tuple(results)
+        return write_outputs(
+            name,
+            engine.promotion,
+            as_tuple(self.apply(engine, kept, keywords)),
+            outs,
+            options.get("partial", not outs),
+            self.assign,
+            lambda out: self.is_resizable(out) and not any(out is x for x in tensors),
+        )
 
     @abstractmethod
     def is_on_gpu(self, tensor: Any) -> bool: ...
@@ -186,42 +167,36 @@ class Adapter(ABC):
         """A tensor whose memory holds its values."""
         return tensor
 
-    def _run_on_gpu(
-        self,
-        operator: Operator,
-        tensors: Sequence[Any],
-        keywords: dict[str, Any],
-        outs: tuple[Any, ...],
-    ) -> Any:
-        def ready(x: Any) -> Any:
-            return (
-                x
-                if not framework_of(x)
-                else self.resolved(x)
-                if self.is_on_gpu(x)
-                else self.to_array(x)
-            )
-
-        gpu = part(f"{self.name}.gpu").gpu
-        results = part("cuda").run(operator, gpu, list(map(ready, tensors)), keywords, outs)
-        for out in only_tensors(outs):
-            self.note_written(out)
-        return from_tuple(results)
-
     def is_leaf(self, tensor: Any) -> bool:
         return bool(tensor.is_leaf)
 
     def run_plain(
         self,
-        operator: Operator,
+        engine: Engine,
         tensors: Sequence[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
     ) -> Any:
-        things = (*tensors, *keywords.values(), *as_tuple(options.get("out")))
-        if any(map(self.is_on_gpu, only_tensors(things))):
-            return self._run_on_gpu(operator, tensors, keywords, gpu_outputs(operator, options))
+        outs = as_tuple(options.get("out"))
+        if any(map(self.is_on_gpu, only_tensors((*tensors, *keywords.values(), *outs)))):
+            ready = [self._for_gpu(x) if framework_of(x) else x for x in tensors]
+            result = on_gpu.run(engine, self.gpu, ready, keywords, options)
+        else:
+            result = self._run_on_cpu(engine, tensors, keywords, options)
+        for out in only_tensors(outs):
+            self.note_written(out)
+        return result
 
+    def _for_gpu(self, tensor: Any) -> Any:
+        return self.resolved(tensor) if self.is_on_gpu(tensor) else self.to_array(tensor)
+
+    def _run_on_cpu(
+        self,
+        engine: Engine,
+        tensors: Sequence[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Any:
         def viewed(thing: Any) -> Any:
             if isinstance(thing, tuple):
                 return tuple(map(viewed, thing))
@@ -229,9 +204,7 @@ class Adapter(ABC):
 
         outs = as_tuple(options.get("out"))
         options = {key: viewed(value) for key, value in options.items()}
-        results = as_tuple(operator._run(list(map(viewed, tensors)), keywords, options))
-        for out in only_tensors(outs):
-            self.note_written(out)
+        results = as_tuple(engine.run(list(map(viewed, tensors)), keywords, options))
         given = dict(enumerate(outs))
         return from_tuple(
             [

@@ -8,16 +8,16 @@ import dask.array as da
 import numpy as np
 
 
-def _one_result(operator: Any, index: int | None, keywords: dict[str, Any], *blocks: Any) -> Any:
-    result = operator(*blocks, **keywords)
+def _one_result(engine: Any, index: int | None, keywords: dict[str, Any], *blocks: Any) -> Any:
+    result = engine(*blocks, **keywords)
     return result if index is None else result[index]
 
 
-def run(operator: Any, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    outputs = operator._graph_for(tensors, keywords).outputs
+def run(engine: Any, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    outputs = engine.graph_for(tensors, keywords).outputs
     results = tuple(
         da.core.elemwise(  # type: ignore[no-untyped-call]
-            partial(_one_result, operator, index if len(outputs) > 1 else None, keywords),
+            partial(_one_result, engine, index if len(outputs) > 1 else None, keywords),
             *(x if hasattr(x, "shape") or np.isscalar(x) else np.asarray(x) for x in tensors),
             dtype=node.dtype.numpy,
         )

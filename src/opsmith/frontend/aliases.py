@@ -13,13 +13,7 @@ from opsmith.frontend.trace import current
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Dim
-
-# The functions of NumPy and PyTorch whose results share their first argument's memory.
-VIEWS = frozenset(
-    "getitem transpose permute_dims permute matrix_transpose t swapaxes moveaxis movedim reshape "
-    "view ravel expand_dims unsqueeze squeeze broadcast_to expand flip split chunk unstack unbind "
-    "narrow select real imag detach".split()
-)
+from opsmith.ir.structural import Reshape, Slice, Structural, View, beneath
 
 
 @dataclass(eq=False)
@@ -34,10 +28,11 @@ class Place:
 
     def viewed(self, whole: Node, view: Node) -> "Place | None":
         """The place of a view of the tensor that is here."""
-        cut = _beneath_views(view)
-        if cut is _beneath_views(whole):
+        cut = beneath(view, View, Reshape)
+        if cut is beneath(whole, View, Reshape):
             return self
-        return None if cut.op == "take" else Place(self.memory, (*self.cuts, cut))
+        is_copy = isinstance(cut.op, Structural) and not cut.op.aliases
+        return None if is_copy else Place(self.memory, (*self.cuts, cut))
 
     def update(self) -> None:
         updates = current().path.updates
@@ -59,12 +54,6 @@ class Outdated(TraceError):
     """A read of a tensor that was updated in place."""
 
 
-def _beneath_views(node: Node) -> Node:
-    while node.op in ("view", "reshape"):
-        node = node.args[0]
-    return node
-
-
 def _span(start: Dim, step: int, count: Dim) -> tuple[Dim, int, Dim]:
     """The least index, the step, and the greatest index."""
     last = start + step * (count - 1)
@@ -73,12 +62,12 @@ def _span(start: Dim, step: int, count: Dim) -> tuple[Dim, int, Dim]:
 
 def _are_apart(a: Node, b: Node) -> bool:
     """The reason that they are becomes a guard."""
-    if "slice" not in (a.op, b.op):  # the real and the imaginary part
+    if not a.op.aliases and not b.op.aliases:  # the real and the imaginary part
         return True
-    if a.op != b.op or a.args != b.args:
+    if not (isinstance(a.op, Slice) and isinstance(b.op, Slice) and a.args == b.args):
         return False
     reasons: list[Dim] = []  # each is one if it is negative
-    ours, theirs = (map(_span, *x.attr, x.shape) for x in (a, b))
+    ours, theirs = (map(_span, x.starts, x.steps, x.shape) for x in (a.op, b.op))
     for (low, step, high), (other_low, other_step, other_high) in zip(ours, theirs, strict=True):
         gap, unit = low - other_low, gcd(step, other_step)
         reasons += high - other_low, other_high - low, unit * sizes.floordiv(gap, unit) - gap

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, is_loaded
+from opsmith.frontend.registry import TENSOR_FRAMEWORKS, is_loaded
 from opsmith.ir.dtypes import FLOAT32, DType
 
 

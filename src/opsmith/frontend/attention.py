@@ -13,6 +13,7 @@ from opsmith.frontend.value import Value, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.primitives import Rule
+from opsmith.ir.structural import Attention
 
 
 def _composed(q: Value, k: Value, v: Value, mask: Value | None, scale: float, causal: bool) -> Any:
@@ -70,9 +71,7 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
         # the result's own order, which lets the kernel write to an output.
         at, place = (len(inner), len(batch)) if trace.on_gpu else (int(len(batch) > 1),) * 2
         operands = tuple(x.node for x in (q, k, v, mask) if x is not None)
-        shape = (*inner[:at], rows, *inner[at:], width)
-        attr = (float(scale), bool(causal), at)
-        whole = Value(trace.emit("attention", operands, q.type, attr, shape))
+        whole = Value(trace.emit(Attention(float(scale), bool(causal), at), operands, q.type))
         result = views.moveaxis(
             views.reshape(whole, (*batch[:place], rows, *batch[place:], width)), place, -2
         )

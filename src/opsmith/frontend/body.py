@@ -15,8 +15,8 @@ from opsmith.frontend import complex_math, integers, reductions  # noqa: F401
 from opsmith.frontend.branches import NUMERIC, Unmergeable, explore, merge
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import is_raised_by_user, place_of_error
-from opsmith.frontend.frameworks import is_loaded, part
 from opsmith.frontend.python_calls import stand_in, traceable
+from opsmith.frontend.registry import BODY_HOOKS, is_loaded
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_tuple, handed_over, lift
 from opsmith.ir.graph import Location, Node
@@ -51,8 +51,9 @@ def _as_outermost(run: Callable[[], T], place: str) -> T:
     trace = current()
     trace.root = sys._getframe()
     try:
-        with part("torch.functions").intercepted() if is_loaded("torch") else nullcontext():
-            return trace.effects.checked(run, _nodes, place)
+        with BODY_HOOKS["torch"]() if is_loaded("torch") else nullcontext():
+            result: T = trace.effects.checked(run, _nodes, place)
+        return result
     except (TypeError, AttributeError, ValueError, IndexError, KeyError, RuntimeError) as error:
         if isinstance(error, OpsmithError) or is_raised_by_user(error):
             raise

@@ -12,7 +12,8 @@ from opsmith.frontend.frames import is_raised_by_user, is_users, tracebacks
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import MAX_PATHS, Path, current
 from opsmith.frontend.value import Value, lift
-from opsmith.ir.graph import Node, Shape
+from opsmith.ir.graph import Node
+from opsmith.ir.sizes import Shape
 
 NUMERIC = (Value, int, float, complex, np.generic)
 

@@ -1,13 +1,14 @@
 """What a traced value says about itself: what the caller's own array or number would."""
 
 import sys
+from importlib import import_module
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from opsmith.frontend import frames
-from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS
+from opsmith.frontend.registry import TENSOR_FRAMEWORKS, is_installed
 from opsmith.frontend.trace import Frozen, current, is_tracing
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Node
@@ -25,8 +26,8 @@ def real_type(node: Node, weak: bool) -> type:
     trace = current()
     if weak:
         return _NUMBERS[node.dtype.kind]
-    if framework() in TENSOR_FRAMEWORKS and framework() in sys.modules:
-        return sys.modules[framework()].Tensor  # type: ignore[no-any-return]
+    if framework() in TENSOR_FRAMEWORKS and is_installed(framework()):
+        return import_module(framework()).Tensor  # type: ignore[no-any-return]
     if trace.elementwise or not (node.shape or node in trace.boxed):
         return node.dtype.numpy.type
     return (sys.modules.get("cupy", np) if trace.on_gpu else np).ndarray  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from opsmith.frontend.conversion import from_parts, parts
 from opsmith.frontend.elementwise import fn
-from opsmith.frontend.primitive_calls import COMPLEX, where
+from opsmith.frontend.primitive_calls import ON_COMPLEX, where
 from opsmith.frontend.value import Value
 
 Pair = tuple[Value, Value]
@@ -18,7 +18,7 @@ def _rule(function: Callable[..., Pair | Value]) -> Callable[..., Value]:
         result = function(*(part for operand in operands for part in parts(operand)))
         return from_parts(*result) if isinstance(result, tuple) else result
 
-    COMPLEX[function.__name__.strip("_")] = apply
+    ON_COMPLEX[function.__name__.strip("_")] = apply
     return apply
 
 

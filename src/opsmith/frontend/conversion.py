@@ -12,6 +12,8 @@ from opsmith.frontend.value import Value, constant, lift, traced
 from opsmith.ir.dtypes import BOOL, FLOAT64, DType, as_dtype, find
 from opsmith.ir.graph import Node, ordered
 from opsmith.ir.interpret import cast
+from opsmith.ir.leaves import Captured, Const, Input
+from opsmith.ir.primitives import CAST, COMPLEX, CONVERT, IMAG, REAL, WHERE
 
 
 def parts(z: Value) -> tuple[Value, Value]:
@@ -19,15 +21,15 @@ def parts(z: Value) -> tuple[Value, Value]:
     trace = current()
     if z.type.kind != "c":
         real, imag = z.node, constant(z.type.compute.numpy.type(0).item(), z.type).node
-    elif z.node.op == "complex":
+    elif z.node.op is COMPLEX:
         real, imag = z.node.args
     else:
-        real, imag = (trace.emit(op, (z.node,), z.type.real) for op in ("real", "imag"))
+        real, imag = (trace.emit(op, (z.node,), z.type.real) for op in (REAL, IMAG))
     return Value(trace.expand(real, z.node), z.weak), Value(trace.expand(imag, z.node), z.weak)
 
 
 def from_parts(real: Value, imag: Value) -> Value:
-    node = current().emit("complex", (real.node, imag.node), find("c", 2 * real.type.size))
+    node = current().emit(COMPLEX, (real.node, imag.node), find("c", 2 * real.type.size))
     return Value(node, real.weak and imag.weak)
 
 
@@ -63,25 +65,26 @@ def _convert_wide(integer: Value, dtype: DType, rounded: bool) -> Node:
     trace.check((abs(rough) == math.inf).node, RangeError, located("a Python integer is too large"))
     unfit = unfit | Value(wide.fraction) if wide.fraction else unfit
     operands = unfit.node, rough.node, convert(Value(integer.node), FLOAT64)
-    return convert(Value(trace.emit("where", operands, FLOAT64)), dtype, rounded=rounded)
+    return convert(Value(trace.emit(WHERE, operands, FLOAT64)), dtype, rounded=rounded)
 
 
 def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
     """`value` as `dtype`. A half type stays in float32 unless `rounded`."""
     trace, node = current(), value.node
     rounded = (rounded or trace.strict) and dtype.is_half
-    if node.op == "const":
+    if isinstance(node.op, Const):
         return _convert_constant(value, dtype, rounded)
     if value.weak and node in trace.wide and dtype.kind != "c":
         if dtype.kind == "f":
             return _convert_wide(value, dtype, rounded)
         if not trace.wide[node].is_exact:  # which saturates, as any cast of a float does
             refuse_wide(value)
-    if node.dtype is dtype and (not rounded or node.op in ("input", "cast")):
+    if node.dtype is dtype and (not rounded or node.op is CAST or isinstance(node.op, Input)):
         return node
-    if node.op == "array" and node.dtype.kind == "f" == dtype.kind and dtype.size > node.dtype.size:
-        wider = trace.constant(node.attr.array.astype(dtype.numpy))  # so that it can be packed
-        return trace.emit("array", (), dtype, wider, node.shape)
+    widens = node.dtype.kind == "f" == dtype.kind and dtype.size > node.dtype.size
+    if isinstance(node.op, Captured) and widens:  # now, so that it can be packed
+        wider = trace.constant(node.op.constant.array.astype(dtype.numpy))
+        return trace.emit(Captured(wider), (), dtype)
     if dtype.kind == "c":
         real, imag = (Value(convert(part, dtype.real)) for part in parts(value))
         return from_parts(real, imag).node
@@ -92,7 +95,7 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
         return (value != 0).node
     if node.dtype is BOOL:
         one, zero = (convert(lift(number), dtype) for number in (1, 0))
-        return trace.emit("where", (node, one, zero), dtype)
+        return trace.emit(WHERE, (node, one, zero), dtype)
     if value.weak and node in trace.choices and not _needs_check(node, dtype):
         return _convert_choice(node, dtype, rounded)
     checked = value.weak and not trace.promotion.wraps_numbers
@@ -100,11 +103,11 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
         low, high = max(dtype.bounds[0], node.dtype.bounds[0]), dtype.bounds[1]
         outside = (value < low) | (value > min(high, node.dtype.bounds[1]))
         trace.check(outside.node, RangeError, f"a Python integer is out of bounds for {dtype}")
-    return trace.emit("cast" if rounded else "convert", (node,), dtype)
+    return trace.emit(CAST if rounded else CONVERT, (node,), dtype)
 
 
 def _convert_constant(value: Value, dtype: DType, rounded: bool) -> Node:
-    number = value.node.attr
+    number = value.node.number
     if dtype.kind == "c":
         real = Value(_convert_constant(value, dtype.real, False))
         return from_parts(real, constant(0.0, dtype.real)).node
@@ -126,7 +129,7 @@ def _needs_check(choice: Node, dtype: DType) -> bool:
     leaves = (x for x in ordered([choice], choices.__contains__) if x not in choices)
     return dtype.is_integer and any(
         x.dtype.is_integer
-        and not (x.op == "const" and dtype.bounds[0] <= x.attr <= dtype.bounds[1])
+        and not (x.number is not None and dtype.bounds[0] <= x.number <= dtype.bounds[1])
         for x in leaves
     )
 
@@ -142,7 +145,7 @@ def _convert_choice(root: Node, dtype: DType, rounded: bool) -> Node:
     for node in ordered([root], lambda node: node in trace.choices):
         if node in trace.choices:
             condition, yes, no = node.args
-            new[node] = trace.emit("where", (condition, converted(yes), converted(no)), dtype)
+            new[node] = trace.emit(WHERE, (condition, converted(yes), converted(no)), dtype)
     return new[root]
 
 
@@ -154,7 +157,8 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Value:
 @traced()
 def result_type(*operands: Any) -> np.dtype[Any]:
     values = [
-        Value(Node("input", (), as_dtype(x), (1,))) if _is_dtype(x) else lift(x) for x in operands
+        Value(Node.of(Input(0, (1,)), (), as_dtype(x))) if _is_dtype(x) else lift(x)
+        for x in operands
     ]
     return current().promotion.common(values).numpy
 

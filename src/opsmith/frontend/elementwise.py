@@ -10,7 +10,7 @@ import ml_dtypes
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
 from opsmith.frontend.markers import overridden
-from opsmith.frontend.primitive_calls import COMPLEX, call, finish, promoted, refuse, where
+from opsmith.frontend.primitive_calls import ON_COMPLEX, call, finish, promoted, refuse, where
 from opsmith.frontend.trace import located
 from opsmith.frontend.value import FUNCTIONS, Value, lift, traced
 from opsmith.ir.dtypes import BOOL, FLOAT64
@@ -100,7 +100,7 @@ def reciprocal(x: Any, /) -> Value:
 def sign(x: Any, /) -> Value:
     value = lift(x)
     if value.type.kind == "c":
-        return COMPLEX["sign"](value)
+        return ON_COMPLEX["sign"](value)
     if value.type is BOOL:
         raise refuse("sign", BOOL)
     rest = where(value < 0, -1, abs(value)) if value.type.kind != "u" else value
@@ -144,8 +144,8 @@ def clip(x: Any, /, min: Any = None, max: Any = None, **numpy_names: Any) -> Val
             continue
         limit = lift(limit)
         if bound is not None and limit.weak and limit.type.is_integer:
-            if limit.node.op == "const":
-                limit = (bound, limit.node.attr)[(limit.node.attr > bound) == (step is fn.maximum)]
+            if (number := limit.node.number) is not None:
+                limit = (bound, number)[(number > bound) == (step is fn.maximum)]
             elif limit.type.bounds[0] <= bound <= limit.type.bounds[1]:
                 limit = step(limit, bound)
         result = _limited(result, lift(limit), step)
@@ -189,12 +189,12 @@ def isfinite(x: Any, /) -> Value:
     return isfinite(real) & isfinite(imag) if lift(x).type.kind == "c" else abs(real) < math.inf
 
 
-@traced()
+@traced(views=True)
 def real(x: Any, /) -> Value:
     return parts(lift(x))[0]
 
 
-@traced()
+@traced(views=True)
 def imag(x: Any, /) -> Value:
     return parts(lift(x))[1]
 

@@ -6,19 +6,48 @@ hold NaN, so its elements are selected away at the end, rather than multiplied b
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 from opsmith.errors import TraceError
-from opsmith.frontend import adjoints
+from opsmith.frontend import views
 from opsmith.frontend.conversion import convert, from_parts, parts
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift
-from opsmith.ir.dtypes import FLOAT32
-from opsmith.ir.graph import Node, Override
-from opsmith.ir.primitives import PRIMITIVES
+from opsmith.frontend.value import Value, from_dim, lift
+from opsmith.ir.dtypes import FLOAT32, DType
+from opsmith.ir.graph import Marker, Node, Override
+from opsmith.ir.primitives import COMPLEX, IMAG, REAL, WHERE, Primitive
+from opsmith.ir.sizes import Shape
+from opsmith.ir.structural import Structural
+
+
+class _Tools:
+    """The `m` of ir/structural.py: these, and every traced function."""
+
+    value, size = Value, staticmethod(from_dim)
+    apply, view = staticmethod(views.apply), staticmethod(views.view)
+    order = property(lambda _: current().differentiating)
+    on_gpu = property(lambda _: current().on_gpu)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(fn, name)
+
+    def converted(self, x: Any, dtype: DType) -> Value:
+        return Value(convert(lift(x), dtype))
+
+    def summed(self, x: Value, axes: Sequence[int]) -> Value:
+        return fn.sum(x, tuple(axes), keepdims=True) if axes else x
+
+
+_TOOLS = _Tools()
+
+
+def _summed_to(g: Value, shape: Shape) -> Value:
+    added = g.ndim - len(shape)
+    g = _TOOLS.summed(g, [d for d in range(g.ndim) if d < added or shape[d - added] == 1])
+    return views.view(g, range(added, g.ndim))
 
 
 class Cotangent(NamedTuple):
@@ -48,7 +77,7 @@ def _total(terms: Sequence[Cotangent]) -> Cotangent:
 
 
 def _inputs(node: Node) -> Sequence[Node]:
-    return node.attr[0].inputs if node.op == "identity" else node.args
+    return node.op.override.inputs if isinstance(node.op, Marker) else node.args
 
 
 class _Walk:
@@ -69,7 +98,7 @@ class _Walk:
         widest = trace.expand(value.node, node, *([] if mask is None else [mask.node]))
         term = Cotangent(Value(widest), mask)
         if widest.shape != node.shape:
-            term = term.through(lambda x: adjoints.summed_to(x, node.shape))
+            term = term.through(lambda x: _summed_to(x, node.shape))
         self.terms[node].append(Cotangent(Value(convert(term.value, node.dtype)), term.mask))
 
     def take(self, node: Node) -> Cotangent:
@@ -81,12 +110,12 @@ class _Walk:
         for node in reversed(self.nodes):
             if node in self.terms and node not in self.wanted:
                 with current().at(node.location):
-                    if node.op == "identity":
-                        self.override(node.attr[0])
-                    elif node.op in PRIMITIVES:
-                        self.elementwise(node, *self.take(node))
+                    if isinstance(node.op, Marker):
+                        self.override(node.op.override)
+                    elif isinstance(node.op, Structural):
+                        self.structural(node.op, node, self.take(node))
                     else:
-                        self.structural(node, self.take(node))
+                        self.elementwise(node, *self.take(node))
 
     def override(self, override: Override) -> None:
         cotangents = [self.take(node) for node in override.results]
@@ -97,19 +126,19 @@ class _Walk:
 
     def elementwise(self, node: Node, g: Value, mask: Value | None) -> None:
         args = list(map(Value, node.args))
-        if node.op == "where":
+        if node.op is WHERE:
             for arg, taken in zip(node.args[1:], (args[0], ~args[0]), strict=True):
                 self.give(arg, g, taken if mask is None else taken & mask)
             return
-        if node.op in ("real", "imag"):
+        if node.op in (REAL, IMAG):
             zero = fn.zeros_like(g)
-            found = (from_parts(g, zero) if node.op == "real" else from_parts(zero, g),)
-        elif node.op == "complex":
+            found = (from_parts(g, zero) if node.op is REAL else from_parts(zero, g),)
+        elif node.op is COMPLEX:
             found = parts(g)  # type: ignore[assignment]
-        elif derivative := PRIMITIVES[node.op].derivative:
-            found = derivative(fn, g, Value(node), *args)
+        elif isinstance(node.op, Primitive) and node.op.derivative:
+            found = node.op.derivative(fn, g, Value(node), *args)
         else:
-            what = "a C++ body" if node.op == "native" else node.op
+            what = node.op.name if isinstance(node.op, Primitive) else "a C++ body"
             raise TraceError(
                 f"{node.location}: {what} has no gradient; use ops.stop_gradient or defvjp"
             )
@@ -118,14 +147,11 @@ class _Walk:
         ):
             self.give(arg, value, mask)
 
-    def structural(self, node: Node, g: Cotangent) -> None:
-        if adjoints.is_rearrangement(node):
-            for index, arg in enumerate(node.args):
-                if arg in self.active:
-                    self.give(arg, *g.through(adjoints.rearranged_back(node, index)))
-        else:
-            for arg, value in adjoints.backward(node, g.selected(), self.active):
-                self.give(arg, value)
+    def structural(self, op: Structural, node: Node, g: Cotangent) -> None:
+        for k in (k for k, arg in enumerate(node.args) if arg in self.active):
+            back = partial(op.derivative, _TOOLS, node, k)
+            found = g.through(back) if op.only_moves_and_adds else Cotangent(back(g.selected()))
+            self.give(op.receiver(node, k), *found)
 
 
 def gradients(

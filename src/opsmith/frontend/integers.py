@@ -15,6 +15,8 @@ from opsmith.frontend.size_calls import insist, on_sizes
 from opsmith.frontend.trace import Wide, current, located
 from opsmith.frontend.value import FUNCTIONS, Value, lift, traced
 from opsmith.ir.dtypes import FLOAT64, INT64, UINT64
+from opsmith.ir.leaves import Const, SizeValue
+from opsmith.ir.primitives import CONVERT
 
 _SIZE_BITS = 48  # no memory holds more elements
 _GROWING = ("add", "subtract", "multiply", "negative", "bitwise_left_shift", "pow")
@@ -22,23 +24,19 @@ _EXACT = ("floor_divide", "remainder", "divmod", "bitwise_right_shift")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert")
 
 
-def _fixed(x: Value) -> Any:
-    return x.node.attr if x.node.op == "const" else None
-
-
 def _bits(x: Value) -> float:
     """The most that its magnitude needs."""
     node = x.node
     if node in current().wide:
         return current().wide[node].bits
-    if node.op in ("const", "size"):
-        return int(node.attr).bit_length() if node.op == "const" else _SIZE_BITS
-    source = node.args[0].dtype if node.op == "convert" else node.dtype
+    if isinstance(node.op, Const | SizeValue):
+        return _SIZE_BITS if node.number is None else int(node.number).bit_length()
+    source = node.args[0].dtype if node.op is CONVERT else node.dtype
     return current().bits.get(node, 1 if source.kind == "b" else 8 * source.size)
 
 
 def _result_bits(name: str, values: list[Value]) -> float:
-    first, last, count = _bits(values[0]), _bits(values[-1]), _fixed(values[-1])
+    first, last, count = _bits(values[0]), _bits(values[-1]), values[-1].node.number
     if name in ("pow", "bitwise_left_shift"):
         return math.inf if count is None else first * count if name == "pow" else first + count
     return first + last if name == "multiply" else max(first, last) + (name in _GROWING)
@@ -70,7 +68,7 @@ def _estimated(name: str, values: list[Value], result: Value) -> Value:
 
 def _is_mask(name: str, x: Value) -> bool:
     """Whether only low bits of the other operand count."""
-    number = _fixed(x)
+    number = x.node.number
     if number is None or not 0 < number < 2**64:
         return False
     return name == "bitwise_and" or (name == "remainder" and number & (number - 1) == 0)
@@ -78,7 +76,7 @@ def _is_mask(name: str, x: Value) -> bool:
 
 def _on_integers(name: str, values: list[Value]) -> Any:
     trace, first, last = current(), values[0], values[-1]
-    if name == "pow" and (count := _fixed(last)) is not None and 0 < count <= 8:
+    if name == "pow" and (count := last.node.number) is not None and 0 < count <= 8:
         return first if count == 1 else _on_integers("multiply", [first, _power(first, count - 1)])
     if name == "bitwise_left_shift":
         insist(last >= 0, located("negative shift count"), InvalidValueError)
@@ -94,10 +92,10 @@ def _on_integers(name: str, values: list[Value]) -> Any:
         fractions = []
         for x in values:
             refuse_fraction(x)
-    if name == "pow" and _fixed(last) is None:
+    if name == "pow" and last.node.number is None:
         fractions.append((last < 0).node)
     result, bits = _wrapping(name, values), _result_bits(name, values)
-    if masks or result.node.op == "const":
+    if masks or result.node.number is not None:
         return result
     if bits < 64 and result.type is INT64:
         trace.bits[result.node] = bits
@@ -121,19 +119,19 @@ def _is_not_zero(x: Value) -> Any:
 @traced()
 def python_operator(name: str, /, *values: Value) -> Any:
     first, last = values[0], values[-1]
-    if name in ("divide", "floor_divide", "remainder", "divmod") and not _fixed(last):
+    if name in ("divide", "floor_divide", "remainder", "divmod") and not last.node.number:
         insist(_is_not_zero(last), located("division by zero"), ZeroDivisionError)
     if name == "pow" and "c" not in (first.type.kind, last.type.kind):
-        count = _fixed(last)
-        if not _fixed(first) and (count is None or count < 0):
+        count = last.node.number
+        if not first.node.number and (count is None or count < 0):
             valid = _is_not_zero(first) if count else _is_not_zero(first) | (last >= 0.0)
             insist(valid, located("0 cannot be raised to a negative power"), ZeroDivisionError)
-        if last.type.kind == "f" and (count is None or count % 1) and (_fixed(first) or -1) < 0:
+        if last.type.kind == "f" and (count is None or count % 1) and (first.node.number or -1) < 0:
             negative = first < (0.0 if first.node in current().wide else 0)
-            if count is None and _fixed(negative) is not False:
+            if count is None and negative.node.number is not False:
                 negative &= fn.floor(last) < last
             message = "a negative number to a fractional power is complex; write complex(x) ** y"
-            if _fixed(negative) is not False:
+            if negative.node.number is not False:
                 insist(~negative, located(message), InvalidValueError)
         if count is not None and count < 0 and first.type.kind != "f":
             return fn.pow(Value(convert(first, FLOAT64), weak=True), last)

@@ -8,7 +8,8 @@ import numpy as np
 
 from opsmith.errors import ArgumentError
 from opsmith.ir.graph import Node, ordered
-from opsmith.ir.primitives import PRIMITIVES
+from opsmith.ir.primitives import Elementwise
+from opsmith.ir.structural import Matmul, Reduce, Scan, Slice, View
 
 _SKIPPING = frozenset(
     "sum prod mean var std min max amin amax argmin argmax cumsum cumprod".split()
@@ -81,29 +82,29 @@ class _Axes:
 
     def of(self, node: Node, operands: Sequence[list[Axis]]) -> list[Axis]:
         first = operands[0]
-        if node.op in PRIMITIVES:
-            return self.broadcast(operands, node.location)
-        if node.op == "view":
-            return [None if d is None else first[d] for d in node.attr]
-        if node.op in ("reduce", "scan"):
-            return [
-                x if node.op == "scan" or d not in node.attr[1] else None
-                for d, x in enumerate(first)
-            ]
-        if node.op == "slice":
-            parts = zip(first, *node.attr, node.shape, node.args[0].shape, strict=True)
-            return [
-                (axis[0], (axis[1], start, step, count))
-                if axis and axis[1] is not None and (start, step, count) != (0, 1, whole)
-                else axis
-                for axis, start, step, count, whole in parts
-            ]
-        if node.op == "matmul":
-            a, b = operands
-            self.met((a[-1], b[-2]), node.location)
-            if a[-2] and b[-1] and a[-2][0] is not None and a[-2][0] == b[-1][0]:
-                self.met((a[-2], ("xarray sums over this too", None)), node.location)
-            return [*self.broadcast((a[:-2], b[:-2]), node.location), a[-2], b[-1]]
+        match node.op:
+            case Elementwise():
+                return self.broadcast(operands, node.location)
+            case View(sources):
+                return [None if d is None else first[d] for d in sources]
+            case Reduce(axes=axes):
+                return [None if d in axes else axis for d, axis in enumerate(first)]
+            case Scan():
+                return first
+            case Slice(starts, steps, shape):
+                parts = zip(first, starts, steps, shape, node.args[0].shape, strict=True)
+                return [
+                    (axis[0], (axis[1], start, step, count))
+                    if axis and axis[1] is not None and (start, step, count) != (0, 1, whole)
+                    else axis
+                    for axis, start, step, count, whole in parts
+                ]
+            case Matmul():
+                a, b = operands
+                self.met((a[-1], b[-2]), node.location)
+                if a[-2] and b[-1] and a[-2][0] is not None and a[-2][0] == b[-1][0]:
+                    self.met((a[-2], ("xarray sums over this too", None)), node.location)
+                return [*self.broadcast((a[:-2], b[:-2]), node.location), a[-2], b[-1]]
         return [None] * len(node.shape)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from opsmith.frontend.ambient import records_gradients
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift, traced
-from opsmith.ir.graph import Override
+from opsmith.ir.graph import Marker, Override
 
 Rule = Callable[..., Sequence[Any]]
 
@@ -20,9 +20,7 @@ def overridden(
         return list(results)
     override = Override([value.node for value in inputs], rule, elementwise)
     for index, value in enumerate(results):
-        override.results.append(
-            trace.emit("identity", (value.node,), value.type, (override, index))
-        )
+        override.results.append(trace.emit(Marker(override, index), (value.node,), value.type))
     return [Value(node, value.weak) for node, value in zip(override.results, results, strict=True)]
 
 

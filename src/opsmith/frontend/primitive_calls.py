@@ -13,10 +13,10 @@ from opsmith.frontend.trace import Wide, current, located
 from opsmith.frontend.value import FUNCTIONS, Value, constant, lift, traced
 from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from opsmith.ir.graph import Node
-from opsmith.ir.primitives import PRIMITIVES, Primitive, Rule
+from opsmith.ir.primitives import PRIMITIVES, STRICT, WHERE, Primitive, Rule
 
 # What a function does for complex operands, which all have one dtype.
-COMPLEX: dict[str, Callable[..., Value]] = {}
+ON_COMPLEX: dict[str, Callable[..., Value]] = {}
 
 _LOGIC: dict[str, Callable[..., Value]] = {
     "add": operator.or_,
@@ -88,15 +88,15 @@ def call(primitive: Primitive, *operands: Any) -> Value:
         rule = Rule.NUMBER  # True + True is 2 in Python
     values = promoted(rule, *values)
     dtype, weak = values[0].type, values[0].weak
-    if dtype.kind == "c" and name in COMPLEX:
-        return COMPLEX[name](*values)
+    if dtype.kind == "c" and name in ON_COMPLEX:
+        return ON_COMPLEX[name](*values)
     if dtype.kind not in primitive.kinds:
         raise refuse(name, dtype)
     if dtype is BOOL and name in _LOGIC:
         return _LOGIC[name](*values)
     result = BOOL if rule in (Rule.COMPARISON, Rule.PREDICATE) else dtype
-    unfused = "strict" if trace.strict and name in ("add", "subtract", "multiply") else None
-    return finish(trace.emit(name, tuple(value.node for value in values), result, unfused), weak)
+    op = STRICT.get(primitive, primitive) if trace.strict else primitive
+    return finish(trace.emit(op, tuple(value.node for value in values), result), weak)
 
 
 def _compare_integers(compare: Callable[[Any, Any], Any], a: Value, b: Value) -> Value | None:
@@ -105,12 +105,12 @@ def _compare_integers(compare: Callable[[Any, Any], Any], a: Value, b: Value) ->
         return None
     sides = ((a, b, compare), (b, a, lambda y, x: compare(x, y)))
     for x, y, ordered in sides:
-        if y.weak and y.node.op == "const":
+        if y.weak and (number := y.node.number) is not None:
             low, high = x.type.bounds
-            if not low <= y.node.attr <= high:
-                return _like(constant(ordered(0, y.node.attr), BOOL, x.weak), x)
+            if not low <= number <= high:
+                return _like(constant(ordered(0, number), BOOL, x.weak), x)
             if y.type is not x.type:
-                result: Value = ordered(x, constant(y.node.attr, x.type, x.weak))
+                result: Value = ordered(x, constant(number, x.type, x.weak))
                 return result
     for x, y, ordered in sides:
         if x.type is UINT64 and y.type.kind == "i":
@@ -147,9 +147,9 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Value:
     yes, no = promoted(Rule.COMMON, x1, x2)
     if yes.type.kind == "c":
         return from_parts(*map(partial(where, Value(mask)), parts(yes), parts(no)))
-    if yes.node is no.node or mask.op == "const":
-        return _like(no if mask.op == "const" and not mask.attr else yes, Value(mask), yes, no)
-    node = trace.emit("where", (mask, yes.node, no.node), yes.type)
+    if yes.node is no.node or mask.number is not None:
+        return _like(no if mask.number == 0 else yes, Value(mask), yes, no)
+    node = trace.emit(WHERE, (mask, yes.node, no.node), yes.type)
     if yes.weak:
         trace.choices.add(node)
     return Value(node, yes.weak)
@@ -158,7 +158,7 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Value:
 @traced("power")
 def pow_(x1: Any, x2: Any, /) -> Value:
     base, exponent = promoted(Rule.NUMBER, x1, x2)
-    fixed = exponent.node.attr if exponent.node.op == "const" else None
+    fixed = exponent.node.number
     # An array to the power of the number 0.5 is its square root, which differs at -inf and -0.0.
     if base.type.kind == "f" and lift(x2).weak and lift(x2).type.kind == "f" and not base.weak:
         is_torch = current().promotion.name == "torch"
@@ -181,7 +181,7 @@ def pow_(x1: Any, x2: Any, /) -> Value:
             return _repeated_product(1 / base, -int(fixed))
         if fixed == 0.5:
             return where(base == -float("inf"), -base, FUNCTIONS["sqrt"](base) + 0.0)
-        if base.node.op == "const" and base.node.attr == 2:
+        if base.node.number == 2:
             return call(PRIMITIVES["exp2"], exponent)
     elif base.type.kind == "c" and isinstance(x2, int | float) and x2 in range(-100, 101):
         product = _repeated_product(base, abs(int(x2)))

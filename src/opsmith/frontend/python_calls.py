@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import TraceError
-from opsmith.frontend import callers, frames, python_numbers, regions
+from opsmith.frontend import callers, frames, outlining, python_numbers
 from opsmith.frontend.trace import Frozen, current, is_tracing, located
 from opsmith.frontend.value import Value, has_values
 
@@ -25,24 +25,24 @@ class _StandIn(Frozen):
     """Acts as `original` until it is called with a traced value."""
 
     def __init__(self, original: Any, on_values: Callable[..., Any]) -> None:
-        self._original, self._on_values = original, on_values
+        self.stands_for, self._on_values = original, on_values
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._original in (min, max) and len(args) == 1:
+        if self.stands_for in (min, max) and len(args) == 1:
             args = (list(args[0]),)  # a generator hides its values
         if has_values(args) or has_values(kwargs.values()):
             return self._on_values(*args, **kwargs)
-        result = self._original(*args, **kwargs)
-        wraps = callable(result) and is_tracing() and self._original is not type
+        result = self.stands_for(*args, **kwargs)
+        wraps = callable(result) and is_tracing() and self.stands_for is not type
         return stand_in(result) if wraps else result
 
     def __getattr__(self, name: str) -> Any:
-        if name == "dtype" and isinstance(self._original, type):  # NumPy asks this of a dtype
-            return np.dtype(self._original)
-        return getattr(self._original, name)
+        if name == "dtype" and isinstance(self.stands_for, type):  # NumPy asks this of a dtype
+            return np.dtype(self.stands_for)
+        return getattr(self.stands_for, name)
 
     def __instancecheck__(self, thing: Any) -> bool:
-        return issubclass(_type(thing), self._original)
+        return issubclass(_type(thing), self.stands_for)
 
     def __or__(self, other: Any) -> tuple[Any, Any]:  # as in isinstance(x, int | float)
         return self, other
@@ -50,21 +50,21 @@ class _StandIn(Frozen):
     __ror__ = __or__
 
     def __eq__(self, other: Any) -> bool:
-        return bool(other == self._original)
+        return bool(other == self.stands_for)
 
     def __hash__(self) -> int:
-        return hash(self._original)
+        return hash(self.stands_for)
 
 
 def _plain(thing: Any) -> Any:
     if isinstance(thing, tuple):
         return tuple(map(_plain, thing))
-    return thing._original if isinstance(thing, _StandIn) else thing
+    return thing.stands_for if isinstance(thing, _StandIn) else thing
 
 
 def _type(thing: Any, *others: Any) -> Any:
     if isinstance(thing, Value):
-        return callers.real_type(thing._node, thing.weak)
+        return callers.real_type(thing.last_node, thing.weak)
     return type(thing, *others)
 
 
@@ -119,7 +119,7 @@ class _Seeded(_StandIn):
                     "Draw outside, and pass it in"
                 )
             )
-        return self._original(*args, **kwargs)
+        return self.stands_for(*args, **kwargs)
 
 
 _STAND_INS: dict[int, Any] = {
@@ -166,7 +166,9 @@ class _Globals(dict[str, Any]):
     """Those that the body assigns to stay here."""
 
     def __init__(self, original: dict[str, Any]) -> None:
-        super().__init__(regions.GLOBALS, __builtins__=_BUILTINS, __name__=original.get("__name__"))
+        super().__init__(
+            outlining.GLOBALS, __builtins__=_BUILTINS, __name__=original.get("__name__")
+        )
         self["__package__"] = original.get("__package__")
         self._original = original
 
@@ -213,7 +215,7 @@ def is_library(function: Any) -> bool:
 
 def _call_helper(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     run = partial(traceable(function), *args, **kwargs)
-    return regions.run_merged(run, (*args, *kwargs.values()))
+    return outlining.run_merged(run, (*args, *kwargs.values()))
 
 
 @lru_cache(maxsize=1024)
@@ -260,7 +262,7 @@ def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
         effects.watch(scope, written[0], 0)
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     copy = FunctionType(
-        regions.outlined(code, code.co_filename),
+        outlining.outlined(code, code.co_filename),
         scope,
         function.__name__,
         tuple(map(stand_in, function.__defaults__ or ())),

@@ -109,7 +109,7 @@ def _raise_as_python(name: str, function: Callable[..., Any], args: list[Value])
 
 def _arange(*bounds: Any, dtype: Any = None) -> Any:
     """`np.arange(n)` serves every size. Any other form fixes its sizes."""
-    if len(bounds) == 1 and lift(bounds[0]).node.op == "size" and not current().fixes_lengths:
+    if len(bounds) == 1 and lift(bounds[0]).is_size and not current().fixes_lengths:
         return astype(fn.arange(_extreme(max, bounds[0], 0)), dtype or dtypes.INT64)
     fixed = (operator.index(x) if isinstance(x, Value) else x for x in bounds)
     return np.arange(*fixed, dtype=dtype)

@@ -1,6 +1,7 @@
 """Reductions, scans and matmul, and the functions that are composed of them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from opsmith.errors import TraceError
@@ -12,41 +13,39 @@ from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, constant, from_dim, lift, traced
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
-from opsmith.ir.primitives import Rule
+from opsmith.ir.primitives import ADD, AND, MAXIMUM, MINIMUM, MULTIPLY, OR, Primitive, Rule
+from opsmith.ir.structural import Fold, Matmul, Reduce, Scan, View
 
-_ON_BOOLS = {
-    "add": "bitwise_or",
-    "maximum": "bitwise_or",
-    "multiply": "bitwise_and",
-    "minimum": "bitwise_and",
-}
+_ON_BOOLS = {ADD: OR, MAXIMUM: OR, MULTIPLY: AND, MINIMUM: AND}
 
 
 def _as(x: Value, dtype: DType) -> Value:
     return Value(convert(x, dtype))
 
 
-def _along(op: str, primitive: str, x: Value, axes: tuple[int, ...]) -> Value:
+def _along(fold: Fold, x: Value) -> Value:
     """A reduction that keeps its dimensions, or a scan. A half type runs in float32."""
-    trace, dtype = current(), x.type
+    trace, dtype, combine = current(), x.type, fold.combine
     if trace.elementwise:
         raise TraceError(located("an elementwise body cannot reduce; use @ops.compile"))
     if dtype.kind == "c":
-        if primitive != "add":
-            raise refuse(f"a reduction by {primitive}", dtype)
-        return from_parts(*(_along(op, primitive, part, axes) for part in parts(x)))
-    axes = tuple(sorted(d for d in axes if x.node.shape[d] != 1))
-    if not axes:
-        return Value(x.node) if primitive != "first" else views.zeros_like(x, INT64)
+        if combine is not ADD:
+            raise refuse(f"a reduction by {combine}", dtype)
+        return from_parts(*(_along(fold, part) for part in parts(x)))
+    fold = replace(fold, axes=tuple(sorted(d for d in fold.axes if x.node.shape[d] != 1)))
+    if not fold.axes:
+        return views.zeros_like(x, INT64) if fold.finds_first else Value(x.node)
+    if fold.finds_first:
+        return Value(trace.emit(fold, (x.node,), INT64))
     # A running float32 sum has no blocks to bound its error, so it runs in float64.
-    running = (
-        FLOAT64 if op == "scan" and dtype.kind == "f" and primitive == "add" else dtype.compute
-    )
-    shape = tuple(1 if op == "reduce" and d in axes else n for d, n in enumerate(x.node.shape))
-    attr = (_ON_BOOLS.get(primitive, primitive) if dtype is BOOL else primitive, axes)
-    if primitive == "first":
-        return Value(trace.emit(op, (x.node,), INT64, attr, shape))
-    return _as(Value(trace.emit(op, (convert(x, running),), running, attr, shape)), dtype)
+    is_running_sum = isinstance(fold, Scan) and dtype.kind == "f" and combine is ADD
+    running = FLOAT64 if is_running_sum else dtype.compute
+    fold = replace(fold, combine=_ON_BOOLS[combine]) if dtype is BOOL else fold
+    return _as(Value(trace.emit(fold, (convert(x, running),), running)), dtype)
+
+
+def _total(x: Value, axes: tuple[int, ...]) -> Value:
+    return _along(Reduce(ADD, axes), x)
 
 
 def _reduced(x: Any, axis: Any, keepdims: bool, body: Callable[[Value, Any], Value]) -> Value:
@@ -73,9 +72,7 @@ def _count(x: Value, axes: tuple[int, ...]) -> Any:
 
 @traced()
 def sum_(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    return _reduced(
-        _accumulated(x, dtype), axis, keepdims, lambda x, axes: _along("reduce", "add", x, axes)
-    )
+    return _reduced(_accumulated(x, dtype), axis, keepdims, _total)
 
 
 @traced()
@@ -84,40 +81,41 @@ def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
         _accumulated(x, dtype),
         axis,
         keepdims,
-        lambda x, axes: _along("reduce", "multiply", x, axes),
+        lambda x, axes: _along(Reduce(MULTIPLY, axes), x),
     )
 
 
-def _extreme(primitive: str, x: Value, axes: tuple[int, ...]) -> Value:
+def _extreme(primitive: Primitive, x: Value, axes: tuple[int, ...]) -> Value:
     for d in axes:
         empty = sizes.positive_part(1 - x.node.shape[d])
         current().require(empty, "an empty axis has no {}", primitive)
-    return _along("reduce", primitive, x, axes)
+    return _along(Reduce(primitive, axes), x)
 
 
 @traced("amax")
 def max_(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return _reduced(x, axis, keepdims, lambda x, axes: _extreme("maximum", x, axes))
+    return _reduced(x, axis, keepdims, lambda x, axes: _extreme(MAXIMUM, x, axes))
 
 
 @traced("amin")
 def min_(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return _reduced(x, axis, keepdims, lambda x, axes: _extreme("minimum", x, axes))
+    return _reduced(x, axis, keepdims, lambda x, axes: _extreme(MINIMUM, x, axes))
 
 
-def _position(primitive: str, x: Value, axes: tuple[int, ...]) -> Value:
+def _position(primitive: Primitive, x: Value, axes: tuple[int, ...]) -> Value:
     # If there is a NaN, the extreme is NaN and equals nothing.
-    return _along("reduce", "first", (x == _extreme(primitive, x, axes)) | (x != x), axes)
+    hits = (x == _extreme(primitive, x, axes)) | (x != x)
+    return _along(Reduce(MINIMUM, axes, finds_first=True), hits)
 
 
 @traced()
 def argmax(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return _reduced(x, axis, keepdims, lambda x, axes: _position("maximum", x, axes))
+    return _reduced(x, axis, keepdims, lambda x, axes: _position(MAXIMUM, x, axes))
 
 
 @traced()
 def argmin(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return _reduced(x, axis, keepdims, lambda x, axes: _position("minimum", x, axes))
+    return _reduced(x, axis, keepdims, lambda x, axes: _position(MINIMUM, x, axes))
 
 
 @traced()
@@ -150,7 +148,7 @@ def _statistic(
 
 
 def _mean(x: Value, axes: tuple[int, ...]) -> Value:
-    return fn.divide(_along("reduce", "add", x, axes), _count(x, axes))
+    return fn.divide(_total(x, axes), _count(x, axes))
 
 
 def _variance(x: Value, axes: tuple[int, ...], correction: Any) -> Value:
@@ -159,7 +157,7 @@ def _variance(x: Value, axes: tuple[int, ...], correction: Any) -> Value:
         x = _as(x, COMPLEX128 if x.type.kind == "c" else FLOAT64)
     real, imag = parts(x - _mean(x, axes))
     squares = real * real + imag * imag if x.type.kind == "c" else real * real
-    return _along("reduce", "add", squares, axes) / fn.maximum(_count(x, axes) - correction, 0)
+    return _total(squares, axes) / fn.maximum(_count(x, axes) - correction, 0)
 
 
 @traced()
@@ -203,15 +201,15 @@ def std(
     return _statistic(x, dtype, axis, keepdims, deviation)
 
 
-def _scan(primitive: str, x: Any, axis: Any, dtype: Any, include_initial: bool) -> Value:
+def _scan(primitive: Primitive, x: Any, axis: Any, dtype: Any, include_initial: bool) -> Value:
     x = _accumulated(views.ravel(x) if axis is None else x, dtype)
     axis = views.one_axis(axis or 0, x.ndim)
-    result = finish(_along("scan", primitive, x, (axis,)).node, False)
+    result = finish(_along(Scan(primitive, (axis,)), x).node, False)
     if not include_initial:
         return result
     shape = (*x.node.shape[:axis], 1, *x.node.shape[axis + 1 :])
     return views.concat(
-        [views.broadcast_to(astype(primitive == "multiply", x.type), shape), result], axis
+        [views.broadcast_to(astype(primitive is MULTIPLY, x.type), shape), result], axis
     )
 
 
@@ -219,7 +217,7 @@ def _scan(primitive: str, x: Any, axis: Any, dtype: Any, include_initial: bool) 
 def cumulative_sum(
     x: Any, /, axis: Any = None, dtype: Any = None, *, include_initial: bool = False
 ) -> Value:
-    return _scan("add", x, axis, dtype, include_initial)
+    return _scan(ADD, x, axis, dtype, include_initial)
 
 
 @traced()
@@ -232,12 +230,12 @@ def arange(count: Any, /) -> Value:
 def cumulative_prod(
     x: Any, /, axis: Any = None, dtype: Any = None, *, include_initial: bool = False
 ) -> Value:
-    return _scan("multiply", x, axis, dtype, include_initial)
+    return _scan(MULTIPLY, x, axis, dtype, include_initial)
 
 
 def _peak(x: Value, axes: tuple[int, ...]) -> Value:
     """A shift that keeps exp in range. It cancels, and so does its gradient."""
-    return fn.stop_gradient(_along("reduce", "maximum", x, axes))
+    return fn.stop_gradient(_along(Reduce(MAXIMUM, axes), x))
 
 
 @traced()
@@ -245,7 +243,7 @@ def _peak(x: Value, axes: tuple[int, ...]) -> Value:
 def softmax(x: Value, /, axis: Any = -1) -> Value:
     axes = views.all_axes(axis, x.ndim)
     grown = fn.exp(x - _peak(x, axes))
-    return views.in_c_order(grown * (1 / _along("reduce", "add", grown, axes)))
+    return views.in_c_order(grown * (1 / _total(grown, axes)))
 
 
 @traced()
@@ -253,7 +251,7 @@ def softmax(x: Value, /, axis: Any = -1) -> Value:
 def log_softmax(x: Value, /, axis: Any = -1) -> Value:
     axes = views.all_axes(axis, x.ndim)
     shifted = x - _peak(x, axes)
-    return views.in_c_order(shifted - fn.log(_along("reduce", "add", fn.exp(shifted), axes)))
+    return views.in_c_order(shifted - fn.log(_total(fn.exp(shifted), axes)))
 
 
 @traced()
@@ -261,7 +259,7 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
     def body(x: Value, axes: tuple[int, ...]) -> Value:
         peak = _peak(x, axes)
         shift = where(fn.isinf(peak), 0, peak)
-        return fn.log(_along("reduce", "add", fn.exp(x - shift), axes)) + shift
+        return fn.log(_total(fn.exp(x - shift), axes)) + shift
 
     return _statistic(x, None, axis, keepdims, body)
 
@@ -297,7 +295,8 @@ def _product(a: Value, b: Value) -> Value:
         return from_parts(_product(p, r) - _product(q, s), _product(p, s) + _product(q, r))
     if dtype.kind != "f" or b.node.shape[-1] == 1:
         # Lanes run along the rows of `b`, or along its columns if the body transposed it.
-        turned = b.node.op == "view" and b.node.attr[-2] == len(b.node.args[0].shape) - 1
+        op = b.node.op
+        turned = isinstance(op, View) and op.sources[-2] == len(b.node.args[0].shape) - 1
         left, right = (
             _as(x, dtype.compute) for x in (a, views.matrix_transpose(b) if turned else b)
         )
@@ -312,8 +311,7 @@ def _product(a: Value, b: Value) -> Value:
     )
     _, batch = trace.broadcast(tuple(corner.node for corner in corners))
     a, b = (views.broadcast_to(x, (*batch, *x.node.shape[-2:])) for x in (a, b))
-    shape = (*batch, a.node.shape[-2], b.node.shape[-1])
-    return _as(Value(trace.emit("matmul", (a.node, b.node), dtype.compute, None, shape)), dtype)
+    return _as(Value(trace.emit(Matmul(), (a.node, b.node), dtype.compute)), dtype)
 
 
 @traced()

@@ -9,11 +9,14 @@ from typing import Any
 from opsmith.errors import ArgumentError, OpsmithError, TraceError
 from opsmith.frontend.body import place_of, run_body
 from opsmith.frontend.conversion import convert
-from opsmith.frontend.trace import COMMUTATIVE, Trace, current
+from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Value
 from opsmith.frontend.views import broadcast_to
 from opsmith.ir.dtypes import BOOL, FLOAT32, INT64
 from opsmith.ir.graph import Graph, Node, ordered
+from opsmith.ir.leaves import Input
+from opsmith.ir.primitives import COMMUTATIVE, CONVERT
+from opsmith.ir.structural import View
 
 Binding = dict[int, Node]
 
@@ -42,7 +45,7 @@ def _arity(function: Callable[..., Any]) -> int:
 
 def _bare(node: Node) -> Node:
     """Promotions and views come and go with the operands' dtypes and ranks."""
-    while node.op in ("convert", "view"):
+    while node.op is CONVERT or isinstance(node.op, View):
         node = node.args[0]
     return node
 
@@ -59,7 +62,7 @@ class _Matcher:
         for dtype, rank in itertools.product((FLOAT32, INT64, BOOL), (2, 3, 4)):
             trace = Trace(elementwise=False, captures=current().captures)
             with trace.active():
-                inputs = [trace.emit("input", (), dtype, k, (4,) * rank) for k in range(self.arity)]
+                inputs = [trace.emit(Input(k, (4,) * rank), (), dtype) for k in range(self.arity)]
                 try:
                     self.outline = self._run(rewrite.pattern, inputs).node
                     break
@@ -69,9 +72,9 @@ class _Matcher:
             raise errors[0]
         self.open: set[Node] = set()  # the outline's nodes that depend on an argument
         for node in ordered([self.outline]):
-            if node.op == "input" or self.open.intersection(node.args):
+            if isinstance(node.op, Input) or self.open.intersection(node.args):
                 self.open.add(node)
-        if sum(node.op == "input" for node in self.open) != self.arity:
+        if sum(isinstance(node.op, Input) for node in self.open) != self.arity:
             raise TraceError(f"{place_of(rewrite.pattern)}a pattern must use all of its arguments")
 
     @staticmethod
@@ -85,14 +88,16 @@ class _Matcher:
         outline = _bare(outline)
         if outline not in self.open:
             yield bound
-        elif outline.op == "input":
+        elif isinstance(outline.op, Input):
             while True:  # the argument is this node, or lies under its promotions and views
-                if bound.get(outline.attr, node) is node:
-                    yield {**bound, outline.attr: node}
+                if bound.get(outline.op.index, node) is node:
+                    yield {**bound, outline.op.index: node}
                 if node is _bare(node):
                     return
                 node = node.args[0]
-        elif (node := _bare(node)).op == outline.op and len(node.args) == len(outline.args):
+        elif (node := _bare(node)).op.name == outline.op.name and len(node.args) == len(
+            outline.args
+        ):
             for args in (node.args, node.args[::-1])[: 1 + (node.op in COMMUTATIVE)]:
                 found = [bound]
                 for pair in zip(outline.args, args, strict=True):
@@ -101,7 +106,7 @@ class _Matcher:
 
     def apply(self, node: Node) -> Node | None:
         trace = current()
-        if _bare(self.outline).op == "input" and node.op != self.outline.op:
+        if isinstance(_bare(self.outline).op, Input) and node.op.name != self.outline.op.name:
             return None
         for bound in self._bindings(self.outline, node, {}):
             arguments = [bound[k] for k in range(self.arity)]
@@ -130,7 +135,7 @@ def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
 
         def rule(node: Node, args: tuple[Node, ...], matcher: _Matcher = matcher) -> Node:
             if args != node.args:
-                node = trace.emit(node.op, args, node.dtype, node.attr, node.shape, node.location)
+                node = trace.emit(node.op, args, node.dtype, node.shape, node.location)
             return matcher.apply(node) or node
 
         graph = graph.rewrite(rule)

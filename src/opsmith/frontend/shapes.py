@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from opsmith.errors import TraceError
 from opsmith.ir import sizes
-from opsmith.ir.graph import Requirement, Shape
-from opsmith.ir.sizes import Dim, Symbol
+from opsmith.ir.graph import Requirement
+from opsmith.ir.sizes import Dim, Shape, Symbol
 
 
 @dataclass

@@ -10,6 +10,8 @@ from opsmith.frontend.value import Value, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node, ordered
+from opsmith.ir.leaves import SizeValue
+from opsmith.ir.primitives import INVERT
 from opsmith.ir.sizes import Dim
 
 
@@ -44,26 +46,31 @@ _RULES: dict[str, Callable[..., Dim | None]] = {
 }
 
 
+def _dim(node: Node) -> Any:
+    """A size or a constant, and None for anything else."""
+    return node.op.dim if isinstance(node.op, SizeValue) else node.number
+
+
 def on_sizes(name: str, values: Sequence[Value]) -> Value | None:
     """The result of a primitive on sizes and Python integers, or None for other operands."""
-    ops = {value.node.op for value in values}
-    if "size" not in ops or ops - {"size", "const"} or name not in _RULES:
+    dims = [_dim(value.node) for value in values]
+    if name not in _RULES or None in dims or not any(value.is_size for value in values):
         return None
     if not all(value.weak and value.type.name == "int64" for value in values):
         return None
-    result = _RULES[name](*(value.node.attr for value in values))
+    result = _RULES[name](*dims)
     return None if result is None else lift(from_dim(result))
 
 
 def _truth(condition: Node, known: dict[Node, Dim]) -> Dim | None:
     """1 where a test of sizes holds, and 0 elsewhere."""
-    if condition.op == "const":
-        return int(condition.attr)
-    if condition.op in _TESTS and all(x.op in ("size", "const") for x in condition.args):
-        a, b = condition.args
-        return _TESTS[condition.op](b.attr - a.attr) if a.dtype.is_integer else None
-    if condition.op in _LOGIC and all(x in known for x in condition.args):
-        return _LOGIC[condition.op](*map(known.__getitem__, condition.args))
+    name, dims = condition.op.name, list(map(_dim, condition.args))
+    if condition.number is not None:
+        return int(condition.number)
+    if name in _TESTS and None not in dims:
+        return _TESTS[name](dims[1] - dims[0]) if condition.args[0].dtype.is_integer else None
+    if name in _LOGIC and all(x in known for x in condition.args):
+        return _LOGIC[name](*map(known.__getitem__, condition.args))
     return None
 
 
@@ -88,10 +95,10 @@ _LOGIC: dict[str, Callable[..., Dim]] = {
 def insist(condition: Any, message: str, kind: type[Exception] = InvalidValueError) -> None:
     """Makes a call fail unless a test holds: before anything runs, if it is a test of sizes."""
     trace, root, known = current(), lift(condition).node, dict[Node, Dim]()
-    for node in ordered([root], lambda node: node.op in _LOGIC):
+    for node in ordered([root], lambda node: node.op.name in _LOGIC):
         if node.dtype is BOOL and (truth := _truth(node, known)) is not None:
             known[node] = truth
-    if root not in known or (trace.is_conditional() and root.op != "const"):
-        trace.check(trace.emit("bitwise_invert", (root,), BOOL), kind, message)
+    if root not in known or (trace.is_conditional() and root.number is None):
+        trace.check(trace.emit(INVERT, (root,), BOOL), kind, message)
     elif not trace.shapes.require(1 - known[root], kind, message):
         raise eager(kind, message)

@@ -16,15 +16,17 @@ from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.shapes import Shapes
 from opsmith.ir.constants import Constants
 from opsmith.ir.dtypes import BOOL, DType
-from opsmith.ir.graph import Check, Location, Node, Override, Shape, broadcast_sources, ordered
-from opsmith.ir.sizes import Dim
+from opsmith.ir.graph import Check, Location, Marker, Node, Override, ordered
+from opsmith.ir.leaves import Captured, Const
+from opsmith.ir.operation import Op
+from opsmith.ir.primitives import AND, COMMUTATIVE, INVERT, OR, Elementwise
+from opsmith.ir.sizes import Dim, Shape
+from opsmith.ir.structural import Reduce, Slice, View
 
 MAX_NODES = 100_000
 MAX_PATHS = 512
 MAX_RANK = 32
-COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor")
-
-DETACHED = Override((), lambda g: (), True)
+DETACHED = Marker(Override((), lambda g: (), True))
 _active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
@@ -161,38 +163,32 @@ class Trace:
 
     def emit(
         self,
-        op: str,
+        op: Op,
         args: tuple[Node, ...],
         dtype: DType,
-        attr: Any = None,
         shape: Shape | None = None,
         location: Location | None = None,
     ) -> Node:
         """The node for an operation. Equal operations share one node."""
-        if self.differentiating and op != "identity" and not ambient.records_gradients():
+        if self.differentiating and not isinstance(op, Marker) and not ambient.records_gradients():
             args = tuple(map(self.detached, args))
-        if shape is None:
+        if shape is None and isinstance(op, Elementwise):
             args, shape = self.broadcast(args)
-        return self._shared(op, args, dtype, attr, shape, location)
+        elif shape is None:
+            shape = op.result_shape(*(arg.shape for arg in args))
+        return self._shared(op, args, dtype, shape, location)
 
     def _shared(
-        self,
-        op: str,
-        args: tuple[Node, ...],
-        dtype: DType,
-        attr: Any,
-        shape: Shape,
-        location: Location | None,
+        self, op: Op, args: tuple[Node, ...], dtype: DType, shape: Shape, location: Location | None
     ) -> Node:
-        operands = frozenset(args) if op in COMMUTATIVE else args
-        key = (op, operands, dtype, repr(attr) if op == "const" else attr, shape)  # -0.0 == 0.0
+        key = op, frozenset(args) if op in COMMUTATIVE else args, dtype, shape
         node = self._nodes.get(key)
         if node is None:
             if len(self._nodes) >= MAX_NODES or len(shape) > MAX_RANK:
                 limits = f"{MAX_NODES:,} operations or {MAX_RANK} dimensions"
                 raise TraceError(located(f"the body has more than {limits}"))
             node = self._nodes[key] = Node(
-                op, args, dtype, shape, attr, location or self._location or user_location()
+                op, args, dtype, shape, location or self._location or user_location()
             )
             if not self.arrays.isdisjoint(args):
                 self.arrays.add(node)
@@ -200,9 +196,11 @@ class Trace:
 
     def detached(self, node: Node) -> Node:
         """The same value, which is a constant to the backward pass."""
-        if not self.differentiating or node.dtype.kind not in "fc" or node.op in ("const", "array"):
+        if not self.differentiating or node.dtype.kind not in "fc":
             return node
-        return self.emit("identity", (node,), node.dtype, (DETACHED, 0))
+        if isinstance(node.op, Const | Captured):
+            return node
+        return self.emit(DETACHED, (node,), node.dtype)
 
     def broadcast(self, args: tuple[Node, ...]) -> tuple[tuple[Node, ...], Shape]:
         """Their common shape. A size that turns out to be 1 becomes a plain 1 in its operand."""
@@ -227,10 +225,8 @@ class Trace:
         def narrowed(arg: Node) -> Node:
             rank = len(arg.shape)
             shape = tuple(1 if (d, n) in ones else n for d, n in enumerate(arg.shape, -rank))
-            whole = ((0,) * rank, (1,) * rank)
-            return (
-                arg if shape == arg.shape else self.emit("slice", (arg,), arg.dtype, whole, shape)
-            )
+            whole = Slice((0,) * rank, (1,) * rank, shape)
+            return arg if shape == arg.shape else self.emit(whole, (arg,), arg.dtype)
 
         return tuple(map(narrowed, args)), tuple(result)
 
@@ -239,9 +235,7 @@ class Trace:
         (node, *_), shape = self.broadcast((node, *others))
         if node.shape == shape:
             return node
-        return self.emit(
-            "view", (node,), node.dtype, broadcast_sources(node.shape, len(shape)), shape
-        )
+        return self.emit(View.broadcasting(node.shape, shape), (node,), node.dtype)
 
     def mismatch(self, template: str, *details: Any) -> TraceError:
         shown = (self.shapes.describe(x) if isinstance(x, tuple) else x for x in details)
@@ -285,19 +279,17 @@ class Trace:
 
     def is_reached(self) -> Node:
         """Whether an element takes the branches that lead here."""
-        reached = self.emit("const", (), BOOL, True)
+        reached = self.emit(Const(True), (), BOOL)
         for condition, choice in self.path.taken.items():
-            held = condition if choice else self.emit("bitwise_invert", (condition,), BOOL)
-            reached = (
-                held if reached.op == "const" else self.emit("bitwise_and", (held, reached), BOOL)
-            )
+            held = condition if choice else self.emit(INVERT, (condition,), BOOL)
+            reached = held if reached.number else self.emit(AND, (held, reached), BOOL)
         return reached
 
     def decide(self, condition: Node) -> bool:
         """The way that this run takes at a branch."""
         path, location = self.path, user_location()
-        if condition.op == "const":
-            return bool(condition.attr)
+        if condition.number is not None:
+            return bool(condition.number)
         if condition.shape and not self.elementwise:
             raise TraceError(
                 located("a whole tensor has no one truth value; use ops.where, or .any() or .all()")
@@ -325,11 +317,11 @@ class Trace:
         """Without overrides of gradients, which each run of a body makes anew."""
         plain = self._plain
         for x in ordered([root], lambda node: node not in plain):
-            if x in plain or not x.args or x.op == "identity":
+            if x in plain or not x.args or isinstance(x.op, Marker):
                 plain.setdefault(x, plain.get(x.args[0], x) if x.args else x)
             else:
                 args = tuple(plain[arg] for arg in x.args)
-                plain[x] = self._shared(x.op, args, x.dtype, x.attr, x.shape, x.location)
+                plain[x] = self._shared(x.op, args, x.dtype, x.shape, x.location)
         return plain[root]
 
     def check(
@@ -337,26 +329,26 @@ class Trace:
     ) -> None:
         """Makes the call fail for elements that take this path and have `failed` set. In a `try`
         that is a branch, on one side of which Python raises the `error`."""
-        if failed.op == "const" and not failed.attr:
+        if failed.number == 0:
             return
         if self.handlers():
             if self.decide(failed if self.elementwise else self._any(failed)):
                 raise error or eager(kind, message)
             return
         if self.path.taken:
-            failed = self.emit("bitwise_and", (self.is_reached(), failed), BOOL)
+            failed = self.emit(AND, (self.is_reached(), failed), BOOL)
         self._checks.setdefault((kind, message), {})[failed] = None
 
     def _any(self, node: Node) -> Node:
         if axes := tuple(d for d, size in enumerate(node.shape) if size != 1):
-            node = self.emit("reduce", (node,), BOOL, ("bitwise_or", axes), (1,) * len(node.shape))
-        return self.emit("view", (node,), BOOL, (), ()) if node.shape else node
+            node = self.emit(Reduce(OR, axes), (node,), BOOL)
+        return self.emit(View((), ()), (node,), BOOL) if node.shape else node
 
     def checks(self) -> tuple[Check, ...]:
         result = []
         for (kind, message), (failed, *others) in self._checks.items():
             for other in others:
-                failed = self.emit("bitwise_or", (failed, other), BOOL)
+                failed = self.emit(OR, (failed, other), BOOL)
             result.append(Check(failed, kind, message))
         return tuple(result)
 

@@ -10,28 +10,42 @@ import numpy as np
 
 from opsmith.errors import ShapeError, TraceError, eager, error_like, own_errors
 from opsmith.frontend import callers, frames, labels
-from opsmith.frontend.aliases import VIEWS, Place
+from opsmith.frontend.aliases import Place
 from opsmith.frontend.ambient import records_gradients
-from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of, part
+from opsmith.frontend.registry import (
+    ADAPTERS,
+    AUTOCASTS,
+    METHODS,
+    TENSOR_FRAMEWORKS,
+    framework_of,
+    is_installed,
+)
 from opsmith.frontend.trace import current, is_tracing, located
 from opsmith.ir import dtypes, sizes
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Node, Override
+from opsmith.ir.graph import Marker, Node, Override
+from opsmith.ir.leaves import Captured, Const, SizeValue
+from opsmith.ir.primitives import COMPLEX
 from opsmith.ir.sizes import Dim
+from opsmith.ir.structural import Reshape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Every function that can be traced, under its Array API name and under NumPy's and SciPy's.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+VIEWS: set[str] = set()
 _TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim"))
 _DIVISIONS = ("divide", "floor_divide", "remainder", "divmod", "pow")
 
 
-def traced(*aliases: str) -> Callable[[F], F]:
-    """Registers a function under its name, less a trailing underscore, and under any others."""
+def traced(*aliases: str, views: bool = False) -> Callable[[F], F]:
+    """Registers a function under its name, less a trailing underscore, and under any others.
+    If it `views`, NumPy's result shares the memory of the first argument."""
 
     def register(function: F) -> F:
-        FUNCTIONS.update(dict.fromkeys((function.__name__.rstrip("_"), *aliases), function))
+        names = (function.__name__.rstrip("_"), *aliases)
+        FUNCTIONS.update(dict.fromkeys(names, function))
+        VIEWS.update(names * views)
         return function
 
     return register
@@ -56,7 +70,7 @@ def handed_over(result: Any, viewed: Any = None) -> Any:
         return result
     value = Value(result.node, result.weak)
     if isinstance(viewed, Value) and viewed.ndim:
-        value._place = viewed._placed().viewed(viewed.node, value.node)
+        value.place = viewed.placed().viewed(viewed.node, value.node)
     return value
 
 
@@ -80,7 +94,7 @@ def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
 def _spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The user's own call, whose meaning may depend on its caller and on a `try` round it."""
     trace = current()
-    trace.spellings.append((spelling, tuple(x._node for x in args if isinstance(x, Value))))
+    trace.spellings.append((spelling, tuple(x.last_node for x in args if isinstance(x, Value))))
     caught = {name for frame in trace.handlers() for name in frame.f_code.co_names}
     unseen = {"FloatingPointError", "RuntimeWarning"}
     if trace.elementwise and name in _DIVISIONS:  # Python's floats raise, and NumPy's do not
@@ -88,7 +102,7 @@ def _spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, An
     for kind in caught & unseen:
         raise TraceError(located(f"a kernel raises no {kind} here; test the operands with `if`"))
     if callers.framework() == "torch" and "torch" in sys.modules:
-        args = part("torch.autocast").cast(name, args)
+        args = AUTOCASTS["torch"](name, args)
     return apply(name, *args, **kwargs)
 
 
@@ -105,7 +119,7 @@ def _method(name: str) -> Callable[..., "Value"]:
         if not frames.is_users(sys._getframe(1)):
             return apply(name, self, *args, **kwargs)
         if _is_torchs(name, args, kwargs):
-            return part("torch.bodies").call(name, (self, *args), kwargs)
+            return METHODS["torch"].call(name, (self, *args), kwargs)
         is_tensor = callers.framework() in TENSOR_FRAMEWORKS
         is_plain = kwargs.keys().isdisjoint(("ddof", "correction"))
         if is_tensor and name in ("var", "std") and is_plain:
@@ -154,7 +168,7 @@ def _update(name: str) -> Callable[..., "Value"]:
         if trace.differentiating and not self.weak and not records_gradients():
             # Autograd does not see the update, so the tensor keeps its gradient.
             override = Override([self.node], lambda g: (g,), True)
-            result = Value(trace.emit("identity", (result.node,), result.type, (override, 0)))
+            result = Value(trace.emit(Marker(override), (result.node,), result.type))
             override.results.append(result.node)
         if not self.ndim or trace.elementwise:  # numbers do not change in place
             return result
@@ -187,62 +201,66 @@ def _call_library(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class Value:
-    __slots__ = ("_node", "_place", "weak")
+    __slots__ = ("last_node", "place", "weak")
 
     def __init__(self, node: Node, weak: bool = False) -> None:
-        self._node = node
-        self._place: Place | None = None  # until it is viewed or updated
+        self.last_node = node  # `node` also refuses a tensor that was updated since
+        self.place: Place | None = None  # until it is viewed or updated
         self.weak = weak  # stands for a Python number
 
     @property
     def node(self) -> Node:
-        if self._place and self._place.memory.updated:
-            self._place.refuse_if_updated()
-        return self._node
+        if self.place and self.place.memory.updated:
+            self.place.refuse_if_updated()
+        return self.last_node
 
-    def _placed(self) -> Place:
-        self._place = self._place or Place()
-        return self._place
+    def placed(self) -> Place:
+        self.place = self.place or Place()
+        return self.place
 
     def outdate(self) -> None:
         """Notes that eager code would have changed its elements."""
-        self._placed().update()
+        self.placed().update()
 
     def __repr__(self) -> str:
-        return f"<traced {self.type}{list(self._node.shape) or ''}>"
+        return f"<traced {self.type}{list(self.last_node.shape) or ''}>"
 
     @property
     def type(self) -> DType:
-        return self._node.dtype
+        return self.last_node.dtype
 
     @property
     def dtype(self) -> Any:
-        return callers.dtype_for(self._node.dtype, sys._getframe(1))
+        return callers.dtype_for(self.last_node.dtype, sys._getframe(1))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """`isinstance` falls back on this."""
         asked = callers.asks_for_class(sys._getframe(1))
-        return callers.real_type(self._node, self.weak) if asked else type(self)
+        return callers.real_type(self.last_node, self.weak) if asked else type(self)
 
     @property
     def ndim(self) -> int:
-        return len(self._node.shape)
+        return len(self.last_node.shape)
+
+    @property
+    def is_size(self) -> bool:
+        return isinstance(self.last_node.op, SizeValue)
 
     @property
     def has_dims(self) -> bool:
-        return bool(self._node.shape) or self._node in current().arrays
+        return bool(self.last_node.shape) or self.last_node in current().arrays
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(from_dim, self._node.shape))
+        return tuple(map(from_dim, self.last_node.shape))
 
     @property
     def size(self) -> Any:
         frame = sys._getframe(1)
         if frames.is_users(frame) and frames.is_called(frame):  # as PyTorch's is
             return lambda dim=None: self.shape if dim is None else self.shape[dim]
-        return from_dim(sizes.product(self._node.shape))
+        return from_dim(sizes.product(self.last_node.shape))
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -321,14 +339,14 @@ class Value:
         node = self.node
         while node in current().choices:
             node = node.args[1 if current().decide(node.args[0]) else 2]
-        if node.op == "const" and node.dtype.is_integer:
-            return int(node.attr)
-        if node.op == "size":
-            if (size := current().shapes.example(node.attr)) is None:
+        if node.number is not None and node.dtype.is_integer:
+            return int(node.number)
+        if isinstance(node.op, SizeValue):
+            if (size := current().shapes.example(node.op.dim)) is None:
                 raise TraceError(
-                    located(f"{node.attr} may be any size, so it is no Python integer")
+                    located(f"{node.op.dim} may be any size, so it is no Python integer")
                 )
-            current().shapes.assume_equal(node.attr, size)
+            current().shapes.assume_equal(node.op.dim, size)
             return size
         raise TraceError(
             located(
@@ -347,7 +365,7 @@ class Value:
         )
 
     def _remedy(self) -> str:
-        if self._node.op == "size":
+        if self.is_size:
             return "operator.index(n) fixes a size, and the body is then traced for each value"
         if self.type.is_integer and current().elementwise:
             return "To index an array with it, write ops.take(array, indices) under @ops.compile"
@@ -358,13 +376,13 @@ class Value:
     __float__ = __int__ = __complex__ = __array__ = __hash__ = _refuse_concrete
 
     def __format__(self, spec: str) -> str:
-        is_length = self._node.op == "size" and is_tracing() and frames.is_users(sys._getframe(1))
-        if is_length and not current().shapes.is_declared(self._node.attr):
+        is_length = self.is_size and is_tracing() and frames.is_users(sys._getframe(1))
+        if is_length and not current().shapes.is_declared(as_dim(self)):
             return format(operator.index(self), spec)
         return repr(self)
 
     def __str__(self) -> str:
-        is_length = self._node.op == "size" and is_tracing() and current().gave_length
+        is_length = self.is_size and is_tracing() and current().gave_length
         return str(operator.index(self)) if is_length else repr(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -375,16 +393,19 @@ class Value:
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__.partition(".")[0]
-        return part("torch.bodies").call(name, args, kwargs or {})
+        return METHODS["torch"].call(name, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
-        """PyTorch's members, in a program that uses it."""
-        if name[0] != "_" and is_tracing() and "torch" in sys.modules:
-            if (found := part("torch.bodies").member(self, name)) is not None:
+        """PyTorch's members. A body that names one loads it."""
+        is_users = is_tracing() and frames.is_users(sys._getframe(1))
+        is_wanted = (
+            is_users or callers.framework() == "torch" or (is_tracing() and current().foreign)
+        )
+        if name[0] != "_" and is_wanted and is_installed("torch"):
+            if (found := METHODS["torch"].member(self, name)) is not None:
                 return found
         message = located(f"a traced value has no attribute {name}")
-        is_users = is_tracing() and frames.is_users(sys._getframe(1))
-        if is_users and hasattr(callers.real_type(self._node, self.weak), name):
+        if is_users and hasattr(callers.real_type(self.last_node, self.weak), name):
             raise error_like(AttributeError, message)
         raise eager(AttributeError, message)
 
@@ -401,7 +422,7 @@ class Extreme(Value):
     def __init__(self, name: str, *args: Any, **kwargs: Any) -> None:
         super().__init__(apply(name, *args, **kwargs).node)
         (x, *axis), keep = args, kwargs.get("keepdims", False)
-        self._find: Callable[[], Any] = lambda: part("torch.bodies").call(
+        self._find: Callable[[], Any] = lambda: METHODS["torch"].call(
             name, (x, *(axis or [kwargs["axis"]]), keep), {}
         )
 
@@ -416,21 +437,21 @@ class Extreme(Value):
 
 
 def constant(number: Any, dtype: DType, weak: bool = False) -> Value:
-    return Value(current().emit("const", (), dtype, number), weak)
+    return Value(current().emit(Const(number), (), dtype), weak)
 
 
 def from_dim(dim: Dim) -> Any:
     """A size as a body sees it: an int, or a traced Python integer."""
     if isinstance(dim, int):
         return dim
-    return Value(current().emit("size", (), dtypes.INT64, dim), weak=True)
+    return Value(current().emit(SizeValue(dim), (), dtypes.INT64), weak=True)
 
 
 def as_dim(size: Any) -> Dim:
     if isinstance(size, sizes.Size):
         return size
-    if isinstance(size, Value) and size.node.op == "size":
-        return size.node.attr  # type: ignore[no-any-return]
+    if isinstance(size, Value) and isinstance(size.node.op, SizeValue):
+        return size.node.op.dim
     with own_errors(str(frames.user_location())):
         return operator.index(size)
 
@@ -441,19 +462,19 @@ def _captured(thing: Any) -> Value:
             located("a captured tensor is a constant, so it must not need a gradient; pass it in")
         )
     name, found = framework_of(thing), labels.labels_of(thing, located("a captured array"))
-    array = part(f"{name}.tensors").adapter.to_array(thing) if name else np.asarray(thing)
+    array = ADAPTERS[name].to_array(thing) if name else np.asarray(thing)
     dtype, trace = dtypes.as_dtype(array.dtype), current()
     if array.ndim == 0:
         number = array.item()
         if dtype.kind != "c":
             return constant(number, dtype)
         parts = (constant(number.real, dtype.real).node, constant(number.imag, dtype.real).node)
-        return Value(trace.emit("complex", parts, dtype))
+        return Value(trace.emit(COMPLEX, parts, dtype))
     if trace.elementwise:
         raise TraceError(located("an elementwise body cannot use an array; pass it in"))
-    node = trace.emit("array", (), dtype, trace.constant(array), array.shape)
+    node = trace.emit(Captured(trace.constant(array)), (), dtype)
     if found:  # in a node of their own, for another array may have the same elements
-        node = Node("reshape", (node,), dtype, node.shape, None, node.location)
+        node = Node.of(Reshape(node.shape), (node,), dtype, node.location)
         trace.labels[node] = found
     return Value(node)
 
@@ -474,7 +495,7 @@ def lift(thing: Any) -> Value:
         return constant(float(thing), dtypes.FLOAT64, weak=True)
     if isinstance(thing, complex):
         parts = (lift(thing.real).node, lift(thing.imag).node)
-        return Value(current().emit("complex", parts, dtypes.COMPLEX128), weak=True)
+        return Value(current().emit(COMPLEX, parts, dtypes.COMPLEX128), weak=True)
     if current().foreign and hasattr(thing, "node"):
         return lift(current().foreign.number(thing))
     raise TraceError(located(f"expected a number or a traced value, not {thing!r:.60}"))

@@ -10,12 +10,13 @@ from opsmith.errors import AxisError, BoundsError, TraceError
 from opsmith.frontend.conversion import astype, convert
 from opsmith.frontend.primitive_calls import promoted, where
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, as_dim, from_dim, lift, traced
+from opsmith.frontend.value import FUNCTIONS, Value, as_dim, from_dim, lift, traced
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64, UINT64
-from opsmith.ir.graph import Shape
+from opsmith.ir.leaves import Const, SizeValue
 from opsmith.ir.primitives import Rule
-from opsmith.ir.sizes import Dim
+from opsmith.ir.sizes import Dim, Shape
+from opsmith.ir.structural import Concat, Reshape, Slice, Structural, Take, View
 
 
 def one_axis(axis: Any, rank: int) -> int:
@@ -37,8 +38,8 @@ def as_shape(shape: Any) -> Shape:
     return tuple(map(as_dim, shape if isinstance(shape, Sequence) else (shape,)))
 
 
-def rearranged(op: str, x: Value, attr: Any, shape: Shape) -> Value:
-    return Value(current().emit(op, (x.node,), x.type, attr, shape))
+def apply(op: Structural, x: Value) -> Value:
+    return Value(current().emit(op, (x.node,), x.type))
 
 
 def view(x: Value, sources: Sequence[int | None], shape: Shape | None = None) -> Value:
@@ -46,11 +47,11 @@ def view(x: Value, sources: Sequence[int | None], shape: Shape | None = None) ->
     old = x.node.shape
     shape = tuple(1 if s is None else old[s] for s in sources) if shape is None else shape
     sources = tuple(None if s is None or old[s] == 1 else s for s in sources)
-    if x.node.op == "view":
-        sources = tuple(None if s is None else x.node.attr[s] for s in sources)
+    if isinstance(x.node.op, View):
+        sources = tuple(None if s is None else x.node.op.sources[s] for s in sources)
         x = Value(x.node.args[0])
     same = tuple(None if dim == 1 else d for d, dim in enumerate(x.node.shape))
-    return x if (shape, sources) == (x.node.shape, same) else rearranged("view", x, sources, shape)
+    return x if (shape, sources) == (x.node.shape, same) else apply(View(sources, shape), x)
 
 
 def in_c_order(x: Value) -> Value:
@@ -59,7 +60,7 @@ def in_c_order(x: Value) -> Value:
     return x
 
 
-@traced("transpose")
+@traced("transpose", views=True)
 def permute_dims(x: Any, /, axes: Any = None) -> Value:
     x = lift(x)
     order = all_axes(axes, x.ndim)
@@ -68,7 +69,7 @@ def permute_dims(x: Any, /, axes: Any = None) -> Value:
     return view(x, order[::-1] if axes is None else order)
 
 
-@traced()
+@traced(views=True)
 def swapaxes(x: Any, /, axis1: int, axis2: int) -> Value:
     order = list(range(lift(x).ndim))
     a, b = one_axis(axis1, len(order)), one_axis(axis2, len(order))
@@ -76,12 +77,12 @@ def swapaxes(x: Any, /, axis1: int, axis2: int) -> Value:
     return view(lift(x), order)
 
 
-@traced()
+@traced(views=True)
 def matrix_transpose(x: Any, /) -> Value:
     return swapaxes(x, -1, -2)
 
 
-@traced()
+@traced(views=True)
 def moveaxis(x: Any, /, source: Any, destination: Any) -> Value:
     rank = lift(x).ndim
     moved = dict(zip(all_axes(destination, rank), all_axes(source, rank), strict=True))
@@ -89,14 +90,14 @@ def moveaxis(x: Any, /, source: Any, destination: Any) -> Value:
     return view(lift(x), [moved[d] if d in moved else next(others) for d in range(rank)])
 
 
-@traced()
+@traced(views=True)
 def expand_dims(x: Any, /, axis: Any = 0) -> Value:
     rank = lift(x).ndim + (len(axis) if isinstance(axis, Sequence) else 1)
     new, old = all_axes(axis, rank), iter(range(rank))
     return view(lift(x), [None if d in new else next(old) for d in range(rank)])
 
 
-@traced()
+@traced(views=True)
 def squeeze(x: Any, /, axis: Any = None) -> Value:
     x, trace = lift(x), current()
     axes = all_axes(axis, x.ndim)
@@ -107,7 +108,7 @@ def squeeze(x: Any, /, axis: Any = None) -> Value:
     return view(x, [d for d in range(x.ndim) if d not in axes])
 
 
-@traced()
+@traced(views=True)
 def broadcast_to(x: Any, /, shape: Any) -> Value:
     x, shape, trace = lift(x), as_shape(shape), current()
     problem = ("cannot broadcast {} to {}", x.node.shape, shape)
@@ -131,7 +132,7 @@ def broadcast_arrays(*arrays: Any) -> tuple[Value, ...]:
     return tuple(broadcast_to(array, shape) if shape else lift(array) for array in arrays)
 
 
-@traced()
+@traced(views=True)
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Value:
     x, new, trace = lift(x), as_shape(shape), current()
     problem = ("cannot reshape {} into {}", x.node.shape, new)
@@ -142,17 +143,20 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Value:
         trace.require(sizes.positive_part(-dim), *problem)
     new = tuple(sizes.floordiv(total, sizes.product(known)) if dim == -1 else dim for dim in new)
     trace.match(total, sizes.product(new), *problem)
-    if x.node.op == "reshape":
+    if isinstance(x.node.op, Reshape):
         x = Value(x.node.args[0])
     kept = [d for d, dim in enumerate(x.node.shape) if dim != 1]
     if [x.node.shape[d] for d in kept] == [dim for dim in new if dim != 1]:
         return view(x, [None if dim == 1 else kept.pop(0) for dim in new])
-    return rearranged("reshape", x, None, new)
+    return apply(Reshape(new), x)
 
 
-@traced("flatten")
+@traced(views=True)
 def ravel(x: Any, /) -> Value:
     return reshape(x, -1)
+
+
+FUNCTIONS["flatten"] = ravel  # which copies
 
 
 def _wrapped(index: Dim, size: Dim) -> Dim:
@@ -178,11 +182,11 @@ def _slice(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
 
 def _is_tensor(index: Any) -> bool:
     if isinstance(index, Value):
-        return index.node.op not in ("size", "const") or index.type.kind == "b"
+        return not isinstance(index.node.op, SizeValue | Const) or index.type.kind == "b"
     return isinstance(index, list | bool) or np.ndim(index) > 0
 
 
-@traced()
+@traced(views=True)
 def getitem(x: Value, key: Any, /) -> Value:
     items = list(key) if isinstance(key, tuple) else [key]
     dots = [i for i, item in enumerate(items) if item is ...]
@@ -212,7 +216,7 @@ def getitem(x: Value, key: Any, /) -> Value:
             parts.append((_wrapped(index, size), 1, 1))
     starts, steps, shape = zip(*parts, strict=True) if parts else ((), (), ())
     if shape != x.node.shape or any(start != 0 for start in starts) or set(steps) - {1}:
-        x = rearranged("slice", x, (starts, steps), shape)
+        x = apply(Slice(starts, steps, shape), x)
     x = view(x, sources)
     if not tensors:
         return x
@@ -225,7 +229,7 @@ def getitem(x: Value, key: Any, /) -> Value:
     return moveaxis(result, range(axis, axis + count), range(count)) if apart else result
 
 
-@traced()
+@traced(views=True)
 def flip(x: Any, /, axis: Any = None) -> Value:
     axes = all_axes(axis, lift(x).ndim)
     return getitem(
@@ -233,7 +237,7 @@ def flip(x: Any, /, axis: Any = None) -> Value:
     )
 
 
-@traced()
+@traced(views=True)
 def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Value]:
     x, cuts = lift(x), indices_or_sections
     axis = one_axis(axis, x.ndim)
@@ -241,14 +245,12 @@ def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Value]:
         size, count = x.node.shape[axis], operator.index(cuts)
         part = sizes.floordiv(size, count)
         current().match(size, part * count, "cannot split {} into {} parts", x.node.shape, count)
-        shape = (*x.node.shape[:axis], part, *x.node.shape[axis + 1 :])
-        starts = (tuple(i * part if d == axis else 0 for d in range(x.ndim)) for i in range(count))
-        return [rearranged("slice", x, (start, (1,) * x.ndim), shape) for start in starts]
+        return [apply(Slice.along(x.node.shape, axis, i * part, part), x) for i in range(count)]
     ends = zip((None, *cuts), (*cuts, None), strict=True)
     return [getitem(x, (*[slice(None)] * axis, slice(*pair))) for pair in ends]
 
 
-@traced()
+@traced(views=True)
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Value, ...]:
     first = moveaxis(x, axis, 0)
     return tuple(getitem(first, i) for i in range(len(first)))
@@ -267,10 +269,10 @@ def concat(arrays: Any, /, axis: int | None = 0) -> Value:
             raise trace.mismatch(*problem)
         for d in set(range(len(first))) - {axis}:
             trace.match(first[d], piece.node.shape[d], *problem)
-    shape = (*first[:axis], sum(piece.node.shape[axis] for piece in pieces), *first[axis + 1 :])
+    shape = Concat(axis).result_shape(*(piece.node.shape for piece in pieces))
     if trace.on_gpu:
         pieces = [_alike(piece, first, axis) for piece in pieces]
-    return Value(trace.emit("concat", tuple(p.node for p in pieces), pieces[0].type, axis, shape))
+    return Value(trace.emit(Concat(axis), tuple(p.node for p in pieces), pieces[0].type, shape))
 
 
 def _alike(piece: Value, shape: Shape, axis: int) -> Value:
@@ -280,7 +282,7 @@ def _alike(piece: Value, shape: Shape, axis: int) -> Value:
     if own == shape[axis] or not related or known.example(own - shape[axis]) != 0:
         return piece
     known.assume_equal(own, shape[axis])
-    return rearranged("slice", piece, ((0,) * len(shape), (1,) * len(shape)), shape)
+    return apply(Slice.along(shape, axis, 0, shape[axis]), piece)
 
 
 @traced()
@@ -300,16 +302,15 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Value:
     if indices.type is UINT64:  # a huge index must not wrap round to a valid negative one
         indices = where(indices > 2**62, 2**62, indices)
     axis, old = one_axis(axis or 0, x.ndim), x.node.shape
-    shape = (*old[:axis], *indices.node.shape, *old[axis + 1 :])
     trace, indices = current(), Value(convert(indices, INT64))
     if trace.is_conditional():  # the kernel runs whichever way the branch goes
         size = from_dim(old[axis])
         outside = (indices < -size) | (indices >= size)
         trace.check(outside.node, BoundsError, located("an index is out of bounds"))
         if trace.shapes.is_zero(old[axis]):
-            return broadcast_to(astype(0, x.type), shape)
+            return broadcast_to(astype(0, x.type), Take(axis).result_shape(old, indices.node.shape))
         indices = where(outside, 0, indices)
-    return Value(trace.emit("take", (x.node, indices.node), x.type, axis, shape))
+    return Value(trace.emit(Take(axis), (x.node, indices.node), x.type))
 
 
 def checked_index(index: Value, size: Any) -> Value:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant:
     array: NDArray[Any]  # a read-only copy in C order
-    packed: dict[Any, "Constant"] = field(default_factory=dict)  # its forms for matmul
+    forms: dict[Any, Any] = field(default_factory=dict)  # packed for matmul, or on a GPU
 
     def __repr__(self) -> str:
         return f"{self.array.nbytes} bytes"

@@ -1,13 +1,15 @@
 """The Graph: one immutable node type, and the walks that every pass shares."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from opsmith.ir.dtypes import DType
-from opsmith.ir.sizes import Dim
-
-Shape = tuple[Dim, ...]
+from opsmith.ir.leaves import Const
+from opsmith.ir.operation import Op
+from opsmith.ir.primitives import Elementwise
+from opsmith.ir.sizes import Dim, Shape
 
 
 class Location(NamedTuple):
@@ -20,40 +22,37 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Node:
-    """One operation: a primitive, whose operands broadcast, or one of these, with its `attr`.
-
-    input    its position                const    a number
-    array    a `Constant`                size     a symbolic size, as an int64
-    view     for each dimension, the operand's that it is, or None if it is new or broadcast
-    slice    (starts, steps)             reshape  nothing
-    concat   the axis                    take     the axis; its operands are a source and indices
-    reduce   (primitive, axes), which are kept with size 1; "first" finds the first true position
-    native   a `NativeCall`; it is in the table of primitives, but has no reference
-    scan     (primitive, axes)           matmul   nothing; its operands have its batch dimensions
-    attention  (scale, causal, the result's dimension for the queries). Its operands are queries,
-             keys, values and perhaps a mask, which all have its batch dimensions
-    """
-
-    op: str
+    op: Op
     args: tuple["Node", ...]
     dtype: DType
     shape: Shape = ()
-    attr: Any = None
     location: Location | None = None
 
+    @classmethod
+    def of(
+        cls, op: Op, args: tuple["Node", ...], dtype: DType, location: Location | None = None
+    ) -> "Node":
+        """With the shape that its operation's rule gives."""
+        return cls(op, args, dtype, op.result_shape(*(arg.shape for arg in args)), location)
+
     def __repr__(self) -> str:
-        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+        return f"<{self.op.name} {self.dtype}{list(self.shape)}>"
+
+    @property
+    def number(self) -> Any:
+        """Its value if it is a constant, and else None."""
+        return self.op.value if isinstance(self.op, Const) else None
 
     def with_args(self, args: tuple["Node", ...]) -> "Node":
         if args == self.args:
             return self
-        return Node(self.op, args, self.dtype, self.shape, self.attr, self.location)
+        return Node(self.op, args, self.dtype, self.shape, self.location)
 
 
 @dataclass(eq=False, repr=False)
 class Override:
-    """A gradient that is not what the primitives would give. It is in the `attr` of the "identity"
-    nodes of its results. `rule` takes their cotangents, and returns one or None for each input."""
+    """A gradient that is not what the primitives would give. `rule` takes the cotangents of the
+    results, and returns one or None for each input."""
 
     inputs: Sequence[Node]
     rule: Callable[..., Sequence[Any]]
@@ -62,6 +61,18 @@ class Override:
 
     def __repr__(self) -> str:
         return "override"
+
+
+@dataclass(frozen=True)
+class Marker(Elementwise):
+    """Passes its operand on, as one result of an override."""
+
+    override: Override
+    index: int = 0
+
+    name = "identity"
+    arity = 1
+    cost = 0
 
 
 @dataclass(frozen=True)
@@ -102,25 +113,23 @@ class Graph:
         for node in self.nodes():
             new[node] = rule(node, tuple(new[arg] for arg in node.args))
         checks = tuple(replace(check, failed=new[check.failed]) for check in self.checks)
-        return Graph(self.inputs, tuple(new[node] for node in self.outputs), checks)
+        return replace(self, outputs=tuple(new[node] for node in self.outputs), checks=checks)
+
+    def uses(self) -> Counter[Node]:
+        """How often each node is an operand or a root."""
+        return Counter((*(arg for node in self.nodes() for arg in node.args), *self.roots))
 
     def __str__(self) -> str:
         names: dict[Node, str] = {}
         lines = []
         for node in ordered((*self.inputs, *self.roots)):
             names[node] = f"%{len(names)}"
-            operands = [names[arg] for arg in node.args]
-            operands += [] if node.attr is None else [repr(node.attr)]
+            operands = [*(names[arg] for arg in node.args), *node.op.attributes()]
             shape = str(list(node.shape)) if node.shape else ""
-            line = f"{names[node]}: {node.dtype}{shape} = {node.op}({', '.join(operands)})"
+            line = f"{names[node]}: {node.dtype}{shape} = {node.op.name}({', '.join(operands)})"
             lines.append(f"{line:<56} # {node.location}" if node.location else line)
         lines += [f"fail if {names[check.failed]}: {check.message}" for check in self.checks]
         return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])
-
-
-def broadcast_sources(shape: Shape, rank: int) -> tuple[int | None, ...]:
-    """The `attr` of a view that broadcasts `shape`."""
-    return (*[None] * (rank - len(shape)), *(None if n == 1 else d for d, n in enumerate(shape)))
 
 
 def ordered(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:

@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from opsmith.ir.primitives import Elementwise
+
 
 @dataclass(frozen=True)
 class Header:
@@ -16,12 +18,15 @@ class Header:
 
 
 @dataclass(frozen=True)
-class NativeCall:
-    """The `attr` of a "native" node."""
-
-    name: str
+class NativeCall(Elementwise):
+    label: str
     tensors: tuple[int, ...] = field(repr=False)  # which of its operands the schema calls so
     on_cpu: tuple[Header, str, bool] | None = field(
         default=None, repr=False
     )  # the last: vectorised
     on_gpu: tuple[tuple[str, tuple[Header, str]], ...] = field(default=(), repr=False)  # by loop
+
+    name = "native"
+    arity = None
+    cost = 20
+    header = "lanes.h"

@@ -1,12 +1,16 @@
 """The table of elementwise primitives. A new primitive costs one row."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+
+from opsmith.ir.operation import Op
+from opsmith.ir.sizes import Dim, Shape
 
 
 class Rule(Enum):
@@ -21,20 +25,48 @@ class Rule(Enum):
     INTERNAL = auto()  # whoever builds the node gives its dtype
 
 
-@dataclass(frozen=True)
-class Primitive:
+class Elementwise(Op):
+    """Its operands broadcast."""
+
+    cost = 1  # vector instructions, roughly
+    # Defines `opsmith::<name>` over vectors. Without one, a CPU calls `libm` for each element.
+    header: str | None = "arithmetic.h"
+    libm: str | None = None  # its name for floats in C's math library, which is what a GPU calls
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return tuple(next(iter(sizes), 1) for sizes in _columns(operands))
+
+    def agreements(self, *operands: Shape) -> Iterable[tuple[Dim, Dim]]:
+        return (pair for sizes in _columns(operands) for pair in pairwise(sizes))
+
+
+def _columns(shapes: Sequence[Shape]) -> Iterator[list[Dim]]:
+    """For each dimension, the sizes that are not 1."""
+    for d in range(-max(map(len, shapes)), 0):
+        yield [shape[d] for shape in shapes if len(shape) >= -d and shape[d] != 1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primitive(Elementwise):
     name: str
-    arity: int
+    arity: int = field()
     rule: Rule
     kinds: str  # the operand kinds it is defined on
     reference: Callable[..., Any]  # the NumPy function that says what it means
     # Takes the traced functions, the result's cotangent, the result and the operands. Returns the
     # cotangent of the first operand, or of several.
     derivative: Callable[..., Any] | None
-    cost: int = 1  # vector instructions, roughly
-    # Defines `opsmith::<name>` over vectors. Without one, a CPU calls `libm` for each element.
+    cost: int = 1
     header: str | None = "arithmetic.h"
-    libm: str | None = None  # its name for floats in C's math library, which is what a GPU calls
+    libm: str | None = None
+    is_rounded: bool = False
+    is_strict: bool = False  # it may not become part of a multiply-add
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def attributes(self) -> list[str]:
+        return ["strict"] * self.is_strict
 
 
 def _by_element(function: Callable[[float], float]) -> Callable[..., Any]:
@@ -77,10 +109,6 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
 
 def _unchanged(x: Any) -> Any:
     return x
-
-
-def _no_reference(*operands: Any) -> Any:
-    raise NotImplementedError("only a compiler can run a C++ body")
 
 
 def _complex(real: Any, imag: Any) -> Any:
@@ -207,14 +235,27 @@ _ROWS = (
     _P("fma", 3, _R.INTERNAL, "f", _fma, None, libm="fma"),
     # `convert` is promotion, which leaves a half type in float32. `cast` rounds to it.
     _P("convert", 1, _R.INTERNAL, "biuf", _unchanged, _passed),
-    _P("cast", 1, _R.INTERNAL, "biuf", _unchanged, _passed, 2),
+    _P("cast", 1, _R.INTERNAL, "biuf", _unchanged, _passed, 2, is_rounded=True),
     # Complex arithmetic is written with real primitives, so these three are all it needs.
     _P("complex", 2, _R.INTERNAL, "f", _complex, None),
     _P("real", 1, _R.INTERNAL, "c", np.real, None),
     _P("imag", 1, _R.INTERNAL, "c", np.imag, None),
-    _P("identity", 1, _R.INTERNAL, "biufc", _unchanged, None, 0),  # see frontend/markers.py
-    _P("native", 0, _R.INTERNAL, "biufc", _no_reference, None, 20, "lanes.h"),
 )
 # fmt: on
-
 PRIMITIVES = {row.name: row for row in _ROWS}
+
+
+def _rows(names: str) -> list[Primitive]:
+    return [PRIMITIVES[name] for name in names.split()]
+
+
+# Those that passes look for, or make.
+ADD, SUBTRACT, MULTIPLY, FMA = _rows("add subtract multiply fma")
+NEGATIVE, ABS, MINIMUM, MAXIMUM = _rows("negative abs minimum maximum")
+AND, OR, XOR, INVERT = _rows("bitwise_and bitwise_or bitwise_xor bitwise_invert")
+EXP, FALLING_EXP, WHERE, NOT_EQUAL = _rows("exp falling_exp where not_equal")
+CONVERT, CAST, COMPLEX, REAL, IMAG = _rows("convert cast complex real imag")
+STRICT = {row: replace(row, is_strict=True) for row in (ADD, SUBTRACT, MULTIPLY)}
+COMMUTATIVE = frozenset(
+    (ADD, STRICT[ADD], MULTIPLY, STRICT[MULTIPLY], MINIMUM, MAXIMUM, AND, OR, XOR)
+)

@@ -116,6 +116,7 @@ class Size:
 
 
 Dim = int | Size
+Shape = tuple[Dim, ...]
 
 
 def terms(dim: Dim) -> Mapping[Monomial, int]:

@@ -15,7 +15,8 @@ from opsmith.ir import dtypes
 from opsmith.ir.native import Header, NativeCall
 from opsmith.ir.primitives import Rule
 from opsmith.library.sources import Body
-from opsmith.operators.operator import Operator
+from opsmith.operators.engine import Engine
+from opsmith.operators.operator import Operator, engine_of
 from opsmith.operators.ufunc import Ufunc
 from opsmith.schema.catalog import Group
 from opsmith.schema.entries import GPU_LOOPS, InnerLoop
@@ -63,8 +64,9 @@ class PythonBody:
         bound.arguments.update(zip(self.parameters, values, strict=True))
         if not isinstance(function, Operator):
             return traceable(function)(*bound.args, **bound.kwargs)
-        result = function.functional._inline(*function._definition.bind(bound.args, bound.kwargs))
-        mutates = function._definition.mutates
+        engine: Engine = engine_of(function)
+        result = engine.functional.inline(*engine.definition.bind(bound.args, bound.kwargs))
+        mutates = engine.definition.mutates
         if not mutates or not isinstance(result, tuple):
             return result
         new = dict(zip(mutates, result, strict=False))
@@ -97,7 +99,7 @@ class LoopBody:
         nodes = tuple(convert(lift(value), dtype) for value in values)
         body = choices[dtype]
         if isinstance(body, NativeCall):
-            return Value(current().emit("native", nodes, dtype, body))
+            return Value(current().emit(body, nodes, dtype))
         return Value(convert(lift(body(list(map(Value, nodes)))), dtype))
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from opsmith.documents import PathLike
 from opsmith.library.bodies import MissingBody, find_body
-from opsmith.library.names import Namespace
-from opsmith.library.overloads import Kernels, SchemaOverload
+from opsmith.library.names import Namespace, runners_of
+from opsmith.library.overloads import Kernels, SchemaRunner
 from opsmith.library.sources import Source, Sources
 from opsmith.schema.catalog import Catalog, Group
 
@@ -25,13 +25,12 @@ class Library(Namespace):
         self._catalog, self._recipe = catalog, recipe
         bodies = Sources(sources).bodies
         namesakes: dict[Any, list[Group]] = defaultdict(list)
-        self._kernels: list[Kernels] = []
         overloads = {}
         for group in catalog.groups:
             (others := namesakes[group.signature.name]).append(group)
-            self._kernels.append(Kernels(group, cache(partial(find_body, group, others, bodies))))
+            kernels = Kernels(group, cache(partial(find_body, group, others, bodies)))
             for entry in group.variants.values():
-                overloads[entry.name] = SchemaOverload(self, entry.schema, self._kernels[-1])
+                overloads[entry.name] = SchemaRunner(entry.schema, kernels)
         super().__init__(overloads[name] for name in catalog.entries if name in overloads)
 
     @classmethod
@@ -55,7 +54,7 @@ class Library(Namespace):
             base and os.path.abspath(base),
         )
         library = cls(catalog, sources, recipe)
-        for kernels in library._kernels:
+        for kernels in dict.fromkeys(x.kernels for x in runners_of(library).values()):
             try:
                 kernels.body()
             except MissingBody as problem:
@@ -85,6 +84,6 @@ def _reloaded(path: str, sources: list[Any], base: str | None) -> Library:
 
 @cache
 def aten() -> Library:
-    names = ("pointwise", "reductions", "linear")
+    names = ("pointwise", "folds", "linear")
     modules = [importlib.import_module(f"opsmith.library.aten.{name}") for name in names]
     return Library(Catalog(Path(__file__).parent / "aten" / "functions.yaml").checked(), modules)

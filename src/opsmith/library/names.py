@@ -2,8 +2,9 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from operator import getitem
 from typing import Any
 
 from opsmith.errors import ArgumentError, UnknownOperatorError, suggestion
@@ -13,31 +14,18 @@ from opsmith.library.binding import Binder, Mismatch
 from opsmith.schema.model import Schema
 
 
-class Overload(Frozen):
-    """One variant of an operator. Its arguments are its schema's."""
+class Runner:
+    """What runs one variant of an operator."""
 
-    def __init__(self, library: Any, schema: Schema) -> None:
-        self.schema, self._library, self._name = schema, library, schema.name.qualified
-
-    def __repr__(self) -> str:
-        return f"<operator {self.schema}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self._library)._overload, (self._library, self._name)
+    def __init__(self, schema: Schema) -> None:
+        self.schema, self.name = schema, schema.name.qualified
 
     @cached_property
-    def _binder(self) -> Binder:
+    def binder(self) -> Binder:
         return Binder(self.schema)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            values = self._binder.bind(args, kwargs, lenient=True)
-        except Mismatch as reason:
-            raise ArgumentError(f"{self.schema.name}: {reason}\n  {self.schema}") from None
-        return self._run(values)
-
     @abstractmethod
-    def _run(self, values: list[Any]) -> Any:
+    def run(self, values: list[Any]) -> Any:
         """Takes a value for each of the schema's arguments."""
 
     def _returned(self, results: list[Any], values: list[Any]) -> Any:
@@ -62,57 +50,80 @@ def _python_value(result: Any, kind: str) -> Any:
     return {"int": int, "SymInt": int, "float": float, "bool": bool}.get(kind, type(number))(number)
 
 
+class Overload(Frozen):
+    """One variant of an operator. Its arguments are its schema's."""
+
+    def __init__(self, library: Any, runner: Runner) -> None:
+        self.schema, self._library, self._runner = runner.schema, library, runner
+
+    def __repr__(self) -> str:
+        return f"<operator {self.schema}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        name = self._runner.name
+        return getitem, (self._library, name if "." in name else f"{name}.default")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            values = self._runner.binder.bind(args, kwargs, lenient=True)
+        except Mismatch as reason:
+            raise ArgumentError(f"{self.schema.name}: {reason}\n  {self.schema}") from None
+        return self._runner.run(values)
+
+
 class Overloads(Frozen):
     """The schemas that share a name. A call runs the first that takes its arguments."""
 
-    def __init__(self, library: Any, name: str, overloads: Sequence[Overload]) -> None:
+    def __init__(self, library: Any, name: str, runners: Sequence[Runner]) -> None:
         self._library, self._name = library, name
-        self._overloads = {o.schema.name.overload or "default": o for o in overloads}
-        self._chosen: dict[tuple[Any, ...], tuple[Overload, bool]] = {}
+        self._runners = {x.schema.name.overload or "default": x for x in runners}
+        self._chosen: dict[tuple[Any, ...], tuple[Runner, bool]] = {}
 
     def __repr__(self) -> str:
-        return f"<operator {self._name}: {', '.join(self._overloads)}>"
+        return f"<operator {self._name}: {', '.join(self._runners)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self._library).__getitem__, (self._library, self._name)
+        return getitem, (self._library, self._name)
 
     def __dir__(self) -> list[str]:
-        return ["schemas", *self._overloads]
+        return ["schemas", *self._runners]
 
     @property
     def schemas(self) -> list[Schema]:
-        return [overload.schema for overload in self._overloads.values()]
+        return [runner.schema for runner in self._runners.values()]
 
     def __getattr__(self, name: str) -> Overload:
-        known: dict[str, Overload] = vars(self).get("_overloads", {})
+        known: dict[str, Runner] = vars(self).get("_runners", {})
         if name == "inplace" and name not in known:
             return self._library[f"{self._name}_"]  # type: ignore[no-any-return]
         if name not in known:
             hint = suggestion(name, known) or f" It has: {', '.join(known)}."
             raise UnknownOperatorError(f"{vars(self).get('_name')} has no overload {name}.{hint}")
-        return known[name]
+        found: Overload = self._library[f"{self._name}.{name}"]
+        vars(self)[name] = found
+        return found
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         key = (*map(type, args), *kwargs, *map(type, kwargs.values()))
         if known := self._chosen.get(key):
             try:
-                values = known[0]._binder.bind(args, kwargs, known[1])
+                values = known[0].binder.bind(args, kwargs, known[1])
             except Mismatch:
                 pass
             else:
-                return known[0]._run(values)
+                return known[0].run(values)
         reasons = {}
         for lenient in (False, True):
-            for overload in self._overloads.values():
+            for runner in self._runners.values():
                 try:
-                    values = overload._binder.bind(args, kwargs, lenient)
+                    values = runner.binder.bind(args, kwargs, lenient)
                 except Mismatch as reason:
-                    reasons[overload.schema] = reason
+                    reasons[runner.schema] = reason
                     continue
                 # What is inside a list or a traced value may pick another overload next time.
                 if not {list, tuple} & set(key) and not has_values(values):
-                    self._chosen[key] = overload, lenient
-                return overload._run(values)
+                    self._chosen[key] = runner, lenient
+                return runner.run(values)
         tried = "".join(f"\n  {schema}\n    {reason}" for schema, reason in reasons.items())
         raise ArgumentError(f"no overload of {self._name} takes these arguments:{tried}")
 
@@ -120,11 +131,12 @@ class Overloads(Frozen):
 class Namespace(Frozen):
     """Operators by name: `lib.axpby`, `lib.axpby.out` or `lib["ns::axpby.out"]`."""
 
-    def __init__(self, overloads: Iterable[Overload]) -> None:
-        self._overloads: dict[str, Any] = {overload._name: overload for overload in overloads}
+    def __init__(self, runners: Iterable[Runner]) -> None:
+        self._runners = {runner.name: runner for runner in runners}
+        self._overloads = {name: Overload(self, x) for name, x in self._runners.items()}
         by_name = defaultdict(list)
-        for name, overload in self._overloads.items():
-            by_name[name.partition(".")[0]].append(overload)
+        for name, runner in self._runners.items():
+            by_name[name.partition(".")[0]].append(runner)
         self._named = {name: Overloads(self, name, found) for name, found in by_name.items()}
 
     def __repr__(self) -> str:
@@ -142,9 +154,6 @@ class Namespace(Frozen):
 
     def __dir__(self) -> list[str]:
         return sorted({"schemas", *(name.partition("::")[2] for name in self._named)})
-
-    def _overload(self, name: str) -> Any:
-        return self._overloads[name]
 
     def _matches(self, name: str) -> list[str]:
         table: dict[str, Any] = self._overloads if "." in name else self._named
@@ -172,3 +181,8 @@ class Namespace(Frozen):
             raise AttributeError(name)
         found = vars(self)[name] = self[name]
         return found
+
+
+def runners_of(namespace: Namespace) -> Mapping[str, Any]:
+    """A method would hide an operator of its name."""
+    return namespace._runners  # noqa: SLF001 (a public member would hide an operator's name)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import ArgumentError, RangeError
-from opsmith.frontend.frameworks import TENSOR_FRAMEWORKS, framework_of
+from opsmith.frontend.registry import TENSOR_FRAMEWORKS, framework_of
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 
-# The forms of `Code` in core/core.h.
-_ZERO_DIM, _NUMBER, _COLUMN, _ON_GPU, _DTYPE_BITS, _STATIC = 0x10, 0x20, 0x40, 0x80, 0x0F, 0xFF
+# The forms of `Code` in native/extension/core.h.
+_ZERO_DIM, NUMBER, _COLUMN, _ON_GPU, _DTYPE_BITS, _STATIC = 0x10, 0x20, 0x40, 0x80, 0x0F, 0xFF
 _NUMBERS = {int: dtypes.INT64, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
 
 
@@ -106,10 +106,10 @@ def plain_number(value: Any, floats: bool) -> Any:
 
 def _operand(code: int) -> Operand:
     dtype, marked = dtypes.ALL[code & _DTYPE_BITS], bool(code & _COLUMN)
-    if code & _NUMBER and dtype is dtypes.BOOL:
+    if code & NUMBER and dtype is dtypes.BOOL:
         return Operand(dtype, scalar=True, seen_as=marked)
-    if code & (_ZERO_DIM | _NUMBER):
-        return Operand(dtype, True, bool(code & _NUMBER), seen_as=np.ndarray if marked else None)
+    if code & (_ZERO_DIM | NUMBER):
+        return Operand(dtype, True, bool(code & NUMBER), seen_as=np.ndarray if marked else None)
     return Operand(dtype, column=marked)
 
 

@@ -10,9 +10,9 @@ from opsmith.frontend.markers import overridden
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value
 from opsmith.operators.definition import CustomGradient, define, with_parameters
-from opsmith.operators.function import Function
-from opsmith.operators.operator import Operator
-from opsmith.operators.ufunc import Ufunc
+from opsmith.operators.engine import Engine
+from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.ufunc_engine import UfuncEngine
 
 
 def _fresh(name: str, taken: Sequence[str]) -> str:
@@ -21,8 +21,8 @@ def _fresh(name: str, taken: Sequence[str]) -> str:
     return name
 
 
-def _make(operator: Operator, wanted: tuple[int, ...], results: int, elementwise: bool) -> Operator:
-    d, count = operator._definition, len(operator._definition.tensors)
+def _make(engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bool) -> Engine:
+    d, count = engine.definition, len(engine.definition.tensors)
 
     def body(*tensors: Any, **keywords: Any) -> tuple[Value, ...]:
         current().differentiating += 1
@@ -30,7 +30,7 @@ def _make(operator: Operator, wanted: tuple[int, ...], results: int, elementwise
         own = list(tensors[:count])
         for k in wanted:
             (own[k],) = overridden([own[k]], [own[k]], lambda g: (g,))
-        result = operator._inline(list(own), keywords)
+        result = engine.inline(list(own), keywords)
         outputs = [
             Value(as_output(x)) for x in (result if isinstance(result, tuple) else (result,))
         ]
@@ -42,16 +42,15 @@ def _make(operator: Operator, wanted: tuple[int, ...], results: int, elementwise
     with_parameters(body, (*d.tensors, *grads), map(d.signature.parameters.__getitem__, d.keywords))
     definition = define(body, f"{d.qualified_name}_backward", static=d.static)
     definition = definition.unrecorded(promotion=d.promotion, allow_tf32=d.allow_tf32)
-    return (Ufunc if elementwise else Function)(definition, operator._captures)
+    return (UfuncEngine if elementwise else FunctionEngine)(definition, engine.captures)
 
 
 def backward_of(
-    operator: Operator, wanted: tuple[int, ...], results: int, elementwise: bool = False
-) -> Operator:
+    engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bool = False
+) -> Engine:
     """It takes the tensors, a cotangent or None for each result, and the keywords. It returns the
     gradients of the `wanted` tensors. An elementwise one leaves them at the broadcast shape."""
     key = (wanted, results, elementwise, CustomGradient.changes)
-    if key not in operator._backward:
-        operator._backward[key] = _make(operator, wanted, results, elementwise)
-    found: Operator = operator._backward[key]
-    return found
+    if key not in engine.backwards:
+        engine.backwards[key] = _make(engine, wanted, results, elementwise)
+    return engine.backwards[key]

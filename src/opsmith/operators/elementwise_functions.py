@@ -8,6 +8,7 @@ from opsmith.frontend.value import FUNCTIONS, has_values
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators.definition import define
 from opsmith.operators.ufunc import Ufunc
+from opsmith.operators.ufunc_engine import UfuncEngine
 
 __all__ = [
     "abs",
@@ -100,7 +101,7 @@ __all__ = [
 def _public(name: str, function: Callable[..., Any] | None = None) -> Ufunc:
     body: Any = function or FUNCTIONS[name]
     body.__doc__ = body.__doc__ or f"Elementwise `{name}`."
-    operator = Ufunc(define(body, name))
+    operator = Ufunc(UfuncEngine(define(body, name)))
     operator.__name__ = operator.__qualname__ = name
     operator.__module__ = "opsmith"
     return operator

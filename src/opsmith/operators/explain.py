@@ -59,12 +59,12 @@ def explain(name: str, plan: Plan, values: Mapping[Symbol, Dim]) -> Explanation:
     kernels: list[KernelReport] = []
     for step in plan.steps:
         loops = tuple(map(number, reversed(step.shape)))
-        if step.kind == "copy" and loops[0] == 0:
+        if step.label == "copy" and loops[0] == 0:
             continue
         read, written = (sum(number(x.bytes) for x in side) for side in (step.reads, step.writes))
         reason = step.reason if kernels else "it is the first kernel"
-        loops = loops[step.kind == "copy" :]
+        loops = loops[step.label == "copy" :]
         kernels.append(
-            KernelReport(step.kind, loops, tuple(sorted(step.lines)), read, written, reason)
+            KernelReport(step.label, loops, tuple(sorted(step.lines)), read, written, reason)
         )
     return Explanation(name, tuple(kernels), sum(map(number, plan_workspace(plan)[0])))

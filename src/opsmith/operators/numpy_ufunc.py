@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 
 from opsmith import _core
+from opsmith.backends.protocol import Compiled
 from opsmith.errors import ArgumentError, OpsmithError
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Node
+from opsmith.ir.leaves import Input
+from opsmith.ir.primitives import ADD, AND, COMPLEX, IMAG, NOT_EQUAL, OR, REAL, STRICT, XOR
 from opsmith.operators.arguments import Argument, Operand, Static, describe_scalar
 from opsmith.operators.specialise import Specialiser
-from opsmith.runtime.linker import Compiled
 
 _IDENTITIES = {
     "add": 0,
@@ -62,31 +64,33 @@ def _dtype(meta: type) -> DType:
 
 def lone_primitive(node: Node) -> str | None:
     """The primitive that a binary operator's result is, if it is nothing more than that."""
-    if node.op == "complex":
+    if node.op is COMPLEX:
         return "add" if _adds_parts(node) else None
-    return node.op if _reads_both(node, 0) else None
+    return node.op.name if _reads_both(node, 0) else None
 
 
 def _adds_parts(node: Node) -> bool:
     return all(
-        part.op == "add" and _reads_both(part, 1) and {arg.op for arg in part.args} == {which}
-        for part, which in zip(node.args, ("real", "imag"), strict=True)
+        part.op in (ADD, STRICT[ADD])
+        and _reads_both(part, 1)
+        and {arg.op for arg in part.args} == {which}
+        for part, which in zip(node.args, (REAL, IMAG), strict=True)
     )
 
 
 def _reads_both(node: Node, depth: int) -> bool:
     sources = [arg.args[0] if depth and arg.args else arg for arg in node.args]
-    return sorted(arg.attr if arg.op == "input" else -1 for arg in sources) == [0, 1]
+    return sorted(arg.op.index if isinstance(arg.op, Input) else -1 for arg in sources) == [0, 1]
 
 
-def _remade(operator: Any, binding: Binding) -> Any:
-    return operator._bound(binding)
+def _remade(engine: Any, binding: Binding) -> Any:
+    return engine.bound(binding)
 
 
 def _pickled(ufunc: np.ufunc) -> Any:
     """xarray hands Dask the ufunc itself. NumPy would pickle it by its name, which ours lack."""
     resolver = _resolvers.get(id(ufunc))
-    return resolver.recipe if resolver and resolver._name == ufunc.__name__ else _by_name(ufunc)
+    return resolver.recipe if resolver and resolver.name == ufunc.__name__ else _by_name(ufunc)
 
 
 _resolvers: "weakref.WeakValueDictionary[int, Resolver]" = weakref.WeakValueDictionary()
@@ -95,12 +99,12 @@ copyreg.pickle(np.ufunc, _pickled)
 
 
 class Resolver:
-    """Answers the questions of core/numpy_ufunc.cpp."""
+    """Answers the questions of native/extension/numpy_ufunc.cpp."""
 
     def __init__(self, specialiser: Specialiser, binding: Binding) -> None:
         self._specialiser, self._binding = specialiser, binding
         # pandas runs its own code for a ufunc named like one of NumPy's, so the name is qualified.
-        self._name = specialiser.definition.qualified_name
+        self.name = specialiser.definition.qualified_name
         self._inputs = len(binding.numbers)
         self._keywords = binding.arguments()
         self._values = tuple(
@@ -110,9 +114,9 @@ class Resolver:
         )
         self._registered: set[tuple[type, ...]] = set()
 
-    def make_ufunc(self, operator: Any) -> np.ufunc:
-        self.recipe = _remade, (operator, self._binding)
-        ufunc = _core.make_ufunc(self, self._name, self._inputs, self._binding.outputs)
+    def make_ufunc(self, engine: Any) -> np.ufunc:
+        self.recipe = _remade, (engine, self._binding)
+        ufunc = _core.make_ufunc(self, self.name, self._inputs, self._binding.outputs)
         _resolvers[id(ufunc)] = self
         return ufunc
 
@@ -132,7 +136,7 @@ class Resolver:
                 wanted or self._survives(given[1], running)
             ):
                 raise ArgumentError(
-                    f"{self._name} cannot fold {given[1]}: its result has another dtype"
+                    f"{self.name} cannot fold {given[1]}: its result has another dtype"
                 )
             return [running] * 2
         if wanted is None:
@@ -148,15 +152,15 @@ class Resolver:
             except OpsmithError:
                 continue
         self._results(cast)
-        raise ArgumentError(f"{self._name} has no loop that gives {wanted} for these arguments")
+        raise ArgumentError(f"{self.name} has no loop that gives {wanted} for these arguments")
 
     def _survives(self, dtype: DType, running: DType) -> bool:
         """Whether the operator gives the same for elements that are first cast to its result."""
         if self._specialiser.promotion.can_store(dtype, running):
             return True
         result = self._specialiser.graph(self._arguments([dtype] * 2)).outputs[0]
-        truths = [arg.op == "not_equal" and arg.args[1].attr == 0 for arg in result.args]
-        return result.op.startswith("bitwise_") and all(truths) and _reads_both(result, 1)
+        truths = [arg.op is NOT_EQUAL and arg.args[1].number == 0 for arg in result.args]
+        return result.op in (AND, OR, XOR) and all(truths) and _reads_both(result, 1)
 
     def promote(
         self, ufunc: np.ufunc, metas: tuple[Any, ...], signature: tuple[Any, ...]
@@ -173,9 +177,7 @@ class Resolver:
         types = self._choose(given, wanted)
         loop = tuple(type(dtype.numpy) for dtype in (*types, *self._results(types)))
         if len(loop) != ufunc.nargs:
-            raise ArgumentError(
-                f"{self._name}: the number of results must not depend on the dtypes"
-            )
+            raise ArgumentError(f"{self.name}: the number of results must not depend on the dtypes")
         with _registering:
             if loop not in self._registered:
                 _core.add_loop(ufunc, loop, self._primitive(types) not in _ORDERED)

@@ -28,7 +28,7 @@ class Given(NamedTuple):
 class Call:
     name: str  # of the variant
     arguments: list[Given]  # in its schema's order
-    operator: Any = None  # that ran it, with its own tensors and keywords
+    engine: Any = None  # that ran it, with its own tensors and keywords
     tensors: list[Any] = field(default_factory=list)
     keywords: dict[str, Any] = field(default_factory=dict)
     training: bool = False
@@ -56,8 +56,8 @@ def notify_training(name: str) -> None:
     notify(Call(name, [], training=True, runs=False))
 
 
-def _on_native_call(operator: Any, *call: Any) -> None:
-    notify(operator._observed(*call))
+def _on_native_call(engine: Any, *call: Any) -> None:
+    notify(engine.observed(*call))
 
 
 @contextmanager

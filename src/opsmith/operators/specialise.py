@@ -4,6 +4,8 @@ import sys
 from dataclasses import replace
 
 from opsmith import settings
+from opsmith.backends.cpu.backend import load_units
+from opsmith.backends.protocol import Compiled
 from opsmith.frontend.body import as_output
 from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.trace import Captures, Trace
@@ -11,11 +13,10 @@ from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.definition import Definition
-from opsmith.operators.tracing import followed_inputs, inline, trace_inputs, with_outputs
-from opsmith.passes.contract import contract
+from opsmith.operators.inlining import followed_inputs, inline, trace_inputs
+from opsmith.operators.outputs import check_storable
 from opsmith.passes.kernels import Access, Kernel
-from opsmith.passes.ranges import use_ranges
-from opsmith.runtime.linker import Compiled, load_units
+from opsmith.passes.lower import lower_elementwise
 
 
 class Specialiser:
@@ -45,14 +46,14 @@ class Specialiser:
         self, arguments: tuple[Argument, ...], outs: tuple[DType, ...] = (), serial: bool = False
     ) -> Kernel:
         """`outs` are the dtypes of the first outputs. A serial kernel does one element a row."""
-        graph = use_ranges(self.graph(arguments))
-        graph = contract(with_outputs(self.definition.name, self.promotion, graph, outs))
+        graph = self.graph(arguments)
+        check_storable(self.definition.name, self.promotion, graph.outputs, outs)
         varying = Access.ROW if serial else Access.ELEMENT
         operands = (argument for argument in arguments if isinstance(argument, Operand))
         access = [
             Access.SCALAR if x.scalar else Access.ROW if x.column else varying for x in operands
         ]
-        return Kernel(graph, (*access, *[varying] * len(graph.outputs)))
+        return lower_elementwise(graph, outs, (*access, *[varying] * len(graph.outputs)))
 
     def compiled(
         self, arguments: tuple[Argument, ...], outs: tuple[DType, ...] = (), serial: bool = False

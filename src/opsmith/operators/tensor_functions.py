@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import ArgumentError, own_errors
-from opsmith.frontend.frameworks import framework_of
+from opsmith.frontend.registry import framework_of
 from opsmith.frontend.value import FUNCTIONS, apply, has_values
 from opsmith.operators.definition import define, with_parameters
-from opsmith.operators.function import Function
+from opsmith.operators.function_engine import FunctionEngine
 
 __all__ = [
     "all", "any", "argmax", "argmin", "broadcast_arrays", "broadcast_to", "concat",
@@ -26,14 +26,14 @@ _MOST_PIECES = 32
 
 
 @lru_cache(maxsize=256)
-def _operator(name: str, count: int) -> Function:
+def _operator(name: str, count: int) -> FunctionEngine:
     """Runs a traced function on `count` tensors. Its other arguments come as a static keyword."""
 
     def body(*tensors: Any, settings: tuple[tuple[str, Any], ...]) -> Any:
         args = (tensors,) if name in ("concat", "stack") else tensors
         return FUNCTIONS[name](*args, **dict(settings))
 
-    return Function(
+    return FunctionEngine(
         define(with_parameters(body, (f"x{k}" for k in range(count)), ["settings"]), name)
     )
 

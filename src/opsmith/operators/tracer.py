@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from opsmith.codegen.program import Program, encode
 from opsmith.errors import TraceError
 from opsmith.frontend import labels
 from opsmith.frontend.body import as_output, place_of
@@ -17,13 +16,12 @@ from opsmith.frontend.trace import Captures, Trace, current
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Graph, Node, Requirement, Shape
-from opsmith.ir.sizes import Dim, Symbol
+from opsmith.ir.graph import Graph, Node, Requirement
+from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.operators.arguments import Argument, Operand
+from opsmith.operators.declared_types import Signature
 from opsmith.operators.definition import Definition
-from opsmith.operators.signatures import Signature
-from opsmith.operators.tracing import followed_inputs, inline, trace_inputs
-from opsmith.passes.plan import Plan
+from opsmith.operators.inlining import followed_inputs, inline, trace_inputs
 
 Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
 
@@ -40,9 +38,6 @@ class Traced:
     names: tuple[str, ...]  # of the inputs
     spellings: labels.Spellings
     captured_labels: Mapping[Node, labels.Labels]
-
-    def encoded(self, plan: Plan) -> Program:
-        return encode(plan, self.guards, self.requirements, self.follows, self.names)
 
     def values(self, shapes: Sizes) -> dict[Symbol, Dim]:
         declared = [dim for node in self.graph.inputs for dim in node.shape]
@@ -137,7 +132,9 @@ class Tracer:
         inputs = followed_inputs(trace, [output])
         if order == "all tensors" and (not trace.in_c_order or any(x.shape for x in inputs)):
             inputs = set(graph.inputs)
-        return sum(1 << node.attr for node in inputs if node.shape and node.attr < 63)
+        return sum(
+            1 << k for k, node in enumerate(graph.inputs[:63]) if node.shape and node in inputs
+        )
 
     def _attempt(
         self, known: Callable[[], Shapes], arguments: tuple[Argument, ...], shapes: list[Shape]

@@ -4,24 +4,23 @@ Going through the graph in order, a node joins the latest group that it reads fr
 labels fit. Elementwise work that fits none waits, and is computed by whichever group needs it.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from opsmith.ir.graph import Check, Graph, Node, Shape
-from opsmith.ir.primitives import PRIMITIVES
+from opsmith.ir.graph import Check, Graph, Node
+from opsmith.ir.leaves import Const
+from opsmith.ir.primitives import Elementwise
+from opsmith.ir.sizes import Shape
+from opsmith.ir.structural import Anchor, Concat, Fold, Reduce, Reshape, View, beneath, is_rounded
 from opsmith.passes.groups import (
-    ALONE,
-    FOLDS,
     Fusion,
     Group,
     Labels,
     Store,
     Use,
-    base,
     dimensions,
-    is_rounded,
     natural_labels,
+    stands_alone,
 )
 
 # One kernel's limits. They keep its compile time short, and its operands within the ABI's 64.
@@ -34,9 +33,9 @@ _FULL = f"one kernel holds at most {MAX_NODES} operations and {MAX_ARRAYS} array
 class Policy(NamedTuple):
     """What differs between targets."""
 
-    in_epilogue: Callable[[Node], bool] = lambda node: True  # whether a matmul's kernel can have it
+    is_for_gpu: bool = False
+    outside_epilogues: Callable[[Graph], set[Node]] = lambda graph: set()  # of a matmul's kernel
     cheap: int = CHEAP
-    stores_folds: bool = False  # to repeat work that uses them, rather than store its result
 
 
 def _rank(node: Node) -> int:
@@ -47,35 +46,32 @@ class _Fuser:
     def __init__(self, graph: Graph, policy: Policy) -> None:
         self.policy = policy
         self.graph, self.nodes = graph, graph.nodes()
-        self.uses = Counter(arg for node in self.nodes for arg in node.args)
-        self.uses.update(graph.roots)
+        self.uses, self.outside_epilogues = graph.uses(), policy.outside_epilogues(graph)
         self.groups: list[Group] = []
         self.owners: dict[Node, tuple[Group, Labels]] = {}
         # Nodes that any group may compute, with the cost and depth of all that would come along.
         self.waiting: dict[Node, tuple[int, int]] = {}
-        self.written: dict[
-            Node, int
-        ] = {}  # the last group that writes to a node that no group owns
+        self.written: dict[Node, int] = {}  # the last group to write a node that none owns
         self.latest: dict[Any, Group] = {}  # by shape, and by shape and reduced axes
 
     def run(self) -> Fusion:
         for node in self.nodes:
-            if node.op in PRIMITIVES or node.op in ("view", "const"):
+            if isinstance(node.op, Elementwise | View | Const):
                 self._elementwise(node)
-            elif node.op in FOLDS:
-                self._fold(node)
-            elif node.op == "concat":
+            elif isinstance(node.op, Fold):
+                self._fold(node, node.op)
+            elif isinstance(node.op, Concat):
                 reason = "it fills one piece of a concat"
                 pieces = [self._store(arg, (node, i), reason) for i, arg in enumerate(node.args)]
                 self.written[node] = max(group.index for group in pieces)
             else:
                 for arg in node.args:
-                    self._put_in_memory(arg, f"the {node.op} reads its result from memory")
-                if node.op in ("matmul", *ALONE):
+                    self._put_in_memory(arg, f"the {node.op.name} reads its result from memory")
+                if isinstance(node.op, Anchor):
                     self._anchor(node)
         direct: dict[Node, int] = {}
         for index, output in enumerate(self.graph.outputs):
-            node = output.args[0] if output.op == "reshape" else output  # written through it
+            node = output.args[0] if isinstance(output.op, Reshape) else output
             if node not in direct and self._can_build_in_output(node, output):
                 direct[node] = index
             else:
@@ -85,27 +81,27 @@ class _Fuser:
         return Fusion(self.groups, self.owners, direct)
 
     def _can_build_in_output(self, node: Node, output: Node) -> bool:
-        if node.op not in ("concat", *ALONE):
+        if not (isinstance(node.op, Concat) or stands_alone(node)):
             return False
         # Between kernels a half type may be held in float32, which the output is not.
-        alone = node.op == "concat" and self.uses[node] == self.uses[output] == 1
+        alone = isinstance(node.op, Concat) and self.uses[node] == self.uses[output] == 1
         return not node.dtype.is_half or is_rounded(node) or alone
 
-    def _new_group(self, kind: str, shape: Shape, reason: str) -> Group:
-        return Group(kind, len(self.groups), [dim for dim in shape if dim != 1], reason)
+    def _new_group(self, shape: Shape, reason: str) -> Group:
+        return Group(len(self.groups), [dim for dim in shape if dim != 1], reason)
 
     def _elementwise(self, node: Node) -> None:
-        cost = PRIMITIVES[node.op].cost if node.op in PRIMITIVES else 0
+        cost = node.op.cost if isinstance(node.op, Elementwise) else 0
         below = [self.waiting[arg] for arg in node.args if arg in self.waiting]
         depths = (
             self.waiting[a][1] for a in node.args if a in self.waiting and a not in self.owners
         )
         self.waiting[node] = min(cost + sum(c for c, _ in below), 1000), 1 + max(depths, default=0)
         if self._join(node):
-            sources = [base(arg) for arg in node.args]
-            if self.policy.stores_folds:
+            sources = [beneath(arg) for arg in node.args]
+            if self.policy.is_for_gpu:  # it stores a fold, and repeats the work that uses it
                 sources = [s for s in sources if _rank(s) >= _rank(node)]
-            if node.op != "view" and any(
+            if not node.op.aliases and any(
                 s in self.owners and s not in self.waiting for s in sources
             ):
                 del self.waiting[node]  # to compute it again, a fold or a product would be stored
@@ -134,13 +130,13 @@ class _Fuser:
 
     def _is_read(self, group: Group, node: Node) -> bool | None:
         """Whether the group reads a node from memory or computes it. None if it can do neither."""
-        source = base(node)
+        source = beneath(node)
         made = (
             self.owners[source][0].index if source in self.owners else self.written.get(source, -1)
         )
         if node not in self.waiting:
             return True if made < group.index else None
-        stored = node.op != "view" and node in self.owners and made < group.index
+        stored = not node.op.aliases and node in self.owners and made < group.index
         return stored and self.waiting[node][0] > self.policy.cheap
 
     def _place(self, group: Group, root: Use, own_root: bool = True) -> bool:
@@ -158,7 +154,7 @@ class _Fuser:
                 return False
             if read:
                 reads.add(use)
-            elif group.kind == "matmul" and not self.policy.in_epilogue(use[0]):
+            elif group.anchor and use[0] in self.outside_epilogues:
                 return False
             else:
                 inline[use] = None
@@ -193,7 +189,7 @@ class _Fuser:
             if self._place(latest, (node, labels)):
                 return latest, labels
             reason = _FULL if len(latest.inline) > MAX_NODES / 2 else reason
-        while not self._place(group := self._new_group("map", node.shape, reason), (node, labels)):
+        while not self._place(group := self._new_group(node.shape, reason), (node, labels)):
             self._cut_below(node)
         self.groups.append(group)
         self.latest[node.shape] = group
@@ -203,10 +199,10 @@ class _Fuser:
         """Makes a node's operands come from memory, since all that it waits on is too much."""
         for arg in node.args:
             self._put_in_memory(arg, _FULL)
-            self.waiting.pop(base(arg), None)
+            self.waiting.pop(beneath(arg), None)
 
     def _put_in_memory(self, node: Node, reason: str) -> None:
-        source = base(node)
+        source = beneath(node)
         if source in self.waiting and source not in self.owners:
             self._compute(source, reason)
 
@@ -220,46 +216,43 @@ class _Fuser:
         home[0].stores.append(Store((node, home[1]), target))
         return home[0]
 
-    def _homes_for_fold(self, node: Node) -> Iterator[tuple[Group, Labels]]:
-        (arg,), axes = node.args, node.attr[1]
+    def _homes_for_fold(self, node: Node, op: Fold) -> Iterator[tuple[Group, Labels]]:
+        (arg,), reduces = node.args, isinstance(op, Reduce)
         if arg in self.owners:
             yield self.owners[arg]
         labels = natural_labels(arg.shape)
-        if node.op == "reduce" and (arg.shape, axes) in self.latest:
-            yield self.latest[arg.shape, axes], labels
-        verb = "reduces" if node.op == "reduce" else "scans"
-        reason = f"it {verb} axes {list(axes)} of {list(arg.shape)}, and no earlier kernel does"
-        yield self._new_group("map", arg.shape, reason), labels
+        if reduces and (arg.shape, op.axes) in self.latest:
+            yield self.latest[arg.shape, op.axes], labels
+        reason = f"it {op.name}s axes {list(op.axes)} of {list(arg.shape)}"
+        yield self._new_group(arg.shape, f"{reason}, and no earlier kernel does"), labels
         self._cut_below(node)
-        yield self._new_group("map", arg.shape, _FULL), labels
+        yield self._new_group(arg.shape, _FULL), labels
 
-    def _fold(self, node: Node) -> None:
-        (arg,), axes = node.args, node.attr[1]
-        for group, labels in self._homes_for_fold(node):
-            folded = frozenset(label for d in axes if (label := labels[d]) is not None)
-            before = group.kind, group.folded
-            fits = group.kind == "map" or (node.op == "reduce" and before == ("reduce", folded))
-            looped = len(folded) == len(axes) and group.spans(labels)
+    def _fold(self, node: Node, op: Fold) -> None:
+        (arg,), reduces = node.args, isinstance(op, Reduce)
+        for group, labels in self._homes_for_fold(node, op):
+            folded = frozenset(label for d in op.axes if (label := labels[d]) is not None)
+            before = group.folded
+            fits = group.is_map or (reduces and group.reduces and before == folded)
+            looped = len(folded) == len(op.axes) and group.spans(labels)
             if not (fits and looped and len(group.folds) < MAX_FOLDS):
                 continue
-            group.kind, group.folded, group.folds[node] = node.op, folded, labels
+            group.folded, group.folds[node] = folded, labels
             kept = tuple(None if label in folded else label for label in labels)
-            if self._place(group, (node, kept if node.op == "reduce" else labels)):
+            if self._place(group, (node, kept if reduces else labels)):
                 if group.index == len(self.groups):
                     self.groups.append(group)
-                    self.latest[arg.shape] = self.latest[arg.shape, axes] = group
+                    self.latest[arg.shape] = self.latest[arg.shape, op.axes] = group
                 return
-            group.kind, group.folded = before
+            group.folded = before
             del group.folds[node]
         raise AssertionError("a fold of one array always fits a new group")
 
     def _anchor(self, node: Node) -> None:
-        group = self._new_group(
-            node.op, node.shape, f"the {node.op} reads its operands from memory"
-        )
+        group = self._new_group(node.shape, f"the {node.op.name} reads its operands from memory")
         group.anchor = node
         self.groups.append(group)
-        if node.op in ALONE:
+        if stands_alone(node):
             self.written[node] = group.index
             return
         self.latest[node.shape] = group
@@ -272,7 +265,7 @@ class _Fuser:
         node, placed = check.failed, False
         if not node.shape and node not in self.owners:
             for group in self.groups:
-                if group.kind not in ALONE and self._place(group, (node, ()), own_root=False):
+                if not stands_alone(group.anchor) and self._place(group, (node, ()), False):
                     group.checks.append((check, ()))
                     placed = True
         if not placed:

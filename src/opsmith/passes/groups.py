@@ -7,14 +7,12 @@ A transpose or a broadcast only changes labels, so it costs nothing.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from opsmith.ir.graph import Check, Node, Shape
-from opsmith.ir.sizes import Dim
+from opsmith.ir.graph import Check, Node
+from opsmith.ir.sizes import Dim, Shape
+from opsmith.ir.structural import Anchor, Fold, Reduce, View
 
 Labels = tuple[int | None, ...]
 Use = tuple[Node, Labels]
-FOLDS = ("reduce", "scan")
-ALONE = ("take", "attention")  # nothing joins their kernels
-LAYOUTS = ("view", "slice", "reshape")
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,10 @@ class Store:
 
 @dataclass(eq=False)
 class Group:
-    kind: str  # map, reduce, scan, matmul, take or attention
     index: int
     sizes: list[Dim]  # of each loop
     reason: str  # why it is not part of an earlier group
-    anchor: Node | None = None  # the matmul, take or attention
+    anchor: Node | None = None
     folded: frozenset[int] = frozenset()  # the loops that are reduced or scanned
     folds: dict[Node, Labels] = field(default_factory=dict)  # and the labels of their operands
     inline: set[Use] = field(default_factory=set)  # computed here
@@ -38,19 +35,27 @@ class Group:
     stores: list[Store] = field(default_factory=list)
     checks: list[tuple[Check, Labels]] = field(default_factory=list)
 
+    @property
+    def is_map(self) -> bool:
+        return not self.anchor and not self.folds
+
+    @property
+    def reduces(self) -> bool:
+        return any(isinstance(fold.op, Reduce) for fold in self.folds)
+
     def spans(self, labels: Labels) -> bool:
         return len(set(labels) - {None}) == len(self.sizes)
 
     def can_store(self, labels: Labels) -> bool:
         """Whether the loops visit each element of such a node exactly once."""
         kept = set(range(len(self.sizes))) - self.folded
-        return self.spans(labels) or (self.kind == "reduce" and set(labels) - {None} == kept)
+        return self.spans(labels) or (self.reduces and set(labels) - {None} == kept)
 
     def operands(self, use: Use) -> Iterator[Use]:
         node, labels = use
-        if node.op in FOLDS:
+        if isinstance(node.op, Fold):
             yield node.args[0], self.folds[node]
-        elif node.op != "matmul":
+        elif not isinstance(node.op, Anchor):
             for arg in node.args:
                 yield arg, tuple(None if d is None else labels[d] for d in dimensions(node, arg))
 
@@ -59,7 +64,7 @@ class Group:
 class Fusion:
     groups: list[Group]
     owners: dict[Node, tuple[Group, Labels]]  # who stores a node, if anyone reads it
-    direct: dict[Node, int]  # concats, takes and attentions that are built in an output
+    direct: dict[Node, int]  # concats, and nodes that stand alone, that are built in an output
 
 
 def natural_labels(shape: Shape) -> Labels:
@@ -69,22 +74,13 @@ def natural_labels(shape: Shape) -> Labels:
 
 def dimensions(node: Node, arg: Node) -> list[int | None]:
     """For each dimension of an argument, the node's dimension that runs over it."""
-    if node.op == "view":
-        return [node.attr.index(d) if d in node.attr else None for d in range(len(arg.shape))]
+    if isinstance(node.op, View):
+        sources = node.op.sources
+        return [sources.index(d) if d in sources else None for d in range(len(arg.shape))]
     added = len(node.shape) - len(arg.shape)
     return [None if dim == 1 else added + d for d, dim in enumerate(arg.shape)]
 
 
-def base(node: Node) -> Node:
-    """The node whose memory a chain of views, slices and reshapes looks into."""
-    while node.op in LAYOUTS:
-        node = node.args[0]
-    return node
-
-
-def is_rounded(node: Node) -> bool:
-    """Whether a half type holds the node's values. Others are in float32 between kernels."""
-    node = base(node)
-    if node.op in ("concat", "take"):
-        return all(map(is_rounded, node.args[: 1 if node.op == "take" else None]))
-    return node.op in ("input", "array", "cast", "attention")
+def stands_alone(node: Node | None) -> bool:
+    """Whether it has a kernel that nothing joins."""
+    return node is not None and isinstance(node.op, Anchor) and not node.op.takes_epilogue

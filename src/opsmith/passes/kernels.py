@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Check, Graph
+from opsmith.ir.graph import Graph, Node
+from opsmith.ir.primitives import CONVERT
+from opsmith.ir.structural import Anchor
 
 
 class Access(IntEnum):
@@ -22,9 +24,11 @@ class Kernel:
     graph: Graph
     access: tuple[Access, ...]
 
+    step_kind = "map"
+
     @property
-    def checks(self) -> tuple[Check, ...]:
-        return self.graph.checks
+    def graphs(self) -> list[Graph]:
+        return [self.graph]
 
     def __str__(self) -> str:
         return f"kernel({', '.join(access.name.lower() for access in self.access)})\n{self.graph}"
@@ -63,29 +67,51 @@ class Reduction:
     graph: Graph  # before it was split into sweeps
     varies: tuple[Varies, ...]  # its operands
 
+    step_kind = "reduce"
+
     @property
-    def parts(self) -> list[Sweep]:
+    def graphs(self) -> list[Graph]:
         """In the order that they run."""
         swept = (part for sweep in self.sweeps for part in (sweep.prepare, sweep))
-        return [part for part in (*swept, self.finish) if part]
+        return [part.graph for part in (*swept, self.finish) if part]
 
     def __str__(self) -> str:
         return f"{len(self.sweeps)} sweep{'s' * (len(self.sweeps) > 1)} of\n{self.graph}"
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Product:
     epilogue: Kernel  # its first input is the product
     a: DType
     b: DType | None  # None for packed panels
+
+    step_kind = "matmul"
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [self.epilogue.graph]
 
     def __str__(self) -> str:
         return f"{self.a} @ {self.b or 'packed weights'}, then\n{self.epilogue}"
 
 
 @dataclass(frozen=True)
-class Attention:
-    dtype: DType
-    mask: DType | None
-    scale: float
-    causal: bool
+class Standalone:
+    """An operation whose kernel each back end has ready."""
+
+    op: Anchor
+    dtypes: tuple[DType, ...]  # of its operands in memory, and then of its result
+
+    graphs = ()
+
+    @property
+    def step_kind(self) -> str:
+        return self.op.name
+
+    def __str__(self) -> str:
+        return f"{self.op.name}({', '.join(self.op.attributes())})"
+
+
+def retyped(node: Node, dtype: DType) -> Node:
+    """A value between memory and a kernel, where a half type may be held in float32."""
+    return node if node.dtype is dtype else Node(CONVERT, (node,), dtype)

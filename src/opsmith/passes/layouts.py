@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Node, Shape
-from opsmith.ir.sizes import Dim
+from opsmith.ir.operation import Op
+from opsmith.ir.sizes import Dim, Shape
+from opsmith.ir.structural import Reshape, Slice, View
 from opsmith.passes.groups import Labels
 
 
@@ -37,10 +38,10 @@ class Layout:
             tuple(labels.index(x) if x is not None and x in labels else None for x in loops), shape
         )
 
-    def sliced(self, starts: tuple[Dim, ...], steps: tuple[int, ...], shape: Shape) -> "Layout":
-        offset = sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
-        strides = tuple(step * stride for step, stride in zip(steps, self.strides, strict=True))
-        return Layout(self.address + offset, shape, strides, self.dtype)
+    def sliced(self, op: Slice) -> "Layout":
+        offset = sum(start * stride for start, stride in zip(op.starts, self.strides, strict=True))
+        strides = tuple(step * stride for step, stride in zip(op.steps, self.strides, strict=True))
+        return Layout(self.address + offset, op.shape, strides, self.dtype)
 
     def reshaped(self, shape: Shape) -> tuple["Layout", Dim]:
         """The same memory in another shape, and a number that is zero where that is right."""
@@ -67,9 +68,13 @@ class Layout:
             del old[-i:], new[-j:]
         return replace(self, shape=shape, strides=tuple(strides)), gaps
 
-    def through(self, node: Node) -> "Layout":
-        """The layout of a view or a slice of this."""
-        if node.op == "view":
-            return self.picked(node.attr, node.shape)
-        starts, steps = node.attr
-        return self.sliced(starts, steps, node.shape)
+    def through(self, op: Op) -> tuple["Layout", Dim]:
+        """The layout after a rearrangement, and a number that is zero where that is right."""
+        match op:
+            case View(sources, shape):
+                return self.picked(sources, shape), 0
+            case Slice():
+                return self.sliced(op), 0
+            case Reshape(shape):
+                return self.reshaped(shape)
+        raise AssertionError(f"{op.name} has no rule for its strides")

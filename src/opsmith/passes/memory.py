@@ -54,10 +54,9 @@ def safe_overwrites(plan: Plan) -> list[set[int]]:
     reads = defaultdict(list)
     writes = defaultdict(list)
     for index, step in enumerate(plan.steps):
-        factors = {"matmul": 2, "take": 2, "attention": 4}.get(step.kind, 0)
         for position, layout in enumerate(step.reads):
             for symbol in buffers(layout):
-                reads[symbol].append((index, layout, position < factors))
+                reads[symbol].append((index, layout, position < step.whole))
         for layout in step.writes:
             for symbol in buffers(layout):
                 writes[symbol].append((index, layout))

@@ -8,7 +8,7 @@ from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType
 from opsmith.ir.sizes import Symbol
-from opsmith.passes.kernels import Matmul
+from opsmith.passes.kernels import Product
 from opsmith.passes.plan import Plan, Step
 
 PACKED_BYTES = 64  # as in abi.h
@@ -26,11 +26,12 @@ def _panels(matrix: np.typing.NDArray[np.generic], width: int, dtype: DType) -> 
     return Constant(panels)
 
 
-def pack_constants(plan: Plan) -> None:
-    """Changes `plan` in place. A constant keeps its panels, so every overload shares them."""
+def pack_constants(plan: Plan) -> Plan:
+    """A constant keeps its panels, so every overload shares them."""
+    constants = dict(plan.constants)
 
     def packed(step: Step) -> Step:
-        if not isinstance(step.kernel, Matmul):
+        if not isinstance(step.kernel, Product):
             return step
         left, right, *others = step.reads
         offset = sizes.terms(right.address).get((), 0)
@@ -43,11 +44,11 @@ def pack_constants(plan: Plan) -> None:
         key = (offset, shape, strides, width := PACKED_BYTES // dtype.size)
         if shape[0] == 0 or sizes.bounds(shape[1])[1] < width // 2:  # mostly padding
             return step
-        if key not in constant.packed:
+        if key not in constant.forms:
             matrix = np.ndarray(shape, right.dtype.numpy, constant.array, offset, strides)  # type: ignore[arg-type]
-            constant.packed[key] = _panels(matrix, width, dtype)
-        plan.constants[panels := Symbol("panels")] = constant.packed[key]
+            constant.forms[key] = _panels(matrix, width, dtype)
+        constants[panels := Symbol("panels")] = constant.forms[key]
         right = replace(right, address=panels.size, dtype=dtype)
         return replace(step, kernel=replace(step.kernel, b=None), reads=(left, right, *others))
 
-    plan.steps = list(map(packed, plan.steps))
+    return replace(plan, steps=list(map(packed, plan.steps)), constants=constants)

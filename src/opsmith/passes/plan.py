@@ -6,25 +6,27 @@ from itertools import takewhile
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import INT64, DType
-from opsmith.ir.graph import Check, Graph, Location, Node, Shape
-from opsmith.ir.sizes import Dim, Symbol
-from opsmith.passes.fuse import Policy, fuse
-from opsmith.passes.groups import LAYOUTS, Group, Labels, Use, base, is_rounded, natural_labels
-from opsmith.passes.kernels import Access, Attention, Kernel, Matmul, Reduction, Varies
+from opsmith.ir.graph import Graph, Location, Node
+from opsmith.ir.leaves import Captured, Input, SizeValue
+from opsmith.ir.sizes import Dim, Shape, Symbol
+from opsmith.ir.structural import Anchor, Concat, Fold, Loops, Slice, beneath, is_rounded
+from opsmith.passes.groups import Fusion, Group, Labels, Use, natural_labels, stands_alone
+from opsmith.passes.kernels import Access, Kernel, Product, Reduction, Standalone, Varies, retyped
 from opsmith.passes.layouts import Layout
 from opsmith.passes.sweeps import split_into_sweeps
 
 
 @dataclass(frozen=True)
 class Step:
-    kind: str  # a group's, or "copy" for one that runs only if the strides call for it
-    kernel: Kernel | Reduction | Matmul | Attention | None
+    label: str  # "map", a structural operation's name, or "copy" if it runs only for some strides
+    kernel: Kernel | Reduction | Product | Standalone
     shape: Shape  # innermost loop first
     reads: tuple[Layout, ...]
     writes: tuple[Layout, ...]
-    parameters: tuple[Dim, ...] = ()  # as program.h passes them on
+    parameters: tuple[Dim, ...] = ()  # for its driver
     lines: tuple[Location, ...] = ()
     reason: str = ""
+    whole: int = 0  # how many of the first operands it reads in any order
 
 
 @dataclass
@@ -47,8 +49,8 @@ def _argument(name: str, node: Node) -> Layout:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, policy: Policy) -> None:
-        self.graph, self.fusion = graph, fuse(graph, policy)
+    def __init__(self, graph: Graph, fusion: Fusion) -> None:
+        self.graph, self.fusion = graph, fusion
         self.plan = Plan(
             [_argument(f"in{k}", node) for k, node in enumerate(graph.inputs)],
             [_argument(f"out{k}", node) for k, node in enumerate(graph.outputs)],
@@ -59,10 +61,8 @@ class _Planner:
     def run(self) -> Plan:
         walks = {group: self._walk(group) for group in reversed(self.fusion.groups)}
         for group in self.fusion.groups:
-            if group.anchor and group.kind == "take":
-                self._take(group, group.anchor)
-            elif group.anchor and group.kind == "attention":
-                self._attention(group, group.anchor)
+            if group.anchor and stands_alone(group.anchor):
+                self._standalone(group, group.anchor)
             elif walks[group]:
                 self._step(group, walks[group])
         return self.plan
@@ -88,7 +88,7 @@ class _Planner:
                 if use in group.inline:
                     stack += [(operand, False) for operand in reversed(list(group.operands(use)))]
         read = [node for node, labels in order if (node, labels) not in group.inline]
-        for node in map(base, (*read, *(group.anchor.args if group.anchor else ()))):
+        for node in map(beneath, (*read, *(group.anchor.args if group.anchor else ()))):
             if node in self.fusion.owners:
                 self.exports[self.fusion.owners[node][0]][node] = None
         return list(order)
@@ -111,40 +111,40 @@ class _Planner:
 
     def _layout(self, node: Node) -> Layout:
         chain = []
-        while node not in self.layouts and node.op in LAYOUTS:
+        while node not in self.layouts and node.op.aliases:
             chain.append(node)
             node = node.args[0]
         if node not in self.layouts:
             self.layouts[node] = self._home(node)
         layout = self.layouts[node]
         for view in reversed(chain):
-            layout = self._reshape(layout, view) if view.op == "reshape" else layout.through(view)
-            self.layouts[view] = layout
+            layout = self.layouts[view] = self._rearranged(layout, view)
         return layout
 
     def _home(self, node: Node) -> Layout:
-        if node.op == "input":
-            return self.plan.inputs[node.attr]  # type: ignore[no-any-return]
-        if node.op == "array":
-            self.plan.constants[symbol := Symbol("constant")] = node.attr
-            return Layout.dense(symbol.size, node.shape, node.dtype)
-        if node.op == "size":
-            self.plan.held_sizes[symbol := Symbol(f"&({node.attr})")] = node.attr
-            return Layout.dense(symbol.size, (), INT64)
+        match node.op:
+            case Input(index):
+                return self.plan.inputs[index]
+            case Captured(constant):
+                self.plan.constants[symbol := Symbol("constant")] = constant
+                return Layout.dense(symbol.size, node.shape, node.dtype)
+            case SizeValue(dim):
+                self.plan.held_sizes[symbol := Symbol(f"&({dim})")] = dim
+                return Layout.dense(symbol.size, (), INT64)
         if node in self.fusion.direct:
             return self._output(self.fusion.direct[node], node, read_back=True)
-        if node.op == "take":
-            return self._temporary(node.shape, self._layout(node.args[0]).dtype)
+        if stands_alone(node) and (moved := node.args[node.op.moved]):
+            return self._temporary(node.shape, self._layout(moved[0]).dtype)
         return self._temporary(node.shape, node.dtype if is_rounded(node) else node.dtype.compute)
 
-    def _reshape(self, source: Layout, node: Node) -> Layout:
+    def _rearranged(self, source: Layout, node: Node) -> Layout:
         """A reshape is a view if the strides allow, which may only show when the program runs."""
-        view, gaps = source.reshaped(node.shape)
+        view, gaps = source.through(node.op)
         if gaps == 0:
             return view
         needed = 1 - sizes.largest(1 - gaps, 0)
         copy = self._temporary(source.shape, source.dtype, needed)
-        value = Node("input", (), source.dtype, (), 0)
+        value = Node(Input(0), (), source.dtype)
         kernel = Kernel(Graph((value,), (value,)), (Access.ELEMENT,) * 2)
         loops, shape = (*reversed(range(len(source.shape))), None), (*source.shape[::-1], needed)
         lines = (node.location,) if node.location else ()
@@ -170,127 +170,109 @@ class _Planner:
                     del exports[node]
             else:
                 whole, piece = store.target
-                offset = sum(arg.shape[whole.attr] for arg in whole.args[:piece])
-                starts = tuple(offset if d == whole.attr else 0 for d in range(len(node.shape)))
-                layout = self._layout(whole).sliced(starts, (1,) * len(starts), node.shape)
+                assert isinstance(whole.op, Concat)
+                part = Slice.along(node.shape, whole.op.axis, *whole.op.extents(whole)[piece])
+                layout = self._layout(whole).sliced(part)
             found.append((store.use, layout))
         return found + [((node, self._labels(group, node)), self._layout(node)) for node in exports]
 
-    def _step(self, group: Group, order: list[Use]) -> None:
-        product = group.anchor
-        inputs = [Node("input", (), product.dtype, (), 0)] if product else []
-        arrays: list[tuple[Use, Layout]] = []
+    def _scalar_nodes(self, group: Group, order: list[Use]) -> tuple[dict[Use, Node], list[Node]]:
+        """The group's work on one element, and its inputs: any product, and then what it reads."""
+        inputs = [Node(Input(0), (), group.anchor.dtype)] if group.anchor else []
         new: dict[Use, Node] = {}
-
-        def retyped(node: Node, dtype: DType) -> Node:
-            return node if node.dtype is dtype else Node("convert", (node,), dtype)
-
         for use in order:
             node = use[0]
-            args = (
-                tuple(new[operand] for operand in group.operands(use))
-                if use in group.inline
-                else ()
-            )
             if use not in group.inline:
-                arrays.append((use, self._layout(node)))
-                inputs.append(Node("input", (), arrays[-1][1].dtype, (), len(inputs)))
+                inputs.append(Node(Input(len(inputs)), (), self._layout(node).dtype))
                 new[use] = retyped(inputs[-1], node.dtype)
-            elif node.op in ("view", "matmul"):
+                continue
+            args = tuple(new[operand] for operand in group.operands(use))
+            if node.op.aliases or node is group.anchor:
                 new[use] = args[0] if args else inputs[0]
             else:
-                attr = node.attr[0] if node in group.folds else node.attr
-                new[use] = Node(node.op, args, node.dtype, (), attr, node.location)
-        read_count = len(arrays)
-        factors = [self._layout(arg) for arg in product.args] if product else []
-        arrays += self._destinations(group)
-        graph = Graph(
-            tuple(inputs),
-            tuple(retyped(new[use], layout.dtype) for use, layout in arrays[read_count:]),
-            tuple(
-                replace(check, failed=new[check.failed, labels]) for check, labels in group.checks
-            ),
-        )
+                op = replace(node.op, axes=()) if isinstance(node.op, Fold) else node.op
+                new[use] = Node(op, args, node.dtype, (), node.location)
+        return new, inputs
 
-        labels = [set(use[1]) - {None} for use, _ in arrays]
+    def _step(self, group: Group, order: list[Use]) -> None:
+        new, inputs = self._scalar_nodes(group, order)
+        read = [(use, self._layout(use[0])) for use in order if use not in group.inline]
         loops: Labels = tuple(
             sorted(range(len(group.sizes)), key=lambda x: (x not in group.folded, -x))
         )
-        if product:
-            loops = (None, *natural_labels(product.shape)[::-1])
-        shape = tuple(1 if loop is None else group.sizes[loop] for loop in loops)
-        shape = (product.args[0].shape[-1], *shape[1:]) if product else shape
-        operands = [layout.over_loops(use[1], loops, shape) for use, layout in arrays]
-        lines = tuple(
-            dict.fromkeys(n.location for n, x in order if n.location and (n, x) in group.inline)
+        shape = tuple(group.sizes[loop] for loop in loops if loop is not None)
+        factors: tuple[Layout, ...] = ()
+        if product := group.anchor:
+            nest, factors = self._anchored(product)
+            own = natural_labels(product.shape)
+            shape, loops = nest.shape, tuple(None if d is None else own[d] for d in nest.result)
+        written = self._destinations(group)
+        graph = Graph(
+            tuple(inputs),
+            tuple(retyped(new[use], layout.dtype) for use, layout in written),
+            tuple(replace(check, failed=new[check.failed, x]) for check, x in group.checks),
         )
-        reads, writes = tuple(operands[:read_count]), tuple(operands[read_count:])
-        step = Step(group.kind, None, shape, reads, writes, (), lines, group.reason)
-        written = [Access.ELEMENT] * len(writes)
+        reads, writes = (
+            tuple(layout.over_loops(use[1], loops, shape) for use, layout in side)
+            for side in (read, written)
+        )
+        varying = [set(use[1]) - {None} for use, _ in read]
+        stored, label, parameters = [Access.ELEMENT] * len(writes), "map", tuple[Dim, ...]()
+        kernel: Kernel | Reduction | Product
         if product:
             access = [
                 Access.ELEMENT if loops[1] in x else Access.ROW if x else Access.SCALAR
-                for x in labels
+                for x in varying
             ]
-            epilogue = Kernel(graph, (Access.ELEMENT, *access[:read_count], *written))
-            step = _with_factors(step, epilogue, *factors)
-        elif any(node.op in ("reduce", "scan") for node in new.values()):
-            step = _with_sweeps(step, group, graph, [use[1] for use, _ in arrays])
+            epilogue = Kernel(graph, (Access.ELEMENT, *access, *stored))
+            label, kernel = product.op.name, Product(epilogue, factors[0].dtype, factors[1].dtype)
+        elif folds := [node for node in new.values() if isinstance(node.op, Fold)]:
+            arrays = [use[1] for use, _ in (*read, *written)]
+            label, (kernel, parameters) = folds[0].op.name, _reduction(group, graph, shape, arrays)
         else:
-            access = [Access.ELEMENT if x else Access.SCALAR for x in labels[:read_count]]
-            step = replace(step, kind="map", kernel=Kernel(graph, (*access, *written)))
-        self.plan.steps.append(step)
-
-    def _take(self, group: Group, node: Node) -> None:
-        source, indices = map(self._layout, node.args)
-        axis, count, shape = node.attr, len(indices.shape), node.shape[::-1]
-        after = len(source.shape) - axis - 1
-        from_source = (*range(axis), *[None] * count, *range(axis + 1, axis + 1 + after))
-        from_indices = (*[None] * axis, *range(count), *[None] * after)
-        reads = source.picked(from_source[::-1], shape), indices.picked(from_indices[::-1], shape)
-        result = self._layout(node).picked(tuple(reversed(range(len(shape)))), shape)
-        parameters = (source.dtype.size, source.shape[axis], source.strides[axis])
-        lines = (node.location,) if node.location else ()
+            access = [Access.ELEMENT if x else Access.SCALAR for x in varying]
+            kernel = Kernel(graph, (*access, *stored))
+        places = (use[0].location for use in order if use in group.inline)
+        lines, reads = tuple(dict.fromkeys(filter(None, places))), (*factors, *reads)
         self.plan.steps.append(
-            Step("take", None, shape, reads, (result,), parameters, lines, group.reason)
+            Step(label, kernel, shape, reads, writes, parameters, lines, group.reason, len(factors))
         )
 
-    def _attention(self, group: Group, node: Node) -> None:
-        """Its loops are the depth, the width of a value, the keys, the queries and the batch."""
-        q, k, v, *mask = operands = list(map(self._layout, node.args))
-        (scale, causal, at), cols = node.attr, len(q.shape) - 1
-        rows, batch = cols - 1, tuple(reversed(range(cols - 1)))
-        shape = (q.shape[-1], v.shape[-1], k.shape[-2], *q.shape[-2::-1])
-        roles = (cols, None, None, rows), (cols, None, rows, None), (None, cols, rows, None)
-        pairs = zip(operands, (*roles, (None, None, cols, rows)), strict=False)
-        reads = tuple(x.picked((*role, *batch), shape) for x, role in pairs)
-        places = (None, cols, None, at, *(d + (d >= at) for d in batch))
-        writes = (self._layout(node).picked(places, shape),)
-        kernel = Attention(node.dtype, mask[0].dtype if mask else None, scale, causal)
-        lines = (node.location,) if node.location else ()
+    def _anchored(self, node: Node) -> tuple[Loops, tuple[Layout, ...]]:
+        """An anchor's loops, and its operands over them."""
+        assert isinstance(node.op, Anchor)
+        layouts = list(map(self._layout, node.args))
+        nest = node.op.loops(*(arg.shape for arg in node.args))
+        pairs = zip(layouts, nest.operands, strict=True)
+        return nest, tuple(layout.picked(sources, nest.shape) for layout, sources in pairs)
+
+    def _standalone(self, group: Group, node: Node) -> None:
+        op = node.op
+        assert isinstance(op, Anchor)
+        nest, reads = self._anchored(node)
+        writes = (self._layout(node).picked(nest.result, nest.shape),)
+        parameters: tuple[Dim, ...] = ()
+        if nest.indexed:
+            source, axis = self._layout(node.args[nest.indexed[0]]), nest.indexed[1]
+            parameters = source.shape[axis], source.strides[axis]
+        kernel = Standalone(op, tuple(layout.dtype for layout in (*reads, *writes)))
+        lines, whole = (node.location,) if node.location else (), len(reads)
         self.plan.steps.append(
-            Step("attention", kernel, shape, reads, writes, (), lines, group.reason)
+            Step(op.name, kernel, nest.shape, reads, writes, parameters, lines, group.reason, whole)
         )
 
 
-def _with_factors(step: Step, epilogue: Kernel, a: Layout, b: Layout) -> Step:
-    rank = len(a.shape)
-    batch = tuple(reversed(range(rank - 2)))
-    left = a.picked((rank - 1, None, rank - 2, *batch), step.shape)
-    right = b.picked((rank - 2, rank - 1, None, *batch), step.shape)
-    return replace(
-        step, kernel=Matmul(epilogue, a.dtype, b.dtype), reads=(left, right, *step.reads)
-    )
-
-
-def _with_sweeps(step: Step, group: Group, graph: Graph, arrays: list[Labels]) -> Step:
+def _reduction(
+    group: Group, graph: Graph, shape: Shape, arrays: list[Labels]
+) -> tuple[Reduction, tuple[Dim, ...]]:
+    """The kernel, and its driver's parameters."""
     orders = [tuple(x for x in labels if x is not None) for labels in arrays]
     varies = tuple(
         Varies(bool(x - group.folded) * Varies.KEPT + bool(x & group.folded) * Varies.FOLDED)
         for x in map(set, orders)
     )
     count = len(group.folded)
-    length = sizes.product(step.shape[:count])
+    length = sizes.product(shape[:count])
     # If the body transposed its arrays, their own order is the one that memory likely has.
     whole = {order for order in orders if len(order) == len(group.sizes)}
     order = whole.pop() if len(whole) == 1 else range(len(group.sizes))
@@ -304,18 +286,8 @@ def _with_sweeps(step: Step, group: Group, graph: Graph, arrays: list[Labels]) -
     kernel = split_into_sweeps(
         graph, varies, length if isinstance(length, int) else None, along, across
     )
-    return replace(step, kernel=kernel, parameters=(count, trailing))
+    return kernel, (count, trailing)
 
 
-def checks_of(step: Step) -> tuple[Check, ...]:
-    """In the order of the statuses that the step returns."""
-    kernel = step.kernel
-    if isinstance(kernel, Reduction):
-        return tuple(check for part in kernel.parts for check in part.graph.checks)
-    if kernel is None or isinstance(kernel, Attention):
-        return ()
-    return (kernel.epilogue if isinstance(kernel, Matmul) else kernel).checks
-
-
-def make_plan(graph: Graph, policy: Policy | None = None) -> Plan:
-    return _Planner(graph, policy or Policy()).run()
+def make_plan(graph: Graph, fusion: Fusion) -> Plan:
+    return _Planner(graph, fusion).run()

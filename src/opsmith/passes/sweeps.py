@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Check, Graph, Node, ordered
-from opsmith.ir.primitives import PRIMITIVES
+from opsmith.ir.leaves import Input
+from opsmith.ir.primitives import MAXIMUM, MINIMUM, NEGATIVE, Elementwise
+from opsmith.ir.structural import Fold, Reduce
 from opsmith.passes.fuse import CHEAP
-from opsmith.passes.kernels import Reduction, Sweep, Varies
+from opsmith.passes.kernels import Reduction, Sweep, Varies, retyped
 
 MAX_STASHES = MAX_PREPARED = 8
 
@@ -24,10 +26,10 @@ class _Pass:
 
 def _through_minimum(node: Node, args: tuple[Node, ...]) -> Node:
     """With NaN and signed zeros, a minimum takes half the instructions of a maximum."""
-    if node.op != "reduce" or node.attr != "maximum" or node.dtype.kind != "f":
+    if node.op != Reduce(MAXIMUM) or node.dtype.kind != "f":
         return node.with_args(args)
-    least = Node("reduce", (Node("negative", args, node.dtype),), node.dtype, (), "minimum")
-    return Node("negative", (least,), node.dtype)
+    least = Node(Reduce(MINIMUM), (Node(NEGATIVE, args, node.dtype),), node.dtype)
+    return Node(NEGATIVE, (least,), node.dtype)
 
 
 class _Splitter:
@@ -41,15 +43,12 @@ class _Splitter:
             below = Varies.NEVER
             for arg in node.args:
                 below |= self.varies[arg]
-            own = {"reduce": Varies.KEPT, "scan": Varies.BOTH}.get(node.op, below)
-            self.varies[node] = varies[node.attr] if node.op == "input" else own
-            self.after[node] = max((self.after[a] for a in node.args), default=0) + (
-                node.op == "reduce"
-            )
+            op, reduces = node.op, isinstance(node.op, Reduce)
+            own = Varies.KEPT if reduces else Varies.BOTH if isinstance(op, Fold) else below
+            self.varies[node] = varies[op.index] if isinstance(op, Input) else own
+            self.after[node] = max((self.after[a] for a in node.args), default=0) + reduces
             steps = sum(self.cost[arg] for arg in node.args if self.varies[arg] & Varies.FOLDED)
-            self.cost[node] = (
-                min(steps + PRIMITIVES[node.op].cost, 1000) if node.op in PRIMITIVES else 0
-            )
+            self.cost[node] = min(steps + op.cost, 1000) if isinstance(op, Elementwise) else 0
         self.operand_varies = list(varies)
         self.dtypes: list[DType] = [node.dtype for node in self.arrays]
         self.held: dict[Node, tuple[float, int]] = {}  # the pass that writes it, and its operand
@@ -62,7 +61,7 @@ class _Splitter:
 
     def _assign(self) -> tuple[list[_Pass], _Pass]:
         first = len(self.graph.inputs)
-        folds = [node for node in self.varies if node.op in ("reduce", "scan")]
+        folds = [node for node in self.varies if isinstance(node.op, Fold)]
         full = [
             (n, k)
             for k, n in enumerate(self.graph.outputs, first)
@@ -93,7 +92,7 @@ class _Splitter:
         return ordered(roots, lambda node: not self._is_loaded(node, index))
 
     def _is_loaded(self, node: Node, index: float) -> bool:
-        return node.op == "input" or (node in self.held and self.held[node][0] < index)
+        return isinstance(node.op, Input) or (node in self.held and self.held[node][0] < index)
 
     def _prepare(self, passes: list[_Pass]) -> list[_Pass]:
         """Takes costly work on kept positions out of each pass, to run just before it.
@@ -108,8 +107,8 @@ class _Splitter:
                 if self.varies[node] is not Varies.KEPT or len(self.dtypes) == limit:
                     continue
                 own = self._nodes(_Pass([(node, 0)]), index)
-                steps = (n for n in own if n.op in PRIMITIVES and not self._is_loaded(n, index))
-                if sum(PRIMITIVES[step.op].cost for step in steps) > CHEAP:
+                steps = (n.op for n in own if not self._is_loaded(n, index))
+                if sum(op.cost for op in steps if isinstance(op, Elementwise)) > CHEAP:
                     operand = self._hold(node, index - 0.5, Varies.KEPT)
                     preparations[index].stores.append((node, operand))
         return preparations
@@ -136,13 +135,10 @@ class _Splitter:
         inputs: list[Node] = []
         operands = []
 
-        def retyped(node: Node, dtype: DType) -> Node:
-            return node if node.dtype is dtype else Node("convert", (node,), dtype)
-
         for node in self._nodes(part, index):
             if self._is_loaded(node, index):
-                operands.append(node.attr if node.op == "input" else self.held[node][1])
-                inputs.append(Node("input", (), self.dtypes[operands[-1]], (), len(inputs)))
+                operands.append(node.op.index if isinstance(node.op, Input) else self.held[node][1])
+                inputs.append(Node(Input(len(inputs)), (), self.dtypes[operands[-1]]))
                 new[node] = retyped(inputs[-1], node.dtype)
             else:
                 new[node] = node.with_args(tuple(new[arg] for arg in node.args))

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.frontend.frameworks import part
 from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.registry import WATCHERS
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.operators import observers
 from opsmith.operators.arguments import describe_scalar, is_number
-from opsmith.operators.function import Function
+from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.observers import Call, Role
 from opsmith.schema.parser import parse_name
 from opsmith.selection.imports import when_imported
@@ -67,7 +67,7 @@ class _Use:
     calls: dict[tuple[str, str], None] = field(default_factory=dict)  # key and feature
 
 
-class Recording:
+class _Recorder:
     def __init__(self, name: str | None) -> None:
         self._debug_info = None if name is None else (str(name),)
         self._uses: dict[str, _Use] = defaultdict(_Use)
@@ -75,7 +75,6 @@ class Recording:
 
     @property
     def selection(self) -> Selection:
-        """What has run so far."""
         with self._lock:
             uses = self._uses.items()
             # A key with no details needs a feature only beside one that has some.
@@ -98,7 +97,7 @@ class Recording:
                 same = known.partition("::")[0] == name.partition("::")[0]
                 use.training |= same and parse_name(known).root == root
 
-    def _observe(self, call: Call) -> None:
+    def observe(self, call: Call) -> None:
         if not call.runs:
             return self._note_training(call.name)
         tensors = [x for a in call.arguments if a.role is Role.TENSOR for x in _items(a.value)]
@@ -107,11 +106,11 @@ class Recording:
         except (TypeError, RuntimeError):  # one of PyTorch's calls, on what we cannot describe
             key, details = DEFAULT, {}
         reached: Iterable[str] = ()
-        if operator := call.operator:
-            reached = operator._graph_for(call.tensors, call.keywords).reached
-            if isinstance(operator, Function):
-                details["@shapes"] = operator._traced_for(call.tensors, call.keywords).examples
-            if operator._promotion.name == TORCH.name and not call.name.startswith("aten::"):
+        if engine := call.engine:
+            reached = engine.graph_for(call.tensors, call.keywords).reached
+            if isinstance(engine, FunctionEngine):
+                details["@shapes"] = engine.traced_for(call.tensors, call.keywords).examples
+            if engine.promotion.name == TORCH.name and not call.name.startswith("aten::"):
                 details["@promotion"] = TORCH.name
         with self._lock:
             for name in reached:
@@ -123,6 +122,16 @@ class Recording:
             use.calls[key, call_feature(call.name, key, details)] = None
 
 
+class Recording:
+    def __init__(self, recorder: _Recorder) -> None:
+        self._recorder = recorder
+
+    @property
+    def selection(self) -> Selection:
+        """What has run so far."""
+        return self._recorder.selection
+
+
 def _items(value: Any) -> list[Any]:
     items = value if isinstance(value, list) else [value]
     known = (x for x in items if x is not None)
@@ -132,14 +141,14 @@ def _items(value: Any) -> list[Any]:
 @contextmanager
 def record(name: str | None = None) -> Iterator[Recording]:
     """Records the calls of every thread while the block runs. `name` is the model's."""
-    recording = Recording(name)
+    recorder = _Recorder(name)
     thread = threading.current_thread()
     with ExitStack() as stack:
 
         def watch_torch() -> None:
             if threading.current_thread() is thread:
-                stack.enter_context(part("torch.recording").watching(recording._observe))
+                stack.enter_context(WATCHERS["torch"](recorder.observe))
 
-        stack.enter_context(observers.observing(recording._observe))
+        stack.enter_context(observers.observing(recorder.observe))
         stack.enter_context(when_imported("torch", watch_torch))
-        yield recording
+        yield Recording(recorder)

@@ -148,26 +148,15 @@ class Selection:
     def _text(self) -> str:
         return yaml.safe_dump(self.to_dict(), width=1 << 30)
 
-    def _entries(self, name: str) -> dict[str, SelectedOperator]:
-        """Those that select it: its own first, then that of all its overloads."""
-        found = {name: self.operators[name]} if name in self.operators else {}
-        bare = self.operators.get(name.partition(".")[0])
-        return found | (
-            {name.partition(".")[0]: bare} if bare and bare.include_all_overloads else {}
-        )
-
-    def _lists_as_root(self, name: str) -> bool:
-        return any(entry.is_root_operator for entry in list(self._entries(name).values())[:1])
-
     def is_operator_selected(self, name: str | Schema) -> bool:
-        return bool(self._entries(_name(name))) or self.include_all_operators
+        return bool(Demand(self).entries(_name(name))) or self.include_all_operators
 
     def is_operator_selected_for_training(self, name: str | Schema) -> bool:
-        entries = self._entries(_name(name)).values()
+        entries = Demand(self).entries(_name(name)).values()
         return self.include_all_operators or any(entry.is_used_for_training for entry in entries)
 
     def is_root_operator(self, name: str | Schema) -> bool:
-        return self._lists_as_root(_name(name)) or self.include_all_operators
+        return Demand(self).lists_as_root(_name(name)) or self.include_all_operators
 
     def is_kernel_dtype_selected(self, kernel_tag: str | Schema, dtype: Any) -> bool:
         """`dtype` is a dtype, or PyTorch's name for one, such as "Float"."""
@@ -196,45 +185,17 @@ class Selection:
             raise InvalidValueError(f"{name} has no kernel for {lacking[0]}, and no default one")
         return sorted(set(needed.values()))
 
-    @cached_property
-    def _dtypes_by_root(self) -> dict[str, frozenset[str]]:
-        """For each operator that a tag names. Under "", every dtype in the file."""
-        found = defaultdict[str, set[str]](set)
-        for tag, dtypes in self.kernel_metadata.items():
-            root = _TAG_SUFFIX.sub("", tag.rpartition("::")[2].partition(".")[0][:200])
-            for key in (root, "") if dtypes else ():
-                found[key].update(dtypes)
-        return {root: frozenset(dtypes) for root, dtypes in found.items()}
-
-    @cached_property
-    def _calls(self) -> dict[tuple[str, str], list[dict[str, Any]]]:
-        """The details of the recorded calls of each operator and key."""
-        found = defaultdict(list)
-        for name, key, details in filter(None, map(read_feature, sorted(self.build_features))):
-            found[name, key].append(details)
-        return dict(found)
-
-    def _needs(self, name: str) -> Needs:
-        keys = frozenset(self.et_kernel_metadata.get(name, ()))
-        bare = name.partition(".")[0]
-        inherits = not keys and bare in self._entries(name)
-        if DEFAULT in (self.et_kernel_metadata.get(bare, ()) if inherits else keys):
-            return Needs(keys - {DEFAULT}, None)
-        if self.include_all_operators or keys:
-            return Needs(keys, None if self.include_all_operators else frozenset())
-        tagged = {} if self.include_all_non_op_selectives else self._dtypes_by_root
-        return Needs(keys, tagged.get(Name(None, bare.rpartition("::")[2]).root, tagged.get("")))
-
     def __or__(self, other: "Selection") -> "Selection":
         """Whatever either one builds or exports, the result does too."""
         if not isinstance(other, Selection):
             return NotImplemented
         sides, operators = (self, other), {}
+        demands = list(map(Demand, sides))
         for name in {*self.operators, *other.operators}:
             a, *rest = (side.operators[name] for side in sides if name in side.operators)
             b = rest[0] if rest else a
             operators[name] = SelectedOperator(
-                any(side._lists_as_root(name) for side in sides),
+                any(side.lists_as_root(name) for side in demands),
                 a.is_used_for_training or b.is_used_for_training,
                 a.include_all_overloads or b.include_all_overloads,
                 _united(a.debug_info, b.debug_info),
@@ -249,22 +210,72 @@ class Selection:
             self.build_features | other.build_features,
             _united(self.debug_info, other.debug_info),
         )
+        whole = Demand(merged)
         # One side's keys, tags or details must not narrow what the other leaves open.
         names = {name: name for name in (*merged.operators, *merged.et_kernel_metadata)}
         names |= {f"{name}.*": name for name in merged.operators if "." not in name}
         widened = {
             entry: [DEFAULT]
             for name, entry in names.items()
-            for side in sides
-            if side.is_root_operator(name) and not merged._needs(name).covers(side._needs(name))
+            for side, own in zip(sides, demands, strict=True)
+            if side.is_root_operator(name) and not whole.needs(name).covers(own.needs(name))
         }
         plain = {
             call_feature(name, key, {})
-            for name, key in merged._calls
-            for side in sides
-            if key in side.et_kernel_metadata.get(name, ()) and (name, key) not in side._calls
+            for name, key in whole.calls
+            for side, own in zip(sides, demands, strict=True)
+            if key in side.et_kernel_metadata.get(name, ()) and (name, key) not in own.calls
         }
         keys = _united_tables(merged.et_kernel_metadata, widened)
         return replace(
             merged, et_kernel_metadata=keys, build_features=merged.build_features | plain
         )
+
+
+class Demand:
+    """What a selection asks of a build."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+
+    def entries(self, name: str) -> dict[str, SelectedOperator]:
+        """Those that select it: its own first, then that of all its overloads."""
+        found = {name: self.selection.operators[name]} if name in self.selection.operators else {}
+        bare = self.selection.operators.get(name.partition(".")[0])
+        return found | (
+            {name.partition(".")[0]: bare} if bare and bare.include_all_overloads else {}
+        )
+
+    def lists_as_root(self, name: str) -> bool:
+        return any(entry.is_root_operator for entry in list(self.entries(name).values())[:1])
+
+    @cached_property
+    def _dtypes_by_root(self) -> dict[str, frozenset[str]]:
+        """For each operator that a tag names. Under "", every dtype in the file."""
+        found = defaultdict[str, set[str]](set)
+        for tag, dtypes in self.selection.kernel_metadata.items():
+            root = _TAG_SUFFIX.sub("", tag.rpartition("::")[2].partition(".")[0][:200])
+            for key in (root, "") if dtypes else ():
+                found[key].update(dtypes)
+        return {root: frozenset(dtypes) for root, dtypes in found.items()}
+
+    @cached_property
+    def calls(self) -> dict[tuple[str, str], list[dict[str, Any]]]:
+        """The details of the recorded calls of each operator and key."""
+        found = defaultdict(list)
+        for name, key, details in filter(
+            None, map(read_feature, sorted(self.selection.build_features))
+        ):
+            found[name, key].append(details)
+        return dict(found)
+
+    def needs(self, name: str) -> Needs:
+        keys = frozenset(self.selection.et_kernel_metadata.get(name, ()))
+        bare = name.partition(".")[0]
+        inherits = not keys and bare in self.entries(name)
+        if DEFAULT in (self.selection.et_kernel_metadata.get(bare, ()) if inherits else keys):
+            return Needs(keys - {DEFAULT}, None)
+        if self.selection.include_all_operators or keys:
+            return Needs(keys, None if self.selection.include_all_operators else frozenset())
+        tagged = {} if self.selection.include_all_non_op_selectives else self._dtypes_by_root
+        return Needs(keys, tagged.get(Name(None, bare.rpartition("::")[2]).root, tagged.get("")))

@@ -1,25 +1,27 @@
 """Calls on CuPy's arrays, which follow NumPy's promotion."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cupy  # type: ignore[import-not-found]
 from numpy.typing import NDArray
 
-from opsmith.cuda import calls
-from opsmith.cuda.calls import Gpu, Memory
+from opsmith.backends.cuda.devices import Gpu
 from opsmith.errors import ArgumentError
-from opsmith.frameworks.adapter import from_tuple, gpu_outputs
-from opsmith.frontend.frameworks import framework_of
+from opsmith.frontend.promotion import NUMPY, Promotion
+from opsmith.frontend.registry import framework_of
+from opsmith.frontend.value import as_tuple
 from opsmith.ir.dtypes import DType
-from opsmith.operators.operator import Operator
+from opsmith.operators import on_gpu
+from opsmith.operators.engine import Engine
 
 
 class CupyAdapter(Gpu):
     def device_of(self, thing: Any) -> int | None:
         return thing.device.id if isinstance(thing, cupy.ndarray) else None
 
-    def memory(self, array: Any) -> Memory:
-        return Memory(array.data.ptr, array.itemsize, array.shape, array.strides)
+    def placement(self, array: Any) -> tuple[int, tuple[int, ...]]:
+        return array.data.ptr, array.strides
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any:
         with cupy.cuda.Device(device):
@@ -33,22 +35,24 @@ class CupyAdapter(Gpu):
         with cupy.cuda.Device(device):
             return int(cupy.cuda.get_current_stream().ptr)
 
+    def rules_for(self, tensors: Sequence[Any]) -> Promotion:
+        return NUMPY
+
     def to_array(self, tensor: Any) -> Any:
         return tensor.get()
 
     def run(
         self,
-        operator: Operator,
+        engine: Engine,
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
     ) -> Any:
-        outs = gpu_outputs(operator, options)
-        if others := set(map(framework_of, (*tensors, *outs))) - {"cupy", None}:
-            raise ArgumentError(
-                f"{operator._definition.name}: cannot mix cupy and {others.pop()} arrays"
-            )
-        return from_tuple(calls.run(operator, self, tensors, keywords, outs))
+        things = (*tensors, *as_tuple(options.get("out")))
+        if others := set(map(framework_of, things)) - {"cupy", None}:
+            name = engine.definition.name
+            raise ArgumentError(f"{name}: cannot mix cupy and {others.pop()} arrays")
+        return on_gpu.run(engine, self, tensors, keywords, options)
 
 
 adapter = CupyAdapter()

@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from numpy.typing import NDArray
 
-from opsmith.cuda.calls import Gpu, Memory
+from opsmith.backends.cuda.devices import Gpu
 from opsmith.ir.dtypes import DType, as_dtype
 
 
@@ -14,10 +14,9 @@ class PaddleGpu(Gpu):
         on_gpu = isinstance(thing, paddle.Tensor) and thing.place.is_gpu_place()
         return thing.place.gpu_device_id() if on_gpu else None
 
-    def memory(self, array: Any) -> Memory:
-        size, shape = as_dtype(array.dtype).size, tuple(array.shape)
-        address = 0 if 0 in shape else array.data_ptr()
-        return Memory(address, size, shape, tuple(stride * size for stride in array.strides))
+    def placement(self, array: Any) -> tuple[int, tuple[int, ...]]:
+        size, address = as_dtype(array.dtype).size, 0 if 0 in array.shape else array.data_ptr()
+        return address, tuple(stride * size for stride in array.strides)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any:
         return paddle.empty(shape, getattr(paddle, dtype.name), device=paddle.CUDAPlace(device))
@@ -28,6 +27,3 @@ class PaddleGpu(Gpu):
     def stream(self, device: int) -> int:
         stream: Any = paddle.device.current_stream(paddle.CUDAPlace(device)).stream_base
         return int(stream.cuda_stream)
-
-
-gpu = PaddleGpu()

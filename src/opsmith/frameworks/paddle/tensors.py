@@ -8,23 +8,24 @@ from numpy.typing import NDArray
 
 from opsmith.errors import error_like
 from opsmith.frameworks.adapter import Adapter, array_over, only_tensors, run_backward
+from opsmith.frameworks.paddle.gpu import PaddleGpu
 from opsmith.frontend.ambient import Ambient
-from opsmith.frontend.frameworks import framework_of
 from opsmith.frontend.promotion import Promotion, torch_rules
+from opsmith.frontend.registry import framework_of
 from opsmith.frontend.value import as_tuple
 from opsmith.ir.dtypes import BFLOAT16, as_dtype
-from opsmith.operators.operator import Operator
+from opsmith.operators.engine import Engine
 
 
 class _Call(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, operator: Operator, keywords: dict[str, Any], *tensors: Any) -> Any:
-        ctx.operator, ctx.keywords = operator, keywords
+    def forward(ctx: Any, engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
+        ctx.engine, ctx.keywords = engine, keywords
         ctx.others = [... if framework_of(x) else x for x in tensors]
         ctx.needed = [bool(framework_of(x)) and not x.stop_gradient for x in tensors]
         ctx.save_for_backward(*only_tensors(tensors))
         ctx.versions = [x.inplace_version for x in only_tensors(tensors)]
-        result = adapter.run_plain(operator, tensors, keywords, {})
+        result = adapter.run_plain(engine, tensors, keywords, {})
         if whole := [x for x in as_tuple(result) if as_dtype(x.dtype).kind not in "fc"]:
             ctx.mark_non_differentiable(*whole)
         return result
@@ -33,18 +34,18 @@ class _Call(paddle.autograd.PyLayer):
     def backward(ctx: Any, *grads: Any) -> Any:
         # Paddle checks this for its own operators only.
         if [x.inplace_version for x in ctx.saved_tensor()] != ctx.versions:
-            name = ctx.operator._definition.name
+            name = ctx.engine.definition.name
             raise error_like(
                 RuntimeError, f"{name}: an input was modified in place, but its gradient needs it"
             )
         saved = iter(ctx.saved_tensor())
         tensors = [next(saved) if x is ... else x for x in ctx.others]
-        found = run_backward(ctx.operator, tensors, ctx.keywords, ctx.needed, grads)
+        found = run_backward(ctx.engine, tensors, ctx.keywords, ctx.needed, grads)
         return tuple(grad for grad, x in zip(found, ctx.others, strict=True) if x is ...)
 
 
 class PaddleAdapter(Adapter):
-    name = "paddle"
+    name, gpu = "paddle", PaddleGpu()
 
     def check(self, tensor: Any) -> str | None:
         if not tensor.is_dense():
@@ -65,8 +66,8 @@ class PaddleAdapter(Adapter):
     def is_plain(self, tensors: Sequence[Any]) -> bool:
         return True
 
-    def apply(self, operator: Operator, tensors: list[Any], keywords: dict[str, Any]) -> Any:
-        return _Call.apply(operator, keywords, *tensors)  # type: ignore[no-untyped-call]
+    def apply(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+        return _Call.apply(engine, keywords, *tensors)  # type: ignore[no-untyped-call]
 
     def to_array(self, tensor: Any) -> NDArray[Any]:
         tensor = tensor.cpu() if self.is_on_gpu(tensor) else tensor

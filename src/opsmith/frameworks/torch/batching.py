@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from opsmith.frameworks.adapter import from_tuple
 from opsmith.frontend.value import as_tuple
-from opsmith.operators.operator import Operator
-from opsmith.operators.ufunc import Ufunc
+from opsmith.operators.engine import Engine
+from opsmith.operators.outputs import from_tuple
+from opsmith.operators.ufunc_engine import UfuncEngine
 
 
 def mapped(
-    call: Callable[[Operator, Sequence[Any], dict[str, Any]], Any],
-    operator: Operator,
+    call: Callable[[Engine, Sequence[Any], dict[str, Any]], Any],
+    engine: Engine,
     tensors: Sequence[Any],
     keywords: dict[str, Any],
     dims: Sequence[int | None],
@@ -25,15 +25,15 @@ def mapped(
     keeps_dtypes = len({x.dtype for x in tensors if isinstance(x, torch.Tensor)}) == 1 or all(
         dim is None or x.dim() > 1 for x, dim in pairs
     )
-    if isinstance(operator, Ufunc) and keeps_dtypes:
+    if isinstance(engine, UfuncEngine) and keeps_dtypes:
         rank = max(getattr(x, "ndim", 0) - (dim is not None) for x, dim in pairs)
         aligned = (
             x if dim is None else x.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - x.dim()))]
             for x, dim in pairs
         )
-        results = as_tuple(call(operator, list(aligned), keywords))
+        results = as_tuple(call(engine, list(aligned), keywords))
     else:  # a function may use its tensors' axes in any way, so it runs once for each item
         items = ([x if dim is None else x.select(dim, i) for x, dim in pairs] for i in range(size))
-        each = [as_tuple(call(operator, item, keywords)) for item in items]
+        each = [as_tuple(call(engine, item, keywords)) for item in items]
         results = tuple(map(torch.stack, zip(*each, strict=True)))
     return from_tuple(results), from_tuple([0] * len(results))

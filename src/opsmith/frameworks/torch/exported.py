@@ -25,7 +25,7 @@ from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_dim, as_tuple, lift
 from opsmith.ir.graph import Location
 from opsmith.operators.definition import RESERVED, define, with_parameters
-from opsmith.operators.function import Function
+from opsmith.operators.function_engine import FunctionEngine
 
 _SMALL = 1 << 16  # elements; a folded constant may grow to this, whatever it came from
 
@@ -175,7 +175,7 @@ class Model:
         # PyTorch traces with sizes of at least 2, and then lets 1 through.
         return DimVar(name, int(low) if low > 2 else 1, int(high) if high < 2**62 else None)
 
-    def function(self) -> Function:
+    def function(self) -> FunctionEngine:
         names = [node.name + "_" * (node.name in RESERVED) for node in self.inputs]
         labels: dict[str, str] = {}  # a size is named after where it first appears
         types = {}
@@ -187,7 +187,7 @@ class Model:
             )
             types[name] = Tensor(dims, fake.dtype)
         definition = define(with_parameters(partial(self._trace), names, ()), "forward")
-        return Function(replace(definition, annotations=types, promotion=TORCH))
+        return FunctionEngine(replace(definition, annotations=types, promotion=TORCH))
 
     def _symbols(self, tensors: tuple[Value, ...]) -> dict[Any, Any]:
         symbols: dict[Any, Any] = {}

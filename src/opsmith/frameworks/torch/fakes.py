@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 
-from opsmith.cuda.calls import device_program, gpu_twin
+from opsmith.backends.cpu.backend import CPU
+from opsmith.backends.cuda.backend import Cuda
+from opsmith.backends.protocol import Backend
 from opsmith.errors import error_like
 from opsmith.frameworks.adapter import only_tensors
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.operators.function import Function
-from opsmith.operators.operator import Operator
+from opsmith.operators.engine import Engine
+from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.ufunc_engine import UfuncEngine
 
 
 def hint(number: Any) -> Any:
@@ -35,32 +38,27 @@ def _evaluated(dim: Dim, values: Mapping[Symbol, Any]) -> Any:
 
 
 def _function_results(
-    function: Function, tensors: Sequence[Any], keywords: dict[str, Any], on_gpu: bool
+    function: FunctionEngine, tensors: Sequence[Any], keywords: dict[str, Any], on_gpu: bool
 ) -> list[Any]:
     """The shape and dtype of each, and the tensors whose order in memory it takes."""
-    function = gpu_twin(function) if on_gpu else function
+    function = function.on_gpu if on_gpu else function
     numbers = {k: hint(v) for k, v in keywords.items()}
-    traced = function._traced_for(list(map(example, tensors)), numbers)
+    traced = function.traced_for(list(map(example, tensors)), numbers)
     declared = [dim for node in traced.graph.inputs for dim in node.shape]
     actual = [size for tensor in only_tensors(tensors) for size in tensor.shape]
     values = sizes.bind(declared, actual)
     assumed = [_evaluated(dim, values) - size for dim, size in zip(declared, actual, strict=True)]
     # Testing each of these makes it a guard of the caller's graph.
     if any(x != 0 for x in (*assumed, *(_evaluated(guard, values) for guard in traced.guards))):
-        raise error_like(RuntimeError, f"{function._definition.name}: its sizes depend on the data")
+        raise error_like(RuntimeError, f"{function.definition.name}: its sizes depend on the data")
     for requirement in traced.requirements:
         if _evaluated(requirement.violation, values) != 0:
             raise error_like(requirement.kind, requirement.message)
     operands, follows = [x for x in tensors if x is not None], traced.follows
     if not all(tensor.is_contiguous() for tensor in only_tensors(tensors)):
-        on_host = [
-            not getattr(x, "is_cuda", False) for x in function._operands([*tensors], numbers)
-        ]
-        plan = (
-            device_program(function, traced, on_host, ())[0]
-            if on_gpu
-            else function._plan(traced, ())
-        )
+        given = function.operands([*tensors], numbers)
+        backend: Backend = Cuda(tuple(not getattr(x, "is_cuda", False) for x in given))
+        plan = function.plan(traced, (), backend if on_gpu else CPU)
         follows = tuple(bits * (k not in plan.contiguous) for k, bits in enumerate(follows))
     return [
         (
@@ -73,7 +71,7 @@ def _function_results(
 
 
 def _memory_order(tensors: Sequence[torch.Tensor], shape: Sequence[Any]) -> list[int]:
-    """Outermost first, as `MemoryOrder` in core/allocate.cpp has it."""
+    """Outermost first, as `MemoryOrder` in native/extension/allocate.cpp has it."""
     if all(tensor.is_contiguous() for tensor in tensors):
         return list(range(len(shape)))
     strides = [
@@ -96,17 +94,18 @@ def _memory_order(tensors: Sequence[torch.Tensor], shape: Sequence[Any]) -> list
 
 
 def fake_results(
-    operator: Operator, tensors: Sequence[Any], keywords: dict[str, Any]
+    engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]
 ) -> list[torch.Tensor]:
     given = sorted(only_tensors(tensors), key=lambda tensor: tensor.is_cpu)  # a GPU's first
-    if isinstance(operator, Function):
-        found = _function_results(operator, tensors, keywords, given[0].is_cuda)
+    if isinstance(engine, FunctionEngine):
+        found = _function_results(engine, tensors, keywords, given[0].is_cuda)
     else:
-        graph = operator._graph_for(
+        assert isinstance(engine, UfuncEngine)
+        graph = engine.graph_for(
             list(map(example, tensors)), {k: hint(v) for k, v in keywords.items()}
         )
         shape = torch.broadcast_shapes(*(tensor.shape for tensor in given))  # type: ignore[no-untyped-call]
-        followed = [] if graph in operator._specialiser.in_c_order else given  # type: ignore[attr-defined]
+        followed = [] if graph in engine.specialiser.in_c_order else given
         found = [(shape, node.dtype, followed) for node in graph.outputs]
     return [
         torch.empty_permuted(

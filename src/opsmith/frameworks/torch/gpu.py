@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from opsmith.cuda.calls import Gpu, Memory
+from opsmith.backends.cuda.devices import Gpu
 from opsmith.ir.dtypes import DType
 
 
@@ -13,11 +13,8 @@ class TorchGpu(Gpu):
     def device_of(self, thing: Any) -> int | None:
         return thing.device.index if isinstance(thing, torch.Tensor) and thing.is_cuda else None
 
-    def memory(self, array: torch.Tensor) -> Memory:
-        size = array.element_size()
-        return Memory(
-            array.data_ptr(), size, tuple(array.shape), tuple(s * size for s in array.stride())
-        )
+    def placement(self, array: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+        return array.data_ptr(), tuple(s * array.element_size() for s in array.stride())
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> torch.Tensor:
         return torch.empty(
@@ -32,6 +29,3 @@ class TorchGpu(Gpu):
 
     def stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
-
-
-gpu = TorchGpu()

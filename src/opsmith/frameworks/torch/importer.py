@@ -10,8 +10,8 @@ from torch import fx
 
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch import lowerings
-from opsmith.frameworks.torch.markers import ATTENTION, CALLBACK
 from opsmith.frameworks.torch.registration import registered
+from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.size_calls import insist
@@ -75,7 +75,7 @@ def name_of(target: Any) -> str:
 
 def _inline_registered(target: Any, *args: Any, **kwargs: Any) -> Any:
     tensors, keywords = registered[target].unpack(args, kwargs)
-    return registered[target].operator(*tensors, **keywords)
+    return registered[target].engine(*tensors, **keywords)
 
 
 def lowering(target: Any) -> lowerings.Lowering | None:
@@ -92,9 +92,9 @@ def lowering(target: Any) -> lowerings.Lowering | None:
     name = name_of(target)
     if name in _ASSERTIONS:
         return lambda *args, **kwargs: None
-    found: Any = lowerings.by_name(name)
+    found = lowerings.by_name(name)
     if isinstance(found, Overloads):
-        found = found._overloads.get(target._overloadname)
+        found = lowerings.by_name(f"{name}.{target._overloadname}")
     return None if target._schema.is_mutable else found
 
 

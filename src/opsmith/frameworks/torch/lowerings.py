@@ -293,4 +293,4 @@ OTHERS.update(
 
 def by_name(name: str) -> Lowering | None:
     found = VIEWS.get(name) or FACTORIES.get(name) or OTHERS.get(name)
-    return found or aten()._named.get(f"aten::{name}")
+    return found or (aten()[own] if (own := f"aten::{name}") in aten() else None)

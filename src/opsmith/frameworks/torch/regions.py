@@ -16,8 +16,9 @@ from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import Trace
 from opsmith.frontend.value import Value, as_tuple
 from opsmith.ir.dtypes import as_dtype
+from opsmith.ir.leaves import Input
 from opsmith.operators.definition import MAX_OPERANDS, define, with_parameters
-from opsmith.operators.function import Function
+from opsmith.operators.function_engine import FunctionEngine
 
 
 def _is_tensor(node: fx.Node) -> bool:
@@ -52,7 +53,7 @@ def _stand_in(fake: Any, trace: Trace) -> Any:
     if any(isinstance(size, torch.SymInt) and size.node.hint is None for size in fake.shape):
         raise TypeError("its size depends on the data")
     shape = tuple(map(fakes.hint, fake.shape))
-    return Value(trace.emit("input", (), as_dtype(fake.dtype), len(trace.nodes()), shape))
+    return Value(trace.emit(Input(len(trace.nodes()), shape), (), as_dtype(fake.dtype)))
 
 
 def _is_supported(node: fx.Node) -> bool:
@@ -115,7 +116,7 @@ class Region:
         }
         definition = define(with_parameters(body, names, keywords), "region", static=keywords)
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        function = Function(
+        function = FunctionEngine(
             definition.unrecorded(
                 promotion=TORCH, annotations=fixed, result_order="C", allow_tf32=tf32
             )

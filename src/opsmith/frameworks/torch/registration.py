@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from opsmith.errors import ArgumentError, InvalidValueError
-from opsmith.frameworks.adapter import from_tuple, only_tensors
+from opsmith.frameworks.adapter import only_tensors
 from opsmith.frameworks.torch import batching, fakes
 from opsmith.frameworks.torch.tensors import Call, adapter
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.value import as_tuple
 from opsmith.operators import observers
 from opsmith.operators.arguments import Static
-from opsmith.operators.operator import Operator
+from opsmith.operators.engine import Engine
+from opsmith.operators.operator import Operator, engine_of
+from opsmith.operators.outputs import from_tuple
 from opsmith.schema.model import Kind, Schema
 
 # Turns the dispatcher's arguments into an operator's tensors and keywords.
@@ -26,13 +28,13 @@ _PRIVATE = "opsmith_calls"
 
 @dataclass(frozen=True)
 class Registered:
-    operator: Operator
+    engine: Engine
     unpack: Unpack
 
 
 registered: dict[Any, Registered] = {}  # the functional overloads
-_libraries: dict[str, tuple[Operator | None, Any]] = {}  # PyTorch forgets one that nobody holds
-_public: dict[Operator, Any] = {}
+_libraries: dict[str, tuple[Engine | None, Any]] = {}  # PyTorch forgets one that nobody holds
+_public: dict[Engine, Any] = {}
 _private: dict[tuple[Any, ...], Any] = {}
 
 
@@ -49,33 +51,33 @@ def _define(library: Any, schema: Schema, *tags: str) -> tuple[Any, str]:
     return _overload(schema), str(schema.name).partition("::")[2]
 
 
-def _is_usual(operator: Operator) -> bool:
+def _is_usual(engine: Engine) -> bool:
     """A traced graph forgets autocast, so a call under it becomes an operator of its own."""
-    return not (operator._promotion.ambient and operator._promotion.ambient.autocast)
+    return not (engine.promotion.ambient and engine.promotion.ambient.autocast)
 
 
 def _define_functional(
-    library: Any, schema: Schema, operator: Operator, unpack: Unpack, whole: bool
+    library: Any, schema: Schema, engine: Engine, unpack: Unpack, whole: bool
 ) -> Any:
     """`whole` says that the dispatcher's arguments are the operator's own."""
     overload, name = _define(library, schema)
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
-        return adapter.run_plain(operator._for_caller(tensors), tensors, keywords, {})
+        return adapter.run_plain(engine.for_caller(tensors), tensors, keywords, {})
 
     def with_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
         # Plain tensors need nothing more of the dispatcher, and each of its steps is slow.
         if (
             whole
             and not observers.active
-            and (result := operator._try_call(args, kwargs)) is not NotImplemented
+            and (result := engine.try_call(args, kwargs)) is not NotImplemented
         ):
             return result
         tensors, keywords = unpack(args, kwargs)
         if whole and observers.active:
-            observers.notify(operator._observed(tuple(tensors), dict(keywords), False))
-        own = operator._for_caller(tensors)
+            observers.notify(engine.observed(tuple(tensors), dict(keywords), False))
+        own = engine.for_caller(tensors)
         if (
             any(map(adapter.needs_gradient, only_tensors(tensors)))
             or torch.autograd.forward_ad._current_level >= 0
@@ -88,7 +90,7 @@ def _define_functional(
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
-        return from_tuple(fakes.fake_results(operator._for_caller(tensors), tensors, keywords))
+        return from_tuple(fakes.fake_results(engine.for_caller(tensors), tensors, keywords))
 
     def batched(info: Any, dims: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
@@ -96,22 +98,22 @@ def _define_functional(
             dim for arg, dim in zip(args, dims, strict=True) if isinstance(arg, torch.Tensor)
         )
         own = [next(found) if isinstance(x, torch.Tensor) else None for x in tensors]
-        return batching.mapped(dispatch, operator, tensors, keywords, own, info.batch_size)
+        return batching.mapped(dispatch, engine, tensors, keywords, own, info.batch_size)
 
     library.impl(name, plain, "CPU")
     library.impl(name, plain, "CUDA")
     library.impl(name, with_autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(overload, fake, lib=library)
     torch.library.register_vmap(overload, batched, lib=library)
-    registered[overload] = Registered(operator, unpack)
+    registered[overload] = Registered(engine, unpack)
     return overload
 
 
-def _define_writing(library: Any, schema: Schema, operator: Operator, unpack: Unpack) -> None:
+def _define_writing(library: Any, schema: Schema, engine: Engine, unpack: Unpack) -> None:
     """A direct call writes in place if it can, and else calls the functional variant and copies.
     As a composite, this variant so gets gradients, fake tensors and vmap from that one."""
     _, name = _define(library, schema, *[schema.kind.value] * (schema.kind is not Kind.MUTABLE))
-    call = operator.inplace if schema.kind is Kind.INPLACE else operator
+    call = engine.inplace if schema.kind is Kind.INPLACE else engine
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         outs = (
@@ -123,20 +125,18 @@ def _define_writing(library: Any, schema: Schema, operator: Operator, unpack: Un
     library.impl(name, kernel, "CompositeImplicitAutograd")
 
 
-def _keep_inductor_off_out(
-    library: Any, schema: Schema, operator: Operator, unpack: Unpack
-) -> None:
+def _keep_inductor_off_out(library: Any, schema: Schema, engine: Engine, unpack: Unpack) -> None:
     """Inductor would call the variant that has the `out` tag, in a way that fails on keywords and
     on symbolic sizes. It gets a twin that has no such variant."""
     lowering = import_module("torch._inductor.lowering")
     name = f"{schema.name.namespace}::_{schema.name.operator}_alone"
     alone = Schema.parse(name + str(schema).removeprefix(str(schema.name)))
-    twin = _define_functional(library, alone, operator, unpack, True)
+    twin = _define_functional(library, alone, engine, unpack, True)
     lower = lowering.register_lowering(_overload(schema), type_promotion_kind=None)
     lower(lowering.fallback_handler(twin))
 
 
-def register(operator: Operator) -> Any:
+def register(operator: Operator[Engine]) -> Any:
     """Defines each of `operator.schemas` under `torch.ops`, and returns what has its name there.
 
     Another operator of the same name takes the place of the first.
@@ -145,7 +145,8 @@ def register(operator: Operator) -> Any:
         raise ArgumentError(
             f"register takes an @ops.ufunc or an @ops.compile, not {operator!r:.60}"
         )
-    d = operator._definition
+    engine = engine_of(operator)
+    d = engine.definition
     if d.namespace in ("aten", "prim", "prims", _PRIVATE):
         raise InvalidValueError(f"{d.qualified_name}: that namespace is taken; use another `name=`")
 
@@ -157,16 +158,16 @@ def register(operator: Operator) -> Any:
         return [*args, *missing], {k: given.get(k, d.defaults.get(k)) for k in d.keywords}
 
     earlier, library = _libraries.get(d.qualified_name, (None, None))
-    if earlier is not operator:
-        schemas, functional = operator.schemas, operator.functional._following(TORCH)
+    if earlier is not engine:
+        schemas, functional = engine.schemas, engine.functional.following(TORCH)
         if earlier:
-            _public.pop(earlier.functional._following(TORCH), None)
+            _public.pop(earlier.functional.following(TORCH), None)
             library._destroy()
         library = torch.library.Library(d.namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
-        _libraries[d.qualified_name] = operator, library
+        _libraries[d.qualified_name] = engine, library
         for schema in schemas:
             if any(argument.writes for argument in schema.arguments):
-                _define_writing(library, schema, operator, unpack)
+                _define_writing(library, schema, engine, unpack)
             else:
                 _public[functional] = _define_functional(library, schema, functional, unpack, True)
                 _keep_inductor_off_out(library, schema, functional, unpack)
@@ -176,12 +177,12 @@ def register(operator: Operator) -> Any:
     return getattr(getattr(torch.ops, d.namespace), d.name)
 
 
-def _define_private(operator: Operator, values: Sequence[Any], forms: tuple[Any, ...]) -> Any:
+def _define_private(engine: Engine, values: Sequence[Any], forms: tuple[Any, ...]) -> Any:
     """An operator for calls like this one: its static values and absent tensors are built in."""
-    d, count = operator._definition, len(operator._definition.tensors)
+    d, count = engine.definition, len(engine.definition.tensors)
     examples = list(map(fakes.example, values))
     results = len(
-        operator._graph_for(
+        engine.graph_for(
             examples[:count], dict(zip(d.keywords, examples[count:], strict=True))
         ).outputs
     )
@@ -197,25 +198,25 @@ def _define_private(operator: Operator, values: Sequence[Any], forms: tuple[Any,
     library = torch.library.Library(_PRIVATE, "FRAGMENT")  # type: ignore[no-untyped-call]
     _libraries[name] = None, library
     schema = Schema.parse(f"{name}({arguments}) -> ({', '.join(['Tensor'] * results)})")
-    return _define_functional(library, schema, operator, unpack, False)
+    return _define_functional(library, schema, engine, unpack, False)
 
 
-def dispatch(operator: Operator, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def dispatch(engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls a functional operator through PyTorch's dispatcher, whether or not it is registered."""
-    d = operator._definition
+    d = engine.definition
     fits = all(isinstance(x, torch.Tensor | None) for x in tensors)
-    public = _public.get(operator._origin._following(TORCH))
-    if public and fits and _is_usual(operator) and not only_tensors(keywords.values()):
+    public = _public.get(engine.origin.following(TORCH))
+    if public and fits and _is_usual(engine) and not only_tensors(keywords.values()):
         given = {k: v for k, v in keywords.items() if v is not d.defaults.get(k, ...)}
         return from_tuple(as_tuple(public(*tensors, **given)))
     values = [*tensors, *keywords.values()]
-    fixed = [x is None for x in tensors] + [operator._is_static(*item) for item in keywords.items()]
+    fixed = [x is None for x in tensors] + [engine.is_static(*item) for item in keywords.items()]
     forms = tuple(
         Static(x) if static else "Tensor" if isinstance(x, torch.Tensor) else "Scalar"
         for x, static in zip(values, fixed, strict=True)
     )
-    if (operator, forms) not in _private:
-        _private[operator, forms] = _define_private(operator, values, forms)
-    return _private[operator, forms](
+    if (engine, forms) not in _private:
+        _private[engine, forms] = _define_private(engine, values, forms)
+    return _private[engine, forms](
         *(x for x, static in zip(values, fixed, strict=True) if not static)
     )

@@ -9,8 +9,8 @@ from torch.utils import _pytree as trees
 
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch import importer, lowerings
-from opsmith.frameworks.torch.markers import ATTENTION, CALLBACK
 from opsmith.frameworks.torch.tensors import DTYPES
+from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.markers import stop_gradient
 from opsmith.frontend.trace import current, located

@@ -11,21 +11,17 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from opsmith import _core
+from opsmith.backends.cuda.devices import Device, device_for
 from opsmith.errors import ArgumentError
-from opsmith.frameworks.adapter import (
-    Adapter,
-    array_over,
-    as_tuple,
-    only_tensors,
-    run_backward,
-)
-from opsmith.frameworks.torch import batching, recording
+from opsmith.frameworks.adapter import Adapter, array_over, only_tensors, run_backward
+from opsmith.frameworks.torch import batching, watching
+from opsmith.frameworks.torch.gpu import TorchGpu
 from opsmith.frontend.ambient import Ambient
-from opsmith.frontend.frameworks import part
 from opsmith.frontend.promotion import Promotion, torch_rules
+from opsmith.frontend.value import as_tuple
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import BFLOAT16
-from opsmith.operators.operator import Operator
+from opsmith.operators.engine import Engine
 
 DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -54,16 +50,22 @@ def _is_watched(tensors: Sequence[torch.Tensor]) -> bool:
     )
 
 
+def _dispatched(engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    from opsmith.frameworks.torch import registration  # which builds on this module
+
+    return registration.dispatch(engine, tensors, keywords)
+
+
 class Call(torch.autograd.Function):
     @staticmethod
-    def forward(operator: Operator, keywords: dict[str, Any], *tensors: Any) -> Any:
+    def forward(engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
         if _is_watched(only_tensors(tensors)):
-            return part("torch.registration").dispatch(operator, tensors, keywords)
-        return adapter.run_plain(operator, tensors, keywords, {})
+            return _dispatched(engine, tensors, keywords)
+        return adapter.run_plain(engine, tensors, keywords, {})
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.operator, ctx.keywords, *tensors = inputs
+        ctx.engine, ctx.keywords, *tensors = inputs
         ctx.others = [None if isinstance(x, torch.Tensor) else x for x in tensors]
         ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in tensors))
         ctx.set_materialize_grads(False)
@@ -73,19 +75,17 @@ class Call(torch.autograd.Function):
         pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
         tensors = [other if saved is None else saved for saved, other in pairs]
         needed = ctx.needs_input_grad[2:]
-        return None, None, *run_backward(ctx.operator, tensors, ctx.keywords, needed, grads)
+        return None, None, *run_backward(ctx.engine, tensors, ctx.keywords, needed, grads)
 
     @staticmethod
-    def vmap(
-        info: Any, dims: tuple[Any, ...], operator: Operator, keywords: Any, *tensors: Any
-    ) -> Any:
+    def vmap(info: Any, dims: tuple[Any, ...], engine: Engine, keywords: Any, *tensors: Any) -> Any:
         return batching.mapped(
-            lambda op, xs, kw: op(*xs, **kw), operator, tensors, keywords, dims[2:], info.batch_size
+            lambda op, xs, kw: op(*xs, **kw), engine, tensors, keywords, dims[2:], info.batch_size
         )
 
 
 class TorchAdapter(Adapter):
-    name = "torch"
+    name, gpu = "torch", TorchGpu()
 
     def check(self, tensor: torch.Tensor) -> str | None:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -103,7 +103,7 @@ class TorchAdapter(Adapter):
 
     def run(
         self,
-        operator: Operator,
+        engine: Engine,
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
@@ -111,11 +111,11 @@ class TorchAdapter(Adapter):
         given = only_tensors((*tensors, *as_tuple(options.get("out"))))
         if len(devices := {str(t.device) for t in given if t.dim() or not t.is_cpu}) > 1:
             raise ArgumentError(
-                f"{operator._definition.name}: the tensors are on different devices: "
+                f"{engine.definition.name}: the tensors are on different devices: "
                 + ", ".join(sorted(devices))
             )
-        with recording.paused():
-            return super().run(operator, tensors, keywords, options)
+        with watching.paused():
+            return super().run(engine, tensors, keywords, options)
 
     def rules(self, tracked: tuple[int, ...]) -> Promotion:
         return _rules(torch.get_default_dtype(), torch.is_grad_enabled(), _autocast(), tracked)
@@ -140,23 +140,23 @@ class TorchAdapter(Adapter):
     def is_resizable(self, out: torch.Tensor) -> bool:
         return bool(out.numel() == 0)
 
-    def apply(self, operator: Operator, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+    def apply(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         if _is_watched(only_tensors(tensors)) and not torch._C._are_functorch_transforms_active():
-            return part("torch.registration").dispatch(operator, tensors, keywords)
-        return Call.apply(operator, keywords, *tensors)  # type: ignore[no-untyped-call]
+            return _dispatched(engine, tensors, keywords)
+        return Call.apply(engine, keywords, *tensors)  # type: ignore[no-untyped-call]
 
     def run_plain(
         self,
-        operator: Operator,
+        engine: Engine,
         tensors: Sequence[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
     ) -> Any:
         if options.keys() <= {"out"}:
-            result = operator._try_call(tuple(tensors), {**keywords, **options})
+            result = engine.try_call(tuple(tensors), {**keywords, **options})
             if result is not NotImplemented:
                 return result
-        return super().run_plain(operator, tensors, keywords, options)
+        return super().run_plain(engine, tensors, keywords, options)
 
     def is_on_gpu(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cuda
@@ -192,11 +192,16 @@ def _openmp() -> tuple[int, ...]:
     return (0,) * len(names)
 
 
+def _circumstances(tracked: bytes, device: int) -> tuple[Promotion, Device | None]:
+    """Of a call that the native core read. `tracked` has the tensors that need a gradient."""
+    return adapter.rules(tuple(tracked)), device_for(adapter.gpu, device) if device >= 0 else None
+
+
 def connect(exchange: Any, allocators: tuple[Any, Any], current_gpu: Any) -> None:
     """Lets the native core read and make tensors. The allocators are the CPU's and a GPU's."""
     # While any of these is true, no call is plain.
     guards = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state, _has_tangents
-    _core.set_foreign(
+    _core.set_torch(
         exchange,
         *_PLAIN_TYPES,
         tuple(DTYPES.values()),
@@ -206,6 +211,7 @@ def connect(exchange: Any, allocators: tuple[Any, Any], current_gpu: Any) -> Non
         (torch.is_grad_enabled, torch.get_default_dtype, torch._C._is_any_autocast_enabled),
         lambda: id(_rules(torch.float32, True, _autocast())),  # stands for autocast's settings
         adapter.note_written,
+        _circumstances,
         _openmp(),
     )
 

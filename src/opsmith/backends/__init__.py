@@ -1,0 +1,1 @@
+"""From a plan to code that runs: on the CPU, or on CUDA."""

@@ -1,0 +1,1 @@
+"""Kernels as C++: their source, compiling them, and loading them."""

@@ -1,0 +1,168 @@
+"""Writes a sweep whose lanes run along the folded loops, in C++."""
+
+from opsmith.backends.cpp import braced, fold_identity, fold_primitive, literal, storage_type
+from opsmith.backends.cpu.expressions import Scope, widest
+from opsmith.backends.cpu.loop import FULL, ONE, Copy
+from opsmith.backends.cpu.sweep import SweepWriter, identity_vector
+from opsmith.ir.graph import Node
+from opsmith.ir.primitives import MINIMUM
+from opsmith.ir.structural import Reduce
+from opsmith.passes.kernels import Access, Sweep
+
+# Running results start afresh after this many steps, which bounds a sum's error.
+_STEPS = 16
+
+
+class Along(SweepWriter):
+    """This class itself serves a sweep that only stores."""
+
+    def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
+        super().__init__(sweep, first_check)
+        if length is not None and length <= 4096:  # one block of reduce.h
+            self.cols = str(length)
+
+    def positions(self, copy: Copy) -> str:
+        return f"positions<Vec<i64, N>>(tile->first + {copy.column})"
+
+    def term(self, fold: Node, copy: Copy) -> str:
+        term, identity = super().term(fold, copy), identity_vector(fold, copy.scope)
+        return term if copy.count == FULL else f"padded({term}, {identity}, {copy.count})"
+
+
+class AlongScan(Along):
+    def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
+        super().__init__(sweep, first_check, length)
+        self.unroll = 1
+
+    def fold(self, node: Node, copy: Copy) -> str:
+        scope, op = copy.scope, fold_primitive(node)
+        term, identity = self.term(node, copy), identity_vector(node, scope)
+        lanes = f"scan_lanes({term}, {identity}, OPS_FUNCTION({op}))"
+        line = scope.define(node, f"{op}(total, {lanes})")
+        return f"{line} total = last_lane({scope[node]});"
+
+    def columns(self, scope: Scope) -> list[str]:
+        (fold,) = self.folds
+        memory, address = scope.memory(fold.dtype), f"p{self.result_operand(fold)}"
+        earlier = f"{memory}::load({address}, {ONE})"
+        return [
+            f"auto total = tile->first ? {earlier} : {identity_vector(fold, scope)};",
+            *super().columns(scope),
+            f"{memory}::store({address}, total, {ONE});",
+        ]
+
+
+class AlongSearch(Along):
+    """For a sweep that only finds a first position. It stops there, and needs no 64-bit lanes."""
+
+    def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
+        super().__init__(sweep, first_check, length)
+        self.width = widest(node for node in self.level if node not in self.folds)
+
+    @staticmethod
+    def serves(sweep: Sweep) -> bool:
+        graph = sweep.graph
+        return [x.op for x in graph.outputs] == [
+            Reduce(MINIMUM, finds_first=True)
+        ] and not graph.checks
+
+    def fold(self, node: Node, copy: Copy) -> str:
+        return copy.scope.define(node, f"live({copy.scope[node.args[0]]}, {copy.count})")
+
+    def columns(self, scope: Scope) -> list[str]:
+        (fold,) = self.folds
+
+        def search(copies: list[Copy]) -> list[str]:
+            lines = self.statements(Access.ELEMENT, copies)
+            hits = " | ".join(copy.scope[fold] for copy in copies)
+            if copies[0].count == FULL:  # the tail then looks at each vector
+                return [*lines, f"if (any({hits})) break;"]
+            found = [f"found = tile->first + col + first_true({hits});", "break;"]
+            return [*lines, *braced(f"if (any({hits}))", found)]
+
+        return [
+            f"i64 found = {literal(fold_identity(fold), fold.dtype)};",
+            *self.over_columns(scope, search),
+            f"__builtin_memcpy(p{self.result_operand(fold)}, &found, sizeof found);",
+        ]
+
+
+class AlongFolds(Along):
+    """The copies of the body each take a short row, or a part of one long row.
+
+    Short rows so share their branches and the folding of their lanes, and a long row is read as
+    several streams. Which it is depends on the length alone, and so do the bits of the result.
+    """
+
+    def fold(self, node: Node, copy: Copy) -> str:
+        if copy.count == FULL:
+            return self.step(node, copy)
+        total = self._total(node, copy)
+        return f"{total} = {fold_primitive(node)}({total}, {self.term(node, copy)});"
+
+    def is_fetched(self, k: int) -> bool:
+        return False  # several streams already keep the memory busy
+
+    def _total(self, fold: Node, copy: Copy) -> str:
+        return f"{copy.row}total{self.folds.index(fold)}"
+
+    def _pointers(self, index: int, copy: Copy) -> list[str]:
+        # Copies that are past the last row repeat it.
+        row = f"(grouped && row + {index} < rows ? row + {index} : grouped ? rows - 1 : row)"
+        return [
+            f"char* const {copy.row}p{k} = p{k} + {row} * stride{k};"
+            for k in range(self.stored.stop)
+            if self.access[k]
+        ]
+
+    def _results(self, fold: Node, copies: list[Copy]) -> list[str]:
+        op, address = fold_primitive(fold), f"p{self.result_operand(fold)}"
+        store = (
+            f"store_folds<{storage_type(fold.dtype)}>"
+            f"({address} + row * {fold.dtype.size}, OPS_FUNCTION({op}), {{}});"
+        )
+        totals = parts = [self._total(fold, copy) for copy in copies]
+        while len(parts) > 1:
+            parts = [*parts[2:], f"{op}({parts[0]}, {parts[1]})"]
+        return [f"if (grouped) {store.format(', '.join(totals))}", f"else {store.format(*parts)}"]
+
+    def rows(self, scope: Scope) -> list[str]:
+        names = "abcd"[: self.unroll]
+        rows = [Copy(scope.inner(f"r{x}"), "", ONE, f"{x}_") for x in names]
+        lines = [line for i, copy in enumerate(rows) for line in self._pointers(i, copy)]
+        lines += self.statements(Access.ROW, rows)
+        whole, tails, counts = [], [], []
+        for i, (x, copy) in enumerate(zip(names, rows, strict=True)):
+            whole.append(Copy(copy.scope.inner(x), f"{i} * gap + col", FULL, copy.row))
+            column = f"rest + {i} * rest_gap"
+            tails.append(Copy(copy.scope.inner(f"t{x}"), column, f"{x}_count", copy.row))
+            counts.append(f"const int {x}_count = live_count(cols - ({column}), N);")
+        start, gather = [], []
+        for fold in self.folds:
+            for copy in whole:
+                total, part = self._total(fold, copy), self.running(fold, copy.scope)
+                lines.append(f"auto {total} = {identity_vector(fold, scope)};")
+                start.append(f"auto {part} = {identity_vector(fold, scope)};")
+                gather.append(f"{total} = {fold_primitive(fold)}({total}, {part});")
+        most = f"{_STEPS} * N"
+        chunk = [
+            f"const i64 end = span - col < {most} ? span : col + {most};",
+            *start,
+            *braced("for (; col < end; col += N)", self.statements(Access.ELEMENT, whole)),
+            *gather,
+        ]
+        lines += [
+            *braced("for (i64 col = 0; col < span;)", chunk),
+            *braced("if (rest < cols)", self.statements(Access.ELEMENT, tails)),
+            *(line for fold in self.folds for line in self._results(fold, whole)),
+        ]
+        # Every copy repeats a lone row's work, which a costly body affords only for a short one.
+        longest = 1024 if self.cost <= 10 else 256
+        return [
+            f"const bool grouped = cols <= {longest};",
+            f"const i64 span = (grouped ? cols : cols / {self.unroll}) / N * N;",
+            "const i64 gap = grouped ? 0 : span, rest_gap = grouped ? 0 : N;",
+            f"const i64 rest = span + {self.unroll - 1} * gap;",
+            *counts,
+            *braced(f"for (i64 row = 0; row < rows; row += grouped ? {self.unroll} : 1)", lines),
+        ]

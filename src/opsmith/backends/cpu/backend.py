@@ -1,0 +1,76 @@
+"""The CPU's back end."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opsmith import settings
+from opsmith.backends.cpu import units
+from opsmith.backends.cpu.compiler import in_parallel
+from opsmith.backends.cpu.loader import load
+from opsmith.backends.cpu.units import Gemm, Softmax, Unit
+from opsmith.backends.protocol import Compiled, Program, StepCode
+from opsmith.ir.constants import Constant
+from opsmith.ir.dtypes import DType
+from opsmith.ir.structural import Anchor, Attention, Take
+from opsmith.passes.fuse import Policy
+from opsmith.passes.kernels import Kernel, Product, Standalone
+from opsmith.passes.plan import Plan, Step
+
+
+def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:
+    _, keys, _, *mask, result = dtypes
+    return [Softmax(result, mask[0] if mask else None, op.scale, op.causal), Gemm(keys)]
+
+
+# What the driver of each operation that stands alone gets. Take's needs only an element's size.
+_STANDALONE: dict[type[Anchor], Callable[[Any, Sequence[DType]], Sequence[Unit | int]]] = {
+    Attention: _attention,
+    Take: lambda op, dtypes: [dtypes[0].size],
+}
+
+
+def load_units(items: Sequence[Unit]) -> list[int]:
+    """The address of each. Equal units share their code, and several compile at once."""
+    sources = [units.source({"entry": unit}) for unit in items]
+    distinct = list(dict.fromkeys(sources))
+    if settings.debug():
+        print(*map(units.generated_part, distinct), sep="\n", file=sys.stderr)
+    if len(distinct) < 2:
+        return [*map(load, distinct)] * len(sources)
+    with in_parallel(load, distinct) as loaded:
+        addresses = dict(zip(distinct, loaded, strict=True))
+    return [addresses[source] for source in sources]
+
+
+def _code(step: Step) -> StepCode:
+    kernel = step.kernel
+    if isinstance(kernel, Standalone):
+        return StepCode(_STANDALONE[type(kernel.op)](kernel.op, kernel.dtypes))
+    shared = [Gemm(step.reads[1].dtype)] if isinstance(kernel, Product) else []
+    return StepCode([kernel, *shared], [check for part in kernel.graphs for check in part.checks])
+
+
+class Cpu:
+    policy = Policy()
+
+    def code(self, plan: Plan) -> list[StepCode]:
+        return list(map(_code, plan.steps))
+
+    def elementwise_code(self, kernel: Kernel) -> StepCode:
+        return StepCode([kernel], kernel.graph.checks)
+
+    def source(self, items: Sequence[Unit], /) -> str:
+        return units.source({f"kernel{index}": unit for index, unit in enumerate(items)})
+
+    def link(self, name: str, program: Program) -> Compiled:
+        table = program.table
+        loaded = iter(load_units([x for x in table if not isinstance(x, Constant)]))
+        addresses = [
+            x.array.ctypes.data if isinstance(x, Constant) else next(loaded) for x in table
+        ]
+        constants = [x for x in table if isinstance(x, Constant)]
+        return Compiled.of_program(name, program, addresses, constants)
+
+
+CPU = Cpu()

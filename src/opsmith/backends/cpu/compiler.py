@@ -1,0 +1,151 @@
+"""Finds a C++ compiler and runs it."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from opsmith import settings
+from opsmith.backends.cpu.targets import Target
+from opsmith.errors import CompilerError
+
+CODE_FLAGS = (
+    *("-std=c++17", "-O2", "-fPIC", "-w"),
+    *(
+        "-fno-fast-math",
+        "-fno-unsafe-math-optimizations",
+        "-fno-finite-math-only",
+    ),  # whatever CXX says
+    "-ffp-contract=off",
+    *("-fno-math-errno", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing"),
+    *("-fno-tree-vectorize", "-fno-asynchronous-unwind-tables", "-fno-stack-protector"),
+)
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+
+@contextmanager
+def in_parallel(job: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """Gives the jobs' results in order. Leaving the block stops the compilers that still run."""
+    abandoned = threading.Event()
+    pool = ThreadPoolExecutor(settings.num_threads(), "opsmith", _abandoned.set, (abandoned,))
+    try:
+        yield pool.map(job, items)
+    finally:
+        abandoned.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _output(process: subprocess.Popen[str]) -> tuple[str, str]:
+    abandoned = _abandoned.get()
+    while not (abandoned and abandoned.is_set()):
+        with suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=0.1 if abandoned else None)
+    raise CancelledError
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+
+    @property
+    def is_zig(self) -> bool:
+        return Path(self.command[0]).name == "zig" or "ziglang" in self.command
+
+    def identity(self) -> str:
+        """Changes when the compiler does. Running it to ask would slow every warm start."""
+        programs = filter(None, (shutil.which(word) for word in self.command))
+        stats = ((os.path.realpath(program), os.stat(program)) for program in programs)
+        return repr((self.command, [(path, s.st_size, s.st_mtime_ns) for path, s in stats]))
+
+    def flags(self, target: Target) -> tuple[str, ...]:
+        if self.is_zig:  # it assumes this very processor, and debug information, unless told
+            return (*CODE_FLAGS, "-mcpu=baseline", *target.flags, "-shared", "-s")
+        # The process has the C and math libraries loaded already, and linking them takes time.
+        link = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib",)
+        return (*CODE_FLAGS, *target.flags, "-shared", "-pipe", *link)
+
+    def run(self, *arguments: str, folder: Path | None = None) -> str:
+        name = shlex.join(self.command)
+        try:
+            process = subprocess.Popen(
+                [*self.command, *arguments],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise CompilerError(f"cannot run {name}: {error}") from None
+        with process:
+            try:
+                printed, complaint = _output(process)
+            finally:
+                process.terminate()  # which lets it remove its temporary files
+                process.wait()
+        if process.returncode < 0:
+            raise CompilerError(f"{name} was killed: {signal.strsignal(-process.returncode)}")
+        if process.returncode:
+            raise CompilerError(
+                f"{name} failed with status {process.returncode}:\n{complaint.strip()[:4000]}\n"
+                "opsmith needs g++ 11, clang++ 14 or later; CXX names another."
+            )
+        return printed
+
+    def shared_library(self, source: str, target: Target) -> bytes:
+        try:
+            with tempfile.TemporaryDirectory(prefix="opsmith-") as folder:
+                code, library = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
+                # GCC puts the file's name in its assembly, and does not escape a quote there.
+                code.write_text(f'#line 1 "kernel.cpp"\n{source}', encoding="utf-8")
+                self.run(*self.flags(target), str(code), "-o", str(library))
+                return library.read_bytes()
+        except OSError as error:
+            raise CompilerError(
+                f"cannot build a kernel in {tempfile.gettempdir()}: {error}"
+            ) from None
+
+
+def zig() -> Compiler | None:
+    spec = find_spec("ziglang")
+    return (
+        Compiler((str(Path(spec.origin).with_name("zig")), "cc")) if spec and spec.origin else None
+    )
+
+
+def find_compiler() -> Compiler:
+    if chosen := os.environ.get("CXX", "").strip():
+        try:
+            command = (chosen,) if shutil.which(chosen) else tuple(shlex.split(chosen))
+        except ValueError as error:
+            raise CompilerError(f"CXX is {chosen!r}, which is not a command: {error}") from None
+        if not shutil.which(command[0]):
+            raise CompilerError(
+                f"CXX is {chosen!r}, but there is no such program. Unset it, or install g++, "
+                "clang++ or the ziglang extra"
+            )
+        return Compiler(
+            (os.path.abspath(command[0]) if os.sep in command[0] else command[0], *command[1:])
+        )
+    for name in ("g++", "clang++"):
+        if shutil.which(name):
+            return Compiler((name,))
+    if found := zig():
+        return found
+    raise CompilerError(
+        "no C++ compiler was found. Install g++ or clang++, or run `pip install ziglang` "
+        "(the `opsmith[ziglang]` extra), or set CXX"
+    )

@@ -1,0 +1,101 @@
+"""Spells nodes as C++ statements over vectors."""
+
+import math
+from collections.abc import Iterable
+
+from opsmith.backends.cpp import element_type, literal, storage_type
+from opsmith.ir.dtypes import BOOL, DType
+from opsmith.ir.graph import Node
+from opsmith.ir.leaves import Const
+from opsmith.ir.native import Header, NativeCall
+from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, Elementwise
+
+
+def widest(nodes: Iterable[Node]) -> int:
+    """The bytes in the widest lane, which sets how many lanes every value has."""
+    return max((node.dtype.real.compute.size for node in nodes), default=1)
+
+
+def cost(nodes: Iterable[Node]) -> int:
+    """Vector instructions, roughly. Double precision takes longer polynomials."""
+    costs = ((x.op.cost, x.dtype.size) for x in nodes if isinstance(x.op, Elementwise))
+    return sum(cost * 3 // 2 if cost > 10 and size == 8 else cost for cost, size in costs)
+
+
+def headers(nodes: Iterable[Node]) -> set[str | Header]:
+    ops = [node.op for node in nodes]
+    own = {op.header for op in ops if isinstance(op, Elementwise) and op.header}
+    users = {op.on_cpu[0] for op in ops if isinstance(op, NativeCall) and op.on_cpu}
+    return {"arithmetic.h", *own, *users}
+
+
+class Scope:
+    """Names for values whose vectors all have `lanes` lanes. Bools are masks of `width` bytes."""
+
+    def __init__(self, prefix: str, lanes: str, width: int, outer: "Scope | None" = None) -> None:
+        self.prefix, self.lanes, self.width = prefix, lanes, width
+        self.names: dict[Node, str] = dict(outer.names) if outer else {}
+
+    def inner(self, prefix: str) -> "Scope":
+        return Scope(prefix, self.lanes, self.width, self)
+
+    def type(self, dtype: DType) -> str:
+        if dtype.kind == "c":
+            return f"Complex<{self.type(dtype.real)}>"
+        element = f"i{8 * self.width}" if dtype is BOOL else element_type(dtype.compute)
+        return f"Vec<{element}, {self.lanes}>"
+
+    def __getitem__(self, node: Node) -> str:
+        if isinstance(node.op, Const):
+            return f"splat<{self.type(node.dtype)}>({literal(node.op.value, node.dtype)})"
+        return self.names[node]
+
+    def define(self, node: Node, expression: str | None = None) -> str:
+        expression = expression or self._expression(node)
+        self.names[node] = name = f"{self.prefix}{len(self.names)}"
+        return f"const auto {name} = {expression};"
+
+    def memory(self, dtype: DType) -> str:
+        return f"Memory<{storage_type(dtype)}, {self.type(dtype)}>"
+
+    def load(self, node: Node, address: str, count: str) -> str:
+        return self.define(node, f"{self.memory(node.dtype)}::load({address}, {count})")
+
+    def store(self, node: Node, address: str, count: str) -> str:
+        return f"{self.memory(node.dtype)}::store({address}, {self[node]}, {count});"
+
+    def call(self, node: Node, op: NativeCall, count: str) -> str:
+        """A user's C++ body."""
+        args = ", ".join(self[arg] for arg in node.args)
+        assert op.on_cpu
+        header, function, vectorised = op.on_cpu
+        name = f"::OPSMITH_JOIN(opsmith, {header.suffix})::{function}"
+        if vectorised:
+            body = "OPS_BOOL_VECTORS" if node.dtype is BOOL else "OPS_BODY"
+            return self.define(node, f"on_vectors({body}({name}), {args})")
+        body = "OPS_BOOL_SCALARS" if node.dtype is BOOL else "OPS_BODY"
+        lanes = count if count.endswith("count") else self.lanes
+        return self.define(node, f"on_scalars({body}({name}), {lanes}, {args})")
+
+    def _limited(self, node: Node) -> str | None:
+        """Against most constants, NaN and signed zeros need no care of their own."""
+        x, limit = sorted(node.args, key=lambda arg: isinstance(arg.op, Const))
+        if node.dtype.kind != "f" or limit.number is None or math.isnan(limit.number):
+            return None
+        if limit.number == 0 and (math.copysign(1, limit.number) > 0) == (node.op is MAXIMUM):
+            return f"positive_part({self[x]})" if node.op is MAXIMUM else None
+        return f"{'at_least' if node.op is MAXIMUM else 'at_most'}({self[x]}, {self[limit]})"
+
+    def _expression(self, node: Node) -> str:
+        args = ", ".join(self[arg] for arg in node.args)
+        if node.op is CAST and node.dtype.is_half:
+            return f"round_to({storage_type(node.dtype)}{{}}, {args})"
+        if node.op in (MINIMUM, MAXIMUM) and (limited := self._limited(node)):
+            return limited
+        if node.op in (CAST, CONVERT):
+            return f"convert<{self.type(node.dtype)}>({args})"
+        if node.dtype is BOOL and node.args[-1].dtype is not BOOL:
+            return f"lanes_as<{self.type(BOOL)}>({node.op.name}({args}))"
+        if isinstance(node.op, Elementwise) and node.op.header is None:
+            return f"OPS_LIBM({node.op.libm}, {args})"
+        return f"{node.op.name}({args})"

@@ -1,0 +1,73 @@
+"""Writes a reduction kernel in C++: its loops, and the `Reduction` that describes them."""
+
+from opsmith.backends.cpp import fold_of
+from opsmith.backends.cpu.along import Along, AlongFolds, AlongScan, AlongSearch
+from opsmith.backends.cpu.loop import LoopWriter
+from opsmith.backends.cpu.sweep import Across
+from opsmith.ir.graph import Graph, Node
+from opsmith.ir.leaves import Input
+from opsmith.ir.structural import Scan
+from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
+
+
+def _combine(sweep: Sweep) -> Kernel:
+    folds = sweep.graph.outputs[-sweep.folds :]
+    inputs = tuple(Node(Input(k), (), fold.dtype) for k, fold in enumerate(folds * 2))
+    outputs = tuple(
+        Node(fold_of(fold).combine, (inputs[k], inputs[k + len(folds)]), fold.dtype)
+        for k, fold in enumerate(folds)
+    )
+    return Kernel(Graph(inputs, outputs), (Access.ELEMENT,) * (3 * len(folds)))
+
+
+def _bytes(name: str, values: tuple[int, ...]) -> str:
+    return f"static const u8 {name}[] = {{{', '.join(map(str, values))}}};"
+
+
+def reduction_definition(reduction: Reduction, name: str) -> list[str]:
+    lines: list[str] = []
+
+    def define(writer: LoopWriter | None, label: str) -> str:
+        lines.extend(writer.definition(label) if writer else [])
+        return label if writer else "{}"
+
+    def over_kept(part: Sweep | None, label: str, first_check: int = 0) -> str:
+        if part is None:
+            return "{}"
+        access = (
+            Access.ELEMENT if varies or k >= len(part.graph.inputs) else Access.SCALAR
+            for k, varies in enumerate(part.varies)
+        )
+        define(LoopWriter(Kernel(part.graph, tuple(access)), first_check, unroll=1), label)
+        lines.append(_bytes(f"{label}_operands", part.operands))
+        return f"{{{label}, {label}_operands}}"
+
+    sweeps, first_check = [], 0
+    scans = any(isinstance(node.op, Scan) for node in reduction.sweeps[0].graph.outputs)
+    for index, sweep in enumerate(reduction.sweeps):
+        label = f"{name}_{index}"
+        writer = AlongScan if scans else AlongFolds if sweep.folds else Along
+        writer = AlongSearch if AlongSearch.serves(sweep) else writer
+        along = writer(sweep, first_check, reduction.length) if reduction.along else None
+        across = Across(sweep, first_check) if reduction.across else None
+        combine = LoopWriter(_combine(sweep), unroll=1) if sweep.folds and not scans else None
+        members = [
+            define(along, f"{label}_along"),
+            define(across, f"{label}_across"),
+            define(combine, f"{label}_combine"),
+            f"{label}_operands, {sweep.folds}",
+            over_kept(sweep.prepare, f"{label}_prepare"),
+        ]
+        lines.append(_bytes(f"{label}_operands", sweep.operands))
+        sweeps.append(f"{{{', '.join(members)}}}")
+        first_check += len(sweep.graph.checks)
+    finish = over_kept(reduction.finish, f"{name}_finish", first_check)
+    swept = sum(1 << k for k, varies in enumerate(reduction.varies) if varies & Varies.FOLDED)
+    counts = f"{swept}ull, {reduction.results}, {reduction.stashes}, {str(scans).lower()}"
+    return [
+        *lines,
+        _bytes(f"{name}_sizes", tuple(dtype.size for dtype in reduction.dtypes)),
+        f"static const Sweep {name}_sweeps[] = {{{', '.join(sweeps)}}};",
+        f"static constexpr Reduction {name} = "
+        f"{{{name}_sweeps, {len(sweeps)}, {finish}, {name}_sizes, {counts}}};",
+    ]

@@ -1,0 +1,109 @@
+"""Writes one sweep of a reduction in C++: what all sweeps share, and lanes across the folds."""
+
+from opsmith.backends.cpp import braced, fold_identity, fold_of, fold_primitive, literal
+from opsmith.backends.cpu.expressions import Scope
+from opsmith.backends.cpu.loop import ONE, Copy, LoopWriter
+from opsmith.ir.graph import Node
+from opsmith.ir.primitives import ADD, MULTIPLY
+from opsmith.ir.structural import Scan
+from opsmith.passes.kernels import Access, Kernel, Sweep, Varies
+
+# Running results start afresh after this many steps, which bounds a sum's error.
+_STEPS = 8
+
+
+def identity_vector(fold: Node, scope: Scope) -> str:
+    return f"splat<{scope.type(fold.dtype)}>({literal(fold_identity(fold), fold.dtype)})"
+
+
+class SweepWriter(LoopWriter):
+    streams = False
+    access_by_variation = (Access.SCALAR, Access.ROW, Access.ELEMENT, Access.ELEMENT)
+
+    def __init__(self, sweep: Sweep, first_check: int) -> None:
+        self.varies = sweep.varies
+        self.folds = sweep.graph.outputs[len(sweep.graph.outputs) - sweep.folds :]
+        self.uses = sweep.graph.uses()
+        access = tuple(self.access_by_variation[varies] for varies in sweep.varies)
+        unroll = 4 if sweep.folds <= 2 else 2 if sweep.folds <= 4 else 1
+        super().__init__(Kernel(sweep.graph, access), first_check, unroll)
+        self.stored = range(self.first_output, len(self.operands) - sweep.folds)
+
+    def level_of_operand(self, k: int) -> Access:
+        return SweepWriter.access_by_variation[self.varies[k]]
+
+    def is_fetched(self, k: int) -> bool:
+        return self.varies[k] == Varies.BOTH
+
+    def running(self, fold: Node, scope: Scope) -> str:
+        return f"{scope.prefix}_fold{self.folds.index(fold)}"
+
+    def result_operand(self, fold: Node) -> int:
+        return self.stored.stop + self.folds.index(fold)
+
+    def positions(self, copy: Copy) -> str:
+        raise NotImplementedError
+
+    def term(self, fold: Node, copy: Copy) -> str:
+        """What one step adds to a running result."""
+        term = copy.scope[fold.args[0]]
+        if not fold_of(fold).finds_first:
+            return term
+        return f"where({term}, {self.positions(copy)}, {identity_vector(fold, copy.scope)})"
+
+    def step(self, fold: Node, copy: Copy) -> str:
+        scope, arg = copy.scope, fold.args[0]
+        running = self.running(fold, scope)
+        is_sum = fold_of(fold).combine is ADD and fold.dtype.kind == "f"
+        fusable = arg.op is MULTIPLY and self.uses[arg] == 1
+        if is_sum and fusable and self.level[arg] is Access.ELEMENT:
+            return f"{running} = fma({scope[arg.args[0]]}, {scope[arg.args[1]]}, {running});"
+        return f"{running} = {fold_primitive(fold)}({running}, {self.term(fold, copy)});"
+
+
+class Across(SweepWriter):
+    """Here `Access.ROW` as a level means once for each column, outside the loop over rows."""
+
+    access_by_variation = (Access.SCALAR, Access.ELEMENT, Access.ROW, Access.ELEMENT)
+
+    def positions(self, copy: Copy) -> str:
+        return "splat<Vec<i64, N>>(tile->first + row)"
+
+    def place(self, k: int, copy: Copy) -> tuple[str, str]:
+        by_column = self.access[k] is Access.ELEMENT
+        address, count = super().place(k, copy if by_column else Copy(copy.scope, "", ONE))
+        return f"{address} + row * stride{k}" if self.varies[k] & Varies.FOLDED else address, count
+
+    def fold(self, node: Node, copy: Copy) -> str:
+        line = self.step(node, copy)
+        if not isinstance(node.op, Scan):
+            return line
+        return f"{line} {copy.scope.define(node, self.running(node, copy.scope))}"
+
+    def _strip(self, copies: list[Copy]) -> list[str]:
+        lines = self.statements(Access.ROW, copies)
+        after = []
+        for fold in self.folds:
+            for copy in copies:
+                running, identity = (
+                    self.running(fold, copy.scope),
+                    identity_vector(fold, copy.scope),
+                )
+                memory, op = copy.scope.memory(fold.dtype), fold_primitive(fold)
+                address, count = self.place(self.result_operand(fold), copy)
+                earlier = f"{memory}::load({address}, {count})"
+                if isinstance(fold.op, Scan):
+                    lines.append(f"auto {running} = tile->first + top ? {earlier} : {identity};")
+                else:
+                    lines.append(f"auto {running} = {identity};")
+                    after.append(f"if (top) {running} = {op}({earlier}, {running});")
+                after.append(f"{memory}::store({address}, {running}, {count});")
+        body = self.statements(Access.ELEMENT, copies)
+        return [*lines, *braced("for (i64 row = top; row < bottom; row++)", body), *after]
+
+    def rows(self, scope: Scope) -> list[str]:
+        band = [
+            f"const i64 bottom = rows - top < {_STEPS} ? rows : top + {_STEPS};",
+            *self.over_columns(scope, self._strip),
+        ]
+        return braced(f"for (i64 top = 0; top == 0 || top < rows; top += {_STEPS})", band)

@@ -1,0 +1,110 @@
+"""Assembles translation units."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from opsmith.backends import headers
+from opsmith.backends.cpp import element_type, storage_type
+from opsmith.backends.cpu import expressions
+from opsmith.backends.cpu.loop import LoopWriter
+from opsmith.backends.cpu.reduction import reduction_definition
+from opsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
+from opsmith.ir.native import Header
+from opsmith.passes.kernels import Kernel, Product, Reduction
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """The inner loops of matmul, which every epilogue shares."""
+
+    stored: DType  # the right operand's dtype
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Attention's work between its two products."""
+
+    dtype: DType
+    mask: DType | None
+    scale: float
+    causal: bool
+
+
+Unit = Kernel | Reduction | Product | Gemm | Softmax
+LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
+
+
+def c_type(unit: Unit) -> str:
+    """The struct of abi.h that describes it."""
+    return {Product: "Matmul", Softmax: "Attention"}.get(type(unit), type(unit).__name__)
+
+
+def _storage(dtype: DType | None) -> str:
+    return {None: "kPanels", FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(dtype, "kPlain")
+
+
+def _definition(unit: Unit, name: str) -> tuple[set[str | Header], list[str]]:
+    """The headers that it needs, and the lines that define a constant called `name`."""
+    if isinstance(unit, Kernel):
+        return expressions.headers(unit.graph.nodes()), LoopWriter(unit).definition(name)
+    if isinstance(unit, Gemm):
+        sums = element_type(unit.stored.compute)
+        types = f"{sums}, {storage_type(unit.stored)}"
+        return {"gemm.h"}, [f"static constexpr Gemm {name} = make_gemm<{types}>();"]
+    if isinstance(unit, Softmax):
+        mask = storage_type(unit.mask) if unit.mask else "void"
+        softmax = f"Softmax<{element_type(unit.dtype)}, {mask}>::rows"
+        members = f"{softmax}, {unit.scale.hex()}, {unit.mask.size if unit.mask else 0}"
+        return {"softmax.h"}, [
+            f"static constexpr Attention {name} = {{{members}, {unit.causal:d}}};"
+        ]
+    if isinstance(unit, Product):
+        needs, lines = _definition(unit.epilogue, f"{name}_epilogue")
+        graph = unit.epilogue.graph
+        only_stores = graph.outputs == graph.inputs and len(graph.inputs) == 1 and not graph.checks
+        members = f"{name}_epilogue, {_storage(unit.a)}, {_storage(unit.b)}, {only_stores:d}"
+        return needs, [*lines, f"static constexpr Matmul {name} = {{{members}}};"]
+    needs = expressions.headers(node for part in unit.graphs for node in part.nodes())
+    return {"fold.h", *needs}, reduction_definition(unit, name)
+
+
+def source(units: Mapping[str, Unit]) -> str:
+    """Self-contained C++ that exports each unit as `opsmith_<name>`."""
+    needs: set[str | Header] = set()
+    lines = []
+    for name, unit in units.items():
+        own_needs, definition = _definition(unit, name)
+        needs |= own_needs
+        lines += [
+            *definition,
+            f'extern "C" const {c_type(unit)} opsmith_{name} = {name};',
+            "",
+        ]
+    return "\n".join([headers.joined(needs), "namespace opsmith {", "", *lines, "}", ""])
+
+
+def library_source(unit: Unit) -> str:
+    """C++ that includes its headers by name, and exports the unit as `LIBRARY_SYMBOL`."""
+    needs, lines = _definition(unit, "entry")
+    export = f'extern "C" const {c_type(unit)} {LIBRARY_SYMBOL} = entry;'
+    return "\n".join(
+        [headers.included(needs), "namespace opsmith {", "", *lines, export, "", "}", ""]
+    )
+
+
+def element_sizes(unit: Unit) -> set[int]:
+    """Of all that the runtime may have to copy for it."""
+    if isinstance(unit, Kernel):
+        operands = zip((*unit.graph.inputs, *unit.graph.outputs), unit.access, strict=True)
+        return {node.dtype.size for node, access in operands if access}
+    if isinstance(unit, Gemm):
+        return {unit.stored.size, unit.stored.compute.size}
+    if isinstance(unit, Softmax):
+        return {unit.dtype.size, (unit.mask or unit.dtype).size}
+    if isinstance(unit, Product):
+        return {unit.a.size, *element_sizes(unit.epilogue)}
+    return {dtype.size for dtype in unit.dtypes}
+
+
+def generated_part(text: str) -> str:
+    return text[text.rindex("namespace opsmith {") :]

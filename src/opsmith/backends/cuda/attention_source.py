@@ -1,0 +1,129 @@
+"""Writes attention as one Triton kernel, which goes over the keys with a running softmax."""
+
+import math
+from collections.abc import Sequence
+
+from opsmith.backends.cuda.schedules import Form
+from opsmith.backends.cuda.triton_source import (
+    ALIGNED,
+    Array,
+    Parameters,
+    Source,
+    Tile,
+    constant,
+    indented,
+    triton_type,
+)
+from opsmith.ir.dtypes import BOOL, DType
+from opsmith.ir.structural import Attention
+
+_SIZES = ("depth", "width", "keys", "queries", "count0", "count1", "count2")
+_DEPTH, _WIDTH, _KEYS, _QUERIES, *_BATCH = range(len(_SIZES))
+_PART = 64  # of a depth or a width that no block holds
+
+
+class AttentionWriter:
+    """`dtypes` are those of the queries, keys, values, any mask, and the result."""
+
+    tiles = ()
+
+    def __init__(self, op: Attention, dtypes: Sequence[DType], tf32: bool) -> None:
+        self.op, self.dtype, self.sums, self.tf32 = op, dtypes[-1], dtypes[-1].compute, tf32
+        self.q, self.k = Array("q", dtypes[0], (_DEPTH,)), Array("k", dtypes[1], (_DEPTH, _KEYS))
+        self.v, self.out = Array("v", dtypes[2], (_WIDTH,)), Array("out", dtypes[-1], (_WIDTH,))
+        self.mask = Array("mask", dtypes[3], (_KEYS,)) if len(dtypes) > 4 else None
+        self.arrays = [self.q, self.k, self.v, *filter(None, [self.mask]), self.out]
+
+    def shipped(self) -> list[bytes]:
+        """A library has tuned code for the usual heads without a mask, and code for anything."""
+        modes = [ALIGNED + 1 + array.unit_axes[0] for array in self.arrays]
+        multiples = 1 << _DEPTH | 1 << _WIDTH
+        tuned = [[Form.ATTENDING, 0, bits, 0, multiples, *modes] for bits in (6, 7)]
+        return list(map(bytes, (*tuned * (not self.mask), [Form.ATTENDING, 0, 0, 1])))
+
+    def _tile(self, bits: int) -> Tile:
+        """Its rows are queries, its columns the result's, and its depth is keys."""
+        block = 1 << bits if bits else _PART
+        if not self.dtype.is_half or not bits:
+            return Tile(32, block, 32 if block * self.sums.size <= 512 else 16, 4, 2)
+        return Tile(128, block, 64, 8, 3) if block <= 128 else Tile(64, block, 32, 4, 2)
+
+    def _load(self, given: Parameters, array: Array, axes: dict[int, str], whole: bool) -> str:
+        """A block with these two dimensions. If it is `whole`, all its keys exist."""
+        indices = dict(zip(axes, map("{}[{}]".format, axes.values(), (":, None", "None, :"))))  # noqa: B905
+        limits = [f"({x} < {_SIZES[d]})" for d, x in indices.items() if not (whole and d == _KEYS)]
+        return f"tl.load({array.name} + {given.offset(array, indices)}, {' & '.join(limits)}, 0)"
+
+    def _dot(self, left: str, right: str, onto: str) -> str:
+        dtype, precision = triton_type(self.dtype), "tf32" if self.tf32 else "ieee"
+        operands = f"{left}.to({dtype}), {right}.to({dtype}), {onto}"
+        return f'tl.dot({operands}, "{precision}", out_dtype={triton_type(self.sums)})'
+
+    def _scores(self, given: Parameters, tile: Tile, whole: bool) -> list[str]:
+        keys = self._load(given, self.k, {_DEPTH: "depths", _KEYS: "seen"}, whole)
+        lines = [f"scores = {self._dot('asked', keys, 'scores')}"]
+        if not given.tile:
+            part = [f"depths = done + tl.arange(0, {_PART})", self._asked(given), *lines]
+            lines = indented(f"for done in range(0, depth, {_PART}):", part)
+        lines.insert(0, f"scores = tl.full(({tile.rows}, {tile.depth}), 0, nothing.dtype)")
+        lines.append("scores *= scale")
+        if self.mask:
+            mask = self._load(given, self.mask, {_QUERIES: "rows", _KEYS: "seen"}, whole)
+            hidden = f"scores = tl.where({mask} != 0, scores, nothing)"
+            lines.append(hidden if self.mask.dtype is BOOL else f"scores += {mask}.to(scale.dtype)")
+        visible = "(seen[None, :] < keys)" + " & (seen[None, :] <= rows[:, None])" * self.op.causal
+        return lines if whole else [*lines, f"scores = tl.where({visible}, scores, nothing)"]
+
+    def _asked(self, given: Parameters) -> str:
+        return f"asked = {self._load(given, self.q, {_QUERIES: 'rows', _DEPTH: 'depths'}, False)}"
+
+    @property
+    def _is_binary(self) -> bool:
+        """Whether scores count in powers of two. A mask's lowest number would overflow so."""
+        return not self.mask or self.mask.dtype is BOOL
+
+    def _keys(self, given: Parameters, tile: Tile, start: str, end: str, whole: bool) -> list[str]:
+        power = "tl.exp2" if self._is_binary else "tl.exp"
+        values = self._load(given, self.v, {_KEYS: "seen", _WIDTH: "cols"}, whole)
+        step = [
+            f"seen = first + tl.arange(0, {tile.depth})",
+            *self._scores(given, tile, whole),
+            "higher = tl.maximum(peak, tl.max(scores, 1))",
+            "shift = tl.where(higher == nothing, 0, higher)",
+            f"weights, fade = {power}(scores - shift[:, None]), {power}(peak - shift)",
+            "total, peak = total * fade + tl.sum(weights, 1), higher",
+            f"sums = {self._dot('weights', values, 'sums * fade[:, None]')}",
+        ]
+        return indented(f"for first in range({start}, {end}, {tile.depth}):", step)
+
+    def source(self, variant: bytes) -> Source:
+        given = Parameters(variant, _SIZES, self.arrays)
+        tile, causal = self._tile(given.tile), self.op.causal
+        scale = self.op.scale * (math.log2(math.e) if self._is_binary else 1)
+        batch = dict(zip(_BATCH, ("i0", "i1", "i2"), strict=True))
+        indices = {_QUERIES: "rows[:, None]", _WIDTH: "cols[None, :]"}
+        body = [
+            f"down, across = (queries - 1) // {tile.rows} + 1, (width - 1) // {tile.cols} + 1",
+            "# The last queries see the most keys, so they start first.",
+            f"top = (down - 1 - tl.program_id(0) % down) * {tile.rows}",
+            f"rows = top + tl.arange(0, {tile.rows})",
+            f"cols = tl.program_id(0) // down % across * {tile.cols} + tl.arange(0, {tile.cols})",
+            "batch = tl.program_id(0) // (down * across)",
+            "i0, i1, i2 = batch % count0, batch // count0 % count1, batch // count0 // count1",
+            *(f"{array.name} += {given.offset(array, batch)}" for array in self.arrays),
+            f"scale, nothing = {constant(scale, self.sums)}, {constant(-math.inf, self.sums)}",
+            f"total = tl.full(({tile.rows},), 0, nothing.dtype)",
+            "peak = total + nothing",
+            f"sums = tl.full(({tile.rows}, {tile.cols}), 0, nothing.dtype)",
+            *([f"depths = tl.arange(0, {tile.cols})", self._asked(given)] if given.tile else ()),
+            f"plain = {'tl.minimum(keys, top)' if causal else 'keys'}",
+            f"plain = plain // {tile.depth} * {tile.depth}",
+            *self._keys(given, tile, "0", "plain", whole=True),
+            f"last = {f'tl.minimum(keys, top + {tile.rows})' if causal else 'keys'}",
+            *self._keys(given, tile, "plain", "last", whole=False),
+            "# A query that sees no key gives zeros.",
+            "sums /= tl.where(total == 0, 1, total)[:, None]",
+            f"tl.store(out + {given.offset(self.out, indices)}, sums.to(out.dtype.element_ty), "
+            "(rows[:, None] < queries) & (cols[None, :] < width))",
+        ]
+        return given.source("attention", body, tile, _BATCH[0], self.sums)

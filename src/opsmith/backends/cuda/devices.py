@@ -1,0 +1,84 @@
+"""A GPU's arrays, as a framework holds them and as the native core reads them."""
+
+from abc import ABC, abstractmethod
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opsmith import _core
+from opsmith.errors import error_like
+from opsmith.ir import dtypes
+from opsmith.ir.constants import Constant
+from opsmith.ir.dtypes import DType, as_dtype
+
+
+class Gpu(ABC):
+    """What a framework does for a call on its CUDA arrays."""
+
+    @abstractmethod
+    def device_of(self, thing: Any) -> int | None:
+        """None for anything that is not on a GPU."""
+
+    @abstractmethod
+    def placement(self, array: Any) -> tuple[int, tuple[int, ...]]:
+        """Its address, and its strides in bytes."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any: ...
+
+    def permuted(self, array: Any, order: list[int]) -> Any:
+        return array.transpose(order)
+
+    @abstractmethod
+    def upload(self, array: NDArray[np.uint8], device: int) -> Any: ...
+
+    @abstractmethod
+    def stream(self, device: int) -> int: ...
+
+
+class Memory(NamedTuple):
+    """native/extension/described.cpp reads the first four."""
+
+    address: int
+    code: int  # as in operators/arguments.py
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    array: Any
+
+
+class Device:
+    def __init__(self, gpu: Gpu, index: int) -> None:
+        self.gpu, self.index = gpu, index
+
+    def describe(self, array: Any) -> Memory:
+        (address, strides), dtype = self.gpu.placement(array), as_dtype(array.dtype)
+        return Memory(address, dtypes.ALL.index(dtype), tuple(array.shape), strides, dtype, array)
+
+    def empty(self, code: int, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Memory:
+        """The native core calls this."""
+        order = sorted(range(len(shape)), key=lambda d: -strides[d] if strides else d)
+        array = self.gpu.empty(tuple(shape[d] for d in order), dtypes.ALL[code], self.index)
+        return self.describe(
+            self.gpu.permuted(array, np.argsort(order).tolist()) if strides else array
+        )
+
+    def address_of(self, constant: Constant) -> int:
+        """Of a copy here, which lasts as long as the constant."""
+        if self not in constant.forms:
+            content = constant.array.ravel().view(np.uint8)
+            constant.forms.setdefault(self, self.gpu.upload(content, self.index))
+        return self.gpu.placement(constant.forms[self])[0]
+
+
+device_for = cache(Device)
+_core.set_memory_type(Memory)
+
+
+def architecture(device: int) -> int:
+    """Such as 90."""
+    if isinstance(answer := _core.gpu_architecture(device), str):
+        raise error_like(RuntimeError, answer)
+    return answer

@@ -1,0 +1,92 @@
+"""What a back end does. cpu/backend.py and cuda/backend.py each have one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
+
+import numpy as np
+
+from opsmith.backends.tables import STATUSES
+from opsmith.errors import InvalidValueError, error_like
+from opsmith.ir import dtypes
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Check
+from opsmith.passes.fuse import Policy
+from opsmith.passes.kernels import Kernel
+from opsmith.passes.plan import Plan
+
+Error = tuple[type[Exception], str]
+_FAULTS = {
+    STATUSES["NoMemory"]: (MemoryError, "there is not enough memory for its buffers"),
+    STATUSES["TooLarge"]: (InvalidValueError, "a size does not fit in 64 bits"),
+    STATUSES["UnknownStep"]: (RuntimeError, "a step is of no known kind"),
+}
+
+
+class StepCode(NamedTuple):
+    """What a step's driver gets: the addresses of these units (an int stands for itself), and
+    then the step's parameters."""
+
+    units: Sequence[Any]
+    checks: Sequence[Check] = ()  # in the order of the statuses that it returns
+
+
+@dataclass(frozen=True)
+class Program:
+    code: list[int]  # that native/runtime/program.h runs
+    table: list[Any]  # units and constants
+    errors: list[Error]  # for each status, from 1
+    outputs: list[DType]
+    step_kinds: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Loaded code, as the native core reads it."""
+
+    name: str
+    address: int
+    outputs: Sequence[DType]
+    errors: Sequence[Error]
+    keep_alive: object = None
+    in_c_order: bool = False  # an elementwise kernel's new results
+
+    @classmethod
+    def of_program(
+        cls, name: str, program: Program, addresses: Sequence[int], owners: object
+    ) -> Self:
+        code, table = np.array(program.code, np.int64), np.array(addresses, np.uintp)
+        head = np.array([code.ctypes.data, table.ctypes.data], np.uintp)
+        held = head, code, table, owners
+        return cls(name, head.ctypes.data, program.outputs, program.errors, held)
+
+    @property
+    def output_codes(self) -> bytes:
+        return bytes(map(dtypes.ALL.index, self.outputs))
+
+    def fail(self, status: int | str) -> NoReturn:
+        """A string is a GPU driver's error."""
+        if isinstance(status, str):
+            raise error_like(RuntimeError, f"{self.name}: {status}")
+        kind, message = _FAULTS.get(status) or self.errors[status - 1]
+        raise error_like(kind, f"{self.name}: {message}")
+
+
+class Backend(Protocol):
+    """Equal back ends give equal code. A unit is what one of them compiles as a whole."""
+
+    @property
+    def policy(self) -> Policy:
+        """How a graph is lowered for it."""
+
+    def code(self, plan: Plan) -> list[StepCode]:
+        """For each step."""
+
+    def elementwise_code(self, kernel: Kernel) -> StepCode:
+        """For a kernel that is a whole operator."""
+
+    def source(self, units: Sequence[Any], /) -> str:
+        """One self-contained translation unit."""
+
+    def link(self, name: str, program: Program) -> Compiled:
+        """Compiles and loads the program's table."""

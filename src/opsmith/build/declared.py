@@ -1,0 +1,144 @@
+"""Finds every variant that a build's sources and the built-in operators declare."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from opsmith.errors import InvalidValueError
+from opsmith.library.library import Library, aten
+from opsmith.library.names import runners_of
+from opsmith.library.overloads import SchemaRunner
+from opsmith.library.sources import HEADER_SUFFIXES, Source
+from opsmith.operators import elementwise_functions
+from opsmith.operators.engine import Engine
+from opsmith.operators.modules import run_file
+from opsmith.operators.operator import Operator, engine_of
+from opsmith.operators.schemas import schemas_of
+from opsmith.schema.catalog import Catalog
+from opsmith.schema.model import Argument, Kind, Schema
+from opsmith.schema.variants import destinations
+
+Maker = Callable[[int | None], "Variant | None"]
+Split = tuple[Engine, list[Any], dict[str, Any]]
+
+
+class Variant:
+    """One schema that can be built. This kind is an `@ops.ufunc`'s or an `@ops.compile`'s."""
+
+    def __init__(self, engine: Engine, schema: Schema, siblings: list[Schema]) -> None:
+        self._engine, self.schema, self.siblings = engine, schema, siblings
+
+    @property
+    def results(self) -> tuple[Argument, ...]:
+        return next(s for s in self.siblings if s.kind is Kind.FUNCTIONAL).returns
+
+    @cached_property
+    def destinations(self) -> list[Argument | None]:
+        """The argument that takes each of the kernel's results, if any."""
+        by_name = {argument.name: argument for argument in self.schema.arguments}
+        mutated = [by_name[name] for name in self._engine.definition.mutates]
+        if mutated and mutated[0].writes:
+            return [*mutated, *[None] * len(self.schema.returns)]
+        return destinations(self.schema, self.results)
+
+    def split(self, values: Sequence[Any]) -> Split:
+        """The operator that runs a call of these inputs, and its own tensors and keywords."""
+        definition = self._engine.definition
+        count = len(definition.tensors)
+        given = zip(definition.keywords, values[count:], strict=True)
+        keywords = {k: definition.defaults.get(k) if v is None else v for k, v in given}
+        return self._engine.functional, list(values[:count]), keywords
+
+    def grouped(self, values: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """The kernel's outputs as the results that they make up."""
+        return list(outputs)
+
+
+class _LibraryVariant(Variant):
+    def __init__(self, runner: SchemaRunner, results: int | None) -> None:
+        self._runner, self.schema = runner, runner.schema
+        self.siblings = [entry.schema for entry in runner.kernels.group.variants.values()]
+
+    @property
+    def results(self) -> tuple[Argument, ...]:
+        return self._runner.kernels.group.results
+
+    @cached_property
+    def destinations(self) -> list[Argument | None]:
+        return destinations(self.schema, self.results)
+
+    def split(self, values: Sequence[Any]) -> Split:
+        kernel, tensors, keywords = self._runner.split(list(values))
+        return kernel.engine, tensors, keywords
+
+    def grouped(self, values: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        kernel, _, keywords = self._runner.split(list(values))
+        return kernel.structured(tuple(outputs), keywords)
+
+
+@dataclass(frozen=True)
+class Declared:
+    name: str
+    owners: tuple[Any, ...]  # more than one is a conflict
+    # Takes the number of results, if a recorded call shows it. None if there is no such variant.
+    make: Maker
+    built_in: bool
+
+
+def _operator_variant(engine: Engine, name: str, results: int | None) -> Variant | None:
+    d = engine.definition
+    schemas = schemas_of(d, max(results, len(d.mutates)), True) if results else engine.schemas
+    return next((Variant(engine, s, schemas) for s in schemas if s.name.qualified == name), None)
+
+
+def _variants_of(thing: Any) -> Iterator[tuple[str, Any, Maker]]:
+    """Tracing waits until a variant is wanted."""
+    if isinstance(thing, Library):
+        for name, runner in runners_of(thing).items():
+            yield name, runner, partial(_LibraryVariant, runner)
+    elif isinstance(thing, Operator):
+        d = engine_of(thing).definition
+        others = [d.twin_name] if d.mutates else [f"{d.name}_", f"{d.name}.out"]
+        for name in (f"{d.namespace}::{own}" for own in (d.name, *others)):
+            yield name, thing, partial(_operator_variant, engine_of(thing), name)
+
+
+def _read_sources(paths: Sequence[Path], base: Path | None) -> Iterator[Any]:
+    kinds = (".py", ".yaml", ".yml", *HEADER_SUFFIXES)
+    for path in (path for path in paths if path.suffix not in kinds):
+        raise InvalidValueError(
+            f"{path}: a source is a .py file, a .yaml file, a C++ header or a .pt2 model"
+        )
+    modules = [run_file(path) for path in paths if path.suffix == ".py"]
+    bodies: list[Source] = [*modules, *(path for path in paths if path.suffix in HEADER_SUFFIXES)]
+    for module in modules:
+        yield from module.values()
+    for path in (path for path in paths if path.suffix in (".yaml", ".yml")):
+        beside = (path.with_suffix(suffix) for suffix in (".py", *HEADER_SUFFIXES))
+        yield Library(Catalog(path, base).checked(), bodies or [p for p in beside if p.is_file()])
+
+
+def declared_operators(declared: Mapping[str, Declared]) -> list[Operator[Any]]:
+    """The sources' own, that are written in Python."""
+    owners = (owner for item in declared.values() if not item.built_in for owner in item.owners)
+    return [owner for owner in dict.fromkeys(owners) if isinstance(owner, Operator)]
+
+
+def declared_variants_of(operator: Operator[Any]) -> dict[str, Declared]:
+    return {n: Declared(n, (owner,), make, False) for n, owner, make in _variants_of(operator)}
+
+
+def declared_variants(paths: Sequence[Path], base: Path | None) -> dict[str, Declared]:
+    """The sources' variants hide built-in ones of the same name."""
+    own = [aten(), *vars(elementwise_functions).values()]
+    found: dict[str, Declared] = {}
+    for thing in own:
+        for name, owner, make in _variants_of(thing):
+            found[name] = Declared(name, (owner,), make, True)
+    for thing in _read_sources(paths, base):
+        for name, owner, make in () if any(thing is x for x in own) else _variants_of(thing):
+            earlier = found[name].owners if name in found and not found[name].built_in else ()
+            found[name] = Declared(name, tuple(dict.fromkeys((*earlier, owner))), make, False)
+    return found

@@ -1,1 +1,0 @@
-"""Turns kernels into source code."""

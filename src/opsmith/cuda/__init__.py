@@ -1,1 +1,0 @@
-"""CUDA kernels: their source, compiling them, and calls on device arrays."""

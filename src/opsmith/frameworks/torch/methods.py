@@ -1,0 +1,128 @@
+"""PyTorch's functions and methods on traced values, in any body."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from opsmith.errors import TraceError
+from opsmith.frameworks.torch import autocast, decompositions, lowerings
+from opsmith.frameworks.torch.tensors import DTYPES
+from opsmith.frontend.callers import SharedDType
+from opsmith.frontend.markers import stop_gradient
+from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import Value, handed_over, lift
+from opsmith.ir.dtypes import as_dtype
+from opsmith.ir.structural import Slice, View
+
+_SPELLINGS = {
+    **{"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul"},
+    **{"subtract": "sub", "negative": "neg", "clip": "clamp", "concat": "cat", "absolute": "abs"},
+    **{"floordiv": "floor_divide", "mod": "remainder", "expit": "sigmoid", "swish": "silu"},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+}
+_CASTS = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "long": "int64",
+    "int": "int32",
+}
+_CASTS |= {"bfloat16": "bfloat16", "bool": "bool"}
+_SHAPED = ("view", "reshape", "expand", "permute")  # these methods also take their sizes one by one
+_METHODS: dict[str, Callable[..., Any]] = {
+    "to": lambda x, dtype: x.astype(dtype.dtype if isinstance(dtype, Value) else dtype),
+    "type_as": lambda x, other: x.astype(other.dtype),
+    "dim": lambda x: x.ndim,
+    "numel": lambda x: x.size,
+    "where": lambda x, condition, other: call("where", (condition, x, other), {}),
+    "is_floating_point": lambda x: x.type.kind == "f",
+    "is_complex": lambda x: x.type.kind == "c",
+    "relu6": lambda x: call("hardtanh", (x, 0, 6), {}),
+    "logsigmoid": lambda x: -call("softplus", (-x, 1, 40), {}),
+    "mish": lambda x: x * call("tanh", (call("softplus", (x,), {}),), {}),
+}
+
+
+class _Pair(NamedTuple):
+    values: Value
+    indices: Value
+
+
+def _needs_gradient(x: Value) -> bool:
+    trace = current()
+    if x.node not in trace.tracked and trace.ambient.tracked and trace.ambient.grad_enabled:
+        raise TraceError(located('only an argument knows `requires_grad`; use framework="torch"'))
+    return trace.tracked.get(x.node, False)
+
+
+_MEMBERS: dict[str, Callable[[Value], Any]] = {
+    "data": lambda x: handed_over(stop_gradient(x), x),
+    "requires_grad": _needs_gradient,
+    "is_cuda": lambda x: current().on_gpu,
+}
+
+
+def _own_name(name: str) -> str:
+    name = name.removeprefix("special_").replace("log_sigmoid", "logsigmoid")
+    return _SPELLINGS.get(name, name)
+
+
+def knows(name: str) -> bool:
+    return name in _METHODS or name in _CASTS or lowerings.by_name(_own_name(name)) is not None
+
+
+def member(x: Value, name: str) -> Any:
+    """None for one that it lacks."""
+    if foreign := current().foreign:
+        return (
+            getattr(foreign.converted([x], {})[0][0], name) if hasattr(torch.Tensor, name) else None
+        )
+    if name in _MEMBERS and current().ambient.framework == "torch":
+        return _MEMBERS[name](x)
+    return (lambda *args, **kwargs: call(name, (x, *args), kwargs, True)) if knows(name) else None
+
+
+def _operand(x: Any) -> Any:
+    if isinstance(x, SharedDType):
+        return DTYPES[as_dtype(x)]
+    return lift(x) if isinstance(x, torch.Tensor) else x
+
+
+def _is_view(name: str, x: Any, result: Any) -> bool:
+    if name in ("to", "type_as"):
+        return bool(result.type == x.type)
+    if name == "contiguous":
+        return not isinstance(x.node.op, View | Slice)
+    return name in lowerings.VIEWS
+
+
+def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = False) -> Any:
+    """`torch.<name>`, `F.<name>` or `Tensor.<name>` on traced values."""
+    if name.startswith("__") and name.endswith("__") and not knows(name):
+        name = name[2:-2]
+        if name[0] == "r" and knows(name[1:]):
+            name, args = name[1:], args[::-1]
+    name = _own_name(name)
+    in_place = kwargs.get("inplace") and name != "dropout"  # which here changes nothing
+    kwargs = {k: v for k, v in kwargs.items() if k not in ("inplace", "_stacklevel")}
+    given, kwargs = args, {k: _operand(x) for k, x in kwargs.items()}
+    args = autocast.cast(name, list(map(_operand, args)))
+    kwargs = dict(zip(kwargs, autocast.cast(name, list(kwargs.values())), strict=True))
+    if name == "dropout":
+        args, kwargs = [args[0], kwargs.get("p", 0.5), kwargs.get("training", True)], {}
+    if name in _CASTS:
+        return args[0].astype(_CASTS[name], copy=False)
+    if name in _SHAPED and not isinstance(args[-1], Sequence):
+        args = [args[0], tuple(args[1:])]
+    found = _METHODS.get(name) if method or name != "where" else None
+    if (found := found or lowerings.by_name(name)) is None:
+        hint = '; try framework="torch"' * decompositions.may_serve(name)
+        raise TraceError(located(f"torch's {name} is not supported here{hint}"))
+    with current().following(TORCH):
+        result = found(*args, **kwargs)
+    result = handed_over(result, args[0] if args and _is_view(name, args[0], result) else None)
+    if in_place:
+        given[0].outdate()
+    return _Pair(*result) if name in ("min", "max") and isinstance(result, tuple) else result

@@ -1,0 +1,96 @@
+"""What other frameworks add. frameworks/__init__.py fills these, and each entry loads when it is
+first needed, so that no framework does before one of its tensors arrives."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, Generic, Protocol, TypeVar
+
+from opsmith.errors import error_like
+
+T = TypeVar("T")
+TENSOR_FRAMEWORKS = ("torch", "paddle")
+_ARRAY_TYPES = (("torch", "Tensor"), ("paddle", "Tensor"), ("cupy", "ndarray"))
+
+
+@contextmanager
+def importing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise error_like(ImportError, f"this needs {name}: install opsmith[{name}]") from None
+
+
+class Registry(Generic[T]):
+    """An entry for each framework, by its name."""
+
+    def __init__(self) -> None:
+        self._loaders: dict[str, Callable[[], T]] = {}
+
+    def loads(self, name: str) -> Callable[[Callable[[], T]], None]:
+        def add(loader: Callable[[], T]) -> None:
+            self._loaders[name] = cache(importing(name)(loader))
+
+        return add
+
+    def __getitem__(self, name: str) -> T:
+        return self._loaders[name]()
+
+
+class Arrays(Protocol):
+    """How operators run on a framework's arrays."""
+
+    def run(
+        self, engine: Any, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]
+    ) -> Any: ...
+
+    def rules_for(self, tensors: Sequence[Any]) -> Any:
+        """The promotion of a call that is made now."""
+
+    def to_array(self, tensor: Any) -> Any: ...
+
+
+class Methods(Protocol):
+    """A framework's functions and methods, on traced values."""
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def member(self, x: Any, name: str) -> Any:
+        """None for one that it lacks."""
+
+
+ADAPTERS = Registry[Arrays]()
+METHODS = Registry[Methods]()
+AUTOCASTS = Registry[Callable[[str, Sequence[Any]], Sequence[Any]]]()  # of a function's operands
+TRACERS = Registry[Callable[..., Any]]()  # of a body that is written in the framework
+BODY_HOOKS = Registry[Callable[[], AbstractContextManager[Any]]]()  # in force while a body runs
+WATCHERS = Registry[Callable[[Any], AbstractContextManager[Any]]]()  # of its own operators
+LAZY_CALLS = Registry[Callable[..., Any]]()
+
+
+@cache
+def _framework_of(kind: Any) -> str | None:
+    homes = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
+    return next((name for name, own in _ARRAY_TYPES if (name, own) in homes), None)
+
+
+def framework_of(thing: Any) -> str | None:
+    """The framework whose tensor it is, if that is not NumPy."""
+    return _framework_of(type(thing))  # type: ignore[arg-type]
+
+
+def is_installed(name: str) -> bool:
+    return find_spec(name) is not None
+
+
+def is_loaded(name: str) -> bool:
+    """One that another thread is still importing is not."""
+    return name in sys.modules and not getattr(sys.modules[name].__spec__, "_initializing", False)
+
+
+def is_lazy(thing: Any) -> bool:
+    return type(thing).__module__.startswith("dask.array")

@@ -1,0 +1,242 @@
+// What the files of the extension module share.
+#pragma once
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL opsmith_array_api
+#define PY_UFUNC_UNIQUE_SYMBOL opsmith_ufunc_api
+#ifndef OPSMITH_MODULE
+#define NO_IMPORT_ARRAY
+#define NO_IMPORT_UFUNC
+#endif
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <numpy/arrayobject.h>
+#include <numpy/ufuncobject.h>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "arrays.h"
+#include "dtypes.h"
+
+namespace opsmith {
+
+constexpr int kMaxArguments = 256;  // of a call, with its results
+
+// Owns one reference.
+class Ref {
+ public:
+  Ref() = default;
+  explicit Ref(PyObject* owned) : object_(owned) {}
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref&& other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+  operator PyObject*() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+
+ private:
+  PyObject* object_ = nullptr;
+};
+
+// For a failure that only means "not this way".
+inline bool ignore_error() {
+  PyErr_Clear();
+  return false;
+}
+
+// Lets other Python threads run, if the work is long enough to be worth the switch.
+class Unlocked {
+ public:
+  explicit Unlocked(f64 cost) : state_(cost > 4000 ? PyEval_SaveThread() : nullptr) {}
+  ~Unlocked() {
+    if (state_) PyEval_RestoreThread(state_);
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+// An argument's code is its dtype's index in `dtypes.ALL` plus its form.
+// operators/arguments.py reads these. With no dimensions, kColumn marks an ndarray, or True.
+enum Code : u8 {
+  kArray = 0x00,
+  kZeroDim = 0x10,
+  kNumber = 0x20,
+  kColumn = 0x40,
+  kOnGpu = 0x80,
+  kDTypeBits = 0x0f,
+  kAbsent = 0xfe,
+  kStatic = 0xff,
+};
+
+extern PyArray_Descr* descriptors[kDTypeCount];
+
+// An array, or a number that is held here.
+struct Argument : Array {
+  u8 code;
+  PyObject* object;
+  alignas(16) char number[16];
+};
+
+// Whose arrays a call has, and so makes.
+enum Family : u8 { kNumPy, kTorch, kDescribed };
+
+// One call's arguments: tensors, then keywords, then any outputs that the caller gave.
+struct Call {
+  int inputs, outputs;
+  Argument arguments[kMaxArguments];
+  Family family = kNumPy;
+  int device = -1;  // the GPU that they are on
+
+  // For PyTorch's tensors.
+  bool grad_enabled;
+  int tracked_count = 0;
+  u8 tracked[kMaxArguments];  // the places of the tensors that need a gradient
+
+  // For arrays that Python describes.
+  PyObject* describer = nullptr;  // a `Device` of backends/cuda/devices.py
+  void* stream = nullptr;
+
+  Host host() const;
+
+  // Room for shapes and strides, which lasts as long as the call.
+  i64* take(int count) {
+    if (used_ + count > kSizes) return more_.emplace_back(new i64[count]).get();
+    return sizes_ + std::exchange(used_, used_ + count);
+  }
+
+ private:
+  static constexpr int kSizes = 1024;
+  i64 sizes_[kSizes];
+  int used_ = 0;
+  std::vector<std::unique_ptr<i64[]>> more_;
+};
+
+// arguments.cpp. These return false for what only Python code can take.
+PyObject* set_dtypes(PyObject*, PyObject* dtypes);
+DLDataType dlpack_dtype(PyArray_Descr* descr);
+bool read_array(PyObject* object, Argument& argument);
+bool read_operand(PyObject* object, Argument& argument, Call& call);
+
+// torch_tensors.cpp
+PyObject* set_torch(PyObject*, PyObject* args);
+bool is_torch(PyObject* object);
+bool read_torch(PyObject* object, Argument& argument, Call& call);
+PyObject* new_torch(Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides,
+                    Argument& argument);
+int write_ambient(const Call& call, u8* key);
+PyObject* torch_circumstances(const Call& call);
+bool find_torch_stream(Call& call);
+bool note_written(const Call& call);
+
+// described.cpp
+PyObject* set_memory_type(PyObject*, PyObject* type);
+bool is_described(PyObject* object);
+bool read_described(PyObject* object, Argument& argument, Call& call);
+PyObject* new_described(Call& call, int dtype, int rank, const npy_intp* shape,
+                        const npy_intp* strides, Argument& argument);
+
+// built.cpp
+PyObject* call_built(PyObject*, PyObject* args);
+
+// module.cpp
+extern Host own_host;
+
+// allocate.cpp
+bool prepare_allocator();
+// A new array of the call's family, which `argument` then describes.
+PyObject* new_array(Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides,
+                    Argument& argument);
+PyObject* empty(PyObject*, PyObject* args);
+char* allocate_block(size_t bytes);  // page-aligned; release it with free
+
+// The order of a new result's dimensions in memory: that of the space's first `inputs` operands
+// where they agree, and else C's.
+class MemoryOrder {
+ public:
+  MemoryOrder(const Space& space, int inputs) { choose(space, inputs); }
+  // `follows` has a bit for each of the arrays that is an operand.
+  template <class A> MemoryOrder(const A* arrays, u64 follows, int rank, const npy_intp* shape) {
+    Space space;
+    space.rank = rank;
+    space.operands = 0;
+    for (int d = 0; d < rank; d++) space.shape[d] = shape[rank - 1 - d];
+    for (; follows; follows >>= arrays++->size != 0)
+      if (follows & 1 && arrays->size) arrays->add_to(space);
+    choose(space, space.operands);
+  }
+
+  // In bytes, or null for C order. They last until the next call.
+  const npy_intp* strides(const npy_intp* shape, int dtype);
+
+ private:
+  void choose(const Space& space, int inputs);
+
+  int rank_, order_[kMaxRank];  // innermost first, and counted from the innermost
+  npy_intp strides_[kMaxRank];
+};
+
+// A call's result: one array, or a tuple of them.
+class Results {
+ public:
+  Results(Call& call, int count)
+      : call_(call), count_(count), held_(count > 1 ? PyTuple_New(count) : nullptr) {}
+  // Takes the caller's output, or else makes one. `argument` describes it until the next is set.
+  bool set(int index, int dtype, int rank, const npy_intp* shape, const npy_intp* strides,
+           Argument& argument);
+  // A new 0-d array becomes a NumPy scalar, as with NumPy's own functions.
+  PyObject* finish();
+
+ private:
+  Call& call_;
+  int count_;
+  Ref held_;
+};
+
+// What Python compiled for one combination of codes and static values.
+struct Target {
+  const void* entry;
+  int outputs;
+  bool in_c_order;
+  u8 output_dtypes[kMaxArguments];
+  PyObject* owner;  // has `fail(status)`, which raises
+
+  bool read(PyObject* compiled);
+  PyObject* fail(int status) const {
+    return PyErr_Occurred() ? nullptr : PyObject_CallMethod(owner, "fail", "i", status);
+  }
+};
+
+// elementwise.cpp. Returns NotImplemented, having written nothing, for a call that it cannot take.
+void mark_columns(Call& call);
+PyObject* run_elementwise(const Target& target, Call& call);
+
+// on_cpu.cpp and on_cuda.cpp. The same for a program, and Ellipsis if it is for other shapes.
+PyObject* run_on_cpu(const Target& target, Call& call);
+char* thread_scratch(Host&, i64 bytes);
+void poll_signals(Host& host);
+extern unsigned long main_thread;
+
+PyObject* run_on_cuda(const Target& target, Call& call);
+PyObject* gpu_architecture(PyObject*, PyObject* device);
+
+// dispatcher.cpp
+extern PyType_Spec dispatcher_spec;
+enum Variant { kDefault, kInPlace };
+PyObject* call_variant(PyObject* dispatcher, PyObject* args, PyObject* kwargs, Variant variant);
+PyObject* set_recorder(PyObject*, PyObject* function);
+
+// handle.cpp
+extern PyType_Spec handle_spec;
+extern PyObject *dispatcher_type, *handle_type;
+PyObject* dispatcher_of(PyObject*, PyObject* handle);
+
+// numpy_ufunc.cpp
+PyObject* make_ufunc(PyObject*, PyObject* args);
+PyObject* add_loop(PyObject*, PyObject* args);
+
+}  // namespace opsmith

@@ -1,0 +1,69 @@
+// The extension module `opsmith._core`.
+#define OPSMITH_MODULE
+#include "core.h"
+#include "cpu.h"
+#include "pool.h"
+
+namespace opsmith {
+
+Host own_host{1, share_in_pool, thread_scratch, poll_signals};
+
+namespace {
+
+PyObject* set_thread_count(PyObject*, PyObject* count) {
+  long threads = PyLong_AsLong(count);
+  if (PyErr_Occurred()) return nullptr;
+  own_host.threads = min<long>(threads, kMaxThreads);
+  Py_RETURN_NONE;
+}
+
+PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level()); }
+
+PyMethodDef functions[] = {
+    {"set_dtypes", set_dtypes, METH_O, nullptr},
+    {"set_threads", set_thread_count, METH_O, nullptr},
+    {"set_recorder", set_recorder, METH_O, nullptr},
+    {"set_torch", set_torch, METH_VARARGS, nullptr},
+    {"call_built", call_built, METH_VARARGS, nullptr},
+    {"gpu_architecture", gpu_architecture, METH_O, nullptr},
+    {"set_memory_type", set_memory_type, METH_O, nullptr},
+    {"dispatcher_of", dispatcher_of, METH_O, nullptr},
+    {"empty", empty, METH_VARARGS, nullptr},
+    {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
+    {"make_ufunc", make_ufunc, METH_VARARGS, nullptr},
+    {"add_loop", add_loop, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition{PyModuleDef_HEAD_INIT,
+                       "opsmith._core",
+                       nullptr,
+                       -1,
+                       functions,
+                       nullptr,
+                       nullptr,
+                       nullptr,
+                       nullptr};
+
+}  // namespace
+}  // namespace opsmith
+
+PyMODINIT_FUNC PyInit__core() {
+  using namespace opsmith;
+  if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0 || !prepare_allocator())
+    return nullptr;
+  Ref threading(PyImport_ImportModule("threading"));
+  Ref thread(threading ? PyObject_CallMethod(threading, "main_thread", nullptr) : nullptr);
+  Ref ident(thread ? PyObject_GetAttrString(thread, "ident") : nullptr);
+  if (!ident) return nullptr;
+  main_thread = PyLong_AsUnsignedLong(ident);
+  Ref module(PyModule_Create(&definition));
+  auto add_type = [&](const char* name, PyType_Spec& spec, PyObject*& type) {
+    type = PyType_FromSpec(&spec);
+    return type && PyModule_AddObjectRef(module, name, type) == 0;
+  };
+  if (!module || !add_type("Dispatcher", dispatcher_spec, dispatcher_type) ||
+      !add_type("Handle", handle_spec, handle_type))
+    return nullptr;
+  return module.release();
+}

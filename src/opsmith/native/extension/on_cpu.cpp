@@ -1,0 +1,89 @@
+// Runs a program on the CPU, with this thread's memory, and lets Ctrl-C stop it.
+#include "program_call.h"
+
+#include <chrono>
+#include <cstdlib>
+
+#include "cpu_steps.h"
+
+namespace opsmith {
+namespace {
+
+// Memory that a thread keeps from call to call, up to a limit.
+class Arena {
+ public:
+  ~Arena() { std::free(data_); }
+
+  char* reserve(i64 bytes) {
+    if (bytes <= size_ && data_) return data_;
+    std::free(data_);
+    data_ = allocate_block(size_ = max<i64>(bytes, 4096));
+    return data_;
+  }
+
+  void swap(Arena& other) {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+  }
+
+  void trim() {
+    if (size_ <= kKeptBytes) return;
+    std::free(std::exchange(data_, nullptr));
+    size_ = 0;
+  }
+
+ private:
+  static constexpr i64 kKeptBytes = 64 << 20;
+  char* data_ = nullptr;
+  i64 size_ = 0;
+};
+
+thread_local Arena workspace, scratch;
+
+struct OnCpu {
+  const ProgramCall& caller;
+  Host host;
+
+  int execute(const Run& run) {
+    Unlocked unlocked(caller.cost());
+    CpuSteps steps{host};
+    char* memory = workspace.reserve(run.workspace_bytes);
+    const int status = memory ? run.execute(steps, memory) : kNoMemory;
+    workspace.trim();
+    scratch.trim();
+    return host.stopped ? kStopped : status;
+  }
+};
+
+}  // namespace
+
+char* thread_scratch(Host&, i64 bytes) { return scratch.reserve(bytes); }
+
+unsigned long main_thread;
+
+// Lets Python handle Ctrl-C, or any other signal. If a handler raises, the kernels stop.
+void poll_signals(Host& host) {
+  using Clock = std::chrono::steady_clock;
+  static Clock::time_point last;
+  if (PyThread_get_thread_ident() != main_thread || host.stopped) return;
+  if (Clock::now() - last < std::chrono::milliseconds(100)) return;
+  Arena held[2];  // a handler may call an operator too
+  auto swap = [&] {
+    held[0].swap(workspace);
+    held[1].swap(scratch);
+  };
+  swap();
+  PyGILState_STATE lock = PyGILState_Ensure();
+  if (PyErr_CheckSignals()) __atomic_store_n(&host.stopped, true, __ATOMIC_RELAXED);
+  PyGILState_Release(lock);
+  swap();
+  last = Clock::now();
+}
+
+PyObject* run_on_cpu(const Target& target, Call& call) {
+  ProgramCall caller(target, call);
+  OnCpu backend{caller, call.host()};
+  return caller.run(backend);
+}
+
+}  // namespace opsmith

@@ -1,0 +1,63 @@
+// A call of a compiled function from Python, on either back end.
+#pragma once
+#include "core.h"
+#include "program.h"
+
+namespace opsmith {
+
+class ProgramCall {
+ public:
+  ProgramCall(const Target& target, Call& call)
+      : target_(target),
+        call_(call),
+        program_(*(const Program*)target.entry),
+        results_(call, target.outputs) {}
+
+  template <class Backend> PyObject* run(Backend& backend) {
+    i64 few[kFewRegisters];
+    std::unique_ptr<i64[]> many(is_long() ? new i64[program_.register_count()] : nullptr);
+    Run run(program_, many ? many.get() : few);
+    const int status = run_program(run, *this, &backend);
+    if (status == kOtherShapes) return Py_NewRef(Py_Ellipsis);
+    if (status == kOutputRefused && !PyErr_Occurred()) Py_RETURN_NOTIMPLEMENTED;
+    return status ? target_.fail(status) : results_.finish();
+  }
+
+  // In cycles, very roughly, once the outputs are placed.
+  f64 cost() const {
+    f64 elements = output_elements_;
+    for (int k = 0; k < inputs(); k++) elements += input(k).count();
+    return is_long() ? 1e9 : 4 * elements;
+  }
+
+  // What `run_program` asks of its caller.
+  int inputs() const { return call_.inputs; }
+  int outputs() const { return target_.outputs; }
+  const Array& input(int k) const { return call_.arguments[k]; }
+  const Array* place(int index, const Output& wanted) {
+    const bool given = index < call_.outputs;
+    const int at = inputs() + index, dtype = target_.output_dtypes[index];
+    if (given &&
+        !(wanted.is_shape_of(call_.arguments[at]) && wanted.can_be(call_.arguments, inputs(), at)))
+      return nullptr;
+    const auto* shape = (const npy_intp*)wanted.shape;
+    MemoryOrder order(call_.arguments, given ? 0 : wanted.follows, wanted.rank, shape);
+    if (!results_.set(index, dtype, wanted.rank, shape, order.strides(shape, dtype), output_))
+      return nullptr;
+    output_elements_ += output_.count();
+    return &output_;
+  }
+
+ private:
+  static constexpr int kFewRegisters = 512;
+  bool is_long() const { return program_.register_count() > kFewRegisters; }
+
+  const Target& target_;
+  Call& call_;
+  const Program& program_;
+  Results results_;
+  Argument output_;
+  f64 output_elements_ = 0;
+};
+
+}  // namespace opsmith

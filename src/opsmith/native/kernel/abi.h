@@ -1,0 +1,156 @@
+// The contract between generated kernels and the runtime that drives them.
+#pragma once
+
+// A built library defines `opsmith` as a name of its own for each instruction set.
+#define OPSMITH_PASTE(a, b) a##b
+#define OPSMITH_JOIN(a, b) OPSMITH_PASTE(a, b)
+
+namespace opsmith {
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+#if defined(__INT64_TYPE__)
+using i64 = __INT64_TYPE__;
+using u64 = __UINT64_TYPE__;
+#else  // NVRTC
+using i64 = long long;
+using u64 = unsigned long long;
+#endif
+using f32 = float;
+using f64 = double;
+
+constexpr int kMaxRank = 64;
+constexpr int kMaxOperands = 64;
+
+// What a loop works on: `rows` runs of `cols` adjacent elements, at any alignment.
+// The runtime copies an operand of another layout through a buffer.
+struct Tile {
+  i64 rows, cols;
+  char* const* data;       // for each operand, inputs first
+  const i64* row_strides;  // in bytes
+  bool stream;             // outputs are aligned and too large to cache: store past the cache
+  i64 first = 0;           // in a sweep, the tile's first position on the reduced axes
+};
+
+// Returns 0, or the number (from 1) of the check that failed.
+using Loop = int (*)(const Tile*);
+
+enum Access : u8 {
+  kElement,  // one value for each element of the tile
+  kRow,      // one value for each row
+  kScalar,   // one value for the whole call
+};
+
+struct Slot {
+  u8 size;  // of an element, in bytes
+  Access access;
+};
+
+struct Kernel {
+  Loop loop;
+  const Slot* slots;
+  int inputs, outputs;
+  int lanes;
+  int cost;  // vector instructions for `lanes` elements, roughly
+};
+
+// An elementwise pass over a reduction's kept positions, if `kernel.loop` is set.
+struct KeptPass {
+  Kernel kernel;
+  const u8* operands;
+};
+
+// A sweep's `along` loop may take this many rows at a time, and store a result for each.
+constexpr int kRowGroup = 4;
+
+// One pass of a reduction kernel over the reduced axes. The last `folds` outputs hold one running
+// result for each kept position. A loop that the declared shapes rule out is null.
+struct Sweep {
+  Kernel along;        // columns are reduced positions, and rows are kept ones
+  Kernel across;       // the other way round
+  Kernel combine;      // elementwise: two sets of running results in, one out
+  const u8* operands;  // indices into the arrays, then the running results, then the stashes
+  int folds;
+  KeptPass prepare;  // works out what the sweep needs once for each kept position
+};
+
+struct Reduction {
+  const Sweep* sweeps;
+  int sweep_count;
+  KeptPass finish;
+  const u8* sizes;  // of an element, for every index that `operands` may hold
+  u64 swept;  // a bit for each array that has a reduced axis; an empty one's strides do not say
+  int results, stashes;
+  bool scans;  // running results carry from each block into the next
+};
+
+// A constant right operand is packed ahead of time in columns this wide, for every instruction set.
+constexpr int kPackedBytes = 64;
+
+// Rows of memory that a later product needs. The inner loops prefetch a little of them every
+// `depth` steps, so that they arrive during this one.
+struct Ahead {
+  const char* row;
+  i64 bytes, step, rows;
+  i64 depth, pace;  // steps between bursts, a multiple of 4, and bytes in each
+  i64 at = 0;       // in the row at hand
+};
+
+// c = a b, or c += a b. Rows of `a` and `c` are contiguous, and strides are in bytes.
+struct Product {
+  const char *a, *b;
+  char* c;
+  i64 a_stride, b_stride, b_panel_stride;
+  i64 b_vector_stride;  // within a panel, for vectors of kPackedBytes; narrower ones are adjacent
+  i64 c_stride;
+  i64 rows, cols, depth;
+  bool add;
+  Ahead* ahead = nullptr;
+  char* panel = nullptr;  // room for one panel of `b`, if `stored_panels` is to pack as it goes
+};
+
+// The inner loops of matmul, for one type of sum and one storage type of the right operand.
+struct Gemm {
+  int size, stored_size, lanes, panel_cols;
+  // `b` is panels of `panel_cols` columns, each `depth` rows. A band of up to kBand rows
+  // passes over them at a time.
+  static constexpr int kBand = 6;
+  static constexpr int kRowDepth = 8;  // at which `stored_panels` has a loop for one row
+  void (*panels)(const Product&), (*stored_panels)(const Product&);
+  // `b` is `cols` contiguous columns, `b_stride` apart.
+  void (*dots)(const Product&), (*stored_dots)(const Product&);
+  // Packs `b`, whose rows are contiguous, into panels at `c`.
+  void (*pack)(const Product&);
+  void (*widen[2])(char* to, const char* from, i64 count);  // from float16, from bfloat16
+};
+
+enum Storage : u8 { kFloat16, kBFloat16, kPlain, kPanels };
+
+// The epilogue's first input is the product.
+struct Matmul {
+  Kernel epilogue;
+  Storage a, b;
+  bool only_stores;  // the epilogue copies the product, and does nothing else
+};
+
+// A strip of attention's scores. Each row has room for whole vectors, and sees one more column
+// than the row before it, up to `cols`.
+struct Scores {
+  char* data;
+  const char* mask;
+  i64 stride, mask_stride, rows, cols, seen;
+  f64 scale;
+};
+
+struct Attention {
+  void (*softmax)(const Scores&);
+  f64 scale;
+  int mask_size;  // of an element, or 0 if there is no mask
+  bool causal;
+};
+
+}  // namespace opsmith

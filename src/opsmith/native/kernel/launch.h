@@ -1,0 +1,85 @@
+// The argument of a CUDA kernel: runtime/schedules.h fills it, and gpu_threads.h reads it.
+#pragma once
+#include "abi.h"
+
+namespace opsmith {
+
+// The inner dimensions are the reduced ones, or all of an elementwise kernel's. A row is one
+// position of the outer ones, which follow from index kSideRank. Each side is innermost first.
+constexpr int kSideRank = 6;
+constexpr int kBlockThreads = 256, kMostThreads = 512;
+constexpr int kTileSide = 64;
+
+// How threads share the work. cuda/variants.py has these too.
+enum Form : u8 {
+  kFlat,      // elementwise, in the order of the result's memory
+  kTiled,     // elementwise, in squares, for operands that lie the other way
+  kResident,  // a team of threads holds a row in registers
+  kStreamed,  // a team goes along a row in rounds, and keeps what fits in shared memory
+  kAcross,    // the same, but neighbouring threads and elements belong to neighbouring rows
+  kProduct,
+  kAttending,
+};
+
+// How the elements of one of an operand's packs lie in memory.
+enum Mode : u8 {
+  kScattered,
+  kWhole,     // side by side and aligned
+  kDense,     // so, and a position is its own offset
+  kRepeated,  // they are one element
+  kTurned,    // in a tile, the packs are whole along the second dimension
+};
+
+// A variant is the bytes that a kernel's code is specialised for. Code is compiled for the first
+// few of them, at least kGeneralBytes, and reads the rest when it runs.
+enum VariantByte {
+  kForm,
+  kWidth,  // elements in a pack
+  kSteps,  // packs that a thread takes in a round
+  kWide,   // indices have 64 bits
+  kGeneralBytes,
+  kLaneBits = kGeneralBytes,  // 2^this threads are a team
+  kTeamBits,                  // and 2^this teams a block
+  kInnerRank,
+  kOuterRank,
+  kRagged,  // a row is not a whole number of packs
+  kModes,   // one for each operand
+};
+
+// A size, and what turns a division of 31 bits by it into a multiplication.
+struct Divisor {
+  i64 size;
+  u32 magic, shift;
+};
+
+struct Geometry {
+  Divisor dims[2 * kSideRank];
+  Divisor blocks[2];  // in one chunk of all rows, or the tiles along each of the two dimensions
+  i64 length, rows;   // the inner and the outer positions
+  i64 chunks;         // the blocks that share a row
+  char* partials;     // through which they combine their results
+  i32* status;        // for the number of a check that fails; null if nobody can wait for it
+  i32 first_check;
+  i32 rounds, cached_rounds;
+  i32 stage;  // the one to run, where each takes a launch; otherwise -1
+  u8 variant[kModes + kMaxOperands];
+};
+
+struct DeviceOperand {
+  char* data;
+  i64 strides[2 * kSideRank];  // in bytes
+};
+
+// A number from the host, in the type that it is computed in.
+struct alignas(8) HostValue {
+  char bytes[16];
+};
+
+template <int Operands, int Values> struct Launch {
+  static constexpr int kOperands = Operands;
+  Geometry g;
+  DeviceOperand operands[Operands];
+  HostValue values[Values + 1];
+};
+
+}  // namespace opsmith

@@ -1,0 +1,67 @@
+// Turns attention's scores into weights. The products around it are in the runtime's attend.h.
+#pragma once
+#include "exp.h"
+#include "fold.h"
+
+namespace opsmith {
+
+// Mask is void, Bool or T.
+template <class T, class Mask> struct Softmax {
+  using V = Vec<T, kVectorBytes / sizeof(T)>;
+  static constexpr int kStep = kLanes<V>;
+
+  template <class C> OPS_INLINE V masked(V x, const char*, i64, C, void*) { return x; }
+  template <class C> OPS_INLINE V masked(V x, const char* mask, i64 at, C count, T*) {
+    return x + load_bits<V>(mask + at * sizeof(T), count);
+  }
+  template <class C> OPS_INLINE V masked(V x, const char* mask, i64 at, C count, Bool*) {
+    return where(load_bits<Vec<u8, kStep>>(mask + at, count) != 0, x, splat<V>(-__builtin_inf()));
+  }
+
+  static void rows(const Scores& s) {
+    const V scale = splat<V>(s.scale), lowest = splat<V>(-__builtin_inf());
+    for (i64 row = 0; row < s.rows; row++) {
+      T* x = (T*)(s.data + row * s.stride);
+      const char* mask = s.mask + row * s.mask_stride;
+      const i64 count = s.seen + row < s.cols ? s.seen + row : s.cols;
+      auto load = [&](i64 at) __attribute__((always_inline)) {
+        return load_bits<V>((char*)(x + at), Full{});
+      };
+      auto store = [&](i64 at, V v) __attribute__((always_inline)) {
+        store_bits((char*)(x + at), v, Full{});
+        return v;
+      };
+      V peak = lowest, sum{};
+      i64 end = 0;
+      // A NaN need not reach the peak, since it reaches the sum.
+      for (; end + kStep <= count; end += kStep)
+        peak = at_least(peak, store(end, masked(load(end) * scale, mask, end, Full{}, (Mask*)0)));
+      if (int rest = count - end) {
+        peak = at_least(
+            peak,
+            store(end, padded(masked(load(end) * scale, mask, end, rest, (Mask*)0), lowest, rest)));
+        end += kStep;
+      }
+      peak = fold_lanes(peak, OPS_FUNCTION(at_least));
+      peak = peak == lowest ? V{} : peak;
+      for (i64 block = 0; block < end; block += 64 * kStep) {
+        V part{};
+        for (i64 at = block; at < end && at < block + 64 * kStep; at += kStep)
+          part += store(at, weight(load(at) - peak));
+        sum += part;
+      }
+      sum = fold_lanes(sum, OPS_FUNCTION(add));
+      const V share = sum == 0 ? sum : 1 / sum;  // a row that sees nothing gives zeros
+      for (i64 at = 0; at < end; at += kStep) store(at, load(at) * share);
+      for (; end < s.cols; end += kStep) store(end, V{});
+    }
+  }
+
+  // Masked scores are common, and an exp that underflows is slow on many processors.
+  OPS_INLINE V weight(V x) {
+    auto nothing = x < pick<V>(-104, -746);
+    return nothing ? V{} : falling_exp(nothing ? V{} : x);
+  }
+};
+
+}  // namespace opsmith

@@ -1,0 +1,38 @@
+// Memory that a call of a built library allocates for itself.
+#pragma once
+#include <stdlib.h>
+
+#include "abi.h"
+
+namespace opsmith {
+
+// A block from malloc, at a multiple of 64 bytes. One that is not large may be kept for the next
+// call, since faulting in fresh pages takes longer than many kernels do.
+class Block {
+ public:
+  Block() = default;
+  explicit Block(char** kept) : kept_(kept) {}
+  ~Block() {
+    free(kept_ && data_ && size() <= kKeptBytes
+             ? __atomic_exchange_n(kept_, data_, __ATOMIC_ACQ_REL)
+             : data_);
+  }
+
+  char* reserve(i64 bytes) {
+    if (!data_ && kept_) data_ = __atomic_exchange_n(kept_, nullptr, __ATOMIC_ACQ_REL);
+    if (!data_ || bytes > size()) {
+      free(data_);
+      if ((u64)bytes > ~size_t() / 2 || posix_memalign((void**)&data_, 64, bytes + 64))
+        return data_ = nullptr;
+      size() = bytes;
+    }
+    return data_ + 64;
+  }
+
+ private:
+  static constexpr i64 kKeptBytes = 64 << 20;
+  i64& size() { return *(i64*)data_; }
+  char *data_ = nullptr, **kept_ = nullptr;
+};
+
+}  // namespace opsmith

@@ -1,0 +1,268 @@
+// One call of a built library: pick the signature, check the outputs, run.
+#pragma once
+#include "block.h"
+#include "cpu.h"
+#include "program.h"
+#include "signatures.h"
+#if OPSMITH_WEIGHTS
+#include "weights.h"
+#endif
+#include OPSMITH_BACKEND
+
+namespace opsmith {
+
+using Shape = API(shape);
+
+class Call {
+ public:
+  Call(const Export& op, const API(context) * context, bool infers, Shape* shapes,
+       size_t* workspace_bytes)
+      : op_(op),
+        context_(context),
+        backend_(op.name, context),
+        infers_(infers),
+        shapes_(shapes),
+        workspace_bytes_(workspace_bytes) {}
+
+  Status run(const Argument* arguments, size_t count) {
+    if (Status status = items_.read(op_, arguments, count, !infers_, backend_)) return status;
+#if OPSMITH_WEIGHTS
+    if (!infers_ && !has_weights())
+      return say(UPPER(BAD_WEIGHTS)).add("the weights have not been loaded");
+#endif
+    int isa = -1, furthest = 0;
+    for (int level : kCpuLevels) isa += level <= cpu_level();
+    if (isa < 0 && !infers_)
+      return say(UPPER(UNSUPPORTED))
+          .add("this processor lacks " OPSMITH_TARGET ", which the library was built for");
+    for (const Signature* s = op_.signatures; s < op_.signatures + op_.signature_count; s++) {
+      int matching = items_.matching(*s);
+      furthest = max(furthest, matching);
+      if (matching != items_.count || matching != (infers_ ? s->input_items : s->items)) continue;
+      signature_ = s;
+      table_ = s->table + max(isa, 0) * s->table_size;
+      items_.arrange(*s, arrays_);
+      int status = OPSMITH_STEPS && s->code ? call_program() : call_elementwise();
+      if (status != kOtherShapes) return (Status)status;
+    }
+    return refuse(furthest);
+  }
+
+  // What `run_program` asks of its caller.
+  int inputs() const { return signature_->inputs; }
+  int outputs() const { return signature_->outputs; }
+  const Array& input(int k) const { return arrays_[k]; }
+  const Array* place(int index, const Output& wanted) {
+    refusal_ = infers_ ? report(index, wanted) : accept(index, wanted);
+    return refusal_ ? nullptr : &output(index);
+  }
+
+ private:
+  Message say(Status status) const { return Message(status, op_.name); }
+  Array& output(int index) { return arrays_[inputs() + index]; }
+
+  // No signature took the call. `furthest` is the most items that fitted any.
+  Status refuse(int furthest) {
+    if (!unfit_ && furthest < items_.count && items_.is_missing(furthest))
+      return say(UPPER(BAD_ARGUMENT))
+          .add("%s is null, but the library has only %s", items_.name(furthest), op_.built);
+    Message message = say(unfit_ ? UPPER(BAD_SHAPE) : UPPER(NOT_BUILT));
+    if (unfit_) message.add("%s, so ", unfit_);
+    items_.describe(message.add(unfit_ ? "the shapes of (" : "the library was not built for ("));
+    if (unfit_) return message.add(") do not fit %s", op_.built);
+    message.add(OPSMITH_WEIGHTS
+                    ? "). Convert the inputs, or export the model again with such inputs"
+                    : "). To add it, record such a call with `opsmith trace`, or add its kernel "
+                      "key to the selection, and build again");
+    return message.add(". It has %s", op_.built);
+  }
+
+  // Gives the caller a result's shape, and plans for an array in C order.
+  Status report(int index, const Output& wanted) {
+    const DTypeRow& dtype = kDTypes[signature_->output_dtypes[index]];
+    if (shapes_) {
+      shapes_[index].dtype = dtype.dlpack();
+      shapes_[index].ndim = wanted.rank;
+      memcpy(shapes_[index].shape, wanted.shape, wanted.rank * sizeof(i64));
+    }
+    i64 bytes = dtype.bits / 8;
+    bool overflows = false;
+    for (int d = wanted.rank - 1; d >= 0; d--) {
+      planned_strides_[d] = bytes;
+      overflows |= __builtin_mul_overflow(bytes, wanted.shape[d], &bytes);
+    }
+    output(index) = {nullptr, wanted.rank, 0, nullptr, planned_strides_};
+    const bool matters = workspace_bytes_ && signature_->code;
+    return overflows && matters ? explain(kTooLarge, UPPER(BAD_SHAPE)) : UPPER(OK);
+  }
+
+  // Checks the caller's array for a result.
+  Status accept(int index, const Output& wanted) {
+    const Array& given = given_[index] = output(index);
+    if (!wanted.is_shape_of(given))
+      return say(UPPER(BAD_SHAPE))
+          .add("output %d must have shape ", index)
+          .shape(wanted.rank, wanted.shape)
+          .add(", not ")
+          .shape(given.rank, given.shape);
+    bool clashes = given.repeats();
+    for (int other = 0; other < index; other++)
+      clashes |= given.data == given_[other].data && given.may_overlap(given_[other]);
+    if (clashes) return say(UPPER(BAD_ARGUMENT)).add("output %d overlaps itself or another", index);
+    return wanted.can_be(arrays_, inputs(), inputs() + index) ? UPPER(OK) : redirect(index);
+  }
+
+  // Points an output at memory of its own. `copy_back` then fills the caller's.
+  Status redirect(int index) {
+    if (!Backend::kCopiesOutputs)
+      return say(UPPER(BAD_ARGUMENT))
+          .add("on CUDA, this output must be in C order and must not overlap an input");
+    Array& array = output(index);
+    const i64 head = aligned(8 * array.rank);
+    char* memory = copies_[index].reserve(head + (i64)array.count() * array.size);
+    if (!memory) return explain(kNoMemory, UPPER(NO_MEMORY));
+    i64 *strides = (i64*)memory, bytes = array.size;
+    for (int d = array.rank - 1; d >= 0; bytes *= array.shape[d--]) strides[d] = bytes;
+    array.strides = strides;
+    array.data = memory + head;
+    return UPPER(OK);
+  }
+
+  void copy_back() {
+    for (int i = 0; Backend::kCopiesOutputs && i < outputs(); i++) {
+      if (given_[i].data == output(i).data || given_[i].count() == 0) continue;
+      broadcast(given_ + i, 1, space_);
+      given_[i].add_to(space_);
+      while (space_.rank < 2) space_.insert_unit(space_.rank);
+      space_.transfer(false, 0, given_[i].size, given_[i].data, output(i).data, space_.shape,
+                      space_.rank);
+    }
+  }
+
+  // `kind` is for one of the program's own errors.
+  Status explain(int status, Status kind) {
+    switch (status) {
+      case kOutputRefused:
+        return refusal_;
+      case kDeviceError:
+        return UPPER(DEVICE_ERROR);
+      case kNoMemory:
+        return say(UPPER(NO_MEMORY)).add("there is not enough memory");
+      case kTooLarge:
+        return say(kind).add("a size does not fit in 64 bits");
+      case kUnknownStep:
+        return say(UPPER(UNSUPPORTED)).add("a step is of no known kind");
+      default:
+        return say(kind).add("%s", signature_->errors[status - 1]);
+    }
+  }
+
+  Status finish(int status) {
+    if (status) return explain(status, UPPER(BAD_DATA));
+    copy_back();
+    return UPPER(OK);
+  }
+
+  Status call_elementwise() {
+    if (!broadcast(arrays_, inputs(), space_)) {
+      Message message = say(UPPER(BAD_SHAPE));
+      items_.describe(message.add("cannot broadcast ("));
+      return message.add(")");
+    }
+    Output wanted{space_.rank, ~0ull, false};
+    for (int d = 0; d < space_.rank; d++) wanted.shape[d] = space_.shape[space_.rank - 1 - d];
+    for (int i = 0; i < outputs(); i++)
+      if (!place(i, wanted)) return refusal_;
+    if (workspace_bytes_) *workspace_bytes_ = 0;
+    if (infers_) return UPPER(OK);
+    for (int k = 0; k < inputs() + outputs(); k++) arrays_[k].add_to(space_);
+    return finish(backend_.map(table_[0], space_));
+  }
+
+  // A status, or kOtherShapes.
+  int call_program() {
+    i64 registers[OPSMITH_REGISTERS];
+    Run run({signature_->code, backend_.table(table_, signature_->table_size)}, registers);
+    const int status = run_program(run, *this, infers_ ? nullptr : &backend_);
+    if (status == kOtherShapes) {
+      unfit_ = signature_->errors[run.reason];
+      return status;
+    }
+    if (status && !run.has_shapes) return explain(status, UPPER(BAD_SHAPE));
+    if (infers_ && status) return refusal_;
+    if (infers_) {
+      if (workspace_bytes_) *workspace_bytes_ = workspace_for(run);
+      return UPPER(OK);
+    }
+    if (status != kNoMemory || !context_ || !context_->workspace) return finish(status);
+    const size_t given = context_->workspace_bytes, needed = workspace_for(run);
+    if (needed <= given) return finish(status);
+    return say(UPPER(NO_MEMORY))
+        .add("the workspace has %zu bytes, but these shapes need %zu, as `_infer` says", given,
+             needed);
+  }
+
+  // With room to align it.
+  size_t workspace_for(const Run& run) {
+    const i64 bytes = backend_.measure(run);
+    return bytes ? bytes + 63 : 0;
+  }
+
+  const Export& op_;
+  const API(context) * const context_;
+  Backend backend_;
+  const bool infers_;
+  Shape* const shapes_;
+  size_t* const workspace_bytes_;
+  Status refusal_;               // of an output
+  const char* unfit_ = nullptr;  // why the shapes did not suit a signature
+  const Signature* signature_;
+  const void* const* table_;
+  Block copies_[OPSMITH_OUTPUTS];
+  Items items_;
+  Array arrays_[kMaxArrays], given_[OPSMITH_OUTPUTS];
+  i64 planned_strides_[kMaxRank];
+  Space space_;
+};
+
+__attribute__((noinline)) static Status enter(const Export& op, API(context) * context,
+                                              const Argument* arguments, size_t count,
+                                              bool infers = false, Shape* shapes = nullptr,
+                                              size_t* workspace_bytes = nullptr) {
+  return Call(op, context, infers, shapes, workspace_bytes).run(arguments, count);
+}
+
+template <const Export& Op>
+Status call_generic(API(context) * context, const Argument* arguments, size_t count) {
+  return enter(Op, context, arguments, count);
+}
+
+template <const Export& Op>
+Status infer_generic(API(context) * context, const Argument* arguments, size_t count, Shape* shapes,
+                     size_t* bytes) {
+  return enter(Op, context, arguments, count, true, shapes, bytes);
+}
+
+extern const API(operator) kOperators[];  // the last has no name
+
+}  // namespace opsmith
+
+int API(abi_version)() { return UPPER(ABI_VERSION); }
+
+const char* API(last_error)() {
+  const char* text = opsmith::Message::of_this_thread();
+  return text ? text : "there is no memory for a message";
+}
+
+const API(operator) * API(operator_at)(size_t index) {
+  for (const auto* op = opsmith::kOperators; op->name; op++)
+    if (index-- == 0) return op;
+  return nullptr;
+}
+
+const API(operator) * API(find)(const char* name) {
+  for (const auto* op = opsmith::kOperators; name && op->name; op++)
+    if (!strcmp(op->name, name) || !strcmp(strchr(op->name, ':') + 2, name)) return op;
+  opsmith::Message(UPPER(NOT_BUILT), name ? name : "null").add("the library has no such operator");
+  return nullptr;
+}

@@ -1,0 +1,126 @@
+// Runs one call of a built library on the CPU, with its threads and its memory.
+#pragma once
+#include "block.h"
+#include "cpu_steps.h"
+#include "report.h"
+#if OPSMITH_THREADS
+#include <unistd.h>
+
+#include "pool.h"
+#endif
+
+namespace opsmith {
+
+inline char *kept_temporaries, *kept_scratch;
+
+// on_cuda.h has the same public members.
+class Backend : Host {
+ public:
+  static constexpr bool kCopiesOutputs = true;
+
+  Backend(const char*, const API(context) * context)
+      : Host{1, share_out, give_scratch}, context_(context ? *context : API(context){}) {
+    threads = context_.threads > 0 ? min(context_.threads, kMaxThreads) : default_threads();
+  }
+
+  // What is wrong with where a tensor lies, or null.
+  const char* admit(const DLTensor& tensor, bool) {
+    const int type = device_type(tensor);
+    return type == kDLCPU || type == kDLCUDAHost ? nullptr : "is not in host memory";
+  }
+
+  const void* const* table(const void* const* entries, int) { return entries; }
+
+  int map(const void* kernel, Space& space) {
+    return Map::run(*(const Kernel*)kernel, space, *this);
+  }
+
+  int execute(const Run& run) {
+    char* memory = temporaries(run.workspace_bytes);
+    CpuSteps steps{*this};
+    return memory ? run.execute(steps, memory) : kNoMemory;
+  }
+
+  // The workspace that a program needs. Its kernels only say how much scratch memory they would
+  // take.
+  i64 measure(const Run& run) {
+    i64 scratch = 0;
+    most_ = &scratch;
+    CpuSteps steps{*this, true};
+    run.execute(steps, nullptr);
+    most_ = nullptr;
+    return run.workspace_bytes + scratch;
+  }
+
+ private:
+  // Null if there is no room.
+  char* temporaries(i64 bytes) {
+    if (!context_.workspace) return bytes ? temporaries_.reserve(bytes) : (char*)this;
+    i64 padding = -(u64)context_.workspace % 64;
+    spare_bytes_ = (i64)min<u64>(context_.workspace_bytes, ~0ull >> 1) - padding - bytes;
+    if (spare_bytes_ < 0) return bytes ? nullptr : (char*)this;
+    spare_ = (char*)context_.workspace + padding + bytes;
+    return spare_ - bytes;
+  }
+
+  static int default_threads() {
+#if OPSMITH_THREADS
+    static int known;
+    int count = __atomic_load_n(&known, __ATOMIC_RELAXED);
+    if (count) return count;
+    const char* chosen = getenv("OPSMITH_NUM_THREADS");
+    cpu_set_t cores;
+    if (!chosen || (count = atoi(chosen)) < 1)
+      count = sched_getaffinity(0, sizeof cores, &cores) ? sysconf(_SC_NPROCESSORS_ONLN)
+                                                         : CPU_COUNT(&cores);
+    __atomic_store_n(&known, count = max(1, min(count, kMaxThreads)), __ATOMIC_RELAXED);
+    return count;
+#else
+    return 1;
+#endif
+  }
+
+  static char* give_scratch(Host& host, i64 bytes) {
+    Backend& self = (Backend&)host;
+    if (self.most_) {
+      *self.most_ = max(*self.most_, bytes);
+      return nullptr;
+    }
+    return self.spare_ && bytes <= self.spare_bytes_ ? self.spare_ : self.scratch_.reserve(bytes);
+  }
+
+  static int share_out(Host& host, Work work, const void* context, i64 items, f64 cost,
+                       int threads) {
+    const API(context) & own = ((Backend&)host).context_;
+    if (!own.parallel_for) {
+#if OPSMITH_THREADS
+      return share_in_pool(host, work, context, items, cost, threads);
+#else
+      return work(context, 0, items, 0);
+#endif
+    }
+    struct Job {
+      Work work;
+      const void* context;
+      i64 items, claim, next;
+      int error;
+    };
+    Job job{work, context, items, ceil_div(items, 4 * threads), 0, 0};
+    auto task = [](void* argument, int thread) {
+      Job& job = *(Job*)argument;
+      for (i64 begin;
+           (begin = __atomic_fetch_add(&job.next, job.claim, __ATOMIC_RELAXED)) < job.items;)
+        if (int error = job.work(job.context, begin, min(begin + job.claim, job.items), thread))
+          __atomic_store_n(&job.error, error, __ATOMIC_RELAXED);
+    };
+    own.parallel_for(own.pool, task, &job, threads);
+    return job.error;
+  }
+
+  API(context) context_;
+  Block temporaries_{&kept_temporaries}, scratch_{&kept_scratch};
+  char* spare_ = nullptr;
+  i64 spare_bytes_ = 0, *most_ = nullptr;
+};
+
+}  // namespace opsmith

@@ -1,0 +1,225 @@
+// Copies between strided memory and the contiguous buffers that kernels work on.
+#pragma once
+#include "cpu.h"
+#include "memory.h"
+
+// A built library leaves out the sizes of element that it has none of. Each is a bit.
+#ifndef OPSMITH_SIZES
+#define OPSMITH_SIZES 31
+#endif
+
+namespace opsmith {
+
+// A matrix of elements. Steps are in bytes.
+struct Grid {
+  char* data;
+  i64 col_step, row_step;
+
+  char* at(i64 row, i64 col) const { return data + row * row_step + col * col_step; }
+  Grid from(i64 row, i64 col) const { return {at(row, col), col_step, row_step}; }
+  Grid transposed() const { return {data, row_step, col_step}; }
+};
+
+template <int Size>
+static __attribute__((noinline)) void copy_elements(Grid to, Grid from, i64 rows, i64 cols) {
+  if (cols < 8 && rows > cols && cols > 0)
+    return copy_elements<Size>(to.transposed(), from.transposed(), cols, rows);
+  for (i64 row = 0; row < rows; row++) {
+    char *target = to.at(row, 0), *source = from.at(row, 0);
+#pragma GCC unroll 4
+    for (i64 col = 0; col < cols; col++, target += to.col_step, source += from.col_step)
+      __builtin_memcpy(target, source, Size);
+  }
+}
+
+// 16 bytes from each of several places, `step` apart, as one vector.
+template <class V> OPS_INLINE V load_quarters(const char* from, i64 step) {
+  if constexpr (sizeof(V) == 16) {
+    return load_bits<V>(from, Full{});
+  } else {
+    using Half = Vec<Elem<V>, kLanes<V> / 2>;
+    return take<0, 1>(load_quarters<Half>(from, step),
+                      load_quarters<Half>(from + sizeof(Half) / 16 * step, step),
+                      Count<kLanes<V>>{});
+  }
+}
+
+// `zip` within each 16 bytes, which takes one cheap instruction.
+template <int Start, class V, int... I> OPS_INLINE V zip_quarters(V a, V b, Indices<I...>) {
+  constexpr int n = 16 / kSize<V>;
+  return shuffle<(I / n * n + Start + I % n / 2 + I % 2 * kLanes<V>)...>(a, b);
+}
+
+// Fills one vector in each of n rows, where n elements make 16 bytes. Zipping the two halves
+// of a square together log2(n) times transposes it.
+template <class V> OPS_INLINE void transpose_strip(Grid to, Grid from) {
+  constexpr int n = 16 / kSize<V>;
+  V lines[n], zipped[n];
+  OPS_EACH (i, n) lines[i] = load_quarters<V>(from.at(0, i), n * from.col_step);
+  OPS_EACH (round, __builtin_ctz(n)) {
+    OPS_EACH (i, n / 2) {
+      zipped[2 * i] = zip_quarters<0>(lines[i], lines[i + n / 2], Count<kLanes<V>>{});
+      zipped[2 * i + 1] = zip_quarters<n / 2>(lines[i], lines[i + n / 2], Count<kLanes<V>>{});
+    }
+    OPS_EACH (i, n) lines[i] = zipped[i];
+  }
+  OPS_EACH (i, n) store_bits(to.at(i, 0), lines[i], Full{});
+}
+
+// Runs a statement for every N-th index. The last overlaps the one before, so no tail is left.
+#define OPS_COVER(i, count, N, ...)            \
+  {                                            \
+    i64 i = 0;                                 \
+    for (; i + N < count; i += N) __VA_ARGS__; \
+    i = count - N;                             \
+    __VA_ARGS__;                               \
+  }
+
+template <class V> OPS_INLINE V reversed(V v) {
+  return take<kLanes<V> - 1, -1>(v, v, Count<kLanes<V>>{});
+}
+
+// Every Step-th element, from Step vectors. `sofar` has those of the first Part.
+template <int Step, int Part = 1, class V, int... I>
+OPS_INLINE V every(const char* from, V sofar, Indices<I...> all) {
+  constexpr int n = kLanes<V>;
+  if constexpr (Step == 2) return unzip<0>(sofar, load_bits<V>(from + sizeof(V), Full{}), all);
+  else if constexpr (Part == Step) return sofar;
+  else
+    return every<Step, Part + 1>(from,
+                                 shuffle<(I * Step / n == Part ? n + I * Step % n
+                                          : Part > 1           ? I
+                                                               : I * Step % n)...>(
+                                     sofar, load_bits<V>(from + Part * sizeof(V), Full{})),
+                                 all);
+}
+
+// A channel of interleaved data. No vector reads past the last element.
+template <int Step, class V> OPS_INLINE bool copy_channel(Grid to, Grid from, i64 rows, i64 cols) {
+  if (from.col_step != Step * kSize<V>) return false;
+  const i64 whole = (cols - 1) / kLanes<V> * kLanes<V>;
+  for (i64 row = 0; row < rows; row++) {
+    const char* source = from.at(row, 0);
+    for (char *target = to.at(row, 0), *end = to.at(row, whole); target < end;
+         target += sizeof(V), source += Step * sizeof(V))
+      store_bits(target, every<Step>(source, load_bits<V>(source, Full{}), Count<kLanes<V>>{}),
+                 Full{});
+  }
+  copy_elements<kSize<V>>(to.from(0, whole), from.from(0, whole), rows, cols - whole);
+  return true;
+}
+
+template <int Cols, int Part = 0, class V, int... I>
+OPS_INLINE void store_repeated(char* to, V v, Indices<I...> all) {
+  store_bits(to + Part * sizeof(V), shuffle<(Part * kLanes<V> + I) / Cols...>(v, v), Full{});
+  if constexpr (Part + 1 < Cols) store_repeated<Cols, Part + 1>(to, v, all);
+}
+
+// A contiguous column, broadcast along dense rows of Cols elements.
+template <int Cols, class V> OPS_INLINE bool copy_column(Grid to, Grid from, i64 rows, i64 cols) {
+  if (cols != Cols || from.col_step != 0 || from.row_step != kSize<V> ||
+      to.row_step != Cols * kSize<V> || rows < kLanes<V>)
+    return false;
+  OPS_COVER(
+      row, rows, kLanes<V>,
+      store_repeated<Cols>(to.data + row * Cols * kSize<V>,
+                           load_bits<V>(from.data + row * kSize<V>, Full{}), Count<kLanes<V>>{}))
+  return true;
+}
+
+// The vector forms of a copy into contiguous rows. Returns false if none applies.
+template <int Size, int Bytes>
+OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
+  using T = typename Ints<Size>::Unsigned;
+  constexpr int n = Size < 4 ? 16 / Size : Bytes / Size;
+  using V = Vec<T, n>;
+  // Wider vectors gain nothing on these, and narrower ones lack the shuffles.
+  if constexpr (Bytes == 32)
+    if (copy_column<2, V>(to, from, rows, cols) || copy_column<3, V>(to, from, rows, cols))
+      return true;
+  if (Bytes == 16 && cols < n && rows > n && from.col_step == 0 && to.row_step == cols * Size) {
+    // Each store spills into the rows after it, which are then written over.
+    for (i64 row = 0; row < rows - n; row++)
+      store_bits(to.at(row, 0), load_bits<V>(from.at(row, 0), One{}), Full{});
+    copy_elements<Size>(to.from(rows - n, 0), from.from(rows - n, 0), n, cols);
+    return true;
+  }
+  if (cols < n) return false;
+  if (from.col_step == Size || from.col_step == 0 || from.col_step == -Size) {
+    for (i64 row = 0; row < rows; row++) {
+      char *target = to.at(row, 0), *source = from.at(row, 0);
+      if (from.col_step == Size) {
+        OPS_COVER(
+            col, cols, n,
+            store_bits(target + col * Size, load_bits<V>(source + col * Size, Full{}), Full{}))
+      } else if (from.col_step == 0) {
+        V repeated = load_bits<V>(source, One{});
+        OPS_COVER(col, cols, n, store_bits(target + col * Size, repeated, Full{}))
+      } else {
+        OPS_COVER(col, cols, n,
+                  store_bits(target + col * Size,
+                             reversed(load_bits<V>(source - (col + n - 1) * Size, Full{})), Full{}))
+      }
+    }
+    return true;
+  }
+  if (from.row_step != Size || rows < 16 / Size) {
+    if constexpr (Bytes == 32)
+      return copy_channel<2, V>(to, from, rows, cols) || copy_channel<3, V>(to, from, rows, cols);
+    else return Bytes == 16 && copy_channel<2, Vec<T, 16 / Size>>(to, from, rows, cols);
+  }
+  for (i64 next = 0; next < cols; next += n) {
+    i64 col = next + n <= cols ? next : cols - n;
+    // The hardware does not foresee short reads that lie far apart.
+    if (from.col_step >= 512 && rows * Size <= 512 && col + 3 * n <= cols)
+      for (i64 row = 0; row < rows + 63 / Size; row += 64 / Size)
+        OPS_EACH (i, n) __builtin_prefetch(from.at(row, col + 2 * n + i), 0, 2);
+    OPS_COVER(row, rows, 16 / Size, transpose_strip<V>(to.from(row, col), from.from(row, col)))
+  }
+  return true;
+}
+
+#if defined(__x86_64__)
+template <int Size>
+__attribute__((target("avx512f"))) static bool copy_avx512(Grid to, Grid from, i64 rows, i64 cols) {
+  return copy_vectors<Size, 64>(to, from, rows, cols);
+}
+template <int Size>
+__attribute__((target("avx2"))) static bool copy_avx2(Grid to, Grid from, i64 rows, i64 cols) {
+  return copy_vectors<Size, 32>(to, from, rows, cols);
+}
+#endif
+
+template <int Size> static void copy_sized(Grid to, Grid from, i64 rows, i64 cols) {
+  if (to.col_step != Size && to.row_step == Size)
+    return copy_sized<Size>(to.transposed(), from.transposed(), cols, rows);
+  // A short row that repeats is written 16 times, and those are copied as one long row.
+  if (from.row_step == 0 && cols < 16 && rows >= 64 && to.col_step == Size &&
+      to.row_step == cols * Size) {
+    const i64 first = 16 + rows % 16;
+    copy_sized<Size>(to, from, first, cols);
+    return copy_sized<Size>({to.at(first, 0), Size, 16 * to.row_step}, {to.data, Size, 0},
+                            rows / 16 - 1, 16 * cols);
+  }
+  if (to.col_step == Size) {
+#if defined(__x86_64__)
+    if constexpr (Size >= 4) {
+      if (cpu_level() >= 2 && copy_avx512<Size>(to, from, rows, cols)) return;
+      if (cpu_level() >= 1 && copy_avx2<Size>(to, from, rows, cols)) return;
+    }
+#endif
+    if (copy_vectors<Size, 16>(to, from, rows, cols)) return;
+  }
+  copy_elements<Size>(to, from, rows, cols);
+}
+
+inline void copy_grid(int size, Grid to, Grid from, i64 rows, i64 cols) {
+  if (rows == 0 || cols == 0) return;
+  if (OPSMITH_SIZES & 1 && size == 1) copy_sized<1>(to, from, rows, cols);
+  if (OPSMITH_SIZES & 2 && size == 2) copy_sized<2>(to, from, rows, cols);
+  if (OPSMITH_SIZES & 4 && size == 4) copy_sized<4>(to, from, rows, cols);
+  if (OPSMITH_SIZES & 8 && size == 8) copy_sized<8>(to, from, rows, cols);
+  if (OPSMITH_SIZES & 16 && size == 16) copy_elements<16>(to, from, rows, cols);
+}
+
+}  // namespace opsmith

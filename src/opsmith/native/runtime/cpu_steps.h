@@ -1,0 +1,40 @@
+// Runs a program's steps on the CPU, each through its driver.
+#pragma once
+#include "attend.h"
+#include "map.h"
+#include "matmul.h"
+#include "program.h"
+#include "reduce.h"
+#include "take.h"
+
+namespace opsmith {
+
+struct CpuSteps {
+  Host& host;
+  // For a host that refuses all scratch memory, and so learns how much each step asks for.
+  bool dry = false;
+
+  int map(Step& s) { return dry ? 0 : Map::run(s.unit<Kernel>(0), s.space, host); }
+
+  int reduce(Step& s) {
+    return heard(
+        Reduce::run(s.unit<Reduction>(0), s.space, s.parameters[1], s.parameters[2], host));
+  }
+
+  int matmul(Step& s) {
+    return heard(Multiply::run(s.unit<Matmul>(0), s.unit<Gemm>(1), s.space, host));
+  }
+
+  int take(Step& s) {
+    const auto [size, length, stride] = s.parameters;
+    return dry ? 0 : Take::run(s.space, size, length, stride, host);
+  }
+
+  int attention(Step& s) {
+    return heard(Attend::run(s.unit<Attention>(0), s.unit<Gemm>(1), s.space, host));
+  }
+
+  int heard(int status) const { return dry ? 0 : status; }
+};
+
+}  // namespace opsmith

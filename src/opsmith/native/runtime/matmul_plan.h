@@ -1,0 +1,131 @@
+// Cuts a matmul into blocks, and lays out each thread's memory. matmul.h runs the blocks.
+//
+// What decides the order of a sum depends on the shapes and strides, but never on the threads.
+#pragma once
+#include "space.h"
+
+namespace opsmith {
+
+// Dimensions are depth, columns, rows, then the batch. Operands are the left one, the right one,
+// then the epilogue's from its second on.
+struct MatmulPlan {
+  enum Dimension { kDepth, kCols, kRows, kBatch };
+  enum Operand { kLeft, kRight, kExtras };
+  static constexpr i64 kSumDepth = 256;  // sums start afresh this often, which bounds their error
+  static constexpr i64 kMaxDepth = 2048, kRowBlock = 192;
+  static constexpr i64 kFewRows = 32, kDotRows = 16;  // too few to pay for packing
+  static constexpr i64 kFirstCache = 16 << 10, kSecondCache = 512 << 10,
+                       kThirdCache = 4 << 20;  // bytes that surely fit
+
+  MatmulPlan(const Matmul& kernel, const Gemm& gemm, Space& space, const Host& host)
+      : kernel_(kernel), gemm_(gemm), space_(space) {
+    join_batch_into_rows();
+    const i64 depth = space.shape[kDepth], cols = space.shape[kCols], rows = space.shape[kRows];
+    cost_ = (f64)space.count(kBatch, space.rank) *
+            (100 + cols * (0.5 * max<i64>(rows, 4) * depth / gemm.lanes +
+                           rows * element_cost(kernel.epilogue)));
+    threads_ = host.threads_for(cost_);
+
+    const bool by_rows = step(kCols, kRight) == gemm.stored_size,
+               by_cols = step(kDepth, kRight) == gemm.stored_size;
+    const bool few = rows <= kFewRows,
+               few_dots = by_cols && rows <= kDotRows && 2 * depth >= rows * gemm.lanes;
+    dots_ = kernel.b != kPanels && depth >= 4 * gemm.lanes &&
+            (cols <= gemm.lanes / 2 || (few_dots && !by_rows));
+    in_place_ = kernel.b == kPanels || (dots_ ? few_dots : by_rows && few);
+    copies_left_ = kernel.a != kPlain || (step(kDepth, kLeft) != gemm.size && depth > 1);
+    plan_blocks();
+    plan_memory();
+  }
+
+  i64 step(int dimension, int k) const { return space_.strides[dimension][k]; }
+  const Slot& slot(int k) const { return kernel_.epilogue.slots[k - 1]; }
+  bool is_adjacent(int k) const {
+    return slot(k).access != kElement || step(kCols, k) == slot(k).size || space_.shape[kCols] == 1;
+  }
+  bool right_exceeds(i64 bytes) const {
+    return (f64)space_.shape[kDepth] * space_.shape[kCols] * gemm_.stored_size > bytes;
+  }
+
+  // A batch that shares its right operand is one taller matrix, if the strides allow.
+  void join_batch_into_rows() {
+    space_.merge(kRows, space_.rank);
+    if (space_.rank == kRows || step(kRows, kRight) != 0) space_.insert_unit(kRows);
+    if (space_.rank == kBatch) space_.insert_unit(kBatch);
+  }
+
+  void plan_blocks() {
+    const i64 depth = space_.shape[kDepth], cols = space_.shape[kCols], rows = space_.shape[kRows];
+    const i64 batch = space_.count(kBatch, space_.rank), panel = gemm_.panel_cols;
+    const bool prepared = kernel_.b == kPanels, streams = in_place_ && (!prepared || rows <= 4);
+    // Each block of columns reads the left operand anew. If that is costly, blocks are wide and
+    // shallow.
+    const bool shallow =
+        (copies_left_ || depth > 4 * kSumDepth) && !in_place_ && !dots_ && cols > 64;
+    depth_ = max<i64>(1, depth <= (shallow ? 2 * kSumDepth : kMaxDepth) * 4 / gemm_.size ? depth
+                         : shallow                                                       ? kSumDepth
+                                   : 4 * kSumDepth);
+    // Processors with wider vectors have larger caches. Constant weights leave room for the next
+    // block.
+    const i64 fit =
+        (gemm_.lanes * gemm_.size << 13) / (depth_ * gemm_.size) / (prepared && rows <= 32 ? 2 : 1);
+    col_blocks_ = ceil_div(cols, streams ? 2048 : max(panel, min<i64>(fit, 512) / panel * panel));
+    if (batch < threads_ && rows < 4 * cols)
+      col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
+    cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
+    col_blocks_ = ceil_div(cols, cols_);
+    strip_ = rows <= kFewRows ? rows
+             : copies_left_   ? 24
+             : cols_ <= panel ? 96
+             : cols_ <= 128   ? 24
+                              : 12;
+    row_blocks_ = max(ceil_div(rows, shallow ? 2 * kRowBlock : kRowBlock),
+                      ceil_div(threads_, batch * col_blocks_));
+    rows_ = ceil_div(ceil_div(rows, row_blocks_), strip_) * strip_;
+    row_blocks_ = ceil_div(rows, rows_);
+
+    // Small matrices of a batch share one run of the epilogue, as if they were stacked.
+    bool stacks = col_blocks_ == 1 && depth_ >= depth && rows <= strip_;
+    for (int k = kExtras; k < space_.operands; k++)
+      stacks &= rows == 1 || step(kBatch, k) == rows * step(kRows, k);
+    group_ = stacks ? max<i64>(1, min(kFirstCache / (rows * cols_ * gemm_.size),
+                                      space_.shape[kBatch] / threads_))
+                    : 1;
+    groups_ = ceil_div(space_.shape[kBatch], group_);
+    small_ = stacks && in_place_ && !prepared && !dots_ && !copies_left_ && depth <= kSumDepth &&
+             !right_exceeds(kFirstCache);
+    direct_ = kernel_.only_stores && is_adjacent(kExtras) && depth <= kSumDepth &&
+              (dots_ || (in_place_ && !prepared) || cols < gemm_.lanes || cols % gemm_.lanes == 0);
+  }
+
+  void plan_memory() {
+    const i64 panel = gemm_.panel_cols, size = gemm_.size;
+    parts_.add(sizeof(char*));
+    sums_stride_ =
+        cols_ * size + (cols_ * size % 256 ? 0 : 64);  // so that rows do not share cache sets
+    sums_ =
+        parts_.add((depth_ < space_.shape[kDepth] ? rows_ : strip_ * group_) * sums_stride_ + 64);
+    left_ = parts_.add(copies_left_ ? strip_ * depth_ * size : 0);
+    right_ = parts_.add(in_place_ ? panel * min(depth_, kSumDepth) * size : cols_ * depth_ * size);
+    halves_ =
+        parts_.add(kernel_.a != kPlain || kernel_.b < kPlain ? max(panel, strip_) * depth_ * 2 : 0);
+    for (int k = kExtras; k < space_.operands; k++)
+      buffers_[k] = parts_.add(is_adjacent(k) ? 0 : strip_ * group_ * cols_ * slot(k).size);
+  }
+
+  const Matmul& kernel_;
+  const Gemm& gemm_;
+  Space& space_;
+  f64 cost_;
+  int threads_;
+  bool dots_;      // sums run along the lanes, which suits few columns or a transposed operand
+  bool in_place_;  // the right operand is read where it lies
+  bool copies_left_;
+  bool small_;   // each matrix is one call of the inner loops
+  bool direct_;  // sums go straight to the output
+  i64 depth_, cols_, rows_, strip_, group_, col_blocks_, row_blocks_, groups_;
+  Parts parts_;  // of each thread's memory
+  i64 sums_, sums_stride_, left_, right_, halves_, buffers_[kMaxOperands];
+};
+
+}  // namespace opsmith

@@ -1,0 +1,202 @@
+// The thread pool. The caller works too, and never waits for a worker that has not started,
+// so a busy or sleeping pool costs a call almost nothing.
+#pragma once
+#include <fenv.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <time.h>
+
+#include "host.h"
+
+namespace opsmith {
+
+// A thread's rounding mode and exception flags.
+struct FloatState {
+#if defined(__x86_64__)
+  unsigned state = __builtin_ia32_stmxcsr();
+  void restore() const { __builtin_ia32_ldmxcsr(state); }
+#else
+  fenv_t state;
+  FloatState() { fegetenv(&state); }
+  void restore() const { fesetenv(&state); }
+#endif
+};
+
+class Pool {
+ public:
+  int run(Host& host, Work work, const void* context, i64 items, f64 cost, int wanted) {
+    if (__atomic_exchange_n(&busy_, true, __ATOMIC_ACQUIRE)) return work(context, 0, items, 0);
+
+    // Each thread starts on the same share in every call, which keeps its cache warm.
+    i64 claims = (i64)max(1.0, min(cost / wanted / kCostPerClaim, 16.0));
+    job_ = {work, context, ceil_div(items, claims * wanted), wanted, 0, FloatState()};
+    for (int i = 0; i < wanted; i++) {
+      shares_[i].next = items * i / wanted;
+      shares_[i].end = items * (i + 1) / wanted;
+    }
+    __atomic_store_n(&state_, ++epoch_ << 32 | kOpen, __ATOMIC_SEQ_CST);
+    leave_this_core_free();
+    const bool asleep = started_ < wanted - 1 || __atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST);
+    // Waking takes longer than a small job, so it pays only when more jobs are likely to follow.
+    if (asleep && (cost >= kCostWorthWaking || now() - last_unaided_ < kSpinNanoseconds))
+      wake(wanted);
+
+    drain(0);
+    if (asleep) last_unaided_ = now();
+    u64 state = __atomic_and_fetch(&state_, ~kOpen, __ATOMIC_ACQ_REL);
+    for (int spins = 1; state & kInside; spins++) {
+      relax(spins);
+      if (spins % 1024 == 0) host.is_stopped();
+      state = __atomic_load_n(&state_, __ATOMIC_ACQUIRE);
+    }
+    int error = job_.error;
+    __atomic_store_n(&busy_, false, __ATOMIC_RELEASE);
+    return error;
+  }
+
+ private:
+  static constexpr f64 kCostPerClaim = 12000, kCostWorthWaking = 100000;
+  static constexpr i64 kSpinNanoseconds = 100000;
+  static constexpr u64 kOpen = 1ull << 31, kInside = kOpen - 1;
+
+  struct Job {
+    Work work;
+    const void* context;
+    i64 claim;
+    int threads, error;
+    FloatState float_state;
+  };
+  struct alignas(64) Share {
+    i64 next, end;
+  };
+  struct Seat {
+    Pool* pool;
+    int thread;
+    pthread_t handle;
+  };
+
+  static i64 now() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000ll + time.tv_nsec;
+  }
+
+  // Yielding matters when the thread that is waited for shares this core.
+  static void relax(int spins) {
+    if (spins % 256 == 0) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  void wake(int wanted) {
+    if (started_ < wanted - 1) start(wanted - 1);
+    pthread_mutex_lock(&mutex_);
+    __atomic_store_n(&sleepers_, 0, __ATOMIC_SEQ_CST);
+    pthread_cond_broadcast(&wakeup_);
+    pthread_mutex_unlock(&mutex_);
+  }
+
+  // Linux likes to wake a thread on the core of its waker, and may leave it there for long.
+  void leave_this_core_free() {
+#if defined(__linux__)
+    cpu_set_t others;
+    int core = sched_getcpu();
+    if (core == free_core_) return;
+    free_core_ = core;
+    if (core < 0 || sched_getaffinity(0, sizeof others, &others) || CPU_COUNT(&others) < 2) return;
+    CPU_CLR(core, &others);
+    for (int i = 0; i < started_; i++)
+      pthread_setaffinity_np(seats_[i].handle, sizeof others, &others);
+#endif
+  }
+
+  void start(int workers) {
+    free_core_ = -1;
+    sigset_t all, before;  // signals belong to the program's own threads
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (; started_ < workers; started_++) {
+      Seat& seat = seats_[started_] = {this, started_ + 1, {}};
+      if (pthread_create(&seat.handle, nullptr, serve, &seat)) break;
+      pthread_detach(seat.handle);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    leave_this_core_free();
+  }
+
+  static void* serve(void* argument) {
+    const Seat& seat = *(Seat*)argument;
+    for (u64 seen = 0;;) seen = seat.pool->serve_next(seen, seat.thread);
+    return nullptr;
+  }
+
+  u64 serve_next(u64 seen, int thread) {
+    u64 state;
+    i64 deadline = 0;
+    for (int spins = 1; (state = __atomic_load_n(&state_, __ATOMIC_ACQUIRE)) >> 32 == seen;
+         spins++) {
+      relax(spins);
+      if (spins % 64) continue;
+      if (!deadline) deadline = now() + kSpinNanoseconds;
+      if (now() < deadline) continue;
+      pthread_mutex_lock(&mutex_);
+      __atomic_store_n(&sleepers_, 1, __ATOMIC_SEQ_CST);
+      if (__atomic_load_n(&state_, __ATOMIC_SEQ_CST) >> 32 == seen)
+        pthread_cond_wait(&wakeup_, &mutex_);
+      pthread_mutex_unlock(&mutex_);
+      deadline = 0;
+    }
+    while (state & kOpen) {
+      if (!__atomic_compare_exchange_n(&state_, &state, state + 1, true, __ATOMIC_ACQUIRE,
+                                       __ATOMIC_RELAXED))
+        continue;
+      if (thread < job_.threads) {
+        job_.float_state.restore();
+        drain(thread);
+      }
+      __atomic_sub_fetch(&state_, 1, __ATOMIC_RELEASE);
+      break;
+    }
+    return state >> 32;
+  }
+
+  // Finishes the thread's own share, then helps with the others.
+  void drain(int thread) {
+    for (int i = 0; i < job_.threads; i++) {
+      Share& share = shares_[(thread + i) % job_.threads];
+      while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
+        i64 begin = __atomic_fetch_add(&share.next, job_.claim, __ATOMIC_RELAXED);
+        if (begin >= share.end) break;
+        int error = job_.work(job_.context, begin, min(begin + job_.claim, share.end), thread);
+        if (error) __atomic_store_n(&job_.error, error, __ATOMIC_RELAXED);
+      }
+    }
+  }
+
+  alignas(64) u64 state_ = 0;  // the job's number, whether workers may join it, and how many have
+  Job job_{};
+  alignas(64) bool busy_ = false;
+  u64 epoch_ = 0;
+  i64 last_unaided_ = 0;  // the end of the last job that found the workers asleep
+  int started_ = 0, sleepers_ = 0, free_core_ = 0;
+  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  pthread_cond_t wakeup_ = PTHREAD_COND_INITIALIZER;
+  Share shares_[kMaxThreads]{};
+  Seat seats_[kMaxThreads]{};
+};
+
+inline Pool pool;
+
+inline int share_in_pool(Host& host, Work work, const void* context, i64 items, f64 cost,
+                         int threads) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  // A forked child has none of the parent's threads.
+  pthread_once(&once, [] { pthread_atfork(nullptr, nullptr, [] { pool = Pool(); }); });
+  return pool.run(host, work, context, items, cost, threads);
+}
+
+}  // namespace opsmith

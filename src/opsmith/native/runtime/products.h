@@ -1,0 +1,107 @@
+// Chooses among the Triton kernels of a matmul or of attention, and fills their arguments.
+// cuda/triton_source.py reads the variants, and declares the same parameters.
+#pragma once
+#include "schedules.h"
+
+namespace opsmith {
+
+// A matmul's dimensions are depth, columns, rows and the batch. Where its tiles are too few to
+// fill a device, each block takes a part of the depth. That follows the shape alone.
+struct Split {
+  static constexpr i64 kFewTiles = 128, kShortest = 512, kUnit = 256;
+  i64 parts, depth, bytes;
+
+  Split(const DeviceKernel& kernel, const Space& space) {
+    const i64 whole = max<i64>(space.shape[0], 1), rows = space.count(2, space.rank);
+    const ProductTile tile = kernel.tile(rows <= kernel.tile(1).rows);
+    const i64 tiles = ceil_div(rows, tile.rows) * ceil_div(space.shape[1], tile.cols);
+    const i64 wanted = tiles < kFewTiles ? min(2 * kFewTiles / tiles, whole / kShortest) : 1;
+    depth = ceil_div(whole, max<i64>(wanted, 1) * kUnit) * kUnit;
+    parts = ceil_div(whole, depth);
+    bytes = parts > 1 ? parts * rows * space.shape[1] * kernel.sum_size : 0;
+  }
+};
+
+class TritonCall {
+ public:
+  // The bytes of a variant. A bit of kMultiples says that 8 divides that dimension.
+  enum Byte { kStage = 1, kTile, kMultiples = kGeneralBytes, kUnits };
+  enum Stage { kWholeDepth, kPartOfDepth, kSumOfParts };
+  static constexpr int kMatmulRank = 4, kAttentionRank = 7;
+
+  u8 variant[kUnits + kMaxOperands];
+  int variant_bytes;
+
+  TritonCall(Form form, const DeviceKernel& kernel, const Space& space, HostValue* values) {
+    variant[kForm] = form;
+    variant[kStage] = variant[kTile] = variant[kWide] = variant[kMultiples] = 0;
+    variant_bytes = kUnits;
+    int count = 0;
+    for (int d = 0; d < space.rank; d++) words_[count++] = space.shape[d];
+    for (int k = 0; k < space.operands; k++) {
+      if (!kernel.sizes[k]) continue;
+      words_[count++] = (i64)space.data[k];
+      for (int d = 0; d < space.rank; d++)
+        words_[count++] = space.strides[d][k] / kernel.size_of(k);
+      describe(kernel, space, k);
+    }
+    // A parameter of 32 bits reads the low half of its word.
+    void** argument = arguments;
+    for (int i = 0; i < count; i++) *argument++ = words_ + i;
+    for (int i = 0; i < kernel.values; i++) *argument++ = values + i;
+    for (i64& word : extra_) *argument++ = &word;
+  }
+
+  // The tile whose waves of blocks end soonest. The first two serve any shape, and few rows.
+  void choose_tile(const DeviceKernel& kernel, const Space& space, const Split& split,
+                   char* partials, int processors) {
+    extra_[0] = (i64)partials;
+    extra_[1] = split.parts;
+    extra_[2] = split.depth;
+    auto time = [&](const ProductTile& tile) {
+      const i64 count = ceil_div(space.shape[2], tile.rows) * ceil_div(space.shape[1], tile.cols);
+      return (f64)ceil_div(count * space.shape[3], processors) * tile.rows * tile.cols / tile.speed;
+    };
+    u8& best = variant[kTile] = space.shape[2] <= kernel.tile(1).rows;
+    for (int index = 2; kernel.tile(index).speed && best != 1 && split.parts == 1; index++)
+      if (time(kernel.tile(index)) < time(kernel.tile(best))) best = index;
+  }
+
+  // Attention's dimensions are depth, width, keys, queries and the batch. Its tile is the bits of
+  // a block that holds the first two, or 0 for one that goes over them in parts.
+  void choose_blocks(const Space& space) {
+    const int bits = max(4, ceil_log2(max(space.shape[0], space.shape[1])));
+    variant[kTile] = bits <= 8 ? bits : 0;
+  }
+
+  void* arguments[kAttentionRank + (kAttentionRank + 2) * kMaxOperands + 5];
+
+ private:
+  static constexpr int kAligned = 8;
+
+  // An operand's byte is 0, or one more than its contiguous dimension, plus kAligned if its
+  // runs along that start at multiples of 16 bytes.
+  void describe(const DeviceKernel& kernel, const Space& space, int k) {
+    const i64 size = kernel.size_of(k);
+    const int tiled = variant[kForm] == kProduct ? 3 : 4;
+    int unit = -1;
+    for (int d = space.rank - 1; d >= 0; d--)
+      if (kernel.unit_axes[k] >> d & 1 && space.strides[d][k] == size) unit = d;
+    u64 offsets = (u64)space.data[k];
+    f64 span = 0;
+    for (int d = 0; d < space.rank; d++) {
+      if (d != unit) offsets |= space.strides[d][k];
+      // A tile may reach past the end. A batch's offset always has 64 bits.
+      const i64 reach = d < tiled ? space.shape[d] + 512 : 1;
+      span += (f64)reach * max<i64>(space.distance(d, k) / size, 1);
+    }
+    variant[kWide] |= span >= 0x1p31;
+    variant[variant_bytes++] = unit < 0 ? 0 : unit + 1 + kAligned * (offsets % 16 == 0);
+    if (unit >= 0 && space.shape[unit] % 8 == 0) variant[kMultiples] |= 1 << unit;
+  }
+
+  i64 words_[kAttentionRank + (kAttentionRank + 1) * kMaxOperands];
+  i64 extra_[5] = {};  // a split's memory, parts and depth, and two pointers that Triton adds
+};
+
+}  // namespace opsmith

@@ -1,0 +1,198 @@
+// Runs a compiled function: works out its sizes and addresses, then runs its steps in order.
+//
+// A program is data, which backends/program.py writes, so a new shape or rank compiles nothing.
+// Its registers hold each input's address, shape and strides; then what the early instructions
+// give; then each output's address and strides, and the workspace; then the late instructions.
+#pragma once
+#include "arrays.h"
+#include "tables.h"
+
+// A built library leaves out the kinds of step that it has none of. Each is a bit.
+#ifndef OPSMITH_STEPS
+#define OPSMITH_STEPS -1
+#endif
+
+namespace opsmith {
+
+struct Program {
+  const i64* code;
+  const void* const* table;  // kernels and constants
+
+  i64 register_count() const { return code[0]; }
+};
+
+struct Step {
+  Space& space;
+  i64 kind;
+  i64 parameters[3];  // the addresses of its units, and then its sizes
+  int first_check;    // how many of the program's errors come before its own
+
+  template <class Unit> const Unit& unit(int index) const {
+    return *(const Unit*)parameters[index];
+  }
+};
+
+// `Steps` is cpu_steps.h's or cuda_steps.h's. It has a method for each kind.
+template <class Steps> int run_step(Steps& steps, Step& step) {
+  auto is = [&](StepKind kind) { return OPSMITH_STEPS >> kind & 1 && step.kind == kind; };
+  if (is(kMap)) return steps.map(step);
+  if (is(kReduce)) return steps.reduce(step);
+  if (is(kMatmul)) return steps.matmul(step);
+  if (is(kTake)) return steps.take(step);
+  if (is(kAttention)) return steps.attention(step);
+  return kUnknownStep;
+}
+
+// What the kernels need of a result's array.
+struct Output {
+  int rank;
+  u64 may_be;       // the inputs, one bit each, that it can safely be the same array as
+  bool contiguous;  // it must be in C order
+  u64 follows;      // the inputs whose order in memory a new one takes
+  i64 shape[kMaxRank];
+
+  bool is_shape_of(const Array& array) const {
+    for (int d = 0; d < rank && array.rank == rank; d++)
+      if (array.shape[d] != shape[d]) return false;
+    return array.rank == rank;
+  }
+
+  // Whether they can write to `arrays[index]`, which has the shape, as it lies.
+  template <class A> bool can_be(const A* arrays, int inputs, int index) const {
+    return (!contiguous || arrays[index].is_contiguous()) &&
+           is_clear(arrays, inputs, index, may_be);
+  }
+};
+
+// A place in a program. A copy goes on from the same place, over the same registers.
+class Run {
+ public:
+  Run(const Program& program, i64* registers)
+      : table_(program.table), at_(program.code + 1), r_(registers), next_(registers) {}
+
+  void push_input(const Array& array) {
+    push((i64)array.data);
+    for (int d = 0; d < array.rank; d++) push(array.shape[d]);
+    for (int d = 0; d < array.rank; d++) push(array.strides[d]);
+  }
+
+  // Returns 0, kOtherShapes, kTooLarge or a failed check.
+  int infer() {
+    bool fits = evaluate();
+    for (i64 count = *at_++; count > 0; count--, at_ += 2) {
+      if (r_[at_[0]] == 0) continue;
+      reason = kUnfit - at_[1];
+      return reason >= 0 ? (int)kOtherShapes : (int)at_[1];
+    }
+    workspace_bytes = r_[*at_++];
+    has_shapes = fits;
+    return fits ? 0 : kTooLarge;
+  }
+
+  i64 workspace_bytes;
+  int reason;               // for kOtherShapes
+  bool has_shapes = false;  // `infer` passed, so a later error is the data's
+
+  void read_output(Output& output) {
+    output.rank = *at_++;
+    output.may_be = *at_++;
+    output.contiguous = *at_++;
+    output.follows = *at_++;
+    for (int d = 0; d < output.rank; d++) output.shape[d] = r_[*at_++];
+  }
+
+  void push_output(const Array& array) {
+    push((i64)array.data);
+    for (int d = 0; d < array.rank; d++) push(array.strides[d]);
+  }
+
+  template <class Steps> int execute(Steps& steps, char* workspace) const {
+    return Run(*this).run_steps(steps, workspace);
+  }
+
+ private:
+  void push(i64 value) { *next_++ = value; }
+
+  template <class Steps> int run_steps(Steps& steps, char* workspace) {
+    push((i64)workspace);
+    evaluate();
+    Space space;
+    Step step{space};
+    for (i64 count = *at_++; count > 0; count--) {
+      step.kind = *at_++;
+      step.first_check = *at_++;
+      for (i64& parameter : step.parameters) parameter = r_[*at_++];
+      space.rank = *at_++;
+      space.operands = *at_++;
+      for (int d = 0; d < space.rank; d++) space.shape[d] = r_[*at_++];
+      for (int k = 0; k < space.operands; k++) {
+        space.data[k] = (char*)r_[*at_++];
+        for (int d = 0; d < space.rank; d++) space.strides[d][k] = r_[*at_++];
+      }
+      if (int status = run_step(steps, step))
+        return status > 0 ? status + step.first_check : status;
+    }
+    return 0;
+  }
+
+  // Returns false if a size overflowed.
+  bool evaluate() {
+    bool overflow = false;
+    for (i64 count = *at_++; count > 0; count--, at_ += 3) {
+      i64 a = at_[1], b = at_[2], &result = *next_++;
+      switch (at_[0]) {
+        case kConstant:
+          result = a;
+          break;
+        case kAdd:
+          overflow |= __builtin_add_overflow(r_[a], r_[b], &result);
+          break;
+        case kMultiply:
+          overflow |= __builtin_mul_overflow(r_[a], r_[b], &result);
+          break;
+        case kFloorDivide:
+          result = r_[b] <= 0 ? 0 : r_[a] / r_[b] - (r_[a] % r_[b] < 0);
+          break;
+        case kMax:
+          result = max(r_[a], r_[b]);
+          break;
+        case kTable:
+          result = (i64)table_[a];
+          break;
+        case kAddressOf:
+          result = (i64)&r_[a];
+          break;
+      }
+    }
+    return !overflow;
+  }
+
+  const void* const* table_;
+  const i64* at_;
+  i64 *r_, *next_;
+};
+
+// The one way to call a program, from Python or from a built library.
+//
+//   caller.inputs(), outputs()      how many there are
+//   caller.input(k)                 an Array; one of size 0 is no operand
+//   caller.place(i, wanted)         the Array for a result, or null if it has none
+//   backend.execute(run)            finds the workspace, and runs the steps on its device and
+//   stream
+//
+// Without a back end, it stops where the steps would start.
+template <class Backend, class Caller> int run_program(Run& run, Caller& caller, Backend* backend) {
+  for (int k = 0; k < caller.inputs(); k++)
+    if (caller.input(k).size) run.push_input(caller.input(k));
+  if (int status = run.infer()) return status;
+  for (int i = 0; i < caller.outputs(); i++) {
+    Output wanted;
+    run.read_output(wanted);
+    const Array* array = caller.place(i, wanted);
+    if (!array) return kOutputRefused;
+    run.push_output(*array);
+  }
+  return backend ? backend->execute(run) : 0;
+}
+
+}  // namespace opsmith

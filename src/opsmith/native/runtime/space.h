@@ -1,0 +1,110 @@
+// An iteration space: a shape, and how each operand is laid out over it.
+#pragma once
+#include "copy.h"
+#include "host.h"
+
+namespace opsmith {
+
+// Cycles for one element, roughly.
+inline f64 element_cost(const Kernel& kernel) {
+  int bytes = 0;
+  for (int k = 0; k < kernel.inputs + kernel.outputs; k++)
+    bytes += kernel.slots[k].access == kElement ? kernel.slots[k].size : 0;
+  return 0.5 * kernel.cost / kernel.lanes + bytes / 48.0;
+}
+
+// Dimension 0 is the innermost. Strides are in bytes, and 0 where an operand is broadcast.
+struct Space {
+  int rank, operands;
+  i64 shape[kMaxRank];
+  char* data[kMaxOperands];
+  i64 strides[kMaxRank][kMaxOperands];
+
+  i64 count(int begin, int end) const {
+    i64 product = 1;
+    for (int d = begin; d < end; d++) product *= shape[d];
+    return product;
+  }
+
+  void swap(int a, int b) {
+    exchange(shape[a], shape[b]);
+    for (int k = 0; k < operands; k++) exchange(strides[a][k], strides[b][k]);
+  }
+
+  // Moves a dimension inward, keeping the order of the others.
+  void move(int from, int to) {
+    for (int d = from; d > to; d--) swap(d, d - 1);
+  }
+
+  void insert_unit(int at) {
+    shape[rank] = 1;
+    for (int k = 0; k < operands; k++) strides[rank][k] = 0;
+    move(rank++, at);
+  }
+
+  // Orders dimensions [begin, end) as operand `lead` lies in memory.
+  void sort(int begin, int end, int lead) {
+    for (int d = begin + 1; d < end; d++)
+      for (int e = d; e > begin && distance(e, lead) < distance(e - 1, lead); e--) swap(e, e - 1);
+  }
+
+  // Drops the unit dimensions in [begin, end) and joins those that follow on in every operand.
+  // Returns the new end.
+  int merge(int begin, int end) {
+    int kept = begin, new_end = begin;
+    for (int d = begin; d < rank; d++) {
+      if (d < end && shape[d] == 1) continue;
+      if (d < end && kept > begin && follows(kept - 1, d)) {
+        shape[kept - 1] *= shape[d];
+        continue;
+      }
+      if (kept != d) swap(kept, d);
+      kept++;
+      if (d < end) new_end = kept;
+    }
+    rank = kept;
+    return new_end;
+  }
+
+  // Walks a dimension from its other end.
+  void reverse(int d) {
+    for (int k = 0; k < operands; k++) {
+      data[k] += (shape[d] - 1) * strides[d][k];
+      strides[d][k] = -strides[d][k];
+    }
+  }
+
+  i64 distance(int d, int operand) const { return max(strides[d][operand], -strides[d][operand]); }
+
+  // Copies a box of one operand, `extents` wide in the first `dims` dimensions, to or from a
+  // buffer that holds it densely.
+  void transfer(bool gather, int operand, int size, char* memory, char* buffer, const i64* extents,
+                int dims) const {
+    if (dims <= 2) {
+      Grid outside{memory, strides[0][operand], strides[1][operand]},
+          inside{buffer, size, size * extents[0]};
+      return copy_grid(size, gather ? inside : outside, gather ? outside : inside, extents[1],
+                       extents[0]);
+    }
+    i64 slice = size;
+    for (int d = 0; d < dims - 1; d++) slice *= extents[d];
+    for (i64 i = 0; i < extents[dims - 1]; i++)
+      transfer(gather, operand, size, memory + i * strides[dims - 1][operand], buffer + i * slice,
+               extents, dims - 1);
+  }
+
+ private:
+  static void exchange(i64& a, i64& b) {
+    i64 held = a;
+    a = b;
+    b = held;
+  }
+
+  bool follows(int inner, int outer) const {
+    for (int k = 0; k < operands; k++)
+      if (strides[outer][k] != strides[inner][k] * shape[inner]) return false;
+    return true;
+  }
+};
+
+}  // namespace opsmith

@@ -1,0 +1,37 @@
+// The numbers that Python and C++ share. backends/tables.py reads this file.
+#pragma once
+
+namespace opsmith {
+
+enum StepKind {
+  kMap = 0,
+  kReduce = 1,
+  kMatmul = 2,
+  kTake = 3,
+  kAttention = 4,
+};
+
+// Each sets the next register from two operands.
+enum Instruction {
+  kConstant = 0,
+  kAdd = 1,
+  kMultiply = 2,
+  kFloorDivide = 3,
+  kMax = 4,
+  kTable = 5,
+  kAddressOf = 6,
+};
+
+// A status is 0, one of these, or the number (from 1) of one of the program's own errors.
+enum Fault {
+  kNoMemory = -1,
+  kOtherShapes = -2,  // the program was traced for others
+  kTooLarge = -3,
+  kStopped = -4,
+  kDeviceError = -5,
+  kUnknownStep = -6,
+  kOutputRefused = -7,  // the caller of `run_program` knows why
+  kUnfit = -16,         // less the index of its reason among the errors
+};
+
+}  // namespace opsmith

@@ -1,0 +1,129 @@
+"""The steps of tracing that elementwise operators and compiled functions share."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from opsmith.errors import TraceError
+from opsmith.frontend.body import run_body
+from opsmith.frontend.conversion import convert
+from opsmith.frontend.markers import overridden
+from opsmith.frontend.python_calls import is_library, traceable
+from opsmith.frontend.registry import TRACERS
+from opsmith.frontend.trace import Trace, current
+from opsmith.frontend.value import Value, constant
+from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, UINT64
+from opsmith.ir.graph import Node, ordered
+from opsmith.ir.leaves import Input
+from opsmith.ir.primitives import Elementwise
+from opsmith.ir.sizes import Shape
+from opsmith.operators.arguments import Argument, Static
+from opsmith.operators.definition import MAX_ARGUMENTS, MAX_OPERANDS, Definition
+
+
+def _as_number(node: Node) -> Value:
+    """A keyword that is a tensor on a GPU comes in its own dtype, which may not be Python's."""
+    own = {"f": FLOAT64, "c": COMPLEX128}.get(node.dtype.kind, INT64)
+    return Value(node if node.dtype is UINT64 else convert(Value(node), own), weak=True)
+
+
+def trace_inputs(
+    definition: Definition, arguments: Sequence[Argument], shapes: Sequence[Shape] = ()
+) -> tuple[tuple[Node, ...], list[Any], dict[str, Any]]:
+    """The input nodes, and the tensors and keywords that the body gets."""
+    inputs: list[Node] = []
+    values: list[Any] = []
+    for argument in arguments:
+        if isinstance(argument, Static):
+            values.append(argument.value)
+        else:
+            shape = shapes[len(inputs)] if shapes else ()
+            inputs.append(current().emit(Input(len(inputs), shape), (), argument.dtype))
+            values.append(_as_number(inputs[-1]) if argument.weak else Value(inputs[-1]))
+            if isinstance(argument.seen_as, bool):
+                values[-1] = constant(argument.seen_as, BOOL, weak=True)
+            elif argument.seen_as:
+                current().boxed.add(inputs[-1])
+            if not shapes and not argument.scalar:
+                current().arrays.add(inputs[-1])
+    count = len(definition.tensors)
+    return (
+        tuple(inputs),
+        values[:count],
+        dict(zip(definition.keywords, values[count:], strict=True)),
+    )
+
+
+def _as_passed(tensor: Value | None) -> Any:
+    """A body gets Python's own True and False, which it may test with `is`."""
+    if tensor is None or not tensor.weak or tensor.type is not BOOL or tensor.node.number is None:
+        return tensor
+    return bool(tensor.node.number)
+
+
+def _in_framework(definition: Definition, /, *tensors: Any, **keywords: Any) -> Any:
+    return TRACERS[str(definition.framework)](definition.function, tensors, keywords)
+
+
+def _with_gradient(
+    definition: Definition,
+    result: Any,
+    tensors: list[Any],
+    keywords: dict[str, Any],
+    elementwise: bool,
+) -> Any:
+    several, function = isinstance(result, tuple), definition.gradient.function
+
+    def rule(*grads: Value) -> list[Any]:
+        def run(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+            found = traceable(function)(*args, **kwargs)  # type: ignore[arg-type]
+            found = found if isinstance(found, tuple | list) else (found,)
+            if len(found) != len(tensors):
+                raise TraceError(
+                    f"{definition.name}: its vjp must return {len(tensors)} gradient(s)"
+                )
+            return tuple(0 if item is None else item for item in found)
+
+        with current().following(definition.promotion):
+            found: Any = run_body(run, [*grads, *tensors], keywords, False, elementwise)
+        return [g for g, tensor in zip(found, tensors, strict=True) if tensor is not None]
+
+    given = [tensor for tensor in tensors if tensor is not None]
+    marked = overridden(result if several else [result], given, rule, elementwise)
+    return tuple(marked) if several else marked[0]
+
+
+def inline(
+    definition: Definition, tensors: list[Any], keywords: dict[str, Any], elementwise: bool = False
+) -> Value | tuple[Value, ...]:
+    """Adds one call to the current trace."""
+    named = [pair for pair in zip(definition.tensors, tensors, strict=True) if pair[1] is not None]
+    for name, tensor in [pair for pair in named if not pair[1].weak] or named:
+        definition.check_dtype(name, tensor.type)
+    function = definition.function
+    if definition.framework:
+        function = partial(_in_framework, definition)
+    if ambient := definition.promotion and definition.promotion.ambient:
+        given = (pair for pair in enumerate(tensors) if pair[1] is not None)
+        current().tracked |= {tensor.node: k in ambient.tracked for k, tensor in given}
+    with current().following(definition.promotion):
+        args = tensors if is_library(definition.function) else list(map(_as_passed, tensors))
+        result = run_body(function, args, keywords, definition.strict, elementwise)
+    if definition.gradient.function:
+        result = _with_gradient(definition, result, tensors, keywords, elementwise)
+    count = len(result) if isinstance(result, tuple) else 1
+    if count < len(definition.mutates):
+        raise TraceError(
+            f"{definition.name}: the body must return a new value for each of "
+            f"{', '.join(definition.mutates)}, in that order"
+        )
+    most = MAX_OPERANDS if elementwise or current().elementwise else MAX_ARGUMENTS
+    if len(tensors) + len(keywords) + count > most:
+        raise TraceError(f"{definition.name}: more than {most} arguments and results")
+    return result
+
+
+def followed_inputs(trace: Trace, outputs: Sequence[Node]) -> set[Node]:
+    """Those whose order in memory eager results take: only elementwise steps lead from them."""
+    found = ordered(outputs, lambda x: isinstance(x.op, Elementwise) and x not in trace.in_c_order)
+    return {node for node in found if isinstance(node.op, Input)} - trace.in_c_order

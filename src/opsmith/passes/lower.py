@@ -1,0 +1,56 @@
+"""From a traced Graph to the steps that a back end writes code for."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from opsmith import settings
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Graph
+from opsmith.ir.verify import verify
+from opsmith.passes.contract import contract
+from opsmith.passes.for_gpu import delay_concats, round_factors
+from opsmith.passes.fuse import Policy, fuse
+from opsmith.passes.kernels import Access, Kernel
+from opsmith.passes.pack import pack_constants
+from opsmith.passes.plan import Plan, make_plan
+from opsmith.passes.ranges import use_ranges
+from opsmith.passes.results import cast_results
+from opsmith.passes.sink import sink_views
+
+always_verifies = False  # the tests set this
+
+
+def lower(graph: Graph, outs: Sequence[DType], policy: Policy) -> Plan:
+    """`outs` are the dtypes that the first results are stored in."""
+    graph = _simplified(graph, outs)
+    graph = _after(sink_views, graph)
+    if policy.is_for_gpu:
+        graph = _after(delay_concats, graph)
+        graph = _after(sink_views, graph)
+        graph = _after(round_factors, graph)
+    plan = make_plan(graph, fuse(graph, policy))
+    for step in plan.steps if _verifies() else ():
+        for part in step.kernel.graphs:
+            verify(part, "make_plan")
+    return plan if policy.is_for_gpu else pack_constants(plan)
+
+
+def lower_elementwise(graph: Graph, outs: Sequence[DType], access: tuple[Access, ...]) -> Kernel:
+    """A graph of scalars is one kernel as it stands."""
+    return Kernel(_simplified(graph, outs), access)
+
+
+def _simplified(graph: Graph, outs: Sequence[DType]) -> Graph:
+    graph = verify(graph) if _verifies() else graph
+    graph = _after(partial(cast_results, dtypes=outs), graph)
+    graph = _after(use_ranges, graph)
+    return _after(contract, graph)
+
+
+def _verifies() -> bool:
+    return always_verifies or settings.debug()
+
+
+def _after(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    graph = rewrite(graph)
+    return verify(graph, getattr(rewrite, "func", rewrite).__name__) if _verifies() else graph
