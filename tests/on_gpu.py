@@ -6,11 +6,10 @@ import emulator
 import numpy as np
 import pytest
 import torch
-from support import kind, random_array
+from support import as_engine, kind, random_array
 
 from opsmith.frontend.promotion import TORCH
 from opsmith.ir.interpret import interpret
-from opsmith.operators.operator import engine_of
 
 REAL = torch.cuda.is_available()
 emulated = pytest.mark.skipif(REAL, reason="looks inside the emulator")
@@ -46,7 +45,7 @@ def download(x):
 
 def results(operator, *args, **keywords):
     """Each result on the device, beside the interpreter's."""
-    own = engine_of(operator).following(TORCH) if REAL else engine_of(operator)
+    own = as_engine(operator).following(TORCH) if REAL else as_engine(operator)
     function = own.on_gpu
     keywords = {**own.definition.defaults, **keywords}
     graph = function.graph_for(list(args), keywords)

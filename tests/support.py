@@ -163,9 +163,13 @@ def wrapper(folder, commands):
     return str(path)
 
 
+def as_engine(operator):
+    return operator if isinstance(operator, Engine) else engine_of(operator)
+
+
 def interpreted(operator, *args, **keywords):
     """A call that the interpreter runs, which tests the front end and compiles nothing."""
-    own = (operator if isinstance(operator, Engine) else engine_of(operator)).for_caller(args)
+    own = as_engine(operator).for_caller(args)
     tensors, keywords = own.plain(*own.definition.bind(args, keywords))
     given = zip((*tensors, *keywords.values()), own.described(tensors, keywords), strict=True)
     arrays = [as_array(x) for x, argument in given if isinstance(argument, Operand)]

@@ -175,7 +175,7 @@ def test_out_and_in_place():
     assert peak < 100_000 and (x == 0.001).all()
     narrow = np.empty((1000, 500), np.float32).T
     assert normalise(x, out=narrow) is narrow and np.allclose(narrow, 0.001)
-    refused(ValueError, "must be writeable and have shape", lambda: normalise(x, out=x[1:]))
+    refused(ValueError, r"must have shape \(500, 1000\)", lambda: normalise(x, out=x[1:]))
     refused(TypeError, "cannot cast", lambda: normalise(x, out=x.astype(int)))
 
 

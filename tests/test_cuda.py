@@ -12,6 +12,7 @@ from opsmith.frontend.attention import attention
 from opsmith.frontend.value import FUNCTIONS
 from opsmith.ir.primitives import PRIMITIVES, Rule
 from opsmith.operators.backward import backward_of
+from opsmith.operators.operator import engine_of
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,9 @@ def test_bits_do_not_depend_on_strides(gpu):
 
 def test_gradients(gpu):
     norm = ops.compile(lambda x, w: ops.rms_norm(x, w) * ops.sigmoid(x))
-    assert_near(backward_of(norm, (0, 1), 1), array(20, 48), array(48), array(20, 48)[::1] * 2)
+    assert_near(
+        backward_of(engine_of(norm), (0, 1), 1), array(20, 48), array(48), array(20, 48)[::1] * 2
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", *["bfloat16", "float64"] * REAL])
@@ -165,7 +168,7 @@ def test_half_products_stay_on_tensor_cores(gpu):
     x, w = array(9, 16, dtype="float16"), array(16, 24, dtype="float16") / 8
     before = 0 if REAL else len(gpu.launches)
     assert_near(layers, x, w)
-    assert_near(backward_of(layers, (0, 1), 1), x, w, x)
+    assert_near(backward_of(engine_of(layers), (0, 1), 1), x, w, x)
     for launch in () if REAL else gpu.launches[before:]:
         assert launch.name != "matmul" or "0.0).to(tl.float16)" in launch.source.text
 

@@ -21,7 +21,7 @@ from opsmith.operators.operator import engine_of
 
 def units(function, *args):
     engine = engine_of(function).on_gpu
-    backend = Cuda(tuple(not np.ndim(x) for x in args))
+    backend = Cuda(tuple(not np.ndim(x) for x in args), engine.definition.allow_tf32)
     plan = engine.plan(engine.traced_for(list(args), {}), (), backend)
     return [code.units[0] for code in backend.code(plan)]
 

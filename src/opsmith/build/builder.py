@@ -14,8 +14,8 @@ from opsmith.backends.headers import NATIVE
 from opsmith.build import folder as folders
 from opsmith.build import interface, toolchain, torch_source
 from opsmith.build.exports import Export
+from opsmith.build.library_source import write_sources
 from opsmith.build.platforms import Platform
-from opsmith.build.tables import write_sources
 from opsmith.build.toolchain import Progress
 from opsmith.build.weights import Weights
 from opsmith.errors import InvalidValueError
