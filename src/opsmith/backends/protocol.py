@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 import numpy as np
@@ -60,7 +61,7 @@ class Compiled:
         held = head, code, table, owners
         return cls(name, head.ctypes.data, program.outputs, program.errors, held)
 
-    @property
+    @cached_property
     def output_codes(self) -> bytes:
         return bytes(map(dtypes.ALL.index, self.outputs))
 

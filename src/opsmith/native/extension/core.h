@@ -202,8 +202,8 @@ struct Target {
   const void* entry;
   int outputs;
   bool in_c_order;
-  u8 output_dtypes[kMaxArguments];
-  PyObject* owner;  // has `fail(status)`, which raises
+  const u8* output_dtypes;  // which the owner keeps
+  PyObject* owner;          // has `fail(status)`, which raises
 
   bool read(PyObject* compiled);
   PyObject* fail(int status) const {

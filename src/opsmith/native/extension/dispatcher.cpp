@@ -20,7 +20,7 @@ bool Target::read(PyObject* compiled) {
   entry = PyLong_AsVoidPtr(address);
   outputs = PyBytes_Size(codes);
   if (PyErr_Occurred()) return false;
-  std::memcpy(output_dtypes, PyBytes_AsString(codes), outputs);
+  output_dtypes = (const u8*)PyBytes_AsString(codes);
   owner = compiled;
   return true;
 }
@@ -154,7 +154,10 @@ bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant var
 }
 
 bool matches(const Entry& entry, const Call& call, const u8* key, size_t length) {
-  if (entry.key.size() != length || std::memcmp(entry.key.data(), key, length)) return false;
+  if (entry.key.size() != length) return false;
+  // A wide load, as in memcmp, would wait for the stores of these bytes.
+  for (size_t k = 0; k < length; k++)
+    if (entry.key[k] != key[k]) return false;
   for (size_t k = 0, next = 0; next < entry.statics.size(); k++)
     if (key[k] == kStatic && entry.statics[next++] != call.arguments[k].object) return false;
   return true;
