@@ -22,16 +22,12 @@ template <class M> struct Mask {
 #endif
 };
 
-#define OPS_UNARY(X)                                                                             \
-  X(sqrt)                                                                                        \
-  X(cbrt)                                                                                        \
-  X(exp)                                                                                         \
-  X(exp2)                                                                                        \
-  X(expm1)                                                                                       \
-  X(log)                                                                                         \
-  X(log2) X(log10) X(log1p) X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) \
-      X(asinh) X(acosh) X(atanh) X(sigmoid) X(erf) X(erfc) X(lgamma) X(floor) X(ceil) X(trunc)   \
-          X(rint) X(abs)
+// clang-format off
+#define OPS_UNARY(X) \
+  X(sqrt) X(cbrt) X(exp) X(exp2) X(expm1) X(log) X(log2) X(log10) X(log1p) X(sin) X(cos) X(tan) \
+  X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh) X(acosh) X(atanh) X(sigmoid) X(erf) \
+  X(erfc) X(lgamma) X(floor) X(ceil) X(trunc) X(rint) X(abs)
+// clang-format on
 #define OPS_BINARY(X) X(pow) X(atan2) X(hypot) X(copysign) X(fmod) X(minimum) X(maximum)
 
 #define OPS_ASSIGNING(T, op) \

@@ -126,15 +126,12 @@ template <class To, class T> OPS_DEVICE To convert(T x) {
 #define OPS_TAKES_THREE(T) (T a, T b, T c)
 #define OPS_ONE(name) OPS_BOTH(name, name, OPS_TAKES_ONE, x)
 #define OPS_TWO(name) OPS_BOTH(name, name, OPS_TAKES_TWO, a, b)
-#define OPS_LIBM_OF_ONE(X)                                                                       \
-  X(sqrt)                                                                                        \
-  X(cbrt)                                                                                        \
-  X(exp)                                                                                         \
-  X(exp2)                                                                                        \
-  X(expm1)                                                                                       \
-  X(log)                                                                                         \
-  X(log2) X(log10) X(log1p) X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) \
-      X(asinh) X(acosh) X(atanh) X(erf) X(erfc) X(lgamma) X(floor) X(ceil) X(trunc) X(rint)
+// clang-format off
+#define OPS_LIBM_OF_ONE(X) \
+  X(sqrt) X(cbrt) X(exp) X(exp2) X(expm1) X(log) X(log2) X(log10) X(log1p) X(sin) X(cos) X(tan) \
+  X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh) X(acosh) X(atanh) X(erf) X(erfc) \
+  X(lgamma) X(floor) X(ceil) X(trunc) X(rint)
+// clang-format on
 #define OPS_LIBM_OF_TWO(X) X(pow) X(atan2) X(hypot) X(copysign) X(fmod)
 OPS_LIBM_OF_ONE(OPS_ONE)
 OPS_LIBM_OF_TWO(OPS_TWO)
