@@ -36,6 +36,14 @@ class TraceError(OpsmithError, TypeError, ValueError):
     """A function body that cannot become a kernel."""
 
 
+class NeedsProcedure(TraceError):
+    """A loop or a size that depends on the data, which a graph cannot hold."""
+
+
+class Unsupported(TraceError):
+    """A library's function, or a form of one, that has no rule here."""
+
+
 class ShapeError(TraceError):
     """Shapes that do not suit an operation."""
 

@@ -8,9 +8,9 @@ from opsmith.backends.tables import INSTRUCTIONS, STATUSES, STEP_KINDS
 from opsmith.errors import InvalidValueError
 from opsmith.ir import sizes
 from opsmith.ir.graph import Requirement
+from opsmith.ir.layouts import Layout
 from opsmith.ir.sizes import Atom, Call, Dim, Symbol
 from opsmith.passes.kernels import Standalone
-from opsmith.passes.layouts import Layout
 from opsmith.passes.memory import plan_workspace, safe_overwrites
 from opsmith.passes.plan import Plan, Step
 

@@ -22,7 +22,7 @@ def _composed(q: Value, k: Value, v: Value, mask: Value | None, scale: float, ca
     if mask is not None:
         scores = fn.where(mask, scores, -math.inf) if mask.type is BOOL else scores + mask
     if causal:
-        seen = fn.arange(k.shape[-2]) <= views.expand_dims(fn.arange(q.shape[-2]), 1)
+        seen = fn.counted(k.shape[-2]) <= views.expand_dims(fn.counted(q.shape[-2]), 1)
         scores = fn.where(seen, scores, -math.inf)
     blind = fn.all(scores == -math.inf, -1, keepdims=True)
     return fn.where(blind, 0, fn.softmax(fn.where(blind, 0, scores), -1)) @ v

@@ -11,7 +11,16 @@ import numpy as np
 from opsmith.errors import OpsmithError, TraceError, builtin_kind, error_like
 
 # Importing these fills the table of traced functions.
-from opsmith.frontend import complex_math, integers, reductions  # noqa: F401
+from opsmith.frontend import (  # noqa: F401
+    arranging,
+    complex_math,
+    contractions,
+    creation,
+    integers,
+    ordering,
+    statistics,
+    writes,
+)
 from opsmith.frontend.branches import NUMERIC, Unmergeable, explore, merge
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import is_raised_by_user, place_of_error
@@ -68,16 +77,26 @@ def run_body(
     kwargs: Mapping[str, Any],
     strict: bool,
     elementwise: bool = False,
+    names: Sequence[str | None] = (),
 ) -> Value | tuple[Value, ...]:
-    """Traces one call of `function` into the current trace."""
+    """Traces one call of `function` into the current trace. It cannot update its caller's tensors,
+    and the trace notes where it tries to, for those that have `names`."""
     body = traceable(function)
     keywords = {k: stand_in(x, k) if callable(x) else x for k, x in kwargs.items()}
 
     paths: list[tuple[Node, Any]] = []  # where each is reached, and its result
 
     def run() -> Any:
-        result = body(*handed_over(tuple(args)), **keywords)  # it cannot update its caller's
+        copies = handed_over(tuple(args))
+        for name, copy in zip(names, copies, strict=False):
+            if isinstance(copy, Value) and copy.place:
+                copy.place.memory.argument = name
+        result = body(*copies, **keywords)
         result = tuple(result) if isinstance(result, list) else result
+        # What is merged need not stay in its memory, and a path's own content is at hand now.
+        if isinstance(result, tuple | Value):
+            own = [Value(x.node, x.weak) if isinstance(x, Value) else x for x in as_tuple(result)]
+            result = tuple(own) if isinstance(result, tuple) else own[0]
         if current().path.taken and not current().elementwise:
             paths.append((current().is_reached(), result))
         return result

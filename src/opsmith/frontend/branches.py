@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import OpsmithError, TraceError, builtin_kind, is_refusal, refusals
+from opsmith.errors import NeedsProcedure, OpsmithError, builtin_kind, is_refusal, refusals
 from opsmith.frontend.frames import is_raised_by_user, is_users, tracebacks
+from opsmith.frontend.memory import serials
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import MAX_PATHS, Path, current
-from opsmith.frontend.value import Value, lift
+from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Shape
 
@@ -38,7 +39,7 @@ class _Raised:
 class _Fork:
     condition: Node
     choice: bool
-    first: list[Any]  # the result of the other choice, once there is one
+    first: list[Any]  # the result and the contents of the other choice, once it has run
 
 
 def _same_shape(a: Shape, b: Shape) -> bool:
@@ -63,7 +64,28 @@ def merge(condition: Node, yes: Any, no: Any, promotes: bool = False) -> Any:
         fits = promotes or a.type is b.type or a.weak or b.weak
         if not fits or not _same_shape(a.node.shape, b.node.shape):
             raise Unmergeable(condition, yes, no)
+        if a.place and a.place == b.place:
+            return yes
+        if places := [x.place for x in (a, b) if x.place]:
+            chosen: Value = handed_over(where(Value(condition), a, b))
+            for place in places if chosen.place else ():
+                chosen.placed().memory.may_be(place.memory)
+            return chosen
     return where(Value(condition), yes, no)
+
+
+def _merged_contents(
+    condition: Node, yes: dict[Any, Any], no: dict[Any, Any], oldest: int
+) -> dict[Any, Any]:
+    """A memory from `oldest` on was made on one path alone."""
+    merged = yes | no
+    for memory in (x for x in merged if x.serial < oldest):
+        a, b = (side.get(memory, memory.first) for side in (yes, no))
+        if not (isinstance(a, Node) and isinstance(b, Node)):
+            merged[memory] = b if isinstance(a, Node) else a
+        elif a is not b:
+            merged[memory] = where(Value(condition), Value(a), Value(b)).node
+    return merged
 
 
 def explore(
@@ -89,10 +111,10 @@ def _explore(
     trace = current()
     outer = trace.path
     forks: list[_Fork] = []
-    updates = dict(outer.updates)
+    oldest = next(serials)
     for _ in range(MAX_PATHS):
         known = {**outer.known, **{fork.condition: fork.choice for fork in forks}}
-        path = trace.path = Path(known, dict(outer.taken), updates=dict(outer.updates))
+        path = trace.path = Path(known, dict(outer.taken), contents=dict(outer.contents))
         try:
             result = _run_path(run, path, outer)
         finally:
@@ -103,24 +125,29 @@ def _explore(
                     outer.before_fork = path.before_fork
                 outer.taken |= met
         failures += [result] * isinstance(result, _Raised)
-        for memory, parts in () if isinstance(result, _Raised) else path.updates.items():
-            updates[memory] = updates.get(memory, {}) | parts
+        contents = path.contents
         forks += [_Fork(condition, known[condition], []) for condition in path.fresh]
         while forks and forks[-1].first:
             fork = forks.pop()
-            yes, no = (result, *fork.first) if fork.choice else (*fork.first, result)
-            if isinstance(yes, _Raised) or isinstance(no, _Raised):
-                result = no if isinstance(yes, _Raised) else yes
-            else:
-                result = join(fork.condition, yes, no)
+            sides = (result, contents), fork.first[0]
+            yes, no = sides if fork.choice else sides[::-1]
+            if isinstance(yes[0], _Raised) or isinstance(no[0], _Raised):
+                result, contents = no if isinstance(yes[0], _Raised) else yes
+                continue
+            contents = _merged_contents(fork.condition, yes[1], no[1], oldest)
+            before, outer.contents = outer.contents, contents
+            try:
+                result = join(fork.condition, yes[0], no[0])
+            finally:
+                outer.contents = before
         if not forks:
             if isinstance(result, _Raised):
                 raise result.error
-            outer.updates = updates
+            outer.contents = contents
             return result
-        forks[-1].first.append(result)
+        forks[-1].first.append((result, contents))
         forks[-1].choice = not forks[-1].choice
-    raise TraceError(
+    raise NeedsProcedure(
         f"{forks[-1].condition.location}: the branches here combine into more than {MAX_PATHS} "
         "paths. Move each `if` into a helper function, or use ops.where"
     )

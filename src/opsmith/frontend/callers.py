@@ -22,13 +22,13 @@ def framework() -> str:
     return current().ambient.framework if is_tracing() else "numpy"
 
 
-def real_type(node: Node, weak: bool) -> type:
+def real_type(node: Node, weak: bool, place: Any = None) -> type:
     trace = current()
     if weak:
         return _NUMBERS[node.dtype.kind]
     if framework() in TENSOR_FRAMEWORKS and is_installed(framework()):
         return import_module(framework()).Tensor  # type: ignore[no-any-return]
-    if trace.elementwise or not (node.shape or node in trace.boxed):
+    if trace.elementwise or not (node.shape or place):
         return node.dtype.numpy.type
     return (sys.modules.get("cupy", np) if trace.on_gpu else np).ndarray  # type: ignore[no-any-return]
 

@@ -14,7 +14,7 @@ from opsmith.frontend.primitive_calls import ON_COMPLEX, call, finish, promoted,
 from opsmith.frontend.trace import located
 from opsmith.frontend.value import FUNCTIONS, Value, lift, traced
 from opsmith.ir.dtypes import BOOL, FLOAT64
-from opsmith.ir.primitives import PRIMITIVES, Rule
+from opsmith.ir.primitives import IMAG, PRIMITIVES, REAL, Rule
 
 
 class _Namespace:
@@ -191,12 +191,16 @@ def isfinite(x: Any, /) -> Value:
 
 @traced(views=True)
 def real(x: Any, /) -> Value:
-    return parts(lift(x))[0]
+    z = lift(x)
+    return z.through(REAL if z.type.kind == "c" else None, parts(z)[0].node)
 
 
 @traced(views=True)
 def imag(x: Any, /) -> Value:
-    return parts(lift(x))[1]
+    z = lift(x)
+    part = parts(z)[1]
+    part.is_copy = z.type.kind != "c"
+    return part if part.is_copy else z.through(IMAG, part.node)
 
 
 @traced("conjugate")

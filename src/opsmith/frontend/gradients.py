@@ -10,17 +10,18 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from opsmith.errors import TraceError
-from opsmith.frontend import views
+from opsmith.frontend import views, writes
 from opsmith.frontend.conversion import convert, from_parts, parts
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, from_dim, lift
+from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT32, DType
 from opsmith.ir.graph import Marker, Node, Override
-from opsmith.ir.primitives import COMPLEX, IMAG, REAL, WHERE, Primitive
+from opsmith.ir.primitives import ADD, COMPLEX, IMAG, REAL, WHERE, Primitive
 from opsmith.ir.sizes import Shape
-from opsmith.ir.structural import Structural
+from opsmith.ir.structural import Structural, resized
 
 
 class _Tools:
@@ -28,6 +29,7 @@ class _Tools:
 
     value, size = Value, staticmethod(from_dim)
     apply, view = staticmethod(views.apply), staticmethod(views.view)
+    updated, scattered = staticmethod(writes.updated), staticmethod(writes.scattered)
     order = property(lambda _: current().differentiating)
     on_gpu = property(lambda _: current().on_gpu)
 
@@ -36,6 +38,24 @@ class _Tools:
 
     def converted(self, x: Any, dtype: DType) -> Value:
         return Value(convert(lift(x), dtype))
+
+    def no_gradient(self, node: Node, what: str) -> TraceError:
+        return TraceError(
+            f"{node.location}: {what} has no gradient; use ops.stop_gradient or defvjp"
+        )
+
+    def gathered_back(self, g: Value, indices: Value, axis: int, shape: Shape) -> Value:
+        """Adds each slice of `g` to zeros, where its index points."""
+        if not self.on_gpu:
+            return writes.scattered(views.filled(shape, 0, g.type), indices, g, axis, ADD)
+        # A GPU has no scatter that adds in one order, so it multiplies by ones and zeros.
+        size, count = from_dim(shape[axis]), indices.ndim
+        flat = views.ravel(where(indices < 0, indices + size, indices))
+        ones = fn.astype(views.expand_dims(fn.counted(size), 1) == flat, g.type.real.compute)
+        rest = resized(shape, axis)
+        rows = views.moveaxis(g, range(axis, axis + count), range(count))
+        rows = ones @ views.reshape(rows, (flat.shape[0], sizes.product(rest)))
+        return views.moveaxis(views.reshape(rows, (size, *rest)), 0, axis)
 
     def summed(self, x: Value, axes: Sequence[int]) -> Value:
         return fn.sum(x, tuple(axes), keepdims=True) if axes else x
@@ -139,9 +159,7 @@ class _Walk:
             found = node.op.derivative(fn, g, Value(node), *args)
         else:
             what = node.op.name if isinstance(node.op, Primitive) else "a C++ body"
-            raise TraceError(
-                f"{node.location}: {what} has no gradient; use ops.stop_gradient or defvjp"
-            )
+            raise _TOOLS.no_gradient(node, what)
         for arg, value in zip(
             node.args, found if isinstance(found, tuple) else (found,), strict=False
         ):

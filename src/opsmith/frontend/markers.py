@@ -18,7 +18,17 @@ def overridden(
     trace = current()
     if not trace.differentiating or not records_gradients():
         return list(results)
-    override = Override([value.node for value in inputs], rule, elementwise)
+    contents = dict(trace.path.contents)
+
+    def as_it_was(*cotangents: Value) -> Sequence[Any]:
+        """The rule reads tensors that the body may write to later."""
+        now, trace.path.contents = trace.path.contents, contents
+        try:
+            return rule(*cotangents)
+        finally:
+            trace.path.contents = now
+
+    override = Override([value.node for value in inputs], as_it_was, elementwise)
     for index, value in enumerate(results):
         override.results.append(trace.emit(Marker(override, index), (value.node,), value.type))
     return [Value(node, value.weak) for node, value in zip(override.results, results, strict=True)]
@@ -26,4 +36,5 @@ def overridden(
 
 @traced()
 def stop_gradient(x: Any, /) -> Value:
-    return Value(current().detached(lift(x).node), lift(x).weak)
+    x = lift(x)
+    return x if (node := current().detached(x.node)) is x.node else Value(node, x.weak)

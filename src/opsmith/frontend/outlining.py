@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.frontend.aliases import Outdated
 from opsmith.frontend.branches import NUMERIC, Unmergeable, explore, merge
+from opsmith.frontend.memory import Outdated
 from opsmith.frontend.trace import Frozen
 from opsmith.ir.graph import Node
 

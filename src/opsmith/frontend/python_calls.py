@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import TraceError
-from opsmith.frontend import callers, frames, outlining, python_numbers
+from opsmith.frontend import callers, creation, frames, outlining, python_numbers
 from opsmith.frontend.trace import Frozen, current, is_tracing, located
-from opsmith.frontend.value import Value, has_values
+from opsmith.frontend.value import Value, apply, call_library, has_values, values_in
 
 
 class _StandIn(Frozen):
@@ -64,7 +64,7 @@ def _plain(thing: Any) -> Any:
 
 def _type(thing: Any, *others: Any) -> Any:
     if isinstance(thing, Value):
-        return callers.real_type(thing.last_node, thing.weak)
+        return callers.real_type(thing.last_node, thing.weak, thing.place)
     return type(thing, *others)
 
 
@@ -122,7 +122,39 @@ class _Seeded(_StandIn):
         return self.stands_for(*args, **kwargs)
 
 
+def _makes_values(things: Any) -> bool:
+    """Whether a new array is traced. If not, NumPy makes it, and fixes any size that it needs."""
+    trace = current() if is_tracing() else None
+    if trace is None or trace.elementwise or trace.foreign:
+        return False
+    if trace.procedure or trace.creates_values:
+        return True
+    values = list(values_in(things))
+    trace.gave_length |= any(x.is_size for x in values)
+    return any(not (x.is_size and trace.fixes_lengths) for x in values)
+
+
+def _fixed(x: Any) -> Any:
+    return x.__index__() if isinstance(x, Value) and x.is_size else x
+
+
+class _Creator(_StandIn):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _makes_values((*args, *kwargs.values())):
+            return call_library(self.stands_for, args, kwargs)
+        return self.stands_for(*map(_fixed, args), **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Of `np.mgrid` and `np.ogrid`."""
+        parts = key if isinstance(key, tuple) else [key]
+        if _makes_values([(x.start, x.stop, x.step) for x in parts]):
+            return apply("mgrid", key, self.stands_for.sparse)
+        fixed = tuple(slice(*map(_fixed, (x.start, x.stop, x.step))) for x in parts)
+        return self.stands_for[fixed if isinstance(key, tuple) else fixed[0]]
+
+
 _STAND_INS: dict[int, Any] = {
+    **{id(x): _Creator(x, x) for x in (*creation.CREATORS, np.mgrid, np.ogrid)},  # type: ignore[arg-type]
     **{id(x): _StandIn(x, rule) for x, rule in {**python_numbers.rules(), type: _type}.items()},
     **{id(x): partial(_only_outside_branches, x) for x in (print, warnings.warn)},
     **{id(x): _Seeded(x, x) for x in (np.random.default_rng, np.random.RandomState, random.Random)},
@@ -143,7 +175,8 @@ def _loaded(thing: Any, name: str, frame: FrameType) -> Any:
         return thing
     if isinstance(thing, type) and id(thing) in _STAND_INS:
         for_torch = current().foreign and not frames.is_called(frame)  # as in dtype=float
-        if for_torch or frames.is_compared_by_identity(frame):
+        is_class = thing is np.ndarray and not frames.is_called(frame)
+        if for_torch or is_class or frames.is_compared_by_identity(frame):
             return thing
     return stand_in(thing, name)
 

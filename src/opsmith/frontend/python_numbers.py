@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
-
 from opsmith.errors import TraceError
 from opsmith.frontend.conversion import astype, convert, from_parts
 from opsmith.frontend.elementwise import fn
@@ -107,14 +105,6 @@ def _raise_as_python(name: str, function: Callable[..., Any], args: list[Value])
     current().check(infinite.node, OverflowError, "math range error")
 
 
-def _arange(*bounds: Any, dtype: Any = None) -> Any:
-    """`np.arange(n)` serves every size. Any other form fixes its sizes."""
-    if len(bounds) == 1 and lift(bounds[0]).is_size and not current().fixes_lengths:
-        return astype(fn.arange(_extreme(max, bounds[0], 0)), dtype or dtypes.INT64)
-    fixed = (operator.index(x) if isinstance(x, Value) else x for x in bounds)
-    return np.arange(*fixed, dtype=dtype)
-
-
 def _unsupported(name: str, *_: Any, **__: Any) -> None:
     raise TraceError(located(f"{name} cannot be used on a traced value"))
 
@@ -149,7 +139,6 @@ def rules() -> dict[Any, Callable[..., Any]]:
         cmath.phase: fn.angle,
         min: partial(_extreme, min),
         max: partial(_extreme, max),
-        np.arange: _arange,
         round: _round,
         bool: partial(_number, dtype=dtypes.BOOL),
         int: partial(_number, dtype=dtypes.INT64),

@@ -23,7 +23,7 @@ def _as(x: Value, dtype: DType) -> Value:
     return Value(convert(x, dtype))
 
 
-def _along(fold: Fold, x: Value) -> Value:
+def along(fold: Fold, x: Value) -> Value:
     """A reduction that keeps its dimensions, or a scan. A half type runs in float32."""
     trace, dtype, combine = current(), x.type, fold.combine
     if trace.elementwise:
@@ -31,10 +31,10 @@ def _along(fold: Fold, x: Value) -> Value:
     if dtype.kind == "c":
         if combine is not ADD:
             raise refuse(f"a reduction by {combine}", dtype)
-        return from_parts(*(_along(fold, part) for part in parts(x)))
+        return from_parts(*(along(fold, part) for part in parts(x)))
     fold = replace(fold, axes=tuple(sorted(d for d in fold.axes if x.node.shape[d] != 1)))
     if not fold.axes:
-        return views.zeros_like(x, INT64) if fold.finds_first else Value(x.node)
+        return views.filled(x.node.shape, 0, INT64) if fold.finds_first else Value(x.node)
     if fold.finds_first:
         return Value(trace.emit(fold, (x.node,), INT64))
     # A running float32 sum has no blocks to bound its error, so it runs in float64.
@@ -45,7 +45,7 @@ def _along(fold: Fold, x: Value) -> Value:
 
 
 def _total(x: Value, axes: tuple[int, ...]) -> Value:
-    return _along(Reduce(ADD, axes), x)
+    return along(Reduce(ADD, axes), x)
 
 
 def _reduced(x: Any, axis: Any, keepdims: bool, body: Callable[[Value, Any], Value]) -> Value:
@@ -81,7 +81,7 @@ def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
         _accumulated(x, dtype),
         axis,
         keepdims,
-        lambda x, axes: _along(Reduce(MULTIPLY, axes), x),
+        lambda x, axes: along(Reduce(MULTIPLY, axes), x),
     )
 
 
@@ -89,7 +89,12 @@ def _extreme(primitive: Primitive, x: Value, axes: tuple[int, ...]) -> Value:
     for d in axes:
         empty = sizes.positive_part(1 - x.node.shape[d])
         current().require(empty, "an empty axis has no {}", primitive)
-    return _along(Reduce(primitive, axes), x)
+    return along(Reduce(primitive, axes), x)
+
+
+def folded(primitive: Primitive, x: Value, axis: Any, keepdims: bool) -> Value:
+    """An empty axis gives the primitive's neutral element."""
+    return _reduced(x, axis, keepdims, lambda x, axes: along(Reduce(primitive, axes), x))
 
 
 @traced("amax")
@@ -105,7 +110,7 @@ def min_(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
 def _position(primitive: Primitive, x: Value, axes: tuple[int, ...]) -> Value:
     # If there is a NaN, the extreme is NaN and equals nothing.
     hits = (x == _extreme(primitive, x, axes)) | (x != x)
-    return _along(Reduce(MINIMUM, axes, finds_first=True), hits)
+    return along(Reduce(MINIMUM, axes, finds_first=True), hits)
 
 
 @traced()
@@ -204,7 +209,7 @@ def std(
 def _scan(primitive: Primitive, x: Any, axis: Any, dtype: Any, include_initial: bool) -> Value:
     x = _accumulated(views.ravel(x) if axis is None else x, dtype)
     axis = views.one_axis(axis or 0, x.ndim)
-    result = finish(_along(Scan(primitive, (axis,)), x).node, False)
+    result = finish(along(Scan(primitive, (axis,)), x).node, False)
     if not include_initial:
         return result
     shape = (*x.node.shape[:axis], 1, *x.node.shape[axis + 1 :])
@@ -221,7 +226,8 @@ def cumulative_sum(
 
 
 @traced()
-def arange(count: Any, /) -> Value:
+def counted(count: Any, /) -> Value:
+    """The integers from 0 up to a size."""
     ones = views.broadcast_to(astype(1, INT64), (count,))
     return cumulative_sum(ones) - 1
 
@@ -235,7 +241,7 @@ def cumulative_prod(
 
 def _peak(x: Value, axes: tuple[int, ...]) -> Value:
     """A shift that keeps exp in range. It cancels, and so does its gradient."""
-    return fn.stop_gradient(_along(Reduce(MAXIMUM, axes), x))
+    return fn.stop_gradient(along(Reduce(MAXIMUM, axes), x))
 
 
 @traced()
@@ -328,13 +334,6 @@ def matmul(x1: Any, x2: Any, /) -> Value:
     result = _product(*(views.expand_dims(x, range(rank - x.ndim)) for x in (left, right)))
     dropped = [rank - 2] * (a.ndim == 1) + [rank - 1] * (b.ndim == 1)
     return views.view(result, [d for d in range(rank) if d not in dropped])
-
-
-@traced()
-def dot(a: Any, b: Any, /) -> Value:
-    if lift(b).ndim > 2:
-        raise TraceError(located("dot takes at most two dimensions on the right; use matmul"))
-    return matmul(a, b) if lift(a).ndim and lift(b).ndim else fn.multiply(a, b)
 
 
 @traced()

@@ -69,6 +69,13 @@ class Shapes:
         if a != b:
             self.guards[a - b] = None
 
+    def positive_part(self, dim: Dim) -> Dim:
+        return sizes.positive_part(dim)
+
+    def is_same(self, a: Dim, b: Dim) -> bool:
+        """For sizes that an operation has already matched, unless one of them is 1."""
+        return a == b or self.example(a) != 1 or self.example(b) == 1
+
     def is_declared(self, dim: Dim) -> bool:
         """Whether the body must hold for every value of it."""
         return self.example(dim) is None

@@ -6,9 +6,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opsmith.errors import ShapeError, TraceError, eager, refusals
+from opsmith.errors import NeedsProcedure, ShapeError, TraceError, eager, refusals
 from opsmith.frontend import ambient, frames
 from opsmith.frontend.effects import Effects
 from opsmith.frontend.frames import user_location
@@ -22,6 +22,9 @@ from opsmith.ir.operation import Op
 from opsmith.ir.primitives import AND, COMMUTATIVE, INVERT, OR, Elementwise
 from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Reduce, Slice, View
+
+if TYPE_CHECKING:
+    from opsmith.frontend.staging.recorder import Recorder
 
 MAX_NODES = 100_000
 MAX_PATHS = 512
@@ -54,6 +57,7 @@ class Captures:
     constants: Constants = field(default_factory=Constants)
     variables: dict[Any, tuple[Any, Any]] = field(default_factory=dict)  # each with its owner
     states: dict[int, Any] = field(default_factory=dict)  # effects.py's
+    has_warned: bool = False  # of an update to an argument
 
 
 @dataclass
@@ -65,8 +69,7 @@ class Path:
     fresh: list[Node] = field(default_factory=list)  # conditions that no earlier run met
     before_fork: Any = None  # the captured objects' states, when the first condition was met
     habit: dict[Location | None, bool] = field(default_factory=dict)
-    # For each `Memory` of aliases.py, the parts that were updated in place, and where.
-    updates: dict[object, dict[tuple[Node, ...], Location | None]] = field(default_factory=dict)
+    contents: dict[Any, Any] = field(default_factory=dict)  # of each `Memory` that was written
 
 
 class Trace:
@@ -96,17 +99,23 @@ class Trace:
         self.choices: set[Node] = set()  # selects between Python numbers
         self.wide: dict[Node, Wide] = {}
         self.bits: dict[Node, float] = {}  # that other Python integers need at most
-        self.boxed: set[Node] = set()  # 0-d arrays, unlike NumPy's scalars
         self.tracked: dict[Node, bool] = {}  # whether each argument needs a gradient
         self.spellings: list[tuple[str, tuple[Node, ...]]] = []  # the body's calls, for labels.py
         self.labels: dict[Node, Any] = {}  # of captured arrays
         self.fixes_lengths = False  # `len` gives an int, and not a size
         self.gave_length = False
+        self.creates_values = False  # `np.zeros(3)` is traced, so that a body can write to it
+        self.wants_values = False
+        self.is_exact = False  # an update that eager code refuses is refused here too
+        self.procedure: Recorder | None = None  # if the body's writes and loops are statements
+        self.masked: dict[Node, tuple[Node, Node]] = {}  # `x[mask]`, with x and the mask
+        self.counts: dict[Node, Dim] = {}  # of a mask's true elements, in a graph
+        self.unseen: dict[str, Location | None] = {}  # arguments that were updated, and where
         self.foreign: Any = None  # while PyTorch traces the body, what turns values into tensors
         self.callbacks: list[Callable[..., Any]] = []  # that its graph refers to by position
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self._plain: dict[Node, Node] = {}
-        self._checks: dict[tuple[type[Exception], str], dict[Node, None]] = {}
+        self._checks: dict[tuple[type[Exception], str, Shape], dict[Node, None]] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -126,6 +135,20 @@ class Trace:
             yield
         finally:
             _active.reset(token)
+
+    def staged(self) -> "Recorder":
+        assert self.procedure
+        return self.procedure
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Later code may run without the block, and so must not share its nodes."""
+        count = len(self._nodes)
+        try:
+            yield
+        finally:
+            while len(self._nodes) > count:
+                self._nodes.popitem()
 
     def nodes(self) -> list[Node]:
         """In the order of their making."""
@@ -148,6 +171,14 @@ class Trace:
             yield
         finally:
             self.promotion = before
+
+    @contextmanager
+    def rounding(self, strict: bool) -> Iterator[None]:
+        before, self.strict = self.strict, strict
+        try:
+            yield
+        finally:
+            self.strict = before
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:
@@ -192,6 +223,8 @@ class Trace:
             )
             if not self.arrays.isdisjoint(args):
                 self.arrays.add(node)
+            if self.procedure:
+                self.procedure.define(node)
         return node
 
     def detached(self, node: Node) -> Node:
@@ -294,16 +327,19 @@ class Trace:
             raise TraceError(
                 located("a whole tensor has no one truth value; use ops.where, or .any() or .all()")
             )
+        if self.procedure and path is self.procedure.path:
+            raise NeedsProcedure(
+                located(
+                    "here a value that is only known when the function runs cannot decide. Test "
+                    "it with `if` or `while`, outside any `try`, in a function with a source file"
+                )
+            )
         if self.differentiating:
             condition = self._unmarked(condition)
         if condition not in path.known:
             if len(path.known) >= MAX_PATHS:
-                raise TraceError(
-                    located(
-                        f"this condition was tested more than {MAX_PATHS} times in a row; a loop "
-                        "cannot have a bound that depends on the data. Give it a fixed bound, "
-                        "such as `for _ in range(20)`"
-                    )
+                raise NeedsProcedure(
+                    located(f"this condition was tested more than {MAX_PATHS} times in a row")
                 )
             # Repeating the last choice made here finds an endless loop in one or two runs.
             path.known[condition] = path.habit.get(location, True)
@@ -337,7 +373,9 @@ class Trace:
             return
         if self.path.taken:
             failed = self.emit(AND, (self.is_reached(), failed), BOOL)
-        self._checks.setdefault((kind, message), {})[failed] = None
+        if self.procedure:
+            return self.procedure.fail(self._any(failed), error or eager(kind, message))
+        self._checks.setdefault((kind, message, failed.shape), {})[failed] = None
 
     def _any(self, node: Node) -> Node:
         if axes := tuple(d for d, size in enumerate(node.shape) if size != 1):
@@ -346,7 +384,7 @@ class Trace:
 
     def checks(self) -> tuple[Check, ...]:
         result = []
-        for (kind, message), (failed, *others) in self._checks.items():
+        for (kind, message, _), (failed, *others) in self._checks.items():
             for other in others:
                 failed = self.emit(OR, (failed, other), BOOL)
             result.append(Check(failed, kind, message))

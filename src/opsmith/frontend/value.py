@@ -8,10 +8,17 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from opsmith.errors import ShapeError, TraceError, eager, error_like, own_errors
+from opsmith.errors import (
+    NeedsProcedure,
+    ShapeError,
+    TraceError,
+    Unsupported,
+    eager,
+    error_like,
+    own_errors,
+)
 from opsmith.frontend import callers, frames, labels
-from opsmith.frontend.aliases import Place
-from opsmith.frontend.ambient import records_gradients
+from opsmith.frontend.memory import Memory, Place
 from opsmith.frontend.registry import (
     ADAPTERS,
     AUTOCASTS,
@@ -23,8 +30,9 @@ from opsmith.frontend.registry import (
 from opsmith.frontend.trace import current, is_tracing, located
 from opsmith.ir import dtypes, sizes
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Marker, Node, Override
+from opsmith.ir.graph import Node
 from opsmith.ir.leaves import Captured, Const, SizeValue
+from opsmith.ir.operation import Op
 from opsmith.ir.primitives import COMPLEX
 from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Reshape
@@ -55,40 +63,64 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
+def values_in(things: Any) -> Iterator["Value"]:
+    for thing in things:
+        if isinstance(thing, Value):
+            yield thing
+        elif isinstance(thing, tuple | list):
+            yield from values_in(thing)
+
+
 def has_values(things: Any) -> bool:
-    return any(
-        isinstance(thing, Value) or (isinstance(thing, tuple | list) and has_values(thing))
-        for thing in things
-    )
+    return next(values_in(things), None) is not None
 
 
-def handed_over(result: Any, viewed: Any = None) -> Any:
-    """A result as a body gets it: in memory of its own, or in that of the tensor that it views."""
+def handed_over(result: Any, viewed: Any = None, when_dense: bool = False) -> Any:
+    """A result as a body gets it: in memory of its own, or in that of the tensor that it views.
+    With `when_dense`, it is a view only if that needs no strides."""
     if type(result) in (tuple, list):
-        return type(result)(handed_over(item, viewed) for item in result)
-    if not isinstance(result, Value) or not result.ndim or isinstance(result, Extreme):
+        return type(result)(handed_over(item, viewed, when_dense) for item in result)
+    if not isinstance(result, Value) or isinstance(result, Extreme) or current().elementwise:
         return result
-    value = Value(result.node, result.weak)
-    if isinstance(viewed, Value) and viewed.ndim:
-        value.place = viewed.placed().viewed(viewed.node, value.node)
+    value, place = Value(result.node, result.weak), result.place
+    if result.weak or not (result.ndim or result.is_boxed or callers.framework() == "torch"):
+        return value
+    whole, gaps = getattr(viewed, "place", None), 0
+    if whole and place and place.memory is whole.memory:
+        reshapes = any(isinstance(step, Reshape) for step in place.steps[len(whole.steps) :])
+        if not (reshapes or when_dense) or (gaps := place.gaps(when_dense)) == 0:  # type: ignore[assignment]
+            return value.at(place, result.seen)
+    value.at(Place(Memory.of(value.node)), value.node)
+    if whole and not result.is_copy:
+        value.placed().memory.may_be(whole.memory, gaps)
     return value
 
 
 def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """A body's call of a traced function."""
+    if not kwargs.keys().isdisjoint(("out", "where", "initial")):
+        return FUNCTIONS["masked_call"](name, args, kwargs)
     try:
         result = FUNCTIONS[name](*args, **kwargs)
     except TypeError as error:
         if len(list(frames.tracebacks(error))) > 1:
             raise
         signature = inspect.signature(FUNCTIONS[name]).parameters
-        raise TraceError(
-            located(
-                f"{name} cannot take these arguments in an operator, only ({', '.join(signature)})"
-            )
+        raise unsupported(
+            f"{name} cannot take these arguments in an operator, only ({', '.join(signature)})"
         ) from error
+    if isinstance(result, Value) and result.is_new:
+        result.is_new = False
+        return result
     kept = kwargs.get("copy") is False and result.type == lift(args[0]).type
-    return handed_over(result, args[0] if args and (name in VIEWS or kept) else None)
+    if kept and name == "astype":
+        return args[0]
+    is_view = args and (name in VIEWS or kept) and not kwargs.get("copy")
+    return handed_over(result, args[0] if is_view else None, name == "ravel")
+
+
+def unsupported(message: str) -> Unsupported:
+    return Unsupported(located(message))
 
 
 def _spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -162,65 +194,97 @@ def _comparison(name: str) -> Callable[..., "Value"]:
 
 def _update(name: str) -> Callable[..., "Value"]:
     def method(self: "Value", other: Any) -> Any:
-        trace, result = current(), _operate(name, (self, other))
-        if result is NotImplemented:
-            return result
-        if trace.differentiating and not self.weak and not records_gradients():
-            # Autograd does not see the update, so the tensor keeps its gradient.
-            override = Override([self.node], lambda g: (g,), True)
-            result = Value(trace.emit(Marker(override), (result.node,), result.type))
-            override.results.append(result.node)
-        if not self.ndim or trace.elementwise:  # numbers do not change in place
-            return result
-        self.outdate()
-        kinds = {x.type.kind.replace("u", "i") for x in (self, result)}
-        return result.astype(self.type) if result.type != self.type and len(kinds) == 1 else result
+        result = _operate(name, (self, other))
+        return result if result is NotImplemented else FUNCTIONS["updated_by"](self, result)
 
     return method
 
 
-def _call_library(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = function.__name__
-    # Another package's function may share a name and mean something else.
-    homes = (np, sys.modules.get("scipy.special"))
-    if name not in FUNCTIONS or not any(getattr(home, name, None) is function for home in homes):
-        raise TraceError(located(f"{name} cannot be used in an operator"))
-    if isinstance(function, np.ufunc) and kwargs:
-        raise TraceError(located(f"{name} takes no `{next(iter(kwargs))}` inside an operator"))
-    if getattr(np, name, None) is not function and callers.framework() == "numpy":
+def is_known(function: Any) -> bool:
+    """Another package's function may share a name and mean something else."""
+    name = getattr(function, "__name__", "")
+    homes = (np, np.linalg, np.lib.stride_tricks, sys.modules.get("scipy.special"))
+    # np.linalg's `diagonal`, `trace` and `outer` are not NumPy's own.
+    found = next((getattr(home, name) for home in homes if hasattr(home, name)), None)
+    return name in FUNCTIONS and found is function
+
+
+def call_library(function: Any, args: Any, kwargs: dict[str, Any], method: str = "") -> Any:
+    """A call of NumPy's or SciPy's function, or of a ufunc's method. A procedure leaves it to
+    them if it has no rule here."""
+    trace = current()
+    whole = getattr(function, method) if method else function
+    if not trace.procedure or trace.elementwise:
+        return _call_rule(function, args, kwargs, method)
+    try:
+        with trace.procedure.attempt():
+            return _call_rule(function, args, dict(kwargs), method)
+    except Unsupported:
+        return FUNCTIONS["call_outside"](whole, args, kwargs)
+
+
+def _call_rule(function: Any, args: Any, kwargs: dict[str, Any], method: str) -> Any:
+    name = getattr(function, "__name__", "this")
+    if not is_known(function) or (method and f"ufunc_{method}" not in FUNCTIONS):
+        raise unsupported(f"{name}{method and '.'}{method} cannot be used in an operator")
+    name = "nonzero" if name == "where" and len(args) == 1 else name
+    if method:
+        name, args = f"ufunc_{method}", (function, *args)
+    elif isinstance(function, np.ufunc) and kwargs:
+        if others := kwargs.keys() - (() if current().elementwise else {"out", "where", "dtype"}):
+            raise unsupported(f"{name} takes no `{min(others)}` inside an operator")
+        if (dtype := kwargs.pop("dtype", None)) is not None:
+            given = (lift(x).dtype if not lift(x).weak else np.dtype(dtype) for x in args)
+            signature = (*[None] * function.nin, *[np.dtype(dtype)] * function.nout)
+            wanted = function.resolve_dtypes((*given, *[None] * function.nout), signature=signature)
+            args = [lift(x).astype(t) for x, t in zip(args, wanted, strict=False)]
+    is_scipys = isinstance(function, np.ufunc) and getattr(np, function.__name__, 0) is not function
+    if is_scipys and not method and callers.framework() == "numpy":
         args = list(map(lift, args))
         if dtypes.BFLOAT16 not in (x.type for x in args):  # SciPy has fewer loops than NumPy
             *wanted, _ = function.resolve_dtypes((*(x.dtype for x in args), None))
             args = [x if x.dtype == t else x.astype(t) for x, t in zip(args, wanted, strict=True)]
-    is_users = not frames.is_internal(sys._getframe(2))
+    is_users = not frames.is_internal(sys._getframe(3))
     result = _spelled(name, name, args, kwargs) if is_users else apply(name, *args, **kwargs)
     # NumPy's functions return NumPy's scalars, even when given Python's.
-    if isinstance(result, Value) and result.weak:
+    if isinstance(result, Value) and result.weak and name not in ("size", "ndim"):
         return Value(FUNCTIONS["astype"](result, result.type).node)
     return result
 
 
 class Value:
-    __slots__ = ("last_node", "place", "weak")
+    __slots__ = ("is_boxed", "is_copy", "is_new", "last_node", "place", "seen", "weak")
 
     def __init__(self, node: Node, weak: bool = False) -> None:
-        self.last_node = node  # `node` also refuses a tensor that was updated since
-        self.place: Place | None = None  # until it is viewed or updated
+        self.last_node = node  # `node` also follows the writes since
         self.weak = weak  # stands for a Python number
+        self.place: Place | None = None  # for an array that a body holds
+        self.seen: Node | None = None  # the memory's content that `last_node` comes from
+        # What a traced function tells `handed_over`.
+        self.is_boxed = False  # it is an array, even without dimensions
+        self.is_copy = False  # it never views the operand
+        self.is_new = False  # it has its place already
 
     @property
     def node(self) -> Node:
-        if self.place and self.place.memory.updated:
-            self.place.refuse_if_updated()
+        if self.place and (content := self.place.memory.content()) is not self.seen:
+            self.last_node, self.seen = self.place.read(content), content
         return self.last_node
 
-    def placed(self) -> Place:
-        self.place = self.place or Place()
-        return self.place
+    def at(self, place: Place | None, seen: Node | None) -> "Value":
+        self.place, self.seen = place, seen
+        return self
 
-    def outdate(self) -> None:
-        """Notes that eager code would have changed its elements."""
-        self.placed().update()
+    def through(self, step: Op | None, node: Node) -> "Value":
+        """`node`, which one step makes of it."""
+        place = self.place.then(step) if self.place and step else self.place
+        return Value(node, self.weak and not node.shape).at(place, self.seen)
+
+    def placed(self) -> Place:
+        if not self.place:
+            self.at(Place(Memory.of(self.last_node)), self.last_node)
+        assert self.place
+        return self.place
 
     def __repr__(self) -> str:
         return f"<traced {self.type}{list(self.last_node.shape) or ''}>"
@@ -237,7 +301,7 @@ class Value:
     def __class__(self) -> Any:
         """`isinstance` falls back on this."""
         asked = callers.asks_for_class(sys._getframe(1))
-        return callers.real_type(self.last_node, self.weak) if asked else type(self)
+        return callers.real_type(self.last_node, self.weak, self.place) if asked else type(self)
 
     @property
     def ndim(self) -> int:
@@ -246,6 +310,11 @@ class Value:
     @property
     def is_size(self) -> bool:
         return isinstance(self.last_node.op, SizeValue)
+
+    @property
+    def is_number(self) -> bool:
+        """Whether it is one integer that is only known when the kernel runs."""
+        return self.type.is_integer and not self.ndim and self.node.number is None
 
     @property
     def has_dims(self) -> bool:
@@ -270,10 +339,8 @@ class Value:
     def __iter__(self) -> Iterator["Value"]:
         return (self[index] for index in range(len(self)))
 
-    def __setitem__(self, *_: Any) -> NoReturn:
-        raise TraceError(
-            located("a traced tensor cannot be assigned to; use ops.where or ops.concat")
-        )
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _spelled(".index", "setitem", (self, key, value), {})
 
     def __getitem__(self, key: Any) -> "Value":
         if not frames.is_users(sys._getframe(1)):
@@ -300,7 +367,12 @@ class Value:
     min, max, argmin, argmax = map(_method, ("min", "max", "argmin", "argmax"))
     any, all, cumsum, cumprod = map(_method, ("any", "all", "cumsum", "cumprod"))
     ravel, flatten, squeeze = map(_method, ("ravel", "flatten", "squeeze"))
-    swapaxes, take, dot, copy = map(_method, ("swapaxes", "take", "dot", "copy"))
+    swapaxes, take, dot = map(_method, ("swapaxes", "take", "dot"))
+    diagonal, trace, repeat = map(_method, ("diagonal", "trace", "repeat"))
+    argsort, searchsorted, nonzero = map(_method, ("argsort", "searchsorted", "nonzero"))
+    copy, fill, sort = map(_method, ("copy_in_order", "fill", "sort_in_place"))
+    itemsize = property(lambda self: self.type.size)
+    nbytes = property(lambda self: self.type.size * from_dim(sizes.product(self.last_node.shape)))
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("subtract")
     __mul__, __rmul__ = _operator("multiply")
@@ -325,8 +397,8 @@ class Value:
     __ne__ = _comparison("not_equal")  # type: ignore[assignment]
     __neg__, __pos__ = _operator("negative")[0], _operator("positive")[0]
     __abs__, __invert__ = _operator("abs")[0], _operator("bitwise_invert")[0]
-    real = property(_method("real"))
-    imag = property(_method("imag"))
+    real = property(_method("real"), lambda self, new: self.real.__setitem__(..., new))
+    imag = property(_method("imag"), lambda self, new: self.imag.__setitem__(..., new))
     conj = conjugate = _method("conj")
     astype = _method("astype")
     clip = _method("clip")
@@ -343,20 +415,21 @@ class Value:
             return int(node.number)
         if isinstance(node.op, SizeValue):
             if (size := current().shapes.example(node.op.dim)) is None:
-                raise TraceError(
+                raise NeedsProcedure(
                     located(f"{node.op.dim} may be any size, so it is no Python integer")
                 )
             current().shapes.assume_equal(node.op.dim, size)
             return size
-        raise TraceError(
+        raise NeedsProcedure(
             located(
-                "a loop bound, an axis or an index cannot depend on the data, or on a run-time "
-                "number. Use a fixed number, or a keyword-only parameter (one after `*`) that is "
-                "named in `static=`"
+                "this needs an integer that is fixed, and cannot depend on the data or on a "
+                "run-time number. Use a keyword-only parameter (one after `*`) that is named in "
+                "`static=`"
             )
         )
 
     def _refuse_concrete(self, *_: Any, **__: Any) -> NoReturn:
+        current().wants_values = True  # it may be on its way into an array that the body made
         raise TraceError(
             located(
                 "this needs an actual number, but the value is only known when the kernel runs. "
@@ -386,9 +459,7 @@ class Value:
         return str(operator.index(self)) if is_length else repr(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if method != "__call__":
-            raise TraceError(located(f"{ufunc.__name__}.{method} cannot be used in an operator"))
-        return _call_library(ufunc, args, kwargs)
+        return call_library(ufunc, args, kwargs, "" if method == "__call__" else method)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -410,7 +481,7 @@ class Value:
         raise eager(AttributeError, message)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return _call_library(function, args, kwargs)
+        return call_library(function, args, kwargs)
 
 
 class Extreme(Value):
@@ -452,6 +523,8 @@ def as_dim(size: Any) -> Dim:
         return size
     if isinstance(size, Value) and isinstance(size.node.op, SizeValue):
         return size.node.op.dim
+    if isinstance(size, Value) and size.is_number and (procedure := current().procedure):
+        return procedure.size_of(size)
     with own_errors(str(frames.user_location())):
         return operator.index(size)
 
@@ -483,7 +556,7 @@ def lift(thing: Any) -> Value:
     """A traced value for anything that a body may compute with."""
     if isinstance(thing, Value):
         return thing
-    if isinstance(thing, list | tuple) and any(isinstance(item, Value) for item in thing):
+    if isinstance(thing, list | tuple) and has_values(thing):
         return FUNCTIONS["stack"](thing)  # type: ignore[no-any-return]
     if isinstance(thing, list | tuple) or hasattr(thing, "__array__"):
         return _captured(thing)

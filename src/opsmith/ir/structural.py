@@ -52,7 +52,7 @@ class Structural(Op, ABC):
 
 
 class Rearrangement(Structural):
-    """It needs no kernel. passes/layouts.py works out its strides."""
+    """It needs no kernel. ir/layouts.py works out its strides."""
 
     aliases = True
     moved = slice(1)
@@ -70,7 +70,8 @@ class Loops:
     shape: Shape
     operands: tuple[Sources, ...]
     result: Sources = ()
-    indexed: tuple[int, int] | None = None  # an operand and its axis that the kernel indexes itself
+    # An operand, or -1 for the result, and its axis that the kernel indexes itself.
+    indexed: tuple[int, int] | None = None
 
 
 class Anchor(Structural):
@@ -78,10 +79,11 @@ class Anchor(Structural):
 
     takes_epilogue = False  # elementwise work on its result may join that kernel
     multiplies = False  # its operands are a matrix product's factors
+    overwrites = False  # its result starts as its first operand, which its kernel does not read
     failure: tuple[type[Exception], str] | None = None  # that its kernel may report
 
-    @abstractmethod
-    def loops(self, *operands: Shape) -> Loops: ...
+    def loops(self, *operands: Shape) -> Loops:
+        raise AssertionError(f"{self.name} is only copies")
 
 
 def resized(shape: Shape, axis: int, *middle: Dim) -> Shape:
@@ -169,6 +171,28 @@ class Reshape(Rearrangement):
 
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
         return m.apply(Reshape(node.args[0].shape), g)
+
+
+@dataclass(frozen=True)
+class Window(Rearrangement):
+    """Each dimension steps along all that it spans. Two that span one make a sliding window, and
+    one that spans two makes a diagonal."""
+
+    spans: tuple[tuple[int, ...], ...]
+    shape: Shape = field(repr=False)
+
+    name = "window"
+
+    def reference(self, number: Number, *operands: Array) -> Any:
+        (x,), grid = operands, np.indices(list(map(number, self.shape)))
+        pairs = list(zip(grid, self.spans, strict=True))
+        return x[tuple(sum(at for at, span in pairs if d in span) for d in range(x.ndim))]
+
+    def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
+        whole = node.args[0].shape
+        count = sizes.product(whole)
+        places = m.apply(self, m.apply(Reshape(whole), m.counted(count)))
+        return m.apply(Reshape(whole), m.gathered_back(g, places, 0, (count,)))
 
 
 @dataclass(frozen=True)
@@ -278,6 +302,8 @@ class Scan(Fold):
 
         if self.combine is ADD:
             return from_the_end(g)
+        if self.combine in (MINIMUM, MAXIMUM):
+            raise m.no_gradient(node, f"a running {self.combine}")
         return self._of_product(m, node, lambda product: from_the_end(g * product))
 
 
@@ -308,13 +334,7 @@ class Take(Anchor):
             return np.take(operands[0], operands[1], self.axis)
 
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
-        """A product with a matrix that has a one where each index points."""
-        source, indices, axis = node.args[0], m.value(node.args[1]), self.axis
-        size, count = source.shape[axis], indices.ndim
-        indices = _matrix(m, m.where(indices < 0, indices + m.size(size), indices), 0)
-        ones = m.astype(m.expand_dims(m.arange(size), 1) == indices, g.type.real.compute)
-        rows = ones @ _matrix(m, m.moveaxis(g, range(axis, axis + count), range(count)), count)
-        return m.moveaxis(m.apply(Reshape((size, *resized(source.shape, axis))), rows), 0, axis)
+        return m.gathered_back(g, m.value(node.args[1]), self.axis, node.args[0].shape)
 
 
 @dataclass(frozen=True)

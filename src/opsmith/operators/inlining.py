@@ -8,6 +8,7 @@ from opsmith.errors import TraceError
 from opsmith.frontend.body import run_body
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.markers import overridden
+from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.python_calls import is_library, traceable
 from opsmith.frontend.registry import TRACERS
 from opsmith.frontend.trace import Trace, current
@@ -43,7 +44,7 @@ def trace_inputs(
             if isinstance(argument.seen_as, bool):
                 values[-1] = constant(argument.seen_as, BOOL, weak=True)
             elif argument.seen_as:
-                current().boxed.add(inputs[-1])
+                values[-1].is_boxed = True
             if not shapes and not argument.scalar:
                 current().arrays.add(inputs[-1])
     count = len(definition.tensors)
@@ -107,8 +108,10 @@ def inline(
         given = (pair for pair in enumerate(tensors) if pair[1] is not None)
         current().tracked |= {tensor.node: k in ambient.tracked for k, tensor in given}
     with current().following(definition.promotion):
+        is_own = is_library(definition.function) or definition.promotion is TORCH
+        watched = [None if is_own or x in definition.mutates else x for x in definition.tensors]
         args = tensors if is_library(definition.function) else list(map(_as_passed, tensors))
-        result = run_body(function, args, keywords, definition.strict, elementwise)
+        result = run_body(function, args, keywords, definition.strict, elementwise, watched)
     if definition.gradient.function:
         result = _with_gradient(definition, result, tensors, keywords, elementwise)
     count = len(result) if isinstance(result, tuple) else 1

@@ -1,12 +1,13 @@
 """Traces a compiled function for the dtypes, ranks and sizes of a call."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from opsmith.errors import TraceError
+from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend import labels
 from opsmith.frontend.body import as_output, place_of
 from opsmith.frontend.promotion import NUMPY, Promotion
@@ -17,6 +18,7 @@ from opsmith.frontend.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Node, Requirement
+from opsmith.ir.leaves import SizeValue
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.declared_types import Signature
@@ -47,6 +49,33 @@ class Traced:
         values = self.values(shapes)
         found = [tuple(sizes.substitute(dim, values) for dim in x.shape) for x in self.graph.inputs]
         return found == list(shapes) and not any(sizes.substitute(g, values) for g in self.guards)
+
+
+def _unknown_size(count: Dim) -> NeedsProcedure:
+    return NeedsProcedure(f"{count} depends on the data, so it cannot be a size here")
+
+
+def _refuse_counts(trace: Trace, graph: Graph) -> None:
+    if not trace.counts:
+        return
+    dims = [*trace.shapes.requirements]
+    for node in graph.nodes():
+        dims += (node.op.dim,) if isinstance(node.op, SizeValue) else node.shape
+    used = frozenset().union(*map(sizes.symbols, dims))
+    for count in trace.counts.values():
+        if sizes.symbols(count) <= used:
+            raise _unknown_size(count)
+
+
+def warn_of_updates(trace: Trace) -> None:
+    for name, line in trace.unseen.items():
+        if line and not trace.captures.has_warned:
+            message = (
+                f"this updates the argument `{name}`, but the caller's array will not change. Use "
+                "ops.jit, or `mutates=`; or update a copy"
+            )
+            warnings.warn_explicit(message, UserWarning, *line)
+            trace.captures.has_warned = True
 
 
 class Tracer:
@@ -111,6 +140,7 @@ class Tracer:
                 guards[sizes.largest(dim - int(symbol.high), 0)] = (
                     f"{symbol} must be at most {symbol.high}"
                 )
+        warn_of_updates(trace)
         if trace.labels:
             labels.check_graph(self.definition.name, graph.roots, trace.spellings, trace.labels)
         return Traced(
@@ -139,16 +169,23 @@ class Tracer:
     def _attempt(
         self, known: Callable[[], Shapes], arguments: tuple[Argument, ...], shapes: list[Shape]
     ) -> tuple[Trace, Graph]:
-        """`len` gives a size, unless the body needs an int: it is then traced for each length."""
-        trace = Trace(self.promotion, False, known(), self._captures)
-        try:
-            return trace, self._run(trace, arguments, shapes)
-        except Exception:
-            if not trace.gave_length or not trace.shapes.undeclared:
-                raise
-        trace = Trace(self.promotion, False, known(), self._captures)
-        trace.fixes_lengths = True
-        return trace, self._run(trace, arguments, shapes)
+        """`len` gives a size, unless the body needs an int: it is then traced for each length.
+        NumPy makes the arrays of fixed sizes, unless the body writes traced values to them."""
+        fixes_lengths = creates_values = False
+        while True:
+            trace = Trace(self.promotion, False, known(), self._captures)
+            trace.fixes_lengths, trace.creates_values = fixes_lengths, creates_values
+            try:
+                return trace, self._run(trace, arguments, shapes)
+            except Exception as error:
+                if trace.counts and not isinstance(error, NeedsProcedure):
+                    raise _unknown_size(next(iter(trace.counts.values()))) from error
+                if trace.gave_length and trace.shapes.undeclared and not fixes_lengths:
+                    fixes_lengths = True
+                elif trace.wants_values and not creates_values:
+                    fixes_lengths, creates_values = False, True
+                else:
+                    raise
 
     def _run(self, trace: Trace, arguments: tuple[Argument, ...], shapes: list[Shape]) -> Graph:
         definition = self.definition
@@ -159,6 +196,7 @@ class Tracer:
             results = result if isinstance(result, tuple) else (result,)
             self._check_results(tensors, results)
             graph = Graph(inputs, tuple(map(as_output, results)), trace.checks())
+            _refuse_counts(trace, graph)
             graph = apply_rewrites(graph, definition.rewrites)
             checks = trace.checks() if definition.rewrites else graph.checks
             return replace(graph, checks=checks, reached=frozenset(trace.reached))

@@ -5,6 +5,7 @@ from enum import IntEnum, IntFlag
 
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Node
+from opsmith.ir.indexed import Routine
 from opsmith.ir.primitives import CONVERT
 from opsmith.ir.structural import Anchor
 
@@ -106,7 +107,7 @@ class Standalone:
 
     @property
     def step_kind(self) -> str:
-        return self.op.name
+        return "routine" if isinstance(self.op, Routine) else self.op.name
 
     def __str__(self) -> str:
         return f"{self.op.name}({', '.join(self.op.attributes())})"

@@ -6,6 +6,7 @@ from functools import partial
 from opsmith import settings
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
+from opsmith.ir.layouts import Layout
 from opsmith.ir.verify import verify
 from opsmith.passes.contract import contract
 from opsmith.passes.for_gpu import delay_concats, round_factors
@@ -20,15 +21,17 @@ from opsmith.passes.sink import sink_views
 always_verifies = False  # the tests set this
 
 
-def lower(graph: Graph, outs: Sequence[DType], policy: Policy) -> Plan:
-    """`outs` are the dtypes that the first results are stored in."""
+def lower(
+    graph: Graph, outs: Sequence[DType], policy: Policy, arrays: Sequence[Layout] | None = None
+) -> Plan:
+    """`outs` are the dtypes that the first results are stored in. `make_plan` takes `arrays`."""
     graph = _simplified(graph, outs)
     graph = _after(sink_views, graph)
     if policy.is_for_gpu:
         graph = _after(delay_concats, graph)
         graph = _after(sink_views, graph)
         graph = _after(round_factors, graph)
-    plan = make_plan(graph, fuse(graph, policy))
+    plan = make_plan(graph, fuse(graph, policy), arrays)
     for step in plan.steps if _verifies() else ():
         for part in step.kernel.graphs:
             verify(part, "make_plan")

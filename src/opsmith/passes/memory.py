@@ -4,8 +4,8 @@ from collections import defaultdict
 from functools import reduce
 
 from opsmith.ir import sizes
+from opsmith.ir.layouts import Layout
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.passes.layouts import Layout
 from opsmith.passes.plan import Plan
 
 ALIGNMENT = 64

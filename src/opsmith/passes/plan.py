@@ -1,5 +1,6 @@
 """Turns fused groups into steps: a kernel each, and the layout of every operand over its loops."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -7,18 +8,21 @@ from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import INT64, DType
 from opsmith.ir.graph import Graph, Location, Node
+from opsmith.ir.indexed import Update
+from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured, Input, SizeValue
 from opsmith.ir.sizes import Dim, Shape, Symbol
-from opsmith.ir.structural import Anchor, Concat, Fold, Loops, Slice, beneath, is_rounded
+from opsmith.ir.structural import Anchor, Concat, Fold, Loops, Reshape, Slice, beneath, is_rounded
 from opsmith.passes.groups import Fusion, Group, Labels, Use, natural_labels, stands_alone
 from opsmith.passes.kernels import Access, Kernel, Product, Reduction, Standalone, Varies, retyped
-from opsmith.passes.layouts import Layout
 from opsmith.passes.sweeps import split_into_sweeps
 
 
 @dataclass(frozen=True)
 class Step:
-    label: str  # "map", a structural operation's name, or "copy" if it runs only for some strides
+    # "map", a structural operation's name, "start" for the copy of what one overwrites, or "copy"
+    # if it runs only for some strides.
+    label: str
     kernel: Kernel | Reduction | Product | Standalone
     shape: Shape  # innermost loop first
     reads: tuple[Layout, ...]
@@ -49,12 +53,14 @@ def _argument(name: str, node: Node) -> Layout:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, fusion: Fusion) -> None:
+    def __init__(self, graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None) -> None:
         self.graph, self.fusion = graph, fusion
-        self.plan = Plan(
-            [_argument(f"in{k}", node) for k, node in enumerate(graph.inputs)],
-            [_argument(f"out{k}", node) for k, node in enumerate(graph.outputs)],
-        )
+        arrays = arrays or [
+            *(_argument(f"in{k}", node) for k, node in enumerate(graph.inputs)),
+            *(_argument(f"out{k}", node) for k, node in enumerate(graph.outputs)),
+        ]
+        self.plan = Plan([*arrays[: len(graph.inputs)]], [*arrays[len(graph.inputs) :]])
+        self.last_read: dict[Node, int] = {}  # by which group
         self.layouts: dict[Node, Layout] = {}
         self.exports: dict[Group, dict[Node, None]] = {group: {} for group in self.fusion.groups}
 
@@ -89,6 +95,7 @@ class _Planner:
                     stack += [(operand, False) for operand in reversed(list(group.operands(use)))]
         read = [node for node, labels in order if (node, labels) not in group.inline]
         for node in map(beneath, (*read, *(group.anchor.args if group.anchor else ()))):
+            self.last_read.setdefault(node, group.index)
             if node in self.fusion.owners:
                 self.exports[self.fusion.owners[node][0]][node] = None
         return list(order)
@@ -144,17 +151,35 @@ class _Planner:
             return view
         needed = 1 - sizes.largest(1 - gaps, 0)
         copy = self._temporary(source.shape, source.dtype, needed)
-        value = Node(Input(0), (), source.dtype)
-        kernel = Kernel(Graph((value,), (value,)), (Access.ELEMENT,) * 2)
-        loops, shape = (*reversed(range(len(source.shape))), None), (*source.shape[::-1], needed)
-        lines = (node.location,) if node.location else ()
         reason = "a reshape joins dimensions that do not follow each other in memory"
-        reads, writes = (source.picked(loops, shape),), (copy.picked(loops, shape),)
-        self.plan.steps.append(Step("copy", kernel, shape, reads, writes, (), lines, reason))
+        self._copy("copy", source, copy, node, reason, needed)
         dense = Layout.dense(copy.address, node.shape, source.dtype)
         old, new = ((layout.address, *layout.strides) for layout in (view, dense))
         address, *strides = (a + needed * (b - a) for a, b in zip(old, new, strict=True))
         return Layout(address, node.shape, tuple(strides), source.dtype)
+
+    def _copy(
+        self, label: str, source: Layout, to: Layout, node: Node, reason: str, *repeats: Dim
+    ) -> None:
+        value = Node(Input(0), (), source.dtype)
+        access = Access.ELEMENT if repeats or set(source.strides) - {0} else Access.SCALAR
+        kernel = Kernel(Graph((value,), (retyped(value, to.dtype),)), (access, Access.ELEMENT))
+        loops = (*reversed(range(len(to.shape))), *[None] * len(repeats))
+        shape, lines = (*to.shape[::-1], *repeats), (node.location,) if node.location else ()
+        reads, writes = (source.picked(loops, shape),), (to.picked(loops, shape),)
+        self.plan.steps.append(Step(label, kernel, shape, reads, writes, (), lines, reason))
+
+    def _start_overwriting(self, group: Group, node: Node) -> None:
+        """It happens in place, if nothing else still has to read what was there."""
+        base, *others = node.args
+        source, layout = beneath(base, Reshape), self._layout(base)
+        is_last = self.last_read.get(source) == group.index and source not in map(beneath, others)
+        is_ours = sizes.lone_atom(layout.address) in self.plan.temporaries
+        if is_last and is_ours and layout.dtype is node.dtype and node not in self.fusion.direct:
+            self.layouts[node] = layout
+        else:
+            reason = f"the {node.op.name} changes a copy of its operand"
+            self._copy("start", layout, self._layout(node), node, reason)
 
     def _destinations(self, group: Group) -> list[tuple[Use, Layout]]:
         found = []
@@ -241,7 +266,7 @@ class _Planner:
     def _anchored(self, node: Node) -> tuple[Loops, tuple[Layout, ...]]:
         """An anchor's loops, and its operands over them."""
         assert isinstance(node.op, Anchor)
-        layouts = list(map(self._layout, node.args))
+        layouts = list(map(self._layout, node.args[node.op.overwrites :]))
         nest = node.op.loops(*(arg.shape for arg in node.args))
         pairs = zip(layouts, nest.operands, strict=True)
         return nest, tuple(layout.picked(sources, nest.shape) for layout, sources in pairs)
@@ -249,11 +274,16 @@ class _Planner:
     def _standalone(self, group: Group, node: Node) -> None:
         op = node.op
         assert isinstance(op, Anchor)
+        if op.overwrites:
+            self._start_overwriting(group, node)
+        if isinstance(op, Update):
+            part = self._layout(node).sliced(op.part)
+            return self._copy(op.name, self._layout(node.args[1]), part, node, group.reason)
         nest, reads = self._anchored(node)
         writes = (self._layout(node).picked(nest.result, nest.shape),)
         parameters: tuple[Dim, ...] = ()
         if nest.indexed:
-            source, axis = self._layout(node.args[nest.indexed[0]]), nest.indexed[1]
+            source, axis = self._layout((*node.args, node)[nest.indexed[0]]), nest.indexed[1]
             parameters = source.shape[axis], source.strides[axis]
         kernel = Standalone(op, tuple(layout.dtype for layout in (*reads, *writes)))
         lines, whole = (node.location,) if node.location else (), len(reads)
@@ -289,5 +319,6 @@ def _reduction(
     return kernel, (count, trailing)
 
 
-def make_plan(graph: Graph, fusion: Fusion) -> Plan:
-    return _Planner(graph, fusion).run()
+def make_plan(graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None = None) -> Plan:
+    """`arrays` are the layouts of the inputs and then of the outputs, if those are known."""
+    return _Planner(graph, fusion, arrays).run()

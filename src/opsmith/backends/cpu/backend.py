@@ -8,10 +8,11 @@ from opsmith import settings
 from opsmith.backends.cpu import units
 from opsmith.backends.cpu.compiler import in_parallel
 from opsmith.backends.cpu.loader import load
-from opsmith.backends.cpu.units import Gemm, Softmax, Unit
+from opsmith.backends.cpu.units import Gemm, Softmax, Template, Unit
 from opsmith.backends.protocol import Compiled, Program, StepCode
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType
+from opsmith.ir.indexed import Routine
 from opsmith.ir.structural import Anchor, Attention, Take
 from opsmith.passes.fuse import Policy
 from opsmith.passes.kernels import Kernel, Product, Standalone
@@ -45,6 +46,8 @@ def load_units(items: Sequence[Unit]) -> list[int]:
 
 def _code(step: Step) -> StepCode:
     kernel = step.kernel
+    if isinstance(kernel, Standalone) and isinstance(kernel.op, Routine):
+        return StepCode([Template(kernel.op, kernel.dtypes[-2])])
     if isinstance(kernel, Standalone):
         return StepCode(_STANDALONE[type(kernel.op)](kernel.op, kernel.dtypes))
     shared = [Gemm(step.reads[1].dtype)] if isinstance(kernel, Product) else []

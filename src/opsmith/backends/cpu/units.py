@@ -9,6 +9,7 @@ from opsmith.backends.cpu import expressions
 from opsmith.backends.cpu.loop import LoopWriter
 from opsmith.backends.cpu.reduction import reduction_definition
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
+from opsmith.ir.indexed import Routine
 from opsmith.ir.native import Header
 from opsmith.passes.kernels import Kernel, Product, Reduction
 
@@ -30,13 +31,22 @@ class Softmax:
     causal: bool
 
 
-Unit = Kernel | Reduction | Product | Gemm | Softmax
+@dataclass(frozen=True)
+class Template:
+    """One of routines.h's."""
+
+    op: Routine
+    dtype: DType  # of the elements that it works on
+
+
+Unit = Kernel | Reduction | Product | Gemm | Softmax | Template
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
 
 def c_type(unit: Unit) -> str:
     """The struct of abi.h that describes it."""
-    return {Product: "Matmul", Softmax: "Attention"}.get(type(unit), type(unit).__name__)
+    names = {Product: "Matmul", Softmax: "Attention", Template: "Routine"}
+    return names.get(type(unit), type(unit).__name__)
 
 
 def _storage(dtype: DType | None) -> str:
@@ -58,6 +68,10 @@ def _definition(unit: Unit, name: str) -> tuple[set[str | Header], list[str]]:
         return {"softmax.h"}, [
             f"static constexpr Attention {name} = {{{members}, {unit.causal:d}}};"
         ]
+    if isinstance(unit, Template):
+        options = ", ".join([storage_type(unit.dtype), *unit.op.options()])
+        routine = f"routines::{unit.op.name.title()}<{options}>::kRoutine"
+        return {"routines.h"}, [f"static constexpr Routine {name} = {routine};"]
     if isinstance(unit, Product):
         needs, lines = _definition(unit.epilogue, f"{name}_epilogue")
         graph = unit.epilogue.graph
@@ -101,6 +115,8 @@ def element_sizes(unit: Unit) -> set[int]:
         return {unit.stored.size, unit.stored.compute.size}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
+    if isinstance(unit, Template):
+        return set()
     if isinstance(unit, Product):
         return {unit.a.size, *element_sizes(unit.epilogue)}
     return {dtype.size for dtype in unit.dtypes}

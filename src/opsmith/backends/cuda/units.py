@@ -146,5 +146,7 @@ def for_step(step: Step, on_host: Sequence[bool], tf32: bool) -> DeviceUnit:
     if isinstance(kernel, Product):
         return _matmul_unit(kernel, step, on_host, tf32)
     if isinstance(kernel, Standalone):
+        if type(kernel.op) not in _STANDALONE:
+            raise TraceError(f"{step.lines[0]}: {step.label} has no CUDA kernel")
         return _STANDALONE[type(kernel.op)](kernel, _sizes(step, on_host), tf32)
     return for_kernel(kernel, on_host)

@@ -10,7 +10,7 @@ import numpy as np
 
 import opsmith as ops
 from opsmith.errors import TraceError
-from opsmith.frontend import views
+from opsmith.frontend import indexing, views
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.value import Value, lift
@@ -136,7 +136,7 @@ def _strided_slice(x: Any, starts: Any, ends: Any, strides: Any, axes: Any, **_:
 def _split(x: Any, sections: Any, axis: Any, **_: Any) -> Any:
     x, lengths, axis = tensor(x), numbers(sections), number(axis)
     rest = x.shape[axis] - sum(n for n in lengths if n != -1)
-    return views.split(x, list(accumulate(rest if n == -1 else n for n in lengths[:-1])), axis)
+    return indexing.split(x, list(accumulate(rest if n == -1 else n for n in lengths[:-1])), axis)
 
 
 def _dropout(x: Any, seeds: Any, p: Any, is_test: bool, mode: str, **_: Any) -> Any:
@@ -229,7 +229,7 @@ ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "numel": lambda x, **_: Numbers((tensor(x).size,), (), "int64"),
     "clip": lambda x, low, high, **_: fn.clip(tensor(x), number(low), number(high)),
     "concat": lambda items, axis, **_: views.concat(tensor(items), number(axis)),
-    "split_with_num": lambda x, axis, num, **_: views.split(tensor(x), num, number(axis)),
+    "split_with_num": lambda x, axis, num, **_: indexing.split(tensor(x), num, number(axis)),
     **{"strided_slice": _strided_slice, "split_in_sections": _split, "dropout": _dropout},
     "assign_value_": _assigned,
     "combine": lambda *items, **_: list(items),

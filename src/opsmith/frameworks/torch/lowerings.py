@@ -10,7 +10,7 @@ import torch
 
 import opsmith as ops
 from opsmith.errors import TraceError
-from opsmith.frontend import views
+from opsmith.frontend import indexing, views
 from opsmith.frontend.attention import attention
 from opsmith.frontend.body import as_output
 from opsmith.frontend.conversion import astype
@@ -124,7 +124,7 @@ VIEWS.update(
     narrow=lambda x, dim, start, length: _along(x, dim, slice(start, None))[
         (*[slice(None)] * (dim % x.ndim), slice(length))
     ],
-    unbind=lambda x, dim=0: views.unstack(x, axis=dim),
+    unbind=lambda x, dim=0: indexing.unstack(x, axis=dim),
     alias=lift,
     detach=fn.stop_gradient,
 )
@@ -148,7 +148,7 @@ def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Value:
         raise TraceError("arange needs a fixed step, and fixed bounds unless they are integers")
     span = end - start if step > 0 else start - end
     count = (span + abs(step) - 1) // abs(step) if whole else math.ceil(span / abs(step))
-    steps = fn.arange(count)
+    steps = fn.counted(count)
     values = (steps if whole else astype(steps, "float64")) * step + start
     return astype(values, dtype or (INT64 if whole else current().promotion.default_float))
 
@@ -191,29 +191,31 @@ def index(x: Value, indices: Sequence[Value | None]) -> Value:
     if last - first >= len(given):
         raise TraceError("indices with a slice between them are not supported")
     if len(given) == 1:
-        return views.take(x, given[0][1], first)
+        return indexing.take(x, given[0][1], first)
     flat: Any = 0
     for d, at in given:
-        flat = flat * x.shape[d] + views.checked_index(at, x.shape[d])
-    return views.take(flatten(x, first, last), flat, first)
+        flat = flat * x.shape[d] + indexing.checked_index(at, x.shape[d])
+    return indexing.take(flatten(x, first, last), flat, first)
 
 
 @lowers(OTHERS)
 def gather(x: Value, dim: int, at: Value, sparse_grad: bool = False) -> Any:
     def positions(d: int) -> Value:
-        return views.expand_dims(fn.arange(at.shape[d]), range(1, at.ndim - d))
+        return views.expand_dims(fn.counted(at.shape[d]), range(1, at.ndim - d))
 
     if not x.ndim or not at.ndim:  # each counts as having one element in one dimension
         return views.reshape(gather(views.ravel(x), dim, views.ravel(at)), at.shape)
     dim = views.one_axis(dim, x.ndim)
-    return index(x, [views.not_negative(at) if d == dim else positions(d) for d in range(x.ndim)])
+    return index(
+        x, [indexing.not_negative(at) if d == dim else positions(d) for d in range(x.ndim)]
+    )
 
 
 @lowers(OTHERS)
 def embedding(weight: Value, indices: Value, padding_idx: int = -1, *options: Any) -> Any:
     if any(options):
         raise TraceError("scale_grad_by_freq and sparse are not supported")
-    rows = views.take(weight, views.not_negative(indices), 0)
+    rows = indexing.take(weight, indexing.not_negative(indices), 0)
     if padding_idx < 0 or not current().differentiating:
         return rows
     return fn.where(views.expand_dims(indices == padding_idx, -1), fn.stop_gradient(rows), rows)
@@ -245,7 +247,7 @@ def scaled_dot_product_attention(
 def index_select(x: Value, dim: int, index: Value) -> Value:
     if not x.ndim:
         return views.reshape(index_select(views.ravel(x), dim, index), ())
-    return views.take(x, views.not_negative(views.ravel(index)), dim)
+    return indexing.take(x, indexing.not_negative(views.ravel(index)), dim)
 
 
 @lowers(OTHERS)
@@ -265,7 +267,7 @@ def hardswish(x: Value, /) -> Any:
 
 
 def _triangle(x: Value, diagonal: Any = 0, *, keep: Callable[..., Value]) -> Any:
-    rows, cols = views.expand_dims(fn.arange(x.shape[-2]), 1), fn.arange(x.shape[-1])
+    rows, cols = views.expand_dims(fn.counted(x.shape[-2]), 1), fn.counted(x.shape[-1])
     return fn.where(keep(cols - rows, diagonal), x, astype(0, x.type))
 
 
@@ -277,7 +279,7 @@ OTHERS.update(
         [t for t in tensors if t.node.shape != (0,)] or tensors, dim
     ),
     stack=lambda tensors, dim=0: views.stack(tensors, dim),
-    flip=lambda x, dims: views.flip(x, dims) if x.ndim else x,
+    flip=lambda x, dims: indexing.flip(x, dims) if x.ndim else x,
     tril=partial(_triangle, keep=fn.less_equal),
     triu=partial(_triangle, keep=fn.greater_equal),
     clamp_min=lambda x, min: ops.aten.clamp(x, min, None),

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.torch import autocast, decompositions, lowerings
+from opsmith.frameworks.torch import autocast, decompositions, lowerings, scatters
 from opsmith.frameworks.torch.tensors import DTYPES
+from opsmith.frontend import writes
 from opsmith.frontend.callers import SharedDType
 from opsmith.frontend.markers import stop_gradient
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.dtypes import as_dtype
-from opsmith.ir.structural import Slice, View
 
 _SPELLINGS = {
     **{"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul"},
@@ -42,6 +42,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "relu6": lambda x: call("hardtanh", (x, 0, 6), {}),
     "logsigmoid": lambda x: -call("softplus", (-x, 1, 40), {}),
     "mish": lambda x: x * call("tanh", (call("softplus", (x,), {}),), {}),
+    **scatters.METHODS,
 }
 
 
@@ -69,7 +70,14 @@ def _own_name(name: str) -> str:
     return _SPELLINGS.get(name, name)
 
 
+def _functional(name: str) -> str | None:
+    """The name of what an in-place method stores."""
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    return name[:-1] if is_in_place and name[:-1] not in (*lowerings.VIEWS, "contiguous") else None
+
+
 def knows(name: str) -> bool:
+    name = _functional(name) or name
     return name in _METHODS or name in _CASTS or lowerings.by_name(_own_name(name)) is not None
 
 
@@ -93,9 +101,7 @@ def _operand(x: Any) -> Any:
 def _is_view(name: str, x: Any, result: Any) -> bool:
     if name in ("to", "type_as"):
         return bool(result.type == x.type)
-    if name == "contiguous":
-        return not isinstance(x.node.op, View | Slice)
-    return name in lowerings.VIEWS
+    return name in lowerings.VIEWS or name == "contiguous"
 
 
 def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = False) -> Any:
@@ -104,6 +110,11 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
         name = name[2:-2]
         if name[0] == "r" and knows(name[1:]):
             name, args = name[1:], args[::-1]
+    if functional := _functional(name):
+        return writes.overwrite(args[0], call(functional, args, kwargs, method))
+    if kwargs.get("out") is not None:
+        others = {k: x for k, x in kwargs.items() if k != "out"}
+        return writes.overwrite(kwargs["out"], call(name, args, others, method))
     name = _own_name(name)
     in_place = kwargs.get("inplace") and name != "dropout"  # which here changes nothing
     kwargs = {k: v for k, v in kwargs.items() if k not in ("inplace", "_stacklevel")}
@@ -122,7 +133,12 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
         raise TraceError(located(f"torch's {name} is not supported here{hint}"))
     with current().following(TORCH):
         result = found(*args, **kwargs)
-    result = handed_over(result, args[0] if args and _is_view(name, args[0], result) else None)
+    viewed = args[0] if args and _is_view(name, args[0], result) else None
+    if name in ("to", "type_as") and viewed is not None:
+        return viewed
+    if name == "view" and result.place:  # it fails where `reshape` would copy
+        return result.through(None, result.node)
+    result = handed_over(result, viewed, when_dense=name == "contiguous")
     if in_place:
-        given[0].outdate()
+        return writes.updated_by(given[0], result)
     return _Pair(*result) if name in ("min", "max") and isinstance(result, tuple) else result

@@ -153,4 +153,25 @@ struct Attention {
   bool causal;
 };
 
+// A run of elements of each operand, at any strides.
+struct Line {
+  i64 count;
+  char* data[3];
+  i64 strides[3];
+  i64 length, stride;  // of the axis that the routine indexes itself
+  char* scratch;
+};
+
+// A kernel that is written by hand, and works on one line at a time.
+struct Routine {
+  int (*run)(const Line&);
+  enum Order : u8 {
+    kWholeLines,  // each is the innermost loop, and needs no other
+    kAnyOrder,
+    kInOrder,  // elements that go to one place must come in C order
+  } order;
+  int cost;     // cycles for one element, roughly
+  int scratch;  // bytes for one element
+};
+
 }  // namespace opsmith

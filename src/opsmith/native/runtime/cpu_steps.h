@@ -1,6 +1,7 @@
 // Runs a program's steps on the CPU, each through its driver.
 #pragma once
 #include "attend.h"
+#include "lines.h"
 #include "map.h"
 #include "matmul.h"
 #include "program.h"
@@ -32,6 +33,12 @@ struct CpuSteps {
 
   int attention(Step& s) {
     return heard(Attend::run(s.unit<Attention>(0), s.unit<Gemm>(1), s.space, host));
+  }
+
+  int routine(Step& s) {
+    const Routine& routine = s.unit<Routine>(0);
+    if (dry && !routine.scratch) return 0;
+    return heard(Lines::run(routine, s.space, s.parameters[1], s.parameters[2], host));
   }
 
   int heard(int status) const { return dry ? 0 : status; }

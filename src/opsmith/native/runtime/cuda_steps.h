@@ -37,6 +37,8 @@ class CudaSteps : public Session {
                  [&](auto& kernel) { return launch_matmul(kernel, s.space); });
   }
 
+  int routine(Step&) { return kUnknownStep; }
+
   int take(Step& s) {
     return start(s, s.space.count(0, s.space.rank), [&](auto& kernel) {
       for (int i = 0; i < 2; i++) __builtin_memcpy(values_ + i, s.parameters + 1 + i, sizeof(i64));

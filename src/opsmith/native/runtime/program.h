@@ -40,6 +40,7 @@ template <class Steps> int run_step(Steps& steps, Step& step) {
   if (is(kMatmul)) return steps.matmul(step);
   if (is(kTake)) return steps.take(step);
   if (is(kAttention)) return steps.attention(step);
+  if (is(kRoutine)) return steps.routine(step);
   return kUnknownStep;
 }
 

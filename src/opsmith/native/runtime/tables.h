@@ -9,6 +9,7 @@ enum StepKind {
   kMatmul = 2,
   kTake = 3,
   kAttention = 4,
+  kRoutine = 5,
 };
 
 // Each sets the next register from two operands.

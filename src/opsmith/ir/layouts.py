@@ -5,9 +5,14 @@ from dataclasses import dataclass, replace
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.operation import Op
+from opsmith.ir.primitives import IMAG, REAL
 from opsmith.ir.sizes import Dim, Shape
-from opsmith.ir.structural import Reshape, Slice, View
-from opsmith.passes.groups import Labels
+from opsmith.ir.structural import Reshape, Slice, Sources, View, Window
+
+
+def _is_long(length: Dim) -> Dim:
+    """1 if a dimension's stride matters, and else 0."""
+    return sizes.minimum(1, sizes.positive_part(length - 1))
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,19 @@ class Layout:
         lengths = (n for n, stride in zip(self.shape, self.strides, strict=True) if stride != 0)
         return self.dtype.size * sizes.product(lengths)
 
-    def picked(self, sources: Labels, shape: Shape) -> "Layout":
+    @property
+    def gaps(self) -> Dim:
+        """Zero where it is in C order, with nothing between its elements."""
+        dense = Layout.dense(0, self.shape, self.dtype).strides
+        rows = zip(self.shape, self.strides, dense, strict=True)
+        return sum(sizes.magnitude(own - wanted) * _is_long(n) for n, own, wanted in rows)
+
+    def picked(self, sources: Sources, shape: Shape) -> "Layout":
         """Dimension i of the result is dimension `sources[i]`, or is broadcast if that is None."""
         strides = tuple(0 if d is None else self.strides[d] for d in sources)
         return replace(self, shape=shape, strides=strides)
 
-    def over_loops(self, labels: Labels, loops: Labels, shape: Shape) -> "Layout":
+    def over_loops(self, labels: Sources, loops: Sources, shape: Shape) -> "Layout":
         return self.picked(
             tuple(labels.index(x) if x is not None and x in labels else None for x in loops), shape
         )
@@ -61,8 +73,7 @@ class Layout:
             i, j = next(same, (len(old), len(new)))
             run, stride = old[-1]
             for n, outer in reversed(old[-i:-1]):
-                matters = sizes.minimum(1, sizes.positive_part(n - 1))
-                gaps, run = gaps + sizes.magnitude(outer - run * stride) * matters, run * n
+                gaps, run = gaps + sizes.magnitude(outer - run * stride) * _is_long(n), run * n
             for d in reversed(new[-j:]):
                 strides[d], stride = stride, stride * shape[d]
             del old[-i:], new[-j:]
@@ -77,4 +88,10 @@ class Layout:
                 return self.sliced(op), 0
             case Reshape(shape):
                 return self.reshaped(shape)
+            case Window(spans, shape):
+                strides = tuple(sum(self.strides[d] for d in span) for span in spans)
+                return replace(self, shape=shape, strides=strides), 0
+            case _ if op in (REAL, IMAG):
+                part = self.dtype.real
+                return replace(self, address=self.address + part.size * (op is IMAG), dtype=part), 0
         raise AssertionError(f"{op.name} has no rule for its strides")

@@ -1,0 +1,172 @@
+"""More rows for structural.py's table: the operations that write, sort and search."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import own_errors
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import INT64
+from opsmith.ir.graph import Node
+from opsmith.ir.primitives import ADD, Primitive
+from opsmith.ir.sizes import Dim, Shape
+from opsmith.ir.structural import Anchor, Array, Loops, Number, Pairs, Slice, Take
+
+
+@dataclass(frozen=True)
+class Update(Anchor):
+    """Its first operand, with the second in place of one slice."""
+
+    part: Slice
+
+    name = "update"
+    arity = 2
+    overwrites = is_rounded = only_moves_and_adds = True
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return operands[0]
+
+    def agreements(self, *operands: Shape) -> Pairs:
+        return zip(self.part.shape, operands[1], strict=True)
+
+    def reference(self, number: Number, *operands: Array) -> Any:
+        result = operands[0].copy()
+        places = np.arange(result.size).reshape(result.shape)
+        result.flat[self.part.reference(number, places)] = operands[1]
+        return result
+
+    def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
+        part = m.apply(self.part, g)
+        return part if k else m.updated(g, self.part, m.zeros_like(part))
+
+
+class Routine(Anchor):
+    """Its kernel is the template of its name in kernel/routines.h. None takes a half type."""
+
+    is_rounded = True
+
+    def options(self) -> list[str]:
+        """The template's arguments, after the type of its elements."""
+        return []
+
+    def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
+        raise AssertionError("a trace for gradients has only integer results of it")
+
+
+@dataclass(frozen=True)
+class Scatter(Routine):
+    """Take's inverse. Its operands are a base, int64 indices, and values, taken in C order."""
+
+    axis: int
+    combine: Primitive | None = None  # of what is there and a value; without one, the last stays
+
+    name = "scatter"
+    arity = 3
+    overwrites = True
+    failure = Take.failure
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return operands[0]
+
+    def agreements(self, *operands: Shape) -> Pairs:
+        return zip(Take(self.axis).result_shape(*operands[:2]), operands[2], strict=True)
+
+    def loops(self, *operands: Shape) -> Loops:
+        taking = Take(self.axis).loops(*operands[:2])
+        base, indices = taking.operands
+        return replace(
+            taking, operands=(indices, taking.result), result=base, indexed=(-1, self.axis)
+        )
+
+    def options(self) -> list[str]:
+        return [f"routines::k{self.combine.name.title() if self.combine else 'Replace'}"]
+
+    def reference(self, number: Number, *operands: Array) -> Any:
+        base, indices, values = operands
+        result, key = base.copy(), (*[slice(None)] * self.axis, indices)
+        with own_errors("scatter"):
+            if self.combine:
+                getattr(np, self.combine.name).at(result, key, values)
+            else:
+                result[key] = values
+        return result
+
+    def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
+        indices, values = map(m.value, node.args[1:])
+        if self.combine not in (None, ADD):
+            raise m.no_gradient(node, f"a scatter by {self.combine}")
+        if k == 0:
+            return g if self.combine else m.scattered(g, indices, m.zeros_like(values), self.axis)
+        own = m.take(g, indices, self.axis)
+        if self.combine:
+            return own
+        turns = m.reshape(m.counted(indices.size), indices.shape)
+        last = m.scattered(m.full(g.shape[self.axis], -1, INT64), indices, turns, 0)
+        stays = m.take(last, indices, 0) == turns
+        return m.where(m.expand_dims(stays, range(self.axis + 1 - g.ndim, 0)), own, 0)
+
+
+@dataclass(frozen=True)
+class Sort(Routine):
+    """Stable, with NaN last."""
+
+    axis: int
+    gives_order: bool
+
+    name = "sort"
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return operands[0]
+
+    def loops(self, *operands: Shape) -> Loops:
+        (shape,) = operands
+        order = (self.axis, *(d for d in reversed(range(len(shape))) if d != self.axis))
+        return Loops(tuple(shape[d] for d in order), (order,), order)
+
+    def options(self) -> list[str]:
+        return [str(self.gives_order).lower()]
+
+    def reference(self, number: Number, *operands: Array) -> Any:
+        return (np.argsort if self.gives_order else np.sort)(operands[0], self.axis, stable=True)
+
+
+@dataclass(frozen=True)
+class Search(Routine):
+    """Where each of its second operand would go among its first, which is sorted."""
+
+    after_equals: bool
+
+    name = "search"
+    arity = 2
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return operands[1]
+
+    def loops(self, *operands: Shape) -> Loops:
+        order = tuple(reversed(range(len(operands[1]))))
+        return Loops(operands[1][::-1], ((None,) * len(order), order), order, indexed=(0, 0))
+
+    def options(self) -> list[str]:
+        return [str(self.after_equals).lower()]
+
+    def reference(self, number: Number, *operands: Array) -> Any:
+        return np.searchsorted(*operands[:2], side="right" if self.after_equals else "left")  # type: ignore[call-overload]
+
+
+@dataclass(frozen=True)
+class Compress(Routine):
+    """The positions, in C order, where a flat mask is true. Whoever makes it has counted them."""
+
+    count: Dim = field(repr=False)
+
+    name = "compress"
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return (self.count,)
+
+    def loops(self, *operands: Shape) -> Loops:
+        return Loops((sizes.product(operands[0]),), ((0,),), (None,), indexed=(-1, 0))
+
+    def reference(self, number: Number, *operands: Array) -> Any:
+        return np.flatnonzero(operands[0])

@@ -1,0 +1,200 @@
+"""A body that writes to memory and loops: statements, whose operands are pure nodes.
+
+A node stands in its block where it was made, and means what it meant there. passes/schedule.py
+decides where it is computed.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Location, Node
+from opsmith.ir.layouts import Layout
+from opsmith.ir.leaves import Leaf
+from opsmith.ir.sizes import Dim, Shape, Symbol
+
+
+@dataclass(eq=False, repr=False)
+class Buffer:
+    """A variable that points at an array."""
+
+    layout: Layout
+    operand: int | None = None  # if it is one of the call's
+    sources: list["Buffer"] | None = None  # where paths meet, those that it may be set to
+
+    @classmethod
+    def dense(cls, shape: Shape, dtype: DType) -> "Buffer":
+        return cls(Layout.dense(Symbol("buffer").size, shape, dtype))
+
+    @property
+    def address(self) -> Symbol:
+        (symbol,) = sizes.symbols(self.layout.address)
+        return symbol
+
+    def __repr__(self) -> str:
+        return f"{self.address}#{self.address.serial}"
+
+
+@dataclass(frozen=True)
+class Load(Leaf):
+    """What a buffer holds, between two statements."""
+
+    buffer: Buffer
+    moment: int
+
+    name = "load"
+    is_rounded = True
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return self.buffer.layout.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Leaf):
+    """A scalar that a statement sets, or else that is an operand of the call."""
+
+    operand: int | None = None
+
+    name = "variable"
+
+
+Part = tuple[Buffer, Layout]  # an array, and what keeps its memory
+
+
+@dataclass(eq=False)
+class Allocate:
+    """Where an array comes to be. It gets a buffer only if it turns out to need one."""
+
+    value: Node | None  # None leaves the elements as they are
+    buffer: Buffer | None = None
+
+
+@dataclass(eq=False)
+class Store:
+    buffer: Buffer
+    layout: Layout
+    value: Node
+    location: Location | None
+
+
+@dataclass(eq=False)
+class Bind:
+    """Lets sizes depend on an int64."""
+
+    symbol: Symbol
+    value: Node
+
+
+@dataclass(eq=False)
+class Index:
+    """Binds an index from 0 up, or fails if it is out of range."""
+
+    symbol: Symbol
+    value: Node
+    size: Dim
+    error: Exception
+
+
+@dataclass(eq=False)
+class Fail:
+    condition: Node | Dim  # a bool, or a number that is not zero
+    error: Exception
+
+
+@dataclass(eq=False)
+class Move:
+    """Sets all of these at once."""
+
+    scalars: list[tuple[Node, Node]] = field(default_factory=list)
+    symbols: list[tuple[Symbol, Dim]] = field(default_factory=list)
+    buffers: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Label:
+    pass
+
+
+@dataclass(eq=False)
+class Jump:
+    """Forward, to a label in this block or in one round it."""
+
+    label: Label
+
+
+@dataclass(eq=False)
+class If:
+    condition: Node
+    yes: "Block"
+    no: "Block"
+
+
+@dataclass(eq=False)
+class Loop:
+    """Its counter goes from 0 up to its count. Without one, only a jump ends it."""
+
+    body: "Block"
+    location: Location | None
+    counter: Symbol | None = None
+    count: Dim = 0
+    is_parallel: bool = False
+    sums: list[Node] = field(default_factory=list)  # variables that threads add up apart
+
+
+@dataclass(eq=False)
+class Call:
+    """Runs Python. `function` gets arrays and NumPy's scalars, and gives one for each result."""
+
+    function: Callable[..., Sequence[Any]]
+    name: str
+    location: Location | None
+    operands: list[Node | Part]
+    results: list[Node | Buffer]  # a buffer's sizes are symbols that this binds
+
+
+@dataclass(eq=False)
+class Return:
+    results: list[Node | Part]
+
+
+Statement = Allocate | Store | Bind | Index | Fail | Move | Label | Jump | If | Loop | Call | Return
+Block = list[Any]  # of statements and nodes, and of what passes/schedule.py makes of those
+
+
+def blocks_of(item: Any) -> tuple[Block, ...]:
+    if isinstance(item, If):
+        return item.yes, item.no
+    return (item.body,) if isinstance(item, Loop) else ()
+
+
+def walk(block: Block) -> Iterator[Any]:
+    """All that it holds, in the order of the source."""
+    for item in block:
+        yield item
+        for inner in blocks_of(item):
+            yield from walk(inner)
+
+
+def operands_of(item: Any) -> list[Node]:
+    """The nodes that a statement reads."""
+    found: Sequence[Any] = ()
+    match item:
+        case Allocate(value, Buffer()) | Store(value=value) | Bind(_, value) | Index(_, value):
+            found = [value]
+        case Fail(condition) | If(condition):
+            found = [condition]
+        case Move(scalars):
+            found = [value for _, value in scalars]
+        case Call(operands=found) | Return(found):
+            pass
+    return [x for x in found if isinstance(x, Node)]
+
+
+@dataclass(frozen=True)
+class Procedure:
+    operands: tuple[Node | Buffer | Symbol, ...]  # a scalar, an array, or a Python integer
+    body: Block
+    guards: tuple[Dim, ...]  # it serves the calls where all are zero
+    overlaps: tuple[int, ...]  # for each operand, the first one that it may share memory with
