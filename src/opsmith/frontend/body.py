@@ -55,13 +55,13 @@ def _nodes(result: Any) -> Any:
     return None if current().differentiating else [x.node for x in as_tuple(result)]
 
 
-def _as_outermost(run: Callable[[], T], place: str) -> T:
+def as_outermost(run: Callable[[], T], place: str, outcome: Callable[[T], Any] = _nodes) -> T:
     """Watches the body's effects, and gives its line to what Python or a library refused."""
     trace = current()
     trace.root = sys._getframe()
     try:
         with BODY_HOOKS["torch"]() if is_loaded("torch") else nullcontext():
-            result: T = trace.effects.checked(run, _nodes, place)
+            result: T = trace.effects.checked(run, outcome, place)
         return result
     except (TypeError, AttributeError, ValueError, IndexError, KeyError, RuntimeError) as error:
         if isinstance(error, OpsmithError) or is_raised_by_user(error):
@@ -81,7 +81,8 @@ def run_body(
 ) -> Value | tuple[Value, ...]:
     """Traces one call of `function` into the current trace. It cannot update its caller's tensors,
     and the trace notes where it tries to, for those that have `names`."""
-    body = traceable(function)
+    reads = None if current().root else current().reads  # an inner operator keeps its captures
+    body = reads.traceable(function) if reads else traceable(function)
     keywords = {k: stand_in(x, k) if callable(x) else x for k, x in kwargs.items()}
 
     paths: list[tuple[Node, Any]] = []  # where each is reached, and its result
@@ -116,7 +117,7 @@ def run_body(
             _refuse_promoted(reached, as_tuple(own), values)
         return values if isinstance(result, tuple) else values[0]
 
-    return explored() if current().root else _as_outermost(explored, place_of(function))
+    return explored() if current().root else as_outermost(explored, place_of(function))
 
 
 def _refuse_promoted(reached: Node, own: Sequence[Any], merged: Sequence[Value]) -> None:

@@ -169,7 +169,7 @@ def _run_path(run: Callable[[], Any], path: Path, outer: Path) -> Any:
     except Exception as error:
         if is_refusal(error) and error.__context__ not in swallowed:
             raise
-        if not swallowed and (len(path.taken) == len(outer.taken) or not _is_eager(error)):
+        if not swallowed and (len(path.taken) == len(outer.taken) or not is_eager(error)):
             raise
         result = _Raised(error, trace.is_reached())
     finally:
@@ -187,7 +187,7 @@ def _ignoring(run: Callable[[], Any]) -> None:
         run()
 
 
-def _is_eager(error: Exception) -> bool:
+def is_eager(error: Exception) -> bool:
     """Whether plain Python would raise it here too, and so only where this path is taken."""
     if isinstance(error, OpsmithError) or is_raised_by_user(error):
         return True

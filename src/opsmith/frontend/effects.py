@@ -28,7 +28,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opsmith.errors import TraceError
-from opsmith.frontend.frames import LIBRARIES, is_users, location_of, outwards
+from opsmith.frontend.frames import LIBRARIES, is_users, location_of, outwards, user_location
 from opsmith.ir.graph import Location
 
 _DEPTH, _MOST_OBJECTS, _MOST_ITEMS, _MOST_BYTES = 6, 2000, 1000, 1 << 16
@@ -184,6 +184,19 @@ class Effects:
     def changed(self, since: Snapshot) -> list[_Watched]:
         objects = self._objects.items()
         return [x for k, x in objects if not _is_same(since.get(k, x.first), _state(x.thing))]
+
+    def undo(self) -> str | None:
+        """Restores what can be, and gives the name of something that had changed."""
+        changed = self.changed({})
+        for x in changed:
+            _restore(x.thing, x.first)
+        drawn = (x for x in self._streams.values() if x.first != _stream(x.thing))
+        if x := next(drawn, None):  # type: ignore[assignment]
+            raise TraceError(
+                f"{user_location()}: this draws from `{x.name}` under a loop or a branch that only "
+                "goes its way as the function runs"
+            )
+        return changed[0].name if changed else None
 
     def refuse_under_branch(self, since: Snapshot, run: Callable[[], Any], branch: Any) -> None:
         """`run` repeats the path that was just followed."""

@@ -59,7 +59,8 @@ def _is_tensor(index: Any) -> bool:
     if not isinstance(index, Value):
         return isinstance(index, list | tuple | range | bool | np.bool_) or np.ndim(index) > 0
     is_fixed = isinstance(index.node.op, SizeValue | Const)
-    is_one = is_fixed or bool(current().procedure and index.is_number and not index.place)
+    is_array = index.place and current().promotion.name == "numpy"
+    is_one = is_fixed or bool(current().procedure and index.is_number and not is_array)
     return index.type.kind == "b" or not is_one
 
 
@@ -142,7 +143,7 @@ def joined(picks: Picks) -> Joined:
     for axis, item in picks.tensors:
         own = range(axis, axis + (item.ndim if item.type is BOOL else 1))
         size = from_dim(sizes.product(x.node.shape[d] for d in own))
-        index = positions(item) if item.type is BOOL else _integers(item)
+        index = positions(item) if item.type is BOOL else integers(item)
         if len(picks.tensors) > 1 and item.type is not BOOL:
             index = checked_index(index, size)
         axes, flat = [*axes, *own], index if flat is None else flat * size + index
@@ -176,7 +177,7 @@ def positions(mask: Value) -> Value:
     refuses a result that still depends on it."""
     trace, flat = current(), views.ravel(mask)
     if trace.procedure:
-        count = as_dim(fn.count_nonzero(flat))
+        count = trace.procedure.size_of(fn.count_nonzero(flat), is_count=True)
     else:
         count = trace.counts.setdefault(flat.node, Symbol(located("a mask's count"), 0).size)
     return Value(trace.emit(Compress(count), (flat.node,), INT64))
@@ -209,7 +210,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Value, ...]:
     return tuple(getitem(first, i) for i in range(len(first)))
 
 
-def _integers(indices: Value) -> Value:
+def integers(indices: Value) -> Value:
     if not indices.type.is_integer:
         raise BoundsError(located(f"indices must be integers, not {indices.type}"))
     if indices.type is UINT64:  # a huge index must not wrap round to a valid negative one
@@ -219,7 +220,7 @@ def _integers(indices: Value) -> Value:
 
 def guarded(indices: Value, size: Dim) -> Value:
     """A graph's kernels run whichever way a branch goes, so there they get no bad index."""
-    trace, indices = current(), _integers(indices)
+    trace, indices = current(), integers(indices)
     if not trace.is_conditional():
         return indices
     outside = (indices < -from_dim(size)) | (indices >= from_dim(size))

@@ -14,8 +14,9 @@ from opsmith.frontend.elementwise import fn
 from opsmith.frontend.size_calls import insist, on_sizes
 from opsmith.frontend.trace import Wide, current, located
 from opsmith.frontend.value import FUNCTIONS, Value, lift, traced
+from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT64, INT64, UINT64
-from opsmith.ir.leaves import Const, SizeValue
+from opsmith.ir.leaves import SizeValue
 from opsmith.ir.primitives import CONVERT
 
 _SIZE_BITS = 48  # no memory holds more elements
@@ -24,19 +25,24 @@ _EXACT = ("floor_divide", "remainder", "divmod", "bitwise_right_shift")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert")
 
 
-def _bits(x: Value) -> float:
+def bits_of(x: Value) -> float:
     """The most that its magnitude needs."""
     node = x.node
     if node in current().wide:
         return current().wide[node].bits
-    if isinstance(node.op, Const | SizeValue):
-        return _SIZE_BITS if node.number is None else int(node.number).bit_length()
+    if node.number is not None:
+        return int(node.number).bit_length()
+    if isinstance(node.op, SizeValue):
+        most = max(map(abs, sizes.bounds(node.op.dim)))
+        return int(most).bit_length() if most < math.inf else current().bits.get(node, _SIZE_BITS)
+    if node in current().choices and node not in current().bits:
+        current().bits[node] = max(bits_of(Value(x)) for x in node.args[1:])
     source = node.args[0].dtype if node.op is CONVERT else node.dtype
     return current().bits.get(node, 1 if source.kind == "b" else 8 * source.size)
 
 
 def _result_bits(name: str, values: list[Value]) -> float:
-    first, last, count = _bits(values[0]), _bits(values[-1]), values[-1].node.number
+    first, last, count = bits_of(values[0]), bits_of(values[-1]), values[-1].node.number
     if name in ("pow", "bitwise_left_shift"):
         return math.inf if count is None else first * count if name == "pow" else first + count
     return first + last if name == "multiply" else max(first, last) + (name in _GROWING)
@@ -61,7 +67,7 @@ def _estimated(name: str, values: list[Value], result: Value) -> Value:
     if name == "bitwise_left_shift":
         return a * fn.exp2(b)
     found: Value = FUNCTIONS[name](*[a, b][: len(values)])
-    if name in ("add", "subtract") and min(map(_bits, values)) > 100:
+    if name in ("add", "subtract") and min(map(bits_of, values)) > 100:
         found = fn.where((abs(a) > 2.0**100) & (abs(found) < abs(a) / 1024), math.inf, found)
     return found
 
@@ -74,6 +80,18 @@ def _is_mask(name: str, x: Value) -> bool:
     return name == "bitwise_and" or (name == "remainder" and number & (number - 1) == 0)
 
 
+def _narrowed(name: str, values: list[Value], result: Any) -> Any:
+    """Notes the bits of a result that is no larger than its operands."""
+    if isinstance(result, Value) and result.type is INT64 and result.node.args:
+        first, last = bits_of(values[0]), bits_of(values[-1])
+        masks = [bits_of(x) for x in values if name == "bitwise_and" and _is_mask(name, x)]
+        shifted = max(first - max(values[-1].node.number or 0, 0), 1)
+        own = {"remainder": last, "floor_divide": first, "bitwise_right_shift": shifted}
+        if (bits := min(masks, default=own.get(name, max(first, last) + 1))) < 64:
+            current().bits.setdefault(result.node, bits)
+    return result
+
+
 def _on_integers(name: str, values: list[Value]) -> Any:
     trace, first, last = current(), values[0], values[-1]
     if name == "pow" and (count := last.node.number) is not None and 0 < count <= 8:
@@ -83,10 +101,10 @@ def _on_integers(name: str, values: list[Value]) -> Any:
     if name in ("pow", "bitwise_left_shift"):
         refuse_wide(last)
     masks = _is_mask(name, last) or (name == "bitwise_and" and _is_mask(name, first))
-    if name not in _GROWING and not ((masks or name in _BITWISE) and max(map(_bits, values)) > 64):
+    if name not in _GROWING and not ((masks or name in _BITWISE) and max(map(bits_of, values)) > 64):
         for x in values if name in _EXACT else ():
             refuse_wide(x)
-        return FUNCTIONS[name](*values)
+        return _narrowed(name, values, FUNCTIONS[name](*values))
     fractions = [wide.fraction for x in values if (wide := trace.wide.get(x.node))]
     if name not in _GROWING[:4]:
         fractions = []
@@ -96,7 +114,7 @@ def _on_integers(name: str, values: list[Value]) -> Any:
         fractions.append((last < 0).node)
     result, bits = _wrapping(name, values), _result_bits(name, values)
     if masks or result.node.number is not None:
-        return result
+        return _narrowed(name, values, result)
     if bits < 64 and result.type is INT64:
         trace.bits[result.node] = bits
     elif all(result.node is not x.node for x in values):

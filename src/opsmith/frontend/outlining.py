@@ -7,8 +7,6 @@ explored alone. The result means the same; it is only smaller.
 
 import ast
 import dis
-import inspect
-import linecache
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import CodeType, ModuleType
@@ -18,6 +16,7 @@ import numpy as np
 
 from opsmith.frontend.branches import NUMERIC, Unmergeable, explore, merge
 from opsmith.frontend.memory import Outdated
+from opsmith.frontend.sources import compiled, parsed, tree_of
 from opsmith.frontend.trace import Frozen
 from opsmith.ir.graph import Node
 
@@ -113,7 +112,7 @@ class _Outliner:
         inputs = "".join(f"{name}, " for name in sorted({*reads, *writes} & self.variables))
         outputs = "".join(f"{name}, " for name in written)
         kept = tuple(self.reads.count(name) > reads.count(name) for name in written)
-        wrapper = _parse(
+        wrapper = parsed(
             f"def _opsmith_region({inputs}): return ({outputs})\n"
             f"({outputs}) = _opsmith_run(_opsmith_region, ({inputs}), {kept})",
             statement,
@@ -123,59 +122,18 @@ class _Outliner:
         return wrapper
 
 
-def _parse(source: str, place: ast.stmt) -> list[ast.stmt]:
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        ast.copy_location(node, place)
-    return tree.body
-
-
-def _compile(function: ast.FunctionDef, like: CodeType) -> CodeType:
-    (scope,) = _parse(f"def scope({', '.join(like.co_freevars)}): pass", function)
-    assert isinstance(scope, ast.FunctionDef)
-    scope.body = [function]
-    code = compile(ast.Module([scope], []), like.co_filename, "exec", dont_inherit=True)
-    for name in ("scope", like.co_name):
-        code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
-    return code
-
-
-def _meaning(code: CodeType) -> list[Any]:
-    """What the code does, less how it loads methods, which depends on the module around it."""
-    meaning: list[Any] = []
-    for step in dis.get_instructions(code):
-        if isinstance(step.argval, CodeType):
-            meaning.append(_meaning(step.argval))
-        elif step.opname in ("LOAD_METHOD", "LOAD_ATTR"):
-            meaning.append(step.argval)
-        elif step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
-            operand = None if step.opcode in dis.hasjrel else repr(step.argval)
-            meaning.append((step.opname, operand, step.positions and step.positions.lineno))
-    return meaning
-
-
 @lru_cache(maxsize=1024)
 def outlined(code: CodeType, filename: str) -> CodeType:
     """`code` with its branching statements outlined, or unchanged if that cannot be done."""
     if not any(opcode in dis.hasjrel for opcode in code.co_code[::2]):
         return code
-    lines = linecache.getlines(filename)[code.co_firstlineno - 1 :]
-    try:
-        block = "".join(inspect.getblock(lines))
-        indented = block[:1].isspace()
-        tree = ast.parse("if 1:\n" + block if indented else block)
-        function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-        ast.increment_lineno(function, code.co_firstlineno - 1 - indented)
-        # The file may have been edited since it was imported.
-        if _meaning(_compile(function, code)) != _meaning(code):
-            return code
-    except Exception:  # no source, or not this function's
+    if (function := tree_of(code)) is None:
         return code
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     unset = sorted({*code.co_varnames, *code.co_cellvars} - arguments)
-    start = _parse(
+    start = parsed(
         "".join(f"{name} = " for name in unset if name.isidentifier()) + "_opsmith_unset", function
     )
     function.body = [*start, *_Outliner(function, code).statements(function.body)]
-    result = _compile(function, code)
+    result = compiled(function, code)
     return result if result.co_freevars == code.co_freevars else code

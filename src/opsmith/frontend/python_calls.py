@@ -56,10 +56,10 @@ class _StandIn(Frozen):
         return hash(self.stands_for)
 
 
-def _plain(thing: Any) -> Any:
+def plain(thing: Any) -> Any:
     if isinstance(thing, tuple):
-        return tuple(map(_plain, thing))
-    return thing.stands_for if isinstance(thing, _StandIn) else thing
+        return tuple(map(plain, thing))
+    return vars(thing).get("stands_for", thing) if Frozen in type(thing).__bases__ or isinstance(thing, _StandIn) else thing
 
 
 def _type(thing: Any, *others: Any) -> Any:
@@ -69,11 +69,11 @@ def _type(thing: Any, *others: Any) -> Any:
 
 
 def _isinstance(thing: Any, kinds: Any) -> bool:
-    kinds = _plain(kinds)
+    kinds = plain(kinds)
     return (
         issubclass(_type(thing), kinds)
         if isinstance(thing, Value)
-        else isinstance(_plain(thing), kinds)
+        else isinstance(plain(thing), kinds)
     )
 
 
@@ -159,7 +159,7 @@ _STAND_INS: dict[int, Any] = {
     **{id(x): partial(_only_outside_branches, x) for x in (print, warnings.warn)},
     **{id(x): _Seeded(x, x) for x in (np.random.default_rng, np.random.RandomState, random.Random)},
     **{id(isinstance): _isinstance, id(hasattr): _hasattr, id(getattr): _getattr, id(len): _len},
-    id(issubclass): lambda *kinds: issubclass(*_plain(kinds)),
+    id(issubclass): lambda *kinds: issubclass(*plain(kinds)),
 }
 
 
@@ -169,16 +169,22 @@ def _first_seen(owner: Any, name: Any, value: Any) -> Any:
     return current().captures.variables.setdefault((id(owner), name), (owner, value))[1]
 
 
-def _loaded(thing: Any, name: str, frame: FrameType) -> Any:
+def rule_for(thing: Any) -> Any:
+    """The stand-in for one of Python's or NumPy's own, or None."""
+    return _STAND_INS.get(id(thing))
+
+
+def as_loaded(found: Any, frame: FrameType) -> Any:
     """What the instruction at hand gets. `x.dtype.type is np.float32` needs the class itself."""
-    if not is_tracing():
-        return thing
-    if isinstance(thing, type) and id(thing) in _STAND_INS:
-        for_torch = current().foreign and not frames.is_called(frame)  # as in dtype=float
-        is_class = thing is np.ndarray and not frames.is_called(frame)
-        if for_torch or is_class or frames.is_compared_by_identity(frame):
-            return thing
-    return stand_in(thing, name)
+    if isinstance(found, tuple) or not isinstance(thing := plain(found), type):
+        return found
+    is_called = frames.is_called(frame)
+    is_class = (current().foreign or thing is np.ndarray) and not is_called  # as in dtype=float
+    return thing if is_class or frames.is_compared_by_identity(frame) else found
+
+
+def _loaded(thing: Any, name: str, frame: FrameType) -> Any:
+    return as_loaded(stand_in(thing, name), frame) if is_tracing() else thing
 
 
 class _Module(Frozen):

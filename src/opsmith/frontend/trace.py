@@ -57,6 +57,7 @@ class Captures:
     constants: Constants = field(default_factory=Constants)
     variables: dict[Any, tuple[Any, Any]] = field(default_factory=dict)  # each with its owner
     states: dict[int, Any] = field(default_factory=dict)  # effects.py's
+    reads: Any = None  # staging/reads.py's, for an operator that does not freeze them
     has_warned: bool = False  # of an update to an argument
 
 
@@ -107,7 +108,8 @@ class Trace:
         self.creates_values = False  # `np.zeros(3)` is traced, so that a body can write to it
         self.wants_values = False
         self.is_exact = False  # an update that eager code refuses is refused here too
-        self.procedure: Recorder | None = None  # if the body's writes and loops are statements
+        self.reads: Any = self.captures.reads  # while captured things are read at each call
+        self.recorder: Recorder | None = None  # if the body's writes and loops are statements
         self.masked: dict[Node, tuple[Node, Node]] = {}  # `x[mask]`, with x and the mask
         self.counts: dict[Node, Dim] = {}  # of a mask's true elements, in a graph
         self.unseen: dict[str, Location | None] = {}  # arguments that were updated, and where
@@ -136,19 +138,21 @@ class Trace:
         finally:
             _active.reset(token)
 
-    def staged(self) -> "Recorder":
-        assert self.procedure
-        return self.procedure
+    @property
+    def procedure(self) -> "Recorder | None":
+        """The recorder, unless the code at hand is a part of the body that must stay pure."""
+        return self.recorder if self.recorder and self.path is self.recorder.path else None
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """Later code may run without the block, and so must not share its nodes."""
-        count = len(self._nodes)
-        try:
-            yield
-        finally:
-            while len(self._nodes) > count:
-                self._nodes.popitem()
+    def staged(self) -> "Recorder":
+        assert self.recorder
+        return self.recorder
+
+    def node_count(self) -> int:
+        return len(self._nodes)
+
+    def forget_nodes(self, kept: int) -> None:
+        while len(self._nodes) > kept:
+            self._nodes.popitem()
 
     def nodes(self) -> list[Node]:
         """In the order of their making."""
@@ -223,8 +227,8 @@ class Trace:
             )
             if not self.arrays.isdisjoint(args):
                 self.arrays.add(node)
-            if self.procedure:
-                self.procedure.define(node)
+            if self.recorder:
+                self.recorder.add(node)
         return node
 
     def detached(self, node: Node) -> Node:
@@ -327,7 +331,7 @@ class Trace:
             raise TraceError(
                 located("a whole tensor has no one truth value; use ops.where, or .any() or .all()")
             )
-        if self.procedure and path is self.procedure.path:
+        if self.procedure:
             raise NeedsProcedure(
                 located(
                     "here a value that is only known when the function runs cannot decide. Test "
@@ -373,8 +377,8 @@ class Trace:
             return
         if self.path.taken:
             failed = self.emit(AND, (self.is_reached(), failed), BOOL)
-        if self.procedure:
-            return self.procedure.fail(self._any(failed), error or eager(kind, message))
+        if self.recorder:
+            return self.recorder.fail(self._any(failed), error or eager(kind, message))
         self._checks.setdefault((kind, message, failed.shape), {})[failed] = None
 
     def _any(self, node: Node) -> Node:

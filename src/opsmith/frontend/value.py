@@ -42,6 +42,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Every function that can be traced, under its Array API name and under NumPy's and SciPy's.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 VIEWS: set[str] = set()
+MOST_UNROLLED = 128  # trips of a procedure's loop that cannot be a statement
 _TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim"))
 _DIVISIONS = ("divide", "floor_divide", "remainder", "divmod", "pow")
 
@@ -337,6 +338,8 @@ class Value:
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator["Value"]:
+        if current().procedure and len(self) > MOST_UNROLLED:
+            raise NeedsProcedure(located("only a `for` statement can go over so long an array"))
         return (self[index] for index in range(len(self)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -411,6 +414,8 @@ class Value:
         node = self.node
         while node in current().choices:
             node = node.args[1 if current().decide(node.args[0]) else 2]
+        if (procedure := current().procedure) and (dim := procedure.exactly(node)) is not None:
+            node = lift(from_dim(dim)).node
         if node.number is not None and node.dtype.is_integer:
             return int(node.number)
         if isinstance(node.op, SizeValue):
@@ -430,7 +435,7 @@ class Value:
 
     def _refuse_concrete(self, *_: Any, **__: Any) -> NoReturn:
         current().wants_values = True  # it may be on its way into an array that the body made
-        raise TraceError(
+        raise NeedsProcedure(
             located(
                 "this needs an actual number, but the value is only known when the kernel runs. "
                 + self._remedy()
@@ -521,10 +526,10 @@ def from_dim(dim: Dim) -> Any:
 def as_dim(size: Any) -> Dim:
     if isinstance(size, sizes.Size):
         return size
-    if isinstance(size, Value) and isinstance(size.node.op, SizeValue):
-        return size.node.op.dim
     if isinstance(size, Value) and size.is_number and (procedure := current().procedure):
         return procedure.size_of(size)
+    if isinstance(size, Value) and isinstance(size.node.op, SizeValue):
+        return size.node.op.dim
     with own_errors(str(frames.user_location())):
         return operator.index(size)
 

@@ -4,11 +4,12 @@ A node stands in its block where it was made, and means what it meant there. pas
 decides where it is computed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from opsmith.ir import sizes
+from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Location, Node
 from opsmith.ir.layouts import Layout
@@ -193,8 +194,19 @@ def operands_of(item: Any) -> list[Node]:
 
 
 @dataclass(frozen=True)
+class Operand:
+    """The symbols that one of a call's arrays or integers gives values to."""
+
+    dtype: DType
+    shape: tuple[Symbol, ...] = ()
+    strides: tuple[Symbol, ...] = ()
+    number: Symbol | None = None
+
+
+@dataclass(frozen=True)
 class Procedure:
-    operands: tuple[Node | Buffer | Symbol, ...]  # a scalar, an array, or a Python integer
+    operands: tuple[Operand, ...]
     body: Block
     guards: tuple[Dim, ...]  # it serves the calls where all are zero
-    overlaps: tuple[int, ...]  # for each operand, the first one that it may share memory with
+    overlaps: tuple[int, ...]  # equal for operands that may share memory
+    constants: Mapping[Symbol, Constant] = field(default_factory=dict)  # by their addresses

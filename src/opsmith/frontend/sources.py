@@ -1,0 +1,54 @@
+"""A function's syntax tree, and new code for a tree that was changed."""
+
+import ast
+import dis
+import inspect
+import linecache
+from types import CodeType
+from typing import Any
+
+
+def parsed(source: str, place: ast.AST) -> list[ast.stmt]:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        ast.copy_location(node, place)
+    return tree.body
+
+
+def compiled(function: ast.FunctionDef, like: CodeType) -> CodeType:
+    (scope,) = parsed(f"def scope({', '.join(like.co_freevars)}): pass", function)
+    assert isinstance(scope, ast.FunctionDef)
+    scope.body = [function]
+    code = compile(ast.Module([scope], []), like.co_filename, "exec", dont_inherit=True)
+    for name in ("scope", like.co_name):
+        code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
+    return code
+
+
+def _meaning(code: CodeType) -> list[Any]:
+    """What the code does, less how it loads methods, which depends on the module around it."""
+    meaning: list[Any] = []
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            meaning.append(_meaning(step.argval))
+        elif step.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+            meaning.append(step.argval)
+        elif step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
+            operand = None if step.opcode in dis.hasjrel else repr(step.argval)
+            meaning.append((step.opname, operand, step.positions and step.positions.lineno))
+    return meaning
+
+
+def tree_of(code: CodeType) -> ast.FunctionDef | None:
+    """None if its source is not at hand."""
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    try:
+        block = "".join(inspect.getblock(lines))
+        indented = block[:1].isspace()
+        tree = ast.parse("if 1:\n" + block if indented else block)
+        function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+        ast.increment_lineno(function, code.co_firstlineno - 1 - indented)
+        # The file may have been edited since it was imported.
+        return function if _meaning(compiled(function, code)) == _meaning(code) else None
+    except Exception:  # no source, or not this function's
+        return None

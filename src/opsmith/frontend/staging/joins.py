@@ -1,0 +1,156 @@
+"""The places where a body's paths meet: after an `if`, and where a jump goes."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from opsmith.errors import NeedsProcedure, is_refusal
+from opsmith.frontend import frames
+from opsmith.frontend.branches import is_eager
+from opsmith.frontend.effects import Effects
+from opsmith.frontend.staging.slots import UNSET, Slot, slot_for
+from opsmith.frontend.trace import current, located
+from opsmith.ir.procedure import Block, Jump, Label, Move
+
+
+class Jumped(BaseException):
+    """A `break`, a `continue` or a `return`, on its way to its join."""
+
+    def __init__(self, kind: str, value: Any = None) -> None:
+        self.kind, self.value = kind, value
+
+
+class Unreachable(BaseException):
+    """Every path to here has jumped away, or failed."""
+
+
+class Variables:
+    """Those that a statement assigns to. `reader` is a function that mentions them all."""
+
+    def __init__(self, reader: Callable[[], Any] = lambda: None) -> None:
+        self.cells = dict(zip(reader.__code__.co_freevars, reader.__closure__ or (), strict=True))
+
+    def get(self) -> dict[str, Any]:
+        values = dict.fromkeys(self.cells, UNSET)
+        for name, cell in self.cells.items():
+            with suppress(ValueError):  # it is empty
+                values[name] = cell.cell_contents
+        return values
+
+    def set(self, values: dict[str, Any]) -> None:
+        """Those that it lacks are unset."""
+        for name, cell in self.cells.items():
+            cell.cell_contents = values.get(name, UNSET)
+            if cell.cell_contents is UNSET:
+                del cell.cell_contents
+
+
+class Objects:
+    """The body's lists and other objects, which code that may not run must leave alone."""
+
+    def __init__(self) -> None:
+        self._effects, root = Effects({}), current().root
+        for frame in frames.outwards(sys._getframe(1)):
+            if frame is root:
+                break
+            for name, thing in frame.f_locals.items() if frames.is_users(frame) else ():
+                is_container = isinstance(thing, list | dict | set | tuple | deque | Iterator)
+                if is_container or not callable(thing):
+                    self._effects.watch(thing, name, 3)
+
+    def undo(self) -> str | None:
+        """The name of one that had changed."""
+        return self._effects.undo()
+
+    def refuse_changes(self) -> None:
+        if name := self.undo():
+            raise NeedsProcedure(
+                located(
+                    f"`{name}` changes under this loop or branch, which only goes its way as the "
+                    "function runs. Use an array in its place"
+                )
+            )
+
+
+def assign(block: Block, slots: dict[str, Slot], values: dict[str, Any]) -> None:
+    with current().staged().inside(block):
+        move = Move()
+        for name, slot in slots.items():
+            slot.assign(move, values[name])
+        block.append(move)
+
+
+class Join:
+    """`live` names the variables that later code may read. A `return` brings its own value."""
+
+    def __init__(self, kind: str, variables: Variables, live: Sequence[str] = ()) -> None:
+        self.kind, self.variables, self.live = kind, variables, live
+        self.recorder = current().staged()
+        self.arrivals: list[tuple[Block, dict[str, Any]]] = []
+        self.objects: Objects | None = None
+        self._mark, self._label = self.recorder.mark(), Label()
+
+    def arrive(self, value: Any = None) -> None:
+        """Ends the path at hand."""
+        self.objects = self.objects or Objects()
+        values = self.variables.get()
+        own = {"the result": value} | {f"`{name}`": values[name] for name in self.live}
+        self.arrivals.append((self.recorder.add([]), own))
+        self.recorder.add(Jump(self._label))
+
+    def run(self, body: Callable[[], Any]) -> Any:
+        """Runs code that may jump to here, and then goes on from here."""
+        self.recorder.joins.append(self)
+        try:
+            value = body()
+        except (Jumped, Unreachable, Exception) as ending:
+            is_own = isinstance(ending, Jumped) and ending.kind == self.kind
+            if not self.arrivals and not is_own:
+                raise
+            if not self.arrivals:
+                return ending.value  # type: ignore[union-attr]
+            end_path(ending)
+        else:
+            if not self.arrivals:
+                return value
+            self.arrive(value)
+        finally:
+            self.recorder.joins.pop()
+        return self.finish()
+
+    def finish(self) -> Any:
+        self.recorder.forget(self._mark)
+        if not self.objects or not self.arrivals:
+            raise Unreachable
+        self.objects.refuse_changes()
+        names = self.arrivals[0][1]
+        slots = {name: slot_for([own[name] for _, own in self.arrivals], name) for name in names}
+        for block, values in self.arrivals:
+            assign(block, slots, values)
+        self.recorder.add(self._label)
+        self.recorder.turn()
+        self.variables.set({name: slots[f"`{name}`"].value for name in self.live})
+        return slots["the result"].value
+
+
+def end_path(ending: BaseException) -> None:
+    """Records how the path at hand ends. Raises a refusal again."""
+    recorder = current().staged()
+    if isinstance(ending, Jumped):
+        target = next(join for join in reversed(recorder.joins) if join.kind == ending.kind)
+        target.arrive(ending.value)
+    elif isinstance(ending, Exception):
+        if is_refusal(ending) or not is_eager(ending):
+            raise ending
+        recorder.fail(1, ending.with_traceback(None))
+
+
+def region(block: Block, body: Callable[[], Any]) -> None:
+    """Runs code that the function may not reach, or may reach many times."""
+    with current().staged().inside(block):
+        try:
+            body()
+        except (Jumped, Unreachable, Exception) as ending:
+            end_path(ending)

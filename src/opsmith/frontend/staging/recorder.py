@@ -1,0 +1,212 @@
+"""Records a procedure's statements as its body is traced."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+from opsmith.errors import BoundsError, RangeError, TraceError, refusals
+from opsmith.frontend import indexing
+from opsmith.frontend.conversion import refuse_wide
+from opsmith.frontend.frames import user_location
+from opsmith.frontend.memory import Memory, Outdated, Place
+from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
+from opsmith.frontend.trace import Trace, located
+from opsmith.frontend.value import Value
+from opsmith.ir import sizes
+from opsmith.ir.graph import Node
+from opsmith.ir.leaves import SizeValue
+from opsmith.ir.primitives import CONVERT
+from opsmith.ir.procedure import Allocate, Bind, Block, Buffer, Fail, Index, Load, Part, Store
+from opsmith.ir.sizes import Dim, Symbol
+
+T = TypeVar("T")
+MAX_STATEMENTS = 200_000
+
+
+class Mark(NamedTuple):
+    nodes: int
+    known: int
+
+
+class Recorder:
+    def __init__(self, trace: Trace, shapes: RunningShapes) -> None:
+        self.trace, self.shapes, self.path = trace, shapes, trace.path
+        self.block: Block = []
+        self.joins: list[Any] = []  # that the code at hand may jump to, innermost last
+        self.in_c_order: set[Buffer] = set()  # eagerly
+        self.doubted: dict[Memory, None] = {}  # that another may or may not be a view of
+        self.demoted: list[Memory] = []  # whose first node no longer says what they hold
+        self.examples: dict[Node, Any] = {}  # the call's own numbers
+        self.integers: dict[Node, Dim] = {}  # those that are NumPy's, as sizes
+        self._moment = self._count = 0
+        self._births: set[Allocate] = set()  # since control last parted or met
+        self._known: dict[Any, Any] = {}  # the symbols and checks that all paths to here have
+
+    def add(self, item: T) -> T:
+        self._count += 1
+        if self._count > MAX_STATEMENTS:
+            raise TraceError(located(f"the body has more than {MAX_STATEMENTS:,} steps"))
+        self.block.append(item)
+        if isinstance(item, Allocate):
+            self._births.add(item)
+        return item
+
+    def turn(self) -> None:
+        """Control parts or meets here."""
+        self._moment += 1
+        self._births = set()
+
+    def mark(self) -> Mark:
+        return Mark(self.trace.node_count(), len(self._known))
+
+    def forget(self, mark: Mark) -> None:
+        """Later code may run without the code since then, and so must share nothing with it."""
+        self.trace.forget_nodes(mark.nodes)
+        while len(self._known) > mark.known:
+            self._known.popitem()
+        self.turn()
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        outer, self.block, mark = self.block, block, self.mark()
+        self.turn()
+        try:
+            yield
+        finally:
+            self.block = outer
+            self.forget(mark)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Whoever catches a refusal from the block has another way."""
+        made = refusals.get()
+        assert made is not None
+        count = len(made)
+        try:
+            yield
+        except Exception:
+            del made[count:]
+            raise
+
+    def fail(self, condition: Node | Dim, error: Exception) -> None:
+        self.refuse_in_try()
+        if self._known.setdefault(("fail", condition), error) is error:
+            self.add(Fail(condition, error))
+
+    def refuse_in_try(self) -> None:
+        if self.trace.handlers():
+            raise TraceError(
+                located("this can fail as the function runs, where no `except` can catch that")
+            )
+
+    def load(self, buffer: Buffer) -> Node:
+        return self.trace.emit(Load(buffer, self._moment), (), buffer.layout.dtype)
+
+    def over(self, buffer: Buffer, in_c_order: bool, is_writable: bool = True) -> Value:
+        """The array that a buffer points at."""
+        self.in_c_order.update([buffer] * in_c_order)
+        node = self.load(buffer)
+        memory = Memory(node, in_c_order, None, is_writable, is_changed=True, buffer=buffer)
+        return Value(node).at(Place(memory), node)
+
+    def part(self, place: Place) -> Part:
+        """Where it lies. From now on its memory has a buffer."""
+        memory = place.memory
+        memory.content()
+        if memory.buffer is None:
+            if memory.birth is None:
+                raise TraceError(located("this array cannot be updated or kept; use a `.copy()`"))
+            memory.buffer = memory.birth.buffer = Buffer.dense(memory.first.shape, memory.first.dtype)
+            memory.is_changed = True
+            self.in_c_order.update([memory.buffer] * bool(memory.layout()))
+            self.demoted.append(memory)
+        layout, gaps = place.within(memory.buffer.layout)
+        self.trace.require(gaps, "this view of a tensor would need a copy")
+        return memory.buffer, layout
+
+    def store(self, place: Place, value: Node) -> None:
+        memory = place.memory
+        if not place.steps and memory.buffer is None and memory.birth in self._births:
+            memory.birth = self.add(Allocate(value))  # it is as good as a new array
+            return memory.change(value)
+        self.add(Store(*self.part(place), value, user_location()))
+        self._moment += 1
+
+    def sharing(self, memory: Memory) -> list[Memory]:
+        """Those with doubts that a write to this one may change too."""
+
+        def may_share(a: Buffer | None, b: Buffer | None) -> bool:
+            if a is None or b is None:
+                return False
+            both = a.operand is not None and b.operand is not None
+            return a.sources is not None or b.sources is not None or both
+
+        return [x for x in self.doubted if x is not memory and may_share(x.buffer, memory.buffer)]
+
+    def outdate(self, memory: Memory) -> None:
+        buffer = memory.buffer
+        if buffer and (buffer.operand is not None or buffer.sources is not None):
+            raise Outdated(user_location())  # others may read it, and nothing would stop them
+        if isinstance(self.path.contents.get(memory, memory.first), Node):
+            self.demoted.append(memory)
+
+    def exactly(self, node: Node) -> Dim | None:
+        """An integer as a size, if it is arithmetic on sizes that cannot wrap."""
+        if not node.dtype.is_integer or node.shape:
+            return None
+        if node in self.integers:
+            return self.integers[node]
+        if node.number is not None or isinstance(node.op, SizeValue):
+            return node.op.dim if isinstance(node.op, SizeValue) else int(node.number)
+        rule = _ARITHMETIC.get(node.op.name) if node.op is not CONVERT else lambda x: x
+        if not rule or not self._is_shallow(node):
+            return None
+        dims = list(map(self.exactly, node.args))
+        if None in dims:
+            return None
+        (low, high), (least, most) = sizes.bounds(found := rule(*dims)), node.dtype.bounds
+        return found if least <= low and high <= most else None
+
+    def _is_shallow(self, node: Node, depth: int = 5) -> bool:
+        return not node.args or (depth > 0 and all(self._is_shallow(x, depth - 1) for x in node.args))
+
+    def size_of(self, value: Value, is_count: bool = False) -> Dim:
+        if value.weak:
+            refuse_wide(value)
+        node = value.node
+        if (found := self.exactly(node)) is not None:
+            return found
+        if node not in self._known:
+            low, high = (0, LARGEST) if is_count else node.dtype.bounds
+            if high > LARGEST:
+                outside = (Value(node) > LARGEST) | (Value(node) < -LARGEST)
+                self.trace.check(outside.node, RangeError, located("a size is over 48 bits"))
+            symbol = self._known[node] = Symbol("n", max(low, -LARGEST), min(high, LARGEST))
+            self.add(Bind(symbol, indexing.integers(Value(node)).node))
+        size: Dim = self._known[node].size
+        return size
+
+    def index(self, item: Any, size: Dim, axis: int) -> Dim | None:
+        """From 0 up. None for an index that is fixed for the call."""
+        if not isinstance(item, Value):
+            return None
+        node, proves = item.node, self.shapes.never_positive
+        if (dim := self.exactly(node)) is not None:
+            if not self.shapes.is_running(dim):
+                return None
+            if proves(-dim) and proves(dim + 1 - size):
+                return dim
+        if (node, size) not in self._known:
+            self.refuse_in_try()
+            symbol = self._known[node, size] = self.shapes.up_to("k", size - 1)
+            error = BoundsError(located(f"an index is out of bounds for dimension {axis}"))
+            self.add(Index(symbol, indexing.integers(item).node, size, error))
+        position: Dim = self._known[node, size].size
+        return position
+
+
+_ARITHMETIC: dict[str, Any] = {
+    "add": lambda a, b: a + b,
+    "subtract": lambda a, b: a - b,
+    "multiply": lambda a, b: a * b,
+}

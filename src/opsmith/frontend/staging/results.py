@@ -1,0 +1,70 @@
+"""Python's structures of traced values, as they pass from a procedure to Python."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import TraceError
+from opsmith.frontend.conversion import refuse_wide
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import Value, handed_over
+from opsmith.ir import dtypes
+from opsmith.ir.graph import Node
+from opsmith.ir.procedure import Part
+
+
+def with_leaves(thing: Any, change: Callable[[Any], Any]) -> Any:
+    """The same tuples, lists, dicts and slices, of other things."""
+    if type(thing) is dict:
+        return {key: with_leaves(item, change) for key, item in thing.items()}
+    if type(thing) is slice:
+        return slice(*map(change, (thing.start, thing.stop, thing.step)))
+    if isinstance(thing, tuple) or type(thing) is list:
+        make = getattr(type(thing), "_make", type(thing))
+        return make([with_leaves(item, change) for item in thing])
+    return change(thing)
+
+
+def kind_of(x: Any) -> str | None:
+    """None for anything but an array or a number."""
+    if not (type(x) is np.ndarray or isinstance(x, int | float | complex | np.generic)):
+        return None
+    array = np.asarray(x)
+    is_known = any(array.dtype == dtype.numpy for dtype in dtypes.ALL)
+    return f"{type(x).__name__}({array.dtype}, ndim={array.ndim})" if is_known else None
+
+
+@dataclass(frozen=True)
+class _Hole:
+    index: int
+    is_pythons: bool
+
+
+class Passed:
+    def __init__(self, structure: Any) -> None:
+        self.operands: list[Node | Part] = []
+        self._holes: dict[int, _Hole] = {}
+        self.structure = with_leaves(structure, self._hole)
+
+    def _hole(self, x: Any) -> Any:
+        if isinstance(x, str) and "<traced " in x:
+            raise TraceError(located("a value cannot become text until the function runs"))
+        if not isinstance(x, Value):
+            return x
+        if id(x) not in self._holes:
+            self._holes[id(x)] = _Hole(len(self.operands), x.weak)
+            if x.weak and x.type.is_integer:
+                refuse_wide(x)
+            node, held = x.node, x if x.place or not x.ndim else handed_over(x)
+            self.operands.append(current().staged().part(held.place) if held.place else node)
+        return self._holes[id(x)]
+
+    def rebuilt(self, operands: Sequence[Any], convert: Callable[[Any], Any] = lambda x: x) -> Any:
+        def filled(x: Any) -> Any:
+            if type(x) is not _Hole:
+                return x
+            return operands[x.index].item() if x.is_pythons else convert(operands[x.index])
+
+        return with_leaves(self.structure, filled)

@@ -1,0 +1,209 @@
+"""Rewrites a function so that each branch and loop is a call of control.py.
+
+The blocks become inner functions, which share the variables through `nonlocal`.
+"""
+
+import ast
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from opsmith.frontend.sources import compiled, parsed, tree_of
+from opsmith.frontend.staging.liveness import Live, Names, assigned, enclosed, own_nodes, read
+
+CONTROL = "_opsmith_control"
+
+
+class _Filler(ast.NodeTransformer):
+    def __init__(self, parts: dict[str, Any]) -> None:
+        self.parts = parts
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return ast.copy_location(ast.Name(CONTROL, node.ctx), node) if node.id == "C" else self.parts.get(node.id, node)
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        is_block = isinstance(node.value, ast.Name) and node.value.id in self.parts
+        return self.visit(node.value) if is_block else self.generic_visit(node)
+
+
+def _filled(template: str, place: ast.AST, **parts: Any) -> Any:
+    """Statements, with each of these names replaced by its node or its statements."""
+    statements = _Filler(parts).visit(ast.Module(parsed(template, place), [])).body
+    for node in (x for statement in statements for x in ast.walk(statement)):
+        if not hasattr(node, "lineno"):
+            ast.copy_location(node, place)
+    return statements
+
+
+def _expression(template: str, place: ast.AST, **parts: Any) -> Any:
+    return _filled(f"_ = {template}", place, **parts)[0].value
+
+
+def _is_pinned(node: ast.AST) -> bool:
+    """Whether it would mean something else inside a lambda."""
+    kinds = ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await
+    return any(isinstance(x, kinds) for x in own_nodes(node))
+
+
+class _Expressions(ast.NodeTransformer):
+    def test(self, node: ast.expr) -> Any:
+        """Where only its truth counts, so that the operands of `and` need not have one type."""
+        if isinstance(node, ast.BoolOp) and not _is_pinned(node):
+            operands = [_expression("C.truth(X)", x, X=self.test(x)) for x in node.values]
+            return self._joined(node, operands)
+        return self.visit(node)
+
+    def _joined(self, node: ast.BoolOp, operands: list[ast.expr]) -> Any:
+        name, result = "both" if isinstance(node.op, ast.And) else "either", operands[-1]
+        for operand in reversed(operands[:-1]):
+            result = _expression(f"C.{name}(X, lambda: Y)", node, X=operand, Y=result)
+        return result
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        return node if _is_pinned(node) else self._joined(node, list(map(self.visit, node.values)))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if not isinstance(node.op, ast.Not):
+            return self.generic_visit(node)
+        return _expression("C.negated(X)", node, X=self.test(node.operand))
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        if _is_pinned(node):
+            return node
+        parts = {"T": self.test(node.test), "X": self.visit(node.body), "Y": self.visit(node.orelse)}
+        return _expression("C.branch(T, lambda: X, lambda: Y)", node, **parts)
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        if len(node.ops) < 2 or _is_pinned(node):
+            return self.generic_visit(node)
+        call = _expression("C.chain(X)", node, X=self.visit(node.left))
+        for op, operand in zip(node.ops, node.comparators, strict=True):
+            link = _expression("(lambda a, b: a < b, lambda: X)", node, X=self.visit(operand))
+            link.elts[0].body.ops = [op]
+            call.args.append(link)
+        return call
+
+    def iterable(self, node: ast.expr) -> Any:
+        if not isinstance(node, ast.Call):
+            return self.visit(node)
+        name = getattr(node.func, "id", getattr(node.func, "attr", None))
+        inner = self.iterable if name in ("enumerate", "zip", "reversed") else self.visit
+        call = _expression("C.called(F)", node, F=self.visit(node.func))
+        call.args += map(inner, node.args)
+        call.keywords = list(map(self.visit, node.keywords))
+        return call
+
+
+class _Function:
+    def __init__(self, node: ast.FunctionDef) -> None:
+        self.node, self.expressions = node, _Expressions()
+        self.variables = assigned(*node.body)
+        self.always = enclosed(node.body)
+
+    def rewrite(self) -> None:
+        node = self.node
+        if _is_pinned_function(node):
+            return
+        body = self.inner("_body()", node, node.body, Live(), assigned(*node.body))
+        declared = "".join(f"{name} = " for name in sorted(self.variables))
+        node.body = [
+            *parsed(f"if 0: {declared}None", node),
+            *body,
+            *_filled("return C.function(_opsmith_body)", node),
+        ]
+
+    def inner(self, head: str, place: ast.AST, body: Sequence[ast.stmt], live: Live, shared: Names) -> Any:
+        statements: list[ast.stmt] = []
+        for statement in reversed(body):
+            before = live.before_one(statement)
+            statements[:0] = self.statement(statement, live)
+            live = live.then(before)
+        if not head:
+            return statements
+        declared = f"nonlocal {', '.join(sorted(shared))}" if shared else "pass"
+        return _filled(f"def _opsmith{head}:\n {declared}\n BODY", place, BODY=statements)
+
+    def call(self, template: str, place: ast.AST, own: Names, lives: Iterable[Names], **parts: Any) -> Any:
+        """It ends in a function that mentions the variables, and the live ones at each join."""
+        reader = _expression("lambda: 0", place)
+        reader.body = ast.Tuple([ast.Name(name, ast.Load()) for name in sorted(own)], ast.Load())
+        lists = ", ".join(str(sorted(own & (live | self.always))) for live in lives)
+        return _filled(f"{template}, READER, {lists})", place, READER=reader, **parts)
+
+    def statement(self, node: ast.stmt, live: Live) -> Any:
+        own, expressions = assigned(node), self.expressions
+        match node:
+            case ast.If(test, body, orelse):
+                return [
+                    *self.inner("_yes()", node, body, live, own),
+                    *self.inner("_no()", node, orelse, live, own),
+                    *self.call(
+                        "C.branch(T, _opsmith_yes, _opsmith_no", test, own, [live.after], T=expressions.test(test)
+                    ),
+                ]
+            case ast.For(target, iterable, body, orelse):
+                inside = live.in_loop(node)
+                take = ast.copy_location(ast.Assign([target], _expression("_opsmith_item", target)), target)
+                return [
+                    *self.inner("_trip(_opsmith_item)", node, [take, *body], inside, own),
+                    *self.inner("_else()", node, orelse, live, own),
+                    *self.call(
+                        "C.for_loop(X, _opsmith_trip, _opsmith_else", iterable, own, [inside.after, live.after],
+                        X=expressions.iterable(iterable),
+                    ),
+                ]
+            case ast.While(test, body, orelse):
+                inside = live.in_loop(node)
+                lives = [inside.after, live.after, live.before(orelse)]
+                tester = self.inner("_test()", test, [], live, own)
+                tester[0].body += _filled("return T", test, T=expressions.test(test))
+                return [
+                    *tester,
+                    *self.inner("_trip()", node, body, inside, own),
+                    *self.inner("_else()", node, orelse, live, own),
+                    *self.call("C.while_loop(_opsmith_test, _opsmith_trip, _opsmith_else", test, own, lives),
+                ]
+            case ast.Break() | ast.Continue():
+                return _filled(f"C.jump({type(node).__name__.lower()!r})", node)
+            case ast.Return(value):
+                return _filled("C.jump('return', X)", node, X=expressions.visit(value or ast.Constant(None)))
+            case ast.Assert(test, message):
+                error = _filled("if not T: raise AssertionError()", node, T=test)[0]
+                error.body[0].exc.args += filter(None, [message])
+                return self.statement(error, live) if __debug__ else []
+            case ast.AnnAssign(target, _, value):
+                return self.statement(ast.copy_location(ast.Assign([target], value), node), live) if value else []
+            case ast.FunctionDef():
+                _Function(node).rewrite()
+                return [node]
+            case ast.Try() if node.finalbody or any(x.type is None or "BaseException" in read(x.type) for x in node.handlers):
+                return _filled("C.refuse('`finally`, or an `except` that catches everything,')", node)
+            case ast.Try() | ast.With() | ast.Match():
+                return self.compound(node, live)
+            case ast.ClassDef():
+                return [node]
+        return [expressions.visit(node)]
+
+    def compound(self, node: ast.Try | ast.With | ast.Match, live: Live) -> Any:
+        live = live if isinstance(node, ast.With) else live.then(live.before_one(node))
+        holders = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+        for holder, field in ((x, f) for x in holders for f in ("body", "orelse")):
+            if body := getattr(holder, field, None):
+                setattr(holder, field, self.inner("", node, body, live, frozenset()) or parsed("pass", node))
+        return [node]
+
+
+def _is_pinned_function(function: ast.FunctionDef) -> bool:
+    every = (x for statement in function.body for x in own_nodes(statement))
+    return any(isinstance(x, ast.Yield | ast.YieldFrom | ast.Await) for x in every)
+
+
+@lru_cache(maxsize=1024)
+def staged(code: CodeType, filename: str) -> CodeType | None:
+    """None if its source is not at hand. It must assign to no variable but its own."""
+    if (function := tree_of(code)) is None:
+        return None
+    _Function(function).rewrite()
+    result = compiled(function, code)
+    return result if result.co_freevars == code.co_freevars else None

@@ -1,0 +1,97 @@
+"""What a `for` can go over without its length being fixed."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import InvalidValueError
+from opsmith.frontend.size_calls import insist
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import Value, apply, as_dim, from_dim, lift
+from opsmith.ir import sizes
+from opsmith.ir.sizes import Dim
+
+
+def prange(*bounds: int) -> range:
+    """As `range`. Under `ops.jit`, its loop runs on several threads if no trip can see another."""
+    return range(*bounds)
+
+
+@dataclass(frozen=True)
+class Items:
+    count: Dim  # there are none if it is negative
+    at: Callable[[Dim], Any]
+    is_parallel: bool = False
+
+
+def _range(*bounds: Any) -> Items:
+    start, stop, step = map(as_dim, (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3])
+    insist(lift(from_dim(step)) != 0, located("a range's step cannot be zero"), InvalidValueError)
+    shapes = current().shapes
+    if shapes.is_declared(step):
+        sign = 2 * (sizes.positive_part(step) - sizes.positive_part(step - 1)) - 1
+    else:
+        sign = -1 if shapes.is_negative(step) else 1
+    count = sizes.floordiv((stop - start + step) * sign - 1, step * sign)
+    return Items(count, lambda k: from_dim(start + step * k))
+
+
+def items_of(thing: Any) -> Items | None:
+    if isinstance(thing, range) and max(map(abs, (thing.start, thing.stop))) < 2**62:
+        return _range(thing.start, thing.stop, thing.step)
+    if isinstance(thing, Value) and thing.ndim:
+        return Items(thing.node.shape[0], lambda k: apply("getitem", thing, from_dim(k)))
+    return thing if isinstance(thing, Items) else None
+
+
+def _indices(*shape: Any) -> Items:
+    dims = list(map(as_dim, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape))
+    for dim in dims:
+        current().require(sizes.positive_part(-dim), "{} has a negative size", tuple(dims))
+
+    def at(k: Dim) -> tuple[Any, ...]:
+        steps = (sizes.floordiv(k, sizes.product(dims[d:])) for d in range(len(dims) + 1))
+        outer, *rest = steps
+        found = []
+        for size, inner in zip(dims, rest, strict=True):
+            found.append(from_dim(inner - outer * size))
+            outer = inner
+        return tuple(found)
+
+    return Items(math.prod(dims), at)  # type: ignore[arg-type]
+
+
+def unrolled(thing: Any) -> Any:
+    """For Python's own iteration, which fixes the length."""
+    if not isinstance(thing, Items):
+        return thing
+    return [thing.at(k) for k in range(operator.index(from_dim(thing.count)))]
+
+
+def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call in the head of a `for`."""
+    plain = getattr(function, "stands_for", function)
+    is_parallel = plain is prange or repr(plain).startswith("<class 'numba.misc.special.prange'")
+    if not current().procedure:
+        pass
+    elif (plain is range or is_parallel) and 1 <= len(args) <= 3 and not kwargs:
+        return replace(_range(*args), is_parallel=is_parallel)
+    elif plain is np.ndindex and args:
+        return _indices(*args)
+    elif plain is enumerate and args and (items := items_of(args[0])):
+        start = as_dim(kwargs.get("start", (*args, 0)[1]))
+        return Items(items.count, lambda k: (from_dim(start + k), items.at(k)))
+    elif plain is reversed and len(args) == 1 and (items := items_of(args[0])):
+        return Items(items.count, lambda k: items.at(items.count - 1 - k))
+    elif plain is zip and args and all(found := list(map(items_of, args))):
+        every = [x for x in found if x]
+        counts = [sizes.positive_part(x.count) for x in every]
+        for count in counts if kwargs.get("strict") else ():
+            current().match(counts[0], count, "zip's arguments differ in length")
+        return Items(reduce(sizes.minimum, counts), lambda k: tuple(x.at(k) for x in every))
+    return function(*map(unrolled, args), **kwargs)

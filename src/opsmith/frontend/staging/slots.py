@@ -1,0 +1,206 @@
+"""Where paths meet, a variable may have come from any of them. A slot holds it for all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import NeedsProcedure, RangeError
+from opsmith.frontend.conversion import convert, refuse_wide
+from opsmith.frontend.integers import bits_of
+from opsmith.frontend.staging.ranges import LARGEST
+from opsmith.frontend.trace import Frozen, current, located
+from opsmith.frontend.value import Value, constant, lift
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import BOOL, INT64
+from opsmith.ir.graph import Node
+from opsmith.ir.layouts import Layout
+from opsmith.ir.primitives import INVERT
+from opsmith.ir.procedure import Buffer, Move, Variable
+from opsmith.ir.sizes import Dim, Symbol
+
+_SMALL = 62  # bits. Python's integers of no more can be added without a check.
+
+
+class Mismatch(NeedsProcedure):
+    """Values that no slot can hold."""
+
+
+class _Unset(Frozen):
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+UNSET = _Unset()
+
+
+class Perhaps(Value):
+    """A variable that only some paths have set."""
+
+    __slots__ = ("is_set", "name", "plain")
+
+    def __init__(self, plain: Value, is_set: Node, name: str) -> None:
+        super().__init__(plain.last_node, plain.weak)
+        self.at(plain.place, plain.seen)
+        self.plain, self.is_set, self.name = plain, is_set, name
+
+    @property
+    def node(self) -> Node:
+        unset = current().emit(INVERT, (self.is_set,), BOOL)
+        current().check(unset, UnboundLocalError, located(f"{self.name} has not been set"))
+        self.last_node, self.seen = self.plain.node, self.plain.seen
+        return self.last_node
+
+
+class Slot(ABC):
+    value: Any  # that the code after the meeting sees
+    kind: Any  # equal for slots that hold the same values
+
+    @abstractmethod
+    def assign(self, move: Move, value: Any) -> None: ...
+
+
+class _Same(Slot):
+    def __init__(self, value: Any) -> None:
+        self.value, self.kind = value, "same"
+
+    def assign(self, move: Move, value: Any) -> None:
+        pass
+
+
+class _Number(Slot):
+    def __init__(self, values: Sequence[Value]) -> None:
+        trace = current()
+        dtype, weak = trace.promotion.common(values), all(x.weak for x in values)
+        self.is_small = weak and dtype is INT64 and max(map(bits_of, values)) <= _SMALL + 1
+        self.value = Value(trace.emit(Variable(), (), dtype), weak)
+        if self.is_small:
+            most = max(map(bits_of, values))
+            trace.bits[self.value.node] = 32 if most <= 32 else _SMALL
+        self.kind = dtype, weak, trace.bits.get(self.value.node)
+
+    def assign(self, move: Move, value: Any) -> None:
+        value = lift(value)
+        if value.weak and value.type.is_integer and self.value.type.is_integer:
+            refuse_wide(value)
+        if self.is_small and bits_of(value) > _SMALL:
+            outside = abs(Value(value.node)) >= 2**_SMALL
+            current().check(outside.node, RangeError, located("a Python integer is too large"))
+        move.scalars.append((self.value.node, convert(value, self.value.type)))
+
+
+def _common(dims: Sequence[Dim]) -> Dim | None:
+    shapes, first = current().shapes, dims[0]
+    if any(shapes.example(dim - first) != 0 for dim in dims):
+        return None
+    for dim in dims:
+        shapes.assume_equal(first, dim)
+    return first
+
+
+class _Array(Slot):
+    def __init__(self, values: Sequence[Value]) -> None:
+        places, dtype = [x.placed() for x in values], values[0].type
+        known = list(map(_common, zip(*(x.last_node.shape for x in values), strict=True)))
+        shape = tuple(Symbol("n", 0, LARGEST).size if n is None else n for n in known)
+        is_dense = all(_layout(x).gaps == 0 for x in values)
+        layout = Layout.dense(Symbol("buffer").size, shape, dtype)
+        if not is_dense:
+            layout = Layout(layout.address, shape, tuple(Symbol("s").size for _ in shape), dtype)
+        self.free = [*(n is None for n in known), *[not is_dense] * len(shape)]
+        self.buffer = Buffer(layout, sources=[])
+        flags = is_dense and all(x.memory.layout() for x in places), all(x.is_writable for x in places)
+        self.value, self.kind = current().staged().over(self.buffer, *flags), (dtype, self.free, flags)
+
+    def assign(self, move: Move, value: Any) -> None:
+        place, own = value.placed(), self.buffer.layout
+        if any(memory.serial < place.memory.serial for memory, _ in place.memory.doubts):
+            place.memory.outdate_others()  # nothing would see a write to it from here on
+        buffer, layout = current().staged().part(place)
+        pairs = zip((*own.shape, *own.strides), (*layout.shape, *layout.strides), strict=True)
+        move.symbols.append((self.buffer.address, layout.address))
+        for (target, dim), is_free in zip(pairs, self.free, strict=True):
+            move.symbols += [(*sizes.symbols(target), dim)] if is_free else []  # type: ignore[list-item]
+        move.buffers.append((self.buffer, buffer))
+        assert self.buffer.sources is not None
+        self.buffer.sources.append(buffer)
+
+
+def _layout(x: Value) -> Layout:
+    memory = x.placed().memory
+    dense = Layout.dense(0, memory.first.shape, memory.first.dtype)
+    return x.placed().within(memory.buffer.layout if memory.buffer else dense)[0]
+
+
+class _Several(Slot):
+    def __init__(self, values: Sequence[Any], name: str, varies: bool) -> None:
+        self.slots = [slot_for(items, name, varies) for items in zip(*values, strict=True)]
+        self.value = getattr(values[0], "_make", tuple)(slot.value for slot in self.slots)
+        self.kind = [slot.kind for slot in self.slots]
+
+    def assign(self, move: Move, value: Any) -> None:
+        for slot, item in zip(self.slots, value, strict=True):
+            slot.assign(move, item)
+
+
+class _Optional(Slot):
+    def __init__(self, slot: Slot, name: str) -> None:
+        self.slot, self.is_set = slot, current().emit(Variable(), (), BOOL)
+        self.value, self.kind = slot.value, ("perhaps", slot.kind)
+        if isinstance(slot.value, Value):
+            self.value = Perhaps(slot.value, self.is_set, name)
+
+    def assign(self, move: Move, value: Any) -> None:
+        is_perhaps = type(value) is Perhaps
+        is_set = value.is_set if is_perhaps else constant(value is not UNSET, BOOL).node
+        move.scalars.append((self.is_set, is_set))
+        if value is not UNSET:
+            self.slot.assign(move, value.plain if is_perhaps else value)
+
+
+def _is_number(x: Any) -> bool:
+    if isinstance(x, Value):
+        return not x.ndim and not x.place
+    return isinstance(x, int | float | complex | np.number | np.bool_)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Value) and isinstance(b, Value) and type(a) is type(b) is Value:
+        return a.place == b.place and a.weak == b.weak and bool(a.place or a.node is b.node)
+    is_plain = type(a) is type(b) and isinstance(a, int | float | complex | str | np.generic)
+    return a is b or (is_plain and repr(a) == repr(b))
+
+
+def slot_for(values: Sequence[Any], name: str, varies: bool = False) -> Slot:
+    """If it `varies`, a number gets a variable even where all these are the same."""
+    first = values[0]
+    may_vary = varies and (_is_number(first) or isinstance(first, tuple))
+    if not may_vary and all(_is_same(first, x) for x in values):
+        return _Same(first)
+    if any(x is UNSET or type(x) is Perhaps for x in values):
+        given = [x.plain if type(x) is Perhaps else x for x in values if x is not UNSET]
+        return _Optional(_held(given, name, True), name)
+    return _held(values, name, varies)
+
+
+def _held(values: Sequence[Any], name: str, varies: bool) -> Slot:
+    first = values[0]
+    if all(isinstance(x, tuple) and type(x) is type(first) and len(x) == len(first) for x in values):
+        return _Several(values, name, varies)
+    if all(map(_is_number, values)):
+        numbers = list(map(lift, values))
+        if current().elementwise or len({x.type for x in numbers if not x.weak}) < 2:
+            return _Number(numbers)
+    elif all(isinstance(x, Value) and x.place for x in values):
+        if len({(x.type, x.ndim) for x in values}) == 1:
+            return _Array(values)
+    elif all(_is_same(first, x) for x in values):
+        return _Same(first)
+    other = next((x for x in values if repr(x) != repr(first)), values[-1])
+    raise Mismatch(
+        located(
+            f"{name} is {first!r:.60} on one path to here, and {other!r:.60} on another. It must "
+            "be a number, an array or a tuple of them, of one dtype and rank"
+        )
+    )

@@ -1,0 +1,229 @@
+"""Decides where each of a procedure's nodes is computed, and plans the kernels.
+
+A scalar is computed where it was made. An array waits, and fuses into whatever uses it, unless a
+write would change what it reads, or it would be computed more than once.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from opsmith.ir import sizes
+from opsmith.ir.graph import Node, ordered
+from opsmith.ir.indexed import Update
+from opsmith.ir.layouts import Layout
+from opsmith.ir.leaves import Captured, SizeValue
+from opsmith.ir.primitives import Primitive
+from opsmith.ir.procedure import (
+    Allocate,
+    Bind,
+    Block,
+    Buffer,
+    Call,
+    Fail,
+    If,
+    Index,
+    Load,
+    Loop,
+    Move,
+    Procedure,
+    Return,
+    Store,
+    blocks_of,
+    operands_of,
+)
+from opsmith.ir.sizes import Dim, Symbol
+from opsmith.ir.structural import Slice, beneath
+from opsmith.passes.computes import Aliases, Computes, is_single
+
+
+@dataclass(eq=False)
+class Let:
+    """A scalar, from others or from an array's element."""
+
+    node: Node
+    source: Node | Layout | None = None  # if it is not its own operation
+
+
+class _Spot(NamedTuple):
+    position: int
+    loops: tuple[Loop, ...]  # round it
+
+
+def dims_of(item: Any) -> Iterator[Dim]:
+    """The sizes that a node or a statement uses."""
+    layouts: list[Layout] = []
+    match item:
+        case Node(SizeValue(dim)) | Index(size=dim) | Loop(count=dim):
+            yield dim
+        case Node(Slice(starts) | Update(Slice(starts)), shape=shape):
+            yield from (*starts, *shape)
+        case Node(shape=shape):
+            yield from shape
+        case Fail(condition) if not isinstance(condition, Node):
+            yield condition
+        case Move(symbols=symbols):
+            yield from (dim for _, dim in symbols)
+        case Store(layout=layout) | Allocate(buffer=Buffer(layout)):
+            layouts = [layout]
+        case Call(operands=operands) | Return(operands):
+            layouts = [x[1] for x in operands if isinstance(x, tuple)]
+    for layout in layouts:
+        yield from (layout.address, *layout.shape, *layout.strides)
+
+
+class _Scheduler:
+    def __init__(self, procedure: Procedure) -> None:
+        self.aliases = Aliases(procedure.overlaps)
+        self.spots: dict[Any, _Spot] = {}
+        self.ends: dict[Loop, int] = {}
+        self.writes: dict[Any, list[int]] = defaultdict(list)  # for each memory, where
+        self.reads: dict[Node, frozenset[Any]] = {}  # the memories that an array is computed from
+        self._number(procedure.body, ())
+        self.users: dict[Node, dict[Any, int]] = defaultdict(dict)  # what computes it, and its batch
+        self.kept: dict[Node, Buffer] = {}
+        self.live: set[Any] = set()
+        self._choose()
+        self.computes = Computes(self.kept, self.aliases)
+
+    def _number(self, block: Block, loops: tuple[Loop, ...]) -> None:
+        for item in block:
+            self.spots[item] = _Spot(len(self.spots), loops)
+            if isinstance(item, Store):
+                for memory in self.aliases.of(item.buffer):
+                    self.writes[memory].append(self.spots[item].position)
+            elif isinstance(item, Node):
+                own = self.aliases.of(item.op.buffer) if isinstance(item.op, Load) else frozenset()
+                arrays = (self.reads.get(x, ()) for x in item.args if not is_single(x))
+                self.reads[item] = own.union(*arrays)
+            for inner in blocks_of(item):
+                self._number(inner, (*loops, item) if isinstance(item, Loop) else loops)
+            if isinstance(item, Loop):
+                self.ends[item] = len(self.spots)
+
+    def _is_written(self, memories: frozenset[Any], node: Node, user: Any) -> bool:
+        """Whether one of them may change between a node's making and that use of it."""
+        (start, loops), (end, around) = self.spots[node], self.spots[user]
+        end = next((self.ends[loop] for loop in around if loop not in loops), end)
+        found = (self.writes[memory] for memory in memories)
+        return any(bisect_left(own, start) < bisect_left(own, end) for own in found)
+
+    def _must_keep(self, node: Node, is_indexed: bool) -> bool:
+        users = self.users[node]
+        if any(self._is_written(self.reads[node], node, user) for user in users):
+            return True
+        if node.op.aliases or not node.args:
+            return False
+        repeats = any(set(self.spots[x].loops) - set(self.spots[node].loops) for x in users)
+        return is_indexed or repeats or len(set(users.values())) > 1
+
+    def _choose(self) -> None:
+        """Goes from the end, so that each node's users are known. Kernels of one batch can fuse."""
+        symbols: set[Symbol] = set()
+        batch = 0
+        for item in reversed(self.spots):
+            if isinstance(item, Node) and not self.users[item]:
+                continue
+            if (isinstance(item, Bind) and item.symbol not in symbols) or (
+                isinstance(item, Allocate) and not item.buffer
+            ):
+                continue
+            self.live.add(item)
+            symbols.update(*map(sizes.symbols, dims_of(item)))
+            if not isinstance(item, Node):
+                batch += not isinstance(item, Allocate)
+                for node in operands_of(item):
+                    self.users[node][item] = batch
+                batch += not isinstance(item, Allocate)
+                continue
+            users = self.users[item]
+            if is_single(item):
+                is_after_kernel = self._is_let(item) and not all(map(self._is_ready, item.args))
+                batch += is_after_kernel
+                users = {item: batch}
+            elif self._must_keep(item, any(map(self._is_element, users))):
+                self.kept[item] = self._home(item)
+                users = {item: batch}
+            for arg in item.args:
+                self.users[arg].update(users)
+
+    def _is_let(self, node: Node) -> bool:
+        return node.op.aliases or isinstance(node.op, Primitive) or not node.args
+
+    def _is_ready(self, node: Node) -> bool:
+        return self._is_let(node) if is_single(node) else not beneath(node).args
+
+    def _is_element(self, user: Any) -> bool:
+        return isinstance(user, Node) and user.op.aliases and is_single(user)
+
+    def _home(self, node: Node) -> Buffer:
+        """The buffer that it is to go to anyway, if nothing writes to that too soon."""
+        users, loops = self.users[node], self.spots[node].loops
+        for user in users:
+            if isinstance(user, Allocate) and user.buffer and user.value is node:
+                memories = self.aliases.of(user.buffer)
+                is_fresh = self.spots[user].loops == loops
+                if is_fresh and not any(self._is_written(memories, node, x) for x in users):
+                    self.live.remove(user)
+                    return user.buffer
+        return Buffer.dense(node.shape, node.dtype)
+
+    def _let(self, node: Node) -> Let | None:
+        """None if it takes a kernel."""
+        if not self._is_let(node):
+            return None
+        if isinstance(node.op, Primitive):
+            return Let(node)
+        *steps, source = ordered([node], lambda x: x.op.aliases and x not in self.kept)[::-1]
+        if scalar := next((x for x in (*steps, source)[1:] if is_single(x)), None):
+            return Let(node, scalar)
+        if (layout := self.computes.layout_of(source)) is None:
+            return None
+        for step in reversed(steps):
+            layout, gaps = layout.through(step.op)
+            if gaps != 0:
+                return None
+        return Let(node, layout)
+
+    def emit(self, block: Block) -> Block:
+        done: Block = []
+        computes = self.computes
+        for item in filter(self.live.__contains__, block):
+            if isinstance(item, Allocate):
+                assert item.buffer
+                done += computes.allocate(item.buffer, item.value)
+            elif not isinstance(item, Node):
+                done += computes.flush()
+                done += self._statement(item)
+            elif item in self.kept:
+                done += computes.allocate(self.kept[item], item)
+            elif is_single(item) and (item.args or isinstance(item.op, Load | Captured)):
+                let = self._let(item)
+                done += [*computes.finish_for(item), let] if let else computes.scalar(item)
+        return done + computes.flush()
+
+    def _statement(self, item: Any) -> Block:
+        if isinstance(item, If):
+            return [If(item.condition, self.emit(item.yes), self.emit(item.no))]
+        if isinstance(item, Loop):
+            return [replace(item, body=self.emit(item.body))]
+        is_array = isinstance(item, Store) and not is_single(item.value)
+        return [self.computes.store(item) if is_array else item]
+
+
+def flattened(block: Block) -> Block:
+    """The tracer leaves an inner list wherever it must add statements later."""
+    items: Block = []
+    for item in block:
+        for inner in blocks_of(item):
+            inner[:] = flattened(inner)
+        items += flattened(item) if isinstance(item, list) else [item]
+    return items
+
+
+def schedule(procedure: Procedure) -> Procedure:
+    scheduler = _Scheduler(procedure)
+    body = scheduler.emit(procedure.body)
+    return replace(procedure, body=body, constants=scheduler.computes.constants)
