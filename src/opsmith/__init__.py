@@ -20,6 +20,8 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from opsmith.build.loading import load as load
     from opsmith.library.library import Library as Library
+    from opsmith.operators.jit import jit as jit
+    from opsmith.frontend.staging.sequences import prange as prange
     from opsmith.selection.recording import record as record
     from opsmith.selection.selection import Selection as Selection
 
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 # These load on first use, which keeps `import opsmith` quick.
 _LAZY = {
+    "jit": "operators.jit",
+    "prange": "frontend.staging.sequences",
     "Library": "library.library",
     "aten": "library.library",
     "Selection": "selection.selection",

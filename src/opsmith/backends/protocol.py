@@ -24,6 +24,11 @@ _FAULTS = {
 }
 
 
+def fault(name: str, status: int) -> Exception:
+    kind, message = _FAULTS[status]
+    return error_like(kind, f"{name}: {message}")
+
+
 class StepCode(NamedTuple):
     """What a step's driver gets: the addresses of these units (an int stands for itself), and
     then the step's parameters."""
@@ -69,7 +74,9 @@ class Compiled:
         """A string is a GPU driver's error."""
         if isinstance(status, str):
             raise error_like(RuntimeError, f"{self.name}: {status}")
-        kind, message = _FAULTS.get(status) or self.errors[status - 1]
+        if status < 0:
+            raise fault(self.name, status)
+        kind, message = self.errors[status - 1]
         raise error_like(kind, f"{self.name}: {message}")
 
 

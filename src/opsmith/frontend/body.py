@@ -81,8 +81,7 @@ def run_body(
 ) -> Value | tuple[Value, ...]:
     """Traces one call of `function` into the current trace. It cannot update its caller's tensors,
     and the trace notes where it tries to, for those that have `names`."""
-    reads = None if current().root else current().reads  # an inner operator keeps its captures
-    body = reads.traceable(function) if reads else traceable(function)
+    body = traceable(function)
     keywords = {k: stand_in(x, k) if callable(x) else x for k, x in kwargs.items()}
 
     paths: list[tuple[Node, Any]] = []  # where each is reached, and its result

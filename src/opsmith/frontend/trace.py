@@ -57,7 +57,6 @@ class Captures:
     constants: Constants = field(default_factory=Constants)
     variables: dict[Any, tuple[Any, Any]] = field(default_factory=dict)  # each with its owner
     states: dict[int, Any] = field(default_factory=dict)  # effects.py's
-    reads: Any = None  # staging/reads.py's, for an operator that does not freeze them
     has_warned: bool = False  # of an update to an argument
 
 
@@ -108,7 +107,6 @@ class Trace:
         self.creates_values = False  # `np.zeros(3)` is traced, so that a body can write to it
         self.wants_values = False
         self.is_exact = False  # an update that eager code refuses is refused here too
-        self.reads: Any = self.captures.reads  # while captured things are read at each call
         self.recorder: Recorder | None = None  # if the body's writes and loops are statements
         self.masked: dict[Node, tuple[Node, Node]] = {}  # `x[mask]`, with x and the mask
         self.counts: dict[Node, Dim] = {}  # of a mask's true elements, in a graph

@@ -14,6 +14,7 @@ from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Location, Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Leaf
+from opsmith.ir.operation import Op
 from opsmith.ir.sizes import Dim, Shape, Symbol
 
 
@@ -78,6 +79,7 @@ class Store:
     layout: Layout
     value: Node
     location: Location | None
+    steps: tuple[Op, ...]  # that lead from the buffer to that layout
 
 
 @dataclass(eq=False)
@@ -141,7 +143,9 @@ class Loop:
     counter: Symbol | None = None
     count: Dim = 0
     is_parallel: bool = False
-    sums: list[Node] = field(default_factory=list)  # variables that threads add up apart
+    # Variables that threads add up apart, each with the error of a total that must not wrap.
+    sums: dict[Node, Exception | None] = field(default_factory=dict)
+    reason: str = ""  # why it runs on one thread, if it was to run on several
 
 
 @dataclass(eq=False)
@@ -157,6 +161,9 @@ class Call:
 
 @dataclass(eq=False)
 class Return:
+    """`function` makes the call's result of a list of them."""
+
+    function: Callable[[list[Any]], Any]
     results: list[Node | Part]
 
 
@@ -188,7 +195,7 @@ def operands_of(item: Any) -> list[Node]:
             found = [condition]
         case Move(scalars):
             found = [value for _, value in scalars]
-        case Call(operands=found) | Return(found):
+        case Call(operands=found) | Return(results=found):
             pass
     return [x for x in found if isinstance(x, Node)]
 
@@ -198,6 +205,7 @@ class Operand:
     """The symbols that one of a call's arrays or integers gives values to."""
 
     dtype: DType
+    address: Symbol
     shape: tuple[Symbol, ...] = ()
     strides: tuple[Symbol, ...] = ()
     number: Symbol | None = None

@@ -84,7 +84,7 @@ class Definition:
             raise ArgumentError(f"{self.name}: {parameter} is {dtype}; allowed dtypes: {allowed}")
 
 
-def _listed(option: Any) -> tuple[Any, ...]:
+def listed(option: Any) -> tuple[Any, ...]:
     return tuple(option) if isinstance(option, list | tuple | set | frozenset) else (option,)
 
 
@@ -102,6 +102,24 @@ def with_parameters(
     return function
 
 
+def names_of(function: Callable[..., Any], name: str | None) -> tuple[str, str]:
+    """Its namespace, and its name in that."""
+    if not callable(function):
+        raise ArgumentError(f"expected a function, not {function!r:.60}; options go by keyword")
+    own_name = re.sub(r"\W", "", getattr(function, "__name__", "operator"), flags=re.ASCII)
+    match = _NAME.fullmatch(name if isinstance(name, str) else own_name or "operator")
+    if match is None or not isinstance(name, str | None):
+        raise InvalidValueError(f"an operator's name is like 'op' or 'ns::op', not {name!r}")
+    return match[1] or "opsmith", match[2]
+
+
+def allowed_dtypes(name: str, dtypes: Any) -> tuple[DType, ...] | None:
+    allowed = None if dtypes is None else tuple(map(as_dtype, listed(dtypes)))
+    if allowed == ():
+        raise InvalidValueError(f"{name}: dtypes= must name at least one dtype")
+    return allowed
+
+
 def define(
     function: Callable[..., Any],
     name: str | None = None,
@@ -111,14 +129,7 @@ def define(
     strict: bool = False,
     most: int = MAX_ARGUMENTS,
 ) -> Definition:
-    if not callable(function):
-        raise ArgumentError(f"expected a function, not {function!r:.60}; options go by keyword")
-    own_name = re.sub(r"\W", "", getattr(function, "__name__", "operator"), flags=re.ASCII)
-    match = _NAME.fullmatch(name if isinstance(name, str) else own_name or "operator")
-    if match is None or not isinstance(name, str | None):
-        raise InvalidValueError(f"an operator's name is like 'op' or 'ns::op', not {name!r}")
-    namespace, name = match[1] or "opsmith", match[2]
-
+    namespace, name = names_of(function, name)
     with own_errors(name):
         signature = inspect.signature(function)
     parameters = signature.parameters.values()
@@ -132,7 +143,7 @@ def define(
     if not tensors or len(parameters) >= most:
         raise ArgumentError(f"{name}: an operator takes 1 to {most - 1} arguments")
 
-    mutates, static = _listed(mutates), _listed(static)
+    mutates, static = listed(mutates), listed(static)
     for option, given, known in (("mutates", mutates, tensors), ("static", static, keywords)):
         for item in given:
             if item not in known or given.count(item) > 1:
@@ -140,9 +151,7 @@ def define(
                     f"{name}: {option}= names {item!r}, but takes each of these at most once: "
                     f"{', '.join(known) or '(no keyword-only parameters)'}"
                 )
-    allowed = None if dtypes is None else tuple(map(as_dtype, _listed(dtypes)))
-    if allowed == ():
-        raise InvalidValueError(f"{name}: dtypes= must name at least one dtype")
+    allowed = allowed_dtypes(name, dtypes)
     defaults = {
         p.name: p.default for p in parameters if p.name in keywords and p.default is not p.empty
     }

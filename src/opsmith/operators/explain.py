@@ -2,16 +2,21 @@
 
 import linecache
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opsmith.ir import sizes
 from opsmith.ir.graph import Location
+from opsmith.ir.procedure import Call, Loop, Procedure, walk
+from opsmith.passes.computes import Compute
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.memory import plan_workspace
 from opsmith.passes.plan import Plan
 
 
-def _amount(count: float) -> str:
+def _amount(size: Dim) -> str:
+    if not isinstance(size, int):
+        return f"{size} B"
+    count = float(size)
     for unit in ("B", "kB", "MB"):
         if count < 1000:
             return f"{count:.3g} {unit}"
@@ -22,10 +27,10 @@ def _amount(count: float) -> str:
 @dataclass(frozen=True, repr=False)
 class KernelReport:
     kind: str  # map, reduce, scan, matmul, take or copy
-    loops: tuple[int, ...]  # outermost first
+    loops: tuple[Dim, ...]  # outermost first
     lines: tuple[Location, ...]
-    bytes_read: int
-    bytes_written: int
+    bytes_read: Dim  # a formula, if it changes as the function runs
+    bytes_written: Dim
     reason: str  # why it is not part of an earlier kernel
 
     def __repr__(self) -> str:
@@ -40,21 +45,21 @@ class KernelReport:
 class Explanation:
     name: str
     kernels: tuple[KernelReport, ...]
-    workspace_bytes: int
+    workspace_bytes: Dim
+    notes: tuple[str, ...] = ()  # on loops, and on calls that run in Python
 
     def __repr__(self) -> str:
         between = _amount(self.workspace_bytes)
         head = f"{self.name}: {len(self.kernels)} kernel(s), {between} between them"
-        return "\n".join([head, *(f"kernel {i}: {k}" for i, k in enumerate(self.kernels, 1))])
+        kernels = (f"kernel {i}: {k}" for i, k in enumerate(self.kernels, 1))
+        return "\n".join([head, *self.notes, *kernels])
 
 
 def explain(name: str, plan: Plan, values: Mapping[Symbol, Dim]) -> Explanation:
     """`values` has the sizes and strides of a call's inputs."""
 
-    def number(dim: Dim) -> int:
-        value = sizes.substitute(dim, values)
-        assert isinstance(value, int)
-        return value
+    def number(dim: Dim) -> Dim:
+        return sizes.substitute(dim, values)
 
     kernels: list[KernelReport] = []
     for step in plan.steps:
@@ -68,3 +73,22 @@ def explain(name: str, plan: Plan, values: Mapping[Symbol, Dim]) -> Explanation:
             KernelReport(step.label, loops, tuple(sorted(step.lines)), read, written, reason)
         )
     return Explanation(name, tuple(kernels), sum(map(number, plan_workspace(plan)[0])))
+
+
+def explain_procedure(name: str, procedure: Procedure, values: Mapping[Symbol, Dim]) -> Explanation:
+    kernels: list[KernelReport] = []
+    notes: list[str] = []
+    workspace: Dim = 0
+    for item in walk(procedure.body):
+        if isinstance(item, Compute):
+            part = explain(name, item.plan, values)
+            reason = "it starts a statement" if kernels else "it is the first kernel"
+            kernels += [replace(x, reason=reason) for x in part.kernels[:1]] + [*part.kernels[1:]]
+            workspace = sizes.maximum(workspace, part.workspace_bytes)
+        elif isinstance(item, Call):
+            notes.append(f"{item.location}: {item.name} runs in Python, between compiled parts")
+        elif isinstance(item, Loop):
+            trips = f" of {sizes.substitute(item.count, values)} trips" if item.counter else ""
+            threads = f", on one thread because {item.reason}" if item.reason else ""
+            notes.append(f"{item.location}: a loop{trips}{', on threads' if item.is_parallel else threads}")
+    return Explanation(name, tuple(kernels), workspace, tuple(notes))

@@ -29,7 +29,7 @@ from opsmith.operators.engine import Engine
 from opsmith.operators.explain import Explanation, explain
 from opsmith.operators.inlining import inline
 from opsmith.operators.outputs import check_storable
-from opsmith.operators.tracer import Traced, Tracer
+from opsmith.operators.tracer import Traced, Tracer, check_inlined
 from opsmith.passes.lower import lower
 from opsmith.passes.plan import Plan
 
@@ -159,7 +159,8 @@ class FunctionEngine(Engine):
 
     def inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         values = [None if tensor is None else lift(tensor) for tensor in tensors]
-        self.tracer.check_inlined(values)
+        named = zip(self.definition.tensors, values, strict=True)
+        check_inlined(self.tracer.signature, {name: x for name, x in named if x is not None})
         return inline(self.definition, values, keywords)
 
     def run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:

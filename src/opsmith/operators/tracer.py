@@ -232,28 +232,26 @@ class Tracer:
             ):
                 raise TraceError(f"{message}, but has {trace.shapes.describe(found)}")
 
-    def check_inlined(self, tensors: list[Any]) -> None:
-        """Holds a call from another body to the annotations, as far as its symbols allow."""
-        signature, trace = self.signature, current()
-        values = {
-            n: t for n, t in zip(self.definition.tensors, tensors, strict=True) if t is not None
-        }
-        signature.check_dtypes({name: value.type for name, value in values.items()})
-        seen: dict[str, Dim] = {}
-        for name in (name for name in values if name in signature.types):
-            shape = values[name].node.shape
-            for index, dim in signature.declared(name, shape):
-                wanted = dim.min if dim.name is None else seen.setdefault(dim.name, shape[index])
-                problem = (
-                    "{}: dimension {} of {} must be {}, but its shape is {}",
-                    signature.name,
-                    index,
-                    name,
-                    dim,
-                    shape,
-                )
-                trace.match(shape[index], wanted, *problem)
-                outside = sizes.positive_part(dim.min - shape[index])
-                if dim.max < float("inf"):
-                    outside += sizes.positive_part(shape[index] - int(dim.max))
-                trace.require(outside, *problem)
+
+def check_inlined(signature: Signature, values: Mapping[str, Value]) -> None:
+    """Holds a call from another body to the annotations, as far as its symbols allow."""
+    trace = current()
+    signature.check_dtypes({name: value.type for name, value in values.items()})
+    seen: dict[str, Dim] = {}
+    for name in (name for name in values if name in signature.types):
+        shape = values[name].node.shape
+        for index, dim in signature.declared(name, shape):
+            wanted = dim.min if dim.name is None else seen.setdefault(dim.name, shape[index])
+            problem = (
+                "{}: dimension {} of {} must be {}, but its shape is {}",
+                signature.name,
+                index,
+                name,
+                dim,
+                shape,
+            )
+            trace.match(shape[index], wanted, *problem)
+            outside = sizes.positive_part(dim.min - shape[index])
+            if dim.max < float("inf"):
+                outside += sizes.positive_part(shape[index] - int(dim.max))
+            trace.require(outside, *problem)

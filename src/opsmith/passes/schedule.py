@@ -33,10 +33,12 @@ from opsmith.ir.procedure import (
     Store,
     blocks_of,
     operands_of,
+    walk,
 )
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.ir.structural import Slice, beneath
+from opsmith.ir.structural import Anchor, Slice, beneath
 from opsmith.passes.computes import Aliases, Computes, is_single
+from opsmith.passes.parallel import check_parallel
 
 
 @dataclass(eq=False)
@@ -68,10 +70,15 @@ def dims_of(item: Any) -> Iterator[Dim]:
             yield from (dim for _, dim in symbols)
         case Store(layout=layout) | Allocate(buffer=Buffer(layout)):
             layouts = [layout]
-        case Call(operands=operands) | Return(operands):
+        case Call(operands=operands) | Return(results=operands):
             layouts = [x[1] for x in operands if isinstance(x, tuple)]
     for layout in layouts:
         yield from (layout.address, *layout.shape, *layout.strides)
+
+
+def _may_fail(node: Node) -> bool:
+    """It must then run in its turn. A scatter's turn is the store that follows it."""
+    return isinstance(node.op, Anchor) and bool(node.op.failure) and not node.op.overwrites
 
 
 class _Scheduler:
@@ -112,7 +119,7 @@ class _Scheduler:
 
     def _must_keep(self, node: Node, is_indexed: bool) -> bool:
         users = self.users[node]
-        if any(self._is_written(self.reads[node], node, user) for user in users):
+        if _may_fail(node) or any(self._is_written(self.reads[node], node, user) for user in users):
             return True
         if node.op.aliases or not node.args:
             return False
@@ -124,7 +131,7 @@ class _Scheduler:
         symbols: set[Symbol] = set()
         batch = 0
         for item in reversed(self.spots):
-            if isinstance(item, Node) and not self.users[item]:
+            if isinstance(item, Node) and not self.users[item] and not _may_fail(item):
                 continue
             if (isinstance(item, Bind) and item.symbol not in symbols) or (
                 isinstance(item, Allocate) and not item.buffer
@@ -213,17 +220,26 @@ class _Scheduler:
         return [self.computes.store(item) if is_array else item]
 
 
-def flattened(block: Block) -> Block:
+def _flattened(block: Block) -> Block:
     """The tracer leaves an inner list wherever it must add statements later."""
     items: Block = []
     for item in block:
         for inner in blocks_of(item):
-            inner[:] = flattened(inner)
-        items += flattened(item) if isinstance(item, list) else [item]
+            inner[:] = _flattened(inner)
+        items += _flattened(item) if isinstance(item, list) else [item]
     return items
 
 
 def schedule(procedure: Procedure) -> Procedure:
+    procedure = replace(procedure, body=_flattened(procedure.body))
+    check_parallel(procedure)
     scheduler = _Scheduler(procedure)
     body = scheduler.emit(procedure.body)
     return replace(procedure, body=body, constants=scheduler.computes.constants)
+
+
+def written_operands(procedure: Procedure) -> set[int]:
+    aliases = Aliases(procedure.overlaps)
+    stores = (item for item in walk(_flattened(procedure.body)) if isinstance(item, Store))
+    groups = {memory for store in stores for memory in aliases.of(store.buffer)}
+    return {k for k, group in enumerate(procedure.overlaps) if group in groups}

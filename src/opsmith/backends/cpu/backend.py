@@ -44,7 +44,7 @@ def load_units(items: Sequence[Unit]) -> list[int]:
     return [addresses[source] for source in sources]
 
 
-def _code(step: Step) -> StepCode:
+def code_of(step: Step) -> StepCode:
     kernel = step.kernel
     if isinstance(kernel, Standalone) and isinstance(kernel.op, Routine):
         return StepCode([Template(kernel.op, kernel.dtypes[-2])])
@@ -58,7 +58,7 @@ class Cpu:
     policy = Policy()
 
     def code(self, plan: Plan) -> list[StepCode]:
-        return list(map(_code, plan.steps))
+        return list(map(code_of, plan.steps))
 
     def elementwise_code(self, kernel: Kernel) -> StepCode:
         return StepCode([kernel], kernel.graph.checks)

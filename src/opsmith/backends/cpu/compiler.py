@@ -105,13 +105,13 @@ class Compiler:
             )
         return printed
 
-    def shared_library(self, source: str, target: Target) -> bytes:
+    def shared_library(self, source: str, target: Target, flags: Iterable[str] = ()) -> bytes:
         try:
             with tempfile.TemporaryDirectory(prefix="opsmith-") as folder:
                 code, library = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
                 # GCC puts the file's name in its assembly, and does not escape a quote there.
                 code.write_text(f'#line 1 "kernel.cpp"\n{source}', encoding="utf-8")
-                self.run(*self.flags(target), str(code), "-o", str(library))
+                self.run(*self.flags(target), *flags, str(code), "-o", str(library))
                 return library.read_bytes()
         except OSError as error:
             raise CompilerError(

@@ -51,7 +51,7 @@ class Scope:
         return self.names[node]
 
     def define(self, node: Node, expression: str | None = None) -> str:
-        expression = expression or self._expression(node)
+        expression = expression or self.expression(node)
         self.names[node] = name = f"{self.prefix}{len(self.names)}"
         return f"const auto {name} = {expression};"
 
@@ -86,7 +86,7 @@ class Scope:
             return f"positive_part({self[x]})" if node.op is MAXIMUM else None
         return f"{'at_least' if node.op is MAXIMUM else 'at_most'}({self[x]}, {self[limit]})"
 
-    def _expression(self, node: Node) -> str:
+    def expression(self, node: Node) -> str:
         args = ", ".join(self[arg] for arg in node.args)
         if node.op is CAST and node.dtype.is_half:
             return f"round_to({storage_type(node.dtype)}{{}}, {args})"

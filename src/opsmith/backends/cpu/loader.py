@@ -17,16 +17,16 @@ _core.set_threads(settings.num_threads())
 _loaded: dict[str, int] = {}
 
 
-def load(source: str) -> int:
+def load(source: str, flags: tuple[str, ...] = ()) -> int:
     """The address of the source's `opsmith_entry`. Code is never unloaded."""
     compiler, target = find_compiler(), targets.host()
-    name = cache.key(source, compiler.identity(), target.name, *compiler.flags(target))
+    name = cache.key(source, compiler.identity(), target.name, *compiler.flags(target), *flags)
     if name not in _loaded:
         library = cached = cache.read(name)
         if library is None:
             if settings.debug():
                 print(f"opsmith: compiling {name} for {target.name}", file=sys.stderr)
-            library = compiler.shared_library(source, target)
+            library = compiler.shared_library(source, target, flags)
         try:
             entry = ctypes.c_char.in_dll(open_library(name, library), "opsmith_entry")
         except ValueError as error:

@@ -1,6 +1,7 @@
 """What a rewritten body calls in place of `if`, `for`, `while` and their kin."""
 
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from opsmith.frontend import views
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.memory import serials
-from opsmith.frontend.staging.joins import Join, Jumped, Objects, Unreachable, Variables, assign, region
+from opsmith.frontend.staging.joins import Exit, Join, Jumped, Objects, Unreachable, Variables, assign, region
 from opsmith.frontend.staging.sequences import Items, called, items_of
 from opsmith.frontend.staging.slots import Mismatch, slot_for
 from opsmith.frontend.trace import current, located
@@ -88,6 +89,10 @@ def refuse(what: str) -> NoReturn:
 
 
 def function(body: Code) -> Any:
+    innermost = current().staged().joins[-1]
+    if isinstance(innermost, Exit) and innermost.code is sys._getframe(1).f_code:
+        innermost.code = None
+        return body()
     return Join("return", Variables()).run(body)
 
 

@@ -4,15 +4,17 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 from opsmith.errors import NeedsProcedure, is_refusal
 from opsmith.frontend import frames
 from opsmith.frontend.branches import is_eager
 from opsmith.frontend.effects import Effects
+from opsmith.frontend.staging.results import Passed, as_result, with_leaves
 from opsmith.frontend.staging.slots import UNSET, Slot, slot_for
 from opsmith.frontend.trace import current, located
-from opsmith.ir.procedure import Block, Jump, Label, Move
+from opsmith.ir.procedure import Block, Jump, Label, Move, Return
 
 
 class Jumped(BaseException):
@@ -133,6 +135,18 @@ class Join:
         self.recorder.turn()
         self.variables.set({name: slots[f"`{name}`"].value for name in self.live})
         return slots["the result"].value
+
+
+class Exit(Join):
+    """The end of the call. Each path returns for itself, so their results need not be alike."""
+
+    def __init__(self, code: CodeType | None) -> None:
+        super().__init__("return", Variables())
+        self.code = code  # of the outermost function, until that has begun
+
+    def arrive(self, value: Any = None) -> None:
+        passed = Passed(with_leaves(value, as_result))
+        self.recorder.add(Return(passed.rebuilt, passed.operands))
 
 
 def end_path(ending: BaseException) -> None:

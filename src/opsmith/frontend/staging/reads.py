@@ -23,8 +23,9 @@ from opsmith.frontend.registry import framework_of
 from opsmith.frontend.staging import control, outside
 from opsmith.frontend.staging.rewriting import CONTROL, staged
 from opsmith.frontend.trace import Frozen, current, located
+from opsmith.frontend.value import Value
 
-Getter = Callable[[list[Any]], Any]  # takes the call's arguments
+Getter = Callable[[tuple[Any, ...]], Any]  # takes the call's arguments
 Key = tuple[Any, ...]  # the way to a thing
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -57,40 +58,40 @@ def _outer_assignments(code: CodeType) -> Iterator[str]:
 
 
 class Reads:
-    """`operand` gives the traced value for an array or a number."""
+    """`fetch` gets a thing for the call at hand. `operand` gives the traced value for an array,
+    or for a number that `varies`."""
 
     def __init__(
-        self, arguments: list[Any], varying: set[Key], operand: Callable[[Key, Getter, Any], Any]
+        self,
+        fetch: Callable[[Key, Getter], Any],
+        varies: Callable[[Key, Any], bool],
+        operand: Callable[[Key, Getter, Any], Any],
     ) -> None:
-        self.arguments, self.varying, self.operand = arguments, varying, operand
+        self.fetch, self.varies, self.operand = fetch, varies, operand
         self.expected: list[Expected] = []
         self._seen: dict[Key, Any] = {}
         self._containers = Effects({})
 
-    def see(self, key: Key, get: Getter, is_argument: bool = False) -> Any:
+    def see(self, key: Key, get: Getter) -> Any:
         if key not in self._seen:
-            self._seen[key] = self._stand_in(key, get, get(self.arguments), is_argument)
+            self._seen[key] = self._stand_in(key, get, self.fetch(key, get))
         return self._seen[key]
-
-    def fixed(self, get: Getter) -> Any:
-        self.expected.append(Expected(get, partial(_is_equal, thing := get(self.arguments))))
-        return thing
 
     def refuse_changes(self) -> None:
         if name := self._containers.undo():
             raise TraceError(f"the function changes `{name}`, which its caller would not see")
 
-    def _stand_in(self, key: Key, get: Getter, thing: Any, is_argument: bool) -> Any:
+    def _stand_in(self, key: Key, get: Getter, thing: Any) -> Any:
         is_number = isinstance(thing, _NUMBERS) and not isinstance(thing, bool | enum.Enum)
-        if isinstance(thing, np.ndarray) or framework_of(thing):
+        if isinstance(thing, np.ndarray | Value) or framework_of(thing):
             return self.operand(key, get, thing)
-        if is_number and (is_argument or key in self.varying):
+        if is_number and self.varies(key, thing):
             return self.operand(key, get, thing)
         if is_number:
             self.expected.append(Expected(get, partial(_is_equal, thing), key))
             return thing
         if isinstance(thing, tuple | list | dict):
-            return self._container(key, get, thing, is_argument)
+            return self._container(key, get, thing)
         if isinstance(thing, partial):
             self._expect_type(get, thing)
             names = "func", "args", "keywords"
@@ -104,16 +105,17 @@ class Reads:
         if is_own and not is_code and not hasattr(thing, "py_func"):
             self._expect_type(get, thing)
             return _Object(self, key, get, thing)
-        self.fixed(get)
+        self.expected.append(Expected(get, partial(_is_equal, thing)))
         return self.constant(thing)
 
     def _expect_type(self, get: Getter, thing: Any) -> None:
-        self.expected.append(Expected(get, lambda now: type(now) is type(thing)))
+        kind = type(thing)
+        self.expected.append(Expected(get, lambda now: type(now) is kind))
 
     def member(self, key: Key, get: Getter, name: str) -> Any:
         return self.see((*key, name), lambda arguments: getattr(get(arguments), name))
 
-    def _container(self, key: Key, get: Getter, thing: Any, is_argument: bool) -> Any:
+    def _container(self, key: Key, get: Getter, thing: Any) -> Any:
         kind, places = type(thing), list(thing if isinstance(thing, dict) else range(len(thing)))
         if kind in (list, tuple) and len(thing) > _MOST_ITEMS and all(isinstance(x, _NUMBERS) for x in thing):
             self.expected.append(Expected(get, partial(_is_equal, kind(thing))))
@@ -124,7 +126,7 @@ class Reads:
             else:
                 self.expected.append(Expected(get, lambda x: type(x) is kind and len(x) == len(places)))
             items = [
-                self.see((*key, at), lambda arguments, at=at: get(arguments)[at], is_argument)  # type: ignore[misc]
+                self.see((*key, at), lambda arguments, at=at: get(arguments)[at])  # type: ignore[misc]
                 for at in places
             ]
             make = getattr(kind, "_make", tuple if isinstance(thing, tuple) else list)

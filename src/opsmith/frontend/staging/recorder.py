@@ -129,7 +129,7 @@ class Recorder:
         if not place.steps and memory.buffer is None and memory.birth in self._births:
             memory.birth = self.add(Allocate(value))  # it is as good as a new array
             return memory.change(value)
-        self.add(Store(*self.part(place), value, user_location()))
+        self.add(Store(*self.part(place), value, user_location(), place.steps))
         self._moment += 1
 
     def sharing(self, memory: Memory) -> list[Memory]:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from opsmith.errors import TraceError
+from opsmith.frontend import python_calls
 from opsmith.frontend.conversion import refuse_wide
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, handed_over
+from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir import dtypes
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Part
@@ -34,6 +37,17 @@ def kind_of(x: Any) -> str | None:
     array = np.asarray(x)
     is_known = any(array.dtype == dtype.numpy for dtype in dtypes.ALL)
     return f"{type(x).__name__}({array.dtype}, ndim={array.ndim})" if is_known else None
+
+
+def as_result(x: Any) -> Any:
+    """One that each call can have for itself."""
+    x = python_calls.plain(x)
+    if isinstance(x, Value | Number | np.generic | str | bytes | Enum | np.dtype | type | None):
+        return x
+    if type(x) is np.ndarray:
+        return handed_over(lift(x))
+    kind = type(getattr(x, "stands_for", x)).__name__
+    raise TraceError(located(f"a result is of arrays, numbers, tuples, lists and dicts, not a {kind}"))
 
 
 @dataclass(frozen=True)
@@ -61,10 +75,10 @@ class Passed:
             self.operands.append(current().staged().part(held.place) if held.place else node)
         return self._holes[id(x)]
 
-    def rebuilt(self, operands: Sequence[Any], convert: Callable[[Any], Any] = lambda x: x) -> Any:
+    def rebuilt(self, operands: Sequence[Any]) -> Any:
         def filled(x: Any) -> Any:
             if type(x) is not _Hole:
                 return x
-            return operands[x.index].item() if x.is_pythons else convert(operands[x.index])
+            return operands[x.index].item() if x.is_pythons else operands[x.index]
 
         return with_leaves(self.structure, filled)

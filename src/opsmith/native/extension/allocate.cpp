@@ -17,7 +17,19 @@ constexpr int kKeptBlocks = 8;
 // address bits with the loads after it stalls them.
 constexpr size_t kHeader = 2048;
 
-// The GIL guards these. The newest block is last.
+// A thread that finds the blocks in use goes without them, so a forked child cannot hang.
+class Turn {
+ public:
+  ~Turn() {
+    if (is_ours) __atomic_store_n(&taken_, false, __ATOMIC_RELEASE);
+  }
+  const bool is_ours = !__atomic_exchange_n(&taken_, true, __ATOMIC_ACQUIRE);
+
+ private:
+  static inline bool taken_;
+};
+
+// The newest block is last.
 char* kept[kKeptBlocks];
 int kept_count;
 size_t kept_bytes;
@@ -32,8 +44,10 @@ char* take(int index) {
 }
 
 void* allocate(void*, size_t size) {
-  for (int i = kept_count - 1; i >= 0; i--)
-    if (capacity(kept[i]) >= size && capacity(kept[i]) - size <= size / 8) return take(i) + kHeader;
+  if (Turn turn; turn.is_ours)
+    for (int i = kept_count - 1; i >= 0; i--)
+      if (capacity(kept[i]) >= size && capacity(kept[i]) - size <= size / 8)
+        return take(i) + kHeader;
   char* block = allocate_block(size + kHeader);
   if (!block) return nullptr;
   capacity(block) = size;
@@ -43,7 +57,8 @@ void* allocate(void*, size_t size) {
 void release(void*, void* data, size_t) {
   if (!data) return;
   char* block = (char*)data - kHeader;
-  if (capacity(block) > kKeptBytes) return std::free(block);
+  Turn turn;
+  if (capacity(block) > kKeptBytes || !turn.is_ours) return std::free(block);
   while (kept_count == kKeptBlocks || kept_bytes + capacity(block) > kKeptBytes) std::free(take(0));
   kept[kept_count++] = block;
   kept_bytes += capacity(block);
@@ -76,6 +91,9 @@ char* allocate_block(size_t bytes) {
 #endif
   return (char*)block;
 }
+
+void* allocate_large(size_t bytes) { return allocate(nullptr, bytes); }
+void release_large(void* data) { release(nullptr, data, 0); }
 
 bool prepare_allocator() {
   return (handler_capsule = PyCapsule_New(&handler, "mem_handler", nullptr));

@@ -153,6 +153,8 @@ PyObject* new_array(Call& call, int dtype, int rank, const npy_intp* shape, cons
                     Argument& argument);
 PyObject* empty(PyObject*, PyObject* args);
 char* allocate_block(size_t bytes);  // page-aligned; release it with free
+void* allocate_large(size_t bytes);
+void release_large(void* data);
 
 // The order of a new result's dimensions in memory: that of the space's first `inputs` operands
 // where they agree, and else C's.
@@ -218,11 +220,16 @@ PyObject* run_elementwise(const Target& target, Call& call);
 // on_cpu.cpp and on_cuda.cpp. The same for a program, and Ellipsis if it is for other shapes.
 PyObject* run_on_cpu(const Target& target, Call& call);
 char* thread_scratch(Host&, i64 bytes);
+void trim_scratch();
 void poll_signals(Host& host);
 extern unsigned long main_thread;
 
 PyObject* run_on_cuda(const Target& target, Call& call);
 PyObject* gpu_architecture(PyObject*, PyObject* device);
+
+// procedure.cpp
+PyObject* describe_operands(PyObject*, PyObject* list);
+PyObject* run_procedure(PyObject*, PyObject* args);
 
 // dispatcher.cpp
 extern PyType_Spec dispatcher_spec;

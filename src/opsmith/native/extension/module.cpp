@@ -25,6 +25,8 @@ PyMethodDef functions[] = {
     {"set_recorder", set_recorder, METH_O, nullptr},
     {"set_torch", set_torch, METH_VARARGS, nullptr},
     {"call_built", call_built, METH_VARARGS, nullptr},
+    {"describe_operands", describe_operands, METH_O, nullptr},
+    {"run_procedure", run_procedure, METH_VARARGS, nullptr},
     {"gpu_architecture", gpu_architecture, METH_O, nullptr},
     {"set_memory_type", set_memory_type, METH_O, nullptr},
     {"dispatcher_of", dispatcher_of, METH_O, nullptr},

@@ -59,6 +59,8 @@ struct OnCpu {
 
 char* thread_scratch(Host&, i64 bytes) { return scratch.reserve(bytes); }
 
+void trim_scratch() { scratch.trim(); }
+
 unsigned long main_thread;
 
 // Lets Python handle Ctrl-C, or any other signal. If a handler raises, the kernels stop.

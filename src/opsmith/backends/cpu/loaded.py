@@ -1,0 +1,63 @@
+"""A procedure's code, loaded in this process."""
+
+import copy
+import sys
+from typing import Any
+
+import numpy as np
+
+from opsmith import _core, settings
+from opsmith.backends.cpu import units
+from opsmith.backends.cpu.backend import code_of, load_units
+from opsmith.backends.cpu.compiler import in_parallel
+from opsmith.backends.cpu.loader import load
+from opsmith.backends.cpu.procedure import ProcedureWriter
+from opsmith.backends.protocol import fault
+from opsmith.backends.tables import STATUSES
+from opsmith.ir.constants import Constant
+from opsmith.ir.procedure import Procedure
+
+# A nest of scalar loops is the one kind of code that the compiler vectorises for us.
+_FLAGS = ("-O3", "-ftree-vectorize")
+_OTHER_CALLS = STATUSES["OtherShapes"]
+
+
+class Loaded:
+    """`key` is what the native core says of the operands that it is for."""
+
+    def __init__(self, name: str, procedure: Procedure, key: bytes) -> None:
+        writer = ProcedureWriter(procedure, code_of)
+        source, self._items = writer.source(), writer.own.table
+        self._name, self._errors, self._calls = name, writer.own.errors, writer.calls
+        self._table = np.zeros(len(self._items), np.uintp)
+        sources = {}
+        for index, item in enumerate(self._items):
+            if isinstance(item, Constant):
+                self._table[index] = item.array.ctypes.data
+            elif index not in writer.plans.rare:
+                sources[index] = units.source({"entry": item})
+        jobs = {source: _FLAGS} | dict.fromkeys(sources.values(), ())
+        if settings.debug():
+            print(*map(units.generated_part, jobs), sep="\n", file=sys.stderr)
+        with in_parallel(lambda job: load(*job), jobs.items()) as loaded:
+            addresses = dict(zip(jobs, loaded, strict=True))
+        for index, text in sources.items():
+            self._table[index] = addresses[text]
+        self._head = key, addresses[source], self._table.ctypes.data
+
+    def run(self, operands: list[Any]) -> tuple[Any] | None:
+        """None, with nothing written, if it is for other operands."""
+        found = _core.run_procedure(self, *self._head, operands)
+        if not isinstance(found, int):
+            return found
+        if found == _OTHER_CALLS:
+            return None
+        raise copy.copy(self._errors[found - 1]) if found > 0 else fault(self._name, found)
+
+    # The native core calls these.
+
+    def load_unit(self, index: int) -> None:
+        (self._table[index],) = load_units([self._items[index]])
+
+    def call(self, index: int, operands: list[Any]) -> Any:
+        return self._calls[index](operands)

@@ -1,0 +1,211 @@
+"""Writes a scheduled procedure as one C++ function. `native/kernel/frame.h` is the contract."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opsmith.backends import headers
+from opsmith.backends.cpp import braced
+from opsmith.backends.cpu import scalars
+from opsmith.backends.cpu.plans import PlanWriter
+from opsmith.backends.cpu.variables import Variables
+from opsmith.backends.protocol import StepCode
+from opsmith.backends.tables import STATUSES
+from opsmith.ir import dtypes, sizes
+from opsmith.ir.graph import Node
+from opsmith.ir.layouts import Layout
+from opsmith.ir.procedure import (
+    Allocate,
+    Bind,
+    Block,
+    Buffer,
+    Call,
+    Fail,
+    If,
+    Index,
+    Jump,
+    Label,
+    Loop,
+    Move,
+    Part,
+    Procedure,
+    Return,
+    Store,
+    walk,
+)
+from opsmith.passes.computes import Compute
+from opsmith.passes.plan import Step
+from opsmith.passes.schedule import Let
+
+_TRY = "if (const int status = {}) return status;"
+_KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
+
+
+class ProcedureWriter:
+    def __init__(self, procedure: Procedure, code_of: Callable[[Step], StepCode]) -> None:
+        self.procedure, self.own = procedure, Variables(procedure)
+        self.plans = PlanWriter(self.own, code_of)
+        self.calls: list[Callable[[list[Any]], Any]] = []
+        self._labels: dict[Label, str] = {}
+        self._depth = 0  # of loops
+
+    def source(self) -> str:
+        own, body = self.own, self.procedure.body
+        with own.function() as declarations:
+            lines = [line for guard in self.procedure.guards for line in self._guard(guard)]
+            parts = []
+            for own.position, item in enumerate(body):
+                parts.append(self._block([item]))
+            for part, released in zip(parts, own.releases(len(body)), strict=True):
+                lines += part + released
+        function = braced("static int run(Frame* frame)", [*own.operands(), *declarations, *lines, "return 0;"])
+        export = 'extern "C" const Procedure opsmith_entry = run;'
+        text = headers.joined({"procedure.h", *own.headers})
+        return "\n".join([text, "namespace opsmith {", "", *function, export, "", "}", ""])
+
+    def _guard(self, guard: sizes.Dim) -> list[str]:
+        return self.own.statement(lambda: [f"if ({self.own.size(guard)}) return {STATUSES['OtherShapes']};"])
+
+    def _block(self, block: Block) -> list[str]:
+        lines = []
+        for item in block:
+            if isinstance(item, Label):
+                lines.append(f"{self._label(item)}:;")
+            else:
+                lines += self.own.statement(lambda item=item: self._statement(item))  # type: ignore[misc]
+        return lines
+
+    def _label(self, label: Label) -> str:
+        return self._labels.setdefault(label, f"label{len(self._labels)}")
+
+    def _statement(self, item: Any) -> list[str]:
+        own = self.own
+        match item:
+            case Let(node, source):
+                return [f"{own.value(node)} = {self._let(node, source)};"]
+            case Store(_, layout, value):
+                return [scalars.stored(layout.dtype, own.size(layout.address), own.value(value))]
+            case Compute():
+                return self.plans.compute(item, self._depth > 0)
+            case Allocate(_, Buffer(layout) as buffer):
+                size = layout.dtype.size * sizes.product(layout.shape)
+                return own.allocation(buffer, own.name(buffer.address), size)
+            case Bind(symbol, value):
+                return [f"{own.name(symbol)} = {own.value(value)};"]
+            case Index(symbol, value, size, error):
+                at, length = own.name(symbol), own.size(size)
+                outside = f"OPS_UNLIKELY(u64({at}) >= u64({length}))"
+                wrapped = [f"{at} += {length};", f"if ({outside}) return {own.status(error)};"]
+                return [f"{at} = {own.value(value)};", *braced(f"if ({outside})", wrapped)]
+            case Fail(condition, error):
+                failed = own.value(condition) if isinstance(condition, Node) else own.size(condition)
+                return [f"if (OPS_UNLIKELY({failed})) return {own.status(error)};"]
+            case Move():
+                return self._move(item)
+            case Jump(label):
+                return [f"goto {self._label(label)};"]
+            case If(condition, yes, no):
+                return [*braced(f"if ({own.value(condition)})", self._block(yes)), *braced("else", self._block(no))]
+            case Loop():
+                self._depth += 1
+                lines = self._parallel(item) if item.is_parallel else self._loop(item, "0", own.size(item.count))
+                self._depth -= 1
+                return lines
+            case Call():
+                return self._call(item)
+        assert isinstance(item, Return)
+        self.calls.append(item.function)
+        words = self._words(item.results)
+        return [*words, f"return frame->call(frame, {len(self.calls) - 1}, words, nullptr);"]
+
+    def _let(self, node: Node, source: Node | Layout | None) -> str:
+        if isinstance(source, Layout):
+            return scalars.loaded(node.dtype, self.own.size(source.address))
+        if source:
+            return self.own.value(source)
+        self.own.needs([node])
+        return scalars.expression(node, list(map(self.own.value, node.args)))
+
+    def _move(self, move: Move) -> list[str]:
+        own = self.own
+        pairs = [(own.value(to), own.value(value)) for to, value in move.scalars]
+        pairs += [(own.name(to), own.size(dim)) for to, dim in move.symbols]
+        blocks = [(own.block(to), own.block(buffer)) for to, buffer in move.buffers]
+        return [
+            *(f"const auto new{k} = {value};" for k, (_, value) in enumerate(pairs)),
+            *(f"Block* const block{k} = shared({block});" for k, (_, block) in enumerate(blocks)),
+            *(f"{to} = new{k};" for k, (to, _) in enumerate(pairs)),
+            *(f"replace(frame, {to}, block{k});" for k, (to, _) in enumerate(blocks)),
+        ]
+
+    def _loop(self, loop: Loop, begin: str, end: str) -> list[str]:
+        """A nest looks for Ctrl-C between strips, so that an innermost loop has no call in it."""
+        body, depth = self._block(loop.body), self._depth
+        weight = 1 + _KERNEL_TRIPS * sum(isinstance(x, Compute) for x in walk(loop.body))
+
+        def poll(trips: str) -> list[str]:
+            look = ["budget = kStrip;", _TRY.format("frame->poll(frame)")]
+            return braced(f"if (OPS_UNLIKELY((budget -= {trips} * {weight}) < 0))", look)
+
+        if not loop.counter:
+            return braced("for (;;)", [*poll("1"), *body])
+        i, start, stop = self.own.name(loop.counter), f"start{depth}", f"stop{depth}"
+        if sizes.bounds(loop.count)[1] * weight <= 64:
+            return braced(f"for ({i} = {begin}; {i} < {end}; {i}++)", body)
+        strip = [
+            f"{stop} = smaller(end{depth}, {start} + kStrip / {weight} + 1);",
+            *poll(f"({stop} - {start})"),
+            *braced(f"for ({i} = {start}; {i} < {stop}; {i}++)", body),
+        ]
+        head = f"i64 {start} = {begin}, {stop}, end{depth} = {end}; {start} < end{depth}; {start} = {stop}"
+        return braced(f"for ({head})", strip)
+
+    def _parallel(self, loop: Loop) -> list[str]:
+        own = self.own
+        sums = [(scalars.type_of(x.dtype), own.value(x), x) for x in loop.sums]
+        lines = [f"const i64 trips = {own.size(loop.count)}, chunks = smaller(trips, kChunks);"]
+        lines += [f"{kind} sums{k}[kChunks], *const parts{k} = sums{k};" for k, (kind, *_) in enumerate(sums)]
+        with own.function() as body:
+            trips = self._loop(loop, "trips * chunk / chunks", "trips * (chunk + 1) / chunks")
+        body += [f"{kind} {name} = -{kind}(0);" for kind, name, _ in sums]
+        body += [*trips, *(f"parts{k}[chunk] = {name};" for k, (_, name, _) in enumerate(sums))]
+        lines += [*braced("const auto work = [=](Frame* frame, i64 chunk) -> int", [*body, "return 0;"]), ";"]
+        inside = list(walk(loop.body))
+        cost = len(inside) * (100 if any(isinstance(x, Loop | Compute) for x in inside) else 0.5)
+        lines.append(_TRY.format(f"chunks > 0 ? in_chunks(frame, work, chunks, {cost} * trips) : 0"))
+        for k, (_, name, node) in enumerate(sums):
+            add = f"{name} += sums{k}[chunk];"
+            if node.dtype.is_integer:
+                add = f"__builtin_add_overflow({name}, sums{k}[chunk], &{name})"
+                error = loop.sums[node]
+                add = f"if ({add}) return {own.status(error)};" if error else f"{add};"
+            lines.append(f"for (i64 chunk = 0; chunk < chunks; chunk++) {add}")
+        return lines
+
+    def _words(self, operands: Sequence[Node | Part]) -> list[str]:
+        own, lines, words = self.own, [], [str(len(operands))]
+        for k, operand in enumerate(operands):
+            if isinstance(operand, Node):
+                lines += own.cell(f"cell{k}", operand, True)
+                words += ["0", f"(i64)cell{k}", str(dtypes.ALL.index(operand.dtype)), "0"]
+                continue
+            buffer, x = operand
+            dims = (x.address, dtypes.ALL.index(x.dtype), len(x.shape), *x.shape, *x.strides)
+            words += [f"(i64){own.block(buffer)}", *map(own.size, dims)]
+        return [*lines, f"const i64 words[] = {{{', '.join(words)}}};"]
+
+    def _call(self, call: Call) -> list[str]:
+        own, taken, at = self.own, [], 0
+        self.calls.append(lambda operands: call.function(*operands))
+        for result in call.results:
+            block = f"((Block*)results[{at}])"
+            if isinstance(result, Node):
+                value = scalars.loaded(result.dtype, f"(i64){block}->data")
+                taken += [f"{own.value(result)} = {value};", f"frame->release({block});"]
+            else:
+                taken += [f"replace(frame, {own.block(result)}, {block});"]
+                taken += [f"{own.name(result.address)} = (i64){block}->data;"]
+                for at, dim in enumerate(result.layout.shape, at + 1):  # noqa: B020
+                    taken.append(f"{own.name(*sizes.symbols(dim))} = results[{at}];")
+            at += 1
+        run = _TRY.format(f"frame->call(frame, {len(self.calls) - 1}, words, results)")
+        return [*self._words(call.operands), f"i64 results[{at + 1}];", run, *taken]

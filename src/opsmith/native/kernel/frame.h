@@ -1,0 +1,35 @@
+// The contract between a generated procedure and the runtime that calls it.
+#pragma once
+#include "abi.h"
+
+namespace opsmith {
+
+// Memory that lasts while something refers to it.
+struct Block {
+  i64 references, bytes;
+  char* data;
+  void* operand;  // if the memory is that of one of the call's arrays
+};
+
+// One thread's part in a call. A function that gives an int gives a status.
+struct Frame {
+  const i64* words;  // each operand's address, shape and strides
+  Block* operands;
+  const void* const* table;  // units and constants
+
+  Block* (*allocate)(i64 bytes);
+  void (*release)(Block*);
+  // The words are a kind, a bit for each parameter that is a place in the table, three parameters,
+  // the rank, the count of operands, the shape, and each operand's address and strides.
+  int (*step)(Frame*, const i64* words);
+  // Hands arrays to Python: their count, and each one's block, address, dtype, rank, shape and
+  // strides. A scalar has no block. Each result is a new block, and its shape.
+  int (*call)(Frame*, int index, const i64* words, i64* results);
+  using Chunk = int (*)(const void* context, Frame*, i64 index);
+  int (*spread)(Frame*, Chunk, const void* context, i64 chunks, f64 cost);
+  int (*poll)(Frame*);
+};
+
+using Procedure = int (*)(Frame*);
+
+}  // namespace opsmith

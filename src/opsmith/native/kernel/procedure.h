@@ -1,0 +1,157 @@
+// What a generated procedure uses: scalars, strided rows, and the blocks that it holds.
+#pragma once
+#include "fold.h"
+#include "frame.h"
+
+namespace opsmith {
+
+OPS_INLINE i64 larger(i64 a, i64 b) { return a < b ? b : a; }
+OPS_INLINE i64 smaller(i64 a, i64 b) { return b < a ? b : a; }
+OPS_INLINE f64 larger(f64 a, f64 b) { return a < b ? b : a; }
+OPS_INLINE i64 divided(i64 a, i64 b) { return b <= 0 ? 0 : a / b - (a % b < 0); }
+OPS_INLINE f64 divided(f64 a, f64 b) { return b <= 0 ? 0 : a / b; }
+
+template <class T> OPS_INLINE T get(i64 address) {
+  T x;
+  __builtin_memcpy(&x, (const char*)address, sizeof x);
+  return x;
+}
+
+template <class T> OPS_INLINE void put(i64 address, T x) {
+  __builtin_memcpy((char*)address, &x, sizeof x);
+}
+
+template <class T> OPS_INLINE f32 get_half(i64 address) {
+  return Memory<T, Vec<f32, 4>>::load((const char*)address, One{})[0];
+}
+
+template <class T> OPS_INLINE void put_half(i64 address, f32 x) {
+  Memory<T, Vec<f32, 4>>::store((char*)address, splat<Vec<f32, 4>>(x), One{});
+}
+
+// Integer primitives for one element. They give what their vector forms give.
+namespace scalar {
+
+template <class T> OPS_INLINE T floor_divide(T a, T b) {
+  if (b == 0 || (T(-1) < 0 && b == T(-1))) return b ? T(-u64(a)) : 0;
+  return a / b - (a % b != 0 && (a % b < 0) != (b < 0));
+}
+
+template <class T> OPS_INLINE T remainder(T a, T b) {
+  if (b == 0 || (T(-1) < 0 && b == T(-1))) return 0;
+  const T rest = a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <class T> OPS_INLINE T bitwise_left_shift(T x, T count) {
+  return u64(count) < 8 * sizeof x ? T(u64(x) << count) : 0;
+}
+
+template <class T> OPS_INLINE T bitwise_right_shift(T x, T count) {
+  return u64(count) < 8 * sizeof x ? x >> count : -T(x < 0);
+}
+
+}  // namespace scalar
+
+// The count of a load or a store whose elements are not adjacent.
+template <class C> struct Strided {
+  i64 stride;
+  C count;
+};
+
+template <class V, int... I> OPS_INLINE V gathered(const char* from, i64 stride, int last, Indices<I...>) {
+  return V{get<Elem<V>>((i64)from + smaller(I, last) * stride)...};
+}
+
+template <class V> OPS_INLINE V load_bits(const char* from, Strided<Full> at) {
+  constexpr int n = kLanes<V>;
+  if (!__builtin_constant_p(at.stride) || at.stride != -kSize<V>)
+    return gathered<V>(from, at.stride, n - 1, Count<n>{});
+  const V backwards = load_bits<V>(from + (n - 1) * at.stride, Full{});
+  return take<n - 1, -1>(backwards, backwards, Count<n>{});
+}
+
+template <class V> OPS_INLINE V load_bits(const char* from, Strided<int> at) {
+  return gathered<V>(from, at.stride, at.count - 1, Count<kLanes<V>>{});
+}
+
+template <class V> OPS_INLINE void store_bits(char* to, V v, Strided<Full> at) {
+  OPS_EACH (i, kLanes<V>) put((i64)to + i * at.stride, v[i]);
+}
+
+template <class V> OPS_INLINE void store_bits(char* to, V v, Strided<int> at) {
+  for (int i = 0; i < at.count; i++) put((i64)to + i * at.stride, v[i]);
+}
+
+// Where an array's elements may lie.
+struct Extent {
+  i64 first, low, high;
+  bool is_empty = false;
+
+  OPS_MEMBER Extent(i64 address, i64 size) : first(address), low(address), high(address + size) {}
+  OPS_MEMBER Extent& along(i64 length, i64 stride) {
+    (stride < 0 ? low : high) += (length - 1) * stride;
+    is_empty |= length == 0;
+    return *this;
+  }
+  OPS_MEMBER bool misses(const Extent& other) const {
+    return high <= other.low || other.high <= low || is_empty || other.is_empty;
+  }
+};
+
+// Whether elements of this size, which start `gap` bytes apart and go on by these strides, never
+// meet, as two columns of a matrix do not.
+template <int N> OPS_COLD bool interleave(i64 gap, i64 size, const i64 (&strides)[N]) {
+  i64 unit = 0;
+  for (i64 other : strides)
+    for (other = larger(other, -other); other;) {
+      const i64 rest = unit % other;
+      unit = other;
+      other = rest;
+    }
+  const i64 offset = scalar::remainder(gap, unit);
+  return offset >= size && unit - offset >= size;
+}
+
+OPS_INLINE Block* shared(Block* block) {
+  if (block) __atomic_add_fetch(&block->references, 1, __ATOMIC_RELAXED);
+  return block;
+}
+
+OPS_INLINE void replace(Frame* frame, Block*& held, Block* block) {
+  if (held) frame->release(held);
+  held = block;
+}
+
+OPS_COLD bool regrow(Frame* frame, Block*& held, i64 bytes) {
+  // What grows a little on each trip of a loop must not be allocated on each.
+  if (held && held->bytes < bytes) bytes = larger(bytes, held->bytes + held->bytes / 2);
+  replace(frame, held, nullptr);
+  return (held = frame->allocate(bytes));
+}
+
+// A loop's next trip takes the same block, unless something still refers to it.
+OPS_INLINE bool renew(Frame* frame, Block*& held, i64 bytes) {
+  return (held && held->references == 1 && held->bytes >= bytes) || regrow(frame, held, bytes);
+}
+
+template <int N> struct Held {
+  Frame* frame;
+  Block* blocks[N + 1] = {};
+
+  __attribute__((noinline)) ~Held() {
+    for (Block*& block : blocks) replace(frame, block, nullptr);
+  }
+};
+
+// A long loop looks for Ctrl-C after this many trips.
+constexpr i64 kStrip = 1 << 20;
+// A parallel loop is cut by its length alone, so that its sums do not depend on the threads.
+constexpr i64 kChunks = 256;
+
+template <class F> OPS_INLINE int in_chunks(Frame* frame, const F& chunk, i64 chunks, f64 cost) {
+  auto run = [](const void* f, Frame* own, i64 index) { return (*(const F*)f)(own, index); };
+  return frame->spread(frame, run, &chunk, chunks, cost);
+}
+
+}  // namespace opsmith

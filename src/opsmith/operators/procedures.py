@@ -1,0 +1,161 @@
+"""Traces a function that writes and loops, for the operands of a call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opsmith import _core
+from opsmith.errors import ArgumentError, RangeError, is_refusal, refusals
+from opsmith.frontend.body import as_outermost, place_of
+from opsmith.frontend.promotion import Promotion
+from opsmith.frontend.staging.joins import Exit, region
+from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
+from opsmith.frontend.staging.reads import Expected, Getter, Key, Reads
+from opsmith.frontend.staging.recorder import Recorder
+from opsmith.frontend.trace import Trace
+from opsmith.frontend.value import Value, from_dim
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import as_dtype
+from opsmith.ir.graph import Node
+from opsmith.ir.layouts import Layout
+from opsmith.ir.procedure import Allocate, Block, Buffer, Fail, Operand, Procedure, Variable
+from opsmith.ir.sizes import Dim, Symbol
+from opsmith.operators.jit_calls import JitCall
+
+_WRITABLE, _DENSE, _HAS_ROWS = 1, 2, 4  # as in native/extension/procedure.cpp
+_SMALL = 2**31 - 1  # the product of two such sizes cannot wrap
+
+
+@dataclass(frozen=True)
+class TracedProcedure:
+    procedure: Procedure
+    expected: list[Expected]
+    getters: list[Getter]  # of its operands
+    key: bytes
+    examples: dict[Symbol, Dim]
+
+
+class _Operands:
+    """They outlast one trace, as the next may know that some of their sizes are equal."""
+
+    def __init__(self, call: JitCall, adapt: Callable[[Any], Any]) -> None:
+        self.call, self.adapt = call, adapt
+        self.examples: dict[Symbol, Dim] = {}
+        self.solved: dict[Symbol, Dim] = {}
+        self.places: dict[Key, int] = {}
+        self.things: list[Any] = []
+        self.getters: list[Getter] = []
+        self.operands: list[Operand] = []
+
+    def _symbol(self, name: str, value: int) -> Symbol:
+        most = _SMALL if abs(value) <= _SMALL else LARGEST
+        self.examples[symbol := Symbol(name, 0 if value >= 0 else -most, most)] = value
+        return symbol
+
+    def _add(self, key: Key, get: Getter, thing: Any) -> None:
+        name, thing = self.call.name_of(key), self.adapt(thing)
+        if _core.describe_operands([thing]) is None:
+            raise self._refusal(f"{self.call.name}: {name}", thing)
+        dtype, shape = as_dtype(np.asarray(thing).dtype), np.shape(thing)
+        is_size = isinstance(thing, int | np.integer) and abs(int(thing)) <= LARGEST
+        operand = Operand(
+            dtype,
+            Symbol(name),
+            tuple(self._symbol(f"{name}.shape[{d}]", n) for d, n in enumerate(shape)),
+            tuple(Symbol(f"{name}.strides[{d}]") for d in range(len(shape))),
+            self._symbol(name, int(thing)) if is_size else None,
+        )
+        self.places[key] = len(self.operands)
+        self.things, self.getters = [*self.things, thing], [*self.getters, get]
+        self.operands.append(operand)
+
+    def _refusal(self, what: str, thing: Any) -> Exception:
+        if type(thing) is int:
+            return RangeError(f"{what} is an integer of {thing.bit_length()} bits")
+        if type(thing) is not np.ndarray:
+            return ArgumentError(f"{what} is a {type(thing).__name__}; pass a plain array or number")
+        return ArgumentError(f"{what} has dtype {thing.dtype}, which is not supported")
+
+    def value(self, recorder: Recorder, arrays: dict[int, Value], key: Key, get: Getter, thing: Any) -> Any:
+        if key not in self.places:
+            self._add(key, get, thing)
+        index, shapes = self.places[key], recorder.shapes
+        thing, operand = self.things[index], self.operands[index]
+        shapes.undeclared = frozenset(self.examples)
+        if type(thing) is np.ndarray:
+            if id(thing) not in arrays:
+                arrays[id(thing)] = self._array(recorder, index)
+            return arrays[id(thing)]
+        size = operand.number and sizes.substitute(operand.number.size, self.solved)
+        if size is not None and type(thing) is int:
+            return from_dim(size)
+        node = recorder.trace.emit(Variable(index), (), operand.dtype)
+        recorder.examples[node] = thing
+        if size is not None:
+            recorder.integers[node] = size
+        return Value(node, weak=not isinstance(thing, np.generic))
+
+    def _array(self, recorder: Recorder, index: int) -> Value:
+        operand, flags = self.operands[index], self.key(index)[2]
+        shape = tuple(sizes.substitute(symbol.size, self.solved) for symbol in operand.shape)
+        layout = Layout.dense(operand.address.size, shape, operand.dtype)
+        if not flags & _DENSE:
+            *outer, inner = (symbol.size for symbol in operand.strides)
+            strides = (*outer, operand.dtype.size if flags & _HAS_ROWS else inner)
+            layout = Layout(layout.address, shape, strides, operand.dtype)
+        return recorder.over(Buffer(layout, index), bool(flags & _DENSE), bool(flags & _WRITABLE))
+
+    def key(self, index: int | None = None) -> bytes:
+        key = _core.describe_operands(self.things if index is None else [self.things[index]])
+        assert key is not None
+        return key
+
+    def guards(self) -> list[Dim]:
+        """The bounds come first, so that no later guard can wrap."""
+        # `largest` does not simplify, which would assume the very bounds that are tested.
+        ends = (d for s in self.examples for d in (int(s.low) - s.size, s.size - int(s.high)))
+        return [*(sizes.largest(d, 0) for d in ends), *(s.size - d for s, d in self.solved.items())]
+
+
+def _traced_body(call: JitCall, operands: _Operands, promotion: Promotion) -> tuple[Block, Reads, RunningShapes]:
+    shapes = RunningShapes(operands.examples, frozenset(operands.examples), dict(operands.solved))
+    trace, arrays = Trace(promotion, False, shapes), dict[int, Value]()
+    trace.recorder = recorder = Recorder(trace, shapes)
+    trace.strict, trace.is_exact, trace.creates_values = call.options.strict, True, True
+    reads = Reads(call.fetch, call.varies, lambda *found: operands.value(recorder, arrays, *found))
+
+    def run() -> Block:
+        block: Block = []
+        args, kwargs = call.seen(reads)
+        body = reads.traceable(call.options.function)
+        recorder.joins = [end := Exit(getattr(body, "__code__", None))]
+        region(block, lambda: end.arrive(body(*args, **kwargs)))
+        return block
+
+    with trace.active():
+        refusals.set(made := [])
+        block = as_outermost(run, place_of(call.options.function), lambda _: None)
+        for error in filter(is_refusal, made):  # which the body's own `except` has caught
+            raise error
+        reads.refuse_changes()
+    return block, reads, shapes
+
+
+def trace_procedure(call: JitCall, promotion: Promotion, adapt: Callable[[Any], Any]) -> TracedProcedure:
+    """`adapt` makes NumPy's array of another's."""
+    operands = _Operands(call, adapt)
+    while True:
+        block, reads, shapes = _traced_body(call, operands, promotion)
+        if shapes.solved == operands.solved:
+            break
+        operands.solved = shapes.solved
+    match [item for item in block if not isinstance(item, Node | Allocate)]:
+        case [Fail(1, error)]:
+            raise error  # before it has done anything, so there is nothing to compile
+    key, count = operands.key(), len(operands.things)
+    overlaps = tuple(np.frombuffer(key[4 * count :], np.uint16).tolist())
+    guards = (*operands.guards(), *shapes.guards)
+    procedure = Procedure(tuple(operands.operands), block, guards, overlaps)
+    return TracedProcedure(procedure, reads.expected, operands.getters, key, operands.examples)

@@ -1,0 +1,159 @@
+"""Leaves a loop parallel only if no trip can see what another does, apart from sums."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opsmith.ir import sizes
+from opsmith.ir.graph import Node, ordered
+from opsmith.ir.operation import Op
+from opsmith.ir.primitives import ADD, STRICT, SUBTRACT, Primitive
+from opsmith.ir.procedure import (
+    Allocate,
+    Bind,
+    Block,
+    Buffer,
+    Call,
+    Fail,
+    Index,
+    Jump,
+    Label,
+    Load,
+    Loop,
+    Move,
+    Procedure,
+    Return,
+    Store,
+    blocks_of,
+    operands_of,
+    walk,
+)
+from opsmith.ir.sizes import Symbol
+from opsmith.ir.structural import Slice
+from opsmith.passes.computes import Aliases
+
+
+class _Serial(Exception):
+    """Says why."""
+
+
+def _targets(item: Any) -> list[Any]:
+    if isinstance(item, Move):
+        return [to for to, _ in (*item.scalars, *item.symbols, *item.buffers)]
+    if isinstance(item, Bind | Index):
+        return [item.symbol]
+    if isinstance(item, Allocate):
+        return [item.buffer]
+    return [item.counter] if isinstance(item, Loop) else []
+
+
+class _Trips:
+    def __init__(self, loop: Loop, procedure: Procedure) -> None:
+        self.loop, self.aliases = loop, Aliases(procedure.overlaps)
+        items = list(walk(loop.body))
+        self.statements = [item for item in items if not isinstance(item, Node)]
+        self.made = set(items)
+        self.own = {to for item in self.statements for to in _targets(item)}
+        outside = (item for item in walk(procedure.body) if item not in self.made)
+        self.carried = self.own & {to for item in outside for to in _targets(item)} - {None}
+        roots = [node for item in self.statements for node in operands_of(item)]
+        self.users: dict[Node, list[Any]] = defaultdict(list)
+        for node in ordered(roots, self.made.__contains__):
+            for arg in node.args if node in self.made else ():
+                self.users[arg].append(node)
+        for item in self.statements:
+            for node in operands_of(item):
+                self.users[node].append(item)
+
+    def check(self) -> dict[Node, Exception | None]:
+        for item in self.statements:
+            if isinstance(item, Call):
+                raise _Serial(f"it calls {item.name} in Python")
+            if isinstance(item, Return) or (isinstance(item, Jump) and item.label not in self.made):
+                raise _Serial("it may end early")
+        if not all(isinstance(x, Node) and x.dtype.kind in "iuf" for x in self.carried):
+            raise _Serial("one trip leaves a variable for the next")
+        self._check_memory()
+        return {x: self._check_sum(x) for x in sorted(self.carried, key=self._order)}
+
+    def _order(self, variable: Node) -> int:
+        return [to for item in self.statements for to in _targets(item)].index(variable)
+
+    def _check_sum(self, variable: Node) -> Exception | None:
+        """Its running total is only added to, and passed on."""
+        totals, error = [variable], None
+        moves = [pair for x in self.statements if isinstance(x, Move) for pair in x.scalars]
+        for total in totals:
+            found = [to for to, value in moves if value is total]
+            for user in (x for x in self.users[total] if not isinstance(x, Move)):
+                op = getattr(user, "op", None)
+                if op in (ADD, STRICT[ADD]) or (op in (SUBTRACT, STRICT[SUBTRACT]) and user.args[0] is total):
+                    found.append(user)
+                elif not (error := self._overflow(user)):
+                    raise _Serial("a trip reads a variable that the others change")
+            totals += [x for x in dict.fromkeys(found) if x not in totals]
+        is_replaced = any(to in totals and value not in totals for to, value in moves)
+        is_doubled = any(sum(arg in totals for arg in x.args) > 1 for x in totals)
+        if is_replaced or is_doubled or self.carried.intersection(totals[1:]):
+            raise _Serial("one trip leaves a variable for the next")
+        return error
+
+    def _overflow(self, item: Any) -> Exception | None:
+        """The error, if all that it does is to test that a Python integer fits."""
+        if isinstance(item, Fail):
+            return item.error if isinstance(item.error, OverflowError) else None
+        if not isinstance(item, Node) or not isinstance(item.op, Primitive):
+            return None
+        found = list(map(self._overflow, self.users[item]))
+        return found[0] if all(found) else None
+
+    def _accesses(self) -> Iterator[tuple[Buffer, Sequence[Op]]]:
+        yield from ((x.buffer, x.steps) for x in self.statements if isinstance(x, Store))
+        for node, users in self.users.items():
+            if node in self.made and not all(isinstance(x, Node) and x.op.aliases for x in users):
+                steps: list[Op] = []
+                while node.op.aliases:
+                    steps, node = [node.op, *steps], node.args[0]
+                if isinstance(node.op, Load):
+                    yield node.op.buffer, steps
+
+    def _check_memory(self) -> None:
+        stores = (item for item in self.statements if isinstance(item, Store))
+        written = {x for store in stores for x in self.aliases.of(store.buffer)} - self.own
+        shares: dict[Any, Any] = {}
+        for buffer, steps in list(self._accesses()):
+            for memory in self.aliases.of(buffer) & written:
+                share = buffer not in self.own and self._share(steps)
+                if not share or shares.setdefault(memory, (buffer, share)) != (buffer, share):
+                    raise _Serial("a trip may use an element that another writes")
+
+    def _share(self, steps: Sequence[Op]) -> Any:
+        """The first step that depends on the trip must give each trip an index of its own."""
+        counter = self.loop.counter
+        assert counter
+        for k, step in enumerate(steps):
+            for axis, start in enumerate(step.starts if isinstance(step, Slice) else ()):
+                pace = sizes.terms(start).get((counter,), 0)
+                rest = start - pace * counter.size
+                if pace and step.shape[axis] == 1 and not self._varies(rest):  # type: ignore[attr-defined]
+                    return tuple(steps[:k]), axis, start
+            if any(map(self._varies, (*getattr(step, "starts", ()), *getattr(step, "shape", ())))):
+                break
+        return None
+
+    def _varies(self, dim: sizes.Dim) -> bool:
+        symbols: frozenset[Symbol] = sizes.symbols(dim)
+        return self.loop.counter in symbols or not self.own.isdisjoint(symbols)
+
+
+def check_parallel(procedure: Procedure, block: Block | None = None, is_inside: bool = False) -> None:
+    for item in procedure.body if block is None else block:
+        if isinstance(item, Loop) and item.is_parallel:
+            try:
+                if is_inside:
+                    raise _Serial("the loop round it has the threads")
+                item.sums = _Trips(item, procedure).check()
+            except _Serial as reason:
+                item.is_parallel, item.reason = False, str(reason)
+        for inner in blocks_of(item):
+            check_parallel(procedure, inner, is_inside or getattr(item, "is_parallel", False))
