@@ -19,9 +19,9 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from opsmith.build.loading import load as load
+    from opsmith.frontend.staging.sequences import prange as prange
     from opsmith.library.library import Library as Library
     from opsmith.operators.jit import jit as jit
-    from opsmith.frontend.staging.sequences import prange as prange
     from opsmith.selection.recording import record as record
     from opsmith.selection.selection import Selection as Selection
 

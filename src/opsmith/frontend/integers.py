@@ -101,7 +101,9 @@ def _on_integers(name: str, values: list[Value]) -> Any:
     if name in ("pow", "bitwise_left_shift"):
         refuse_wide(last)
     masks = _is_mask(name, last) or (name == "bitwise_and" and _is_mask(name, first))
-    if name not in _GROWING and not ((masks or name in _BITWISE) and max(map(bits_of, values)) > 64):
+    if name not in _GROWING and not (
+        (masks or name in _BITWISE) and max(map(bits_of, values)) > 64
+    ):
         for x in values if name in _EXACT else ():
             refuse_wide(x)
         return _narrowed(name, values, FUNCTIONS[name](*values))

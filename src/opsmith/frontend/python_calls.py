@@ -59,7 +59,11 @@ class _StandIn(Frozen):
 def plain(thing: Any) -> Any:
     if isinstance(thing, tuple):
         return tuple(map(plain, thing))
-    return vars(thing).get("stands_for", thing) if Frozen in type(thing).__bases__ or isinstance(thing, _StandIn) else thing
+    return (
+        vars(thing).get("stands_for", thing)
+        if Frozen in type(thing).__bases__ or isinstance(thing, _StandIn)
+        else thing
+    )
 
 
 def _type(thing: Any, *others: Any) -> Any:

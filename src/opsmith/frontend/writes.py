@@ -83,7 +83,9 @@ def write(target: Value, new: Value) -> None:
     if trace.procedure:
         return trace.procedure.store(place, node)
     if memory.birth or memory.buffer:
-        raise TraceError(located("to write under a branch on the data, a function needs a source file"))
+        raise TraceError(
+            located("to write under a branch on the data, a function needs a source file")
+        )
     olds, new = place.nodes(memory.content()), Value(node)
     for step, old in zip(place.steps[::-1], olds[-2::-1], strict=True):
         new = _put_back(Value(old), step, new)

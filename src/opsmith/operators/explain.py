@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from opsmith.ir import sizes
 from opsmith.ir.graph import Location
 from opsmith.ir.procedure import Call, Loop, Procedure, walk
-from opsmith.passes.computes import Compute
 from opsmith.ir.sizes import Dim, Symbol
+from opsmith.passes.computes import Compute
 from opsmith.passes.memory import plan_workspace
 from opsmith.passes.plan import Plan
 
@@ -90,5 +90,7 @@ def explain_procedure(name: str, procedure: Procedure, values: Mapping[Symbol, D
         elif isinstance(item, Loop):
             trips = f" of {sizes.substitute(item.count, values)} trips" if item.counter else ""
             threads = f", on one thread because {item.reason}" if item.reason else ""
-            notes.append(f"{item.location}: a loop{trips}{', on threads' if item.is_parallel else threads}")
+            notes.append(
+                f"{item.location}: a loop{trips}{', on threads' if item.is_parallel else threads}"
+            )
     return Explanation(name, tuple(kernels), workspace, tuple(notes))

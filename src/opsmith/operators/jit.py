@@ -9,9 +9,9 @@ from typing import Any, overload
 
 import numpy as np
 
+from opsmith.backends.cpu.backend import code_of
 from opsmith.backends.cpu.loaded import Loaded
 from opsmith.backends.cpu.procedure import ProcedureWriter
-from opsmith.backends.cpu.backend import code_of
 from opsmith.errors import ArgumentError, InvalidValueError, OpsmithError, TraceError
 from opsmith.frontend import python_calls
 from opsmith.frontend.promotion import NUMPY, Promotion
@@ -51,14 +51,20 @@ class _Tensors:
         if own and own not in TENSOR_FRAMEWORKS:
             raise _NeedsGraph
         if own != self.framework and (own or thing.ndim):
-            raise ArgumentError(f"{self.name}: cannot mix {self.framework or 'numpy'} and {own or 'numpy'} arrays; convert one")
+            raise ArgumentError(
+                f"{self.name}: cannot mix {self.framework or 'numpy'} and {own or 'numpy'} arrays; convert one"
+            )
         if id(thing) not in self._pairs:
             array = np.asarray(thing) if type(thing) is np.memmap else thing
             if own:
                 adapter = ADAPTERS[own]
                 if problem := adapter.check(thing):
                     raise ArgumentError(f"{self.name}: {problem}")
-                if adapter.needs_gradient(thing) or adapter.is_on_gpu(thing) or not adapter.is_plain([thing]):
+                if (
+                    adapter.needs_gradient(thing)
+                    or adapter.is_on_gpu(thing)
+                    or not adapter.is_plain([thing])
+                ):
                     raise _NeedsGraph
                 array = adapter.to_array(thing)
             self._pairs[id(thing)] = thing, array
@@ -170,7 +176,9 @@ class Jit(Frozen):
         traced, _ = self._traced((len(args), *kwargs), (*args, *kwargs.values()), True)
         return ProcedureWriter(schedule(traced.procedure), code_of).source()
 
-    def _traced(self, form: tuple[Any, ...], arguments: tuple[Any, ...], is_shown: bool = False) -> tuple[TracedProcedure, _Tensors]:
+    def _traced(
+        self, form: tuple[Any, ...], arguments: tuple[Any, ...], is_shown: bool = False
+    ) -> tuple[TracedProcedure, _Tensors]:
         """A captured number is compiled in until it changes, and from then on is an operand."""
         changed = {
             item.key
@@ -191,7 +199,9 @@ class Jit(Frozen):
             except _NeedsGraph:
                 if not is_shown:
                     raise
-                raise ArgumentError(f"{self._options.name}: pass it tensors on the CPU that need no gradient") from None
+                raise ArgumentError(
+                    f"{self._options.name}: pass it tensors on the CPU that need no gradient"
+                ) from None
         raise AssertionError
 
     def _new_variant(self, form: tuple[Any, ...], arguments: tuple[Any, ...]) -> _Variant:
@@ -248,6 +258,16 @@ def jit(  # type: ignore[misc]
         for item in set(listed(static)) - inspect.signature(function).parameters.keys():
             raise InvalidValueError(f"{own_name}: static= names {item!r}, which is no parameter")
         allowed, annotations = allowed_dtypes(own_name, dtypes), read_annotations(function, scope)
-        return Jit(Options(function, own_name, allowed, listed(static), bool(strict), annotations, bool(allow_tf32)))
+        return Jit(
+            Options(
+                function,
+                own_name,
+                allowed,
+                listed(static),
+                bool(strict),
+                annotations,
+                bool(allow_tf32),
+            )
+        )
 
     return decorate if function is None else decorate(function)

@@ -61,7 +61,9 @@ class JitCall:
     def seen(self, reads: Reads) -> tuple[list[Any], dict[str, Any]]:
         """What the body gets, once that is held to the annotations."""
         options, count = self.options, len(self.names) - len(self.keywords)
-        seen = {x: reads.see((_ARGUMENT, x), operator.itemgetter(k)) for k, x in enumerate(self.names)}
+        seen = {
+            x: reads.see((_ARGUMENT, x), operator.itemgetter(k)) for k, x in enumerate(self.names)
+        }
         arrays = {name: x for name, x in seen.items() if isinstance(x, Value) and not x.weak}
         for name, x in arrays.items():
             if options.dtypes and x.place and x.type not in options.dtypes:

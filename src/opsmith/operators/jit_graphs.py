@@ -55,7 +55,9 @@ class Graphed:
         code = getattr(self.call.options.function, "__code__", None)
         loops = code and any("BACKWARD" in x.opname for x in frames.instructions(code))
         if loops or self._fixes_integers:
-            raise TraceError(f"{self.call.name}: a loop or a size that is only known at run time {_LIMIT}. {error}") from None
+            raise TraceError(
+                f"{self.call.name}: a loop or a size that is only known at run time {_LIMIT}. {error}"
+            ) from None
         self._fixes_integers, self._engine = True, None
         self._getters.clear()
         self.expected.clear()
@@ -69,8 +71,12 @@ class Graphed:
 
             function = with_parameters(body, [f"operand{k}" for k in range(len(keys) + 1)], ())
             definition = define(function, options.name, strict=options.strict)
-            self._engine = FunctionEngine(replace(definition, allow_tf32=options.allow_tf32, recorded=False))
-        results = iter(as_tuple(self._engine(0, *(get(arguments) for get in self._getters.values()))))
+            self._engine = FunctionEngine(
+                replace(definition, allow_tf32=options.allow_tf32, recorded=False)
+            )
+        results = iter(
+            as_tuple(self._engine(0, *(get(arguments) for get in self._getters.values())))
+        )
         return with_leaves(self._structure, lambda x: next(results) if x is Value else x)
 
     def _traced(self, values: dict[Key, Any]) -> Any:
@@ -92,7 +98,9 @@ class Graphed:
             return thing
 
         def varies(key: Key, number: Any) -> bool:
-            return call.varies(key, number) and not (self._fixes_integers and isinstance(number, int))
+            return call.varies(key, number) and not (
+                self._fixes_integers and isinstance(number, int)
+            )
 
         reads = Reads(fetch, varies, operand)
         args, kwargs = call.seen(reads)
@@ -105,5 +113,7 @@ class Graphed:
             typed = [Expected(get, lambda x, kind=kind: type(x) is kind) for get, kind in kinds]  # type: ignore[misc]
             self.expected = [*reads.expected, *typed]
         found: list[Value] = []
-        self._structure = with_leaves(result, lambda x: found.append(x) or Value if isinstance(x, Value) else x)  # type: ignore[func-returns-value]
+        self._structure = with_leaves(
+            result, lambda x: found.append(x) or Value if isinstance(x, Value) else x
+        )  # type: ignore[func-returns-value]
         return tuple(found)

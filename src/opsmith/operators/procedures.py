@@ -75,10 +75,14 @@ class _Operands:
         if type(thing) is int:
             return RangeError(f"{what} is an integer of {thing.bit_length()} bits")
         if type(thing) is not np.ndarray:
-            return ArgumentError(f"{what} is a {type(thing).__name__}; pass a plain array or number")
+            return ArgumentError(
+                f"{what} is a {type(thing).__name__}; pass a plain array or number"
+            )
         return ArgumentError(f"{what} has dtype {thing.dtype}, which is not supported")
 
-    def value(self, recorder: Recorder, arrays: dict[int, Value], key: Key, get: Getter, thing: Any) -> Any:
+    def value(
+        self, recorder: Recorder, arrays: dict[int, Value], key: Key, get: Getter, thing: Any
+    ) -> Any:
         if key not in self.places:
             self._add(key, get, thing)
         index, shapes = self.places[key], recorder.shapes
@@ -119,7 +123,9 @@ class _Operands:
         return [*(sizes.largest(d, 0) for d in ends), *(s.size - d for s, d in self.solved.items())]
 
 
-def _traced_body(call: JitCall, operands: _Operands, promotion: Promotion) -> tuple[Block, Reads, RunningShapes]:
+def _traced_body(
+    call: JitCall, operands: _Operands, promotion: Promotion
+) -> tuple[Block, Reads, RunningShapes]:
     shapes = RunningShapes(operands.examples, frozenset(operands.examples), dict(operands.solved))
     trace, arrays = Trace(promotion, False, shapes), dict[int, Value]()
     trace.recorder = recorder = Recorder(trace, shapes)
@@ -143,7 +149,9 @@ def _traced_body(call: JitCall, operands: _Operands, promotion: Promotion) -> tu
     return block, reads, shapes
 
 
-def trace_procedure(call: JitCall, promotion: Promotion, adapt: Callable[[Any], Any]) -> TracedProcedure:
+def trace_procedure(
+    call: JitCall, promotion: Promotion, adapt: Callable[[Any], Any]
+) -> TracedProcedure:
     """`adapt` makes NumPy's array of another's."""
     operands = _Operands(call, adapt)
     while True:

@@ -130,7 +130,11 @@ class Computes:
         buffers = []
         for node in self._cone(roots, own):
             is_own = node in own and bool(node.args)
-            buffer = node.op.buffer if node in own and isinstance(node.op, Load) else self._buffer_of(node)
+            buffer = (
+                node.op.buffer
+                if node in own and isinstance(node.op, Load)
+                else self._buffer_of(node)
+            )
             if isinstance(node.op, Const | SizeValue) or is_own or not (buffer or is_single(node)):
                 new[node] = node.with_args(tuple(new[arg] for arg in node.args))
                 continue
@@ -180,9 +184,15 @@ def _hazards(plan: Plan, target: Layout, shared: Sequence[Buffer]) -> list[Layou
         writes = [spelled(x) for x in step.writes if symbol in sizes.symbols(x.address)]
         for position, read in enumerate(step.reads if has_written or writes else ()):
             symbols = sizes.symbols(read.address)
-            if not has_written and position >= step.whole and all(spelled(read) == x for x in writes):
+            if (
+                not has_written
+                and position >= step.whole
+                and all(spelled(read) == x for x in writes)
+            ):
                 continue
-            is_plain = not isinstance(step.kernel, Standalone) and symbols.isdisjoint(plan.temporaries)
+            is_plain = not isinstance(step.kernel, Standalone) and symbols.isdisjoint(
+                plan.temporaries
+            )
             found.update({read if is_plain else wholes[s]: None for s in symbols if s in wholes})
         has_written |= bool(writes)
     return list(found)

@@ -17,7 +17,6 @@ from opsmith.ir.procedure import (
     Fail,
     Index,
     Jump,
-    Label,
     Load,
     Loop,
     Move,
@@ -87,7 +86,9 @@ class _Trips:
             found = [to for to, value in moves if value is total]
             for user in (x for x in self.users[total] if not isinstance(x, Move)):
                 op = getattr(user, "op", None)
-                if op in (ADD, STRICT[ADD]) or (op in (SUBTRACT, STRICT[SUBTRACT]) and user.args[0] is total):
+                if op in (ADD, STRICT[ADD]) or (
+                    op in (SUBTRACT, STRICT[SUBTRACT]) and user.args[0] is total
+                ):
                     found.append(user)
                 elif not (error := self._overflow(user)):
                     raise _Serial("a trip reads a variable that the others change")
@@ -146,7 +147,9 @@ class _Trips:
         return self.loop.counter in symbols or not self.own.isdisjoint(symbols)
 
 
-def check_parallel(procedure: Procedure, block: Block | None = None, is_inside: bool = False) -> None:
+def check_parallel(
+    procedure: Procedure, block: Block | None = None, is_inside: bool = False
+) -> None:
     for item in procedure.body if block is None else block:
         if isinstance(item, Loop) and item.is_parallel:
             try:

@@ -89,7 +89,9 @@ class _Scheduler:
         self.writes: dict[Any, list[int]] = defaultdict(list)  # for each memory, where
         self.reads: dict[Node, frozenset[Any]] = {}  # the memories that an array is computed from
         self._number(procedure.body, ())
-        self.users: dict[Node, dict[Any, int]] = defaultdict(dict)  # what computes it, and its batch
+        self.users: dict[Node, dict[Any, int]] = defaultdict(
+            dict
+        )  # what computes it, and its batch
         self.kept: dict[Node, Buffer] = {}
         self.live: set[Any] = set()
         self._choose()

@@ -30,7 +30,9 @@ class PlanWriter:
             lines += self._aimed(compute.plan.outputs[0], detour)
         lines += self._plan(compute.plan, repeats, False)
         if detour and detour.copy:
-            lines += braced("if (strays)", self._plan(detour.copy, repeats, detour.hazards is not None))
+            lines += braced(
+                "if (strays)", self._plan(detour.copy, repeats, detour.hazards is not None)
+            )
         for symbol, node in compute.writes.items():
             lines.append(f"{own.value(node)} = {scalars.loaded(node.dtype, own.name(symbol))};")
         return lines
@@ -43,7 +45,10 @@ class PlanWriter:
         address = own.name(*sizes.symbols(out.address))
 
         def strides(layout: Layout) -> list[str]:
-            return [f"{own.name(*sizes.symbols(out.strides[d]))} = {own.size(layout.strides[d])};" for d in free]
+            return [
+                f"{own.name(*sizes.symbols(out.strides[d]))} = {own.size(layout.strides[d])};"
+                for d in free
+            ]
 
         lines = [f"{address} = {own.size(target.address)};", *strides(target)]
         if not detour.copy:
@@ -68,7 +73,10 @@ class PlanWriter:
         for symbol, constant in plan.constants.items():
             own.constant(symbol, constant)
         for k, (symbol, dim) in enumerate(plan.held_sizes.items()):
-            lines += [f"const i64 size{k} = {own.size(dim)};", f"{own.name(symbol)} = (i64)&size{k};"]
+            lines += [
+                f"const i64 size{k} = {own.size(dim)};",
+                f"{own.name(symbol)} = (i64)&size{k};",
+            ]
         slots, slot_of = plan_workspace(plan)
         if slots:
             lines += ["i64 workspace;", *own.allocation("workspace", "workspace", sum(slots))]

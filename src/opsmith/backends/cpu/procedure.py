@@ -57,13 +57,17 @@ class ProcedureWriter:
                 parts.append(self._block([item]))
             for part, released in zip(parts, own.releases(len(body)), strict=True):
                 lines += part + released
-        function = braced("static int run(Frame* frame)", [*own.operands(), *declarations, *lines, "return 0;"])
+        function = braced(
+            "static int run(Frame* frame)", [*own.operands(), *declarations, *lines, "return 0;"]
+        )
         export = 'extern "C" const Procedure opsmith_entry = run;'
         text = headers.joined({"procedure.h", *own.headers})
         return "\n".join([text, "namespace opsmith {", "", *function, export, "", "}", ""])
 
     def _guard(self, guard: sizes.Dim) -> list[str]:
-        return self.own.statement(lambda: [f"if ({self.own.size(guard)}) return {STATUSES['OtherShapes']};"])
+        return self.own.statement(
+            lambda: [f"if ({self.own.size(guard)}) return {STATUSES['OtherShapes']};"]
+        )
 
     def _block(self, block: Block) -> list[str]:
         lines = []
@@ -97,17 +101,26 @@ class ProcedureWriter:
                 wrapped = [f"{at} += {length};", f"if ({outside}) return {own.status(error)};"]
                 return [f"{at} = {own.value(value)};", *braced(f"if ({outside})", wrapped)]
             case Fail(condition, error):
-                failed = own.value(condition) if isinstance(condition, Node) else own.size(condition)
+                failed = (
+                    own.value(condition) if isinstance(condition, Node) else own.size(condition)
+                )
                 return [f"if (OPS_UNLIKELY({failed})) return {own.status(error)};"]
             case Move():
                 return self._move(item)
             case Jump(label):
                 return [f"goto {self._label(label)};"]
             case If(condition, yes, no):
-                return [*braced(f"if ({own.value(condition)})", self._block(yes)), *braced("else", self._block(no))]
+                return [
+                    *braced(f"if ({own.value(condition)})", self._block(yes)),
+                    *braced("else", self._block(no)),
+                ]
             case Loop():
                 self._depth += 1
-                lines = self._parallel(item) if item.is_parallel else self._loop(item, "0", own.size(item.count))
+                lines = (
+                    self._parallel(item)
+                    if item.is_parallel
+                    else self._loop(item, "0", own.size(item.count))
+                )
                 self._depth -= 1
                 return lines
             case Call():
@@ -163,15 +176,23 @@ class ProcedureWriter:
         own = self.own
         sums = [(scalars.type_of(x.dtype), own.value(x), x) for x in loop.sums]
         lines = [f"const i64 trips = {own.size(loop.count)}, chunks = smaller(trips, kChunks);"]
-        lines += [f"{kind} sums{k}[kChunks], *const parts{k} = sums{k};" for k, (kind, *_) in enumerate(sums)]
+        lines += [
+            f"{kind} sums{k}[kChunks], *const parts{k} = sums{k};"
+            for k, (kind, *_) in enumerate(sums)
+        ]
         with own.function() as body:
             trips = self._loop(loop, "trips * chunk / chunks", "trips * (chunk + 1) / chunks")
         body += [f"{kind} {name} = -{kind}(0);" for kind, name, _ in sums]
         body += [*trips, *(f"parts{k}[chunk] = {name};" for k, (_, name, _) in enumerate(sums))]
-        lines += [*braced("const auto work = [=](Frame* frame, i64 chunk) -> int", [*body, "return 0;"]), ";"]
+        lines += [
+            *braced("const auto work = [=](Frame* frame, i64 chunk) -> int", [*body, "return 0;"]),
+            ";",
+        ]
         inside = list(walk(loop.body))
         cost = len(inside) * (100 if any(isinstance(x, Loop | Compute) for x in inside) else 0.5)
-        lines.append(_TRY.format(f"chunks > 0 ? in_chunks(frame, work, chunks, {cost} * trips) : 0"))
+        lines.append(
+            _TRY.format(f"chunks > 0 ? in_chunks(frame, work, chunks, {cost} * trips) : 0")
+        )
         for k, (_, name, node) in enumerate(sums):
             add = f"{name} += sums{k}[chunk];"
             if node.dtype.is_integer:

@@ -74,7 +74,9 @@ class Row:
         return lines + [scalars.stored(x.dtype, f"p{k}", self.names[x]) for k, x in single]
 
     def _take(self, first_error: int) -> list[str]:
-        source, index, result = (f"p{k} + col * {self.spell(x)}" for k, x in enumerate(self.strides))
+        source, index, result = (
+            f"p{k} + col * {self.spell(x)}" for k, x in enumerate(self.strides)
+        )
         length, stride = map(self.spell, self.step.parameters)
         return braced(
             "for (i64 col = 0; col < count; col++)",
@@ -112,17 +114,27 @@ class Row:
         for node in (x for x in used if self.level[x] == _ONCE and x.number is None):
             lines.append(scope.define(node, scalars.spread(scope, node.dtype, self.names[node])))
         for j, fold in enumerate(self.folds):
-            identity = f"splat<{scope.type(fold.dtype)}>({literal(fold_identity(fold), fold.dtype)})"
+            identity = (
+                f"splat<{scope.type(fold.dtype)}>({literal(fold_identity(fold), fold.dtype)})"
+            )
             lines.append(f"auto none{j} = {identity}, total{j} = none{j}, other{j} = none{j};")
         if self.folds:  # two running results, so that neither waits for the other
-            twice = [*self._body(scope, each, "Full{}", "total"), *self._body(scope, each, "Full{}", "other")]
+            twice = [
+                *self._body(scope, each, "Full{}", "total"),
+                *self._body(scope, each, "Full{}", "other"),
+            ]
             lines += braced("while (col + 2 * N <= count)", twice)
         else:
             lines += braced("while (col + N <= count)", self._body(scope, each, "Full{}", ""))
-        tail = ["const int rest = smaller(count - col, N);", *self._body(scope, each, "rest", "total")]
+        tail = [
+            "const int rest = smaller(count - col, N);",
+            *self._body(scope, each, "rest", "total"),
+        ]
         lines += braced(f"{'while' if self.folds else 'if'} (col < count)", tail)
         for j, name in enumerate(map(fold_primitive, self.folds)):
-            lines.append(f"total{j} = fold_lanes({name}(total{j}, other{j}), OPS_FUNCTION({name}));")
+            lines.append(
+                f"total{j} = fold_lanes({name}(total{j}, other{j}), OPS_FUNCTION({name}));"
+            )
         return lines
 
     def _place(self, k: int, count: str) -> tuple[str, str]:
@@ -134,7 +146,9 @@ class Row:
     def _body(self, outer: Scope, each: list[Node], count: str, total: str) -> list[str]:
         scope = outer.inner("e")
         lines = [
-            scope.load(x, *self._place(x.op.index, count)) if isinstance(x.op, Input) else scope.define(x)
+            scope.load(x, *self._place(x.op.index, count))
+            if isinstance(x.op, Input)
+            else scope.define(x)
             for x in each
         ]
         for j, fold in enumerate(self.folds):
@@ -142,5 +156,7 @@ class Row:
             if count == "rest":
                 value = f"where(live(splat<{scope.type(BOOL)}>(-1), rest), {value}, none{j})"
             lines.append(f"{total}{j} = {fold_primitive(fold)}({total}{j}, {value});")
-        lines += [scope.store(x, *self._place(k, count)) for k, x in self.outputs if self.strides[k] != 0]
+        lines += [
+            scope.store(x, *self._place(k, count)) for k, x in self.outputs if self.strides[k] != 0
+        ]
         return [*braced("", lines), "col += N;"]

@@ -124,7 +124,9 @@ class Sizes:
 
     def _sum(self, dim: Dim) -> str:
         terms = [
-            " * ".join([*map(self._atom, atoms), *[self._number(factor)] * (factor != 1 or not atoms)])
+            " * ".join(
+                [*map(self._atom, atoms), *[self._number(factor)] * (factor != 1 or not atoms)]
+            )
             for atoms, factor in sizes.terms(dim).items()
         ]
         return f"({' + '.join(terms)})" if terms else self._number(0)

@@ -82,7 +82,7 @@ class Variables:
             f"Held<{len(own.blocks)}> holder{{frame}};",
             f"Block** const {own.name} = holder.blocks;",
         ]
-        self._outermost = self._functions.pop()
+        self._functions.pop()
 
     def statement(self, write: Callable[[], list[str]]) -> list[str]:
         outer, self.size = self.size, Sizes(self.name)
@@ -138,7 +138,7 @@ class Variables:
     def releases(self, count: int) -> list[list[str]]:
         """For each outermost statement, the blocks that nothing after it uses."""
         found = defaultdict(list)
-        for user, block in self._outermost.blocks.items():
+        for user, block in self._functions[0].blocks.items():
             if isinstance(user, Buffer):
                 found[self._last_use[user.address]].append(f"replace(frame, {block}, nullptr);")
         return [found[position] for position in range(count)]

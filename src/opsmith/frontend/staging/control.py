@@ -12,7 +12,16 @@ from opsmith.frontend import views
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.memory import serials
-from opsmith.frontend.staging.joins import Exit, Join, Jumped, Objects, Unreachable, Variables, assign, region
+from opsmith.frontend.staging.joins import (
+    Exit,
+    Join,
+    Jumped,
+    Objects,
+    Unreachable,
+    Variables,
+    assign,
+    region,
+)
 from opsmith.frontend.staging.sequences import Items, called, items_of
 from opsmith.frontend.staging.slots import Mismatch, slot_for
 from opsmith.frontend.trace import current, located

@@ -25,7 +25,13 @@ def assigned(*nodes: ast.AST) -> Names:
                 found.add(name)
             case ast.alias(module, name):
                 found.add(name or module.partition(".")[0])
-            case ast.FunctionDef() | ast.ClassDef() | ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar():
+            case (
+                ast.FunctionDef()
+                | ast.ClassDef()
+                | ast.ExceptHandler()
+                | ast.MatchAs()
+                | ast.MatchStar()
+            ):
                 found.add(x.name)
     return frozenset(filter(None, found))
 
@@ -72,7 +78,11 @@ class Live:
     def in_loop(self, loop: ast.For | ast.While) -> "Live":
         """For its body."""
         first = Live(at_break=self.after).before(loop.body)
-        first = first - _targets(loop.target) | read(loop.target) if isinstance(loop, ast.For) else first | read(loop.test)
+        first = (
+            first - _targets(loop.target) | read(loop.target)
+            if isinstance(loop, ast.For)
+            else first | read(loop.test)
+        )
         top = first | self.before(loop.orelse)
         return Live(top, self.after, top)
 

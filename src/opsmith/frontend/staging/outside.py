@@ -8,19 +8,19 @@ import copy
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from opsmith.errors import OpsmithError, TraceError, error_like
+from opsmith.errors import TraceError, error_like
 from opsmith.frontend import frames, python_calls
 from opsmith.frontend.registry import METHODS
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.staging.results import Passed, kind_of, with_leaves
-from opsmith.frontend.trace import Frozen, current, is_tracing, located
+from opsmith.frontend.trace import Frozen, current, located
 from opsmith.frontend.value import Value, call_library, handed_over, has_values, lift, traced
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import as_dtype
@@ -33,7 +33,9 @@ _PURE = frozenset(
     "fractions statistics string enum abc opsmith torch ml_dtypes numba".split()
 )
 _ARRAYS = ("numpy", "scipy")
-_IMPURE = frozenset("open input exec eval globals locals vars setattr delattr breakpoint id".split())
+_IMPURE = frozenset(
+    "open input exec eval globals locals vars setattr delattr breakpoint id".split()
+)
 _UNSAFE = re.compile("save.*|load.*|genfromtxt|fromfile|set_.*|seterr.*|at")
 _GENERATORS = (np.random.Generator, np.random.RandomState)
 _GUESS = 4  # for a size that is not known yet
@@ -50,7 +52,9 @@ def _home(thing: Any) -> str:
 def is_library(thing: Any) -> bool:
     """Whether it is Python's or a numerical library's, and so is not traced into."""
     home = _home(thing).partition(".")[0]
-    if hasattr(thing, "py_func") or (not callable(thing) and home not in _ARRAYS and not isinstance(thing, ModuleType)):
+    if hasattr(thing, "py_func") or (
+        not callable(thing) and home not in _ARRAYS and not isinstance(thing, ModuleType)
+    ):
         return home in ("torch", "opsmith") and not hasattr(thing, "forward")
     return home in (*_PURE, *_ARRAYS) or home in sys.stdlib_module_names
 
@@ -116,7 +120,9 @@ def stand_in(thing: Any) -> Any:
 
 
 def _refuse_unsafe(function: Any) -> None:
-    if _UNSAFE.fullmatch(getattr(function, "__name__", "")) or _home(function).startswith("scipy.io"):
+    if _UNSAFE.fullmatch(getattr(function, "__name__", "")) or _home(function).startswith(
+        "scipy.io"
+    ):
         refuse_call(function)
 
 

@@ -45,7 +45,9 @@ def _is_equal(expected: Any, now: Any) -> bool:
         return now is expected
     if isinstance(now, float | complex | np.inexact):
         return repr(now) == repr(expected)
-    return isinstance(now, (*_NUMBERS, *_FIXED, list, tuple, MethodType, type(len))) and bool(now == expected)
+    return isinstance(now, (*_NUMBERS, *_FIXED, list, tuple, MethodType, type(len))) and bool(
+        now == expected
+    )
 
 
 def _outer_assignments(code: CodeType) -> Iterator[str]:
@@ -117,14 +119,20 @@ class Reads:
 
     def _container(self, key: Key, get: Getter, thing: Any) -> Any:
         kind, places = type(thing), list(thing if isinstance(thing, dict) else range(len(thing)))
-        if kind in (list, tuple) and len(thing) > _MOST_ITEMS and all(isinstance(x, _NUMBERS) for x in thing):
+        if (
+            kind in (list, tuple)
+            and len(thing) > _MOST_ITEMS
+            and all(isinstance(x, _NUMBERS) for x in thing)
+        ):
             self.expected.append(Expected(get, partial(_is_equal, kind(thing))))
             copy = kind(thing)
         else:
             if isinstance(thing, dict):
                 self.expected.append(Expected(get, lambda x: type(x) is kind and list(x) == places))
             else:
-                self.expected.append(Expected(get, lambda x: type(x) is kind and len(x) == len(places)))
+                self.expected.append(
+                    Expected(get, lambda x: type(x) is kind and len(x) == len(places))
+                )
             items = [
                 self.see((*key, at), lambda arguments, at=at: get(arguments)[at])  # type: ignore[misc]
                 for at in places
@@ -154,7 +162,9 @@ class Reads:
         code = function.__code__
         for place in _outer_assignments(code):
             raise TraceError(f"{place} is not this function's own, so it cannot be assigned to")
-        new = (staged if current().procedure else outlining.outlined)(code, code.co_filename) or code
+        new = (staged if current().procedure else outlining.outlined)(
+            code, code.co_filename
+        ) or code
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         key, get = (id(function), function.__name__), lambda _: function
         copy = FunctionType(
@@ -241,7 +251,9 @@ class _Object(Frozen):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         thing = self.stands_for
-        is_record = isinstance(thing, type) and (issubclass(thing, tuple) or dataclasses.is_dataclass(thing))
+        is_record = isinstance(thing, type) and (
+            issubclass(thing, tuple) or dataclasses.is_dataclass(thing)
+        )
         if is_record:
             return thing(*args, **kwargs)
         method = inspect.getattr_static(type(thing), "__call__", None)

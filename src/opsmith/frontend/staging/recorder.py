@@ -116,7 +116,9 @@ class Recorder:
         if memory.buffer is None:
             if memory.birth is None:
                 raise TraceError(located("this array cannot be updated or kept; use a `.copy()`"))
-            memory.buffer = memory.birth.buffer = Buffer.dense(memory.first.shape, memory.first.dtype)
+            memory.buffer = memory.birth.buffer = Buffer.dense(
+                memory.first.shape, memory.first.dtype
+            )
             memory.is_changed = True
             self.in_c_order.update([memory.buffer] * bool(memory.layout()))
             self.demoted.append(memory)
@@ -168,7 +170,9 @@ class Recorder:
         return found if least <= low and high <= most else None
 
     def _is_shallow(self, node: Node, depth: int = 5) -> bool:
-        return not node.args or (depth > 0 and all(self._is_shallow(x, depth - 1) for x in node.args))
+        return not node.args or (
+            depth > 0 and all(self._is_shallow(x, depth - 1) for x in node.args)
+        )
 
     def size_of(self, value: Value, is_count: bool = False) -> Dim:
         if value.weak:

@@ -47,7 +47,9 @@ def as_result(x: Any) -> Any:
     if type(x) is np.ndarray:
         return handed_over(lift(x))
     kind = type(getattr(x, "stands_for", x)).__name__
-    raise TraceError(located(f"a result is of arrays, numbers, tuples, lists and dicts, not a {kind}"))
+    raise TraceError(
+        located(f"a result is of arrays, numbers, tuples, lists and dicts, not a {kind}")
+    )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,11 @@ class _Filler(ast.NodeTransformer):
         self.parts = parts
 
     def visit_Name(self, node: ast.Name) -> Any:
-        return ast.copy_location(ast.Name(CONTROL, node.ctx), node) if node.id == "C" else self.parts.get(node.id, node)
+        return (
+            ast.copy_location(ast.Name(CONTROL, node.ctx), node)
+            if node.id == "C"
+            else self.parts.get(node.id, node)
+        )
 
     def visit_Expr(self, node: ast.Expr) -> Any:
         is_block = isinstance(node.value, ast.Name) and node.value.id in self.parts
@@ -71,7 +75,11 @@ class _Expressions(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         if _is_pinned(node):
             return node
-        parts = {"T": self.test(node.test), "X": self.visit(node.body), "Y": self.visit(node.orelse)}
+        parts = {
+            "T": self.test(node.test),
+            "X": self.visit(node.body),
+            "Y": self.visit(node.orelse),
+        }
         return _expression("C.branch(T, lambda: X, lambda: Y)", node, **parts)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
@@ -113,7 +121,9 @@ class _Function:
             *_filled("return C.function(_opsmith_body)", node),
         ]
 
-    def inner(self, head: str, place: ast.AST, body: Sequence[ast.stmt], live: Live, shared: Names) -> Any:
+    def inner(
+        self, head: str, place: ast.AST, body: Sequence[ast.stmt], live: Live, shared: Names
+    ) -> Any:
         statements: list[ast.stmt] = []
         for statement in reversed(body):
             before = live.before_one(statement)
@@ -124,7 +134,9 @@ class _Function:
         declared = f"nonlocal {', '.join(sorted(shared))}" if shared else "pass"
         return _filled(f"def _opsmith{head}:\n {declared}\n BODY", place, BODY=statements)
 
-    def call(self, template: str, place: ast.AST, own: Names, lives: Iterable[Names], **parts: Any) -> Any:
+    def call(
+        self, template: str, place: ast.AST, own: Names, lives: Iterable[Names], **parts: Any
+    ) -> Any:
         """It ends in a function that mentions the variables, and the live ones at each join."""
         reader = _expression("lambda: 0", place)
         reader.body = ast.Tuple([ast.Name(name, ast.Load()) for name in sorted(own)], ast.Load())
@@ -139,17 +151,26 @@ class _Function:
                     *self.inner("_yes()", node, body, live, own),
                     *self.inner("_no()", node, orelse, live, own),
                     *self.call(
-                        "C.branch(T, _opsmith_yes, _opsmith_no", test, own, [live.after], T=expressions.test(test)
+                        "C.branch(T, _opsmith_yes, _opsmith_no",
+                        test,
+                        own,
+                        [live.after],
+                        T=expressions.test(test),
                     ),
                 ]
             case ast.For(target, iterable, body, orelse):
                 inside = live.in_loop(node)
-                take = ast.copy_location(ast.Assign([target], _expression("_opsmith_item", target)), target)
+                take = ast.copy_location(
+                    ast.Assign([target], _expression("_opsmith_item", target)), target
+                )
                 return [
                     *self.inner("_trip(_opsmith_item)", node, [take, *body], inside, own),
                     *self.inner("_else()", node, orelse, live, own),
                     *self.call(
-                        "C.for_loop(X, _opsmith_trip, _opsmith_else", iterable, own, [inside.after, live.after],
+                        "C.for_loop(X, _opsmith_trip, _opsmith_else",
+                        iterable,
+                        own,
+                        [inside.after, live.after],
                         X=expressions.iterable(iterable),
                     ),
                 ]
@@ -162,23 +183,35 @@ class _Function:
                     *tester,
                     *self.inner("_trip()", node, body, inside, own),
                     *self.inner("_else()", node, orelse, live, own),
-                    *self.call("C.while_loop(_opsmith_test, _opsmith_trip, _opsmith_else", test, own, lives),
+                    *self.call(
+                        "C.while_loop(_opsmith_test, _opsmith_trip, _opsmith_else", test, own, lives
+                    ),
                 ]
             case ast.Break() | ast.Continue():
                 return _filled(f"C.jump({type(node).__name__.lower()!r})", node)
             case ast.Return(value):
-                return _filled("C.jump('return', X)", node, X=expressions.visit(value or ast.Constant(None)))
+                return _filled(
+                    "C.jump('return', X)", node, X=expressions.visit(value or ast.Constant(None))
+                )
             case ast.Assert(test, message):
                 error = _filled("if not T: raise AssertionError()", node, T=test)[0]
                 error.body[0].exc.args += filter(None, [message])
                 return self.statement(error, live) if __debug__ else []
             case ast.AnnAssign(target, _, value):
-                return self.statement(ast.copy_location(ast.Assign([target], value), node), live) if value else []
+                return (
+                    self.statement(ast.copy_location(ast.Assign([target], value), node), live)
+                    if value
+                    else []
+                )
             case ast.FunctionDef():
                 _Function(node).rewrite()
                 return [node]
-            case ast.Try() if node.finalbody or any(x.type is None or "BaseException" in read(x.type) for x in node.handlers):
-                return _filled("C.refuse('`finally`, or an `except` that catches everything,')", node)
+            case ast.Try() if node.finalbody or any(
+                x.type is None or "BaseException" in read(x.type) for x in node.handlers
+            ):
+                return _filled(
+                    "C.refuse('`finally`, or an `except` that catches everything,')", node
+                )
             case ast.Try() | ast.With() | ast.Match():
                 return self.compound(node, live)
             case ast.ClassDef():
@@ -190,7 +223,11 @@ class _Function:
         holders = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
         for holder, field in ((x, f) for x in holders for f in ("body", "orelse")):
             if body := getattr(holder, field, None):
-                setattr(holder, field, self.inner("", node, body, live, frozenset()) or parsed("pass", node))
+                setattr(
+                    holder,
+                    field,
+                    self.inner("", node, body, live, frozenset()) or parsed("pass", node),
+                )
         return [node]
 
 

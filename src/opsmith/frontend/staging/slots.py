@@ -110,8 +110,14 @@ class _Array(Slot):
             layout = Layout(layout.address, shape, tuple(Symbol("s").size for _ in shape), dtype)
         self.free = [*(n is None for n in known), *[not is_dense] * len(shape)]
         self.buffer = Buffer(layout, sources=[])
-        flags = is_dense and all(x.memory.layout() for x in places), all(x.is_writable for x in places)
-        self.value, self.kind = current().staged().over(self.buffer, *flags), (dtype, self.free, flags)
+        flags = (
+            is_dense and all(x.memory.layout() for x in places),
+            all(x.is_writable for x in places),
+        )
+        self.value, self.kind = (
+            current().staged().over(self.buffer, *flags),
+            (dtype, self.free, flags),
+        )
 
     def assign(self, move: Move, value: Any) -> None:
         place, own = value.placed(), self.buffer.layout
@@ -186,7 +192,9 @@ def slot_for(values: Sequence[Any], name: str, varies: bool = False) -> Slot:
 
 def _held(values: Sequence[Any], name: str, varies: bool) -> Slot:
     first = values[0]
-    if all(isinstance(x, tuple) and type(x) is type(first) and len(x) == len(first) for x in values):
+    if all(
+        isinstance(x, tuple) and type(x) is type(first) and len(x) == len(first) for x in values
+    ):
         return _Several(values, name, varies)
     if all(map(_is_number, values)):
         numbers = list(map(lift, values))
