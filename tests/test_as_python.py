@@ -173,7 +173,7 @@ def test_all_traces_see_the_same_globals(decorate, monkeypatch):
 def test_an_except_does_not_swallow_a_refusal():
     def sorts(x):
         try:
-            return np.sort(x)
+            return np.unique(x)
         except Exception:
             return x
 
@@ -188,7 +188,7 @@ def test_an_except_does_not_swallow_a_refusal():
         except AttributeError:
             raise RuntimeError("mine") from None
 
-    for body, text in ((sorts, "np.sort"), (suppresses, "float("), (probes, "tolist")):
+    for body, text in ((sorts, "np.unique"), (suppresses, "float("), (probes, "tolist")):
         refused(ops.OpsmithError, line_of(body, text), lambda f=body: ops.compile(f)(X))
 
 
@@ -328,7 +328,7 @@ def test_questions_about_declared_sizes_are_guards():
     agrees(squeezed, *((np.ones((n, 3)),) for n in (2, 1, 0, 2)), run=compiled)
 
 
-def test_whether_views_overlap_is_a_guard():
+def test_views_see_a_write_at_the_sizes_where_they_overlap():
     @ops.compile
     def body(x):
         y = x * 1
@@ -337,7 +337,7 @@ def test_whether_views_overlap_is_a_guard():
         return b + 0
 
     assert body(np.arange(8)).tolist() == [6, 7]
-    refused(TraceError, "another name or view", lambda: body(np.arange(3)))
+    assert body(np.arange(3)).tolist() == [101, 2]
 
 
 @pytest.mark.parametrize("declared", [False, True])
@@ -484,13 +484,10 @@ def test_a_fold_over_several_axes_goes_in_c_order():
 @pytest.mark.parametrize(
     "body",
     [
-        lambda a: np.sum(a, where=a > 0),
-        lambda a: np.max(a, initial=5),
         lambda a: a.ravel("F"),
         lambda a: a.flatten("F"),
         lambda a: a.reshape(3, order="F"),
         lambda a: np.where(a > 0),
-        lambda a: a + np.mgrid[0 : a.shape[0]],
         lambda a: a.nothing,
     ],
 )

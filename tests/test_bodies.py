@@ -194,10 +194,12 @@ def counted(x):
 
 
 @pytest.mark.parametrize(("body", "offset"), [(halving, 1), (until, 3), (counted, 1)])
-def test_a_loop_on_data_is_refused_at_its_line(body, offset):
+def test_a_loop_on_data_is_refused_at_its_line_where_the_body_sees_tensors(body, offset):
     line = body.__code__.co_firstlineno + offset
-    with pytest.raises(ops.OpsmithError, match=rf"test_bodies.py:{line}: .*depend.* on the data"):
-        ops.ufunc(body)(X)
+    with pytest.raises(
+        ops.OpsmithError, match=rf"test_bodies.py:{line}: .*depend.* on the data.*jit"
+    ):
+        ops.compile(body)(np.float64(3))
 
 
 @pytest.mark.parametrize(
@@ -207,7 +209,7 @@ def test_a_loop_on_data_is_refused_at_its_line(body, offset):
         (lambda x: (x, x) if x > 0 else x, "same number of values"),
         (lambda x: x + np.ones(3), "cannot use an array"),
         (lambda x: math.frexp(x), "math.frexp cannot be used"),
-        (lambda x: np.sort(x), "sort cannot be used"),
+        (lambda x: np.unique(x), "unique cannot be used"),
         (lambda x: x << 1, "not defined for float64"),
         (lambda x: x + "one", "expected a number"),
     ],

@@ -70,7 +70,7 @@ CASES = {
     "stack": (lambda x, y, v: np.stack([x, y * 2], 1).sum(1), 2),
     "split": (lambda x, y, v: math.prod(np.split(x, 2, axis=1)), 1),
     "take": (lambda x, y, v: np.take(x, INDEX, axis=1), 1),
-    "indexed": (lambda x, y, v: (x[INDEX] + v, y.T[x.argmax(1)], x[None][0, :, [1, 2]]), 6),
+    "indexed": (lambda x, y, v: (x[INDEX] + v, y.T[x.argmax(1)], x[None][0, :, [1, 2]]), 5),
     "dense": (lambda x, y, v: np.maximum(x @ W + v[:24], 0), 1),
     "two epilogues": (lambda x, y, v: (x @ y.T, np.tanh(x @ y.T * x[:, :1]) > v[:6]), 1),
     "gated": (lambda x, y, v: np.tanh(x @ W) * (y @ W), 2),

@@ -244,7 +244,7 @@ def test_data_errors_and_refusals():
     assert not out.any()
     x = np.ones(3)
     refused(ValueError, "no one truth value", lambda: ops.compile(lambda x: x if x > 0 else -x)(x))
-    refused(TypeError, "mask has no fixed size", lambda: ops.compile(lambda x: x[x > 0])(x))
+    refused(TypeError, "mask's count .* use @ops.jit", lambda: ops.compile(lambda x: x[x > 0])(x))
     refused(TypeError, "cannot reduce", lambda: ops.ufunc(lambda x: x.sum())(x))
     refused(IndexError, "index 3 is out of bounds", lambda: ops.compile(lambda x: x[3])(x))
     refused(TypeError, "mask", lambda: ops.sum(np.ma.array(x)))

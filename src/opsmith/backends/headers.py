@@ -1,11 +1,15 @@
 """Joins the C++ headers that a kernel needs into its source, so that it stands alone."""
 
+import hashlib
 from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
+from opsmith.backends.cpp import string
+from opsmith.ir.constants import Constant
 from opsmith.ir.native import Header
 
+Need = str | Header | Constant  # one of our headers, a user's, or a table
 NATIVE = Path(__file__).parent.parent / "native"
 
 
@@ -24,16 +28,26 @@ def renamed(header: Header, text: str) -> str:
     )
 
 
-def _users(needs: Collection[str | Header]) -> list[str]:
-    return sorted(renamed(need, need.text) for need in needs if isinstance(need, Header))
+def table_name(table: Constant) -> str:
+    return f"opsmith_table_{hashlib.sha256(table.array.tobytes()).hexdigest()[:16]}"
 
 
-def included(needs: Collection[str | Header]) -> str:
+def table(constant: Constant, qualifier: str = "") -> str:
+    data = string(constant.array.tobytes())
+    return f"alignas(8) static {qualifier}const char {table_name(constant)}[] =\n{data};"
+
+
+def _users(needs: Collection[Need]) -> list[str]:
+    tables = {table(need) for need in needs if isinstance(need, Constant)}
+    return sorted([*tables, *(renamed(x, x.text) for x in needs if isinstance(x, Header))])
+
+
+def included(needs: Collection[Need]) -> str:
     names = sorted(need for need in needs if isinstance(need, str))
     return "\n".join([*(f'#include "{name}"' for name in names), *_users(needs), ""])
 
 
-def joined(needs: Collection[str | Header]) -> str:
+def joined(needs: Collection[Need]) -> str:
     texts: dict[str, str] = {}
 
     def visit(name: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,26 @@ from opsmith.errors import NeedsProcedure, OpsmithError, builtin_kind, is_refusa
 from opsmith.frontend.frames import is_raised_by_user, is_users, tracebacks
 from opsmith.frontend.memory import serials
 from opsmith.frontend.primitive_calls import where
-from opsmith.frontend.trace import MAX_PATHS, Path, current
+from opsmith.frontend.trace import MAX_PATHS, Frozen, Path, current
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Shape
 
 NUMERIC = (Value, int, float, complex, np.generic)
+
+
+class _Unset(Frozen):
+    def __repr__(self) -> str:
+        return "not set"
+
+
+UNSET = _Unset()
+
+
+def is_frozen(thing: Any) -> bool:
+    if isinstance(thing, tuple):
+        return all(map(is_frozen, thing))
+    return thing is None or isinstance(thing, (*NUMERIC, str, range, np.dtype, ModuleType, Frozen))
 
 
 class Unmergeable(Exception):

@@ -158,7 +158,8 @@ class _Walk:
         elif isinstance(node.op, Primitive) and node.op.derivative:
             found = node.op.derivative(fn, g, Value(node), *args)
         else:
-            what = node.op.name if isinstance(node.op, Primitive) else "a C++ body"
+            others = {"iterate": "a loop with a run-time bound", "native": "a C++ body"}
+            what = others.get(node.op.name, node.op.name)
             raise _TOOLS.no_gradient(node, what)
         for arg, value in zip(
             node.args, found if isinstance(found, tuple) else (found,), strict=False

@@ -12,7 +12,7 @@ from opsmith.frontend.conversion import astype, convert
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, as_dim, from_dim, lift, traced
+from opsmith.frontend.value import FUNCTIONS, Value, as_dim, from_dim, lift, traced
 from opsmith.frontend.views import all_axes, apply, moveaxis, one_axis, view
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64, UINT64
@@ -232,7 +232,9 @@ def guarded(indices: Value, size: Dim) -> Value:
 def take(x: Any, indices: Any, /, axis: int | None = None) -> Value:
     trace = current()
     if trace.elementwise:
-        raise TraceError(located("an elementwise body cannot index; use @ops.compile"))
+        if isinstance(x, Value) or (axis is not None and np.ndim(x) != 1):
+            raise TraceError(located("an elementwise body cannot index; use @ops.compile"))
+        return FUNCTIONS["look_up"](np.ravel(x), (indices,))  # type: ignore[no-any-return]
     x = views.ravel(x) if axis is None else lift(x)
     axis, old = one_axis(axis or 0, x.ndim), x.node.shape
     if not lift(indices).type.is_integer:

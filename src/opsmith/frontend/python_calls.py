@@ -163,6 +163,7 @@ _STAND_INS: dict[int, Any] = {
     **{id(x): partial(_only_outside_branches, x) for x in (print, warnings.warn)},
     **{id(x): _Seeded(x, x) for x in (np.random.default_rng, np.random.RandomState, random.Random)},
     **{id(isinstance): _isinstance, id(hasattr): _hasattr, id(getattr): _getattr, id(len): _len},
+    id(np.take): _StandIn(np.take, lambda *args, **kwargs: call_library(np.take, args, kwargs)),
     id(issubclass): lambda *kinds: issubclass(*plain(kinds)),
 }
 

@@ -341,7 +341,10 @@ class Trace:
         if condition not in path.known:
             if len(path.known) >= MAX_PATHS:
                 raise NeedsProcedure(
-                    located(f"this condition was tested more than {MAX_PATHS} times in a row")
+                    located(
+                        f"this condition was tested more than {MAX_PATHS} times in a row. For a "
+                        "loop that depends on the data, use @ops.jit"
+                    )
                 )
             # Repeating the last choice made here finds an endless loop in one or two runs.
             path.known[condition] = path.habit.get(location, True)

@@ -429,7 +429,7 @@ class Value:
             located(
                 "this needs an integer that is fixed, and cannot depend on the data or on a "
                 "run-time number. Use a keyword-only parameter (one after `*`) that is named in "
-                "`static=`"
+                "`static=`" + ", or @ops.jit" * (not procedure)
             )
         )
 
@@ -445,8 +445,6 @@ class Value:
     def _remedy(self) -> str:
         if self.is_size:
             return "operator.index(n) fixes a size, and the body is then traced for each value"
-        if self.type.is_integer and current().elementwise:
-            return "To index an array with it, write ops.take(array, indices) under @ops.compile"
         if self.type.is_integer:
             return "To index a captured array with it, write ops.take(array, indices, axis=0)"
         return "Use operators and the functions of `ops` or `np` on it"

@@ -10,6 +10,7 @@ from opsmith.errors import error_like
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Marker, Node
+from opsmith.ir.iteration import Iterate, Lookup, Trip
 from opsmith.ir.leaves import Captured, Const, Input, SizeValue
 from opsmith.ir.primitives import CAST, CONVERT, Primitive
 from opsmith.ir.structural import Array, Number, Structural
@@ -44,6 +45,10 @@ def _evaluate(node: Node, operands: list[Array], number: Number) -> Any:
             return number(dim)
         case Structural():
             return op.reference(number, *operands)
+        case Lookup(table):
+            return table.array[operands[0]]
+        case Iterate(trip, part):
+            return _last_state(trip, operands)[part]
         case Marker():
             return operands[0]
         case Primitive() if op in (CAST, CONVERT):
@@ -51,6 +56,15 @@ def _evaluate(node: Node, operands: list[Array], number: Number) -> Any:
         case Primitive():
             return op.reference(*operands)
     raise NotImplementedError(f"only a compiler can run {node}")
+
+
+def _last_state(trip: Trip, operands: list[Array]) -> list[Array]:
+    running, *values = np.broadcast_arrays(*operands)
+    while running.any():
+        goes_on, *state = interpret(trip.graph, values)
+        values[: len(state)] = map(partial(np.where, running), state, values)
+        running = running & goes_on
+    return values
 
 
 def cast(values: Array, dtype: DType) -> Array:

@@ -52,7 +52,7 @@ class Traced:
 
 
 def _unknown_size(count: Dim) -> NeedsProcedure:
-    return NeedsProcedure(f"{count} depends on the data, so it cannot be a size here")
+    return NeedsProcedure(f"{count} depends on the data, so it cannot be a size here; use @ops.jit")
 
 
 def _refuse_counts(trace: Trace, graph: Graph) -> None:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -41,10 +41,17 @@ def in_parallel(job: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Ite
     abandoned = threading.Event()
     pool = ThreadPoolExecutor(settings.num_threads(), "opsmith", _abandoned.set, (abandoned,))
     try:
-        yield pool.map(job, items)
+        yield map(_awaited, [pool.submit(job, item) for item in items])
     finally:
         abandoned.set()
         pool.shutdown(cancel_futures=True)
+
+
+def _awaited(future: Future[Any]) -> Any:
+    """In short waits: Ctrl-C does not end a wait if it reaches another thread."""
+    while not wait([future], 0.2).done:
+        pass
+    return future.result()
 
 
 def _output(process: subprocess.Popen[str]) -> tuple[str, str]:

@@ -2,31 +2,35 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from opsmith.backends.cpp import element_type, literal, storage_type
+from opsmith.backends.headers import Need, table_name
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Node
+from opsmith.ir.iteration import Lookup, with_trips
 from opsmith.ir.leaves import Const
-from opsmith.ir.native import Header, NativeCall
+from opsmith.ir.native import NativeCall
 from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, Elementwise
 
 
 def widest(nodes: Iterable[Node]) -> int:
     """The bytes in the widest lane, which sets how many lanes every value has."""
-    return max((node.dtype.real.compute.size for node in nodes), default=1)
+    return max((node.dtype.real.compute.size for node in with_trips(nodes)), default=1)
 
 
 def cost(nodes: Iterable[Node]) -> int:
     """Vector instructions, roughly. Double precision takes longer polynomials."""
-    costs = ((x.op.cost, x.dtype.size) for x in nodes if isinstance(x.op, Elementwise))
+    own = {getattr(x.op, "trip", x): x for x in nodes}.values()  # a loop counts once
+    costs = ((x.op.cost, x.dtype.size) for x in own if isinstance(x.op, Elementwise))
     return sum(cost * 3 // 2 if cost > 10 and size == 8 else cost for cost, size in costs)
 
 
-def headers(nodes: Iterable[Node]) -> set[str | Header]:
-    ops = [node.op for node in nodes]
+def headers(nodes: Iterable[Node]) -> set[Need]:
+    ops = [node.op for node in with_trips(nodes)]
     own = {op.header for op in ops if isinstance(op, Elementwise) and op.header}
     users = {op.on_cpu[0] for op in ops if isinstance(op, NativeCall) and op.on_cpu}
-    return {"arithmetic.h", *own, *users}
+    return {"arithmetic.h", *own, *users, *(op.table for op in ops if isinstance(op, Lookup))}
 
 
 class Scope:
@@ -35,6 +39,7 @@ class Scope:
     def __init__(self, prefix: str, lanes: str, width: int, outer: "Scope | None" = None) -> None:
         self.prefix, self.lanes, self.width = prefix, lanes, width
         self.names: dict[Node, str] = dict(outer.names) if outer else {}
+        self.loops: dict[Any, list[str]] = dict(outer.loops) if outer else {}  # each one's state
 
     def inner(self, prefix: str) -> "Scope":
         return Scope(prefix, self.lanes, self.width, self)
@@ -88,6 +93,10 @@ class Scope:
 
     def expression(self, node: Node) -> str:
         args = ", ".join(self[arg] for arg in node.args)
+        if isinstance(node.op, Lookup):
+            return (
+                f"{self.memory(node.dtype)}::load({table_name(node.op.table)}, at_indices({args}))"
+            )
         if node.op is CAST and node.dtype.is_half:
             return f"round_to({storage_type(node.dtype)}{{}}, {args})"
         if node.op in (MINIMUM, MAXIMUM) and (limited := self._limited(node)):

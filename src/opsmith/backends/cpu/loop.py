@@ -7,7 +7,10 @@ from functools import partial
 from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import expressions
 from opsmith.backends.cpu.expressions import Scope
+from opsmith.backends.cpu.iteration import iterated
+from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node
+from opsmith.ir.iteration import Iterate
 from opsmith.ir.leaves import Input
 from opsmith.ir.native import NativeCall
 from opsmith.ir.structural import Fold
@@ -84,6 +87,10 @@ class LoopWriter:
         """One level's work. The copies advance together, and all loads come before any store."""
         lines = self._prefetches(copies) if level is Access.ELEMENT else []
         for node in self._nodes(level):
+            if isinstance(node.op, Iterate):
+                masks = (f"live(splat<{c.scope.type(BOOL)}>(-1), {c.count})" for c in copies)
+                lines += iterated(node, [(c.scope, x) for c, x in zip(copies, masks, strict=True)])
+                continue
             for copy in copies:
                 if isinstance(node.op, Input):
                     lines.append(copy.scope.load(node, *self.place(node.op.index, copy)))

@@ -7,6 +7,7 @@ from opsmith.backends.cpu import expressions, scalars
 from opsmith.backends.cpu.expressions import Scope
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Graph, Node
+from opsmith.ir.iteration import Iterate
 from opsmith.ir.leaves import Const, Input
 from opsmith.ir.native import NativeCall
 from opsmith.ir.sizes import Dim
@@ -54,7 +55,7 @@ class Row:
             isinstance(kernel, Kernel | Reduction)
             and not self.graph.checks
             and expressions.cost(level) <= _COSTLIEST
-            and not any(isinstance(x.op, NativeCall) for x in level)
+            and not any(isinstance(x.op, NativeCall | Iterate) for x in level)
             and all(isinstance(x.op, Reduce) and level[x.args[0]] < _AFTER for x in self.folds)
             and all(level[arg] != _EACH for x in after for arg in x.args)
             and all(level[x] < _AFTER or self.strides[k] == 0 for k, x in self.outputs)

@@ -8,9 +8,9 @@ from opsmith.backends.cpp import element_type, storage_type
 from opsmith.backends.cpu import expressions
 from opsmith.backends.cpu.loop import LoopWriter
 from opsmith.backends.cpu.reduction import reduction_definition
+from opsmith.backends.headers import Need
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
 from opsmith.ir.indexed import Routine
-from opsmith.ir.native import Header
 from opsmith.passes.kernels import Kernel, Product, Reduction
 
 
@@ -53,7 +53,7 @@ def _storage(dtype: DType | None) -> str:
     return {None: "kPanels", FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(dtype, "kPlain")
 
 
-def _definition(unit: Unit, name: str) -> tuple[set[str | Header], list[str]]:
+def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     """The headers that it needs, and the lines that define a constant called `name`."""
     if isinstance(unit, Kernel):
         return expressions.headers(unit.graph.nodes()), LoopWriter(unit).definition(name)
@@ -84,7 +84,7 @@ def _definition(unit: Unit, name: str) -> tuple[set[str | Header], list[str]]:
 
 def source(units: Mapping[str, Unit]) -> str:
     """Self-contained C++ that exports each unit as `opsmith_<name>`."""
-    needs: set[str | Header] = set()
+    needs: set[Need] = set()
     lines = []
     for name, unit in units.items():
         own_needs, definition = _definition(unit, name)

@@ -9,12 +9,12 @@ from typing import Any
 from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import expressions, scalars
 from opsmith.backends.cpu.scalars import Sizes
+from opsmith.backends.headers import Need
 from opsmith.backends.tables import STATUSES
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.graph import Node
 from opsmith.ir.leaves import Const, SizeValue
-from opsmith.ir.native import Header
 from opsmith.ir.procedure import Buffer, Procedure, Variable
 from opsmith.ir.sizes import Dim, Symbol
 
@@ -35,7 +35,7 @@ class Variables:
         self.procedure = procedure
         self.table: list[Any] = []  # units and constants
         self.errors: list[Exception] = []  # for each status, from 1
-        self.headers: set[str | Header] = set()
+        self.headers: set[Need] = set()
         self.position = 0  # of the outermost statement that is being written
         self.size = Sizes(self.name)
         self._names: dict[Any, str] = {}

@@ -22,6 +22,7 @@ from opsmith.backends.cuda import user_code
 from opsmith.backends.cuda.host_values import HostSplit
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Check, Node, ordered
+from opsmith.ir.iteration import Iterate, Lookup, Trip, with_trips
 from opsmith.ir.leaves import HostValue, Input
 from opsmith.ir.native import NativeCall
 from opsmith.ir.primitives import CAST, CONVERT, Primitive
@@ -145,9 +146,44 @@ class KernelWriter:
         """For each launch of a row in chunks, whether it goes over the chunks."""
         return [True] * len(self.sweeps) + [False] * bool(self._ending())
 
-    def _expression(self, node: Node) -> str:
-        args = [self.names[arg] for arg in node.args]
+    def _assigned(
+        self, nodes: Iterable[Node], names: dict[Node, str], live: str, head: str
+    ) -> list[str]:
+        """A loop runs only for an element that is `live`, as another's operands are arbitrary."""
+        lines: list[str] = []
+        loops: dict[tuple[Trip, tuple[Node, ...]], str] = {}
+        for node in nodes:
+            args = [names[arg] for arg in node.args]
+            if isinstance(node.op, Iterate):
+                own, key = f"{names[node].removesuffix('[v]')}_", (node.op.trip, node.args)
+                if loops.setdefault(key, own) == own:
+                    lines += self._loop(node.op.trip, own, f"{live} && {args[0]}", args[1:])
+                value = f"{loops[key]}s{node.op.part}"
+            else:
+                value = self._expression(node, args)
+            lines.append(f"{head}{names[node]} = {value};")
+        return lines
+
+    def _loop(self, trip: Trip, prefix: str, begins: str, given: list[str]) -> list[str]:
+        graph, state = trip.graph, [f"{prefix}s{k}" for k in range(len(trip.state))]
+        names = {
+            x: f"{prefix}{k}" if x.number is None else _constant(x.number, x.dtype)
+            for k, x in enumerate(graph.nodes())
+        }
+        own = [x for x in names if x.args]
+        names |= zip(graph.inputs, [*state, *given[len(state) :]], strict=True)
+        goes_on, *following = (names[x] for x in graph.outputs)
+        body = self._assigned(own, names, "true", "const auto ")
+        body += (f"const auto {old}n = {new};" for old, new in zip(state, following, strict=True))
+        body += [f"{prefix}on = {goes_on};", *(f"{old} = {old}n;" for old in state)]
+        firsts = zip(trip.state, state, given, strict=False)
+        lines = [f"{_type(x.dtype)} {name} = {first};" for x, name, first in firsts]
+        return lines + braced(f"for (bool {prefix}on = {begins}; {prefix}on;)", body)
+
+    def _expression(self, node: Node, args: list[str]) -> str:
         match node.op:
+            case Lookup(table):
+                return f"widen(((const {storage_type(node.dtype)}*){headers.table_name(table)})[{args[0]}])"
             case HostValue(index):
                 return f"t.template value<{_type(node.dtype)}>({index})"
             case Input(index) if node in self.varying:
@@ -182,16 +218,13 @@ class KernelWriter:
         """What the roots need that is the same along a row."""
         nodes = [node for node in self._needed(roots) if node not in self.varying]
         self.known.update(nodes)
-        values = [f"{self.names[node]} = {self._expression(node)};" for node in nodes]
+        values = self._assigned(nodes, self.names, "t.live" if self.folds else "true", "")
         return [*map(self._per_row, nodes), *braced(_EACH_ROW, values)] * bool(nodes)
 
     def _defined(self, roots: Iterable[Node]) -> list[str]:
         nodes = ordered(roots, lambda n: n in self.varying and not isinstance(n.op, Scan))
-        return [
-            f"const auto {self.names[n]} = {self._expression(n)};"
-            for n in nodes
-            if n in self.varying
-        ]
+        own = (node for node in nodes if node in self.varying)
+        return self._assigned(own, self.names, "t.has(step, v)", "const auto ")
 
     def _checks(self, checks: Iterable[Check], live: str) -> Iterator[str]:
         for check in checks:
@@ -302,9 +335,13 @@ class KernelWriter:
         return lines
 
     def source(self) -> str:
-        users = user_code.headers_of(self.names)
+        nodes = with_trips(self.names)
+        users = user_code.headers_of(nodes)
+        tables = {
+            headers.table(x.op.table, "__device__ ") for x in nodes if isinstance(x.op, Lookup)
+        }
         own = ["gpu_teams.h" if self.folds else "gpu_threads.h", *["gpu_bodies.h"] * bool(users)]
-        text = "\n".join([headers.joined(own), *users])
+        text = "\n".join([headers.joined(own), *users, *sorted(tables)])
         return _unit(text, len(self.slots), len(self.split.values), self._body())
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from opsmith.errors import NeedsProcedure, is_refusal
 from opsmith.frontend import frames
-from opsmith.frontend.branches import is_eager
+from opsmith.frontend.branches import UNSET, is_eager
 from opsmith.frontend.effects import Effects
 from opsmith.frontend.staging.results import Passed, as_result, with_leaves
-from opsmith.frontend.staging.slots import UNSET, Slot, slot_for
+from opsmith.frontend.staging.slots import Slot, slot_for
 from opsmith.frontend.trace import current, located
 from opsmith.ir.procedure import Block, Jump, Label, Move, Return
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import NeedsProcedure, RangeError
+from opsmith.frontend.branches import UNSET
 from opsmith.frontend.conversion import convert, refuse_wide
 from opsmith.frontend.integers import bits_of
 from opsmith.frontend.staging.ranges import LARGEST
-from opsmith.frontend.trace import Frozen, current, located
+from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, constant, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64
@@ -25,14 +26,6 @@ _SMALL = 62  # bits. Python's integers of no more can be added without a check.
 
 class Mismatch(NeedsProcedure):
     """Values that no slot can hold."""
-
-
-class _Unset(Frozen):
-    def __repr__(self) -> str:
-        return "nothing"
-
-
-UNSET = _Unset()
 
 
 class Perhaps(Value):
@@ -60,6 +53,14 @@ class Slot(ABC):
     @abstractmethod
     def assign(self, move: Move, value: Any) -> None: ...
 
+    def variables(self) -> list[Node]:
+        """The scalars that hold it."""
+        return []
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        """Its value, with other nodes for those."""
+        return self.value
+
 
 class _Same(Slot):
     def __init__(self, value: Any) -> None:
@@ -78,7 +79,18 @@ class _Number(Slot):
         if self.is_small:
             most = max(map(bits_of, values))
             trace.bits[self.value.node] = 32 if most <= 32 else _SMALL
-        self.kind = dtype, weak, trace.bits.get(self.value.node)
+        has_dims = any(x.has_dims for x in values)
+        trace.arrays.update([self.value.node] * has_dims)
+        self.kind = dtype, weak, has_dims, trace.bits.get(self.value.node)
+
+    def variables(self) -> list[Node]:
+        return [self.value.node]
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        bits, node = current().bits, nodes[self.value.node]
+        if self.is_small:
+            bits[node] = bits[self.value.node]
+        return Value(node, self.value.weak)
 
     def assign(self, move: Move, value: Any) -> None:
         value = lift(value)
@@ -142,8 +154,15 @@ def _layout(x: Value) -> Layout:
 class _Several(Slot):
     def __init__(self, values: Sequence[Any], name: str, varies: bool) -> None:
         self.slots = [slot_for(items, name, varies) for items in zip(*values, strict=True)]
-        self.value = getattr(values[0], "_make", tuple)(slot.value for slot in self.slots)
+        self.make = getattr(values[0], "_make", tuple)
+        self.value = self.make(slot.value for slot in self.slots)
         self.kind = [slot.kind for slot in self.slots]
+
+    def variables(self) -> list[Node]:
+        return [node for slot in self.slots for node in slot.variables()]
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        return self.make(slot.renamed(nodes) for slot in self.slots)
 
     def assign(self, move: Move, value: Any) -> None:
         for slot, item in zip(self.slots, value, strict=True):
@@ -157,6 +176,17 @@ class _Optional(Slot):
         if isinstance(slot.value, Value):
             self.value = Perhaps(slot.value, self.is_set, name)
 
+    def variables(self) -> list[Node]:
+        return [self.is_set, *self.slot.variables()]
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        value = self.slot.renamed(nodes)
+        return (
+            Perhaps(value, nodes[self.is_set], self.value.name)
+            if isinstance(value, Value)
+            else value
+        )
+
     def assign(self, move: Move, value: Any) -> None:
         is_perhaps = type(value) is Perhaps
         is_set = value.is_set if is_perhaps else constant(value is not UNSET, BOOL).node
@@ -167,7 +197,7 @@ class _Optional(Slot):
 
 def _is_number(x: Any) -> bool:
     if isinstance(x, Value):
-        return not x.ndim and not x.place
+        return current().elementwise or not (x.ndim or x.place)
     return isinstance(x, int | float | complex | np.number | np.bool_)
 
 

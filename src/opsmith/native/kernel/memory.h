@@ -39,6 +39,18 @@ template <class V> OPS_INLINE V load_bits(const char* from, One) {
   return splat<V>(x);
 }
 
+// The count of a load from a table.
+template <class I> struct AtIndices {
+  I indices;
+};
+template <class I> OPS_INLINE AtIndices<I> at_indices(I indices) { return {indices}; }
+
+template <class V, class I> OPS_INLINE V load_bits(const char* table, AtIndices<I> at) {
+  V v;
+  OPS_EACH (i, kLanes<V>) v[i] = ((const Elem<V>*)table)[at.indices[i]];
+  return v;
+}
+
 template <class V> OPS_INLINE void store_bits(char* to, V v, Full) {
   __builtin_memcpy(to, &v, sizeof v);
 }

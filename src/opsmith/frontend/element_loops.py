@@ -1,0 +1,210 @@
+"""A loop in an elementwise body, whose length differs from element to element.
+
+outlining.py makes a function of one trip. This traces that for a state of variables, until their
+types settle, and makes one operation of it. Any other loop stays Python's, and is unrolled.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from opsmith.errors import NeedsProcedure, OpsmithError, refusals
+from opsmith.frontend import elementwise as fn
+from opsmith.frontend.branches import UNSET, explore, is_frozen
+from opsmith.frontend.conversion import convert
+from opsmith.frontend.staging.slots import Slot, slot_for
+from opsmith.frontend.trace import MAX_PATHS, current, located
+from opsmith.frontend.value import Value, constant, has_values, lift, values_in
+from opsmith.ir.dtypes import BOOL, INT64
+from opsmith.ir.graph import Check, Graph, Marker, Node, ordered
+from opsmith.ir.iteration import Iterate, Trip
+from opsmith.ir.leaves import Input
+from opsmith.ir.procedure import Move, Variable
+
+GOES_ON, DONE, BREAKS, RETURNS = range(4)  # how a trip ends
+_FAILS = 4  # and up, for each check in it
+_MOST_UNROLLED = 8
+_MOST_ROUNDS = 12
+
+TripCode = Callable[..., tuple[int, Any, tuple[Any, ...]]]
+
+
+class Range:
+    """A `range` whose bounds may be traced."""
+
+    def __init__(self, *bounds: Any) -> None:
+        self.bounds = bounds
+        self.start, self.stop, self.step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+
+    def __iter__(self) -> Any:
+        return iter(range(*self.bounds))
+
+    def has(self, item: Value) -> Value:
+        before, after = item < self.stop, item > self.stop
+        if not isinstance(self.step, Value):
+            return before if self.step > 0 else after
+        current().check((self.step == 0).node, ValueError, located("a range's step cannot be zero"))
+        return fn.where(self.step > 0, before, after)  # type: ignore[no-any-return]
+
+
+def items(function: Any, *bounds: Any) -> Any:
+    """For `range(...)` in the head of a `for`."""
+    is_range = function is range and 1 <= len(bounds) <= 3 and current().elementwise
+    if is_range and any(
+        x.node.number is None and x.node not in current().choices for x in values_in(bounds)
+    ):
+        return Range(*bounds) if all(lift(x).type.is_integer for x in bounds) else range(*bounds)
+    return function(*bounds)
+
+
+class _Loop:
+    def __init__(
+        self, code: TripCode, over: Range | None, names: Sequence[str], given: Sequence[Any]
+    ) -> None:
+        self.code, self.over, self.given = code, over, given
+        self.names = [*(f"`{name}`" for name in names), "the result"]
+        self.seen = [[x] for x in (*given[: len(names)], UNSET)]
+        self.ending, self.item = (Value(current().emit(Variable(), (), INT64)) for _ in range(2))
+        self.slots: list[Slot] = []
+        self.starts: dict[Node, Node] = {}  # each variable of the state
+
+    def _slots(self) -> list[Slot]:
+        return [
+            slot_for(seen, name, True) for seen, name in zip(self.seen, self.names, strict=True)
+        ]
+
+    def _state(self, ending: Any, item: Any, values: Sequence[Any]) -> dict[Node, Node]:
+        move = Move([(self.ending.node, convert(lift(ending), INT64))])
+        move.scalars += [(self.item.node, convert(lift(item), INT64))] * bool(self.over)
+        for slot, value in zip(self.slots, values, strict=True):
+            slot.assign(move, value)
+        return dict(move.scalars)
+
+    def _path(self) -> tuple[Value, ...]:
+        """The new state, for one way through a trip."""
+        *own, _ = (slot.value for slot in self.slots)
+        counter = Value(self.item.node, weak=True)
+        ending, result, values = self.code(counter, *own, *self.given[len(own) :])
+        values = (*values, result)
+        for seen, slot, value in zip(self.seen, self.slots, values, strict=True):
+            seen += [value] * (value is not slot.value)
+        if any(a.kind != b.kind for a, b in zip(self.slots, self._slots(), strict=True)):
+            raise _Unsettled
+        following = self.item + self.over.step if self.over else 0
+        if self.over and ending == GOES_ON:
+            ending = fn.where(self.over.has(following), GOES_ON, DONE)
+        state = self._state(ending, following, values)
+        return tuple(Value(state.get(variable, variable)) for variable in self.starts)
+
+    def traced(self) -> tuple[dict[Node, Node], Sequence[Check]]:
+        """The state after a trip, and the checks in it."""
+        trace = current()
+        for _ in range(_MOST_ROUNDS):
+            self.slots, first = self._slots(), self.over.start if self.over else 0
+            self.starts = self._state(GOES_ON, first, [seen[0] for seen in self.seen])
+            for slot in self.slots:
+                self.starts |= {x: _zero(x) for x in slot.variables() if x not in self.starts}
+            with trace.on_trial(), suppress(_Unsettled):
+                state = explore(self._path)
+                return {x: y.node for x, y in zip(self.starts, state, strict=True)}, trace.checks()
+        raise NeedsProcedure(located("the types of this loop's variables never settle"))
+
+    def is_fixed(self, state: dict[Node, Node]) -> bool:
+        """Whether constants alone decide how long it runs."""
+        needed = [self.ending.node]
+        for variable in needed:
+            for node in ordered([state[variable], self.starts[variable]]):
+                if not node.args and node.number is None and node not in state:
+                    return False
+                needed += [node] * (node in state and node not in needed)
+        return True
+
+    def result(
+        self, state: dict[Node, Node], checks: Sequence[Check]
+    ) -> tuple[Value, Any, tuple[Any, ...]]:
+        trace, ending = current(), Value(state[self.ending.node])
+        for code, check in reversed(list(enumerate(checks, _FAILS))):
+            ending = fn.where(Value(check.failed), code, ending)
+        state[self.ending.node] = ending.node
+        begins = Value(trace.is_reached())
+        if self.over:
+            begins &= self.over.has(Value(self.starts[self.item.node]))
+        self.starts[self.ending.node] = constant(DONE, INT64).node
+        trip, fixed = _trip((ending == GOES_ON).node, state)
+        args = (begins.node, *self.starts.values(), *fixed)
+        last = {x: trace.emit(Iterate(trip, k), args, x.dtype) for k, x in enumerate(state)}
+        ending = Value(last[self.ending.node])
+        for code, check in enumerate(checks, _FAILS):
+            trace.check((ending == code).node, check.kind, check.message)
+        *values, result = (slot.renamed(last) for slot in self.slots)
+        return ending, getattr(result, "plain", result), tuple(values)
+
+
+class _Unsettled(BaseException):
+    pass
+
+
+def _zero(like: Node) -> Node:
+    return convert(constant(False, BOOL), like.dtype)
+
+
+def _trip(goes_on: Node, state: dict[Node, Node]) -> tuple[Trip, list[Node]]:
+    """Also gives what it uses that is the same on every trip."""
+    roots = (goes_on, *state.values())
+    inputs = {x: Node(Input(k), (), x.dtype) for k, x in enumerate(state)}
+    own = dict(inputs)
+
+    def operand(node: Node) -> Node:
+        if node not in own and node.number is None:
+            return inputs.setdefault(node, Node(Input(len(inputs)), (), node.dtype))
+        return own.get(node, node)
+
+    for node in ordered(roots):
+        if any(arg in own for arg in node.args):
+            args = tuple(map(operand, node.args))
+            is_same = isinstance(node.op, Marker) or node.op.aliases  # a trip sees one element
+            own[node] = args[0] if is_same else Node(node.op, args, node.dtype)
+    outputs = tuple(map(operand, roots))
+    return Trip(Graph(tuple(inputs.values()), outputs)), list(inputs)[len(state) :]
+
+
+def _can_unroll(code: TripCode, given: Sequence[Any]) -> bool:
+    def run() -> int:
+        ending, values = GOES_ON, tuple(given)
+        while ending == GOES_ON:
+            ending, _, changed = code(None, *values)
+            values = (*changed, *values[len(changed) :])
+        return 0
+
+    with current().on_trial(), suppress(NeedsProcedure):
+        return not explore(run)
+    return False
+
+
+def iterate(
+    code: TripCode, over: Any, names: Sequence[str], given: Sequence[Any], may_end_early: bool
+) -> tuple[Any, Any, tuple[Any, ...]] | None:
+    """How it ended, what it returned, and the variables that `names` has, which are the first of
+    those `given`. None leaves the loop to Python. A `while` is `over` None."""
+    trace = current()
+    if not trace.elementwise or not is_frozen(tuple(given)):
+        return None
+    if isinstance(over, range):
+        is_unrolled = len(over) <= (MAX_PATHS - 1 if trace.differentiating else _MOST_UNROLLED)
+        if is_unrolled or not may_end_early:
+            return None
+        over = Range(over.start, over.stop, over.step)
+    elif not isinstance(over, Range | None):
+        return None
+    elif over is None and trace.differentiating and _can_unroll(code, given):
+        return None
+    loop, token = _Loop(code, over, names, given), refusals.set(None)
+    try:
+        state, checks = loop.traced()
+    except (OpsmithError, TypeError, LookupError):
+        if over and has_values(over.bounds):
+            raise
+        return None  # it may need its counter as a plain int
+    finally:
+        refusals.reset(token)
+    return None if loop.is_fixed(state) else loop.result(state, checks)
