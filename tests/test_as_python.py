@@ -499,8 +499,9 @@ def test_remedies_work():
     looped = lambda x, n: sum(x for _ in range(n))
     refused(TraceError, "keyword-only", lambda: ops.compile(looped)(X, 2))
     lookup = lambda i: X[i]
-    refused(TraceError, "under @ops.compile", lambda: ops.ufunc(lookup)(np.arange(2)))
-    assert ops.compile(lambda i: ops.take(X, i))(np.arange(2)).tolist() == [-2, 0.5]
+    refused(TraceError, "ops.take", lambda: ops.ufunc(lookup)(np.arange(2)))
+    for kind in (ops.compile, ops.ufunc):
+        assert kind(lambda i: ops.take(X, i, axis=0))(np.arange(2)).tolist() == [-2, 0.5]
 
 
 def test_branches_of_two_dtypes():

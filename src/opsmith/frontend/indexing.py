@@ -223,9 +223,14 @@ def guarded(indices: Value, size: Dim) -> Value:
     trace, indices = current(), integers(indices)
     if not trace.is_conditional():
         return indices
-    outside = (indices < -from_dim(size)) | (indices >= from_dim(size))
-    trace.check(outside.node, BoundsError, located("an index is out of bounds"))
-    return where(outside, 0, indices)
+    return where(check_bounds(indices, size), 0, indices)
+
+
+def check_bounds(indices: Value, size: Dim) -> Value:
+    """Makes the call fail for those that are out of range, and says which they are."""
+    outside: Value = (indices < -from_dim(size)) | (indices >= from_dim(size))
+    current().check(outside.node, BoundsError, located("an index is out of bounds"))
+    return outside
 
 
 @traced()

@@ -7,18 +7,28 @@ import linecache
 from types import CodeType
 from typing import Any
 
+_NO_COLUMN = 9999
+
 
 def parsed(source: str, place: ast.AST) -> list[ast.stmt]:
     tree = ast.parse(source)
     for node in ast.walk(tree):
-        ast.copy_location(node, place)
+        locate(node, place)
     return tree.body
+
+
+def locate(node: ast.AST, place: Any) -> None:
+    """On the same line, but in no column of the user's: frames.py goes by where code starts."""
+    vars(node).update(lineno=place.lineno, end_lineno=place.lineno)
+    vars(node).update(col_offset=_NO_COLUMN, end_col_offset=_NO_COLUMN)
 
 
 def compiled(function: ast.FunctionDef, like: CodeType) -> CodeType:
     (scope,) = parsed(f"def scope({', '.join(like.co_freevars)}): pass", function)
     assert isinstance(scope, ast.FunctionDef)
-    scope.body = [function]
+    # A function that calls itself must find its name where it did.
+    is_global = like.co_name not in like.co_freevars and like.co_name.isidentifier()
+    scope.body = [*parsed(f"global {like.co_name}" if is_global else "", function), function]
     code = compile(ast.Module([scope], []), like.co_filename, "exec", dont_inherit=True)
     for name in ("scope", like.co_name):
         code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)

@@ -6,7 +6,7 @@ import numpy as np
 
 from opsmith.errors import BoundsError, TraceError
 from opsmith.frontend.conversion import from_parts
-from opsmith.frontend.indexing import integers
+from opsmith.frontend.indexing import check_bounds, integers
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, lift, traced
@@ -38,8 +38,7 @@ def look_up(table: Any, key: tuple[Any, ...], is_pythons: bool = False) -> Any:
     place: Any = 0
     for given, size in zip(key, array.shape, strict=True):
         index = integers(lift(given))
-        outside = (index < -size) | (index >= size)
-        trace.check(outside.node, BoundsError, located("an index is out of bounds"))
+        outside = check_bounds(index, size)
         place = place * size + where(outside, 0, where(index < 0, index + size, index))
 
     def read(part: Any) -> Value:

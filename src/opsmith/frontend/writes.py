@@ -162,6 +162,9 @@ def _selected(picks: Picks, value: Value) -> Value | None:
 
 def _scatter(picks: Picks, value: Value, combine: Primitive | None = None) -> None:
     moved, flat, axis, indices = indexing.joined(picks)
+    buffer = moved.placed().memory.buffer
+    if buffer and (buffer.operand is not None or buffer.sources is not None):
+        indexing.check_bounds(indices, flat.node.shape[axis])  # before the caller's array changes
     new = scattered(flat, indices, value, axis, combine)
     write(moved, views.reshape(new, moved.node.shape))
 

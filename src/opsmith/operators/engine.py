@@ -16,7 +16,8 @@ from opsmith.errors import ArgumentError, own_errors
 from opsmith.frontend.promotion import ANY_TORCH_CALL, NUMPY, TORCH, Promotion
 from opsmith.frontend.registry import ADAPTERS, TENSOR_FRAMEWORKS, framework_of
 from opsmith.frontend.trace import Captures, Frozen, current, is_tracing, located
-from opsmith.frontend.value import has_values
+from opsmith.frontend.value import as_tuple, has_values
+from opsmith.frontend.writes import overwrite
 from opsmith.ir.dtypes import BOOL, COMPLEX64, FLOAT32, INT64, DType, as_dtype
 from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import (
@@ -230,14 +231,14 @@ class Engine(_core.Dispatcher, Frozen):
             tensors, keywords = current().foreign.converted(tensors, keywords)
 
         if _is_inside_a_body(tensors, keywords):
-            if options or updated:
+            if (options or updated) and (current().elementwise or options.keys() - {"out"}):
                 remedy = "its `.functional` twin" if definition.mutates else "it plainly"
                 raise ArgumentError(
                     located(f"{definition.name}: inside an operator, call {remedy}")
                 )
             if definition.recorded:
                 current().reached.add(definition.qualified_name)
-            return self.inline(tensors, keywords)
+            return self._inline_and_write(tensors, keywords, options.get("out"), in_place)
 
         not_arrays = [
             definition.tensors[k]
@@ -263,6 +264,24 @@ class Engine(_core.Dispatcher, Frozen):
             return results
         further = results[len(updated) :] if isinstance(results, tuple) else ()
         return further if len(further) > 1 else further[0] if further else None
+
+    def _inline_and_write(
+        self, tensors: list[Any], keywords: dict[str, Any], out: Any, in_place: bool
+    ) -> Any:
+        mutated = self.definition.mutated
+        if (out is not None) + bool(mutated) + in_place > 1:
+            raise ArgumentError(located(f"{self.definition.name} already writes to its arguments"))
+        result = self.inline(tensors, keywords)
+        outs = [tensors[k] for k in mutated or [0] * in_place] if out is None else as_tuple(out)
+        results = list(as_tuple(result))
+        for k, target in enumerate(outs):
+            results[k] = results[k] if target is None else overwrite(target, results[k])
+        results = results[len(mutated) :]
+        return (
+            tuple(results)
+            if len(results) > 1 or (isinstance(result, tuple) and not outs)
+            else next(iter(results), None)
+        )
 
     def plain(
         self, tensors: list[Any], keywords: dict[str, Any]

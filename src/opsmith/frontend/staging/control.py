@@ -22,7 +22,15 @@ from opsmith.frontend.staging.joins import (
     assign,
     region,
 )
-from opsmith.frontend.staging.sequences import Items, called, items_of
+from opsmith.frontend.staging.sequences import (
+    NONE,
+    Items,
+    best,
+    better,
+    called,
+    is_builtin,
+    items_of,
+)
 from opsmith.frontend.staging.slots import Mismatch, slot_for
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import MOST_UNROLLED, Value
@@ -31,7 +39,7 @@ from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Block, If, Loop
 from opsmith.ir.sizes import Dim
 
-__all__ = ["called"]
+__all__ = ["NONE", "best", "better", "called", "is_builtin"]
 
 Code = Callable[[], Any]
 _MOST_ROUNDS = 12  # of tracing a loop's body, until its variables keep their types
@@ -40,6 +48,8 @@ _MOST_ROUNDS = 12  # of tracing a loop's body, until its variables keep their ty
 def _condition(thing: Any) -> Node | bool:
     if not isinstance(thing, Value) or not current().procedure:
         return bool(thing)
+    if thing.is_size:
+        thing = thing != 0
     if not current().elementwise:
         if not all(current().shapes.is_zero(size - 1) for size in thing.node.shape):
             raise eager(ValueError, located("a whole array has no one truth value"))
@@ -90,6 +100,10 @@ def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Code]) -> Any:
 
 
 def jump(kind: str, value: Any = None) -> NoReturn:
+    target = next(join for join in reversed(current().staged().joins) if join.kind == kind)
+    if isinstance(target, Exit):  # now, while a refusal can name the line
+        target.arrive(value)
+        raise Unreachable
     raise Jumped(kind, value)
 
 

@@ -30,6 +30,7 @@ Key = tuple[Any, ...]  # the way to a thing
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _FIXED = (str, bytes, type(None), type(...), np.dtype, slice, range, frozenset, enum.Enum, Frozen)
+_DEEPEST = 40  # calls and loops, one in another
 _MOST_ITEMS = 64  # of a container whose items are each read
 
 
@@ -147,7 +148,7 @@ class Reads:
         function = getattr(thing, "py_func", thing)  # of Numba's
         if isinstance(thing, ModuleType) and outside.is_library(thing):
             return _Library(self, thing)
-        if outside.is_library(thing) or isinstance(thing, (*_NUMBERS, *_FIXED)):
+        if outside.is_library(thing) or isinstance(function, (*_NUMBERS, *_FIXED)):
             return outside.stand_in(thing)
         if isinstance(function, FunctionType):
             return _Helper(self, thing, function)
@@ -222,6 +223,8 @@ class _Helper(Frozen):
         copy, procedure = self._reads.traceable(self._function), current().procedure
         run, inputs = partial(copy, *args, **kwargs), (*args, *kwargs.values())
         if procedure and copy.__code__ is not self._function.__code__:
+            if len(procedure.joins) > _DEEPEST:
+                raise TraceError(located(f"{copy.__name__} calls itself; write a loop"))
             return run()
         if procedure:  # without its source, its branches can only become selects
             size, mark = len(procedure.block), procedure.mark()

@@ -4,15 +4,30 @@ The blocks become inner functions, which share the variables through `nonlocal`.
 """
 
 import ast
+import copy
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from opsmith.frontend.sources import compiled, parsed, tree_of
+from opsmith.frontend.sources import compiled, locate, parsed, tree_of
 from opsmith.frontend.staging.liveness import Live, Names, assigned, enclosed, own_nodes, read
 
 CONTROL = "_opsmith_control"
+# How each starts, what it does with an item, and what it gives.
+_FOLDS = {
+    "sum": ("0", "_opsmith_so_far = _opsmith_so_far + X", "_opsmith_so_far"),
+    "any": ("False", "if X: return True", "False"),
+    "all": ("True", "if not X: return False", "True"),
+    **{
+        name: (
+            "C.NONE",
+            f"_opsmith_so_far = C.better({name}, _opsmith_so_far, X)",
+            "C.best(_opsmith_so_far)",
+        )
+        for name in ("min", "max")
+    },
+}
 
 
 class _Filler(ast.NodeTransformer):
@@ -36,7 +51,7 @@ def _filled(template: str, place: ast.AST, **parts: Any) -> Any:
     statements = _Filler(parts).visit(ast.Module(parsed(template, place), [])).body
     for node in (x for statement in statements for x in ast.walk(statement)):
         if not hasattr(node, "lineno"):
-            ast.copy_location(node, place)
+            locate(node, place)
     return statements
 
 
@@ -51,6 +66,45 @@ def _is_pinned(node: ast.AST) -> bool:
 
 
 class _Expressions(ast.NodeTransformer):
+    def __init__(self) -> None:
+        # Functions to define before the statement at hand. None where they would miss variables.
+        self.hoisted: list[ast.stmt] | None = []
+
+    def _in_own_scope(self, node: ast.AST) -> Any:
+        outer, self.hoisted = self.hoisted, None
+        self.generic_visit(node)
+        self.hoisted = outer
+        return node
+
+    visit_Lambda = visit_ListComp = visit_SetComp = _in_own_scope  # type: ignore[assignment]
+    visit_DictComp = visit_GeneratorExp = _in_own_scope  # type: ignore[assignment]
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        """`sum` and its kin become the loops that they stand for."""
+        name = getattr(node.func, "id", "")
+        is_plain = (
+            len(node.args) == 1 and not node.keywords and not isinstance(node.args[0], ast.Starred)
+        )
+        if name not in _FOLDS or not is_plain or self.hoisted is None or _is_pinned(node):
+            return self.generic_visit(node)
+        items, (start, step, end) = copy.deepcopy(node.args[0]), _FOLDS[name]
+        if not isinstance(items, ast.GeneratorExp):
+            items = _expression("(_opsmith_x for _opsmith_x in X)", node, X=items)
+        body = _filled(step, node, X=items.elt)  # type: ignore[attr-defined]
+        for clause in reversed(items.generators):  # type: ignore[attr-defined]
+            for test in reversed(clause.ifs):
+                body = _filled("if T: BODY", node, T=test, BODY=body)
+            body = _filled("for _ in X: BODY", node, X=clause.iter, BODY=body)
+            body[0].target = clause.target
+        own = f"_opsmith_fold{len(self.hoisted)}"
+        (function,) = _filled(
+            f"def {own}():\n _opsmith_so_far = {start}\n BODY\n return {end}", node, BODY=body
+        )
+        _Function(function).rewrite()
+        self.hoisted.append(function)
+        chosen = f"{own}() if C.is_builtin({name}, {name!r}) else X"
+        return _expression(chosen, node, X=self.generic_visit(node))
+
     def test(self, node: ast.expr) -> Any:
         """Where only its truth counts, so that the operands of `and` need not have one type."""
         if isinstance(node, ast.BoolOp) and not _is_pinned(node):
@@ -127,7 +181,12 @@ class _Function:
         statements: list[ast.stmt] = []
         for statement in reversed(body):
             before = live.before_one(statement)
-            statements[:0] = self.statement(statement, live)
+            outer, self.expressions.hoisted = (
+                self.expressions.hoisted,
+                (hoisted := list[ast.stmt]()),
+            )
+            own = self.statement(statement, live)
+            statements[:0], self.expressions.hoisted = [*hoisted, *own], outer
             live = live.then(before)
         if not head:
             return statements

@@ -1,5 +1,6 @@
 """What a `for` can go over without its length being fixed."""
 
+import builtins
 import math
 import operator
 from collections.abc import Callable
@@ -10,11 +11,15 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import InvalidValueError
+from opsmith.frontend.primitive_calls import where
+from opsmith.frontend.python_calls import plain
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, apply, as_dim, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim
+
+NONE = False, False  # what `better` starts from: a bool gives way to any other type
 
 
 def prange(*bounds: int) -> range:
@@ -75,23 +80,42 @@ def unrolled(thing: Any) -> Any:
 
 def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call in the head of a `for`."""
-    plain = getattr(function, "stands_for", function)
-    is_parallel = plain is prange or repr(plain).startswith("<class 'numba.misc.special.prange'")
+    own = plain(function)
+    is_parallel = own is prange or repr(own).startswith("<class 'numba.misc.special.prange'")
     if not current().procedure:
         pass
-    elif (plain is range or is_parallel) and 1 <= len(args) <= 3 and not kwargs:
+    elif (own is range or is_parallel) and 1 <= len(args) <= 3 and not kwargs:
         return replace(_range(*args), is_parallel=is_parallel)
-    elif plain is np.ndindex and args:
+    elif own is np.ndindex and args:
         return _indices(*args)
-    elif plain is enumerate and args and (items := items_of(args[0])):
+    elif own is enumerate and args and (items := items_of(args[0])):
         start = as_dim(kwargs.get("start", (*args, 0)[1]))
         return Items(items.count, lambda k: (from_dim(start + k), items.at(k)))
-    elif plain is reversed and len(args) == 1 and (items := items_of(args[0])):
+    elif own is reversed and len(args) == 1 and (items := items_of(args[0])):
         return Items(items.count, lambda k: items.at(items.count - 1 - k))
-    elif plain is zip and args and all(found := list(map(items_of, args))):
+    elif own is zip and args and all(found := list(map(items_of, args))):
         every = [x for x in found if x]
         counts = [sizes.positive_part(x.count) for x in every]
         for count in counts if kwargs.get("strict") else ():
             current().match(counts[0], count, "zip's arguments differ in length")
         return Items(reduce(sizes.minimum, counts), lambda k: tuple(x.at(k) for x in every))
     return function(*map(unrolled, args), **kwargs)
+
+
+def is_builtin(function: Any, name: str) -> bool:
+    return bool(current().procedure) and plain(function) is getattr(builtins, name)
+
+
+def better(function: Any, so_far: Any, item: Any) -> Any:
+    """A step of `min` or `max`. What it keeps is whether there was an item, and the best one."""
+    found, best = so_far
+    if found is False:
+        return True, item
+    if found is True:
+        return True, function(best, item)
+    return True, where(found, function(best, item), item)
+
+
+def best(so_far: Any) -> Any:
+    insist(so_far[0], located("there is no item to pick from"), ValueError)
+    return so_far[1]
