@@ -27,16 +27,26 @@ class Writer:
         text = self.rng.choice(choices)
         while "$" in text:
             before, _, rest = text.partition("$")
-            name = next(x for x in ("index", "part", "vector", "whole", "number", "test") if rest.startswith(x))
+            name = next(
+                x
+                for x in ("index", "part", "vector", "whole", "number", "test")
+                if rest.startswith(x)
+            )
             text = before + getattr(self, name)() + rest[len(name) :]
         return text
 
     def index(self):
-        own = [form.format(x) for x in self.counters for form in ("{}", "{}", "{} - 1", "-{}", "{} // 2")]
+        own = [
+            form.format(x)
+            for x in self.counters
+            for form in ("{}", "{}", "{} - 1", "-{}", "{} // 2")
+        ]
         return self.pick("0", "-1", "int(s) % len(x)", "len(x) // 2", *own, *own)
 
     def whole(self):
-        return self.pick(*"xyuvxyuv", "x[::-1]", "u[::-1]", "a[$index]", "a[:, $index]", "a.T[$index]")
+        return self.pick(
+            *"xyuvxyuv", "x[::-1]", "u[::-1]", "a[$index]", "a[:, $index]", "a.T[$index]"
+        )
 
     def parts(self):
         """Two slices of one length."""
@@ -68,13 +78,15 @@ class Writer:
         )
 
     def test(self):
-        return self.pick("$number > 2", "$number % 2 == 0", "s < t or $number > 3", "0 < $number < 4")
+        return self.pick(
+            "$number > 2", "$number % 2 == 0", "s < t or $number > 3", "0 < $number < 4"
+        )
 
     def simple(self):
         target, source = self.parts()
         return self.pick(
-            f"$whole{target} = {self.vector(source)}",
-            f"$whole{target} = {self.vector(source)}",
+            f"$whole{target} = apart({self.vector(source)})",
+            f"$whole{target} = apart({self.vector(source)})",
             f"$whole{target} {self.pick('+', '-')}= {self.vector(source)}",
             *("$whole[$index] = $number", "a[$index, $index] += $number % 3"),
             *("u = $vector", "v = $whole", "u, v = v, u", "v = u.copy()", "x, u = u, x"),
@@ -93,8 +105,17 @@ class Writer:
     def statement(self, depth):
         chance, name = self.rng.random() + (depth == 0), f"i{depth}"
         if chance < 0.25:
-            inner = [f"range({x})" for x in self.counters] + [f"range({x} + 1, len(x))" for x in self.counters]
-            over = self.pick("range(len(x))", "range(1, len(x), 2)", "range(len(x) - 1, 0, -1)", "ops.prange(len(x))", "range(n)", *inner)
+            inner = [f"range({x})" for x in self.counters] + [
+                f"range({x} + 1, len(x))" for x in self.counters
+            ]
+            over = self.pick(
+                "range(len(x))",
+                "range(1, len(x), 2)",
+                "range(len(x) - 1, 0, -1)",
+                "ops.prange(len(x))",
+                "range(n)",
+                *inner,
+            )
             self.counters.append(name)
             body = self.block(depth - 1, True)
             self.counters.pop()
@@ -135,13 +156,21 @@ def outcome(function, *how):
     except Exception as error:
         if is_refusal(error):
             return None
-        result = "a size or an index" if isinstance(error, IndexError | ValueError) else builtin_kind(error)
+        result = (
+            "a size or an index"
+            if isinstance(error, IndexError | ValueError)
+            else builtin_kind(error)
+        )
     return result, [x.tolist() for x in memory]
 
 
 @pytest.mark.parametrize("seed", seeds(14))
 def test_drawn_programs(seed):
-    function = defined(text := Writer(seed).text())
-    jitted, other = ops.jit(function), ("overlapping", "transposed")[seed % 2]
+    # NumPy means to copy a source that overlaps, but misses a row that crosses a column.
+    function = defined(text := Writer(seed).text(), apart=np.copy)
+    jitted, other = (
+        ops.jit(defined(text, apart=np.asarray)),
+        ("overlapping", "transposed")[seed % 2],
+    )
     for how in enumerate([(5, "dense"), (11, "dense"), (2, "dense"), (6, other)], seed):
         assert outcome(jitted, how[0], *how[1]) == outcome(function, how[0], *how[1]), text

@@ -142,10 +142,11 @@ class Loop:
     location: Location | None
     counter: Symbol | None = None
     count: Dim = 0
+    is_asked: bool = False  # to run on threads, as a `prange` is
     is_parallel: bool = False
     # Variables that threads add up apart, each with the error of a total that must not wrap.
     sums: dict[Node, Exception | None] = field(default_factory=dict)
-    reason: str = ""  # why it runs on one thread, if it was to run on several
+    reason: str = ""  # why it runs on one thread, if it was asked
 
 
 @dataclass(eq=False)

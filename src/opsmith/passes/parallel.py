@@ -1,4 +1,8 @@
-"""Leaves a loop parallel only if no trip can see what another does, apart from sums."""
+"""Finds the loops where no trip can see what another does, which may run on several threads.
+
+A `prange` may also have sums, and statements that fail. Another loop is spread only if nothing
+could show that it was.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,6 +10,7 @@ from typing import Any
 
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node, ordered
+from opsmith.ir.indexed import Compress
 from opsmith.ir.operation import Op
 from opsmith.ir.primitives import ADD, STRICT, SUBTRACT, Primitive
 from opsmith.ir.procedure import (
@@ -28,15 +33,21 @@ from opsmith.ir.procedure import (
     walk,
 )
 from opsmith.ir.sizes import Symbol
-from opsmith.ir.structural import Slice
-from opsmith.passes.computes import Aliases
+from opsmith.ir.structural import Anchor, Slice, beneath
+from opsmith.passes.computes import Aliases, is_single
+
+
+def can_fail(node: Node) -> bool:
+    if not isinstance(node.op, Anchor) or not node.op.failure:
+        return False
+    return not isinstance(beneath(node.args[1]).op, Compress)  # a mask's positions are in range
 
 
 class _Serial(Exception):
     """Says why."""
 
 
-def _targets(item: Any) -> list[Any]:
+def targets_of(item: Any) -> list[Any]:
     if isinstance(item, Move):
         return [to for to, _ in (*item.scalars, *item.symbols, *item.buffers)]
     if isinstance(item, Bind | Index):
@@ -52,9 +63,9 @@ class _Trips:
         items = list(walk(loop.body))
         self.statements = [item for item in items if not isinstance(item, Node)]
         self.made = set(items)
-        self.own = {to for item in self.statements for to in _targets(item)}
+        self.own = {to for item in self.statements for to in targets_of(item)}
         outside = (item for item in walk(procedure.body) if item not in self.made)
-        self.carried = self.own & {to for item in outside for to in _targets(item)} - {None}
+        self.carried = self.own & {to for item in outside for to in targets_of(item)} - {None}
         roots = [node for item in self.statements for node in operands_of(item)]
         self.users: dict[Node, list[Any]] = defaultdict(list)
         for node in ordered(roots, self.made.__contains__):
@@ -75,8 +86,16 @@ class _Trips:
         self._check_memory()
         return {x: self._check_sum(x) for x in sorted(self.carried, key=self._order)}
 
+    def is_unseen(self) -> bool:
+        """Whether threads would change nothing but the time."""
+        nodes = [node for node in self.made if isinstance(node, Node)]
+        fails = any(isinstance(x, Fail | Index) for x in self.statements) or any(
+            map(can_fail, nodes)
+        )
+        return not fails and not self.carried
+
     def _order(self, variable: Node) -> int:
-        return [to for item in self.statements for to in _targets(item)].index(variable)
+        return [to for item in self.statements for to in targets_of(item)].index(variable)
 
     def _check_sum(self, variable: Node) -> Exception | None:
         """Its running total is only added to, and passed on."""
@@ -147,16 +166,34 @@ class _Trips:
         return self.loop.counter in symbols or not self.own.isdisjoint(symbols)
 
 
-def check_parallel(
-    procedure: Procedure, block: Block | None = None, is_inside: bool = False
-) -> None:
-    for item in procedure.body if block is None else block:
-        if isinstance(item, Loop) and item.is_parallel:
+def _has_work(loop: Loop) -> bool:
+    def is_array(item: Any) -> bool:
+        return (
+            isinstance(item, Node)
+            and not item.op.aliases
+            and bool(item.args)
+            and not is_single(item)
+        )
+
+    return any(isinstance(item, Loop) or is_array(item) for item in walk(loop.body))
+
+
+def check_parallel(procedure: Procedure, block: Block, around: tuple[Loop, ...] = ()) -> None:
+    for item in block:
+        if isinstance(item, Loop) and item.counter:
             try:
-                if is_inside:
-                    raise _Serial("the loop round it has the threads")
-                item.sums = _Trips(item, procedure).check()
+                _spread(item, procedure, around)
             except _Serial as reason:
-                item.is_parallel, item.reason = False, str(reason)
+                item.reason = str(reason) * item.is_asked
         for inner in blocks_of(item):
-            check_parallel(procedure, inner, is_inside or getattr(item, "is_parallel", False))
+            check_parallel(procedure, inner, (*around, item) if isinstance(item, Loop) else around)
+
+
+def _spread(loop: Loop, procedure: Procedure, around: tuple[Loop, ...]) -> None:
+    if any(outer.is_parallel for outer in around):
+        raise _Serial("the loop round it has the threads")
+    has_asked = any(isinstance(x, Loop) and x.is_asked for x in walk(loop.body))
+    if loop.is_asked or (not has_asked and (not around or _has_work(loop))):
+        trips = _Trips(loop, procedure)
+        if loop.is_asked or trips.is_unseen():
+            loop.sums, loop.is_parallel = trips.check(), True

@@ -36,9 +36,9 @@ from opsmith.ir.procedure import (
     walk,
 )
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.ir.structural import Anchor, Slice, beneath
+from opsmith.ir.structural import Slice, beneath
 from opsmith.passes.computes import Aliases, Computes, is_single
-from opsmith.passes.parallel import check_parallel
+from opsmith.passes.parallel import can_fail, check_parallel
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ def dims_of(item: Any) -> Iterator[Dim]:
 
 def _may_fail(node: Node) -> bool:
     """It must then run in its turn. A scatter's turn is the store that follows it."""
-    return isinstance(node.op, Anchor) and bool(node.op.failure) and not node.op.overwrites
+    return can_fail(node) and not node.op.overwrites  # type: ignore[attr-defined]
 
 
 class _Scheduler:
@@ -234,7 +234,7 @@ def _flattened(block: Block) -> Block:
 
 def schedule(procedure: Procedure) -> Procedure:
     procedure = replace(procedure, body=_flattened(procedure.body))
-    check_parallel(procedure)
+    check_parallel(procedure, procedure.body)
     scheduler = _Scheduler(procedure)
     body = scheduler.emit(procedure.body)
     return replace(procedure, body=body, constants=scheduler.computes.constants)

@@ -6,7 +6,9 @@ from typing import Any
 from opsmith.backends import headers
 from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
+from opsmith.backends.cpu.costs import cost_of
 from opsmith.backends.cpu.plans import PlanWriter
+from opsmith.backends.cpu.scalars import Sizes
 from opsmith.backends.cpu.variables import Variables
 from opsmith.backends.protocol import StepCode
 from opsmith.backends.tables import STATUSES
@@ -173,33 +175,27 @@ class ProcedureWriter:
         return braced(f"for ({head})", strip)
 
     def _parallel(self, loop: Loop) -> list[str]:
-        own = self.own
+        own, roughly = self.own, Sizes(self.own.name, "f64")
         sums = [(scalars.type_of(x.dtype), own.value(x), x) for x in loop.sums]
-        lines = [f"const i64 trips = {own.size(loop.count)}, chunks = smaller(trips, kChunks);"]
+        cost = roughly(cost_of([loop]))
+        lines = [*roughly.lines, f"const i64 trips = {own.size(loop.count)};"]
+        lines.append(f"const Cut cut(frame, trips, {cost}, {loop.is_asked:d}, {bool(sums):d});")
         lines += [
-            f"{kind} sums{k}[kChunks], *const parts{k} = sums{k};"
-            for k, (kind, *_) in enumerate(sums)
+            f"{x[0]} sums{k}[kChunks], *const parts{k} = sums{k};" for k, x in enumerate(sums)
         ]
         with own.function() as body:
-            trips = self._loop(loop, "trips * chunk / chunks", "trips * (chunk + 1) / chunks")
+            trips = self._loop(loop, "cut.start(chunk)", "cut.start(chunk + 1)")
         body += [f"{kind} {name} = -{kind}(0);" for kind, name, _ in sums]
         body += [*trips, *(f"parts{k}[chunk] = {name};" for k, (_, name, _) in enumerate(sums))]
-        lines += [
-            *braced("const auto work = [=](Frame* frame, i64 chunk) -> int", [*body, "return 0;"]),
-            ";",
-        ]
-        inside = list(walk(loop.body))
-        cost = len(inside) * (100 if any(isinstance(x, Loop | Compute) for x in inside) else 0.5)
-        lines.append(
-            _TRY.format(f"chunks > 0 ? in_chunks(frame, work, chunks, {cost} * trips) : 0")
-        )
+        head = "const auto work = [=](Frame* frame, i64 chunk) __attribute__((noinline)) -> int"
+        lines += [*braced(head, [*body, "return 0;"]), ";", _TRY.format("cut.run(frame, work)")]
         for k, (_, name, node) in enumerate(sums):
             add = f"{name} += sums{k}[chunk];"
             if node.dtype.is_integer:
                 add = f"__builtin_add_overflow({name}, sums{k}[chunk], &{name})"
                 error = loop.sums[node]
                 add = f"if ({add}) return {own.status(error)};" if error else f"{add};"
-            lines.append(f"for (i64 chunk = 0; chunk < chunks; chunk++) {add}")
+            lines.append(f"for (i64 chunk = 0; chunk < cut.chunks; chunk++) {add}")
         return lines
 
     def _words(self, operands: Sequence[Node | Part]) -> list[str]:

@@ -178,7 +178,7 @@ class _Loop:
         assign(recorder.add([]), slots, {name: values[0] for name, values in seen.items()})
         loop, demoted = recorder.add(Loop([], user_location())), len(recorder.demoted)
         if items:
-            loop.count, loop.is_parallel = items.count - done, items.is_parallel
+            loop.count, loop.is_asked = items.count - done, items.is_parallel
             loop.counter = recorder.shapes.up_to("i", loop.count - 1)
         ends: list[tuple[Block, dict[str, Any]]] = []
 

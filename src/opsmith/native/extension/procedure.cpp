@@ -89,7 +89,8 @@ int step(Frame* frame, const i64* at) {
 PyObject* wrapped(const i64*& at) {
   Block* const block = (Block*)at[0];
   PyArray_Descr* const dtype = descriptors[at[2]];
-  const Array array{(char*)at[1], (int)at[3], (int)PyDataType_ELSIZE(dtype), at + 4, at + 4 + at[3]};
+  const Array array{(char*)at[1], (int)at[3], (int)PyDataType_ELSIZE(dtype), at + 4,
+                    at + 4 + at[3]};
   at += 4 + 2 * array.rank;
   if (!block) return PyArray_Scalar(array.data, dtype, nullptr);
   PyObject* base = (PyObject*)block->operand;
@@ -104,9 +105,8 @@ PyObject* wrapped(const i64*& at) {
     if (has_strides) return Py_NewRef(base);
     flags &= PyArray_FLAGS((PyArrayObject*)Py_NewRef(base));
   } else {
-    base = PyCapsule_New(block, nullptr, [](PyObject* own) {
-      release((Block*)PyCapsule_GetPointer(own, nullptr));
-    });
+    base = PyCapsule_New(
+        block, nullptr, [](PyObject* own) { release((Block*)PyCapsule_GetPointer(own, nullptr)); });
     if (!base) return nullptr;
     __atomic_add_fetch(&block->references, 1, __ATOMIC_RELAXED);
   }
@@ -114,7 +114,8 @@ PyObject* wrapped(const i64*& at) {
   Ref view(PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr*)Py_NewRef((PyObject*)dtype),
                                 array.rank, (npy_intp*)array.shape, (npy_intp*)array.strides,
                                 array.data, array.repeats() ? 0 : flags, nullptr));
-  if (!view || PyArray_SetBaseObject((PyArrayObject*)(PyObject*)view, owner.release())) return nullptr;
+  if (!view || PyArray_SetBaseObject((PyArrayObject*)(PyObject*)view, owner.release()))
+    return nullptr;
   return view.release();
 }
 
@@ -154,7 +155,7 @@ int spread(Frame* frame, Frame::Chunk chunk, const void* context, i64 chunks, f6
   auto work = [](const void* given, i64 begin, i64 end, int) {
     const Job& job = *(const Job*)given;
     Thread own = job.caller;
-    own.host = {1, nullptr, thread_scratch};
+    own.host = {own.threads = 1, nullptr, thread_scratch};
     for (int status; begin < end; begin++)
       if ((status = job.chunk(job.context, &own, begin))) return status;
     return 0;
@@ -225,8 +226,16 @@ PyObject* run_procedure(PyObject*, PyObject* args) {
     words.insert(words.end(), x.strides, x.strides + x.rank);
     blocks.push_back({1, 0, x.data, x.object});
   }
-  const Frame frame{words.data(), blocks.data(), (const void* const*)table, allocate, release,
-                    step, call, spread, poll};
+  const Frame frame{words.data(),
+                    blocks.data(),
+                    (const void* const*)table,
+                    own_host.threads,
+                    allocate,
+                    release,
+                    step,
+                    call,
+                    spread,
+                    poll};
   Thread thread{frame, &shared, own_host, &thread.host};
   PyThreadState* state = PyEval_SaveThread();
   const int status = (*(const Procedure*)entry)(&thread);

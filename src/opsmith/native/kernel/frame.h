@@ -16,6 +16,7 @@ struct Frame {
   const i64* words;  // each operand's address, shape and strides
   Block* operands;
   const void* const* table;  // units and constants
+  int threads;
 
   Block* (*allocate)(i64 bytes);
   void (*release)(Block*);

@@ -59,7 +59,8 @@ template <class C> struct Strided {
   C count;
 };
 
-template <class V, int... I> OPS_INLINE V gathered(const char* from, i64 stride, int last, Indices<I...>) {
+template <class V, int... I>
+OPS_INLINE V gathered(const char* from, i64 stride, int last, Indices<I...>) {
   return V{get<Elem<V>>((i64)from + smaller(I, last) * stride)...};
 }
 
@@ -137,21 +138,47 @@ OPS_INLINE bool renew(Frame* frame, Block*& held, i64 bytes) {
 
 template <int N> struct Held {
   Frame* frame;
-  Block* blocks[N + 1] = {};
+  Block* blocks[N] = {};
 
   __attribute__((noinline)) ~Held() {
     for (Block*& block : blocks) replace(frame, block, nullptr);
   }
 };
 
+template <> struct Held<0> {
+  Frame* frame;
+  Block** blocks = nullptr;
+};
+
 // A long loop looks for Ctrl-C after this many trips.
 constexpr i64 kStrip = 1 << 20;
-// A parallel loop is cut by its length alone, so that its sums do not depend on the threads.
 constexpr i64 kChunks = 256;
 
-template <class F> OPS_INLINE int in_chunks(Frame* frame, const F& chunk, i64 chunks, f64 cost) {
-  auto run = [](const void* f, Frame* own, i64 index) { return (*(const F*)f)(own, index); };
-  return frame->spread(frame, run, &chunk, chunks, cost);
-}
+// A parallel loop's chunks. With sums they follow from its length alone, and so do the sums' bits.
+struct Cut {
+  i64 trips, chunks;
+  f64 cost;
+  bool spreads;
+
+  // A few long trips do better to give the threads to their kernels.
+  OPS_MEMBER Cut(const Frame* frame, i64 trips, f64 cost, bool is_asked, bool has_sums)
+      : trips(trips), cost(cost) {
+    spreads = frame->threads > 1 && cost > 15000 && trips >= (is_asked ? 2 : 4 * frame->threads);
+    const i64 most = has_sums ? trips / 64 + 64 : spreads ? 16 * frame->threads : 1;
+    chunks = smaller(trips, smaller(most, kChunks));
+  }
+
+  OPS_MEMBER i64 start(i64 chunk) const {
+    return chunk == chunks ? trips : chunk ? trips * chunk / chunks : 0;
+  }
+
+  template <class F> OPS_MEMBER int run(Frame* frame, const F& work) const {
+    auto one = [](const void* f, Frame* own, i64 chunk) { return (*(const F*)f)(own, chunk); };
+    if (spreads) return frame->spread(frame, one, &work, chunks, cost);
+    for (i64 chunk = 0; chunk < chunks; chunk++)
+      if (const int status = work(frame, chunk)) return status;
+    return 0;
+  }
+};
 
 }  // namespace opsmith
