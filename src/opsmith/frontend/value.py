@@ -325,6 +325,10 @@ class Value:
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(from_dim, self.last_node.shape))
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        FUNCTIONS["set_shape"](self, shape)
+
     @property
     def size(self) -> Any:
         frame = sys._getframe(1)

@@ -199,6 +199,19 @@ def setitem(x: Value, key: Any, given: Any, /) -> None:
 
 
 @traced()
+def set_shape(x: Value, shape: Any, /) -> None:
+    """`x.shape = ...` changes an object, which a branch or a loop could not undo."""
+    procedure, new = current().procedure, apply("reshape", _target(x), shape)
+    if (
+        not procedure
+        or not procedure.is_new(x.placed().memory)
+        or new.place.memory is not x.placed().memory
+    ):
+        raise TraceError(located("this array's shape cannot be set; write `x = x.reshape(...)`"))
+    x.last_node, x.place, x.seen = new.node, new.place, new.seen
+
+
+@traced()
 def fill(x: Value, value: Any, /) -> None:
     setitem(x, ..., value)
 

@@ -74,14 +74,14 @@ class Computes:
 
     def layout_of(self, node: Node) -> Layout | None:
         """If it lies in memory."""
-        if buffer := self._buffer_of(node):
+        if buffer := self.buffer_of(node):
             return buffer.layout
         if not isinstance(node.op, Captured):
             return None
         self.constants[symbol := Symbol("constant")] = node.op.constant
         return Layout.dense(symbol.size, node.shape, node.dtype)
 
-    def _buffer_of(self, node: Node) -> Buffer | None:
+    def buffer_of(self, node: Node) -> Buffer | None:
         return self.kept.get(node) or (node.op.buffer if isinstance(node.op, Load) else None)
 
     def _cone(self, roots: Sequence[Node], own: set[Node]) -> list[Node]:
@@ -133,7 +133,7 @@ class Computes:
             buffer = (
                 node.op.buffer
                 if node in own and isinstance(node.op, Load)
-                else self._buffer_of(node)
+                else self.buffer_of(node)
             )
             if isinstance(node.op, Const | SizeValue) or is_own or not (buffer or is_single(node)):
                 new[node] = node.with_args(tuple(new[arg] for arg in node.args))

@@ -47,6 +47,7 @@ class Let:
 
     node: Node
     source: Node | Layout | None = None  # if it is not its own operation
+    buffer: Buffer | None = None  # that the layout is in
 
 
 class _Spot(NamedTuple):
@@ -194,7 +195,7 @@ class _Scheduler:
             layout, gaps = layout.through(step.op)
             if gaps != 0:
                 return None
-        return Let(node, layout)
+        return Let(node, layout, self.computes.buffer_of(source))
 
     def emit(self, block: Block) -> Block:
         done: Block = []

@@ -18,7 +18,7 @@ from opsmith.ir.constants import Constant
 from opsmith.ir.procedure import Procedure
 
 # A nest of scalar loops is the one kind of code that the compiler vectorises for us.
-_FLAGS = ("-O3", "-ftree-vectorize")
+_FLAGS = ("-O3", "-ftree-vectorize", "-fstrict-aliasing")
 _OTHER_CALLS = STATUSES["OtherShapes"]
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from opsmith.backends.cpp import braced
-from opsmith.backends.cpu import rows, scalars
+from opsmith.backends.cpu import scalars
+from opsmith.backends.cpu.nests import Nest
 from opsmith.backends.cpu.variables import Variables
 from opsmith.backends.protocol import StepCode
 from opsmith.backends.tables import STEP_KINDS
@@ -90,16 +91,15 @@ class PlanWriter:
         own, first_error = self.own, len(self.own.errors)
         if isinstance(step.kernel, Standalone) and (failure := step.kernel.op.failure):
             own.status(eager(failure[0], f"{step.lines[0]}: {failure[1]}"))
-        row = rows.Row(step, own.size)
-        if not ((repeats or isinstance(row.count, int)) and row.is_possible()):
+        nest = Nest(step, own.size)
+        if not ((repeats or isinstance(nest.excess, int)) and nest.is_possible()):
             lines = self._driven(step, first_error, is_rare or step.label == "copy")
         else:
-            own.needs(row.level)
-            lines = row.lines(first_error)
-            if sizes.bounds(row.count)[1] > rows.LONGEST:
+            own.needs(nest.nodes)
+            lines = nest.lines(first_error)
+            if sizes.bounds(nest.excess)[1] > 0:
                 driven = braced("else", self._driven(step, first_error, True))
-                lines = [*braced(f"if (count <= {rows.LONGEST})", lines), *driven]
-            lines.insert(0, f"const i64 count = {own.size(row.count)};")
+                lines = [*braced(f"if ({own.size(nest.excess)} <= 0)", lines), *driven]
         if step.label not in ("copy", "start"):
             return lines
         if step.label == "copy":

@@ -48,6 +48,7 @@ class ProcedureWriter:
         self.plans = PlanWriter(self.own, code_of)
         self.calls: list[Callable[[list[Any]], Any]] = []
         self._labels: dict[Label, str] = {}
+        self._memories: dict[Buffer, int] = {}
         self._depth = 0  # of loops
 
     def source(self) -> str:
@@ -86,8 +87,14 @@ class ProcedureWriter:
     def _statement(self, item: Any) -> list[str]:
         own = self.own
         match item:
+            case Let(node, Layout() as at, Buffer() as buffer) if element := self._element(
+                buffer, at
+            ):
+                return [f"{own.value(node)} = {element};"]
             case Let(node, source):
                 return [f"{own.value(node)} = {self._let(node, source)};"]
+            case Store(buffer, layout, value) if element := self._element(buffer, layout):
+                return [f"{element} = {own.value(value)};"]
             case Store(_, layout, value):
                 return [scalars.stored(layout.dtype, own.size(layout.address), own.value(value))]
             case Compute():
@@ -131,6 +138,16 @@ class ProcedureWriter:
         self.calls.append(item.function)
         words = self._words(item.results)
         return [*words, f"return frame->call(frame, {len(self.calls) - 1}, words, nullptr);"]
+
+    def _element(self, buffer: Buffer, layout: Layout) -> str | None:
+        """One that the compiler knows to be in no other buffer, and so may keep in a register."""
+        overlaps, dtype = self.procedure.overlaps, layout.dtype
+        is_shared = buffer.operand is not None and overlaps.count(overlaps[buffer.operand]) > 1
+        is_plain = dtype is buffer.layout.dtype and dtype.kind in "iuf" and not dtype.is_half
+        if is_shared or buffer.sources is not None or not is_plain:
+            return None
+        number = self._memories.setdefault(buffer, len(self._memories))
+        return f"((Element<{number}, {scalars.type_of(dtype)}>*){self.own.size(layout.address)})->value"
 
     def _let(self, node: Node, source: Node | Layout | None) -> str:
         if isinstance(source, Layout):
@@ -187,7 +204,9 @@ class ProcedureWriter:
             trips = self._loop(loop, "cut.start(chunk)", "cut.start(chunk + 1)")
         body += [f"{kind} {name} = -{kind}(0);" for kind, name, _ in sums]
         body += [*trips, *(f"parts{k}[chunk] = {name};" for k, (_, name, _) in enumerate(sums))]
-        head = "const auto work = [=](Frame* frame, i64 chunk) __attribute__((noinline)) -> int"
+        head = (
+            "const auto work = [=](Frame* frame, i64 chunk) __attribute__((always_inline)) -> int"
+        )
         lines += [*braced(head, [*body, "return 0;"]), ";", _TRY.format("cut.run(frame, work)")]
         for k, (_, name, node) in enumerate(sums):
             add = f"{name} += sums{k}[chunk];"

@@ -126,9 +126,13 @@ class Recorder:
         self.trace.require(gaps, "this view of a tensor would need a copy")
         return memory.buffer, layout
 
+    def is_new(self, memory: Memory) -> bool:
+        """Whether it was made since control last parted or met."""
+        return memory.birth in self._births
+
     def store(self, place: Place, value: Node) -> None:
         memory = place.memory
-        if not place.steps and memory.buffer is None and memory.birth in self._births:
+        if not place.steps and memory.buffer is None and self.is_new(memory):
             memory.birth = self.add(Allocate(value))  # it is as good as a new array
             return memory.change(value)
         self.add(Store(*self.part(place), value, user_location(), place.steps))

@@ -21,6 +21,11 @@ template <class T> OPS_INLINE void put(i64 address, T x) {
   __builtin_memcpy((char*)address, &x, sizeof x);
 }
 
+// An element of one memory. Its type tells the compiler that no other memory's can be the same.
+template <int Memory, class T> struct __attribute__((packed)) Element {
+  T value;
+};
+
 template <class T> OPS_INLINE f32 get_half(i64 address) {
   return Memory<T, Vec<f32, 4>>::load((const char*)address, One{})[0];
 }
@@ -172,11 +177,16 @@ struct Cut {
     return chunk == chunks ? trips : chunk ? trips * chunk / chunks : 0;
   }
 
+  // In a copy, what the work captured can stay in registers.
+  template <class F>
+  __attribute__((noinline)) static int one(const void* work, Frame* frame, i64 chunk) {
+    return F(*(const F*)work)(frame, chunk);
+  }
+
   template <class F> OPS_MEMBER int run(Frame* frame, const F& work) const {
-    auto one = [](const void* f, Frame* own, i64 chunk) { return (*(const F*)f)(own, chunk); };
-    if (spreads) return frame->spread(frame, one, &work, chunks, cost);
+    if (spreads) return frame->spread(frame, one<F>, &work, chunks, cost);
     for (i64 chunk = 0; chunk < chunks; chunk++)
-      if (const int status = work(frame, chunk)) return status;
+      if (const int status = one<F>(&work, frame, chunk)) return status;
     return 0;
   }
 };
