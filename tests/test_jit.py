@@ -22,6 +22,18 @@ PROGRAMS = {
     "read before the write": "y = x * 2; z = x[:1] + 1; x[:] = 0; return y, z",
     "masks": "x[x > 0] = 0; m = a < 0; a[m] = -a[m] * 2; return a[a > 1], np.nonzero(x), x[x < 0].size",
     "index arrays": "i = np.argsort(x); np.add.at(x, i // 2, 1); x[i[:2]] = 5; return a[i, i]",
+    "compaction": """
+        i, j = np.mgrid[0 : len(a), 0 : len(a)]
+        z = a + 1j
+        i.shape = j.shape = z.shape = a.size
+        for k in range(n):
+            np.multiply(z, z**2 / 4, z)
+            gone = abs(z) > 1
+            a[i[gone], j[gone]] = k
+            z, i, j = z[~gone], i[~gone], j[~gone]
+        return z
+    """,
+    "a row over its matrix": "for k in range(len(a)):;  a[:] = np.maximum(a, a[:, k, None] - a[k])",
     "out": "np.multiply(x, 2, out=x); np.matmul(a, a, out=a); x.sort(); x[:1].fill(n)",
     "time steps": "for _ in range(n):;  x[1:-1] = (x[2:] + x[:-2]) / 2",
     "swapped buffers": "y = x.copy(); for t in range(n):;  y[1:] = x[:-1] + t;  x, y = y, x; return x",

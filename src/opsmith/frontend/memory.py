@@ -113,6 +113,8 @@ def _is_in_c_order(root: Node) -> bool:
                 pass
             case Load(buffer) if buffer in current().staged().in_c_order:
                 pass
+            case Take() if len(node.args[0].shape) == 1:
+                pass
             case View() | Window() | Load() | Input() | Take():
                 return False
     return not (isinstance(root.op, Input) and root.shape)

@@ -183,9 +183,9 @@ def pow_(x1: Any, x2: Any, /) -> Value:
             return where(base == -float("inf"), -base, FUNCTIONS["sqrt"](base) + 0.0)
         if base.node.number == 2:
             return call(PRIMITIVES["exp2"], exponent)
-    elif base.type.kind == "c" and isinstance(x2, int | float) and x2 in range(-100, 101):
-        product = _repeated_product(base, abs(int(x2)))
-        return product if x2 >= 0 else 1 / product
+    elif base.type.kind == "c" and (fixed := lift(x2).node.number) in range(-100, 101):
+        product = _repeated_product(base, abs(int(fixed)))
+        return product if fixed >= 0 else 1 / product
     return call(PRIMITIVES["pow"], base, exponent)
 
 

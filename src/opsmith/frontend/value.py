@@ -229,6 +229,8 @@ def _call_rule(function: Any, args: Any, kwargs: dict[str, Any], method: str) ->
     if not is_known(function) or (method and f"ufunc_{method}" not in FUNCTIONS):
         raise unsupported(f"{name}{method and '.'}{method} cannot be used in an operator")
     name = "nonzero" if name == "where" and len(args) == 1 else name
+    if isinstance(function, np.ufunc) and not method and len(args) > function.nin:
+        args, kwargs["out"] = args[: function.nin], tuple(args[function.nin :])
     if method:
         name, args = f"ufunc_{method}", (function, *args)
     elif isinstance(function, np.ufunc) and kwargs:

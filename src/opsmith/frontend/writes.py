@@ -166,6 +166,8 @@ def _scatter(picks: Picks, value: Value, combine: Primitive | None = None) -> No
     if buffer and (buffer.operand is not None or buffer.sources is not None):
         indexing.check_bounds(indices, flat.node.shape[axis])  # before the caller's array changes
     new = scattered(flat, indices, value, axis, combine)
+    if current().procedure and flat.placed().gaps(False) == 0:
+        return write(flat, new)  # which spares it a copy
     write(moved, views.reshape(new, moved.node.shape))
 
 

@@ -164,7 +164,7 @@ class Call:
 class Return:
     """`function` makes the call's result of a list of them."""
 
-    function: Callable[[list[Any]], Any]
+    function: Callable[[list[Any]], Any] | None  # None if that is the result
     results: list[Node | Part]
 
 

@@ -99,10 +99,13 @@ class _Variant:
     rules: Promotion
     written: set[int]
     is_plain: bool  # its operands are NumPy's own
+    takes_arguments: bool  # and they are just the call's arguments
 
     def run(self, name: str, arguments: tuple[Any, ...]) -> tuple[Any] | None:
-        if not _holds(self.expected, arguments):
+        if self.expected and not _holds(self.expected, arguments):
             return None
+        if self.takes_arguments:
+            return self.loaded.run([*arguments])
         try:
             things = [get(arguments) for get in self.getters]
         except (LookupError, AttributeError, ValueError):
@@ -208,6 +211,8 @@ class Jit(Frozen):
         traced, tensors = self._traced(form, arguments)
         procedure = traced.procedure
         things = (get(arguments) for get in traced.getters)
+        is_plain = all(tensors.array(x) is x for x in things) and not tensors.framework
+        places = [getattr(get, "place", None) for get in traced.getters]
         variant = _Variant(
             traced.expected,
             traced.getters,
@@ -215,7 +220,8 @@ class Jit(Frozen):
             tensors.framework,
             tensors.rules(),
             written_operands(procedure),
-            all(tensors.array(x) is x for x in things) and not tensors.framework,
+            is_plain,
+            is_plain and places == list(range(len(arguments))),
         )
         self._variants[form] = [variant, *self._variants.get(form, ())][:_MOST_VARIANTS]
         return variant

@@ -1,7 +1,6 @@
 """A call of a `jit` function, as its tracers see it."""
 
 import inspect
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,14 @@ from opsmith.operators.declared_types import Signature
 from opsmith.operators.tracer import check_inlined
 
 _ARGUMENT = "argument"
+
+
+@dataclass(frozen=True)
+class _Argument:
+    place: int
+
+    def __call__(self, arguments: tuple[Any, ...]) -> Any:
+        return arguments[self.place]
 
 
 @dataclass(frozen=True)
@@ -61,9 +68,7 @@ class JitCall:
     def seen(self, reads: Reads) -> tuple[list[Any], dict[str, Any]]:
         """What the body gets, once that is held to the annotations."""
         options, count = self.options, len(self.names) - len(self.keywords)
-        seen = {
-            x: reads.see((_ARGUMENT, x), operator.itemgetter(k)) for k, x in enumerate(self.names)
-        }
+        seen = {x: reads.see((_ARGUMENT, x), _Argument(k)) for k, x in enumerate(self.names)}
         arrays = {name: x for name, x in seen.items() if isinstance(x, Value) and not x.weak}
         for name, x in arrays.items():
             if options.dtypes and x.place and x.type not in options.dtypes:

@@ -125,9 +125,16 @@ class _Scheduler:
         if _may_fail(node) or any(self._is_written(self.reads[node], node, user) for user in users):
             return True
         if node.op.aliases or not node.args:
-            return False
+            return any(self._is_repeated_into(node, user) for user in users)
         repeats = any(set(self.spots[x].loops) - set(self.spots[node].loops) for x in users)
         return is_indexed or repeats or len(set(users.values())) > 1
+
+    def _is_repeated_into(self, view: Node, user: Any) -> bool:
+        """A row that is broadcast over its own matrix costs less to copy than the matrix does."""
+        if not isinstance(user, Store) or self.reads[view].isdisjoint(self.aliases.of(user.buffer)):
+            return False
+        own, whole = (sum(n != 1 for n in x.shape) for x in (view, user.layout))
+        return own < whole
 
     def _choose(self) -> None:
         """Goes from the end, so that each node's users are known. Kernels of one batch can fuse."""

@@ -135,6 +135,8 @@ class ProcedureWriter:
             case Call():
                 return self._call(item)
         assert isinstance(item, Return)
+        if not item.function:
+            return ["return 0;"]
         self.calls.append(item.function)
         words = self._words(item.results)
         return [*words, f"return frame->call(frame, {len(self.calls) - 1}, words, nullptr);"]

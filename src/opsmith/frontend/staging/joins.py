@@ -146,7 +146,7 @@ class Exit(Join):
 
     def arrive(self, value: Any = None) -> None:
         passed = Passed(with_leaves(value, as_result))
-        self.recorder.add(Return(passed.rebuilt, passed.operands))
+        self.recorder.add(Return(None if value is None else passed.rebuilt, passed.operands))
 
 
 def end_path(ending: BaseException) -> None:

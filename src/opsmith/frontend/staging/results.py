@@ -17,6 +17,8 @@ from opsmith.ir import dtypes
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Part
 
+_DTYPES = {dtype.numpy: dtype.name for dtype in dtypes.ALL}
+
 
 def with_leaves(thing: Any, change: Callable[[Any], Any]) -> Any:
     """The same tuples, lists, dicts and slices, of other things."""
@@ -35,8 +37,8 @@ def kind_of(x: Any) -> str | None:
     if not (type(x) is np.ndarray or isinstance(x, int | float | complex | np.generic)):
         return None
     array = np.asarray(x)
-    is_known = any(array.dtype == dtype.numpy for dtype in dtypes.ALL)
-    return f"{type(x).__name__}({array.dtype}, ndim={array.ndim})" if is_known else None
+    dtype = _DTYPES.get(array.dtype)
+    return dtype and f"{type(x).__name__}({dtype}, ndim={array.ndim})"
 
 
 def as_result(x: Any) -> Any:

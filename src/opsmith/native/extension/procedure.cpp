@@ -37,7 +37,7 @@ void release(Block* block) {
 // What all the threads of a call share.
 struct Shared {
   PyObject* compiled;  // a `Loaded` of backends/cpu/loaded.py
-  Ref result;
+  Ref result{Py_NewRef(Py_None)};
   PyObject* error[3] = {};  // the first that Python raised
 
   int keep_error() {
@@ -173,11 +173,12 @@ struct Operands {
     const Py_ssize_t count = PyList_Size(list);
     arguments.resize(count);
     std::vector<u16> groups(count);
+    key.reserve(6 * count);
+    Call call;
     for (Py_ssize_t k = 0; k < count; k++) {
       Argument& x = arguments[k];
       PyObject* object = PyList_GetItem(list, k);
       const bool is_array = PyArray_CheckExact(object);
-      Call call;
       if (is_torch(object) || !read_operand(object, x, call)) return ignore_error();
       const bool writes = is_array && PyArray_ISWRITEABLE((PyArrayObject*)object) && !x.repeats();
       const bool is_dense = x.is_contiguous();
@@ -220,6 +221,8 @@ PyObject* run_procedure(PyObject*, PyObject* args) {
     return PyLong_FromLong(kOtherShapes);
   std::vector<i64> words;
   std::vector<Block> blocks;
+  words.reserve(8 * operands.arguments.size());
+  blocks.reserve(operands.arguments.size());
   for (const Argument& x : operands.arguments) {
     words.push_back((i64)x.data);
     words.insert(words.end(), x.shape, x.shape + x.rank);

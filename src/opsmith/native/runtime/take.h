@@ -56,9 +56,10 @@ class Take {
       count = min(min(end - begin, space.shape[1] - begin % space.shape[1]),
                   1 + (1 << 20) / space.shape[0]);
       int single = space.shape[0] == 1 ? self.size : 0;
-      if (single == 4   ? self.copy_runs<4>(at, count)
-          : single == 8 ? self.copy_runs<8>(at, count)
-                        : self.copy_runs<0>(at, count))
+      if (single == 4    ? self.copy_runs<4>(at, count)
+          : single == 8  ? self.copy_runs<8>(at, count)
+          : single == 16 ? self.copy_runs<16>(at, count)
+                         : self.copy_runs<0>(at, count))
         return 1;
     }
     return 0;
