@@ -20,7 +20,12 @@ PROGRAMS = {
     "shifts in place": "x[1:] += x[:-1]; x[:-1] = x[1:] * 2; x[::-1] = x; a[...] = a.T",
     "views": "r = a[-1:]; c = a[:, :1]; r += 1; c *= 2; a.reshape(-1)[::3] = 7; return r, c.sum()",
     "read before the write": "y = x * 2; z = x[:1] + 1; x[:] = 0; return y, z",
-    "masks": "x[x > 0] = 0; m = a < 0; a[m] = -a[m] * 2; return a[a > 1], np.nonzero(x), x[x < 0].size",
+    "masks": """
+        x[x > 0] = 0
+        m = a < 0
+        a[m] = -a[m] * 2
+        return a[a > 1], np.nonzero(x), x[x < 0].size
+    """,
     "index arrays": "i = np.argsort(x); np.add.at(x, i // 2, 1); x[i[:2]] = 5; return a[i, i]",
     "compaction": """
         i, j = np.mgrid[0 : len(a), 0 : len(a)]
@@ -36,10 +41,20 @@ PROGRAMS = {
     "a row over its matrix": "for k in range(len(a)):;  a[:] = np.maximum(a, a[:, k, None] - a[k])",
     "out": "np.multiply(x, 2, out=x); np.matmul(a, a, out=a); x.sort(); x[:1].fill(n)",
     "time steps": "for _ in range(n):;  x[1:-1] = (x[2:] + x[:-2]) / 2",
-    "swapped buffers": "y = x.copy(); for t in range(n):;  y[1:] = x[:-1] + t;  x, y = y, x; return x",
+    "swapped buffers": """
+        y = x.copy()
+        for t in range(n):
+            y[1:] = x[:-1] + t
+            x, y = y, x
+        return x
+    """,
     "rebinding": "for t in range(n):;  x = a @ x / 3 + 1; return x",
     "growing": "y = x[:0]; for t in range(n):;  y = np.concatenate([y, x[:t]]); return y",
-    "triangular": "for i in range(len(x)):;  x[i] -= a[i, :i] @ x[:i];  a[i:, i] *= np.tanh(x[i]) / 4",
+    "triangular": """
+        for i in range(len(x)):
+            x[i] -= a[i, :i] @ x[:i]
+            a[i:, i] *= np.tanh(x[i]) / 4
+    """,
     "backwards": "for i in range(len(x) - 1, -1, -1):;  x[i] += a[i, i + 1 :].sum() + x[i - 1]",
     "scalar nest": """
         for i in range(a.shape[0]):
@@ -79,9 +94,20 @@ PROGRAMS = {
             top += 1
         return stack[:top]
     """,
-    "integers": "h = 7; for i in range(n * 5):;  h = (h * 31 + (i << 2) ^ h >> 3) % 1009 - 500; return h, h // 7",
+    "integers": """
+        h = 7
+        for i in range(n * 5):
+            h = (h * 31 + (i << 2) ^ h >> 3) % 1009 - 500
+        return h, h // 7
+    """,
     "short lists": "p = [x, x * 2]; for k in range(2):;  p[k] += k;  p.append(p[k] + n); return p",
-    "inner functions": "def g(v, k):;  v[k % len(v)] += 1; for k in range(n * len(x)):;  g(x, k);  g(a[0], -k)",
+    "inner functions": """
+        def g(v, k):
+            v[k % len(v)] += 1
+        for k in range(n * len(x)):
+            g(x, k)
+            g(a[0], -k)
+    """,
     "outside calls": """
         for _ in range(n):
             x[:] = np.linalg.solve(a + 20 * np.eye(len(a)), x)
@@ -95,14 +121,23 @@ PROGRAMS = {
             b[:i] ^= b[i]
         return b, h, [(b[:1] > 0).any()]
     """,
-    "complex": "z = x + 1j; s = 0j; for i in range(len(z)):;  s += z[i] * z[-i];  z[:i] *= 1j; return z, s",
+    "complex": """
+        z = x + 1j
+        s = 0j
+        for i in range(len(z)):
+            s += z[i] * z[-i]
+            z[:i] *= 1j
+        return z, s
+    """,
     "builtins": "return sum(x) + 0.0, sum(x[i] ** 2 for i in range(len(x))) + 0.0, min(n, len(x))",
     "min, max, any and all": """
         for i in range(len(x)):
             x[i] = max(a[i]) - min(v * n for v in a[:, i] if v != 9)
         return any(v > 1 for v in x), all(x > -9), sum(i * j for i in range(n) for j in range(i))
     """,
-    "comprehension": "return np.array([a[i, :i].sum() for i in range(len(a))]), [n * k for k in (1, 2)]",
+    "comprehension": """
+        return np.array([a[i, :i].sum() for i in range(len(a))]), [n * k for k in (1, 2)]
+    """,
     "sums on threads": """
         total, count = 0.0, 0
         for i in ops.prange(len(a)):
@@ -155,8 +190,8 @@ def test_new_sizes_and_trip_counts_compile_nothing(name):
 def test_rows_of_every_length_and_stride(target):
     function = function_of(
         "x, y, z",
-        "for i in range(1, len(x)):;  z[i] = x[:i] @ y[i - 1 :: -1] + (x[:i] > 0).sum() + y[:i].max()"
-        ";  y[:i] = np.where(x[:i] > z[i], x[i:0:-1], y[:i] / 2)",
+        "for i in range(1, len(x)):;  z[i] = x[:i] @ y[i - 1 :: -1] + (x[:i] > 0).sum()"
+        " + y[:i].max();  y[:i] = np.where(x[:i] > z[i], x[i:0:-1], y[:i] / 2)",
     )
     x = np.random.default_rng(0).normal(size=(3, 140)).astype(np.float32)
     jitted, wanted = ops.jit(function), x.copy()
@@ -214,8 +249,7 @@ def test_captures_and_globals_are_read_at_each_call():
             self.cells[:] += self.step
             out[:] = helper(self.cells) * scale + weights
 
-    def helper(v):
-        return v
+    helper = function_of("v", "return v")
 
     grid, out, weights, scale = Grid(1.0, np.zeros(2)), np.zeros(2), np.ones(2), 2
     grid.advance(out)
@@ -314,7 +348,8 @@ def test_unfit_arguments():
 
 def test_python_runs_between_the_compiled_parts(capsys):
     function = program(
-        "for i in range(n):;  x += np.random.rand(len(x));  print(i, x[0] > 9); return np.linalg.qr(a)"
+        "for i in range(n):;  x += np.random.rand(len(x));  print(i, x[0] > 9)"
+        "; return np.linalg.qr(a)"
     )
     jitted, found = ops.jit(function), []
     for own in (function, jitted, jitted):
@@ -348,7 +383,10 @@ def test_operators_and_other_jit_functions_are_inlined():
     halve = ops.ufunc(lambda x: x / 2 if x > 0 else x)
     centre = ops.compile(lambda x: x - x.mean())
     step = ops.jit(function_of("x", "x[1:] += x[:-1]"))
-    text = "for i in range(n):;  step(x);  x[:] = centre(halve(x));  halve(a, out=a);  halve.inplace(x[:2]);  x[i] = halve(x[i])"
+    text = (
+        "for i in range(n):;  step(x);  x[:] = centre(halve(x));  halve(a, out=a)"
+        ";  halve.inplace(x[:2]);  x[i] = halve(x[i])"
+    )
     function = function_of("x, a, n", text, halve=halve, centre=centre, step=step)
     check(ops.jit(function), function, *operands(9, 3))
     outer = function_of("x", "y = x * 1; step(y); return y", step=step)

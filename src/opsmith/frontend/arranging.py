@@ -167,14 +167,18 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     return x
 
 
+def _lower(m: Value, k: Any) -> Value:
+    return creation.tri(m.shape[-min(m.ndim, 2)], m.shape[-1], k, BOOL)
+
+
 @traced()
 def tril(m: Any, k: Any = 0) -> Value:
-    return where(creation.tri(*lift(m).shape[-2:], k=k, dtype=BOOL), m, astype(0, lift(m).type))
+    return where(_lower(lift(m), k), m, astype(0, lift(m).type))
 
 
 @traced()
 def triu(m: Any, k: Any = 0) -> Value:
-    return where(creation.tri(*lift(m).shape[-2:], k=k - 1, dtype=BOOL), astype(0, lift(m).type), m)
+    return where(_lower(lift(m), k - 1), astype(0, lift(m).type), m)
 
 
 @traced(views=True)

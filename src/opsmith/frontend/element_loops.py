@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from opsmith.errors import NeedsProcedure, OpsmithError, refusals
-from opsmith.frontend import elementwise as fn
 from opsmith.frontend.branches import UNSET, explore, is_frozen
 from opsmith.frontend.conversion import convert
+from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.staging.slots import Slot, slot_for
 from opsmith.frontend.trace import MAX_PATHS, current, located
 from opsmith.frontend.value import Value, constant, has_values, lift, values_in
@@ -26,7 +26,7 @@ _FAILS = 4  # and up, for each check in it
 _MOST_UNROLLED = 8
 _MOST_ROUNDS = 12
 
-TripCode = Callable[..., tuple[int, Any, tuple[Any, ...]]]
+TripCode = Callable[..., tuple[Any, Any, tuple[Any, ...]]]
 
 
 class Range:
@@ -44,7 +44,7 @@ class Range:
         if not isinstance(self.step, Value):
             return before if self.step > 0 else after
         current().check((self.step == 0).node, ValueError, located("a range's step cannot be zero"))
-        return fn.where(self.step > 0, before, after)  # type: ignore[no-any-return]
+        return where(self.step > 0, before, after)
 
 
 def items(function: Any, *bounds: Any) -> Any:
@@ -90,9 +90,9 @@ class _Loop:
             seen += [value] * (value is not slot.value)
         if any(a.kind != b.kind for a, b in zip(self.slots, self._slots(), strict=True)):
             raise _Unsettled
-        following = self.item + self.over.step if self.over else 0
+        following = self.item + self.over.step if self.over else self.item
         if self.over and ending == GOES_ON:
-            ending = fn.where(self.over.has(following), GOES_ON, DONE)
+            ending = where(self.over.has(following), GOES_ON, DONE)
         state = self._state(ending, following, values)
         return tuple(Value(state.get(variable, variable)) for variable in self.starts)
 
@@ -124,7 +124,7 @@ class _Loop:
     ) -> tuple[Value, Any, tuple[Any, ...]]:
         trace, ending = current(), Value(state[self.ending.node])
         for code, check in reversed(list(enumerate(checks, _FAILS))):
-            ending = fn.where(Value(check.failed), code, ending)
+            ending = where(Value(check.failed), code, ending)
         state[self.ending.node] = ending.node
         begins = Value(trace.is_reached())
         if self.over:

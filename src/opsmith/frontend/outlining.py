@@ -158,11 +158,13 @@ class _Outliner:
             f"_opsmith_over = {'_opsmith_items()' if is_for else None}\n"
             f"def _opsmith_trip(_opsmith_item, {inputs}):\n"
             f"    {'_ = _opsmith_item' if is_for else 'if not _: pass'}\n"
-            f"_opsmith_end = _opsmith_iterate(_opsmith_trip, _opsmith_over, {carried}, ({inputs}), {ends})\n"
+            f"_opsmith_end = _opsmith_iterate(\n"
+            f"    _opsmith_trip, _opsmith_over, {carried}, ({inputs}), {ends})\n"
             f"if _opsmith_end is None: pass\n"
             f"else:\n"
             f"    _opsmith_end, _opsmith_result, ({own}) = _opsmith_end\n"
-            f"    if _opsmith_result is not _opsmith_unset and _opsmith_end == {RETURNS}: return _opsmith_result\n"
+            f"    if _opsmith_result is not _opsmith_unset and _opsmith_end == {RETURNS}:\n"
+            f"        return _opsmith_result\n"
             f"    if _opsmith_end == {DONE}: pass",
             loop,
         )

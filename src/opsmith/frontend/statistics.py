@@ -158,7 +158,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> V
         )
     if ord in (0, 1):
         return total(abs(x) if ord else astype(x != 0, x.type.real))
-    return total(abs(x) ** ord) ** (1 / ord)
+    return total(abs(x) ** ord) ** (1 / ord)  # type: ignore[no-any-return]
 
 
 @traced()

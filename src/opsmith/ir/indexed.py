@@ -89,7 +89,7 @@ class Scatter(Routine):
             if self.combine:
                 getattr(np, self.combine.name).at(result, key, values)
             else:
-                result[key] = values
+                result[key] = values  # type: ignore[index]
         return result
 
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:

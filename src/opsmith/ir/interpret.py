@@ -62,7 +62,7 @@ def _last_state(trip: Trip, operands: list[Array]) -> list[Array]:
     running, *values = np.broadcast_arrays(*operands)
     while running.any():
         goes_on, *state = interpret(trip.graph, values)
-        values[: len(state)] = map(partial(np.where, running), state, values)
+        values[: len(state)] = [np.where(running, *x) for x in zip(state, values, strict=False)]
         running = running & goes_on
     return values
 

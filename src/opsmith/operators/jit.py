@@ -7,15 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
-import numpy as np
-
 from opsmith.backends.cpu.backend import code_of
 from opsmith.backends.cpu.loaded import Loaded
 from opsmith.backends.cpu.procedure import ProcedureWriter
 from opsmith.errors import ArgumentError, InvalidValueError, OpsmithError, TraceError
 from opsmith.frontend import python_calls
-from opsmith.frontend.promotion import NUMPY, Promotion
-from opsmith.frontend.registry import ADAPTERS, TENSOR_FRAMEWORKS, framework_of
+from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.staging.reads import Expected, Getter, Key
 from opsmith.frontend.staging.results import with_leaves
 from opsmith.frontend.trace import Frozen, is_tracing
@@ -24,60 +21,11 @@ from opsmith.operators.definition import Names, allowed_dtypes, listed, names_of
 from opsmith.operators.explain import Explanation, explain_procedure
 from opsmith.operators.jit_calls import JitCall, Options
 from opsmith.operators.jit_graphs import Graphed
+from opsmith.operators.jit_tensors import NeedsGraph, Tensors, framework_among
 from opsmith.operators.procedures import TracedProcedure, trace_procedure
 from opsmith.passes.schedule import schedule, written_operands
 
 _MOST_VARIANTS = 64
-
-
-class _NeedsGraph(BaseException):
-    """A tensor needs a gradient, or is not plain memory on the CPU."""
-
-
-class _Tensors:
-    """A call's tensors, as NumPy's arrays over the same memory."""
-
-    def __init__(self, name: str, framework: str | None) -> None:
-        self.name, self.framework = name, framework
-        self._pairs: dict[int, tuple[Any, Any]] = {}
-
-    def rules(self) -> Promotion:
-        return ADAPTERS[self.framework].rules_for(()) if self.framework else NUMPY
-
-    def array(self, thing: Any) -> Any:
-        own = framework_of(thing)
-        if not own and not isinstance(thing, np.ndarray):
-            return thing
-        if own and own not in TENSOR_FRAMEWORKS:
-            raise _NeedsGraph
-        if own != self.framework and (own or thing.ndim):
-            raise ArgumentError(
-                f"{self.name}: cannot mix {self.framework or 'numpy'} and {own or 'numpy'} arrays; convert one"
-            )
-        if id(thing) not in self._pairs:
-            array = np.asarray(thing) if type(thing) is np.memmap else thing
-            if own:
-                adapter = ADAPTERS[own]
-                if problem := adapter.check(thing):
-                    raise ArgumentError(f"{self.name}: {problem}")
-                if (
-                    adapter.needs_gradient(thing)
-                    or adapter.is_on_gpu(thing)
-                    or not adapter.is_plain([thing])
-                ):
-                    raise _NeedsGraph
-                array = adapter.to_array(thing)
-            self._pairs[id(thing)] = thing, array
-        return self._pairs[id(thing)][1]
-
-    def result(self, x: Any) -> Any:
-        for tensor, array in self._pairs.values():
-            if x is array:
-                return tensor
-        if not self.framework or not isinstance(x, np.ndarray | np.generic):
-            return x
-        is_fit = x.flags.writeable and min(x.strides, default=0) >= 0
-        return ADAPTERS[self.framework].from_array(x if is_fit else np.array(x))
 
 
 def _holds(expected: Sequence[Expected], arguments: tuple[Any, ...]) -> bool:
@@ -112,22 +60,16 @@ class _Variant:
             return None
         if self.is_plain:
             return self.loaded.run(things)
-        tensors = _Tensors(name, self.framework)
-        if tensors.rules() is not self.rules or _framework_among(arguments) != self.framework:
+        tensors = Tensors(name, self.framework)
+        if tensors.rules() is not self.rules or framework_among(arguments) != self.framework:
             return None
+        arrays = list(map(tensors.array, things))
         try:
-            found = self.loaded.run(list(map(tensors.array, things)))
+            found = self.loaded.run(arrays)
         finally:
-            for thing in (things[k] for k in self.written):
-                if own := framework_of(thing):
-                    ADAPTERS[own].note_written(thing)
+            for k in self.written:
+                tensors.note_written(things[k])
         return found and (with_leaves(found[0], tensors.result),)
-
-
-def _framework_among(arguments: tuple[Any, ...]) -> str | None:
-    found: list[str | None] = []
-    with_leaves(arguments, lambda x: found.append(framework_of(x)))
-    return next((name for name in found if name in TENSOR_FRAMEWORKS), None)
 
 
 class Jit(Frozen):
@@ -161,9 +103,9 @@ class Jit(Frozen):
                 if found := variant.run(name, arguments):
                     return found[0]
             if self._graphs.get(form):
-                with_leaves(arguments, _Tensors(name, _framework_among(arguments)).array)
+                with_leaves(arguments, Tensors(name, framework_among(arguments)).array)
             found = self._new_variant(form, arguments).run(name, arguments)
-        except _NeedsGraph:
+        except NeedsGraph:
             return self._run_as_graph(form, arguments)
         if not found:
             raise TraceError(f"{name}: something that it reads is a new object each time")
@@ -181,7 +123,7 @@ class Jit(Frozen):
 
     def _traced(
         self, form: tuple[Any, ...], arguments: tuple[Any, ...], is_shown: bool = False
-    ) -> tuple[TracedProcedure, _Tensors]:
+    ) -> tuple[TracedProcedure, Tensors]:
         """A captured number is compiled in until it changes, and from then on is an operand."""
         changed = {
             item.key
@@ -189,7 +131,7 @@ class Jit(Frozen):
             for item in variant.expected
             if item.key and item.key not in self._varying and not _holds([item], arguments)
         }
-        tensors = _Tensors(self._options.name, _framework_among(arguments))
+        tensors = Tensors(self._options.name, framework_among(arguments))
         for varies in (True, False):
             self._varying |= dict.fromkeys(changed, varies)
             varying = frozenset(key for key, own in self._varying.items() if own)
@@ -199,7 +141,7 @@ class Jit(Frozen):
             except OpsmithError:
                 if not changed or not varies:
                     raise
-            except _NeedsGraph:
+            except NeedsGraph:
                 if not is_shown:
                     raise
                 raise ArgumentError(

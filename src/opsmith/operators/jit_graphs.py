@@ -9,7 +9,7 @@ from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend import frames
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.staging.reads import Expected, Getter, Key, Reads
-from opsmith.frontend.staging.results import with_leaves
+from opsmith.frontend.staging.results import leaves, with_leaves
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_tuple
 from opsmith.operators.definition import define, with_parameters
@@ -56,7 +56,8 @@ class Graphed:
         loops = code and any("BACKWARD" in x.opname for x in frames.instructions(code))
         if loops or self._fixes_integers:
             raise TraceError(
-                f"{self.call.name}: a loop or a size that is only known at run time {_LIMIT}. {error}"
+                f"{self.call.name}: a loop or a size that is only known at run time {_LIMIT}. "
+                f"{error}"
             ) from None
         self._fixes_integers, self._engine = True, None
         self._getters.clear()
@@ -112,8 +113,5 @@ class Graphed:
             kinds = ((self._getters[key], self._kinds[key]) for key in values)
             typed = [Expected(get, lambda x, kind=kind: type(x) is kind) for get, kind in kinds]  # type: ignore[misc]
             self.expected = [*reads.expected, *typed]
-        found: list[Value] = []
-        self._structure = with_leaves(
-            result, lambda x: found.append(x) or Value if isinstance(x, Value) else x
-        )  # type: ignore[func-returns-value]
-        return tuple(found)
+        self._structure = with_leaves(result, lambda x: Value if isinstance(x, Value) else x)
+        return tuple(x for x in leaves(result) if isinstance(x, Value))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opsmith import _core
-from opsmith.errors import ArgumentError, RangeError, is_refusal, refusals
+from opsmith.errors import ArgumentError, OpsmithError, RangeError, is_refusal, refusals
 from opsmith.frontend.body import as_outermost, place_of
 from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.staging.joins import Exit, region
@@ -92,7 +92,7 @@ class _Operands:
             if id(thing) not in arrays:
                 arrays[id(thing)] = self._array(recorder, index)
             return arrays[id(thing)]
-        size = operand.number and sizes.substitute(operand.number.size, self.solved)
+        size = sizes.substitute(operand.number.size, self.solved) if operand.number else None
         if size is not None and type(thing) is int:
             return from_dim(size)
         node = recorder.trace.emit(Variable(index), (), operand.dtype)
@@ -141,7 +141,7 @@ def _traced_body(
         return block
 
     with trace.active():
-        refusals.set(made := [])
+        refusals.set(made := list[OpsmithError]())
         block = as_outermost(run, place_of(call.options.function), lambda _: None)
         for error in filter(is_refusal, made):  # which the body's own `except` has caught
             raise error

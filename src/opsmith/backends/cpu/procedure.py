@@ -87,8 +87,8 @@ class ProcedureWriter:
     def _statement(self, item: Any) -> list[str]:
         own = self.own
         match item:
-            case Let(node, Layout() as at, Buffer() as buffer) if element := self._element(
-                buffer, at
+            case Let(node, Layout() as part, Buffer() as buffer) if element := self._element(
+                buffer, part
             ):
                 return [f"{own.value(node)} = {element};"]
             case Let(node, source):
@@ -149,7 +149,8 @@ class ProcedureWriter:
         if is_shared or buffer.sources is not None or not is_plain:
             return None
         number = self._memories.setdefault(buffer, len(self._memories))
-        return f"((Element<{number}, {scalars.type_of(dtype)}>*){self.own.size(layout.address)})->value"
+        kind = f"Element<{number}, {scalars.type_of(dtype)}>"
+        return f"(({kind}*){self.own.size(layout.address)})->value"
 
     def _let(self, node: Node, source: Node | Layout | None) -> str:
         if isinstance(source, Layout):
@@ -190,8 +191,8 @@ class ProcedureWriter:
             *poll(f"({stop} - {start})"),
             *braced(f"for ({i} = {start}; {i} < {stop}; {i}++)", body),
         ]
-        head = f"i64 {start} = {begin}, {stop}, end{depth} = {end}; {start} < end{depth}; {start} = {stop}"
-        return braced(f"for ({head})", strip)
+        first = f"i64 {start} = {begin}, {stop}, end{depth} = {end}"
+        return braced(f"for ({first}; {start} < end{depth}; {start} = {stop})", strip)
 
     def _parallel(self, loop: Loop) -> list[str]:
         own, roughly = self.own, Sizes(self.own.name, "f64")

@@ -183,7 +183,8 @@ class KernelWriter:
     def _expression(self, node: Node, args: list[str]) -> str:
         match node.op:
             case Lookup(table):
-                return f"widen(((const {storage_type(node.dtype)}*){headers.table_name(table)})[{args[0]}])"
+                typed = f"(const {storage_type(node.dtype)}*){headers.table_name(table)}"
+                return f"widen(({typed})[{args[0]}])"
             case HostValue(index):
                 return f"t.template value<{_type(node.dtype)}>({index})"
             case Input(index) if node in self.varying:

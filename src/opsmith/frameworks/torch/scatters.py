@@ -54,7 +54,7 @@ def _filled(x: Value, value: Any = 0) -> Value:
 
 
 METHODS: dict[str, Callable[..., Value]] = {
-    **{x.__name__: x for x in (index_put, index_add, index_copy, index_fill, scatter)},  # type: ignore[attr-defined,misc]
+    **{x.__name__: x for x in (index_put, index_add, index_copy, index_fill, scatter)},
     "scatter_add": lambda x, dim, index, src: scatter(x, dim, index, src, reduce="add"),
     "fill": _filled,
     "zero": _filled,

@@ -19,7 +19,7 @@ from opsmith.errors import TraceError, error_like
 from opsmith.frontend import frames, python_calls
 from opsmith.frontend.registry import METHODS
 from opsmith.frontend.staging.ranges import LARGEST
-from opsmith.frontend.staging.results import Passed, kind_of, with_leaves
+from opsmith.frontend.staging.results import Passed, kind_of, leaves, with_leaves
 from opsmith.frontend.trace import Frozen, current, located
 from opsmith.frontend.value import Value, call_library, handed_over, has_values, lift, traced
 from opsmith.ir import sizes
@@ -166,17 +166,11 @@ def _tried(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         np.random.set_state(state)
 
 
-def _leaves(thing: Any) -> list[Any]:
-    found: list[Any] = []
-    with_leaves(thing, found.append)
-    return found
-
-
 def _run(
     function: Any, passed: Passed, kinds: list[Any], place: str, /, *operands: Any
 ) -> list[Any]:
     args, kwargs = passed.rebuilt(operands)
-    results = [x for x in _leaves(function(*args, **kwargs)) if x is not None]
+    results = [x for x in leaves(function(*args, **kwargs)) if x is not None]
     if (found := list(map(kind_of, results))) != kinds:
         raise error_like(TypeError, f"{place} gave {found} this time, but is compiled for {kinds}")
     return [np.asarray(x, order="C") for x in results]
@@ -190,7 +184,7 @@ def call_outside(function: Any, args: Any, kwargs: dict[str, Any], has_trial: bo
     recorder, (args, kwargs) = trace.procedure, with_leaves((args, kwargs), python_calls.plain)
     _refuse_unsafe(function)
     recorder.refuse_in_try()
-    for x in _leaves((args, kwargs)):
+    for x in leaves((args, kwargs)):
         if (callable(x) and not is_library(x)) or isinstance(x, _GENERATORS):
             raise TraceError(located(f"{name} has no rule here, and cannot be given {x!r:.40}"))
     rng, examples = np.random.default_rng(0), list[tuple[Value, Any]]()
@@ -201,7 +195,7 @@ def call_outside(function: Any, args: Any, kwargs: dict[str, Any], has_trial: bo
 
     found = _tried(function, *with_leaves((args, kwargs), example)) if has_trial else None
     passed = Passed((args, kwargs))
-    kinds = [kind_of(x) for x in _leaves(found) if x is not None]
+    kinds = [kind_of(x) for x in leaves(found) if x is not None]
     if None in kinds:
         raise TraceError(located(f"{name} returns {found!r:.60}, and not arrays or numbers"))
     run = partial(_run, function, passed, kinds, located(name))

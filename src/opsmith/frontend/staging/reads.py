@@ -102,7 +102,7 @@ class Reads:
             return partial(function, *args, **keywords)
         if isinstance(thing, MethodType) and not outside.is_library(thing):
             self._expect_type(get, thing)
-            return partial(*(self.member(key, get, name) for name in ("__func__", "__self__")))
+            return partial(self.member(key, get, "__func__"), self.member(key, get, "__self__"))
         is_own = not outside.is_library(thing) and not isinstance(thing, (bool, *_FIXED))
         is_code = isinstance(thing, type | ModuleType) or inspect.isroutine(thing)
         if is_own and not is_code and not hasattr(thing, "py_func"):

@@ -32,6 +32,12 @@ def with_leaves(thing: Any, change: Callable[[Any], Any]) -> Any:
     return change(thing)
 
 
+def leaves(thing: Any) -> list[Any]:
+    found: list[Any] = []
+    with_leaves(thing, found.append)
+    return found
+
+
 def kind_of(x: Any) -> str | None:
     """None for anything but an array or a number."""
     if not (type(x) is np.ndarray or isinstance(x, int | float | complex | np.generic)):

@@ -76,8 +76,8 @@ class _Expressions(ast.NodeTransformer):
         self.hoisted = outer
         return node
 
-    visit_Lambda = visit_ListComp = visit_SetComp = _in_own_scope  # type: ignore[assignment]
-    visit_DictComp = visit_GeneratorExp = _in_own_scope  # type: ignore[assignment]
+    visit_Lambda = visit_ListComp = visit_SetComp = _in_own_scope
+    visit_DictComp = visit_GeneratorExp = _in_own_scope
 
     def visit_Call(self, node: ast.Call) -> Any:
         """`sum` and its kin become the loops that they stand for."""
@@ -90,8 +90,8 @@ class _Expressions(ast.NodeTransformer):
         items, (start, step, end) = copy.deepcopy(node.args[0]), _FOLDS[name]
         if not isinstance(items, ast.GeneratorExp):
             items = _expression("(_opsmith_x for _opsmith_x in X)", node, X=items)
-        body = _filled(step, node, X=items.elt)  # type: ignore[attr-defined]
-        for clause in reversed(items.generators):  # type: ignore[attr-defined]
+        body = _filled(step, node, X=items.elt)
+        for clause in reversed(items.generators):
             for test in reversed(clause.ifs):
                 body = _filled("if T: BODY", node, T=test, BODY=body)
             body = _filled("for _ in X: BODY", node, X=clause.iter, BODY=body)

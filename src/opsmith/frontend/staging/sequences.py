@@ -68,7 +68,7 @@ def _indices(*shape: Any) -> Items:
             outer = inner
         return tuple(found)
 
-    return Items(math.prod(dims), at)  # type: ignore[arg-type]
+    return Items(math.prod(dims), at)
 
 
 def unrolled(thing: Any) -> Any:
@@ -90,7 +90,8 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _indices(*args)
     elif own is enumerate and args and (items := items_of(args[0])):
         start = as_dim(kwargs.get("start", (*args, 0)[1]))
-        return Items(items.count, lambda k: (from_dim(start + k), items.at(k)))
+        at = items.at
+        return Items(items.count, lambda k: (from_dim(start + k), at(k)))
     elif own is reversed and len(args) == 1 and (items := items_of(args[0])):
         return Items(items.count, lambda k: items.at(items.count - 1 - k))
     elif own is zip and args and all(found := list(map(items_of, args))):
