@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 SWEEP ?= 20
 NEW_TRITON ?= 3.9
-RANDOM := tests/test_layouts.py tests/test_compile_random.py tests/test_compile_drivers.py
+RANDOM := tests/test_layouts.py tests/test_compile_random.py tests/test_compile_drivers.py \
+	tests/test_jit_random.py
 BIN := $(VENV)/bin
 CPP := $(wildcard src/opsmith/native/*/*)
 OTHER_CPP := tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c
@@ -30,6 +31,7 @@ lint: $(VENV)/test
 bench: $(VENV)/bench
 	$(BIN)/python benchmarks/run.py --extra --chart docs/speed.svg
 	$(BIN)/python benchmarks/run.py --avx2 --rounds 3
+	$(BIN)/python benchmarks/programs.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/with_torch.py
 	$(BIN)/python benchmarks/built.py

@@ -41,7 +41,7 @@ def _array(value: Value, order: str | None = "C") -> Value:
     if result.place and order in ("C", "F"):
         result.place.memory.in_c_order = order == "C"
     result.is_new = True
-    return result
+    return result  # type: ignore[no-any-return]
 
 
 def _typed(x: Any, dtype: Any) -> Value:
