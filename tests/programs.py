@@ -25,6 +25,7 @@ def defined(text, **names):
         "np": np,
         "ops": ops,
         "math": math,
+        "itertools": itertools,
         "torch": torch,
         "F": F,
         "__name__": "user",

@@ -1,5 +1,6 @@
 """`ops.jit` against the same function without it: results, arguments afterwards, and errors."""
 
+import collections
 import dataclasses
 import os
 import pickle
@@ -134,6 +135,43 @@ PROGRAMS = {
         for i in range(len(x)):
             x[i] = max(a[i]) - min(v * n for v in a[:, i] if v != 9)
         return any(v > 1 for v in x), all(x > -9), sum(i * j for i in range(n) for j in range(i))
+    """,
+    "a number of two types": """
+        pixels, least, most = (np.abs(x) * 99).astype(np.uint8), np.inf, -1
+        for i, v in enumerate(pixels):
+            least, most = min(least, v), max(most, v)
+            if v > 100:
+                v = 255
+            x[i] = v + 200
+        whole = 2**60 + len(x) if x.sum() > 900 else 0.5
+        return least, most, whole, whole // 3
+    """,
+    "steps that vary": "for k in range(1, n + 2):;  x[k * k :: k] += k;  a[:, :: n + 1][1:] *= 2",
+    "views by name": """
+        b, (c, _), d = np.einsum("ij->ji", a), np.broadcast_arrays(x, a), np.diff(np.float64(x), 0)
+        a.flat[::2] += 1
+        x += 1
+        return b * 1, c * 1, d * 1
+    """,
+    "Python's lists and text": """
+        sums = [0] * (n + 1)
+        for i in range(n):
+            sums[i + 1] = sums[i] + x[:i].sum()
+        for i in range(len(x)):
+            x[i] = (1, 0, -1)[i % 3] + (i in (2, 5)) + pow(i, 30, 7) + math.isqrt(i)
+        return sums, len(str(n * 50)), round(float(len(x)) + 0.675, 2), sum([v for v in x]) * 1.0
+    """,
+    "other ways to go over": """
+        for (i, j), v in np.ndenumerate(a):
+            x[i] += v * j
+        for i, j in itertools.product(range(len(a)), range(n)):
+            x[i] *= j - 0.5
+    """,
+    "calls that are picky": """
+        if not len(x):
+            return None
+        w = np.linalg.eigvalsh(a + a.T)
+        return np.linalg.solve(a, w), np.average(x, weights=np.arange(len(x)) + 1)
     """,
     "comprehension": """
         return np.array([a[i, :i].sum() for i in range(len(a))]), [n * k for k in (1, 2)]
@@ -295,6 +333,12 @@ def test_keywords_defaults_and_structures():
         ("x[0] = 1; if x[1] < 9:;  raise KeyError('mine'); x[1] = 2", KeyError),
         ("for i in range(n):;  assert i < 2, 'mine';  x[i] = 0", AssertionError),
         ("for i in range(n):;  x[0] = 1 // (i - 2)", ZeroDivisionError),
+        ("for i in range(4):;  x[i] = math.sqrt(2 - i)", ValueError),
+        ("x[0] = 1; x[1] = math.exp(x[0] * 900)", OverflowError),
+        ("x[2] = np.nan; for v in x:;  a[int(v) % 4] = 0", ValueError),
+        ("x[0] = complex(x[1], 1)", TypeError),
+        ("for i in range(n):;  last = x[:0].argmin(); return last", ValueError),
+        ("if x[0] < 9:;  raise KeyError(f'{x[0]} at {n}')", KeyError),
         ("x[0] = 3; np.linalg.inv(a * 0)", np.linalg.LinAlgError),
         ("for i in range(n - 9):;  last = x[i]; x[0] = 1; return last", UnboundLocalError),
     ],
@@ -317,6 +361,8 @@ def test_an_error_comes_after_the_same_writes(text, kind):
         ("x[0] = 1; open('file')", 3, "would run once"),
         ("x[0] = 1; return f'{x[0]}'", 3, "cannot become text"),
         ("try:;  x[int(x[0])] = 1; except IndexError:;  pass", 3, "no `except` can catch"),
+        ("with np.errstate(all='raise'):;  x /= 0", 2, "floating-point errors"),
+        ("for i in iter(range(2000)):;  x[0] += i", 2, "up to 1,024 trips"),
         ("np.random.shuffle(x)", 2, "no rule here"),
         ("return lambda: x", 2, "not a function"),
         ("return f(x / 2, a, n) if x[0] > 1 else x", 2, "calls itself"),
@@ -340,6 +386,8 @@ def test_unfit_arguments():
     refused((TypeError, ValueError), "dimension", lambda: f(np.ones((3, 3))))
     refused(TypeError, "x is a MaskedArray", lambda: f(np.ma.ones(3)))
     refused(TypeError, "x has dtype object", lambda: f(np.ones(3, object)))
+    queue = ops.jit(function_of("q", "q.append(1)"))
+    refused(TypeError, "append would run once", lambda: queue(collections.deque()))
     refused(OverflowError, "k is an integer of 71 bits", lambda: f(np.ones(3), 2**70))
     refused(
         MemoryError, "memory", lambda: ops.jit(program("return np.ones((n, n, n))"))(0, 0, 2**30)
@@ -348,7 +396,7 @@ def test_unfit_arguments():
 
 def test_python_runs_between_the_compiled_parts(capsys):
     function = program(
-        "for i in range(n):;  x += np.random.rand(len(x));  print(i, x[0] > 9)"
+        "for i in range(n):;  x += np.random.rand(len(x));  print(i, f'{x[0]:.2f}')"
         "; return np.linalg.qr(a)"
     )
     jitted, found = ops.jit(function), []
@@ -398,7 +446,8 @@ def test_tensors():
         for i in range(n):
             x[1:].add_(x[:-1].clone(), alpha=0.5).clamp_(max=9)
             x.index_add_(0, index, torch.ones(2, dtype=x.dtype) * i)
-        return x, x[0], x.sum() * 2
+        x.view(1, -1).flatten()[0] = 4
+        return x, x[0], x.sum() * 2, x.repeat(2)
 
     jitted, x = ops.jit(f), torch.arange(5.0)
     check(jitted, f, x, torch.tensor([1, 1]), 3)

@@ -111,6 +111,9 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Value:
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Value:
     x = lift(a)
     axis = one_axis(axis, x.ndim)
+    if operator.index(n) == 0 and x.place:
+        x.is_new = True
+        return x
     if operator.index(n) and (prepend is not None or append is not None):
         given = (_strong(piece) for piece in (prepend, x, append) if piece is not None)
         edge = resized(x.node.shape, axis, 1)

@@ -94,6 +94,13 @@ def is_called(frame: FrameType) -> bool:
     return found[place].opname == "LOAD_METHOD" or getattr(next_use(frame), "opname", "") in _CALLS
 
 
+def is_in_raise(frame: FrameType) -> bool:
+    """Whether the code at hand goes on to raise, before it stores or decides anything."""
+    later = (x.opname for x in instructions(frame.f_code) if x.offset > frame.f_lasti)
+    ends = (x for x in later if x.startswith(("RAISE", "STORE", "RETURN", "POP_")))
+    return next(ends, "").startswith("RAISE")
+
+
 def is_compared_by_identity(frame: FrameType) -> bool:
     """Whether what is being loaded is an operand of `is`."""
     after = next((x for x in instructions(frame.f_code) if x.offset > frame.f_lasti), None)

@@ -44,6 +44,17 @@ def _slice(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
     return first, step, sizes.floordiv(positive(span) + (abs(step) - 1), abs(step))
 
 
+def _varying_step(part: slice) -> Dim | None:
+    """In a procedure. One that the call makes negative is compiled in."""
+    if not current().procedure or not isinstance(part.step, Value):
+        return None
+    step, shapes = as_dim(part.step), current().shapes
+    is_fixed = isinstance(step, int) or (
+        not shapes.is_declared(step) and shapes.is_negative(step - 1)
+    )
+    return None if is_fixed else step
+
+
 def _position(item: Any, x: Value, axis: int) -> Dim:
     trace, size = current(), x.node.shape[axis]
     if trace.procedure and (found := trace.procedure.index(item, size, axis)) is not None:
@@ -100,6 +111,11 @@ def picks_of(x: Value, key: Any) -> Picks:
     picks = [i for i, item in enumerate(items) if not isinstance(item, slice | None) and i != at]
     items[at : at + 1], widths[at : at + 1] = [slice(None)] * missing, [1] * missing
 
+    for k, item in enumerate(items):
+        if isinstance(item, slice) and (step := _varying_step(item)) is not None:
+            axis = sum(widths[:k])
+            cut = getitem(x, (*[slice(None)] * axis, slice(item.start, item.stop)))
+            x, items[k] = current().staged().stepped(cut, axis, step), slice(None)
     parts: list[tuple[Dim, int, Dim]] = []
     sources: list[int | None] = []
     tensors = []
@@ -162,6 +178,11 @@ def getitem(x: Value, key: Any, /) -> Value:
     picks = picks_of(x, key)
     if not picks.tensors:
         result = picks.view.through(None, picks.view.node)
+        # A varying step gives a view through a buffer of its own.
+        result.is_new = (
+            bool(x.place and result.place and result.ndim)
+            and result.placed().memory is not x.placed().memory
+        )
         result.is_boxed = any(item is ... for item in (key if isinstance(key, tuple) else [key]))
         return result
     _, flat, axis, indices = joined(picks)

@@ -102,7 +102,7 @@ class _Exits(ast.NodeTransformer):
         return node
 
 
-class _Tables(ast.NodeTransformer):
+class Tables(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load) and not isinstance(node.slice, ast.Constant | ast.Slice):
@@ -220,7 +220,7 @@ def outlined(code: CodeType, filename: str) -> CodeType:
     start = parsed(
         "".join(f"{name} = " for name in unset if name.isidentifier()) + "_opsmith_unset", function
     )
-    outliner, body = _Outliner(function, code), list(map(_Tables().visit, function.body))
+    outliner, body = _Outliner(function, code), list(map(Tables().visit, function.body))
     function.body = [*start, *outliner.statements(body)]
     result = compiled(function, code)
     return result if result.co_freevars == code.co_freevars else code

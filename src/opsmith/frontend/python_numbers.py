@@ -13,7 +13,7 @@ from opsmith.frontend.elementwise import fn
 from opsmith.frontend.primitive_calls import promoted, where
 from opsmith.frontend.size_calls import on_sizes
 from opsmith.frontend.trace import Wide, current, located
-from opsmith.frontend.value import FUNCTIONS, Value, has_values, lift, traced
+from opsmith.frontend.value import FUNCTIONS, Value, apply, has_values, lift, operated, traced
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.primitives import Rule
@@ -36,13 +36,20 @@ def python_number(x: Value) -> Value:
     return _number(x, kinds.get(x.type.kind, dtypes.INT64))
 
 
+def _raises() -> bool:
+    """Whether arithmetic raises Python's errors. Elsewhere a kernel gives NaN or an infinity."""
+    return bool(current().handlers() or (current().is_exact and not current().elementwise))
+
+
 def _whole(rounding: Callable[[Value], Value], x: Value) -> Value:
     trace = current()
     if x.type.kind != "f":
         return _number(x, dtypes.INT64)
-    if trace.handlers():
-        trace.check(fn.isnan(x).node, ValueError, "cannot convert float NaN to integer")
-        trace.check(fn.isinf(x).node, OverflowError, "cannot convert float infinity to integer")
+    if _raises():
+        trace.check(fn.isnan(x).node, ValueError, located("cannot convert float NaN to integer"))
+        trace.check(
+            fn.isinf(x).node, OverflowError, located("cannot convert float infinity to integer")
+        )
     rounded = rounding(x).node
     node = convert(Value(rounded), dtypes.INT64)
     trace.wide[node] = Wide(trace.detached(rounded), math.inf, is_exact=True)
@@ -50,10 +57,14 @@ def _whole(rounding: Callable[[Value], Value], x: Value) -> Value:
 
 
 def _round(x: Value, ndigits: int | None = None) -> Value:
+    if ndigits is not None and lift(x).weak and current().procedure:  # Python's is exact
+        return FUNCTIONS["call_outside"](round, (x, ndigits), {})  # type: ignore[no-any-return]
     return _whole(fn.rint, x) if ndigits is None else fn.round(x, ndigits)
 
 
 def _complex(real: Any, imag: Any = None) -> Value:
+    if current().procedure and not current().elementwise:
+        real, imag = (x if x is None else python_number(lift(x)) for x in (real, imag))
     if imag is None:
         return promoted(Rule.COMMON, real, 0j)[0]
     a, b, _ = promoted(Rule.COMMON, real, imag, 0j)
@@ -74,6 +85,15 @@ def _extreme(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         values = lift(best), lift(item)
         if (size := on_sizes(f"{original.__name__}imum", values)) is not None:
             return size
+        if (
+            current().procedure
+            and not current().elementwise
+            and not any(x.ndim or x.place for x in values)
+        ):
+            is_better = operated("less", *((item, best) if original is min else (best, item)))
+            if is_better.node.number is not None:
+                return item if is_better.node.number else best
+            return FUNCTIONS["chosen"](is_better.node, item, best)
         return where(item < best if original is min else item > best, item, best)
 
     return reduce(better, items)
@@ -87,7 +107,7 @@ def _real(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         whole = trace.elementwise or any(x.ndim for x in values)
         kept = [x if whole and x.type.kind == "f" else _number(x, dtypes.FLOAT64) for x in values]
         result = function(*kept)
-        if trace.handlers() and isinstance(result, Value) and result.type.kind == "f":
+        if _raises() and isinstance(result, Value) and result.type.kind == "f":
             _raise_as_python(name, function, [astype(x, dtypes.FLOAT64) for x in kept])
         return result
 
@@ -95,18 +115,40 @@ def _real(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _raise_as_python(name: str, function: Callable[..., Any], args: list[Value]) -> None:
-    """Outside a `try`, a kernel gives NaN or an infinity instead."""
+    if name == "sqrt":
+        return current().check((args[0] < 0).node, ValueError, located("math domain error"))
+    if name in ("fabs", "copysign", "atan", "atan2", "tanh", "asinh", "erf", "erfc", "cbrt"):
+        return None
     result = function(*args)
     undefined = fn.isnan(result) & ~reduce(operator.or_, map(fn.isnan, args))
     infinite = fn.isinf(result) & reduce(operator.and_, map(fn.isfinite, args))
     poles = {"pow": args[0] == 0, "gamma": args[0] <= 0, "lgamma": args[0] <= 0}
     is_pole = poles.get(name, name.startswith("log") or name == "atanh")
-    current().check((undefined | (infinite & is_pole)).node, ValueError, "math domain error")
-    current().check(infinite.node, OverflowError, "math range error")
+    current().check(
+        (undefined | (infinite & is_pole)).node, ValueError, located("math domain error")
+    )
+    current().check(infinite.node, OverflowError, located("math range error"))
 
 
-def _unsupported(name: str, *_: Any, **__: Any) -> None:
-    raise TraceError(located(f"{name} cannot be used on a traced value"))
+def _in_python(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not current().procedure:
+        raise TraceError(located(f"{name} cannot be used on a traced value"))
+    return FUNCTIONS["call_outside"](function, args, kwargs)
+
+
+def _typed(dtype: DType, x: Any) -> Any:
+    """`np.float64(x)`, which is `x` itself for an array of those."""
+    return (
+        apply("asarray", x, dtype)
+        if isinstance(x, Value) and x.place and x.ndim
+        else astype(x, dtype)
+    )
+
+
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is not None:
+        return _in_python("pow with a modulus", pow, base, exp, mod)
+    return operated("pow", base, exp)
 
 
 def rules() -> dict[Any, Callable[..., Any]]:
@@ -116,13 +158,13 @@ def rules() -> dict[Any, Callable[..., Any]]:
         "radians isnan isinf isfinite"
     )
     rules: dict[Any, Callable[..., Any]] = {
-        function: partial(_unsupported, f"{module.__name__}.{name}")
+        function: partial(_in_python, f"{module.__name__}.{name}", function)
         for module in (math, cmath)
         for name, function in vars(module).items()
         if callable(function) and not name.startswith("_") and name != "prod"
     }
     rules |= {getattr(math, name): _real(name, FUNCTIONS[name]) for name in same.split()}
-    rules |= {dtype.numpy.type: lambda x, d=dtype: astype(x, d) for dtype in dtypes.ALL}
+    rules |= {dtype.numpy.type: partial(_typed, dtype) for dtype in dtypes.ALL}
     rules |= {
         math.floor: partial(_whole, fn.floor),
         math.ceil: partial(_whole, fn.ceil),
@@ -134,11 +176,12 @@ def rules() -> dict[Any, Callable[..., Any]]:
         math.gcd: lambda *args: reduce(fn.gcd, args),
         math.lcm: lambda *args: reduce(fn.lcm, args),
         cmath.exp: lambda z: fn.exp(_complex(z)),
-        cmath.log: lambda z: fn.log(_complex(z)),
+        cmath.log: lambda *z: reduce(operator.truediv, (fn.log(_complex(x)) for x in z)),
         cmath.sqrt: lambda z: fn.sqrt(_complex(z)),
         cmath.phase: fn.angle,
         min: partial(_extreme, min),
         max: partial(_extreme, max),
+        pow: _pow,
         round: _round,
         bool: partial(_number, dtype=dtypes.BOOL),
         int: partial(_number, dtype=dtypes.INT64),

@@ -18,8 +18,10 @@ MOST_ELEMENTS = 1 << 16  # of a table, which becomes a part of its kernel's sour
 
 
 def _is_run_time(index: Any) -> bool:
-    if not isinstance(index, Value) or isinstance(index.last_node.op, SizeValue):
+    if not isinstance(index, Value):
         return False
+    if isinstance(op := index.last_node.op, SizeValue):
+        return bool(current().procedure) and current().shapes.is_declared(op.dim)
     return index.last_node.number is None and index.last_node not in current().choices
 
 

@@ -4,6 +4,8 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -117,7 +119,12 @@ def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if kept and name == "astype":
         return args[0]
     is_view = args and (name in VIEWS or kept) and not kwargs.get("copy")
-    return handed_over(result, args[0] if is_view else None, name == "ravel")
+    if name in ("squeeze", "reshape") and current().procedure and result.place:
+        result.is_boxed = True
+    if name == "broadcast_arrays":
+        return tuple(map(handed_over, result, args))
+    viewed = args[1 if name == "einsum" else 0] if is_view else None
+    return handed_over(result, viewed, name == "ravel")
 
 
 def unsupported(message: str) -> Unsupported:
@@ -144,7 +151,10 @@ def _is_torchs(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if not _TORCH_KEYWORDS.isdisjoint(kwargs) or (name == "flatten" and args):
         return not (args and isinstance(args[0], str))
     has_flag = bool(args) and isinstance(args[-1], bool) and name != "clip"
-    return callers.framework() == "torch" and not kwargs and (has_flag or name == "squeeze")
+    is_own = name in ("flatten", "sort_in_place", "diagonal", "argsort", "repeat", "nonzero")
+    return callers.framework() == "torch" and (
+        is_own or (not kwargs and (has_flag or name == "squeeze"))
+    )
 
 
 def _method(name: str) -> Callable[..., "Value"]:
@@ -152,7 +162,7 @@ def _method(name: str) -> Callable[..., "Value"]:
         if not frames.is_users(sys._getframe(1)):
             return apply(name, self, *args, **kwargs)
         if _is_torchs(name, args, kwargs):
-            return METHODS["torch"].call(name, (self, *args), kwargs)
+            return METHODS["torch"].call(name.removesuffix("_in_place"), (self, *args), kwargs)
         is_tensor = callers.framework() in TENSOR_FRAMEWORKS
         is_plain = kwargs.keys().isdisjoint(("ddof", "correction"))
         if is_tensor and name in ("var", "std") and is_plain:
@@ -172,6 +182,18 @@ def _operate(name: str, operands: Sequence[Any]) -> Any:
         return NotImplemented
     if not frames.is_users(sys._getframe(2)):
         return apply(name, *operands)
+    if name == "multiply" and any(isinstance(x, list | tuple | str) for x in operands):
+        if any(isinstance(x, Value) and x.type.is_integer and not x.has_dims for x in operands):
+            return NotImplemented  # `[0] * n` repeats the list
+    if len(operands) > 2:
+        raise TraceError(located("for a modulus, call `pow` by its name"))
+    return operated(name, *operands)
+
+
+def operated(name: str, *operands: Any) -> Any:
+    """One of Python's operators, in the user's code."""
+    if any(hasattr(type(x), "options") for x in operands):
+        return FUNCTIONS["for_each_type"](partial(operated, name), operands)
     values = list(map(lift, operands))
     if all(value.weak for value in values):
         return FUNCTIONS["python_operator"](name, *values)
@@ -290,6 +312,8 @@ class Value:
         return self.place
 
     def __repr__(self) -> str:
+        if (number := self._as_text(sys._getframe(1))) is not None:
+            return repr(number)
         return f"<traced {self.type}{list(self.last_node.shape) or ''}>"
 
     @property
@@ -380,6 +404,7 @@ class Value:
     diagonal, trace, repeat = map(_method, ("diagonal", "trace", "repeat"))
     argsort, searchsorted, nonzero = map(_method, ("argsort", "searchsorted", "nonzero"))
     copy, fill, sort = map(_method, ("copy_in_order", "fill", "sort_in_place"))
+    flat = property(lambda self: self.reshape(-1))
     itemsize = property(lambda self: self.type.size)
     nbytes = property(lambda self: self.type.size * from_dim(sizes.product(self.last_node.shape)))
     __add__, __radd__ = _operator("add")
@@ -458,12 +483,26 @@ class Value:
     __float__ = __int__ = __complex__ = __array__ = __hash__ = _refuse_concrete
 
     def __format__(self, spec: str) -> str:
+        if (number := self._as_text(sys._getframe(1))) is not None:
+            return format(number, spec)
         is_length = self.is_size and is_tracing() and frames.is_users(sys._getframe(1))
         if is_length and not current().shapes.is_declared(as_dim(self)):
             return format(operator.index(self), spec)
         return repr(self)
 
+    def _as_text(self, frame: FrameType) -> int | None:
+        """In a procedure, only an error's message may have a placeholder."""
+        if not (is_tracing() and current().is_exact and frames.is_users(frame)):
+            return None
+        if self.is_size and not current().shapes.is_declared(as_dim(self)):
+            return operator.index(self)
+        if not frames.is_in_raise(frame):
+            raise TraceError(located("a value cannot become text until the function runs"))
+        return None
+
     def __str__(self) -> str:
+        if (number := self._as_text(sys._getframe(1))) is not None:
+            return str(number)
         is_length = self.is_size and is_tracing() and current().gave_length
         return str(operator.index(self)) if is_length else repr(self)
 
@@ -481,6 +520,8 @@ class Value:
         is_wanted = (
             is_users or callers.framework() == "torch" or (is_tracing() and current().foreign)
         )
+        if name == "view" and is_users and current().is_exact and callers.framework() == "numpy":
+            raise TraceError(located("an array cannot be viewed as another dtype here"))
         if name[0] != "_" and is_wanted and is_installed("torch"):
             if (found := METHODS["torch"].member(self, name)) is not None:
                 return found
@@ -567,7 +608,7 @@ def lift(thing: Any) -> Value:
         return thing
     if isinstance(thing, list | tuple) and has_values(thing):
         return FUNCTIONS["stack"](thing)  # type: ignore[no-any-return]
-    if isinstance(thing, list | tuple) or hasattr(thing, "__array__"):
+    if isinstance(thing, list | tuple | range) or hasattr(thing, "__array__"):
         return _captured(thing)
     if isinstance(thing, bool):
         return constant(thing, dtypes.BOOL, weak=True)

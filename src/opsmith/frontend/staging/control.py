@@ -22,6 +22,7 @@ from opsmith.frontend.staging.joins import (
     assign,
     region,
 )
+from opsmith.frontend.staging.results import Text
 from opsmith.frontend.staging.sequences import (
     NONE,
     Items,
@@ -33,15 +34,16 @@ from opsmith.frontend.staging.sequences import (
 )
 from opsmith.frontend.staging.slots import Mismatch, slot_for
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import MOST_UNROLLED, Value
+from opsmith.frontend.value import MOST_UNROLLED, Value, has_values
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Block, If, Loop
 from opsmith.ir.sizes import Dim
 
-__all__ = ["NONE", "best", "better", "called", "is_builtin"]
+__all__ = ["NONE", "Text", "best", "better", "called", "is_builtin"]
 
 Code = Callable[[], Any]
+_MOST_TRIPS = 1024
 _MOST_ROUNDS = 12  # of tracing a loop's body, until its variables keep their types
 
 
@@ -97,6 +99,12 @@ def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Code]) -> Any:
     (compare, operand), *rest = links
     found = compare(left, right := operand())
     return both(found, lambda: chain(right, *rest)) if rest else found
+
+
+def is_among(thing: Any, items: Sequence[Any]) -> Any:
+    if not items or not has_values((thing, *items)):
+        return thing in items
+    return either(thing is items[0] or truth(thing == items[0]), lambda: is_among(thing, items[1:]))
 
 
 def jump(kind: str, value: Any = None) -> NoReturn:
@@ -216,8 +224,13 @@ def for_loop(
             count: Dim = items.count
             loop.run(items, lambda done: shapes.is_negative(done - count))
         else:
+            recorder, unrolled = current().staged(), 0
             for item in iterable:
+                size = len(recorder.block)
                 loop.trip(item)
+                if (unrolled := unrolled + (len(recorder.block) > size)) > _MOST_TRIPS:
+                    problem = f"Python's own loop is unrolled, up to {_MOST_TRIPS:,} trips"
+                    raise TraceError(located(f"{problem}; go over a `range` or an array"))
         otherwise()
 
     Join("break", loop.variables, live).run(run)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from opsmith.errors import NeedsProcedure, is_refusal
+from opsmith.errors import NeedsProcedure, eager, is_refusal
 from opsmith.frontend import frames
 from opsmith.frontend.branches import UNSET, is_eager
 from opsmith.frontend.effects import Effects
@@ -156,6 +156,11 @@ def end_path(ending: BaseException) -> None:
         target = next(join for join in reversed(recorder.joins) if join.kind == ending.kind)
         target.arrive(ending.value)
     elif isinstance(ending, Exception):
+        if type(ending) is NameError and "free variable" in str(ending):  # as a local has become
+            ending = eager(
+                UnboundLocalError,
+                f"{frames.place_of_error(ending)}`{ending.name}` has not been set",
+            )
         if is_refusal(ending) or not is_eager(ending):
             raise ending
         recorder.fail(1, ending.with_traceback(None))

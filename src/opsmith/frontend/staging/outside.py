@@ -5,10 +5,18 @@ A trial on made-up arrays shows what kinds of result it has. Their sizes are onl
 
 import builtins
 import copy
+import random
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import (
+    Callable,
+    Iterator,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+    Sequence,
+)
 from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
@@ -95,9 +103,13 @@ def _torch_call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _print(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if any("<traced " in x for x in args if isinstance(x, str)):
-        raise TraceError(located("a value cannot be formatted here; give it to print by itself"))
     call_outside(function, args, kwargs, has_trial=False)
+
+
+def _errstate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not set(kwargs.values()) <= {"ignore", "warn"}:
+        raise TraceError(located("a kernel does not report floating-point errors"))
+    return function(*args, **kwargs)
 
 
 def stand_in(thing: Any) -> Any:
@@ -111,6 +123,13 @@ def stand_in(thing: Any) -> Any:
         return _Callable(thing, refuse_call)
     if not callable(thing) or isinstance(thing, Frozen):
         return thing
+    if thing is np.errstate:
+        return _Callable(thing, _errstate)
+    owner = getattr(thing, "__self__", None)
+    if owner is random.random.__self__:  # type: ignore[attr-defined]
+        return _Callable(thing, call_outside)
+    if isinstance(owner, MutableSequence | MutableSet | MutableMapping | Iterator):
+        return _Callable(thing, refuse_call)
     if home in _ARRAYS and not isinstance(thing, type):
         return _Callable(thing, _numpy_call)
     if home == "torch" and name in ("zeros", "ones", "empty", "full", "arange"):
@@ -126,10 +145,11 @@ def _refuse_unsafe(function: Any) -> None:
         refuse_call(function)
 
 
-def _example(x: Value, rng: np.random.Generator) -> Any:
-    """One that most functions take: positive, in order, and as a matrix positive definite."""
+def _example(x: Value, rng: np.random.Generator, is_other: bool) -> Any:
+    """One that most functions take: positive, in order, and as a matrix positive definite.
+    The other kind has no integer of 0, and a vector of floats adds up to 1."""
     recorder = current().staged()
-    known = recorder.shapes.examples
+    known = {**recorder.guesses, **recorder.shapes.examples}
 
     def now(dim: sizes.Dim) -> int:
         guesses = {symbol: known.get(symbol, _GUESS) for symbol in sizes.symbols(dim)}
@@ -145,6 +165,8 @@ def _example(x: Value, rng: np.random.Generator) -> Any:
     if x.ndim > 1 and shape[-1] == shape[-2]:
         array = (array + array.mT) / (2 * shape[-1] or 1) + np.eye(shape[-1])
     array = np.sort(array) if x.ndim == 1 else array
+    if is_other:
+        array = array + 1 if x.type.is_integer else array / (array.sum() or 1)
     array = np.array(array > 0.5 if x.type.kind == "b" else array, x.type.numpy)
     array.flags.writeable = False
     return array
@@ -154,7 +176,7 @@ def _tried(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """It leaves any source of random numbers as it was."""
     if isinstance(owner := getattr(function, "__self__", None), _GENERATORS):
         function = getattr(copy.deepcopy(owner), function.__name__)
-    state = np.random.get_state()
+    state = np.random.get_state(), random.getstate()
     try:
         with warnings.catch_warnings(action="ignore"), current().resumed(False):
             return function(*args, **kwargs)
@@ -163,7 +185,8 @@ def _tried(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         problem = f"{name} has no rule here, and fails on read-only arrays of made-up numbers"
         raise TraceError(located(f"{problem}: {error}")) from error
     finally:
-        np.random.set_state(state)
+        np.random.set_state(state[0])
+        random.setstate(state[1])
 
 
 def _run(
@@ -189,11 +212,15 @@ def call_outside(function: Any, args: Any, kwargs: dict[str, Any], has_trial: bo
             raise TraceError(located(f"{name} has no rule here, and cannot be given {x!r:.40}"))
     rng, examples = np.random.default_rng(0), list[tuple[Value, Any]]()
 
-    def example(x: Any) -> Any:
-        examples.extend([(x, _example(x, rng))] if isinstance(x, Value) else [])
+    def example(x: Any, is_other: bool = False) -> Any:
+        examples.extend([(x, _example(x, rng, is_other))] if isinstance(x, Value) else [])
         return examples[-1][1] if isinstance(x, Value) else x
 
-    found = _tried(function, *with_leaves((args, kwargs), example)) if has_trial else None
+    try:
+        with recorder.attempt():
+            found = _tried(function, *with_leaves((args, kwargs), example)) if has_trial else None
+    except TraceError:
+        found = _tried(function, *with_leaves((args, kwargs), partial(example, is_other=True)))
     passed = Passed((args, kwargs))
     kinds = [kind_of(x) for x in leaves(found) if x is not None]
     if None in kinds:
@@ -210,6 +237,7 @@ def call_outside(function: Any, args: Any, kwargs: dict[str, Any], has_trial: bo
             return Value(node, weak=not isinstance(x, np.generic))
         buffer = Buffer.dense(tuple(Symbol("n", 0, LARGEST).size for _ in x.shape), dtype)
         call.results.append(buffer)
+        recorder.guesses |= sizes.bind(buffer.layout.shape, x.shape)
         value = recorder.over(buffer, x.flags.c_contiguous)
         for given, array in examples:
             if given.place and np.may_share_memory(x, array):

@@ -250,7 +250,8 @@ class _Object(Frozen):
         return self._reads.member(self._key, self._get, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise TraceError(located(f"a compiled function cannot set the attribute `{name}`"))
+        if not (hasattr(self.stands_for, name) and getattr(self, name) is value):  # as `+=` ends
+            raise TraceError(located(f"a compiled function cannot set the attribute `{name}`"))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         thing = self.stands_for

@@ -14,10 +14,12 @@ from opsmith.frontend.trace import Trace, located
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node
+from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import SizeValue
 from opsmith.ir.primitives import CONVERT
-from opsmith.ir.procedure import Allocate, Bind, Block, Buffer, Fail, Index, Load, Part, Store
+from opsmith.ir.procedure import Allocate, Bind, Block, Buffer, Fail, Index, Load, Move, Part, Store
 from opsmith.ir.sizes import Dim, Symbol
+from opsmith.ir.structural import resized
 
 T = TypeVar("T")
 MAX_STATEMENTS = 200_000
@@ -38,6 +40,7 @@ class Recorder:
         self.demoted: list[Memory] = []  # whose first node no longer says what they hold
         self.examples: dict[Node, Any] = {}  # the call's own numbers
         self.integers: dict[Node, Dim] = {}  # those that are NumPy's, as sizes
+        self.guesses: dict[Symbol, Dim] = {}  # for sizes that calls of Python give
         self._moment = self._count = 0
         self._births: set[Allocate] = set()  # since control last parted or met
         self._known: dict[Any, Any] = {}  # the symbols and checks that all paths to here have
@@ -125,6 +128,18 @@ class Recorder:
         layout, gaps = place.within(memory.buffer.layout)
         self.trace.require(gaps, "this view of a tensor would need a copy")
         return memory.buffer, layout
+
+    def stepped(self, x: Value, axis: int, step: Dim) -> Value:
+        """`x[::step]` along an axis, for a step that no `Slice` can hold."""
+        place, positive = x.placed(), self.shapes.positive_part
+        self.trace.require(positive(1 - step), "a step that varies must be positive here")
+        source, old = self.part(place)
+        count = sizes.floordiv(old.shape[axis] + step - 1, sizes.maximum(step, 1))
+        strides = resized(old.strides, axis, old.strides[axis] * step)
+        layout = Layout(Symbol("buffer").size, resized(old.shape, axis, count), strides, old.dtype)
+        buffer = Buffer(layout, sources=[source])
+        self.add(Move(symbols=[(buffer.address, old.address)], buffers=[(buffer, source)]))
+        return self.over(buffer, False, place.is_writable)
 
     def is_new(self, memory: Memory) -> bool:
         """Whether it was made since control last parted or met."""

@@ -4,19 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opsmith.errors import TraceError
 from opsmith.frontend import python_calls
 from opsmith.frontend.conversion import refuse_wide
+from opsmith.frontend.staging.unions import Either
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir import dtypes
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Part
 
+_CONVERSIONS: dict[str, Callable[[Any], str]] = {"s": str, "r": repr, "a": ascii}
 _DTYPES = {dtype.numpy: dtype.name for dtype in dtypes.ALL}
 
 
@@ -60,23 +62,44 @@ def as_result(x: Any) -> Any:
     )
 
 
+class Text(NamedTuple):
+    """An f-string that `print` gets. A field is its value, its conversion and its format."""
+
+    parts: tuple[str | tuple[Any, int, str], ...]
+
+    def __str__(self) -> str:
+        def field(value: Any, conversion: int, spec: str) -> str:
+            return format(_CONVERSIONS[chr(conversion)](value) if conversion > 0 else value, spec)
+
+        return "".join(x if isinstance(x, str) else field(*x) for x in self.parts)
+
+
 @dataclass(frozen=True)
 class _Hole:
     index: int
     is_pythons: bool
 
 
+@dataclass(frozen=True)
+class _Choice:
+    is_first: _Hole
+    first: _Hole
+    second: _Hole
+
+
 class Passed:
     def __init__(self, structure: Any) -> None:
         self.operands: list[Node | Part] = []
         self._holes: dict[int, _Hole] = {}
+        self._seen: list[Value] = []
         self.structure = with_leaves(structure, self._hole)
 
     def _hole(self, x: Any) -> Any:
-        if isinstance(x, str) and "<traced " in x:
-            raise TraceError(located("a value cannot become text until the function runs"))
+        if type(x) is Either:
+            return _Choice(self._hole(Value(x.is_first)), *map(self._hole, x.options))
         if not isinstance(x, Value):
             return x
+        self._seen.append(x)  # so that no other gets its id
         if id(x) not in self._holes:
             self._holes[id(x)] = _Hole(len(self.operands), x.weak)
             if x.weak and x.type.is_integer:
@@ -87,6 +110,8 @@ class Passed:
 
     def rebuilt(self, operands: Sequence[Any]) -> Any:
         def filled(x: Any) -> Any:
+            if type(x) is _Choice:
+                return filled(x.first if filled(x.is_first) else x.second)
             if type(x) is not _Hole:
                 return x
             return operands[x.index].item() if x.is_pythons else operands[x.index]

@@ -10,6 +10,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from opsmith.frontend.outlining import Tables
 from opsmith.frontend.sources import compiled, locate, parsed, tree_of
 from opsmith.frontend.staging.liveness import Live, Names, assigned, enclosed, own_nodes, read
 
@@ -65,6 +66,17 @@ def _is_pinned(node: ast.AST) -> bool:
     return any(isinstance(x, kinds) for x in own_nodes(node))
 
 
+def _deferred(text: ast.JoinedStr) -> Any:
+    def part(x: ast.expr) -> ast.expr:
+        if not isinstance(x, ast.FormattedValue):
+            return x
+        return _expression(
+            f"(X, {x.conversion}, S)", x, X=x.value, S=x.format_spec or ast.Constant("")
+        )  # type: ignore[no-any-return]
+
+    return _expression("C.Text(X)", text, X=ast.Tuple(list(map(part, text.values)), ast.Load()))
+
+
 class _Expressions(ast.NodeTransformer):
     def __init__(self) -> None:
         # Functions to define before the statement at hand. None where they would miss variables.
@@ -82,13 +94,16 @@ class _Expressions(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
         """`sum` and its kin become the loops that they stand for."""
         name = getattr(node.func, "id", "")
+        if name == "print":
+            node.args = [_deferred(x) if isinstance(x, ast.JoinedStr) else x for x in node.args]
         is_plain = (
             len(node.args) == 1 and not node.keywords and not isinstance(node.args[0], ast.Starred)
         )
         if name not in _FOLDS or not is_plain or self.hoisted is None or _is_pinned(node):
             return self.generic_visit(node)
         items, (start, step, end) = copy.deepcopy(node.args[0]), _FOLDS[name]
-        if not isinstance(items, ast.GeneratorExp):
+        is_listed = isinstance(items, ast.ListComp) and name not in ("any", "all")
+        if not isinstance(items, ast.GeneratorExp) and not is_listed:
             items = _expression("(_opsmith_x for _opsmith_x in X)", node, X=items)
         body = _filled(step, node, X=items.elt)
         for clause in reversed(items.generators):
@@ -137,6 +152,16 @@ class _Expressions(ast.NodeTransformer):
         return _expression("C.branch(T, lambda: X, lambda: Y)", node, **parts)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
+        match node:
+            case ast.Compare(
+                left, [ast.In() | ast.NotIn() as op], [ast.Tuple() | ast.List() as items]
+            ):
+                found = _expression(
+                    "C.is_among(X, Y)", node, X=self.visit(left), Y=self.visit(items)
+                )
+                return (
+                    found if isinstance(op, ast.In) else _expression("C.negated(X)", node, X=found)
+                )
         if len(node.ops) < 2 or _is_pinned(node):
             return self.generic_visit(node)
         call = _expression("C.chain(X)", node, X=self.visit(node.left))
@@ -301,5 +326,6 @@ def staged(code: CodeType, filename: str) -> CodeType | None:
     if (function := tree_of(code)) is None:
         return None
     _Function(function).rewrite()
+    Tables().visit(function)
     result = compiled(function, code)
     return result if result.co_freevars == code.co_freevars else None

@@ -1,6 +1,7 @@
 """What a `for` can go over without its length being fixed."""
 
 import builtins
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -11,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import InvalidValueError
-from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.python_calls import plain
 from opsmith.frontend.size_calls import insist
+from opsmith.frontend.staging.unions import chosen
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, apply, as_dim, from_dim, lift
 from opsmith.ir import sizes
@@ -88,6 +89,16 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return replace(_range(*args), is_parallel=is_parallel)
     elif own is np.ndindex and args:
         return _indices(*args)
+    elif own is np.ndenumerate and len(args) == 1 and isinstance(array := args[0], Value):
+        each = _indices(array.shape)
+        return Items(each.count, lambda k: (each.at(k), apply("getitem", array, each.at(k))))
+    elif own is itertools.product and args and all(found := list(map(items_of, args))):
+        factors = [x for x in found if x] * kwargs.get("repeat", 1)
+        each = _indices(tuple(sizes.positive_part(x.count) for x in factors))
+        return Items(
+            each.count,
+            lambda k: tuple(x.at(as_dim(i)) for x, i in zip(factors, each.at(k), strict=True)),
+        )
     elif own is enumerate and args and (items := items_of(args[0])):
         start = as_dim(kwargs.get("start", (*args, 0)[1]))
         at = items.at
@@ -114,7 +125,7 @@ def better(function: Any, so_far: Any, item: Any) -> Any:
         return True, item
     if found is True:
         return True, function(best, item)
-    return True, where(found, function(best, item), item)
+    return True, chosen(found.node, function(best, item), item)
 
 
 def best(so_far: Any) -> Any:

@@ -10,6 +10,7 @@ from opsmith.errors import NeedsProcedure, RangeError
 from opsmith.frontend.branches import UNSET
 from opsmith.frontend.conversion import convert, refuse_wide
 from opsmith.frontend.integers import bits_of
+from opsmith.frontend.staging import unions
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, constant, lift
@@ -102,6 +103,22 @@ class _Number(Slot):
         move.scalars.append((self.value.node, convert(value, self.value.type)))
 
 
+class _Union(Slot):
+    def __init__(self, values: Sequence[Any], kinds: Sequence[unions.Kind]) -> None:
+        parts = zip(*(unions.split(x, kinds)[1] for x in values), strict=True)
+        self.slots = [_Number([x for own in part for x in own]) for part in parts]
+        self.kinds, self.is_first = kinds, current().emit(Variable(), (), BOOL)
+        self.value = unions.Either(self.is_first, [slot.value for slot in self.slots])
+        self.kind = [slot.kind for slot in self.slots]
+
+    def assign(self, move: Move, value: Any) -> None:
+        is_first, parts = unions.split(value, self.kinds)
+        move.scalars.append((self.is_first, is_first))
+        for slot, part in zip(self.slots, parts, strict=True):
+            for option in part:
+                slot.assign(move, option)
+
+
 def _common(dims: Sequence[Dim]) -> Dim | None:
     shapes, first = current().shapes, dims[0]
     if any(shapes.example(dim - first) != 0 for dim in dims):
@@ -173,7 +190,10 @@ class _Optional(Slot):
     def __init__(self, slot: Slot, name: str) -> None:
         self.slot, self.is_set = slot, current().emit(Variable(), (), BOOL)
         self.value, self.kind = slot.value, ("perhaps", slot.kind)
-        if isinstance(slot.value, Value):
+        if type(either := slot.value) is unions.Either:
+            options = [Perhaps(x, self.is_set, name) for x in either.options]
+            self.value = unions.Either(either.is_first, options)
+        elif isinstance(slot.value, Value):
             self.value = Perhaps(slot.value, self.is_set, name)
 
     def variables(self) -> list[Node]:
@@ -227,10 +247,9 @@ def _held(values: Sequence[Any], name: str, varies: bool) -> Slot:
     ):
         return _Several(values, name, varies)
     if all(map(_is_number, values)):
-        numbers = list(map(lift, values))
-        if current().elementwise or len({x.type for x in numbers if not x.weak}) < 2:
-            return _Number(numbers)
-    elif all(isinstance(x, Value) and x.place for x in values):
+        kinds = [] if current().elementwise else unions.kinds_of(values)
+        return _Union(values, kinds) if len(kinds) > 1 else _Number(list(map(lift, values)))
+    if all(isinstance(x, Value) and x.place for x in values):
         if len({(x.type, x.ndim) for x in values}) == 1:
             return _Array(values)
     elif all(_is_same(first, x) for x in values):
