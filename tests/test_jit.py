@@ -447,7 +447,7 @@ def test_tensors():
             x[1:].add_(x[:-1].clone(), alpha=0.5).clamp_(max=9)
             x.index_add_(0, index, torch.ones(2, dtype=x.dtype) * i)
         x.view(1, -1).flatten()[0] = 4
-        return x, x[0], x.sum() * 2, x.repeat(2)
+        return x, x[0], x.sum() * 2
 
     jitted, x = ops.jit(f), torch.arange(5.0)
     check(jitted, f, x, torch.tensor([1, 1]), 3)

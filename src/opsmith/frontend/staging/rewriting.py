@@ -67,12 +67,12 @@ def _is_pinned(node: ast.AST) -> bool:
 
 
 def _deferred(text: ast.JoinedStr) -> Any:
-    def part(x: ast.expr) -> ast.expr:
+    def part(x: ast.expr) -> Any:
         if not isinstance(x, ast.FormattedValue):
             return x
         return _expression(
             f"(X, {x.conversion}, S)", x, X=x.value, S=x.format_spec or ast.Constant("")
-        )  # type: ignore[no-any-return]
+        )
 
     return _expression("C.Text(X)", text, X=ast.Tuple(list(map(part, text.values)), ast.Load()))
 
@@ -101,7 +101,8 @@ class _Expressions(ast.NodeTransformer):
         )
         if name not in _FOLDS or not is_plain or self.hoisted is None or _is_pinned(node):
             return self.generic_visit(node)
-        items, (start, step, end) = copy.deepcopy(node.args[0]), _FOLDS[name]
+        items: Any = copy.deepcopy(node.args[0])
+        start, step, end = _FOLDS[name]
         is_listed = isinstance(items, ast.ListComp) and name not in ("any", "all")
         if not isinstance(items, ast.GeneratorExp) and not is_listed:
             items = _expression("(_opsmith_x for _opsmith_x in X)", node, X=items)
@@ -154,13 +155,15 @@ class _Expressions(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> Any:
         match node:
             case ast.Compare(
-                left, [ast.In() | ast.NotIn() as op], [ast.Tuple() | ast.List() as items]
+                left, [ast.In() | ast.NotIn() as test], [ast.Tuple() | ast.List() as items]
             ):
                 found = _expression(
                     "C.is_among(X, Y)", node, X=self.visit(left), Y=self.visit(items)
                 )
                 return (
-                    found if isinstance(op, ast.In) else _expression("C.negated(X)", node, X=found)
+                    found
+                    if isinstance(test, ast.In)
+                    else _expression("C.negated(X)", node, X=found)
                 )
         if len(node.ops) < 2 or _is_pinned(node):
             return self.generic_visit(node)
