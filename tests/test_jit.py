@@ -386,6 +386,7 @@ def test_unfit_arguments():
     refused((TypeError, ValueError), "dimension", lambda: f(np.ones((3, 3))))
     refused(TypeError, "x is a MaskedArray", lambda: f(np.ma.ones(3)))
     refused(TypeError, "x has dtype object", lambda: f(np.ones(3, object)))
+    refused(TypeError, "no mutates=. Write to", lambda: ops.jit(mutates="x"))
     queue = ops.jit(function_of("q", "q.append(1)"))
     refused(TypeError, "append would run once", lambda: queue(collections.deque()))
     refused(OverflowError, "k is an integer of 71 bits", lambda: f(np.ones(3), 2**70))

@@ -26,6 +26,13 @@ from opsmith.operators.procedures import TracedProcedure, trace_procedure
 from opsmith.passes.schedule import schedule, written_operands
 
 _MOST_VARIANTS = 64
+_NOT_NEEDED = {
+    "mutates": "Write to the argument itself.",
+    "rewrites": "Put that part in an ops.compile function, and call it.",
+    "framework": "Put that part in an ops.compile function, and call it.",
+    "parallel": "It uses threads by itself.",
+    "cache": "The cache is always on.",
+}
 
 
 def _holds(expected: Sequence[Expected], arguments: tuple[Any, ...]) -> bool:
@@ -192,6 +199,7 @@ def jit(  # type: ignore[misc]
     static: Names = (),
     strict: bool = True,
     allow_tf32: bool = False,
+    **others: Any,
 ) -> Any:
     """Compiles a function that may write to its arguments, and loop. It does what it does without
     the decorator, or is refused with the line and the reason.
@@ -199,6 +207,8 @@ def jit(  # type: ignore[misc]
     Numbers that `static` names are compiled in. The other options are those of `compile`.
     """
     scope = dict(sys._getframe(1).f_locals)
+    for option in others:
+        raise ArgumentError(f"jit takes no {option}=. {_NOT_NEEDED.get(option, '')}".rstrip())
 
     def decorate(function: Callable[..., Any]) -> Jit:
         function = getattr(function, "py_func", function)

@@ -127,6 +127,6 @@ class PlanWriter:
         ]
         return [
             f"const i64 words[] = {{{', '.join(map(own.size, words))}}};",
-            "if (const int status = frame->step(frame, words))",
+            "if (const int status = frame->step(frame, words); OPS_UNLIKELY(status))",
             f"  return status > 0 ? status + {first_error} : status;",
         ]

@@ -38,7 +38,8 @@ from opsmith.passes.computes import Compute
 from opsmith.passes.plan import Step
 from opsmith.passes.schedule import Let
 
-_TRY = "if (const int status = {}) return status;"
+_TRY = "if (const int status = {}; OPS_UNLIKELY(status)) return status;"
+_OTHER_CALLS = STATUSES["OtherShapes"]
 _KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
 
 
@@ -69,7 +70,7 @@ class ProcedureWriter:
 
     def _guard(self, guard: sizes.Dim) -> list[str]:
         return self.own.statement(
-            lambda: [f"if ({self.own.size(guard)}) return {STATUSES['OtherShapes']};"]
+            lambda: [f"if (OPS_UNLIKELY({self.own.size(guard)})) return {_OTHER_CALLS};"]
         )
 
     def _block(self, block: Block) -> list[str]:
@@ -186,9 +187,13 @@ class ProcedureWriter:
         i, start, stop = self.own.name(loop.counter), f"start{depth}", f"stop{depth}"
         if sizes.bounds(loop.count)[1] * weight <= 64:
             return braced(f"for ({i} = {begin}; {i} < {end}; {i}++)", body)
+        # One that looks its indices up is not vectorised.
+        kinds = list(map(type, walk(loop.body)))
+        is_unrolled = Index in kinds and len(kinds) < 20 and {Loop, Compute}.isdisjoint(kinds)
         strip = [
             f"{stop} = smaller(end{depth}, {start} + kStrip / {weight} + 1);",
             *poll(f"({stop} - {start})"),
+            *["#pragma GCC unroll 4"] * is_unrolled,
             *braced(f"for ({i} = {start}; {i} < {stop}; {i}++)", body),
         ]
         first = f"i64 {start} = {begin}, {stop}, end{depth} = {end}"

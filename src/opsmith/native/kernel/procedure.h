@@ -107,7 +107,8 @@ struct Extent {
 
 // Whether elements of this size, which start `gap` bytes apart and go on by these strides, never
 // meet, as two columns of a matrix do not.
-template <int N> OPS_COLD bool interleave(i64 gap, i64 size, const i64 (&strides)[N]) {
+template <int N>
+static __attribute__((noinline)) bool interleave(i64 gap, i64 size, const i64 (&strides)[N]) {
   i64 unit = 0;
   for (i64 other : strides)
     for (other = larger(other, -other); other;) {
@@ -129,7 +130,8 @@ OPS_INLINE void replace(Frame* frame, Block*& held, Block* block) {
   held = block;
 }
 
-OPS_COLD bool regrow(Frame* frame, Block*& held, i64 bytes) {
+// Not cold: the compiler would take all that follows a first allocation to be cold too.
+static __attribute__((noinline)) bool regrow(Frame* frame, Block*& held, i64 bytes) {
   // What grows a little on each trip of a loop must not be allocated on each.
   if (held && held->bytes < bytes) bytes = larger(bytes, held->bytes + held->bytes / 2);
   replace(frame, held, nullptr);
