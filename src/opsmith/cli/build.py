@@ -75,7 +75,9 @@ def build(
     if models:
         contents, used = choose_model(models[0], declared)
     elif sources and not select and all(item.built_in for item in declared.values()):
-        raise InvalidValueError("the sources declare no operator")
+        raise InvalidValueError(
+            "the sources declare no operator of ops.ufunc, ops.compile or a schema"
+        )
     else:
         promotion, used = TORCH if torch else NUMPY, None
         contents = choose(declared, selection, allow_missing, promotion, bool(platform.gpus))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -109,11 +110,14 @@ class Passed:
         return self._holes[id(x)]
 
     def rebuilt(self, operands: Sequence[Any]) -> Any:
-        def filled(x: Any) -> Any:
-            if type(x) is _Choice:
-                return filled(x.first if filled(x.is_first) else x.second)
-            if type(x) is not _Hole:
-                return x
-            return operands[x.index].item() if x.is_pythons else operands[x.index]
+        if type(self.structure) is _Hole:
+            return _filled(operands, self.structure)
+        return with_leaves(self.structure, partial(_filled, operands))
 
-        return with_leaves(self.structure, filled)
+
+def _filled(operands: Sequence[Any], x: Any) -> Any:
+    if type(x) is _Hole:
+        return operands[x.index].item() if x.is_pythons else operands[x.index]
+    if type(x) is _Choice:
+        return _filled(operands, x.first if operands[x.is_first.index] else x.second)
+    return x
