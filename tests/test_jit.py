@@ -463,13 +463,13 @@ def test_gradients_need_a_pure_function():
     def pure(x, k):
         y = x * weight
         y[:k] = 0
-        return {"loss": (y * y).sum(), "k": None}
+        return {"loss": (y * y).sum(), "n": len(x), "k": None}
 
     x = torch.arange(3.0, requires_grad=True)
     for k, wanted in ((1, [0, 2, 4]), (2, [0, 0, 4])):
         x.grad = None
         pure(x, k)["loss"].backward()
-        assert x.grad.tolist() == wanted
+        assert x.grad.tolist() == wanted and type(pure(x, k)["n"]) is int
     assert weight.grad.tolist() == [0, 2, 16]
     loops, writes = (ops.jit(program(PROGRAMS[x])) for x in ("rebinding", "shifts in place"))
     refused(TypeError, "loop .* has no gradient", lambda: loops(x, torch.eye(3), 2))

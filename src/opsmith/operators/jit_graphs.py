@@ -9,7 +9,7 @@ from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend import frames
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.staging.reads import Expected, Getter, Key, Reads
-from opsmith.frontend.staging.results import leaves, with_leaves
+from opsmith.frontend.staging.results import as_result, leaves, with_leaves
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_tuple
 from opsmith.operators.definition import define, with_parameters
@@ -17,6 +17,14 @@ from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.jit_calls import JitCall
 
 _LIMIT = "has no gradient, and cannot run on a GPU"
+
+
+_TENSOR, _NUMBER = object(), object()
+
+
+def _hole(x: Any) -> Any:
+    x = as_result(x)
+    return (_NUMBER if x.weak else _TENSOR) if isinstance(x, Value) else x
 
 
 class _Unseen(BaseException):
@@ -34,7 +42,7 @@ class Graphed:
         self._kinds: dict[Key, type] = {}
         self._things: dict[Key, Any] = {}
         self._fixes_integers = False
-        self._structure: Any = None
+        self._structure: list[Any] = []  # of its result, once that is known
         self._engine: FunctionEngine | None = None
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
@@ -78,7 +86,11 @@ class Graphed:
         results = iter(
             as_tuple(self._engine(0, *(get(arguments) for get in self._getters.values())))
         )
-        return with_leaves(self._structure, lambda x: next(results) if x is Value else x)
+
+        def filled(x: Any) -> Any:
+            return next(results) if x is _TENSOR else next(results).item() if x is _NUMBER else x
+
+        return with_leaves(self._structure[0], filled)
 
     def _traced(self, values: dict[Key, Any]) -> Any:
         call, fresh = self.call, len(self.expected) == 0
@@ -113,5 +125,8 @@ class Graphed:
             kinds = ((self._getters[key], self._kinds[key]) for key in values)
             typed = [Expected(get, lambda x, kind=kind: type(x) is kind) for get, kind in kinds]  # type: ignore[misc]
             self.expected = [*reads.expected, *typed]
-        self._structure = with_leaves(result, lambda x: Value if isinstance(x, Value) else x)
-        return tuple(x for x in leaves(result) if isinstance(x, Value))
+        structure = [with_leaves(result, _hole)]
+        if self._structure not in ([], structure):
+            raise TraceError(f"{call.name}: a result whose form depends on the sizes {_LIMIT}")
+        self._structure = structure
+        return tuple(x for x in map(as_result, leaves(result)) if isinstance(x, Value))
