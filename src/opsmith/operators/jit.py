@@ -190,7 +190,7 @@ class Jit(Frozen):
 def jit(function: Callable[..., Any], /, **options: Any) -> Jit: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Jit]: ...
-def jit(  # type: ignore[misc]
+def jit(
     function: Callable[..., Any] | None = None,
     /,
     *,
