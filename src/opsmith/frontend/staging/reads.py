@@ -215,6 +215,10 @@ class _Library(Frozen):
         raise TraceError(located(f"a compiled function cannot set {self._module.__name__}.{name}"))
 
 
+class _TooDeep(TraceError):
+    pass
+
+
 class _Helper(Frozen):
     def __init__(self, reads: Reads, original: Any, function: FunctionType) -> None:
         self.stands_for, self._reads, self._function = original, reads, function
@@ -224,8 +228,11 @@ class _Helper(Frozen):
         run, inputs = partial(copy, *args, **kwargs), (*args, *kwargs.values())
         if procedure and copy.__code__ is not self._function.__code__:
             if len(procedure.joins) > _DEEPEST:
-                raise TraceError(located(f"{copy.__name__} calls itself; write a loop"))
-            return run()
+                raise _TooDeep(located(f"{copy.__name__} calls itself; write a loop"))
+            try:
+                return run()
+            except _TooDeep as error:
+                raise error.with_traceback(None) from None  # which would be of hundreds of frames
         if procedure:  # without its source, its branches can only become selects
             size, mark = len(procedure.block), procedure.mark()
             try:
