@@ -19,10 +19,6 @@ from opsmith.ir.dtypes import BOOL
 from opsmith.ir.structural import Slice, Window, resized
 
 
-def _cut(x: Value, axis: int, *ends: Any) -> Value:
-    return indexing.getitem(x, (*[slice(None)] * axis, slice(*ends)))
-
-
 def _listed(thing: Any) -> Sequence[Any]:
     return thing if isinstance(thing, Sequence) else (thing,)
 
@@ -121,7 +117,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
             [piece if piece.ndim else views.broadcast_to(piece, edge) for piece in given], axis
         )
     for _ in range(n):
-        later, earlier = _cut(x, axis, 1, None), _cut(x, axis, -1)
+        later, earlier = indexing.cut(x, axis, 1, None), indexing.cut(x, axis, -1)
         x = later != earlier if x.type is BOOL else later - earlier
     return x
 
@@ -189,7 +185,7 @@ def diagonal(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Value:
     x, shift, positive = lift(a), as_dim(offset), current().shapes.positive_part
     axes = all_axes((axis1, axis2), x.ndim)
     for axis, start in zip(axes, (positive(-shift), positive(shift)), strict=True):
-        x = _cut(x, axis, from_dim(start), None)
+        x = indexing.cut(x, axis, from_dim(start), None)
     others = [d for d in range(x.ndim) if d not in axes]
     shape = (*(x.node.shape[d] for d in others), sizes.minimum(*(x.node.shape[d] for d in axes)))
     return views.apply(Window((*((d,) for d in others), axes), shape), x)

@@ -114,8 +114,8 @@ def picks_of(x: Value, key: Any) -> Picks:
     for k, item in enumerate(items):
         if isinstance(item, slice) and (step := _varying_step(item)) is not None:
             axis = sum(widths[:k])
-            cut = getitem(x, (*[slice(None)] * axis, slice(item.start, item.stop)))
-            x, items[k] = current().staged().stepped(cut, axis, step), slice(None)
+            x = current().staged().stepped(cut(x, axis, item.start, item.stop), axis, step)
+            items[k] = slice(None)
     parts: list[tuple[Dim, int, Dim]] = []
     sources: list[int | None] = []
     tensors = []
@@ -193,6 +193,10 @@ def getitem(x: Value, key: Any, /) -> Value:
     return result
 
 
+def cut(x: Value, axis: int, *ends: Any) -> Value:
+    return getitem(x, (*[slice(None)] * axis, slice(*ends)))
+
+
 def positions(mask: Value) -> Value:
     """Where it is true, in C order. In a graph nothing gives their count a value, so the tracer
     refuses a result that still depends on it."""
@@ -222,7 +226,7 @@ def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Value]:
         current().match(size, part * count, "cannot split {} into {} parts", x.node.shape, count)
         return [apply(Slice.along(x.node.shape, axis, i * part, part), x) for i in range(count)]
     ends = zip((None, *cuts), (*cuts, None), strict=True)
-    return [getitem(x, (*[slice(None)] * axis, slice(*pair))) for pair in ends]
+    return [cut(x, axis, *pair) for pair in ends]
 
 
 @traced(views=True)

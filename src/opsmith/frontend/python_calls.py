@@ -17,8 +17,9 @@ import numpy as np
 
 from opsmith.errors import TraceError
 from opsmith.frontend import callers, creation, frames, outlining, python_numbers
+from opsmith.frontend.library_calls import call_library
 from opsmith.frontend.trace import Frozen, current, is_tracing, located
-from opsmith.frontend.value import Value, apply, call_library, has_values, values_in
+from opsmith.frontend.value import Value, apply, has_values, values_in
 
 
 class _StandIn(Frozen):

@@ -83,8 +83,7 @@ def _extreme(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         if not has_values((best, item)):
             return original(best, item)
         values = lift(best), lift(item)
-        name, has_size = f"{original.__name__}imum", any(x.is_size for x in values)
-        if has_size and (size := on_sizes(name, values)) is not None:
+        if (size := on_sizes(f"{original.__name__}imum", values)) is not None:
             return size
         if (
             current().procedure

@@ -53,10 +53,10 @@ def _dim(node: Node) -> Any:
 
 def on_sizes(name: str, values: Sequence[Value]) -> Value | None:
     """The result of a primitive on sizes and Python integers, or None for other operands."""
-    dims = [_dim(value.node) for value in values]
-    if name not in _RULES or None in dims or not any(value.is_size for value in values):
+    if name not in _RULES or not any(value.is_size for value in values):
         return None
-    if not all(value.weak and value.type.name == "int64" for value in values):
+    dims = [_dim(value.node) for value in values]
+    if None in dims or not all(value.weak and value.type.name == "int64" for value in values):
         return None
     result = _RULES[name](*dims)
     return None if result is None else lift(from_dim(result))

@@ -131,7 +131,7 @@ def unsupported(message: str) -> Unsupported:
     return Unsupported(located(message))
 
 
-def _spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The user's own call, whose meaning may depend on its caller and on a `try` round it."""
     trace = current()
     trace.spellings.append((spelling, tuple(x.last_node for x in args if isinstance(x, Value))))
@@ -171,7 +171,7 @@ def _method(name: str) -> Callable[..., "Value"]:
             return Extreme(name, self, *args, **kwargs)
         has_axis = bool(args) or "axis" in kwargs
         spelling = f".{name}{'' if is_plain else ' with ddof'}{'' if has_axis else '()'}"
-        return _spelled(spelling, name, (self, *args), kwargs)
+        return spelled(spelling, name, (self, *args), kwargs)
 
     return method
 
@@ -192,12 +192,12 @@ def _operate(name: str, operands: Sequence[Any]) -> Any:
 
 def operated(name: str, *operands: Any) -> Any:
     """One of Python's operators, in the user's code."""
-    if any(hasattr(type(x), "options") for x in operands):
+    if any(isinstance(x, Value) and x.has_two_types for x in operands):
         return FUNCTIONS["for_each_type"](partial(operated, name), operands)
     values = list(map(lift, operands))
     if all(value.weak for value in values):
         return FUNCTIONS["python_operator"](name, *values)
-    return _spelled(f".{name}", name, values, {})
+    return spelled(f".{name}", name, values, {})
 
 
 def _operator(name: str) -> tuple[Callable[..., "Value"], Callable[..., "Value"]]:
@@ -223,62 +223,9 @@ def _update(name: str) -> Callable[..., "Value"]:
     return method
 
 
-def is_known(function: Any) -> bool:
-    """Another package's function may share a name and mean something else."""
-    name = getattr(function, "__name__", "")
-    homes = (np, np.linalg, np.lib.stride_tricks, sys.modules.get("scipy.special"))
-    # np.linalg's `diagonal`, `trace` and `outer` are not NumPy's own.
-    found = next((getattr(home, name) for home in homes if hasattr(home, name)), None)
-    return name in FUNCTIONS and found is function
-
-
-def call_library(function: Any, args: Any, kwargs: dict[str, Any], method: str = "") -> Any:
-    """A call of NumPy's or SciPy's function, or of a ufunc's method. A procedure leaves it to
-    them if it has no rule here."""
-    trace = current()
-    whole = getattr(function, method) if method else function
-    if not trace.procedure or trace.elementwise:
-        return _call_rule(function, args, kwargs, method)
-    try:
-        with trace.procedure.attempt():
-            return _call_rule(function, args, dict(kwargs), method)
-    except Unsupported:
-        return FUNCTIONS["call_outside"](whole, args, kwargs)
-
-
-def _call_rule(function: Any, args: Any, kwargs: dict[str, Any], method: str) -> Any:
-    name = getattr(function, "__name__", "this")
-    if not is_known(function) or (method and f"ufunc_{method}" not in FUNCTIONS):
-        raise unsupported(f"{name}{method and '.'}{method} cannot be used in an operator")
-    name = "nonzero" if name == "where" and len(args) == 1 else name
-    if isinstance(function, np.ufunc) and not method and len(args) > function.nin:
-        args, kwargs["out"] = args[: function.nin], tuple(args[function.nin :])
-    if method:
-        name, args = f"ufunc_{method}", (function, *args)
-    elif isinstance(function, np.ufunc) and kwargs:
-        if others := kwargs.keys() - (() if current().elementwise else {"out", "where", "dtype"}):
-            raise unsupported(f"{name} takes no `{min(others)}` inside an operator")
-        if (dtype := kwargs.pop("dtype", None)) is not None:
-            given = (lift(x).dtype if not lift(x).weak else np.dtype(dtype) for x in args)
-            signature = (*[None] * function.nin, *[np.dtype(dtype)] * function.nout)
-            wanted = function.resolve_dtypes((*given, *[None] * function.nout), signature=signature)
-            args = [lift(x).astype(t) for x, t in zip(args, wanted, strict=False)]
-    is_scipys = isinstance(function, np.ufunc) and getattr(np, function.__name__, 0) is not function
-    if is_scipys and not method and callers.framework() == "numpy":
-        args = list(map(lift, args))
-        if dtypes.BFLOAT16 not in (x.type for x in args):  # SciPy has fewer loops than NumPy
-            *wanted, _ = function.resolve_dtypes((*(x.dtype for x in args), None))
-            args = [x if x.dtype == t else x.astype(t) for x, t in zip(args, wanted, strict=True)]
-    is_users = not frames.is_internal(sys._getframe(3))
-    result = _spelled(name, name, args, kwargs) if is_users else apply(name, *args, **kwargs)
-    # NumPy's functions return NumPy's scalars, even when given Python's.
-    if isinstance(result, Value) and result.weak and name not in ("size", "ndim"):
-        return Value(FUNCTIONS["astype"](result, result.type).node)
-    return result
-
-
 class Value:
     __slots__ = ("is_boxed", "is_copy", "is_new", "last_node", "place", "seen", "weak")
+    has_two_types = False  # as staging/unions.py's numbers do
 
     def __init__(self, node: Node, weak: bool = False) -> None:
         self.last_node = node  # `node` also follows the writes since
@@ -373,16 +320,16 @@ class Value:
         return (self[index] for index in range(len(self)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _spelled(".index", "setitem", (self, key, value), {})
+        spelled(".index", "setitem", (self, key, value), {})
 
     def __getitem__(self, key: Any) -> "Value":
         if not frames.is_users(sys._getframe(1)):
             return apply("getitem", self, key)  # type: ignore[no-any-return]
         cuts = all(isinstance(x, slice) for x in (key if isinstance(key, tuple) else [key]))
-        return _spelled(".slice" if cuts else ".index", "getitem", (self, key), {})  # type: ignore[no-any-return]
+        return spelled(".slice" if cuts else ".index", "getitem", (self, key), {})  # type: ignore[no-any-return]
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return _spelled(
+        return spelled(
             ".reshape", "reshape", (self, shape[0] if len(shape) == 1 else shape), options
         )
 
@@ -507,7 +454,9 @@ class Value:
         return str(operator.index(self)) if is_length else repr(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return call_library(ufunc, args, kwargs, "" if method == "__call__" else method)
+        return FUNCTIONS["call_library"](
+            ufunc, args, kwargs, "" if method == "__call__" else method
+        )
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -531,7 +480,7 @@ class Value:
         raise eager(AttributeError, message)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return call_library(function, args, kwargs)
+        return FUNCTIONS["call_library"](function, args, kwargs)
 
 
 class Extreme(Value):

@@ -104,7 +104,7 @@ def _fitted(value: Value, shape: sizes.Shape) -> Value:
 def _stored_as(given: Any, dtype: DType) -> Value:
     """NumPy casts an array, but takes a scalar into signed integers through Python's `int`."""
     trace, value = current(), lift(given)
-    if hasattr(type(value), "options"):  # a number of two types
+    if value.has_two_types:
         return FUNCTIONS["for_each_type"](lambda x: _stored_as(x, dtype), [value])  # type: ignore[no-any-return]
     if value.weak and value.type.kind == "c" and dtype.kind in "iuf":
         raise eager(TypeError, located(f"a complex number cannot be stored as {dtype}"))

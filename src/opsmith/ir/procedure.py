@@ -168,7 +168,6 @@ class Return:
     results: list[Node | Part]
 
 
-Statement = Allocate | Store | Bind | Index | Fail | Move | Label | Jump | If | Loop | Call | Return
 Block = list[Any]  # of statements and nodes, and of what passes/schedule.py makes of those
 
 

@@ -18,6 +18,8 @@ from opsmith.passes.fuse import Policy
 from opsmith.passes.kernels import Kernel, Product, Standalone
 from opsmith.passes.plan import Plan, Step
 
+Job = tuple[str, tuple[str, ...]]  # a source, and further flags for its compiler
+
 
 def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:
     _, keys, _, *mask, result = dtypes
@@ -31,17 +33,18 @@ _STANDALONE: dict[type[Anchor], Callable[[Any, Sequence[DType]], Sequence[Unit |
 }
 
 
-def load_units(items: Sequence[Unit]) -> list[int]:
-    """The address of each. Equal units share their code, and several compile at once."""
-    sources = [units.source({"entry": unit}) for unit in items]
-    distinct = list(dict.fromkeys(sources))
+def load_units(items: Sequence[Unit], *first: Job) -> list[int]:
+    """The address of each, after those of any other sources. Equal ones share their code, and
+    several compile at once."""
+    jobs = [*first, *((units.source({"entry": unit}), ()) for unit in items)]
+    distinct = list(dict.fromkeys(jobs))
     if settings.debug():
-        print(*map(units.generated_part, distinct), sep="\n", file=sys.stderr)
+        print(*(units.generated_part(text) for text, _ in distinct), sep="\n", file=sys.stderr)
     if len(distinct) < 2:
-        return [*map(load, distinct)] * len(sources)
-    with in_parallel(load, distinct) as loaded:
+        return [load(*job) for job in distinct] * len(jobs)
+    with in_parallel(lambda job: load(*job), distinct) as loaded:
         addresses = dict(zip(distinct, loaded, strict=True))
-    return [addresses[source] for source in sources]
+    return [addresses[job] for job in jobs]
 
 
 def code_of(step: Step) -> StepCode:

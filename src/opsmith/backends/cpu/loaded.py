@@ -1,16 +1,12 @@
 """A procedure's code, loaded in this process."""
 
 import copy
-import sys
 from typing import Any
 
 import numpy as np
 
-from opsmith import _core, settings
-from opsmith.backends.cpu import units
+from opsmith import _core
 from opsmith.backends.cpu.backend import code_of, load_units
-from opsmith.backends.cpu.compiler import in_parallel
-from opsmith.backends.cpu.loader import load
 from opsmith.backends.cpu.procedure import ProcedureWriter
 from opsmith.backends.protocol import fault
 from opsmith.backends.tables import STATUSES
@@ -30,20 +26,15 @@ class Loaded:
         source, self._items = writer.source(), writer.own.table
         self._name, self._errors, self._calls = name, writer.own.errors, writer.calls
         self._table = np.zeros(len(self._items), np.uintp)
-        sources = {}
+        early = {}
         for index, item in enumerate(self._items):
             if isinstance(item, Constant):
                 self._table[index] = item.array.ctypes.data
             elif index not in writer.plans.rare:
-                sources[index] = units.source({"entry": item})
-        jobs = {source: _FLAGS} | dict.fromkeys(sources.values(), ())
-        if settings.debug():
-            print(*map(units.generated_part, jobs), sep="\n", file=sys.stderr)
-        with in_parallel(lambda job: load(*job), jobs.items()) as loaded:
-            addresses = dict(zip(jobs, loaded, strict=True))
-        for index, text in sources.items():
-            self._table[index] = addresses[text]
-        self._head = key, addresses[source], self._table.ctypes.data
+                early[index] = item
+        entry, *addresses = load_units(list(early.values()), (source, _FLAGS))
+        self._table[list(early)] = addresses
+        self._head = key, entry, self._table.ctypes.data
 
     def run(self, operands: list[Any]) -> tuple[Any] | None:
         """None, with nothing written, if it is for other operands."""

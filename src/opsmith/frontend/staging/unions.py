@@ -21,6 +21,7 @@ _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 class Either(Value):
     __slots__ = ("is_first", "options")
+    has_two_types = True
 
     def __init__(self, is_first: Node, options: Sequence[Value]) -> None:
         common = current().promotion.common(options)
