@@ -36,6 +36,7 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/with_torch.py
 	$(BIN)/python benchmarks/built.py
 	$(BIN)/python benchmarks/model.py
+	$(BIN)/python benchmarks/vision.py
 
 sweep: $(VENV)/test
 	SWEEP=$(SWEEP) CXX=g++ $(BIN)/python -m pytest -n auto -q $(RANDOM) \

@@ -87,9 +87,9 @@ class _Writer:
 
     def step(self, step: Step, code: StepCode) -> list[int]:
         parameters = [self.value(x) if isinstance(x, int) else self.entry(x) for x in code.units]
-        parameters += [*map(self.value, step.parameters), 0, 0]
+        parameters += map(self.value, step.parameters)
         operands = (*step.reads, *step.writes)
-        words = [STEP_KINDS[step.kernel.step_kind], len(self.errors), *parameters[:3]]
+        words = [STEP_KINDS[step.kernel.step_kind], len(self.errors), len(parameters), *parameters]
         words += len(step.shape), len(operands)
         self.errors += [(check.kind, check.message) for check in code.checks]
         if isinstance(step.kernel, Standalone) and (failure := step.kernel.op.failure):

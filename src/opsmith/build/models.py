@@ -12,7 +12,9 @@ from opsmith.operators.function import Function
 from opsmith.selection.selection import Selection
 
 
-def choose_model(path: Path, declared: Mapping[str, Declared]) -> tuple[Contents, Selection]:
+def choose_model(
+    path: Path, declared: Mapping[str, Declared], strict: bool
+) -> tuple[Contents, Selection]:
     """Its `forward`, and the operators that it uses. It may use those that are `declared`."""
     if find_spec("torch") is None:
         raise InvalidValueError(f"{path}: reading it needs PyTorch; install opsmith[torch]")
@@ -20,7 +22,7 @@ def choose_model(path: Path, declared: Mapping[str, Declared]) -> tuple[Contents
 
     for operator in declared_operators(declared):
         registration.register(operator)
-    model = exported.Model(path)
+    model = exported.Model(path, strict)
     forward = Selection.from_names(["opsmith::forward"], training=False)
     contents = choose(declared_variants_of(Function(model.function())), forward, False, TORCH)
     return contents, Selection.from_names(model.operator_names, training=False)

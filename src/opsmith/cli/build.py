@@ -57,6 +57,9 @@ def build(
     torch: Annotated[
         bool, typer.Option("--torch", help="Register the operators with PyTorch when loaded there.")
     ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Compile a model as `strict=True` would.")
+    ] = False,
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
@@ -69,11 +72,13 @@ def build(
         raise InvalidValueError(
             "a model is built alone: not with another, --select, --torch or cuda"
         )
+    if strict and not models:
+        raise InvalidValueError("--strict is for a model; give an operator `strict=True`")
     selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
     declared = declared_variants([path for path in sources or [] if path not in models], base)
     used: Selection | None
     if models:
-        contents, used = choose_model(models[0], declared)
+        contents, used = choose_model(models[0], declared, strict)
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(
             "the sources declare no operator of ops.ufunc, ops.compile or a schema"

@@ -188,7 +188,7 @@ def diagonal(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Value:
         x = indexing.cut(x, axis, from_dim(start), None)
     others = [d for d in range(x.ndim) if d not in axes]
     shape = (*(x.node.shape[d] for d in others), sizes.minimum(*(x.node.shape[d] for d in axes)))
-    return views.apply(Window((*((d,) for d in others), axes), shape), x)
+    return views.apply(Window((*((d,) for d in others), axes), (1,) * len(shape), shape), x)
 
 
 @traced(views=True)
@@ -220,7 +220,7 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Value:
         current().require(unfit, "windows of {} do not fit in {}", windows, x.node.shape)
         shape[d] -= window - 1
     spans = tuple((d,) for d in (*range(x.ndim), *axes))
-    return views.apply(Window(spans, (*shape, *windows)), x)
+    return views.apply(Window(spans, (1,) * len(spans), (*shape, *windows)), x)
 
 
 @traced()

@@ -10,7 +10,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from opsmith.errors import TraceError
-from opsmith.frontend import views, writes
+from opsmith.frontend import convolution, views, writes
 from opsmith.frontend.conversion import convert, from_parts, parts
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.primitive_calls import where
@@ -24,12 +24,31 @@ from opsmith.ir.sizes import Shape
 from opsmith.ir.structural import Structural, resized
 
 
+def gathered_back(g: Value, indices: Value, axis: int, shape: Shape) -> Value:
+    """Adds each slice of `g` to zeros, where its index points."""
+    if not current().on_gpu:
+        return writes.scattered(views.filled(shape, 0, g.type), indices, g, axis, ADD)
+    # A GPU has no scatter that adds in one order, so it multiplies by ones and zeros.
+    size, count = from_dim(shape[axis]), indices.ndim
+    flat = views.ravel(where(indices < 0, indices + size, indices))
+    ones = fn.astype(views.expand_dims(fn.counted(size), 1) == flat, g.type.real.compute)
+    rest = resized(shape, axis)
+    rows = views.moveaxis(g, range(axis, axis + count), range(count))
+    rows = ones @ views.reshape(rows, (flat.shape[0], sizes.product(rest)))
+    return views.moveaxis(views.reshape(rows, (size, *rest)), 0, axis)
+
+
 class _Tools:
     """The `m` of ir/structural.py: these, and every traced function."""
 
     value, size = Value, staticmethod(from_dim)
     apply, view = staticmethod(views.apply), staticmethod(views.view)
     updated, scattered = staticmethod(writes.updated), staticmethod(writes.scattered)
+    convolved, correlated = (
+        staticmethod(convolution.convolved),
+        staticmethod(convolution.correlated),
+    )
+    turned, gathered_back = staticmethod(convolution.turned), staticmethod(gathered_back)
     order = property(lambda _: current().differentiating)
     on_gpu = property(lambda _: current().on_gpu)
 
@@ -43,19 +62,6 @@ class _Tools:
         return TraceError(
             f"{node.location}: {what} has no gradient; use ops.stop_gradient or defvjp"
         )
-
-    def gathered_back(self, g: Value, indices: Value, axis: int, shape: Shape) -> Value:
-        """Adds each slice of `g` to zeros, where its index points."""
-        if not self.on_gpu:
-            return writes.scattered(views.filled(shape, 0, g.type), indices, g, axis, ADD)
-        # A GPU has no scatter that adds in one order, so it multiplies by ones and zeros.
-        size, count = from_dim(shape[axis]), indices.ndim
-        flat = views.ravel(where(indices < 0, indices + size, indices))
-        ones = fn.astype(views.expand_dims(fn.counted(size), 1) == flat, g.type.real.compute)
-        rest = resized(shape, axis)
-        rows = views.moveaxis(g, range(axis, axis + count), range(count))
-        rows = ones @ views.reshape(rows, (flat.shape[0], sizes.product(rest)))
-        return views.moveaxis(views.reshape(rows, (size, *rest)), 0, axis)
 
     def summed(self, x: Value, axes: Sequence[int]) -> Value:
         return fn.sum(x, tuple(axes), keepdims=True) if axes else x

@@ -198,14 +198,20 @@ def cut(x: Value, axis: int, *ends: Any) -> Value:
 
 
 def positions(mask: Value) -> Value:
-    """Where it is true, in C order. In a graph nothing gives their count a value, so the tracer
-    refuses a result that still depends on it."""
+    """Where it is true, in C order."""
     trace, flat = current(), views.ravel(mask)
-    if trace.procedure:
-        count = trace.procedure.size_of(fn.count_nonzero(flat), is_count=True)
-    else:
-        count = trace.counts.setdefault(flat.node, Symbol(located("a mask's count"), 0).size)
+    count = count_of(fn.count_nonzero(flat), "a mask's count")
     return Value(trace.emit(Compress(count), (flat.node,), INT64))
+
+
+def count_of(number: Value, name: str) -> Dim:
+    """A size that depends on the data. In a graph nothing gives it a value, so the tracer refuses
+    a result that still depends on it."""
+    if procedure := (trace := current()).procedure:
+        return procedure.size_of(number, is_count=True)
+    if trace.counter:
+        return trace.counter(number)
+    return trace.counts.setdefault(number.node, Symbol(located(name), 0).size)
 
 
 @traced(views=True)

@@ -89,6 +89,12 @@ class Shapes:
             self.guards[guard] = None
         return negative
 
+    def holds(self, dim: Dim) -> bool:
+        """Whether a shortcut may take it to be zero. The long way must be right for any value."""
+        if self.example(dim) == 0:
+            self.assume_equal(dim, 0)
+        return self.example(dim) == 0
+
     def is_zero(self, dim: Dim) -> bool:
         return not self.is_negative(dim) and self.is_negative(dim - 1)
 

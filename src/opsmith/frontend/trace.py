@@ -109,7 +109,8 @@ class Trace:
         self.is_exact = False  # an update that eager code refuses is refused here too
         self.recorder: Recorder | None = None  # if the body's writes and loops are statements
         self.masked: dict[Node, tuple[Node, Node]] = {}  # `x[mask]`, with x and the mask
-        self.counts: dict[Node, Dim] = {}  # of a mask's true elements, in a graph
+        self.counts: dict[Node, Dim] = {}  # sizes that depend on the data, in a graph
+        self.counter: Callable[[Any], Dim] | None = None  # gives those, if the caller knows them
         self.unseen: dict[str, Location | None] = {}  # arguments that were updated, and where
         self.foreign: Any = None  # while PyTorch traces the body, what turns values into tensors
         self.callbacks: list[Callable[..., Any]] = []  # that its graph refers to by position

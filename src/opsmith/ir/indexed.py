@@ -9,7 +9,7 @@ from opsmith.errors import own_errors
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64
 from opsmith.ir.graph import Node
-from opsmith.ir.primitives import ADD, Primitive
+from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, Primitive
 from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Anchor, Array, Loops, Number, Pairs, Slice, Take
 
@@ -94,6 +94,16 @@ class Scatter(Routine):
 
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
         indices, values = map(m.value, node.args[1:])
+        if self.combine in (MINIMUM, MAXIMUM):  # ties share it
+            result = m.value(node)
+            kept, won = (
+                m.value(node.args[0]) == result,
+                values == m.take(result, indices, self.axis),
+            )
+            ties = m.scattered(m.astype(kept, g.type), indices, won, self.axis, ADD)
+            return m.where(
+                won if k else kept, m.take(g / ties, indices, self.axis) if k else g / ties, 0
+            )
         if self.combine not in (None, ADD):
             raise m.no_gradient(node, f"a scatter by {self.combine}")
         if k == 0:

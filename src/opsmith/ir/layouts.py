@@ -88,8 +88,9 @@ class Layout:
                 return self.sliced(op), 0
             case Reshape(shape):
                 return self.reshaped(shape)
-            case Window(spans, shape):
-                strides = tuple(sum(self.strides[d] for d in span) for span in spans)
+            case Window(spans, steps, shape):
+                pairs = zip(spans, steps, strict=True)
+                strides = tuple(step * sum(self.strides[d] for d in span) for span, step in pairs)
                 return replace(self, shape=shape, strides=strides), 0
             case _ if op in (REAL, IMAG):
                 part = self.dtype.real

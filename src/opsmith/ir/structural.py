@@ -80,10 +80,15 @@ class Anchor(Structural):
     takes_epilogue = False  # elementwise work on its result may join that kernel
     multiplies = False  # its operands are a matrix product's factors
     overwrites = False  # its result starts as its first operand, which its kernel does not read
+    reads_dense = False  # its operands must be in C order, with no gaps
     failure: tuple[type[Exception], str] | None = None  # that its kernel may report
 
     def loops(self, *operands: Shape) -> Loops:
         raise AssertionError(f"{self.name} is only copies")
+
+    def parameters(self, *operands: Shape) -> tuple[Dim, ...]:
+        """What its driver needs, besides its loops."""
+        return ()
 
 
 def resized(shape: Shape, axis: int, *middle: Dim) -> Shape:
@@ -179,20 +184,41 @@ class Window(Rearrangement):
     one that spans two makes a diagonal."""
 
     spans: tuple[tuple[int, ...], ...]
+    steps: tuple[Dim, ...]
     shape: Shape = field(repr=False)
 
     name = "window"
 
     def reference(self, number: Number, *operands: Array) -> Any:
         (x,), grid = operands, np.indices(list(map(number, self.shape)))
-        pairs = list(zip(grid, self.spans, strict=True))
-        return x[tuple(sum(at for at, span in pairs if d in span) for d in range(x.ndim))]
+        parts = list(zip(grid, self.spans, map(number, self.steps), strict=True))
+        origin = np.zeros(grid.shape[1:], np.intp)
+        return x[
+            tuple(
+                sum((at * step for at, span, step in parts if d in span), origin)
+                for d in range(x.ndim)
+            )
+        ]
 
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
         whole = node.args[0].shape
-        count = sizes.product(whole)
-        places = m.apply(self, m.apply(Reshape(whole), m.counted(count)))
-        return m.apply(Reshape(whole), m.gathered_back(g, places, 0, (count,)))
+        if {*map(len, self.spans)} != {1}:
+            count = sizes.product(whole)
+            places = m.apply(self, m.apply(Reshape(whole), m.counted(count)))
+            return m.apply(Reshape(whole), m.gathered_back(g, places, 0, (count,)))
+        order = sorted(range(g.ndim), key=self.spans.__getitem__)
+        g = m.view(g, order)
+        for axis, size in enumerate(whole):  # one at a time, so that runs of the others stay whole
+            own = [d for d in order if self.spans[d] == (axis,)]
+            steps, shape = (tuple(both[d] for d in own) for both in (self.steps, self.shape))
+            before, after = g.node.shape[:axis], g.node.shape[axis + len(own) :]
+            if steps == tuple(sizes.product(shape[d + 1 :]) for d in range(len(own))):  # they tile
+                count = sizes.product(shape)
+                g = _padded(m, m.reshape(g, (*before, count, *after)), axis, 0, size - count)
+            else:
+                places = m.apply(Window(((0,),) * len(own), steps, shape), m.counted(size))
+                g = m.gathered_back(g, places, axis, (*before, size, *after))
+        return g
 
 
 @dataclass(frozen=True)

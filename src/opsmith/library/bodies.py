@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError, suggestion
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.primitive_calls import promoted
-from opsmith.frontend.python_calls import traceable
+from opsmith.frontend.python_calls import is_library, traceable
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir import dtypes
@@ -30,40 +31,63 @@ class MissingBody(InvalidValueError):
 @dataclass(frozen=True)
 class PythonBody:
     function: Callable[..., Any]
+    arguments: Sequence[Argument]
     parameters: tuple[str, ...]  # that take the schema's arguments, in its order
     elementwise: bool
 
     @classmethod
     def matching(
-        cls, name: str, function: Any, arguments: Sequence[Argument], elementwise: bool
+        cls,
+        name: str,
+        function: Any,
+        arguments: Sequence[Argument],
+        elementwise: bool,
+        options: Sequence[Argument] = (),
     ) -> "PythonBody":
-        """An argument goes to the parameter of its name, or else to the one in its position."""
-        wanted = [argument.name or "" for argument in arguments]
+        """An argument goes to the parameter of its name, or else to the one in its position. A body
+        with `**options` also gets a factory's, and there what says where a result lies."""
         try:
             signature = inspect.signature(function)
         except ValueError:
             raise MissingBody(f"{name} has no signature; wrap it in a function") from None
+        is_open = not isinstance(function, Operator) and any(
+            p.kind is p.VAR_KEYWORD for p in signature.parameters.values()
+        )
+        arguments = (*arguments, *options) if is_open else arguments
+        wanted = [argument.name or "" for argument in arguments]
+        by_name = (*(option.name for option in options), "memory_format", "non_blocking") * is_open
         own = [
             n
             for n, p in signature.parameters.items()
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
         spare = (parameter for parameter in own if parameter not in wanted)
-        chosen = tuple(n if n in own else next(spare, "") for n in wanted)
+        chosen = tuple(n if n in (*own, *by_name) else next(spare, "") for n in wanted)
         unfilled = [n for n in spare if signature.parameters[n].default is inspect.Parameter.empty]
         if "" in chosen or unfilled:
             raise MissingBody(
                 f"its body {name}({', '.join(own)}) must take ({', '.join(wanted)}), and return "
                 "what it would write"
             )
-        return cls(function, chosen, elementwise or isinstance(function, Ufunc))
+        return cls(function, arguments, chosen, elementwise or isinstance(function, Ufunc))
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a trace can simply call it: it is built in, and is written for whole tensors."""
+        return not (self.elementwise or isinstance(self.function, Operator)) and is_library(
+            self.function
+        )
 
     def __call__(self, values: Sequence[Any]) -> Any:
-        function = self.function
-        bound = inspect.signature(function).bind_partial()
-        bound.arguments.update(zip(self.parameters, values, strict=True))
+        function, given = self.function, dict(zip(self.parameters, values, strict=True))
+        bound = self._signature.bind_partial()
+        bound.arguments.update((n, given.pop(n)) for n in self._signature.parameters if n in given)
         if not isinstance(function, Operator):
-            return traceable(function)(*bound.args, **bound.kwargs)
+            return traceable(function)(*bound.args, **bound.kwargs, **given)
         engine: Engine = engine_of(function)
         result = engine.functional.inline(*engine.definition.bind(bound.args, bound.kwargs))
         mutates = engine.definition.mutates
@@ -85,6 +109,8 @@ class LoopBody:
     on_cpu: Choices
     on_gpu: Choices
     elementwise: bool = True
+
+    is_plain = False
 
     def __call__(self, values: Sequence[Any]) -> Value:
         tensors = [v for v, a in zip(values, self.arguments, strict=True) if a.type.has_tensors]
@@ -109,6 +135,8 @@ def _names(group: Group) -> Iterator[str]:
     names = [group.lead.schema.name, *(entry.schema.name for entry in entries)]
     yield from (f"{name.operator}_{name.overload}" for name in names if name.overload)
     yield from (name.operator for name in names)
+    if group.has_tag("view_copy"):
+        yield names[0].operator.removesuffix("_copy")
     yield from (k.name.rpartition(":")[2] for e in entries for k in e.kernels if k.tensors is None)
 
 
@@ -150,7 +178,8 @@ def find_body(
     group: Group, overloads: Sequence[Group], bodies: Mapping[str, Body]
 ) -> PythonBody | LoopBody:
     """`overloads` are the operators that share its name."""
-    if any(entry.schema.is_view for entry in group.variants.values()):
+    is_view = any(entry.schema.is_view for entry in group.variants.values())
+    if is_view and not is_library(bodies.get(group.signature.name.operator)):
         raise MissingBody("it is a view, and a kernel cannot return one")
     if group.loops:
         return _loop_body(group, group.loops, bodies)
@@ -159,7 +188,9 @@ def find_body(
         raise MissingBody("lists of lists of tensors are not supported")
     for name in _names(group):
         if callable(found := bodies.get(name)):
-            return PythonBody.matching(name, found, arguments, group.has_tag("pointwise"))
+            return PythonBody.matching(
+                name, found, arguments, group.has_tag("pointwise"), group.options
+            )
     for other in overloads:  # `add.Scalar` is `add.Tensor` with a number for a tensor
         if other.loops and [a.name for a in other.signature.arguments] == [
             a.name for a in arguments

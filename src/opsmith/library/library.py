@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ from opsmith.library.bodies import MissingBody, find_body
 from opsmith.library.names import Namespace, runners_of
 from opsmith.library.overloads import Kernels, SchemaRunner
 from opsmith.library.sources import Source, Sources
+from opsmith.library.views import ViewRunner
 from opsmith.schema.catalog import Catalog, Group
 
 
@@ -30,7 +32,8 @@ class Library(Namespace):
             (others := namesakes[group.signature.name]).append(group)
             kernels = Kernels(group, cache(partial(find_body, group, others, bodies)))
             for entry in group.variants.values():
-                overloads[entry.name] = SchemaRunner(entry.schema, kernels)
+                kind = ViewRunner if entry.schema.is_view else SchemaRunner
+                overloads[entry.name] = kind(entry.schema, kernels)
         super().__init__(overloads[name] for name in catalog.entries if name in overloads)
 
     @classmethod
@@ -84,6 +87,7 @@ def _reloaded(path: str, sources: list[Any], base: str | None) -> Library:
 
 @cache
 def aten() -> Library:
-    names = ("pointwise", "folds", "linear")
+    folder = Path(__file__).parent / "aten"
+    names = sorted(module.name for module in pkgutil.iter_modules([str(folder)]))
     modules = [importlib.import_module(f"opsmith.library.aten.{name}") for name in names]
-    return Library(Catalog(Path(__file__).parent / "aten" / "functions.yaml").checked(), modules)
+    return Library(Catalog(folder / "functions.yaml").checked(), modules)

@@ -24,6 +24,12 @@ class Runner:
     def binder(self) -> Binder:
         return Binder(self.schema)
 
+    def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        try:
+            return self.binder.bind(args, kwargs, lenient=True)
+        except Mismatch as reason:
+            raise ArgumentError(f"{self.schema.name}: {reason}\n  {self.schema}") from None
+
     @abstractmethod
     def run(self, values: list[Any]) -> Any:
         """Takes a value for each of the schema's arguments."""
@@ -64,11 +70,7 @@ class Overload(Frozen):
         return getitem, (self._library, name if "." in name else f"{name}.default")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            values = self._runner.binder.bind(args, kwargs, lenient=True)
-        except Mismatch as reason:
-            raise ArgumentError(f"{self.schema.name}: {reason}\n  {self.schema}") from None
-        return self._runner.run(values)
+        return self._runner.run(self._runner.bound(args, kwargs))
 
 
 class Overloads(Frozen):

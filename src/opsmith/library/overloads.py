@@ -4,20 +4,26 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from opsmith.errors import (
     ArgumentError,
     InvalidValueError,
+    NeedsProcedure,
 )
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import has_values
+from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.trace import current, is_tracing, located
+from opsmith.frontend.value import handed_over, has_values
+from opsmith.ir.dtypes import as_dtype
 from opsmith.library.binding import default_of
 from opsmith.library.bodies import LoopBody, PythonBody
 from opsmith.library.names import Runner
-from opsmith.library.patterns import Pattern, SchemaKernel, flattened, pattern_of
+from opsmith.library.patterns import Counts, Pattern, SchemaKernel, as_given, flattened, pattern_of
+from opsmith.library.storage import check_storage
 from opsmith.operators import observers
 from opsmith.operators.observers import Call, Given, Role, keyword_role
 from opsmith.schema.catalog import Group
-from opsmith.schema.model import Schema
+from opsmith.schema.model import Argument, Schema
 from opsmith.schema.variants import destinations
 
 
@@ -26,12 +32,17 @@ class Kernels:
 
     def __init__(self, group: Group, body: Callable[[], PythonBody | LoopBody]) -> None:
         self.group, self.body = group, body
-        self._made: dict[Pattern, SchemaKernel] = {}
+        self._made: dict[tuple[Pattern, Counts | None], SchemaKernel] = {}
+        self.counting: set[tuple[Any, ...]] = set()  # the dtypes for which the data gives a size
 
-    def __getitem__(self, pattern: Pattern) -> SchemaKernel:
-        if pattern not in self._made:
-            self._made[pattern] = SchemaKernel(self.group, self.body(), pattern)
-        return self._made[pattern]
+    def kernel(self, pattern: Pattern, counts: Counts | None = None) -> SchemaKernel:
+        if (key := (pattern, counts)) not in self._made:
+            self._made[key] = SchemaKernel(self.group, self.body(), pattern, counts)
+        return self._made[key]
+
+
+def _of_length(count: int) -> Any:
+    return np.broadcast_to(np.False_, (count,))
 
 
 class SchemaRunner(Runner):
@@ -40,12 +51,21 @@ class SchemaRunner(Runner):
         self.kernels = kernels
 
     @cached_property
-    def _inputs(self) -> tuple[list[int], list[int]]:
-        """The positions of the kernel's tensors, and of its keywords."""
+    def _places(self) -> list[int | None]:
+        """The position of each of the body's arguments. A factory's option may have none."""
         position = {a.name: index for index, a in enumerate(self.schema.arguments)}
-        common = self.kernels.group.signature.arguments
-        tensors = [position[a.name] for a in common if a.type.has_tensors]
-        return tensors, [position[a.name] for a in common if not a.type.has_tensors]
+        return [position.get(argument.name) for argument in self.kernels.body().arguments]
+
+    def given(self, values: Sequence[Any]) -> list[tuple[Argument, Any]]:
+        """For the body. A factory's `out` says its dtype."""
+
+        def value(argument: Argument, place: int | None) -> Any:
+            if place is not None:
+                return values[place]
+            return as_dtype(values[-1].dtype).numpy if argument.name == "dtype" else None
+
+        pairs = zip(self.kernels.body().arguments, self._places, strict=True)
+        return [(argument, value(argument, place)) for argument, place in pairs]
 
     @cached_property
     def _targets(self) -> list[int | None]:
@@ -54,25 +74,58 @@ class SchemaRunner(Runner):
         return [None if a is None else self.schema.arguments.index(a) for a in found]
 
     def split(self, values: list[Any]) -> tuple[SchemaKernel, list[Any], dict[str, Any]]:
-        tensor_places, keyword_places = self._inputs
-        tensors = [values[index] for index in tensor_places]
-        kernel = self.kernels[pattern_of(tensors)]
-        keywords = {k: values[i] for k, i in zip(kernel.keywords, keyword_places, strict=True)}
-        return kernel, flattened(tensors), keywords
+        given = self.given(values)
+        tensors = [value for argument, value in given if argument.type.has_tensors]
+        others = (value for argument, value in given if not argument.type.has_tensors)
+        kernel = self.kernels.kernel(pattern_of(tensors))
+        keywords = dict(zip(kernel.keywords, others, strict=True))
+        return kernel, [_of_length(0)] if kernel.is_factory else flattened(tensors), keywords
+
+    def is_traced(self, values: list[Any]) -> bool:
+        is_factory = not any(a.type.has_tensors for a in self.schema.arguments)
+        return is_tracing() and (is_factory or has_values(values))
+
+    def traced(self, values: list[Any]) -> Any:
+        """Of a plain body, as it returns them. No engine limits how many tensors there are."""
+        current().reached.add(self.name)
+        with current().following(TORCH):
+            return self.kernels.body()([as_given(*pair) for pair in self.given(values)])
+
+    def _counted(
+        self, kernel: SchemaKernel, tensors: list[Any], keywords: dict[str, Any], **out: Any
+    ) -> Any:
+        """Where the data gives a size, a kernel of its own finds that first."""
+        key = (kernel.pattern, *(getattr(tensor, "dtype", None) for tensor in tensors))
+        if key not in self.kernels.counting:
+            try:
+                return kernel.engine(*tensors, **keywords, **out)
+            except NeedsProcedure:
+                self.kernels.counting.add(key)
+        lengths: list[Any] = []
+        while True:
+            finder = self.kernels.kernel(kernel.pattern, Counts(len(lengths), finds=True))
+            if (count := int(finder.engine(*tensors, *lengths, **keywords))) < 0:
+                counted = self.kernels.kernel(kernel.pattern, Counts(len(lengths)))
+                return counted.engine(*tensors, *lengths, **keywords, **out)
+            lengths.append(_of_length(count))
 
     def run(self, values: list[Any]) -> Any:
-        kernel, tensors, keywords = self.split(values)
         targets = [None if index is None else values[index] for index in self._targets]
-        writes = any(target is not None for target in targets)
-        if not writes:
-            result = kernel.engine(*tensors, **keywords)
-        elif has_values(values):
+        writes, is_traced = any(target is not None for target in targets), self.is_traced(values)
+        if writes and is_traced:
             functional = self.kernels.group.label.partition(".")[0]
             advice = f"inside an operator, use the result of {functional}"
             raise ArgumentError(located(f"{self.name} writes to a tensor; {advice}"))
+        if (is_plain := self.kernels.body().is_plain) and is_traced:
+            return handed_over(self.traced(values))
+        kernel, tensors, keywords = self.split(values)
+        out = {"out": self._outs(kernel, targets)} if writes else {}
+        if is_plain:
+            check_storage(self.schema, values)
+            result = self._counted(kernel, tensors, keywords, **out)
         else:
-            result = kernel.engine(*tensors, **keywords, out=self._outs(kernel, targets))
-        if has_values(values):
+            result = kernel.engine(*tensors, **keywords, **out)
+        if is_traced:
             current().reached.add(self.name)
         elif observers.active:
             observers.notify(self.observed(values))
@@ -82,7 +135,9 @@ class SchemaRunner(Runner):
     def observed(self, values: list[Any]) -> Call:
         kernel, tensors, keywords = self.split(values)
         engine, given = kernel.engine, []
-        spelled = dict(zip(self._inputs[1], kernel.keywords, strict=True))
+        pairs = zip(self.kernels.body().arguments, self._places, strict=True)
+        places = (place for argument, place in pairs if not argument.type.has_tensors)
+        spelled = dict(zip(places, kernel.keywords, strict=True))
         for index, (argument, value) in enumerate(zip(self.schema.arguments, values, strict=True)):
             role = Role.TENSOR
             if not argument.type.has_tensors:

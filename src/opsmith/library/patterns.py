@@ -8,12 +8,17 @@ import itertools
 import keyword
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from opsmith.errors import ArgumentError, TraceError
+from opsmith.errors import ArgumentError, InvalidValueError, TraceError
 from opsmith.frontend.body import as_output
+from opsmith.frontend.conversion import astype
 from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
+from opsmith.ir.dtypes import INT64
+from opsmith.ir.sizes import Dim
 from opsmith.library.bodies import LoopBody, PythonBody
 from opsmith.operators.definition import MAX_OPERANDS, RESERVED, define, with_parameters
 from opsmith.operators.engine import Engine
@@ -45,10 +50,32 @@ def _spelling(argument: Argument) -> str:
     return name + "_" * (name in RESERVED or keyword.iskeyword(name))
 
 
+def as_given(argument: Argument, value: Any) -> Any:
+    """A body gets each tensor and each Scalar as a traced value."""
+    if isinstance(value, list):
+        return [as_given(argument, item) for item in value]
+    is_number = argument.type.base == "Scalar" and isinstance(value, int | float | complex)
+    return lift(value) if is_number or (argument.type.has_tensors and value is not None) else value
+
+
+class Counts(NamedTuple):
+    """Of the sizes that depend on the data, how many a call gives, each as the length of one more
+    tensor. A kernel that `finds` gives the next one instead of its results, or -1."""
+
+    given: int = 0
+    finds: bool = False
+
+
+class _Found(Exception):
+    """Stops a body at the size that is to be found."""
+
+
 class SchemaKernel:
-    def __init__(self, group: Group, body: PythonBody | LoopBody, pattern: Pattern) -> None:
-        self.group, self.body, self.pattern = group, body, pattern
-        arguments = group.signature.arguments
+    def __init__(
+        self, group: Group, body: PythonBody | LoopBody, pattern: Pattern, counts: Counts | None
+    ) -> None:
+        self.group, self.body, self.pattern, self.counts = group, body, pattern, counts
+        arguments = body.arguments
         self.results = group.results
         self._has_lists = any(wanted.type.wrappers for wanted in self.results)
         self._tensors = [a for a in arguments if a.type.has_tensors]
@@ -56,6 +83,9 @@ class SchemaKernel:
         self.keywords = [_spelling(a) for a in others]
         self._lengths: dict[Any, list[int]] = {}  # of the results that are lists
         names = list(self._tensor_names())
+        # An engine needs a tensor, so a factory is given one that it does not read.
+        self.is_factory = not self._tensors
+        names += (f"count__{k}" for k in range(counts.given if counts else self.is_factory))
         if not 0 < len(names) < MAX_OPERANDS - len(others):
             most = MAX_OPERANDS - len(others) - 1
             raise ArgumentError(f"{group.label} takes 1 to {most} tensors, not {len(names)}")
@@ -90,21 +120,32 @@ class SchemaKernel:
     def _key(self, count: int, keywords: dict[str, Any]) -> tuple[Any, ...]:
         return count, *(keywords[name] for name in self.engine.definition.static)
 
+    @staticmethod
+    def _count(given: Iterator[Value], number: Value) -> Dim:
+        if (tensor := next(given, None)) is None:
+            raise _Found(number)
+        problem = "a size that depends on the data is not that of the output"
+        current().check((number != tensor.shape[0]).node, InvalidValueError, problem)
+        return tensor.node.shape[0]
+
     def _trace(self, tensors: Sequence[Any], keywords: dict[str, Any]) -> tuple[Value, ...]:
         flat, pattern = iter(tensors), iter(self.pattern)
 
         def value(argument: Argument) -> Any:
             if not argument.type.has_tensors:
-                given = keywords[_spelling(argument)]
-                is_number = argument.type.base == "Scalar" and isinstance(
-                    given, int | float | complex
-                )
-                return lift(given) if is_number else given
+                return as_given(argument, keywords[_spelling(argument)])
             if isinstance(there := next(pattern), tuple):
                 return [next(flat) if item else None for item in there]
             return next(flat) if there else None
 
-        result = self.body([value(a) for a in self.group.signature.arguments])
+        values = list(map(value, self.body.arguments))
+        current().counter = partial(self._count, flat) if self.counts else None
+        try:
+            result = self.body(values)
+        except _Found as found:
+            return (Value(found.args[0].node),)
+        if self.counts and self.counts.finds:
+            return (astype(-1, INT64),)
         single = len(self.results) == 1
         if single and not self.results[0].type.is_list and isinstance(result, tuple | list):
             single = False

@@ -52,6 +52,7 @@ class _Fuser:
         # Nodes that any group may compute, with the cost and depth of all that would come along.
         self.waiting: dict[Node, tuple[int, int]] = {}
         self.written: dict[Node, int] = {}  # the last group to write a node that none owns
+        self.inner: dict[Node, tuple[Node, int]] = {}
         self.latest: dict[Any, Group] = {}  # by shape, and by shape and reduced axes
 
     def run(self) -> Fusion:
@@ -61,9 +62,7 @@ class _Fuser:
             elif isinstance(node.op, Fold):
                 self._fold(node, node.op)
             elif isinstance(node.op, Concat):
-                reason = "it fills one piece of a concat"
-                pieces = [self._store(arg, (node, i), reason) for i, arg in enumerate(node.args)]
-                self.written[node] = max(group.index for group in pieces)
+                self.written[node] = max(self._piece(node, i) for i in range(len(node.args)))
             else:
                 for arg in node.args:
                     self._put_in_memory(arg, f"the {node.op.name} reads its result from memory")
@@ -78,7 +77,14 @@ class _Fuser:
                 self._store(node, index, "no earlier kernel loops over this result's shape")
         for check in self.graph.checks:
             self._check(check)
-        return Fusion(self.groups, self.owners, direct)
+        return Fusion(self.groups, self.owners, direct, self.inner)
+
+    def _piece(self, concat: Node, index: int) -> int:
+        """The last group that writes it."""
+        if isinstance((arg := concat.args[index]).op, Concat) and self.uses[arg] == 1:
+            self.inner[arg] = concat, index
+            return self.written[arg]
+        return self._store(arg, (concat, index), "it fills one piece of a concat").index
 
     def _can_build_in_output(self, node: Node, output: Node) -> bool:
         if not (isinstance(node.op, Concat) or stands_alone(node)):

@@ -65,6 +65,7 @@ class Fusion:
     groups: list[Group]
     owners: dict[Node, tuple[Group, Labels]]  # who stores a node, if anyone reads it
     direct: dict[Node, int]  # concats, and nodes that stand alone, that are built in an output
+    inner: dict[Node, tuple[Node, int]]  # concats that are built as a piece of another
 
 
 def natural_labels(shape: Shape) -> Labels:

@@ -1,6 +1,6 @@
 """What code generation is given: graphs of scalars, and how their operands vary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 
 from opsmith.ir.dtypes import DType
@@ -85,8 +85,12 @@ class Product:
     epilogue: Kernel  # its first input is the product
     a: DType
     b: DType | None  # None for packed panels
+    op: Anchor = field(compare=False)
+    winograd: bool = False  # the panels are of a convolution's transformed weights
 
-    step_kind = "matmul"
+    @property
+    def step_kind(self) -> str:
+        return self.op.name
 
     @property
     def graphs(self) -> list[Graph]:

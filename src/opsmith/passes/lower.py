@@ -8,11 +8,12 @@ from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
 from opsmith.ir.layouts import Layout
 from opsmith.ir.verify import verify
+from opsmith.passes.channels import keep_channels_last
 from opsmith.passes.contract import contract
 from opsmith.passes.for_gpu import delay_concats, round_factors
 from opsmith.passes.fuse import Policy, fuse
 from opsmith.passes.kernels import Access, Kernel
-from opsmith.passes.pack import pack_constants
+from opsmith.passes.pack import fix_weights, pack_constants
 from opsmith.passes.plan import Plan, make_plan
 from opsmith.passes.ranges import use_ranges
 from opsmith.passes.results import cast_results
@@ -26,6 +27,7 @@ def lower(
 ) -> Plan:
     """`outs` are the dtypes that the first results are stored in. `make_plan` takes `arrays`."""
     graph = _simplified(graph, outs)
+    graph = _after(keep_channels_last, _after(fix_weights, graph))
     graph = _after(sink_views, graph)
     if policy.is_for_gpu:
         graph = _after(delay_concats, graph)

@@ -138,25 +138,36 @@ class _Planner:
             case SizeValue(dim):
                 self.plan.held_sizes[symbol := Symbol(f"&({dim})")] = dim
                 return Layout.dense(symbol.size, (), INT64)
+        if node in self.fusion.inner:
+            return self._piece(*self.fusion.inner[node])
         if node in self.fusion.direct:
             return self._output(self.fusion.direct[node], node, read_back=True)
         if stands_alone(node) and (moved := node.args[node.op.moved]):
             return self._temporary(node.shape, self._layout(moved[0]).dtype)
         return self._temporary(node.shape, node.dtype if is_rounded(node) else node.dtype.compute)
 
+    def _piece(self, whole: Node, index: int) -> Layout:
+        op = whole.op
+        assert isinstance(op, Concat)
+        part = Slice.along(whole.args[index].shape, op.axis, *op.extents(whole)[index])
+        return self._layout(whole).sliced(part)
+
     def _rearranged(self, source: Layout, node: Node) -> Layout:
         """A reshape is a view if the strides allow, which may only show when the program runs."""
-        view, gaps = source.through(node.op)
+        reason = "a reshape joins dimensions that do not follow each other in memory"
+        return self._dense(source, *source.through(node.op), node, reason)
+
+    def _dense(self, source: Layout, view: Layout, gaps: Dim, node: Node, reason: str) -> Layout:
+        """`view` where `gaps` is zero, and else its shape over a copy of `source` in C order."""
         if gaps == 0:
             return view
         needed = 1 - sizes.largest(1 - gaps, 0)
         copy = self._temporary(source.shape, source.dtype, needed)
-        reason = "a reshape joins dimensions that do not follow each other in memory"
         self._copy("copy", source, copy, node, reason, needed)
-        dense = Layout.dense(copy.address, node.shape, source.dtype)
+        dense = Layout.dense(copy.address, view.shape, source.dtype)
         old, new = ((layout.address, *layout.strides) for layout in (view, dense))
         address, *strides = (a + needed * (b - a) for a, b in zip(old, new, strict=True))
-        return Layout(address, node.shape, tuple(strides), source.dtype)
+        return Layout(address, view.shape, tuple(strides), source.dtype)
 
     def _copy(
         self, label: str, source: Layout, to: Layout, node: Node, reason: str, *repeats: Dim
@@ -194,10 +205,7 @@ class _Planner:
                     self.layouts[node] = layout
                     del exports[node]
             else:
-                whole, piece = store.target
-                assert isinstance(whole.op, Concat)
-                part = Slice.along(node.shape, whole.op.axis, *whole.op.extents(whole)[piece])
-                layout = self._layout(whole).sliced(part)
+                layout = self._piece(*store.target)
             found.append((store.use, layout))
         return found + [((node, self._labels(group, node)), self._layout(node)) for node in exports]
 
@@ -250,7 +258,10 @@ class _Planner:
                 for x in varying
             ]
             epilogue = Kernel(graph, (Access.ELEMENT, *access, *stored))
-            label, kernel = product.op.name, Product(epilogue, factors[0].dtype, factors[1].dtype)
+            op = product.op
+            assert isinstance(op, Anchor)
+            label, kernel = op.name, Product(epilogue, factors[0].dtype, factors[1].dtype, op)
+            parameters = op.parameters(*(arg.shape for arg in product.args))
         elif folds := [node for node in new.values() if isinstance(node.op, Fold)]:
             arrays = [use[1] for use, _ in (*read, *written)]
             label, (kernel, parameters) = folds[0].op.name, _reduction(group, graph, shape, arrays)
@@ -267,6 +278,9 @@ class _Planner:
         """An anchor's loops, and its operands over them."""
         assert isinstance(node.op, Anchor)
         layouts = list(map(self._layout, node.args[node.op.overwrites :]))
+        if node.op.reads_dense:
+            reason = f"the {node.op.name} reads its operands in C order"
+            layouts = [self._dense(x, x, x.gaps, node, reason) for x in layouts]
         nest = node.op.loops(*(arg.shape for arg in node.args))
         pairs = zip(layouts, nest.operands, strict=True)
         return nest, tuple(layout.picked(sources, nest.shape) for layout, sources in pairs)
@@ -281,7 +295,7 @@ class _Planner:
             return self._copy(op.name, self._layout(node.args[1]), part, node, group.reason)
         nest, reads = self._anchored(node)
         writes = (self._layout(node).picked(nest.result, nest.shape),)
-        parameters: tuple[Dim, ...] = ()
+        parameters = op.parameters(*(arg.shape for arg in node.args))
         if nest.indexed:
             source, axis = self._layout((*node.args, node)[nest.indexed[0]]), nest.indexed[1]
             parameters = source.shape[axis], source.strides[axis]

@@ -33,6 +33,12 @@ class Group:
         return self.signature.returns
 
     @property
+    def options(self) -> tuple[Argument, ...]:
+        """A factory's dtype, layout, device and pinning, which its `out` variant lacks."""
+        common = {argument.name for argument in self.signature.arguments}
+        return tuple(a for a in self.lead.schema.inputs if a.name not in common)
+
+    @property
     def loops(self) -> dict[str, InnerLoop]:
         return {k: loop for entry in self.variants.values() for k, loop in entry.loops.items()}
 

@@ -8,9 +8,11 @@ from opsmith import settings
 from opsmith.backends.cpu import units
 from opsmith.backends.cpu.compiler import in_parallel
 from opsmith.backends.cpu.loader import load
-from opsmith.backends.cpu.units import Gemm, Softmax, Template, Unit
+from opsmith.backends.cpu.units import Depthwise, Gemm, Softmax, Template, Unit, Winograd
 from opsmith.backends.protocol import Compiled, Program, StepCode
+from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
+from opsmith.ir.convolution import Convolution, Correlation
 from opsmith.ir.dtypes import DType
 from opsmith.ir.indexed import Routine
 from opsmith.ir.structural import Anchor, Attention, Take
@@ -29,6 +31,7 @@ def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:
 # What the driver of each operation that stands alone gets. Take's needs only an element's size.
 _STANDALONE: dict[type[Anchor], Callable[[Any, Sequence[DType]], Sequence[Unit | int]]] = {
     Attention: _attention,
+    Correlation: lambda op, dtypes: [Gemm(dtypes[0])],
     Take: lambda op, dtypes: [dtypes[0].size],
 }
 
@@ -47,13 +50,23 @@ def load_units(items: Sequence[Unit], *first: Job) -> list[int]:
     return [addresses[job] for job in jobs]
 
 
+def _inner_loops(kernel: Product, step: Step) -> list[Unit | int]:
+    dtype = step.reads[1].dtype
+    if not isinstance(kernel.op, Convolution):
+        return [Gemm(dtype)]
+    channels, groups = step.parameters[:2]
+    ranges = [sizes.bounds(count - groups) for count in (channels, step.shape[1])]
+    depthwise = Depthwise(dtype) if all(low <= 0 <= high for low, high in ranges) else 0
+    return [Gemm(dtype), depthwise, Winograd(dtype) if kernel.winograd else 0]
+
+
 def code_of(step: Step) -> StepCode:
     kernel = step.kernel
     if isinstance(kernel, Standalone) and isinstance(kernel.op, Routine):
         return StepCode([Template(kernel.op, kernel.dtypes[-2])])
     if isinstance(kernel, Standalone):
         return StepCode(_STANDALONE[type(kernel.op)](kernel.op, kernel.dtypes))
-    shared = [Gemm(step.reads[1].dtype)] if isinstance(kernel, Product) else []
+    shared = _inner_loops(kernel, step) if isinstance(kernel, Product) else []
     return StepCode([kernel, *shared], [check for part in kernel.graphs for check in part.checks])
 
 

@@ -86,6 +86,8 @@ class Nest:
             return False
         if isinstance(kernel, Standalone):
             return isinstance(kernel.op, Take)
+        if kernel.step_kind == "convolution":
+            return False
         early = (*self.inner.values(), *(fold.args[0] for fold in self.folds))
         return (
             not self.graph.checks

@@ -121,7 +121,7 @@ class PlanWriter:
         operands = (*step.reads, *step.writes)
         words = [
             *(STEP_KINDS[step.kernel.step_kind], in_table),
-            *(*parameters, *step.parameters, 0, 0)[:3],
+            *(len(parameters) + len(step.parameters), *parameters, *step.parameters),
             *(len(step.shape), len(operands), *step.shape),
             *(dim for layout in operands for dim in (layout.address, *layout.strides)),
         ]

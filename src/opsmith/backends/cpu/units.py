@@ -39,7 +39,17 @@ class Template:
     dtype: DType  # of the elements that it works on
 
 
-Unit = Kernel | Reduction | Product | Gemm | Softmax | Template
+@dataclass(frozen=True)
+class Depthwise:
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Winograd:
+    dtype: DType
+
+
+Unit = Kernel | Reduction | Product | Gemm | Depthwise | Winograd | Softmax | Template
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
 
@@ -61,6 +71,12 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         sums = element_type(unit.stored.compute)
         types = f"{sums}, {storage_type(unit.stored)}"
         return {"gemm.h"}, [f"static constexpr Gemm {name} = make_gemm<{types}>();"]
+    if isinstance(unit, Depthwise | Winograd):
+        loops = f"DepthwiseLoops<{element_type(unit.dtype)}>::run"
+        loops = (
+            "WinogradLoops::spread, WinogradLoops::join" if isinstance(unit, Winograd) else loops
+        )
+        return {"taps.h"}, [f"static constexpr {c_type(unit)} {name} = {{{loops}}};"]
     if isinstance(unit, Softmax):
         mask = storage_type(unit.mask) if unit.mask else "void"
         softmax = f"Softmax<{element_type(unit.dtype)}, {mask}>::rows"
@@ -115,7 +131,7 @@ def element_sizes(unit: Unit) -> set[int]:
         return {unit.stored.size, unit.stored.compute.size}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
-    if isinstance(unit, Template):
+    if isinstance(unit, Template | Depthwise | Winograd):
         return set()
     if isinstance(unit, Product):
         return {unit.a.size, *element_sizes(unit.epilogue)}

@@ -11,7 +11,7 @@ from opsmith.backends.cuda.kernel_source import KernelWriter, take_source
 from opsmith.backends.cuda.matmul_source import MatmulWriter
 from opsmith.errors import TraceError
 from opsmith.ir.graph import Check
-from opsmith.ir.structural import Attention, Take
+from opsmith.ir.structural import Attention, Matmul, Take
 from opsmith.passes.kernels import Access, Kernel, Product, Reduction, Standalone, Varies
 from opsmith.passes.plan import Step
 
@@ -143,10 +143,10 @@ def for_step(step: Step, on_host: Sequence[bool], tf32: bool) -> DeviceUnit:
     kernel = step.kernel
     if any(on_host[: step.whole]):
         raise TraceError(f"{step.lines[0]}: on CUDA, {step.label} needs tensors, not numbers")
+    if isinstance(kernel, Product | Standalone) and type(kernel.op) not in (Matmul, *_STANDALONE):
+        raise TraceError(f"{step.lines[0]}: {step.label} has no CUDA kernel")
     if isinstance(kernel, Product):
         return _matmul_unit(kernel, step, on_host, tf32)
     if isinstance(kernel, Standalone):
-        if type(kernel.op) not in _STANDALONE:
-            raise TraceError(f"{step.lines[0]}: {step.label} has no CUDA kernel")
         return _STANDALONE[type(kernel.op)](kernel, _sizes(step, on_host), tf32)
     return for_kernel(kernel, on_host)

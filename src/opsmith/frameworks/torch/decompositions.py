@@ -3,44 +3,29 @@
 from functools import cache
 from typing import Any
 
-import torch
+from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
-from opsmith.frameworks.torch.importer import lowering, name_of
+from opsmith.frameworks.torch.importer import is_random, lowering, name_of
 
-# Besides the pointwise ones. Others, such as attention, are better left whole.
-_NAMES = """native_layer_norm_backward _softmax_backward_data _log_softmax_backward_data mse_loss
-    mse_loss_backward gelu_backward silu_backward elu_backward leaky_relu_backward softplus_backward
-    hardtanh_backward threshold_backward hardswish_backward mish glu
-    hardsigmoid_backward _safe_softmax baddbmm mv dot linalg_vector_norm l1_loss smooth_l1_loss
-    huber_loss expand_as repeat_interleave _fused_rms_norm _fused_rms_norm_backward""".split()
+# PyTorch has rules for these, but leaves them out of its table for Core ATen.
+_OTHERS = """native_batch_norm native_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward
+    linalg_vector_norm _batch_norm_with_update _batch_norm_no_update batch_norm_backward
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_nearest2d_backward
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d""".split()
+
+
+def _is_better_whole(target: Any) -> bool:
+    """A rule would hold all of attention's scores, or draw other numbers than eager code does."""
+    return name_of(target).startswith("_scaled_dot_product") or is_random(target)
 
 
 @cache
 def table() -> dict[Any, Any]:
+    rules = {t: rule for t, rule in decomposition_table.items() if name_of(t) in _OTHERS}
     return {
-        target: function
-        for target, function in torch._decomp.decomposition_table.items()
-        if isinstance(target, torch._ops.OpOverload)
-        and target.namespace == "aten"
-        and (name_of(target) in _NAMES or torch.Tag.pointwise in target.tags)
-        and not target._schema.is_mutable
-        and lowering(target) is None
-        and (target in _core() or name_of(target) in _NAMES)
+        target: rule
+        for target, rule in (rules | _core_aten_decompositions_post_autograd()).items()
+        if getattr(target, "namespace", None) == "aten"
+        and not (target._schema.is_mutable or _is_better_whole(target) or lowering(target))
     }
-
-
-@cache
-def _core() -> dict[Any, Any]:
-    return torch._decomp._core_aten_decompositions_post_autograd()
-
-
-def may_serve(name: str) -> bool:
-    """Whether PyTorch's tracer may rewrite this function in what we have. A loss or a layer
-    counts only if it has a rule here."""
-    if name in {name_of(target) for target in table()}:
-        return True
-    return not hasattr(torch.nn.functional, name) and any(
-        torch._C._dispatch_has_kernel(own)
-        and torch._C._dispatch_has_kernel_for_dispatch_key(own, "CompositeImplicitAutograd")
-        for own in [f"aten::{name}"]
-    )

@@ -18,16 +18,14 @@ from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from opsmith.errors import FileError, OpsmithError, TraceError
-from opsmith.frameworks.torch import decompositions, guards, importer
+from opsmith.frameworks.torch import decompositions, folding, guards, importer
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_dim, as_tuple, lift
+from opsmith.frontend.value import Value, as_dim, lift
 from opsmith.ir.graph import Location
 from opsmith.operators.definition import RESERVED, define, with_parameters
 from opsmith.operators.function_engine import FunctionEngine
-
-_SMALL = 1 << 16  # elements; a folded constant may grow to this, whatever it came from
 
 
 def _import_result_types(archive: zipfile.ZipFile) -> None:
@@ -79,31 +77,9 @@ def _module_of(node: fx.Node) -> str:
     return names[-1] if names and names[-1] else "the model"
 
 
-def _is_view(node: fx.Node) -> bool:
-    return bool(getattr(node.target, "is_view", False))
-
-
-def _fold(graph: fx.Graph, known: dict[fx.Node, Any]) -> None:
-    """Adds the value of each node that depends on constants alone, unless it is far larger."""
-    for node in graph.nodes:
-        fakes, sources = as_tuple(node.meta.get("val")), node.all_input_nodes
-        if node.op != "call_function" or not all(isinstance(x, torch.Tensor) for x in fakes):
-            continue
-        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if random or not all(source in known for source in sources):
-            continue
-        given = (x for source in sources for x in as_tuple(known[source]))
-        held = sum(x.untyped_storage().nbytes() // x.itemsize for x in given)
-        counts = [fake.numel() for fake in fakes]
-        fixed = all(isinstance(count, int) for count in counts)
-        if fixed and (_is_view(node) or max(counts, default=0) <= max(held, _SMALL)):
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-            known[node] = node.target(*args, **kwargs)
-
-
 class Model:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, strict: bool) -> None:
+        self.path, self.strict = path, strict
         with warnings.catch_warnings(action="ignore"):
             self.loaded = _load(path)
             self.program = program = _decomposed(path, self.loaded)
@@ -127,12 +103,14 @@ class Model:
                 raise TraceError(
                     f"{path}: it writes to {spec.target}; export it in eval mode, with no cache"
                 )
+        folding.fold_constants(program.graph, self.known)
+        if not strict:
+            folding.fold_batch_norms(program.graph, self.known)
         self.outputs = [x for x in program.graph.output_node().args[0] if x is not None]
         if not all(
             isinstance(getattr(x, "meta", {}).get("val"), torch.Tensor) for x in self.outputs
         ):
             raise TraceError(f"{path}: one of its results is not a tensor")
-        _fold(program.graph, self.known)
         self.nodes = self._needed()
         lacking = defaultdict(list)
         for node in importer.unsupported(node for node in self.nodes if not self._is_stored(node)):
@@ -141,7 +119,7 @@ class Model:
 
     def _is_stored(self, node: fx.Node) -> bool:
         """A view of a constant shares its memory."""
-        return node in self.known and not (_is_view(node) and importer.lowering(node.target))
+        return node in self.known and not (folding.is_view(node) and importer.lowering(node.target))
 
     def _needed(self) -> list[fx.Node]:
         needed = set(self.outputs)
@@ -187,7 +165,9 @@ class Model:
             )
             types[name] = Tensor(dims, fake.dtype)
         definition = define(with_parameters(partial(self._trace), names, ()), "forward")
-        return FunctionEngine(replace(definition, annotations=types, promotion=TORCH))
+        return FunctionEngine(
+            replace(definition, annotations=types, promotion=TORCH, strict=self.strict)
+        )
 
     def _symbols(self, tensors: tuple[Value, ...]) -> dict[Any, Any]:
         symbols: dict[Any, Any] = {}

@@ -113,3 +113,12 @@ def fake_results(
         )
         for shape, dtype, followed in found
     ]
+
+
+def memory_order(fake: torch.Tensor) -> list[int]:
+    strides = [hint(stride) for stride in fake.stride()]
+    return (
+        list(range(fake.dim()))
+        if fake.is_contiguous()
+        else sorted(range(fake.dim()), key=lambda d: -strides[d])
+    )

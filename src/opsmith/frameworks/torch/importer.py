@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.torch import lowerings
+from opsmith.frameworks.torch import fakes
 from opsmith.frameworks.torch.registration import registered
 from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK
 from opsmith.frontend.elementwise import fn
@@ -18,7 +18,9 @@ from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, has_values, lift
 from opsmith.ir.dtypes import as_dtype
-from opsmith.library.names import Overloads
+from opsmith.library.aten.linear import scaled_dot_product_attention
+from opsmith.library.library import aten
+from opsmith.library.names import runners_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # They give no value.
@@ -78,7 +80,7 @@ def _inline_registered(target: Any, *args: Any, **kwargs: Any) -> Any:
     return registered[target].engine(*tensors, **keywords)
 
 
-def lowering(target: Any) -> lowerings.Lowering | None:
+def lowering(target: Any) -> Callable[..., Any] | None:
     if target is operator.getitem:
         return lambda items, index: items[index]
     if target in registered:
@@ -86,16 +88,68 @@ def lowering(target: Any) -> lowerings.Lowering | None:
     if target is CALLBACK:
         return lambda index, *tensors: current().callbacks[index](*tensors)
     if target is ATTENTION:
-        return lowerings.scaled_dot_product_attention
+        return scaled_dot_product_attention
     if getattr(target, "namespace", None) != "aten":
         return None
     name = name_of(target)
     if name in _ASSERTIONS:
         return lambda *args, **kwargs: None
-    found = lowerings.by_name(name)
-    if isinstance(found, Overloads):
-        found = lowerings.by_name(f"{name}.{target._overloadname}")
-    return None if target._schema.is_mutable else found
+    own = f"aten::{name}.{target._overloadname}"
+    if (
+        target._schema.is_mutable
+        or is_random(target)
+        or not (runner := runners_of(aten()).get(own.removesuffix(".default")))
+    ):
+        return None
+    return partial(_call, runner)
+
+
+def is_random(target: Any) -> bool:
+    """Attention and dropout are only when they are told to be, and refuse that themselves."""
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+    return is_seeded and name_of(target) not in ("scaled_dot_product_attention", "dropout")
+
+
+def computes_nothing(target: Any) -> bool:
+    """A view, or a factory that reads no data."""
+    if getattr(target, "namespace", None) != "aten":
+        return False
+    is_factory = any(argument.name == "pin_memory" for argument in target._schema.arguments)
+    return (
+        target.is_view
+        or name_of(target) == "_unsafe_view"
+        or (is_factory and name_of(target) != "_to_copy")
+    )
+
+
+def traced_device() -> str:
+    """Where PyTorch takes the body's tensors to be."""
+    return "cuda" if current().on_gpu and torch.backends.cuda.is_built() else "cpu"  # type: ignore[no-untyped-call]
+
+
+def _call(runner: Any, *args: Any, **kwargs: Any) -> Any:
+    if (
+        runner.name == "aten::_to_copy"
+        and (device := kwargs.get("device"))
+        and device.type != traced_device()
+    ):
+        raise TraceError("a tensor cannot move to another device inside an operator")
+    if kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+        del kwargs["memory_format"]  # a graph's values have no order in memory
+    values = runner.bound(args, kwargs)
+    return runner.traced(values) if runner.kernels.body().is_plain else runner.run(values)
+
+
+def _in_storage(
+    fake: torch.Tensor, x: Value, size: Any, stride: Any, storage_offset: Any = None
+) -> Any:
+    """The arguments of as_strided, for `x` in the order that PyTorch has it in memory."""
+    order = fakes.memory_order(fake)
+    if not fake.permute(order).is_contiguous() or (
+        storage_offset is not None and fakes.hint(fake.storage_offset())
+    ):
+        raise TraceError("as_strided may reach elements that are not in its input")
+    return x.transpose(order), size, stride, storage_offset
 
 
 def bind_sizes(fake: Any, value: Any, symbols: dict[Any, Any]) -> None:
@@ -145,6 +199,11 @@ def run_nodes(
                 insist(condition, str(message))
             elif name_of(node.target) not in _ASSERTIONS:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
+                if name_of(node.target).startswith("as_strided"):
+                    args, kwargs = (
+                        _in_storage(node.all_input_nodes[0].meta["val"], *args, **kwargs),
+                        {},
+                    )
                 values[node] = _checked(node, lower(*args, **kwargs))
 
 

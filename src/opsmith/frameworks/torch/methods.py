@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.torch import autocast, decompositions, lowerings, scatters
+from opsmith.frameworks.torch import autocast
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend import writes
 from opsmith.frontend.callers import SharedDType
@@ -15,11 +15,13 @@ from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.dtypes import as_dtype
+from opsmith.library.library import aten
 
 _SPELLINGS = {
     **{"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul"},
     **{"subtract": "sub", "negative": "neg", "clip": "clamp", "concat": "cat", "absolute": "abs"},
     **{"floordiv": "floor_divide", "mod": "remainder", "expit": "sigmoid", "swish": "silu"},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 _CASTS = {
@@ -30,7 +32,8 @@ _CASTS = {
     "int": "int32",
 }
 _CASTS |= {"bfloat16": "bfloat16", "bool": "bool"}
-_SHAPED = ("view", "reshape", "expand", "permute")  # these methods also take their sizes one by one
+# These methods also take their sizes one by one.
+_SHAPED = "view reshape expand permute flip repeat new_zeros new_ones new_empty".split()
 _METHODS: dict[str, Callable[..., Any]] = {
     "to": lambda x, dtype: x.astype(dtype.dtype if isinstance(dtype, Value) else dtype),
     "type_as": lambda x, other: x.astype(other.dtype),
@@ -42,7 +45,6 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "relu6": lambda x: call("hardtanh", (x, 0, 6), {}),
     "logsigmoid": lambda x: -call("softplus", (-x, 1, 40), {}),
     "mish": lambda x: x * call("tanh", (call("softplus", (x,), {}),), {}),
-    **scatters.METHODS,
 }
 
 
@@ -73,12 +75,19 @@ def _own_name(name: str) -> str:
 def _functional(name: str) -> str | None:
     """The name of what an in-place method stores."""
     is_in_place = name.endswith("_") and not name.endswith("__")
-    return name[:-1] if is_in_place and name[:-1] not in (*lowerings.VIEWS, "contiguous") else None
+    found = is_in_place and _operator(name[:-1])
+    return name[:-1] if is_in_place and not (found and found.schemas[0].is_view) else None
+
+
+def _operator(name: str) -> Any:
+    """`as_strided` depends on strides, which a body does not know."""
+    is_known = (own := f"aten::{name}") in aten() and not name.startswith("as_strided")
+    return aten()[own] if is_known else None
 
 
 def knows(name: str) -> bool:
     name = _functional(name) or name
-    return name in _METHODS or name in _CASTS or lowerings.by_name(_own_name(name)) is not None
+    return name in _METHODS or name in _CASTS or _operator(_own_name(name)) is not None
 
 
 def member(x: Value, name: str) -> Any:
@@ -96,12 +105,6 @@ def _operand(x: Any) -> Any:
     if isinstance(x, SharedDType):
         return DTYPES[as_dtype(x)]
     return lift(x) if isinstance(x, torch.Tensor) else x
-
-
-def _is_view(name: str, x: Any, result: Any) -> bool:
-    if name in ("to", "type_as"):
-        return bool(result.type == x.type)
-    return name in lowerings.VIEWS or name == "contiguous"
 
 
 def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = False) -> Any:
@@ -128,17 +131,17 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
     if name in _SHAPED and not isinstance(args[-1], Sequence):
         args = [args[0], tuple(args[1:])]
     found = _METHODS.get(name) if method or name != "where" else None
-    if (found := found or lowerings.by_name(name)) is None:
-        hint = '; try framework="torch"' * decompositions.may_serve(name)
-        raise TraceError(located(f"torch's {name} is not supported here{hint}"))
+    if (found := found or _operator(name)) is None:
+        raise TraceError(located(f'torch\'s {name} is not supported here; try framework="torch"'))
     with current().following(TORCH):
         result = found(*args, **kwargs)
-    viewed = args[0] if args and _is_view(name, args[0], result) else None
-    if name in ("to", "type_as") and viewed is not None:
-        return viewed
-    if name == "view" and result.place:  # it fails where `reshape` would copy
-        return result.through(None, result.node)
-    result = handed_over(result, viewed, when_dense=name == "contiguous")
+    if name in ("to", "type_as") and result.type == args[0].type:
+        return args[0]
+    result = handed_over(result) if name in _METHODS else result
     if in_place:
         return writes.updated_by(given[0], result)
-    return _Pair(*result) if name in ("min", "max") and isinstance(result, tuple) else result
+    return (
+        _Pair(*result)
+        if name in ("min", "max", "sort", "topk") and isinstance(result, tuple)
+        else result
+    )

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from opsmith.frameworks.torch import fakes, importer, lowerings
-from opsmith.frameworks.torch.importer import SYMBOLIC, name_of
+from opsmith.frameworks.torch import fakes, importer
+from opsmith.frameworks.torch.importer import SYMBOLIC
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import Trace
@@ -77,15 +77,6 @@ def _is_supported(node: fx.Node) -> bool:
     return node in values and values[node] is not None and len(values) < MAX_OPERANDS // 2
 
 
-def _memory_order(fake: torch.Tensor) -> list[int]:
-    strides = [fakes.hint(stride) for stride in fake.stride()]
-    return (
-        list(range(fake.dim()))
-        if fake.is_contiguous()
-        else sorted(range(fake.dim()), key=lambda d: -strides[d])
-    )
-
-
 @dataclass
 class Region:
     nodes: dict[fx.Node, None] = field(default_factory=dict)  # with copies of the views they read
@@ -98,7 +89,7 @@ class Region:
         expects, as a later `view` may rely on them."""
         names = [f"x{k}" for k in range(len(self.inputs))]
         keywords = [f"n{k}" for k in range(len(self.numbers))]
-        orders = [_memory_order(node.meta["val"]) for node in self.outputs]
+        orders = [fakes.memory_order(node.meta["val"]) for node in self.outputs]
 
         def body(*tensors: Any, **numbers: Any) -> tuple[Value, ...]:
             values, symbols = dict(zip(self.inputs, tensors, strict=True)), dict[Any, Any]()
@@ -158,8 +149,7 @@ class Partition:
             for kind in (self.free, self.ours):
                 kind.update([node] * (node.args[0] in kind))
         elif _is_supported(node):
-            name = name_of(node.target) if node.target.namespace == "aten" else ""  # type: ignore[union-attr]
-            if name in lowerings.VIEWS or name in lowerings.FACTORIES:
+            if importer.computes_nothing(node.target):
                 self.free.add(node)
             elif self._stays_on_its_device(node):
                 self.ours.add(node)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils import _pytree as trees
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.torch import importer, lowerings
+from opsmith.frameworks.torch import importer
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK
 from opsmith.frontend.conversion import convert
@@ -63,7 +63,7 @@ class Spellings(torch.overrides.TorchFunctionMode):
 
         def tensor(x: Value) -> Any:
             node = convert(x, _meeting(x, tensors) if x.weak else x.type)
-            like = torch.zeros(x.shape, dtype=DTYPES[node.dtype], device=lowerings.traced_device())
+            like = torch.zeros(x.shape, dtype=DTYPES[node.dtype], device=importer.traced_device())
             return self.later(lambda *_: [Value(node)], [like])[0]
 
         return trees.tree_map_only(Value, tensor, (args, kwargs))
@@ -98,6 +98,8 @@ class Spellings(torch.overrides.TorchFunctionMode):
         member = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
         if member in _AUTOGRAD or name == "__set__":
             raise TraceError(located(f"`{member}` cannot be used in an operator; see `defvjp`"))
+        if member.startswith("as_strided"):
+            raise TraceError(located(f"{member} depends on strides, which a body does not know"))
         if member == "data":
             func = torch.Tensor.detach
         elif func is F.scaled_dot_product_attention:

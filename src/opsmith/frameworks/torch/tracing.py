@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.torch import decompositions, importer, lowerings
+from opsmith.frameworks.torch import decompositions, importer
 from opsmith.frameworks.torch.spellings import Spellings
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend import frames
@@ -54,7 +54,7 @@ class _Fakes:
         tracked = value.type.kind in "fc" and trace.tracked.get(value.node, False)
         with self.mode:
             return torch.empty(
-                shape, dtype=dtype, device=lowerings.traced_device(), requires_grad=tracked
+                shape, dtype=dtype, device=importer.traced_device(), requires_grad=tracked
             )
 
 
@@ -68,7 +68,7 @@ def _graph(run: Callable[..., Any], examples: Sequence[torch.Tensor]) -> torch.f
     module = traced(lambda *x: run(x, True), decompositions.table())(*examples)
     if _mutates(module):  # it now matters which results are views
         module = traced(lambda *x: run(x, False))(*examples)
-        with torch.no_grad(), torch.autocast(lowerings.traced_device(), enabled=False):
+        with torch.no_grad(), torch.autocast(importer.traced_device(), enabled=False):
             pure = torch.func.functionalize(lambda *x, module=module: module(*x))
             module = traced(pure, decompositions.table())(*(x.detach() for x in examples))
     module.graph.eliminate_dead_code()

@@ -1,16 +1,12 @@
-"""Bodies of the reductions, and of softmax and the normalisations."""
+"""Bodies of the reductions, and of softmax."""
 
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 import opsmith as ops
-from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.errors import ArgumentError
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.markers import overridden
-from opsmith.frontend.trace import current
 
 
 def _over(function: Callable[..., Any], x: Any, dim: Any, keepdim: bool, **options: Any) -> Any:
@@ -151,47 +147,3 @@ def log_softmax(self: Any, dim: int, dtype: Any = None, half_to_float: bool = Fa
 
 
 _softmax, _log_softmax = softmax, log_softmax
-
-
-def _last_axes(x: Any, shape: tuple[int, ...], *parameters: Any) -> tuple[int, ...]:
-    for tensor in (_floating("a normalisation", x), *parameters):
-        found = (
-            () if tensor is None else tensor.shape[-len(shape) :] if tensor is x else tensor.shape
-        )
-        if tensor is not None and (not shape or found != shape):
-            raise InvalidValueError(
-                f"normalized_shape is {list(shape)}, which a tensor does not end in"
-            )
-    return tuple(range(-len(shape), 0))
-
-
-def _like(result: Any, x: Any) -> Any:
-    """Parameters may be wider than the input."""
-    return result if result.dtype == x.dtype else result.astype(x.dtype)
-
-
-def layer_norm(
-    input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: Any, cudnn_enable: bool = False
-) -> Any:
-    axes = _last_axes(input, normalized_shape, weight, bias)
-    return _like(ops.layer_norm(input, weight, bias, axis=axes, eps=eps), input)
-
-
-def native_layer_norm(input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: Any) -> Any:
-    axes = _last_axes(input, normalized_shape)
-    x = input.astype(np.promote_types(input.dtype, "float32"))
-    centre = x.mean(axes, keepdims=True)
-    scale = ops.rsqrt(((x - centre) * (x - centre)).mean(axes, keepdims=True) + eps)
-    like = x if current().on_gpu else input if weight is None else weight
-    return (
-        layer_norm(input, normalized_shape, weight, bias, eps),
-        _like(centre, like),
-        _like(scale, like),
-    )
-
-
-def rms_norm(input: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
-    axes = _last_axes(input, normalized_shape, weight)
-    if eps is None:
-        eps = float(ml_dtypes.finfo(np.promote_types(input.dtype, "float32")).eps)  # type: ignore[no-untyped-call]
-    return _like(ops.rms_norm(input, weight, axis=axes, eps=eps), input)

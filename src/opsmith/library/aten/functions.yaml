@@ -1,5 +1,5 @@
 # The built-in operators. Their names and signatures are those of PyTorch 2.13's `aten::`.
-# `pointwise` makes a body elementwise.
+# `pointwise` makes a body elementwise, and `view_copy` gives a copy the body of its view.
 
 # Pointwise
 - func: abs(Tensor self) -> Tensor
@@ -99,9 +99,6 @@
   tags: pointwise
 - func: clamp_.Tensor(Tensor(a!) self, Tensor? min=None, Tensor? max=None) -> Tensor(a!)
 - func: clamp.Tensor_out(Tensor self, Tensor? min=None, Tensor? max=None, *, Tensor(a!) out) -> Tensor(a!)
-- func: clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor
-  tags: pointwise
-  autogen: clone.out
 - func: cos(Tensor self) -> Tensor
   tags: pointwise
 - func: cos_(Tensor(a!) self) -> Tensor(a!)
@@ -398,6 +395,66 @@
   tags: pointwise
 - func: where.Scalar(Tensor condition, Scalar self, Scalar other) -> Tensor
   tags: pointwise
+- func: clamp_max(Tensor self, Scalar max) -> Tensor
+  tags: pointwise
+- func: clamp_max_(Tensor(a!) self, Scalar max) -> Tensor(a!)
+- func: clamp_max.out(Tensor self, Scalar max, *, Tensor(a!) out) -> Tensor(a!)
+- func: clamp_max.Tensor(Tensor self, Tensor max) -> Tensor
+  tags: pointwise
+- func: clamp_max_.Tensor(Tensor(a!) self, Tensor max) -> Tensor(a!)
+- func: clamp_max.Tensor_out(Tensor self, Tensor max, *, Tensor(a!) out) -> Tensor(a!)
+- func: clamp_min(Tensor self, Scalar min) -> Tensor
+  tags: pointwise
+- func: clamp_min_(Tensor(a!) self, Scalar min) -> Tensor(a!)
+- func: clamp_min.out(Tensor self, Scalar min, *, Tensor(a!) out) -> Tensor(a!)
+- func: clamp_min.Tensor(Tensor self, Tensor min) -> Tensor
+  tags: pointwise
+- func: clamp_min_.Tensor(Tensor(a!) self, Tensor min) -> Tensor(a!)
+- func: clamp_min.Tensor_out(Tensor self, Tensor min, *, Tensor(a!) out) -> Tensor(a!)
+- func: copysign.Tensor(Tensor self, Tensor other) -> Tensor
+  tags: pointwise
+- func: copysign_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)
+- func: copysign.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+- func: copysign.Scalar(Tensor self, Scalar other) -> Tensor
+  tags: pointwise
+- func: copysign_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)
+- func: copysign.Scalar_out(Tensor self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)
+- func: floor_divide(Tensor self, Tensor other) -> Tensor
+  tags: pointwise
+- func: floor_divide_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)
+- func: floor_divide.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+- func: floor_divide.Scalar(Tensor self, Scalar other) -> Tensor
+  tags: pointwise
+  autogen: floor_divide.Scalar_out
+- func: floor_divide_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)
+- func: hardsigmoid(Tensor self) -> Tensor
+  tags: pointwise
+- func: hardsigmoid_(Tensor(a!) self) -> Tensor(a!)
+- func: hardsigmoid.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
+- func: hardswish(Tensor self) -> Tensor
+  tags: pointwise
+- func: hardswish_(Tensor(a!) self) -> Tensor(a!)
+- func: hardswish.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
+- func: hypot(Tensor self, Tensor other) -> Tensor
+  tags: pointwise
+- func: hypot_(Tensor(a!) self, Tensor other) -> Tensor(a!)
+- func: hypot.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+- func: isfinite(Tensor self) -> Tensor
+  tags: pointwise
+- func: logaddexp(Tensor self, Tensor other) -> Tensor
+  tags: pointwise
+- func: logaddexp.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+- func: logit(Tensor self, float? eps=None) -> Tensor
+  tags: pointwise
+- func: logit_(Tensor(a!) self, float? eps=None) -> Tensor(a!)
+- func: logit.out(Tensor self, float? eps=None, *, Tensor(a!) out) -> Tensor(a!)
+- func: signbit(Tensor self) -> Tensor
+  tags: pointwise
+- func: signbit.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
+- func: square(Tensor self) -> Tensor
+  tags: pointwise
+- func: square_(Tensor(a!) self) -> Tensor(a!)
+- func: square.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
 
 # Reductions, normalisations and matrix products
 - func: sum(Tensor self, *, ScalarType? dtype=None) -> Tensor
@@ -491,3 +548,333 @@
 - func: linear.out(Tensor input, Tensor weight, Tensor? bias=None, *, Tensor(a!) out) -> Tensor(a!)
 - func: matmul(Tensor self, Tensor other) -> Tensor
 - func: matmul.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+
+# Attention, distances and convolutions
+- func: scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor
+- func: _cdist_forward(Tensor x1, Tensor x2, float p, int? compute_mode) -> Tensor
+  autogen: _cdist_forward.out
+- func: _pdist_forward(Tensor self, float p=2) -> Tensor
+  autogen: _pdist_forward.out
+- func: convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor
+  autogen: convolution.out
+- func: convolution_backward(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
+  autogen: convolution_backward.out
+- func: _convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool benchmark, bool deterministic, bool cudnn_enabled, bool allow_tf32) -> Tensor
+  autogen: _convolution.out
+- func: _convolution.deprecated(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, int[] output_padding, SymInt groups, bool benchmark, bool deterministic, bool cudnn_enabled) -> Tensor
+- func: conv1d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=1, SymInt[1] padding=0, SymInt[1] dilation=1, SymInt groups=1) -> Tensor
+- func: conv2d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=1, SymInt[2] padding=0, SymInt[2] dilation=1, SymInt groups=1) -> Tensor
+- func: conv3d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=1, SymInt[3] padding=0, SymInt[3] dilation=1, SymInt groups=1) -> Tensor
+
+# Batch and group normalisation, and gradients
+- func: batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float momentum, float eps, bool cudnn_enabled) -> Tensor
+- func: _native_batch_norm_legit(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)
+  autogen: _native_batch_norm_legit_functional
+- func: _native_batch_norm_legit.out(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, bool training, float momentum, float eps, *, Tensor(d!) out, Tensor(e!) save_mean, Tensor(f!) save_invstd) -> (Tensor(d!), Tensor(e!), Tensor(f!))
+- func: _native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)
+- func: _native_batch_norm_legit.no_stats_out(Tensor input, Tensor? weight, Tensor? bias, bool training, float momentum, float eps, *, Tensor(a!) out, Tensor(b!) save_mean, Tensor(c!) save_invstd) -> (Tensor(a!), Tensor(b!), Tensor(c!))
+- func: _native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, Tensor running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor)
+  autogen: _native_batch_norm_legit_no_training.out
+- func: native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group, float eps) -> (Tensor, Tensor, Tensor)
+  autogen: native_group_norm.out
+- func: native_group_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
+  autogen: native_group_norm_backward.out
+- func: native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)
+  autogen: native_layer_norm_backward.out
+
+# Pooling and resampling
+- func: avg_pool1d(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=0, bool ceil_mode=False, bool count_include_pad=True) -> Tensor
+  autogen: avg_pool1d.out
+- func: avg_pool2d(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor
+- func: avg_pool2d.out(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None, *, Tensor(a!) out) -> Tensor(a!)
+- func: avg_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor
+- func: avg_pool3d.out(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None, *, Tensor(a!) out) -> Tensor(a!)
+- func: avg_pool2d_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor
+- func: avg_pool2d_backward.grad_input(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override, *, Tensor(a!) grad_input) -> Tensor(a!)
+- func: adaptive_avg_pool1d(Tensor self, int[1] output_size) -> Tensor
+  autogen: adaptive_avg_pool1d.out
+- func: _adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor
+  autogen: _adaptive_avg_pool2d.out
+- func: _adaptive_avg_pool3d(Tensor self, SymInt[3] output_size) -> Tensor
+  autogen: _adaptive_avg_pool3d.out
+- func: _adaptive_avg_pool2d_backward(Tensor grad_output, Tensor self) -> Tensor
+  autogen: _adaptive_avg_pool2d_backward.out
+- func: max_pool2d_with_indices(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, int[2] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)
+- func: max_pool2d_with_indices.out(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, int[2] dilation=1, bool ceil_mode=False, *, Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))
+- func: max_pool3d_with_indices(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)
+- func: max_pool3d_with_indices.out(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, int[3] dilation=1, bool ceil_mode=False, *, Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))
+- func: max_pool2d_with_indices_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor
+- func: max_pool2d_with_indices_backward.grad_input(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices, *, Tensor(a!) grad_input) -> Tensor(a!)
+- func: col2im(Tensor self, SymInt[2] output_size, int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride) -> Tensor
+- func: col2im.out(Tensor self, SymInt[2] output_size, int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride, *, Tensor(a!) out) -> Tensor(a!)
+- func: upsample_nearest2d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> Tensor
+  autogen: upsample_nearest2d.vec_out
+- func: upsample_bilinear2d.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor
+  autogen: upsample_bilinear2d.vec_out
+- func: _upsample_bilinear2d_aa(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor
+- func: _upsample_bilinear2d_aa.out(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)
+- func: grid_sampler_2d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor
+  autogen: grid_sampler_2d.out
+
+# Joining and padding
+- func: cat(Tensor[] tensors, int dim=0) -> Tensor
+- func: cat.out(Tensor[] tensors, int dim=0, *, Tensor(a!) out) -> Tensor(a!)
+- func: stack(Tensor[] tensors, int dim=0) -> Tensor
+- func: stack.out(Tensor[] tensors, int dim=0, *, Tensor(a!) out) -> Tensor(a!)
+- func: flip(Tensor self, int[] dims) -> Tensor
+  autogen: flip.out
+- func: roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor
+  autogen: roll.out
+- func: repeat(Tensor self, SymInt[] repeats) -> Tensor
+  autogen: repeat.out
+- func: tril(Tensor self, SymInt diagonal=0) -> Tensor
+- func: tril_(Tensor(a!) self, SymInt diagonal=0) -> Tensor(a!)
+- func: tril.out(Tensor self, SymInt diagonal=0, *, Tensor(a!) out) -> Tensor(a!)
+- func: triu(Tensor self, SymInt diagonal=0) -> Tensor
+- func: triu_(Tensor(a!) self, SymInt diagonal=0) -> Tensor(a!)
+- func: triu.out(Tensor self, SymInt diagonal=0, *, Tensor(a!) out) -> Tensor(a!)
+- func: glu(Tensor self, int dim=-1) -> Tensor
+- func: glu.out(Tensor self, int dim=-1, *, Tensor(a!) out) -> Tensor(a!)
+- func: slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor
+  tags: view_copy
+  autogen: slice_scatter.out
+- func: select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor
+  autogen: select_scatter.out
+- func: constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor
+  autogen: constant_pad_nd.out
+- func: reflection_pad1d(Tensor self, SymInt[2] padding) -> Tensor
+- func: reflection_pad1d.out(Tensor self, SymInt[2] padding, *, Tensor(a!) out) -> Tensor(a!)
+- func: reflection_pad2d(Tensor self, SymInt[4] padding) -> Tensor
+- func: reflection_pad2d.out(Tensor self, SymInt[4] padding, *, Tensor(a!) out) -> Tensor(a!)
+- func: reflection_pad3d(Tensor self, SymInt[6] padding) -> Tensor
+- func: reflection_pad3d.out(Tensor self, SymInt[6] padding, *, Tensor(a!) out) -> Tensor(a!)
+- func: replication_pad1d(Tensor self, SymInt[2] padding) -> Tensor
+- func: replication_pad1d.out(Tensor self, SymInt[2] padding, *, Tensor(a!) out) -> Tensor(a!)
+- func: replication_pad2d(Tensor self, SymInt[4] padding) -> Tensor
+- func: replication_pad2d.out(Tensor self, SymInt[4] padding, *, Tensor(a!) out) -> Tensor(a!)
+- func: replication_pad3d(Tensor self, SymInt[6] padding) -> Tensor
+- func: replication_pad3d.out(Tensor self, SymInt[6] padding, *, Tensor(a!) out) -> Tensor(a!)
+- func: pixel_shuffle(Tensor self, int upscale_factor) -> Tensor
+  autogen: pixel_shuffle.out
+- func: pixel_unshuffle(Tensor self, int downscale_factor) -> Tensor
+  autogen: pixel_unshuffle.out
+
+# Gathering, scattering and sorting
+- func: index.Tensor(Tensor self, Tensor?[] indices) -> Tensor
+- func: index.Tensor_out(Tensor self, Tensor?[] indices, *, Tensor(a!) out) -> Tensor(a!)
+- func: index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor
+  autogen: index_put.out
+- func: index_put_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor(a!)
+- func: index_select(Tensor self, int dim, Tensor index) -> Tensor
+- func: index_select.out(Tensor self, int dim, Tensor index, *, Tensor(a!) out) -> Tensor(a!)
+- func: index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor
+- func: index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor(a!)
+- func: index_add.out(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)
+- func: index_copy(Tensor self, int dim, Tensor index, Tensor source) -> Tensor
+- func: index_copy_(Tensor(a!) self, int dim, Tensor index, Tensor source) -> Tensor(a!)
+- func: index_copy.out(Tensor self, int dim, Tensor index, Tensor source, *, Tensor(a!) out) -> Tensor(a!)
+- func: index_fill.int_Scalar(Tensor self, int dim, Tensor index, Scalar value) -> Tensor
+  autogen: index_fill.int_Scalar_out
+- func: index_fill_.int_Scalar(Tensor(a!) self, int dim, Tensor index, Scalar value) -> Tensor(a!)
+- func: index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value) -> Tensor
+  autogen: index_fill.int_Tensor_out
+- func: index_fill_.int_Tensor(Tensor(a!) self, int dim, Tensor index, Tensor value) -> Tensor(a!)
+- func: gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor
+- func: gather.out(Tensor self, int dim, Tensor index, *, bool sparse_grad=False, Tensor(a!) out) -> Tensor(a!)
+- func: scatter.src(Tensor self, int dim, Tensor index, Tensor src) -> Tensor
+- func: scatter_.src(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)
+- func: scatter.src_out(Tensor self, int dim, Tensor index, Tensor src, *, Tensor(a!) out) -> Tensor(a!)
+- func: scatter.value(Tensor self, int dim, Tensor index, Scalar value) -> Tensor
+- func: scatter_.value(Tensor(a!) self, int dim, Tensor index, Scalar value) -> Tensor(a!)
+- func: scatter.value_out(Tensor self, int dim, Tensor index, Scalar value, *, Tensor(a!) out) -> Tensor(a!)
+- func: scatter.reduce(Tensor self, int dim, Tensor index, Tensor src, *, str reduce) -> Tensor
+- func: scatter_.reduce(Tensor(a!) self, int dim, Tensor index, Tensor src, *, str reduce) -> Tensor(a!)
+- func: scatter.reduce_out(Tensor self, int dim, Tensor index, Tensor src, *, str reduce, Tensor(a!) out) -> Tensor(a!)
+- func: scatter.value_reduce(Tensor self, int dim, Tensor index, Scalar value, *, str reduce) -> Tensor
+- func: scatter_.value_reduce(Tensor(a!) self, int dim, Tensor index, Scalar value, *, str reduce) -> Tensor(a!)
+- func: scatter.value_reduce_out(Tensor self, int dim, Tensor index, Scalar value, *, str reduce, Tensor(a!) out) -> Tensor(a!)
+- func: scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor
+- func: scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)
+- func: scatter_add.out(Tensor self, int dim, Tensor index, Tensor src, *, Tensor(a!) out) -> Tensor(a!)
+- func: scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor
+- func: scatter_reduce_.two(Tensor(a!) self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor(a!)
+- func: scatter_reduce.two_out(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True, Tensor(a!) out) -> Tensor(a!)
+- func: masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor
+  autogen: masked_scatter.out
+- func: masked_scatter_(Tensor(a!) self, Tensor mask, Tensor source) -> Tensor(a!)
+- func: masked_select(Tensor self, Tensor mask) -> Tensor
+- func: masked_select.out(Tensor self, Tensor mask, *, Tensor(a!) out) -> Tensor(a!)
+- func: nonzero(Tensor self) -> Tensor
+- func: nonzero.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)
+- func: repeat_interleave.Tensor(Tensor repeats, *, SymInt? output_size=None) -> Tensor
+  autogen: repeat_interleave.Tensor_out
+- func: sort(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)
+- func: sort.values(Tensor self, int dim=-1, bool descending=False, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+- func: sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)
+- func: sort.values_stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+- func: topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)
+- func: topk.values(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!) values, Tensor(b!) indices)
+- func: embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor
+  autogen: embedding.out
+- func: embedding_dense_backward(Tensor grad_output, Tensor indices, SymInt num_weights, SymInt padding_idx, bool scale_grad_by_freq) -> Tensor
+  autogen: embedding_dense_backward.out
+- func: _embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)
+  autogen: _embedding_bag.out
+
+# Factories and copies
+- func: arange(Scalar end, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+- func: arange.out(Scalar end, *, Tensor(a!) out) -> Tensor(a!)
+- func: arange.start(Scalar start, Scalar end, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+- func: arange.start_step(Scalar start, Scalar end, Scalar step=1, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+- func: arange.start_out(Scalar start, Scalar end, Scalar step=1, *, Tensor(a!) out) -> Tensor(a!)
+- func: empty.memory_format(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor
+- func: empty.out(SymInt[] size, *, MemoryFormat? memory_format=None, Tensor(a!) out) -> Tensor(a!)
+- func: empty_strided(SymInt[] size, SymInt[] stride, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+  autogen: empty_strided.out
+- func: empty_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor
+  autogen: empty_like.out
+- func: full(SymInt[] size, Scalar fill_value, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+- func: full.out(SymInt[] size, Scalar fill_value, *, Tensor(a!) out) -> Tensor(a!)
+- func: full_like(Tensor self, Scalar fill_value, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor
+  autogen: full_like.out
+- func: ones(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+- func: ones.out(SymInt[] size, *, Tensor(a!) out) -> Tensor(a!)
+- func: ones_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor
+  autogen: ones_like.out
+- func: zeros(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+- func: zeros.out(SymInt[] size, *, Tensor(a!) out) -> Tensor(a!)
+- func: zeros_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor
+  autogen: zeros_like.out
+- func: new_empty(Tensor self, SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+  autogen: new_empty.out
+- func: new_full(Tensor self, SymInt[] size, Scalar fill_value, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+  autogen: new_full.out
+- func: new_ones(Tensor self, SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+  autogen: new_ones.out
+- func: new_zeros(Tensor self, SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+  autogen: new_zeros.out
+- func: scalar_tensor(Scalar s, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor
+  autogen: scalar_tensor.out
+- func: fill.Scalar(Tensor self, Scalar value) -> Tensor
+  autogen: fill.Scalar_out
+- func: fill_.Scalar(Tensor(a!) self, Scalar value) -> Tensor(a!)
+- func: fill.Tensor(Tensor self, Tensor value) -> Tensor
+  autogen: fill.Tensor_out
+- func: fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)
+- func: zero_(Tensor(a!) self) -> Tensor(a!)
+  autogen: zero, zero.out
+- func: copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor
+  autogen: copy.out
+- func: copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)
+- func: _to_copy(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, bool non_blocking=False, MemoryFormat? memory_format=None) -> Tensor
+  autogen: _to_copy.out
+- func: _local_scalar_dense(Tensor self) -> Scalar
+- func: clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor
+  autogen: clone.out
+
+# Random. `seed` is not in PyTorch's signatures
+- func: rand(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, Scalar seed) -> Tensor
+- func: rand.out(SymInt[] size, *, Scalar seed, Tensor(a!) out) -> Tensor(a!)
+- func: randn(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, Scalar seed) -> Tensor
+- func: randn.out(SymInt[] size, *, Scalar seed, Tensor(a!) out) -> Tensor(a!)
+- func: randperm(SymInt n, *, ScalarType? dtype=long, Layout? layout=None, Device? device=None, bool? pin_memory=None, Scalar seed) -> Tensor
+- func: randperm.out(SymInt n, *, Scalar seed, Tensor(a!) out) -> Tensor(a!)
+- func: native_dropout(Tensor input, float p, bool? train, *, Scalar seed) -> (Tensor, Tensor)
+  autogen: native_dropout.out
+- func: dropout(Tensor input, float p, bool train) -> Tensor
+
+# Views
+- func: alias(Tensor(a) self) -> Tensor(a)
+- func: as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor(a)
+- func: broadcast_to(Tensor(a) self, SymInt[] size) -> Tensor(a)
+- func: chunk(Tensor(a -> *) self, int chunks, int dim=0) -> Tensor(a)[]
+- func: contiguous(Tensor(a) self, *, MemoryFormat memory_format=contiguous_format) -> Tensor(a)
+- func: detach(Tensor(a) self) -> Tensor(a)
+- func: diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)
+- func: expand(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)
+- func: flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)
+- func: narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)
+- func: permute(Tensor(a) self, int[] dims) -> Tensor(a)
+- func: reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)
+- func: select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)
+- func: slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)
+- func: split.Tensor(Tensor(a -> *) self, SymInt split_size, int dim=0) -> Tensor(a)[]
+- func: split.sizes(Tensor(a -> *) self, SymInt[] split_size, int dim=0) -> Tensor(a)[]
+- func: split_with_sizes(Tensor(a -> *) self, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]
+- func: squeeze(Tensor(a) self) -> Tensor(a)
+- func: squeeze.dim(Tensor(a) self, int dim) -> Tensor(a)
+- func: squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)
+- func: t(Tensor(a) self) -> Tensor(a)
+- func: transpose.int(Tensor(a) self, int dim0, int dim1) -> Tensor(a)
+- func: unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]
+- func: unflatten.int(Tensor(a) self, int dim, SymInt[] sizes) -> Tensor(a)
+- func: unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)
+- func: unsqueeze(Tensor(a) self, int dim) -> Tensor(a)
+- func: view(Tensor(a) self, SymInt[] size) -> Tensor(a)
+- func: _unsafe_view(Tensor self, SymInt[] size) -> Tensor
+  autogen: _unsafe_view.out
+
+# Copies of views
+- func: alias_copy(Tensor self) -> Tensor
+  tags: view_copy
+  autogen: alias_copy.out
+- func: as_strided_copy(Tensor self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor
+  tags: view_copy
+  autogen: as_strided_copy.out
+- func: detach_copy(Tensor self) -> Tensor
+  tags: view_copy
+  autogen: detach_copy.out
+- func: diagonal_copy(Tensor self, int offset=0, int dim1=0, int dim2=1) -> Tensor
+  tags: view_copy
+  autogen: diagonal_copy.out
+- func: expand_copy(Tensor self, SymInt[] size, *, bool implicit=False) -> Tensor
+  tags: view_copy
+  autogen: expand_copy.out
+- func: lift_fresh_copy(Tensor self) -> Tensor
+  tags: view_copy
+  autogen: lift_fresh_copy.out
+- func: narrow_copy(Tensor self, int dim, SymInt start, SymInt length) -> Tensor
+  tags: view_copy
+- func: narrow_copy.out(Tensor self, int dim, SymInt start, SymInt length, *, Tensor(a!) out) -> Tensor(a!)
+- func: permute_copy(Tensor self, int[] dims) -> Tensor
+  tags: view_copy
+  autogen: permute_copy.out
+- func: select_copy.int(Tensor self, int dim, SymInt index) -> Tensor
+  tags: view_copy
+  autogen: select_copy.int_out
+- func: slice_copy.Tensor(Tensor self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor
+  tags: view_copy
+  autogen: slice_copy.Tensor_out
+- func: split_copy.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[]
+  tags: view_copy
+- func: split_copy.Tensor_out(Tensor self, SymInt split_size, int dim=0, *, Tensor(a!)[] out) -> ()
+- func: split_with_sizes_copy(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]
+  tags: view_copy
+- func: split_with_sizes_copy.out(Tensor self, SymInt[] split_sizes, int dim=0, *, Tensor(a!)[] out) -> ()
+- func: squeeze_copy.dim(Tensor self, int dim) -> Tensor
+  tags: view_copy
+  autogen: squeeze_copy.dim_out
+- func: squeeze_copy.dims(Tensor self, int[] dim) -> Tensor
+  tags: view_copy
+  autogen: squeeze_copy.dims_out
+- func: t_copy(Tensor self) -> Tensor
+  tags: view_copy
+  autogen: t_copy.out
+- func: transpose_copy.int(Tensor self, int dim0, int dim1) -> Tensor
+  tags: view_copy
+  autogen: transpose_copy.int_out
+- func: unbind_copy.int(Tensor self, int dim=0) -> Tensor[]
+  tags: view_copy
+- func: unbind_copy.int_out(Tensor self, int dim=0, *, Tensor(a!)[] out) -> ()
+- func: unfold_copy(Tensor self, int dimension, int size, int step) -> Tensor
+  tags: view_copy
+  autogen: unfold_copy.out
+- func: unsqueeze_copy(Tensor self, int dim) -> Tensor
+  tags: view_copy
+  autogen: unsqueeze_copy.out
+- func: view_as_real_copy(Tensor self) -> Tensor
+  tags: view_copy
+  autogen: view_as_real_copy.out
+- func: view_copy(Tensor self, SymInt[] size) -> Tensor
+  tags: view_copy
+  autogen: view_copy.out

@@ -1,12 +1,19 @@
-"""Bodies of the matrix products."""
+"""Bodies of the matrix products, and of attention and distances."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 import opsmith as ops
 from opsmith.errors import ArgumentError
-from opsmith.ir import dtypes
+from opsmith.frontend.attention import attention
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import from_dim
+from opsmith.frontend.windows import padded
+from opsmith.ir import dtypes, sizes
+from opsmith.library.aten.common import counted, has_kind, has_rank, refuse, same_dtype, wide
+from opsmith.library.aten.random import dropout
 
 T = ops.DTypeVar("T", *(dtype for dtype in dtypes.ALL if dtype.kind != "b"))
 B, M, K, N = map(ops.DimVar, "BMKN")
@@ -44,3 +51,54 @@ def addmm(self: Batched, mat1: Left, mat2: Right, *, beta: Any, alpha: Any) -> A
 def linear(input: Any, weight: Any, bias: Any) -> Any:
     product = matmul(input, weight.T)
     return product if bias is None else product + bias
+
+
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Any:
+    result = attention(query, key, value, attn_mask, scale, is_causal, enable_gqa)
+    return dropout(result, dropout_p, True)
+
+
+def _norms(differences: Any, p: Any) -> Any:
+    """Over the last axis. None has a gradient where it is 0."""
+    lengths = ops.abs(wide(differences))
+    if p < 0:
+        raise refuse(f"p cannot be negative, as {p} is")
+    if p in (0, 1, math.inf):
+        most = ops.max(padded(lengths, lengths.ndim - 1, 1, 0, 0), -1)
+        return (
+            most if p > 1 else ops.sum(lengths if p else (lengths != 0).astype(lengths.dtype), -1)
+        )
+    total = ops.sum(ops.where(lengths == 0, 0, lengths**p), -1)
+    return ops.where(total == 0, 0, total ** (1 / p))
+
+
+def _cdist_forward(x1: Any, x2: Any, p: Any, compute_mode: Any) -> Any:
+    has_kind(x1, "x1", "f")
+    same_dtype(x1, x2=x2)
+    if min(x1.ndim, x2.ndim) < 2:
+        raise refuse("cdist needs matrices")
+    current().match(x1.node.shape[-1], x2.node.shape[-1], "the rows must have one length")
+    return _norms(x1[..., None, :] - x2[..., None, :, :], p).astype(x1.dtype)
+
+
+def _pdist_forward(self: Any, p: Any) -> Any:
+    has_kind(self, "the input", "f")
+    has_rank(self, "the input", 2)
+    count = self.node.shape[0]
+    pairs, rows = (
+        counted(sizes.positive_part(sizes.floordiv(count * (count - 1), 2))),
+        counted(count),
+    )
+    starts = rows * (2 * from_dim(count) - rows - 1) // 2  # of each row's pairs
+    first = np.searchsorted(starts, pairs, "right") - 1
+    second = pairs - starts[first] + first + 1
+    return _norms(self[first] - self[second], p).astype(self.dtype)

@@ -6,6 +6,8 @@ import numpy as np
 
 import opsmith as ops
 from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.frontend.elementwise import one_step
+from opsmith.frontend.markers import overridden
 
 acos, acosh, asin, asinh, atan, atanh = (
     ops.acos,
@@ -27,7 +29,13 @@ logical_xor, logical_not = ops.logical_xor, ops.logical_not
 bitwise_and, bitwise_or = ops.bitwise_and, ops.bitwise_or
 bitwise_xor, bitwise_not = ops.bitwise_xor, ops.bitwise_invert
 mul, atan2, fmod, remainder = ops.multiply, ops.atan2, ops.fmod, ops.remainder
-leaky_relu = ops.leaky_relu
+leaky_relu, floor_divide, hypot, logaddexp = (
+    ops.leaky_relu,
+    ops.floor_divide,
+    ops.hypot,
+    ops.logaddexp,
+)
+copysign, isfinite, signbit = ops.copysign, ops.isfinite, ops.signbit
 
 
 def _common(*tensors: Any) -> list[Any]:
@@ -93,12 +101,6 @@ def sign(self: Any) -> Any:
     if self.dtype.kind == "b":
         return self
     return (self > 0).astype(self.dtype) - (self < 0).astype(self.dtype)
-
-
-def clone(self: Any, memory_format: Any) -> Any:
-    if memory_format is not None and not str(memory_format).endswith("preserve_format"):
-        raise InvalidValueError(f"clone keeps its input's memory order, not {memory_format}")
-    return self
 
 
 def pow(self: Any, exponent: Any) -> Any:
@@ -167,3 +169,36 @@ def addcdiv(self: Any, tensor1: Any, tensor2: Any, value: Any) -> Any:
         raise ArgumentError("addcdiv does not divide integers; use div and add")
     self, tensor1, tensor2 = _common(self, tensor1, tensor2)
     return self + _factor(value, self) * tensor1 / tensor2
+
+
+def clamp_min(self: Any, min: Any) -> Any:
+    return clamp(self, min, None)
+
+
+def clamp_max(self: Any, max: Any) -> Any:
+    return clamp(self, None, max)
+
+
+def square(self: Any) -> Any:
+    return self**2
+
+
+def logit(self: Any, eps: Any) -> Any:
+    x = self * 1.0
+    if eps is not None:
+        x = ops.where(eps < 0, x, ops.where(x < eps, eps, ops.where(x > 1 - eps, 1 - eps, x)))
+    return ops.log(x / (1 - x))
+
+
+@one_step
+def hardsigmoid(self: Any, /) -> Any:
+    result = ops.clip(self + 3, 0, 6) / 6
+    return overridden([result], [self], lambda g: [ops.where(abs(self) < 3, g / 6, 0)])[0]
+
+
+@one_step
+def hardswish(self: Any, /) -> Any:
+    def rule(g: Any) -> list[Any]:
+        return [ops.where(self <= -3, 0, ops.where(self < 3, g * (self / 3 + 0.5), g))]
+
+    return overridden([self * ops.clip(self + 3, 0, 6) / 6], [self], rule)[0]

@@ -63,7 +63,7 @@ int step(Frame* frame, const i64* at) {
   Thread& thread = *(Thread*)frame;
   Space space;
   Step step{space, *at++};
-  for (i64 units = *at++, k = 0; k < 3; k++) {
+  for (i64 units = *at++, count = *at++, k = 0; k < count; k++) {
     const i64 word = step.parameters[k] = *at++;
     if (!(units >> k & 1)) continue;
     if (!frame->table[word]) {  // most calls do not need it, so it was left for later

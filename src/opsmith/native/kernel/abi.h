@@ -137,6 +137,32 @@ struct Matmul {
   bool only_stores;  // the epilogue copies the product, and does nothing else
 };
 
+// Windows that follow each other along a row, and that have the same taps inside the image.
+struct TapRun {
+  struct Tap {
+    i64 image, weight;  // offsets in bytes
+  };
+  const Tap* taps;
+  i64 tap_count, windows, channels;
+  const char *image, *weights;  // the weights are packed columns
+  char* sums;
+  i64 image_stride, column_stride, sums_stride;
+};
+
+// A convolution with a group for each channel.
+struct Depthwise {
+  void (*run)(const TapRun&);
+};
+
+// F(4x4, 3x3): a tile of 6 by 6 pixels gives 4 by 4 sums from 36 products, in place of 144.
+struct Winograd {
+  static constexpr int kIn = 6, kOut = 4;
+  // Each pixel's channels, to 36 rows that are `stride` apart.
+  void (*spread)(const char* const* pixels, char* to, i64 stride, i64 channels);
+  // From 36 such rows of products, to 16 of sums. Both have room for whole vectors.
+  void (*join)(const char* from, i64 stride, char* to, i64 to_stride, i64 channels);
+};
+
 // A strip of attention's scores. Each row has room for whole vectors, and sees one more column
 // than the row before it, up to `cols`.
 struct Scores {

@@ -20,8 +20,9 @@ struct Frame {
 
   Block* (*allocate)(i64 bytes);
   void (*release)(Block*);
-  // The words are a kind, a bit for each parameter that is a place in the table, three parameters,
-  // the rank, the count of operands, the shape, and each operand's address and strides.
+  // The words are a kind, a bit for each parameter that is a place in the table, the count of
+  // parameters, those, the rank, the count of operands, the shape, and each operand's address and
+  // strides.
   int (*step)(Frame*, const i64* words);
   // Hands arrays to Python: their count, and each one's block, address, dtype, rank, shape and
   // strides. A scalar has no block. Each result is a new block, and its shape.

@@ -1,6 +1,8 @@
 // Runs a program's steps on the CPU, each through its driver.
 #pragma once
 #include "attend.h"
+#include "convolve.h"
+#include "correlate.h"
 #include "lines.h"
 #include "map.h"
 #include "matmul.h"
@@ -27,8 +29,7 @@ struct CpuSteps {
   }
 
   int take(Step& s) {
-    const auto [size, length, stride] = s.parameters;
-    return dry ? 0 : Take::run(s.space, size, length, stride, host);
+    return dry ? 0 : Take::run(s.space, s.parameters[0], s.parameters[1], s.parameters[2], host);
   }
 
   int attention(Step& s) {
@@ -39,6 +40,17 @@ struct CpuSteps {
     const Routine& routine = s.unit<Routine>(0);
     if (dry && !routine.scratch) return 0;
     return heard(Lines::run(routine, s.space, s.parameters[1], s.parameters[2], host));
+  }
+
+  int convolution(Step& s) {
+    const Convolve::Units units{s.unit<Matmul>(0), s.unit<Gemm>(1),
+                                (const Depthwise*)s.parameters[2],
+                                (const Winograd*)s.parameters[3]};
+    return heard(Convolve::run(units, s.words<Geometry>(4), s.space, host));
+  }
+
+  int correlation(Step& s) {
+    return heard(Correlate::run(s.unit<Gemm>(0), s.words<Geometry>(1), s.space, host));
   }
 
   int heard(int status) const { return dry ? 0 : status; }

@@ -50,25 +50,6 @@ class Multiply : MatmulPlan {
            min(panel, cols - col));
   }
 
-  // Has `p` prefetch some rows of a matrix, over the whole of its run.
-  void prefetch(Product& p, Ahead& ahead, Grid grid, i64 rows, i64 cols) const {
-    if (rows <= 0 || cols <= 0 || p.depth == 0) return;
-    if (grid.row_step == cols * grid.col_step) {
-      cols *= rows;
-      rows = 1;
-    }
-    const i64 bytes =
-        aligned(cols * grid.col_step + (grid.row_step % 64 ? 63 : (u64)grid.data % 64));
-    const i64 tiles = dots_ ? ceil_div(p.rows, 3)
-                            : ceil_div(p.rows, Gemm::kBand) * ceil_div(p.cols, gemm_.panel_cols);
-    const i64 steps = dots_ ? ceil_div(p.depth, gemm_.lanes) : p.depth;
-    // A burst of more lines than the core can have in flight would stall the sums behind it.
-    i64 depth = dots_ ? 16 : 32;
-    while (depth > 4 && bytes * rows * depth > 16 * 64 * tiles * steps) depth /= 2;
-    p.ahead = &(ahead = {grid.data, bytes, grid.row_step, rows, depth,
-                         aligned(bytes * rows / (tiles * ceil_div(steps, depth)))});
-  }
-
   // Runs `p` in slices of its depth. `b_step` moves `p.b` on by one.
   void in_slices(void (*loop)(const Product&), Product p, i64 slice, i64 b_step) const {
     for (i64 rest = p.depth;; rest -= slice) {
@@ -196,26 +177,8 @@ class Multiply : MatmulPlan {
     }
   }
 
-  int epilogue(const Block& b, char* sums, i64 row, i64 rows) const {
-    char* data[kMaxOperands];
-    i64 row_strides[kMaxOperands];
-    data[0] = sums;
-    row_strides[0] = sums_stride_;
-    auto inside = [&](int k) {
-      return Grid{b.own + buffers_[k], slot(k).size, cols_ * slot(k).size};
-    };
-    for (int k = kExtras; k < space_.operands; k++) {
-      Grid grid = is_adjacent(k) ? extra_at(b, k, row) : inside(k);
-      if (!is_adjacent(k) && k <= kernel_.epilogue.inputs)
-        copy_grid(slot(k).size, grid, extra_at(b, k, row), rows, b.cols);
-      data[k - 1] = grid.data;
-      row_strides[k - 1] = grid.row_step;
-    }
-    Tile tile{rows, b.cols, data, row_strides, false};
-    if (int status = kernel_.epilogue.loop(&tile)) return status;
-    for (int k = kernel_.epilogue.inputs + 1; k < space_.operands; k++)
-      if (!is_adjacent(k)) copy_grid(slot(k).size, extra_at(b, k, row), inside(k), rows, b.cols);
-    return 0;
+  int finish(const Block& b, char* sums, i64 row, i64 rows) const {
+    return epilogue(b.own, sums, rows, b.cols, [&](int k) { return extra_at(b, k, row); });
   }
 
   // One matrix's part of a block. `stacked` rows of sums, from the matrices before it, are waiting.
@@ -261,7 +224,7 @@ class Multiply : MatmulPlan {
         }
         multiply(b.own, p, right);
         if (k + slice < depth || !last || direct_) continue;
-        if (int status = epilogue(b, sums, row, stacked + p.rows)) return status;
+        if (int status = finish(b, sums, row, stacked + p.rows)) return status;
       }
     }
     return 0;
@@ -286,7 +249,7 @@ class Multiply : MatmulPlan {
     for (i64 i = 0; i < count;
          i++, p.a += step(kBatch, kLeft), p.b += step(kBatch, kRight), p.c += rows * p.c_stride)
       gemm_.stored_panels(p);
-    return direct_ ? 0 : epilogue(b, to.data, 0, count * rows);
+    return direct_ ? 0 : finish(b, to.data, 0, count * rows);
   }
 
   int run_block(i64 index, int thread) const {

@@ -2,23 +2,16 @@
 //
 // What decides the order of a sum depends on the shapes and strides, but never on the threads.
 #pragma once
-#include "space.h"
+#include "strips.h"
 
 namespace opsmith {
 
-// Dimensions are depth, columns, rows, then the batch. Operands are the left one, the right one,
-// then the epilogue's from its second on.
-struct MatmulPlan {
-  enum Dimension { kDepth, kCols, kRows, kBatch };
-  enum Operand { kLeft, kRight, kExtras };
-  static constexpr i64 kSumDepth = 256;  // sums start afresh this often, which bounds their error
+struct MatmulPlan : Strips {
   static constexpr i64 kMaxDepth = 2048, kRowBlock = 192;
   static constexpr i64 kFewRows = 32, kDotRows = 16;  // too few to pay for packing
-  static constexpr i64 kFirstCache = 16 << 10, kSecondCache = 512 << 10,
-                       kThirdCache = 4 << 20;  // bytes that surely fit
 
   MatmulPlan(const Matmul& kernel, const Gemm& gemm, Space& space, const Host& host)
-      : kernel_(kernel), gemm_(gemm), space_(space) {
+      : Strips(kernel, gemm, space) {
     join_batch_into_rows();
     const i64 depth = space.shape[kDepth], cols = space.shape[kCols], rows = space.shape[kRows];
     cost_ = (f64)space.count(kBatch, space.rank) *
@@ -38,11 +31,6 @@ struct MatmulPlan {
     plan_memory();
   }
 
-  i64 step(int dimension, int k) const { return space_.strides[dimension][k]; }
-  const Slot& slot(int k) const { return kernel_.epilogue.slots[k - 1]; }
-  bool is_adjacent(int k) const {
-    return slot(k).access != kElement || step(kCols, k) == slot(k).size || space_.shape[kCols] == 1;
-  }
   bool right_exceeds(i64 bytes) const {
     return (f64)space_.shape[kDepth] * space_.shape[kCols] * gemm_.stored_size > bytes;
   }
@@ -101,31 +89,21 @@ struct MatmulPlan {
   void plan_memory() {
     const i64 panel = gemm_.panel_cols, size = gemm_.size;
     parts_.add(sizeof(char*));
-    sums_stride_ =
-        cols_ * size + (cols_ * size % 256 ? 0 : 64);  // so that rows do not share cache sets
-    sums_ =
-        parts_.add((depth_ < space_.shape[kDepth] ? rows_ : strip_ * group_) * sums_stride_ + 64);
+    plan_strips(depth_ < space_.shape[kDepth] ? rows_ : strip_ * group_, strip_ * group_);
     left_ = parts_.add(copies_left_ ? strip_ * depth_ * size : 0);
     right_ = parts_.add(in_place_ ? panel * min(depth_, kSumDepth) * size : cols_ * depth_ * size);
     halves_ =
         parts_.add(kernel_.a != kPlain || kernel_.b < kPlain ? max(panel, strip_) * depth_ * 2 : 0);
-    for (int k = kExtras; k < space_.operands; k++)
-      buffers_[k] = parts_.add(is_adjacent(k) ? 0 : strip_ * group_ * cols_ * slot(k).size);
   }
 
-  const Matmul& kernel_;
-  const Gemm& gemm_;
-  Space& space_;
   f64 cost_;
   int threads_;
-  bool dots_;      // sums run along the lanes, which suits few columns or a transposed operand
   bool in_place_;  // the right operand is read where it lies
   bool copies_left_;
   bool small_;   // each matrix is one call of the inner loops
   bool direct_;  // sums go straight to the output
-  i64 depth_, cols_, rows_, strip_, group_, col_blocks_, row_blocks_, groups_;
-  Parts parts_;  // of each thread's memory
-  i64 sums_, sums_stride_, left_, right_, halves_, buffers_[kMaxOperands];
+  i64 depth_, rows_, strip_, group_, col_blocks_, row_blocks_, groups_;
+  i64 left_, right_, halves_;  // parts of each thread's memory
 };
 
 }  // namespace opsmith

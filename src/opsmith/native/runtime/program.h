@@ -24,11 +24,17 @@ struct Program {
 struct Step {
   Space& space;
   i64 kind;
-  i64 parameters[3];  // the addresses of its units, and then its sizes
-  int first_check;    // how many of the program's errors come before its own
+  i64 parameters[22];  // the addresses of its units, and then its sizes
+  int first_check;     // how many of the program's errors come before its own
 
   template <class Unit> const Unit& unit(int index) const {
     return *(const Unit*)parameters[index];
+  }
+
+  template <class Struct> Struct words(int first) const {
+    Struct copy;
+    __builtin_memcpy(&copy, parameters + first, sizeof copy);
+    return copy;
   }
 };
 
@@ -41,6 +47,8 @@ template <class Steps> int run_step(Steps& steps, Step& step) {
   if (is(kTake)) return steps.take(step);
   if (is(kAttention)) return steps.attention(step);
   if (is(kRoutine)) return steps.routine(step);
+  if (is(kConvolution)) return steps.convolution(step);
+  if (is(kCorrelation)) return steps.correlation(step);
   return kUnknownStep;
 }
 
@@ -122,7 +130,7 @@ class Run {
     for (i64 count = *at_++; count > 0; count--) {
       step.kind = *at_++;
       step.first_check = *at_++;
-      for (i64& parameter : step.parameters) parameter = r_[*at_++];
+      for (i64 k = 0, end = *at_++; k < end; k++) step.parameters[k] = r_[*at_++];
       space.rank = *at_++;
       space.operands = *at_++;
       for (int d = 0; d < space.rank; d++) space.shape[d] = r_[*at_++];

@@ -66,13 +66,27 @@ struct Space {
     return new_end;
   }
 
-  // Walks a dimension from its other end.
-  void reverse(int d) {
-    for (int k = 0; k < operands; k++) {
-      data[k] += (shape[d] - 1) * strides[d][k];
-      strides[d][k] = -strides[d][k];
+  // Becomes a copy. Most of a Space is not in use.
+  void take(const Space& other) {
+    rank = other.rank;
+    operands = other.operands;
+    for (int k = 0; k < operands; k++) data[k] = other.data[k];
+    for (int d = 0; d < rank; d++) {
+      shape[d] = other.shape[d];
+      for (int k = 0; k < operands; k++) strides[d][k] = other.strides[d][k];
     }
   }
+
+  void slice(int d, i64 start, i64 step, i64 count) {
+    shape[d] = count;
+    for (int k = 0; k < operands; k++) {
+      data[k] += start * strides[d][k];
+      strides[d][k] *= step;
+    }
+  }
+
+  // Walks a dimension from its other end.
+  void reverse(int d) { slice(d, shape[d] - 1, -1, shape[d]); }
 
   i64 distance(int d, int operand) const { return max(strides[d][operand], -strides[d][operand]); }
 

@@ -10,6 +10,8 @@ enum StepKind {
   kTake = 3,
   kAttention = 4,
   kRoutine = 5,
+  kConvolution = 6,
+  kCorrelation = 7,
 };
 
 // Each sets the next register from two operands.

@@ -1,0 +1,62 @@
+"""Works out ahead of time what depends on an exported model's constants alone."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from opsmith.frontend.value import as_tuple
+
+_SMALL = 1 << 16  # elements; a folded constant may grow to this, whatever it came from
+_aten = torch.ops.aten
+
+
+def is_view(node: fx.Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
+
+
+def fold_constants(graph: fx.Graph, known: dict[fx.Node, Any]) -> None:
+    """Adds the value of each node that depends on constants alone, unless it is far larger."""
+    for node in graph.nodes:
+        fakes, sources = as_tuple(node.meta.get("val")), node.all_input_nodes
+        if node.op != "call_function" or not all(isinstance(x, torch.Tensor) for x in fakes):
+            continue
+        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if random or not all(source in known for source in sources):
+            continue
+        given = (x for source in sources for x in as_tuple(known[source]))
+        held = sum(x.untyped_storage().nbytes() // x.itemsize for x in given)
+        counts = [fake.numel() for fake in fakes]
+        fixed = all(isinstance(count, int) for count in counts)
+        if fixed and (is_view(node) or max(counts, default=0) <= max(held, _SMALL)):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+            known[node] = node.target(*args, **kwargs)
+
+
+def fold_batch_norms(graph: fx.Graph, known: dict[fx.Node, Any]) -> None:
+    """Scales the weights of a convolution that only a constant batch norm reads."""
+    target = _aten._native_batch_norm_legit_no_training.default
+    for norm in graph.find_nodes(op="call_function", target=target):
+        conv, *vectors, _, eps = norm.args
+        if conv.target is not _aten.convolution.default or len(conv.users) > 1 or conv.args[6]:
+            continue
+        given = (*conv.args[1:3], *vectors)
+        is_constant = all(x is None or x in known for x in given)
+        if not is_constant or any(user.args[1] != 0 for user in norm.users):
+            continue
+        weight, bias, scale, shift, mean, variance = (
+            torch.tensor(default) if x is None else known[x].double()
+            for x, default in zip(given, (1, 0, 1, 0, 0, 1), strict=True)
+        )
+        scale = scale / (variance + eps).sqrt()
+        folded = weight * scale.view(-1, *[1] * (weight.dim() - 1)), (bias - mean) * scale + shift
+        # A half type would be rounded again, and a product that is not finite may be otherwise.
+        dtype = known[conv.args[1]].dtype
+        if dtype.itemsize < 4 or not all(x.to(dtype).isfinite().all() for x in folded):
+            continue
+        for index, value in enumerate(folded, 1):
+            with graph.inserting_before(conv):
+                conv.update_arg(index, node := graph.placeholder(f"{conv.name}_{index}"))
+            known[node] = value.to(dtype)
+        for user in norm.users:
+            user.replace_all_uses_with(conv)

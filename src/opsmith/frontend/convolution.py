@@ -1,0 +1,93 @@
+"""Convolution over images whose channels come last. ir/convolution.py has the layouts."""
+
+import operator
+from dataclasses import replace
+from functools import reduce
+
+from opsmith.frontend import views
+from opsmith.frontend.conversion import astype, from_parts, parts
+from opsmith.frontend.elementwise import fn
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value
+from opsmith.frontend.windows import padded, split_axis, windows
+from opsmith.ir import sizes
+from opsmith.ir.convolution import Convolution, Correlation, Windowed
+from opsmith.ir.sizes import Dim
+
+# A weights' gradient is summed in parts of at least this many windows, and holds at most this
+# many parts and elements.
+_PART_WINDOWS, _MOST_PARTS, _MOST_ELEMENTS = 1024, 64, 1 << 19
+
+
+def _emitted(op: Windowed, a: Value, b: Value) -> Value:
+    if a.type.kind == "c":
+        (p, q), (r, s) = parts(a), parts(b)
+        real = _emitted(op, p, r) - _emitted(op, q, s)
+        return from_parts(real, _emitted(op, p, s) + _emitted(op, q, r))
+    a, b = (astype(x, x.type.compute) for x in (a, b))
+    return Value(current().emit(op, (a.node, b.node), a.type))
+
+
+def _patches(op: Windowed, x: Value, counts: tuple[Dim, ...]) -> Value:
+    """(batch, *windows, channels, *taps), as a view of a padded copy."""
+    for d, (axis, count) in enumerate(zip(op.axes, counts, strict=True), 1):
+        end = (count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+        x = padded(x, d, axis.padding, end - axis.padding - x.node.shape[d], 0)
+    return windows(x, 1, op.axes, counts)
+
+
+def _of_integers(op: Convolution, x: Value, w: Value) -> Value:
+    """Matmul's loops are for floats, so this is a sum of products."""
+    count = len(op.axes)
+    if op.transposed:  # the same as flipped weights over an image with zeros between its places
+        for d, axis in enumerate(op.axes, 1):
+            spread = padded(views.expand_dims(x, d + 1), d + 1, 0, axis.stride - 1, 0)
+            shape = x.node.shape
+            x = views.reshape(spread, (*shape[:d], shape[d] * axis.stride, *shape[d + 1 :]))
+        axes = (
+            a._replace(stride=1, padding=(a.taps - 1) * a.dilation - a.padding) for a in op.axes
+        )
+        op, w = replace(op, axes=tuple(axes)), fn.flip(w, range(count))
+    patches = split_axis(_patches(op, x, op.places), count + 1, op.groups, w.node.shape[-2])
+    w = split_axis(w, count + 1, op.groups)
+    w = views.view(w, (count + 1, count + 2, count, *range(count)))
+    sums = fn.sum(views.expand_dims(patches, count + 2) * w, range(-count - 1, 0), x.type)
+    return views.reshape(sums, (*sums.node.shape[:-2], sizes.product(sums.node.shape[-2:])))
+
+
+def convolved(op: Convolution, x: Value, w: Value) -> Value:
+    """A half type's result is not yet rounded."""
+    if x.type.kind not in "fc":
+        return _of_integers(op, x, w)
+    return _emitted(replace(op, strict=op.strict or current().strict), x, w)
+
+
+def turned(w: Value, groups: Dim) -> Value:
+    """Weights whose inputs are the outputs, and the other way round."""
+    *taps, inputs, outputs = w.node.shape
+    if groups == 1:
+        return views.matrix_transpose(w)
+    moved = views.swapaxes(split_axis(w, len(taps) + 1, groups), -1, -3)
+    return views.reshape(moved, (*taps, sizes.floordiv(outputs, groups), groups * inputs))
+
+
+def correlated(op: Windowed, x: Value, g: Value) -> Value:
+    """The gradient of the weights that convolved `x`."""
+    count, taps = len(op.axes), [axis.taps for axis in op.axes]
+    channels, outputs = x.node.shape[-1], g.node.shape[-1]
+    known = current().shapes
+    if known.holds(channels - op.groups) and known.holds(outputs - op.groups) and op.groups != 1:
+        # A matmul for each channel would have one row.
+        patches = views.moveaxis(
+            _patches(op, x, g.node.shape[1:-1]), range(-count, 0), range(count)
+        )
+        terms = astype(patches, x.type.compute) * g
+        return views.expand_dims(fn.sum(terms, range(count, 2 * count + 1)), count)
+    elements = reduce(operator.mul, taps, outputs * sizes.floordiv(channels, op.groups))
+    limits = (
+        sizes.floordiv(sizes.product(g.node.shape[:-1]), _PART_WINDOWS),
+        sizes.floordiv(_MOST_ELEMENTS, sizes.maximum(elements, 1)),
+    )
+    pieces = sizes.maximum(reduce(sizes.minimum, limits, _MOST_PARTS), 1)
+    sums = _emitted(Correlation(op.axes, op.groups, pieces), x, g)
+    return views.moveaxis(fn.sum(sums, 0), 0, -1)

@@ -1,0 +1,271 @@
+"""Bodies of the pooling operators: folds over a window view."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import product
+from typing import Any
+
+from opsmith.frontend import indexing, views
+from opsmith.frontend.conversion import astype
+from opsmith.frontend.elementwise import fn
+from opsmith.frontend.gradients import gradients
+from opsmith.frontend.markers import overridden
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value, as_dim, from_dim, lift
+from opsmith.frontend.windows import padded, split_axis, windows
+from opsmith.ir import sizes
+from opsmith.ir.convolution import Axis
+from opsmith.ir.sizes import Dim, Shape
+from opsmith.library.aten.common import (
+    at_least,
+    at_most,
+    counted,
+    each_axis,
+    has_kind,
+    has_rank,
+    pulled_back,
+    refuse,
+    same_shape,
+    wide,
+)
+from opsmith.library.aten.indexed import extreme
+
+_UNROLLED = 9  # taps, up to which a fold is elementwise work that fuses with its neighbours
+_NOWHERE = 2**62
+
+
+def _check_images(x: Value, count: int, kinds: str) -> None:
+    has_rank(x, "the input", count + 1, count + 2)
+    has_kind(x, "the input", kinds)
+    at_least(x.node.shape[-count - 1 :], 1, "the sizes after the batch")
+
+
+@dataclass(frozen=True)
+class _Pool:
+    axes: tuple[Axis, ...]
+    counts: Shape
+
+    @classmethod
+    def of(cls, image: Shape, ceil_mode: bool, *lists: Any) -> "_Pool":
+        """The lists are the kernel's size, the stride, the dilation and the padding."""
+        given = lists[0], lists[1] or lists[0], *lists[2:]
+        names = "kernel_size", "stride", "dilation", "padding"
+        columns = [each_axis(own, len(image), name) for own, name in zip(given, names, strict=True)]
+        for column, name in zip(columns, names, strict=True):
+            at_least(column, int(name != "padding"), name)
+        axes, counts = tuple(map(Axis, *columns)), []
+        for size, (taps, stride, dilation, padding) in zip(image, axes, strict=True):
+            at_most(2 * padding, taps, "the padding must be at most half of the kernel's size")
+            room = size + 2 * padding - (taps - 1) * dilation - 1
+            count = sizes.floordiv(room + (stride - 1) * ceil_mode, stride) + 1
+            if ceil_mode:  # the last window must start before the padding
+                count = sizes.minimum(count, sizes.floordiv(size + padding - 1, stride) + 1)
+            at_most(1, count, "the windows do not fit in {}", image)
+            counts.append(sizes.positive_part(count))
+        return cls(axes, tuple(counts))
+
+    def windows(self, x: Value, fill: Any) -> Value:
+        first = x.ndim - len(self.axes)
+        for d, (axis, count) in enumerate(zip(self.axes, self.counts, strict=True), first):
+            end = (count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 - axis.padding
+            x = padded(x, d, axis.padding, sizes.positive_part(end - x.node.shape[d]), fill)
+        return windows(x, first, self.axes, self.counts)
+
+    def folded(self, name: str, term: Callable[..., Value], *operands: Value) -> Value:
+        """`term` takes a function that spreads a result over windows, and then those of each."""
+        taps = [axis.taps for axis in self.axes]
+        own = range(-len(taps), 0)
+        if all(isinstance(n, int) for n in taps) and sizes.product(taps) <= _UNROLLED:  # type: ignore[operator]
+            places = product(*map(range, taps))  # type: ignore[arg-type]
+            terms = (term(lambda x: x, *(x[..., *at] for x in operands)) for at in places)
+            return lift(reduce(getattr(fn, name), terms))
+        fold = getattr(fn, {"add": "sum", "maximum": "max", "minimum": "min"}[name])
+        return lift(fold(term(lambda x: views.expand_dims(x, own), *operands), tuple(own)))
+
+    def spread(self, x: Value, g: Value, taps: Callable[[Value], Value]) -> Value:
+        """Adds the gradient of each window's taps to the places that they are."""
+        same_shape(g, (*x.node.shape[: -len(self.axes)], *self.counts), "grad_output")
+        zeros = views.filled(x.node.shape, 0, g.type)
+        each = taps(views.expand_dims(g, range(-len(self.axes), 0)))
+        return gradients([self.windows(zeros, 0)], [each], [zeros])[0]
+
+
+def _same(spread: Any, x: Value) -> Value:
+    return x
+
+
+def _divided(x: Value, count: Any) -> Value:
+    if x.type.kind == "f":
+        return lift(x / count)
+    return lift((x - fn.fmod(x, count)) // count)
+
+
+def _avg_pool(
+    self: Value,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: Any = None,
+    *,
+    count: int = 2,
+) -> Value:
+    _check_images(self, count, "fi")
+    image = self.node.shape[-count:]
+    pool = _Pool.of(image, ceil_mode, kernel_size, stride, (1,), padding)
+    divisor: Any = 1
+    for d, (size, axis, number) in enumerate(zip(image, pool.axes, pool.counts, strict=True)):
+        if not ceil_mode and (count_include_pad or axis.padding == 0):
+            divisor = divisor * from_dim(axis.taps)
+            continue
+        margin = from_dim(axis.padding * count_include_pad)
+        start = counted(number, count - 1 - d) * from_dim(axis.stride) - from_dim(axis.padding)
+        end = fn.minimum(start + from_dim(axis.taps), from_dim(size) + margin)
+        divisor = divisor * (end - fn.maximum(start, -margin))
+    if divisor_override is not None:
+        at_most(1, sizes.magnitude(as_dim(divisor := divisor_override)), "the divisor cannot be 0")
+    return astype(
+        _divided(pool.folded("add", _same, pool.windows(wide(self), 0)), divisor), self.type
+    )
+
+
+avg_pool1d, avg_pool2d, avg_pool3d = (partial(_avg_pool, count=n) for n in (1, 2, 3))
+
+
+def avg_pool2d_backward(
+    grad_output: Value,
+    self: Value,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: Any,
+) -> Value:
+    options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return pulled_back(lambda x: _avg_pool(x, *options), self, grad_output)
+
+
+def _averaged(x: Value, axis: int, count: Dim) -> Value:
+    size = x.node.shape[axis]
+    if count == 1 or (
+        count != 0 and current().shapes.holds(size - count * sizes.floordiv(size, count))
+    ):
+        return lift(fn.mean(split_axis(x, axis, count), axis + 1))
+    bins, total, parts = counted(count, 1), from_dim(size), from_dim(sizes.maximum(count, 1))
+    start, end = bins * total // parts, ((bins + 1) * total + parts - 1) // parts
+    at = start + counted(sizes.floordiv(size + count - 1, count) + 1)
+    after = range(axis + 1 - x.ndim, 0)
+    taken = indexing.take(x, fn.minimum(at, end - 1), axis)
+    sums = fn.sum(fn.where(views.expand_dims(at < end, after), taken, 0), axis + 1)
+    return lift(sums / views.expand_dims((end - start)[:, 0], after))
+
+
+def _adaptive(self: Value, output_size: Any, *, count: int = 2) -> Value:
+    has_rank(self, "the input", count + 1, count + 2)
+    has_kind(self, "the input", "f")
+    at_least(self.node.shape[-count:], 1, "the sizes that are pooled")
+    if len(output_size) != count:
+        raise refuse(f"output_size must have {count} item(s), not {len(output_size)}")
+    at_least(counts := views.as_shape(output_size), 0, "output_size")
+    if set(counts) == {1}:
+        return lift(fn.mean(self, tuple(range(-count, 0)), keepdims=True))
+    x = wide(self)
+    for axis, own in enumerate(counts, self.ndim - count):
+        x = _averaged(x, axis, own)
+    return astype(x, self.type)
+
+
+adaptive_avg_pool1d, _adaptive_avg_pool2d, _adaptive_avg_pool3d = (
+    partial(_adaptive, count=n) for n in (1, 2, 3)
+)
+
+
+def _adaptive_avg_pool2d_backward(grad_output: Value, self: Value) -> Value:
+    return pulled_back(lambda x: _adaptive(x, grad_output.node.shape[-2:]), self, grad_output)
+
+
+def _places(pool: _Pool, image: Shape) -> Value:
+    """Of each window's taps, in the flattened image."""
+    return pool.windows(views.reshape(counted(sizes.product(image)), image), _NOWHERE)
+
+
+def _max_pool(
+    self: Value,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+    *,
+    count: int = 2,
+) -> tuple[Value, Value]:
+    """The index is of the first maximum, or of the last NaN."""
+    _check_images(self, count, "fiu")
+    image = self.node.shape[-count:]
+    pool = _Pool.of(image, ceil_mode, kernel_size, stride, dilation, padding)
+    taps = pool.windows(fn.stop_gradient(self), extreme(self, largest=False))
+    values = pool.folded("maximum", _same, taps)
+
+    def rank(spread: Any, x: Value, place: Value) -> Any:
+        return fn.where(x != x, -1 - place, fn.where(x == spread(values), place, _NOWHERE))
+
+    found = pool.folded("minimum", rank, taps, _places(pool, image))
+    indices = fn.where(found < 0, -1 - found, found)
+    (values,) = overridden([values], [self], lambda g: [_unpooled(pool, self, g, indices)], False)
+    return values, indices
+
+
+max_pool2d_with_indices, max_pool3d_with_indices = _max_pool, partial(_max_pool, count=3)
+
+
+def _unpooled(pool: _Pool, x: Value, g: Value, indices: Value) -> Value:
+    count = len(pool.axes)
+    same_shape(indices, g.node.shape, "indices")
+    chosen = views.expand_dims(indices, range(-count, 0)) == _places(pool, x.node.shape[-count:])
+    return pool.spread(x, g, lambda each: fn.where(chosen, each, 0))
+
+
+def max_pool2d_with_indices_backward(
+    grad_output: Value,
+    self: Value,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+    indices: Value,
+) -> Value:
+    _check_images(self, 2, "f")
+    pool = _Pool.of(self.node.shape[-2:], ceil_mode, kernel_size, stride, dilation, padding)
+    return _unpooled(pool, self, grad_output, indices)
+
+
+def col2im(
+    self: Value, output_size: Any, kernel_size: Any, dilation: Any, padding: Any, stride: Any
+) -> Value:
+    has_rank(self, "the input", 2, 3)
+    lists = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation, "padding": padding}
+    for name, given in {**lists, "output_size": output_size}.items():
+        at_least(each_axis(given, 2, name), int(name != "padding"), name)
+    axes = tuple(map(Axis, *(each_axis(given, 2, name) for name, given in lists.items())))
+    image = each_axis(output_size, 2, "output_size")
+    rooms = (
+        n + 2 * a.padding - (a.taps - 1) * a.dilation - 1 for n, a in zip(image, axes, strict=True)
+    )
+    counts = tuple(sizes.floordiv(room, a.stride) + 1 for room, a in zip(rooms, axes, strict=True))
+    at_least(counts, 1, "the counts of windows")
+    *batch, rows, length = self.node.shape
+    channels = sizes.floordiv(rows, area := axes[0].taps * axes[1].taps)
+    current().require(rows - channels * area, "the kernel's area must divide the rows")
+    current().require(length - sizes.product(counts), "there must be {} windows", counts)
+    x = split_axis(split_axis(self, self.ndim - 1, *counts), self.ndim - 2, channels, area)
+    x = views.moveaxis(split_axis(x, self.ndim - 1, axes[0].taps, axes[1].taps), (-4, -3), (-2, -1))
+    zeros = views.filled((*batch, channels, *image), 0, x.type.compute)
+    if self.type.kind in "fc":
+        return astype(
+            gradients([_Pool(axes, counts).windows(zeros, 0)], [wide(x)], [zeros])[0], self.type
+        )
+    raise refuse(f"col2im is not defined for {self.type}")

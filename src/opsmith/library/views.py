@@ -1,0 +1,65 @@
+"""Runs a built-in view. It needs no kernel: its body says where the result's elements lie."""
+
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.registry import framework_of
+from opsmith.frontend.trace import Trace
+from opsmith.frontend.value import Value, handed_over, lift
+from opsmith.ir.dtypes import as_dtype
+from opsmith.ir.graph import Node
+from opsmith.ir.layouts import Layout
+from opsmith.ir.leaves import Input
+from opsmith.library.overloads import SchemaRunner
+from opsmith.library.storage import check_storage
+
+_MAY_COPY = ("reshape", "flatten", "contiguous")
+
+
+class ViewRunner(SchemaRunner):
+    def run(self, values: list[Any]) -> Any:
+        x, name = values[0], self.schema.name
+        if self.is_traced(values):
+            result = self.traced([x := lift(x), *values[1:]])
+            if name.root == "view" and result.place:  # it fails where `reshape` would copy
+                return result.through(None, result.node)
+            return handed_over(result, x, when_dense=name.root == "contiguous")
+        if framework_of(x) == "torch":  # only PyTorch can tell its autograd of a view
+            import torch
+
+            theirs = getattr(getattr(torch.ops.aten, name.root), name.overload or "default")
+            pairs = zip(self.schema.arguments[1:], values[1:], strict=True)
+            return theirs(x, **{a.name: value for a, value in pairs if not isinstance(value, str)})
+        if not isinstance(x, np.ndarray):
+            raise ArgumentError(
+                f"{name}: only NumPy's arrays and PyTorch's tensors have views here"
+            )
+        check_storage(self.schema, values)
+        x = np.asarray(x, order="C") if name.root == "contiguous" else x
+        with (trace := Trace(TORCH, elementwise=False)).active():
+            source = Value(trace.emit(Input(0, x.shape), (), as_dtype(x.dtype)))
+            result = self.traced([source, *values[1:]])
+        if isinstance(result, list):
+            return [self._viewed(x, item.node) for item in result]
+        return self._viewed(x, result.node)
+
+    def _viewed(self, x: Any, node: Node) -> Any:
+        if not node.args:
+            return x[...]
+        x = self._viewed(x, node.args[0])
+        if not node.op.aliases:  # it only concerns gradients
+            return x
+        layout, gaps = Layout(0, x.shape, x.strides, node.dtype).through(node.op)
+        if gaps and x.size:
+            if self.schema.name.root not in _MAY_COPY:
+                raise InvalidValueError(
+                    f"{self.schema.name}: these strides allow no view; use reshape"
+                )
+            return x.reshape(node.shape)
+        strided: Any = np.lib.stride_tricks.as_strided
+        # As bytes, since an offset cannot be given, and NumPy's helper lacks bfloat16.
+        start = strided(x.view(f"V{x.itemsize}"), (2,), (layout.address,))[1:]
+        return strided(start, layout.shape, layout.strides).view(x.dtype)

@@ -1,0 +1,99 @@
+// The inner loops of convolution that are not matmul's. Lanes run along the channels.
+#pragma once
+#include "fold.h"
+
+namespace opsmith {
+
+template <class T> struct DepthwiseLoops {
+  static constexpr int kLanes = kVectorBytes / sizeof(T);
+  using V = Vec<T, kLanes>;
+
+  template <int Windows, class Count>
+  OPS_INLINE void tile(const TapRun& r, i64 first, i64 channel, Count count) {
+    const i64 at = channel * sizeof(T), stride = r.image_stride;
+    const char *image = r.image + first * stride + at,
+               *weights =
+                   r.weights + (u64)at / kPackedBytes * r.column_stride + (u64)at % kPackedBytes;
+    V sums[Windows] = {};
+    for (const TapRun::Tap *tap = r.taps, *end = tap + r.tap_count; tap != end; tap++) {
+      const V weight = load_bits<V>(weights + tap->weight, Full{});
+      const char* pixel = image + tap->image;
+      OPS_EACH (i, Windows) sums[i] = fma(load_bits<V>(pixel + i * stride, count), weight, sums[i]);
+    }
+    OPS_EACH (i, Windows) store_bits(r.sums + (first + i) * r.sums_stride + at, sums[i], Full{});
+  }
+
+  // The last tile of a run overlaps the one before it.
+  template <int Windows> OPS_INLINE void tiles(const TapRun& r) {
+    for (i64 next = 0; next < r.windows; next += Windows)
+      for (i64 channel = 0; channel + kLanes <= r.channels; channel += kLanes)
+        tile<Windows>(r, next < r.windows - Windows ? next : r.windows - Windows, channel, Full{});
+  }
+
+  static void run(const TapRun& given) {
+    const TapRun r = given;  // no store can change a copy
+    if (r.windows % 8 == 0 || r.windows > 20) tiles<8>(r);
+    else if (r.windows >= 4) tiles<4>(r);
+    else tiles<1>(r);
+    for (i64 first = 0, rest = r.channels % kLanes; rest && first < r.windows; first++)
+      tile<1>(r, first, r.channels - rest, int(rest));
+  }
+};
+
+// It interpolates at 0, at kA and kB of either sign, and at infinity. These lose less than 1 and 2.
+// passes/pack.py turns the weights to match.
+struct WinogradLoops {
+  static constexpr int kLanes = kVectorBytes / 4, kIn = Winograd::kIn, kOut = Winograd::kOut;
+  static constexpr f32 kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
+  using V = Vec<f32, kLanes>;
+
+  OPS_INLINE V plus(V x, f32 factor, V y) { return fma(splat<V>(factor), y, x); }
+
+  template <class Read, class Write> OPS_INLINE void spread_line(Read read, Write write) {
+    const V d0 = read(0), d1 = read(1), d2 = read(2), d3 = read(3), d4 = read(4), d5 = read(5);
+    const V even_a = plus(d4, -kBB, d2), odd_a = plus(d3, -kBB, d1);
+    const V even_b = plus(d4, -kAA, d2), odd_b = plus(d3, -kAA, d1);
+    write(0, plus(even_a, -kAA, plus(d2, -kBB, d0)));
+    write(1, plus(even_a, kA, odd_a));
+    write(2, plus(even_a, -kA, odd_a));
+    write(3, plus(even_b, kB, odd_b));
+    write(4, plus(even_b, -kB, odd_b));
+    write(5, plus(plus(d5, -kBB, d3), -kAA, odd_a));
+  }
+
+  template <class Read, class Write> OPS_INLINE void join_line(Read read, Write write) {
+    const V m1 = read(1), m2 = read(2), m3 = read(3), m4 = read(4);
+    const V even_a = m1 + m2, odd_a = m1 - m2, even_b = m3 + m4, odd_b = m3 - m4;
+    write(0, read(0) + even_a + even_b);
+    write(1, plus(odd_a * kA, kB, odd_b));
+    write(2, plus(even_a * kAA, kBB, even_b));
+    write(3, plus(plus(read(5), kAA * kA, odd_a), kBB * kB, odd_b));
+  }
+
+  // The channels are a multiple of every instruction set's lanes.
+  static void spread(const char* const* pixels, char* to, i64 stride, i64 channels) {
+    for (i64 at = 0; at < channels * 4; at += sizeof(V)) {
+      V held[kIn][kIn];
+      for (int x = 0; x < kIn; x++)
+        spread_line([&](int y) { return load_bits<V>(pixels[y * kIn + x] + at, Full{}); },
+                    [&](int y, V value) { held[y][x] = value; });
+      for (int y = 0; y < kIn; y++)
+        spread_line([&](int x) { return held[y][x]; },
+                    [&](int x, V value) { *(V*)(to + (y * kIn + x) * stride + at) = value; });
+    }
+  }
+
+  static void join(const char* from, i64 stride, char* to, i64 to_stride, i64 channels) {
+    for (i64 at = 0; at < channels * 4; at += sizeof(V)) {
+      V held[kOut][kIn];
+      for (int x = 0; x < kIn; x++)
+        join_line([&](int y) { return *(const V*)(from + (y * kIn + x) * stride + at); },
+                  [&](int y, V value) { held[y][x] = value; });
+      for (int y = 0; y < kOut; y++)
+        join_line([&](int x) { return held[y][x]; },
+                  [&](int x, V value) { *(V*)(to + (y * kOut + x) * to_stride + at) = value; });
+    }
+  }
+};
+
+}  // namespace opsmith

@@ -1,0 +1,346 @@
+// Runs a convolution with its epilogue.
+//
+// It is a matmul whose rows are windows. A strip of them is gathered into the first-level cache
+// just before it is multiplied. Depthwise and Winograd's convolutions make their sums another way.
+#pragma once
+#include "patches.h"
+#include "strips.h"
+
+namespace opsmith {
+
+// The rows and the batch of its Space are the result's places, last first, and then the images.
+class Convolve : Strips {
+ public:
+  // One of `depthwise` and `winograd` may be given. With `winograd`, the weights are packed for it.
+  struct Units {
+    const Matmul& kernel;
+    const Gemm& gemm;
+    const Depthwise* depthwise;
+    const Winograd* winograd;
+  };
+
+  static int run(const Units& units, const Geometry& geometry, Space& space, Host& host) {
+    if (space.count(kCols, space.rank) == 0) return 0;
+    while (space.rank < kRows + kAxes + 1) space.insert_unit(space.rank - 1);
+    i64 phases[kAxes], phase[kAxes], places[kAxes], count = 1;
+    for (int d = 0; d < kAxes; d++) {
+      places[d] = space.shape[kRows + kLast - d];
+      count *= phases[d] = geometry.transposed ? min(geometry.axes[d].stride, places[d]) : 1;
+    }
+    // A host that measures a call refuses all memory, so the other phases must still ask.
+    int failure = 0;
+    for (i64 index = 0; index < count && (!failure || failure == kNoMemory); index++) {
+      for (i64 d = 0, rest = index; d < kAxes; rest /= phases[d++]) phase[d] = rest % phases[d];
+      const Patches patches(geometry, space.data[kLeft], units.gemm.size, places, phase);
+      Space own;
+      own.take(space);
+      for (int d = 0; d < kAxes && geometry.transposed; d++)
+        own.slice(kRows + kLast - d, phase[d], geometry.axes[d].stride, patches.axes[d].windows);
+      if (int status = Convolve(units, patches, own, host).run()) failure = status;
+    }
+    return failure;
+  }
+
+ private:
+  static constexpr int kAxes = Geometry::kAxes, kLast = Geometry::kLast;
+  static constexpr i64 kTile = Winograd::kOut, kPoints = Winograd::kIn * Winograd::kIn;
+
+  Convolve(const Units& units, const Patches& patches, Space& space, Host& host)
+      : Strips(units.kernel, units.gemm, space),
+        winograd_(units.winograd),
+        patches_(patches),
+        host_(host),
+        rows_(space.count(kRows, space.rank)) {
+    const Geometry& whole = patches.whole;
+    const bool each_alone = patches.inputs == 1 && whole.groups == space.shape[kCols];
+    depthwise_ = each_alone ? units.depthwise : nullptr;
+    groups_ = depthwise_ ? 1 : whole.groups;
+    outputs_ = space.shape[kCols] / groups_;
+    column_bytes_ = (winograd_ ? kPoints : whole.taps()) * patches.inputs * kPackedBytes;
+    columns_ = ceil_div(outputs_ * gemm_.size, kPackedBytes);
+    cost_ = (f64)rows_ * space.shape[kCols] *
+            ((depthwise_  ? 1.0
+              : winograd_ ? 0.2
+                          : 0.5) *
+                 patches.depth() / gemm_.lanes +
+             element_cost(kernel_.epilogue));
+    threads_ = host.threads_for(cost_);
+    space.merge(kRows, space.rank);
+    if (space.rank == kRows) space.insert_unit(kRows);
+    winograd_ ? plan_tiles() : depthwise_ ? plan_depthwise() : plan_products();
+    row_blocks_ = ceil_div(rows_, block_rows_);
+    col_blocks_ = ceil_div(outputs_, block_cols_);
+  }
+
+  // The size of equal blocks that are at most `most`, and a multiple of `unit`.
+  static i64 block(i64 total, i64 most, i64 unit, i64 count_unit = 1) {
+    const i64 count = ceil_div(ceil_div(total, most), count_unit) * count_unit;
+    return max<i64>(ceil_div(ceil_div(total, max<i64>(count, 1)), unit), 1) * unit;
+  }
+  i64 column_cols() const { return kPackedBytes / gemm_.size; }
+  i64 col_unit() const { return max<i64>(gemm_.panel_cols, column_cols()); }
+  i64 whole_columns(i64 cols) const { return ceil_div(cols, column_cols()) * column_cols(); }
+
+  void plan_products() {
+    const i64 depth = patches_.depth(), size = gemm_.size;
+    slice_ = block(patches_.skips_taps ? patches_.inputs : depth, kSumDepth, 16);
+    // Weights that many rows use stay in the cache. Otherwise they stream through it once.
+    const i64 fit = kSecondCache / max<i64>(depth * size, 1);
+    streams_ = rows_ <= 256 || fit < min<i64>(outputs_, 128);
+    const bool by_columns = rows_ <= 256 && outputs_ >= threads_ * col_unit() && groups_ == 1;
+    block_cols_ =
+        block(outputs_, streams_ ? 256 : min<i64>(fit, 512), col_unit(), by_columns ? threads_ : 1);
+    cols_ = whole_columns(block_cols_ = min(block_cols_, outputs_));
+    strip_ = cols_ <= 64 && patches_.is_pointwise ? 48 : cols_ <= 128 && slice_ <= 192 ? 24 : 12;
+    block_rows_ = streams_ ? block(rows_, 256, Gemm::kBand, by_columns ? 1 : threads_) : strip_;
+    left_ = parts_.add(strip_ * slice_ * size);
+    plan_strips(is_sliced() ? block_rows_ + strip_ : 2 * strip_, 2 * strip_);
+  }
+
+  bool is_sliced() const { return patches_.skips_taps || patches_.depth() > slice_; }
+
+  void plan_depthwise() {
+    cols_ = whole_columns(block_cols_ = min(block(outputs_, 256, column_cols()), outputs_));
+    const i64 fit = kFirstCache / (cols_ * gemm_.size), line = patches_.axes[kLast].windows;
+    strip_ = block_rows_ = line <= fit ? fit / line * line : block(line, fit, 1);
+    left_ = parts_.add(patches_.depth() * sizeof(TapRun::Tap));
+    plan_strips(strip_, strip_);
+  }
+
+  // Its rows are tiles.
+  void plan_tiles() {
+    const i64 inputs = patches_.inputs;
+    rows_ = rows_ / patches_.windows() * tiles(1) * tiles(2);
+    const bool by_columns = rows_ < 24 * threads_;
+    block_rows_ = block(rows_, inputs <= 64 ? 18 : 36, 1, by_columns ? 1 : threads_);
+    block_cols_ = by_columns ? block(outputs_, outputs_, col_unit(), threads_) : outputs_;
+    cols_ = whole_columns(min<i64>(outputs_, 64));
+    slice_ = block(inputs, kSumDepth, 16);
+    // The 36 matrices must not share cache sets.
+    spread_step_ = block_rows_ * inputs * 4 | 64;
+    product_step_ = block_rows_ * cols_ * 4 | 64;
+    zeros_ = parts_.add(inputs * 4);
+    left_ = parts_.add(kPoints * spread_step_);
+    products_ = parts_.add(kPoints * product_step_);
+    plan_strips(kTile * kTile, kTile);
+  }
+  i64 tiles(int d) const { return ceil_div(patches_.axes[d].windows, kTile); }
+
+  int run() {
+    const i64 packed = kernel_.b == kPanels ? 0 : groups_ * columns_ * column_bytes_;
+    weights_ = host_.scratch(host_, packed + threads_ * parts_.bytes);
+    if (!weights_) return kNoMemory;
+    memory_ = weights_ + packed;
+    if (kernel_.b == kPanels) weights_ = space_.data[kRight];
+    else host_.run(pack, this, groups_ * columns_, packed / 8.0, host_.threads_for(packed / 8.0));
+    return host_.run(work, this, row_blocks_ * col_blocks_ * groups_, cost_, threads_);
+  }
+
+  // Into columns, as passes/pack.py does with constants.
+  static int pack(const void* context, i64 begin, i64 end, int) {
+    const Convolve& self = *(const Convolve*)context;
+    const i64 size = self.gemm_.size, pitch = self.space_.shape[kCols] * size;
+    for (i64 column = begin; column < end; column++) {
+      const i64 at = column % self.columns_ * kPackedBytes, own = self.outputs_ * size;
+      const char* from = self.space_.data[kRight] + column / self.columns_ * own + at;
+      char* to = self.weights_ + column * self.column_bytes_;
+      for (const char* stop = to + self.column_bytes_; to != stop;
+           to += kPackedBytes, from += pitch) {
+        if (own - at >= kPackedBytes) __builtin_memcpy(to, from, kPackedBytes);
+        else __builtin_memcpy(__builtin_memset(to, 0, kPackedBytes), from, own - at);
+      }
+    }
+    return 0;
+  }
+
+  struct Block {
+    char* own;
+    i64 group, row, end_row, col, cols;
+  };
+
+  static int work(const void* context, i64 begin, i64 end, int thread) {
+    const Convolve& self = *(const Convolve*)context;
+    for (i64 index = begin; index < end; index++) {
+      if (self.host_.is_stopped()) return kStopped;
+      const i64 row = index % self.row_blocks_ * self.block_rows_, rest = index / self.row_blocks_,
+                col = rest % self.col_blocks_ * self.block_cols_;
+      const Block b{self.memory_ + thread * self.parts_.bytes,
+                    rest / self.col_blocks_,
+                    row,
+                    min(row + self.block_rows_, self.rows_),
+                    col,
+                    min(self.block_cols_, self.outputs_ - col)};
+      if (int status = self.winograd_    ? self.run_tiles(b)
+                       : self.depthwise_ ? self.run_depthwise(b)
+                                         : self.run_products(b))
+        return status;
+    }
+    return 0;
+  }
+
+  // Runs the epilogue, on each run of rows that are evenly spaced in all of its operands.
+  int finish(const Block& b, char* sums, i64 row, i64 rows) const {
+    for (i64 run; rows > 0; row += run, rows -= run, sums += run * sums_stride_) {
+      i64 index[kAxes + 1], rest = row;
+      for (int d = kRows; d < space_.rank; rest /= space_.shape[d++])
+        index[d - kRows] = rest % space_.shape[d];
+      run = min(rows, space_.shape[kRows] - index[0]);
+      auto extra = [&](int k) {
+        char* origin = space_.data[k] + (b.group * outputs_ + b.col) * step(kCols, k);
+        for (int d = kRows; d < space_.rank; d++) origin += index[d - kRows] * step(d, k);
+        return Grid{origin, step(kCols, k), step(kRows, k)};
+      };
+      if (int status = epilogue(b.own, sums, run, b.cols, extra)) return status;
+    }
+    return 0;
+  }
+
+  char* weights_at(const Block& b, i64 k) const {
+    return weights_ + (b.group * columns_ + b.col / column_cols()) * column_bytes_ +
+           k * kPackedBytes;
+  }
+
+  // With the weights from row `k` on. It prefetches columns [first, end) of those at `next`.
+  void multiply(const Block& b, Grid left, Grid sums, i64 rows, i64 k, i64 depth, bool add,
+                char* next, i64 first, i64 end) const {
+    const i64 cols = ceil_div(b.cols, gemm_.lanes) * gemm_.lanes;
+    Product p{left.data,     weights_at(b, k),
+              sums.data,     left.row_step,
+              kPackedBytes,  column_bytes_ * col_unit() / column_cols(),
+              column_bytes_, sums.row_step,
+              rows,          cols,
+              depth,         add};
+    Ahead ahead;
+    prefetch(p, ahead, {next + first * column_bytes_, kPackedBytes, column_bytes_}, end - first,
+             depth);
+    gemm_.panels(p);
+  }
+
+  int run_products(const Block& b) const {
+    const i64 depth = patches_.depth(), inputs = patches_.inputs, size = gemm_.size;
+    const i64 count = b.end_row - b.row, columns = ceil_div(b.cols, column_cols());
+    for (i64 k = 0, slice;; k += slice) {
+      i64 weight_row = k;
+      slice = min(slice_, depth - k);
+      if (patches_.skips_taps && slice) {
+        i64 tap[kAxes];
+        patches_.split_tap(k / inputs, tap);
+        weight_row = patches_.weight_tap(tap) * inputs + k % inputs;
+        slice = min(slice, inputs - k % inputs);
+      }
+      const bool is_last = k + slice == depth;
+      // Past the last block are most likely the next convolution's weights.
+      char* next =
+          is_last ? weights_at(b, 0) + columns * column_bytes_ : weights_at(b, weight_row + slice);
+      for (i64 row = b.row, rows; row < b.end_row; row += rows) {
+        rows = b.end_row - row < strip_ + 3 && patches_.is_pointwise ? b.end_row - row
+                                                                     : min(strip_, b.end_row - row);
+        Grid left{b.own + left_, size, slice * size};
+        if (patches_.is_pointwise)
+          left = Grid{(char*)patches_.data, size, patches_.pitches[kAxes]}.from(
+              row, b.group * inputs + k);
+        else patches_.gather(left.data, left.row_step, b.group, row, rows, k, slice);
+        const i64 done = row - b.row, share = streams_ ? columns : 0;
+        char* sums = b.own + sums_ + (is_sliced() ? done : 0) * sums_stride_;
+        multiply(b, left, {sums, size, sums_stride_}, rows, weight_row, slice, k > 0, next,
+                 share * done / count, share * (done + rows) / count);
+        if (int status = is_last ? finish(b, sums, row, rows) : 0) return status;
+      }
+      if (is_last) return 0;
+    }
+  }
+
+  int run_depthwise(const Block& b) const {
+    const Patches& x = patches_;
+    const Patches::Axis& last = x.axes[kLast];
+    auto* taps = (TapRun::Tap*)(b.own + left_);
+    Patches::Window at = x.window(b.row);
+    for (i64 row = b.row, run; row < b.end_row; row += run, x.advance(at, run)) {
+      const i64 first = at.index[kLast],
+                ends[] = {x.place(kLast, first, 0), x.place(kLast, first, last.taps - 1)};
+      const i64 room = last.size - 1 - max(ends[0], ends[1]);
+      run = min(ends[0], ends[1]) < 0 || room < 0 ? 1 : room / last.stride + 1;
+      run = min(run, min(b.end_row - row, last.windows - first));
+      i64 count = 0, tap[kAxes], place[kAxes];
+      auto is_inside = [&](int d) {
+        return x.is_inside(d, place[d] = x.place(d, at.index[d], tap[d]));
+      };
+      for (tap[0] = 0; tap[0] < x.axes[0].taps; tap[0]++)
+        for (tap[1] = 0; tap[1] < x.axes[1].taps && is_inside(0); tap[1]++)
+          for (tap[2] = 0; tap[2] < last.taps && is_inside(1); tap[2]++)
+            if (is_inside(2))
+              taps[count++] = {
+                  place[0] * x.pitches[1] + place[1] * x.pitches[2] + place[2] * x.pitches[3],
+                  x.weight_tap(tap) * kPackedBytes};
+      depthwise_->run({taps, count, run, b.cols, at.image + b.col * x.size, weights_at(b, 0),
+                       b.own + sums_ + (row - b.row) * sums_stride_, last.stride * x.pitches[kAxes],
+                       column_bytes_, sums_stride_});
+    }
+    return finish(b, b.own + sums_, b.row, b.end_row - b.row);
+  }
+
+  // A tile's image, and its first window along each axis.
+  struct Corner {
+    i64 image, y, x;
+  };
+  Corner corner(i64 tile) const {
+    return {tile / tiles(2) / tiles(1), tile / tiles(2) % tiles(1) * kTile,
+            tile % tiles(2) * kTile};
+  }
+
+  int run_tiles(const Block& whole) const {
+    const Patches& x = patches_;
+    const i64 inputs = x.inputs, count = whole.end_row - whole.row;
+    char *const own = whole.own, *zeros = (char*)__builtin_memset(own + zeros_, 0, inputs * 4);
+    for (i64 tile = 0; tile < count; tile++) {
+      const Corner at = corner(whole.row + tile);
+      const char *pixels[kPoints], **pixel = pixels;
+      for (i64 i = 0, y = x.place(1, at.y, 0); i < Winograd::kIn; i++, y++)
+        for (i64 j = 0, col = x.place(2, at.x, 0); j < Winograd::kIn; j++, col++)
+          *pixel++ = x.is_inside(1, y) && x.is_inside(2, col)
+                         ? x.data + at.image * x.pitches[0] + y * x.pitches[2] + col * x.pitches[3]
+                         : zeros;
+      winograd_->spread(pixels, own + left_ + tile * inputs * 4, spread_step_, inputs);
+    }
+    const i64 height = x.axes[1].windows, width = x.axes[2].windows;
+    for (Block b = whole; b.col < whole.col + whole.cols; b.col += cols_) {
+      b.cols = min(cols_, whole.col + whole.cols - b.col);
+      const i64 columns = ceil_div(b.cols, column_cols());
+      for (i64 point = 0; point < kPoints; point++)
+        for (i64 k = 0; k < inputs; k += slice_) {
+          const i64 depth = min(slice_, inputs - k), row = point * inputs + k;
+          const bool is_last = row + depth == kPoints * inputs;
+          multiply(
+              b, {own + left_ + point * spread_step_ + k * 4, 4, inputs * 4},
+              {own + products_ + point * product_step_, 4, cols_ * 4}, count, row, depth, k > 0,
+              is_last ? weights_at(b, 0) + columns * column_bytes_ : weights_at(b, row + depth), 0,
+              columns);
+        }
+      for (i64 tile = 0; tile < count; tile++) {
+        const Corner at = corner(whole.row + tile);
+        winograd_->join(own + products_ + tile * cols_ * 4, product_step_, own + sums_,
+                        sums_stride_, b.cols);
+        for (i64 y = at.y; y < min(at.y + kTile, height); y++)
+          if (int status = finish(b, own + sums_ + (y - at.y) * kTile * sums_stride_,
+                                  (at.image * height + y) * width + at.x, min(kTile, width - at.x)))
+            return status;
+      }
+    }
+    return 0;
+  }
+
+  const Depthwise* depthwise_;
+  const Winograd* const winograd_;
+  const Patches& patches_;
+  Host& host_;
+  f64 cost_;
+  int threads_;
+  bool streams_;
+  i64 rows_, groups_, outputs_;  // the outputs are one group's
+  i64 columns_, column_bytes_;   // of one group's packed weights
+  i64 block_rows_, block_cols_, row_blocks_, col_blocks_, strip_, slice_;
+  i64 left_, zeros_, products_, spread_step_, product_step_;  // in each thread's memory
+  char *weights_, *memory_;
+};
+
+}  // namespace opsmith

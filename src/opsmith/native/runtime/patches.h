@@ -1,0 +1,139 @@
+// Finds the windows of a convolution in its image, which is dense, with its channels last.
+#pragma once
+#include "host.h"
+
+namespace opsmith {
+
+// ir/convolution.py writes these words. An axis that is not used has size 1.
+struct Geometry {
+  static constexpr int kAxes = 3, kLast = kAxes - 1;
+  i64 channels, groups, transposed;
+  struct Axis {
+    i64 size, taps, stride, dilation, padding;
+  } axes[kAxes];
+
+  i64 taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+};
+
+// A matrix with a row for each window, and a column for each tap and channel of one group.
+//
+// In a transposed convolution, results whose places leave one remainder by the stride use the same
+// taps. Each such phase is a plain convolution.
+struct Patches {
+  static constexpr int kAxes = Geometry::kAxes, kLast = Geometry::kLast;
+
+  struct Axis : Geometry::Axis {
+    i64 windows, first_tap, tap_step;
+  };
+
+  // A window: its image, and where its first tap would be.
+  struct Window {
+    const char* image;
+    i64 index[kAxes];
+  };
+
+  Patches(const Geometry& geometry, const char* image, i64 size, const i64* places,
+          const i64* phase)
+      : whole(geometry), data(image), size(size), inputs(geometry.channels / geometry.groups) {
+    pitches[kLast + 1] = geometry.channels * size;
+    for (int d = kLast; d >= 0; d--) {
+      const Geometry::Axis& given = geometry.axes[d];
+      pitches[d] = pitches[d + 1] * given.size;
+      axes[d] =
+          geometry.transposed ? phase_of(given, places[d], phase[d]) : Axis{given, places[d], 0, 1};
+      is_pointwise &= axes[d].taps == 1 && axes[d].stride == 1 && axes[d].padding == 0 &&
+                      axes[d].windows == given.size;
+      skips_taps |= axes[d].taps != given.taps;
+    }
+  }
+
+  i64 windows() const { return axes[0].windows * axes[1].windows * axes[2].windows; }
+  i64 depth() const { return axes[0].taps * axes[1].taps * axes[2].taps * inputs; }
+
+  Window window(i64 row) const {
+    Window found;
+    for (int d = kLast; d >= 0; row /= axes[d--].windows) found.index[d] = row % axes[d].windows;
+    found.image = data + row * pitches[0];
+    return found;
+  }
+
+  void advance(Window& window, i64 count) const {
+    window.index[kLast] += count;
+    for (int d = kLast; d >= 0 && window.index[d] == axes[d].windows; d--) {
+      window.index[d] = 0;
+      if (d) window.index[d - 1]++;
+      else window.image += pitches[0];
+    }
+  }
+
+  i64 place(int d, i64 window, i64 tap) const {
+    return window * axes[d].stride - axes[d].padding + tap * axes[d].dilation;
+  }
+  bool is_inside(int d, i64 place) const { return (u64)place < (u64)axes[d].size; }
+
+  void split_tap(i64 tap, i64* each) const {
+    for (int d = kLast; d >= 0; tap /= axes[d--].taps) each[d] = tap % axes[d].taps;
+  }
+
+  // Among all the weights' taps.
+  i64 weight_tap(const i64* each) const {
+    i64 tap = 0;
+    for (int d = 0; d < kAxes; d++)
+      tap = tap * whole.axes[d].taps + axes[d].first_tap + each[d] * axes[d].tap_step;
+    return tap;
+  }
+
+  // Copies `rows` by `count` of the matrix, from `row` and `k` on. Padding gives zeros.
+  void gather(char* to, i64 pitch, i64 group, i64 row, i64 rows, i64 k, i64 count) const {
+    const Axis& last = axes[kLast];
+    const bool joined = last.dilation == 1 && whole.groups == 1;  // a row's taps are one run
+    const Window first = window(row);
+    for (const i64 end = k + count; k < end;) {
+      i64 tap[kAxes];
+      split_tap(k / inputs, tap);
+      const i64 channel = k % inputs,
+                length = min(end - k, (joined ? last.taps - tap[kLast] : 1) * inputs - channel),
+                bytes = length * size, step = last.stride * pitches[kAxes];
+      Window at = first;
+      for (i64 done = 0, run; done < rows; done += run, advance(at, run)) {
+        run = min(rows - done, last.windows - at.index[kLast]);
+        const i64 z = place(0, at.index[0], tap[0]), y = place(1, at.index[1], tap[1]);
+        const i64 limit = is_inside(0, z) && is_inside(1, y) ? pitches[kLast] : 0;
+        const char* line = at.image + (limit ? z * pitches[1] + y * pitches[2] : 0);
+        i64 x = place(kLast, at.index[kLast], tap[kLast]) * pitches[kAxes] +
+                (group * inputs + channel) * size;
+        for (char *out = to + done * pitch, *stop = out + run * pitch; out != stop;
+             out += pitch, x += step) {
+          const i64 low = max<i64>(-x, 0), high = min(limit - x, bytes);
+          if (high - low < bytes) __builtin_memset(out, 0, bytes);
+          if (low < high) __builtin_memcpy(out + low, line + x + low, high - low);
+        }
+      }
+      to += bytes;
+      k += length;
+    }
+  }
+
+  const Geometry& whole;
+  const char* data;
+  const i64 size, inputs;
+  i64 pitches[kAxes + 1];  // of an image, and then of a step along each axis
+  Axis axes[kAxes];
+  bool is_pointwise = true;  // the image is the matrix
+  bool skips_taps = false;
+
+ private:
+  static Axis phase_of(const Geometry::Axis& given, i64 places, i64 phase) {
+    const auto [size, taps, stride, dilation, padding] = given;
+    i64 first = 0, step = 1;
+    while (first < taps && (phase + padding - first * dilation) % stride) first++;
+    while (step * dilation % stride) step++;
+    return {{size, ceil_div(taps - first, step), 1, -step * dilation / stride,
+             (first * dilation - phase - padding) / stride},
+            ceil_div(places - phase, stride),
+            first,
+            step};
+  }
+};
+
+}  // namespace opsmith
