@@ -98,6 +98,11 @@ class _Fuser:
 
     def _elementwise(self, node: Node) -> None:
         cost = node.op.cost if isinstance(node.op, Elementwise) else 0
+        for source in map(beneath, () if self.policy.is_for_gpu or node.op.aliases else node.args):
+            is_costly = self.waiting.get(source, (0, 0))[0] > self.policy.cheap
+            if is_costly and 0 < _rank(source) <= _rank(node) - 2:
+                self._put_in_memory(source, "a much larger loop would repeat its work")
+                self.waiting.pop(source)
         below = [self.waiting[arg] for arg in node.args if arg in self.waiting]
         depths = (
             self.waiting[a][1] for a in node.args if a in self.waiting and a not in self.owners

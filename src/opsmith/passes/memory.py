@@ -1,18 +1,52 @@
 """Shares the workspace among temporaries, and finds which outputs may overwrite which inputs."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 from opsmith.ir import sizes
 from opsmith.ir.layouts import Layout
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.passes.plan import Plan
+from opsmith.passes.kernels import Product
+from opsmith.passes.plan import Plan, Step
 
 ALIGNMENT = 64
 
 
 def buffers(layout: Layout) -> set[Symbol]:
     return set(sizes.symbols(layout.address))
+
+
+def _overwritten(step: Step, symbol: Symbol, dying: list[Symbol]) -> Symbol | None:
+    """A temporary that an epilogue reads for the last time, just where it writes `symbol`.
+    Those lines are in the cache already."""
+    written = [layout for layout in step.writes if symbol in buffers(layout)]
+    if (
+        not isinstance(step.kernel, Product)
+        or len(written) > 1
+        or written[0].address != symbol.size
+    ):
+        return None
+    for old in dying:
+        read = [k for k, layout in enumerate(step.reads) if old in buffers(layout)]
+        same = replace(written[0], address=old.size)
+        if read and all(k >= step.whole and step.reads[k] == same for k in read):
+            return old
+    return None
+
+
+def _closest(size: Dim, free: dict[int, dict[Dim, None]]) -> int:
+    """The slot that has to grow least, and then the smallest, for some sizes of no importance."""
+
+    def typical(dim: Dim) -> Any:
+        return sizes.evaluate(dim, lambda s: min(max(s.low, 61), s.high), max, sizes.floordiv)
+
+    def waste(slot: int) -> tuple[Any, ...]:
+        spare = max(map(typical, free[slot]), default=0) - typical(size)
+        return size not in free[slot], max(-spare, 0), spare
+
+    return min(reversed(free), key=waste)
 
 
 def plan_workspace(plan: Plan) -> tuple[list[Dim], dict[Symbol, int]]:
@@ -32,12 +66,16 @@ def plan_workspace(plan: Plan) -> tuple[list[Dim], dict[Symbol, int]]:
         written = set().union(*map(buffers, step.writes)) & plan.temporaries.keys()
         for symbol in sorted(written - slot_of.keys(), key=lambda symbol: symbol.serial):
             size = plan.temporaries[symbol]
-            if not free:
-                free.append(len(slots))
-                slots.append({})
-            slot = slot_of[symbol] = next((s for s in free[-16:] if size in slots[s]), free[-1])
+            if spent := _overwritten(step, symbol, dying[index]):
+                dying[index].remove(spent)
+                free.append(slot := slot_of[spent])
+            else:
+                if not free:
+                    free.append(len(slots))
+                    slots.append({})
+                slot = _closest(size, {s: slots[s] for s in free[-16:]})
             free.remove(slot)
-            slots[slot][size] = None
+            slot_of[symbol], slots[slot][size] = slot, None
         free += sorted(slot_of[symbol] for symbol in dying[index])
     largest = (reduce(sizes.largest, tenants) for tenants in slots)
     return [

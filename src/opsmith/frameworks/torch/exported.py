@@ -27,6 +27,9 @@ from opsmith.ir.graph import Location
 from opsmith.operators.definition import RESERVED, define, with_parameters
 from opsmith.operators.function_engine import FunctionEngine
 
+# We have these too, but folding knows them only by their core names.
+_SPELLINGS = ("conv1d", "conv2d", "conv3d", "_convolution", "batch_norm")
+
 
 def _import_result_types(archive: zipfile.ZipFile) -> None:
     """PyTorch loads a program only once the classes that hold its results are defined."""
@@ -62,7 +65,11 @@ def _decomposed(path: Path, program: Any) -> Any:
             for key in [key for key in environment.var_to_range if not key.is_Symbol]:
                 del environment.var_to_range[key]
     table = torch.export.default_decompositions().materialize()
-    table = {target: f for target, f in table.items() if importer.lowering(target) is None}
+    table = {
+        target: rule
+        for target, rule in table.items()
+        if importer.lowering(target) is None or importer.name_of(target) in _SPELLINGS
+    }
     try:
         return program.run_decompositions(table | decompositions.table())
     except Exception as error:

@@ -94,10 +94,13 @@ constexpr int kPackedBytes = 64;
 // Rows of memory that a later product needs. The inner loops prefetch a little of them every
 // `depth` steps, so that they arrive during this one.
 struct Ahead {
-  const char* row;
-  i64 bytes, step, rows;
-  i64 depth, pace;  // steps between bursts, a multiple of 4, and bytes in each
-  i64 at = 0;       // in the row at hand
+  static constexpr int kMostSpans = 4;
+  struct Span {
+    const char* row;
+    i64 bytes, step, rows;
+  } spans[kMostSpans + 1], *span;  // taken in turn, up to one of no rows
+  i64 depth, pace;                 // steps between bursts, a multiple of 4, and bytes in each
+  i64 at;                          // in the row at hand
 };
 
 // c = a b, or c += a b. Rows of `a` and `c` are contiguous, and strides are in bytes.
@@ -147,6 +150,7 @@ struct TapRun {
   const char *image, *weights;  // the weights are packed columns
   char* sums;
   i64 image_stride, column_stride, sums_stride;
+  Ahead* ahead;  // whose pace is for one window's vector
 };
 
 // A convolution with a group for each channel.

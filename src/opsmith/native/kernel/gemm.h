@@ -1,5 +1,6 @@
 // The inner loops of matmul. Blocking, packing and threads are in the runtime's matmul.h.
 #pragma once
+#include "ahead.h"
 #include "fold.h"
 
 #if !defined(__clang__)
@@ -16,20 +17,6 @@ template <class V> OPS_INLINE void accumulate(V& sum, V a, V b) {
 #else
   sum = fma(a, b, sum);
 #endif
-}
-
-OPS_INLINE void prefetch_burst(Ahead* ahead) {
-  if (!ahead) return;
-  for (i64 rest = ahead->pace; rest > 0 && ahead->rows;) {
-    i64 at = ahead->at;
-    const i64 end = at + rest < ahead->bytes ? at + rest : ahead->bytes;
-    for (rest -= end - at; at < end; at += 64) __builtin_prefetch(ahead->row + at, 0, 2);
-    ahead->at = at < ahead->bytes ? at : 0;
-    if (at >= ahead->bytes) {
-      ahead->row += ahead->step;
-      ahead->rows--;
-    }
-  }
 }
 
 // T is the type of the sums, and Stored that of the right operand.
@@ -132,7 +119,8 @@ template <class T, class Stored> struct GemmLoops {
       tile<Rows, Vectors>(p, p.a + row * p.a_stride, column(p, col),
                           p.c + row * p.c_stride + col * sizeof(T),
                           live_count(p.cols - col, kLanes));
-    if constexpr (Vectors > 1) band<Rows, (Vectors > kVectors ? kVectors : 1)>(p, row, col);
+    constexpr int kNext = Vectors > kVectors ? kVectors : Vectors > 2 && Rows == kRows ? 2 : 1;
+    if constexpr (Vectors > 1) band<Rows, kNext>(p, row, col);
   }
 
   // The last two bands share their rows, so that neither has too few sums in flight.

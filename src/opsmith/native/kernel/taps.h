@@ -1,5 +1,6 @@
 // The inner loops of convolution that are not matmul's. Lanes run along the channels.
 #pragma once
+#include "ahead.h"
 #include "fold.h"
 
 namespace opsmith {
@@ -25,9 +26,13 @@ template <class T> struct DepthwiseLoops {
 
   // The last tile of a run overlaps the one before it.
   template <int Windows> OPS_INLINE void tiles(const TapRun& r) {
+    r.ahead->pace *= Windows;
     for (i64 next = 0; next < r.windows; next += Windows)
-      for (i64 channel = 0; channel + kLanes <= r.channels; channel += kLanes)
+      for (i64 channel = 0; channel + kLanes <= r.channels; channel += kLanes) {
+        prefetch_burst(r.ahead);
         tile<Windows>(r, next < r.windows - Windows ? next : r.windows - Windows, channel, Full{});
+      }
+    r.ahead->pace /= Windows;
   }
 
   static void run(const TapRun& given) {

@@ -1,6 +1,9 @@
 // Memory that a call of a built library allocates for itself.
 #pragma once
 #include <stdlib.h>
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 #include "abi.h"
 
@@ -22,15 +25,20 @@ class Block {
     if (!data_ && kept_) data_ = __atomic_exchange_n(kept_, nullptr, __ATOMIC_ACQ_REL);
     if (!data_ || bytes > size()) {
       free(data_);
-      if ((u64)bytes > ~size_t() / 2 || posix_memalign((void**)&data_, 64, bytes + 64))
+      const size_t alignment = bytes < 2 * kHugePage ? 64 : kHugePage;
+      if ((u64)bytes > ~size_t() / 2 || posix_memalign((void**)&data_, alignment, bytes + 64))
         return data_ = nullptr;
+#if defined(MADV_HUGEPAGE)
+      if (alignment == kHugePage) madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
       size() = bytes;
     }
     return data_ + 64;
   }
 
  private:
-  static constexpr i64 kKeptBytes = 64 << 20;
+  // A model is called again and again with the same needs.
+  static constexpr i64 kKeptBytes = OPSMITH_WEIGHTS ? 1 << 30 : 64 << 20, kHugePage = 2 << 20;
   i64& size() { return *(i64*)data_; }
   char *data_ = nullptr, **kept_ = nullptr;
 };

@@ -178,18 +178,30 @@ class Convolve : Strips {
     return 0;
   }
 
+  // Where a row is in the Space.
+  struct Place {
+    i64 index[kAxes + 1];
+  };
+  Place place_of(i64 row) const {
+    Place place;
+    for (int d = kRows; d < space_.rank - 1; row /= space_.shape[d++])
+      place.index[d - kRows] = row % space_.shape[d];
+    place.index[space_.rank - 1 - kRows] = row;
+    return place;
+  }
+
+  Grid extra_at(const Block& b, const Place& place, int k) const {
+    char* origin = space_.data[k] + (b.group * outputs_ + b.col) * step(kCols, k);
+    for (int d = kRows; d < space_.rank; d++) origin += place.index[d - kRows] * step(d, k);
+    return {origin, step(kCols, k), step(kRows, k)};
+  }
+
   // Runs the epilogue, on each run of rows that are evenly spaced in all of its operands.
   int finish(const Block& b, char* sums, i64 row, i64 rows) const {
     for (i64 run; rows > 0; row += run, rows -= run, sums += run * sums_stride_) {
-      i64 index[kAxes + 1], rest = row;
-      for (int d = kRows; d < space_.rank; rest /= space_.shape[d++])
-        index[d - kRows] = rest % space_.shape[d];
-      run = min(rows, space_.shape[kRows] - index[0]);
-      auto extra = [&](int k) {
-        char* origin = space_.data[k] + (b.group * outputs_ + b.col) * step(kCols, k);
-        for (int d = kRows; d < space_.rank; d++) origin += index[d - kRows] * step(d, k);
-        return Grid{origin, step(kCols, k), step(kRows, k)};
-      };
+      const Place place = place_of(row);
+      run = min(rows, space_.shape[kRows] - place.index[0]);
+      auto extra = [&](int k) { return extra_at(b, place, k); };
       if (int status = epilogue(b.own, sums, run, b.cols, extra)) return status;
     }
     return 0;
@@ -200,9 +212,44 @@ class Convolve : Strips {
            k * kPackedBytes;
   }
 
-  // With the weights from row `k` on. It prefetches columns [first, end) of those at `next`.
+  // Columns [first, end) of the weights that come after `depth` rows from `k`. Past the last are
+  // most likely the next convolution's.
+  void add_next_weights(Soon& soon, const Block& b, i64 k, i64 depth, i64 first, i64 end) const {
+    char* next = weights_at(b, k + depth);
+    if ((k + depth) * kPackedBytes == column_bytes_)
+      next = weights_at(b, 0) + columns(b) * column_bytes_;
+    soon.add({next + first * column_bytes_, kPackedBytes, column_bytes_}, end - first, depth);
+  }
+
+  // The epilogue's operands for these rows, whose loads and stores would otherwise wait.
+  void add_extras(Soon& soon, const Block& b, i64 row, i64 rows) const {
+    const Place place = place_of(row);
+    for (int k = kExtras; k < space_.operands; k++) {
+      const bool is_repeat =
+          k + 1 < space_.operands && space_.data[k] == space_.data[space_.operands - 1];
+      if (slot(k).access == kElement && is_adjacent(k) && step(kRows, k) && !is_repeat)
+        soon.add(extra_at(b, place, k), rows, b.cols);
+    }
+  }
+
+  // What the image has for later windows than these, and that these do not read.
+  void add_next_pixels(Soon& soon, i64 row, i64 rows) const {
+    const Patches& x = patches_;
+    const Patches::Window at = x.window(row);
+    const Patches::Axis &down = x.axes[1], &along = x.axes[kLast];
+    const i64 lead =
+        down.taps > 1 ? x.place(1, at.index[1], down.taps - 1) + 1 : x.place(1, at.index[1], 0);
+    const char* line = at.image + x.place(0, at.index[0], 0) * x.pitches[1] + lead * x.pitches[2];
+    const i64 first = (at.index[kLast] + rows * (down.taps == 1)) * along.stride;
+    const i64 lines = down.taps > 1 ? down.stride : 1;
+    soon.add({(char*)line + first * lines * x.pitches[3], 1, 0}, 1,
+             rows * along.stride * lines * x.pitches[3]);
+  }
+  i64 columns(const Block& b) const { return ceil_div(b.cols, column_cols()); }
+
+  // With the weights from row `k` on.
   void multiply(const Block& b, Grid left, Grid sums, i64 rows, i64 k, i64 depth, bool add,
-                char* next, i64 first, i64 end) const {
+                Soon& soon) const {
     const i64 cols = ceil_div(b.cols, gemm_.lanes) * gemm_.lanes;
     Product p{left.data,     weights_at(b, k),
               sums.data,     left.row_step,
@@ -210,15 +257,13 @@ class Convolve : Strips {
               column_bytes_, sums.row_step,
               rows,          cols,
               depth,         add};
-    Ahead ahead;
-    prefetch(p, ahead, {next + first * column_bytes_, kPackedBytes, column_bytes_}, end - first,
-             depth);
+    prefetch(p, soon);
     gemm_.panels(p);
   }
 
   int run_products(const Block& b) const {
     const i64 depth = patches_.depth(), inputs = patches_.inputs, size = gemm_.size;
-    const i64 count = b.end_row - b.row, columns = ceil_div(b.cols, column_cols());
+    const i64 count = b.end_row - b.row;
     for (i64 k = 0, slice;; k += slice) {
       i64 weight_row = k;
       slice = min(slice_, depth - k);
@@ -229,9 +274,6 @@ class Convolve : Strips {
         slice = min(slice, inputs - k % inputs);
       }
       const bool is_last = k + slice == depth;
-      // Past the last block are most likely the next convolution's weights.
-      char* next =
-          is_last ? weights_at(b, 0) + columns * column_bytes_ : weights_at(b, weight_row + slice);
       for (i64 row = b.row, rows; row < b.end_row; row += rows) {
         rows = b.end_row - row < strip_ + 3 && patches_.is_pointwise ? b.end_row - row
                                                                      : min(strip_, b.end_row - row);
@@ -240,10 +282,15 @@ class Convolve : Strips {
           left = Grid{(char*)patches_.data, size, patches_.pitches[kAxes]}.from(
               row, b.group * inputs + k);
         else patches_.gather(left.data, left.row_step, b.group, row, rows, k, slice);
-        const i64 done = row - b.row, share = streams_ ? columns : 0;
+        const i64 done = row - b.row;
         char* sums = b.own + sums_ + (is_sliced() ? done : 0) * sums_stride_;
-        multiply(b, left, {sums, size, sums_stride_}, rows, weight_row, slice, k > 0, next,
-                 share * done / count, share * (done + rows) / count);
+        Soon soon;
+        if (is_last) add_extras(soon, b, row, rows);
+        if (streams_)
+          add_next_weights(soon, b, weight_row, slice, columns(b) * done / count,
+                           columns(b) * (done + rows) / count);
+        else if (k == 0) add_next_pixels(soon, row, rows);
+        multiply(b, left, {sums, size, sums_stride_}, rows, weight_row, slice, k > 0, soon);
         if (int status = is_last ? finish(b, sums, row, rows) : 0) return status;
       }
       if (is_last) return 0;
@@ -255,6 +302,10 @@ class Convolve : Strips {
     const Patches::Axis& last = x.axes[kLast];
     auto* taps = (TapRun::Tap*)(b.own + left_);
     Patches::Window at = x.window(b.row);
+    Soon soon;
+    add_extras(soon, b, b.row, b.end_row - b.row);
+    if (b.col == 0) add_next_pixels(soon, b.row, b.end_row - b.row);
+    Ahead* ahead = soon.paced(0, (b.end_row - b.row) * ceil_div(b.cols, gemm_.lanes));
     for (i64 row = b.row, run; row < b.end_row; row += run, x.advance(at, run)) {
       const i64 first = at.index[kLast],
                 ends[] = {x.place(kLast, first, 0), x.place(kLast, first, last.taps - 1)};
@@ -274,7 +325,7 @@ class Convolve : Strips {
                   x.weight_tap(tap) * kPackedBytes};
       depthwise_->run({taps, count, run, b.cols, at.image + b.col * x.size, weights_at(b, 0),
                        b.own + sums_ + (row - b.row) * sums_stride_, last.stride * x.pitches[kAxes],
-                       column_bytes_, sums_stride_});
+                       column_bytes_, sums_stride_, ahead});
     }
     return finish(b, b.own + sums_, b.row, b.end_row - b.row);
   }
@@ -305,16 +356,14 @@ class Convolve : Strips {
     const i64 height = x.axes[1].windows, width = x.axes[2].windows;
     for (Block b = whole; b.col < whole.col + whole.cols; b.col += cols_) {
       b.cols = min(cols_, whole.col + whole.cols - b.col);
-      const i64 columns = ceil_div(b.cols, column_cols());
       for (i64 point = 0; point < kPoints; point++)
         for (i64 k = 0; k < inputs; k += slice_) {
           const i64 depth = min(slice_, inputs - k), row = point * inputs + k;
-          const bool is_last = row + depth == kPoints * inputs;
-          multiply(
-              b, {own + left_ + point * spread_step_ + k * 4, 4, inputs * 4},
-              {own + products_ + point * product_step_, 4, cols_ * 4}, count, row, depth, k > 0,
-              is_last ? weights_at(b, 0) + columns * column_bytes_ : weights_at(b, row + depth), 0,
-              columns);
+          Soon soon;
+          add_next_weights(soon, b, row, depth, 0, columns(b));
+          multiply(b, {own + left_ + point * spread_step_ + k * 4, 4, inputs * 4},
+                   {own + products_ + point * product_step_, 4, cols_ * 4}, count, row, depth,
+                   k > 0, soon);
         }
       for (i64 tile = 0; tile < count; tile++) {
         const Corner at = corner(whole.row + tile);

@@ -71,9 +71,9 @@ class Multiply : MatmulPlan {
       part.b_stride = right.col_step;
       part.c += col * gemm_.size;
       part.cols = min(width, p.cols - col);
-      Ahead ahead;
+      Soon soon;
       if (col + width < p.cols)
-        prefetch(part, ahead, right.from(0, col + width).transposed(), width, p.depth);
+        prefetch(part, soon.add(right.from(0, col + width).transposed(), width, p.depth));
       in_slices(gemm_.stored_dots, part, kMaxDepth, gemm_.stored_size);
     }
   }
@@ -156,7 +156,7 @@ class Multiply : MatmulPlan {
 
   // Weights come from memory, so each strip prefetches its share of their next block. Failing
   // that, a shallow product prefetches its output, whose stores would otherwise wait.
-  void look_ahead(Product& p, Ahead& ahead, const Block& b, i64 row) const {
+  void look_ahead(Product& p, Soon& soon, const Block& b, i64 row) const {
     const i64 depth = space_.shape[kDepth], rows = space_.shape[kRows], cols = space_.shape[kCols],
               out = space_.operands - 1;
     const bool prepared = kernel_.b == kPanels;
@@ -169,11 +169,11 @@ class Multiply : MatmulPlan {
                 b.cols * gemm_.size};  // past the end are most likely the next matmul's
       const i64 count = rows - b.first_row, begin = depth * (row - b.first_row) / count,
                 end = depth * (row + p.rows - b.first_row) / count;
-      prefetch(p, ahead, next.from(begin, 0), end - begin,
-               prepared ? b.cols : min(cols_, cols - b.col - cols_));
+      prefetch(p, soon.add(next.from(begin, 0), end - begin,
+                           prepared ? b.cols : min(cols_, cols - b.col - cols_)));
     } else if (depth <= kSumDepth && rows * cols * slot(out).size > kSecondCache &&
                is_adjacent(out) && !direct_) {
-      prefetch(p, ahead, extra_at(b, out, row), p.rows, p.cols);
+      prefetch(p, soon.add(extra_at(b, out, row), p.rows, p.cols));
     }
   }
 
@@ -215,8 +215,8 @@ class Multiply : MatmulPlan {
                   b.cols,
                   slice,
                   k > 0};
-        Ahead ahead;
-        if (!in_place_ || kernel_.b == kPanels) look_ahead(p, ahead, b, row);
+        Soon soon;
+        if (!in_place_ || kernel_.b == kPanels) look_ahead(p, soon, b, row);
         if (copies_left_) {
           pack(kernel_.a, b.own, b.own + left_, slice, left, p.rows, slice);
           p.a = b.own + left_;

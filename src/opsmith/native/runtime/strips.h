@@ -4,6 +4,32 @@
 
 namespace opsmith {
 
+// Matrices that are needed soon. Each row is one run of memory.
+struct Soon {
+  Soon& add(Grid grid, i64 rows, i64 cols) {
+    if (rows <= 0 || cols <= 0 || count == Ahead::kMostSpans) return *this;
+    if (grid.row_step == cols * grid.col_step) {
+      cols *= rows;
+      rows = 1;
+    }
+    const i64 run = aligned(cols * grid.col_step + (grid.row_step % 64 ? 63 : (u64)grid.data % 64));
+    ahead.spans[count++] = {grid.data, run, grid.row_step, rows};
+    bytes += run * rows;
+    return *this;
+  }
+
+  Ahead* paced(i64 depth, i64 bursts) {
+    ahead.spans[count].rows = ahead.at = 0;
+    ahead.span = ahead.spans;
+    ahead.depth = depth;
+    ahead.pace = aligned(bytes / bursts);
+    return &ahead;
+  }
+
+  Ahead ahead;
+  i64 count = 0, bytes = 0;
+};
+
 // Dimensions are depth, columns, rows, then the batch. Operands are the left one, the right one,
 // then the epilogue's from its second on.
 struct Strips {
@@ -55,23 +81,16 @@ struct Strips {
     return 0;
   }
 
-  // Has `p` prefetch some rows of a matrix, over the whole of its run.
-  void prefetch(Product& p, Ahead& ahead, Grid grid, i64 rows, i64 cols) const {
-    if (rows <= 0 || cols <= 0 || p.depth == 0) return;
-    if (grid.row_step == cols * grid.col_step) {
-      cols *= rows;
-      rows = 1;
-    }
-    const i64 bytes =
-        aligned(cols * grid.col_step + (grid.row_step % 64 ? 63 : (u64)grid.data % 64));
+  // Has `p` prefetch what is needed soon, over the whole of its run.
+  void prefetch(Product& p, Soon& soon) const {
+    if (soon.bytes == 0 || p.depth == 0) return;
     const i64 tiles = dots_ ? ceil_div(p.rows, 3)
                             : ceil_div(p.rows, Gemm::kBand) * ceil_div(p.cols, gemm_.panel_cols);
     const i64 steps = dots_ ? ceil_div(p.depth, gemm_.lanes) : p.depth;
     // A burst of more lines than the core can have in flight would stall the sums behind it.
     i64 depth = dots_ ? 16 : 32;
-    while (depth > 4 && bytes * rows * depth > 16 * 64 * tiles * steps) depth /= 2;
-    p.ahead = &(ahead = {grid.data, bytes, grid.row_step, rows, depth,
-                         aligned(bytes * rows / (tiles * ceil_div(steps, depth)))});
+    while (depth > 4 && soon.bytes * depth > 16 * 64 * tiles * steps) depth /= 2;
+    p.ahead = soon.paced(depth, tiles * ceil_div(steps, depth));
   }
 
   const Matmul& kernel_;
