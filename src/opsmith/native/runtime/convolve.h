@@ -65,10 +65,11 @@ class Convolve : Strips {
                  patches.depth() / gemm_.lanes +
              element_cost(kernel_.epilogue));
     threads_ = host.threads_for(cost_);
+    shares_ = threads_;
     space.merge(kRows, space.rank);
     if (space.rank == kRows) space.insert_unit(kRows);
     winograd_ ? plan_tiles() : depthwise_ ? plan_depthwise() : plan_products();
-    row_blocks_ = ceil_div(rows_, block_rows_);
+    row_blocks_ = ceil_div(rows_, block_rows_ * shares_);
     col_blocks_ = ceil_div(outputs_, block_cols_);
   }
 
@@ -87,12 +88,15 @@ class Convolve : Strips {
     // Weights that many rows use stay in the cache. Otherwise they stream through it once.
     const i64 fit = kSecondCache / max<i64>(depth * size, 1);
     streams_ = rows_ <= 256 || fit < min<i64>(outputs_, 128);
-    const bool by_columns = rows_ <= 256 && outputs_ >= threads_ * col_unit() && groups_ == 1;
+    // A thread that keeps its rows from step to step reads what it wrote itself.
+    const bool by_columns = outputs_ >= threads_ * col_unit() && groups_ == 1 &&
+                            depth * outputs_ > 4 * rows_ * (patches_.inputs + outputs_);
+    shares_ = by_columns ? 1 : threads_;
     block_cols_ =
-        block(outputs_, streams_ ? 256 : min<i64>(fit, 512), col_unit(), by_columns ? threads_ : 1);
+        block(outputs_, streams_ ? 256 : min<i64>(fit, 512), col_unit(), threads_ / shares_);
     cols_ = whole_columns(block_cols_ = min(block_cols_, outputs_));
     strip_ = cols_ <= 64 && patches_.is_pointwise ? 48 : cols_ <= 128 && slice_ <= 192 ? 24 : 12;
-    block_rows_ = streams_ ? block(rows_, 256, Gemm::kBand, by_columns ? 1 : threads_) : strip_;
+    block_rows_ = streams_ ? block(rows_, 256, Gemm::kBand, shares_) : strip_;
     left_ = parts_.add(strip_ * slice_ * size);
     plan_strips(is_sliced() ? block_rows_ + strip_ : 2 * strip_, 2 * strip_);
   }
@@ -112,7 +116,8 @@ class Convolve : Strips {
     const i64 inputs = patches_.inputs;
     rows_ = rows_ / patches_.windows() * tiles(1) * tiles(2);
     const bool by_columns = rows_ < 24 * threads_;
-    block_rows_ = block(rows_, inputs <= 64 ? 18 : 36, 1, by_columns ? 1 : threads_);
+    shares_ = by_columns ? 1 : threads_;
+    block_rows_ = block(rows_, inputs <= 64 ? 18 : 36, 1, shares_);
     block_cols_ = by_columns ? block(outputs_, outputs_, col_unit(), threads_) : outputs_;
     cols_ = whole_columns(min<i64>(outputs_, 64));
     slice_ = block(inputs, kSumDepth, 16);
@@ -133,7 +138,7 @@ class Convolve : Strips {
     memory_ = weights_ + packed;
     if (kernel_.b == kPanels) weights_ = space_.data[kRight];
     else host_.run(pack, this, groups_ * columns_, packed / 8.0, host_.threads_for(packed / 8.0));
-    return host_.run(work, this, row_blocks_ * col_blocks_ * groups_, cost_, threads_);
+    return host_.run(work, this, row_blocks_ * col_blocks_ * groups_ * shares_, cost_, threads_);
   }
 
   // Into columns, as passes/pack.py does with constants.
@@ -158,18 +163,21 @@ class Convolve : Strips {
     i64 group, row, end_row, col, cols;
   };
 
+  Block block_at(i64 index, int thread) const {
+    const i64 in_share = next_digit(index, row_blocks_),
+              col = next_digit(index, col_blocks_) * block_cols_;
+    const i64 group = next_digit(index, groups_),
+              row = (index * row_blocks_ + in_share) * block_rows_;
+    return {memory_ + thread * parts_.bytes, group, row,
+            min(row + block_rows_, rows_),   col,   min(block_cols_, outputs_ - col)};
+  }
+
   static int work(const void* context, i64 begin, i64 end, int thread) {
     const Convolve& self = *(const Convolve*)context;
     for (i64 index = begin; index < end; index++) {
       if (self.host_.is_stopped()) return kStopped;
-      const i64 row = index % self.row_blocks_ * self.block_rows_, rest = index / self.row_blocks_,
-                col = rest % self.col_blocks_ * self.block_cols_;
-      const Block b{self.memory_ + thread * self.parts_.bytes,
-                    rest / self.col_blocks_,
-                    row,
-                    min(row + self.block_rows_, self.rows_),
-                    col,
-                    min(self.block_cols_, self.outputs_ - col)};
+      const Block b = self.block_at(index, thread);
+      if (b.row >= b.end_row) continue;
       if (int status = self.winograd_    ? self.run_tiles(b)
                        : self.depthwise_ ? self.run_depthwise(b)
                                          : self.run_products(b))
@@ -289,7 +297,7 @@ class Convolve : Strips {
         if (streams_)
           add_next_weights(soon, b, weight_row, slice, columns(b) * done / count,
                            columns(b) * (done + rows) / count);
-        else if (k == 0) add_next_pixels(soon, row, rows);
+        if (k == 0 && (b.col == 0 || !streams_)) add_next_pixels(soon, row, rows);
         multiply(b, left, {sums, size, sums_stride_}, rows, weight_row, slice, k > 0, soon);
         if (int status = is_last ? finish(b, sums, row, rows) : 0) return status;
       }
@@ -385,6 +393,7 @@ class Convolve : Strips {
   f64 cost_;
   int threads_;
   bool streams_;
+  int shares_;                   // of the rows, each with `row_blocks_` blocks
   i64 rows_, groups_, outputs_;  // the outputs are one group's
   i64 columns_, column_bytes_;   // of one group's packed weights
   i64 block_rows_, block_cols_, row_blocks_, col_blocks_, strip_, slice_;

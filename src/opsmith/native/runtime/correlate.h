@@ -41,14 +41,11 @@ class Correlate {
   }
 
   int run_block(i64 index, int thread) const {
-    auto next = [&](i64 count) {
-      const i64 found = index % count;
-      return index /= count, found;
-    };
     const i64 depth = patches.depth(), size = gemm.size, all = space.count(2, space.rank);
-    const i64 col = next(ceil_div(depth, kCols)) * kCols,
-              row = next(ceil_div(outputs(), kRows)) * kRows;
-    const i64 group = next(patches.whole.groups), part = index, output = group * outputs() + row;
+    const i64 col = next_digit(index, ceil_div(depth, kCols)) * kCols,
+              row = next_digit(index, ceil_div(outputs(), kRows)) * kRows;
+    const i64 group = next_digit(index, patches.whole.groups), part = index,
+              output = group * outputs() + row;
     const i64 first = all * part / space.shape[0], end = all * (part + 1) / space.shape[0];
     const i64 cols = min(kCols, depth - col), pitch = aligned(cols * size);
     char *left = memory + thread * own_bytes(), *right = left + kWindows * kRows * size;

@@ -12,6 +12,13 @@ template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 aligned(i64 bytes) { return ceil_div(bytes, 64) * 64; }
 
+// Takes the lowest digit off an index.
+inline i64 next_digit(i64& index, i64 base) {
+  const i64 digit = index % base;
+  index /= base;
+  return digit;
+}
+
 // Runs items [begin, end) and returns 0 or an error. `thread` is below the count asked for.
 using Work = int (*)(const void* context, i64 begin, i64 end, int thread);
 
