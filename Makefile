@@ -34,13 +34,15 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/programs.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/with_torch.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/built.py
 	$(BIN)/python benchmarks/model.py
 	$(BIN)/python benchmarks/vision.py
 
 sweep: $(VENV)/test
 	SWEEP=$(SWEEP) CXX=g++ $(BIN)/python -m pytest -n auto -q $(RANDOM) \
-		tests/test_aten.py tests/test_fuzz.py tests/test_differential.py tests/test_opinfo.py
+		tests/test_aten.py tests/test_fuzz.py tests/test_differential.py tests/test_opinfo.py \
+		tests/test_core_aten.py tests/test_bare_names.py tests/test_image_models.py
 	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
 
 sanitize: $(VENV)/test

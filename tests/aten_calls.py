@@ -110,6 +110,22 @@ def _is_wanted(info, names):
     )
 
 
+def _others():
+    """For the operators that no sample reaches by that name."""
+    x = torch.randn(2, 4, 5)
+    convolved = x, torch.randn(6, 2, 3), None, [2], [1], [1], False, [0], 2, False, False, True
+    return {
+        "_convolution": (*convolved, True),
+        "_convolution.deprecated": convolved,
+        "alias": (x,),
+        "copy": (x, x[0].long()),
+        "fill.Tensor": (x, x[0, 0, 0]),
+        "split.sizes": (x, [1, 3], 1),
+        "view_as_real_copy": (x + 2j,),
+        "zero": (x,),
+    }
+
+
 @functools.cache
 def calls_by_name(most):
     """From up to `most` samples of each operator in each dtype, and from its samples of errors."""
@@ -131,4 +147,11 @@ def calls_by_name(most):
                     _run(info, sample)
         for call in listener.calls:
             found[call.name].setdefault(str(call), call)
+    listener = Listener()
+    for name, args in _others().items():
+        listener.note(f"aten::{name}", args, {})
+    x = torch.ones(2, 2)
+    listener.note("aten::scatter.value_reduce", (x, 0, x.long(), 3), {"reduce": "multiply"})
+    for call in listener.calls:
+        found[call.name].setdefault(str(call), call)
     return {name: list(calls.values()) for name, calls in found.items()}

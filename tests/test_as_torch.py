@@ -167,10 +167,8 @@ def test_atens_special_cases():
     assert_close(ops.aten.addmm(ones, nans, ones, beta=3, alpha=0), ones * 3)
 
 
-def test_a_hint_is_given_only_where_it_helps():
-    loss = lambda x: F.cross_entropy(x, x)
-    with pytest.raises(TraceError) as caught:
-        C(loss)(X[None])
-    assert "framework=" not in str(caught.value)
+def test_what_pytorch_decomposes():
+    agrees(T, lambda x: F.cross_entropy(x[None], x[None].softmax(1), label_smoothing=0.1), X)
+    agrees(T, lambda x: F.pad(x[None].repeat(2, 2), (1, 2), mode="reflect"), X)
     refused(TraceError, 'framework="torch"', lambda: C(lambda x: F.glu(x))(X[:4]))
     agrees(T, lambda x: F.glu(x), X[:4])

@@ -88,11 +88,13 @@ def dtypes_for(schema):
 @pytest.mark.parametrize("schema", POINTWISE, ids=lambda schema: str(schema.name))
 def test_pointwise(schema):
     (rng, dtypes), name, compared = dtypes_for(schema), schema.name.operator, 0
-    cancels = name in "add sub rsub lerp addcmul addcdiv gelu remainder".split()
+    cancels = name in "add sub rsub lerp addcmul addcdiv gelu remainder logaddexp".split()
     for dtype in dtypes:
         if compared == SAMPLES or (dtype == "complex64" and name not in COMPLEX.split()):
             continue
         edges, count, args, kwargs = specials(dtype), itertools.count(), [], {}
+        if name == "signbit" and dtype == "bfloat16":
+            continue  # on its way to PyTorch, a NaN loses its sign
         if (
             name in ("lerp", "addcmul", "addcdiv", "div", "remainder", "fmod")
             and kind(dtype) == "f"
@@ -145,8 +147,14 @@ SHAPES = {
 }
 
 
+# test_core_aten.py has the rest, on PyTorch's samples.
+FOLDS = """sum prod mean amax amin max min argmax argmin any all var std var_mean logsumexp cumsum
+    cumprod softmax _softmax log_softmax _log_softmax layer_norm native_layer_norm rms_norm"""
+REDUCTIONS = [s for s in FUNCTIONAL if s.name.operator in (*FOLDS.split(), *SHAPES)]
+
+
 @pytest.mark.parametrize(
-    "schema", [s for s in FUNCTIONAL if s not in POINTWISE], ids=lambda schema: str(schema.name)
+    "schema", [s for s in REDUCTIONS if s not in POINTWISE], ids=lambda schema: str(schema.name)
 )
 def test_reductions_and_products(schema):
     (rng, dtypes), name, compared = dtypes_for(schema), schema.name.operator, 0

@@ -249,17 +249,17 @@ def test_schema_files_build_with_their_headers(tmp_path):
 def test_what_cannot_be_built_is_named_at_once(tmp_path):
     source = SOURCE + "open_ = ops.compile(lambda x: x.sum(), name='open')\n"
     source += "loop = ops.ufunc(lambda x, *, n: x * n, name='loop', static='n')"
-    names = ["opsmith::open", "opsmith::loop", "opsmith::swigul", "prim::Constant"]
+    names = ["opsmith::open", "opsmith::loop", "opsmith::swigul", "quantized::add"]
     said = build(tmp_path, source, ops.Selection.from_names(names), fails=True)
     for wanted in (
         "annotate them",
         "n specialises",
         "Did you mean 'opsmith::swiglu'",
-        "prim::Constant",
+        "quantized::add",
     ):
         assert wanted in said
     assert not (tmp_path / "dist").exists()
-    selection = ops.Selection.from_names(["opsmith::swiglu", "prim::Constant", "aten::mean.dim"])
+    selection = ops.Selection.from_names(["opsmith::swiglu", "aten::nope", "aten::round.decimals"])
     assert "warning" in build(tmp_path, source, selection, "--allow-missing", "--target", "native")
     assert "--name" in build(tmp_path, source, name="../x", fails=True)
     assert "would define X_OK" in build(tmp_path, source, name="x", fails=True)

@@ -2,15 +2,17 @@
 
 import os
 import random
+import re
 
 import numpy as np
 import pytest
 import torch
 from aten_calls import FUNCTIONAL, POINTWISE, UNCOMPARED, calls_by_name
-from support import interpreted
+from support import interpreted, refused
 from torch.utils import _pytree as trees
 
 import opsmith as ops
+from opsmith.cli.build import build
 
 IS_SWEEP = "SWEEP" in os.environ
 NAMES = [n for n in FUNCTIONAL if n not in POINTWISE and not n[6:].startswith(UNCOMPARED)]
@@ -78,13 +80,85 @@ def test_it_has_every_core_operator():
     assert [x for x in core if f"{x.name}.{x.overload_name}".rstrip(".") not in set(ops.aten)] == []
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_samples(name):
-    calls = calls_by_name(1000 if IS_SWEEP else 12).get(name, [])
-    assert calls
-    valid = [call for call in calls if call.wanted is not None]
-    random.Random(0).shuffle(valid)
-    for call in [*valid[: 300 if IS_SWEEP else 8], *(x for x in calls if x.wanted is None)]:
-        check(call, in_a_body)
-    for call in valid[: 4 if IS_SWEEP else FUNCTIONAL[name].is_view]:
-        check(call, directly)
+def is_refused(call):
+    """What docs/schemas.md says that we do not do."""
+    given = dict(zip((a.name for a in FUNCTIONAL[call.name].arguments), call.args, strict=False))
+    updates = call.name == "aten::batch_norm" and given["training"]
+    return (
+        "channels_last" in str(call.kwargs)
+        or given.get("dropout_p")
+        or (updates and (given["running_mean"] is not None or given["input"].ndim < 2))
+    )
+
+
+def comparable(calls):
+    """Over one element, PyTorch's gradient is its own rounding error, much enlarged."""
+    noisy = "aten::native_layer_norm_backward"
+    return [x for x in calls if not is_refused(x) and (x.name != noisy or np.prod(x.args[2]) > 1)]
+
+
+def test_samples():
+    """One test, as it takes a while to collect them."""
+    for name in NAMES:
+        calls = comparable(calls_by_name(1000 if IS_SWEEP else 3)[name])
+        valid = [call for call in calls if call.wanted is not None]
+        assert valid, name
+        random.Random(0).shuffle(valid)
+        for call in [*valid[: 300 if IS_SWEEP else 4], *(x for x in calls if x.wanted is None)]:
+            check(call, in_a_body)
+        for call in valid[: 4 if IS_SWEEP else FUNCTIONAL[name].is_view]:
+            check(call, directly)
+
+
+@pytest.mark.skipif(not IS_SWEEP, reason="it builds every operator")
+def test_samples_in_a_library_of_bare_names(tmp_path):
+    (tmp_path / "names.txt").write_text("\n".join(NAMES))
+    build(tmp_path / "dist", select=[tmp_path / "names.txt"], target="native")
+    built = ops.load(tmp_path / "dist")
+    for name in NAMES:
+        calls, answered = comparable(calls_by_name(1000)[name]), 0
+        for call in (call for call in calls if call.wanted is not None):
+            try:
+                got = call.overload(built)(*call.args, **call.kwargs)
+            except ops.OpsmithError as error:
+                assert re.search("not built for|do not fit", str(error)), str(call)
+                continue
+            assert_agrees(call, got)
+            answered += 1
+        assert answered, name
+
+
+def test_views_share_memory():
+    x = np.arange(24.0).reshape(2, 3, 4)
+    ops.aten.diagonal(ops.aten.transpose(x, 0, 2), 1)[...] = -1
+    wanted = torch.arange(24.0).double().reshape(2, 3, 4)
+    wanted.transpose(0, 2).diagonal(1)[...] = -1
+    np.testing.assert_array_equal(x, wanted)
+    assert not np.shares_memory(ops.aten.reshape(x.T, [-1]), x)
+    refused(ValueError, "no view", lambda: ops.aten.view(x.T, [-1]))
+
+
+def test_numbers_that_are_passed_as_it_runs():
+    x = np.random.default_rng(0).standard_normal((4, 3))
+    for bounds in ((5,), (0,), (2, 9, 3), (1.5, -1, -0.75)):
+        np.testing.assert_array_equal(ops.aten.arange(*bounds), torch.arange(*bounds), strict=True)
+    refused(ValueError, "towards its end", lambda: ops.aten.arange(3, 1))
+    for p in (2.0, 0.0, 1.5, np.inf):
+        wanted = torch.cdist(torch.tensor(x), torch.tensor(x[:2]), p)
+        np.testing.assert_allclose(ops.aten._cdist_forward(x, x[:2], p, None), wanted)
+    for rows in (x, x[:1], x[:0]):
+        np.testing.assert_array_equal(ops.aten.nonzero(rows > 0), np.argwhere(rows > 0))
+
+
+def test_random_numbers_are_philox_of_the_seed():
+    # The first two words that its authors give for a counter and a key of zeros.
+    first = ops.aten.rand([1], dtype=np.float64, seed=0)[0]
+    assert first == (0x6627E8D5_E169C58D >> 11) / 2**53
+    normal = ops.aten.randn([200, 500], seed=7)
+    assert abs(normal.mean()) < 0.01 and abs(normal.std() - 1) < 0.01
+    np.testing.assert_array_equal(normal.ravel()[:9], ops.aten.randn([9], seed=7))
+    assert abs(np.corrcoef(normal.ravel(), ops.aten.randn([10**5], seed=8))[0, 1]) < 0.01
+    assert sorted(ops.aten.randperm(50, seed=1)) == list(range(50))
+    result, kept = ops.aten.native_dropout(normal, 0.25, True, seed=3)
+    assert abs(kept.mean() - 0.75) < 0.01
+    np.testing.assert_allclose(result, normal * kept / 0.75, rtol=1e-6)

@@ -152,7 +152,7 @@ def test_the_backend_cuts_regions_by_device():
         shapes = (4, 8), (8, 8), (1, 2, 9), (2, 2, 3)
         args = *(torch.empty(shape, device="cuda") for shape in shapes), torch.empty(())
         graph = make_fx(model)(*args).graph
-    steps = list(Partition(graph).steps(graph.nodes))
+    steps = list(Partition(graph).steps())
     regions = [[node.name for node in step.nodes] for step in steps if isinstance(step, Region)]
     assert regions == [["exp", "add"], ["mm", "gelu", "mul"], ["add_1"], ["relu"]]
 

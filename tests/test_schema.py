@@ -55,7 +55,9 @@ def test_pytorchs_own_file_gives_what_torchgen_gives(functions):
 
 def test_built_in_schemas_are_pytorchs(functions):
     known = {str(f.func): f for f in functions}
-    ours = set(map(str, ops.aten.schemas))
+    ours = {
+        re.sub(r"(, \*)?, Scalar seed(?=\))|Scalar seed, ", "", str(s)) for s in ops.aten.schemas
+    }
     assert ours <= known.keys()
     core = {text for text, f in known.items() if {"core", "pointwise"} <= f.tags}
     assert core <= ours

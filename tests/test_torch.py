@@ -179,12 +179,19 @@ def test_the_backend(training):
 
 
 def test_the_backend_reports():
-    report = opsmith.torch.explain(lambda x: F.relu(x @ x + 1).sort().values.exp(), randn(4, 4))
+    def model(x):
+        return torch.linalg.inv(F.relu(x @ x + 1)).exp() + torch.rand_like(x)
+
+    report = opsmith.torch.explain(model, randn(4, 4))
     assert report.fused == [
         ["aten.mm.default", "aten.add.Tensor", "aten.relu.default"],
-        ["aten.exp.default"],
+        ["aten.exp.default", "aten.add.Tensor"],
     ]
-    assert report.left == ["aten.sort.default"] and "left to PyTorch" in str(report)
+    assert "aten.linalg_inv_ex.default" in report.left and report.backward is None
+    assert "aten.rand_like.default: it draws from PyTorch's generator" in str(report)
+    report = opsmith.torch.explain(lambda x: x.sin().cummax(0)[0], randn(4, 4, grad=True))
+    assert report.reasons == {"aten.cummax.default": "opsmith has no such operator"}
+    assert "aten.cos.default" in report.backward.fused[-1] and "backward pass" in str(report)
 
 
 def test_a_body_written_in_torch():
@@ -204,7 +211,9 @@ def test_a_body_written_in_torch():
     assert isinstance(compiled(x.detach().numpy(), mask.numpy()), np.ndarray)
     refused(ValueError, "at most 9", lambda: compiled(randn(10, 4), mask))
     refused(
-        TypeError, "aten.sort", lambda: ops.compile(lambda x: x.sort()[0], framework="torch")(x)
+        TypeError,
+        "aten.cummax",
+        lambda: ops.compile(lambda x: x.cummax(0)[0], framework="torch")(x),
     )
 
 

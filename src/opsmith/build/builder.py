@@ -120,7 +120,7 @@ def build(
         (
             export.variants[-1].schema.name.qualified,
             s.text,
-            sum(sizes.pop(f, 0) for f in sources.uses[id(s)]),
+            sum(sizes.pop(f, 0) for own in s.programs for f in sources.uses[id(own)]),
         )
         for export in exports
         for s in export.signatures

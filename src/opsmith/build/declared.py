@@ -56,25 +56,29 @@ class Variant:
         return list(outputs)
 
 
-class _LibraryVariant(Variant):
+class LibraryVariant(Variant):
     def __init__(self, runner: SchemaRunner, results: int | None) -> None:
-        self._runner, self.schema = runner, runner.schema
+        self.runner, self.schema = runner, runner.schema
         self.siblings = [entry.schema for entry in runner.kernels.group.variants.values()]
 
     @property
     def results(self) -> tuple[Argument, ...]:
-        return self._runner.kernels.group.results
+        return self.runner.kernels.group.results
 
     @cached_property
     def destinations(self) -> list[Argument | None]:
         return destinations(self.schema, self.results)
 
+    @property
+    def is_built_in(self) -> bool:
+        return runners_of(aten()).get(self.schema.name.qualified) is self.runner
+
     def split(self, values: Sequence[Any]) -> Split:
-        kernel, tensors, keywords = self._runner.split(list(values))
+        kernel, tensors, keywords = self.runner.split(list(values))
         return kernel.engine, tensors, keywords
 
     def grouped(self, values: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-        kernel, _, keywords = self._runner.split(list(values))
+        kernel, _, keywords = self.runner.split(list(values))
         return kernel.structured(tuple(outputs), keywords)
 
 
@@ -97,7 +101,7 @@ def _variants_of(thing: Any) -> Iterator[tuple[str, Any, Maker]]:
     """Tracing waits until a variant is wanted."""
     if isinstance(thing, Library):
         for name, runner in runners_of(thing).items():
-            yield name, runner, partial(_LibraryVariant, runner)
+            yield name, runner, partial(LibraryVariant, runner)
     elif isinstance(thing, Operator):
         d = engine_of(thing).definition
         others = [d.twin_name] if d.mutates else [f"{d.name}_", f"{d.name}.out"]

@@ -1,25 +1,28 @@
 """Decides what a library exports: which variants, under which C names, with which signatures."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from functools import partial
 
 from opsmith.build import requests
 from opsmith.build.declared import Declared, Variant
+from opsmith.build.direct_calls import DirectCall, direct_calls
+from opsmith.build.general import forms_of, signatures_for
 from opsmith.build.requests import Request
-from opsmith.build.signatures import ANY_RANK, Signature, signature_for, specialised
+from opsmith.build.signatures import ANY_RANK, Signature, attempted, signature_for, specialised
 from opsmith.build.training import Backward
-from opsmith.errors import InvalidValueError, OpsmithError, suggestion
+from opsmith.errors import InvalidValueError, NeedsProcedure, OpsmithError, suggestion
 from opsmith.frontend.promotion import NUMPY, Promotion
-from opsmith.operators import tensor_functions
+from opsmith.ir.dtypes import ALL, DType
 from opsmith.schema.model import Kind, Name
 from opsmith.selection.selection import Demand, Selection
 
 # What `native/library/api.h` declares, less the library's prefix.
 _TAKEN = """abi_version last_error find operator_at status context shape kind argument operator
     load_weights use_weights"""
+_INTERPRETED = "prim::"
 
 
 @dataclass
@@ -37,7 +40,7 @@ class Export:
         self.signatures = sorted(
             distinct,
             key=lambda s: (
-                sum(item.is_number and item.dtype.kind == "f" for item in s.items if item.dtype),
+                sum("ifc".find(x.dtype.kind) for x in s.items if x.dtype and x.is_number),
                 sum(item.rank == ANY_RANK for item in s.items),
             ),
         )
@@ -60,45 +63,64 @@ def _c_name(variant: Variant) -> str:
         return joined(schema.name)
     outs = (s for s in variant.siblings if s.outs and s.inputs == schema.inputs)
     out = next((s for s in outs if len(s.outs) == len(variant.results)), None)
-    return joined(out.name) if out else joined(schema.name) + "_out"
+    if out:
+        return joined(out.name)
+    # A factory's `out` variant lacks its options, and so is another function.
+    is_taken = any(joined(s.name) == joined(schema.name) + "_out" for s in variant.siblings)
+    return joined(schema.name) + ("_new" if is_taken else "_out")
 
 
 def _attempt(variant: Variant, asked: Iterable[Request], on_gpu: bool) -> list[Signature]:
-    """Leaves out the requests that the body refuses, unless it refuses them all."""
-    signatures, errors = [], []
-    for request in asked:
-        try:
-            signatures.append(signature_for(variant, request, on_gpu))
-        except OpsmithError as error:
-            errors.append(error)
-    if errors and not signatures:
-        raise errors[0]
-    return signatures
+    return attempted(partial(signature_for, variant, request, on_gpu) for request in asked)
 
 
-def _requests(variant: Variant, demand: Demand, promotion: Promotion) -> list[list[Request]]:
-    """One list for each kernel key, and one for the general form."""
-    name = variant.schema.name.qualified
+def _signatures(
+    variant: Variant,
+    demand: Demand,
+    promotion: Promotion,
+    on_gpu: bool,
+    only: Sequence[DType] | None,
+) -> tuple[list[Signature], list[Request]]:
+    """And the requests that they answer, but for those that a form does."""
+    name, has_forms = variant.schema.name.qualified, bool(forms_of(variant))
     needs = demand.needs(name)
-    found = [
-        list(requests.for_key(variant, key, details))
-        for key in sorted(needs.keys)
-        for details in demand.calls.get((name, key), [{}])
-    ]
-    if needs.dtypes != frozenset():
-        try:
-            found.append(list(requests.in_general(variant, needs.dtypes)))
-        except requests.Unbuildable:
-            if not (needs.keys and demand.selection.include_all_operators):
-                raise
-    if promotion is not NUMPY:
-        found = [[replace(request, promotion=promotion) for request in own] for own in found]
-    return found
+    signatures, asked = list[Signature](), list[Request]()
+    selected = [x for x in requests.selected(needs.dtypes) if only is None or x in only]
+    in_general = set(selected)
+
+    def answer(found: Iterable[Request]) -> None:
+        own = [r if promotion is NUMPY else replace(r, promotion=promotion) for r in found]
+        signatures.extend(_attempt(variant, own, on_gpu))
+        asked.extend(own)
+
+    for_key = (
+        variant.requests if isinstance(variant, DirectCall) else partial(requests.for_key, variant)
+    )
+    for key in sorted(needs.keys):
+        for details in demand.calls.get((name, key), [{}]):
+            try:
+                answer(for_key(key, details))
+            except (requests.Unbuildable, NeedsProcedure):
+                if not has_forms or not (dtypes := requests.dtypes_of(key, details)):
+                    raise
+                in_general.update(dtypes)
+    try:
+        if has_forms:
+            allowed = [dtype for dtype in ALL if dtype in in_general]
+            signatures += signatures_for(variant, allowed, on_gpu) if allowed else []
+        elif needs.dtypes != frozenset() and isinstance(variant, DirectCall):
+            answer(for_key("", {}))
+        elif needs.dtypes != frozenset():
+            answer(requests.in_general(variant, selected))
+    except requests.Unbuildable:
+        if not (needs.keys and demand.selection.include_all_operators):
+            raise
+    return signatures, asked
 
 
 def _result_count(item: Declared, demand: Demand) -> int | None:
     """A function without annotations shows its results only for the shapes of a recorded call."""
-    for key in sorted(demand.needs(item.name).keys):
+    for key in () if item.built_in else sorted(demand.needs(item.name).keys):
         for details in demand.calls.get((item.name, key), []):
             if "@shapes" in details and (draft := item.make(1)):
                 return len(
@@ -127,11 +149,13 @@ def _missing(
     lines: list[str] = []
     for name, entry in selection.operators.items():
         defined = name in known or (entry.include_all_overloads and name in roots)
-        if defined or (name in reached and not entry.is_root_operator):
+        if (
+            defined
+            or name.startswith(_INTERPRETED)
+            or (name in reached and not entry.is_root_operator)
+        ):
             continue
         hint = suggestion(name, hints) if len(lines) < 20 else ""
-        if name.removeprefix("opsmith::").partition(".")[0] in tensor_functions.__all__:
-            hint = " Call it inside an @ops.compile function, or use ops.aten."
         lines.append(f"{name}{hint and '.'}{hint}")
     return lines
 
@@ -142,7 +166,10 @@ def choose(
     allow_missing: bool,
     promotion: Promotion,
     on_gpu: bool = False,
+    only: Sequence[DType] | None = None,
 ) -> Contents:
+    """`only` narrows the dtypes of the operators that have no kernel keys."""
+    declared = direct_calls() | dict(declared)
     own = any(not item.built_in for item in declared.values())
     exports: dict[tuple[object, str], Export] = {}
     contents, refused = Contents(), list[str]()
@@ -167,10 +194,7 @@ def choose(
             if (variant := item.make(_result_count(item, demand))) is None:
                 known.remove(name)
                 continue
-            asked = _requests(variant, demand, promotion)
-            signatures = [
-                signature for own in asked for signature in _attempt(variant, own, on_gpu)
-            ]
+            signatures, asked = _signatures(variant, demand, promotion, on_gpu, only)
         except OpsmithError as error:
             # Not every dtype suits in-place use, and nobody can annotate a built-in operator.
             implied = name not in selection.operators and name.partition(".")[0].endswith("_")
@@ -186,7 +210,7 @@ def choose(
             backward = Backward(variant)
             if backward.schema.name.qualified not in declared:
                 with suppress(OpsmithError):  # flags default to training, gradient or none
-                    add(backward, _attempt(backward, backward.requests(chain(*asked)), on_gpu))
+                    add(backward, _attempt(backward, backward.requests(asked), on_gpu))
 
     contents.exports = [export for export in exports.values() if export.signatures]
     _name_functions(contents.exports)
@@ -197,6 +221,10 @@ def choose(
             contents.warnings.append(text)
         else:
             refused.append(f"{text}\nName the files that do, or pass --allow-missing.")
+    if skipped := [n for n in selection.operators if n.startswith(_INTERPRETED) and n not in known]:
+        contents.warnings.append(
+            f"{', '.join(skipped)}: skipped, as these are steps of TorchScript's interpreter"
+        )
     if refused:
         raise InvalidValueError("\n".join(refused))
     return contents

@@ -6,8 +6,9 @@ from opsmith.backends.cpp import string
 from opsmith.backends.tables import STEP_KINDS
 from opsmith.build import interface
 from opsmith.build.exports import Export
+from opsmith.build.forms import Role
 from opsmith.build.platforms import Platform
-from opsmith.build.signatures import Fixed, Item, Signature
+from opsmith.build.signatures import Arrangement, Fixed, Item, Signature
 from opsmith.build.table_entries import EntryWriter, Sources
 from opsmith.build.weights import Weights
 from opsmith.ir import dtypes
@@ -23,12 +24,26 @@ class _Writer(EntryWriter):
         self.fixed: dict[Fixed, int] = {Fixed("NONE"): 0}
 
     def expected(self, item: Item) -> str:
+        if item.kinds:
+            return f"{{Expected::kAnyOf, 0, 0, {item.input}, -1, {item.kinds}}}"
         if item.fixed or item.dtype is None:
             index = self.fixed.setdefault(item.fixed or Fixed("NONE"), len(self.fixed))
             return f"{{Expected::kFixed, 0, 0, -1, -1, {index}}}"
         self.sizes |= 0 if item.is_number else item.dtype.size
         form, code = "kNumber" if item.is_number else "kTensor", dtypes.ALL.index(item.dtype)
         return f"{{Expected::{form}, {code}, {item.rank}, {item.input}, {item.output}, 0}}"
+
+    def roles(self, roles: Sequence[Role]) -> str:
+        def written(role: Role) -> str:
+            groups = self.array("Group", (f"{{{', '.join(map(str, g))}}}" for g in role.groups))
+            return f"{{{role.kind}, {role.item}, {len(role.groups)}, {role.value:d}, {groups}}}"
+
+        return self.array("Role", map(written, roles))
+
+    def form(self, form: Arrangement) -> str:
+        finders = self.array("Signature", map(self.signature, form.finders))
+        arrays = f"{self.roles(form.inputs)}, {self.roles(form.outputs)}, {finders}"
+        return self.array("Form", [f"{{{arrays}, {len(form.inputs)}, {len(form.finders)}}}"])
 
     def signature(self, s: Signature) -> str:
         self.sources.has_drivers |= not s.step_kinds <= {"map", "take"}
@@ -40,6 +55,7 @@ class _Writer(EntryWriter):
             self.array("i64", map(_integer, s.code or ())),
             *(self.table(s), len(s.table)),
             self.array("const char*", map(string, s.errors)),
+            self.form(s.form) if s.form else "nullptr",
         )
         return f"{{{', '.join(map(str, members))}}}"
 
@@ -86,6 +102,7 @@ class _Writer(EntryWriter):
             "OPSMITH_THREADS": int(not self.platform.is_wasm),
             "OPSMITH_BACKEND": string("on_cuda.h" if self.platform.gpus else "on_cpu.h"),
             "OPSMITH_WEIGHTS": self.weights.size if self.weights else 0,
+            "OPSMITH_FORMS": int(any(s.form for s in signatures)),
             "OPSMITH_TABLE": max([1, *(len(s.table) for s in signatures)]),
             "OPSMITH_ARRAYS": max(
                 [1, *(max(len(s.items), s.inputs + len(s.outputs)) for s in signatures)]
@@ -119,7 +136,7 @@ class _Writer(EntryWriter):
             for line in interface.definitions(self.prefix, e, f"export{k}")
         ]
         self.sources.files["include/config.h"] = self.config(
-            [s for e in exports for s in e.signatures]
+            [own for e in exports for s in e.signatures for own in s.programs]
         )
         self.sources.files["library.cpp"] = "\n".join(
             [

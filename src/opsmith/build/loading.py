@@ -17,7 +17,8 @@ from opsmith.frontend import labels
 from opsmith.ir import dtypes
 from opsmith.library.names import Namespace, Runner
 from opsmith.library.patterns import flattened
-from opsmith.schema.model import Schema
+from opsmith.library.storage import check_storage
+from opsmith.schema.model import Argument, Schema
 
 _ERRORS: dict[int, type[Exception]] = {
     1: ValueError,
@@ -29,6 +30,7 @@ _ERRORS: dict[int, type[Exception]] = {
 
 
 _ABI_VERSION = 1
+_USUAL_OPTIONS = ("cpu", "strided", "contiguous_format", "preserve_format")
 _DTYPES = {dtype.numpy for dtype in dtypes.ALL}
 
 
@@ -46,6 +48,14 @@ def _passable(value: Any) -> Any:
         return value
     array = np.asarray(value)
     return array if _is_describable(array) else np.array(array, dtypes.as_dtype(array.dtype).numpy)
+
+
+def _passed(argument: Argument, value: Any) -> Any:
+    if argument.type.base not in ("Device", "Layout", "MemoryFormat") or value is None:
+        return _passable(value)
+    if str(value).removeprefix("torch.") not in _USUAL_OPTIONS:
+        raise ArgumentError(f"a built library cannot take {argument.name}={value}")
+    return None
 
 
 class _Code:
@@ -106,7 +116,9 @@ class _BuiltRunner(Runner):
         given = (labels.labels_of(x, self.name) for x in flattened(values))
         if found := [x for x in given if x]:
             labels.check_aligned(self.name, found)
-        passed = list(map(_passable, values))
+        if self.name.startswith("aten::"):
+            check_storage(self.schema, values)
+        passed = list(map(_passed, self.schema.arguments, values))
         fresh = self._allocated(passed[: len(self.schema.inputs)]) if None in self._targets else []
         self._enter(self._call, passed + fresh)
         return self._returned([x[()] if getattr(x, "ndim", 1) == 0 else x for x in fresh], values)

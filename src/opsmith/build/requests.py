@@ -2,23 +2,27 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opsmith.build.declared import Variant
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.ir import dtypes
-from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType
 from opsmith.library.binding import default_of
 from opsmith.library.patterns import RUN_TIME_TYPES, flattened
 from opsmith.operators.function_engine import FunctionEngine
 from opsmith.schema.model import Argument
 from opsmith.schema.scalar_types import NAME_OF, SUPPORTED
-from opsmith.selection.keys import KeyTensor, decode_value, parse_key
+from opsmith.selection.keys import decode_value, parse_key
 
 MOST_OPTIONS = 4  # optional arguments that are built both with and without
 _TRACE = "record a call with `opsmith trace` and pass the file to --select"
+_MODES: dict[str | None, list[Any]] = {  # of the built-in operators that are pointwise
+    "rounding_mode": [None, "trunc", "floor"],
+    "approximate": ["none", "tanh"],
+}
 
 
 class Unbuildable(InvalidValueError):
@@ -42,13 +46,17 @@ class Request:
     shapes: Sequence[Sequence[int]] | None = None  # examples, for the kernel's own operands
 
 
-def _keyword_choices(argument: Argument, static: bool, details: Mapping[str, Any]) -> list[Any]:
+def _keyword_choices(
+    argument: Argument, static: bool, details: Mapping[str, Any], choices: list[Any]
+) -> list[Any]:
     """`Slot` stands for a number."""
     known = details.get(argument.name or "", ...)
     if isinstance(known, dict):
         return [decode_value(known.get("is"))]
     if known == "unknown":
         raise Unbuildable(f"the value of {argument.name} is of a type that C cannot pass")
+    if choices and known is ...:
+        return choices
     if not static:
         return [Slot, None] if argument.type.is_optional and known is ... else [Slot]
     if argument.default is None:
@@ -59,8 +67,34 @@ def _keyword_choices(argument: Argument, static: bool, details: Mapping[str, Any
     return [default_of(argument)]
 
 
+def number_types(tensors: Iterable[DType]) -> tuple[DType, ...]:
+    """Of a Scalar. An integer keeps integer tensors so, and a float does not."""
+    kinds = {dtype.kind for dtype in tensors}
+    return (
+        (FLOAT64, COMPLEX128) if "c" in kinds else (FLOAT64,) if "f" in kinds else (INT64, FLOAT64)
+    )
+
+
+def promotion_of(details: Mapping[str, Any]) -> Promotion:
+    return TORCH if details.get("@promotion") == TORCH.name else NUMPY
+
+
+def slots_of(key: str) -> list[Any]:
+    listed = parse_key(key)
+    if lacking := [tensor.dtype for tensor in listed if tensor.dtype not in SUPPORTED]:
+        raise Unbuildable(f"the key {key} has {lacking[0]}, which opsmith does not support")
+    return [Slot(SUPPORTED[tensor.dtype], (6,) * tensor.rank) for tensor in listed]
+
+
+def selected(names: frozenset[str] | None) -> list[DType]:
+    return [dtype for dtype in dtypes.ALL if names is None or NAME_OF[dtype] in names]
+
+
 def _completed(
-    variant: Variant, tensors: Mapping[str | None, Any], details: Mapping[str, Any]
+    variant: Variant,
+    tensors: Mapping[str | None, Any],
+    details: Mapping[str, Any],
+    in_general: bool = False,
 ) -> Iterator[Request]:
     """Adds the other arguments to the tensors."""
     inputs = variant.schema.inputs
@@ -71,42 +105,49 @@ def _completed(
             a,
             k in engine.definition.static or a.type.base not in RUN_TIME_TYPES or a.type.is_list,
             details,
+            _MODES.get(a.name, [])
+            if in_general and variant.schema.name.qualified.startswith("aten::")
+            else [],
         )
         for a, k in zip(others, keywords, strict=True)
     ]
     if sum(len(choice) > 1 for choice in choices) > MOST_OPTIONS:
         raise Unbuildable(f"it has too many optional arguments to build them all: {_TRACE}")
     given = [slot for slot in flattened(list(tensors.values())) if not slot.is_number]
-    whole = not any(slot.dtype.kind in "fc" for slot in given)
+    numbers = number_types(slot.dtype for slot in given)
+    if "complex" in details.values():
+        numbers = tuple(dict.fromkeys((*numbers, COMPLEX128)))
     outs = {out.name: tensors[out.name] for out in variant.schema.outs if out.name in tensors}
-    promotion = TORCH if details.get("@promotion") == TORCH.name else NUMPY
     for picked in itertools.product(*choices):
-        # An integer keeps integer tensors so, and a float does not. Each needs its own kernel.
         scalars = any(
             v is Slot and a.type.base == "Scalar" for a, v in zip(others, picked, strict=True)
         )
-        for number in (INT64, FLOAT64) if whole and scalars else (FLOAT64,):
+        for number in numbers if scalars else (FLOAT64,):
             values = dict(tensors)
             for argument, value in zip(others, picked, strict=True):
                 dtype = number if argument.type.base == "Scalar" else FLOAT64
                 values[argument.name] = Slot(dtype, (), True) if value is Slot else value
-            yield Request([values[a.name] for a in inputs], outs, promotion, details.get("@shapes"))
+            yield Request(
+                [values[a.name] for a in inputs],
+                outs,
+                promotion_of(details),
+                details.get("@shapes"),
+            )
 
 
 def for_key(variant: Variant, key: str, details: Mapping[str, Any]) -> Iterator[Request]:
     """A key lists the tensors in the schema's order. It may repeat results after them."""
-    listed = parse_key(key)
-    if lacking := [tensor.dtype for tensor in listed if tensor.dtype not in SUPPORTED]:
-        raise Unbuildable(f"the key {key} has {lacking[0]}, which opsmith does not support")
-    remaining = iter(listed)
+    if not any(argument.type.has_tensors for argument in variant.schema.inputs):
+        raise Unbuildable("it takes no tensor")
+    remaining = iter(slots_of(key))
 
     def slot(form: Any, argument: Argument) -> Any:
         if form is None or isinstance(form, list):
             return form and [slot(item, argument) for item in form]
-        tensor: KeyTensor | None = next(remaining, None)
+        tensor = next(remaining, None)
         if tensor is None and not (argument.is_out or argument.type.is_optional):
             raise Unbuildable(f"the key {key} has no tensor for {argument.name}")
-        return tensor and Slot(SUPPORTED[tensor.dtype], (6,) * tensor.rank, form == "number")
+        return tensor and replace(tensor, is_number=form == "number")
 
     tensors = {}
     for argument in (a for a in variant.schema.arguments if a.type.has_tensors):
@@ -116,6 +157,14 @@ def for_key(variant: Variant, key: str, details: Mapping[str, Any]) -> Iterator[
         if (found := slot(form, argument)) is not None or not argument.is_out:
             tensors[argument.name] = found
     return _completed(variant, tensors, details)
+
+
+def dtypes_of(key: str, details: Mapping[str, Any]) -> list[DType]:
+    """That a call has, for an operator that is then built for any call in them."""
+    named = details.get("dtype")
+    made = decode_value(named.get("is")) if isinstance(named, dict) else None
+    found = [SUPPORTED[x.dtype] for x in parse_key(key)[:1] if x.dtype in SUPPORTED]
+    return [*found, dtypes.as_dtype(made)] if made is not None else found
 
 
 def _shared_dtype(
@@ -154,9 +203,8 @@ def _annotated(
                 }
 
 
-def in_general(variant: Variant, names: frozenset[str] | None) -> Iterator[Request]:
+def in_general(variant: Variant, allowed: Sequence[DType]) -> Iterator[Request]:
     """Without keys, an elementwise operator takes one dtype, and a function its annotations."""
-    allowed = [dtype for dtype in dtypes.ALL if names is None or NAME_OF[dtype] in names]
     arguments = [a for a in variant.schema.inputs if a.type.has_tensors]
     optional = [a.name for a in arguments if a.type.is_optional]
     if any(a.type.is_list for a in arguments) or len(optional) > MOST_OPTIONS:
@@ -170,4 +218,4 @@ def in_general(variant: Variant, names: frozenset[str] | None) -> Iterator[Reque
     for tensors in choices:
         for count in range(len(optional) + 1):
             for absent in itertools.combinations(optional, count):
-                yield from _completed(variant, tensors | dict.fromkeys(absent), {})
+                yield from _completed(variant, tensors | dict.fromkeys(absent), {}, True)

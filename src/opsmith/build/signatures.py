@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,9 +10,12 @@ import numpy as np
 
 from opsmith.backends.cpu.backend import CPU
 from opsmith.backends.cuda.backend import Cuda
+from opsmith.backends.program import Program
 from opsmith.backends.protocol import Backend
 from opsmith.build.declared import Variant
+from opsmith.build.forms import Role
 from opsmith.build.requests import Request, Slot, Unbuildable
+from opsmith.errors import OpsmithError
 from opsmith.frontend.promotion import NUMPY
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType, as_dtype
@@ -58,28 +61,60 @@ class Item:
     input: int = -1
     output: int = -1
     fixed: Fixed | None = None
+    kinds: int = 0  # a bit for each kind of argument, if any value of those will do
+
+
+class Arrangement(NamedTuple):
+    """A `Form` of native/library/forms.h."""
+
+    inputs: tuple[Role, ...]
+    outputs: tuple[Role, ...]
+    finders: tuple["Signature", ...]
 
 
 @dataclass(frozen=True)
 class Signature:
-    items: tuple[Item, ...]
-    input_items: int
     inputs: int
     outputs: tuple[DType, ...]
     results: tuple[int | None, ...]  # the length of each that is a list
-    code: tuple[int, ...] | None  # None for one elementwise kernel
-    table: tuple[Any, ...]  # units and constants
-    step_kinds: frozenset[str]
-    errors: tuple[str, ...]
-    text: str
     promotion: str
     reached: frozenset[str]
-    tensors: tuple[dict[str, Any], ...]  # the name, dtype and shape of each input, for the manifest
-    bounds: tuple[str, ...]
+    items: tuple[Item, ...] = ()
+    input_items: int = 0
+    code: tuple[int, ...] | None = None  # None for one elementwise kernel
+    table: tuple[Any, ...] = ()  # units and constants
+    step_kinds: frozenset[str] = frozenset()
+    errors: tuple[str, ...] = ()
+    text: str = ""
+    tensors: tuple[dict[str, Any], ...] = ()  # each input's name, dtype and shape, for the manifest
+    bounds: tuple[str, ...] = ()
+    form: Arrangement | None = None
+    ranks: tuple[int, ...] = ()  # of the outputs, for a form
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return self.items, self.code
+        return self.items, self.code, self.form and self.form[:2]
+
+    @property
+    def programs(self) -> tuple["Signature", ...]:
+        return (self, *self.form.finders) if self.form else (self,)
+
+
+def attempted(makers: Iterable[Callable[[], Signature]]) -> list[Signature]:
+    """Leaves out the calls that the body refuses, unless it refuses them all."""
+    signatures, errors = [], []
+    for make in makers:
+        try:
+            signatures.append(make())
+        except OpsmithError as error:
+            errors.append(error)
+    if errors and not signatures:
+        raise errors[0]
+    return signatures
+
+
+def number_name(dtype: DType) -> str:
+    return {"f": "float", "c": "complex"}.get(dtype.kind, "int")
 
 
 def _spelled(value: Any, dims: dict[Slot, str]) -> str:
@@ -88,7 +123,7 @@ def _spelled(value: Any, dims: dict[Slot, str]) -> str:
     if not isinstance(value, Slot):
         return str(value) if isinstance(value, np.dtype) else repr(value)
     if value.is_number:
-        return {"f": "float", "c": "complex"}.get(value.dtype.kind, "int")
+        return number_name(value.dtype)
     return value.dtype.name + dims[value]
 
 
@@ -211,10 +246,6 @@ def signature_for(variant: Variant, request: Request, on_gpu: bool) -> Signature
         inputs=len(slots),
         outputs=dtypes,
         results=tuple(len(result) if isinstance(result, list) else None for result in results),
-        code=None,
-        table=(),
-        step_kinds=frozenset(),
-        errors=(),
         text=f"({text}) -> {', '.join(map(str, dtypes))}",
         promotion=engine.promotion.name,
         reached=graph.reached,
@@ -230,14 +261,21 @@ def signature_for(variant: Variant, request: Request, on_gpu: bool) -> Signature
         ),
         bounds=_bounds(dim for shape in shapes.values() for dim in shape),
     )
-    on_host = tuple(slot.is_number for slot in slots)
-    backend: Backend = Cuda(on_host, engine.definition.allow_tf32) if on_gpu else CPU
+    backend = backend_for(engine, tuple(slot.is_number for slot in slots))
     if isinstance(engine, UfuncEngine):
         units, checks = backend.elementwise_code(engine.specialiser.kernel(arguments, outs))
         errors = tuple(_without_folders(check.message) for check in checks)
         return replace(signature, table=tuple(units), errors=errors)
     assert isinstance(engine, FunctionEngine)
-    program = engine.program(trace, outs, backend)
+    return with_program(signature, engine.program(trace, outs, backend))
+
+
+def backend_for(engine: Engine, on_host: tuple[bool, ...]) -> Backend:
+    definition = engine.definition
+    return Cuda(on_host, definition.allow_tf32) if definition.on_gpu else CPU
+
+
+def with_program(signature: Signature, program: Program) -> Signature:
     return replace(
         signature,
         code=tuple(program.code),

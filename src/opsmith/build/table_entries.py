@@ -98,6 +98,8 @@ class EntryWriter:
         text = units.library_source(unit)
         name = "k" + hashlib.sha256(text.encode()).hexdigest()[:12]
         if (path := f"kernels/{name}.cpp") not in self.sources.files:
+            # In a namespace of its own, it can be compiled with others.
+            text = text.replace("namespace opsmith {", f"namespace opsmith::{name} {{", 1)
             self.sources.files[path] = text.replace(
                 units.LIBRARY_SYMBOL, f"OPSMITH_JOIN(opsmith, _{name})"
             )

@@ -13,6 +13,7 @@ from opsmith.build.table_entries import Sources
 
 Progress = Callable[[int, int], None]  # takes how many objects are done, and of how many
 
+_MANY, _MOST_IN_BATCH = 128, 96  # kernels
 _FLAGS = (
     *CODE_FLAGS,
     *("-fvisibility=hidden", "-ffunction-sections", "-fdata-sections", "-fno-threadsafe-statics"),
@@ -51,16 +52,26 @@ def parts(prefix: str, platform: Platform, sources: Sources) -> list[Part]:
     return found
 
 
-def code_size(content: bytes) -> int:
-    """The bytes that an object adds to a library."""
+def _sections(content: bytes) -> list[tuple[str, int]]:
+    """The name and size of each part that an object adds to a library."""
     if not content.startswith(b"\x7fELF"):
-        return len(content)
-    (start,), (step, count) = (
+        return [("", len(content))]
+    (start,), (step, count, names) = (
         struct.unpack_from("<Q", content, 40),
-        struct.unpack_from("<HH", content, 58),
+        struct.unpack_from("<HHH", content, 58),
     )
-    sections = (struct.unpack_from("<IIQQQQ", content, start + i * step) for i in range(count))
-    return sum(size for _, kind, flags, _, _, size in sections if flags & 2 and kind != 8)
+    rows = [struct.unpack_from("<IIQQQQ", content, start + i * step) for i in range(count)]
+    return [
+        (content[(at := rows[names][4] + name) : content.index(0, at)].decode(), size)
+        for name, kind, flags, _, _, size in rows
+        if flags & 2 and kind != 8
+    ]
+
+
+def _batches(files: Sequence[str]) -> list[Sequence[str]]:
+    """Headers take as long as a kernel to compile. But alone, a kernel is found in the cache."""
+    size = 1 if len(files) < _MANY else min(len(files) // 16, _MOST_IN_BATCH)
+    return [files[start : start + size] for start in range(0, len(files), size)]
 
 
 def compile_and_link(
@@ -79,25 +90,31 @@ def compile_and_link(
 
     kernels = set(sources.kernels)
 
-    def compiled(job: tuple[Part, str]) -> Path:
-        part, file = job
-        target = work / f"{part.name}_{Path(file).stem}.o"
-        text = (source / file).read_text(encoding="utf-8")
-        name = cache.key(common, *part.flags, text, *own * (file not in kernels))
+    def compiled(job: tuple[Part, Sequence[str]]) -> Path:
+        part, files = job
+        target = work / f"{part.name}_{Path(files[0]).stem}.o"
+        texts = ((source / file).read_text(encoding="utf-8") for file in files)
+        name = cache.key(common, *part.flags, *texts, *own * (files[0] not in kernels))
         if (content := cache.read(name)) is not None:
             target.write_bytes(content)
         else:
-            compiler.run(
-                *_FLAGS, *part.flags, "-Iinclude", "-c", file, "-o", str(target), folder=source
-            )
+            others = (word for file in files[1:] for word in ("-include", file))
+            words = (*part.flags, "-Iinclude", *others, "-c", files[0], "-o", str(target))
+            compiler.run(*_FLAGS, *words, folder=source)
             cache.write(name, target.read_bytes())
         return target
 
-    jobs = [(part, file) for part in parts(prefix, platform, sources) for file in part.files]
-    sizes, objects = dict.fromkeys((file for _, file in jobs), 0), []
+    jobs = [
+        (part, own) for part in parts(prefix, platform, sources) for own in _batches(part.files)
+    ]
+    sizes, objects = {file: 0 for _, files in jobs for file in files}, []
     with in_parallel(compiled, jobs) as paths:
-        for (_, file), path in zip(jobs, paths, strict=True):
-            sizes[file] += code_size(path.read_bytes())
+        for (_, files), path in zip(jobs, paths, strict=True):
+            stems = {Path(file).stem: file for file in files}
+            for name, size in _sections(path.read_bytes()):
+                sizes[next((file for stem, file in stems.items() if stem in name), files[0])] += (
+                    size
+                )
             objects.append(path.name)
             progress(len(objects), len(jobs))
 

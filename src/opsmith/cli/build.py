@@ -22,6 +22,7 @@ from opsmith.build.platforms import find_platform
 from opsmith.cli.schema import Base
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import NUMPY, TORCH
+from opsmith.ir.dtypes import as_dtype
 from opsmith.selection.selection import Selection
 
 _TARGETS = "x86_64, sse2, avx2, avx512, native, aarch64, wasm32, cuda or cuda-sm_XX."
@@ -35,7 +36,7 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
 
         def show(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
-            if not console.is_terminal and done % 100 == 0:
+            if not console.is_terminal and total > 40 and done % (total // 10) == 0:
                 print(f"compiled {done} of {total}", file=sys.stderr)
 
         yield show
@@ -50,6 +51,9 @@ def build(
     select: Annotated[list[Path] | None, typer.Option(help="A selection file; may repeat.")] = None,
     name: Annotated[str, typer.Option(help="Names the files and starts every symbol.")] = "ops",
     target: Annotated[str | None, typer.Option(help=_TARGETS)] = None,
+    dtypes: Annotated[
+        str | None, typer.Option(help="Such as float32,int64, for operators with no kernel keys.")
+    ] = None,
     base: Base = None,
     allow_missing: Annotated[
         bool, typer.Option("--allow-missing", help="Only warn of operators that no source defines.")
@@ -66,11 +70,12 @@ def build(
     platform = find_platform(target)
     if torch and (platform.is_wasm or platform.gpus):
         raise InvalidValueError("--torch does not go with wasm32 or cuda")
+    only = None if dtypes is None else [as_dtype(text.strip()) for text in dtypes.split(",")]
     check_replaceable(output)
     models = [path for path in sources or [] if path.suffix == ".pt2"]
-    if models and (len(models) > 1 or select or torch or platform.gpus):
+    if models and (len(models) > 1 or select or dtypes or torch or platform.gpus):
         raise InvalidValueError(
-            "a model is built alone: not with another, --select, --torch or cuda"
+            "a model is built alone: not with another, --select, --dtypes, --torch or cuda"
         )
     if strict and not models:
         raise InvalidValueError("--strict is for a model; give an operator `strict=True`")
@@ -85,7 +90,7 @@ def build(
         )
     else:
         promotion, used = TORCH if torch else NUMPY, None
-        contents = choose(declared, selection, allow_missing, promotion, bool(platform.gpus))
+        contents = choose(declared, selection, allow_missing, promotion, bool(platform.gpus), only)
     for warning in contents.warnings:
         print(f"warning: {warning}", file=sys.stderr)
 

@@ -4,11 +4,12 @@ import math
 import operator
 from typing import Any
 
+from opsmith.errors import ArgumentError
 from opsmith.frontend import views
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.primitive_calls import operand_type
-from opsmith.frontend.trace import current
+from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL
@@ -37,6 +38,8 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
     trace.match(q.node.shape[-1], k.node.shape[-1], *problem)
     trace.match(k.node.shape[-2], v.node.shape[-2], *problem)
     dtype = operand_type(Rule.QUOTIENT, [q, k, v])
+    if dtype.kind == "c":
+        raise ArgumentError(located(f"attention is not defined for {dtype}"))
     # A GPU multiplies half types as they are.
     q, k, v = (Value(convert(x, dtype if trace.on_gpu else dtype.compute)) for x in (q, k, v))
     if scale is None:

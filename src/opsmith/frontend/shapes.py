@@ -23,6 +23,7 @@ class Shapes:
     solved: dict[Symbol, Dim] = field(default_factory=dict)  # undeclared sizes, in terms of others
     guards: dict[Dim, None] = field(default_factory=dict)  # assumed to be zero
     requirements: dict[Dim, Requirement] = field(default_factory=dict)
+    apart: bool = True  # whether it is an error to need two declared sizes to be the same
 
     def resolve(self, dim: Dim) -> Dim:
         return sizes.substitute(dim, self.solved) if self.solved else dim
@@ -116,7 +117,7 @@ class Shapes:
             return difference == 0
         # Sizes that were declared apart are not the same. Derived ones, such as halves, may be.
         declared = all(isinstance(d, int) or isinstance(sizes.lone_atom(d), Symbol) for d in (a, b))
-        return not declared and self.require(a - b, kind, message)
+        return not (declared and self.apart) and self.require(a - b, kind, message)
 
     def stretches(self, dim: Dim, other: Dim, kind: type[Exception], message: str) -> bool:
         """Whether `dim` is 1, and so broadcasts against `other`."""

@@ -41,7 +41,7 @@ def padded(x: Value, axis: int, before: Dim, after: Dim, fill: Any) -> Value:
     size = x.node.shape[axis]
     start, end = (sizes.minimum(sizes.positive_part(at), size) for at in (-before, size + after))
     x = part(x, axis, start, length := sizes.positive_part(end - start))
-    total = size + before + after
+    total = sizes.positive_part(size + before + after)  # one term, however many axes multiply
     first = sizes.minimum(sizes.positive_part(before), total - length)
 
     def filler(width: Dim) -> list[Value]:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 _serials = itertools.count()
@@ -95,9 +95,13 @@ class Size:
         return text[3:] if text[1] == "+" else f"-{text[3:]}"
 
     def __add__(self, other: "Dim") -> "Dim":
-        return _collect([*self.terms.items(), *terms(other).items()])
+        return _collect([*self.terms.items(), *terms(other).items()]) if other else self
 
     def __mul__(self, other: "Dim") -> "Dim":
+        if isinstance(other, int):
+            if other in (0, 1):
+                return other and self
+            return Size({atoms: factor * other for atoms, factor in self.terms.items()})
         pairs = itertools.product(self.terms.items(), terms(other).items())
         return _collect(
             (tuple(sorted(a + b, key=lambda atom: atom.key)), f * g) for (a, f), (b, g) in pairs
@@ -218,6 +222,7 @@ def _positive_part_by_kinks(dim: Dim) -> Dim | None:
     return result
 
 
+@lru_cache(maxsize=4096)
 def positive_part(dim: Dim) -> Dim:
     """max(dim, 0), in a form that makes the sizes of `x[1:]` and `x[:-1]` equal."""
     if len(terms(dim)) > _MOST_TERMS:

@@ -91,12 +91,15 @@ class SchemaRunner(Runner):
         with current().following(TORCH):
             return self.kernels.body()([as_given(*pair) for pair in self.given(values)])
 
+    @staticmethod
+    def _dtypes(kernel: SchemaKernel, tensors: list[Any]) -> tuple[Any, ...]:
+        return kernel.pattern, *(getattr(tensor, "dtype", None) for tensor in tensors)
+
     def _counted(
         self, kernel: SchemaKernel, tensors: list[Any], keywords: dict[str, Any], **out: Any
     ) -> Any:
         """Where the data gives a size, a kernel of its own finds that first."""
-        key = (kernel.pattern, *(getattr(tensor, "dtype", None) for tensor in tensors))
-        if key not in self.kernels.counting:
+        if (key := self._dtypes(kernel, tensors)) not in self.kernels.counting:
             try:
                 return kernel.engine(*tensors, **keywords, **out)
             except NeedsProcedure:
@@ -144,7 +147,11 @@ class SchemaRunner(Runner):
                 static = index not in spelled or engine.is_static(spelled[index], value)
                 role = keyword_role(static, value, default_of(argument))
             given.append(Given(argument.name or "", role, value, argument.type.is_optional))
-        return Call(self.name, given, engine.for_caller(tensors), tensors, keywords)
+        # A size that depends on the data has no one graph.
+        is_counted = self._dtypes(kernel, tensors) in self.kernels.counting
+        return Call(
+            self.name, given, None if is_counted else engine.for_caller(tensors), tensors, keywords
+        )
 
     def _outs(self, kernel: SchemaKernel, targets: Sequence[Any]) -> tuple[Any, ...]:
         outs: list[Any] = []

@@ -16,7 +16,7 @@ from opsmith.frontend.body import as_output
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift
+from opsmith.frontend.value import Value, from_dim, lift
 from opsmith.ir.dtypes import INT64
 from opsmith.ir.sizes import Dim
 from opsmith.library.bodies import LoopBody, PythonBody
@@ -66,8 +66,17 @@ class Counts(NamedTuple):
     finds: bool = False
 
 
-class _Found(Exception):
+class Found(Exception):
     """Stops a body at the size that is to be found."""
+
+
+def counted_by(size: Dim | None, number: Value) -> Dim:
+    """`number` as a size, if a caller has found it."""
+    if size is None:
+        raise Found(number)
+    problem = "a size that depends on the data is not that of the output"
+    current().check((number != from_dim(size)).node, InvalidValueError, problem)
+    return size
 
 
 class SchemaKernel:
@@ -122,11 +131,7 @@ class SchemaKernel:
 
     @staticmethod
     def _count(given: Iterator[Value], number: Value) -> Dim:
-        if (tensor := next(given, None)) is None:
-            raise _Found(number)
-        problem = "a size that depends on the data is not that of the output"
-        current().check((number != tensor.shape[0]).node, InvalidValueError, problem)
-        return tensor.node.shape[0]
+        return counted_by(next((tensor.node.shape[0] for tensor in given), None), number)
 
     def _trace(self, tensors: Sequence[Any], keywords: dict[str, Any]) -> tuple[Value, ...]:
         flat, pattern = iter(tensors), iter(self.pattern)
@@ -142,7 +147,7 @@ class SchemaKernel:
         current().counter = partial(self._count, flat) if self.counts else None
         try:
             result = self.body(values)
-        except _Found as found:
+        except Found as found:
             return (Value(found.args[0].node),)
         if self.counts and self.counts.finds:
             return (astype(-1, INT64),)

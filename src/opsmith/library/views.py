@@ -15,6 +15,7 @@ from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Input
 from opsmith.library.overloads import SchemaRunner
 from opsmith.library.storage import check_storage
+from opsmith.operators import observers
 
 _MAY_COPY = ("reshape", "flatten", "contiguous")
 
@@ -27,6 +28,8 @@ class ViewRunner(SchemaRunner):
             if name.root == "view" and result.place:  # it fails where `reshape` would copy
                 return result.through(None, result.node)
             return handed_over(result, x, when_dense=name.root == "contiguous")
+        if observers.active:
+            observers.notify(self.observed(values))
         if framework_of(x) == "torch":  # only PyTorch can tell its autograd of a view
             import torch
 

@@ -21,12 +21,13 @@ __all__ = [
     "std", "sum", "take", "transpose", "unstack", "var", "vecdot",
 ]  # fmt: skip
 
-_TENSORS = ("x", "x1", "x2", "weight", "bias", "indices")
+TENSORS = ("x", "x1", "x2", "weight", "bias", "indices")
 _MOST_PIECES = 32
+COMPILED: list[str] = []  # the functions that are not views
 
 
 @lru_cache(maxsize=256)
-def _operator(name: str, count: int) -> FunctionEngine:
+def engine_for(name: str, count: int) -> FunctionEngine:
     """Runs a traced function on `count` tensors. Its other arguments come as a static keyword."""
 
     def body(*tensors: Any, settings: tuple[tuple[str, Any], ...]) -> Any:
@@ -51,23 +52,26 @@ def _public(name: str, direct: Callable[..., Any], summary: str) -> Callable[...
 
 
 def _compiled(name: str, summary: str) -> Callable[..., Any]:
+    COMPILED.append(name)
     signature = inspect.signature(FUNCTIONS[name])
-    tensors = [parameter for parameter in signature.parameters if parameter in _TENSORS]
+    tensors = [parameter for parameter in signature.parameters if parameter in TENSORS]
 
     def direct(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         arrays = [given.pop(tensor, None) for tensor in tensors]
         settings = tuple((k, tuple(v) if isinstance(v, list) else v) for k, v in given.items())
-        return _operator(name, len(arrays))(*arrays, settings=settings, out=out)
+        return engine_for(name, len(arrays))(*arrays, settings=settings, out=out)
 
     return _public(name, direct, summary)
 
 
 def _joined(name: str, summary: str) -> Callable[..., Any]:
+    COMPILED.append(name)
+
     def direct(arrays: Any, /, axis: int | None = 0) -> Any:
         arrays = list(arrays)
         if len(arrays) <= _MOST_PIECES:
-            return _operator(name, len(arrays) or 1)(*arrays, settings=(("axis", axis),))
+            return engine_for(name, len(arrays) or 1)(*arrays, settings=(("axis", axis),))
         batches = (arrays[i : i + _MOST_PIECES] for i in range(0, len(arrays), _MOST_PIECES))
         return concat([direct(batch, axis) for batch in batches], axis)
 

@@ -129,10 +129,36 @@ class Tracer:
                 break
             shapes = [tuple(map(known.resolve, shape)) for shape in shapes]
             bounded = {symbol: known.resolve(dim) for symbol, dim in bounded.items()}
+        return self._finished(trace, graph, bounded, given)
+
+    def for_any(
+        self,
+        arguments: tuple[Argument, ...],
+        shapes: Mapping[str, Shape],
+        examples: Mapping[Symbol, Dim],
+    ) -> Traced:
+        """A trace for every value of these symbols. Only a body's questions go by the examples."""
+        known = partial(Shapes, examples, apart=False)
+        trace, graph = self._attempt(known, arguments, list(shapes.values()))
+        # Arrays have no negative size, but a symbol may stand for another integer.
+        bounded = {
+            x: x.size for x in sizes.bind(*[list(shapes.values())[-1]] * 2) if x.low > -math.inf
+        }
+        return self._finished(trace, graph, bounded, dict.fromkeys(shapes, ()), True)
+
+    def _finished(
+        self,
+        trace: Trace,
+        graph: Graph,
+        bounded: Mapping[Symbol, Dim],
+        given: Mapping[str, tuple[int, ...]],
+        signed: bool = False,
+    ) -> Traced:
         guards: dict[Dim, str] = {}
+        known = trace.shapes
         for symbol, dim in bounded.items():
             # `largest` does not simplify, which would assume the very bounds that are tested.
-            if symbol.low:
+            if symbol.low or signed:
                 guards[sizes.largest(int(symbol.low) - dim, 0)] = (
                     f"{symbol} must be at least {symbol.low}"
                 )

@@ -49,6 +49,8 @@ def _details(call: Call) -> dict[str, Any]:
     for name, role, value, optional in call.arguments:
         if role is Role.TENSOR and (optional or _form(value) != "tensor"):
             details[name] = _form(value)
+        elif role is Role.NUMBER and isinstance(value, complex | np.complexfloating):
+            details[name] = "complex"
         elif role is Role.NUMBER and optional:
             details[name] = "number"
         elif role is Role.STATIC:

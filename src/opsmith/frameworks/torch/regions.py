@@ -15,10 +15,15 @@ from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import Trace
 from opsmith.frontend.value import Value, as_tuple
+from opsmith.ir.convolution import Windowed
 from opsmith.ir.dtypes import as_dtype
+from opsmith.ir.indexed import Routine
 from opsmith.ir.leaves import Input
-from opsmith.operators.definition import MAX_OPERANDS, define, with_parameters
+from opsmith.operators.definition import MAX_ARGUMENTS, define, with_parameters
 from opsmith.operators.function_engine import FunctionEngine
+
+_ORDER = "opsmith.order"  # in a node's `meta`, if it is not the order that the graph expects
+_CONVOLUTION = torch.ops.aten.convolution.default
 
 
 def _is_tensor(node: fx.Node) -> bool:
@@ -56,10 +61,13 @@ def _stand_in(fake: Any, trace: Trace) -> Any:
     return Value(trace.emit(Input(len(trace.nodes()), shape), (), as_dtype(fake.dtype)))
 
 
-def _is_supported(node: fx.Node) -> bool:
-    """Tries the node by itself, at the example's sizes."""
+def _obstacle(node: fx.Node) -> str | None:
+    """Why we cannot run the node. It is tried by itself, at the example's sizes."""
     if node.op != "call_function" or importer.lowering(node.target) is None:
-        return False
+        if importer.is_random(node.target):
+            return "it draws from PyTorch's generator"
+        is_mutable = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+        return "it writes to its argument" if is_mutable else "opsmith has no such operator"
     trace, symbols = Trace(TORCH, elementwise=False), dict[Any, Any]()
     trace.on_gpu = getattr(_device(node), "type", None) == "cuda"
     try:
@@ -72,9 +80,27 @@ def _is_supported(node: fx.Node) -> bool:
                 }
             importer.run_nodes([node], values, symbols)
             _stand_in(node.meta["val"], trace)
-    except (TypeError, ValueError, IndexError, KeyError, AttributeError):
-        return False
-    return node in values and values[node] is not None and len(values) < MAX_OPERANDS // 2
+    except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
+        return str(error).partition("\n")[0]
+    if trace.on_gpu and (
+        lacking := [x for x in trace.nodes() if isinstance(x.op, Routine | Windowed)]
+    ):
+        return f"there is no CUDA kernel for {lacking[0].op.name}"
+    if len(values) >= MAX_ARGUMENTS // 2:
+        return "it has too many operands"
+    return "it gives no tensor" if values.get(node) is None else None
+
+
+def _order(node: fx.Node) -> list[int]:
+    return node.meta.get(_ORDER) or fakes.memory_order(node.meta["val"])
+
+
+def _channels_last(node: fx.Node) -> list[int]:
+    return [0, *range(2, node.meta["val"].dim()), 1]
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(d) for d in range(len(order))]
 
 
 @dataclass
@@ -89,10 +115,20 @@ class Region:
         expects, as a later `view` may rely on them."""
         names = [f"x{k}" for k in range(len(self.inputs))]
         keywords = [f"n{k}" for k in range(len(self.numbers))]
-        orders = [fakes.memory_order(node.meta["val"]) for node in self.outputs]
+        orders = list(map(_order, self.outputs))
+        # The passes must see where an image has its channels, to keep them there.
+        images = {
+            k: order
+            for k, x in enumerate(self.inputs)
+            if len(order := _order(x)) > 3 and order == _channels_last(x)
+        }
 
         def body(*tensors: Any, **numbers: Any) -> tuple[Value, ...]:
-            values, symbols = dict(zip(self.inputs, tensors, strict=True)), dict[Any, Any]()
+            given = (
+                x.transpose(_inverse(images[k])) if k in images else x
+                for k, x in enumerate(tensors)
+            )
+            values, symbols = dict(zip(self.inputs, given, strict=True)), dict[Any, Any]()
             for node, value in (*values.items(), *zip(self.numbers, numbers.values(), strict=True)):
                 importer.bind_sizes(node.meta["val"], value, symbols)
             importer.run_nodes(self.nodes, values, symbols)
@@ -101,9 +137,9 @@ class Region:
             )
 
         fixed = {
-            name: Tensor(node.meta["val"].shape, node.meta["val"].dtype)
-            for name, node in zip(names, self.inputs, strict=True)
-            if all(isinstance(size, int) for size in node.meta["val"].shape)
+            names[k]: Tensor([fake.shape[d] for d in images.get(k, range(fake.dim()))], fake.dtype)
+            for k, fake in enumerate(node.meta["val"] for node in self.inputs)
+            if all(isinstance(size, int) for size in fake.shape)
         }
         definition = define(with_parameters(body, names, keywords), "region", static=keywords)
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -112,11 +148,14 @@ class Region:
                 promotion=TORCH, annotations=fixed, result_order="C", allow_tf32=tf32
             )
         )
-        count, moved = len(names), [(k, o) for k, o in enumerate(orders) if o != sorted(o)]
-        undo = [(index, [order.index(d) for d in sorted(order)]) for index, order in moved]
+        count = len(names)
+        undo = [(k, _inverse(order)) for k, order in enumerate(orders) if order != sorted(order)]
 
         def region(*args: Any) -> Any:
-            result = function(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
+            tensors = list(args[:count])
+            for index, order in images.items():
+                tensors[index] = tensors[index].permute(order)
+            result = function(*tensors, **dict(zip(keywords, args[count:], strict=True)))
             results = list(result) if isinstance(result, tuple) else [result]
             for index, back in undo:
                 results[index] = results[index].permute(back)
@@ -132,6 +171,7 @@ class Partition:
     def __init__(self, graph: fx.Graph) -> None:
         self.free: set[fx.Node] = set()
         self.ours: set[fx.Node] = set()
+        self.reasons: dict[fx.Node, str] = {}  # for the rest
         self.phase: dict[fx.Node, int] = {}  # PyTorch's are even, and ours odd
         latest = 0
         for node in graph.nodes:
@@ -148,11 +188,41 @@ class Partition:
         if node.target is operator.getitem:
             for kind in (self.free, self.ours):
                 kind.update([node] * (node.args[0] in kind))
-        elif _is_supported(node):
-            if importer.computes_nothing(node.target):
-                self.free.add(node)
-            elif self._stays_on_its_device(node):
-                self.ours.add(node)
+        elif obstacle := _obstacle(node):
+            self.reasons[node] = obstacle
+        elif importer.computes_nothing(node.target):
+            self.free.add(node)
+        elif self._stays_on_its_device(node):
+            self.ours.add(node)
+        else:
+            self.reasons[node] = "it reads no tensor on its own device, or one on another"
+
+    def _only_we_read(self, node: fx.Node) -> bool:
+        return all(
+            user in self.ours or (user in self.free and self._only_we_read(user))
+            for user in node.users
+        )
+
+    def save_channels_last(self, saved: Iterable[fx.Node], backward: "Partition") -> None:
+        """An image that goes from our forward regions to our backward ones is never transposed."""
+        readers = {x.name: x for x in backward.phase if x.op == "placeholder"}
+        images: set[fx.Node] = set()
+        for node in self.phase:
+            if node.target is _CONVOLUTION or not images.isdisjoint(node.all_input_nodes):
+                images.update(
+                    [node]
+                    * all(
+                        x.dim() > 3
+                        for x in as_tuple(node.meta.get("val"))[:1]
+                        if isinstance(x, torch.Tensor)
+                    )
+                )
+        for node in saved:
+            reader = readers.get(node.name)
+            if node in images and node in self.ours and reader and backward._only_we_read(reader):
+                users = [x for x in node.users if x.op != "output"]
+                if all(x in self.ours or (x in self.free and self._only_we_read(x)) for x in users):
+                    node.meta[_ORDER] = reader.meta[_ORDER] = _channels_last(node)
 
     def _stays_on_its_device(self, node: fx.Node) -> bool:
         """A region runs where its inputs are. A 0-d tensor on the CPU may go to a GPU's."""
@@ -199,7 +269,7 @@ class Partition:
 
     def _regions(self, members: list[fx.Node]) -> Iterator[Region]:
         region = self._region(members)
-        if len(region.inputs) + len(region.numbers) + len(region.outputs) < MAX_OPERANDS:
+        if len(region.inputs) + len(region.numbers) + len(region.outputs) < MAX_ARGUMENTS:
             yield from [region] * bool(region.outputs)
             return
         # An item of a tuple stays with the node that makes it.
@@ -211,11 +281,11 @@ class Partition:
         yield from self._regions([node for node in members if node in early])
         yield from self._regions([node for node in members if node not in early])
 
-    def steps(self, nodes: Iterable[fx.Node]) -> Iterator[Region | fx.Node]:
+    def steps(self) -> Iterator[Region | fx.Node]:
         """All that must run, in order. Free nodes and sizes are left to their users."""
         needed = (
             x
-            for x in nodes
+            for x in self.phase
             if x not in self.free
             and (x.op == "placeholder" or not isinstance(x.meta.get("val"), SYMBOLIC))
         )

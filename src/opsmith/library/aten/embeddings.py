@@ -17,6 +17,7 @@ from opsmith.ir.sizes import Dim
 from opsmith.library.aten.common import (
     at_least,
     counted,
+    flag,
     has_kind,
     has_rank,
     refuse,
@@ -109,12 +110,8 @@ def _embedding_bag(
         result = gathered_back(fn.where(kept[:, None], rows, 0), bags, 0, shape)
         result = result / fn.maximum(sizes, 1)[:, None] if mode == _MEAN else result
     # PyTorch's quickest way to sum gives no bag for each index.
-    is_quick = (
-        mode == _SUM
-        and weight.type is not FLOAT64
-        and isinstance(padding_idx, int)
-        and padding_idx < 0
-    )
+    is_quick = mode == _SUM and weight.type is not FLOAT64
+    length = length * flag(as_dim(padding_idx) + 1) if is_quick else length
     index_type = indices.type if indices.type is offsets.type else INT64
-    others = part(bags, 0, 0, 0 if is_quick else length), sizes, winners
+    others = part(bags, 0, 0, length), sizes, winners
     return astype(result, weight.type), *(astype(x, index_type) for x in others)

@@ -4,11 +4,12 @@ import math
 from functools import partial
 from typing import Any
 
-from opsmith.errors import RangeError, TraceError
+from opsmith.errors import RangeError
 from opsmith.frontend import views
 from opsmith.frontend.body import as_output
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.indexing import count_of
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, as_dim, lift
@@ -81,22 +82,29 @@ def counted_from(start: Any, step: Any, count: Any, dtype: Any) -> Value:
     return astype((steps if whole else astype(steps, FLOAT64)) * step + start, dtype)
 
 
+def _cut(x: Any) -> Any:
+    if isinstance(number := _number(x), float):
+        return int(number) if math.isfinite(number) else x
+    return fn.trunc(x) if lift(x).type.kind == "f" else x
+
+
 def arange(end: Any, start: Any = 0, step: Any = 1, dtype: Any = None, **options: Any) -> Value:
     check_place(**options)
     if dtype == "int64":  # PyTorch cuts the bounds before it counts
-        start, end, step = (
-            int(n) if isinstance(n := _number(x), float) and math.isfinite(n) else x
-            for x in (start, end, step)
-        )
+        start, end, step = map(_cut, (start, end, step))
     first, last, stride = bounds = [_number(x) for x in (start, end, step)]
     whole = all(lift(x).type.kind in "biu" for x in (start, end, step))
-    if None in bounds or not (whole or all(isinstance(x, int | float) for x in bounds)):
-        raise TraceError(located("arange needs bounds that are fixed, or that are sizes"))
-    if not whole and not all(map(math.isfinite, bounds)):
-        raise RangeError(located(f"arange cannot go from {first} to {last}"))
+    is_known = None not in bounds and (whole or all(isinstance(x, int | float) for x in bounds))
+    if not whole:
+        is_finite = fn.isfinite(lift(end) - start)
+        insist(is_finite, located("arange needs finite bounds"), RangeError)
     insist(lift(step) != 0, located("arange's step cannot be 0"))
     insist((lift(end) - start) * step >= 0, located("arange's step must go towards its end"))
-    if whole:
+    if not is_known:
+        span = lift(end) - start
+        steps = -(-span // step) if whole else fn.ceil(astype(span, FLOAT64) / step)
+        count = count_of(astype(steps, INT64), "the length of arange")
+    elif whole:
         stride = sizes.magnitude(stride)
         count = sizes.floordiv(sizes.magnitude(last - first) + stride - 1, stride)
     else:

@@ -8,8 +8,9 @@ import numpy as np
 import opsmith as ops
 from opsmith.errors import ArgumentError
 from opsmith.frontend.attention import attention
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import from_dim
+from opsmith.frontend.size_calls import insist
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import from_dim, lift
 from opsmith.frontend.windows import padded
 from opsmith.ir import dtypes, sizes
 from opsmith.library.aten.common import counted, has_kind, has_rank, refuse, same_dtype, wide
@@ -70,15 +71,13 @@ def scaled_dot_product_attention(
 def _norms(differences: Any, p: Any) -> Any:
     """Over the last axis. None has a gradient where it is 0."""
     lengths = ops.abs(wide(differences))
-    if p < 0:
-        raise refuse(f"p cannot be negative, as {p} is")
-    if p in (0, 1, math.inf):
-        most = ops.max(padded(lengths, lengths.ndim - 1, 1, 0, 0), -1)
-        return (
-            most if p > 1 else ops.sum(lengths if p else (lengths != 0).astype(lengths.dtype), -1)
-        )
+    insist(lift(p) >= 0, located("p cannot be negative"))
+    most = ops.max(padded(lengths, lengths.ndim - 1, 1, 0, 0), -1)
+    if (known := lift(p).node.number) in (0, 1, math.inf):
+        return most if known > 1 else ops.sum(lengths if known else ops.sign(lengths), -1)
     total = ops.sum(ops.where(lengths == 0, 0, lengths**p), -1)
-    return ops.where(total == 0, 0, total ** (1 / p))
+    root = ops.where(total == 0, 0, total ** (1 / p))
+    return root if known else ops.where(p == 0, total, ops.where(p == math.inf, most, root))
 
 
 def _cdist_forward(x1: Any, x2: Any, p: Any, compute_mode: Any) -> Any:

@@ -27,8 +27,11 @@ from opsmith.library.aten.common import (
 Taps = list[tuple[Any, Any]]  # positions along an axis, and their weights
 
 
-def _scaled(size: Dim, factor: float) -> Dim:
+def _scaled(size: Dim, factor: Any) -> Dim:
     """PyTorch rounds the product to float64 first. With a short fraction, that is exact."""
+    if isinstance(factor, Value):
+        scaled = fn.floor(astype(from_dim(size), FLOAT64) * factor)
+        return indexing.count_of(astype(scaled, INT64), "a scaled size")
     above, below = factor.as_integer_ratio()
     if below <= 1024:
         return sizes.floordiv(size * above, below)

@@ -47,6 +47,7 @@ def view(self: Value, size: Any) -> Value:
     if open_ends := [n for n in shape if not isinstance(n, int) and sizes.bounds(n)[0] == -1]:
         at_most(sum(flag(-n) for n in open_ends), 1, "only one size can be -1")
         known = sizes.product(map(sizes.magnitude, shape))
+        at_most(sum(flag(-n) for n in open_ends), known, "-1 could be any size beside a 0")
         rest = sizes.floordiv(sizes.product(self.node.shape), known)
         shape = tuple(sizes.maximum(n, flag(-n) * rest) if n in open_ends else n for n in shape)
     return views.reshape(self, shape)
@@ -66,7 +67,7 @@ def flatten(self: Value, start_dim: int, end_dim: int) -> Value:
 
 def unflatten(self: Value, dim: int, sizes: Any) -> Value:
     dim = views.one_axis(dim, self.ndim)
-    pieces = views.reshape(views.filled(self.node.shape[dim], 0, self.type), sizes).node.shape
+    pieces = view(views.filled(self.node.shape[dim], 0, self.type), sizes).node.shape
     return views.reshape(self, resized(self.node.shape, dim, *pieces))
 
 
@@ -175,11 +176,11 @@ def split(self: Value, split_size: Any, dim: int) -> list[Value]:
     return split_with_sizes(self, [*[each] * (count - 1), size - each * (count - 1)], dim)
 
 
-def chunk(self: Value, chunks: int, dim: int) -> list[Value]:
-    at_least([chunks], 1, "chunks")
+def chunk(self: Value, chunks: Any, dim: int) -> list[Value]:
+    at_least([chunks := as_dim(chunks)], 1, "chunks")
     size = self.node.shape[views.one_axis(dim, self.ndim)]
     if current().shapes.is_zero(size):
-        return [self] * chunks
+        return [self] * current().shapes.pinned(chunks)
     return split(self, sizes.floordiv(size + chunks - 1, chunks), dim)
 
 

@@ -2,8 +2,7 @@
 #pragma once
 #include "block.h"
 #include "cpu.h"
-#include "program.h"
-#include "signatures.h"
+#include "forms.h"
 #if OPSMITH_WEIGHTS
 #include "weights.h"
 #endif
@@ -30,19 +29,17 @@ class Call {
     if (!infers_ && !has_weights())
       return say(UPPER(BAD_WEIGHTS)).add("the weights have not been loaded");
 #endif
-    int isa = -1, furthest = 0;
-    for (int level : kCpuLevels) isa += level <= cpu_level();
-    if (isa < 0 && !infers_)
-      return say(UPPER(UNSUPPORTED))
-          .add("this processor lacks " OPSMITH_TARGET ", which the library was built for");
+    for (int level : kCpuLevels) isa_ += level <= cpu_level();
+    if (isa_ < 0 && !infers_) return unsupported();
+    int furthest = 0;
     for (const Signature* s = op_.signatures; s < op_.signatures + op_.signature_count; s++) {
       int matching = items_.matching(*s);
       furthest = max(furthest, matching);
       if (matching != items_.count || matching != (infers_ ? s->input_items : s->items)) continue;
       signature_ = s;
-      table_ = s->table + max(isa, 0) * s->table_size;
       items_.arrange(*s, arrays_);
-      int status = OPSMITH_STEPS && s->code ? call_program() : call_elementwise();
+      int status = has_form() ? apply_form() : 0;
+      if (!status) status = OPSMITH_STEPS && s->code ? call_program() : call_elementwise();
       if (status != kOtherShapes) return (Status)status;
     }
     return refuse(furthest);
@@ -53,13 +50,60 @@ class Call {
   int outputs() const { return signature_->outputs; }
   const Array& input(int k) const { return arrays_[k]; }
   const Array* place(int index, const Output& wanted) {
-    refusal_ = infers_ ? report(index, wanted) : accept(index, wanted);
+    if (OPSMITH_FORMS && found_.data) return &found_;
+    Output unfolded;
+    const Output& seen = has_form() ? unfolded : wanted;
+    if (has_form() && !frame_.unfold(index, wanted, unfolded))
+      refusal_ = say(UPPER(BAD_SHAPE)).add("the arguments do not suit the rank of the input");
+    else refusal_ = infers_ ? report(index, seen) : check_shape(index, seen);
+    if (!refusal_ && has_form()) frame_.fold(inputs() + index, output(index));
+    if (!refusal_ && !infers_) refusal_ = accept(index, wanted);
     return refusal_ ? nullptr : &output(index);
   }
 
  private:
   Message say(Status status) const { return Message(status, op_.name); }
   Array& output(int index) { return arrays_[inputs() + index]; }
+  bool has_form() const { return OPSMITH_FORMS && signature_->form; }
+  const void* const* table() const {
+    return signature_->table + max(isa_, 0) * signature_->table_size;
+  }
+
+  Status unsupported() const {
+    return say(UPPER(UNSUPPORTED))
+        .add("this processor lacks " OPSMITH_TARGET ", which the library was built for");
+  }
+
+  // A status, or kOtherShapes.
+  int apply_form() {
+    const Signature& own = *signature_;
+    if (const char* problem = frame_.arrange(own, items_, arrays_)) {
+      unfit_ = problem;
+      return kOtherShapes;
+    }
+    if (!own.form->finder_count) return UPPER(OK);
+    if (isa_ < 0) return unsupported();
+    if (items_.lacks_data)
+      return say(UPPER(BAD_ARGUMENT)).add("the result's size depends on the data, which is null");
+    int status = 0, &known = arrays_[own.inputs - 1].rank;
+    for (int k = 0; k < own.form->finder_count && !status; k++, known++) {
+      signature_ = own.form->finders + k;
+      found_ = {(char*)frame_.integer(known), 0, 8};
+      // `infer` has no workspace to give.
+      API(context) context = context_ ? *context_ : API(context){};
+      context.workspace = nullptr;
+      Backend backend(op_.name, &context);
+      i64 registers[OPSMITH_REGISTERS];
+      Run run({signature_->code, backend.table(table(), signature_->table_size)}, registers);
+      status = run_program(run, *this, &backend);
+      if (status == kOtherShapes) unfit_ = signature_->errors[run.reason];
+      else if (status)
+        status = explain(status, run.has_shapes ? UPPER(BAD_DATA) : UPPER(BAD_SHAPE));
+    }
+    signature_ = &own;
+    found_.data = nullptr;
+    return status;
+  }
 
   // No signature took the call. `furthest` is the most items that fitted any.
   Status refuse(int furthest) {
@@ -91,20 +135,24 @@ class Call {
       planned_strides_[d] = bytes;
       overflows |= __builtin_mul_overflow(bytes, wanted.shape[d], &bytes);
     }
-    output(index) = {nullptr, wanted.rank, 0, nullptr, planned_strides_};
+    output(index) = {nullptr, wanted.rank, 0, wanted.shape, planned_strides_};
     const bool matters = workspace_bytes_ && signature_->code;
     return overflows && matters ? explain(kTooLarge, UPPER(BAD_SHAPE)) : UPPER(OK);
   }
 
-  // Checks the caller's array for a result.
+  Status check_shape(int index, const Output& wanted) {
+    const Array& given = output(index);
+    if (wanted.is_shape_of(given)) return UPPER(OK);
+    return say(UPPER(BAD_SHAPE))
+        .add("output %d must have shape ", index)
+        .shape(wanted.rank, wanted.shape)
+        .add(", not ")
+        .shape(given.rank, given.shape);
+  }
+
+  // Checks where the caller's array for a result lies.
   Status accept(int index, const Output& wanted) {
     const Array& given = given_[index] = output(index);
-    if (!wanted.is_shape_of(given))
-      return say(UPPER(BAD_SHAPE))
-          .add("output %d must have shape ", index)
-          .shape(wanted.rank, wanted.shape)
-          .add(", not ")
-          .shape(given.rank, given.shape);
     bool clashes = given.repeats();
     for (int other = 0; other < index; other++)
       clashes |= given.data == given_[other].data && given.may_overlap(given_[other]);
@@ -176,13 +224,13 @@ class Call {
     if (workspace_bytes_) *workspace_bytes_ = 0;
     if (infers_) return UPPER(OK);
     for (int k = 0; k < inputs() + outputs(); k++) arrays_[k].add_to(space_);
-    return finish(backend_.map(table_[0], space_));
+    return finish(backend_.map(table()[0], space_));
   }
 
   // A status, or kOtherShapes.
   int call_program() {
     i64 registers[OPSMITH_REGISTERS];
-    Run run({signature_->code, backend_.table(table_, signature_->table_size)}, registers);
+    Run run({signature_->code, backend_.table(table(), signature_->table_size)}, registers);
     const int status = run_program(run, *this, infers_ ? nullptr : &backend_);
     if (status == kOtherShapes) {
       unfit_ = signature_->errors[run.reason];
@@ -217,7 +265,9 @@ class Call {
   Status refusal_;               // of an output
   const char* unfit_ = nullptr;  // why the shapes did not suit a signature
   const Signature* signature_;
-  const void* const* table_;
+  int isa_ = -1;
+  Frame frame_;
+  Array found_{};  // while a finder runs, where its result goes
   Block copies_[OPSMITH_OUTPUTS];
   Items items_;
   Array arrays_[kMaxArrays], given_[OPSMITH_OUTPUTS];

@@ -11,14 +11,16 @@ constexpr int kMaxArrays = max(kMaxOperands, OPSMITH_ARRAYS), kMaxItems = 2 * kM
 
 // One argument of a signature. A list of tensors is its length, and then each of them.
 struct Expected {
-  enum Form : u8 { kTensor, kNumber, kFixed };
+  enum Kind : u8 { kTensor, kNumber, kFixed, kAnyOf };
   enum Rank : i8 { kAnyRank = -1, kHasDims = -2 };
-  Form form;
+  Kind kind;
   u8 dtype;
   i8 rank;
   i16 input, output;  // its place among the kernel's inputs and among its outputs, or -1
-  u16 fixed;          // an index into `kFixedValues`
+  u16 fixed;          // an index into `kFixedValues`, or a bit for each kind that is accepted
 };
+
+struct Form;
 
 struct Signature {
   const Expected* expected;
@@ -28,6 +30,7 @@ struct Signature {
   const void* const* table;  // its kernels and constants, for each instruction set in turn
   int table_size;
   const char* const* errors;  // for each status, from 1
+  const Form* form;           // null unless it takes any rank, axes and integers
 };
 
 struct Export {
@@ -102,18 +105,20 @@ class Items {
     for (int k = 0; k < count; k++) {
       const Expected& expected = signature.expected[k];
       Item& item = items_[k];
-      if (expected.form == Expected::kNumber && item.given.kind != UPPER(TENSOR)) {
+      if (expected.kind == Expected::kNumber && item.given.kind != UPPER(TENSOR)) {
         bool integer = item.given.kind == UPPER(INT);
         if (expected.dtype == kInt64)
           item.number.integer = integer ? item.given.integer : (i64)item.given.real;
-        else item.number.real = integer ? (f64)item.given.integer : item.given.real;
-        item.array = {(char*)&item.number, 0, 8, nullptr, nullptr};
+        else item.number.parts[0] = integer ? (f64)item.given.integer : item.given.real;
+        item.number.parts[1] = 0;
+        item.array = {(char*)&item.number, 0, kDTypes[expected.dtype].bits / 8, nullptr, nullptr};
       }
       if (expected.input >= 0) arrays[expected.input] = item.array;
       if (expected.output >= 0) arrays[signature.inputs + expected.output] = item.array;
     }
   }
 
+  const Argument& given(int k) const { return items_[k].given; }
   bool is_missing(int k) const { return items_[k].given.kind == UPPER(NONE); }
   const char* name(int k) const { return items_[k].name; }
 
@@ -151,6 +156,7 @@ class Items {
   }
 
   int count = 0;
+  bool lacks_data = false;
 
  private:
   struct Item {
@@ -160,24 +166,24 @@ class Items {
     Array array;
     union {
       i64 integer;
-      f64 real;
+      f64 parts[2];
     } number;
   };
 
   static bool fits(const Item& item, const Expected& expected) {
     const Argument& given = item.given;
-    if (expected.form == Expected::kFixed) return equals(given, kFixedValues[expected.fixed]);
+    if (expected.kind == Expected::kFixed) return equals(given, kFixedValues[expected.fixed]);
+    if (expected.kind == Expected::kAnyOf) return expected.fixed >> given.kind & 1;
     if (given.kind == UPPER(TENSOR)) {
       int rank = item.array.rank;
       return item.dtype == expected.dtype &&
              (expected.rank == Expected::kAnyRank ||
               (expected.rank == Expected::kHasDims ? rank > 0 : rank == expected.rank));
     }
-    if (expected.form != Expected::kNumber) return false;
+    if (expected.kind != Expected::kNumber) return false;
     if (expected.dtype == kInt64)
       return given.kind == UPPER(INT) || (given.kind == UPPER(NUMBER) && is_whole(given.real));
-    return expected.dtype == kFloat64 &&
-           (given.kind == UPPER(FLOAT) || given.kind == UPPER(NUMBER) || given.kind == UPPER(INT));
+    return given.kind == UPPER(FLOAT) || given.kind == UPPER(NUMBER) || given.kind == UPPER(INT);
   }
 
   // Returns what is wrong with it, or null.
@@ -188,6 +194,9 @@ class Items {
     item.given = given;
     item.name = name;
     if ((unsigned)given.kind > UPPER(FLOATS)) return "is of no known kind";
+    static constexpr i64 kStep = sizeof(f64);
+    if (given.kind == UPPER(FLOATS))
+      item.array = {(char*)given.pointer, 1, kStep, (const i64*)&item.given.integer, &kStep};
     if (given.kind >= UPPER(TENSORS))
       return given.integer < 0 || (given.integer && !given.pointer) ? "is a null or negative list"
                                                                     : nullptr;
@@ -219,7 +228,8 @@ class Items {
     }
     item.array = {tensor.data ? (char*)tensor.data + tensor.byte_offset : (char*)strides_,
                   tensor.ndim, (int)size, (const i64*)tensor.shape, strides};
-    return with_data && !tensor.data && item.array.count() > 0 ? "has null data" : nullptr;
+    lacks_data |= !tensor.data && item.array.count() > 0;
+    return with_data && lacks_data ? "has null data" : nullptr;
   }
 
   static constexpr int kMaxStrides = 8 * kMaxItems;
