@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from support import as_array
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as trees
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch_samples import op_db
 
 import opsmith as ops
 

@@ -82,7 +82,8 @@ def check_any_image(built, rng):
         agrees(built, "_convolution", x, weight, bias, *lists, False, False, True, True)
     weight, bias, mean, variance = random(4, inputs) ** 2
     agrees(built, "batch_norm", x, weight, bias, mean, variance, False, 0.1, 1e-5, True)
-    agrees(built, "upsample_nearest2d.vec", random(1, 2, 3, 4), None, rng.uniform(1, 3, 2).tolist())
+    image = random(1, 2, 3, rng.choice([4, 130]))
+    agrees(built, "upsample_nearest2d.vec", image, None, rng.uniform(1, 3, 2).tolist())
     for shape in ((), (5,), (3, 1), (3, 5)):
         agrees(built, "addmm", random(*shape), random(3, 4), random(4, 5), beta=2)
 
@@ -106,7 +107,7 @@ def test_names_are_enough(built):
         "out of range or": lambda: built.mean(x, [0] * 99),
         "another rank": lambda: built.cat([x, x[0]]),
         "has another rank": lambda: built.view(np.ones((2,) * 9, np.float32), [-1]),
-        r"must have shape \(3,?\)": lambda: built.mean(x, [0], out=out),
+        r"must have shape \[3\]": lambda: built.mean(x, [0], out=out),
         "step must be at least 1": lambda: built.slice(x, 0, 0, 1, 0),
         "cannot reshape": lambda: built.view(x, [4]),
         "at least -1": lambda: built.view(x, [-2, -3]),

@@ -83,12 +83,9 @@ def test_it_has_every_core_operator():
 def is_refused(call):
     """What docs/schemas.md says that we do not do."""
     given = dict(zip((a.name for a in FUNCTIONAL[call.name].arguments), call.args, strict=False))
-    updates = call.name == "aten::batch_norm" and given["training"]
-    return (
-        "channels_last" in str(call.kwargs)
-        or given.get("dropout_p")
-        or (updates and (given["running_mean"] is not None or given["input"].ndim < 2))
-    )
+    if call.name == "aten::batch_norm":
+        return given["input"].ndim < 2 or (given["training"] and given["running_mean"] is not None)
+    return "channels_last" in str(call.kwargs) or given.get("dropout_p")
 
 
 def comparable(calls):
@@ -100,7 +97,7 @@ def comparable(calls):
 def test_samples():
     """One test, as it takes a while to collect them."""
     for name in NAMES:
-        calls = comparable(calls_by_name(1000 if IS_SWEEP else 3)[name])
+        calls = comparable(calls_by_name(1000 if IS_SWEEP else 12)[name])
         valid = [call for call in calls if call.wanted is not None]
         assert valid, name
         random.Random(0).shuffle(valid)

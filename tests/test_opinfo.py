@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 from support import as_array, interpreted, interpreted_gradients
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as trees
+from torch_samples import op_db
 
 import opsmith as ops
 

@@ -43,7 +43,7 @@ class _Writer(EntryWriter):
     def form(self, form: Arrangement) -> str:
         finders = self.array("Signature", map(self.signature, form.finders))
         arrays = f"{self.roles(form.inputs)}, {self.roles(form.outputs)}, {finders}"
-        return self.array("Form", [f"{{{arrays}, {len(form.inputs)}, {len(form.finders)}}}"])
+        return self.array("Arrangement", [f"{{{arrays}, {len(form.inputs)}, {len(form.finders)}}}"])
 
     def signature(self, s: Signature) -> str:
         self.sources.has_drivers |= not s.step_kinds <= {"map", "take"}

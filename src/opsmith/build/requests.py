@@ -9,7 +9,7 @@ from opsmith.build.declared import Variant
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.ir import dtypes
-from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType
+from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, DType
 from opsmith.library.binding import default_of
 from opsmith.library.patterns import RUN_TIME_TYPES, flattened
 from opsmith.operators.function_engine import FunctionEngine
@@ -164,7 +164,7 @@ def dtypes_of(key: str, details: Mapping[str, Any]) -> list[DType]:
     named = details.get("dtype")
     made = decode_value(named.get("is")) if isinstance(named, dict) else None
     found = [SUPPORTED[x.dtype] for x in parse_key(key)[:1] if x.dtype in SUPPORTED]
-    return [*found, dtypes.as_dtype(made)] if made is not None else found
+    return [*found, dtypes.as_dtype(made)] if made is not None else found or [FLOAT32]
 
 
 def _shared_dtype(

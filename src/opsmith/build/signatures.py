@@ -65,7 +65,7 @@ class Item:
 
 
 class Arrangement(NamedTuple):
-    """A `Form` of native/library/forms.h."""
+    """A form, as in native/library/forms.h."""
 
     inputs: tuple[Role, ...]
     outputs: tuple[Role, ...]

@@ -94,7 +94,7 @@ class SchemaKernel:
         names = list(self._tensor_names())
         # An engine needs a tensor, so a factory is given one that it does not read.
         self.is_factory = not self._tensors
-        names += (f"count__{k}" for k in range(counts.given if counts else self.is_factory))
+        names += (f"count__{k}" for k in range(self.is_factory + (counts.given if counts else 0)))
         if not 0 < len(names) < MAX_OPERANDS - len(others):
             most = MAX_OPERANDS - len(others) - 1
             raise ArgumentError(f"{group.label} takes 1 to {most} tensors, not {len(names)}")
@@ -134,7 +134,7 @@ class SchemaKernel:
         return counted_by(next((tensor.node.shape[0] for tensor in given), None), number)
 
     def _trace(self, tensors: Sequence[Any], keywords: dict[str, Any]) -> tuple[Value, ...]:
-        flat, pattern = iter(tensors), iter(self.pattern)
+        flat, pattern = iter(tensors[self.is_factory :]), iter(self.pattern)
 
         def value(argument: Argument) -> Any:
             if not argument.type.has_tensors:

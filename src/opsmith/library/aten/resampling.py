@@ -77,10 +77,14 @@ def _real_type(x: Value) -> DType:
 
 def upsample_nearest2d(input: Value, output_size: Any, scale_factors: Any) -> Value:
     _one_of(output_size, scale_factors)
-    for axis, size, new, factor in list(_targets(input, output_size, scale_factors)):
+    targets = list(_targets(input, output_size, scale_factors))
+    is_small = astype(from_dim(sum(new for _, _, new, _ in targets)), INT64) <= 128
+    for axis, size, new, factor in targets:
         steps = counted(new)
         at = astype(astype(steps, FLOAT32) * _ratio(size, new, factor, False, FLOAT32), INT64)
-        at = _unless_same(size, new, steps, at)
+        if factor is not None:  # PyTorch's kernel for small images then goes by the sizes alone
+            doubled = _unless_same(2 * size, new, steps >> 1, at)
+            at = fn.where(is_small, _unless_same(size, new, steps, doubled), at)
         input = indexing.take(input, fn.minimum(at, from_dim(size - 1)), axis)
     return input
 

@@ -53,10 +53,10 @@ class Call {
     if (OPSMITH_FORMS && found_.data) return &found_;
     Output unfolded;
     const Output& seen = has_form() ? unfolded : wanted;
-    if (has_form() && !frame_.unfold(index, wanted, unfolded))
+    if (has_form() && !viewer_.unfold(index, wanted, unfolded))
       refusal_ = say(UPPER(BAD_SHAPE)).add("the arguments do not suit the rank of the input");
     else refusal_ = infers_ ? report(index, seen) : check_shape(index, seen);
-    if (!refusal_ && has_form()) frame_.fold(inputs() + index, output(index));
+    if (!refusal_ && has_form()) viewer_.fold(inputs() + index, output(index));
     if (!refusal_ && !infers_) refusal_ = accept(index, wanted);
     return refusal_ ? nullptr : &output(index);
   }
@@ -77,7 +77,7 @@ class Call {
   // A status, or kOtherShapes.
   int apply_form() {
     const Signature& own = *signature_;
-    if (const char* problem = frame_.arrange(own, items_, arrays_)) {
+    if (const char* problem = viewer_.arrange(own, items_, arrays_)) {
       unfit_ = problem;
       return kOtherShapes;
     }
@@ -88,7 +88,7 @@ class Call {
     int status = 0, &known = arrays_[own.inputs - 1].rank;
     for (int k = 0; k < own.form->finder_count && !status; k++, known++) {
       signature_ = own.form->finders + k;
-      found_ = {(char*)frame_.integer(known), 0, 8};
+      found_ = {(char*)viewer_.integer(known), 0, 8};
       // `infer` has no workspace to give.
       API(context) context = context_ ? *context_ : API(context){};
       context.workspace = nullptr;
@@ -266,7 +266,7 @@ class Call {
   const char* unfit_ = nullptr;  // why the shapes did not suit a signature
   const Signature* signature_;
   int isa_ = -1;
-  Frame frame_;
+  Viewer viewer_;
   Array found_{};  // while a finder runs, where its result goes
   Block copies_[OPSMITH_OUTPUTS];
   Items items_;

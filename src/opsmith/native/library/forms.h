@@ -30,7 +30,7 @@ struct Role {
   const Group* groups;
 };
 
-struct Form {
+struct Arrangement {
   enum Rule : u8 {
     kAllIfNone = 1,
     kAllIfEmpty = 2,
@@ -47,7 +47,7 @@ struct Form {
   int input_count, finder_count;
 };
 
-class Frame {
+class Viewer {
  public:
   // Replaces the inputs in `arrays` with their views. Returns why the call does not fit, or null.
   const char* arrange(const Signature& signature, const Items& items, Array* arrays) {
@@ -115,29 +115,31 @@ class Frame {
   }
 
   bool settle_axes(int rules, const Array& lead) {
-    const int rank = lead.rank + !!(rules & Form::kAddsAxis);
-    const int reach = rank ? rank : !!(rules & Form::kTakesScalars);
+    const int rank = lead.rank + !!(rules & Arrangement::kAddsAxis);
+    const int reach = rank ? rank : !!(rules & Arrangement::kTakesScalars);
     u64 seen = 0;
     for (int i = 0; i < axis_count_; i++) {
       if (axes_[i] < -reach || axes_[i] >= reach) return false;
       if (axes_[i] < 0) axes_[i] += reach;
-      if (seen >> axes_[i] & 1 && !(rules & (Form::kSwaps | Form::kSpans))) return false;
+      if (seen >> axes_[i] & 1 && !(rules & (Arrangement::kSwaps | Arrangement::kSpans)))
+        return false;
       seen |= 1ull << axes_[i];
     }
     const int a = axes_[0], b = axes_[1];
-    const bool spans = rules & Form::kSpans, swaps = rules & Form::kSwaps;
+    const bool spans = rules & Arrangement::kSpans, swaps = rules & Arrangement::kSwaps;
     if (spans && a > b) return false;
     if (spans || swaps ||
-        (!axis_count_ && rules & (has_axes_ ? Form::kAllIfEmpty : Form::kAllIfNone))) {
+        (!axis_count_ &&
+         rules & (has_axes_ ? Arrangement::kAllIfEmpty : Arrangement::kAllIfNone))) {
       axis_count_ = 0;
       for (int d = spans ? a : 0; d < (spans ? b + 1 : rank); d++) axes_[axis_count_++] = d;
       if (swaps) axes_[a] = b, axes_[b] = a;
     }
     int kept = 0;
     for (int i = 0; i < axis_count_ && rank; i++)
-      if (!(rules & Form::kUnitsOnly) || lead.shape[axes_[i]] == 1) axes_[kept++] = axes_[i];
+      if (!(rules & Arrangement::kUnitsOnly) || lead.shape[axes_[i]] == 1) axes_[kept++] = axes_[i];
     lengths_[Group::kAxes] = axis_count_ = kept;
-    splice_ = kept && !(rules & Form::kSplicesFirst) ? axes_[0] : 0;
+    splice_ = kept && !(rules & Arrangement::kSplicesFirst) ? axes_[0] : 0;
     return true;
   }
 
@@ -234,7 +236,7 @@ class Frame {
         visit(role.groups[g], s++, sizes_[role.groups[g].symbol + i]);
   }
 
-  const Form* form_;
+  const Arrangement* form_;
   int lengths_[Group::kLengths], has_axes_, axis_count_, splice_, slots_, places_[kMost];
   i64 axes_[kMost + 2], integers_[kMost], sizes_[256];
   View views_[OPSMITH_FORMS ? OPSMITH_ARRAYS : 1];

@@ -20,7 +20,7 @@ struct Expected {
   u16 fixed;          // an index into `kFixedValues`, or a bit for each kind that is accepted
 };
 
-struct Form;
+struct Arrangement;
 
 struct Signature {
   const Expected* expected;
@@ -30,7 +30,7 @@ struct Signature {
   const void* const* table;  // its kernels and constants, for each instruction set in turn
   int table_size;
   const char* const* errors;  // for each status, from 1
-  const Form* form;           // null unless it takes any rank, axes and integers
+  const Arrangement* form;    // null unless it takes any rank, axes and integers
 };
 
 struct Export {
