@@ -6,6 +6,7 @@ operation that does not mind, until the next convolution's transpose undoes it.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from opsmith.ir import sizes
@@ -99,8 +100,11 @@ def _moved(node: Node, args: Sequence[Node], order: Order) -> tuple[Op, list[Nod
                 [_in_order(args[0], order)],
                 new,
             )
-        case Reshape(shape) if found := _regrouped(args[0].shape, shape, order):
-            return Reshape(_picked(shape, found)), [_in_order(args[0], order)], found
+        case Reshape(shape):
+            # If it must copy, the channels can still stay last.
+            for own in (order, (*sorted(order[:-1]), order[-1])):
+                if found := _regrouped(args[0].shape, shape, own):
+                    return Reshape(_picked(shape, found)), [_in_order(args[0], own)], found
         case Take(axis):
             new = _widened(order, axis, len(args[1].shape))
             return Take(place(axis)), [_in_order(args[0], order), args[1]], new
@@ -123,14 +127,15 @@ def _order_through(view: View, order: Order) -> Order:
 
 
 def _is_image(view: View, source: Node) -> bool:
-    """Whether it moves the last dimension to the second place, and that means channels."""
+    """Whether it moves the last dimension to the second place, and that means channels. It may
+    add dimensions after the others."""
     rank = len(source.shape)
     expected = (0, rank - 1, *range(1, rank - 1))
-    if rank < 3 or view.shape != _picked(source.shape, expected):
+    if rank < 3 or view.shape[:rank] != _picked(source.shape, expected):
         return False
     while rank == 3 and isinstance(source.op, Elementwise):  # there it is any transposed matrix
         source = source.args[0]
-    pairs = zip(view.sources, expected, strict=True)
+    pairs = zip_longest(view.sources, expected)
     return all(d in (None, e) for d, e in pairs) and (
         rank > 3 or isinstance(source.op, Convolution)
     )

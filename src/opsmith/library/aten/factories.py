@@ -94,7 +94,9 @@ def arange(end: Any, start: Any = 0, step: Any = 1, dtype: Any = None, **options
         start, end, step = map(_cut, (start, end, step))
     first, last, stride = bounds = [_number(x) for x in (start, end, step)]
     whole = all(lift(x).type.kind in "biu" for x in (start, end, step))
-    is_known = None not in bounds and (whole or all(isinstance(x, int | float) and math.isfinite(x) for x in bounds))
+    is_known = None not in bounds and (
+        whole or all(isinstance(x, int | float) and math.isfinite(x) for x in bounds)
+    )
     if not whole:
         is_finite = fn.isfinite(lift(end) - start)
         insist(is_finite, located("arange needs finite bounds"), RangeError)
