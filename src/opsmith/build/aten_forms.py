@@ -89,7 +89,7 @@ def _norms() -> Entries:
 
 
 def _images() -> Entries:
-    lists = {
+    lists: dict[str, Any] = {
         **dict.fromkeys(("stride", "dilation"), Integers("~*")),
         **dict.fromkeys(("padding", "output_padding"), Integers("~*", fill=0)),
     }
@@ -205,7 +205,7 @@ def _indexed() -> Entries:
     yield "repeat_interleave.Tensor", form("n -> m", repeats=[INT64, INT32])
     for n in range(RANK + 1):
         yield "nonzero", form(f"{'abcdefgh'[:n]} -> mn")
-    unused = {"padding_idx": Unused(-1), "scale_grad_by_freq": Unused(False)}
+    unused: dict[str, Any] = {"padding_idx": Unused(-1), "scale_grad_by_freq": Unused(False)}
     yield "embedding", form("nd, * -> *d", indices=[INT64, INT32], **unused)
     yield "embedding_dense_backward", form("*d, * -> nd")
     for modes, winners in (([0, 1], "o"), (2, "od")):

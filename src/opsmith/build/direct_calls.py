@@ -65,9 +65,7 @@ class DirectCall(Variant):
 
 
 def direct_calls() -> dict[str, Declared]:
-    return {
-        f"opsmith::{name}": Declared(
-            f"opsmith::{name}", (name,), lambda _, n=name: DirectCall(n), True
-        )
-        for name in COMPILED
-    }
+    def declared(name: str) -> Declared:
+        return Declared(f"opsmith::{name}", (name,), lambda _: DirectCall(name), True)
+
+    return {item.name: item for item in map(declared, COMPILED)}

@@ -117,7 +117,9 @@ class Reader:
     def groups(self, pattern: str, is_list: bool = False) -> tuple[Group, ...]:
         tokens = re.findall(r"([~^']*)([a-z*&+@!?#])(\d*)", pattern)
         fixed = sum(sign.isalpha() or self.slots.get(sign) == 1 for _, sign, _ in tokens)
-        return tuple(self._group(*token, RANK - fixed, is_list) for token in tokens)
+        return tuple(
+            self._group(marks, sign, most, RANK - fixed, is_list) for marks, sign, most in tokens
+        )
 
     def _group(self, marks: str, sign: str, most: str, free: int, is_list: bool) -> Group:
         name = {"&": "*", "!": "@"}.get(sign, sign)

@@ -151,7 +151,7 @@ class _Call:
         if isinstance(value, Unused) or value is _Keep:
             self.roles += [Role(forms.KEEP, start)] * (value is _Keep)
             items.append(_any_of(argument))
-            return value is not _Keep and value.seen
+            return isinstance(value, Unused) and value.seen
         items.append(Item(fixed=Fixed.of(argument.name, value)))
         return value
 

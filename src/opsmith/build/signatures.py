@@ -10,8 +10,7 @@ import numpy as np
 
 from opsmith.backends.cpu.backend import CPU
 from opsmith.backends.cuda.backend import Cuda
-from opsmith.backends.program import Program
-from opsmith.backends.protocol import Backend
+from opsmith.backends.protocol import Backend, Program
 from opsmith.build.declared import Variant
 from opsmith.build.forms import Role
 from opsmith.build.requests import Request, Slot, Unbuildable

@@ -88,6 +88,6 @@ def correlated(op: Windowed, x: Value, g: Value) -> Value:
         sizes.floordiv(sizes.product(g.node.shape[:-1]), _PART_WINDOWS),
         sizes.floordiv(_MOST_ELEMENTS, sizes.maximum(elements, 1)),
     )
-    pieces = sizes.maximum(reduce(sizes.minimum, limits, _MOST_PARTS), 1)
+    pieces = sizes.maximum(sizes.least((_MOST_PARTS, *limits)), 1)
     sums = _emitted(Correlation(op.axes, op.groups, pieces), x, g)
     return views.moveaxis(fn.sum(sums, 0), 0, -1)

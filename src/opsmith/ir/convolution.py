@@ -44,14 +44,15 @@ class Windowed(Anchor):
 
     def _meetings(self, number: Number, image: Shape, windows: Shape) -> Iterator[tuple[Any, ...]]:
         """Each tap, the windows in which it is not padding, and the places that it reads there."""
-        axes = [Axis(*map(number, axis)) for axis in self.axes]
+        axes: list[Any] = [Axis(*map(number, axis)) for axis in self.axes]
         for tap in itertools.product(*(range(number(axis.taps)) for axis in self.axes)):
             places = [
                 np.arange(number(count)) * axis.stride + at * axis.dilation - axis.padding
                 for at, axis, count in zip(tap, axes, windows, strict=True)
             ]
             inside = [
-                np.flatnonzero((x >= 0) & (x < n)) for x, n in zip(places, image, strict=True)
+                np.flatnonzero((x >= 0) & (x < n))
+                for x, n in zip(places, map(number, image), strict=True)
             ]
             read = (x[kept] for x, kept in zip(places, inside, strict=True))
             yield tap, (slice(None), *np.ix_(*inside)), (slice(None), *np.ix_(*read))
@@ -137,7 +138,7 @@ class Correlation(Windowed):
         for tap, windows, read in self._meetings(number, x.shape[1:-2], g.shape[1:-2]):
             summed = list(range(3, x.ndim + 1))
             sums = np.einsum(g[windows], [*summed, 0, 1], x[read], [*summed, 0, 2], [0, 1, 2])
-            result[0, :, *tap] = sums.reshape(result.shape[1], result.shape[-1])
+            result[0][:, *map(int, tap)] = sums.reshape(result.shape[1], result.shape[-1])
         return result
 
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 _serials = itertools.count()
@@ -251,6 +251,10 @@ def largest(a: Dim, b: Dim) -> Dim:
 
 def minimum(a: Dim, b: Dim) -> Dim:
     return a - positive_part(a - b)
+
+
+def least(dims: Iterable[Dim]) -> Dim:
+    return reduce(minimum, dims)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:

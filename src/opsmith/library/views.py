@@ -35,7 +35,9 @@ class ViewRunner(SchemaRunner):
 
             theirs = getattr(getattr(torch.ops.aten, name.root), name.overload or "default")
             pairs = zip(self.schema.arguments[1:], values[1:], strict=True)
-            return theirs(x, **{a.name: value for a, value in pairs if not isinstance(value, str)})
+            return theirs(
+                x, **{str(a.name): value for a, value in pairs if not isinstance(value, str)}
+            )
         if not isinstance(x, np.ndarray):
             raise ArgumentError(
                 f"{name}: only NumPy's arrays and PyTorch's tensors have views here"

@@ -94,7 +94,7 @@ def _suits_winograd(op: Convolution, weights: Array) -> bool:
 def _for_winograd(weights: Array) -> Array:
     apart = (_POINTS[:, None] - _POINTS + np.eye(5)).prod(1, keepdims=True)
     turn = np.vstack([np.vander(_POINTS, 3, increasing=True) / apart, [0, 0, 1]])
-    return (np.kron(turn, turn) @ weights.reshape(9, -1)).reshape(-1, weights.shape[-1])  # type: ignore[no-any-return]
+    return (np.kron(turn, turn) @ weights.reshape(9, -1)).reshape(-1, weights.shape[-1])
 
 
 def _of_convolution(kernel: Product, op: Convolution, constant: Constant, dtype: DType) -> Any:

@@ -22,10 +22,13 @@ def _is_better_whole(target: Any) -> bool:
 
 @cache
 def table() -> dict[Any, Any]:
-    rules = {t: rule for t, rule in decomposition_table.items() if name_of(t) in _OTHERS}
+    rules: dict[Any, Any] = {
+        t: rule for t, rule in decomposition_table.items() if name_of(t) in _OTHERS
+    }
+    rules |= _core_aten_decompositions_post_autograd()
     return {
         target: rule
-        for target, rule in (rules | _core_aten_decompositions_post_autograd()).items()
+        for target, rule in rules.items()
         if getattr(target, "namespace", None) == "aten"
         and not (target._schema.is_mutable or _is_better_whole(target) or lowering(target))
     }

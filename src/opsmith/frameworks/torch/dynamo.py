@@ -64,7 +64,7 @@ class _Compiler:
             *args, num_fwd_outputs=num_fwd_outputs, **options
         )
         forward, backward = (Partition(module.graph) for module in modules)
-        results = modules[0].graph.output_node().args[0]
+        results: Any = modules[0].graph.output_node().args[0]
         saved = [x for x in results[num_fwd_outputs:] if x not in results[:num_fwd_outputs]]
         forward.save_channels_last(saved, backward)
         if self._report:  # PyTorch compiles this pass only when it first runs

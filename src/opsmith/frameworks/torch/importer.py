@@ -198,7 +198,8 @@ def run_nodes(
                 condition, message = fx.node.map_arg(node.args, value)
                 insist(condition, str(message))
             elif name_of(node.target) not in _ASSERTIONS:
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
+                given: Any = fx.node.map_arg((node.args, node.kwargs), value)
+                args, kwargs = given
                 if name_of(node.target).startswith("as_strided"):
                     args, kwargs = (
                         _in_storage(node.all_input_nodes[0].meta["val"], *args, **kwargs),

@@ -82,7 +82,7 @@ def _embedding_bag(
         raise refuse("mode is 0, 1 or 2, and must be 0 with per_sample_weights")
     at_least([count := offsets.node.shape[0] - include_last_offset], 0, "the number of bags")
     (length,), ends = indices.node.shape, positions(offsets, "offsets")
-    is_wrong = (ends > from_dim(length)) | ((counted(*ends.node.shape) == 0) & (ends != 0))
+    is_wrong = (ends > from_dim(length)) | ((counted(ends.node.shape[0]) == 0) & (ends != 0))
     current().check(
         is_wrong.node, InvalidValueError, "offsets must go from 0 to the indices' count"
     )

@@ -35,7 +35,7 @@ def _scaled(size: Dim, factor: Any) -> Dim:
     above, below = factor.as_integer_ratio()
     if below <= 1024:
         return sizes.floordiv(size * above, below)
-    return math.floor(current().shapes.pinned(size) * factor)
+    return math.floor(current().shapes.pinned(size) * float(factor))
 
 
 def _targets(x: Value, output_size: Any, factors: Any) -> Iterator[tuple[int, Dim, Dim, Any]]:

@@ -1,6 +1,5 @@
 """Bodies of the views. Each serves its `_copy` form too."""
 
-from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -225,7 +224,7 @@ def as_strided(self: Value, size: Any, stride: Any, storage_offset: Any) -> Valu
         raise refuse("size and stride must have one length")
     at_least([*shape, *steps, start], 0, "sizes, strides and storage_offset")
     reach = start + 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
-    count, is_empty = sizes.product(self.node.shape), 1 - flag(reduce(sizes.minimum, shape, 1))
+    count, is_empty = sizes.product(self.node.shape), 1 - flag(sizes.least((1, *shape)))
     at_most(reach * (1 - is_empty), count, "as_strided reaches past the end of {}", self.node.shape)
     flat = part(views.ravel(self), 0, start := sizes.minimum(start, count), count - start)
     return views.apply(Window(((0,),) * len(shape), steps, shape), flat)
