@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from opsmith.build.forms import Integers
 from opsmith.build.requests import Unbuildable
 from opsmith.build.signatures import Signature, backend_for, with_program
+from opsmith.errors import OpsmithError
 from opsmith.frontend.body import as_output
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current
@@ -111,14 +112,23 @@ def _attempt(job: Job, counts: int) -> tuple[Signature, bool]:
     return with_program(signature, program), not lengths
 
 
-@lru_cache(maxsize=1024)  # an operator's variants come one after another, and share these
-def compiled(job: Job) -> list[Signature]:
-    """The program, and then a finder for each size that depends on the data. They lack items."""
+@lru_cache(maxsize=4096)  # an operator's variants come one after another, and share these
+def _outcome(job: Job) -> list[Signature] | OpsmithError:
     finders: list[Signature] = []
     while True:
-        signature, finds = _attempt(job, len(finders))
+        try:
+            signature, finds = _attempt(job, len(finders))
+        except OpsmithError as error:
+            return error.with_traceback(None)
         if not finds:
             return [signature, *finders]
         if job.on_gpu:
-            raise Unbuildable("the size of its result depends on the data, which a GPU holds")
+            return Unbuildable("the size of its result depends on the data, which a GPU holds")
         finders.append(signature)
+
+
+def compiled(job: Job) -> list[Signature]:
+    """The program, and then a finder for each size that depends on the data. They lack items."""
+    if isinstance(outcome := _outcome(job), OpsmithError):
+        raise outcome
+    return outcome

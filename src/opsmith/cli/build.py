@@ -1,5 +1,6 @@
 """`opsmith build`."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -67,6 +68,7 @@ def build(
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
+    gc.set_threshold(100_000)  # graphs mostly live to the end, so looking for garbage is a waste
     platform = find_platform(target)
     if torch and (platform.is_wasm or platform.gpus):
         raise InvalidValueError("--torch does not go with wasm32 or cuda")
