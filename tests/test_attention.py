@@ -60,3 +60,30 @@ def test_nan_spreads_to_its_row_alone():
     q[1, 0] = torch.nan
     found = ops.compile(lambda q, k, v: attend(q, k, v))(q, k, v)
     assert found.isnan().all(1).tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cache_is_read_in_place_and_only_where_it_is_seen(dtype, target):
+    def body(q, k, v, m):
+        k, v = (
+            x[:, :, None].expand(1, 2, 3, *x.shape[2:]).reshape(1, 6, *x.shape[2:]) for x in (k, v)
+        )
+        return attend(q, k, v, m)
+
+    function, places = ops.compile(body), torch.arange(700)
+    for queries, first, window in (
+        (1, 0, 9),
+        (1, 650, 700),
+        (3, 400, 300),
+        (8, 90, 5),
+        (60, 333, 40),
+    ):
+        q, k, v = tensors([(1, 6, queries, 24), (1, 2, 700, 24), (1, 2, 700, 19)], dtype)
+        own = torch.arange(first, first + queries)[:, None]
+        mask = (places <= own) & (places > own - window)
+        wanted = body(q.double(), k.double(), v.double(), mask).to(dtype)
+        unseen = (places >= first + queries) | (places < first - window - 64)
+        k[:, :, unseen] = v[:, :, unseen] = torch.nan
+        for keys, seen in ((k, mask), (k.mT.contiguous().mT, mask.T.contiguous().T)):
+            torch.testing.assert_close(function(q, keys, v, seen), wanted)
+    assert function.explain(q, k, v, mask).workspace_bytes < k.nbytes

@@ -1,6 +1,7 @@
 """Whole exported models, small and with random weights."""
 
 import json
+import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,7 @@ def assert_same_results(built, model, batch, length):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.skipif("SWEEP" not in os.environ, reason="test_language.py builds them with a cache")
 def test_decoders(kind, tmp_path):
     model = export(kind, tmp_path)
     build(tmp_path / "dist", [tmp_path / "model.pt2"], target="native")

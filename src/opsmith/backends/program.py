@@ -14,8 +14,9 @@ from opsmith.passes.kernels import Standalone
 from opsmith.passes.memory import plan_workspace, safe_overwrites
 from opsmith.passes.plan import Plan, Step
 
-_CONSTANT, _ADD, _MULTIPLY, _FLOORDIV, _MAX, _TABLE, _ADDRESS_OF = (
-    INSTRUCTIONS[name] for name in "Constant Add Multiply FloorDivide Max Table AddressOf".split()
+_CONSTANT, _ADD, _MULTIPLY, _FLOORDIV, _MAX, _TABLE, _ADDRESS_OF, _WEIGHT = (
+    INSTRUCTIONS[name]
+    for name in "Constant Add Multiply FloorDivide Max Table AddressOf Weight".split()
 )
 
 
@@ -50,9 +51,9 @@ class _Writer:
         words, self.pending = [len(self.pending) // 3, *self.pending], []
         return words
 
-    def entry(self, item: object) -> int:
+    def entry(self, item: object, op: int = _TABLE) -> int:
         self.table.append(item)
-        return self.instruction(_TABLE, len(self.table) - 1)
+        return self.instruction(op, len(self.table) - 1)
 
     def atom(self, atom: Atom) -> int:
         if atom not in self.atoms:
@@ -60,7 +61,7 @@ class _Writer:
                 op = _MAX if atom.op == "max" else _FLOORDIV
                 self.atoms[atom] = self.instruction(op, self.value(atom.a), self.value(atom.b))
             elif atom in self.plan.constants:
-                self.atoms[atom] = self.entry(self.plan.constants[atom])
+                self.atoms[atom] = self.entry(self.plan.constants[atom], _WEIGHT)
             else:
                 held = self.value(self.plan.held_sizes[atom])
                 self.atoms[atom] = self.instruction(_ADDRESS_OF, held)

@@ -15,11 +15,11 @@ from opsmith.build import folder as folders
 from opsmith.build import interface, toolchain, torch_source
 from opsmith.build.exports import Export
 from opsmith.build.library_source import write_sources
+from opsmith.build.models import Models
 from opsmith.build.platforms import Platform
 from opsmith.build.toolchain import Progress
-from opsmith.build.weights import Weights
+from opsmith.build.weights import DIGEST, Share, Weights
 from opsmith.errors import InvalidValueError
-from opsmith.selection.selection import Selection
 
 MAX_NAME = 64
 
@@ -29,6 +29,7 @@ class Report:
     library: Path
     rows: list[tuple[str, str, int]]  # operator, signature, bytes; a shared kernel counts once
     runtime_bytes: int
+    weights: list[Share]
 
 
 def check_name(name: str) -> None:
@@ -60,6 +61,7 @@ def _described(name: str, export: Export) -> list[dict[str, Any]]:
             "schema": str(variant.schema),
             "function": f"{name}_{export.function}",
             "infer": f"{name}_{export.infer}",
+            "has_state": export.has_state,
             "elementwise": export.signatures[0].code is None,
             "results": [
                 {"type": str(result.type), "argument": target and target.name}
@@ -78,15 +80,14 @@ def build(
     output: Path,
     progress: Progress,
     torch: bool = False,
-    model: Selection | None = None,
+    model: Models | None = None,
 ) -> Report:
-    """`model` says that this is a model's library, and what the model uses."""
     with folders.replacing(output) as (folder, work):
-        weights = None if model is None else Weights()
+        weights = None if model is None else Weights(model.state)
         sources = write_sources(name, platform, exports, weights)
         if weights and model:
             weights.save(folder / f"{name}.weights")
-            model.save(folder / "selected_operators.yaml")
+            model.used.save(folder / "selected_operators.yaml")
         if torch:
             sources.files[torch_source.FILE] = torch_source.registration(name, exports)
         texts = {f"src/{path}": text for path, text in sources.files.items()}
@@ -108,6 +109,7 @@ def build(
             "instruction_sets": [isa.name for isa in platform.isas],
             "cuda_architectures": platform.gpus,
             "weights": weights and f"{name}.weights",
+            "weights_sha256": weights and weights.header()[DIGEST].hex(),
             "library": platform.library_name(name),
             "library_sha256": hashlib.sha256(
                 (folder / platform.library_name(name)).read_bytes()
@@ -125,4 +127,5 @@ def build(
         for export in exports
         for s in export.signatures
     ]
-    return Report(output / platform.library_name(name), rows, sizes["library.cpp"])
+    shares = sorted(weights.shares(), key=lambda share: -share.bytes) if weights else []
+    return Report(output / platform.library_name(name), rows, sizes["library.cpp"], shares)

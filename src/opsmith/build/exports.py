@@ -33,6 +33,7 @@ class Export:
     signatures: list[Signature]
     function: str = ""
     infer: str = ""
+    has_state: bool = False  # its first argument is a model's state
 
     def add(self, signatures: Iterable[Signature]) -> None:
         distinct = {s.identity: s for s in (*self.signatures, *signatures)}.values()

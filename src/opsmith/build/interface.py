@@ -29,9 +29,25 @@ _VALUES = {
 _WEIGHTS = """\
 /* Before the first call, give the library @.weights: by its path, which is mapped, or as bytes at a
  * multiple of 64, which you keep. WebAssembly has only the second. The first weights to be accepted
- * serve every thread until the process ends; later ones are only checked. */
+ * serve every thread until they are unloaded, between calls; later ones are only checked. */
 UPPER_API @_status @_load_weights(const char* path);
 UPPER_API @_status @_use_weights(const void* data, size_t bytes);
+UPPER_API void @_unload_weights(void);
+
+/* To hold several fine-tunes, open the weights file that each one's build wrote. Those that a
+ * thread selects serve its calls, until it selects others, or null for the loaded ones. Close them
+ * when no other thread has them selected. WebAssembly lacks these. */
+typedef struct @_weights @_weights;
+UPPER_API @_status @_open_weights(const char* path, const @_weights** weights);
+UPPER_API @_status @_select_weights(const @_weights* weights);
+UPPER_API void @_close_weights(const @_weights* weights);
+"""
+_STATE = """\
+/* The buffers that the model writes are a block of your memory, best at a multiple of 64 bytes.
+ * Give it their exported values after the weights are loaded, and again to start afresh. memcpy
+ * copies it. It serves one call at a time. In a call by name it is a tensor of that many uint8s. */
+UPPER_API size_t @_state_bytes(void);
+UPPER_API @_status @_state_init(void* state);
 """
 _NONE = "Argument{UPPER(NONE)}"
 
@@ -39,6 +55,9 @@ _NONE = "Argument{UPPER(NONE)}"
 class Parameter(NamedTuple):
     types: tuple[str, ...]  # a list's second is its length
     argument: str  # makes the generic argument from the parameters, which are `@` and `@_count`
+
+
+_STATE_PARAMETER = Parameter(("void*",), "Argument{UPPER(TENSOR), &state.tensor}")
 
 
 def _parameter(argument: Argument) -> Parameter:
@@ -99,9 +118,10 @@ def _functions(
     )
     for function, infers in ((export.function, False), (export.infer, True)):
         declared, made = [f"{prefix}_context* context"], []
-        for argument, name in zip(everything, names, strict=True):
+        for index, (argument, name) in enumerate(zip(everything, names, strict=True)):
             if not (infers and argument.is_out):
-                types, template = _parameter(argument)
+                is_state = export.has_state and index == 0
+                types, template = _STATE_PARAMETER if is_state else _parameter(argument)
                 declared += map(" ".join, zip(types, (name, f"{name}_count"), strict=False))
                 made.append(template.replace("@", name))
         declared += [f"{prefix}_shape* results", "size_t* workspace_bytes"] * infers
@@ -114,7 +134,8 @@ def _comment(lines: Sequence[str]) -> str:
 
 
 def header(prefix: str, exports: Sequence[Export], has_weights: bool) -> str:
-    lines = ["", *[_WEIGHTS.replace("UPPER", prefix.upper(), 2).replace("@", prefix)] * has_weights]
+    texts = [_WEIGHTS] * has_weights + [_STATE] * any(export.has_state for export in exports)
+    lines = ["", *(text.replace("UPPER", prefix.upper()).replace("@", prefix) for text in texts)]
     for export in exports:
         about = [str(variant.schema) for variant in export.variants]
         about += [
@@ -137,6 +158,8 @@ def definitions(prefix: str, export: Export, table: str) -> Iterator[str]:
     for head, made, infers in _functions(prefix, export, plain_names=True):
         rest = ", true, results, workspace_bytes" * infers
         yield f"{head} {{"
+        if export.has_state:
+            yield "  const StateTensor state(p0);"
         yield f"  const Argument arguments[] = {{{', '.join(made)}}};"
         yield f"  return enter({table}, context, arguments, {len(made)}{rest});"
         yield "}"

@@ -102,6 +102,7 @@ class _Writer(EntryWriter):
             "OPSMITH_THREADS": int(not self.platform.is_wasm),
             "OPSMITH_BACKEND": string("on_cuda.h" if self.platform.gpus else "on_cpu.h"),
             "OPSMITH_WEIGHTS": self.weights.size if self.weights else 0,
+            "OPSMITH_STATE": self.weights.state_bytes if self.weights else 0,
             "OPSMITH_FORMS": int(any(s.form for s in signatures)),
             "OPSMITH_TABLE": max([1, *(len(s.table) for s in signatures)]),
             "OPSMITH_ARRAYS": max(
@@ -126,9 +127,9 @@ class _Writer(EntryWriter):
     def write(self, exports: Sequence[Export]) -> Sources:
         rows = [row for k, e in enumerate(exports) for row in self.export(e, f"export{k}")]
         if self.weights:
-            places = ", ".join([*self.weight_places, "nullptr"])
+            starts = "".join(f"{{{at}, {source}, {n}}}, " for at, source, n in self.weights.starts)
             self.lines.append(f"const char kWeightsHeader[65] = {string(self.weights.header())};")
-            self.lines.append(f"const void** const kWeightPlaces[] = {{{places}}};")
+            self.lines.append(f"const StateStart kStateStarts[] = {{{starts}{{}}}};")
         fixed = ", ".join(map(self.fixed_value, self.fixed))
         typed = [
             line

@@ -2,7 +2,10 @@
 
 import ctypes
 import hashlib
+import itertools
 import os
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ import numpy as np
 from opsmith import _core
 from opsmith.backends.cpu.loader import open_library
 from opsmith.build.folder import MANIFEST, read_manifest
+from opsmith.build.loaded import Code, State
 from opsmith.documents import PathLike, read_bytes
 from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
 from opsmith.frontend import labels
@@ -58,23 +62,8 @@ def _passed(argument: Argument, value: Any) -> Any:
     return None
 
 
-class _Code:
-    """A loaded library's C functions."""
-
-    def __init__(self, folder: Path, prefix: str, library: ctypes.CDLL) -> None:
-        self.folder, self._prefix, self._library = folder, prefix, library
-
-    def function(self, name: str, result: Any) -> Any:
-        function = self._library[f"{self._prefix}_{name}"]
-        function.restype = result
-        return function
-
-    def last_error(self) -> str:
-        return str(self.function("last_error", ctypes.c_char_p)().decode(errors="replace"))
-
-
 class _BuiltRunner(Runner):
-    def __init__(self, code: _Code, entry: dict[str, Any]) -> None:
+    def __init__(self, code: Code, entry: dict[str, Any]) -> None:
         super().__init__(Schema.parse(entry["schema"]))
         self._code = code
         found = code.function("find", ctypes.POINTER(ctypes.c_void_p))(entry["name"].encode())
@@ -83,6 +72,10 @@ class _BuiltRunner(Runner):
         _, _, self._call, self._infer = found[:4]
         places = {a.name: index for index, a in enumerate(self.schema.arguments)}
         self._targets = [places.get(result["argument"]) for result in entry["results"]]
+        self._written = [
+            k for k, a in enumerate(self.schema.arguments) if a.writes or k in self._targets
+        ]
+        self._changes_inputs = bool(code.header and self._written)  # as only a model does
         self._layouts = {len(s["outputs"]): s["lists"] for s in entry["signatures"]}
 
     def _enter(self, address: int, values: list[Any]) -> Any:
@@ -105,7 +98,14 @@ class _BuiltRunner(Runner):
         return fresh
 
     def run(self, values: list[Any]) -> Any:
-        for array in flattened([values[index] for index in self._targets if index is not None]):
+        written = flattened([values[index] for index in self._written])
+        if self._changes_inputs and any(
+            np.may_share_memory(values[k], values[other])
+            for k, other in itertools.product(self._written, range(len(values)))
+            if k != other
+        ):
+            raise InvalidValueError(f"{self.name}: an input that it writes to overlaps another")
+        for array in written:
             if not isinstance(array, np.ndarray):
                 raise ArgumentError(f"{self.name}: an output must be a NumPy array")
             if not (array.flags.writeable and _is_describable(array)):
@@ -120,15 +120,38 @@ class _BuiltRunner(Runner):
             check_storage(self.schema, values)
         passed = list(map(_passed, self.schema.arguments, values))
         fresh = self._allocated(passed[: len(self.schema.inputs)]) if None in self._targets else []
+        self._code.select_weights()
         self._enter(self._call, passed + fresh)
         return self._returned([x[()] if getattr(x, "ndim", 1) == 0 else x for x in fresh], values)
+
+
+def _new_state(code: Code) -> State:
+    state = State(code)
+    state.reset()
+    return state
+
+
+class _StatefulRunner(Runner):
+    """C takes a state first, and Python by keyword."""
+
+    def __init__(self, code: Code, entry: dict[str, Any]) -> None:
+        self._code, self._inner = code, _BuiltRunner(code, entry)
+        state, *others = self._inner.schema.arguments
+        last = replace(state, alias=None, keyword_only=True)
+        super().__init__(replace(self._inner.schema, arguments=(*others, last)))
+
+    def run(self, values: list[Any]) -> Any:
+        *inputs, state = values
+        if not isinstance(state, State) or (block := state.bytes_for(self._code)) is None:
+            raise ArgumentError(f"{self.name}: state must come from this library's new_state()")
+        return self._inner.run([block, *inputs])
 
 
 class BuiltLibrary(Namespace):
     """The operators of a built library. They take NumPy arrays."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, manifest = folder, read_manifest(folder)
+    def __init__(self, folder: Path, weights: Path | None = None) -> None:
+        self._source, manifest = (folder, weights), read_manifest(folder)
         try:
             if manifest["machine"] != os.uname().machine:
                 raise FileError(f"{folder} was built for {manifest['machine']}, not this machine")
@@ -140,21 +163,38 @@ class BuiltLibrary(Namespace):
                 raise FileError(
                     f"{path} is damaged, or is not the library that its manifest describes"
                 )
-            code = _Code(folder, manifest["name"], open_library(digest, content))
+            code = Code(folder, manifest["name"], open_library(digest, content))
             if code.function("abi_version", ctypes.c_int)() > _ABI_VERSION:
                 raise FileError(f"{path} has a newer C API than this opsmith; upgrade opsmith")
-            if manifest["weights"]:
-                weights = os.fsencode(folder / Path(manifest["weights"]).name)
-                if code.function("load_weights", ctypes.c_int)(weights):
-                    raise FileError(code.last_error())
-            super().__init__([_BuiltRunner(code, entry) for entry in manifest["operators"]])
+            own = manifest["weights"] and folder / Path(manifest["weights"]).name
+            if digest := manifest.get("weights_sha256"):
+                code.open_weights(weights or own, None if weights else digest)
+            elif weights:
+                raise FileError(
+                    f"{folder} takes no other weights: "
+                    + ("build it again" if own else "it is not a model")
+                )
+            elif own:
+                code.load_weights(own)
+            runners = [
+                (_StatefulRunner if entry.get("has_state") else _BuiltRunner)(code, entry)
+                for entry in manifest["operators"]
+            ]
+            super().__init__(runners)
+            if any(isinstance(runner, _StatefulRunner) for runner in runners):
+                vars(self)["new_state"] = partial(_new_state, code)
         except (KeyError, TypeError, AttributeError) as error:
             raise FileError(f"{folder / MANIFEST} is damaged: {error!r}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load, (self._folder,)
+        return BuiltLibrary, self._source
 
 
-def load(path: PathLike) -> BuiltLibrary:
-    """Opens a folder that `opsmith build` wrote. This runs its code, and needs no compiler."""
-    return BuiltLibrary(Path(path).absolute())
+def load(path: PathLike, *, weights: PathLike | None = None) -> BuiltLibrary:
+    """Opens a folder that `opsmith build` wrote. This runs its code, and needs no compiler.
+
+    `weights` is the weights file of a fine-tune of the same model, to use in place of its own.
+    """
+    return BuiltLibrary(
+        Path(path).absolute(), None if weights is None else Path(weights).absolute()
+    )

@@ -1,28 +1,106 @@
-"""What a library exports for a `.pt2` model."""
+"""What a library exports for `.pt2` models."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from opsmith.build.declared import Declared, declared_operators, declared_variants_of
-from opsmith.build.exports import Contents, choose
+from opsmith.build.exports import Contents, Export, choose
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.trace import Captures
+from opsmith.ir.constants import Constant
+from opsmith.ir.convolution import Convolution
+from opsmith.ir.dtypes import FLOAT32, as_dtype
+from opsmith.ir.graph import Graph
+from opsmith.ir.leaves import Captured
+from opsmith.ir.primitives import CONVERT
+from opsmith.ir.structural import Matmul, Take
 from opsmith.operators.function import Function
+from opsmith.operators.stateful import StateLayout
+from opsmith.passes.pack import ASKED
+from opsmith.passes.panels import KINDS, Kind
+from opsmith.schema.model import Alias
 from opsmith.selection.selection import Selection
 
+_SMALL_TABLE = 1 << 14  # elements
 
-def choose_model(
-    path: Path, declared: Mapping[str, Declared], strict: bool
-) -> tuple[Contents, Selection]:
-    """Its `forward`, and the operators that it uses. It may use those that are `declared`."""
+
+class Models(NamedTuple):
+    used: Selection  # their operators
+    state: StateLayout
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    names = [path.stem for path in paths] if len(paths) > 1 else ["forward"]
+    for path, name in zip(paths, names, strict=True):
+        if not re.fullmatch(r"[A-Za-z]\w*(?<!_)", name, re.ASCII) or names.count(name) > 1:
+            raise InvalidValueError(
+                f"{path}: each model's operator is named after its file, so that name must be "
+                "its own, and letters and digits with any underscores between them"
+            )
+    return names
+
+
+def _ask_for(kind: Kind | None, graphs: Iterable[Graph], learned: set[Constant]) -> None:
+    """Says how each learned matrix is stored. A table that is also multiplied shares its panels."""
+    for node in (node for graph in graphs for node in graph.nodes()):
+        if not isinstance(node.op, Matmul | Convolution | Take):
+            continue
+        source = node.args[not isinstance(node.op, Take)]
+        while source.op.aliases or source.op is CONVERT:
+            source = source.args[0]
+        if not (isinstance(source.op, Captured) and (constant := source.op.constant) in learned):
+            continue
+        if (own := as_dtype(constant.array.dtype)).compute is not FLOAT32:
+            continue
+        if not isinstance(node.op, Take):
+            constant.forms[ASKED] = kind or Kind(own)
+        elif kind and kind != Kind(own) and constant.array.size >= _SMALL_TABLE:
+            # No sum averages its errors out.
+            constant.forms.setdefault(ASKED, KINDS["int8"] if kind.bits else kind)
+
+
+def _mark_written(export: Export, names: Sequence[str]) -> None:
+    for variant in export.variants:
+        arguments = (
+            replace(a, alias=Alias((f"w{names.index(a.name)}",), True)) if a.name in names else a
+            for a in variant.schema.arguments
+        )
+        variant.destinations  # noqa: B018 (these follow the schema as it was)
+        variant.schema = replace(variant.schema, arguments=tuple(arguments))
+
+
+def choose_models(
+    paths: Sequence[Path], declared: Mapping[str, Declared], strict: bool, kind: Kind | None
+) -> tuple[Contents, Models]:
+    """An operator for each. They may use those that are `declared`."""
+    names = _names(paths)
     if find_spec("torch") is None:
-        raise InvalidValueError(f"{path}: reading it needs PyTorch; install opsmith[torch]")
+        raise InvalidValueError(f"{paths[0]}: reading it needs PyTorch; install opsmith[torch]")
     from opsmith.frameworks.torch import exported, registration
+    from opsmith.frameworks.torch.program_files import ProgramFile
 
     for operator in declared_operators(declared):
         registration.register(operator)
-    model = exported.Model(path, strict)
-    forward = Selection.from_names(["opsmith::forward"], training=False)
-    contents = choose(declared_variants_of(Function(model.function())), forward, False, TORCH)
-    return contents, Selection.from_names(model.operator_names, training=False)
+    files, state, captures = list(map(ProgramFile, paths)), StateLayout(), Captures()
+    for file in files:
+        file.add_written_buffers(state)
+    models = [exported.Model(file, state, strict) for file in files]
+    engines = [model.function(name, captures) for model, name in zip(models, names, strict=True)]
+    graphs = [engine.whole_graph(engine.sample(None, {})) for engine in engines]
+    _ask_for(kind, graphs, set().union(*(model.learned for model in models)))
+    contents = Contents()
+    for name, model, engine in zip(names, models, engines, strict=True):
+        wanted = Selection.from_names([f"opsmith::{name}"], training=False)
+        own = choose(declared_variants_of(Function(engine)), wanted, False, TORCH)
+        (export,) = own.exports
+        _mark_written(export, model.written_names)
+        export.has_state = bool(model.held)
+        contents.exports.append(export)
+        contents.warnings += own.warnings
+    used = sorted({name for model in models for name in model.operator_names})
+    return contents, Models(Selection.from_names(used, training=False), state)

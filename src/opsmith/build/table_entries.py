@@ -26,7 +26,6 @@ class Sources:
 class EntryWriter:
     def __init__(self, prefix: str, platform: Platform, weights: Weights | None) -> None:
         self.prefix, self.platform, self.weights = prefix, platform, weights
-        self.weight_places: list[str] = []
         self.sources = Sources()
         self.externs: list[str] = []
         self.lines: list[str] = []
@@ -126,8 +125,6 @@ class EntryWriter:
             for isa in self.platform.isas
             for name in names
         ]
-        if not self.weights or not items:
-            return self.array("const void*", items)
-        table = self.variable("static const void* {}[]", f"{{{', '.join(items)}}}")
-        self.weight_places += (f"{table} + {k}" for k, item in enumerate(items) if item[0] != "&")
-        return table
+        if self.weights:
+            self.weights.is_read_by((signature.code, names))
+        return self.array("const void*", items)

@@ -18,12 +18,13 @@ from opsmith.build import builder
 from opsmith.build.declared import declared_variants
 from opsmith.build.exports import choose
 from opsmith.build.folder import check_replaceable
-from opsmith.build.models import choose_model
+from opsmith.build.models import Models, choose_models
 from opsmith.build.platforms import find_platform
 from opsmith.cli.schema import Base
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import NUMPY, TORCH
 from opsmith.ir.dtypes import as_dtype
+from opsmith.passes.panels import KINDS
 from opsmith.selection.selection import Selection
 
 _TARGETS = "x86_64, sse2, avx2, avx512, native, aarch64, wasm32, cuda or cuda-sm_XX."
@@ -47,7 +48,7 @@ def build(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     sources: Annotated[
         list[Path] | None,
-        typer.Argument(help="Python files, schema files and their C++ headers, or a .pt2 model."),
+        typer.Argument(help="Python files, schema files and their C++ headers, or .pt2 models."),
     ] = None,
     select: Annotated[list[Path] | None, typer.Option(help="A selection file; may repeat.")] = None,
     name: Annotated[str, typer.Option(help="Names the files and starts every symbol.")] = "ops",
@@ -65,6 +66,9 @@ def build(
     strict: Annotated[
         bool, typer.Option("--strict", help="Compile a model as `strict=True` would.")
     ] = False,
+    weights: Annotated[
+        str | None, typer.Option(help=f"Store a model's matrices as {', '.join(KINDS)}.")
+    ] = None,
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
@@ -75,17 +79,20 @@ def build(
     only = None if dtypes is None else [as_dtype(text.strip()) for text in dtypes.split(",")]
     check_replaceable(output)
     models = [path for path in sources or [] if path.suffix == ".pt2"]
-    if models and (len(models) > 1 or select or dtypes or torch or platform.gpus):
+    if models and (select or dtypes or torch or platform.gpus):
         raise InvalidValueError(
-            "a model is built alone: not with another, --select, --dtypes, --torch or cuda"
+            "a model is built alone: not with --select, --dtypes, --torch or cuda"
         )
     if strict and not models:
         raise InvalidValueError("--strict is for a model; give an operator `strict=True`")
+    if weights is not None and not (models and weights in KINDS):
+        raise InvalidValueError(f"--weights is for a model, and is one of {', '.join(KINDS)}")
     selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
     declared = declared_variants([path for path in sources or [] if path not in models], base)
-    used: Selection | None
+    used: Models | None
     if models:
-        contents, used = choose_model(models[0], declared, strict)
+        print(f"reading {', '.join(map(str, models))}", file=sys.stderr)
+        contents, used = choose_models(models, declared, strict, KINDS.get(weights or ""))
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(
             "the sources declare no operator of ops.ufunc, ops.compile or a schema"
@@ -110,3 +117,8 @@ def build(
         print(f"{f'{size:,}' if size else blank:>9}  {operator:{width}}  {signature}")
     print(f"{report.runtime_bytes:>9,}  runtime, tables and constants")
     print(f"{report.library.stat().st_size:>9,}  {report.library}, for {platform}")
+    for kind, size, error, worst in report.weights:
+        errors = f", off by {error:.2%}, and by {worst:.2%} in the worst matrix" * (worst > 0)
+        print(f"{size:>9,}  weights in {kind}{errors}")
+    if used and used.state.size:
+        print(f"{used.state.size:>9,}  each state")

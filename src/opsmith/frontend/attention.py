@@ -8,6 +8,7 @@ from opsmith.errors import ArgumentError
 from opsmith.frontend import views
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.factors import unrepeated
 from opsmith.frontend.primitive_calls import operand_type
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, lift
@@ -40,8 +41,14 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
     dtype = operand_type(Rule.QUOTIENT, [q, k, v])
     if dtype.kind == "c":
         raise ArgumentError(located(f"attention is not defined for {dtype}"))
-    # A GPU multiplies half types as they are.
-    q, k, v = (Value(convert(x, dtype if trace.on_gpu else dtype.compute)) for x in (q, k, v))
+    keys, values = unrepeated(k), unrepeated(v)
+    if keys is not k and values is not v and q.ndim > 2 and not (grouped or trace.differentiating):
+        pairs = (q, k), (k, v), (keys, values)
+        if all(trace.shapes.is_zero(a.node.shape[-3] - b.node.shape[-3]) for a, b in pairs):
+            k, v, grouped = keys, values, True
+    # A GPU multiplies half types as they are. The CPU widens keys and values as it reads them.
+    q = Value(convert(q, dtype if trace.on_gpu else dtype.compute))
+    k, v = (Value(convert(x, q.type if trace.differentiating else dtype)) for x in (k, v))
     if scale is None:
         depth = q.shape[-1]
         if trace.on_gpu and trace.shapes.example(q.node.shape[-1]) is not None:

@@ -81,7 +81,7 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
             refuse_wide(value)
     if node.dtype is dtype and (not rounded or node.op is CAST or isinstance(node.op, Input)):
         return node
-    widens = node.dtype.kind == "f" == dtype.kind and dtype.size > node.dtype.size
+    widens = node.dtype.kind == "f" == dtype.kind and dtype.size > max(node.dtype.size, 4)
     if isinstance(node.op, Captured) and widens:  # now, so that it can be packed
         wider = trace.constant(node.op.constant.array.astype(dtype.numpy))
         return trace.emit(Captured(wider), (), dtype)

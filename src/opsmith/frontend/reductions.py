@@ -8,6 +8,7 @@ from opsmith.errors import TraceError
 from opsmith.frontend import views
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
 from opsmith.frontend.elementwise import fn, one_step
+from opsmith.frontend.factors import narrow_factors
 from opsmith.frontend.primitive_calls import finish, operand_type, promoted, refuse, where
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, constant, from_dim, lift, traced
@@ -308,16 +309,21 @@ def _product(a: Value, b: Value) -> Value:
         )
         terms = views.expand_dims(left, -2 if turned else -1) * views.expand_dims(right, -3)
         return _as(sum_(terms, -1 if turned else -2, dtype.compute), dtype)
-    # The kernel widens half types as it reads them.
-    a, b = (
-        x if x.type.is_half and dtype.compute is FLOAT32 else _as(x, dtype.compute) for x in (a, b)
-    )
+
+    def readable(x: Value) -> Value:
+        """The kernel widens half types as it reads them."""
+        return x if x.type.is_half and dtype.compute is FLOAT32 else _as(x, dtype.compute)
+
+    b = readable(b)
+    a, b, scale = narrow_factors(a, b) or (a, b, None)
+    a, b = readable(a), b if b.type.is_integer else readable(b)
     corners = (
         views.view(constant(0, dtype), [None] * (x.ndim - 2), x.node.shape[:-2]) for x in (a, b)
     )
     _, batch = trace.broadcast(tuple(corner.node for corner in corners))
     a, b = (views.broadcast_to(x, (*batch, *x.node.shape[-2:])) for x in (a, b))
-    return _as(Value(trace.emit(Matmul(), (a.node, b.node), dtype.compute)), dtype)
+    sums = Value(trace.emit(Matmul(), (a.node, b.node), dtype.compute))
+    return _as(sums if scale is None else sums * _as(scale, dtype.compute), dtype)
 
 
 @traced()

@@ -44,6 +44,9 @@ def scattered(
     values = _fitted(lift(values), Take(axis).result_shape(base.node.shape, indices.node.shape))
     if trace.is_conditional() and trace.shapes.is_zero(size):
         return base
+    if combine is None and base.type.is_half:  # it only moves them, and so need not widen the rest
+        operands = base.node, indices.node, convert(values, base.type, rounded=True)
+        return Value(trace.emit(Scatter(axis), operands, base.type))
     operands = convert(base, dtype), indices.node, convert(values, dtype)
     return astype(Value(trace.emit(Scatter(axis, combine), operands, dtype)), base.type)
 

@@ -42,7 +42,7 @@ class Update(Anchor):
 
 
 class Routine(Anchor):
-    """Its kernel is the template of its name in kernel/routines.h. None takes a half type."""
+    """Its kernel is the template of its name in kernel/routines.h. None computes in a half type."""
 
     is_rounded = True
 
@@ -180,3 +180,12 @@ class Compress(Routine):
 
     def reference(self, number: Number, *operands: Array) -> Any:
         return np.flatnonzero(operands[0])
+
+
+@dataclass(frozen=True)
+class Columns(Take, Routine):
+    """In a plan, a take of whole rows from a table that is packed as a matmul's right operand."""
+
+    bits: int
+
+    name = "columns"

@@ -87,10 +87,15 @@ class Product:
     b: DType | None  # None for packed panels
     op: Anchor = field(compare=False)
     winograd: bool = False  # the panels are of a convolution's transformed weights
+    bits: int = 0  # of each weight in the panels, if they are quantised
 
     @property
     def step_kind(self) -> str:
-        return self.op.name
+        return "quantised" if self.bits else self.op.name
+
+    @property
+    def sums(self) -> DType:
+        return self.epilogue.graph.inputs[0].dtype
 
     @property
     def graphs(self) -> list[Graph]:

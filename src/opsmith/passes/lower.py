@@ -17,7 +17,7 @@ from opsmith.passes.pack import fix_weights, pack_constants
 from opsmith.passes.plan import Plan, make_plan
 from opsmith.passes.ranges import use_ranges
 from opsmith.passes.results import cast_results
-from opsmith.passes.sink import sink_views
+from opsmith.passes.sink import sink_views, slice_products
 
 always_verifies = False  # the tests set this
 
@@ -28,7 +28,7 @@ def lower(
     """`outs` are the dtypes that the first results are stored in. `make_plan` takes `arrays`."""
     graph = _simplified(graph, outs)
     graph = _after(keep_channels_last, _after(fix_weights, graph))
-    graph = _after(sink_views, graph)
+    graph = _after(sink_views, _after(slice_products, graph))
     if policy.is_for_gpu:
         graph = _after(delay_concats, graph)
         graph = _after(sink_views, graph)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,35 +11,24 @@ from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Axis, Convolution
 from opsmith.ir.dtypes import FLOAT32, DType
 from opsmith.ir.graph import Graph, Node
+from opsmith.ir.indexed import Columns
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import CONVERT
 from opsmith.ir.sizes import Symbol
-from opsmith.ir.structural import Array, Rearrangement
-from opsmith.passes.kernels import Product
-from opsmith.passes.plan import Plan, Step
+from opsmith.ir.structural import Array, Rearrangement, Take
+from opsmith.passes.kernels import Product, Standalone
+from opsmith.passes.panels import GROUP, PACKED_BYTES, Kind, Panels, make_panels
+from opsmith.passes.plan import Plan, Step, copy_step
 
-PACKED_BYTES = 64  # as in abi.h
+Form = TypeVar("Form", bound=Constant)
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])  # as in taps.h
 # Winograd's weights are four times the size. With fewer windows, reading them takes the time saved.
 _WINOGRAD_WINDOWS, _WINOGRAD_CHANNELS = 100, 32
+ASKED = "asked"  # among a constant's forms, the Kind that a model wants it stored as
 
 
-def _panels(matrices: Array, dtype: DType) -> Constant:
-    """Those of each matrix in turn."""
-    (groups, depth, cols), width = matrices.shape, PACKED_BYTES // dtype.size
-    count = -(-cols // width)
-    memory = np.zeros(groups * count * depth * PACKED_BYTES + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    panels = memory[start : start + memory.size - 64].view(dtype.numpy)
-    panels = panels.reshape(groups * count, depth, width)
-    for index, panel in enumerate(panels):
-        part = matrices[index // count, :, index % count * width :][:, :width]
-        panel[:, : part.shape[1]] = part
-    return Constant(panels)
-
-
-def _form(constant: Constant, key: Any, make: Callable[[], Constant]) -> Constant:
+def _form(constant: Constant, key: Any, make: Callable[[], Form]) -> Form:
     """A constant keeps its forms, so every overload shares them."""
     if key not in constant.forms:
         constant.forms[key] = make()
@@ -71,6 +60,8 @@ def fix_weights(graph: Graph) -> Graph:
         if isinstance(node.op, Convolution) and _is_fixed(w := args[1]):
             source, steps, array = _held(w)
             constant = _form(source, steps, lambda: Constant(np.ascontiguousarray(array)))
+            if ASKED in source.forms:
+                constant.forms[ASKED] = source.forms[ASKED]
             args = args[0], Node.of(Captured(constant), (), w.dtype, w.location)
             return Node.of(replace(node.op, is_fixed=True), args, node.dtype, node.location)
         return node.with_args(args)
@@ -97,55 +88,106 @@ def _for_winograd(weights: Array) -> Array:
     return (np.kron(turn, turn) @ weights.reshape(9, -1)).reshape(-1, weights.shape[-1])
 
 
-def _of_convolution(kernel: Product, op: Convolution, constant: Constant, dtype: DType) -> Any:
-    if not isinstance(groups := op.groups, int) or not (weights := constant.array).size:
-        return None
-    inputs, outputs = weights.shape[-2:]
-    winograd = _suits_winograd(op, weights)
-    groups = 1 if (inputs, outputs) == (1, groups) else groups  # a depthwise one's are one matrix
+class _Packer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = replace(
+            plan, constants=dict(plan.constants), temporaries=dict(plan.temporaries)
+        )
 
-    def make() -> Constant:
-        matrix = _for_winograd(weights) if winograd else weights
-        return _panels(matrix.reshape(-1, groups, outputs // groups).swapaxes(0, 1), dtype)
+    def _constant(self, layout: Layout) -> tuple[Constant | None, int]:
+        offset = sizes.terms(layout.address).get((), 0)
+        return self.plan.constants.get(sizes.lone_atom(layout.address - offset)), offset  # type: ignore[arg-type]
 
-    return replace(kernel, winograd=winograd), _form(constant, (groups, winograd), make)
+    def _placed(self, layout: Layout, panels: Panels) -> Layout:
+        self.plan.constants[symbol := Symbol("panels")] = panels
+        return replace(layout, address=symbol.size, dtype=panels.kind.dtype)
 
+    def _matrix(self, layout: Layout, sums: DType) -> Panels | None:
+        """The panels of a layout's first two dimensions, if those are all that it has."""
+        (constant, offset), shape, strides = (
+            self._constant(layout),
+            layout.shape[:2],
+            layout.strides[:2],
+        )
+        if not constant or not all(isinstance(dim, int) for dim in (*shape, *strides)):
+            return None
+        matrix = np.ndarray(shape, layout.dtype.numpy, constant.array, offset, strides)  # type: ignore[arg-type]
+        depth, cols = matrix.shape
+        if any(layout.strides[2:]) or depth == 0 or cols * sums.size < PACKED_BYTES // 2:
+            return None  # or it would be mostly padding
+        kind = constant.forms.get(ASKED)
+        if not kind or sums is not FLOAT32 or (kind.bits and depth < GROUP // 2):
+            kind = Kind(layout.dtype)
+        key = offset, shape, strides, kind, sums
+        return _form(constant, key, lambda: make_panels(matrix[None], kind, sums))
 
-def _of_matmul(kernel: Product, right: Layout, constant: Constant, offset: int) -> Any:
-    shape, strides, dtype = right.shape[:2], right.strides[:2], right.dtype.compute
-    if not all(isinstance(dim, int) for dim in (*shape, *strides)) or set(right.strides[2:]) != {0}:
-        return None
-    if (
-        shape[0] == 0 or sizes.bounds(shape[1])[1] * dtype.size < PACKED_BYTES // 2
-    ):  # mostly padding
-        return None
-    matrix = np.ndarray(shape, right.dtype.numpy, constant.array, offset, strides)  # type: ignore[arg-type]
-    return kernel, _form(constant, (offset, shape, strides), lambda: _panels(matrix[None], dtype))
+    def _matmul(self, step: Step, kernel: Product) -> list[Step]:
+        left, right, *others = step.reads
+        if not (panels := self._matrix(right, kernel.sums)):
+            return [step]
+        kernel = replace(kernel, b=None, bits=panels.kind.bits)
+        return [replace(step, kernel=kernel, reads=(left, self._placed(right, panels), *others))]
+
+    def _take(self, step: Step) -> list[Step]:
+        (table, indices), (length, stride) = step.reads, step.parameters
+        constant, _ = self._constant(table)
+        if not (constant and ASKED in constant.forms and step.shape and indices.strides[0] == 0):
+            return [step]
+        whole = replace(
+            table,
+            shape=(step.shape[0], length),
+            strides=(table.strides[0], stride, *table.strides[1:]),
+        )
+        if table.dtype.compute is not FLOAT32 or not (panels := self._matrix(whole, FLOAT32)):
+            return [step]
+        table = replace(self._placed(table, panels), strides=(0,) * len(step.shape))
+        kernel = Standalone(Columns(0, panels.kind.bits), (table.dtype, indices.dtype, whole.dtype))
+        parameters = length, panels.array[0].nbytes
+        return [replace(step, kernel=kernel, reads=(table, indices), parameters=parameters)]
+
+    def _convolution(self, step: Step, kernel: Product, op: Convolution) -> list[Step]:
+        left, right, *others = step.reads
+        (constant, _), groups, sums = self._constant(right), op.groups, kernel.sums
+        if not (op.is_fixed and isinstance(groups, int) and constant and constant.array.size):
+            return [step]
+        weights = constant.array
+        inputs, outputs = weights.shape[-2:]
+        kind = constant.forms.get(ASKED, Kind(sums)) if sums is FLOAT32 else Kind(sums)
+        kind = Kind(kind.dtype)  # of quantised weights, only a matmul's have inner loops
+        winograd = kind.dtype is sums and _suits_winograd(op, weights)
+        count = (
+            1 if (inputs, outputs) == (1, groups) else groups
+        )  # a depthwise one's are one matrix
+
+        def make() -> Panels:
+            matrix = _for_winograd(weights) if winograd else weights
+            return make_panels(
+                matrix.reshape(-1, count, outputs // count).swapaxes(0, 1), kind, sums
+            )
+
+        panels = _form(constant, (count, winograd, kind), make)
+        right, before = self._placed(right, panels), []
+        if right.dtype is not sums:
+            narrow = Layout.dense(right.address, (panels.array.size,), right.dtype)
+            wide = Layout.dense((symbol := Symbol("widened")).size, narrow.shape, sums)
+            self.plan.temporaries[symbol] = wide.bytes
+            before = [copy_step("widen", narrow, wide)]
+            right = replace(right, address=wide.address, dtype=sums)
+        label = step.label + " by Winograd's method" * winograd
+        kernel = replace(kernel, b=None, winograd=winograd)
+        return [*before, replace(step, label=label, kernel=kernel, reads=(left, right, *others))]
+
+    def steps(self, step: Step) -> list[Step]:
+        match kernel := step.kernel:
+            case Product(op=Convolution() as op):
+                return self._convolution(step, kernel, op)
+            case Product():
+                return self._matmul(step, kernel)
+            case Standalone(op=Take()):
+                return self._take(step)
+        return [step]
 
 
 def pack_constants(plan: Plan) -> Plan:
-    constants = dict(plan.constants)
-
-    def packed(step: Step) -> Step:
-        if not isinstance(kernel := step.kernel, Product):
-            return step
-        left, right, *others = step.reads
-        offset = sizes.terms(right.address).get((), 0)
-        if (symbol := sizes.lone_atom(right.address - offset)) not in plan.constants:
-            return step
-        constant, dtype = plan.constants[symbol], right.dtype.compute
-        if isinstance(kernel.op, Convolution):
-            found = (
-                _of_convolution(kernel, kernel.op, constant, dtype) if kernel.op.is_fixed else None
-            )
-        else:
-            found = _of_matmul(kernel, right, constant, offset)
-        if not found:
-            return step
-        kernel, constants[panels := Symbol("panels")] = found
-        right = replace(right, address=panels.size, dtype=dtype)
-        label = step.label + " by Winograd's method" * kernel.winograd
-        kernel = replace(kernel, b=None)
-        return replace(step, label=label, kernel=kernel, reads=(left, right, *others))
-
-    return replace(plan, steps=list(map(packed, plan.steps)), constants=constants)
+    packer = _Packer(plan)
+    return replace(packer.plan, steps=[new for step in plan.steps for new in packer.steps(step)])

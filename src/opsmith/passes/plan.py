@@ -45,19 +45,28 @@ class Plan:
     held_sizes: dict[Symbol, Dim] = field(default_factory=dict)  # an int64 with this value
 
 
-def _argument(name: str, node: Node) -> Layout:
+def argument_layout(name: str, node: Node) -> Layout:
     strides = tuple(
         0 if n == 1 else Symbol(f"{name}.strides[{d}]").size for d, n in enumerate(node.shape)
     )
     return Layout(Symbol(name).size, node.shape, strides, node.dtype)
 
 
+def copy_step(label: str, source: Layout, to: Layout, *repeats: Dim) -> Step:
+    value = Node(Input(0), (), source.dtype)
+    access = Access.ELEMENT if repeats or set(source.strides) - {0} else Access.SCALAR
+    kernel = Kernel(Graph((value,), (retyped(value, to.dtype),)), (access, Access.ELEMENT))
+    loops = (*reversed(range(len(to.shape))), *[None] * len(repeats))
+    shape = (*to.shape[::-1], *repeats)
+    return Step(label, kernel, shape, (source.picked(loops, shape),), (to.picked(loops, shape),))
+
+
 class _Planner:
     def __init__(self, graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None) -> None:
         self.graph, self.fusion = graph, fusion
         arrays = arrays or [
-            *(_argument(f"in{k}", node) for k, node in enumerate(graph.inputs)),
-            *(_argument(f"out{k}", node) for k, node in enumerate(graph.outputs)),
+            *(argument_layout(f"in{k}", node) for k, node in enumerate(graph.inputs)),
+            *(argument_layout(f"out{k}", node) for k, node in enumerate(graph.outputs)),
         ]
         self.plan = Plan([*arrays[: len(graph.inputs)]], [*arrays[len(graph.inputs) :]])
         self.last_read: dict[Node, int] = {}  # by which group
@@ -172,13 +181,9 @@ class _Planner:
     def _copy(
         self, label: str, source: Layout, to: Layout, node: Node, reason: str, *repeats: Dim
     ) -> None:
-        value = Node(Input(0), (), source.dtype)
-        access = Access.ELEMENT if repeats or set(source.strides) - {0} else Access.SCALAR
-        kernel = Kernel(Graph((value,), (retyped(value, to.dtype),)), (access, Access.ELEMENT))
-        loops = (*reversed(range(len(to.shape))), *[None] * len(repeats))
-        shape, lines = (*to.shape[::-1], *repeats), (node.location,) if node.location else ()
-        reads, writes = (source.picked(loops, shape),), (to.picked(loops, shape),)
-        self.plan.steps.append(Step(label, kernel, shape, reads, writes, (), lines, reason))
+        lines = (node.location,) if node.location else ()
+        step = copy_step(label, source, to, *repeats)
+        self.plan.steps.append(replace(step, lines=lines, reason=reason))
 
     def _start_overwriting(self, group: Group, node: Node) -> None:
         """It happens in place, if nothing else still has to read what was there."""

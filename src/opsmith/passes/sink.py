@@ -5,7 +5,7 @@ There they are only strides, so `(x + y)[1:] * 2` needs no buffer between its st
 
 from opsmith.ir.graph import Graph, Node, ordered
 from opsmith.ir.primitives import Elementwise
-from opsmith.ir.structural import Reshape, Slice, View
+from opsmith.ir.structural import Matmul, Reshape, Slice, View
 
 MAX_SUNK_NODES = 32
 
@@ -22,6 +22,37 @@ def _sunk(view: Node, operand: Node) -> Node:
         stretched = View.broadcasting(operand.shape, whole)
         operand = Node.of(stretched, (operand,), operand.dtype, view.location)
     return Node.of(view.op, (operand,), operand.dtype, view.location)
+
+
+def slice_products(graph: Graph) -> Graph:
+    """A product computes only the rows that are used, such as those of the last token's logits."""
+    uses = graph.uses()
+    depth: dict[Node, int] = {}  # of a product beneath elementwise work, which nothing else reads
+
+    def cut(node: Node, part: Slice) -> Node:
+        if node.shape[-2:-1] in ((), (1,)):
+            return node
+        if node not in depth:
+            own = Slice.along(
+                node.shape, len(node.shape) - 2, part.starts[-2], part.shape[-2], part.steps[-2]
+            )
+            return Node.of(own, (node,), node.dtype, node.location)
+        count = 1 if isinstance(node.op, Matmul) else len(node.args)
+        args = *(cut(arg, part) for arg in node.args[:count]), *node.args[count:]
+        shape = *node.shape[:-2], part.shape[-2], node.shape[-1]
+        return Node(node.op, args, node.dtype, shape, node.location)
+
+    def rule(old: Node, args: tuple[Node, ...]) -> Node:
+        node = old.with_args(args)
+        if isinstance(op := node.op, Slice) and args[0] in depth and args[0].shape[-2] != 1:
+            rows = args[0].shape, len(op.shape) - 2, op.starts[-2], op.shape[-2], op.steps[-2]
+            return cut(args[0], op) if op == Slice.along(*rows) else node
+        beneath = [depth[arg] for arg in args if arg in depth and isinstance(op, Elementwise)]
+        if uses[old] == 1 and (isinstance(op, Matmul) or 0 < max(beneath, default=0) < 8):
+            depth[node] = 1 + max(beneath, default=0)
+        return node
+
+    return graph.rewrite(rule)
 
 
 def sink_views(graph: Graph) -> Graph:

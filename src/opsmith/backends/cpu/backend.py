@@ -8,13 +8,22 @@ from opsmith import settings
 from opsmith.backends.cpu import units
 from opsmith.backends.cpu.compiler import in_parallel
 from opsmith.backends.cpu.loader import load
-from opsmith.backends.cpu.units import Depthwise, Gemm, Softmax, Template, Unit, Winograd
+from opsmith.backends.cpu.units import (
+    Depthwise,
+    Gemm,
+    Quantised,
+    Softmax,
+    Template,
+    Unit,
+    Unpack,
+    Winograd,
+)
 from opsmith.backends.protocol import Compiled, Program, StepCode
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution, Correlation
-from opsmith.ir.dtypes import DType
-from opsmith.ir.indexed import Routine
+from opsmith.ir.dtypes import UINT16, DType
+from opsmith.ir.indexed import Columns, Routine
 from opsmith.ir.structural import Anchor, Attention, Take
 from opsmith.passes.fuse import Policy
 from opsmith.passes.kernels import Kernel, Product, Standalone
@@ -24,14 +33,20 @@ Job = tuple[str, tuple[str, ...]]  # a source, and further flags for its compile
 
 
 def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:
-    _, keys, _, *mask, result = dtypes
-    return [Softmax(result, mask[0] if mask else None, op.scale, op.causal), Gemm(keys)]
+    _, keys, values, *mask, result = dtypes
+    softmax = Softmax(result, mask[0] if mask else None, op.scale, op.causal)
+    return [softmax, Gemm(keys, result), Gemm(values, result)]
+
+
+def _routine(op: Routine, dtypes: Sequence[DType]) -> list[Unit]:
+    return [Template(op, UINT16 if dtypes[-2].is_half else dtypes[-2])]
 
 
 # What the driver of each operation that stands alone gets. Take's needs only an element's size.
 _STANDALONE: dict[type[Anchor], Callable[[Any, Sequence[DType]], Sequence[Unit | int]]] = {
     Attention: _attention,
-    Correlation: lambda op, dtypes: [Gemm(dtypes[0])],
+    Correlation: lambda op, dtypes: [Gemm(dtypes[0], dtypes[0].compute)],
+    Columns: lambda op, dtypes: [Unpack(op.bits, dtypes[0], dtypes[-1])],
     Take: lambda op, dtypes: [dtypes[0].size],
 }
 
@@ -53,19 +68,17 @@ def load_units(items: Sequence[Unit], *first: Job) -> list[int]:
 def _inner_loops(kernel: Product, step: Step) -> list[Unit | int]:
     dtype = step.reads[1].dtype
     if not isinstance(kernel.op, Convolution):
-        return [Gemm(dtype)]
+        return [Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.sums)]
     channels, groups = step.parameters[:2]
     ranges = [sizes.bounds(count - groups) for count in (channels, step.shape[1])]
     depthwise = Depthwise(dtype) if all(low <= 0 <= high for low, high in ranges) else 0
-    return [Gemm(dtype), depthwise, Winograd(dtype) if kernel.winograd else 0]
+    return [Gemm(dtype, kernel.sums), depthwise, Winograd(dtype) if kernel.winograd else 0]
 
 
 def code_of(step: Step) -> StepCode:
     kernel = step.kernel
-    if isinstance(kernel, Standalone) and isinstance(kernel.op, Routine):
-        return StepCode([Template(kernel.op, kernel.dtypes[-2])])
     if isinstance(kernel, Standalone):
-        return StepCode(_STANDALONE[type(kernel.op)](kernel.op, kernel.dtypes))
+        return StepCode(_STANDALONE.get(type(kernel.op), _routine)(kernel.op, kernel.dtypes))
     shared = _inner_loops(kernel, step) if isinstance(kernel, Product) else []
     return StepCode([kernel, *shared], [check for part in kernel.graphs for check in part.checks])
 

@@ -19,6 +19,24 @@ class Gemm:
     """The inner loops of matmul, which every epilogue shares."""
 
     stored: DType  # the right operand's dtype
+    sums: DType
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """The same, for weights of a few bits."""
+
+    bits: int
+    left: DType
+
+
+@dataclass(frozen=True)
+class Unpack:
+    """Columns of packed weights."""
+
+    bits: int
+    stored: DType
+    result: DType
 
 
 @dataclass(frozen=True)
@@ -49,18 +67,20 @@ class Winograd:
     dtype: DType
 
 
-Unit = Kernel | Reduction | Product | Gemm | Depthwise | Winograd | Softmax | Template
+InnerLoops = Gemm | Quantised | Depthwise | Winograd
+Unit = Kernel | Reduction | Product | InnerLoops | Softmax | Template | Unpack
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
 
 def c_type(unit: Unit) -> str:
     """The struct of abi.h that describes it."""
-    names = {Product: "Matmul", Softmax: "Attention", Template: "Routine"}
+    names = {Product: "Matmul", Softmax: "Attention", Template: "Routine", Unpack: "Routine"}
     return names.get(type(unit), type(unit).__name__)
 
 
-def _storage(dtype: DType | None) -> str:
-    return {None: "kPanels", FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(dtype, "kPlain")
+def _storages(unit: Product) -> str:
+    left = {FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(unit.a, "kPlain")
+    return left + ", " + {None: "kPanels", unit.sums: "kPlain"}.get(unit.b, "kNarrow")
 
 
 def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
@@ -68,9 +88,14 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     if isinstance(unit, Kernel):
         return expressions.headers(unit.graph.nodes()), LoopWriter(unit).definition(name)
     if isinstance(unit, Gemm):
-        sums = element_type(unit.stored.compute)
-        types = f"{sums}, {storage_type(unit.stored)}"
+        types = f"{element_type(unit.sums)}, {storage_type(unit.stored)}"
         return {"gemm.h"}, [f"static constexpr Gemm {name} = make_gemm<{types}>();"]
+    if isinstance(unit, Quantised):
+        made = f"make_quantised<{unit.bits}, {storage_type(unit.left)}>()"
+        return {"quantised.h"}, [f"static constexpr Quantised {name} = {made};"]
+    if isinstance(unit, Unpack):
+        options = f"{storage_type(unit.result)}, {storage_type(unit.stored)}, {unit.bits}"
+        return {"columns.h"}, [f"static constexpr Routine {name} = Columns<{options}>::kRoutine;"]
     if isinstance(unit, Depthwise | Winograd):
         loops = f"DepthwiseLoops<{element_type(unit.dtype)}>::run"
         loops = (
@@ -92,7 +117,7 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         needs, lines = _definition(unit.epilogue, f"{name}_epilogue")
         graph = unit.epilogue.graph
         only_stores = graph.outputs == graph.inputs and len(graph.inputs) == 1 and not graph.checks
-        members = f"{name}_epilogue, {_storage(unit.a)}, {_storage(unit.b)}, {only_stores:d}"
+        members = f"{name}_epilogue, {_storages(unit)}, {only_stores:d}"
         return needs, [*lines, f"static constexpr Matmul {name} = {{{members}}};"]
     needs = expressions.headers(node for part in unit.graphs for node in part.nodes())
     return {"fold.h", *needs}, reduction_definition(unit, name)
@@ -128,10 +153,10 @@ def element_sizes(unit: Unit) -> set[int]:
         operands = zip((*unit.graph.inputs, *unit.graph.outputs), unit.access, strict=True)
         return {node.dtype.size for node, access in operands if access}
     if isinstance(unit, Gemm):
-        return {unit.stored.size, unit.stored.compute.size}
+        return {unit.stored.size, unit.sums.size}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
-    if isinstance(unit, Template | Depthwise | Winograd):
+    if isinstance(unit, Template | Unpack | Quantised | Depthwise | Winograd):
         return set()
     if isinstance(unit, Product):
         return {unit.a.size, *element_sizes(unit.epilogue)}

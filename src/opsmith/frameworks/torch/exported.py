@@ -1,82 +1,31 @@
 """Turns a program that `torch.export.save` wrote into a compiled function."""
 
-import logging
 import math
-import re
-import textwrap
-import warnings
-import zipfile
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from opsmith.errors import FileError, OpsmithError, TraceError
-from opsmith.frameworks.torch import decompositions, folding, guards, importer
+from opsmith.errors import OpsmithError, TraceError
+from opsmith.frameworks.torch import folding, guards, importer
+from opsmith.frameworks.torch.program_files import ProgramFile, array_of
 from opsmith.frontend.annotations import DimVar, Tensor
+from opsmith.frontend.conversion import convert
 from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import current
+from opsmith.frontend.trace import Captures, current
 from opsmith.frontend.value import Value, as_dim, lift
-from opsmith.ir.graph import Location
+from opsmith.ir.constants import Constant
+from opsmith.ir.dtypes import UINT8, as_dtype
+from opsmith.ir.graph import Location, Node, ordered
+from opsmith.ir.leaves import Captured, Input
 from opsmith.operators.definition import RESERVED, define, with_parameters
-from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.stateful import Effects, StatefulEngine, StateLayout
 
-# We have these too, but folding knows them only by their core names.
-_SPELLINGS = ("conv1d", "conv2d", "conv3d", "_convolution", "batch_norm")
-
-
-def _import_result_types(archive: zipfile.ZipFile) -> None:
-    """PyTorch loads a program only once the classes that hold its results are defined."""
-    for name in (name for name in archive.namelist() if name.endswith("models/model.json")):
-        for module in set(re.findall(rb'type\\": \\"([\w.]+)\.\w+\\"', archive.read(name))):
-            import_module(module.decode())
-
-
-def _load(path: Path) -> Any:
-    log = logging.getLogger("torch.export")
-    level = log.level
-    try:
-        log.setLevel(logging.ERROR)
-        with zipfile.ZipFile(path) as archive:
-            _import_result_types(archive)
-        # Not torch.export.load, which hides the cause of a failure.
-        return (
-            import_module("torch.export.pt2_archive._package")
-            .load_pt2(path)
-            .exported_programs["model"]
-        )
-    except Exception as error:
-        hint = " If it uses your own operators, name their files too." * ("torch.ops" in str(error))
-        raise FileError(f"{path}: cannot load it as an exported program: {error}{hint}") from None
-    finally:
-        log.setLevel(level)
-
-
-def _decomposed(path: Path, program: Any) -> Any:
-    # Loading gives a range to each derived size too, on which decomposing then fails.
-    for fake in (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")):
-        if environment := getattr(getattr(fake, "fake_mode", None), "shape_env", None):
-            for key in [key for key in environment.var_to_range if not key.is_Symbol]:
-                del environment.var_to_range[key]
-    table = torch.export.default_decompositions().materialize()
-    table = {
-        target: rule
-        for target, rule in table.items()
-        if importer.lowering(target) is None or importer.name_of(target) in _SPELLINGS
-    }
-    try:
-        return program.run_decompositions(table | decompositions.table())
-    except Exception as error:
-        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
-        raise FileError(
-            f"{path}: PyTorch cannot decompose it ({cause}); try exporting it with strict=True"
-        ) from None
+STATE = "state"
+_SMALL = 1 << 12  # elements
 
 
 def _module_of(node: fx.Node) -> str:
@@ -85,40 +34,26 @@ def _module_of(node: fx.Node) -> str:
 
 
 class Model:
-    def __init__(self, path: Path, strict: bool) -> None:
-        self.path, self.strict = path, strict
-        with warnings.catch_warnings(action="ignore"):
-            self.loaded = _load(path)
-            self.program = program = _decomposed(path, self.loaded)
-        by_name = {node.name: node for node in program.graph.nodes}
-        stored = {**program.state_dict, **program.constants}
-        self.inputs: list[fx.Node] = []
-        self.known: dict[fx.Node, Any] = {}
-        for spec in program.graph_signature.input_specs:
-            if isinstance(spec.arg, ConstantArgument):
-                continue
-            if spec.kind is InputKind.TOKEN:
-                raise TraceError(f"{path}: it has side effects, such as a print or a linalg check")
-            if not isinstance((node := by_name[spec.arg.name]).meta.get("val"), torch.Tensor):
-                raise TraceError(f"{path}: its input {spec.arg.name} is not a tensor")
-            if spec.kind is InputKind.USER_INPUT:
-                self.inputs.append(node)
-            else:
-                self.known[node] = stored[spec.target].detach()
-        for spec in program.graph_signature.output_specs:
-            if spec.kind is not OutputKind.USER_OUTPUT:
-                raise TraceError(
-                    f"{path}: it writes to {spec.target}; export it in eval mode, with no cache"
-                )
-        folding.fold_constants(program.graph, self.known)
+    def __init__(self, file: ProgramFile, state: StateLayout, strict: bool) -> None:
+        self.file, self.program, self.state, self.strict = file, file.program, state, strict
+        self.inputs = file.inputs
+        held = file.offsets_in(state)
+        self.held = {x: offset for x, offset in held.items() if x.users or x in file.writes}
+        self.known = {node: tensor for node, tensor in file.stored.items() if node not in held}
+        folding.fold_constants(self.program.graph, self.known)
         if not strict:
-            folding.fold_batch_norms(program.graph, self.known)
-        self.outputs = [x for x in program.graph.output_node().args[0] if x is not None]
-        if not all(
-            isinstance(getattr(x, "meta", {}).get("val"), torch.Tensor) for x in self.outputs
-        ):
-            raise TraceError(f"{path}: one of its results is not a tensor")
+            folding.fold_batch_norms(self.program.graph, self.known)
+        # Folding may have replaced them.
+        outputs = [x for x in self.program.graph.output_node().args[0] if x is not None]
+        self.writes = dict(zip(file.writes, outputs, strict=False))
+        self.outputs = outputs[len(self.writes) :]
         self.nodes = self._needed()
+        self.learned: set[Constant] = set()  # what its parameters became
+        self._small: dict[fx.Node, Constant] = {}
+        self._fixed: set[fx.Node] = file.stored.keys() - file.parameters  # no parameter gave them
+        for node in self.program.graph.nodes:
+            if node.op == "call_function" and self._fixed.issuperset(node.all_input_nodes):
+                self._fixed.add(node)
         lacking = defaultdict(list)
         for node in importer.unsupported(node for node in self.nodes if not self._is_stored(node)):
             lacking[str(node.target)].append(_module_of(node))
@@ -129,14 +64,15 @@ class Model:
         return node in self.known and not (folding.is_view(node) and importer.lowering(node.target))
 
     def _needed(self) -> list[fx.Node]:
-        needed = set(self.outputs)
+        needed = {*self.outputs, *self.writes.values()}
         needed.update(
             x for x in self.program.graph.nodes if importer.name_of(x.target) == "_assert_scalar"
         )
         for node in reversed(self.program.graph.nodes):
             if node in needed and not self._is_stored(node):
                 needed.update(node.all_input_nodes)
-        return [n for n in self.program.graph.nodes if n in needed and n not in self.inputs]
+        needed -= {*self.inputs, *self.held}
+        return [node for node in self.program.graph.nodes if node in needed]
 
     def _refuse(self, problems: dict[str, list[str]]) -> None:
         def listed(modules: list[str]) -> str:
@@ -145,7 +81,7 @@ class Model:
 
         lines = (f"\n  {what}, in {listed(modules)}" for what, modules in problems.items())
         if problems:
-            raise TraceError(f"{self.path} uses what is not supported:{''.join(lines)}")
+            raise TraceError(f"{self.file.path} uses what is not supported:{''.join(lines)}")
 
     @property
     def operator_names(self) -> list[str]:
@@ -158,12 +94,27 @@ class Model:
         bounds = self.program.range_constraints.get(size.node.expr)
         low, high = (float(bounds.lower), float(bounds.upper)) if bounds else (1, math.inf)
         # PyTorch traces with sizes of at least 2, and then lets 1 through.
-        return DimVar(name, int(low) if low > 2 else 1, int(high) if high < 2**62 else None)
+        least = low if low > 2 else 0 if self._is_only_joined(size) else 1
+        return DimVar(name, int(least), int(high) if high < 2**62 else None)
 
-    def function(self) -> FunctionEngine:
-        names = [node.name + "_" * (node.name in RESERVED) for node in self.inputs]
+    def _is_only_joined(self, size: Any) -> bool:
+        """Whether inputs of this size are only concatenated, as a cache is. They may be empty."""
+        owners = (x for x in self.inputs if str(size) in map(str, x.meta["val"].shape))
+        users = {importer.name_of(user.target) for x in owners for user in x.users}
+        return users - {"sym_size", "_assert_tensor_metadata"} == {"cat"}
+
+    def _name(self, node: fx.Node) -> str:
+        return node.name + "_" * (node.name in RESERVED or (node.name == STATE and bool(self.held)))
+
+    @property
+    def written_names(self) -> list[str]:
+        """Of its function's arguments."""
+        return [STATE] * bool(self.held) + [self._name(x) for x in self.inputs if x in self.writes]
+
+    def function(self, operator: str, captures: Captures) -> StatefulEngine:
+        names = list(map(self._name, self.inputs))
         labels: dict[str, str] = {}  # a size is named after where it first appears
-        types = {}
+        types = {STATE: Tensor([self.state.size], UINT8)} if self.held else {}
         for name, node in zip(names, self.inputs, strict=True):
             fake = node.meta["val"]
             dims = (
@@ -171,10 +122,10 @@ class Model:
                 for d, size in enumerate(fake.shape)
             )
             types[name] = Tensor(dims, fake.dtype)
-        definition = define(with_parameters(partial(self._trace), names, ()), "forward")
-        return FunctionEngine(
-            replace(definition, annotations=types, promotion=TORCH, strict=self.strict)
-        )
+        definition = define(with_parameters(partial(self._trace), list(types), ()), operator)
+        definition = replace(definition, annotations=types, promotion=TORCH, strict=self.strict)
+        self._engine = StatefulEngine(definition, captures)
+        return self._engine
 
     def _symbols(self, tensors: tuple[Value, ...]) -> dict[Any, Any]:
         symbols: dict[Any, Any] = {}
@@ -189,16 +140,41 @@ class Model:
             current().require(difference, "an input's size is not of the form {}", expression)
         return symbols | plain
 
-    def _trace(self, *tensors: Value) -> tuple[Any, ...]:
+    def _constant(self, node: fx.Node) -> Value:
+        tensor = self.known[node]
+        if node in self._fixed or not isinstance(tensor, torch.Tensor):
+            return lift(tensor)
+        if tensor.numel() < _SMALL:  # equal ones stay apart, for a fine-tune's may differ
+            op = Captured(self._small.setdefault(node, Constant(array_of(tensor))))
+            value = Value(current().emit(op, (), as_dtype(tensor.dtype)))
+        else:
+            value = lift(tensor)
+        self.learned.update(
+            x.op.constant for x in ordered([value.node]) if isinstance(x.op, Captured)
+        )
+        return value
+
+    def _trace(self, *arguments: Value) -> tuple[Any, ...]:
+        tensors = arguments[bool(self.held) :]
         symbols, values = self._symbols(tensors), dict(zip(self.inputs, tensors, strict=True))
-        guards.insist_on_guards(self.loaded, {x.name: values[x] for x in self.inputs})
+        guards.insist_on_guards(self.file.loaded, {x.name: values[x] for x in self.inputs})
+        for index, node in enumerate(self.held, len(arguments)):
+            start = self.file.stored[node]
+            values[node] = Value(
+                Node.of(Input(index, tuple(start.shape)), (), as_dtype(start.dtype), None)
+            )
+        before = {node: value.node for node, value in values.items()}
         for index, node in enumerate(self.nodes):
             try:
                 with current().at(Location(_module_of(node), index)):
                     if self._is_stored(node):
-                        values[node] = lift(self.known[node])
+                        values[node] = self._constant(node)
                     else:
                         importer.run_nodes([node], values, symbols)
             except OpsmithError as error:
                 self._refuse({f"{node.target}: {error}": [_module_of(node)]})
+        self._engine.effects[arguments[0].node] = Effects(
+            {before[node]: offset for node, offset in self.held.items()},
+            {before[x]: convert(values[new], before[x].dtype) for x, new in self.writes.items()},
+        )
         return tuple(values[node] for node in self.outputs)

@@ -33,6 +33,7 @@ class Registered:
 
 
 registered: dict[Any, Registered] = {}  # the functional overloads
+_handles: dict[str, list[Any]] = {}  # all that `register` gave for a name
 _libraries: dict[str, tuple[Engine | None, Any]] = {}  # PyTorch forgets one that nobody holds
 _public: dict[Engine, Any] = {}
 _private: dict[tuple[Any, ...], Any] = {}
@@ -158,6 +159,7 @@ def register(operator: Operator[Engine]) -> Any:
         return [*args, *missing], {k: given.get(k, d.defaults.get(k)) for k in d.keywords}
 
     earlier, library = _libraries.get(d.qualified_name, (None, None))
+    handles = _handles.setdefault(d.qualified_name, [])
     if earlier is not engine:
         schemas, functional = engine.schemas, engine.functional.following(TORCH)
         if earlier:
@@ -174,7 +176,10 @@ def register(operator: Operator[Engine]) -> Any:
         # A backward operator is defined when it is traced, so a cached trace would not find it.
         import_module("torch._functorch.config").enable_autograd_cache = False  # type: ignore[attr-defined]
         torch.compiler.allow_in_graph(operator)  # type: ignore[no-untyped-call]
-    return getattr(getattr(torch.ops, d.namespace), d.name)
+        for handle in handles:  # or they would point at what was destroyed
+            torch._ops._refresh_packet(handle)  # type: ignore[no-untyped-call]
+        handles.append(getattr(getattr(torch.ops, d.namespace), d.name))
+    return handles[-1]
 
 
 def _define_private(engine: Engine, values: Sequence[Any], forms: tuple[Any, ...]) -> Any:

@@ -88,7 +88,8 @@ struct Reduction {
   bool scans;  // running results carry from each block into the next
 };
 
-// A constant right operand is packed ahead of time in columns this wide, for every instruction set.
+// A constant right operand is packed ahead of time in columns whose sums are this wide, for every
+// instruction set.
 constexpr int kPackedBytes = 64;
 
 // Rows of memory that a later product needs. The inner loops prefetch a little of them every
@@ -128,10 +129,33 @@ struct Gemm {
   void (*dots)(const Product&), (*stored_dots)(const Product&);
   // Packs `b`, whose rows are contiguous, into panels at `c`.
   void (*pack)(const Product&);
-  void (*widen[2])(char* to, const char* from, i64 count);  // from float16, from bfloat16
+  void (*widen[3])(char* to, const char* from, i64 count);  // from each Storage before kPlain
+  void (*packed)(const Product&);  // as `panels`, for those of a constant, in its own type
 };
 
-enum Storage : u8 { kFloat16, kBFloat16, kPlain, kPanels };
+// kNarrow is a right operand's own type, where that is narrower than the sums'.
+enum Storage : u8 { kFloat16, kBFloat16, kNarrow, kPlain, kPanels };
+
+// Instructions that only some processors of an instruction set have.
+enum Feature { kNoFeature = 0, kVnni256 = 1, kVnni512 = 2, kDotProd = 4 };
+
+// The inner loops for weights of 8 or 4 bits. A panel is a block for each group of its depth: a
+// bfloat16 scale for each column, and then lines of 64 bytes, with 4 adjacent bytes for a column.
+// With 4 bits, the high halves of those bytes come 4 steps after the low. Weights are unsigned,
+// with zero in the middle of their range.
+struct Quantised {
+  static constexpr int kCols = 16, kGroup = 32;
+  static constexpr int block_bytes(int bits) { return kCols * (2 + kGroup * bits / 8); }
+
+  struct Loops {
+    int group_bytes, rows;  // of the rounded left operand, and of a tile
+    void (*round)(char* to, const char* from, i64 groups);
+    void (*panels)(const Product&);
+  };
+  int bits, left_size;
+  Feature needs;
+  Loops plain, with_dots;
+};
 
 // The epilogue's first input is the product.
 struct Matmul {

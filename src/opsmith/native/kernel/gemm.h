@@ -19,6 +19,13 @@ template <class V> OPS_INLINE void accumulate(V& sum, V a, V b) {
 #endif
 }
 
+template <class Stored, class V, class C> OPS_INLINE V widened(const char* from, C count) {
+  if constexpr (sizeof(Stored) > 1) return Memory<Stored, V>::load(from, count);
+  else
+    return lanes_as<V>(
+        lanes_as<Vec<i32, kLanes<V>>>(load_bits<Vec<Stored, kLanes<V>>>(from, count)));
+}
+
 // T is the type of the sums, and Stored that of the right operand.
 template <class T, class Stored> struct GemmLoops {
   static constexpr int kLanes = kVectorBytes / sizeof(T), kRows = Gemm::kBand;
@@ -56,7 +63,7 @@ template <class T, class Stored> struct GemmLoops {
       b += b_stride;
       asm("" : "+r"(b));  // or each step's offsets are worked out first, and spill
       OPS_EACH (j, Vectors)
-        right[j] = Memory<Stored, V>::load(
+        right[j] = widened<Stored, V>(
             row + j / kPanelVectors * panel_stride + j % kPanelVectors * step, count);
       if constexpr (Keeps) {
         OPS_EACH (line, (Vectors * kLanes * sizeof(Stored) + 63) / 64)
@@ -163,8 +170,7 @@ template <class T, class Stored> struct GemmLoops {
     auto step = [&, b = p.b, c = p.c](i64 col, auto count) __attribute__((always_inline)) {
       V sum{};
       OPS_EACH (k, D)
-        sum = fma(left[k], Memory<Stored, V>::load(b + k * stride + col * sizeof(Stored), count),
-                  sum);
+        sum = fma(left[k], widened<Stored, V>(b + k * stride + col * sizeof(Stored), count), sum);
       store_bits(c + col * sizeof(T), add ? sum + load_bits<V>(c + col * sizeof(T), count) : sum,
                  count);
     };
@@ -213,11 +219,11 @@ template <class T, class Stored> struct GemmLoops {
             __builtin_prefetch(from + kAtOnce * stride + 64 * line);
           if (col + kPanel <= cols)
             OPS_EACH (j, kPanelVectors)
-              to[j] = Memory<Stored, V>::load(from + j * kLanes * sizeof(Stored), Full{});
+              to[j] = widened<Stored, V>(from + j * kLanes * sizeof(Stored), Full{});
           else
             for (int j = 0; j < kPanelVectors; j++)
-              to[j] = Memory<Stored, V>::load(from + j * kLanes * sizeof(Stored),
-                                              live_count(cols - col - j * kLanes, kLanes));
+              to[j] = widened<Stored, V>(from + j * kLanes * sizeof(Stored),
+                                         live_count(cols - col - j * kLanes, kLanes));
         }
       }
   }
@@ -231,7 +237,7 @@ template <class T, class Stored> struct GemmLoops {
       V left[Rows];
       OPS_EACH (i, Rows) left[i] = load_bits<V>(a + i * a_stride + k * sizeof(T), count);
       OPS_EACH (j, Cols) {
-        V right = Memory<Stored, V>::load(b + j * b_stride + k * sizeof(Stored), count);
+        V right = widened<Stored, V>(b + j * b_stride + k * sizeof(Stored), count);
         OPS_EACH (i, Rows) accumulate(sums[i][j], left[i], right);
       }
     };
@@ -273,23 +279,31 @@ template <class T, class Stored> struct GemmLoops {
   }
 };
 
-template <class Stored> static void widen_run(char* to, const char* from, i64 count) {
-  using V = Vec<f32, kVectorBytes / 4>;
+template <class Stored, class T = f32>
+static void widen_run(char* to, const char* from, i64 count) {
+  using V = Vec<T, kVectorBytes / sizeof(T)>;
   i64 i = 0;
   for (; i + kLanes<V> <= count; i += kLanes<V>)
-    store_bits(to + 4 * i, Memory<Stored, V>::load(from + 2 * i, Full{}), Full{});
+    store_bits(to + sizeof(T) * i, widened<Stored, V>(from + sizeof(Stored) * i, Full{}), Full{});
   if (int rest = count - i)
-    store_bits(to + 4 * i, Memory<Stored, V>::load(from + 2 * i, rest), rest);
+    store_bits(to + sizeof(T) * i, widened<Stored, V>(from + sizeof(Stored) * i, rest), rest);
 }
 
 template <class T, class Stored> constexpr Gemm make_gemm() {
   using Plain = GemmLoops<T, T>;
   using Direct = GemmLoops<T, Stored>;
-  return {sizeof(T),     sizeof(Stored),
-          Plain::kLanes, Plain::kPanel,
-          Plain::panels, Direct::stored_panels,
-          Plain::dots,   Direct::dots,
-          Direct::pack,  {widen_run<Half>, widen_run<BFloat>}};
+  return {sizeof(T),
+          sizeof(Stored),
+          Plain::kLanes,
+          Plain::kPanel,
+          Plain::panels,
+          Direct::stored_panels,
+          Plain::dots,
+          Direct::dots,
+          Direct::pack,
+          {widen_run<Half>, widen_run<BFloat>,
+           sizeof(Stored) < sizeof(T) ? widen_run<Stored, T> : nullptr},
+          Direct::panels};
 }
 
 }  // namespace opsmith

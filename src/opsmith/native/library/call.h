@@ -26,8 +26,7 @@ class Call {
   Status run(const Argument* arguments, size_t count) {
     if (Status status = items_.read(op_, arguments, count, !infers_, backend_)) return status;
 #if OPSMITH_WEIGHTS
-    if (!infers_ && !has_weights())
-      return say(UPPER(BAD_WEIGHTS)).add("the weights have not been loaded");
+    if (!infers_ && !(weights_ = current_weights())) return no_weights(op_.name);
 #endif
     for (int level : kCpuLevels) isa_ += level <= cpu_level();
     if (isa_ < 0 && !infers_) return unsupported();
@@ -230,7 +229,8 @@ class Call {
   // A status, or kOtherShapes.
   int call_program() {
     i64 registers[OPSMITH_REGISTERS];
-    Run run({signature_->code, backend_.table(table(), signature_->table_size)}, registers);
+    Run run({signature_->code, backend_.table(table(), signature_->table_size)}, registers,
+            weights_);
     const int status = run_program(run, *this, infers_ ? nullptr : &backend_);
     if (status == kOtherShapes) {
       unfit_ = signature_->errors[run.reason];
@@ -265,6 +265,7 @@ class Call {
   Status refusal_;               // of an output
   const char* unfit_ = nullptr;  // why the shapes did not suit a signature
   const Signature* signature_;
+  const void* weights_ = nullptr;
   int isa_ = -1;
   Viewer viewer_;
   Array found_{};  // while a finder runs, where its result goes

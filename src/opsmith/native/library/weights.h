@@ -1,4 +1,4 @@
-// Checks a model's weights against the library, and points the tables at them.
+// A model's weights, which are checked against the library, and its state.
 #pragma once
 #include "report.h"
 #if OPSMITH_THREADS
@@ -12,46 +12,62 @@
 
 namespace opsmith {
 
+struct StateStart {
+  u64 at, from, bytes;
+};
+
 extern const char kWeightsHeader[65];
-extern const void** const
-    kWeightPlaces[];  // each holds an offset until there are weights; the last is null
-inline const void* weights;
+extern const StateStart kStateStarts[];  // the last has no bytes
+inline u64 loaded;                       // the address of the weights, plus 1 if they are mapped
 
-inline bool has_weights() { return __atomic_load_n(&weights, __ATOMIC_ACQUIRE); }
+#if OPSMITH_THREADS
+inline pthread_key_t* selection_key() {
+  static pthread_key_t key, *made;
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] { made = pthread_key_create(&key, nullptr) ? nullptr : &key; });
+  return made;
+}
+#endif
 
-static Status adopt_weights(const char* name, const void* data, u64 bytes) {
-  const char* problem = !data || bytes < 64 || memcmp(data, kWeightsHeader, 8)
-                            ? "is not a whole weights file"
-                        : memcmp(data, kWeightsHeader, 64) ? "holds the weights of another build"
-                        : bytes != OPSMITH_WEIGHTS         ? "is truncated or too long"
-                        : (size_t)data % 64                ? "is not at a multiple of 64 bytes"
-                                                           : nullptr;
-  if (problem) return Message(UPPER(BAD_WEIGHTS), name).add("%s", problem);
+// Those that serve this thread, or null.
+inline const char* current_weights() {
 #if OPSMITH_THREADS
-  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-  pthread_mutex_lock(&mutex);
+  if (const pthread_key_t* key = selection_key())
+    if (const void* selected = pthread_getspecific(*key)) return (const char*)selected;
 #endif
-  if (!has_weights()) {
-    for (auto* place = kWeightPlaces; *place; place++)
-      **place = (const char*)data + (size_t)**place;
-    __atomic_store_n(&weights, data, __ATOMIC_RELEASE);
-  }
-#if OPSMITH_THREADS
-  pthread_mutex_unlock(&mutex);
-#endif
-  return UPPER(OK);
+  return (const char*)(__atomic_load_n(&loaded, __ATOMIC_ACQUIRE) & -2);
 }
 
-}  // namespace opsmith
+static Status no_weights(const char* name) {
+  return Message(UPPER(BAD_WEIGHTS), name).add("the weights have not been loaded");
+}
 
-API(status) API(use_weights)(const void* data, size_t bytes) {
-  return opsmith::adopt_weights("the buffer", data, bytes);
+// The header has the contents' digest from byte 24, and that of the code that reads them from 56.
+static Status check_weights(const char* name, const void* data, u64 bytes, bool takes_tunes) {
+  auto differs = [&](int from, int to) {
+    return memcmp((const char*)data + from, kWeightsHeader + from, to - from) != 0;
+  };
+  const char* problem =
+      !data || bytes < 64 || differs(0, 8) ? "is not a whole weights file"
+      : takes_tunes && (differs(8, 24) || differs(56, 64))
+          ? "holds the weights of another model, or of one that was built another way"
+      : !takes_tunes && differs(8, 56) ? "holds the weights of another build"
+      : bytes != OPSMITH_WEIGHTS       ? "is truncated or too long"
+      : (size_t)data % 64              ? "is not at a multiple of 64 bytes"
+                                       : nullptr;
+  return problem ? Message(UPPER(BAD_WEIGHTS), name).add("%s", problem) : UPPER(OK);
+}
+
+static bool adopt(u64 weights) {
+  u64 none = 0;
+  return __atomic_compare_exchange_n(&loaded, &none, weights, false, __ATOMIC_RELEASE,
+                                     __ATOMIC_RELAXED);
 }
 
 #if OPSMITH_THREADS
-API(status) API(load_weights)(const char* path) {
-  using namespace opsmith;
-  if (!path) return Message(UPPER(BAD_ARGUMENT), "the path").add("is null");
+static Status map_weights(const char* path, const void** weights, bool takes_tunes) {
+  if (!path || !weights)
+    return Message(UPPER(BAD_ARGUMENT), path ? "the result" : "the path").add("is null");
   struct stat about;
   const int file = open(path, O_RDONLY | O_CLOEXEC);
   void* data = file < 0 || fstat(file, &about) ? MAP_FAILED
@@ -59,9 +75,79 @@ API(status) API(load_weights)(const char* path) {
                                : nullptr;
   const int error = errno;
   if (file >= 0) close(file);
+  *weights = nullptr;
   if (data == MAP_FAILED) return Message(UPPER(BAD_WEIGHTS), path).add("%s", strerror(error));
-  const Status status = adopt_weights(path, data, about.st_size);
-  if (data && __atomic_load_n(&weights, __ATOMIC_ACQUIRE) != data) munmap(data, about.st_size);
+  const Status status = check_weights(path, data, about.st_size, takes_tunes);
+  if (!status) *weights = data;
+  else if (data) munmap(data, about.st_size);
   return status;
 }
+#endif
+
+}  // namespace opsmith
+
+API(status) API(use_weights)(const void* data, size_t bytes) {
+  const API(status) status = opsmith::check_weights("the buffer", data, bytes, false);
+  if (!status) opsmith::adopt((size_t)data);
+  return status;
+}
+
+void API(unload_weights)() {
+  [[maybe_unused]] const auto old = __atomic_exchange_n(&opsmith::loaded, 0, __ATOMIC_ACQ_REL);
+#if OPSMITH_THREADS
+  if (old & 1) munmap((void*)(old - 1), OPSMITH_WEIGHTS);
+#endif
+}
+
+#if OPSMITH_THREADS
+API(status) API(load_weights)(const char* path) {
+  const void* data;
+  const API(status) status = opsmith::map_weights(path, &data, false);
+  if (!status && !opsmith::adopt((size_t)data + 1)) munmap((void*)data, OPSMITH_WEIGHTS);
+  return status;
+}
+
+API(status) API(open_weights)(const char* path, const API(weights) * *weights) {
+  return opsmith::map_weights(path, (const void**)weights, true);
+}
+
+API(status) API(select_weights)(const API(weights) * weights) {
+  const pthread_key_t* key = opsmith::selection_key();
+  if (key && !pthread_setspecific(*key, weights)) return UPPER(OK);
+  return opsmith::Message(UPPER(NO_MEMORY), "the weights")
+      .add("cannot be selected for this thread");
+}
+
+void API(close_weights)(const API(weights) * weights) {
+  if (!weights) return;
+  if (opsmith::current_weights() == (const char*)weights) API(select_weights)(nullptr);
+  munmap((void*)weights, OPSMITH_WEIGHTS);
+}
+#endif
+
+#if OPSMITH_STATE
+size_t API(state_bytes)() { return OPSMITH_STATE; }
+
+API(status) API(state_init)(void* state) {
+  using namespace opsmith;
+  const char* weights = current_weights();
+  if (!state) return Message(UPPER(BAD_ARGUMENT), "the state").add("is null");
+  if (!weights && kStateStarts->bytes) return no_weights("the state");
+  memset(state, 0, OPSMITH_STATE);
+  for (const StateStart* start = kStateStarts; start->bytes; start++)
+    memcpy((char*)state + start->at, weights + start->from, start->bytes);
+  return UPPER(OK);
+}
+
+namespace opsmith {
+
+// A typed function's state, as the tensor that the operator takes.
+struct StateTensor {
+  int64_t size = OPSMITH_STATE;
+  DLTensor tensor;
+
+  StateTensor(void* state) : tensor{state, {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, &size, nullptr, 0} {}
+};
+
+}  // namespace opsmith
 #endif

@@ -2,7 +2,11 @@
 #pragma once
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
+
+#include "abi.h"
 
 namespace opsmith {
 
@@ -25,6 +29,25 @@ inline int cpu_level() {
 #else
   return 0;
 #endif
+}
+
+// A bit for each Feature.
+inline int cpu_features() {
+  static int known = -1;
+  int found = __atomic_load_n(&known, __ATOMIC_RELAXED);
+  if (found >= 0) return found;
+  found = 0;
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) {
+    found = c >> 11 & 1 ? kVnni512 : 0;
+    if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1) found |= kVnni256;
+  }
+#elif defined(__aarch64__)
+  found = getauxval(AT_HWCAP) >> 20 & 1 ? kDotProd : 0;
+#endif
+  __atomic_store_n(&known, found, __ATOMIC_RELAXED);
+  return found;
 }
 
 }  // namespace opsmith

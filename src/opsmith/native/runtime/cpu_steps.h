@@ -7,6 +7,7 @@
 #include "map.h"
 #include "matmul.h"
 #include "program.h"
+#include "quantised_matmul.h"
 #include "reduce.h"
 #include "take.h"
 
@@ -28,12 +29,17 @@ struct CpuSteps {
     return heard(Multiply::run(s.unit<Matmul>(0), s.unit<Gemm>(1), s.space, host));
   }
 
+  int quantised(Step& s) {
+    return heard(MultiplyQuantised::run(s.unit<Matmul>(0), s.unit<Quantised>(1), s.space, host));
+  }
+
   int take(Step& s) {
     return dry ? 0 : Take::run(s.space, s.parameters[0], s.parameters[1], s.parameters[2], host);
   }
 
   int attention(Step& s) {
-    return heard(Attend::run(s.unit<Attention>(0), s.unit<Gemm>(1), s.space, host));
+    return heard(
+        Attend::run({s.unit<Attention>(0), s.unit<Gemm>(1), s.unit<Gemm>(2)}, s.space, host));
   }
 
   int routine(Step& s) {

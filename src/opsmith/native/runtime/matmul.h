@@ -30,13 +30,13 @@ class Multiply : MatmulPlan {
 
   // Copies a matrix into contiguous rows of the sums' type.
   void pack(Storage storage, char* own, char* to, i64 pitch, Grid from, i64 rows, i64 cols) const {
-    bool half = storage < kPlain;
-    int size = half ? 2 : gemm_.size;
-    char* target = half ? own + halves_ : to;
+    const bool narrow = storage < kPlain;
+    const int size = storage == kNarrow ? gemm_.stored_size : narrow ? 2 : gemm_.size;
+    char* target = narrow ? own + narrow_ : to;
     if (cols < pitch)
       __builtin_memset(target, 0, rows * pitch * size);  // stale subnormals are slow
     copy_grid(size, {target, size, pitch * size}, from, rows, cols);
-    if (half) gemm_.widen[storage](to, target, rows * pitch);
+    if (narrow) gemm_.widen[storage](to, target, rows * pitch);
   }
 
   void pack_right(char* own, Grid from, i64 depth, i64 cols) const {
@@ -112,6 +112,8 @@ class Multiply : MatmulPlan {
     }
   }
 
+  i64 packed_row() const { return kPackedBytes / gemm_.size * gemm_.stored_size; }
+
   // `p` describes all but the right operand, whose block is `right` unless it has been packed.
   void multiply(char* own, Product p, Grid right) const {
     const i64 size = gemm_.size, panel = gemm_.panel_cols;
@@ -123,13 +125,14 @@ class Multiply : MatmulPlan {
       p.b_stride = p.depth * size;
       return in_slices(gemm_.dots, p, kMaxDepth, size);
     }
-    p.b_stride = prepared ? kPackedBytes : panel * size;
-    p.b_vector_stride = gemm_.lanes * size * (prepared ? space_.shape[kDepth] : 1);
-    p.b_panel_stride = (prepared ? space_.shape[kDepth] : p.depth) * panel * size;
+    const i64 column = space_.shape[kDepth] * gemm_.stored_size;
+    p.b_stride = prepared ? packed_row() : panel * size;
+    p.b_vector_stride = gemm_.lanes * (prepared ? column : size);
+    p.b_panel_stride = panel * (prepared ? column : p.depth * size);
     if (!direct_)
       p.cols =
           ceil_div(p.cols, gemm_.lanes) * gemm_.lanes;  // a whole tile is faster than a partial one
-    in_slices(gemm_.panels, p, kSumDepth, p.b_stride);
+    in_slices(prepared ? gemm_.packed : gemm_.panels, p, kSumDepth, p.b_stride);
   }
 
   // A block of the result, and where each operand's matrix starts.
@@ -144,7 +147,8 @@ class Multiply : MatmulPlan {
 
   Grid right_at(const Block& b, i64 k, i64 col) const {
     if (kernel_.b == kPanels)
-      return {b.origins[kRight] + col * space_.shape[kDepth] * gemm_.size + k * kPackedBytes, 0, 0};
+      return {b.origins[kRight] + col * space_.shape[kDepth] * gemm_.stored_size + k * packed_row(),
+              0, 0};
     return Grid{b.origins[kRight], step(kCols, kRight), step(kDepth, kRight)}.from(k, col);
   }
 
@@ -165,8 +169,8 @@ class Multiply : MatmulPlan {
         (prepared || (step(kCols, kRight) == gemm_.stored_size && right_exceeds(kThirdCache)))) {
       Grid next = right_at(b, 0, b.col + cols_);
       if (prepared)
-        next = {next.data, gemm_.size,
-                b.cols * gemm_.size};  // past the end are most likely the next matmul's
+        next = {next.data, gemm_.stored_size,
+                b.cols * gemm_.stored_size};  // past the end are most likely the next matmul's
       const i64 count = rows - b.first_row, begin = depth * (row - b.first_row) / count,
                 end = depth * (row + p.rows - b.first_row) / count;
       prefetch(p, soon.add(next.from(begin, 0), end - begin,

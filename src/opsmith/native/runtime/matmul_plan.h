@@ -35,13 +35,6 @@ struct MatmulPlan : Strips {
     return (f64)space_.shape[kDepth] * space_.shape[kCols] * gemm_.stored_size > bytes;
   }
 
-  // A batch that shares its right operand is one taller matrix, if the strides allow.
-  void join_batch_into_rows() {
-    space_.merge(kRows, space_.rank);
-    if (space_.rank == kRows || step(kRows, kRight) != 0) space_.insert_unit(kRows);
-    if (space_.rank == kBatch) space_.insert_unit(kBatch);
-  }
-
   void plan_blocks() {
     const i64 depth = space_.shape[kDepth], cols = space_.shape[kCols], rows = space_.shape[kRows];
     const i64 batch = space_.count(kBatch, space_.rank), panel = gemm_.panel_cols;
@@ -92,7 +85,7 @@ struct MatmulPlan : Strips {
     plan_strips(depth_ < space_.shape[kDepth] ? rows_ : strip_ * group_, strip_ * group_);
     left_ = parts_.add(copies_left_ ? strip_ * depth_ * size : 0);
     right_ = parts_.add(in_place_ ? panel * min(depth_, kSumDepth) * size : cols_ * depth_ * size);
-    halves_ =
+    narrow_ =
         parts_.add(kernel_.a != kPlain || kernel_.b < kPlain ? max(panel, strip_) * depth_ * 2 : 0);
   }
 
@@ -103,7 +96,7 @@ struct MatmulPlan : Strips {
   bool small_;   // each matrix is one call of the inner loops
   bool direct_;  // sums go straight to the output
   i64 depth_, rows_, strip_, group_, col_blocks_, row_blocks_, groups_;
-  i64 left_, right_, halves_;  // parts of each thread's memory
+  i64 left_, right_, narrow_;  // parts of each thread's memory
 };
 
 }  // namespace opsmith

@@ -49,6 +49,7 @@ template <class Steps> int run_step(Steps& steps, Step& step) {
   if (is(kRoutine)) return steps.routine(step);
   if (is(kConvolution)) return steps.convolution(step);
   if (is(kCorrelation)) return steps.correlation(step);
+  if (is(kQuantised)) return steps.quantised(step);
   return kUnknownStep;
 }
 
@@ -76,8 +77,13 @@ struct Output {
 // A place in a program. A copy goes on from the same place, over the same registers.
 class Run {
  public:
-  Run(const Program& program, i64* registers)
-      : table_(program.table), at_(program.code + 1), r_(registers), next_(registers) {}
+  // If there are `weights`, the table has each constant's offset in them.
+  Run(const Program& program, i64* registers, const void* weights = nullptr)
+      : table_(program.table),
+        weights_((i64)weights),
+        at_(program.code + 1),
+        r_(registers),
+        next_(registers) {}
 
   void push_input(const Array& array) {
     push((i64)array.data);
@@ -168,6 +174,9 @@ class Run {
         case kTable:
           result = (i64)table_[a];
           break;
+        case kWeight:
+          result = weights_ + (i64)table_[a];
+          break;
         case kAddressOf:
           result = (i64)&r_[a];
           break;
@@ -177,6 +186,7 @@ class Run {
   }
 
   const void* const* table_;
+  i64 weights_;
   const i64* at_;
   i64 *r_, *next_;
 };

@@ -48,6 +48,13 @@ struct Strips {
     return slot(k).access != kElement || step(kCols, k) == slot(k).size || space_.shape[kCols] == 1;
   }
 
+  // A batch that shares its right operand is one taller matrix, if the strides allow.
+  void join_batch_into_rows() {
+    space_.merge(kRows, space_.rank);
+    if (space_.rank == kRows || step(kRows, kRight) != 0) space_.insert_unit(kRows);
+    if (space_.rank == kBatch) space_.insert_unit(kBatch);
+  }
+
   // Lays out a block of sums, and the buffers of an epilogue that takes `strip` rows at a time.
   void plan_strips(i64 rows, i64 strip) {
     // Rows must not share cache sets.

@@ -12,6 +12,7 @@ enum StepKind {
   kRoutine = 5,
   kConvolution = 6,
   kCorrelation = 7,
+  kQuantised = 8,
 };
 
 // Each sets the next register from two operands.
@@ -23,6 +24,7 @@ enum Instruction {
   kMax = 4,
   kTable = 5,
   kAddressOf = 6,
+  kWeight = 7,
 };
 
 // A status is 0, one of these, or the number (from 1) of one of the program's own errors.

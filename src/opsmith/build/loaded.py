@@ -1,0 +1,84 @@
+"""A built library in this process: its C functions, its weights and its states."""
+
+import ctypes
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opsmith import _core
+from opsmith.build.weights import DIGEST
+from opsmith.errors import FileError, error_like
+from opsmith.ir import dtypes
+from opsmith.ir.structural import Array
+
+
+class Code:
+    def __init__(self, folder: Path, prefix: str, library: ctypes.CDLL) -> None:
+        self.folder, self._prefix, self._library = folder, prefix, library
+        self._weights = ctypes.c_void_p()
+        self.header = b""  # of its weights
+
+    def function(self, name: str, result: Any) -> Any:
+        function = getattr(self._library, f"{self._prefix}_{name}")
+        function.restype = result
+        return function
+
+    def last_error(self) -> str:
+        return str(self.function("last_error", ctypes.c_char_p)().decode(errors="replace"))
+
+    def load_weights(self, path: Path) -> None:
+        """For a library that has one set of them, until the process ends."""
+        if self.function("load_weights", ctypes.c_int)(os.fsencode(path)):
+            raise FileError(self.last_error())
+
+    def open_weights(self, path: Path, digest: str | None) -> None:
+        """Without a digest, they may be any fine-tune's. They go when this object does."""
+        opened = ctypes.byref(self._weights)
+        if self.function("open_weights", ctypes.c_int)(os.fsencode(path), opened):
+            raise FileError(self.last_error())
+        weakref.finalize(self, self.function("close_weights", None), self._weights).atexit = False
+        self.header = ctypes.string_at(self._weights, 64)
+        if digest not in (None, self.header[DIGEST].hex()):
+            raise FileError(f"{path}: holds the weights of another build")
+
+    def select_weights(self) -> None:
+        if self._weights and self.function("select_weights", ctypes.c_int)(self._weights):
+            raise error_like(MemoryError, self.last_error())
+
+
+class State:
+    """The buffers that a model writes, from `new_state()`. `np.asarray` gives their bytes."""
+
+    def __init__(self, code: Code) -> None:
+        size = code.function("state_bytes", ctypes.c_size_t)()
+        self._code, self._bytes = code, _core.empty((size,), dtypes.ALL.index(dtypes.UINT8))
+        self.shape = (size,)
+
+    def __repr__(self) -> str:
+        return f"<state of {self._code.folder}: {self._bytes.size:,} bytes>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._bytes, dtype, copy=copy)
+
+    def reset(self) -> None:
+        """Gives each buffer its exported value."""
+        self._code.select_weights()
+        self._code.function("state_init", ctypes.c_int)(ctypes.c_void_p(self._bytes.ctypes.data))
+
+    def copy(self) -> "State":
+        other = State(self._code)
+        other._bytes[:] = self._bytes
+        return other
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: Any) -> "State":
+        return self.copy()
+
+    def bytes_for(self, code: Code) -> Array | None:
+        """None if it is another model's."""
+        is_same = code.header[DIGEST.stop :] == self._code.header[DIGEST.stop :]
+        return self._bytes if is_same else None

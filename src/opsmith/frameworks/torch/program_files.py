@@ -1,0 +1,138 @@
+"""Reads a program that `torch.export.save` wrote."""
+
+import hashlib
+import logging
+import re
+import textwrap
+import warnings
+import zipfile
+from collections.abc import Hashable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from opsmith.errors import FileError, TraceError
+from opsmith.frameworks.torch import decompositions, importer
+from opsmith.frontend.registry import ADAPTERS
+from opsmith.ir.structural import Array
+from opsmith.operators.stateful import StateLayout
+
+# We have these too, but folding knows them only by their core names.
+_SPELLINGS = ("conv1d", "conv2d", "conv3d", "_convolution", "batch_norm")
+
+
+def _import_result_types(archive: zipfile.ZipFile) -> None:
+    """PyTorch loads a program only once the classes that hold its results are defined."""
+    for name in (name for name in archive.namelist() if name.endswith("models/model.json")):
+        for module in set(re.findall(rb'type\\": \\"([\w.]+)\.\w+\\"', archive.read(name))):
+            import_module(module.decode())
+
+
+def _load(path: Path) -> Any:
+    log = logging.getLogger("torch.export")
+    level = log.level
+    try:
+        log.setLevel(logging.ERROR)
+        with zipfile.ZipFile(path) as archive:
+            _import_result_types(archive)
+        # Not torch.export.load, which hides the cause of a failure.
+        return (
+            import_module("torch.export.pt2_archive._package")
+            .load_pt2(path)
+            .exported_programs["model"]
+        )
+    except Exception as error:
+        hint = " If it uses your own operators, name their files too." * ("torch.ops" in str(error))
+        raise FileError(f"{path}: cannot load it as an exported program: {error}{hint}") from None
+    finally:
+        log.setLevel(level)
+
+
+def _decomposed(path: Path, program: Any) -> Any:
+    # Loading gives a range to each derived size too, on which decomposing then fails.
+    for fake in (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")):
+        if environment := getattr(getattr(fake, "fake_mode", None), "shape_env", None):
+            for key in [key for key in environment.var_to_range if not key.is_Symbol]:
+                del environment.var_to_range[key]
+    table = torch.export.default_decompositions().materialize()
+    table = {
+        target: rule
+        for target, rule in table.items()
+        if importer.lowering(target) is None or importer.name_of(target) in _SPELLINGS
+    }
+    try:
+        return program.run_decompositions(table | decompositions.table())
+    except Exception as error:
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+        raise FileError(
+            f"{path}: PyTorch cannot decompose it ({cause}); try exporting it with strict=True"
+        ) from None
+
+
+def array_of(tensor: Any) -> Array:
+    return np.array(ADAPTERS["torch"].to_array(tensor), order="C")
+
+
+class ProgramFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with warnings.catch_warnings(action="ignore"):
+            self.loaded = _load(path)
+            self.program = program = _decomposed(path, self.loaded)
+        by_name = {node.name: node for node in program.graph.nodes}
+        tensors = {**program.state_dict, **program.constants}
+        self.inputs: list[fx.Node] = []
+        self.stored: dict[fx.Node, Any] = {}
+        self.parameters: set[fx.Node] = set()
+        self.targets: dict[str, fx.Node] = {}  # by the names that writes know them by
+        for spec in program.graph_signature.input_specs:
+            if isinstance(spec.arg, ConstantArgument):
+                continue
+            if spec.kind is InputKind.TOKEN:
+                raise TraceError(f"{path}: it has side effects, such as a print or a linalg check")
+            if not isinstance((node := by_name[spec.arg.name]).meta.get("val"), torch.Tensor):
+                raise TraceError(f"{path}: its input {spec.arg.name} is not a tensor")
+            if spec.kind is InputKind.USER_INPUT:
+                self.inputs.append(node)
+                continue
+            self.stored[node], self.targets[spec.target] = tensors[spec.target].detach(), node
+            if spec.kind is InputKind.PARAMETER:
+                self.parameters.add(node)
+        results = []
+        self.writes: list[
+            fx.Node
+        ] = []  # in the order of the outputs, which start with their values
+        outputs = program.graph_signature.output_specs, program.graph.output_node().args[0]
+        for spec, node in zip(*outputs, strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results += [node] * (node is not None)
+            elif spec.kind.name.endswith("_MUTATION"):
+                is_input = spec.kind is OutputKind.USER_INPUT_MUTATION
+                self.writes.append((by_name if is_input else self.targets)[spec.target])
+            else:
+                raise TraceError(f"{path}: it has a backward pass; export the forward one alone")
+        fakes = [getattr(x, "meta", {}).get("val") for x in results]
+        if not all(isinstance(fake, torch.Tensor) for fake in fakes):
+            raise TraceError(f"{path}: one of its results is not a tensor")
+        if not fakes:
+            raise TraceError(f"{path}: it returns nothing; have it return a tensor")
+
+    def _key(self, name: str) -> Hashable:
+        """Buffers of two programs are one, if they agree in name and in all that they hold."""
+        array = array_of(self.stored[self.targets[name]])
+        return name, array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
+
+    def add_written_buffers(self, state: StateLayout) -> None:
+        for name, node in self.targets.items():
+            if node in self.writes:
+                state.add(self._key(name), array_of(self.stored[node]))
+
+    def offsets_in(self, state: StateLayout) -> dict[fx.Node, int]:
+        names = {key[0] for key in state.offsets}  # type: ignore[index]
+        keys = {node: self._key(name) for name, node in self.targets.items() if name in names}
+        return {node: state.offsets[key] for node, key in keys.items() if key in state.offsets}

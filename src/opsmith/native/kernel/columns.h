@@ -1,0 +1,42 @@
+// Takes columns out of packed weights, so that a table which a matmul also reads is stored once.
+#pragma once
+#include "memory.h"
+
+namespace opsmith {
+
+// Its operands are the panels, an index, and that column as a line of Out. Stored is the type of
+// the weights, or of their scales if they have Bits.
+template <class Out, class Stored, int Bits> struct Columns {
+  using V = Vec<f32, 4>;
+  static constexpr int kCols = Quantised::kCols, kGroup = Quantised::kGroup;
+
+  OPS_INLINE V element(const char* panel, u64 col, u64 k) {
+    if constexpr (Bits == 0) {
+      return Memory<Stored, V>::load(panel + (k * kCols + col) * sizeof(Stored), One{});
+    } else {
+      const char* block = panel + k / kGroup * Quantised::block_bytes(Bits);
+      const u64 quad = k % kGroup / 4, nibbles = 8 / Bits;
+      const int byte = (u8)block[2 * kCols + 64 * (quad / nibbles) + 4 * col + k % 4];
+      const int weight = (byte >> quad % nibbles * Bits & ((1 << Bits) - 1)) - (1 << (Bits - 1));
+      return Memory<Stored, V>::load(block + 2 * col, One{}) * f32(weight);
+    }
+  }
+
+  static int run(const Line& line) {
+    u64 index;
+    __builtin_memcpy(&index, line.data[1], 8);
+    if (index >= u64(line.length) && (index += line.length) >= u64(line.length)) return 1;
+    const char* panel = line.data[0] + index / kCols * line.stride;
+    char* to = line.data[2];
+    for (i64 k = 0, count = line.count, step = line.strides[2]; k < count; k++, to += step) {
+      char first[4 * sizeof(Out)];
+      Memory<Out, V>::store(first, element(panel, index % kCols, k), Full{});
+      __builtin_memcpy(to, first, sizeof(Out));
+    }
+    return 0;
+  }
+
+  static constexpr Routine kRoutine{run, Routine::kWholeLines, 6, 0};
+};
+
+}  // namespace opsmith

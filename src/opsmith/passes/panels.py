@@ -1,0 +1,120 @@
+"""The forms that packed weights are stored in, as the inner loops read them."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from opsmith.ir.constants import Constant
+from opsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from opsmith.ir.structural import Array
+
+PACKED_BYTES, GROUP, COLUMNS = 64, 32, 16  # as in abi.h
+_CHUNK = 1 << 17  # elements; what is made of so many stays in cache
+
+
+class Kind(NamedTuple):
+    dtype: DType  # of the weights, or of their scales if they have `bits`
+    bits: int = 0
+
+    def __str__(self) -> str:
+        return f"int{self.bits}" if self.bits else self.dtype.name
+
+
+KINDS = {
+    str(kind): kind
+    for kind in (*map(Kind, (FLOAT32, FLOAT16, BFLOAT16)), Kind(BFLOAT16, 8), Kind(BFLOAT16, 4))
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Panels(Constant):
+    kind: Kind
+    error: float = 0  # the sum of the squares of what rounding changed
+    energy: float = 0  # and of the weights, if it changed any
+
+
+def _zeros(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _squares(x: Array) -> float:
+    return float(np.square(x, dtype=np.float64).sum())
+
+
+def _plain(matrices: Array, kind: Kind, sums: DType) -> Panels:
+    (groups, depth, cols), width = matrices.shape, PACKED_BYTES // sums.size
+    count = -(-cols // width)
+    panels = _zeros((groups * count, depth, width), kind.dtype.numpy)
+    is_exact = kind.dtype is sums or matrices.dtype == panels.dtype
+    error = energy = 0.0
+    for index, panel in enumerate(panels):
+        part = matrices[index // count, :, index % count * width :][:, :width]
+        panel[:, : part.shape[1]] = part
+        if not is_exact:
+            wide = part.astype(np.float32)
+            error += _squares(panel[:, : part.shape[1]].astype(np.float32) - wide)
+            energy += _squares(wide)
+    return Panels(panels, kind=kind, error=error, energy=energy)
+
+
+def _steps(x: Array, scales: Array, bits: int) -> Array:
+    """Each column of `x` is a group."""
+    steps = x * np.nan_to_num(1 / scales, posinf=0, neginf=0)
+    np.rint(steps, out=steps)
+    return np.clip(steps, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=steps)
+
+
+def _scales(x: Array, bits: int) -> Array:
+    """The peak goes near the most negative step. With few steps, it pays to try several places."""
+    least, most = x.min(0), x.max(0)
+    peak = np.where(most > -least, most, least)
+    if bits == 8:
+        return peak / -127
+    x = x / np.where(peak == 0, 1, peak)
+    best, gain = np.zeros_like(peak), np.zeros_like(peak)
+    for place in (7, 7.4, 7.7, 8, 8.3, 8.6, 9):
+        steps = _steps(x, np.full(1, -1 / place, np.float32), bits)
+        fit = np.einsum("ij,ij->j", x, steps)
+        scale = fit / np.einsum("ij,ij->j", steps, steps)
+        best, gain = np.where(fit * scale > gain, scale, best), np.fmax(gain, fit * scale)
+    return best * peak
+
+
+def _quantised(matrix: Array, kind: Kind) -> Panels:
+    """As `Quantised` in abi.h describes."""
+    (depth, cols), bits = matrix.shape, kind.bits
+    groups, count = -(-depth // GROUP), -(-cols // COLUMNS)
+    panels = _zeros((count, groups, COLUMNS * (2 + GROUP * bits // 8)), np.dtype(np.uint8))
+    at_once = max(1, _CHUNK // (depth * COLUMNS))
+
+    @np.errstate(all="ignore")
+    def fill(first: int) -> tuple[float, float]:
+        own = panels[first : first + at_once]
+        part = matrix[:, first * COLUMNS :][:, : len(own) * COLUMNS]
+        padded = np.zeros((groups * GROUP, len(own) * COLUMNS), np.float32)
+        padded[:depth, : part.shape[1]] = part
+        x = padded.reshape(groups, GROUP, -1).swapaxes(0, 1).reshape(GROUP, -1)
+        scales = _scales(x, bits).astype(kind.dtype.numpy)
+        steps = _steps(x, scales.astype(np.float32), bits)
+        quads = (steps + 2 ** (bits - 1)).astype(np.uint8).reshape(GROUP // 4, 4, -1)
+        lines = quads if bits == 8 else quads[::2] | quads[1::2] << 4
+        words = np.stack(list(lines.swapaxes(0, 1)), -1).view(np.uint32)
+        blocks = own.view(np.uint32).swapaxes(0, 1)
+        blocks[..., : COLUMNS // 2] = scales.view(np.uint32).reshape(groups, len(own), -1)
+        blocks[..., COLUMNS // 2 :] = np.concatenate(words.reshape(bits, groups, -1, COLUMNS), -1)
+        return _squares(steps * scales.astype(np.float32) - x), _squares(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        error, energy = map(sum, zip(*pool.map(fill, range(0, count, at_once)), strict=True))
+    return Panels(panels, kind=kind, error=error, energy=energy)
+
+
+def make_panels(matrices: Array, kind: Kind, sums: DType) -> Panels:
+    """Those of each matrix in turn. Weights that the kind cannot hold keep the type of the sums."""
+    with np.errstate(all="ignore"):
+        panels = _quantised(matrices[0], kind) if kind.bits else _plain(matrices, kind, sums)
+    return panels if np.isfinite(panels.error) else _plain(matrices, Kind(sums), sums)
