@@ -38,11 +38,13 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/built.py
 	$(BIN)/python benchmarks/model.py
 	$(BIN)/python benchmarks/vision.py
+	$(if $(LLAMA_CPP),$(BIN)/python benchmarks/language.py $(LLAMA_CPP))
 
 sweep: $(VENV)/test
 	SWEEP=$(SWEEP) CXX=g++ $(BIN)/python -m pytest -n auto -q $(RANDOM) \
 		tests/test_aten.py tests/test_fuzz.py tests/test_differential.py tests/test_opinfo.py \
-		tests/test_core_aten.py tests/test_bare_names.py tests/test_image_models.py
+		tests/test_core_aten.py tests/test_bare_names.py tests/test_image_models.py \
+		tests/test_models.py
 	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
 
 sanitize: $(VENV)/test

@@ -1,6 +1,7 @@
 """Builds MiniLM, and compares it with ONNX Runtime, PyTorch's eager mode and Inductor.
 
-It downloads the model.
+Then it does so in int8, against the model that ONNX Runtime quantises dynamically. It downloads
+the model.
 """
 
 import os
@@ -50,7 +51,8 @@ def forward(library: str, folder: Path, threads: int) -> Callable[[Any], Any]:
 
 def main(folder: Path, libraries: list[str]) -> None:
     from huggingface_hub import hf_hub_download
-    from transformers import AutoModel
+    from onnxruntime.quantization import quantize_dynamic
+    from transformers import AutoModel, AutoTokenizer
 
     (folder / "model.onnx").symlink_to(
         hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
@@ -65,16 +67,33 @@ def main(folder: Path, libraries: list[str]) -> None:
     timed("cc", EXAMPLE / "main.c", "-Idist", "dist/libminilm.a", "-lm", "-lpthread", cwd=folder)
     start = [timed("./a.out", "dist/minilm.weights", *["7"] * 16, cwd=folder) for _ in range(5)]
     print(f"The C program took {statistics.median(start):.3f} s from start to end", flush=True)
+    labels = [f"{rows}x{cols}" for rows, cols in SIZES]
     for threads in (1, 2):
-        compare(__file__, folder, threads, libraries, [f"{rows}x{cols}" for rows, cols in SIZES])
+        compare(__file__, folder, threads, libraries, labels)
+
+    (small := folder / "int8").mkdir()
+    timed(sys.executable, *build[:-1], small / "dist", "--weights", "int8", cwd=folder)
+    quantize_dynamic(folder / "model.onnx", small / "model.onnx")
+    ids = np.array([AutoTokenizer.from_pretrained(NAME).encode(__doc__)])
+    exact = forward("opsmith", folder, 1)(ids)[0]
+    for library in libraries[:2]:
+        found = forward(library, small, 1)(ids)[0]
+        cosines = np.vecdot(found, exact) / np.sqrt(
+            np.vecdot(found, found) * np.vecdot(exact, exact)
+        )
+        print(
+            f"In int8, {library}'s least cosine to a token's float32 vector is {cosines.min():.4f}"
+        )
+    for threads in (1, 2):
+        compare(__file__, small, threads, libraries[:2], labels)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["serve"]:
         ids = [np.random.default_rng(0).integers(30000, size=size) for size in SIZES]
-        serve(
-            forward(sys.argv[2], Path(sys.argv[3]), int(sys.argv[4])), ids, Path(sys.argv[3]), 1e-4
-        )
+        place = Path(sys.argv[3])  # cosines judge the quantised results
+        tolerance = np.inf if place.name == "int8" else 1e-4
+        serve(forward(sys.argv[2], place, int(sys.argv[4])), ids, place, tolerance)
     else:
         with tempfile.TemporaryDirectory() as work:
             main(Path(work), list(LIBRARIES[: 2 if "--onnx-only" in sys.argv else None]))

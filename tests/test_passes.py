@@ -154,6 +154,20 @@ def test_split_into_sweeps():
     assert count(lambda x: ops.softmax(x)) == 3
 
 
+def test_a_product_computes_only_the_rows_that_are_used():
+    random = np.random.default_rng(0)
+    x, w, b = (random.standard_normal(shape) for shape in ((2, 9, 5), (5, 7), (9, 1)))
+    bodies = {
+        lambda x, w, b: np.tanh(x @ w + b)[:, -1]: 2 * 7 * 8,
+        lambda x, w, b: (x @ w * w[0])[:, 7:1:-2]: 2 * 3 * 7 * 8,
+        lambda x, w, b: (y := x @ w)[:, :1] + y.sum(1, keepdims=True): 2 * 9 * 7 * 8,
+    }
+    for body, written in bodies.items():
+        compiled = ops.compile(body)
+        np.testing.assert_allclose(compiled(x, w, b), body(x, w, b))
+        assert compiled.explain(x, w, b).kernels[0].bytes_written == written
+
+
 def test_pack_constants():
     weight = np.arange(6 * 32, dtype="f4").reshape(6, 32)
     before = planned(lambda x: x @ weight)

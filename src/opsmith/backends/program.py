@@ -69,7 +69,8 @@ class _Writer:
 
     def value(self, dim: Dim) -> int:
         if isinstance(dim, int):
-            return self.instruction(_CONSTANT, max(-(2**63), min(dim, 2**63 - 1)))
+            high, low = divmod(max(-(2**63), min(dim, 2**63 - 1)), 2**32)
+            return self.instruction(_CONSTANT, low - (low >> 31 << 32), high)
         if dim not in self.known:
             if any(atom not in self.atoms for atoms in dim.terms for atom in atoms):
                 for call in sizes.calls(dim):  # in order, so that no depth of them recurses
@@ -132,10 +133,10 @@ class _Writer:
         ):
             outputs += [
                 len(layout.shape),
-                sum(1 << k for k in safe if k < 63),
+                self.value(sum(1 << k for k in safe if k < 63)),
                 int(index in plan.contiguous),
             ]
-            outputs += [0 if index in plan.contiguous else follows[index]]
+            outputs += [self.value(0 if index in plan.contiguous else follows[index] % 2**63)]
             outputs += map(self.value, layout.shape)
         early = self.flush()
 

@@ -61,7 +61,7 @@ class Compiled:
     def of_program(
         cls, name: str, program: Program, addresses: Sequence[int], owners: object
     ) -> Self:
-        code, table = np.array(program.code, np.int64), np.array(addresses, np.uintp)
+        code, table = np.array(program.code, np.int32), np.array(addresses, np.uintp)
         head = np.array([code.ctypes.data, table.ctypes.data], np.uintp)
         held = head, code, table, owners
         return cls(name, head.ctypes.data, program.outputs, program.errors, held)

@@ -52,7 +52,7 @@ class _Writer(EntryWriter):
             self.array("Expected", map(self.expected, s.items)),
             *(len(s.items), s.input_items, s.inputs, len(s.outputs)),
             self.array("u8", map(dtypes.ALL.index, s.outputs)),
-            self.array("i64", map(_integer, s.code or ())),
+            self.array("i32", s.code or ()),
             *(self.table(s), len(s.table)),
             self.array("const char*", map(string, s.errors)),
             self.form(s.form) if s.form else "nullptr",

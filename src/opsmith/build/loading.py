@@ -167,8 +167,8 @@ class BuiltLibrary(Namespace):
             if code.function("abi_version", ctypes.c_int)() > _ABI_VERSION:
                 raise FileError(f"{path} has a newer C API than this opsmith; upgrade opsmith")
             own = manifest["weights"] and folder / Path(manifest["weights"]).name
-            if digest := manifest.get("weights_sha256"):
-                code.open_weights(weights or own, None if weights else digest)
+            if expected := manifest.get("weights_sha256"):
+                code.open_weights(weights or own, None if weights else expected)
             elif weights:
                 raise FileError(
                     f"{folder} takes no other weights: "

@@ -48,6 +48,7 @@ class StatefulEngine(FunctionEngine):
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
         super().__init__(definition, captures)
         self.effects: dict[Node, Effects] = {}  # each trace leaves its own, under its first input
+        self._programs: dict[tuple[Traced, tuple[DType, ...]], Program] = {}
 
     def like(self, definition: Definition) -> Self:
         other = super().like(definition)
@@ -61,6 +62,11 @@ class StatefulEngine(FunctionEngine):
         return replace(graph, inputs=inputs, outputs=outputs)
 
     def program(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Program:
+        if (key := (traced, outs)) not in self._programs:  # a build asks once for each variant
+            self._programs[key] = self._program(*key, backend)
+        return self._programs[key]
+
+    def _program(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Program:
         graph, guards = traced.graph, dict(traced.guards)
         held, writes = self.effects[graph.inputs[0]]
         given = [argument_layout(f"in{k}", node) for k, node in enumerate(graph.inputs)]

@@ -73,7 +73,7 @@ def _scales(x: Array, bits: int) -> Array:
     least, most = x.min(0), x.max(0)
     peak = np.where(most > -least, most, least)
     if bits == 8:
-        return peak / -127
+        return np.asarray(peak / -127)
     x = x / np.where(peak == 0, 1, peak)
     best, gain = np.zeros_like(peak), np.zeros_like(peak)
     for place in (7, 7.4, 7.7, 8, 8.3, 8.6, 9):
@@ -81,7 +81,7 @@ def _scales(x: Array, bits: int) -> Array:
         fit = np.einsum("ij,ij->j", x, steps)
         scale = fit / np.einsum("ij,ij->j", steps, steps)
         best, gain = np.where(fit * scale > gain, scale, best), np.fmax(gain, fit * scale)
-    return best * peak
+    return np.asarray(best * peak)
 
 
 def _quantised(matrix: Array, kind: Kind) -> Panels:

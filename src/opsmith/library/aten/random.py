@@ -83,7 +83,7 @@ def native_dropout(input: Value, p: Any, train: bool | None, seed: Value) -> tup
 
 
 def dropout(input: Value, p: Any, train: bool) -> Value:
-    if train:
+    if train and lift(p).node.number != 0:
         advice = "dropout is only supported outside training; native_dropout takes a seed"
         insist(lift(p) == 0, located(advice))
     return input

@@ -26,7 +26,7 @@ struct Signature {
   const Expected* expected;
   u16 items, input_items, inputs, outputs;
   const u8* output_dtypes;
-  const i64* code;           // of a program; null for one elementwise kernel
+  const i32* code;           // of a program; null for one elementwise kernel
   const void* const* table;  // its kernels and constants, for each instruction set in turn
   int table_size;
   const char* const* errors;  // for each status, from 1

@@ -4,7 +4,7 @@
 // read. A few queries read the rest where they lie, together with those of the heads that share
 // them. For more, a thread packs one head's keys and values.
 #pragma once
-#include "space.h"
+#include "strips.h"
 
 namespace opsmith {
 
@@ -177,6 +177,10 @@ class Attend {
         query.data, b.key.at(0, keys.first), scores.data, query.row_step, b.key.col_step, 0,
         0,          scores.row_step,         all,         count,          depth,          false};
     if (in_place_) {
+      // The values' tiles take a part of each row, which the hardware is slow to prefetch.
+      Soon soon;
+      if (soon.add(b.value.from(keys.first, 0), count, width).bytes)
+        p.ahead = soon.paced(4, ceil_div(count, 4) * ceil_div(depth, 4 * gemm_.lanes));
       in_slices(gemm_.stored_dots, p, gemm_.stored_size);
     } else {
       p.b = b.own + keys_ + skipped * depth * size;

@@ -15,7 +15,7 @@
 namespace opsmith {
 
 struct Program {
-  const i64* code;
+  const i32* code;
   const void* const* table;  // kernels and constants
 
   i64 register_count() const { return code[0]; }
@@ -110,9 +110,9 @@ class Run {
 
   void read_output(Output& output) {
     output.rank = *at_++;
-    output.may_be = *at_++;
+    output.may_be = r_[*at_++];
     output.contiguous = *at_++;
-    output.follows = *at_++;
+    output.follows = r_[*at_++];
     for (int d = 0; d < output.rank; d++) output.shape[d] = r_[*at_++];
   }
 
@@ -157,7 +157,7 @@ class Run {
       i64 a = at_[1], b = at_[2], &result = *next_++;
       switch (at_[0]) {
         case kConstant:
-          result = a;
+          result = u64(b) << 32 | u32(a);
           break;
         case kAdd:
           overflow |= __builtin_add_overflow(r_[a], r_[b], &result);
@@ -187,7 +187,7 @@ class Run {
 
   const void* const* table_;
   i64 weights_;
-  const i64* at_;
+  const i32* at_;
   i64 *r_, *next_;
 };
 
