@@ -23,7 +23,7 @@ OPTIONS = {
     "qwen3": {"num_hidden_layers": 1, "head_dim": 8},
     "gemma3_text": {
         "head_dim": 8,
-        "sliding_window": 64,
+        "sliding_window": 8,
         "layer_types": ["sliding_attention", "full_attention"],
     },
 }
