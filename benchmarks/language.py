@@ -140,8 +140,9 @@ def main(llama: Path, work: Path, kinds: list[str]) -> None:
         print(f"first token after {first * 1e3:.0f} ms; peak memory {peak:.2f}x weights and state")
         for threads in (1, 2):
             cores = sorted(os.sched_getaffinity(0))[:threads]
-            own = output(cores, sys.executable, __file__, "serve", folder)
-            pairs = zip(own, peer_speeds(llama, peer, cores), strict=True)
+            serve = sys.executable, __file__, "serve", folder
+            turns = [(output(cores, *serve), peer_speeds(llama, peer, cores)) for _ in range(3)]
+            pairs = np.median(turns, 0).T
             cells = (f"{a:.0f}, {b:.0f}: {a / b:.2f}x" for a, b in pairs)
             print(f"| {kind}, {threads} core(s) |", " | ".join(cells), "|", flush=True)
     with torch.no_grad():

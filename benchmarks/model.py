@@ -92,7 +92,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["serve"]:
         ids = [np.random.default_rng(0).integers(30000, size=size) for size in SIZES]
         place = Path(sys.argv[3])  # cosines judge the quantised results
-        tolerance = np.inf if place.name == "int8" else 1e-4
+        tolerance = 1e3 if place.name == "int8" else 1e-4
         serve(forward(sys.argv[2], place, int(sys.argv[4])), ids, place, tolerance)
     else:
         with tempfile.TemporaryDirectory() as work:

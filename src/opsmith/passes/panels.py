@@ -76,10 +76,13 @@ def _scales(x: Array, bits: int) -> Array:
         return np.asarray(peak / -127)
     x = x / np.where(peak == 0, 1, peak)
     best, gain = np.zeros_like(peak), np.zeros_like(peak)
+    # Large weights count for more. Plain least squares clips them, and models then do worse.
+    importance = np.sqrt(x * x + (x * x).mean(0))
     for place in (7, 7.4, 7.7, 8, 8.3, 8.6, 9):
         steps = _steps(x, np.full(1, -1 / place, np.float32), bits)
-        fit = np.einsum("ij,ij->j", x, steps)
-        scale = fit / np.einsum("ij,ij->j", steps, steps)
+        weighted = importance * steps
+        fit = np.einsum("ij,ij->j", x, weighted)
+        scale = fit / np.einsum("ij,ij->j", steps, weighted)
         best, gain = np.where(fit * scale > gain, scale, best), np.fmax(gain, fit * scale)
     return np.asarray(best * peak)
 
