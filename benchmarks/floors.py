@@ -73,14 +73,8 @@ def aligned(size: int, offset: int) -> np.ndarray:
 
 
 class Floor:
-    def __init__(self, workload: Workload, threads: int) -> None:
-        dtype, counts = np.dtype(workload.dtype), []
-        lane = dtype.itemsize if dtype.kind == "i" else max(4, dtype.itemsize)
-        arrays = workload.inputs()
-        result = workload.formula(Counting(lane), *(Counted(a.shape, counts) for a in arrays))
-        self.lane_bytes, self.threads = sum(counts) * lane, threads
-        read = sum(a.nbytes * workload.step for a in arrays)  # whole cache lines arrive
-        written = math.prod(result.shape) * dtype.itemsize
+    def __init__(self, read: int, written: int, lane_bytes: int, threads: int) -> None:
+        self.lane_bytes, self.threads = lane_bytes, threads
         if written * 4.5 > read:
             shapes = [(written, round(read / written), store) for store in (CACHED, STREAMED)]
         else:
@@ -97,3 +91,13 @@ class Floor:
         peak = time(partial(loops().multiply_add, ctypes.c_long(LONG_CALL), self.threads))
         call = time(partial(self.moves[0].func, None, None, ctypes.c_long(0), 0, NO_STORE, 1))
         return max(min(map(time, self.moves)) - call, peak * self.lane_bytes / LONG_CALL)
+
+
+def floor_of(workload: Workload, threads: int) -> Floor:
+    dtype = np.dtype(workload.dtype)
+    counts: list[int] = []
+    lane = dtype.itemsize if dtype.kind == "i" else max(4, dtype.itemsize)
+    arrays = workload.inputs()
+    result = workload.formula(Counting(lane), *(Counted(a.shape, counts) for a in arrays))
+    read = sum(a.nbytes * workload.step for a in arrays)  # whole cache lines arrive
+    return Floor(read, math.prod(result.shape) * dtype.itemsize, sum(counts) * lane, threads)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from extra_workloads import EXTRA
-from floors import Floor
+from floors import floor_of
 from peers import HALVES, LIBRARIES, Ways, numpy_namespace
 from workloads import WORKLOADS, Workload
 
@@ -59,7 +59,7 @@ def checked_ways(library: str, workload: Workload, threads: int) -> Ways:
 
 def timer(library: str, workload: Workload, threads: int) -> Callable[[], float]:
     if library == "floor":
-        return partial(Floor(workload, threads).seconds, partial(seconds_per_call, budget=0.02))
+        return partial(floor_of(workload, threads).seconds, partial(seconds_per_call, budget=0.02))
     ways = checked_ways(library, workload, threads)
     return lambda: min(map(seconds_per_call, ways), default=float("inf"))
 

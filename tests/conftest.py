@@ -1,10 +1,12 @@
 import os
 
+import numpy as np
 import pytest
 
 # Threads must run even where the tests get one core. opsmith reads this on import.
 os.environ.setdefault("OPSMITH_NUM_THREADS", "3")
 
+from opsmith import _core, settings
 from opsmith.backends.cpu import targets
 from opsmith.passes import lower
 
@@ -32,3 +34,15 @@ def gpu(tmp_path_factory):
     import on_gpu
 
     return None if on_gpu.REAL else emulator.Emulator(tmp_path_factory.mktemp("gpu"))
+
+
+@pytest.fixture
+def set_threads():
+    yield _core.set_threads
+    _core.set_threads(settings.num_threads())
+
+
+@pytest.fixture(autouse=True)
+def empty_x87_stack():
+    """A library may leave it full. The next `longdouble` results are then NaN, until it drains."""
+    np.ones(16, np.longdouble) * 2

@@ -9,15 +9,14 @@ import pytest
 from support import assert_same, guarded, inf, nan, scrambled, seeds
 
 import opsmith as ops
-from opsmith import _core, settings
+from opsmith import _core
 
 EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 96, 128, 256, 512, 1024, 2048, 4096, 16384]
 
 
 @pytest.fixture
-def rng():
-    yield np.random.default_rng(0)
-    _core.set_threads(settings.num_threads())
+def rng(set_threads):  # which restores the count
+    return np.random.default_rng(0)
 
 
 def random_sizes(rng, count, most):
@@ -37,7 +36,7 @@ def laid_out(rng, array):
 
 
 def call(rng, function, *arrays, **options):
-    _core.set_threads(int(rng.choice([1, 1, 2, 3, 7])))
+    _core.set_threads(int(rng.choice([1, 1, 2, 3, 7, 64])))
     return function(*(laid_out(rng, array) for array in arrays), **options)
 
 

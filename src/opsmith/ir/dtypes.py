@@ -63,6 +63,7 @@ ALL = (
     *(FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128),
 )
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL if dtype is not BFLOAT16}
 _BY_LAYOUT = {(dtype.kind, dtype.size): dtype for dtype in ALL if dtype is not BFLOAT16}
 
 
@@ -74,6 +75,8 @@ def as_dtype(spec: Any) -> DType:
     """The dtype for a name, a scalar type, or a dtype of NumPy, PyTorch or Paddle."""
     if isinstance(spec, DType):
         return spec
+    if isinstance(spec, np.dtype) and spec in _BY_NUMPY:  # NumPy is slow to give a name
+        return _BY_NUMPY[spec]
     if type(spec).__module__.partition(".")[0] in ("torch", "paddle"):
         spec = str(spec).rpartition(".")[2].lower()
     try:

@@ -6,6 +6,7 @@ from typing import Any, overload
 import numpy as np
 
 from opsmith.errors import InvalidValueError, own_errors
+from opsmith.operators import plain_folds
 from opsmith.operators.definition import MAX_OPERANDS, Names, define
 from opsmith.operators.engine import overrides_numpy
 from opsmith.operators.operator import Operator
@@ -40,12 +41,22 @@ class Ufunc(Operator[UfuncEngine]):
 
     def at(self, array: Any, indices: Any, /, *others: Any, **kwargs: Any) -> None:
         """Updates `array[indices]` one index at a time, as `numpy.ufunc.at` does."""
+        plain = len(others) == 1 and not kwargs and self._plain(array)
+        if plain and plain_folds.updated(plain, array, indices, *others):
+            return
         arrays = [array, *(x if overrides_numpy(x) else np.asarray(x) for x in others)]
         tensors, keywords = self._split("at", arrays, kwargs)
         with own_errors(self._engine.definition.name):
             self._engine.numpy_ufunc(tensors, keywords).at(array, indices, *tensors[1:], **kwargs)
 
+    def _plain(self, array: Any) -> np.ufunc | None:
+        return self._engine.plain_ufunc(array.dtype) if type(array) is np.ndarray else None
+
     def _fold(self, method: str, array: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        plain = len(args) + ("axis" in kwargs) < 2 and self._plain(array)
+        result = plain_folds.folded(plain, method, array, *args, **kwargs) if plain else None
+        if result is not None:
+            return result
         (array, _), keywords = self._split(method, [array, 0], kwargs)
         array = array if overrides_numpy(array) else np.asarray(array)
         ufunc = self._engine.numpy_ufunc([array, array], keywords, folds=True)

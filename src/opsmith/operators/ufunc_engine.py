@@ -1,7 +1,7 @@
 """What runs an elementwise operator."""
 
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.inlining import inline
 from opsmith.operators.numpy_ufunc import Binding, Resolver
 from opsmith.operators.outputs import check_outputs
+from opsmith.operators.plain_folds import plain_ufunc
 from opsmith.operators.specialise import Specialiser
 
 
@@ -40,6 +41,7 @@ class UfuncEngine(Engine):
         super().__init__(definition, captures, by_shape=False)
         self.specialiser = specialiser = Specialiser(definition, self.promotion, self.captures)
         self.bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc(self))
+        self.plain_ufunc = lru_cache(partial(plain_ufunc, specialiser))
 
     @cached_property
     def on_gpu(self) -> FunctionEngine:

@@ -67,6 +67,7 @@ class Reduction:
     across: bool  # or across them
     graph: Graph  # before it was split into sweeps
     varies: tuple[Varies, ...]  # its operands
+    whole_array: bool = False  # it folds several loops, keeps none, and may be long
 
     step_kind = "reduce"
 

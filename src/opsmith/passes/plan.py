@@ -327,7 +327,7 @@ def _reduction(
     order = whole.pop() if len(whole) == 1 else range(len(group.sizes))
     inside = takewhile(lambda loop: loop not in group.folded, reversed(order))
     trailing = sizes.product(group.sizes[loop] for loop in inside)
-    # The rule of reduce.h, as far as the declared sizes settle it.
+    # The rule of reduce_plan.h, as far as the declared sizes settle it.
     (shortest, longest), (fewest, most) = sizes.bounds(length), sizes.bounds(trailing)
     single = count == len(group.sizes)
     along = single or (fewest < 8 and longest >= 16)
@@ -335,7 +335,7 @@ def _reduction(
     kernel = split_into_sweeps(
         graph, varies, length if isinstance(length, int) else None, along, across
     )
-    return kernel, (count, trailing)
+    return replace(kernel, whole_array=single and count > 1 and longest > 4096), (count, trailing)
 
 
 def make_plan(graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None = None) -> Plan:

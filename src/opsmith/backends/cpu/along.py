@@ -9,17 +9,16 @@ from opsmith.ir.primitives import MINIMUM
 from opsmith.ir.structural import Reduce
 from opsmith.passes.kernels import Access, Sweep
 
-# Running results start afresh after this many steps, which bounds a sum's error.
-_STEPS = 16
-
 
 class Along(SweepWriter):
     """This class itself serves a sweep that only stores."""
 
     def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
         super().__init__(sweep, first_check)
-        if length is not None and length <= 4096:  # one block of reduce.h
+        if length is not None:
             self.cols = str(length)
+        # Every copy repeats a lone row's work, which a costly body affords only for a short one.
+        self.grouped = 1024 if self.cost <= 10 else 256
 
     def positions(self, copy: Copy) -> str:
         return f"positions<Vec<i64, N>>(tile->first + {copy.column})"
@@ -144,7 +143,7 @@ class AlongFolds(Along):
                 lines.append(f"auto {total} = {identity_vector(fold, scope)};")
                 start.append(f"auto {part} = {identity_vector(fold, scope)};")
                 gather.append(f"{total} = {fold_primitive(fold)}({total}, {part});")
-        most = f"{_STEPS} * N"
+        most = "Sweep::kAlongSteps * N"
         chunk = [
             f"const i64 end = span - col < {most} ? span : col + {most};",
             *start,
@@ -156,10 +155,8 @@ class AlongFolds(Along):
             *braced("if (rest < cols)", self.statements(Access.ELEMENT, tails)),
             *(line for fold in self.folds for line in self._results(fold, whole)),
         ]
-        # Every copy repeats a lone row's work, which a costly body affords only for a short one.
-        longest = 1024 if self.cost <= 10 else 256
         return [
-            f"const bool grouped = cols <= {longest};",
+            f"const bool grouped = cols <= {self.grouped};",
             f"const i64 span = (grouped ? cols : cols / {self.unroll}) / N * N;",
             "const i64 gap = grouped ? 0 : span, rest_gap = grouped ? 0 : N;",
             f"const i64 rest = span + {self.unroll - 1} * gap;",

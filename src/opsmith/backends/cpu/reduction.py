@@ -1,17 +1,52 @@
 """Writes a reduction kernel in C++: its loops, and the `Reduction` that describes them."""
 
+from dataclasses import replace
+
 from opsmith.backends.cpp import fold_of
 from opsmith.backends.cpu.along import Along, AlongFolds, AlongScan, AlongSearch
 from opsmith.backends.cpu.loop import LoopWriter
 from opsmith.backends.cpu.sweep import Across
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.leaves import Input
+from opsmith.ir.primitives import ADD, MULTIPLY
 from opsmith.ir.structural import Scan
 from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
 
+_EXPONENTS = {4: 0xFF << 23, 8: 0x7FF << 52}
+
+
+def _folds(sweep: Sweep) -> tuple[Node, ...]:
+    return sweep.graph.outputs[len(sweep.graph.outputs) - sweep.folds :]
+
+
+def _rounds(sweep: Sweep) -> bool:
+    return any(x.dtype.kind == "f" and fold_of(x).combine in (ADD, MULTIPLY) for x in _folds(sweep))
+
+
+def _nests(reduction: Reduction) -> bool:
+    """Whether the driver may fold rows first, and then their results: see reduce_plan.h."""
+    searches = any(fold_of(x).finds_first for sweep in reduction.sweeps for x in _folds(sweep))
+    rounds = any(map(_rounds, reduction.sweeps))
+    return reduction.whole_array and rounds and not searches and not reduction.stashes
+
+
+def _in_rows(sweep: Sweep) -> Sweep:
+    return replace(
+        sweep, varies=tuple(Varies.BOTH if x & Varies.FOLDED else x for x in sweep.varies)
+    )
+
+
+def _extreme(reduction: Reduction) -> str:
+    """Every search is for an extreme that an earlier sweep of its kernel, or of another, found."""
+    first, last = reduction.sweeps[0], reduction.sweeps[-1]
+    if len(reduction.sweeps) != 2 or first.folds != 1 or not AlongSearch.serves(last):
+        return "false, 0"
+    dtype = first.graph.outputs[-1].dtype
+    return f"true, {_EXPONENTS[dtype.size] if dtype.kind == 'f' else 0}ull"
+
 
 def _combine(sweep: Sweep) -> Kernel:
-    folds = sweep.graph.outputs[-sweep.folds :]
+    folds = _folds(sweep)
     inputs = tuple(Node(Input(k), (), fold.dtype) for k, fold in enumerate(folds * 2))
     outputs = tuple(
         Node(fold_of(fold).combine, (inputs[k], inputs[k + len(folds)]), fold.dtype)
@@ -44,30 +79,36 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
 
     sweeps, first_check = [], 0
     scans = any(isinstance(node.op, Scan) for node in reduction.sweeps[0].graph.outputs)
-    for index, sweep in enumerate(reduction.sweeps):
+    nests, length = _nests(reduction), reduction.length
+    if length is not None and length > (1024 if reduction.across else 4096):
+        length = None  # it may take several blocks
+    for index, sweep in enumerate(map(_in_rows, reduction.sweeps) if nests else reduction.sweeps):
         label = f"{name}_{index}"
         writer = AlongScan if scans else AlongFolds if sweep.folds else Along
         writer = AlongSearch if AlongSearch.serves(sweep) else writer
-        along = writer(sweep, first_check, reduction.length) if reduction.along else None
-        across = Across(sweep, first_check) if reduction.across else None
+        along = writer(sweep, first_check, length)
+        across = Across(sweep, first_check) if reduction.across or nests else None
         combine = LoopWriter(_combine(sweep), unroll=1) if sweep.folds and not scans else None
         members = [
-            define(along, f"{label}_along"),
+            define(along if reduction.along else None, f"{label}_along"),
             define(across, f"{label}_across"),
             define(combine, f"{label}_combine"),
             f"{label}_operands, {sweep.folds}",
             over_kept(sweep.prepare, f"{label}_prepare"),
+            f"{_rounds(sweep):d}, {any(fold_of(x).finds_first for x in _folds(sweep)):d}",
+            f"kVectorBytes / {along.width}, {along.grouped}, {along.unroll}",
         ]
         lines.append(_bytes(f"{label}_operands", sweep.operands))
         sweeps.append(f"{{{', '.join(members)}}}")
         first_check += len(sweep.graph.checks)
     finish = over_kept(reduction.finish, f"{name}_finish", first_check)
     swept = sum(1 << k for k, varies in enumerate(reduction.varies) if varies & Varies.FOLDED)
-    counts = f"{swept}ull, {reduction.results}, {reduction.stashes}, {str(scans).lower()}"
+    extreme = _extreme(reduction)
+    counts = f"{swept}ull, {reduction.results}, {reduction.stashes}, {scans:d}, {nests:d}"
     return [
         *lines,
         _bytes(f"{name}_sizes", tuple(dtype.size for dtype in reduction.dtypes)),
         f"static const Sweep {name}_sweeps[] = {{{', '.join(sweeps)}}};",
         f"static constexpr Reduction {name} = "
-        f"{{{name}_sweeps, {len(sweeps)}, {finish}, {name}_sizes, {counts}}};",
+        f"{{{name}_sweeps, {len(sweeps)}, {finish}, {name}_sizes, {counts}, {extreme}}};",
     ]

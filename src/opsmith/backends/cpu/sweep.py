@@ -8,9 +8,6 @@ from opsmith.ir.primitives import ADD, MULTIPLY
 from opsmith.ir.structural import Scan
 from opsmith.passes.kernels import Access, Kernel, Sweep, Varies
 
-# Running results start afresh after this many steps, which bounds a sum's error.
-_STEPS = 8
-
 
 def identity_vector(fold: Node, scope: Scope) -> str:
     return f"splat<{scope.type(fold.dtype)}>({literal(fold_identity(fold), fold.dtype)})"
@@ -96,14 +93,17 @@ class Across(SweepWriter):
                     lines.append(f"auto {running} = tile->first + top ? {earlier} : {identity};")
                 else:
                     lines.append(f"auto {running} = {identity};")
-                    after.append(f"if (top) {running} = {op}({earlier}, {running});")
+                    after.append(f"if (top || continues) {running} = {op}({earlier}, {running});")
                 after.append(f"{memory}::store({address}, {running}, {count});")
         body = self.statements(Access.ELEMENT, copies)
         return [*lines, *braced("for (i64 row = top; row < bottom; row++)", body), *after]
 
     def rows(self, scope: Scope) -> list[str]:
         band = [
-            f"const i64 bottom = rows - top < {_STEPS} ? rows : top + {_STEPS};",
+            "const i64 bottom = rows - top < steps ? rows : top + steps;",
             *self.over_columns(scope, self._strip),
         ]
-        return braced(f"for (i64 top = 0; top == 0 || top < rows; top += {_STEPS})", band)
+        return [
+            "const i64 steps = tile->steps, continues = tile->continues;",
+            *braced("for (i64 top = 0; top == 0 || top < rows; top += steps)", band),
+        ]

@@ -10,6 +10,24 @@ Host own_host{1, share_in_pool, thread_scratch, poll_signals};
 
 namespace {
 
+PyObject* watched;
+
+// Until it is given None, each job that threads share adds its cost, items and threads to a list.
+PyObject* watch_jobs(PyObject*, PyObject* list) {
+  Py_XDECREF(std::exchange(watched, Py_NewRef(list)));
+  own_host.share = [](Host& host, Work work, const void* context, i64 items, f64 cost,
+                      int threads) {
+    PyGILState_STATE lock = PyGILState_Ensure();
+    if (Ref job(Py_BuildValue("dLi", cost, (long long)items, threads));
+        job && PyList_Check(watched))
+      PyList_Append(watched, job);
+    PyGILState_Release(lock);
+    return share_in_pool(host, work, context, items, cost, threads);
+  };
+  if (list == Py_None) own_host.share = share_in_pool;
+  Py_RETURN_NONE;
+}
+
 PyObject* set_thread_count(PyObject*, PyObject* count) {
   long threads = PyLong_AsLong(count);
   if (PyErr_Occurred()) return nullptr;
@@ -21,6 +39,7 @@ PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level
 
 PyMethodDef functions[] = {
     {"set_dtypes", set_dtypes, METH_O, nullptr},
+    {"watch_jobs", watch_jobs, METH_O, nullptr},
     {"set_threads", set_thread_count, METH_O, nullptr},
     {"set_recorder", set_recorder, METH_O, nullptr},
     {"set_torch", set_torch, METH_VARARGS, nullptr},

@@ -63,7 +63,8 @@ bool is_independent(const Kernel& kernel, const Space& space) {
 
 int run(const Kernel& kernel, Space& space, Host& host) {
   const bool serial = kernel.slots[kernel.inputs].access == kRow;  // it takes one element a row
-  if (!serial && is_independent(kernel, space)) return Map::run(kernel, space, host);
+  if (!serial && space.shape[0] > 1 && is_independent(kernel, space))
+    return Map::run(kernel, space, host);
   const f64 cost = 4.0 + kernel.cost;
   const i64 most = serial ? 1 + Host::kLongCost / cost : 1;
   for (i64 rest = space.shape[0]; rest > 0; rest -= most) {

@@ -34,6 +34,8 @@ struct Tile {
   const i64* row_strides;  // in bytes
   bool stream;             // outputs are aligned and too large to cache: store past the cache
   i64 first = 0;           // in a sweep, the tile's first position on the reduced axes
+  bool continues = false;  // a sweep across the fold adds to the results that are there
+  i64 steps = 8;           // and starts afresh after this many rows, which bounds a sum's error
 };
 
 // Returns 0, or the number (from 1) of the check that failed.
@@ -76,6 +78,14 @@ struct Sweep {
   const u8* operands;  // indices into the arrays, then the running results, then the stashes
   int folds;
   KeptPass prepare;  // works out what the sweep needs once for each kept position
+  bool rounds;       // the order of some fold matters
+  bool searches;     // some fold finds a position
+
+  // The order of a fold along: a block that is longer than `grouped` is cut into parts. Each lane
+  // of each part starts afresh every kAlongSteps. Then parts combine in pairs, and then lanes do.
+  static constexpr int kAlongSteps = 16;
+  int lanes, grouped, most_parts;
+  int parts(i64 length) const { return length > grouped ? most_parts : 1; }
 };
 
 struct Reduction {
@@ -85,7 +95,10 @@ struct Reduction {
   const u8* sizes;  // of an element, for every index that `operands` may hold
   u64 swept;  // a bit for each array that has a reduced axis; an empty one's strides do not say
   int results, stashes;
-  bool scans;  // running results carry from each block into the next
+  bool scans;          // running results carry from each block into the next
+  bool nests;          // it has no kept axis, but its loops can treat some reduced ones as kept
+  bool finds_extreme;  // the second and last sweep searches for the one result of the first
+  u64 exponent;        // that result's bits, if it is a float
 };
 
 // A constant right operand is packed ahead of time in columns whose sums are this wide, for every

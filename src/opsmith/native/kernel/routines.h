@@ -1,6 +1,6 @@
 // The kernels that are written by hand. ir/indexed.py says what each does.
 #pragma once
-#include "arithmetic.h"
+#include "sort.h"
 
 namespace opsmith::routines {
 
@@ -60,93 +60,102 @@ template <class T, Combination How> struct Scatter {
   static constexpr Routine kRoutine{run, Routine::kInOrder, 2, 0};
 };
 
-// An unsigned integer that is in the same order as the elements, with NaN last.
+// A signed integer that is in the same order as the elements, with NaN last.
 template <class T> struct Key {
-  using U = typename Ints<sizeof(T)>::Unsigned;
-  static constexpr U kTop = U(1) << (8 * sizeof(T) - 1);
-  static constexpr bool kFloat = kIsFloat<Narrowest<T>>, kSigned = kIsSigned<Narrowest<T>>;
+  using K = typename Ints<sizeof(T) == 8 ? 8 : 4>::Signed;
+  static constexpr K kLast = Quicksort<K>::kLast;
+  static constexpr bool kFloat = kIsFloat<Narrowest<T>>,
+                        kWraps = sizeof(T) == sizeof(K) && !kIsSigned<Narrowest<T>>;
 
-  OPS_INLINE U of(T x) {
-    const U bits = __builtin_bit_cast(U, x);
-    if constexpr (kFloat) return x != x ? ~U(0) : bits ^ (-(bits >> (8 * sizeof(T) - 1)) | kTop);
-    else return bits ^ (kSigned ? kTop : 0);
+  // From an element's bits to its key, or back. It takes a vector too.
+  template <class B> OPS_INLINE B flipped(B bits) {
+    if constexpr (kFloat) return bits < 0 ? bits ^ kLast : bits;
+    else return kWraps ? bits ^ ~kLast : bits;
   }
-  OPS_INLINE T back(U key) {
-    const U flipped = kFloat && !(key & kTop) ? ~U(0) : kSigned ? kTop : 0;
-    return __builtin_bit_cast(T, U(key ^ flipped));
+  OPS_INLINE K of(T x) {
+    if constexpr (sizeof(T) < sizeof(K)) return x;
+    else return x != x ? kLast : flipped(__builtin_bit_cast(K, x));
   }
 };
-
-template <class U, bool Placed> struct Item {
-  U key;
-};
-template <class U> struct Item<U, true> {
-  U key;
-  i64 place;
-};
-
-template <class I> OPS_INLINE void sort_few(I* items, i64 count) {
-  for (i64 i = 1; i < count; i++) {
-    const I item = items[i];
-    i64 at = i;
-    for (; at > 0 && item.key < items[at - 1].key; at--) items[at] = items[at - 1];
-    items[at] = item;
-  }
-}
-
-// A radix sort by just enough of the leading bits that differ, and then of each run of ties.
-template <class I> static void sort_items(I* items, I* spare, i64 count) {
-  constexpr int kFew = 24;
-  if (count <= kFew) return sort_few(items, count);
-  u64 differing = 0;
-  for (i64 i = 0; i < count; i++) differing |= items[i].key ^ items[0].key;
-  if (!differing) return;
-  const int width = count < 2048 ? 8 : 11, passes = count < 64 ? 2 : 3;
-  const int top = 64 - __builtin_clzll(differing);
-  const int low = top > width * passes ? top - width * passes : 0;
-  I *from = items, *to = spare;
-  for (int shift = low; shift < top; shift += width) {
-    i64 starts[1 << 11];
-    const int mask = (1 << width) - 1;
-    __builtin_memset(starts, 0, sizeof(i64) << width);
-    for (i64 i = 0; i < count; i++) starts[from[i].key >> shift & mask]++;
-    for (i64 digit = 0, total = 0; digit <= mask; digit++) {
-      total += starts[digit];
-      starts[digit] = total - starts[digit];
-    }
-    for (i64 i = 0; i < count; i++) to[starts[from[i].key >> shift & mask]++] = from[i];
-    I* done = to;
-    to = from;
-    from = done;
-  }
-  if (from != items) __builtin_memcpy(items, from, count * sizeof(I));
-  for (i64 first = 0, end; low && first < count; first = end) {
-    for (end = first + 1; end < count && !((items[end].key ^ items[first].key) >> low);) end++;
-    if (end - first > kFew) sort_items(items + first, spare, end - first);
-    else sort_few(items + first, end - first);
-  }
-}
 
 template <class T, bool GivesOrder> struct Sort {
-  using I = Item<typename Key<T>::U, GivesOrder>;
+  using K = typename Key<T>::K;
 
-  static int run(const Line& line) {
-    I* items = (I*)line.scratch;
-    for (i64 i = 0; i < line.count; i++) {
-      const T x = read<T>(line.data[0] + i * line.strides[0]);
-      if constexpr (GivesOrder) items[i] = {Key<T>::of(x + T(0)), i};  // the zeros are equal
-      else items[i] = {Key<T>::of(x)};
-    }
-    sort_items(items, items + line.count, line.count);
-    for (i64 i = 0; i < line.count; i++) {
-      char* to = line.data[1] + i * line.strides[1];
-      if constexpr (GivesOrder) write(to, items[i].place);
-      else write(to, Key<T>::back(items[i].key));
-    }
+  // Turns elements into keys, or back, a vector at a time.
+  template <bool Back> static void convert(char* to, const char* from, i64 count) {
+    constexpr int N = kVectorBytes / sizeof(K);
+    using V = Vec<K, N>;
+    auto step = [&](i64 i, auto lanes) __attribute__((always_inline)) {
+      const auto x = load_bits<Vec<T, N>>(from + i * sizeof(T), lanes);
+      const V key = Key<T>::flipped((V)x);
+      store_bits(to + i * sizeof(T), Back ? key : x != x ? splat<V>(Key<T>::kLast) : key, lanes);
+    };
+    i64 i = 0;
+    for (; i + N <= count; i += N) step(i, Full{});
+    if (i < count) step(i, int(count - i));
+  }
+
+  static int values(const Line& given) {
+    const Line line = given;
+    using Raw = decltype(T() + 0);  // a narrow integer is its own key
+    K* keys = (K*)line.scratch;
+    const bool reads = sizeof(T) == sizeof(K) && line.strides[0] == sizeof(T),
+               writes = sizeof(T) == sizeof(K) && line.strides[1] == sizeof(T);
+#pragma GCC unroll 4
+    for (i64 i = 0; i < (reads ? 0 : line.count); i++)
+      write<Raw>((char*)(keys + i), read<T>(line.data[0] + i * line.strides[0]));
+    if constexpr (sizeof(T) == sizeof(K))
+      convert<false>(line.scratch, reads ? line.data[0] : line.scratch, line.count);
+    Quicksort<K>::sort(keys, keys + line.count, line.count);
+    if constexpr (sizeof(T) == sizeof(K))
+      convert<true>(writes ? line.data[1] : line.scratch, line.scratch, line.count);
+#pragma GCC unroll 4
+    for (i64 i = 0; i < (writes ? 0 : line.count); i++)
+      write<T>(line.data[1] + i * line.strides[1], read<Raw>((char*)(keys + i)));
     return 0;
   }
 
-  static constexpr Routine kRoutine{run, Routine::kWholeLines, 30, 2 * sizeof(I)};
+  // Each item's low `bits` hold a place. As much of its key as fits goes above them, and then
+  // each run of ties is sorted by the rest.
+  static void sort_places(const Line& line, i64* items, i64* spare, i64 count, int bits) {
+    const i64 mask = (i64(1) << bits) - 1, stride = line.strides[0];
+    const char* const elements = line.data[0];
+    i64 low = Quicksort<i64>::kLast, high = ~low;
+    for (i64 i = 0; i < count; i++) {
+      const i64 key = spare[i] =
+          Key<T>::of(read<T>(elements + (items[i] & mask) * stride) + T(0));  // the zeros are equal
+      low = key < low ? key : low;
+      high = key > high ? key : high;
+    }
+    if (low >= high) return;
+    const int excess = bits + 1 - __builtin_clzll(u64(high) - u64(low)),
+              shift = excess > 0 ? excess : 0;
+    for (i64 i = 0; i < count; i++)
+      items[i] = (u64(spare[i]) - u64(low)) >> shift << bits | (items[i] & mask);
+    Quicksort<i64>::sort(items, spare, count);
+    for (i64 first = 0, end; shift && first < count; first = end) {
+      for (end = first + 1; end < count && (items[end] ^ items[first]) <= mask;) end++;
+      if (end - first > 1) sort_places(line, items + first, spare, end - first, bits);
+    }
+  }
+
+  static int order(const Line& given) {
+    const Line line = given;
+    i64* items = (i64*)line.scratch;
+    const int bits = 64 - __builtin_clzll(line.count);
+    for (i64 i = 0; i < line.count; i++) items[i] = i;
+    sort_places(given, items, items + line.count, line.count, bits);
+    for (i64 i = 0; i < line.count; i++)
+      write(line.data[1] + i * line.strides[1], items[i] & ((i64(1) << bits) - 1));
+    return 0;
+  }
+
+  static int run(const Line& line) {
+    if constexpr (GivesOrder) return order(line);
+    else return values(line);
+  }
+
+  static constexpr Routine kRoutine{run, Routine::kWholeLines, 15, GivesOrder ? 16 : 2 * sizeof(K)};
 };
 
 // Several searches advance together, so that each waits for memory while the others do.

@@ -55,7 +55,7 @@ class Map {
   Map(const Kernel& kernel, Space& space, Host& host, int threads)
       : kernel_(kernel), space_(space), host_(host) {
     bool crossed = face_transposed_operand();
-    flat_ = should_flatten();
+    flat_ = !(crossed && space.shape[0] >= 8) && should_flatten();
     if (flat_) plan_flat();
     else plan_rows(crossed, threads);
     i64 written = 0;
@@ -71,16 +71,29 @@ class Map {
 
   int size(int k) const { return kernel_.slots[k].size; }
 
-  // If an operand runs along an outer dimension, makes that the rows, to be read in squares.
-  bool face_transposed_operand() {
-    if (space_.shape[0] < 4) return false;
+  // The bytes of an element in the operands that run along a dimension.
+  int bytes_along(int d) const {
+    int bytes = 0;
     for (int k = 0; k < space_.operands; k++)
-      for (int d = 1; d < space_.rank; d++)
-        if (space_.distance(0, k) > size(k) && space_.strides[d][k] == size(k) &&
-            space_.shape[d] >= 4) {
-          space_.move(d, 1);
-          return true;
-        }
+      bytes += space_.strides[d][k] == size(k) ? size(k) : 0;
+    return bytes;
+  }
+
+  // If operands run along an outer dimension, makes that the rows, to be read in squares. It
+  // becomes the columns if that leaves less to transpose, or makes short rows long.
+  bool face_transposed_operand() {
+    for (int k = 0; k < space_.operands; k++)
+      for (int d = 1; d < space_.rank; d++) {
+        if (space_.distance(0, k) <= size(k) || space_.strides[d][k] != size(k)) continue;
+        const i64 cols = space_.shape[0], rows = space_.shape[d];
+        const bool turns =
+            !has_row_operands(kernel_) && rows >= kShortRow &&
+            (cols < kShortRow ? cols >= 4 || d > 1 : bytes_along(d) > bytes_along(0));
+        if (!turns && min(cols, rows) < 4) continue;
+        space_.move(d, !turns);
+        turned_ = turns;
+        return true;
+      }
     return false;
   }
 
@@ -131,7 +144,10 @@ class Map {
     const i64 share = space_.count(0, space_.rank) / (threads > 1 ? 16 * threads : 1);
     if (!buffers)
       room = max<i64>(256, min<i64>(share, 4 * Host::kLongCost / element_cost(kernel_)));
-    i64 widest = crossed ? room / min<i64>(space_.shape[1], room >= 1024 ? 32 : 4) : room;
+    i64 widest = crossed ? room / min<i64>(space_.shape[1], room < 1024 ? 4
+                                                            : turned_   ? 128
+                                                                        : 32)
+                         : room;
     box_[0] = space_.shape[0] <= widest ? space_.shape[0] : widest > 64 ? widest / 64 * 64 : widest;
     box_[1] = min(space_.shape[1], room / box_[0]);
     if (box_[1] > 16 && box_[1] < space_.shape[1]) box_[1] = box_[1] / 16 * 16;
@@ -201,7 +217,7 @@ class Map {
   int dims_;           // a tile is a box in this many inner dimensions
   i64 box_[kMaxRank];  // of these extents
   bool flat_;          // the kernel sees the box as one row
-  bool stream_;
+  bool stream_, turned_ = false;
   bool buffered_[kMaxOperands];
 };
 

@@ -14,13 +14,14 @@ class Multiply : MatmulPlan {
     if (space.count(kCols, space.rank) == 0) return 0;
     Multiply self(kernel, gemm, space, host);
     self.host_ = &host;
-    self.memory_ = host.scratch(host, self.threads_ * self.parts_.bytes);
+    self.memory_ =
+        host.scratch(host, self.threads_ * self.parts_.bytes + self.pieces_ * self.piece_bytes_);
     if (!self.memory_) return kNoMemory;
     for (int thread = 0; thread < self.threads_; thread++) self.packed(thread) = nullptr;
-    return host.run(
-        work, &self,
-        self.row_blocks_ * self.col_blocks_ * self.groups_ * space.count(kBatch + 1, space.rank),
-        self.cost_, self.threads_);
+    const i64 blocks = self.row_blocks_ * self.pieces_ * self.col_blocks_ * self.groups_;
+    const int status = host.run(work, &self, blocks * space.count(kBatch + 1, space.rank),
+                                self.cost_, self.threads_);
+    return status || self.pieces_ == 1 ? status : self.join_pieces();
   }
 
  private:
@@ -138,8 +139,12 @@ class Multiply : MatmulPlan {
   // A block of the result, and where each operand's matrix starts.
   struct Block {
     char *own, *origins[kMaxOperands];
-    i64 first_row, end_row, col, cols;
+    i64 first_row, end_row, col, cols, piece;
   };
+
+  char* piece_sums(i64 piece, i64 row) const {
+    return memory_ + threads_ * parts_.bytes + piece * piece_bytes_ + row * sums_stride_;
+  }
 
   Grid left_at(const Block& b, i64 row, i64 k) const {
     return Grid{b.origins[kLeft], step(kDepth, kLeft), step(kRows, kLeft)}.from(row, k);
@@ -191,8 +196,9 @@ class Multiply : MatmulPlan {
     const i64 shift = group_ > 1 ? 0
                                  : -head(right_at(b, 0, b.col), b.cols) * gemm_.size &
                                        63;  // aligns the sums after it
-    for (i64 k = 0; k == 0 || k < depth; k += depth_) {
-      const i64 slice = min(depth_, depth - k);
+    const i64 begin = b.piece * depth / pieces_, end = (b.piece + 1) * depth / pieces_;
+    for (i64 k = begin; k == 0 || k < end; k += depth_) {
+      const i64 slice = min(depth_, end - k);
       const Grid right = right_at(b, k, b.col);
       if (!in_place_) {
         // Blocks of a broadcast operand may share an address and differ in size.
@@ -203,8 +209,9 @@ class Multiply : MatmulPlan {
       for (i64 row = b.first_row; row < b.end_row; row += strip_) {
         if (host_->is_stopped()) return kStopped;
         const Grid left = left_at(b, row, k);
-        char* sums =
-            b.own + sums_ + shift + (depth_ < depth ? row - b.first_row : 0) * sums_stride_;
+        char* sums = pieces_ > 1 ? piece_sums(b.piece, row)
+                                 : b.own + sums_ + shift +
+                                       (depth_ < depth ? row - b.first_row : 0) * sums_stride_;
         const Grid to = direct_ ? extra_at(b, kExtras, stacked + row)
                                 : Grid{sums + stacked * sums_stride_, 0, sums_stride_};
         Product p{left.data,
@@ -218,7 +225,7 @@ class Multiply : MatmulPlan {
                   min(strip_, b.end_row - row),
                   b.cols,
                   slice,
-                  k > 0};
+                  k > begin};
         Soon soon;
         if (!in_place_ || kernel_.b == kPanels) look_ahead(p, soon, b, row);
         if (copies_left_) {
@@ -227,7 +234,7 @@ class Multiply : MatmulPlan {
           p.a_stride = slice * gemm_.size;
         }
         multiply(b.own, p, right);
-        if (k + slice < depth || !last || direct_) continue;
+        if (k + slice < depth || !last || direct_ || pieces_ > 1) continue;
         if (int status = finish(b, sums, row, stacked + p.rows)) return status;
       }
     }
@@ -262,6 +269,7 @@ class Multiply : MatmulPlan {
     b.first_row = index % row_blocks_ * rows_;
     b.end_row = min(b.first_row + rows_, space_.shape[kRows]);
     index /= row_blocks_;
+    b.piece = next_digit(index, pieces_);
     b.col = index % col_blocks_ * cols_;
     b.cols = min(cols_, space_.shape[kCols] - b.col);
     index /= col_blocks_;
@@ -274,6 +282,26 @@ class Multiply : MatmulPlan {
     for (i64 i = 0; i < count;
          i++, b.origins[kLeft] += step(kBatch, kLeft), b.origins[kRight] += step(kBatch, kRight))
       if (int status = run_matrix(b, thread, i * space_.shape[kRows], i + 1 == count))
+        return status;
+    return 0;
+  }
+
+  template <class T> void add_piece(i64 to, i64 from) const {
+    using V = Vec<T, 16 / sizeof(T)>;
+    for (i64 row = 0; row < space_.shape[kRows]; row++) {
+      V *sums = (V*)piece_sums(to, row), *more = (V*)piece_sums(from, row);
+      for (i64 i = 0; i * kLanes<V> < space_.shape[kCols]; i++) sums[i] += more[i];
+    }
+  }
+
+  int join_pieces() const {
+    for (i64 gap = 1; gap < pieces_; gap *= 2)
+      for (i64 to = 0; to < pieces_; to += 2 * gap)
+        gemm_.size == 4 ? add_piece<f32>(to, to + gap) : add_piece<f64>(to, to + gap);
+    Block b{memory_, {}, 0, space_.shape[kRows], 0, space_.shape[kCols]};
+    for (int k = 0; k < space_.operands; k++) b.origins[k] = space_.data[k];
+    for (i64 row = 0; row < b.end_row; row += strip_)
+      if (int status = finish(b, piece_sums(0, row), row, min(strip_, b.end_row - row)))
         return status;
     return 0;
   }

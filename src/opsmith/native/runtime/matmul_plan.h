@@ -35,6 +35,13 @@ struct MatmulPlan : Strips {
     return (f64)space_.shape[kDepth] * space_.shape[kCols] * gemm_.stored_size > bytes;
   }
 
+  // A small result gives threads too little to share, so pieces of its depth are summed apart.
+  void split_depth() {
+    const i64 depth = space_.shape[kDepth], sums = space_.shape[kRows] * space_.shape[kCols];
+    while (pieces_ < 64 && depth >= 2048 * pieces_ && sums * pieces_ < 1 << 18) pieces_ *= 2;
+    if (pieces_ > 1) depth_ = min(depth_, kSumDepth * (dots_ || in_place_ ? 4 : 1));
+  }
+
   void plan_blocks() {
     const i64 depth = space_.shape[kDepth], cols = space_.shape[kCols], rows = space_.shape[kRows];
     const i64 batch = space_.count(kBatch, space_.rank), panel = gemm_.panel_cols;
@@ -46,12 +53,16 @@ struct MatmulPlan : Strips {
     depth_ = max<i64>(1, depth <= (shallow ? 2 * kSumDepth : kMaxDepth) * 4 / gemm_.size ? depth
                          : shallow                                                       ? kSumDepth
                                    : 4 * kSumDepth);
+    if (!prepared && batch == 1 && rows <= kRowBlock && cols <= 256) split_depth();
     // Processors with wider vectors have larger caches. Constant weights leave room for the next
     // block.
     const i64 fit =
         (gemm_.lanes * gemm_.size << 13) / (depth_ * gemm_.size) / (prepared && rows <= 32 ? 2 : 1);
-    col_blocks_ = ceil_div(cols, streams ? 2048 : max(panel, min<i64>(fit, 512) / panel * panel));
-    if (batch < threads_ && rows < 4 * cols)
+    col_blocks_ =
+        pieces_ > 1
+            ? 1
+            : ceil_div(cols, streams ? 2048 : max(panel, min<i64>(fit, 512) / panel * panel));
+    if (batch < threads_ && rows < 4 * cols && pieces_ == 1)
       col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
     cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
     col_blocks_ = ceil_div(cols, cols_);
@@ -61,8 +72,12 @@ struct MatmulPlan : Strips {
              : cols_ <= 128   ? 24
                               : 12;
     row_blocks_ = max(ceil_div(rows, shallow ? 2 * kRowBlock : kRowBlock),
-                      ceil_div(threads_, batch * col_blocks_));
-    rows_ = ceil_div(ceil_div(rows, row_blocks_), strip_) * strip_;
+                      ceil_div(threads_, batch * col_blocks_ * pieces_));
+    // With few blocks for each thread, their number is near a multiple of the threads.
+    if (const i64 each = batch * col_blocks_ * pieces_; each * row_blocks_ < 4 * threads_)
+      row_blocks_ = max(row_blocks_, ceil_div(each * row_blocks_, threads_) * threads_ / each);
+    rows_ = rows <= kFewRows ? rows : ceil_div(rows, row_blocks_ * 12) * 12;
+    strip_ = min(strip_, rows_);
     row_blocks_ = ceil_div(rows, rows_);
 
     // Small matrices of a batch share one run of the epilogue, as if they were stacked.
@@ -83,6 +98,7 @@ struct MatmulPlan : Strips {
     const i64 panel = gemm_.panel_cols, size = gemm_.size;
     parts_.add(sizeof(char*));
     plan_strips(depth_ < space_.shape[kDepth] ? rows_ : strip_ * group_, strip_ * group_);
+    piece_bytes_ = pieces_ > 1 ? aligned(space_.shape[kRows] * sums_stride_) : 0;
     left_ = parts_.add(copies_left_ ? strip_ * depth_ * size : 0);
     right_ = parts_.add(in_place_ ? panel * min(depth_, kSumDepth) * size : cols_ * depth_ * size);
     narrow_ =
@@ -96,7 +112,8 @@ struct MatmulPlan : Strips {
   bool small_;   // each matrix is one call of the inner loops
   bool direct_;  // sums go straight to the output
   i64 depth_, rows_, strip_, group_, col_blocks_, row_blocks_, groups_;
-  i64 left_, right_, narrow_;  // parts of each thread's memory
+  i64 pieces_ = 1, piece_bytes_;  // their sums follow the threads' memory
+  i64 left_, right_, narrow_;     // parts of each thread's memory
 };
 
 }  // namespace opsmith

@@ -15,7 +15,9 @@ namespace opsmith {
 struct FloatState {
 #if defined(__x86_64__)
   unsigned state = __builtin_ia32_stmxcsr();
-  void restore() const { __builtin_ia32_ldmxcsr(state); }
+  void restore() const {
+    if (state != __builtin_ia32_stmxcsr()) __builtin_ia32_ldmxcsr(state);  // which is slow
+  }
 #else
   fenv_t state;
   FloatState() { fegetenv(&state); }

@@ -1,130 +1,58 @@
 // Runs a reduction kernel: several sweeps over each tile of kept positions, while it is in cache.
 //
-// The reduced positions are cut into fixed blocks, whose results are combined in pairs. The cuts
-// and the direction of the lanes depend on the shape alone, so no stride and no number of
-// threads changes a bit of the result.
+// The reduced positions are cut into fixed blocks, whose results are combined in pairs, so no
+// number of threads changes a bit of the result.
 #pragma once
-#include "space.h"
+#include "reduce_plan.h"
 
 namespace opsmith {
 
-class Reduce {
+class Reduce : ReducePlan {
  public:
-  // The first `reduced` dimensions are the reduced ones. `trailing` counts the kept positions
-  // that lie inside the last reduced axis in C order.
   static int run(const Reduction& kernel, Space& space, int reduced, i64 trailing, Host& host) {
     if (space.count(reduced, space.rank) == 0) return 0;
     Reduce self(kernel, space, reduced, trailing, host);
+    self.host_ = &host;
     self.memory_ = host.scratch(host, self.shared_.bytes + self.threads_ * self.own_.bytes);
     if (!self.memory_) return kNoMemory;
-    if (self.chunks_ == 1)
-      return host.run(whole_tiles, &self, self.tiles_, self.cost_, self.threads_);
-    for (i64 tile = 0; tile < self.tiles_; tile++)
-      if (int status = self.run_split(tile, host)) return status;
-    return 0;
+    return self.nested_ ? self.run_nested() : self.run_sweeps(0, kernel.sweep_count);
   }
 
  private:
-  static constexpr i64 kAlongBlock = 4096, kLongBlock = 16384, kAcrossBlock = 256,
-                       kTileElements = 8192, kGroupedLength = 1024, kMaxChunks = 64;
-  static constexpr int kMaxIndices = 256;
+  using ReducePlan::ReducePlan;
 
   // Consecutive positions in a flattened range of dimensions.
   struct Range {
     i64 first, count;
   };
 
+  // Each running result, for up to `room` positions, from `first` on.
+  struct Results {
+    char* data;
+    i64 room, first = 0;
+    Results from(i64 position) const { return {data, room, first + position}; }
+  };
+
+  char* at(Results set, int k) const {
+    return set.data + offsets_[k] * set.room + set.first * size(k);
+  }
+  Results nth(char* sets, i64 n) const { return {sets + n * room_ * result_bytes_, room_}; }
+  Results partials() const { return {memory_ + partials_, aligned(kept_)}; }
+
   // One thread's view of one tile.
   struct Cursor {
     Range kept;
     char *own, *common;          // `common` holds the stashes and the finished results
-    i64 buffered[kMaxOperands];  // the block that each array's buffer holds
+    i64 buffered[kMaxOperands];  // the first position that each array's buffer holds
   };
-
-  Reduce(const Reduction& kernel, Space& space, int reduced, i64 trailing, Host& host)
-      : kernel_(kernel), space_(space), host_(host) {
-    split_ = space.merge(0, reduced);
-    if (split_ == 0) space.insert_unit(split_++);
-    if (space.merge(split_, space.rank) == split_) space.insert_unit(split_);
-    length_ = space.count(0, split_);
-    kept_ = space.count(split_, space.rank);
-    along_ = !kernel.sweeps[0].across.loop ||
-             (kernel.sweeps[0].along.loop && (kept_ == 1 || (trailing < 8 && length_ >= 16)));
-    block_ = along_ ? (length_ > kLongBlock ? kLongBlock : kAlongBlock) : kAcrossBlock;
-    blocks_ = max<i64>(1, ceil_div(length_, block_));
-    cost_ = 0;
-    for (int s = 0; s < kernel.sweep_count; s++)
-      cost_ += element_cost(loop(s)) * kept_ * (length_ + 16);
-    threads_ = host.threads_for(cost_);
-    for (int k = 0; k < space.operands; k++)
-      plain_rows_ |= u64(space.rank == 2 && length_ > 0 && space.strides[0][k] == size(k)) << k;
-    plan_tiles();
-    plan_memory();
-  }
-
-  const Kernel& loop(int sweep) const {
-    return along_ ? kernel_.sweeps[sweep].along : kernel_.sweeps[sweep].across;
-  }
-  int size(int index) const { return kernel_.sizes[index]; }
-
-  bool varies(int k, int begin, int end) const {
-    for (int d = begin; d < end; d++)
-      if (space_.strides[d][k] != 0) return true;
-    return false;
-  }
-
-  void plan_tiles() {
-    i64 depth = max<i64>(1, min(length_, block_));
-    bool copies = false;
-    for (int k = 0, d = along_ ? 0 : split_; k < space_.operands; k++)
-      copies |= space_.shape[d] > 1 && space_.strides[d][k] != 0 && space_.strides[d][k] != size(k);
-    const i64 unit = !along_ ? 16 : length_ <= kGroupedLength ? kRowGroup : 1;
-    if (along_)
-      width_ = max<i64>(copies ? 16 : unit,
-                        min<i64>(256, kTileElements * (kernel_.sweep_count > 1 ? 1 : 4) /
-                                          max<i64>(length_, 1) / unit * unit));
-    else if (kernel_.sweep_count > 1)
-      width_ = max<i64>(64, min<i64>(1024, kTileElements / max<i64>(length_, 1) / 64 * 64));
-    else width_ = copies ? max<i64>(64, min<i64>(1024, kTileElements / depth / 64 * 64)) : 1024;
-    // A tile that stays within the innermost kept dimension needs no copies.
-    run_ = space_.shape[split_] >= (along_ ? 2 : 16) ? space_.shape[split_] : kept_;
-    bool splits = blocks_ >= 2 * threads_ && !kernel_.scans;
-    if (threads_ > 1 && !splits)
-      width_ = min(width_, ceil_div(ceil_div(kept_, 2 * threads_), unit) * unit);
-    width_ = min(width_, run_);
-    tiles_ = kept_ / run_ * ceil_div(run_, width_);
-    chunks_ = 1;
-    if (threads_ > 1 && splits && tiles_ < 4 * threads_ && tiles_ % threads_ != 0) {
-      for (chunk_blocks_ = 1; ceil_div(blocks_, chunk_blocks_) > kMaxChunks;) chunk_blocks_ *= 2;
-      chunks_ = ceil_div(blocks_, chunk_blocks_);
-    }
-  }
-
-  void plan_memory() {
-    Parts results;
-    int index = space_.operands;
-    for (int i = 0; i < kernel_.results; i++, index++)
-      offsets_[index] = results.add((width_ + kRowGroup) * size(index));
-    set_bytes_ = results.bytes;
-    // The first set of running results is the finished one. A split tile has one for each chunk.
-    Parts& common = chunks_ > 1 ? shared_ : own_;
-    common.add(chunks_ * set_bytes_);
-    for (int i = 0; i < kernel_.stashes; i++, index++)
-      offsets_[index] = common.add(width_ * length_ * size(index));
-    int levels = 0;
-    while (i64(1) << levels < blocks_) levels++;
-    spare_ = own_.add(levels * set_bytes_);
-    for (int k = 0; k < space_.operands; k++)
-      offsets_[k] = own_.add(width_ * max<i64>(1, min(length_, block_)) * size(k));
-  }
 
   Cursor cursor(i64 tile, int thread) const {
     Cursor c;
     i64 per_run = ceil_div(run_, width_), start = tile % per_run * width_;
     c.kept = {tile / per_run * run_ + start, min(width_, run_ - start)};
     c.own = memory_ + shared_.bytes + thread * own_.bytes;
-    c.common = chunks_ > 1 ? memory_ : c.own;
-    for (int k = 0; k < space_.operands; k++) c.buffered[k] = -1;
+    c.common = chunks_ > 1 ? memory_ + tile * common_.bytes : c.own;
+    for (int k = 0; k < arrays_; k++) c.buffered[k] = -1;
     return c;
   }
 
@@ -132,10 +60,11 @@ class Reduce {
   Range locate(int k, int begin, int end, Range range) const {
     if (end - begin == 1) return {range.first * space_.strides[begin][k], range.count};
     if ((begin == 0 && length_ == 0) || !varies(k, begin, end)) return {0, range.count};
+    const i64 run = space_.run(begin, end, k);
     i64 offset = 0, rest = range.first;
-    for (int d = begin; d < end; rest /= space_.shape[d++])
-      offset += rest % space_.shape[d] * space_.strides[d][k];
-    return {offset, min(range.count, space_.shape[begin] - range.first % space_.shape[begin])};
+    for (int d = begin; rest; d++)
+      offset += next_digit(rest, space_.shape[d]) * space_.strides[d][k];
+    return {offset, min(range.count, run - range.first % run)};
   }
 
   // One array's part of a tile, with reduced positions as columns.
@@ -166,8 +95,7 @@ class Reduce {
   // Where a loop finds an array's part of a tile. If that is a buffer, `p` then describes it.
   __attribute__((noinline)) Grid place(Patch& p, Access access, bool along, const Cursor& c) const {
     const int k = p.k, bytes = size(k);
-    if (access == kScalar || (p.reduced.count == 0 && kernel_.swept >> k & 1))
-      return {space_.data[k], 0, 0};
+    if (access == kScalar || (p.reduced.count == 0 && is_swept(k))) return {space_.data[k], 0, 0};
     Range rows = locate(k, split_, space_.rank, p.kept), cols = locate(k, 0, split_, p.reduced);
     Grid grid{space_.data[k] + rows.first + cols.first, space_.strides[0][k],
               space_.strides[split_][k]};
@@ -184,31 +112,39 @@ class Reduce {
     return p.buffer;
   }
 
-  // Runs one loop on a tile. `results` is where its running results go.
-  int call(const Kernel& loop, const u8* operands, bool along, Cursor& c, Range reduced,
-           char* results) const {
+  // Reduced positions, dealt in turn to each lane.
+  struct Deal {
+    Range reduced;
+    int lanes = 1;
+    bool continues = false;
+  };
+
+  // Runs one loop on a tile. `results` is where its running results go, one lane after another.
+  int call(const Kernel& loop, const u8* operands, bool along, Cursor& c, const Deal& deal,
+           Results results) const {
     char* data[kMaxOperands];
     i64 row_strides[kMaxOperands];
     Patch pending[kMaxOperands];
     int pending_count = 0;
-    const int arrays = space_.operands, inputs = loop.inputs, slots = inputs + loop.outputs;
-    for (int slot = 0; slot < slots; slot++) {
+    const Range reduced = deal.reduced;
+    for (int slot = 0; slot < loop.inputs + loop.outputs; slot++) {
       const int k = operands[slot], bytes = size(k);
       Grid grid;
-      if (k >= arrays + kernel_.results) {
+      if (k >= arrays_ + kernel_.results) {
         grid = along ? Grid{c.common + offsets_[k], bytes, bytes * length_}
                      : Grid{c.common + offsets_[k], bytes * width_, bytes};
         grid = grid.from(0, reduced.first);
-      } else if (k >= arrays) {
-        grid = {(slot < inputs ? c.common : results) + offsets_[k], 0, bytes};
+      } else if (k >= arrays_) {
+        grid = {at(slot < loop.inputs ? nth(c.common, 0) : results, k), 0, bytes};
       } else if (along && plain_rows_ >> k & 1) {
         grid = Grid{space_.data[k], bytes, space_.strides[1][k]}.from(c.kept.first, reduced.first);
       } else {
         Patch p{k, c.kept, reduced, {}};
         grid = place(p, loop.slots[slot].access, along, c);
-        if (p.buffer.data && slot >= inputs) pending[pending_count++] = p;
+        if (p.buffer.data && slot >= loop.inputs) pending[pending_count++] = p;
         else if (p.buffer.data && c.buffered[k] != reduced.first) transfer(true, p, !along);
-        if (p.buffer.data) c.buffered[k] = reduced.first;
+        // Lanes take a block in pieces, which need not end where another sweep's do.
+        if (p.buffer.data) c.buffered[k] = along || block_ == kAcrossBlock ? reduced.first : -1;
       }
       data[slot] = grid.data;
       row_strides[slot] = along ? grid.row_step : grid.col_step;
@@ -218,23 +154,105 @@ class Reduce {
               data,
               row_strides,
               false,
-              reduced.first};
-    if (int status = loop.loop(&tile)) return status;
+              reduced.first,
+              deal.continues};
+    if (int status = deal.lanes == 1
+                         ? loop.loop(&tile)
+                         : by_lanes(loop, operands, c, tile, data, row_strides, deal.lanes))
+      return status;
     for (int i = 0; i < pending_count; i++) transfer(false, pending[i], !along);
     return 0;
   }
 
-  void combine(int s, const Cursor& c, char* into, char* other) const {
-    const Sweep& sweep = kernel_.sweeps[s];
-    const u8* folds = sweep.operands + loop(s).inputs + loop(s).outputs - sweep.folds;
-    char* data[3 * kMaxOperands];
-    static const i64 no_strides[3 * kMaxOperands] = {};
-    for (int i = 0; i < sweep.folds; i++) {
-      data[i] = data[2 * sweep.folds + i] = into + offsets_[folds[i]];
-      data[sweep.folds + i] = other + offsets_[folds[i]];
+  int by_lanes(const Kernel& loop, const u8* operands, const Cursor& c, Tile tile, char** data,
+               i64* row_strides, int lanes) const {
+    i64 next[kMaxOperands];
+    const int slots = loop.inputs + loop.outputs;
+    for (int slot = 0; slot < slots; slot++) {
+      const int k = operands[slot], bytes = size(k);
+      const bool is_result = k >= arrays_ && k < arrays_ + kernel_.results;
+      next[slot] = is_result && slot >= loop.inputs ? tile.cols * bytes : row_strides[slot];
+      row_strides[slot] *= lanes;
+      if (woven_ && slot < loop.inputs && loop.slots[slot].access == kElement &&
+          (is_result || (k < arrays_ && !is_swept(k)))) {
+        char* repeated = c.own + repeated_ + k * repeated_bytes_;
+        copy_grid(bytes, {repeated, bytes, tile.cols * bytes}, {data[slot], bytes, 0}, lanes,
+                  tile.cols);
+        data[slot] = repeated;
+      }
     }
-    Tile tile{1, c.kept.count, data, no_strides, false};
+    tile.rows /= lanes;
+    tile.steps = Sweep::kAlongSteps;
+    if (woven_) tile.cols *= lanes;
+    for (int lane = 0; lane < (woven_ ? 1 : lanes); lane++) {
+      if (int status = loop.loop(&tile)) return status;
+      for (int slot = 0; slot < slots; slot++) data[slot] += next[slot];
+    }
+    return 0;
+  }
+
+  // into = left op right, for `rows` runs of `count` positions that start `gap` apart.
+  void combine(int s, Results into, Results left, Results right, i64 count, i64 rows = 1,
+               i64 gap = 0) const {
+    const Sweep& sweep = kernel_.sweeps[s];
+    char* data[3 * kMaxOperands];
+    i64 row_strides[3 * kMaxOperands];
+    const Results sets[] = {left, right, into};
+    for (int i = 0; i < 3 * sweep.folds; i++) {
+      const int k = fold(s, i % sweep.folds);
+      data[i] = at(sets[i / sweep.folds], k);
+      row_strides[i] = gap * size(k);
+    }
+    Tile tile{rows, count, data, row_strides, false};
     if (sweep.folds) sweep.combine.loop(&tile);
+  }
+
+  int fold(int s, int i) const {
+    const Sweep& sweep = kernel_.sweeps[s];
+    return sweep.operands[loop(s).inputs + loop(s).outputs - sweep.folds + i];
+  }
+
+  // Folds a block with the loop across, in the very order of the loop along.
+  int across(int s, Cursor& c, Range block, Results into) const {
+    const Sweep& sweep = kernel_.sweeps[s];
+    const int lanes = this->lanes(sweep), parts = lanes > 1 ? sweep.parts(block.count) : 1;
+    const i64 width = c.kept.count, span = block.count / parts / lanes * lanes,
+              piece = woven_      ? block_
+                      : lanes > 1 ? lanes * Sweep::kAlongSteps
+                                  : kAcrossBlock;
+    const Results own = lanes > 1 ? Results{c.own + lane_results_, lane_room_} : into;
+    for (int part = 0; part < parts; part++) {
+      auto run = [&](const Deal& deal) {
+        return call(sweep.across, sweep.operands, false, c, deal, own.from(part * lanes * width));
+      };
+      for (i64 done = 0; done == 0 || done < span; done += piece)
+        if (int status =
+                run({{block.first + part * span + done, min(piece, span - done)}, lanes, done > 0}))
+          return status;
+      const i64 rest = parts * span + part * lanes;
+      const int tail = min<i64>(lanes, block.count - rest);
+      if (int status = tail > 0 ? run({{block.first + rest, tail}, tail, true}) : 0) return status;
+    }
+    for (i64 gap = lanes * width; gap < parts * lanes * width; gap *= 2)
+      combine(s, own, own, own.from(gap), lanes * width, parts * lanes * width / (2 * gap),
+              2 * gap);
+    for (int gap = 1; gap < lanes; gap *= 2)
+      combine(s, 2 * gap == lanes ? into : own, own, own.from(gap * width), width,
+              lanes / (2 * gap), 2 * gap * width);
+    return 0;
+  }
+
+  u64 extreme(Results set) const {
+    u64 bits = 0;
+    __builtin_memcpy(&bits, at(set, fold(0, 0)), size(fold(0, 0)));
+    return bits;
+  }
+
+  // Whether a block may hold the first sweep's result. Equal floats may differ in their bits.
+  bool may_hold_extreme(const Cursor& c, i64 block) const {
+    const u64 whole = extreme(nth(c.common, 0)), exponent = whole & kernel_.exponent;
+    return ((u64*)(c.common + extremes_))[block] == whole ||
+           (kernel_.exponent && (exponent == 0 || exponent == kernel_.exponent));
   }
 
   static i64 middle(i64 begin, i64 end) {
@@ -242,17 +260,23 @@ class Reduce {
   }
 
   // Sweeps blocks [begin, end). `spare` has room for a set of results at each level of the tree.
-  int sweep(int s, Cursor& c, i64 begin, i64 end, char* into, char* spare) const {
+  int sweep(int s, Cursor& c, i64 begin, i64 end, Results into, char* spare) const {
+    i64* const found = extremes_ && s == 1 ? (i64*)at(into, fold(1, 0)) : nullptr;
     if (end - begin == 1) {
-      if (host_.is_stopped()) return kStopped;
-      Range reduced{begin * block_, min(block_, length_ - begin * block_)};
-      return call(loop(s), kernel_.sweeps[s].operands, along_, c, reduced, into);
+      if (host_->is_stopped()) return kStopped;
+      const Range block{begin * block_, min(block_, length_ - begin * block_)};
+      if (!along_) return across(s, c, block, into);
+      if (found && !may_hold_extreme(c, begin)) return *found = length_, 0;
+      const int status = call(loop(s), kernel_.sweeps[s].operands, true, c, {block}, into);
+      if (extremes_ && s == 0) ((u64*)(c.common + extremes_))[begin] = extreme(into);
+      return status;
     }
-    i64 half = middle(begin, end);
+    const i64 half = middle(begin, end);
     if (int status = sweep(s, c, begin, half, into, spare)) return status;
+    if (found && *found < length_) return 0;
     if (kernel_.scans) return sweep(s, c, half, end, into, spare);
-    if (int status = sweep(s, c, half, end, spare, spare + set_bytes_)) return status;
-    combine(s, c, into, spare);
+    if (int status = sweep(s, c, half, end, nth(spare, 0), nth(spare, 1).data)) return status;
+    combine(s, into, into, nth(spare, 0), c.kept.count);
     return 0;
   }
 
@@ -260,67 +284,111 @@ class Reduce {
     if (!pass.kernel.loop) return 0;
     auto forget_buffers = [&] {  // a sweep lays them out in another way
       for (int slot = 0; slot < pass.kernel.inputs; slot++)
-        if (pass.operands[slot] < space_.operands) c.buffered[pass.operands[slot]] = -1;
+        if (pass.operands[slot] < arrays_) c.buffered[pass.operands[slot]] = -1;
     };
     forget_buffers();
-    int status = call(pass.kernel, pass.operands, false, c, {0, 1}, c.common);
+    int status = call(pass.kernel, pass.operands, false, c, {{0, 1}}, nth(c.common, 0));
     forget_buffers();
     return status;
+  }
+
+  // What comes before a sweep, or after the last. A nested tile starts from the totals so far.
+  void prepare(int s, Cursor& c) const {
+    for (int earlier = 0; nested_ && earlier < s; earlier++) {
+      over_kept(kernel_.sweeps[earlier].prepare, c);
+      for (int f = 0; f < kernel_.sweeps[earlier].folds; f++) {
+        const int k = fold(earlier, f);
+        copy_grid(size(k), {at(nth(c.common, 0), k), size(k), 0}, {at(partials(), k), 0, 0}, 1,
+                  c.kept.count);
+      }
+    }
+    if (s < kernel_.sweep_count) over_kept(kernel_.sweeps[s].prepare, c);
+  }
+
+  int finish(Cursor& c) const {
+    if (!nested_) return over_kept(kernel_.finish, c);
+    for (i64 i = 0; i < c.kept.count;) {
+      const Range run = locate(arrays_, split_, space_.rank, {c.kept.first + i, c.kept.count - i});
+      const i64 first = space_.data[arrays_] - (char*)&space_ + run.first;
+      for (int f = 0; f < kernel_.sweeps[first_sweep_].folds; f++) {
+        const int k = fold(first_sweep_, f);
+        copy_grid(size(k),
+                  {at(partials().from(first), k), space_.strides[split_][arrays_] * size(k), 0},
+                  {at(nth(c.common, 0).from(i), k), size(k), 0}, 1, run.count);
+      }
+      i += run.count;
+    }
+    return 0;
   }
 
   static int whole_tiles(const void* context, i64 begin, i64 end, int thread) {
     const Reduce& self = *(const Reduce*)context;
     for (i64 tile = begin; tile < end; tile++) {
       Cursor c = self.cursor(tile, thread);
-      for (int s = 0; s < self.kernel_.sweep_count; s++) {
-        self.over_kept(self.kernel_.sweeps[s].prepare, c);
-        if (int status = self.sweep(s, c, 0, self.blocks_, c.common, c.own + self.spare_))
+      for (int s = self.first_sweep_; s < self.end_sweep_; s++) {
+        self.prepare(s, c);
+        if (int status =
+                self.sweep(s, c, 0, self.blocks_, self.nth(c.common, 0), c.own + self.spare_))
           return status;
       }
-      if (int status = self.over_kept(self.kernel_.finish, c)) return status;
+      if (int status = self.finish(c)) return status;
     }
     return 0;
   }
 
-  // With too few tiles to share out, threads take chunks of one. Each is a subtree of the blocks.
+  // With too few tiles to share out, threads take chunks of them. Each is a subtree of the blocks.
   static int some_chunks(const void* context, i64 begin, i64 end, int thread) {
     const Reduce& self = *(const Reduce*)context;
-    Cursor c = self.cursor(self.split_tile_, thread);
-    for (i64 chunk = begin; chunk < end; chunk++) {
-      i64 first = chunk * self.chunk_blocks_, last = min(first + self.chunk_blocks_, self.blocks_);
-      if (int status = self.sweep(self.split_sweep_, c, first, last,
-                                  c.common + chunk * self.set_bytes_, c.own + self.spare_))
+    for (i64 item = begin; item < end; item++) {
+      Cursor c = self.cursor(item % self.tiles_, thread);
+      const i64 chunk = item / self.tiles_, first = chunk * self.chunk_blocks_;
+      if (int status =
+              self.sweep(self.first_sweep_, c, first, min(first + self.chunk_blocks_, self.blocks_),
+                         self.nth(c.common, chunk), c.own + self.spare_))
         return status;
     }
     return 0;
   }
 
-  int run_split(i64 tile, Host& host) {
-    Cursor c = cursor(split_tile_ = tile, 0);
-    for (split_sweep_ = 0; split_sweep_ < kernel_.sweep_count; split_sweep_++) {
-      over_kept(kernel_.sweeps[split_sweep_].prepare, c);
-      if (int status =
-              host.run(some_chunks, this, chunks_, cost_ / tiles_ / kernel_.sweep_count, threads_))
+  int run_sweeps(int first, int end) {
+    const f64 cost = cost_ / kernel_.sweep_count;
+    first_sweep_ = first;
+    end_sweep_ = end;
+    if (chunks_ == 1) return host_->run(whole_tiles, this, tiles_, cost * (end - first), threads_);
+    for (int s = first; s < end; first_sweep_ = ++s) {
+      for (i64 tile = 0; tile < tiles_; tile++) {
+        Cursor c = cursor(tile, 0);
+        prepare(s, c);
+      }
+      if (int status = host_->run(some_chunks, this, tiles_ * chunks_, cost, threads_))
         return status;
-      for (i64 gap = 1; gap < chunks_; gap *= 2)
-        for (i64 i = 0; i + gap < chunks_; i += 2 * gap)
-          combine(split_sweep_, c, c.common + i * set_bytes_, c.common + (i + gap) * set_bytes_);
+      for (i64 tile = 0; tile < tiles_; tile++) {
+        Cursor c = cursor(tile, 0);
+        for (i64 gap = 1; gap < chunks_; gap *= 2)
+          for (i64 i = 0; i + gap < chunks_; i += 2 * gap)
+            combine(s, nth(c.common, i), nth(c.common, i), nth(c.common, i + gap), c.kept.count);
+        if (int status = s + 1 == end ? finish(c) : 0) return status;
+      }
     }
+    return 0;
+  }
+
+  int run_nested() {
+    const Results all = partials();
+    for (int s = 0; s < kernel_.sweep_count; s++) {
+      if (int status = run_sweeps(s, s + 1)) return status;
+      for (i64 count = kept_; count > 1; count -= count / 2)
+        combine(s, all, all, all.from(count - count / 2), count / 2);
+    }
+    Cursor c = cursor(0, 0);
+    c.kept.count = 1;
+    prepare(kernel_.sweep_count, c);
     return over_kept(kernel_.finish, c);
   }
 
-  const Reduction& kernel_;
-  Space& space_;
-  Host& host_;
-  int split_, threads_, split_sweep_;
-  bool along_;
-  u64 plain_rows_ = 0;  // a bit for each array that is one matrix of contiguous rows
-  f64 cost_;
-  i64 length_, block_, blocks_, chunks_, chunk_blocks_;  // of the reduced positions
-  i64 kept_, run_, width_, tiles_, split_tile_;          // of the kept ones
-  Parts shared_, own_;
-  i64 set_bytes_, spare_, offsets_[kMaxIndices];
+  Host* host_;
   char* memory_;
+  int first_sweep_, end_sweep_;
 };
 
 }  // namespace opsmith

@@ -88,6 +88,14 @@ struct Space {
   // Walks a dimension from its other end.
   void reverse(int d) { slice(d, shape[d] - 1, -1, shape[d]); }
 
+  // How many positions of dimensions [begin, end) lie `strides[begin]` apart in an operand.
+  i64 run(int begin, int end, int k) const {
+    i64 count = shape[begin];
+    for (int d = begin + 1; d < end && strides[d][k] == count * strides[begin][k]; d++)
+      count *= shape[d];
+    return count;
+  }
+
   i64 distance(int d, int operand) const { return max(strides[d][operand], -strides[d][operand]); }
 
   // Copies a box of one operand, `extents` wide in the first `dims` dimensions, to or from a

@@ -14,10 +14,13 @@ class Take {
     if (count == 0) return 0;
     space.merge(0, space.rank);
     if (space.rank == 0 || space.strides[0][kIndices] != 0) space.insert_unit(0);
-    while (space.rank < 2) space.insert_unit(space.rank);
-    Take self{space, size, length, stride, host};
-    i64 runs = space.count(1, space.rank);
-    f64 cost = 4.0 * runs + count * size / 16.0;
+    while (space.rank < 3) space.insert_unit(space.rank);
+    Take self{space, size, length, stride, host, space.shape[0]};
+    // Slices that cross the source's lines are taken in strips, whose lines stay in cache.
+    if (space.shape[0] > 1 && space.distance(0, kSource) > max<i64>(64, max(stride, -stride)))
+      self.width = min<i64>(space.shape[0], 64 / size);
+    const i64 runs = space.count(1, space.rank) * ceil_div(space.shape[0], self.width);
+    const f64 cost = 2.0 * runs + count * size / 16.0;
     return host.run(work, &self, runs, cost, host.threads_for(cost));
   }
 
@@ -25,24 +28,65 @@ class Take {
   int size;
   i64 length, stride;
   Host& host;
+  i64 width;  // of a strip
 
  private:
   enum Operand { kSource, kIndices, kResult };
 
-  template <int Size> int copy_runs(char* const* at, i64 count) const {
-    const i64* steps = space.strides[1];
-    for (i64 i = 0; i < count; i++) {
-      i64 index;
-      __builtin_memcpy(&index, at[kIndices] + i * steps[kIndices], sizeof index);
-      if (index < -length || index >= length) return 1;
-      char *to = at[kResult] + i * steps[kResult],
-           *from = at[kSource] + i * steps[kSource] + (index < 0 ? index + length : index) * stride;
-      if constexpr (Size > 0) __builtin_memcpy(to, from, Size);
-      else
-        copy_grid(size, {to, space.strides[0][kResult], 0}, {from, space.strides[0][kSource], 0}, 1,
-                  space.shape[0]);
+  // Calls `copy(to, from)` for each index in part of a line, or in several whole ones.
+  template <class Copy>
+  __attribute__((noinline)) int each(char* const* at, i64 count, Copy copy) const {
+    const i64 *steps = space.strides[1], source_step = steps[kSource], index_step = steps[kIndices],
+              step = steps[kResult], length = this->length, stride = this->stride;
+    const i64 line = min(count, space.shape[1]), *next = space.strides[2];
+    for (i64 row = 0; count > 0; row++, count -= line) {
+      char *source = at[kSource] + row * next[kSource],
+           *indices = at[kIndices] + row * next[kIndices], *to = at[kResult] + row * next[kResult];
+      for (i64 i = line; i > 0; i--, source += source_step, indices += index_step, to += step) {
+        u64 index;
+        __builtin_memcpy(&index, indices, sizeof index);
+        if (OPS_UNLIKELY(index >= u64(length)) && (index += length) >= u64(length)) return 1;
+        copy(to, source + i64(index) * stride);
+      }
     }
     return 0;
+  }
+
+  template <int Size> int elements(char* const* at, i64 count, i64 cols) const {
+    if (cols == 1)
+      return each(at, count, [](char* to, char* from) { __builtin_memcpy(to, from, Size); });
+    const i64 step = space.strides[0][kResult], source_step = space.strides[0][kSource];
+    return each(at, count, [=](char* to, char* from) {
+      for (i64 col = 0; col < cols; col++)
+        __builtin_memcpy(to + col * step, from + col * source_step, Size);
+    });
+  }
+
+  // Contiguous slices of Size bytes or more, in moves that may overlap.
+  template <int Size> int slices(char* const* at, i64 count, i64 bytes) const {
+    return each(at, count, [=](char* to, char* from) {
+      OPS_COVER(i, bytes, Size, __builtin_memcpy(to + i, from + i, Size))
+    });
+  }
+
+  int copy_runs(char* const* at, i64 count, i64 cols) const {
+    const i64 step = space.strides[0][kResult], source_step = space.strides[0][kSource],
+              bytes = cols * size;
+    if (cols > 1 && step == size && source_step == size && bytes >= 8)
+      return bytes < 16 ? slices<8>(at, count, bytes)
+             : bytes < 128
+                 ? slices<16>(at, count, bytes)
+                 : each(
+                       at, count, [=](char* to, char* from) { __builtin_memcpy(to, from, bytes); });
+    if (cols <= 16) {
+      if (OPSMITH_SIZES & 1 && size == 1) return elements<1>(at, count, cols);
+      if (OPSMITH_SIZES & 2 && size == 2) return elements<2>(at, count, cols);
+      if (OPSMITH_SIZES & 4 && size == 4) return elements<4>(at, count, cols);
+      if (OPSMITH_SIZES & 8 && size == 8) return elements<8>(at, count, cols);
+    }
+    return each(at, count, [&](char* to, char* from) {
+      copy_grid(size, {to, step, 0}, {from, source_step, 0}, 1, cols);
+    });
   }
 
   static int work(const void* context, i64 begin, i64 end, int) {
@@ -50,17 +94,20 @@ class Take {
     const Space& space = self.space;
     for (i64 count; begin < end; begin += count) {
       char* at[] = {space.data[kSource], space.data[kIndices], space.data[kResult]};
-      for (i64 d = 1, rest = begin; d < space.rank; rest /= space.shape[d++])
-        for (int k = 0; k < 3; k++) at[k] += rest % space.shape[d] * space.strides[d][k];
+      i64 rest = begin;
+      for (int d = 1; d < space.rank; d++) {
+        const i64 index = next_digit(rest, space.shape[d]);
+        for (int k = 0; k < 3; k++) at[k] += index * space.strides[d][k];
+      }
+      const i64 col = rest * self.width;
+      for (int k = 0; k < 3; k++) at[k] += col * space.strides[0][k];
       if (self.host.is_stopped()) return kStopped;
-      count = min(min(end - begin, space.shape[1] - begin % space.shape[1]),
-                  1 + (1 << 20) / space.shape[0]);
-      int single = space.shape[0] == 1 ? self.size : 0;
-      if (single == 4    ? self.copy_runs<4>(at, count)
-          : single == 8  ? self.copy_runs<8>(at, count)
-          : single == 16 ? self.copy_runs<16>(at, count)
-                         : self.copy_runs<0>(at, count))
-        return 1;
+      const i64 line = space.shape[1], first = begin % line;
+      count = min(end - begin, 1 + (1 << 20) / self.width);
+      count = first || count < line
+                  ? min(count, line - first)
+                  : min(count / line, space.shape[2] - begin / line % space.shape[2]) * line;
+      if (self.copy_runs(at, count, min(self.width, space.shape[0] - col))) return 1;
     }
     return 0;
   }

@@ -1,0 +1,86 @@
+"""A reduction walks memory in its own order, and still gives the same bits in any layout."""
+
+import numpy as np
+import pytest
+
+import opsmith as ops
+
+
+def layouts(x):
+    rolled = np.roll(range(x.ndim), 1)
+    wide = np.zeros((*x.shape[:-1], 2 * x.shape[-1] + 1), x.dtype)
+    padded, stepped = wide.copy()[..., : x.shape[-1]], wide[..., 1::2]
+    padded[...] = stepped[...] = x
+    return [
+        x,
+        np.asfortranarray(x),
+        x.transpose(rolled).copy().transpose(np.argsort(rolled)),
+        np.flip(np.flip(x).copy()),
+        padded,
+        stepped,
+    ]
+
+
+def spread(x, *, axis):
+    """Three sweeps, a product that fuses into a sum, and a result of the whole shape."""
+    centred = x - x.mean(axis, keepdims=True)
+    deviation = np.sqrt((centred * centred).mean(axis, keepdims=True))
+    return centred / deviation, deviation
+
+
+def totals(x, *, axis):
+    return x.sum(axis), (np.tanh(x) + 2).mean(axis), x.max(axis)
+
+
+SIZES = [2, 3, 7, 9, 16, 20, 33, 129, 257, 300, 1025, 1100, 4099, 17000]
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "rank", "axis"),
+    [
+        (totals, "f4", 2, 0),
+        (totals, "f4", 2, 1),
+        (totals, "f4", 3, None),
+        (spread, "f8", 3, 1),
+        (spread, "f4", 3, (0, 2)),
+        (spread, "f8", 2, None),
+    ],
+)
+def test_bits_follow_the_shape(body, dtype, rank, axis, set_threads):
+    compiled, rng = ops.compile(body, static="axis"), np.random.default_rng(rank)
+    shapes = [shape for shape in rng.choice(SIZES, (600, rank)) if shape.prod() < 400_000]
+    for shape in shapes[:40]:
+        x = (rng.normal(size=shape) + 1).astype(dtype)
+        first = compiled(x, axis=axis)
+        for got, wanted in zip(first, body(x.astype("f8"), axis=axis), strict=True):
+            error = 50 * np.finfo(dtype).eps * (1 + abs(wanted).max())
+            np.testing.assert_allclose(got, wanted, 0, error * np.sqrt(x.size / wanted.size))
+        for laid_out in layouts(x):
+            set_threads(int(rng.choice([1, 2, 5, 64])))
+            for got, wanted in zip(compiled(laid_out, axis=axis), first, strict=True):
+                np.testing.assert_array_equal(got, wanted, f"{shape} {laid_out.strides}")
+
+
+@pytest.mark.parametrize(("dtype", "axis"), [("u1", 0), ("i4", 1), ("i8", None)])
+def test_exact_folds_in_any_order(dtype, axis):
+    def body(x):
+        return x.sum(axis), x.min(axis), x.argmax(axis), np.maximum.accumulate(x, axis or 0)
+
+    compiled, rng = ops.compile(body), np.random.default_rng(0)
+    for shape in [shape for shape in rng.choice(SIZES, (300, 3)) if shape.prod() < 200_000][:25]:
+        x = rng.integers(250, size=shape).astype(dtype)
+        for laid_out in layouts(x):
+            for got, wanted in zip(compiled(laid_out), body(x), strict=True):
+                np.testing.assert_array_equal(got, wanted, f"{shape} {laid_out.strides}")
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8"])
+def test_a_long_search_skips_only_blocks_without_the_extreme(dtype):
+    rng = np.random.default_rng(0)
+    marks = [(5, 5), (0, 0)] + [(-0.0, 0.0), (np.nan, -np.nan), (np.inf, 7)] * (dtype == "f4")
+    for size in (5000, 40_000, 700_001):
+        for pair in marks:
+            x = -rng.integers(1, 1000, (2, size)).astype(dtype)
+            x[0, rng.choice(size, 2)] = x[1, rng.choice(size, 2)] = pair
+            np.testing.assert_array_equal(ops.argmax(x, 1), x.argmax(1))
+            assert ops.argmax(x[0]) == x[0].argmax()
