@@ -28,7 +28,7 @@ def check(dtype):
             np.testing.assert_array_equal(values, line[order])
 
 
-@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "u4", "i8", "u8", "f2"])
+@pytest.mark.parametrize("dtype", ["i1", "u1", "u2", "i4", "u4", "i8", "u8", "f2"])
 def test_each_dtype(dtype):
     check(dtype)
 

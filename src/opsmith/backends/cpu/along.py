@@ -143,7 +143,7 @@ class AlongFolds(Along):
                 lines.append(f"auto {total} = {identity_vector(fold, scope)};")
                 start.append(f"auto {part} = {identity_vector(fold, scope)};")
                 gather.append(f"{total} = {fold_primitive(fold)}({total}, {part});")
-        most = "Sweep::kAlongSteps * N"
+        most = "Sweep::kSteps * N"
         chunk = [
             f"const i64 end = span - col < {most} ? span : col + {most};",
             *start,

@@ -74,7 +74,7 @@ class LoopWriter:
         """Whether an operand is likely to come from beyond the first-level cache."""
         return self.access[k] is Access.ELEMENT
 
-    def _prefetches(self, copies: list[Copy]) -> list[str]:
+    def prefetches(self, copies: list[Copy]) -> list[str]:
         lines = []
         for k in filter(self.is_fetched, range(self.stored.stop)):
             for copy in copies:
@@ -85,7 +85,7 @@ class LoopWriter:
 
     def statements(self, level: Access, copies: list[Copy]) -> list[str]:
         """One level's work. The copies advance together, and all loads come before any store."""
-        lines = self._prefetches(copies) if level is Access.ELEMENT else []
+        lines = self.prefetches(copies) if level is Access.ELEMENT else []
         for node in self._nodes(level):
             if isinstance(node.op, Iterate):
                 masks = (f"live(splat<{c.scope.type(BOOL)}>(-1), {c.count})" for c in copies)

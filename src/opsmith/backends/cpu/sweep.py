@@ -77,6 +77,9 @@ class Across(SweepWriter):
             return line
         return f"{line} {copy.scope.define(node, self.running(node, copy.scope))}"
 
+    def prefetches(self, copies: list[Copy]) -> list[str]:
+        return braced("if (!is_lane)", super().prefetches(copies))
+
     def _strip(self, copies: list[Copy]) -> list[str]:
         lines = self.statements(Access.ROW, copies)
         after = []
@@ -104,6 +107,7 @@ class Across(SweepWriter):
             *self.over_columns(scope, self._strip),
         ]
         return [
-            "const i64 steps = tile->steps, continues = tile->continues;",
+            "constexpr i64 steps = Sweep::kSteps;",
+            "const bool continues = tile->continues, is_lane = tile->is_lane;",
             *braced("for (i64 top = 0; top == 0 || top < rows; top += steps)", band),
         ]

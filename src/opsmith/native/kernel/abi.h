@@ -35,7 +35,7 @@ struct Tile {
   bool stream;             // outputs are aligned and too large to cache: store past the cache
   i64 first = 0;           // in a sweep, the tile's first position on the reduced axes
   bool continues = false;  // a sweep across the fold adds to the results that are there
-  i64 steps = 8;           // and starts afresh after this many rows, which bounds a sum's error
+  bool is_lane = false;    // its rows lie far apart, so prefetched lines would evict each other
 };
 
 // Returns 0, or the number (from 1) of the check that failed.
@@ -82,8 +82,8 @@ struct Sweep {
   bool searches;     // some fold finds a position
 
   // The order of a fold along: a block that is longer than `grouped` is cut into parts. Each lane
-  // of each part starts afresh every kAlongSteps. Then parts combine in pairs, and then lanes do.
-  static constexpr int kAlongSteps = 16;
+  // of each part starts afresh every kSteps. Then parts combine in pairs, and then lanes do.
+  static constexpr int kSteps = 8;
   int lanes, grouped, most_parts;
   int parts(i64 length) const { return length > grouped ? most_parts : 1; }
 };

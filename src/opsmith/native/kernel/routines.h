@@ -150,8 +150,24 @@ template <class T, bool GivesOrder> struct Sort {
     return 0;
   }
 
+  // Bytes are counted instead.
+  static int byte_order(const Line& given) {
+    const Line line = given;
+    auto key = [&](i64 i) {
+      return read<T>(line.data[0] + i * line.strides[0]) + (T(-1) < 0) * 128;
+    };
+    i64 starts[257] = {};
+    for (i64 i = 0; i < line.count; i++) starts[key(i) + 1]++;
+    for (int byte = 0; byte < 256; byte++) starts[byte + 1] += starts[byte];
+    for (i64 i = 0; i < line.count; i++)
+      write(line.data[1] + starts[key(i)]++ * line.strides[1], i);
+    return 0;
+  }
+
   static int run(const Line& line) {
-    if constexpr (GivesOrder) return order(line);
+    if constexpr (GivesOrder && sizeof(T) == 1)
+      return line.count < 64 ? order(line) : byte_order(line);
+    else if constexpr (GivesOrder) return order(line);
     else return values(line);
   }
 

@@ -182,7 +182,7 @@ class Reduce : ReducePlan {
       }
     }
     tile.rows /= lanes;
-    tile.steps = Sweep::kAlongSteps;
+    tile.is_lane = !woven_;
     if (woven_) tile.cols *= lanes;
     for (int lane = 0; lane < (woven_ ? 1 : lanes); lane++) {
       if (int status = loop.loop(&tile)) return status;
@@ -218,7 +218,7 @@ class Reduce : ReducePlan {
     const int lanes = this->lanes(sweep), parts = lanes > 1 ? sweep.parts(block.count) : 1;
     const i64 width = c.kept.count, span = block.count / parts / lanes * lanes,
               piece = woven_      ? block_
-                      : lanes > 1 ? lanes * Sweep::kAlongSteps
+                      : lanes > 1 ? lanes * Sweep::kSteps
                                   : kAcrossBlock;
     const Results own = lanes > 1 ? Results{c.own + lane_results_, lane_room_} : into;
     for (int part = 0; part < parts; part++) {

@@ -8,7 +8,7 @@
 namespace opsmith {
 
 struct ReducePlan {
-  // A fold that rounds, and is longer than kShortFold, has lanes even where rows are kept.
+  // A long fold that rounds has lanes even where rows are kept. Short rows need them sooner.
   static constexpr i64 kShortFold = 128, kAcrossBlock = 256, kRowsBlock = 1024, kAlongBlock = 4096,
                        kLongBlock = 16384, kTileElements = 8192, kWidestWoven = 256;
   static constexpr int kMaxIndices = 256;
@@ -112,7 +112,8 @@ struct ReducePlan {
     for (int s = 0; s < kernel_.sweep_count; s++)
       is_bound |= kernel_.sweeps[s].rounds && kernel_.sweeps[s].searches;
     along_ = is_last || !first.across.loop;
-    has_lanes_ = rounds_ && (along_ || (length_ > kShortFold && !is_bound));
+    has_lanes_ =
+        rounds_ && (along_ || (length_ > (trailing < 32 ? kShortFold : kRowsBlock) && !is_bound));
     woven_ = first.across.loop && kept_ > 1 && can_weave();
     if (woven_) along_ = false;
     else if (first.along.loop && first.across.loop && lead_ >= 0 && kept_ > 1 && !is_bound &&
