@@ -19,7 +19,7 @@ from opsmith.operators.numpy_ufunc import lone_primitive
 from opsmith.operators.specialise import Specialiser
 
 _WIDENING = (np.add, np.multiply)
-_PLAIN = {ufunc.__name__: ufunc for ufunc in (*_WIDENING, np.minimum, np.maximum)}
+_PLAIN: dict[str, np.ufunc] = {x.__name__: x for x in (*_WIDENING, np.minimum, np.maximum)}
 
 
 def plain_ufunc(specialiser: Specialiser, dtype: np.dtype[Any]) -> np.ufunc | None:
