@@ -14,6 +14,9 @@ target_compile_definitions(_core PRIVATE OPSMITH_RUNTIME)
 # At exit, Python ends a daemon thread by unwinding it. No destructor may run then, without the GIL.
 target_compile_options(_core PRIVATE -O2 -Wall -Wno-psabi -ffp-contract=off -fvisibility=hidden
                        -fno-exceptions -fno-fast-math)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(_core PRIVATE -mno-mmx)  # see targets.py
+endif()
 # A small call passes through most of the files.
 set_property(TARGET _core PROPERTY INTERPROCEDURAL_OPTIMIZATION TRUE)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

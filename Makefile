@@ -9,7 +9,7 @@ CPP := $(wildcard src/opsmith/native/*/*)
 OTHER_CPP := tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c
 NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 
-.PHONY: demo test test-new-triton lint bench sweep sanitize accuracy gpu-check clean
+.PHONY: demo test test-all lint bench sweep sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -17,7 +17,8 @@ demo: $(VENV)/core
 test: $(VENV)/test
 	$(BIN)/python -m pytest -n auto -q
 
-test-new-triton: $(VENV)/test $(VENV)/triton-$(NEW_TRITON)
+test-all: $(VENV)/test $(VENV)/triton-$(NEW_TRITON)
+	EVERY=1 $(BIN)/python -m pytest -n auto -q
 	PYTHONPATH=$(VENV)/triton-$(NEW_TRITON) $(BIN)/python -m pytest -n auto -q \
 		tests/test_cuda.py tests/test_cuda_code.py -k "triton or matmul or split or attention"
 

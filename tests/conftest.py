@@ -1,6 +1,6 @@
 import os
+import zlib
 
-import numpy as np
 import pytest
 
 # Threads must run even where the tests get one core. opsmith reads this on import.
@@ -42,7 +42,16 @@ def set_threads():
     _core.set_threads(settings.num_threads())
 
 
-@pytest.fixture(autouse=True)
-def empty_x87_stack():
-    """A library may leave it full. The next `longdouble` results are then NaN, until it drains."""
-    np.ones(16, np.longdouble) * 2
+def pytest_collection_modifyitems(items):
+    """`make test-all` sets EVERY. Without it, a test runs on the host's target and one other."""
+    others = targets.runnable()[:-1]
+
+    def is_quick(item):
+        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
+        if target in others:
+            turn = zlib.crc32(item.nodeid.replace(target.name, "").encode())
+            return target is others[turn % len(others)]
+        return not item.get_closest_marker("slow")
+
+    if not {"EVERY", "SWEEP"} & set(os.environ):
+        items[:] = filter(is_quick, items)

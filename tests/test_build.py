@@ -121,6 +121,7 @@ def test_aarch64(tmp_path):
     assert run(*emulator, "./a.out", cwd=tmp_path) == "ok\n"
 
 
+@pytest.mark.slow
 def test_wasm(tmp_path):
     build(tmp_path, SOURCE, API, "--target", "wasm32")
     run(

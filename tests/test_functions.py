@@ -179,6 +179,7 @@ def test_casts(source, target):
     rng = np.random.default_rng(3)
     x = np.concatenate([random_array(rng, 67, source), specials(source)])
     results = all_of([lambda x, to=to: x.astype(to) for to in DTYPES], 1)(x)
+    assert (np.ones(16, np.longdouble) * 2 == 2).all(), "the x87 registers were left in use"
     with np.errstate(all="ignore"):
         for to, got in zip(DTYPES, results, strict=True):
             plain = x.real if kind(source) == "c" and kind(to) not in "cb" else x

@@ -207,6 +207,7 @@ def test_trace_merge_and_explain(tmp_path):
     assert "not selected" in cli("select", "explain", both, "aten::exp")
 
 
+@pytest.mark.slow
 def test_merging_into_a_pipe_and_many_names(tmp_path):
     (few := tmp_path / "few.txt").write_text("aten::add\n")
     assert "aten::add" in cli("select", "merge", few, few, "-o", "/dev/stdout")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opsmith.backends import cache
 from opsmith.backends.cpu.compiler import CODE_FLAGS, in_parallel
+from opsmith.backends.cpu.targets import X86
 from opsmith.build import torch_source
 from opsmith.build.platforms import Platform, archiver
 from opsmith.build.table_entries import Sources
@@ -38,7 +39,7 @@ class Part:
 
 
 def parts(prefix: str, platform: Platform, sources: Sources) -> list[Part]:
-    shared = platform.isas[0].flags if platform.is_wasm else ()
+    shared = (X86 if platform.machine == "x86_64" else platform.isas)[0].flags
     # The drivers of reductions and matmul are hot enough to be worth their size.
     level = "-O2" if sources.has_drivers else "-Os"
     runtime = (*shared, level, "-DOPSMITH_RUNTIME", f"-Dopsmith={prefix}_runtime")

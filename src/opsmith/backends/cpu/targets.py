@@ -12,10 +12,12 @@ class Target:
     flags: tuple[str, ...] = ()
 
 
-_AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
+# GCC may spill to the MMX registers and not free them, which makes the caller's long doubles NaN.
+_SSE2 = ("-mno-mmx",)
+_AVX2 = (*_SSE2, "-mavx2", "-mfma", "-mf16c", "-mbmi2")
 _AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512")
 # In the order of `cpu_level` in native/runtime/cpu.h.
-X86 = (Target("sse2"), Target("avx2", _AVX2), Target("avx512", _AVX2 + _AVX512))
+X86 = (Target("sse2", _SSE2), Target("avx2", _AVX2), Target("avx512", _AVX2 + _AVX512))
 NEON = Target("neon")
 
 
