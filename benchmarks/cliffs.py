@@ -79,7 +79,8 @@ def check(case: Case, arrays: list[np.ndarray], result: Any, wanted: np.ndarray)
         assert (
             (np.abs(result - wanted) <= error) | (result == wanted.astype(result.dtype))
         ).all(), case
-    else:
+    else:  # a ufunc's methods do not widen integers
+        wanted = wanted.astype(result.dtype) if case.kind == "method" else wanted
         assert np.array_equal(result, wanted), case
 
 
