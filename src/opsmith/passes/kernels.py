@@ -54,6 +54,10 @@ class Sweep:
     folds: int
     prepare: "Sweep | None" = None  # runs first, over the kept positions alone
 
+    @property
+    def fold_nodes(self) -> tuple[Node, ...]:
+        return self.graph.outputs[len(self.graph.outputs) - self.folds :]
+
 
 @dataclass(frozen=True)
 class Reduction:

@@ -15,17 +15,15 @@ from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
 _EXPONENTS = {4: 0xFF << 23, 8: 0x7FF << 52}
 
 
-def _folds(sweep: Sweep) -> tuple[Node, ...]:
-    return sweep.graph.outputs[len(sweep.graph.outputs) - sweep.folds :]
-
-
 def _rounds(sweep: Sweep) -> bool:
-    return any(x.dtype.kind == "f" and fold_of(x).combine in (ADD, MULTIPLY) for x in _folds(sweep))
+    return any(
+        x.dtype.kind == "f" and fold_of(x).combine in (ADD, MULTIPLY) for x in sweep.fold_nodes
+    )
 
 
 def _nests(reduction: Reduction) -> bool:
     """Whether the driver may fold rows first, and then their results: see reduce_plan.h."""
-    searches = any(fold_of(x).finds_first for sweep in reduction.sweeps for x in _folds(sweep))
+    searches = any(fold_of(x).finds_first for sweep in reduction.sweeps for x in sweep.fold_nodes)
     rounds = any(map(_rounds, reduction.sweeps))
     return reduction.whole_array and rounds and not searches and not reduction.stashes
 
@@ -46,7 +44,7 @@ def _extreme(reduction: Reduction) -> str:
 
 
 def _combine(sweep: Sweep) -> Kernel:
-    folds = _folds(sweep)
+    folds = sweep.fold_nodes
     inputs = tuple(Node(Input(k), (), fold.dtype) for k, fold in enumerate(folds * 2))
     outputs = tuple(
         Node(fold_of(fold).combine, (inputs[k], inputs[k + len(folds)]), fold.dtype)
@@ -95,7 +93,7 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
             define(combine, f"{label}_combine"),
             f"{label}_operands, {sweep.folds}",
             over_kept(sweep.prepare, f"{label}_prepare"),
-            f"{_rounds(sweep):d}, {any(fold_of(x).finds_first for x in _folds(sweep)):d}",
+            f"{_rounds(sweep):d}, {any(fold_of(x).finds_first for x in sweep.fold_nodes):d}",
             f"kVectorBytes / {along.width}, {along.grouped}, {along.unroll}",
         ]
         lines.append(_bytes(f"{label}_operands", sweep.operands))

@@ -19,7 +19,7 @@ class SweepWriter(LoopWriter):
 
     def __init__(self, sweep: Sweep, first_check: int) -> None:
         self.varies = sweep.varies
-        self.folds = sweep.graph.outputs[len(sweep.graph.outputs) - sweep.folds :]
+        self.folds = sweep.fold_nodes
         self.uses = sweep.graph.uses()
         access = tuple(self.access_by_variation[varies] for varies in sweep.varies)
         unroll = 4 if sweep.folds <= 2 else 2 if sweep.folds <= 4 else 1

@@ -83,7 +83,7 @@ struct Sweep {
 
   // The order of a fold along: a block that is longer than `grouped` is cut into parts. Each lane
   // of each part starts afresh every kSteps. Then parts combine in pairs, and then lanes do.
-  static constexpr int kSteps = 8;
+  static constexpr int kSteps = 8;  // starting afresh bounds a sum's error
   int lanes, grouped, most_parts;
   int parts(i64 length) const { return length > grouped ? most_parts : 1; }
 };
