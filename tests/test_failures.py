@@ -50,7 +50,9 @@ def private(tmp_path, **others):
 def interrupted(command, tmp_path, send, **options):
     """Signals the command while its first compiler hangs."""
     started = tmp_path / "started"
-    slow = wrapper(tmp_path, f"[ -e '{started}' ] || {{ touch '{started}'; exec sleep 100; }}")
+    # As a real one does, it has a temporary file and a program of its own.
+    hang = f"touch \"$TMPDIR/left.s\" '{started}'; sleep 100"
+    slow = wrapper(tmp_path, f"[ -e '{started}' ] || {{ {hang}; }}")
     with subprocess.Popen(
         command,
         env=private(tmp_path, CXX=slow),

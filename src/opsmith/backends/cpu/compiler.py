@@ -10,7 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -62,6 +62,13 @@ def _output(process: subprocess.Popen[str]) -> tuple[str, str]:
     raise CancelledError
 
 
+def _stop(process: subprocess.Popen[str]) -> None:
+    """Ends a compiler and the programs that it started. Their pipes close once all are gone."""
+    if process.returncode is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
@@ -85,24 +92,25 @@ class Compiler:
 
     def run(self, *arguments: str, folder: Path | None = None) -> str:
         name = shlex.join(self.command)
-        try:
-            process = subprocess.Popen(
-                [*self.command, *arguments],
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-                errors="replace",
-            )
-        except OSError as error:
-            raise CompilerError(f"cannot run {name}: {error}") from None
-        with process:
+        with ExitStack() as stack:
             try:
-                printed, complaint = _output(process)
-            finally:
-                process.terminate()  # which lets it remove its temporary files
-                process.wait()
+                # A compiler that is stopped may leave its temporary files, so they get a folder.
+                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="opsmith-"))
+                process = subprocess.Popen(
+                    [*self.command, *arguments],
+                    cwd=folder,
+                    env={**os.environ, "TMPDIR": scratch},
+                    process_group=0,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    text=True,
+                    errors="replace",
+                )
+            except OSError as error:
+                raise CompilerError(f"cannot run {name}: {error}") from None
+            stack.callback(_stop, process)
+            printed, complaint = _output(process)
         if process.returncode < 0:
             raise CompilerError(f"{name} was killed: {signal.strsignal(-process.returncode)}")
         if process.returncode:
