@@ -57,6 +57,10 @@ def product(m, x, w):
     return x @ w
 
 
+def gated_residual(m, x, w, gate, skip):
+    return (x @ w) * m.sigmoid(gate) + skip
+
+
 def _workload(family, formula, label, *shapes, **options):
     return Workload(f"{formula.__name__}/{label}", family, formula, shapes, **options)
 
@@ -110,6 +114,9 @@ EXTRA = [
     _dense(2000, 300, 10),
     _dense(64, 5000, 64),
     _dense(384, 384, 384, "float64"),
+    _dense(1536, 1536, 1536, "float64"),
+    _matmul(gated_residual, "197x768x768", (197, 768), (768, 768), (197, 768), (197, 768)),
+    _matmul(product, "300000x3x3", (300000, 3), (3, 3)),
     _matmul(product, "20000-of-4x4x4", (20000, 4, 4), (20000, 4, 4)),
     _matmul(product, "1000-of-16x16x16", (1000, 16, 16), (1000, 16, 16)),
     _matmul(product, "96-of-50x32x50", (96, 50, 32), (96, 50, 32), transposed=(1,)),

@@ -155,3 +155,38 @@ def test_no_thread_count_changes_a_product(target, rng):
             _core.set_threads(threads)
             results.append(function(a, b))
             assert_same(results[-1], results[0], note=f"{m, k, n} {a.strides} {b.strides}")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint64"])
+def test_integer_products_wrap(dtype, rng):
+    function = ops.compile(lambda a, b: a @ b)
+    for shape in [*(random_sizes(rng, 3, 2_000_000) for _ in seeds(12)), (5, 9000, 7)]:
+        (m, k, n), limits = shape, np.iinfo(dtype)
+        a, b = (rng.integers(limits.min, limits.max, s, dtype) for s in ((m, k), (k, n)))
+        assert_same(call(rng, function, a, b), a @ b, note=str(shape))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_product_with_its_own_transpose(dtype, target, rng):
+    """Half of it is mirrored, but the epilogue's other operands have no symmetry."""
+    function = ops.compile(lambda x, c: (x.mT @ x) * 2 + c + c[..., :1])
+    plain = ops.compile(lambda x, y: x.mT @ y)
+    for shape in [(64, 33), (70, 65), (2, 300, 130), (5000, 100), (90, 701), (2100, 290)]:
+        x = laid_out(rng, rng.integers(-2, 3, shape).astype(dtype))
+        product = x.mT @ x
+        c = laid_out(rng, rng.integers(-9, 9, product.shape).astype(dtype))
+        assert_same(function(x, c), product * 2 + c + c[..., :1], signs=False)
+        assert_same(plain(x, x), product, signs=False)
+        assert_same(plain(x, x[..., 1:]), product[..., 1:], signs=False)
+
+
+def test_no_thread_count_changes_a_product_with_a_vector(rng, set_threads):
+    function = ops.compile(lambda a, v: a @ v)
+    for _ in seeds(40):
+        m, k = random_sizes(rng, 2, 1_000_000)
+        a, v = (laid_out(rng, rng.standard_normal(s, np.float32)) for s in ((m, k), k))
+        set_threads(1)
+        first = function(a, v)
+        np.testing.assert_allclose(first, a.astype(float) @ v, atol=1e-6 * k**0.5 + 1e-6)
+        set_threads(5)
+        assert_same(function(a, v), first, note=f"{m, k} {a.strides}")

@@ -83,7 +83,7 @@ CASES = {
     "branch": (branch, 1),
     "rows": (lambda x, y, v: sum(row * k for k, row in enumerate(x)), 1),
     "complex": (lambda x, y, v: ((x + 1j * y).sum(0), (x + 0j).imag, abs((x + 1j) @ W)), 6),
-    "integers": (lambda x, y, v: (x * 9).astype("int32") @ (y.T * 9).astype("int32"), 1),
+    "integers": (lambda x, y, v: (x * 9).astype("int32") @ (y.T * 9).astype("int32"), 3),
 }
 
 

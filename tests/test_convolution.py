@@ -134,3 +134,12 @@ def test_shapes_that_do_not_fit():
     refused(ValueError, "does not suit an input", lambda: ops.aten.conv2d(x, w))
     ops.aten.conv2d(x[:, :3], w)
     refused(ValueError, "does not fit", lambda: ops.aten.conv2d(x[:, :3, :2], w))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_integers_wrap(dtype, rng):
+    for _ in range(8):
+        shapes, options = drawn(rng)
+        x, w = (torch.from_numpy(rng.integers(-99, 99, shape)) for shape in shapes[:2])
+        wanted = torch.convolution(x.double(), w.double(), None, *options).long().to(dtype)
+        assert torch.equal(ops.aten.convolution(x.to(dtype), w.to(dtype), None, *options), wanted)

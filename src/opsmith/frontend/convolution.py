@@ -7,6 +7,7 @@ from functools import reduce
 from opsmith.frontend import views
 from opsmith.frontend.conversion import astype, from_parts, parts
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.factors import sums_type
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value
 from opsmith.frontend.windows import padded, split_axis, windows
@@ -24,7 +25,7 @@ def _emitted(op: Windowed, a: Value, b: Value) -> Value:
         (p, q), (r, s) = parts(a), parts(b)
         real = _emitted(op, p, r) - _emitted(op, q, s)
         return from_parts(real, _emitted(op, p, s) + _emitted(op, q, r))
-    a, b = (astype(x, x.type.compute) for x in (a, b))
+    a, b = (astype(x, sums_type(x.type)) for x in (a, b))
     return Value(current().emit(op, (a.node, b.node), a.type))
 
 
@@ -36,30 +37,10 @@ def _patches(op: Windowed, x: Value, counts: tuple[Dim, ...]) -> Value:
     return windows(x, 1, op.axes, counts)
 
 
-def _of_integers(op: Convolution, x: Value, w: Value) -> Value:
-    """Matmul's loops are for floats, so this is a sum of products."""
-    count = len(op.axes)
-    if op.transposed:  # the same as flipped weights over an image with zeros between its places
-        for d, axis in enumerate(op.axes, 1):
-            spread = padded(views.expand_dims(x, d + 1), d + 1, 0, axis.stride - 1, 0)
-            shape = x.node.shape
-            x = views.reshape(spread, (*shape[:d], shape[d] * axis.stride, *shape[d + 1 :]))
-        axes = (
-            a._replace(stride=1, padding=(a.taps - 1) * a.dilation - a.padding) for a in op.axes
-        )
-        op, w = replace(op, axes=tuple(axes)), fn.flip(w, range(count))
-    patches = split_axis(_patches(op, x, op.places), count + 1, op.groups, w.node.shape[-2])
-    w = split_axis(w, count + 1, op.groups)
-    w = views.view(w, (count + 1, count + 2, count, *range(count)))
-    sums = fn.sum(views.expand_dims(patches, count + 2) * w, range(-count - 1, 0), x.type)
-    return views.reshape(sums, (*sums.node.shape[:-2], sizes.product(sums.node.shape[-2:])))
-
-
 def convolved(op: Convolution, x: Value, w: Value) -> Value:
     """A half type's result is not yet rounded."""
-    if x.type.kind not in "fc":
-        return _of_integers(op, x, w)
-    return _emitted(replace(op, strict=op.strict or current().strict), x, w)
+    sums = _emitted(replace(op, strict=op.strict or current().strict), x, w)
+    return sums if x.type.kind in "fc" else astype(sums, x.type)
 
 
 def turned(w: Value, groups: Dim) -> Value:

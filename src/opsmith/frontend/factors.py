@@ -6,10 +6,15 @@ from opsmith.frontend import views
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value
-from opsmith.ir.dtypes import INT8, UINT8
+from opsmith.ir.dtypes import INT8, INT32, INT64, UINT8, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import CAST, CONVERT, MULTIPLY
 from opsmith.ir.structural import Reshape, View, is_rounded
+
+
+def sums_type(dtype: DType) -> DType:
+    """Integers wrap, so the low bits of wider signed sums are right for any of them."""
+    return (INT64 if dtype.size == 8 else INT32) if dtype.is_integer else dtype.compute
 
 
 def _viewed(node: Node, find: Callable[[Node], list[Value]]) -> list[Value]:
@@ -20,6 +25,8 @@ def _viewed(node: Node, find: Callable[[Node], list[Value]]) -> list[Value]:
 
 
 def _narrow(node: Node) -> list[Value]:
+    if node.op in (CAST, CONVERT) and node.dtype is INT32 and node.args[0].dtype in (INT8, UINT8):
+        return [Value(node.args[0])]
     # A half type holds any byte, so conversions may follow each other.
     while node.op in (CAST, CONVERT) and node.dtype.kind == "f":
         wide, node = node.dtype, node.args[0]
@@ -58,7 +65,7 @@ def narrow_factors(a: Value, b: Value) -> tuple[Value, Value, Value | None] | No
         return None
     if found := _viewed(b.node, _narrow):
         return a, found[0], None
-    if trace.strict or not (found := _viewed(b.node, _scaled)):
+    if trace.strict or b.type.is_integer or not (found := _viewed(b.node, _scaled)):
         return None
     weights, scale = found
     if (for_columns := _along_one_axis(scale, -2)) is not None:

@@ -8,7 +8,7 @@ from opsmith.errors import TraceError
 from opsmith.frontend import views
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
 from opsmith.frontend.elementwise import fn, one_step
-from opsmith.frontend.factors import narrow_factors
+from opsmith.frontend.factors import narrow_factors, sums_type
 from opsmith.frontend.primitive_calls import finish, operand_type, promoted, refuse, where
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, constant, from_dim, lift, traced
@@ -300,7 +300,8 @@ def _product(a: Value, b: Value) -> Value:
     if dtype.kind == "c":
         (p, q), (r, s) = map(parts, promoted(Rule.COMMON, a, b))
         return from_parts(_product(p, r) - _product(q, s), _product(p, s) + _product(q, r))
-    if dtype.kind != "f" or b.node.shape[-1] == 1:
+    has_loops = dtype.kind == "f" or (dtype.is_integer and not trace.on_gpu)
+    if not has_loops or b.node.shape[-1] == 1:
         # Lanes run along the rows of `b`, or along its columns if the body transposed it.
         op = b.node.op
         turned = isinstance(op, View) and op.sources[-2] == len(b.node.args[0].shape) - 1
@@ -308,11 +309,13 @@ def _product(a: Value, b: Value) -> Value:
             _as(x, dtype.compute) for x in (a, views.matrix_transpose(b) if turned else b)
         )
         terms = views.expand_dims(left, -2 if turned else -1) * views.expand_dims(right, -3)
-        return _as(sum_(terms, -1 if turned else -2, dtype.compute), dtype)
+        fold = Reduce(ADD, (terms.ndim - 2 + turned,), follows_strides=not trace.on_gpu)
+        return _as(views.squeeze(along(fold, terms), fold.axes), dtype)
+    summed = sums_type(dtype)
 
     def readable(x: Value) -> Value:
         """The kernel widens half types as it reads them."""
-        return x if x.type.is_half and dtype.compute is FLOAT32 else _as(x, dtype.compute)
+        return x if x.type.is_half and summed is FLOAT32 else _as(x, summed)
 
     b = readable(b)
     a, b, scale = narrow_factors(a, b) or (a, b, None)
@@ -322,7 +325,7 @@ def _product(a: Value, b: Value) -> Value:
     )
     _, batch = trace.broadcast(tuple(corner.node for corner in corners))
     a, b = (views.broadcast_to(x, (*batch, *x.node.shape[-2:])) for x in (a, b))
-    sums = Value(trace.emit(Matmul(), (a.node, b.node), dtype.compute))
+    sums = Value(trace.emit(Matmul(), (a.node, b.node), summed))
     return _as(sums if scale is None else sums * _as(scale, dtype.compute), dtype)
 
 

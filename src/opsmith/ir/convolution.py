@@ -59,7 +59,8 @@ class Windowed(Anchor):
 
 
 def _grouped(x: Array, groups: int) -> Array:
-    return x.astype(np.float64).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+    x = x.astype(np.float64) if x.dtype.kind == "f" else x
+    return x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Convolution(Windowed):
     def reference(self, number: Number, *operands: Array) -> Any:
         x, w = (_grouped(operand, number(self.groups)) for operand in operands)
         shape = tuple(map(number, self.result_shape(*(operand.shape for operand in operands))))
-        result = np.zeros((*shape[:-1], *w.shape[-2:]))
+        result = np.zeros((*shape[:-1], *w.shape[-2:]), x.dtype)
         image, windows = (shape, x.shape[:-1]) if self.transposed else (x.shape[:-1], shape)
         for tap, *both in self._meetings(number, image[1:-1], windows[1:-1]):
             to, read = both[::-1] if self.transposed else both

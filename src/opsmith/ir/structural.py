@@ -258,6 +258,7 @@ class Fold(Structural):
     combine: Primitive
     axes: tuple[int, ...] = ()
     finds_first: bool = False  # it takes the least of the positions where its operand is true
+    follows_strides: bool = False  # its order may follow its operands' layout, as a matmul's does
 
     def _widened(self, x: Array) -> tuple[np.ufunc, Array]:
         return getattr(np, self.combine.name), x.astype(np.float64) if x.dtype.kind == "f" else x
@@ -386,7 +387,8 @@ class Matmul(Anchor):
         return Loops((a[-1], b[-1], *a[-2::-1]), (left, right), (None, cols, rows, *batch))
 
     def reference(self, number: Number, *operands: Array) -> Any:
-        return operands[0].astype(np.float64) @ operands[1]
+        a, b = operands
+        return (a.astype(np.float64) if a.dtype.kind == "f" else a) @ b
 
     def _shared(self, node: Node) -> View | None:
         """The view of a weight that the whole batch shares, without the batch."""

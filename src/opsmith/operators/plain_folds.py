@@ -76,9 +76,9 @@ def updated(ufunc: np.ufunc, x: Any, indices: Any, values: Any) -> bool:
         values = np.array(values, x.dtype) if type(values) is int or x.dtype.kind == "f" else None
     if not (type(indices) is type(values) is np.ndarray and x.ndim and x.flags.writeable):
         return False
-    # The kernel may fail, so it works on a copy. That pays only for many updates.
+    # The kernel may fail, so it works on a copy. That does not pay for a few updates.
     work = indices.size * math.prod(x.shape[1:])
-    if indices.dtype != np.int64 or values.dtype != x.dtype or work < 8192 + x.size / 8:
+    if indices.dtype != np.int64 or values.dtype != x.dtype or work < max(x.size / 64, 1):
         return False
     if values.shape not in ((), indices.shape + x.shape[1:]):
         return False

@@ -332,6 +332,9 @@ def _reduction(
     single = count == len(group.sizes)
     along = single or (fewest < 8 and longest >= 16)
     across = not single and (most >= 8 or shortest < 16)
+    folds = [node.op for node in graph.nodes() if isinstance(node.op, Fold)]
+    if not single and all(fold.follows_strides for fold in folds):
+        along, across, trailing = longest >= 16, True, -1
     kernel = split_into_sweeps(
         graph, varies, length if isinstance(length, int) else None, along, across
     )

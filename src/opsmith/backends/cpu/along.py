@@ -99,8 +99,14 @@ class AlongFolds(Along):
         total = self._total(node, copy)
         return f"{total} = {fold_primitive(node)}({total}, {self.term(node, copy)});"
 
-    def is_fetched(self, k: int) -> bool:
-        return False  # several streams already keep the memory busy
+    def prefetches(self, copies: list[Copy]) -> list[str]:
+        """In the order of memory, as the hardware does not follow several short streams."""
+        lines = []
+        for k in filter(self.is_fetched, range(self.first_output)):
+            size = len(copies) * self.operands[k].dtype.size
+            address = f"p{k} + (row + ahead) * stride{k} + col * {size}"
+            lines.append(f"fetch_lines<N * {size}>({address});")
+        return braced("if (ahead)", lines) if copies[0].count == FULL else []
 
     def _total(self, fold: Node, copy: Copy) -> str:
         return f"{copy.row}total{self.folds.index(fold)}"
@@ -156,6 +162,7 @@ class AlongFolds(Along):
             *(line for fold in self.folds for line in self._results(fold, whole)),
         ]
         return [
+            "const i64 ahead = tile->ahead;",
             f"const bool grouped = cols <= {self.grouped};",
             f"const i64 span = (grouped ? cols : cols / {self.unroll}) / N * N;",
             "const i64 gap = grouped ? 0 : span, rest_gap = grouped ? 0 : N;",

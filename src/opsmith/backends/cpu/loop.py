@@ -81,7 +81,7 @@ class LoopWriter:
                 if copy.count == FULL:
                     run = f"{copy.place}, N * {self.operands[k].dtype.size}"
                     lines.append(f"fetch_ahead<{run}>({', '.join(self.place(k, copy))});")
-        return lines
+        return braced("if (fetches)", lines) if lines else []
 
     def statements(self, level: Access, copies: list[Copy]) -> list[str]:
         """One level's work. The copies advance together, and all loads come before any store."""
@@ -142,6 +142,7 @@ class LoopWriter:
         lines = [
             f"constexpr int N = kVectorBytes / {self.width};",
             f"const i64 rows = tile->rows, cols = {self.cols};",
+            "const bool fetches = tile->fetches;",
             f"const Stream stream{{{'tile->stream' if self.streams else 'false'}}};",
             *(f"char* p{k} = tile->data[{k}];" for k in range(len(self.operands))),
             *(

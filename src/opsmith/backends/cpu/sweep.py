@@ -77,9 +77,6 @@ class Across(SweepWriter):
             return line
         return f"{line} {copy.scope.define(node, self.running(node, copy.scope))}"
 
-    def prefetches(self, copies: list[Copy]) -> list[str]:
-        return braced("if (!is_lane)", super().prefetches(copies))
-
     def _strip(self, copies: list[Copy]) -> list[str]:
         lines = self.statements(Access.ROW, copies)
         after = []
@@ -108,6 +105,6 @@ class Across(SweepWriter):
         ]
         return [
             "constexpr i64 steps = Sweep::kSteps;",
-            "const bool continues = tile->continues, is_lane = tile->is_lane;",
+            "const bool continues = tile->continues;",
             *braced("for (i64 top = 0; top == 0 || top < rows; top += steps)", band),
         ]

@@ -78,6 +78,11 @@ def c_type(unit: Unit) -> str:
     return names.get(type(unit), type(unit).__name__)
 
 
+def _sums(dtype: DType) -> str:
+    """In C++ only unsigned integers may wrap."""
+    return f"u{8 * dtype.size}" if dtype.is_integer else element_type(dtype)
+
+
 def _storages(unit: Product) -> str:
     left = {FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(unit.a, "kPlain")
     return left + ", " + {None: "kPanels", unit.sums: "kPlain"}.get(unit.b, "kNarrow")
@@ -88,7 +93,8 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     if isinstance(unit, Kernel):
         return expressions.headers(unit.graph.nodes()), LoopWriter(unit).definition(name)
     if isinstance(unit, Gemm):
-        types = f"{element_type(unit.sums)}, {storage_type(unit.stored)}"
+        stored = _sums(unit.sums) if unit.stored is unit.sums else storage_type(unit.stored)
+        types = f"{_sums(unit.sums)}, {stored}"
         return {"gemm.h"}, [f"static constexpr Gemm {name} = make_gemm<{types}>();"]
     if isinstance(unit, Quantised):
         made = f"make_quantised<{unit.bits}, {storage_type(unit.left)}>()"
@@ -97,7 +103,7 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         options = f"{storage_type(unit.result)}, {storage_type(unit.stored)}, {unit.bits}"
         return {"columns.h"}, [f"static constexpr Routine {name} = Columns<{options}>::kRoutine;"]
     if isinstance(unit, Depthwise | Winograd):
-        loops = f"DepthwiseLoops<{element_type(unit.dtype)}>::run"
+        loops = f"DepthwiseLoops<{_sums(unit.dtype)}>::run"
         loops = (
             "WinogradLoops::spread, WinogradLoops::join" if isinstance(unit, Winograd) else loops
         )

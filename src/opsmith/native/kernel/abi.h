@@ -35,7 +35,8 @@ struct Tile {
   bool stream;             // outputs are aligned and too large to cache: store past the cache
   i64 first = 0;           // in a sweep, the tile's first position on the reduced axes
   bool continues = false;  // a sweep across the fold adds to the results that are there
-  bool is_lane = false;    // its rows lie far apart, so prefetched lines would evict each other
+  bool fetches = true;     // the loop prefetches what lies 2 kB on
+  i64 ahead = 0;           // a sweep along the fold prefetches the rows that are this much later
 };
 
 // Returns 0, or the number (from 1) of the check that failed.
@@ -128,6 +129,7 @@ struct Product {
   bool add;
   Ahead* ahead = nullptr;
   char* panel = nullptr;  // room for one panel of `b`, if `stored_panels` is to pack as it goes
+  int spare = 0;          // last columns of `panels` that only fill a vector, and are not stored
 };
 
 // The inner loops of matmul, for one type of sum and one storage type of the right operand.
@@ -144,6 +146,7 @@ struct Gemm {
   void (*pack)(const Product&);
   void (*widen[3])(char* to, const char* from, i64 count);  // from each Storage before kPlain
   void (*packed)(const Product&);  // as `panels`, for those of a constant, in its own type
+  void (*add)(char* to, const char* from, i64 count);  // sums, in whole vectors
 };
 
 // kNarrow is a right operand's own type, where that is narrower than the sums'.

@@ -12,7 +12,9 @@ namespace opsmith {
 // Left to itself, GCC moves the sums of an unrolled tile between registers, and spills some.
 template <class V> OPS_INLINE void accumulate(V& sum, V a, V b) {
 #if defined(__FMA__)
-  if constexpr (kSize<V> == 4) asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  if constexpr (!kIsFloat<V>) sum += a * b;
+  else if constexpr (kSize<V> == 4)
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   else asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum = fma(a, b, sum);
@@ -41,9 +43,9 @@ template <class T, class Stored> struct GemmLoops {
     return kVectorBytes == kPackedBytes ? p.b_vector_stride : kLanes * sizeof(Stored);
   }
 
-  // One register tile: Rows by Vectors sums, which may span several panels. A tile of one vector
-  // may be partial. One that Keeps writes what it reads of `b` to `p.panel`, and prefetches a
-  // later tile's: the hardware follows only a few rows at once.
+  // One register tile: Rows by Vectors sums, which may span several panels. The last vector
+  // stores only `lanes`, and a lone one loads only those. One that Keeps writes what it reads of
+  // `b` to `p.panel`, and prefetches a later tile's: the hardware follows only a few rows at once.
   template <int Rows, int Vectors, bool Keeps = false>
   static __attribute__((noinline)) void tile(const Product& p, const char* a, const char* b,
                                              char* c, int lanes) {
@@ -95,19 +97,24 @@ template <class T, class Stored> struct GemmLoops {
       move(1);
     }
     const i64 c_stride = p.c_stride;
-    if constexpr (Vectors == 1) {
-      V rows[Rows];
-      OPS_EACH (i, Rows) rows[i] = sums[i][0];
-      return store_partial(p, c, rows, Rows, lanes);
-    }
+    constexpr int kLast = Vectors - 1;
     const char* earlier = c;
     asm("" : "+r"(earlier));  // or every address is worked out first, to serve both loops
     if (p.add)
       OPS_EACH (i, Rows)
-        OPS_EACH (j, Vectors)
+        OPS_EACH (j, kLast)
           sums[i][j] += load_bits<V>(earlier + i * c_stride + j * sizeof(V), Full{});
     OPS_EACH (i, Rows)
-      OPS_EACH (j, Vectors) store_bits(c + i * c_stride + j * sizeof(V), sums[i][j], Full{});
+      OPS_EACH (j, kLast) store_bits(c + i * c_stride + j * sizeof(V), sums[i][j], Full{});
+    c += kLast * sizeof(V);
+    if (Vectors == 1 || lanes < kLanes) {
+      V rows[Rows];
+      OPS_EACH (i, Rows) rows[i] = sums[i][kLast];
+      return store_partial(p, c, rows, Rows, lanes);
+    }
+    if (p.add)
+      OPS_EACH (i, Rows) sums[i][kLast] += load_bits<V>(c + i * c_stride, Full{});
+    OPS_EACH (i, Rows) store_bits(c + i * c_stride, sums[i][kLast], Full{});
   }
 
   static __attribute__((noinline)) void store_partial(const Product& p, char* c, const V* sums,
@@ -125,7 +132,7 @@ template <class T, class Stored> struct GemmLoops {
     for (; col + (Vectors > 1 ? Vectors * kLanes : 1) <= p.cols; col += Vectors * kLanes)
       tile<Rows, Vectors>(p, p.a + row * p.a_stride, column(p, col),
                           p.c + row * p.c_stride + col * sizeof(T),
-                          live_count(p.cols - col, kLanes));
+                          live_count(p.cols - p.spare - col - (Vectors - 1) * kLanes, kLanes));
     constexpr int kNext = Vectors > kVectors ? kVectors : Vectors > 2 && Rows == kRows ? 2 : 1;
     if constexpr (Vectors > 1) band<Rows, kNext>(p, row, col);
   }
@@ -193,8 +200,9 @@ template <class T, class Stored> struct GemmLoops {
     rest.cols = kVectors * kLanes;
     i64 col = 0;
     for (; col + rest.cols <= p.cols; col += rest.cols) {
-      (first == kRows ? tile<kRows, kVectors, true>
-                      : tile<4, kVectors, true>)(p, p.a, column(p, col), p.c + col * sizeof(T), 0);
+      (first == kRows
+           ? tile<kRows, kVectors, true>
+           : tile<4, kVectors, true>)(p, p.a, column(p, col), p.c + col * sizeof(T), kLanes);
       rest.c = p.c + first * p.c_stride + col * sizeof(T);
       if (rest.rows) GemmLoops<T, T>::panels(rest);
     }
@@ -272,6 +280,13 @@ template <class T, class Stored> struct GemmLoops {
     if (row < p.rows) dot_tile<1, Cols>(p, row, col);
   }
 
+  static void add_run(char* to, const char* from, i64 count) {
+    for (i64 i = 0; i < count; i += kLanes) {
+      const i64 at = i * sizeof(T);
+      store_bits(to + at, load_bits<V>(to + at, Full{}) + load_bits<V>(from + at, Full{}), Full{});
+    }
+  }
+
   static void dots(const Product& p) {
     i64 col = 0;
     for (; col + 4 <= p.cols; col += 4) dot_band<4>(p, col);
@@ -303,7 +318,8 @@ template <class T, class Stored> constexpr Gemm make_gemm() {
           Direct::pack,
           {widen_run<Half>, widen_run<BFloat>,
            sizeof(Stored) < sizeof(T) ? widen_run<Stored, T> : nullptr},
-          Direct::panels};
+          Direct::panels,
+          Plain::add_run};
 }
 
 }  // namespace opsmith

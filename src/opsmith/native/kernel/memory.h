@@ -82,6 +82,10 @@ template <int Place, int Bytes> OPS_INLINE void fetch_ahead(const char* at, Stre
   if (!OPS_UNLIKELY(stream.on)) fetch_ahead<Place, Bytes>(at, Full{});
 }
 
+template <int Bytes> OPS_INLINE void fetch_lines(const char* at) {
+  OPS_EACH (line, (Bytes + 63) / 64) __builtin_prefetch(at + 64 * line, 0, 2);
+}
+
 // Orders streamed stores before whatever tells another thread that they are done.
 OPS_INLINE void finish(Stream stream) {
 #if defined(__AVX2__)

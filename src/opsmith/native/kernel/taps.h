@@ -27,11 +27,15 @@ template <class T> struct DepthwiseLoops {
   // The last tile of a run overlaps the one before it.
   template <int Windows> OPS_INLINE void tiles(const TapRun& r) {
     r.ahead->pace *= Windows;
-    for (i64 next = 0; next < r.windows; next += Windows)
-      for (i64 channel = 0; channel + kLanes <= r.channels; channel += kLanes) {
+    for (i64 next = 0; next < r.windows; next += Windows) {
+      const i64 first = next < r.windows - Windows ? next : r.windows - Windows;
+      i64 channel = 0;
+      for (; channel + kLanes <= r.channels; channel += kLanes) {
         prefetch_burst(r.ahead);
-        tile<Windows>(r, next < r.windows - Windows ? next : r.windows - Windows, channel, Full{});
+        tile<Windows>(r, first, channel, Full{});
       }
+      if (channel < r.channels) tile<Windows>(r, first, channel, int(r.channels - channel));
+    }
     r.ahead->pace /= Windows;
   }
 
@@ -40,8 +44,6 @@ template <class T> struct DepthwiseLoops {
     if (r.windows % 8 == 0 || r.windows > 20) tiles<8>(r);
     else if (r.windows >= 4) tiles<4>(r);
     else tiles<1>(r);
-    for (i64 first = 0, rest = r.channels % kLanes; rest && first < r.windows; first++)
-      tile<1>(r, first, r.channels - rest, int(rest));
   }
 };
 

@@ -227,7 +227,7 @@ template <class M> OPS_INLINE bool any(M mask) {
 
 // a * b + c, rounded once where the hardware can.
 template <class V> OPS_INLINE V fma(V a, V b, V c) {
-  if constexpr (!kHasFma) return a * b + c;
+  if constexpr (!kHasFma || !kIsFloat<V>) return a * b + c;
   else if constexpr (sizeof(V) < 16)
     return resize<kLanes<V>>(fma(in_register(a), in_register(b), in_register(c)));
 #if __has_builtin(__builtin_elementwise_fma)

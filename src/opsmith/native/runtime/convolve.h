@@ -68,7 +68,9 @@ class Convolve : Strips {
     shares_ = threads_;
     space.merge(kRows, space.rank);
     if (space.rank == kRows) space.insert_unit(kRows);
-    winograd_ ? plan_tiles() : depthwise_ ? plan_depthwise() : plan_products();
+    by_taps_ = !winograd_ && !depthwise_ && !patches.is_pointwise && outputs_ <= 32 &&
+               patches.inputs >= 32 && patches.axes[kLast].windows >= Gemm::kBand;
+    winograd_ ? plan_tiles() : depthwise_ || by_taps_ ? plan_lines() : plan_products();
     row_blocks_ = ceil_div(rows_, block_rows_ * shares_);
     col_blocks_ = ceil_div(outputs_, block_cols_);
   }
@@ -103,11 +105,13 @@ class Convolve : Strips {
 
   bool is_sliced() const { return patches_.skips_taps || patches_.depth() > slice_; }
 
-  void plan_depthwise() {
+  // Blocks are whole lines of windows, or equal parts of one.
+  void plan_lines() {
     cols_ = whole_columns(block_cols_ = min(block(outputs_, 256, column_cols()), outputs_));
-    const i64 fit = kFirstCache / (cols_ * gemm_.size), line = patches_.axes[kLast].windows;
+    const i64 fit = by_taps_ ? 48 : kFirstCache / (cols_ * gemm_.size),
+              line = patches_.axes[kLast].windows;
     strip_ = block_rows_ = line <= fit ? fit / line * line : block(line, fit, 1);
-    left_ = parts_.add(patches_.depth() * sizeof(TapRun::Tap));
+    left_ = parts_.add(patches_.whole.taps() * sizeof(TapRun::Tap));
     plan_strips(strip_, strip_);
   }
 
@@ -180,6 +184,7 @@ class Convolve : Strips {
       if (b.row >= b.end_row) continue;
       if (int status = self.winograd_    ? self.run_tiles(b)
                        : self.depthwise_ ? self.run_depthwise(b)
+                       : self.by_taps_   ? self.run_taps(b)
                                          : self.run_products(b))
         return status;
     }
@@ -305,6 +310,30 @@ class Convolve : Strips {
     }
   }
 
+  // For few outputs, a copy would cost as much as its products. So each tap is a product of its
+  // own, over the windows of a line in which it is not padding.
+  int run_taps(const Block& b) const {
+    const Patches& x = patches_;
+    const Patches::Axis& last = x.axes[kLast];
+    const i64 size = gemm_.size, pitch = last.stride * x.pitches[kAxes];
+    const Grid sums{b.own + sums_, size, sums_stride_};
+    __builtin_memset(sums.data, 0, (b.end_row - b.row) * sums_stride_);
+    Patches::Window at = x.window(b.row);
+    for (i64 row = b.row, run; row < b.end_row; row += run, x.advance(at, run)) {
+      run = min(b.end_row - row, last.windows - at.index[kLast]);
+      x.each_tap(at, [&](i64 offset, i64 place, i64 tap) {
+        const i64 first = place < 0 ? ceil_div(-place, last.stride) : 0,
+                  end = min(run, ceil_div(last.size - place, last.stride));
+        const char* left = at.image + offset + first * pitch + b.group * x.inputs * size;
+        Soon soon;
+        for (i64 k = 0; first < end && k < x.inputs; k += kSumDepth)
+          multiply(b, {(char*)left + k * size, size, pitch}, sums.from(row - b.row + first, 0),
+                   end - first, tap * x.inputs + k, min(kSumDepth, x.inputs - k), true, soon);
+      });
+    }
+    return finish(b, sums.data, b.row, b.end_row - b.row);
+  }
+
   int run_depthwise(const Block& b) const {
     const Patches& x = patches_;
     const Patches::Axis& last = x.axes[kLast];
@@ -320,17 +349,10 @@ class Convolve : Strips {
       const i64 room = last.size - 1 - max(ends[0], ends[1]);
       run = min(ends[0], ends[1]) < 0 || room < 0 ? 1 : room / last.stride + 1;
       run = min(run, min(b.end_row - row, last.windows - first));
-      i64 count = 0, tap[kAxes], place[kAxes];
-      auto is_inside = [&](int d) {
-        return x.is_inside(d, place[d] = x.place(d, at.index[d], tap[d]));
-      };
-      for (tap[0] = 0; tap[0] < x.axes[0].taps; tap[0]++)
-        for (tap[1] = 0; tap[1] < x.axes[1].taps && is_inside(0); tap[1]++)
-          for (tap[2] = 0; tap[2] < last.taps && is_inside(1); tap[2]++)
-            if (is_inside(2))
-              taps[count++] = {
-                  place[0] * x.pitches[1] + place[1] * x.pitches[2] + place[2] * x.pitches[3],
-                  x.weight_tap(tap) * kPackedBytes};
+      i64 count = 0;
+      x.each_tap(at, [&](i64 offset, i64 place, i64 tap) {
+        if (x.is_inside(kLast, place)) taps[count++] = {offset, tap * kPackedBytes};
+      });
       depthwise_->run({taps, count, run, b.cols, at.image + b.col * x.size, weights_at(b, 0),
                        b.own + sums_ + (row - b.row) * sums_stride_, last.stride * x.pitches[kAxes],
                        column_bytes_, sums_stride_, ahead});
@@ -392,7 +414,7 @@ class Convolve : Strips {
   Host& host_;
   f64 cost_;
   int threads_;
-  bool streams_;
+  bool streams_, by_taps_;
   int shares_;                   // of the rows, each with `row_blocks_` blocks
   i64 rows_, groups_, outputs_;  // the outputs are one group's
   i64 columns_, column_bytes_;   // of one group's packed weights

@@ -101,9 +101,11 @@ template <int Step, class V> OPS_INLINE bool copy_channel(Grid to, Grid from, i6
   for (i64 row = 0; row < rows; row++) {
     const char* source = from.at(row, 0);
     for (char *target = to.at(row, 0), *end = to.at(row, whole); target < end;
-         target += sizeof(V), source += Step * sizeof(V))
+         target += sizeof(V), source += Step * sizeof(V)) {
+      __builtin_prefetch(source + 8192, 0, 2);  // it arrives while the kernel runs
       store_bits(target, every<Step>(source, load_bits<V>(source, Full{}), Count<kLanes<V>>{}),
                  Full{});
+    }
   }
   copy_elements<kSize<V>>(to.from(0, whole), from.from(0, whole), rows, cols - whole);
   return true;

@@ -31,6 +31,33 @@ inline int cpu_level() {
 #endif
 }
 
+// Whether loops that walk memory in order should prefetch it. On AMD's cores that costs a tenth.
+inline bool fetching_pays() {
+#if defined(__x86_64__)
+  static unsigned known;
+  unsigned maker = __atomic_load_n(&known, __ATOMIC_RELAXED), a, c, d;
+  if (!maker && __get_cpuid(0, &a, &maker, &c, &d))
+    __atomic_store_n(&known, maker, __ATOMIC_RELAXED);
+  return maker != signature_AMD_ebx;
+#else
+  return true;
+#endif
+}
+
+// The bytes of a core's second-level cache. They may choose block sizes, but no order of a sum.
+inline int second_cache() {
+  static int known;
+  int found = __atomic_load_n(&known, __ATOMIC_RELAXED);
+  if (found) return found;
+  found = 256 << 10;
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  if (__get_cpuid(0x80000006, &a, &b, &c, &d) && c >> 16 > 256) found = c >> 16 << 10;
+#endif
+  __atomic_store_n(&known, found, __ATOMIC_RELAXED);
+  return found;
+}
+
 // A bit for each Feature.
 inline int cpu_features() {
   static int known = -1;

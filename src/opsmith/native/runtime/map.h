@@ -23,6 +23,7 @@ class Map {
     int threads = host.threads_for(cost);
     if (threads == 1 && space.shape[1] == 1 && is_plain(kernel, space)) {
       Tile tile{1, count, space.data, space.strides[1], false};
+      tile.fetches = fetching_pays();
       if (count < kStreamBytes / 16 && cost < Host::kLongCost) return kernel.loop(&tile);
     }
     Map map(kernel, space, host, threads);
@@ -188,6 +189,7 @@ class Map {
       for (int d = 0; d < dims_; d++)
         count *= extents[d] = min(box_[d], space_.shape[d] - index[d]);
       Tile tile{flat_ ? 1 : extents[1], flat_ ? count : extents[0], data, row_strides, stream_};
+      tile.fetches = fetching_pays();
       bool same_box = count == held_count && count == volume;
       held_count = count;
       for (int k = 0; k < operands; k++) {

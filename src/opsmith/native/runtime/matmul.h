@@ -130,9 +130,9 @@ class Multiply : MatmulPlan {
     p.b_stride = prepared ? packed_row() : panel * size;
     p.b_vector_stride = gemm_.lanes * (prepared ? column : size);
     p.b_panel_stride = panel * (prepared ? column : p.depth * size);
-    if (!direct_)
-      p.cols =
-          ceil_div(p.cols, gemm_.lanes) * gemm_.lanes;  // a whole tile is faster than a partial one
+    const int spare = -p.cols & (gemm_.lanes - 1);  // a whole tile is faster than a partial one
+    p.cols += spare;
+    p.spare = direct_ ? spare : 0;
     in_slices(prepared ? gemm_.packed : gemm_.panels, p, kSumDepth, p.b_stride);
   }
 
@@ -163,31 +163,51 @@ class Multiply : MatmulPlan {
         .from(row, b.col);
   }
 
-  // Weights come from memory, so each strip prefetches its share of their next block. Failing
-  // that, a shallow product prefetches its output, whose stores would otherwise wait.
-  void look_ahead(Product& p, Soon& soon, const Block& b, i64 row) const {
+  // A strip prefetches the next one. Weights come from memory, so it also takes its share of their
+  // next block, or else its own output, whose stores would otherwise wait.
+  void look_ahead(Soon& soon, const Block& b, i64 row, i64 strip, i64 k) const {
     const i64 depth = space_.shape[kDepth], rows = space_.shape[kRows], cols = space_.shape[kCols],
               out = space_.operands - 1;
     const bool prepared = kernel_.b == kPanels;
-    if (dots_ || p.depth < depth || rows <= 4) return;
+    if (dots_ || rows <= 4) return;
+    if (rows * depth * gemm_.size > kSecondCache / 2 && b.cols > gemm_.panel_cols) {
+      const Grid next = left_at(b, row + strip, k);
+      const i64 count = min(strip, rows - row - strip), slice = min(depth_, depth - k);
+      if (next.col_step == gemm_.size) soon.add(next, count, slice);
+      else if (next.row_step == gemm_.size) soon.add(next.transposed(), slice, count);
+    }
+    if (depth_ < depth) return;
     if (b.end_row == rows &&
         (prepared || (step(kCols, kRight) == gemm_.stored_size && right_exceeds(kThirdCache)))) {
       Grid next = right_at(b, 0, b.col + cols_);
-      if (prepared)
-        next = {next.data, gemm_.stored_size,
-                b.cols * gemm_.stored_size};  // past the end are most likely the next matmul's
+      // Past the end are most likely the next matmul's.
+      if (prepared) next = {next.data, gemm_.stored_size, b.cols * gemm_.stored_size};
       const i64 count = rows - b.first_row, begin = depth * (row - b.first_row) / count,
-                end = depth * (row + p.rows - b.first_row) / count;
-      prefetch(p, soon.add(next.from(begin, 0), end - begin,
-                           prepared ? b.cols : min(cols_, cols - b.col - cols_)));
-    } else if (depth <= kSumDepth && rows * cols * slot(out).size > kSecondCache &&
-               is_adjacent(out) && !direct_) {
-      prefetch(p, soon.add(extra_at(b, out, row), p.rows, p.cols));
+                end = depth * (row + strip - b.first_row) / count;
+      soon.add(next.from(begin, 0), end - begin,
+               prepared ? b.cols : min(cols_, cols - b.col - cols_));
+    } else if (rows * cols * slot(out).size > kSecondCache && is_adjacent(out) && !direct_) {
+      soon.add(extra_at(b, out, row), strip, b.cols);
     }
   }
 
+  // The columns of a block that the strip which ends before `row` computes.
+  i64 cols_before(const Block& b, i64 row) const {
+    return is_symmetric_ ? min(b.cols, row - b.col) : b.cols;
+  }
+
   int finish(const Block& b, char* sums, i64 row, i64 rows) const {
-    return epilogue(b.own, sums, rows, b.cols, [&](int k) { return extra_at(b, k, row); });
+    int status = epilogue(b.own, sums, rows, cols_before(b, row + rows),
+                          [&](int k) { return extra_at(b, k, row); });
+    const Grid own{sums, gemm_.size, sums_stride_},
+        turned{b.own + mirror_, gemm_.size, sums_stride_};
+    for (i64 col = 0; is_symmetric_ && !status && col < cols_before(b, row); col += strip_) {
+      const i64 count = min(strip_, cols_before(b, row) - col);
+      copy_grid(gemm_.size, turned, own.from(0, col).transposed(), count, rows);
+      status = epilogue(b.own, turned.data, count, rows,
+                        [&](int k) { return extra_at(b, k, b.col + col).from(0, row - b.col); });
+    }
+    return status;
   }
 
   // One matrix's part of a block. `stacked` rows of sums, from the matrices before it, are waiting.
@@ -208,26 +228,21 @@ class Multiply : MatmulPlan {
       }
       for (i64 row = b.first_row; row < b.end_row; row += strip_) {
         if (host_->is_stopped()) return kStopped;
+        const i64 rows = min(strip_, b.end_row - row), cols = cols_before(b, row + rows);
+        if (cols <= 0) continue;
         const Grid left = left_at(b, row, k);
         char* sums = pieces_ > 1 ? piece_sums(b.piece, row)
                                  : b.own + sums_ + shift +
                                        (depth_ < depth ? row - b.first_row : 0) * sums_stride_;
         const Grid to = direct_ ? extra_at(b, kExtras, stacked + row)
                                 : Grid{sums + stacked * sums_stride_, 0, sums_stride_};
-        Product p{left.data,
-                  nullptr,
-                  to.data,
-                  left.row_step,
-                  0,
-                  0,
-                  0,
-                  to.row_step,
-                  min(strip_, b.end_row - row),
-                  b.cols,
-                  slice,
-                  k > begin};
+        Product p{left.data, nullptr,     to.data, left.row_step, 0,     0,
+                  0,         to.row_step, rows,    cols,          slice, k > begin};
         Soon soon;
-        if (!in_place_ || kernel_.b == kPanels) look_ahead(p, soon, b, row);
+        if (!in_place_ || kernel_.b == kPanels) {
+          look_ahead(soon, b, row, rows, k);
+          prefetch(p, soon);
+        }
         if (copies_left_) {
           pack(kernel_.a, b.own, b.own + left_, slice, left, p.rows, slice);
           p.a = b.own + left_;
@@ -278,6 +293,7 @@ class Multiply : MatmulPlan {
       b.origins[k] = space_.data[k] + first * step(kBatch, k);
     for (i64 d = kBatch + 1, rest = index / groups_; d < space_.rank; rest /= space_.shape[d++])
       for (int k = 0; k < space_.operands; k++) b.origins[k] += rest % space_.shape[d] * step(d, k);
+    if (cols_before(b, b.end_row) <= 0) return 0;
     if (small_) return host_->is_stopped() ? kStopped : run_small(b, count);
     for (i64 i = 0; i < count;
          i++, b.origins[kLeft] += step(kBatch, kLeft), b.origins[kRight] += step(kBatch, kRight))
@@ -286,18 +302,11 @@ class Multiply : MatmulPlan {
     return 0;
   }
 
-  template <class T> void add_piece(i64 to, i64 from) const {
-    using V = Vec<T, 16 / sizeof(T)>;
-    for (i64 row = 0; row < space_.shape[kRows]; row++) {
-      V *sums = (V*)piece_sums(to, row), *more = (V*)piece_sums(from, row);
-      for (i64 i = 0; i * kLanes<V> < space_.shape[kCols]; i++) sums[i] += more[i];
-    }
-  }
-
   int join_pieces() const {
     for (i64 gap = 1; gap < pieces_; gap *= 2)
       for (i64 to = 0; to < pieces_; to += 2 * gap)
-        gemm_.size == 4 ? add_piece<f32>(to, to + gap) : add_piece<f64>(to, to + gap);
+        for (i64 row = 0; row < space_.shape[kRows]; row++)
+          gemm_.add(piece_sums(to, row), piece_sums(to + gap, row), space_.shape[kCols]);
     Block b{memory_, {}, 0, space_.shape[kRows], 0, space_.shape[kCols]};
     for (int k = 0; k < space_.operands; k++) b.origins[k] = space_.data[k];
     for (i64 row = 0; row < b.end_row; row += strip_)

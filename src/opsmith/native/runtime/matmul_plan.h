@@ -35,6 +35,16 @@ struct MatmulPlan : Strips {
     return (f64)space_.shape[kDepth] * space_.shape[kCols] * gemm_.stored_size > bytes;
   }
 
+  // As in `x.T @ x`.
+  bool is_own_transpose() const {
+    bool same = space_.data[kLeft] == space_.data[kRight] && kernel_.a == kPlain &&
+                kernel_.b == kPlain && space_.shape[kRows] == space_.shape[kCols] &&
+                step(kRows, kLeft) == step(kCols, kRight);
+    for (int d = 0; d < space_.rank; d++)
+      same &= d == kRows || d == kCols || step(d, kLeft) == step(d, kRight);
+    return same;
+  }
+
   // A small result gives threads too little to share, so pieces of its depth are summed apart.
   void split_depth() {
     const i64 depth = space_.shape[kDepth], sums = space_.shape[kRows] * space_.shape[kCols];
@@ -54,14 +64,16 @@ struct MatmulPlan : Strips {
                          : shallow                                                       ? kSumDepth
                                    : 4 * kSumDepth);
     if (!prepared && batch == 1 && rows <= kRowBlock && cols <= 256) split_depth();
-    // Processors with wider vectors have larger caches. Constant weights leave room for the next
-    // block.
-    const i64 fit =
-        (gemm_.lanes * gemm_.size << 13) / (depth_ * gemm_.size) / (prepared && rows <= 32 ? 2 : 1);
+    // Constant weights leave room for the next block.
+    const i64 fit = second_cache() / 2 / (depth_ * gemm_.size) / (prepared && rows <= 32 ? 2 : 1);
+    direct_ = kernel_.only_stores && is_adjacent(kExtras) && depth <= kSumDepth;
+    is_symmetric_ =
+        is_own_transpose() && !in_place_ && !dots_ && depth >= 64 && cols > max(panel, kFewRows);
+    direct_ &= !is_symmetric_;
+    const i64 widest = direct_ ? 4096 : 512;  // or a strip of sums would leave the first cache
     col_blocks_ =
-        pieces_ > 1
-            ? 1
-            : ceil_div(cols, streams ? 2048 : max(panel, min<i64>(fit, 512) / panel * panel));
+        pieces_ > 1 ? 1
+                    : ceil_div(cols, streams ? 2048 : max(panel, min(fit, widest) / panel * panel));
     if (batch < threads_ && rows < 4 * cols && pieces_ == 1)
       col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
     cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
@@ -71,6 +83,7 @@ struct MatmulPlan : Strips {
              : cols_ <= panel ? 96
              : cols_ <= 128   ? 24
                               : 12;
+    if (is_symmetric_) strip_ = min(strip_, cols_ / Gemm::kBand * Gemm::kBand);
     row_blocks_ = max(ceil_div(rows, shallow ? 2 * kRowBlock : kRowBlock),
                       ceil_div(threads_, batch * col_blocks_ * pieces_));
     // With few blocks for each thread, their number is near a multiple of the threads.
@@ -90,8 +103,6 @@ struct MatmulPlan : Strips {
     groups_ = ceil_div(space_.shape[kBatch], group_);
     small_ = stacks && in_place_ && !prepared && !dots_ && !copies_left_ && depth <= kSumDepth &&
              !right_exceeds(kFirstCache);
-    direct_ = kernel_.only_stores && is_adjacent(kExtras) && depth <= kSumDepth &&
-              (dots_ || (in_place_ && !prepared) || cols < gemm_.lanes || cols % gemm_.lanes == 0);
   }
 
   void plan_memory() {
@@ -99,6 +110,7 @@ struct MatmulPlan : Strips {
     parts_.add(sizeof(char*));
     plan_strips(depth_ < space_.shape[kDepth] ? rows_ : strip_ * group_, strip_ * group_);
     piece_bytes_ = pieces_ > 1 ? aligned(space_.shape[kRows] * sums_stride_) : 0;
+    mirror_ = parts_.add(is_symmetric_ ? strip_ * sums_stride_ + 64 : 0);
     left_ = parts_.add(copies_left_ ? strip_ * depth_ * size : 0);
     right_ = parts_.add(in_place_ ? panel * min(depth_, kSumDepth) * size : cols_ * depth_ * size);
     narrow_ =
@@ -109,11 +121,12 @@ struct MatmulPlan : Strips {
   int threads_;
   bool in_place_;  // the right operand is read where it lies
   bool copies_left_;
-  bool small_;   // each matrix is one call of the inner loops
-  bool direct_;  // sums go straight to the output
+  bool small_;         // each matrix is one call of the inner loops
+  bool direct_;        // sums go straight to the output
+  bool is_symmetric_;  // sums right of each strip's own rows are mirrored, not computed
   i64 depth_, rows_, strip_, group_, col_blocks_, row_blocks_, groups_;
-  i64 pieces_ = 1, piece_bytes_;  // their sums follow the threads' memory
-  i64 left_, right_, narrow_;     // parts of each thread's memory
+  i64 pieces_ = 1, piece_bytes_;        // their sums follow the threads' memory
+  i64 left_, right_, narrow_, mirror_;  // parts of each thread's memory
 };
 
 }  // namespace opsmith

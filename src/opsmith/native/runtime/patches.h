@@ -83,6 +83,20 @@ struct Patches {
     return tap;
   }
 
+  // For each tap of a window whose line is in the image, gives its offset there, its place along
+  // the line, and its `weight_tap`.
+  template <class Visit> void each_tap(const Window& at, Visit visit) const {
+    i64 tap[kAxes], found[kAxes];
+    auto is_in = [&](int d) { return is_inside(d, found[d] = place(d, at.index[d], tap[d])); };
+    for (tap[0] = 0; tap[0] < axes[0].taps; tap[0]++)
+      for (tap[1] = 0; tap[1] < axes[1].taps && is_in(0); tap[1]++)
+        for (tap[2] = 0; tap[2] < axes[2].taps && is_in(1); tap[2]++) {
+          found[2] = place(2, at.index[2], tap[2]);
+          visit(found[0] * pitches[1] + found[1] * pitches[2] + found[2] * pitches[3], found[2],
+                weight_tap(tap));
+        }
+  }
+
   // Copies `rows` by `count` of the matrix, from `row` and `k` on. Padding gives zeros.
   void gather(char* to, i64 pitch, i64 group, i64 row, i64 rows, i64 k, i64 count) const {
     const Axis& last = axes[kLast];

@@ -15,6 +15,10 @@ class Reduce : ReducePlan {
     self.host_ = &host;
     self.memory_ = host.scratch(host, self.shared_.bytes + self.threads_ * self.own_.bytes);
     if (!self.memory_) return kNoMemory;
+    for (int k = 0; k < self.arrays_; k++)
+      if (self.is_realigned(k))
+        space.data[k] = (char*)__builtin_memcpy(self.memory_ + self.offsets_[k], space.data[k],
+                                                self.length_ * self.size(k));
     return self.nested_ ? self.run_nested() : self.run_sweeps(0, kernel.sweep_count);
   }
 
@@ -117,6 +121,7 @@ class Reduce : ReducePlan {
     Range reduced;
     int lanes = 1;
     bool continues = false;
+    i64 ahead = 0;
   };
 
   // Runs one loop on a tile. `results` is where its running results go, one lane after another.
@@ -155,7 +160,9 @@ class Reduce : ReducePlan {
               row_strides,
               false,
               reduced.first,
-              deal.continues};
+              deal.continues,
+              fetching_pays(),
+              deal.ahead};
     if (int status = deal.lanes == 1
                          ? loop.loop(&tile)
                          : by_lanes(loop, operands, c, tile, data, row_strides, deal.lanes))
@@ -182,7 +189,7 @@ class Reduce : ReducePlan {
       }
     }
     tile.rows /= lanes;
-    tile.is_lane = !woven_;
+    tile.fetches &= woven_;  // a lane's rows lie far apart, so its lines would evict each other
     if (woven_) tile.cols *= lanes;
     for (int lane = 0; lane < (woven_ ? 1 : lanes); lane++) {
       if (int status = loop.loop(&tile)) return status;
@@ -267,7 +274,8 @@ class Reduce : ReducePlan {
       const Range block{begin * block_, min(block_, length_ - begin * block_)};
       if (!along_) return across(s, c, block, into);
       if (found && !may_hold_extreme(c, begin)) return *found = length_, 0;
-      const int status = call(loop(s), kernel_.sweeps[s].operands, true, c, {block}, into);
+      const int status = call(loop(s), kernel_.sweeps[s].operands, true, c,
+                              {block, 1, false, rows_ahead(s)}, into);
       if (extremes_ && s == 0) ((u64*)(c.common + extremes_))[begin] = extreme(into);
       return status;
     }

@@ -14,7 +14,8 @@ struct ReducePlan {
   static constexpr int kMaxIndices = 256;
 
   // The first `reduced` dimensions are the reduced ones. `trailing` counts the kept positions
-  // that lie inside the last reduced axis in C order.
+  // that lie inside the last reduced axis in C order. If it is negative, the strides say instead,
+  // and the bits may follow them.
   ReducePlan(const Reduction& kernel, Space& space, int reduced, i64 trailing, const Host& host)
       : kernel_(kernel), space_(space), arrays_(space.operands) {
     for (int s = 0; s < kernel.sweep_count; s++) {
@@ -107,13 +108,17 @@ struct ReducePlan {
 
   void choose_direction(i64 trailing) {
     const Sweep& first = kernel_.sweeps[0];
+    const bool by_strides = trailing < 0;
+    if (by_strides)
+      trailing =
+          lead_ >= 0 && space_.distance(split_, lead_) < space_.distance(0, lead_) ? row_ : 1;
     const bool is_last = first.along.loop && (kept_ == 1 || (trailing < 8 && length_ >= 16));
     bool is_bound = rounds_ && kernel_.scans;  // to one loop, which the other cannot imitate
     for (int s = 0; s < kernel_.sweep_count; s++)
       is_bound |= kernel_.sweeps[s].rounds && kernel_.sweeps[s].searches;
     along_ = is_last || !first.across.loop;
-    has_lanes_ =
-        rounds_ && (along_ || (length_ > (trailing < 32 ? kShortFold : kRowsBlock) && !is_bound));
+    const bool is_long = trailing < 32 ? length_ > kShortFold : length_ > kRowsBlock && !by_strides;
+    has_lanes_ = rounds_ && (along_ || (is_long && !is_bound));
     woven_ = first.across.loop && kept_ > 1 && can_weave();
     if (woven_) along_ = false;
     else if (first.along.loop && first.across.loop && lead_ >= 0 && kept_ > 1 && !is_bound &&
@@ -143,7 +148,7 @@ struct ReducePlan {
     else if (woven_) width_ = kWidestWoven;
     else if (kernel_.sweep_count > 1 && length_ <= 1024) width_ = fit(max<i64>(length_, 1));
     else if (copies) width_ = fit(depth_);
-    else width_ = kernel_.stashes ? 64 : has_lanes_ && length_ <= kShortFold ? 256 : 1024;
+    else width_ = kernel_.stashes ? 64 : !has_lanes_ ? 4096 : length_ <= kShortFold ? 256 : 1024;
     // A tile that stays within a row copies no swept array.
     run_ = woven_ || row_ >= (along_ ? 2 : 16) ? row_ : kept_;
     const bool splits = blocks_ >= (along_ ? 2 * threads_ : 2) && !kernel_.scans;
@@ -185,7 +190,26 @@ struct ReducePlan {
     for (int k = 0; woven_ && k < arrays_ + kernel_.results; k++)
       repeated_bytes_ = max(repeated_bytes_, aligned(widest * width_ * size(k)));
     repeated_ = own_.add((arrays_ + kernel_.results) * repeated_bytes_);
-    for (int k = 0; k < arrays_; k++) offsets_[k] = own_.add(width_ * depth_ * size(k));
+    for (int k = 0; k < arrays_; k++) {
+      const bool is_whole = space_.rank == 2 && space_.strides[!along_][k] == size(k);
+      offsets_[k] = is_realigned(k) ? shared_.add(length_ * size(k))
+                                    : own_.add(is_whole ? 0 : width_ * depth_ * size(k));
+    }
+  }
+
+  // A row that all the others use, such as a norm's gain, is copied to where no load straddles.
+  bool is_realigned(int k) const {
+    return along_ && kept_ >= 16 && length_ <= kLongBlock && plain_rows_ >> k & 1 &&
+           !space_.strides[1][k];
+  }
+
+  // How many rows ahead a sweep prefetches. Of several, the second has the least to wait for.
+  i64 rows_ahead(int sweep) const {
+    if (lead_ < 0 || !along_ || blocks_ > 1 || !(plain_rows_ >> lead_ & 1)) return 0;
+    const i64 bytes = length_ * size(lead_);
+    if (bytes < 512 || bytes * kept_ < 1 << 20 || space_.strides[1][lead_] > bytes + 64) return 0;
+    if (kernel_.sweep_count > 1) return sweep == 1 ? width_ : 0;
+    return length_ > kernel_.sweeps[0].grouped ? 1 : kRowGroup;
   }
 
   const Reduction& kernel_;
