@@ -137,7 +137,8 @@ def test_shapes_that_do_not_fit():
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
-def test_integers_wrap(dtype, rng):
+def test_integers_wrap(dtype):
+    rng = np.random.default_rng(0)
     for _ in range(8):
         shapes, options = drawn(rng)
         x, w = (torch.from_numpy(rng.integers(-99, 99, shape)) for shape in shapes[:2])

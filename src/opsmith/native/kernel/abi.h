@@ -130,6 +130,7 @@ struct Product {
   Ahead* ahead = nullptr;
   char* panel = nullptr;  // room for one panel of `b`, if `stored_panels` is to pack as it goes
   int spare = 0;          // last columns of `panels` that only fill a vector, and are not stored
+  bool fetches = false;   // `dots` prefetches the next columns, which follow on in memory
 };
 
 // The inner loops of matmul, for one type of sum and one storage type of the right operand.
@@ -139,6 +140,7 @@ struct Gemm {
   // passes over them at a time.
   static constexpr int kBand = 6;
   static constexpr int kRowDepth = 8;  // at which `stored_panels` has a loop for one row
+  static constexpr int kSlim = 4;  // the most depth and columns of `panels`' loop for a tiny `b`
   void (*panels)(const Product&), (*stored_panels)(const Product&);
   // `b` is `cols` contiguous columns, `b_stride` apart.
   void (*dots)(const Product&), (*stored_dots)(const Product&);

@@ -142,8 +142,31 @@ template <class T, class Stored> struct GemmLoops {
     return left <= kRows ? left : left < 2 * kRows - 1 ? (left + 1) / 2 : kRows;
   }
 
+  // All of `b` stays in registers, such as a rotation of points. The bits are those of a tile.
+  static constexpr int kSlim = kLanes < Gemm::kSlim ? kLanes : Gemm::kSlim;
+  template <int Depth> OPS_INLINE void slim(const Product& p, int cols) {
+    if constexpr (Depth > 2)
+      if (p.depth < Depth) return slim<Depth - 1>(p, cols);
+    using S = Vec<T, kSlim>;
+    S right[Depth];
+    OPS_EACH (k, Depth) right[k] = widened<Stored, S>(p.b + k * p.b_stride, cols);
+    const i64 a_stride = p.a_stride, c_stride = p.c_stride;
+    // A whole vector may spill into the next row, which is then written over.
+    const bool spills = cols == kSlim || (c_stride == cols * i64(sizeof(T)) && cols > 1);
+    const char* a = p.a;
+    char* c = p.c;
+    for (i64 rest = p.rows; rest > 0; rest--, a += a_stride, c += c_stride) {
+      S sum{};
+      OPS_EACH (k, Depth) sum = fma(load_bits<S>(a + k * sizeof(T), One{}), right[k], sum);
+      if (spills && rest > 1) store_bits(c, sum, Full{});
+      else store_bits(c, sum, cols);
+    }
+  }
+
   // A band of few rows takes wider tiles.
   static __attribute__((noinline)) void panels(const Product& p) {
+    if (p.cols - p.spare <= kSlim && p.depth > 1 && p.depth <= Gemm::kSlim && !p.add)
+      return slim<Gemm::kSlim>(p, p.cols - p.spare);
     for (i64 row = 0, rows; row < p.rows; row += rows) {
       switch (rows = band_rows(p.rows - row)) {
         case 1:
@@ -239,11 +262,14 @@ template <class T, class Stored> struct GemmLoops {
   template <int Rows, int Cols>
   static __attribute__((noinline)) void dot_tile(const Product& p, i64 row, i64 col) {
     const i64 a_stride = p.a_stride, b_stride = p.b_stride, depth = p.depth;
-    const char *a = p.a + row * a_stride, *b = p.b + col * b_stride;
+    const char *a = p.a + row * a_stride, *b = p.b + col * b_stride,
+               *next = p.fetches ? b + Cols * b_stride : nullptr;
     V sums[Rows][Cols] = {};
     auto step = [&](i64 k, auto count) __attribute__((always_inline)) {
       V left[Rows];
       OPS_EACH (i, Rows) left[i] = load_bits<V>(a + i * a_stride + k * sizeof(T), count);
+      if (Cols > 1 && next)
+        fetch_lines<Cols * kLanes * sizeof(Stored)>(next + k * Cols * sizeof(Stored));
       OPS_EACH (j, Cols) {
         V right = widened<Stored, V>(b + j * b_stride + k * sizeof(Stored), count);
         OPS_EACH (i, Rows) accumulate(sums[i][j], left[i], right);

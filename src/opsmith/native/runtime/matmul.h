@@ -72,6 +72,8 @@ class Multiply : MatmulPlan {
       part.b_stride = right.col_step;
       part.c += col * gemm_.size;
       part.cols = min(width, p.cols - col);
+      part.fetches = p.rows <= 3 && right.col_step == p.depth * gemm_.stored_size &&
+                     p.depth <= kMaxDepth && right_exceeds(kThirdCache);
       Soon soon;
       if (col + width < p.cols)
         prefetch(part, soon.add(right.from(0, col + width).transposed(), width, p.depth));
@@ -132,7 +134,7 @@ class Multiply : MatmulPlan {
     p.b_panel_stride = panel * (prepared ? column : p.depth * size);
     const int spare = -p.cols & (gemm_.lanes - 1);  // a whole tile is faster than a partial one
     p.cols += spare;
-    p.spare = direct_ ? spare : 0;
+    p.spare = direct_ || p.cols - spare <= Gemm::kSlim ? spare : 0;
     in_slices(prepared ? gemm_.packed : gemm_.panels, p, kSumDepth, p.b_stride);
   }
 
