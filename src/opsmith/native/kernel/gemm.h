@@ -107,7 +107,7 @@ template <class T, class Stored> struct GemmLoops {
     OPS_EACH (i, Rows)
       OPS_EACH (j, kLast) store_bits(c + i * c_stride + j * sizeof(V), sums[i][j], Full{});
     c += kLast * sizeof(V);
-    if (Vectors == 1 || lanes < kLanes) {
+    if (lanes < kLanes) {
       V rows[Rows];
       OPS_EACH (i, Rows) rows[i] = sums[i][kLast];
       return store_partial(p, c, rows, Rows, lanes);

@@ -173,7 +173,7 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
   for (i64 next = 0; next < cols; next += n) {
     i64 col = next + n <= cols ? next : cols - n;
     // The hardware does not foresee short reads that lie far apart.
-    if (from.col_step >= 512 && rows * Size <= 512 && col + 3 * n <= cols)
+    if (from.col_step >= 128 && rows * Size <= 512 && col + 3 * n <= cols)
       for (i64 row = 0; row < rows + 63 / Size; row += 64 / Size)
         OPS_EACH (i, n) __builtin_prefetch(from.at(row, col + 2 * n + i), 0, 2);
     OPS_COVER(row, rows, 16 / Size, transpose_strip<V>(to.from(row, col), from.from(row, col)))

@@ -165,20 +165,13 @@ class Multiply : MatmulPlan {
         .from(row, b.col);
   }
 
-  // A strip prefetches the next one. Weights come from memory, so it also takes its share of their
-  // next block, or else its own output, whose stores would otherwise wait.
-  void look_ahead(Soon& soon, const Block& b, i64 row, i64 strip, i64 k) const {
+  // Weights come from memory, so each strip prefetches its share of their next block. Failing
+  // that, it prefetches its output, whose stores would otherwise wait.
+  void look_ahead(Soon& soon, const Block& b, i64 row, i64 strip) const {
     const i64 depth = space_.shape[kDepth], rows = space_.shape[kRows], cols = space_.shape[kCols],
               out = space_.operands - 1;
     const bool prepared = kernel_.b == kPanels;
-    if (dots_ || rows <= 4) return;
-    if (rows * depth * gemm_.size > kSecondCache / 2 && b.cols > gemm_.panel_cols) {
-      const Grid next = left_at(b, row + strip, k);
-      const i64 count = min(strip, rows - row - strip), slice = min(depth_, depth - k);
-      if (next.col_step == gemm_.size) soon.add(next, count, slice);
-      else if (next.row_step == gemm_.size) soon.add(next.transposed(), slice, count);
-    }
-    if (depth_ < depth) return;
+    if (dots_ || rows <= 4 || depth_ < depth) return;
     if (b.end_row == rows &&
         (prepared || (step(kCols, kRight) == gemm_.stored_size && right_exceeds(kThirdCache)))) {
       Grid next = right_at(b, 0, b.col + cols_);
@@ -242,7 +235,7 @@ class Multiply : MatmulPlan {
                   0,         to.row_step, rows,    cols,          slice, k > begin};
         Soon soon;
         if (!in_place_ || kernel_.b == kPanels) {
-          look_ahead(soon, b, row, rows, k);
+          look_ahead(soon, b, row, rows);
           prefetch(p, soon);
         }
         if (copies_left_) {

@@ -78,11 +78,11 @@ struct MatmulPlan : Strips {
       col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
     cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
     col_blocks_ = ceil_div(cols, cols_);
-    strip_ = rows <= kFewRows ? rows
-             : copies_left_   ? 24
-             : cols_ <= panel ? 96
-             : cols_ <= 128   ? 24
-                              : 12;
+    strip_ = rows <= kFewRows                         ? rows
+             : copies_left_                           ? 24
+             : cols_ <= panel                         ? 96
+             : cols_ <= 128 && depth <= 2 * kSumDepth ? 24
+                                                      : 12;
     if (is_symmetric_) strip_ = min(strip_, cols_ / Gemm::kBand * Gemm::kBand);
     row_blocks_ = max(ceil_div(rows, shallow ? 2 * kRowBlock : kRowBlock),
                       ceil_div(threads_, batch * col_blocks_ * pieces_));

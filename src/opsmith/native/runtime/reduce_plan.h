@@ -8,7 +8,7 @@
 namespace opsmith {
 
 struct ReducePlan {
-  // A long fold that rounds has lanes even where rows are kept. Short rows need them sooner.
+  // A long fold that rounds has lanes even where rows are kept.
   static constexpr i64 kShortFold = 128, kAcrossBlock = 256, kRowsBlock = 1024, kAlongBlock = 4096,
                        kLongBlock = 16384, kTileElements = 8192, kWidestWoven = 256;
   static constexpr int kMaxIndices = 256;
@@ -117,7 +117,7 @@ struct ReducePlan {
     for (int s = 0; s < kernel_.sweep_count; s++)
       is_bound |= kernel_.sweeps[s].rounds && kernel_.sweeps[s].searches;
     along_ = is_last || !first.across.loop;
-    const bool is_long = trailing < 32 ? length_ > kShortFold : length_ > kRowsBlock && !by_strides;
+    const bool is_long = length_ > kShortFold && (trailing < 32 || !by_strides);
     has_lanes_ = rounds_ && (along_ || (is_long && !is_bound));
     woven_ = first.across.loop && kept_ > 1 && can_weave();
     if (woven_) along_ = false;
