@@ -64,10 +64,11 @@ def folded(ufunc: np.ufunc, method: str, x: Any, axis: Any = 0, /, **options: An
 @lru_cache
 def _updating(ufunc: np.ufunc) -> FunctionEngine:
     def body(x: Any, indices: Any, values: Any) -> Any:
-        ufunc.at(x, indices, values)
-        return x
+        result = x.copy()
+        ufunc.at(result, indices, values)
+        return result
 
-    return FunctionEngine(define(body, "at", mutates="x"))
+    return FunctionEngine(define(body, "at"))
 
 
 def updated(ufunc: np.ufunc, x: Any, indices: Any, values: Any) -> bool:
@@ -78,11 +79,11 @@ def updated(ufunc: np.ufunc, x: Any, indices: Any, values: Any) -> bool:
         return False
     # The kernel may fail, so it works on a copy. That does not pay for a few updates.
     work = indices.size * math.prod(x.shape[1:])
-    if indices.dtype != np.int64 or values.dtype != x.dtype or work < max(x.size / 64, 1):
+    if indices.dtype != np.int64 or values.dtype != x.dtype or work < max(x.size / 32, 1):
         return False
     if values.shape not in ((), indices.shape + x.shape[1:]):
         return False
     if np.may_share_memory(x, values) or np.may_share_memory(x, indices) or 0 in x.strides:
         return False
-    _updating(ufunc)(x, indices, values)
+    x[...] = _updating(ufunc)(x, indices, values)
     return True

@@ -99,7 +99,7 @@ class Convolve : Strips {
     cols_ = whole_columns(block_cols_ = min(block_cols_, outputs_));
     strip_ = cols_ <= 64 && patches_.is_pointwise ? 48 : cols_ <= 128 && slice_ <= 192 ? 24 : 12;
     block_rows_ = streams_ ? block(rows_, 256, Gemm::kBand, shares_) : strip_;
-    left_ = parts_.add(strip_ * slice_ * size);
+    left_ = parts_.add(strip_ * (slice_ * size + Patches::kSpill));
     plan_strips(is_sliced() ? block_rows_ + strip_ : 2 * strip_, 2 * strip_);
   }
 
@@ -290,7 +290,7 @@ class Convolve : Strips {
       for (i64 row = b.row, rows; row < b.end_row; row += rows) {
         rows = b.end_row - row < strip_ + 3 && patches_.is_pointwise ? b.end_row - row
                                                                      : min(strip_, b.end_row - row);
-        Grid left{b.own + left_, size, slice * size};
+        Grid left{b.own + left_, size, slice * size + Patches::kSpill * (slice < 64)};
         if (patches_.is_pointwise)
           left = Grid{(char*)patches_.data, size, patches_.pitches[kAxes]}.from(
               row, b.group * inputs + k);

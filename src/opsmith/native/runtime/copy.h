@@ -24,6 +24,12 @@ template <int Size>
 static __attribute__((noinline)) void copy_elements(Grid to, Grid from, i64 rows, i64 cols) {
   if (cols < 8 && rows > cols && cols > 0)
     return copy_elements<Size>(to.transposed(), from.transposed(), cols, rows);
+  // Where rows share cache lines, all of them take a stretch of columns before it is evicted.
+  constexpr i64 kStretch = 128;
+  if (rows > 1 && u64(from.row_step + 63) < 127)
+    for (; cols > kStretch;
+         cols -= kStretch, to = to.from(0, kStretch), from = from.from(0, kStretch))
+      copy_elements<Size>(to, from, rows, kStretch);
   for (i64 row = 0; row < rows; row++) {
     char *target = to.at(row, 0), *source = from.at(row, 0);
 #pragma GCC unroll 4
@@ -173,7 +179,7 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
   for (i64 next = 0; next < cols; next += n) {
     i64 col = next + n <= cols ? next : cols - n;
     // The hardware does not foresee short reads that lie far apart.
-    if (from.col_step >= 128 && rows * Size <= 512 && col + 3 * n <= cols)
+    if (from.col_step >= 128 && rows * Size <= 512 && (col + 3 * n <= cols || from.col_step <= 512))
       for (i64 row = 0; row < rows + 63 / Size; row += 64 / Size)
         OPS_EACH (i, n) __builtin_prefetch(from.at(row, col + 2 * n + i), 0, 2);
     OPS_COVER(row, rows, 16 / Size, transpose_strip<V>(to.from(row, col), from.from(row, col)))

@@ -22,6 +22,8 @@ struct Geometry {
 struct Patches {
   static constexpr int kAxes = Geometry::kAxes, kLast = Geometry::kLast;
 
+  static constexpr i64 kSpill = 32;  // `gather` copies this much for a shorter run, if it has room
+
   struct Axis : Geometry::Axis {
     i64 windows, first_tap, tap_step;
   };
@@ -102,12 +104,14 @@ struct Patches {
     const Axis& last = axes[kLast];
     const bool joined = last.dilation == 1 && whole.groups == 1;  // a row's taps are one run
     const Window first = window(row);
+    const char* const row_end = to + pitch;
     for (const i64 end = k + count; k < end;) {
       i64 tap[kAxes];
       split_tap(k / inputs, tap);
       const i64 channel = k % inputs,
                 length = min(end - k, (joined ? last.taps - tap[kLast] : 1) * inputs - channel),
                 bytes = length * size, step = last.stride * pitches[kAxes];
+      const bool spills = bytes <= kSpill && to + kSpill <= row_end;
       Window at = first;
       for (i64 done = 0, run; done < rows; done += run, advance(at, run)) {
         run = min(rows - done, last.windows - at.index[kLast]);
@@ -118,6 +122,10 @@ struct Patches {
                 (group * inputs + channel) * size;
         for (char *out = to + done * pitch, *stop = out + run * pitch; out != stop;
              out += pitch, x += step) {
+          if (spills && x >= 0 && x + kSpill <= limit) {
+            __builtin_memcpy(out, line + x, kSpill);
+            continue;
+          }
           const i64 low = max<i64>(-x, 0), high = min(limit - x, bytes);
           if (high - low < bytes) __builtin_memset(out, 0, bytes);
           if (low < high) __builtin_memcpy(out + low, line + x + low, high - low);

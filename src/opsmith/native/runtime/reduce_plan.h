@@ -149,8 +149,8 @@ struct ReducePlan {
     else if (kernel_.sweep_count > 1 && length_ <= 1024) width_ = fit(max<i64>(length_, 1));
     else if (copies) width_ = fit(depth_);
     else width_ = kernel_.stashes ? 64 : !has_lanes_ ? 4096 : length_ <= kShortFold ? 256 : 1024;
-    // A tile that stays within a row copies no swept array.
-    run_ = woven_ || row_ >= (along_ ? 2 : 16) ? row_ : kept_;
+    // A tile that stays within a row copies no swept array, but a tiny one costs more than a copy.
+    run_ = woven_ || (row_ >= (along_ ? 2 : 16) && row_ * length_ >= 256) ? row_ : kept_;
     const bool splits = blocks_ >= (along_ ? 2 * threads_ : 2) && !kernel_.scans;
     const i64 wanted = threads_ == 1 ? 1 : ceil_div(2 * threads_, splits ? blocks_ : 1);
     width_ = min(min(width_, run_), ceil_div(ceil_div(kept_, wanted), unit) * unit);
