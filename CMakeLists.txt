@@ -18,6 +18,8 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(_core PRIVATE -mno-mmx)  # see targets.py
 endif()
 # A small call passes through most of the files.
-set_property(TARGET _core PROPERTY INTERPROCEDURAL_OPTIMIZATION TRUE)
+if(NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+  set_property(TARGET _core PROPERTY INTERPROCEDURAL_OPTIMIZATION TRUE)
+endif()
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _core DESTINATION opsmith)

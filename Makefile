@@ -5,11 +5,11 @@ NEW_TRITON ?= 3.9
 RANDOM := tests/test_layouts.py tests/test_compile_random.py tests/test_compile_drivers.py \
 	tests/test_jit_random.py
 BIN := $(VENV)/bin
-CPP := $(wildcard src/opsmith/native/*/*)
-OTHER_CPP := tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c
+CPP := $(wildcard src/opsmith/native/*/*.h src/opsmith/native/*/*.cpp)
+OTHER_CPP := src/opsmith/frameworks/jax/*.cpp tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c
 NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 
-.PHONY: demo test test-all lint bench sweep sanitize accuracy gpu-check clean
+.PHONY: demo test test-all test-versions wheel lint bench sweep sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,12 @@ test-all: $(VENV)/test $(VENV)/triton-$(NEW_TRITON)
 	EVERY=1 $(BIN)/python -m pytest -n auto -q
 	PYTHONPATH=$(VENV)/triton-$(NEW_TRITON) $(BIN)/python -m pytest -n auto -q \
 		tests/test_cuda.py tests/test_cuda_code.py -k "triton or matmul or split or attention"
+
+test-versions: wheel
+	scripts/versions.sh
+
+wheel:
+	PYTHON=$(PYTHON) scripts/wheel.sh
 
 lint: $(VENV)/test
 	$(BIN)/ruff check .

@@ -16,18 +16,7 @@ from opsmith.operators.modules import run_file
 
 HERE = Path(__file__).parent
 ZIG = (sys.executable, "-m", "ziglang", "cc")
-SOURCE = """\
-import opsmith as ops
-N, K, M = map(ops.DimVar, "NKM")
-
-@ops.ufunc(dtypes="float32")
-def swiglu(x, gate, *, beta=1.0):
-    return x * gate * ops.sigmoid(beta * gate)
-
-@ops.compile
-def dense(x: ops.Tensor([N, K], "float32"), w: ops.Tensor([K, M], "float32")):
-    return ops.softmax(ops.tanh(x @ w))
-"""
+SOURCE = (HERE / "built_api.py").read_text()
 needs_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 targets")
 
 
@@ -74,6 +63,9 @@ def test_the_example(tmp_path):
     assert all(s.startswith("mylib_") and "unused" not in s and "sigmoid" not in s for s in symbols)
     needed = re.findall(r"NEEDED.*\[(\w+)", run("readelf", "-d", library))
     assert set(needed) <= {"libc", "libm", "libpthread"}
+    assert "GLIBC" not in run(
+        "readelf", "-V", library
+    )  # `make test-versions` runs it on an old one
 
 
 def test_cmake_builds_the_sources_and_sanitizers_find_nothing(tmp_path):
@@ -105,12 +97,20 @@ def test_one_build_runs_on_old_and_new_processors(tmp_path):
     assert "lacks avx2" in run("qemu-x86_64", "-cpu", "qemu64", "./a.out", cwd=tmp_path, fails=True)
 
 
+@pytest.mark.slow  # zig first builds musl
+def test_musl(tmp_path):
+    build(tmp_path, SOURCE, API, "--target", "native-musl")
+    triple = f"{os.uname().machine}-linux-musl"
+    run(*ZIG, "-target", triple, HERE / "built_api.c", "-Idist", "dist/libt.a", cwd=tmp_path)
+    assert run("./a.out", cwd=tmp_path) == "ok\n"
+
+
 def test_aarch64(tmp_path):
     build(tmp_path, SOURCE, API, "--target", "aarch64-linux-gnu")
     run(
         *ZIG,
         "-target",
-        "aarch64-linux-gnu",
+        "aarch64-linux-gnu.2.17",
         HERE / "built_api.c",
         "-Idist",
         "dist/libt.so",

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -244,7 +246,9 @@ def test_tracing_and_building_for_torch(tmp_path):
     training = {n for n in selection.operators if selection.is_operator_selected_for_training(n)}
     assert {"built::gated", "aten::tanh_backward"} <= training and "built::total" not in training
     assert selection.et_kernel_metadata["aten::tanh"] == ("v1/6;0,1",)
+    ops.Selection.from_names(["aten::mean.dim"], training=False).save(tmp_path / "bare.yaml")
     options = ("--select", "s.yaml", "--torch", "--allow-missing", "--target", "native")
+    options += ("--select", "bare.yaml", "--dtypes", "float32")
     cli("build", "model.py", *options, "--name", "m", "-o", "dist", cwd=tmp_path)
     library = tmp_path / "dist/libm.so"
     assert "torch" not in run("readelf", "-d", library) and "built::total_backward" not in ops.load(
@@ -262,12 +266,66 @@ def test_tracing_and_building_for_torch(tmp_path):
         assert_close(torch.ops.m.add(x, x, alpha=2), 3 * x)
         y = x.clone()
         assert built.gated_(y, x) is y and torch.equal(y, built.gated(x, x))
+        a, b = torch.randn(5, 4, requires_grad=True), torch.randn(4, requires_grad=True)
+        losses = built.gated(a, b, beta=2).square().sum(), (a * (2 * b).sigmoid()).square().sum()
+        assert_close(*(torch.autograd.grad(loss, (a, b)) for loss in losses))
+        assert y._version == 1 and torch.ops.m.mean(x.to("meta"), [0]).shape == (400,)
+
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                return built.total(built.gated(x, x[0]), x)
+
+        rows = [{{0: torch.export.Dim("rows")}}]
+        exported = torch.export.export(Model(), (x,), dynamic_shapes=rows).module()
+        assert_close(exported(x[:7]), Model()(x[:7]))
+        for call in (lambda: built.total(a)[0].sum().backward(), lambda: built.gated_(a * 1, a)):
+            try:
+                call()
+            except RuntimeError as error:
+                print(error)
         try:
             built.gated(x.double(), x)
         except RuntimeError as error:
             print(error)
     """
-    assert "not built for (x=float64" in run_python(script)
+    untrained, writes, dtype = run_python(script).splitlines()[:3]
+    assert "gradient was not built" in untrained and "functional variant" in writes
+    assert "not built for (x=float64" in dtype
+
+
+def test_forward_mode():
+    def body(x, y, *, k=2.0):
+        return torch.where(x > 0, x.sqrt() * y, y * y * k), x > y
+
+    x, y, t = torch.randn(3, 4), torch.randn(4), torch.randn(3, 4)
+
+    def uses(f):
+        with torch.autograd.forward_ad.dual_level():
+            dual = f(torch.autograd.forward_ad.make_dual(x, t), y)[0]
+            tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        pushed = torch.func.jvp(lambda x, y: f(x, y, k=3.0)[0], (x, y), (t, t[0]))
+        return tangent, pushed, torch.func.hessian(lambda y: f(x.abs() + y * y, y)[0].sum())(y)
+
+    wanted = uses(body)
+    torch.testing.assert_close(uses(ops.ufunc(body)), wanted)
+    torch.testing.assert_close(uses(ops.compile(body)), wanted)
+
+
+def test_registering_leaves_other_graphs_in_the_disk_cache():
+    from torch._functorch import config
+    from torch._functorch._aot_autograd import autograd_cache
+
+    registered = opsmith.torch.register(ops.ufunc(lambda x: x * x, name="uncached::square"))
+    assert config.enable_autograd_cache
+    for target, is_ours in (
+        (torch.ops.aten.sin, False),
+        (registered, True),
+        (registered.default, True),
+    ):
+        graph = torch.fx.Graph()
+        graph.output(graph.call_function(target, (graph.placeholder("x"),)))
+        with pytest.raises(autograd_cache.BypassAOTAutogradCache) if is_ours else nullcontext():
+            autograd_cache.check_cacheable(torch.fx.GraphModule({}, graph))
 
 
 def test_the_training_example():

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
-from opsmith.backends.protocol import Program, StepCode
+from opsmith.backends.protocol import Needs, Program, StepCode
 from opsmith.backends.tables import INSTRUCTIONS, STATUSES, STEP_KINDS
 from opsmith.errors import InvalidValueError
 from opsmith.ir import sizes
@@ -149,7 +149,13 @@ class _Writer:
         code = [self.count, *early, len(tests) // 2, *tests, offsets[-1], *outputs, *self.flush()]
         dtypes = [layout.dtype for layout in plan.outputs]
         kinds = frozenset(step.kernel.step_kind for step in plan.steps)
-        return Program([*code, len(plan.steps), *steps], self.table, self.errors, dtypes, kinds)
+        needs = Needs(
+            max(map(len, (*(x.shape for x in plan.steps), *(x.shape for x in plan.outputs), ()))),
+            max((len(step.reads) + len(step.writes) for step in plan.steps), default=0),
+            sum(sizes.bounds(size)[1] for size in slots),
+        )
+        code += len(plan.steps), *steps
+        return Program(code, self.table, self.errors, dtypes, kinds, needs)
 
 
 def encode(

@@ -37,6 +37,14 @@ class StepCode(NamedTuple):
     checks: Sequence[Check] = ()  # in the order of the statuses that it returns
 
 
+class Needs(NamedTuple):
+    """The most that a program takes, for a target that sets its memory aside ahead of time."""
+
+    rank: int = 0  # of a step or a result
+    operands: int = 0
+    workspace: float = 0  # in bytes; infinite if a size has no bound
+
+
 @dataclass(frozen=True)
 class Program:
     code: list[int]  # that native/runtime/program.h runs
@@ -44,6 +52,7 @@ class Program:
     errors: list[Error]  # for each status, from 1
     outputs: list[DType]
     step_kinds: frozenset[str]
+    needs: Needs
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from opsmith.backends.headers import NATIVE
 from opsmith.build import folder as folders
 from opsmith.build import interface, toolchain, torch_source
 from opsmith.build.exports import Export
+from opsmith.build.footprint import Footprint
 from opsmith.build.library_source import write_sources
 from opsmith.build.models import Models
 from opsmith.build.platforms import Platform
@@ -28,7 +30,8 @@ MAX_NAME = 64
 class Report:
     library: Path
     rows: list[tuple[str, str, int]]  # operator, signature, bytes; a shared kernel counts once
-    runtime_bytes: int
+    kernels: Counter[str]  # bytes of each kind
+    footprint: Footprint
     weights: list[Share]
 
 
@@ -85,13 +88,15 @@ def build(
     with folders.replacing(output) as (folder, work):
         weights = None if model is None else Weights(model.state)
         sources = write_sources(name, platform, exports, weights)
-        if weights and model:
-            weights.save(folder / f"{name}.weights")
+        in_file = None if platform.is_bare else weights
+        if in_file:
+            in_file.save(folder / f"{name}.weights")
+        if model:
             model.used.save(folder / "selected_operators.yaml")
         if torch:
             sources.files[torch_source.FILE] = torch_source.registration(name, exports)
         texts = {f"src/{path}": text for path, text in sources.files.items()}
-        texts[f"{name}.h"] = interface.header(name, exports, bool(weights))
+        texts[f"{name}.h"] = interface.header(name, exports, bool(in_file))
         texts["CMakeLists.txt"] = toolchain.cmake_lists(name, platform, sources)
         for path, text in texts.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -99,7 +104,10 @@ def build(
         for header in NATIVE.glob("*/*.h"):
             if header.parent.name != "extension" and header.name != "api.h":
                 shutil.copyfile(header, folder / "src/include" / header.name)
-        sizes = toolchain.compile_and_link(name, platform, sources, folder, work, progress)
+        footprint = toolchain.compile_and_link(name, platform, sources, folder, work, progress)
+        if platform.is_bare:
+            text = interface.header(name, exports, False, footprint.stack)
+            (folder / f"{name}.h").write_text(text, encoding="utf-8")
         manifest = {
             "format_version": folders.FORMAT,
             "generator": folders.GENERATOR,
@@ -108,8 +116,8 @@ def build(
             "machine": platform.machine,
             "instruction_sets": [isa.name for isa in platform.isas],
             "cuda_architectures": platform.gpus,
-            "weights": weights and f"{name}.weights",
-            "weights_sha256": weights and weights.header()[DIGEST].hex(),
+            "weights": in_file and f"{name}.weights",
+            "weights_sha256": in_file and in_file.header()[DIGEST].hex(),
             "library": platform.library_name(name),
             "library_sha256": hashlib.sha256(
                 (folder / platform.library_name(name)).read_bytes()
@@ -118,6 +126,9 @@ def build(
             "files": folders.files_in(folder),
         }
         (folder / folders.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    sizes, kinds = dict(footprint.kernels), Counter[str]()
+    for file, size in sizes.items():
+        kinds[sources.kinds[file]] += size
     rows = [
         (
             export.variants[-1].schema.name.qualified,
@@ -128,4 +139,4 @@ def build(
         for s in export.signatures
     ]
     shares = sorted(weights.shares(), key=lambda share: -share.bytes) if weights else []
-    return Report(output / platform.library_name(name), rows, sizes["library.cpp"], shares)
+    return Report(output / platform.library_name(name), rows, kinds, footprint, shares)

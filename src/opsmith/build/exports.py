@@ -10,6 +10,7 @@ from opsmith.build import requests
 from opsmith.build.declared import Declared, Variant
 from opsmith.build.direct_calls import DirectCall, direct_calls
 from opsmith.build.general import forms_of, signatures_for
+from opsmith.build.platforms import Device
 from opsmith.build.requests import Request
 from opsmith.build.signatures import ANY_RANK, Signature, attempted, signature_for, specialised
 from opsmith.build.training import Backward
@@ -71,15 +72,15 @@ def _c_name(variant: Variant) -> str:
     return joined(schema.name) + ("_new" if is_taken else "_out")
 
 
-def _attempt(variant: Variant, asked: Iterable[Request], on_gpu: bool) -> list[Signature]:
-    return attempted(partial(signature_for, variant, request, on_gpu) for request in asked)
+def _attempt(variant: Variant, asked: Iterable[Request], device: Device) -> list[Signature]:
+    return attempted(partial(signature_for, variant, request, device) for request in asked)
 
 
 def _signatures(
     variant: Variant,
     demand: Demand,
     promotion: Promotion,
-    on_gpu: bool,
+    device: Device,
     only: Sequence[DType] | None,
 ) -> tuple[list[Signature], list[Request]]:
     """And the requests that they answer, but for those that a form does."""
@@ -91,7 +92,7 @@ def _signatures(
 
     def answer(found: Iterable[Request]) -> None:
         own = [r if promotion is NUMPY else replace(r, promotion=promotion) for r in found]
-        signatures.extend(_attempt(variant, own, on_gpu))
+        signatures.extend(_attempt(variant, own, device))
         asked.extend(own)
 
     for_key = (
@@ -108,7 +109,7 @@ def _signatures(
     try:
         if has_forms:
             allowed = [dtype for dtype in ALL if dtype in in_general]
-            signatures += signatures_for(variant, allowed, on_gpu) if allowed else []
+            signatures += signatures_for(variant, allowed, device) if allowed else []
         elif needs.dtypes != frozenset() and isinstance(variant, DirectCall):
             answer(for_key("", {}))
         elif needs.dtypes != frozenset():
@@ -166,7 +167,7 @@ def choose(
     selection: Selection,
     allow_missing: bool,
     promotion: Promotion,
-    on_gpu: bool = False,
+    device: Device = "cpu",
     only: Sequence[DType] | None = None,
 ) -> Contents:
     """`only` narrows the dtypes of the operators that have no kernel keys."""
@@ -195,7 +196,7 @@ def choose(
             if (variant := item.make(_result_count(item, demand))) is None:
                 known.remove(name)
                 continue
-            signatures, asked = _signatures(variant, demand, promotion, on_gpu, only)
+            signatures, asked = _signatures(variant, demand, promotion, device, only)
         except OpsmithError as error:
             # Not every dtype suits in-place use, and nobody can annotate a built-in operator.
             implied = name not in selection.operators and name.partition(".")[0].endswith("_")
@@ -211,7 +212,7 @@ def choose(
             backward = Backward(variant)
             if backward.schema.name.qualified not in declared:
                 with suppress(OpsmithError):  # flags default to training, gradient or none
-                    add(backward, _attempt(backward, backward.requests(asked), on_gpu))
+                    add(backward, _attempt(backward, backward.requests(asked), device))
 
     contents.exports = [export for export in exports.values() if export.signatures]
     _name_functions(contents.exports)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opsmith.build.forms import Integers
+from opsmith.build.platforms import Device
 from opsmith.build.requests import Unbuildable
 from opsmith.build.signatures import Signature, backend_for, with_program
 from opsmith.errors import OpsmithError
@@ -47,7 +48,7 @@ class Job(NamedTuple):
     example: int
     only_copies: bool
     targets: tuple[DType | None, ...]  # of the results that are written to an input
-    on_gpu: bool
+    device: Device
 
 
 def _value(given: Any, inputs: tuple[Value, ...]) -> Any:
@@ -90,7 +91,9 @@ def _attempt(job: Job, counts: int) -> tuple[Signature, bool]:
     operands = [arguments.Operand(x.dtype, not x.shape, x.shape is None) for x in job.operands]
     names = [*(f"input{x.index}" for x in job.operands), "integers"]
     definition = define(with_parameters(run, names, []), str(group.signature.name))
-    engine = FunctionEngine(replace(definition, promotion=TORCH, recorded=False, on_gpu=job.on_gpu))
+    engine = FunctionEngine(
+        replace(definition, promotion=TORCH, recorded=False, on_gpu=job.device == "cuda")
+    )
     trace = engine.tracer.for_any(
         (*operands, arguments.Operand(BOOL, False)),
         dict(zip(names, [*shapes, tuple(x.size for x in integers)], strict=True)),
@@ -107,7 +110,7 @@ def _attempt(job: Job, counts: int) -> tuple[Signature, bool]:
         promotion=TORCH.name,
         reached=trace.graph.reached,
     )
-    backend = backend_for(engine, (*(x.shape is None for x in job.operands), False))
+    backend = backend_for(job.device, engine, (*(x.shape is None for x in job.operands), False))
     program = engine.program(trace, dtypes * (dtypes != natural), backend)
     return with_program(signature, program), not lengths
 
@@ -122,7 +125,7 @@ def _outcome(job: Job) -> list[Signature] | OpsmithError:
             return error.with_traceback(None)
         if not finds:
             return [signature, *finders]
-        if job.on_gpu:
+        if job.device == "cuda":
             return Unbuildable("the size of its result depends on the data, which a GPU holds")
         finders.append(signature)
 

@@ -12,6 +12,7 @@ from opsmith.build.aten_forms import EACH, USUAL, forms_by_name
 from opsmith.build.declared import LibraryVariant, Variant
 from opsmith.build.form_programs import Integer, Job, Operand, Tensors, compiled
 from opsmith.build.forms import Axis, Floats, Form, Integers, Reader, Role, Unused
+from opsmith.build.platforms import Device
 from opsmith.build.requests import Slot, number_types
 from opsmith.build.signatures import Arrangement, Fixed, Item, Signature, attempted, number_name
 from opsmith.ir.dtypes import FLOAT64, DType
@@ -166,7 +167,7 @@ def _spelled(value: Any) -> str:
 
 
 def _signature(
-    variant: LibraryVariant, form: Form, chosen: dict[Argument, Any], made: Any, on_gpu: bool
+    variant: LibraryVariant, form: Form, chosen: dict[Argument, Any], made: Any, device: Device
 ) -> Signature:
     """`made` is the dtype of an `out` that stands for a `dtype` argument."""
     call, schema = _Call(form, chosen), variant.schema
@@ -179,7 +180,7 @@ def _signature(
         form.example,
         "=>" in form.pattern,
         tuple(chosen.get(target) for target in variant.destinations),  # type: ignore[arg-type]
-        on_gpu,
+        device,
     )
     signature, *finders = compiled(job)
     outputs, roles, fresh = enumerate(signature.outputs), [], list[Item]()
@@ -235,9 +236,9 @@ def _choices(
                 yield dict(zip(inputs, values, strict=True)), made
 
 
-def signatures_for(variant: Variant, allowed: Sequence[DType], on_gpu: bool) -> list[Signature]:
+def signatures_for(variant: Variant, allowed: Sequence[DType], device: Device) -> list[Signature]:
     assert isinstance(variant, LibraryVariant)
     calls = [
         (form, *choice) for form in forms_of(variant) for choice in _choices(variant, form, allowed)
     ]
-    return attempted(partial(_signature, variant, *call, on_gpu) for call in calls)
+    return attempted(partial(_signature, variant, *call, device) for call in calls)

@@ -49,6 +49,12 @@ _STATE = """\
 UPPER_API size_t @_state_bytes(void);
 UPPER_API @_status @_state_init(void* state);
 """
+_BARE = """\
+/* This build is for a microcontroller. It has no heap and no threads, and any weights are among
+ * its constants. Tensors must be aligned to their dtypes, and an output may overlap an input only
+ * where no copy is needed. A call takes at most this much stack, and at most this workspace, which
+ * you must give it. For an operator whose sizes have no bound, only its `_infer` can say. */
+"""
 _NONE = "Argument{UPPER(NONE)}"
 
 
@@ -133,9 +139,24 @@ def _comment(lines: Sequence[str]) -> str:
     return "/* " + "\n * ".join(line.replace("\\'", "'") for line in safe) + " */"
 
 
-def header(prefix: str, exports: Sequence[Export], has_weights: bool) -> str:
+def workspace_bytes(export: Export) -> int | None:
+    """On a microcontroller, with room to align it. None if a size has no bound."""
+    most = max(own.needs.workspace for s in export.signatures for own in s.programs)
+    return int(most + 63 * (most > 0)) if most < 2**31 else None
+
+
+def _limits(prefix: str, exports: Sequence[Export], stack: int) -> str:
+    names = ((f"{prefix}_{x.function.removesuffix('_out')}".upper(), x) for x in exports)
+    known = ((name, workspace_bytes(export)) for name, export in names)
+    lines = (f"#define {name}_WORKSPACE_BYTES {size}\n" for name, size in known if size is not None)
+    return f"{_BARE}#define {prefix.upper()}_STACK_BYTES {stack}\n{''.join(lines)}"
+
+
+def header(prefix: str, exports: Sequence[Export], has_weights: bool, stack: int = 0) -> str:
+    """`stack` is given for a microcontroller."""
     texts = [_WEIGHTS] * has_weights + [_STATE] * any(export.has_state for export in exports)
     lines = ["", *(text.replace("UPPER", prefix.upper()).replace("@", prefix) for text in texts)]
+    lines += [_limits(prefix, exports, stack)] if stack else []
     for export in exports:
         about = [str(variant.schema) for variant in export.variants]
         about += [

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from opsmith.backends.cpp import string
+from opsmith.backends.cpu.one_lane import OneLane, most_operands
 from opsmith.backends.tables import STEP_KINDS
 from opsmith.build import interface
 from opsmith.build.exports import Export
@@ -16,6 +17,14 @@ from opsmith.ir import dtypes
 
 def _integer(number: int) -> str:
     return str(number) if abs(number) < 2**31 else f"i64({number % 2**64}ull)"
+
+
+def _room(signatures: Sequence[Signature]) -> tuple[int, int]:
+    """The most dimensions and operands that a microcontroller's steps have."""
+    ranks = (max([s.needs.rank, *(x.rank for x in s.items)]) for s in signatures)
+    kernels = (x for s in signatures for x in s.table if isinstance(x, OneLane))
+    operands = (*map(most_operands, kernels), *(s.needs.operands for s in signatures))
+    return 64 if any(s.form for s in signatures) else max([8, *ranks]), max([3, *operands])
 
 
 class _Writer(EntryWriter):
@@ -95,12 +104,17 @@ class _Writer(EntryWriter):
     def config(self, signatures: Sequence[Signature]) -> str:
         steps = {STEP_KINDS[kind] for s in signatures for kind in s.step_kinds}
         steps |= {STEP_KINDS["map"]} if any(s.code for s in signatures) else set()
+        items = [item for s in signatures for item in s.items]
         settings = {
             "API(name)": f"{self.prefix}_##name",
             "UPPER(name)": f"{self.prefix.upper()}_##name",
             "OPSMITH_TARGET": string(self.platform.isas[0].name),
-            "OPSMITH_THREADS": int(not self.platform.is_wasm),
-            "OPSMITH_BACKEND": string("on_cuda.h" if self.platform.gpus else "on_cpu.h"),
+            "OPSMITH_THREADS": int(self.platform.is_linux),
+            "OPSMITH_BARE": int(self.platform.is_bare),
+            "OPSMITH_BACKEND": string(f"on_{self.platform.device}.h"),
+            "OPSMITH_ELEMENTWISE": int(any(not s.code for s in signatures)),
+            "OPSMITH_NUMBERS": int(any(x.is_number for x in items)),
+            "OPSMITH_FIXED": int(any(not x.kinds and (x.fixed or not x.dtype) for x in items)),
             "OPSMITH_WEIGHTS": self.weights.size if self.weights else 0,
             "OPSMITH_STATE": self.weights.state_bytes if self.weights else 0,
             "OPSMITH_FORMS": int(any(s.form for s in signatures)),
@@ -110,9 +124,12 @@ class _Writer(EntryWriter):
             ),
             "OPSMITH_OUTPUTS": max([1, *(len(s.outputs) for s in signatures)]),
             "OPSMITH_STEPS": sum(1 << step for step in steps),
+            "OPSMITH_LEVEL": max(self.platform.levels),
             "OPSMITH_SIZES": self.sizes,
             "OPSMITH_REGISTERS": max([1, *(s.code[0] for s in signatures if s.code)]),
         }
+        if self.platform.is_bare:
+            settings["OPSMITH_RANK"], settings["OPSMITH_OPERANDS"] = _room(signatures)
         levels = ", ".join(map(str, self.platform.levels))
         return "\n".join(
             [
@@ -128,7 +145,8 @@ class _Writer(EntryWriter):
         rows = [row for k, e in enumerate(exports) for row in self.export(e, f"export{k}")]
         if self.weights:
             starts = "".join(f"{{{at}, {source}, {n}}}, " for at, source, n in self.weights.starts)
-            self.lines.append(f"const char kWeightsHeader[65] = {string(self.weights.header())};")
+            own = b"".join(self.weights.parts()) if self.platform.is_bare else self.weights.header()
+            self.lines.append(f"alignas(8) const char kWeightsHeader[] = {string(own)};")
             self.lines.append(f"const StateStart kStateStarts[] = {{{starts}{{}}}};")
         fixed = ", ".join(map(self.fixed_value, self.fixed))
         typed = [

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from opsmith.build.declared import Declared, declared_operators, declared_variants_of
 from opsmith.build.exports import Contents, Export, choose
+from opsmith.build.platforms import Device
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import Captures
@@ -75,7 +76,11 @@ def _mark_written(export: Export, names: Sequence[str]) -> None:
 
 
 def choose_models(
-    paths: Sequence[Path], declared: Mapping[str, Declared], strict: bool, kind: Kind | None
+    paths: Sequence[Path],
+    declared: Mapping[str, Declared],
+    strict: bool,
+    kind: Kind | None,
+    device: Device,
 ) -> tuple[Contents, Models]:
     """An operator for each. They may use those that are `declared`."""
     names = _names(paths)
@@ -96,7 +101,7 @@ def choose_models(
     contents = Contents()
     for name, model, engine in zip(names, models, engines, strict=True):
         wanted = Selection.from_names([f"opsmith::{name}"], training=False)
-        own = choose(declared_variants_of(Function(engine)), wanted, False, TORCH)
+        own = choose(declared_variants_of(Function(engine)), wanted, False, TORCH, device)
         (export,) = own.exports
         _mark_written(export, model.written_names)
         export.has_state = bool(model.held)

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opsmith.backends.cpu.backend import CPU
+from opsmith.backends.cpu.bare import BARE
 from opsmith.backends.cuda.backend import Cuda
-from opsmith.backends.protocol import Backend, Program
+from opsmith.backends.protocol import Backend, Needs, Program
 from opsmith.build.declared import Variant
 from opsmith.build.forms import Role
+from opsmith.build.platforms import Device
 from opsmith.build.requests import Request, Slot, Unbuildable
 from opsmith.errors import OpsmithError
 from opsmith.frontend.promotion import NUMPY
@@ -83,6 +85,7 @@ class Signature:
     code: tuple[int, ...] | None = None  # None for one elementwise kernel
     table: tuple[Any, ...] = ()  # units and constants
     step_kinds: frozenset[str] = frozenset()
+    needs: Needs = Needs()  # noqa: RUF009
     errors: tuple[str, ...] = ()
     text: str = ""
     tensors: tuple[dict[str, Any], ...] = ()  # each input's name, dtype and shape, for the manifest
@@ -178,12 +181,12 @@ class Specialised(NamedTuple):
     trace: Any  # a function's
 
 
-def specialised(variant: Variant, request: Request, on_gpu: bool = False) -> Specialised:
+def specialised(variant: Variant, request: Request, device: Device = "cpu") -> Specialised:
     engine, tensors, keywords = variant.split(request.values)
     engine = engine.following(request.promotion)
-    if on_gpu and isinstance(engine, FunctionEngine):
+    if device == "cuda" and isinstance(engine, FunctionEngine):
         engine = engine.on_gpu
-    elif on_gpu:
+    elif device == "cuda":
         engine = engine.like(replace(engine.definition, on_gpu=True))
     values = [*tensors, *keywords.values()]
     slots = [value for value in values if isinstance(value, Slot)]
@@ -205,8 +208,8 @@ def specialised(variant: Variant, request: Request, on_gpu: bool = False) -> Spe
     return Specialised(engine, arguments, ranks, engine.specialiser.graph(arguments), None)
 
 
-def signature_for(variant: Variant, request: Request, on_gpu: bool) -> Signature:
-    engine, arguments, ranks, graph, trace = specialised(variant, request, on_gpu)
+def signature_for(variant: Variant, request: Request, device: Device) -> Signature:
+    engine, arguments, ranks, graph, trace = specialised(variant, request, device)
     slots = list(ranks)
     given = {a.name: value for a, value in zip(variant.schema.inputs, request.values, strict=True)}
     natural = [Slot(node.dtype) for node in graph.outputs]
@@ -260,7 +263,7 @@ def signature_for(variant: Variant, request: Request, on_gpu: bool) -> Signature
         ),
         bounds=_bounds(dim for shape in shapes.values() for dim in shape),
     )
-    backend = backend_for(engine, tuple(slot.is_number for slot in slots))
+    backend = backend_for(device, engine, tuple(slot.is_number for slot in slots))
     if isinstance(engine, UfuncEngine):
         units, checks = backend.elementwise_code(engine.specialiser.kernel(arguments, outs))
         errors = tuple(_without_folders(check.message) for check in checks)
@@ -269,9 +272,10 @@ def signature_for(variant: Variant, request: Request, on_gpu: bool) -> Signature
     return with_program(signature, engine.program(trace, outs, backend))
 
 
-def backend_for(engine: Engine, on_host: tuple[bool, ...]) -> Backend:
-    definition = engine.definition
-    return Cuda(on_host, definition.allow_tf32) if definition.on_gpu else CPU
+def backend_for(device: Device, engine: Engine, on_host: tuple[bool, ...]) -> Backend:
+    if device == "cuda":
+        return Cuda(on_host, engine.definition.allow_tf32)
+    return BARE if device == "bare" else CPU
 
 
 def with_program(signature: Signature, program: Program) -> Signature:
@@ -280,5 +284,6 @@ def with_program(signature: Signature, program: Program) -> Signature:
         code=tuple(program.code),
         table=tuple(program.table),
         step_kinds=program.step_kinds,
+        needs=program.needs,
         errors=tuple(_without_folders(message) for _, message in program.errors),
     )

@@ -1,14 +1,16 @@
 """Compiles and links a library's sources, and writes the CMake file that does the same."""
 
-import struct
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from platform import libc_ver
 
 from opsmith.backends import cache
-from opsmith.backends.cpu.compiler import CODE_FLAGS, in_parallel
+from opsmith.backends.cpu.compiler import CODE_FLAGS, Compiler, in_parallel
 from opsmith.backends.cpu.targets import X86
 from opsmith.build import torch_source
+from opsmith.build.footprint import Footprint
 from opsmith.build.platforms import Platform, archiver
 from opsmith.build.table_entries import Sources
 
@@ -20,12 +22,9 @@ _FLAGS = (
     *("-fvisibility=hidden", "-ffunction-sections", "-fdata-sections", "-fno-threadsafe-statics"),
 )
 # The pool's threads outlive a dlclose, so the code must too.
-_ELF_LINK = (
-    "-Wl,--gc-sections",
-    "-Wl,--as-needed",
-    "-Wl,-z,nodelete",
-    "-Wl,--no-undefined",
-)
+_ELF_LINK = ("-Wl,--gc-sections", "-Wl,--as-needed", "-Wl,-z,nodelete")
+# An enumeration of one byte reads right whichever size the caller's compiler gives it.
+_BARE = ("-Os", "-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fomit-frame-pointer")
 
 
 @dataclass(frozen=True)
@@ -43,30 +42,15 @@ def parts(prefix: str, platform: Platform, sources: Sources) -> list[Part]:
     # The drivers of reductions and matmul are hot enough to be worth their size.
     level = "-O2" if sources.has_drivers else "-Os"
     runtime = (*shared, level, "-DOPSMITH_RUNTIME", f"-Dopsmith={prefix}_runtime")
+    if platform.is_bare:
+        runtime += (*_BARE, "-Oz")
     found = [Part("runtime", ["library.cpp"], runtime)]
     if torch_source.FILE in sources.files:  # PyTorch's exceptions pass through it
         found.append(Part("torch", [torch_source.FILE], (*runtime, "-fasynchronous-unwind-tables")))
     for isa in platform.isas if sources.kernels else ():
-        found.append(
-            Part(isa.name, sources.kernels, (*isa.flags, f"-Dopsmith={prefix}_{isa.name}"))
-        )
+        flags = (*isa.flags, *_BARE * platform.is_bare, f"-Dopsmith={prefix}_{isa.name}")
+        found.append(Part(isa.name, sources.kernels, flags))
     return found
-
-
-def _sections(content: bytes) -> list[tuple[str, int]]:
-    """The name and size of each part that an object adds to a library."""
-    if not content.startswith(b"\x7fELF"):
-        return [("", len(content))]
-    (start,), (step, count, names) = (
-        struct.unpack_from("<Q", content, 40),
-        struct.unpack_from("<HHH", content, 58),
-    )
-    rows = [struct.unpack_from("<IIQQQQ", content, start + i * step) for i in range(count)]
-    return [
-        (content[(at := rows[names][4] + name) : content.index(0, at)].decode(), size)
-        for name, kind, flags, _, _, size in rows
-        if flags & 2 and kind != 8
-    ]
 
 
 def _batches(files: Sequence[str]) -> list[Sequence[str]]:
@@ -82,8 +66,8 @@ def compile_and_link(
     folder: Path,
     work: Path,
     progress: Progress,
-) -> dict[str, int]:
-    """Builds `folder/src` into `folder`. Returns the code size of each source."""
+) -> Footprint:
+    """Builds `folder/src` into `folder`."""
     compiler, source = platform.compiler(), folder / "src"
     headers = sorted(path for path in source.glob("include/*") if path.name != "config.h")
     common = cache.key(compiler.identity(), *_FLAGS, *(path.read_text() for path in headers))
@@ -101,41 +85,49 @@ def compile_and_link(
         else:
             others = (word for file in files[1:] for word in ("-include", file))
             words = (*part.flags, "-Iinclude", *others, "-c", files[0], "-o", str(target))
-            compiler.run(*_FLAGS, *words, folder=source)
+            compiler.run(
+                *_FLAGS, *["-fstack-size-section"] * platform.is_bare, *words, folder=source
+            )
             cache.write(name, target.read_bytes())
         return target
 
     jobs = [
         (part, own) for part in parts(prefix, platform, sources) for own in _batches(part.files)
     ]
-    sizes, objects = {file: 0 for _, files in jobs for file in files}, []
+    footprint, objects = Footprint(), []
     with in_parallel(compiled, jobs) as paths:
         for (_, files), path in zip(jobs, paths, strict=True):
-            stems = {Path(file).stem: file for file in files}
-            for name, size in _sections(path.read_bytes()):
-                sizes[next((file for stem, file in stems.items() if stem in name), files[0])] += (
-                    size
-                )
+            footprint.add(path.read_bytes(), [x for x in files if x in kernels], platform.is_bare)
             objects.append(path.name)
             progress(len(objects), len(jobs))
 
     (work / "objects").write_text("\n".join(objects))
-    library = platform.library_name(prefix)
-    link: tuple[str, ...] = (
-        "-shared",
-        f"-Wl,-soname,{library}",
-        *_ELF_LINK,
-        "-lm",
-        "-lpthread",
-        "-ldl",
-    )
-    link += ("-Wl,-z,noseparate-code",) * (not compiler.is_zig)  # which only pads the file
+    if not platform.is_bare:
+        _link(compiler, platform, folder / platform.library_name(prefix), work)
+    archiver(compiler).run("rcsD", str(folder / f"lib{prefix}.a"), "@objects", folder=work)
+    return footprint
+
+
+def _link(compiler: Compiler, platform: Platform, library: Path, work: Path) -> None:
+    def link(*flags: str) -> None:
+        compiler.run("@objects", *flags, "-O2", "-s", "-o", str(library), folder=work)
+
     if platform.is_wasm:
         exported = ("-rdynamic", "-Wl,--export=malloc", "-Wl,--export=free")
-        link = ("-mexec-model=reactor", "-Wl,-z,stack-size=1048576", *exported)
-    compiler.run("@objects", *link, "-O2", "-s", "-o", str(folder / library), folder=work)
-    archiver(compiler).run("rcsD", str(folder / f"lib{prefix}.a"), "@objects", folder=work)
-    return sizes
+        return link("-mexec-model=reactor", "-Wl,-z,stack-size=1048576", *exported)
+    shared = ("-shared", f"-Wl,-soname,{library.name}", *_ELF_LINK)
+    link(*shared, "-Wl,--no-undefined", "-lm", "-lpthread", "-ldl")
+    if compiler.is_zig or libc_ver()[0] != "glibc":
+        return
+    # That link found every function, but it asks for this machine's version of each. Against
+    # empty libraries of the same names, it asks for none.
+    names = ["libm.so.6", "libpthread.so.0", "libc.so.6"]
+    names += ["libdl.so.2"] * (b"dlopen" in library.read_bytes())
+    for name in names:
+        empty = ("-shared", "-nostdlib", "-xc", os.devnull, f"-Wl,-soname,{name}")
+        compiler.run(*empty, "-o", name, folder=work)
+    own = ("-nodefaultlibs", "-Wl,--no-as-needed", *names, "-l:libc_nonshared.a", "-lgcc")
+    link(*shared, *own, "-Wl,-z,noseparate-code")  # separate code only pads the file
 
 
 def cmake_lists(prefix: str, platform: Platform, sources: Sources) -> str:
@@ -157,14 +149,14 @@ def cmake_lists(prefix: str, platform: Platform, sources: Sources) -> str:
             f"target_include_directories({target} PRIVATE src/include)",
             f"target_compile_options({target} PRIVATE {' '.join((*_FLAGS, *part.flags))})",
         ]
-    kinds = {f"{prefix}_static": "STATIC"} | ({} if platform.is_wasm else {prefix: "SHARED"})
+    kinds = {f"{prefix}_static": "STATIC"} | ({prefix: "SHARED"} if platform.is_linux else {})
     for target, kind in kinds.items():
         lines += [
             "",
             f"add_library({target} {kind} {' '.join(objects)})",
             f"set_target_properties({target} PROPERTIES OUTPUT_NAME {prefix} LINKER_LANGUAGE C)",
             f"target_include_directories({target} INTERFACE ${{CMAKE_CURRENT_SOURCE_DIR}})",
-            *[f"target_link_libraries({target} PRIVATE m pthread dl)"] * (not platform.is_wasm),
+            *[f"target_link_libraries({target} PRIVATE m pthread dl)"] * platform.is_linux,
             *[f"target_link_options({target} PRIVATE {' '.join(_ELF_LINK)})"] * (kind == "SHARED"),
         ]
     return "\n".join([*lines, ""])

@@ -57,9 +57,12 @@ class Weights:
         digests = self._digest.digest(), self._reading.digest()
         return _HEADER.pack(b"OPSMITHW", FORMAT, self.size, *digests)
 
+    def parts(self) -> list[Any]:
+        return [self.header(), *self._parts]
+
     def save(self, path: Path) -> None:
         with path.open("wb") as file:
-            file.writelines([self.header(), *self._parts])
+            file.writelines(self.parts())
 
     def shares(self) -> Iterator[Share]:
         kinds = defaultdict(list)

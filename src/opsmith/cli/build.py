@@ -3,7 +3,7 @@
 import gc
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from operator import or_
@@ -16,10 +16,11 @@ from rich.progress import Progress
 
 from opsmith.build import builder
 from opsmith.build.declared import declared_variants
-from opsmith.build.exports import choose
+from opsmith.build.exports import Export, choose
 from opsmith.build.folder import check_replaceable
+from opsmith.build.interface import workspace_bytes
 from opsmith.build.models import Models, choose_models
-from opsmith.build.platforms import find_platform
+from opsmith.build.platforms import Platform, find_platform
 from opsmith.cli.schema import Base
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import NUMPY, TORCH
@@ -27,7 +28,10 @@ from opsmith.ir.dtypes import as_dtype
 from opsmith.passes.panels import KINDS
 from opsmith.selection.selection import Selection
 
-_TARGETS = "x86_64, sse2, avx2, avx512, native, aarch64, wasm32, cuda or cuda-sm_XX."
+_TARGETS = (
+    "x86_64, sse2, avx2, avx512, native or aarch64, with -musl after it for that C library; "
+    "wasm32; cortex-m4 or cortex-m55; cuda or cuda-sm_XX."
+)
 
 
 @contextmanager
@@ -74,8 +78,8 @@ def build(
     builder.check_name(name)
     gc.set_threshold(100_000)  # graphs mostly live to the end, so looking for garbage is a waste
     platform = find_platform(target)
-    if torch and (platform.is_wasm or platform.gpus):
-        raise InvalidValueError("--torch does not go with wasm32 or cuda")
+    if torch and (platform.gpus or not platform.is_linux):
+        raise InvalidValueError("--torch does not go with wasm32, cortex-m or cuda")
     only = None if dtypes is None else [as_dtype(text.strip()) for text in dtypes.split(",")]
     check_replaceable(output)
     models = [path for path in sources or [] if path.suffix == ".pt2"]
@@ -87,19 +91,23 @@ def build(
         raise InvalidValueError("--strict is for a model; give an operator `strict=True`")
     if weights is not None and not (models and weights in KINDS):
         raise InvalidValueError(f"--weights is for a model, and is one of {', '.join(KINDS)}")
+    if weights == "int4" and platform.is_bare:
+        raise InvalidValueError("a microcontroller's weights have at least 8 bits; use int8")
     selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
     declared = declared_variants([path for path in sources or [] if path not in models], base)
     used: Models | None
     if models:
         print(f"reading {', '.join(map(str, models))}", file=sys.stderr)
-        contents, used = choose_models(models, declared, strict, KINDS.get(weights or ""))
+        contents, used = choose_models(
+            models, declared, strict, KINDS.get(weights or ""), platform.device
+        )
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(
             "the sources declare no operator of ops.ufunc, ops.compile or a schema"
         )
     else:
         promotion, used = TORCH if torch else NUMPY, None
-        contents = choose(declared, selection, allow_missing, promotion, bool(platform.gpus), only)
+        contents = choose(declared, selection, allow_missing, promotion, platform.device, only)
     for warning in contents.warnings:
         print(f"warning: {warning}", file=sys.stderr)
 
@@ -110,15 +118,35 @@ def build(
     except KeyboardInterrupt:
         print(f"interrupted; {output} is as it was", file=sys.stderr)
         raise
+    _print_sizes(report, platform, contents.exports, used)
+
+
+def _print_sizes(
+    report: builder.Report, platform: Platform, exports: Sequence[Export], used: Models | None
+) -> None:
     blank = "-" if platform.gpus else "shared"  # device code is among the constants
     width = max([8, *(len(operator) for operator, _, _ in report.rows)])
     print(f"{'bytes':>9}  {'operator':{width}}  signature")
     for operator, signature, size in report.rows:
         print(f"{f'{size:,}' if size else blank:>9}  {operator:{width}}  {signature}")
-    print(f"{report.runtime_bytes:>9,}  runtime, tables and constants")
-    print(f"{report.library.stat().st_size:>9,}  {report.library}, for {platform}")
+    for kind, size in report.kernels.most_common() if used else ():
+        print(f"{size:>9,}    of that, {kind}")
+    runtime = report.footprint.runtime.copy()
+    del runtime["weights"]
+    print(f"{runtime.total():>9,}  runtime, tables and constants")
+    for part, size in (+runtime).most_common():
+        print(f"{size:>9,}    of that, {part}")
+    code = runtime.total() + report.kernels.total()
+    size = code if platform.is_bare else report.library.stat().st_size
+    print(f"{size:>9,}  {report.library}, for {platform}")
     for kind, size, error, worst in report.weights:
         errors = f", off by {error:.2%}, and by {worst:.2%} in the worst matrix" * (worst > 0)
         print(f"{size:>9,}  weights in {kind}{errors}")
     if used and used.state.size:
         print(f"{used.state.size:>9,}  each state")
+    if platform.is_bare:
+        print(f"{report.footprint.stack:>9,}  of stack at most")
+        for export in (x for x in exports if workspace_bytes(x)):
+            print(f"{workspace_bytes(export):>9,}  of workspace at most, for {export.function}")
+        if names := report.footprint.outside_functions:
+            print(f"warning: it calls {', '.join(names)}, so link your libm", file=sys.stderr)

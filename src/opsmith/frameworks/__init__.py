@@ -27,6 +27,13 @@ def _cupy_adapter() -> registry.Arrays:
     return adapter
 
 
+@registry.ADAPTERS.loads("jax")
+def _jax_adapter() -> registry.Arrays:
+    from opsmith.frameworks.jax.tensors import adapter
+
+    return adapter
+
+
 @registry.METHODS.loads("torch")
 def _torch_methods() -> registry.Methods:
     from opsmith.frameworks.torch import methods

@@ -89,6 +89,9 @@ class Adapter(ABC):
     @abstractmethod
     def note_written(self, out: Any) -> None: ...
 
+    def has_tangent(self, tensor: Any) -> bool:
+        return False
+
     def is_resizable(self, out: Any) -> bool:
         return False
 
@@ -117,7 +120,7 @@ class Adapter(ABC):
         tensors = [self._accepted(name, tensor) for tensor in (*tensors, *outs)][: len(tensors)]
         keywords = {key: self._accepted(name, value) for key, value in keywords.items()}
         for key in (key for key, value in keywords.items() if framework_of(value)):
-            if self.needs_gradient(keywords[key]):
+            if self.needs_gradient(keywords[key]) or self.has_tangent(keywords[key]):
                 raise ArgumentError(f"{name}: keyword {key} gets no gradient; make it positional")
             if not self.is_on_gpu(keywords[key]):  # there, reading it would wait for the device
                 keywords[key] = keywords[key].item()

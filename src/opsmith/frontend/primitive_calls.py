@@ -11,7 +11,7 @@ from opsmith.frontend.conversion import convert, estimate, from_parts, parts
 from opsmith.frontend.size_calls import on_sizes
 from opsmith.frontend.trace import Wide, current, located
 from opsmith.frontend.value import FUNCTIONS, Value, constant, lift, traced
-from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
+from opsmith.ir.dtypes import BOOL, INT64, UINT64, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import PRIMITIVES, STRICT, WHERE, Primitive, Rule
 
@@ -42,7 +42,7 @@ def operand_type(rule: Rule, values: Sequence[Value]) -> DType:
     if dtype.kind in "fc":
         return dtype
     if rule is Rule.QUOTIENT:
-        return FLOAT64 if weak else promotion.default_float
+        return promotion.quotient(values)
     if rule in (Rule.FLOATING, Rule.PREDICATE):
         return promotion.floating(values)
     if rule is Rule.NUMBER and dtype is BOOL:

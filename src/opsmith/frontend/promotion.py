@@ -77,6 +77,10 @@ class Promotion:
         """The dtype of a Python number that meets no array of its kind."""
         return number
 
+    def quotient(self, operands: Sequence[Typed]) -> DType:
+        """The float that integers are divided in."""
+        return FLOAT64 if all(operand.weak for operand in operands) else self.default_float
+
     def floating(self, operands: Sequence[Typed]) -> DType:
         """The float that a function such as `exp` computes integer operands in."""
         floats = [self.pair(operand.type, FLOAT16) for operand in operands if not operand.weak]
@@ -130,6 +134,32 @@ class TorchPromotion(Promotion):
         return FLOAT64 if all(operand.weak for operand in operands) else self.default_float
 
 
+class JaxPromotion(Promotion):
+    """JAX's rules. Unless `x64` is on, its adapter narrows a result of 64 bits."""
+
+    name = "jax"
+    counts_bools_as = dtypes.INT32
+    wraps_numbers = True
+    pair = TorchPromotion.pair  # type: ignore[assignment]
+
+    def __init__(self, x64: bool) -> None:
+        self.x64, self.default_float = x64, FLOAT64 if x64 else FLOAT32
+
+    def __reduce__(self) -> Any:
+        return jax_rules, (self.x64,)
+
+    def default(self, number: DType) -> DType:
+        narrow = {"f": FLOAT32, "c": COMPLEX64}.get(number.kind, dtypes.INT32)
+        return number if self.x64 else narrow
+
+    def floating(self, operands: Sequence[Typed]) -> DType:
+        is_wide = self.x64 and self.common(operands).size == 8
+        return FLOAT64 if is_wide or all(operand.weak for operand in operands) else FLOAT32
+
+    quotient = floating
+
+
+jax_rules = cache(JaxPromotion)
 NUMPY, TORCH = Promotion(), TorchPromotion()
 torch_rules = cache(TorchPromotion)
 ANY_TORCH_CALL = torch_rules(Ambient("torch", is_guess=True))

@@ -63,7 +63,7 @@ def _accumulated(x: Any, dtype: Any) -> Value:
     x = lift(x)
     if dtype is not None:
         return astype(x, dtype)
-    unsigned = x.type.kind == "u" and current().promotion.name == "numpy"
+    unsigned = x.type.kind == "u" and current().promotion.name != "torch"
     return x if x.type.kind in "fc" else _as(x, UINT64 if unsigned else INT64)
 
 

@@ -12,7 +12,10 @@ from opsmith.errors import error_like
 
 T = TypeVar("T")
 TENSOR_FRAMEWORKS = ("torch", "paddle")
-_ARRAY_TYPES = (("torch", "Tensor"), ("paddle", "Tensor"), ("cupy", "ndarray"))
+_ARRAY_TYPES = {
+    **{("torch", "Tensor"): "torch", ("paddle", "Tensor"): "paddle", ("cupy", "ndarray"): "cupy"},
+    **{("jaxlib", "ArrayImpl"): "jax", ("jax", "Tracer"): "jax"},
+}
 
 
 @contextmanager
@@ -75,7 +78,7 @@ LAZY_CALLS = Registry[Callable[..., Any]]()
 @cache
 def _framework_of(kind: Any) -> str | None:
     homes = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
-    return next((name for name, own in _ARRAY_TYPES if (name, own) in homes), None)
+    return next((name for home, name in _ARRAY_TYPES.items() if home in homes), None)
 
 
 def framework_of(thing: Any) -> str | None:

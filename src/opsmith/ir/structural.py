@@ -390,7 +390,7 @@ class Matmul(Anchor):
         a, b = operands
         return (a.astype(np.float64) if a.dtype.kind == "f" else a) @ b
 
-    def _shared(self, node: Node) -> View | None:
+    def shared(self, node: Node) -> View | None:
         """The view of a weight that the whole batch shares, without the batch."""
         view = node.args[1].op
         if isinstance(view, View) and set(view.sources[:-2]) == {None}:
@@ -398,7 +398,7 @@ class Matmul(Anchor):
         return None
 
     def receiver(self, node: Node, k: int) -> Node:
-        return node.args[1].args[0] if k and self._shared(node) else node.args[k]
+        return node.args[1].args[0] if k and self.shared(node) else node.args[k]
 
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
         a, b = map(m.value, node.args)
@@ -406,7 +406,7 @@ class Matmul(Anchor):
             g = m.converted(g, a.type)
         if k == 0:
             return g @ b.mT
-        if view := self._shared(node):  # one tall product sums over the batch too
+        if view := self.shared(node):  # one tall product sums over the batch too
             return view.derivative(m, b.node, 0, _matrix(m, a, -1).mT @ _matrix(m, g, -1))
         return a.mT @ g
 

@@ -1,14 +1,15 @@
-"""The backward pass of an operator, which is an operator too, and so has one of its own."""
+"""An operator's derivatives, backward and forward. Each is an operator, and so has its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opsmith.frontend.ambient import Ambient, restored
 from opsmith.frontend.body import as_output
+from opsmith.frontend.elementwise import fn
 from opsmith.frontend.gradients import gradients
 from opsmith.frontend.markers import overridden
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value
+from opsmith.frontend.value import Value, as_tuple
 from opsmith.operators.definition import CustomGradient, define, with_parameters
 from opsmith.operators.engine import Engine
 from opsmith.operators.function_engine import FunctionEngine
@@ -21,14 +22,30 @@ def _fresh(name: str, taken: Sequence[str]) -> str:
     return name
 
 
+def _derived(
+    engine: Engine, body: Callable[..., Any], role: str, extra: Sequence[str], elementwise: bool
+) -> Engine:
+    """An operator that takes the `extra` tensors after those of `engine`."""
+    d = engine.definition
+    names = [_fresh(name, list(d.signature.parameters)) for name in extra]
+    with_parameters(body, (*d.tensors, *names), map(d.signature.parameters.__getitem__, d.keywords))
+    definition = define(body, f"{d.qualified_name}_{role}", static=d.static)
+    definition = definition.unrecorded(promotion=d.promotion, allow_tf32=d.allow_tf32)
+    return (UfuncEngine if elementwise else FunctionEngine)(definition, engine.captures)
+
+
 def _make(engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bool) -> Engine:
-    d, count = engine.definition, len(engine.definition.tensors)
+    count = len(engine.definition.tensors)
 
     def body(*tensors: Any, **keywords: Any) -> tuple[Value, ...]:
         current().differentiating += 1
         # Inlined in another body, two arguments may be one value, or one may come from the other.
         own = list(tensors[:count])
         for k in wanted:
+            if elementwise:
+                own[k] = Value(
+                    current().expand(own[k].node, *(x.node for x in tensors)), own[k].weak
+                )
             (own[k],) = overridden([own[k]], [own[k]], lambda g: (g,))
         result = engine.inline(list(own), keywords)
         outputs = [
@@ -37,12 +54,8 @@ def _make(engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bo
         with restored(Ambient()):  # a rule of the user's runs outside autocast
             return gradients(outputs, tensors[count:], [own[k] for k in wanted])
 
-    taken = list(d.signature.parameters)
-    grads = [_fresh(f"grad{k}" if results > 1 else "grad", taken) for k in range(results)]
-    with_parameters(body, (*d.tensors, *grads), map(d.signature.parameters.__getitem__, d.keywords))
-    definition = define(body, f"{d.qualified_name}_backward", static=d.static)
-    definition = definition.unrecorded(promotion=d.promotion, allow_tf32=d.allow_tf32)
-    return (UfuncEngine if elementwise else FunctionEngine)(definition, engine.captures)
+    grads = [f"grad{k}" if results > 1 else "grad" for k in range(results)]
+    return _derived(engine, body, "backward", grads, elementwise)
 
 
 def backward_of(
@@ -53,4 +66,24 @@ def backward_of(
     key = (wanted, results, elementwise, CustomGradient.changes)
     if key not in engine.backwards:
         engine.backwards[key] = _make(engine, wanted, results, elementwise)
+    return engine.backwards[key]
+
+
+def forward_of(engine: Engine, wanted: tuple[int, ...]) -> Engine:
+    """It takes the tensors, a tangent for each `wanted` one, and the keywords. It returns the
+    tangents of the results. The backward pass is linear in its cotangents, and this is the
+    gradient of that pass with respect to them."""
+    count, elementwise = len(engine.definition.tensors), isinstance(engine, UfuncEngine)
+
+    def body(*tensors: Any, **keywords: Any) -> Any:
+        results = as_tuple(engine.inline(list(tensors[:count]), keywords))
+        zeros = [fn.zeros_like(Value(as_output(x))) for x in results]
+        backward = backward_of(engine, wanted, len(zeros), elementwise)
+        cotangents = tuple(range(count, count + len(zeros)))
+        transposed = backward_of(backward, cotangents, len(wanted), elementwise)
+        return transposed.inline([*tensors[:count], *zeros, *tensors[count:]], keywords)
+
+    if (key := (wanted, CustomGradient.changes)) not in engine.backwards:
+        tangents = [f"tangent{k}" for k in wanted]
+        engine.backwards[key] = _derived(engine, body, "forward", tangents, elementwise)
     return engine.backwards[key]

@@ -16,7 +16,7 @@ from opsmith.operators.definition import define, with_parameters
 from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.jit_calls import JitCall
 
-_LIMIT = "has no gradient, and cannot run on a GPU"
+_LIMIT = "has no gradient, and cannot run on a GPU or on JAX's arrays"
 
 
 _TENSOR, _NUMBER = object(), object()

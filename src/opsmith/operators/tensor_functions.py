@@ -83,7 +83,7 @@ def _view(name: str, direct: Callable[..., Any] | None = None) -> Callable[..., 
     on_arrays = direct or getattr(np, name)
 
     def run(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if framework := framework_of(x):
+        if (framework := framework_of(x)) not in (None, "jax"):
             raise ArgumentError(f"{name}: outside an operator, use {framework}'s own view")
         return on_arrays(x, *args, **kwargs)
 

@@ -45,7 +45,11 @@ class UfuncEngine(Engine):
 
     @cached_property
     def on_gpu(self) -> FunctionEngine:
-        """There it is a function of each rank."""
+        return self.as_function.like(replace(self.as_function.definition, on_gpu=True))
+
+    @cached_property
+    def as_function(self) -> FunctionEngine:
+        """It has a program for each rank, which is what a GPU and XLA run."""
         d = self.definition
 
         def body(*tensors: Any, **keywords: Any) -> Any:
@@ -54,7 +58,7 @@ class UfuncEngine(Engine):
         own = define(
             with_parameters(body, d.tensors, d.keywords), d.qualified_name, static=d.static
         )
-        own = own.unrecorded(promotion=d.promotion, on_gpu=True, result_order="all tensors")
+        own = own.unrecorded(promotion=d.promotion, result_order="all tensors")
         return FunctionEngine(own, self.captures)
 
     def _sample(self, dtype: Any, keywords: dict[str, Any]) -> tuple[Argument, ...]:

@@ -36,6 +36,7 @@ class Policy(NamedTuple):
     is_for_gpu: bool = False
     outside_epilogues: Callable[[Graph], set[Node]] = lambda graph: set()  # of a matmul's kernel
     cheap: int = CHEAP
+    is_bare: bool = False  # its loops read weights as they lie
 
 
 def _rank(node: Node) -> int:

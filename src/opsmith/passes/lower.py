@@ -13,6 +13,7 @@ from opsmith.passes.contract import contract
 from opsmith.passes.for_gpu import delay_concats, round_factors
 from opsmith.passes.fuse import Policy, fuse
 from opsmith.passes.kernels import Access, Kernel
+from opsmith.passes.narrow import narrow_weights
 from opsmith.passes.pack import fix_weights, pack_constants
 from opsmith.passes.plan import Plan, make_plan
 from opsmith.passes.ranges import use_ranges
@@ -33,11 +34,13 @@ def lower(
         graph = _after(delay_concats, graph)
         graph = _after(sink_views, graph)
         graph = _after(round_factors, graph)
+    if policy.is_bare:
+        graph = _after(narrow_weights, graph)
     plan = make_plan(graph, fuse(graph, policy), arrays)
     for step in plan.steps if _verifies() else ():
         for part in step.kernel.graphs:
             verify(part, "make_plan")
-    return plan if policy.is_for_gpu else pack_constants(plan)
+    return plan if policy.is_for_gpu or policy.is_bare else pack_constants(plan)
 
 
 def lower_elementwise(graph: Graph, outs: Sequence[DType], access: tuple[Access, ...]) -> Kernel:

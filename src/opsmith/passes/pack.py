@@ -21,21 +21,21 @@ from opsmith.passes.kernels import Product, Standalone
 from opsmith.passes.panels import GROUP, PACKED_BYTES, Kind, Panels, make_panels
 from opsmith.passes.plan import Plan, Step, copy_step
 
-Form = TypeVar("Form", bound=Constant)
+Form = TypeVar("Form")
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])  # as in taps.h
 # Winograd's weights are four times the size. With fewer windows, reading them takes the time saved.
 _WINOGRAD_WINDOWS, _WINOGRAD_CHANNELS = 100, 32
 ASKED = "asked"  # among a constant's forms, the Kind that a model wants it stored as
 
 
-def _form(constant: Constant, key: Any, make: Callable[[], Form]) -> Form:
+def form_of(constant: Constant, key: Any, make: Callable[[], Form]) -> Form:
     """A constant keeps its forms, so every overload shares them."""
     if key not in constant.forms:
         constant.forms[key] = make()
     return constant.forms[key]  # type: ignore[no-any-return]
 
 
-def _is_fixed(node: Node) -> bool:
+def is_fixed(node: Node) -> bool:
     while isinstance(node.op, Rearrangement) or node.op is CONVERT:
         if not all(isinstance(dim, int) for dim in (*node.shape, *getattr(node.op, "starts", ()))):
             return False
@@ -43,11 +43,11 @@ def _is_fixed(node: Node) -> bool:
     return isinstance(node.op, Captured)
 
 
-def _held(node: Node) -> tuple[Constant, Any, Array]:
+def held_by(node: Node) -> tuple[Constant, Any, Array]:
     """The constant that a fixed node comes from, the steps from there, and the node's elements."""
     if isinstance(node.op, Captured):
         return node.op.constant, (), node.op.constant.array
-    constant, steps, array = _held(node.args[0])
+    constant, steps, array = held_by(node.args[0])
     if isinstance(node.op, Rearrangement):
         return constant, (*steps, node.op), node.op.reference(lambda dim: dim, array)
     return constant, (*steps, node.dtype), array.astype(node.dtype.numpy)
@@ -57,9 +57,9 @@ def fix_weights(graph: Graph) -> Graph:
     """A convolution's constant weights become one array, in the order that it reads them."""
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
-        if isinstance(node.op, Convolution) and _is_fixed(w := args[1]):
-            source, steps, array = _held(w)
-            constant = _form(source, steps, lambda: Constant(np.ascontiguousarray(array)))
+        if isinstance(node.op, Convolution) and is_fixed(w := args[1]):
+            source, steps, array = held_by(w)
+            constant = form_of(source, steps, lambda: Constant(np.ascontiguousarray(array)))
             if ASKED in source.forms:
                 constant.forms[ASKED] = source.forms[ASKED]
             args = args[0], Node.of(Captured(constant), (), w.dtype, w.location)
@@ -119,7 +119,7 @@ class _Packer:
         if not kind or sums is not FLOAT32 or (kind.bits and depth < GROUP // 2):
             kind = Kind(layout.dtype)
         key = offset, shape, strides, kind, sums
-        return _form(constant, key, lambda: make_panels(matrix[None], kind, sums))
+        return form_of(constant, key, lambda: make_panels(matrix[None], kind, sums))
 
     def _matmul(self, step: Step, kernel: Product) -> list[Step]:
         left, right, *others = step.reads
@@ -165,7 +165,7 @@ class _Packer:
                 matrix.reshape(-1, count, outputs // count).swapaxes(0, 1), kind, sums
             )
 
-        panels = _form(constant, (count, winograd, kind), make)
+        panels = form_of(constant, (count, winograd, kind), make)
         right, before = self._placed(right, panels), []
         if right.dtype is not sums:
             narrow = Layout.dense(right.address, (panels.array.size,), right.dtype)

@@ -41,7 +41,7 @@ def _zeros(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def _squares(x: Array) -> float:
+def squares(x: Array) -> float:
     return float(np.square(x, dtype=np.float64).sum())
 
 
@@ -56,8 +56,8 @@ def _plain(matrices: Array, kind: Kind, sums: DType) -> Panels:
         panel[:, : part.shape[1]] = part
         if not is_exact:
             wide = part.astype(np.float32)
-            error += _squares(panel[:, : part.shape[1]].astype(np.float32) - wide)
-            energy += _squares(wide)
+            error += squares(panel[:, : part.shape[1]].astype(np.float32) - wide)
+            energy += squares(wide)
     return Panels(panels, kind=kind, error=error, energy=energy)
 
 
@@ -109,7 +109,7 @@ def _quantised(matrix: Array, kind: Kind) -> Panels:
         blocks = own.view(np.uint32).swapaxes(0, 1)
         blocks[..., : COLUMNS // 2] = scales.view(np.uint32).reshape(groups, len(own), -1)
         blocks[..., COLUMNS // 2 :] = np.concatenate(words.reshape(bits, groups, -1, COLUMNS), -1)
-        return _squares(steps * scales.astype(np.float32) - x), _squares(x)
+        return squares(steps * scales.astype(np.float32) - x), squares(x)
 
     with ThreadPoolExecutor(4) as pool:
         error, energy = map(sum, zip(*pool.map(fill, range(0, count, at_once)), strict=True))

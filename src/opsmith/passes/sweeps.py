@@ -152,11 +152,12 @@ class _Splitter:
         varies = tuple(self.operand_varies[operand] for operand in operands)
         return Sweep(graph, tuple(operands), varies, len(part.folds))
 
-    def run(self, length: int | None, along: bool, across: bool) -> Reduction:
+    def run(self, length: int | None, along: bool, across: bool, may_stash: bool) -> Reduction:
         passes, finish = self._assign()
         preparations = self._prepare(passes)
         results = len(self.held)
-        self._stash(passes)
+        if may_stash:
+            self._stash(passes)
         sweeps = tuple(
             replace(
                 self._sweep(part, index),
@@ -181,6 +182,11 @@ class _Splitter:
 
 
 def split_into_sweeps(
-    graph: Graph, varies: tuple[Varies, ...], length: int | None, along: bool, across: bool
+    graph: Graph,
+    varies: tuple[Varies, ...],
+    length: int | None,
+    along: bool,
+    across: bool,
+    may_stash: bool = True,
 ) -> Reduction:
-    return _Splitter(graph, varies).run(length, along, across)
+    return _Splitter(graph, varies).run(length, along, across, may_stash)

@@ -35,6 +35,7 @@ class LoopWriter:
 
     streams = True
     cols = "tile->cols"
+    vector_bytes = "kVectorBytes"
 
     def __init__(self, kernel: Kernel, first_check: int = 0, unroll: int = 4) -> None:
         self.graph, self.access, self.first_check = kernel.graph, kernel.access, first_check
@@ -140,7 +141,7 @@ class LoopWriter:
         once = Scope("s", str(16 // once_width), once_width)
         scope = Scope("r", "N", self.width)
         lines = [
-            f"constexpr int N = kVectorBytes / {self.width};",
+            f"constexpr int N = {self.vector_bytes} / {self.width};",
             f"const i64 rows = tile->rows, cols = {self.cols};",
             "const bool fetches = tile->fetches;",
             f"const Stream stream{{{'tile->stream' if self.streams else 'false'}}};",

@@ -53,6 +53,15 @@ def _combine(sweep: Sweep) -> Kernel:
     return Kernel(Graph(inputs, outputs), (Access.ELEMENT,) * (3 * len(folds)))
 
 
+def kept_kernel(part: Sweep) -> Kernel:
+    """For a pass over the kept positions alone."""
+    access = (
+        Access.ELEMENT if varies or k >= len(part.graph.inputs) else Access.SCALAR
+        for k, varies in enumerate(part.varies)
+    )
+    return Kernel(part.graph, tuple(access))
+
+
 def _bytes(name: str, values: tuple[int, ...]) -> str:
     return f"static const u8 {name}[] = {{{', '.join(map(str, values))}}};"
 
@@ -67,11 +76,7 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
     def over_kept(part: Sweep | None, label: str, first_check: int = 0) -> str:
         if part is None:
             return "{}"
-        access = (
-            Access.ELEMENT if varies or k >= len(part.graph.inputs) else Access.SCALAR
-            for k, varies in enumerate(part.varies)
-        )
-        define(LoopWriter(Kernel(part.graph, tuple(access)), first_check, unroll=1), label)
+        define(LoopWriter(kept_kernel(part), first_check, unroll=1), label)
         lines.append(_bytes(f"{label}_operands", part.operands))
         return f"{{{label}, {label}_operands}}"
 

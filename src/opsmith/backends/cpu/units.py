@@ -7,6 +7,7 @@ from opsmith.backends import headers
 from opsmith.backends.cpp import element_type, storage_type
 from opsmith.backends.cpu import expressions
 from opsmith.backends.cpu.loop import LoopWriter
+from opsmith.backends.cpu.one_lane import OneLane, one_lane_definition
 from opsmith.backends.cpu.reduction import reduction_definition
 from opsmith.backends.headers import Need
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
@@ -67,8 +68,17 @@ class Winograd:
     dtype: DType
 
 
-InnerLoops = Gemm | Quantised | Depthwise | Winograd
-Unit = Kernel | Reduction | Product | InnerLoops | Softmax | Template | Unpack
+@dataclass(frozen=True)
+class Dot:
+    """A microcontroller's whole inner loop of a matmul or a convolution."""
+
+    left: DType
+    right: DType
+    sums: DType
+
+
+InnerLoops = Gemm | Quantised | Depthwise | Winograd | Dot
+Unit = Kernel | OneLane | Reduction | Product | InnerLoops | Softmax | Template | Unpack
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
 
@@ -76,6 +86,13 @@ def c_type(unit: Unit) -> str:
     """The struct of abi.h that describes it."""
     names = {Product: "Matmul", Softmax: "Attention", Template: "Routine", Unpack: "Routine"}
     return names.get(type(unit), type(unit).__name__)
+
+
+def kind_of(unit: Unit) -> str:
+    """What a build's report counts it as."""
+    own = unit.kernel if isinstance(unit, OneLane) else unit
+    names = {Kernel: "elementwise loops", Reduction: "reductions", Product: "epilogues"}
+    return names.get(type(own), "inner loops")
 
 
 def _sums(dtype: DType) -> str:
@@ -92,6 +109,12 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     """The headers that it needs, and the lines that define a constant called `name`."""
     if isinstance(unit, Kernel):
         return expressions.headers(unit.graph.nodes()), LoopWriter(unit).definition(name)
+    if isinstance(unit, OneLane):
+        nodes = (node for part in unit.kernel.graphs for node in part.nodes())
+        return expressions.headers(nodes), one_lane_definition(unit, name)
+    if isinstance(unit, Dot):
+        types = f"{_sums(unit.sums)}, {storage_type(unit.left)}, {storage_type(unit.right)}"
+        return {"dot.h"}, [f"static constexpr Dot {name} = make_dot<{types}>();"]
     if isinstance(unit, Gemm):
         stored = _sums(unit.sums) if unit.stored is unit.sums else storage_type(unit.stored)
         types = f"{_sums(unit.sums)}, {stored}"
@@ -162,7 +185,7 @@ def element_sizes(unit: Unit) -> set[int]:
         return {unit.stored.size, unit.sums.size}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
-    if isinstance(unit, Template | Unpack | Quantised | Depthwise | Winograd):
+    if isinstance(unit, Template | Unpack | Quantised | Depthwise | Winograd | Dot | OneLane):
         return set()
     if isinstance(unit, Product):
         return {unit.a.size, *element_sizes(unit.epilogue)}

@@ -32,7 +32,7 @@ class _Context:
         self.constants = tensors
 
     def save_for_forward(self, *tensors: Any) -> None:
-        """There is no forward mode."""
+        """Forward mode follows from `backward`."""
 
     def set_materialize_grads(self, value: bool) -> None:
         """Zeros do for None."""

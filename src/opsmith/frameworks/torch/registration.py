@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -35,6 +36,7 @@ class Registered:
 registered: dict[Any, Registered] = {}  # the functional overloads
 _handles: dict[str, list[Any]] = {}  # all that `register` gave for a name
 _libraries: dict[str, tuple[Engine | None, Any]] = {}  # PyTorch forgets one that nobody holds
+_names: set[str] = set()  # of every variant
 _public: dict[Engine, Any] = {}
 _private: dict[tuple[Any, ...], Any] = {}
 
@@ -48,6 +50,7 @@ def _define(library: Any, schema: Schema, *tags: str) -> tuple[Any, str]:
     known = [
         getattr(torch.Tag, tag) for tag in ("pt2_compliant_tag", *tags) if hasattr(torch.Tag, tag)
     ]
+    _names.add(f"{schema.name.namespace}::{schema.name.operator}")
     library.define(str(schema).partition("::")[2], tags=known)
     return _overload(schema), str(schema.name).partition("::")[2]
 
@@ -137,6 +140,24 @@ def _keep_inductor_off_out(library: Any, schema: Schema, engine: Engine, unpack:
     lower(lowering.fallback_handler(twin))
 
 
+@cache
+def _keep_out_of_cache() -> None:
+    """A backward operator is defined when it is traced, so a trace from PyTorch's disk cache would
+    not find it. PyTorch has no way to say that of one operator, so its check is wrapped."""
+    module: Any = import_module("torch._functorch._aot_autograd.autograd_cache")
+    check = module.check_cacheable
+
+    def check_ours_too(graph: torch.fx.GraphModule) -> None:
+        graphs = (x.graph for x in graph.modules() if isinstance(x, torch.fx.GraphModule))
+        for node in (node for own in graphs for node in own.nodes):
+            packet = getattr(node.target, "overloadpacket", node.target)
+            if (name := getattr(packet, "_qualified_op_name", None)) in _names:
+                raise module.BypassAOTAutogradCache(f"{name} is an operator of opsmith")
+        check(graph)
+
+    module.check_cacheable = check_ours_too
+
+
 def register(operator: Operator[Engine]) -> Any:
     """Defines each of `operator.schemas` under `torch.ops`, and returns what has its name there.
 
@@ -173,8 +194,7 @@ def register(operator: Operator[Engine]) -> Any:
             else:
                 _public[functional] = _define_functional(library, schema, functional, unpack, True)
                 _keep_inductor_off_out(library, schema, functional, unpack)
-        # A backward operator is defined when it is traced, so a cached trace would not find it.
-        import_module("torch._functorch.config").enable_autograd_cache = False  # type: ignore[attr-defined]
+        _keep_out_of_cache()
         torch.compiler.allow_in_graph(operator)  # type: ignore[no-untyped-call]
         for handle in handles:  # or they would point at what was destroyed
             torch._ops._refresh_packet(handle)  # type: ignore[no-untyped-call]

@@ -21,7 +21,9 @@ from opsmith.frontend.promotion import Promotion, torch_rules
 from opsmith.frontend.value import as_tuple
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import BFLOAT16
+from opsmith.operators.backward import forward_of
 from opsmith.operators.engine import Engine
+from opsmith.operators.outputs import from_tuple
 
 DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -56,6 +58,11 @@ def _dispatched(engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]
     return registration.dispatch(engine, tensors, keywords)
 
 
+def _saved(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+    return [other if saved is None else saved for saved, other in pairs]
+
+
 class Call(torch.autograd.Function):
     @staticmethod
     def forward(engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
@@ -67,15 +74,22 @@ class Call(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.engine, ctx.keywords, *tensors = inputs
         ctx.others = [None if isinstance(x, torch.Tensor) else x for x in tensors]
-        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in tensors))
+        saved = [x if isinstance(x, torch.Tensor) else None for x in tensors]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-        tensors = [other if saved is None else saved for saved, other in pairs]
         needed = ctx.needs_input_grad[2:]
-        return None, None, *run_backward(ctx.engine, tensors, ctx.keywords, needed, grads)
+        return None, None, *run_backward(ctx.engine, _saved(ctx), ctx.keywords, needed, grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *given: Any) -> Any:
+        tangents = {k: x for k, x in enumerate(given[2:]) if x is not None}
+        forward = forward_of(ctx.engine, tuple(tangents))
+        found = as_tuple(forward(*_saved(ctx), *tangents.values(), **ctx.keywords))
+        return from_tuple([x if x.is_floating_point() or x.is_complex() else None for x in found])
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], engine: Engine, keywords: Any, *tensors: Any) -> Any:
@@ -127,6 +141,9 @@ class TorchAdapter(Adapter):
 
     def needs_gradient(self, tensor: torch.Tensor) -> bool:
         return tensor.requires_grad and torch.is_grad_enabled()
+
+    def has_tangent(self, tensor: torch.Tensor) -> bool:
+        return _has_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
 
     def is_leaf(self, tensor: torch.Tensor) -> bool:
         return (tensor if tensor._base is None else tensor._base).is_leaf

@@ -219,6 +219,7 @@ PyObject* run_elementwise(const Target& target, Call& call);
 
 // on_cpu.cpp and on_cuda.cpp. The same for a program, and Ellipsis if it is for other shapes.
 PyObject* run_on_cpu(const Target& target, Call& call);
+int run_on_buffers(const i64* call, void* const* buffers);
 char* thread_scratch(Host&, i64 bytes);
 void trim_scratch();
 void poll_signals(Host& host);

@@ -37,6 +37,8 @@ PyObject* set_thread_count(PyObject*, PyObject* count) {
 
 PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level()); }
 
+PyObject* buffer_runner(PyObject*, PyObject*) { return PyLong_FromVoidPtr((void*)run_on_buffers); }
+
 PyMethodDef functions[] = {
     {"set_dtypes", set_dtypes, METH_O, nullptr},
     {"watch_jobs", watch_jobs, METH_O, nullptr},
@@ -51,6 +53,7 @@ PyMethodDef functions[] = {
     {"dispatcher_of", dispatcher_of, METH_O, nullptr},
     {"empty", empty, METH_VARARGS, nullptr},
     {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
+    {"buffer_runner", buffer_runner, METH_NOARGS, nullptr},
     {"make_ufunc", make_ufunc, METH_VARARGS, nullptr},
     {"add_loop", add_loop, METH_VARARGS, nullptr},
     {},

@@ -1,6 +1,7 @@
 // Runs a program on the CPU, with this thread's memory, and lets Ctrl-C stop it.
 #include "program_call.h"
 
+#include <cfenv>
 #include <chrono>
 #include <cstdlib>
 
@@ -40,18 +41,38 @@ class Arena {
 
 thread_local Arena workspace, scratch;
 
+int execute_on(Host& host, const Run& run) {
+  CpuSteps steps{host};
+  char* memory = workspace.reserve(run.workspace_bytes);
+  const int status = memory ? run.execute(steps, memory) : kNoMemory;
+  workspace.trim();
+  scratch.trim();
+  return host.stopped ? kStopped : status;
+}
+
 struct OnCpu {
   const ProgramCall& caller;
   Host host;
 
   int execute(const Run& run) {
     Unlocked unlocked(caller.cost());
-    CpuSteps steps{host};
-    char* memory = workspace.reserve(run.workspace_bytes);
-    const int status = memory ? run.execute(steps, memory) : kNoMemory;
-    workspace.trim();
-    scratch.trim();
-    return host.stopped ? kStopped : status;
+    return execute_on(host, run);
+  }
+};
+
+// A call whose shapes were settled ahead of time, on memory that another runtime owns.
+struct OnBuffers {
+  int input_count, output_count;
+  Array arrays[kMaxArguments];
+
+  int inputs() const { return input_count; }
+  int outputs() const { return output_count; }
+  const Array& input(int k) const { return arrays[k]; }
+  const Array* place(int index, const Output&) const { return arrays + input_count + index; }
+
+  int execute(const Run& run) const {
+    Host host{own_host.threads, own_host.share, own_host.scratch};
+    return execute_on(host, run);
   }
 };
 
@@ -80,6 +101,28 @@ void poll_signals(Host& host) {
   PyGILState_Release(lock);
   swap();
   last = Clock::now();
+}
+
+// `call` has the program, the counts of its inputs and outputs, and for each of those its rank, an
+// element's size, its shape and its strides. Any thread may call this, without the GIL.
+int run_on_buffers(const i64* call, void* const* buffers) {
+  const Program& program = *(const Program*)call[0];
+  OnBuffers own;
+  own.input_count = call[1];
+  own.output_count = call[2];
+  const i64* words = call + 3;
+  for (int k = 0; k < call[1] + call[2]; k++, words += 2 + 2 * words[0])
+    own.arrays[k] = {(char*)buffers[k], int(words[0]), int(words[1]), words + 2,
+                     words + 2 + words[0]};
+  std::unique_ptr<i64[]> registers(new i64[program.register_count()]);
+  Run run(program, registers.get());
+  // XLA's threads flush subnormals, and any thread of ours that they start would do so for good.
+  std::fenv_t theirs;
+  std::fegetenv(&theirs);
+  std::fesetenv(FE_DFL_ENV);
+  const int status = run_program(run, own, &own);
+  std::fesetenv(&theirs);
+  return status;
 }
 
 PyObject* run_on_cpu(const Target& target, Call& call) {

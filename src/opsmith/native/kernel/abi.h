@@ -23,8 +23,12 @@ using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
 
-constexpr int kMaxRank = 64;
-constexpr int kMaxOperands = 64;
+// A microcontroller's library has only as much room for these as its steps take.
+#ifndef OPSMITH_RANK
+#define OPSMITH_RANK 64
+#define OPSMITH_OPERANDS 64
+#endif
+constexpr int kMaxRank = OPSMITH_RANK, kMaxOperands = OPSMITH_OPERANDS;
 
 // What a loop works on: `rows` runs of `cols` adjacent elements, at any alignment.
 // The runtime copies an operand of another layout through a buffer.
@@ -223,6 +227,22 @@ struct Attention {
   f64 scale;
   int mask_size;  // of an element, or 0 if there is no mask
   bool causal;
+};
+
+// A microcontroller's kernel. Each loop takes a tile of one column.
+struct OneLane {
+  const struct Pass {
+    Loop loop;
+    const u8* operands;  // indices into the arrays, and then the running results
+    u8 count;
+    bool sweeps;  // it runs over the folded loops
+  }* passes;
+  int count;
+};
+
+struct Dot {
+  void (*add)(char* total, const char* a, int a_step, const char* b, int b_step, int count);
+  u8 left_size, right_size;
 };
 
 // A run of elements of each operand, at any strides.

@@ -257,7 +257,8 @@ template <class V> OPS_INLINE V sqrt(V v) {
 #elif defined(__aarch64__)
   OPS_ASM(V, "fsqrt %0.4s, %1.4s", "fsqrt %0.2d, %1.2d", "=w"(x) : "w"(x));
 #else
-  for (int i = 0; i < kLanes<V>; i++) x[i] = __builtin_sqrt(x[i]);
+  for (int i = 0; i < kLanes<V>; i++)
+    x[i] = kSize<V> == 4 ? __builtin_sqrtf(x[i]) : __builtin_sqrt(x[i]);
 #endif
   return resize<kLanes<V>>(x);
 }

@@ -1,6 +1,8 @@
 // Memory that a call of a built library allocates for itself.
 #pragma once
+#if !OPSMITH_BARE
 #include <stdlib.h>
+#endif
 #if defined(__linux__)
 #include <sys/mman.h>
 #endif
@@ -9,6 +11,11 @@
 
 namespace opsmith {
 
+#if OPSMITH_BARE
+struct Block {
+  char* reserve(i64) { return nullptr; }
+};
+#else
 // A block from malloc, at a multiple of 64 bytes. One that is not large may be kept for the next
 // call, since faulting in fresh pages takes longer than many kernels do.
 class Block {
@@ -42,5 +49,6 @@ class Block {
   i64& size() { return *(i64*)data_; }
   char *data_ = nullptr, **kept_ = nullptr;
 };
+#endif
 
 }  // namespace opsmith

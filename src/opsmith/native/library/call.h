@@ -38,7 +38,9 @@ class Call {
       signature_ = s;
       items_.arrange(*s, arrays_);
       int status = has_form() ? apply_form() : 0;
-      if (!status) status = OPSMITH_STEPS && s->code ? call_program() : call_elementwise();
+      if (!status)
+        status = !OPSMITH_ELEMENTWISE || (OPSMITH_STEPS && s->code) ? call_program()
+                                                                    : call_elementwise();
       if (status != kOtherShapes) return (Status)status;
     }
     return refuse(furthest);
@@ -113,7 +115,8 @@ class Call {
     if (unfit_) message.add("%s, so ", unfit_);
     items_.describe(message.add(unfit_ ? "the shapes of (" : "the library was not built for ("));
     if (unfit_) return message.add(") do not fit %s", op_.built);
-    message.add(OPSMITH_WEIGHTS
+    message.add(OPSMITH_BARE ? ")"
+                : OPSMITH_WEIGHTS
                     ? "). Convert the inputs, or export the model again with such inputs"
                     : "). To add it, record such a call with `opsmith trace`, or add its kernel "
                       "key to the selection, and build again");
@@ -126,13 +129,13 @@ class Call {
     if (shapes_) {
       shapes_[index].dtype = dtype.dlpack();
       shapes_[index].ndim = wanted.rank;
-      memcpy(shapes_[index].shape, wanted.shape, wanted.rank * sizeof(i64));
+      __builtin_memcpy(shapes_[index].shape, wanted.shape, wanted.rank * sizeof(i64));
     }
     i64 bytes = dtype.bits / 8;
     bool overflows = false;
     for (int d = wanted.rank - 1; d >= 0; d--) {
       planned_strides_[d] = bytes;
-      overflows |= __builtin_mul_overflow(bytes, wanted.shape[d], &bytes);
+      overflows |= product_overflows(bytes, wanted.shape[d], &bytes);
     }
     output(index) = {nullptr, wanted.rank, 0, wanted.shape, planned_strides_};
     const bool matters = workspace_bytes_ && signature_->code;
@@ -163,7 +166,7 @@ class Call {
   Status redirect(int index) {
     if (!Backend::kCopiesOutputs)
       return say(UPPER(BAD_ARGUMENT))
-          .add("on CUDA, this output must be in C order and must not overlap an input");
+          .add("on this target, output %d must be in C order and must not overlap an input", index);
     Array& array = output(index);
     const i64 head = aligned(8 * array.rank);
     char* memory = copies_[index].reserve(head + (i64)array.count() * array.size);
@@ -177,7 +180,7 @@ class Call {
 
   void copy_back() {
     for (int i = 0; Backend::kCopiesOutputs && i < outputs(); i++) {
-      if (given_[i].data == output(i).data || given_[i].count() == 0) continue;
+      if (given_[i].data == output(i).data || given_[i].is_empty()) continue;
       broadcast(given_ + i, 1, space_);
       given_[i].add_to(space_);
       while (space_.rank < 2) space_.insert_unit(space_.rank);
@@ -242,8 +245,9 @@ class Call {
       if (workspace_bytes_) *workspace_bytes_ = workspace_for(run);
       return UPPER(OK);
     }
-    if (status != kNoMemory || !context_ || !context_->workspace) return finish(status);
-    const size_t given = context_->workspace_bytes, needed = workspace_for(run);
+    const bool has_workspace = context_ && context_->workspace;
+    if (status != kNoMemory || !(has_workspace || OPSMITH_BARE)) return finish(status);
+    const size_t given = has_workspace ? context_->workspace_bytes : 0, needed = workspace_for(run);
     if (needed <= given) return finish(status);
     return say(UPPER(NO_MEMORY))
         .add("the workspace has %zu bytes, but these shapes need %zu, as `_infer` says", given,
@@ -313,7 +317,9 @@ const API(operator) * API(operator_at)(size_t index) {
 
 const API(operator) * API(find)(const char* name) {
   for (const auto* op = opsmith::kOperators; name && op->name; op++)
-    if (!strcmp(op->name, name) || !strcmp(strchr(op->name, ':') + 2, name)) return op;
+    if (!__builtin_strcmp(op->name, name) ||
+        !__builtin_strcmp(__builtin_strchr(op->name, ':') + 2, name))
+      return op;
   opsmith::Message(UPPER(NOT_BUILT), name ? name : "null").add("the library has no such operator");
   return nullptr;
 }

@@ -204,7 +204,7 @@ class Viewer {
 
   bool view_input(const Role& role, Array& array, View& view) {
     int own[Group::kLengths], rank = rank_of(role, lengths_);
-    memcpy(own, lengths_, sizeof own);
+    __builtin_memcpy(own, lengths_, sizeof own);
     bool may_lack = role.count;  // leading dimensions
     for (const Group* group = role.groups; group < role.groups + role.count; group++) {
       may_lack &= !!(group->flags & Group::kStretches);

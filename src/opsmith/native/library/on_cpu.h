@@ -70,7 +70,8 @@ class Backend : Host {
     if (count) return count;
     const char* chosen = getenv("OPSMITH_NUM_THREADS");
     cpu_set_t cores;
-    if (!chosen || (count = atoi(chosen)) < 1)
+    // A recent glibc turns `atoi` into a function that older ones lack.
+    if (!chosen || (count = max(0.0, min<f64>(kMaxThreads, atof(chosen)))) < 1)
       count = sched_getaffinity(0, sizeof cores, &cores) ? sysconf(_SC_NPROCESSORS_ONLN)
                                                          : CPU_COUNT(&cores);
     __atomic_store_n(&known, count = max(1, min(count, kMaxThreads)), __ATOMIC_RELAXED);

@@ -43,6 +43,11 @@ struct Export {
 
 extern const Argument kFixedValues[];
 
+// On a 32-bit processor each of these is a long run of instructions.
+__attribute__((noinline)) inline bool product_overflows(i64 a, i64 b, i64* product) {
+  return __builtin_mul_overflow(a, b, product);
+}
+
 inline bool is_whole(f64 x) { return x > -0x1p63 && x < 0x1p63 && x == (f64)(i64)x; }
 
 inline bool equals(const Argument& given, const Argument& fixed) {
@@ -53,10 +58,10 @@ inline bool equals(const Argument& given, const Argument& fixed) {
                  : given.kind == fixed.kind && given.integer == fixed.integer;
     case UPPER(FLOAT):
       return (given.kind == fixed.kind || given.kind == UPPER(NUMBER)) &&
-             !memcmp(&given.real, &fixed.real, sizeof(f64));
+             !__builtin_memcmp(&given.real, &fixed.real, sizeof(f64));
     case UPPER(STRING):
       return given.kind == fixed.kind &&
-             !strcmp((const char*)given.pointer, (const char*)fixed.pointer);
+             !__builtin_strcmp((const char*)given.pointer, (const char*)fixed.pointer);
     case UPPER(DTYPE):
       return given.kind == fixed.kind &&
              dtype_index(*(const DLDataType*)given.pointer) == fixed.integer;
@@ -65,7 +70,7 @@ inline bool equals(const Argument& given, const Argument& fixed) {
     case UPPER(INTS):
     case UPPER(FLOATS):
       return given.kind == fixed.kind && given.integer == fixed.integer &&
-             (!fixed.integer || !memcmp(given.pointer, fixed.pointer, 8 * fixed.integer));
+             (!fixed.integer || !__builtin_memcmp(given.pointer, fixed.pointer, 8 * fixed.integer));
     default:
       return given.kind == fixed.kind;
   }
@@ -82,7 +87,7 @@ class Items {
       return Message(UPPER(BAD_ARGUMENT), op.name)
           .add("takes %zu arguments, not %zu", wanted, arguments ? count : 0);
     const char* name = op.parameters;
-    for (size_t k = 0; k < count; k++, name += strlen(name) + 1) {
+    for (size_t k = 0; k < count; k++, name += __builtin_strlen(name) + 1) {
       const char* problem = add(arguments[k], name, with_data, backend);
       for (i64 i = 0; !problem && arguments[k].kind == UPPER(TENSORS) && i < arguments[k].integer;
            i++)
@@ -105,7 +110,8 @@ class Items {
     for (int k = 0; k < count; k++) {
       const Expected& expected = signature.expected[k];
       Item& item = items_[k];
-      if (expected.kind == Expected::kNumber && item.given.kind != UPPER(TENSOR)) {
+      if (OPSMITH_NUMBERS && expected.kind == Expected::kNumber &&
+          item.given.kind != UPPER(TENSOR)) {
         bool integer = item.given.kind == UPPER(INT);
         if (expected.dtype == kInt64)
           item.number.integer = integer ? item.given.integer : (i64)item.given.real;
@@ -172,15 +178,16 @@ class Items {
 
   static bool fits(const Item& item, const Expected& expected) {
     const Argument& given = item.given;
-    if (expected.kind == Expected::kFixed) return equals(given, kFixedValues[expected.fixed]);
-    if (expected.kind == Expected::kAnyOf) return expected.fixed >> given.kind & 1;
+    if (OPSMITH_FIXED && expected.kind == Expected::kFixed)
+      return equals(given, kFixedValues[expected.fixed]);
+    if (OPSMITH_FORMS && expected.kind == Expected::kAnyOf) return expected.fixed >> given.kind & 1;
     if (given.kind == UPPER(TENSOR)) {
       int rank = item.array.rank;
       return item.dtype == expected.dtype &&
              (expected.rank == Expected::kAnyRank ||
               (expected.rank == Expected::kHasDims ? rank > 0 : rank == expected.rank));
     }
-    if (expected.kind != Expected::kNumber) return false;
+    if (!OPSMITH_NUMBERS || expected.kind != Expected::kNumber) return false;
     if (expected.dtype == kInt64)
       return given.kind == UPPER(INT) || (given.kind == UPPER(NUMBER) && is_whole(given.real));
     return given.kind == UPPER(FLOAT) || given.kind == UPPER(NUMBER) || given.kind == UPPER(INT);
@@ -207,9 +214,10 @@ class Items {
 
     const DLTensor& tensor = *(const DLTensor*)given.pointer;
     if (const char* problem = backend.admit(tensor, with_data)) return problem;
-    if (tensor.ndim < 0 || tensor.ndim > UPPER(MAX_RANK) ||
+    if (tensor.ndim < 0 || tensor.ndim > min(kMaxRank, UPPER(MAX_RANK)) ||
         tensor.ndim > kMaxStrides - stride_count_)
-      return "has a rank that is negative or over 32";
+      return OPSMITH_BARE ? "has a rank that is negative or too high"
+                          : "has a rank that is negative or over 32";
     if (tensor.ndim && !tensor.shape) return "has a null shape";
     item.dtype = dtype_index(tensor.dtype);
     i64 *strides = strides_ + stride_count_, size = tensor.dtype.bits / 8, dense = size, span = 0,
@@ -219,21 +227,21 @@ class Items {
       if (tensor.shape[d] < 0) return "has a negative size";
       strides[d] = tensor.shape[d] > 1 ? dense : 0;
       bool overflows = tensor.strides && tensor.shape[d] > 1 &&
-                       __builtin_mul_overflow(tensor.strides[d], size, &strides[d]);
-      overflows |= __builtin_mul_overflow(dense, max<i64>(tensor.shape[d], 1), &dense) ||
-                   __builtin_mul_overflow(strides[d], tensor.shape[d], &reach);
+                       product_overflows(tensor.strides[d], size, &strides[d]);
+      overflows |= product_overflows(dense, max<i64>(tensor.shape[d], 1), &dense) ||
+                   product_overflows(strides[d], tensor.shape[d], &reach);
       if (overflows || reach < -kMaxBytes || reach > kMaxBytes ||
           (span += max(reach, -reach)) > kMaxBytes)
         return "is too large";
     }
     item.array = {tensor.data ? (char*)tensor.data + tensor.byte_offset : (char*)strides_,
                   tensor.ndim, (int)size, (const i64*)tensor.shape, strides};
-    lacks_data |= !tensor.data && item.array.count() > 0;
+    lacks_data |= !tensor.data && !item.array.is_empty();
     return with_data && lacks_data ? "has null data" : nullptr;
   }
 
   static constexpr int kMaxStrides = 8 * kMaxItems;
-  static constexpr i64 kMaxBytes = i64(1) << 60;
+  static constexpr i64 kMaxBytes = i64(1) << (OPSMITH_BARE ? 30 : 60);
   Item items_[kMaxItems];
   i64 strides_[kMaxStrides];
   int stride_count_ = 0;

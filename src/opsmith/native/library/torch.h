@@ -24,6 +24,7 @@ struct Entry {
   const i8* results;
   int result_count;
   bool returns_arguments;
+  bool has_meta;  // the others get fake kernels from torch_rules.py
 };
 
 #define OPS_TORCH_FUNCTIONS(X)                                                                    \
@@ -41,6 +42,7 @@ struct Entry {
     Handle*)                                                                                      \
   X(aoti_torch_new_tensor_handle, Handle, Handle*)                                                \
   X(aoti_torch_delete_tensor_object, Handle)                                                      \
+  X(aoti_torch_device_type_meta, void)                                                            \
   X(torch_list_size, Handle, size_t*)                                                             \
   X(torch_list_get_item, Handle, size_t, Word*)                                                   \
   X(torch_delete_list, Handle)                                                                    \
@@ -82,7 +84,8 @@ class Boxed {
   }
 
   // Returns what went wrong, or null.
-  const char* run(const Entry& entry, const API(operator) & op, Word* stack) {
+  const char* run(const Entry& entry, const API(operator) & op, Word* stack, bool is_meta) {
+    is_meta_ = is_meta;
     int count = 0;
     for (const char* form = entry.arguments; *form; form++, count++) {
       Word word = stack[count];
@@ -95,6 +98,7 @@ class Boxed {
       arguments_[count] = absent ? Argument{UPPER(NONE)} : read(*form, word, count);
     }
     if (full_) return "a list is too long";
+    if (is_symbolic_) return "it was built from a bare name, so its sizes cannot be dynamic";
     uint32_t threads = 1;
     torch_get_num_threads(&threads);
     API(context) context{nullptr, 0, (int)threads, in_parallel};
@@ -103,11 +107,11 @@ class Boxed {
     int places[kMaxArrays];
     for (int i = 0; i < entry.result_count; i++) {
       if ((places[i] = entry.results[i]) >= 0) continue;
-      Handle made = allocate(shapes[i]);
+      Handle made = allocate(shapes[i], is_meta);
       if (!made) return "cannot allocate a result";
       arguments_[places[i] = count++] = {UPPER(TENSOR), tensor(made)};
     }
-    if (op.call(&context, arguments_, count)) return API(last_error)();
+    if (!is_meta && op.call(&context, arguments_, count)) return API(last_error)();
     for (int i = 0, top = 0; i < entry.result_count; i++)
       if (entry.results[i] < 0 || entry.returns_arguments)
         aoti_torch_new_tensor_handle(
@@ -117,13 +121,14 @@ class Boxed {
   }
 
  private:
-  static Handle allocate(const API(shape) & shape) {
+  static Handle allocate(const API(shape) & shape, bool is_meta) {
     int64_t strides[UPPER(MAX_RANK)], dense = 1;
     for (int d = shape.ndim - 1; d >= 0; dense *= max<int64_t>(shape.shape[d--], 1))
       strides[d] = dense;
     Handle made = nullptr;
     aoti_torch_empty_strided(shape.ndim, shape.shape, strides,
-                             kScalarTypes[dtype_index(shape.dtype)], 0, -1, &made);
+                             kScalarTypes[dtype_index(shape.dtype)],
+                             is_meta ? aoti_torch_device_type_meta() : 0, -1, &made);
     return made;
   }
 
@@ -137,9 +142,9 @@ class Boxed {
     handles_[tensor_count_++] = handle;
     int64_t rank = 0;
     int32_t dtype = -1;
-    aoti_torch_get_data_ptr(handle, &described.data);
+    if (!is_meta_) aoti_torch_get_data_ptr(handle, &described.data);
     aoti_torch_get_dim(handle, &rank);
-    aoti_torch_get_sizes(handle, &described.shape);
+    is_symbolic_ |= aoti_torch_get_sizes(handle, &described.shape);
     aoti_torch_get_strides(handle, &described.strides);
     aoti_torch_get_dtype(handle, &dtype);
     described.ndim = rank;
@@ -198,12 +203,12 @@ class Boxed {
   DLDataType dtypes_[kMaxArrays];
   Word words_[kMaxWords];
   int tensor_count_ = 0, string_count_ = 0, word_count_ = 0;
-  bool full_ = false;
+  bool full_ = false, is_symbolic_ = false, is_meta_;
 };
 
 // The check throws PyTorch's exception through here, so nothing may be left to free by then.
-template <const Entry& E> void boxed(Word* stack, uint64_t, uint64_t) {
-  const char* problem = Boxed().run(E, *API(operator_at)(E.index), stack);
+template <const Entry& E, bool IsMeta> void boxed(Word* stack, uint64_t, uint64_t) {
+  const char* problem = Boxed().run(E, *API(operator_at)(E.index), stack, IsMeta);
   if (problem) aoti_torch_check(false, E.name, "", 0, problem);
 }
 
@@ -213,7 +218,18 @@ template <const Entry& E> void define(const char* space) {
       aoti_torch_library_def(definitions, E.schema))
     return;
   if (!aoti_torch_library_init_impl(space, "CPU", "", 0, &kernels))
-    torch_library_impl(kernels, E.name, boxed<E>, kVersion);
+    torch_library_impl(kernels, E.name, boxed<E, false>, kVersion);
+  if (E.has_meta && !aoti_torch_library_init_impl(space, "Meta", "", 0, &kernels))
+    torch_library_impl(kernels, E.name, boxed<E, true>, kVersion);
+}
+
+// If this process has Python, its main thread runs the script as soon as the loader has returned.
+inline void run_in_python(const char* script) {
+  const auto is_running = (int (*)())dlsym(RTLD_DEFAULT, "Py_IsInitialized");
+  const auto later = (int (*)(int (*)(void*), const void*))dlsym(RTLD_DEFAULT, "Py_AddPendingCall");
+  static const auto run = (int (*)(void*, void*))dlsym(RTLD_DEFAULT, "PyRun_SimpleStringFlags");
+  if (is_running && later && run && is_running())
+    later([](void* text) { return run(text, nullptr), 0; }, script);
 }
 
 inline bool find_functions() {

@@ -6,7 +6,6 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 #endif
 
@@ -16,9 +15,9 @@ struct StateStart {
   u64 at, from, bytes;
 };
 
-extern const char kWeightsHeader[65];
+extern const char kWeightsHeader[];      // on a microcontroller, all of the weights follow it
 extern const StateStart kStateStarts[];  // the last has no bytes
-inline u64 loaded;                       // the address of the weights, plus 1 if they are mapped
+inline size_t loaded;                    // the address of the weights, plus 1 if they are mapped
 
 #if OPSMITH_THREADS
 inline pthread_key_t* selection_key() {
@@ -31,6 +30,7 @@ inline pthread_key_t* selection_key() {
 
 // Those that serve this thread, or null.
 inline const char* current_weights() {
+  if (OPSMITH_BARE) return kWeightsHeader;
 #if OPSMITH_THREADS
   if (const pthread_key_t* key = selection_key())
     if (const void* selected = pthread_getspecific(*key)) return (const char*)selected;
@@ -42,10 +42,11 @@ static Status no_weights(const char* name) {
   return Message(UPPER(BAD_WEIGHTS), name).add("the weights have not been loaded");
 }
 
+#if !OPSMITH_BARE
 // The header has the contents' digest from byte 24, and that of the code that reads them from 56.
 static Status check_weights(const char* name, const void* data, u64 bytes, bool takes_tunes) {
   auto differs = [&](int from, int to) {
-    return memcmp((const char*)data + from, kWeightsHeader + from, to - from) != 0;
+    return __builtin_memcmp((const char*)data + from, kWeightsHeader + from, to - from) != 0;
   };
   const char* problem =
       !data || bytes < 64 || differs(0, 8) ? "is not a whole weights file"
@@ -58,34 +59,38 @@ static Status check_weights(const char* name, const void* data, u64 bytes, bool 
   return problem ? Message(UPPER(BAD_WEIGHTS), name).add("%s", problem) : UPPER(OK);
 }
 
-static bool adopt(u64 weights) {
-  u64 none = 0;
+static bool adopt(size_t weights) {
+  size_t none = 0;
   return __atomic_compare_exchange_n(&loaded, &none, weights, false, __ATOMIC_RELEASE,
                                      __ATOMIC_RELAXED);
 }
+#endif
 
 #if OPSMITH_THREADS
 static Status map_weights(const char* path, const void** weights, bool takes_tunes) {
   if (!path || !weights)
     return Message(UPPER(BAD_ARGUMENT), path ? "the result" : "the path").add("is null");
-  struct stat about;
   const int file = open(path, O_RDONLY | O_CLOEXEC);
-  void* data = file < 0 || fstat(file, &about) ? MAP_FAILED
-               : about.st_size ? mmap(nullptr, about.st_size, PROT_READ, MAP_PRIVATE, file, 0)
-                               : nullptr;
+  // `fstat` would need glibc 2.33. Reading nothing fails for a folder.
+  char none;
+  const off_t size = file < 0 || read(file, &none, 0) ? -1 : lseek(file, 0, SEEK_END);
+  void* data = size < 0 ? MAP_FAILED
+               : size   ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0)
+                        : nullptr;
   const int error = errno;
   if (file >= 0) close(file);
   *weights = nullptr;
   if (data == MAP_FAILED) return Message(UPPER(BAD_WEIGHTS), path).add("%s", strerror(error));
-  const Status status = check_weights(path, data, about.st_size, takes_tunes);
+  const Status status = check_weights(path, data, size, takes_tunes);
   if (!status) *weights = data;
-  else if (data) munmap(data, about.st_size);
+  else if (data) munmap(data, size);
   return status;
 }
 #endif
 
 }  // namespace opsmith
 
+#if !OPSMITH_BARE
 API(status) API(use_weights)(const void* data, size_t bytes) {
   const API(status) status = opsmith::check_weights("the buffer", data, bytes, false);
   if (!status) opsmith::adopt((size_t)data);
@@ -98,6 +103,7 @@ void API(unload_weights)() {
   if (old & 1) munmap((void*)(old - 1), OPSMITH_WEIGHTS);
 #endif
 }
+#endif
 
 #if OPSMITH_THREADS
 API(status) API(load_weights)(const char* path) {
@@ -133,9 +139,9 @@ API(status) API(state_init)(void* state) {
   const char* weights = current_weights();
   if (!state) return Message(UPPER(BAD_ARGUMENT), "the state").add("is null");
   if (!weights && kStateStarts->bytes) return no_weights("the state");
-  memset(state, 0, OPSMITH_STATE);
+  __builtin_memset(state, 0, OPSMITH_STATE);
   for (const StateStart* start = kStateStarts; start->bytes; start++)
-    memcpy((char*)state + start->at, weights + start->from, start->bytes);
+    __builtin_memcpy((char*)state + start->at, weights + start->from, start->bytes);
   return UPPER(OK);
 }
 

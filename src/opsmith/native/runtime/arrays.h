@@ -17,16 +17,22 @@ struct Array {
     return product;
   }
 
+  bool is_empty() const {
+    for (int d = 0; d < rank; d++)
+      if (shape[d] == 0) return true;
+    return false;
+  }
+
   bool repeats() const {
     for (int d = 0; d < rank; d++)
-      if (shape[d] > 1 && strides[d] == 0) return count() > 0;
+      if (shape[d] > 1 && strides[d] == 0) return !is_empty();
     return false;
   }
 
   bool is_contiguous() const {
     i64 stride = size;
     for (int d = rank - 1; d >= 0; stride *= shape[d--])
-      if (shape[d] > 1 && strides[d] != stride) return count() == 0;
+      if (shape[d] > 1 && strides[d] != stride) return is_empty();
     return true;
   }
 

@@ -3,9 +3,11 @@
 #include "cpu.h"
 #include "memory.h"
 
-// A built library leaves out the sizes of element that it has none of. Each is a bit.
+// A built library leaves out the sizes of element that it has none of. Each is a bit. It also
+// leaves out the copies for a `cpu_level` above that of its kernels.
 #ifndef OPSMITH_SIZES
 #define OPSMITH_SIZES 31
+#define OPSMITH_LEVEL 2
 #endif
 
 namespace opsmith {
@@ -212,8 +214,8 @@ template <int Size> static void copy_sized(Grid to, Grid from, i64 rows, i64 col
   if (to.col_step == Size) {
 #if defined(__x86_64__)
     if constexpr (Size >= 4) {
-      if (cpu_level() >= 2 && copy_avx512<Size>(to, from, rows, cols)) return;
-      if (cpu_level() >= 1 && copy_avx2<Size>(to, from, rows, cols)) return;
+      if (OPSMITH_LEVEL >= 2 && cpu_level() >= 2 && copy_avx512<Size>(to, from, rows, cols)) return;
+      if (OPSMITH_LEVEL >= 1 && cpu_level() >= 1 && copy_avx2<Size>(to, from, rows, cols)) return;
     }
 #endif
     if (copy_vectors<Size, 16>(to, from, rows, cols)) return;

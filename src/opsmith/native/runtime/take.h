@@ -73,11 +73,11 @@ class Take {
     const i64 step = space.strides[0][kResult], source_step = space.strides[0][kSource],
               bytes = cols * size;
     if (cols > 1 && step == size && source_step == size && bytes >= 8)
-      return bytes < 16 ? slices<8>(at, count, bytes)
-             : bytes < 128
-                 ? slices<16>(at, count, bytes)
-                 : each(
-                       at, count, [=](char* to, char* from) { __builtin_memcpy(to, from, bytes); });
+      return bytes < 16    ? slices<8>(at, count, bytes)
+             : bytes < 128 ? slices<16>(at, count, bytes)
+                           : each(
+                                 at, count,
+                                 [=](char* to, char* from) { __builtin_memmove(to, from, bytes); });
     if (cols <= 16) {
       if (OPSMITH_SIZES & 1 && size == 1) return elements<1>(at, count, cols);
       if (OPSMITH_SIZES & 2 && size == 2) return elements<2>(at, count, cols);

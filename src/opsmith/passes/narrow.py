@@ -1,0 +1,64 @@
+"""Stores constant weights in as few bytes as a build asks, for loops that do not pack them."""
+
+import numpy as np
+
+from opsmith.ir.constants import Constant
+from opsmith.ir.convolution import Convolution
+from opsmith.ir.dtypes import FLOAT32, INT8, as_dtype
+from opsmith.ir.graph import Graph, Node
+from opsmith.ir.leaves import Captured
+from opsmith.ir.primitives import MULTIPLY
+from opsmith.ir.sizes import Shape
+from opsmith.ir.structural import Array, Matmul, View
+from opsmith.passes.pack import ASKED, form_of, held_by, is_fixed
+from opsmith.passes.panels import Kind, Panels, squares
+
+
+@np.errstate(all="ignore")
+def _narrowed(weights: Array, kind: Kind) -> tuple[Panels, Constant | None] | None:
+    """With a scale for each column, if they become bytes. None if the kind cannot hold them."""
+    if weights.dtype.kind != "f":
+        narrow = np.ascontiguousarray(weights, np.int8)
+        return (Panels(narrow, kind=kind), None) if (narrow == weights).all() else None
+    wide, scales = weights.astype(np.float32), None
+    if kind.bits:
+        scales = np.abs(wide).reshape(-1, wide.shape[-1]).max(0) / 127
+        narrow = np.ascontiguousarray(np.rint(wide / np.where(scales, scales, 1)), np.int8)
+    else:
+        narrow = np.ascontiguousarray(wide, kind.dtype.numpy)
+    error = squares(narrow.astype(np.float32) * (1 if scales is None else scales) - wide)
+    stored = Panels(narrow, kind=kind, error=error, energy=squares(wide))
+    return (stored, None if scales is None else Constant(scales)) if np.isfinite(error) else None
+
+
+def _spread(constant: Constant, shape: Shape, user: Node) -> Node:
+    node = Node.of(Captured(constant), (), as_dtype(constant.array.dtype), user.location)
+    if node.shape == shape:
+        return node
+    return Node.of(View.broadcasting(node.shape, shape), (node,), node.dtype, user.location)
+
+
+def narrow_weights(graph: Graph) -> Graph:
+    def rule(old: Node, args: tuple[Node, ...]) -> Node:
+        node = old.with_args(args)
+        if not isinstance(node.op, Matmul | Convolution):
+            return node
+        weights = args[1]
+        if isinstance(node.op, Matmul) and (view := node.op.shared(node)):
+            weights = Node.of(view, weights.args, weights.dtype, weights.location)
+        if not is_fixed(weights):
+            return node
+        source, steps, array = held_by(weights)
+        kind = Kind(INT8) if node.dtype.is_integer else source.forms.get(ASKED)
+        if not kind or kind == Kind(FLOAT32) or not array.size:
+            return node
+        if not (found := form_of(source, (steps, kind), lambda: _narrowed(array, kind))):
+            return node
+        stored, scales = found
+        sums = node.with_args((args[0], _spread(stored, args[1].shape, node)))
+        if not scales:
+            return sums
+        factors = sums, _spread(scales, sums.shape, node)
+        return Node.of(MULTIPLY, factors, node.dtype, node.location)
+
+    return graph.rewrite(rule)
