@@ -2,14 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 SWEEP ?= 20
 NEW_TRITON ?= 3.9
-RANDOM := tests/test_layouts.py tests/test_compile_random.py tests/test_compile_drivers.py \
-	tests/test_jit_random.py
+RANDOM := $(patsubst %,tests/test_%.py,layouts compile_random compile_drivers jit_random \
+	reduction_order sort convolution small_weights state)
 BIN := $(VENV)/bin
 CPP := $(wildcard src/opsmith/native/*/*.h src/opsmith/native/*/*.cpp)
 OTHER_CPP := src/opsmith/frameworks/jax/*.cpp tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c
 NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 
-.PHONY: demo test test-all test-versions wheel lint bench sweep sanitize accuracy gpu-check clean
+.PHONY: demo test test-all test-versions wheel docs lint bench sweep sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,9 @@ test-versions: wheel
 
 wheel:
 	PYTHON=$(PYTHON) scripts/wheel.sh
+
+docs: $(VENV)/core
+	$(BIN)/python scripts/reference.py
 
 lint: $(VENV)/test
 	$(BIN)/ruff check .
@@ -79,5 +82,5 @@ $(VENV)/triton-%: | $(BIN)/python
 	$(BIN)/pip install -q --no-deps --target $@ 'triton==$*.*'
 
 $(VENV)/test $(VENV)/bench: $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install -q -e '.[$(@F)]'
+	$(BIN)/pip install -q --no-compile -e '.[$(@F)]'
 	touch $@ $(VENV)/core

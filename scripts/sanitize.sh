@@ -11,20 +11,24 @@ packages=$("$python" -c "import sysconfig; print(sysconfig.get_path('platlib'))"
 headers=$("$python" -c "import sysconfig; print(sysconfig.get_path('include'))")
 cp -r src/opsmith "$work"
 
+# Takes a compiler, its sanitizers, the library that serves them, and then pytest's arguments.
 check() {
-  local sanitizers=$1 runtimes=$2
-  shift 2
-  g++ -std=c++17 -O1 -g -fPIC -shared -Wno-psabi -ffp-contract=off -fno-exceptions -DOPSMITH_RUNTIME \
-    -fsanitize="$sanitizers" -fno-sanitize-recover=all \
+  local compiler=$1 sanitizers=$2 runtime=$3
+  shift 3
+  "$compiler" -std=c++17 -O1 -g -fPIC -shared -w -ffp-contract=off -fno-exceptions -DOPSMITH_RUNTIME \
+    -fsanitize="$sanitizers" -fno-sanitize=function,vptr -fno-sanitize-recover=all \
     -Isrc/opsmith/native/{kernel,runtime,library} -I"$headers" -I"$packages/numpy/_core/include" \
     src/opsmith/native/extension/*.cpp -o "$work/opsmith/_core.abi3.so"
   # The thread sanitizer cannot start under the widest address randomisation of recent kernels.
-  setarch -R env LD_PRELOAD="$(for name in $runtimes; do g++ -print-file-name="lib$name.so"; done | xargs)" \
-    PYTHONPATH="$work:$packages" PYTHONMALLOC=malloc \
-    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
+  setarch -R env LD_PRELOAD="$("$compiler" -print-file-name="$runtime") libstdc++.so.6" \
+    CXX="env -u LD_PRELOAD $compiler" PYTHONPATH="$work:$packages" PYTHONMALLOC=malloc \
+    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+    TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
     "$python" -S -m pytest -q --capture=sys -p no:cacheprovider "$@"
 }
 
-check address,undefined "asan stdc++" tests/test_{layouts,variants,numpy_protocol,attention}.py \
-  tests/test_compile_{drivers,operations,types}.py
-check thread tsan tests/test_{compile_drivers,runtime}.py -k "avx2 or neon or at_once"
+drivers=(tests/test_{compile_drivers,reduction_order,convolution,sort,updates,jit_random}.py)
+check g++ address,undefined libasan.so "${drivers[@]}" \
+  tests/test_{layouts,variants,numpy_protocol,attention,compile_operations,compile_types}.py
+check clang++ address,undefined "libclang_rt.asan-$(uname -m).so" "${drivers[@]}"
+check g++ thread libtsan.so tests/test_{compile_drivers,runtime}.py -k "avx2 or neon or at_once"

@@ -11,7 +11,7 @@ everywhere=(tests/test_{functions,numpy_protocol,compile_operations,sort,release
 enter() {
   prefix=$work/$1
   shift
-  micromamba create -q -y -p "$prefix" -c conda-forge pip pytest pytest-xdist pandas xarray scipy "$@"
+  micromamba create -y -p "$prefix" -c conda-forge pip pytest pytest-xdist pandas xarray scipy "$@" >/dev/null
   "$prefix/bin/python" -m pip install -q "$wheel"
   CXX=$(echo "$prefix"/bin/*-linux-gnu-g++)
   export CXX OPSMITH_CACHE_DIR=$prefix/kernels
@@ -20,9 +20,10 @@ enter() {
 
 tests() { "$prefix/bin/python" -m pytest -n auto -q -p no:cacheprovider "$@"; }
 
+# conda-forge lacks PyTorch 2.11, our oldest. The one before it serves all but `--torch`.
 enter oldest python=3.11 numpy=2.1 ml_dtypes=0.5.0 pyyaml=6.0 typer=0.15 pyelftools=0.32 \
-  gxx=11 pytorch-cpu=2.11 jax=0.8 "jaxlib=*=cpu*" sysroot_linux-64=2.17
-tests "${everywhere[@]}" tests/test_{torch,jax}.py -k "not inductor and not training_example"
+  gxx=11 pytorch-cpu=2.10 jax=0.9 "jaxlib=*=cpu*" sysroot_linux-64=2.17
+tests "${everywhere[@]}" tests/test_{torch,jax}.py -k "not inductor and not training_example and not building_for_torch"
 
 # A library that this machine's own compiler builds must run on glibc 2.17.
 (cd "$work" && CXX=g++ "$prefix/bin/opsmith" build "$OLDPWD/tests/built_api.py" --name t -o dist)

@@ -9,7 +9,7 @@ from support import assert_same, kind, random_array, refused, seeds, specials
 
 import opsmith as ops
 from opsmith.frontend.attention import attention
-from opsmith.frontend.value import FUNCTIONS
+from opsmith.frontend.functions import FUNCTIONS
 from opsmith.ir.primitives import PRIMITIVES, Rule
 from opsmith.operators.backward import backward_of
 from opsmith.operators.operator import engine_of

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import reference
 from support import run
 
 ROOT = Path(__file__).parent.parent
@@ -28,3 +29,7 @@ def test_examples_run_and_links_hold(page, tmp_path):
             run("sh", "-ec", code, cwd=tmp_path, env={**os.environ, "PATH": path})
     (tmp_path / "page.py").write_text(script)
     run(sys.executable, "page.py", cwd=tmp_path)
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "run `make docs`"

@@ -1,13 +1,18 @@
-"""Damaged schema and selection files are either read, or refused with a place."""
+"""Damaged files are either read, or refused with a place."""
 
 import contextlib
 import copy
+import json
 import random
 import re
+import tarfile
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import yaml
-from support import refused, seeds
+from support import cli, refused, seeds
 
 import opsmith as ops
 from opsmith.build.declared import declared_variants
@@ -71,6 +76,13 @@ def retyped(rng, text):
 
 def damaged(rng, data):
     """Changes that leave it YAML reach the readers behind the parser."""
+    text = yaml.safe_dump(
+        changed(rng, data), allow_unicode=True, default_flow_style=rng.choice([None, False])
+    )
+    return retyped(rng, text) if rng.random() < 0.2 else text
+
+
+def changed(rng, data):
     data = copy.deepcopy(data)
     for _ in range(rng.choice([1, 1, 2, 4])):
         found = list(places(data))
@@ -86,8 +98,7 @@ def damaged(rng, data):
             parent[key] = retyped(rng, parent[key])
         if not data:
             break
-    text = yaml.safe_dump(data, allow_unicode=True, default_flow_style=rng.choice([None, False]))
-    return retyped(rng, text) if rng.random() < 0.2 else text
+    return data
 
 
 def outcomes(data, read, path):
@@ -138,3 +149,66 @@ def test_selection_files_as_far_as_choosing_kernels(tmp_path):
                 choose(declared, selection, True, NUMPY)
 
     assert 0.1 < outcomes(data, read, tmp_path / "s.yaml") < 0.9
+
+
+X, WEIGHT = np.arange(12, dtype="f4").reshape(4, 3), np.arange(48, dtype="f4").reshape(3, 16) / 8
+
+
+@pytest.fixture(scope="module", params=["released", "new"])
+def built(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("built")
+    if request.param == "released":
+        with tarfile.open(Path(__file__).parent / "released/model.tar.xz") as archive:
+            archive.extractall(folder / "dist", filter="data")
+    else:
+        layer = torch.nn.Linear(3, 16)
+        layer.load_state_dict({"weight": torch.tensor(WEIGHT.T), "bias": -torch.ones(16)})
+        model = torch.nn.Sequential(layer, torch.nn.ReLU())
+        torch.export.save(torch.export.export(model, (torch.tensor(X),)), folder / "m.pt2")
+        cli("build", "m.pt2", "--name", "tiny", "--target", "native", "-o", "dist", cwd=folder)
+    return folder / "dist"
+
+
+def share_that_runs(folder, name, damage):
+    """A library with one damaged file gives the right answer, or our error."""
+    rng, whole, count = random.Random(0), (folder / name).read_bytes(), 0
+    try:
+        for _ in seeds(300):
+            (folder / "next").write_bytes(content := damage(rng, whole))
+            (folder / "next").rename(folder / name)  # the last one may still be mapped
+            try:
+                found = ops.load(folder)["forward"](X)
+            except ops.OpsmithError:
+                continue
+            except Exception as error:
+                pytest.fail(f"{error!r} for\n{content[:3000]}")
+            assert np.array_equal(found, np.maximum(X @ WEIGHT - 1, 0)), content[:3000]
+            count += 1
+    finally:
+        (folder / "next").write_bytes(whole)
+        (folder / "next").rename(folder / name)
+    return count / len(seeds(300))
+
+
+def test_manifests(built):
+    def damage(rng, whole):
+        manifest = json.loads(whole) | {"files": []}
+        text = json.dumps(changed(rng, manifest))
+        return (retyped(rng, text) if rng.random() < 0.1 else text).encode()
+
+    assert 0.1 < share_that_runs(built, "manifest.json", damage) < 0.9
+
+
+def test_weights(built):
+    """Only the header and the size are checked, as hashing the rest would read every page."""
+
+    def damage(rng, whole):
+        content = bytearray(whole)
+        if rng.random() < 0.5:
+            content[rng.randrange(64)] ^= 1 << rng.randrange(8)
+        else:
+            at = rng.randrange(len(content))
+            content[at : at + rng.choice([0, 9999])] = rng.randbytes(rng.choice([1, 64]))
+        return bytes(content) if len(content) != len(whole) or content[64:] == whole[64:] else b""
+
+    assert share_that_runs(built, "tiny.weights", damage) < 0.1

@@ -5,7 +5,7 @@ from support import refused
 from torch.autograd import gradcheck, gradgradcheck
 
 import opsmith as ops
-from opsmith.frontend.value import FUNCTIONS
+from opsmith.frontend.functions import FUNCTIONS
 from opsmith.ir.primitives import PRIMITIVES, Rule
 
 

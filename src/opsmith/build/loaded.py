@@ -69,6 +69,7 @@ class State:
         self._code.function("state_init", ctypes.c_int)(ctypes.c_void_p(self._bytes.ctypes.data))
 
     def copy(self) -> "State":
+        """A state that goes its own way."""
         other = State(self._code)
         other._bytes[:] = self._bytes
         return other
@@ -79,6 +80,6 @@ class State:
         return self.copy()
 
     def bytes_for(self, code: Code) -> Array | None:
-        """None if it is another model's."""
+        # None if it is another model's.
         is_same = code.header[DIGEST.stop :] == self._code.header[DIGEST.stop :]
         return self._bytes if is_same else None

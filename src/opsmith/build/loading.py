@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import itertools
+import operator
 import os
 from dataclasses import replace
 from functools import partial
@@ -69,7 +70,9 @@ class _BuiltRunner(Runner):
         found = code.function("find", ctypes.POINTER(ctypes.c_void_p))(entry["name"].encode())
         if not found:
             raise FileError(f"{code.folder}: the library lacks {entry['name']}")
-        _, _, self._call, self._infer = found[:4]
+        _, schema, self._call, self._infer = found[:4]
+        if ctypes.string_at(schema).decode() != entry["schema"]:
+            raise self._damaged()
         places = {a.name: index for index, a in enumerate(self.schema.arguments)}
         self._targets = [places.get(result["argument"]) for result in entry["results"]]
         self._written = [
@@ -77,6 +80,15 @@ class _BuiltRunner(Runner):
         ]
         self._changes_inputs = bool(code.header and self._written)  # as only a model does
         self._layouts = {len(s["outputs"]): s["lists"] for s in entry["signatures"]}
+        for count, lengths in self._layouts.items():
+            flat = sum(1 if length is None else operator.index(length) for length in lengths)
+            if flat != count or len(lengths) != len(self._targets):
+                raise self._damaged()
+        if self._targets.count(None) != sum(not x.writes for x in self.schema.returns):
+            raise self._damaged()
+
+    def _damaged(self) -> FileError:
+        return FileError(f"{self._code.folder / MANIFEST} is damaged: it misdescribes {self.name}")
 
     def _enter(self, address: int, values: list[Any]) -> Any:
         try:
@@ -90,6 +102,8 @@ class _BuiltRunner(Runner):
     def _allocated(self, inputs: list[Any]) -> list[Any]:
         """New arrays for the results that are not written to an argument."""
         found, fresh = self._enter(self._infer, inputs), list[Any]()
+        if len(found) not in self._layouts:
+            raise self._damaged()
         for length, target in zip(self._layouts[len(found)], self._targets, strict=True):
             own = [found.pop(0) for _ in range(1 if length is None else length)]
             if target is None:

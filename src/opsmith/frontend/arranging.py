@@ -10,9 +10,10 @@ from opsmith.errors import InvalidValueError
 from opsmith.frontend import creation, indexing, views
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.functions import traced
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, as_dim, from_dim, lift, traced, unsupported
+from opsmith.frontend.value import Value, as_dim, from_dim, lift, unsupported
 from opsmith.frontend.views import all_axes, concat, expand_dims, one_axis
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL

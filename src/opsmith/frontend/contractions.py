@@ -8,10 +8,11 @@ from typing import Any
 from opsmith.errors import InvalidValueError
 from opsmith.frontend import arranging, views
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.functions import traced
 from opsmith.frontend.primitive_calls import promoted
 from opsmith.frontend.reductions import matmul
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, lift, traced, unsupported
+from opsmith.frontend.value import Value, lift, unsupported
 from opsmith.ir import sizes
 from opsmith.ir.primitives import Rule
 

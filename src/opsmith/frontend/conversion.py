@@ -7,8 +7,9 @@ import numpy as np
 
 from opsmith.errors import InvalidValueError, RangeError
 from opsmith.frontend.callers import SharedDType
+from opsmith.frontend.functions import traced
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, constant, lift, traced
+from opsmith.frontend.value import Value, constant, lift
 from opsmith.ir.dtypes import BOOL, FLOAT64, DType, as_dtype, find
 from opsmith.ir.graph import Node, ordered
 from opsmith.ir.interpret import cast

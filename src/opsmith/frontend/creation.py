@@ -10,18 +10,11 @@ from opsmith.errors import InvalidValueError
 from opsmith.frontend import views
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.functions import traced
 from opsmith.frontend.primitive_calls import promoted, where
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import (
-    Value,
-    as_dim,
-    from_dim,
-    handed_over,
-    lift,
-    traced,
-    unsupported,
-)
+from opsmith.frontend.value import Value, as_dim, from_dim, handed_over, lift, unsupported
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT64, INT64, as_dtype
 from opsmith.ir.primitives import Rule

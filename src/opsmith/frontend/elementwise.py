@@ -9,10 +9,11 @@ import ml_dtypes
 
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
+from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.markers import overridden
 from opsmith.frontend.primitive_calls import ON_COMPLEX, call, finish, promoted, refuse, where
 from opsmith.frontend.trace import located
-from opsmith.frontend.value import FUNCTIONS, Value, lift, traced
+from opsmith.frontend.value import Value, lift
 from opsmith.ir.dtypes import BOOL, FLOAT64
 from opsmith.ir.primitives import IMAG, PRIMITIVES, REAL, Rule
 

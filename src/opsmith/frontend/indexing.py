@@ -10,9 +10,10 @@ from opsmith.errors import BoundsError, TraceError
 from opsmith.frontend import views
 from opsmith.frontend.conversion import astype, convert
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import FUNCTIONS, Value, as_dim, from_dim, lift, traced
+from opsmith.frontend.value import Value, as_dim, from_dim, lift
 from opsmith.frontend.views import all_axes, apply, moveaxis, one_axis, view
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64, UINT64

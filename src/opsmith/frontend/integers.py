@@ -11,9 +11,10 @@ from typing import Any
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.conversion import convert, estimate, has_wrapped, refuse_fraction, refuse_wide
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.size_calls import insist, on_sizes
 from opsmith.frontend.trace import Wide, current, located
-from opsmith.frontend.value import FUNCTIONS, Value, lift, traced
+from opsmith.frontend.value import Value, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT64, INT64, UINT64
 from opsmith.ir.leaves import SizeValue

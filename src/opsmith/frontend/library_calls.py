@@ -7,8 +7,9 @@ import numpy as np
 
 from opsmith.errors import Unsupported
 from opsmith.frontend import callers, frames
+from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import FUNCTIONS, Value, apply, lift, spelled, traced, unsupported
+from opsmith.frontend.value import Value, apply, lift, spelled, unsupported
 from opsmith.ir import dtypes
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opsmith.frontend.ambient import records_gradients
+from opsmith.frontend.functions import traced
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift, traced
+from opsmith.frontend.value import Value, lift
 from opsmith.ir.graph import Marker, Override
 
 Rule = Callable[..., Sequence[Any]]

@@ -8,18 +8,11 @@ from opsmith.errors import InvalidValueError
 from opsmith.frontend import creation, indexing, views, writes
 from opsmith.frontend.conversion import astype, convert
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.primitive_calls import promoted, where
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import (
-    FUNCTIONS,
-    Value,
-    as_dim,
-    from_dim,
-    lift,
-    traced,
-    unsupported,
-)
+from opsmith.frontend.value import Value, as_dim, from_dim, lift, unsupported
 from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, UINT8
 from opsmith.ir.graph import Node
 from opsmith.ir.indexed import Search, Sort

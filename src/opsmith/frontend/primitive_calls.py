@@ -8,9 +8,10 @@ from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.conversion import convert, estimate, from_parts, parts
+from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.size_calls import on_sizes
 from opsmith.frontend.trace import Wide, current, located
-from opsmith.frontend.value import FUNCTIONS, Value, constant, lift, traced
+from opsmith.frontend.value import Value, constant, lift
 from opsmith.ir.dtypes import BOOL, INT64, UINT64, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import PRIMITIVES, STRICT, WHERE, Primitive, Rule

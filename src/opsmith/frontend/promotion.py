@@ -140,7 +140,7 @@ class JaxPromotion(Promotion):
     name = "jax"
     counts_bools_as = dtypes.INT32
     wraps_numbers = True
-    pair = TorchPromotion.pair  # type: ignore[assignment]
+    pair = TorchPromotion.pair
 
     def __init__(self, x64: bool) -> None:
         self.x64, self.default_float = x64, FLOAT64 if x64 else FLOAT32

@@ -10,10 +10,11 @@ from typing import Any
 from opsmith.errors import TraceError
 from opsmith.frontend.conversion import astype, convert, from_parts
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.primitive_calls import promoted, where
 from opsmith.frontend.size_calls import on_sizes
 from opsmith.frontend.trace import Wide, current, located
-from opsmith.frontend.value import FUNCTIONS, Value, apply, has_values, lift, operated, traced
+from opsmith.frontend.value import Value, apply, has_values, lift, operated
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.primitives import Rule

@@ -9,9 +9,10 @@ from opsmith.frontend import views
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
 from opsmith.frontend.elementwise import fn, one_step
 from opsmith.frontend.factors import narrow_factors, sums_type
+from opsmith.frontend.functions import traced
 from opsmith.frontend.primitive_calls import finish, operand_type, promoted, refuse, where
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, constant, from_dim, lift, traced
+from opsmith.frontend.value import Value, constant, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
 from opsmith.ir.primitives import ADD, AND, MAXIMUM, MINIMUM, MULTIPLY, OR, Primitive, Rule

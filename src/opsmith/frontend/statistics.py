@@ -9,9 +9,10 @@ import numpy as np
 from opsmith.frontend import arranging, reductions, views
 from opsmith.frontend.conversion import astype, parts
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.primitive_calls import promoted, where
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import FUNCTIONS, Value, lift, traced, unsupported
+from opsmith.frontend.value import Value, lift, unsupported
 from opsmith.ir.dtypes import BOOL, FLOAT64
 from opsmith.ir.primitives import AND, MAXIMUM, MINIMUM, OR, Rule
 from opsmith.ir.structural import Scan

@@ -6,10 +6,11 @@ import numpy as np
 
 from opsmith.errors import BoundsError, TraceError
 from opsmith.frontend.conversion import from_parts
+from opsmith.frontend.functions import traced
 from opsmith.frontend.indexing import check_bounds, integers
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, lift, traced
+from opsmith.frontend.value import Value, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.iteration import Lookup
 from opsmith.ir.leaves import SizeValue

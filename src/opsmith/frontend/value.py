@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from opsmith.errors import (
     own_errors,
 )
 from opsmith.frontend import callers, frames, labels
+from opsmith.frontend.functions import FUNCTIONS, VIEWS
 from opsmith.frontend.memory import Memory, Place
 from opsmith.frontend.registry import (
     ADAPTERS,
@@ -39,27 +40,9 @@ from opsmith.ir.primitives import COMPLEX
 from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Reshape
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-# Every function that can be traced, under its Array API name and under NumPy's and SciPy's.
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
-VIEWS: set[str] = set()
 MOST_UNROLLED = 128  # trips of a procedure's loop that cannot be a statement
 _TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim"))
 _DIVISIONS = ("divide", "floor_divide", "remainder", "divmod", "pow")
-
-
-def traced(*aliases: str, views: bool = False) -> Callable[[F], F]:
-    """Registers a function under its name, less a trailing underscore, and under any others.
-    If it `views`, NumPy's result shares the memory of the first argument."""
-
-    def register(function: F) -> F:
-        names = (function.__name__.rstrip("_"), *aliases)
-        FUNCTIONS.update(dict.fromkeys(names, function))
-        VIEWS.update(names * views)
-        return function
-
-    return register
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

@@ -6,9 +6,10 @@ from typing import Any
 
 from opsmith.errors import AxisError, TraceError
 from opsmith.frontend.conversion import astype
+from opsmith.frontend.functions import traced
 from opsmith.frontend.primitive_calls import promoted
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, as_dim, lift, traced
+from opsmith.frontend.value import Value, as_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.primitives import Rule
 from opsmith.ir.sizes import Shape

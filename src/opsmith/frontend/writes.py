@@ -10,18 +10,11 @@ from opsmith.frontend import frames, indexing, views
 from opsmith.frontend.ambient import records_gradients
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.indexing import Picks
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import (
-    FUNCTIONS,
-    Value,
-    apply,
-    as_tuple,
-    lift,
-    traced,
-    unsupported,
-)
+from opsmith.frontend.value import Value, apply, as_tuple, lift, unsupported
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Marker, Node, Override, ordered

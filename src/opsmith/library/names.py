@@ -92,6 +92,7 @@ class Overloads(Frozen):
 
     @property
     def schemas(self) -> list[Schema]:
+        """Of every variant of every operator."""
         return [runner.schema for runner in self._runners.values()]
 
     def __getattr__(self, name: str) -> Overload:

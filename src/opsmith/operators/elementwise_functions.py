@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from opsmith.frontend.value import FUNCTIONS, has_values
+from opsmith.frontend.functions import FUNCTIONS
+from opsmith.frontend.value import has_values
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators.definition import define
 from opsmith.operators.ufunc import Ufunc

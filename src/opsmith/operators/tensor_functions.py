@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import ArgumentError, own_errors
+from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.registry import framework_of
-from opsmith.frontend.value import FUNCTIONS, apply, has_values
+from opsmith.frontend.value import apply, has_values
 from opsmith.operators.definition import define, with_parameters
 from opsmith.operators.function_engine import FunctionEngine
 

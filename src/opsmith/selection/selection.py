@@ -97,6 +97,7 @@ class Selection:
 
     @classmethod
     def all(cls) -> "Selection":
+        """Every operator."""
         return cls(include_all_operators=True)
 
     @classmethod
@@ -116,6 +117,7 @@ class Selection:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Selection":
+        """From what a file would hold."""
         try:
             text = yaml.safe_dump(dict(data), width=1 << 30)
         except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
@@ -123,6 +125,8 @@ class Selection:
         return cls(**read_fields("<dict>", text))
 
     def to_dict(self) -> dict[str, Any]:
+        """What a file would hold."""
+
         def plain(values: Mapping[str, Any]) -> dict[str, Any]:
             kept = ((k, v) for k, v in sorted(values.items()) if v is not None)
             return {k: sorted(v) if isinstance(v, tuple | frozenset) else v for k, v in kept}
@@ -149,13 +153,16 @@ class Selection:
         return yaml.safe_dump(self.to_dict(), width=1 << 30)
 
     def is_operator_selected(self, name: str | Schema) -> bool:
+        """Whether it is listed, by its own name or with all overloads."""
         return bool(Demand(self).entries(_name(name))) or self.include_all_operators
 
     def is_operator_selected_for_training(self, name: str | Schema) -> bool:
+        """Whether its backward pass is wanted too."""
         entries = Demand(self).entries(_name(name)).values()
         return self.include_all_operators or any(entry.is_used_for_training for entry in entries)
 
     def is_root_operator(self, name: str | Schema) -> bool:
+        """Whether the model calls it, and not only another operator."""
         return Demand(self).lists_as_root(_name(name)) or self.include_all_operators
 
     def is_kernel_dtype_selected(self, kernel_tag: str | Schema, dtype: Any) -> bool:

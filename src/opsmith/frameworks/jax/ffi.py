@@ -29,7 +29,7 @@ def _calls() -> Any:
     """The handler's table."""
     source = Path(__file__).with_name("handler.cpp").read_text(encoding="utf-8")
     address = load(f"// for JAX {jax.__version__}\n{source}", (f"-I{jax.ffi.include_dir()}",))
-    entry = (ctypes.c_void_p * 3).from_address(address)
+    entry: Any = (ctypes.c_void_p * 3).from_address(address)
     entry[2] = _core.buffer_runner()
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(entry[0]), platform="cpu")
     return (ctypes.c_void_p * _MOST_CALLS).from_address(entry[1])

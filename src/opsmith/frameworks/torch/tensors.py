@@ -143,7 +143,7 @@ class TorchAdapter(Adapter):
         return tensor.requires_grad and torch.is_grad_enabled()
 
     def has_tangent(self, tensor: torch.Tensor) -> bool:
-        return _has_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
+        return _has_tangents() and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
     def is_leaf(self, tensor: torch.Tensor) -> bool:
         return (tensor if tensor._base is None else tensor._base).is_leaf

@@ -25,12 +25,13 @@ import numpy as np
 
 from opsmith.errors import TraceError, error_like
 from opsmith.frontend import frames, python_calls
+from opsmith.frontend.functions import traced
 from opsmith.frontend.library_calls import call_library
 from opsmith.frontend.registry import METHODS
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.staging.results import Passed, kind_of, leaves, with_leaves
 from opsmith.frontend.trace import Frozen, current, located
-from opsmith.frontend.value import Value, handed_over, has_values, lift, traced
+from opsmith.frontend.value import Value, handed_over, has_values, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.procedure import Buffer, Call, Variable

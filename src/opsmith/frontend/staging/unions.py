@@ -10,8 +10,9 @@ from typing import Any
 from opsmith.errors import NeedsProcedure
 from opsmith.frontend.branches import explore, merge
 from opsmith.frontend.conversion import convert
+from opsmith.frontend.functions import traced
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, constant, lift, traced
+from opsmith.frontend.value import Value, constant, lift
 from opsmith.ir.dtypes import BOOL, INT64, DType
 from opsmith.ir.graph import Node
 
