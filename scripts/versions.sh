@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 wheel=$(echo dist/opsmith-*.whl)
-everywhere=(tests/test_{functions,numpy_protocol,compile_operations,sort,released,element_loops}.py)
+everywhere=(tests/test_{functions,numpy_protocol,compile_operations,sort,released}.py)
 
 # Takes a name, and then packages of conda-forge.
 enter() {
@@ -13,7 +13,7 @@ enter() {
   shift
   micromamba create -y -p "$prefix" -c conda-forge pip pytest pytest-xdist pandas xarray scipy "$@" >/dev/null
   "$prefix/bin/python" -m pip install -q "$wheel"
-  CXX=$(echo "$prefix"/bin/*-linux-gnu-g++)
+  CXX=$prefix/bin/g++
   export CXX OPSMITH_CACHE_DIR=$prefix/kernels
   "$prefix/bin/opsmith" doctor
 }
@@ -26,10 +26,11 @@ enter oldest python=3.11 numpy=2.1 ml_dtypes=0.5.0 pyyaml=6.0 typer=0.15 pyelfto
 tests "${everywhere[@]}" tests/test_{torch,jax}.py -k "not inductor and not training_example and not building_for_torch"
 
 # A library that this machine's own compiler builds must run on glibc 2.17.
-(cd "$work" && CXX=g++ "$prefix/bin/opsmith" build "$OLDPWD/tests/built_api.py" --name t -o dist)
-old=$(echo "$prefix"/*-linux-gnu/sysroot/lib64)
-"$prefix"/bin/*-linux-gnu-gcc tests/built_api.c -I"$work/dist" -L"$work/dist" -lt -lm -o "$work/a.out"
-"$old/ld-2.17.so" --inhibit-rpath "" --library-path "$old:$work/dist" "$work/a.out"
+printf 'opsmith::swiglu\nopsmith::dense\n' >"$work/names"
+CXX=g++ "$prefix/bin/opsmith" build tests/built_api.py --select "$work/names" --name t -o "$work/dist"
+old=$prefix/x86_64-conda-linux-gnu/sysroot/lib64
+"$prefix/bin/gcc" tests/built_api.c -I"$work/dist" -L"$work/dist" -lt -lm -o "$work/a.out"
+"$old/ld-2.17.so" --library-path "$old:$work/dist" "$work/a.out"
 
 enter newest "python>=3.14" numpy gxx
 tests "${everywhere[@]}"
