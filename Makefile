@@ -9,13 +9,16 @@ CPP := $(wildcard src/opsmith/native/*/*.h src/opsmith/native/*/*.cpp)
 OTHER_CPP := src/opsmith/frameworks/jax/*.cpp tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c
 NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 
+# The tests start hundreds of Pythons. Without cached bytecode, each would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-versions wheel docs lint bench sweep sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/test
-	$(BIN)/python -m pytest -n auto -q
+	$(BIN)/python -m pytest -n auto --dist worksteal -q
 
 test-all: $(VENV)/test $(VENV)/triton-$(NEW_TRITON)
 	EVERY=1 $(BIN)/python -m pytest -n auto -q
