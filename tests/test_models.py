@@ -126,6 +126,7 @@ def test_own_operators_folding_and_derived_sizes(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_cross_build(tmp_path):
     export("bert", tmp_path)
     for target in ("aarch64", "wasm32"):

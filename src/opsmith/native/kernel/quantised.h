@@ -12,13 +12,13 @@
 
 namespace opsmith {
 
-enum Dot {
+enum Summing {
   kPairs,      // two products of 16-bit numbers in each lane
   kShortSums,  // four of bytes, into two sums of 16 bits, which hold a group of 4-bit weights
   kQuads,      // four of bytes, by an instruction that not every processor has
 };
 
-template <int Bits, Dot How> struct QuantisedLoops {
+template <int Bits, Summing How> struct QuantisedLoops {
   using V = Vec<f32, kVectorBytes / 4>;
   using Sums = Int<V>;
   using Words = Vec<u16, kVectorBytes / 2>;
