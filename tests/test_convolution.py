@@ -57,6 +57,26 @@ def test_drawn_convolutions_and_their_gradients(seed):
             assert_near(got, own, 1e-5, (shapes, options))
 
 
+@pytest.mark.parametrize(
+    ("image", "weights", "stride", "padding", "dilation", "groups"),
+    [
+        ((2, 1, 70, 601), (1, 1, 7, 7), [1, 1], [3, 3], [1, 1], 1),
+        ((3, 3, 33, 37), (3, 1, 5, 4), [2, 3], [2, 9], [1, 2], 3),
+        ((1, 70, 9, 17), (7, 70, 3, 3), [1, 1], [1, 1], [2, 1], 1),
+        ((2, 8, 2500), (30, 4, 9), [2], [4], [3], 2),
+        ((2, 2, 4, 5, 40), (6, 2, 3, 1, 2), [2, 1, 4], [2, 0, 0], [1, 1, 1], 1),
+    ],
+)
+def test_few_outputs(target, image, weights, stride, padding, dilation, groups):
+    rng, options = np.random.default_rng(0), (stride, padding, dilation, False, [0], groups)
+    x, w, b = tensors(rng, image, weights, weights[:1])
+    wanted = torch.convolution(x.double(), w.double(), b.double(), *options)
+    residual, mask = tensors(rng, wanted.shape, wanted[:, :1].shape)
+    block = ops.compile(lambda x, r, m: (ops.aten.convolution(x, w, b, *options) + r) * m)
+    for own in (x, x.movedim(1, -1).contiguous().movedim(-1, 1)):
+        assert_near(block(own, residual, mask), (wanted + residual) * mask)
+
+
 @pytest.mark.parametrize("seed", seeds(2))
 def test_constant_weights_and_an_epilogue(seed):
     rng = np.random.default_rng(100 + seed)

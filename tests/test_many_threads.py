@@ -35,6 +35,7 @@ PROBLEMS = {
     "attention": (attention, (1, 12, 512, 64), (1, 12, 512, 64)),
     "convolution": (convolution(1), (8, 64, 56, 56), (64, 64, 3, 3)),
     "depthwise": (convolution(128), (8, 128, 56, 56), (128, 1, 3, 3)),
+    "image filter": (convolution(1), (1, 1, 2000, 2000), (1, 1, 3, 3)),
     "gather": (lambda x: x[np.arange(8000) % 7], (7, 1000)),
     "sort": (np.sort, (1000, 1000)),
 }

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
+from opsmith.ir.convolution import Convolution
 from opsmith.ir.dtypes import INT64, DType
 from opsmith.ir.graph import Graph, Location, Node
 from opsmith.ir.indexed import Update
@@ -258,9 +259,10 @@ class _Planner:
         stored, label, parameters = [Access.ELEMENT] * len(writes), "map", tuple[Dim, ...]()
         kernel: Kernel | Reduction | Product
         if product:
+            # A convolution's driver may turn its sums, so that their rows are the outputs.
+            by_row = Access.ELEMENT if isinstance(product.op, Convolution) else Access.ROW
             access = [
-                Access.ELEMENT if loops[1] in x else Access.ROW if x else Access.SCALAR
-                for x in varying
+                Access.ELEMENT if loops[1] in x else by_row if x else Access.SCALAR for x in varying
             ]
             epilogue = Kernel(graph, (Access.ELEMENT, *access, *stored))
             op = product.op

@@ -9,10 +9,10 @@ from opsmith.backends.cpu import units
 from opsmith.backends.cpu.compiler import in_parallel
 from opsmith.backends.cpu.loader import load
 from opsmith.backends.cpu.units import (
-    Depthwise,
     Gemm,
     Quantised,
     Softmax,
+    Taps,
     Template,
     Unit,
     Unpack,
@@ -27,6 +27,7 @@ from opsmith.ir.indexed import Columns, Routine
 from opsmith.ir.structural import Anchor, Attention, Take
 from opsmith.passes.fuse import Policy
 from opsmith.passes.kernels import Kernel, Product, Standalone
+from opsmith.passes.panels import PACKED_BYTES
 from opsmith.passes.plan import Plan, Step
 
 Job = tuple[str, tuple[str, ...]]  # a source, and further flags for its compiler
@@ -69,10 +70,9 @@ def _inner_loops(kernel: Product, step: Step) -> list[Unit | int]:
     dtype = step.reads[1].dtype
     if not isinstance(kernel.op, Convolution):
         return [Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.sums)]
-    channels, groups = step.parameters[:2]
-    ranges = [sizes.bounds(count - groups) for count in (channels, step.shape[1])]
-    depthwise = Depthwise(dtype) if all(low <= 0 <= high for low, high in ranges) else 0
-    return [Gemm(dtype, kernel.sums), depthwise, Winograd(dtype) if kernel.winograd else 0]
+    enough = step.parameters[1] * (PACKED_BYTES // kernel.sums.size)  # a column for each group
+    taps = Taps(dtype) if sizes.bounds(step.shape[1] - enough)[0] < 0 else 0
+    return [Gemm(dtype, kernel.sums), taps, Winograd(dtype) if kernel.winograd else 0]
 
 
 def code_of(step: Step) -> StepCode:

@@ -59,7 +59,9 @@ class Template:
 
 
 @dataclass(frozen=True)
-class Depthwise:
+class Taps:
+    """The inner loops of a convolution that is depthwise, or has few outputs."""
+
     dtype: DType
 
 
@@ -77,7 +79,7 @@ class Dot:
     sums: DType
 
 
-InnerLoops = Gemm | Quantised | Depthwise | Winograd | Dot
+InnerLoops = Gemm | Quantised | Taps | Winograd | Dot
 Unit = Kernel | OneLane | Reduction | Product | InnerLoops | Softmax | Template | Unpack
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
@@ -125,12 +127,12 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     if isinstance(unit, Unpack):
         options = f"{storage_type(unit.result)}, {storage_type(unit.stored)}, {unit.bits}"
         return {"columns.h"}, [f"static constexpr Routine {name} = Columns<{options}>::kRoutine;"]
-    if isinstance(unit, Depthwise | Winograd):
-        loops = f"DepthwiseLoops<{_sums(unit.dtype)}>::run"
-        loops = (
-            "WinogradLoops::spread, WinogradLoops::join" if isinstance(unit, Winograd) else loops
-        )
-        return {"taps.h"}, [f"static constexpr {c_type(unit)} {name} = {{{loops}}};"]
+    if isinstance(unit, Taps):
+        loops = ", ".join(f"{x}Loops<{_sums(unit.dtype)}>::run" for x in ("Depthwise", "Plane"))
+        return {"taps.h"}, [f"static constexpr Taps {name} = {{{loops}}};"]
+    if isinstance(unit, Winograd):
+        loops = "WinogradLoops::spread, WinogradLoops::join"
+        return {"taps.h"}, [f"static constexpr Winograd {name} = {{{loops}}};"]
     if isinstance(unit, Softmax):
         mask = storage_type(unit.mask) if unit.mask else "void"
         softmax = f"Softmax<{element_type(unit.dtype)}, {mask}>::rows"
@@ -185,7 +187,7 @@ def element_sizes(unit: Unit) -> set[int]:
         return {unit.stored.size, unit.sums.size}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
-    if isinstance(unit, Template | Unpack | Quantised | Depthwise | Winograd | Dot | OneLane):
+    if isinstance(unit, Template | Unpack | Quantised | Taps | Winograd | Dot | OneLane):
         return set()
     if isinstance(unit, Product):
         return {unit.a.size, *element_sizes(unit.epilogue)}

@@ -199,9 +199,19 @@ struct TapRun {
   Ahead* ahead;  // whose pace is for one window's vector
 };
 
-// A convolution with a group for each channel.
-struct Depthwise {
-  void (*run)(const TapRun&);
+// Lines of windows, over planes in which each tap's pixels are adjacent.
+struct PlaneRun {
+  const i64* taps;  // the offset of each row of the weights' pixel
+  i64 depth, lines, windows, outputs;
+  const char *image, *weights;  // the weights are one packed column
+  char* sums;                   // a row for each output, with room for one more vector
+  i64 line_stride, sums_stride;
+};
+
+// For a convolution that has a group for each channel, or few outputs in a group.
+struct Taps {
+  void (*depthwise)(const TapRun&);
+  void (*planes)(const PlaneRun&);
 };
 
 // F(4x4, 3x3): a tile of 6 by 6 pixels gives 4 by 4 sums from 36 products, in place of 144.

@@ -1,10 +1,10 @@
-// The inner loops of convolution that are not matmul's. Lanes run along the channels.
+// The inner loops of convolution that are not matmul's.
 #pragma once
-#include "ahead.h"
-#include "fold.h"
+#include "gemm.h"
 
 namespace opsmith {
 
+// Lanes run along the channels.
 template <class T> struct DepthwiseLoops {
   static constexpr int kLanes = kVectorBytes / sizeof(T);
   using V = Vec<T, kLanes>;
@@ -44,6 +44,55 @@ template <class T> struct DepthwiseLoops {
     if (r.windows % 8 == 0 || r.windows > 20) tiles<8>(r);
     else if (r.windows >= 4) tiles<4>(r);
     else tiles<1>(r);
+  }
+};
+
+// Lanes run along the windows. A line's last vector spills into the next line's sums, which are
+// stored after it.
+template <class T> struct PlaneLoops {
+  static constexpr int kLanes = kVectorBytes / sizeof(T), kVectors = kVectorBytes == 64 ? 4 : 3;
+  static constexpr i64 kSumDepth = 256;  // as in a matmul
+  using V = Vec<T, kLanes>;
+
+  template <int Outputs>
+  static __attribute__((noinline)) void tile(const PlaneRun& r, i64 output, const i64* from,
+                                             const i64* to) {
+    const char *pixels[kVectors], *weights = r.weights + output * sizeof(T);
+    OPS_EACH (j, kVectors) pixels[j] = r.image + from[j];
+    V totals[Outputs][kVectors];
+    for (i64 k = 0, depth = r.depth; k < depth; k += kSumDepth) {
+      V sums[Outputs][kVectors] = {};
+      for (const i64 *tap = r.taps + k, *end = tap + live_count(depth - k, kSumDepth); tap != end;
+           tap++, weights += kPackedBytes) {
+        V own[kVectors];
+        OPS_EACH (j, kVectors) own[j] = load_bits<V>(pixels[j] + *tap, Full{});
+        OPS_EACH (i, Outputs) {
+          const V weight = load_bits<V>(weights + i * sizeof(T), One{});
+          OPS_EACH (j, kVectors) accumulate(sums[i][j], own[j], weight);
+        }
+      }
+      OPS_EACH (i, Outputs)
+        OPS_EACH (j, kVectors) totals[i][j] = k ? totals[i][j] + sums[i][j] : sums[i][j];
+    }
+    char* row = r.sums + output * r.sums_stride;
+    for (int i = 0; i < Outputs; i++, row += r.sums_stride)
+      OPS_EACH (j, kVectors) store_bits(row + to[j], totals[i][j], Full{});
+  }
+
+  static void run(const PlaneRun& r) {
+    for (i64 line = 0, window = 0; line < r.lines;) {
+      i64 from[kVectors], to[kVectors];
+      for (int j = 0; j < kVectors; j++) {
+        const bool repeats = line == r.lines;
+        from[j] = repeats ? from[j - 1] : line * r.line_stride + window * sizeof(T);
+        to[j] = repeats ? to[j - 1] : (line * r.windows + window) * sizeof(T);
+        if (!repeats && (window += kLanes) >= r.windows) line++, window = 0;
+      }
+      i64 output = 0;
+      for (; output + 4 <= r.outputs; output += 4) tile<4>(r, output, from, to);
+      if (r.outputs & 2) tile<2>(r, output, from, to);
+      if (r.outputs & 1) tile<1>(r, r.outputs - 1, from, to);
+    }
   }
 };
 

@@ -1,9 +1,10 @@
 // Runs a convolution with its epilogue.
 //
 // It is a matmul whose rows are windows. A strip of them is gathered into the first-level cache
-// just before it is multiplied. Depthwise and Winograd's convolutions make their sums another way.
+// just before it is multiplied. Depthwise and Winograd's convolutions make their sums another way,
+// and so do those of few outputs.
 #pragma once
-#include "patches.h"
+#include "planes.h"
 #include "strips.h"
 
 namespace opsmith {
@@ -11,11 +12,11 @@ namespace opsmith {
 // The rows and the batch of its Space are the result's places, last first, and then the images.
 class Convolve : Strips {
  public:
-  // One of `depthwise` and `winograd` may be given. With `winograd`, the weights are packed for it.
+  // One of `taps` and `winograd` may be given. With `winograd`, the weights are packed for it.
   struct Units {
     const Matmul& kernel;
     const Gemm& gemm;
-    const Depthwise* depthwise;
+    const Taps* taps;
     const Winograd* winograd;
   };
 
@@ -47,30 +48,37 @@ class Convolve : Strips {
 
   Convolve(const Units& units, const Patches& patches, Space& space, Host& host)
       : Strips(units.kernel, units.gemm, space),
+        taps_(units.taps),
         winograd_(units.winograd),
         patches_(patches),
         host_(host),
         rows_(space.count(kRows, space.rank)) {
     const Geometry& whole = patches.whole;
     const bool each_alone = patches.inputs == 1 && whole.groups == space.shape[kCols];
-    depthwise_ = each_alone ? units.depthwise : nullptr;
+    depthwise_ = each_alone && taps_;
     groups_ = depthwise_ ? 1 : whole.groups;
     outputs_ = space.shape[kCols] / groups_;
     column_bytes_ = (winograd_ ? kPoints : whole.taps()) * patches.inputs * kPackedBytes;
     columns_ = ceil_div(outputs_ * gemm_.size, kPackedBytes);
+    by_planes_ = taps_ && !winograd_ && patches.depth() &&
+                 outputs_ * (depthwise_ + 1) < column_cols() &&
+                 planes_.plan(patches, depthwise_ ? outputs_ : patches.inputs, gemm_.lanes);
     cost_ = (f64)rows_ * space.shape[kCols] *
-            ((depthwise_  ? 1.0
-              : winograd_ ? 0.2
-                          : 0.5) *
+            ((depthwise_ || by_planes_ ? 1.0
+              : winograd_              ? 0.2
+                                       : 0.5) *
                  patches.depth() / gemm_.lanes +
              element_cost(kernel_.epilogue));
     threads_ = host.threads_for(cost_);
     shares_ = threads_;
     space.merge(kRows, space.rank);
     if (space.rank == kRows) space.insert_unit(kRows);
-    by_taps_ = !winograd_ && !depthwise_ && !patches.is_pointwise && outputs_ <= 32 &&
-               patches.inputs >= 32 && patches.axes[kLast].windows >= Gemm::kBand;
-    winograd_ ? plan_tiles() : depthwise_ || by_taps_ ? plan_lines() : plan_products();
+    by_taps_ = !winograd_ && !depthwise_ && !by_planes_ && !patches.is_pointwise &&
+               outputs_ <= 32 && patches.inputs >= 32 && patches.axes[kLast].windows >= Gemm::kBand;
+    winograd_                ? plan_tiles()
+    : by_planes_             ? plan_planes()
+    : depthwise_ || by_taps_ ? plan_lines()
+                             : plan_products();
     row_blocks_ = ceil_div(rows_, block_rows_ * shares_);
     col_blocks_ = ceil_div(outputs_, block_cols_);
   }
@@ -113,6 +121,21 @@ class Convolve : Strips {
     strip_ = block_rows_ = line <= fit ? fit / line * line : block(line, fit, 1);
     left_ = parts_.add(patches_.whole.taps() * sizeof(TapRun::Tap));
     plan_strips(strip_, strip_);
+  }
+
+  // Its rows are parts of an image.
+  void plan_planes() {
+    rows_ = rows_ / patches_.axes[1].windows / patches_.axes[2].windows * parts(1) * parts(2);
+    along_ = kRows;
+    block_rows_ = 1;
+    block_cols_ = outputs_;
+    cols_ = whole_columns(planes_.lines * planes_.width + gemm_.lanes);
+    left_ = parts_.add(planes_.bytes);
+    offsets_ = parts_.add(patches_.depth() * sizeof(i64));
+    plan_strips(outputs_, outputs_);
+  }
+  i64 parts(int d) const {
+    return ceil_div(patches_.axes[d].windows, d == 1 ? planes_.lines : planes_.width);
   }
 
   // Its rows are tiles.
@@ -178,11 +201,14 @@ class Convolve : Strips {
 
   static int work(const void* context, i64 begin, i64 end, int thread) {
     const Convolve& self = *(const Convolve*)context;
+    if (self.by_planes_)
+      self.planes_.list_taps(self.patches_, (i64*)(self.block_at(0, thread).own + self.offsets_));
     for (i64 index = begin; index < end; index++) {
       if (self.host_.is_stopped()) return kStopped;
       const Block b = self.block_at(index, thread);
       if (b.row >= b.end_row) continue;
       if (int status = self.winograd_    ? self.run_tiles(b)
+                       : self.by_planes_ ? self.run_planes(b)
                        : self.depthwise_ ? self.run_depthwise(b)
                        : self.by_taps_   ? self.run_taps(b)
                                          : self.run_products(b))
@@ -211,11 +237,17 @@ class Convolve : Strips {
 
   // Runs the epilogue, on each run of rows that are evenly spaced in all of its operands.
   int finish(const Block& b, char* sums, i64 row, i64 rows) const {
-    for (i64 run; rows > 0; row += run, rows -= run, sums += run * sums_stride_) {
+    const i64 stride = by_planes_ ? gemm_.size : sums_stride_;
+    for (i64 run; rows > 0; row += run, rows -= run, sums += run * stride) {
       const Place place = place_of(row);
       run = min(rows, space_.shape[kRows] - place.index[0]);
-      auto extra = [&](int k) { return extra_at(b, place, k); };
-      if (int status = epilogue(b.own, sums, run, b.cols, extra)) return status;
+      auto extra = [&](int k) {
+        const Grid grid = extra_at(b, place, k);
+        return by_planes_ ? grid.transposed() : grid;
+      };
+      if (int status =
+              epilogue(b.own, sums, by_planes_ ? b.cols : run, by_planes_ ? run : b.cols, extra))
+        return status;
     }
     return 0;
   }
@@ -353,11 +385,33 @@ class Convolve : Strips {
       x.each_tap(at, [&](i64 offset, i64 place, i64 tap) {
         if (x.is_inside(kLast, place)) taps[count++] = {offset, tap * kPackedBytes};
       });
-      depthwise_->run({taps, count, run, b.cols, at.image + b.col * x.size, weights_at(b, 0),
-                       b.own + sums_ + (row - b.row) * sums_stride_, last.stride * x.pitches[kAxes],
-                       column_bytes_, sums_stride_, ahead});
+      taps_->depthwise({taps, count, run, b.cols, at.image + b.col * x.size, weights_at(b, 0),
+                        b.own + sums_ + (row - b.row) * sums_stride_,
+                        last.stride * x.pitches[kAxes], column_bytes_, sums_stride_, ahead});
     }
     return finish(b, b.own + sums_, b.row, b.end_row - b.row);
+  }
+
+  int run_planes(const Block& b) const {
+    const Patches& x = patches_;
+    const i64 height = x.axes[1].windows, width = x.axes[2].windows;
+    i64 part = b.row;
+    const i64 left = next_digit(part, parts(2)) * planes_.width,
+              top = next_digit(part, parts(1)) * planes_.lines;
+    const i64 row = (part * height + top) * width + left, lines = min(planes_.lines, height - top),
+              windows = min(planes_.width, width - left);
+    planes_.fill(x, b.own + left_, x.window(row), lines, b.group * x.inputs);
+    for (i64 i = 0; i < (depthwise_ ? outputs_ : 1); i++)
+      taps_->planes({(const i64*)(b.own + offsets_), x.depth(), lines, windows,
+                     depthwise_ ? 1 : outputs_, b.own + left_ + i * planes_.plane,
+                     weights_at(b, 0) + i * x.size, b.own + sums_ + i * sums_stride_,
+                     x.axes[1].stride * planes_.pitch, sums_stride_});
+    const i64 together = windows == width ? lines : 1;
+    for (i64 line = 0; line < lines; line += together)
+      if (int status = finish(b, b.own + sums_ + line * windows * x.size, row + line * width,
+                              together * windows))
+        return status;
+    return 0;
   }
 
   // A tile's image, and its first window along each axis.
@@ -408,18 +462,19 @@ class Convolve : Strips {
     return 0;
   }
 
-  const Depthwise* depthwise_;
+  const Taps* const taps_;
   const Winograd* const winograd_;
   const Patches& patches_;
   Host& host_;
   f64 cost_;
   int threads_;
-  bool streams_, by_taps_;
+  bool depthwise_, streams_, by_taps_, by_planes_;
+  Planes planes_;
   int shares_;                   // of the rows, each with `row_blocks_` blocks
   i64 rows_, groups_, outputs_;  // the outputs are one group's
   i64 columns_, column_bytes_;   // of one group's packed weights
   i64 block_rows_, block_cols_, row_blocks_, col_blocks_, strip_, slice_;
-  i64 left_, zeros_, products_, spread_step_, product_step_;  // in each thread's memory
+  i64 left_, offsets_, zeros_, products_, spread_step_, product_step_;  // in each thread's memory
   char *weights_, *memory_;
 };
 

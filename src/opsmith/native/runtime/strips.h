@@ -45,7 +45,8 @@ struct Strips {
   i64 step(int dimension, int k) const { return space_.strides[dimension][k]; }
   const Slot& slot(int k) const { return kernel_.epilogue.slots[k - 1]; }
   bool is_adjacent(int k) const {
-    return slot(k).access != kElement || step(kCols, k) == slot(k).size || space_.shape[kCols] == 1;
+    return slot(k).access != kElement || step(along_, k) == slot(k).size ||
+           space_.shape[along_] == 1;
   }
 
   // A batch that shares its right operand is one taller matrix, if the strides allow.
@@ -103,6 +104,7 @@ struct Strips {
   const Matmul& kernel_;
   const Gemm& gemm_;
   Space& space_;
+  Dimension along_ = kCols;  // what a row of sums runs along
   bool dots_ = false;  // sums run along the lanes, which suits few columns or a transposed operand
   i64 cols_;           // of a block
   Parts parts_;        // of each thread's memory
