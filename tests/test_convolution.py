@@ -63,11 +63,12 @@ def test_drawn_convolutions_and_their_gradients(seed):
         ((2, 1, 70, 601), (1, 1, 7, 7), [1, 1], [3, 3], [1, 1], 1),
         ((3, 3, 33, 37), (3, 1, 5, 4), [2, 3], [2, 9], [1, 2], 3),
         ((1, 70, 9, 17), (7, 70, 3, 3), [1, 1], [1, 1], [2, 1], 1),
+        ((2, 6, 20, 300), (74, 3, 3, 1), [1, 1], [1, 0], [1, 1], 2),
         ((2, 8, 2500), (30, 4, 9), [2], [4], [3], 2),
         ((2, 2, 4, 5, 40), (6, 2, 3, 1, 2), [2, 1, 4], [2, 0, 0], [1, 1, 1], 1),
     ],
 )
-def test_few_outputs(target, image, weights, stride, padding, dilation, groups):
+def test_few_outputs_or_few_products(target, image, weights, stride, padding, dilation, groups):
     rng, options = np.random.default_rng(0), (stride, padding, dilation, False, [0], groups)
     x, w, b = tensors(rng, image, weights, weights[:1])
     wanted = torch.convolution(x.double(), w.double(), b.double(), *options)

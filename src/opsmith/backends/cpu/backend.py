@@ -31,6 +31,7 @@ from opsmith.passes.panels import PACKED_BYTES
 from opsmith.passes.plan import Plan, Step
 
 Job = tuple[str, tuple[str, ...]]  # a source, and further flags for its compiler
+_SHALLOW = 32  # as in abi.h
 
 
 def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:
@@ -70,8 +71,10 @@ def _inner_loops(kernel: Product, step: Step) -> list[Unit | int]:
     dtype = step.reads[1].dtype
     if not isinstance(kernel.op, Convolution):
         return [Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.sums)]
-    enough = step.parameters[1] * (PACKED_BYTES // kernel.sums.size)  # a column for each group
-    taps = Taps(dtype) if sizes.bounds(step.shape[1] - enough)[0] < 0 else 0
+    channels, groups = step.parameters[:2]
+    products = sizes.product([channels, *(axis.taps for axis in kernel.op.axes)])
+    spares = step.shape[1] - groups * (PACKED_BYTES // dtype.size - 1), products - groups * _SHALLOW
+    taps = Taps(dtype) if any(sizes.bounds(spare)[0] <= 0 for spare in spares) else 0
     return [Gemm(dtype, kernel.sums), taps, Winograd(dtype) if kernel.winograd else 0]
 
 

@@ -60,7 +60,7 @@ class Template:
 
 @dataclass(frozen=True)
 class Taps:
-    """The inner loops of a convolution that is depthwise, or has few outputs."""
+    """The inner loops of a convolution that is depthwise or shallow, or has few outputs."""
 
     dtype: DType
 

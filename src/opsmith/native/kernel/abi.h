@@ -208,8 +208,10 @@ struct PlaneRun {
   i64 line_stride, sums_stride;
 };
 
-// For a convolution that has a group for each channel, or few outputs in a group.
+// For a convolution that has a group for each channel, few outputs in a group, or few
+// products in a sum.
 struct Taps {
+  static constexpr int kShallow = 32;
   void (*depthwise)(const TapRun&);
   void (*planes)(const PlaneRun&);
 };

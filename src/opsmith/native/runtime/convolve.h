@@ -60,8 +60,7 @@ class Convolve : Strips {
     outputs_ = space.shape[kCols] / groups_;
     column_bytes_ = (winograd_ ? kPoints : whole.taps()) * patches.inputs * kPackedBytes;
     columns_ = ceil_div(outputs_ * gemm_.size, kPackedBytes);
-    by_planes_ = taps_ && !winograd_ && patches.depth() &&
-                 outputs_ * (depthwise_ + 1) < column_cols() &&
+    by_planes_ = suits_planes() &&
                  planes_.plan(patches, depthwise_ ? outputs_ : patches.inputs, gemm_.lanes);
     cost_ = (f64)rows_ * space.shape[kCols] *
             ((depthwise_ || by_planes_ ? 1.0
@@ -123,6 +122,15 @@ class Convolve : Strips {
     plan_strips(strip_, strip_);
   }
 
+  // Outputs that cannot fill a vector, or sums that cost less than transposing them would.
+  bool suits_planes() const {
+    const int last = space_.operands - 1;
+    if (!taps_ || winograd_ || patches_.depth() == 0) return false;
+    if (depthwise_) return 2 * outputs_ < column_cols();
+    return (outputs_ < column_cols() && !patches_.is_pointwise) ||
+           (patches_.depth() <= Taps::kShallow && step(kRows, last) == slot(last).size);
+  }
+
   // Its rows are parts of an image.
   void plan_planes() {
     rows_ = rows_ / patches_.axes[1].windows / patches_.axes[2].windows * parts(1) * parts(2);
@@ -132,7 +140,8 @@ class Convolve : Strips {
     cols_ = whole_columns(planes_.lines * planes_.width + gemm_.lanes);
     left_ = parts_.add(planes_.bytes);
     offsets_ = parts_.add(patches_.depth() * sizeof(i64));
-    plan_strips(outputs_, outputs_);
+    strip_ = min(outputs_, column_cols());
+    plan_strips(strip_, strip_);
   }
   i64 parts(int d) const {
     return ceil_div(patches_.axes[d].windows, d == 1 ? planes_.lines : planes_.width);
@@ -392,7 +401,7 @@ class Convolve : Strips {
     return finish(b, b.own + sums_, b.row, b.end_row - b.row);
   }
 
-  int run_planes(const Block& b) const {
+  int run_planes(Block b) const {
     const Patches& x = patches_;
     const i64 height = x.axes[1].windows, width = x.axes[2].windows;
     i64 part = b.row;
@@ -401,16 +410,19 @@ class Convolve : Strips {
     const i64 row = (part * height + top) * width + left, lines = min(planes_.lines, height - top),
               windows = min(planes_.width, width - left);
     planes_.fill(x, b.own + left_, x.window(row), lines, b.group * x.inputs);
-    for (i64 i = 0; i < (depthwise_ ? outputs_ : 1); i++)
-      taps_->planes({(const i64*)(b.own + offsets_), x.depth(), lines, windows,
-                     depthwise_ ? 1 : outputs_, b.own + left_ + i * planes_.plane,
-                     weights_at(b, 0) + i * x.size, b.own + sums_ + i * sums_stride_,
-                     x.axes[1].stride * planes_.pitch, sums_stride_});
     const i64 together = windows == width ? lines : 1;
-    for (i64 line = 0; line < lines; line += together)
-      if (int status = finish(b, b.own + sums_ + line * windows * x.size, row + line * width,
-                              together * windows))
-        return status;
+    for (; b.col < outputs_; b.col += strip_) {
+      b.cols = min(strip_, outputs_ - b.col);
+      for (i64 i = 0; i < (depthwise_ ? b.cols : 1); i++)
+        taps_->planes({(const i64*)(b.own + offsets_), x.depth(), lines, windows,
+                       depthwise_ ? 1 : b.cols, b.own + left_ + i * planes_.plane,
+                       weights_at(b, 0) + i * x.size, b.own + sums_ + i * sums_stride_,
+                       x.axes[1].stride * planes_.pitch, sums_stride_});
+      for (i64 line = 0; line < lines; line += together)
+        if (int status = finish(b, b.own + sums_ + line * windows * x.size, row + line * width,
+                                together * windows))
+          return status;
+    }
     return 0;
   }
 

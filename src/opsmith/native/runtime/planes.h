@@ -1,5 +1,5 @@
 // Copies part of a convolution's image so that a vector's lanes can run along a line of windows.
-// That suits a convolution with too few outputs to fill them.
+// That suits a convolution with too few outputs to fill them, or whose result lies that way.
 //
 // There is a plane for each channel, each tap in depth and each remainder of a place by the stride.
 // So a tap's pixels are adjacent from window to window, and padding is stored as zeros.
@@ -15,8 +15,8 @@ struct Planes {
   // Sizes a part, or returns false if the planes would hold much that no window reads.
   bool plan(const Patches& x, i64 count, i64 lanes) {
     const auto& [deep, down, along] = x.axes;
-    if (x.whole.transposed || x.is_pointwise || along.windows < 8 ||
-        max(down.stride, along.stride) > 4 || max(reach(down), reach(along)) > kWindows)
+    if (x.whole.transposed || along.windows < 8 || max(down.stride, along.stride) > 4 ||
+        max(reach(down), reach(along)) > kWindows)
       return false;
     channels = count;
     phases = min(along.stride, reach(along) + 1);
