@@ -190,3 +190,13 @@ def test_no_thread_count_changes_a_product_with_a_vector(rng, set_threads):
         np.testing.assert_allclose(first, a.astype(float) @ v, atol=1e-6 * k**0.5 + 1e-6)
         set_threads(5)
         assert_same(function(a, v), first, note=f"{m, k} {a.strides}")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_tall_matrix_times_a_tiny_one(dtype, target, rng):
+    product = ops.compile(lambda a, b: a @ b)
+    for rows, depth, cols in np.ndindex(3, 5, 18):
+        a = rng.integers(-3, 4, ([2, 9, 131][rows], depth + 1)).astype(dtype)
+        b = rng.integers(-3, 4, (depth + 1, cols + 1)).astype(dtype)
+        out = guarded(np.empty_like(a @ b), at_end=True)
+        assert_same(product(guarded(a, True), guarded(b, True), out=out), a @ b, signs=False)

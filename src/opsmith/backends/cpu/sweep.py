@@ -2,7 +2,7 @@
 
 from opsmith.backends.cpp import braced, fold_identity, fold_of, fold_primitive, literal
 from opsmith.backends.cpu.expressions import Scope
-from opsmith.backends.cpu.loop import ONE, Copy, LoopWriter
+from opsmith.backends.cpu.loop import FULL, ONE, Copy, LoopWriter
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import ADD, MULTIPLY
 from opsmith.ir.structural import Scan
@@ -71,6 +71,15 @@ class Across(SweepWriter):
         address, count = super().place(k, copy if by_column else Copy(copy.scope, "", ONE))
         return f"{address} + row * stride{k}" if self.varies[k] & Varies.FOLDED else address, count
 
+    def prefetches(self, copies: list[Copy]) -> list[str]:
+        lines = [
+            f"fetch_lines<N * {len(copies) * self.operands[k].dtype.size}>"
+            f"({self.place(k, copies[0])[0]} + ahead * stride{k});"
+            for k in filter(self.is_fetched, range(self.first_output))
+        ]
+        later = braced("if (ahead)", lines) if lines and copies[0].count == FULL else []
+        return [*super().prefetches(copies), *later]
+
     def fold(self, node: Node, copy: Copy) -> str:
         line = self.step(node, copy)
         if not isinstance(node.op, Scan):
@@ -106,5 +115,6 @@ class Across(SweepWriter):
         return [
             "constexpr i64 steps = Sweep::kSteps;",
             "const bool continues = tile->continues;",
+            "const i64 ahead = tile->ahead;",
             *braced("for (i64 top = 0; top == 0 || top < rows; top += steps)", band),
         ]

@@ -40,7 +40,7 @@ struct Tile {
   i64 first = 0;           // in a sweep, the tile's first position on the reduced axes
   bool continues = false;  // a sweep across the fold adds to the results that are there
   bool fetches = true;     // the loop prefetches what lies 2 kB on
-  i64 ahead = 0;           // a sweep along the fold prefetches the rows that are this much later
+  i64 ahead = 0;           // a sweep prefetches the rows that are this much later
 };
 
 // Returns 0, or the number (from 1) of the check that failed.
@@ -144,7 +144,7 @@ struct Gemm {
   // passes over them at a time.
   static constexpr int kBand = 6;
   static constexpr int kRowDepth = 8;  // at which `stored_panels` has a loop for one row
-  static constexpr int kSlim = 4;  // the most depth and columns of `panels`' loop for a tiny `b`
+  static constexpr int kSlim = 4;      // the most depth of `panels`' loop for a tiny `b`
   void (*panels)(const Product&), (*stored_panels)(const Product&);
   // `b` is `cols` contiguous columns, `b_stride` apart.
   void (*dots)(const Product&), (*stored_dots)(const Product&);

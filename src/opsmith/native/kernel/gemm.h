@@ -143,30 +143,32 @@ template <class T, class Stored> struct GemmLoops {
   }
 
   // All of `b` stays in registers, such as a rotation of points. The bits are those of a tile.
-  static constexpr int kSlim = kLanes < Gemm::kSlim ? kLanes : Gemm::kSlim;
-  template <int Depth> OPS_INLINE void slim(const Product& p, int cols) {
+  template <int Depth, int Lanes> OPS_INLINE void slim(const Product& p, int cols) {
+    if constexpr (Lanes > 4)
+      if (cols <= 4) return slim<Depth, 4>(p, cols);
     if constexpr (Depth > 2)
-      if (p.depth < Depth) return slim<Depth - 1>(p, cols);
-    using S = Vec<T, kSlim>;
+      if (p.depth < Depth) return slim<Depth - 1, Lanes>(p, cols);
+    using S = Vec<T, Lanes>;
     S right[Depth];
     OPS_EACH (k, Depth) right[k] = widened<Stored, S>(p.b + k * p.b_stride, cols);
     const i64 a_stride = p.a_stride, c_stride = p.c_stride;
-    // A whole vector may spill into the next row, which is then written over.
-    const bool spills = cols == kSlim || (c_stride == cols * i64(sizeof(T)) && cols > 1);
+    // A whole vector may spill into the next rows, which are then written over.
+    const i64 careful =
+        c_stride == cols * i64(sizeof(T)) || cols == Lanes ? (Lanes - 1) / cols : p.rows;
     const char* a = p.a;
     char* c = p.c;
     for (i64 rest = p.rows; rest > 0; rest--, a += a_stride, c += c_stride) {
       S sum{};
       OPS_EACH (k, Depth) sum = fma(load_bits<S>(a + k * sizeof(T), One{}), right[k], sum);
-      if (spills && rest > 1) store_bits(c, sum, Full{});
+      if (rest > careful) store_bits(c, sum, Full{});
       else store_bits(c, sum, cols);
     }
   }
 
   // A band of few rows takes wider tiles.
   static __attribute__((noinline)) void panels(const Product& p) {
-    if (p.cols - p.spare <= kSlim && p.depth > 1 && p.depth <= Gemm::kSlim && !p.add)
-      return slim<Gemm::kSlim>(p, p.cols - p.spare);
+    if (p.cols > 0 && p.cols <= kLanes && p.depth > 1 && p.depth <= Gemm::kSlim && !p.add)
+      return slim<Gemm::kSlim, kLanes>(p, p.cols - p.spare);
     for (i64 row = 0, rows; row < p.rows; row += rows) {
       switch (rows = band_rows(p.rows - row)) {
         case 1:

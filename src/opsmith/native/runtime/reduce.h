@@ -233,8 +233,10 @@ class Reduce : ReducePlan {
         return call(sweep.across, sweep.operands, false, c, deal, own.from(part * lanes * width));
       };
       for (i64 done = 0; done == 0 || done < span; done += piece)
-        if (int status =
-                run({{block.first + part * span + done, min(piece, span - done)}, lanes, done > 0}))
+        if (int status = run({{block.first + part * span + done, min(piece, span - done)},
+                              lanes,
+                              done > 0,
+                              band_ahead(lanes)}))
           return status;
       const i64 rest = parts * span + part * lanes;
       const int tail = min<i64>(lanes, block.count - rest);

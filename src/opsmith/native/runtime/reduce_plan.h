@@ -212,6 +212,13 @@ struct ReducePlan {
     return length_ > kernel_.sweeps[0].grouped ? 1 : kRowGroup;
   }
 
+  // The same, across. The hardware loses track of rows that share pages, which costs only where
+  // they come from memory.
+  i64 band_ahead(int lanes) const {
+    if (lead_ < 0 || kept_ * length_ * size(lead_) < 16 << 20) return 0;
+    return space_.distance(0, lead_) * lanes <= 4096 ? Sweep::kSteps : 0;
+  }
+
   const Reduction& kernel_;
   Space& space_;
   const int arrays_;
