@@ -232,4 +232,27 @@ inline void copy_grid(int size, Grid to, Grid from, i64 rows, i64 cols) {
   if (OPSMITH_SIZES & 16 && size == 16) copy_elements<16>(to, from, rows, cols);
 }
 
+// One dimension of a copy, with its step in bytes on each side.
+struct Extent {
+  i64 count, to, from;
+};
+
+// The first extent is the columns of each grid. Its rows are whichever makes the fewest grids,
+// where adjacent elements count fourfold, as they move in vectors.
+inline void copy_box(int size, char* to, char* from, Extent* extents, int rank) {
+  auto worth = [&](const Extent& e) {
+    return e.to == size || e.from == size ? 4 * e.count - 4 : e.count - 1;
+  };
+  for (int d = 2; d < rank; d++)
+    if (const Extent other = extents[d]; worth(other) > worth(extents[1]))
+      extents[d] = extents[1], extents[1] = other;
+  while (rank > 2 && extents[rank - 1].count == 1) rank--;
+  const Extent cols = extents[0], rows = extents[1], last = extents[rank - 1];
+  if (rank == 2)
+    return copy_grid(size, {to, cols.to, rows.to}, {from, cols.from, rows.from}, rows.count,
+                     cols.count);
+  for (i64 i = 0; i < last.count; i++)
+    copy_box(size, to + i * last.to, from + i * last.from, extents, rank - 1);
+}
+
 }  // namespace opsmith

@@ -92,6 +92,8 @@ class Map {
             (cols < kShortRow ? cols >= 4 || d > 1 : bytes_along(d) > bytes_along(0));
         if (!turns && min(cols, rows) < 4) continue;
         space_.move(d, !turns);
+        // So few rows would make tiny tiles. They come next, while their lines are still in cache.
+        if (turns && cols < 4 && space_.rank > 2 && space_.shape[2] > cols) space_.swap(1, 2);
         turned_ = turns;
         return true;
       }

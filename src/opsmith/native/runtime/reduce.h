@@ -78,21 +78,38 @@ class Reduce : ReducePlan {
     Grid buffer;
   };
 
+  // How many whole runs like `run` start a range and are evenly spaced, and that space.
+  Range repeats(int k, int begin, int end, Range range, i64 run) const {
+    int next = begin;
+    i64 whole = 1;
+    while (run < range.count && whole < run && next < end) whole *= space_.shape[next++];
+    if (next == begin || next == end || whole != run || range.first % run) return {0, 1};
+    const i64 line = space_.run(next, end, k);
+    return {space_.strides[next][k], min(range.count / run, line - range.first / run % line)};
+  }
+
   void transfer(bool gather, const Patch& p, bool kept_is_inner) const {
+    auto extent = [&](i64 count, i64 inside, i64 outside) {
+      return gather ? Extent{count, inside, outside} : Extent{count, outside, inside};
+    };
     for (i64 i = 0; i < p.kept.count;) {
-      Range rows = locate(p.k, split_, space_.rank, {p.kept.first + i, p.kept.count - i});
+      const Range kept{p.kept.first + i, p.kept.count - i},
+          rows = locate(p.k, split_, space_.rank, kept),
+          more_rows = repeats(p.k, split_, space_.rank, kept, rows.count);
       for (i64 j = 0; j < p.reduced.count;) {
-        Range cols = locate(p.k, 0, split_, {p.reduced.first + j, p.reduced.count - j});
-        Grid outside{space_.data[p.k] + rows.first + cols.first, space_.strides[0][p.k],
-                     space_.strides[split_][p.k]};
-        Grid to = gather ? p.buffer.from(i, j) : outside,
-             from = gather ? outside : p.buffer.from(i, j);
-        if (kept_is_inner)
-          copy_grid(size(p.k), to.transposed(), from.transposed(), cols.count, rows.count);
-        else copy_grid(size(p.k), to, from, rows.count, cols.count);
-        j += cols.count;
+        const Range reduced{p.reduced.first + j, p.reduced.count - j},
+            cols = locate(p.k, 0, split_, reduced),
+            more_cols = repeats(p.k, 0, split_, reduced, cols.count);
+        Extent box[4];
+        box[kept_is_inner] = extent(cols.count, p.buffer.col_step, space_.strides[0][p.k]);
+        box[!kept_is_inner] = extent(rows.count, p.buffer.row_step, space_.strides[split_][p.k]);
+        box[2] = extent(more_cols.count, cols.count * p.buffer.col_step, more_cols.first);
+        box[3] = extent(more_rows.count, rows.count * p.buffer.row_step, more_rows.first);
+        char *outside = space_.data[p.k] + rows.first + cols.first, *inside = p.buffer.at(i, j);
+        copy_box(size(p.k), gather ? inside : outside, gather ? outside : inside, box, 4);
+        j += cols.count * more_cols.count;
       }
-      i += rows.count;
+      i += rows.count * more_rows.count;
     }
   }
 

@@ -102,17 +102,11 @@ struct Space {
   // buffer that holds it densely.
   void transfer(bool gather, int operand, int size, char* memory, char* buffer, const i64* extents,
                 int dims) const {
-    if (dims <= 2) {
-      Grid outside{memory, strides[0][operand], strides[1][operand]},
-          inside{buffer, size, size * extents[0]};
-      return copy_grid(size, gather ? inside : outside, gather ? outside : inside, extents[1],
-                       extents[0]);
-    }
-    i64 slice = size;
-    for (int d = 0; d < dims - 1; d++) slice *= extents[d];
-    for (i64 i = 0; i < extents[dims - 1]; i++)
-      transfer(gather, operand, size, memory + i * strides[dims - 1][operand], buffer + i * slice,
-               extents, dims - 1);
+    Extent box[kMaxRank];
+    for (i64 d = 0, step = size; d < dims; step *= extents[d++])
+      box[d] = {extents[d], gather ? step : strides[d][operand],
+                gather ? strides[d][operand] : step};
+    copy_box(size, gather ? buffer : memory, gather ? memory : buffer, box, dims);
   }
 
  private:

@@ -52,7 +52,30 @@ class Take {
     return 0;
   }
 
+  // Single elements, where all three operands are contiguous. The fewer instructions each takes,
+  // the more of them wait for memory at once.
+  template <int Size> __attribute__((noinline)) int dense(char* const* at, i64 count) const {
+    const i64 line = min(count, space.shape[1]), *next = space.strides[2];
+    const u64 length = this->length;
+    for (i64 row = 0; count > 0; row++, count -= line) {
+      char *source = at[kSource] + row * next[kSource],
+           *indices = at[kIndices] + row * next[kIndices], *to = at[kResult] + row * next[kResult];
+#pragma GCC unroll 4
+      for (i64 i = 0; i < line; i++) {
+        u64 index;
+        __builtin_memcpy(&index, indices + i * sizeof index, sizeof index);
+        if (OPS_UNLIKELY(index >= length) && (index += length) >= length) return 1;
+        __builtin_memcpy(to + i * Size, source + index * Size, Size);
+      }
+    }
+    return 0;
+  }
+
   template <int Size> int elements(char* const* at, i64 count, i64 cols) const {
+    const i64* steps = space.strides[1];
+    if (cols == 1 && stride == Size && !steps[kSource] && steps[kIndices] == 8 &&
+        steps[kResult] == Size)
+      return dense<Size>(at, count);
     if (cols == 1)
       return each(at, count, [](char* to, char* from) { __builtin_memcpy(to, from, Size); });
     const i64 step = space.strides[0][kResult], source_step = space.strides[0][kSource];
