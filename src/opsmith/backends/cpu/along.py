@@ -7,7 +7,7 @@ from opsmith.backends.cpu.sweep import SweepWriter, identity_vector
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import MINIMUM
 from opsmith.ir.structural import Reduce
-from opsmith.passes.kernels import Access, Sweep
+from opsmith.passes.kernels import Access, Sweep, Varies
 
 
 class Along(SweepWriter):
@@ -98,6 +98,9 @@ class AlongFolds(Along):
             return self.step(node, copy)
         total = self._total(node, copy)
         return f"{total} = {fold_primitive(node)}({total}, {self.term(node, copy)});"
+
+    def is_fetched(self, k: int) -> bool:
+        return self.varies[k] == (Varies.BOTH if Varies.BOTH in self.varies else Varies.FOLDED)
 
     def prefetches(self, copies: list[Copy]) -> list[str]:
         """In the order of memory, as the hardware does not follow several short streams."""

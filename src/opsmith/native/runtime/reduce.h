@@ -170,6 +170,8 @@ class Reduce : ReducePlan {
       }
       data[slot] = grid.data;
       row_strides[slot] = along ? grid.row_step : grid.col_step;
+      // What follows a block of a lone row is its next block.
+      if (along && deal.ahead && width_ == 1 && blocks_ > 1) row_strides[slot] = block_ * bytes;
     }
     Tile tile{along ? c.kept.count : reduced.count,
               along ? reduced.count : c.kept.count,

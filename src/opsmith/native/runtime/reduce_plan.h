@@ -203,9 +203,12 @@ struct ReducePlan {
            !space_.strides[1][k];
   }
 
+  bool is_from_memory() const { return kept_ * length_ * size(lead_) >= 16 << 20; }
+
   // How many rows ahead a sweep prefetches. Of several, the second has the least to wait for.
   i64 rows_ahead(int sweep) const {
-    if (lead_ < 0 || !along_ || blocks_ > 1 || !(plain_rows_ >> lead_ & 1)) return 0;
+    if (lead_ < 0 || !along_ || !(plain_rows_ >> lead_ & 1)) return 0;
+    if (blocks_ > 1) return sweep == 0 && is_from_memory() ? width_ : 0;
     const i64 bytes = length_ * size(lead_);
     if (bytes < 512 || bytes * kept_ < 1 << 20 || space_.strides[1][lead_] > bytes + 64) return 0;
     if (kernel_.sweep_count > 1) return sweep == 1 ? width_ : 0;
@@ -215,7 +218,7 @@ struct ReducePlan {
   // The same, across. The hardware loses track of rows that share pages, which costs only where
   // they come from memory.
   i64 band_ahead(int lanes) const {
-    if (lead_ < 0 || kept_ * length_ * size(lead_) < 16 << 20) return 0;
+    if (lead_ < 0 || !is_from_memory()) return 0;
     return space_.distance(0, lead_) * lanes <= 4096 ? Sweep::kSteps : 0;
   }
 
