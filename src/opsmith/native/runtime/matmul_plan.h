@@ -23,8 +23,10 @@ struct MatmulPlan : Strips {
                by_cols = step(kDepth, kRight) == gemm.stored_size;
     const bool few = rows <= kFewRows,
                few_dots = by_cols && rows <= kDotRows && 2 * depth >= rows * gemm.lanes;
+    const bool is_ragged =
+        !few && depth >= 32 * gemm.lanes && 4 * (-cols & (gemm.lanes - 1)) >= cols;
     dots_ = kernel.b != kPanels && depth >= 4 * gemm.lanes &&
-            (cols <= gemm.lanes / 2 || (few_dots && !by_rows));
+            (cols <= gemm.lanes / 2 || is_ragged || (few_dots && !by_rows));
     in_place_ = kernel.b == kPanels || (dots_ ? few_dots : by_rows && few);
     copies_left_ = kernel.a != kPlain || (step(kDepth, kLeft) != gemm.size && depth > 1);
     plan_blocks();

@@ -134,20 +134,23 @@ struct ReducePlan {
   }
 
   void plan_tiles() {
-    bool copies = false;
+    bool copies = false, transposes = false;
     for (int k = 0, d = along_ ? 0 : split_; k < arrays_; k++)
-      copies |= space_.shape[d] > 1 && space_.strides[d][k] != 0 && space_.strides[d][k] != size(k);
+      if (space_.shape[d] > 1 && space_.strides[d][k] != 0 && space_.strides[d][k] != size(k)) {
+        copies = true;
+        transposes |= space_.distance(d, k) > 4 * size(k);
+      }
     const i64 unit = !along_ ? 16 : min(length_, block_) <= kRowsBlock ? kRowGroup : 1;
     auto fit = [](i64 rows) {
       return max<i64>(64, min<i64>(1024, kTileElements / rows / 64 * 64));
     };
     if (along_)
-      width_ = max<i64>(copies ? 16 : unit,
-                        min<i64>(256, kTileElements * (kernel_.sweep_count > 1 ? 1 : 4) /
+      width_ = max<i64>(transposes ? 16 : unit,
+                        min<i64>(256, kTileElements * (kernel_.sweep_count > 1 || copies ? 1 : 4) /
                                           max<i64>(length_, 1) / unit * unit));
     else if (woven_) width_ = kWidestWoven;
     else if (kernel_.sweep_count > 1 && length_ <= 1024) width_ = fit(max<i64>(length_, 1));
-    else if (copies) width_ = fit(depth_);
+    else if (copies) width_ = max<i64>(fit(depth_), transposes ? 0 : 256);
     else width_ = kernel_.stashes ? 64 : !has_lanes_ ? 4096 : length_ <= kShortFold ? 256 : 1024;
     // A tile that stays within a row copies no swept array, but a tiny one costs more than a copy.
     run_ = woven_ || (row_ >= (along_ ? 2 : 16) && row_ * length_ >= 256) ? row_ : kept_;
