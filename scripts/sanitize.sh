@@ -15,8 +15,11 @@ cp -r src/opsmith "$work"
 check() {
   local compiler=$1 sanitizers=$2 runtime=$3
   shift 3
+  # clang++'s check of function types needs a mark that no kernel has.
+  local own=()
+  [[ $compiler == clang++ ]] && own=(-fno-sanitize=function)
   "$compiler" -std=c++17 -O1 -g -fPIC -shared -w -ffp-contract=off -fno-exceptions -DOPSMITH_RUNTIME \
-    -fsanitize="$sanitizers" -fno-sanitize=function,vptr -fno-sanitize-recover=all \
+    -fsanitize="$sanitizers" -fno-sanitize=vptr -fno-sanitize-recover=all "${own[@]}" \
     -Isrc/opsmith/native/{kernel,runtime,library} -I"$headers" -I"$packages/numpy/_core/include" \
     src/opsmith/native/extension/*.cpp -o "$work/opsmith/_core.abi3.so"
   # The thread sanitizer cannot start under the widest address randomisation of recent kernels.
