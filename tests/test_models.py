@@ -126,6 +126,15 @@ def test_own_operators_folding_and_derived_sizes(tmp_path):
     )
 
 
+def test_shifts_unpack_half_bytes(tmp_path):
+    def body(x):
+        return (x >> 4) - (x << 4 >> 4) + (1 << (x & 3))
+
+    x = torch.arange(-128, 128, dtype=torch.int8)
+    build(tmp_path / "dist", [saved(body, tmp_path, x)], target="native")
+    np.testing.assert_array_equal(ops.load(tmp_path / "dist").forward(x.numpy()), body(x))
+
+
 @pytest.mark.slow
 def test_a_cross_build(tmp_path):
     export("bert", tmp_path)

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
 from opsmith.frameworks.torch.importer import is_random, lowering, name_of
@@ -13,6 +14,8 @@ _OTHERS = """native_batch_norm native_batch_norm_backward _fused_rms_norm _fused
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_nearest2d_backward
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d""".split()
+# It has no rule for the operators `<<` and `>>`, which are these under other names.
+_SHIFTS = {"__lshift__": torch.bitwise_left_shift, "__rshift__": torch.bitwise_right_shift}
 
 
 def _is_better_whole(target: Any) -> bool:
@@ -26,6 +29,9 @@ def table() -> dict[Any, Any]:
         t: rule for t, rule in decomposition_table.items() if name_of(t) in _OTHERS
     }
     rules |= _core_aten_decompositions_post_autograd()
+    for name, shift in _SHIFTS.items():
+        overloads = getattr(torch.ops.aten, name)
+        rules |= dict.fromkeys((overloads.Tensor, overloads.Scalar), shift)
     return {
         target: rule
         for target, rule in rules.items()

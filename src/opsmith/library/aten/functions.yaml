@@ -61,6 +61,17 @@
 - func: bitwise_and.Scalar_Tensor(Scalar self, Tensor other) -> Tensor
   tags: pointwise
   autogen: bitwise_and.Scalar_Tensor_out
+- func: bitwise_left_shift.Tensor(Tensor self, Tensor other) -> Tensor
+  tags: pointwise
+- func: bitwise_left_shift_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)
+- func: bitwise_left_shift.Tensor_out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+- func: bitwise_left_shift.Tensor_Scalar(Tensor self, Scalar other) -> Tensor
+  tags: pointwise
+- func: bitwise_left_shift_.Tensor_Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)
+- func: bitwise_left_shift.Tensor_Scalar_out(Tensor self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)
+- func: bitwise_left_shift.Scalar_Tensor(Scalar self, Tensor other) -> Tensor
+  tags: pointwise
+  autogen: bitwise_left_shift.Scalar_Tensor_out
 - func: bitwise_not(Tensor self) -> Tensor
   tags: pointwise
 - func: bitwise_not_(Tensor(a!) self) -> Tensor(a!)
@@ -76,6 +87,17 @@
 - func: bitwise_or.Scalar_Tensor(Scalar self, Tensor other) -> Tensor
   tags: pointwise
   autogen: bitwise_or.Scalar_Tensor_out
+- func: bitwise_right_shift.Tensor(Tensor self, Tensor other) -> Tensor
+  tags: pointwise
+- func: bitwise_right_shift_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)
+- func: bitwise_right_shift.Tensor_out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
+- func: bitwise_right_shift.Tensor_Scalar(Tensor self, Scalar other) -> Tensor
+  tags: pointwise
+- func: bitwise_right_shift_.Tensor_Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)
+- func: bitwise_right_shift.Tensor_Scalar_out(Tensor self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)
+- func: bitwise_right_shift.Scalar_Tensor(Scalar self, Tensor other) -> Tensor
+  tags: pointwise
+  autogen: bitwise_right_shift.Scalar_Tensor_out
 - func: bitwise_xor.Tensor(Tensor self, Tensor other) -> Tensor
   tags: pointwise
 - func: bitwise_xor_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)

@@ -28,6 +28,7 @@ logical_and, logical_or = ops.logical_and, ops.logical_or
 logical_xor, logical_not = ops.logical_xor, ops.logical_not
 bitwise_and, bitwise_or = ops.bitwise_and, ops.bitwise_or
 bitwise_xor, bitwise_not = ops.bitwise_xor, ops.bitwise_invert
+bitwise_left_shift, bitwise_right_shift = ops.bitwise_left_shift, ops.bitwise_right_shift
 mul, atan2, fmod, remainder = ops.multiply, ops.atan2, ops.fmod, ops.remainder
 leaky_relu, floor_divide, hypot, logaddexp = (
     ops.leaky_relu,
