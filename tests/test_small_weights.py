@@ -73,10 +73,15 @@ def test_each_kind(kind, bits, error, tmp_path, capsys):
         ids = np.random.default_rng(count).integers(VOCABULARY, size=count)
         np.testing.assert_allclose(forward(ids)[1], wanted[ids], atol=1e-4)
     refused(ValueError, "out of bounds", lambda: forward(np.array([VOCABULARY])))
-    if kind == "float16":
-        return
 
-    # The other instructions give the same sums.
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_other_instructions_give_the_same_sums(kind, tmp_path):
+    torch.manual_seed(0)
+    model = Tied().requires_grad_(False)
+    dist = built_from(model, tmp_path, torch.arange(5), weights=kind)
+    table, _ = ops.load(dist).forward(np.arange(VOCABULARY))
+    wanted = rounded_to_bytes(table) @ table.T.astype(np.float64) + model.bias.numpy()
     (tmp_path / "main.c").write_text(MAIN)
     arm = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu")
     zig = (sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu")
