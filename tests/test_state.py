@@ -121,6 +121,10 @@ def test_fine_tunes_and_unloading(tmp_path):
     def mapped():
         return [str(path) in Path("/proc/self/maps").read_text() for path in (own, other)]
 
+    # A server may reload more often than a process has thread-local keys.
+    for _ in range(1100):
+        ops.load(tmp_path / "base", weights=other).forward(x.numpy())
+    np.testing.assert_allclose(both[0].forward(x.numpy()), base(x), atol=1e-5)
     assert mapped() == [True, True]
     del both, built
     gc.collect()

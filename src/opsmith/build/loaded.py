@@ -9,16 +9,27 @@ from typing import Any
 import numpy as np
 
 from opsmith import _core
+from opsmith.backends.cpu.loader import open_library
 from opsmith.build.weights import DIGEST
 from opsmith.errors import FileError, error_like
 from opsmith.ir import dtypes
 from opsmith.ir.structural import Array
+
+_libraries: dict[str, ctypes.CDLL] = {}
+
+
+def opened_once(digest: str, content: bytes) -> ctypes.CDLL:
+    """Each copy would stay for good, with its threads and some of the process's 1,024 keys."""
+    if digest not in _libraries:
+        _libraries.setdefault(digest, open_library(digest, content))
+    return _libraries[digest]
 
 
 class Code:
     def __init__(self, folder: Path, prefix: str, library: ctypes.CDLL) -> None:
         self.folder, self._prefix, self._library = folder, prefix, library
         self._weights = ctypes.c_void_p()
+        self._select = getattr(library, f"{prefix}_select_weights", None)
         self.header = b""  # of its weights
 
     def function(self, name: str, result: Any) -> Any:
@@ -45,7 +56,8 @@ class Code:
             raise FileError(f"{path}: holds the weights of another build")
 
     def select_weights(self) -> None:
-        if self._weights and self.function("select_weights", ctypes.c_int)(self._weights):
+        # Before each call, as other loads of this library have their own.
+        if self._select and self._select(self._weights):
             raise error_like(MemoryError, self.last_error())
 
 

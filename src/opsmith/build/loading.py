@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from opsmith import _core
-from opsmith.backends.cpu.loader import open_library
 from opsmith.build.folder import MANIFEST, read_manifest
-from opsmith.build.loaded import Code, State
+from opsmith.build.loaded import Code, State, opened_once
 from opsmith.documents import PathLike, read_bytes
 from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
 from opsmith.frontend import labels
@@ -177,7 +176,7 @@ class BuiltLibrary(Namespace):
                 raise FileError(
                     f"{path} is damaged, or is not the library that its manifest describes"
                 )
-            code = Code(folder, manifest["name"], open_library(digest, content))
+            code = Code(folder, manifest["name"], opened_once(digest, content))
             if code.function("abi_version", ctypes.c_int)() > _ABI_VERSION:
                 raise FileError(f"{path} has a newer C API than this opsmith; upgrade opsmith")
             own = manifest["weights"] and folder / Path(manifest["weights"]).name
