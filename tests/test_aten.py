@@ -23,8 +23,9 @@ COMPLEX = "abs add sub rsub mul div neg eq ne exp log sqrt where clone reciproca
 def to_torch(x):
     if not isinstance(x, np.ndarray):
         return getattr(torch, x.name) if isinstance(x, np.dtype) else x
-    wide = x.astype("float32") if x.dtype == "bfloat16" else x.copy()
-    return torch.from_numpy(wide).to(getattr(torch, x.dtype.name))
+    # A conversion would change the sign of a NaN.
+    bits = x.view("int16") if x.dtype == "bfloat16" else x
+    return torch.from_numpy(bits.copy()).view(getattr(torch, x.dtype.name))
 
 
 def to_numpy(t):
@@ -93,8 +94,6 @@ def test_pointwise(schema):
         if compared == SAMPLES or (dtype == "complex64" and name not in COMPLEX.split()):
             continue
         edges, count, args, kwargs = specials(dtype), itertools.count(), [], {}
-        if name == "signbit" and dtype == "bfloat16":
-            continue  # on its way to PyTorch, a NaN loses its sign
         if (
             name in ("lerp", "addcmul", "addcdiv", "div", "remainder", "fmod")
             and kind(dtype) == "f"

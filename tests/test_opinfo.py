@@ -62,7 +62,8 @@ def agrees(info, sample):
 
 
 def outcomes(info, most):
-    for dtype in (torch.float32, torch.int64):
+    # Small integers tie, and PyTorch leaves open which of them `topk` takes.
+    for dtype in (torch.float32, torch.int64)[: 1 if info.name == "topk" else 2]:
         if dtype in info.supported_dtypes("cpu"):
             tracked = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
             samples = info.sample_inputs("cpu", dtype, requires_grad=tracked)
