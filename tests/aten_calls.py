@@ -114,16 +114,17 @@ def _others():
     """For the operators that no sample reaches by that name."""
     x = torch.randn(2, 4, 5)
     convolved = x, torch.randn(6, 2, 3), None, [2], [1], [1], False, [0], 2, False, False, True
-    return {
-        "_convolution": (*convolved, True),
-        "_convolution.deprecated": convolved,
-        "alias": (x,),
-        "copy": (x, x[0].long()),
-        "fill.Tensor": (x, x[0, 0, 0]),
-        "split.sizes": (x, [1, 3], 1),
-        "view_as_real_copy": (x + 2j,),
-        "zero": (x,),
-    }
+    return [
+        ("_convolution", (*convolved, True)),
+        ("_convolution.deprecated", convolved),
+        ("alias", (x,)),
+        ("copy", (x, x[0].long())),
+        ("copy", (x, x[1])),
+        ("fill.Tensor", (x, x[0, 0, 0])),
+        ("split.sizes", (x, [1, 3], 1)),
+        ("view_as_real_copy", (x + 2j,)),
+        ("zero", (x,)),
+    ]
 
 
 @functools.cache
@@ -148,7 +149,7 @@ def calls_by_name(most):
         for call in listener.calls:
             found[call.name].setdefault(str(call), call)
     listener = Listener()
-    for name, args in _others().items():
+    for name, args in _others():
         listener.note(f"aten::{name}", args, {})
     x = torch.ones(2, 2)
     listener.note("aten::scatter.value_reduce", (x, 0, x.long(), 3), {"reduce": "multiply"})
