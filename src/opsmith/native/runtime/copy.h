@@ -47,7 +47,7 @@ template <class V> OPS_INLINE V load_quarters(const char* from, i64 step) {
   } else {
     using Half = Vec<Elem<V>, kLanes<V> / 2>;
     return take<0, 1>(load_quarters<Half>(from, step),
-                      load_quarters<Half>(from + sizeof(Half) / 16 * step, step),
+                      load_quarters<Half>(from + i64(sizeof(Half)) / 16 * step, step),
                       Count<kLanes<V>>{});
   }
 }
