@@ -169,7 +169,7 @@ def as_engine(operator):
 
 def interpreted(operator, *args, **keywords):
     """A call that the interpreter runs, which tests the front end and compiles nothing."""
-    own = as_engine(operator).for_caller(args)
+    own = as_engine(operator).current().for_caller(args)
     tensors, keywords = own.plain(*own.definition.bind(args, keywords))
     given = zip((*tensors, *keywords.values()), own.described(tensors, keywords), strict=True)
     arrays = [as_array(x) for x, argument in given if isinstance(argument, Operand)]

@@ -170,7 +170,7 @@ def test_a_raise_fails_only_calls_that_reach_it():
         return math.sqrt(x)
 
     assert_same(root(np.array([4.0, 9.0])), np.array([2.0, 3.0]))
-    with pytest.raises(ValueError, match="root: no negatives"):
+    with pytest.raises(ValueError, match=r"^no negatives$"):
         root(X)
 
 
@@ -208,7 +208,7 @@ def test_a_loop_on_data_is_refused_at_its_line_where_the_body_sees_tensors(body,
         (lambda x: None, "must return a value"),
         (lambda x: (x, x) if x > 0 else x, "same number of values"),
         (lambda x: x + np.ones(3), "cannot use an array"),
-        (lambda x: math.frexp(x), "math.frexp cannot be used"),
+        (lambda x: math.frexp(x), "frexp cannot be used"),
         (lambda x: np.unique(x), "unique cannot be used"),
         (lambda x: x << 1, "not defined for float64"),
         (lambda x: x + "one", "expected a number"),

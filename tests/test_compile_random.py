@@ -80,7 +80,7 @@ def test_random_graphs(seed, monkeypatch):
     results = [function(*arrays), function(*(scrambled(rng, array) for array in arrays))]
     outs = tuple(scrambled(rng, np.zeros(np.shape(result))) for result in wanted)
     results.append(function(*arrays, out=outs))
-    ((variant,),) = engine_of(function).tracer._known.values()
+    ((variant,),) = engine_of(function).versions[0].tracer._known.values()
     for graph in (variant.graph, contract(variant.graph), sink_views(variant.graph)):
         results.append(interpret(graph, arrays))
     for result in results:

@@ -211,14 +211,14 @@ def test_mutates():
     refused(ValueError, "the new x must have shape", lambda: shrinks(param))
 
 
-def test_captured_arrays_are_copied_once_and_packed_once():
-    w = np.ones((8, 64), np.float32)
+def test_a_constant_is_packed_once():
+    w = ops.constant(source := np.ones((8, 64), np.float32))
     function = ops.compile(lambda x: (x @ w, x @ (w * 2)))
     function(*ones((2, 8)))
-    w[:] = 5
+    source[:] = 5
     for x in (*ones((2, 8), (3, 2, 8)), np.ones((2, 8), np.float16)):
         assert [result.max() for result in function(x)] == [8, 16]
-    constants = engine_of(function).captures.constants._by_content.values()
+    constants = engine_of(function).captures.history.constants._by_content.values()
     packed = [len(c.forms) for c in constants]
     assert packed == [1, 1]
 

@@ -192,12 +192,12 @@ def test_gradients_of_loops():
     refused(TypeError, "bound has no gradient", lambda: ops.ufunc(endless)(x).sum().backward())
 
 
-def test_a_table_is_fixed_and_limited():
+def test_a_table_is_read_at_each_call_and_limited():
     table, large = np.arange(4.0), np.zeros(2**16 + 1)
     operator = ops.ufunc(lambda i: ops.take(table, i))
     assert operator(np.int64(2)) == 2
     table[:] = 0
-    assert operator(np.int32(3)) == 3
+    assert operator(np.int64(2)) == operator(np.int32(3)) == 0
     refused(
         TypeError, "at most 65,536", lambda: ops.ufunc(lambda i: ops.take(large, i))(np.int8(1))
     )

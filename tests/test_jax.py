@@ -133,8 +133,7 @@ def test_refusals():
         "beta gets no gradient",
         lambda: jax.grad(lambda k: GATED(1.0, B[0], beta=k))(1.0),
     )
-    with pytest.raises(TypeError, match="not a valid JAX type"):
-        ops.compile(lambda x: jnp.exp(x))(X)
+    refused(TypeError, "exp cannot be used", lambda: ops.compile(lambda x: jnp.exp(x))(X))
     with pytest.raises(Exception, match=r"test_jax.py:\d+: an index is out of"):
         ops.compile(lambda x, i: x[i])(X, jnp.array([9])).block_until_ready()
 

@@ -182,15 +182,14 @@ def test_an_error_comes_after_the_same_writes(text, kind):
 @pytest.mark.parametrize(
     ("text", "line", "reason"),
     [
-        ("p = []; while x[0] < 9:;  x[0] += 1;  p.append(x[0])", 3, "`p` changes"),
+        ("p = []; while x[0] < 9:;  x[0] += 1;  p.append(x[0])", 5, "`p` changes"),
         ("y = x; while y.sum() < 9:;  y = y[None] + 1", 3, "one dtype and rank"),
-        ("global G; G = x", 3, "cannot be assigned"),
         ("x[0] = 1; open('file')", 3, "would run once"),
-        ("x[0] = 1; return f'{x[0]}'", 3, "cannot become text"),
+        ("x[0] = 1; return len(f'{x[0]}')", 3, "cannot become text"),
         ("try:;  x[int(x[0])] = 1; except IndexError:;  pass", 3, "no `except` can catch"),
         ("with np.errstate(all='raise'):;  x /= 0", 2, "floating-point errors"),
         ("for i in iter(range(2000)):;  x[0] += i", 2, "up to 1,024 trips"),
-        ("np.random.shuffle(x)", 2, "no rule here"),
+        ("np.apply_along_axis(lambda v: v, 0, a)", 2, "no rule here"),
         ("return lambda: x", 2, "not a function"),
         ("return f(x / 2, a, n) if x[0] > 1 else x", 2, "calls itself"),
     ],
@@ -214,8 +213,8 @@ def test_unfit_arguments():
     refused(TypeError, "x is a MaskedArray", lambda: f(np.ma.ones(3)))
     refused(TypeError, "x has dtype object", lambda: f(np.ones(3, object)))
     refused(TypeError, "no mutates=. Write to", lambda: ops.jit(mutates="x"))
-    queue = ops.jit(function_of("q", "q.append(1)"))
-    refused(TypeError, "append would run once", lambda: queue(collections.deque()))
+    queue = ops.jit(function_of("q", "q.pop()"))
+    refused(TypeError, "`pop` changes the captured `q`", lambda: queue(collections.deque()))
     refused(OverflowError, "k is an integer of 71 bits", lambda: f(np.ones(3), 2**70))
     refused(
         MemoryError, "memory", lambda: ops.jit(program("return np.ones((n, n, n))"))(0, 0, 2**30)

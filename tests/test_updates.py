@@ -1,12 +1,10 @@
 """Writes to local arrays in a compiled function: eager code's result, or a refusal."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
 from programs import assert_alike, check, function_of
-from support import assert_same, interpreted
+from support import assert_same, interpreted, refused
 
 import opsmith as ops
 
@@ -128,19 +126,13 @@ def test_a_chain_of_writes_copies_once():
     check(ops.compile(f), f, x)
 
 
-def test_an_operator_leaves_its_arguments_alone_and_warns_once():
+def test_an_operator_may_only_update_what_it_names():
     inner, x = ops.compile(centre), X.copy()
-    with pytest.warns(UserWarning, match="argument `y`") as caught:
-        assert_same(inner(x), centre(X.copy()))
-        inner(x.astype(np.float64))
-    assert [(warning.filename, warning.lineno) for warning in caught] == [
-        (__file__, centre.__code__.co_firstlineno + 1)
-    ]
-    with pytest.warns(UserWarning, match="argument `y`"):
-        assert_same(ops.compile(lambda a: inner(a) + a)(x), centre(X.copy()) + X)
+    line = f"updates.py:{centre.__code__.co_firstlineno + 1}: .*argument `y`.*mutates=.*jit"
+    refused(TypeError, line, lambda: inner(x))
+    refused(TypeError, line, lambda: ops.compile(lambda a: inner(a * 2))(x))
     assert_same(x, X)
-    with warnings.catch_warnings(action="error"):
-        ops.compile(centre, mutates="y")(x)
+    ops.compile(centre, mutates="y")(x)
     assert_same(x, centre(X.copy()))
 
 

@@ -122,7 +122,7 @@ def test_new_values_compile_nothing():
     x = np.ones(19, np.float32)
     for value in (0.5, 0.25, -3.0):
         assert_same(operator(x, value, alpha=value), x * value + value)
-    assert len(engine_of(operator).specialiser._compiled) == 1
+    assert len(engine_of(operator).versions[0].specialiser._compiled) == 1
 
 
 def test_keywords_that_specialise():

@@ -8,6 +8,7 @@ from opsmith.errors import OpsmithError as OpsmithError
 from opsmith.frontend.annotations import DimVar as DimVar
 from opsmith.frontend.annotations import DTypeVar as DTypeVar
 from opsmith.frontend.annotations import Tensor as Tensor
+from opsmith.frontend.capture.constants import constant as constant
 from opsmith.frontend.rewrites import Rewrite as Rewrite
 from opsmith.operators.elementwise_functions import *  # noqa: F403
 from opsmith.operators.function import compile as compile

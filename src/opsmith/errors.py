@@ -1,11 +1,11 @@
 """Errors. Each is an `OpsmithError` and also the built-in type that a caller would catch."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -38,6 +38,10 @@ class TraceError(OpsmithError, TypeError, ValueError):
 
 class NeedsProcedure(TraceError):
     """A loop or a size that depends on the data, which a graph cannot hold."""
+
+
+class Undecidable(NeedsProcedure):
+    """A branch on the data, in code of a procedure that has not been rewritten for one."""
 
 
 class Unsupported(TraceError):
@@ -81,6 +85,31 @@ class CompilerError(OpsmithError, RuntimeError):
     """A missing or failing C++ compiler."""
 
 
+class Signal(BaseException):
+    """Leaves a part of a body for our own code round it. No handler of the body's may stop it."""
+
+
+class Raised(Exception):
+    """The kind of a check that stands for a body's own `raise`. Each has its own subclass."""
+
+    original: ClassVar[Exception]
+    remake: ClassVar[Callable[[], Exception]]
+
+
+class Unfinished(Exception):
+    """Among the classes of an error whose message lacks its values. A kernel cannot format them."""
+
+
+def finish(error: Unfinished, in_python: Callable[[], Any]) -> NoReturn:
+    """Raises the error that the body itself gives for the call, if that is the same one."""
+    try:
+        in_python()
+    except Exception as own:
+        if isinstance(error, type(own)):
+            raise
+    raise error
+
+
 @cache
 def _also(kind: Any) -> type[Exception]:
     if issubclass(kind, OpsmithError):
@@ -90,7 +119,9 @@ def _also(kind: Any) -> type[Exception]:
 
 
 def error_like(kind: type[Exception], message: str) -> Exception:
-    """An `OpsmithError` that `except kind` catches too."""
+    """An `OpsmithError` that `except kind` catches too, or a body's own error."""
+    if issubclass(kind, Raised):
+        return kind.remake()
     return _also(kind)(message)  # type: ignore[arg-type]
 
 
@@ -99,7 +130,8 @@ def eager(kind: type[Exception], message: str) -> Exception:
     token = refusals.set(None)
     error = error_like(kind, message)
     refusals.reset(token)
-    error.is_eager = True  # type: ignore[attr-defined]
+    if isinstance(error, OpsmithError):
+        error.is_eager = True
     return error
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, Self
 import numpy as np
 
 from opsmith.backends.tables import STATUSES
-from opsmith.errors import InvalidValueError, error_like
+from opsmith.errors import InvalidValueError, Unfinished, error_like
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Check
@@ -78,6 +78,11 @@ class Compiled:
     @cached_property
     def output_codes(self) -> bytes:
         return bytes(map(dtypes.ALL.index, self.outputs))
+
+    @cached_property
+    def keeps_inputs(self) -> bool:
+        """Python needs them as they were, to finish an error's message."""
+        return any(issubclass(kind, Unfinished) for kind, _ in self.errors)
 
     def fail(self, status: int | str) -> NoReturn:
         """A string is a GPU driver's error."""

@@ -11,8 +11,8 @@ from opsmith.build.declared import Declared, declared_operators, declared_varian
 from opsmith.build.exports import Contents, Export, choose
 from opsmith.build.platforms import Device
 from opsmith.errors import InvalidValueError
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import Captures
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution
 from opsmith.ir.dtypes import FLOAT32, as_dtype

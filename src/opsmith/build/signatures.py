@@ -183,7 +183,7 @@ class Specialised(NamedTuple):
 
 def specialised(variant: Variant, request: Request, device: Device = "cpu") -> Specialised:
     engine, tensors, keywords = variant.split(request.values)
-    engine = engine.following(request.promotion)
+    engine = engine.current().following(request.promotion)
     if device == "cuda" and isinstance(engine, FunctionEngine):
         engine = engine.on_gpu
     elif device == "cuda":

@@ -38,5 +38,7 @@ def show(
     """Print an operator's graph, its kernels or its generated source."""
     found = find_operator(operator)
     print(
-        found.source("cpu", dtype) if stage is Stage.SOURCE else engine_of(found).show(stage, dtype)
+        found.source("cpu", dtype)
+        if stage is Stage.SOURCE
+        else engine_of(found).current().show(stage, dtype)
     )

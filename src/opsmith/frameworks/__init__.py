@@ -1,9 +1,11 @@
 """Other libraries' tensors and programs. This fills the registries, and loads none of them."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from opsmith.frontend import registry
+from opsmith.frontend.capture import table
 
 
 @registry.ADAPTERS.loads("torch")
@@ -62,11 +64,33 @@ def _paddle_trace_body() -> Callable[..., Any]:
     return trace_body
 
 
-@registry.BODY_HOOKS.loads("torch")
-def _torch_intercepted() -> Callable[..., Any]:
-    from opsmith.frameworks.torch.functions import intercepted
+@registry.SNAPSHOTS.loads("torch")
+def _torch_snapshots() -> registry.Snapshots:
+    from opsmith.frameworks.torch import known
 
-    return intercepted
+    return known
+
+
+@registry.SNAPSHOTS.loads("paddle")
+def _paddle_snapshots() -> registry.Snapshots:
+    from opsmith.frameworks.paddle import known
+
+    return known
+
+
+@registry.SNAPSHOTS.loads("jax")
+def _jax_snapshots() -> registry.Snapshots:
+    return registry.PlainSnapshots("jax", lambda array: array)
+
+
+@registry.SNAPSHOTS.loads("cupy")
+def _cupy_snapshots() -> registry.Snapshots:
+    return registry.PlainSnapshots("cupy", lambda array: array.copy())
+
+
+@table.when_imported(*registry.TENSOR_FRAMEWORKS)
+def _fill_table(module: ModuleType) -> None:
+    registry.SNAPSHOTS[module.__name__]
 
 
 @registry.WATCHERS.loads("torch")

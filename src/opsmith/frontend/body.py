@@ -1,14 +1,15 @@
 """Runs an operator's body on traced values."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from opsmith.errors import OpsmithError, TraceError, builtin_kind, error_like
+from opsmith.errors import Signal, TraceError
 
 # Importing these fills the table of traced functions.
 from opsmith.frontend import (  # noqa: F401
@@ -16,18 +17,21 @@ from opsmith.frontend import (  # noqa: F401
     complex_math,
     contractions,
     creation,
+    frames,
     integers,
     ordering,
     statistics,
     writes,
 )
 from opsmith.frontend.branches import NUMERIC, Unmergeable, explore, merge
+from opsmith.frontend.capture import calls, known, known_libraries, raising  # noqa: F401
+from opsmith.frontend.capture.effects import Effects
+from opsmith.frontend.capture.guards import ARGUMENTS
+from opsmith.frontend.capture.reads import Reads
+from opsmith.frontend.capture.stores import Stores
 from opsmith.frontend.conversion import convert
-from opsmith.frontend.frames import is_raised_by_user, place_of_error
-from opsmith.frontend.python_calls import stand_in, traceable
-from opsmith.frontend.registry import BODY_HOOKS, is_loaded
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_tuple, handed_over, lift
+from opsmith.frontend.trace import Trace, current
+from opsmith.frontend.value import Extreme, Value, as_tuple, handed_over, lift
 from opsmith.ir.graph import Location, Node
 
 T = TypeVar("T")
@@ -50,25 +54,56 @@ def _modes(strict: bool, elementwise: bool) -> Iterator[None]:
         trace.strict, trace.elementwise = before
 
 
-def _nodes(result: Any) -> Any:
-    # Each run makes its own overrides, so a backward pass leaves this test to the forward one.
-    return None if current().differentiating else [x.node for x in as_tuple(result)]
+def prepare(trace: Trace, reads: Callable[[Trace], Reads] = Reads) -> Trace:
+    """Readies a trace for the user's code."""
+    if not hasattr(trace, "reads"):
+        trace.effects, trace.stores, trace.budget = Effects(trace), Stores(trace), calls.Budget()
+        trace.reads = reads(trace)
+    return trace
 
 
-def as_outermost(run: Callable[[], T], place: str, outcome: Callable[[T], Any] = _nodes) -> T:
-    """Watches the body's effects, and gives its line to what Python or a library refused."""
-    trace = current()
-    trace.root = sys._getframe()
+def as_outermost(run: Callable[[], T], place: str) -> T:
+    """Once the body has run, its guards join those of the trace's version."""
+    trace = prepare(current())
+    trace.root, reads = sys._getframe(), trace.reads
     try:
-        with BODY_HOOKS["torch"]() if is_loaded("torch") else nullcontext():
-            result: T = trace.effects.checked(run, outcome, place)
-        return result
-    except (TypeError, AttributeError, ValueError, IndexError, KeyError, RuntimeError) as error:
-        if isinstance(error, OpsmithError) or is_raised_by_user(error):
+        result = run()
+    except Exception as error:
+        # The arguments of a `jit` function must be operands, whatever fails.
+        if not (reads.is_outgrown and trace.captures.history.is_jit):
+            if (own := raising.escaped(error, place)) is error:
+                raise
+            raise own from own.__cause__
+    except BaseException as error:
+        if isinstance(error, Signal) or not frames.is_raised_by_user(error):
             raise
-        raise error_like(builtin_kind(error), f"{place_of_error(error) or place}{error}") from error
+        what = type(error).__name__
+        raise TraceError(f"{frames.place_of_error(error)}a body cannot raise {what}") from None
     finally:
         trace.root = None
+    if reads.is_outgrown:
+        raise trace.captures.history.outgrow(trace.captures, reads.wanted)
+    trace.effects.refuse_changed_copies()
+    reads.commit(trace.stores.finish())
+    return result
+
+
+def adopted(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """A static one may be a function or an object, whose own state then needs guards."""
+    return {name: current().reads.adopt(x, name) for name, x in keywords.items()}
+
+
+def _copies(args: Sequence[Any], names: Sequence[str | None], is_outermost: bool) -> list[Any]:
+    """The body's own views of its arguments. Writes to those that have names are refused."""
+    copies: dict[Any, Any] = {}
+    for k, (arg, name) in enumerate(itertools.zip_longest(args, names[: len(args)])):
+        own = copies.setdefault(id(arg) if name else (k,), handed_over(arg))
+        if isinstance(own, Value) and own.place and name and not current().elementwise:
+            own.place.memory.argument = f"the argument `{name}`"
+            if is_outermost:
+                current().reads.name(own, ARGUMENTS.item(k, name))
+        copies[k, k] = own
+    return [copies[k, k] for k in range(len(args))]
 
 
 def run_body(
@@ -79,19 +114,17 @@ def run_body(
     elementwise: bool = False,
     names: Sequence[str | None] = (),
 ) -> Value | tuple[Value, ...]:
-    """Traces one call of `function` into the current trace. It cannot update its caller's tensors,
-    and the trace notes where it tries to, for those that have `names`."""
-    body = traceable(function)
-    keywords = {k: stand_in(x, k) if callable(x) else x for k, x in kwargs.items()}
-
+    """Traces one call of `function` into the current trace. It cannot update its arguments."""
+    trace = prepare(current())
+    is_outermost = trace.root is None
     paths: list[tuple[Node, Any]] = []  # where each is reached, and its result
 
     def run() -> Any:
-        copies = handed_over(tuple(args))
-        for name, copy in zip(names, copies, strict=False):
-            if isinstance(copy, Value) and copy.place:
-                copy.place.memory.argument = name
-        result = body(*copies, **keywords)
+        if is_outermost:
+            trace.stores.restart()
+        keywords = kwargs if frames.is_ours(function) else adopted(kwargs)
+        result = calls.outermost(function, *_copies(args, names, is_outermost), **keywords)
+        result = result.pair() if isinstance(result, Extreme) else result
         result = tuple(result) if isinstance(result, list) else result
         # What is merged need not stay in its memory, and a path's own content is at hand now.
         if isinstance(result, tuple | Value):
@@ -116,7 +149,7 @@ def run_body(
             _refuse_promoted(reached, as_tuple(own), values)
         return values if isinstance(result, tuple) else values[0]
 
-    return explored() if current().root else as_outermost(explored, place_of(function))
+    return as_outermost(explored, place_of(function)) if is_outermost else explored()
 
 
 def _refuse_promoted(reached: Node, own: Sequence[Any], merged: Sequence[Value]) -> None:

@@ -1,22 +1,22 @@
 """Branches on values: runs code once for each outcome, and merges the results with selects."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from opsmith.errors import NeedsProcedure, OpsmithError, builtin_kind, is_refusal, refusals
-from opsmith.frontend.frames import is_raised_by_user, is_users, tracebacks
-from opsmith.frontend.memory import serials
+from opsmith.errors import NeedsProcedure, OpsmithError, Signal, is_refusal, refusals
+from opsmith.frontend.capture import raising
+from opsmith.frontend.memory import Outdated, serials
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import MAX_PATHS, Frozen, Path, current
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Shape
 
+Joiner = Callable[[Node, Any, Any], Any]
 NUMERIC = (Value, int, float, complex, np.generic)
 
 
@@ -26,12 +26,6 @@ class _Unset(Frozen):
 
 
 UNSET = _Unset()
-
-
-def is_frozen(thing: Any) -> bool:
-    if isinstance(thing, tuple):
-        return all(map(is_frozen, thing))
-    return thing is None or isinstance(thing, (*NUMERIC, str, range, np.dtype, ModuleType, Frozen))
 
 
 class Unmergeable(Exception):
@@ -46,7 +40,7 @@ class Unmergeable(Exception):
 
 @dataclass
 class _Raised:
-    error: Exception
+    error: Any  # or a signal
     reached: Node  # whether an element takes its path
 
 
@@ -85,6 +79,7 @@ def merge(condition: Node, yes: Any, no: Any, promotes: bool = False) -> Any:
             chosen: Value = handed_over(where(Value(condition), a, b))
             for place in places if chosen.place else ():
                 chosen.placed().memory.may_be(place.memory)
+                chosen.placed().memory.is_choice = True
             return chosen
     return where(Value(condition), yes, no)
 
@@ -105,23 +100,35 @@ def _merged_contents(
 
 def explore(
     run: Callable[[], Any],
-    join: Callable[[Node, Any, Any], Any] = merge,
+    join: Joiner = merge,
     setting: AbstractContextManager[Any] | None = None,
+    must_part: Callable[[], bool] | None = None,
 ) -> Any:
-    """The result of `run`, whichever way its conditions fall. The paths run inside `setting`."""
+    """The result of `run`, whichever way its conditions fall. The paths run inside `setting`.
+
+    With `must_part`, paths that cannot be joined here are left to the caller: the last one goes on,
+    and the caller's own exploration comes back for the others.
+    """
     failures: list[_Raised] = []
     with setting or nullcontext():
-        result = _explore(run, join, failures)
+        result = _explore(run, join, failures, must_part)
     # Only now, for a `try` round this call makes each a branch of the caller's.
     for failure in failures:
-        error = failure.error
-        kind = type(error) if isinstance(error, OpsmithError) else builtin_kind(error)
-        current().check(failure.reached, kind, str(error), error)
+        raising.fail_where(failure.reached, failure.error)
     return result
 
 
+def merged(run: Callable[[], Any]) -> Any:
+    """Runs part of a body. Its paths are joined where it ends, so that the rest runs once."""
+    with current().effects.barrier(False) as barrier:
+        return explore(run, must_part=lambda: barrier.is_broken)
+
+
 def _explore(
-    run: Callable[[], Any], join: Callable[[Node, Any, Any], Any], failures: list[_Raised]
+    run: Callable[[], Any],
+    join: Joiner,
+    failures: list[_Raised],
+    must_part: Callable[[], bool] | None,
 ) -> Any:
     trace = current()
     outer = trace.path
@@ -129,82 +136,101 @@ def _explore(
     oldest = next(serials)
     for _ in range(MAX_PATHS):
         known = {**outer.known, **{fork.condition: fork.choice for fork in forks}}
-        path = trace.path = Path(known, dict(outer.taken), contents=dict(outer.contents))
+        path = trace.path = Path(
+            known, dict(outer.taken), [], dict(outer.habit), dict(outer.contents)
+        )
         try:
-            result = _run_path(run, path, outer)
+            last, is_stuck = _run_path(run, path, outer, must_part is not None)
         finally:
             trace.path = outer
             # A fork of the caller's may be met here, and the caller goes on under it.
-            if met := {x: way for x, way in path.taken.items() if x in outer.known}:
-                if outer.before_fork is None and len(met) > len(outer.taken):
-                    outer.before_fork = path.before_fork
-                outer.taken |= met
-        failures += [result] * isinstance(result, _Raised)
-        contents = path.contents
+            outer.taken |= {x: way for x, way in path.taken.items() if x in outer.known}
+        failures += [last] * isinstance(last, _Raised)
         forks += [_Fork(condition, known[condition], []) for condition in path.fresh]
-        while forks and forks[-1].first:
-            fork = forks.pop()
-            sides = (result, contents), fork.first[0]
-            yes, no = sides if fork.choice else sides[::-1]
-            if isinstance(yes[0], _Raised) or isinstance(no[0], _Raised):
-                result, contents = no if isinstance(yes[0], _Raised) else yes
-                continue
-            contents = _merged_contents(fork.condition, yes[1], no[1], oldest)
-            before, outer.contents = outer.contents, contents
-            try:
-                result = join(fork.condition, yes[0], no[0])
-            finally:
-                outer.contents = before
-        if not forks:
+        conditions = [fork.condition for fork in forks]
+        try:
+            is_stuck |= bool(must_part and (not forks or must_part()))
+            found = None if is_stuck else _joined(forks, last, path.contents, join, oldest)
+        except Unmergeable:
+            if not must_part:
+                raise
+            is_stuck = True
+        if is_stuck:
+            outer.fresh += conditions
+            outer.known |= known
+            outer.taken, outer.habit = path.taken, outer.habit | path.habit
+            found, failures[:] = (last, path.contents), []
+        if found:
+            result, outer.contents = found
             if isinstance(result, _Raised):
                 raise result.error
-            outer.contents = contents
             return result
-        forks[-1].first.append((result, contents))
-        forks[-1].choice = not forks[-1].choice
     raise NeedsProcedure(
         f"{forks[-1].condition.location}: the branches here combine into more than {MAX_PATHS} "
         "paths. Move each `if` into a helper function, or use ops.where"
     )
 
 
+def _joined(
+    forks: list[_Fork], result: Any, contents: dict[Any, Any], join: Joiner, oldest: int
+) -> tuple[Any, dict[Any, Any]] | None:
+    """Joins each fork that has now gone both ways. If one is left, this turns it and gives None."""
+    outer = current().path
+    while forks and forks[-1].first:
+        fork = forks.pop()
+        sides = (result, contents), fork.first[0]
+        yes, no = sides if fork.choice else sides[::-1]
+        if isinstance(yes[0], _Raised) or isinstance(no[0], _Raised):
+            result, contents = no if isinstance(yes[0], _Raised) else yes
+            continue
+        contents = _merged_contents(fork.condition, yes[1], no[1], oldest)
+        before, outer.contents = outer.contents, contents
+        try:
+            result = join(fork.condition, yes[0], no[0])
+        finally:
+            outer.contents = before
+    if not forks:
+        return result, contents
+    forks[-1].first.append((result, contents))
+    forks[-1].choice = not forks[-1].choice
+    return None
+
+
 def _read(result: Any) -> Any:
     """Refuses an outdated tensor while its path is at hand: a merge would hide it."""
     if isinstance(result, tuple):
         return list(map(_read, result))
-    return result.node if isinstance(result, Value) else None
+    return result.node if isinstance(result, Value) and result.place else None
 
 
-def _run_path(run: Callable[[], Any], path: Path, outer: Path) -> Any:
+def _run_path(run: Callable[[], Any], path: Path, outer: Path, may_part: bool) -> tuple[Any, bool]:
+    """Its result, and whether that cannot be joined."""
     swallowed: list[OpsmithError] = []
-    trace, token = current(), refusals.set(swallowed)
+    trace, token, is_stuck = current(), refusals.set(swallowed), False
     try:
         result = run()
-        _read(result)
-    except Exception as error:
-        if is_refusal(error) and error.__context__ not in swallowed:
+        refusals.set(None)
+        try:
+            _read(result)
+        except Outdated:
+            if not (is_stuck := may_part):
+                raise
+    except Signal as signal:
+        if not (is_stuck := may_part):
             raise
-        if not swallowed and (len(path.taken) == len(outer.taken) or not is_eager(error)):
+        result = _Raised(signal, trace.is_reached())
+    except Exception as caught:
+        if is_refusal(caught) and caught.__context__ not in swallowed:
             raise
+        error = raising.as_in_python(caught)
+        is_certain = len(path.taken) == len(outer.taken) or not raising.is_eager(error)
+        if is_certain and not (swallowed or may_part):
+            raise error from error.__cause__
+        # A handler must see this path's own variables.
+        is_stuck = may_part and (is_certain or bool(trace.handlers()))
         result = _Raised(error, trace.is_reached())
     finally:
         refusals.reset(token)
     if swallowed:
         raise swallowed[0] from None
-    if path.before_fork is not None:
-        branch = list(path.taken)[len(outer.taken)].location
-        trace.effects.refuse_under_branch(path.before_fork, lambda: _ignoring(run), branch)
-    return result
-
-
-def _ignoring(run: Callable[[], Any]) -> None:
-    with suppress(Exception):
-        run()
-
-
-def is_eager(error: Exception) -> bool:
-    """Whether plain Python would raise it here too, and so only where this path is taken."""
-    if isinstance(error, OpsmithError) or is_raised_by_user(error):
-        return True
-    *_, last = tracebacks(error)
-    return isinstance(error, ArithmeticError | LookupError | ValueError) and is_users(last.tb_frame)
+    return result, is_stuck

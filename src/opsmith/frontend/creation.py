@@ -19,7 +19,7 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT64, INT64, as_dtype
 from opsmith.ir.primitives import Rule
 
-# NumPy does not hand these to their arguments, so a body sees stand-ins for them.
+# NumPy does not hand these to their arguments, and each may make a traced array.
 CREATORS = (
     *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.ndarray, np.empty, np.zeros),
     *(np.ones, np.full, np.eye, np.identity, np.tri, np.arange, np.linspace, np.indices),

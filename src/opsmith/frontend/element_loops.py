@@ -1,15 +1,16 @@
 """A loop in an elementwise body, whose length differs from element to element.
 
-outlining.py makes a function of one trip. This traces that for a state of variables, until their
-types settle, and makes one operation of it. Any other loop stays Python's, and is unrolled.
+staging/merging.py makes a function of one trip. This traces that for a state of variables, until
+their types settle, and makes one operation of it. Any other loop stays Python's, and is unrolled.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opsmith.errors import NeedsProcedure, OpsmithError, refusals
-from opsmith.frontend.branches import UNSET, explore, is_frozen
+from opsmith.errors import NeedsProcedure, OpsmithError, Signal, refusals
+from opsmith.frontend.branches import UNSET, explore
+from opsmith.frontend.capture.standins import Range
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.staging.slots import Slot, slot_for
@@ -29,41 +30,13 @@ _MOST_ROUNDS = 12
 TripCode = Callable[..., tuple[Any, Any, tuple[Any, ...]]]
 
 
-class Range:
-    """A `range` whose bounds may be traced."""
-
-    def __init__(self, *bounds: Any) -> None:
-        self.bounds = bounds
-        self.start, self.stop, self.step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-
-    def __iter__(self) -> Any:
-        return iter(range(*self.bounds))
-
-    def has(self, item: Value) -> Value:
-        before, after = item < self.stop, item > self.stop
-        if not isinstance(self.step, Value):
-            return before if self.step > 0 else after
-        current().check((self.step == 0).node, ValueError, located("a range's step cannot be zero"))
-        return where(self.step > 0, before, after)
-
-
-def items(function: Any, *bounds: Any) -> Any:
-    """For `range(...)` in the head of a `for`."""
-    is_range = function is range and 1 <= len(bounds) <= 3 and current().elementwise
-    if is_range and any(
-        x.node.number is None and x.node not in current().choices for x in values_in(bounds)
-    ):
-        return Range(*bounds) if all(lift(x).type.is_integer for x in bounds) else range(*bounds)
-    return function(*bounds)
-
-
 class _Loop:
     def __init__(
         self, code: TripCode, over: Range | None, names: Sequence[str], given: Sequence[Any]
     ) -> None:
-        self.code, self.over, self.given = code, over, given
+        self.code, self.over = code, over
         self.names = [*(f"`{name}`" for name in names), "the result"]
-        self.seen = [[x] for x in (*given[: len(names)], UNSET)]
+        self.seen = [[x] for x in (*given, UNSET)]
         self.ending, self.item = (Value(current().emit(Variable(), (), INT64)) for _ in range(2))
         self.slots: list[Slot] = []
         self.starts: dict[Node, Node] = {}  # each variable of the state
@@ -84,7 +57,7 @@ class _Loop:
         """The new state, for one way through a trip."""
         *own, _ = (slot.value for slot in self.slots)
         counter = Value(self.item.node, weak=True)
-        ending, result, values = self.code(counter, *own, *self.given[len(own) :])
+        ending, result, values = self.code(counter, *own)
         values = (*values, result)
         for seen, slot, value in zip(self.seen, self.slots, values, strict=True):
             seen += [value] * (value is not slot.value)
@@ -104,7 +77,7 @@ class _Loop:
             self.starts = self._state(GOES_ON, first, [seen[0] for seen in self.seen])
             for slot in self.slots:
                 self.starts |= {x: _zero(x) for x in slot.variables() if x not in self.starts}
-            with trace.on_trial(), suppress(_Unsettled):
+            with trace.on_trial(), trace.effects.barrier(True), suppress(_Unsettled):
                 state = explore(self._path)
                 return {x: y.node for x, y in zip(self.starts, state, strict=True)}, trace.checks()
         raise NeedsProcedure(located("the types of this loop's variables never settle"))
@@ -140,7 +113,7 @@ class _Loop:
         return ending, getattr(result, "plain", result), tuple(values)
 
 
-class _Unsettled(BaseException):
+class _Unsettled(Signal):
     pass
 
 
@@ -168,15 +141,19 @@ def _trip(goes_on: Node, state: dict[Node, Node]) -> tuple[Trip, list[Node]]:
     return Trip(Graph(tuple(inputs.values()), outputs)), list(inputs)[len(state) :]
 
 
+def _varies(bound: Value) -> bool:
+    return bound.node.number is None and bound.node not in current().choices
+
+
 def _can_unroll(code: TripCode, given: Sequence[Any]) -> bool:
     def run() -> int:
         ending, values = GOES_ON, tuple(given)
         while ending == GOES_ON:
-            ending, _, changed = code(None, *values)
-            values = (*changed, *values[len(changed) :])
+            current().budget.spend()
+            ending, _, values = code(None, *values)
         return 0
 
-    with current().on_trial(), suppress(NeedsProcedure):
+    with current().on_trial(), current().effects.barrier(True), suppress(NeedsProcedure):
         return not explore(run)
     return False
 
@@ -184,11 +161,11 @@ def _can_unroll(code: TripCode, given: Sequence[Any]) -> bool:
 def iterate(
     code: TripCode, over: Any, names: Sequence[str], given: Sequence[Any], may_end_early: bool
 ) -> tuple[Any, Any, tuple[Any, ...]] | None:
-    """How it ended, what it returned, and the variables that `names` has, which are the first of
-    those `given`. None leaves the loop to Python. A `while` is `over` None."""
+    """How it ended, what it returned, and the variables that `names` has, which start as
+    `given`. None leaves the loop to Python. A `while` is `over` None."""
     trace = current()
-    if not trace.elementwise or not is_frozen(tuple(given)):
-        return None
+    if isinstance(over, Range) and not any(map(_varies, values_in(over.bounds))):
+        over = over.concrete()
     if isinstance(over, range):
         is_unrolled = len(over) <= (MAX_PATHS - 1 if trace.differentiating else _MOST_UNROLLED)
         if is_unrolled or not may_end_early:

@@ -1,30 +1,57 @@
-"""Reads the running code: whose it is, and what it is doing with a traced value."""
+"""Reads the running code: whose it is, and whether it is in a `try`."""
 
 import dis
 import os
 import sys
-from collections.abc import Iterator
-from functools import lru_cache
-from types import CodeType, FrameType, TracebackType
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
 from opsmith.ir.graph import Location
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# Their Python code runs as it is, and a message never points into it.
-LIBRARIES = frozenset(
+# A message points at the line that called them. This decides nothing else.
+_LIBRARIES = frozenset(
     "numpy scipy opsmith torch paddle copy functools typing abc contextlib runpy typer click "
-    "random threading concurrent".split()
+    "random threading concurrent collections dataclasses enum heapq".split()
 )
-_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
-def is_internal(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
+class TracedScope(dict[str, Any]):
+    """The globals of a function whose bytecode calls our hooks."""
+
+
+def on_behalf(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A call that a hook makes for the body. What it raises, the body would have raised."""
+    return function(*args, **kwargs)
+
+
+def is_our_code(code: CodeType) -> bool:
+    return code.co_filename.startswith(_PACKAGE)
+
+
+def is_ours(function: Any) -> bool:
+    """Whether it is opsmith's own code, which works on traced values as it is."""
+    function = function.func if type(function) is partial else function
+    return type(function) is FunctionType and is_our_code(function.__code__)
+
+
+def is_traced(frame: FrameType) -> bool:
+    return isinstance(frame.f_globals, TracedScope)
+
+
+def is_traced_function(function: FunctionType) -> bool:
+    return isinstance(function.__globals__, TracedScope)
+
+
+def is_bodys(frame: FrameType) -> bool:
+    """Whether it is a body, and not our own code, that uses a traced value from this frame."""
+    return frame.f_code is on_behalf.__code__ or is_traced(frame)
 
 
 def is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in LIBRARIES
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -33,13 +60,19 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def location_of(frame: FrameType) -> Location:
-    return Location(frame.f_code.co_filename, frame.f_lineno)
-
-
 def user_location() -> Location | None:
     """The innermost line that is the user's."""
-    return next(map(location_of, filter(is_users, outwards(sys._getframe(1)))), None)
+    frame = next(filter(is_users, outwards(sys._getframe(1))), None)
+    return frame and Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def name_of(thing: Any) -> str | None:
+    """The variable by which a traced function knows it."""
+    for frame in filter(is_traced, outwards(sys._getframe(1))):
+        for name, own in frame.f_locals.items():
+            if own is thing and name.isidentifier() and not name.startswith("_opsmith"):
+                return name
+    return None
 
 
 def tracebacks(error: BaseException) -> Iterator[TracebackType]:
@@ -50,70 +83,32 @@ def tracebacks(error: BaseException) -> Iterator[TracebackType]:
         step = step.tb_next
 
 
-def place_of_error(error: Exception) -> str:
+def place_of_error(error: BaseException) -> str:
     """The user's innermost line, to start a message with."""
     lines = [x for x in tracebacks(error) if is_users(x.tb_frame)]
     return f"{lines[-1].tb_frame.f_code.co_filename}:{lines[-1].tb_lineno}: " if lines else ""
 
 
-def is_raised_by_user(error: Exception) -> bool:
-    """Whether their own `raise` or `assert` threw it."""
+def is_raised_by_user(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` of traced code threw it."""
     *_, last = tracebacks(error)
     opcode = last.tb_frame.f_code.co_code[last.tb_lasti]
-    return is_users(last.tb_frame) and dis.opname[opcode] in ("RAISE_VARARGS", "RERAISE")
+    return is_traced(last.tb_frame) and dis.opname[opcode] in ("RAISE_VARARGS", "RERAISE")
+
+
+def is_raised_by_python(error: BaseException) -> bool:
+    """Whether Python or a library threw it for the body, with none of our code between."""
+    ours = [
+        x.tb_frame
+        for x in tracebacks(error)
+        if is_our_code(x.tb_frame.f_code) or is_traced(x.tb_frame)
+    ]
+    return bool(ours) and is_bodys(ours[-1])
 
 
 @lru_cache(maxsize=1024)
 def instructions(code: CodeType) -> list[dis.Instruction]:
     return [x for x in dis.get_instructions(code) if x.opname not in ("EXTENDED_ARG", "NOP")]
-
-
-def _start(instruction: dis.Instruction) -> Any:
-    return instruction.positions and (instruction.positions[0], instruction.positions[2])
-
-
-@lru_cache(maxsize=4096)
-def _expression(code: CodeType, offset: int) -> tuple[list[dis.Instruction], int]:
-    """The instructions that start where this one does in the source, and its place among them.
-    In `f(x).y` they are the load of `f`, the call, and the load of `y`."""
-    own = [x for x in instructions(code) if x.offset <= offset][-1]
-    found = [x for x in instructions(code) if _start(x) == _start(own)]
-    found = [x for x in found if x is own or x.opname not in ("PUSH_NULL", "PRECALL", "KW_NAMES")]
-    return found, found.index(own)
-
-
-def next_use(frame: FrameType) -> dis.Instruction | None:
-    """What takes the value that is being loaded as its left operand."""
-    found, place = _expression(frame.f_code, frame.f_lasti)
-    return next(iter(found[place + 1 :]), None)
-
-
-def is_called(frame: FrameType) -> bool:
-    """Whether the attribute that is being loaded is then called."""
-    found, place = _expression(frame.f_code, frame.f_lasti)
-    return found[place].opname == "LOAD_METHOD" or getattr(next_use(frame), "opname", "") in _CALLS
-
-
-def is_in_raise(frame: FrameType) -> bool:
-    """Whether the code at hand goes on to raise, before it stores or decides anything."""
-    later = (x.opname for x in instructions(frame.f_code) if x.offset > frame.f_lasti)
-    ends = (x for x in later if x.startswith(("RAISE", "STORE", "RETURN", "POP_")))
-    return next(ends, "").startswith("RAISE")
-
-
-def is_compared_by_identity(frame: FrameType) -> bool:
-    """Whether what is being loaded is an operand of `is`."""
-    after = next((x for x in instructions(frame.f_code) if x.offset > frame.f_lasti), None)
-    return any(x and x.opname == "IS_OP" for x in (after, next_use(frame)))
-
-
-def is_testing_class(frame: FrameType) -> bool:
-    """Whether Python code asks for `__class__`. C code that asks would go on to cast the object."""
-    found, place = _expression(frame.f_code, frame.f_lasti)
-    own, callee = found[place], found[place - 1]
-    if own.opname in ("PRECALL", *_CALLS):
-        return callee.argval in ("isinstance", "_abc_instancecheck")
-    return own.opname == "MATCH_CLASS" or own.argval == "__class__"
 
 
 @lru_cache(maxsize=4096)
@@ -129,11 +124,15 @@ def _is_handled(code: CodeType, offset: int) -> bool:
 
 
 def handlers(root: FrameType | None) -> list[FrameType]:
-    """The user's frames inside `root` that are in a `try`."""
+    """The traced frames inside `root` that are in a `try`."""
     found = []
     for frame in outwards(sys._getframe(1)) if root else ():
         if frame is root:
             break
-        if is_users(frame) and _is_handled(frame.f_code, frame.f_lasti):
+        if (
+            is_traced(frame)
+            and frame.f_code.co_exceptiontable
+            and _is_handled(frame.f_code, frame.f_lasti)
+        ):
             found.append(frame)
     return found

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import Unsupported
-from opsmith.frontend import callers, frames
+from opsmith.frontend import callers
 from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, apply, lift, spelled, unsupported
+from opsmith.frontend.value import Value, lift, spelled, unsupported
 from opsmith.ir import dtypes
 
 
@@ -60,8 +60,7 @@ def _call_rule(function: Any, args: Any, kwargs: dict[str, Any], method: str) ->
         if dtypes.BFLOAT16 not in (x.type for x in args):  # SciPy has fewer loops than NumPy
             *wanted, _ = function.resolve_dtypes((*(x.dtype for x in args), None))
             args = [x if x.dtype == t else x.astype(t) for x, t in zip(args, wanted, strict=True)]
-    is_users = not frames.is_internal(sys._getframe(3))
-    result = spelled(name, name, args, kwargs) if is_users else apply(name, *args, **kwargs)
+    result = spelled(name, name, args, kwargs)
     # NumPy's functions return NumPy's scalars, even when given Python's.
     if isinstance(result, Value) and result.weak and name not in ("size", "ndim"):
         return Value(FUNCTIONS["astype"](result, result.type).node)

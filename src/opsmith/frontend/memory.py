@@ -22,6 +22,7 @@ from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import Matmul, Reshape, Slice, Take, View, Window
 
 serials = itertools.count()
+GRAPH_LIMIT = "has no gradient, and cannot run on a GPU or on JAX's arrays"
 
 
 class Outdated(TraceError):
@@ -39,7 +40,9 @@ class Outdated(TraceError):
 class Memory:
     first: Node
     in_c_order: bool | None = None  # eagerly; None leaves that to what it was computed from
-    argument: str | None = None  # of an operator whose caller sees no write
+    argument: str | None = None  # names it, if a write could not reach the caller's array
+    is_numpys: bool = False  # beside JAX's arrays
+    is_choice: bool = False  # a branch on the data picked it from others
     is_writable: bool = True
     is_changed: bool = False  # on any path, which spares most reads a closer look
     serial: int = field(default_factory=lambda: next(serials))
@@ -68,6 +71,19 @@ class Memory:
     def change(self, content: Node | Location | None) -> None:
         """A line stands for a content that is not known since then."""
         self.is_changed, current().path.contents[self] = True, content
+
+    def refuse_if_constant(self, is_written: bool = True) -> None:
+        if not (self.argument and is_written):
+            return
+        trace, line = current(), user_location()
+        if trace.captures.history.is_jit and not trace.recorder:
+            raise TraceError(f"{line}: a function that writes to {self.argument} {GRAPH_LIMIT}")
+        is_argument = self.argument.startswith("the argument")
+        remedy = "Name it in `mutates=` and return its new value, use" if is_argument else "Use"
+        raise TraceError(
+            f"{line}: this updates {self.argument}, but the caller's array would not change. "
+            f"{remedy} @ops.jit, or update a copy"
+        )
 
     def may_be(self, other: "Memory", gaps: Dim = 0) -> None:
         self.doubts.append((other, gaps))

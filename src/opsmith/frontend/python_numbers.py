@@ -3,8 +3,8 @@
 import cmath
 import math
 import operator
-from collections.abc import Callable
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
 from typing import Any
 
 from opsmith.errors import TraceError
@@ -74,11 +74,8 @@ def _complex(real: Any, imag: Any = None) -> Value:
     return from_parts(a.real, b.real)
 
 
-def _extreme(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def extreme(original: Callable[..., Any], items: Sequence[Any]) -> Any:
     """Python's min and max keep the first of two values unless the second is strictly better."""
-    items = args[0] if len(args) == 1 else args
-    if options or any(isinstance(item, tuple | list) for item in items):
-        return original(*args, **options)
 
     def better(best: Any, item: Any) -> Any:
         if not has_values((best, item)):
@@ -131,12 +128,6 @@ def _raise_as_python(name: str, function: Callable[..., Any], args: list[Value])
     current().check(infinite.node, OverflowError, located("math range error"))
 
 
-def _in_python(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not current().procedure:
-        raise TraceError(located(f"{name} cannot be used on a traced value"))
-    return FUNCTIONS["call_outside"](function, args, kwargs)
-
-
 def _typed(dtype: DType, x: Any) -> Any:
     """`np.float64(x)`, which is `x` itself for an array of those."""
     return (
@@ -146,12 +137,7 @@ def _typed(dtype: DType, x: Any) -> Any:
     )
 
 
-def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
-    if mod is not None:
-        return _in_python("pow with a modulus", pow, base, exp, mod)
-    return operated("pow", base, exp)
-
-
+@cache
 def rules() -> dict[Any, Callable[..., Any]]:
     same = (
         "exp exp2 expm1 log2 log10 log1p sqrt cbrt sin cos tan asin acos atan atan2 sinh cosh tanh "
@@ -159,12 +145,8 @@ def rules() -> dict[Any, Callable[..., Any]]:
         "radians isnan isinf isfinite"
     )
     rules: dict[Any, Callable[..., Any]] = {
-        function: partial(_in_python, f"{module.__name__}.{name}", function)
-        for module in (math, cmath)
-        for name, function in vars(module).items()
-        if callable(function) and not name.startswith("_") and name != "prod"
+        getattr(math, name): _real(name, FUNCTIONS[name]) for name in same.split()
     }
-    rules |= {getattr(math, name): _real(name, FUNCTIONS[name]) for name in same.split()}
     rules |= {dtype.numpy.type: partial(_typed, dtype) for dtype in dtypes.ALL}
     rules |= {
         math.floor: partial(_whole, fn.floor),
@@ -180,9 +162,6 @@ def rules() -> dict[Any, Callable[..., Any]]:
         cmath.log: lambda *z: reduce(operator.truediv, (fn.log(_complex(x)) for x in z)),
         cmath.sqrt: lambda z: fn.sqrt(_complex(z)),
         cmath.phase: fn.angle,
-        min: partial(_extreme, min),
-        max: partial(_extreme, max),
-        pow: _pow,
         round: _round,
         bool: partial(_number, dtype=dtypes.BOOL),
         int: partial(_number, dtype=dtypes.INT64),

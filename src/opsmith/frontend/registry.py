@@ -65,12 +65,54 @@ class Methods(Protocol):
     def member(self, x: Any, name: str) -> Any:
         """None for one that it lacks."""
 
+    def viewed(self, tensor: Any, steps: Sequence[Any]) -> Any:
+        """A view of a real tensor. A step is `(name, steps or sources), (shape, starts)`."""
+
+
+class Snapshots(Protocol):
+    """How a framework's tensor is compiled in."""
+
+    def copy(self, tensor: Any) -> Any: ...
+
+    def elements(self, tensor: Any) -> Any:
+        """As NumPy's array."""
+
+    def description(self, tensor: Any) -> Any:
+        """What counts besides those."""
+
+    def version(self, tensor: Any) -> Any:
+        """It changes with each write."""
+
+    def is_watched(self, things: Sequence[Any]) -> bool:
+        """Whether the framework is tracing a call, and so could not mix a real tensor in."""
+
+
+class PlainSnapshots:
+    """For arrays that have nothing but their elements."""
+
+    def __init__(self, name: str, copy: Callable[[Any], Any]) -> None:
+        self._name, self._copy = name, copy
+
+    def copy(self, tensor: Any) -> Any:
+        return self._copy(tensor)
+
+    def elements(self, tensor: Any) -> Any:
+        return ADAPTERS[self._name].to_array(tensor)
+
+    def description(self, tensor: Any) -> Any:
+        return None
+
+    version = description
+
+    def is_watched(self, things: Sequence[Any]) -> bool:
+        return False
+
 
 ADAPTERS = Registry[Arrays]()
 METHODS = Registry[Methods]()
 AUTOCASTS = Registry[Callable[[str, Sequence[Any]], Sequence[Any]]]()  # of a function's operands
 TRACERS = Registry[Callable[..., Any]]()  # of a body that is written in the framework
-BODY_HOOKS = Registry[Callable[[], AbstractContextManager[Any]]]()  # in force while a body runs
+SNAPSHOTS = Registry[Snapshots]()
 WATCHERS = Registry[Callable[[Any], AbstractContextManager[Any]]]()  # of its own operators
 LAZY_CALLS = Registry[Callable[..., Any]]()
 
@@ -84,6 +126,12 @@ def _framework_of(kind: Any) -> str | None:
 def framework_of(thing: Any) -> str | None:
     """The framework whose tensor it is, if that is not NumPy."""
     return _framework_of(type(thing))  # type: ignore[arg-type]
+
+
+def is_on_gpu(array: Any) -> bool:
+    name = framework_of(array)
+    adapter: Any = name in TENSOR_FRAMEWORKS and ADAPTERS[name]
+    return bool(adapter.is_on_gpu(array)) if adapter else name == "cupy"
 
 
 def is_installed(name: str) -> bool:

@@ -1,24 +1,29 @@
-"""Indexing a captured array, list or tuple with traced integers."""
+"""Indexing a constant array, list, tuple or dict with traced numbers."""
 
+import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from opsmith.errors import BoundsError, TraceError
+from opsmith.errors import BoundsError
 from opsmith.frontend.conversion import from_parts
 from opsmith.frontend.functions import traced
 from opsmith.frontend.indexing import check_bounds, integers
 from opsmith.frontend.primitive_calls import where
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace import Frozen, current, located, refusal
 from opsmith.frontend.value import Value, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.iteration import Lookup
 from opsmith.ir.leaves import SizeValue
 
 MOST_ELEMENTS = 1 << 16  # of a table, which becomes a part of its kernel's source
+_MOST_ENTRIES = 256  # of a dict, which becomes a chain of selects
+_NO_DEFAULT = object()
 
 
-def _is_run_time(index: Any) -> bool:
+def is_run_time(index: Any) -> bool:
+    """Whether it cannot be made a plain int."""
     if not isinstance(index, Value):
         return False
     if isinstance(op := index.last_node.op, SizeValue):
@@ -31,13 +36,12 @@ def look_up(table: Any, key: tuple[Any, ...], is_pythons: bool = False) -> Any:
     """In an elementwise body. A key with too few indices gives a row, which takes the rest."""
     array, trace = np.asarray(table), current()
     if len(key) < array.ndim:
-        return _Table(table, key)
+        return Row(table, key)
     if array.size > MOST_ELEMENTS:
         problem = f"a table has at most {MOST_ELEMENTS:,} elements"
-        raise TraceError(located(f"{problem}; use ops.take under @ops.compile"))
+        raise refusal(f"{problem}; use ops.take under @ops.compile")
     if len(key) > array.ndim or not array.size:
         raise BoundsError(located(f"these indices do not suit a table of shape {array.shape}"))
-    array = trace.constant(array).array  # as it first was
     place: Any = 0
     for given, size in zip(key, array.shape, strict=True):
         index = integers(lift(given))
@@ -71,21 +75,45 @@ def _is_plain(thing: Any) -> bool:
     return isinstance(thing, int | float | complex)
 
 
-class _Table:
-    def __init__(self, thing: Any, before: tuple[Any, ...] = ()) -> None:
-        self.thing, self.before = thing, before
+class Row(Frozen):
+    """A part of a table, which waits for the rest of its indices."""
+
+    def __init__(self, table: Any, before: tuple[Any, ...]) -> None:
+        self._table, self._before = table, before
 
     def __getitem__(self, key: Any) -> Any:
-        thing, is_array = self.thing, isinstance(self.thing, np.ndarray)
-        parts = (*self.before, *(key if isinstance(key, tuple) and is_array else [key]))
-        if not any(map(_is_run_time, parts)) or not (is_array or _is_numbers(thing)):
-            return thing[key]
-        if current().elementwise:
-            return look_up(thing, parts, not is_array)
-        found = lift(thing)[parts]
-        return Value(found.node, weak=True) if not is_array and not found.ndim else found
+        return element(self._table, key, self._before)
 
 
-def subscripted(thing: Any) -> Any:
-    """Stands round `thing` in `thing[key]`, as an array would make a plain int of the key."""
-    return _Table(thing) if type(thing) in (np.ndarray, list, tuple) else thing
+def element(table: Any, key: Any, before: tuple[Any, ...] = ()) -> Any:
+    """None if the key is fixed, or the table is not one of numbers."""
+    is_array = isinstance(table, np.ndarray)
+    parts = (*before, *(key if isinstance(key, tuple) and is_array else [key]))
+    if not any(map(is_run_time, parts)) or not (is_array or _is_numbers(table)):
+        return None
+    if current().elementwise:
+        return look_up(table, parts, not is_array)
+    found = lift(table)[parts]
+    return Value(found.node, weak=True) if not is_array and not found.ndim else found
+
+
+def entry(table: Any, key: Value, default: Any = _NO_DEFAULT) -> Value | None:
+    """None unless the dict is a small one, from numbers to numbers of one type."""
+    has_default = default is not _NO_DEFAULT
+    values = [*table.values(), *[default] * has_default]
+    kinds = {(x.type, x.weak) if isinstance(x, Value) and not x.ndim else type(x) for x in values}
+    are_numbers = all(isinstance(x, Value | int | float | np.number) for x in (*table, *values))
+    if (
+        not are_numbers
+        or not 0 < len(table) <= _MOST_ENTRIES
+        or (len(kinds) > 1 and len({(x.type, x.weak) for x in map(lift, values)}) > 1)
+    ):
+        return None
+    hits = [key == own for own in table]
+    if not has_default:
+        missing = ~reduce(operator.or_, hits)
+        current().check(missing.node, KeyError, located("the dict does not have this key"))
+    found = lift(values[-1])
+    for hit, value in zip(hits, values, strict=False):
+        found = where(hit, value, found)
+    return found

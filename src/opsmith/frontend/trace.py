@@ -4,17 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opsmith.errors import NeedsProcedure, ShapeError, TraceError, eager, refusals
+from opsmith.errors import NeedsProcedure, ShapeError, TraceError, Undecidable, eager, refusals
 from opsmith.frontend import ambient, frames
-from opsmith.frontend.effects import Effects
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.shapes import Shapes
-from opsmith.ir.constants import Constants
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Check, Location, Marker, Node, Override, ordered
 from opsmith.ir.leaves import Captured, Const
@@ -24,6 +22,10 @@ from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Reduce, Slice, View
 
 if TYPE_CHECKING:
+    from opsmith.frontend.capture.calls import Budget
+    from opsmith.frontend.capture.effects import Effects
+    from opsmith.frontend.capture.reads import Reads
+    from opsmith.frontend.capture.stores import Stores
     from opsmith.frontend.staging.recorder import Recorder
 
 MAX_NODES = 100_000
@@ -37,8 +39,12 @@ def located(message: str) -> str:
     return f"{location}: {message}" if (location := user_location()) else message
 
 
+def refusal(message: str) -> TraceError:
+    return TraceError(located(message))
+
+
 class Frozen:
-    """Marks objects that running code twice cannot change."""
+    """Marks opsmith's own objects, which a body may hold but cannot change."""
 
 
 class Wide(NamedTuple):
@@ -51,28 +57,23 @@ class Wide(NamedTuple):
 
 
 @dataclass
-class Captures:
-    """What all the traces of an operator share, so that they agree on what its body reads."""
-
-    constants: Constants = field(default_factory=Constants)
-    variables: dict[Any, tuple[Any, Any]] = field(default_factory=dict)  # each with its owner
-    states: dict[int, Any] = field(default_factory=dict)  # effects.py's
-    has_warned: bool = False  # of an update to an argument
-
-
-@dataclass
 class Path:
     """One run through code that branches on values."""
 
     known: dict[Node, bool] = field(default_factory=dict)
     taken: dict[Node, bool] = field(default_factory=dict)  # those of `known` met so far
     fresh: list[Node] = field(default_factory=list)  # conditions that no earlier run met
-    before_fork: Any = None  # the captured objects' states, when the first condition was met
     habit: dict[Location | None, bool] = field(default_factory=dict)
     contents: dict[Any, Any] = field(default_factory=dict)  # of each `Memory` that was written
 
 
 class Trace:
+    # `body.prepare` sets these.
+    reads: "Reads"
+    effects: "Effects"
+    stores: "Stores"
+    budget: "Budget"
+
     def __init__(
         self,
         promotion: Promotion = NUMPY,
@@ -84,9 +85,12 @@ class Trace:
         self.elementwise = elementwise  # whether the body at hand sees one element at a time
         self.shapes = shapes or Shapes()
         self.captures = captures or Captures()
-        self.constant = partial(self.captures.constants.of, seen={})
+        self.constant = self.captures.history.constants.of
         self.ambient = promotion.ambient or ambient.Ambient()
-        self.effects = Effects(self.captures.states)
+        self.sees_elements = elementwise  # whether the outermost body does
+        self.input_count = 0
+        self.raised: dict[Any, Any] = {}  # the kinds of check for the body's errors
+        self.typing: Callable[[str, Any, Any], Any] = lambda name, a, b: (a, b)  # of an operator
         self.root: FrameType | None = None  # that runs the outermost body
         self.strict = False
         self.differentiating = 0  # how many times
@@ -111,7 +115,6 @@ class Trace:
         self.masked: dict[Node, tuple[Node, Node]] = {}  # `x[mask]`, with x and the mask
         self.counts: dict[Node, Dim] = {}  # sizes that depend on the data, in a graph
         self.counter: Callable[[Any], Dim] | None = None  # gives those, if the caller knows them
-        self.unseen: dict[str, Location | None] = {}  # arguments that were updated, and where
         self.foreign: Any = None  # while PyTorch traces the body, what turns values into tensors
         self.callbacks: list[Callable[..., Any]] = []  # that its graph refers to by position
         self._nodes: dict[tuple[Any, ...], Node] = {}
@@ -331,7 +334,7 @@ class Trace:
                 located("a whole tensor has no one truth value; use ops.where, or .any() or .all()")
             )
         if self.procedure:
-            raise NeedsProcedure(
+            raise Undecidable(
                 located(
                     "here a value that is only known when the function runs cannot decide. Test "
                     "it with `if` or `while`, outside any `try`, in a function with a source file"
@@ -350,8 +353,6 @@ class Trace:
             # Repeating the last choice made here finds an endless loop in one or two runs.
             path.known[condition] = path.habit.get(location, True)
             path.fresh.append(condition)
-        if path.before_fork is None and condition not in path.taken:
-            path.before_fork = self.effects.snapshot()
         choice = path.habit[location] = path.taken[condition] = path.known[condition]
         return choice
 

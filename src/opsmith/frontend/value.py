@@ -4,8 +4,6 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -142,7 +140,7 @@ def _is_torchs(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 def _method(name: str) -> Callable[..., "Value"]:
     def method(self: "Value", /, *args: Any, **kwargs: Any) -> Any:
-        if not frames.is_users(sys._getframe(1)):
+        if not frames.is_bodys(sys._getframe(1)):
             return apply(name, self, *args, **kwargs)
         if _is_torchs(name, args, kwargs):
             return METHODS["torch"].call(name.removesuffix("_in_place"), (self, *args), kwargs)
@@ -163,7 +161,7 @@ def _operate(name: str, operands: Sequence[Any]) -> Any:
     """One of Python's operators, from a method that the user's code or ours has called."""
     if current().foreign and any(map(framework_of, operands)):
         return NotImplemented
-    if not frames.is_users(sys._getframe(2)):
+    if not frames.is_bodys(sys._getframe(2)):
         return apply(name, *operands)
     if name == "multiply" and any(isinstance(x, list | tuple | str) for x in operands):
         if any(isinstance(x, Value) and x.type.is_integer and not x.has_dims for x in operands):
@@ -176,7 +174,7 @@ def _operate(name: str, operands: Sequence[Any]) -> Any:
 def operated(name: str, *operands: Any) -> Any:
     """One of Python's operators, in the user's code."""
     if any(isinstance(x, Value) and x.has_two_types for x in operands):
-        return FUNCTIONS["for_each_type"](partial(operated, name), operands)
+        return FUNCTIONS["operated_on_either"](name, operands)
     values = list(map(lift, operands))
     if all(value.weak for value in values):
         return FUNCTIONS["python_operator"](name, *values)
@@ -242,8 +240,6 @@ class Value:
         return self.place
 
     def __repr__(self) -> str:
-        if (number := self._as_text(sys._getframe(1))) is not None:
-            return repr(number)
         return f"<traced {self.type}{list(self.last_node.shape) or ''}>"
 
     @property
@@ -252,13 +248,8 @@ class Value:
 
     @property
     def dtype(self) -> Any:
-        return callers.dtype_for(self.last_node.dtype, sys._getframe(1))
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        """`isinstance` falls back on this."""
-        asked = callers.asks_for_class(sys._getframe(1))
-        return callers.real_type(self.last_node, self.weak, self.place) if asked else type(self)
+        is_bodys = frames.is_bodys(sys._getframe(1))
+        return callers.dtype_for(self.type) if is_bodys else self.type.numpy
 
     @property
     def ndim(self) -> int:
@@ -274,6 +265,10 @@ class Value:
         return self.type.is_integer and not self.ndim and self.node.number is None
 
     @property
+    def is_scalar_index(self) -> bool:
+        return self.type.is_integer and (current().elementwise or not self.ndim)
+
+    @property
     def has_dims(self) -> bool:
         return bool(self.last_node.shape) or self.last_node in current().arrays
 
@@ -287,9 +282,6 @@ class Value:
 
     @property
     def size(self) -> Any:
-        frame = sys._getframe(1)
-        if frames.is_users(frame) and frames.is_called(frame):  # as PyTorch's is
-            return lambda dim=None: self.shape if dim is None else self.shape[dim]
         return from_dim(sizes.product(self.last_node.shape))
 
     def __len__(self) -> int:
@@ -306,7 +298,7 @@ class Value:
         spelled(".index", "setitem", (self, key, value), {})
 
     def __getitem__(self, key: Any) -> "Value":
-        if not frames.is_users(sys._getframe(1)):
+        if not frames.is_bodys(sys._getframe(1)):
             return apply("getitem", self, key)  # type: ignore[no-any-return]
         cuts = all(isinstance(x, slice) for x in (key if isinstance(key, tuple) else [key]))
         return spelled(".slice" if cuts else ".index", "getitem", (self, key), {})  # type: ignore[no-any-return]
@@ -334,7 +326,6 @@ class Value:
     diagonal, trace, repeat = map(_method, ("diagonal", "trace", "repeat"))
     argsort, searchsorted, nonzero = map(_method, ("argsort", "searchsorted", "nonzero"))
     copy, fill, sort = map(_method, ("copy_in_order", "fill", "sort_in_place"))
-    flat = property(lambda self: self.reshape(-1))
     itemsize = property(lambda self: self.type.size)
     nbytes = property(lambda self: self.type.size * from_dim(sizes.product(self.last_node.shape)))
     __add__, __radd__ = _operator("add")
@@ -406,35 +397,24 @@ class Value:
     def _remedy(self) -> str:
         if self.is_size:
             return "operator.index(n) fixes a size, and the body is then traced for each value"
-        if self.type.is_integer:
-            return "To index a captured array with it, write ops.take(array, indices, axis=0)"
         return "Use operators and the functions of `ops` or `np` on it"
 
     __float__ = __int__ = __complex__ = __array__ = __hash__ = _refuse_concrete
 
-    def __format__(self, spec: str) -> str:
-        if (number := self._as_text(sys._getframe(1))) is not None:
-            return format(number, spec)
-        is_length = self.is_size and is_tracing() and frames.is_users(sys._getframe(1))
-        if is_length and not current().shapes.is_declared(as_dim(self)):
-            return format(operator.index(self), spec)
-        return repr(self)
+    def __copy__(self) -> Any:
+        if not (self.ndim or self.place):
+            return self
+        if callers.framework() in TENSOR_FRAMEWORKS:  # whose shallow copy shares its memory
+            return self.through(None, self.node)
+        return apply("copy", self)
 
-    def _as_text(self, frame: FrameType) -> int | None:
-        """In a procedure, only an error's message may have a placeholder."""
-        if not (is_tracing() and current().is_exact and frames.is_users(frame)):
-            return None
-        if self.is_size and not current().shapes.is_declared(as_dim(self)):
-            return operator.index(self)
-        if not frames.is_in_raise(frame):
-            raise TraceError(located("a value cannot become text until the function runs"))
-        return None
+    def __deepcopy__(self, memo: Any) -> Any:
+        if callers.framework() in TENSOR_FRAMEWORKS and current().ambient.tracked:
+            raise TraceError(located("a deep copy of a tensor has no gradient; use .clone()"))
+        return apply("copy", self) if self.ndim or self.place else self
 
-    def __str__(self) -> str:
-        if (number := self._as_text(sys._getframe(1))) is not None:
-            return str(number)
-        is_length = self.is_size and is_tracing() and current().gave_length
-        return str(operator.index(self)) if is_length else repr(self)
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TraceError(located("a traced value cannot be pickled"))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return FUNCTIONS["call_library"](
@@ -448,7 +428,7 @@ class Value:
 
     def __getattr__(self, name: str) -> Any:
         """PyTorch's members. A body that names one loads it."""
-        is_users = is_tracing() and frames.is_users(sys._getframe(1))
+        is_users = is_tracing() and frames.is_bodys(sys._getframe(1))
         is_wanted = (
             is_users or callers.framework() == "torch" or (is_tracing() and current().foreign)
         )
@@ -470,23 +450,26 @@ class Extreme(Value):
     """`x.max(axis)` of PyTorch's tensor: its pair of values and indices. Used as a tensor, which
     PyTorch would refuse, it is the values, as in NumPy."""
 
-    __slots__ = ("_find",)
+    __slots__ = ("pair",)
 
     def __init__(self, name: str, *args: Any, **kwargs: Any) -> None:
         super().__init__(apply(name, *args, **kwargs).node)
         (x, *axis), keep = args, kwargs.get("keepdims", False)
-        self._find: Callable[[], Any] = lambda: METHODS["torch"].call(
+        self.pair: Callable[[], Any] = lambda: METHODS["torch"].call(
             name, (x, *(axis or [kwargs["axis"]]), keep), {}
         )
 
-    values = property(lambda self: self._find()[0])
-    indices = property(lambda self: self._find()[1])
+    values = property(lambda self: self.pair()[0])
+    indices = property(lambda self: self.pair()[1])
 
     def __iter__(self) -> Iterator[Value]:
-        yield from self._find()
+        yield from self.pair()
+
+    def __len__(self) -> int:
+        return 2
 
     def __getitem__(self, key: Any) -> Any:
-        return self._find()[key] if type(key) is int else super().__getitem__(key)
+        return self.pair()[key] if type(key) is int else super().__getitem__(key)
 
 
 def constant(number: Any, dtype: DType, weak: bool = False) -> Value:
@@ -514,7 +497,9 @@ def as_dim(size: Any) -> Dim:
 def _captured(thing: Any) -> Value:
     if getattr(thing, "requires_grad", False) or getattr(thing, "stop_gradient", True) is False:
         raise TraceError(
-            located("a captured tensor is a constant, so it must not need a gradient; pass it in")
+            located(
+                "a captured tensor is compiled in here, so it must not need a gradient; pass it in"
+            )
         )
     name, found = framework_of(thing), labels.labels_of(thing, located("a captured array"))
     array = ADAPTERS[name].to_array(thing) if name else np.asarray(thing)

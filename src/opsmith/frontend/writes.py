@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import ArgumentError, TraceError, eager
-from opsmith.frontend import frames, indexing, views
+from opsmith.frontend import indexing, views
 from opsmith.frontend.ambient import records_gradients
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
 from opsmith.frontend.elementwise import fn
@@ -72,8 +72,7 @@ def write(target: Value, new: Value) -> None:
     memory = place.memory
     if not place.is_writable:
         raise eager(ValueError, located("the destination of an assignment is read-only"))
-    if memory.argument:
-        trace.unseen.setdefault(memory.argument, frames.user_location())
+    memory.refuse_if_constant()
     node = new.node
     memory.outdate_others()
     if trace.procedure:
@@ -175,9 +174,7 @@ def _target(x: Any) -> Value:
         raise TraceError(located("an elementwise body cannot write to an array; use @ops.jit"))
     if not isinstance(x, Value):
         trace.wants_values = True
-        raise TraceError(
-            located("this writes to a captured array, which is a constant; use @ops.jit")
-        )
+        raise TraceError(located("this writes to a captured array, which needs @ops.jit"))
     if not x.ndim and not x.place:
         raise eager(TypeError, located("a scalar cannot be assigned to"))
     x.placed()
@@ -279,7 +276,11 @@ def updated_by(x: Value, result: Value, /) -> Value:
     """What `x += y` gives, where `result` is `x + y`."""
     trace = current()
     if trace.elementwise or not (x.ndim or x.place):  # numbers do not change in place
-        return result if x.weak else Value(_unseen_by_autograd(x.node, result.node), result.weak)
+        if x.weak or result.has_two_types:
+            return result
+        return Value(_unseen_by_autograd(x.node, result.node), result.weak)
+    if trace.promotion.name == "jax" and not x.placed().memory.is_numpys:  # nor do JAX's arrays
+        return result
     same = x.ndim == result.ndim and all(
         trace.shapes.is_same(a, b) for a, b in zip(x.node.shape, result.node.shape, strict=True)
     )

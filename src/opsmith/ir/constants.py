@@ -1,4 +1,4 @@
-"""Arrays that a body captures."""
+"""Arrays that are compiled in."""
 
 import hashlib
 import weakref
@@ -18,35 +18,37 @@ class Constant:
         return f"{self.array.nbytes} bytes"
 
 
-def _content(array: NDArray[Any]) -> tuple[Any, ...]:
-    return array.shape, array.dtype, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
+class FrozenBytes(bytes):
+    """Memory that NumPy refuses to make writable."""
+
+    @classmethod
+    def under(cls, array: Any) -> "FrozenBytes | None":
+        while isinstance(array, np.ndarray):
+            array = array.base
+        return array if isinstance(array, cls) else None
+
+
+def frozen(array: NDArray[Any]) -> NDArray[Any]:
+    """In C order. It is a copy, unless the array is frozen already."""
+    if FrozenBytes.under(array) is not None and array.flags.c_contiguous:
+        return array
+    memory = FrozenBytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return np.ndarray(array.shape, array.dtype, memory)
 
 
 class Constants:
-    """One operator's copies. Changes to an array between traces are not seen."""
+    """One operator's. Equal arrays share a constant, and so its packed forms, while it is used."""
 
     def __init__(self) -> None:
-        self._by_place: dict[Any, tuple[weakref.ref[Any], Constant]] = {}
-        self._by_content: dict[Any, Constant] = {}
-        self._copies: dict[int, Constant] = {}
+        self._by_content: weakref.WeakValueDictionary[Any, Constant] = weakref.WeakValueDictionary()
+        self._by_id: weakref.WeakValueDictionary[int, Constant] = weakref.WeakValueDictionary()
 
-    def of(self, array: NDArray[Any], seen: dict[Any, Any]) -> Constant:
-        """`seen` has what each array first held in this trace, for the body may write to it."""
-        if id(array) in self._copies:
-            return self._copies[id(array)]
-        # `w.T` is a new object in each trace, but the same memory for as long as `w` lives.
-        owner = array.base if isinstance(array.base, np.ndarray) else array
-        place = (id(owner), array.ctypes.data, array.shape, array.strides, array.dtype)
+    def of(self, array: NDArray[Any]) -> Constant:
+        if known := self._by_id.get(id(array)):
+            return known
         plain = np.asarray(array, array.dtype.newbyteorder("="), order="C")
-        content = _content(plain)
-        known = place in self._by_place and self._by_place[place][0]() is owner
-        if known and seen.setdefault(place, content) == content:
-            return self._by_place[place][1]
-        if content not in self._by_content:
-            copy = plain.copy()
-            copy.flags.writeable = False
-            self._by_content[content] = self._copies[id(copy)] = Constant(copy)
-        if not known:
-            self._by_place[place] = weakref.ref(owner), self._by_content[content]
-            seen[place] = content
-        return self._by_content[content]
+        digest = hashlib.sha256(plain.reshape(-1).view(np.uint8).data).digest()
+        if (constant := self._by_content.get(key := (plain.shape, plain.dtype, digest))) is None:
+            constant = self._by_content[key] = Constant(frozen(plain))
+            self._by_id[id(constant.array)] = constant
+        return constant

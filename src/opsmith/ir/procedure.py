@@ -71,6 +71,7 @@ class Allocate:
 
     value: Node | None  # None leaves the elements as they are
     buffer: Buffer | None = None
+    is_cleared: bool = False  # once it is scheduled
 
 
 @dataclass(eq=False)
@@ -151,20 +152,27 @@ class Loop:
 
 @dataclass(eq=False)
 class Call:
-    """Runs Python. `function` gets arrays and NumPy's scalars, and gives one for each result."""
+    """Runs Python. `function` gets a list of arrays and NumPy's scalars, and the call's context. It
+    gives an array for each result."""
 
-    function: Callable[..., Sequence[Any]]
+    function: Callable[[list[Any], Any], Sequence[Any]]
     name: str
     location: Location | None
     operands: list[Node | Part]
     results: list[Node | Buffer]  # a buffer's sizes are symbols that this binds
+    writes: bool = False  # to its operands
+    raises: bool = False  # which is all that it does
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [x[0] for x in self.operands if isinstance(x, tuple) and self.writes]
 
 
 @dataclass(eq=False)
 class Return:
-    """`function` makes the call's result of a list of them."""
+    """`function` makes the call's result of a list of them, and the context."""
 
-    function: Callable[[list[Any]], Any] | None  # None if that is the result
+    function: Callable[[list[Any], Any], Any] | None  # None if that is the result
     results: list[Node | Part]
 
 

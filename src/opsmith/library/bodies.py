@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError, suggestion
+from opsmith.frontend.capture import calls
 from opsmith.frontend.conversion import convert
+from opsmith.frontend.frames import is_ours
 from opsmith.frontend.primitive_calls import promoted
-from opsmith.frontend.python_calls import is_library, traceable
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir import dtypes
@@ -76,9 +77,14 @@ class PythonBody:
         return inspect.signature(self.function)
 
     @property
+    def is_users(self) -> bool:
+        own = self.function
+        return engine_of(own).definition.is_users if isinstance(own, Operator) else not is_ours(own)
+
+    @property
     def is_plain(self) -> bool:
         """Whether a trace can simply call it: it is built in, and is written for whole tensors."""
-        return not (self.elementwise or isinstance(self.function, Operator)) and is_library(
+        return not (self.elementwise or isinstance(self.function, Operator)) and is_ours(
             self.function
         )
 
@@ -87,7 +93,7 @@ class PythonBody:
         bound = self._signature.bind_partial()
         bound.arguments.update((n, given.pop(n)) for n in self._signature.parameters if n in given)
         if not isinstance(function, Operator):
-            return traceable(function)(*bound.args, **bound.kwargs, **given)
+            return calls.outermost(function, *bound.args, **bound.kwargs, **given)
         engine: Engine = engine_of(function)
         result = engine.functional.inline(*engine.definition.bind(bound.args, bound.kwargs))
         mutates = engine.definition.mutates
@@ -111,6 +117,11 @@ class LoopBody:
     elementwise: bool = True
 
     is_plain = False
+
+    @property
+    def is_users(self) -> bool:
+        bodies = (*self.on_cpu.values(), *self.on_gpu.values())
+        return any(isinstance(x, PythonBody) and x.is_users for x in bodies)
 
     def __call__(self, values: Sequence[Any]) -> Value:
         tensors = [v for v, a in zip(values, self.arguments, strict=True) if a.type.has_tensors]
@@ -179,7 +190,7 @@ def find_body(
 ) -> PythonBody | LoopBody:
     """`overloads` are the operators that share its name."""
     is_view = any(entry.schema.is_view for entry in group.variants.values())
-    if is_view and not is_library(bodies.get(group.signature.name.operator)):
+    if is_view and not is_ours(bodies.get(group.signature.name.operator)):
         raise MissingBody("it is a view, and a kernel cannot return one")
     if group.loops:
         return _loop_body(group, group.loops, bodies)

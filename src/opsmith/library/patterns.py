@@ -109,6 +109,7 @@ class SchemaKernel:
             define(run, str(name)),
             promotion=TORCH if name.namespace == DEFAULT_NAMESPACE else None,
             recorded=False,
+            is_users=body.is_users,
         )
         if isinstance(body, PythonBody) and isinstance(body.function, Operator):
             own = engine_of(body.function).definition

@@ -8,6 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
 from opsmith.frontend.annotations import Tensor
+from opsmith.frontend.capture.guards import Path
+from opsmith.frontend.capture.versions import Folding
+from opsmith.frontend.frames import is_ours
 from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.rewrites import Rewrite
 from opsmith.ir.dtypes import DType, as_dtype
@@ -51,6 +54,18 @@ class Definition:
     # Whose order in memory a function's result takes, for PyTorch's tensors and on a GPU.
     result_order: Literal["its operands", "all tensors", "C"] = "its operands"
     gradient: CustomGradient = field(default_factory=CustomGradient)
+    is_users: bool = False  # its body may read objects that change
+    # The ways to its last tensors, which the body captures. None if a call passes none in.
+    captured: tuple[Path, ...] | None = None
+    most_folding: Folding = Folding.ALL
+
+    def taking(self, captured: Iterable[Path]) -> "Definition":
+        paths = tuple(captured)
+        names = tuple(f"_captured{k}" for k in range(len(paths)))
+        parameters = self.signature.parameters
+        tensors = (*self.tensors, *names)
+        signature = _signature(tensors, map(parameters.__getitem__, self.keywords))
+        return replace(self, tensors=tensors, signature=signature, captured=paths)
 
     def unrecorded(self, **changes: Any) -> "Definition":
         return replace(self, recorded=False, **changes)
@@ -94,12 +109,18 @@ def with_parameters(
     keywords: Iterable[str | inspect.Parameter],
 ) -> Callable[..., Any]:
     """Gives a function of `*args, **kwargs` the signature that `define` needs."""
+    function.__signature__ = _signature(tensors, keywords)  # type: ignore[attr-defined]
+    return function
+
+
+def _signature(
+    tensors: Iterable[str], keywords: Iterable[str | inspect.Parameter]
+) -> inspect.Signature:
     kinds = inspect.Parameter
-    function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    return inspect.Signature(
         [kinds(name, kinds.POSITIONAL_ONLY) for name in tensors]
         + [kinds(x, kinds.KEYWORD_ONLY) if isinstance(x, str) else x for x in keywords]
     )
-    return function
 
 
 def names_of(function: Callable[..., Any], name: str | None) -> tuple[str, str]:
@@ -167,4 +188,5 @@ def define(
         mutates,
         static,
         bool(strict),
+        is_users=not is_ours(function),
     )

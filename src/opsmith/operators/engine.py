@@ -2,9 +2,10 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
@@ -12,10 +13,18 @@ from opsmith import _core
 from opsmith.backends.cuda.backend import Cuda
 from opsmith.backends.cuda.devices import Device
 from opsmith.backends.protocol import Compiled
-from opsmith.errors import ArgumentError, own_errors
+from opsmith.errors import ArgumentError, Unfinished, finish, own_errors
+from opsmith.frontend.body import prepare
+from opsmith.frontend.capture.versions import Captures, Outgrown
 from opsmith.frontend.promotion import ANY_TORCH_CALL, NUMPY, TORCH, Promotion
-from opsmith.frontend.registry import ADAPTERS, TENSOR_FRAMEWORKS, framework_of
-from opsmith.frontend.trace import Captures, Frozen, current, is_tracing, located
+from opsmith.frontend.registry import (
+    ADAPTERS,
+    SNAPSHOTS,
+    TENSOR_FRAMEWORKS,
+    framework_of,
+    is_on_gpu,
+)
+from opsmith.frontend.trace import Frozen, current, is_tracing, located
 from opsmith.frontend.value import as_tuple, has_values
 from opsmith.frontend.writes import overwrite
 from opsmith.ir.dtypes import BOOL, COMPLEX64, FLOAT32, INT64, DType, as_dtype
@@ -37,6 +46,9 @@ from opsmith.operators.outputs import copy_to, write_outputs
 from opsmith.operators.schemas import schemas_of
 from opsmith.schema.model import Schema
 
+T = TypeVar("T")
+_RETRIED = Outgrown, Unfinished
+
 
 def overrides_numpy(thing: Any) -> bool:
     """Whether NumPy's ufuncs treat it as more than its data, as they do a Series or a subclass."""
@@ -54,8 +66,21 @@ def _is_inside_a_body(tensors: list[Any], keywords: dict[str, Any]) -> bool:
     return has_values(values) or (is_tracing() and all(map(is_number, tensors)))
 
 
+def _homes(things: Iterable[Any]) -> set[tuple[str | None, bool]]:
+    """The framework of each array, and whether it is on a GPU."""
+    return {
+        (framework_of(x), is_on_gpu(x))
+        for x in things
+        if framework_of(x) or isinstance(x, np.ndarray)
+    }
+
+
 class Engine(_core.Dispatcher, Frozen):
-    """The native base class takes the calls that it can, and asks `specialise` for their code."""
+    """The native base class takes the calls that it can, and asks `specialise` for their code.
+
+    One of a user's body passes each call to a version: an engine for the present state of what the
+    body captures, which takes the captured arrays as further tensors.
+    """
 
     options: tuple[str, ...] = ("out",)  # keywords that a call may have besides the body's
 
@@ -67,11 +92,14 @@ class Engine(_core.Dispatcher, Frozen):
         self.origin = self  # among whose others it is
         self.backwards: dict[Any, Engine] = {}
         self._others: dict[Promotion, Self] = {}
-        self.configure(len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, by_shape)
+        self.root = self  # that it is a version or a form of
+        self.versions: list[Self] | None = [] if d.is_users and not captures else None
+        form = len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, by_shape
+        self.configure(*form, self.captures.guards.native, self.versions, _RETRIED)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.operator:  # which may go by its name
-            return _core.dispatcher_of, (self.operator,)
+        if self.root.operator and self.definition is self.root.definition:  # it may go by its name
+            return _core.dispatcher_of, (self.root.operator,)
         return type(self), (self.definition,)
 
     @functools.cached_property
@@ -79,11 +107,57 @@ class Engine(_core.Dispatcher, Frozen):
         d = self.definition
         return self.like(replace(d, name=d.twin_name, mutates=())) if d.mutates else self
 
-    def like(self, definition: Definition) -> Self:
+    def like(self, definition: Definition, captures: Captures | None = None) -> Self:
         """An engine of the same kind, for a changed definition."""
         kind: Any = type(self)
-        other: Self = kind(definition, self.captures)
+        other: Self = kind(definition, captures or self.captures)
+        other.root = self.root
         return other
+
+    def under(self, version: Captures) -> Self:
+        if version is self.captures:
+            return self
+        if (found := version.engines.get(self)) is None:
+            d = (
+                self.definition
+                if version.operands is None
+                else self.definition.taking(version.operands)
+            )
+            found = version.engines.setdefault(self, self.like(d, version))
+        return cast(Self, found)
+
+    def current(self) -> Self:
+        """The version that has the present values of all that the body captures compiled in."""
+        if not self.definition.is_users:
+            return self
+        version, _ = self.captures.history.find(False)
+        if is_tracing():
+            prepare(current()).reads.relied.append(version)
+        return self.under(version)
+
+    def in_version(
+        self, tensors: list[Any], options: dict[str, Any], run: Callable[[Self, list[Any]], T]
+    ) -> T:
+        """`run` gets the version for a call, and that one's tensors."""
+        if self.versions is None:
+            return run(self, tensors)
+        history, homes = self.captures.history, _homes(tensors)
+        is_watched = any(
+            SNAPSHOTS[x].is_watched(tensors) for x, _ in homes if x in TENSOR_FRAMEWORKS
+        )
+        is_foreign = any(overrides_numpy(x) and not framework_of(x) for x in tensors)
+        while not (is_watched or is_foreign or is_tracing() or "dtype" in options):
+            version, captured = history.find(True)
+            self.versions[:] = map(self.under, history.versions[True])
+            if not _homes(captured) <= (homes or {(None, False)}):
+                break
+            with suppress(Outgrown):
+                return run(self.under(version), [*tensors, *captured])
+        return run(self.current(), tensors)
+
+    @abstractmethod
+    def in_python(self, tensors: list[Any], keywords: dict[str, Any]) -> None:
+        """Runs the body itself on a call that has failed, for the values in its error."""
 
     @functools.cached_property
     @abstractmethod
@@ -92,7 +166,7 @@ class Engine(_core.Dispatcher, Frozen):
 
     @functools.cached_property
     def schemas(self) -> list[Schema]:
-        return schemas_of(self.definition, *self._outline())
+        return schemas_of(self.definition, *self.current()._outline())  # noqa: SLF001
 
     @abstractmethod
     def _outline(self) -> tuple[int, bool]:
@@ -221,17 +295,20 @@ class Engine(_core.Dispatcher, Frozen):
         outs = [x for x in (out if isinstance(out, tuple) else [out]) if hasattr(x, "shape")]
         given += [Given("out", Role.TENSOR, x) for x in outs]
         suffix = "_" if in_place else ".out" if outs else ""
-        return Call(d.qualified_name + suffix, given, self.for_caller(tensors), tensors, keywords)
+        return Call(
+            d.qualified_name + suffix, given, self.current().for_caller(tensors), tensors, keywords
+        )
 
     def call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool) -> Any:
         definition = self.definition
         tensors, keywords, options = self._bound_call(args, kwargs)
-        updated = definition.mutated or ((0,) if in_place else ())
         if is_tracing() and current().foreign and any(map(framework_of, tensors)):
             tensors, keywords = current().foreign.converted(tensors, keywords)
 
         if _is_inside_a_body(tensors, keywords):
-            if (options or updated) and (current().elementwise or options.keys() - {"out"}):
+            if (options or definition.mutated or in_place) and (
+                current().elementwise or options.keys() - {"out"}
+            ):
                 remedy = "its `.functional` twin" if definition.mutates else "it plainly"
                 raise ArgumentError(
                     located(f"{definition.name}: inside an operator, call {remedy}")
@@ -239,7 +316,24 @@ class Engine(_core.Dispatcher, Frozen):
             if definition.recorded:
                 current().reached.add(definition.qualified_name)
             return self._inline_and_write(tensors, keywords, options.get("out"), in_place)
+        try:
+            return self.in_version(
+                tensors,
+                options,
+                lambda own, every: own.call(every, keywords, dict(options), in_place),
+            )
+        except Unfinished as caught:
+            error = caught
+        finish(error, lambda: self.in_python(tensors, keywords))
 
+    def call(
+        self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any], in_place: bool
+    ) -> Any:
+        definition = self.definition
+        updated = definition.mutated or ((0,) if in_place else ())
+        if definition.mutates and not (options or in_place):  # a new version has not seen the call
+            if (result := self.try_call(tuple(tensors), keywords)) is not NotImplemented:
+                return result
         not_arrays = [
             definition.tensors[k]
             for k in updated

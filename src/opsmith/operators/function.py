@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, overload
 
-from opsmith.backends.cpu.backend import CPU
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.registry import TENSOR_FRAMEWORKS
 from opsmith.frontend.rewrites import Rewrite
@@ -13,7 +12,7 @@ from opsmith.operators.declared_types import Overload, read_annotations
 from opsmith.operators.definition import Names, define
 from opsmith.operators.explain import Explanation
 from opsmith.operators.function_engine import FunctionEngine
-from opsmith.operators.operator import Operator
+from opsmith.operators.operator import Operator, engine_of
 
 
 class Function(Operator[FunctionEngine]):
@@ -26,13 +25,12 @@ class Function(Operator[FunctionEngine]):
 
     def precompile(self, **keywords: Any) -> None:
         """Compiles every overload now, for these keywords and the others' defaults."""
-        self._engine.tracer.signature.overloads()  # refuses too many
-        for traced in self._engine.samples(None, keywords):
-            self._engine.link(traced, (), CPU)
+        engine_of(self).tracer.signature.overloads()  # refuses too many
+        engine_of(self).precompile(keywords)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """The kernels that this call would run. It compiles and runs nothing."""
-        return self._engine.explain(args, kwargs)
+        return engine_of(self).explain(args, kwargs)
 
 
 @overload

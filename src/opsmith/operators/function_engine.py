@@ -1,8 +1,9 @@
 """What runs a function of whole tensors."""
 
+import copy
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,14 +17,14 @@ from opsmith.backends.protocol import Backend, Compiled, Program
 from opsmith.errors import ArgumentError, OpsmithError
 from opsmith.frontend import labels
 from opsmith.frontend.annotations import Tensor
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.registry import ADAPTERS, framework_of
-from opsmith.frontend.trace import Captures
 from opsmith.frontend.value import lift
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.ir.graph import Graph
-from opsmith.operators.arguments import Argument, Operand
+from opsmith.operators.arguments import Argument, Operand, describe_tensor
 from opsmith.operators.definition import Definition
 from opsmith.operators.engine import Engine
 from opsmith.operators.explain import Explanation, explain
@@ -46,9 +47,12 @@ class FunctionEngine(Engine):
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         tensors, keywords = self.plain(*self.definition.bind(args, kwargs))
+        return self.in_version(tensors, {}, lambda own, every: own.explained(every, keywords))
+
+    def explained(self, tensors: list[Any], keywords: dict[str, Any]) -> Explanation:
         if framework := next(filter(None, map(framework_of, tensors)), None):
             viewed = [ADAPTERS[framework].to_array(x) if framework_of(x) else x for x in tensors]
-            return self.for_caller(tensors).explain(tuple(viewed), keywords)
+            return self.for_caller(tensors).explained(viewed, keywords)
         tensors = self.as_arrays(tensors)
         traced = self.traced_for(tensors, keywords)
         arrays = list(map(np.asarray, self.operands(tensors, keywords)))
@@ -60,6 +64,10 @@ class FunctionEngine(Engine):
             if sizes.substitute(requirement.violation, known) != 0:
                 raise requirement.kind(requirement.message)
         return explain(self.definition.name, plan, known)
+
+    def in_python(self, tensors: list[Any], keywords: dict[str, Any]) -> None:
+        own = (x.clone() if hasattr(x, "clone") else copy.copy(x) for x in tensors)
+        self.definition.function(*own, **keywords)
 
     def operands(self, tensors: list[Any], keywords: dict[str, Any]) -> list[Any]:
         values = zip((*tensors, *keywords.values()), self.described(tensors, keywords), strict=True)
@@ -73,7 +81,8 @@ class FunctionEngine(Engine):
         return self.traced_for(tensors, keywords).graph
 
     def _outline(self) -> tuple[int, bool]:
-        graph = (self.tracer.any_traced() or self._guessed_trace()).graph
+        known = (x.tracer.any_traced() for x in (self, *(self.root.versions or ())))
+        graph = (next(filter(None, known), None) or self._guessed_trace()).graph
         return len(graph.outputs), graph.outputs[0].shape == graph.inputs[0].shape
 
     def _guessed_trace(self) -> Traced:
@@ -90,24 +99,39 @@ class FunctionEngine(Engine):
         )
 
     def samples(
-        self, dtype: Any, keywords: dict[str, Any], guess: Tensor | None = None
+        self,
+        dtype: Any,
+        keywords: dict[str, Any],
+        guess: Tensor | None = None,
+        captured: Sequence[Any] = (),
     ) -> Iterator[Traced]:
         """A trace of each overload, at made-up sizes. `dtype` picks among them."""
         signature, scalars = self.tracer.signature, self._sample_keywords(keywords)
-        missing = [name for name in signature.tensors if name not in signature.types]
+        names = signature.tensors[: len(signature.tensors) - len(captured)]
+        missing = [name for name in names if name not in signature.types]
         if missing and guess is None:
             raise ArgumentError(
                 f"{signature.name}: {', '.join(missing)} has no ops.Tensor annotation, so only a "
                 "call can say what to compile; `.explain(*args)` shows that"
             )
-        types: list[Any] = [signature.types.get(name, guess) for name in signature.tensors]
+        types: list[Any] = [signature.types.get(name, guess) for name in names]
         shapes = [signature.example(t, len(t.shape) + t.batched) for t in types]
         for choice in signature.choices():
             if dtype is None or as_dtype(dtype) in choice.values():
-                named = zip(signature.tensors, types, shapes, strict=True)
+                named = zip(names, types, shapes, strict=True)
                 tensors = (Operand(choice.get(n, t.dtype), not shape) for n, t, shape in named)
                 padding = [() for scalar in scalars if isinstance(scalar, Operand)]
-                yield self.tracer.traced((*tensors, *scalars), [*shapes, *padding])
+                yield self.tracer.traced(
+                    (*tensors, *map(describe_tensor, captured), *scalars),
+                    [*shapes, *map(np.shape, captured), *padding],
+                )
+
+    def precompile(self, keywords: dict[str, Any]) -> None:
+        def link(own: FunctionEngine, captured: list[Any]) -> None:
+            for traced in own.samples(None, keywords, captured=captured):
+                own.link(traced, (), CPU)
+
+        self.in_version([], {}, link)
 
     def plan(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Plan:
         check_storable(self.definition.name, self.promotion, traced.graph.outputs, outs)

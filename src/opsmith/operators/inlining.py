@@ -1,15 +1,17 @@
 """The steps of tracing that elementwise operators and compiled functions share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from opsmith.errors import TraceError
-from opsmith.frontend.body import run_body
+from opsmith.frontend.body import adopted, prepare, run_body
+from opsmith.frontend.capture import calls
+from opsmith.frontend.capture.versions import Folding
 from opsmith.frontend.conversion import convert
+from opsmith.frontend.frames import is_ours
 from opsmith.frontend.markers import overridden
 from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.python_calls import is_library, traceable
 from opsmith.frontend.registry import TRACERS
 from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Value, constant
@@ -20,6 +22,8 @@ from opsmith.ir.primitives import Elementwise
 from opsmith.ir.sizes import Shape
 from opsmith.operators.arguments import Argument, Static
 from opsmith.operators.definition import MAX_ARGUMENTS, MAX_OPERANDS, Definition
+
+T = TypeVar("T")
 
 
 def _as_number(node: Node) -> Value:
@@ -47,7 +51,10 @@ def trace_inputs(
                 values[-1].is_boxed = True
             if not shapes and not argument.scalar:
                 current().arrays.add(inputs[-1])
-    count = len(definition.tensors)
+    count, current().input_count = (
+        len(definition.tensors),
+        len(arguments) - len(definition.captured or ()),
+    )
     return (
         tuple(inputs),
         values[:count],
@@ -63,7 +70,7 @@ def _as_passed(tensor: Value | None) -> Any:
 
 
 def _in_framework(definition: Definition, /, *tensors: Any, **keywords: Any) -> Any:
-    return TRACERS[str(definition.framework)](definition.function, tensors, keywords)
+    return TRACERS[str(definition.framework)](definition.function, tensors, adopted(keywords))
 
 
 def _with_gradient(
@@ -77,7 +84,7 @@ def _with_gradient(
 
     def rule(*grads: Value) -> list[Any]:
         def run(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-            found = traceable(function)(*args, **kwargs)  # type: ignore[arg-type]
+            found = calls.outermost(function, *args, **adopted(kwargs))
             found = found if isinstance(found, tuple | list) else (found,)
             if len(found) != len(tensors):
                 raise TraceError(
@@ -98,19 +105,23 @@ def inline(
     definition: Definition, tensors: list[Any], keywords: dict[str, Any], elementwise: bool = False
 ) -> Value | tuple[Value, ...]:
     """Adds one call to the current trace."""
-    named = [pair for pair in zip(definition.tensors, tensors, strict=True) if pair[1] is not None]
+    every, own = tensors, len(tensors) - len(definition.captured or ())
+    tensors, names = tensors[:own], definition.tensors[:own]
+    if definition.captured is not None:
+        prepare(current()).reads.take_operands(every[own:])
+    named = [pair for pair in zip(names, tensors, strict=True) if pair[1] is not None]
     for name, tensor in [pair for pair in named if not pair[1].weak] or named:
         definition.check_dtype(name, tensor.type)
     function = definition.function
     if definition.framework:
         function = partial(_in_framework, definition)
     if ambient := definition.promotion and definition.promotion.ambient:
-        given = (pair for pair in enumerate(tensors) if pair[1] is not None)
+        given = (pair for pair in enumerate(every) if pair[1] is not None)
         current().tracked |= {tensor.node: k in ambient.tracked for k, tensor in given}
     with current().following(definition.promotion):
-        is_own = is_library(definition.function) or definition.promotion is TORCH
-        watched = [None if is_own or x in definition.mutates else x for x in definition.tensors]
-        args = tensors if is_library(definition.function) else list(map(_as_passed, tensors))
+        is_own = is_ours(definition.function) or definition.promotion is TORCH
+        watched = [None if is_own or x in definition.mutates else x for x in names]
+        args = tensors if is_ours(definition.function) else list(map(_as_passed, tensors))
         result = run_body(function, args, keywords, definition.strict, elementwise, watched)
     if definition.gradient.function:
         result = _with_gradient(definition, result, tensors, keywords, elementwise)
@@ -121,9 +132,29 @@ def inline(
             f"{', '.join(definition.mutates)}, in that order"
         )
     most = MAX_OPERANDS if elementwise or current().elementwise else MAX_ARGUMENTS
-    if len(tensors) + len(keywords) + count > most:
+    if len(every) + len(keywords) + count > most:
         raise TraceError(f"{definition.name}: more than {most} arguments and results")
     return result
+
+
+def folded(definition: Definition, attempt: Callable[[Callable[[Trace], Trace]], T]) -> T:
+    """If the body needs the values of what it captures, as a loop's bound or for a library to
+    compute with, those are compiled in. `attempt` passes each trace through its argument."""
+    traces: list[Trace] = []
+
+    def prepared(trace: Trace) -> Trace:
+        prepare(trace).reads.folding = folding
+        traces.append(trace)
+        return trace
+
+    folding = Folding.NONE
+    while True:
+        try:
+            return attempt(prepared)
+        except Exception:
+            if folding >= definition.most_folding or not traces[-1].reads.used_operands:
+                raise
+            folding = Folding(folding + 1)
 
 
 def followed_inputs(trace: Trace, outputs: Sequence[Node]) -> set[Node]:

@@ -3,19 +3,20 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, overload
 
 from opsmith.backends.cpu.backend import code_of
 from opsmith.backends.cpu.loaded import Loaded
 from opsmith.backends.cpu.procedure import ProcedureWriter
-from opsmith.errors import ArgumentError, InvalidValueError, OpsmithError, TraceError
-from opsmith.frontend import python_calls
+from opsmith.errors import ArgumentError, InvalidValueError, TraceError
+from opsmith.frontend.capture import calls, structures, table
+from opsmith.frontend.capture.passing import Context
+from opsmith.frontend.capture.reads import call_arguments
+from opsmith.frontend.capture.versions import Captures, History
 from opsmith.frontend.promotion import Promotion
-from opsmith.frontend.staging.reads import Expected, Getter, Key
-from opsmith.frontend.staging.results import with_leaves
-from opsmith.frontend.trace import Frozen, is_tracing
+from opsmith.frontend.trace import Frozen, current, is_tracing
 from opsmith.operators.declared_types import read_annotations
 from opsmith.operators.definition import Names, allowed_dtypes, listed, names_of
 from opsmith.operators.explain import Explanation, explain_procedure
@@ -35,48 +36,33 @@ _NOT_NEEDED = {
 }
 
 
-def _holds(expected: Sequence[Expected], arguments: tuple[Any, ...]) -> bool:
-    try:
-        for item in expected:
-            if not item.holds(item.get(arguments)):
-                return False
-    except (LookupError, AttributeError, ValueError):  # it is gone
-        return False
-    return True
+_NO_CONTEXT = Context()
 
 
 @dataclass(frozen=True)
 class _Variant:
-    expected: list[Expected]
-    getters: list[Getter]
+    captures: Captures
+    count: int  # of its operands
     loaded: Loaded
     framework: str | None
     rules: Promotion
     written: set[int]
-    is_plain: bool  # its operands are NumPy's own
-    takes_arguments: bool  # and they are just the call's arguments
+    is_plain: bool  # its operands are NumPy's own, and Python gets no other object
 
     def run(self, name: str, arguments: tuple[Any, ...]) -> tuple[Any] | None:
-        if self.expected and not _holds(self.expected, arguments):
-            return None
-        if self.takes_arguments:
-            return self.loaded.run([*arguments])
-        try:
-            things = [get(arguments) for get in self.getters]
-        except (LookupError, AttributeError, ValueError):
+        if (things := self.captures.guards.check(arguments)) is None:
             return None
         if self.is_plain:
-            return self.loaded.run(things)
+            return self.loaded.run(things, _NO_CONTEXT)
         tensors = Tensors(name, self.framework)
         if tensors.rules() is not self.rules or framework_among(arguments) != self.framework:
             return None
-        arrays = list(map(tensors.array, things))
+        arrays = list(map(tensors.array, things[: self.count]))
         try:
-            found = self.loaded.run(arrays)
+            return self.loaded.run(arrays, Context(things[self.count :], {}, tensors.result))
         finally:
             for k in self.written:
                 tensors.note_written(things[k])
-        return found and (with_leaves(found[0], tensors.result),)
 
 
 class Jit(Frozen):
@@ -86,8 +72,8 @@ class Jit(Frozen):
         functools.update_wrapper(self, options.function, updated=())
         self.py_func, self._options = options.function, options
         self._variants: dict[tuple[Any, ...], list[_Variant]] = {}  # for each way to pass arguments
-        self._graphs: dict[tuple[Any, ...], list[Graphed]] = {}
-        self._varying: dict[Key, bool] = {}  # False for a number that the body needs fixed
+        self._graphs: dict[tuple[Any, ...], Graphed] = {}
+        self._history = History(is_jit=True)
 
     def __repr__(self) -> str:
         return f"<jit function {self._options.name}{inspect.signature(self.py_func)}>"
@@ -102,18 +88,20 @@ class Jit(Frozen):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
-            return python_calls.stand_in(self.py_func)(*args, **kwargs)
-        form, arguments = (len(args), *kwargs), (*args, *kwargs.values())
-        name = self._options.name
+            return _called(self, args, kwargs)
+        form: tuple[Any, ...] = (len(args), *kwargs)
+        name, arguments = self._options.name, (*args, *kwargs.values())
         try:
             for variant in self._variants.get(form, ()):
                 if found := variant.run(name, arguments):
                     return found[0]
-            if self._graphs.get(form):
-                with_leaves(arguments, Tensors(name, framework_among(arguments)).array)
+            if form in self._graphs:
+                structures.with_leaves(arguments, Tensors(name, framework_among(arguments)).array)
             found = self._new_variant(form, arguments).run(name, arguments)
         except NeedsGraph:
-            return self._run_as_graph(form, arguments)
+            if form not in self._graphs:
+                self._graphs[form] = Graphed(JitCall(self._options, len(arguments), form[1:]))
+            return self._graphs[form].run(arguments)
         if not found:
             raise TraceError(f"{name}: something that it reads is a new object each time")
         return found[0]
@@ -131,59 +119,48 @@ class Jit(Frozen):
     def _traced(
         self, form: tuple[Any, ...], arguments: tuple[Any, ...], is_shown: bool = False
     ) -> tuple[TracedProcedure, Tensors]:
-        """A captured number is compiled in until it changes, and from then on is an operand."""
-        changed = {
-            item.key
-            for variant in self._variants.get(form, ())[:1]
-            for item in variant.expected
-            if item.key and item.key not in self._varying and not _holds([item], arguments)
-        }
+        for newest in self._variants.get(form, ())[:1]:
+            self._history.note_changes(newest.captures, arguments)
         tensors = Tensors(self._options.name, framework_among(arguments))
-        for varies in (True, False):
-            self._varying |= dict.fromkeys(changed, varies)
-            varying = frozenset(key for key, own in self._varying.items() if own)
-            try:
-                call = JitCall(self._options, arguments, form[1:], varying)
-                return trace_procedure(call, tensors.rules(), tensors.array), tensors
-            except OpsmithError:
-                if not changed or not varies:
-                    raise
-            except NeedsGraph:
-                if not is_shown:
-                    raise
-                raise ArgumentError(
-                    f"{self._options.name}: pass it tensors on the CPU that need no gradient"
-                ) from None
-        raise AssertionError
+        call, token = (
+            JitCall(self._options, len(arguments), form[1:]),
+            call_arguments.set(arguments),
+        )
+        try:
+            return trace_procedure(call, self._history, tensors.rules(), tensors.array), tensors
+        except NeedsGraph:
+            if not is_shown:
+                raise
+            raise ArgumentError(
+                f"{call.name}: pass it tensors on the CPU that need no gradient"
+            ) from None
+        finally:
+            call_arguments.reset(token)
 
     def _new_variant(self, form: tuple[Any, ...], arguments: tuple[Any, ...]) -> _Variant:
         traced, tensors = self._traced(form, arguments)
-        procedure = traced.procedure
-        things = (get(arguments) for get in traced.getters)
+        procedure, things = traced.procedure, (path.fetch(arguments) for path in traced.paths)
+        traced.captures.things.clear()  # only a backward pass would need them
         is_plain = all(tensors.array(x) is x for x in things) and not tensors.framework
-        places = [getattr(get, "place", None) for get in traced.getters]
         variant = _Variant(
-            traced.expected,
-            traced.getters,
-            Loaded(self._options.name, schedule(procedure), traced.key),
+            traced.captures,
+            len(traced.paths),
+            Loaded(self._options.name, schedule(procedure), traced.key, structures.remade),
             tensors.framework,
             tensors.rules(),
             written_operands(procedure),
-            is_plain,
-            is_plain and places == list(range(len(arguments))),
+            is_plain and not traced.holds_objects,
         )
         self._variants[form] = [variant, *self._variants.get(form, ())][:_MOST_VARIANTS]
         return variant
 
-    def _run_as_graph(self, form: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
-        known = self._graphs.get(form, [])
-        for graph in known:
-            if _holds(graph.expected, arguments):
-                return graph.run(arguments)
-        graph = Graphed(JitCall(self._options, arguments, form[1:]))
-        result = graph.run(arguments)
-        self._graphs[form] = [graph, *known][:_MOST_VARIANTS]
-        return result
+
+def _called(function: Jit, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In a body, it is a helper like any other."""
+    return calls.call(current().reads.adopt(function.py_func, "self"), *args, **kwargs)
+
+
+table.instances(_called, Jit)
 
 
 @overload
@@ -211,7 +188,8 @@ def jit(
         raise ArgumentError(f"jit takes no {option}=. {_NOT_NEEDED.get(option, '')}".rstrip())
 
     def decorate(function: Callable[..., Any]) -> Jit:
-        function = getattr(function, "py_func", function)
+        if hasattr(function, "py_func") and not inspect.isfunction(function):  # as a wrapper is
+            function = function.py_func
         _, own_name = names_of(function, name)
         for item in set(listed(static)) - inspect.signature(function).parameters.keys():
             raise InvalidValueError(f"{own_name}: static= names {item!r}, which is no parameter")

@@ -1,4 +1,4 @@
-"""A call of a `jit` function, as its tracers see it."""
+"""One way to call a `jit` function, as its tracers see it."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,21 +7,12 @@ from typing import Any
 
 from opsmith.errors import ArgumentError, own_errors
 from opsmith.frontend.annotations import Tensor
-from opsmith.frontend.staging.reads import Getter, Key, Reads
+from opsmith.frontend.capture.guards import ARGUMENTS
+from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value
 from opsmith.ir.dtypes import DType
 from opsmith.operators.declared_types import Signature
 from opsmith.operators.tracer import check_inlined
-
-_ARGUMENT = "argument"
-
-
-@dataclass(frozen=True)
-class _Argument:
-    place: int
-
-    def __call__(self, arguments: tuple[Any, ...]) -> Any:
-        return arguments[self.place]
 
 
 @dataclass(frozen=True)
@@ -38,13 +29,12 @@ class Options:
 @dataclass
 class JitCall:
     options: Options
-    arguments: tuple[Any, ...]
+    count: int  # of its arguments
     keywords: tuple[str, ...]  # the names of the last arguments
-    varying: frozenset[Key] = frozenset()  # captured numbers that have changed before
     names: list[str] = field(init=False)
 
     def __post_init__(self) -> None:
-        count = len(self.arguments) - len(self.keywords)
+        count = self.count - len(self.keywords)
         signature = inspect.signature(self.options.function)
         with own_errors(self.name):
             signature.bind(*range(count), **dict.fromkeys(self.keywords))
@@ -56,19 +46,12 @@ class JitCall:
     def name(self) -> str:
         return self.options.name
 
-    def name_of(self, key: Key) -> str:
-        return ".".join(map(str, key[1:]))
-
-    def fetch(self, key: Key, get: Getter) -> Any:
-        return get(self.arguments)
-
-    def varies(self, key: Key, number: Any) -> bool:
-        return key in self.varying or (key[0] is _ARGUMENT and key[1] not in self.options.static)
-
-    def seen(self, reads: Reads) -> tuple[list[Any], dict[str, Any]]:
+    def seen(self) -> tuple[list[Any], dict[str, Any]]:
         """What the body gets, once that is held to the annotations."""
         options, count = self.options, len(self.names) - len(self.keywords)
-        seen = {x: reads.see((_ARGUMENT, x), _Argument(k)) for k, x in enumerate(self.names)}
+        reads, paths = current().reads, [ARGUMENTS.item(*x) for x in enumerate(self.names)]
+        reads.static = {path for path in paths if path.name in options.static}
+        seen = {path.name: reads.see(path) for path in paths}
         arrays = {name: x for name, x in seen.items() if isinstance(x, Value) and not x.weak}
         for name, x in arrays.items():
             if options.dtypes and x.place and x.type not in options.dtypes:

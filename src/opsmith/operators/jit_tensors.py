@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import ArgumentError
+from opsmith.errors import ArgumentError, Signal
+from opsmith.frontend.capture.structures import leaves
 from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.frontend.registry import ADAPTERS, TENSOR_FRAMEWORKS, framework_of
-from opsmith.frontend.staging.results import leaves
 
 
-class NeedsGraph(BaseException):
+class NeedsGraph(Signal):
     """A tensor needs a gradient, or is not plain memory on the CPU."""
 
 

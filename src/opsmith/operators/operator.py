@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from opsmith import _core
 from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.frontend.capture import natives, table
 from opsmith.frontend.trace import Frozen
 from opsmith.operators.definition import CustomGradient
 from opsmith.operators.engine import Engine
@@ -25,10 +26,13 @@ class Operator(_core.Handle, Frozen, Generic[E]):
         function, engine.operator = engine.definition.function, self
         functools.update_wrapper(self, function, updated=())
         self.__name__ = getattr(function, "__name__", engine.definition.name)
-        self._engine = engine
+
+    @property
+    def _engine(self) -> E:
+        return engine_of(self).current()
 
     def __repr__(self) -> str:
-        definition = self._engine.definition
+        definition = engine_of(self).definition
         return f"<operator {definition.qualified_name}{definition.signature}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -50,12 +54,15 @@ class Operator(_core.Handle, Frozen, Generic[E]):
     @functools.cached_property
     def functional(self) -> Self:
         """The twin of a `mutates=` operator, which returns the new values and writes to nothing."""
-        return type(self)(self._engine.functional) if self._engine.definition.mutates else self
+        root: Any = engine_of(self)
+        return (
+            type(self)(type(root)(root.functional.definition)) if root.definition.mutates else self
+        )
 
     @property
     def schemas(self) -> list[Schema]:
         """Each variant's signature, in PyTorch's notation."""
-        return self._engine.schemas
+        return engine_of(self).schemas
 
     def defvjp(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Sets the gradient. `function` takes a cotangent for each result, then the body's own
@@ -76,6 +83,21 @@ class Operator(_core.Handle, Frozen, Generic[E]):
 def engine_of(operator: Operator[E]) -> E:
     engine: E = _core.dispatcher_of(operator)
     return engine
+
+
+def _called(operator: Any, args: Any, kwargs: dict[str, Any], in_place: bool = False) -> Any:
+    """In a body. The native core would not tell that what the operator relies on."""
+    args, kwargs = natives.plain_arguments(args, kwargs, is_lenient=True)
+    engine, writes = engine_of(operator), in_place or "out" in kwargs
+    return natives.run(
+        engine.call_slowly, (args, kwargs, in_place), {}, writes or bool(engine.definition.mutates)
+    )
+
+
+table.instances(_called, Operator)
+table.METHODS[_core.Handle, "inplace"] = lambda _, args, kwargs: _called(
+    args[0], args[1:], kwargs, True
+)
 
 
 # A Dask worker gets the same operator with each of its tasks, and should trace it once.

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opsmith import _core
 from opsmith.errors import ArgumentError, OpsmithError, RangeError, is_refusal, refusals
-from opsmith.frontend.body import as_outermost, place_of
+from opsmith.frontend.body import as_outermost, place_of, prepare
+from opsmith.frontend.capture import calls
+from opsmith.frontend.capture.guards import Guard, Path, Test
+from opsmith.frontend.capture.reads import Reads, is_number
+from opsmith.frontend.capture.versions import Captures, History
 from opsmith.frontend.promotion import Promotion
-from opsmith.frontend.staging.joins import Exit, region
+from opsmith.frontend.staging.joins import Exit, record
 from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
-from opsmith.frontend.staging.reads import Expected, Getter, Key, Reads
 from opsmith.frontend.staging.recorder import Recorder
 from opsmith.frontend.trace import Trace
 from opsmith.frontend.value import Value, from_dim
@@ -31,8 +35,9 @@ _SMALL = 2**31 - 1  # the product of two such sizes cannot wrap
 @dataclass(frozen=True)
 class TracedProcedure:
     procedure: Procedure
-    expected: list[Expected]
-    getters: list[Getter]  # of its operands
+    captures: Captures  # whose guards give its operands, and then the objects that Python gets
+    paths: list[Path]  # of its operands
+    holds_objects: bool  # of either kind
     key: bytes
     examples: dict[Symbol, Dim]
 
@@ -44,9 +49,9 @@ class _Operands:
         self.call, self.adapt = call, adapt
         self.examples: dict[Symbol, Dim] = {}
         self.solved: dict[Symbol, Dim] = {}
-        self.places: dict[Key, int] = {}
+        self.places: dict[Path, int] = {}
         self.things: list[Any] = []
-        self.getters: list[Getter] = []
+        self.has_captured_numbers = False
         self.operands: list[Operand] = []
 
     def _symbol(self, name: str, value: int) -> Symbol:
@@ -54,10 +59,10 @@ class _Operands:
         self.examples[symbol := Symbol(name, 0 if value >= 0 else -most, most)] = value
         return symbol
 
-    def _add(self, key: Key, get: Getter, thing: Any) -> None:
-        name, thing = self.call.name_of(key), self.adapt(thing)
+    def _add(self, path: Path, thing: Any) -> None:
+        name, thing = path.name, self.adapt(thing)
         if _core.describe_operands([thing]) is None:
-            raise self._refusal(f"{self.call.name}: {name}", thing)
+            raise self._refusal(f"{self.call.name}: {path}", thing)
         dtype, shape = as_dtype(np.asarray(thing).dtype), np.shape(thing)
         is_size = isinstance(thing, int | np.integer) and abs(int(thing)) <= LARGEST
         operand = Operand(
@@ -67,8 +72,8 @@ class _Operands:
             tuple(Symbol(f"{name}.strides[{d}]") for d in range(len(shape))),
             self._symbol(name, int(thing)) if is_size else None,
         )
-        self.places[key] = len(self.operands)
-        self.things, self.getters = [*self.things, thing], [*self.getters, get]
+        self.places[path] = len(self.operands)
+        self.things.append(thing)
         self.operands.append(operand)
 
     def _refusal(self, what: str, thing: Any) -> Exception:
@@ -80,12 +85,10 @@ class _Operands:
             )
         return ArgumentError(f"{what} has dtype {thing.dtype}, which is not supported")
 
-    def value(
-        self, recorder: Recorder, arrays: dict[int, Value], key: Key, get: Getter, thing: Any
-    ) -> Any:
-        if key not in self.places:
-            self._add(key, get, thing)
-        index, shapes = self.places[key], recorder.shapes
+    def value(self, recorder: Recorder, arrays: dict[int, Value], path: Path, thing: Any) -> Any:
+        if path not in self.places:
+            self._add(path, thing)
+        index, shapes = self.places[path], recorder.shapes
         thing, operand = self.things[index], self.operands[index]
         shapes.undeclared = frozenset(self.examples)
         if type(thing) is np.ndarray:
@@ -123,39 +126,66 @@ class _Operands:
         return [*(sizes.largest(d, 0) for d in ends), *(s.size - d for s, d in self.solved.items())]
 
 
-def _traced_body(
-    call: JitCall, operands: _Operands, promotion: Promotion
-) -> tuple[Block, Reads, RunningShapes]:
-    shapes = RunningShapes(operands.examples, frozenset(operands.examples), dict(operands.solved))
-    trace, arrays = Trace(promotion, False, shapes), dict[int, Value]()
-    trace.recorder = recorder = Recorder(trace, shapes)
-    trace.strict, trace.is_exact, trace.creates_values = call.options.strict, True, True
-    reads = Reads(call.fetch, call.varies, lambda *found: operands.value(recorder, arrays, *found))
+class _Reads(Reads):
+    """Every array is an operand. So is a captured number that has changed, unless it is `fixed`."""
 
-    def run() -> Block:
-        block: Block = []
-        args, kwargs = call.seen(reads)
-        body = reads.traceable(call.options.function)
-        recorder.joins = [end := Exit(getattr(body, "__code__", None))]
-        region(block, lambda: end.arrive(body(*args, **kwargs)))
-        return block
+    def __init__(self, operands: _Operands, fixes_numbers: bool, trace: Trace) -> None:
+        super().__init__(trace)
+        self._operands, self._fixes_numbers = operands, fixes_numbers
+        self._arrays: dict[int, Value] = {}
+
+    def _operand(self, path: Path, thing: Any) -> Any:
+        if is_number(thing) and not path.is_argument:
+            if self._fixes_numbers:
+                return None
+            self._operands.has_captured_numbers = True
+        value = self._operands.value(self.trace.staged(), self._arrays, path, thing)
+        if not is_number(thing):
+            self.name(value, path, type(thing))
+        if not (is_number(thing) or type(thing) is np.ndarray):  # the operands' key has the others
+            self.guard(path, Test.TYPE, type(thing))
+        return value
+
+    def are_one(self, a: Path, b: Path) -> bool:
+        """An array that comes twice is one value, and the operands' key tells such calls apart."""
+        return False
+
+
+def _traced_body(call: JitCall, trace: Trace) -> Block:
+    recorder, block = trace.staged(), list[Any]()
+    trace.strict, trace.is_exact, trace.creates_values = call.options.strict, True, True
+
+    def body() -> None:
+        args, kwargs = call.seen()
+        end.arrive(calls.outermost(call.options.function, *args, **kwargs))
 
     with trace.active():
         refusals.set(made := list[OpsmithError]())
-        block = as_outermost(run, place_of(call.options.function), lambda _: None)
+        recorder.joins = [end := Exit()]
+        as_outermost(partial(record, block, body), place_of(call.options.function))
         for error in filter(is_refusal, made):  # which the body's own `except` has caught
             raise error
-        reads.refuse_changes()
-    return block, reads, shapes
+    return block
 
 
 def trace_procedure(
-    call: JitCall, promotion: Promotion, adapt: Callable[[Any], Any]
+    call: JitCall, history: History, promotion: Promotion, adapt: Callable[[Any], Any]
 ) -> TracedProcedure:
     """`adapt` makes NumPy's array of another's."""
-    operands = _Operands(call, adapt)
+    operands, fixes_numbers = _Operands(call, adapt), False
     while True:
-        block, reads, shapes = _traced_body(call, operands, promotion)
+        shapes = RunningShapes(
+            operands.examples, frozenset(operands.examples), dict(operands.solved)
+        )
+        trace = Trace(promotion, False, shapes, Captures(history))
+        trace.recorder = Recorder(trace, shapes)
+        try:
+            block = _traced_body(call, prepare(trace, partial(_Reads, operands, fixes_numbers)))
+        except OpsmithError:
+            if not operands.has_captured_numbers:
+                raise
+            operands, fixes_numbers = _Operands(call, adapt), True
+            continue
         if shapes.solved == operands.solved:
             break
         operands.solved = shapes.solved
@@ -166,4 +196,8 @@ def trace_procedure(
     overlaps = tuple(np.frombuffer(key[4 * count :], np.uint16).tolist())
     guards = (*operands.guards(), *shapes.guards)
     procedure = Procedure(tuple(operands.operands), block, guards, overlaps)
-    return TracedProcedure(procedure, reads.expected, operands.getters, key, operands.examples)
+    for path in (*operands.places, *trace.reads.objects):
+        trace.captures.guards.add(Guard(path, Test.OPERAND))
+    holds_objects = bool(trace.reads.objects or trace.staged().held)
+    paths = list(operands.places)
+    return TracedProcedure(procedure, trace.captures, paths, holds_objects, key, operands.examples)

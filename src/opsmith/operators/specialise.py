@@ -1,19 +1,22 @@
 """Traces and compiles an elementwise operator for the arguments of a call."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from opsmith import settings
 from opsmith.backends.cpu.backend import load_units
 from opsmith.backends.protocol import Compiled
 from opsmith.frontend.body import as_output
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.promotion import Promotion
-from opsmith.frontend.trace import Captures, Trace
+from opsmith.frontend.trace import Trace
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.definition import Definition
-from opsmith.operators.inlining import followed_inputs, inline, trace_inputs
+from opsmith.operators.inlining import folded, followed_inputs, inline, trace_inputs
 from opsmith.operators.outputs import check_storable
 from opsmith.passes.kernels import Access, Kernel
 from opsmith.passes.lower import lower_elementwise
@@ -31,16 +34,20 @@ class Specialiser:
     def graph(self, arguments: tuple[Argument, ...]) -> Graph:
         key = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in arguments)
         if key not in self._graphs:
-            trace = Trace(self.promotion, captures=self._captures)
-            trace.on_gpu = self.definition.on_gpu
-            with trace.active():
-                inputs, tensors, keywords = trace_inputs(self.definition, arguments)
-                result = inline(self.definition, tensors, keywords)
-                outputs = tuple(map(as_output, result if isinstance(result, tuple) else (result,)))
-                self._graphs[key] = Graph(inputs, outputs, trace.checks(), frozenset(trace.reached))
-            if trace.in_c_order and trace.arrays.isdisjoint(followed_inputs(trace, outputs)):
-                self.in_c_order.add(self._graphs[key])
+            self._graphs[key] = folded(self.definition, partial(self._trace, arguments))
         return self._graphs[key]
+
+    def _trace(self, arguments: tuple[Argument, ...], prepared: Callable[[Trace], Trace]) -> Graph:
+        trace = prepared(Trace(self.promotion, captures=self._captures))
+        trace.on_gpu = self.definition.on_gpu
+        with trace.active():
+            inputs, tensors, keywords = trace_inputs(self.definition, arguments)
+            result = inline(self.definition, tensors, keywords)
+            outputs = tuple(map(as_output, result if isinstance(result, tuple) else (result,)))
+            graph = Graph(inputs, outputs, trace.checks(), frozenset(trace.reached))
+        if trace.in_c_order and trace.arrays.isdisjoint(followed_inputs(trace, outputs)):
+            self.in_c_order.add(graph)
+        return graph
 
     def kernel(
         self, arguments: tuple[Argument, ...], outs: tuple[DType, ...] = (), serial: bool = False

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from opsmith.backends.program import encode
 from opsmith.backends.protocol import Backend, Program
-from opsmith.frontend.trace import Captures
+from opsmith.frontend.capture.versions import Captures
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.layouts import Layout
@@ -50,8 +50,8 @@ class StatefulEngine(FunctionEngine):
         self.effects: dict[Node, Effects] = {}  # each trace leaves its own, under its first input
         self._programs: dict[tuple[Traced, tuple[DType, ...]], Program] = {}
 
-    def like(self, definition: Definition) -> Self:
-        other = super().like(definition)
+    def like(self, definition: Definition, captures: Captures | None = None) -> Self:
+        other = super().like(definition, captures)
         other.effects = self.effects
         return other
 

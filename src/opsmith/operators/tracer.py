@@ -1,7 +1,6 @@
 """Traces a compiled function for the dtypes, ranks and sizes of a call."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,10 +9,11 @@ from typing import Any
 from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend import labels
 from opsmith.frontend.body import as_output, place_of
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.frontend.rewrites import apply_rewrites
 from opsmith.frontend.shapes import Shapes
-from opsmith.frontend.trace import Captures, Trace, current
+from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
@@ -23,7 +23,7 @@ from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.declared_types import Signature
 from opsmith.operators.definition import Definition
-from opsmith.operators.inlining import followed_inputs, inline, trace_inputs
+from opsmith.operators.inlining import folded, followed_inputs, inline, trace_inputs
 
 Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
 
@@ -67,17 +67,6 @@ def _refuse_counts(trace: Trace, graph: Graph) -> None:
             raise _unknown_size(count)
 
 
-def warn_of_updates(trace: Trace) -> None:
-    for name, line in trace.unseen.items():
-        if line and not trace.captures.has_warned:
-            message = (
-                f"this updates the argument `{name}`, but the caller's array will not change. Use "
-                "ops.jit, or `mutates=`; or update a copy"
-            )
-            warnings.warn_explicit(message, UserWarning, *line)
-            trace.captures.has_warned = True
-
-
 class Tracer:
     def __init__(self, definition: Definition, promotion: Promotion, captures: Captures) -> None:
         self.definition, self.promotion = definition, promotion
@@ -105,16 +94,19 @@ class Tracer:
     def _trace(
         self, arguments: tuple[Argument, ...], given: Mapping[str, tuple[int, ...]]
     ) -> Traced:
-        signature, shapes = self.signature, []
+        signature, shapes, d = self.signature, list[Shape](), self.definition
+        # A captured array seldom changes its shape, and kernels gain from knowing it.
+        paths = zip(d.tensors[::-1], (d.captured or ())[::-1], strict=False)
+        fixed = {name for name, path in paths if not path.is_argument}
         for name, actual in given.items():
             declared = dict(signature.declared(name, actual)) if name in signature.types else {}
             dims = (
-                signature.size(declared[d])
-                if d in declared
-                else Symbol(f"{name}.shape[{d}]", 0).size
-                for d in range(len(actual))
+                signature.size(declared[k])
+                if k in declared
+                else Symbol(f"{name}.shape[{k}]", 0).size
+                for k in range(len(actual))
             )
-            shapes.append(tuple(dims))
+            shapes.append(actual if name in fixed else tuple(dims))
         examples = sizes.bind(sum(shapes, ()), sum(given.values(), ()))
         undeclared = frozenset(examples.keys() - signature.symbols.values())
         if self.definition.framework:  # whose tracer must see each size that it asks about
@@ -166,7 +158,6 @@ class Tracer:
                 guards[sizes.largest(dim - int(symbol.high), 0)] = (
                     f"{symbol} must be at most {symbol.high}"
                 )
-        warn_of_updates(trace)
         if trace.labels:
             labels.check_graph(self.definition.name, graph.roots, trace.spellings, trace.labels)
         return Traced(
@@ -195,11 +186,20 @@ class Tracer:
     def _attempt(
         self, known: Callable[[], Shapes], arguments: tuple[Argument, ...], shapes: list[Shape]
     ) -> tuple[Trace, Graph]:
+        return folded(self.definition, partial(self._climb, known, arguments, shapes))
+
+    def _climb(
+        self,
+        known: Callable[[], Shapes],
+        arguments: tuple[Argument, ...],
+        shapes: list[Shape],
+        prepared: Callable[[Trace], Trace],
+    ) -> tuple[Trace, Graph]:
         """`len` gives a size, unless the body needs an int: it is then traced for each length.
         NumPy makes the arrays of fixed sizes, unless the body writes traced values to them."""
         fixes_lengths = creates_values = False
         while True:
-            trace = Trace(self.promotion, False, known(), self._captures)
+            trace = prepared(Trace(self.promotion, False, known(), self._captures))
             trace.fixes_lengths, trace.creates_values = fixes_lengths, creates_values
             try:
                 return trace, self._run(trace, arguments, shapes)

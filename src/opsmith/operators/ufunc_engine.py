@@ -1,5 +1,6 @@
 """What runs an elementwise operator."""
 
+import math
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 
 from opsmith.backends.cpu import units
 from opsmith.backends.protocol import Compiled
-from opsmith.errors import OpsmithError, own_errors
+from opsmith.errors import OpsmithError, Unfinished, own_errors
 from opsmith.frontend.annotations import Tensor
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.promotion import NUMPY
-from opsmith.frontend.registry import LAZY_CALLS, is_lazy
-from opsmith.frontend.trace import Captures, current
+from opsmith.frontend.registry import ADAPTERS, LAZY_CALLS, framework_of, is_lazy
+from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, lift
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType, as_dtype
@@ -74,6 +76,24 @@ class UfuncEngine(Engine):
     def show(self, stage: str, dtype: Any) -> str:
         make = self.specialiser.graph if stage == "graph" else self.specialiser.kernel
         return str(make(self._sample(dtype, {})))
+
+    def in_python(self, tensors: list[Any], keywords: dict[str, Any]) -> None:
+        """On the first element that fails, which halving finds."""
+        own = self.current().functional.for_caller(tensors)
+        arrays = [ADAPTERS[name].to_array(x) if (name := framework_of(x)) else x for x in tensors]
+        shape = np.broadcast_shapes(*map(np.shape, arrays))
+
+        def part(key: int | slice) -> list[Any]:
+            return [x if is_number(x) else np.broadcast_to(x, shape).flat[key] for x in arrays]
+
+        low, high = 0, math.prod(shape)
+        while high - low > 1:
+            try:
+                own.run(part(slice(low, middle := (low + high) // 2)), keywords, {})
+                low = middle
+            except Unfinished:
+                high = middle
+        self.definition.function(*part(low), **keywords)
 
     def graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
         return self.specialiser.graph(self.described(tensors, keywords))

@@ -10,6 +10,7 @@ from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured, Const, Input, SizeValue
 from opsmith.ir.procedure import Allocate, Block, Buffer, Load, Store
 from opsmith.ir.sizes import Dim, Symbol
+from opsmith.ir.structural import beneath
 from opsmith.passes.fuse import Policy
 from opsmith.passes.kernels import Standalone
 from opsmith.passes.lower import lower
@@ -55,6 +56,11 @@ class Compute:
     detour: Detour | None = None
 
 
+def _is_zeros(node: Node) -> bool:
+    number = beneath(node).number
+    return number == 0 and not repr(number).startswith("-") and not is_single(node)
+
+
 def _cell(node: Node) -> tuple[Symbol, Layout]:
     symbol = Symbol("cell")
     return symbol, Layout(symbol.size, node.shape, (0,) * len(node.shape), node.dtype)
@@ -92,8 +98,8 @@ class Computes:
         return any(isinstance(x.op, Load) and x.op.buffer in buffers for x in cone)
 
     def allocate(self, buffer: Buffer, node: Node | None) -> Block:
-        if node is None:
-            return [Allocate(None, buffer)]
+        if node is None or _is_zeros(node):
+            return [Allocate(None, buffer, node is not None)]
         return [*self._wait(node, buffer), Allocate(None, buffer)]
 
     def scalar(self, node: Node) -> Block:

@@ -77,11 +77,11 @@ class _Trips:
 
     def check(self) -> dict[Node, Exception | None]:
         for item in self.statements:
-            if isinstance(item, Call):
+            if isinstance(item, Call) and not item.raises:
                 raise _Serial(f"it calls {item.name} in Python")
             if isinstance(item, Return) or (isinstance(item, Jump) and item.label not in self.made):
                 raise _Serial("it may end early")
-        if not all(isinstance(x, Node) and x.dtype.kind in "iuf" for x in self.carried):
+        if not all(isinstance(x, Node) and x.dtype.kind in "biuf" for x in self.carried):
             raise _Serial("one trip leaves a variable for the next")
         self._check_memory()
         return {x: self._check_sum(x) for x in sorted(self.carried, key=self._order)}
@@ -98,21 +98,21 @@ class _Trips:
         return [to for item in self.statements for to in targets_of(item)].index(variable)
 
     def _check_sum(self, variable: Node) -> Exception | None:
-        """Its running total is only added to, and passed on."""
-        totals, error = [variable], None
+        """Its running total is only added to, and passed on. A bool is only ever cleared."""
+        totals, error, is_flag = [variable], None, variable.dtype.kind == "b"
         moves = [pair for x in self.statements if isinstance(x, Move) for pair in x.scalars]
         for total in totals:
             found = [to for to, value in moves if value is total]
             for user in (x for x in self.users[total] if not isinstance(x, Move)):
                 op = getattr(user, "op", None)
-                if op in (ADD, STRICT[ADD]) or (
-                    op in (SUBTRACT, STRICT[SUBTRACT]) and user.args[0] is total
-                ):
+                is_first = op in (SUBTRACT, STRICT[SUBTRACT]) and user.args[0] is total
+                if (op in (ADD, STRICT[ADD]) or is_first) and not is_flag:
                     found.append(user)
                 elif not (error := self._overflow(user)):
                     raise _Serial("a trip reads a variable that the others change")
             totals += [x for x in dict.fromkeys(found) if x not in totals]
-        is_replaced = any(to in totals and value not in totals for to, value in moves)
+        others = [value for to, value in moves if to in totals and value not in totals]
+        is_replaced = any(not is_flag or value.number != 0 for value in others)
         is_doubled = any(sum(arg in totals for arg in x.args) > 1 for x in totals)
         if is_replaced or is_doubled or self.carried.intersection(totals[1:]):
             raise _Serial("one trip leaves a variable for the next")

@@ -101,8 +101,12 @@ class _Scheduler:
     def _number(self, block: Block, loops: tuple[Loop, ...]) -> None:
         for item in block:
             self.spots[item] = _Spot(len(self.spots), loops)
-            if isinstance(item, Store):
-                for memory in self.aliases.of(item.buffer):
+            if isinstance(item, Store | Call):
+                # A trial may miss a write that depends on the data.
+                parts = item.operands if isinstance(item, Call) else [(item.buffer,)]
+                for memory in {
+                    m for x in parts if isinstance(x, tuple) for m in self.aliases.of(x[0])
+                }:
                     self.writes[memory].append(self.spots[item].position)
             elif isinstance(item, Node):
                 own = self.aliases.of(item.op.buffer) if isinstance(item.op, Load) else frozenset()
@@ -250,6 +254,8 @@ def schedule(procedure: Procedure) -> Procedure:
 
 def written_operands(procedure: Procedure) -> set[int]:
     aliases = Aliases(procedure.overlaps)
-    stores = (item for item in walk(_flattened(procedure.body)) if isinstance(item, Store))
-    groups = {memory for store in stores for memory in aliases.of(store.buffer)}
+    items = list(walk(_flattened(procedure.body)))
+    buffers = [item.buffer for item in items if isinstance(item, Store)]
+    buffers += (x for item in items if isinstance(item, Call) for x in item.written)
+    groups = {memory for buffer in buffers for memory in aliases.of(buffer)}
     return {k for k, group in enumerate(procedure.overlaps) if group in groups}

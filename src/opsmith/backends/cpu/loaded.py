@@ -1,6 +1,6 @@
 """A procedure's code, loaded in this process."""
 
-import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,15 @@ _OTHER_CALLS = STATUSES["OtherShapes"]
 
 
 class Loaded:
-    """`key` is what the native core says of the operands that it is for."""
+    """`key` is what the native core says of its operands. `remade` copies an error."""
 
-    def __init__(self, name: str, procedure: Procedure, key: bytes) -> None:
+    def __init__(
+        self, name: str, procedure: Procedure, key: bytes, remade: Callable[[Any], Exception]
+    ) -> None:
+        self._remade = remade
         writer = ProcedureWriter(procedure, code_of)
         source, self._items = writer.source(), writer.own.table
-        self._name, self._errors, self._calls = name, writer.own.errors, writer.calls
+        self._name, self._errors = name, writer.own.errors
         self._table = np.zeros(len(self._items), np.uintp)
         early = {}
         for index, item in enumerate(self._items):
@@ -34,21 +37,17 @@ class Loaded:
                 early[index] = item
         entry, *addresses = load_units(list(early.values()), (source, _FLAGS))
         self._table[list(early)] = addresses
-        self._head = key, entry, self._table.ctypes.data
+        self._head = writer.calls, key, entry, self._table.ctypes.data
 
-    def run(self, operands: list[Any]) -> tuple[Any] | None:
+    def run(self, operands: list[Any], context: Any) -> tuple[Any] | None:
         """None, with nothing written, if it is for other operands."""
-        found = _core.run_procedure(self, *self._head, operands)
+        found = _core.run_procedure(self, *self._head, operands, context)
         if not isinstance(found, int):
             return found
         if found == _OTHER_CALLS:
             return None
-        raise copy.copy(self._errors[found - 1]) if found > 0 else fault(self._name, found)
-
-    # The native core calls these.
+        raise self._remade(self._errors[found - 1]) if found > 0 else fault(self._name, found)
 
     def load_unit(self, index: int) -> None:
+        """The native core calls this."""
         (self._table[index],) = load_units([self._items[index]])
-
-    def call(self, index: int, operands: list[Any]) -> Any:
-        return self._calls[index](operands)

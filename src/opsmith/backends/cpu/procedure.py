@@ -47,7 +47,7 @@ class ProcedureWriter:
     def __init__(self, procedure: Procedure, code_of: Callable[[Step], StepCode]) -> None:
         self.procedure, self.own = procedure, Variables(procedure)
         self.plans = PlanWriter(self.own, code_of)
-        self.calls: list[Callable[[list[Any]], Any]] = []
+        self.calls: list[Callable[[list[Any], Any], Any]] = []
         self._labels: dict[Label, str] = {}
         self._memories: dict[Buffer, int] = {}
         self._depth = 0  # of loops
@@ -102,7 +102,7 @@ class ProcedureWriter:
                 return self.plans.compute(item, self._depth > 0)
             case Allocate(_, Buffer(layout) as buffer):
                 size = layout.dtype.size * sizes.product(layout.shape)
-                return own.allocation(buffer, own.name(buffer.address), size)
+                return own.allocation(buffer, own.name(buffer.address), size, item.is_cleared)
             case Bind(symbol, value):
                 return [f"{own.name(symbol)} = {own.value(value)};"]
             case Index(symbol, value, size, error):
@@ -210,14 +210,17 @@ class ProcedureWriter:
         ]
         with own.function() as body:
             trips = self._loop(loop, "cut.start(chunk)", "cut.start(chunk + 1)")
-        body += [f"{kind} {name} = -{kind}(0);" for kind, name, _ in sums]
+        body += [
+            f"{kind} {name} = {'true' if x.dtype is dtypes.BOOL else f'-{kind}(0)'};"
+            for kind, name, x in sums
+        ]
         body += [*trips, *(f"parts{k}[chunk] = {name};" for k, (_, name, _) in enumerate(sums))]
         head = (
             "const auto work = [=](Frame* frame, i64 chunk) __attribute__((always_inline)) -> int"
         )
         lines += [*braced(head, [*body, "return 0;"]), ";", _TRY.format("cut.run(frame, work)")]
         for k, (_, name, node) in enumerate(sums):
-            add = f"{name} += sums{k}[chunk];"
+            add = f"{name} {'&' if node.dtype is dtypes.BOOL else '+'}= sums{k}[chunk];"
             if node.dtype.is_integer:
                 add = f"__builtin_add_overflow({name}, sums{k}[chunk], &{name})"
                 error = loop.sums[node]
@@ -239,7 +242,7 @@ class ProcedureWriter:
 
     def _call(self, call: Call) -> list[str]:
         own, taken, at = self.own, [], 0
-        self.calls.append(lambda operands: call.function(*operands))
+        self.calls.append(call.function)
         for result in call.results:
             block = f"((Block*)results[{at}])"
             if isinstance(result, Node):
@@ -248,8 +251,10 @@ class ProcedureWriter:
             else:
                 taken += [f"replace(frame, {own.block(result)}, {block});"]
                 taken += [f"{own.name(result.address)} = (i64){block}->data;"]
-                for at, dim in enumerate(result.layout.shape, at + 1):  # noqa: B020
-                    taken.append(f"{own.name(*sizes.symbols(dim))} = results[{at}];")
+                shape, strides = result.layout.shape, result.layout.strides
+                for k, dim in enumerate((*shape, *strides * (result.sources is not None)), at + 1):
+                    taken.append(f"{own.name(*sizes.symbols(dim))} = results[{k}];")
+                at += 2 * len(shape)
             at += 1
         run = _TRY.format(f"frame->call(frame, {len(self.calls) - 1}, words, results)")
         return [*self._words(call.operands), f"i64 results[{at + 1}];", run, *taken]

@@ -126,13 +126,16 @@ class Variables:
         own = next((x for x in known if user in x.blocks), self._functions[-1])
         return own.blocks.setdefault(user, f"{own.name}[{len(own.blocks)}]")
 
-    def allocation(self, user: Buffer | str, address: str, size: Dim) -> list[str]:
+    def allocation(
+        self, user: Buffer | str, address: str, size: Dim, is_cleared: bool = False
+    ) -> list[str]:
         lines, block, no_memory = [], self.block(user), f"return {STATUSES['NoMemory']};"
         if sizes.bounds(size)[1] > _MOST_BYTES:
             roughly = Sizes(self.name, "f64")
             test = f"if (OPS_UNLIKELY({roughly(size)} > {_MOST_BYTES}.0)) {no_memory}"
             lines = braced("", [*roughly.lines, test])
-        renew = f"if (OPS_UNLIKELY(!renew(frame, {block}, {self.size(size)}))) {no_memory}"
+        name = "renew_as_zeros" if is_cleared else "renew"
+        renew = f"if (OPS_UNLIKELY(!{name}(frame, {block}, {self.size(size)}))) {no_memory}"
         return [*lines, renew, f"{address} = (i64){block}->data;"]
 
     def releases(self, count: int) -> list[list[str]]:

@@ -9,6 +9,7 @@ from paddle.jit.dy2static.convert_call_func import convert_call
 
 from opsmith.errors import TraceError
 from opsmith.frameworks.paddle.lowerings import ON_NUMBERS, ON_TENSORS, tensor
+from opsmith.frameworks.paddle.reachable import guard_all
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_tuple, lift
@@ -61,6 +62,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
             paddle.jit.not_to_static(run), [specs], full_graph=True, backend=None
         )
         program = static.concrete_program
+    guard_all(function, *kwargs.values())
     operations = list(program.main_program.global_block().ops)
     inner = [operation for operation in operations if operation.name() not in _ENDS]
     if lacking := [

@@ -13,9 +13,10 @@ from opsmith.errors import OpsmithError, TraceError
 from opsmith.frameworks.torch import folding, guards, importer
 from opsmith.frameworks.torch.program_files import ProgramFile, array_of
 from opsmith.frontend.annotations import DimVar, Tensor
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import Captures, current
+from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_dim, lift
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import UINT8, as_dtype

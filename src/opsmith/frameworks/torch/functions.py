@@ -1,8 +1,6 @@
 """Gives a body's `torch.autograd.Function` its own backward."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,12 +9,10 @@ from torch.utils import _pytree as trees
 
 from opsmith.errors import TraceError
 from opsmith.frontend.body import run_body
+from opsmith.frontend.capture import attributes, calls, natives
 from opsmith.frontend.markers import overridden, stop_gradient
-from opsmith.frontend.python_calls import traceable
-from opsmith.frontend.trace import current, is_tracing, located
-from opsmith.frontend.value import Value, has_values
-
-_lock, _users = threading.Lock(), set[object]()
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import Value
 
 
 class _Context:
@@ -51,7 +47,7 @@ def _with_backward(function: Any, args: Sequence[Any], results: list[Any], kept:
     is_vjp = function.backward is _SingleLevelFunction.backward
 
     def backward(*grads: Value) -> tuple[Any, ...]:
-        found = traceable(function.vjp if is_vjp else function.backward)(context, *grads)
+        found = _call(function, "vjp" if is_vjp else "backward", context, *grads)
         found = found if isinstance(found, tuple) else (found,)
         if len(found) < len(args):
             raise TraceError(f"{function.__name__}.backward must return {len(args)} gradient(s)")
@@ -64,24 +60,29 @@ def _with_backward(function: Any, args: Sequence[Any], results: list[Any], kept:
     # A second derivative goes through a saved result.
     new = {old.node: own for old, own in zip(results, marked, strict=True)}
     new |= {args[k].node: args[k] for k in places}
-    context = _Context(args)
+    context = calls.born(_Context(args))
     vars(context).update(trees.tree_map_only(Value, lambda x: new.get(x.node, x), kept))
     constants = {x.node for x in kept["constants"]}
     pairs = zip(results, marked, strict=True)
     return [stop_gradient(old) if old.node in constants else own for old, own in pairs]
 
 
-def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    is_ours = function.__module__.startswith("opsmith.")
-    if is_ours or not is_tracing() or not (current().foreign or has_values(args)):
-        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
-    context, trace = _Context(args), current()
+def _call(function: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return calls.call(attributes.attribute(function, name), *args, **kwargs)
+
+
+def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A body's call of `function.apply`."""
+    args = tuple(natives.plain(x) if isinstance(x, torch.Tensor) else x for x in args)
+    context, trace = calls.born(_Context(args)), current()
     with torch.no_grad():
         if function.setup_context is _SingleLevelFunction.setup_context:
-            result = traceable(function.forward)(context, *args, **kwargs)
+            result = _call(function, "forward", context, *args, **kwargs)
         else:
-            result = traceable(function.forward)(*args, **kwargs)
-            traceable(function.setup_context)(context, args, result)
+            result = _call(function, "forward", *args, **kwargs)
+            _call(function, "setup_context", context, args, result)
+    if not (trace.foreign or any(isinstance(x, Value) for x in args)):
+        return result
     if not trace.differentiating or not torch.is_grad_enabled() or not any(map(_is_tensor, args)):
         return result
     results = list(result) if isinstance(result, tuple) else [result]
@@ -94,19 +95,3 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     others = args, vars(context)
     marked = trace.foreign.later(mark, results, others) if trace.foreign else mark(results, others)
     return tuple(marked) if isinstance(result, tuple) else marked[0]
-
-
-@contextmanager
-def intercepted() -> Iterator[None]:
-    """`apply` offers no hook, and a body may reach it by any route. So while any thread traces,
-    the base class has one, which passes on every call that is not a body's."""
-    with _lock:
-        _users.add(user := object())
-        _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        with _lock:
-            _users.remove(user)
-            if not _users:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from torch.utils import _pytree as trees
 
 from opsmith.errors import TraceError
 from opsmith.frontend.branches import explore
-from opsmith.frontend.python_calls import stand_in
+from opsmith.frontend.capture import calls
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.value import Value
 
@@ -40,7 +40,11 @@ def insist_on_guards(program: Any, tensors: Mapping[str, Value]) -> None:
     """`program` is as it was loaded, and `tensors` are its inputs by name."""
     # The library takes any strides.
     guards = [x for x in program._guards_code if not re.search(r"\.(stride|storage_offset)\(", x)]
-    scope = {f.__name__: stand_in(f) for f in (min, max, round, int, float, math)}
+    scope: dict[str, Any] = {
+        f.__name__: partial(calls.call, f) for f in (min, max, round, int, float)
+    }
+    own = {name: partial(calls.call, x) if callable(x) else x for name, x in vars(math).items()}
+    scope["math"] = SimpleNamespace(**own)
     sym = SimpleNamespace(sym_float=scope["float"], sym_int=scope["int"], sym_not=lambda x: not x)
     sym.sym_min, sym.sym_max, sym._sym_sqrt = scope["min"], scope["max"], scope["math"].sqrt
     scope |= {"torch": sym, "inf": math.inf, "L": guards and _arguments(program, tensors)}

@@ -145,3 +145,20 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
         if name in ("min", "max", "sort", "topk") and isinstance(result, tuple)
         else result
     )
+
+
+def viewed(tensor: torch.Tensor, steps: Sequence[Any]) -> torch.Tensor:
+    for (name, others), (shape, starts) in steps:
+        if name == "slice":
+            ends = zip(starts, shape, others, strict=True)
+            tensor = tensor[tuple(slice(start, start + n * step, step) for start, n, step in ends)]
+        elif name == "view":
+            kept = [d for d in others if d is not None]
+            tensor = tensor.permute([*kept, *(d for d in range(tensor.ndim) if d not in kept)])
+            tensor = tensor.view(
+                [1 if d is None else n for d, n in zip(others, shape, strict=True)]
+            )
+            tensor = tensor.expand(shape)
+        else:
+            tensor = tensor.reshape(shape)
+    return tensor

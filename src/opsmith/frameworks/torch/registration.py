@@ -65,23 +65,24 @@ def _define_functional(
 ) -> Any:
     """`whole` says that the dispatcher's arguments are the operator's own."""
     overload, name = _define(library, schema)
+    present = engine.current if whole else lambda: engine
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
-        return adapter.run_plain(engine.for_caller(tensors), tensors, keywords, {})
+        return adapter.run_plain(present().for_caller(tensors), tensors, keywords, {})
 
     def with_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
         # Plain tensors need nothing more of the dispatcher, and each of its steps is slow.
         if (
             whole
             and not observers.active
-            and (result := engine.try_call(args, kwargs)) is not NotImplemented
+            and (result := present().try_call(args, kwargs)) is not NotImplemented
         ):
             return result
         tensors, keywords = unpack(args, kwargs)
         if whole and observers.active:
             observers.notify(engine.observed(tuple(tensors), dict(keywords), False))
-        own = engine.for_caller(tensors)
+        own = present().for_caller(tensors)
         if (
             any(map(adapter.needs_gradient, only_tensors(tensors)))
             or torch.autograd.forward_ad._current_level >= 0
@@ -94,7 +95,7 @@ def _define_functional(
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
-        return from_tuple(fakes.fake_results(engine.for_caller(tensors), tensors, keywords))
+        return from_tuple(fakes.fake_results(present().for_caller(tensors), tensors, keywords))
 
     def batched(info: Any, dims: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
@@ -102,7 +103,7 @@ def _define_functional(
             dim for arg, dim in zip(args, dims, strict=True) if isinstance(arg, torch.Tensor)
         )
         own = [next(found) if isinstance(x, torch.Tensor) else None for x in tensors]
-        return batching.mapped(dispatch, engine, tensors, keywords, own, info.batch_size)
+        return batching.mapped(dispatch, present(), tensors, keywords, own, info.batch_size)
 
     library.impl(name, plain, "CPU")
     library.impl(name, plain, "CUDA")
@@ -184,7 +185,7 @@ def register(operator: Operator[Engine]) -> Any:
     if earlier is not engine:
         schemas, functional = engine.schemas, engine.functional.following(TORCH)
         if earlier:
-            _public.pop(earlier.functional.following(TORCH), None)
+            _public.pop(earlier, None)
             library._destroy()
         library = torch.library.Library(d.namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
         _libraries[d.qualified_name] = engine, library
@@ -192,7 +193,7 @@ def register(operator: Operator[Engine]) -> Any:
             if any(argument.writes for argument in schema.arguments):
                 _define_writing(library, schema, engine, unpack)
             else:
-                _public[functional] = _define_functional(library, schema, functional, unpack, True)
+                _public[engine] = _define_functional(library, schema, functional, unpack, True)
                 _keep_inductor_off_out(library, schema, functional, unpack)
         _keep_out_of_cache()
         torch.compiler.allow_in_graph(operator)  # type: ignore[no-untyped-call]
@@ -230,7 +231,7 @@ def dispatch(engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]) -
     """Calls a functional operator through PyTorch's dispatcher, whether or not it is registered."""
     d = engine.definition
     fits = all(isinstance(x, torch.Tensor | None) for x in tensors)
-    public = _public.get(engine.origin.following(TORCH))
+    public = None if d.captured else _public.get(engine.root)
     if public and fits and _is_usual(engine) and not only_tensors(keywords.values()):
         given = {k: v for k, v in keywords.items() if v is not d.defaults.get(k, ...)}
         return from_tuple(as_tuple(public(*tensors, **given)))

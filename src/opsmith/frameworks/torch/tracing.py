@@ -17,7 +17,7 @@ from opsmith.frameworks.torch.spellings import Spellings
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend import frames
 from opsmith.frontend.body import place_of
-from opsmith.frontend.python_calls import traceable
+from opsmith.frontend.capture import calls
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_tuple, from_dim, lift
@@ -78,15 +78,17 @@ def _graph(run: Callable[..., Any], examples: Sequence[torch.Tensor]) -> torch.f
 def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run-time numbers stay traced values, with Python's arithmetic, until they meet a tensor."""
     trace, values = current(), [*args, *kwargs.values()]
+    stored = dict(trace.stores.contents)
     places = [k for k, x in enumerate(values) if isinstance(x, Value) and not x.weak]
 
     def run(tensors: Sequence[torch.Tensor], is_pure: bool) -> Any:
         whole = list((dict(enumerate(values)) | dict(zip(places, tensors, strict=True))).values())
         named = dict(zip(kwargs, whole[len(args) :], strict=True))
         before, trace.foreign = trace.foreign, Spellings(symbols, is_pure)
+        trace.stores.contents = dict(stored)  # PyTorch may run it twice
         try:
             with trace.foreign:
-                result = traceable(function)(*whole[: len(args)], **named)
+                result = calls.outermost(function, *whole[: len(args)], **named)
             return [trace.foreign.converted([x], {})[0][0] for x in as_tuple(result)]
         finally:
             trace.foreign = before

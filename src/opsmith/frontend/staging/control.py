@@ -1,46 +1,43 @@
-"""What a rewritten body calls in place of `if`, `for`, `while` and their kin."""
+"""What a rewritten body calls in place of `if`, `for`, `while` and their kin.
+
+In a procedure they become statements. merging.py has what they do in a graph.
+"""
+
+from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from opsmith.errors import NeedsProcedure, TraceError, eager
+from opsmith.errors import NeedsProcedure, Signal, TraceError, eager
 from opsmith.frontend import views
+from opsmith.frontend.capture import items as hooks
+from opsmith.frontend.capture import protocols
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import user_location
+from opsmith.frontend.functions import traced
 from opsmith.frontend.memory import serials
+from opsmith.frontend.staging import merging, sequences
 from opsmith.frontend.staging.joins import (
     Exit,
     Join,
     Jumped,
-    Objects,
     Unreachable,
     Variables,
     assign,
     region,
 )
-from opsmith.frontend.staging.results import Text
-from opsmith.frontend.staging.sequences import (
-    NONE,
-    Items,
-    best,
-    better,
-    called,
-    is_builtin,
-    items_of,
-)
+from opsmith.frontend.staging.rewriting import PREFIX
 from opsmith.frontend.staging.slots import Mismatch, slot_for
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import MOST_UNROLLED, Value, has_values
+from opsmith.frontend.staging.unions import Absorbed, pythons_part
+from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.value import MOST_UNROLLED, Value
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Block, If, Loop
 from opsmith.ir.sizes import Dim
-
-__all__ = ["NONE", "Text", "best", "better", "called", "is_builtin"]
 
 Code = Callable[[], Any]
 _MOST_TRIPS = 1024
@@ -48,11 +45,13 @@ _MOST_ROUNDS = 12  # of tracing a loop's body, until its variables keep their ty
 
 
 def _condition(thing: Any) -> Node | bool:
-    if not isinstance(thing, Value) or not current().procedure:
-        return bool(thing)
+    if not isinstance(thing, Value):
+        return protocols.truth(thing)
     if thing.is_size:
         thing = thing != 0
-    if not current().elementwise:
+    if thing.ndim and not (current().procedure or current().elementwise):
+        return protocols.truth(thing)  # which refuses
+    if thing.ndim and not current().elementwise:
         if not all(current().shapes.is_zero(size - 1) for size in thing.node.shape):
             raise eager(ValueError, located("a whole array has no one truth value"))
         thing = views.view(thing, ())
@@ -76,14 +75,30 @@ def branch(
     condition = _condition(test)
     if not isinstance(condition, Node):
         return yes() if condition else no()
+    if not (trace := current()).procedure:
+        return merging.joined(
+            Variables(reader), live, lambda: (yes if trace.decide(condition) else no)()
+        )
     join = Join("if", variables := Variables(reader), live)
-    before, join.objects = variables.get(), Objects()
+    before = variables.get()
     statement = join.recorder.add(If(condition, [], []))
     for block, side in ((statement.yes, yes), (statement.no, no)):
         variables.set(before)
         region(block, lambda side=side: join.arrive(side()))  # type: ignore[misc]
-    join.objects.refuse_changes()
     return join.finish()
+
+
+def statement(run: Code, reader: Code, live: Sequence[str]) -> None:
+    """One that may index by what it picks, which is a branch too."""
+    run() if current().procedure else merging.joined(Variables(reader), live, run)
+
+
+@traced()
+def fail_if(condition: Node, error: Exception) -> None:
+    def fail() -> NoReturn:
+        raise error
+
+    branch(Value(condition), fail, lambda: None)
 
 
 def both(first: Any, second: Code) -> Any:
@@ -101,28 +116,25 @@ def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Code]) -> Any:
     return both(found, lambda: chain(right, *rest)) if rest else found
 
 
-def is_among(thing: Any, items: Sequence[Any]) -> Any:
-    if not items or not has_values((thing, *items)):
-        return thing in items
-    return either(thing is items[0] or truth(thing == items[0]), lambda: is_among(thing, items[1:]))
-
-
 def jump(kind: str, value: Any = None) -> NoReturn:
-    target = next(join for join in reversed(current().staged().joins) if join.kind == kind)
-    if isinstance(target, Exit):  # now, while a refusal can name the line
-        target.arrive(value)
-        raise Unreachable
+    if procedure := current().procedure:
+        target = next(join for join in reversed(procedure.joins) if join.kind == kind)
+        if isinstance(target, Exit):  # now, while a refusal can name the line
+            target.arrive(value)
+            raise Unreachable
     raise Jumped(kind, value)
 
 
-def refuse(what: str) -> NoReturn:
-    raise TraceError(located(f"{what} cannot be compiled"))
+def before_finally() -> None:
+    if current().procedure:
+        raise refusal("`finally` cannot be compiled")
 
 
 def function(body: Code) -> Any:
-    innermost = current().staged().joins[-1]
-    if isinstance(innermost, Exit) and innermost.code is sys._getframe(1).f_code:
-        innermost.code = None
+    if not (procedure := current().procedure):
+        return merging.until("return", body)
+    if isinstance(innermost := procedure.joins[-1], Exit) and innermost.is_next:
+        innermost.is_next = False
         return body()
     return Join("return", Variables()).run(body)
 
@@ -134,9 +146,10 @@ class _Loop:
     body: Callable[[Any], Any]
 
     def trip(self, item: Any) -> None:
+        current().budget.spend(merging.TRIP_COST)
         Join("continue", self.variables, self.carried).run(partial(self.body, item))
 
-    def run(self, items: Items | None, goes_on: Callable[[int], bool]) -> None:
+    def run(self, items: sequences.Items | None, goes_on: Callable[[int], bool]) -> None:
         """A variable's type may settle only after a trip, so the first can be taken apart. A loop
         that needs its counter as a plain int is unrolled, if it is short."""
         refusal: NeedsProcedure | None = None
@@ -155,31 +168,30 @@ class _Loop:
                 raise refusal or error from None
             self.trip(items and items.at(done))
 
-    def _attempt(self, items: Items | None, done: int) -> NeedsProcedure | None:
-        recorder, start, objects = current().staged(), self.variables.get(), Objects()
+    def _attempt(self, items: sequences.Items | None, done: int) -> NeedsProcedure | None:
+        recorder, start, stores = current().staged(), self.variables.get(), current().stores
+        contents = dict(stores.contents)
         size, mark = len(recorder.block), recorder.mark()
-        arrivals = [(join, len(join.arrivals), join.objects) for join in recorder.joins]
+        arrivals = [(join, len(join.arrivals), join.since) for join in recorder.joins]
         seen, refusal = {name: [start[name]] for name in self.carried}, None
         for _ in range(_MOST_ROUNDS):
             try:
                 with recorder.attempt():
-                    if self._record(items, done, seen, objects):
+                    if self._record(items, done, seen):
                         return None
             except NeedsProcedure as error:
                 refusal = error
             del recorder.block[size:]
             recorder.forget(mark)
-            for join, count, watched in arrivals:
-                join.arrivals, join.objects = join.arrivals[:count], watched
-            objects.undo()
+            for join, count, since in arrivals:
+                join.arrivals, join.since = join.arrivals[:count], since
+            stores.contents = dict(contents)
             self.variables.set(start)
             if refusal:
                 return refusal
         return NeedsProcedure(located("the types of this loop's variables never settle"))
 
-    def _record(
-        self, items: Items | None, done: int, seen: dict[str, list[Any]], objects: Objects
-    ) -> bool:
+    def _record(self, items: sequences.Items | None, done: int, seen: dict[str, list[Any]]) -> bool:
         """Returns whether the body was traced for all that it meets. It adds that to `seen`."""
         recorder, oldest = current().staged(), next(serials)
         slots = {name: slot_for(values, f"`{name}`", True) for name, values in seen.items()}
@@ -195,8 +207,8 @@ class _Loop:
             ends.append((recorder.add([]), self.variables.get()))
 
         self.variables.set(carried := {name: slot.value for name, slot in slots.items()})
-        region(loop.body, trip)
-        objects.refuse_changes()
+        with recorder.looping():
+            region(loop.body, trip)
         for block, values in ends:
             with recorder.inside([]):
                 for name in slots:
@@ -204,6 +216,13 @@ class _Loop:
                 if any(slot_for(seen[x], f"`{x}`", True).kind != slots[x].kind for x in slots):
                     return False
             assign(block, slots, values)
+        for name, x in carried.items():
+            if type(x) is Absorbed and not any(
+                pythons_part(end[name])[1] is not None for _, end in ends
+            ):
+                is_fixed = items and not recorder.shapes.is_running(loop.count)
+                if is_fixed and recorder.shapes.is_negative(-loop.count):
+                    carried[name] = x.options[1]  # a trip has replaced it
         self.variables.set(carried)
         # An array from before the loop that now has a buffer may have been read without it.
         return all(memory.serial > oldest for memory in recorder.demoted[demoted:])
@@ -211,27 +230,32 @@ class _Loop:
 
 def for_loop(
     iterable: Any,
+    has_jumps: bool,
     body: Callable[[Any], Any],
-    otherwise: Code,
+    otherwise: Code | None,
     reader: Code,
     carried: Sequence[str],
     live: Sequence[str],
 ) -> None:
+    if not current().procedure:
+        own = merging.Loop(Variables(reader), carried, live, body, otherwise)
+        return own.over(iterable, has_jumps)
     loop, shapes = _Loop(Variables(reader), carried, body), current().shapes
 
     def run() -> None:
-        if current().procedure and (items := items_of(iterable)):
+        if items := sequences.items_of(iterable):
             count: Dim = items.count
             loop.run(items, lambda done: shapes.is_negative(done - count))
         else:
             recorder, unrolled = current().staged(), 0
-            for item in iterable:
+            for item in hooks.iterated(iterable):
                 size = len(recorder.block)
                 loop.trip(item)
                 if (unrolled := unrolled + (len(recorder.block) > size)) > _MOST_TRIPS:
                     problem = f"Python's own loop is unrolled, up to {_MOST_TRIPS:,} trips"
                     raise TraceError(located(f"{problem}; go over a `range` or an array"))
-        otherwise()
+        if otherwise:
+            otherwise()
 
     Join("break", loop.variables, live).run(run)
 
@@ -239,13 +263,15 @@ def for_loop(
 def while_loop(
     test: Code,
     body: Code,
-    otherwise: Code,
+    otherwise: Code | None,
     reader: Code,
     carried: Sequence[str],
     live: Sequence[str],
     after_test: Sequence[str],
 ) -> None:
     variables = Variables(reader)
+    if not current().procedure:
+        return merging.Loop(variables, carried, live, lambda _: body(), otherwise).while_(test)
     tests: list[bool] = []  # whether each had a fixed answer
 
     def trip(_: None) -> None:
@@ -260,13 +286,26 @@ def while_loop(
 
     def repeat() -> None:
         loop = _Loop(variables, carried, trip)
-        while not current().procedure:
-            loop.trip(None)
         loop.run(None, goes_on)
         raise Unreachable
 
     def run() -> None:
         Join("done", variables, after_test).run(repeat)
-        otherwise()
+        if otherwise:
+            otherwise()
 
     Join("break", variables, live).run(run)
+
+
+_CALLED: list[Any] = [
+    *(truth, negated, branch, statement, both, either, chain, jump, before_finally, function),
+    *(
+        for_loop,
+        while_loop,
+        sequences.called,
+        sequences.is_builtin,
+        sequences.better,
+        sequences.best,
+    ),
+]
+NAMES = {PREFIX + x.__name__.lower(): x for x in (*_CALLED, Signal)}

@@ -1,30 +1,25 @@
 """The places where a body's paths meet: after an `if`, and where a jump goes."""
 
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import CodeType
 from typing import Any
 
-from opsmith.errors import NeedsProcedure, eager, is_refusal
-from opsmith.frontend import frames
-from opsmith.frontend.branches import UNSET, is_eager
-from opsmith.frontend.effects import Effects
-from opsmith.frontend.staging.results import Passed, as_result, with_leaves
+from opsmith.errors import Signal, is_refusal
+from opsmith.frontend.branches import UNSET
+from opsmith.frontend.capture import outside, passing, raising
 from opsmith.frontend.staging.slots import Slot, slot_for
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace import current
 from opsmith.ir.procedure import Block, Jump, Label, Move, Return
 
 
-class Jumped(BaseException):
+class Jumped(Signal):
     """A `break`, a `continue` or a `return`, on its way to its join."""
 
     def __init__(self, kind: str, value: Any = None) -> None:
         self.kind, self.value = kind, value
 
 
-class Unreachable(BaseException):
+class Unreachable(Signal):
     """Every path to here has jumped away, or failed."""
 
 
@@ -49,33 +44,6 @@ class Variables:
                 del cell.cell_contents
 
 
-class Objects:
-    """The body's lists and other objects, which code that may not run must leave alone."""
-
-    def __init__(self) -> None:
-        self._effects, root = Effects({}), current().root
-        for frame in frames.outwards(sys._getframe(1)):
-            if frame is root:
-                break
-            for name, thing in frame.f_locals.items() if frames.is_users(frame) else ():
-                is_container = isinstance(thing, list | dict | set | tuple | deque | Iterator)
-                if is_container or not callable(thing):
-                    self._effects.watch(thing, name, 3)
-
-    def undo(self) -> str | None:
-        """The name of one that had changed."""
-        return self._effects.undo()
-
-    def refuse_changes(self) -> None:
-        if name := self.undo():
-            raise NeedsProcedure(
-                located(
-                    f"`{name}` changes under this loop or branch, which only goes its way as the "
-                    "function runs. Use an array in its place"
-                )
-            )
-
-
 def assign(block: Block, slots: dict[str, Slot], values: dict[str, Any]) -> None:
     with current().staged().inside(block):
         move = Move()
@@ -91,12 +59,12 @@ class Join:
         self.kind, self.variables, self.live = kind, variables, live
         self.recorder = current().staged()
         self.arrivals: list[tuple[Block, dict[str, Any]]] = []
-        self.objects: Objects | None = None
+        self.since = 0  # the time of the last of them
         self._mark, self._label = self.recorder.mark(), Label()
 
     def arrive(self, value: Any = None) -> None:
         """Ends the path at hand."""
-        self.objects = self.objects or Objects()
+        self.since = current().effects.now()
         values = self.variables.get()
         own = {"the result": value} | {f"`{name}`": values[name] for name in self.live}
         self.arrivals.append((self.recorder.add([]), own))
@@ -124,9 +92,8 @@ class Join:
 
     def finish(self) -> Any:
         self.recorder.forget(self._mark)
-        if not self.objects or not self.arrivals:
+        if not self.arrivals:
             raise Unreachable
-        self.objects.refuse_changes()
         names = self.arrivals[0][1]
         slots = {name: slot_for([own[name] for _, own in self.arrivals], name) for name in names}
         for block, values in self.arrivals:
@@ -140,13 +107,13 @@ class Join:
 class Exit(Join):
     """The end of the call. Each path returns for itself, so their results need not be alike."""
 
-    def __init__(self, code: CodeType | None) -> None:
+    def __init__(self) -> None:
         super().__init__("return", Variables())
-        self.code = code  # of the outermost function, until that has begun
+        self.is_next = False  # the function that is about to begin is the outermost
 
     def arrive(self, value: Any = None) -> None:
-        passed = Passed(with_leaves(value, as_result))
-        self.recorder.add(Return(None if value is None else passed.rebuilt, passed.operands))
+        passed = passing.Passed(value)
+        self.recorder.add(Return(None if value is None else passed.build, passed.operands()))
 
 
 def end_path(ending: BaseException) -> None:
@@ -156,20 +123,20 @@ def end_path(ending: BaseException) -> None:
         target = next(join for join in reversed(recorder.joins) if join.kind == ending.kind)
         target.arrive(ending.value)
     elif isinstance(ending, Exception):
-        if type(ending) is NameError and "free variable" in str(ending):  # as a local has become
-            ending = eager(
-                UnboundLocalError,
-                f"{frames.place_of_error(ending)}`{ending.name}` has not been set",
-            )
-        if is_refusal(ending) or not is_eager(ending):
-            raise ending
-        recorder.fail(1, ending.with_traceback(None))
+        if is_refusal(error := raising.as_in_python(ending)) or not raising.is_eager(error):
+            raise error
+        outside.fail(error.with_traceback(None))
 
 
-def region(block: Block, body: Callable[[], Any]) -> None:
-    """Runs code that the function may not reach, or may reach many times."""
+def record(block: Block, body: Callable[[], Any]) -> None:
     with current().staged().inside(block):
         try:
             body()
         except (Jumped, Unreachable, Exception) as ending:
             end_path(ending)
+
+
+def region(block: Block, body: Callable[[], Any]) -> None:
+    """Records code that the function may not reach, or may reach many times."""
+    with current().effects.barrier(True):
+        record(block, body)

@@ -13,11 +13,24 @@ from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
 from opsmith.frontend.trace import Trace, located
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
+from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import SizeValue
 from opsmith.ir.primitives import CONVERT
-from opsmith.ir.procedure import Allocate, Bind, Block, Buffer, Fail, Index, Load, Move, Part, Store
+from opsmith.ir.procedure import (
+    Allocate,
+    Bind,
+    Block,
+    Buffer,
+    Fail,
+    Index,
+    Load,
+    Move,
+    Part,
+    Store,
+    Variable,
+)
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import resized
 
@@ -41,6 +54,8 @@ class Recorder:
         self.examples: dict[Node, Any] = {}  # the call's own numbers
         self.integers: dict[Node, Dim] = {}  # those that are NumPy's, as sizes
         self.guesses: dict[Symbol, Dim] = {}  # for sizes that calls of Python give
+        self.held: list[Any] = []  # the objects that calls of Python give
+        self.loops = 0  # round the code at hand
         self._moment = self._count = 0
         self._births: set[Allocate] = set()  # since control last parted or met
         self._known: dict[Any, Any] = {}  # the symbols and checks that all paths to here have
@@ -80,6 +95,33 @@ class Recorder:
             self.forget(mark)
 
     @contextmanager
+    def looping(self) -> Iterator[None]:
+        self.loops += 1
+        try:
+            yield
+        finally:
+            self.loops -= 1
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """The block is traced only to learn its types."""
+        stores, made = self.trace.stores, refusals.set([])
+        contents = dict(stores.contents)
+        try:
+            with self.inside([]):
+                yield
+        finally:
+            stores.contents = contents
+            refusals.reset(made)
+
+    def any_number(self, dtype: DType) -> Value:
+        return Value(self.trace.emit(Variable(), (), dtype))
+
+    def written(self) -> None:
+        """Any buffer may have changed."""
+        self._moment += 1
+
+    @contextmanager
     def attempt(self) -> Iterator[None]:
         """Whoever catches a refusal from the block has another way."""
         made = refusals.get()
@@ -109,7 +151,7 @@ class Recorder:
         """The array that a buffer points at."""
         self.in_c_order.update([buffer] * in_c_order)
         node = self.load(buffer)
-        memory = Memory(node, in_c_order, None, is_writable, is_changed=True, buffer=buffer)
+        memory = Memory(node, in_c_order, is_writable=is_writable, is_changed=True, buffer=buffer)
         return Value(node).at(Place(memory), node)
 
     def part(self, place: Place) -> Part:
@@ -151,7 +193,7 @@ class Recorder:
             memory.birth = self.add(Allocate(value))  # it is as good as a new array
             return memory.change(value)
         self.add(Store(*self.part(place), value, user_location(), place.steps))
-        self._moment += 1
+        self.written()
 
     def sharing(self, memory: Memory) -> list[Memory]:
         """Those with doubts that a write to this one may change too."""

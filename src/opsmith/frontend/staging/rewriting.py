@@ -10,11 +10,10 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from opsmith.frontend.outlining import Tables
 from opsmith.frontend.sources import compiled, locate, parsed, tree_of
-from opsmith.frontend.staging.liveness import Live, Names, assigned, enclosed, own_nodes, read
+from opsmith.frontend.staging.liveness import Live, Names, assigned, enclosed, own_nodes
 
-CONTROL = "_opsmith_control"
+PREFIX = "_opsmith_"  # of each name that this adds. A template's `C.name` is control.py's.
 # How each starts, what it does with an item, and what it gives.
 _FOLDS = {
     "sum": ("0", "_opsmith_so_far = _opsmith_so_far + X", "_opsmith_so_far"),
@@ -22,7 +21,7 @@ _FOLDS = {
     "all": ("True", "if not X: return False", "True"),
     **{
         name: (
-            "C.NONE",
+            "False, False",  # as a bool gives way to any other type
             f"_opsmith_so_far = C.better({name}, _opsmith_so_far, X)",
             "C.best(_opsmith_so_far)",
         )
@@ -36,11 +35,10 @@ class _Filler(ast.NodeTransformer):
         self.parts = parts
 
     def visit_Name(self, node: ast.Name) -> Any:
-        return (
-            ast.copy_location(ast.Name(CONTROL, node.ctx), node)
-            if node.id == "C"
-            else self.parts.get(node.id, node)
-        )
+        return self.parts.get(node.id, node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        return ast.copy_location(ast.Name(PREFIX + node.attr, node.ctx), node)
 
     def visit_Expr(self, node: ast.Expr) -> Any:
         is_block = isinstance(node.value, ast.Name) and node.value.id in self.parts
@@ -66,17 +64,6 @@ def _is_pinned(node: ast.AST) -> bool:
     return any(isinstance(x, kinds) for x in own_nodes(node))
 
 
-def _deferred(text: ast.JoinedStr) -> Any:
-    def part(x: ast.expr) -> Any:
-        if not isinstance(x, ast.FormattedValue):
-            return x
-        return _expression(
-            f"(X, {x.conversion}, S)", x, X=x.value, S=x.format_spec or ast.Constant("")
-        )
-
-    return _expression("C.Text(X)", text, X=ast.Tuple(list(map(part, text.values)), ast.Load()))
-
-
 class _Expressions(ast.NodeTransformer):
     def __init__(self) -> None:
         # Functions to define before the statement at hand. None where they would miss variables.
@@ -94,8 +81,6 @@ class _Expressions(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
         """`sum` and its kin become the loops that they stand for."""
         name = getattr(node.func, "id", "")
-        if name == "print":
-            node.args = [_deferred(x) if isinstance(x, ast.JoinedStr) else x for x in node.args]
         is_plain = (
             len(node.args) == 1 and not node.keywords and not isinstance(node.args[0], ast.Starred)
         )
@@ -153,18 +138,6 @@ class _Expressions(ast.NodeTransformer):
         return _expression("C.branch(T, lambda: X, lambda: Y)", node, **parts)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        match node:
-            case ast.Compare(
-                left, [ast.In() | ast.NotIn() as test], [ast.Tuple() | ast.List() as items]
-            ):
-                found = _expression(
-                    "C.is_among(X, Y)", node, X=self.visit(left), Y=self.visit(items)
-                )
-                return (
-                    found
-                    if isinstance(test, ast.In)
-                    else _expression("C.negated(X)", node, X=found)
-                )
         if len(node.ops) < 2 or _is_pinned(node):
             return self.generic_visit(node)
         call = _expression("C.chain(X)", node, X=self.visit(node.left))
@@ -188,14 +161,17 @@ class _Expressions(ast.NodeTransformer):
 class _Function:
     def __init__(self, node: ast.FunctionDef) -> None:
         self.node, self.expressions = node, _Expressions()
-        self.variables = assigned(*node.body)
+        every = (x for statement in node.body for x in own_nodes(statement))
+        outer = [x for x in every if isinstance(x, ast.Global | ast.Nonlocal)]
+        self.declarations = list(map(ast.unparse, outer))
+        self.variables = assigned(*node.body).difference(*(x.names for x in outer))
         self.always = enclosed(node.body)
 
     def rewrite(self) -> None:
         node = self.node
         if _is_pinned_function(node):
             return
-        body = self.inner("_body()", node, node.body, Live(), assigned(*node.body))
+        body = self.inner("_body()", node, node.body, Live(), self.variables)
         declared = "".join(f"{name} = " for name in sorted(self.variables))
         node.body = [
             *parsed(f"if 0: {declared}None", node),
@@ -219,7 +195,8 @@ class _Function:
         if not head:
             return statements
         declared = f"nonlocal {', '.join(sorted(shared))}" if shared else "pass"
-        return _filled(f"def _opsmith{head}:\n {declared}\n BODY", place, BODY=statements)
+        lines = "\n ".join((f"def _opsmith{head}:", declared, *self.declarations, "BODY"))
+        return _filled(lines, place, BODY=statements)
 
     def call(
         self, template: str, place: ast.AST, own: Names, lives: Iterable[Names], **parts: Any
@@ -227,11 +204,12 @@ class _Function:
         """It ends in a function that mentions the variables, and the live ones at each join."""
         reader = _expression("lambda: 0", place)
         reader.body = ast.Tuple([ast.Name(name, ast.Load()) for name in sorted(own)], ast.Load())
-        lists = ", ".join(str(sorted(own & (live | self.always))) for live in lives)
+        lists = ", ".join(str(tuple(sorted(own & (live | self.always)))) for live in lives)
         return _filled(f"{template}, READER, {lists})", place, READER=reader, **parts)
 
     def statement(self, node: ast.stmt, live: Live) -> Any:
-        own, expressions = assigned(node), self.expressions
+        own, expressions = assigned(node) & self.variables, self.expressions
+        otherwise = "_opsmith_else" if getattr(node, "orelse", None) else None
         match node:
             case ast.If(test, body, orelse):
                 return [
@@ -246,7 +224,7 @@ class _Function:
                     ),
                 ]
             case ast.For(target, iterable, body, orelse):
-                inside = live.in_loop(node)
+                inside, has_jumps = live.in_loop(node), _has_jumps(body)
                 take = ast.copy_location(
                     ast.Assign([target], _expression("_opsmith_item", target)), target
                 )
@@ -254,7 +232,7 @@ class _Function:
                     *self.inner("_trip(_opsmith_item)", node, [take, *body], inside, own),
                     *self.inner("_else()", node, orelse, live, own),
                     *self.call(
-                        "C.for_loop(X, _opsmith_trip, _opsmith_else",
+                        f"C.for_loop(X, {has_jumps}, _opsmith_trip, {otherwise}",
                         iterable,
                         own,
                         [inside.after, live.after],
@@ -271,7 +249,7 @@ class _Function:
                     *self.inner("_trip()", node, body, inside, own),
                     *self.inner("_else()", node, orelse, live, own),
                     *self.call(
-                        "C.while_loop(_opsmith_test, _opsmith_trip, _opsmith_else", test, own, lives
+                        f"C.while_loop(_opsmith_test, _opsmith_trip, {otherwise}", test, own, lives
                     ),
                 ]
             case ast.Break() | ast.Continue():
@@ -293,22 +271,29 @@ class _Function:
             case ast.FunctionDef():
                 _Function(node).rewrite()
                 return [node]
-            case ast.Try() if node.finalbody or any(
-                x.type is None or "BaseException" in read(x.type) for x in node.handlers
-            ):
-                return _filled(
-                    "C.refuse('`finally`, or an `except` that catches everything,')", node
-                )
-            case ast.Try() | ast.With() | ast.Match():
+            case ast.Try() | ast.TryStar():
+                (own_try,) = self.compound(node, live)
+                if isinstance(node, ast.Try) and node.handlers:
+                    node.handlers[:0] = _filled("try: pass\nexcept C.signal: raise", node)[
+                        0
+                    ].handlers
+                return [*_filled("C.before_finally()" if node.finalbody else "", node), own_try]
+            case ast.With() | ast.Match():
                 return self.compound(node, live)
-            case ast.ClassDef():
+            case ast.ClassDef() | ast.AsyncFunctionDef():
                 return [node]
+            case ast.Global() | ast.Nonlocal():
+                return parsed("pass", node)
+            case ast.Assign() | ast.AugAssign() if _picks(node):
+                (block,) = self.inner("_yes()", node, [], live, own)
+                block.body.append(expressions.visit(node))
+                return [block, *self.call("C.statement(_opsmith_yes", node, own, [live.after])]
         return [expressions.visit(node)]
 
-    def compound(self, node: ast.Try | ast.With | ast.Match, live: Live) -> Any:
+    def compound(self, node: ast.Try | ast.TryStar | ast.With | ast.Match, live: Live) -> Any:
         live = live if isinstance(node, ast.With) else live.then(live.before_one(node))
         holders = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
-        for holder, field in ((x, f) for x in holders for f in ("body", "orelse")):
+        for holder, field in ((x, f) for x in holders for f in ("body", "orelse", "finalbody")):
             if body := getattr(holder, field, None):
                 setattr(
                     holder,
@@ -318,6 +303,15 @@ class _Function:
         return [node]
 
 
+def _picks(statement: ast.stmt) -> bool:
+    return any(isinstance(x, ast.IfExp | ast.BoolOp) for x in own_nodes(statement))
+
+
+def _has_jumps(body: Sequence[ast.stmt]) -> bool:
+    every = (x for statement in body for x in own_nodes(statement))
+    return any(isinstance(x, ast.Break | ast.Return) for x in every)
+
+
 def _is_pinned_function(function: ast.FunctionDef) -> bool:
     every = (x for statement in function.body for x in own_nodes(statement))
     return any(isinstance(x, ast.Yield | ast.YieldFrom | ast.Await) for x in every)
@@ -325,10 +319,18 @@ def _is_pinned_function(function: ast.FunctionDef) -> bool:
 
 @lru_cache(maxsize=1024)
 def staged(code: CodeType, filename: str) -> CodeType | None:
-    """None if its source is not at hand. It must assign to no variable but its own."""
-    if (function := tree_of(code)) is None:
+    """None if its source is not at hand."""
+    if (function := tree_of(code)) is None or _is_pinned_function(function):
         return None
     _Function(function).rewrite()
-    Tables().visit(function)
     result = compiled(function, code)
     return result if result.co_freevars == code.co_freevars else None
+
+
+def is_block(code: CodeType) -> bool:
+    """Whether it is a part of a rewritten function."""
+    return code.co_name.startswith(PREFIX)
+
+
+def is_staged(code: CodeType) -> bool:
+    return f"{PREFIX}function" in code.co_names

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import InvalidValueError
-from opsmith.frontend.python_calls import plain
+from opsmith.frontend.capture import calls, natives
+from opsmith.frontend.capture.standins import Flat, Range
+from opsmith.frontend.capture.table import is_listed
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.staging.unions import chosen
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, apply, as_dim, from_dim, lift
+from opsmith.frontend.trace import Frozen, current, located
+from opsmith.frontend.value import Extreme, Value, apply, as_dim, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim
-
-NONE = False, False  # what `better` starts from: a bool gives way to any other type
 
 
 def prange(*bounds: int) -> range:
@@ -28,8 +28,11 @@ def prange(*bounds: int) -> range:
     return range(*bounds)
 
 
+PARALLEL: list[Any] = [prange]
+
+
 @dataclass(frozen=True)
-class Items:
+class Items(Frozen):
     count: Dim  # there are none if it is negative
     at: Callable[[Dim], Any]
     is_parallel: bool = False
@@ -50,7 +53,14 @@ def _range(*bounds: Any) -> Items:
 def items_of(thing: Any) -> Items | None:
     if isinstance(thing, range) and max(map(abs, (thing.start, thing.stop))) < 2**62:
         return _range(thing.start, thing.stop, thing.step)
-    if isinstance(thing, Value) and thing.ndim:
+    if isinstance(thing, Range):
+        return _range(*thing.bounds)
+    if isinstance(thing, Flat):
+        each = _indices(thing.array.shape)
+        return Items(each.count, lambda k: apply("getitem", thing.array, each.at(k)))
+    if isinstance(thing, np.ndarray):  # a constant
+        thing = natives.plain(thing)
+    if isinstance(thing, Value) and thing.ndim and not isinstance(thing, Extreme):
         return Items(thing.node.shape[0], lambda k: apply("getitem", thing, from_dim(k)))
     return thing if isinstance(thing, Items) else None
 
@@ -81,14 +91,14 @@ def unrolled(thing: Any) -> Any:
 
 def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call in the head of a `for`."""
-    own = plain(function)
-    is_parallel = own is prange or repr(own).startswith("<class 'numba.misc.special.prange'")
+    own, is_parallel = function, is_listed(function) and any(function is x for x in PARALLEL)
     if not current().procedure:
         pass
     elif (own is range or is_parallel) and 1 <= len(args) <= 3 and not kwargs:
-        return replace(_range(*args), is_parallel=is_parallel)
+        items = items_of(whole := calls.call(range, *args))
+        return replace(items, is_parallel=is_parallel) if items else whole
     elif own is np.ndindex and args:
-        return _indices(*args)
+        return _indices(*map(natives.plain, args))
     elif own is np.ndenumerate and len(args) == 1 and isinstance(array := args[0], Value):
         each = _indices(array.shape)
         return Items(each.count, lambda k: (each.at(k), apply("getitem", array, each.at(k))))
@@ -111,11 +121,11 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         for count in counts if kwargs.get("strict") else ():
             current().match(counts[0], count, "zip's arguments differ in length")
         return Items(reduce(sizes.minimum, counts), lambda k: tuple(x.at(k) for x in every))
-    return function(*map(unrolled, args), **kwargs)
+    return calls.call(function, *map(unrolled, args), **kwargs)
 
 
 def is_builtin(function: Any, name: str) -> bool:
-    return bool(current().procedure) and plain(function) is getattr(builtins, name)
+    return bool(current().procedure) and function is getattr(builtins, name)
 
 
 def better(function: Any, so_far: Any, item: Any) -> Any:
@@ -124,8 +134,8 @@ def better(function: Any, so_far: Any, item: Any) -> Any:
     if found is False:
         return True, item
     if found is True:
-        return True, function(best, item)
-    return True, chosen(found.node, function(best, item), item)
+        return True, calls.call(function, best, item)
+    return True, chosen(found.node, calls.call(function, best, item), item)
 
 
 def best(so_far: Any) -> Any:

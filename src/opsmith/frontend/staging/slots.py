@@ -119,6 +119,27 @@ class _Union(Slot):
                 slot.assign(move, option)
 
 
+class _Absorbed(Slot):
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.numpys, self.is_pythons = (
+            _Number(list(map(lift, values))),
+            current().emit(Variable(), (), BOOL),
+        )
+        own = [x for _, x in map(unions.pythons_part, values) if x is not None]
+        numbers = {(x.type, repr(x.node.number)) for x in own}
+        is_fixed = len(numbers) == 1 and own[0].node.number is not None
+        self.pythons = _Same(own[0]) if is_fixed else _Number(own)
+        self.value = unions.Absorbed(self.is_pythons, self.pythons.value, self.numpys.value)
+        self.kind = self.numpys.kind, numbers if is_fixed else self.pythons.kind
+
+    def assign(self, move: Move, value: Any) -> None:
+        is_pythons, own = unions.pythons_part(value)
+        move.scalars.append((self.is_pythons, is_pythons))
+        self.numpys.assign(move, value)
+        if own is not None and self.value.options[0] is self.pythons.value:
+            self.pythons.assign(move, own)
+
+
 def _common(dims: Sequence[Dim]) -> Dim | None:
     shapes, first = current().shapes, dims[0]
     if any(shapes.example(dim - first) != 0 for dim in dims):
@@ -248,6 +269,8 @@ def _held(values: Sequence[Any], name: str, varies: bool) -> Slot:
         return _Several(values, name, varies)
     if all(map(_is_number, values)):
         kinds = [] if current().elementwise else unions.kinds_of(values)
+        if unions.are_absorbed(values, kinds):
+            return _Absorbed(values)
         return _Union(values, kinds) if len(kinds) > 1 else _Number(list(map(lift, values)))
     if all(isinstance(x, Value) and x.place for x in values):
         if len({(x.type, x.ndim) for x in values}) == 1:

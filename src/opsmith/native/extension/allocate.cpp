@@ -82,13 +82,17 @@ PyObject* handler_capsule;
 
 }  // namespace
 
+void ask_for_huge_pages(void* memory, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  madvise((void*)((size_t)memory & -4096), bytes, MADV_HUGEPAGE);
+#endif
+}
+
 char* allocate_block(size_t bytes) {
   bool huge = bytes >= 2 * kHugePage;
   void* block;
   if (posix_memalign(&block, huge ? kHugePage : 4096, bytes)) return nullptr;
-#ifdef MADV_HUGEPAGE
-  if (huge) madvise(block, bytes, MADV_HUGEPAGE);
-#endif
+  if (huge) ask_for_huge_pages(block, bytes);
   return (char*)block;
 }
 

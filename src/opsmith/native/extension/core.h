@@ -153,6 +153,7 @@ PyObject* new_array(Call& call, int dtype, int rank, const npy_intp* shape, cons
                     Argument& argument);
 PyObject* empty(PyObject*, PyObject* args);
 char* allocate_block(size_t bytes);  // page-aligned; release it with free
+void ask_for_huge_pages(void* memory, size_t bytes);
 void* allocate_large(size_t bytes);
 void release_large(void* data);
 
@@ -204,6 +205,7 @@ struct Target {
   const void* entry;
   int outputs;
   bool in_c_order;
+  bool keeps_inputs;        // an error's message is made from them, so none may be an output
   const u8* output_dtypes;  // which the owner keeps
   PyObject* owner;          // has `fail(status)`, which raises
 
@@ -227,6 +229,12 @@ extern unsigned long main_thread;
 
 PyObject* run_on_cuda(const Target& target, Call& call);
 PyObject* gpu_architecture(PyObject*, PyObject* device);
+
+// guards.cpp
+extern PyType_Spec guards_spec;
+extern PyObject *guards_type, *absent;
+// 1 if they hold, 0 if not, and -1 for an error. `operands` becomes a list if there are any.
+int check_guards(PyObject* guards, PyObject* arguments, Ref& operands);
 
 // procedure.cpp
 PyObject* describe_operands(PyObject*, PyObject* list);

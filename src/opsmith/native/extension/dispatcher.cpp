@@ -3,6 +3,9 @@
 //
 //   specialise(codes, statics, shapes, promotion, device)   compiles for arguments not seen before
 //   call_slowly(args, kwargs, in_place)   takes lists, subclasses, NumPy's keywords, and errors
+//
+// An engine that users call has versions, one for each state of what its body captures. The first
+// whose guards hold takes the call, with the captured arrays as further tensors.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -15,8 +18,10 @@ bool Target::read(PyObject* compiled) {
   Ref address(PyObject_GetAttrString(compiled, "address"));
   Ref codes(address ? PyObject_GetAttrString(compiled, "output_codes") : nullptr);
   Ref order(codes ? PyObject_GetAttrString(compiled, "in_c_order") : nullptr);
-  if (!order) return false;
+  Ref keeps(order ? PyObject_GetAttrString(compiled, "keeps_inputs") : nullptr);
+  if (!keeps) return false;
   in_c_order = order == Py_True;
+  keeps_inputs = keeps == Py_True;
   entry = PyLong_AsVoidPtr(address);
   outputs = PyBytes_Size(codes);
   if (PyErr_Occurred()) return false;
@@ -48,6 +53,10 @@ struct State {
   std::vector<Keyword> keywords;
   std::vector<int> mutated;
   std::vector<Entry> entries;
+  // These are borrowed from the engine's attributes, where the garbage collector sees them.
+  PyObject* guards = nullptr;
+  PyObject* versions = nullptr;  // a list of dispatchers, or None
+  PyObject* retried = nullptr;   // the errors after which `call_slowly` takes the call
 };
 
 struct Dispatcher {
@@ -105,12 +114,16 @@ bool read_outputs(PyObject* out, Call& call) {
   return call.outputs > 0;
 }
 
-bool read_call(const State& state, PyObject* args, PyObject* kwargs, Variant variant, Call& call) {
-  if (PyTuple_Size(args) != state.tensors) return false;
+// `captured` is null, or a list of the last tensors.
+bool read_call(const State& state, PyObject* args, PyObject* captured, PyObject* kwargs,
+               Variant variant, Call& call) {
+  const Py_ssize_t given = Py_SIZE(args);
+  if (given + (captured ? Py_SIZE(captured) : 0) != state.tensors) return false;
   call.inputs = call.outputs = 0;
   bool only_numbers = true;
   for (; call.inputs < state.tensors; call.inputs++) {
-    PyObject* tensor = PyTuple_GetItem(args, call.inputs);
+    PyObject* tensor = call.inputs < given ? PyTuple_GetItem(args, call.inputs)
+                                           : PyList_GetItem(captured, call.inputs - given);
     if (tensor == Py_None && state.by_shape) call.arguments[call.inputs] = as_static(tensor);
     else if (!read_operand(tensor, call.arguments[call.inputs], call)) return false;
     only_numbers &= !PyArray_CheckExact(tensor) && call.family == kNumPy;
@@ -188,11 +201,18 @@ const Entry* add_entry(PyObject* self, const Call& call, const u8* key, size_t l
   return &entries.emplace_back(std::move(entry));
 }
 
+bool writes_an_input(const Call& call) {
+  for (int k = 0; k < call.inputs; k++)
+    for (int out = call.inputs; out < call.inputs + call.outputs; out++)
+      if (call.arguments[k].data == call.arguments[out].data) return true;
+  return false;
+}
+
 // With `only_some`, the caller may give just the first outputs.
-PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant variant, Call& call,
-                   bool only_some) {
+PyObject* dispatch(PyObject* self, PyObject* args, PyObject* captured, PyObject* kwargs,
+                   Variant variant, Call& call, bool only_some) {
   State& state = state_of(self);
-  if (!read_call(state, args, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
+  if (!read_call(state, args, captured, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
   const bool by_shape = state.by_shape || call.device >= 0;
   if (!by_shape) mark_columns(call);
   u8 key[3 * kMaxArguments + 32];
@@ -220,6 +240,7 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
     const bool may_lack = mutates || only_some || !call.outputs;
     if (may_lack ? call.outputs > target.outputs : call.outputs != target.outputs)
       Py_RETURN_NOTIMPLEMENTED;
+    if (target.keeps_inputs && writes_an_input(call)) Py_RETURN_NOTIMPLEMENTED;
     const auto run = call.device >= 0 ? run_on_cuda : by_shape ? run_on_cpu : run_elementwise;
     results = Ref(run(target, call));
   }
@@ -238,7 +259,21 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
 __attribute__((noinline)) PyObject* try_quickly(PyObject* self, PyObject* args, PyObject* kwargs,
                                                 Variant variant) {
   Call call;
-  return dispatch(self, args, kwargs, variant, call, false);
+  const State& state = state_of(self);
+  PyObject* const versions = state.versions;
+  if (!versions || versions == Py_None)
+    return dispatch(self, args, nullptr, kwargs, variant, call, false);
+  for (Py_ssize_t k = 0; k < Py_SIZE(versions); k++) {
+    Ref version(Py_NewRef(PyList_GetItem(versions, k))), captured;
+    const int holds = check_guards(state_of(version).guards, args, captured);
+    if (!holds) continue;
+    PyObject* result =
+        holds < 0 ? nullptr : dispatch(version, args, captured, kwargs, variant, call, false);
+    if (result || !PyErr_ExceptionMatches(state.retried)) return result;
+    PyErr_Clear();
+    break;
+  }
+  Py_RETURN_NOTIMPLEMENTED;
 }
 
 PyObject* recorder;  // is told of each call that succeeds, while it is set
@@ -265,14 +300,15 @@ PyObject* try_call(PyObject* self, PyObject* given) {
     call.stream = (void*)stream;
     call.family = kDescribed;
   }
-  return dispatch(self, args, kwargs, kDefault, call, only_some);
+  return dispatch(self, args, nullptr, kwargs, kDefault, call, only_some);
 }
 
 PyObject* configure(PyObject* self, PyObject* args) {
   State state;
   PyObject *keywords, *defaults, *statics, *mutated;
-  if (!PyArg_ParseTuple(args, "iO!O!OO!p", &state.tensors, &PyTuple_Type, &keywords, &PyDict_Type,
-                        &defaults, &statics, &PyTuple_Type, &mutated, &state.by_shape))
+  if (!PyArg_ParseTuple(args, "iO!O!OO!pO!OO", &state.tensors, &PyTuple_Type, &keywords,
+                        &PyDict_Type, &defaults, &statics, &PyTuple_Type, &mutated, &state.by_shape,
+                        guards_type, &state.guards, &state.versions, &state.retried))
     return nullptr;
   for (Py_ssize_t i = 0; i < PyTuple_Size(keywords); i++) {
     PyObject* name = PyTuple_GetItem(keywords, i);

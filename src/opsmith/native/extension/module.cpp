@@ -87,7 +87,10 @@ PyMODINIT_FUNC PyInit__core() {
     return type && PyModule_AddObjectRef(module, name, type) == 0;
   };
   if (!module || !add_type("Dispatcher", dispatcher_spec, dispatcher_type) ||
-      !add_type("Handle", handle_spec, handle_type))
+      !add_type("Handle", handle_spec, handle_type) ||
+      !add_type("Guards", guards_spec, guards_type))
     return nullptr;
+  absent = PyObject_CallNoArgs((PyObject*)&PyBaseObject_Type);
+  if (PyModule_AddObjectRef(module, "ABSENT", absent)) return nullptr;
   return module.release();
 }

@@ -28,8 +28,27 @@ Block* allocate(i64 bytes) {
   return memory ? new (memory) Block{1, bytes, (char*)memory + header, nullptr} : nullptr;
 }
 
+// The system gives large blocks as pages of zeros, which take no memory until they are written.
+Block* allocate_zeros(i64 bytes) {
+  void* memory = std::calloc(1, sizeof(Block) + 64 + bytes);
+  if (!memory) return nullptr;
+  ask_for_huge_pages(memory, bytes);
+  return new (memory) Block{1, kNotReused, (char*)aligned((i64)memory + sizeof(Block)), nullptr};
+}
+
+// The memory of an array that Python returned.
+Block* adopt(PyObject* array) {
+  void* memory = std::malloc(sizeof(Block));
+  char* data = PyArray_BYTES((PyArrayObject*)array);
+  return memory ? new (memory) Block{1, kNotReused, data, Py_NewRef(array)} : nullptr;
+}
+
 void release(Block* block) {
   if (__atomic_sub_fetch(&block->references, 1, __ATOMIC_ACQ_REL)) return;
+  if (block->operand) {
+    Locked locked;
+    Py_DECREF((PyObject*)block->operand);
+  }
   if (block->bytes < kSmallBlock) std::free(block);
   else release_large(block);
 }
@@ -37,6 +56,8 @@ void release(Block* block) {
 // What all the threads of a call share.
 struct Shared {
   PyObject* compiled;  // a `Loaded` of backends/cpu/loaded.py
+  PyObject* calls;     // a list of its functions in Python
+  PyObject* context;   // which each call of Python gets
   Ref result{Py_NewRef(Py_None)};
   PyObject* error[3] = {};  // the first that Python raised
 
@@ -128,7 +149,8 @@ int call(Frame* frame, int index, const i64* at, i64* results) {
     if (PyObject* operand = wrapped(at)) PyList_SetItem(operands, k, operand);
     else operands = Ref();
   if (!operands) return shared.keep_error();
-  Ref found(PyObject_CallMethod(shared.compiled, "call", "iO", index, (PyObject*)operands));
+  Ref found(PyObject_CallFunctionObjArgs(PyList_GetItem(shared.calls, index), (PyObject*)operands,
+                                         shared.context, nullptr));
   if (!found) return shared.keep_error();
   if (!results) {
     shared.result = std::move(found);
@@ -136,11 +158,11 @@ int call(Frame* frame, int index, const i64* at, i64* results) {
   }
   for (Py_ssize_t k = 0; k < PyList_Size(found); k++) {
     auto* array = (PyArrayObject*)PyList_GetItem(found, k);
-    Block* block = allocate(PyArray_NBYTES(array));
+    Block* block = adopt((PyObject*)array);
     if (!block) return kNoMemory;
-    std::memcpy(block->data, PyArray_DATA(array), block->bytes);
     *results++ = (i64)block;
     results = std::copy_n(PyArray_DIMS(array), PyArray_NDIM(array), results);
+    results = std::copy_n(PyArray_STRIDES(array), PyArray_NDIM(array), results);
   }
   return 0;
 }
@@ -206,15 +228,16 @@ PyObject* describe_operands(PyObject*, PyObject* list) {
   return PyBytes_FromStringAndSize(operands.key.data(), operands.key.size());
 }
 
-// run_procedure(compiled, key, address, table, operands) gives a status, or the result in a tuple.
+// run_procedure(compiled, calls, key, address, table, operands, context) gives a status, or the
+// result in a tuple.
 PyObject* run_procedure(PyObject*, PyObject* args) {
   Shared shared;
   PyObject* list;
   const char* key;
   Py_ssize_t key_size;
   unsigned long long entry, table;
-  if (!PyArg_ParseTuple(args, "Oy#KKO!", &shared.compiled, &key, &key_size, &entry, &table,
-                        &PyList_Type, &list))
+  if (!PyArg_ParseTuple(args, "OO!y#KKO!O", &shared.compiled, &PyList_Type, &shared.calls, &key,
+                        &key_size, &entry, &table, &PyList_Type, &list, &shared.context))
     return nullptr;
   Operands operands;
   if (!operands.read(list) || operands.key != std::string_view(key, key_size))
@@ -229,16 +252,10 @@ PyObject* run_procedure(PyObject*, PyObject* args) {
     words.insert(words.end(), x.strides, x.strides + x.rank);
     blocks.push_back({1, 0, x.data, x.object});
   }
-  const Frame frame{words.data(),
-                    blocks.data(),
-                    (const void* const*)table,
-                    own_host.threads,
-                    allocate,
-                    release,
-                    step,
-                    call,
-                    spread,
-                    poll};
+  const Frame frame{words.data(),     blocks.data(), (const void* const*)table,
+                    own_host.threads, allocate,      allocate_zeros,
+                    release,          step,          call,
+                    spread,           poll};
   Thread thread{frame, &shared, own_host, &thread.host};
   PyThreadState* state = PyEval_SaveThread();
   const int status = (*(const Procedure*)entry)(&thread);

@@ -8,8 +8,10 @@ namespace opsmith {
 struct Block {
   i64 references, bytes;
   char* data;
-  void* operand;  // if the memory is that of one of the call's arrays
+  void* operand;  // if the memory is that of one of Python's arrays
 };
+
+constexpr i64 kNotReused = -1;  // a block's `bytes`, if it serves only the array that it was for
 
 // One thread's part in a call. A function that gives an int gives a status.
 struct Frame {
@@ -19,13 +21,14 @@ struct Frame {
   int threads;
 
   Block* (*allocate)(i64 bytes);
+  Block* (*allocate_zeros)(i64 bytes);
   void (*release)(Block*);
   // The words are a kind, a bit for each parameter that is a place in the table, the count of
   // parameters, those, the rank, the count of operands, the shape, and each operand's address and
   // strides.
   int (*step)(Frame*, const i64* words);
   // Hands arrays to Python: their count, and each one's block, address, dtype, rank, shape and
-  // strides. A scalar has no block. Each result is a new block, and its shape.
+  // strides. A scalar has no block. Each result is a block, its shape and its strides.
   int (*call)(Frame*, int index, const i64* words, i64* results);
   using Chunk = int (*)(const void* context, Frame*, i64 index);
   int (*spread)(Frame*, Chunk, const void* context, i64 chunks, f64 cost);

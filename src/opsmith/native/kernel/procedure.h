@@ -143,6 +143,16 @@ OPS_INLINE bool renew(Frame* frame, Block*& held, i64 bytes) {
   return (held && held->references == 1 && held->bytes >= bytes) || regrow(frame, held, bytes);
 }
 
+// A block this large is never kept for reuse. Its fresh pages take no memory until they are
+// written.
+OPS_INLINE bool renew_as_zeros(Frame* frame, Block*& held, i64 bytes) {
+  if (bytes > 128 << 20) {
+    replace(frame, held, nullptr);
+    return (held = frame->allocate_zeros(bytes));
+  }
+  return renew(frame, held, bytes) && __builtin_memset(held->data, 0, bytes);
+}
+
 template <int N> struct Held {
   Frame* frame;
   Block* blocks[N] = {};

@@ -1,0 +1,156 @@
+"""PyTorch's entries in the table of what a body may use, and how its tensors are compiled in.
+
+Its modules, and any other Python of its own that is not listed, are traced like the user's.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from opsmith.frameworks.adapter import only_tensors
+from opsmith.frameworks.torch import functions as autograd
+from opsmith.frameworks.torch import tensors
+from opsmith.frontend import registry
+from opsmith.frontend.callers import SharedDType
+from opsmith.frontend.capture import natives, structures
+from opsmith.frontend.capture.rules import rule
+from opsmith.frontend.capture.table import METHODS, Kind, classes, functions, instances, members
+from opsmith.frontend.trace import current, refusal
+from opsmith.frontend.value import Value
+
+_FACTORIES = "zeros ones empty full arange".split()
+_OTHER_FUNCTIONS = """tensor as_tensor asarray from_numpy broadcast_shapes meshgrid"""
+_QUERIES = """is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled
+    get_autocast_dtype promote_types can_cast finfo iinfo device Generator"""
+# These reach a tensor's memory or its place in autograd's graph, which a copy does not share.
+_OF_MEMORY = """data_ptr storage untyped_storage share_memory_ set_ resize_ resize_as_ backward
+    register_hook retain_grad requires_grad_ __dlpack__ __reduce_ex__""".split()
+
+
+def copy(tensor: torch.Tensor) -> torch.Tensor:
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        return (
+            tensor.detach().clone().requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
+        )
+
+
+def elements(tensor: torch.Tensor) -> Any:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return tensors.adapter.to_array(tensor.detach())
+
+
+def description(tensor: torch.Tensor) -> Any:
+    return tensor.requires_grad, tensor.device
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_watched(things: Sequence[Any]) -> bool:
+    are_real = all(type(x) in tensors._PLAIN_TYPES and not x.is_meta for x in only_tensors(things))
+    return (
+        bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()) or not are_real
+    )
+
+
+def _operand(x: Any) -> Any:
+    return x.theirs if isinstance(x, SharedDType) else x
+
+
+class _NoDraws(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
+            if not any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+                raise refusal(
+                    f"{name} draws random numbers, but a body runs once. Pass the draw in"
+                )
+        return operator(*args, **kwargs)
+
+
+def _function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """PyTorch hands a call with a traced value back to us, and runs any other now."""
+    name, trace = natives.name_of(function), current()
+    if name in _OF_MEMORY and not trace.foreign:
+        return natives.refused(function)
+    args, kwargs = structures.with_leaves(natives.plain_arguments(args, kwargs), _operand)
+    is_update = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
+    writes = is_update or not kwargs.keys().isdisjoint(("out", "inplace", "generator"))
+    # A trace of PyTorch's shows any draw in its graph.
+    if trace.foreign or any(isinstance(x, Value) for x in structures.leaves((args, kwargs))):
+        return natives.run(function, args, kwargs, writes)
+    with _disable_current_modes(), _NoDraws():  # type: ignore[no-untyped-call]
+        return natives.run(function, args, kwargs, writes)
+
+
+def _factory(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """PyTorch does not hand one of these to its arguments."""
+    trace, name = current(), function.__name__
+    if trace.foreign or trace.elementwise or not trace.captures.history.is_jit:
+        return _function(function, args, kwargs)
+    args, kwargs = natives.plain_arguments(args, kwargs)
+    if name in _FACTORIES[:3] and args and not isinstance(args[0], Sequence):
+        args = (args,)
+    return registry.METHODS["torch"].call("zeros" if name == "empty" else name, args, kwargs)
+
+
+def _operator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One of `torch.ops`. Another library's may do anything, unless PyTorch is only tracing it."""
+    name = getattr(operator, "overloadpacket", operator)._qualified_op_name
+    return (_function if name.startswith("aten::") or current().foreign else natives.refused)(
+        operator, args, kwargs
+    )
+
+
+def _query(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return natives.pure(function, *structures.with_leaves((args, kwargs), _operand))
+
+
+def _size(*dims: Any) -> Any:
+    own = natives.plain(dims[0]) if dims else ()
+    return tuple(own) if any(isinstance(x, Value) for x in own) else torch.Size(own)
+
+
+classes(Kind.ARRAY, torch.Tensor, subclasses=True)
+classes(
+    Kind.CONSTANT,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+    torch.finfo,
+    torch.iinfo,
+)
+classes(Kind.CONTAINER, torch.Size)
+classes(Kind.OURS, torch.SymInt, torch.SymFloat, torch.SymBool)
+classes(Kind.FIXED, torch._ops.OpOverload, torch._ops.OpOverloadPacket, subclasses=True)
+classes(
+    Kind.MODE,
+    *members(torch, "no_grad enable_grad set_grad_enabled inference_mode autocast"),
+    subclasses=True,
+)
+classes(Kind.RANDOM, torch.Generator)
+METHODS[torch.Tensor] = _function
+
+for _module, _listed in torch.overrides.get_overridable_functions().items():
+    functions(_function, *_listed * (_module is not torch.Tensor))
+for _module in (torch._C._nn, torch._C._VariableFunctions):
+    functions(_function, *(getattr(_module, x) for x in dir(_module) if not x.startswith("__")))
+functions(_function, *members(torch, _OTHER_FUNCTIONS))
+functions(_factory, *members(torch, _FACTORIES))
+functions(_query, *members(torch, _QUERIES), torch.compiler.is_compiling)
+functions(_query, *members(torch.jit, "is_tracing"))
+functions(_query, *members(torch._C, "_get_tracing_state _log_api_usage_once"))
+functions(
+    rule(lambda *_: False),
+    *members(
+        torch.overrides, "has_torch_function has_torch_function_unary has_torch_function_variadic"
+    ),
+)
+functions(natives.as_it_is, torch._check, *members(torch, "sym_max sym_min sym_int sym_float"))
+functions(rule(_size), torch.Size)
+functions(rule(autograd.apply), torch.autograd.Function.apply.__func__)  # type: ignore[attr-defined]
+instances(_operator, torch._ops.OpOverload, torch._ops.OpOverloadPacket)

@@ -1,0 +1,1 @@
+"""What a body may touch. `known.py` is the table of it, and anything else is refused."""

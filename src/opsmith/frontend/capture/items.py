@@ -1,0 +1,246 @@
+"""The hooks for subscripts, iteration and membership."""
+
+import itertools
+import operator
+from collections.abc import Hashable, Iterable, Iterator
+from enum import Enum
+from types import GeneratorType
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import eager
+from opsmith.frontend import frames, tables
+from opsmith.frontend.capture import (
+    attributes,
+    calls,
+    containers,
+    members,
+    natives,
+    protocols,
+    structures,
+)
+from opsmith.frontend.capture.guards import ABSENT
+from opsmith.frontend.capture.standins import Flat, Held, StandIn
+from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
+from opsmith.frontend.staging import control
+from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.value import Value, apply
+
+
+def _unsupported(thing: Any, problem: str) -> Exception:
+    return eager(TypeError, located(f"{members.class_of(thing).__name__!r} object {problem}"))
+
+
+def _index(key: Any) -> Any:
+    """For an array or a sequence."""
+    return (
+        calls.call(operator.index, key)
+        if protocols.overrides(key, "__index__")
+        else natives.plain(key)
+    )
+
+
+def item(thing: Any, key: Any) -> Any:
+    if isinstance(thing, Value | Flat | tables.Row):
+        return frames.on_behalf(operator.getitem, thing, _index(key))
+    if isinstance(thing, Held):
+        return natives.pure(operator.getitem, (thing, key), {})
+    if isinstance(thing, StandIn):
+        return item(thing.concrete(), key)
+    if type(thing) in (list, tuple) and type(key) is int and not current().reads.path_of(thing):
+        return frames.on_behalf(operator.getitem, thing, key)
+    if kind_of(type(thing)) is Kind.ARRAY:
+        array, key = natives.plain(thing), _index(key)
+        if type(array) is np.ndarray and (found := tables.element(array, key)) is not None:
+            return found
+        if isinstance(array, np.ndarray) and natives.is_known_later(key):
+            key = natives.fixed(key)
+        return natives.run(operator.getitem, (array, key), {}, may_write=False)
+    if (found := protocols.special(thing, "__getitem__", key)) is not ABSENT:
+        return found
+    if isinstance(thing, type):  # such as `list[int]`
+        return frames.on_behalf(operator.getitem, thing, natives.plain(key))
+    raise _unsupported(thing, "is not subscriptable")
+
+
+def store(is_update: bool, value: Any, thing: Any, key: Any) -> None:
+    if isinstance(thing, Value | Flat) or kind_of(type(thing)) is Kind.ARRAY:
+        array = thing if isinstance(thing, Flat) else natives.plain(thing)
+        natives.run(operator.setitem, (array, _index(key), natives.plain(value)), {})
+    elif (
+        natives.is_container(thing)
+        and not protocols.overrides(thing, "__setitem__")
+        and not isinstance(thing, tuple)
+    ):
+        containers.store(
+            attributes.class_member(type(thing), "__setitem__"), (thing, key, value), {}, is_update
+        )
+    elif isinstance(thing, StandIn):
+        raise refusal(f"this {thing.stands_for.__name__} cannot be changed here")
+    elif protocols.special(thing, "__setitem__", key, value) is ABSENT:
+        raise _unsupported(thing, "does not support item assignment")
+
+
+def delete(thing: Any, key: Any) -> None:
+    if isinstance(thing, Value | StandIn) or protocols.special(thing, "__delitem__", key) is ABSENT:
+        raise _unsupported(thing, "does not support item deletion")
+
+
+def following(iterator: Any) -> Any:
+    """Its next item, or ABSENT."""
+    trace = current()
+    try:
+        if protocols.overrides(iterator, "__next__"):
+            return protocols.special(iterator, "__next__")
+        if path := trace.reads.path_of(iterator):
+            raise refusal(
+                f"this draws from `{path}`, but a body runs once, so every call would get the same "
+                "item. Pass the item in"
+            )
+        trace.effects.advance(iterator)
+        return frames.on_behalf(next, iterator)
+    except StopIteration:
+        return ABSENT
+
+
+def _advancing(iterator: Any) -> Iterator[Any]:
+    while (found := following(iterator)) is not ABSENT:
+        yield found
+
+
+def _indexed(thing: Any) -> Iterator[Any]:
+    try:
+        yield from (item(thing, k) for k in itertools.count())
+    except IndexError:
+        return
+
+
+def iterator_of(thing: Any) -> Any:
+    """As `iter`."""
+    if isinstance(thing, StandIn):
+        return iterator_of(thing.concrete())
+    if type(thing) in SIMPLE or isinstance(thing, Value) or kind_of(type(thing)) is Kind.ARRAY:
+        array = natives.plain(thing)
+        return calls.born(frames.on_behalf(iter, array))
+    if isinstance(thing, Iterator) and not protocols.overrides(thing, "__iter__"):
+        return thing
+    if (found := protocols.special(thing, "__iter__")) is not ABSENT:
+        return found
+    if protocols.overrides(thing, "__getitem__"):
+        return calls.born(_indexed(thing))
+    raise _unsupported(thing, "is not iterable")
+
+
+def iterated(thing: Any) -> Iterator[Any]:
+    """An iterator that Python's own code may take its items from."""
+    if type(thing) in (tuple, range):
+        return calls.born(iter(thing))  # type: ignore[no-any-return]
+    return calls.born(_advancing(iterator_of(thing)))  # type: ignore[no-any-return]
+
+
+def delegated(thing: Any) -> Any:
+    """For `yield from`, which may also send to a generator."""
+    if type(thing) is not GeneratorType or current().reads.path_of(thing):
+        return iterated(thing)
+    current().effects.touch(thing)
+    return thing
+
+
+def length(thing: Any) -> Any:
+    """That of a traced array is a size, so that one trace serves every length."""
+    trace = current()
+    if isinstance(thing, Value):
+        if not thing.ndim or trace.fixes_lengths or members.class_of(thing) is tuple:
+            return frames.on_behalf(len, thing)
+        trace.gave_length = True
+        return thing.shape[0]
+    if isinstance(thing, Held):
+        return natives.pure(len, (thing,), {})
+    if isinstance(thing, StandIn):
+        return thing.array.size if isinstance(thing, Flat) else length(thing.concrete())
+    if kind_of(type(thing)) is Kind.ARRAY and (path := trace.reads.path_of(thing)):
+        if (found := trace.reads.fixed(path.apply(len))) is not ABSENT:
+            return found
+    elif (found := protocols.special(thing, "__len__")) is not ABSENT:
+        return found
+    raise _unsupported(thing, "has no length")
+
+
+def hashes_by_identity(cls: Any) -> bool:
+    return cls.__hash__ is object.__hash__
+
+
+def key_of(thing: Any) -> Any:
+    """What a dict or a set may hash and compare without our hooks."""
+    if type(thing) in SIMPLE and type(thing) is not Value:
+        return thing
+    if isinstance(thing, StandIn):
+        return thing.concrete()
+    if isinstance(thing, Value):
+        if thing.ndim or thing.place:
+            raise refusal("an array cannot be a key here")
+        return natives.fixed(thing)
+    trace, cls = current(), type(thing)
+    is_record = attributes.class_member(cls, "__dataclass_fields__") is not ABSENT
+    if not (is_record or isinstance(thing, Enum)) and any(
+        protocols.overrides(thing, x) for x in ("__eq__", "__hash__")
+    ):
+        raise refusal(f"a {cls.__name__} cannot be a key here, since its own code would compare it")
+    if isinstance(thing, tuple) or (
+        is_record and issubclass(cls, Hashable) and not hashes_by_identity(cls)
+    ):
+        own = natives.opened(thing)
+        like = structures.outline(own)
+        assert like
+        return structures.build(like, list(map(key_of, structures.parts(own))))
+    trace.reads.pin(thing)
+    return thing
+
+
+def keys_in(things: Any) -> Iterable[Any]:
+    return map(key_of, iterated(things))
+
+
+def literal(is_dict: bool, *parts: Any) -> Any:
+    if is_dict:
+        return calls.born(
+            frames.on_behalf(dict, zip(map(key_of, parts[::2]), parts[1::2], strict=True))
+        )
+    return calls.born(frames.on_behalf(set, map(key_of, parts)))
+
+
+def as_dict(thing: Any) -> dict[Any, Any]:
+    """Of a mapping, or of pairs."""
+    if isinstance(thing, dict) and not protocols.overrides(thing, "__iter__"):
+        return natives.opened(thing)  # type: ignore[no-any-return]
+    if (
+        not isinstance(thing, Value | StandIn)
+        and attributes.class_member(type(thing), "keys") is not ABSENT
+    ):
+        return {key_of(key): item(thing, key) for key in iterated(protocols.special(thing, "keys"))}
+    return {key_of(key): value for key, value in map(iterated, iterated(thing))}
+
+
+def is_among(thing: Any, others: Iterator[Any]) -> Any:
+    for other in others:
+        if (is_same := protocols.same_item(other, thing)) is not False:
+            rest = tuple(others) if is_same is not True else ()
+            return control.either(is_same, lambda rest=rest: is_among(thing, iter(rest)))  # type: ignore[misc]
+    return False
+
+
+def is_in(thing: Any, container: Any) -> Any:
+    if isinstance(container, Value) and members.class_of(container) is not tuple:
+        return control.truth(apply("any", protocols.compare("eq", container, thing)))
+    if not isinstance(container, Value | StandIn) and not (
+        type(container) is range and isinstance(thing, Value)
+    ):
+        if (found := protocols.special(container, "__contains__", thing)) is not ABSENT:
+            return control.truth(found)
+    if type(container) is range and isinstance(thing, Value) and thing.type.is_integer:
+        own = container if container.step > 0 else container[::-1]
+        return control.truth(
+            (thing >= own.start) & (thing < own.stop) & ((thing - own.start) % own.step == 0)
+        )
+    return is_among(thing, iterated(container))

@@ -1,0 +1,193 @@
+"""The rest of the table: NumPy, SciPy and other libraries."""
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from opsmith.frontend import creation
+from opsmith.frontend.capture import (
+    draws,
+    numpy_rules,
+    rules,
+)
+from opsmith.frontend.capture.natives import as_it_is, pure, refused
+from opsmith.frontend.capture.rules import rule
+from opsmith.frontend.capture.table import (
+    METHODS,
+    Kind,
+    classes,
+    functions,
+    instances,
+    members,
+    when_imported,
+)
+from opsmith.frontend.staging import sequences
+
+# NumPy. Its functions are pure, but for these, which reach files, settings or raw memory.
+
+_IMPURE = frozenset(
+    """save savez savez_compressed savetxt load loadtxt genfromtxt fromfile fromregex frombuffer
+    from_dlpack frompyfunc nested_iters seterr seterrcall geterr geterrcall setbufsize getbufsize
+    set_printoptions get_printoptions printoptions info show_config show_runtime get_include test
+    set_workers get_workers set_backend skip_backend register_backend set_global_backend errstate
+    load_npz save_npz as_strided use_solver""".split()
+)
+
+
+def _public_functions(module: ModuleType) -> list[Any]:
+    names = set(getattr(module, "__all__", [x for x in vars(module) if x[0] != "_"])) - _IMPURE
+    found = (x for name, x in vars(module).items() if name in names)
+    return [x for x in found if callable(x) and not isinstance(x, type | np.ufunc | ModuleType)]
+
+
+def _numpy_module(module: ModuleType) -> None:
+    functions(numpy_rules.function, *(x for x in _public_functions(module) if x not in _TRACED))
+
+
+_TRACED: list[Any] = [np.isscalar, np.iterable]  # they only ask for a class
+for _module in (np, np.linalg, np.lib.stride_tricks, np.emath):
+    _numpy_module(_module)
+functions(numpy_rules.creator, *creation.CREATORS)
+functions(numpy_rules.of_types, np.iscomplexobj, np.isrealobj, np.common_type)
+functions(numpy_rules.errstate, np.errstate)
+functions(pure, np.broadcast, np.ndindex, np.ndenumerate)
+classes(Kind.FIXED, np.broadcast)
+functions(refused, np.memmap, *members(np, _IMPURE - {"errstate"}))
+when_imported("numpy.fft", "numpy.strings", "numpy.polynomial.polynomial")(_numpy_module)
+when_imported(
+    *(f"numpy.polynomial.{x}" for x in "chebyshev legendre hermite hermite_e laguerre".split())
+)(_numpy_module)
+
+
+@when_imported("numpy.polynomial")
+def _polynomials(module: ModuleType) -> None:
+    classes(Kind.LIBRARY, module.Polynomial.__base__, subclasses=True)
+
+
+@when_imported("numpy.ma")
+def _masked(module: ModuleType) -> None:
+    classes(Kind.LIBRARY, module.MaskedArray, subclasses=True)
+    _numpy_module(module)
+
+
+@when_imported("numpy.random")
+def _numpy_random(module: ModuleType) -> None:
+    classes(
+        Kind.RANDOM,
+        *members(module, "Generator RandomState SeedSequence MT19937 Philox PCG64 PCG64DXSM SFC64"),
+    )
+    functions(draws.new_generator, module.default_rng)
+    for name, method in {"seed": "seed", "ranf": "random", "sample": "random"}.items():
+        functions(partial(draws.of_shared, module.random.__self__, method), getattr(module, name))
+
+
+@when_imported("ml_dtypes")
+def _small_dtypes(module: ModuleType) -> None:
+    functions(pure, module.finfo, module.iinfo)
+
+
+# SciPy. Each module's public functions are pure, and so are the methods of these classes.
+
+_SCIPY = {
+    "linalg": "",
+    "special": "",
+    "fft": "",
+    "fftpack": "",
+    "ndimage": "",
+    "integrate": "",
+    "constants": "",
+    "cluster.vq": "",
+    "cluster.hierarchy": "",
+    "spatial.distance": "",
+    "sparse.csgraph": "",
+    "optimize": "",
+    "signal": "lti dlti ShortTimeFFT",
+    "signal.windows": "",
+    "sparse": "sparray spmatrix",
+    "sparse.linalg": "SuperLU",
+    "spatial": "cKDTree Delaunay ConvexHull Voronoi",
+    "spatial.transform": "Rotation Slerp",
+    "stats": "rv_continuous rv_discrete gaussian_kde",
+    "stats.distributions": "rv_frozen",
+    "interpolate": """PPoly BPoly BSpline NdBSpline interp1d UnivariateSpline BivariateSpline
+        RegularGridInterpolator RBFInterpolator LinearNDInterpolator NearestNDInterpolator
+        CloughTocher2DInterpolator BarycentricInterpolator KroghInterpolator""",
+}
+
+
+def _scipy_module(module: ModuleType) -> None:
+    classes(
+        Kind.LIBRARY,
+        *members(module, _SCIPY[module.__name__.removeprefix("scipy.")]),
+        subclasses=True,
+    )
+    functions(
+        numpy_rules.of_scipy, *(x for x in _public_functions(module) if hasattr(x, "__name__"))
+    )
+    if module.__name__ == "scipy.stats":
+        normal = module.multivariate_normal
+        classes(Kind.LIBRARY, *type(normal).__bases__, *type(normal()).__bases__, subclasses=True)
+
+
+when_imported(*(f"scipy.{name}" for name in _SCIPY))(_scipy_module)
+
+# Other libraries: their modules, each with what its classes are and how its functions are handled.
+
+_OTHERS: dict[str, dict[Any, str]] = {
+    "random": {Kind.RANDOM: "Random"},
+    "fractions": {Kind.CONSTANT: "Fraction"},
+    "decimal": {Kind.CONSTANT: "Decimal"},
+    "re": {
+        Kind.FIXED: "Pattern Match",
+        pure: "compile match fullmatch search sub split findall escape",
+    },
+    "statistics": {
+        pure: "mean fmean median variance stdev pvariance pstdev geometric_mean harmonic_mean"
+    },
+    "json": {pure: "dumps loads"},
+    "inspect": {Kind.FIXED: "Signature Parameter", as_it_is: "signature"},
+    "time": {draws.varying: "time time_ns perf_counter perf_counter_ns monotonic process_time"},
+    "logging": {
+        Kind.SINK: "Logger RootLogger",
+        rules.reports: "debug info warning error critical log",
+        pure: "getLogger",
+    },
+    "io": {Kind.SINK: "TextIOWrapper StringIO"},
+    "pandas": {Kind.LIBRARY: "Series DataFrame Index RangeIndex"},
+    "xarray": {Kind.LIBRARY: "DataArray"},
+    "cupy": {Kind.ARRAY: "ndarray"},
+}
+_REPORTING = "debug info warning error critical log write flush".split()
+METHODS[Kind.SINK] = lambda own, *given: (rules.reports if own.__name__ in _REPORTING else refused)(
+    own, *given
+)
+
+
+@when_imported(*_OTHERS)
+def _other_module(module: ModuleType) -> None:
+    for how, names in _OTHERS[module.__name__].items():
+        if isinstance(how, Kind):
+            classes(how, *members(module, names))
+        else:
+            functions(how, *members(module, names))
+
+
+@when_imported("jax")
+def _jax(module: ModuleType) -> None:
+    classes(Kind.ARRAY, module.core.Tracer, module.Array, subclasses=True)
+
+
+@when_imported("jax.numpy", "jax.nn", "jax.random", "jax.scipy.special", "cupy")
+def _pure_module(module: ModuleType) -> None:
+    functions(pure, *_public_functions(module))
+
+
+@when_imported("numba")
+def _numba(module: ModuleType) -> None:
+    instances(
+        numpy_rules.numba_function, module.core.dispatcher.Dispatcher, module.np.ufunc.dufunc.DUFunc
+    )
+    functions(rule(rules.new_range), module.prange)
+    sequences.PARALLEL.append(module.prange)

@@ -1,0 +1,231 @@
+"""How calls of NumPy, SciPy and Numba reach the traced functions, or Python."""
+
+import inspect
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import OpsmithError
+from opsmith.frontend.capture import attributes, calls, draws, natives, outside, structures, trials
+from opsmith.frontend.capture.standins import Held
+from opsmith.frontend.capture.table import Kind, kind_of
+from opsmith.frontend.library_calls import call_library, is_known
+from opsmith.frontend.staging.joins import Unreachable
+from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.value import Value, apply, lift, values_in
+from opsmith.ir import dtypes
+
+_SEEDS = frozenset(("rng", "seed", "random_state"))
+# The methods of a library's objects that change them, or reach the world outside.
+_IMPURE_METHOD = re.compile(
+    r"__(set|del|i(?!ter|nv|n[dt]))\w+|set\w*|resize|insert\w*|update|pop|fill|put|sort|partition|add_\w+|"
+    r"(eliminate|sum)_(zeros|duplicates)|sort_indices|prune|restart|reset|close|load|dump\w*|tofile|"
+    r"plot|hist|info|(hard|soft|unshare|shrink)\w*_mask|to_(?!numpy|list|dict|frame)\w+"
+)
+
+
+def _values(args: Any, kwargs: dict[str, Any]) -> list[Value]:
+    return [x for x in structures.leaves((args, kwargs)) if isinstance(x, Value)]
+
+
+def _as_numpys(result: Any) -> Any:
+    """Beside JAX's arrays, these are NumPy's, which `+=` changes in place."""
+    for x in values_in([result]):
+        if x.place and not x.place.memory.argument:
+            x.place.memory.is_numpys = True
+    return result
+
+
+def function(own: Any, args: Any, kwargs: dict[str, Any], method: str = "") -> Any:
+    trace, whole = current(), getattr(own, method) if method else own
+    args, kwargs = natives.plain_arguments(args, kwargs, keeps_objects=True)
+    values, leaves = _values(args, kwargs), structures.leaves((args, kwargs))
+    has_objects = any(isinstance(x, Held) or kind_of(type(x)) is Kind.LIBRARY for x in leaves)
+    are_sizes = all(x.is_size for x in values) and not trace.procedure
+    trace.gave_length |= are_sizes and bool(values)
+    if (
+        not values
+        or not is_known(own)
+        or (has_objects and trace.procedure)
+        or (are_sizes and trace.fixes_lengths)
+    ):
+        return natives.pure(whole, args, kwargs)
+    result = call_library(own, args, kwargs, method)
+    return _as_numpys(result) if own.__name__.endswith(("_like", "copy")) else result
+
+
+def ufunc(own: np.ufunc, args: Any, kwargs: dict[str, Any], method: str = "") -> Any:
+    if own.ntypes and all("O" in types for types in own.types):  # as `np.frompyfunc` makes
+        return natives.refused(own)
+    return function(own, args, kwargs, method)
+
+
+def ufunc_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = method.__name__
+    if name not in ("__call__", "reduce", "accumulate", "reduceat", "outer", "at"):
+        return natives.pure(method, args, kwargs)
+    return ufunc(args[0], args[1:], kwargs, name.removeprefix("__call__"))
+
+
+def makes_values(things: Any) -> bool:
+    """Whether a new array is traced. If not, NumPy makes it, and fixes any size that it needs."""
+    trace, values = current(), _values(things, {})
+    if trace.elementwise or trace.foreign:
+        return False
+    if trace.procedure or trace.creates_values:
+        return True
+    trace.gave_length |= any(x.is_size for x in values)
+    return any(not (x.is_size and trace.fixes_lengths) for x in values)
+
+
+def creator(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = natives.plain_arguments(args, kwargs, keeps_objects=True)
+    leaves = list(structures.leaves((args, kwargs)))
+    is_numeric = not any(isinstance(x, Held) or kind_of(type(x)) is Kind.LIBRARY for x in leaves)
+    if own in (np.array, np.asarray, np.asanyarray) and not _values(args, kwargs):
+        is_numeric = False  # NumPy knows best what to make of constants, which may be strings
+        if not current().procedure and current().creates_values:
+            return natives.traced_array(natives.pure(own, args, kwargs))
+    if is_numeric and makes_values((args, kwargs)):
+        return _as_numpys(call_library(own, args, kwargs))
+    return natives.pure(own, args, kwargs)
+
+
+def grid(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`np.mgrid[key]` and `np.ogrid[key]`."""
+    own, key = args[0], natives.plain(args[1])
+    return (
+        apply("mgrid", key, own.sparse) if makes_values(key) else natives.pure(method, args, kwargs)
+    )
+
+
+def of_types(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A function that only asks for its arguments' dtypes."""
+
+    def example(x: Any) -> Any:
+        if not isinstance(x, Value):
+            return x
+        zero = x.type.numpy.type(0)
+        return zero.item() if x.weak else np.zeros((1,) * x.ndim, zero.dtype) if x.place else zero
+
+    return natives.pure(
+        own, *structures.with_leaves(natives.plain_arguments(args, kwargs), example)
+    )
+
+
+def _draws(own: Any) -> bool:
+    with suppress(TypeError, ValueError):
+        return own.__name__ == "rvs" or not _SEEDS.isdisjoint(inspect.signature(own).parameters)
+    return False
+
+
+def of_scipy(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One that takes a seed may draw from a generator that we do not see."""
+    is_seeded = any(type(kwargs.get(name)) is int for name in _SEEDS)
+    return (
+        draws.varying(own, args, kwargs)
+        if _draws(own) and not is_seeded
+        else function(own, args, kwargs)
+    )
+
+
+def object_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Of a library's object."""
+    if _IMPURE_METHOD.fullmatch(method.__name__) or kwargs.get("inplace"):
+        return natives.refused(method)
+    return of_scipy(method, args, kwargs)
+
+
+def array_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Of an array that is not traced. With traced arguments, it becomes so."""
+    if method.__name__ in ("dump", "tofile", "setflags", "resize"):
+        return natives.refused(method)
+    args, kwargs = natives.plain_arguments(args, kwargs)
+    values = _values(args, kwargs)
+    if isinstance(args[0], Value) or not all(x.is_size for x in values):
+        current().wants_values = True
+        own = (
+            args[0]
+            if isinstance(args[0], Value)
+            else natives.traced_array(args[0], is_constant=True)
+        )
+        return calls.call(attributes.method(own, method.__name__), *args[1:], **kwargs)
+    return natives.run(method, *natives.fixed((args, kwargs)))
+
+
+def errstate(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if current().is_exact and not set(kwargs.values()) <= {"ignore", "warn"}:
+        raise refusal("a kernel does not report floating-point errors")
+    return natives.pure(own, args, kwargs)
+
+
+def vectorized(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An `np.vectorize` object. Its function is traced for the dtypes, and Python runs it."""
+    trace = current()
+    pyfunc, otypes, signature = (
+        attributes.attribute(own, x) for x in ("pyfunc", "otypes", "signature")
+    )
+    args, kwargs = natives.plain_arguments(args, kwargs)
+    if kwargs or signature is not None or natives.opened(attributes.attribute(own, "excluded")):
+        raise refusal("np.vectorize is only compiled for plain positional arguments")
+    if not trace.procedure or trace.elementwise:
+        mediated = np.vectorize(natives.Callback(pyfunc), natives.plain(otypes))
+        return natives.run(mediated, natives.fixed(args), {})
+    if not trace.reads.path_of(pyfunc):
+        raise refusal("np.vectorize needs a function that is defined outside the compiled one")
+    types = natives.plain(otypes)
+    with trace.procedure.scratch(), suppress(*[OpsmithError, Unreachable] * bool(types)):
+        elements = [trace.procedure.any_number(lift(x).type) for x in args]
+        found = calls.call(pyfunc, *elements)
+        types = types or [lift(x).dtype for x in (found if isinstance(found, tuple) else [found])]
+    cache = natives.plain(attributes.attribute(own, "cache"))
+
+    def run(function: Any, *arrays: Any) -> Any:
+        return np.vectorize(function, given, cache=cache)(*arrays)
+
+    def example(function: Any, *arrays: Any) -> Any:
+        results = [np.zeros(np.broadcast(*arrays).shape, dtype) for dtype in types]
+        return tuple(results) if len(results) > 1 else results[0]
+
+    given, run.__name__ = natives.plain(otypes), natives.name_of(pyfunc)
+    return outside.later(
+        run, (pyfunc, *args), {}, trials.tried(example, run.__name__, (None, *args), {})
+    )
+
+
+def _as_numba(name: str, a: Any, b: Any) -> tuple[Any, Any]:
+    """Numba gives a Python number 64 bits, and widens an integer before any arithmetic."""
+    if not any(isinstance(x, Value) and not x.weak for x in (a, b)):
+        return a, b
+    if not all(isinstance(x, Value | int | float | complex | np.generic) for x in (a, b)):
+        return a, b
+    values = [lift(a), lift(b)]
+    if all(x.type.kind == "b" for x in values) and name in ("and", "or", "xor"):
+        return a, b
+    if name == "pow" and values[0].type.kind in "fc" and values[1].type.is_integer:
+        return a, b
+    is_scalar = not any(x.ndim for x in values)
+    is_unsigned = all(x.type.kind == "u" for x in values)
+
+    def typed(x: Value) -> Any:
+        if is_scalar and all(y.type.kind in "biu" for y in values):
+            return apply("astype", x, dtypes.UINT64 if is_unsigned else dtypes.INT64)
+        return Value(x.node) if x.weak else x
+
+    if is_scalar and name in ("truediv", "floordiv", "mod"):
+        current().check((values[1] == 0).node, ZeroDivisionError, located("division by zero"))
+    return typed(values[0]), typed(values[1])
+
+
+def numba_function(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What Numba has decorated keeps Numba's types."""
+    trace = current()
+    trace.reads.pin(own)
+    inner = trace.reads.adopt(getattr(own, "_dispatcher", own).py_func, own.__name__)
+    before, trace.typing = trace.typing, _as_numba
+    try:
+        return calls.call(inner, *args, **kwargs)
+    finally:
+        trace.typing = before

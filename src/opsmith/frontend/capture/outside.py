@@ -1,0 +1,224 @@
+"""Calls that a procedure leaves to Python, which makes them as often as without opsmith."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import RangeError, error_like
+from opsmith.frontend import frames
+from opsmith.frontend.capture import natives, passing, structures, trials
+from opsmith.frontend.capture.reads import dtype_of
+from opsmith.frontend.capture.standins import Held
+from opsmith.frontend.capture.table import kind_of
+from opsmith.frontend.functions import FUNCTIONS
+from opsmith.frontend.staging.ranges import LARGEST
+from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.value import Value
+from opsmith.ir import sizes
+from opsmith.ir.layouts import Layout
+from opsmith.ir.procedure import Buffer, Call, Variable
+from opsmith.ir.sizes import Symbol
+
+_NUMBERS = {int: np.int64, float: np.float64, complex: np.complex128, bool: np.bool_}
+
+
+class Method:
+    """Calls a method by its name."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(owner, self.__name__)(*args, **kwargs)
+
+
+def _is_operand(x: Any) -> bool:
+    if type(x) in _NUMBERS:
+        return True
+    return (type(x) is np.ndarray or isinstance(x, np.generic)) and dtype_of(x) is not None
+
+
+def _is_fixed(x: Any) -> bool:
+    return x is None or isinstance(x, type | np.dtype)
+
+
+def _outline(x: Any) -> structures.Outline | None:
+    return structures.outline(x) if isinstance(x, tuple | list | dict) else None
+
+
+def _kind(x: Any, found: list[Any]) -> Any:
+    """All that the compiled code assumes of a result. This adds its parts to `found`."""
+    if type(x) is np.ndarray:
+        found.append(x)
+        return x.dtype, x.ndim
+    if like := type(x) not in _NUMBERS and _outline(x):
+        return like, [_kind(part, found) for part in structures.parts(x)]
+    if _is_fixed(x):
+        return repr(x)
+    found.append(x)
+    return type(x)
+
+
+def _described(kind: Any) -> str:
+    if isinstance(kind, tuple) and isinstance(kind[1], list):
+        return f"({', '.join(map(_described, kind[1]))})"
+    if isinstance(kind, tuple):
+        return f"a {kind[0]} array of {kind[1]} dimension(s)"
+    return str(getattr(kind, "__name__", kind))
+
+
+class _Runner:
+    """What the compiled code calls. It gives an array for each result that is an operand."""
+
+    def __init__(self, function: Any, passed: passing.Passed, trial: trials.Trial | None) -> None:
+        self._function, self._build, self._place = (
+            function,
+            passed.build,
+            located(natives.name_of(function)),
+        )
+        self._kind, self._views = trial and _kind(trial.result, []), bool(trial and trial.views)
+        self.slots: list[int | None] = []  # for each part of the result, where it is held
+
+    def __call__(self, operands: list[Any], context: passing.Context) -> list[Any]:
+        args, kwargs = self._build(operands, context)
+        result, found = self._function(*args, **kwargs), list[Any]()
+        if self._kind is None:
+            return []
+        if (kind := _kind(result, found)) != self._kind:
+            given, wanted = _described(kind), _described(self._kind)
+            raise error_like(
+                TypeError,
+                f"{self._place} gave {given:.200} this time, but is compiled for {wanted:.200}",
+            )
+        arrays = []
+        for x, slot in zip(found, self.slots, strict=True):
+            if slot is not None:
+                context.held[slot] = x
+            else:
+                arrays.append(
+                    self._array(x, operands) if type(x) is np.ndarray else self._number(x)
+                )
+        return arrays
+
+    def _number(self, x: Any) -> Any:
+        try:
+            return np.array(x, _NUMBERS.get(type(x)))
+        except OverflowError:
+            raise RangeError(f"{self._place} gave an integer of over 64 bits") from None
+
+    def _array(self, x: Any, operands: list[Any]) -> Any:
+        if self._views:
+            return x
+        arrays = [own for own in operands if type(own) is np.ndarray]
+        if any(x is own or (x.base is not None and np.may_share_memory(x, own)) for own in arrays):
+            raise error_like(
+                TypeError, f"{self._place} gave a view this time, but is compiled for a new array"
+            )
+        return x if x.flags.carray else np.array(x, order="C")
+
+
+def _result(x: Any, call: Call, runner: _Runner, sources: list[Buffer] | None) -> Any:
+    """What the body gets for a trial's result."""
+    trace, recorder = current(), current().staged()
+    if like := _outline(x):
+        return structures.build(
+            like, [_result(part, call, runner, sources) for part in structures.parts(x)]
+        )
+    if _is_fixed(x):
+        return x
+    runner.slots.append(None if _is_operand(x) else len(recorder.held))
+    if not _is_operand(x):
+        recorder.held.append(held := Held(len(recorder.held), x))
+        return held
+    dtype = dtype_of(_NUMBERS[type(x)](0) if type(x) in _NUMBERS else x)
+    if not isinstance(x, np.ndarray):
+        call.results.append(node := trace.emit(Variable(), (), dtype))
+        return Value(node, weak=not isinstance(x, np.generic))
+    buffer = Buffer.dense(shape := tuple(Symbol("n", 0, LARGEST).size for _ in x.shape), dtype)
+    if sources is not None:
+        strides = tuple(Symbol("s").size for _ in shape)
+        buffer = Buffer(Layout(buffer.layout.address, shape, strides, dtype), sources=sources)
+    call.results.append(buffer)
+    recorder.guesses |= sizes.bind(shape, x.shape)
+    return recorder.over(buffer, x.flags.c_contiguous and sources is None)
+
+
+def later(
+    function: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    trial: trials.Trial | None,
+    raises: bool = False,
+) -> Any:
+    """Without a trial, its result is not used."""
+    trace, name = current(), natives.name_of(function)
+    if not trace.procedure:
+        raise refusal(f"{name} cannot be used here")
+    recorder, passed = (
+        trace.procedure,
+        passing.Passed((args, kwargs), is_for_pure=trial is not None),
+    )
+    recorder.refuse_in_try()
+    for x in passed.values:
+        if x.place and trial and (trial.writes or trial.views):
+            x.place.memory.refuse_if_constant(trial.writes)
+            x.place.memory.outdate_others()
+    operands, runner = passed.operands(), _Runner(function, passed, trial)
+    writes = bool(trial and trial.writes)
+    call = recorder.add(Call(runner, name, frames.user_location(), operands, [], writes, raises))
+    recorder.written()
+    if not trial:
+        return None
+    sources = [x[0] for x in operands if isinstance(x, tuple)] if trial.views else None
+    return trace.effects.born(_result(trial.result, call, runner, sources))
+
+
+def pure(
+    function: Any, args: Any, kwargs: dict[str, Any], stand_in: Callable[..., Any] | None = None
+) -> Any:
+    """The trial is of the function itself, or of a pure `stand_in` that has the same results."""
+    name = natives.name_of(function)
+    for x in structures.leaves((args, kwargs)):
+        if isinstance(x, natives.Callback) or (hasattr(x, "__next__") and not isinstance(x, Value)):
+            raise refusal(f"{name} has no rule here, and cannot be given a function or an iterator")
+    if not current().procedure:
+        raise refusal(f"{name} cannot be used here")
+    return later(function, args, kwargs, trials.tried(stand_in or function, name, args, kwargs))
+
+
+FUNCTIONS["call_outside"] = pure
+
+
+def effect(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Python may keep its arguments, so the body must leave its own objects among them alone."""
+    later(function, args, kwargs, None)
+    if function is not print:
+        current().effects.seal(tuple(args))
+
+
+def _raise(error: BaseException) -> None:
+    raise error
+
+
+def fail(error: Exception) -> None:
+    """Ends the path at hand. An error that has values in it is built as the function runs."""
+    if not passing.Passed(error).is_constant:
+        later(_raise, (error,), {}, None, raises=True)
+    current().staged().fail(1, error)
+
+
+def member(held: Held, name: str) -> Any:
+    if kind_of(held.stands_for) is None:
+        held.concrete()
+    own = getattr(held.stands_for, name, None)
+    if callable(own) and hasattr(own, "__get__"):
+        return MethodType(own, held)
+    return (
+        pure(getattr, (held, name), {})
+        if hasattr(held.example, name)
+        else frames.on_behalf(getattr, held.example, name)
+    )

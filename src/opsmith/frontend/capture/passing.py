@@ -1,0 +1,182 @@
+"""Structures of traced values, as they pass from a compiled function to Python."""
+
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from opsmith.frontend import callers
+from opsmith.frontend.capture import natives, structures, text
+from opsmith.frontend.capture.guards import Path
+from opsmith.frontend.capture.standins import Held, Range, StandIn
+from opsmith.frontend.capture.table import Kind, is_listed, kind_of
+from opsmith.frontend.conversion import refuse_wide
+from opsmith.frontend.memory import Place
+from opsmith.frontend.registry import METHODS
+from opsmith.frontend.staging.ranges import LARGEST
+from opsmith.frontend.staging.unions import Either
+from opsmith.frontend.trace import current, refusal
+from opsmith.frontend.value import Extreme, Value, from_dim, handed_over, lift
+from opsmith.ir.graph import Node
+from opsmith.ir.procedure import Part
+from opsmith.ir.structural import Reshape, Slice, View
+
+
+class Context(NamedTuple):
+    """What one call's Python parts share."""
+
+    objects: Sequence[Any] = ()  # the captured ones that they use
+    held: Any = None  # a dict of the objects that they have made, by slot
+    convert: Callable[[Any], Any] | None = None  # makes the caller's tensor of NumPy's array
+
+
+Builder = Callable[[list[Any], Context], Any]
+_SHARED = (Kind.CONSTANT, Kind.FIXED, Kind.OURS)
+
+
+class Passed:
+    """`build` makes the structure anew, from the contents of its `values`. For a pure function,
+    arrays stay NumPy's, and a captured container is the copy that the body has read."""
+
+    def __init__(self, structure: Any, is_for_pure: bool = False) -> None:
+        self.values: list[Value] = []
+        self.outline: list[Any] = []  # equal for two that build the same
+        self.is_constant = True
+        self._is_for_pure = is_for_pure
+        self._builders: dict[int, tuple[Any, Builder]] = {}
+        self._twice: set[int] = set()
+        self.build = self._builder(structure)
+        if self._twice:  # the last operand then keeps what has been built
+            build = self.build
+            self.build = lambda operands, context: build([*operands, {}], context)
+
+    def operands(self) -> list[Node | Part]:
+        """For a statement of a procedure."""
+        held = (x if x.place or not x.ndim else handed_over(x) for x in self.values)
+        return [current().staged().part(x.place) if x.place else x.node for x in held]
+
+    def _builder(self, thing: Any) -> Builder:
+        if type(thing) is int and abs(thing) <= LARGEST and not current().procedure:
+            thing = lift(thing)  # another trace of the graph may have a size in its place
+        if id(thing) in self._builders:
+            self._twice.update([id(thing)] * (not isinstance(thing, Value | tuple | str | int)))
+            self.outline.append(list(self._builders).index(id(thing)))
+        else:
+            self._builders[id(thing)] = thing, self._new_builder(thing)
+        return self._builders[id(thing)][1]
+
+    def _value(self, x: Value) -> Builder:
+        self.is_constant = False
+        if isinstance(x, Either):
+            flag, first, second = map(self._builder, (Value(x.is_first, weak=True), *x.options))
+            return lambda *given: (first if flag(*given) else second)(*given)
+        if x.place and not current().procedure and (view := self._view(x.place)):
+            return view
+        if x.weak and x.type.is_integer:
+            refuse_wide(x)
+        index, converts = len(self.values), not self._is_for_pure
+        self.values.append(x if type(x) is Value else Value(x.node, x.weak).at(x.place, x.seen))
+        self.outline.append((Value, x.weak))
+        if x.weak:
+            return lambda operands, _: operands[index].item()
+        return lambda operands, context: (
+            context.convert(operands[index]) if context.convert and converts else operands[index]
+        )
+
+    def _view(self, place: Place) -> Builder | None:
+        """A graph's results are new, so the caller's framework takes a view of its own array."""
+        path, name = current().reads.owner(place.memory), current().ambient.framework
+        if not path or (place.steps and name != "torch"):
+            return None
+        if not all(
+            isinstance(x, View | Reshape) or (isinstance(x, Slice) and min(x.steps, default=1) > 0)
+            for x in place.steps
+        ):
+            return None
+        kinds = [(x.name, getattr(x, "steps", getattr(x, "sources", ()))) for x in place.steps]
+        dims = [
+            [list(map(from_dim, getattr(x, k, ()))) for k in ("shape", "starts")]
+            for x in place.steps
+        ]
+        whole, sizes = self._captured(path), self._builder(dims)
+        self.outline.append(kinds)
+        if not kinds:
+            return whole
+        return lambda *given: METHODS[name].viewed(
+            whole(*given), list(zip(kinds, sizes(*given), strict=True))
+        )
+
+    def _new_builder(self, thing: Any) -> Builder:
+        trace, kind = current(), kind_of(type(thing))
+        if isinstance(thing, Extreme):
+            return self._builder(thing.pair())
+        if isinstance(thing, Value):
+            return self._value(thing)
+        if isinstance(thing, StandIn):
+            return self._stand_in(thing)
+        if isinstance(thing, callers.SharedDType):
+            return self._builder(thing.theirs)
+        path = trace.reads.path_of(thing)
+        if path and not (self._is_for_pure and natives.is_container(thing)):
+            return self._captured(path)
+        if kind is Kind.ARRAY and (value := natives.traced_array(thing)) is not thing:
+            return self._builder(value)
+        is_fixed = kind in _SHARED or is_listed(thing) or isinstance(thing, type)
+        if is_fixed or (self._is_for_pure and kind in (Kind.ARRAY, Kind.LIBRARY)):
+            self.outline.append(thing if is_fixed else id(thing))
+            return lambda *_: thing
+        like = (
+            None
+            if isinstance(thing, FunctionType | MethodType | Iterator)
+            else structures.outline(thing)
+        )
+        if like is None or kind not in (None, Kind.CONTAINER):
+            what = "function" if callable(thing) else type(thing).__name__
+            raise refusal(
+                f"Python can be handed arrays, numbers and structures of them, not a {what}"
+            )
+        return self._structure(thing, like)
+
+    def _structure(self, thing: Any, like: structures.Outline) -> Builder:
+        if isinstance(like.setting, FunctionType):
+            self._builder(like.setting)  # which refuses one of the body's own
+        parts, key, twice = (
+            list(map(self._builder, structures.parts(thing))),
+            id(thing),
+            self._twice,
+        )
+        self.outline.append((like, len(parts)))
+
+        def build(operands: list[Any], context: Context) -> Any:
+            built = [part(operands, context) for part in parts]
+            own = tuple(built) if like.cls is tuple else structures.build(like, built)
+            return operands[-1].setdefault(key, own) if key in twice else own
+
+        return build
+
+    def _captured(self, path: Path) -> Builder:
+        self.outline.append(path)
+        if not path.parent:
+            return lambda *_: path.key
+        self.is_constant, objects = False, current().reads.objects
+        index = objects.setdefault(path, len(objects))
+        return lambda _, context: context.objects[index]
+
+    def _stand_in(self, thing: StandIn) -> Builder:
+        self.is_constant = False
+        if isinstance(thing, Held):
+            slot = thing.slot
+            return lambda _, context: context.held[slot]
+        if not isinstance(thing, text.Text | Range):
+            raise refusal(f"Python cannot be handed this {thing.stands_for.__name__}")
+        call = (
+            (range, thing.bounds, {})
+            if isinstance(thing, Range)
+            else (thing.function, thing.args, thing.kwargs)
+        )
+        function, arguments = call[0], self._builder(call[1:])
+
+        def build(operands: list[Any], context: Context) -> Any:
+            args, kwargs = arguments(operands, context)
+            return function(*args, **kwargs)
+
+        return build

@@ -1,0 +1,267 @@
+"""The hooks for operators, truth, identity, `with` and `match`."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import NeedsProcedure, eager
+from opsmith.frontend import callers, frames
+from opsmith.frontend.capture import attributes, calls, members, natives, text
+from opsmith.frontend.capture.guards import ABSENT, Test
+from opsmith.frontend.capture.standins import Held, StandIn
+from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
+from opsmith.frontend.functions import FUNCTIONS
+from opsmith.frontend.staging import control
+from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.value import Extreme, Value, lift
+
+# In the order of the bytecode's arguments.
+BINARY = "add and floordiv lshift matmul mul mod or pow rshift sub truediv xor".split()
+COMPARISONS = "lt le eq ne gt ge".split()
+_MIRRORS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+_OPERANDS = (Kind.CONSTANT, Kind.ARRAY, Kind.LIBRARY)  # whose operators are pure
+_SELF_MATCHING = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
+
+
+def special(thing: Any, name: str, *args: Any) -> Any:
+    """The result of one of its class's special methods, or ABSENT if it has none."""
+    cls = type(thing)
+    if (member := attributes.class_member(cls, name)) is ABSENT or member is None:
+        return ABSENT
+    return calls.call(attributes.bound(member, thing, cls, name), *args)
+
+
+def overrides(thing: Any, name: str) -> bool:
+    """Whether Python code that must be traced gives this special method."""
+    cls = type(thing)
+    if cls in SIMPLE or isinstance(thing, Value | StandIn) or kind_of(cls):
+        return False
+    member = attributes.class_member(cls, name)
+    return (
+        member is not ABSENT
+        and member is not None
+        and not isinstance(member, attributes.NATIVE_METHODS)
+    )
+
+
+def truth(thing: Any) -> bool:
+    if type(thing) in SIMPLE or isinstance(thing, Value):
+        return frames.on_behalf(bool, thing)  # type: ignore[no-any-return]
+    if isinstance(thing, StandIn):
+        return truth(thing.concrete())
+    for name in ("__bool__", "__len__"):
+        if (found := special(thing, name)) is not ABSENT:
+            return truth(found)
+    return True
+
+
+def negated(thing: Any) -> Any:
+    return control.negated(thing)
+
+
+def unary(name: str, thing: Any) -> Any:
+    if overrides(thing, f"__{name}__"):
+        return special(thing, f"__{name}__")
+    return _natively(getattr(operator, f"__{name}__"), thing)
+
+
+def _natively(function: Any, *operands: Any) -> Any:
+    operands = natives.plain_arguments(operands, {}, keeps_objects=True)[0]
+    is_theirs = any(isinstance(x, Held) or kind_of(type(x)) is Kind.LIBRARY for x in operands)
+    if is_theirs and current().procedure:
+        return natives.pure(function, operands, {})
+    return natives.run(function, operands, {}, may_write=False)
+
+
+def _defers(a: Any, b: Any) -> bool:
+    """Whether `a`, which overrides nothing, leaves an operator to the object `b`."""
+    is_array = (isinstance(a, Value) and a.ndim) or isinstance(a, np.ndarray)
+    if not is_array or callers.framework() != "numpy":
+        return True
+    return attributes.class_member(type(b), "__array_ufunc__") is None
+
+
+def _by_methods(a: Any, name: str, b: Any, mirror: str) -> Any:
+    """NotImplemented leaves it to the built-in classes."""
+    turns = [(a, name, b)] * overrides(a, name)
+    if overrides(b, mirror) and (turns or _defers(a, b)):
+        is_first = type(b) is not type(a) and isinstance(b, type(a))
+        turns.insert(0 if is_first else 1, (b, mirror, a))
+    for own, method, other in turns:
+        if (found := special(own, method, other)) is not NotImplemented:
+            return found
+    return NotImplemented
+
+
+def binary(name: str, a: Any, b: Any) -> Any:
+    trace = current()
+    trace.budget.spend()
+    function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    if name in ("add", "mod") and text.is_text(a) and (name == "mod" or text.is_text(b)):
+        return text.formatting(function, (a, b), {})
+    a, b = trace.typing(name, a, b)
+    if type(a) in SIMPLE and type(b) in SIMPLE:
+        return frames.on_behalf(function, a, b)
+    if (found := _by_methods(a, f"__{name}__", b, f"__r{name}__")) is not NotImplemented:
+        return found
+    sides = natives.is_container(a), natives.is_container(b)
+    is_count = any(isinstance(x, int) or (isinstance(x, Value) and x.weak) for x in (a, b))
+    if all(sides) or (any(sides) and is_count):  # their items are only moved
+        own = (natives.opened(x) if side else x for x, side in zip((a, b), sides, strict=True))
+        return natives.as_it_is(function, tuple(own), {})
+    return _natively(function, a, b)
+
+
+def update(name: str, a: Any, b: Any) -> Any:
+    """`a += b` and its like."""
+    function, kind = getattr(operator, f"__i{name}__"), kind_of(type(a))
+    if isinstance(a, Value) and (a.ndim or a.place) and not overrides(b, f"__r{name}__"):
+        return natives.run(function, (a, natives.plain(current().typing(name, a, b)[1])), {})
+    if kind is Kind.ARRAY:
+        return natives.run(function, (natives.plain(a), natives.plain(b)), {})
+    if not (type(a) in SIMPLE or isinstance(a, Value | StandIn) or kind is Kind.CONSTANT):
+        if (found := special(a, f"__i{name}__", b)) is not ABSENT and found is not NotImplemented:
+            return found
+    found = binary(name, a, b)
+    return (
+        FUNCTIONS["updated_by"](a, found)
+        if isinstance(a, Value) and isinstance(found, Value)
+        else found
+    )
+
+
+def _has_identity_only(thing: Any) -> bool:
+    """Once any `__eq__` of the user's has declined."""
+    cls: Any = type(thing)
+    if isinstance(thing, Value | StandIn | int | float | str) or natives.is_container(thing):
+        return False
+    return (
+        cls.__eq__ is object.__eq__
+        or overrides(thing, "__eq__")
+        or (callable(thing) and not kind_of(cls))
+    )
+
+
+def compare(name: str, a: Any, b: Any) -> Any:
+    function = getattr(operator, name)
+    if type(a) in SIMPLE and type(b) in SIMPLE:
+        return frames.on_behalf(function, a, b)
+    if (found := _by_methods(a, f"__{name}__", b, f"__{_MIRRORS[name]}__")) is not NotImplemented:
+        return found
+    if name == "ne" and (overrides(a, "__eq__") or overrides(b, "__eq__")):
+        return negated(compare("eq", a, b))
+    if any(isinstance(a, cls) and isinstance(b, cls) for cls in (tuple, list)):
+        return _compare_items(name, natives.opened(a), natives.opened(b))
+    if name in ("eq", "ne") and type(a) is type(b) is MethodType:
+        pairs = ([attributes.field(x, name) for name in ("__func__", "__self__")] for x in (a, b))
+        return all(map(identical, *pairs)) == (name == "eq")
+    takes_any = any(
+        isinstance(x, np.dtype | np.ndarray | callers.SharedDType) or getattr(x, "ndim", 0)
+        for x in (a, b)
+        if not _has_identity_only(x)
+    )
+    if name in ("eq", "ne") and any(map(_has_identity_only, (a, b))) and not takes_any:
+        return identical(a, b) if name == "eq" else negated(identical(a, b))
+    return _natively(function, a, b)
+
+
+def same_item(a: Any, b: Any) -> Any:
+    """As a container compares them. Two numbers that are only known later count as two objects."""
+    return (a is b and not isinstance(a, Value)) or control.truth(compare("eq", a, b))
+
+
+def _compare_items(name: str, a: Sequence[Any], b: Sequence[Any], start: int = 0) -> Any:
+    if name in ("eq", "ne") and len(a) != len(b):
+        return name == "ne"
+    for k in range(start, min(len(a), len(b))):
+        if (is_same := same_item(a[k], b[k])) is not True:
+            differ = (
+                (lambda: name == "ne")
+                if name in ("eq", "ne")
+                else lambda k=k: compare(name, a[k], b[k])
+            )
+            return control.branch(is_same, partial(_compare_items, name, a, b, k + 1), differ)
+    return getattr(operator, name)(len(a), len(b))
+
+
+def _is_identical_number(x: Value, other: Any) -> Any:
+    """Python keeps one object for each bool and each small integer."""
+    if x.has_two_types:
+        return FUNCTIONS["for_each_type"](lambda x: _is_identical_number(x, other), [x])
+    cls = members.class_of(x)
+    if cls is not members.class_of(other) or cls not in (bool, np.bool_, int):
+        return False
+    return control.truth(lift(x) == other)
+
+
+def identical(a: Any, b: Any) -> Any:
+    if a is b or a is None or b is None:
+        return a is b
+    reads = current().reads
+    for x, other in ((a, b), (b, a)):
+        if isinstance(x, callers.SharedDType):
+            return x.is_one_with(other)
+        if isinstance(x, Value) and not (x.ndim or x.place):
+            return _is_identical_number(x, other)
+    if isinstance(a, Value) and isinstance(b, Value) and (a.type, a.ndim) == (b.type, b.ndim):
+        for memory in (x.place.memory for x in (a, b) if x.place):
+            if memory.is_choice or (memory.buffer and memory.buffer.sources is not None):
+                raise NeedsProcedure(
+                    located("which array this is depends on the path that is taken")
+                )
+    first, second = reads.origin(a), reads.origin(b)
+    if not (first and second and members.class_of(a) is members.class_of(b)):
+        return False
+    if isinstance(a, Value) or isinstance(b, Value):
+        return reads.are_one(first, second)
+    if first != second and (first.parent or second.parent):
+        reads.guard(
+            *((first, Test.NO_ALIAS, second) if first.parent else (second, Test.NO_ALIAS, first))
+        )
+    return first == second
+
+
+class Managed:
+    """Stands round the object of a `with`."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> Any:
+        if (found := special(self._manager, "__enter__")) is ABSENT:
+            raise refusal(
+                f"a {members.class_of(self._manager).__name__} cannot be used in a `with`"
+            )
+        return found
+
+    def __exit__(self, *error: Any) -> bool:
+        """Our own signals, such as a `return` in the block, are no errors to the manager."""
+        is_error = isinstance(error[1], Exception)
+        found = special(self._manager, "__exit__", *(error if is_error else [None] * 3))
+        return is_error and truth(found)
+
+
+def subject(thing: Any) -> Any:
+    """For a pattern of a sequence or a mapping, which Python matches without our hooks."""
+    if overrides(thing, "__getitem__") or overrides(thing, "get"):
+        raise refusal(f"`match` cannot take a {type(thing).__name__} apart here; use `if`")
+    if isinstance(thing, Extreme):
+        return tuple(thing)
+    return natives.opened(thing) if natives.is_container(thing) else thing
+
+
+def match_class(count: int, thing: Any, cls: Any, names: tuple[str, ...]) -> tuple[Any, ...] | None:
+    """The attributes that a class's pattern goes on to match, or None."""
+    if not truth(calls.call(isinstance, thing, cls)):
+        return None
+    positional = attributes.class_member(cls, "__match_args__") if count else ()
+    is_whole = positional is ABSENT and issubclass(cls, _SELF_MATCHING)
+    positional = () if positional is ABSENT else positional
+    if count > len(positional) + is_whole:
+        raise eager(TypeError, located(f"{cls.__name__}() takes fewer positional patterns"))
+    found = [calls.call(getattr, thing, name, ABSENT) for name in (*positional[:count], *names)]
+    return None if any(x is ABSENT for x in found) else (*[thing] * is_whole, *found)

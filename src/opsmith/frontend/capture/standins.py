@@ -1,0 +1,96 @@
+"""What a body holds in place of an object that is only known when the function runs."""
+
+import operator
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import NeedsProcedure
+from opsmith.frontend.primitive_calls import where
+from opsmith.frontend.trace import Frozen, current, located
+from opsmith.frontend.value import Value, apply, as_dim, from_dim, handed_over, lift
+from opsmith.ir import sizes
+
+
+class StandIn(Frozen, ABC):
+    """The hooks answer for it. Where they have no rule, they take `concrete()`."""
+
+    stands_for: type
+
+    @abstractmethod
+    def concrete(self) -> Any: ...
+
+
+class Range(StandIn):
+    """A `range` with traced bounds."""
+
+    stands_for = range
+
+    def __init__(self, *bounds: Any) -> None:
+        self.bounds = bounds
+        self.start, self.stop, self.step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+
+    def concrete(self) -> range:
+        return range(*map(operator.index, self.bounds))
+
+    def has(self, item: Value) -> Value:
+        """Whether a loop that has stepped to it goes on."""
+        before, after = item < self.stop, item > self.stop
+        if not isinstance(self.step, Value):
+            return before if self.step > 0 else after
+        current().check((self.step == 0).node, ValueError, located("a range's step cannot be zero"))
+        return where(self.step > 0, before, after)
+
+
+class Held(StandIn):
+    """An object that a procedure gets from a call of Python, such as a generator of random numbers.
+    It is kept in a slot of the call. Trials use the `example`."""
+
+    def __init__(self, slot: int, example: Any) -> None:
+        self.slot, self.example, self.stands_for = slot, example, type(example)
+
+    def concrete(self) -> Any:
+        what = f"this {self.stands_for.__name__} is only made when the function runs"
+        raise NeedsProcedure(located(f"{what}, so it can only be passed on, or its methods called"))
+
+
+class Flat(StandIn):
+    """`x.flat`. It reaches an element where it lies, whatever the array's order in memory."""
+
+    stands_for = np.flatiter
+
+    def __init__(self, array: Value) -> None:
+        self.array = array
+
+    def concrete(self) -> Any:
+        return apply("flatten", self.array)
+
+    def _index(self, key: Any) -> tuple[Any, ...]:
+        shape, trace = self.array.node.shape, current()
+        count = from_dim(sizes.product(shape))
+        positions = apply("arange", count)
+        if trace.procedure and isinstance(key, int | Value) and lift(key).is_scalar_index:
+            found = trace.procedure.index(lift(key), as_dim(count), 0)
+            flat = from_dim(found) if found is not None else key + count * (key < 0)
+        else:
+            flat = positions[key]
+        index = []
+        for size in map(from_dim, shape[:0:-1]):
+            flat, rest = apply("divmod", flat, apply("maximum", size, 1))
+            index.append(rest)
+        return flat, *reversed(index)
+
+    def _view(self) -> Value | None:
+        is_dense = self.array.ndim < 2 or self.array.placed().gaps(True) == 0
+        return apply("reshape", self.array, -1) if is_dense else None
+
+    def __getitem__(self, key: Any) -> Any:
+        view = self._view()
+        found = self.array[self._index(key)] if view is None else view[key]
+        return handed_over(Value(found.node))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        view = self._view()
+        target, key = (self.array, self._index(key)) if view is None else (view, key)
+        target[key] = apply("ravel", value) if lift(value).ndim > 1 else value

@@ -1,0 +1,97 @@
+"""Looks callables and classes up in the table that `known.py` fills. Both go by identity."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from types import ModuleType
+from typing import Any
+
+from opsmith.frontend.registry import is_loaded
+from opsmith.frontend.value import Value
+
+# Gives the result of a call in a body. A method comes unbound, with its object first.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Kind(Enum):
+    """What the instances of a class are. One that has no kind is an object, whose attributes are
+    read one by one and whose methods are traced."""
+
+    CONSTANT = auto()  # immutable, and guarded by its value
+    FIXED = auto()  # immutable, and guarded by its identity
+    CONTAINER = auto()
+    ARRAY = auto()
+    LIBRARY = auto()  # a numerical library's object, such as a sparse matrix, with pure methods
+    RANDOM = auto()  # a source of random numbers
+    MODE = auto()  # a context manager, whose setting holds while the body is traced
+    SINK = auto()  # a logger or a stream
+    OURS = auto()
+
+
+SIMPLE = frozenset((int, float, complex, bool, str, bytes, range, type(None), type(...), Value))
+_callables: dict[int, tuple[Any, Handler]] = {}
+_instances: dict[type, Handler] = {}
+_kinds: dict[type, Kind] = {}
+_families: dict[type, Kind] = {}
+_loaders: dict[str, list[Callable[[ModuleType], None]]] = {}
+_loading = threading.RLock()
+METHODS: dict[Any, Handler] = {}  # by a Kind, a built-in class, or such a class and a name
+
+
+def functions(handler: Handler, *things: Any) -> None:
+    """A later entry takes the place of an earlier one."""
+    _callables.update((id(thing), (thing, handler)) for thing in things)
+
+
+def members(owner: Any, names: str | Iterable[str]) -> list[Any]:
+    """Those that this version of it has."""
+    listed = names.split() if isinstance(names, str) else names
+    return [getattr(owner, name) for name in listed if hasattr(owner, name)]
+
+
+def instances(handler: Handler, *classes: type) -> None:
+    """For calls of their instances, and of their subclasses'."""
+    _instances.update(dict.fromkeys(classes, handler))
+
+
+def classes(kind: Kind, *listed: type, subclasses: bool = False) -> None:
+    (_families if subclasses else _kinds).update(dict.fromkeys(listed, kind))
+
+
+def when_imported(*names: str) -> Callable[[Callable[[ModuleType], None]], None]:
+    """A library's entries wait until somebody else has imported it."""
+
+    def add(loader: Callable[[ModuleType], None]) -> None:
+        for name in names:
+            _loaders.setdefault(name, []).append(loader)
+
+    return add
+
+
+def _load() -> None:
+    if sys.modules.keys() & _loaders.keys():
+        with _loading:
+            for name in [name for name in _loaders if is_loaded(name)]:
+                for loader in _loaders.get(name, ()):
+                    loader(sys.modules[name])
+                _loaders.pop(name, None)
+
+
+def handler_of(function: Any) -> Handler | None:
+    if id(function) not in _callables:
+        _load()
+    if found := _callables.get(id(function)):
+        return found[1]
+    return next((_instances[x] for x in type(function).__mro__ if x in _instances), None)
+
+
+def is_listed(function: Any) -> bool:
+    """Itself, and not by its class."""
+    return handler_of(function) is not None and id(function) in _callables
+
+
+def kind_of(cls: type) -> Kind | None:
+    if cls not in _kinds:
+        _load()
+    return _kinds.get(cls) or next((_families[x] for x in cls.__mro__ if x in _families), None)

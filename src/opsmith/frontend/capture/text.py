@@ -1,0 +1,124 @@
+"""Strings of traced values. They are only formatted when the function prints or raises them."""
+
+from contextlib import suppress
+from typing import Any
+
+from opsmith.errors import NeedsProcedure
+from opsmith.frontend import frames
+from opsmith.frontend.capture import calls, items, natives, protocols, structures
+from opsmith.frontend.capture.standins import StandIn
+from opsmith.frontend.capture.table import Kind, kind_of
+from opsmith.frontend.functions import traced
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.value import Value, as_dim, handed_over
+
+_METHODS = {
+    str: ("__str__", "__repr__"),
+    repr: ("__repr__",),
+    format: ("__format__", "__str__", "__repr__"),
+}
+
+
+class Text(StandIn):
+    """The string `function(*args, **kwargs)`."""
+
+    stands_for = str
+
+    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+    def concrete(self) -> Any:
+        first, *rest = self.args
+        for name in _METHODS.get(self.function, ()):
+            if protocols.overrides(first, name):
+                found = protocols.special(first, name, *(rest or [""]) * (name == "__format__"))
+                return natives.plain(found)
+        try:
+            args, kwargs = natives.fixed(natives.plain_arguments(self.args, self.kwargs))
+        except NeedsProcedure as error:
+            problem = "a value cannot become text yet: it can only be printed, raised or returned"
+            error.args = (located(problem),)
+            raise
+        return frames.on_behalf(self.function, *args, **kwargs)
+
+
+class _Placeholder:
+    def __repr__(self) -> str:
+        return "<value>"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+
+@traced()
+def sketch(thing: Any) -> Any:
+    """For a graph, which cannot format as it runs: with this call's sizes, and a placeholder for
+    any other value."""
+
+    def shown(x: Any) -> Any:
+        if isinstance(x, Text):
+            args, kwargs = sketch((x.args, x.kwargs))
+            with suppress(TypeError, ValueError):
+                return x.function(*args, **kwargs)
+            return next((arg for arg in args if isinstance(arg, str)), repr(_Placeholder()))
+        if (
+            isinstance(x, Value)
+            and x.is_size
+            and (size := current().shapes.example(as_dim(x))) is not None
+        ):
+            return size
+        return _Placeholder() if isinstance(x, Value | StandIn) else x
+
+    return structures.with_leaves(thing, shown)
+
+
+def is_text(thing: Any) -> bool:
+    return type(thing) in (str, Text)
+
+
+def _is_fixed(thing: Any) -> bool:
+    if current().reads.path_of(thing):
+        return isinstance(thing, type)
+    if structures.is_collection(thing) or isinstance(thing, BaseException):
+        return all(map(_is_fixed, structures.parts(thing)))
+    return kind_of(type(thing)) in (
+        Kind.CONSTANT,
+        Kind.FIXED,
+        Kind.ARRAY,
+        Kind.OURS,
+    ) and not isinstance(thing, StandIn)
+
+
+def _as_it_is_now(thing: Any) -> Any:
+    """The body may change it before the text is used."""
+    if isinstance(thing, Value):
+        return (
+            handed_over(Value(thing.node))
+            if thing.ndim
+            else thing
+            if not thing.place
+            else Value(thing.node)
+        )
+    if current().reads.path_of(thing) or not (like := structures.outline(thing)):
+        return thing
+    return structures.build(like, list(map(_as_it_is_now, structures.parts(thing))))
+
+
+def formatting(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The handler of a function that makes a string of its arguments."""
+    if all(map(_is_fixed, (*args, *kwargs.values()))):
+        return frames.on_behalf(function, *args, **kwargs)
+    return Text(function, *_as_it_is_now((args, kwargs)))
+
+
+def join(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return formatting(function, (args[0], *(tuple(items.iterated(x)) for x in args[1:])), kwargs)
+
+
+def joined(*parts: Any) -> Any:
+    return formatting(str.join, ("", parts), {})
+
+
+def converted(conversion: int, thing: Any) -> Any:
+    """An f-string's `!s`, `!r` or `!a`."""
+    return calls.call((str, repr, ascii)[conversion - 1], thing)

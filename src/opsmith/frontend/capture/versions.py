@@ -1,0 +1,126 @@
+"""The states in which an operator has found what its body captures.
+
+All the traces of one version agree, so a backward pass sees what its forward pass saw. A call
+takes the version whose guards hold, or starts another.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import Any
+
+from opsmith.errors import Signal
+from opsmith.frontend.capture.guards import ABSENT, NEVER, Guard, Guards, Path, Test
+from opsmith.ir.constants import Constants
+
+MOST_VERSIONS = 16
+# An integer often picks a branch, and as an operand it makes a graph compute both sides.
+_CHANGES_OF_AN_INTEGER = 3
+
+
+class Folding(IntEnum):
+    """Which operands a trace compiles in instead, since the body needs their values."""
+
+    NONE = 0
+    INTEGERS = 1
+    ALL = 2
+
+
+class Outgrown(Signal):
+    """A trace needs something of each call that its version does not fetch. Another version has
+    taken its place, so the call starts again."""
+
+
+class Captures:
+    """One version. `operands` has the class of each array and number that a call passes in. If it
+    is None there are none: they are compiled in, and guarded by their contents."""
+
+    def __init__(
+        self, history: "History | None" = None, operands: Mapping[Path, type] | None = None
+    ) -> None:
+        self.history, self.operands = history or History(), operands
+        self.guards = Guards([Guard(x, Test.OPERAND, kind) for x, kind in (operands or {}).items()])
+        self.things: dict[Path, Any] = {}  # as they were read
+        self.numbers: list[Guard] = []  # on those that are compiled in, and could be operands
+        self.aliases: dict[tuple[Path, Path], bool] = {}
+        self.engines: dict[Any, Any] = {}  # that run it, by the engine that each is a version of
+        if history is None:
+            self.history.versions[False].append(self)
+
+    def retire(self) -> None:
+        self.guards.add(NEVER)
+        self.engines = {}
+
+
+class History:
+    """An operator's versions, newest first: those that take operands, and those that do not."""
+
+    def __init__(self, is_jit: bool = False) -> None:
+        self.is_jit = is_jit
+        self.versions: dict[bool, list[Captures]] = {False: [], True: []}
+        self.constants = Constants()
+        self.pairs: set[tuple[Path, Path]] = set()  # that the body compares with `is`
+        self._changes: Counter[Path] = Counter()
+        self._lock = threading.RLock()
+
+    def varies(self, path: Path, number: Any) -> bool:
+        """A number is compiled in until it changes."""
+        return self._changes[path] >= (
+            _CHANGES_OF_AN_INTEGER if isinstance(number, int) and not self.is_jit else 1
+        )
+
+    def note_changes(self, version: Captures, arguments: Sequence[Any]) -> None:
+        self._changes.update({x.path for x in version.numbers if not x.holds(arguments)})
+
+    def find(
+        self, takes_operands: bool, arguments: Sequence[Any] = ()
+    ) -> tuple[Captures, list[Any]]:
+        """The version for this moment, and its operands."""
+        versions = self.versions[takes_operands]
+        for version in versions:
+            if (operands := version.guards.check(arguments)) is not None:
+                return version, operands
+        with self._lock:
+            for newest in versions[:1]:
+                self.note_changes(newest, arguments)
+                contents = (x for x in newest.guards.all.values() if x.test is Test.CONTENT)
+                if not all(x.holds(arguments) for x in contents):  # its copies are large
+                    self._replace(newest, None)
+            return self._start({} if takes_operands else None, arguments), []
+
+    def outgrow(self, version: Captures, more: Mapping[Path, type]) -> Outgrown:
+        """The next call starts a version that has these operands too."""
+        with self._lock:
+            self._replace(version, None if self.pairs - version.aliases.keys() else more)
+        return Outgrown()
+
+    def _replace(self, version: Captures, more: Mapping[Path, type] | None) -> None:
+        takes_operands = version.operands is not None
+        self.versions[takes_operands] = [
+            x for x in self.versions[takes_operands] if x is not version
+        ]
+        version.retire()
+        if more:
+            successor = self._start({**(version.operands or {}), **more}, None)
+            successor.aliases = version.aliases
+            self._guard_aliases(successor)
+
+    def _start(
+        self, operands: Mapping[Path, type] | None, arguments: Sequence[Any] | None
+    ) -> Captures:
+        version, takes_operands = Captures(self, operands), operands is not None
+        for a, b in self.pairs if takes_operands and arguments is not None else ():
+            version.aliases[a, b] = (
+                a.fetch(arguments or ()) is b.fetch(arguments or ()) is not ABSENT
+            )
+        self._guard_aliases(version)
+        self.versions[takes_operands] = [version, *self.versions[takes_operands]]
+        for oldest in self.versions[takes_operands][MOST_VERSIONS:]:
+            self._replace(oldest, None)
+        return version
+
+    @staticmethod
+    def _guard_aliases(version: Captures) -> None:
+        for (a, b), is_same in version.aliases.items():
+            version.guards.add(Guard(a, Test.ALIAS if is_same else Test.NO_ALIAS, b))

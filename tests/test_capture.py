@@ -1,0 +1,452 @@
+"""What a body reads, calls and changes besides its arrays. These need only NumPy."""
+
+import gc
+import pickle
+import threading
+import time
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+from worlds import agrees, world
+
+import opsmith as ops
+from opsmith.operators.operator import engine_of
+
+EACH = pytest.mark.parametrize("decorate", [ops.jit, ops.compile, ops.ufunc])
+X = np.array([1.5, -2.0, 4.0])
+
+
+def programs(text):
+    """Each starts with its name, as a comment."""
+    parts = [part.partition("\n") for part in text.split("\n# ")[1:]]
+    return pytest.mark.parametrize("text", [pytest.param(x, id=name) for name, _, x in parts])
+
+
+@EACH
+@programs("""
+# a global, a cell and a default
+K = 2.0
+def make(c):
+    def f(x): return x * K + c + g(x)
+    def set_c(new):
+        nonlocal c
+        c = new
+    return f, set_c
+def g(x, d=1.0): return x * d
+f, set_c = make(1.0)
+def change():
+    global K
+    K += 1; set_c(K * 3); g.__defaults__ = (K * 5,)
+
+# a helper is replaced, or its code is
+def g(x): return x + 1
+def h(x): return x * 2
+def f(x): return g(x) - h(x)
+def change():
+    global g
+    g = lambda x: x * 7
+    h.__code__ = (lambda x: x * 3).__code__
+
+# a builtin is shadowed later
+def f(x): return abs(x)
+def change():
+    global abs
+    abs = lambda x: x * 2
+
+# an absent attribute, a property and a class's member
+class Layer:
+    gain = 2.0
+    @property
+    def twice(self): return 2 * self.gain
+LAYER = Layer()
+def f(x): return x * LAYER.twice + (LAYER.bias if hasattr(LAYER, "bias") else 0)
+def change():
+    Layer.gain += 1; LAYER.bias = Layer.gain * 10
+
+# a method of a NamedTuple reads a global
+SCALE = 2.0
+class P(typing.NamedTuple):
+    x: float
+    def scaled(self): return self.x * SCALE
+p = P(3.0)
+def f(x): return x + p.scaled() + P(x).scaled()
+def change():
+    global SCALE
+    SCALE += 1
+
+# containers
+COUNTS, ITEMS, SEEN = collections.Counter(a=1), [1.0, 2.0], {"a"}
+def f(x): return x * (COUNTS["absent"] + COUNTS["a"]) + sum(ITEMS) + ITEMS[-1] + ("b" in SEEN)
+def change():
+    COUNTS.update("a absent".split()); ITEMS.append(len(ITEMS)); SEEN.add("b")
+
+# an element of an array, and what a library makes of it
+W = np.array([3.0, 1.0, 2.0])
+def f(x): return x * W[0] + np.median(W) + float(W.sum())
+def change(): W[:] += W[::-1]
+
+# a bool, a string, a type and a sign of zero
+FLAG, MODE, K = True, "a", 0.0
+def f(x): return (x if FLAG else -x) * len(MODE) + isinstance(K, float) + math.copysign(1, K)
+def change():
+    global FLAG, MODE, K
+    FLAG, MODE, K = not FLAG, MODE + "b", -0.0 if FLAG else 0
+
+# a number that bounds a loop
+N = 2
+def f(x):
+    for _ in range(N): x = x * 2
+    return x + [10, 20, 30, 40, 50][N]
+def change():
+    global N
+    N += 1
+
+# decorators run, and identity is Python's
+def plus_one(g):
+    @functools.wraps(g)
+    def wrapper(x): return g(x) + 1
+    return wrapper
+@plus_one
+@jit
+def inner(x): return x * 2
+ACT = np.tanh
+def f(x): return inner(x) + (ACT is np.tanh) + 2 * (inner is inner) + 4 * callable(ACT)
+def change():
+    global ACT
+    ACT = np.exp
+
+# a cached function, a partial and a callable object
+@functools.cache
+def table(n): return float(n) * 2
+class Gain:
+    def __init__(self, k): self.k = k
+    def __call__(self, x, b=0): return x * self.k + b
+G = Gain(2.0)
+p = functools.partial(G, b=1.0)
+def f(x): return p(x) + table(3) + Gain(3.0)(x)
+def change():
+    G.k += 1; p.keywords["b"] += 1
+
+# a comprehension's variable hides a global
+k = 5.0
+def f(x):
+    parts = [x * k for k in (1.0, 2.0)]
+    return parts[0] + k
+
+# an operator is called on constants
+K = 2.0
+inner = ops.ufunc(lambda x: x * K)
+def f(x): return x + inner(np.ones(2)).sum() + inner(x)
+def change():
+    global K
+    K += 1
+""")
+def test_each_call_sees_what_is_there(text, decorate):
+    agrees(text, decorate)
+
+
+@pytest.mark.parametrize("decorate", [ops.jit, ops.compile])
+@programs("""
+# weights change in place, and are replaced
+W = np.arange(3.0)
+def f(x): return x * W + W.sum()
+def change():
+    global W
+    W[0] += 1; W = (W * 2).astype("f4") if W[0] > 1 else W
+
+# a function without a rule takes captured arrays
+M = np.eye(3) * 2
+def f(x): return np.linalg.inv(M) @ x
+def change(): M[0, 1] += 1
+
+# copies are copies
+def f(x):
+    y, z = copy.copy(x), copy.deepcopy([x])[0]
+    y[0] = 9; z[1] = 8
+    return x + y + z
+
+# a dataclass of arrays
+@dataclasses.dataclass
+class Model:
+    layers: list
+    def __call__(self, x):
+        for w in self.layers: x = np.tanh(x * w)
+        return x
+MODEL = Model([np.ones(3)])
+def f(x): return MODEL(x)
+def change(): MODEL.layers[0] *= 2; MODEL.layers.append(np.full(3, 0.5))
+
+# the same array comes twice
+W = np.ones(3)
+V = W
+def f(x): return x + (W is V)
+def change():
+    global V
+    V = W.copy() if V is W else W
+""")
+def test_arrays_are_read_at_each_call(text, decorate):
+    agrees(text, decorate)
+
+
+@programs("""
+# a flag is tested with `is`
+def f(x):
+    found = False
+    for v in x:
+        if v < 0: found = True
+    return found is True
+
+# a list is shuffled
+def f(x):
+    order = list(range(3)); random.shuffle(order)
+    return x[order]
+
+# views that a library gives
+def arguments(): return (np.asfortranarray(np.arange(12.0).reshape(3, 4)),)
+def f(a):
+    np.asfortranarray(a)[0] = 7
+    pieces = np.array_split(a, 2)
+    pieces[1][0, 0] = -1
+    return pieces
+
+# a vectorized function runs as often as in Python
+LOG = []
+def noted(v):
+    LOG.append(float(v))
+    return v * 2
+g = np.vectorize(noted)
+def f(x): return g(x)
+
+# an iterator in a loop
+def f(x):
+    sign = itertools.cycle((1, -1))
+    for i in range(len(x)): x[i] *= next(sign)
+
+# a counter with slots, and a global
+@dataclasses.dataclass(slots=True)
+class Tally:
+    n: int = 0
+TALLY, CALLS = Tally(), 0
+def f(x):
+    global CALLS
+    CALLS += 1
+    own = Tally()
+    for _ in range(5):
+        TALLY.n += 1; own.n += 2
+    return own.n + TALLY.n + CALLS
+
+# an error has its values
+class Bad(Exception):
+    def __init__(self, at, why): super().__init__(at, why); self.at = at
+def f(x):
+    for i in range(len(x)):
+        if x[i] < 0: raise Bad(i, f"bad {x[i]:.2f} at {i}")
+        x[i] = 0
+
+# Python's float beside float32
+def arguments(): return (np.zeros(1, "f4"),)
+def f(x):
+    b = x[0]
+    if b <= 1: b = 1.0 + 1e-8
+    return b - 1, (b - 1) * np.float32(2)
+
+# a zero that no trip has replaced
+SIZE = 0
+def arguments(): return (np.ones(SIZE),)
+def f(x):
+    s = 0.0
+    for v in x: s += v
+    return s / len(x)
+def change():
+    global SIZE
+    SIZE = 2 - SIZE
+
+# a zero that no branch has replaced
+SIGN = 1
+def arguments(): return (np.ones(3) * SIGN,)
+def f(x):
+    s, n = 0, 0.0
+    for i in ops.prange(len(x)):
+        if x[i] > 0: s += x[i]; n += 1
+    return s, s * 2, s / n
+def change():
+    global SIGN
+    SIGN = -SIGN
+
+# flat, in any order
+def arguments(): return (np.arange(12.0).reshape(3, 4).T,)
+def f(a):
+    a.flat[:] += 1
+    total = 0.0
+    for i in range(a.size): total += i * a.flat[i]
+    for v in a.flat: total += v
+    return total
+
+# a generator of an argument
+def arguments(): return np.zeros(3), 5
+def f(x, seed):
+    rng = np.random.default_rng(seed)
+    for i in range(len(x)): x[i] = rng.normal()
+    return rng.integers(9, size=2)
+
+# tuples compare, a range waits, and a dict is a table
+TABLE = {0: 1.5, 1: 2.5, 2: 4.0}
+def arguments(): return np.zeros(3), 2
+def f(out, n):
+    p, r = (n, 1), range(n - 2, n + 1)
+    while p != (0, 0): p = (max(p[0] - 1, 0), 0); out[0] += 1
+    for i in r: out[i] += out.dtype.type(TABLE[i])
+def change(): TABLE[1] += 1
+
+# results are structures and text
+@dataclasses.dataclass
+class Result:
+    x: object
+    note: str
+def f(x): return Result(x[1:], f"{x[0]}"), {"n": len(x)}, np.float32(x[0]).view(np.uint32)
+
+# a log and a cache
+LOG, CACHE = [], {}
+def f(x):
+    for i in range(len(x)): LOG.append((i, x[i]))
+    if "w" not in CACHE: CACHE["w"] = x * 2
+    return CACHE["w"] + 1
+
+# a generator, and a variable of the function round it
+def pairs(x):
+    for i in range(len(x) - 1): yield x[i], x[i + 1]
+def f(x):
+    total = 0.0
+    def add(v):
+        nonlocal total
+        total += v
+    for a, b in pairs(x): add(a * b)
+    return total
+""")
+def test_jit_does_what_python_does(text):
+    agrees(text)
+
+
+@pytest.mark.parametrize("decorate", [ops.compile, ops.ufunc])
+@pytest.mark.parametrize("error", ["Bad(3, 'no')", "Bad(7, f'not {v:.1f}')", "KeyError(v + 1)"])
+def test_an_error_keeps_its_class_and_arguments(decorate, error):
+    text = f"""
+    class Bad(Exception):
+        def __init__(self, code, why): super().__init__(why); self.code = code
+    def f(x):
+        v = x if {decorate is ops.ufunc} else x.min()
+        if v < 0: raise {error}
+        return x * 2
+    """
+    ours, errors = world(text, decorate), []
+    for function, x in (
+        (ours["f"].__wrapped__, X[1]),
+        (ours["f"], X),
+        (ours["f"].inplace, X.copy()),
+    ):
+        with pytest.raises((ours["Bad"], KeyError)) as caught:
+            function(x)
+        errors.append((type(caught.value), caught.value.args, vars(caught.value)))
+    assert errors[1:] == errors[:1] * 2
+
+
+@EACH
+@pytest.mark.parametrize(
+    "call",
+    ["open('file')", "os.getpid()", "eval('1')", "next(STEPS)", "globals()", "LOCK.acquire()"],
+)
+def test_what_is_not_known_is_refused_at_its_line(decorate, call):
+    text = f"""
+    import os, threading
+    STEPS, LOCK = itertools.count(), threading.Lock()
+    def f(x):
+        return x + {call}
+    """
+    with pytest.raises(ops.OpsmithError, match=r">:4: "):
+        world(text, decorate)["f"](X)
+
+
+@EACH
+def test_recursion_on_a_number_ends(decorate):
+    text = "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\ndef f(x): return x + fib(N)"
+    start = time.process_time()
+    assert agrees(text, decorate, N=10)
+    agrees(text.replace("fib(N)", "fib(27)"), decorate, may_refuse=True, rounds=1)
+    assert time.process_time() - start < 60
+
+
+def test_a_trial_is_tiny_and_zeros_stay_untouched():
+    x = np.ones(30_000_000, np.uint8)
+    tracemalloc.start()
+    assert ops.jit(lambda x: np.median(x))(x) == 1
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * x.nbytes
+    marked = world("def f(n):\n z = np.zeros((n, n)); z[0, 0] = 1\n return z", ops.jit)["f"]
+    assert "renew_as_zeros(frame" in marked.source(3)
+    assert marked(5000).sum() == marked(3).sum() == 1
+
+
+def test_new_values_compile_nothing(monkeypatch):
+    def scaling(k):
+        return lambda x: x * k
+
+    apply, weights, gain = ops.jit(lambda g, x: g(x)), np.ones(3), 1.0
+    weighted = ops.compile(lambda x: x * weights * gain)
+    for gain in (1.0, 2.0):
+        apply(scaling(gain), X), weighted(X)
+    monkeypatch.setattr("opsmith.frontend.trace.Trace.active", None)
+    weights, gain = np.full(3, 5.0), 3.0
+    assert apply(scaling(4.0), X).tolist() == (X * 4).tolist()
+    assert weighted(X).tolist() == (X * 15).tolist()
+
+
+def test_a_constant_is_frozen_and_folded():
+    source = np.arange(3.0)
+    w = ops.constant(source)
+    operator = ops.compile(lambda x: x * np.exp(w))
+    source[:] = 0
+    np.testing.assert_allclose(operator(X), X * np.exp(np.arange(3.0)))
+    (version,) = engine_of(operator).versions
+    assert not version.definition.captured and "exp" not in str(version.graph_for([X], {}))
+    with pytest.raises(ValueError, match="read-only"):
+        w[0] = 1
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        w.flags.writeable = True
+    w = ops.constant(source)
+    assert operator(X).tolist() == X.tolist()
+
+
+@pytest.mark.parametrize("decorate", [ops.jit, ops.compile])
+def test_a_replaced_array_is_not_kept(decorate):
+    state = {"w": np.ones(3)}
+    operator, old = decorate(lambda x: x * state["w"]), weakref.ref(state["w"])
+    operator(X)
+    state["w"] = np.zeros(3)
+    gc.collect()
+    assert old() is None and not operator(X).any()
+
+
+def test_methods_and_copies_of_a_ufunc_see_the_present_value():
+    cloudpickle, k = pytest.importorskip("cloudpickle"), 1.0
+    operator = ops.ufunc(lambda a, b: a * k + b)
+    for k in (1.0, 2.0, 3.0):
+        assert operator.reduce(X) == (1.5 * k - 2) * k + 4
+        assert operator(X, 0, where=True, dtype="f4").tolist() == (X * k).tolist()
+        assert pickle.loads(cloudpickle.dumps(operator))(X, 0).tolist() == (X * k).tolist()
+
+
+def test_threads_each_get_a_value_that_was_there():
+    state, results = {"w": np.ones(3)}, []
+    operator = ops.compile(lambda x: x * state["w"])
+
+    def run(k):
+        for _ in range(200):
+            state["w"] = np.full(3, k, "f4" if k % 2 else "f8")
+            results.append(operator(np.ones(3)))
+
+    threads = [threading.Thread(target=run, args=(k,)) for k in (1, 2, 3)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert len(results) == 600 and all(x[0] == x[2] and x[0] in (1, 2, 3) for x in results)
