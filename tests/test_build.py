@@ -15,7 +15,6 @@ from opsmith.backends.cpu import targets
 from opsmith.operators.modules import run_file
 
 HERE = Path(__file__).parent
-ZIG = (sys.executable, "-m", "ziglang", "cc")
 SOURCE = (HERE / "built_api.py").read_text()
 needs_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 targets")
 
@@ -97,43 +96,40 @@ def test_one_build_runs_on_old_and_new_processors(tmp_path):
     assert "lacks avx2" in run("qemu-x86_64", "-cpu", "qemu64", "./a.out", cwd=tmp_path, fails=True)
 
 
+# A cross build comes from zig. Each test links it with the compiler that the target's users have.
+CALLER = (HERE / "built_api.c", "-Idist", "-Wl,--fatal-warnings")
+
+
 @pytest.mark.slow  # zig first builds musl
 def test_musl(tmp_path):
     build(tmp_path, SOURCE, API, "--target", "native-musl")
-    triple = f"{os.uname().machine}-linux-musl"
-    run(*ZIG, "-target", triple, HERE / "built_api.c", "-Idist", "dist/libt.a", cwd=tmp_path)
-    assert run("./a.out", cwd=tmp_path) == "ok\n"
+    for link in (["dist/libt.a", "-static"], ["dist/libt.so", "-Wl,-rpath,dist"]):
+        run("musl-gcc", *CALLER, *link, "-lm", "-lpthread", cwd=tmp_path)
+        assert run("./a.out", cwd=tmp_path) == "ok\n"
 
 
-def test_aarch64(tmp_path):
-    build(tmp_path, SOURCE, API, "--target", "aarch64-linux-gnu")
-    run(
-        *ZIG,
-        "-target",
-        "aarch64-linux-gnu.2.17",
-        HERE / "built_api.c",
-        "-Idist",
-        "dist/libt.so",
-        "-lm",
-        cwd=tmp_path,
-    )
+@pytest.mark.parametrize(
+    ("target", "links"),
+    [
+        ("aarch64-linux-gnu", ["dist/libt.so", "dist/libt.a", "-static dist/libt.a"]),
+        # Debian has no musl to cross-link with. The archive asks only for what glibc has too.
+        pytest.param("aarch64-musl", ["dist/libt.a"], marks=pytest.mark.slow),
+    ],
+)
+def test_aarch64(target, links, tmp_path):
+    build(tmp_path, SOURCE, API, "--target", target)
     emulator = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-E", "LD_LIBRARY_PATH=dist")
-    assert run(*emulator, "./a.out", cwd=tmp_path) == "ok\n"
+    for link in links:
+        run("aarch64-linux-gnu-gcc", *CALLER, *link.split(), "-lm", "-lpthread", cwd=tmp_path)
+        assert run(*emulator, "./a.out", cwd=tmp_path) == "ok\n"
 
 
 @pytest.mark.slow
 def test_wasm(tmp_path):
     build(tmp_path, SOURCE, API, "--target", "wasm32")
+    stack = "-Wl,-z,stack-size=1048576"
     run(
-        *ZIG,
-        "-target",
-        "wasm32-wasi",
-        HERE / "built_api.c",
-        "-Idist",
-        "dist/libt.a",
-        "-o",
-        "a.wasm",
-        cwd=tmp_path,
+        "clang", "--target=wasm32-wasi", *CALLER, "dist/libt.a", stack, "-o", "a.wasm", cwd=tmp_path
     )
     assert run("node", "--no-warnings", HERE / "run_wasi.mjs", "a.wasm", cwd=tmp_path) == "ok\n"
     listing = (

@@ -10,13 +10,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from elftools.elf.elffile import ELFFile
-from support import cli, run
+from support import assert_same, cli, run
 
 EXAMPLE = Path(__file__).parent.parent / "examples/microcontroller"
+# Each core's board, and the flags that its vendors' kits give a compiler.
 BOARDS = {
-    "cortex-m4": ("cortex_m4+vfp4d16sp", "mps2-an386"),
-    "cortex-m55": ("cortex_m55", "mps3-an547"),
+    "cortex-m4": ("mps2-an386", "-mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"),
+    "cortex-m55": ("mps3-an547", "-mcpu=cortex-m55 -mthumb -mfloat-abi=hard"),
 }
+GCC = "arm-none-eabi-gcc"
 # It paints the stack first, and so can say how deep a call went.
 MAIN = """
 #include "t.h"
@@ -52,7 +54,18 @@ def in_c(x, name):
     return lines, f"{{{name}, {{kDLCPU}}, {members}, {x.ctypes.data - base.ctypes.data}}}"
 
 
-def on_board(folder, target, call, inputs, like, workspace="0", fails=False):
+def with_gcc(flags):
+    return GCC, *flags, "-nostartfiles", "--specs=nano.specs", "-Wl,-z,noexecstack"
+
+
+def with_clang(flags):
+    """It borrows newlib and the compiler's helpers from GCC's kit."""
+    paths = (run(GCC, *flags, f"-print-file-name={x}").strip() for x in ("libm.a", "libgcc.a"))
+    libraries = [f"-L{Path(path).parent}" for path in paths]
+    return "clang", "--target=arm-none-eabi", *flags, "-fuse-ld=lld", "-nostdlib", *libraries
+
+
+def on_board(folder, target, call, inputs, like, workspace="0", fails=False, kit=with_gcc):
     """`call` names the arrays as `inputs` and `outputs`."""
     ins = [in_c(x, f"in{k}") for k, x in enumerate(inputs)]
     outs = [in_c(np.zeros(x.shape, x.dtype), f"out{k}") for k, x in enumerate(like)]
@@ -62,10 +75,10 @@ def on_board(folder, target, call, inputs, like, workspace="0", fails=False):
     data += f"int sizes[] = {{{', '.join(str(x.nbytes) for x in like)}}};"
     text = MAIN.replace("WORKSPACE", workspace).replace("CALL", call).replace("DATA", data)
     (folder / "main.c").write_text(text)
-    cpu, board = BOARDS[target]
-    zig = (sys.executable, "-m", "ziglang", "cc", "-target", "thumb-freestanding-eabihf", "-Os")
+    board, flags = BOARDS[target]
     sources = ("main.c", EXAMPLE / "board.c", "dist/libt.a", "-T", EXAMPLE / "board.ld")
-    run(*zig, f"-mcpu={cpu}", "-Idist", *sources, "-o", "a.elf", cwd=folder)
+    link = ("-lm", "-lc_nano", "-lgcc", "-Wl,--gc-sections,--fatal-warnings", "-o", "a.elf")
+    run(*kit(flags.split()), "-Os", "-ffreestanding", "-Idist", *sources, *link, cwd=folder)
     qemu = f"qemu-system-arm -M {board} -nographic -semihosting -kernel a.elf </dev/null 2>&1"
     said = run("sh", "-c", qemu, cwd=folder, fails=fails)
     if fails:
@@ -114,6 +127,30 @@ def test_one_operator(tmp_path):
     np.testing.assert_allclose(got, wanted, rtol=1e-6)
     said = on_board(tmp_path, "cortex-m4", call, [x, gate[:4]], [wanted], fails=True)
     assert "cannot broadcast (x=float32[3, 5], gate=float32[4], beta=a float, " in said
+
+
+@pytest.mark.parametrize("target", BOARDS)
+def test_floats_cross_to_and_from_other_compilers_code(target, tmp_path):
+    """As a keyword, as libm's arguments and results, and as those of the compiler's helpers."""
+    (tmp_path / "ops.py").write_text(
+        "import opsmith as ops\n"
+        "@ops.ufunc(dtypes='float32')\n"
+        "def f(x, *, by=1.0):\n"
+        "    wide = x.astype('float64')\n"
+        "    halves = x.astype('float16') * 3, (wide / 3).astype('float16')\n"
+        "    return ops.cbrt(x) * by, ops.cbrt(wide) + ops.sqrt(wide), x.astype('int64'), *halves\n"
+    )
+    cli("build", "ops.py", "--target", target, "--name", "t", "-o", "dist", cwd=tmp_path)
+    x = np.float32([8, 27, 0.3, 1234.5])
+    wide = x.astype("f8")
+    wanted = [np.cbrt(x) * 2.5, np.cbrt(wide) + np.sqrt(wide), x.astype("i8")]
+    wanted += x.astype("f2") * 3, (wide / 3).astype("f2")
+    call = f"t_f_out(0, inputs, 2.5, {', '.join(f'outputs + {k}' for k in range(5))})"
+    for kit in (with_gcc, with_clang):
+        found = on_board(tmp_path, target, call, [x], wanted, kit=kit)
+        for got, own in zip(found, wanted, strict=True):
+            assert_same(got, own, ulps=2)
+    assert "vmul.f32" in run("arm-none-eabi-objdump", "-d", tmp_path / "dist/libt.a")
 
 
 class Everything(torch.nn.Module):

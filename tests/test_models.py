@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -140,17 +139,9 @@ def test_a_cross_build(tmp_path):
     export("bert", tmp_path)
     for target in ("aarch64", "wasm32"):
         build(tmp_path / target, [tmp_path / "model.pt2"], name="minilm", target=target)
-    dist, zig = tmp_path / "aarch64", (sys.executable, "-m", "ziglang", "cc")
-    run(
-        *zig,
-        "-target",
-        "aarch64-linux-gnu",
-        MAIN,
-        f"-I{dist}",
-        dist / "libminilm.a",
-        "-o",
-        tmp_path / "main",
-    )
+    dist = tmp_path / "aarch64"
+    link = (dist / "libminilm.a", "-lm", "-lpthread", "-o", tmp_path / "main")
+    run("aarch64-linux-gnu-gcc", MAIN, f"-I{dist}", *link)
     emulator = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
     printed = run(*emulator, tmp_path / "main", dist / "minilm.weights", 4, 5, 6).split()
     ids, mask = torch.tensor([[4, 5, 6]] * 2), torch.ones(2, 3, dtype=torch.int64)

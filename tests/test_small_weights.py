@@ -1,7 +1,5 @@
 """Weights that stay small, and widen in registers."""
 
-import sys
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -84,8 +82,8 @@ def test_other_instructions_give_the_same_sums(kind, tmp_path):
     wanted = rounded_to_bytes(table) @ table.T.astype(np.float64) + model.bias.numpy()
     (tmp_path / "main.c").write_text(MAIN)
     arm = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu")
-    zig = (sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu")
-    targets = {"sse2": (["cc"], [()]), "aarch64": (zig, [(*arm, "max"), (*arm, "cortex-a53")])}
+    gcc = ["aarch64-linux-gnu-gcc"]
+    targets = {"sse2": (["cc"], [()]), "aarch64": (gcc, [(*arm, "max"), (*arm, "cortex-a53")])}
     for target, (compiler, emulators) in targets.items():
         build(dist, [tmp_path / "m.pt2"], target=target, weights=kind)
         run(*compiler, "main.c", "-Idist", "dist/libops.a", "-lm", "-o", "main", cwd=tmp_path)

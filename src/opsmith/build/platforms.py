@@ -14,7 +14,9 @@ from opsmith.errors import CompilerError, InvalidValueError, suggestion
 Device = Literal["cpu", "cuda", "bare"]  # which back end writes the code
 
 OLDEST_GLIBC = "2.17"
-_CORTEX = {"cortex-m4": "cortex_m4+vfp4d16sp", "cortex-m55": "cortex_m55"}  # as zig names them
+# As zig names them. Its models have no FPU, and without one it passes floats in core registers,
+# even as it tags the object with the hard-float ABI.
+_CORTEX = {"cortex-m4": "cortex_m4+vfp4d16sp", "cortex-m55": "cortex_m55+fp_armv8d16"}
 _SIMD128 = Target("simd128", ("-msimd128",))
 _NAMES: dict[str, tuple[str, tuple[Target, ...]]] = {
     "x86_64": ("x86_64", X86),
