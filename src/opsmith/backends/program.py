@@ -145,8 +145,17 @@ class _Writer:
         (workspace,) = self.pushed([0])
         for symbol, slot in slot_of.items():
             self.atoms[symbol] = self.instruction(_ADD, workspace, offsets[slot])
+        # The rest may wrap. A kernel wants only the low bits of a size that it reads as a number,
+        # and a stride can overflow only along a dimension that is never stepped over.
+        for step in plan.steps:
+            addresses = (layout.address for layout in (*step.reads, *step.writes))
+            for dim in (*step.shape, *step.parameters, *addresses):
+                if sizes.lone_atom(dim) not in plan.held_sizes:
+                    self.value(dim)
+        checked = self.flush()
         steps = [word for pair in zip(plan.steps, codes, strict=True) for word in self.step(*pair)]
-        code = [self.count, *early, len(tests) // 2, *tests, offsets[-1], *outputs, *self.flush()]
+        code = [self.count, *early, len(tests) // 2, *tests, offsets[-1], *outputs]
+        code += *checked, *self.flush()
         dtypes = [layout.dtype for layout in plan.outputs]
         kinds = frozenset(step.kernel.step_kind for step in plan.steps)
         needs = Needs(

@@ -199,7 +199,7 @@ class Call {
       case kNoMemory:
         return say(UPPER(NO_MEMORY)).add("there is not enough memory");
       case kTooLarge:
-        return say(kind).add("a size does not fit in 64 bits");
+        return say(UPPER(BAD_SHAPE)).add("a size does not fit in 64 bits");
       case kUnknownStep:
         return say(UPPER(UNSUPPORTED)).add("a step is of no known kind");
       default:

@@ -3,6 +3,7 @@
 // A program is data, which backends/program.py writes, so a new shape or rank compiles nothing.
 // Its registers hold each input's address, shape and strides; then what the early instructions
 // give; then each output's address and strides, and the workspace; then the late instructions.
+// Those are two lists: the steps' sizes and addresses, which must not overflow, and what may wrap.
 #pragma once
 #include "arrays.h"
 #include "tables.h"
@@ -130,7 +131,8 @@ class Run {
 
   template <class Steps> int run_steps(Steps& steps, char* workspace) {
     push((i64)workspace);
-    evaluate();
+    if (!evaluate()) return kTooLarge;
+    evaluate();  // what may wrap
     Space space;
     Step step{space};
     for (i64 count = *at_++; count > 0; count--) {
@@ -150,7 +152,7 @@ class Run {
     return 0;
   }
 
-  // Returns false if a size overflowed.
+  // Returns false if a result overflowed.
   bool evaluate() {
     bool overflow = false;
     for (i64 count = *at_++; count > 0; count--, at_ += 3) {
