@@ -4,6 +4,8 @@
 #include <cpuid.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
+
+#include "system_files.h"
 #endif
 
 #include "abi.h"
@@ -44,16 +46,38 @@ inline bool fetching_pays() {
 #endif
 }
 
-// The bytes of a core's second-level cache. They may choose block sizes, but no order of a sum.
+// The bytes of a core's second-level cache, or 0 or less if nothing says.
+__attribute__((cold)) inline long find_second_cache() {
+#if defined(__x86_64__)
+  // Leaf 4 lists Intel's caches. Leaf 0x80000006 is right on AMD's cores, which have no such list,
+  // but says 256 kB on Intel's servers that have 1 MB.
+  unsigned a, b, c, d;
+  for (int index = 0; index < 8 && __get_cpuid_count(4, index, &a, &b, &c, &d) && a & 31; index++)
+    if ((a >> 5 & 7) == 2)  // the level; then ways, partitions, a line's bytes and sets
+      return ((b >> 22) + 1) * ((b >> 12 & 1023) + 1) * ((b & 4095) + 1) * (c + 1);
+  if (__get_cpuid(0x80000006, &a, &b, &c, &d)) return c >> 16 << 10;
+#elif defined(__aarch64__)
+  // Only the kernel may read Arm's cache registers. The cores of a cluster may share this cache.
+  for (int index = 0; index < 8; index++) {
+    auto read = [&](const char* name) {
+      return read_numbers("/sys/devices/system/cpu/cpu0/cache/index%d/%s", index, name);
+    };
+    if (read("level").first != 2) continue;
+    const Numbers cores = read("shared_cpu_list");
+    return read("size").first * 1024 /
+           (cores.second > cores.first ? cores.second - cores.first + 1 : 1);
+  }
+#endif
+  return 0;
+}
+
+// The same, and at least 256 kB. It may choose block sizes, but no order of a sum.
 inline int second_cache() {
   static int known;
   int found = __atomic_load_n(&known, __ATOMIC_RELAXED);
   if (found) return found;
-  found = 256 << 10;
-#if defined(__x86_64__)
-  unsigned a, b, c, d;
-  if (__get_cpuid(0x80000006, &a, &b, &c, &d) && c >> 16 > 256) found = c >> 16 << 10;
-#endif
+  found = find_second_cache();
+  if (found < 256 << 10) found = 256 << 10;
   __atomic_store_n(&known, found, __ATOMIC_RELAXED);
   return found;
 }
