@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from opsmith import _core
 from opsmith.errors import InvalidValueError
 
 MAX_THREADS = 256
@@ -16,20 +17,13 @@ def cache_dir() -> Path:
 
 
 def num_threads() -> int:
+    """For kernels and for compilers. native/runtime/cores.h has the rule."""
     chosen = os.environ.get("OPSMITH_NUM_THREADS", "").strip()
-    if not chosen:
-        usable = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
-        # Dask and other launchers set this, so that their workers do not crowd the cores.
-        shared = os.environ.get("OMP_NUM_THREADS", "")
-        limit = int(shared) if shared.isdecimal() and int(shared) else MAX_THREADS
-        return min(usable or 1, limit, MAX_THREADS)
-    if not chosen.isdecimal() or not 1 <= int(chosen) <= MAX_THREADS:
+    if chosen and not (chosen.isascii() and chosen.isdecimal() and 1 <= int(chosen) <= MAX_THREADS):
         raise InvalidValueError(
             f"OPSMITH_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {chosen!r}"
         )
-    return int(chosen)
+    return _core.default_threads()
 
 
 def debug() -> bool:

@@ -21,7 +21,7 @@ _PARTS = {
     "the reduction driver": r"Reduce",
     "the other drivers": r"\dMap|\dTake|Lines|BareSteps|Walk",
     "strided copies": r"copy_|Space8transfer",
-    "threads": r"Pool|_pool|share_out",
+    "threads": r"Pool|_pool|share_out|_threads|openmp",
     "the C API and its checks": "",
 }
 _HELPERS_STACK = 128  # for the compiler's own routines, such as a division of 64 bits

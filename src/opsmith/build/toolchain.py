@@ -44,6 +44,8 @@ def parts(prefix: str, platform: Platform, sources: Sources) -> list[Part]:
     runtime = (*shared, level, "-DOPSMITH_RUNTIME", f"-Dopsmith={prefix}_runtime")
     if platform.is_bare:
         runtime += (*_BARE, "-Oz")
+    elif platform.is_linux:
+        runtime += ("-fno-plt",)  # which saves a stub for each of libc's functions
     found = [Part("runtime", ["library.cpp"], runtime)]
     if torch_source.FILE in sources.files:  # PyTorch's exceptions pass through it
         found.append(Part("torch", [torch_source.FILE], (*runtime, "-fasynchronous-unwind-tables")))
@@ -103,12 +105,15 @@ def compile_and_link(
 
     (work / "objects").write_text("\n".join(objects))
     if not platform.is_bare:
-        _link(compiler, platform, folder / platform.library_name(prefix), work)
+        needs_dl = bool(platform.gpus) or torch_source.FILE in sources.files
+        _link(compiler, platform, folder / platform.library_name(prefix), work, needs_dl)
     archiver(compiler).run("rcsD", str(folder / f"lib{prefix}.a"), "@objects", folder=work)
     return footprint
 
 
-def _link(compiler: Compiler, platform: Platform, library: Path, work: Path) -> None:
+def _link(
+    compiler: Compiler, platform: Platform, library: Path, work: Path, needs_dl: bool
+) -> None:
     def link(*flags: str) -> None:
         compiler.run("@objects", *flags, "-O2", "-s", "-o", str(library), folder=work)
 
@@ -121,8 +126,7 @@ def _link(compiler: Compiler, platform: Platform, library: Path, work: Path) -> 
         return
     # That link found every function, but it asks for this machine's version of each. Against
     # empty libraries of the same names, it asks for none.
-    names = ["libm.so.6", "libpthread.so.0", "libc.so.6"]
-    names += ["libdl.so.2"] * (b"dlopen" in library.read_bytes())
+    names = ["libm.so.6", "libpthread.so.0", "libc.so.6", *["libdl.so.2"] * needs_dl]
     for name in names:
         empty = ("-shared", "-nostdlib", "-xc", os.devnull, f"-Wl,-soname,{name}")
         compiler.run(*empty, "-o", name, folder=work)

@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from opsmith import settings
+from opsmith import _core, settings
 from opsmith.backends.cpu.targets import Target
 from opsmith.errors import CompilerError
 
@@ -39,7 +39,12 @@ _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default
 def in_parallel(job: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Iterator[Any]]:
     """Gives the jobs' results in order. Leaving the block stops the compilers that still run."""
     abandoned = threading.Event()
-    pool = ThreadPoolExecutor(settings.num_threads(), "opsmith", _abandoned.set, (abandoned,))
+
+    def prepare() -> None:
+        _abandoned.set(abandoned)
+        _core.unbind_thread()  # or the compilers would all inherit the core that OpenMP chose
+
+    pool = ThreadPoolExecutor(settings.num_threads(), "opsmith", prepare)
     try:
         yield map(_awaited, [pool.submit(job, item) for item in items])
     finally:

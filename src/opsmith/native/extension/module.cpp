@@ -35,6 +35,15 @@ PyObject* set_thread_count(PyObject*, PyObject* count) {
   Py_RETURN_NONE;
 }
 
+PyObject* get_default_threads(PyObject*, PyObject*) { return PyLong_FromLong(default_threads()); }
+
+PyObject* unbind_thread(PyObject*, PyObject*) {
+  cpu_set_t usable;
+  usable_processors(usable);
+  sched_setaffinity(0, sizeof usable, &usable);
+  Py_RETURN_NONE;
+}
+
 PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level()); }
 
 PyObject* buffer_runner(PyObject*, PyObject*) { return PyLong_FromVoidPtr((void*)run_on_buffers); }
@@ -43,6 +52,8 @@ PyMethodDef functions[] = {
     {"set_dtypes", set_dtypes, METH_O, nullptr},
     {"watch_jobs", watch_jobs, METH_O, nullptr},
     {"set_threads", set_thread_count, METH_O, nullptr},
+    {"default_threads", get_default_threads, METH_NOARGS, nullptr},
+    {"unbind_thread", unbind_thread, METH_NOARGS, nullptr},
     {"set_recorder", set_recorder, METH_O, nullptr},
     {"set_torch", set_torch, METH_VARARGS, nullptr},
     {"call_built", call_built, METH_VARARGS, nullptr},

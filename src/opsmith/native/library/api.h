@@ -46,7 +46,8 @@ typedef struct {
    * null, a call uses malloc, and the library keeps up to 128 MB for the next one. */
   void* workspace;
   size_t workspace_bytes;
-  /* The most threads to use. 0 means OPSMITH_NUM_THREADS, or else every processor. */
+  /* The most threads to use. 0 means OPSMITH_NUM_THREADS, or else the physical cores that the
+   * process may use, within its cgroup's quota and OMP_NUM_THREADS. */
   int threads;
   /* Your own thread pool. It must call task(argument, i) once for each i below count, on any
    * threads, and return when all have. Null means the library's pool. */

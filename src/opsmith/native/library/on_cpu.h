@@ -4,8 +4,6 @@
 #include "cpu_steps.h"
 #include "report.h"
 #if OPSMITH_THREADS
-#include <unistd.h>
-
 #include "pool.h"
 #endif
 
@@ -20,7 +18,7 @@ class Backend : Host {
 
   Backend(const char*, const API(context) * context)
       : Host{1, share_out, give_scratch}, context_(context ? *context : API(context){}) {
-    threads = context_.threads > 0 ? min(context_.threads, kMaxThreads) : default_threads();
+    threads = context_.threads > 0 ? min(context_.threads, kMaxThreads) : usual_threads();
   }
 
   // What is wrong with where a tensor lies, or null.
@@ -63,18 +61,11 @@ class Backend : Host {
     return spare_ - bytes;
   }
 
-  static int default_threads() {
+  static int usual_threads() {
 #if OPSMITH_THREADS
     static int known;
     int count = __atomic_load_n(&known, __ATOMIC_RELAXED);
-    if (count) return count;
-    const char* chosen = getenv("OPSMITH_NUM_THREADS");
-    cpu_set_t cores;
-    // A recent glibc turns `atoi` into a function that older ones lack.
-    if (!chosen || (count = max(0.0, min<f64>(kMaxThreads, atof(chosen)))) < 1)
-      count = sched_getaffinity(0, sizeof cores, &cores) ? sysconf(_SC_NPROCESSORS_ONLN)
-                                                         : CPU_COUNT(&cores);
-    __atomic_store_n(&known, count = max(1, min(count, kMaxThreads)), __ATOMIC_RELAXED);
+    if (!count) __atomic_store_n(&known, count = default_threads(), __ATOMIC_RELAXED);
     return count;
 #else
     return 1;

@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <time.h>
 
+#include "cores.h"
 #include "host.h"
 
 namespace opsmith {
@@ -103,13 +104,17 @@ class Pool {
   }
 
   // Linux likes to wake a thread on the core of its waker, and may leave it there for long.
+  // This also frees new workers from the binding that OpenMP may have given the caller.
   void leave_this_core_free() {
 #if defined(__linux__)
     cpu_set_t others;
     int core = sched_getcpu();
     if (core == free_core_) return;
     free_core_ = core;
-    if (core < 0 || sched_getaffinity(0, sizeof others, &others) || CPU_COUNT(&others) < 2) return;
+    if (core < 0 || sched_getaffinity(0, sizeof others, &others)) return;
+    if (!CPU_EQUAL(&others, &callers_)) add_openmp_places(usable_ = callers_ = others);
+    others = usable_;
+    if (CPU_COUNT(&others) < 2) return;
     CPU_CLR(core, &others);
     for (int i = 0; i < started_; i++)
       pthread_setaffinity_np(seats_[i].handle, sizeof others, &others);
@@ -185,6 +190,7 @@ class Pool {
   u64 epoch_ = 0;
   i64 last_unaided_ = 0;  // the end of the last job that found the workers asleep
   int started_ = 0, sleepers_ = 0, free_core_ = 0;
+  cpu_set_t callers_{}, usable_{};  // the last caller's processors, and those for the workers
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t wakeup_ = PTHREAD_COND_INITIALIZER;
   Share shares_[kMaxThreads]{};
