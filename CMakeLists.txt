@@ -13,7 +13,7 @@ target_compile_features(_core PRIVATE cxx_std_17)
 target_compile_definitions(_core PRIVATE OPSMITH_RUNTIME)
 # At exit, Python ends a daemon thread by unwinding it. No destructor may run then, without the GIL.
 target_compile_options(_core PRIVATE -O2 -Wall -Wno-psabi -ffp-contract=off -fvisibility=hidden
-                       -fno-exceptions -fno-fast-math)
+                       -fno-exceptions -fno-fast-math -fno-plt)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(_core PRIVATE -mno-mmx)  # see targets.py
 endif()

@@ -17,6 +17,7 @@ from opsmith.build.folder import MANIFEST, read_manifest
 from opsmith.build.loaded import Code, State, opened_once
 from opsmith.documents import PathLike, read_bytes
 from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
+from opsmith.frameworks.adapter import as_numpy
 from opsmith.frontend import labels
 from opsmith.ir import dtypes
 from opsmith.library.names import Namespace, Runner
@@ -50,7 +51,7 @@ def _passable(value: Any) -> Any:
         return list(map(_passable, value))
     if not hasattr(value, "__array__") and not isinstance(value, complex):
         return value
-    array = np.asarray(value)
+    array = as_numpy(value)
     return array if _is_describable(array) else np.array(array, dtypes.as_dtype(array.dtype).numpy)
 
 

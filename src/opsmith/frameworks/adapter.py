@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from opsmith.backends.cuda.devices import Gpu
 from opsmith.errors import ArgumentError, error_like
 from opsmith.frontend.promotion import Promotion
-from opsmith.frontend.registry import framework_of
+from opsmith.frontend.registry import ADAPTERS, framework_of
 from opsmith.frontend.value import as_tuple
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators import observers, on_gpu
@@ -38,6 +38,19 @@ def array_over(tensor: Any, strides: Sequence[int]) -> NDArray[Any]:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(
         dtype.numpy
     )
+
+
+def as_numpy(thing: Any) -> NDArray[Any]:
+    """For code that takes only NumPy's arrays. PyTorch's own conversion reads a functionalized
+    tensor from memory that it does not have."""
+    if framework_of(thing) != "torch":
+        return np.asarray(thing)
+    adapter = cast(Adapter, ADAPTERS["torch"])
+    if problem := adapter.check(thing):
+        raise ArgumentError(problem)
+    if adapter.needs_gradient(thing) or adapter.has_tangent(thing):
+        raise error_like(RuntimeError, "this call gives no gradient, but a tensor needs one")
+    return adapter.to_array(thing)
 
 
 def run_backward(

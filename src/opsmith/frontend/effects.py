@@ -54,7 +54,8 @@ def _stream(thing: Any) -> Any:
         inner = state.get("state", {}) if isinstance(state, dict) else {}
         return [np.asarray(x).tolist() for x in (*inner.values(), *_numbers(state).values())]
     if _home(thing) == "torch" and type(thing).__name__ == "Generator":
-        with sys.modules["torch"].utils._python_dispatch._disable_current_modes():
+        torch = sys.modules["torch"]
+        with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
             return thing.get_state().numpy().tobytes()
     if isinstance(thing, GeneratorType):
         frame = thing.gi_frame

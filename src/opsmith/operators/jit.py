@@ -72,7 +72,7 @@ class _Variant:
             return None
         arrays = list(map(tensors.array, things))
         try:
-            found = self.loaded.run(arrays)
+            found = self.loaded.run(arrays, self.framework == "torch")
         finally:
             for k in self.written:
                 tensors.note_written(things[k])

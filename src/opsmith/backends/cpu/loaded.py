@@ -36,9 +36,9 @@ class Loaded:
         self._table[list(early)] = addresses
         self._head = key, entry, self._table.ctypes.data
 
-    def run(self, operands: list[Any]) -> tuple[Any] | None:
+    def run(self, operands: list[Any], for_torch: bool = False) -> tuple[Any] | None:
         """None, with nothing written, if it is for other operands."""
-        found = _core.run_procedure(self, *self._head, operands)
+        found = _core.run_procedure(self, *self._head, operands, for_torch)
         if not isinstance(found, int):
             return found
         if found == _OTHER_CALLS:

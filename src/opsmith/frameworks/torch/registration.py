@@ -11,7 +11,7 @@ import torch
 
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frameworks.adapter import only_tensors
-from opsmith.frameworks.torch import batching, fakes
+from opsmith.frameworks.torch import fakes
 from opsmith.frameworks.torch.tensors import Call, adapter
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.value import as_tuple
@@ -92,23 +92,19 @@ def _define_functional(
         with torch._C._AutoDispatchBelowAutograd():
             return overload.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
 
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        tensors, keywords = unpack(args, kwargs)
+        return Call.apply(engine.for_caller(tensors), keywords, *tensors)  # type: ignore[no-untyped-call]
+
     def fake(*args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
         return from_tuple(fakes.fake_results(engine.for_caller(tensors), tensors, keywords))
 
-    def batched(info: Any, dims: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        tensors, keywords = unpack(args, kwargs)
-        found = iter(
-            dim for arg, dim in zip(args, dims, strict=True) if isinstance(arg, torch.Tensor)
-        )
-        own = [next(found) if isinstance(x, torch.Tensor) else None for x in tensors]
-        return batching.mapped(dispatch, engine, tensors, keywords, own, info.batch_size)
-
     library.impl(name, plain, "CPU")
     library.impl(name, plain, "CUDA")
     library.impl(name, with_autograd, "Autograd", with_keyset=True)
+    library.impl(name, transformed, "FuncTorchDynamicLayerFrontMode")  # all of `torch.func`
     torch.library.register_fake(overload, fake, lib=library)
-    torch.library.register_vmap(overload, batched, lib=library)
     registered[overload] = Registered(engine, unpack)
     return overload
 

@@ -3,18 +3,21 @@
 import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch._C._functorch import TransformType
+from torch._functorch.autograd_function import custom_function_call
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
 
 from opsmith import _core
 from opsmith.backends.cuda.devices import Device, device_for
 from opsmith.errors import ArgumentError
 from opsmith.frameworks.adapter import Adapter, array_over, only_tensors, run_backward
-from opsmith.frameworks.torch import batching, watching
+from opsmith.frameworks.torch import batching, dispatch_keys, watching
 from opsmith.frameworks.torch.gpu import TorchGpu
 from opsmith.frontend.ambient import Ambient
 from opsmith.frontend.promotion import Promotion, torch_rules
@@ -27,6 +30,7 @@ from opsmith.operators.outputs import from_tuple
 
 DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_READABLE = dispatch_keys.PLAIN | dispatch_keys.LAZY
 
 
 def _has_tangents() -> bool:
@@ -48,7 +52,7 @@ def _rules(default: torch.dtype, *others: Any) -> Promotion:
 def _is_watched(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether something must see the call as one of PyTorch's operators."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()) or any(
-        type(t) not in _PLAIN_TYPES or t.is_meta or torch._is_functional_tensor(t) for t in tensors
+        type(t) not in _PLAIN_TYPES or dispatch_keys.of(t) & ~_READABLE for t in tensors
     )
 
 
@@ -96,6 +100,21 @@ class Call(torch.autograd.Function):
         return batching.mapped(
             lambda op, xs, kw: op(*xs, **kw), engine, tensors, keywords, dims[2:], info.batch_size
         )
+
+
+def _functionalized(theirs: Any, interpreter: Any, function: Any, *operands: Any) -> Any:
+    """PyTorch functionalizes no autograd.Function, since one may write. Ours does not."""
+    if function is not Call:
+        return theirs(interpreter, function, *operands)
+    level: Any = FunctorchFunctionalizeAPI(interpreter)
+    unwrapped = level.unwrap_tensors(operands)
+    with level.redispatch_to_next():
+        results = Call.apply(*unwrapped)  # type: ignore[no-untyped-call]
+    return level.wrap_tensors(results)
+
+
+_RULES, _FUNCTIONALIZE = custom_function_call.functorch_table, TransformType.Functionalize
+_RULES[_FUNCTIONALIZE] = partial(_functionalized, _RULES[_FUNCTIONALIZE])
 
 
 class TorchAdapter(Adapter):
@@ -151,7 +170,9 @@ class TorchAdapter(Adapter):
     def is_plain(self, tensors: Sequence[torch.Tensor]) -> bool:
         transformed = torch._C._are_functorch_transforms_active() or _has_tangents()
         return not (
-            transformed or _is_watched(tensors) or any(t.is_conj() or t.is_neg() for t in tensors)
+            transformed
+            or _is_watched(tensors)
+            or any(dispatch_keys.of(t) & dispatch_keys.LAZY for t in tensors)
         )
 
     def is_resizable(self, out: torch.Tensor) -> bool:
@@ -179,10 +200,18 @@ class TorchAdapter(Adapter):
         return tensor.is_cuda
 
     def resolved(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.resolve_conj().resolve_neg()
+        if dispatch_keys.of(tensor) & dispatch_keys.LAZY:
+            tensor = tensor.clone()
+        if not dispatch_keys.holds_its_values(tensor):
+            raise ArgumentError(
+                "this needs a tensor's values in memory, but it is fake, or is wrapped by a "
+                "subclass or a transform such as vmap. Only an operator's arguments may be"
+            )
+        return tensor
 
     def to_array(self, tensor: torch.Tensor) -> NDArray[Any]:
-        tensor = self.resolved(tensor).cpu()
+        tensor = self.resolved(tensor)
+        tensor = tensor if tensor.is_cpu else tensor.cpu()
         return array_over(tensor, tensor.stride())
 
     def from_array(self, array: NDArray[Any]) -> torch.Tensor:
@@ -200,9 +229,8 @@ class TorchAdapter(Adapter):
 adapter = TorchAdapter()
 
 
-def _openmp() -> tuple[int, ...]:
-    """The functions that start PyTorch's threads, or zeros if it does not use OpenMP."""
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads")
+def _addresses(*names: str) -> tuple[int, ...]:
+    """Of functions in PyTorch's libraries. All are 0 if one is missing."""
     with suppress(AttributeError):
         library = ctypes.CDLL(torch._C.__file__)
         return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
@@ -220,6 +248,8 @@ def connect(exchange: Any, allocators: tuple[Any, Any], current_gpu: Any) -> Non
     guards = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state, _has_tangents
     _core.set_torch(
         exchange,
+        _KEY_OFFSETS,
+        dispatch_keys.PLAIN,
         *_PLAIN_TYPES,
         tuple(DTYPES.values()),
         *allocators,
@@ -229,12 +259,15 @@ def connect(exchange: Any, allocators: tuple[Any, Any], current_gpu: Any) -> Non
         lambda: id(_rules(torch.float32, True, _autocast())),  # stands for autocast's settings
         adapter.note_written,
         _circumstances,
-        _openmp(),
+        _addresses("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"),
+        *_addresses("torch_get_num_threads"),
     )
 
 
 _quick: Any = torch._C._dynamo.guards
 ALLOCATORS = _quick._empty_strided_cpu, _quick._empty_strided_cuda
 CURRENT_GPU = getattr(torch._C, "_cuda_getDevice", None)
-if EXCHANGE := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
+EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+_KEY_OFFSETS = dispatch_keys.offsets()
+if EXCHANGE and _KEY_OFFSETS:
     connect(EXCHANGE, ALLOCATORS, CURRENT_GPU)

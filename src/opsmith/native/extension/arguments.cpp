@@ -106,4 +106,31 @@ bool read_operand(PyObject* object, Argument& argument, Call& call) {
   return PyArray_IsScalar(object, Generic) && read_numpy_scalar(object, argument);
 }
 
+// NumPy frees them when an array's `shape` or `dtype` is set. Other families' are copies already.
+void copy_sizes(Call& call) {
+  if (call.family != kNumPy) return;
+  for (Argument *x = call.arguments, *end = x + call.inputs + call.outputs; x < end; x++) {
+    const int rank = x->rank;
+    i64* own = call.take(2 * rank);
+    for (int d = 0; d < rank; d++) {
+      own[d] = x->shape[d];
+      own[rank + d] = x->strides[d];
+    }
+    x->shape = own;
+    x->strides = own + rank;
+  }
+}
+
+// Whether an argument has other memory than when it was read, as after `tensor.data = other`.
+bool has_moved(const Call& call) {
+  for (int k = 0; k < call.inputs + call.outputs; k++) {
+    const Argument& x = call.arguments[k];
+    if (x.code == kStatic) continue;
+    if (PyArray_CheckExact(x.object) && PyArray_BYTES((PyArrayObject*)x.object) != x.data)
+      return true;
+    if (is_torch(x.object) && torch_data(x.object) != x.data) return true;
+  }
+  return false;
+}
+
 }  // namespace opsmith

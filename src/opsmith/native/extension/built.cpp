@@ -35,7 +35,7 @@ class Values {
  private:
   struct Held {
     DLTensor tensor;
-    int64_t strides[kBuiltRank];
+    int64_t shape[kBuiltRank], strides[kBuiltRank];  // another thread may free the array's own
   };
 
   const DLTensor* tensor(PyObject* object) {
@@ -47,14 +47,13 @@ class Values {
       return nullptr;
     }
     Held& held = tensors_.emplace_back();
-    for (int d = 0; d < array.rank; d++) held.strides[d] = array.strides[d] / array.size;
-    held.tensor = {array.data,
-                   {kDLCPU, 0},
-                   array.rank,
-                   dlpack_dtype(PyArray_DESCR((PyArrayObject*)object)),
-                   (int64_t*)array.shape,
-                   held.strides,
-                   0};
+    for (int d = 0; d < array.rank; d++) {
+      held.shape[d] = array.shape[d];
+      held.strides[d] = array.strides[d] / array.size;
+    }
+    held.tensor = {
+        array.data, {kDLCPU, 0},  array.rank, dlpack_dtype(PyArray_DESCR((PyArrayObject*)object)),
+        held.shape, held.strides, 0};
     return &held.tensor;
   }
 

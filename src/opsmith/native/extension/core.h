@@ -121,10 +121,15 @@ PyObject* set_dtypes(PyObject*, PyObject* dtypes);
 DLDataType dlpack_dtype(PyArray_Descr* descr);
 bool read_array(PyObject* object, Argument& argument);
 bool read_operand(PyObject* object, Argument& argument, Call& call);
+// Those borrow a NumPy array's shape and strides. Copy them before any Python code can run.
+void copy_sizes(Call& call);
+bool has_moved(const Call& call);
 
 // torch_tensors.cpp
 PyObject* set_torch(PyObject*, PyObject* args);
 bool is_torch(PyObject* object);
+PyObject* dispatch_keys(PyObject*, PyObject* tensor);
+const char* torch_data(PyObject* tensor);
 bool read_torch(PyObject* object, Argument& argument, Call& call);
 PyObject* new_torch(Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides,
                     Argument& argument);
@@ -132,6 +137,7 @@ int write_ambient(const Call& call, u8* key);
 PyObject* torch_circumstances(const Call& call);
 bool find_torch_stream(Call& call);
 bool note_written(const Call& call);
+int torch_threads();
 
 // described.cpp
 PyObject* set_memory_type(PyObject*, PyObject* type);

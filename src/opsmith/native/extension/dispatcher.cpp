@@ -163,7 +163,8 @@ bool matches(const Entry& entry, const Call& call, const u8* key, size_t length)
   return true;
 }
 
-const Entry* add_entry(PyObject* self, const Call& call, const u8* key, size_t length) {
+const Entry* add_entry(PyObject* self, Call& call, const u8* key, size_t length) {
+  copy_sizes(call);
   Entry entry{{key, key + length}, {}, {}, {}};
   Ref statics(PyList_New(0)), shapes(PyList_New(0));
   if (!statics || !shapes) return nullptr;
@@ -214,6 +215,7 @@ PyObject* dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Variant var
     if (i < known && !matches(state.entries[i], call, key, length)) continue;
     const Entry* entry = i < known ? &state.entries[i] : add_entry(self, call, key, length);
     if (!entry) return nullptr;
+    if (i == known && has_moved(call)) Py_RETURN_NOTIMPLEMENTED;
     // Another thread may drop the entry while the kernel runs.
     target = entry->target;
     Ref owner(Py_NewRef(target.owner));

@@ -56,6 +56,7 @@ PyMethodDef functions[] = {
     {"unbind_thread", unbind_thread, METH_NOARGS, nullptr},
     {"set_recorder", set_recorder, METH_O, nullptr},
     {"set_torch", set_torch, METH_VARARGS, nullptr},
+    {"dispatch_keys", dispatch_keys, METH_O, nullptr},
     {"call_built", call_built, METH_VARARGS, nullptr},
     {"describe_operands", describe_operands, METH_O, nullptr},
     {"run_procedure", run_procedure, METH_VARARGS, nullptr},

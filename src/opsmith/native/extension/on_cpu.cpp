@@ -126,6 +126,8 @@ int run_on_buffers(const i64* call, void* const* buffers) {
 }
 
 PyObject* run_on_cpu(const Target& target, Call& call) {
+  // Allocating may run a finalizer, and the arguments' sizes are read again for each result.
+  if (target.outputs > 1) copy_sizes(call);
   ProgramCall caller(target, call);
   OnCpu backend{caller, call.host()};
   return caller.run(backend);

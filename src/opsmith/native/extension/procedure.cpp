@@ -213,8 +213,9 @@ PyObject* run_procedure(PyObject*, PyObject* args) {
   const char* key;
   Py_ssize_t key_size;
   unsigned long long entry, table;
-  if (!PyArg_ParseTuple(args, "Oy#KKO!", &shared.compiled, &key, &key_size, &entry, &table,
-                        &PyList_Type, &list))
+  int for_torch;  // the operands view its tensors
+  if (!PyArg_ParseTuple(args, "Oy#KKO!p", &shared.compiled, &key, &key_size, &entry, &table,
+                        &PyList_Type, &list, &for_torch))
     return nullptr;
   Operands operands;
   if (!operands.read(list) || operands.key != std::string_view(key, key_size))
@@ -240,6 +241,7 @@ PyObject* run_procedure(PyObject*, PyObject* args) {
                     spread,
                     poll};
   Thread thread{frame, &shared, own_host, &thread.host};
+  if (for_torch) thread.threads = thread.host.threads = torch_threads();
   PyThreadState* state = PyEval_SaveThread();
   const int status = (*(const Procedure*)entry)(&thread);
   trim_scratch();

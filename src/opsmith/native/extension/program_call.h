@@ -11,7 +11,9 @@ class ProgramCall {
       : target_(target),
         call_(call),
         program_(*(const Program*)target.entry),
-        results_(call, target.outputs) {}
+        results_(call, target.outputs) {
+    for (int k = 0; k < inputs(); k++) elements_ += input(k).count();
+  }
 
   template <class Backend> PyObject* run(Backend& backend) {
     i64 few[kFewRegisters];
@@ -24,11 +26,7 @@ class ProgramCall {
   }
 
   // In cycles, very roughly, once the outputs are placed.
-  f64 cost() const {
-    f64 elements = output_elements_;
-    for (int k = 0; k < inputs(); k++) elements += input(k).count();
-    return is_long() ? 1e9 : 4 * elements;
-  }
+  f64 cost() const { return is_long() ? 1e9 : 4 * elements_; }
 
   // What `run_program` asks of its caller.
   int inputs() const { return call_.inputs; }
@@ -44,7 +42,7 @@ class ProgramCall {
     MemoryOrder order(call_.arguments, given ? 0 : wanted.follows, wanted.rank, shape);
     if (!results_.set(index, dtype, wanted.rank, shape, order.strides(shape, dtype), output_))
       return nullptr;
-    output_elements_ += output_.count();
+    elements_ += output_.count();
     return &output_;
   }
 
@@ -57,7 +55,7 @@ class ProgramCall {
   const Program& program_;
   Results results_;
   Argument output_;
-  f64 output_elements_ = 0;
+  f64 elements_ = 0;
 };
 
 }  // namespace opsmith

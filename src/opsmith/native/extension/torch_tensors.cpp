@@ -22,7 +22,14 @@ PyObject *tensor_type, *parameter_type, *dtypes, *allocate, *allocate_on_gpu, *c
     *written;
 PyObject *grad_enabled, *default_dtype, *any_autocast, *autocast_code, *circumstances;
 void (*start_team)(void (*)(void*), void*, unsigned threads, unsigned flags);
-int (*team_index)(), (*team_size)(), (*team_limit)();
+int (*team_index)(), (*team_size)(), (*thread_limit)(uint32_t*);
+Py_ssize_t impl_offset, keys_offset;
+unsigned long long plain_keys;
+
+u64 keys_of(PyObject* tensor) {
+  const char* impl = *(const char* const*)((const char*)tensor + impl_offset);
+  return *(const u64*)(impl + keys_offset);
+}
 
 // Takes over `answer`. A failure counts as true, which sends the call to Python.
 bool is_true(PyObject* answer) {
@@ -98,17 +105,17 @@ int share_in_team(Host& host, Work work, const void* context, i64 items, f64 cos
 PyObject* set_torch(PyObject*, PyObject* args) {
   PyObject* capsule;
   unsigned long long team[4];
-  if (!PyArg_ParseTuple(args, "OOOO!OOOO!(OOO)OOO(KKKK)", &capsule, &tensor_type, &parameter_type,
-                        &PyTuple_Type, &dtypes, &allocate, &allocate_on_gpu, &current_gpu,
-                        &PyTuple_Type, &guards, &grad_enabled, &default_dtype, &any_autocast,
-                        &autocast_code, &written, &circumstances, team, team + 1, team + 2,
-                        team + 3))
+  if (!PyArg_ParseTuple(args, "O(nn)KOOO!OOOO!(OOO)OOO(KKK)K", &capsule, &impl_offset, &keys_offset,
+                        &plain_keys, &tensor_type, &parameter_type, &PyTuple_Type, &dtypes,
+                        &allocate, &allocate_on_gpu, &current_gpu, &PyTuple_Type, &guards,
+                        &grad_enabled, &default_dtype, &any_autocast, &autocast_code, &written,
+                        &circumstances, team, team + 1, team + 2, team + 3))
     return nullptr;
   Py_INCREF(args);
   start_team = (decltype(start_team))team[0];
   team_index = (int (*)())team[1];
   team_size = (int (*)())team[2];
-  team_limit = (int (*)())team[3];
+  thread_limit = (decltype(thread_limit))team[3];
   auto* found = (const Exchange*)PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
   if (!found) return nullptr;
   if (found->major == 1 && found->describe) exchange = found;
@@ -120,11 +127,21 @@ bool is_torch(PyObject* object) {
                       (PyObject*)Py_TYPE(object) == parameter_type);
 }
 
+// None for a tensor that the core does not read.
+PyObject* dispatch_keys(PyObject*, PyObject* tensor) {
+  return is_torch(tensor) ? PyLong_FromUnsignedLongLong(keys_of(tensor)) : Py_NewRef(Py_None);
+}
+
+const char* torch_data(PyObject* object) {
+  DLTensor tensor;
+  if (!exchange->describe(object, &tensor)) return (const char*)tensor.data + tensor.byte_offset;
+  PyErr_Clear();
+  return nullptr;
+}
+
 bool read_torch(PyObject* object, Argument& argument, Call& call) {
   static PyObject* requires_grad = PyUnicode_InternFromString("requires_grad");
-  static PyObject* is_neg = PyUnicode_InternFromString("is_neg");
-  static PyObject* is_conj = PyUnicode_InternFromString("is_conj");
-  if (call.family == kDescribed) return false;
+  if (call.family == kDescribed || keys_of(object) & ~plain_keys) return false;
   if (call.family != kTorch) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(guards); i++)
       if (is_true(PyObject_CallNoArgs(PyTuple_GetItem(guards, i)))) return false;
@@ -135,11 +152,7 @@ bool read_torch(PyObject* object, Argument& argument, Call& call) {
     if (call.grad_enabled) return false;
     call.tracked[call.tracked_count++] = &argument - call.arguments;
   }
-  if (!describe(object, argument, call) ||
-      is_true(PyObject_CallMethodObjArgs(object, is_neg, nullptr)))
-    return false;
-  return (argument.code & kDTypeBits) < kComplex64 ||
-         !is_true(PyObject_CallMethodObjArgs(object, is_conj, nullptr));
+  return describe(object, argument, call);
 }
 
 // The bytes that stand for what frontend/ambient.py holds. Returns their count.
@@ -190,9 +203,17 @@ bool note_written(const Call& call) {
   return true;
 }
 
+// OpenMP keeps a count for each thread, and a new thread gets PyTorch's only once that is asked.
+int torch_threads() {
+  uint32_t limit;
+  return thread_limit && !thread_limit(&limit) ? min<int>(own_host.threads, limit)
+                                               : own_host.threads;
+}
+
 Host Call::host() const {
-  if (family != kTorch || !start_team) return own_host;
-  return {min(own_host.threads, team_limit()), share_in_team, own_host.scratch, own_host.poll};
+  if (family != kTorch) return own_host;
+  return {torch_threads(), start_team ? share_in_team : own_host.share, own_host.scratch,
+          own_host.poll};
 }
 
 }  // namespace opsmith
