@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 SWEEP ?= 20
 NEW_TRITON ?= 3.9
+NEW_PYTHON ?= 3.15
+# The tests that run on that Python too. They may import NumPy, SciPy, pandas and xarray.
+ON_NEW_PYTHON := $(patsubst %,tests/test_%.py,as_python bodies results plain_folds)
 RANDOM := $(patsubst %,tests/test_%.py,layouts compile_random compile_drivers jit_random \
 	reduction_order sort convolution small_weights state)
 BIN := $(VENV)/bin
@@ -12,13 +15,16 @@ NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 # The tests start hundreds of Pythons. Without cached bytecode, each would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-versions wheel docs lint bench sweep sanitize accuracy gpu-check clean
+.PHONY: demo test test-newest test-all test-versions wheel docs lint bench sweep sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/test
 	$(BIN)/python -m pytest -n auto --dist worksteal -q
+
+test-newest: $(VENV)/core
+	scripts/newest.sh $(VENV) $(NEW_PYTHON) $(ON_NEW_PYTHON)
 
 test-all: $(VENV)/test $(VENV)/triton-$(NEW_TRITON)
 	EVERY=1 $(BIN)/python -m pytest -n auto -q

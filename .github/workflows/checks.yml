@@ -16,7 +16,11 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          # The last is the default. `make test-newest` finds the other by its name.
+          python-version: |
+            3.15
+            3.11
+          allow-prereleases: true
       - run: .ci/run
 
   wheel:
