@@ -53,13 +53,14 @@ class _Variant:
         if (things := self.captures.guards.check(arguments)) is None:
             return None
         if self.is_plain:
-            return self.loaded.run(things, _NO_CONTEXT)
+            return self.loaded.run(things, _NO_CONTEXT, False)
         tensors = Tensors(name, self.framework)
         if tensors.rules() is not self.rules or framework_among(arguments) != self.framework:
             return None
         arrays = list(map(tensors.array, things[: self.count]))
         try:
-            return self.loaded.run(arrays, Context(things[self.count :], {}, tensors.result))
+            context = Context(things[self.count :], {}, tensors.result)
+            return self.loaded.run(arrays, context, self.framework == "torch")
         finally:
             for k in self.written:
                 tensors.note_written(things[k])

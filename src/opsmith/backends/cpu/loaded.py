@@ -39,9 +39,9 @@ class Loaded:
         self._table[list(early)] = addresses
         self._head = writer.calls, key, entry, self._table.ctypes.data
 
-    def run(self, operands: list[Any], context: Any) -> tuple[Any] | None:
+    def run(self, operands: list[Any], context: Any, for_torch: bool) -> tuple[Any] | None:
         """None, with nothing written, if it is for other operands."""
-        found = _core.run_procedure(self, *self._head, operands, context)
+        found = _core.run_procedure(self, *self._head, operands, context, for_torch)
         if not isinstance(found, int):
             return found
         if found == _OTHER_CALLS:

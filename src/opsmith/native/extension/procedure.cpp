@@ -236,8 +236,10 @@ PyObject* run_procedure(PyObject*, PyObject* args) {
   const char* key;
   Py_ssize_t key_size;
   unsigned long long entry, table;
-  if (!PyArg_ParseTuple(args, "OO!y#KKO!O", &shared.compiled, &PyList_Type, &shared.calls, &key,
-                        &key_size, &entry, &table, &PyList_Type, &list, &shared.context))
+  int for_torch;  // the operands view its tensors
+  if (!PyArg_ParseTuple(args, "OO!y#KKO!Op", &shared.compiled, &PyList_Type, &shared.calls, &key,
+                        &key_size, &entry, &table, &PyList_Type, &list, &shared.context,
+                        &for_torch))
     return nullptr;
   Operands operands;
   if (!operands.read(list) || operands.key != std::string_view(key, key_size))
@@ -257,6 +259,7 @@ PyObject* run_procedure(PyObject*, PyObject* args) {
                     release,          step,          call,
                     spread,           poll};
   Thread thread{frame, &shared, own_host, &thread.host};
+  if (for_torch) thread.threads = thread.host.threads = torch_threads();
   PyThreadState* state = PyEval_SaveThread();
   const int status = (*(const Procedure*)entry)(&thread);
   trim_scratch();
