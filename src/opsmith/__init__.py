@@ -16,7 +16,7 @@ from opsmith.operators.tensor_functions import *  # noqa: F403
 from opsmith.operators.ufunc import ufunc as ufunc
 from opsmith.schema.model import Schema as Schema
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from opsmith.build.loading import load as load

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeGuard
 
 from opsmith.errors import eager
 from opsmith.frontend import frames, tables
@@ -143,7 +143,7 @@ def _look_up(owner: Any, key: Any) -> Any:
     return trace.stores.read(path, key, path.item(key))
 
 
-def _is_run_time(key: Any) -> bool:
+def _is_run_time(key: Any) -> TypeGuard[Value]:
     return isinstance(key, Value) and not (key.ndim or key.place) and tables.is_run_time(key)
 
 

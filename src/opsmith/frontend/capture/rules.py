@@ -282,7 +282,7 @@ def of_getter(getter: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     reads = current().reads
     given = [x if current().effects.is_local(x) else reads.adopt(x, "a getter") for x in given]
     if isinstance(getter, operator.methodcaller):
-        name, *given = *getattr(make, "args", []), *given
+        name, *given = list(getattr(make, "args", ())) + given
         keywords = {k: reads.adopt(x, k) for k, x in getattr(make, "keywords", {}).items()}
         return calls.call(attributes.method(thing, name), *given, **keywords)
     if isinstance(getter, operator.itemgetter):

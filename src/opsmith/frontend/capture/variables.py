@@ -17,7 +17,7 @@ _CONTENTS = CellType.cell_contents
 class Scope(frames.TracedScope):
     """The globals of a function that is traced."""
 
-    def __init__(self, function: FunctionType, ours: dict[str, Any]) -> None:
+    def __init__(self, function: Any, ours: dict[str, Any]) -> None:
         self.original, self._builtins = function.__globals__, function.__builtins__
         own = {name: self.original.get(name) for name in ("__name__", "__package__", "__spec__")}
         super().__init__(ours, __builtins__=self._builtins, **own)

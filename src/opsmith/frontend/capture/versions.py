@@ -111,9 +111,8 @@ class History:
     ) -> Captures:
         version, takes_operands = Captures(self, operands), operands is not None
         for a, b in self.pairs if takes_operands and arguments is not None else ():
-            version.aliases[a, b] = (
-                a.fetch(arguments or ()) is b.fetch(arguments or ()) is not ABSENT
-            )
+            first, second = (path.fetch(arguments or ()) for path in (a, b))
+            version.aliases[a, b] = first is second is not ABSENT
         self._guard_aliases(version)
         self.versions[takes_operands] = [version, *self.versions[takes_operands]]
         for oldest in self.versions[takes_operands][MOST_VERSIONS:]:
