@@ -138,7 +138,7 @@ def test_state_that_the_results_depend_on():
         state["step"] += 1
         return x * state["step"]
 
-    assert ops.ufunc(counted)(X).tolist() == [-2, 1, 6] and len(traces) == 2  # once for each path
+    assert ops.ufunc(counted)(X).tolist() == [-2, 1, 6] and len(traces) == 1
     refused(TraceError, line_of(steps, "+=") + ".*depend", lambda: ops.ufunc(steps)(X))
 
 

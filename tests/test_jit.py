@@ -210,7 +210,7 @@ def test_unfit_arguments():
     refused(ValueError, "read-only", lambda: f(frozen))
     refused(TypeError, "allowed dtypes", lambda: f(np.ones(3, np.float32)))
     refused((TypeError, ValueError), "dimension", lambda: f(np.ones((3, 3))))
-    refused(TypeError, "x is a MaskedArray", lambda: f(np.ma.ones(3)))
+    refused(TypeError, "MaskedArray", lambda: f(np.ma.ones(3)))
     refused(TypeError, "x has dtype object", lambda: f(np.ones(3, object)))
     refused(TypeError, "no mutates=. Write to", lambda: ops.jit(mutates="x"))
     queue = ops.jit(function_of("q", "q.pop()"))

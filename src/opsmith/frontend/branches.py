@@ -106,7 +106,7 @@ def explore(
 ) -> Any:
     """The result of `run`, whichever way its conditions fall. The paths run inside `setting`.
 
-    With `must_part`, paths that cannot be joined here are left to the caller: the last one goes on,
+    With `must_part`, paths that cannot be joined here are left to the caller: one of them goes on,
     and the caller's own exploration comes back for the others.
     """
     failures: list[_Raised] = []
@@ -133,7 +133,7 @@ def _explore(
     trace = current()
     outer = trace.path
     forks: list[_Fork] = []
-    oldest = next(serials)
+    oldest, first = next(serials), None
     for _ in range(MAX_PATHS):
         known = {**outer.known, **{fork.condition: fork.choice for fork in forks}}
         path = trace.path = Path(
@@ -147,7 +147,8 @@ def _explore(
             outer.taken |= {x: way for x, way in path.taken.items() if x in outer.known}
         failures += [last] * isinstance(last, _Raised)
         forks += [_Fork(condition, known[condition], []) for condition in path.fresh]
-        conditions = [fork.condition for fork in forks]
+        own = path, [fork.condition for fork in forks], last
+        first = first or own
         try:
             is_stuck |= bool(must_part and (not forks or must_part()))
             found = None if is_stuck else _joined(forks, last, path.contents, join, oldest)
@@ -156,8 +157,12 @@ def _explore(
                 raise
             is_stuck = True
         if is_stuck:
+            # The first has followed the habit, by which the caller finds an endless loop.
+            is_jump = isinstance(last, _Raised) and isinstance(last.error, Signal)
+            is_kept = is_jump and not (isinstance(first[2], _Raised) or (must_part and must_part()))
+            path, conditions, last = first if is_kept else own
             outer.fresh += conditions
-            outer.known |= known
+            outer.known |= path.known
             outer.taken, outer.habit = path.taken, outer.habit | path.habit
             found, failures[:] = (last, path.contents), []
         if found:

@@ -43,12 +43,13 @@ def _public_functions(module: ModuleType) -> list[Any]:
 
 
 def _numpy_module(module: ModuleType) -> None:
-    functions(numpy_rules.function, *(x for x in _public_functions(module) if x not in _TRACED))
+    """`isscalar` only asks for a class, so it is traced."""
+    functions(numpy_rules.function, *(x for x in _public_functions(module) if x is not np.isscalar))
 
 
-_TRACED: list[Any] = [np.isscalar, np.iterable]  # they only ask for a class
 for _module in (np, np.linalg, np.lib.stride_tricks, np.emath):
     _numpy_module(_module)
+functions(rule(numpy_rules.is_iterable), np.iterable)
 functions(numpy_rules.creator, *creation.CREATORS)
 functions(numpy_rules.of_types, np.iscomplexobj, np.isrealobj, np.common_type)
 functions(numpy_rules.errstate, np.errstate)

@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import OpsmithError
-from opsmith.frontend.capture import attributes, calls, draws, natives, outside, structures, trials
+from opsmith.frontend.capture import (
+    attributes,
+    calls,
+    draws,
+    members,
+    natives,
+    outside,
+    structures,
+    trials,
+)
+from opsmith.frontend.capture.guards import ABSENT
 from opsmith.frontend.capture.standins import Held
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.library_calls import call_library, is_known
@@ -113,6 +123,15 @@ def of_types(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return natives.pure(
         own, *structures.with_leaves(natives.plain_arguments(args, kwargs), example)
     )
+
+
+def is_iterable(y: Any) -> bool:
+    if isinstance(y, Value) or kind_of(type(y)) is Kind.ARRAY:
+        return bool(y.ndim if isinstance(y, Value) else attributes.attribute(y, "ndim"))
+    cls = members.class_of(y)
+    return any(
+        attributes.class_member(cls, x) is not ABSENT for x in ("__iter__", "__getitem__")
+    ) and not issubclass(cls, np.number | np.bool_)
 
 
 def _draws(own: Any) -> bool:

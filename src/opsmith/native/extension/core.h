@@ -239,8 +239,34 @@ PyObject* gpu_architecture(PyObject*, PyObject* device);
 // guards.cpp
 extern PyType_Spec guards_spec;
 extern PyObject *guards_type, *absent;
-// 1 if they hold, 0 if not, and -1 for an error. `operands` becomes a list if there are any.
-int check_guards(PyObject* guards, PyObject* arguments, Ref& operands);
+// Owned references, of which a few need no allocation.
+class Objects {
+ public:
+  ~Objects() { clear(); }
+  size_t size() const { return count_; }
+  PyObject* operator[](size_t k) const { return k < kFew ? few_[k] : many_[k - kFew]; }
+  // At the end or past it.
+  void put(size_t index, PyObject* owned) {
+    for (; count_ <= index; count_++) {
+      PyObject* const item = count_ == index ? owned : nullptr;
+      if (count_ < kFew) few_[count_] = item;
+      else many_.push_back(item);
+    }
+  }
+  void clear() {
+    while (count_) Py_XDECREF((*this)[--count_]);
+    many_.clear();
+  }
+
+ private:
+  static constexpr size_t kFew = 64;
+  PyObject* few_[kFew];
+  std::vector<PyObject*> many_;
+  size_t count_ = 0;
+};
+
+// Gives 1 and the operands if the guards hold, 0 if not, and -1 after an error.
+int check_guards(PyObject* guards, PyObject* arguments, Objects& operands);
 
 // procedure.cpp
 PyObject* describe_operands(PyObject*, PyObject* list);

@@ -35,6 +35,8 @@ namespace {
 // Equal static values that are not the same object each take an entry, so old ones must go.
 constexpr size_t kMaxEntries = 64;
 
+const Objects kNothing{};
+
 struct Entry {
   std::vector<u8> key;
   std::vector<Ref> statics;
@@ -114,16 +116,16 @@ bool read_outputs(PyObject* out, Call& call) {
   return call.outputs > 0;
 }
 
-// `captured` is null, or a list of the last tensors.
-bool read_call(const State& state, PyObject* args, PyObject* captured, PyObject* kwargs,
+// `captured` has the last tensors.
+bool read_call(const State& state, PyObject* args, const Objects& captured, PyObject* kwargs,
                Variant variant, Call& call) {
   const Py_ssize_t given = Py_SIZE(args);
-  if (given + (captured ? Py_SIZE(captured) : 0) != state.tensors) return false;
+  if (given + (Py_ssize_t)captured.size() != state.tensors) return false;
   call.inputs = call.outputs = 0;
   bool only_numbers = true;
   for (; call.inputs < state.tensors; call.inputs++) {
-    PyObject* tensor = call.inputs < given ? PyTuple_GetItem(args, call.inputs)
-                                           : PyList_GetItem(captured, call.inputs - given);
+    PyObject* tensor =
+        call.inputs < given ? PyTuple_GetItem(args, call.inputs) : captured[call.inputs - given];
     if (tensor == Py_None && state.by_shape) call.arguments[call.inputs] = as_static(tensor);
     else if (!read_operand(tensor, call.arguments[call.inputs], call)) return false;
     only_numbers &= !PyArray_CheckExact(tensor) && call.family == kNumPy;
@@ -210,7 +212,7 @@ bool writes_an_input(const Call& call) {
 }
 
 // With `only_some`, the caller may give just the first outputs.
-PyObject* dispatch(PyObject* self, PyObject* args, PyObject* captured, PyObject* kwargs,
+PyObject* dispatch(PyObject* self, PyObject* args, const Objects& captured, PyObject* kwargs,
                    Variant variant, Call& call, bool only_some) {
   State& state = state_of(self);
   if (!read_call(state, args, captured, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
@@ -264,9 +266,10 @@ __attribute__((noinline)) PyObject* try_quickly(PyObject* self, PyObject* args, 
   const State& state = state_of(self);
   PyObject* const versions = state.versions;
   if (!versions || versions == Py_None)
-    return dispatch(self, args, nullptr, kwargs, variant, call, false);
+    return dispatch(self, args, kNothing, kwargs, variant, call, false);
   for (Py_ssize_t k = 0; k < Py_SIZE(versions); k++) {
-    Ref version(Py_NewRef(PyList_GetItem(versions, k))), captured;
+    Ref version(Py_NewRef(PyList_GetItem(versions, k)));
+    Objects captured;
     const int holds = check_guards(state_of(version).guards, args, captured);
     if (!holds) continue;
     PyObject* result =
@@ -302,7 +305,7 @@ PyObject* try_call(PyObject* self, PyObject* given) {
     call.stream = (void*)stream;
     call.family = kDescribed;
   }
-  return dispatch(self, args, nullptr, kwargs, kDefault, call, only_some);
+  return dispatch(self, args, kNothing, kwargs, kDefault, call, only_some);
 }
 
 PyObject* configure(PyObject* self, PyObject* args) {

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core.h"
+#include "probes.h"
 
 namespace opsmith {
 
@@ -19,24 +20,22 @@ struct Entry {
   PyObject *root, *key, *value;  // borrowed from `Guards::owned`
   int other = 0;                 // the entry that an alias is compared with
   bool is_kept = false;          // a later entry needs what this one fetched
-  Py_ssize_t position = -1;      // of the key in a root that is a dict
+};
+
+struct Checks {
+  std::vector<Entry> entries;
+  // After a whole check has passed, the probes stand for most entries.
+  Probes probes;
+  std::vector<int> others;
+  bool is_probed = false;
+  int round = 0;     // of probing
+  int failures = 0;  // of the probes, where the guards held
 };
 
 struct Guards {
   PyObject_HEAD PyObject* owned;
-  std::vector<Entry> entries;
+  Checks checks;
 };
-
-// Going to a key's last position is quicker than a lookup, and a module's names seldom move.
-PyObject* dict_item(Entry& entry, PyObject* dict) {
-  PyObject *key, *value;
-  if (Py_ssize_t at = entry.position; at >= 0) {
-    if (PyDict_Next(dict, &at, &key, &value) && key == entry.key) return value;
-    entry.position = -1;
-  }
-  value = PyDict_GetItemWithError(dict, entry.key);
-  return value || PyErr_Occurred() ? value : absent;
-}
 
 PyObject* item(PyObject* from, PyObject* key) {
   if (PyDict_Check(from)) return Py_XNewRef(PyDict_GetItemWithError(from, key));
@@ -96,26 +95,6 @@ bool equals(PyObject* a, PyObject* b) {
   return same < 0 ? ignore_error() : same;
 }
 
-// What the entries have fetched, while they are checked.
-class Fetched {
- public:
-  explicit Fetched(size_t count) : many_(count > kFew ? new PyObject*[count] : nullptr) {}
-  ~Fetched() {
-    for (size_t k = 0; k < count_; k++) Py_XDECREF((*this)[k]);
-  }
-  PyObject*& operator[](size_t k) { return many_ ? many_[k] : few_[k]; }
-  void set(size_t index, PyObject* owned) {
-    while (count_ <= index) (*this)[count_++] = nullptr;
-    (*this)[index] = owned;
-  }
-
- private:
-  static constexpr size_t kFew = 64;
-  PyObject* few_[kFew];
-  std::unique_ptr<PyObject*[]> many_;
-  size_t count_ = 0;
-};
-
 // add(parent, root, step, key, test, value) gives the entry's index.
 PyObject* add(PyObject* self, PyObject* args) {
   Guards& guards = *(Guards*)self;
@@ -124,24 +103,23 @@ PyObject* add(PyObject* self, PyObject* args) {
                         &entry.test, &entry.value) ||
       PyList_Append(guards.owned, args))
     return nullptr;
-  if (entry.parent >= 0) guards.entries[entry.parent].is_kept = true;
+  if (entry.parent >= 0) guards.checks.entries[entry.parent].is_kept = true;
   if (entry.test == kAlias || entry.test == kNoAlias)
-    guards.entries[entry.other = PyLong_AsLong(entry.value)].is_kept = true;
-  if (entry.parent == kFromRoot && entry.step == kItem && PyDict_Check(entry.root)) {
-    PyObject* key;
-    for (Py_ssize_t at = 0; entry.position < 0 && PyDict_Next(entry.root, &at, &key, nullptr);)
-      if (key == entry.key) entry.position = at - 1;
-  }
-  guards.entries.push_back(entry);
-  return PyLong_FromSize_t(guards.entries.size() - 1);
+    guards.checks.entries[entry.other = PyLong_AsLong(entry.value)].is_kept = true;
+  guards.checks.is_probed = false;
+  guards.checks.entries.push_back(entry);
+  return PyLong_FromSize_t(guards.checks.entries.size() - 1);
 }
 
 // check(arguments) gives a list of the operands, or None if a guard fails.
 PyObject* check(PyObject* self, PyObject* arguments) {
-  Ref operands;
+  Objects operands;
   const int holds = check_guards(self, arguments, operands);
   if (holds <= 0) return holds ? nullptr : Py_NewRef(Py_None);
-  return operands ? operands.release() : PyList_New(0);
+  PyObject* list = PyList_New(operands.size());
+  for (size_t k = 0; list && k < operands.size(); k++)
+    PyList_SetItem(list, k, Py_NewRef(operands[k]));
+  return list;
 }
 
 // fetch(step, thing, key)
@@ -160,7 +138,7 @@ PyObject* create(PyTypeObject* type, PyObject*, PyObject*) {
   Ref self(PyType_GenericAlloc(type, 0));
   if (!self) return nullptr;
   Guards& guards = *(Guards*)(PyObject*)self;
-  new (&guards.entries) std::vector<Entry>();
+  new (&guards.checks) Checks();
   return (guards.owned = PyList_New(0)) ? self.release() : nullptr;
 }
 
@@ -174,7 +152,7 @@ void destroy(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
   Py_XDECREF(((Guards*)self)->owned);
-  ((Guards*)self)->entries.~vector();
+  ((Guards*)self)->checks.~Checks();
   ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
   Py_DECREF(type);
 }
@@ -195,29 +173,23 @@ PyType_Slot slots[] = {
     {},
 };
 
-}  // namespace
-
-int check_guards(PyObject* self, PyObject* arguments, Ref& operands) {
-  std::vector<Entry>& entries = ((Guards*)self)->entries;
+__attribute__((noinline)) int run(Checks& checks, bool is_whole, PyObject* arguments,
+                                  Objects& operands) {
+  std::vector<Entry>& entries = checks.entries;
   const size_t count = entries.size();
-  Fetched fetched(count);
-  for (size_t k = 0; k < count; k++) {
-    PyObject* found = nullptr;
-    if (Entry& own = entries[k]; own.parent == kFromRoot && own.step == kItem &&
-                                 (own.position >= 0 || PyDict_CheckExact(own.root))) {
-      if (!(found = dict_item(own, own.root))) return -1;
-      if (found == entries[k].value && entries[k].test != kType && !entries[k].is_kept &&
-          entries[k].test <= kEquals)
-        continue;  // most guards end here: a global is the object that it was
-      Py_INCREF(found);
-    }
-    // A copy, since another thread may add entries while a step runs Python.
+  Objects fetched;
+  // While a step runs Python, another thread may add entries, or probe them again.
+  const int round = checks.round;
+  for (size_t next = 0; next < (is_whole ? count : checks.others.size()); next++) {
+    const size_t k = is_whole ? next : checks.others[next];
     const Entry entry = entries[k];
     PyObject* from = entry.parent >= 0           ? fetched[entry.parent]
                      : entry.parent == kFromRoot ? entry.root
                                                  : arguments;
-    if (!found && !(from && (found = fetch(entry.step, from, entry.key)))) return from ? -1 : 0;
-    fetched.set(k, found);
+    if (!from) return 0;
+    PyObject* found = fetch(entry.step, from, entry.key);
+    if (!found) return -1;
+    fetched.put(k, found);
     bool holds = true;
     switch (entry.test) {
       case kIs:
@@ -239,13 +211,45 @@ int check_guards(PyObject* self, PyObject* arguments, Ref& operands) {
         holds = found != fetched[entry.other];
         break;
       case kOperand:
-        if (!operands) operands = Ref(PyList_New(0));
-        if (!operands || PyList_Append(operands, found)) return -1;
+        operands.put(operands.size(), Py_NewRef(found));
         holds = entry.value == Py_None || (PyObject*)Py_TYPE(found) == entry.value;
     }
     if (!holds) return 0;
+    if (!is_whole && checks.round != round)
+      return operands.clear(), run(checks, true, arguments, operands);
   }
   return 1;
+}
+
+// For the guards that a name or a field has the object that it had.
+void probe(Checks& checks) {
+  checks.probes = {}, checks.others = {}, checks.is_probed = true, checks.round++;
+  for (const Entry& entry : checks.entries) {
+    bool is_probed = entry.parent == kFromRoot && !entry.is_kept &&
+                     (entry.test == kIs || (entry.test == kEquals && !PyList_Check(entry.value)));
+    if (is_probed && entry.step == kItem && entry.value == absent)
+      is_probed = PyDict_Check(entry.root) && PyUnicode_CheckExact(entry.key) &&
+                  !PyDict_GetItem(entry.root, entry.key) &&
+                  checks.probes.add_item(entry.root, entry.key, nullptr);
+    else if (is_probed && entry.step == kItem)
+      is_probed = checks.probes.add_item(entry.root, entry.key, entry.value);
+    else
+      is_probed = is_probed && entry.step == kDescriptor &&
+                  checks.probes.add_field(entry.root, entry.key, entry.value);
+    if (!is_probed) checks.others.push_back(&entry - checks.entries.data());
+  }
+}
+
+}  // namespace
+
+int check_guards(PyObject* self, PyObject* arguments, Objects& operands) {
+  Checks& checks = ((Guards*)self)->checks;
+  if (checks.is_probed && checks.probes.hold())
+    return checks.others.empty() ? 1 : run(checks, false, arguments, operands);
+  const int holds = run(checks, true, arguments, operands);
+  // Probing searches the dicts, so it is done more rarely each time.
+  if (holds > 0 && (!checks.is_probed || __builtin_popcount(++checks.failures) == 1)) probe(checks);
+  return holds;
 }
 
 PyType_Spec guards_spec{"opsmith._core.Guards", sizeof(Guards), 0,
