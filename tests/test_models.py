@@ -91,6 +91,7 @@ def test_an_encoder(tmp_path):
         (foreign, "another"),
     ):
         shutil.copytree(dist, other := tmp_path / message)
+        (other / "minilm.weights").unlink()
         (other / "minilm.weights").write_bytes(wrong)
         refused(ops.OpsmithError, message, lambda other=other: ops.load(other))
     assert "No such file" in run(tmp_path / "main", tmp_path / "none", 1, fails=True)

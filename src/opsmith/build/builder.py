@@ -117,7 +117,8 @@ def build(
             "instruction_sets": [isa.name for isa in platform.isas],
             "cuda_architectures": platform.gpus,
             "weights": in_file and f"{name}.weights",
-            "weights_sha256": in_file and in_file.header()[DIGEST].hex(),
+            "weights_sha256": in_file and in_file.header[DIGEST].hex(),
+            "checks_weights": bool(in_file),
             "library": platform.library_name(name),
             "library_sha256": hashlib.sha256(
                 (folder / platform.library_name(name)).read_bytes()

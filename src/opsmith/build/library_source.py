@@ -145,7 +145,7 @@ class _Writer(EntryWriter):
         rows = [row for k, e in enumerate(exports) for row in self.export(e, f"export{k}")]
         if self.weights:
             starts = "".join(f"{{{at}, {source}, {n}}}, " for at, source, n in self.weights.starts)
-            own = b"".join(self.weights.parts()) if self.platform.is_bare else self.weights.header()
+            own = b"".join(self.weights.parts()) if self.platform.is_bare else self.weights.header
             self.lines.append(f"alignas(8) const char kWeightsHeader[] = {string(own)};")
             self.lines.append(f"const StateStart kStateStarts[] = {{{starts}{{}}}};")
         fixed = ", ".join(map(self.fixed_value, self.fixed))

@@ -15,6 +15,7 @@ import numpy as np
 from opsmith import _core
 from opsmith.build.folder import MANIFEST, read_manifest
 from opsmith.build.loaded import Code, State, opened_once
+from opsmith.build.weights import check_digest
 from opsmith.documents import PathLike, read_bytes
 from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
 from opsmith.frontend import labels
@@ -180,6 +181,8 @@ class BuiltLibrary(Namespace):
             if code.function("abi_version", ctypes.c_int)() > _ABI_VERSION:
                 raise FileError(f"{path} has a newer C API than this opsmith; upgrade opsmith")
             own = manifest["weights"] and folder / Path(manifest["weights"]).name
+            if own and not manifest.get("checks_weights"):
+                check_digest(weights or own)
             if expected := manifest.get("weights_sha256"):
                 code.open_weights(weights or own, None if weights else expected)
             elif weights:
