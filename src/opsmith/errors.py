@@ -121,6 +121,13 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {names[close[0]]!r}?" if close else ""
 
 
+def listing(names: Iterable[object], most: int = 3) -> str:
+    """The first few distinct names, and a count of the rest."""
+    distinct = list(dict.fromkeys(map(str, names)))
+    rest = len(distinct) - most
+    return ", ".join(distinct[:most]) + f" and {rest} more" * (rest > 0)
+
+
 @contextmanager
 def own_errors(prefix: str) -> Iterator[None]:
     """Raises what NumPy or Python refuses inside the block as an `OpsmithError`."""
