@@ -4,12 +4,14 @@ import copy
 import ctypes
 import gc
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import refused
+from support import refused, run
 from torch import nn
 
 import opsmith as ops
@@ -69,6 +71,62 @@ def test_buffers(tmp_path):
     for more in (paths[0], tmp_path / "a-b.pt2"):
         with pytest.raises(ValueError, match="named after its file"):
             build(tmp_path / "other", [*paths, more])
+
+
+class Counter(nn.Module):
+    def __init__(self, start=0.0, writes=True):
+        super().__init__()
+        self.writes = writes
+        self.register_buffer("h", torch.full([2], start))
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, x):
+        if self.writes:
+            self.h += x.amax(0)
+            self.calls += 1
+        return torch.cat([self.h, self.calls])
+
+
+def test_threads_that_share_a_state_lose_no_update(tmp_path):
+    path = saved(Counter(), tmp_path / "m.pt2", torch.ones(4096, 2))
+    build(tmp_path / "dist", [path], name="counter", target="native")
+    built, x = ops.load(tmp_path / "dist"), np.ones((4096, 2), "f4")
+    state = built.new_state()
+
+    def count(_):
+        copied = built.forward(x, state=state.copy())
+        assert copied[0] == copied[2]  # no call was half done
+        return int(built.forward(x, state=state)[2])
+
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(pool.map(count, range(3000))) == list(range(1, 3001))
+    source = Path(__file__).parent / "shared_state.c"
+    run("cc", source, "-Idist", "dist/libcounter.a", "-lm", "-lpthread", cwd=tmp_path)
+    assert run("./a.out", "dist/counter.weights", cwd=tmp_path) == "3000\n"
+
+
+def test_buffers_of_one_name(tmp_path):
+    models = {"a": Counter(), "b": Counter(), "reader": Counter(writes=False), "c": Counter(5.0)}
+    a, b, reader, c = (saved(m, tmp_path / f"{n}.pt2", torch.ones(1, 2)) for n, m in models.items())
+
+    def made(*paths, **options):
+        build(tmp_path / "dist", list(paths), target="native", **options)
+        built, x = ops.load(tmp_path / "dist"), np.ones((1, 2), "f4")
+        built.a(100 * x, state=(state := built.new_state()))
+        return [built[path.stem](x, state=state)[1:].tolist() for path in paths[1:]]
+
+    for message, paths, options in (
+        ("a.pt2 and .*b.pt2 both write h, calls.*--share h.*--separate h", (a, b), {}),
+        ("both write calls,", (a, b), {"share": ["h"]}),
+        ("Did you mean 'calls'", (a, b), {"share": ["cals"]}),
+        ("both --share and --separate", (a, b), {"share": ["*"], "separate": ["h*"]}),
+        ("differ in .* of h", (a, c), {"share": ["*"]}),
+    ):
+        refused(ValueError, message, partial(made, *paths, **options))
+        assert not (tmp_path / "dist").exists()
+    assert made(a, b, reader, share=["*"], separate=["calls"]) == [[101, 1], [101, 0]]
+    assert made(a, b, reader, separate=["h"], share=["calls"]) == [[1, 2], [0, 2]]
+    assert made(a, c, separate=["calls"]) == [[6, 1]]
 
 
 class Passed(nn.Module):

@@ -45,7 +45,8 @@ UPPER_API void @_close_weights(const @_weights* weights);
 _STATE = """\
 /* The buffers that the model writes are a block of your memory, best at a multiple of 64 bytes.
  * Give it their exported values after the weights are loaded, and again to start afresh. memcpy
- * copies it. It serves one call at a time. In a call by name it is a tensor of that many uint8s. */
+ * copies it. Do neither during a call. It serves one call at a time, and a second gets UPPER_BUSY.
+ * In a call by name it is a tensor of that many uint8s. */
 UPPER_API size_t @_state_bytes(void);
 UPPER_API @_status @_state_init(void* state);
 """

@@ -78,6 +78,7 @@ class _Writer(EntryWriter):
             string("; ".join(texts[:16]) + f"; and {len(texts) - 16} more" * (len(texts) > 16)),
             self.array("Signature", map(self.signature, export.signatures)),
             *(len(texts), len(arguments), sum(not argument.is_out for argument in arguments)),
+            int(export.has_state),
         )
         self.lines.append(f"static const Export {name}{{{', '.join(map(str, members))}}};")
         most = max(len(signature.outputs) for signature in export.signatures)

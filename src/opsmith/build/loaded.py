@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -62,28 +64,35 @@ class Code:
 
 
 class State:
-    """The buffers that a model writes, from `new_state()`. `np.asarray` gives their bytes."""
+    """The buffers that a model writes, from `new_state()`. `np.asarray` gives their bytes.
+
+    It serves one thread at a time, and the others wait.
+    """
 
     def __init__(self, code: Code) -> None:
         size = code.function("state_bytes", ctypes.c_size_t)()
         self._code, self._bytes = code, _core.empty((size,), dtypes.ALL.index(dtypes.UINT8))
-        self.shape = (size,)
+        self.shape, self._lock = (size,), threading.RLock()
 
     def __repr__(self) -> str:
         return f"<state of {self._code.folder}: {self._bytes.size:,} bytes>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._bytes, dtype, copy=copy)
+        with self._lock:
+            return np.array(self._bytes, dtype, copy=copy)
 
     def reset(self) -> None:
         """Gives each buffer its exported value."""
         self._code.select_weights()
-        self._code.function("state_init", ctypes.c_int)(ctypes.c_void_p(self._bytes.ctypes.data))
+        initialise = self._code.function("state_init", ctypes.c_int)
+        with self._lock:
+            initialise(ctypes.c_void_p(self._bytes.ctypes.data))
 
     def copy(self) -> "State":
         """A state that goes its own way."""
         other = State(self._code)
-        other._bytes[:] = self._bytes
+        with self._lock:
+            other._bytes[:] = self._bytes
         return other
 
     __copy__ = copy
@@ -91,7 +100,9 @@ class State:
     def __deepcopy__(self, memo: Any) -> "State":
         return self.copy()
 
-    def bytes_for(self, code: Code) -> Array | None:
-        # None if it is another model's.
-        is_same = code.header[DIGEST.stop :] == self._code.header[DIGEST.stop :]
-        return self._bytes if is_same else None
+    def suits(self, code: Code) -> bool:
+        return code.header[DIGEST.stop :] == self._code.header[DIGEST.stop :]
+
+    def lend(self, call: Callable[[Array], Any]) -> Any:
+        with self._lock:
+            return call(self._bytes)

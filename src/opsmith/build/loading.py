@@ -156,9 +156,9 @@ class _StatefulRunner(Runner):
 
     def run(self, values: list[Any]) -> Any:
         *inputs, state = values
-        if not isinstance(state, State) or (block := state.bytes_for(self._code)) is None:
+        if not isinstance(state, State) or not state.suits(self._code):
             raise ArgumentError(f"{self.name}: state must come from this library's new_state()")
-        return self._inner.run([block, *inputs])
+        return state.lend(lambda block: self._inner.run([block, *inputs]))
 
 
 class BuiltLibrary(Namespace):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from opsmith.build.declared import Declared, declared_operators, declared_variants_of
 from opsmith.build.exports import Contents, Export, choose
 from opsmith.build.platforms import Device
+from opsmith.build.sharing import Sharing, lay_out_state
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import Captures
@@ -28,6 +29,12 @@ from opsmith.schema.model import Alias
 from opsmith.selection.selection import Selection
 
 _SMALL_TABLE = 1 << 14  # elements
+
+
+class Options(NamedTuple):
+    strict: bool
+    kind: Kind | None  # of the learned matrices
+    sharing: Sharing
 
 
 class Models(NamedTuple):
@@ -76,11 +83,7 @@ def _mark_written(export: Export, names: Sequence[str]) -> None:
 
 
 def choose_models(
-    paths: Sequence[Path],
-    declared: Mapping[str, Declared],
-    strict: bool,
-    kind: Kind | None,
-    device: Device,
+    paths: Sequence[Path], declared: Mapping[str, Declared], options: Options, device: Device
 ) -> tuple[Contents, Models]:
     """An operator for each. They may use those that are `declared`."""
     names = _names(paths)
@@ -91,13 +94,15 @@ def choose_models(
 
     for operator in declared_operators(declared):
         registration.register(operator)
-    files, state, captures = list(map(ProgramFile, paths)), StateLayout(), Captures()
-    for file in files:
-        file.add_written_buffers(state)
-    models = [exported.Model(file, state, strict) for file in files]
+    files, captures = list(map(ProgramFile, paths)), Captures()
+    state, offsets = lay_out_state(files, options.sharing)
+    models = [
+        exported.Model(file, state, own, options.strict)
+        for file, own in zip(files, offsets, strict=True)
+    ]
     engines = [model.function(name, captures) for model, name in zip(models, names, strict=True)]
     graphs = [engine.whole_graph(engine.sample(None, {})) for engine in engines]
-    _ask_for(kind, graphs, set().union(*(model.learned for model in models)))
+    _ask_for(options.kind, graphs, set().union(*(model.learned for model in models)))
     contents = Contents()
     for name, model, engine in zip(names, models, engines, strict=True):
         wanted = Selection.from_names([f"opsmith::{name}"], training=False)

@@ -19,8 +19,9 @@ from opsmith.build.declared import declared_variants
 from opsmith.build.exports import Export, choose
 from opsmith.build.folder import check_replaceable
 from opsmith.build.interface import workspace_bytes
-from opsmith.build.models import Models, choose_models
+from opsmith.build.models import Models, Options, choose_models
 from opsmith.build.platforms import Platform, find_platform
+from opsmith.build.sharing import Sharing
 from opsmith.cli.schema import Base
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.promotion import NUMPY, TORCH
@@ -73,6 +74,14 @@ def build(
     weights: Annotated[
         str | None, typer.Option(help=f"Store a model's matrices as {', '.join(KINDS)}.")
     ] = None,
+    share: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A buffer that the models write in common; may repeat."),
+    ] = None,
+    separate: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A buffer of which each model has its own; may repeat."),
+    ] = None,
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
@@ -98,9 +107,8 @@ def build(
     used: Models | None
     if models:
         print(f"reading {', '.join(map(str, models))}", file=sys.stderr)
-        contents, used = choose_models(
-            models, declared, strict, KINDS.get(weights or ""), platform.device
-        )
+        options = Options(strict, KINDS.get(weights or ""), Sharing(share or (), separate or ()))
+        contents, used = choose_models(models, declared, options, platform.device)
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(
             "the sources declare no operator of ops.ufunc, ops.compile or a schema"

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,10 +35,13 @@ def _module_of(node: fx.Node) -> str:
 
 
 class Model:
-    def __init__(self, file: ProgramFile, state: StateLayout, strict: bool) -> None:
+    def __init__(
+        self, file: ProgramFile, state: StateLayout, offsets: Mapping[str, int], strict: bool
+    ) -> None:
+        """`offsets` says which of its buffers are in the state, and where."""
         self.file, self.program, self.state, self.strict = file, file.program, state, strict
         self.inputs = file.inputs
-        held = file.offsets_in(state)
+        held = {file.targets[name]: offset for name, offset in offsets.items()}
         self.held = {x: offset for x, offset in held.items() if x.users or x in file.writes}
         self.known = {node: tensor for node, tensor in file.stored.items() if node not in held}
         folding.fold_constants(self.program.graph, self.known)

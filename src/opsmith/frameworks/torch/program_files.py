@@ -1,12 +1,10 @@
 """Reads a program that `torch.export.save` wrote."""
 
-import hashlib
 import logging
 import re
 import textwrap
 import warnings
 import zipfile
-from collections.abc import Hashable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,6 @@ from opsmith.errors import FileError, TraceError
 from opsmith.frameworks.torch import decompositions, importer
 from opsmith.frontend.registry import ADAPTERS
 from opsmith.ir.structural import Array
-from opsmith.operators.stateful import StateLayout
 
 # We have these too, but folding knows them only by their core names.
 _SPELLINGS = ("conv1d", "conv2d", "conv3d", "_convolution", "batch_norm")
@@ -121,18 +118,8 @@ class ProgramFile:
             raise TraceError(f"{path}: one of its results is not a tensor")
         if not fakes:
             raise TraceError(f"{path}: it returns nothing; have it return a tensor")
+        self.written_buffers = [name for name, node in self.targets.items() if node in self.writes]
 
-    def _key(self, name: str) -> Hashable:
-        """Buffers of two programs are one, if they agree in name and in all that they hold."""
-        array = array_of(self.stored[self.targets[name]])
-        return name, array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
-
-    def add_written_buffers(self, state: StateLayout) -> None:
-        for name, node in self.targets.items():
-            if node in self.writes:
-                state.add(self._key(name), array_of(self.stored[node]))
-
-    def offsets_in(self, state: StateLayout) -> dict[fx.Node, int]:
-        names = {key[0] for key in state.offsets}  # type: ignore[index]
-        keys = {node: self._key(name) for name, node in self.targets.items() if name in names}
-        return {node: state.offsets[key] for node, key in keys.items() if key in state.offsets}
+    def start_of(self, name: str) -> Array:
+        """A buffer's exported value."""
+        return array_of(self.stored[self.targets[name]])

@@ -37,7 +37,8 @@ typedef enum {
   UPPER_NO_MEMORY = 5,   /* or the workspace is too small */
   UPPER_UNSUPPORTED = 6, /* this processor runs none of the library's instruction sets */
   UPPER_BAD_WEIGHTS = 7,
-  UPPER_DEVICE_ERROR = 8 /* CUDA's driver is missing, or one of its calls failed */
+  UPPER_DEVICE_ERROR = 8, /* CUDA's driver is missing, or one of its calls failed */
+  UPPER_BUSY = 9          /* another call is using the state; this one changed nothing */
 } PREFIX_status;
 
 /* What a call may use. Zero every member that you do not set. A null context means the defaults. */

@@ -6,6 +6,7 @@
 #if OPSMITH_WEIGHTS
 #include "weights.h"
 #endif
+#include "state_lock.h"
 #include OPSMITH_BACKEND
 
 namespace opsmith {
@@ -37,6 +38,9 @@ class Call {
       if (matching != items_.count || matching != (infers_ ? s->input_items : s->items)) continue;
       signature_ = s;
       items_.arrange(*s, arrays_);
+      StateLock lock;
+      if (OPSMITH_STATE && op_.has_state && !infers_ && !lock.take(arrays_[0]))
+        return say(UPPER(BUSY)).add("another call is using this state; give each thread its own");
       int status = has_form() ? apply_form() : 0;
       if (!status)
         status = !OPSMITH_ELEMENTWISE || (OPSMITH_STEPS && s->code) ? call_program()

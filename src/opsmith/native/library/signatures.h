@@ -39,6 +39,7 @@ struct Export {
   const char* built;       // its signatures, in words
   const Signature* signatures;
   int signature_count, arguments, input_arguments;
+  bool has_state;  // as its first argument
 };
 
 extern const Argument kFixedValues[];
