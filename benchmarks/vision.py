@@ -1,6 +1,7 @@
 """Builds image and speech models with a dynamic batch, and compares them with ONNX Runtime.
 
-It downloads three of them. MobileNetV2 has random weights. Name some to run only those.
+It downloads three of them. MobileNetV2 has random weights. Name some to run only those. The
+builds have the default convolutions, unless `--winograd` is given.
 """
 
 import os
@@ -73,13 +74,15 @@ def forward(library: str, folder: Path, threads: int) -> Callable[[Any], Any]:
     return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
 
 
-def main(folder: Path) -> list[float]:
+def main(folder: Path, flags: list[str]) -> list[float]:
     export(folder.name, folder)
     cold = os.environ | {"OPSMITH_CACHE_DIR": str(folder / "cache")}
-    build = ("-m", "opsmith", "build", "model.pt2", "--name", "model", "-o", "dist")
+    build = ("-m", "opsmith", "build", "model.pt2", "--name", "model", "-o", "dist", *flags)
     seconds = timed(sys.executable, *build, cwd=folder, env=cold)
     size = (folder / "dist/libmodel.so").stat().st_size
-    print(f"\n{folder.name}: {size:,} bytes, built in {seconds:.0f} s with an empty cache")
+    method = "Winograd's" if flags else "direct"
+    print(f"\n{folder.name}, with {method} convolutions:")
+    print(f"{size:,} bytes, built in {seconds:.0f} s with an empty cache")
     labels, libraries = [f"batch {batch}" for batch in BATCHES], ("opsmith", "onnxruntime")
     return [x for threads in (1, 2) for x in compare(__file__, folder, threads, libraries, labels)]
 
@@ -90,11 +93,11 @@ if __name__ == "__main__":
         inputs = [example(place.name, batch) for batch in BATCHES]
         serve(forward(sys.argv[2], place, int(sys.argv[4])), inputs, place, 2e-3)
     else:
-        ratios = []
-        for own in sys.argv[1:] or SHAPES:
+        ratios, chosen = [], [word for word in sys.argv[1:] if word == "--winograd"]
+        for own in [word for word in sys.argv[1:] if word not in chosen] or SHAPES:
             with tempfile.TemporaryDirectory() as work:
                 (place := Path(work, own)).mkdir()
-                ratios += main(place)
+                ratios += main(place, chosen)
         print(
             f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x"
         )

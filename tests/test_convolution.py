@@ -91,22 +91,21 @@ def test_constant_weights_and_an_epilogue(seed):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "padding"), [(32, 40, 1), (272, 130, 0), (64, 64, 2)]
+    ("inputs", "outputs", "groups"), [(32, 32, 1), (64, 130, 1), (32, 3, 1), (32, 32, 32)]
 )
-def test_winograd_and_its_error(inputs, outputs, padding):
-    rng = np.random.default_rng(inputs)
-    (w,) = tensors(rng, (outputs, inputs, 3, 3))
+def test_a_result_depends_only_on_its_window(inputs, outputs, groups):
+    w = torch.ones(outputs, inputs // groups, 3, 3)
 
     def body(x):
-        return F.conv2d(x, w, padding=padding)
+        return F.conv2d(x, w, padding=1, groups=groups)
 
-    quick, strict = ops.compile(body), ops.compile(body, strict=True)
-    for shape in [(1, inputs, 14, 14), (3, inputs, 9, 30), (2, inputs, 3, 3)]:
-        (x,) = tensors(rng, shape)
-        wanted = F.conv2d(x.double(), w.double(), padding=padding)
-        assert_near(quick(x), wanted, 1e-5)
-        assert_near(strict(x), wanted)
-    assert "Winograd" in str(quick.explain(x)) and "Winograd" not in str(strict.explain(x))
+    compiled = ops.compile(body)
+    for value in (0.1, -1e35, np.inf, np.nan):
+        x = torch.zeros(2, inputs, 16, 16)
+        x[0, :, 5, 11] = x[1, :, 0, 15] = value
+        got, wanted = compiled(x), F.conv2d(x.double(), w.double(), padding=1, groups=groups)
+        assert torch.equal(got != 0, wanted != 0)
+        torch.testing.assert_close(got, wanted.float(), equal_nan=True, rtol=1e-5, atol=0)
 
 
 def test_channels_stay_last_between_convolutions():

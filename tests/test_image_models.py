@@ -54,6 +54,35 @@ def test_built_models(kind, tmp_path):
         )
 
 
+class Convolutions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        sizes = (32, 40, 1), (272, 130, 0), (64, 64, 2)
+        self.each = nn.ModuleList(nn.Conv2d(i, o, 3, padding=p, bias=False) for i, o, p in sizes)
+
+    def forward(self, x):
+        return [conv(x[:, : conv.in_channels]) for conv in self.each]
+
+
+@torch.no_grad()
+def test_winograd_is_a_choice(tmp_path):
+    torch.manual_seed(0)
+    model, sizes = Convolutions(), [dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)]
+    program = torch.export.export(model, (torch.randn(2, 272, 12, 14),), dynamic_shapes=sizes)
+    torch.export.save(program, tmp_path / "m.pt2")
+    model.double()
+    for winograd, error in ((False, 2e-6), (True, 1e-5)):
+        build(tmp_path / "dist", [tmp_path / "m.pt2"], target="native", winograd=winograd)
+        forward = ops.load(tmp_path / "dist").forward
+        for x in (torch.randn(n, 272, *size) for n, *size in ((1, 14, 14), (3, 9, 30), (2, 4, 4))):
+            for got, wanted in zip(forward(x.numpy()), model(x.double()), strict=True):
+                np.testing.assert_allclose(got, wanted, rtol=0, atol=error * wanted.abs().max())
+        x = np.zeros((1, 272, 16, 16), "f4")
+        x[0, 0, 7, 7] = -3.4e38  # "no data"
+        plane = forward(x)[0][0, 0]
+        assert (np.isfinite(plane).all() and np.count_nonzero(plane) == 9) != winograd
+
+
 @torch.no_grad()
 def test_the_example_classifies_a_picture(tmp_path):
     torch.manual_seed(0)

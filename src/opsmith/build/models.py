@@ -23,7 +23,7 @@ from opsmith.ir.primitives import CONVERT
 from opsmith.ir.structural import Matmul, Take
 from opsmith.operators.function import Function
 from opsmith.operators.stateful import StateLayout
-from opsmith.passes.pack import ASKED
+from opsmith.passes.pack import ASKED, WINOGRAD
 from opsmith.passes.panels import KINDS, Kind
 from opsmith.schema.model import Alias
 from opsmith.selection.selection import Selection
@@ -34,6 +34,7 @@ _SMALL_TABLE = 1 << 14  # elements
 class Options(NamedTuple):
     strict: bool
     kind: Kind | None  # of the learned matrices
+    winograd: bool
     sharing: Sharing
 
 
@@ -53,17 +54,24 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _ask_for(kind: Kind | None, graphs: Iterable[Graph], learned: set[Constant]) -> None:
+def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) -> None:
     """Says how each learned matrix is stored. A table that is also multiplied shares its panels."""
+    kind = options.kind
     for node in (node for graph in graphs for node in graph.nodes()):
         if not isinstance(node.op, Matmul | Convolution | Take):
             continue
         source = node.args[not isinstance(node.op, Take)]
         while source.op.aliases or source.op is CONVERT:
             source = source.args[0]
-        if not (isinstance(source.op, Captured) and (constant := source.op.constant) in learned):
+        if not isinstance(source.op, Captured):
             continue
-        if (own := as_dtype(constant.array.dtype)).compute is not FLOAT32:
+        constant = source.op.constant
+        if options.winograd:
+            constant.forms[WINOGRAD] = True
+        if (
+            constant not in learned
+            or (own := as_dtype(constant.array.dtype)).compute is not FLOAT32
+        ):
             continue
         if not isinstance(node.op, Take):
             constant.forms[ASKED] = kind or Kind(own)
@@ -102,7 +110,7 @@ def choose_models(
     ]
     engines = [model.function(name, captures) for model, name in zip(models, names, strict=True)]
     graphs = [engine.whole_graph(engine.sample(None, {})) for engine in engines]
-    _ask_for(options.kind, graphs, set().union(*(model.learned for model in models)))
+    _ask_for(options, graphs, set().union(*(model.learned for model in models)))
     contents = Contents()
     for name, model, engine in zip(names, models, engines, strict=True):
         wanted = Selection.from_names([f"opsmith::{name}"], training=False)

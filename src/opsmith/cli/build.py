@@ -74,6 +74,14 @@ def build(
     weights: Annotated[
         str | None, typer.Option(help=f"Store a model's matrices as {', '.join(KINDS)}.")
     ] = None,
+    winograd: Annotated[
+        bool,
+        typer.Option(
+            "--winograd",
+            help="Make a model's 3x3 convolutions quicker and less precise: an extreme pixel "
+            "then spoils its neighbours.",
+        ),
+    ] = False,
     share: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A buffer that the models write in common; may repeat."),
@@ -100,6 +108,8 @@ def build(
         raise InvalidValueError("--strict is for a model; give an operator `strict=True`")
     if weights is not None and not (models and weights in KINDS):
         raise InvalidValueError(f"--weights is for a model, and is one of {', '.join(KINDS)}")
+    if winograd and (strict or platform.is_bare or weights not in (None, "float32")):
+        raise InvalidValueError("--winograd does not go with --strict, small --weights or cortex-m")
     if weights == "int4" and platform.is_bare:
         raise InvalidValueError("a microcontroller's weights have at least 8 bits; use int8")
     selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
@@ -107,7 +117,8 @@ def build(
     used: Models | None
     if models:
         print(f"reading {', '.join(map(str, models))}", file=sys.stderr)
-        options = Options(strict, KINDS.get(weights or ""), Sharing(share or (), separate or ()))
+        sharing = Sharing(share or (), separate or ())
+        options = Options(strict, KINDS.get(weights or ""), winograd, sharing)
         contents, used = choose_models(models, declared, options, platform.device)
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(

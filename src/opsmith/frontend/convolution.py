@@ -1,7 +1,6 @@
 """Convolution over images whose channels come last. ir/convolution.py has the layouts."""
 
 import operator
-from dataclasses import replace
 from functools import reduce
 
 from opsmith.frontend import views
@@ -39,7 +38,7 @@ def _patches(op: Windowed, x: Value, counts: tuple[Dim, ...]) -> Value:
 
 def convolved(op: Convolution, x: Value, w: Value) -> Value:
     """A half type's result is not yet rounded."""
-    sums = _emitted(replace(op, strict=op.strict or current().strict), x, w)
+    sums = _emitted(op, x, w)
     return sums if x.type.kind in "fc" else astype(sums, x.type)
 
 

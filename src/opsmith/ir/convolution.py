@@ -69,7 +69,6 @@ class Convolution(Windowed):
 
     places: Shape = field(repr=False)  # of the result
     transposed: bool = False
-    strict: bool = False  # each sum is of the terms as they are written
     is_fixed: bool = False  # the weights are the whole of a constant
 
     name = "convolution"

@@ -26,6 +26,8 @@ _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])  # as in taps.h
 # Winograd's weights are four times the size. With fewer windows, reading them takes the time saved.
 _WINOGRAD_WINDOWS, _WINOGRAD_CHANNELS = 100, 32
 ASKED = "asked"  # among a constant's forms, the Kind that a model wants it stored as
+WINOGRAD = "winograd"  # and whether its convolutions may mix each tile's windows, to be quicker
+_WISHES = {ASKED, WINOGRAD}
 
 
 def form_of(constant: Constant, key: Any, make: Callable[[], Form]) -> Form:
@@ -60,8 +62,7 @@ def fix_weights(graph: Graph) -> Graph:
         if isinstance(node.op, Convolution) and is_fixed(w := args[1]):
             source, steps, array = held_by(w)
             constant = form_of(source, steps, lambda: Constant(np.ascontiguousarray(array)))
-            if ASKED in source.forms:
-                constant.forms[ASKED] = source.forms[ASKED]
+            constant.forms.update({k: source.forms[k] for k in source.forms.keys() & _WISHES})
             args = args[0], Node.of(Captured(constant), (), w.dtype, w.location)
             return Node.of(replace(node.op, is_fixed=True), args, node.dtype, node.location)
         return node.with_args(args)
@@ -72,7 +73,7 @@ def fix_weights(graph: Graph) -> Graph:
 def _suits_winograd(op: Convolution, weights: Array) -> bool:
     inputs, outputs = weights.shape[-2:]
     return (
-        not (op.strict or op.transposed)
+        not op.transposed
         and (op.groups, weights.dtype) == (1, FLOAT32.numpy)
         and [axis._replace(padding=0) for axis in op.axes] == [Axis(3, 1, 1, 0)] * 2
         and inputs % 16 == 0
@@ -154,7 +155,9 @@ class _Packer:
         inputs, outputs = weights.shape[-2:]
         kind = constant.forms.get(ASKED, Kind(sums)) if sums is FLOAT32 else Kind(sums)
         kind = Kind(kind.dtype)  # of quantised weights, only a matmul's have inner loops
-        winograd = kind.dtype is sums and _suits_winograd(op, weights)
+        winograd = (
+            WINOGRAD in constant.forms and kind.dtype is sums and _suits_winograd(op, weights)
+        )
         count = (
             1 if (inputs, outputs) == (1, groups) else groups
         )  # a depthwise one's are one matrix
