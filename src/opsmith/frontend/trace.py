@@ -34,7 +34,8 @@ _active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
 def located(message: str) -> str:
-    return f"{location}: {message}" if (location := user_location()) else message
+    location = getattr(_active.get(), "_location", None) or user_location()
+    return f"{location}: {message}" if location else message
 
 
 class Frozen:
