@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -28,13 +29,15 @@ Taps = list[tuple[Any, Any]]  # positions along an axis, and their weights
 
 
 def _scaled(size: Dim, factor: Any) -> Dim:
-    """PyTorch rounds the product to float64 first. With a short fraction, that is exact."""
+    """PyTorch rounds the product to float64 first. With a short fraction, that is exact. So it
+    is for a factor such as 0.8, unless it lies so far below its fraction that a whole product may
+    round down, as 90 * 0.7 does."""
     if isinstance(factor, Value):
         scaled = fn.floor(astype(from_dim(size), FLOAT64) * factor)
         return indexing.count_of(astype(scaled, INT64), "a scaled size")
-    above, below = factor.as_integer_ratio()
-    if below <= 1024:
-        return sizes.floordiv(size * above, below)
+    near = Fraction(factor).limit_denominator(1024)
+    if float(near) == factor and Fraction(factor) >= near - near / 2**54:
+        return sizes.floordiv(size * near.numerator, near.denominator)
     return math.floor(current().shapes.pinned(size) * float(factor))
 
 
