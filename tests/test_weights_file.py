@@ -1,4 +1,4 @@
-"""A model's weights file: damage to it, its replacement, and the fine-tunes that share a library."""
+"""A model's weights file: damage to it, its replacement, and fine-tunes that share a library."""
 
 import copy
 import ctypes
@@ -94,3 +94,33 @@ def test_a_rebuild_leaves_mapped_weights_alone(dist, tmp_path):
     build(own, [path], target="native")
     assert np.array_equal(earlier.forward(x), wanted)
     assert not np.array_equal(ops.load(own).forward(x), wanted)
+
+
+class Layers(nn.Module):
+    """As initialised, its layers are copies of each other, and its vectors are zeros and ones."""
+
+    def __init__(self):
+        super().__init__()
+        first = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
+        self.layers = nn.Sequential(
+            *(first, copy.deepcopy(first), nn.Linear(64, 4096), nn.BatchNorm1d(4096)),
+            *(nn.Unflatten(1, (4, 1024)), nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)),
+        )
+        self.register_buffer("gain", torch.tensor(1.0))
+
+    def forward(self, x):
+        return self.layers(x) * self.gain
+
+
+@torch.no_grad()
+def test_a_fine_tune_of_weights_that_were_equal(tmp_path):
+    torch.manual_seed(0)
+    base, x = Layers().eval(), torch.randn(3, 64)
+    tuned = copy.deepcopy(base).train()
+    tuned(torch.randn(8, 64))  # moves the batch norms' statistics
+    for tensor in (*tuned.parameters(), tuned.gain):
+        tensor += 0.1 * torch.randn_like(tensor)
+    for name, model in (("base", base), ("tuned", tuned.eval())):
+        build(tmp_path / name, [saved(model, tmp_path / "m.pt2", x)], target="native")
+    built = ops.load(tmp_path / "base", weights=tmp_path / "tuned/ops.weights")
+    np.testing.assert_allclose(built.forward(x.numpy()), tuned(x), atol=1e-5)

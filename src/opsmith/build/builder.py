@@ -33,6 +33,7 @@ class Report:
     kernels: Counter[str]  # bytes of each kind
     footprint: Footprint
     weights: list[Share]
+    trials: list[str]  # how each model did on its example
 
 
 def check_name(name: str) -> None:
@@ -127,6 +128,9 @@ def build(
             "files": folders.files_in(folder),
         }
         (folder / folders.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        shares = sorted(weights.shares(), key=lambda share: -share.bytes) if weights else []
+        error = max((share.error for share in shares), default=0)
+        trials = [trial.run(folder, platform, error) for trial in model.trials] if model else []
     sizes, kinds = dict(footprint.kernels), Counter[str]()
     for file, size in sizes.items():
         kinds[sources.kinds[file]] += size
@@ -139,5 +143,4 @@ def build(
         for export in exports
         for s in export.signatures
     ]
-    shares = sorted(weights.shares(), key=lambda share: -share.bytes) if weights else []
-    return Report(output / platform.library_name(name), rows, kinds, footprint, shares)
+    return Report(output / platform.library_name(name), rows, kinds, footprint, shares, trials)

@@ -109,12 +109,16 @@ def _variants_of(thing: Any) -> Iterator[tuple[str, Any, Maker]]:
             yield name, thing, partial(_operator_variant, engine_of(thing), name)
 
 
-def _read_sources(paths: Sequence[Path], base: Path | None) -> Iterator[Any]:
-    kinds = (".py", ".yaml", ".yml", *HEADER_SUFFIXES)
+def check_sources(paths: Sequence[Path]) -> None:
+    kinds = (".py", ".yaml", ".yml", ".pt2", *HEADER_SUFFIXES)
     for path in (path for path in paths if path.suffix not in kinds):
         raise InvalidValueError(
-            f"{path}: a source is a .py file, a .yaml file, a C++ header or a .pt2 model"
+            f"{path}: a source is a .py file, a .yaml file, a C++ header or a .pt2 model. For a "
+            "model in another format, load it in PyTorch and write it with torch.export.save"
         )
+
+
+def _read_sources(paths: Sequence[Path], base: Path | None) -> Iterator[Any]:
     modules = [run_file(path) for path in paths if path.suffix == ".py"]
     bodies: list[Source] = [*modules, *(path for path in paths if path.suffix in HEADER_SUFFIXES)]
     for module in modules:

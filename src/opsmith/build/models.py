@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from opsmith.build.declared import Declared, declared_operators, declared_variants_of
 from opsmith.build.exports import Contents, Export, choose
 from opsmith.build.platforms import Device
 from opsmith.build.sharing import Sharing, lay_out_state
-from opsmith.errors import InvalidValueError
+from opsmith.build.trial import Trial
+from opsmith.errors import InvalidValueError, listing
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import Captures
 from opsmith.ir.constants import Constant
@@ -28,6 +29,9 @@ from opsmith.passes.panels import KINDS, Kind
 from opsmith.schema.model import Alias
 from opsmith.selection.selection import Selection
 
+if TYPE_CHECKING:
+    from opsmith.frameworks.torch.program_files import ProgramFile
+
 _SMALL_TABLE = 1 << 14  # elements
 
 
@@ -36,11 +40,14 @@ class Options(NamedTuple):
     kind: Kind | None  # of the learned matrices
     winograd: bool
     sharing: Sharing
+    dims: Sequence[str]  # each is `OLD=NEW`
+    tolerance: float | None
 
 
 class Models(NamedTuple):
     used: Selection  # their operators
     state: StateLayout
+    trials: list[Trial]
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -52,6 +59,25 @@ def _names(paths: Sequence[Path]) -> list[str]:
                 "its own, and letters and digits with any underscores between them"
             )
     return names
+
+
+def _name_dims(files: Sequence["ProgramFile"], dims: Sequence[str]) -> None:
+    """`torch.export.save` drops the names of the `Dim`s, so the user has to give them again."""
+    names = {old: new for old, _, new in (text.partition("=") for text in dims)}
+    known = [name for file in files for name in file.sizes.labels.values()]
+    for old, new in names.items():
+        if old not in known or not re.fullmatch(r"[A-Za-z_]\w*", new, re.ASCII):
+            raise InvalidValueError(
+                f"--dim takes SIZE=NAME, not {old}={new}. The dynamic sizes are: "
+                + (listing(known, 8) or "none")
+            )
+    for file in files:
+        file.sizes.rename(names)
+        if len({*file.sizes.labels.values()}) < len(file.sizes.labels):
+            raise InvalidValueError(
+                f"--dim gives two sizes of {file.path} one name. To make them one size, export "
+                "them with one Dim"
+            )
 
 
 def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) -> None:
@@ -103,6 +129,7 @@ def choose_models(
     for operator in declared_operators(declared):
         registration.register(operator)
     files, captures = list(map(ProgramFile, paths)), Captures()
+    _name_dims(files, options.dims)
     state, offsets = lay_out_state(files, options.sharing)
     models = [
         exported.Model(file, state, own, options.strict)
@@ -110,7 +137,7 @@ def choose_models(
     ]
     engines = [model.function(name, captures) for model, name in zip(models, names, strict=True)]
     graphs = [engine.whole_graph(engine.sample(None, {})) for engine in engines]
-    _ask_for(options, graphs, set().union(*(model.learned for model in models)))
+    _ask_for(options, graphs, set().union(*(model.constants.learned for model in models)))
     contents = Contents()
     for name, model, engine in zip(names, models, engines, strict=True):
         wanted = Selection.from_names([f"opsmith::{name}"], training=False)
@@ -121,4 +148,5 @@ def choose_models(
         contents.exports.append(export)
         contents.warnings += own.warnings
     used = sorted({name for model in models for name in model.operator_names})
-    return contents, Models(Selection.from_names(used, training=False), state)
+    trials = [Trial(*pair, options.tolerance) for pair in zip(names, models, strict=True)]
+    return contents, Models(Selection.from_names(used, training=False), state, trials)

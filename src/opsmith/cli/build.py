@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from opsmith.build import builder
-from opsmith.build.declared import declared_variants
+from opsmith.build.declared import check_sources, declared_variants
 from opsmith.build.exports import Export, choose
 from opsmith.build.folder import check_replaceable
 from opsmith.build.interface import workspace_bytes
@@ -90,9 +90,18 @@ def build(
         list[str] | None,
         typer.Option(metavar="NAME", help="A buffer of which each model has its own; may repeat."),
     ] = None,
+    dim: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SIZE=NAME", help="Names a dynamic size, as in x_dim0=batch."),
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="How far a model may be from PyTorch on its example, relatively."),
+    ] = None,
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
+    check_sources(sources or [])
     gc.set_threshold(100_000)  # graphs mostly live to the end, so looking for garbage is a waste
     platform = find_platform(target)
     if torch and (platform.gpus or not platform.is_linux):
@@ -106,8 +115,16 @@ def build(
         )
     if strict and not models:
         raise InvalidValueError("--strict is for a model; give an operator `strict=True`")
-    if weights is not None and not (models and weights in KINDS):
-        raise InvalidValueError(f"--weights is for a model, and is one of {', '.join(KINDS)}")
+    for_models: dict[str, object] = {
+        "weights": weights,
+        "winograd": winograd or None,
+        "tolerance": tolerance,
+    }
+    for_models |= {"share": share, "separate": separate, "dim": dim}
+    if not models and (given := [flag for flag, x in for_models.items() if x is not None]):
+        raise InvalidValueError(f"--{given[0]} is for a .pt2 model, and no source is one")
+    if weights is not None and weights not in KINDS:
+        raise InvalidValueError(f"--weights is one of {', '.join(KINDS)}, not {weights!r}")
     if winograd and (strict or platform.is_bare or weights not in (None, "float32")):
         raise InvalidValueError("--winograd does not go with --strict, small --weights or cortex-m")
     if weights == "int4" and platform.is_bare:
@@ -118,7 +135,7 @@ def build(
     if models:
         print(f"reading {', '.join(map(str, models))}", file=sys.stderr)
         sharing = Sharing(share or (), separate or ())
-        options = Options(strict, KINDS.get(weights or ""), winograd, sharing)
+        options = Options(strict, KINDS.get(weights or ""), winograd, sharing, dim or (), tolerance)
         contents, used = choose_models(models, declared, options, platform.device)
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(
@@ -138,6 +155,8 @@ def build(
         print(f"interrupted; {output} is as it was", file=sys.stderr)
         raise
     _print_sizes(report, platform, contents.exports, used)
+    for line in report.trials:
+        print(line, file=sys.stderr)
 
 
 def _print_sizes(

@@ -1,6 +1,8 @@
 """Turns a program that `torch.export.save` wrote into a compiled function."""
 
 import math
+import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,29 +11,40 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from opsmith.errors import OpsmithError, TraceError
-from opsmith.frameworks.torch import folding, guards, importer
-from opsmith.frameworks.torch.program_files import ProgramFile, array_of
+from opsmith.errors import InvalidValueError, NeedsProcedure, OpsmithError, TraceError
+from opsmith.frameworks.torch import folding, guards, importer, narrowing
+from opsmith.frameworks.torch.archives import operators_text
+from opsmith.frameworks.torch.declared_sizes import Shapes
+from opsmith.frameworks.torch.importer import SYMBOLIC
+from opsmith.frameworks.torch.model_constants import ModelConstants
+from opsmith.frameworks.torch.places import Place, module_of, places_in
+from opsmith.frameworks.torch.program_files import ProgramFile
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import Captures, current
-from opsmith.frontend.value import Value, as_dim, lift
-from opsmith.ir.constants import Constant
+from opsmith.frontend.value import Value, as_dim, as_tuple, from_dim
+from opsmith.ir import sizes
 from opsmith.ir.dtypes import UINT8, as_dtype
-from opsmith.ir.graph import Location, Node, ordered
-from opsmith.ir.leaves import Captured, Input
+from opsmith.ir.graph import Node
+from opsmith.ir.leaves import Input
+from opsmith.ir.sizes import Dim
+from opsmith.operators.arguments import Operand
 from opsmith.operators.definition import RESERVED, define, with_parameters
 from opsmith.operators.stateful import Effects, StatefulEngine, StateLayout
+from opsmith.operators.tracer import Traced
 
 STATE = "state"
-_SMALL = 1 << 12  # elements
+_ASSERTION = re.compile(r"Runtime assertion failed for expression (.*) on node .*")
 
 
-def _module_of(node: fx.Node) -> str:
-    names = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
-    return names[-1] if names and names[-1] else "the model"
+def _has_unknown_size(node: fx.Node) -> bool:
+    """Whether it gives a size, or a tensor of a size, that depends on the data."""
+    fakes = as_tuple(node.meta.get("val"))
+    return any(free_unbacked_symbols(x) for x in fakes if isinstance(x, (torch.Tensor, *SYMBOLIC)))
 
 
 class Model:
@@ -41,6 +54,7 @@ class Model:
         """`offsets` says which of its buffers are in the state, and where."""
         self.file, self.program, self.state, self.strict = file, file.program, state, strict
         self.inputs = file.inputs
+        narrowing.check_decomposition(file)
         held = {file.targets[name]: offset for name, offset in offsets.items()}
         self.held = {x: offset for x, offset in held.items() if x.users or x in file.writes}
         self.known = {node: tensor for node, tensor in file.stored.items() if node not in held}
@@ -52,16 +66,11 @@ class Model:
         self.writes = dict(zip(file.writes, outputs, strict=False))
         self.outputs = outputs[len(self.writes) :]
         self.nodes = self._needed()
-        self.learned: set[Constant] = set()  # what its parameters became
-        self._small: dict[fx.Node, Constant] = {}
-        self._fixed: set[fx.Node] = file.stored.keys() - file.parameters  # no parameter gave them
-        for node in self.program.graph.nodes:
-            if node.op == "call_function" and self._fixed.issuperset(node.all_input_nodes):
-                self._fixed.add(node)
-        lacking = defaultdict(list)
-        for node in importer.unsupported(node for node in self.nodes if not self._is_stored(node)):
-            lacking[str(node.target)].append(_module_of(node))
-        self._refuse(lacking)
+        self.constants = ModelConstants(file, self.known)
+        self._places = places_in(self.program.graph, {x: self._name(x) for x in self.inputs})
+        self._causes: dict[Dim, tuple[str, bool]] = {}  # of each requirement, for `check_served`
+        self._tracing: fx.Node | None = None
+        self._check_supported()
 
     def _is_stored(self, node: fx.Node) -> bool:
         """A view of a constant shares its memory."""
@@ -78,27 +87,31 @@ class Model:
         needed -= {*self.inputs, *self.held}
         return [node for node in self.program.graph.nodes if node in needed]
 
-    def _refuse(self, problems: dict[str, list[str]]) -> None:
-        def listed(modules: list[str]) -> str:
-            names = list(dict.fromkeys(modules))
-            return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
-
-        lines = (f"\n  {what}, in {listed(modules)}" for what, modules in problems.items())
-        if problems:
-            raise TraceError(f"{self.file.path} uses what is not supported:{''.join(lines)}")
+    def _check_supported(self) -> None:
+        nodes = importer.unsupported(node for node in self.nodes if not self._is_stored(node))
+        lacking = defaultdict(list)
+        for node in nodes:
+            lacking[str(node.target)].append(module_of(node.meta))
+        if lacking:
+            is_random = any(importer.is_random(node.target) for node in nodes)
+            raise TraceError(
+                f"{self.file.path} uses what is not supported:{operators_text(lacking)}"
+                + " To turn dropout off, call model.eval() before you export." * is_random
+            )
 
     @property
     def operator_names(self) -> list[str]:
         schemas = (node.target._schema for node in self.nodes if hasattr(node.target, "_schema"))
         return sorted({f"{s.name}.{s.overload_name}".rstrip(".") for s in schemas})
 
-    def _dimension(self, size: Any, name: str) -> DimVar:
+    def _dimension(self, size: Any) -> DimVar:
         if isinstance(size, int) or size.node.expr.is_Integer:
             return DimVar(int(size))
         bounds = self.program.range_constraints.get(size.node.expr)
         low, high = (float(bounds.lower), float(bounds.upper)) if bounds else (1, math.inf)
         # PyTorch traces with sizes of at least 2, and then lets 1 through.
         least = low if low > 2 else 0 if self._is_only_joined(size) else 1
+        name = self.file.sizes.labels.get(size.node.expr, str(size))
         return DimVar(name, int(least), int(high) if high < 2**62 else None)
 
     def _is_only_joined(self, size: Any) -> bool:
@@ -116,20 +129,50 @@ class Model:
         return [STATE] * bool(self.held) + [self._name(x) for x in self.inputs if x in self.writes]
 
     def function(self, operator: str, captures: Captures) -> StatefulEngine:
-        names = list(map(self._name, self.inputs))
-        labels: dict[str, str] = {}  # a size is named after where it first appears
+        """Traced at the sizes of its example, for all that its export declares."""
         types = {STATE: Tensor([self.state.size], UINT8)} if self.held else {}
-        for name, node in zip(names, self.inputs, strict=True):
+        for node in self.inputs:
             fake = node.meta["val"]
-            dims = (
-                self._dimension(size, labels.setdefault(str(size), f"{name}_dim{d}"))
-                for d, size in enumerate(fake.shape)
-            )
-            types[name] = Tensor(dims, fake.dtype)
+            types[self._name(node)] = Tensor(map(self._dimension, fake.shape), fake.dtype)
         definition = define(with_parameters(partial(self._trace), list(types), ()), operator)
         definition = replace(definition, annotations=types, promotion=TORCH, strict=self.strict)
         self._engine = StatefulEngine(definition, captures)
+        shapes = self._all_shapes(self.file.sizes.shapes(self.file.sizes.example))
+        arguments = tuple(Operand(as_dtype(x.dtype), not x.shape) for x in types.values())
+        try:
+            traced = self._engine.tracer.traced(arguments, shapes)
+        except OpsmithError as error:
+            raise TraceError(f"{self.file.path}: {self._explained(error)}") from None
+        narrowing.check_served(self.file, partial(self._obstacle, traced))
         return self._engine
+
+    def _explained(self, error: OpsmithError) -> str:
+        node = self._tracing
+        operands = (node, *node.all_input_nodes) if node else ()
+        first = next(filter(_has_unknown_size, self.nodes), None)
+        if first and (isinstance(error, NeedsProcedure) or any(map(_has_unknown_size, operands))):
+            return (
+                f"{self._places[first]} gives a size that depends on the data, which a library "
+                "cannot have. Keep the size fixed, as torch.where or torch.topk does, or do that "
+                "step outside the model"
+            )
+        if node is None:
+            return str(error)
+        cause = self._labelled(str(error).removeprefix(f"{self._places[node]}: "))
+        return (
+            f"{self._places[node]}: {textwrap.shorten(cause, 300)}. Replace that operator in the "
+            "model, or export it for other inputs"
+        )
+
+    def _all_shapes(self, shapes: Shapes) -> list[tuple[int, ...]]:
+        return [(self.state.size,)] * bool(self.held) + [shapes[x.name] for x in self.inputs]
+
+    def _obstacle(self, traced: Traced, shapes: Shapes) -> tuple[str | None, bool] | None:
+        if not traced.serves(given := self._all_shapes(shapes)):
+            return None, False
+        values = traced.values(given)
+        broken = (x.violation for x in traced.requirements if sizes.substitute(x.violation, values))
+        return next((self._causes.get(x, (None, True)) for x in broken), None)
 
     def _symbols(self, tensors: tuple[Value, ...]) -> dict[Any, Any]:
         symbols: dict[Any, Any] = {}
@@ -141,22 +184,38 @@ class Model:
             offset, size = int(expression.subs(symbol, 0)), symbols[expression]
             plain.setdefault(symbol, (size - offset) // int(expression.coeff(symbol)))
             difference = as_dim(importer.evaluate(expression, plain)) - as_dim(size)
-            current().require(difference, "an input's size is not of the form {}", expression)
+            form = str(expression).replace(str(symbol), "n")
+            insist(from_dim(difference) == 0, f"{as_dim(size)} must be of the form {form}")
         return symbols | plain
 
-    def _constant(self, node: fx.Node) -> Value:
-        tensor = self.known[node]
-        if node in self._fixed or not isinstance(tensor, torch.Tensor):
-            return lift(tensor)
-        if tensor.numel() < _SMALL:  # equal ones stay apart, for a fine-tune's may differ
-            op = Captured(self._small.setdefault(node, Constant(array_of(tensor))))
-            value = Value(current().emit(op, (), as_dtype(tensor.dtype)))
-        else:
-            value = lift(tensor)
-        self.learned.update(
-            x.op.constant for x in ordered([value.node]) if isinstance(x.op, Captured)
-        )
-        return value
+    def _trace_node(
+        self, node: fx.Node, values: dict[fx.Node, Any], symbols: dict[Any, Any]
+    ) -> None:
+        if self._is_stored(node):
+            values[node] = self.constants.value(node)
+            return
+        if importer.name_of(node.target) == "_assert_scalar":
+            text = _ASSERTION.sub(r"it needs \1", str(node.args[1]))
+            node.update_arg(1, f"{self._places[node]}: {self._labelled(text)}")
+        importer.run_nodes([node], values, symbols)
+        # A scaled size has no formula in integers, so later nodes take it from the tensor.
+        if isinstance(fake := node.meta.get("val"), torch.Tensor) and "Float" in str(fake.shape):
+            importer.bind_sizes(fake, values[node], symbols)
+
+    def _labelled(self, text: str) -> str:
+        """With the names of the sizes in place of PyTorch's symbols, such as s53."""
+        names = {str(size): name for size, name in self.file.sizes.labels.items()}
+        return re.sub(r"\bs\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), text)
+
+    def _note_requirements(self, place: Place) -> None:
+        """A library cannot trace again, so what an operator assumed of the sizes is required."""
+        shapes = current().shapes
+        for guard in shapes.guards:
+            message = f"{place}: it was compiled only for sizes where {guard} is 0"
+            shapes.require(guard, InvalidValueError, message)
+            self._causes.setdefault(guard, (str(place), False))
+        shapes.guards.clear()
+        self._causes |= dict.fromkeys(shapes.requirements.keys() - self._causes, (str(place), True))
 
     def _trace(self, *arguments: Value) -> tuple[Any, ...]:
         tensors = arguments[bool(self.held) :]
@@ -168,15 +227,13 @@ class Model:
                 Node.of(Input(index, tuple(start.shape)), (), as_dtype(start.dtype), None)
             )
         before = {node: value.node for node, value in values.items()}
-        for index, node in enumerate(self.nodes):
-            try:
-                with current().at(Location(_module_of(node), index)):
-                    if self._is_stored(node):
-                        values[node] = self._constant(node)
-                    else:
-                        importer.run_nodes([node], values, symbols)
-            except OpsmithError as error:
-                self._refuse({f"{node.target}: {error}": [_module_of(node)]})
+        self._causes = dict.fromkeys(current().shapes.requirements, ("a guard of the export", True))
+        for node in self.nodes:
+            self._tracing = node
+            with current().at(place := self._places[node]):
+                self._trace_node(node, values, symbols)
+            self._note_requirements(place)
+        self._tracing = None
         self._engine.effects[arguments[0].node] = Effects(
             {before[node]: offset for node, offset in self.held.items()},
             {before[x]: convert(values[new], before[x].dtype) for x, new in self.writes.items()},

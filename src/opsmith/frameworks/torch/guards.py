@@ -7,6 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as trees
 
@@ -17,13 +18,18 @@ from opsmith.frontend.size_calls import insist
 from opsmith.frontend.value import Value
 
 
-def _arguments(program: Any, tensors: Mapping[str, Value]) -> dict[str, Any]:
+def _guards(program: Any) -> list[str]:
+    # The library takes any strides.
+    return [x for x in program._guards_code if not re.search(r"\.(stride|storage_offset)\(", x)]
+
+
+def _arguments(program: Any, shapes: Mapping[str, Any]) -> dict[str, Any]:
     """What the guards call `L`."""
     specs = [x for x in program.graph_signature.input_specs if x.kind is InputKind.USER_INPUT]
     flat = [
-        SimpleNamespace(size=partial(getattr, tensors[spec.arg.name], "shape"))
-        if spec.arg.name in tensors
-        else spec.arg.value
+        SimpleNamespace(size=partial(shapes.get, spec.arg.name))
+        if spec.arg.name in shapes
+        else getattr(spec.arg, "value", None)
         for spec in specs
     ]
     signature = program.module_call_graph[0].signature
@@ -36,18 +42,31 @@ def _arguments(program: Any, tensors: Mapping[str, Value]) -> dict[str, Any]:
     return {"flat_args": flat, "args": args, "kwargs": kwargs, **starred, **named}
 
 
+def hold(program: Any, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """For inputs of these shapes."""
+    guards = _guards(program)
+    scope = {"torch": torch, "math": math, "inf": math.inf}
+    try:
+        scope["L"] = guards and _arguments(program, shapes)
+        return all(eval(guard, scope) for guard in guards)
+    except (KeyError, AttributeError, NameError, TypeError):  # `insist_on_guards` says which
+        return False
+
+
 def insist_on_guards(program: Any, tensors: Mapping[str, Value]) -> None:
     """`program` is as it was loaded, and `tensors` are its inputs by name."""
-    # The library takes any strides.
-    guards = [x for x in program._guards_code if not re.search(r"\.(stride|storage_offset)\(", x)]
+    guards, shapes = _guards(program), {name: x.shape for name, x in tensors.items()}
     scope = {f.__name__: stand_in(f) for f in (min, max, round, int, float, math)}
     sym = SimpleNamespace(sym_float=scope["float"], sym_int=scope["int"], sym_not=lambda x: not x)
     sym.sym_min, sym.sym_max, sym._sym_sqrt = scope["min"], scope["max"], scope["math"].sqrt
-    scope |= {"torch": sym, "inf": math.inf, "L": guards and _arguments(program, tensors)}
+    scope |= {"torch": sym, "inf": math.inf, "L": guards and _arguments(program, shapes)}
     for guard in guards:
         try:
             holds = explore(partial(eval, guard, scope))
         except (KeyError, AttributeError, NameError) as error:
-            raise TraceError(f"cannot read the program's guard {guard}: {error!r}") from None
+            raise TraceError(
+                f"cannot read the export's guard {guard:.200} ({error!r}); "
+                "give each dynamic size a named Dim"
+            ) from None
         text = re.sub(r"L\['(\w+)'\]", r"\1", guard).replace(".size()", ".shape")
-        insist(holds, f"the model was exported only for sizes where {text}")
+        insist(holds, f"the model was exported only for sizes where {text:.200}")

@@ -1,11 +1,6 @@
 """Reads a program that `torch.export.save` wrote."""
 
-import logging
-import re
-import textwrap
 import warnings
-import zipfile
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,39 +10,15 @@ from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from opsmith.errors import FileError, TraceError
-from opsmith.frameworks.torch import decompositions, importer
+from opsmith.frameworks.torch import archives, decompositions, importer
+from opsmith.frameworks.torch.declared_sizes import DeclaredSizes
+from opsmith.frameworks.torch.places import module_of
+from opsmith.frameworks.torch.reference import Reference
 from opsmith.frontend.registry import ADAPTERS
 from opsmith.ir.structural import Array
 
 # We have these too, but folding knows them only by their core names.
 _SPELLINGS = ("conv1d", "conv2d", "conv3d", "_convolution", "batch_norm")
-
-
-def _import_result_types(archive: zipfile.ZipFile) -> None:
-    """PyTorch loads a program only once the classes that hold its results are defined."""
-    for name in (name for name in archive.namelist() if name.endswith("models/model.json")):
-        for module in set(re.findall(rb'type\\": \\"([\w.]+)\.\w+\\"', archive.read(name))):
-            import_module(module.decode())
-
-
-def _load(path: Path) -> Any:
-    log = logging.getLogger("torch.export")
-    level = log.level
-    try:
-        log.setLevel(logging.ERROR)
-        with zipfile.ZipFile(path) as archive:
-            _import_result_types(archive)
-        # Not torch.export.load, which hides the cause of a failure.
-        return (
-            import_module("torch.export.pt2_archive._package")
-            .load_pt2(path)
-            .exported_programs["model"]
-        )
-    except Exception as error:
-        hint = " If it uses your own operators, name their files too." * ("torch.ops" in str(error))
-        raise FileError(f"{path}: cannot load it as an exported program: {error}{hint}") from None
-    finally:
-        log.setLevel(level)
 
 
 def _decomposed(path: Path, program: Any) -> Any:
@@ -65,9 +36,11 @@ def _decomposed(path: Path, program: Any) -> Any:
     try:
         return program.run_decompositions(table | decompositions.table())
     except Exception as error:
-        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+        nodes = (x for x in program.graph.nodes if f"While executing %{x.name} " in str(error))
+        place = next((f"{module_of(x.meta)} ({x.target})" for x in nodes), "it")
         raise FileError(
-            f"{path}: PyTorch cannot decompose it ({cause}); try exporting it with strict=True"
+            f"{path}: PyTorch cannot decompose {place}: {archives.brief(error)}. Try exporting it "
+            "with strict=True"
         ) from None
 
 
@@ -75,31 +48,51 @@ def array_of(tensor: Any) -> Array:
     return np.array(ADAPTERS["torch"].to_array(tensor), order="C")
 
 
+def tensor_of(array: Array) -> torch.Tensor:
+    """By way of its bytes, for PyTorch does not know NumPy's bfloat16."""
+    dtype = getattr(torch, array.dtype.name)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype)
+    return torch.from_numpy(array.ravel().view(np.uint8)).view(dtype).reshape(array.shape)
+
+
 class ProgramFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         with warnings.catch_warnings(action="ignore"):
-            self.loaded = _load(path)
+            self.loaded = archives.load(path)
+            self.sizes = DeclaredSizes(self.loaded)
+            self.samples = self.sizes.samples()
+            self.sizes.note_assumptions()
             self.program = program = _decomposed(path, self.loaded)
         by_name = {node.name: node for node in program.graph.nodes}
         tensors = {**program.state_dict, **program.constants}
         self.inputs: list[fx.Node] = []
         self.stored: dict[fx.Node, Any] = {}
         self.parameters: set[fx.Node] = set()
+        self.tuned: set[fx.Node] = set()  # what training may change, such as a batch norm's mean
         self.targets: dict[str, fx.Node] = {}  # by the names that writes know them by
         for spec in program.graph_signature.input_specs:
             if isinstance(spec.arg, ConstantArgument):
                 continue
             if spec.kind is InputKind.TOKEN:
-                raise TraceError(f"{path}: it has side effects, such as a print or a linalg check")
+                raise TraceError(
+                    f"{path}: it has side effects, such as a print or a linalg check. Remove those"
+                )
             if not isinstance((node := by_name[spec.arg.name]).meta.get("val"), torch.Tensor):
-                raise TraceError(f"{path}: its input {spec.arg.name} is not a tensor")
+                raise TraceError(
+                    f"{path}: its input {spec.arg.name} is not a tensor; make it one, or a constant"
+                )
             if spec.kind is InputKind.USER_INPUT:
                 self.inputs.append(node)
                 continue
             self.stored[node], self.targets[spec.target] = tensors[spec.target].detach(), node
             if spec.kind is InputKind.PARAMETER:
                 self.parameters.add(node)
+            if node in self.parameters or (
+                spec.persistent and self.stored[node].is_floating_point()
+            ):
+                self.tuned.add(node)
         results = []
         self.writes: list[
             fx.Node
@@ -115,10 +108,12 @@ class ProgramFile:
                 raise TraceError(f"{path}: it has a backward pass; export the forward one alone")
         fakes = [getattr(x, "meta", {}).get("val") for x in results]
         if not all(isinstance(fake, torch.Tensor) for fake in fakes):
-            raise TraceError(f"{path}: one of its results is not a tensor")
+            raise TraceError(f"{path}: one of its results is not a tensor; return tensors alone")
         if not fakes:
             raise TraceError(f"{path}: it returns nothing; have it return a tensor")
         self.written_buffers = [name for name, node in self.targets.items() if node in self.writes]
+        written_inputs = [node.name for node in self.inputs if node in self.writes]
+        self.source = Reference(self.loaded, self.written_buffers, written_inputs)
 
     def start_of(self, name: str) -> Array:
         """A buffer's exported value."""

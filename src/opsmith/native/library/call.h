@@ -112,6 +112,7 @@ class Call {
 
   // No signature took the call. `furthest` is the most items that fitted any.
   Status refuse(int furthest) {
+    if (OPSMITH_WEIGHTS && (unfit_ || furthest < items_.count)) return refuse_inputs(furthest);
     if (!unfit_ && furthest < items_.count && items_.is_missing(furthest))
       return say(UPPER(BAD_ARGUMENT))
           .add("%s is null, but the library has only %s", items_.name(furthest), op_.built);
@@ -119,12 +120,31 @@ class Call {
     if (unfit_) message.add("%s, so ", unfit_);
     items_.describe(message.add(unfit_ ? "the shapes of (" : "the library was not built for ("));
     if (unfit_) return message.add(") do not fit %s", op_.built);
-    message.add(OPSMITH_BARE ? ")"
-                : OPSMITH_WEIGHTS
-                    ? "). Convert the inputs, or export the model again with such inputs"
+    message.add(OPSMITH_BARE
+                    ? ")"
                     : "). To add it, record such a call with `opsmith trace`, or add its kernel "
                       "key to the selection, and build again");
     return message.add(". It has %s", op_.built);
+  }
+
+  // A model has one signature, so the message can say what is wrong with which input.
+  Status refuse_inputs(int furthest) {
+    Message message = say(unfit_                        ? UPPER(BAD_SHAPE)
+                          : items_.is_missing(furthest) ? UPPER(BAD_ARGUMENT)
+                                                        : UPPER(NOT_BUILT));
+    if (unfit_) {
+      describe_inputs(message.add("%s, so the shapes of ", unfit_)).add(" do not fit");
+    } else {
+      const Expected& expected = op_.signatures->expected[furthest];
+      message.add("%s must be %s", items_.name(furthest), dtype_name(expected.dtype));
+      if (expected.rank >= 0) message.add(" of rank %d", expected.rank);
+      items_.describe(message.add(", but the call has "), furthest, furthest + 1);
+    }
+    return message.add(". Change the inputs, or export the model again for such inputs");
+  }
+
+  Message& describe_inputs(Message& message) const {
+    return items_.describe(message.add("("), op_.has_state, op_.signatures->input_items).add(")");
   }
 
   // Gives the caller a result's shape, and plans for an array in C order.
@@ -207,7 +227,10 @@ class Call {
       case kUnknownStep:
         return say(UPPER(UNSUPPORTED)).add("a step is of no known kind");
       default:
-        return say(kind).add("%s", signature_->errors[status - 1]);
+        Message message = say(kind);
+        message.add("%s", signature_->errors[status - 1]);
+        if (OPSMITH_WEIGHTS) describe_inputs(message.add(". Check the sizes and values of "));
+        return message;
     }
   }
 

@@ -129,10 +129,12 @@ class Items {
   bool is_missing(int k) const { return items_[k].given.kind == UPPER(NONE); }
   const char* name(int k) const { return items_[k].name; }
 
-  void describe(Message& message) const {
-    for (int k = 0; k < count; k++) {
+  // Items from `first` to before `end`, but only a few of many.
+  Message& describe(Message& message, int first = 0, int end = kMaxItems) const {
+    for (int k = first; k < min(count, end); k++) {
+      if (k - first == kMostDescribed) return message.add(", ...");
       const auto& [given, name, dtype, array, _] = items_[k];
-      message.add(k ? ", %s=" : "%s=", name);
+      message.add(k > first ? ", %s=" : "%s=", name);
       switch (given.kind) {
         case UPPER(NONE):
           message.add("None");
@@ -160,6 +162,7 @@ class Items {
           message.add("%g", given.real);
       }
     }
+    return message;
   }
 
   int count = 0;
@@ -241,7 +244,7 @@ class Items {
     return with_data && lacks_data ? "has null data" : nullptr;
   }
 
-  static constexpr int kMaxStrides = 8 * kMaxItems;
+  static constexpr int kMaxStrides = 8 * kMaxItems, kMostDescribed = OPSMITH_WEIGHTS ? 8 : 32;
   static constexpr i64 kMaxBytes = i64(1) << (OPSMITH_BARE ? 30 : 60);
   Item items_[kMaxItems];
   i64 strides_[kMaxStrides];

@@ -1,0 +1,71 @@
+"""Runs a model's new library on its example input, and compares the results with PyTorch's."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from opsmith.backends.cpu import targets
+from opsmith.build.loading import load
+from opsmith.build.platforms import Platform
+from opsmith.errors import InvalidValueError, OpsmithError
+from opsmith.ir.structural import Array
+
+if TYPE_CHECKING:
+    from opsmith.frameworks.torch.exported import Model
+
+
+def _runs_here(platform: Platform) -> bool:
+    is_host = platform.machine == os.uname().machine and not platform.musl
+    return is_host and platform.isas[0] in targets.runnable()
+
+
+class Trial(NamedTuple):
+    operator: str
+    model: "Model"
+    tolerance: float | None
+
+    def _results(self, folder: Path, inputs: dict[str, Array]) -> dict[str, Array]:
+        """Under the names that `Reference.run` gives."""
+        file, library = self.model.file, load(folder)
+        state: dict[str, Any] = {"state": library.new_state()} if self.model.held else {}
+        results = library[self.operator](*inputs.values(), **state)
+        results = results if isinstance(results, tuple) else (results,)
+        found = {f"result {k}": np.asarray(x) for k, x in enumerate(results)}
+        found |= {f"the input {name}": x for name, x in inputs.items()}
+        for name in file.written_buffers:
+            start, offset = file.start_of(name), self.model.held[file.targets[name]]
+            memory = np.asarray(state["state"])
+            found[f"the buffer {name}"] = np.ndarray(start.shape, start.dtype, memory, offset)
+        return found
+
+    def run(self, folder: Path, platform: Platform, weight_error: float) -> str:
+        """Says how it went, unless it fails. `weight_error` is what rounding did to the weights."""
+        from opsmith.frameworks.torch.archives import brief
+        from opsmith.frameworks.torch.program_files import array_of, tensor_of
+        from opsmith.frameworks.torch.reference import compare
+
+        file = self.model.file
+        if not _runs_here(platform):
+            return f"{file.path} was not tried, as this machine cannot run {platform}"
+        try:
+            inputs = file.source.example(file.sizes.shapes(file.sizes.example))
+            wanted = file.source.run(inputs)
+        except Exception as error:
+            return f"{file.path} was not tried, as PyTorch fails on its example: {brief(error)}"
+        try:
+            arrays = self._results(folder, {name: array_of(x) for name, x in inputs.items()})
+        except OpsmithError as error:
+            raise InvalidValueError(
+                f"{file.path}: its library fails on the example input, so is not kept: {error}"
+            ) from None
+        found = {name: tensor_of(x) for name, x in arrays.items()}
+        name, off, bound = compare(found, wanted, file.source, inputs, weight_error, self.tolerance)
+        if off > bound:
+            raise InvalidValueError(
+                f"{file.path}: on the example input, {name} differs from PyTorch's by {off:.2g} of "
+                f"its norm, where the bound is {bound:.2g}, so the library is not kept. Try "
+                "--strict or wider --weights, or accept the difference with --tolerance"
+            )
+        return f"{file.path}: on its example input, results are within {off:.1g} of PyTorch's"

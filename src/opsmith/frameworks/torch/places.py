@@ -1,0 +1,33 @@
+"""Says where in an exported model an operator is, in the user's own names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+
+from opsmith.errors import listing
+from opsmith.ir.graph import Location
+
+
+class Place(Location):
+    """Its `line` only keeps the nodes in order."""
+
+    def __str__(self) -> str:
+        return self.file
+
+
+def module_of(meta: Mapping[str, Any]) -> str:
+    names = [name for name, _ in meta.get("nn_module_stack", {}).values()]
+    return names[-1] if names and names[-1] else "the model"
+
+
+def places_in(graph: fx.Graph, inputs: Mapping[fx.Node, str]) -> dict[fx.Node, Place]:
+    """Each node's module and operator, and the inputs that its operands come from."""
+    sources: dict[fx.Node, set[fx.Node]] = {}
+    places = {}
+    for index, node in enumerate(graph.nodes):
+        sources[node] = ({node} & inputs.keys()).union(*(sources[x] for x in node.all_input_nodes))
+        names = listing(name for x, name in inputs.items() if x in sources[node])
+        text = f"{module_of(node.meta)} ({node.target}{names and ', from '}{names})"
+        places[node] = Place(text, index)
+    return places

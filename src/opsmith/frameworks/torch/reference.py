@@ -1,0 +1,163 @@
+"""Runs an exported program in PyTorch, to have results that a build can be compared with."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx._pytree import tree_flatten_spec
+
+from opsmith.frameworks.torch.declared_sizes import Shapes
+
+Tensors = dict[str, torch.Tensor]
+_LEAST_TOLERANCE = 1e-4  # of a result's norm; float32 models differ by about 1e-6
+_LEAST_NOISE = 1e-6
+_LEAST_SIZE = 1e-2  # smaller elements may be all that cancellation left, so count as this large
+_MARGIN = 4  # times the error that rounding is expected to give
+_NOISY_RUNS = 4
+
+
+def _stable_topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """PyTorch leaves open which of equal elements come first."""
+    found = x.sort(dim=dim, descending=largest, stable=True)
+    return tuple(own.narrow(dim, 0, k) if x.dim() else own for own in found)
+
+
+class _Interpreter(fx.Interpreter):
+    """With a generator, it adds an error like rounding's to each value: Monte Carlo arithmetic."""
+
+    def __init__(self, module: Any, random: torch.Generator | None) -> None:
+        super().__init__(module)
+        self.extra_traceback, self._random = False, random
+
+    def noisy(self, x: Any, least: float = 0) -> Any:
+        if not (self._random and isinstance(x, torch.Tensor) and x.is_floating_point()):
+            return x
+        level = max(least, torch.finfo(x.dtype).eps, _LEAST_NOISE)
+        errors = level * torch.randn(x.shape, generator=self._random)
+        # Whole numbers are mostly exact, as in a mask or a position.
+        return torch.where(x == x.round(), x, (x + x * errors).to(x.dtype))
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.aten.topk.default:
+            return _stable_topk(*args, **kwargs)
+        result = super().call_function(target, args, kwargs)
+        is_new = hasattr(target, "_schema") and not any(
+            x.alias_info for x in target._schema.returns
+        )
+        return self.noisy(result) if is_new else result
+
+
+class Reference(NamedTuple):
+    program: Any
+    buffers: Collection[str]  # that it writes
+    inputs: Collection[str]  # likewise
+
+    def example(self, shapes: Shapes) -> Tensors:
+        """The inputs that it was exported with, cut or repeated to these shapes."""
+        nodes = self.program.graph.find_nodes(op="placeholder")
+        specs = zip(self.program.graph_signature.input_specs, nodes, strict=True)
+        own = [node for spec, node in specs if spec.kind is InputKind.USER_INPUT]
+        saved = self.program.example_inputs
+        flat = (
+            tree_flatten_spec(saved, self.program.call_spec.in_spec) if saved else [None] * len(own)
+        )
+        tensors, random = {}, torch.Generator().manual_seed(0)
+        for node, x in (
+            (node, x) for node, x in zip(own, flat, strict=True) if node.name in shapes
+        ):
+            shape = shapes[node.name]
+            if x is None or x.device.type != "cpu" or not x.numel():
+                x = torch.rand(shape, generator=random).to(node.meta["val"].dtype)
+            for d, size in enumerate(shape):
+                if size != x.shape[d]:
+                    x = x.index_select(d, torch.arange(size) % x.shape[d])
+            tensors[node.name] = x.detach()
+        return tensors
+
+    def run(self, inputs: Tensors, seed: int | None = None, weight_error: float = 0) -> Tensors:
+        """Its results, and then what it wrote. A seed adds noise."""
+        program, signature = self.program, self.program.graph_signature
+        random = None if seed is None else torch.Generator().manual_seed(seed)
+        interpreter = _Interpreter(program.graph_module, random)
+        stored, arguments, written = {**program.state_dict, **program.constants}, [], {}
+        for spec in signature.input_specs:
+            if isinstance(spec.arg, ConstantArgument):
+                arguments.append(spec.arg.value)
+                continue
+            if spec.kind is InputKind.USER_INPUT:
+                x, name = inputs[spec.arg.name], f"the input {spec.arg.name}"
+                is_written = spec.arg.name in self.inputs
+            else:
+                x, name = stored[spec.target].detach(), f"the buffer {spec.target}"
+                is_written = spec.target in self.buffers
+            x = interpreter.noisy(
+                x, weight_error * (spec.kind is InputKind.PARAMETER and x.dim() > 1)
+            )
+            if is_written:
+                x = written[name] = x.clone()
+            arguments.append(x)
+        with torch.no_grad():
+            outputs = interpreter.run(*arguments, enable_io_processing=False)
+        results = []
+        for spec, x in zip(signature.output_specs, outputs, strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results += [x] * (x is not None)
+            else:
+                kind = "input" if spec.kind is OutputKind.USER_INPUT_MUTATION else "buffer"
+                written[f"the {kind} {spec.target}"] = x
+        return {f"result {k}": x for k, x in enumerate(results)} | written
+
+
+def _error(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    """The norm of their difference, relative to that of `wanted`, where that is finite."""
+    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+        return math.inf
+    wide = torch.complex128 if wanted.is_complex() else torch.float64
+    differs = found != wanted
+    a, b = found[differs].to(wide), wanted[differs].to(wide)
+    if not (gaps := (a - b)[b.isfinite()].abs()).numel():
+        return 0
+    norm = wanted.to(wide).nan_to_num(0, 0, 0).norm().clamp(_LEAST_SIZE * gaps.numel() ** 0.5)
+    return float((gaps.norm() / norm).nan_to_num(math.inf, math.inf))
+
+
+class Difference(NamedTuple):
+    name: str
+    error: float
+    bound: float
+
+
+def compare(
+    found: Mapping[str, torch.Tensor],
+    wanted: Tensors,
+    source: Reference,
+    inputs: Tensors,
+    weight_error: float = 0,
+    tolerance: float | None = None,
+) -> Difference:
+    """The tensor that is furthest outside its bound, or else the one that differs most.
+
+    Some models magnify rounding, so a bound grows to a few times what noise does to PyTorch's own
+    results. Rounded weights may change any choice, so integers are then not compared.
+    """
+    errors, bounds = {}, {}
+    for name, x in wanted.items():
+        is_real = x.is_floating_point() or x.is_complex()
+        errors[name] = _error(found[name], x) if is_real or not weight_error else 0
+        level = max(weight_error, torch.finfo(x.dtype).eps if is_real else 0)
+        bounds[name] = max(_LEAST_TOLERANCE, _MARGIN * level) if tolerance is None else tolerance
+    for seed in range(_NOISY_RUNS * (tolerance is None)):
+        if not (outside := [name for name in wanted if errors[name] > bounds[name]]):
+            break
+        try:
+            noisy = source.run(inputs, seed, weight_error)
+        except (RuntimeError, IndexError):  # the noise reached an index or an assertion
+            continue
+        for name in outside:
+            if math.isfinite(spread := _error(noisy[name], wanted[name])):
+                bounds[name] = max(bounds[name], _MARGIN * spread)
+    name = max(wanted, key=lambda name: (errors[name] > bounds[name], errors[name]))
+    return Difference(name, errors[name], bounds[name])
