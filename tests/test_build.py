@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import re
@@ -76,6 +77,14 @@ def test_cmake_builds_the_sources_and_sanitizers_find_nothing(tmp_path):
     strict = ("-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", *checks.split())
     run("cc", *strict, HERE / "built_api.c", "-Idist", "b/libt.a", "-lm", "-lpthread", cwd=tmp_path)
     assert run(tmp_path / "a.out") == "ok\n"
+
+
+@pytest.mark.parametrize("name", ["m", pytest.param("all", marks=pytest.mark.slow)])
+def test_cmake_takes_a_name_that_means_something_else_there(name, tmp_path):
+    build(tmp_path, SOURCE, keyed(opsmith__swiglu=["v1/6;0|6;0"]), "--target", "native", name=name)
+    run("cmake", "-S", "dist", "-B", "b", cwd=tmp_path)
+    run("cmake", "--build", "b", cwd=tmp_path)
+    assert getattr(ctypes.CDLL(tmp_path / f"b/lib{name}.so"), f"{name}_abi_version")() == 1
 
 
 @needs_x86

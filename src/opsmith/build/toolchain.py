@@ -25,6 +25,7 @@ _FLAGS = (
 _ELF_LINK = ("-Wl,--gc-sections", "-Wl,--as-needed", "-Wl,-z,nodelete")
 # An enumeration of one byte reads right whichever size the caller's compiler gives it.
 _BARE = ("-Os", "-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fomit-frame-pointer")
+_CMAKE_TARGETS = "all clean help install package preinstall test".split()  # that it reserves
 
 
 @dataclass(frozen=True)
@@ -149,14 +150,15 @@ def cmake_lists(prefix: str, platform: Platform, sources: Sources) -> str:
             f"target_include_directories({target} PRIVATE src/include)",
             f"target_compile_options({target} PRIVATE {' '.join((*_FLAGS, *part.flags))})",
         ]
-    kinds = {f"{prefix}_static": "STATIC"} | ({prefix: "SHARED"} if platform.is_linux else {})
+    shared = prefix + "_shared" * (prefix in _CMAKE_TARGETS)
+    kinds = {f"{prefix}_static": "STATIC"} | ({shared: "SHARED"} if platform.is_linux else {})
     for target, kind in kinds.items():
         lines += [
             "",
             f"add_library({target} {kind} {' '.join(objects)})",
             f"set_target_properties({target} PROPERTIES OUTPUT_NAME {prefix} LINKER_LANGUAGE C)",
             f"target_include_directories({target} INTERFACE ${{CMAKE_CURRENT_SOURCE_DIR}})",
-            *[f"target_link_libraries({target} PRIVATE m pthread dl)"] * platform.is_linux,
+            *[f"target_link_libraries({target} PRIVATE -lm -lpthread -ldl)"] * platform.is_linux,
             *[f"target_link_options({target} PRIVATE {' '.join(_ELF_LINK)})"] * (kind == "SHARED"),
         ]
     return "\n".join([*lines, ""])
