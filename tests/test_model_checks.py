@@ -23,6 +23,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWa
 PICTURE, ANY_SIZE = torch.arange(336.0).view(1, 2, 12, 14), [{2: Dim.AUTO, 3: Dim.AUTO}]
 
 
+def calling(function):
+    return type("Model", (nn.Module,), {"forward": lambda self, x: function(x)})()
+
+
 def exported(module, folder, *example, **options):
     torch.export.save(torch.export.export(module.eval(), example, **options), folder / "model.pt2")
     return folder / "model.pt2"
@@ -62,8 +66,7 @@ def test_a_decomposition_that_holds_only_for_some_sizes(tmp_path):
         library.define(f"{name}(Tensor x) -> Tensor")
         body = lambda x, large=large: large(x) if x.shape[0] > 8 else x * 2
         library.impl(name, body, "CompositeImplicitAutograd")
-        model = type("Model", (nn.Module,), {"forward": lambda _, x: operator(x)})()
-        operator = getattr(torch.ops.narrowing, name).default
+        model = calling(getattr(torch.ops.narrowing, name).default)
         program = torch.export.export(model, (torch.ones(4),), dynamic_shapes=[{0: Dim.AUTO}])
         # As if the guard first arose when we decompose it.
         program._guards_code.clear()
@@ -170,7 +173,7 @@ def test_a_failed_call_names_the_module_the_input_and_the_size(tmp_path):
     "body", [lambda x: x[x[:, 0] > 0], lambda x: torch.ones(x.long().sum().item())]
 )
 def test_a_size_from_the_data(body, tmp_path):
-    model = nn.Sequential(nn.ReLU(), type("Picks", (nn.Module,), {"forward": staticmethod(body)})())
+    model = nn.Sequential(nn.ReLU(), calling(body))
     path = exported(model, tmp_path, torch.ones(5, 3))
     not_built(r"model.pt2: 1 \(aten.*, from input\) gives a size that depends .*torch.where", path)
 

@@ -9,6 +9,7 @@ from support import cli, refused
 from torchgen.selective_build.selector import SelectiveBuilder, combine_selective_builders
 
 import opsmith as ops
+from opsmith.cli.build import build
 from opsmith.selection.selection import Demand
 
 NAMES = [f"aten::{op}{end}" for op in ("add", "add_", "mul") for end in ("", ".Tensor", ".out")]
@@ -214,3 +215,32 @@ def test_merging_into_a_pipe_and_many_names(tmp_path):
     (many := tmp_path / "many.txt").write_text("".join(f"a::op{k}\n" for k in range(70_000)))
     cli("select", "merge", few, many, "-o", tmp_path / "all.yaml")
     assert ops.Selection.load(tmp_path / "all.yaml").is_operator_selected("a::op69999")
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ("operators:\n\xa0\xa0aten::add: {}\n", "2:1"),
+        ("operators:\n  aten::add:\n    is_root_operator:\xa0true\n    debug_info: []\n", "3:22"),
+        ("- aten::add\n-\xa0aten::mul\n- aten::sub\n", "2:2"),
+        ("aten::add\naten::mul\u200b\n", "2:10"),
+        ("operators:\n\taten::add: {}\n", "2:1"),
+    ],
+)
+def test_a_false_space_is_named(text, place, tmp_path):
+    (path := tmp_path / "s.yaml").write_text(text)
+    with pytest.raises(
+        ops.OpsmithError, match=rf"s.yaml:{place}: .*(space|tab) \(U\+.*plain space"
+    ):
+        ops.Selection.load(path)
+    path.write_text("debug_info: [my\xa0model]  # a\xa0comment\n")
+    assert ops.Selection.load(path).debug_info == ("my\xa0model",)
+
+
+@pytest.mark.parametrize("text", ["", "operators: {aten::add: {is_root_operator: false}}"])
+def test_a_selection_of_nothing_is_not_built(text, tmp_path, capsys):
+    (path := tmp_path / "s.yaml").write_text(text)
+    with pytest.raises(ops.OpsmithError, match=r"s\.yaml: no root operator is selected"):
+        build(tmp_path / "dist", select=[path])
+    assert ("lists no operator" in capsys.readouterr().err) == (not text)
+    assert not (tmp_path / "dist").exists()

@@ -1,8 +1,11 @@
 """Reads YAML files safely, keeps each value's place, and gathers a file's problems."""
 
 import os
+import re
+import unicodedata
 import uuid
 from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +23,8 @@ MAX_SHOWN = 200
 PathLike = str | os.PathLike[str]
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
+# They look like spaces or like nothing: an indenting tab, and what is copied from a web page.
+_FALSE_SPACE = re.compile("^ *\\t|[\xa0\u2000-\u200d\u202f\u205f\u2060\u3000]")
 _PLAIN_TAGS = (None, "!", *(_TAG + name for name in "str int float bool null seq map set".split()))
 
 
@@ -134,10 +139,11 @@ class Document:
         line, column = node.start_mark.line, node.start_mark.column
         if offset:  # the value may be quoted or folded, so count what is not space
             wanted = len("".join(node.value[:offset].split()))
-            line, column = self._advance(line, column, wanted + bool(getattr(node, "style", "")))
+            wanted += bool(getattr(node, "style", ""))
+            line, column = self._advance(line, column, wanted, offset >= len(node.value.rstrip()))
         self._problems[line, column, message] = None
 
-    def _advance(self, line: int, column: int, count: int) -> tuple[int, int]:
+    def _advance(self, line: int, column: int, count: int, is_end: bool) -> tuple[int, int]:
         last = line, column
         for index in range(line, len(self._lines)):
             for at, character in enumerate(self._lines[index][column:], column):
@@ -145,22 +151,34 @@ class Document:
                     if count == 0:
                         return index, at
                     count, last = count - 1, (index, at + 1)
-            if count == 0:
+            if count == 0 and is_end:
                 break
             column = 0
         return last
 
+    def _false_spaces(self) -> Iterator[tuple[int, int, str]]:
+        """Those on a line with a problem, and those where YAML needs a real space."""
+        troubled = {line for line, _, _ in self._problems}
+        for index, line in enumerate(self._lines):
+            if not (found := _FALSE_SPACE.search(line.partition("#")[0])):
+                continue
+            before, odd = line[: found.end() - 1], found[0][-1]
+            if index in troubled or (odd != "\t" and re.fullmatch(r"[ -]*|.*:", before)):
+                name = f"{unicodedata.name(odd, 'tab').lower()} (U+{ord(odd):04X})"
+                yield index, len(before), f"{name}; replace each of these with plain spaces"
+
     def _report(self) -> str:
-        parts = []
-        for line, column, message in sorted(self._problems)[:MAX_SHOWN]:
+        # False spaces make the parser report other things, which then only mislead.
+        problems, parts = list(islice(self._false_spaces(), 1)) or sorted(self._problems), []
+        for line, column, message in problems[:MAX_SHOWN]:
             start = max(0, column - 80)
             text = "".join(self._lines[line : line + 1])[start : start + 160]
             shown = "".join(c if c.isprintable() else " " for c in text)
             caret = " " * (column - start) + "^"
             parts.append(f"{self.name}:{line + 1}:{column + 1}: {message}\n  {shown}\n  {caret}")
-        if len(self._problems) > 1:
-            hidden = f"; the first {MAX_SHOWN} are shown" * (len(self._problems) > MAX_SHOWN)
-            parts.append(f"{len(self._problems)} problems{hidden}")
+        if len(problems) > 1:
+            hidden = f"; the first {MAX_SHOWN} are shown" * (len(problems) > MAX_SHOWN)
+            parts.append(f"{len(problems)} problems{hidden}")
         return "\n".join(parts)
 
     def check(self) -> None:

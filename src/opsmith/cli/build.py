@@ -5,8 +5,6 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
-from operator import or_
 from pathlib import Path
 from typing import Annotated
 
@@ -23,7 +21,8 @@ from opsmith.build.models import Models, Options, choose_models
 from opsmith.build.platforms import Platform, find_platform
 from opsmith.build.sharing import Sharing
 from opsmith.cli.schema import Base
-from opsmith.errors import InvalidValueError
+from opsmith.cli.select import merged
+from opsmith.errors import InvalidValueError, listing
 from opsmith.frontend.promotion import NUMPY, TORCH
 from opsmith.ir.dtypes import as_dtype
 from opsmith.passes.panels import KINDS
@@ -129,7 +128,13 @@ def build(
         raise InvalidValueError("--winograd does not go with --strict, small --weights or cortex-m")
     if weights == "int4" and platform.is_bare:
         raise InvalidValueError("a microcontroller's weights have at least 8 bits; use int8")
-    selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
+    selection = merged(select) if select else Selection.all()
+    roots = (entry for entry in selection.operators.values() if entry.is_root_operator)
+    if not (selection.include_all_operators or any(roots)):
+        raise InvalidValueError(
+            f"{listing(select or ())}: no root operator is selected, so the library would be "
+            "empty. List one a line, such as aten::add.out, or record them with `opsmith trace`"
+        )
     declared = declared_variants([path for path in sources or [] if path not in models], base)
     used: Models | None
     if models:

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -16,6 +17,15 @@ from opsmith.selection.selection import Demand, Selection
 
 select_app = typer.Typer(help="Combine and question selection files.", no_args_is_help=True)
 Output = Annotated[Path, typer.Option("--output", "-o", help="The selection file to write.")]
+
+
+def merged(files: Sequence[Path]) -> Selection:
+    """Says which files select nothing, for those may have been cut short."""
+    selections = list(map(Selection.load, files))
+    for file, selection in zip(files, selections, strict=True):
+        if not (selection.operators or selection.include_all_operators):
+            print(f"warning: {file} lists no operator", file=sys.stderr)
+    return reduce(or_, selections)
 
 
 def trace(
@@ -45,7 +55,7 @@ def trace(
 @select_app.command()
 def merge(files: list[Path], output: Output) -> None:
     """Write one selection that keeps all that the files keep."""
-    reduce(or_, map(Selection.load, files)).save(output)
+    merged(files).save(output)
 
 
 @select_app.command()
