@@ -135,7 +135,7 @@ def test_rounding_and_ties_do_not_fail_a_build(tmp_path, capsys):
 
     torch.manual_seed(0)
     built(saved(body, tmp_path, torch.randn(999)))
-    assert "results are within" in capsys.readouterr().err
+    assert "results differ from" in capsys.readouterr().err
 
 
 class Lookup(nn.Module):

@@ -129,8 +129,7 @@ def build(
         }
         (folder / folders.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
         shares = sorted(weights.shares(), key=lambda share: -share.bytes) if weights else []
-        error = max((share.error for share in shares), default=0)
-        trials = [trial.run(folder, platform, error) for trial in model.trials] if model else []
+        trials = [trial.run(folder, platform, shares) for trial in model.trials] if model else []
     sizes, kinds = dict(footprint.kernels), Counter[str]()
     for file, size in sizes.items():
         kinds[sources.kinds[file]] += size

@@ -1,6 +1,7 @@
 """Runs a model's new library on its example input, and compares the results with PyTorch's."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,8 +10,10 @@ import numpy as np
 from opsmith.backends.cpu import targets
 from opsmith.build.loading import load
 from opsmith.build.platforms import Platform
+from opsmith.build.weights import Share
 from opsmith.errors import InvalidValueError, OpsmithError
 from opsmith.ir.structural import Array
+from opsmith.passes.panels import KINDS
 
 if TYPE_CHECKING:
     from opsmith.frameworks.torch.exported import Model
@@ -40,11 +43,11 @@ class Trial(NamedTuple):
             found[f"the buffer {name}"] = np.ndarray(start.shape, start.dtype, memory, offset)
         return found
 
-    def run(self, folder: Path, platform: Platform, weight_error: float) -> str:
-        """Says how it went, unless it fails. `weight_error` is what rounding did to the weights."""
+    def run(self, folder: Path, platform: Platform, shares: Sequence[Share]) -> str:
+        """Says how it went, unless it fails."""
         from opsmith.frameworks.torch.archives import brief
         from opsmith.frameworks.torch.program_files import array_of, tensor_of
-        from opsmith.frameworks.torch.reference import compare
+        from opsmith.frameworks.torch.reference import Rounding, compare
 
         file = self.model.file
         if not _runs_here(platform):
@@ -61,11 +64,17 @@ class Trial(NamedTuple):
                 f"{file.path}: its library fails on the example input, so is not kept: {error}"
             ) from None
         found = {name: tensor_of(x) for name, x in arrays.items()}
-        name, off, bound = compare(found, wanted, file.source, inputs, weight_error, self.tolerance)
+        rounded = [share for share in shares if share.error]
+        rounding = Rounding(
+            max((x.error for x in rounded), default=0), any(KINDS[x.kind].bits for x in rounded)
+        )
+        name, off, bound = compare(found, wanted, file.source, inputs, rounding, self.tolerance)
         if off > bound:
             raise InvalidValueError(
                 f"{file.path}: on the example input, {name} differs from PyTorch's by {off:.2g} of "
                 f"its norm, where the bound is {bound:.2g}, so the library is not kept. Try "
                 "--strict or wider --weights, or accept the difference with --tolerance"
             )
-        return f"{file.path}: on its example input, results are within {off:.1g} of PyTorch's"
+        return (
+            f"{file.path}: on its example, results differ from PyTorch's by {off:.2g}, relatively"
+        )

@@ -13,7 +13,7 @@ _aten = torch.ops.aten
 _NARROW = torch.int8, torch.uint8, torch.float16, torch.bfloat16
 _TURNS = _aten.t.default, _aten.permute.default, _aten.transpose.int, _aten.expand.default
 # Each with the place of its right operand.
-_PRODUCTS = {
+PRODUCTS = {
     _aten.linear.default: 1,
     _aten.matmul.default: 1,
     _aten.mm.default: 1,
@@ -30,8 +30,8 @@ def _is_read_narrow(node: fx.Node, may_scale: bool = True) -> bool:
     row or column. Their kernels widen it as they read."""
 
     def suits(user: fx.Node) -> bool:
-        if user.target in _PRODUCTS:
-            return [x is node for x in user.args].index(True) == _PRODUCTS[user.target]
+        if user.target in PRODUCTS:
+            return [x is node for x in user.args].index(True) == PRODUCTS[user.target]
         if user.target is _aten.mul.Tensor and may_scale:
             return _has_one_scale(user, node) and _is_read_narrow(user, False)
         return user.target in _TURNS and _is_read_narrow(user, may_scale)

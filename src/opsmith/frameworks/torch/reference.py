@@ -10,13 +10,15 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx._pytree import tree_flatten_spec
 
 from opsmith.frameworks.torch.declared_sizes import Shapes
+from opsmith.frameworks.torch.folding import PRODUCTS
+from opsmith.passes.panels import GROUP
 
 Tensors = dict[str, torch.Tensor]
-_LEAST_TOLERANCE = 1e-4  # of a result's norm; float32 models differ by about 1e-6
+_LEAST_TOLERANCE = 1e-3  # of a result's norm; float32 models differ by 1e-7 to 1e-4
 _LEAST_NOISE = 1e-6
 _LEAST_SIZE = 1e-2  # smaller elements may be all that cancellation left, so count as this large
 _MARGIN = 4  # times the error that rounding is expected to give
-_NOISY_RUNS = 4
+_NOISY_RUNS = 10  # at most; in fewer, a result of one number may happen to move little
 
 
 def _stable_topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
@@ -25,28 +27,49 @@ def _stable_topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bo
     return tuple(own.narrow(dim, 0, k) if x.dim() else own for own in found)
 
 
-class _Interpreter(fx.Interpreter):
-    """With a generator, it adds an error like rounding's to each value: Monte Carlo arithmetic."""
+class Rounding(NamedTuple):
+    """What `--weights` does to a product."""
 
-    def __init__(self, module: Any, random: torch.Generator | None) -> None:
+    weights: float = 0  # the relative error of a matrix
+    quantises: bool = False  # the other operand, to 8 bits
+
+
+_EXACT = Rounding()
+
+
+class _Interpreter(fx.Interpreter):
+    """With a seed, it adds an error like rounding's to each value: Monte Carlo arithmetic."""
+
+    def __init__(self, module: Any, seed: int | None, quantises: bool) -> None:
         super().__init__(module)
-        self.extra_traceback, self._random = False, random
+        self.extra_traceback, self._quantises = False, quantises
+        self._random = None if seed is None else torch.Generator().manual_seed(seed)
+
+    def _errors(self, x: torch.Tensor, most: float) -> torch.Tensor:
+        return torch.empty(x.shape).uniform_(-most, most, generator=self._random)
 
     def noisy(self, x: Any, least: float = 0) -> Any:
         if not (self._random and isinstance(x, torch.Tensor) and x.is_floating_point()):
             return x
         level = max(least, torch.finfo(x.dtype).eps, _LEAST_NOISE)
-        errors = level * torch.randn(x.shape, generator=self._random)
-        # Whole numbers are mostly exact, as in a mask or a position.
-        return torch.where(x == x.round(), x, (x + x * errors).to(x.dtype))
+        changed = x.addcmul(x, self._errors(x, level * 3**0.5)).to(x.dtype)
+        # Outside matrices, whole numbers are mostly exact, as in a mask or a position.
+        return changed if least else torch.where(x == x.round(), x, changed)
+
+    def _quantised(self, x: torch.Tensor) -> torch.Tensor:
+        """Each group of elements is rounded in steps that follow its largest."""
+        groups = x.abs().split(GROUP, -1)
+        peaks = torch.cat([own.amax(-1, keepdim=True).expand_as(own) for own in groups], -1)
+        return x.addcmul(peaks, self._errors(x, 0.5 / 127)).to(x.dtype)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch.ops.aten.topk.default:
             return _stable_topk(*args, **kwargs)
+        if self._quantises and target in PRODUCTS and args[left := PRODUCTS[target] - 1].numel():
+            args = (*args[:left], self._quantised(args[left]), *args[left + 1 :])
         result = super().call_function(target, args, kwargs)
-        is_new = hasattr(target, "_schema") and not any(
-            x.alias_info for x in target._schema.returns
-        )
+        schema = getattr(target, "_schema", None)
+        is_new = schema and not any(x.alias_info for x in schema.returns)
         return self.noisy(result) if is_new else result
 
 
@@ -77,11 +100,10 @@ class Reference(NamedTuple):
             tensors[node.name] = x.detach()
         return tensors
 
-    def run(self, inputs: Tensors, seed: int | None = None, weight_error: float = 0) -> Tensors:
+    def run(self, inputs: Tensors, seed: int | None = None, rounding: Rounding = _EXACT) -> Tensors:
         """Its results, and then what it wrote. A seed adds noise."""
         program, signature = self.program, self.program.graph_signature
-        random = None if seed is None else torch.Generator().manual_seed(seed)
-        interpreter = _Interpreter(program.graph_module, random)
+        interpreter = _Interpreter(program.graph_module, seed, rounding.quantises)
         stored, arguments, written = {**program.state_dict, **program.constants}, [], {}
         for spec in signature.input_specs:
             if isinstance(spec.arg, ConstantArgument):
@@ -93,9 +115,10 @@ class Reference(NamedTuple):
             else:
                 x, name = stored[spec.target].detach(), f"the buffer {spec.target}"
                 is_written = spec.target in self.buffers
-            x = interpreter.noisy(
-                x, weight_error * (spec.kind is InputKind.PARAMETER and x.dim() > 1)
-            )
+            if spec.kind is InputKind.USER_INPUT:
+                x = interpreter.noisy(x)
+            elif spec.kind is InputKind.PARAMETER and rounding.weights and x.dim() > 1:
+                x = interpreter.noisy(x, rounding.weights)
             if is_written:
                 x = written[name] = x.clone()
             arguments.append(x)
@@ -135,10 +158,10 @@ def compare(
     wanted: Tensors,
     source: Reference,
     inputs: Tensors,
-    weight_error: float = 0,
+    rounding: Rounding = _EXACT,
     tolerance: float | None = None,
 ) -> Difference:
-    """The tensor that is furthest outside its bound, or else the one that differs most.
+    """A tensor that is outside its bound, or else the result that differs most.
 
     Some models magnify rounding, so a bound grows to a few times what noise does to PyTorch's own
     results. Rounded weights may change any choice, so integers are then not compared.
@@ -146,18 +169,18 @@ def compare(
     errors, bounds = {}, {}
     for name, x in wanted.items():
         is_real = x.is_floating_point() or x.is_complex()
-        errors[name] = _error(found[name], x) if is_real or not weight_error else 0
-        level = max(weight_error, torch.finfo(x.dtype).eps if is_real else 0)
+        errors[name] = _error(found[name], x) if is_real or not rounding.weights else 0
+        level = max(rounding.weights, torch.finfo(x.dtype).eps if is_real else 0)
         bounds[name] = max(_LEAST_TOLERANCE, _MARGIN * level) if tolerance is None else tolerance
     for seed in range(_NOISY_RUNS * (tolerance is None)):
         if not (outside := [name for name in wanted if errors[name] > bounds[name]]):
             break
         try:
-            noisy = source.run(inputs, seed, weight_error)
+            noisy = source.run(inputs, seed, rounding)
         except (RuntimeError, IndexError):  # the noise reached an index or an assertion
             continue
         for name in outside:
             if math.isfinite(spread := _error(noisy[name], wanted[name])):
                 bounds[name] = max(bounds[name], _MARGIN * spread)
-    name = max(wanted, key=lambda name: (errors[name] > bounds[name], errors[name]))
+    name = max(wanted, key=lambda x: (errors[x] > bounds[x], x.startswith("result"), errors[x]))
     return Difference(name, errors[name], bounds[name])
