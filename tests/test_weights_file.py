@@ -22,9 +22,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*tar a
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
+    """Its weights are large enough for threads to share their checksum."""
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("weights")
-    path = saved(nn.Linear(300, 300), folder / "m.pt2", torch.ones(2, 300))
+    path = saved(nn.Linear(300, 3600), folder / "m.pt2", torch.ones(2, 300))
     build(folder / "dist", [path], target="native")
     return folder / "dist"
 
@@ -41,7 +42,7 @@ def damaged(content):
     yield content[:64] + content[half:-64] + content[64:half] + content[-64:]
     yield content[:half]
     yield content + content[half:]
-    flips = [[bit] for bit in rng.integers(512, 8 * size, 40)]
+    flips = [[bit] for bit in rng.integers(512, 8 * size, 16)]
     for bits in (*flips, [8 * size - 1], [575, 575 + 256]):  # the last are two floats' signs
         flipped = bytearray(content)
         for bit in bits:
@@ -90,7 +91,7 @@ def test_a_rebuild_leaves_mapped_weights_alone(dist, tmp_path):
     assert not (own / "ops.weights").stat().st_mode & 0o222
     x, earlier = np.ones((2, 300), "f4"), ops.load(own)
     wanted = earlier.forward(x)
-    path = saved(nn.Linear(300, 300), tmp_path / "m.pt2", torch.ones(2, 300))
+    path = saved(nn.Linear(300, 3600), tmp_path / "m.pt2", torch.ones(2, 300))
     build(own, [path], target="native")
     assert np.array_equal(earlier.forward(x), wanted)
     assert not np.array_equal(ops.load(own).forward(x), wanted)

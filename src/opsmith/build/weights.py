@@ -35,7 +35,7 @@ class Share(NamedTuple):
 
 
 def _checksum(parts: Iterable[Array]) -> bytes:
-    """Fletcher's sums, as `is_intact` in native/library/weights.h takes them."""
+    """Fletcher's sums, as native/library/checksum.h takes them."""
     sums, sums_of_sums = np.ones((2, 4), "<u8")
     for rows in (part.view("<u8").reshape(-1, 2) for part in parts):
         for start in range(0, len(rows), _CHUNK):

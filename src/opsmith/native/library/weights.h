@@ -1,6 +1,9 @@
 // A model's weights, which are checked against the library, and its state.
 #pragma once
 #include "report.h"
+#if !OPSMITH_BARE
+#include "checksum.h"
+#endif
 #if OPSMITH_THREADS
 #include <errno.h>
 #include <fcntl.h>
@@ -43,25 +46,6 @@ static Status no_weights(const char* name) {
 }
 
 #if !OPSMITH_BARE
-// The file ends with Fletcher's sums of its constants, in two lanes of 64 bits. They run at the
-// speed of memory, as SHA-256 does not. The words' upper halves are also summed alone, or errors in
-// their top bits could cancel. The sums start at 1, so that a file of zeros does not pass.
-static bool is_intact(const char* data) {
-  typedef u64 Pair __attribute__((vector_size(16)));
-  const Pair *row = (const Pair*)(data + 64), *end = (const Pair*)(data + OPSMITH_WEIGHTS - 64);
-  Pair words = {1, 1}, uppers = words, words_again = words, uppers_again = words;
-  for (; row < end; row += 4) {
-    __builtin_prefetch(row + 256);
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; k++) {
-      words_again += words += row[k];
-      uppers_again += uppers += row[k] >> 32;
-    }
-  }
-  const Pair sums[] = {words, uppers, words_again, uppers_again};
-  return !__builtin_memcmp(sums, end, sizeof sums);
-}
-
 // The header has the contents' digest from byte 24, and that of the code that reads them from 56.
 static Status check_weights(const char* name, const void* data, u64 bytes, bool takes_tunes) {
   auto differs = [&](int from, int to) {
@@ -71,11 +55,11 @@ static Status check_weights(const char* name, const void* data, u64 bytes, bool 
       !data || bytes < 64 || differs(0, 8) ? "is not a whole weights file"
       : takes_tunes && (differs(8, 24) || differs(56, 64))
           ? "holds the weights of another model, or of one that was built another way"
-      : !takes_tunes && differs(8, 64) ? "holds the weights of another build"
-      : bytes != OPSMITH_WEIGHTS       ? "is truncated or too long"
-      : (size_t)data % 64              ? "is not at a multiple of 64 bytes"
-      : !is_intact((const char*)data)  ? "is damaged; download or build it again"
-                                       : nullptr;
+      : !takes_tunes && differs(8, 64)                  ? "holds the weights of another build"
+      : bytes != OPSMITH_WEIGHTS                        ? "is truncated or too long"
+      : (size_t)data % 64                               ? "is not at a multiple of 64 bytes"
+      : !is_intact((const char*)data + 64, bytes - 128) ? "is damaged; download or build it again"
+                                                        : nullptr;
   return problem ? Message(UPPER(BAD_WEIGHTS), name).add("%s", problem) : UPPER(OK);
 }
 
