@@ -199,3 +199,8 @@ def test_many_tensors(tmp_path):
     build(tmp_path / "dist", [path], target="native")
     found = ops.load(tmp_path / "dist").forward(*(x.numpy() for x in tensors))
     assert [x[0] for x in found] == list(range(1, 34))
+    forward, arrays = ops.load(tmp_path / "dist").forward, [x.numpy() for x in tensors[:-1]]
+    for last in ([], [np.ones(3, "f4")], [np.ones(2)]):
+        with pytest.raises(ops.OpsmithError, match="xs_32") as caught:
+            forward(*arrays, *last)
+        assert len(str(caught.value)) < 900

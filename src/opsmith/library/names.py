@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from operator import getitem
+from textwrap import shorten
 from typing import Any
 
 from opsmith.errors import ArgumentError, UnknownOperatorError, suggestion
@@ -127,7 +128,7 @@ class Overloads(Frozen):
                 if not {list, tuple} & set(key) and not has_values(values):
                     self._chosen[key] = runner, lenient
                 return runner.run(values)
-        tried = "".join(f"\n  {schema}\n    {reason}" for schema, reason in reasons.items())
+        tried = "".join(f"\n  {shorten(str(x), 300)}\n    {why}" for x, why in reasons.items())
         raise ArgumentError(f"no overload of {self._name} takes these arguments:{tried}")
 
 
