@@ -201,6 +201,6 @@ def test_many_tensors(tmp_path):
     assert [x[0] for x in found] == list(range(1, 34))
     forward, arrays = ops.load(tmp_path / "dist").forward, [x.numpy() for x in tensors[:-1]]
     for last in ([], [np.ones(3, "f4")], [np.ones(2)]):
-        with pytest.raises(ops.OpsmithError, match="xs_32") as caught:
+        with pytest.raises(ops.OpsmithError, match="x_32") as caught:
             forward(*arrays, *last)
         assert len(str(caught.value)) < 900

@@ -58,7 +58,7 @@ class _Interpreter(fx.Interpreter):
 
     def _quantised(self, x: torch.Tensor) -> torch.Tensor:
         """Each group of elements is rounded in steps that follow its largest."""
-        groups = x.abs().split(GROUP, -1)
+        groups = torch.split(x.abs(), GROUP, -1)
         peaks = torch.cat([own.amax(-1, keepdim=True).expand_as(own) for own in groups], -1)
         return x.addcmul(peaks, self._errors(x, 0.5 / 127)).to(x.dtype)
 
@@ -104,7 +104,7 @@ class Reference(NamedTuple):
         """Its results, and then what it wrote. A seed adds noise."""
         program, signature = self.program, self.program.graph_signature
         interpreter = _Interpreter(program.graph_module, seed, rounding.quantises)
-        stored, arguments, written = {**program.state_dict, **program.constants}, [], {}
+        stored, arguments, written = {**program.state_dict, **program.constants}, list[Any](), {}
         for spec in signature.input_specs:
             if isinstance(spec.arg, ConstantArgument):
                 arguments.append(spec.arg.value)
