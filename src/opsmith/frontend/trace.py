@@ -374,6 +374,8 @@ class Trace:
         that is a branch, on one side of which Python raises the `error`."""
         if failed.number == 0:
             return
+        if self._location and not message.startswith(str(self._location)):
+            message = located(message)
         if self.handlers() and not self.procedure:
             if self.decide(failed if self.elementwise else self._any(failed)):
                 raise error or eager(kind, message)
