@@ -169,6 +169,25 @@ def test_a_failed_call_names_the_module_the_input_and_the_size(tmp_path):
         refused(kind, message, partial(forward, *map(np.asarray, given)))
 
 
+def test_each_kind_of_failure_in_a_call_has_its_place(tmp_path):
+    def body(x):
+        return x.gather(1, x).squeeze() + x[:, 3:].amax()
+
+    path = exported(
+        nn.Sequential(calling(body)),
+        tmp_path,
+        torch.ones(3, 6, dtype=torch.int64),
+        dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}],
+    )
+    forward = built(path).forward
+    for message, x in (
+        (r"0 \(aten.gather.default, from input\): an index", np.full((3, 6), -1)),
+        (r"0 \(aten.squeeze.*from input\): it was compiled only", np.ones((1, 6), "i8")),
+        (r"input\.shape\[1\]|input_dim1", np.ones((3, 3), "i8")),
+    ):
+        refused(ValueError, message, partial(forward, x))
+
+
 @pytest.mark.parametrize(
     "body", [lambda x: x[x[:, 0] > 0], lambda x: torch.ones(x.long().sum().item())]
 )

@@ -19,7 +19,7 @@ from opsmith.frameworks.torch.archives import operators_text
 from opsmith.frameworks.torch.declared_sizes import Shapes
 from opsmith.frameworks.torch.importer import SYMBOLIC
 from opsmith.frameworks.torch.model_constants import ModelConstants
-from opsmith.frameworks.torch.places import Place, module_of, places_in
+from opsmith.frameworks.torch.places import ModuleLocation, module_of, places_in
 from opsmith.frameworks.torch.program_files import ProgramFile
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.frontend.conversion import convert
@@ -29,7 +29,7 @@ from opsmith.frontend.trace import Captures, current
 from opsmith.frontend.value import Value, as_dim, as_tuple, from_dim
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import UINT8, as_dtype
-from opsmith.ir.graph import Node
+from opsmith.ir.graph import Node, Requirement
 from opsmith.ir.leaves import Input
 from opsmith.ir.sizes import Dim
 from opsmith.operators.arguments import Operand
@@ -196,7 +196,7 @@ class Model:
             return
         if importer.name_of(node.target) == "_assert_scalar":
             text = _ASSERTION.sub(r"it needs \1", str(node.args[1]))
-            node.update_arg(1, f"{self._places[node]}: {self._labelled(text)}")
+            node.update_arg(1, self._labelled(text))
         importer.run_nodes([node], values, symbols)
         # A scaled size has no formula in integers, so later nodes take it from the tensor.
         if isinstance(fake := node.meta.get("val"), torch.Tensor) and "Float" in str(fake.shape):
@@ -207,15 +207,21 @@ class Model:
         names = {str(size): name for size, name in self.file.sizes.labels.items()}
         return re.sub(r"\bs\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), text)
 
-    def _note_requirements(self, place: Place) -> None:
-        """A library cannot trace again, so what an operator assumed of the sizes is required."""
+    def _note_requirements(self, place: ModuleLocation) -> None:
+        """Gives the new ones their place. A library cannot trace again, so what an operator
+        assumed of the sizes is required too."""
         shapes = current().shapes
         for guard in shapes.guards:
             message = f"{place}: it was compiled only for sizes where {guard} is 0"
             shapes.require(guard, InvalidValueError, message)
             self._causes.setdefault(guard, (str(place), False))
         shapes.guards.clear()
-        self._causes |= dict.fromkeys(shapes.requirements.keys() - self._causes, (str(place), True))
+        for violation in shapes.requirements.keys() - self._causes:
+            self._causes[violation] = str(place), True
+            cause = shapes.requirements[violation].message.removeprefix(f"{place}: ")
+            shapes.requirements[violation] = Requirement(
+                violation, shapes.requirements[violation].kind, f"{place}: {cause}"
+            )
 
     def _trace(self, *arguments: Value) -> tuple[Any, ...]:
         tensors = arguments[bool(self.held) :]

@@ -9,7 +9,7 @@ from opsmith.errors import listing
 from opsmith.ir.graph import Location
 
 
-class Place(Location):
+class ModuleLocation(Location):
     """Its `line` only keeps the nodes in order."""
 
     def __str__(self) -> str:
@@ -21,7 +21,7 @@ def module_of(meta: Mapping[str, Any]) -> str:
     return names[-1] if names and names[-1] else "the model"
 
 
-def places_in(graph: fx.Graph, inputs: Mapping[fx.Node, str]) -> dict[fx.Node, Place]:
+def places_in(graph: fx.Graph, inputs: Mapping[fx.Node, str]) -> dict[fx.Node, ModuleLocation]:
     """Each node's module and operator, and the inputs that its operands come from."""
     sources: dict[fx.Node, set[fx.Node]] = {}
     places = {}
@@ -29,5 +29,5 @@ def places_in(graph: fx.Graph, inputs: Mapping[fx.Node, str]) -> dict[fx.Node, P
         sources[node] = ({node} & inputs.keys()).union(*(sources[x] for x in node.all_input_nodes))
         names = listing(name for x, name in inputs.items() if x in sources[node])
         text = f"{module_of(node.meta)} ({node.target}{names and ', from '}{names})"
-        places[node] = Place(text, index)
+        places[node] = ModuleLocation(text, index)
     return places
