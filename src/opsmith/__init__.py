@@ -8,6 +8,7 @@ from opsmith.errors import OpsmithError as OpsmithError
 from opsmith.frontend.annotations import DimVar as DimVar
 from opsmith.frontend.annotations import DTypeVar as DTypeVar
 from opsmith.frontend.annotations import Tensor as Tensor
+from opsmith.frontend.capture.constants import constant as constant
 from opsmith.frontend.rewrites import Rewrite as Rewrite
 from opsmith.operators.elementwise_functions import *  # noqa: F403
 from opsmith.operators.function import compile as compile
@@ -15,7 +16,7 @@ from opsmith.operators.tensor_functions import *  # noqa: F403
 from opsmith.operators.ufunc import ufunc as ufunc
 from opsmith.schema.model import Schema as Schema
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from opsmith.build.loading import load as load

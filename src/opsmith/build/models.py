@@ -13,8 +13,8 @@ from opsmith.build.platforms import Device
 from opsmith.build.sharing import Sharing, lay_out_state
 from opsmith.build.trial import Trial
 from opsmith.errors import InvalidValueError, listing
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import Captures
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution
 from opsmith.ir.dtypes import FLOAT32, as_dtype

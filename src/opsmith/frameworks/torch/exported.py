@@ -22,10 +22,11 @@ from opsmith.frameworks.torch.model_constants import ModelConstants
 from opsmith.frameworks.torch.places import ModuleLocation, module_of, places_in
 from opsmith.frameworks.torch.program_files import ProgramFile
 from opsmith.frontend.annotations import DimVar, Tensor
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.size_calls import insist
-from opsmith.frontend.trace import Captures, current
+from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_dim, as_tuple, from_dim
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import UINT8, as_dtype

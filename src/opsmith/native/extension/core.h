@@ -121,10 +121,15 @@ PyObject* set_dtypes(PyObject*, PyObject* dtypes);
 DLDataType dlpack_dtype(PyArray_Descr* descr);
 bool read_array(PyObject* object, Argument& argument);
 bool read_operand(PyObject* object, Argument& argument, Call& call);
+// Those borrow a NumPy array's shape and strides. Copy them before any Python code can run.
+void copy_sizes(Call& call);
+bool has_moved(const Call& call);
 
 // torch_tensors.cpp
 PyObject* set_torch(PyObject*, PyObject* args);
 bool is_torch(PyObject* object);
+PyObject* dispatch_keys(PyObject*, PyObject* tensor);
+const char* torch_data(PyObject* tensor);
 bool read_torch(PyObject* object, Argument& argument, Call& call);
 PyObject* new_torch(Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides,
                     Argument& argument);
@@ -132,6 +137,7 @@ int write_ambient(const Call& call, u8* key);
 PyObject* torch_circumstances(const Call& call);
 bool find_torch_stream(Call& call);
 bool note_written(const Call& call);
+int torch_threads();
 
 // described.cpp
 PyObject* set_memory_type(PyObject*, PyObject* type);
@@ -153,6 +159,7 @@ PyObject* new_array(Call& call, int dtype, int rank, const npy_intp* shape, cons
                     Argument& argument);
 PyObject* empty(PyObject*, PyObject* args);
 char* allocate_block(size_t bytes);  // page-aligned; release it with free
+void ask_for_huge_pages(void* memory, size_t bytes);
 void* allocate_large(size_t bytes);
 void release_large(void* data);
 
@@ -204,6 +211,7 @@ struct Target {
   const void* entry;
   int outputs;
   bool in_c_order;
+  bool keeps_inputs;        // an error's message is made from them, so none may be an output
   const u8* output_dtypes;  // which the owner keeps
   PyObject* owner;          // has `fail(status)`, which raises
 
@@ -227,6 +235,12 @@ extern unsigned long main_thread;
 
 PyObject* run_on_cuda(const Target& target, Call& call);
 PyObject* gpu_architecture(PyObject*, PyObject* device);
+
+// guards.cpp
+extern PyType_Spec guards_spec;
+extern PyObject *guards_type, *absent;
+// 1 if they hold, 0 if not, and -1 for an error. `operands` becomes a list if there are any.
+int check_guards(PyObject* guards, PyObject* arguments, Ref& operands);
 
 // procedure.cpp
 PyObject* describe_operands(PyObject*, PyObject* list);

@@ -35,6 +35,15 @@ PyObject* set_thread_count(PyObject*, PyObject* count) {
   Py_RETURN_NONE;
 }
 
+PyObject* get_default_threads(PyObject*, PyObject*) { return PyLong_FromLong(default_threads()); }
+
+PyObject* unbind_thread(PyObject*, PyObject*) {
+  cpu_set_t usable;
+  usable_processors(usable);
+  sched_setaffinity(0, sizeof usable, &usable);
+  Py_RETURN_NONE;
+}
+
 PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level()); }
 
 PyObject* buffer_runner(PyObject*, PyObject*) { return PyLong_FromVoidPtr((void*)run_on_buffers); }
@@ -43,8 +52,11 @@ PyMethodDef functions[] = {
     {"set_dtypes", set_dtypes, METH_O, nullptr},
     {"watch_jobs", watch_jobs, METH_O, nullptr},
     {"set_threads", set_thread_count, METH_O, nullptr},
+    {"default_threads", get_default_threads, METH_NOARGS, nullptr},
+    {"unbind_thread", unbind_thread, METH_NOARGS, nullptr},
     {"set_recorder", set_recorder, METH_O, nullptr},
     {"set_torch", set_torch, METH_VARARGS, nullptr},
+    {"dispatch_keys", dispatch_keys, METH_O, nullptr},
     {"call_built", call_built, METH_VARARGS, nullptr},
     {"describe_operands", describe_operands, METH_O, nullptr},
     {"run_procedure", run_procedure, METH_VARARGS, nullptr},
@@ -87,7 +99,10 @@ PyMODINIT_FUNC PyInit__core() {
     return type && PyModule_AddObjectRef(module, name, type) == 0;
   };
   if (!module || !add_type("Dispatcher", dispatcher_spec, dispatcher_type) ||
-      !add_type("Handle", handle_spec, handle_type))
+      !add_type("Handle", handle_spec, handle_type) ||
+      !add_type("Guards", guards_spec, guards_type))
     return nullptr;
+  absent = PyObject_CallNoArgs((PyObject*)&PyBaseObject_Type);
+  if (PyModule_AddObjectRef(module, "ABSENT", absent)) return nullptr;
   return module.release();
 }
