@@ -90,6 +90,7 @@ def test_an_encoder(tmp_path):
         (foreign, "another"),
     ):
         shutil.copytree(dist, other := tmp_path / message)
+        (other / "minilm.weights").unlink()
         (other / "minilm.weights").write_bytes(wrong)
         refused(ops.OpsmithError, message, lambda other=other: ops.load(other))
     assert "No such file" in run(tmp_path / "main", tmp_path / "none", 1, fails=True)
@@ -189,3 +190,8 @@ def test_many_tensors(tmp_path):
     build(tmp_path / "dist", [path], target="native")
     found = ops.load(tmp_path / "dist").forward(*(x.numpy() for x in tensors))
     assert [x[0] for x in found] == list(range(1, 34))
+    forward, arrays = ops.load(tmp_path / "dist").forward, [x.numpy() for x in tensors[:-1]]
+    for last in ([], [np.ones(3, "f4")], [np.ones(2)]):
+        with pytest.raises(ops.OpsmithError, match="x_32") as caught:
+            forward(*arrays, *last)
+        assert len(str(caught.value)) < 900

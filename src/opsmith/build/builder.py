@@ -33,6 +33,7 @@ class Report:
     kernels: Counter[str]  # bytes of each kind
     footprint: Footprint
     weights: list[Share]
+    trials: list[str]  # how each model did on its example
 
 
 def check_name(name: str) -> None:
@@ -117,7 +118,8 @@ def build(
             "instruction_sets": [isa.name for isa in platform.isas],
             "cuda_architectures": platform.gpus,
             "weights": in_file and f"{name}.weights",
-            "weights_sha256": in_file and in_file.header()[DIGEST].hex(),
+            "weights_sha256": in_file and in_file.header[DIGEST].hex(),
+            "checks_weights": bool(in_file),
             "library": platform.library_name(name),
             "library_sha256": hashlib.sha256(
                 (folder / platform.library_name(name)).read_bytes()
@@ -126,6 +128,8 @@ def build(
             "files": folders.files_in(folder),
         }
         (folder / folders.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        shares = sorted(weights.shares(), key=lambda share: -share.bytes) if weights else []
+        trials = [trial.run(folder, platform, shares) for trial in model.trials] if model else []
     sizes, kinds = dict(footprint.kernels), Counter[str]()
     for file, size in sizes.items():
         kinds[sources.kinds[file]] += size
@@ -138,5 +142,4 @@ def build(
         for export in exports
         for s in export.signatures
     ]
-    shares = sorted(weights.shares(), key=lambda share: -share.bytes) if weights else []
-    return Report(output / platform.library_name(name), rows, kinds, footprint, shares)
+    return Report(output / platform.library_name(name), rows, kinds, footprint, shares, trials)

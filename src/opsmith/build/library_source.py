@@ -78,6 +78,7 @@ class _Writer(EntryWriter):
             string("; ".join(texts[:16]) + f"; and {len(texts) - 16} more" * (len(texts) > 16)),
             self.array("Signature", map(self.signature, export.signatures)),
             *(len(texts), len(arguments), sum(not argument.is_out for argument in arguments)),
+            int(export.has_state),
         )
         self.lines.append(f"static const Export {name}{{{', '.join(map(str, members))}}};")
         most = max(len(signature.outputs) for signature in export.signatures)
@@ -145,7 +146,7 @@ class _Writer(EntryWriter):
         rows = [row for k, e in enumerate(exports) for row in self.export(e, f"export{k}")]
         if self.weights:
             starts = "".join(f"{{{at}, {source}, {n}}}, " for at, source, n in self.weights.starts)
-            own = b"".join(self.weights.parts()) if self.platform.is_bare else self.weights.header()
+            own = b"".join(self.weights.parts()) if self.platform.is_bare else self.weights.header
             self.lines.append(f"alignas(8) const char kWeightsHeader[] = {string(own)};")
             self.lines.append(f"const StateStart kStateStarts[] = {{{starts}{{}}}};")
         fixed = ", ".join(map(self.fixed_value, self.fixed))

@@ -15,6 +15,7 @@ import numpy as np
 from opsmith import _core
 from opsmith.build.folder import MANIFEST, read_manifest
 from opsmith.build.loaded import Code, State, opened_once
+from opsmith.build.weights import check_digest
 from opsmith.documents import PathLike, read_bytes
 from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
 from opsmith.frameworks.adapter import as_numpy
@@ -156,9 +157,9 @@ class _StatefulRunner(Runner):
 
     def run(self, values: list[Any]) -> Any:
         *inputs, state = values
-        if not isinstance(state, State) or (block := state.bytes_for(self._code)) is None:
+        if not isinstance(state, State) or not state.suits(self._code):
             raise ArgumentError(f"{self.name}: state must come from this library's new_state()")
-        return self._inner.run([block, *inputs])
+        return state.lend(lambda block: self._inner.run([block, *inputs]))
 
 
 class BuiltLibrary(Namespace):
@@ -181,6 +182,8 @@ class BuiltLibrary(Namespace):
             if code.function("abi_version", ctypes.c_int)() > _ABI_VERSION:
                 raise FileError(f"{path} has a newer C API than this opsmith; upgrade opsmith")
             own = manifest["weights"] and folder / Path(manifest["weights"]).name
+            if own and not manifest.get("checks_weights"):
+                check_digest(weights or own)
             if expected := manifest.get("weights_sha256"):
                 code.open_weights(weights or own, None if weights else expected)
             elif weights:

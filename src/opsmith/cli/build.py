@@ -5,8 +5,6 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
-from operator import or_
 from pathlib import Path
 from typing import Annotated
 
@@ -15,14 +13,16 @@ from rich.console import Console
 from rich.progress import Progress
 
 from opsmith.build import builder
-from opsmith.build.declared import declared_variants
+from opsmith.build.declared import check_sources, declared_variants
 from opsmith.build.exports import Export, choose
 from opsmith.build.folder import check_replaceable
 from opsmith.build.interface import workspace_bytes
-from opsmith.build.models import Models, choose_models
+from opsmith.build.models import Models, Options, choose_models
 from opsmith.build.platforms import Platform, find_platform
+from opsmith.build.sharing import Sharing
 from opsmith.cli.schema import Base
-from opsmith.errors import InvalidValueError
+from opsmith.cli.select import merged
+from opsmith.errors import InvalidValueError, listing
 from opsmith.frontend.promotion import NUMPY, TORCH
 from opsmith.ir.dtypes import as_dtype
 from opsmith.passes.panels import KINDS
@@ -73,9 +73,34 @@ def build(
     weights: Annotated[
         str | None, typer.Option(help=f"Store a model's matrices as {', '.join(KINDS)}.")
     ] = None,
+    winograd: Annotated[
+        bool,
+        typer.Option(
+            "--winograd",
+            help="Make a model's 3x3 convolutions quicker and less precise: an extreme pixel "
+            "then spoils its neighbours.",
+        ),
+    ] = False,
+    share: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A buffer that the models write in common; may repeat."),
+    ] = None,
+    separate: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A buffer of which each model has its own; may repeat."),
+    ] = None,
+    dim: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SIZE=NAME", help="Names a dynamic size, as in x_dim0=batch."),
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="How far a model may be from PyTorch on its example, relatively."),
+    ] = None,
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
+    check_sources(sources or [])
     gc.set_threshold(100_000)  # graphs mostly live to the end, so looking for garbage is a waste
     platform = find_platform(target)
     if torch and (platform.gpus or not platform.is_linux):
@@ -89,18 +114,34 @@ def build(
         )
     if strict and not models:
         raise InvalidValueError("--strict is for a model; give an operator `strict=True`")
-    if weights is not None and not (models and weights in KINDS):
-        raise InvalidValueError(f"--weights is for a model, and is one of {', '.join(KINDS)}")
+    for_models: dict[str, object] = {
+        "weights": weights,
+        "winograd": winograd or None,
+        "tolerance": tolerance,
+    }
+    for_models |= {"share": share, "separate": separate, "dim": dim}
+    if not models and (given := [flag for flag, x in for_models.items() if x is not None]):
+        raise InvalidValueError(f"--{given[0]} is for a .pt2 model, and no source is one")
+    if weights is not None and weights not in KINDS:
+        raise InvalidValueError(f"--weights is one of {', '.join(KINDS)}, not {weights!r}")
+    if winograd and (strict or platform.is_bare or weights not in (None, "float32")):
+        raise InvalidValueError("--winograd does not go with --strict, small --weights or cortex-m")
     if weights == "int4" and platform.is_bare:
         raise InvalidValueError("a microcontroller's weights have at least 8 bits; use int8")
-    selection = reduce(or_, map(Selection.load, select)) if select else Selection.all()
+    selection = merged(select) if select else Selection.all()
+    roots = (entry for entry in selection.operators.values() if entry.is_root_operator)
+    if not (selection.include_all_operators or any(roots)):
+        raise InvalidValueError(
+            f"{listing(select or ())}: no root operator is selected, so the library would be "
+            "empty. List one a line, such as aten::add.out, or record them with `opsmith trace`"
+        )
     declared = declared_variants([path for path in sources or [] if path not in models], base)
     used: Models | None
     if models:
         print(f"reading {', '.join(map(str, models))}", file=sys.stderr)
-        contents, used = choose_models(
-            models, declared, strict, KINDS.get(weights or ""), platform.device
-        )
+        sharing = Sharing(share or (), separate or ())
+        options = Options(strict, KINDS.get(weights or ""), winograd, sharing, dim or (), tolerance)
+        contents, used = choose_models(models, declared, options, platform.device)
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(
             "the sources declare no operator of ops.ufunc, ops.compile or a schema"
@@ -119,6 +160,8 @@ def build(
         print(f"interrupted; {output} is as it was", file=sys.stderr)
         raise
     _print_sizes(report, platform, contents.exports, used)
+    for line in report.trials:
+        print(line, file=sys.stderr)
 
 
 def _print_sizes(

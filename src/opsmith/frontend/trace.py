@@ -36,7 +36,8 @@ _active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
 def located(message: str) -> str:
-    return f"{location}: {message}" if (location := user_location()) else message
+    location = getattr(_active.get(), "_location", None) or user_location()
+    return f"{location}: {message}" if location else message
 
 
 def refusal(message: str) -> TraceError:
@@ -374,6 +375,8 @@ class Trace:
         that is a branch, on one side of which Python raises the `error`."""
         if failed.number == 0:
             return
+        if self._location and not message.startswith(str(self._location)):
+            message = located(message)
         if self.handlers() and not self.procedure:
             if self.decide(failed if self.elementwise else self._any(failed)):
                 raise error or eager(kind, message)

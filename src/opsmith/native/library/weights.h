@@ -1,6 +1,9 @@
 // A model's weights, which are checked against the library, and its state.
 #pragma once
 #include "report.h"
+#if !OPSMITH_BARE
+#include "checksum.h"
+#endif
 #if OPSMITH_THREADS
 #include <errno.h>
 #include <fcntl.h>
@@ -52,10 +55,11 @@ static Status check_weights(const char* name, const void* data, u64 bytes, bool 
       !data || bytes < 64 || differs(0, 8) ? "is not a whole weights file"
       : takes_tunes && (differs(8, 24) || differs(56, 64))
           ? "holds the weights of another model, or of one that was built another way"
-      : !takes_tunes && differs(8, 56) ? "holds the weights of another build"
-      : bytes != OPSMITH_WEIGHTS       ? "is truncated or too long"
-      : (size_t)data % 64              ? "is not at a multiple of 64 bytes"
-                                       : nullptr;
+      : !takes_tunes && differs(8, 64)                  ? "holds the weights of another build"
+      : bytes != OPSMITH_WEIGHTS                        ? "is truncated or too long"
+      : (size_t)data % 64                               ? "is not at a multiple of 64 bytes"
+      : !is_intact((const char*)data + 64, bytes - 128) ? "is damaged; download or build it again"
+                                                        : nullptr;
   return problem ? Message(UPPER(BAD_WEIGHTS), name).add("%s", problem) : UPPER(OK);
 }
 
