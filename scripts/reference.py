@@ -16,7 +16,8 @@ from opsmith.operators.ufunc import Ufunc
 
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 SECTIONS = {
-    "Making operators": "ufunc compile jit prange constant Tensor DimVar DTypeVar Rewrite OpsmithError",
+    "Making operators": """ufunc compile jit prange constant Tensor DimVar DTypeVar Rewrite
+        OpsmithError""",
     "Schemas, selections and builds": "Library Schema Selection record load",
     "PyTorch": "torch.register torch.explain",
 }

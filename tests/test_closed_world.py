@@ -109,6 +109,7 @@ def test_it_is_pythons_or_refused(name):
     uses = [x for x in dict.fromkeys(_uses(name)) if _works(program(BODIES["once"], x), names)]
     for use in random.Random(name).sample(uses, min(len(uses), FORMS)):
         use = f"{use}.shape" if name.rpartition(".")[2] in UNSET else use
+        use = f"{use} == {use}" if name in ("id", "hash") else use  # each world has its own
         print(use)
         for body in BODIES.values():
             agrees(program(body, use), may_refuse=True, **names)

@@ -58,9 +58,11 @@ def _parts(x):
         return list(x.items())
     if isinstance(x, tuple | list | collections.deque):
         return list(x)
+    if isinstance(x, slice):
+        return [x.start, x.stop, x.step]
     if isinstance(x, BaseException):
         return [x.args, vars(x)]
-    is_own = type(x).__module__ in ("builtins", "types") and not callable(x)
+    is_own = type(x).__module__ in ("builtins", "types", "collections") and not callable(x)
     state = is_own and object.__getstate__(x)
     return [state] if state else None
 
@@ -90,7 +92,7 @@ def assert_equal(got, wanted, exact_types=True, place="result"):
         scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
         np.testing.assert_allclose(got, wanted, room, room * scale, err_msg=place)
     elif " at 0x" not in repr(wanted):
-        assert got == wanted or repr(got) == repr(wanted), f"{place}: {got!r} is not {wanted!r}"
+        assert repr(got) == repr(wanted) or got == wanted, f"{place}: {got!r} is not {wanted!r}"
 
 
 def _call(scope, seed, call):
@@ -115,9 +117,11 @@ def agrees(text, decorate=ops.jit, may_refuse=False, rounds=3, call=operator.cal
     theirs, ours, is_jit = world(text, **names), world(text, decorate, **names), decorate is ops.jit
     for seed in range(rounds):
         got, effects, *others = _call(ours, seed, call)
-        wanted, *right = _call(theirs, seed, operator.call)
         if isinstance(got, ops.OpsmithError) and may_refuse:
             return False
+        wanted, *right = _call(theirs, seed, operator.call)
+        if not is_jit and isinstance(wanted, tuple | list) and len(wanted) == 1:
+            (wanted,) = wanted
         if isinstance(got, Exception) and not isinstance(wanted, Exception):
             raise got
         if isinstance(got, ops.OpsmithError):

@@ -9,7 +9,7 @@ from opsmith.errors import Unsupported
 from opsmith.frontend import callers
 from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift, spelled, unsupported
+from opsmith.frontend.value import Value, apply, lift, spelled, unsupported
 from opsmith.ir import dtypes
 
 
@@ -60,6 +60,8 @@ def _call_rule(function: Any, args: Any, kwargs: dict[str, Any], method: str) ->
         if dtypes.BFLOAT16 not in (x.type for x in args):  # SciPy has fewer loops than NumPy
             *wanted, _ = function.resolve_dtypes((*(x.dtype for x in args), None))
             args = [x if x.dtype == t else x.astype(t) for x, t in zip(args, wanted, strict=True)]
+    if name == "broadcast_arrays":
+        args = [x if isinstance(x, Value) and x.place else apply("asarray", x) for x in args]
     result = spelled(name, name, args, kwargs)
     # NumPy's functions return NumPy's scalars, even when given Python's.
     if isinstance(result, Value) and result.weak and name not in ("size", "ndim"):

@@ -266,5 +266,5 @@ _MOVERS: dict[str, list[Any]] = {
 for _uses, _listed in _MOVERS.items():
     functions(mover(_uses), *_listed)
 METHODS[itertools.chain, "from_iterable"] = mover(".N")
-functions(as_it_is, operator.itemgetter, operator.attrgetter, operator.methodcaller)
+functions(rules.new_getter, operator.itemgetter, operator.attrgetter, operator.methodcaller)
 calls.RECALLED.add(functools.singledispatch(id).dispatch.__code__)

@@ -97,6 +97,17 @@ def _by_methods(a: Any, name: str, b: Any, mirror: str) -> Any:
     return NotImplemented
 
 
+def _is_unfit(a: Any, b: Any) -> bool:
+    """Whether they are Python's number and a container, which NumPy's would take for an array."""
+    return any(
+        isinstance(x, Value) and x.weak and natives.is_container(y) for x, y in ((a, b), (b, a))
+    )
+
+
+def _unsupported(name: str) -> Exception:
+    return eager(TypeError, located(f"`{name}` is not supported between a number and a container"))
+
+
 def binary(name: str, a: Any, b: Any) -> Any:
     trace = current()
     trace.budget.spend()
@@ -108,6 +119,8 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return frames.on_behalf(function, a, b)
     if (found := _by_methods(a, f"__{name}__", b, f"__r{name}__")) is not NotImplemented:
         return found
+    if name != "mul" and _is_unfit(a, b):
+        raise _unsupported(name)
     sides = natives.is_container(a), natives.is_container(b)
     is_count = any(isinstance(x, int) or (isinstance(x, Value) and x.weak) for x in (a, b))
     if all(sides) or (any(sides) and is_count):  # their items are only moved
@@ -154,6 +167,10 @@ def compare(name: str, a: Any, b: Any) -> Any:
         return found
     if name == "ne" and (overrides(a, "__eq__") or overrides(b, "__eq__")):
         return negated(compare("eq", a, b))
+    if _is_unfit(a, b):
+        if name not in ("eq", "ne"):
+            raise _unsupported(name)
+        return name == "ne"
     if any(isinstance(a, cls) and isinstance(b, cls) for cls in (tuple, list)):
         return _compare_items(name, natives.opened(a), natives.opened(b))
     if name in ("eq", "ne") and type(a) is type(b) is MethodType:

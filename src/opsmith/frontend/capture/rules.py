@@ -276,6 +276,11 @@ def of_partial(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return calls.call(function, *first, *args, **{**natives.opened(keywords), **kwargs})
 
 
+def new_getter(cls: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """It counts as a constant, so it must hold no traced value."""
+    return natives.as_it_is(cls, *natives.fixed(natives.plain_arguments(args, kwargs)))
+
+
 def of_getter(getter: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """An `itemgetter`, an `attrgetter` or a `methodcaller`."""
     (thing,), (make, given) = args, getter.__reduce__()
