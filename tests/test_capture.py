@@ -135,6 +135,17 @@ def f(x):
     parts = [x * k for k in (1.0, 2.0)]
     return parts[0] + k
 
+# a context variable
+import contextvars
+gain = contextvars.ContextVar("gain")
+def f(x):
+    y = x * gain.get(2.0)
+    token = gain.set(5.0)
+    y = y + gain.get()
+    gain.reset(token)
+    return y + gain.get(1.0)
+def change(): gain.set(gain.get(0.0) + 3)
+
 # an operator is called on constants
 K = 2.0
 inner = ops.ufunc(lambda x: x * K)

@@ -34,7 +34,7 @@ UNTRIED = """breakpoint copyright credits exit help input license open quit nump
     ndarray.dump ndarray.tofile""".split()
 # Their elements are whatever the memory held.
 UNSET = """empty empty_like ndarray recarray new new_empty new_empty_strided resize_
-    resize_as_""".split()
+    resize_as_ __class__""".split()
 
 PROGRAM = """
 W, I = array([3.0, 1.0, 2.0]), array([2, 0, 1])

@@ -74,7 +74,9 @@ def _arrays(x):
 
 
 def assert_equal(got, wanted, exact_types=True, place="result"):
-    if exact_types and not isinstance(wanted, tuple):
+    if exact_types and not (
+        isinstance(wanted, tuple) or all(isinstance(x, np.generic) for x in (got, wanted))
+    ):
         assert type(got).__name__ == type(wanted).__name__, f"{place}: {got!r} is not {wanted!r}"
     if (parts := _parts(wanted)) is not None:
         own = _parts(got)

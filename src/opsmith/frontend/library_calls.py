@@ -63,7 +63,11 @@ def _call_rule(function: Any, args: Any, kwargs: dict[str, Any], method: str) ->
     if name == "broadcast_arrays":
         args = [x if isinstance(x, Value) and x.place else apply("asarray", x) for x in args]
     result = spelled(name, name, args, kwargs)
-    # NumPy's functions return NumPy's scalars, even when given Python's.
-    if isinstance(result, Value) and result.weak and name not in ("size", "ndim"):
-        return Value(FUNCTIONS["astype"](result, result.type).node)
-    return result
+    if name in ("size", "ndim", "shape"):
+        return result
+    return tuple(map(_as_numpys, result)) if type(result) is tuple else _as_numpys(result)
+
+
+def _as_numpys(x: Any) -> Any:
+    """NumPy's functions return NumPy's scalars, even when given Python's."""
+    return Value(FUNCTIONS["astype"](x, x.type).node) if isinstance(x, Value) and x.weak else x

@@ -40,6 +40,7 @@ from opsmith.ir.structural import Reshape
 
 MOST_UNROLLED = 128  # trips of a procedure's loop that cannot be a statement
 _TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim"))
+_BOXING = ("broadcast_arrays", "cov", "pad", "tensordot")  # NumPy gives no scalars from these
 _DIVISIONS = ("divide", "floor_divide", "remainder", "divmod", "pow")
 
 
@@ -102,6 +103,8 @@ def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     is_view = args and (name in VIEWS or kept) and not kwargs.get("copy")
     if name in ("squeeze", "reshape") and current().procedure and result.place:
         result.is_boxed = True
+    for x in as_tuple(result) if name in _BOXING and current().procedure else ():
+        x.is_boxed = True
     if name == "broadcast_arrays":
         return tuple(map(handed_over, result, args))
     viewed = args[1 if name == "einsum" else 0] if is_view else None
@@ -142,6 +145,8 @@ def _method(name: str) -> Callable[..., "Value"]:
     def method(self: "Value", /, *args: Any, **kwargs: Any) -> Any:
         if not frames.is_bodys(sys._getframe(1)):
             return apply(name, self, *args, **kwargs)
+        if name == "conj" and self.place and self.type.kind != "c" and not (args or kwargs):
+            return self
         if _is_torchs(name, args, kwargs):
             return METHODS["torch"].call(name.removesuffix("_in_place"), (self, *args), kwargs)
         is_tensor = callers.framework() in TENSOR_FRAMEWORKS

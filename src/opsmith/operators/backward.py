@@ -30,7 +30,9 @@ def _derived(
     names = [_fresh(name, list(d.signature.parameters)) for name in extra]
     with_parameters(body, (*d.tensors, *names), map(d.signature.parameters.__getitem__, d.keywords))
     definition = define(body, f"{d.qualified_name}_{role}", static=d.static)
-    definition = definition.unrecorded(promotion=d.promotion, allow_tf32=d.allow_tf32)
+    definition = definition.unrecorded(
+        promotion=d.promotion, allow_tf32=d.allow_tf32, fixed=d.fixed
+    )
     return (UfuncEngine if elementwise else FunctionEngine)(definition, engine.captures)
 
 

@@ -57,6 +57,7 @@ class Definition:
     is_users: bool = False  # its body may read objects that change
     # The ways to its last tensors, which the body captures. None if a call passes none in.
     captured: tuple[Path, ...] | None = None
+    fixed: frozenset[str] = frozenset()  # tensors whose shapes seldom change, and are compiled in
     most_folding: Folding = Folding.ALL
 
     def taking(self, captured: Iterable[Path]) -> "Definition":
@@ -65,7 +66,8 @@ class Definition:
         parameters = self.signature.parameters
         tensors = (*self.tensors, *names)
         signature = _signature(tensors, map(parameters.__getitem__, self.keywords))
-        return replace(self, tensors=tensors, signature=signature, captured=paths)
+        fixed = frozenset(x for x, path in zip(names, paths, strict=True) if not path.is_argument)
+        return replace(self, tensors=tensors, signature=signature, captured=paths, fixed=fixed)
 
     def unrecorded(self, **changes: Any) -> "Definition":
         return replace(self, recorded=False, **changes)

@@ -94,10 +94,7 @@ class Tracer:
     def _trace(
         self, arguments: tuple[Argument, ...], given: Mapping[str, tuple[int, ...]]
     ) -> Traced:
-        signature, shapes, d = self.signature, list[Shape](), self.definition
-        # A captured array seldom changes its shape, and kernels gain from knowing it.
-        paths = zip(d.tensors[::-1], (d.captured or ())[::-1], strict=False)
-        fixed = {name for name, path in paths if not path.is_argument}
+        signature, shapes = self.signature, list[Shape]()
         for name, actual in given.items():
             declared = dict(signature.declared(name, actual)) if name in signature.types else {}
             dims = (
@@ -106,7 +103,7 @@ class Tracer:
                 else Symbol(f"{name}.shape[{k}]", 0).size
                 for k in range(len(actual))
             )
-            shapes.append(actual if name in fixed else tuple(dims))
+            shapes.append(actual if name in self.definition.fixed else tuple(dims))
         examples = sizes.bind(sum(shapes, ()), sum(given.values(), ()))
         undeclared = frozenset(examples.keys() - signature.symbols.values())
         if self.definition.framework:  # whose tracer must see each size that it asks about

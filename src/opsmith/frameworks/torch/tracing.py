@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx._symbolic_trace import _maybe_revert_all_patches
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
@@ -87,7 +88,8 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         before, trace.foreign = trace.foreign, Spellings(symbols, is_pure)
         trace.stores.contents = dict(stored)  # PyTorch may run it twice
         try:
-            with trace.foreign:
+            # The body's guards must be on PyTorch's modules as calls will find them.
+            with trace.foreign, _maybe_revert_all_patches():  # type: ignore[no-untyped-call]
                 result = calls.outermost(function, *whole[: len(args)], **named)
             return [trace.foreign.converted([x], {})[0][0] for x in as_tuple(result)]
         finally:

@@ -9,6 +9,7 @@ import bisect
 import builtins
 import cmath
 import collections
+import contextvars
 import copy
 import functools
 import heapq
@@ -28,6 +29,7 @@ from opsmith.frontend.capture import (
     attributes,
     calls,
     containers,
+    contexts,
     draws,
     items,
     natives,
@@ -57,6 +59,7 @@ classes(Kind.CONSTANT, int, float, complex, bool, str, bytes, range, type(None),
 classes(Kind.CONSTANT, type(NotImplemented), types.CodeType, types.UnionType, types.GenericAlias)
 classes(Kind.CONSTANT, np.generic, np.dtype, subclasses=True)
 classes(Kind.FIXED, operator.itemgetter, operator.attrgetter, operator.methodcaller, np.ufunc)
+classes(Kind.FIXED, contextvars.ContextVar)
 classes(Kind.FIXED, np.finfo, np.iinfo, *members(typing, "_Final TypeVar"), subclasses=True)
 classes(Kind.FIXED, *map(type, members(np, "r_ c_ s_ mgrid ogrid")))
 _VIEWS = [
@@ -132,6 +135,9 @@ _METHODS: dict[Any, Any] = {
     (type, "__subclasscheck__"): pure,
     (type, "mro"): pure,
     (slice, "indices"): pure,
+    (contextvars.ContextVar, "get"): rule(contexts.get),
+    (contextvars.ContextVar, "set"): rule(contexts.set_),
+    (contextvars.ContextVar, "reset"): rule(contexts.reset),
     (collections.defaultdict, "__missing__"): containers.missing,
     (list, "sort"): containers.sort,
 }

@@ -167,6 +167,8 @@ def result(thing: Any) -> Any:
     trace = current()
     if type(thing) in SIMPLE or isinstance(thing, Value):
         return thing
+    if isinstance(thing, Callback):
+        return thing.function
     is_staged = trace.procedure and not trace.elementwise
     return trace.effects.born(structures.with_leaves(thing, traced_array) if is_staged else thing)
 

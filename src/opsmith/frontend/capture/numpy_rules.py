@@ -159,7 +159,7 @@ def object_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def array_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of an array that is not traced. With traced arguments, it becomes so."""
-    if method.__name__ in ("dump", "tofile", "setflags", "resize"):
+    if method.__name__ in (*members.IMPURE, "__sizeof__", "__dlpack__", "__hash__"):
         return natives.refused(method)
     args, kwargs = natives.plain_arguments(args, kwargs)
     values = _values(args, kwargs)

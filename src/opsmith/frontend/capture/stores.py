@@ -46,6 +46,7 @@ class Stores:
         self._trace = trace
         self.contents: dict[Place, Any] = {}  # of the places that were stored to
         self.twins: dict[Path, Any] = {}  # of the generators that the body has seeded
+        self.settings: dict[Any, list[Any]] = {}  # of context variables
         self._changed: set[Path] = set()
         self._reads: Counter[Place] = Counter()  # but for the one in each `+=`
         self._guarded: set[Place] = set()  # that were read before any store
@@ -54,6 +55,10 @@ class Stores:
 
     def restart(self) -> None:
         """Each path through a graph's body starts from the same state."""
+        for variable in filter(self.settings.get, self.settings):
+            raise refusal(
+                f"the body sets the context variable `{variable.name}`, and must reset it"
+            )
         self.contents, self.twins, self._changed, self._pending = {}, {}, set(), []
         self._replayed = []
 

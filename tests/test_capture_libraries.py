@@ -1,0 +1,143 @@
+"""What a body reads and calls of other libraries' objects."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paddle
+import pytest
+import scipy.interpolate
+import scipy.sparse
+import scipy.stats
+import torch
+from test_capture import programs
+from torch.testing import assert_close
+from worlds import agrees
+
+import opsmith as ops
+
+IN_TORCH = ops.compile(framework="torch")
+BOTH = pytest.mark.parametrize("decorate", [ops.jit, ops.compile])
+TENSORS = pytest.mark.parametrize("decorate", [ops.jit, ops.compile, IN_TORCH])
+
+
+@programs("""
+# a loop over a sparse matrix's own arrays
+matrix = scipy.sparse.csr_array(np.array([[1.0, 0, 2], [0, 3, 0]]))
+def arguments(): return matrix, np.arange(3.0)
+def f(m, x):
+    y = np.zeros(m.shape[0])
+    for i in range(len(y)):
+        for k in range(m.indptr[i], m.indptr[i + 1]): y[i] += m.data[k] * x[m.indices[k]]
+    return y, m @ x
+def change(): matrix.data *= 3
+
+# an interpolator and a distribution
+spline, normal = scipy.interpolate.CubicSpline([0, 1, 2.0], [0, 1, 4.0]), scipy.stats.norm(1, 2)
+def f(x): return spline(x) + normal.cdf(x) + normal.rvs(size=3)
+def change(): spline.c[:] *= 2
+""")
+def test_scipy(text):
+    agrees(text, scipy=scipy)
+
+
+@TENSORS
+@programs("""
+# a module's weights are loaded anew
+torch.manual_seed(0)
+layer = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.GELU(), torch.nn.LayerNorm(4))
+layer.requires_grad_(False)
+def arguments(): return (torch.arange(6.0).view(2, 3),)
+def f(x): return layer(x) + (x @ layer[0].weight.T)
+def change():
+    layer.load_state_dict({k: v * 2 for k, v in layer.state_dict().items()})
+    layer[1] = torch.nn.ReLU()
+
+# values and indices
+def arguments(): return (torch.tensor([[1.0, 5], [7, 2]]),)
+def f(t): return t.max(0)
+""")
+def test_torch(text, decorate):
+    agrees(text, decorate, torch=torch)
+
+
+@TENSORS
+def test_a_captured_parameter_gets_its_gradient(decorate):
+    layer, x = torch.nn.Linear(3, 2), torch.arange(6.0).view(2, 3)
+    body = lambda x: layer(x).tanh().sum()
+    operator, optimiser = decorate(body), torch.optim.SGD(layer.parameters(), 0.1)
+    for _ in range(3):
+        wanted = torch.autograd.grad(body(x), list(layer.parameters()))
+        optimiser.zero_grad()
+        operator(x).backward()
+        assert_close([p.grad for p in layer.parameters()], list(wanted))
+        optimiser.step()
+
+
+@pytest.mark.parametrize("decorate", [ops.jit, ops.compile, ops.ufunc])
+def test_a_backward_pass_sees_what_its_forward_pass_saw(decorate):
+    state, x = {"k": 2.0, "act": torch.sin}, torch.ones(2, requires_grad=True)
+    operator = decorate(lambda x: state["act"](x * state["k"]))
+    first = operator(x).sum()
+    state.update(k=3.0, act=torch.exp)
+    second = operator(x).sum()
+    state["k"] = 9.0
+    found = [torch.autograd.grad(y, x)[0][0].item() for y in (first, second)]
+    assert found == pytest.approx([2 * np.cos(2), 3 * np.exp(3)])
+
+
+def test_a_wrapper_keeps_its_mode_and_a_result_its_memory():
+    target, x = torch.no_grad()(ops.jit(lambda x: x * 2)), torch.ones(3, requires_grad=True)
+    ops.jit(lambda x: (x * target(x)).sum())(x).backward()
+    assert x.grad.tolist() == [2, 2, 2]
+    y = torch.arange(6.0, requires_grad=True).view(2, 3) * 1
+    whole, part = ops.jit(lambda y: (y, y.T[1:, 0]))(y)
+    part[0] = 9
+    assert whole is y and y[0].tolist() == [0, 9, 2]
+
+
+def test_a_registered_operator_reads_at_each_call():
+    w = torch.ones(3)
+    registered = ops.torch.register(ops.compile(lambda x: x * w, name="tests::weighted"))
+    compiled = torch.compile(lambda x: registered(x) + 1, backend="aot_eager", fullgraph=True)
+    for k in (1, 2):
+        assert registered(torch.ones(3))[0] == compiled(torch.ones(3))[0] - 1 == k
+        w += 1
+
+
+@BOTH
+def test_jax(decorate):
+    def body(x):
+        h = x * 2
+        skip = h
+        h *= 3
+        return h + skip + state["w"] + state["v"] + jnp.arange(2)[0]
+
+    state, x = {"w": jnp.zeros(2), "v": np.zeros(2, "f4")}, jnp.ones(2)
+    operator = decorate(body)
+    assert operator(x).tolist() == [8, 8]
+    state["w"] += 1
+    state["v"] += 1
+    assert operator(x).tolist() == [10, 10]
+    scaled = lambda w: decorate(lambda x: x * w)(x * 3).sum()
+    assert jax.jit(jax.grad(scaled))(x).tolist() == [3, 3]
+
+
+def test_paddle():
+    layer, state, x = paddle.nn.Linear(2, 2), {"k": 2.0}, paddle.ones([1, 2])
+    layer.weight.stop_gradient = layer.bias.stop_gradient = True
+    body = lambda x: layer(x) * state["k"]
+    operator = ops.compile(body, framework="paddle")
+    for change in (lambda: layer.bias.set_value(x[0]), lambda: state.update(k=3.0), int):
+        np.testing.assert_allclose(operator(x).numpy(), body(x).numpy(), rtol=1e-6)
+        change()
+
+
+def test_a_numba_helper_keeps_its_types():
+    @pytest.importorskip("numba").njit
+    def total(x):
+        s = 0
+        for v in x:
+            s += v
+        return s
+
+    assert ops.jit(lambda x: total(x))(np.uint8([200, 100])) == 300
