@@ -296,7 +296,8 @@ class Value:
 
     def __iter__(self) -> Iterator["Value"]:
         if current().procedure and len(self) > MOST_UNROLLED:
-            raise NeedsProcedure(located("only a `for` statement can go over so long an array"))
+            what = f"a generator or a comprehension is unrolled, up to {MOST_UNROLLED} items"
+            raise NeedsProcedure(located(f"{what}. Go over this array in the function's own loop"))
         return (self[index] for index in range(len(self)))
 
     def __setitem__(self, key: Any, value: Any) -> None:

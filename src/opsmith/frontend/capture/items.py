@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import eager
+from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend import frames, tables
 from opsmith.frontend.capture import (
     attributes,
@@ -178,9 +178,12 @@ def key_of(thing: Any) -> Any:
     if isinstance(thing, StandIn):
         return thing.concrete()
     if isinstance(thing, Value):
-        if thing.ndim or thing.place:
-            raise refusal("an array cannot be a key here")
-        return natives.fixed(thing)
+        try:
+            return natives.fixed(thing)
+        except NeedsProcedure as error:
+            problem = "a key of a dict or a set cannot depend on the data here"
+            error.args = (located(f"{problem}. Index an array instead, or use np.unique"),)
+            raise
     trace, cls = current(), type(thing)
     is_record = attributes.class_member(cls, "__dataclass_fields__") is not ABSENT
     if not (is_record or isinstance(thing, Enum)) and any(
