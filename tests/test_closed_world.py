@@ -83,7 +83,8 @@ def _uses(name):
         first, _, rest = arguments.partition(", ")
         if home not in ("ndarray", "Tensor"):
             yield f"{name}({arguments})"
-        elif first in ("x", "W", "m", "M", "I"):
+        # PyTorch does not say what an update from its own target gives.
+        elif first in ("x", "W", "m", "M", "I") and not (member.endswith("_") and first in rest):
             is_method = callable(getattr(np.ndarray if home == "ndarray" else torch.Tensor, member))
             yield f"{first}.{member}({rest})" if is_method else f"{first}.{member}"
 

@@ -174,6 +174,8 @@ class Return:
 
     function: Callable[[list[Any], Any], Any] | None  # None if that is the result
     results: list[Node | Part]
+    # If it just gives one or a tuple of them: whether it is a tuple, and whether each is Python's.
+    format: bytes = b""
 
 
 Block = list[Any]  # of statements and nodes, and of what passes/schedule.py makes of those

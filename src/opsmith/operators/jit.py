@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, overload
 
+from opsmith import _core
 from opsmith.backends.cpu.backend import code_of
 from opsmith.backends.cpu.loaded import Loaded
 from opsmith.backends.cpu.procedure import ProcedureWriter
@@ -43,33 +44,36 @@ _NO_CONTEXT = Context()
 class _Variant:
     captures: Captures
     count: int  # of its operands
-    loaded: Loaded
+    code: tuple[Any, ...]
     framework: str | None
     rules: Promotion
     written: set[int]
     is_plain: bool  # its operands are NumPy's own, and Python gets no other object
 
-    def run(self, name: str, arguments: tuple[Any, ...]) -> tuple[Any] | None:
+    def run(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        """NotImplemented, with nothing written, if it is for other calls."""
         if (things := self.captures.guards.check(arguments)) is None:
-            return None
+            return NotImplemented
         if self.is_plain:
-            return self.loaded.run(things, _NO_CONTEXT, False)
+            return _core.run_procedure(self.code, things, _NO_CONTEXT, False)
         tensors = Tensors(name, self.framework)
         if tensors.rules() is not self.rules or framework_among(arguments) != self.framework:
-            return None
+            return NotImplemented
         arrays = list(map(tensors.array, things[: self.count]))
         try:
             context = Context(things[self.count :], {}, tensors.result)
-            return self.loaded.run(arrays, context, self.framework == "torch")
+            return _core.run_procedure(self.code, arrays, context, self.framework == "torch")
         finally:
             for k in self.written:
                 tensors.note_written(things[k])
 
 
-class Jit(Frozen):
+class Jit(_core.Procedures, Frozen):
     """A function that does what it does in Python, as compiled code."""
 
     def __init__(self, options: Options) -> None:
+        self._native: list[tuple[Any, ...]] = []  # the variants that the base class runs by itself
+        super().__init__(self._native)
         functools.update_wrapper(self, options.function, updated=())
         self.py_func, self._options = options.function, options
         self._variants: dict[tuple[Any, ...], list[_Variant]] = {}  # for each way to pass arguments
@@ -87,15 +91,15 @@ class Jit(Frozen):
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_tracing():
             return _called(self, args, kwargs)
         form: tuple[Any, ...] = (len(args), *kwargs)
         name, arguments = self._options.name, (*args, *kwargs.values())
         try:
             for variant in self._variants.get(form, ()):
-                if found := variant.run(name, arguments):
-                    return found[0]
+                if (found := variant.run(name, arguments)) is not NotImplemented:
+                    return found
             if form in self._graphs:
                 structures.with_leaves(arguments, Tensors(name, framework_among(arguments)).array)
             found = self._new_variant(form, arguments).run(name, arguments)
@@ -103,9 +107,9 @@ class Jit(Frozen):
             if form not in self._graphs:
                 self._graphs[form] = Graphed(JitCall(self._options, len(arguments), form[1:]))
             return self._graphs[form].run(arguments)
-        if not found:
+        if found is NotImplemented:
             raise TraceError(f"{name}: something that it reads is a new object each time")
-        return found[0]
+        return found
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The kernels, loops and calls of NumPy that this call would run. It runs nothing."""
@@ -146,13 +150,18 @@ class Jit(Frozen):
         variant = _Variant(
             traced.captures,
             len(traced.paths),
-            Loaded(self._options.name, schedule(procedure), traced.key, structures.remade),
+            Loaded(self._options.name, schedule(procedure), traced.key, structures.remade).code(
+                not tensors.framework
+            ),
             tensors.framework,
             tensors.rules(),
             written_operands(procedure),
             is_plain and not traced.holds_objects,
         )
         self._variants[form] = [variant, *self._variants.get(form, ())][:_MOST_VARIANTS]
+        if variant.is_plain and len(form) == 1:
+            own = len(arguments), traced.captures.guards.native, variant.code, _NO_CONTEXT
+            self._native[:] = [own, *self._native][:_MOST_VARIANTS]
         return variant
 
 

@@ -1,21 +1,18 @@
 """A procedure's code, loaded in this process."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from opsmith import _core
 from opsmith.backends.cpu.backend import code_of, load_units
 from opsmith.backends.cpu.procedure import ProcedureWriter
 from opsmith.backends.protocol import fault
-from opsmith.backends.tables import STATUSES
 from opsmith.ir.constants import Constant
 from opsmith.ir.procedure import Procedure
 
 # A nest of scalar loops is the one kind of code that the compiler vectorises for us.
 _FLAGS = ("-O3", "-ftree-vectorize", "-fstrict-aliasing")
-_OTHER_CALLS = STATUSES["OtherShapes"]
 
 
 class Loaded:
@@ -37,17 +34,18 @@ class Loaded:
                 early[index] = item
         entry, *addresses = load_units(list(early.values()), (source, _FLAGS))
         self._table[list(early)] = addresses
-        self._head = writer.calls, key, entry, self._table.ctypes.data
+        self._calls, self._rest = writer.calls, (key, entry, self._table.ctypes.data)
+        self._formats = writer.formats
 
-    def run(self, operands: list[Any], context: Any, for_torch: bool) -> tuple[Any] | None:
-        """None, with nothing written, if it is for other operands."""
-        found = _core.run_procedure(self, *self._head, operands, context, for_torch)
-        if not isinstance(found, int):
-            return found
-        if found == _OTHER_CALLS:
-            return None
-        raise self._remade(self._errors[found - 1]) if found > 0 else fault(self._name, found)
+    def code(self, is_plain: bool) -> tuple[Any, ...]:
+        """For native/extension/procedure.cpp, which itself makes plain results of NumPy's."""
+        formats = self._formats if is_plain else {}
+        return self, [formats.get(k, x) for k, x in enumerate(self._calls)], *self._rest
+
+    # The native core calls these.
+
+    def fail(self, status: int) -> NoReturn:
+        raise self._remade(self._errors[status - 1]) if status > 0 else fault(self._name, status)
 
     def load_unit(self, index: int) -> None:
-        """The native core calls this."""
         (self._table[index],) = load_units([self._items[index]])

@@ -48,6 +48,7 @@ class ProcedureWriter:
         self.procedure, self.own = procedure, Variables(procedure)
         self.plans = PlanWriter(self.own, code_of)
         self.calls: list[Callable[[list[Any], Any], Any]] = []
+        self.formats: dict[int, bytes] = {}  # of those that only make a plain result
         self._labels: dict[Label, str] = {}
         self._memories: dict[Buffer, int] = {}
         self._depth = 0  # of loops
@@ -138,6 +139,8 @@ class ProcedureWriter:
         assert isinstance(item, Return)
         if not item.function:
             return ["return 0;"]
+        if item.format:
+            self.formats[len(self.calls)] = item.format
         self.calls.append(item.function)
         words = self._words(item.results)
         return [*words, f"return frame->call(frame, {len(self.calls) - 1}, words, nullptr);"]

@@ -121,6 +121,8 @@ class Passed:
         if kind is Kind.ARRAY and (value := natives.traced_array(thing)) is not thing:
             return self._builder(value)
         is_fixed = kind in _SHARED or is_listed(thing) or isinstance(thing, type)
+        if thing is NotImplemented:
+            raise refusal("a compiled function cannot give NotImplemented")
         if is_fixed or (self._is_for_pure and kind in (Kind.ARRAY, Kind.LIBRARY)):
             self.outline.append(thing if is_fixed else id(thing))
             return lambda *_: thing

@@ -1,5 +1,6 @@
 """The places where a body's paths meet: after an `if`, and where a jump goes."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -113,7 +114,10 @@ class Exit(Join):
 
     def arrive(self, value: Any = None) -> None:
         passed = passing.Passed(value)
-        self.recorder.add(Return(None if value is None else passed.build, passed.operands()))
+        parts = value if type(value) is tuple else (value,)
+        is_plain = len(parts) == len(passed.values) and all(map(operator.is_, parts, passed.values))
+        form = bytes([parts is value, *(x.weak for x in parts)]) if is_plain else b""
+        self.recorder.add(Return(None if value is None else passed.build, passed.operands(), form))
 
 
 def end_path(ending: BaseException) -> None:

@@ -271,6 +271,7 @@ int check_guards(PyObject* guards, PyObject* arguments, Objects& operands);
 // procedure.cpp
 PyObject* describe_operands(PyObject*, PyObject* list);
 PyObject* run_procedure(PyObject*, PyObject* args);
+PyObject* call_procedures(PyObject* self, PyObject* variants, PyObject* args, PyObject* kwargs);
 
 // dispatcher.cpp
 extern PyType_Spec dispatcher_spec;
@@ -279,7 +280,7 @@ PyObject* call_variant(PyObject* dispatcher, PyObject* args, PyObject* kwargs, V
 PyObject* set_recorder(PyObject*, PyObject* function);
 
 // handle.cpp
-extern PyType_Spec handle_spec;
+extern PyType_Spec handle_spec, procedures_spec;
 extern PyObject *dispatcher_type, *handle_type;
 PyObject* dispatcher_of(PyObject*, PyObject* handle);
 

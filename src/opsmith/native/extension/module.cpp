@@ -94,12 +94,14 @@ PyMODINIT_FUNC PyInit__core() {
   if (!ident) return nullptr;
   main_thread = PyLong_AsUnsignedLong(ident);
   Ref module(PyModule_Create(&definition));
+  PyObject* procedures_type;
   auto add_type = [&](const char* name, PyType_Spec& spec, PyObject*& type) {
     type = PyType_FromSpec(&spec);
     return type && PyModule_AddObjectRef(module, name, type) == 0;
   };
   if (!module || !add_type("Dispatcher", dispatcher_spec, dispatcher_type) ||
       !add_type("Handle", handle_spec, handle_type) ||
+      !add_type("Procedures", procedures_spec, procedures_type) ||
       !add_type("Guards", guards_spec, guards_type))
     return nullptr;
   absent = PyObject_CallNoArgs((PyObject*)&PyBaseObject_Type);

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <string>
+#include <string_view>
 
 #include "core.h"
 #include "cpu_steps.h"
@@ -56,10 +56,17 @@ void release(Block* block) {
 // What all the threads of a call share.
 struct Shared {
   PyObject* compiled;  // a `Loaded` of backends/cpu/loaded.py
-  PyObject* calls;     // a list of its functions in Python
+  PyObject* calls;     // a list of its functions in Python, or for a plain result its format
   PyObject* context;   // which each call of Python gets
   Ref result{Py_NewRef(Py_None)};
   PyObject* error[3] = {};  // the first that Python raised
+
+  PyThreadState* unlocked = nullptr;
+
+  // A short call is over before it has let go of the GIL. Only the caller's thread can hold it.
+  void unlock() {
+    if (!unlocked) unlocked = PyEval_SaveThread();
+  }
 
   int keep_error() {
     if (error[0]) PyErr_Clear();
@@ -75,6 +82,7 @@ struct Thread : Frame {
 };
 
 int poll(Frame* frame) {
+  ((Thread*)frame)->shared->unlock();
   Host& host = *((Thread*)frame)->whole;
   poll_signals(host);
   return __atomic_load_n(&host.stopped, __ATOMIC_RELAXED) ? kStopped : 0;
@@ -82,6 +90,7 @@ int poll(Frame* frame) {
 
 int step(Frame* frame, const i64* at) {
   Thread& thread = *(Thread*)frame;
+  thread.shared->unlock();
   Space space;
   Step step{space, *at++};
   for (i64 units = *at++, count = *at++, k = 0; k < count; k++) {
@@ -107,12 +116,13 @@ int step(Frame* frame, const i64* at) {
 }
 
 // Reads one array's words.
-PyObject* wrapped(const i64*& at) {
+PyObject* wrapped(const i64*& at, bool is_pythons = false) {
   Block* const block = (Block*)at[0];
   PyArray_Descr* const dtype = descriptors[at[2]];
   const Array array{(char*)at[1], (int)at[3], (int)PyDataType_ELSIZE(dtype), at + 4,
                     at + 4 + at[3]};
   at += 4 + 2 * array.rank;
+  if (is_pythons) return PyDataType_GetArrFuncs(dtype)->getitem(array.data, nullptr);
   if (!block) return PyArray_Scalar(array.data, dtype, nullptr);
   PyObject* base = (PyObject*)block->operand;
   int flags = NPY_ARRAY_WRITEABLE;
@@ -140,17 +150,31 @@ PyObject* wrapped(const i64*& at) {
   return view.release();
 }
 
+// The format says whether it is a tuple, and then for each item whether it is Python's number.
+PyObject* plain_result(const char* format, i64 count, const i64* at) {
+  if (!format[0]) return wrapped(at, format[1]);
+  Ref items(PyTuple_New(count));
+  for (i64 k = 0; k < count && items; k++)
+    if (PyObject* item = wrapped(at, format[k + 1])) PyTuple_SetItem(items, k, item);
+    else return nullptr;
+  return items.release();
+}
+
 int call(Frame* frame, int index, const i64* at, i64* results) {
   Shared& shared = *((Thread*)frame)->shared;
   Locked locked;
   const i64 count = *at++;
+  PyObject* const function = PyList_GetItem(shared.calls, index);
+  if (PyBytes_CheckExact(function)) {
+    shared.result = Ref(plain_result(PyBytes_AsString(function), count, at));
+    return shared.result ? 0 : shared.keep_error();
+  }
   Ref operands(PyList_New(count));
   for (i64 k = 0; k < count && operands; k++)
     if (PyObject* operand = wrapped(at)) PyList_SetItem(operands, k, operand);
     else operands = Ref();
   if (!operands) return shared.keep_error();
-  Ref found(PyObject_CallFunctionObjArgs(PyList_GetItem(shared.calls, index), (PyObject*)operands,
-                                         shared.context, nullptr));
+  Ref found(PyObject_CallFunctionObjArgs(function, (PyObject*)operands, shared.context, nullptr));
   if (!found) return shared.keep_error();
   if (!results) {
     shared.result = std::move(found);
@@ -173,6 +197,7 @@ int spread(Frame* frame, Frame::Chunk chunk, const void* context, i64 chunks, f6
     Frame::Chunk chunk;
     const void* context;
   } job{*(Thread*)frame, chunk, context};
+  ((Thread*)frame)->shared->unlock();
   Host& host = ((Thread*)frame)->host;
   auto work = [](const void* given, i64 begin, i64 end, int) {
     const Job& job = *(const Job*)given;
@@ -185,23 +210,35 @@ int spread(Frame* frame, Frame::Chunk chunk, const void* context, i64 chunks, f6
   return host.run(work, &job, chunks, cost, host.threads_for(cost));
 }
 
+// An array on the stack, unless it is long.
+template <class T, size_t kMost> class SmallArray {
+ public:
+  explicit SmallArray(size_t count) : many_(count > kMost ? new T[count] : nullptr) {}
+  operator T*() { return many_ ? many_.get() : few_; }
+
+ private:
+  T few_[kMost];
+  std::unique_ptr<T[]> many_;
+};
+
 // A call's operands, and all that the code may assume of them.
 struct Operands {
-  std::vector<Argument> arguments;
-  std::string key;
+  const Objects& objects;
+  const size_t count = objects.size();
+  SmallArray<Argument, 16> arguments{count};
+  SmallArray<u16, 48> words{3 * count};  // of the key, which operators/procedures.py reads
 
-  // operators/procedures.py reads the key.
-  bool read(PyObject* list) {
-    const Py_ssize_t count = PyList_Size(list);
-    arguments.resize(count);
-    std::vector<u16> groups(count);
-    key.reserve(6 * count);
+  std::string_view key() { return {(const char*)+words, 6 * count}; }
+
+  bool read() {
+    u8* flags = (u8*)+words;
+    u16* const groups = words + 2 * count;
     Call call;
-    for (Py_ssize_t k = 0; k < count; k++) {
+    for (size_t k = 0; k < count; k++) {
       Argument& x = arguments[k];
-      PyObject* object = PyList_GetItem(list, k);
+      PyObject* object = objects[k];
       const bool is_array = PyArray_CheckExact(object);
-      if (is_torch(object) || !read_operand(object, x, call)) return ignore_error();
+      if ((!is_array && is_torch(object)) || !read_operand(object, x, call)) return ignore_error();
       const bool writes = is_array && PyArray_ISWRITEABLE((PyArrayObject*)object) && !x.repeats();
       const bool is_dense = x.is_contiguous();
       const bool has_rows = is_dense || x.strides[x.rank - 1] == x.size;
@@ -209,64 +246,98 @@ struct Operands {
       for (int other = k - 1; other >= 0 && is_array; other--) {
         if (arguments[other].object == object) same = other;
         if (x.may_overlap(arguments[other]))
-          std::replace(groups.begin(), groups.begin() + k + 1, u16(groups[k]), u16(groups[other]));
+          std::replace(groups, groups + k + 1, u16(groups[k]), u16(groups[other]));
       }
-      key += {char(x.code), char(x.rank), char(writes | is_dense << 1 | has_rows << 2)};
-      key += char(k - same);
+      *flags++ = x.code, *flags++ = x.rank;
+      *flags++ = writes | is_dense << 1 | has_rows << 2, *flags++ = k - same;
     }
-    key.append((const char*)groups.data(), count * sizeof(u16));
     return true;
   }
 };
+
+constexpr i64 kFewElements = 4096;
+
+// `code` has a `Loaded`, its calls, the key of its operands, its address and its table's. Gives
+// NotImplemented, having written nothing, if it is for other operands.
+PyObject* run(PyObject* code, const Objects& objects, PyObject* context, int threads) {
+  const auto part = [&](int k) { return PyTuple_GetItem(code, k); };
+  Shared shared{part(0), part(1), context};
+  Operands operands{objects};
+  const std::string_view key(PyBytes_AsString(part(2)), Py_SIZE(part(2)));
+  if (!operands.read() || operands.key() != key) return Py_NewRef(Py_NotImplemented);
+  size_t count = 0;
+  for (size_t k = 0; k < operands.count; k++) count += 1 + 2 * operands.arguments[k].rank;
+  SmallArray<i64, 128> words(count);
+  SmallArray<Block, 16> blocks(operands.count);
+  i64 *at = words, elements = 0;
+  for (size_t k = 0; k < operands.count; k++) {
+    const Argument& x = operands.arguments[k];
+    i64 own = 1;
+    *at++ = (i64)x.data;
+    for (int d = 0; d < x.rank; d++) own *= at[d] = x.shape[d], at[x.rank + d] = x.strides[d];
+    at += 2 * x.rank, elements |= own;
+    blocks[k] = {1, 0, x.data, x.object};
+  }
+  const Frame frame{words,   blocks,   (const void* const*)PyLong_AsVoidPtr(part(4)),
+                    threads, allocate, allocate_zeros,
+                    release, step,     call,
+                    spread,  poll};
+  Thread thread{frame, &shared, own_host, &thread.host};
+  thread.host.threads = threads;
+  const Procedure procedure = *(const Procedure*)PyLong_AsVoidPtr(part(3));
+  if (elements >= kFewElements) shared.unlock();
+  const int status = procedure(&thread);
+  if (shared.unlocked) trim_scratch(), PyEval_RestoreThread(shared.unlocked);
+  if (shared.error[0]) PyErr_Restore(shared.error[0], shared.error[1], shared.error[2]);
+  if (!status) return shared.result.release();
+  if (PyErr_Occurred()) return nullptr;
+  if (status == kOtherShapes) return Py_NewRef(Py_NotImplemented);
+  return PyObject_CallMethod(shared.compiled, "fail", "i", status);
+}
+
+void put_items(PyObject* list, Objects& objects) {
+  for (Py_ssize_t k = 0; k < PyList_Size(list); k++)
+    objects.put(k, Py_NewRef(PyList_GetItem(list, k)));
+}
 
 }  // namespace
 
 // describe_operands(list) gives None for one that no procedure takes.
 PyObject* describe_operands(PyObject*, PyObject* list) {
-  Operands operands;
-  if (!operands.read(list)) Py_RETURN_NONE;
-  return PyBytes_FromStringAndSize(operands.key.data(), operands.key.size());
+  Objects objects;
+  put_items(list, objects);
+  Operands operands{objects};
+  if (!operands.read()) Py_RETURN_NONE;
+  return PyBytes_FromStringAndSize(operands.key().data(), operands.key().size());
 }
 
-// run_procedure(compiled, calls, key, address, table, operands, context) gives a status, or the
-// result in a tuple.
+// run_procedure(code, operands, context, for_torch)
 PyObject* run_procedure(PyObject*, PyObject* args) {
-  Shared shared;
-  PyObject* list;
-  const char* key;
-  Py_ssize_t key_size;
-  unsigned long long entry, table;
+  PyObject *code, *list, *context;
   int for_torch;  // the operands view its tensors
-  if (!PyArg_ParseTuple(args, "OO!y#KKO!Op", &shared.compiled, &PyList_Type, &shared.calls, &key,
-                        &key_size, &entry, &table, &PyList_Type, &list, &shared.context,
+  if (!PyArg_ParseTuple(args, "O!O!Op", &PyTuple_Type, &code, &PyList_Type, &list, &context,
                         &for_torch))
     return nullptr;
-  Operands operands;
-  if (!operands.read(list) || operands.key != std::string_view(key, key_size))
-    return PyLong_FromLong(kOtherShapes);
-  std::vector<i64> words;
-  std::vector<Block> blocks;
-  words.reserve(8 * operands.arguments.size());
-  blocks.reserve(operands.arguments.size());
-  for (const Argument& x : operands.arguments) {
-    words.push_back((i64)x.data);
-    words.insert(words.end(), x.shape, x.shape + x.rank);
-    words.insert(words.end(), x.strides, x.strides + x.rank);
-    blocks.push_back({1, 0, x.data, x.object});
+  Objects objects;
+  put_items(list, objects);
+  return run(code, objects, context, for_torch ? torch_threads() : own_host.threads);
+}
+
+// Each variant has a count of arguments, guards, code and a context.
+PyObject* call_procedures(PyObject* self, PyObject* variants, PyObject* args, PyObject* kwargs) {
+  const bool has_keywords = kwargs && PyDict_Size(kwargs);
+  for (Py_ssize_t k = 0; k < Py_SIZE(variants) && !has_keywords; k++) {
+    const Ref variant(Py_NewRef(PyList_GetItem(variants, k)));
+    const auto part = [&](int index) { return PyTuple_GetItem(variant, index); };
+    Objects operands;
+    const int holds =
+        PyLong_AsSsize_t(part(0)) == Py_SIZE(args) ? check_guards(part(1), args, operands) : 0;
+    if (!holds) continue;
+    Ref result(holds < 0 ? nullptr : run(part(2), operands, part(3), own_host.threads));
+    if (result != Py_NotImplemented) return result.release();
   }
-  const Frame frame{words.data(),     blocks.data(), (const void* const*)table,
-                    own_host.threads, allocate,      allocate_zeros,
-                    release,          step,          call,
-                    spread,           poll};
-  Thread thread{frame, &shared, own_host, &thread.host};
-  if (for_torch) thread.threads = thread.host.threads = torch_threads();
-  PyThreadState* state = PyEval_SaveThread();
-  const int status = (*(const Procedure*)entry)(&thread);
-  trim_scratch();
-  PyEval_RestoreThread(state);
-  if (shared.error[0]) PyErr_Restore(shared.error[0], shared.error[1], shared.error[2]);
-  if (PyErr_Occurred()) return nullptr;
-  return status ? PyLong_FromLong(status) : PyTuple_Pack(1, (PyObject*)shared.result);
+  return PyObject_CallMethod(self, "_call_slowly", "ON", args,
+                             kwargs ? Py_NewRef(kwargs) : PyDict_New());
 }
 
 }  // namespace opsmith
