@@ -11,7 +11,15 @@ from opsmith.errors import InvalidValueError
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
 from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.markers import overridden
-from opsmith.frontend.primitive_calls import ON_COMPLEX, call, finish, promoted, refuse, where
+from opsmith.frontend.primitive_calls import (
+    ON_COMPLEX,
+    call,
+    finish,
+    promoted,
+    refuse,
+    unchecked_quotient,
+    where,
+)
 from opsmith.frontend.trace import located
 from opsmith.frontend.value import Value, lift
 from opsmith.ir.dtypes import BOOL, FLOAT64
@@ -229,7 +237,7 @@ def modf(x: Any, /) -> tuple[Value, Value]:
 
 @traced()
 def lcm(x1: Any, x2: Any, /) -> Value:
-    return abs(lift(x1)) // fn.gcd(x1, x2) * abs(lift(x2))
+    return unchecked_quotient(abs(lift(x1)), fn.gcd(x1, x2)) * abs(lift(x2))
 
 
 @traced()

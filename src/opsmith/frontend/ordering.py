@@ -9,7 +9,12 @@ from opsmith.frontend import creation, indexing, views, writes
 from opsmith.frontend.conversion import astype, convert
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.functions import FUNCTIONS, traced
-from opsmith.frontend.primitive_calls import promoted, where
+from opsmith.frontend.primitive_calls import (
+    promoted,
+    unchecked_quotient,
+    unchecked_remainder,
+    where,
+)
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, as_dim, from_dim, lift, unsupported
@@ -65,8 +70,8 @@ def nonzero(a: Any) -> tuple[Value, ...]:
     if not lift(a).ndim:
         raise InvalidValueError(located("nonzero needs at least one dimension"))
     for size in lift(a).shape[:0:-1]:
-        found.append(rest % size)
-        rest = rest // size
+        found.append(unchecked_remainder(rest, size))
+        rest = unchecked_quotient(rest, size)
     return rest, *found[::-1]
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.errors import ArgumentError
+from opsmith.frontend import integer_errors
 from opsmith.frontend.conversion import convert, estimate, from_parts, parts
 from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.size_calls import on_sizes
@@ -170,10 +171,9 @@ def pow_(x1: Any, x2: Any, /) -> Value:
             power = where(is_root & (base == 0), FUNCTIONS["copysign"](power, base), power)
             return where(is_root & (base == -math.inf), math.nan, power)
     if base.type.is_integer:
-        if fixed is not None and fixed >= 0:
+        if fixed is not None and fixed >= 0 and (lift(x2).node.number or 0) >= 0:
             return _repeated_product(base, fixed)
-        message = "integers to negative integer powers are not allowed"
-        current().check((exponent < 0).node, InvalidValueError, message)
+        base, exponent = integer_errors.raised(base, exponent, lift(x2))
     elif base.type.kind == "f" and not (base.type.is_half and current().strict and fixed != 2):
         # Each of these is within the error of pow itself, for every input.
         if fixed in (0, 1, 2, 3, 4):
@@ -197,6 +197,19 @@ def _repeated_product(base: Value, count: int) -> Value:
     return root * root * base if count % 2 else root * root
 
 
+def _division(name: str, *operands: Any) -> Value:
+    result = call(PRIMITIVES[name], *operands)
+    if not result.type.is_integer or result.weak:
+        return result
+    dividend, divisor = promoted(Rule.NUMBER, *operands)
+    return integer_errors.divided(name, dividend, divisor, result)
+
+
+# For our own index arithmetic: a zero divisor gives 0, whoever the caller is.
+unchecked_quotient = partial(call, PRIMITIVES["floor_divide"])
+unchecked_remainder = partial(call, PRIMITIVES["remainder"])
+
+FUNCTIONS.update({name: partial(_division, name) for name in ("floor_divide", "remainder", "fmod")})
 _NUMPY_NAMES = {
     "absolute": "abs",
     "invert": "bitwise_invert",

@@ -7,6 +7,7 @@ from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend import indexing, views, writes
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.primitive_calls import unchecked_quotient, unchecked_remainder
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, as_dim, from_dim, handed_over, lift
 from opsmith.frontend.windows import padded, part
@@ -162,7 +163,9 @@ def scatter_reduce_two(
         return result
     counts = _scattered(views.filled(self.node.shape, int(include_self), INT64), dim, index, 1, ADD)
     counts = fn.maximum(counts, 1)
-    return astype(result / counts if self.type.kind in "fc" else result // counts, self.type)
+    return astype(
+        result / counts if self.type.kind in "fc" else unchecked_quotient(result, counts), self.type
+    )
 
 
 def extreme(x: Value, largest: bool) -> Any:
@@ -194,7 +197,10 @@ def masked_select(self: Value, mask: Value) -> Value:
 def nonzero(self: Value) -> Value:
     places, columns = indexing.positions(self != 0), list[Value]()
     for size in map(from_dim, self.node.shape[::-1]):
-        places, columns = places // fn.maximum(size, 1), [places % fn.maximum(size, 1), *columns]
+        places, columns = (
+            unchecked_quotient(places, size),
+            [unchecked_remainder(places, size), *columns],
+        )
     return views.stack(columns, 1) if columns else views.filled((*places.node.shape, 0), 0, INT64)
 
 

@@ -105,17 +105,6 @@ def sign(self: Any) -> Any:
 
 
 def pow(self: Any, exponent: Any) -> Any:
-    if np.result_type(self, exponent).kind != "i":
-        return self**exponent
-    # Only 1 and -1 have negative powers that are integers. The others give 0.
-    return ops.where(
-        (exponent >= 0) | (ops.abs(self) == 1),
-        self ** (ops.where(exponent < 0, exponent & 1, exponent)),
-        0,
-    )
-
-
-def pow_Tensor_Scalar(self: Any, exponent: Any) -> Any:
     return self**exponent
 
 

@@ -11,6 +11,7 @@ from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.gradients import gradients
 from opsmith.frontend.markers import overridden
+from opsmith.frontend.primitive_calls import unchecked_quotient
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_dim, from_dim, lift
 from opsmith.frontend.windows import padded, split_axis, windows
@@ -98,7 +99,7 @@ def _same(spread: Any, x: Value) -> Value:
 def _divided(x: Value, count: Any) -> Value:
     if x.type.kind == "f":
         return lift(x / count)
-    return lift((x - fn.fmod(x, count)) // count)
+    return lift(unchecked_quotient(abs(x), abs(count)) * fn.sign(x) * fn.sign(count))
 
 
 def _avg_pool(
@@ -155,7 +156,8 @@ def _averaged(x: Value, axis: int, count: Dim) -> Value:
     ):
         return lift(fn.mean(split_axis(x, axis, count), axis + 1))
     bins, total, parts = counted(count, 1), from_dim(size), from_dim(sizes.maximum(count, 1))
-    start, end = bins * total // parts, ((bins + 1) * total + parts - 1) // parts
+    start = unchecked_quotient(bins * total, parts)
+    end = unchecked_quotient((bins + 1) * total + parts - 1, parts)
     at = start + counted(sizes.floordiv(size + count - 1, count) + 1)
     after = range(axis + 1 - x.ndim, 0)
     taken = indexing.take(x, fn.minimum(at, end - 1), axis)
