@@ -68,6 +68,7 @@ def test_functions_and_the_backend():
     assert_close(compiled(X, Y | 1), X // (Y | 1) + 1)
 
 
+@pytest.mark.slow
 def test_a_built_model(tmp_path):
     class Wrapped(torch.nn.Module):
         def forward(self, x, y):

@@ -8,20 +8,17 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from special_points import OPERATORS, call_of, padded
 from support import as_array, interpreted, interpreted_gradients
-from torch.utils import _pytree as trees
-from torch_samples import op_db
 
 import opsmith as ops
+from opsmith.errors import TraceError
 
-# Their results are not a function of their arguments, or they need a GPU.
-LEFT_OUT = ("empty", "new_empty", "resize", "jiterator")
-OPERATORS = [x for x in op_db if not x.name.startswith(LEFT_OUT)]
 IS_SWEEP = "SWEEP" in os.environ
 
 
 def assert_agrees(got, wanted, note):
-    wanted = as_array(wanted.resolve_conj().resolve_neg())
+    wanted = as_array(wanted.resolve_conj().resolve_neg().to_dense().clone())
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), note
     if wanted.dtype.kind in "biu":
         return np.testing.assert_array_equal(got, wanted, err_msg=note)
@@ -31,17 +28,9 @@ def assert_agrees(got, wanted, note):
 
 def agrees(info, sample):
     """False if the sample is refused."""
-    leaves, structure = trees.tree_flatten((sample.input, sample.args, sample.kwargs))
-    places = [k for k, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
-    tensors = [leaves[k] for k in places]
-    if not 0 < len(tensors) <= 6 or any(x.layout != torch.strided for x in tensors):
+    if (call := call_of(info, sample)) is None:
         return False
-
-    def body(a, b=None, c=None, d=None, e=None, f=None):
-        given = dict(enumerate(leaves)) | dict(zip(places, (a, b, c, d, e, f), strict=False))
-        first, args, kwargs = trees.tree_unflatten(given.values(), structure)
-        return tuple(trees.tree_leaves(info.op(first, *args, **kwargs)))
-
+    body, tensors = call.body, call.tensors
     operator, note = ops.compile(body, framework="torch"), str(sample)
     try:
         got = interpreted(operator, *tensors)
@@ -55,8 +44,9 @@ def agrees(info, sample):
         results, seeds = ([both[k] for k in tracked] for both in (wanted, weights))
         inputs = [x for x in tensors if x.requires_grad]
         theirs = torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
-        with contextlib.suppress(ops.OpsmithError):
-            for a, b in zip(interpreted_gradients(operator, tensors, weights), theirs, strict=True):
+        with contextlib.suppress(TraceError):
+            ours = interpreted_gradients(operator, padded(tensors), weights)
+            for a, b in zip(ours, theirs, strict=True):
                 assert_agrees(a, b, f"a gradient of {note}")
     return True
 

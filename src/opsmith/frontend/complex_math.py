@@ -5,10 +5,27 @@ from collections.abc import Callable
 
 from opsmith.frontend.conversion import from_parts, parts
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.markers import overridden
 from opsmith.frontend.primitive_calls import ON_COMPLEX, where
 from opsmith.frontend.value import Value
 
 Pair = tuple[Value, Value]
+
+
+def _power_slopes(y: Value, a: Value, b: Value) -> Pair:
+    is_flat = (a == 0) & (b.imag == 0) & (b.real >= 0)
+    return where(b == 0, 0, b * a ** (b - 1)), where(is_flat, 0, y * fn.log(a))
+
+
+# Derivatives, from the result and the operands. These functions treat the axes and the origin
+# apart, and differentiating that gives wrong gradients there.
+_SLOPES: dict[str, Callable[..., tuple[Value, ...]]] = {
+    "abs": lambda y, z: (fn.conj(fn.sign(z)),),
+    "exp": lambda y, z: (y,),
+    "log": lambda y, z: (1 / z,),
+    "sqrt": lambda y, z: (0.5 / y,),
+    "pow": _power_slopes,
+}
 
 
 def _rule(function: Callable[..., Pair | Value]) -> Callable[..., Value]:
@@ -16,9 +33,17 @@ def _rule(function: Callable[..., Pair | Value]) -> Callable[..., Value]:
 
     def apply(*operands: Value) -> Value:
         result = function(*(part for operand in operands for part in parts(operand)))
-        return from_parts(*result) if isinstance(result, tuple) else result
+        result = from_parts(*result) if isinstance(result, tuple) else result
+        if name not in _SLOPES:
+            return result
 
-    ON_COMPLEX[function.__name__.strip("_")] = apply
+        def rule(g: Value) -> list[Value]:
+            return [g * fn.conj(slope) for slope in _SLOPES[name](marked, *operands)]
+
+        (marked,) = overridden([result], operands, rule)
+        return marked
+
+    ON_COMPLEX[name := function.__name__.strip("_")] = apply
     return apply
 
 

@@ -142,7 +142,8 @@ def round_(x: Any, /, decimals: int = 0) -> Value:
 
 @traced()
 def clip(x: Any, /, min: Any = None, max: Any = None, **numpy_names: Any) -> Value:
-    result = lift(x)
+    result = given = lift(x)
+    limits: dict[Callable[..., Value], Value] = {}
     low, high = numpy_names.pop("a_min", min), numpy_names.pop("a_max", max)
     if numpy_names:
         raise InvalidValueError(located(f"clip takes no `{next(iter(numpy_names))}` here"))
@@ -157,28 +158,44 @@ def clip(x: Any, /, min: Any = None, max: Any = None, **numpy_names: Any) -> Val
                 limit = (bound, number)[(number > bound) == (step is fn.maximum)]
             elif limit.type.bounds[0] <= bound <= limit.type.bounds[1]:
                 limit = step(limit, bound)
-        result = _limited(result, lift(limit), step)
-    return result
-
-
-def _limited(x: Value, limit: Value, step: Callable[..., Value]) -> Value:
-    """At the limit itself, all of the gradient is x's."""
+        limits[step] = lift(limit)
+        result = step(result, limit)
 
     def rule(g: Value) -> list[Value]:
-        beyond = x < limit if step is fn.maximum else x > limit
-        return [where(beyond, 0, g), where(beyond, g, 0)]
+        """At a limit itself, all of the gradient is x's."""
+        low, high = limits.get(fn.maximum, -math.inf), limits.get(fn.minimum, math.inf)
+        is_ordered = low < high if len(limits) == 2 else True
+        takes = {
+            fn.maximum: (given < low) & is_ordered,
+            fn.minimum: (given > high) | (high < low),
+        }
+        masks = (given >= low) & (given <= high), *(takes[step] for step in limits)
+        return [where(mask, g, 0) for mask in masks]
 
-    return overridden([step(x, limit)], [x, limit], rule)[0]
+    return overridden([result], [given, *limits.values()], rule)[0]
+
+
+def _skipping_nan(
+    x1: Any, x2: Any, step: Callable[..., Value], wins: Callable[..., Value]
+) -> Value:
+    """At a tie, all of the gradient is the first operand's."""
+    a, b = lift(x1), lift(x2)
+
+    def rule(g: Value) -> list[Value]:
+        is_first = wins(a, b) | isnan(b)
+        return [where(is_first, g, 0), where(is_first, 0, g)]
+
+    return overridden([where(isnan(a), b, where(isnan(b), a, step(a, b)))], [a, b], rule)[0]
 
 
 @traced()
 def fmax(x1: Any, x2: Any, /) -> Value:
-    return where(isnan(x1), x2, where(isnan(x2), x1, fn.maximum(x1, x2)))
+    return _skipping_nan(x1, x2, fn.maximum, greater_equal)
 
 
 @traced()
 def fmin(x1: Any, x2: Any, /) -> Value:
-    return where(isnan(x1), x2, where(isnan(x2), x1, fn.minimum(x1, x2)))
+    return _skipping_nan(x1, x2, fn.minimum, fn.less_equal)
 
 
 @traced()

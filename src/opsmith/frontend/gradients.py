@@ -6,6 +6,7 @@ hold NaN, so its elements are selected away at the end, rather than multiplied b
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -106,6 +107,14 @@ def _inputs(node: Node) -> Sequence[Node]:
     return node.op.override.inputs if isinstance(node.op, Marker) else node.args
 
 
+_walk: ContextVar["_Walk"] = ContextVar("walk")
+
+
+def needs_gradient(x: Value) -> bool:
+    """For a rule of `overridden` to ask of its inputs, as it runs."""
+    return x.node in _walk.get().active
+
+
 class _Walk:
     def __init__(self, wanted: Iterable[Node]) -> None:
         self.nodes = current().nodes()
@@ -187,5 +196,9 @@ def gradients(
     for result, cotangent in zip(results, cotangents, strict=True):
         if cotangent is not None:
             walk.give(result.node, fn.broadcast_to(cotangent, result.node.shape))
-    walk.run()
+    token = _walk.set(walk)
+    try:
+        walk.run()
+    finally:
+        _walk.reset(token)
     return tuple(Value(convert(walk.take(x.node).selected(), x.type)) for x in inputs)

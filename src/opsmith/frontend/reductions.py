@@ -154,6 +154,16 @@ def _statistic(
     return _reduced(x, axis, keepdims, widened)
 
 
+def flat_where(is_flat: Value, x: Value) -> Value:
+    """`x`, with no gradient where the mask holds, whatever its derivative is there."""
+    return where(is_flat, fn.stop_gradient(x), x)
+
+
+def root(squares: Value) -> Value:
+    """Of a norm or a deviation, whose gradient at 0 is 0."""
+    return flat_where(squares == 0, fn.sqrt(squares))
+
+
 def _mean(x: Value, axes: tuple[int, ...]) -> Value:
     return fn.divide(_total(x, axes), _count(x, axes))
 
@@ -200,10 +210,7 @@ def std(
     keepdims: bool = False,
 ) -> Value:
     def deviation(x: Value, axes: Any) -> Any:
-        variance = _variance(x, axes, correction + ddof)
-        root = fn.sqrt(variance)
-        # Equal elements get a gradient of 0, not NaN.
-        return fn.where(variance == 0, 0, root) if current().differentiating else root
+        return root(_variance(x, axes, correction + ddof))
 
     return _statistic(x, dtype, axis, keepdims, deviation)
 

@@ -11,6 +11,7 @@ from opsmith.frontend.conversion import astype, parts
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.primitive_calls import promoted, where
+from opsmith.frontend.reductions import flat_where, root
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, lift, unsupported
 from opsmith.ir.dtypes import BOOL, FLOAT64
@@ -73,7 +74,7 @@ def reduced_where(name: str, mask: Any, initial: Any, x: Any, /, *args: Any, **k
         return _extreme(name, where(mask, x, astype(initial, x.type)), initial, *args, **kwargs)
     if name in ("mean", "var", "std") and initial is None:
         found = (_mean if name == "mean" else _variance)(mask, x, *args, **kwargs)
-        return fn.sqrt(found) if name == "std" else found
+        return root(found) if name == "std" else found
     raise unsupported(f"{name} cannot take these `where` and `initial` here")
 
 
@@ -125,7 +126,7 @@ def nanvar(
 def nanstd(
     x: Any, /, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False
 ) -> Value:
-    return fn.sqrt(nanvar(x, axis, dtype, ddof=ddof, keepdims=keepdims))
+    return root(nanvar(x, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
 @traced()
@@ -144,7 +145,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> V
         (2, 1),
         ("fro", 2),
     ):
-        return fn.sqrt(total(_squared(x)))
+        return root(total(_squared(x)))
     if len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
         sums = fn.sum(abs(x), axes[abs(ord) != 1], keepdims=True)
         return (fn.max if ord > 0 else fn.min)(sums, axes, keepdims=keepdims)
@@ -159,7 +160,8 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> V
         )
     if ord in (0, 1):
         return total(abs(x) if ord else astype(x != 0, x.type.real))
-    return total(abs(x) ** ord) ** (1 / ord)  # type: ignore[no-any-return]
+    result = total(flat_where(x == 0, abs(x) ** ord)) ** (1 / ord)
+    return flat_where(result == 0, result)
 
 
 @traced()

@@ -129,6 +129,10 @@ def _shared(m: Any, g: Any, loses: Any, ties: Any) -> Any:
     return m.where(ties, g / 2, m.where(loses, 0, g)), m.where(ties, g / 2, m.where(loses, g, 0))
 
 
+def _abs_gradient(m: Any, g: Any, y: Any, x: Any) -> Any:
+    return g * m.where(x > 0, 1, m.where(x < 0, -1, 0))  # as in PyTorch, NaN has none
+
+
 def _power_gradient(m: Any, g: Any, y: Any, a: Any, b: Any) -> Any:
     by_exponent = m.where((a == 0) & (b >= 0), 0, g * y * m.log(a))
     return m.where(b == 0, 0, g * b * a ** (b - 1)), by_exponent
@@ -166,7 +170,7 @@ _ROWS = (
     _P("multiply", 2, _R.COMMON, "biuf", np.multiply, lambda m, g, y, a, b: (g * b, g * a)),
     _P("divide", 2, _R.QUOTIENT, "f", np.divide, lambda m, g, y, a, b: (g / b, -g * y / b), 8),
     _P("negative", 1, _R.COMMON, "iuf", np.negative, lambda m, g, y, x: -g),
-    _P("abs", 1, _R.COMMON, "biuf", np.abs, lambda m, g, y, x: g * m.sign(x)),
+    _P("abs", 1, _R.COMMON, "biuf", np.abs, _abs_gradient),
     _P("minimum", 2, _R.COMMON, "biuf", _minimum,
        lambda m, g, y, a, b: _shared(m, g, a > b, a == b), 3),
     _P("maximum", 2, _R.COMMON, "biuf", _maximum,
@@ -209,7 +213,8 @@ _ROWS = (
     _real("log10", np.log10, lambda m, g, y, x: g / (x * _LN10), 24, "log.h"),
     _real("log1p", np.log1p, lambda m, g, y, x: g / (x + 1), 34, "log.h"),
     _real("asinh", np.arcsinh, lambda m, g, y, x: g / m.hypot(x, 1), 60, "log.h"),
-    _real("acosh", np.arccosh, lambda m, g, y, x: g / (m.sqrt(x - 1) * m.sqrt(x + 1)), 55, "log.h"),
+    _real("acosh", np.arccosh,
+          lambda m, g, y, x: g / (m.sqrt(abs(x) - 1) * m.sqrt(abs(x) + 1)), 55, "log.h"),
     _real("atanh", np.arctanh, lambda m, g, y, x: g / ((1 - x) * (1 + x)), 45, "log.h"),
     _real("sin", np.sin, lambda m, g, y, x: g * m.cos(x), 24, "trig.h"),
     _real("cos", np.cos, lambda m, g, y, x: -g * m.sin(x), 24, "trig.h"),
@@ -224,7 +229,8 @@ _ROWS = (
     _real("erfc", _erfc, lambda m, g, y, x: g * -_ERF * m.exp(-x * x), 55, "erf.h"),
     _real("hypot", np.hypot,
           lambda m, g, y, a, b: (g * a / y, g * b / y), 28, "special.h", arity=2),
-    _real("nextafter", np.nextafter, _passed, 10, "special.h", arity=2),
+    _real("nextafter", np.nextafter,
+          lambda m, g, y, a, b: m.where(a != b, g, 0), 10, "special.h", arity=2),
     _real("cbrt", np.cbrt, lambda m, g, y, x: g / (3 * y * y), 600),
     _real("gamma", _gamma, None, 1500, libm="tgamma"),
     _real("lgamma", _lgamma, None, 1000, "special.h"),

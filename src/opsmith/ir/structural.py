@@ -264,15 +264,16 @@ class Fold(Structural):
         return getattr(np, self.combine.name), x.astype(np.float64) if x.dtype.kind == "f" else x
 
     def _of_product(self, m: Any, node: Node, spread: Callable[[Any], Any]) -> Any:
-        """A product cannot be divided by a zero factor. The nth derivative sees the first n."""
+        """A product cannot be divided by a zero or an infinite factor. The nth derivative sees the
+        first n of those."""
         x = m.value(node.args[0])
-        zero, ranks = x == 0, 1
-        counts = m.astype(zero, INT64)
+        stuck, ranks = (x == 0) | m.isinf(x), 1
+        counts = m.astype(stuck, INT64)
         for axis in self.axes:
             ranks, counts = ranks + m.cumsum(counts, axis) - counts, m.summed(counts, [axis])
-        result = spread(m.value(node)) / m.where(zero, 1, x)
+        result = spread(m.value(node)) / m.where(x == 0, 1, x)
         for rank in range(1, m.order + 1):
-            others = m.where(own := zero & (ranks == rank), 1, x)
+            others = m.where(own := stuck & (ranks == rank), 1, x)
             result = m.where(own, spread(m.apply(self, others)), result)
         return result
 

@@ -110,7 +110,8 @@ def compile_module(module: fx.GraphModule, examples: Any, report: Report | None 
         decompositions=decompositions.table(),
         partition_fn=compiler.split,
     )
-    return backend(module, examples)
+    with decompositions.in_backend():
+        return backend(module, examples)
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -9,15 +9,16 @@ import torch
 from torch import fx
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.torch import fakes
+from opsmith.frameworks.torch import fakes, resizes
 from opsmith.frameworks.torch.registration import registered
-from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK
+from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK, CHECKED
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, has_values, lift
+from opsmith.frontend.value import Value, as_dim, from_dim, has_values, lift
 from opsmith.ir.dtypes import as_dtype
+from opsmith.library.aten import pooling, resampling
 from opsmith.library.aten.linear import scaled_dot_product_attention
 from opsmith.library.library import aten
 from opsmith.library.names import runners_of
@@ -25,6 +26,21 @@ from opsmith.library.names import runners_of
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # They give no value.
 _ASSERTIONS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
+
+
+def _unless(x: Value, failed: Value, message: str) -> Value:
+    current().check(failed.node, RuntimeError, message)
+    return x
+
+
+# Of operators that only graphs have, and `ops.aten` does not.
+_BODIES: dict[Any, Callable[..., Any]] = {
+    ATTENTION: scaled_dot_product_attention,
+    CHECKED: _unless,
+    **resizes.LOWERINGS,
+    torch.ops.aten.adaptive_max_pool2d.default: pooling.adaptive_max_pool,
+    torch.ops.aten.adaptive_max_pool3d.default: pooling.adaptive_max_pool,
+}
 
 
 def _traced(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -51,6 +67,21 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "Identity": lambda x: x,
     "Not": lambda x: ~lift(x),
 }
+_ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt")
+
+
+def _rounded(expression: Any, symbols: Mapping[Any, Any]) -> Any:
+    """A size that went through floats. Unless it is one size scaled, the trace fixes its sizes."""
+    factor, rest = expression.args[0].as_coeff_Mul()
+    if (
+        expression.func.__name__ in _ROUNDINGS[:2]
+        and rest.func.__name__ == "ToFloat"
+        and factor > 0
+    ):
+        size = as_dim(evaluate(rest.args[0], symbols))
+        return from_dim(resampling.scaled(size, float(factor)))
+    fixed = {x: operator.index(evaluate(x, symbols)) for x in expression.free_symbols}
+    return int(expression.subs(fixed))
 
 
 def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
@@ -61,7 +92,9 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
         return (int if expression.is_Integer else float)(expression)
     if expression.is_Boolean and expression.is_Atom and not expression.is_Symbol:
         return bool(expression)
-    name, args = type(expression).__name__, [evaluate(arg, symbols) for arg in expression.args]
+    if (name := type(expression).__name__) in _ROUNDINGS:
+        return _rounded(expression, symbols)
+    args = [evaluate(arg, symbols) for arg in expression.args]
     if name in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] > 0:
         return reduce(operator.mul, args[:1] * args[1])
     if name in _UNARY:
@@ -87,8 +120,8 @@ def lowering(target: Any) -> Callable[..., Any] | None:
         return partial(_inline_registered, target)
     if target is CALLBACK:
         return lambda index, *tensors: current().callbacks[index](*tensors)
-    if target is ATTENTION:
-        return scaled_dot_product_attention
+    if target in _BODIES:
+        return _BODIES[target]
     if getattr(target, "namespace", None) != "aten":
         return None
     name = name_of(target)

@@ -1,9 +1,13 @@
 """PyTorch's functions and methods on traced values, in any body."""
 
+import operator
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch.utils import _pytree as trees
 
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch import autocast
@@ -12,6 +16,7 @@ from opsmith.frontend import writes
 from opsmith.frontend.callers import SharedDType
 from opsmith.frontend.markers import stop_gradient
 from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.registry import TRACERS
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.dtypes import as_dtype
@@ -45,6 +50,22 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "relu6": lambda x: call("hardtanh", (x, 0, 6), {}),
     "logsigmoid": lambda x: -call("softplus", (-x, 1, 40), {}),
     "mish": lambda x: x * call("tanh", (call("softplus", (x,), {}),), {}),
+}
+
+# These have no operator of ours. PyTorch traces each call, as it would under framework="torch".
+_COMPOSITES: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(F, name)
+        for name in """pad interpolate group_norm instance_norm normalize cosine_similarity
+        pairwise_distance adaptive_avg_pool2d adaptive_avg_pool3d""".split()
+    },
+    **{
+        name: getattr(F, name)
+        for kind, rank, suffix in product(("", "adaptive_"), "123", ("", "_with_indices"))
+        for name in [f"{kind}max_pool{rank}d{suffix}"]
+    },
+    **{f"linalg_{name}": getattr(torch.linalg, name) for name in ("norm", "vector_norm")},
+    "norm": torch.norm,
 }
 
 
@@ -87,7 +108,12 @@ def _operator(name: str) -> Any:
 
 def knows(name: str) -> bool:
     name = _functional(name) or name
-    return name in _METHODS or name in _CASTS or _operator(_own_name(name)) is not None
+    return (
+        name in _METHODS
+        or name in _CASTS
+        or name == "norm"
+        or _operator(_own_name(name)) is not None
+    )
 
 
 def member(x: Value, name: str) -> Any:
@@ -105,6 +131,18 @@ def _operand(x: Any) -> Any:
     if isinstance(x, SharedDType):
         return DTYPES[as_dtype(x)]
     return lift(x) if isinstance(x, torch.Tensor) else x
+
+
+def _traced_by_torch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """PyTorch needs an option's value, so the trace fixes a size that is given as one."""
+    leaves, structure = trees.tree_flatten((args, kwargs))
+    leaves = [operator.index(x) if isinstance(x, Value) and x.weak else x for x in leaves]
+
+    def body(*filled: Any) -> Any:
+        args, kwargs = trees.tree_unflatten(filled, structure)
+        return function(*args, **kwargs)
+
+    return handed_over(TRACERS["torch"](body, leaves, {}))
 
 
 def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = False) -> Any:
@@ -130,6 +168,9 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
         return args[0].astype(_CASTS[name], copy=False)
     if name in _SHAPED and not isinstance(args[-1], Sequence):
         args = [args[0], tuple(args[1:])]
+    if name in _COMPOSITES and not current().elementwise:
+        function = torch.Tensor.norm if method and name == "norm" else _COMPOSITES[name]
+        return _traced_by_torch(function, *args, **kwargs)
     found = _METHODS.get(name) if method or name != "where" else None
     if (found := found or _operator(name)) is None:
         raise TraceError(located(f'torch\'s {name} is not supported here; try framework="torch"'))

@@ -10,7 +10,7 @@ from torch.utils import _pytree as trees
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch import importer
 from opsmith.frameworks.torch.tensors import DTYPES
-from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK
+from opsmith.frameworks.torch.traced_operators import ATTENTION, later
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.markers import stop_gradient
 from opsmith.frontend.trace import current, located
@@ -43,19 +43,7 @@ class Spellings(torch.overrides.TorchFunctionMode):
         return importer.evaluate(symbolic.node.expr, self._symbols)
 
     def later(self, function: Callable[..., Any], like: Sequence[Any], others: Any = ()) -> Any:
-        """Tensors like these, which `function(like, others)` gives when the graph is imported."""
-        leaves, structure = trees.tree_flatten(others)
-        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
-        leaves = [self.number(x) if isinstance(x, importer.SYMBOLIC) else x for x in leaves]
-
-        def callback(own: list[Value], values: list[Value]) -> Any:
-            found = iter(values)
-            filled = (next(found) if isinstance(x, torch.Tensor) else x for x in leaves)
-            return function(own, trees.tree_unflatten(list(filled), structure))
-
-        current().callbacks.append(callback)
-        with torch._C.DisableTorchFunction():
-            return CALLBACK(len(current().callbacks) - 1, list(like), tensors)
+        return later(function, like, trees.tree_map_only(importer.SYMBOLIC, self.number, others))
 
     def converted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """With a tensor for each traced value."""

@@ -1,18 +1,45 @@
 """Operators that exist only in the graphs that PyTorch traces for us."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as trees
+
+from opsmith.frontend.trace import current
+from opsmith.frontend.value import Value
 
 _library = torch.library.Library("opsmith_traced", "DEF")  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
+
+
+def defined(schema: str) -> Any:
+    return getattr(torch.ops.opsmith_traced, _library.define(schema)).default  # type: ignore[no-untyped-call]
+
+
+ATTENTION = defined(
     "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, "
     "float dropout_p=0.0, bool is_causal=False, *, Scalar? scale=None, bool enable_gqa=False) "
     "-> Tensor"
 )
-_library.define("callback(int index, Tensor[] like, Tensor[] others) -> Tensor[]")  # type: ignore[no-untyped-call]
-ATTENTION = torch.ops.opsmith_traced.scaled_dot_product_attention.default
-CALLBACK = torch.ops.opsmith_traced.callback.default  # one of the trace's `callbacks`
+# It runs one of the trace's `callbacks`.
+CALLBACK = defined("callback(int index, Tensor[] like, Tensor[] others) -> Tensor[]")
+# It gives `x`, or raises a RuntimeError if any of `failed` is set.
+CHECKED = defined("checked(Tensor x, Tensor failed, str message) -> Tensor")
+
+
+def later(function: Callable[..., Any], like: Sequence[Any], others: Any = ()) -> Any:
+    """Tensors like these, which `function(like, others)` gives when the graph is imported."""
+    leaves, structure = trees.tree_flatten(others)
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+
+    def callback(own: list[Value], values: list[Value]) -> Any:
+        found = iter(values)
+        filled = (next(found) if isinstance(x, torch.Tensor) else x for x in leaves)
+        return function(own, trees.tree_unflatten(list(filled), structure))
+
+    current().callbacks.append(callback)
+    with torch._C.DisableTorchFunction():
+        return CALLBACK(len(current().callbacks) - 1, list(like), tensors)
 
 
 def _attended(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
@@ -22,6 +49,14 @@ def _attended(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
     return query.new_empty((*batch, query.shape[-2], value.shape[-1]))
 
 
+def _checked(x: torch.Tensor, failed: torch.Tensor, message: str) -> torch.Tensor:
+    if failed.any():
+        raise RuntimeError(message)
+    return x.clone()
+
+
+torch.library.register_kernel(CHECKED, None, _checked, lib=_library)
+torch.library.register_fake(CHECKED, lambda x, *_: torch.empty_like(x), lib=_library)
 torch.library.register_fake(ATTENTION, _attended, lib=_library)
 torch.library.register_fake(
     CALLBACK, lambda _, like, others: list(map(torch.empty_like, like)), lib=_library

@@ -7,6 +7,7 @@ from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend import indexing, views, writes
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.markers import overridden
 from opsmith.frontend.primitive_calls import unchecked_quotient, unchecked_remainder
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, as_dim, from_dim, handed_over, lift
@@ -122,17 +123,21 @@ def gather(self: Value, dim: int, index: Value, sparse_grad: bool = False) -> Va
     return views.reshape(indexing.take(self, flat_places(self, dim, index)), index.node.shape)
 
 
+def _cropped(src: Value, index: Value) -> Value:
+    has_rank(src := with_dimension(src), "src", index.ndim)
+    for d, count in enumerate(index.node.shape):
+        at_most(count, src.node.shape[d], "src of {} is smaller than index", src.node.shape)
+        src = part(src, d, 0, count)
+    return src
+
+
 def _scattered(x: Value, dim: int, index: Value, src: Any, how: Primitive | None) -> Value:
     dim, src = axis_of(x, dim), lift(src)
     same_dtype(x, src=src)
     if _is_empty(index):
         return x
     places = flat_places(x, dim, index)
-    if not src.weak:
-        has_rank(src := with_dimension(src), "src", places.ndim)
-        for d, count in enumerate(places.node.shape):
-            at_most(count, src.node.shape[d], "src of {} is smaller than index", src.node.shape)
-            src = part(src, d, 0, count)
+    src = src if src.weak else _cropped(src, places)
     flat = writes.scattered(views.ravel(x), places, astype(src, x.type), 0, how)
     return views.reshape(flat, x.node.shape)
 
@@ -159,6 +164,16 @@ def scatter_reduce_two(
         start = {ADD: 0, MULTIPLY: 1}.get(how, extreme(self, largest=how is MINIMUM))
         base = _scattered(self, dim, index, start, None)
     result = _scattered(base, dim, index, src, how)
+
+    def shared_with_self(g: Value) -> list[Value]:
+        """PyTorch counts `self` among the ties, even where it was left out."""
+        at = with_dimension(index)
+        wins = astype(_cropped(src, at) == gather(result, dim, at), g.type)
+        ties = _scattered(fn.zeros_like(g), dim, at, wins, ADD)
+        return [g * (ties + (base == result)) / (ties + (self == result))]
+
+    if how in (MINIMUM, MAXIMUM) and base is not self:
+        return overridden([result], [result], shared_with_self, elementwise=False)[0]
     if reduce != "mean":
         return result
     counts = _scattered(views.filled(self.node.shape, int(include_self), INT64), dim, index, 1, ADD)

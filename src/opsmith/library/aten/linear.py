@@ -8,6 +8,7 @@ import numpy as np
 import opsmith as ops
 from opsmith.errors import ArgumentError
 from opsmith.frontend.attention import attention
+from opsmith.frontend.markers import overridden
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import from_dim, lift
@@ -72,7 +73,12 @@ def _norms(differences: Any, p: Any) -> Any:
     """Over the last axis. None has a gradient where it is 0."""
     lengths = ops.abs(wide(differences))
     insist(lift(p) >= 0, located("p cannot be negative"))
-    most = ops.max(padded(lengths, lengths.ndim - 1, 1, 0, 0), -1)
+    peak = ops.max(padded(lengths, lengths.ndim - 1, 1, 0, 0), -1)
+
+    def to_each_tie(g: Any) -> list[Any]:
+        return [ops.where(lengths == peak[..., None], g[..., None], 0)]
+
+    (most,) = overridden([peak], [lengths], to_each_tie, elementwise=False)
     if (known := lift(p).node.number) in (0, 1, math.inf):
         return most if known > 1 else ops.sum(lengths if known else ops.sign(lengths), -1)
     total = ops.sum(ops.where(lengths == 0, 0, lengths**p), -1)

@@ -42,7 +42,7 @@ def layer_norm(
 
 def native_layer_norm(input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: Any) -> Any:
     axes = _last_axes(input, normalized_shape)
-    centre, variance = _moments(x := wide(input), axes)
+    centre, variance = _moments(x := ops.stop_gradient(wide(input)), axes)
     scale = ops.rsqrt(variance + eps)
     like = x if current().on_gpu else input if weight is None else weight
     return (
@@ -141,7 +141,11 @@ def _native_batch_norm_legit(
         _like(old * (1 - momentum) + ops.stop_gradient(new.reshape(-1)) * momentum, old)
         for old, new in zip(running, seen, strict=False)
     )
-    return result, *(_like(v.reshape(-1), like) for v in (centre, scale)), *updated
+    return (
+        result,
+        *(_like(ops.stop_gradient(v).reshape(-1), like) for v in (centre, scale)),
+        *updated,
+    )
 
 
 def _native_batch_norm_legit_no_training(

@@ -1,5 +1,6 @@
 """Bodies of the pointwise operators. Each has its schema's name, and PyTorch's promotion."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -174,10 +175,17 @@ def square(self: Any) -> Any:
 
 
 def logit(self: Any, eps: Any) -> Any:
-    x = self * 1.0
+    x = given = self * 1.0
     if eps is not None:
         x = ops.where(eps < 0, x, ops.where(x < eps, eps, ops.where(x > 1 - eps, 1 - eps, x)))
-    return ops.log(x / (1 - x))
+
+    def rule(g: Any) -> list[Any]:
+        slope = ops.where((given < 0) | (given > 1), math.nan, g / abs(given * (1 - given)))
+        if eps is None:
+            return [slope]
+        return [ops.where((eps >= 0) & ((given < eps) | (given > 1 - eps)), 0, slope)]
+
+    return overridden([ops.log(x / (1 - x))], [given], rule)[0]
 
 
 @one_step

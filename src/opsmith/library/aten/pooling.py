@@ -30,7 +30,7 @@ from opsmith.library.aten.common import (
     same_shape,
     wide,
 )
-from opsmith.library.aten.indexed import extreme
+from opsmith.library.aten.indexed import extreme, gather
 
 _UNROLLED = 9  # taps, up to which a fold is elementwise work that fuses with its neighbours
 _NOWHERE = 2**62
@@ -149,16 +149,21 @@ def avg_pool2d_backward(
     return pulled_back(lambda x: _avg_pool(x, *options), self, grad_output)
 
 
+def _bins(size: Dim, count: Dim) -> tuple[Value, Value, Value]:
+    """A row of places for each bin, which may run past its end, and where each starts and ends."""
+    bins, total, parts = counted(count, 1), from_dim(size), from_dim(sizes.maximum(count, 1))
+    start = unchecked_quotient(bins * total, parts)
+    end = unchecked_quotient((bins + 1) * total + parts - 1, parts)
+    return start + counted(sizes.floordiv(size + count - 1, count) + 1), start, end
+
+
 def _averaged(x: Value, axis: int, count: Dim) -> Value:
     size = x.node.shape[axis]
     if count == 1 or (
         count != 0 and current().shapes.holds(size - count * sizes.floordiv(size, count))
     ):
         return lift(fn.mean(split_axis(x, axis, count), axis + 1))
-    bins, total, parts = counted(count, 1), from_dim(size), from_dim(sizes.maximum(count, 1))
-    start = unchecked_quotient(bins * total, parts)
-    end = unchecked_quotient((bins + 1) * total + parts - 1, parts)
-    at = start + counted(sizes.floordiv(size + count - 1, count) + 1)
+    at, start, end = _bins(size, count)
     after = range(axis + 1 - x.ndim, 0)
     taken = indexing.take(x, fn.minimum(at, end - 1), axis)
     sums = fn.sum(fn.where(views.expand_dims(at < end, after), taken, 0), axis + 1)
@@ -194,6 +199,31 @@ def _places(pool: _Pool, image: Shape) -> Value:
     return pool.windows(views.reshape(counted(sizes.product(image)), image), _NOWHERE)
 
 
+def _rank(x: Value, peak: Value, place: Value) -> Value:
+    """It is least for the last NaN, or else for the first maximum."""
+    return fn.where(x != x, -1 - place, fn.where(x == peak, place, _NOWHERE))
+
+
+def _place_of(rank: Value) -> Value:
+    return fn.where(rank < 0, -1 - rank, rank)
+
+
+def adaptive_max_pool(self: Value, output_size: Any) -> tuple[Value, Value]:
+    _check_images(self, count := len(output_size), "f")
+    at_least(counts := views.as_shape(output_size), 0, "output_size")
+    batch, image = self.node.shape[:-count], self.node.shape[-count:]
+    places: Any = 0  # with an axis for each dimension's bins, and then one for each's taps
+    for d, (size, own) in enumerate(zip(image, counts, strict=True)):
+        at, _, end = _bins(size, own)
+        sources = [{d: 0, count + d: 1}.get(k) for k in range(2 * count)]
+        places = places * from_dim(size) + views.view(fn.minimum(at, end - 1), sources)
+    flat, axes = views.reshape(self, (*batch, sizes.product(image))), tuple(range(-count, 0))
+    taps = indexing.take(fn.stop_gradient(flat), places, -1)
+    indices = _place_of(fn.min(_rank(taps, fn.max(taps, axes, keepdims=True), places), axes))
+    values = gather(flat, -1, views.reshape(indices, (*batch, sizes.product(counts))))
+    return views.reshape(values, indices.node.shape), indices
+
+
 def _max_pool(
     self: Value,
     kernel_size: Any,
@@ -204,18 +234,16 @@ def _max_pool(
     *,
     count: int = 2,
 ) -> tuple[Value, Value]:
-    """The index is of the first maximum, or of the last NaN."""
     _check_images(self, count, "fiu")
     image = self.node.shape[-count:]
     pool = _Pool.of(image, ceil_mode, kernel_size, stride, dilation, padding)
     taps = pool.windows(fn.stop_gradient(self), extreme(self, largest=False))
     values = pool.folded("maximum", _same, taps)
 
-    def rank(spread: Any, x: Value, place: Value) -> Any:
-        return fn.where(x != x, -1 - place, fn.where(x == spread(values), place, _NOWHERE))
+    def rank(spread: Any, x: Value, place: Value) -> Value:
+        return _rank(x, spread(values), place)
 
-    found = pool.folded("minimum", rank, taps, _places(pool, image))
-    indices = fn.where(found < 0, -1 - found, found)
+    indices = _place_of(pool.folded("minimum", rank, taps, _places(pool, image)))
     (values,) = overridden([values], [self], lambda g: [_unpooled(pool, self, g, indices)], False)
     return values, indices
 

@@ -1,13 +1,15 @@
 """Bodies that read an image between its pixels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
 from opsmith.frontend import indexing, views
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.markers import overridden
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, from_dim, lift
 from opsmith.ir import sizes
@@ -18,6 +20,7 @@ from opsmith.library.aten.common import (
     counted,
     has_kind,
     has_rank,
+    pulled_back,
     refuse,
     same_dtype,
     same_shape,
@@ -25,29 +28,34 @@ from opsmith.library.aten.common import (
 )
 
 Taps = list[tuple[Any, Any]]  # positions along an axis, and their weights
+Target = tuple[int, Dim, Dim, Any]  # an axis, its old and its new size, and any factor between them
 
 
-def _scaled(size: Dim, factor: Any) -> Dim:
-    """PyTorch rounds the product to float64 first. With a short fraction, that is exact."""
+def as_fraction(factor: float) -> Fraction | None:
+    """A short fraction that scales every size as the factor does. PyTorch rounds the product to
+    float64 and then down, so a factor may fall short only by what rounding hides."""
+    fraction = Fraction(factor).limit_denominator(1024)
+    is_near = float(fraction) == factor and fraction - Fraction(factor) <= fraction / 2**54
+    return fraction if is_near else None
+
+
+def scaled(size: Dim, factor: Any) -> Dim:
     if isinstance(factor, Value):
-        scaled = fn.floor(astype(from_dim(size), FLOAT64) * factor)
-        return indexing.count_of(astype(scaled, INT64), "a scaled size")
-    above, below = factor.as_integer_ratio()
-    if below <= 1024:
-        return sizes.floordiv(size * above, below)
+        product = fn.floor(astype(from_dim(size), FLOAT64) * factor)
+        return indexing.count_of(astype(product, INT64), "a scaled size")
+    if fraction := as_fraction(factor):
+        return sizes.floordiv(size * fraction.numerator, fraction.denominator)
     return math.floor(current().shapes.pinned(size) * float(factor))
 
 
-def _targets(x: Value, output_size: Any, factors: Any) -> Iterator[tuple[int, Dim, Dim, Any]]:
-    """Each axis, its old and its new size, and the old pixels to a new one if a factor says so."""
-    has_rank(x, "the input", 4)
+def _targets(x: Value, output_size: Any, factors: Any) -> Iterator[Target]:
     has_kind(x, "the input", "fu")
     at_least(x.node.shape[1:], 1, "the sizes after the batch")
-    if len(factors if output_size is None else output_size) != 2:
-        raise refuse("the result needs two sizes or two factors")
+    if len(factors if output_size is None else output_size) != x.ndim - 2:
+        raise refuse(f"the result needs {x.ndim - 2} sizes or factors")
     for k, size in enumerate(x.node.shape[2:]):
         factor = None if factors is None else factors[k]
-        new = _scaled(size, factor) if output_size is None else views.as_shape(output_size)[k]
+        new = scaled(size, factor) if output_size is None else views.as_shape(output_size)[k]
         at_least([new], 1, "the result's size")
         yield 2 + k, size, new, factor
 
@@ -66,7 +74,8 @@ def _unless_same(size: Dim, new: Dim, steps: Value, at: Value) -> Any:
     return fn.where(astype(from_dim(new - size), INT64) == 0, steps, at)
 
 
-def _one_of(output_size: Any, scale_factors: Any) -> None:
+def _one_of(x: Value, output_size: Any, scale_factors: Any) -> None:
+    has_rank(x, "the input", 4)
     if (output_size is None) == (scale_factors is None):
         raise refuse("give either output_size or scale_factors")
 
@@ -75,18 +84,26 @@ def _real_type(x: Value) -> DType:
     return FLOAT64 if x.type is FLOAT64 else FLOAT32
 
 
-def upsample_nearest2d(input: Value, output_size: Any, scale_factors: Any) -> Value:
-    _one_of(output_size, scale_factors)
-    targets = list(_targets(input, output_size, scale_factors))
-    is_small = astype(from_dim(sum(new for _, _, new, _ in targets)), INT64) <= 128
+def _nearest(x: Value, targets: Sequence[Target], is_exact: bool, is_backward: bool) -> Value:
+    """PyTorch has two kernels. That for small 2-d images works in float32, and goes by the sizes
+    alone where an axis stays or doubles. Its backward pass does so for all."""
+    total = astype(from_dim(sum(new for _, _, new, _ in targets)), INT64)
+    is_small = is_backward or (len(targets) == 2 and total <= 128)
     for axis, size, new, factor in targets:
         steps = counted(new)
-        at = astype(astype(steps, FLOAT32) * _ratio(size, new, factor, False, FLOAT32), INT64)
-        if factor is not None:  # PyTorch's kernel for small images then goes by the sizes alone
-            doubled = _unless_same(2 * size, new, steps >> 1, at)
-            at = fn.where(is_small, _unless_same(size, new, steps, doubled), at)
-        input = indexing.take(input, fn.minimum(at, from_dim(size - 1)), axis)
-    return input
+        narrow, own = (
+            astype(
+                (astype(steps, dtype) + 0.5 * is_exact) * _ratio(size, new, factor, False, dtype),
+                FLOAT32,
+            )
+            for dtype in (FLOAT32, _real_type(x))
+        )
+        at = astype(narrow, INT64)
+        if factor is not None and not is_exact:
+            at = _unless_same(size, new, steps, _unless_same(2 * size, new, steps >> 1, at))
+        at = fn.where(is_small, at, astype(own, INT64))
+        x = indexing.take(x, fn.minimum(at, from_dim(size - 1)), axis)
+    return x
 
 
 def _as_pixels(x: Value, like: Value) -> Value:
@@ -97,28 +114,83 @@ def _weighted(x: Value, axis: int, at: Value, weight: Value) -> Value:
     return lift(indexing.take(x, at, axis) * views.expand_dims(weight, range(axis + 1 - x.ndim, 0)))
 
 
+def _in_fixed_point(x: Value, axis: int, taps: Taps) -> Value:
+    """Bytes stay bytes after each axis. Their weights have as many bits as int16 has room for."""
+    places, weights = (views.stack(column) for column in zip(*taps, strict=True))
+    # Taps that meet at an edge are one tap.
+    meets, turns = places[:, None] == places, counted(len(taps), 1)
+    is_first = fn.argmax(meets, 1) == turns
+    weights = fn.where(is_first, fn.sum(fn.where(meets, weights, 0), 1), 0)
+    unit = fn.exp2(astype(fn.ceil(fn.log2((2**15 - 0.5) / fn.max(weights))) - 1, FLOAT64))
+    weights = fn.trunc(weights * unit + fn.copysign(0.5, weights)) / unit
+    total = fn.sum(_weighted(x, axis, places, astype(weights, x.type)), axis)
+    return fn.clip(fn.floor(total + 0.5), 0, 255)
+
+
+def _interpolated(
+    input: Value, targets: Sequence[Target], is_cubic: bool, aligned: bool, is_backward: bool
+) -> Value:
+    x = astype(input, dtype := FLOAT64 if input.type is UINT8 else _real_type(input))
+    change = sum(sizes.magnitude(new - size) for _, size, new, _ in targets)
+    for axis, size, new, factor in targets[::-1]:
+        steps, last = astype(counted(new), dtype), from_dim(size - 1)
+        ratio = _ratio(size, new, factor, aligned, dtype)
+        at = ratio * steps if aligned else ratio * (steps + 0.5) - 0.5
+        if not is_cubic or input.type is UINT8:
+            at = _unless_same(size, new, steps, at if is_cubic else fn.maximum(at, 0))
+        elif is_backward:  # it copies only if every axis keeps its size
+            at = _unless_same(0, change, steps, at)
+        low = fn.minimum(astype(fn.floor(at), INT64), last)
+        share = fn.clip(at - low, 0, 1)
+        weights = enumerate(_cubic(share), -1) if is_cubic else enumerate((1 - share, share))
+        taps = [(fn.clip(low + k, 0, last), weight) for k, weight in weights]
+        if input.type is UINT8:
+            x = _in_fixed_point(x, axis, taps)
+        else:
+            x = reduce(fn.add, [_weighted(x, axis, *tap) for tap in taps])
+    return astype(x, input.type)
+
+
+def _resized(
+    x: Value, size: Any, is_backward: bool, mode: str, aligned: bool, factors: Any
+) -> Value:
+    targets = list(_targets(x, size, factors))
+    if mode in ("linear", "cubic"):
+        return _interpolated(x, targets, mode == "cubic", aligned, is_backward)
+    return _nearest(x, targets, mode == "nearest-exact", is_backward)
+
+
+def resized(x: Value, size: Any, *options: Any) -> Value:
+    """The options are a mode (nearest, nearest-exact, linear or cubic), whether the corners are
+    aligned, and the factors."""
+    result = _resized(x, size, False, *options)
+    return overridden([result], [x], lambda g: [resized_backward(g, x.shape[2:], *options)], False)[
+        0
+    ]
+
+
+def resized_backward(g: Value, size: Any, *options: Any) -> Value:
+    like = views.filled((*g.node.shape[:2], *views.as_shape(size)), 0, g.type)
+    return pulled_back(lambda x: _resized(x, g.shape[2:], True, *options), like, g)
+
+
+def upsample_nearest2d(input: Value, output_size: Any, scale_factors: Any) -> Value:
+    _one_of(input, output_size, scale_factors)
+    return resized(input, output_size, "nearest", False, scale_factors)
+
+
 def upsample_bilinear2d(
     input: Value, output_size: Any, align_corners: bool, scale_factors: Any
 ) -> Value:
-    _one_of(output_size, scale_factors)
-    x = astype(input, dtype := _real_type(input))
-    for axis, size, new, factor in list(_targets(input, output_size, scale_factors))[::-1]:
-        steps, last = astype(counted(new), dtype), from_dim(size - 1)
-        ratio = _ratio(size, new, factor, align_corners, dtype)
-        at = ratio * steps if align_corners else fn.maximum(ratio * (steps + 0.5) - 0.5, 0)
-        at = _unless_same(size, new, steps, at)
-        low = fn.minimum(astype(at, INT64), last)
-        share = fn.clip(at - low, 0, 1)
-        x = _weighted(x, axis, low, 1 - share) + _weighted(
-            x, axis, fn.minimum(low + 1, last), share
-        )
-    return _as_pixels(x, input)
+    _one_of(input, output_size, scale_factors)
+    return resized(input, output_size, "linear", align_corners, scale_factors)
 
 
 def _upsample_bilinear2d_aa(
     self: Value, output_size: Any, align_corners: bool, scales_h: Any, scales_w: Any
 ) -> Value:
     """A triangle that is as wide as two pixels of the coarser image."""
+    has_rank(self, "the input", 4)
     x = astype(self, dtype := _real_type(self))
     for axis, size, new, factor in list(_targets(self, output_size, (scales_h, scales_w)))[::-1]:
         ratio = _ratio(size, new, factor, align_corners, dtype)
