@@ -78,6 +78,8 @@ def unsampled():
     yield aten._safe_softmax.default, x.index_fill(0, at[:1], -torch.inf), 1
     statistics = row, row, x.mean(0), x.var(0, correction=0).rsqrt()
     yield aten.batch_norm_backward.default, x.cos(), x, row, *statistics, True, 0, [True] * 3, at
+    cube = torch.randn(1, 2, 3, 3).double()
+    yield aten.reflection_pad3d_backward.default, F.pad(cube, [1] * 6, value=2), cube, [1] * 6
     yield aten._reshape_alias.default, x, [3, 2], [2, 1]
     yield aten.resize_as.default, x, x.T.contiguous()
     yield aten._unsafe_index.Tensor, x, [None, at]
@@ -100,7 +102,9 @@ def test_every_rule():
             continue
         for dtype in (torch.float64, torch.int64):
             for call in calls(info, 40 if IS_SWEEP else 4, dtype):
-                points = [x for x in call.points() if x not in INFINITE] if IS_SWEEP else ["ties"]
+                # logit's kernels disagree with each other on the sign of the pole at -0.0.
+                left_out = (*INFINITE, *("knees", "equal") * (info.name == "logit"))
+                points = [x for x in call.points() if x not in left_out] if IS_SWEEP else ["ties"]
                 for tensors in (call.tensors, *map(call.at, points * dtype.is_floating_point)):
                     with mode:
                         differentiated(call.body, tensors)

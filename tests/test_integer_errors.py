@@ -119,6 +119,24 @@ def test_negative_powers(decorate):
         refused(ValueError, "negative", lambda: interpreted(power, X.numpy(), exponents.numpy()))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, at: x.gather(0, at),
+        lambda x, at: x.scatter(0, at, 1),
+        lambda x, at: x.index_select(0, at),
+        lambda x, at: x[at],
+        lambda x, at: F.nll_loss(x[None] * 1.0, at),
+        lambda x, at: F.embedding_bag(x.abs(), x[:, None] * 1.0, at),
+    ],
+)
+def test_an_index_out_of_range_raises_pytorchs_class(body):
+    at = torch.tensor([6])
+    with pytest.raises((RuntimeError, IndexError)) as eager:
+        body(X, at)
+    refused(eager.type, "out of bounds|offsets", lambda: interpreted(T(body), X, at))
+
+
 def test_jax():
     jnp = pytest.importorskip("jax.numpy")
     body = lambda x, y: (x // y, x % y, x ** (y - 1))

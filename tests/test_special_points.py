@@ -14,6 +14,7 @@ from support import as_array, interpreted, interpreted_gradients
 import opsmith as ops
 from opsmith.frameworks.torch import regions
 from opsmith.frontend.functions import FUNCTIONS
+from opsmith.frontend.registry import ADAPTERS
 from opsmith.operators.function_engine import FunctionEngine
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -29,11 +30,15 @@ DELICATE = """norm clamp scatter_reduce.amax logit xlogy fmax std_mean nn.functi
     nn.functional.binary_cross_entropy nn.functional.multi_margin_loss""".split()
 
 
+def dense(x):
+    return as_array(x.to_dense().resolve_conj().resolve_neg().clone())
+
+
 def assert_agrees(got, wanted, note, has_infinities=False):
     """Where PyTorch's is infinite, ours may be NaN only if the order of a sum could make it so."""
     for own, theirs in zip(got, wanted, strict=True):
-        theirs = as_array(theirs.to_dense().resolve_conj().resolve_neg().clone())
-        own, finite = as_array(own), np.isfinite(theirs)
+        own, theirs = (x if isinstance(x, np.ndarray) else dense(x) for x in (own, theirs))
+        finite = np.isfinite(theirs)
         error = 1e-6 * np.abs(theirs[finite]).max(initial=1)
         np.testing.assert_allclose(own[finite], theirs[finite], 1e-6, error, err_msg=note)
         assert has_infinities or not np.isfinite(own[np.isinf(theirs)]).any(), note
@@ -54,7 +59,10 @@ def in_the_backend(call):
 def interpreted_regions(monkeypatch):
     def run(engine, *args, **keywords):
         found = interpreted(engine, *args, **keywords)
-        return tuple(torch.tensor(x.copy()) for x in (found if type(found) is tuple else [found]))
+        return tuple(
+            ADAPTERS["torch"].from_array(x.copy())
+            for x in (found if type(found) is tuple else [found])
+        )
 
     monkeypatch.setattr(regions, "FunctionEngine", lambda x: partial(run, FunctionEngine(x)))
 
@@ -107,6 +115,7 @@ REALS = torch.tensor([-inf, *KNEES, inf], dtype=torch.float64)
 FEW = torch.tensor([-2, -1, 0, 0.5, 1], dtype=torch.float64)
 COMPLEXES = torch.complex(*torch.cartesian_prod(FEW, FEW).T)
 ROWS = torch.cartesian_prod(FEW, FEW, FEW)
+POOL = [3, 3], [1, 1], [1, 1], False, True, None
 UNARY = """abs acos acosh asin asinh atan atanh elu erf exp expm1 gelu leaky_relu log log1p
     reciprocal relu rsqrt sigmoid sign silu sinc softplus sqrt square tan tanh""".split()
 BINARY = """atan2 copysign divide float_power fmax fmin fmod hypot logaddexp logaddexp2 maximum
@@ -152,6 +161,15 @@ def test_second_derivatives_of_what_is_decomposed():
         return first, *torch.autograd.grad((first * first).sum(), x)
 
     assert_agrees(slopes(T(body), ROWS), slopes(body, ROWS), "", has_infinities=True)
+
+
+def test_pools_of_one_row():
+    """There, the padding has the shape of the image."""
+    x = torch.rand(2, 1, 4, dtype=torch.float64)
+    agrees(C(lambda x: F.max_pool2d(x, 3, 1, 1)), lambda x: F.max_pool2d(x, 3, 1, 1), x)
+    for name, *options in (("_adaptive_avg_pool2d_backward",), ("avg_pool2d_backward", *POOL)):
+        got = interpreted(C(lambda x: getattr(ops.aten, name)(x, x, *options)), x)  # noqa: B023
+        np.testing.assert_allclose(got, getattr(torch.ops.aten, name)(x, x, *options))
 
 
 def test_the_backend():

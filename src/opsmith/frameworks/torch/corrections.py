@@ -1,5 +1,6 @@
 """Our decompositions, where PyTorch has none, or one that differs from its kernel."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -42,17 +43,10 @@ def _nll_loss_backward(theirs: Rule, grad: Any, x: Any, target: Any, *args: Any)
     return torch.where(classes == target.unsqueeze(axis), theirs(grad, x, target, *args), 0)
 
 
-def _logit_backward(theirs: Rule, grad: Any, x: Any, eps: Any = None) -> Any:
-    return theirs(grad, torch.where(x == 0, 0, x), eps)  # the pole has one sign, even at -0.0
-
-
 def _linspace(theirs: Rule, start: Any, end: Any, steps: int, **options: Any) -> Any:
     """For integers, the kernel truncates the ends first."""
     if (dtype := options.get("dtype")) and not (dtype.is_floating_point or dtype.is_complex):
-        start, end = (
-            x.long() if isinstance(x, torch.Tensor) else torch.sym_int(x)
-            for x in (start, end)  # type: ignore[no-untyped-call]
-        )
+        start, end = (x.long() if torch.is_tensor(x) else math.trunc(x) for x in (start, end))
     return theirs(start, end, steps, **options)
 
 
@@ -62,7 +56,6 @@ _CORRECTED: dict[Any, Rule] = {
     _aten.binary_cross_entropy.default: _binary_cross_entropy,
     _aten.nll_loss_backward.default: _nll_loss_backward,
     _aten.nll_loss2d_backward.default: _nll_loss_backward,
-    _aten.logit_backward.default: _logit_backward,
     _aten.linspace.default: _linspace,
     _aten.linspace.Tensor_Tensor: _linspace,
     _aten.linspace.Tensor_Scalar: _linspace,

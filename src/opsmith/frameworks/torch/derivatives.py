@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opsmith.errors import TraceError, refusals
 from opsmith.frameworks.torch.importer import SYMBOLIC
 from opsmith.frameworks.torch.traced_operators import later
-from opsmith.frontend.gradients import gradients, needs_gradient
+from opsmith.frontend.gradients import needs_gradient
 from opsmith.frontend.markers import overridden
 from opsmith.frontend.registry import TRACERS
 from opsmith.frontend.trace import current, is_tracing
@@ -56,15 +56,17 @@ def _marked(target: Any, results: list[Value], call: Any) -> list[Value]:
         try:
             found = _by_autograd(target, call, wanted, cotangents)
         except (TraceError, RuntimeError, ValueError):
-            # PyTorch has no derivative, or one that needs an operator that we lack.
-            found = gradients(results, cotangents, wanted)
+            # PyTorch has no derivative, or one with an operator that we lack. The
+            # cotangents then go on into the decomposition.
+            return [*[None] * len(inputs), *cotangents]
         finally:
             refusals.reset(token)
         by_node = {x.node: gradient for x, gradient in zip(wanted, found, strict=True)}
-        return [by_node.get(x.node) for x in inputs]
+        return [*(by_node.get(x.node) for x in inputs), *[None] * len(results)]
 
     shapes = {x.node.shape for x in (*inputs, *results)}
-    return overridden(results, inputs, rule, torch.Tag.pointwise in target.tags and len(shapes) < 2)
+    is_elementwise = torch.Tag.pointwise in target.tags and len(shapes) < 2
+    return overridden(results, [*inputs, *results], rule, is_elementwise)
 
 
 def decomposed(target: Any, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

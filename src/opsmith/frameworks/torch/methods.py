@@ -136,12 +136,17 @@ def _operand(x: Any) -> Any:
 def _traced_by_torch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """PyTorch needs an option's value, so the trace fixes a size that is given as one."""
     leaves, structure = trees.tree_flatten((args, kwargs))
+    if any(isinstance(x, Value) and x.weak and not x.type.is_integer for x in leaves):
+        raise TraceError(
+            located(f"{function.__name__} needs fixed options; name them in `static=`")
+        )
     leaves = [operator.index(x) if isinstance(x, Value) and x.weak else x for x in leaves]
 
     def body(*filled: Any) -> Any:
         args, kwargs = trees.tree_unflatten(filled, structure)
         return function(*args, **kwargs)
 
+    body.__name__ = function.__name__
     return handed_over(TRACERS["torch"](body, leaves, {}))
 
 

@@ -7,15 +7,24 @@ trace serves every size, and a built library can take strides and padding as it 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opsmith.errors import ArgumentError, InvalidValueError, TraceError
+from opsmith.errors import ArgumentError, BoundsError, InvalidValueError, TraceError
 from opsmith.frontend import views
+from opsmith.frontend.ambient import Ambient, records_gradients, restored
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.gradients import gradients
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace import DETACHED, current, located
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim, Shape
+
+
+class DataError(InvalidValueError, RuntimeError):
+    """Elements that an operator cannot take. PyTorch raises a RuntimeError for them."""
+
+
+class PlaceError(BoundsError, RuntimeError):
+    """An index that is out of range in a gather or a scatter, where PyTorch does so too."""
 
 
 def axis_of(x: Value, dim: int) -> int:
@@ -92,11 +101,15 @@ def wide(x: Value) -> Value:
     return astype(x, x.type.compute)
 
 
-def pulled_back(linear: Callable[[Value], Value], x: Value, g: Value) -> Value:
-    """The gradient of a linear function, for which only the shape of `x` matters."""
-    zeros = views.filled(x.node.shape, 0, x.type)
-    same_shape(g, (result := linear(zeros)).node.shape, "grad_output")
-    return gradients([result], [g], [zeros])[0]
+def pulled_back(linear: Callable[[Value], Value], shape: Shape, g: Value) -> Value:
+    """The gradient of a linear function of a tensor of this shape."""
+    g = g if records_gradients() else fn.stop_gradient(g)
+    with restored(Ambient()):
+        # Plain zeros would be one node with a padding's, and a view of them would bypass it.
+        zeros = views.filled(shape, 0, g.type).node
+        x = Value(current().emit(DETACHED, (zeros,), g.type))
+        same_shape(g, (result := linear(x)).node.shape, "grad_output")
+        return gradients([result], [g], [x])[0]
 
 
 def check_place(device: Any = None, layout: Any = None, **others: Any) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opsmith.errors import InvalidValueError, TraceError
+from opsmith.errors import TraceError
 from opsmith.frontend import indexing, views, writes
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
@@ -15,6 +15,7 @@ from opsmith.ir.dtypes import FLOAT64, INT64
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM
 from opsmith.ir.sizes import Dim
 from opsmith.library.aten.common import (
+    DataError,
     at_least,
     counted,
     flag,
@@ -83,9 +84,7 @@ def _embedding_bag(
     at_least([count := offsets.node.shape[0] - include_last_offset], 0, "the number of bags")
     (length,), ends = indices.node.shape, positions(offsets, "offsets")
     is_wrong = (ends > from_dim(length)) | ((counted(ends.node.shape[0]) == 0) & (ends != 0))
-    current().check(
-        is_wrong.node, InvalidValueError, "offsets must go from 0 to the indices' count"
-    )
+    current().check(is_wrong.node, DataError, "offsets must go from 0 to the indices' count")
     bags = fn.searchsorted(part(ends, 0, 0, count), counted(length), "right") - 1
     kept = indices != padding_idx
     sizes = _counts(bags, count, astype(kept, INT64)) if mode else views.filled(count, 0, INT64)

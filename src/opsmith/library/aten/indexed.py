@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.errors import ArgumentError
 from opsmith.frontend import indexing, views, writes
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
@@ -16,6 +16,8 @@ from opsmith.ir.dtypes import BOOL, INT32, INT64, UINT8
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, MULTIPLY, Primitive
 from opsmith.ir.structural import resized
 from opsmith.library.aten.common import (
+    DataError,
+    PlaceError,
     at_least,
     at_most,
     axis_of,
@@ -102,7 +104,9 @@ def flat_places(x: Value, dim: int, index: Value) -> Value:
     places: Any = 0
     for d, (size, count) in enumerate(zip(x.node.shape, index.node.shape, strict=True)):
         if d == dim:
-            at = indexing.checked_index(positions(index), from_dim(size))
+            is_outside = (at := positions(index)) >= from_dim(size)
+            current().check(is_outside.node, PlaceError, "an index is out of bounds")
+            at = fn.where(is_outside, 0, at)
         else:
             at_most(
                 count, size, "an index of {} is too large for {}", index.node.shape, x.node.shape
@@ -223,15 +227,13 @@ def repeat_interleave(repeats: Value, output_size: Any) -> Value:
     has_rank(repeats, "repeats", 1)
     has_kind(repeats, "repeats", "i")
     total, trace = fn.sum(repeats), current()
-    trace.check((repeats < 0).node, InvalidValueError, "repeats cannot be negative")
+    trace.check((repeats < 0).node, DataError, "repeats cannot be negative")
     count = (
         indexing.count_of(total, "the sum of repeats")
         if output_size is None
         else as_dim(output_size)
     )
-    trace.check(
-        (total != from_dim(count)).node, InvalidValueError, "output_size is not the sum of repeats"
-    )
+    trace.check((total != from_dim(count)).node, DataError, "output_size is not the sum of repeats")
     return astype(
         fn.searchsorted(fn.cumulative_sum(repeats), counted(count), "right"), repeats.type
     )

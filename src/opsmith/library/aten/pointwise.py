@@ -180,7 +180,7 @@ def logit(self: Any, eps: Any) -> Any:
         x = ops.where(eps < 0, x, ops.where(x < eps, eps, ops.where(x > 1 - eps, 1 - eps, x)))
 
     def rule(g: Any) -> list[Any]:
-        slope = ops.where((given < 0) | (given > 1), math.nan, g / abs(given * (1 - given)))
+        slope = ops.where((given < 0) | (given > 1), math.nan, g / (given * (1 - given)))
         if eps is None:
             return [slope]
         return [ops.where((eps >= 0) & ((given < eps) | (given > 1 - eps)), 0, slope)]

@@ -9,7 +9,6 @@ from typing import Any
 from opsmith.frontend import indexing, views
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
-from opsmith.frontend.gradients import gradients
 from opsmith.frontend.markers import overridden
 from opsmith.frontend.primitive_calls import unchecked_quotient
 from opsmith.frontend.trace import current
@@ -87,9 +86,8 @@ class _Pool:
     def spread(self, x: Value, g: Value, taps: Callable[[Value], Value]) -> Value:
         """Adds the gradient of each window's taps to the places that they are."""
         same_shape(g, (*x.node.shape[: -len(self.axes)], *self.counts), "grad_output")
-        zeros = views.filled(x.node.shape, 0, g.type)
         each = taps(views.expand_dims(g, range(-len(self.axes), 0)))
-        return gradients([self.windows(zeros, 0)], [each], [zeros])[0]
+        return pulled_back(partial(self.windows, fill=0), x.node.shape, each)
 
 
 def _same(spread: Any, x: Value) -> Value:
@@ -146,7 +144,7 @@ def avg_pool2d_backward(
     divisor_override: Any,
 ) -> Value:
     options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return pulled_back(lambda x: _avg_pool(x, *options), self, grad_output)
+    return pulled_back(lambda x: _avg_pool(x, *options), self.node.shape, grad_output)
 
 
 def _bins(size: Dim, count: Dim) -> tuple[Value, Value, Value]:
@@ -191,7 +189,9 @@ adaptive_avg_pool1d, _adaptive_avg_pool2d, _adaptive_avg_pool3d = (
 
 
 def _adaptive_avg_pool2d_backward(grad_output: Value, self: Value) -> Value:
-    return pulled_back(lambda x: _adaptive(x, grad_output.node.shape[-2:]), self, grad_output)
+    return pulled_back(
+        lambda x: _adaptive(x, grad_output.node.shape[-2:]), self.node.shape, grad_output
+    )
 
 
 def _places(pool: _Pool, image: Shape) -> Value:
@@ -293,9 +293,7 @@ def col2im(
     current().require(length - sizes.product(counts), "there must be {} windows", counts)
     x = split_axis(split_axis(self, self.ndim - 1, *counts), self.ndim - 2, channels, area)
     x = views.moveaxis(split_axis(x, self.ndim - 1, axes[0].taps, axes[1].taps), (-4, -3), (-2, -1))
-    zeros = views.filled((*batch, channels, *image), 0, x.type.compute)
     if self.type.kind in "fc":
-        return astype(
-            gradients([_Pool(axes, counts).windows(zeros, 0)], [wide(x)], [zeros])[0], self.type
-        )
+        windowed = partial(_Pool(axes, counts).windows, fill=0)
+        return astype(pulled_back(windowed, (*batch, channels, *image), wide(x)), self.type)
     raise refuse(f"col2im is not defined for {self.type}")

@@ -170,8 +170,8 @@ def resized(x: Value, size: Any, *options: Any) -> Value:
 
 
 def resized_backward(g: Value, size: Any, *options: Any) -> Value:
-    like = views.filled((*g.node.shape[:2], *views.as_shape(size)), 0, g.type)
-    return pulled_back(lambda x: _resized(x, g.shape[2:], True, *options), like, g)
+    shape = (*g.node.shape[:2], *views.as_shape(size))
+    return pulled_back(lambda x: _resized(x, g.shape[2:], True, *options), shape, g)
 
 
 def upsample_nearest2d(input: Value, output_size: Any, scale_factors: Any) -> Value:
