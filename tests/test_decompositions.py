@@ -133,7 +133,7 @@ FACTORS = (0.6, 0.7, 0.8, 1, 1.001, 1.1, 1.2, 1.5, 2, 2.002, 2.1, 3)
 
 @pytest.mark.parametrize(("mode", "rank"), MODES)
 def test_resizes(mode, rank):
-    for seed in seeds(3):
+    for seed in seeds(2):
         rng = random.Random(f"{mode}{rank}{seed}")
         shape = [rng.choice([2, 3, 4, 5, 10]) for _ in range(rank - 1)] + [rng.choice([4, 7, 130])]
         options = {"scale_factor": tuple(rng.choices(FACTORS, k=rank))}

@@ -37,7 +37,7 @@ def divides_by_zero(call):
 def test_every_spelling(decorate):
     for body in DIVISIONS[: 9 if decorate is U else None]:
         own = decorate(body)
-        for zero in (Y, 0, torch.tensor(0)):
+        for zero in (Y, 0):
             divides_by_zero(partial(interpreted, own, X, zero))
         assert_close(torch.tensor(interpreted(own, X, Y | 1)), body(X, Y | 1))
 
@@ -61,6 +61,7 @@ def test_compiled(decorate):
 
 def test_functions_and_the_backend():
     divides_by_zero(lambda: ops.remainder(X, Y))
+    divides_by_zero(lambda: interpreted(ops.floor_divide, X, torch.tensor(0)))
     divides_by_zero(lambda: ops.aten.div_(X.clone(), Y, rounding_mode="trunc"))
     divides_by_zero(lambda: interpreted(ops.fmod, X.byte(), 256))  # which wraps to 0
     compiled = torch.compile(lambda x, y: x // y + 1, backend="opsmith")

@@ -53,7 +53,9 @@ def agrees(info, sample):
 
 def outcomes(info, most):
     # Small integers tie, and PyTorch leaves open which of them `topk` takes.
-    for dtype in (torch.float32, torch.int64)[: 1 if info.name == "topk" else 2]:
+    # In float32, PyTorch's gradient of one normalised element is its own rounding error.
+    real = torch.float64 if info.name.endswith("layer_norm") else torch.float32
+    for dtype in (real, torch.int64)[: 1 if info.name == "topk" else 2]:
         if dtype in info.supported_dtypes("cpu"):
             tracked = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
             samples = info.sample_inputs("cpu", dtype, requires_grad=tracked)

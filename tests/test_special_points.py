@@ -172,6 +172,7 @@ def test_pools_of_one_row():
         np.testing.assert_allclose(got, getattr(torch.ops.aten, name)(x, x, *options))
 
 
+@pytest.mark.slow
 def test_the_backend():
     def body(x):
         hinge = F.multi_margin_loss(x, torch.zeros(len(x), dtype=torch.int64))

@@ -50,7 +50,7 @@ def _linspace(theirs: Rule, start: Any, end: Any, steps: int, **options: Any) ->
     return theirs(start, end, steps, **options)
 
 
-_CORRECTED: dict[Any, Rule] = {
+_CORRECTED: dict[Any, Any] = {
     _aten.multi_margin_loss.default: _margin_loss,
     _aten.multilabel_margin_loss_forward.default: _margin_loss,
     _aten.binary_cross_entropy.default: _binary_cross_entropy,

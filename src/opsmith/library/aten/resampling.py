@@ -91,17 +91,14 @@ def _nearest(x: Value, targets: Sequence[Target], is_exact: bool, is_backward: b
     is_small = is_backward or (len(targets) == 2 and total <= 128)
     for axis, size, new, factor in targets:
         steps = counted(new)
-        narrow, own = (
-            astype(
-                (astype(steps, dtype) + 0.5 * is_exact) * _ratio(size, new, factor, False, dtype),
-                FLOAT32,
-            )
+        places = (
+            (astype(steps, dtype) + 0.5 * is_exact) * _ratio(size, new, factor, False, dtype)
             for dtype in (FLOAT32, _real_type(x))
         )
-        at = astype(narrow, INT64)
+        at, in_large = (astype(astype(place, FLOAT32), INT64) for place in places)
         if factor is not None and not is_exact:
             at = _unless_same(size, new, steps, _unless_same(2 * size, new, steps >> 1, at))
-        at = fn.where(is_small, at, astype(own, INT64))
+        at = fn.where(is_small, at, in_large)
         x = indexing.take(x, fn.minimum(at, from_dim(size - 1)), axis)
     return x
 
