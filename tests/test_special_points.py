@@ -22,7 +22,7 @@ IS_SWEEP, inf = "SWEEP" in os.environ, torch.inf
 U, C, T = ops.ufunc, ops.compile, ops.compile(framework="torch")
 # PyTorch leaves open which of equal elements these take.
 UNSTABLE = ("topk", "msort", "sort")
-# Our gradient is NaN wherever an infinity makes their results NaN, and PyTorch's is not always.
+# Where an infinity makes their results NaN, our gradients differ from PyTorch's.
 SPOILED = ("prod", "cumprod", "masked.prod", "masked.cumprod", "cdist", "nn.functional.pdist")
 SPOILED += ("nn.functional.scaled_dot_product_attention",)
 DIFFERENTIABLE = [x for x in OPERATORS if x.supports_autograd and x.name not in UNSTABLE]
