@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.errors import ArgumentError
 from opsmith.frontend import indexing, views, writes
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
+from opsmith.frontend.markers import overridden
+from opsmith.frontend.primitive_calls import unchecked_quotient, unchecked_remainder
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, as_dim, from_dim, handed_over, lift
 from opsmith.frontend.windows import padded, part
@@ -14,6 +16,8 @@ from opsmith.ir.dtypes import BOOL, INT32, INT64, UINT8
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, MULTIPLY, Primitive
 from opsmith.ir.structural import resized
 from opsmith.library.aten.common import (
+    DataError,
+    PlaceError,
     at_least,
     at_most,
     axis_of,
@@ -100,7 +104,9 @@ def flat_places(x: Value, dim: int, index: Value) -> Value:
     places: Any = 0
     for d, (size, count) in enumerate(zip(x.node.shape, index.node.shape, strict=True)):
         if d == dim:
-            at = indexing.checked_index(positions(index), from_dim(size))
+            is_outside = (at := positions(index)) >= from_dim(size)
+            current().check(is_outside.node, PlaceError, "an index is out of bounds")
+            at = fn.where(is_outside, 0, at)
         else:
             at_most(
                 count, size, "an index of {} is too large for {}", index.node.shape, x.node.shape
@@ -121,17 +127,21 @@ def gather(self: Value, dim: int, index: Value, sparse_grad: bool = False) -> Va
     return views.reshape(indexing.take(self, flat_places(self, dim, index)), index.node.shape)
 
 
+def _cropped(src: Value, index: Value) -> Value:
+    has_rank(src := with_dimension(src), "src", index.ndim)
+    for d, count in enumerate(index.node.shape):
+        at_most(count, src.node.shape[d], "src of {} is smaller than index", src.node.shape)
+        src = part(src, d, 0, count)
+    return src
+
+
 def _scattered(x: Value, dim: int, index: Value, src: Any, how: Primitive | None) -> Value:
     dim, src = axis_of(x, dim), lift(src)
     same_dtype(x, src=src)
     if _is_empty(index):
         return x
     places = flat_places(x, dim, index)
-    if not src.weak:
-        has_rank(src := with_dimension(src), "src", places.ndim)
-        for d, count in enumerate(places.node.shape):
-            at_most(count, src.node.shape[d], "src of {} is smaller than index", src.node.shape)
-            src = part(src, d, 0, count)
+    src = src if src.weak else _cropped(src, places)
     flat = writes.scattered(views.ravel(x), places, astype(src, x.type), 0, how)
     return views.reshape(flat, x.node.shape)
 
@@ -158,11 +168,23 @@ def scatter_reduce_two(
         start = {ADD: 0, MULTIPLY: 1}.get(how, extreme(self, largest=how is MINIMUM))
         base = _scattered(self, dim, index, start, None)
     result = _scattered(base, dim, index, src, how)
+
+    def shared_with_self(g: Value) -> list[Value]:
+        """PyTorch counts `self` among the ties, even where it was left out."""
+        at = with_dimension(index)
+        wins = astype(_cropped(src, at) == gather(result, dim, at), g.type)
+        ties = _scattered(fn.zeros_like(g), dim, at, wins, ADD)
+        return [g * (ties + (base == result)) / (ties + (self == result))]
+
+    if how in (MINIMUM, MAXIMUM) and base is not self:
+        return overridden([result], [result], shared_with_self, elementwise=False)[0]
     if reduce != "mean":
         return result
     counts = _scattered(views.filled(self.node.shape, int(include_self), INT64), dim, index, 1, ADD)
     counts = fn.maximum(counts, 1)
-    return astype(result / counts if self.type.kind in "fc" else result // counts, self.type)
+    return astype(
+        result / counts if self.type.kind in "fc" else unchecked_quotient(result, counts), self.type
+    )
 
 
 def extreme(x: Value, largest: bool) -> Any:
@@ -194,7 +216,10 @@ def masked_select(self: Value, mask: Value) -> Value:
 def nonzero(self: Value) -> Value:
     places, columns = indexing.positions(self != 0), list[Value]()
     for size in map(from_dim, self.node.shape[::-1]):
-        places, columns = places // fn.maximum(size, 1), [places % fn.maximum(size, 1), *columns]
+        places, columns = (
+            unchecked_quotient(places, size),
+            [unchecked_remainder(places, size), *columns],
+        )
     return views.stack(columns, 1) if columns else views.filled((*places.node.shape, 0), 0, INT64)
 
 
@@ -202,15 +227,13 @@ def repeat_interleave(repeats: Value, output_size: Any) -> Value:
     has_rank(repeats, "repeats", 1)
     has_kind(repeats, "repeats", "i")
     total, trace = fn.sum(repeats), current()
-    trace.check((repeats < 0).node, InvalidValueError, "repeats cannot be negative")
+    trace.check((repeats < 0).node, DataError, "repeats cannot be negative")
     count = (
         indexing.count_of(total, "the sum of repeats")
         if output_size is None
         else as_dim(output_size)
     )
-    trace.check(
-        (total != from_dim(count)).node, InvalidValueError, "output_size is not the sum of repeats"
-    )
+    trace.check((total != from_dim(count)).node, DataError, "output_size is not the sum of repeats")
     return astype(
         fn.searchsorted(fn.cumulative_sum(repeats), counted(count), "right"), repeats.type
     )

@@ -9,8 +9,8 @@ from typing import Any
 from opsmith.frontend import indexing, views
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
-from opsmith.frontend.gradients import gradients
 from opsmith.frontend.markers import overridden
+from opsmith.frontend.primitive_calls import unchecked_quotient
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_dim, from_dim, lift
 from opsmith.frontend.windows import padded, split_axis, windows
@@ -29,7 +29,7 @@ from opsmith.library.aten.common import (
     same_shape,
     wide,
 )
-from opsmith.library.aten.indexed import extreme
+from opsmith.library.aten.indexed import extreme, gather
 
 _UNROLLED = 9  # taps, up to which a fold is elementwise work that fuses with its neighbours
 _NOWHERE = 2**62
@@ -86,9 +86,8 @@ class _Pool:
     def spread(self, x: Value, g: Value, taps: Callable[[Value], Value]) -> Value:
         """Adds the gradient of each window's taps to the places that they are."""
         same_shape(g, (*x.node.shape[: -len(self.axes)], *self.counts), "grad_output")
-        zeros = views.filled(x.node.shape, 0, g.type)
         each = taps(views.expand_dims(g, range(-len(self.axes), 0)))
-        return gradients([self.windows(zeros, 0)], [each], [zeros])[0]
+        return pulled_back(partial(self.windows, fill=0), x.node.shape, each)
 
 
 def _same(spread: Any, x: Value) -> Value:
@@ -98,7 +97,7 @@ def _same(spread: Any, x: Value) -> Value:
 def _divided(x: Value, count: Any) -> Value:
     if x.type.kind == "f":
         return lift(x / count)
-    return lift((x - fn.fmod(x, count)) // count)
+    return lift(unchecked_quotient(abs(x), abs(count)) * fn.sign(x) * fn.sign(count))
 
 
 def _avg_pool(
@@ -145,7 +144,15 @@ def avg_pool2d_backward(
     divisor_override: Any,
 ) -> Value:
     options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return pulled_back(lambda x: _avg_pool(x, *options), self, grad_output)
+    return pulled_back(lambda x: _avg_pool(x, *options), self.node.shape, grad_output)
+
+
+def _bins(size: Dim, count: Dim) -> tuple[Value, Value, Value]:
+    """A row of places for each bin, which may run past its end, and where each starts and ends."""
+    bins, total, parts = counted(count, 1), from_dim(size), from_dim(sizes.maximum(count, 1))
+    start = unchecked_quotient(bins * total, parts)
+    end = unchecked_quotient((bins + 1) * total + parts - 1, parts)
+    return start + counted(sizes.floordiv(size + count - 1, count) + 1), start, end
 
 
 def _averaged(x: Value, axis: int, count: Dim) -> Value:
@@ -154,9 +161,7 @@ def _averaged(x: Value, axis: int, count: Dim) -> Value:
         count != 0 and current().shapes.holds(size - count * sizes.floordiv(size, count))
     ):
         return lift(fn.mean(split_axis(x, axis, count), axis + 1))
-    bins, total, parts = counted(count, 1), from_dim(size), from_dim(sizes.maximum(count, 1))
-    start, end = bins * total // parts, ((bins + 1) * total + parts - 1) // parts
-    at = start + counted(sizes.floordiv(size + count - 1, count) + 1)
+    at, start, end = _bins(size, count)
     after = range(axis + 1 - x.ndim, 0)
     taken = indexing.take(x, fn.minimum(at, end - 1), axis)
     sums = fn.sum(fn.where(views.expand_dims(at < end, after), taken, 0), axis + 1)
@@ -184,12 +189,39 @@ adaptive_avg_pool1d, _adaptive_avg_pool2d, _adaptive_avg_pool3d = (
 
 
 def _adaptive_avg_pool2d_backward(grad_output: Value, self: Value) -> Value:
-    return pulled_back(lambda x: _adaptive(x, grad_output.node.shape[-2:]), self, grad_output)
+    return pulled_back(
+        lambda x: _adaptive(x, grad_output.node.shape[-2:]), self.node.shape, grad_output
+    )
 
 
 def _places(pool: _Pool, image: Shape) -> Value:
     """Of each window's taps, in the flattened image."""
     return pool.windows(views.reshape(counted(sizes.product(image)), image), _NOWHERE)
+
+
+def _rank(x: Value, peak: Value, place: Value) -> Value:
+    """It is least for the last NaN, or else for the first maximum."""
+    return fn.where(x != x, -1 - place, fn.where(x == peak, place, _NOWHERE))
+
+
+def _place_of(rank: Value) -> Value:
+    return fn.where(rank < 0, -1 - rank, rank)
+
+
+def adaptive_max_pool(self: Value, output_size: Any) -> tuple[Value, Value]:
+    _check_images(self, count := len(output_size), "f")
+    at_least(counts := views.as_shape(output_size), 0, "output_size")
+    batch, image = self.node.shape[:-count], self.node.shape[-count:]
+    places: Any = 0  # with an axis for each dimension's bins, and then one for each's taps
+    for d, (size, own) in enumerate(zip(image, counts, strict=True)):
+        at, _, end = _bins(size, own)
+        sources = [{d: 0, count + d: 1}.get(k) for k in range(2 * count)]
+        places = places * from_dim(size) + views.view(fn.minimum(at, end - 1), sources)
+    flat, axes = views.reshape(self, (*batch, sizes.product(image))), tuple(range(-count, 0))
+    taps = indexing.take(fn.stop_gradient(flat), places, -1)
+    indices = _place_of(fn.min(_rank(taps, fn.max(taps, axes, keepdims=True), places), axes))
+    values = gather(flat, -1, views.reshape(indices, (*batch, sizes.product(counts))))
+    return views.reshape(values, indices.node.shape), indices
 
 
 def _max_pool(
@@ -202,18 +234,16 @@ def _max_pool(
     *,
     count: int = 2,
 ) -> tuple[Value, Value]:
-    """The index is of the first maximum, or of the last NaN."""
     _check_images(self, count, "fiu")
     image = self.node.shape[-count:]
     pool = _Pool.of(image, ceil_mode, kernel_size, stride, dilation, padding)
     taps = pool.windows(fn.stop_gradient(self), extreme(self, largest=False))
     values = pool.folded("maximum", _same, taps)
 
-    def rank(spread: Any, x: Value, place: Value) -> Any:
-        return fn.where(x != x, -1 - place, fn.where(x == spread(values), place, _NOWHERE))
+    def rank(spread: Any, x: Value, place: Value) -> Value:
+        return _rank(x, spread(values), place)
 
-    found = pool.folded("minimum", rank, taps, _places(pool, image))
-    indices = fn.where(found < 0, -1 - found, found)
+    indices = _place_of(pool.folded("minimum", rank, taps, _places(pool, image)))
     (values,) = overridden([values], [self], lambda g: [_unpooled(pool, self, g, indices)], False)
     return values, indices
 
@@ -263,9 +293,7 @@ def col2im(
     current().require(length - sizes.product(counts), "there must be {} windows", counts)
     x = split_axis(split_axis(self, self.ndim - 1, *counts), self.ndim - 2, channels, area)
     x = views.moveaxis(split_axis(x, self.ndim - 1, axes[0].taps, axes[1].taps), (-4, -3), (-2, -1))
-    zeros = views.filled((*batch, channels, *image), 0, x.type.compute)
     if self.type.kind in "fc":
-        return astype(
-            gradients([_Pool(axes, counts).windows(zeros, 0)], [wide(x)], [zeros])[0], self.type
-        )
+        windowed = partial(_Pool(axes, counts).windows, fill=0)
+        return astype(pulled_back(windowed, (*batch, channels, *image), wide(x)), self.type)
     raise refuse(f"col2im is not defined for {self.type}")
