@@ -65,7 +65,8 @@ sweep: $(VENV)/test
 	SWEEP=$(SWEEP) CXX=g++ $(BIN)/python -m pytest -n auto -q $(RANDOM) \
 		tests/test_aten.py tests/test_fuzz.py tests/test_differential.py tests/test_opinfo.py \
 		tests/test_core_aten.py tests/test_bare_names.py tests/test_image_models.py \
-		tests/test_models.py tests/test_closed_world.py
+		tests/test_models.py tests/test_closed_world.py tests/test_special_points.py \
+		tests/test_decompositions.py
 	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
 
 sanitize: $(VENV)/test

@@ -135,6 +135,19 @@ def f(x):
     parts = [x * k for k in (1.0, 2.0)]
     return parts[0] + k
 
+# a timer, a cached property and the version
+import sys, time
+class Model:
+    @functools.cached_property
+    def gain(self): return 3.0
+model = Model()
+def f(x):
+    start = time.perf_counter()
+    y = x * model.gain + (sys.version_info >= (3, 9)) + (np.array(["a", "b"]) == "a").sum()
+    print(f"{time.perf_counter() - start:.0f} s")
+    return y
+def change(): model.gain += 1
+
 # a context variable
 import contextvars
 gain = contextvars.ContextVar("gain")
@@ -178,6 +191,23 @@ def f(x):
     y[0] = 9; z[1] = 8
     return x + y + z
 
+# a deep copy keeps tied weights tied
+W = np.ones(3)
+P = {"a": W, "b": W}
+def f(x):
+    own = copy.deepcopy(P); own["a"] += x
+    return own["b"] * 1
+
+# a manager swallows an error
+class Ignore:
+    def __enter__(self): pass
+    def __exit__(self, kind, *rest): return kind is ValueError
+def f(x):
+    with Ignore():
+        if len(x) > 2: raise ValueError
+        x = x * 2
+    return x + 1
+
 # a dataclass of arrays
 @dataclasses.dataclass
 class Model:
@@ -211,8 +241,8 @@ def f(x):
 
 # a list is shuffled
 def f(x):
-    order = list(range(3)); random.shuffle(order)
-    return x[order]
+    order = list(range(6)); random.shuffle(order)
+    return np.tile(x, 2)[order], order
 
 # views that a library gives
 def arguments(): return (np.asfortranarray(np.arange(12.0).reshape(3, 4)),)
@@ -318,6 +348,38 @@ class Result:
     note: str
 def f(x): return Result(x[1:], f"{x[0]}"), {"n": len(x)}, np.float32(x[0]).view(np.uint32)
 
+# a manager sees each way out
+LOG = []
+class Section:
+    def __init__(self, a): self.a = a
+    def __enter__(self): LOG.append("in"); self.a += 1
+    def __exit__(self, *error): LOG.append("out"); self.a[:] -= 1
+@contextlib.contextmanager
+def shown():
+    print("before"); yield; print("after")
+def f(x):
+    for v in x:
+        with Section(x):
+            if v < 0: break
+    with Section(x), shown():
+        return x * 2
+
+# a member of an IntEnum depends on the data
+class State(enum.IntEnum):
+    GOOD = 0; BAD = 1
+def f(x):
+    s = State.GOOD
+    for v in x:
+        if v < 0: s = State.BAD
+    return s, s is State.BAD, isinstance(s, State), s.value + 1
+
+# a list that is stored twice stays one
+S = types.SimpleNamespace()
+def f(x):
+    own = [x[0]]
+    S.a = own; S.b = own
+def change(): S.a.append(1)
+
 # a log and a cache
 LOG, CACHE = [], {}
 def f(x):
@@ -377,6 +439,11 @@ def test_what_is_not_known_is_refused_at_its_line(decorate, call):
     """
     with pytest.raises(ops.OpsmithError, match=r">:4: "):
         world(text, decorate)["f"](X)
+
+
+def test_a_refusal_leaves_the_modes_alone():
+    before, text = np.geterr(), "def f(x):\n with np.errstate(all='raise'): return x + open('a')"
+    assert not agrees(text, ops.compile, may_refuse=True) and np.geterr() == before
 
 
 @EACH

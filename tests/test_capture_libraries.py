@@ -63,7 +63,8 @@ def test_torch(text, decorate):
 @TENSORS
 def test_a_captured_parameter_gets_its_gradient(decorate):
     layer, x = torch.nn.Linear(3, 2), torch.arange(6.0).view(2, 3)
-    body = lambda x: layer(x).tanh().sum()
+    penalty = lambda: sum((p.T[1:] ** 2).sum() for p in layer.parameters() if p.ndim > 1)
+    body = lambda x: layer(x).tanh().sum() * layer.bias.requires_grad + penalty()
     operator, optimiser = decorate(body), torch.optim.SGD(layer.parameters(), 0.1)
     for _ in range(3):
         wanted = torch.autograd.grad(body(x), list(layer.parameters()))

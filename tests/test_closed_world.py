@@ -46,7 +46,8 @@ def arguments():
 def change():
     global K, S, T
     K, S, T = 3 - K, S / 2, T + "c"
-    W[0] += 1; M[1, 1] += 1; I[0] = 2 - I[0]; L[1] += 4; D["a"] += 1
+    W[:] = array([S, 1.0, K]); M[:] = array([[K, 1, S], [1, 3, 0], [S, 0, 2]])
+    I[0] = 2 - I[0]; L[1] += 4; D["a"] += 1
 def taken(r):
     return list(itertools.islice(r, 4)) if hasattr(r, "__next__") else r
 def f(x, m, n):

@@ -186,7 +186,7 @@ def test_an_error_comes_after_the_same_writes(text, kind):
         ("y = x; while y.sum() < 9:;  y = y[None] + 1", 3, "one dtype and rank"),
         ("x[0] = 1; open('file')", 3, "would run once"),
         ("x[0] = 1; return len(f'{x[0]}')", 3, "cannot become text"),
-        ("try:;  x[int(x[0])] = 1; except IndexError:;  pass", 3, "no `except` can catch"),
+        ("try:;  x[int(x[0])] = 1; except IndexError:;  pass", 3, "no `except` or `with` sees"),
         ("with np.errstate(all='raise'):;  x /= 0", 2, "floating-point errors"),
         ("for i in iter(range(2000)):;  x[0] += i", 2, "up to 1,024 trips"),
         ("np.apply_along_axis(lambda v: v, 0, a)", 2, "no rule here"),

@@ -151,12 +151,12 @@ def test_a_cross_build(tmp_path):
 
 
 def test_what_cannot_be_built(tmp_path):
-    model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.ReLU(), torch.nn.AdaptiveMaxPool1d(2))
+    model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.ReLU(), torch.nn.RReLU())
     torch.export.save(
         torch.export.export(model, (torch.ones(1, 2, 9),)), path := tmp_path / "m.pt2"
     )
     attempt = lambda: build(tmp_path / "dist", [path])
-    refused(ops.OpsmithError, r"(?s)dropout.*, in 0\n.*max_pool.*, in 2", attempt)
+    refused(ops.OpsmithError, r"(?s)dropout.*, in 0\n.*rrelu.*, in 2", attempt)
     path.write_bytes(path.read_bytes()[:999])
     refused(ops.OpsmithError, "m.pt2: cannot load", attempt)
     assert not (tmp_path / "dist").exists()

@@ -4,6 +4,7 @@ A program defines `f`, and may define `arguments()` and `change()`. Names in cap
 """
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -19,7 +20,6 @@ import textwrap
 import types
 import typing
 import warnings
-from contextlib import redirect_stdout
 
 import numpy as np
 
@@ -32,7 +32,7 @@ _numbers = itertools.count()
 def world(text, decorate=None, **names):
     text, file = textwrap.dedent(text).strip() + "\n", f"<world {next(_numbers)}>"
     linecache.cache[file] = len(text), None, text.splitlines(True), file
-    scope = {x.__name__: x for x in (*_MODULES, types, typing)}
+    scope = {x.__name__: x for x in (*_MODULES, contextlib, types, typing)}
     scope |= {"np": np, "ops": ops, "__name__": "builtins", **names}
     scope |= {"arguments": lambda: (np.array([1.5, -2.0, 4.0]),), "change": lambda: None}
     scope["jit"] = ops.jit if decorate else lambda function: function
@@ -103,7 +103,10 @@ def _call(scope, seed, call):
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(seed)
     args = scope["arguments"]()
-    with warnings.catch_warnings(action="ignore"), redirect_stdout(printed := io.StringIO()):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(printed := io.StringIO()),
+    ):
         try:
             result = call(scope["f"], *args)
         except Exception as error:

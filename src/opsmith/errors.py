@@ -44,6 +44,10 @@ class Undecidable(NeedsProcedure):
     """A branch on the data, in code of a procedure that has not been rewritten for one."""
 
 
+class NeedsGradient(TraceError):
+    """A captured tensor that cannot be compiled in."""
+
+
 class Unsupported(TraceError):
     """A library's function, or a form of one, that has no rule here."""
 

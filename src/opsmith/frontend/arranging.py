@@ -11,7 +11,7 @@ from opsmith.frontend import creation, indexing, views
 from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.functions import traced
-from opsmith.frontend.primitive_calls import where
+from opsmith.frontend.primitive_calls import unchecked_remainder, where
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, as_dim, from_dim, lift, unsupported
 from opsmith.frontend.views import all_axes, concat, expand_dims, one_axis
@@ -139,7 +139,7 @@ def _mirrored(at: Any, size: Any, mode: str) -> Any:
     if mode == "edge":
         return fn.clip(at, 0, size - 1)
     period = {"wrap": size, "symmetric": 2 * size, "reflect": 2 * size - 2}[mode]
-    at = at % period
+    at = unchecked_remainder(at, period)
     return where(at < size, at, period - at - (mode == "symmetric"))
 
 

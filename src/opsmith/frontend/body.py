@@ -30,6 +30,7 @@ from opsmith.frontend.capture.guards import ARGUMENTS
 from opsmith.frontend.capture.reads import Reads
 from opsmith.frontend.capture.stores import Stores
 from opsmith.frontend.conversion import convert
+from opsmith.frontend.functions import traced
 from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Extreme, Value, as_tuple, handed_over, lift
 from opsmith.ir.graph import Location, Node
@@ -106,6 +107,7 @@ def _copies(args: Sequence[Any], names: Sequence[str | None], is_outermost: bool
     return [copies[k, k] for k in range(len(args))]
 
 
+@traced()
 def run_body(
     function: Callable[..., Any],
     args: Sequence[Any],

@@ -26,6 +26,8 @@ def real_type(node: Node, weak: bool, place: Any = None) -> type:
         return import_module(framework()).Tensor  # type: ignore[no-any-return]
     if trace.elementwise or not (node.shape or place):
         return node.dtype.numpy.type
+    if trace.promotion.name == "jax" and not (place and place.memory.is_numpys):
+        return sys.modules["jax"].Array  # type: ignore[no-any-return]
     return (sys.modules.get("cupy", np) if trace.on_gpu else np).ndarray  # type: ignore[no-any-return]
 
 

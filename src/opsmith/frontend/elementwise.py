@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.conversion import astype, convert, from_parts, parts
@@ -89,7 +90,7 @@ def logical_not(x: Any, /) -> Value:
 
 @traced()
 def positive(x: Any, /) -> Value:
-    if lift(x).type is BOOL:
+    if lift(x).type is BOOL and "?->?" not in np.positive.types:  # as from NumPy 2.6
         raise refuse("positive", BOOL)
     return lift(x)
 

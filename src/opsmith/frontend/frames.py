@@ -116,8 +116,7 @@ def _is_handled(code: CodeType, offset: int) -> bool:
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     while entry := next((e for e in entries if e.start <= offset < e.end), None):
         first, second, *_ = [x.opname for x in instructions(code) if x.offset >= entry.target] * 2
-        is_with = second == "WITH_EXCEPT_START"
-        if first == "PUSH_EXC_INFO" and (not is_with or "suppress" in code.co_names):
+        if first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START":
             return True
         offset = entry.target
     return False

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import BoundsError
+from opsmith.frontend.capture import raising
 from opsmith.frontend.conversion import from_parts
 from opsmith.frontend.functions import traced
 from opsmith.frontend.indexing import check_bounds, integers
@@ -112,7 +113,7 @@ def entry(table: Any, key: Value, default: Any = _NO_DEFAULT) -> Value | None:
     hits = [key == own for own in table]
     if not has_default:
         missing = ~reduce(operator.or_, hits)
-        current().check(missing.node, KeyError, located("the dict does not have this key"))
+        raising.fail_where((Value(current().is_reached()) & missing).node, KeyError(key))
     found = lift(values[-1])
     for hit, value in zip(hits, values, strict=False):
         found = where(hit, value, found)

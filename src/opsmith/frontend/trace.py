@@ -90,6 +90,7 @@ class Trace:
         self.ambient = promotion.ambient or ambient.Ambient()
         self.sees_elements = elementwise  # whether the outermost body does
         self.input_count = 0
+        self.managers: list[Any] = []  # of the `with` blocks round the code at hand
         self.raised: dict[Any, Any] = {}  # the kinds of check for the body's errors
         self.typing: Callable[[str, Any, Any], Any] = lambda name, a, b: (a, b)  # of an operator
         self.root: FrameType | None = None  # that runs the outermost body
@@ -311,7 +312,7 @@ class Trace:
             raise kind(message)
 
     def handlers(self) -> list[FrameType]:
-        return frames.handlers(self.root)
+        return frames.handlers(self.root) + [x.frame for x in self.managers if x.sees_errors]
 
     def is_conditional(self) -> bool:
         """Whether an error here need not end the call: it is under a branch, or in a `try`."""

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opsmith.errors import (
+    NeedsGradient,
     NeedsProcedure,
     ShapeError,
     TraceError,
@@ -478,6 +479,16 @@ class Extreme(Value):
         return self.pair()[key] if type(key) is int else super().__getitem__(key)
 
 
+class Member(Value):
+    """A member of an IntEnum, which one depending on the data."""
+
+    __slots__ = ("cls",)
+
+    def __init__(self, node: Node, cls: type) -> None:
+        super().__init__(node, weak=True)
+        self.cls = cls
+
+
 def constant(number: Any, dtype: DType, weak: bool = False) -> Value:
     return Value(current().emit(Const(number), (), dtype), weak)
 
@@ -502,7 +513,7 @@ def as_dim(size: Any) -> Dim:
 
 def _captured(thing: Any) -> Value:
     if getattr(thing, "requires_grad", False) or getattr(thing, "stop_gradient", True) is False:
-        raise TraceError(
+        raise NeedsGradient(
             located(
                 "a captured tensor is compiled in here, so it must not need a gradient; pass it in"
             )

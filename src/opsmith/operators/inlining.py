@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from opsmith.errors import TraceError
+from opsmith.errors import NeedsGradient, TraceError
 from opsmith.frontend.body import adopted, prepare, run_body
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.versions import Folding
@@ -147,11 +147,14 @@ def folded(definition: Definition, attempt: Callable[[Callable[[Trace], Trace]],
         traces.append(trace)
         return trace
 
-    folding = Folding.NONE
+    folding, first = Folding.NONE, None
     while True:
         try:
             return attempt(prepared)
-        except Exception:
+        except Exception as error:
+            if first and isinstance(error, NeedsGradient):
+                raise first from None
+            first = first or error
             if folding >= definition.most_folding or not traces[-1].reads.used_operands:
                 raise
             folding = Folding(folding + 1)

@@ -4,17 +4,21 @@ Its modules, and any other Python of its own that is not listed, are traced like
 """
 
 from collections.abc import Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from opsmith.errors import ArgumentError, refusals
 from opsmith.frameworks.adapter import only_tensors
 from opsmith.frameworks.torch import functions as autograd
 from opsmith.frameworks.torch import tensors
 from opsmith.frontend import registry
 from opsmith.frontend.callers import SharedDType
-from opsmith.frontend.capture import natives, structures
+from opsmith.frontend.capture import calls, natives, stores, structures
+from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.rules import rule
 from opsmith.frontend.capture.table import METHODS, Kind, classes, functions, instances, members
 from opsmith.frontend.trace import current, refusal
@@ -28,6 +32,7 @@ _QUERIES = """is_grad_enabled is_inference_mode_enabled get_default_dtype is_aut
 _OF_MEMORY = """data_ptr storage untyped_storage share_memory_ set_ resize_ resize_as_ backward
     register_hook retain_grad requires_grad_ __dlpack__ __reduce_ex__ __hash__ __sizeof__
     const_data_ptr""".split()
+_GENERATOR = Path.root(torch.default_generator, "PyTorch's generator")
 
 
 def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -72,6 +77,19 @@ class _NoDraws(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return operator(*args, **kwargs)
 
 
+def _on_values(function: Any, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
+    """One of PyTorch's Python functions may order its arguments unlike the operator of its name."""
+    token = refusals.set(None)
+    try:
+        return natives.run(function, args, kwargs, writes)
+    except ArgumentError:
+        if type(function) is not FunctionType:
+            raise
+    finally:
+        refusals.reset(token)
+    return calls.python_function(function, args, kwargs)
+
+
 def _function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """PyTorch hands a call with a traced value back to us, and runs any other now."""
     name, trace = natives.name_of(function), current()
@@ -81,10 +99,33 @@ def _function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_update = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
     writes = is_update or not kwargs.keys().isdisjoint(("out", "inplace", "generator"))
     # A trace of PyTorch's shows any draw in its graph.
-    if trace.foreign or any(isinstance(x, Value) for x in structures.leaves((args, kwargs))):
+    if trace.foreign:
         return natives.run(function, args, kwargs, writes)
+    if any(isinstance(x, Value) for x in structures.leaves((args, kwargs))):
+        return _on_values(function, args, kwargs, writes)
+    if state := trace.stores.twins.get(_GENERATOR):  # the body has seeded it
+        with _disable_current_modes():  # type: ignore[no-untyped-call]
+            result, state[:] = natives.run(function, args, kwargs, writes), [torch.get_rng_state()]
+        return result
     with _disable_current_modes(), _NoDraws():  # type: ignore[no-untyped-call]
         return natives.run(function, args, kwargs, writes)
+
+
+def _restore(state: list[torch.Tensor], generator: torch.Generator) -> None:
+    generator.set_state(state[0])
+
+
+def _seed(seed: Any) -> Any:
+    """The draws are compiled in. Checking the guard leaves the generator as they would have."""
+    trace = current()
+    if trace.procedure:
+        raise refusal("PyTorch's generator cannot be seeded here")
+    stores.refuse_under_branch(trace, "seeds a generator")
+    trace.effects.touch(_GENERATOR, _GENERATOR.name)
+    with _disable_current_modes():  # type: ignore[no-untyped-call]
+        state = [torch.default_generator.manual_seed(natives.fixed(seed)).get_state()]
+    trace.stores.twins[_GENERATOR] = state
+    trace.stores.replay(_GENERATOR.apply(partial(_restore, state)))
 
 
 def _factory(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -152,6 +193,7 @@ functions(
     ),
 )
 functions(natives.as_it_is, torch._check, *members(torch, "sym_max sym_min sym_int sym_float"))
+functions(rule(_seed), torch.manual_seed)
 functions(rule(_size), torch.Size)
 functions(rule(autograd.apply), torch.autograd.Function.apply.__func__)  # type: ignore[attr-defined]
 instances(_operator, torch._ops.OpOverload, torch._ops.OpOverloadPacket)

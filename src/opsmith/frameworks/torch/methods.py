@@ -81,9 +81,16 @@ def _needs_gradient(x: Value) -> bool:
     return trace.tracked.get(x.node, False)
 
 
+def _device(x: Value) -> torch.device:
+    if current().on_gpu:
+        raise TraceError(located('one trace serves every GPU; for `device`, use framework="torch"'))
+    return torch.device("cpu")
+
+
 _MEMBERS: dict[str, Callable[[Value], Any]] = {
     "data": lambda x: handed_over(stop_gradient(x), x),
     "requires_grad": _needs_gradient,
+    "device": _device,
     "is_cuda": lambda x: current().on_gpu,
 }
 

@@ -56,6 +56,14 @@ class Spellings(torch.overrides.TorchFunctionMode):
 
         return trees.tree_map_only(Value, tensor, (args, kwargs))
 
+    def captured(self, x: Value, name: str) -> Any:
+        """The tensor that a body gets for one that it captures."""
+        trace, tensor = current(), self.converted([x], {})[0][0]
+        with torch._C.DisableTorchFunction():
+            tensor.requires_grad_(trace.tracked.get(x.node, False))
+        trace.effects.keep_unchanged(tensor, lambda own: own._version, name)
+        return tensor
+
     def _detached(self, x: torch.Tensor) -> Any:
         is_float = x.is_floating_point() or x.is_complex()
         return self.later(lambda own, _: [stop_gradient(own[0])], [x])[0] if is_float else x

@@ -87,6 +87,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         named = dict(zip(kwargs, whole[len(args) :], strict=True))
         before, trace.foreign = trace.foreign, Spellings(symbols, is_pure)
         trace.stores.contents = dict(stored)  # PyTorch may run it twice
+        trace.reads.forget()
         try:
             # The body's guards must be on PyTorch's modules as calls will find them.
             with trace.foreign, _maybe_revert_all_patches():  # type: ignore[no-untyped-call]
@@ -94,6 +95,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
             return [trace.foreign.converted([x], {})[0][0] for x in as_tuple(result)]
         finally:
             trace.foreign = before
+            trace.reads.forget()
 
     with _tracing, _disable_current_modes():
         made = _Fakes()

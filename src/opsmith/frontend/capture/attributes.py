@@ -135,7 +135,8 @@ def search(thing: Any, name: str) -> Any:
     """As `object.__getattribute__`."""
     cls, found = type(thing), ABSENT
     member = class_member(cls, name)
-    if not _is_data_descriptor(member):
+    is_kept = type(member) is cached_property and current().reads.path_of(thing)  # by Python
+    if not (_is_data_descriptor(member) or is_kept):
         if not isinstance(thing, type):
             found = _own(thing, name)
         elif (found := class_member(thing, name)) is not ABSENT:

@@ -61,6 +61,8 @@ def born(thing: Any) -> Any:
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if handler := table.handler_of(function):
         return handler(function, args, kwargs)
+    if isinstance(function, StandIn):
+        function.concrete()
     if isinstance(function, Value | StandIn) or not callable(function):
         return frames.on_behalf(0 if isinstance(function, Value | StandIn) else function)  # type: ignore[arg-type]
     own = attributes.class_member(type(function), "__call__")

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from opsmith.frontend.capture import members, natives, outside, stores
+from opsmith.frontend.capture.standins import Reading
 from opsmith.frontend.trace import current, refusal
 
 
@@ -24,8 +25,8 @@ def _on_copy(function: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _shuffled(function: Any, generator: Any, numbers: list[Any]) -> list[Any]:
-    function(generator, numbers)
-    return numbers
+    function(generator, own := list(numbers))
+    return own
 
 
 def _shuffle_list(function: Any, generator: Any, numbers: list[Any]) -> None:
@@ -102,3 +103,7 @@ def varying(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not _runs_later():
         raise _refuse(natives.name_of(function))
     return outside.pure(function, *natives.plain_arguments(args, kwargs, keeps_objects=True))
+
+
+def clock(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return varying(function, args, kwargs) if _runs_later() else Reading(function(*args, **kwargs))

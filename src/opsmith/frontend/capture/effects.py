@@ -77,6 +77,9 @@ class Effects:
                     self.seal(part)
         return thing
 
+    def is_sealed(self, thing: Any) -> bool:
+        return id(thing) in self._sealed
+
     def keep_unchanged(self, copy: Any, version: Callable[[Any], Any], name: str) -> None:
         """For a tensor that has no read-only flag."""
         self._unchanged.append((copy, version, version(copy), name))

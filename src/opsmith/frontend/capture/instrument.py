@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
-from opsmith.frontend.capture import attributes, calls, items, protocols, text, variables
+from opsmith.frontend.capture import attributes, calls, items, managers, protocols, text, variables
 from opsmith.frontend.capture.bytecode import (
     Instruction,
     Original,
@@ -238,7 +238,7 @@ class _Instrumenter:
                 return [x, *hook(1, calls.born)]
 
             case "BEFORE_WITH" | "LOAD_SPECIAL":
-                return [*hook(1, protocols.Managed), x]
+                return [*hook(1, managers.Managed), x]
             case "MATCH_SEQUENCE" | "MATCH_MAPPING":
                 return [*hook(1, protocols.subject), x]
             case "MATCH_CLASS":

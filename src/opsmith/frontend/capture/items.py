@@ -20,7 +20,7 @@ from opsmith.frontend.capture import (
     protocols,
     structures,
 )
-from opsmith.frontend.capture.guards import ABSENT
+from opsmith.frontend.capture.guards import ABSENT, ARGUMENTS
 from opsmith.frontend.capture.standins import Flat, Held, StandIn
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.staging import control
@@ -177,6 +177,10 @@ def key_of(thing: Any) -> Any:
         return thing
     if isinstance(thing, StandIn):
         return thing.concrete()
+    reads = current().reads
+    path = reads.is_operand(thing) and reads.origin(thing)
+    if path and path.parent is not ARGUMENTS and issubclass(members.class_of(thing), Hashable):
+        return reads.as_key(thing)
     if isinstance(thing, Value):
         try:
             return natives.fixed(thing)

@@ -32,6 +32,7 @@ from opsmith.frontend.capture import (
     contexts,
     draws,
     items,
+    managers,
     natives,
     numpy_rules,
     protocols,
@@ -182,6 +183,7 @@ for _function, _rule in python_numbers.rules().items():
     functions(on_numbers(_rule, *_SPECIAL.get(_function, "").split()), _function)
 functions(text.formatting, str, repr, ascii, format)
 functions(rules.reports, print, warnings.warn)
+functions(managers.filters_warnings, warnings.simplefilter, warnings.filterwarnings)
 functions(rules.type_of, type)
 functions(rules.extreme, min, max)
 functions(rules.accumulate, itertools.accumulate)

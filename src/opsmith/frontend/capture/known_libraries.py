@@ -1,5 +1,6 @@
 """The rest of the table: NumPy, SciPy and other libraries."""
 
+from datetime import date, datetime
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from opsmith.frontend import creation
 from opsmith.frontend.capture import (
     draws,
+    natives,
     numpy_rules,
     rules,
 )
@@ -149,21 +151,30 @@ _OTHERS: dict[str, dict[Any, str]] = {
     },
     "json": {pure: "dumps loads"},
     "inspect": {Kind.FIXED: "Signature Parameter", as_it_is: "signature"},
-    "time": {draws.varying: "time time_ns perf_counter perf_counter_ns monotonic process_time"},
+    "time": {draws.clock: "time time_ns perf_counter perf_counter_ns monotonic process_time"},
     "logging": {
         Kind.SINK: "Logger RootLogger",
         rules.reports: "debug info warning error critical log",
         pure: "getLogger",
     },
+    "datetime": {Kind.CONSTANT: "timedelta date datetime timezone"},
+    "posix": {pure: "fspath"},
     "io": {Kind.SINK: "TextIOWrapper StringIO"},
     "pandas": {Kind.LIBRARY: "Series DataFrame Index RangeIndex"},
     "xarray": {Kind.LIBRARY: "DataArray"},
     "cupy": {Kind.ARRAY: "ndarray"},
 }
 _REPORTING = "debug info warning error critical log write flush".split()
-METHODS[Kind.SINK] = lambda own, *given: (rules.reports if own.__name__ in _REPORTING else refused)(
-    own, *given
-)
+
+
+def _of_sink(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if method.__name__ in ("isEnabledFor", "getEffectiveLevel"):
+        return rules.recalled(method, args, kwargs)
+    return (rules.reports if method.__name__ in _REPORTING else refused)(method, args, kwargs)
+
+
+METHODS[Kind.SINK] = _of_sink
+METHODS |= {(cls, name): refused for cls in (date, datetime) for name in ("now", "today", "utcnow")}
 
 
 @when_imported(*_OTHERS)
@@ -183,6 +194,17 @@ def _jax(module: ModuleType) -> None:
 @when_imported("jax.numpy", "jax.nn", "jax.random", "jax.scipy.special", "cupy")
 def _pure_module(module: ModuleType) -> None:
     functions(pure, *_public_functions(module))
+
+
+@when_imported("jax.tree", "jax.tree_util")
+def _trees(module: ModuleType) -> None:
+    names = [
+        x + name for name in "leaves map flatten unflatten reduce".split() for x in ("", "tree_")
+    ]
+    functions(
+        lambda own, *given: natives.run(own, *natives.plain_arguments(*given)),
+        *members(module, names),
+    )
 
 
 @when_imported("numba")

@@ -10,7 +10,7 @@ from opsmith.frontend import callers, frames
 from opsmith.frontend.capture import outside
 from opsmith.frontend.capture.standins import Flat, StandIn
 from opsmith.frontend.trace import Frozen, current, refusal
-from opsmith.frontend.value import Extreme, Value
+from opsmith.frontend.value import Extreme, Member, Value
 
 # Methods that touch a file or an array's own header, and so cannot run on a procedure's arrays.
 IMPURE = frozenset("dump tofile resize setflags".split())
@@ -28,11 +28,11 @@ def class_of(thing: Any) -> type:
     if isinstance(thing, callers.SharedDType):
         return type(thing.theirs)
     if not isinstance(thing, Value):
-        return type(thing)
+        return current().reads.class_of(thing) or type(thing)
     if thing.has_two_types:
         raise refusal("the type of this number depends on the path that the function takes")
-    if isinstance(thing, Extreme):
-        return tuple
+    if isinstance(thing, Extreme | Member):
+        return thing.cls if isinstance(thing, Member) else tuple
     return current().reads.class_of(thing) or callers.real_type(
         thing.last_node, thing.weak, thing.place
     )
@@ -59,6 +59,10 @@ def of_value(x: Value, name: str, is_called: bool) -> Any:
     trace = current()
     if name == "__class__":
         return class_of(x)
+    if isinstance(x, Member) and name[0] != "_":
+        if name != "value":
+            raise refusal(f"which member this is depends on the data, so its `{name}` is not known")
+        return Value(x.node, weak=True)
     if name == "size" and is_called:  # as PyTorch's is
         return lambda dim=None: x.shape if dim is None else x.shape[dim]
     if name == "flat" and not trace.elementwise:

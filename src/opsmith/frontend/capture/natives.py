@@ -17,7 +17,7 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture import attributes, calls, items, outside, structures
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.reads import dtype_of
-from opsmith.frontend.capture.standins import Held, StandIn
+from opsmith.frontend.capture.standins import Held, Reading, StandIn
 from opsmith.frontend.capture.table import SIMPLE, Kind, is_listed, kind_of
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.trace import Frozen, current, located, refusal
@@ -104,7 +104,7 @@ def lasting(thing: Any, path: Path) -> Any:
     if own := trace.reads.path_of(thing):
         return trace.reads.fetch(own)
     if isinstance(thing, StandIn):
-        return thing.concrete()
+        return thing.number if isinstance(thing, Reading) else thing.concrete()
     if isinstance(thing, Value) and thing.is_size:
         return operator.index(thing)
     is_local = type(thing) is FunctionType and trace.effects.is_local(thing)

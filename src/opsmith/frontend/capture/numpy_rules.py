@@ -21,10 +21,11 @@ from opsmith.frontend.capture import (
 from opsmith.frontend.capture.guards import ABSENT
 from opsmith.frontend.capture.standins import Held
 from opsmith.frontend.capture.table import Kind, kind_of
+from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.library_calls import call_library, is_known
 from opsmith.frontend.staging.joins import Unreachable
 from opsmith.frontend.trace import current, located, refusal
-from opsmith.frontend.value import Value, apply, lift, values_in
+from opsmith.frontend.value import Value, apply, handed_over, lift, values_in
 from opsmith.ir import dtypes
 
 _SEEDS = frozenset(("rng", "seed", "random_state"))
@@ -245,6 +246,31 @@ def numba_function(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     inner = trace.reads.adopt(getattr(own, "_dispatcher", own).py_func, own.__name__)
     before, trace.typing = trace.typing, _as_numba
     try:
-        return calls.call(inner, *args, **kwargs)
+        if hasattr(own, "ufunc"):
+            return _numba_ufunc(own, inner, *natives.plain_arguments(args, kwargs))
+        result = calls.call(inner, *args, **kwargs)
     finally:
         trace.typing = before
+    return (
+        result
+        if before is _as_numba or trace.elementwise
+        else structures.with_leaves(result, _boxed)
+    )
+
+
+def _boxed(x: Any) -> Any:
+    """Numba hands Python its own kind of number."""
+    is_scalar = isinstance(x, Value) and not (x.ndim or x.place or x.weak)
+    return FUNCTIONS["python_number"](x) if is_scalar else x
+
+
+def _numba_ufunc(own: Any, inner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if kwargs or len(args) != own.nin:
+        raise refusal(f"{own.__name__} takes only its operands here")
+    values, trace, result_type = list(map(lift, args)), current(), None
+    if own._frozen:  # noqa: SLF001  # it has only the signatures that it was given
+        *types, result_type = own.ufunc.resolve_dtypes((*(x.dtype for x in values), None))
+        values = [x.astype(dtype) for x, dtype in zip(values, types, strict=True)]
+    result = FUNCTIONS["run_body"](inner, values, {}, False, True)
+    result = result if result_type is None else result.astype(result_type)
+    return handed_over(Value(trace.expand(result.node, *(x.node for x in values))))

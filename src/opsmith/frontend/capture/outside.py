@@ -156,13 +156,15 @@ def later(
 ) -> Any:
     """Without a trial, its result is not used."""
     trace, name = current(), natives.name_of(function)
+    is_kept = not (trial or raises or function is print)
     if not trace.procedure:
         raise refusal(f"{name} cannot be used here")
     recorder, passed = (
         trace.procedure,
-        passing.Passed((args, kwargs), is_for_pure=trial is not None),
+        passing.Passed((args, kwargs), trial is not None, is_kept),
     )
-    recorder.refuse_in_try()
+    if trial or raises:
+        recorder.refuse_in_try()
     for x in passed.values:
         if x.place and trial and (trial.writes or trial.views):
             x.place.memory.refuse_if_constant(trial.writes)
@@ -171,6 +173,8 @@ def later(
     writes = bool(trial and trial.writes)
     call = recorder.add(Call(runner, name, frames.user_location(), operands, [], writes, raises))
     recorder.written()
+    if is_kept:
+        recorder.held.append(trace.effects.seal(tuple(args)))
     if not trial:
         return None
     sources = [x[0] for x in operands if isinstance(x, tuple)] if trial.views else None
@@ -196,8 +200,6 @@ FUNCTIONS["call_outside"] = pure
 def effect(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Python may keep its arguments, so the body must leave its own objects among them alone."""
     later(function, args, kwargs, None)
-    if function is not print:
-        current().effects.seal(tuple(args))
 
 
 def _raise(error: BaseException) -> None:

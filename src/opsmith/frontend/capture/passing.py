@@ -15,7 +15,7 @@ from opsmith.frontend.registry import METHODS
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.staging.unions import Either
 from opsmith.frontend.trace import current, refusal
-from opsmith.frontend.value import Extreme, Value, from_dim, handed_over, lift
+from opsmith.frontend.value import Extreme, Member, Value, from_dim, handed_over, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Part
 from opsmith.ir.structural import Reshape, Slice, View
@@ -25,19 +25,20 @@ class Context(NamedTuple):
     """What one call's Python parts share."""
 
     objects: Sequence[Any] = ()  # the captured ones that they use
-    held: Any = None  # a dict of the objects that they have made, by slot
+    held: Any = ()  # a dict of the objects that they have made, by slot
     convert: Callable[[Any], Any] | None = None  # makes the caller's tensor of NumPy's array
 
 
 Builder = Callable[[list[Any], Context], Any]
-_SHARED = (Kind.CONSTANT, Kind.FIXED, Kind.OURS)
+_SHARED = (Kind.CONSTANT, Kind.FIXED, Kind.SINK, Kind.OURS)
 
 
 class Passed:
     """`build` makes the structure anew, from the contents of its `values`. For a pure function,
     arrays stay NumPy's, and a captured container is the copy that the body has read."""
 
-    def __init__(self, structure: Any, is_for_pure: bool = False) -> None:
+    def __init__(self, structure: Any, is_for_pure: bool = False, is_kept: bool = False) -> None:
+        self._is_kept = is_kept
         self.values: list[Value] = []
         self.outline: list[Any] = []  # equal for two that build the same
         self.is_constant = True
@@ -76,6 +77,9 @@ class Passed:
         index, converts = len(self.values), not self._is_for_pure
         self.values.append(x if type(x) is Value else Value(x.node, x.weak).at(x.place, x.seen))
         self.outline.append((Value, x.weak))
+        if isinstance(x, Member):
+            cls = x.cls
+            return lambda operands, _: cls(operands[index].item())
         if x.weak:
             return lambda operands, _: operands[index].item()
         return lambda operands, context: (
@@ -147,11 +151,23 @@ class Passed:
             self._twice,
         )
         self.outline.append((like, len(parts)))
+        # Python may have kept it, and then gets the same object again.
+        is_kept = self._is_kept and not isinstance(thing, tuple)
+        is_known = (
+            current().procedure
+            and current().effects.is_sealed(thing)
+            and not isinstance(thing, tuple)
+        )
 
         def build(operands: list[Any], context: Context) -> Any:
+            if is_known and key in context.held:
+                return context.held[key]
             built = [part(operands, context) for part in parts]
             own = tuple(built) if like.cls is tuple else structures.build(like, built)
-            return operands[-1].setdefault(key, own) if key in twice else own
+            own = operands[-1].setdefault(key, own) if key in twice else own
+            if is_kept:
+                context.held[key] = own
+            return own
 
         return build
 

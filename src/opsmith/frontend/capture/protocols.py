@@ -1,4 +1,4 @@
-"""The hooks for operators, truth, identity, `with` and `match`."""
+"""The hooks for operators, truth, identity and `match`."""
 
 import operator
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend import callers, frames
 from opsmith.frontend.capture import attributes, calls, members, natives, text
 from opsmith.frontend.capture.guards import ABSENT, Test
-from opsmith.frontend.capture.standins import Held, StandIn
+from opsmith.frontend.capture.standins import Held, Reading, StandIn
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.staging import control
@@ -121,6 +121,8 @@ def binary(name: str, a: Any, b: Any) -> Any:
     function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
     if name in ("add", "mod") and text.is_text(a) and (name == "mod" or text.is_text(b)):
         return text.formatting(function, (a, b), {})
+    if Reading in (type(a), type(b)) and {type(a), type(b)} <= {Reading, int, float}:
+        return Reading(frames.on_behalf(function, *(getattr(x, "number", x) for x in (a, b))))
     a, b = trace.typing(name, a, b)
     if type(a) in SIMPLE and type(b) in SIMPLE:
         return frames.on_behalf(function, a, b)
@@ -217,7 +219,9 @@ def _is_identical_number(x: Value, other: Any) -> Any:
     if x.has_two_types:
         return FUNCTIONS["for_each_type"](lambda x: _is_identical_number(x, other), [x])
     cls = members.class_of(x)
-    if cls is not members.class_of(other) or cls not in (bool, np.bool_, int):
+    if cls is members.class_of(other) is float:
+        raise refusal("a float has no identity here; use `==` or `math.isnan`")
+    if cls is not members.class_of(other) or not issubclass(cls, int | np.bool_):
         return False
     return control.truth(lift(x) == other)
 
@@ -240,33 +244,13 @@ def identical(a: Any, b: Any) -> Any:
     first, second = reads.origin(a), reads.origin(b)
     if not (first and second and members.class_of(a) is members.class_of(b)):
         return False
-    if isinstance(a, Value) or isinstance(b, Value):
+    if reads.is_operand(a) or reads.is_operand(b):
         return reads.are_one(first, second)
     if first != second and (first.parent or second.parent):
         reads.guard(
             *((first, Test.NO_ALIAS, second) if first.parent else (second, Test.NO_ALIAS, first))
         )
     return first == second
-
-
-class Managed:
-    """Stands round the object of a `with`."""
-
-    def __init__(self, manager: Any) -> None:
-        self._manager = manager
-
-    def __enter__(self) -> Any:
-        if (found := special(self._manager, "__enter__")) is ABSENT:
-            raise refusal(
-                f"a {members.class_of(self._manager).__name__} cannot be used in a `with`"
-            )
-        return found
-
-    def __exit__(self, *error: Any) -> bool:
-        """Our own signals, such as a `return` in the block, are no errors to the manager."""
-        is_error = isinstance(error[1], Exception)
-        found = special(self._manager, "__exit__", *(error if is_error else [None] * 3))
-        return is_error and truth(found)
 
 
 def subject(thing: Any) -> Any:

@@ -27,7 +27,7 @@ def is_eager(error: Exception) -> bool:
     """Whether plain Python would raise it here too, and so only where this path is taken."""
     if isinstance(error, OpsmithError) or frames.is_raised_by_user(error):
         return True
-    if any(type(error) is type(kind.original) for kind in current().raised.values()):
+    if any(isinstance(kind.original, type(error)) for kind in current().raised.values()):
         return True
     return frames.is_raised_by_python(error) and not isinstance(error, _OF_TRACING)
 
@@ -64,10 +64,10 @@ def as_check(error: Exception) -> tuple[type[Exception], str]:
 
 
 def fail_where(reached: Node, error: Exception) -> None:
-    trace = current()
+    trace, check = current(), as_check(error)
     if trace.procedure and not reached.shape and not trace.handlers():
         return FUNCTIONS["fail_if"](reached, error)  # type: ignore[no-any-return]
-    trace.check(reached, *as_check(error), error if trace.handlers() else for_caller(error))
+    trace.check(reached, *check, error if trace.handlers() else for_caller(error))
 
 
 def escaped(error: Exception, place: str) -> Exception:

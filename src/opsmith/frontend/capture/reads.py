@@ -6,6 +6,7 @@ object comes as it is. The path to it is kept, so that whatever is read from it 
 
 import copy
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from enum import Enum
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import OpsmithError
+from opsmith.errors import OpsmithError, refusals
 from opsmith.frontend.capture import structures
 from opsmith.frontend.capture.constants import is_constant
 from opsmith.frontend.capture.guards import ABSENT, Guard, Path, Test
@@ -57,10 +58,13 @@ def _is_pinned(thing: Any) -> bool:
 
 def dtype_of(thing: Any) -> Any:
     """None if no kernel takes it."""
+    token = refusals.set(None)
     try:
         return as_dtype(thing.dtype if hasattr(thing, "dtype") else np.asarray(thing).dtype)
     except OpsmithError:
         return None
+    finally:
+        refusals.reset(token)
 
 
 class Reads:
@@ -81,13 +85,17 @@ class Reads:
         self._seen: dict[tuple[Path, bool], Any] = {}
         self._copies: dict[tuple[Path, bool], Any] = {}
         self._paths: dict[int, tuple[Any, Path]] = {}
-        self._origins: dict[int, tuple[Value, Path, type | None]] = {}
+        self._origins: dict[int, tuple[Any, Path, type | None]] = {}
         self._numbers: list[Guard] = []
 
     def take_operands(self, values: Sequence[Value]) -> None:
         if self.captures.operands is not None:
             self._given = dict(zip(self.captures.operands, values, strict=True))
-            self._seen, self._copies = {}, {}
+            self.forget()
+
+    def forget(self) -> None:
+        """The body runs again, and must share no traced value with its earlier run."""
+        self._seen, self._copies = {}, {}
 
     def commit(self, unguarded: set[Path]) -> None:
         """Once the trace has succeeded."""
@@ -153,6 +161,7 @@ class Reads:
             return self.fixed(path)
         if isinstance(thing, tuple | frozenset | slice) and structures.outline(thing):
             is_long = type(thing) is tuple and len(thing) > _MOST_ITEMS and _is_simple(thing)
+            is_long |= cls is type(sys.version_info)
             return self.fixed(path) if is_long else self._rebuilt(path, thing)
         if _is_pinned(thing) or (
             kind is Kind.ARRAY and is_constant(thing) and not path.is_argument
@@ -225,7 +234,11 @@ class Reads:
     def _snapshot(self, path: Path, array: Any) -> Any:
         if not (name := framework_of(array)):
             if array.dtype.hasobject:
-                raise refusal(f"`{path}` has dtype object, which is not supported")
+                items = self.fetch(own_items := path.apply(np.ndarray.tolist))
+                if not _is_simple(items):
+                    raise refusal(f"`{path}` has dtype object, which is not supported")
+                self.guard(own_items, Test.EQUALS, items)
+                return np.broadcast_to(np.array(items, object), array.shape)
             if is_constant(array):
                 return array
             own = self._remembered(path.apply(frozen), lambda: frozen(array))
@@ -263,7 +276,7 @@ class Reads:
             return None
         return (self._handed(path, self._given[path], cls),)
 
-    def _handed(self, path: Path, value: Value, cls: type) -> Value:
+    def _handed(self, path: Path, value: Value, cls: type) -> Any:
         self.used_operands, is_array = True, kind_of(cls) is Kind.ARRAY
         value = Value(value.node, value.weak)
         if is_array:
@@ -273,6 +286,10 @@ class Reads:
                 f"`{path}`" if path.is_argument else f"the captured `{path}`"
             )
             self.name(value, path, cls)
+        if is_array and (foreign := self.trace.foreign):
+            tensor = foreign.captured(value, path.name)
+            self.name(tensor, path, cls)
+            return tensor
         return value
 
     def _operand(self, path: Path, thing: Any) -> Value | None:
@@ -302,18 +319,33 @@ class Reads:
         is_callers = own == callers or (own, callers) == ("cupy", "numpy")
         return self.captures.history.is_jit or (is_callers and is_on_gpu(array) == trace.on_gpu)
 
-    def name(self, value: Value, path: Path, cls: type | None = None) -> None:
+    def name(self, value: Any, path: Path, cls: type | None = None) -> None:
         """Says which of the caller's arrays a value is."""
         self._origins[id(value)] = value, path, cls
 
     def owner(self, memory: Any) -> Path | None:
         """Which of the caller's arrays has this memory."""
         return next(
-            (path for x, path, _ in self._origins.values() if x.placed().memory is memory), None
+            (
+                path
+                for x, path, _ in self._origins.values()
+                if isinstance(x, Value) and x.placed().memory is memory
+            ),
+            None,
         )
 
-    def class_of(self, value: Value) -> type | None:
+    def class_of(self, value: Any) -> type | None:
         return self._origins.get(id(value), (None,) * 3)[2]
+
+    def is_operand(self, thing: Any) -> bool:
+        return id(thing) in self._origins
+
+    def as_key(self, operand: Any) -> Any:
+        """The caller's own tensor, which a dict hashes by its identity."""
+        path = self._origins[id(operand)][1]
+        self.guard(path, Test.IS, thing := self.fetch(path))
+        self._paths.setdefault(id(thing), (thing, path))
+        return thing
 
     def origin(self, thing: Any) -> Path | None:
         return self._origins[id(thing)][1] if id(thing) in self._origins else self.path_of(thing)

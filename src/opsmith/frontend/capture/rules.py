@@ -102,7 +102,7 @@ def _has_own_test(cls: Any, name: str) -> bool:
     is_usual = type(cls) in (type, ABCMeta) or not isinstance(cls, type)
     return (
         not is_usual
-        and protocols.overrides(cls, name)
+        and type(attributes.class_member(type(cls), name)) is types.FunctionType
         and attributes.class_member(type(cls), name) is not vars(ABCMeta)[name]
     )
 
@@ -329,6 +329,9 @@ def copied(thing: Any, memo: dict[int, Any] | None) -> Any:
     key: Any = trace.reads.path_of(thing) or id(thing)
     if memo and key in memo:
         return memo[key][1]
+    for earlier, own in memo.values() if memo and trace.reads.is_operand(thing) else ():
+        if trace.reads.is_operand(earlier) and protocols.identical(earlier, thing):
+            return own
     if isinstance(thing, Extreme):
         return copied(thing.pair(), memo)
     if isinstance(thing, Value):

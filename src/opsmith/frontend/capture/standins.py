@@ -8,7 +8,7 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure
 from opsmith.frontend.primitive_calls import where
-from opsmith.frontend.trace import Frozen, current, located
+from opsmith.frontend.trace import Frozen, current, located, refusal
 from opsmith.frontend.value import Value, apply, as_dim, from_dim, handed_over, lift
 from opsmith.ir import sizes
 
@@ -53,6 +53,16 @@ class Held(StandIn):
     def concrete(self) -> Any:
         what = f"this {self.stands_for.__name__} is only made when the function runs"
         raise NeedsProcedure(located(f"{what}, so it can only be passed on, or its methods called"))
+
+
+class Reading(StandIn):
+    """A time, in a graph. It may be reported, as its trace's, but no result may depend on it."""
+
+    def __init__(self, number: Any) -> None:
+        self.number, self.stands_for = number, type(number)
+
+    def concrete(self) -> Any:
+        raise refusal("this uses the time, but a body runs once. Pass it in, or use @ops.jit")
 
 
 class Flat(StandIn):

@@ -4,13 +4,14 @@ A procedure has Python make each one as it runs. A graph has no such step, so it
 that a call need not repeat: filling a cache, setting a constant, and keeping count of its traces.
 """
 
+import pickle
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opsmith.errors import NeedsProcedure, TraceError
-from opsmith.frontend.capture import natives, outside
-from opsmith.frontend.capture.guards import ABSENT, Path, Test, equals
+from opsmith.frontend.capture import natives, outside, structures
+from opsmith.frontend.capture.guards import ABSENT, NEVER, Path, Test, equals
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.memory import GRAPH_LIMIT
@@ -139,8 +140,14 @@ class Stores:
             elif not self._guarded & {place, (place[0], WHOLE)}:
                 is_constant = kind_of(type(new)) is Kind.CONSTANT
                 reads.guard(path, Test.EQUALS if is_constant else Test.IS, new)
+                if not reads.path_of(new) and (
+                    structures.is_collection(new) or kind_of(type(new)) is Kind.ARRAY
+                ):
+                    reads.fixed(Path.root(new).apply(pickle.dumps))
             elif not (old is ABSENT or old is None or old is new or _is_equal(old, new)):
                 raise self._depends(line, path)
+            elif old is not new and (old is ABSENT or old is None):
+                reads.guards.append(NEVER)  # if the cache is emptied, a new trace must fill it
         for store in self._pending if reads.is_current else ():
             store.run()
         for path in self._replayed:

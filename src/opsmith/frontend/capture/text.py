@@ -6,7 +6,7 @@ from typing import Any
 from opsmith.errors import NeedsProcedure
 from opsmith.frontend import frames
 from opsmith.frontend.capture import calls, items, natives, protocols, structures
-from opsmith.frontend.capture.standins import StandIn
+from opsmith.frontend.capture.standins import Reading, StandIn
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.functions import traced
 from opsmith.frontend.trace import current, located
@@ -67,6 +67,8 @@ def sketch(thing: Any) -> Any:
             and (size := current().shapes.example(as_dim(x))) is not None
         ):
             return size
+        if isinstance(x, Reading):
+            return x.number
         return _Placeholder() if isinstance(x, Value | StandIn) else x
 
     return structures.with_leaves(thing, shown)

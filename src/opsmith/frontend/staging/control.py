@@ -119,7 +119,9 @@ def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Code]) -> Any:
 def jump(kind: str, value: Any = None) -> NoReturn:
     if procedure := current().procedure:
         target = next(join for join in reversed(procedure.joins) if join.kind == kind)
-        if isinstance(target, Exit):  # now, while a refusal can name the line
+        if (
+            isinstance(target, Exit) and not current().managers
+        ):  # now, while a refusal can name the line
             target.arrive(value)
             raise Unreachable
     raise Jumped(kind, value)

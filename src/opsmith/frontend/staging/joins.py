@@ -7,7 +7,7 @@ from typing import Any
 
 from opsmith.errors import Signal, is_refusal
 from opsmith.frontend.branches import UNSET
-from opsmith.frontend.capture import outside, passing, raising
+from opsmith.frontend.capture import managers, outside, passing, raising
 from opsmith.frontend.staging.slots import Slot, slot_for
 from opsmith.frontend.trace import current
 from opsmith.ir.procedure import Block, Jump, Label, Move, Return
@@ -125,6 +125,7 @@ def end_path(ending: BaseException) -> None:
     recorder = current().staged()
     if isinstance(ending, Jumped):
         target = next(join for join in reversed(recorder.joins) if join.kind == ending.kind)
+        managers.leave_for(recorder.joins.index(target))
         target.arrive(ending.value)
     elif isinstance(ending, Exception):
         if is_refusal(error := raising.as_in_python(ending)) or not raising.is_eager(error):

@@ -141,7 +141,7 @@ class Recorder:
     def refuse_in_try(self) -> None:
         if self.trace.handlers():
             raise TraceError(
-                located("this can fail as the function runs, where no `except` can catch that")
+                located("this can fail as the function runs, where no `except` or `with` sees that")
             )
 
     def load(self, buffer: Buffer) -> Node:

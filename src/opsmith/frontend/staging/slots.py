@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from opsmith.frontend.integers import bits_of
 from opsmith.frontend.staging import unions
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, constant, lift
+from opsmith.frontend.value import Member, Value, constant, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64
 from opsmith.ir.graph import Node
@@ -101,6 +102,16 @@ class _Number(Slot):
             outside = abs(Value(value.node)) >= 2**_SMALL
             current().check(outside.node, RangeError, located("a Python integer is too large"))
         move.scalars.append((self.value.node, convert(value, self.value.type)))
+
+
+class _Member(_Number):
+    def __init__(self, values: Sequence[Any], cls: type) -> None:
+        super().__init__(list(map(lift, values)))
+        self.value, self.kind = Member(self.value.node, cls), (*self.kind, cls)  # type: ignore[assignment]
+        self.cls = cls
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        return Member(super().renamed(nodes).node, self.cls)
 
 
 class _Union(Slot):
@@ -267,7 +278,11 @@ def _held(values: Sequence[Any], name: str, varies: bool) -> Slot:
         isinstance(x, tuple) and type(x) is type(first) and len(x) == len(first) for x in values
     ):
         return _Several(values, name, varies)
-    if all(map(_is_number, values)):
+    classes = {x.cls if isinstance(x, Member) else type(x) for x in values}
+    if any(issubclass(cls, Enum) for cls in classes):
+        if len(classes) == 1 and issubclass(cls := classes.pop(), int):
+            return _Member(values, cls)
+    elif all(map(_is_number, values)):
         kinds = [] if current().elementwise else unions.kinds_of(values)
         if unions.are_absorbed(values, kinds):
             return _Absorbed(values)
