@@ -155,7 +155,7 @@ def folded(definition: Definition, attempt: Callable[[Callable[[Trace], Trace]],
             if first and isinstance(error, NeedsGradient):
                 raise first from None
             first = first or error
-            if folding >= definition.most_folding or not traces[-1].reads.used_operands:
+            if folding >= definition.most_folding or not any(x.reads.used_operands for x in traces):
                 raise
             folding = Folding(folding + 1)
 

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from opsmith.errors import ArgumentError, refusals
@@ -104,7 +105,7 @@ def _function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(isinstance(x, Value) for x in structures.leaves((args, kwargs))):
         return _on_values(function, args, kwargs, writes)
     if state := trace.stores.twins.get(_GENERATOR):  # the body has seeded it
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             result, state[:] = natives.run(function, args, kwargs, writes), [torch.get_rng_state()]
         return result
     with _disable_current_modes(), _NoDraws():  # type: ignore[no-untyped-call]
@@ -122,7 +123,7 @@ def _seed(seed: Any) -> Any:
         raise refusal("PyTorch's generator cannot be seeded here")
     stores.refuse_under_branch(trace, "seeds a generator")
     trace.effects.touch(_GENERATOR, _GENERATOR.name)
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         state = [torch.default_generator.manual_seed(natives.fixed(seed)).get_state()]
     trace.stores.twins[_GENERATOR] = state
     trace.stores.replay(_GENERATOR.apply(partial(_restore, state)))
@@ -149,6 +150,11 @@ def _operator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _query(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return natives.pure(function, *structures.with_leaves((args, kwargs), _operand))
+
+
+def _checkpoint(function: Any, *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
+    """A backward pass computes again what it needs in any case."""
+    return calls.call(function, *args, **kwargs)
 
 
 def _size(*dims: Any) -> Any:
@@ -193,6 +199,7 @@ functions(
     ),
 )
 functions(natives.as_it_is, torch._check, *members(torch, "sym_max sym_min sym_int sym_float"))
+functions(rule(_checkpoint), torch.utils.checkpoint.checkpoint)
 functions(rule(_seed), torch.manual_seed)
 functions(rule(_size), torch.Size)
 functions(rule(autograd.apply), torch.autograd.Function.apply.__func__)  # type: ignore[attr-defined]

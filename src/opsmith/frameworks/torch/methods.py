@@ -40,7 +40,7 @@ _CASTS |= {"bfloat16": "bfloat16", "bool": "bool"}
 # These methods also take their sizes one by one.
 _SHAPED = "view reshape expand permute flip repeat new_zeros new_ones new_empty".split()
 _METHODS: dict[str, Callable[..., Any]] = {
-    "to": lambda x, dtype: x.astype(dtype.dtype if isinstance(dtype, Value) else dtype),
+    "to": lambda *args, **kwargs: _to(*args, **kwargs),
     "type_as": lambda x, other: x.astype(other.dtype),
     "dim": lambda x: x.ndim,
     "numel": lambda x: x.size,
@@ -79,6 +79,15 @@ def _needs_gradient(x: Value) -> bool:
     if x.node not in trace.tracked and trace.ambient.tracked and trace.ambient.grad_enabled:
         raise TraceError(located('only an argument knows `requires_grad`; use framework="torch"'))
     return trace.tracked.get(x.node, False)
+
+
+def _to(x: Value, *targets: Any, device: Any = None, dtype: Any = None) -> Any:
+    for target in filter(lambda own: own is not None, (*targets, device, dtype)):
+        if not isinstance(target, torch.device | str):
+            x = x.astype(target.dtype if isinstance(target, Value) else target)
+        elif torch.device(target) != _device(x):
+            raise TraceError(located("a body cannot move a tensor to another device"))
+    return x
 
 
 def _device(x: Value) -> torch.device:

@@ -90,7 +90,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         trace.reads.forget()
         try:
             # The body's guards must be on PyTorch's modules as calls will find them.
-            with trace.foreign, _maybe_revert_all_patches():  # type: ignore[no-untyped-call]
+            with trace.foreign, _maybe_revert_all_patches():
                 result = calls.outermost(function, *whole[: len(args)], **named)
             return [trace.foreign.converted([x], {})[0][0] for x in as_tuple(result)]
         finally:

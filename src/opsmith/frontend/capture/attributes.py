@@ -145,6 +145,9 @@ def search(thing: Any, name: str) -> Any:
         found = bound(member, thing, cls, name)
     if found is ABSENT and cls is MethodType:
         return attribute(field(thing, "__func__"), name)
+    is_native = structures.native_base(cls) not in (*structures.BASES, type)
+    if found is ABSENT and is_native and class_member(cls, "__getattr__") is ABSENT:
+        found = field(thing, name)  # it may search in a way of its own, as a proxy does
     if found is ABSENT:
         raise _missing(thing, name)
     return found

@@ -6,12 +6,13 @@ from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from opsmith.errors import TraceError, Undecidable
+from opsmith.errors import TraceError, Undecidable, eager
 from opsmith.frontend import frames
 from opsmith.frontend.branches import explore, merged
 from opsmith.frontend.capture import (
     attributes,
     instrument,
+    members,
     natives,
     rules,
     structures,
@@ -59,12 +60,12 @@ def born(thing: Any) -> Any:
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function = function.concrete() if isinstance(function, StandIn) else function
     if handler := table.handler_of(function):
         return handler(function, args, kwargs)
-    if isinstance(function, StandIn):
-        function.concrete()
-    if isinstance(function, Value | StandIn) or not callable(function):
-        return frames.on_behalf(0 if isinstance(function, Value | StandIn) else function)  # type: ignore[arg-type]
+    if isinstance(function, Value) or not callable(function):
+        name = members.class_of(function).__name__
+        raise eager(TypeError, located(f"{name!r} object is not callable"))
     own = attributes.class_member(type(function), "__call__")
     return call(MethodType(own, function), *args, **kwargs)
 

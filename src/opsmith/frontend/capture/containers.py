@@ -109,11 +109,15 @@ def method(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         rest, kwargs = converted(_uses(owner, name), rest, kwargs)
     if name not in _CHANGING:
         own = owner if isinstance(owner, type) else natives.opened(owner)
+        if not isinstance(own, type | type(owner)):  # the copy of a view is a list or a dict
+            function = getattr(type(own), name, function)
         is_moving = name in _MOVING or name in _OF_MAPPINGS or isinstance(own, set | frozenset)
         return natives.as_it_is(function, (own if is_moving else natives.plain(own), *rest), kwargs)
     if path is None:
         trace.effects.touch(owner)
         return natives.as_it_is(function, (owner, *rest), kwargs)
+    if name == "discard" and not contains(type(owner).__contains__, (owner, *rest), {}):
+        return None
     is_count = name in ("append", "add") or (trace.procedure and name in _APPENDING | {"__iadd__"})
     if not is_count or kwargs:
         raise refusal(f"`{name}` changes the captured `{path}` in a way that cannot be compiled")

@@ -19,6 +19,7 @@ import operator
 import types
 import typing
 import warnings
+import weakref
 from functools import partial
 from typing import Any
 
@@ -88,6 +89,7 @@ instances(
     lambda own, args, kwargs: calls.call(attributes.field(own, "__func__"), *args, **kwargs),
     staticmethod,
 )
+instances(rules.recalled, weakref.ref)
 instances(rules.of_partial, partial)
 instances(rules.of_getter, operator.itemgetter, operator.attrgetter, operator.methodcaller)
 instances(rules.recalled, type(functools.cache(id)))

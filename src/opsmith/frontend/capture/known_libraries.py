@@ -161,6 +161,7 @@ _OTHERS: dict[str, dict[Any, str]] = {
     "posix": {pure: "fspath"},
     "io": {Kind.SINK: "TextIOWrapper StringIO"},
     "pandas": {Kind.LIBRARY: "Series DataFrame Index RangeIndex"},
+    "pandas.api.typing": {Kind.LIBRARY: "DataFrameGroupBy SeriesGroupBy Rolling Expanding"},
     "xarray": {Kind.LIBRARY: "DataArray"},
     "cupy": {Kind.ARRAY: "ndarray"},
 }

@@ -108,7 +108,7 @@ def lasting(thing: Any, path: Path) -> Any:
     if isinstance(thing, Value) and thing.is_size:
         return operator.index(thing)
     is_local = type(thing) is FunctionType and trace.effects.is_local(thing)
-    if isinstance(thing, Value | Iterator) or is_local:
+    if isinstance(thing, Value | Iterator) or is_local or (trace.foreign and framework_of(thing)):
         raise refusal(
             f"this keeps a value of the trace in `{path}`, but a body runs once. Return it, "
             "or use @ops.jit"

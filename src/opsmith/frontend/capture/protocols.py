@@ -219,7 +219,8 @@ def _is_identical_number(x: Value, other: Any) -> Any:
     if x.has_two_types:
         return FUNCTIONS["for_each_type"](lambda x: _is_identical_number(x, other), [x])
     cls = members.class_of(x)
-    if cls is members.class_of(other) is float:
+    may_be_pythons = cls is float or (x.type.kind == "f" and x.node.op.name == "where")
+    if may_be_pythons and members.class_of(other) is float:
         raise refusal("a float has no identity here; use `==` or `math.isnan`")
     if cls is not members.class_of(other) or not issubclass(cls, int | np.bool_):
         return False

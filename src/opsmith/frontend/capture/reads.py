@@ -7,10 +7,10 @@ object comes as it is. The path to it is kept, so that whatever is read from it 
 import copy
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MappingView, Sequence
 from contextvars import ContextVar
 from enum import Enum
-from types import FunctionType, ModuleType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -220,7 +220,9 @@ class Reads:
             whole = self._remembered(path.apply(copy.deepcopy), lambda: copy.deepcopy(thing))
             self.guard(path, Test.EQUALS, whole)
             return list(map(self._own, whole))
-        return self._rebuilt(path, thing)
+        if isinstance(thing, MappingProxyType | MappingView):
+            path = path.apply(dict if isinstance(thing, MappingProxyType) else list)
+        return self._rebuilt(path, self.fetch(path))
 
     def _own(self, row: Any) -> Any:
         """The rows of a long table cannot be written to."""
@@ -292,7 +294,7 @@ class Reads:
             return tensor
         return value
 
-    def _operand(self, path: Path, thing: Any) -> Value | None:
+    def _operand(self, path: Path, thing: Any) -> Any:
         """It stands in for one that this version lacks, so that the trace goes on to meet all."""
         trace, dtype = self.trace, dtype_of(thing)
         if self._given is None or not dtype or self._is_folded(type(thing)):

@@ -100,7 +100,8 @@ class Stores:
         """`call` has the function that makes the change, and its arguments."""
         trace, place = self._trace, (owner, key)
         self._reads.subtract([place] * is_update)
-        if key is not WHOLE and is_update and self._holds(place, path, value):
+        is_again = is_update or trace.reads.origin(value) == path
+        if key is not WHOLE and is_again and self._holds(place, path, value):
             return  # an array or a list was changed in place
         others = (
             x for x in self._reads if x[0] == owner and (key is WHOLE or x[1] in (key, WHOLE))

@@ -107,7 +107,7 @@ class _Number(Slot):
 class _Member(_Number):
     def __init__(self, values: Sequence[Any], cls: type) -> None:
         super().__init__(list(map(lift, values)))
-        self.value, self.kind = Member(self.value.node, cls), (*self.kind, cls)  # type: ignore[assignment]
+        self.value, self.kind = Member(self.value.node, cls), (*self.kind, cls)
         self.cls = cls
 
     def renamed(self, nodes: dict[Node, Node]) -> Any:
