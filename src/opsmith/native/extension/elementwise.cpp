@@ -24,8 +24,46 @@ void mark_columns(Call& call) {
     if (is_column(call.arguments[k])) call.arguments[k].code |= kColumn;
 }
 
+// If the inputs that have dimensions are in C order and of one shape, one of them.
+static const Argument* common_layout(const Call& call) {
+  const Argument* first = nullptr;
+  for (const Argument *x = call.arguments, *end = x + call.inputs; x < end; x++) {
+    if (x->code == kStatic || !x->rank) continue;
+    if (!first) first = x;
+    if (x->rank != first->rank || !x->is_contiguous()) return nullptr;
+    for (int d = 0; d < x->rank; d++)
+      if (x->shape[d] != first->shape[d]) return nullptr;
+  }
+  return first;
+}
+
+// A call that is too short for threads is then one row, and needs no plan.
+static PyObject* run_row(const Target& target, Call& call, const Argument& like, i64 count) {
+  static constexpr i64 kNoStrides[kMaxOperands] = {};
+  char *data[kMaxOperands], **next = data;
+  for (int k = 0; k < call.inputs; k++)
+    if (call.arguments[k].code != kStatic) *next++ = call.arguments[k].data;
+  npy_intp shape[kMaxRank];  // allocating may run Python, which may free the input's
+  for (int d = 0; d < like.rank; d++) shape[d] = like.shape[d];
+  Results results(call, target.outputs);
+  for (int i = 0; i < target.outputs; i++) {
+    Argument output;
+    if (!results.set(i, target.output_dtypes[i], like.rank, shape, nullptr, output)) return nullptr;
+    *next++ = output.data;
+  }
+  Tile tile{1, count, data, kNoStrides, false};
+  const int status = ((const Kernel*)target.entry)->loop(&tile);
+  return status ? target.fail(status) : results.finish();
+}
+
 PyObject* run_elementwise(const Target& target, Call& call) {
   const Kernel& kernel = *(const Kernel*)target.entry;
+  if (const Argument* like = call.outputs ? nullptr : common_layout(call)) {
+    i64 count = 1;
+    for (int d = 0; d < like->rank; d++) count *= like->shape[d];
+    if (count && count <= 1024 && count * kernel.cost < 4000 * kernel.lanes)
+      return run_row(target, call, *like, count);
+  }
   Space space;
   const int given_count = call.inputs + call.outputs;
   if (!broadcast(call.arguments, given_count, space)) Py_RETURN_NOTIMPLEMENTED;
