@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 from peers import bind, numba_scalar_function
@@ -51,16 +52,30 @@ def in_new_process(cache: str, *arguments: str) -> float:
     return float(subprocess.check_output(command, env={**os.environ, "OPSMITH_CACHE_DIR": cache}))
 
 
+def total(x):
+    found = 0.0
+    for item in x:
+        found += item
+    return found
+
+
 def small_calls() -> None:
+    import numba
+
     import opsmith as ops
 
     x = np.ones(8, np.float32)
     swiglu = ops.ufunc(lambda x, gate, *, beta=1.0: x * gate * ops.sigmoid(beta * gate))
     dense = ops.compile(lambda x, w, b: ops.relu(x @ w + b))
+    settings = SimpleNamespace(gain=2.0)
     calls = {
         "np.add": partial(np.add, x, x),
         "ufunc": partial(swiglu, x, x),
         "ufunc with a keyword": partial(swiglu, x, x, beta=2.0),
+        "ufunc that reads an attribute": partial(ops.ufunc(lambda x: x * settings.gain), x),
+        "compile, a captured array": partial(ops.compile(lambda y: y * x), x),
+        "jit, a loop": partial(ops.jit(total), x),
+        "Numba, the same loop": partial(numba.njit(total), x),
         "compile, softmax": partial(ops.compile(lambda x: ops.softmax(x)), x),
         "compile, matmul and relu": partial(dense, x[None], np.ones((8, 8), np.float32), x),
     }
