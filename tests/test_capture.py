@@ -148,6 +148,13 @@ def f(x):
     return y
 def change(): model.gain += 1
 
+# an operator gives a NamedTuple
+class Pair(typing.NamedTuple):
+    low: float
+    high: float
+inner = ops.ufunc(lambda x: Pair(x - 1, x + 1))
+def f(x): return Pair(inner(x).high, x + inner(np.ones(2)).high.sum())
+
 # a context variable
 import contextvars
 gain = contextvars.ContextVar("gain")

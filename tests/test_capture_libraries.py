@@ -86,6 +86,14 @@ def test_a_backward_pass_sees_what_its_forward_pass_saw(decorate):
     assert found == pytest.approx([2 * np.cos(2), 3 * np.exp(3)])
 
 
+@TENSORS
+def test_results_keep_their_names(decorate):
+    operator = decorate(lambda t: t.max(0))
+    for needs_gradient in (False, False, True):
+        found = operator(torch.tensor([[1.0, 5], [7, 2]], requires_grad=needs_gradient))
+        assert (found.values.tolist(), found.indices.tolist()) == ([7, 5], [1, 0])
+
+
 def test_a_wrapper_keeps_its_mode_and_a_result_its_memory():
     target, x = torch.no_grad()(ops.jit(lambda x: x * 2)), torch.ones(3, requires_grad=True)
     ops.jit(lambda x: (x * target(x)).sum())(x).backward()

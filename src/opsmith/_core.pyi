@@ -33,6 +33,7 @@ class Dispatcher:
         mutated: tuple[int, ...],
         by_shape: bool,
         guards: Guards,
+        makers: list[Any],
         versions: list[Any] | None,
         retried: tuple[type[BaseException], ...],
         /,

@@ -32,7 +32,7 @@ from opsmith.frontend.capture.stores import Stores
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.functions import traced
 from opsmith.frontend.trace import Trace, current
-from opsmith.frontend.value import Extreme, Value, as_tuple, handed_over, lift
+from opsmith.frontend.value import Extreme, Value, as_tuple, handed_over, lift, tuple_like
 from opsmith.ir.graph import Location, Node
 
 T = TypeVar("T")
@@ -131,7 +131,7 @@ def run_body(
         # What is merged need not stay in its memory, and a path's own content is at hand now.
         if isinstance(result, tuple | Value):
             own = [Value(x.node, x.weak) if isinstance(x, Value) else x for x in as_tuple(result)]
-            result = tuple(own) if isinstance(result, tuple) else own[0]
+            result = tuple_like(result)(own) if isinstance(result, tuple) else own[0]
         if current().path.taken and not current().elementwise:
             paths.append((current().is_reached(), result))
         return result
@@ -149,7 +149,7 @@ def run_body(
         values: tuple[Value, ...] = handed_over(tuple(map(lift, results)))
         for reached, own in paths:
             _refuse_promoted(reached, as_tuple(own), values)
-        return values if isinstance(result, tuple) else values[0]
+        return tuple_like(result)(values) if isinstance(result, tuple) else values[0]
 
     return as_outermost(explored, place_of(function)) if is_outermost else explored()
 

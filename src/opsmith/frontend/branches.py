@@ -13,7 +13,7 @@ from opsmith.frontend.capture import raising
 from opsmith.frontend.memory import Outdated, serials
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import MAX_PATHS, Frozen, Path, current
-from opsmith.frontend.value import Member, Value, handed_over, lift
+from opsmith.frontend.value import Member, Value, handed_over, lift, tuple_like
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Shape
 
@@ -64,7 +64,7 @@ def merge(condition: Node, yes: Any, no: Any, promotes: bool = False) -> Any:
         return yes
     if isinstance(yes, tuple) and type(yes) is type(no) and len(yes) == len(no):
         items = [merge(condition, a, b, promotes) for a, b in zip(yes, no, strict=True)]
-        return yes._make(items) if hasattr(yes, "_make") else tuple(items)
+        return tuple_like(yes)(items)
     is_lost = not promotes and any(isinstance(x, Enum | Member) for x in (yes, no))
     if is_lost or not (isinstance(yes, NUMERIC) and isinstance(no, NUMERIC)):
         raise Unmergeable(condition, yes, no)

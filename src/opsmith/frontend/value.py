@@ -49,6 +49,12 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
+def tuple_like(result: Any) -> Callable[[Any], Any]:
+    """What makes a tuple with the same names for its items, if it has any."""
+    cls = type(result)
+    return getattr(cls, "_make", cls if hasattr(cls, "n_fields") else tuple)
+
+
 def values_in(things: Any) -> Iterator["Value"]:
     for thing in things:
         if isinstance(thing, Value):

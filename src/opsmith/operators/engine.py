@@ -25,7 +25,7 @@ from opsmith.frontend.registry import (
     is_on_gpu,
 )
 from opsmith.frontend.trace import Frozen, current, is_tracing, located
-from opsmith.frontend.value import as_tuple, has_values
+from opsmith.frontend.value import as_tuple, has_values, tuple_like
 from opsmith.frontend.writes import overwrite
 from opsmith.ir.dtypes import BOOL, COMPLEX64, FLOAT32, INT64, DType, as_dtype
 from opsmith.ir.graph import Graph
@@ -95,7 +95,9 @@ class Engine(_core.Dispatcher, Frozen):
         self.root = self  # that it is a version or a form of
         self.versions: list[Self] | None = [] if d.is_users and not captures else None
         form = len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, by_shape
-        self.configure(*form, self.captures.guards.native, self.versions, _RETRIED)
+        self.configure(
+            *form, self.captures.guards.native, self.captures.makers, self.versions, _RETRIED
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.root.operator and self.definition is self.root.definition:  # it may go by its name
@@ -320,11 +322,16 @@ class Engine(_core.Dispatcher, Frozen):
             return self.in_version(
                 tensors,
                 options,
-                lambda own, every: own.call(every, keywords, dict(options), in_place),
+                lambda own, every: own.named(own.call(every, keywords, dict(options), in_place)),
             )
         except Unfinished as caught:
             error = caught
         finish(error, lambda: self.in_python(tensors, keywords))
+
+    def named(self, result: Any) -> Any:
+        makers = self.captures.makers
+        is_named = self.definition.is_users and len(makers) == 1 and type(result) is tuple
+        return makers[0](result) if is_named else result
 
     def call(
         self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any], in_place: bool
@@ -372,7 +379,7 @@ class Engine(_core.Dispatcher, Frozen):
             results[k] = results[k] if target is None else overwrite(target, results[k])
         results = results[len(mutated) :]
         return (
-            tuple(results)
+            (tuple if mutated else tuple_like(result))(results)
             if len(results) > 1 or (isinstance(result, tuple) and not outs)
             else next(iter(results), None)
         )

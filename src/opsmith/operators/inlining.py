@@ -14,7 +14,7 @@ from opsmith.frontend.markers import overridden
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.registry import TRACERS
 from opsmith.frontend.trace import Trace, current
-from opsmith.frontend.value import Value, constant
+from opsmith.frontend.value import Value, constant, tuple_like
 from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, UINT64
 from opsmith.ir.graph import Node, ordered
 from opsmith.ir.leaves import Input
@@ -98,7 +98,7 @@ def _with_gradient(
 
     given = [tensor for tensor in tensors if tensor is not None]
     marked = overridden(result if several else [result], given, rule, elementwise)
-    return tuple(marked) if several else marked[0]
+    return tuple_like(result)(marked) if several else marked[0]
 
 
 def inline(
@@ -123,6 +123,12 @@ def inline(
         watched = [None if is_own or x in definition.mutates else x for x in names]
         args = tensors if is_ours(definition.function) else list(map(_as_passed, tensors))
         result = run_body(function, args, keywords, definition.strict, elementwise, watched)
+    makers, is_named = (
+        current().captures.makers,
+        isinstance(result, tuple) and type(result) is not tuple,
+    )
+    if definition.is_users and not (current().root or definition.mutates) and (makers or is_named):
+        makers += {tuple_like(result)}.difference(makers)
     if definition.gradient.function:
         result = _with_gradient(definition, result, tensors, keywords, elementwise)
     count = len(result) if isinstance(result, tuple) else 1

@@ -21,7 +21,7 @@ from opsmith.frontend.body import place_of
 from opsmith.frontend.capture import calls
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_tuple, from_dim, lift
+from opsmith.frontend.value import Value, as_tuple, from_dim, lift, tuple_like
 from opsmith.ir.sizes import Dim
 
 _tracing = threading.RLock()  # make_fx patches PyTorch while it runs
@@ -79,7 +79,7 @@ def _graph(run: Callable[..., Any], examples: Sequence[torch.Tensor]) -> torch.f
 def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run-time numbers stay traced values, with Python's arithmetic, until they meet a tensor."""
     trace, values = current(), [*args, *kwargs.values()]
-    stored = dict(trace.stores.contents)
+    stored, makers = dict(trace.stores.contents), list[Any]()
     places = [k for k, x in enumerate(values) if isinstance(x, Value) and not x.weak]
 
     def run(tensors: Sequence[torch.Tensor], is_pure: bool) -> Any:
@@ -92,6 +92,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
             # The body's guards must be on PyTorch's modules as calls will find them.
             with trace.foreign, _maybe_revert_all_patches():
                 result = calls.outermost(function, *whole[: len(args)], **named)
+            makers.append(tuple_like(result))
             return [trace.foreign.converted([x], {})[0][0] for x in as_tuple(result)]
         finally:
             trace.foreign = before
@@ -122,4 +123,4 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
     importer.run_nodes((node for node in nodes if node.op == "call_function"), known, symbols)
     result = partial(importer.value_of, values=known, symbols=symbols)
     results = as_tuple(torch.fx.node.map_arg(nodes[-1].args[0], result))
-    return results if len(results) > 1 else results[0]
+    return makers[-1](results) if len(results) > 1 else results[0]

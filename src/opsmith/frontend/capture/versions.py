@@ -44,6 +44,7 @@ class Captures:
         self.things: dict[Path, Any] = {}  # as they were read
         self.numbers: list[Guard] = []  # on those that are compiled in, and could be operands
         self.aliases: dict[tuple[Path, Path], bool] = {}
+        self.makers: list[Any] = []  # of its traces' tuples of results. A call uses the only one.
         self.engines: dict[Any, Any] = {}  # that run it, by the engine that each is a version of
         if history is None:
             self.history.versions[False].append(self)

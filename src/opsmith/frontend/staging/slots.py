@@ -14,7 +14,7 @@ from opsmith.frontend.integers import bits_of
 from opsmith.frontend.staging import unions
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Member, Value, constant, lift
+from opsmith.frontend.value import Member, Value, constant, lift, tuple_like
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64
 from opsmith.ir.graph import Node
@@ -203,7 +203,7 @@ def _layout(x: Value) -> Layout:
 class _Several(Slot):
     def __init__(self, values: Sequence[Any], name: str, varies: bool) -> None:
         self.slots = [slot_for(items, name, varies) for items in zip(*values, strict=True)]
-        self.make = getattr(values[0], "_make", tuple)
+        self.make = tuple_like(values[0])
         self.value = self.make(slot.value for slot in self.slots)
         self.kind = [slot.kind for slot in self.slots]
 

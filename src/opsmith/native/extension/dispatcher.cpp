@@ -57,6 +57,7 @@ struct State {
   std::vector<Entry> entries;
   // These are borrowed from the engine's attributes, where the garbage collector sees them.
   PyObject* guards = nullptr;
+  PyObject* makers = nullptr;    // a list. If it has one item, that names a tuple of results.
   PyObject* versions = nullptr;  // a list of dispatchers, or None
   PyObject* retried = nullptr;   // the errors after which `call_slowly` takes the call
 };
@@ -274,6 +275,10 @@ __attribute__((noinline)) PyObject* try_quickly(PyObject* self, PyObject* args, 
     if (!holds) continue;
     PyObject* result =
         holds < 0 ? nullptr : dispatch(version, args, captured, kwargs, variant, call, false);
+    PyObject* const makers = state_of(version).makers;
+    if (result && Py_SIZE(makers) == 1 && PyTuple_CheckExact(result))
+      return PyObject_CallFunctionObjArgs(PyList_GetItem(makers, 0), (PyObject*)Ref(result),
+                                          nullptr);
     if (result || !PyErr_ExceptionMatches(state.retried)) return result;
     PyErr_Clear();
     break;
@@ -311,9 +316,10 @@ PyObject* try_call(PyObject* self, PyObject* given) {
 PyObject* configure(PyObject* self, PyObject* args) {
   State state;
   PyObject *keywords, *defaults, *statics, *mutated;
-  if (!PyArg_ParseTuple(args, "iO!O!OO!pO!OO", &state.tensors, &PyTuple_Type, &keywords,
+  if (!PyArg_ParseTuple(args, "iO!O!OO!pO!O!OO", &state.tensors, &PyTuple_Type, &keywords,
                         &PyDict_Type, &defaults, &statics, &PyTuple_Type, &mutated, &state.by_shape,
-                        guards_type, &state.guards, &state.versions, &state.retried))
+                        guards_type, &state.guards, &PyList_Type, &state.makers, &state.versions,
+                        &state.retried))
     return nullptr;
   for (Py_ssize_t i = 0; i < PyTuple_Size(keywords); i++) {
     PyObject* name = PyTuple_GetItem(keywords, i);
