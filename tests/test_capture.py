@@ -514,6 +514,15 @@ def test_a_replaced_array_is_not_kept(decorate):
     assert old() is None and not operator(X).any()
 
 
+def test_every_variant_takes_a_captured_array():
+    w, p = np.arange(3.0), np.zeros(3)
+    mirrored = ops.compile(lambda x: x + w[::-1])
+    step = ops.compile(lambda p, *, rate=0.5: (p - rate * w, p.sum()), mutates="p")
+    assert mirrored(X, out=w) is w and w.tolist() == [3.5, -1, 4]
+    assert mirrored.inplace(w).tolist() == [7.5, -2, 7.5]
+    assert [step(p, rate=2.0), step(p)] == [0, -26] and p.tolist() == (w * -2.5).tolist()
+
+
 def test_methods_and_copies_of_a_ufunc_see_the_present_value():
     cloudpickle, k = pytest.importorskip("cloudpickle"), 1.0
     operator = ops.ufunc(lambda a, b: a * k + b)

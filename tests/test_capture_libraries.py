@@ -94,6 +94,14 @@ def test_results_keep_their_names(decorate):
         assert (found.values.tolist(), found.indices.tolist()) == ([7, 5], [1, 0])
 
 
+def test_a_vjp_cannot_hide_a_captured_parameter():
+    w = torch.ones(2, requires_grad=True)
+    operator = ops.compile(lambda x: x * w)
+    operator.defvjp(lambda g, x: g)
+    with pytest.raises(ops.OpsmithError, match="no gradient to a tensor that it captures"):
+        operator(torch.ones(2))
+
+
 def test_a_wrapper_keeps_its_mode_and_a_result_its_memory():
     target, x = torch.no_grad()(ops.jit(lambda x: x * 2)), torch.ones(3, requires_grad=True)
     ops.jit(lambda x: (x * target(x)).sum())(x).backward()

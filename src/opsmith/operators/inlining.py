@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from opsmith.errors import NeedsGradient, TraceError
-from opsmith.frontend.body import adopted, prepare, run_body
+from opsmith.frontend.body import adopted, place_of, prepare, run_body
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.versions import Folding
 from opsmith.frontend.conversion import convert
@@ -14,7 +14,7 @@ from opsmith.frontend.markers import overridden
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.registry import TRACERS
 from opsmith.frontend.trace import Trace, current
-from opsmith.frontend.value import Value, constant, tuple_like
+from opsmith.frontend.value import Value, as_tuple, constant, tuple_like
 from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, UINT64
 from opsmith.ir.graph import Node, ordered
 from opsmith.ir.leaves import Input
@@ -97,6 +97,11 @@ def _with_gradient(
         return [g for g, tensor in zip(found, tensors, strict=True) if tensor is not None]
 
     given = [tensor for tensor in tensors if tensor is not None]
+    trace, arguments = current(), {tensor.node for tensor in given}
+    inside = ordered([x.node for x in as_tuple(result)], lambda x: x not in arguments)
+    if trace.ambient.grad_enabled and any(trace.tracked.get(x) for x in set(inside) - arguments):
+        problem = "its vjp gives no gradient to a tensor that it captures; pass that in"
+        raise TraceError(f"{place_of(definition.function)}{definition.name}: {problem}")
     marked = overridden(result if several else [result], given, rule, elementwise)
     return tuple_like(result)(marked) if several else marked[0]
 
