@@ -12,10 +12,12 @@ from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Location, Node
+from opsmith.ir.indexed import Update
 from opsmith.ir.layouts import Layout
-from opsmith.ir.leaves import Leaf
+from opsmith.ir.leaves import Leaf, SizeValue
 from opsmith.ir.operation import Op
 from opsmith.ir.sizes import Dim, Shape, Symbol
+from opsmith.ir.structural import Slice
 
 
 @dataclass(eq=False, repr=False)
@@ -208,6 +210,28 @@ def operands_of(item: Any) -> list[Node]:
         case Call(operands=found) | Return(results=found):
             pass
     return [x for x in found if isinstance(x, Node)]
+
+
+def dims_of(item: Any) -> Iterator[Dim]:
+    """The sizes that a node or a statement uses."""
+    layouts: list[Layout] = []
+    match item:
+        case Node(SizeValue(dim)) | Index(size=dim) | Loop(count=dim):
+            yield dim
+        case Node(Slice(starts) | Update(Slice(starts)), shape=shape):
+            yield from (*starts, *shape)
+        case Node(shape=shape):
+            yield from shape
+        case Fail(condition) if not isinstance(condition, Node):
+            yield condition
+        case Move(symbols=symbols):
+            yield from (dim for _, dim in symbols)
+        case Store(layout=layout) | Allocate(buffer=Buffer(layout)):
+            layouts = [layout]
+        case Call(operands=operands) | Return(results=operands):
+            layouts = [x[1] for x in operands if isinstance(x, tuple)]
+    for layout in layouts:
+        yield from (layout.address, *layout.shape, *layout.strides)
 
 
 @dataclass(frozen=True)

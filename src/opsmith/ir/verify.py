@@ -14,7 +14,7 @@ class Malformed(AssertionError):
     pass
 
 
-def _may_be_equal(a: Dim, b: Dim) -> bool:
+def may_be_equal(a: Dim, b: Dim) -> bool:
     """A guard or a requirement may be what makes them so."""
     low, high = sizes.bounds(a - b)
     return low <= 0 <= high
@@ -34,23 +34,23 @@ def _dtype_problems(node: Node) -> Iterator[str]:
             yield "its dtypes do not follow its rule"
 
 
-def _problems(node: Node, graph: Graph) -> Iterator[str]:
+def node_problems(node: Node) -> Iterator[str]:
     op, shapes = node.op, [arg.shape for arg in node.args]
-    if isinstance(op, Input) and graph.inputs[op.index : op.index + 1] != (node,):
-        yield "it is not that input of the graph"
     if len(shapes) != op.arity if op.arity is not None else not shapes:
         yield "it has the wrong number of operands"
     try:
         pairs = [*op.agreements(*shapes), *zip(op.result_shape(*shapes), node.shape, strict=True)]
     except (ValueError, IndexError):
         yield "its ranks disagree"
-    yield from (f"size {a} is not {b}" for a, b in pairs if not _may_be_equal(a, b))
+    yield from (f"size {a} is not {b}" for a, b in pairs if not may_be_equal(a, b))
     yield from _dtype_problems(node)
 
 
 def verify(graph: Graph, stage: str = "tracing") -> Graph:
     for node in graph.nodes():
-        for problem in _problems(node, graph):
+        op = node.op
+        is_stray = isinstance(op, Input) and graph.inputs[op.index : op.index + 1] != (node,)
+        for problem in ["it is not that input of the graph"] if is_stray else node_problems(node):
             raise Malformed(f"after {stage}, {node} of {node.args} at {node.location}: {problem}")
     for check in graph.checks:
         if check.failed.dtype is not BOOL:

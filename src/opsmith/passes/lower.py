@@ -37,7 +37,7 @@ def lower(
     if policy.is_bare:
         graph = _after(narrow_weights, graph)
     plan = make_plan(graph, fuse(graph, policy), arrays)
-    for step in plan.steps if _verifies() else ():
+    for step in plan.steps if verifies() else ():
         for part in step.kernel.graphs:
             verify(part, "make_plan")
     return plan if policy.is_for_gpu or policy.is_bare else pack_constants(plan)
@@ -49,16 +49,16 @@ def lower_elementwise(graph: Graph, outs: Sequence[DType], access: tuple[Access,
 
 
 def _simplified(graph: Graph, outs: Sequence[DType]) -> Graph:
-    graph = verify(graph) if _verifies() else graph
+    graph = verify(graph) if verifies() else graph
     graph = _after(partial(cast_results, dtypes=outs), graph)
     graph = _after(use_ranges, graph)
     return _after(contract, graph)
 
 
-def _verifies() -> bool:
+def verifies() -> bool:
     return always_verifies or settings.debug()
 
 
 def _after(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
     graph = rewrite(graph)
-    return verify(graph, getattr(rewrite, "func", rewrite).__name__) if _verifies() else graph
+    return verify(graph, getattr(rewrite, "func", rewrite).__name__) if verifies() else graph

@@ -4,40 +4,40 @@ A scalar is computed where it was made. An array waits, and fuses into whatever 
 write would change what it reads, or it would be computed more than once.
 """
 
+import sys
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from opsmith import settings
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node, ordered
-from opsmith.ir.indexed import Update
 from opsmith.ir.layouts import Layout
-from opsmith.ir.leaves import Captured, SizeValue
+from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import Primitive
+from opsmith.ir.print_procedure import print_procedure
 from opsmith.ir.procedure import (
     Allocate,
     Bind,
     Block,
     Buffer,
     Call,
-    Fail,
     If,
-    Index,
     Load,
     Loop,
-    Move,
     Procedure,
-    Return,
     Store,
     blocks_of,
+    dims_of,
     operands_of,
     walk,
 )
-from opsmith.ir.sizes import Dim, Symbol
-from opsmith.ir.structural import Slice, beneath
+from opsmith.ir.sizes import Symbol
+from opsmith.ir.structural import beneath
+from opsmith.ir.verify_procedure import verify_procedure
 from opsmith.passes.computes import Aliases, Computes, is_single
+from opsmith.passes.lower import verifies
 from opsmith.passes.parallel import can_fail, check_parallel
 
 
@@ -53,28 +53,6 @@ class Let:
 class _Spot(NamedTuple):
     position: int
     loops: tuple[Loop, ...]  # round it
-
-
-def dims_of(item: Any) -> Iterator[Dim]:
-    """The sizes that a node or a statement uses."""
-    layouts: list[Layout] = []
-    match item:
-        case Node(SizeValue(dim)) | Index(size=dim) | Loop(count=dim):
-            yield dim
-        case Node(Slice(starts) | Update(Slice(starts)), shape=shape):
-            yield from (*starts, *shape)
-        case Node(shape=shape):
-            yield from shape
-        case Fail(condition) if not isinstance(condition, Node):
-            yield condition
-        case Move(symbols=symbols):
-            yield from (dim for _, dim in symbols)
-        case Store(layout=layout) | Allocate(buffer=Buffer(layout)):
-            layouts = [layout]
-        case Call(operands=operands) | Return(results=operands):
-            layouts = [x[1] for x in operands if isinstance(x, tuple)]
-    for layout in layouts:
-        yield from (layout.address, *layout.shape, *layout.strides)
 
 
 def _may_fail(node: Node) -> bool:
@@ -246,6 +224,10 @@ def _flattened(block: Block) -> Block:
 
 def schedule(procedure: Procedure) -> Procedure:
     procedure = replace(procedure, body=_flattened(procedure.body))
+    if settings.debug():
+        print(print_procedure(procedure), file=sys.stderr)
+    if verifies():
+        verify_procedure(procedure)
     check_parallel(procedure, procedure.body)
     scheduler = _Scheduler(procedure)
     body = scheduler.emit(procedure.body)

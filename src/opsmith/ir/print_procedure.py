@@ -1,0 +1,84 @@
+"""A Procedure as text, before it is scheduled. It leaves out the nodes that nothing uses."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from opsmith.ir.graph import Node, ordered
+from opsmith.ir.procedure import (
+    Allocate,
+    Bind,
+    Block,
+    Call,
+    Fail,
+    If,
+    Index,
+    Jump,
+    Label,
+    Load,
+    Loop,
+    Move,
+    Procedure,
+    Return,
+    Store,
+    operands_of,
+    walk,
+)
+
+
+class _Printer:
+    def __init__(self, procedure: Procedure) -> None:
+        self.used = set(ordered(x for item in walk(procedure.body) for x in operands_of(item)))
+        self.numbers: dict[Any, int] = defaultdict(lambda: len(self.numbers))
+
+    def name(self, x: Any) -> str:
+        if isinstance(x, tuple):
+            buffer, layout = x
+            return f"{buffer}[{layout.address - buffer.address.size}; {list(layout.shape)}]"
+        if isinstance(x, Node) and x.number is not None:
+            return repr(x.number)
+        return f"%{self.numbers[x]}" if isinstance(x, Node | Label) else str(x)
+
+    def names(self, things: Any) -> str:
+        return ", ".join(map(self.name, things))
+
+    def block(self, block: Block) -> Iterator[str]:
+        for item in block:
+            yield from (f"  {line}" for line in self._lines(item))
+
+    def _lines(self, item: Any) -> Iterator[str]:
+        name, names = self.name, self.names
+        match item:
+            case Node(op, args, dtype, shape) if item in self.used and item.number is None:
+                operands = [op.buffer] if isinstance(op, Load) else [*args, *op.attributes()]
+                yield f"{name(item)}: {dtype}{list(shape) or ''} = {op.name}({names(operands)})"
+            case Allocate(value, buffer) if buffer:
+                yield f"{buffer} = allocate({name(value)})"
+            case Store(buffer, layout, value):
+                yield f"{name((buffer, layout))} = {name(value)}"
+            case Bind(symbol, value):
+                yield f"{symbol} = {name(value)}"
+            case Index(symbol, value, size):
+                yield f"{symbol} = index({name(value)}, {size})"
+            case Fail(condition, error):
+                yield f"fail if {name(condition)}: {error!r}"
+            case Move(scalars, symbols, buffers) if pairs := [*scalars, *symbols, *buffers]:
+                yield " = ".join(map(names, zip(*pairs, strict=True)))
+            case Label():
+                yield f"label {name(item)}"
+            case Jump(label):
+                yield f"jump {name(label)}"
+            case If(condition, yes, no):
+                yield from (f"if {name(condition)}:", *self.block(yes), "else:", *self.block(no))
+            case Loop(body, _, counter, count):
+                yield from (f"for {counter} < {count}:" if counter else "loop:", *self.block(body))
+            case Call(_, function, _, operands, results):
+                yield f"({names(results)}) = python {function}({names(operands)})"
+            case Return(_, results):
+                yield f"return {names(results)}"
+
+
+def print_procedure(procedure: Procedure) -> str:
+    operands = (f"{x.address}: {x.dtype}{list(x.shape) or ''}" for x in procedure.operands)
+    lines = _Printer(procedure).block(procedure.body)
+    return "\n".join([f"procedure({', '.join(operands)}):", *lines])
