@@ -94,6 +94,17 @@ def test_results_keep_their_names(decorate):
         assert (found.values.tolist(), found.indices.tolist()) == ([7, 5], [1, 0])
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_stock_modules(mode):
+    encoder = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    gru, norm, x = torch.nn.GRU(8, 4), torch.nn.BatchNorm1d(3), torch.randn(2, 3, 8)
+    body = lambda x: gru(encoder(x))[0]
+    with mode():
+        assert_close(IN_TORCH(body)(x), body(x))
+        with pytest.raises(ops.OpsmithError, match="writes to the captured `norm"):
+            IN_TORCH(lambda x: norm(x))(x)
+
+
 def test_a_vjp_cannot_hide_a_captured_parameter():
     w = torch.ones(2, requires_grad=True)
     operator = ops.compile(lambda x: x * w)

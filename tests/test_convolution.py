@@ -112,6 +112,8 @@ def test_channels_stay_last_between_convolutions():
     rng = np.random.default_rng(0)
     x, first, second = tensors(rng, (2, 3, 20, 20), (24, 3, 3, 3), (24, 1, 3, 3))
 
+    first, second = map(ops.constant, (first, second))
+
     def body(x, first=first, second=second):
         y = F.max_pool2d(F.conv2d(x, first).relu(), 3, 2, 1)
         return (F.conv2d(F.pad(y, (1, 1, 1, 1)), second, groups=24) + y).mean((2, 3))

@@ -158,7 +158,7 @@ X, WEIGHT = np.arange(12, dtype="f4").reshape(4, 3), np.arange(48, dtype="f4").r
 def built(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
     if request.param == "released":
-        with tarfile.open(Path(__file__).parent / "released/model.tar.xz") as archive:
+        with tarfile.open(Path(__file__).parent / "released/9e3c4f2/model.tar.xz") as archive:
             archive.extractall(folder / "dist", filter="data")
     else:
         layer = torch.nn.Linear(3, 16)

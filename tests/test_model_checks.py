@@ -131,11 +131,13 @@ def test_a_wrong_library_does_not_replace_the_earlier_one(tmp_path, monkeypatch)
 def test_rounding_and_ties_do_not_fail_a_build(tmp_path, capsys):
     def body(x):
         large = x * 1e4 + 0.3
-        return (large - large.mean()).sum(), x.round().topk(9)[1], x.log()
+        ties = x.round().topk(9)[1], x.relu().sort(descending=True)[1], (x > 0).int().argsort()
+        return (large - large.mean()).sum(), *ties, x.log(), x.log().long()
 
     torch.manual_seed(0)
     built(saved(body, tmp_path, torch.randn(999)))
-    assert "results differ from" in capsys.readouterr().err
+    built(saved(lambda x: nn.functional.instance_norm(x), tmp_path, torch.full((1, 3, 900), 255.0)))
+    assert capsys.readouterr().err.count("results differ from") == 2
 
 
 class Lookup(nn.Module):

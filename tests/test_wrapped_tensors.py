@@ -134,11 +134,14 @@ def test_other_functions_are_still_not_functionalized():
         func.functionalize(Own.apply)(torch.ones(2))
 
 
-def test_a_captured_wrapper_is_refused():
+def test_a_captured_wrapper_is_passed_in():
     def capture(view):
         return ops.compile(lambda x: x * view)(view)
 
-    refused(TypeError, "wrapped by", lambda: outcome(WRAPPED["functionalize"], capture))
+    wrap = WRAPPED["functionalize"]
+    torch.testing.assert_close(outcome(wrap, capture), outcome(wrap, lambda view: view * view))
+    frozen = lambda view: ops.compile(lambda x: x * len(view.tolist()))(view)
+    refused(TypeError, "wrapped by|tolist", lambda: outcome(wrap, frozen))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

@@ -1,5 +1,6 @@
 """Runs a model's new library on its example input, and compares the results with PyTorch's."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,10 +71,12 @@ class Trial(NamedTuple):
         )
         name, off, bound = compare(found, wanted, file.source, inputs, rounding, self.tolerance)
         if off > bound:
+            how = f"by {off:.2g} of its norm, where the bound is {bound:.2g}"
+            how = how if math.isfinite(off) else "in which elements are finite, or in its type"
+            remedy = "wider --weights" if rounded else "--strict, and no --winograd"
             raise InvalidValueError(
-                f"{file.path}: on the example input, {name} differs from PyTorch's by {off:.2g} of "
-                f"its norm, where the bound is {bound:.2g}, so the library is not kept. Try "
-                "--strict or wider --weights, or accept the difference with --tolerance"
+                f"{file.path}: on the example input, {name} differs from PyTorch's {how}, so the "
+                f"library is not kept. Try {remedy}, or accept the difference with --tolerance"
             )
         return (
             f"{file.path}: on its example, results differ from PyTorch's by {off:.2g}, relatively"

@@ -70,8 +70,11 @@ def as_outermost(run: Callable[[], T], place: str) -> T:
     try:
         result = run()
     except Exception as error:
-        # The arguments of a `jit` function must be operands, whatever fails.
-        if not (reads.is_outgrown and trace.captures.history.is_jit):
+        # A `jit` function's arguments must be operands, and a guess at `is` may be why it failed.
+        history = trace.captures.history
+        if not (
+            reads.is_outgrown and (history.is_jit or history.pairs - {*trace.captures.aliases})
+        ):
             if (own := raising.escaped(error, place)) is error:
                 raise
             raise own from own.__cause__

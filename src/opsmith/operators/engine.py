@@ -338,7 +338,7 @@ class Engine(_core.Dispatcher, Frozen):
     ) -> Any:
         definition = self.definition
         updated = definition.mutated or ((0,) if in_place else ())
-        if definition.mutates and not (options or in_place):  # a new version has not seen the call
+        if definition.is_users and not (options or in_place):  # a new version has not seen the call
             if (result := self.try_call(tuple(tensors), keywords)) is not NotImplemented:
                 return result
         not_arrays = [

@@ -199,6 +199,9 @@ functions(
     ),
 )
 functions(natives.as_it_is, torch._check, *members(torch, "sym_max sym_min sym_int sym_float"))
+# These would run fused operators that we lack, and hide their attention from us.
+functions(calls.python_function, torch.nn.functional.multi_head_attention_forward)
+functions(rule(lambda: False), torch.backends.mha.get_fastpath_enabled)
 functions(rule(_checkpoint), torch.utils.checkpoint.checkpoint)
 functions(rule(_seed), torch.manual_seed)
 functions(rule(_size), torch.Size)

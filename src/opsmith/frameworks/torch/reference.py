@@ -19,6 +19,7 @@ _LEAST_NOISE = 1e-6
 _LEAST_SIZE = 1e-2  # smaller elements may be all that cancellation left, so count as this large
 _MARGIN = 4  # times the error that rounding is expected to give
 _NOISY_RUNS = 10  # at most; in fewer, a result of one number may happen to move little
+_CASTS = (torch.ops.aten.to, torch.ops.aten._to_copy, torch.ops.aten.type_as)
 
 
 def _stable_topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
@@ -65,9 +66,20 @@ class _Interpreter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch.ops.aten.topk.default:
             return _stable_topk(*args, **kwargs)
+        packet = getattr(target, "overloadpacket", None)
+        if packet in (torch.ops.aten.sort, torch.ops.aten.argsort):
+            named = dict(zip(("dim", "descending"), args[1:], strict=False)) | kwargs
+            return packet.stable(args[0], **named | {"stable": True})
         if self._quantises and target in PRODUCTS and args[left := PRODUCTS[target] - 1].numel():
             args = (*args[:left], self._quantised(args[left]), *args[left + 1 :])
         result = super().call_function(target, args, kwargs)
+        if (
+            packet in _CASTS
+            and args[0].is_floating_point()
+            and not (result.is_floating_point() or result.is_complex())
+        ):
+            # PyTorch leaves open which integer NaN becomes.
+            result = result.masked_fill(args[0].isnan() & (result.dtype != torch.bool), 0)
         schema = getattr(target, "_schema", None)
         is_new = schema and not any(x.alias_info for x in schema.returns)
         return self.noisy(result) if is_new else result
@@ -115,8 +127,8 @@ class Reference(NamedTuple):
             else:
                 x, name = stored[spec.target].detach(), f"the buffer {spec.target}"
                 is_written = spec.target in self.buffers
-            if spec.kind is InputKind.USER_INPUT:
-                x = interpreter.noisy(x)
+            if spec.kind is InputKind.USER_INPUT:  # an image's pixels may be whole numbers too
+                x = interpreter.noisy(x, _LEAST_NOISE * ((seed or 0) >= _NOISY_RUNS // 2))
             elif spec.kind is InputKind.PARAMETER and rounding.weights and x.dim() > 1:
                 x = interpreter.noisy(x, rounding.weights)
             if is_written:

@@ -58,7 +58,8 @@ class Spellings(torch.overrides.TorchFunctionMode):
 
     def captured(self, x: Value, name: str) -> Any:
         """The tensor that a body gets for one that it captures."""
-        trace, tensor = current(), self.converted([x], {})[0][0]
+        with torch.inference_mode(False):  # so that it counts its writes
+            trace, tensor = current(), self.converted([x], {})[0][0]
         with torch._C.DisableTorchFunction():
             tensor.requires_grad_(trace.tracked.get(x.node, False))
         trace.effects.keep_unchanged(tensor, lambda own: own._version, name)

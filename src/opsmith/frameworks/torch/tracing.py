@@ -92,6 +92,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
             # The body's guards must be on PyTorch's modules as calls will find them.
             with trace.foreign, _maybe_revert_all_patches():
                 result = calls.outermost(function, *whole[: len(args)], **named)
+            trace.effects.refuse_changed_copies()
             makers.append(tuple_like(result))
             return [trace.foreign.converted([x], {})[0][0] for x in as_tuple(result)]
         finally:

@@ -23,6 +23,7 @@ from opsmith.frontend.capture.table import (
     functions,
     instances,
     members,
+    unless_listed,
     when_imported,
 )
 from opsmith.frontend.staging import sequences
@@ -46,7 +47,9 @@ def _public_functions(module: ModuleType) -> list[Any]:
 
 def _numpy_module(module: ModuleType) -> None:
     """`isscalar` only asks for a class, so it is traced."""
-    functions(numpy_rules.function, *(x for x in _public_functions(module) if x is not np.isscalar))
+    unless_listed(
+        numpy_rules.function, *(x for x in _public_functions(module) if x is not np.isscalar)
+    )
 
 
 for _module in (np, np.linalg, np.lib.stride_tricks, np.emath):
@@ -126,7 +129,7 @@ def _scipy_module(module: ModuleType) -> None:
         *members(module, _SCIPY[module.__name__.removeprefix("scipy.")]),
         subclasses=True,
     )
-    functions(
+    unless_listed(
         numpy_rules.of_scipy, *(x for x in _public_functions(module) if hasattr(x, "__name__"))
     )
     if module.__name__ == "scipy.stats":
@@ -194,7 +197,7 @@ def _jax(module: ModuleType) -> None:
 
 @when_imported("jax.numpy", "jax.nn", "jax.random", "jax.scipy.special", "cupy")
 def _pure_module(module: ModuleType) -> None:
-    functions(pure, *_public_functions(module))
+    unless_listed(pure, *_public_functions(module))
 
 
 @when_imported("jax.tree", "jax.tree_util")

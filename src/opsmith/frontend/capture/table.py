@@ -44,6 +44,11 @@ def functions(handler: Handler, *things: Any) -> None:
     _callables.update((id(thing), (thing, handler)) for thing in things)
 
 
+def unless_listed(handler: Handler, *things: Any) -> None:
+    """For a whole module's functions, of which some may be another's that it passes on."""
+    functions(handler, *(thing for thing in things if id(thing) not in _callables))
+
+
 def members(owner: Any, names: str | Iterable[str]) -> list[Any]:
     """Those that this version of it has."""
     listed = names.split() if isinstance(names, str) else names
