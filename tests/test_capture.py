@@ -514,6 +514,23 @@ def test_a_replaced_array_is_not_kept(decorate):
     assert old() is None and not operator(X).any()
 
 
+@pytest.mark.parametrize("decorate", [ops.jit, ops.compile])
+def test_an_argument_may_be_another_or_a_captured_array(decorate):
+    w, body = X.copy(), lambda x, y: x * 0 + (x is y) + 2 * (y is w)
+    operator = decorate(body)
+    for args in [(X, X), (X, X + 1), (X, w), (w, w), (X.astype("f4"), w), (X, X)] * 2:
+        assert operator(*args)[0] == operator(x=args[0], y=args[1])[0] == body(*args)[0]
+
+
+def test_a_failed_trace_keeps_nothing():
+    table, rows = np.ones(3), tuple([1.0] for _ in range(99))
+    operator = ops.ufunc(lambda x: (x * table[0].astype(x.dtype) << 1) + rows[0][0])
+    with pytest.raises(TypeError):
+        operator(X)
+    for table[0], rows[0][0] in ((2, 5), (2, 7)):
+        assert operator(np.ones(1, int)) == 4 + rows[0][0]
+
+
 def test_every_variant_takes_a_captured_array():
     w, p = np.arange(3.0), np.zeros(3)
     mirrored = ops.compile(lambda x: x + w[::-1])

@@ -14,7 +14,7 @@ from opsmith.backends.cpu.procedure import ProcedureWriter
 from opsmith.errors import ArgumentError, InvalidValueError, TraceError
 from opsmith.frontend.capture import calls, structures, table
 from opsmith.frontend.capture.passing import Context
-from opsmith.frontend.capture.reads import call_arguments
+from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.versions import Captures, History
 from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.trace import Frozen, current, is_tracing
@@ -127,20 +127,16 @@ class Jit(_core.Procedures, Frozen):
         for newest in self._variants.get(form, ())[:1]:
             self._history.note_changes(newest.captures, arguments)
         tensors = Tensors(self._options.name, framework_among(arguments))
-        call, token = (
-            JitCall(self._options, len(arguments), form[1:]),
-            call_arguments.set(arguments),
-        )
+        call = JitCall(self._options, len(arguments), form[1:])
         try:
-            return trace_procedure(call, self._history, tensors.rules(), tensors.array), tensors
+            with calling_with(arguments):
+                return trace_procedure(call, self._history, tensors.rules(), tensors.array), tensors
         except NeedsGraph:
             if not is_shown:
                 raise
             raise ArgumentError(
                 f"{call.name}: pass it tensors on the CPU that need no gradient"
             ) from None
-        finally:
-            call_arguments.reset(token)
 
     def _new_variant(self, form: tuple[Any, ...], arguments: tuple[Any, ...]) -> _Variant:
         traced, tensors = self._traced(form, arguments)

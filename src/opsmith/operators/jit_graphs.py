@@ -10,7 +10,7 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.passing import Context, Passed
-from opsmith.frontend.capture.reads import call_arguments
+from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.versions import Captures, Folding, History, Outgrown
 from opsmith.frontend.memory import GRAPH_LIMIT
 from opsmith.frontend.trace import current
@@ -60,21 +60,19 @@ class Graphed:
         self._call, self._history = call, History(is_jit=True)
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
-        call, token = self._call, call_arguments.set(arguments)
+        call = self._call
         try:
             while True:
                 captures, operands = self._history.find(True, arguments)
                 if (version := captures.engines.get(self)) is None:
                     version = captures.engines.setdefault(self, _Version(call, captures))
-                with suppress(Outgrown):
+                with suppress(Outgrown), calling_with(arguments):
                     return version.run(operands, arguments)
         except NeedsProcedure as error:
             problem = "a loop or a size that is only known at run time"
             raise TraceError(f"{call.name}: {problem} {GRAPH_LIMIT}. {error}") from None
         except Unfinished as caught:
             unfinished = caught
-        finally:
-            call_arguments.reset(token)
         count = len(arguments) - len(call.keywords)
         keywords = dict(zip(call.keywords, arguments[count:], strict=True))
         finish(unfinished, lambda: call.options.function(*arguments[:count], **keywords))

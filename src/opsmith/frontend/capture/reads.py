@@ -7,7 +7,8 @@ object comes as it is. The path to it is kept, so that whatever is read from it 
 import copy
 import pickle
 import sys
-from collections.abc import Callable, MappingView, Sequence
+from collections.abc import Callable, Iterator, MappingView, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
 from types import FunctionType, MappingProxyType, ModuleType
@@ -29,8 +30,7 @@ from opsmith.ir.constants import frozen
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.leaves import Input
 
-# Those of the `jit` function that is being called.
-call_arguments: ContextVar[Sequence[Any]] = ContextVar("arguments", default=())
+_arguments: ContextVar[Sequence[Any]] = ContextVar("arguments", default=())
 _MOST_ITEMS = 64  # of a sequence whose numbers may each become an operand
 _MOST_OPERANDS = 24, 200  # of an elementwise operator, and of a function
 _SPARE_INPUT = 1000  # numbers the operands that a version does not take yet
@@ -38,13 +38,23 @@ _PINNED = (Kind.FIXED, Kind.MODE, Kind.SINK, Kind.OURS)
 _SIMPLE = frozenset((int, float, complex, bool, str, bytes, type(None)))
 
 
+@contextmanager
+def calling_with(arguments: Sequence[Any]) -> Iterator[None]:
+    """For the traces that a call starts, whose paths may begin at its arguments."""
+    token = _arguments.set(arguments)
+    try:
+        yield
+    finally:
+        _arguments.reset(token)
+
+
 def is_number(thing: Any) -> bool:
     return type(thing) in (int, float, complex) or isinstance(thing, np.number | np.bool_)
 
 
-def _is_simple(thing: Any) -> bool:
-    if type(thing) in (list, tuple):
-        return all(map(_is_simple, thing))
+def _is_simple(thing: Any, sequences: tuple[type, ...] = (list, tuple)) -> bool:
+    if type(thing) in sequences:
+        return all(_is_simple(item, sequences) for item in thing)
     return type(thing) in _SIMPLE or is_number(thing)
 
 
@@ -71,7 +81,7 @@ class Reads:
     """Those of one trace of a graph. A procedure has its own operands."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.captures, self.arguments = trace, trace.captures, call_arguments.get()
+        self.trace, self.captures, self.arguments = trace, trace.captures, _arguments.get()
         # If not, this traces the backward pass of an earlier call, and sees what that saw.
         self.is_current = self.captures.guards.check(self.arguments) is not None
         self.guards: list[Guard] = []
@@ -87,6 +97,7 @@ class Reads:
         self._paths: dict[int, tuple[Any, Path]] = {}
         self._origins: dict[int, tuple[Any, Path, type | None]] = {}
         self._numbers: list[Guard] = []
+        self._remade: dict[Path, Any] = {}
 
     def take_operands(self, values: Sequence[Value]) -> None:
         if self.captures.operands is not None:
@@ -104,6 +115,7 @@ class Reads:
             if guard.path not in unguarded:
                 self.captures.guards.add(guard)
         self.captures.numbers += (x for x in self._numbers if x.path not in unguarded)
+        self.captures.things |= self._remade
         self.guards, self._numbers = [], []
 
     def guard(self, path: Path, test: Test, value: Any) -> None:
@@ -160,7 +172,9 @@ class Reads:
         if (kind := kind_of(cls)) is Kind.CONSTANT:
             return self.fixed(path)
         if isinstance(thing, tuple | frozenset | slice) and structures.outline(thing):
-            is_long = type(thing) is tuple and len(thing) > _MOST_ITEMS and _is_simple(thing)
+            is_long = (
+                type(thing) is tuple and len(thing) > _MOST_ITEMS and _is_simple(thing, (tuple,))
+            )
             is_long |= cls is type(sys.version_info)
             return self.fixed(path) if is_long else self._rebuilt(path, thing)
         if _is_pinned(thing) or (
@@ -229,9 +243,11 @@ class Reads:
         return self.trace.effects.seal(copy.deepcopy(row))
 
     def _remembered(self, key: Path, make: Callable[[], Any]) -> Any:
-        if key not in self.captures.things:
-            self.captures.things[key] = make()
-        return self.captures.things[key]
+        """A copy. Other traces may share it only once it has its guard."""
+        if key not in self._remade:
+            things = self.captures.things
+            self._remade[key] = things[key] if key in things else make()
+        return self._remade[key]
 
     def _snapshot(self, path: Path, array: Any) -> Any:
         if not (name := framework_of(array)):
