@@ -68,8 +68,8 @@ def _name_dims(files: Sequence["ProgramFile"], dims: Sequence[str]) -> None:
     for old, new in names.items():
         if old not in known or not re.fullmatch(r"[A-Za-z_]\w*", new, re.ASCII):
             raise InvalidValueError(
-                f"--dim takes SIZE=NAME, not {old}={new}. NAME is an identifier, and SIZE one of: "
-                + (listing(known, 8) or "none")
+                f"--dim takes SIZE=NAME, not {old}={new}. A name is an identifier. The dynamic "
+                "sizes are: " + (listing(known, 8) or "none")
             )
     for file in files:
         file.sizes.rename(names)
