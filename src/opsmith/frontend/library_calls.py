@@ -60,8 +60,8 @@ def _call_rule(function: Any, args: Any, kwargs: dict[str, Any], method: str) ->
         if dtypes.BFLOAT16 not in (x.type for x in args):  # SciPy has fewer loops than NumPy
             *wanted, _ = function.resolve_dtypes((*(x.dtype for x in args), None))
             args = [x if x.dtype == t else x.astype(t) for x, t in zip(args, wanted, strict=True)]
-    if name == "broadcast_arrays":
-        args = [x if isinstance(x, Value) and x.place else apply("asarray", x) for x in args]
+    if count := {"broadcast_arrays": len(args), "pad": 1}.get(name):  # they make arrays of numbers
+        args = [*(apply("asarray", x) if lift(x).weak else x for x in args[:count]), *args[count:]]
     result = spelled(name, name, args, kwargs)
     if name in ("size", "ndim", "shape"):
         return result

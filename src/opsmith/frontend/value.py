@@ -178,6 +178,8 @@ def _operate(name: str, operands: Sequence[Any]) -> Any:
     if name == "multiply" and any(isinstance(x, list | tuple | str) for x in operands):
         if any(isinstance(x, Value) and x.type.is_integer and not x.has_dims for x in operands):
             return NotImplemented  # `[0] * n` repeats the list
+    if name == "positive" and operands[0].place and callers.framework() == "torch":
+        return operands[0]
     if len(operands) > 2:
         raise TraceError(located("for a modulus, call `pow` by its name"))
     return operated(name, *operands)

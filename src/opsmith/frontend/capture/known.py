@@ -185,6 +185,7 @@ for _function, _rule in python_numbers.rules().items():
     functions(on_numbers(_rule, *_SPECIAL.get(_function, "").split()), _function)
 functions(text.formatting, str, repr, ascii, format)
 functions(rules.reports, print, warnings.warn)
+functions(as_it_is, managers.Managed.__enter__, managers.Managed.__exit__)
 functions(managers.filters_warnings, warnings.simplefilter, warnings.filterwarnings)
 functions(rules.type_of, type)
 functions(rules.extreme, min, max)

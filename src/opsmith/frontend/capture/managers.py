@@ -37,10 +37,8 @@ class Managed:
         trace, cls = current(), members.class_of(self.manager)
         if (found := protocols.special(self.manager, "__enter__")) is ABSENT:
             raise refusal(f"a {cls.__name__} cannot be used in a `with`")
-        self.frame, self.depth = (
-            sys._getframe(1),
-            len(trace.recorder.joins) if trace.recorder else 0,
-        )
+        self.frame = next(filter(frames.is_traced, frames.outwards(sys._getframe())))
+        self.depth = len(trace.recorder.joins) if trace.recorder else 0
         # It then counts as a `try`. A procedure that fails runs no more of itself.
         self.sees_errors = not self._is_mode and (
             bool(trace.procedure) or _may_swallow(attributes.class_member(cls, "__exit__"))

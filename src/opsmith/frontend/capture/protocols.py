@@ -66,13 +66,6 @@ def negated(thing: Any) -> Any:
 def unary(name: str, thing: Any) -> Any:
     if overrides(thing, f"__{name}__"):
         return special(thing, f"__{name}__")
-    if (
-        name == "pos"
-        and isinstance(thing, Value)
-        and thing.place
-        and callers.framework() == "torch"
-    ):
-        return thing
     return _natively(getattr(operator, f"__{name}__"), thing)
 
 
