@@ -201,11 +201,7 @@ def _position(owner: list[Any], path: Path, key: int) -> int:
 def of_sequence(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`owner[key]`."""
     trace, (owner, key) = current(), args
-    key = (
-        calls.call(operator.index, key)
-        if protocols.overrides(key, "__index__")
-        else natives.plain(key)
-    )
+    key = items.as_index(key)
     if _is_run_time(key) and (found := tables.element(natives.plain(owner, True), key)) is not None:
         return found
     key, path = natives.fixed(key), trace.reads.path_of(owner)

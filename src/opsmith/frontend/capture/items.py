@@ -32,7 +32,7 @@ def _unsupported(thing: Any, problem: str) -> Exception:
     return eager(TypeError, located(f"{members.class_of(thing).__name__!r} object {problem}"))
 
 
-def _index(key: Any) -> Any:
+def as_index(key: Any) -> Any:
     """For an array or a sequence."""
     return (
         calls.call(operator.index, key)
@@ -43,7 +43,7 @@ def _index(key: Any) -> Any:
 
 def item(thing: Any, key: Any) -> Any:
     if isinstance(thing, Value | Flat | tables.Row):
-        return frames.on_behalf(operator.getitem, thing, _index(key))
+        return frames.on_behalf(operator.getitem, thing, as_index(key))
     if isinstance(thing, Held):
         return natives.pure(operator.getitem, (thing, key), {})
     if isinstance(thing, StandIn):
@@ -51,7 +51,7 @@ def item(thing: Any, key: Any) -> Any:
     if type(thing) in (list, tuple) and type(key) is int and not current().reads.path_of(thing):
         return frames.on_behalf(operator.getitem, thing, key)
     if kind_of(type(thing)) is Kind.ARRAY:
-        array, key = natives.plain(thing), _index(key)
+        array, key = natives.plain(thing), as_index(key)
         if type(array) is np.ndarray and (found := tables.element(array, key)) is not None:
             return found
         if isinstance(array, np.ndarray) and natives.is_known_later(key):
@@ -67,7 +67,7 @@ def item(thing: Any, key: Any) -> Any:
 def store(is_update: bool, value: Any, thing: Any, key: Any) -> None:
     if isinstance(thing, Value | Flat) or kind_of(type(thing)) is Kind.ARRAY:
         array = thing if isinstance(thing, Flat) else natives.plain(thing)
-        natives.run(operator.setitem, (array, _index(key), natives.plain(value)), {})
+        natives.run(operator.setitem, (array, as_index(key), natives.plain(value)), {})
     elif (
         natives.is_container(thing)
         and not protocols.overrides(thing, "__setitem__")

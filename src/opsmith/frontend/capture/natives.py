@@ -35,6 +35,11 @@ def is_container(thing: Any) -> bool:
     return kind_of(structures.native_base(type(thing))) is Kind.CONTAINER
 
 
+def is_opaque(thing: Any) -> bool:
+    """Whether it is an object that only Python can work on, such as a sparse matrix."""
+    return isinstance(thing, Held) or kind_of(type(thing)) is Kind.LIBRARY
+
+
 def opened(thing: Any) -> Any:
     """A copy of a captured object, which reads all of it."""
     trace = current()
@@ -66,9 +71,7 @@ def plain(thing: Any, is_lenient: bool = False, keeps_objects: bool = False) -> 
     if is_container(thing) or type(thing) is slice:
         if (like := structures.outline(thing := opened(thing))) is None:  # a view of a dict
             return [plain(item, is_lenient) for item in thing]
-        old = structures.parts(thing)
-        new = [plain(part, is_lenient, keeps_objects) for part in old]
-        return thing if all(map(operator.is_, old, new)) else structures.build(like, new)
+        return structures.with_parts(thing, like, lambda x: plain(x, is_lenient, keeps_objects))
     if isinstance(thing, int | float | str | bytes):  # such as an IntEnum
         return thing
     if attributes.class_member(type(thing), "__array__") is not ABSENT:
@@ -114,12 +117,7 @@ def lasting(thing: Any, path: Path) -> Any:
             "or use @ops.jit"
         )
     if like := structures.outline(thing):
-        new = [lasting(part, path) for part in structures.parts(thing)]
-        return (
-            thing
-            if all(map(operator.is_, structures.parts(thing), new))
-            else structures.build(like, new)
-        )
+        return structures.with_parts(thing, like, lambda part: lasting(part, path))
     return thing
 
 

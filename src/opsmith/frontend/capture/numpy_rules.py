@@ -19,7 +19,6 @@ from opsmith.frontend.capture import (
     trials,
 )
 from opsmith.frontend.capture.guards import ABSENT
-from opsmith.frontend.capture.standins import Held
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.library_calls import call_library, is_known
@@ -53,7 +52,7 @@ def function(own: Any, args: Any, kwargs: dict[str, Any], method: str = "") -> A
     trace, whole = current(), getattr(own, method) if method else own
     args, kwargs = natives.plain_arguments(args, kwargs, keeps_objects=True)
     values, leaves = _values(args, kwargs), structures.leaves((args, kwargs))
-    has_objects = any(isinstance(x, Held) or kind_of(type(x)) is Kind.LIBRARY for x in leaves)
+    has_objects = any(map(natives.is_opaque, leaves))
     are_sizes = all(x.is_size for x in values) and not trace.procedure
     trace.gave_length |= are_sizes and bool(values)
     if (
@@ -94,7 +93,7 @@ def makes_values(things: Any) -> bool:
 def creator(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = natives.plain_arguments(args, kwargs, keeps_objects=True)
     leaves = list(structures.leaves((args, kwargs)))
-    is_numeric = not any(isinstance(x, Held) or kind_of(type(x)) is Kind.LIBRARY for x in leaves)
+    is_numeric = not any(map(natives.is_opaque, leaves))
     if own in (np.array, np.asarray, np.asanyarray) and not _values(args, kwargs):
         is_numeric = False  # NumPy knows best what to make of constants, which may be strings
         if not current().procedure and current().creates_values:

@@ -12,7 +12,7 @@ from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend import callers, frames
 from opsmith.frontend.capture import attributes, calls, members, natives, text
 from opsmith.frontend.capture.guards import ABSENT, Test
-from opsmith.frontend.capture.standins import Held, Reading, StandIn
+from opsmith.frontend.capture.standins import Reading, StandIn
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.staging import control
@@ -23,7 +23,6 @@ from opsmith.frontend.value import Extreme, Value, lift
 BINARY = "add and floordiv lshift matmul mul mod or pow rshift sub truediv xor".split()
 COMPARISONS = "lt le eq ne gt ge".split()
 _MIRRORS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
-_OPERANDS = (Kind.CONSTANT, Kind.ARRAY, Kind.LIBRARY)  # whose operators are pure
 _SELF_MATCHING = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
 
 
@@ -71,7 +70,7 @@ def unary(name: str, thing: Any) -> Any:
 
 def _natively(function: Any, *operands: Any) -> Any:
     operands = natives.plain_arguments(operands, {}, keeps_objects=True)[0]
-    is_theirs = any(isinstance(x, Held) or kind_of(type(x)) is Kind.LIBRARY for x in operands)
+    is_theirs = any(map(natives.is_opaque, operands))
     if is_theirs and current().procedure:
         return natives.pure(function, operands, {})
     return natives.run(function, operands, {}, may_write=False)

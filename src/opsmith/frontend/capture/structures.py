@@ -118,8 +118,13 @@ def with_leaves(thing: Any, change: Callable[[Any], Any]) -> Any:
     """The same collections, of other things. One in which nothing changes is not copied."""
     if not is_collection(thing) or not (like := outline(thing)):
         return change(thing)
+    return with_parts(thing, like, lambda part: with_leaves(part, change))
+
+
+def with_parts(thing: Any, like: Outline, change: Callable[[Any], Any]) -> Any:
+    """A structure like it, of other parts. If none of them changes, it is not copied."""
     old = parts(thing)
-    new = [with_leaves(part, change) for part in old]
+    new = [change(part) for part in old]
     return thing if all(a is b for a, b in zip(old, new, strict=True)) else build(like, new)
 
 
