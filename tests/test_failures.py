@@ -15,7 +15,7 @@ import pytest
 from support import assert_same, cli, python_command, refused, run, run_python, seeds, wrapper
 
 import opsmith as ops
-from opsmith.backends.headers import NATIVE
+from opsmith.native_tables import NATIVE
 
 SOURCE = (
     "import opsmith as ops\ntwice = ops.ufunc(name='twice', dtypes='float32')(lambda x: x * 2)\n"

@@ -8,7 +8,7 @@ import pytest
 from support import cli, run, run_python, wrapper
 
 from opsmith import settings
-from opsmith.backends.headers import NATIVE
+from opsmith.native_tables import NATIVE
 
 HERE = Path(__file__).parent
 INCLUDES = [f"-I{NATIVE / folder}" for folder in ("kernel", "runtime")]

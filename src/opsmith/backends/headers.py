@@ -3,14 +3,13 @@
 import hashlib
 from collections.abc import Collection
 from functools import cache
-from pathlib import Path
 
 from opsmith.backends.cpp import string
 from opsmith.ir.constants import Constant
 from opsmith.ir.native import Header
+from opsmith.native_tables import NATIVE
 
 Need = str | Header | Constant  # one of our headers, a user's, or a table
-NATIVE = Path(__file__).parent.parent / "native"
 
 
 @cache

@@ -1,14 +1,14 @@
 """Encodes a plan as the words that native/runtime/program.h runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
+from typing import TypeVar
 
-from opsmith.backends.protocol import Needs, Program, StepCode
+from opsmith.backends.protocol import Error, Needs, Program, StepCode
 from opsmith.backends.tables import INSTRUCTIONS, STATUSES, STEP_KINDS
 from opsmith.errors import InvalidValueError
 from opsmith.ir import sizes
-from opsmith.ir.graph import Requirement
-from opsmith.ir.layouts import Layout
+from opsmith.ir.graph import Check, Requirement
 from opsmith.ir.sizes import Atom, Call, Dim, Symbol
 from opsmith.passes.kernels import Standalone
 from opsmith.passes.memory import plan_workspace, safe_overwrites
@@ -18,6 +18,31 @@ _CONSTANT, _ADD, _MULTIPLY, _FLOORDIV, _MAX, _TABLE, _ADDRESS_OF, _WEIGHT = (
     INSTRUCTIONS[name]
     for name in "Constant Add Multiply FloorDivide Max Table AddressOf Weight".split()
 )
+
+
+Word = TypeVar("Word")
+
+
+def step_words(
+    step: Step, units: Sequence[Word], first_error: int, value: Callable[[Dim], Word]
+) -> list[Word | int]:
+    """What `Step::read` decodes, for a program or a procedure. `value` spells a size."""
+    parameters, operands = [*units, *map(value, step.parameters)], (*step.reads, *step.writes)
+    return [
+        *(STEP_KINDS[step.kernel.step_kind], first_error, len(parameters)),
+        *parameters,
+        *(len(step.shape), len(operands)),
+        *map(value, step.shape),
+        *(value(dim) for layout in operands for dim in (layout.address, *layout.strides)),
+    ]
+
+
+def step_errors(step: Step, checks: Sequence[Check] = ()) -> list[Error]:
+    """In the order of the statuses that its driver gives."""
+    errors = [(check.kind, check.message) for check in checks]
+    if isinstance(step.kernel, Standalone) and (failure := step.kernel.op.failure):
+        errors.append((failure[0], f"{step.lines[0]}: {failure[1]}"))
+    return errors
 
 
 class _Writer:
@@ -84,20 +109,11 @@ class _Writer:
             self.known[dim] = reduce(lambda a, b: self.instruction(_ADD, a, b), terms)
         return self.known[dim]
 
-    def operand(self, layout: Layout) -> list[int]:
-        return [self.value(dim) for dim in (layout.address, *layout.strides)]
-
     def step(self, step: Step, code: StepCode) -> list[int]:
-        parameters = [self.value(x) if isinstance(x, int) else self.entry(x) for x in code.units]
-        parameters += map(self.value, step.parameters)
-        operands = (*step.reads, *step.writes)
-        words = [STEP_KINDS[step.kernel.step_kind], len(self.errors), len(parameters), *parameters]
-        words += len(step.shape), len(operands)
-        self.errors += [(check.kind, check.message) for check in code.checks]
-        if isinstance(step.kernel, Standalone) and (failure := step.kernel.op.failure):
-            self.errors.append((failure[0], f"{step.lines[0]}: {failure[1]}"))
-        words += map(self.value, step.shape)
-        return words + [word for layout in operands for word in self.operand(layout)]
+        units = [self.value(x) if isinstance(x, int) else self.entry(x) for x in code.units]
+        words = step_words(step, units, len(self.errors), self.value)
+        self.errors += step_errors(step, code.checks)
+        return words
 
     def write(
         self,

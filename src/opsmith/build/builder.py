@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import opsmith
-from opsmith.backends.headers import NATIVE
 from opsmith.build import folder as folders
 from opsmith.build import interface, toolchain, torch_source
 from opsmith.build.exports import Export
@@ -22,6 +21,7 @@ from opsmith.build.platforms import Platform
 from opsmith.build.toolchain import Progress
 from opsmith.build.weights import DIGEST, Share, Weights
 from opsmith.errors import InvalidValueError
+from opsmith.native_tables import NATIVE
 
 MAX_NAME = 64
 

@@ -18,26 +18,32 @@ puts it at the first axis, and `'` gives it sizes of its own, as `@` always has.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import IntFlag, auto
+from enum import IntFlag
 from typing import Any, NamedTuple
+
+from opsmith.native_tables import enumeration
 
 RANK = 8  # the most dimensions that are not of size 1
 
-# The rest is numbered as in forms.h.
-_LENGTHS = {"*": 1, "&": 1, "+": 2, "@": 3, "!": 3, "?": 4, "#": 5}
-ELASTIC, STRETCHES, _AT_AXES, _SPLICED = 1, 2, 4, 8
-AXIS, FIXED_AXIS, AXES, KEEP, INTEGERS, TENSOR = range(6)
+_HEADER = "library/forms.h"
+_LENGTHS = {
+    sign: enumeration("Length", _HEADER)[name]
+    for sign, name in zip("*&+@!?#", "Free Free Other Axes Axes Kept Listed".split(), strict=True)
+}
+ELASTIC, STRETCHES, _AT_AXES, _SPLICED = enumeration("Flag", _HEADER).values()
+AXIS, FIXED_AXIS, AXES, KEEP, INTEGERS, TENSOR = enumeration("Kind", _HEADER).values()
+_RULES = enumeration("Rule", _HEADER)
 
 
 class Rule(IntFlag):
-    ALL_IF_NONE = auto()
-    ALL_IF_EMPTY = auto()
-    ADDS_AXIS = auto()
-    TAKES_SCALARS = auto()
-    SWAPS = auto()
-    SPANS = auto()
-    UNITS_ONLY = auto()
-    SPLICES_FIRST = auto()
+    ALL_IF_NONE = _RULES["AllIfNone"]
+    ALL_IF_EMPTY = _RULES["AllIfEmpty"]
+    ADDS_AXIS = _RULES["AddsAxis"]
+    TAKES_SCALARS = _RULES["TakesScalars"]
+    SWAPS = _RULES["Swaps"]
+    SPANS = _RULES["Spans"]
+    UNITS_ONLY = _RULES["UnitsOnly"]
+    SPLICES_FIRST = _RULES["SplicesFirst"]
 
 
 class Group(NamedTuple):

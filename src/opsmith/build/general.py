@@ -17,9 +17,10 @@ from opsmith.build.requests import Slot, number_types
 from opsmith.build.signatures import Arrangement, Fixed, Item, Signature, attempted, number_name
 from opsmith.ir.dtypes import FLOAT64, DType
 from opsmith.library.patterns import RUN_TIME_TYPES, flattened
+from opsmith.native_tables import enumeration
 from opsmith.schema.model import Argument
 
-_KINDS = "NONE TENSOR INT FLOAT NUMBER STRING DTYPE TENSORS INTS FLOATS".split()  # as in api.h
+_KINDS = enumeration("PREFIX_kind", "library/api.h")
 
 
 def forms_of(variant: Variant) -> list[Form]:
@@ -66,7 +67,7 @@ def _any_of(argument: Argument, *kinds: str) -> Item:
         "INTS" if argument.type.is_list else "INT",
         *["NONE"] * argument.type.is_optional,
     )
-    return Item(kinds=sum(1 << _KINDS.index(kind) for kind in kinds))
+    return Item(kinds=sum(1 << _KINDS[kind] for kind in kinds))
 
 
 class _Call:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opsmith.backends.headers import NATIVE
 from opsmith.build.exports import Export
+from opsmith.native_tables import NATIVE
 from opsmith.schema.model import TENSOR, Argument, Type
 
 # Words that a parameter cannot be called in C or in C++, and the names of our own parameters.

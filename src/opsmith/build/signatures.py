@@ -23,12 +23,13 @@ from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.ir.graph import Graph
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.library.patterns import flattened
+from opsmith.native_tables import enumeration
 from opsmith.operators.arguments import Argument, Operand, Static
 from opsmith.operators.engine import Engine
 from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.ufunc_engine import UfuncEngine
 
-ANY_RANK, HAS_DIMS = -1, -2  # as in native/library/signatures.h
+ANY_RANK, HAS_DIMS = enumeration("AnyRank").values()
 
 
 class Fixed(NamedTuple):

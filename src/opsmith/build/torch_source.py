@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from opsmith.backends.cpp import string
-from opsmith.backends.headers import NATIVE
 from opsmith.build.declared import Variant
 from opsmith.build.exports import Export
 from opsmith.build.signatures import Fixed, Item
 from opsmith.build.training import Backward
 from opsmith.errors import InvalidValueError
+from opsmith.native_tables import NATIVE
 from opsmith.schema.model import DEFAULT_NAMESPACE, TENSOR, Argument, Type
 
 FILE = "torch.cpp"

@@ -15,8 +15,9 @@ from opsmith.ir import sizes
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Anchor, Array, Loops, Number, Pairs
+from opsmith.native_tables import constant
 
-MAX_AXES = 3  # as in runtime/patches.h
+MAX_AXES = constant("kConvolutionAxes")
 
 
 class Axis(NamedTuple):

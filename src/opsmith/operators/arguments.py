@@ -9,9 +9,11 @@ from opsmith.errors import ArgumentError, RangeError
 from opsmith.frontend.registry import TENSOR_FRAMEWORKS, framework_of
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
+from opsmith.native_tables import enumeration
 
-# The forms of `Code` in native/extension/core.h.
-_ZERO_DIM, NUMBER, _COLUMN, _ON_GPU, _DTYPE_BITS, _STATIC = 0x10, 0x20, 0x40, 0x80, 0x0F, 0xFF
+_ZERO_DIM, NUMBER, _COLUMN, _ON_GPU, _DTYPE_BITS, _STATIC = map(
+    enumeration("Code").__getitem__, ("ZeroDim", "Number", "Column", "OnGpu", "DTypeBits", "Static")
+)
 _NUMBERS = {int: dtypes.INT64, float: dtypes.FLOAT64, complex: dtypes.COMPLEX128}
 
 

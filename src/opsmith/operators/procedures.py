@@ -26,9 +26,10 @@ from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.procedure import Allocate, Block, Buffer, Fail, Operand, Procedure, Variable
 from opsmith.ir.sizes import Dim, Symbol
+from opsmith.native_tables import enumeration
 from opsmith.operators.jit_calls import JitCall
 
-_WRITABLE, _DENSE, _HAS_ROWS = 1, 2, 4  # as in native/extension/procedure.cpp
+_WRITABLE, _DENSE, _HAS_ROWS = enumeration("OperandFlag").values()
 _SMALL = 2**31 - 1  # the product of two such sizes cannot wrap
 
 

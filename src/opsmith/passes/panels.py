@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opsmith import native_tables
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from opsmith.ir.structural import Array
 
-PACKED_BYTES, GROUP, COLUMNS = 64, 32, 16  # as in abi.h
+PACKED_BYTES, GROUP, COLUMNS = (
+    native_tables.constant(name, "kernel/abi.h") for name in ("kPackedBytes", "kGroup", "kCols")
+)
 _CHUNK = 1 << 17  # elements; what is made of so many stays in cache
 
 

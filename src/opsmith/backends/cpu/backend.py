@@ -25,13 +25,14 @@ from opsmith.ir.convolution import Convolution, Correlation
 from opsmith.ir.dtypes import UINT16, DType
 from opsmith.ir.indexed import Columns, Routine
 from opsmith.ir.structural import Anchor, Attention, Take
+from opsmith.native_tables import constant
 from opsmith.passes.fuse import Policy
 from opsmith.passes.kernels import Kernel, Product, Standalone
 from opsmith.passes.panels import PACKED_BYTES
 from opsmith.passes.plan import Plan, Step
 
 Job = tuple[str, tuple[str, ...]]  # a source, and further flags for its compiler
-_SHALLOW = 32  # as in abi.h
+_SHALLOW = constant("kShallow", "kernel/abi.h")
 
 
 def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:

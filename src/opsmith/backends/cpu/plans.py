@@ -6,15 +6,18 @@ from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
 from opsmith.backends.cpu.nests import Nest
 from opsmith.backends.cpu.variables import Variables
+from opsmith.backends.program import step_errors, step_words
 from opsmith.backends.protocol import StepCode
-from opsmith.backends.tables import STEP_KINDS
 from opsmith.errors import eager
 from opsmith.ir import sizes
 from opsmith.ir.layouts import Layout
 from opsmith.passes.computes import Compute, Detour
-from opsmith.passes.kernels import Standalone
 from opsmith.passes.memory import plan_workspace
 from opsmith.passes.plan import Plan, Step
+
+
+def tried(call: str) -> str:
+    return f"if (const int status = {call}; OPS_UNLIKELY(status)) return status;"
 
 
 class PlanWriter:
@@ -89,8 +92,8 @@ class PlanWriter:
 
     def _step(self, step: Step, repeats: bool, is_rare: bool) -> list[str]:
         own, first_error = self.own, len(self.own.errors)
-        if isinstance(step.kernel, Standalone) and (failure := step.kernel.op.failure):
-            own.status(eager(failure[0], f"{step.lines[0]}: {failure[1]}"))
+        for error in step_errors(step):
+            own.status(eager(*error))
         nest = Nest(step, own.size)
         if not ((repeats or isinstance(nest.excess, int)) and nest.is_possible()):
             lines = self._driven(step, first_error, is_rare or step.label == "copy")
@@ -110,23 +113,15 @@ class PlanWriter:
         return braced(f"if ({differs})", lines) if source.dtype is to.dtype else lines
 
     def _driven(self, step: Step, first_error: int, is_rare: bool) -> list[str]:
-        own, units = self.own, self.code_of(step).units
-        parameters, in_table = [], 0
-        for k, unit in enumerate(units):
-            parameters.append(unit if isinstance(unit, int) else len(own.table))
-            if not isinstance(unit, int):
-                in_table |= 1 << k
-                self.rare.update([len(own.table)] * is_rare)
-                own.table.append(unit)
-        operands = (*step.reads, *step.writes)
-        words = [
-            *(STEP_KINDS[step.kernel.step_kind], in_table),
-            *(len(parameters) + len(step.parameters), *parameters, *step.parameters),
-            *(len(step.shape), len(operands), *step.shape),
-            *(dim for layout in operands for dim in (layout.address, *layout.strides)),
-        ]
-        return [
-            f"const i64 words[] = {{{', '.join(map(own.size, words))}}};",
-            "if (const int status = frame->step(frame, words); OPS_UNLIKELY(status))",
-            f"  return status > 0 ? status + {first_error} : status;",
-        ]
+        own, lines, units = self.own, [], []
+        for unit in self.code_of(step).units:
+            if isinstance(unit, int):
+                units.append(str(unit))
+                continue
+            units.append(f"(i64)frame->table[{(place := len(own.table))}]")
+            own.table.append(unit)
+            if is_rare:
+                self.rare.add(place)
+                lines += braced(f"if (!{units[-1]})", [tried(f"frame->load(frame, {place})")])
+        words = ", ".join(map(str, step_words(step, units, first_error, own.size)))
+        return [*lines, f"const i64 words[] = {{{words}}};", tried("frame->step(frame, words)")]

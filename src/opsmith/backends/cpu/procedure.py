@@ -7,7 +7,7 @@ from opsmith.backends import headers
 from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
 from opsmith.backends.cpu.costs import cost_of
-from opsmith.backends.cpu.plans import PlanWriter
+from opsmith.backends.cpu.plans import PlanWriter, tried
 from opsmith.backends.cpu.scalars import Sizes
 from opsmith.backends.cpu.variables import Variables
 from opsmith.backends.protocol import StepCode
@@ -38,7 +38,6 @@ from opsmith.passes.computes import Compute
 from opsmith.passes.plan import Step
 from opsmith.passes.schedule import Let
 
-_TRY = "if (const int status = {}; OPS_UNLIKELY(status)) return status;"
 _OTHER_CALLS = STATUSES["OtherShapes"]
 _KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
 
@@ -182,7 +181,7 @@ class ProcedureWriter:
         weight = 1 + _KERNEL_TRIPS * sum(isinstance(x, Compute) for x in walk(loop.body))
 
         def poll(trips: str) -> list[str]:
-            look = ["budget = kStrip;", _TRY.format("frame->poll(frame)")]
+            look = ["budget = kStrip;", tried("frame->poll(frame)")]
             return braced(f"if (OPS_UNLIKELY((budget -= {trips} * {weight}) < 0))", look)
 
         if not loop.counter:
@@ -221,7 +220,7 @@ class ProcedureWriter:
         head = (
             "const auto work = [=](Frame* frame, i64 chunk) __attribute__((always_inline)) -> int"
         )
-        lines += [*braced(head, [*body, "return 0;"]), ";", _TRY.format("cut.run(frame, work)")]
+        lines += [*braced(head, [*body, "return 0;"]), ";", tried("cut.run(frame, work)")]
         for k, (_, name, node) in enumerate(sums):
             add = f"{name} {'&' if node.dtype is dtypes.BOOL else '+'}= sums{k}[chunk];"
             if node.dtype.is_integer:
@@ -259,5 +258,5 @@ class ProcedureWriter:
                     taken.append(f"{own.name(*sizes.symbols(dim))} = results[{k}];")
                 at += 2 * len(shape)
             at += 1
-        run = _TRY.format(f"frame->call(frame, {len(self.calls) - 1}, words, results)")
+        run = tried(f"frame->call(frame, {len(self.calls) - 1}, words, results)")
         return [*self._words(call.operands), f"i64 results[{at + 1}];", run, *taken]

@@ -60,19 +60,6 @@ class Unlocked {
   PyThreadState* state_;
 };
 
-// An argument's code is its dtype's index in `dtypes.ALL` plus its form.
-// operators/arguments.py reads these. With no dimensions, kColumn marks an ndarray, or True.
-enum Code : u8 {
-  kArray = 0x00,
-  kZeroDim = 0x10,
-  kNumber = 0x20,
-  kColumn = 0x40,
-  kOnGpu = 0x80,
-  kDTypeBits = 0x0f,
-  kAbsent = 0xfe,
-  kStatic = 0xff,
-};
-
 extern PyArray_Descr* descriptors[kDTypeCount];
 
 // An array, or a number that is held here.

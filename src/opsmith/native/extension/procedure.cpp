@@ -1,12 +1,11 @@
-// Runs a procedure: a compiled function that writes to its arguments and loops.
+// Calls a procedure from Python, and lets it call Python. runtime/run_procedure.h runs it.
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
 
 #include "core.h"
-#include "cpu_steps.h"
-#include "frame.h"
+#include "run_procedure.h"
 
 namespace opsmith {
 namespace {
@@ -20,22 +19,6 @@ class Locked {
   PyGILState_STATE state_ = PyGILState_Ensure();
 };
 
-constexpr i64 kSmallBlock = 32 << 10;
-
-Block* allocate(i64 bytes) {
-  const i64 header = aligned(sizeof(Block)), whole = header + aligned(bytes);
-  void* memory = bytes < kSmallBlock ? std::aligned_alloc(64, whole) : allocate_large(whole);
-  return memory ? new (memory) Block{1, bytes, (char*)memory + header, nullptr} : nullptr;
-}
-
-// The system gives large blocks as pages of zeros, which take no memory until they are written.
-Block* allocate_zeros(i64 bytes) {
-  void* memory = std::calloc(1, sizeof(Block) + 64 + bytes);
-  if (!memory) return nullptr;
-  ask_for_huge_pages(memory, bytes);
-  return new (memory) Block{1, kNotReused, (char*)aligned((i64)memory + sizeof(Block)), nullptr};
-}
-
 // The memory of an array that Python returned.
 Block* adopt(PyObject* array) {
   void* memory = std::malloc(sizeof(Block));
@@ -43,30 +26,54 @@ Block* adopt(PyObject* array) {
   return memory ? new (memory) Block{1, kNotReused, data, Py_NewRef(array)} : nullptr;
 }
 
-void release(Block* block) {
-  if (__atomic_sub_fetch(&block->references, 1, __ATOMIC_ACQ_REL)) return;
-  if (block->operand) {
-    Locked locked;
-    Py_DECREF((PyObject*)block->operand);
-  }
-  if (block->bytes < kSmallBlock) std::free(block);
-  else release_large(block);
-}
-
-// What all the threads of a call share.
-struct Shared {
+// What all the threads of a call share. `ProcedureThread` says what its functions do.
+struct Caller {
   PyObject* compiled;  // a `Loaded` of backends/cpu/loaded.py
   PyObject* calls;     // a list of its functions in Python, or for a plain result its format
   PyObject* context;   // which each call of Python gets
+  Host host;
   Ref result{Py_NewRef(Py_None)};
   PyObject* error[3] = {};  // the first that Python raised
-
   PyThreadState* unlocked = nullptr;
 
+  struct Worker : Host {
+    Worker() : Host{1, nullptr, thread_scratch} {}
+  };
+
+  static constexpr i64 kSmallBlock = 32 << 10;
+
+  static void* allocate(i64 bytes) {
+    return bytes <= kSmallBlock ? std::aligned_alloc(64, bytes) : allocate_large(bytes);
+  }
+
+  static void advise(void* memory, i64 bytes) { ask_for_huge_pages(memory, bytes); }
+
+  static void free(Block* block) {
+    if (block->operand) {
+      Locked locked;
+      Py_DECREF((PyObject*)block->operand);
+    }
+    if (whole_bytes(block->bytes) <= kSmallBlock) std::free(block);
+    else release_large(block);
+  }
+
   // A short call is over before it has let go of the GIL. Only the caller's thread can hold it.
-  void unlock() {
+  void before_long_work() {
     if (!unlocked) unlocked = PyEval_SaveThread();
   }
+
+  int poll() {
+    before_long_work();
+    poll_signals(host);
+    return __atomic_load_n(&host.stopped, __ATOMIC_RELAXED) ? kStopped : 0;
+  }
+
+  int load(int index) {
+    Locked locked;
+    return Ref(PyObject_CallMethod(compiled, "load_unit", "i", index)) ? 0 : keep_error();
+  }
+
+  int call(int index, const i64* at, i64* results);
 
   int keep_error() {
     if (error[0]) PyErr_Clear();
@@ -75,53 +82,13 @@ struct Shared {
   }
 };
 
-struct Thread : Frame {
-  Shared* shared;
-  Host host;
-  Host* whole;  // the caller's, which says if the call was stopped
-};
-
-int poll(Frame* frame) {
-  ((Thread*)frame)->shared->unlock();
-  Host& host = *((Thread*)frame)->whole;
-  poll_signals(host);
-  return __atomic_load_n(&host.stopped, __ATOMIC_RELAXED) ? kStopped : 0;
-}
-
-int step(Frame* frame, const i64* at) {
-  Thread& thread = *(Thread*)frame;
-  thread.shared->unlock();
-  Space space;
-  Step step{space, *at++};
-  for (i64 units = *at++, count = *at++, k = 0; k < count; k++) {
-    const i64 word = step.parameters[k] = *at++;
-    if (!(units >> k & 1)) continue;
-    if (!frame->table[word]) {  // most calls do not need it, so it was left for later
-      Locked locked;
-      if (!Ref(PyObject_CallMethod(thread.shared->compiled, "load_unit", "L", (long long)word)))
-        return thread.shared->keep_error();
-    }
-    step.parameters[k] = (i64)frame->table[word];
-  }
-  space.rank = *at++;
-  space.operands = *at++;
-  for (int d = 0; d < space.rank; d++) space.shape[d] = *at++;
-  for (int k = 0; k < space.operands; k++) {
-    space.data[k] = (char*)*at++;
-    for (int d = 0; d < space.rank; d++) space.strides[d][k] = *at++;
-  }
-  CpuSteps steps{thread.host};
-  const int status = run_step(steps, step);
-  return thread.host.stopped ? kStopped : status;
-}
+using Thread = ProcedureThread<Caller>;
 
 // Reads one array's words.
 PyObject* wrapped(const i64*& at, bool is_pythons = false) {
-  Block* const block = (Block*)at[0];
-  PyArray_Descr* const dtype = descriptors[at[2]];
-  const Array array{(char*)at[1], (int)at[3], (int)PyDataType_ELSIZE(dtype), at + 4,
-                    at + 4 + at[3]};
-  at += 4 + 2 * array.rank;
+  const Handed array = Handed::read(at);
+  Block* const block = array.block;
+  PyArray_Descr* const dtype = descriptors[array.dtype];
   if (is_pythons) return PyDataType_GetArrFuncs(dtype)->getitem(array.data, nullptr);
   if (!block) return PyArray_Scalar(array.data, dtype, nullptr);
   PyObject* base = (PyObject*)block->operand;
@@ -136,8 +103,9 @@ PyObject* wrapped(const i64*& at, bool is_pythons = false) {
     if (has_strides) return Py_NewRef(base);
     flags &= PyArray_FLAGS((PyArrayObject*)Py_NewRef(base));
   } else {
-    base = PyCapsule_New(
-        block, nullptr, [](PyObject* own) { release((Block*)PyCapsule_GetPointer(own, nullptr)); });
+    base = PyCapsule_New(block, nullptr, [](PyObject* own) {
+      Thread::release_block((Block*)PyCapsule_GetPointer(own, nullptr));
+    });
     if (!base) return nullptr;
     __atomic_add_fetch(&block->references, 1, __ATOMIC_RELAXED);
   }
@@ -160,24 +128,23 @@ PyObject* plain_result(const char* format, i64 count, const i64* at) {
   return items.release();
 }
 
-int call(Frame* frame, int index, const i64* at, i64* results) {
-  Shared& shared = *((Thread*)frame)->shared;
+int Caller::call(int index, const i64* at, i64* results) {
   Locked locked;
   const i64 count = *at++;
-  PyObject* const function = PyList_GetItem(shared.calls, index);
+  PyObject* const function = PyList_GetItem(calls, index);
   if (PyBytes_CheckExact(function)) {
-    shared.result = Ref(plain_result(PyBytes_AsString(function), count, at));
-    return shared.result ? 0 : shared.keep_error();
+    result = Ref(plain_result(PyBytes_AsString(function), count, at));
+    return result ? 0 : keep_error();
   }
   Ref operands(PyList_New(count));
   for (i64 k = 0; k < count && operands; k++)
     if (PyObject* operand = wrapped(at)) PyList_SetItem(operands, k, operand);
     else operands = Ref();
-  if (!operands) return shared.keep_error();
-  Ref found(PyObject_CallFunctionObjArgs(function, (PyObject*)operands, shared.context, nullptr));
-  if (!found) return shared.keep_error();
+  if (!operands) return keep_error();
+  Ref found(PyObject_CallFunctionObjArgs(function, (PyObject*)operands, context, nullptr));
+  if (!found) return keep_error();
   if (!results) {
-    shared.result = std::move(found);
+    result = std::move(found);
     return 0;
   }
   for (Py_ssize_t k = 0; k < PyList_Size(found); k++) {
@@ -189,25 +156,6 @@ int call(Frame* frame, int index, const i64* at, i64* results) {
     results = std::copy_n(PyArray_STRIDES(array), PyArray_NDIM(array), results);
   }
   return 0;
-}
-
-int spread(Frame* frame, Frame::Chunk chunk, const void* context, i64 chunks, f64 cost) {
-  struct Job {
-    const Thread& caller;
-    Frame::Chunk chunk;
-    const void* context;
-  } job{*(Thread*)frame, chunk, context};
-  ((Thread*)frame)->shared->unlock();
-  Host& host = ((Thread*)frame)->host;
-  auto work = [](const void* given, i64 begin, i64 end, int) {
-    const Job& job = *(const Job*)given;
-    Thread own = job.caller;
-    own.host = {own.threads = 1, nullptr, thread_scratch};
-    for (int status; begin < end; begin++)
-      if ((status = job.chunk(job.context, &own, begin))) return status;
-    return 0;
-  };
-  return host.run(work, &job, chunks, cost, host.threads_for(cost));
 }
 
 // An array on the stack, unless it is long.
@@ -240,8 +188,6 @@ struct Operands {
       const bool is_array = PyArray_CheckExact(object);
       if ((!is_array && is_torch(object)) || !read_operand(object, x, call)) return ignore_error();
       const bool writes = is_array && PyArray_ISWRITEABLE((PyArrayObject*)object) && !x.repeats();
-      const bool is_dense = x.is_contiguous();
-      const bool has_rows = is_dense || x.strides[x.rank - 1] == x.size;
       int same = groups[k] = k;
       for (int other = k - 1; other >= 0 && is_array; other--) {
         if (arguments[other].object == object) same = other;
@@ -249,7 +195,7 @@ struct Operands {
           std::replace(groups, groups + k + 1, u16(groups[k]), u16(groups[other]));
       }
       *flags++ = x.code, *flags++ = x.rank;
-      *flags++ = writes | is_dense << 1 | has_rows << 2, *flags++ = k - same;
+      *flags++ = writes * kWritable | layout_flags(x), *flags++ = k - same;
     }
     return true;
   }
@@ -261,7 +207,8 @@ constexpr i64 kFewElements = 4096;
 // NotImplemented, having written nothing, if it is for other operands.
 PyObject* run(PyObject* code, const Objects& objects, PyObject* context, int threads) {
   const auto part = [&](int k) { return PyTuple_GetItem(code, k); };
-  Shared shared{part(0), part(1), context};
+  Caller caller{part(0), part(1), context, own_host};
+  caller.host.threads = threads;
   Operands operands{objects};
   const std::string_view key(PyBytes_AsString(part(2)), Py_SIZE(part(2)));
   if (!operands.read() || operands.key() != key) return Py_NewRef(Py_NotImplemented);
@@ -273,26 +220,21 @@ PyObject* run(PyObject* code, const Objects& objects, PyObject* context, int thr
   for (size_t k = 0; k < operands.count; k++) {
     const Argument& x = operands.arguments[k];
     i64 own = 1;
-    *at++ = (i64)x.data;
-    for (int d = 0; d < x.rank; d++) own *= at[d] = x.shape[d], at[x.rank + d] = x.strides[d];
-    at += 2 * x.rank, elements |= own;
+    for (int d = 0; d < x.rank; d++) own *= x.shape[d];
+    elements |= own;
+    at = write_operand(x, at);
     blocks[k] = {1, 0, x.data, x.object};
   }
-  const Frame frame{words,   blocks,   (const void* const*)PyLong_AsVoidPtr(part(4)),
-                    threads, allocate, allocate_zeros,
-                    release, step,     call,
-                    spread,  poll};
-  Thread thread{frame, &shared, own_host, &thread.host};
-  thread.host.threads = threads;
+  Thread thread(caller, caller.host, words, blocks, (const void* const*)PyLong_AsVoidPtr(part(4)));
   const Procedure procedure = *(const Procedure*)PyLong_AsVoidPtr(part(3));
-  if (elements >= kFewElements) shared.unlock();
-  const int status = procedure(&thread);
-  if (shared.unlocked) trim_scratch(), PyEval_RestoreThread(shared.unlocked);
-  if (shared.error[0]) PyErr_Restore(shared.error[0], shared.error[1], shared.error[2]);
-  if (!status) return shared.result.release();
+  if (elements >= kFewElements) caller.before_long_work();
+  const int status = thread.run(procedure);
+  if (caller.unlocked) trim_scratch(), PyEval_RestoreThread(caller.unlocked);
+  if (caller.error[0]) PyErr_Restore(caller.error[0], caller.error[1], caller.error[2]);
+  if (!status) return caller.result.release();
   if (PyErr_Occurred()) return nullptr;
   if (status == kOtherShapes) return Py_NewRef(Py_NotImplemented);
-  return PyObject_CallMethod(shared.compiled, "fail", "i", status);
+  return PyObject_CallMethod(caller.compiled, "fail", "i", status);
 }
 
 void put_items(PyObject* list, Objects& objects) {

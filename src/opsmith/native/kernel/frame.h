@@ -23,12 +23,13 @@ struct Frame {
   Block* (*allocate)(i64 bytes);
   Block* (*allocate_zeros)(i64 bytes);
   void (*release)(Block*);
-  // The words are a kind, a bit for each parameter that is a place in the table, the count of
-  // parameters, those, the rank, the count of operands, the shape, and each operand's address and
-  // strides.
+  // Runs a kernel through its driver. `Step::read` of runtime/program.h decodes the words.
   int (*step)(Frame*, const i64* words);
-  // Hands arrays to Python: their count, and each one's block, address, dtype, rank, shape and
-  // strides. A scalar has no block. Each result is a block, its shape and its strides.
+  // Fills a place in the table that was left empty, since most calls do not need its kernel.
+  int (*load)(Frame*, int index);
+  // Hands arrays to the caller: their count, and each one's block, address, dtype, rank, shape and
+  // strides. A scalar has no block. Each result is a block, its shape and its strides. A return
+  // has no `results`.
   int (*call)(Frame*, int index, const i64* words, i64* results);
   using Chunk = int (*)(const void* context, Frame*, i64 index);
   int (*spread)(Frame*, Chunk, const void* context, i64 chunks, f64 cost);

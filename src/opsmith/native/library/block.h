@@ -12,17 +12,17 @@
 namespace opsmith {
 
 #if OPSMITH_BARE
-struct Block {
+struct Arena {
   char* reserve(i64) { return nullptr; }
 };
 #else
 // A block from malloc, at a multiple of 64 bytes. One that is not large may be kept for the next
 // call, since faulting in fresh pages takes longer than many kernels do.
-class Block {
+class Arena {
  public:
-  Block() = default;
-  explicit Block(char** kept) : kept_(kept) {}
-  ~Block() {
+  Arena() = default;
+  explicit Arena(char** kept) : kept_(kept) {}
+  ~Arena() {
     free(kept_ && data_ && size() <= kKeptBytes
              ? __atomic_exchange_n(kept_, data_, __ATOMIC_ACQ_REL)
              : data_);

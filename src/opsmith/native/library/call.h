@@ -300,7 +300,7 @@ class Call {
   int isa_ = -1;
   Viewer viewer_;
   Array found_{};  // while a finder runs, where its result goes
-  Block copies_[OPSMITH_OUTPUTS];
+  Arena copies_[OPSMITH_OUTPUTS];
   Items items_;
   Array arrays_[kMaxArrays], given_[OPSMITH_OUTPUTS];
   i64 planned_strides_[kMaxRank];

@@ -110,7 +110,7 @@ class Backend : Host {
   }
 
   API(context) context_;
-  Block temporaries_{&kept_temporaries}, scratch_{&kept_scratch};
+  Arena temporaries_{&kept_temporaries}, scratch_{&kept_scratch};
   char* spare_ = nullptr;
   i64 spare_bytes_ = 0, *most_ = nullptr;
 };

@@ -12,7 +12,6 @@ constexpr int kMaxArrays = max(kMaxOperands, OPSMITH_ARRAYS), kMaxItems = 2 * kM
 // One argument of a signature. A list of tensors is its length, and then each of them.
 struct Expected {
   enum Kind : u8 { kTensor, kNumber, kFixed, kAnyOf };
-  enum Rank : i8 { kAnyRank = -1, kHasDims = -2 };
   Kind kind;
   u8 dtype;
   i8 rank;
@@ -188,8 +187,8 @@ class Items {
     if (given.kind == UPPER(TENSOR)) {
       int rank = item.array.rank;
       return item.dtype == expected.dtype &&
-             (expected.rank == Expected::kAnyRank ||
-              (expected.rank == Expected::kHasDims ? rank > 0 : rank == expected.rank));
+             (expected.rank == kAnyRank ||
+              (expected.rank == kHasDims ? rank > 0 : rank == expected.rank));
     }
     if (!OPSMITH_NUMBERS || expected.kind != Expected::kNumber) return false;
     if (expected.dtype == kInt64)

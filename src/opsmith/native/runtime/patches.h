@@ -6,7 +6,7 @@ namespace opsmith {
 
 // ir/convolution.py writes these words. An axis that is not used has size 1.
 struct Geometry {
-  static constexpr int kAxes = 3, kLast = kAxes - 1;
+  static constexpr int kAxes = kConvolutionAxes, kLast = kAxes - 1;
   i64 channels, groups, transposed;
   struct Axis {
     i64 size, taps, stride, dilation, padding;

@@ -37,6 +37,28 @@ struct Step {
     __builtin_memcpy(&copy, parameters + first, sizeof copy);
     return copy;
   }
+
+  // Decodes what `step_words` of backends/program.py wrote. `value` gives the size or the address
+  // that a word stands for: a program's words name registers, and a procedure's are the values.
+  // Returns the end of the step's words.
+  template <class Word, class Value>
+  __attribute__((always_inline)) const Word* read(const Word* at, Value value) {
+    Space& space = this->space;
+    kind = *at++;
+    first_check = *at++;
+    for (i64 k = 0, end = *at++; k < end; k++) parameters[k] = value(*at++);
+    space.rank = *at++;
+    space.operands = *at++;
+    for (int d = 0; d < space.rank; d++) space.shape[d] = value(*at++);
+    for (int k = 0; k < space.operands; k++) {
+      space.data[k] = (char*)value(*at++);
+      for (int d = 0; d < space.rank; d++) space.strides[d][k] = value(*at++);
+    }
+    return at;
+  }
+
+  // The program's status, for one that this step's driver gave.
+  int status(int own) const { return own > 0 ? own + first_check : own; }
 };
 
 // `Steps` is cpu_steps.h's or cuda_steps.h's. It has a method for each kind.
@@ -136,18 +158,8 @@ class Run {
     Space space;
     Step step{space};
     for (i64 count = *at_++; count > 0; count--) {
-      step.kind = *at_++;
-      step.first_check = *at_++;
-      for (i64 k = 0, end = *at_++; k < end; k++) step.parameters[k] = r_[*at_++];
-      space.rank = *at_++;
-      space.operands = *at_++;
-      for (int d = 0; d < space.rank; d++) space.shape[d] = r_[*at_++];
-      for (int k = 0; k < space.operands; k++) {
-        space.data[k] = (char*)r_[*at_++];
-        for (int d = 0; d < space.rank; d++) space.strides[d][k] = r_[*at_++];
-      }
-      if (int status = run_step(steps, step))
-        return status > 0 ? status + step.first_check : status;
+      at_ = step.read(at_, [r = r_](i32 index) { return r[index]; });
+      if (int status = run_step(steps, step)) return step.status(status);
     }
     return 0;
   }

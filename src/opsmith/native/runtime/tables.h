@@ -1,4 +1,4 @@
-// The numbers that Python and C++ share. backends/tables.py reads this file.
+// The numbers that Python and C++ share. native_tables.py reads this file.
 #pragma once
 
 namespace opsmith {
@@ -38,5 +38,33 @@ enum Fault {
   kOutputRefused = -7,  // the caller of `run_program` knows why
   kUnfit = -16,         // less the index of its reason among the errors
 };
+
+// The code of an argument from Python is its dtype's index in `dtypes.ALL` plus its form. With no
+// dimensions, kColumn marks an ndarray, or True.
+enum Code : unsigned char {
+  kArray = 0x00,
+  kZeroDim = 0x10,
+  kNumber = 0x20,
+  kColumn = 0x40,
+  kOnGpu = 0x80,
+  kDTypeBits = 0x0f,
+  kAbsent = 0xfe,
+  kStatic = 0xff,
+};
+
+// What a procedure may assume of an operand.
+enum OperandFlag {
+  kWritable = 1,
+  kInCOrder = 2,
+  kHasRows = 4,  // the elements along its last dimension are adjacent
+};
+
+// In a built library's signatures, in place of a rank.
+enum AnyRank {
+  kAnyRank = -1,
+  kHasDims = -2,
+};
+
+constexpr int kConvolutionAxes = 3;
 
 }  // namespace opsmith
