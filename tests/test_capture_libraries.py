@@ -9,9 +9,8 @@ import scipy.interpolate
 import scipy.sparse
 import scipy.stats
 import torch
-from test_capture import programs
 from torch.testing import assert_close
-from worlds import agrees
+from worlds import agrees, programs
 
 import opsmith as ops
 

@@ -22,11 +22,20 @@ import typing
 import warnings
 
 import numpy as np
+import pytest
 
 import opsmith as ops
 
 _MODULES = collections, copy, dataclasses, enum, functools, itertools, math, operator, random
 _numbers = itertools.count()
+EACH = pytest.mark.parametrize("decorate", [ops.jit, ops.compile, ops.ufunc])
+X = np.array([1.5, -2.0, 4.0])
+
+
+def programs(text):
+    """Each starts with its name, as a comment."""
+    parts = [part.partition("\n") for part in text.split("\n# ")[1:]]
+    return pytest.mark.parametrize("text", [pytest.param(x, id=name) for name, _, x in parts])
 
 
 def world(text, decorate=None, **names):

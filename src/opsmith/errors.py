@@ -114,6 +114,16 @@ def finish(error: Unfinished, in_python: Callable[[], Any]) -> NoReturn:
     raise error
 
 
+@contextmanager
+def separate_refusals(made: list[OpsmithError] | None = None) -> Iterator[None]:
+    """The block's refusals go to `made`, and do not count against the body round it."""
+    token = refusals.set(made)
+    try:
+        yield
+    finally:
+        refusals.reset(token)
+
+
 @cache
 def _also(kind: Any) -> type[Exception]:
     if issubclass(kind, OpsmithError):
@@ -131,9 +141,8 @@ def error_like(kind: type[Exception], message: str) -> Exception:
 
 def eager(kind: type[Exception], message: str) -> Exception:
     """An error that the same code raises without opsmith, so a body may catch it."""
-    token = refusals.set(None)
-    error = error_like(kind, message)
-    refusals.reset(token)
+    with separate_refusals():
+        error = error_like(kind, message)
     if isinstance(error, OpsmithError):
         error.is_eager = True
     return error

@@ -143,7 +143,7 @@ def _mirrored(at: Any, size: Any, mode: str) -> Any:
     return where(at < size, at, period - at - (mode == "symmetric"))
 
 
-@traced()
+@traced(gives_arrays=True)
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Value:
     x = lift(array)
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):

@@ -31,8 +31,9 @@ from opsmith.frontend.capture.reads import Reads
 from opsmith.frontend.capture.stores import Stores
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.functions import traced
+from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.trace import Trace, current
-from opsmith.frontend.value import Extreme, Value, as_tuple, handed_over, lift, tuple_like
+from opsmith.frontend.value import Value, as_tuple, handed_over, lift, tuple_like
 from opsmith.ir.graph import Location, Node
 
 T = TypeVar("T")

@@ -12,8 +12,9 @@ from opsmith.errors import NeedsProcedure, OpsmithError, Signal, is_refusal, ref
 from opsmith.frontend.capture import raising
 from opsmith.frontend.memory import Outdated, serials
 from opsmith.frontend.primitive_calls import where
+from opsmith.frontend.special_values import Member
 from opsmith.frontend.trace import MAX_PATHS, Frozen, Path, current
-from opsmith.frontend.value import Member, Value, handed_over, lift, tuple_like
+from opsmith.frontend.value import Value, handed_over, lift, tuple_like
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Shape
 

@@ -72,7 +72,7 @@ def _named(x: Value, text: str) -> Term:
     return x, names
 
 
-@traced(views=True)
+@traced(views=slice(1, 2))
 def einsum(subscripts: str, /, *operands: Any, optimize: Any = False) -> Value:
     if not isinstance(subscripts, str):
         raise unsupported("einsum takes its subscripts as a string here")
@@ -102,7 +102,7 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = False) -> Value:
     return found
 
 
-@traced()
+@traced(gives_arrays=True)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
     a, b = promoted(Rule.COMMON, a, b)
     if not isinstance(axes, Sequence):

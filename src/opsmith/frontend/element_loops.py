@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opsmith.errors import NeedsProcedure, OpsmithError, Signal, refusals
+from opsmith.errors import NeedsProcedure, OpsmithError, Signal, separate_refusals
 from opsmith.frontend.branches import UNSET, explore
 from opsmith.frontend.capture.standins import Range
 from opsmith.frontend.conversion import convert
@@ -175,13 +175,12 @@ def iterate(
         return None
     elif over is None and trace.differentiating and _can_unroll(code, given):
         return None
-    loop, token = _Loop(code, over, names, given), refusals.set(None)
+    loop = _Loop(code, over, names, given)
     try:
-        state, checks = loop.traced()
+        with separate_refusals():
+            state, checks = loop.traced()
     except (OpsmithError, TypeError, LookupError):
         if over and has_values(over.bounds):
             raise
         return None  # it may need its counter as a plain int
-    finally:
-        refusals.reset(token)
     return None if loop.is_fixed(state) else loop.result(state, checks)

@@ -88,7 +88,7 @@ def logical_not(x: Any, /) -> Value:
     return ~_truth(x)
 
 
-@traced()
+@traced(gives_self=lambda x, framework: framework == "torch")
 def positive(x: Any, /) -> Value:
     if lift(x).type is BOOL and "?->?" not in np.positive.types:  # as from NumPy 2.6
         raise refuse("positive", BOOL)
@@ -230,7 +230,7 @@ def imag(x: Any, /) -> Value:
     return part if part.is_copy else z.through(IMAG, part.node)
 
 
-@traced("conjugate")
+@traced("conjugate", gives_self=lambda x, framework: x.type.kind != "c")
 def conj(x: Any, /) -> Value:
     (value,) = promoted(Rule.NUMBER, x)
     return from_parts(value.real, -value.imag) if value.type.kind == "c" else value

@@ -164,7 +164,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> V
     return flat_where(result == 0, result)
 
 
-@traced()
+@traced(gives_arrays=True)
 def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Value:
     given = [lift(x) for x in (m, y) if x is not None]
     if not all(1 <= x.ndim <= 2 for x in given):

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opsmith.errors import NeedsProcedure, ShapeError, TraceError, Undecidable, eager, refusals
+from opsmith.errors import (
+    NeedsProcedure,
+    ShapeError,
+    TraceError,
+    Undecidable,
+    eager,
+    separate_refusals,
+)
 from opsmith.frontend import ambient, frames
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.frames import user_location
@@ -125,13 +132,8 @@ class Trace:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        token, outer = _active.set(self), refusals.set(None)
-        try:
-            with ambient.restored(self.ambient):
-                yield
-        finally:
-            refusals.reset(outer)
-            _active.reset(token)
+        with self.resumed(), separate_refusals(), ambient.restored(self.ambient):
+            yield
 
     @contextmanager
     def resumed(self, tracing: bool = True) -> Iterator[None]:
@@ -193,11 +195,10 @@ class Trace:
         """Forgets what the block assumes and checks."""
         shapes, checks = self.shapes, self._checks
         self.shapes, self._checks = Shapes(shapes.examples, shapes.undeclared, shapes.solved), {}
-        token = refusals.set(None)
         try:
-            yield
+            with separate_refusals():
+                yield
         finally:
-            refusals.reset(token)
             self.shapes, self._checks = shapes, checks
 
     def emit(

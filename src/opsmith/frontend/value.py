@@ -19,7 +19,7 @@ from opsmith.errors import (
     own_errors,
 )
 from opsmith.frontend import callers, frames, labels
-from opsmith.frontend.functions import FUNCTIONS, VIEWS
+from opsmith.frontend.functions import FUNCTIONS, traits_of
 from opsmith.frontend.memory import Memory, Place
 from opsmith.frontend.registry import (
     ADAPTERS,
@@ -41,7 +41,6 @@ from opsmith.ir.structural import Reshape
 
 MOST_UNROLLED = 128  # trips of a procedure's loop that cannot be a statement
 _TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim"))
-_BOXING = ("broadcast_arrays", "cov", "pad", "tensordot")  # NumPy gives no scalars from these
 _DIVISIONS = ("divide", "floor_divide", "remainder", "divmod", "pow")
 
 
@@ -72,7 +71,7 @@ def handed_over(result: Any, viewed: Any = None, when_dense: bool = False) -> An
     With `when_dense`, it is a view only if that needs no strides."""
     if type(result) in (tuple, list):
         return type(result)(handed_over(item, viewed, when_dense) for item in result)
-    if not isinstance(result, Value) or isinstance(result, Extreme) or current().elementwise:
+    if not isinstance(result, Value) or result.is_pair or current().elementwise:
         return result
     value, place = Value(result.node, result.weak), result.place
     if result.weak or not (result.ndim or result.is_boxed or callers.framework() == "torch"):
@@ -107,15 +106,19 @@ def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     kept = kwargs.get("copy") is False and result.type == lift(args[0]).type
     if kept and name == "astype":
         return args[0]
-    is_view = args and (name in VIEWS or kept) and not kwargs.get("copy")
-    if name in ("squeeze", "reshape") and current().procedure and result.place:
-        result.is_boxed = True
-    for x in as_tuple(result) if name in _BOXING and current().procedure else ():
-        x.is_boxed = True
-    if name == "broadcast_arrays":
-        return tuple(map(handed_over, result, args))
-    viewed = args[1 if name == "einsum" else 0] if is_view else None
-    return handed_over(result, viewed, name == "ravel")
+    traits = traits_of(name)
+    for x in as_tuple(result) if current().procedure else ():
+        if traits.gives_arrays or (traits.keeps_arrays and x.place):
+            x.is_boxed = True
+    views = slice(1) if kept else traits.views
+    viewed = args[views] if views and not kwargs.get("copy") else ()
+    if len(viewed) > 1:
+        return tuple(map(handed_over, result, viewed))
+    return handed_over(result, viewed[0] if viewed else None, traits.needs_dense)
+
+
+def _gives_self(name: str, x: Any, *others: Any) -> bool:
+    return not others and bool(x.place) and traits_of(name).gives_self(x, callers.framework())
 
 
 def unsupported(message: str) -> Unsupported:
@@ -152,7 +155,7 @@ def _method(name: str) -> Callable[..., "Value"]:
     def method(self: "Value", /, *args: Any, **kwargs: Any) -> Any:
         if not frames.is_bodys(sys._getframe(1)):
             return apply(name, self, *args, **kwargs)
-        if name == "conj" and self.place and self.type.kind != "c" and not (args or kwargs):
+        if _gives_self(name, self, *args, *kwargs):
             return self
         if _is_torchs(name, args, kwargs):
             return METHODS["torch"].call(name.removesuffix("_in_place"), (self, *args), kwargs)
@@ -161,7 +164,7 @@ def _method(name: str) -> Callable[..., "Value"]:
         if is_tensor and name in ("var", "std") and is_plain:
             kwargs["correction"] = 1
         if callers.framework() == "torch" and name in ("min", "max") and (args or "axis" in kwargs):
-            return Extreme(name, self, *args, **kwargs)
+            return FUNCTIONS["values_and_indices"](name, self, *args, **kwargs)
         has_axis = bool(args) or "axis" in kwargs
         spelling = f".{name}{'' if is_plain else ' with ddof'}{'' if has_axis else '()'}"
         return spelled(spelling, name, (self, *args), kwargs)
@@ -178,7 +181,7 @@ def _operate(name: str, operands: Sequence[Any]) -> Any:
     if name == "multiply" and any(isinstance(x, list | tuple | str) for x in operands):
         if any(isinstance(x, Value) and x.type.is_integer and not x.has_dims for x in operands):
             return NotImplemented  # `[0] * n` repeats the list
-    if name == "positive" and operands[0].place and callers.framework() == "torch":
+    if _gives_self(name, *operands):
         return operands[0]
     if len(operands) > 2:
         raise TraceError(located("for a modulus, call `pow` by its name"))
@@ -221,6 +224,7 @@ def _update(name: str) -> Callable[..., "Value"]:
 class Value:
     __slots__ = ("is_boxed", "is_copy", "is_new", "last_node", "place", "seen", "weak")
     has_two_types = False  # as staging/unions.py's numbers do
+    is_pair = False  # as special_values.py's `Extreme` is
 
     def __init__(self, node: Node, weak: bool = False) -> None:
         self.last_node = node  # `node` also follows the writes since
@@ -459,42 +463,6 @@ class Value:
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return FUNCTIONS["call_library"](function, args, kwargs)
-
-
-class Extreme(Value):
-    """`x.max(axis)` of PyTorch's tensor: its pair of values and indices. Used as a tensor, which
-    PyTorch would refuse, it is the values, as in NumPy."""
-
-    __slots__ = ("pair",)
-
-    def __init__(self, name: str, *args: Any, **kwargs: Any) -> None:
-        super().__init__(apply(name, *args, **kwargs).node)
-        (x, *axis), keep = args, kwargs.get("keepdims", False)
-        self.pair: Callable[[], Any] = lambda: METHODS["torch"].call(
-            name, (x, *(axis or [kwargs["axis"]]), keep), {}
-        )
-
-    values = property(lambda self: self.pair()[0])
-    indices = property(lambda self: self.pair()[1])
-
-    def __iter__(self) -> Iterator[Value]:
-        yield from self.pair()
-
-    def __len__(self) -> int:
-        return 2
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.pair()[key] if type(key) is int else super().__getitem__(key)
-
-
-class Member(Value):
-    """A member of an IntEnum, which one depending on the data."""
-
-    __slots__ = ("cls",)
-
-    def __init__(self, node: Node, cls: type) -> None:
-        super().__init__(node, weak=True)
-        self.cls = cls
 
 
 def constant(number: Any, dtype: DType, weak: bool = False) -> Value:

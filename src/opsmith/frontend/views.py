@@ -99,7 +99,7 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Value:
     return view(lift(x), [None if d in new else next(old) for d in range(rank)])
 
 
-@traced(views=True)
+@traced(views=True, keeps_arrays=True)
 def squeeze(x: Any, /, axis: Any = None) -> Value:
     x, trace = lift(x), current()
     axes = all_axes(axis, x.ndim)
@@ -128,13 +128,13 @@ def broadcast_to(x: Any, /, shape: Any) -> Value:
     return view(x, sources, shape)
 
 
-@traced()
+@traced(views=slice(None), gives_arrays=True)
 def broadcast_arrays(*arrays: Any) -> tuple[Value, ...]:
     _, shape = current().broadcast(tuple(lift(array).node for array in arrays))
     return tuple(broadcast_to(array, shape) if shape else lift(array) for array in arrays)
 
 
-@traced(views=True)
+@traced(views=True, keeps_arrays=True)
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Value:
     x, new, trace = lift(x), as_shape(shape), current()
     problem = ("cannot reshape {} into {}", x.node.shape, new)
@@ -154,7 +154,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Value:
     return result if source is x else x.through(Reshape(new), result.node)
 
 
-@traced(views=True)
+@traced(views=True, needs_dense=True)
 def ravel(x: Any, /) -> Value:
     return reshape(x, -1)
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as trees
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opsmith.errors import TraceError, refusals
+from opsmith.errors import TraceError, separate_refusals
 from opsmith.frameworks.torch.importer import SYMBOLIC
 from opsmith.frameworks.torch.traced_operators import later
 from opsmith.frontend.gradients import needs_gradient
@@ -52,15 +52,14 @@ def _marked(target: Any, results: list[Value], call: Any) -> list[Value]:
     inputs = list({x.node: x for x in trees.tree_leaves(call) if isinstance(x, Value)}.values())
 
     def rule(*cotangents: Value) -> list[Value | None]:
-        wanted, token = list(filter(needs_gradient, inputs)), refusals.set(None)
+        wanted = list(filter(needs_gradient, inputs))
         try:
-            found = _by_autograd(target, call, wanted, cotangents)
+            with separate_refusals():
+                found = _by_autograd(target, call, wanted, cotangents)
         except (TraceError, RuntimeError, ValueError):
             # PyTorch has no derivative, or one with an operator that we lack. The
             # cotangents then go on into the decomposition.
             return [*[None] * len(inputs), *cotangents]
-        finally:
-            refusals.reset(token)
         by_node = {x.node: gradient for x, gradient in zip(wanted, found, strict=True)}
         return [*(by_node.get(x.node) for x in inputs), *[None] * len(results)]
 

@@ -12,10 +12,9 @@ import torch
 import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from opsmith.errors import ArgumentError, refusals
-from opsmith.frameworks.adapter import only_tensors
+from opsmith.errors import ArgumentError, separate_refusals
+from opsmith.frameworks.torch import dispatch_keys, tensors
 from opsmith.frameworks.torch import functions as autograd
-from opsmith.frameworks.torch import tensors
 from opsmith.frontend import registry
 from opsmith.frontend.callers import SharedDType
 from opsmith.frontend.capture import calls, natives, stores, structures
@@ -57,10 +56,8 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def is_watched(things: Sequence[Any]) -> bool:
-    are_real = all(type(x) in tensors._PLAIN_TYPES and not x.is_meta for x in only_tensors(things))
-    return (
-        bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()) or not are_real
-    )
+    """A transform such as vmap takes a real tensor beside its own."""
+    return tensors.is_watched(things, dispatch_keys.TRANSFORMED)
 
 
 def _operand(x: Any) -> Any:
@@ -80,14 +77,12 @@ class _NoDraws(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 def _on_values(function: Any, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
     """One of PyTorch's Python functions may order its arguments unlike the operator of its name."""
-    token = refusals.set(None)
     try:
-        return natives.run(function, args, kwargs, writes)
+        with separate_refusals():
+            return natives.run(function, args, kwargs, writes)
     except ArgumentError:
         if type(function) is not FunctionType:
             raise
-    finally:
-        refusals.reset(token)
     return calls.python_function(function, args, kwargs)
 
 

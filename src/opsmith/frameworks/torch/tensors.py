@@ -49,10 +49,11 @@ def _rules(default: torch.dtype, *others: Any) -> Promotion:
     return torch_rules(Ambient("torch", dtypes.as_dtype(default), *others))
 
 
-def _is_watched(tensors: Sequence[torch.Tensor]) -> bool:
+def is_watched(things: Sequence[Any], ignored_keys: int = 0) -> bool:
     """Whether something must see the call as one of PyTorch's operators."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()) or any(
-        type(t) not in _PLAIN_TYPES or dispatch_keys.of(t) & ~_READABLE for t in tensors
+        type(t) not in _PLAIN_TYPES or dispatch_keys.of(t) & ~(_READABLE | ignored_keys)
+        for t in only_tensors(things)
     )
 
 
@@ -70,7 +71,7 @@ def _saved(ctx: Any) -> list[Any]:
 class Call(torch.autograd.Function):
     @staticmethod
     def forward(engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
-        if _is_watched(only_tensors(tensors)):
+        if is_watched(tensors):
             return _dispatched(engine, tensors, keywords)
         return adapter.run_plain(engine, tensors, keywords, {})
 
@@ -171,7 +172,7 @@ class TorchAdapter(Adapter):
         transformed = torch._C._are_functorch_transforms_active() or _has_tangents()
         return not (
             transformed
-            or _is_watched(tensors)
+            or is_watched(tensors)
             or any(dispatch_keys.of(t) & dispatch_keys.LAZY for t in tensors)
         )
 
@@ -179,7 +180,7 @@ class TorchAdapter(Adapter):
         return bool(out.numel() == 0)
 
     def apply(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
-        if _is_watched(only_tensors(tensors)) and not torch._C._are_functorch_transforms_active():
+        if is_watched(tensors) and not torch._C._are_functorch_transforms_active():
             return _dispatched(engine, tensors, keywords)
         return Call.apply(engine, keywords, *tensors)  # type: ignore[no-untyped-call]
 

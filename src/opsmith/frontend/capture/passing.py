@@ -12,10 +12,11 @@ from opsmith.frontend.capture.table import Kind, is_listed, kind_of
 from opsmith.frontend.conversion import refuse_wide
 from opsmith.frontend.memory import Place
 from opsmith.frontend.registry import METHODS
+from opsmith.frontend.special_values import Extreme, Member
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.staging.unions import Either
 from opsmith.frontend.trace import current, refusal
-from opsmith.frontend.value import Extreme, Member, Value, from_dim, handed_over, lift
+from opsmith.frontend.value import Value, from_dim, handed_over, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Part
 from opsmith.ir.structural import Reshape, Slice, View

@@ -15,9 +15,10 @@ from opsmith.frontend.capture.guards import ABSENT, Test
 from opsmith.frontend.capture.standins import Reading, StandIn
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.functions import FUNCTIONS
+from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.staging import control
 from opsmith.frontend.trace import current, located, refusal
-from opsmith.frontend.value import Extreme, Value, lift
+from opsmith.frontend.value import Value, lift
 
 # In the order of the bytecode's arguments.
 BINARY = "add and floordiv lshift matmul mul mod or pow rshift sub truediv xor".split()

@@ -8,7 +8,7 @@ import copy
 import pickle
 import sys
 from collections.abc import Callable, Iterator, MappingView, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum
 from types import FunctionType, MappingProxyType, ModuleType
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import OpsmithError, refusals
+from opsmith.errors import OpsmithError, separate_refusals
 from opsmith.frontend.capture import structures
 from opsmith.frontend.capture.constants import is_constant
 from opsmith.frontend.capture.guards import ABSENT, Guard, Path, Test
@@ -68,13 +68,9 @@ def _is_pinned(thing: Any) -> bool:
 
 def dtype_of(thing: Any) -> Any:
     """None if no kernel takes it."""
-    token = refusals.set(None)
-    try:
+    with suppress(OpsmithError), separate_refusals():
         return as_dtype(thing.dtype if hasattr(thing, "dtype") else np.asarray(thing).dtype)
-    except OpsmithError:
-        return None
-    finally:
-        refusals.reset(token)
+    return None
 
 
 class Reads:

@@ -16,9 +16,10 @@ from opsmith.frontend.capture import calls, natives
 from opsmith.frontend.capture.standins import Flat, Range
 from opsmith.frontend.capture.table import is_listed
 from opsmith.frontend.size_calls import insist
+from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.staging.unions import chosen
 from opsmith.frontend.trace import Frozen, current, located
-from opsmith.frontend.value import Extreme, Value, apply, as_dim, from_dim, lift
+from opsmith.frontend.value import Value, apply, as_dim, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim
 

@@ -11,10 +11,11 @@ from opsmith.errors import NeedsProcedure, RangeError
 from opsmith.frontend.branches import UNSET
 from opsmith.frontend.conversion import convert, refuse_wide
 from opsmith.frontend.integers import bits_of
+from opsmith.frontend.special_values import Member
 from opsmith.frontend.staging import unions
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Member, Value, constant, lift, tuple_like
+from opsmith.frontend.value import Value, constant, lift, tuple_like
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64
 from opsmith.ir.graph import Node

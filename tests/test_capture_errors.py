@@ -1,0 +1,62 @@
+"""A body's own errors, and the refusal of what is not known."""
+
+import time
+
+import numpy as np
+import pytest
+from worlds import EACH, X, agrees, world
+
+import opsmith as ops
+
+
+@pytest.mark.parametrize("decorate", [ops.compile, ops.ufunc])
+@pytest.mark.parametrize("error", ["Bad(3, 'no')", "Bad(7, f'not {v:.1f}')", "KeyError(v + 1)"])
+def test_an_error_keeps_its_class_and_arguments(decorate, error):
+    text = f"""
+    class Bad(Exception):
+        def __init__(self, code, why): super().__init__(why); self.code = code
+    def f(x):
+        v = x if {decorate is ops.ufunc} else x.min()
+        if v < 0: raise {error}
+        return x * 2
+    """
+    ours, errors = world(text, decorate), []
+    for function, x in (
+        (ours["f"].__wrapped__, X[1]),
+        (ours["f"], X),
+        (ours["f"].inplace, X.copy()),
+    ):
+        with pytest.raises((ours["Bad"], KeyError)) as caught:
+            function(x)
+        errors.append((type(caught.value), caught.value.args, vars(caught.value)))
+    assert errors[1:] == errors[:1] * 2
+
+
+@EACH
+@pytest.mark.parametrize(
+    "call",
+    ["open('file')", "os.getpid()", "eval('1')", "next(STEPS)", "globals()", "LOCK.acquire()"],
+)
+def test_what_is_not_known_is_refused_at_its_line(decorate, call):
+    text = f"""
+    import os, threading
+    STEPS, LOCK = itertools.count(), threading.Lock()
+    def f(x):
+        return x + {call}
+    """
+    with pytest.raises(ops.OpsmithError, match=r">:4: "):
+        world(text, decorate)["f"](X)
+
+
+def test_a_refusal_leaves_the_modes_alone():
+    before, text = np.geterr(), "def f(x):\n with np.errstate(all='raise'): return x + open('a')"
+    assert not agrees(text, ops.compile, may_refuse=True) and np.geterr() == before
+
+
+@EACH
+def test_recursion_on_a_number_ends(decorate):
+    text = "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\ndef f(x): return x + fib(N)"
+    start = time.process_time()
+    assert agrees(text, decorate, N=10)
+    agrees(text.replace("fib(N)", "fib(27)"), decorate, may_refuse=True, rounds=1)
+    assert time.process_time() - start < 60
