@@ -268,9 +268,12 @@ def test_a_replaced_array_is_not_kept(decorate):
 
 
 @pytest.mark.parametrize("decorate", [ops.jit, ops.compile])
-def test_an_argument_may_be_another_or_a_captured_array(decorate):
-    w, body = X.copy(), lambda x, y: x * 0 + (x is y) + 2 * (y is w)
-    operator = decorate(body)
+@pytest.mark.parametrize("make", [np.copy, ops.constant])
+@pytest.mark.parametrize("inner", [lambda body: body, ops.compile])
+def test_an_argument_may_be_another_or_a_captured_array(decorate, make, inner):
+    w, body = make(X), lambda x, y: x * 0 + (x is y) + 2 * (y is w)
+    helper = inner(body)
+    operator = decorate(lambda x, y: helper(x, y))
     for args in [(X, X), (X, X + 1), (X, w), (w, w), (X.astype("f4"), w), (X, X)] * 2:
         assert operator(*args)[0] == operator(x=args[0], y=args[1])[0] == body(*args)[0]
 

@@ -35,12 +35,12 @@ def test_an_error_keeps_its_class_and_arguments(decorate, error):
 @EACH
 @pytest.mark.parametrize(
     "call",
-    ["open('file')", "os.getpid()", "eval('1')", "next(STEPS)", "globals()", "LOCK.acquire()"],
+    ["open('file')", "os.getpid()", "eval('1')", "next(STEPS)", "globals()"],
 )
 def test_what_is_not_known_is_refused_at_its_line(decorate, call):
     text = f"""
-    import os, threading
-    STEPS, LOCK = itertools.count(), threading.Lock()
+    import os
+    STEPS = itertools.count()
     def f(x):
         return x + {call}
     """
@@ -60,3 +60,16 @@ def test_recursion_on_a_number_ends(decorate):
     assert agrees(text, decorate, N=10)
     agrees(text.replace("fib(N)", "fib(27)"), decorate, may_refuse=True, rounds=1)
     assert time.process_time() - start < 60
+
+
+@pytest.mark.parametrize("result", ["Sign.UP", "Sign.UP if x > 0 else Sign.DOWN", "x, Metres(2)"])
+def test_a_subclass_of_a_number_is_no_result_of_a_graph(result):
+    text = f"""
+    Sign = enum.IntEnum("Sign", "UP DOWN")
+    class Metres(float): pass
+    def f(x): return {result}
+    """
+    for decorate in (ops.compile, ops.ufunc):
+        with pytest.raises(ops.OpsmithError, match="would be a plain number"):
+            world(text, decorate)["f"](np.float64(2))
+    np.testing.assert_equal(world(text, ops.ufunc)["f"](X), np.vectorize(world(text)["f"])(X))

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import paddle
+import pandas as pd
 import pytest
 import scipy.interpolate
 import scipy.sparse
 import scipy.stats
 import torch
 from torch.testing import assert_close
-from worlds import agrees, programs
+from worlds import agrees, programs, world
 
 import opsmith as ops
 
@@ -83,6 +84,74 @@ def test_a_backward_pass_sees_what_its_forward_pass_saw(decorate):
     state["k"] = 9.0
     found = [torch.autograd.grad(y, x)[0][0].item() for y in (first, second)]
     assert found == pytest.approx([2 * np.cos(2), 3 * np.exp(3)])
+
+
+@TENSORS
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("utils", [torch.nn.utils, torch.nn.utils.parametrizations])
+def test_a_weight_that_is_computed_before_each_use(decorate, utils):
+    layer, x = utils.weight_norm(torch.nn.Linear(3, 2)), torch.arange(6.0).view(2, 3)
+    body = lambda x: layer(x).tanh().sum()
+    operator, optimiser = decorate(body), torch.optim.SGD(layer.parameters(), 0.1)
+    for _ in range(3):
+        wanted = torch.autograd.grad(body(x), list(layer.parameters()))
+        optimiser.zero_grad()
+        operator(x).backward()
+        assert_close([p.grad for p in layer.parameters()], list(wanted))
+        optimiser.step()
+    with torch.no_grad():
+        assert_close(operator(x), body(x))
+
+
+@TENSORS
+@pytest.mark.parametrize("make", [torch.nn.Parameter, ops.constant])
+def test_an_argument_may_be_a_captured_tensor(decorate, make):
+    w = make(torch.ones(2))
+    operator = decorate(lambda x: x * 2 if x is w else x * 3)
+    assert [operator(x)[0] for x in (w, torch.ones(2), w)] == [2, 3, 2]
+
+
+def test_identity_with_an_array_that_is_compiled_in_is_refused():
+    w = torch.ones(2)
+    operator = ops.compile(lambda x: x * 2 if x is w else x * 3, name="tests::identical")
+    with pytest.raises(ops.OpsmithError, match="whether `x` is `w`"):
+        ops.torch.register(operator)(w)
+
+
+@pytest.mark.parametrize("name", ["vmap", "functionalize"])
+def test_a_refusal_names_the_transform(name):
+    @ops.jit
+    def double(x):
+        x *= 2
+        return x
+
+    with pytest.raises(ops.OpsmithError, match=f"writes to `x` cannot run under torch.func.{name}"):
+        getattr(torch.func, name)(double)(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "frame.groupby('g').v.transform(lambda s: s - s.mean()).abs().sum()",
+        "frame.loc[1, 'v'] + frame.v.iloc[2] + frame.set_index('g').v.at[1]",
+        "pd.concat([frame, frame]).v.ewm(alpha=0.5).mean().sum() + pd.cut(frame.v, 2).cat.codes[2]",
+        "frame.v.astype(str).str.len().sum() + pd.to_datetime(frame.g).dt.year[0]",
+        "doubled(frame.copy())",
+    ],
+)
+def test_pandas_on_constants(use):
+    text = f"""
+    frame = pd.DataFrame(dict(g=[0, 0, 1], v=[1.0, 2, 4]))
+    def doubled(own):
+        own["w"] = own.v * 2; own.loc[0, "w"] = 9
+        return own.w.sum()
+    def f(x): return x * ({use})
+    def change(): frame.loc[1:, "v"] *= 7
+    """
+    agrees(text, ops.compile, pd=pd)
+    for other in ("doubled(frame)", "frame.loc.__setitem__(0, 1)", "pd.Timestamp('now').second"):
+        with pytest.raises(ops.OpsmithError):
+            world(text.replace(use, other), ops.compile, pd=pd)["f"](np.ones(2))
 
 
 @TENSORS

@@ -214,7 +214,7 @@ def test_unfit_arguments():
     refused(TypeError, "x has dtype object", lambda: f(np.ones(3, object)))
     refused(TypeError, "no mutates=. Write to", lambda: ops.jit(mutates="x"))
     queue = ops.jit(function_of("q", "q.pop()"))
-    refused(TypeError, "`pop` changes the captured `q`", lambda: queue(collections.deque()))
+    refused(TypeError, "reads `q` and changes it", lambda: queue(collections.deque("a")))
     refused(OverflowError, "k is an integer of 71 bits", lambda: f(np.ones(3), 2**70))
     refused(
         MemoryError, "memory", lambda: ops.jit(program("return np.ones((n, n, n))"))(0, 0, 2**30)

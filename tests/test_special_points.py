@@ -22,12 +22,9 @@ IS_SWEEP, inf = "SWEEP" in os.environ, torch.inf
 U, C, T = ops.ufunc, ops.compile, ops.compile(framework="torch")
 # PyTorch leaves open which of equal elements these take.
 UNSTABLE = ("topk", "msort", "sort")
-# Where an infinity makes their results NaN, our gradients differ from PyTorch's.
-SPOILED = ("prod", "cumprod", "masked.prod", "masked.cumprod", "cdist", "nn.functional.pdist")
-SPOILED += ("nn.functional.scaled_dot_product_attention",)
 DIFFERENTIABLE = [x for x in OPERATORS if x.supports_autograd and x.name not in UNSTABLE]
 DELICATE = """norm clamp scatter_reduce.amax logit xlogy fmax std_mean nn.functional.normalize
-    nn.functional.binary_cross_entropy nn.functional.multi_margin_loss""".split()
+    nn.functional.binary_cross_entropy nn.functional.multi_margin_loss prod cumprod cdist""".split()
 
 
 def dense(x):
@@ -75,7 +72,7 @@ def compared(info, way, most):
         for point in call.points():
             tensors, has_infinities = call.at(point), point in INFINITE
             eager = differentiated(call.body, tensors)
-            if eager is None or (has_infinities and info.name in SPOILED):
+            if eager is None:
                 continue
             try:
                 got = gradients(tensors, eager[1])
@@ -143,6 +140,13 @@ def test_numpys_norms(order):
     operator = C(lambda x: np.linalg.norm(x, order, 1))
     for x in (ROWS, torch.complex(ROWS, ROWS.flip(1))):
         agrees(operator, lambda x: torch.linalg.norm(x, order, 1), x)
+
+
+def test_a_tie_goes_to_the_first_as_in_a_stable_sort():
+    x = ROWS.T.contiguous()
+    agrees(T(lambda x: x.msort()), lambda x: x.sort(dim=0, stable=True).values, ROWS)
+    ranked = lambda x: x.sort(dim=1, descending=True, stable=True).values[:, :40]
+    agrees(T(lambda x: x.topk(40).values), ranked, x)
 
 
 def test_deviations_of_constant_rows():

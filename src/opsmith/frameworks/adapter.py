@@ -105,6 +105,10 @@ class Adapter(ABC):
     def has_tangent(self, tensor: Any) -> bool:
         return False
 
+    def why_not_plain(self, tensor: Any) -> str:
+        """As the end of "it cannot run"."""
+        return f"under {self.name}'s tracer"
+
     def is_resizable(self, out: Any) -> bool:
         return False
 

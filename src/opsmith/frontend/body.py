@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -31,9 +31,9 @@ from opsmith.frontend.capture.reads import Reads
 from opsmith.frontend.capture.stores import Stores
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.functions import traced
-from opsmith.frontend.special_values import Extreme
+from opsmith.frontend.special_values import Extreme, Member
 from opsmith.frontend.trace import Trace, current
-from opsmith.frontend.value import Value, as_tuple, handed_over, lift, tuple_like
+from opsmith.frontend.value import Value, as_tuple, handed_over, lift, tuple_like, values_in
 from opsmith.ir.graph import Location, Node
 
 T = TypeVar("T")
@@ -107,6 +107,8 @@ def _copies(args: Sequence[Any], names: Sequence[str | None], is_outermost: bool
             own.place.memory.argument = f"the argument `{name}`"
             if is_outermost:
                 current().reads.name(own, ARGUMENTS.item(k, name))
+        if isinstance(own, Value) and not current().elementwise:
+            current().reads.name_like(own, arg)
         copies[k, k] = own
     return [copies[k, k] for k in range(len(args))]
 
@@ -126,12 +128,13 @@ def run_body(
     paths: list[tuple[Node, Any]] = []  # where each is reached, and its result
 
     def run() -> Any:
-        if is_outermost:
-            trace.stores.restart()
         keywords = kwargs if frames.is_ours(function) else adopted(kwargs)
-        result = calls.outermost(function, *_copies(args, names, is_outermost), **keywords)
+        with trace.stores.path() if is_outermost else nullcontext():
+            result = calls.outermost(function, *_copies(args, names, is_outermost), **keywords)
         result = result.pair() if isinstance(result, Extreme) else result
         result = tuple(result) if isinstance(result, list) else result
+        if not (trace.elementwise and any(x.has_dims for x in values_in(args))):
+            _refuse_subclasses(as_tuple(result), place_of(function))
         # What is merged need not stay in its memory, and a path's own content is at hand now.
         if isinstance(result, tuple | Value):
             own = [Value(x.node, x.weak) if isinstance(x, Value) else x for x in as_tuple(result)]
@@ -156,6 +159,18 @@ def run_body(
         return tuple_like(result)(values) if isinstance(result, tuple) else values[0]
 
     return as_outermost(explored, place_of(function)) if is_outermost else explored()
+
+
+def _refuse_subclasses(results: Sequence[Any], place: str) -> None:
+    """A kernel gives plain numbers. That is right only for the elements of an array."""
+    for x in results:
+        cls = x.cls if isinstance(x, Member) else type(x)
+        for base in (int, float, complex):
+            if issubclass(cls, base) and not (cls in (base, bool) or issubclass(cls, np.generic)):
+                raise TraceError(
+                    f"{place}the result would be a plain number, and no {cls.__name__}. "
+                    f"Return {base.__name__}(...) of it, or use @ops.jit"
+                )
 
 
 def _refuse_promoted(reached: Node, own: Sequence[Any], merged: Sequence[Value]) -> None:

@@ -16,6 +16,7 @@ _LIBRARIES = frozenset(
     "numpy scipy opsmith torch paddle copy functools typing abc contextlib runpy typer click "
     "random threading concurrent collections dataclasses enum heapq".split()
 )
+_RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 
 class TracedScope(dict[str, Any]):
@@ -64,6 +65,29 @@ def user_location() -> Location | None:
     """The innermost line that is the user's."""
     frame = next(filter(is_users, outwards(sys._getframe(1))), None)
     return frame and Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def from_this_line(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls it from a frame like the body's present one, where logging and warnings look."""
+    traced = [x for x in outwards(sys._getframe(1)) if is_traced(x)]
+    if not traced:
+        return function
+    frame, scope = traced[0], traced[0].f_globals
+    names = (x.f_code.co_name for x in traced if not x.f_code.co_name.startswith("_opsmith"))
+    place = frame.f_code.co_filename, next(names, frame.f_code.co_name), frame.f_lineno
+    return FromLine(function, getattr(scope, "original", scope), *place)
+
+
+class FromLine:
+    def __init__(
+        self, function: Any, scope: dict[str, Any], file: str, name: str, line: int
+    ) -> None:
+        code = _RELAY.replace(co_filename=file, co_name=name, co_qualname=name, co_firstlineno=line)
+        self._function, self._relay = function, FunctionType(code, scope)
+        self.__name__ = function.__name__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._relay(self._function, args, kwargs)
 
 
 def name_of(thing: Any) -> str | None:

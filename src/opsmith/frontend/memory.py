@@ -5,6 +5,9 @@ In a graph the content is a node, and a write gives it a new one. In a procedure
 """
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import gcd
 
@@ -22,7 +25,21 @@ from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import Matmul, Reshape, Slice, Take, View, Window
 
 serials = itertools.count()
-GRAPH_LIMIT = "has no gradient, and cannot run on a GPU or on JAX's arrays"
+_graph_limit = ContextVar("graph_limit", default="has no gradient")
+
+
+def graph_limit() -> str:
+    """Why a `jit` function runs as a graph, as the end of a sentence on what it cannot do there."""
+    return _graph_limit.get()
+
+
+@contextmanager
+def as_graph(limit: str) -> Iterator[None]:
+    token = _graph_limit.set(limit)
+    try:
+        yield
+    finally:
+        _graph_limit.reset(token)
 
 
 class Outdated(TraceError):
@@ -77,7 +94,7 @@ class Memory:
             return
         trace, line = current(), user_location()
         if trace.captures.history.is_jit and not trace.recorder:
-            raise TraceError(f"{line}: a function that writes to {self.argument} {GRAPH_LIMIT}")
+            raise TraceError(f"{line}: a function that writes to {self.argument} {graph_limit()}")
         is_argument = self.argument.startswith("the argument")
         remedy = "Name it in `mutates=` and return its new value, use" if is_argument else "Use"
         raise TraceError(

@@ -8,7 +8,7 @@ functions, and the few tools that frontend/gradients.py adds.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -265,16 +265,23 @@ class Fold(Structural):
 
     def _of_product(self, m: Any, node: Node, spread: Callable[[Any], Any]) -> Any:
         """A product cannot be divided by a zero or an infinite factor. The nth derivative sees the
-        first n of those."""
+        first n zeros, or with none the first n infinities. As in PyTorch, a zero factor outweighs
+        an infinite one."""
         x = m.value(node.args[0])
-        stuck, ranks = (x == 0) | m.isinf(x), 1
+        zeros = m.astype(x == 0, INT64)
+        met = m.apply(replace(self, combine=ADD), zeros)  # by each product
+        stuck, ranks = m.where(m.summed(zeros, self.axes) > 0, x == 0, m.isinf(x)), 1
         counts = m.astype(stuck, INT64)
         for axis in self.axes:
             ranks, counts = ranks + m.cumsum(counts, axis) - counts, m.summed(counts, [axis])
-        result = spread(m.value(node)) / m.where(x == 0, 1, x)
+
+        def terms(product: Any, has_zero: Any) -> Any:
+            return spread(m.where(has_zero & m.isnan(product), 0, product))
+
+        result = terms(m.value(node), met > 0) / m.where(x == 0, 1, x)
         for rank in range(1, m.order + 1):
             others = m.where(own := stuck & (ranks == rank), 1, x)
-            result = m.where(own, spread(m.apply(self, others)), result)
+            result = m.where(own, terms(m.apply(self, others), met > 1), result)
         return result
 
 

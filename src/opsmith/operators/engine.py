@@ -15,6 +15,7 @@ from opsmith.backends.cuda.devices import Device
 from opsmith.backends.protocol import Compiled
 from opsmith.errors import ArgumentError, Unfinished, finish, own_errors
 from opsmith.frontend.body import prepare
+from opsmith.frontend.capture.locks import holding
 from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.versions import Captures, Outgrown
 from opsmith.frontend.promotion import ANY_TORCH_CALL, NUMPY, TORCH, Promotion
@@ -151,11 +152,13 @@ class Engine(_core.Dispatcher, Frozen):
         is_foreign = any(overrides_numpy(x) and not framework_of(x) for x in tensors)
         while not (is_watched or is_foreign or is_tracing() or "dtype" in options):
             version, captured = history.find(True, arguments := tuple(tensors))
-            self.versions[:] = map(self.under, history.versions[True])
+            self.versions[:] = (self.under(x) for x in history.versions[True] if not x.locks)
             if not _homes(captured) <= (homes or {(None, False)}):
                 break
-            with suppress(Outgrown), calling_with(arguments):
-                return run(self.under(version), [*tensors, *captured])
+            with suppress(Outgrown), calling_with(arguments), holding(version.locks):
+                operands = version.guards.check(arguments) if version.locks else captured
+                if operands is not None:
+                    return run(self.under(version), [*tensors, *operands])
         return run(self.current(), tensors)
 
     @abstractmethod

@@ -16,6 +16,7 @@ from opsmith.frontend.capture import calls, structures, table
 from opsmith.frontend.capture.passing import Context
 from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.versions import Captures, History
+from opsmith.frontend.memory import as_graph
 from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.trace import Frozen, current, is_tracing
 from opsmith.operators.declared_types import read_annotations
@@ -103,10 +104,11 @@ class Jit(_core.Procedures, Frozen):
             if form in self._graphs:
                 structures.with_leaves(arguments, Tensors(name, framework_among(arguments)).array)
             found = self._new_variant(form, arguments).run(name, arguments)
-        except NeedsGraph:
+        except NeedsGraph as signal:
             if form not in self._graphs:
                 self._graphs[form] = Graphed(JitCall(self._options, len(arguments), form[1:]))
-            return self._graphs[form].run(arguments)
+            with as_graph(*signal.args):
+                return self._graphs[form].run(arguments)
         if found is NotImplemented:
             raise TraceError(f"{name}: something that it reads is a new object each time")
         return found

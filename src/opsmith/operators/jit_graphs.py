@@ -12,7 +12,7 @@ from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.passing import Context, Passed
 from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.versions import Captures, Folding, History, Outgrown
-from opsmith.frontend.memory import GRAPH_LIMIT
+from opsmith.frontend.memory import graph_limit
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_tuple
 from opsmith.operators.definition import define
@@ -44,7 +44,7 @@ class _Version:
         passed = Passed(calls.call(function, *args, **kwargs))
         if self.passed and self.passed.outline != passed.outline:
             problem = "a result whose form depends on the sizes or the data"
-            raise TraceError(f"{self.call.name}: {problem} {GRAPH_LIMIT}")
+            raise TraceError(f"{self.call.name}: {problem} {graph_limit()}")
         if not reads.is_outgrown:
             self.passed, self.objects = passed, list(reads.objects)
         return tuple(Value(x.node) for x in passed.values) or (first,)
@@ -70,7 +70,7 @@ class Graphed:
                     return version.run(operands, arguments)
         except NeedsProcedure as error:
             problem = "a loop or a size that is only known at run time"
-            raise TraceError(f"{call.name}: {problem} {GRAPH_LIMIT}. {error}") from None
+            raise TraceError(f"{call.name}: {problem} {graph_limit()}. {error}") from None
         except Unfinished as caught:
             unfinished = caught
         count = len(arguments) - len(call.keywords)

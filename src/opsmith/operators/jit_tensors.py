@@ -11,7 +11,8 @@ from opsmith.frontend.registry import ADAPTERS, TENSOR_FRAMEWORKS, framework_of
 
 
 class NeedsGraph(Signal):
-    """A tensor needs a gradient, or is not plain memory on the CPU."""
+    """A tensor needs a gradient, or is not plain memory on the CPU. Its argument is the
+    `graph_limit`."""
 
 
 def framework_among(arguments: tuple[Any, ...]) -> str | None:
@@ -34,7 +35,7 @@ class Tensors:
         if not own and not isinstance(thing, np.ndarray):
             return thing
         if own and own not in TENSOR_FRAMEWORKS:
-            raise NeedsGraph
+            raise NeedsGraph("cannot run on " + ("JAX's arrays" if own == "jax" else "a GPU"))
         if own != self.framework and (own or thing.ndim):
             both = f"{self.framework or 'numpy'} and {own or 'numpy'}"
             raise ArgumentError(f"{self.name}: cannot mix {both} arrays; convert one")
@@ -47,9 +48,12 @@ class Tensors:
         adapter = self._adapter
         if problem := adapter.check(tensor):
             raise ArgumentError(f"{self.name}: {problem}")
-        is_plain = adapter.is_plain([tensor]) and not adapter.is_on_gpu(tensor)
-        if adapter.needs_gradient(tensor) or not is_plain:
-            raise NeedsGraph
+        if adapter.is_on_gpu(tensor):
+            raise NeedsGraph("cannot run on a GPU")
+        if adapter.needs_gradient(tensor):
+            raise NeedsGraph("has no gradient")
+        if not adapter.is_plain([tensor]):
+            raise NeedsGraph(f"cannot run {adapter.why_not_plain(tensor)}")
         return adapter.to_array(tensor)
 
     def note_written(self, thing: Any) -> None:

@@ -148,8 +148,10 @@ class _Reads(Reads):
         return value
 
     def are_one(self, a: Path, b: Path) -> bool:
-        """An array that comes twice is one value, and the operands' key tells such calls apart."""
-        return False
+        """The operands' key tells the calls apart in which an array comes twice."""
+        if a in self._operands.places and b in self._operands.places:
+            return self.fetch(a) is self.fetch(b)
+        return self.are_one_now(a, b)
 
 
 def _traced_body(call: JitCall, trace: Trace) -> Block:

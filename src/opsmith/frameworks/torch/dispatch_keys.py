@@ -21,7 +21,7 @@ PLAIN = _bits(
     "CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"
 )
 LAZY = _bits("Conjugate", "Negative", "ZeroTensor")  # a copy of such a tensor is plain
-TRANSFORMED = _bits("FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize", "Batched")
+TRANSFORMED = _bits("FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize")
 _SUBCLASS, _PYTHON = _bits("Python", "PythonTLSSnapshot"), torch._C.DispatchKey.Python
 _IMPL_BYTES = 26 * 8  # the most that PyTorch lets a TensorImpl take
 

@@ -66,6 +66,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     },
     **{f"linalg_{name}": getattr(torch.linalg, name) for name in ("norm", "vector_norm")},
     "norm": torch.norm,
+    "_weight_norm": torch._weight_norm,
 }
 
 

@@ -176,6 +176,17 @@ class TorchAdapter(Adapter):
             or any(dispatch_keys.of(t) & dispatch_keys.LAZY for t in tensors)
         )
 
+    def why_not_plain(self, tensor: torch.Tensor) -> str:
+        if (level := torch._C._functorch.peek_interpreter_stack()) is not None:
+            return f"under torch.func.{level.key().name.lower()}"
+        if _has_tangents():
+            return "under forward-mode differentiation"
+        if dispatch_keys.of(tensor) & dispatch_keys.LAZY:
+            return "on a lazily conjugated, negated or zero tensor"
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
+            return f"on a {'meta tensor' if tensor.is_meta else type(tensor).__name__}"
+        return "under a dispatch mode or a tracer of PyTorch's"
+
     def is_resizable(self, out: torch.Tensor) -> bool:
         return bool(out.numel() == 0)
 

@@ -88,6 +88,8 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         before, trace.foreign = trace.foreign, Spellings(symbols, is_pure)
         trace.stores.contents = dict(stored)  # PyTorch may run it twice
         trace.reads.forget()
+        for k in places:
+            trace.reads.name_like(whole[k], values[k])
         try:
             # The body's guards must be on PyTorch's modules as calls will find them.
             with trace.foreign, _maybe_revert_all_patches():

@@ -236,6 +236,8 @@ def store(name: str, is_update: bool, value: Any, thing: Any) -> None:
     kind = kind_of(type(thing))
     if kind is Kind.ARRAY and not current().reads.path_of(thing):
         natives.run(setattr, (thing, name, natives.plain(value)), {})
+    elif kind is Kind.LIBRARY and current().effects.is_local(thing):
+        natives.change_own(setattr, (thing, name, value), {})
     elif kind not in (None, Kind.CONTAINER) or isinstance(thing, StandIn):
         raise refusal(f"a compiled function cannot set `{name}` of a {type(thing).__name__}")
     elif type(own := class_member(type(thing), "__setattr__")) is FunctionType:

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 
 from opsmith.errors import eager
 from opsmith.frontend import frames, tables
-from opsmith.frontend.capture import attributes, calls, items, natives, protocols
+from opsmith.frontend.capture import attributes, calls, items, natives, protocols, structures
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.stores import WHOLE
 from opsmith.frontend.capture.table import Handler
@@ -118,15 +118,36 @@ def method(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return natives.as_it_is(function, (owner, *rest), kwargs)
     if name == "discard" and not contains(type(owner).__contains__, (owner, *rest), {}):
         return None
-    is_count = name in ("append", "add") or (trace.procedure and name in _APPENDING | {"__iadd__"})
-    if not is_count or kwargs:
+    if name in ("sort", "__init__") or (isinstance(owner, set) and name == "pop"):
         raise refusal(f"`{name}` changes the captured `{path}` in a way that cannot be compiled")
     own = [list(x) if hasattr(x, "__next__") else x for x in rest]
-    trace.stores.store(path, WHOLE, path, None, False, function, owner, *own)
-    return owner if name == "__iadd__" else None
+    change = partial(function, **kwargs) if kwargs else function
+    if isinstance(owner, dict) and name in ("pop", "__delitem__") and own and _is_new(path, own[0]):
+        found = trace.stores.read(path, own[0], path.item(own[0]))
+        trace.stores.store(path, own[0], path.item(own[0]), ABSENT, False, change, owner, *own)
+        return found if name == "pop" else None
+    found = owner if name == "__iadd__" else None
+    if not (name in ("append", "add") or (trace.procedure and name in _APPENDING | {"__iadd__"})):
+        trial = structures.remade(natives.opened(owner))
+        found = frames.on_behalf(change, trial, *own)
+        found = owner if found is trial else trace.effects.born(found)
+    trace.stores.store(path, WHOLE, path, None, False, change, owner, *own)
+    return found
+
+
+def _is_new(path: Path, key: Any) -> bool:
+    """Whether the body has added this key to a captured dict. Removing it needs no other item."""
+    trace = current()
+    return (
+        trace.stores.contents.get((path, key), ABSENT) is not ABSENT
+        and not trace.stores.has_moved(path)
+        and trace.reads.fixed(path.item(key).apply(type)) is ABSENT
+    )
 
 
 def _length(function: Any, path: Path) -> int:
+    if current().stores.is_changed(path):
+        return function(current().stores.opened(path))  # type: ignore[no-any-return]
     current().stores.note_read(path)
     return current().reads.fixed(path.apply(function))  # type: ignore[no-any-return]
 
@@ -194,8 +215,13 @@ def missing(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _position(owner: list[Any], path: Path, key: int) -> int:
     """Guards that a captured list is long enough."""
-    count = current().reads.fixed(path.apply(list.__len__)) if key < 0 else None
-    return key if count is None or key < -count else key + count
+    if key >= 0:
+        return key
+    has_moved = current().stores.has_moved(path)
+    count = (
+        len(natives.opened(owner)) if has_moved else current().reads.fixed(path.apply(list.__len__))
+    )
+    return key if key < -count else key + count
 
 
 def of_sequence(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -221,7 +247,8 @@ def store(function: Any, args: Any, kwargs: dict[str, Any], is_update: bool = Fa
     trace, (owner, key, value) = current(), args
     if isinstance(key, slice):
         value = list(items.iterated(value))
-    if (path := trace.reads.path_of(owner)) is None or not isinstance(owner, list | dict):
+    path = trace.reads.path_of(owner)
+    if path is None or not isinstance(owner, list | dict) or trace.stores.has_moved(path):
         return method(function, (owner, key, value), kwargs)
     key = items.key_of(key) if isinstance(owner, dict) else natives.fixed(natives.plain(key))
     if isinstance(owner, list):

@@ -16,6 +16,7 @@ import heapq
 import itertools
 import math
 import operator
+import threading
 import types
 import typing
 import warnings
@@ -33,6 +34,7 @@ from opsmith.frontend.capture import (
     contexts,
     draws,
     items,
+    locks,
     managers,
     natives,
     numpy_rules,
@@ -76,6 +78,8 @@ classes(Kind.CONTAINER, collections.deque, collections.OrderedDict, collections.
 classes(Kind.ARRAY, np.ndarray, np.memmap)
 classes(Kind.LIBRARY, np.matrix, np.poly1d, subclasses=True)
 classes(Kind.MODE, np.errstate, warnings.catch_warnings)
+classes(Kind.LOCK, type(threading.Lock()), type(threading.RLock()))
+classes(Kind.LOCK, threading.Semaphore, threading.BoundedSemaphore)
 classes(Kind.OURS, Frozen, subclasses=True)
 
 # Callables, by their class.
@@ -109,6 +113,8 @@ _METHODS: dict[Any, Any] = {
     (Kind.LIBRARY, "__new__"): numpy_rules.of_scipy,
     Kind.RANDOM: draws.method,
     (Kind.RANDOM, "__new__"): draws.new_generator,
+    Kind.LOCK: locks.method,
+    (Kind.LOCK, "__new__"): pure,
     Kind.OURS: natives.ours,
     (Kind.OURS, "__new__"): natives.ours,
     BaseException: rules.of_exception,
@@ -201,6 +207,7 @@ functions(
 functions(containers.changes_first, *members(bisect, "insort_left insort_right"))
 functions(pure, *members(bisect, "bisect_left bisect_right"))
 functions(containers.count_elements, *members(collections, "_count_elements"))
+functions(pure, threading.Lock, threading.RLock)
 functions(pure, collections.namedtuple, typing.get_origin, typing.get_args)
 
 _RULES: dict[Any, Any] = {

@@ -1,7 +1,9 @@
 """The rest of the table: NumPy, SciPy and other libraries."""
 
+import sys
 from datetime import date, datetime
 from functools import partial
+from pathlib import Path, PosixPath, PurePath, PurePosixPath, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +15,7 @@ from opsmith.frontend.capture import (
     natives,
     numpy_rules,
     rules,
+    structures,
 )
 from opsmith.frontend.capture.natives import as_it_is, pure, refused
 from opsmith.frontend.capture.rules import rule
@@ -162,9 +165,10 @@ _OTHERS: dict[str, dict[Any, str]] = {
     },
     "datetime": {Kind.CONSTANT: "timedelta date datetime timezone"},
     "posix": {pure: "fspath"},
+    "posixpath": {
+        pure: "join split splitext basename dirname normpath normcase isabs commonpath commonprefix"
+    },
     "io": {Kind.SINK: "TextIOWrapper StringIO"},
-    "pandas": {Kind.LIBRARY: "Series DataFrame Index RangeIndex"},
-    "pandas.api.typing": {Kind.LIBRARY: "DataFrameGroupBy SeriesGroupBy Rolling Expanding"},
     "xarray": {Kind.LIBRARY: "DataArray"},
     "cupy": {Kind.ARRAY: "ndarray"},
 }
@@ -188,6 +192,46 @@ def _other_module(module: ModuleType) -> None:
             classes(how, *members(module, names))
         else:
             functions(how, *members(module, names))
+
+
+def _of_path(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What a pure path lacks goes to the file system."""
+    return (pure if hasattr(PurePath, method.__name__) else refused)(method, args, kwargs)
+
+
+classes(Kind.CONSTANT, PurePath, PurePosixPath, Path, PosixPath)
+classes(Kind.FIXED, PureWindowsPath, type(PurePath().parents))  # the first's `==` ignores case
+METHODS[PurePath] = _of_path
+
+_PANDAS_CLASSES = {
+    "pandas": "Series DataFrame Index Grouper NamedAgg",
+    "pandas.api.extensions": "ExtensionArray ExtensionDtype",
+    "pandas.api.typing": "DataFrameGroupBy SeriesGroupBy Resampler",
+    "pandas.core.window.rolling": "BaseWindow",
+    "pandas.core.indexing": "_LocIndexer _iLocIndexer _AtIndexer _iAtIndexer",
+}
+_PANDAS_FUNCTIONS = """array concat crosstab cut qcut factorize from_dummies get_dummies isna isnull
+    notna notnull melt merge merge_asof merge_ordered pivot pivot_table unique wide_to_long
+    interval_range timedelta_range to_numeric to_timedelta"""
+
+
+def _of_dates(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """pandas reads the clock for these two words."""
+    given = structures.leaves(natives.plain_arguments(args, kwargs))
+    is_timed = any(isinstance(x, str) and x.lower() in ("now", "today") for x in given)
+    return (refused if is_timed else pure)(function, args, kwargs)
+
+
+@when_imported("pandas")
+def _pandas(module: ModuleType) -> None:
+    for home, names in _PANDAS_CLASSES.items():
+        classes(Kind.LIBRARY, *members(sys.modules.get(home), names), subclasses=True)
+    accessors = module.Series.str, module.Series.cat, *module.Series.dt.__bases__
+    classes(Kind.LIBRARY, *accessors, subclasses=True)
+    classes(Kind.FIXED, *members(module, "Timestamp Timedelta Interval"))
+    classes(Kind.FIXED, type(module.NA), type(module.NaT))
+    functions(pure, *members(module, _PANDAS_FUNCTIONS), *_public_functions(module.api.types))
+    functions(_of_dates, *members(module, "Timestamp to_datetime date_range bdate_range"))
 
 
 @when_imported("jax")

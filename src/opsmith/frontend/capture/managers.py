@@ -40,7 +40,7 @@ class Managed:
         self.frame = next(filter(frames.is_traced, frames.outwards(sys._getframe())))
         self.depth = len(trace.recorder.joins) if trace.recorder else 0
         # It then counts as a `try`. A procedure that fails runs no more of itself.
-        self.sees_errors = not self._is_mode and (
+        self.sees_errors = kind_of(cls) not in (Kind.MODE, Kind.LOCK) and (
             bool(trace.procedure) or _may_swallow(attributes.class_member(cls, "__exit__"))
         )
         trace.managers.append(self)

@@ -5,6 +5,7 @@ a function as one that is traced when it is called, and any other object is refu
 """
 
 import operator
+import pickle
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FunctionType
@@ -45,8 +46,7 @@ def opened(thing: Any) -> Any:
     trace = current()
     if (path := trace.reads.path_of(thing)) is None:
         return thing
-    trace.stores.note_read(path)
-    return trace.reads.opened(thing)
+    return trace.stores.opened(path, thing)
 
 
 def plain(thing: Any, is_lenient: bool = False, keeps_objects: bool = False) -> Any:
@@ -99,6 +99,15 @@ class Callback(Frozen):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._result(calls.call(self.function, *args, **kwargs))
+
+
+def is_traced(thing: Any) -> bool:
+    """Whether it is or holds an array or a number that only a call computes."""
+    reads = current().reads
+    return any(
+        isinstance(x, Value) or bool(framework_of(x) and not reads.path_of(x))
+        for x in structures.leaves(thing)
+    )
 
 
 def lasting(thing: Any, path: Path) -> Any:
@@ -206,6 +215,20 @@ def pure(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         error.args = (located(f"{name_of(function)} {problem}; use @ops.jit"),)
         raise
     return run(function, args, kwargs)
+
+
+def change_own(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Changes a library's object that a graph's body has made, unless a captured one shares its
+    contents."""
+    trace = current()
+    if trace.procedure or not trace.effects.is_local(args[0]):
+        return refused(function)
+    args, kwargs = plain_arguments(args, kwargs)
+    copies = [x for x in trace.reads.copies() if is_opaque(x)]
+    before, found = list(map(pickle.dumps, copies)), pure(function, args, kwargs)
+    if list(map(pickle.dumps, copies)) != before:
+        raise refusal("this changes a captured object, but a body runs once. Change a copy")
+    return found
 
 
 def ours(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -28,11 +28,15 @@ from opsmith.frontend.value import Value, apply, handed_over, lift, values_in
 from opsmith.ir import dtypes
 
 _SEEDS = frozenset(("rng", "seed", "random_state"))
-# The methods of a library's objects that change them, or reach the world outside.
+# The methods of a library's objects that change them, and those that reach the world outside.
+_CHANGING_METHOD = re.compile(
+    r"__(set|del|i(?!ter|nv|n[dt]))\w+|set(?!_index|_axis)\w*|resize|insert\w*|update|pop|fill|put|"
+    r"sort|partition|add_(?!prefix|suffix)\w+|(eliminate|sum)_(zeros|duplicates)|sort_indices|prune|"
+    r"(hard|soft|unshare|shrink)\w*_mask"
+)
 _IMPURE_METHOD = re.compile(
-    r"__(set|del|i(?!ter|nv|n[dt]))\w+|set\w*|resize|insert\w*|update|pop|fill|put|sort|partition|add_\w+|"
-    r"(eliminate|sum)_(zeros|duplicates)|sort_indices|prune|restart|reset|close|load|dump\w*|tofile|"
-    r"plot|hist|info|(hard|soft|unshare|shrink)\w*_mask|to_(?!numpy|list|dict|frame)\w+"
+    r"restart|reset|close|load|dump\w*|tofile|plot|hist|info|"
+    r"to_(?!numpy|list|dict|frame|series|records|period|timestamp)\w+"
 )
 
 
@@ -152,8 +156,10 @@ def of_scipy(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def object_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of a library's object."""
-    if _IMPURE_METHOD.fullmatch(method.__name__) or kwargs.get("inplace"):
+    if _IMPURE_METHOD.fullmatch(method.__name__):
         return natives.refused(method)
+    if _CHANGING_METHOD.fullmatch(method.__name__) or kwargs.get("inplace"):
+        return natives.change_own(method, args, kwargs)
     return of_scipy(method, args, kwargs)
 
 

@@ -220,6 +220,15 @@ def _is_identical_number(x: Value, other: Any) -> Any:
     return control.truth(lift(x) == other)
 
 
+def _may_be_one(a: Any, b: Any) -> bool:
+    """An argument does not show which subclass of its framework's array it is."""
+    classes = members.class_of(a), members.class_of(b)
+    if not all(kind_of(cls) is Kind.ARRAY for cls in classes):
+        return classes[0] is classes[1]
+    ranks = {x.ndim if isinstance(x, Value) else attributes.attribute(x, "ndim") for x in (a, b)}
+    return len(ranks) == 1
+
+
 def identical(a: Any, b: Any) -> Any:
     if a is b or a is None or b is None:
         return a is b
@@ -236,7 +245,7 @@ def identical(a: Any, b: Any) -> Any:
                     located("which array this is depends on the path that is taken")
                 )
     first, second = reads.origin(a), reads.origin(b)
-    if not (first and second and members.class_of(a) is members.class_of(b)):
+    if not (first and second and _may_be_one(a, b)):
         return False
     if reads.is_operand(a) or reads.is_operand(b):
         return reads.are_one(first, second)

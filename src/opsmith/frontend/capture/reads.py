@@ -34,7 +34,7 @@ _arguments: ContextVar[Sequence[Any]] = ContextVar("arguments", default=())
 _MOST_ITEMS = 64  # of a sequence whose numbers may each become an operand
 _MOST_OPERANDS = 24, 200  # of an elementwise operator, and of a function
 _SPARE_INPUT = 1000  # numbers the operands that a version does not take yet
-_PINNED = (Kind.FIXED, Kind.MODE, Kind.SINK, Kind.OURS)
+_PINNED = (Kind.FIXED, Kind.MODE, Kind.SINK, Kind.LOCK, Kind.OURS)
 _SIMPLE = frozenset((int, float, complex, bool, str, bytes, type(None)))
 
 
@@ -103,6 +103,13 @@ class Reads:
     def forget(self) -> None:
         """The body runs again, and must share no traced value with its earlier run."""
         self._seen, self._copies = {}, {}
+
+    def copies(self) -> list[Any]:
+        return list(self._copies.values())
+
+    def forget_copy(self, path: Path) -> None:
+        for is_elementwise in (False, True):
+            self._copies.pop((path, is_elementwise), None)
 
     def commit(self, unguarded: set[Path]) -> None:
         """Once the trace has succeeded."""
@@ -337,6 +344,10 @@ class Reads:
         """Says which of the caller's arrays a value is."""
         self._origins[id(value)] = value, path, cls
 
+    def name_like(self, value: Any, other: Any) -> None:
+        if id(other) in self._origins:
+            self.name(value, *self._origins[id(other)][1:])
+
     def owner(self, memory: Any) -> Path | None:
         """Which of the caller's arrays has this memory."""
         return next(
@@ -364,10 +375,22 @@ class Reads:
     def origin(self, thing: Any) -> Path | None:
         return self._origins[id(thing)][1] if id(thing) in self._origins else self.path_of(thing)
 
+    def are_one_now(self, a: Path, b: Path) -> bool:
+        """For paths that a guard can follow in every call that this trace serves."""
+        is_same, (a, b) = self.fetch(a) is self.fetch(b), (a, b) if a.parent else (b, a)
+        self.guard(a, Test.ALIAS if is_same else Test.NO_ALIAS, b)
+        return is_same
+
     def are_one(self, a: Path, b: Path) -> bool:
         """Whether two paths lead to the same object."""
-        if a == b or self._given is None:  # a build has no call to go by
-            return a == b
+        if a == b:
+            return True
+        if self._given is None:  # such as a build, which has no call to go by
+            if a.is_argument and b.is_argument:
+                return False
+            raise refusal(
+                f"whether `{a}` is `{b}` is not known here, where a captured array is compiled in"
+            )
         if (a, b) not in self.captures.aliases and self.is_current:
             self.captures.history.pairs.add((a, b))
             self.is_outgrown = True

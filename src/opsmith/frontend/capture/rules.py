@@ -374,6 +374,7 @@ _UNCOPIED = (type, types.FunctionType, types.BuiltinFunctionType, callers.Shared
 def reports(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """`print` and its kin, which only tell the user something. A graph does so as it is traced."""
     trace = current()
+    function = function if function is print else frames.from_this_line(function)
     if trace.procedure and not trace.elementwise:
         return outside.effect(function, args, kwargs)
     stores.refuse_under_branch(trace, f"calls {natives.name_of(function)}")

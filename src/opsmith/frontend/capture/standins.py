@@ -2,11 +2,13 @@
 
 import operator
 from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 
-from opsmith.errors import NeedsProcedure
+from opsmith.errors import NeedsProcedure, TraceError
+from opsmith.frontend.capture import structures
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import Frozen, current, located, refusal
 from opsmith.frontend.value import Value, apply, as_dim, from_dim, handed_over, lift
@@ -63,6 +65,34 @@ class Reading(StandIn):
 
     def concrete(self) -> Any:
         raise refusal("this uses the time, but a body runs once. Pass it in, or use @ops.jit")
+
+
+@dataclass(frozen=True)
+class Unavailable(Frozen):
+    """What a call of a graph leaves where its body keeps a traced value for its own use."""
+
+    place: str
+
+    def __repr__(self) -> str:
+        return f"<not kept: {self.place}>"
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TraceError(
+            f"{self.place} was last set inside a compiled body, whose values are not kept. "
+            "Return it from the body, or compute it again outside"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name[0] == "_" else self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        given = structures.leaves((args, kwargs))
+        next(x for x in given if isinstance(x, cls))._refuse()  # noqa: SLF001
+
+    __array__ = __bool__ = __float__ = __int__ = __len__ = __getitem__ = __neg__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __lt__ = __gt__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = __le__ = __ge__ = _refuse
 
 
 class Flat(StandIn):

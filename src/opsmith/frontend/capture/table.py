@@ -26,6 +26,7 @@ class Kind(Enum):
     RANDOM = auto()  # a source of random numbers
     MODE = auto()  # a context manager, whose setting holds while the body is traced
     SINK = auto()  # a logger or a stream
+    LOCK = auto()
     OURS = auto()
 
 

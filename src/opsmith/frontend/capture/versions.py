@@ -44,6 +44,7 @@ class Captures:
         self.things: dict[Path, Any] = {}  # as they were read
         self.numbers: list[Guard] = []  # on those that are compiled in, and could be operands
         self.aliases: dict[tuple[Path, Path], bool] = {}
+        self.locks: list[Any] = []  # that each call holds
         self.makers: list[Any] = []  # of its traces' tuples of results. A call uses the only one.
         self.engines: dict[Any, Any] = {}  # that run it, by the engine that each is a version of
         if history is None:
@@ -102,9 +103,9 @@ class History:
             x for x in self.versions[takes_operands] if x is not version
         ]
         version.retire()
-        if more:
+        if more is not None:
             successor = self._start({**(version.operands or {}), **more}, None)
-            successor.aliases = version.aliases
+            successor.aliases, successor.locks = version.aliases, version.locks
             self._guard_aliases(successor)
 
     def _start(

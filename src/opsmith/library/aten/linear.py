@@ -69,11 +69,12 @@ def scaled_dot_product_attention(
     return dropout(result, dropout_p, True)
 
 
-def _norms(differences: Any, p: Any) -> Any:
+def _norms(differences: Any, p: Any, skips_nan: bool = False) -> Any:
     """Over the last axis. None has a gradient where it is 0."""
     lengths = ops.abs(wide(differences))
     insist(lift(p) >= 0, located("p cannot be negative"))
-    peak = ops.max(padded(lengths, lengths.ndim - 1, 1, 0, 0), -1)
+    compared = ops.where(ops.isnan(lengths), 0, lengths) if skips_nan else lengths
+    peak = ops.max(padded(compared, lengths.ndim - 1, 1, 0, 0), -1)
 
     def to_each_tie(g: Any) -> list[Any]:
         return [ops.where(lengths == peak[..., None], g[..., None], 0)]
@@ -92,7 +93,8 @@ def _cdist_forward(x1: Any, x2: Any, p: Any, compute_mode: Any) -> Any:
     if min(x1.ndim, x2.ndim) < 2:
         raise refuse("cdist needs matrices")
     current().match(x1.node.shape[-1], x2.node.shape[-1], "the rows must have one length")
-    return _norms(x1[..., None, :] - x2[..., None, :, :], p).astype(x1.dtype)
+    # For an infinite p, PyTorch's kernel passes over a NaN, such as that of inf - inf.
+    return _norms(x1[..., None, :] - x2[..., None, :, :], p, skips_nan=True).astype(x1.dtype)
 
 
 def _pdist_forward(self: Any, p: Any) -> Any:
