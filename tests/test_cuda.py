@@ -8,6 +8,7 @@ from on_gpu import REAL, array, assert_near, download, results, upload
 from support import assert_same, kind, random_array, refused, seeds, specials
 
 import opsmith as ops
+from opsmith.backends.cuda import wgmma_source
 from opsmith.frontend.attention import attention
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.ir.primitives import PRIMITIVES, Rule
@@ -139,7 +140,7 @@ def test_matmul(gpu, dtype):
         b, r = array(w.shape[-1], dtype=dtype), array(x.shape[-2], 1, dtype=dtype)
         before = 0 if REAL else len(gpu.launches)
         assert_near(function, x, w, b, r, scale=0.25)
-        assert REAL or {launch.name for launch in gpu.launches[before:]} == {"matmul"}
+        assert REAL or {launch.name for launch in gpu.launches[before:]} <= {"matmul", "wgmma_8"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", *["bfloat16", "float64"] * REAL])
@@ -150,6 +151,34 @@ def test_a_long_depth_is_split(gpu, dtype):
         assert_near(function, x, w, b)
         assert REAL or "tl.dot" in gpu.launches[-2].source.text
         assert REAL or "tl.dot" not in gpu.launches[-1].source.text
+
+
+@pytest.mark.parametrize("index", range(len(wgmma_source.TILES)))
+def test_hoppers_matmul(gpu, monkeypatch, index):
+    """Each tile, on factors that lie each way. A block has several tiles, and the ring wraps."""
+    monkeypatch.setattr(wgmma_source, "TILES", wgmma_source.TILES[index:][:1])
+    rng, dtype = np.random.default_rng(index), ("bfloat16", "float16")[index % 2]
+
+    def dense(x, w, b, r, *, scale):
+        y = x @ w * scale + b
+        return ops.tanh(y + index) * r, y.astype("float32")
+
+    function = ops.compile(dense)
+    for case in range(16) if REAL else (5 * index % 16,):
+        m, k, n = 8 * (rng.integers(9, 400, 3) if REAL else np.array([35, 17, 26]))
+        n -= case % 3 == 2 and case & 2 > 0
+        x = random_array(rng, (2, k, m) if case & 1 else (2, m, k), dtype)
+        w = random_array(rng, (2,) * (case >> 2 & 1) + ((n, k) if case & 2 else (k, n)), dtype)
+        x, w = x.mT if case & 1 else x, w.mT if case & 2 else w
+        b, r = array(n, dtype=dtype), array(m, n if case & 8 else 1, dtype=dtype)
+        assert_near(function, x, w, b, r, scale=1 / 64)
+        assert REAL or gpu.launches[-1].name.startswith("wgmma")
+
+
+def test_operands_of_one_size_do_not_share_code(gpu):
+    x = array(8, 8)
+    for dtype in ("float16", "bfloat16"):
+        assert_near(ops.compile(lambda x, b: x @ x + b), x, array(8, dtype=dtype))
 
 
 def test_only_an_epilogue_that_triton_lacks_gets_its_own_kernel(gpu):
@@ -232,6 +261,42 @@ def test_tiles_and_takes(gpu, dtype):
     for source, axis in ((table, 0), (table, 1), (table[:, 1:33], 0)):
         got = download(ops.take(upload(source), upload(at), axis=axis))
         assert_same(got, np.take(source, at, axis))
+
+
+@pytest.mark.parametrize("seed", seeds(6 if not REAL else 24))
+def test_scatters_give_the_bits_of_numpy(gpu, seed):
+    rng = np.random.default_rng(seed)
+    dtype = ("float32", "int16", "bool", "complex64", "float64", "float16")[seed % 6]
+    kinds = [np.add, *[np.multiply, np.maximum] * (dtype != "complex64")] * (dtype != "float16")
+
+    def body(x, at, values, *, axis):
+        key, copies = (*[slice(None)] * axis, at), [x.copy() for _ in range(4)]
+        copies[-1][key] = values
+        for ufunc, copy in zip(kinds, copies, strict=False):
+            ufunc.at(copy, key, values)
+        return tuple(copies)
+
+    function = ops.compile(body, static="axis")
+    for counts in ((), (1,), (0,), (4, 4), (3, 23), (300,), *[(70001,)] * REAL):
+        axis, shape = int(rng.integers(3)), rng.choice([1, 2, 9], 3)
+        x = random_array(rng, shape, dtype)
+        at = np.array(rng.integers(-shape[axis], shape[axis], counts[::-1])).T
+        values = random_array(rng, np.take(x, at, axis).shape[::-1], dtype).T
+        got = function(upload(x), upload(at), upload(values), axis=axis)
+        with np.errstate(all="ignore"):
+            for own, wanted in zip(got, body(x, at, values, axis=axis), strict=True):
+                assert_same(download(own), wanted)
+    at.flat[-1] = shape[axis]
+    refused(IndexError, "out of bounds", lambda: function(*map(upload, (x, at, values)), axis=axis))
+
+
+def test_the_gradient_of_a_lookup_touches_only_its_rows(gpu):
+    lookup = backward_of(engine_of(ops.compile(lambda table, at: table[at])), (0,), 1)
+    table, at, seed = array(5000, 8), np.array([4999, 3, 3, -1, 7]), array(5, 8)
+    seed[4, 2] = np.inf
+    np.add.at(wanted := np.zeros_like(table), at, seed)
+    ((got, _),) = results(lookup, table, at, seed)
+    assert_same(got, wanted)
 
 
 @pytest.mark.parametrize("seed", seeds(3 if not REAL else 12))

@@ -197,6 +197,16 @@ def test_streams_graphs_and_autograd():
     torch.testing.assert_close(captured, wanted, rtol=1e-3, atol=1e-3)
 
 
+@on_hardware
+def test_a_constant_stays_out_of_a_graphs_pool():
+    weights = ops.constant(np.linspace(0, 1, 64, dtype="f4"))
+    ops.torch.register(ops.compile(lambda x: x * weights, name="pooled::scale"))
+    function = torch.compile(lambda x: torch.ops.pooled.scale(x) + 1, mode="reduce-overhead")
+    for rows in (3, 3, 3, 3):
+        x = tensor(rows, 64)
+        close(function(x), x * torch.linspace(0, 1, 64, device="cuda") + 1)
+
+
 class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -292,6 +302,7 @@ ON_THE_EMULATOR = """
     import emulator
     from opsmith.cli import gpu_trial
     gpu = emulator.Emulator(pathlib.Path(tempfile.mkdtemp(dir={!r})))
+    {}
     gpu.counter("version").value = {}
     print(*gpu_trial.report())
 """
@@ -299,9 +310,15 @@ ON_THE_EMULATOR = """
 
 @emulated
 @pytest.mark.parametrize(
-    ("version", "said"), [(13000, "test kernel ok True"), (12080, "version 580 or later")]
+    ("version", "setup", "said"),
+    [
+        (13000, "", "NVRTC 13.0, test kernel ok True"),
+        (12080, "", "NVRTC 12.6, test kernel ok True"),
+        (12080, "gpu_trial.nvrtc.version()", "version 580 or later"),  # it loads NVRTC 13
+    ],
 )
-def test_doctor_runs_a_kernel_or_explains_an_old_driver(tmp_path, version, said):
-    report = run_python(ON_THE_EMULATOR.format(str(emulator.HERE.parent), str(tmp_path), version))
-    assert said in report and "sm_90, NVRTC 13.0" in report
-    assert version == 13000 or ("CUDA 12.8" in report and report.endswith("False\n"))
+def test_doctor_runs_a_kernel_or_explains_an_old_driver(tmp_path, version, setup, said):
+    script = ON_THE_EMULATOR.format(str(emulator.HERE.parent), str(tmp_path), setup, version)
+    report = run_python(script)
+    assert said in report and f"CUDA {version // 1000}." in report and "sm_90" in report
+    assert report.endswith("False\n") == bool(setup)

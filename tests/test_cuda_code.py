@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def test_each_element_is_read_once_in_wide_loads(
 ):
     arrays = [blank(*shape, dtype=dtype) for shape in shapes]
     (launch,) = launched(gpu, lambda: ops.compile(body)(*arrays))
-    ptx = nvrtc.run(launch.source, architecture, "PTX").decode()
+    ptx = nvrtc.run(launch.source, nvrtc.flags(architecture), "PTX").decode()
     loads, stores = accesses(ptx, "ld"), accesses(ptx, "st")
     written = np.prod(shapes[0]) * arrays[0].itemsize / (launch.blocks * launch.threads)
     assert set(loads + stores) == {16} and (sum(loads), sum(stores)) == (reads * written, written)
@@ -70,7 +71,7 @@ def test_odd_sizes_keep_their_wide_loads(gpu):
     for body in (lambda x, b: ops.relu(x + b), lambda x, b: ops.softmax(x + b)):
         function = ops.compile(body)
         (launch,) = launched(gpu, lambda: function(blank(301, 197), blank(197)))  # noqa: B023
-        ptx = nvrtc.run(launch.source, 90, "PTX").decode()
+        ptx = nvrtc.run(launch.source, nvrtc.flags(90), "PTX").decode()
         assert 16 in accesses(ptx, "ld") and 16 in accesses(ptx, "st")
 
 
@@ -113,10 +114,18 @@ def test_triton_code_for_one_gpu_is_not_offered_to_others():
     assert newest == [89, 90, 100, 120]
 
 
+def test_small_tiles_serve_a_gpu_without_tensor_cores():
+    x = array(8, 8, dtype="float16")
+    for body in (lambda x: x @ x, lambda x: attention(x, x, x, None, None, True, False)):
+        (unit,) = units(ops.compile(body), x)
+        source = unit.triton.source(unit.shipped()[1], 75)
+        assert compilers.run_triton(source, 75).asm["ptx"].count("fma.rn") < 3000
+
+
 def test_only_the_graph_fuses_products():
     (unit,) = units(ops.ufunc(lambda x, y: x * y + x, strict=True), array(4), array(4))
     text = unit.source().replace("return __fmul_rn(a, b)", "return a * b")
-    assert "fma" not in nvrtc.run(text, 90, "PTX").decode()
+    assert "fma" not in nvrtc.run(text, nvrtc.flags(90), "PTX").decode()
 
 
 @emulated
@@ -140,6 +149,24 @@ def test_cuda_12_compiles_and_has_its_own_cache_entries(tmp_path):
     """
     assert run_python(script, MAJOR=13) == "(13, 0) {13}\n"
     assert run_python(script, MAJOR=12) == "(12, 6) {12}\n"
+
+
+def test_triton_assembles_with_the_cuda_of_nvrtc(tmp_path):
+    script = f"""
+        import sys
+        sys.path.insert(0, {str(emulator.HERE.parent)!r})
+        from opsmith.backends.cuda import compilers, nvrtc
+        from test_cuda_code import units
+        (unit,) = units(ops.compile(lambda x: x @ x), np.ones((8, 8), "f4"))
+        for major in (13, 12):
+            nvrtc.version = lambda: (major, 0)
+            compilers._assembler.cache_clear()
+            print(compilers.compile_triton(unit.triton.source(unit.shipped()[-1]), 100).cuda_major)
+    """
+    newer = Path(shutil.which("nvcc") or pytest.skip("needs the CUDA toolkit")).with_name("ptxas")
+    if "release 13" not in run(newer, "--version"):
+        pytest.skip("needs CUDA 13")
+    assert run_python(script, TRITON_PTXAS_BLACKWELL_PATH=newer).split() == ["13", "12"]
 
 
 def test_an_architecture_that_nvrtc_lacks_is_named():
@@ -181,3 +208,12 @@ def test_without_a_driver_the_error_says_so():
     script = "from opsmith.backends.cuda import devices\n"
     script += "try: devices.architecture(0)\nexcept ops.OpsmithError as e: print(e)"
     assert re.search("no NVIDIA driver|cuInit", run_python(script))
+
+
+@emulated
+def test_the_check_for_a_gpu_runs_on_the_emulator():
+    """Of the tests that it starts, one is enough here."""
+    settings = f"PYTHON={sys.executable}", "CXXFLAGS=-O0", "PYTEST_XDIST_AUTO_NUM_WORKERS=0"
+    script = Path(__file__).parent.parent / "scripts/gpu_check.sh"
+    report = run("env", *settings, "PYTEST_ADDOPTS=-k no_python_runs", script, "--emulated")
+    assert "1 passed" in report and "a small call" in report and "a geometric mean" in report

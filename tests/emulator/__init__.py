@@ -133,8 +133,8 @@ class Emulator:
             tensors.connect(real, tensors.ALLOCATORS, tensors.CURRENT_GPU)
 
     def _noting(self, compile):
-        def noted(source, architecture):
-            cubin = compile(source, architecture)
+        def noted(source, *args, **options):
+            cubin = compile(source, *args, **options)
             self.sources[cubin.image] = source
             return cubin
 
@@ -143,12 +143,13 @@ class Emulator:
     @cache  # noqa: B019
     def _built(self, text):
         path = self.folder / f"{hash(text) % 2**63}.cpp"
+        (cluster,) = re.findall(r"__cluster_dims__\((\d)", text) or [1]
         entries = (
-            f'extern "C" bool run_{name}(unsigned blocks, int threads, unsigned shared, void* p) '
-            f"{{ return run_grid(opsmith::{name}, blocks, threads, shared, p); }}\n"
-            for name in re.findall(r"(\w+)\(const __grid_constant__ Argument p\)", text)
+            f'extern "C" bool run_{name}(unsigned blocks, int threads, unsigned shared, void** p) '
+            f"{{ return run_grid(opsmith::{name}, blocks, threads, shared, {cluster}, p); }}\n"
+            for name in re.findall(r"(\w+)\(const __grid_constant__ Argument p", text)
         )
-        path.write_text(f'#include "{HERE}/threads.h"\n{text}\n{"".join(entries)}')
+        path.write_text(f'#include "{HERE}/hopper.h"\n{text}\n{"".join(entries)}')
         checks = ("-fsanitize=alignment,signed-integer-overflow,shift", "-fno-sanitize-recover=all")
         flags = (
             "-std=c++17",
@@ -185,7 +186,7 @@ class Emulator:
                 return 0
             entry = self._built(source)[f"run_{name.decode()}"]
             entry.restype = ctypes.c_bool
-            return 719 * entry(blocks, threads, shared, ctypes.c_void_p(arguments[0]))
+            return 719 * entry(blocks, threads, shared, arguments)
         except BaseException:
             traceback.print_exc()
             return 1

@@ -13,9 +13,15 @@ _Static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97 &&
                    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16,
                "");
 _Static_assert((CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP) == 3, "");
+_Static_assert(CU_TENSOR_MAP_DATA_TYPE_UINT16 == 1 && CU_TENSOR_MAP_SWIZZLE_128B == 3 &&
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B == 3,
+               "");
 #else
 typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUjit_option,
-    CUlibraryOption, CUstreamCaptureStatus;
+    CUlibraryOption, CUstreamCaptureStatus, CUtensorMap, CUtensorMapDataType, CUtensorMapInterleave,
+    CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill;
+typedef unsigned cuuint32_t;
+typedef unsigned long cuuint64_t;
 typedef void *CUcontext, *CUlibrary, *CUkernel, *CUfunction, *CUstream;
 typedef unsigned long long CUdeviceptr;
 #endif
@@ -97,6 +103,20 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
     return 1;
   return on_launch ? on_launch(kernel->image, kernel->name, x, threads, shared, stream, arguments)
                    : 0;
+}
+
+/* hopper.h reads these words. */
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* shape, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  const cuuint64_t words[] = {(size_t)address, shape[0],   shape[1],
+                              shape[2],        strides[0], strides[1]};
+  memcpy(map, words, sizeof words);
+  const int is_aligned = (size_t)map % 64 == 0 && (words[0] | strides[0] | strides[1]) % 16 == 0;
+  return !is_aligned || !(shape[0] && shape[1] && shape[2]) || type != 1 || rank != 3 ||
+         box[0] != 64 || box[1] != 64 || box[2] != 1 || interleave || swizzle != 3 || fill;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {

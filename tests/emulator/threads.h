@@ -11,20 +11,24 @@
 #define __grid_constant__
 #define __noinline__
 #define __forceinline__ inline
-#define __launch_bounds__(n)
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __shared__ static
 
-constexpr int kFibers = 512;
+constexpr int kFibers = 768, kSharedBytes = 228 << 10;
 static struct {
   unsigned x;
-} threadIdx, blockIdx;
+} threadIdx, blockIdx, gridDim;
+static int fiber, fiber_count;  // of the blocks that run together, as a cluster
 static ucontext_t scheduler, fibers[kFibers];
 static bool finished[kFibers], trapped;
-alignas(16) static char shared_memory[228 << 10];
+alignas(1024) static char cluster_memory[2][kSharedBytes];
+static char* shared_memory;
 
-static void __syncthreads() { swapcontext(fibers + threadIdx.x, &scheduler); }
+static void __syncthreads() { swapcontext(fibers + fiber, &scheduler); }
+static void __syncwarp() { __syncthreads(); }
 static void __trap() {
-  trapped = finished[threadIdx.x] = true;
+  trapped = finished[fiber] = true;
   __syncthreads();
 }
 
@@ -32,10 +36,10 @@ static void __trap() {
 static unsigned char turns[kFibers];
 template <class T> T __shfl_sync(unsigned, T x, int lane) {
   static T slots[2][kFibers];
-  const int turn = turns[threadIdx.x] ^= 1;
-  slots[turn][threadIdx.x] = x;
+  const int turn = turns[fiber] ^= 1;
+  slots[turn][fiber] = x;
   __syncthreads();
-  return slots[turn][threadIdx.x & ~31 | lane & 31];
+  return slots[turn][fiber & ~31 | lane & 31];
 }
 template <class T> T __shfl_xor_sync(unsigned all, T x, int distance) {
   return __shfl_sync(all, x, threadIdx.x ^ distance);
@@ -55,36 +59,41 @@ static unsigned short double_to_half(double x) {
 
 // Returns whether a thread trapped or overran its shared memory. The last thread goes first, which
 // shows up missing barriers.
-template <class Launch>
-bool run_grid(void (*kernel)(Launch), unsigned blocks, int threads, unsigned shared,
-              void* argument) {
+template <class Launch, class... Other>
+bool run_grid(void (*kernel)(Launch, Other...), unsigned blocks, int threads, unsigned shared,
+              int cluster, void** arguments) {
   static char stacks[kFibers][64 << 10];
-  static void (*entry)(Launch);
-  static Launch launch;
+  static void (*entry)(Launch, Other...);
+  static void** given;
   entry = kernel;
-  launch = *(Launch*)argument;
-  trapped = false;
-  memset(shared_memory, 0xA5, sizeof shared_memory);
-  for (int i = 0; i < threads; i++) getcontext(fibers + i);
-  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-    for (int i = 0; i < threads; i++) {
+  given = arguments;
+  trapped = blocks % cluster;
+  // A persistent grid may have any size. With one cluster, a block has many tiles.
+  gridDim.x = blocks = sizeof...(Other) ? cluster : blocks;
+  fiber_count = cluster * threads;
+  memset(cluster_memory, 0xA5, cluster * kSharedBytes);
+  for (int i = 0; i < fiber_count; i++) getcontext(fibers + i);
+  for (unsigned first = 0; first < blocks; first += cluster) {
+    for (int i = 0; i < fiber_count; i++) {
       fibers[i].uc_stack = {stacks[i], 0, sizeof stacks[i]};
       fibers[i].uc_link = &scheduler;
       finished[i] = turns[i] = false;
-      makecontext(fibers + i, [] { entry(launch), finished[threadIdx.x] = true; }, 0);
+      auto run = [] { entry(*(Launch*)given[0], *(Other*)given[1]...), finished[fiber] = true; };
+      makecontext(fibers + i, run, 0);
     }
     for (bool busy = true; busy;) {
       busy = false;
-      for (int i = threads - 1; i >= 0; i--)
-        if (!finished[i]) {
+      for (fiber = fiber_count - 1; fiber >= 0; fiber--)
+        if (!finished[fiber]) {
           busy = true;
-          threadIdx.x = i;
-          swapcontext(&scheduler, fibers + i);
+          threadIdx.x = fiber % threads;
+          blockIdx.x = first + fiber / threads;
+          shared_memory = cluster_memory[fiber / threads];
+          swapcontext(&scheduler, fibers + fiber);
         }
       if (trapped) return true;
     }
   }
-  for (unsigned i = shared; i < sizeof shared_memory; i++)
-    trapped |= shared_memory[i] != char(0xA5);
+  for (unsigned i = shared; i < kSharedBytes; i++) trapped |= cluster_memory[0][i] != char(0xA5);
   return trapped;
 }

@@ -66,15 +66,12 @@ class _Driver(Gpu):
 
 def report() -> tuple[str, bool]:
     """What was found, and whether all that is installed works."""
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    if (version := nvrtc.driver_version()) is None:
         return "no CUDA driver", True
     facts, x = [], np.linspace(-1, 1, 19)
     with ExitStack() as cleanup:
-        driver = _Driver(library, cleanup)
+        driver = _Driver(ctypes.CDLL("libcuda.so.1"), cleanup)
         try:
-            version = driver.ask("cuDriverGetVersion", ctypes.c_int).value
             facts.append(f"driver for CUDA {version // 1000}.{version % 1000 // 10}")
             facts.append(f"sm_{architecture(0)}")
             facts.append("NVRTC {}.{}".format(*nvrtc.version()))

@@ -17,26 +17,16 @@ from opsmith.frontend.elementwise import fn
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, from_dim, lift
-from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT32, DType
 from opsmith.ir.graph import Marker, Node, Override
 from opsmith.ir.primitives import ADD, COMPLEX, IMAG, REAL, WHERE, Primitive
 from opsmith.ir.sizes import Shape
-from opsmith.ir.structural import Structural, resized
+from opsmith.ir.structural import Structural
 
 
 def gathered_back(g: Value, indices: Value, axis: int, shape: Shape) -> Value:
     """Adds each slice of `g` to zeros, where its index points."""
-    if not current().on_gpu:
-        return writes.scattered(views.filled(shape, 0, g.type), indices, g, axis, ADD)
-    # A GPU has no scatter that adds in one order, so it multiplies by ones and zeros.
-    size, count = from_dim(shape[axis]), indices.ndim
-    flat = views.ravel(where(indices < 0, indices + size, indices))
-    ones = fn.astype(views.expand_dims(fn.counted(size), 1) == flat, g.type.real.compute)
-    rest = resized(shape, axis)
-    rows = views.moveaxis(g, range(axis, axis + count), range(count))
-    rows = ones @ views.reshape(rows, (flat.shape[0], sizes.product(rest)))
-    return views.moveaxis(views.reshape(rows, (size, *rest)), 0, axis)
+    return writes.scattered(views.filled(shape, 0, g.type), indices, g, axis, ADD)
 
 
 class _Tools:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from opsmith.backends.cuda.schedules import Form
 from opsmith.backends.cuda.triton_source import (
     ALIGNED,
+    TENSOR_CORES,
     Array,
     Parameters,
     Source,
@@ -41,9 +42,11 @@ class AttentionWriter:
         tuned = [[Form.ATTENDING, 0, bits, 0, multiples, *modes] for bits in (6, 7)]
         return list(map(bytes, (*tuned * (not self.mask), [Form.ATTENDING, 0, 0, 1])))
 
-    def _tile(self, bits: int) -> Tile:
+    def _tile(self, bits: int, architecture: int) -> Tile:
         """Its rows are queries, its columns the result's, and its depth is keys."""
         block = 1 << bits if bits else _PART
+        if architecture < TENSOR_CORES:
+            return Tile(16, block, 16, 4, 1)
         if not self.dtype.is_half or not bits:
             return Tile(32, block, 32 if block * self.sums.size <= 512 else 16, 4, 2)
         return Tile(128, block, 64, 8, 3) if block <= 128 else Tile(64, block, 32, 4, 2)
@@ -96,9 +99,9 @@ class AttentionWriter:
         ]
         return indented(f"for first in range({start}, {end}, {tile.depth}):", step)
 
-    def source(self, variant: bytes) -> Source:
+    def source(self, variant: bytes, architecture: int = TENSOR_CORES) -> Source:
         given = Parameters(variant, _SIZES, self.arrays)
-        tile, causal = self._tile(given.tile), self.op.causal
+        tile, causal = self._tile(given.tile, architecture), self.op.causal
         scale = self.op.scale * (math.log2(math.e) if self._is_binary else 1)
         batch = dict(zip(_BATCH, ("i0", "i1", "i2"), strict=True))
         indices = {_QUERIES: "rows[:, None]", _WIDTH: "cols[None, :]"}

@@ -45,11 +45,13 @@ def _last_of_family(architecture: int) -> int:
     return architecture // 10 * 10 + 9
 
 
-def compile_cuda(source: str, architecture: int) -> Cubin:
-    version = nvrtc.version()
+def compile_cuda(source: str, architecture: int, is_exact: bool = False) -> Cubin:
+    """Code that `is_exact` may use what only this one architecture has."""
+    version, flags = nvrtc.version(), nvrtc.flags(architecture, is_exact)
+    newest = architecture if is_exact else _last_of_family(architecture)
     return _cached(
-        (source, f"nvrtc {version}", *nvrtc.flags(architecture)),
-        lambda: Cubin(nvrtc.run(source, architecture), version[0], _last_of_family(architecture)),
+        (source, f"nvrtc {version}", *flags),
+        lambda: Cubin(nvrtc.run(source, flags), version[0], newest),
     )
 
 
@@ -61,6 +63,14 @@ def triton() -> Any:
         raise CompilerError("matmul and attention on CUDA need `pip install triton`") from None
 
 
+@cache
+def _assembler(architecture: int) -> Any:
+    """Triton has two builds of `ptxas`. A driver for CUDA 12 refuses what CUDA 13's writes."""
+    own = import_module("triton.backends.nvidia.compiler").get_ptxas(architecture)
+    is_too_new = int(own.version.partition(".")[0]) > nvrtc.version()[0]
+    return triton().knobs.nvidia.ptxas if is_too_new else own
+
+
 def run_triton(source: Source, architecture: int) -> Any:
     """With as many of the tile's stages as the architecture's shared memory holds."""
     target = import_module("triton.backends.compiler").GPUTarget("cuda", architecture, 32)
@@ -68,8 +78,14 @@ def run_triton(source: Source, architecture: int) -> Any:
         (k,): [["tt.divisibility", n]] for k, (_, _, n) in enumerate(source.signature) if n > 1
     }
     types = {name: kind for name, kind, _ in source.signature}
-    knobs = triton().knobs.compilation
-    with tempfile.TemporaryDirectory(prefix="opsmith-") as folder, knobs.scope():
+    knobs, tools, ptxas = (
+        triton().knobs.compilation,
+        triton().knobs.nvidia,
+        _assembler(architecture),
+    )
+    ptx_version = import_module("triton.backends.nvidia.compiler").ptx_get_version(ptxas.version)
+    with tempfile.TemporaryDirectory(prefix="opsmith-") as folder, knobs.scope(), tools.scope():
+        tools.ptxas_blackwell = ptxas.path
         knobs.disable_line_info = True  # it would put the folder's name in the code
         (path := Path(folder, "kernel.py")).write_text(source.text)  # Triton reads its source again
         scope: dict[str, Any] = {"__name__": source.name}
@@ -77,6 +93,7 @@ def run_triton(source: Source, architecture: int) -> Any:
         function = triton().compiler.ASTSource(scope[source.name], types, {}, known)
         for stages in range(source.tile.stages, 0, -1):
             options = {"num_warps": source.tile.warps, "num_stages": stages, **_TRITON_OPTIONS}
+            options["ptx_version"] = ptx_version  # which also keeps Triton's cache entries apart
             try:
                 compiled = triton().compile(function, target, options)
             except triton().TritonError as error:
@@ -99,4 +116,5 @@ def compile_triton(source: Source, architecture: int) -> Cubin:
         return Cubin(compiled.asm["cubin"], major, newest, compiled.metadata.shared)
 
     details = json.dumps([source.signature, source.tile[:5], _TRITON_OPTIONS, architecture])
-    return _cached((source.text, f"triton {triton().__version__}", details), build)
+    tools = f"triton {triton().__version__}, ptxas {_assembler(architecture).version}"
+    return _cached((source.text, tools, details), build)

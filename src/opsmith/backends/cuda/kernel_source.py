@@ -30,6 +30,10 @@ from opsmith.ir.structural import Fold, Reduce, Scan
 from opsmith.passes.kernels import Varies
 
 _EACH_ROW = "OPS_UNROLLED(v, R)"
+_FOR_BOOLS = {
+    **dict.fromkeys(("add", "maximum"), "bitwise_or"),
+    **dict.fromkeys(("multiply", "minimum"), "bitwise_and"),
+}
 _PRINTING = "#if !defined(__CUDACC_RTC__)\n#include <stdio.h>\n#include <string.h>\n#endif"
 
 
@@ -74,13 +78,24 @@ class _Sweep:
 
 
 class KernelWriter:
-    """An elementwise kernel is a reduction without folds, whose threads each take one round."""
+    """An elementwise kernel is a reduction without folds, whose threads each take one round. In an
+    epilogue, the launch's first two operands are the factors, and the first input is their product.
+    """
 
-    def __init__(self, split: HostSplit, on_host: Sequence[bool], varies: Sequence[Varies]) -> None:
+    def __init__(
+        self,
+        split: HostSplit,
+        on_host: Sequence[bool],
+        varies: Sequence[Varies],
+        is_epilogue: bool = False,
+    ) -> None:
         self.split, self.graph, self.varies = split, split.graph, varies
+        self.is_epilogue = is_epilogue
         self.arrays = (*self.graph.inputs, *self.graph.outputs)
         there = [k for k in range(len(self.arrays)) if k >= len(on_host) or not on_host[k]]
-        self.slots = {k: slot for slot, k in enumerate(there)}  # among the launch's operands
+        self.slots = {
+            k: slot for slot, k in enumerate(there, is_epilogue)
+        }  # among the launch's operands
         self.names: dict[Node, str] = {}
         self.varying: set[Node] = set()  # along the inner dimensions
         self.stage: dict[Node, int] = {}  # how many sweeps must end before it is known
@@ -231,7 +246,7 @@ class KernelWriter:
         for check in checks:
             number = self.split.checks.index(check) + 1
             message = string(check.message)
-            yield f"if ({live} && {self.names[check.failed]}) t.fail({number}, {message});"
+            yield f"if ({live} && {self.names[check.failed]}) fail(p.g, {number}, {message});"
 
     def _fetches(self, sweep: _Sweep) -> Iterator[str]:
         for node in sweep.inputs:
@@ -313,12 +328,18 @@ class KernelWriter:
         checks = [check for check in self.graph.checks if check not in last.checks]
         return _Sweep((), stores, checks) if stores or checks else None
 
+    def _thread(self) -> tuple[str, str]:
+        """The class that says what a thread works on, and its header."""
+        if self.is_epilogue:
+            return "Epilogue", "gpu_gemm.h"
+        return ("Team", "gpu_teams.h") if self.folds else ("Thread", "gpu_threads.h")
+
     def _body(self) -> list[str]:
         inputs = dict.fromkeys(node for sweep in self.sweeps for node in sweep.inputs)
         lines = [
-            f"using Own = {'Team' if self.folds else 'Thread'}<S, Argument>;",
+            f"using Own = {self._thread()[0]}<S, Argument>;",
             "constexpr int V = Own::V, H = Own::H, R = Own::R;",
-            "const Own t(p);",
+            "const Own t(p, place...);",
             *(f"Pack<{storage_type(node.dtype)}, V> in{_index(node)}[H];" for node in inputs),
         ]
         for sweep in self.sweeps:
@@ -341,15 +362,16 @@ class KernelWriter:
         tables = {
             headers.table(x.op.table, "__device__ ") for x in nodes if isinstance(x.op, Lookup)
         }
-        own = ["gpu_teams.h" if self.folds else "gpu_threads.h", *["gpu_bodies.h"] * bool(users)]
+        own = [self._thread()[1], *["gpu_bodies.h"] * bool(users)]
         text = "\n".join([headers.joined(own), *users, *sorted(tables)])
-        return _unit(text, len(self.slots), len(self.split.values), self._body())
+        return _unit(text, self.is_epilogue + len(self.slots), len(self.split.values), self._body())
 
 
 def _unit(included: str, operands: int, values: int, body: list[str]) -> str:
     lines = [
         f"using Argument = Launch<{operands}, {values}>;",
-        *braced("template <class S> OPS_DEVICE void run(const Argument& p)", body),
+        "template <class S, class... Place>",
+        *braced("OPS_DEVICE void run(const Argument& p, const Place&... place)", body),
     ]
     return "\n".join([_PRINTING, included, "namespace opsmith {", "", *lines, "", "}", ""])
 
@@ -357,3 +379,12 @@ def _unit(included: str, operands: int, values: int, body: list[str]) -> str:
 def take_source(size: int) -> str:
     element = f"u{8 * size}" if size <= 4 else "Complex<f32>" if size == 8 else "Complex<f64>"
     return _unit(headers.joined(["gpu_threads.h"]), 3, 2, [f"take<{element}, S>(p);"])
+
+
+def scatter_source(dtype: DType, combine: Primitive | None) -> str:
+    name = combine and (_FOR_BOOLS[combine.name] if dtype is BOOL else combine.name)
+    value = f"narrow(x, {name}(widen(old), widen(x)))" if name else "x"
+    if name and dtype.kind == "c":
+        value = f"complex({name}(old.real, x.real), {name}(old.imag, x.imag))"
+    call = f"scatter<{storage_type(dtype)}, S>(p, [](auto old, auto x) {{ return {value}; }});"
+    return _unit(headers.joined(["gpu_scatter.h"]), 3, 2, [call])

@@ -42,7 +42,8 @@ class DeviceProgram(Compiled):
 
 def address_of(unit: DeviceUnit) -> int:
     (prelude,) = load_units([unit.prelude]) if unit.prelude else (0,)
-    if (key := (unit.source(), unit.sizes, prelude)) not in _addresses:
+    arrays = tuple(unit.triton.arrays) if unit.triton else ()  # its source omits their dtypes
+    if (key := (unit.source(), unit.sizes, arrays, prelude)) not in _addresses:
         address = _placed(unit.words(0, prelude, _placed))
         _units[address] = unit
         _addresses[key] = address

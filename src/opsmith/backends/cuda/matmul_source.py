@@ -7,6 +7,7 @@ from opsmith.backends.cuda.host_values import HostSplit
 from opsmith.backends.cuda.schedules import Form
 from opsmith.backends.cuda.triton_source import (
     ALIGNED,
+    TENSOR_CORES,
     Array,
     Parameters,
     Source,
@@ -180,11 +181,13 @@ class MatmulWriter:
             *indented(f"for done in range({start}, {end}, {tile.depth}):", step),
         ]
 
-    def source(self, variant: bytes) -> Source:
+    def source(self, variant: bytes, architecture: int = TENSOR_CORES) -> Source:
         given = Parameters(variant, ("K", "N", "M", "batches"), self.arrays)
         tile = self.tiles[given.tile]
         if given.stage == Stage.SUM_OF_PARTS:
             tile = Tile(4, 128, 0, 4, 1)
+        elif architecture < TENSOR_CORES:  # Triton unrolls a tile's multiply-adds, which is slow
+            tile = Tile(min(tile.rows, 64), min(tile.cols, 64), 16, 4, 1)
         body = [
             f"down, across = (M - 1) // {tile.rows} + 1, (N - 1) // {tile.cols} + 1",
             "batch = tl.program_id(0) // (down * across)",

@@ -1,10 +1,11 @@
-"""NVIDIA's run-time compiler, of CUDA 12.6 or later. One already loaded comes first."""
+"""NVIDIA's run-time compiler, of CUDA 12.6 or later."""
 
 import ctypes
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 from opsmith.errors import CompilerError
@@ -13,13 +14,30 @@ _REMEDY = "pip install 'opsmith[cuda]', or 'opsmith[cuda12]' for a driver before
 _INCLUDED = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<([^>\n]+)>", re.MULTILINE)
 
 
-@cache
-def _library() -> ctypes.CDLL:
+def driver_version() -> int | None:
+    """Such as 12080, for a driver that serves CUDA 12.8."""
     try:
-        found = import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc")
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(found := ctypes.c_int()))
+    except OSError:
+        return None
+    return found.value
+
+
+def _path() -> str:
+    """One that is loaded already, or else the newest, unless the driver would refuse its code."""
+    if (driver_version() or 13000) < 13000:
+        with suppress(metadata.PackageNotFoundError):
+            wheel = metadata.distribution("nvidia-cuda-nvrtc-cu12")
+            return str(wheel.locate_file("nvidia/cuda_nvrtc/lib/libnvrtc.so.12"))
+    try:
+        return str(import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path)
     except (ModuleNotFoundError, RuntimeError) as error:
         raise CompilerError(f"a CUDA kernel needs NVRTC: {_REMEDY}") from error
-    library = ctypes.CDLL(found.abs_path)
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(_path())
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
     return library
 
@@ -38,7 +56,7 @@ def version() -> tuple[int, int]:
     return major.value, minor.value
 
 
-def flags(architecture: int) -> list[str]:
+def flags(architecture: int, is_exact: bool = False) -> list[str]:
     count = ctypes.c_int()
     _call("GetNumSupportedArchs", ctypes.byref(count))
     _call("GetSupportedArchs", known := (ctypes.c_int * count.value)())
@@ -51,7 +69,7 @@ def flags(architecture: int) -> list[str]:
         *("--std=c++17", "--device-as-default-execution-space", "-w"),
         "--fmad=false",  # only the graph says where a product fuses into a sum
         *["--no-cache"] * (version() >= (12, 9)),  # its cache would start the driver
-        f"--gpu-architecture=sm_{architecture}",
+        f"--gpu-architecture=sm_{architecture}{'a' * is_exact}",
     ]
 
 
@@ -60,7 +78,7 @@ def _strings(items: Iterable[str]) -> Any:
     return (ctypes.c_char_p * len(encoded))(*encoded)
 
 
-def run(source: str, architecture: int, form: str = "CUBIN") -> bytes:
+def run(source: str, arguments: Iterable[str], form: str = "CUBIN") -> bytes:
     """`form` is "CUBIN" or "PTX"."""
 
     def fetch(what: str) -> bytes:
@@ -69,7 +87,7 @@ def run(source: str, architecture: int, form: str = "CUBIN") -> bytes:
         return content.raw
 
     # It has no standard headers. gpu_bodies.h stands in for those that users' bodies include.
-    names, options = set(_INCLUDED.findall(source)), _strings(flags(architecture))
+    names, options = set(_INCLUDED.findall(source)), _strings(arguments)
     headers = len(names), _strings([""] * len(names)), _strings(names)
     _call(
         "CreateProgram", ctypes.byref(program := ctypes.c_void_p()), source.encode(), None, *headers

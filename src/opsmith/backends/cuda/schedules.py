@@ -8,7 +8,7 @@ _SINGLE_STEPS, _TILE_STEPS = 4, 16  # of one element each, as in native/runtime/
 
 
 class Form(IntEnum):
-    FLAT, TILED, RESIDENT, STREAMED, ACROSS, PRODUCT, ATTENDING = range(7)
+    FLAT, TILED, RESIDENT, STREAMED, ACROSS, PRODUCT, ATTENDING, WGMMA, SCATTER = range(9)
 
 
 def for_maps(width: int, steps: int, tiled: bool) -> list[bytes]:
@@ -24,6 +24,10 @@ def for_folds(width: int, steps: int, scans: bool) -> list[bytes]:
     along = [(form, width, steps, 0) for form in (Form.RESIDENT, Form.STREAMED)[scans:]]
     across = [(Form.ACROSS, 1, steps, wide) for wide in (0, 1)]
     return list(map(bytes, (*along, *across, (Form.STREAMED, 1, steps, 1))))
+
+
+def for_scatters() -> list[bytes]:
+    return [bytes((Form.SCATTER, 1, 1, wide)) for wide in (0, 1)]
 
 
 def entry_name(variant: bytes) -> str:

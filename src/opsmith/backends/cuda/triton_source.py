@@ -9,6 +9,7 @@ from opsmith.backends.cuda.schedules import GENERAL_BYTES
 from opsmith.ir.dtypes import BOOL, DType
 
 ALIGNED = 8  # in an operand's byte
+TENSOR_CORES = 80  # the first architecture on which Triton uses them
 _HEAD = """\
 import triton
 import triton.language as tl

@@ -1,17 +1,19 @@
 """Turns a plan's kernels into CUDA units, as native/runtime/device_code.h describes them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from opsmith.backends.cuda import compilers, schedules
+from opsmith.backends.cuda import compilers, schedules, wgmma_source
 from opsmith.backends.cuda.attention_source import AttentionWriter
 from opsmith.backends.cuda.host_values import split_host
-from opsmith.backends.cuda.kernel_source import KernelWriter, take_source
+from opsmith.backends.cuda.kernel_source import KernelWriter, scatter_source, take_source
 from opsmith.backends.cuda.matmul_source import MatmulWriter
 from opsmith.errors import TraceError
 from opsmith.ir.graph import Check
-from opsmith.ir.structural import Attention, Matmul, Take
+from opsmith.ir.indexed import Scatter, Update
+from opsmith.ir.operation import Op
+from opsmith.ir.structural import Anchor, Attention, Matmul, Take
 from opsmith.passes.kernels import Access, Kernel, Product, Reduction, Standalone, Varies
 from opsmith.passes.plan import Step
 
@@ -19,12 +21,13 @@ from opsmith.passes.plan import Step
 @dataclass(frozen=True, eq=False)
 class DeviceUnit:
     sizes: tuple[int, ...]
-    text: str = ""  # CUDA C++, without its entries
+    text: str = ""  # CUDA C++, without its entries; for a matmul, the epilogue of Hopper's
     triton: MatmulWriter | AttentionWriter | None = None
     prelude: Kernel | None = None
     values: int = 0
     checks: tuple[Check, ...] = ()  # the prelude's come first
     takes: bool = False
+    scatters: bool = False
     width: int = 1
     steps: int = 1
     folds: int = 0
@@ -36,6 +39,8 @@ class DeviceUnit:
         """Variants that serve every call between them, for a library. The first that fits runs."""
         if self.triton:
             return self.triton.shipped()
+        if self.scatters:
+            return schedules.for_scatters()
         if self.folds:
             return schedules.for_folds(self.width, self.steps, self.scans)
         return schedules.for_maps(self.width, self.steps, not self.takes)
@@ -51,8 +56,14 @@ class DeviceUnit:
     def codes(self, wanted: Sequence[bytes], architecture: int) -> Iterator[list[Any]]:
         """The words of each variant's `DeviceCode`, after the first. Bytes stand for a pointer."""
         for variant in wanted:
-            if self.triton:
-                source = self.triton.source(variant)
+            if variant[0] == schedules.Form.WGMMA:
+                assert isinstance(self.triton, MatmulWriter)
+                text = wgmma_source.instantiated(self.text, self.triton.dot, variant)
+                cubin = compilers.compile_cuda(text, architecture, is_exact=True)
+                name = schedules.entry_name(variant)
+                launch = [wgmma_source.THREADS, wgmma_source.SHARED_BYTES, 0, 0]
+            elif self.triton:
+                source = self.triton.source(variant, architecture)
                 cubin, name = compilers.compile_triton(source, architecture), source.name
                 launch = [32 * source.tile.warps, cubin.shared_bytes, *source.tile[:2]]
             else:
@@ -69,14 +80,16 @@ class DeviceUnit:
         """Those of a `DeviceKernel`. `array` gives what stands for a pointer to some words."""
         early = len(self.prelude.graph.checks) if self.prelude else 0
         shared = [codes, array(self.sizes), prelude, self.values]
-        shared.append(int(self.takes or len(self.checks) > early))
+        shared.append(int(self.takes or self.scatters or len(self.checks) > early))
         own = [self.width, self.steps, self.folds, int(self.scans), self.stages, self.kept_bytes]
         if not self.triton:
-            return [*shared, *own, 0, 0, 0]
+            return [*shared, *own, 0, 0, 0, 0]
         arrays = iter(self.triton.arrays)
         axes = [sum(1 << d for d in next(arrays).unit_axes) if size else 0 for size in self.sizes]
         tiles = [word for x in self.triton.tiles for word in (x.rows, x.cols, x.speed)]
-        return [*shared, *own, array(axes), array([*tiles, 0, 0, 0]), self.triton.sums.size]
+        hoppers = [word for x in wgmma_source.TILES * bool(self.text) for word in x.words]
+        own += array(axes), array([*tiles, 0, 0, 0]), self.triton.sums.size
+        return [*shared, *own, array([*hoppers, *[0] * 5])]
 
 
 def _sizes(step: Step, on_host: Sequence[bool]) -> tuple[int, ...]:
@@ -84,11 +97,12 @@ def _sizes(step: Step, on_host: Sequence[bool]) -> tuple[int, ...]:
     return (*read, *(-x.dtype.size for x in step.writes))
 
 
+def _varies(kernel: Kernel) -> tuple[Varies, ...]:
+    return tuple(Varies.BOTH if access else Varies.NEVER for access in kernel.access)
+
+
 def for_kernel(kernel: Kernel | Reduction, on_host: Sequence[bool]) -> DeviceUnit:
-    if isinstance(kernel, Kernel):
-        varies = tuple(Varies.BOTH if access else Varies.NEVER for access in kernel.access)
-    else:
-        varies = kernel.varies
+    varies = _varies(kernel) if isinstance(kernel, Kernel) else kernel.varies
     split = split_host(kernel.graph, on_host)
     writer = KernelWriter(split, on_host, varies)
     read = (
@@ -110,7 +124,7 @@ def for_kernel(kernel: Kernel | Reduction, on_host: Sequence[bool]) -> DeviceUni
 
 
 def _matmul_unit(kernel: Product, step: Step, on_host: Sequence[bool], tf32: bool) -> DeviceUnit:
-    split = split_host(kernel.epilogue.graph, [False, *on_host[2:]])
+    split = split_host(kernel.epilogue.graph, flags := [False, *on_host[2:]])
     axes: list[tuple[int, ...] | None] = [None]
     for k, layout in enumerate((*step.reads, *step.writes)[2:], 2):
         access, is_read = kernel.epilogue.access[k - 1], k < len(on_host)
@@ -118,9 +132,13 @@ def _matmul_unit(kernel: Product, step: Step, on_host: Sequence[bool], tf32: boo
         own = (1,) * (access is Access.ELEMENT) + (2,) * by_rows
         axes.append(None if is_read and on_host[k] else own)
     writer = MatmulWriter(split, [layout.dtype for layout in step.reads[:2]], axes, tf32)
-    return DeviceUnit(
+    unit = DeviceUnit(
         _sizes(step, on_host), "", writer, split.prelude, len(split.values), split.checks
     )
+    if not writer.dot.is_half:
+        return unit
+    epilogue = KernelWriter(split, flags, _varies(kernel.epilogue), is_epilogue=True)
+    return replace(unit, text=epilogue.source(), width=epilogue.width)
 
 
 def _attention_unit(kernel: Standalone, sizes: tuple[int, ...], tf32: bool) -> DeviceUnit:
@@ -135,7 +153,17 @@ def _take_unit(kernel: Standalone, sizes: tuple[int, ...], tf32: bool) -> Device
     )
 
 
-_STANDALONE = {Attention: _attention_unit, Take: _take_unit}
+def _scatter_unit(kernel: Standalone, sizes: tuple[int, ...], tf32: bool) -> DeviceUnit:
+    assert isinstance(kernel.op, Scatter)
+    text = scatter_source(kernel.dtypes[-1], kernel.op.combine)
+    return DeviceUnit(sizes, text, values=2, scatters=True)
+
+
+_STANDALONE = {Attention: _attention_unit, Take: _take_unit, Scatter: _scatter_unit}
+
+
+def has_kernel(op: Op) -> bool:
+    return not isinstance(op, Anchor) or type(op) in (Matmul, Update, *_STANDALONE)
 
 
 def for_step(step: Step, on_host: Sequence[bool], tf32: bool) -> DeviceUnit:
@@ -143,7 +171,7 @@ def for_step(step: Step, on_host: Sequence[bool], tf32: bool) -> DeviceUnit:
     kernel = step.kernel
     if any(on_host[: step.whole]):
         raise TraceError(f"{step.lines[0]}: on CUDA, {step.label} needs tensors, not numbers")
-    if isinstance(kernel, Product | Standalone) and type(kernel.op) not in (Matmul, *_STANDALONE):
+    if isinstance(kernel, Product | Standalone) and not has_kernel(kernel.op):
         raise TraceError(f"{step.lines[0]}: {step.label} has no CUDA kernel")
     if isinstance(kernel, Product):
         return _matmul_unit(kernel, step, on_host, tf32)

@@ -1,5 +1,6 @@
 """PyTorch's CUDA tensors."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -25,7 +26,12 @@ class TorchGpu(Gpu):
         return array.permute(order).detach()  # no view, so that it can be written to
 
     def upload(self, array: NDArray[Any], device: int) -> torch.Tensor:
-        return torch.tensor(array, device=torch.device("cuda", device))
+        # While PyTorch warms a CUDA graph up, this thread's allocations go to the graph's pool,
+        # which may hold nothing that outlasts a call.
+        with ThreadPoolExecutor(1) as other:
+            copy = other.submit(torch.tensor, array, device=torch.device("cuda", device)).result()
+        copy.record_stream(torch.cuda.current_stream(device))
+        return copy
 
     def stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from opsmith.backends.cuda.units import has_kernel
 from opsmith.frameworks.torch import fakes, importer
 from opsmith.frameworks.torch.importer import SYMBOLIC
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.trace import Trace
 from opsmith.frontend.value import Value, as_tuple
-from opsmith.ir.convolution import Windowed
 from opsmith.ir.dtypes import as_dtype
-from opsmith.ir.indexed import Routine
 from opsmith.ir.leaves import Input
 from opsmith.operators.definition import MAX_ARGUMENTS, define, with_parameters
 from opsmith.operators.function_engine import FunctionEngine
@@ -82,9 +81,7 @@ def _obstacle(node: fx.Node) -> str | None:
             _stand_in(node.meta["val"], trace)
     except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
         return str(error).partition("\n")[0]
-    if trace.on_gpu and (
-        lacking := [x for x in trace.nodes() if isinstance(x.op, Routine | Windowed)]
-    ):
+    if trace.on_gpu and (lacking := [x for x in trace.nodes() if not has_kernel(x.op)]):
         return f"there is no CUDA kernel for {lacking[0].op.name}"
     if len(values) >= MAX_ARGUMENTS // 2:
         return "it has too many operands"

@@ -162,6 +162,16 @@ static __device__ __noinline__ void store_any(const E elements, P pack) {
   elements.store(pack);
 }
 
+// In a graph nobody waits for the status, so the kernel stops as PyTorch's would.
+OPS_DEVICE void fail(const Geometry& g, int check, const char* message) {
+  if (g.status) {
+    *g.status = g.first_check + check;
+    return;
+  }
+  printf("opsmith: %s\n", message);
+  __trap();
+}
+
 // Whether other sweeps read an operand too.
 enum Use { kOnce, kKeep, kKept };
 
@@ -170,7 +180,8 @@ enum Use { kOnce, kKeep, kKept };
 template <class S, class L> struct Thread {
   static constexpr int kOwnForm = S::template known<kForm>();
   static constexpr int V = S::template known<kWidth>(), H = S::template known<kSteps>();
-  static constexpr bool kIsAcross = kOwnForm == kAcross, kIsTiled = kOwnForm == kTiled;
+  static constexpr bool kIsAcross = kOwnForm == kAcross;
+  static constexpr bool kIsTiled = kOwnForm == kTiled || kOwnForm == kWgmma;
   static constexpr bool kHasRounds = kOwnForm == kStreamed || kIsAcross;
   static constexpr bool kHasRows = kHasRounds || kOwnForm == kResident;
   static constexpr int R = kRowsOf<S>;
@@ -303,16 +314,6 @@ template <class S, class L> struct Thread {
   template <class T> OPS_MEMBER T value(int index) const {
     return *(const T*)p.values[index].bytes;
   }
-
-  // In a graph nobody waits for the status, so the kernel stops as PyTorch's would.
-  OPS_MEMBER void fail(int check, const char* message) const {
-    if (g.status) {
-      *g.status = g.first_check + check;
-      return;
-    }
-    printf("opsmith: %s\n", message);
-    __trap();
-  }
 };
 
 // Operands are the source, the indices and the result. The values are the indexed axis's length
@@ -341,7 +342,7 @@ template <class T, class S> OPS_DEVICE void take(const Launch<3, 2>& p) {
     }
   }
   OPS_UNROLLED (h, H) t.template store<2>(t.step(0, h), taken[h]);
-  if (!fine) t.fail(1, "an index is out of bounds");
+  if (!fine) fail(p.g, 1, "an index is out of bounds");
 }
 
 }  // namespace opsmith

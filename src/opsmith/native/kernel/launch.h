@@ -8,7 +8,8 @@ namespace opsmith {
 // position of the outer ones, which follow from index kSideRank. Each side is innermost first.
 constexpr int kSideRank = 6;
 constexpr int kBlockThreads = 256, kMostThreads = 512;
-constexpr int kTileSide = 64;
+constexpr int kTileSide = 64, kBoxSide = kTileSide;
+constexpr int kMergeBits = 2;  // a scatter's sort merges 2^this runs at a time
 
 // How threads share the work. cuda/variants.py has these too.
 enum Form : u8 {
@@ -19,6 +20,8 @@ enum Form : u8 {
   kAcross,    // the same, but neighbouring threads and elements belong to neighbouring rows
   kProduct,
   kAttending,
+  kWgmma,  // Hopper's matmul, whose epilogue is tiled
+  kScatter,
 };
 
 // How the elements of one of an operand's packs lie in memory.
@@ -40,6 +43,7 @@ enum VariantByte {
   kGeneralBytes,
   kLaneBits = kGeneralBytes,  // 2^this threads are a team
   kTeamBits,                  // and 2^this teams a block
+  kTileIndex = kTeamBits,     // kWgmma has this in its place
   kInnerRank,
   kOuterRank,
   kRagged,  // a row is not a whole number of packs
@@ -73,6 +77,19 @@ struct DeviceOperand {
 // A number from the host, in the type that it is computed in.
 struct alignas(8) HostValue {
   char bytes[16];
+};
+
+// The driver's description of a tensor and of the boxes that TMA copies from it.
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+// The second argument of Hopper's matmul.
+struct Factors {
+  TensorMap maps[2];
+  i32 is_batched[2];
+  i32 steps;                // boxes along K
+  u32 down, across, tiles;  // of clusters' tiles: along M, along N, and in the whole batch
 };
 
 template <int Operands, int Values> struct Launch {

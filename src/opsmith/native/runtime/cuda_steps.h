@@ -37,14 +37,21 @@ class CudaSteps : public Session {
                  [&](auto& kernel) { return launch_matmul(kernel, s.space); });
   }
 
-  int routine(Step&) { return kUnknownStep; }
+  // The one routine here is the scatter.
+  int routine(Step& s) {
+    return start(s, s.space.count(0, s.space.rank), [&](auto& kernel) {
+      pass_indexed_axis(s);
+      return launch_scatter(kernel, s.space, s.parameters[1]);
+    });
+  }
+
   int convolution(Step&) { return kUnknownStep; }
   int correlation(Step&) { return kUnknownStep; }
   int quantised(Step&) { return kUnknownStep; }
 
   int take(Step& s) {
     return start(s, s.space.count(0, s.space.rank), [&](auto& kernel) {
-      for (int i = 0; i < 2; i++) __builtin_memcpy(values_ + i, s.parameters + 1 + i, sizeof(i64));
+      pass_indexed_axis(s);
       const i64 stride = s.parameters[2];
       return launch_map(kernel, s.space, stride ? stride : 16);
     });
@@ -83,6 +90,11 @@ class CudaSteps : public Session {
     first_check_ = step.first_check;
     const int status = pass_ == kMeasuring ? 0 : run_prelude(kernel, step.space);
     return status ? status : launch(kernel);
+  }
+
+  // Its length and its stride.
+  void pass_indexed_axis(const Step& step) {
+    for (int i = 0; i < 2; i++) __builtin_memcpy(values_ + i, step.parameters + 1 + i, sizeof(i64));
   }
 
   int run_prelude(const DeviceKernel& kernel, const Space& space) {
@@ -159,23 +171,35 @@ class CudaSteps : public Session {
     return true;
   }
 
-  int launch_scheduled(const DeviceKernel& kernel) {
+  // Completes the scheduler's argument, and gives `work` the code for these bytes of its variant.
+  template <class Work> int with_code(const DeviceKernel& kernel, int variant_bytes, Work work) {
     Scheduler& s = scheduler_;
     Geometry& g = s.argument.g;
     if (!reserve(s.scratch_bytes, g.partials)) return kNoMemory;
     if (pass_ == kMeasuring) return 0;
-    const DeviceCode* code = code_for(kernel, s.variant(), s.variant_bytes);
+    const DeviceCode* code = code_for(kernel, s.variant(), variant_bytes);
     if (!code || (kernel.checks && pass_ == kLaunching && !watch(g))) return kDeviceError;
     __builtin_memcpy((void*)s.values(), values_, sizeof(HostValue) * kernel.values);
+    return work(*code);
+  }
+
+  int launch_scheduled(const DeviceKernel& kernel) {
+    return with_code(kernel, scheduler_.variant_bytes,
+                     [&](const DeviceCode& code) { return launch_stages(kernel, code); });
+  }
+
+  int launch_stages(const DeviceKernel& kernel, const DeviceCode& code) {
+    Scheduler& s = scheduler_;
+    Geometry& g = s.argument.g;
     void* arguments[] = {&s.argument};
     if (g.chunks > 1 && kernel.scans && pass_ == kLaunching &&
         !OPS_CUDA(cuMemsetD8Async, (u64)g.partials, 0, s.scratch_bytes, stream))
       return kDeviceError;
     if (g.chunks == 1 || kernel.scans)
-      return launch(*code, s.blocks, s.threads(), s.shared_bytes, arguments);
+      return launch(code, s.blocks, s.threads(), s.shared_bytes, arguments);
     for (g.stage = 0; kernel.stages >> g.stage > 1; g.stage++) {
       const i64 blocks = kernel.stages >> g.stage & 1 ? s.blocks : g.blocks[0].size;
-      if (int status = launch(*code, blocks, s.threads(), 0, arguments)) return status;
+      if (int status = launch(code, blocks, s.threads(), 0, arguments)) return status;
     }
     return 0;
   }
@@ -215,6 +239,29 @@ class CudaSteps : public Session {
     return launch_scheduled(kernel);
   }
 
+  int launch_scatter(const DeviceKernel& kernel, Space& space, i64 length) {
+    int inner = 0;  // the dimensions that the result has too
+    for (int d = 0; d < space.rank; d++)
+      if (space.strides[d][2]) space.move(d, inner++);
+    space.sort(0, inner, 2);
+    if ((inner = space.merge(0, inner)) == 0) space.insert_unit(inner++);
+    if (space.merge(inner, space.rank) == inner) space.insert_unit(inner);
+    if (inner > kSideRank || space.rank - inner > kSideRank)
+      return fail("a scatter has more than six separate dimensions on one side");
+    scheduler_.scatter(kernel, space, inner);
+    Geometry& g = scheduler_.argument.g;
+    if (ceil_log2(length + 2) + kMergeBits * g.rounds > 63) return kTooLarge;
+    return with_code(kernel, kGeneralBytes, [&](const DeviceCode& code) {
+      void* arguments[] = {&scheduler_.argument};
+      int status = 0;
+      for (g.stage = 0; g.stage <= g.rounds + 1 && !status; g.stage++) {
+        const i64 threads = g.rows * (g.stage > g.rounds ? g.length : 1);
+        status = launch(code, ceil_div(threads, kBlockThreads), kBlockThreads, 0, arguments);
+      }
+      return status;
+    });
+  }
+
   // `down` and `across` are what the code's tiles must cover, `count` times.
   int launch_triton(const DeviceKernel& kernel, TritonCall& call, i64 down, i64 across, i64 count) {
     const u8 general[kGeneralBytes] = {call.variant[kForm], call.variant[TritonCall::kStage], 0, 1};
@@ -226,6 +273,23 @@ class CudaSteps : public Session {
     return launch(*code, blocks, code->threads, code->shared_bytes, call.arguments);
   }
 
+  int launch_wgmma(const DeviceKernel& kernel, const Space& space, WgmmaCall& call) {
+    Space results;
+    results.take(space);
+    results.shape[0] = 1;
+    results.merge(0, 1);
+    results.merge(2, 3);
+    for (int d = 0; d < results.rank; d++) results.strides[d][0] = results.strides[d][1] = 0;
+    Scheduler& s = scheduler_;
+    s.epilogue(kernel, results, call.tile, call.is_k_major);
+    for (int k = 0; k < 2; k++)
+      if (!succeeded("cuTensorMapEncodeTiled", call.encode(*driver, space, k))) return kDeviceError;
+    return with_code(kernel, s.variant_bytes, [&](const DeviceCode& code) {
+      void* arguments[] = {&s.argument, &call.factors};
+      return launch(code, call.blocks, code.threads, code.shared_bytes, arguments);
+    });
+  }
+
   int launch_matmul(const DeviceKernel& kernel, Space& space) {
     const Split split(kernel, space);
     char* partials = nullptr;
@@ -235,6 +299,9 @@ class CudaSteps : public Session {
     if (space.rank == 2 || space.strides[2][1] != 0) space.insert_unit(2);
     if (space.rank == 3) space.insert_unit(3);
     return for_each_outer(space, TritonCall::kMatmulRank, [&] {
+      const bool may_use_wgmma = compiles_ && gpu.architecture == 90 && split.parts == 1;
+      if (WgmmaCall own; may_use_wgmma && own.plan(kernel, space, gpu.processors))
+        return launch_wgmma(kernel, space, own);
       TritonCall call(kProduct, kernel, space, values_);
       call.choose_tile(kernel, space, split, partials, gpu.processors);
       auto run = [&](TritonCall::Stage stage, i64 parts) {

@@ -20,6 +20,12 @@ struct ProductTile {
   i64 rows, cols, speed;  // only ratios of speeds count; 0 ends the list
 };
 
+struct WgmmaTile {
+  i64 rows, cols;  // of a whole cluster; 0 ends the list
+  i64 speed, blocks;
+  i64 sharers;  // consumers that split a block's tile
+};
+
 struct DeviceKernel {
   DeviceCode* codes;      // the first that fits is used
   const i64* sizes;       // of each operand's element: 0 on the host, and negative for an output
@@ -38,6 +44,12 @@ struct DeviceKernel {
   const i64* tiles;      // the words of each
   i64 sum_size;
 
+  const i64* wgmma_tiles;  // the words of each
+
+  WgmmaTile wgmma_tile(int k) const {
+    const i64* own = wgmma_tiles + 5 * k;
+    return {own[0], own[1], own[2], own[3], own[4]};
+  }
   ProductTile tile(int k) const { return {tiles[3 * k], tiles[3 * k + 1], tiles[3 * k + 2]}; }
   i64 size_of(int operand) const { return sizes[operand] < 0 ? -sizes[operand] : sizes[operand]; }
 };

@@ -29,6 +29,8 @@ class Driver {
   X(cuKernelSetAttribute, int, int, Handle, int)                                                  \
   X(cuLaunchKernel, Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     Handle, void**, void**)                                                                       \
+  X(cuTensorMapEncodeTiled, void*, int, u32, void*, const u64*, const u64*, const u32*,           \
+    const u32*, int, int, int, int)                                                               \
   X(cuStreamIsCapturing, Handle, int*)                                                            \
   X(cuMemHostAlloc, void**, __SIZE_TYPE__, unsigned)                                              \
   X(cuMemsetD8Async, u64, unsigned char, __SIZE_TYPE__, Handle)                                   \

@@ -43,6 +43,27 @@ class Scheduler {
         shared_bytes = max(shared_bytes, kernel.size_of(k) * kTileSide * (kTileSide + 1));
   }
 
+  // The inner dimensions are those of one index's slice. `rounds` counts the sort's merges.
+  void scatter(const DeviceKernel& kernel, const Space& space, int inner) {
+    Geometry& g = describe(kernel, space, inner, kScatter);
+    g.variant[kWidth] = g.variant[kSteps] = 1;
+    g.variant[kLaneBits] = ceil_log2(kBlockThreads);
+    g.rounds = ceil_div(ceil_log2(g.rows), kMergeBits);
+    g.blocks[0] = divisor(g.length);
+    scratch_bytes = 2 * g.rows * sizeof(u64);
+  }
+
+  // The epilogue of Hopper's matmul, over columns, rows and any batch. The factors come first.
+  void epilogue(const DeviceKernel& kernel, const Space& space, int tile, const bool* is_k_major) {
+    Geometry& g = describe(kernel, space, space.rank, kWgmma);
+    int width = kernel.width;
+    if (space.shape[0] % width || !set_modes(kernel, space, width))
+      set_modes(kernel, space, width = 1);
+    g.variant[kSteps] = kChunkElements / 32 / width;
+    g.variant[kTileIndex] = tile;
+    for (int k = 0; k < 2; k++) g.variant[kModes + k] = is_k_major[k] ? kWhole : kTurned;
+  }
+
   // Teams and chunks follow the shape alone, and never the strides or the device. `trailing`
   // counts the kept positions inside the reduced ones. `room` is a block's shared memory.
   void reduce(const DeviceKernel& kernel, const Space& space, int inner, i64 trailing, i64 room,
@@ -87,7 +108,8 @@ class Scheduler {
   }
 
  private:
-  static constexpr int kSingleSteps = 4;  // as in cuda/variants.py
+  static constexpr int kChunkElements = 8 * kBoxSide;  // of one warp, in gpu_gemm.h
+  static constexpr int kSingleSteps = 4;               // as in cuda/variants.py
   static constexpr i64 kFewBlocks = 128, kEnoughBlocks = 1024;
   static constexpr i64 kPlenty = 2 * kEnoughBlocks * kBlockThreads;  // of threads
   static constexpr i64 kLargeRow = 72 << 10;  // beyond it, few blocks fit a multiprocessor

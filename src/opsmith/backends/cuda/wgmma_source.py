@@ -1,0 +1,85 @@
+"""Instantiates Hopper's matmul, `native/kernel/gpu_gemm.h`, for one variant."""
+
+from typing import NamedTuple
+
+from opsmith.backends.cpp import braced, storage_type
+from opsmith.backends.cuda.schedules import entry_name
+from opsmith.ir.dtypes import DType
+
+THREADS, SHARED_BYTES = 384, 227 << 10
+_RESERVED_BYTES = 20 << 10  # of shared memory, for the epilogue and the barriers
+_TILE, _MODES, _TRANSPOSED = 5, 9, 4  # kTileIndex, kModes and kTurned of native/kernel/launch.h
+
+
+class Tile(NamedTuple):
+    """One block's. A cluster has two blocks at most."""
+
+    rows: int
+    cols: int
+    cluster_rows: int
+    cluster_cols: int
+    sharers: int  # consumers that split its rows; with 1 they take tiles by turns
+    speed: int  # of its main loop, in TFLOP/s on an H100
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        """Those of a `WgmmaTile`."""
+        blocks = self.cluster_rows * self.cluster_cols
+        whole = self.rows * self.cluster_rows, self.cols * self.cluster_cols
+        return *whole, self.speed, blocks, self.sharers
+
+
+TILES = [
+    Tile(128, 128, 2, 1, 1, 700),
+    Tile(128, 192, 2, 1, 1, 740),
+    Tile(128, 128, 1, 1, 2, 600),
+]
+
+
+def _multiply(cols: int, dtype: DType, transposes: bytes) -> list[str]:
+    """One wgmma, whose operands must be listed one by one."""
+    count, kind = cols // 2, "bf16" if dtype.name == "bfloat16" else "f16"
+    registers = ", ".join(f"%{k}" for k in range(count))
+    flags = ", ".join(map(str, transposes))
+    outputs = ", ".join(f'"+f"(d[{k}])' for k in range(count))
+    body = [
+        "#if defined(__CUDACC__)",
+        f'asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0;"',
+        f'  "wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{kind}.{kind}"',
+        f'  " {{{registers}}}, %{count}, %{count + 1}, adds, 1, 1, {flags}; }}"',
+        f'  : {outputs} : "l"(a), "l"(b), "r"(adds));',
+        "#else",
+        f"wgmma<{flags}, {storage_type(dtype)}>(d, a, b, adds);",
+        "#endif",
+    ]
+    return braced(f"OPS_DEVICE void multiply(f32 (&d)[{count}], u64 a, u64 b, int adds)", body)
+
+
+def instantiated(epilogue: str, dtype: DType, variant: bytes) -> str:
+    """A whole source, from one that defines the epilogue as `run`."""
+    tile = TILES[variant[_TILE]]
+    transposes = bytes(mode == _TRANSPOSED for mode in variant[_MODES : _MODES + 2])
+    constants = {
+        "kRows": tile.rows,
+        "kCols": tile.cols,
+        "kClusterRows": tile.cluster_rows,
+        "kClusterCols": tile.cluster_cols,
+        "kSharers": tile.sharers,
+        "kStages": (SHARED_BYTES - _RESERVED_BYTES) // (128 * (tile.rows + tile.cols)),
+        "kSharedBytes": SHARED_BYTES,
+        "kIsAKMajor": 1 - transposes[0],
+        "kIsBKMajor": 1 - transposes[1],
+    }
+    members = [f"static constexpr int {name} = {value};" for name, value in constants.items()]
+    parameters = "const __grid_constant__ Argument p, const __grid_constant__ Factors factors"
+    schedule = f"Schedule<{', '.join(map(str, variant))}>"
+    lines = [
+        *braced("struct GemmTile", [*members, *_multiply(tile.cols, dtype, transposes)]),
+        ";",
+        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)',
+        f"__cluster_dims__({tile.cluster_rows * tile.cluster_cols}, 1, 1)",
+        f"{entry_name(variant)}({parameters}) {{",
+        f"  WgmmaLoop<GemmTile>(factors).run([&](auto chunk) {{ run<{schedule}>(p, chunk); }});",
+        "}",
+    ]
+    return "\n".join([epilogue, "namespace opsmith {", *lines, "}", ""])

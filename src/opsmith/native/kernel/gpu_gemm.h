@@ -1,0 +1,227 @@
+// Matmul of half types on Hopper, with a fused epilogue. cuda/wgmma_source.py writes its `Tile`.
+//
+// The grid is persistent: each cluster of blocks walks over the result's tiles. In a block, one
+// producer thread copies A and B into a ring of stages in shared memory, as swizzled boxes of
+// 64 x 64 elements, and two consumer warpgroups multiply them with wgmma. Blocks of a cluster that
+// need the same box get it from one multicast copy.
+//
+//   for each tile of this cluster
+//     for each 64 of K                  one stage
+//       for each 16 of K, 64 of M       one wgmma, over all of the tile's N
+//     for each chunk of 8 x 64          each warp runs the epilogue on its own accumulators
+//
+// Consumers either split each tile's rows, or take whole tiles by turns ("ping-pong"), so that one
+// has the tensor cores while the other runs its epilogue.
+#pragma once
+#include "gpu_hopper.h"
+#include "gpu_threads.h"
+
+namespace opsmith {
+
+// Accumulators on their way from wgmma's layout, where a thread has two adjacent columns, to the
+// epilogue's, where it has a whole pack. The padding keeps both free of bank conflicts.
+struct alignas(16) Staging {
+  static constexpr int kRows = 8;
+  f32 cells[kRows][kBoxSide + 8];
+
+  OPS_MEMBER f32* at(int row, int col) { return &cells[row][col + col / 32 * 4]; }
+};
+
+struct Chunk {
+  Staging& staging;
+  i32 col, row, batch;
+};
+
+// A thread of an elementwise kernel whose tile is one warp's chunk. Operand 1 is the product.
+template <class S, class L> struct Epilogue : Thread<S, L> {
+  using Base = Thread<S, L>;
+  using Base::H, Base::V, Base::lane;
+  Staging& staging;
+
+  OPS_MEMBER Epilogue(const L& p, const Chunk& chunk) : Base(p), staging(chunk.staging) {
+    Base::lanes = 32;
+    lane = threadIdx.x % 32;
+    Base::tile_x = chunk.col;
+    Base::tile_y = chunk.row;
+    Base::begin = chunk.batch * typename Base::Index(p.g.dims[1].size);
+  }
+
+  template <int K, class T> OPS_MEMBER void fetch(Pack<T, V> (&packs)[H], int round) const {
+    if constexpr (K == 1) {
+      OPS_UNROLLED (h, H) {
+        const int first = (32 * h + lane) * V;
+        packs[h] = *(const Pack<T, V>*)staging.at(first / kBoxSide, first % kBoxSide);
+      }
+    } else {
+      Base::template fetch<K>(packs, round);
+    }
+  }
+
+  template <int K, class Packs> OPS_MEMBER void turn(Packs&) const {}
+};
+
+template <class Tile> class WgmmaLoop {
+ public:
+  OPS_MEMBER explicit WgmmaLoop(const Factors& factors) : f(factors) {}
+
+  template <class Run> OPS_MEMBER void run(Run epilogue) const {
+    if (threadIdx.x == 0) {
+      OPS_UNROLLED (stage, kStages) {
+        barrier_init(full(stage), 1);
+        barrier_init(empty(stage), 4 * Tile::kSharers * kCluster);
+      }
+      OPS_UNROLLED (consumer, 2) barrier_init(turn(consumer), 4);
+    }
+    cluster_sync();
+    // The shuffle tells the compiler that a warp's threads agree.
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (warp < 4) {
+      shrink_registers<40>();
+      if (threadIdx.x == 0) produce();
+    } else {
+      grow_registers<232>();
+      consume(warp / 4 - 1, warp % 4, epilogue);
+    }
+  }
+
+ private:
+  static constexpr int kStages = Tile::kStages, kCluster = Tile::kClusterRows * Tile::kClusterCols;
+  static constexpr int kRowBoxes = Tile::kRows / kBoxSide, kColBoxes = Tile::kCols / kBoxSide;
+  static constexpr int kOwnBoxes = kRowBoxes / Tile::kSharers;  // of rows, for one consumer
+  static constexpr int kBoxBytes = 2 * kBoxSide * kBoxSide;
+  static constexpr int kStageBytes = (kRowBoxes + kColBoxes) * kBoxBytes;
+  static constexpr int kStagingStart = kStages * kStageBytes;
+  static constexpr int kBarrierStart = kStagingStart + 8 * sizeof(Staging);
+  static constexpr bool kTakesTurns = Tile::kSharers == 1;
+  static_assert(1023 + kBarrierStart + 8 * (2 * kStages + 2) <= Tile::kSharedBytes);
+
+  // A place in the ring.
+  struct Cursor {
+    int stage = 0, parity = 0;
+
+    OPS_MEMBER void next() {
+      if (++stage == kStages) stage = 0, parity ^= 1;
+    }
+    OPS_MEMBER void skip(u32 count) {
+      parity ^= (count += stage) / kStages & 1;
+      stage = count % kStages;
+    }
+  };
+
+  struct Corner {
+    i32 row, col, batch;
+  };
+
+  OPS_MEMBER u32 full(int stage) const { return base + kBarrierStart + 8 * stage; }
+  OPS_MEMBER u32 empty(int stage) const { return full(kStages + stage); }
+  OPS_MEMBER u32 turn(int consumer) const { return full(2 * kStages + consumer); }
+
+  // Tiles that run together form a band of rows, so that their factors stay in the L2 cache.
+  OPS_MEMBER Corner corner(u32 tile) const {
+    constexpr u32 kBand = 16 / Tile::kClusterRows;
+    const u32 batch = tile / (f.down * f.across), place = tile % (f.down * f.across);
+    const u32 top = place / (kBand * f.across) * kBand, inside = place % (kBand * f.across);
+    const u32 height = minimum(kBand, f.down - top);
+    const i32 row = (top + inside % height) * Tile::kClusterRows + rank % Tile::kClusterRows;
+    const i32 col = inside / height * Tile::kClusterCols + rank / Tile::kClusterRows;
+    return {row * Tile::kRows, col * Tile::kCols, i32(batch)};
+  }
+
+  // `Blocks` blocks need these boxes, and each copies its share for all.
+  template <int Boxes, int Blocks, bool IsKMajor>
+  OPS_MEMBER void copy(u32 to, const TensorMap& map, i32 first, i32 k, i32 batch, u32 done) const {
+    OPS_UNROLLED (box, Boxes) {
+      const i32 side = first + box * kBoxSide, x = IsKMajor ? k : side, y = IsKMajor ? side : k;
+      if (box % Blocks == rank % Blocks)
+        copy_box<Blocks>(to + box * kBoxBytes, map, x, y, batch, done);
+    }
+  }
+
+  OPS_MEMBER void produce() const {
+    Cursor ring;
+    for (u32 tile = first_tile; tile < f.tiles; tile += clusters) {
+      const Corner at = corner(tile);
+      for (i32 step = 0; step < f.steps; step++, ring.next()) {
+        const u32 a = base + ring.stage * kStageBytes, b = a + kRowBoxes * kBoxBytes;
+        const u32 done = full(ring.stage), k = step * kBoxSide;
+        barrier_wait(empty(ring.stage), ring.parity ^ 1);
+        barrier_expect(done, kStageBytes);
+        copy<kRowBoxes, Tile::kClusterCols, Tile::kIsAKMajor>(a, f.maps[0], at.row, k,
+                                                              at.batch * f.is_batched[0], done);
+        copy<kColBoxes, Tile::kClusterRows, Tile::kIsBKMajor>(b, f.maps[1], at.col, k,
+                                                              at.batch * f.is_batched[1], done);
+      }
+    }
+    // A block must outlive the other blocks' last arrivals at its barriers.
+    for (int stage = 0; stage < kStages && kCluster > 1; stage++, ring.next())
+      barrier_wait(empty(ring.stage), ring.parity ^ 1);
+  }
+
+  // wgmma's matrix descriptor for one 16 of K. Its fields count 16 bytes: the start, the step from
+  // box to box, and that between groups of 8 lines. The top bits select the 128-byte swizzle.
+  template <bool IsKMajor> OPS_DEVICE u64 descriptor(u32 boxes, int part) {
+    constexpr u64 kFixed =
+        u64(1) << 62 | u64(1024 / 16) << 32 | (IsKMajor ? 1 : kBoxBytes / 16) << 16;
+    return kFixed + (boxes % (1 << 18) / 16 + part * (IsKMajor ? 2 : 16 * 128 / 16));
+  }
+
+  OPS_MEMBER void release(int stage) const {
+    if (threadIdx.x % 32 < kCluster) barrier_arrive(empty(stage), threadIdx.x % 32);
+  }
+
+  template <class Run> OPS_MEMBER void consume(int consumer, int warp, Run epilogue) const {
+    const int first_box = kTakesTurns ? 0 : consumer * kOwnBoxes, lane = threadIdx.x % 32;
+    auto* stagings =
+        (Staging*)(shared_memory + base - shared_address(shared_memory) + kStagingStart);
+    Staging& staging = stagings[4 * consumer + warp];
+    f32 accumulators[kOwnBoxes][Tile::kCols / 2];
+    Cursor ring;
+    u32 tile = first_tile;
+    if (kTakesTurns && consumer) tile += clusters, ring.skip(f.steps);
+    for (int parity = !consumer; tile < f.tiles; tile += clusters << kTakesTurns, parity ^= 1) {
+      if (kTakesTurns) barrier_wait(turn(consumer), parity);
+      int last = 0;
+      for (i32 step = 0; step < f.steps; step++, last = ring.stage, ring.next()) {
+        const u32 a = base + ring.stage * kStageBytes, b = a + kRowBoxes * kBoxBytes;
+        barrier_wait(full(ring.stage), ring.parity);
+        wgmma_begin();
+        OPS_UNROLLED (part, kBoxSide / 16)
+          OPS_UNROLLED (box, kOwnBoxes)
+            Tile::multiply(accumulators[box],
+                           descriptor<Tile::kIsAKMajor>(a + (first_box + box) * kBoxBytes, part),
+                           descriptor<Tile::kIsBKMajor>(b, part), step || part);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (step) release(last);
+      }
+      if (kTakesTurns && lane == 0) barrier_arrive(turn(!consumer), rank);
+      if (kTakesTurns) ring.skip(f.steps);
+      const Corner at = corner(tile);
+      wgmma_wait<0>();
+      release(last);
+
+      // One copy of the epilogue serves all chunks. Only the choice of registers is unrolled.
+      constexpr int kDown = 2 * kOwnBoxes;
+      _Pragma("unroll 1") for (int chunk = 0; chunk < kDown * kColBoxes; chunk++) {
+        OPS_UNROLLED (own, kDown * kColBoxes) {
+          const f32* pairs = accumulators[own % kDown / 2] + own / kDown * 32 + own % 2 * 2;
+          if (own == chunk)
+            OPS_UNROLLED (j, 8)
+              *(Pack<f32, 2>*)staging.at(lane / 4, 8 * j + lane % 4 * 2) = {pairs[4 * j],
+                                                                            pairs[4 * j + 1]};
+        }
+        __syncwarp();
+        const int row = (first_box + chunk % kDown / 2) * kBoxSide + 16 * warp + chunk % 2 * 8;
+        epilogue(Chunk{staging, at.col + chunk / kDown * kBoxSide, at.row + row, at.batch});
+        __syncwarp();
+      }
+    }
+  }
+
+  const Factors& f;
+  const u32 base = (shared_address(shared_memory) + 1023) / 1024 * 1024;  // as the swizzle needs
+  const u32 first_tile = blockIdx.x / kCluster, clusters = gridDim.x / kCluster;
+  const int rank = blockIdx.x % kCluster;
+};
+
+}  // namespace opsmith

@@ -1,0 +1,74 @@
+// Hopper's asynchronous instructions: mbarriers, the tensor memory accelerator (TMA), and wgmma's
+// fences. An address is an offset in the block's shared memory.
+#pragma once
+#include "gpu_math.h"
+#include "launch.h"
+
+#if defined(__CUDACC__)
+namespace opsmith {
+
+OPS_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+OPS_DEVICE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Arrives, and keeps the phase open until copies have delivered this many bytes.
+OPS_DEVICE void barrier_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// At the barrier that has this address in one of the cluster's blocks.
+OPS_DEVICE void barrier_arrive(u32 barrier, int block) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(block));
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Until the phase of this parity has ended. A new barrier counts as just past an odd one.
+OPS_DEVICE void barrier_wait(u32 barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
+      "@!ended bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// For all threads of the cluster. It also publishes new barriers to the copy engine.
+OPS_DEVICE void cluster_sync() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;"
+               :
+               :
+               : "memory");
+}
+
+// Copies one box to the same address in each of the cluster's first `Blocks` blocks, or with 1 to
+// this block alone. What lies outside the tensor arrives as zeros.
+template <int Blocks>
+OPS_DEVICE void copy_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+#define OPS_COPY "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPS_BOX "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
+  if constexpr (Blocks == 1)
+    asm volatile(OPS_COPY " [%0], [%1, {%2, %3, %4}], [%5];" ::OPS_BOX : "memory");
+  else
+    asm volatile(OPS_COPY ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::OPS_BOX,
+                 "h"(u16((1 << Blocks) - 1))
+                 : "memory");
+}
+
+// A warpgroup gives up registers, or takes those that others gave up.
+template <int Count> OPS_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count> OPS_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+OPS_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+OPS_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending> OPS_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace opsmith
+#endif

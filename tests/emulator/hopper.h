@@ -1,0 +1,78 @@
+// Stands in for native/kernel/gpu_hopper.h, as the PTX manual describes those instructions. Copies
+// and multiplications finish at once.
+#include "threads.h"
+
+struct Barrier {
+  int bytes;
+  short pending;
+  unsigned char arrivals, parity;
+
+  void settle(int arrived, int expected) {
+    pending -= arrived;
+    bytes += expected;
+    if (pending == 0 && bytes == 0) pending = arrivals, parity ^= 1;
+  }
+};
+
+static unsigned shared_address(const void* pointer) { return (const char*)pointer - shared_memory; }
+static Barrier& barrier_at(unsigned address) { return *(Barrier*)(shared_memory + address); }
+
+static void barrier_init(unsigned barrier, int arrivals) {
+  barrier_at(barrier) = {0, short(arrivals), (unsigned char)arrivals, 0};
+}
+static void barrier_expect(unsigned barrier, int bytes) { barrier_at(barrier).settle(1, bytes); }
+static void barrier_arrive(unsigned barrier, int block) {
+  ((Barrier*)(cluster_memory[block] + barrier))->settle(1, 0);
+}
+static void barrier_wait(unsigned barrier, int parity) {
+  while (barrier_at(barrier).parity == parity) __syncthreads();
+}
+static void cluster_sync() { __syncthreads(); }
+
+// The 128-byte swizzle permutes a line's pieces of 16 bytes, by the line's place among eight.
+static unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
+
+template <int Blocks, class Map>
+void copy_box(unsigned to, const Map& map, unsigned x, unsigned y, unsigned z, unsigned barrier) {
+  const auto* words = map.words;  // as driver.c writes them
+  trapped |= to % 1024 != 0;
+  for (int block = 0; block < Blocks; block++) {
+    char* memory = Blocks == 1 ? shared_memory : cluster_memory[block];
+    for (int line = 0; line < 64; line++)
+      for (int i = 0; i < 64; i++) {
+        const bool is_inside = x + i < words[1] && y + line < words[2] && z < words[3];
+        const auto* from = (const uint16_t*)(words[0] + (y + line) * words[4] + z * words[5]);
+        *(uint16_t*)(memory + swizzled(to + 128 * line + 2 * i)) = is_inside ? from[x + i] : 0;
+      }
+    ((Barrier*)(memory + barrier))->settle(0, -2 * 64 * 64);
+  }
+}
+
+template <int Count> void shrink_registers() {}
+template <int Count> void grow_registers() {}
+static void wgmma_begin() {}
+static void wgmma_commit() {}
+template <int Pending> void wgmma_wait() {}
+
+// The element of a factor at one place of M or N, and one of K.
+template <bool IsTransposed> uint16_t element(uint64_t descriptor, int side, int k) {
+  auto field = [&](int shift) { return unsigned(descriptor >> shift & 0x3fff) * 16; };
+  const unsigned leading = field(16), stride = field(32);
+  const unsigned offset = IsTransposed
+                              ? side / 64 * leading + side % 64 * 2 + k / 8 * stride + k % 8 * 128
+                              : side / 8 * stride + side % 8 * 128 + k * 2;
+  return *(const uint16_t*)(shared_memory + swizzled(field(0) + offset));
+}
+
+template <bool TransposesA, bool TransposesB, class T, int Count>
+__attribute__((optimize("O2"), flatten)) void wgmma(float (&d)[Count], uint64_t a, uint64_t b,
+                                                    bool adds) {
+  const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
+  trapped |= a >> 62 != 1 || b >> 62 != 1;
+  for (int i = 0; i < Count; i++) {
+    const int row = 16 * warp + lane / 4 + i / 2 % 2 * 8, col = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    if (!adds) d[i] = 0;
+    for (int k = 0; k < 16; k++)
+      d[i] += widen(T{element<TransposesA>(a, row, k)}) * widen(T{element<TransposesB>(b, col, k)});
+  }
+}
