@@ -149,6 +149,9 @@ def arguments(seed, size, layout):
     return [memory], (x, y, a.T if layout == "transposed" else a, seed % 4)
 
 
+CALLS = [(5, "dense"), (11, "dense"), (2, "dense"), (6, "overlapping"), (6, "transposed")]
+
+
 def outcome(function, *how):
     memory, args = arguments(*how)
     try:
@@ -168,9 +171,6 @@ def outcome(function, *how):
 def test_drawn_programs(seed):
     # NumPy means to copy a source that overlaps, but misses a row that crosses a column.
     function = defined(text := Writer(seed).text(), apart=np.copy)
-    jitted, other = (
-        ops.jit(defined(text, apart=np.asarray)),
-        ("overlapping", "transposed")[seed % 2],
-    )
-    for how in enumerate([(5, "dense"), (11, "dense"), (2, "dense"), (6, other)], seed):
+    jitted = ops.jit(defined(text, apart=np.asarray))
+    for how in enumerate([*CALLS[:3], CALLS[3 + seed % 2]], seed):
         assert outcome(jitted, how[0], *how[1]) == outcome(function, how[0], *how[1]), text

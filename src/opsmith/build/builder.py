@@ -57,8 +57,10 @@ def _described(name: str, export: Export) -> list[dict[str, Any]]:
             "outputs": [d.name for d in s.outputs],
             "lists": s.results,
         }
+        | ({"conditions": s.bounds} if s.procedure else {})
         for s in export.signatures
     ]
+    procedures = [s.procedure for s in export.signatures if s.procedure]
     return [
         {
             "name": variant.schema.name.qualified,
@@ -66,13 +68,14 @@ def _described(name: str, export: Export) -> list[dict[str, Any]]:
             "function": f"{name}_{export.function}",
             "infer": f"{name}_{export.infer}",
             "has_state": export.has_state,
-            "elementwise": export.signatures[0].code is None,
+            "elementwise": export.signatures[0].is_elementwise,
             "results": [
                 {"type": str(result.type), "argument": target and target.name}
                 for result, target in zip(variant.results, variant.destinations, strict=True)
             ],
             "signatures": signatures,
         }
+        | ({"errors": dict(x for own in procedures for x in own.error_kinds)} if procedures else {})
         for variant in export.variants
     ]
 
@@ -136,7 +139,7 @@ def build(
     rows = [
         (
             export.variants[-1].schema.name.qualified,
-            s.text,
+            s.with_bounds if s.procedure else s.text,
             sum(sizes.pop(f, 0) for own in s.programs for f in sources.uses[id(own)]),
         )
         for export in exports

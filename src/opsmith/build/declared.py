@@ -13,6 +13,8 @@ from opsmith.library.overloads import SchemaRunner
 from opsmith.library.sources import HEADER_SUFFIXES, Source
 from opsmith.operators import elementwise_functions
 from opsmith.operators.engine import Engine
+from opsmith.operators.jit import Jit, options_of
+from opsmith.operators.jit_calls import Options
 from opsmith.operators.modules import run_file
 from opsmith.operators.operator import Operator, engine_of
 from opsmith.operators.schemas import schemas_of
@@ -89,6 +91,7 @@ class Declared:
     # Takes the number of results, if a recorded call shows it. None if there is no such variant.
     make: Maker
     built_in: bool
+    jit: Options | None = None  # for such a function, whose schema follows from its traces
 
 
 def _operator_variant(engine: Engine, name: str, results: int | None) -> Variant | None:
@@ -102,6 +105,8 @@ def _variants_of(thing: Any) -> Iterator[tuple[str, Any, Maker]]:
     if isinstance(thing, Library):
         for name, runner in runners_of(thing).items():
             yield name, runner, partial(LibraryVariant, runner)
+    elif isinstance(thing, Jit):
+        yield options_of(thing).qualified_name, thing, lambda _: None
     elif isinstance(thing, Operator):
         d = engine_of(thing).definition
         others = [d.twin_name] if d.mutates else [f"{d.name}_", f"{d.name}.out"]
@@ -138,6 +143,11 @@ def declared_variants_of(operator: Operator[Any]) -> dict[str, Declared]:
     return {n: Declared(n, (owner,), make, False) for n, owner, make in _variants_of(operator)}
 
 
+def _may_be_helper(owner: Any) -> bool:
+    """Such a function gives way to an operator of its name."""
+    return isinstance(owner, Jit) and not options_of(owner).annotations
+
+
 def declared_variants(paths: Sequence[Path], base: Path | None) -> dict[str, Declared]:
     """The sources' variants hide built-in ones of the same name."""
     own = [aten(), *vars(elementwise_functions).values()]
@@ -148,5 +158,9 @@ def declared_variants(paths: Sequence[Path], base: Path | None) -> dict[str, Dec
     for thing in _read_sources(paths, base):
         for name, owner, make in () if any(thing is x for x in own) else _variants_of(thing):
             earlier = found[name].owners if name in found and not found[name].built_in else ()
-            found[name] = Declared(name, tuple(dict.fromkeys((*earlier, owner))), make, False)
+            owners = tuple(dict.fromkeys((*earlier, owner)))
+            owners = tuple(x for x in owners if not _may_be_helper(x)) or owners
+            if owner in owners:
+                jit = options_of(owner) if isinstance(owner, Jit) else None
+                found[name] = Declared(name, owners, make, False, jit)
     return found

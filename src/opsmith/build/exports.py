@@ -11,6 +11,8 @@ from opsmith.build.declared import Declared, Variant
 from opsmith.build.direct_calls import DirectCall, direct_calls
 from opsmith.build.general import forms_of, signatures_for
 from opsmith.build.platforms import Device
+from opsmith.build.procedure_requests import Unknown
+from opsmith.build.procedures import export_of
 from opsmith.build.requests import Request
 from opsmith.build.signatures import ANY_RANK, Signature, attempted, signature_for, specialised
 from opsmith.build.training import Backward
@@ -192,23 +194,31 @@ def choose(
             continue
         try:
             if len(item.owners) > 1:
-                raise InvalidValueError("the sources define it twice; give one another `name=`")
-            if (variant := item.make(_result_count(item, demand))) is None:
+                kind = Unknown if item.jit and not item.jit.annotations else InvalidValueError
+                raise kind("the sources define it twice; give one another `name=`")
+            if item.jit:
+                variant, signatures = export_of(item.jit, demand, promotion, device, only)
+            elif variant := item.make(_result_count(item, demand)):
+                signatures, asked = _signatures(variant, demand, promotion, device, only)
+            else:
                 known.remove(name)
                 continue
-            signatures, asked = _signatures(variant, demand, promotion, device, only)
         except OpsmithError as error:
             # Not every dtype suits in-place use, and nobody can annotate a built-in operator.
             implied = name not in selection.operators and name.partition(".")[0].endswith("_")
             lenient = item.built_in and (allow_missing or not by_name)
             lenient |= implied and not isinstance(error, requests.Unbuildable)
+            # A `jit` function that nothing describes or names may be only a helper.
+            lenient |= bool(item.jit) and (
+                allow_missing or (isinstance(error, Unknown) and not by_name)
+            )
             (contents.warnings if lenient else refused).append(f"{name} is not built: {error}")
             continue
-        if not signatures:
+        if not (variant and signatures):
             contents.warnings.append(f"{name} is not built: it has none of the selected dtypes")
             continue
         add(variant, signatures)
-        if any(entry.is_used_for_training for entry in demand.entries(name).values()):
+        if not item.jit and any(x.is_used_for_training for x in demand.entries(name).values()):
             backward = Backward(variant)
             if backward.schema.name.qualified not in declared:
                 with suppress(OpsmithError):  # flags default to training, gradient or none
@@ -227,6 +237,8 @@ def choose(
         contents.warnings.append(
             f"{', '.join(skipped)}: skipped, as these are steps of TorchScript's interpreter"
         )
+    if not (contents.exports or refused) and any(item.jit for item in declared.values()):
+        refused = contents.warnings  # the library would be empty
     if refused:
         raise InvalidValueError("\n".join(refused))
     return contents

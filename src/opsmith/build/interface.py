@@ -50,6 +50,14 @@ _STATE = """\
 UPPER_API size_t @_state_bytes(void);
 UPPER_API @_status @_state_init(void* state);
 """
+_PROCEDURES = """\
+/* A function that was written with `ops.jit` writes to the arguments that its schema marks with
+ * `!`. Those may overlap no other, unless its signature says so. It takes its working memory from
+ * malloc, and no workspace. Each result is copied to an output, which has no dimensions for a
+ * number; a result that is marked as an argument has no output. Where Python would raise, it stops
+ * with UPPER_BAD_DATA, and the message has the exception's name. */
+"""
+_REHEARSES = "The data gives its results' sizes, so `_infer` runs it, on copies of what it writes."
 _BARE = """\
 /* This build is for a microcontroller. It has no heap and no threads, and any weights are among
  * its constants. Tensors must be aligned to their dtypes, and an output may overlap an input only
@@ -156,17 +164,15 @@ def _limits(prefix: str, exports: Sequence[Export], stack: int) -> str:
 def header(prefix: str, exports: Sequence[Export], has_weights: bool, stack: int = 0) -> str:
     """`stack` is given for a microcontroller."""
     texts = [_WEIGHTS] * has_weights + [_STATE] * any(export.has_state for export in exports)
+    texts += [_PROCEDURES] * any(export.signatures[0].procedure for export in exports)
     lines = ["", *(text.replace("UPPER", prefix.upper()).replace("@", prefix) for text in texts)]
     lines += [_limits(prefix, exports, stack)] if stack else []
     for export in exports:
         about = [str(variant.schema) for variant in export.variants]
-        about += [
-            "Built for:",
-            *(
-                f"  {s.text}" + ", where " * bool(s.bounds) + " and ".join(s.bounds)
-                for s in export.signatures
-            ),
-        ]
+        about += ["Built for:", *(f"  {s.with_bounds}" for s in export.signatures)]
+        about += [_REHEARSES] * any(
+            s.procedure and s.procedure.sizes_depend_on_data for s in export.signatures
+        )
         lines.append(_comment(about))
         heads = (head for head, _, _ in _functions(prefix, export, plain_names=False))
         lines += [*(f"{prefix.upper()}_API {head};" for head in heads), ""]

@@ -9,7 +9,7 @@ from opsmith.build import interface
 from opsmith.build.exports import Export
 from opsmith.build.forms import Role
 from opsmith.build.platforms import Platform
-from opsmith.build.signatures import Arrangement, Fixed, Item, Signature
+from opsmith.build.signatures import Arrangement, Fixed, Item, ProcedureCall, Signature
 from opsmith.build.table_entries import EntryWriter, Sources
 from opsmith.build.weights import Weights
 from opsmith.ir import dtypes
@@ -54,6 +54,11 @@ class _Writer(EntryWriter):
         arrays = f"{self.roles(form.inputs)}, {self.roles(form.outputs)}, {finders}"
         return self.array("Arrangement", [f"{{{arrays}, {len(form.inputs)}, {len(form.finders)}}}"])
 
+    def procedure(self, call: ProcedureCall) -> str:
+        rows = (f"{{{x.layout}, {x.group}, {x.is_written:d}}}" for x in call.operands)
+        flags = f"{call.sizes_depend_on_data:d}, {call.has_scalar_tensors:d}"
+        return self.array("ProcedureInfo", [f"{{{self.array('ProcedureOperand', rows)}, {flags}}}"])
+
     def signature(self, s: Signature) -> str:
         self.sources.has_drivers |= not s.step_kinds <= {"map", "take"}
         self.sizes |= 31 * ("take" in s.step_kinds)
@@ -65,6 +70,7 @@ class _Writer(EntryWriter):
             *(self.table(s), len(s.table)),
             self.array("const char*", map(string, s.errors)),
             self.form(s.form) if s.form else "nullptr",
+            *([self.procedure(s.procedure)] if s.procedure else []),
         )
         return f"{{{', '.join(map(str, members))}}}"
 
@@ -113,7 +119,7 @@ class _Writer(EntryWriter):
             "OPSMITH_THREADS": int(self.platform.is_linux),
             "OPSMITH_BARE": int(self.platform.is_bare),
             "OPSMITH_BACKEND": string(f"on_{self.platform.device}.h"),
-            "OPSMITH_ELEMENTWISE": int(any(not s.code for s in signatures)),
+            "OPSMITH_ELEMENTWISE": int(any(s.is_elementwise for s in signatures)),
             "OPSMITH_NUMBERS": int(any(x.is_number for x in items)),
             "OPSMITH_FIXED": int(any(not x.kinds and (x.fixed or not x.dtype) for x in items)),
             "OPSMITH_WEIGHTS": self.weights.size if self.weights else 0,
@@ -129,6 +135,11 @@ class _Writer(EntryWriter):
             "OPSMITH_SIZES": self.sizes,
             "OPSMITH_REGISTERS": max([1, *(s.code[0] for s in signatures if s.code)]),
         }
+        if procedures := [s for s in signatures if s.procedure]:
+            words = (sum(1 + 2 * x.rank for x in s.items if x.input >= 0) for s in procedures)
+            settings["OPSMITH_WORDS"] = max([1, *words])
+            settings["OPSMITH_PROCEDURES"] = 1
+            settings["OPSMITH_ONLY_PROCEDURES"] = int(len(procedures) == len(signatures))
         if self.platform.is_bare:
             settings["OPSMITH_RANK"], settings["OPSMITH_OPERANDS"] = _room(signatures)
         levels = ", ".join(map(str, self.platform.levels))

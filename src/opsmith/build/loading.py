@@ -1,5 +1,6 @@
 """`ops.load`: calls a built library from Python, through its C API."""
 
+import builtins
 import ctypes
 import hashlib
 import itertools
@@ -35,7 +36,7 @@ _ERRORS: dict[int, type[Exception]] = {
 }
 
 
-_ABI_VERSION = 1
+_ABI_VERSION, _BAD_DATA = 1, 4
 _USUAL_OPTIONS = ("cpu", "strided", "contiguous_format", "preserve_format")
 _DTYPES = {dtype.numpy for dtype in dtypes.ALL}
 
@@ -80,6 +81,7 @@ class _BuiltRunner(Runner):
             k for k, a in enumerate(self.schema.arguments) if a.writes or k in self._targets
         ]
         self._changes_inputs = bool(code.header and self._written)  # as only a model does
+        self._errors = entry.get("errors")  # a `jit` function's: each name's built-in class
         self._layouts = {len(s["outputs"]): s["lists"] for s in entry["signatures"]}
         for count, lengths in self._layouts.items():
             flat = sum(1 if length is None else operator.index(length) for length in lengths)
@@ -97,8 +99,18 @@ class _BuiltRunner(Runner):
         except (TypeError, OverflowError, UnicodeError) as error:
             raise error_like(builtin_kind(error), f"{self.name}: {error}") from None
         if isinstance(answer, int) and answer:
-            raise error_like(_ERRORS.get(answer, RuntimeError), self._code.last_error())
+            message = self._code.last_error()
+            raise error_like(self._kind_of(answer, message), message)
         return answer
+
+    def _kind_of(self, status: int, message: str) -> type[Exception]:
+        if status == _BAD_DATA and self._errors:
+            name = message.removeprefix(f"{self.name}: ").partition(":")[0]
+            kind = getattr(builtins, self._errors.get(name, ""), None)
+            if isinstance(kind, type) and issubclass(kind, Exception):
+                # These two cannot be made from a message alone.
+                return ValueError if issubclass(kind, UnicodeError | ExceptionGroup) else kind
+        return _ERRORS.get(status, RuntimeError)
 
     def _allocated(self, inputs: list[Any]) -> list[Any]:
         """New arrays for the results that are not written to an argument."""
@@ -112,28 +124,45 @@ class _BuiltRunner(Runner):
                 fresh.append(arrays[0] if length is None else arrays)
         return fresh
 
-    def run(self, values: list[Any]) -> Any:
+    def _check_copies(self, values: list[Any]) -> None:
+        """An array that C cannot describe is copied, and would then miss the writes to another."""
         written = flattened([values[index] for index in self._written])
+        for argument, x in zip(self.schema.arguments, values, strict=True):
+            if isinstance(x, np.ndarray) and not _is_describable(x):
+                if any(np.may_share_memory(x, other) for other in written):
+                    raise InvalidValueError(
+                        f"{self.name}: {argument.name} overlaps an array that it writes to"
+                    )
+
+    def run(self, values: list[Any]) -> Any:
         if self._changes_inputs and any(
             np.may_share_memory(values[k], values[other])
             for k, other in itertools.product(self._written, range(len(values)))
             if k != other
         ):
             raise InvalidValueError(f"{self.name}: an input that it writes to overlaps another")
-        for array in written:
-            if not isinstance(array, np.ndarray):
-                raise ArgumentError(f"{self.name}: an output must be a NumPy array")
-            if not (array.flags.writeable and _is_describable(array)):
-                raise InvalidValueError(
-                    f"{self.name}: an output must be writeable, in native byte order, with "
-                    "strides that are whole elements"
-                )
+        for index in self._written:
+            what = (
+                f"{self.name}: an output"
+                if self._errors is None
+                else f"{self.name}: it writes to {self.schema.arguments[index].name}, which"
+            )
+            for array in flattened([values[index]]):
+                if not isinstance(array, np.ndarray):
+                    raise ArgumentError(f"{what} must be a NumPy array")
+                if not (array.flags.writeable and _is_describable(array)):
+                    raise InvalidValueError(
+                        f"{what} must be writeable, in native byte order, with strides that are "
+                        "whole elements"
+                    )
         given = (labels.labels_of(x, self.name) for x in flattened(values))
         if found := [x for x in given if x]:
             labels.check_aligned(self.name, found)
         if self.name.startswith("aten::"):
             check_storage(self.schema, values)
         passed = list(map(_passed, self.schema.arguments, values))
+        if self._errors is not None:
+            self._check_copies(values)
         fresh = self._allocated(passed[: len(self.schema.inputs)]) if None in self._targets else []
         self._code.select_weights()
         self._enter(self._call, passed + fresh)

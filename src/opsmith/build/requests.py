@@ -12,13 +12,14 @@ from opsmith.ir import dtypes
 from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, DType
 from opsmith.library.binding import default_of
 from opsmith.library.patterns import RUN_TIME_TYPES, flattened
+from opsmith.operators.declared_types import Signature
 from opsmith.operators.function_engine import FunctionEngine
 from opsmith.schema.model import Argument
 from opsmith.schema.scalar_types import NAME_OF, SUPPORTED
 from opsmith.selection.keys import decode_value, parse_key
 
 MOST_OPTIONS = 4  # optional arguments that are built both with and without
-_TRACE = "record a call with `opsmith trace` and pass the file to --select"
+TRACE = "record a call with `opsmith trace` and pass the file to --select"
 _MODES: dict[str | None, list[Any]] = {  # of the built-in operators that are pointwise
     "rounding_mode": [None, "trunc", "floor"],
     "approximate": ["none", "tanh"],
@@ -62,7 +63,7 @@ def _keyword_choices(
     if argument.default is None:
         raise Unbuildable(
             f"{argument.name} specialises the kernel, and its value is unknown: give it a "
-            f"default, or {_TRACE}"
+            f"default, or {TRACE}"
         )
     return [default_of(argument)]
 
@@ -112,7 +113,7 @@ def _completed(
         for a, k in zip(others, keywords, strict=True)
     ]
     if sum(len(choice) > 1 for choice in choices) > MOST_OPTIONS:
-        raise Unbuildable(f"it has too many optional arguments to build them all: {_TRACE}")
+        raise Unbuildable(f"it has too many optional arguments to build them all: {TRACE}")
     given = [slot for slot in flattened(list(tensors.values())) if not slot.is_number]
     numbers = number_types(slot.dtype for slot in given)
     if "complex" in details.values():
@@ -153,7 +154,7 @@ def for_key(variant: Variant, key: str, details: Mapping[str, Any]) -> Iterator[
     for argument in (a for a in variant.schema.arguments if a.type.has_tensors):
         form = details.get(argument.name or "", "tensor")
         if argument.type.is_list and form == "tensor":
-            raise Unbuildable(f"the length of {argument.name} is unknown: {_TRACE}")
+            raise Unbuildable(f"the length of {argument.name} is unknown: {TRACE}")
         if (found := slot(form, argument)) is not None or not argument.is_out:
             tensors[argument.name] = found
     return _completed(variant, tensors, details)
@@ -176,14 +177,12 @@ def _shared_dtype(
             yield {a.name: Slot(dtype) for a in arguments}
 
 
-def _annotated(
-    engine: FunctionEngine, arguments: Sequence[Argument], allowed: Sequence[DType]
-) -> Iterator[dict[Any, Any]]:
-    signature = engine.tracer.signature
+def annotated(signature: Signature, allowed: Sequence[DType]) -> Iterator[list[Slot]]:
+    """The tensors of each call that the annotations describe."""
     if missing := [name for name in signature.tensors if name not in signature.types]:
         raise Unbuildable(
             f"the rank and dtype of {', '.join(missing)} are unknown: annotate them with "
-            f"ops.Tensor, or {_TRACE}"
+            f"ops.Tensor, or {TRACE}"
         )
     types = signature.types
     signature.overloads()  # refuses too many
@@ -196,11 +195,10 @@ def _annotated(
             continue
         for extra in itertools.product(*batches):
             if len({count for count in extra if count}) <= 1:
-                named = zip(arguments, types.items(), extra, strict=True)
-                yield {
-                    a.name: Slot(choice[name], signature.example(t, len(t.shape) + count))
-                    for a, (name, t), count in named
-                }
+                yield [
+                    Slot(choice[name], signature.example(t, len(t.shape) + count))
+                    for (name, t), count in zip(types.items(), extra, strict=True)
+                ]
 
 
 def in_general(variant: Variant, allowed: Sequence[DType]) -> Iterator[Request]:
@@ -208,11 +206,13 @@ def in_general(variant: Variant, allowed: Sequence[DType]) -> Iterator[Request]:
     arguments = [a for a in variant.schema.inputs if a.type.has_tensors]
     optional = [a.name for a in arguments if a.type.is_optional]
     if any(a.type.is_list for a in arguments) or len(optional) > MOST_OPTIONS:
-        raise Unbuildable(f"how many tensors it is given is unknown: {_TRACE}")
+        raise Unbuildable(f"how many tensors it is given is unknown: {TRACE}")
     placeholders = [Slot(BOOL) if a.type.has_tensors else None for a in variant.schema.inputs]
     engine = variant.split(placeholders)[0]
     if isinstance(engine, FunctionEngine):
-        choices = _annotated(engine, arguments, allowed)
+        names = [argument.name for argument in arguments]
+        found = annotated(engine.tracer.signature, allowed)
+        choices: Iterable[dict[Any, Any]] = (dict(zip(names, x, strict=True)) for x in found)
     else:
         choices = _shared_dtype(arguments, allowed)
     for tensors in choices:

@@ -74,6 +74,23 @@ class Arrangement(NamedTuple):
     finders: tuple["Signature", ...]
 
 
+class ProcedureOperand(NamedTuple):
+    layout: int
+    group: int
+    is_written: bool
+
+
+class ProcedureCall(NamedTuple):
+    """`ProcedureInfo` of native/library/procedure_call.h, and what the manifest needs."""
+
+    operands: tuple[ProcedureOperand, ...]
+    sizes_depend_on_data: bool
+    has_scalar_tensors: bool
+    error_kinds: tuple[
+        tuple[str, str], ...
+    ]  # the name that starts a message, and its built-in base
+
+
 @dataclass(frozen=True)
 class Signature:
     inputs: int
@@ -83,7 +100,7 @@ class Signature:
     reached: frozenset[str]
     items: tuple[Item, ...] = ()
     input_items: int = 0
-    code: tuple[int, ...] | None = None  # None for one elementwise kernel
+    code: tuple[int, ...] | None = None  # None for one elementwise kernel, or a procedure
     table: tuple[Any, ...] = ()  # units and constants
     step_kinds: frozenset[str] = frozenset()
     needs: Needs = Needs()  # noqa: RUF009
@@ -93,10 +110,20 @@ class Signature:
     bounds: tuple[str, ...] = ()
     form: Arrangement | None = None
     ranks: tuple[int, ...] = ()  # of the outputs, for a form
+    procedure: ProcedureCall | None = None  # whose code is the last of the table
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return self.items, self.code, self.form and self.form[:2]
+        procedure = self.procedure and (self.procedure, self.table[-1])
+        return self.items, self.code, self.form and self.form[:2], procedure
+
+    @property
+    def with_bounds(self) -> str:
+        return self.text + ", where " * bool(self.bounds) + " and ".join(self.bounds)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.code is None and self.procedure is None
 
     @property
     def programs(self) -> tuple["Signature", ...]:
@@ -145,7 +172,7 @@ def _elementwise_ranks(slots: Sequence[Slot], zero_dims_count: bool) -> dict[Slo
     }
 
 
-def _dimensions(shape: Shape) -> list[Any]:
+def dimensions(shape: Shape) -> list[Any]:
     def described(dim: Dim) -> Any:
         low, high = sizes.bounds(dim)
         return {
@@ -163,7 +190,7 @@ def _bounds(dims: Iterable[Dim]) -> tuple[str, ...]:
     return tuple(f"{x.low} <= {x}" + f" <= {x.high}" * (x.high < math.inf) for x in limited)
 
 
-def _without_folders(message: str) -> str:
+def without_folders(message: str) -> str:
     """So that where the sources lie changes no byte of the library."""
     return re.sub(r"^/.*/(?=[^/]+:\d+: )", "", message)
 
@@ -256,7 +283,7 @@ def signature_for(variant: Variant, request: Request, device: Device) -> Signatu
             {
                 "name": name,
                 "dtype": x.dtype.name,
-                "shape": _dimensions(shapes[x]) if ranks[x] >= 0 else None,
+                "shape": dimensions(shapes[x]) if ranks[x] >= 0 else None,
             }
             for name, value in named[:count]
             for x in flattened([value])
@@ -267,7 +294,7 @@ def signature_for(variant: Variant, request: Request, device: Device) -> Signatu
     backend = backend_for(device, engine, tuple(slot.is_number for slot in slots))
     if isinstance(engine, UfuncEngine):
         units, checks = backend.elementwise_code(engine.specialiser.kernel(arguments, outs))
-        errors = tuple(_without_folders(check.message) for check in checks)
+        errors = tuple(without_folders(check.message) for check in checks)
         return replace(signature, table=tuple(units), errors=errors)
     assert isinstance(engine, FunctionEngine)
     return with_program(signature, engine.program(trace, outs, backend))
@@ -286,5 +313,5 @@ def with_program(signature: Signature, program: Program) -> Signature:
         table=tuple(program.table),
         step_kinds=program.step_kinds,
         needs=program.needs,
-        errors=tuple(_without_folders(message) for _, message in program.errors),
+        errors=tuple(without_folders(message) for _, message in program.errors),
     )

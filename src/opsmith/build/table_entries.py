@@ -20,6 +20,7 @@ class Sources:
     files: dict[str, str] = field(default_factory=dict)  # under src/
     has_drivers: bool = False  # other than the elementwise one
     kernels: list[str] = field(default_factory=list)  # those that each instruction set compiles
+    procedures: list[str] = field(default_factory=list)  # likewise, with flags of their own
     kinds: dict[str, str] = field(default_factory=dict)  # of each kernel
     uses: dict[int, list[str]] = field(default_factory=dict)  # each signature's, by its identity
 
@@ -103,7 +104,8 @@ class EntryWriter:
             self.sources.files[path] = text.replace(
                 units.LIBRARY_SYMBOL, f"OPSMITH_JOIN(opsmith, _{name})"
             )
-            self.sources.kernels.append(path)
+            is_procedure = isinstance(unit, units.Written)
+            (self.sources.procedures if is_procedure else self.sources.kernels).append(path)
             self.sources.kinds[path] = units.kind_of(unit)
             symbols = (f"{self.prefix}_{isa.name}_{name}" for isa in self.platform.isas)
             self.externs.append(f'extern "C" const {units.c_type(unit)} {", ".join(symbols)};')

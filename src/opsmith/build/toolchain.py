@@ -7,6 +7,7 @@ from pathlib import Path
 from platform import libc_ver
 
 from opsmith.backends import cache
+from opsmith.backends.cpu import procedure
 from opsmith.backends.cpu.compiler import CODE_FLAGS, Compiler, in_parallel
 from opsmith.backends.cpu.targets import X86
 from opsmith.build import torch_source
@@ -50,9 +51,13 @@ def parts(prefix: str, platform: Platform, sources: Sources) -> list[Part]:
     found = [Part("runtime", ["library.cpp"], runtime)]
     if torch_source.FILE in sources.files:  # PyTorch's exceptions pass through it
         found.append(Part("torch", [torch_source.FILE], (*runtime, "-fasynchronous-unwind-tables")))
-    for isa in platform.isas if sources.kernels else ():
+    for isa in platform.isas:
         flags = (*isa.flags, *_BARE * platform.is_bare, f"-Dopsmith={prefix}_{isa.name}")
-        found.append(Part(isa.name, sources.kernels, flags))
+        own = (
+            Part(isa.name, sources.kernels, flags),
+            Part(f"{isa.name}_procedures", sources.procedures, (*flags, *procedure.FLAGS)),
+        )
+        found += (part for part in own if part.files)
     return found
 
 
@@ -76,7 +81,7 @@ def compile_and_link(
     common = cache.key(compiler.identity(), *_FLAGS, *(path.read_text() for path in headers))
     own = [(source / "include/config.h").read_text(), (folder / f"{prefix}.h").read_text()]
 
-    kernels = set(sources.kernels)
+    kernels = {*sources.kernels, *sources.procedures}
 
     def compiled(job: tuple[Part, Sequence[str]]) -> Path:
         part, files = job
@@ -146,7 +151,11 @@ def cmake_lists(prefix: str, platform: Platform, sources: Sources) -> str:
     objects = []
     for part in parts(prefix, platform, sources):
         target = f"{prefix}_{part.name}"
-        files = "${kernels}" if part.files is sources.kernels else f"src/{part.files[0]}"
+        files = (
+            "${kernels}"
+            if part.files is sources.kernels
+            else " ".join(f"src/{file}" for file in part.files)
+        )
         objects.append(f"$<TARGET_OBJECTS:{target}>")
         lines += [
             "",

@@ -48,9 +48,9 @@ def _own_name(variant: Variant) -> str:
     return str(replace(variant.schema.name, namespace=None))
 
 
-def _has_forms(export: Export) -> bool:
-    """Only the library itself can then work out the shapes, and only for plain sizes."""
-    return any(signature.form for signature in export.signatures)
+def _infers_alone(export: Export) -> bool:
+    """Whether only the library itself can work out the shapes, and only for plain sizes."""
+    return any(signature.form or signature.procedure for signature in export.signatures)
 
 
 def _described(item: Item) -> tuple[Any, ...]:
@@ -70,11 +70,13 @@ def _rules(space: str, variant: Variant, export: Export, backward: str | None) -
             "items": list(map(_described, s.items[: s.input_items])),
             **{"code": s.code, "errors": s.errors, "outputs": [x.name for x in s.outputs]},
         }
-        for s in export.signatures * (not _has_forms(export))
+        for s in export.signatures * (not _infers_alone(export))
     ]
+    places = _places(variant)
+    places += (k for k, x in enumerate(variant.schema.arguments) if x.writes and k not in places)
     return {
         **{"space": space, "name": _own_name(variant), "backward": backward},
-        **{"inputs": len(variant.schema.inputs), "signatures": signatures, "to": _places(variant)},
+        **{"inputs": len(variant.schema.inputs), "signatures": signatures, "to": places},
         "returns_arguments": any(result.writes for result in variant.schema.returns),
     }
 
@@ -122,7 +124,7 @@ def registration(prefix: str, exports: Sequence[Export]) -> str:
             *(
                 line
                 for k, variant in enumerate(variants)
-                for line in _entry(k, variant, _has_forms(owners[variant]))
+                for line in _entry(k, variant, _infers_alone(owners[variant]))
             ),
             "",
             "__attribute__((constructor)) static void register_all() {",

@@ -144,7 +144,7 @@ def build(
         contents, used = choose_models(models, declared, options, platform.device)
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(
-            "the sources declare no operator of ops.ufunc, ops.compile or a schema"
+            "the sources declare no operator of ops.ufunc, ops.compile, ops.jit or a schema"
         )
     else:
         promotion, used = TORCH if torch else NUMPY, None

@@ -19,10 +19,12 @@ from opsmith.frontend.capture.versions import Captures, History
 from opsmith.frontend.memory import as_graph
 from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.trace import Frozen, current, is_tracing
+from opsmith.operators import observers
 from opsmith.operators.declared_types import read_annotations
 from opsmith.operators.definition import Names, allowed_dtypes, listed, names_of
 from opsmith.operators.explain import Explanation, explain_procedure
 from opsmith.operators.jit_calls import JitCall, Options
+from opsmith.operators.jit_examples import example_of
 from opsmith.operators.jit_graphs import Graphed
 from opsmith.operators.jit_tensors import NeedsGraph, Tensors, framework_among
 from opsmith.operators.procedures import TracedProcedure, trace_procedure
@@ -113,6 +115,14 @@ class Jit(_core.Procedures, Frozen):
             raise TraceError(f"{name}: something that it reads is a new object each time")
         return found
 
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The native core calls this after each call that succeeds, while a recording is open."""
+        if not is_tracing():
+            example = example_of(self._options, args, kwargs)
+            framework = framework_among((*args, *kwargs.values()))
+            jit = self._options, example, framework
+            observers.notify(observers.Call(self._options.qualified_name, [], jit=jit))
+
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The kernels, loops and calls of NumPy that this call would run. It runs nothing."""
         traced, _ = self._traced((len(args), *kwargs), (*args, *kwargs.values()), True)
@@ -163,6 +173,10 @@ class Jit(_core.Procedures, Frozen):
         return variant
 
 
+def options_of(function: Jit) -> Options:
+    return function._options  # noqa: SLF001 (users see none of it)
+
+
 def _called(function: Jit, args: Any, kwargs: dict[str, Any]) -> Any:
     """In a body, it is a helper like any other."""
     return calls.call(current().reads.adopt(function.py_func, "self"), *args, **kwargs)
@@ -198,7 +212,7 @@ def jit(
     def decorate(function: Callable[..., Any]) -> Jit:
         if hasattr(function, "py_func") and not inspect.isfunction(function):  # as a wrapper is
             function = function.py_func
-        _, own_name = names_of(function, name)
+        namespace, own_name = names_of(function, name)
         for item in set(listed(static)) - inspect.signature(function).parameters.keys():
             raise InvalidValueError(f"{own_name}: static= names {item!r}, which is no parameter")
         allowed, annotations = allowed_dtypes(own_name, dtypes), read_annotations(function, scope)
@@ -211,6 +225,7 @@ def jit(
                 bool(strict),
                 annotations,
                 bool(allow_tf32),
+                namespace,
             )
         )
 

@@ -24,6 +24,11 @@ class Options:
     strict: bool
     annotations: Mapping[str, Tensor]
     allow_tf32: bool
+    namespace: str
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{self.namespace}::{self.name}"
 
 
 @dataclass

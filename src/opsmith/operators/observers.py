@@ -33,6 +33,7 @@ class Call:
     keywords: dict[str, Any] = field(default_factory=dict)
     training: bool = False
     runs: bool = True  # False only says that a backward pass went through the operator
+    jit: tuple[Any, Any, str | None] | None = None  # its options, example and framework
 
 
 Observer = Callable[[Call], None]

@@ -1,7 +1,7 @@
 """Traces a function that writes and loops, for the operands of a call."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -43,11 +43,22 @@ class TracedProcedure:
     examples: dict[Symbol, Dim]
 
 
+@dataclass(frozen=True)
+class ForLibrary:
+    """For a trace that must run with no Python. The arrays that it captures are compiled in."""
+
+    exit: Callable[[], Exit] = Exit
+    has_signed_integers: bool = False  # though the call's own are not negative
+    compared: list[tuple[Path, Path]] = field(default_factory=list)  # by `is`; a trace adds them
+
+
 class _Operands:
     """They outlast one trace, as the next may know that some of their sizes are equal."""
 
-    def __init__(self, call: JitCall, adapt: Callable[[Any], Any]) -> None:
-        self.call, self.adapt = call, adapt
+    def __init__(
+        self, call: JitCall, adapt: Callable[[Any], Any], library: ForLibrary | None
+    ) -> None:
+        self.call, self.adapt, self.library = call, adapt, library
         self.examples: dict[Symbol, Dim] = {}
         self.solved: dict[Symbol, Dim] = {}
         self.places: dict[Path, int] = {}
@@ -55,9 +66,9 @@ class _Operands:
         self.has_captured_numbers = False
         self.operands: list[Operand] = []
 
-    def _symbol(self, name: str, value: int) -> Symbol:
+    def _symbol(self, name: str, value: int, is_signed: bool = False) -> Symbol:
         most = _SMALL if abs(value) <= _SMALL else LARGEST
-        self.examples[symbol := Symbol(name, 0 if value >= 0 else -most, most)] = value
+        self.examples[symbol := Symbol(name, -most if is_signed or value < 0 else 0, most)] = value
         return symbol
 
     def _add(self, path: Path, thing: Any) -> None:
@@ -66,12 +77,13 @@ class _Operands:
             raise self._refusal(f"{self.call.name}: {path}", thing)
         dtype, shape = as_dtype(np.asarray(thing).dtype), np.shape(thing)
         is_size = isinstance(thing, int | np.integer) and abs(int(thing)) <= LARGEST
+        is_signed = bool(self.library and self.library.has_signed_integers)
         operand = Operand(
             dtype,
             Symbol(name),
             tuple(self._symbol(f"{name}.shape[{d}]", n) for d, n in enumerate(shape)),
             tuple(Symbol(f"{name}.strides[{d}]") for d in range(len(shape))),
-            self._symbol(name, int(thing)) if is_size else None,
+            self._symbol(name, int(thing), is_signed) if is_size else None,
         )
         self.places[path] = len(self.operands)
         self.things.append(thing)
@@ -136,6 +148,8 @@ class _Reads(Reads):
         self._arrays: dict[int, Value] = {}
 
     def _operand(self, path: Path, thing: Any) -> Any:
+        if self._operands.library and not path.is_argument:
+            return None
         if is_number(thing) and not path.is_argument:
             if self._fixes_numbers:
                 return None
@@ -149,12 +163,14 @@ class _Reads(Reads):
 
     def are_one(self, a: Path, b: Path) -> bool:
         """The operands' key tells the calls apart in which an array comes twice."""
+        if library := self._operands.library:
+            library.compared.append((a, b))
         if a in self._operands.places and b in self._operands.places:
             return self.fetch(a) is self.fetch(b)
         return self.are_one_now(a, b)
 
 
-def _traced_body(call: JitCall, trace: Trace) -> Block:
+def _traced_body(call: JitCall, trace: Trace, exit: Callable[[], Exit]) -> Block:
     recorder, block = trace.staged(), list[Any]()
     trace.strict, trace.is_exact, trace.creates_values = call.options.strict, True, True
 
@@ -164,7 +180,7 @@ def _traced_body(call: JitCall, trace: Trace) -> Block:
 
     with trace.active():
         refusals.set(made := list[OpsmithError]())
-        recorder.joins = [end := Exit()]
+        recorder.joins = [end := exit()]
         as_outermost(partial(record, block, body), place_of(call.options.function))
         for error in filter(is_refusal, made):  # which the body's own `except` has caught
             raise error
@@ -172,10 +188,14 @@ def _traced_body(call: JitCall, trace: Trace) -> Block:
 
 
 def trace_procedure(
-    call: JitCall, history: History, promotion: Promotion, adapt: Callable[[Any], Any]
+    call: JitCall,
+    history: History,
+    promotion: Promotion,
+    adapt: Callable[[Any], Any],
+    library: ForLibrary | None = None,
 ) -> TracedProcedure:
     """`adapt` makes NumPy's array of another's."""
-    operands, fixes_numbers = _Operands(call, adapt), False
+    operands, fixes_numbers = _Operands(call, adapt, library), False
     while True:
         shapes = RunningShapes(
             operands.examples, frozenset(operands.examples), dict(operands.solved)
@@ -183,11 +203,12 @@ def trace_procedure(
         trace = Trace(promotion, False, shapes, Captures(history))
         trace.recorder = Recorder(trace, shapes)
         try:
-            block = _traced_body(call, prepare(trace, partial(_Reads, operands, fixes_numbers)))
+            prepare(trace, partial(_Reads, operands, fixes_numbers))
+            block = _traced_body(call, trace, library.exit if library else Exit)
         except OpsmithError:
             if not operands.has_captured_numbers:
                 raise
-            operands, fixes_numbers = _Operands(call, adapt), True
+            operands, fixes_numbers = _Operands(call, adapt, library), True
             continue
         if shapes.solved == operands.solved:
             break

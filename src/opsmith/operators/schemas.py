@@ -20,7 +20,7 @@ _ANNOTATED = {
 }
 
 
-def _spelled(value: Any, static: bool) -> tuple[Type, str | None] | None:
+def spelled(value: Any, static: bool) -> tuple[Type, str | None] | None:
     """The type of a keyword that has this default, and the default's text if it has one."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, bool):
@@ -33,7 +33,7 @@ def _spelled(value: Any, static: bool) -> tuple[Type, str | None] | None:
         escaped = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
         return Type("str"), f'"{escaped}"'
     if isinstance(value, tuple):
-        items = [_spelled(item, True) or (Type("Scalar"), None) for item in value]
+        items = [spelled(item, True) or (Type("Scalar"), None) for item in value]
         bases = {kind.base for kind, _ in items} or {"int"}
         base = bases.pop() if len(bases) == 1 else "Scalar"
         plain = all(text and not kind.wrappers for kind, text in items)
@@ -45,7 +45,7 @@ def _keyword(definition: Definition, name: str) -> Argument:
     static, parameter = name in definition.static, definition.signature.parameters[name]
     hint = parameter.annotation if isinstance(parameter.annotation, type | str) else None
     plain = Type(_ANNOTATED.get(hint, "int" if static else "Scalar"))
-    kind, default = _spelled(definition.defaults.get(name), static) or (plain, None)
+    kind, default = spelled(definition.defaults.get(name), static) or (plain, None)
     if name in definition.defaults and default is None:  # None then stands for the default
         kind, default = Type(kind.base, (*kind.wrappers, "?")), "None"
     return Argument(name, kind, None, default, keyword_only=True)

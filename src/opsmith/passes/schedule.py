@@ -212,18 +212,18 @@ class _Scheduler:
         return [self.computes.store(item) if is_array else item]
 
 
-def _flattened(block: Block) -> Block:
+def flattened(block: Block) -> Block:
     """The tracer leaves an inner list wherever it must add statements later."""
     items: Block = []
     for item in block:
         for inner in blocks_of(item):
-            inner[:] = _flattened(inner)
-        items += _flattened(item) if isinstance(item, list) else [item]
+            inner[:] = flattened(inner)
+        items += flattened(item) if isinstance(item, list) else [item]
     return items
 
 
 def schedule(procedure: Procedure) -> Procedure:
-    procedure = replace(procedure, body=_flattened(procedure.body))
+    procedure = replace(procedure, body=flattened(procedure.body))
     if settings.debug():
         print(print_procedure(procedure), file=sys.stderr)
     if verifies():
@@ -236,7 +236,7 @@ def schedule(procedure: Procedure) -> Procedure:
 
 def written_operands(procedure: Procedure) -> set[int]:
     aliases = Aliases(procedure.overlaps)
-    items = list(walk(_flattened(procedure.body)))
+    items = list(walk(flattened(procedure.body)))
     buffers = [item.buffer for item in items if isinstance(item, Store)]
     buffers += (x for item in items if isinstance(item, Call) for x in item.written)
     groups = {memory for buffer in buffers for memory in aliases.of(buffer)}

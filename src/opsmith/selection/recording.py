@@ -18,6 +18,7 @@ from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.observers import Call, Role
 from opsmith.schema.parser import parse_name
 from opsmith.selection.imports import when_imported
+from opsmith.selection.jit_calls import DistinctCalls, described
 from opsmith.selection.keys import DEFAULT, call_feature, encode_value, format_key
 from opsmith.selection.reading import SelectedOperator
 from opsmith.selection.selection import Selection
@@ -73,7 +74,7 @@ class _Recorder:
     def __init__(self, name: str | None) -> None:
         self._debug_info = None if name is None else (str(name),)
         self._uses: dict[str, _Use] = defaultdict(_Use)
-        self._lock = threading.Lock()
+        self._lock, self._jit_calls = threading.Lock(), DistinctCalls()
 
     @property
     def selection(self) -> Selection:
@@ -101,7 +102,12 @@ class _Recorder:
 
     def observe(self, call: Call) -> None:
         if not call.runs:
-            return self._note_training(call.name)
+            self._note_training(call.name)
+            return
+        if call.jit:
+            if self._jit_calls.is_new(*call.jit):
+                self._note(call, *described(*call.jit[1:]))
+            return
         tensors = [x for a in call.arguments if a.role is Role.TENSOR for x in _items(a.value)]
         try:
             key, details = format_key(map(_layout, tensors)), _details(call)
@@ -114,6 +120,11 @@ class _Recorder:
                 details["@shapes"] = engine.traced_for(call.tensors, call.keywords).examples
             if engine.promotion.name == TORCH.name and not call.name.startswith("aten::"):
                 details["@promotion"] = TORCH.name
+        self._note(call, key, details, reached)
+
+    def _note(
+        self, call: Call, key: str, details: dict[str, Any], reached: Iterable[str] = ()
+    ) -> None:
         with self._lock:
             for name in reached:
                 self._uses[name].training |= call.training

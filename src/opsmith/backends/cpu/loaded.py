@@ -6,13 +6,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opsmith.backends.cpu.backend import code_of, load_units
-from opsmith.backends.cpu.procedure import ProcedureWriter
+from opsmith.backends.cpu.procedure import FLAGS, ProcedureWriter
 from opsmith.backends.protocol import fault
 from opsmith.ir.constants import Constant
 from opsmith.ir.procedure import Procedure
-
-# A nest of scalar loops is the one kind of code that the compiler vectorises for us.
-_FLAGS = ("-O3", "-ftree-vectorize", "-fstrict-aliasing")
 
 
 class Loaded:
@@ -32,7 +29,7 @@ class Loaded:
                 self._table[index] = item.array.ctypes.data
             elif index not in writer.plans.rare:
                 early[index] = item
-        entry, *addresses = load_units(list(early.values()), (source, _FLAGS))
+        entry, *addresses = load_units(list(early.values()), (source, FLAGS))
         self._table[list(early)] = addresses
         self._calls, self._rest = writer.calls, (key, entry, self._table.ctypes.data)
         self._formats = writer.formats

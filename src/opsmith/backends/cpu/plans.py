@@ -24,6 +24,7 @@ class PlanWriter:
     def __init__(self, own: Variables, code_of: Callable[[Step], StepCode]) -> None:
         self.own, self.code_of = own, code_of
         self.rare: set[int] = set()  # places in the table, of units that few calls need
+        self.step_kinds: set[str] = set()  # of those that go to a driver
 
     def compute(self, compute: Compute, repeats: bool) -> list[str]:
         own, lines = self.own, []
@@ -114,6 +115,7 @@ class PlanWriter:
 
     def _driven(self, step: Step, first_error: int, is_rare: bool) -> list[str]:
         own, lines, units = self.own, [], []
+        self.step_kinds.add(step.kernel.step_kind)
         for unit in self.code_of(step).units:
             if isinstance(unit, int):
                 units.append(str(unit))

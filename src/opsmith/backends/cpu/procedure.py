@@ -38,6 +38,8 @@ from opsmith.passes.computes import Compute
 from opsmith.passes.plan import Step
 from opsmith.passes.schedule import Let
 
+# A nest of scalar loops is the one kind of code that the compiler vectorises for us.
+FLAGS = ("-O3", "-ftree-vectorize", "-fstrict-aliasing")
 _OTHER_CALLS = STATUSES["OtherShapes"]
 _KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
 
@@ -53,6 +55,14 @@ class ProcedureWriter:
         self._depth = 0  # of loops
 
     def source(self) -> str:
+        needs, function = self.definition()
+        export = 'extern "C" const Procedure opsmith_entry = run;'
+        return "\n".join(
+            [headers.joined(needs), "namespace opsmith {", "", *function, export, "", "}", ""]
+        )
+
+    def definition(self) -> tuple[set[headers.Need], list[str]]:
+        """The headers that it needs, and the function `run`."""
         own, body = self.own, self.procedure.body
         with own.function() as declarations:
             lines = [line for guard in self.procedure.guards for line in self._guard(guard)]
@@ -64,9 +74,7 @@ class ProcedureWriter:
         function = braced(
             "static int run(Frame* frame)", [*own.operands(), *declarations, *lines, "return 0;"]
         )
-        export = 'extern "C" const Procedure opsmith_entry = run;'
-        text = headers.joined({"procedure.h", *own.headers})
-        return "\n".join([text, "namespace opsmith {", "", *function, export, "", "}", ""])
+        return {"procedure.h", *own.headers}, function
 
     def _guard(self, guard: sizes.Dim) -> list[str]:
         return self.own.statement(

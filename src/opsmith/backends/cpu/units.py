@@ -79,14 +79,23 @@ class Dot:
     sums: DType
 
 
+@dataclass(frozen=True, eq=False)
+class Written:
+    """A procedure's function `run`, as procedure.py wrote it."""
+
+    needs: set[Need]
+    lines: list[str]
+
+
 InnerLoops = Gemm | Quantised | Taps | Winograd | Dot
-Unit = Kernel | OneLane | Reduction | Product | InnerLoops | Softmax | Template | Unpack
+Unit = Kernel | OneLane | Reduction | Product | InnerLoops | Softmax | Template | Unpack | Written
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
 
 def c_type(unit: Unit) -> str:
     """The struct of abi.h that describes it."""
     names = {Product: "Matmul", Softmax: "Attention", Template: "Routine", Unpack: "Routine"}
+    names[Written] = "Procedure"
     return names.get(type(unit), type(unit).__name__)
 
 
@@ -94,6 +103,7 @@ def kind_of(unit: Unit) -> str:
     """What a build's report counts it as."""
     own = unit.kernel if isinstance(unit, OneLane) else unit
     names = {Kernel: "elementwise loops", Reduction: "reductions", Product: "epilogues"}
+    names[Written] = "procedures"
     return names.get(type(own), "inner loops")
 
 
@@ -111,6 +121,8 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     """The headers that it needs, and the lines that define a constant called `name`."""
     if isinstance(unit, Kernel):
         return expressions.headers(unit.graph.nodes()), LoopWriter(unit).definition(name)
+    if isinstance(unit, Written):
+        return unit.needs, [*unit.lines, f"static constexpr Procedure {name} = run;"]
     if isinstance(unit, OneLane):
         nodes = (node for part in unit.kernel.graphs for node in part.nodes())
         return expressions.headers(nodes), one_lane_definition(unit, name)
@@ -187,7 +199,7 @@ def element_sizes(unit: Unit) -> set[int]:
         return {unit.stored.size, unit.sums.size}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
-    if isinstance(unit, Template | Unpack | Quantised | Taps | Winograd | Dot | OneLane):
+    if isinstance(unit, Template | Unpack | Quantised | Taps | Winograd | Dot | OneLane | Written):
         return set()
     if isinstance(unit, Product):
         return {unit.a.size, *element_sizes(unit.epilogue)}

@@ -265,6 +265,7 @@ extern PyType_Spec dispatcher_spec;
 enum Variant { kDefault, kInPlace };
 PyObject* call_variant(PyObject* dispatcher, PyObject* args, PyObject* kwargs, Variant variant);
 PyObject* set_recorder(PyObject*, PyObject* function);
+bool is_recording();
 
 // handle.cpp
 extern PyType_Spec handle_spec, procedures_spec;

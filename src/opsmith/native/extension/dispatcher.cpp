@@ -375,6 +375,8 @@ PyObject* call_variant(PyObject* self, PyObject* args, PyObject* kwargs, Variant
   return told ? result.release() : nullptr;
 }
 
+bool is_recording() { return recorder; }
+
 PyObject* set_recorder(PyObject*, PyObject* function) {
   Ref old(std::exchange(recorder, function == Py_None ? nullptr : Py_NewRef(function)));
   Py_RETURN_NONE;

@@ -37,7 +37,11 @@ template <Variant variant> PyObject* call(PyObject* self, PyObject* args, PyObje
 
 PyObject* call_jit(PyObject* self, PyObject* args, PyObject* kwargs) {
   Ref variants(held_by(self));
-  return variants ? call_procedures(self, variants, args, kwargs) : nullptr;
+  Ref result(variants ? call_procedures(self, variants, args, kwargs) : nullptr);
+  if (!result || !is_recording()) return result.release();
+  const Ref noted(
+      PyObject_CallMethod(self, "_record", "ON", args, kwargs ? Py_NewRef(kwargs) : PyDict_New()));
+  return noted ? result.release() : nullptr;
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {

@@ -16,6 +16,19 @@ struct Arena {
   char* reserve(i64) { return nullptr; }
 };
 #else
+// At a multiple of 64 bytes, and in huge pages if it is large. Null if there is no room.
+inline char* allocate_aligned(i64 bytes, size_t header = 0) {
+  constexpr i64 kHugePage = 2 << 20;
+  const size_t alignment = bytes < 2 * kHugePage ? 64 : kHugePage;
+  void* memory;
+  if ((u64)bytes > ~size_t() / 2 || posix_memalign(&memory, alignment, bytes + header))
+    return nullptr;
+#if defined(MADV_HUGEPAGE)
+  if (alignment == kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+  return (char*)memory;
+}
+
 // A block from malloc, at a multiple of 64 bytes. One that is not large may be kept for the next
 // call, since faulting in fresh pages takes longer than many kernels do.
 class Arena {
@@ -32,12 +45,7 @@ class Arena {
     if (!data_ && kept_) data_ = __atomic_exchange_n(kept_, nullptr, __ATOMIC_ACQ_REL);
     if (!data_ || bytes > size()) {
       free(data_);
-      const size_t alignment = bytes < 2 * kHugePage ? 64 : kHugePage;
-      if ((u64)bytes > ~size_t() / 2 || posix_memalign((void**)&data_, alignment, bytes + 64))
-        return data_ = nullptr;
-#if defined(MADV_HUGEPAGE)
-      if (alignment == kHugePage) madvise(data_, bytes, MADV_HUGEPAGE);
-#endif
+      if (!(data_ = allocate_aligned(bytes, 64))) return nullptr;
       size() = bytes;
     }
     return data_ + 64;
@@ -45,7 +53,7 @@ class Arena {
 
  private:
   // A model is called again and again with the same needs.
-  static constexpr i64 kKeptBytes = OPSMITH_WEIGHTS ? 1 << 30 : 64 << 20, kHugePage = 2 << 20;
+  static constexpr i64 kKeptBytes = OPSMITH_WEIGHTS ? 1 << 30 : 64 << 20;
   i64& size() { return *(i64*)data_; }
   char *data_ = nullptr, **kept_ = nullptr;
 };

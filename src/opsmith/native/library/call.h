@@ -8,6 +8,9 @@
 #endif
 #include "state_lock.h"
 #include OPSMITH_BACKEND
+#if OPSMITH_PROCEDURES
+#include "procedure_call.h"
+#endif
 
 namespace opsmith {
 
@@ -38,6 +41,13 @@ class Call {
       if (matching != items_.count || matching != (infers_ ? s->input_items : s->items)) continue;
       signature_ = s;
       items_.arrange(*s, arrays_);
+#if OPSMITH_PROCEDURES
+      if (OPSMITH_ONLY_PROCEDURES || s->procedure) {
+        const int status = ProcedureCall<Call>(*this).run();
+        if (status != kOtherShapes) return (Status)status;
+        continue;
+      }
+#endif
       StateLock lock;
       if (OPSMITH_STATE && op_.has_state && !infers_ && !lock.take(arrays_[0]))
         return say(UPPER(BUSY)).add("another call is using this state; give each thread its own");
@@ -47,6 +57,9 @@ class Call {
                                                                     : call_elementwise();
       if (status != kOtherShapes) return (Status)status;
     }
+#if OPSMITH_PROCEDURES
+    if (misfit_.kind) return misfit_.explain(op_, items_);
+#endif
     return refuse(furthest);
   }
 
@@ -67,6 +80,11 @@ class Call {
   }
 
  private:
+#if OPSMITH_PROCEDURES
+  friend ProcedureCall<Call>;
+  Misfit misfit_;
+#endif
+
   Message say(Status status) const { return Message(status, op_.name); }
   Array& output(int index) { return arrays_[inputs() + index]; }
   bool has_form() const { return OPSMITH_FORMS && signature_->form; }
@@ -205,12 +223,16 @@ class Call {
   void copy_back() {
     for (int i = 0; Backend::kCopiesOutputs && i < outputs(); i++) {
       if (given_[i].data == output(i).data || given_[i].is_empty()) continue;
-      broadcast(given_ + i, 1, space_);
-      given_[i].add_to(space_);
-      while (space_.rank < 2) space_.insert_unit(space_.rank);
-      space_.transfer(false, 0, given_[i].size, given_[i].data, output(i).data, space_.shape,
-                      space_.rank);
+      transfer(false, given_[i], output(i).data);
     }
+  }
+
+  // Copies an array that is not empty to a buffer in C order, or from one.
+  __attribute__((always_inline)) void transfer(bool gather, const Array& array, char* buffer) {
+    broadcast(&array, 1, space_);
+    array.add_to(space_);
+    while (space_.rank < 2) space_.insert_unit(space_.rank);
+    space_.transfer(gather, 0, array.size, array.data, buffer, space_.shape, space_.rank);
   }
 
   // `kind` is for one of the program's own errors.

@@ -27,6 +27,8 @@ class Backend : Host {
     return type == kDLCPU || type == kDLCUDAHost ? nullptr : "is not in host memory";
   }
 
+  Host& host() { return *this; }
+
   const void* const* table(const void* const* entries, int) { return entries; }
 
   int map(const void* kernel, Space& space) {

@@ -20,6 +20,7 @@ struct Expected {
 };
 
 struct Arrangement;
+struct ProcedureInfo;
 
 struct Signature {
   const Expected* expected;
@@ -30,6 +31,9 @@ struct Signature {
   int table_size;
   const char* const* errors;  // for each status, from 1
   const Arrangement* form;    // null unless it takes any rank, axes and integers
+#if OPSMITH_PROCEDURES
+  const ProcedureInfo* procedure;  // for a `jit` function, whose code is the last of the table
+#endif
 };
 
 struct Export {

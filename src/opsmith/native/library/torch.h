@@ -98,7 +98,7 @@ class Boxed {
       arguments_[count] = absent ? Argument{UPPER(NONE)} : read(*form, word, count);
     }
     if (full_) return "a list is too long";
-    if (is_symbolic_) return "it was built from a bare name, so its sizes cannot be dynamic";
+    if (is_symbolic_) return "built from a bare name or by jit, its sizes cannot be dynamic";
     uint32_t threads = 1;
     torch_get_num_threads(&threads);
     API(context) context{nullptr, 0, (int)threads, in_parallel};

@@ -12,7 +12,7 @@ namespace opsmith {
 // The layout that the code may assume, as `OperandFlag` bits.
 inline int layout_flags(const Array& x) {
   if (x.is_contiguous()) return kInCOrder | kHasRows;
-  return x.strides[x.rank - 1] == x.size ? kHasRows : 0;
+  return x.shape[x.rank - 1] == 1 || x.strides[x.rank - 1] == x.size ? kHasRows : 0;
 }
 
 // Writes an operand's part of `Frame::words`, and returns its end.
