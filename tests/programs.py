@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from support import as_array
 
 import opsmith as ops
+from opsmith.frontend.capture.passing import Context
+from opsmith.ir.interpret_procedure import interpret_procedure
 
 _numbers = itertools.count()
 
@@ -56,6 +58,17 @@ def assert_alike(got, wanted, note=""):
         room = 50 * float(np.finfo(wanted.dtype).eps)
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         np.testing.assert_allclose(got, wanted, room, room * float(scale), err_msg=note)
+
+
+def interpreted_jit(jitted):
+    """Traces each call, and runs that in the interpreter, which compiles nothing."""
+
+    def call(*args):
+        traced, _ = jitted._traced((len(args),), args)
+        things, count = traced.captures.guards.check(args), len(traced.paths)
+        return interpret_procedure(traced.procedure, things[:count], Context(things[count:], {}))
+
+    return call
 
 
 def eagerly(function, *args, **kwargs):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from jit_programs import PROGRAMS
 from on_gpu import download, upload
-from programs import assert_alike, check, defined, eagerly, function_of
+from programs import assert_alike, check, defined, eagerly, function_of, interpreted_jit
 from support import assert_same, refused
 
 import opsmith as ops
@@ -39,6 +39,13 @@ def test_it_does_what_python_does(name):
     jitted = ops.jit(function)
     for size, n in ((9, 3), (37, 2), (4, 0), (1, 1), (0, 2)):
         check(jitted, function, *operands(size, n))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_interpreter_does_too(name):
+    function = program(PROGRAMS[name])
+    for size, n in ((6, 3), (0, 2)):
+        check(interpreted_jit(ops.jit(function)), function, *operands(size, n))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import random
 
 import numpy as np
 import pytest
-from programs import defined, eagerly
+from programs import defined, eagerly, interpreted_jit
 from support import seeds
 
 import opsmith as ops
@@ -173,4 +173,16 @@ def test_drawn_programs(seed):
     function = defined(text := Writer(seed).text(), apart=np.copy)
     jitted = ops.jit(defined(text, apart=np.asarray))
     for how in enumerate([*CALLS[:3], CALLS[3 + seed % 2]], seed):
-        assert outcome(jitted, how[0], *how[1]) == outcome(function, how[0], *how[1]), text
+        eager, interpreted, compiled = (
+            outcome(x, how[0], *how[1]) for x in (function, interpreted_jit(jitted), jitted)
+        )
+        assert interpreted == eager, f"the trace is wrong:\n{text}"
+        assert compiled == interpreted, f"the compiled code is wrong:\n{text}"
+
+
+@pytest.mark.parametrize("seed", seeds(40))
+def test_more_of_them_in_the_interpreter(seed):
+    function = defined(text := Writer(10**6 + seed).text(), apart=np.copy)
+    interpreted = interpreted_jit(ops.jit(defined(text, apart=np.asarray)))
+    for how in (CALLS[seed % 3], CALLS[3 + seed % 2]):
+        assert outcome(interpreted, seed, *how) == outcome(function, seed, *how), text

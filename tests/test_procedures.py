@@ -1,4 +1,6 @@
-"""The verifier and the printer of procedures. Every `jit` function of the tests is verified too."""
+"""A procedure's verifier, printer and interpreter. Every `jit` function is verified too."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import pytest
 import opsmith as ops
 from opsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from opsmith.ir.graph import Node
+from opsmith.ir.interpret_procedure import interpret_procedure
 from opsmith.ir.leaves import Const
 from opsmith.ir.primitives import ADD
 from opsmith.ir.procedure import (
@@ -60,6 +63,13 @@ def test_a_sound_procedure_passes():
 def test_a_malformed_one_is_found(body, problem):
     with pytest.raises(Malformed, match=problem):
         verify_procedure(Procedure((), body, (), ()))
+
+
+def test_the_interpreter_checks_guards_and_addresses():
+    beyond = store(ONE, replace(CELL.layout, address=CELL.layout.address + 8))
+    assert interpret_procedure(Procedure((), [NEW, beyond, END], (1,), ()), []) is NotImplemented
+    with pytest.raises(Malformed, match="at 8 bytes"):
+        interpret_procedure(Procedure((), [NEW, beyond, END], (), ()), [])
 
 
 def test_debugging_prints_it(monkeypatch, capsys):

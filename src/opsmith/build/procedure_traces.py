@@ -19,12 +19,12 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Location, Node
 from opsmith.ir.leaves import Const
-from opsmith.ir.procedure import Call, Fail, Part, Return, blocks_of, walk
+from opsmith.ir.procedure import Call, Fail, Part, Return, blocks_of, flattened, walk
 from opsmith.ir.sizes import Shape
 from opsmith.operators.jit_calls import Options
 from opsmith.operators.jit_examples import Array, Number, trace_example
 from opsmith.operators.procedures import ForLibrary, TracedProcedure
-from opsmith.passes.schedule import flattened, written_operands
+from opsmith.passes.schedule import written_operands
 
 MAX_RANK = 32  # of a result
 _RESULTS = "a built function gives None, an array, a number or a flat tuple of two or more of those"

@@ -27,7 +27,7 @@ def interpret(graph: Graph, arguments: Sequence[Any]) -> list[Array]:
             if isinstance(node.op, Input):
                 result = np.asarray(arguments[node.op.index], node.dtype.numpy)
             else:
-                result = np.asarray(_evaluate(node, [values[arg] for arg in node.args], number))
+                result = np.asarray(evaluate(node, [values[arg] for arg in node.args], number))
             values[node] = result.astype(node.dtype.compute.numpy)
         for check in graph.checks:
             if values[check.failed].any():
@@ -35,7 +35,7 @@ def interpret(graph: Graph, arguments: Sequence[Any]) -> list[Array]:
         return [values[node].astype(node.dtype.numpy) for node in graph.outputs]
 
 
-def _evaluate(node: Node, operands: list[Array], number: Number) -> Any:
+def evaluate(node: Node, operands: list[Array], number: Number) -> Any:
     match op := node.op:
         case Const(value):
             return np.asarray(value, node.dtype.compute.numpy)

@@ -189,6 +189,16 @@ def blocks_of(item: Any) -> tuple[Block, ...]:
     return (item.body,) if isinstance(item, Loop) else ()
 
 
+def flattened(block: Block) -> Block:
+    """The tracer leaves an inner list wherever it must add statements later."""
+    items: Block = []
+    for item in block:
+        for inner in blocks_of(item):
+            inner[:] = flattened(inner)
+        items += flattened(item) if isinstance(item, list) else [item]
+    return items
+
+
 def walk(block: Block) -> Iterator[Any]:
     """All that it holds, in the order of the source."""
     for item in block:

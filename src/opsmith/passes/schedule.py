@@ -30,6 +30,7 @@ from opsmith.ir.procedure import (
     Store,
     blocks_of,
     dims_of,
+    flattened,
     operands_of,
     walk,
 )
@@ -210,16 +211,6 @@ class _Scheduler:
             return [replace(item, body=self.emit(item.body))]
         is_array = isinstance(item, Store) and not is_single(item.value)
         return [self.computes.store(item) if is_array else item]
-
-
-def flattened(block: Block) -> Block:
-    """The tracer leaves an inner list wherever it must add statements later."""
-    items: Block = []
-    for item in block:
-        for inner in blocks_of(item):
-            inner[:] = flattened(inner)
-        items += flattened(item) if isinstance(item, list) else [item]
-    return items
 
 
 def schedule(procedure: Procedure) -> Procedure:

@@ -1,0 +1,211 @@
+"""Runs a Procedure with NumPy, before it is scheduled. Like the Graph's interpreter, it is only an
+oracle: where it agrees with eager code and a compiled call does not, the fault is after the trace.
+
+Each node is computed where it stands, and every access is checked against its buffer's memory.
+"""
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from opsmith.ir import sizes
+from opsmith.ir.graph import Node, ordered
+from opsmith.ir.interpret import evaluate
+from opsmith.ir.layouts import Layout
+from opsmith.ir.procedure import (
+    Allocate,
+    Bind,
+    Block,
+    Buffer,
+    Call,
+    Fail,
+    If,
+    Index,
+    Jump,
+    Label,
+    Load,
+    Loop,
+    Move,
+    Part,
+    Procedure,
+    Return,
+    Store,
+    Variable,
+    flattened,
+    operands_of,
+    walk,
+)
+from opsmith.ir.sizes import Dim, Symbol
+from opsmith.ir.structural import Array
+from opsmith.ir.verify import Malformed
+
+Exit = Label | Return | None  # where control goes at the end of a block, if not to what follows
+
+
+def _bytes_under(array: Array) -> Array:
+    """From its lowest element to its highest."""
+    low, high = byte_bounds(array)
+    memory: Any = (ctypes.c_char * ((high - low) * bool(array.size))).from_address(low)
+    memory.owner = array
+    return np.frombuffer(memory, np.uint8)
+
+
+class _Interpreter:
+    def __init__(self, procedure: Procedure, operands: Sequence[Any], context: Any) -> None:
+        self.body, self.context = flattened(procedure.body), context
+        self.operands = list(map(np.asarray, operands))
+        self.sizes: dict[Symbol, Dim] = {}
+        self.values: dict[Node, Array] = {}
+        self.memories: dict[Buffer, Array] = {}
+        for own, x in zip(procedure.operands, self.operands, strict=True):
+            symbols = (own.address, *own.shape, *own.strides)
+            self.sizes |= zip(symbols, (x.ctypes.data, *x.shape, *x.strides), strict=True)
+            if own.number:
+                self.sizes[own.number] = int(x)
+        items = list(walk(self.body))
+        failing = (x for x in items if isinstance(x, Node) and getattr(x.op, "failure", None))
+        self.used = set(ordered([*failing, *(x for item in items for x in operands_of(item))]))
+
+    def number(self, dim: Dim) -> int:
+        if not isinstance(found := sizes.substitute(dim, self.sizes), int):
+            raise Malformed(f"{found} is used before it is bound")
+        return found
+
+    def memory(self, buffer: Buffer) -> Array:
+        is_own = buffer.operand is None
+        return self.memories[buffer] if is_own else _bytes_under(self.operands[buffer.operand or 0])
+
+    def view(self, buffer: Buffer, layout: Layout) -> Array:
+        shape, strides = ([*map(self.number, dims)] for dims in (layout.shape, layout.strides))
+        if 0 in shape:  # its address may be anywhere
+            return np.empty(shape, layout.dtype.numpy)
+        memory = self.memory(buffer)
+        offset = self.number(layout.address) - memory.ctypes.data
+        try:
+            return np.ndarray(shape, layout.dtype.numpy, memory, offset, strides)
+        except ValueError:
+            raise Malformed(
+                f"{shape} at {offset} bytes, by {strides}, is not in {buffer}"
+            ) from None
+
+    def hold(self, buffer: Buffer, array: Array) -> None:
+        self.memories[buffer], self.sizes[buffer.address] = _bytes_under(array), array.ctypes.data
+
+    def set(self, node: Node, value: Any) -> None:
+        self.values[node] = np.array(value).astype(node.dtype.compute.numpy)
+
+    def compute(self, node: Node) -> None:
+        match node.op:
+            case Load(buffer):
+                self.set(node, self.view(buffer, buffer.layout))
+            case Variable(int(operand)):
+                self.set(node, self.operands[operand])
+            case Variable():  # a `Move` may pass on one that no statement has set
+                self.values.setdefault(node, np.zeros((), node.dtype.compute.numpy))
+            case _:
+                self.set(node, evaluate(node, list(map(self.value, node.args)), self.number))
+
+    def value(self, node: Node) -> Array:
+        """A leaf that reads no memory need not stand in a block."""
+        if not node.args and not isinstance(node.op, Load):
+            self.compute(node)
+        return self.values[node]
+
+    def handed(self, operands: Sequence[Node | Part]) -> list[Any]:
+        """As Python gets them. An operand that is passed on whole is the same object."""
+
+        def one(x: Node | Part) -> Any:
+            if isinstance(x, Node):
+                return self.value(x).astype(x.dtype.numpy)[()]
+            view = self.view(*x)
+            same = (y for y in self.operands if y.__array_interface__ == view.__array_interface__)
+            return next(same, view)
+
+        return list(map(one, operands))
+
+    def block(self, block: Block) -> Exit:
+        going: Exit = None
+        for item in block:
+            if going is None:
+                going = self.statement(item)
+            elif going is item and isinstance(item, Label):
+                going = None
+        return going
+
+    def statement(self, item: Any) -> Exit:
+        match item:
+            case Node() if item in self.used:
+                self.compute(item)
+            case Allocate(value, Buffer(layout) as buffer):
+                array = np.zeros([*map(self.number, layout.shape)], layout.dtype.numpy)
+                array[...] = 0 if value is None else self.value(value)
+                self.hold(buffer, array)
+            case Store(buffer, layout, value):
+                self.view(buffer, layout)[...] = self.value(value)
+            case Bind(symbol, value):
+                self.sizes[symbol] = int(self.value(value))
+            case Index(symbol, value, size, error):
+                if not -self.number(size) <= (index := int(self.value(value))) < self.number(size):
+                    raise error
+                self.sizes[symbol] = index % self.number(size)
+            case Fail(test, error):
+                if self.value(test) if isinstance(test, Node) else self.number(test):
+                    raise error
+            case Move():
+                self.move(item)
+            case Call():
+                self.call(item)
+            case If(condition, yes, no):
+                return self.block(yes if self.value(condition) else no)
+            case Loop():
+                return self.loop(item)
+            case Jump(label):
+                return label
+            case Return():
+                return item
+        return None
+
+    def move(self, move: Move) -> None:
+        values = {to: self.value(value) for to, value in move.scalars}
+        # A variable that is unset on this path is passed on too, and never read.
+        numbers = {to: sizes.substitute(dim, self.sizes) for to, dim in move.symbols}
+        known = (x for x in move.buffers if x[1].operand is not None or x[1] in self.memories)
+        self.memories |= {to: self.memory(buffer) for to, buffer in known}
+        self.values |= values
+        self.sizes |= numbers
+
+    def loop(self, loop: Loop) -> Exit:
+        for trip in range(self.number(loop.count)) if loop.counter else itertools.count():
+            if loop.counter:
+                self.sizes[loop.counter] = trip
+            if going := self.block(loop.body):
+                return going
+        return None
+
+    def call(self, call: Call) -> None:
+        found = call.function(self.handed(call.operands), self.context)
+        for result, array in zip(call.results, found, strict=True):
+            if isinstance(result, Node):
+                self.set(result, array)
+                continue
+            layout, is_view = result.layout, result.sources is not None
+            self.hold(result, array)
+            self.sizes |= sizes.bind(layout.shape, array.shape)
+            self.sizes |= sizes.bind(layout.strides, array.strides) if is_view else {}
+
+
+def interpret_procedure(procedure: Procedure, operands: Sequence[Any], context: Any = None) -> Any:
+    """Writes to the operands as the compiled code would. `context` is for its calls of Python.
+    Gives NotImplemented, having written nothing, if a guard does not hold."""
+    own = _Interpreter(procedure, operands, context)
+    if any(map(own.number, procedure.guards)):
+        return NotImplemented
+    with np.errstate(all="ignore"):
+        end = own.block(own.body)
+    if not isinstance(end, Return):
+        raise Malformed("a path ends without a return")
+    return end.function and end.function(own.handed(end.results), context)
