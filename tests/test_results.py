@@ -1,8 +1,10 @@
 """The rules for results, on inputs that other compilers got wrong."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
-from support import assert_same, bfloat16, inf, nan
+from support import assert_same, bfloat16, inf, nan, refused
 
 import opsmith as ops
 
@@ -108,3 +110,32 @@ def test_the_floating_point_mode_is_left_alone():
     ops.exp(np.full(200_000, -200, f4))
     tiny = 2.0**-1060
     assert tiny * 2 != 0
+
+
+@pytest.mark.parametrize("decorator", [ops.ufunc, ops.compile, ops.jit])
+def test_results_come_in_the_bodys_own_tuple(decorator):
+    one, two = namedtuple("One", "y"), namedtuple("Two", "y z")
+
+    def plain(x, *, kind):
+        return {"one": (x * 2,), "two": two(x, x * 2), "three": (x, x, x * 2)}[kind]
+
+    def named(x, *, kind):
+        return one(x * 2) if kind == "one" else (x, x * 2)
+
+    for body in (plain, named):
+        function = decorator(body)
+        for kind in ("three", "one", "two", "one", "three"):
+            got, wanted = function(np.ones(3), kind=kind), body(np.ones(3), kind=kind)
+            assert type(got) is type(wanted) and np.array_equal(got, wanted)
+
+
+def test_a_lone_result_in_a_tuple_and_the_variants():
+    double, x = ops.compile(lambda x: (x * 2,)), np.ones(3)
+    step = ops.ufunc(lambda p: (p + 1,), mutates="p")
+    for _ in range(2):
+        assert double(x, out=x)[0] is x and double.inplace(x) is x
+        assert step(x) is None and type(step.functional(x)) is tuple
+    assert x[0] == 21
+    either = ops.compile(lambda x, *, bare: x * 2 if bare else (x * 2,), static="bare")
+    assert type(either(x, bare=True)) is np.ndarray
+    refused(ops.OpsmithError, "another kind of tuple", lambda: either(x, bare=False))

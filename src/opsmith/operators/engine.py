@@ -322,20 +322,22 @@ class Engine(_core.Dispatcher, Frozen):
             if definition.recorded:
                 current().reached.add(definition.qualified_name)
             return self._inline_and_write(tensors, keywords, options.get("out"), in_place)
+
+        def run(own: Self, every: list[Any]) -> Any:
+            result = own.call(every, keywords, dict(options), in_place)
+            return result if in_place or definition.mutates else own.packed(result)
+
         try:
-            return self.in_version(
-                tensors,
-                options,
-                lambda own, every: own.named(own.call(every, keywords, dict(options), in_place)),
-            )
+            return self.in_version(tensors, options, run)
         except Unfinished as caught:
             error = caught
         finish(error, lambda: self.in_python(tensors, keywords))
 
-    def named(self, result: Any) -> Any:
-        makers = self.captures.makers
-        is_named = self.definition.is_users and len(makers) == 1 and type(result) is tuple
-        return makers[0](result) if is_named else result
+    def packed(self, result: Any) -> Any:
+        """In the kind of tuple that the body returns."""
+        items = result if type(result) is tuple else (result,)
+        make = self.captures.makers.get(len(items))
+        return make(items) if make and self.definition.is_users else result
 
     def call(
         self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any], in_place: bool

@@ -106,6 +106,19 @@ def _with_gradient(
     return tuple_like(result)(marked) if several else marked[0]
 
 
+def _note_packing(definition: Definition, result: Any) -> None:
+    """Compiled code gives a lone result bare, and several in a plain tuple."""
+    captures, count = current().captures, len(as_tuple(result))
+    make = tuple_like(result) if isinstance(result, tuple) else None
+    if captures.packings.setdefault(count, make) != make:
+        raise TraceError(
+            f"{place_of(definition.function)}{definition.name} has returned its {count} result(s) "
+            "in another kind of tuple, or in none. Keep to one, or use @ops.jit"
+        )
+    if make and (count == 1 or make is not tuple):
+        captures.makers[count] = make
+
+
 def inline(
     definition: Definition, tensors: list[Any], keywords: dict[str, Any], elementwise: bool = False
 ) -> Value | tuple[Value, ...]:
@@ -128,12 +141,8 @@ def inline(
         watched = [None if is_own or x in definition.mutates else x for x in names]
         args = tensors if is_ours(definition.function) else list(map(_as_passed, tensors))
         result = run_body(function, args, keywords, definition.strict, elementwise, watched)
-    makers, is_named = (
-        current().captures.makers,
-        isinstance(result, tuple) and type(result) is not tuple,
-    )
-    if definition.is_users and not (current().root or definition.mutates) and (makers or is_named):
-        makers += {tuple_like(result)}.difference(makers)
+    if definition.is_users and not (current().root or definition.mutates):
+        _note_packing(definition, result)
     if definition.gradient.function:
         result = _with_gradient(definition, result, tensors, keywords, elementwise)
     count = len(result) if isinstance(result, tuple) else 1

@@ -95,7 +95,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
             with trace.foreign, _maybe_revert_all_patches():
                 result = calls.outermost(function, *whole[: len(args)], **named)
             trace.effects.refuse_changed_copies()
-            makers.append(tuple_like(result))
+            makers.append(tuple_like(result) if isinstance(result, tuple | list) else None)
             return [trace.foreign.converted([x], {})[0][0] for x in as_tuple(result)]
         finally:
             trace.foreign = before
@@ -126,4 +126,4 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
     importer.run_nodes((node for node in nodes if node.op == "call_function"), known, symbols)
     result = partial(importer.value_of, values=known, symbols=symbols)
     results = as_tuple(torch.fx.node.map_arg(nodes[-1].args[0], result))
-    return makers[-1](results) if len(results) > 1 else results[0]
+    return makers[-1](results) if makers[-1] else results[0]

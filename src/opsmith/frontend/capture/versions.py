@@ -45,7 +45,9 @@ class Captures:
         self.numbers: list[Guard] = []  # on those that are compiled in, and could be operands
         self.aliases: dict[tuple[Path, Path], bool] = {}
         self.locks: list[Any] = []  # that each call holds
-        self.makers: list[Any] = []  # of its traces' tuples of results. A call uses the only one.
+        # By the number of results, what makes the body's tuple of them, or None for a bare one.
+        self.packings: dict[int, Any] = {}
+        self.makers: dict[int, Any] = {}  # those that a call must apply
         self.engines: dict[Any, Any] = {}  # that run it, by the engine that each is a version of
         if history is None:
             self.history.versions[False].append(self)

@@ -57,7 +57,7 @@ struct State {
   std::vector<Entry> entries;
   // These are borrowed from the engine's attributes, where the garbage collector sees them.
   PyObject* guards = nullptr;
-  PyObject* makers = nullptr;    // a list. If it has one item, that names a tuple of results.
+  PyObject* makers = nullptr;    // a dict: what makes a tuple of results, by their number
   PyObject* versions = nullptr;  // a list of dispatchers, or None
   PyObject* retried = nullptr;   // the errors after which `call_slowly` takes the call
 };
@@ -260,6 +260,13 @@ PyObject* dispatch(PyObject* self, PyObject* args, const Objects& captured, PyOb
                       : PyTuple_GetSlice(results, call.outputs, target.outputs);
 }
 
+PyObject* packed(PyObject* makers, Ref result) {
+  Ref items(PyTuple_CheckExact(result) ? Py_NewRef(result) : PyTuple_Pack(1, (PyObject*)result));
+  if (!items) return nullptr;
+  PyObject* const make = PyDict_GetItem(makers, Ref(PyLong_FromSsize_t(Py_SIZE(items))));
+  return make ? PyObject_CallFunctionObjArgs(make, (PyObject*)items, nullptr) : result.release();
+}
+
 // Not inlined, so that a slow call does not keep this one's arguments on the stack.
 __attribute__((noinline)) PyObject* try_quickly(PyObject* self, PyObject* args, PyObject* kwargs,
                                                 Variant variant) {
@@ -276,9 +283,9 @@ __attribute__((noinline)) PyObject* try_quickly(PyObject* self, PyObject* args, 
     PyObject* result =
         holds < 0 ? nullptr : dispatch(version, args, captured, kwargs, variant, call, false);
     PyObject* const makers = state_of(version).makers;
-    if (result && Py_SIZE(makers) == 1 && PyTuple_CheckExact(result))
-      return PyObject_CallFunctionObjArgs(PyList_GetItem(makers, 0), (PyObject*)Ref(result),
-                                          nullptr);
+    const bool is_plain_call = variant == kDefault && state.mutated.empty();
+    if (result && result != Py_NotImplemented && PyDict_Size(makers) && is_plain_call)
+      return packed(makers, Ref(result));
     if (result || !PyErr_ExceptionMatches(state.retried)) return result;
     PyErr_Clear();
     break;
@@ -318,7 +325,7 @@ PyObject* configure(PyObject* self, PyObject* args) {
   PyObject *keywords, *defaults, *statics, *mutated;
   if (!PyArg_ParseTuple(args, "iO!O!OO!pO!O!OO", &state.tensors, &PyTuple_Type, &keywords,
                         &PyDict_Type, &defaults, &statics, &PyTuple_Type, &mutated, &state.by_shape,
-                        guards_type, &state.guards, &PyList_Type, &state.makers, &state.versions,
+                        guards_type, &state.guards, &PyDict_Type, &state.makers, &state.versions,
                         &state.retried))
     return nullptr;
   for (Py_ssize_t i = 0; i < PyTuple_Size(keywords); i++) {
