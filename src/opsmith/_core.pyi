@@ -33,7 +33,7 @@ class Dispatcher:
         mutated: tuple[int, ...],
         by_shape: bool,
         guards: Guards,
-        makers: list[Any],
+        makers: dict[int, Any],
         versions: list[Any] | None,
         retried: tuple[type[BaseException], ...],
         /,
