@@ -240,7 +240,7 @@ def test_every_thread_follows_torchs_count():
 
 
 def cache_reporter(compiler, folder):
-    main = 'int main() { printf("%d", opsmith::second_cache() >> 10); }'
+    main = 'int main() { printf("%d", opsmith::l2_cache_bytes() >> 10); }'
     (folder / "cache.cpp").write_text(f'#include <stdio.h>\n#include "cpu.h"\n{main}')
     flags = ("-std=c++17", "-w", "-DOPSMITH_RUNTIME", *INCLUDES)
     run(*compiler, *flags, "cache.cpp", cwd=folder)

@@ -68,7 +68,7 @@ def load_units(items: Sequence[Unit], *first: Job) -> list[int]:
     return [addresses[job] for job in jobs]
 
 
-def _inner_loops(kernel: Product, step: Step) -> list[Unit | int]:
+def _microkernels(kernel: Product, step: Step) -> list[Unit | int]:
     dtype = step.reads[1].dtype
     if not isinstance(kernel.op, Convolution):
         return [Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.sums)]
@@ -83,7 +83,7 @@ def code_of(step: Step) -> StepCode:
     kernel = step.kernel
     if isinstance(kernel, Standalone):
         return StepCode(_STANDALONE.get(type(kernel.op), _routine)(kernel.op, kernel.dtypes))
-    shared = _inner_loops(kernel, step) if isinstance(kernel, Product) else []
+    shared = _microkernels(kernel, step) if isinstance(kernel, Product) else []
     return StepCode([kernel, *shared], [check for part in kernel.graphs for check in part.checks])
 
 

@@ -17,10 +17,10 @@ from opsmith.passes.kernels import Kernel, Product, Reduction
 
 @dataclass(frozen=True)
 class Gemm:
-    """The inner loops of matmul, which every epilogue shares."""
+    """The GEMM microkernels, which every epilogue shares."""
 
-    stored: DType  # the right operand's dtype
-    sums: DType
+    stored: DType  # B's dtype
+    acc: DType  # of the accumulators
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Dot:
 
     left: DType
     right: DType
-    sums: DType
+    acc: DType  # of the accumulators
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +87,8 @@ class Written:
     lines: list[str]
 
 
-InnerLoops = Gemm | Quantised | Taps | Winograd | Dot
-Unit = Kernel | OneLane | Reduction | Product | InnerLoops | Softmax | Template | Unpack | Written
+Microkernels = Gemm | Quantised | Taps | Winograd | Dot
+Unit = Kernel | OneLane | Reduction | Product | Microkernels | Softmax | Template | Unpack | Written
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
 
@@ -104,17 +104,18 @@ def kind_of(unit: Unit) -> str:
     own = unit.kernel if isinstance(unit, OneLane) else unit
     names = {Kernel: "elementwise loops", Reduction: "reductions", Product: "epilogues"}
     names[Written] = "procedures"
-    return names.get(type(own), "inner loops")
+    return names.get(type(own), "microkernels")
 
 
-def _sums(dtype: DType) -> str:
+def _acc_type(dtype: DType) -> str:
     """In C++ only unsigned integers may wrap."""
     return f"u{8 * dtype.size}" if dtype.is_integer else element_type(dtype)
 
 
 def _storages(unit: Product) -> str:
     left = {FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(unit.a, "kPlain")
-    return left + ", " + {None: "kPanels", unit.sums: "kPlain"}.get(unit.b, "kNarrow")
+    right = {None: "kPrepacked", unit.sums: "kPlain"}.get(unit.b, "kNarrow")
+    return f".a = {left}, .b = {right}"
 
 
 def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
@@ -127,11 +128,11 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         nodes = (node for part in unit.kernel.graphs for node in part.nodes())
         return expressions.headers(nodes), one_lane_definition(unit, name)
     if isinstance(unit, Dot):
-        types = f"{_sums(unit.sums)}, {storage_type(unit.left)}, {storage_type(unit.right)}"
+        types = f"{_acc_type(unit.acc)}, {storage_type(unit.left)}, {storage_type(unit.right)}"
         return {"dot.h"}, [f"static constexpr Dot {name} = make_dot<{types}>();"]
     if isinstance(unit, Gemm):
-        stored = _sums(unit.sums) if unit.stored is unit.sums else storage_type(unit.stored)
-        types = f"{_sums(unit.sums)}, {stored}"
+        stored = _acc_type(unit.acc) if unit.stored is unit.acc else storage_type(unit.stored)
+        types = f"{_acc_type(unit.acc)}, {stored}"
         return {"gemm.h"}, [f"static constexpr Gemm {name} = make_gemm<{types}>();"]
     if isinstance(unit, Quantised):
         made = f"make_quantised<{unit.bits}, {storage_type(unit.left)}>()"
@@ -140,7 +141,7 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         options = f"{storage_type(unit.result)}, {storage_type(unit.stored)}, {unit.bits}"
         return {"columns.h"}, [f"static constexpr Routine {name} = Columns<{options}>::kRoutine;"]
     if isinstance(unit, Taps):
-        loops = ", ".join(f"{x}Loops<{_sums(unit.dtype)}>::run" for x in ("Depthwise", "Plane"))
+        loops = ", ".join(f"{x}Loops<{_acc_type(unit.dtype)}>::run" for x in ("Depthwise", "Plane"))
         return {"taps.h"}, [f"static constexpr Taps {name} = {{{loops}}};"]
     if isinstance(unit, Winograd):
         loops = "WinogradLoops::spread, WinogradLoops::join"
@@ -160,7 +161,7 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         needs, lines = _definition(unit.epilogue, f"{name}_epilogue")
         graph = unit.epilogue.graph
         only_stores = graph.outputs == graph.inputs and len(graph.inputs) == 1 and not graph.checks
-        members = f"{name}_epilogue, {_storages(unit)}, {only_stores:d}"
+        members = f".epilogue = {name}_epilogue, {_storages(unit)}, .only_stores = {only_stores:d}"
         return needs, [*lines, f"static constexpr Matmul {name} = {{{members}}};"]
     needs = expressions.headers(node for part in unit.graphs for node in part.nodes())
     return {"fold.h", *needs}, reduction_definition(unit, name)
@@ -196,7 +197,7 @@ def element_sizes(unit: Unit) -> set[int]:
         operands = zip((*unit.graph.inputs, *unit.graph.outputs), unit.access, strict=True)
         return {node.dtype.size for node, access in operands if access}
     if isinstance(unit, Gemm):
-        return {unit.stored.size, unit.sums.size}
+        return {unit.stored.size, unit.acc.size}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
     if isinstance(unit, Template | Unpack | Quantised | Taps | Winograd | Dot | OneLane | Written):

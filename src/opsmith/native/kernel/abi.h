@@ -106,57 +106,57 @@ struct Reduction {
   u64 exponent;        // that result's bits, if it is a float
 };
 
-// A constant right operand is packed ahead of time in columns whose sums are this wide, for every
+// A constant B is prepacked in panels whose accumulators take this many bytes of a row, for every
 // instruction set.
 constexpr int kPackedBytes = 64;
 
-// Rows of memory that a later product needs. The inner loops prefetch a little of them every
-// `depth` steps, so that they arrive during this one.
-struct Ahead {
-  static constexpr int kMostSpans = 4;
-  struct Span {
+// Memory that a later GEMM call needs. The microkernel prefetches a burst of it every `interval`
+// steps of K, so that it arrives during this call.
+struct PrefetchQueue {
+  static constexpr int kMaxRegions = 4;
+  struct Region {
     const char* row;
     i64 bytes, step, rows;
-  } spans[kMostSpans + 1], *span;  // taken in turn, up to one of no rows
-  i64 depth, pace;                 // steps between bursts, a multiple of 4, and bytes in each
-  i64 at;                          // in the row at hand
+  } regions[kMaxRegions + 1], *region;  // taken in order, up to one of no rows
+  i64 interval, burst_bytes;            // the interval is a multiple of 4
+  i64 offset;                           // of the next burst in `region->row`
 };
 
-// c = a b, or c += a b. Rows of `a` and `c` are contiguous, and strides are in bytes.
-struct Product {
+// C = A B or C += A B, with C of m x n. Rows of A and C are contiguous, and strides are in bytes.
+struct GemmArgs {
   const char *a, *b;
   char* c;
   i64 a_stride, b_stride, b_panel_stride;
   i64 b_vector_stride;  // within a panel, for vectors of kPackedBytes; narrower ones are adjacent
   i64 c_stride;
-  i64 rows, cols, depth;
-  bool add;
-  Ahead* ahead = nullptr;
-  char* panel = nullptr;  // room for one panel of `b`, if `stored_panels` is to pack as it goes
-  int spare = 0;          // last columns of `panels` that only fill a vector, and are not stored
-  bool fetches = false;   // `dots` prefetches the next columns, which follow on in memory
+  i64 m, n, k;
+  bool accumulate;
+  PrefetchQueue* prefetch = nullptr;
+  char* packed_b = nullptr;   // room for one micro-panel, if `multiply_in_place` is to pack B
+  int n_padding = 0;          // last columns that only fill a vector, and are not stored
+  bool prefetches_b = false;  // `dots` prefetches B's next columns, which follow on in memory
 };
 
-// The inner loops of matmul, for one type of sum and one storage type of the right operand.
+// The GEMM microkernels for one accumulator type and one storage type of B. Those that are
+// "in place" or "prepacked" read B in its storage type, and the others in the accumulators'.
 struct Gemm {
-  int size, stored_size, lanes, panel_cols;
-  // `b` is panels of `panel_cols` columns, each `depth` rows. A band of up to kBand rows
-  // passes over them at a time.
-  static constexpr int kBand = 6;
-  static constexpr int kRowDepth = 8;  // at which `stored_panels` has a loop for one row
-  static constexpr int kSlim = 4;      // the most depth of `panels`' loop for a tiny `b`
-  void (*panels)(const Product&), (*stored_panels)(const Product&);
-  // `b` is `cols` contiguous columns, `b_stride` apart.
-  void (*dots)(const Product&), (*stored_dots)(const Product&);
-  // Packs `b`, whose rows are contiguous, into panels at `c`.
-  void (*pack)(const Product&);
+  int acc_size, b_size, lanes, nr;
+  static constexpr int kMR = 6;
+  static constexpr int kGemvK = 8;  // the K at which `multiply_in_place` has a loop for M = 1
+  static constexpr int kTinyK = 4;  // up to this K, `multiply` keeps a narrow B in registers
+  // B is micro-panels of K x NR.
+  void (*multiply)(const GemmArgs&), (*multiply_in_place)(const GemmArgs&);
+  // B is transposed: N contiguous columns, `b_stride` apart.
+  void (*dots)(const GemmArgs&), (*dots_in_place)(const GemmArgs&);
+  // Packs `b`, whose rows are contiguous, into micro-panels at `c`.
+  void (*pack_b)(const GemmArgs&);
   void (*widen[3])(char* to, const char* from, i64 count);  // from each Storage before kPlain
-  void (*packed)(const Product&);  // as `panels`, for those of a constant, in its own type
-  void (*add)(char* to, const char* from, i64 count);  // sums, in whole vectors
+  void (*multiply_prepacked)(const GemmArgs&);
+  void (*add)(char* to, const char* from, i64 count);  // joins split-K results, in whole vectors
 };
 
-// kNarrow is a right operand's own type, where that is narrower than the sums'.
-enum Storage : u8 { kFloat16, kBFloat16, kNarrow, kPlain, kPanels };
+// kNarrow is B's storage type, where that is narrower than the accumulators'.
+enum Storage : u8 { kFloat16, kBFloat16, kNarrow, kPlain, kPrepacked };
 
 // Instructions that only some processors of an instruction set have.
 enum Feature { kNoFeature = 0, kVnni256 = 1, kVnni512 = 2, kDotProd = 4 };
@@ -172,18 +172,18 @@ struct Quantised {
   struct Loops {
     int group_bytes, rows;  // of the rounded left operand, and of a tile
     void (*round)(char* to, const char* from, i64 groups);
-    void (*panels)(const Product&);
+    void (*panels)(const GemmArgs&);
   };
   int bits, left_size;
   Feature needs;
   Loops plain, with_dots;
 };
 
-// The epilogue's first input is the product.
+// The epilogue's first input is the accumulators.
 struct Matmul {
   Kernel epilogue;
   Storage a, b;
-  bool only_stores;  // the epilogue copies the product, and does nothing else
+  bool only_stores;  // the epilogue copies them, and does nothing else
 };
 
 // Windows that follow each other along a row, and that have the same taps inside the image.
@@ -195,8 +195,8 @@ struct TapRun {
   i64 tap_count, windows, channels;
   const char *image, *weights;  // the weights are packed columns
   char* sums;
-  i64 image_stride, column_stride, sums_stride;
-  Ahead* ahead;  // whose pace is for one window's vector
+  i64 image_stride, column_stride, acc_stride;
+  PrefetchQueue* prefetch;  // whose pace is for one window's vector
 };
 
 // Lines of windows, over planes in which each tap's pixels are adjacent.
@@ -205,7 +205,7 @@ struct PlaneRun {
   i64 depth, lines, windows, outputs;
   const char *image, *weights;  // the weights are one packed column
   char* sums;                   // a row for each output, with room for one more vector
-  i64 line_stride, sums_stride;
+  i64 line_stride, acc_stride;
 };
 
 // For a convolution that has a group for each channel, few outputs in a group, or few

@@ -1,23 +1,34 @@
-// The inner loops of matmul. Blocking, packing and threads are in the runtime's matmul.h.
+// The GEMM microkernels. Cache blocking, packing and threads are in the runtime's matmul.h.
+//
+// A and C are row-major, and A is never packed into micro-panels. B is micro-panels of K x NR, each
+// row-major, where NR is 2 or 4 vectors. Strides let an unpacked, row-major B pass for those.
+//
+//   for each MR rows of A                  multiply
+//     for each NR columns of B             sweep_n
+//       for each k                         microkernel: MR x NR accumulators stay in registers
+//         acc[i][j] += broadcast(A[i][k]) * B[k][j]
+//
+// `dots` serves a transposed B or a small N. Its lanes run along K, in register tiles of 3 x 4, and
+// each accumulator ends in a horizontal reduction.
 #pragma once
-#include "ahead.h"
+#include "prefetch.h"
 #include "fold.h"
 
 #if !defined(__clang__)
-#pragma GCC optimize("no-schedule-insns")  // it would hoist the broadcasts and spill the sums
+#pragma GCC optimize("no-schedule-insns")  // it hoists broadcasts and spills accumulators
 #endif
 
 namespace opsmith {
 
-// Left to itself, GCC moves the sums of an unrolled tile between registers, and spills some.
-template <class V> OPS_INLINE void accumulate(V& sum, V a, V b) {
+// With a plain `fma`, GCC moves the accumulators between registers, and spills some.
+template <class V> OPS_INLINE void accumulate(V& acc, V a, V b) {
 #if defined(__FMA__)
-  if constexpr (!kIsFloat<V>) sum += a * b;
+  if constexpr (!kIsFloat<V>) acc += a * b;
   else if constexpr (kSize<V> == 4)
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  else asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
+  else asm volatile("vfmadd231pd %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
 #else
-  sum = fma(a, b, sum);
+  acc = fma(a, b, acc);
 #endif
 }
 
@@ -28,229 +39,231 @@ template <class Stored, class V, class C> OPS_INLINE V widened(const char* from,
         lanes_as<Vec<i32, kLanes<V>>>(load_bits<Vec<Stored, kLanes<V>>>(from, count)));
 }
 
-// T is the type of the sums, and Stored that of the right operand.
-template <class T, class Stored> struct GemmLoops {
-  static constexpr int kLanes = kVectorBytes / sizeof(T), kRows = Gemm::kBand;
+// T is the accumulators' type, and Stored is B's.
+template <class T, class Stored> struct GemmMicrokernels {
+  static constexpr int kLanes = kVectorBytes / sizeof(T), kMR = Gemm::kMR;
 #if defined(__AVX512F__) || defined(__aarch64__)
-  static constexpr int kVectors = 4;  // 24 of 32 registers hold sums
+  static constexpr int kVectors = 4;  // 24 of 32 registers are accumulators
 #else
   static constexpr int kVectors = 2;  // 12 of 16
 #endif
-  static constexpr int kPanelVectors = kVectorBytes == 32 ? 2 : 4, kPanel = kPanelVectors * kLanes;
+  static constexpr int kPanelVectors = kVectorBytes == 32 ? 2 : 4, kNR = kPanelVectors * kLanes;
   using V = Vec<T, kLanes>;
 
-  OPS_INLINE i64 vector_stride(const Product& p) {
+  OPS_INLINE i64 vector_stride(const GemmArgs& p) {
     return kVectorBytes == kPackedBytes ? p.b_vector_stride : kLanes * sizeof(Stored);
   }
 
-  // One register tile: Rows by Vectors sums, which may span several panels. The last vector
-  // stores only `lanes`, and a lone one loads only those. One that Keeps writes what it reads of
-  // `b` to `p.panel`, and prefetches a later tile's: the hardware follows only a few rows at once.
-  template <int Rows, int Vectors, bool Keeps = false>
-  static __attribute__((noinline)) void tile(const Product& p, const char* a, const char* b,
-                                             char* c, int lanes) {
+  // MR by Vectors accumulators, which may span several micro-panels. The last vector stores only
+  // `lanes`, and a lone one loads only those. With PacksB it copies what it reads of B to
+  // `p.packed_b`, and prefetches later columns: the hardware follows only a few rows at once.
+  template <int MR, int Vectors, bool PacksB = false>
+  static __attribute__((noinline)) void microkernel(const GemmArgs& p, const char* a, const char* b,
+                                                    char* c, int lanes) {
     const i64 a_stride = p.a_stride, b_stride = p.b_stride, panel_stride = p.b_panel_stride,
               step = vector_stride(p);
     const auto count = [=] {
       if constexpr (Vectors == 1) return lanes;
       else return Full{};
     }();
-    char* kept = p.panel;
-    V sums[Rows][Vectors];
-    OPS_EACH (i, Rows)
-      OPS_EACH (j, Vectors) sums[i][j] = V{};
+    char* packed = p.packed_b;
+    V acc[MR][Vectors];
+    OPS_EACH (i, MR)
+      OPS_EACH (j, Vectors) acc[i][j] = V{};
     auto advance = [&](int k) __attribute__((always_inline)) {
-      V right[Vectors];
+      V b_values[Vectors];
       const char* row = b;
       b += b_stride;
-      asm("" : "+r"(b));  // or each step's offsets are worked out first, and spill
+      asm("" : "+r"(b));  // or GCC precomputes each step's offsets, and spills them
       OPS_EACH (j, Vectors)
-        right[j] = widened<Stored, V>(
+        b_values[j] = widened<Stored, V>(
             row + j / kPanelVectors * panel_stride + j % kPanelVectors * step, count);
-      if constexpr (Keeps) {
+      if constexpr (PacksB) {
         OPS_EACH (line, (Vectors * kLanes * sizeof(Stored) + 63) / 64)
           __builtin_prefetch(row + 3 * Vectors * sizeof(V) + 64 * line, 0, 2);
-        OPS_EACH (j, Vectors) store_bits(kept + (k * Vectors + j) * sizeof(V), right[j], Full{});
+        OPS_EACH (j, Vectors)
+          store_bits(packed + (k * Vectors + j) * sizeof(V), b_values[j], Full{});
       }
-      OPS_EACH (i, Rows) {
-        V left = load_bits<V>(a + i * a_stride + k * sizeof(T), One{});
-        OPS_EACH (j, Vectors) accumulate(sums[i][j], left, right[j]);
+      OPS_EACH (i, MR) {
+        V a_value = load_bits<V>(a + i * a_stride + k * sizeof(T), One{});
+        OPS_EACH (j, Vectors) accumulate(acc[i][j], a_value, b_values[j]);
       }
     };
     auto move = [&](int steps) __attribute__((always_inline)) {
       a += steps * sizeof(T);
-      kept += steps * Vectors * sizeof(V);
+      packed += steps * Vectors * sizeof(V);
     };
-    // Where two threads share a core, the loop's own instructions cost a tenth.
-    constexpr int kUnroll = Rows >= 4 && Vectors > 1 ? 4 : 1;
-    const i64 burst = (p.ahead ? p.ahead->depth : p.depth) * sizeof(T);
-    for (const char* const last = a + (p.depth & -kUnroll) * sizeof(T); a != last;) {
-      if constexpr (!Keeps && kUnroll > 1) prefetch_burst(p.ahead);
-      const char* end = last - a > burst ? a + burst : last;
+    // Unrolls K: where two hardware threads share a core, loop overhead costs a tenth.
+    constexpr int kUnroll = MR >= 4 && Vectors > 1 ? 4 : 1;
+    const i64 interval = (p.prefetch ? p.prefetch->interval : p.k) * sizeof(T);
+    for (const char* const last = a + (p.k & -kUnroll) * sizeof(T); a != last;) {
+      if constexpr (!PacksB && kUnroll > 1) prefetch_burst(p.prefetch);
+      const char* end = last - a > interval ? a + interval : last;
       do {
         OPS_EACH (k, kUnroll) advance(k);
       } while (move(kUnroll), a != end);
     }
 #pragma GCC unroll 1
-    for (int rest = p.depth & (kUnroll - 1); rest > 0; rest--) {
+    for (int rest = p.k & (kUnroll - 1); rest > 0; rest--) {
       advance(0);
       move(1);
     }
     const i64 c_stride = p.c_stride;
     constexpr int kLast = Vectors - 1;
-    const char* earlier = c;
-    asm("" : "+r"(earlier));  // or every address is worked out first, to serve both loops
-    if (p.add)
-      OPS_EACH (i, Rows)
-        OPS_EACH (j, kLast)
-          sums[i][j] += load_bits<V>(earlier + i * c_stride + j * sizeof(V), Full{});
-    OPS_EACH (i, Rows)
-      OPS_EACH (j, kLast) store_bits(c + i * c_stride + j * sizeof(V), sums[i][j], Full{});
+    const char* old_c = c;
+    asm("" : "+r"(old_c));  // or GCC precomputes every address, for both loops below
+    if (p.accumulate)
+      OPS_EACH (i, MR)
+        OPS_EACH (j, kLast) acc[i][j] += load_bits<V>(old_c + i * c_stride + j * sizeof(V), Full{});
+    OPS_EACH (i, MR)
+      OPS_EACH (j, kLast) store_bits(c + i * c_stride + j * sizeof(V), acc[i][j], Full{});
     c += kLast * sizeof(V);
     if (lanes < kLanes) {
-      V rows[Rows];
-      OPS_EACH (i, Rows) rows[i] = sums[i][kLast];
-      return store_partial(p, c, rows, Rows, lanes);
+      V rows[MR];
+      OPS_EACH (i, MR) rows[i] = acc[i][kLast];
+      return store_partial(p, c, rows, MR, lanes);
     }
-    if (p.add)
-      OPS_EACH (i, Rows) sums[i][kLast] += load_bits<V>(c + i * c_stride, Full{});
-    OPS_EACH (i, Rows) store_bits(c + i * c_stride, sums[i][kLast], Full{});
+    if (p.accumulate)
+      OPS_EACH (i, MR) acc[i][kLast] += load_bits<V>(c + i * c_stride, Full{});
+    OPS_EACH (i, MR) store_bits(c + i * c_stride, acc[i][kLast], Full{});
   }
 
-  static __attribute__((noinline)) void store_partial(const Product& p, char* c, const V* sums,
+  static __attribute__((noinline)) void store_partial(const GemmArgs& p, char* c, const V* acc,
                                                       int rows, int lanes) {
-    for (const V* end = sums + rows; sums < end; c += p.c_stride, sums++)
-      store_bits(c, p.add ? *sums + load_bits<V>(c, lanes) : *sums, lanes);
+    for (const V* end = acc + rows; acc < end; c += p.c_stride, acc++)
+      store_bits(c, p.accumulate ? *acc + load_bits<V>(c, lanes) : *acc, lanes);
   }
 
-  OPS_INLINE const char* column(const Product& p, u64 col) {
-    return p.b + col / kPanel * p.b_panel_stride + col % kPanel / kLanes * vector_stride(p);
+  OPS_INLINE const char* b_column(const GemmArgs& p, u64 col) {
+    return p.b + col / kNR * p.b_panel_stride + col % kNR / kLanes * vector_stride(p);
   }
 
-  // Columns from `col` on, in tiles of Vectors and then in narrower ones.
-  template <int Rows, int Vectors> OPS_INLINE void band(const Product& p, i64 row, i64 col) {
-    for (; col + (Vectors > 1 ? Vectors * kLanes : 1) <= p.cols; col += Vectors * kLanes)
-      tile<Rows, Vectors>(p, p.a + row * p.a_stride, column(p, col),
-                          p.c + row * p.c_stride + col * sizeof(T),
-                          live_count(p.cols - p.spare - col - (Vectors - 1) * kLanes, kLanes));
-    constexpr int kNext = Vectors > kVectors ? kVectors : Vectors > 2 && Rows == kRows ? 2 : 1;
-    if constexpr (Vectors > 1) band<Rows, kNext>(p, row, col);
+  // Covers MR rows of C from `col` on, with microkernels of Vectors and then with narrower ones.
+  template <int MR, int Vectors> OPS_INLINE void sweep_n(const GemmArgs& p, i64 row, i64 col) {
+    for (; col + (Vectors > 1 ? Vectors * kLanes : 1) <= p.n; col += Vectors * kLanes)
+      microkernel<MR, Vectors>(
+          p, p.a + row * p.a_stride, b_column(p, col), p.c + row * p.c_stride + col * sizeof(T),
+          live_count(p.n - p.n_padding - col - (Vectors - 1) * kLanes, kLanes));
+    constexpr int kNext = Vectors > kVectors ? kVectors : Vectors > 2 && MR == kMR ? 2 : 1;
+    if constexpr (Vectors > 1) sweep_n<MR, kNext>(p, row, col);
   }
 
-  // The last two bands share their rows, so that neither has too few sums in flight.
-  OPS_INLINE i64 band_rows(i64 left) {
-    return left <= kRows ? left : left < 2 * kRows - 1 ? (left + 1) / 2 : kRows;
+  // MR for the `rest` rows. The last two row panels split theirs evenly, so that each has enough
+  // accumulators to hide the FMA's latency.
+  OPS_INLINE i64 next_mr(i64 rest) {
+    return rest <= kMR ? rest : rest < 2 * kMR - 1 ? (rest + 1) / 2 : kMR;
   }
 
-  // All of `b` stays in registers, such as a rotation of points. The bits are those of a tile.
-  template <int Depth, int Lanes> OPS_INLINE void slim(const Product& p, int cols) {
+  // All of B stays in registers, as in a rotation of points. It rounds as the microkernel does.
+  template <int K, int Lanes> OPS_INLINE void tiny_k(const GemmArgs& p, int cols) {
     if constexpr (Lanes > 4)
-      if (cols <= 4) return slim<Depth, 4>(p, cols);
-    if constexpr (Depth > 2)
-      if (p.depth < Depth) return slim<Depth - 1, Lanes>(p, cols);
+      if (cols <= 4) return tiny_k<K, 4>(p, cols);
+    if constexpr (K > 2)
+      if (p.k < K) return tiny_k<K - 1, Lanes>(p, cols);
     using S = Vec<T, Lanes>;
-    S right[Depth];
-    OPS_EACH (k, Depth) right[k] = widened<Stored, S>(p.b + k * p.b_stride, cols);
+    S b_values[K];
+    OPS_EACH (k, K) b_values[k] = widened<Stored, S>(p.b + k * p.b_stride, cols);
     const i64 a_stride = p.a_stride, c_stride = p.c_stride;
-    // A whole vector may spill into the next rows, which are then written over.
-    const i64 careful =
-        c_stride == cols * i64(sizeof(T)) || cols == Lanes ? (Lanes - 1) / cols : p.rows;
+    // A whole-vector store may overrun into later rows, which are then written over.
+    const i64 exact_rows =
+        c_stride == cols * i64(sizeof(T)) || cols == Lanes ? (Lanes - 1) / cols : p.m;
     const char* a = p.a;
     char* c = p.c;
-    for (i64 rest = p.rows; rest > 0; rest--, a += a_stride, c += c_stride) {
-      S sum{};
-      OPS_EACH (k, Depth) sum = fma(load_bits<S>(a + k * sizeof(T), One{}), right[k], sum);
-      if (rest > careful) store_bits(c, sum, Full{});
-      else store_bits(c, sum, cols);
+    for (i64 rest = p.m; rest > 0; rest--, a += a_stride, c += c_stride) {
+      S acc{};
+      OPS_EACH (k, K) acc = fma(load_bits<S>(a + k * sizeof(T), One{}), b_values[k], acc);
+      if (rest > exact_rows) store_bits(c, acc, Full{});
+      else store_bits(c, acc, cols);
     }
   }
 
-  // A band of few rows takes wider tiles.
-  static __attribute__((noinline)) void panels(const Product& p) {
-    if (p.cols > 0 && p.cols <= kLanes && p.depth > 1 && p.depth <= Gemm::kSlim && !p.add)
-      return slim<Gemm::kSlim, kLanes>(p, p.cols - p.spare);
-    for (i64 row = 0, rows; row < p.rows; row += rows) {
-      switch (rows = band_rows(p.rows - row)) {
+  // A smaller MR leaves registers for a wider microkernel.
+  static __attribute__((noinline)) void multiply(const GemmArgs& p) {
+    if (p.n > 0 && p.n <= kLanes && p.k > 1 && p.k <= Gemm::kTinyK && !p.accumulate)
+      return tiny_k<Gemm::kTinyK, kLanes>(p, p.n - p.n_padding);
+    for (i64 row = 0, rows; row < p.m; row += rows) {
+      switch (rows = next_mr(p.m - row)) {
         case 1:
-          band<1, 8>(p, row, 0);
+          sweep_n<1, 8>(p, row, 0);
           break;
         case 2:
-          band<2, 4>(p, row, 0);
+          sweep_n<2, 4>(p, row, 0);
           break;
         case 3:
-          band<3, kVectors>(p, row, 0);
+          sweep_n<3, kVectors>(p, row, 0);
           break;
         case 4:
-          band<4, kVectors>(p, row, 0);
+          sweep_n<4, kVectors>(p, row, 0);
           break;
         case 5:
-          band<5, kVectors>(p, row, 0);
+          sweep_n<5, kVectors>(p, row, 0);
           break;
         default:
-          band<kRows, kVectors>(p, row, 0);
+          sweep_n<kMR, kVectors>(p, row, 0);
       }
     }
   }
 
-  // All of `a` stays in registers.
-  static void one_row(const Product& p) {
-    constexpr int D = Gemm::kRowDepth;
-    V left[D];
-    OPS_EACH (k, D) left[k] = load_bits<V>(p.a + k * sizeof(T), One{});
+  // M is 1 and K is kGemvK, so all of A stays in registers.
+  static void gemv(const GemmArgs& p) {
+    constexpr int D = Gemm::kGemvK;
+    V a_values[D];
+    OPS_EACH (k, D) a_values[k] = load_bits<V>(p.a + k * sizeof(T), One{});
     const i64 stride = p.b_stride;
-    const bool add = p.add;
+    const bool add = p.accumulate;
     auto step = [&, b = p.b, c = p.c](i64 col, auto count) __attribute__((always_inline)) {
-      V sum{};
+      V acc{};
       OPS_EACH (k, D)
-        sum = fma(left[k], widened<Stored, V>(b + k * stride + col * sizeof(Stored), count), sum);
-      store_bits(c + col * sizeof(T), add ? sum + load_bits<V>(c + col * sizeof(T), count) : sum,
+        acc =
+            fma(a_values[k], widened<Stored, V>(b + k * stride + col * sizeof(Stored), count), acc);
+      store_bits(c + col * sizeof(T), add ? acc + load_bits<V>(c + col * sizeof(T), count) : acc,
                  count);
     };
     i64 col = 0;
-    for (const i64 cols = p.cols; col + kLanes <= cols; col += kLanes) step(col, Full{});
-    if (col < p.cols) step(col, int(p.cols - col));
+    for (const i64 cols = p.n; col + kLanes <= cols; col += kLanes) step(col, Full{});
+    if (col < p.n) step(col, int(p.n - col));
   }
 
-  // `b` is read once where it lies: the first band packs each panel, and the others use that.
-  static void stored_panels(const Product& p) {
-    if (p.rows == 1 && p.depth == Gemm::kRowDepth) return one_row(p);
-    if (!p.panel) return panels(p);
-    const i64 first = p.rows == kRows || p.rows >= kRows + 4 ? kRows : 4;
-    Product rest = p;
+  // Reads the unpacked B once: the first row panel packs each micro-panel, and the rest use that.
+  static void multiply_in_place(const GemmArgs& p) {
+    if (p.m == 1 && p.k == Gemm::kGemvK) return gemv(p);
+    if (!p.packed_b) return multiply(p);
+    const i64 first = p.m == kMR || p.m >= kMR + 4 ? kMR : 4;
+    GemmArgs rest = p;
     rest.a += first * p.a_stride;
-    rest.rows -= first;
-    rest.b = p.panel;
+    rest.m -= first;
+    rest.b = p.packed_b;
     rest.b_stride = kVectors * sizeof(V);
     rest.b_vector_stride = sizeof(V);
-    rest.cols = kVectors * kLanes;
+    rest.n = kVectors * kLanes;
     i64 col = 0;
-    for (; col + rest.cols <= p.cols; col += rest.cols) {
-      (first == kRows
-           ? tile<kRows, kVectors, true>
-           : tile<4, kVectors, true>)(p, p.a, column(p, col), p.c + col * sizeof(T), kLanes);
+    for (; col + rest.n <= p.n; col += rest.n) {
+      (first == kMR ? microkernel<kMR, kVectors, true>
+                    : microkernel<4, kVectors, true>)(p, p.a, b_column(p, col),
+                                                      p.c + col * sizeof(T), kLanes);
       rest.c = p.c + first * p.c_stride + col * sizeof(T);
-      if (rest.rows) GemmLoops<T, T>::panels(rest);
+      if (rest.m) GemmMicrokernels<T, T>::multiply(rest);
     }
     rest = p;
-    rest.b = column(p, col);
+    rest.b = b_column(p, col);
     rest.c += col * sizeof(T);
-    rest.cols -= col;
-    if (rest.cols) panels(rest);
+    rest.n -= col;
+    if (rest.n) multiply(rest);
   }
 
-  // Reads a few rows at a time, and so nearly in order. Lanes past the last column are zero.
-  static void pack(const Product& p) {
-    constexpr i64 kAtOnce = 8;
-    const i64 depth = p.depth, cols = p.cols, stride = p.b_stride;
-    for (i64 top = 0; top < depth; top += kAtOnce)
-      for (i64 col = 0; col < cols; col += kPanel) {
+  // Reads a few rows of B at a time, and so nearly in memory's order. Lanes past N are zero.
+  static void pack_b(const GemmArgs& p) {
+    constexpr i64 kRowsAtOnce = 8;
+    const i64 kc = p.k, cols = p.n, stride = p.b_stride;
+    for (i64 top = 0; top < kc; top += kRowsAtOnce)
+      for (i64 col = 0; col < cols; col += kNR) {
         const char* from = p.b + top * stride + col * sizeof(Stored);
-        V* to = (V*)p.c + (col * depth + top * kPanel) / kLanes;
-        for (i64 k = live_count(depth - top, kAtOnce); k > 0;
+        V* to = (V*)p.c + (col * kc + top * kNR) / kLanes;
+        for (i64 k = live_count(kc - top, kRowsAtOnce); k > 0;
              k--, from += stride, to += kPanelVectors) {
-          OPS_EACH (line, (kPanel * sizeof(Stored) + 63) / 64)
-            __builtin_prefetch(from + kAtOnce * stride + 64 * line);
-          if (col + kPanel <= cols)
+          OPS_EACH (line, (kNR * sizeof(Stored) + 63) / 64)
+            __builtin_prefetch(from + kRowsAtOnce * stride + 64 * line);
+          if (col + kNR <= cols)
             OPS_EACH (j, kPanelVectors)
               to[j] = widened<Stored, V>(from + j * kLanes * sizeof(Stored), Full{});
           else
@@ -261,69 +274,68 @@ template <class T, class Stored> struct GemmLoops {
       }
   }
 
-  template <int Rows, int Cols>
-  static __attribute__((noinline)) void dot_tile(const Product& p, i64 row, i64 col) {
-    const i64 a_stride = p.a_stride, b_stride = p.b_stride, depth = p.depth;
+  template <int MR, int NR>
+  static __attribute__((noinline)) void dot_microkernel(const GemmArgs& p, i64 row, i64 col) {
+    const i64 a_stride = p.a_stride, b_stride = p.b_stride, kc = p.k;
     const char *a = p.a + row * a_stride, *b = p.b + col * b_stride,
-               *next = p.fetches ? b + Cols * b_stride : nullptr;
-    V sums[Rows][Cols] = {};
+               *next = p.prefetches_b ? b + NR * b_stride : nullptr;
+    V acc[MR][NR] = {};
     auto step = [&](i64 k, auto count) __attribute__((always_inline)) {
-      V left[Rows];
-      OPS_EACH (i, Rows) left[i] = load_bits<V>(a + i * a_stride + k * sizeof(T), count);
-      if (Cols > 1 && next)
-        fetch_lines<Cols * kLanes * sizeof(Stored)>(next + k * Cols * sizeof(Stored));
-      OPS_EACH (j, Cols) {
-        V right = widened<Stored, V>(b + j * b_stride + k * sizeof(Stored), count);
-        OPS_EACH (i, Rows) accumulate(sums[i][j], left[i], right);
+      V a_values[MR];
+      OPS_EACH (i, MR) a_values[i] = load_bits<V>(a + i * a_stride + k * sizeof(T), count);
+      if (NR > 1 && next) fetch_lines<NR * kLanes * sizeof(Stored)>(next + k * NR * sizeof(Stored));
+      OPS_EACH (j, NR) {
+        V b_value = widened<Stored, V>(b + j * b_stride + k * sizeof(Stored), count);
+        OPS_EACH (i, MR) accumulate(acc[i][j], a_values[i], b_value);
       }
     };
     i64 k = 0;
-    for (const i64 whole = depth / kLanes * kLanes,
-                   burst = p.ahead ? p.ahead->depth * kLanes : whole;
+    for (const i64 whole = kc / kLanes * kLanes,
+                   interval = p.prefetch ? p.prefetch->interval * kLanes : whole;
          k < whole;) {
-      if constexpr (Rows > 1 && Cols > 1) prefetch_burst(p.ahead);
-      const i64 end = whole - k > burst ? k + burst : whole;
+      if constexpr (MR > 1 && NR > 1) prefetch_burst(p.prefetch);
+      const i64 end = whole - k > interval ? k + interval : whole;
       do step(k, Full{});
       while ((k += kLanes) < end);
     }
-    if (k < depth) step(k, int(depth - k));
-    OPS_EACH (i, Rows) {
+    if (k < kc) step(k, int(kc - k));
+    OPS_EACH (i, MR) {
       T totals[4], *c = (T*)(p.c + (row + i) * p.c_stride) + col;
-      if constexpr (Cols == 4)
-        store_folds<T>((char*)totals, OPS_FUNCTION(add), sums[i][0], sums[i][1], sums[i][2],
-                       sums[i][3]);
-      else store_folds<T>((char*)totals, OPS_FUNCTION(add), sums[i][0]);
-      using Row = Vec<T, Cols>;
+      if constexpr (NR == 4)
+        store_folds<T>((char*)totals, OPS_FUNCTION(add), acc[i][0], acc[i][1], acc[i][2],
+                       acc[i][3]);
+      else store_folds<T>((char*)totals, OPS_FUNCTION(add), acc[i][0]);
+      using Row = Vec<T, NR>;
       store_bits((char*)c,
                  load_bits<Row>((char*)totals, Full{}) +
-                     (p.add ? load_bits<Row>((char*)c, Full{}) : Row{}),
+                     (p.accumulate ? load_bits<Row>((char*)c, Full{}) : Row{}),
                  Full{});
     }
   }
 
-  template <int Cols> OPS_INLINE void dot_band(const Product& p, i64 col) {
+  template <int NR> OPS_INLINE void dot_sweep_m(const GemmArgs& p, i64 col) {
     i64 row = 0;
-    for (; row + 3 <= p.rows && p.rows - row != 4; row += 3) dot_tile<3, Cols>(p, row, col);
-    for (; row + 2 <= p.rows; row += 2) dot_tile<2, Cols>(p, row, col);
-    if (row < p.rows) dot_tile<1, Cols>(p, row, col);
+    for (; row + 3 <= p.m && p.m - row != 4; row += 3) dot_microkernel<3, NR>(p, row, col);
+    for (; row + 2 <= p.m; row += 2) dot_microkernel<2, NR>(p, row, col);
+    if (row < p.m) dot_microkernel<1, NR>(p, row, col);
   }
 
-  static void add_run(char* to, const char* from, i64 count) {
+  static void add_row(char* to, const char* from, i64 count) {
     for (i64 i = 0; i < count; i += kLanes) {
       const i64 at = i * sizeof(T);
       store_bits(to + at, load_bits<V>(to + at, Full{}) + load_bits<V>(from + at, Full{}), Full{});
     }
   }
 
-  static void dots(const Product& p) {
+  static void dots(const GemmArgs& p) {
     i64 col = 0;
-    for (; col + 4 <= p.cols; col += 4) dot_band<4>(p, col);
-    for (; col < p.cols; col++) dot_band<1>(p, col);
+    for (; col + 4 <= p.n; col += 4) dot_sweep_m<4>(p, col);
+    for (; col < p.n; col++) dot_sweep_m<1>(p, col);
   }
 };
 
 template <class Stored, class T = f32>
-static void widen_run(char* to, const char* from, i64 count) {
+static void widen_row(char* to, const char* from, i64 count) {
   using V = Vec<T, kVectorBytes / sizeof(T)>;
   i64 i = 0;
   for (; i + kLanes<V> <= count; i += kLanes<V>)
@@ -333,21 +345,21 @@ static void widen_run(char* to, const char* from, i64 count) {
 }
 
 template <class T, class Stored> constexpr Gemm make_gemm() {
-  using Plain = GemmLoops<T, T>;
-  using Direct = GemmLoops<T, Stored>;
-  return {sizeof(T),
-          sizeof(Stored),
-          Plain::kLanes,
-          Plain::kPanel,
-          Plain::panels,
-          Direct::stored_panels,
-          Plain::dots,
-          Direct::dots,
-          Direct::pack,
-          {widen_run<Half>, widen_run<BFloat>,
-           sizeof(Stored) < sizeof(T) ? widen_run<Stored, T> : nullptr},
-          Direct::panels,
-          Plain::add_run};
+  using Plain = GemmMicrokernels<T, T>;
+  using Widening = GemmMicrokernels<T, Stored>;
+  return {.acc_size = sizeof(T),
+          .b_size = sizeof(Stored),
+          .lanes = Plain::kLanes,
+          .nr = Plain::kNR,
+          .multiply = Plain::multiply,
+          .multiply_in_place = Widening::multiply_in_place,
+          .dots = Plain::dots,
+          .dots_in_place = Widening::dots,
+          .pack_b = Widening::pack_b,
+          .widen = {widen_row<Half>, widen_row<BFloat>,
+                    sizeof(Stored) < sizeof(T) ? widen_row<Stored, T> : nullptr},
+          .multiply_prepacked = Widening::multiply,
+          .add = Plain::add_row};
 }
 
 }  // namespace opsmith

@@ -76,12 +76,12 @@ template <int Bits, Summing How> struct QuantisedLoops {
   }
 
   template <int Rows>
-  static __attribute__((noinline)) void tile(const Product& p, const char* a, const char* b,
+  static __attribute__((noinline)) void tile(const GemmArgs& p, const char* a, const char* b,
                                              char* c) {
     constexpr int kNibbles = 8 / Bits, kParts = kNibbles * (How == kPairs ? 2 : 1);
     constexpr u16 kMask = ((1 << Bits) - 1) * (How == kPairs ? 1 : 0x101);
     // With more tiles to come, the next panel has time to arrive.
-    const i64 a_stride = p.a_stride, ahead = p.rows > kRows ? p.b_panel_stride : 2048;
+    const i64 a_stride = p.a_stride, ahead = p.m > kRows ? p.b_panel_stride : 2048;
     V sums[Rows][kVectors];
     OPS_EACH (i, Rows)
       OPS_EACH (j, kVectors) sums[i][j] = V{};
@@ -118,11 +118,11 @@ template <int Bits, Summing How> struct QuantisedLoops {
       OPS_EACH (j, kVectors) store_bits(c + i * p.c_stride + j * sizeof(V), sums[i][j], Full{});
   }
 
-  static void panels(const Product& p) {
+  static void panels(const GemmArgs& p) {
     const char* b = p.b;
-    for (i64 col = 0; col < p.cols; col += Quantised::kCols, b += p.b_panel_stride)
-      for (i64 row = 0; row < p.rows;) {
-        const bool whole = row + kRows <= p.rows;
+    for (i64 col = 0; col < p.n; col += Quantised::kCols, b += p.b_panel_stride)
+      for (i64 row = 0; row < p.m;) {
+        const bool whole = row + kRows <= p.m;
         (whole ? tile<kRows> : tile<1>)(p, p.a + row * p.a_stride, b,
                                         p.c + row * p.c_stride + 4 * col);
         row += whole ? kRows : 1;

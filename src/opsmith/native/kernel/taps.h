@@ -21,22 +21,22 @@ template <class T> struct DepthwiseLoops {
       const char* pixel = image + tap->image;
       OPS_EACH (i, Windows) sums[i] = fma(load_bits<V>(pixel + i * stride, count), weight, sums[i]);
     }
-    OPS_EACH (i, Windows) store_bits(r.sums + (first + i) * r.sums_stride + at, sums[i], Full{});
+    OPS_EACH (i, Windows) store_bits(r.sums + (first + i) * r.acc_stride + at, sums[i], Full{});
   }
 
   // The last tile of a run overlaps the one before it.
   template <int Windows> OPS_INLINE void tiles(const TapRun& r) {
-    r.ahead->pace *= Windows;
+    r.prefetch->burst_bytes *= Windows;
     for (i64 next = 0; next < r.windows; next += Windows) {
       const i64 first = next < r.windows - Windows ? next : r.windows - Windows;
       i64 channel = 0;
       for (; channel + kLanes <= r.channels; channel += kLanes) {
-        prefetch_burst(r.ahead);
+        prefetch_burst(r.prefetch);
         tile<Windows>(r, first, channel, Full{});
       }
       if (channel < r.channels) tile<Windows>(r, first, channel, int(r.channels - channel));
     }
-    r.ahead->pace /= Windows;
+    r.prefetch->burst_bytes /= Windows;
   }
 
   static void run(const TapRun& given) {
@@ -51,7 +51,7 @@ template <class T> struct DepthwiseLoops {
 // stored after it.
 template <class T> struct PlaneLoops {
   static constexpr int kLanes = kVectorBytes / sizeof(T), kVectors = kVectorBytes == 64 ? 4 : 3;
-  static constexpr i64 kSumDepth = 256;  // as in a matmul
+  static constexpr i64 kAccumulateK = 256;  // as in a matmul
   using V = Vec<T, kLanes>;
 
   template <int Outputs>
@@ -60,10 +60,10 @@ template <class T> struct PlaneLoops {
     const char *pixels[kVectors], *weights = r.weights + output * sizeof(T);
     OPS_EACH (j, kVectors) pixels[j] = r.image + from[j];
     V totals[Outputs][kVectors];
-    for (i64 k = 0, depth = r.depth; k < depth; k += kSumDepth) {
+    for (i64 k = 0, depth = r.depth; k < depth; k += kAccumulateK) {
       V sums[Outputs][kVectors] = {};
-      for (const i64 *tap = r.taps + k, *end = tap + live_count(depth - k, kSumDepth); tap != end;
-           tap++, weights += kPackedBytes) {
+      for (const i64 *tap = r.taps + k, *end = tap + live_count(depth - k, kAccumulateK);
+           tap != end; tap++, weights += kPackedBytes) {
         V own[kVectors];
         OPS_EACH (j, kVectors) own[j] = load_bits<V>(pixels[j] + *tap, Full{});
         OPS_EACH (i, Outputs) {
@@ -74,8 +74,8 @@ template <class T> struct PlaneLoops {
       OPS_EACH (i, Outputs)
         OPS_EACH (j, kVectors) totals[i][j] = k ? totals[i][j] + sums[i][j] : sums[i][j];
     }
-    char* row = r.sums + output * r.sums_stride;
-    for (int i = 0; i < Outputs; i++, row += r.sums_stride)
+    char* row = r.sums + output * r.acc_stride;
+    for (int i = 0; i < Outputs; i++, row += r.acc_stride)
       OPS_EACH (j, kVectors) store_bits(row + to[j], totals[i][j], Full{});
   }
 

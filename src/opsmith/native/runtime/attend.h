@@ -18,10 +18,10 @@ class Attend {
   static int run(Units units, Space& space, Host& host) {
     if (space.shape[kWidth] == 0 || space.count(kQueries, space.rank) == 0) return 0;
     Attend self(units, space, host);
-    self.memory_ = host.scratch(host, self.threads_ * self.parts_.bytes);
+    self.memory_ = host.scratch(host, self.threads_ * self.layout_.bytes);
     if (!self.memory_) return kNoMemory;
     for (int thread = 0; thread < self.threads_; thread++)
-      *(Held*)(self.memory_ + thread * self.parts_.bytes) = {};
+      *(Held*)(self.memory_ + thread * self.layout_.bytes) = {};
     return host.run(work, &self, self.blocks_ * self.teams_ * space.count(kBatch, space.rank),
                     self.cost_, self.threads_);
   }
@@ -29,7 +29,7 @@ class Attend {
  private:
   enum Dimension { kDepth, kWidth, kKeys, kQueries, kSharers, kBatch };
   enum Operand { kQuery, kKey, kValue, kMask };  // the mask may be absent; the result is last
-  static constexpr i64 kStrip = 24, kSumDepth = 256, kFewQueries = 8;
+  static constexpr i64 kStrip = 24, kAccumulateK = 256, kFewQueries = 8;
 
   struct Range {
     i64 first, end;
@@ -50,15 +50,14 @@ class Attend {
         space_(space),
         host_(host) {
     const i64 depth = space.shape[kDepth], keys = space.shape[kKeys],
-              queries = space.shape[kQueries], size = gemm_.size;
+              queries = space.shape[kQueries], size = gemm_.acc_size;
     bool shares = space.rank > kSharers;
     for (int k = kKey; k < space.operands - 1; k++) shares = shares && step(kSharers, k) == 0;
     if (!shares) space.insert_unit(kSharers);
     const i64 sharers = space.shape[kSharers], batch = space.count(kBatch, space.rank);
-    const i64 wide_keys = padded(keys, gemm_.panel_cols),
-              width = padded(space.shape[kWidth], gemm_.panel_cols);
-    in_place_ = queries <= kFewQueries && step(kDepth, kKey) == gemm_.stored_size &&
-                step(kWidth, kValue) == for_values_.stored_size;
+    const i64 wide_keys = padded(keys, gemm_.nr), width = padded(space.shape[kWidth], gemm_.nr);
+    in_place_ = queries <= kFewQueries && step(kDepth, kKey) == gemm_.b_size &&
+                step(kWidth, kValue) == for_values_.b_size;
     cost_ = (f64)batch * max<i64>(sharers * queries, 4) * (keys + 16) * (depth + width + 32) * 0.5 /
             gemm_.lanes;
     threads_ = host.threads_for(cost_);
@@ -66,14 +65,14 @@ class Attend {
     teams_ = ceil_div(sharers, team_);
     block_ = padded(ceil_div(queries, ceil_div(threads_, batch * teams_)), kStrip);
     blocks_ = ceil_div(queries, block_);
-    parts_.add(sizeof(Held));
-    keys_ = parts_.add(in_place_ ? 0 : wide_keys * depth * size);
-    values_ = parts_.add(in_place_ ? 0 : keys * width * size);
-    narrow_ = parts_.add(in_place_ ? 0 : max(keys, depth) * gemm_.panel_cols * 2);
-    query_ = parts_.add(kStrip * depth * size);
-    scores_ = parts_.add(kStrip * (wide_keys * size + 64));
-    mask_ = parts_.add(kStrip * keys * kernel_.mask_size);
-    result_ = parts_.add(kStrip * (result_stride_ = width * size));
+    layout_.add(sizeof(Held));
+    keys_ = layout_.add(in_place_ ? 0 : wide_keys * depth * size);
+    values_ = layout_.add(in_place_ ? 0 : keys * width * size);
+    narrow_ = layout_.add(in_place_ ? 0 : max(keys, depth) * gemm_.nr * 2);
+    query_ = layout_.add(kStrip * depth * size);
+    scores_ = layout_.add(kStrip * (wide_keys * size + 64));
+    mask_ = layout_.add(kStrip * keys * kernel_.mask_size);
+    result_ = layout_.add(kStrip * (result_stride_ = width * size));
   }
 
   static i64 padded(i64 count, i64 unit) { return ceil_div(count, unit) * unit; }
@@ -111,15 +110,16 @@ class Attend {
     }
     if (found.count() <= 0) return {all.first, all.first};
     // A causal row counts its keys from the first.
-    return {kernel_.causal ? 0 : found.first / gemm_.panel_cols * gemm_.panel_cols, found.end};
+    return {kernel_.causal ? 0 : found.first / gemm_.nr * gemm_.nr, found.end};
   }
 
   void pack(const Gemm& gemm, char* own, char* to, Grid from, i64 depth, i64 cols) const {
-    const i64 panel = gemm.panel_cols, size = gemm.stored_size;
+    const i64 panel = gemm.nr, size = gemm.b_size;
     if (from.col_step == size)
-      return gemm.pack({nullptr, from.data, to, 0, from.row_step, 0, 0, 0, 0, cols, depth, false});
-    for (i64 col = 0; col < cols; col += panel, to += depth * panel * gemm.size) {
-      char* target = size < gemm.size ? own + narrow_ : to;
+      return gemm.pack_b(
+          {nullptr, from.data, to, 0, from.row_step, 0, 0, 0, 0, cols, depth, false});
+    for (i64 col = 0; col < cols; col += panel, to += depth * panel * gemm.acc_size) {
+      char* target = size < gemm.acc_size ? own + narrow_ : to;
       if (cols - col < panel) __builtin_memset(target, 0, depth * panel * size);
       copy_grid(size, {target, size, panel * size}, from.from(0, col), depth,
                 min(panel, cols - col));
@@ -127,35 +127,35 @@ class Attend {
     }
   }
 
-  void in_slices(void (*loop)(const Product&), Product p, i64 b_step) const {
-    for (i64 rest = p.depth; p.depth = min(rest, kSumDepth), loop(p), rest > kSumDepth;
-         rest -= kSumDepth) {
-      p.add = true;
-      p.a += kSumDepth * gemm_.size;
-      p.b += kSumDepth * b_step;
+  void in_k_slices(void (*loop)(const GemmArgs&), GemmArgs p, i64 b_step) const {
+    for (i64 rest = p.k; p.k = min(rest, kAccumulateK), loop(p), rest > kAccumulateK;
+         rest -= kAccumulateK) {
+      p.accumulate = true;
+      p.a += kAccumulateK * gemm_.acc_size;
+      p.b += kAccumulateK * b_step;
     }
   }
 
   // c = a b, where `b` is in what `pack` made of `packed_depth` rows.
-  void by_packed(Product p, i64 packed_depth) const {
-    p.b_stride = gemm_.panel_cols * gemm_.size;
+  void by_packed(GemmArgs p, i64 packed_depth) const {
+    p.b_stride = gemm_.nr * gemm_.acc_size;
     p.b_panel_stride = packed_depth * p.b_stride;
-    p.b_vector_stride = gemm_.lanes * gemm_.size;
-    p.cols = padded(p.cols, gemm_.lanes);
-    in_slices(gemm_.panels, p, p.b_stride);
+    p.b_vector_stride = gemm_.lanes * gemm_.acc_size;
+    p.n = padded(p.n, gemm_.lanes);
+    in_k_slices(gemm_.multiply, p, p.b_stride);
   }
 
-  struct Block {
+  struct Task {
     char* own;
     Grid query, key, value, mask, out;  // of the team's first head
     i64 heads;
     Range keys;
   };
 
-  void run_strip(const Block& b, i64 row, i64 rows, Range keys) const {
-    const i64 depth = space_.shape[kDepth], width = space_.shape[kWidth], size = gemm_.size,
+  void run_strip(const Task& b, i64 row, i64 rows, Range keys) const {
+    const i64 depth = space_.shape[kDepth], width = space_.shape[kWidth], size = gemm_.acc_size,
               count = keys.count(), skipped = keys.first - b.keys.first, all = b.heads * rows;
-    const Grid scores{b.own + scores_, size, padded(count, gemm_.panel_cols) * size + 64},
+    const Grid scores{b.own + scores_, size, padded(count, gemm_.nr) * size + 64},
         result{b.own + result_, size, result_stride_};
     auto of_head = [&](Grid grid, int k, i64 head) {
       grid.data += head * step(kSharers, k);
@@ -173,15 +173,15 @@ class Attend {
       mask = copy;
     }
 
-    Product p{
+    GemmArgs p{
         query.data, b.key.at(0, keys.first), scores.data, query.row_step, b.key.col_step, 0,
         0,          scores.row_step,         all,         count,          depth,          false};
     if (in_place_) {
       // The values' tiles take a part of each row, which the hardware is slow to prefetch.
-      Soon soon;
-      if (soon.add(b.value.from(keys.first, 0), count, width).bytes)
-        p.ahead = soon.paced(4, ceil_div(count, 4) * ceil_div(depth, 4 * gemm_.lanes));
-      in_slices(gemm_.stored_dots, p, gemm_.stored_size);
+      PrefetchList upcoming;
+      if (upcoming.add(b.value.from(keys.first, 0), count, width).bytes)
+        p.prefetch = upcoming.schedule(4, ceil_div(count, 4) * ceil_div(depth, 4 * gemm_.lanes));
+      in_k_slices(gemm_.dots_in_place, p, gemm_.b_size);
     } else {
       p.b = b.own + keys_ + skipped * depth * size;
       by_packed(p, depth);
@@ -190,13 +190,13 @@ class Attend {
       kernel_.softmax({scores.at(head * rows, 0), mask.data, scores.row_step, mask.row_step, rows,
                        count, kernel_.causal ? row + 1 : count, kernel_.scale});
 
-    const i64 stored = for_values_.stored_size;
+    const i64 stored = for_values_.b_size;
     p = {scores.data,
          b.value.at(keys.first, 0),
          result.data,
          scores.row_step,
          b.value.row_step,
-         gemm_.panel_cols * stored,
+         gemm_.nr * stored,
          gemm_.lanes * stored,
          result.row_step,
          all,
@@ -204,9 +204,9 @@ class Attend {
          count,
          false};
     if (in_place_) {
-      in_slices(for_values_.stored_panels, p, p.b_stride);
+      in_k_slices(for_values_.multiply_in_place, p, p.b_stride);
     } else {
-      p.b = b.own + values_ + skipped * gemm_.panel_cols * size;
+      p.b = b.own + values_ + skipped * gemm_.nr * size;
       by_packed(p, b.keys.count());
     }
     for (i64 head = 0; head < b.heads; head++)
@@ -214,7 +214,7 @@ class Attend {
                 width);
   }
 
-  void run_block(i64 index, char* own) const {
+  void run_task(i64 index, char* own) const {
     const i64 head = next_digit(index, teams_) * team_, first = next_digit(index, blocks_) * block_,
               end = min(first + block_, space_.shape[kQueries]);
     auto matrix = [&](int k, Dimension rows, Dimension cols) {
@@ -223,13 +223,13 @@ class Attend {
         grid.data += next_digit(rest, space_.shape[d]) * step(d, k);
       return grid;
     };
-    Block b{own,
-            matrix(kQuery, kQueries, kDepth),
-            matrix(kKey, kDepth, kKeys),
-            matrix(kValue, kKeys, kWidth),
-            matrix(kMask, kQueries, kKeys),
-            matrix(space_.operands - 1, kQueries, kWidth),
-            min(team_, space_.shape[kSharers] - head)};
+    Task b{own,
+           matrix(kQuery, kQueries, kDepth),
+           matrix(kKey, kDepth, kKeys),
+           matrix(kValue, kKeys, kWidth),
+           matrix(kMask, kQueries, kKeys),
+           matrix(space_.operands - 1, kQueries, kWidth),
+           min(team_, space_.shape[kSharers] - head)};
     Held& held = *(Held*)own;
     const char* mask = kernel_.mask_size ? b.mask.data : own;
     const bool sees_same = held.mask && held.mask == mask && held.row == first;
@@ -250,7 +250,7 @@ class Attend {
   static int work(const void* context, i64 begin, i64 end, int thread) {
     const Attend& self = *(const Attend*)context;
     for (i64 index = begin; index < end; index++) {
-      self.run_block(index, self.memory_ + thread * self.parts_.bytes);
+      self.run_task(index, self.memory_ + thread * self.layout_.bytes);
       if (self.host_.is_stopped()) return kStopped;
     }
     return 0;
@@ -263,9 +263,9 @@ class Attend {
   f64 cost_;
   int threads_;
   bool in_place_;
-  i64 team_, teams_;    // of the heads that share keys, values and mask, and go together
-  i64 block_, blocks_;  // of one head's queries
-  Parts parts_;         // of each thread's memory
+  i64 team_, teams_;      // of the heads that share keys, values and mask, and go together
+  i64 block_, blocks_;    // of one head's queries
+  ScratchLayout layout_;  // of each thread's memory
   i64 keys_, values_, narrow_, query_, scores_, mask_, result_, result_stride_;
   char* memory_;
 };

@@ -46,8 +46,8 @@ inline bool fetching_pays() {
 #endif
 }
 
-// The bytes of a core's second-level cache, or 0 or less if nothing says.
-__attribute__((cold)) inline long find_second_cache() {
+// The bytes of a core's L2 cache, or 0 or less if nothing says.
+__attribute__((cold)) inline long find_l2_cache_bytes() {
 #if defined(__x86_64__)
   // Leaf 4 lists Intel's caches. Leaf 0x80000006 is right on AMD's cores, which have no such list,
   // but says 256 kB on Intel's servers that have 1 MB.
@@ -71,12 +71,12 @@ __attribute__((cold)) inline long find_second_cache() {
   return 0;
 }
 
-// The same, and at least 256 kB. It may choose block sizes, but no order of a sum.
-inline int second_cache() {
+// L2's bytes, and at least 256 kB. It may choose block sizes, but never the order of a sum.
+inline int l2_cache_bytes() {
   static int known;
   int found = __atomic_load_n(&known, __ATOMIC_RELAXED);
   if (found) return found;
-  found = find_second_cache();
+  found = find_l2_cache_bytes();
   if (found < 256 << 10) found = 256 << 10;
   __atomic_store_n(&known, found, __ATOMIC_RELAXED);
   return found;

@@ -12,7 +12,7 @@ template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 aligned(i64 bytes) { return ceil_div(bytes, 64) * 64; }
 
-// Takes the lowest digit off an index.
+// Unravels a flat index by one dimension: returns `index % base`, and keeps the quotient.
 inline i64 next_digit(i64& index, i64 base) {
   const i64 digit = index % base;
   index /= base;
@@ -51,8 +51,8 @@ struct Host {
   }
 };
 
-// Lays out the parts of a block of scratch memory.
-struct Parts {
+// Lays out buffers in scratch memory. `add` returns each one's offset.
+struct ScratchLayout {
   i64 bytes = 0;
 
   i64 add(i64 size) {

@@ -1,4 +1,4 @@
-// Cuts a matmul into blocks, and lays out each thread's memory. matmul.h runs the blocks.
+// Chooses a matmul's KC, MC and NC, and lays out each thread's scratch. matmul.h runs the blocks.
 //
 // What decides the order of a sum depends on the shapes and strides, but never on the threads.
 #pragma once
@@ -7,128 +7,122 @@
 namespace opsmith {
 
 struct MatmulPlan : Strips {
-  static constexpr i64 kMaxDepth = 2048, kRowBlock = 192;
-  static constexpr i64 kFewRows = 32, kDotRows = 16;  // too few to pay for packing
+  static constexpr i64 kMaxKC = 2048, kMC = 192;
+  static constexpr i64 kSmallM = 32, kSmallDotM = 16;  // up to these, packing B does not pay
 
   MatmulPlan(const Matmul& kernel, const Gemm& gemm, Space& space, const Host& host)
       : Strips(kernel, gemm, space) {
-    join_batch_into_rows();
-    const i64 depth = space.shape[kDepth], cols = space.shape[kCols], rows = space.shape[kRows];
+    merge_batch_into_m();
+    const i64 k = space.shape[kK], n = space.shape[kN], m = space.shape[kM];
     cost_ = (f64)space.count(kBatch, space.rank) *
-            (100 + cols * (0.5 * max<i64>(rows, 4) * depth / gemm.lanes +
-                           rows * element_cost(kernel.epilogue)));
+            (100 + n * (0.5 * max<i64>(m, 4) * k / gemm.lanes + m * element_cost(kernel.epilogue)));
     threads_ = host.threads_for(cost_);
 
-    const bool by_rows = step(kCols, kRight) == gemm.stored_size,
-               by_cols = step(kDepth, kRight) == gemm.stored_size;
-    const bool few = rows <= kFewRows,
-               few_dots = by_cols && rows <= kDotRows && 2 * depth >= rows * gemm.lanes;
-    const bool is_ragged =
-        !few && depth >= 32 * gemm.lanes && 4 * (-cols & (gemm.lanes - 1)) >= cols;
-    dots_ = kernel.b != kPanels && depth >= 4 * gemm.lanes &&
-            (cols <= gemm.lanes / 2 || is_ragged || (few_dots && !by_rows));
-    in_place_ = kernel.b == kPanels || (dots_ ? few_dots : by_rows && few);
-    copies_left_ = kernel.a != kPlain || (step(kDepth, kLeft) != gemm.size && depth > 1);
+    const bool b_row_major = step(kN, kB) == gemm.b_size, b_col_major = step(kK, kB) == gemm.b_size;
+    const bool small_m = m <= kSmallM,
+               small_m_dots = b_col_major && m <= kSmallDotM && 2 * k >= m * gemm.lanes;
+    const bool is_ragged = !small_m && k >= 32 * gemm.lanes && 4 * (-n & (gemm.lanes - 1)) >= n;
+    uses_dots_ = kernel.b != kPrepacked && k >= 4 * gemm.lanes &&
+                 (n <= gemm.lanes / 2 || is_ragged || (small_m_dots && !b_row_major));
+    b_in_place_ = kernel.b == kPrepacked || (uses_dots_ ? small_m_dots : b_row_major && small_m);
+    packs_a_ = kernel.a != kPlain || (step(kK, kA) != gemm.acc_size && k > 1);
     plan_blocks();
     plan_memory();
   }
 
-  bool right_exceeds(i64 bytes) const {
-    return (f64)space_.shape[kDepth] * space_.shape[kCols] * gemm_.stored_size > bytes;
+  bool b_exceeds(i64 bytes) const {
+    return (f64)space_.shape[kK] * space_.shape[kN] * gemm_.b_size > bytes;
   }
 
   // As in `x.T @ x`.
   bool is_own_transpose() const {
-    bool same = space_.data[kLeft] == space_.data[kRight] && kernel_.a == kPlain &&
-                kernel_.b == kPlain && space_.shape[kRows] == space_.shape[kCols] &&
-                step(kRows, kLeft) == step(kCols, kRight);
-    for (int d = 0; d < space_.rank; d++)
-      same &= d == kRows || d == kCols || step(d, kLeft) == step(d, kRight);
+    bool same = space_.data[kA] == space_.data[kB] && kernel_.a == kPlain && kernel_.b == kPlain &&
+                space_.shape[kM] == space_.shape[kN] && step(kM, kA) == step(kN, kB);
+    for (int d = 0; d < space_.rank; d++) same &= d == kM || d == kN || step(d, kA) == step(d, kB);
     return same;
   }
 
-  // A small result gives threads too little to share, so pieces of its depth are summed apart.
-  void split_depth() {
-    const i64 depth = space_.shape[kDepth], sums = space_.shape[kRows] * space_.shape[kCols];
-    while (pieces_ < 64 && depth >= 2048 * pieces_ && sums * pieces_ < 1 << 18) pieces_ *= 2;
-    if (pieces_ > 1) depth_ = min(depth_, kSumDepth * (dots_ || in_place_ ? 4 : 1));
+  // Split-K: a small C gives threads too little to share, so ranges of K are summed apart.
+  void split_k() {
+    const i64 k = space_.shape[kK], outputs = space_.shape[kM] * space_.shape[kN];
+    while (k_splits_ < 64 && k >= 2048 * k_splits_ && outputs * k_splits_ < 1 << 18) k_splits_ *= 2;
+    if (k_splits_ > 1) kc_ = min(kc_, kAccumulateK * (uses_dots_ || b_in_place_ ? 4 : 1));
   }
 
   void plan_blocks() {
-    const i64 depth = space_.shape[kDepth], cols = space_.shape[kCols], rows = space_.shape[kRows];
-    const i64 batch = space_.count(kBatch, space_.rank), panel = gemm_.panel_cols;
-    const bool prepared = kernel_.b == kPanels, streams = in_place_ && (!prepared || rows <= 4);
-    // Each block of columns reads the left operand anew. If that is costly, blocks are wide and
-    // shallow.
-    const bool shallow =
-        (copies_left_ || depth > 4 * kSumDepth) && !in_place_ && !dots_ && cols > 64;
-    depth_ = max<i64>(1, depth <= (shallow ? 2 * kSumDepth : kMaxDepth) * 4 / gemm_.size ? depth
-                         : shallow                                                       ? kSumDepth
-                                   : 4 * kSumDepth);
-    if (!prepared && batch == 1 && rows <= kRowBlock && cols <= 256) split_depth();
-    // Constant weights leave room for the next block.
-    const i64 fit = second_cache() / 2 / (depth_ * gemm_.size) / (prepared && rows <= 32 ? 2 : 1);
-    direct_ = kernel_.only_stores && is_adjacent(kExtras) && depth <= kSumDepth;
+    const i64 k = space_.shape[kK], n = space_.shape[kN], m = space_.shape[kM];
+    const i64 batch = space_.count(kBatch, space_.rank), nr = gemm_.nr;
+    const bool prepacked = kernel_.b == kPrepacked,
+               streams_b = b_in_place_ && (!prepacked || m <= 4);
+    // Each block of NC reads A anew. If that is costly, KC shrinks so that NC can grow.
+    const bool short_kc =
+        (packs_a_ || k > 4 * kAccumulateK) && !b_in_place_ && !uses_dots_ && n > 64;
+    kc_ = max<i64>(1, k <= (short_kc ? 2 * kAccumulateK : kMaxKC) * 4 / gemm_.acc_size ? k
+                      : short_kc ? kAccumulateK
+                                 : 4 * kAccumulateK);
+    if (!prepacked && batch == 1 && m <= kMC && n <= 256) split_k();
+    // KC x NC fills half of L2. Prepacked weights leave room there to prefetch the next block.
+    const i64 fit = l2_cache_bytes() / 2 / (kc_ * gemm_.acc_size) / (prepacked && m <= 32 ? 2 : 1);
+    stores_directly_ = kernel_.only_stores && is_adjacent(kEpilogue) && k <= kAccumulateK;
     is_symmetric_ =
-        is_own_transpose() && !in_place_ && !dots_ && depth >= 64 && cols > max(panel, kFewRows);
-    direct_ &= !is_symmetric_;
-    const i64 widest = direct_ ? 4096 : 512;  // or a strip of sums would leave the first cache
-    col_blocks_ =
-        pieces_ > 1 ? 1
-                    : ceil_div(cols, streams ? 2048 : max(panel, min(fit, widest) / panel * panel));
-    if (batch < threads_ && rows < 4 * cols && pieces_ == 1)
-      col_blocks_ = ceil_div(col_blocks_, threads_) * threads_;
-    cols_ = ceil_div(ceil_div(cols, col_blocks_), panel) * panel;
-    col_blocks_ = ceil_div(cols, cols_);
-    strip_ = rows <= kFewRows                         ? rows
-             : copies_left_                           ? 24
-             : cols_ <= panel                         ? 96
-             : cols_ <= 128 && depth <= 2 * kSumDepth ? 24
-                                                      : 12;
-    if (is_symmetric_) strip_ = min(strip_, cols_ / Gemm::kBand * Gemm::kBand);
-    row_blocks_ = max(ceil_div(rows, shallow ? 2 * kRowBlock : kRowBlock),
-                      ceil_div(threads_, batch * col_blocks_ * pieces_));
-    // With few blocks for each thread, their number is near a multiple of the threads.
-    if (const i64 each = batch * col_blocks_ * pieces_; each * row_blocks_ < 4 * threads_)
-      row_blocks_ = max(row_blocks_, ceil_div(each * row_blocks_, threads_) * threads_ / each);
-    rows_ = rows <= kFewRows ? rows : ceil_div(rows, row_blocks_ * 12) * 12;
-    strip_ = min(strip_, rows_);
-    row_blocks_ = ceil_div(rows, rows_);
+        is_own_transpose() && !b_in_place_ && !uses_dots_ && k >= 64 && n > max(nr, kSmallM);
+    stores_directly_ &= !is_symmetric_;
+    const i64 max_nc = stores_directly_ ? 4096 : 512;  // or a strip would leave L1
+    n_blocks_ =
+        k_splits_ > 1 ? 1 : ceil_div(n, streams_b ? 2048 : max(nr, min(fit, max_nc) / nr * nr));
+    if (batch < threads_ && m < 4 * n && k_splits_ == 1)
+      n_blocks_ = ceil_div(n_blocks_, threads_) * threads_;
+    nc_ = ceil_div(ceil_div(n, n_blocks_), nr) * nr;
+    n_blocks_ = ceil_div(n, nc_);
+    strip_ = m <= kSmallM                          ? m
+             : packs_a_                            ? 24
+             : nc_ <= nr                           ? 96
+             : nc_ <= 128 && k <= 2 * kAccumulateK ? 24
+                                                   : 12;
+    if (is_symmetric_) strip_ = min(strip_, nc_ / Gemm::kMR * Gemm::kMR);
+    m_blocks_ = max(ceil_div(m, short_kc ? 2 * kMC : kMC),
+                    ceil_div(threads_, batch * n_blocks_ * k_splits_));
+    // With few tasks for each thread, their number should be near a multiple of the threads.
+    if (const i64 each = batch * n_blocks_ * k_splits_; each * m_blocks_ < 4 * threads_)
+      m_blocks_ = max(m_blocks_, ceil_div(each * m_blocks_, threads_) * threads_ / each);
+    mc_ = m <= kSmallM ? m : ceil_div(m, m_blocks_ * 12) * 12;
+    strip_ = min(strip_, mc_);
+    m_blocks_ = ceil_div(m, mc_);
 
     // Small matrices of a batch share one run of the epilogue, as if they were stacked.
-    bool stacks = col_blocks_ == 1 && depth_ >= depth && rows <= strip_;
-    for (int k = kExtras; k < space_.operands; k++)
-      stacks &= rows == 1 || step(kBatch, k) == rows * step(kRows, k);
-    group_ = stacks ? max<i64>(1, min(kFirstCache / (rows * cols_ * gemm_.size),
-                                      space_.shape[kBatch] / threads_))
-                    : 1;
-    groups_ = ceil_div(space_.shape[kBatch], group_);
-    small_ = stacks && in_place_ && !prepared && !dots_ && !copies_left_ && depth <= kSumDepth &&
-             !right_exceeds(kFirstCache);
+    bool can_stack = n_blocks_ == 1 && kc_ >= k && m <= strip_;
+    for (int op = kEpilogue; op < space_.operands; op++)
+      can_stack &= m == 1 || step(kBatch, op) == m * step(kM, op);
+    stack_ = can_stack ? max<i64>(1, min(kL1Bytes / (m * nc_ * gemm_.acc_size),
+                                         space_.shape[kBatch] / threads_))
+                       : 1;
+    stacks_ = ceil_div(space_.shape[kBatch], stack_);
+    small_ = can_stack && b_in_place_ && !prepacked && !uses_dots_ && !packs_a_ &&
+             k <= kAccumulateK && !b_exceeds(kL1Bytes);
   }
 
   void plan_memory() {
-    const i64 panel = gemm_.panel_cols, size = gemm_.size;
-    parts_.add(sizeof(char*));
-    plan_strips(depth_ < space_.shape[kDepth] ? rows_ : strip_ * group_, strip_ * group_);
-    piece_bytes_ = pieces_ > 1 ? aligned(space_.shape[kRows] * sums_stride_) : 0;
-    mirror_ = parts_.add(is_symmetric_ ? strip_ * sums_stride_ + 64 : 0);
-    left_ = parts_.add(copies_left_ ? strip_ * depth_ * size : 0);
-    right_ = parts_.add(in_place_ ? panel * min(depth_, kSumDepth) * size : cols_ * depth_ * size);
+    const i64 nr = gemm_.nr, size = gemm_.acc_size;
+    layout_.add(sizeof(char*));
+    plan_strips(kc_ < space_.shape[kK] ? mc_ : strip_ * stack_, strip_ * stack_);
+    split_bytes_ = k_splits_ > 1 ? aligned(space_.shape[kM] * acc_stride_) : 0;
+    mirror_ = layout_.add(is_symmetric_ ? strip_ * acc_stride_ + 64 : 0);
+    packed_a_ = layout_.add(packs_a_ ? strip_ * kc_ * size : 0);
+    packed_b_ = layout_.add(b_in_place_ ? nr * min(kc_, kAccumulateK) * size : nc_ * kc_ * size);
     narrow_ =
-        parts_.add(kernel_.a != kPlain || kernel_.b < kPlain ? max(panel, strip_) * depth_ * 2 : 0);
+        layout_.add(kernel_.a != kPlain || kernel_.b < kPlain ? max(nr, strip_) * kc_ * 2 : 0);
   }
 
   f64 cost_;
   int threads_;
-  bool in_place_;  // the right operand is read where it lies
-  bool copies_left_;
-  bool small_;         // each matrix is one call of the inner loops
-  bool direct_;        // sums go straight to the output
-  bool is_symmetric_;  // sums right of each strip's own rows are mirrored, not computed
-  i64 depth_, rows_, strip_, group_, col_blocks_, row_blocks_, groups_;
-  i64 pieces_ = 1, piece_bytes_;        // their sums follow the threads' memory
-  i64 left_, right_, narrow_, mirror_;  // parts of each thread's memory
+  bool b_in_place_;  // the driver does not pack B
+  bool packs_a_;
+  bool small_;            // each matrix is one GEMM call
+  bool stores_directly_;  // the microkernel stores to the output, with no epilogue
+  bool is_symmetric_;     // as in SYRK, the upper triangle is mirrored, not computed
+  i64 kc_, mc_, strip_, stack_, n_blocks_, m_blocks_, stacks_;
+  i64 k_splits_ = 1, split_bytes_;             // their partial results follow the threads' scratch
+  i64 packed_a_, packed_b_, narrow_, mirror_;  // offsets in each thread's scratch
 };
 
 }  // namespace opsmith

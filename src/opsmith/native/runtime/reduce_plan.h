@@ -235,7 +235,7 @@ struct ReducePlan {
   f64 cost_ = 0;
   i64 length_, block_, blocks_, depth_, chunks_ = 1, chunk_blocks_ = 1;  // of the reduced positions
   i64 kept_, row_, run_, width_, tiles_;                                 // of the kept ones
-  Parts shared_, own_, common_;              // for the call, for each thread, and for each tile
+  ScratchLayout shared_, own_, common_;      // for the call, for each thread, and for each tile
   i64 result_bytes_ = 0, room_, lane_room_;  // for one position, and positions in a set
   i64 spare_, lane_results_, repeated_, repeated_bytes_ = 0, partials_, extremes_ = 0;
   i64 offsets_[kMaxIndices];  // of a buffer or a stash; for a result, the bytes of those before it
