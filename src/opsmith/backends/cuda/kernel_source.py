@@ -257,7 +257,7 @@ class KernelWriter:
                 how = f", {use}, {self.kept_bytes[self.kept.index(node)]}"
             yield f"t.template fetch<{self.slots[_index(node)]}{how}>(in{_index(node)}, round);"
         for node in sweep.inputs if not self.folds else ():
-            yield f"t.template turn<{self.slots[_index(node)]}>(in{_index(node)});"
+            yield f"t.template transpose<{self.slots[_index(node)]}>(in{_index(node)});"
 
     def _scanned(self, scan: Node) -> list[str]:
         term = (

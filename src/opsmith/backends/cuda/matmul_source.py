@@ -1,10 +1,10 @@
-"""Writes a matmul and its epilogue as one Triton kernel, or two if it splits the depth."""
+"""Writes a matmul and its epilogue as one Triton kernel, or two for split-K."""
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 from opsmith.backends.cuda.host_values import HostSplit
-from opsmith.backends.cuda.schedules import Form
+from opsmith.backends.cuda.schedules import Strategy
 from opsmith.backends.cuda.triton_source import (
     ALIGNED,
     TENSOR_CORES,
@@ -64,13 +64,13 @@ _TILES = {
     4: (Tile(64, 64, 32, 4, 3, 70), Tile(16, 64, 64, 4, 3), Tile(128, 128, 16, 8, 3, 100)),
     8: (Tile(32, 32, 16, 4, 3, 60), Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3, 100)),
 }
-_DEPTH, _COLS, _ROWS, _BATCH = range(4)
-_INDICES = {_COLS: "cols[None, :]", _ROWS: "rows[:, None]", _BATCH: "batch"}
-_LIMITS = {_COLS: "(cols[None, :] < N)", _ROWS: "(rows[:, None] < M)"}
+_K, _N, _M, _BATCH = range(4)
+_INDICES = {_N: "cols[None, :]", _M: "rows[:, None]", _BATCH: "batch"}
+_LIMITS = {_N: "(cols[None, :] < N)", _M: "(rows[:, None] < M)"}
 
 
 class Stage(IntEnum):
-    WHOLE_DEPTH, PART_OF_DEPTH, SUM_OF_PARTS = range(3)
+    WHOLE_K, PART_OF_K, SUM_OF_PARTS = range(3)
 
 
 def _template(node: Node) -> str | None:
@@ -108,14 +108,14 @@ class MatmulWriter:
         tf32: bool,
     ) -> None:
         self.split, self.graph, self.tf32 = split, split.graph, tf32
-        self.sums = self.graph.inputs[0].dtype
-        self.dot = factors[0] if factors[0] is factors[1] else self.sums
+        self.accumulator = self.graph.inputs[0].dtype
+        self.dot = factors[0] if factors[0] is factors[1] else self.accumulator
         self.tiles = _TILES[self.dot.size]
-        self.left = Array("a", factors[0], (_DEPTH, _ROWS))
-        self.right = Array("b", factors[1], (_DEPTH, _COLS))
+        self.left = Array("a", factors[0], (_K, _M))
+        self.right = Array("b", factors[1], (_K, _N))
         nodes = (*self.graph.inputs, *self.graph.outputs)
         self.others = {
-            k: (Array(f"x{k}", node.dtype, (_COLS,) * (_COLS in own)), own)
+            k: (Array(f"x{k}", node.dtype, (_N,) * (_N in own)), own)
             for k, (node, own) in enumerate(zip(nodes, axes, strict=True))
             if own is not None
         }
@@ -124,16 +124,18 @@ class MatmulWriter:
     def shipped(self) -> list[bytes]:
         """A library has tuned code for aligned operands with a left factor in C order, and code
         for any strides."""
-        others = [ALIGNED + 1 + _COLS if x.unit_axes else 0 for x in self.arrays[2:]]
-        choices = [(Stage.WHOLE_DEPTH, tile) for tile in (0, 1, len(self.tiles) - 1)]
-        choices += [(Stage.PART_OF_DEPTH, tile) for tile in (0, 1)]
-        multiples, left = 1 << _DEPTH | 1 << _COLS, ALIGNED + 1 + _DEPTH
+        others = [ALIGNED + 1 + _N if x.unit_axes else 0 for x in self.arrays[2:]]
+        choices = [(Stage.WHOLE_K, tile) for tile in (0, 1, len(self.tiles) - 1)]
+        choices += [(Stage.PART_OF_K, tile) for tile in (0, 1)]
+        multiples, left = 1 << _K | 1 << _N, ALIGNED + 1 + _K
         tuned = [
-            [Form.PRODUCT, stage, tile, 0, multiples, left, ALIGNED + 1 + right, *others]
+            [Strategy.TRITON_MATMUL, stage, tile, 0, multiples, left, ALIGNED + 1 + right, *others]
             for stage, tile in choices
             for right in self.right.unit_axes
         ]
-        return list(map(bytes, (*tuned, *([Form.PRODUCT, stage, 0, 1] for stage in Stage))))
+        return list(
+            map(bytes, (*tuned, *([Strategy.TRITON_MATMUL, stage, 0, 1] for stage in Stage)))
+        )
 
     def _access(self, given: Parameters, k: int) -> tuple[str, str]:
         """An operand's pointers, and their mask."""
@@ -154,30 +156,30 @@ class MatmulWriter:
             elif isinstance(node.op, Input) and node.op.index:
                 yield f"{name} = tl.load({', '.join(self._access(given, node.op.index))}){widened}"
             else:
-                yield f"{name} = {(_template(node) or 'sums').format(*args, all=', '.join(args))}"
+                yield f"{name} = {(_template(node) or 'acc').format(*args, all=', '.join(args))}"
         for k, node in enumerate(self.graph.outputs, len(self.graph.inputs)):
             pointers, mask = self._access(given, k)
             stored = "tl.uint8" if node.dtype is BOOL else triton_type(node.dtype)
             yield f"tl.store({pointers}, {names[node]}.to({stored}), {mask})"
 
     def _products(self, given: Parameters, tile: Tile, start: str, end: str) -> list[str]:
-        def pointers(array: Array, side: int, depths: str) -> str:
-            indices = {_BATCH: "batch", side: _INDICES[side], _DEPTH: depths}
+        def pointers(array: Array, side: int, ks: str) -> str:
+            indices = {_BATCH: "batch", side: _INDICES[side], _K: ks}
             return f"{array.name} + {given.offset(array, indices)}"
 
         dot, precision = triton_type(self.dot), "tf32" if self.tf32 else "ieee"
         step = [
             f"inside = tl.arange(0, {tile.depth}) < K - done",
-            f"left = tl.load(lefts, {_LIMITS[_ROWS]} & inside[None, :], 0.0).to({dot})",
-            f"right = tl.load(rights, {_LIMITS[_COLS]} & inside[:, None], 0.0).to({dot})",
-            f'sums = tl.dot(left, right, sums, "{precision}", out_dtype={triton_type(self.sums)})',
-            f"lefts += {given.offset(self.left, {_DEPTH: str(tile.depth)})}",
-            f"rights += {given.offset(self.right, {_DEPTH: str(tile.depth)})}",
+            f"left = tl.load(a_pointers, {_LIMITS[_M]} & inside[None, :], 0.0).to({dot})",
+            f"right = tl.load(b_pointers, {_LIMITS[_N]} & inside[:, None], 0.0).to({dot})",
+            f'acc = tl.dot(left, right, acc, "{precision}", out_dtype=acc.dtype)',
+            f"a_pointers += {given.offset(self.left, {_K: str(tile.depth)})}",
+            f"b_pointers += {given.offset(self.right, {_K: str(tile.depth)})}",
         ]
         return [
-            f"depths = {start} + tl.arange(0, {tile.depth})",
-            f"lefts = {pointers(self.left, _ROWS, 'depths[None, :]')}",
-            f"rights = {pointers(self.right, _COLS, 'depths[:, None]')}",
+            f"ks = {start} + tl.arange(0, {tile.depth})",
+            f"a_pointers = {pointers(self.left, _M, 'ks[None, :]')}",
+            f"b_pointers = {pointers(self.right, _N, 'ks[:, None]')}",
             *indented(f"for done in range({start}, {end}, {tile.depth}):", step),
         ]
 
@@ -197,19 +199,19 @@ class MatmulWriter:
             "band = tl.minimum(down - top, 8)",
             f"rows = (top + tile % (8 * across) % band) * {tile.rows} + tl.arange(0, {tile.rows})",
             f"cols = tile % (8 * across) // band * {tile.cols} + tl.arange(0, {tile.cols})",
-            f"sums = tl.full(({tile.rows}, {tile.cols}), 0, {triton_type(self.sums)})",
+            f"acc = tl.full(({tile.rows}, {tile.cols}), 0, {triton_type(self.accumulator)})",
         ]
         partials = "partials + ((batch * parts + part) * M + rows[:, None]) * N + cols[None, :]"
         inside = " & ".join(_LIMITS.values())
-        if given.stage == Stage.PART_OF_DEPTH:
-            body += ["part, batch = batch % parts, batch // parts", "start = part * part_depth"]
-            body += self._products(given, tile, "start", "tl.minimum(start + part_depth, K)")
-            body += [f"tl.store({partials}, sums, {inside})"]
+        if given.stage == Stage.PART_OF_K:
+            body += ["part, batch = batch % parts, batch // parts", "start = part * part_k"]
+            body += self._products(given, tile, "start", "tl.minimum(start + part_k, K)")
+            body += [f"tl.store({partials}, acc, {inside})"]
         elif given.stage == Stage.SUM_OF_PARTS:
-            step = [f"sums += tl.load({partials}, {inside})"]
+            step = [f"acc += tl.load({partials}, {inside})"]
             body += indented("for part in tl.range(parts, loop_unroll_factor=4):", step)
             body += self._epilogue(given)
         else:
             body += [*self._products(given, tile, "0", "K"), *self._epilogue(given)]
         values = [node.dtype.compute for node in self.split.values]
-        return given.source("matmul", body, tile, _BATCH, self.sums, values)
+        return given.source("matmul", body, tile, _BATCH, self.accumulator, values)

@@ -1,38 +1,48 @@
-"""Variants: the bytes that a kernel's code is specialised for, as in native/kernel/launch.h."""
+"""Variants: the bytes that a kernel's code is specialised for. launch.h defines them."""
 
 from collections.abc import Iterable
 from enum import IntEnum
 
-GENERAL_BYTES = 4  # the form, two more that it defines, and whether indices have 64 bits
-_SINGLE_STEPS, _TILE_STEPS = 4, 16  # of one element each, as in native/runtime/schedules.h
+from opsmith.native_tables import constant, enumeration
+
+LAUNCH = "kernel/launch.h"
+BYTES, MODES = enumeration("VariantByte", LAUNCH), enumeration("Mode", LAUNCH)
+GENERAL_BYTES = BYTES["GeneralBytes"]
+_STRATEGIES = enumeration("Strategy", LAUNCH)
+# A thread's steps of one element each: in a flat kernel, and over a tile.
+_SINGLE_STEPS = constant("kSingleSteps", LAUNCH)
+_TILE_STEPS = constant("kTileSide", LAUNCH) ** 2 // constant("kBlockThreads", LAUNCH)
 
 
-class Form(IntEnum):
-    FLAT, TILED, RESIDENT, STREAMED, ACROSS, PRODUCT, ATTENDING, WGMMA, SCATTER = range(9)
+class Strategy(IntEnum):
+    FLAT, TILED = _STRATEGIES["Flat"], _STRATEGIES["Tiled"]
+    RESIDENT, STREAMED = _STRATEGIES["Resident"], _STRATEGIES["Streamed"]
+    ACROSS, SCATTER, WGMMA = _STRATEGIES["Across"], _STRATEGIES["Scatter"], _STRATEGIES["Wgmma"]
+    TRITON_MATMUL, TRITON_ATTENTION = _STRATEGIES["TritonMatmul"], _STRATEGIES["TritonAttention"]
 
 
 def for_maps(width: int, steps: int, tiled: bool) -> list[bytes]:
     """General variants that serve every call of an elementwise kernel."""
     shapes = {1: _SINGLE_STEPS} | {width: steps}
-    flat = [(Form.FLAT, *shape, 0) for shape in shapes.items()]
-    tiles = [(Form.TILED, own, _TILE_STEPS // own, 0) for own in shapes]
-    return list(map(bytes, (*flat[::-1], (Form.FLAT, 1, shapes[1], 1), *tiles * tiled)))
+    flat = [(Strategy.FLAT, *shape, 0) for shape in shapes.items()]
+    tiles = [(Strategy.TILED, own, _TILE_STEPS // own, 0) for own in shapes]
+    return list(map(bytes, (*flat[::-1], (Strategy.FLAT, 1, shapes[1], 1), *tiles * tiled)))
 
 
 def for_folds(width: int, steps: int, scans: bool) -> list[bytes]:
     """And those of a reduction or a scan."""
-    along = [(form, width, steps, 0) for form in (Form.RESIDENT, Form.STREAMED)[scans:]]
-    across = [(Form.ACROSS, 1, steps, wide) for wide in (0, 1)]
-    return list(map(bytes, (*along, *across, (Form.STREAMED, 1, steps, 1))))
+    along = [(kind, width, steps, 0) for kind in (Strategy.RESIDENT, Strategy.STREAMED)[scans:]]
+    across = [(Strategy.ACROSS, 1, steps, wide) for wide in (0, 1)]
+    return list(map(bytes, (*along, *across, (Strategy.STREAMED, 1, steps, 1))))
 
 
 def for_scatters() -> list[bytes]:
-    return [bytes((Form.SCATTER, 1, 1, wide)) for wide in (0, 1)]
+    return [bytes((Strategy.SCATTER, 1, 1, wide)) for wide in (0, 1)]
 
 
 def entry_name(variant: bytes) -> str:
-    form, width, _, wide = variant[:GENERAL_BYTES]
-    return f"{Form(form).name.lower()}_{width}{'_wide' * wide}"
+    strategy, width, _, wide = variant[:GENERAL_BYTES]
+    return f"{Strategy(strategy).name.lower()}_{width}{'_wide' * wide}"
 
 
 def instantiated(template: str, variants: Iterable[bytes]) -> str:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opsmith.backends.cuda.schedules import GENERAL_BYTES
+from opsmith import native_tables
+from opsmith.backends.cuda.schedules import GENERAL_BYTES, LAUNCH
 from opsmith.ir.dtypes import BOOL, DType
 
-ALIGNED = 8  # in an operand's byte
+ALIGNED = native_tables.constant("kAligned", LAUNCH)
 TENSOR_CORES = 80  # the first architecture on which Triton uses them
 _HEAD = """\
 import triton
@@ -24,9 +25,9 @@ def sigmoid(x):
 
 
 class Tile(NamedTuple):
-    rows: int
-    cols: int
-    depth: int
+    rows: int  # BLOCK_M
+    cols: int  # BLOCK_N
+    depth: int  # BLOCK_K
     warps: int
     stages: int  # at most; a GPU with less shared memory gets fewer
     speed: int = 1  # of a multiprocessor that is full of these, against the other tiles
@@ -108,16 +109,16 @@ class Parameters:
         body: Iterable[str],
         tile: Tile,
         tiled: int,
-        sums: DType,
+        accumulator: DType,
         values: Sequence[DType] = (),
     ) -> Source:
         """The first `tiled` dimensions are those that are not a batch's."""
         signature = (
             *self._declared(tiled),
             *((f"value{k}", _signature_type(dtype), 1) for k, dtype in enumerate(values)),
-            ("partials", f"*{_signature_type(sums)}", 16),
+            ("partials", f"*{_signature_type(accumulator)}", 16),
             ("parts", "i32", 1),
-            ("part_depth", self._whole, 16),
+            ("part_k", self._whole, 16),
         )
         head = f"def {name}({', '.join(parameter for parameter, _, _ in signature)}):"
         text = "\n".join([_HEAD, "", "@triton.jit", *indented(head, body), ""])

@@ -48,7 +48,7 @@ class DeviceUnit:
     def source(self) -> str:
         """Of the code that takes any strides."""
         if isinstance(self.triton, MatmulWriter):
-            return self.triton.source(bytes([schedules.Form.PRODUCT, 0, 0, 1])).text
+            return self.triton.source(bytes([schedules.Strategy.TRITON_MATMUL, 0, 0, 1])).text
         if self.triton:
             return self.triton.source(self.shipped()[-1]).text
         return schedules.instantiated(self.text, self.shipped())
@@ -56,7 +56,7 @@ class DeviceUnit:
     def codes(self, wanted: Sequence[bytes], architecture: int) -> Iterator[list[Any]]:
         """The words of each variant's `DeviceCode`, after the first. Bytes stand for a pointer."""
         for variant in wanted:
-            if variant[0] == schedules.Form.WGMMA:
+            if variant[0] == schedules.Strategy.WGMMA:
                 assert isinstance(self.triton, MatmulWriter)
                 text = wgmma_source.instantiated(self.text, self.triton.dot, variant)
                 cubin = compilers.compile_cuda(text, architecture, is_exact=True)
@@ -88,7 +88,7 @@ class DeviceUnit:
         axes = [sum(1 << d for d in next(arrays).unit_axes) if size else 0 for size in self.sizes]
         tiles = [word for x in self.triton.tiles for word in (x.rows, x.cols, x.speed)]
         hoppers = [word for x in wgmma_source.TILES * bool(self.text) for word in x.words]
-        own += array(axes), array([*tiles, 0, 0, 0]), self.triton.sums.size
+        own += array(axes), array([*tiles, 0, 0, 0]), self.triton.accumulator.size
         return [*shared, *own, array([*hoppers, *[0] * 5])]
 
 

@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from opsmith.backends.cpp import braced, storage_type
-from opsmith.backends.cuda.schedules import entry_name
+from opsmith.backends.cuda.schedules import BYTES, MODES, entry_name
 from opsmith.ir.dtypes import DType
 
 THREADS, SHARED_BYTES = 384, 227 << 10
 _RESERVED_BYTES = 20 << 10  # of shared memory, for the epilogue and the barriers
-_TILE, _MODES, _TRANSPOSED = 5, 9, 4  # kTileIndex, kModes and kTurned of native/kernel/launch.h
 
 
 class Tile(NamedTuple):
@@ -57,8 +56,8 @@ def _multiply(cols: int, dtype: DType, transposes: bytes) -> list[str]:
 
 def instantiated(epilogue: str, dtype: DType, variant: bytes) -> str:
     """A whole source, from one that defines the epilogue as `run`."""
-    tile = TILES[variant[_TILE]]
-    transposes = bytes(mode == _TRANSPOSED for mode in variant[_MODES : _MODES + 2])
+    tile = TILES[variant[BYTES["TeamBits"]]]
+    transposes = bytes(mode == MODES["Transposed"] for mode in variant[BYTES["Modes"] :][:2])
     constants = {
         "kRows": tile.rows,
         "kCols": tile.cols,

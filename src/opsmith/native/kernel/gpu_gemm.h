@@ -57,7 +57,7 @@ template <class S, class L> struct Epilogue : Thread<S, L> {
     }
   }
 
-  template <int K, class Packs> OPS_MEMBER void turn(Packs&) const {}
+  template <int K, class Packs> OPS_MEMBER void transpose(Packs&) const {}
 };
 
 template <class Tile> class WgmmaLoop {
@@ -116,7 +116,7 @@ template <class Tile> class WgmmaLoop {
   OPS_MEMBER u32 empty(int stage) const { return full(kStages + stage); }
   OPS_MEMBER u32 turn(int consumer) const { return full(2 * kStages + consumer); }
 
-  // Tiles that run together form a band of rows, so that their factors stay in the L2 cache.
+  // Tiles that run together strategy a band of rows, so that their factors stay in the L2 cache.
   OPS_MEMBER Corner corner(u32 tile) const {
     constexpr u32 kBand = 16 / Tile::kClusterRows;
     const u32 batch = tile / (f.down * f.across), place = tile % (f.down * f.across);

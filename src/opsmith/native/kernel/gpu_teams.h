@@ -1,4 +1,6 @@
-// How the threads and blocks that share a row combine their results.
+// How the threads and blocks that share a row combine their results: by shuffles within a warp, by
+// shared memory within a block, and by partial results in global memory between blocks. A scan uses
+// decoupled look-back.
 #pragma once
 #include "gpu_threads.h"
 

@@ -1,4 +1,11 @@
 // What each thread of a CUDA kernel works on, and how it loads and stores that.
+//
+// A kernel is one template for all strategies. Each pass over its elements is this nest, whose
+// inner loops are unrolled, so that all of a round's loads are in flight together:
+//
+//   for each round                 one, unless a row is longer than its team holds
+//     for each of H steps          neighbouring threads take neighbouring packs
+//       for each of V elements     of a pack
 #pragma once
 #include "gpu_lanes.h"
 #include "launch.h"
@@ -96,7 +103,7 @@ template <class T, int V, class C> OPS_DEVICE Pack<T, V> narrowed(const C (&valu
 }
 
 template <class S>
-constexpr int kRowsOf = S::template known<kForm>() == kAcross ? S::template known<kWidth>() : 1;
+constexpr int kRowsOf = S::template known<kStrategy>() == kAcross ? S::template known<kWidth>() : 1;
 
 // A value for each of a thread's rows, by the element of a pack that belongs to it.
 template <class S, class T> struct PerRow {
@@ -112,7 +119,7 @@ template <class S, class T> struct PerRow {
 // Where one operand's elements are, for one step of a thread.
 template <class S, class T, class Index> struct Elements {
   static constexpr int V = S::template known<kWidth>();
-  static constexpr bool kIsAcross = S::template known<kForm>() == kAcross;
+  static constexpr bool kIsAcross = S::template known<kStrategy>() == kAcross;
   const Geometry& g;
   const DeviceOperand& operand;
   char* row;
@@ -122,7 +129,7 @@ template <class S, class T, class Index> struct Elements {
 
   OPS_MEMBER bool exists(int v) const { return whole || (first + v >= 0 && first + v < length); }
   OPS_MEMBER bool is_pack() const {
-    return V == 1 || (whole && mode != kScattered && mode != kRepeated);
+    return V == 1 || (whole && mode != kStrided && mode != kBroadcast);
   }
 
   OPS_MEMBER T* at(int v) const {
@@ -136,7 +143,7 @@ template <class S, class T, class Index> struct Elements {
   OPS_MEMBER Pack<T, V> load() const {
     if (is_pack()) return *(const Pack<T, V>*)at(0);
     Pack<T, V> pack;
-    if (mode == kRepeated) {
+    if (mode == kBroadcast) {
       const T one = *at(0);
       OPS_UNROLLED (v, V) pack.set(v, one);
     } else {
@@ -178,12 +185,12 @@ enum Use { kOnce, kKeep, kKept };
 // A row's team has `lanes` threads. In each round, each of them takes H steps of V elements.
 // Which elements those are depends on the shape alone, and so do the bits of a result.
 template <class S, class L> struct Thread {
-  static constexpr int kOwnForm = S::template known<kForm>();
+  static constexpr int kOwnStrategy = S::template known<kStrategy>();
   static constexpr int V = S::template known<kWidth>(), H = S::template known<kSteps>();
-  static constexpr bool kIsAcross = kOwnForm == kAcross;
-  static constexpr bool kIsTiled = kOwnForm == kTiled || kOwnForm == kWgmma;
-  static constexpr bool kHasRounds = kOwnForm == kStreamed || kIsAcross;
-  static constexpr bool kHasRows = kHasRounds || kOwnForm == kResident;
+  static constexpr bool kIsAcross = kOwnStrategy == kAcross;
+  static constexpr bool kIsTiled = kOwnStrategy == kTiled || kOwnStrategy == kWgmma;
+  static constexpr bool kHasRounds = kOwnStrategy == kStreamed || kIsAcross;
+  static constexpr bool kHasRows = kHasRounds || kOwnStrategy == kResident;
   static constexpr int R = kRowsOf<S>;
   using Index = typename Indices<S::template known<kWide>()>::type;
 
@@ -209,7 +216,9 @@ template <class S, class L> struct Thread {
     lanes = 1 << lane_bits;
     gap = kIsAcross ? 1 << team_bits : 1;
     lane = !kHasRows ? thread : kIsAcross ? thread >> team_bits : thread & (lanes - 1);
-    chunk = kOwnForm == kFlat ? block : kOwnForm == kResident ? 0 : quotient(block, g.blocks[0]);
+    chunk = kOwnStrategy == kFlat       ? block
+            : kOwnStrategy == kResident ? 0
+                                        : quotient(block, g.blocks[0]);
     const Index place = block - chunk * Index(g.blocks[0].size);
     if constexpr (kIsTiled) {
       const Index batch = quotient(chunk, g.blocks[1]);
@@ -235,11 +244,11 @@ template <class S, class L> struct Thread {
 
   OPS_MEMBER int rounds() const { return kHasRounds ? g.rounds : 1; }
 
-  OPS_MEMBER Step step(int round, int h, bool turned = false) const {
+  OPS_MEMBER Step step(int round, int h, bool transposed = false) const {
     const Index pack = (Index(round) * H + h) * lanes + lane;
     if constexpr (kIsTiled) {
       const Index near = pack % (kTileSide / V) * V, far = pack / (kTileSide / V);
-      const Index x = tile_x + (turned ? far : near), y = tile_y + (turned ? near : far);
+      const Index x = tile_x + (transposed ? far : near), y = tile_y + (transposed ? near : far);
       const bool inside = x < Index(g.dims[0].size) && y < Index(g.dims[1].size);
       return {inside ? (begin + y) * Index(g.dims[0].size) + x : 0, inside, true};
     }
@@ -291,15 +300,15 @@ template <class S, class L> struct Thread {
       OPS_UNROLLED (h, H) packs[h] = cache[h * threads];
       return;
     }
-    const bool turned = kIsTiled && byte<kModes + K>() == kTurned;
-    OPS_UNROLLED (h, H) packs[h] = load<T, K>(step(round, h, turned));
+    const bool transposed = kIsTiled && byte<kModes + K>() == kTransposed;
+    OPS_UNROLLED (h, H) packs[h] = load<T, K>(step(round, h, transposed));
     if (cached)
       OPS_UNROLLED (h, H) cache[h * threads] = packs[h];
   }
 
   // Transposes a tile that was fetched along its second dimension.
-  template <int K, class T> OPS_MEMBER void turn(Pack<T, V> (&packs)[H]) const {
-    if (!kIsTiled || byte<kModes + K>() != kTurned) return;
+  template <int K, class T> OPS_MEMBER void transpose(Pack<T, V> (&packs)[H]) const {
+    if (!kIsTiled || byte<kModes + K>() != kTransposed) return;
     auto* tile = (T(*)[kTileSide + 1]) shared_memory;  // the odd width spreads it over the banks
     auto far = [&](int h) { return (h * lanes + lane) / (kTileSide / V); };
     const int near = lane % (kTileSide / V) * V;
@@ -333,7 +342,7 @@ template <class T, class S> OPS_DEVICE void take(const Launch<3, 2>& p) {
       const i64 index = indices[h].get(v), offset = index < 0 ? index + length : index;
       const bool inside = offset >= 0 && offset < length;
       fine &= inside;
-      if (t.template byte<kModes + 1>() == kRepeated) {
+      if (t.template byte<kModes + 1>() == kBroadcast) {
         if (v == 0 && inside) taken[h] = t.template load<T, 0>(step, offset * stride);
       } else {
         const char* source = (const char*)t.template elements<T, 0>(step).at(v);

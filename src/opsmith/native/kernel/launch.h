@@ -4,51 +4,57 @@
 
 namespace opsmith {
 
+// A pack is the elements that one vectorised load or store moves, and a team is the threads that
+// share a row: a part of a warp, a warp, or several.
+//
 // The inner dimensions are the reduced ones, or all of an elementwise kernel's. A row is one
 // position of the outer ones, which follow from index kSideRank. Each side is innermost first.
 constexpr int kSideRank = 6;
 constexpr int kBlockThreads = 256, kMostThreads = 512;
 constexpr int kTileSide = 64, kBoxSide = kTileSide;
-constexpr int kMergeBits = 2;  // a scatter's sort merges 2^this runs at a time
+constexpr int kSingleSteps = 4;  // of a flat kernel whose packs are single elements
+constexpr int kAligned = 8;      // in a Triton operand's byte, which products.h explains
+constexpr int kMergeBits = 2;    // a scatter's sort merges 2^this runs at a time
 
-// How threads share the work. cuda/variants.py has these too.
-enum Form : u8 {
+// How threads share the work.
+enum Strategy : u8 {
   kFlat,      // elementwise, in the order of the result's memory
   kTiled,     // elementwise, in squares, for operands that lie the other way
   kResident,  // a team of threads holds a row in registers
   kStreamed,  // a team goes along a row in rounds, and keeps what fits in shared memory
   kAcross,    // the same, but neighbouring threads and elements belong to neighbouring rows
-  kProduct,
-  kAttending,
+  kTritonMatmul,
+  kTritonAttention,
   kWgmma,  // Hopper's matmul, whose epilogue is tiled
   kScatter,
 };
 
 // How the elements of one of an operand's packs lie in memory.
 enum Mode : u8 {
-  kScattered,
-  kWhole,     // side by side and aligned
-  kDense,     // so, and a position is its own offset
-  kRepeated,  // they are one element
-  kTurned,    // in a tile, the packs are whole along the second dimension
+  kStrided,
+  kVector,      // side by side and aligned
+  kDense,       // so, and a position is its own offset
+  kBroadcast,   // they are one element
+  kTransposed,  // in a tile, the packs are whole along the second dimension
 };
 
 // A variant is the bytes that a kernel's code is specialised for. Code is compiled for the first
 // few of them, at least kGeneralBytes, and reads the rest when it runs.
 enum VariantByte {
-  kForm,
+  kStrategy,
   kWidth,  // elements in a pack
   kSteps,  // packs that a thread takes in a round
   kWide,   // indices have 64 bits
   kGeneralBytes,
-  kLaneBits = kGeneralBytes,  // 2^this threads are a team
-  kTeamBits,                  // and 2^this teams a block
-  kTileIndex = kTeamBits,     // kWgmma has this in its place
+  kLaneBits = 4,  // 2^this threads are a team
+  kTeamBits,      // and 2^this teams a block; for kWgmma, the index of its tile
   kInnerRank,
   kOuterRank,
   kRagged,  // a row is not a whole number of packs
   kModes,   // one for each operand
 };
+
+static_assert(kLaneBits == kGeneralBytes);
 
 // A size, and what turns a division of 31 bits by it into a multiplication.
 struct Divisor {

@@ -264,7 +264,8 @@ class CudaSteps : public Session {
 
   // `down` and `across` are what the code's tiles must cover, `count` times.
   int launch_triton(const DeviceKernel& kernel, TritonCall& call, i64 down, i64 across, i64 count) {
-    const u8 general[kGeneralBytes] = {call.variant[kForm], call.variant[TritonCall::kStage], 0, 1};
+    const u8 general[kGeneralBytes] = {call.variant[kStrategy], call.variant[TritonCall::kStage], 0,
+                                       1};
     const bool exact = compiles_ || known_code(kernel, call.variant, call.variant_bytes);
     const DeviceCode* code = exact ? code_for(kernel, call.variant, call.variant_bytes)
                                    : code_for(kernel, general, kGeneralBytes);
@@ -291,7 +292,7 @@ class CudaSteps : public Session {
   }
 
   int launch_matmul(const DeviceKernel& kernel, Space& space) {
-    const Split split(kernel, space);
+    const SplitK split(kernel, space);
     char* partials = nullptr;
     if (!reserve(split.bytes, partials)) return kNoMemory;
     if (pass_ == kMeasuring) return 0;
@@ -302,14 +303,14 @@ class CudaSteps : public Session {
       const bool may_use_wgmma = compiles_ && gpu.architecture == 90 && split.parts == 1;
       if (WgmmaCall own; may_use_wgmma && own.plan(kernel, space, gpu.processors))
         return launch_wgmma(kernel, space, own);
-      TritonCall call(kProduct, kernel, space, values_);
+      TritonCall call(kTritonMatmul, kernel, space, values_);
       call.choose_tile(kernel, space, split, partials, gpu.processors);
       auto run = [&](TritonCall::Stage stage, i64 parts) {
         call.variant[TritonCall::kStage] = stage;
         return launch_triton(kernel, call, space.shape[2], space.shape[1], space.shape[3] * parts);
       };
-      if (split.parts == 1) return run(TritonCall::kWholeDepth, 1);
-      const int status = run(TritonCall::kPartOfDepth, split.parts);
+      if (split.parts == 1) return run(TritonCall::kWholeK, 1);
+      const int status = run(TritonCall::kPartOfK, split.parts);
       return status ? status : run(TritonCall::kSumOfParts, 1);
     });
   }
@@ -319,7 +320,7 @@ class CudaSteps : public Session {
     space.merge(4, space.rank);
     while (space.rank < TritonCall::kAttentionRank) space.insert_unit(space.rank);
     return for_each_outer(space, TritonCall::kAttentionRank, [&] {
-      TritonCall call(kAttending, kernel, space, values_);
+      TritonCall call(kTritonAttention, kernel, space, values_);
       call.choose_blocks(space);
       return launch_triton(kernel, call, space.shape[3], space.shape[1],
                            space.count(4, space.rank));

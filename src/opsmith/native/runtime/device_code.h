@@ -16,7 +16,7 @@ struct DeviceCode {
   u64 prepared;  // a bit for each device
 };
 
-struct ProductTile {
+struct TritonTile {
   i64 rows, cols, speed;  // only ratios of speeds count; 0 ends the list
 };
 
@@ -42,7 +42,7 @@ struct DeviceKernel {
   // Triton
   const i64* unit_axes;  // for each operand, a bit for each dimension that may be contiguous
   const i64* tiles;      // the words of each
-  i64 sum_size;
+  i64 accumulator_size;
 
   const i64* wgmma_tiles;  // the words of each
 
@@ -50,7 +50,7 @@ struct DeviceKernel {
     const i64* own = wgmma_tiles + 5 * k;
     return {own[0], own[1], own[2], own[3], own[4]};
   }
-  ProductTile tile(int k) const { return {tiles[3 * k], tiles[3 * k + 1], tiles[3 * k + 2]}; }
+  TritonTile tile(int k) const { return {tiles[3 * k], tiles[3 * k + 1], tiles[3 * k + 2]}; }
   i64 size_of(int operand) const { return sizes[operand] < 0 ? -sizes[operand] : sizes[operand]; }
 };
 

@@ -5,20 +5,20 @@
 
 namespace opsmith {
 
-// A matmul's dimensions are depth, columns, rows and the batch. Where its tiles are too few to
-// fill a device, each block takes a part of the depth. That follows the shape alone.
-struct Split {
+// A matmul's dimensions are K, N, M and the batch. Where its tiles are too few to
+// fill a device, each block takes a part of K. That follows the shape alone.
+struct SplitK {
   static constexpr i64 kFewTiles = 128, kShortest = 512, kUnit = 256;
   i64 parts, depth, bytes;
 
-  Split(const DeviceKernel& kernel, const Space& space) {
+  SplitK(const DeviceKernel& kernel, const Space& space) {
     const i64 whole = max<i64>(space.shape[0], 1), rows = space.count(2, space.rank);
-    const ProductTile tile = kernel.tile(rows <= kernel.tile(1).rows);
+    const TritonTile tile = kernel.tile(rows <= kernel.tile(1).rows);
     const i64 tiles = ceil_div(rows, tile.rows) * ceil_div(space.shape[1], tile.cols);
     const i64 wanted = tiles < kFewTiles ? min(2 * kFewTiles / tiles, whole / kShortest) : 1;
     depth = ceil_div(whole, max<i64>(wanted, 1) * kUnit) * kUnit;
     parts = ceil_div(whole, depth);
-    bytes = parts > 1 ? parts * rows * space.shape[1] * kernel.sum_size : 0;
+    bytes = parts > 1 ? parts * rows * space.shape[1] * kernel.accumulator_size : 0;
   }
 };
 
@@ -91,14 +91,14 @@ class TritonCall {
  public:
   // The bytes of a variant. A bit of kMultiples says that 8 divides that dimension.
   enum Byte { kStage = 1, kTile, kMultiples = kGeneralBytes, kUnits };
-  enum Stage { kWholeDepth, kPartOfDepth, kSumOfParts };
+  enum Stage { kWholeK, kPartOfK, kSumOfParts };
   static constexpr int kMatmulRank = 4, kAttentionRank = 7;
 
   u8 variant[kUnits + kMaxOperands];
   int variant_bytes;
 
-  TritonCall(Form form, const DeviceKernel& kernel, const Space& space, HostValue* values) {
-    variant[kForm] = form;
+  TritonCall(Strategy strategy, const DeviceKernel& kernel, const Space& space, HostValue* values) {
+    variant[kStrategy] = strategy;
     variant[kStage] = variant[kTile] = variant[kWide] = variant[kMultiples] = 0;
     variant_bytes = kUnits;
     int count = 0;
@@ -118,12 +118,12 @@ class TritonCall {
   }
 
   // The tile whose waves of blocks end soonest. The first two serve any shape, and few rows.
-  void choose_tile(const DeviceKernel& kernel, const Space& space, const Split& split,
+  void choose_tile(const DeviceKernel& kernel, const Space& space, const SplitK& split,
                    char* partials, int processors) {
     extra_[0] = (i64)partials;
     extra_[1] = split.parts;
     extra_[2] = split.depth;
-    auto time = [&](const ProductTile& tile) {
+    auto time = [&](const TritonTile& tile) {
       const i64 count = ceil_div(space.shape[2], tile.rows) * ceil_div(space.shape[1], tile.cols);
       return (f64)ceil_div(count * space.shape[3], processors) * tile.rows * tile.cols / tile.speed;
     };
@@ -142,13 +142,11 @@ class TritonCall {
   void* arguments[kAttentionRank + (kAttentionRank + 2) * kMaxOperands + 5];
 
  private:
-  static constexpr int kAligned = 8;
-
   // An operand's byte is 0, or one more than its contiguous dimension, plus kAligned if its
   // runs along that start at multiples of 16 bytes.
   void describe(const DeviceKernel& kernel, const Space& space, int k) {
     const i64 size = kernel.size_of(k);
-    const int tiled = variant[kForm] == kProduct ? 3 : 4;
+    const int tiled = variant[kStrategy] == kTritonMatmul ? 3 : 4;
     int unit = -1;
     for (int d = space.rank - 1; d >= 0; d--)
       if (kernel.unit_axes[k] >> d & 1 && space.strides[d][k] == size) unit = d;

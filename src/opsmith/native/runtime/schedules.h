@@ -19,17 +19,17 @@ class Scheduler {
   HostValue* values() { return (HostValue*)(argument.operands + variant_bytes - kModes); }
 
   // The dimensions are in the order of the last output's memory. `jump` is a further stride of the
-  // first operand. With `general`, the code will be among those that cuda/variants.py ships.
+  // first operand. With `general`, the code will be among those that cuda/schedules.py ships.
   void map(const DeviceKernel& kernel, Space& space, i64 jump, bool general) {
-    const int turned = jump || !is_narrow(space) ? 0 : turned_dimension(kernel, space);
-    if (turned) space.move(turned, 1);
-    Geometry& g = describe(kernel, space, space.rank, turned ? kTiled : kFlat);
+    const int transposed = jump || !is_narrow(space) ? 0 : transposed_dimension(kernel, space);
+    if (transposed) space.move(transposed, 1);
+    Geometry& g = describe(kernel, space, space.rank, transposed ? kTiled : kFlat);
     int width = general && g.variant[kWide] ? 1 : kernel.width;
     // One element at a time keeps a warp's stores together where packs would not.
-    bool fits = !turned || (space.shape[0] % width == 0 && space.shape[1] % width == 0);
+    bool fits = !transposed || (space.shape[0] % width == 0 && space.shape[1] % width == 0);
     if (!fits || !set_modes(kernel, space, width, jump)) set_modes(kernel, space, width = 1, jump);
     g.variant[kLaneBits] = ceil_log2(kBlockThreads);
-    if (!turned) {
+    if (!transposed) {
       g.variant[kSteps] = width < kernel.width ? kSingleSteps : kernel.steps;
       g.variant[kRagged] = g.length % width != 0;
       blocks = ceil_div(g.length, kBlockThreads * width * g.variant[kSteps]);
@@ -39,7 +39,7 @@ class Scheduler {
     for (int d = 0; d < 2; d++) g.blocks[d] = divisor(ceil_div(space.shape[d], kTileSide));
     blocks = g.blocks[0].size * g.blocks[1].size * space.count(2, space.rank);
     for (int k = 0; k < space.operands; k++)
-      if (lies_turned(kernel, space, k, 1))
+      if (is_transposed(kernel, space, k, 1))
         shared_bytes = max(shared_bytes, kernel.size_of(k) * kTileSide * (kTileSide + 1));
   }
 
@@ -60,8 +60,8 @@ class Scheduler {
     if (space.shape[0] % width || !set_modes(kernel, space, width))
       set_modes(kernel, space, width = 1);
     g.variant[kSteps] = kChunkElements / 32 / width;
-    g.variant[kTileIndex] = tile;
-    for (int k = 0; k < 2; k++) g.variant[kModes + k] = is_k_major[k] ? kWhole : kTurned;
+    g.variant[kTeamBits] = tile;
+    for (int k = 0; k < 2; k++) g.variant[kModes + k] = is_k_major[k] ? kVector : kTransposed;
   }
 
   // Teams and chunks follow the shape alone, and never the strides or the device. `trailing`
@@ -88,7 +88,7 @@ class Scheduler {
       lane_bits = max(ceil_log2(ceil_div(packs, steps)), min(3, ceil_log2(packs)));
       const bool holds = packs && 1 << lane_bits <= kMostThreads && !(general && g.variant[kWide]);
       if (holds && !kernel.scans) {
-        g.variant[kForm] = kResident;
+        g.variant[kStrategy] = kResident;
         if (!general) g.variant[kSteps] = ceil_div(packs, 1 << lane_bits);
       } else {
         lane_bits = min(lane_bits, g.length * kernel.kept_bytes > kLargeRow ? 9 : 8);
@@ -100,7 +100,7 @@ class Scheduler {
     cut_into_chunks(kernel, ceil_div(packs, steps << lane_bits), ceil_div(groups, 1 << team_bits));
     g.blocks[0] = divisor(ceil_div(g.rows, (trailing > 1 ? width : 1) << team_bits));
     blocks = g.blocks[0].size * g.chunks;
-    if (g.variant[kForm] == kResident || g.chunks > 1 || !kernel.kept_bytes) return;
+    if (g.variant[kStrategy] == kResident || g.chunks > 1 || !kernel.kept_bytes) return;
     const i64 round_bytes = kernel.kept_bytes * width * steps * threads();
     if (trailing > 1 && g.rounds * round_bytes > kLargeRow) return;
     g.cached_rounds = min<i64>(g.rounds, max<i64>(room, 0) / round_bytes);
@@ -109,7 +109,6 @@ class Scheduler {
 
  private:
   static constexpr int kChunkElements = 8 * kBoxSide;  // of one warp, in gpu_gemm.h
-  static constexpr int kSingleSteps = 4;               // as in cuda/variants.py
   static constexpr i64 kFewBlocks = 128, kEnoughBlocks = 1024;
   static constexpr i64 kPlenty = 2 * kEnoughBlocks * kBlockThreads;  // of threads
   static constexpr i64 kLargeRow = 72 << 10;  // beyond it, few blocks fit a multiprocessor
@@ -133,22 +132,22 @@ class Scheduler {
     return count < 0x1p31 - 0x1p24;
   }
 
-  static bool lies_turned(const DeviceKernel& kernel, const Space& space, int k, int d) {
+  static bool is_transposed(const DeviceKernel& kernel, const Space& space, int k, int d) {
     const i64 size = kernel.sizes[k];
     return size > 0 && space.strides[d][k] == size && space.distance(0, k) > size;
   }
 
   // One along which an input is contiguous, unlike the output. 0 if tiles would not help.
-  static int turned_dimension(const DeviceKernel& kernel, const Space& space) {
+  static int transposed_dimension(const DeviceKernel& kernel, const Space& space) {
     for (int d = 1; d < space.rank && space.shape[0] >= kTileSide / 4; d++)
       for (int k = 0; k < space.operands && space.shape[d] >= kTileSide / 4; k++)
-        if (lies_turned(kernel, space, k, d)) return d;
+        if (is_transposed(kernel, space, k, d)) return d;
     return 0;
   }
 
-  Geometry& describe(const DeviceKernel& kernel, const Space& space, int inner, Form form) {
+  Geometry& describe(const DeviceKernel& kernel, const Space& space, int inner, Strategy strategy) {
     Geometry& g = argument.g = {};
-    g.variant[kForm] = form;
+    g.variant[kStrategy] = strategy;
     g.variant[kWide] = !is_narrow(space);
     g.variant[kInnerRank] = inner;
     g.variant[kOuterRank] = space.rank - inner;
@@ -186,24 +185,23 @@ class Scheduler {
     const u64 unaligned = min<i64>(16, size * width) - 1;
     const bool divides = space.shape[axis] % width == 0;
     if (dense && !(skews & unaligned)) return kDense;
-    if (space.strides[axis][k] == 0 && (divides || constant)) return kRepeated;
-    return divides && space.strides[axis][k] == size && !(offsets & unaligned) ? kWhole
-                                                                               : kScattered;
+    if (space.strides[axis][k] == 0 && (divides || constant)) return kBroadcast;
+    return divides && space.strides[axis][k] == size && !(offsets & unaligned) ? kVector : kStrided;
   }
 
   // Returns false if packs of this width would scatter what neighbouring threads should share.
   bool set_modes(const DeviceKernel& kernel, const Space& space, int width, i64 jump = 0) {
-    const int form = variant()[kForm];
+    const int strategy = variant()[kStrategy];
     argument.g.variant[kWidth] = width;
     u8* mode = argument.g.variant + kModes;
     bool fine = true;
     for (int k = 0; k < space.operands; k++) {
       if (!kernel.sizes[k]) continue;
-      const bool turned = form == kTiled && lies_turned(kernel, space, k, 1);
-      const int axis = form == kAcross ? variant()[kInnerRank] : turned;
+      const bool transposed = strategy == kTiled && is_transposed(kernel, space, k, 1);
+      const int axis = strategy == kAcross ? variant()[kInnerRank] : transposed;
       const Mode own = mode_of(space, k, kernel.size_of(k), width, axis, k ? 0 : jump);
-      fine &= own != kScattered || !(turned || form == kAcross || kernel.sizes[k] < 0);
-      *mode++ = turned ? kTurned : own;
+      fine &= own != kStrided || !(transposed || strategy == kAcross || kernel.sizes[k] < 0);
+      *mode++ = transposed ? kTransposed : own;
     }
     return fine;
   }
