@@ -158,17 +158,19 @@ class Jit(_core.Procedures, Frozen):
         variant = _Variant(
             traced.captures,
             len(traced.paths),
-            Loaded(self._options.name, schedule(procedure), traced.key, structures.remade).code(
-                not tensors.framework
-            ),
+            Loaded(self._options.name, schedule(procedure), traced.key, structures.remade).code(),
             tensors.framework,
             tensors.rules(),
             written_operands(procedure),
             is_plain and not traced.holds_objects,
         )
         self._variants[form] = [variant, *self._variants.get(form, ())][:_MOST_VARIANTS]
-        if variant.is_plain and len(form) == 1:
-            own = len(arguments), traced.captures.guards.native, variant.code, _NO_CONTEXT
+        if variant.is_plain or (variant.framework == "torch" and not traced.holds_objects):
+            context = (
+                _NO_CONTEXT if variant.is_plain else Context(convert=Tensors("", "torch").result)
+            )
+            guards, written = traced.captures.guards.native, tuple(variant.written)
+            own = _core.native_variant(form[0], form[1:], guards, variant.code, context, written)
             self._native[:] = [own, *self._native][:_MOST_VARIANTS]
         return variant
 

@@ -34,10 +34,9 @@ class Loaded:
         self._calls, self._rest = writer.calls, (key, entry, self._table.ctypes.data)
         self._formats = writer.formats
 
-    def code(self, is_plain: bool) -> tuple[Any, ...]:
-        """For native/extension/procedure.cpp, which itself makes plain results of NumPy's."""
-        formats = self._formats if is_plain else {}
-        return self, [formats.get(k, x) for k, x in enumerate(self._calls)], *self._rest
+    def code(self) -> tuple[Any, ...]:
+        """For native/extension/procedure.cpp, which itself makes plain results."""
+        return self, [self._formats.get(k, x) for k, x in enumerate(self._calls)], *self._rest
 
     # The native core calls these.
 

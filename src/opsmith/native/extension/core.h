@@ -120,9 +120,12 @@ const char* torch_data(PyObject* tensor);
 bool read_torch(PyObject* object, Argument& argument, Call& call);
 PyObject* new_torch(Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides,
                     Argument& argument);
+constexpr int kAmbientBytes = 2 * sizeof(void*) + 1;  // for a call that tracks no tensor
 int write_ambient(const Call& call, u8* key);
+bool write_current_ambient(u8* key);
 PyObject* torch_circumstances(const Call& call);
 bool find_torch_stream(Call& call);
+bool note_written(PyObject* tensor);
 bool note_written(const Call& call);
 int torch_threads();
 
@@ -258,6 +261,7 @@ int check_guards(PyObject* guards, PyObject* arguments, Objects& operands);
 // procedure.cpp
 PyObject* describe_operands(PyObject*, PyObject* list);
 PyObject* run_procedure(PyObject*, PyObject* args);
+PyObject* native_variant(PyObject*, PyObject* args);
 PyObject* call_procedures(PyObject* self, PyObject* variants, PyObject* args, PyObject* kwargs);
 
 // dispatcher.cpp

@@ -59,6 +59,7 @@ PyMethodDef functions[] = {
     {"dispatch_keys", dispatch_keys, METH_O, nullptr},
     {"call_built", call_built, METH_VARARGS, nullptr},
     {"describe_operands", describe_operands, METH_O, nullptr},
+    {"native_variant", native_variant, METH_VARARGS, nullptr},
     {"run_procedure", run_procedure, METH_VARARGS, nullptr},
     {"gpu_architecture", gpu_architecture, METH_O, nullptr},
     {"set_memory_type", set_memory_type, METH_O, nullptr},

@@ -10,13 +10,48 @@
 namespace opsmith {
 namespace {
 
-// Holds the GIL, on any thread.
+// Holds the GIL, on any thread. Asking for it takes time even where it is held.
 class Locked {
  public:
-  ~Locked() { PyGILState_Release(state_); }
+  explicit Locked(bool is_held = false) : was_held_(is_held) {
+    if (!was_held_) state_ = PyGILState_Ensure();
+  }
+  ~Locked() {
+    if (!was_held_) PyGILState_Release(state_);
+  }
 
  private:
-  PyGILState_STATE state_ = PyGILState_Ensure();
+  const bool was_held_;
+  PyGILState_STATE state_ = PyGILState_LOCKED;
+};
+
+// What `Loaded.code` of backends/cpu/loaded.py gives. That tuple owns the objects.
+struct Compiled {
+  PyObject* loaded;
+  PyObject* calls;       // a list of its functions in Python, or for a plain result its format
+  std::string_view key;  // of the operands that it is for
+  Procedure entry;
+  const void* const* table;
+
+  static Compiled read(PyObject* code) {
+    const auto part = [&](int k) { return PyTuple_GetItem(code, k); };
+    return {part(0),
+            part(1),
+            {PyBytes_AsString(part(2)), (size_t)Py_SIZE(part(2))},
+            *(const Procedure*)PyLong_AsVoidPtr(part(3)),
+            (const void* const*)PyLong_AsVoidPtr(part(4))};
+  }
+};
+
+// What each call of Python gets: a `Context` of frontend/capture/passing.py.
+struct Context {
+  PyObject* object;
+  PyObject* convert;  // makes the caller's tensor of NumPy's array; null for NumPy's own
+
+  static Context read(PyObject* object) {
+    const Ref convert(PyObject_GetAttrString(object, "convert"));
+    return {object, convert == Py_None ? nullptr : (PyObject*)convert};
+  }
 };
 
 // The memory of an array that Python returned.
@@ -28,9 +63,9 @@ Block* adopt(PyObject* array) {
 
 // What all the threads of a call share. `ProcedureThread` says what its functions do.
 struct Caller {
-  PyObject* compiled;  // a `Loaded` of backends/cpu/loaded.py
-  PyObject* calls;     // a list of its functions in Python, or for a plain result its format
-  PyObject* context;   // which each call of Python gets
+  const Compiled& compiled;
+  const Context& context;
+  Call& reading;  // of the operands
   Host host;
   Ref result{Py_NewRef(Py_None)};
   PyObject* error[3] = {};  // the first that Python raised
@@ -70,10 +105,12 @@ struct Caller {
 
   int load(int index) {
     Locked locked;
-    return Ref(PyObject_CallMethod(compiled, "load_unit", "i", index)) ? 0 : keep_error();
+    return Ref(PyObject_CallMethod(compiled.loaded, "load_unit", "i", index)) ? 0 : keep_error();
   }
 
   int call(int index, const i64* at, i64* results);
+  PyObject* plain_item(const Handed& array, bool is_pythons, bool is_alone);
+  PyObject* plain_result(const char* format, i64 count, const i64* at);
 
   int keep_error() {
     if (error[0]) PyErr_Clear();
@@ -84,24 +121,22 @@ struct Caller {
 
 using Thread = ProcedureThread<Caller>;
 
-// Reads one array's words.
-PyObject* wrapped(const i64*& at, bool is_pythons = false) {
-  const Handed array = Handed::read(at);
+bool is_whole(const Handed& array, const Argument& whole) {
+  return (whole.code & kDTypeBits) == array.dtype && array.is_same_view(whole);
+}
+
+// As NumPy's array or scalar.
+PyObject* wrapped(const Handed& array) {
   Block* const block = array.block;
   PyArray_Descr* const dtype = descriptors[array.dtype];
-  if (is_pythons) return PyDataType_GetArrFuncs(dtype)->getitem(array.data, nullptr);
   if (!block) return PyArray_Scalar(array.data, dtype, nullptr);
   PyObject* base = (PyObject*)block->operand;
   int flags = NPY_ARRAY_WRITEABLE;
   if (Argument whole; base && read_array(base, whole)) {
-    const bool is_whole = whole.data == array.data && whole.rank == array.rank &&
-                          descriptors[whole.code & kDTypeBits] == dtype &&
-                          std::equal(array.shape, array.shape + array.rank, whole.shape);
-    bool has_strides = is_whole;
-    for (int d = 0; d < array.rank && is_whole; d++)
-      has_strides &= array.shape[d] < 2 || array.strides[d] == whole.strides[d];
-    if (has_strides) return Py_NewRef(base);
+    if (is_whole(array, whole)) return Py_NewRef(base);
     flags &= PyArray_FLAGS((PyArrayObject*)Py_NewRef(base));
+  } else if (base && is_torch(base)) {
+    Py_INCREF(base);
   } else {
     base = PyCapsule_New(block, nullptr, [](PyObject* own) {
       Thread::release_block((Block*)PyCapsule_GetPointer(own, nullptr));
@@ -118,30 +153,65 @@ PyObject* wrapped(const i64*& at, bool is_pythons = false) {
   return view.release();
 }
 
+// The caller's own tensor, if a result is the whole of one that the core has read.
+PyObject* whole_tensor(const Handed& array, const Call& reading) {
+  for (const Argument* x = reading.arguments; x < reading.arguments + reading.inputs; x++)
+    if (array.block && array.block->operand == x->object && is_whole(array, *x)) return x->object;
+  return nullptr;
+}
+
+// A result that `is_alone` shares its memory with no other.
+PyObject* Caller::plain_item(const Handed& array, bool is_pythons, bool is_alone) {
+  if (is_pythons)
+    return PyDataType_GetArrFuncs(descriptors[array.dtype])->getitem(array.data, nullptr);
+  if (!context.convert) return wrapped(array);
+  if (reading.family == kTorch) {
+    if (PyObject* tensor = whole_tensor(array, reading)) return Py_NewRef(tensor);
+    // A copy of a few elements takes less time than going through NumPy.
+    const bool is_own = !array.block || (is_alone && !array.block->operand);
+    if (is_own && array.count() < kFewElements && array.is_contiguous()) {
+      Argument made;
+      PyObject* tensor =
+          new_array(reading, array.dtype, array.rank, (const npy_intp*)array.shape, nullptr, made);
+      if (tensor && !array.is_empty())
+        std::memcpy(made.data, array.data, (i64)array.count() * array.size);
+      return tensor;
+    }
+  }
+  const Ref own(wrapped(array));
+  return own ? PyObject_CallFunctionObjArgs(context.convert, (PyObject*)own, nullptr) : nullptr;
+}
+
 // The format says whether it is a tuple, and then for each item whether it is Python's number.
-PyObject* plain_result(const char* format, i64 count, const i64* at) {
-  if (!format[0]) return wrapped(at, format[1]);
+PyObject* Caller::plain_result(const char* format, i64 count, const i64* at) {
+  if (!format[0]) return plain_item(Handed::read(at), format[1], true);
   Ref items(PyTuple_New(count));
   for (i64 k = 0; k < count && items; k++)
-    if (PyObject* item = wrapped(at, format[k + 1])) PyTuple_SetItem(items, k, item);
+    if (PyObject* item = plain_item(Handed::read(at), format[k + 1], false))
+      PyTuple_SetItem(items, k, item);
     else return nullptr;
   return items.release();
 }
 
 int Caller::call(int index, const i64* at, i64* results) {
-  Locked locked;
+  Locked locked(!unlocked);
   const i64 count = *at++;
-  PyObject* const function = PyList_GetItem(calls, index);
+  PyObject* const function = PyList_GetItem(compiled.calls, index);
   if (PyBytes_CheckExact(function)) {
     result = Ref(plain_result(PyBytes_AsString(function), count, at));
     return result ? 0 : keep_error();
   }
   Ref operands(PyList_New(count));
-  for (i64 k = 0; k < count && operands; k++)
-    if (PyObject* operand = wrapped(at)) PyList_SetItem(operands, k, operand);
+  for (i64 k = 0; k < count && operands; k++) {
+    const Handed array = Handed::read(at);
+    PyObject* operand =
+        !results && reading.family == kTorch ? whole_tensor(array, reading) : nullptr;
+    if ((operand = operand ? Py_NewRef(operand) : wrapped(array)))
+      PyList_SetItem(operands, k, operand);
     else operands = Ref();
+  }
   if (!operands) return keep_error();
-  Ref found(PyObject_CallFunctionObjArgs(function, (PyObject*)operands, context, nullptr));
+  Ref found(PyObject_CallFunctionObjArgs(function, (PyObject*)operands, context.object, nullptr));
   if (!found) return keep_error();
   if (!results) {
     result = std::move(found);
@@ -170,71 +240,147 @@ template <class T, size_t kMost> class SmallArray {
 };
 
 // A call's operands, and all that the code may assume of them.
-struct Operands {
-  const Objects& objects;
-  const size_t count = objects.size();
-  SmallArray<Argument, 16> arguments{count};
-  SmallArray<u16, 48> words{3 * count};  // of the key, which operators/procedures.py reads
+class Operands {
+ public:
+  // The dispatcher's reader takes them. `family` is kTorch if they must be its tensors or numbers.
+  Operands(const Objects& objects, Family family) : count_(objects.size()) {
+    is_read_ = (family == kNumPy || count_ <= kMaxArguments) && read(objects, family);
+    if (!is_read_) ignore_error();
+  }
 
-  std::string_view key() { return {(const char*)+words, 6 * count}; }
+  // Which operators/procedures.py reads. None if one of them is no operand.
+  PyObject* key() {
+    return is_read_ ? PyBytes_FromStringAndSize((const char*)+key_, 6 * count_)
+                    : Py_NewRef(Py_None);
+  }
 
-  bool read() {
-    u8* flags = (u8*)+words;
-    u16* const groups = words + 2 * count;
-    Call call;
-    for (size_t k = 0; k < count; k++) {
-      Argument& x = arguments[k];
+  bool suit(const Compiled& compiled) {
+    if (!is_read_ || compiled.key.size() != 6 * count_) return false;
+    // A wide load, as in memcmp, would wait for the stores of these bytes.
+    for (size_t k = 0; k < 6 * count_; k++)
+      if (compiled.key[k] != ((const char*)+key_)[k]) return false;
+    return true;
+  }
+
+  // Gives NotImplemented, having written nothing, if a guard on the sizes does not hold.
+  PyObject* run(const Compiled& compiled, const Context& context, int threads) {
+    Caller caller{compiled, context, call, own_host};
+    caller.host.threads = threads;
+    SmallArray<i64, 128> words(word_count_);
+    SmallArray<Block, 16> blocks(count_);
+    i64 *at = words, elements = 0;
+    for (size_t k = 0; k < count_; k++) {
+      const Argument& x = arguments_[k];
+      i64 own = 1;
+      for (int d = 0; d < x.rank; d++) own *= x.shape[d];
+      elements |= own;
+      at = write_operand(x, at);
+      blocks[k] = {1, 0, x.data, x.object};
+    }
+    if (elements >= kFewElements) caller.before_long_work();
+    const int status =
+        Thread(caller, caller.host, words, blocks, compiled.table).run(compiled.entry);
+    if (caller.unlocked) trim_scratch(), PyEval_RestoreThread(caller.unlocked);
+    if (caller.error[0]) PyErr_Restore(caller.error[0], caller.error[1], caller.error[2]);
+    if (!status) return caller.result.release();
+    if (PyErr_Occurred()) return nullptr;
+    if (status == kOtherShapes) return Py_NewRef(Py_NotImplemented);
+    return PyObject_CallMethod(compiled.loaded, "fail", "i", status);
+  }
+
+  Call call;
+
+ private:
+  bool read(const Objects& objects, Family family) {
+    u8* flags = (u8*)+key_;
+    u16* const groups = key_ + 2 * count_;
+    call.inputs = min<size_t>(count_, kMaxArguments);
+    for (size_t k = 0; k < count_; k++) {
+      Argument& x = arguments_[k];
       PyObject* object = objects[k];
-      const bool is_array = PyArray_CheckExact(object);
-      if ((!is_array && is_torch(object)) || !read_operand(object, x, call)) return ignore_error();
-      const bool writes = is_array && PyArray_ISWRITEABLE((PyArrayObject*)object) && !x.repeats();
+      const bool is_numpys = PyArray_CheckExact(object), is_tensor = !is_numpys && is_torch(object);
+      if ((is_tensor && family != kTorch) || !read_operand(object, x, call)) return false;
+      if (family == kTorch && !is_tensor && !(x.code & kNumber)) return false;
+      // A tensor has the key of NumPy's view of it, which is what was traced.
+      if (is_tensor && !x.rank) x.code |= kColumn;
+      const bool writes = is_tensor || (is_numpys && PyArray_ISWRITEABLE((PyArrayObject*)object));
       int same = groups[k] = k;
-      for (int other = k - 1; other >= 0 && is_array; other--) {
-        if (arguments[other].object == object) same = other;
-        if (x.may_overlap(arguments[other]))
+      for (int other = k - 1; other >= 0 && (is_numpys || is_tensor); other--) {
+        if (arguments_[other].object == object) same = other;
+        if (x.may_overlap(arguments_[other]))
           std::replace(groups, groups + k + 1, u16(groups[k]), u16(groups[other]));
       }
       *flags++ = x.code, *flags++ = x.rank;
-      *flags++ = writes * kWritable | layout_flags(x), *flags++ = k - same;
+      *flags++ = (writes && !x.repeats()) * kWritable | layout_flags(x), *flags++ = k - same;
+      word_count_ += 1 + 2 * x.rank;
+    }
+    return call.family == family;
+  }
+
+  const size_t count_;
+  const std::unique_ptr<Argument[]> many_{count_ > kMaxArguments ? new Argument[count_] : nullptr};
+  Argument* const arguments_ = many_ ? many_.get() : call.arguments;
+  SmallArray<u16, 48> key_{3 * count_};
+  size_t word_count_ = 0;
+  bool is_read_;
+};
+
+// A variant that the core runs with no Python. The tuple that holds these bytes owns the objects.
+struct NativeVariant {
+  Py_ssize_t positional;
+  PyObject *keywords, *guards;
+  PyObject* written;  // the places of the operands that it may write to
+  Compiled compiled;
+  Context context;
+  Family family;
+  u8 ambient[kAmbientBytes];  // PyTorch's modes, as they were for the trace
+
+  bool has_keywords_of(PyObject* kwargs) const {
+    if (Py_SIZE(keywords) != (kwargs ? PyDict_Size(kwargs) : 0)) return false;
+    PyObject* name;
+    for (Py_ssize_t k = 0, at = 0; k < Py_SIZE(keywords); k++) {
+      PyDict_Next(kwargs, &at, &name, nullptr);
+      PyObject* const own = PyTuple_GetItem(keywords, k);
+      if (name != own && !(PyUnicode_Check(name) && !PyUnicode_Compare(name, own))) return false;
     }
     return true;
   }
+
+  // Not inlined, so that a slow call does not keep the operands on the stack.
+  __attribute__((noinline)) PyObject* run(PyObject* arguments) const {
+    Objects objects;
+    if (const int holds = check_guards(guards, arguments, objects); holds <= 0)
+      return holds ? nullptr : Py_NewRef(Py_NotImplemented);
+    Operands operands(objects, family);
+    if (!operands.suit(compiled)) return Py_NewRef(Py_NotImplemented);
+    if (family == kNumPy) return operands.run(compiled, context, own_host.threads);
+
+    u8 now[kAmbientBytes];
+    operands.call.tracked_count = 0;  // under `no_grad`, a tensor that needs one is like any other
+    write_ambient(operands.call, now);
+    if (std::memcmp(now, ambient, sizeof now)) return Py_NewRef(Py_NotImplemented);
+    Ref result(operands.run(compiled, context, torch_threads()));
+    if (result == Py_NotImplemented) return result.release();
+    PyObject* error[3];  // it may have written before it failed
+    PyErr_Fetch(error, error + 1, error + 2);
+    bool are_noted = true;
+    for (Py_ssize_t k = 0; k < Py_SIZE(written) && are_noted; k++)
+      are_noted = note_written(objects[PyLong_AsSsize_t(PyTuple_GetItem(written, k))]);
+    if (error[0]) PyErr_Restore(error[0], error[1], error[2]);
+    return are_noted ? result.release() : nullptr;
+  }
 };
 
-constexpr i64 kFewElements = 4096;
-
-// `code` has a `Loaded`, its calls, the key of its operands, its address and its table's. Gives
-// NotImplemented, having written nothing, if it is for other operands.
-PyObject* run(PyObject* code, const Objects& objects, PyObject* context, int threads) {
-  const auto part = [&](int k) { return PyTuple_GetItem(code, k); };
-  Caller caller{part(0), part(1), context, own_host};
-  caller.host.threads = threads;
-  Operands operands{objects};
-  const std::string_view key(PyBytes_AsString(part(2)), Py_SIZE(part(2)));
-  if (!operands.read() || operands.key() != key) return Py_NewRef(Py_NotImplemented);
-  size_t count = 0;
-  for (size_t k = 0; k < operands.count; k++) count += 1 + 2 * operands.arguments[k].rank;
-  SmallArray<i64, 128> words(count);
-  SmallArray<Block, 16> blocks(operands.count);
-  i64 *at = words, elements = 0;
-  for (size_t k = 0; k < operands.count; k++) {
-    const Argument& x = operands.arguments[k];
-    i64 own = 1;
-    for (int d = 0; d < x.rank; d++) own *= x.shape[d];
-    elements |= own;
-    at = write_operand(x, at);
-    blocks[k] = {1, 0, x.data, x.object};
-  }
-  Thread thread(caller, caller.host, words, blocks, (const void* const*)PyLong_AsVoidPtr(part(4)));
-  const Procedure procedure = *(const Procedure*)PyLong_AsVoidPtr(part(3));
-  if (elements >= kFewElements) caller.before_long_work();
-  const int status = thread.run(procedure);
-  if (caller.unlocked) trim_scratch(), PyEval_RestoreThread(caller.unlocked);
-  if (caller.error[0]) PyErr_Restore(caller.error[0], caller.error[1], caller.error[2]);
-  if (!status) return caller.result.release();
-  if (PyErr_Occurred()) return nullptr;
-  if (status == kOtherShapes) return Py_NewRef(Py_NotImplemented);
-  return PyObject_CallMethod(caller.compiled, "fail", "i", status);
+// The positional arguments and then the keywords' values, as the guards take them.
+PyObject* joined(PyObject* args, PyObject* kwargs) {
+  if (!kwargs) return Py_NewRef(args);
+  PyObject *all = PyTuple_New(Py_SIZE(args) + PyDict_Size(kwargs)), *value;
+  Py_ssize_t k = 0;
+  for (; all && k < Py_SIZE(args); k++)
+    PyTuple_SetItem(all, k, Py_NewRef(PyTuple_GetItem(args, k)));
+  for (Py_ssize_t at = 0; all && PyDict_Next(kwargs, &at, nullptr, &value);)
+    PyTuple_SetItem(all, k++, Py_NewRef(value));
+  return all;
 }
 
 void put_items(PyObject* list, Objects& objects) {
@@ -248,12 +394,11 @@ void put_items(PyObject* list, Objects& objects) {
 PyObject* describe_operands(PyObject*, PyObject* list) {
   Objects objects;
   put_items(list, objects);
-  Operands operands{objects};
-  if (!operands.read()) Py_RETURN_NONE;
-  return PyBytes_FromStringAndSize(operands.key().data(), operands.key().size());
+  return Operands(objects, kNumPy).key();
 }
 
-// run_procedure(code, operands, context, for_torch)
+// run_procedure(code, operands, context, for_torch). Gives NotImplemented, having written nothing,
+// if the code is for other operands.
 PyObject* run_procedure(PyObject*, PyObject* args) {
   PyObject *code, *list, *context;
   int for_torch;  // the operands view its tensors
@@ -262,20 +407,40 @@ PyObject* run_procedure(PyObject*, PyObject* args) {
     return nullptr;
   Objects objects;
   put_items(list, objects);
-  return run(code, objects, context, for_torch ? torch_threads() : own_host.threads);
+  const Compiled compiled = Compiled::read(code);
+  const Context own = Context::read(context);
+  if (PyErr_Occurred()) return nullptr;
+  Operands operands(objects, kNumPy);
+  if (!operands.suit(compiled)) return Py_NewRef(Py_NotImplemented);
+  return operands.run(compiled, own, for_torch ? torch_threads() : own_host.threads);
 }
 
-// Each variant has a count of arguments, guards, code and a context.
+// native_variant(positional count, keywords, guards, code, context, written) gives an item for the
+// list of `call_procedures`. It is for PyTorch's tensors, in the modes of this moment, if the
+// context converts its results.
+PyObject* native_variant(PyObject*, PyObject* args) {
+  NativeVariant own{};
+  PyObject *code, *context;
+  if (!PyArg_ParseTuple(args, "nO!O!O!OO!", &own.positional, &PyTuple_Type, &own.keywords,
+                        guards_type, &own.guards, &PyTuple_Type, &code, &context, &PyTuple_Type,
+                        &own.written))
+    return nullptr;
+  own.compiled = Compiled::read(code);
+  own.context = Context::read(context);
+  if (PyErr_Occurred()) return nullptr;
+  own.family = own.context.convert ? kTorch : kNumPy;
+  if (own.family == kTorch && !write_current_ambient(own.ambient)) own.positional = -1;
+  return Py_BuildValue("y#O", (const char*)&own, (Py_ssize_t)sizeof own, args);
+}
+
 PyObject* call_procedures(PyObject* self, PyObject* variants, PyObject* args, PyObject* kwargs) {
-  const bool has_keywords = kwargs && PyDict_Size(kwargs);
-  for (Py_ssize_t k = 0; k < Py_SIZE(variants) && !has_keywords; k++) {
-    const Ref variant(Py_NewRef(PyList_GetItem(variants, k)));
-    const auto part = [&](int index) { return PyTuple_GetItem(variant, index); };
-    Objects operands;
-    const int holds =
-        PyLong_AsSsize_t(part(0)) == Py_SIZE(args) ? check_guards(part(1), args, operands) : 0;
-    if (!holds) continue;
-    Ref result(holds < 0 ? nullptr : run(part(2), operands, part(3), own_host.threads));
+  Ref arguments;
+  for (Py_ssize_t k = 0; k < Py_SIZE(variants); k++) {
+    const Ref owner(Py_NewRef(PyList_GetItem(variants, k)));
+    const auto& variant = *(const NativeVariant*)PyBytes_AsString(PyTuple_GetItem(owner, 0));
+    if (variant.positional != Py_SIZE(args) || !variant.has_keywords_of(kwargs)) continue;
+    if (!arguments && !(arguments = Ref(joined(args, kwargs)))) return nullptr;
+    Ref result(variant.run(arguments));
     if (result != Py_NotImplemented) return result.release();
   }
   return PyObject_CallMethod(self, "_call_slowly", "ON", args,

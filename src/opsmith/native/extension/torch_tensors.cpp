@@ -167,6 +167,14 @@ int write_ambient(const Call& call, u8* key) {
   return sizeof words + 1 + call.tracked_count;
 }
 
+// False if the core reads no tensors.
+bool write_current_ambient(u8* key) {
+  if (!exchange) return false;
+  Call call;
+  call.grad_enabled = is_true(PyObject_CallNoArgs(grad_enabled));
+  return write_ambient(call, key);
+}
+
 // A tuple of the call's promotion and its device.
 PyObject* torch_circumstances(const Call& call) {
   return PyObject_CallFunction(circumstances, "y#i", call.tracked, (Py_ssize_t)call.tracked_count,
@@ -195,11 +203,13 @@ bool find_torch_stream(Call& call) {
   return exchange->stream(kDLCUDA, call.device, &call.stream) == 0;
 }
 
+bool note_written(PyObject* tensor) {
+  return Ref(PyObject_CallFunctionObjArgs(written, tensor, nullptr));
+}
+
 bool note_written(const Call& call) {
   for (int i = 0; i < call.outputs; i++)
-    if (!Ref(
-            PyObject_CallFunctionObjArgs(written, call.arguments[call.inputs + i].object, nullptr)))
-      return false;
+    if (!note_written(call.arguments[call.inputs + i].object)) return false;
   return true;
 }
 

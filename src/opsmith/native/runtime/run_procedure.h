@@ -6,8 +6,12 @@
 #include "cpu_steps.h"
 #include "dtypes.h"
 #include "frame.h"
+#include "short_row.h"
 
 namespace opsmith {
+
+// Work on fewer than these is over too soon to be worth letting go of the GIL.
+constexpr i64 kFewElements = 4096;
 
 // The layout that the code may assume, as `OperandFlag` bits.
 inline int layout_flags(const Array& x) {
@@ -87,11 +91,23 @@ template <class Caller> class ProcedureThread : Frame {
     return headed(memory, kNotReused);
   }
 
+  // The other kinds have loops that their spaces leave out, such as a convolution's taps.
+  static bool may_be_long(const Step& step) {
+    f64 count = 1;
+    for (int d = 0; d < step.space.rank; d++) count *= max<i64>(step.space.shape[d], 1);
+    const i64 kind = step.kind;
+    return count >= kFewElements || !(kind == kMap || kind == kReduce || kind == kMatmul ||
+                                      kind == kTake || kind == kRoutine);
+  }
+
   static int run_words(Frame* frame, const i64* at) {
-    of(frame).caller_.before_long_work();
     Space space;
     Step step{space};
     step.read(at, [](i64 value) { return value; });
+    if (OPSMITH_STEPS >> kReduce & 1 && step.kind == kReduce)
+      if (ShortRow row(step.unit<Reduction>(0), space, step.parameters[1]); row.is_possible())
+        return step.status(row.run());
+    if (may_be_long(step)) of(frame).caller_.before_long_work();
     CpuSteps steps{*of(frame).host_};
     const int status = run_step(steps, step);
     return steps.host.stopped ? kStopped : step.status(status);
