@@ -219,7 +219,7 @@ def test_a_constant_is_packed_once():
     for x in (*ones((2, 8), (3, 2, 8)), np.ones((2, 8), np.float16)):
         assert [result.max() for result in function(x)] == [8, 16]
     constants = engine_of(function).captures.history.constants._by_content.values()
-    packed = [len(c.forms) for c in constants]
+    packed = [len(c.cache) for c in constants]
     assert packed == [1, 1]
 
 

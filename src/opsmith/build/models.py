@@ -24,7 +24,7 @@ from opsmith.ir.primitives import CONVERT
 from opsmith.ir.structural import Matmul, Take
 from opsmith.operators.function import Function
 from opsmith.operators.stateful import StateLayout
-from opsmith.passes.pack import ASKED, WINOGRAD
+from opsmith.passes.pack import STORE_AS, WINOGRAD
 from opsmith.passes.panels import KINDS, Kind
 from opsmith.schema.model import Alias
 from opsmith.selection.selection import Selection
@@ -93,17 +93,17 @@ def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) 
             continue
         constant = source.op.constant
         if options.winograd:
-            constant.forms[WINOGRAD] = True
+            constant.cache[WINOGRAD] = True
         if (
             constant not in learned
             or (own := as_dtype(constant.array.dtype)).compute is not FLOAT32
         ):
             continue
         if not isinstance(node.op, Take):
-            constant.forms[ASKED] = kind or Kind(own)
+            constant.cache[STORE_AS] = kind or Kind(own)
         elif kind and kind != Kind(own) and constant.array.size >= _SMALL_TABLE:
             # No sum averages its errors out.
-            constant.forms.setdefault(ASKED, KINDS["int8"] if kind.bits else kind)
+            constant.cache.setdefault(STORE_AS, KINDS["int8"] if kind.bits else kind)
 
 
 def _mark_written(export: Export, names: Sequence[str]) -> None:

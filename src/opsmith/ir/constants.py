@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant:
     array: NDArray[Any]  # a read-only copy in C order
-    forms: dict[Any, Any] = field(default_factory=dict)  # packed for matmul, or on a GPU
+    cache: dict[Any, Any] = field(default_factory=dict)  # its copies: prepacked, or on a GPU
 
     def __repr__(self) -> str:
         return f"{self.array.nbytes} bytes"
@@ -37,7 +37,7 @@ def frozen(array: NDArray[Any]) -> NDArray[Any]:
 
 
 class Constants:
-    """One operator's. Equal arrays share a constant, and so its packed forms, while it is used."""
+    """One operator's. Equal arrays share a constant, and so its packed copies, while it is used."""
 
     def __init__(self) -> None:
         self._by_content: weakref.WeakValueDictionary[Any, Constant] = weakref.WeakValueDictionary()

@@ -1,4 +1,4 @@
-"""Stores constant weights in as few bytes as a build asks, for loops that do not pack them."""
+"""Quantises or narrows constant weights as a build asks, for targets that do not prepack them."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import MULTIPLY
 from opsmith.ir.sizes import Shape
 from opsmith.ir.structural import Array, Matmul, View
-from opsmith.passes.pack import ASKED, form_of, held_by, is_fixed
+from opsmith.passes.pack import STORE_AS, cached_on, held_by, is_fixed
 from opsmith.passes.panels import Kind, Panels, squares
 
 
@@ -31,7 +31,7 @@ def _narrowed(weights: Array, kind: Kind) -> tuple[Panels, Constant | None] | No
     return (stored, None if scales is None else Constant(scales)) if np.isfinite(error) else None
 
 
-def _spread(constant: Constant, shape: Shape, user: Node) -> Node:
+def _broadcast(constant: Constant, shape: Shape, user: Node) -> Node:
     node = Node.of(Captured(constant), (), as_dtype(constant.array.dtype), user.location)
     if node.shape == shape:
         return node
@@ -49,16 +49,16 @@ def narrow_weights(graph: Graph) -> Graph:
         if not is_fixed(weights):
             return node
         source, steps, array = held_by(weights)
-        kind = Kind(INT8) if node.dtype.is_integer else source.forms.get(ASKED)
+        kind = Kind(INT8) if node.dtype.is_integer else source.cache.get(STORE_AS)
         if not kind or kind == Kind(FLOAT32) or not array.size:
             return node
-        if not (found := form_of(source, (steps, kind), lambda: _narrowed(array, kind))):
+        if not (found := cached_on(source, (steps, kind), lambda: _narrowed(array, kind))):
             return node
         stored, scales = found
-        sums = node.with_args((args[0], _spread(stored, args[1].shape, node)))
+        product = node.with_args((args[0], _broadcast(stored, args[1].shape, node)))
         if not scales:
-            return sums
-        factors = sums, _spread(scales, sums.shape, node)
+            return product
+        factors = product, _broadcast(scales, product.shape, node)
         return Node.of(MULTIPLY, factors, node.dtype, node.location)
 
     return graph.rewrite(rule)

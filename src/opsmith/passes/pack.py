@@ -1,4 +1,4 @@
-"""Lays constant weights out ahead of time, in the columns that the inner loops read."""
+"""Prepacks constant weights into the micro-panels that the microkernels read."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,20 +21,20 @@ from opsmith.passes.kernels import Product, Standalone
 from opsmith.passes.panels import GROUP, PACKED_BYTES, Kind, Panels, make_panels
 from opsmith.passes.plan import Plan, Step, copy_step
 
-Form = TypeVar("Form")
+T = TypeVar("T")
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])  # as in taps.h
 # Winograd's weights are four times the size. With fewer windows, reading them takes the time saved.
 _WINOGRAD_WINDOWS, _WINOGRAD_CHANNELS = 100, 32
-ASKED = "asked"  # among a constant's forms, the Kind that a model wants it stored as
-WINOGRAD = "winograd"  # and whether its convolutions may mix each tile's windows, to be quicker
-_WISHES = {ASKED, WINOGRAD}
+STORE_AS = "store as"  # in a constant's cache, the Kind that a model wants it stored as
+WINOGRAD = "winograd"  # and whether its convolutions may use Winograd's method
+_OPTIONS = {STORE_AS, WINOGRAD}
 
 
-def form_of(constant: Constant, key: Any, make: Callable[[], Form]) -> Form:
-    """A constant keeps its forms, so every overload shares them."""
-    if key not in constant.forms:
-        constant.forms[key] = make()
-    return constant.forms[key]  # type: ignore[no-any-return]
+def cached_on(constant: Constant, key: Any, make: Callable[[], T]) -> T:
+    """Makes something from a constant once, so that every overload shares it."""
+    if key not in constant.cache:
+        constant.cache[key] = make()
+    return constant.cache[key]  # type: ignore[no-any-return]
 
 
 def is_fixed(node: Node) -> bool:
@@ -61,8 +61,8 @@ def fix_weights(graph: Graph) -> Graph:
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
         if isinstance(node.op, Convolution) and is_fixed(w := args[1]):
             source, steps, array = held_by(w)
-            constant = form_of(source, steps, lambda: Constant(np.ascontiguousarray(array)))
-            constant.forms.update({k: source.forms[k] for k in source.forms.keys() & _WISHES})
+            constant = cached_on(source, steps, lambda: Constant(np.ascontiguousarray(array)))
+            constant.cache.update({k: source.cache[k] for k in source.cache.keys() & _OPTIONS})
             args = args[0], Node.of(Captured(constant), (), w.dtype, w.location)
             return Node.of(replace(node.op, is_fixed=True), args, node.dtype, node.location)
         return node.with_args(args)
@@ -83,10 +83,11 @@ def _suits_winograd(op: Convolution, weights: Array) -> bool:
     )
 
 
-def _for_winograd(weights: Array) -> Array:
-    apart = (_POINTS[:, None] - _POINTS + np.eye(5)).prod(1, keepdims=True)
-    turn = np.vstack([np.vander(_POINTS, 3, increasing=True) / apart, [0, 0, 1]])
-    return (np.kron(turn, turn) @ weights.reshape(9, -1)).reshape(-1, weights.shape[-1])
+def _winograd_transformed(weights: Array) -> Array:
+    """The filter transform, G w G^T."""
+    denominators = (_POINTS[:, None] - _POINTS + np.eye(5)).prod(1, keepdims=True)
+    g = np.vstack([np.vander(_POINTS, 3, increasing=True) / denominators, [0, 0, 1]])
+    return (np.kron(g, g) @ weights.reshape(9, -1)).reshape(-1, weights.shape[-1])
 
 
 class _Packer:
@@ -103,7 +104,7 @@ class _Packer:
         self.plan.constants[symbol := Symbol("panels")] = panels
         return replace(layout, address=symbol.size, dtype=panels.kind.dtype)
 
-    def _matrix(self, layout: Layout, sums: DType) -> Panels | None:
+    def _matrix(self, layout: Layout, acc: DType) -> Panels | None:
         """The panels of a layout's first two dimensions, if those are all that it has."""
         (constant, offset), shape, strides = (
             self._constant(layout),
@@ -113,14 +114,14 @@ class _Packer:
         if not constant or not all(isinstance(dim, int) for dim in (*shape, *strides)):
             return None
         matrix = np.ndarray(shape, layout.dtype.numpy, constant.array, offset, strides)  # type: ignore[arg-type]
-        depth, cols = matrix.shape
-        if any(layout.strides[2:]) or depth == 0 or cols * sums.size < PACKED_BYTES // 2:
+        k, n = matrix.shape
+        if any(layout.strides[2:]) or k == 0 or n * acc.size < PACKED_BYTES // 2:
             return None  # or it would be mostly padding
-        kind = constant.forms.get(ASKED)
-        if not kind or sums is not FLOAT32 or (kind.bits and depth < GROUP // 2):
+        kind = constant.cache.get(STORE_AS)
+        if not kind or acc is not FLOAT32 or (kind.bits and k < GROUP // 2):
             kind = Kind(layout.dtype)
-        key = offset, shape, strides, kind, sums
-        return form_of(constant, key, lambda: make_panels(matrix[None], kind, sums))
+        key = offset, shape, strides, kind, acc
+        return cached_on(constant, key, lambda: make_panels(matrix[None], kind, acc))
 
     def _matmul(self, step: Step, kernel: Product) -> list[Step]:
         left, right, *others = step.reads
@@ -132,7 +133,7 @@ class _Packer:
     def _take(self, step: Step) -> list[Step]:
         (table, indices), (length, stride) = step.reads, step.parameters
         constant, _ = self._constant(table)
-        if not (constant and ASKED in constant.forms and step.shape and indices.strides[0] == 0):
+        if not (constant and STORE_AS in constant.cache and step.shape and indices.strides[0] == 0):
             return [step]
         whole = replace(
             table,
@@ -148,34 +149,31 @@ class _Packer:
 
     def _convolution(self, step: Step, kernel: Product, op: Convolution) -> list[Step]:
         left, right, *others = step.reads
-        (constant, _), groups, sums = self._constant(right), op.groups, kernel.sums
+        (constant, _), groups, acc = self._constant(right), op.groups, kernel.sums
         if not (op.is_fixed and isinstance(groups, int) and constant and constant.array.size):
             return [step]
         weights = constant.array
         inputs, outputs = weights.shape[-2:]
-        kind = constant.forms.get(ASKED, Kind(sums)) if sums is FLOAT32 else Kind(sums)
-        kind = Kind(kind.dtype)  # of quantised weights, only a matmul's have inner loops
-        winograd = (
-            WINOGRAD in constant.forms and kind.dtype is sums and _suits_winograd(op, weights)
-        )
-        count = (
-            1 if (inputs, outputs) == (1, groups) else groups
-        )  # a depthwise one's are one matrix
+        kind = constant.cache.get(STORE_AS, Kind(acc)) if acc is FLOAT32 else Kind(acc)
+        kind = Kind(kind.dtype)  # only matmul has microkernels for quantised weights
+        winograd = WINOGRAD in constant.cache and kind.dtype is acc and _suits_winograd(op, weights)
+        # Depthwise weights are packed as one matrix, and others as one for each group.
+        count = 1 if (inputs, outputs) == (1, groups) else groups
 
         def make() -> Panels:
-            matrix = _for_winograd(weights) if winograd else weights
+            matrix = _winograd_transformed(weights) if winograd else weights
             return make_panels(
-                matrix.reshape(-1, count, outputs // count).swapaxes(0, 1), kind, sums
+                matrix.reshape(-1, count, outputs // count).swapaxes(0, 1), kind, acc
             )
 
-        panels = form_of(constant, (count, winograd, kind), make)
+        panels = cached_on(constant, (count, winograd, kind), make)
         right, before = self._placed(right, panels), []
-        if right.dtype is not sums:
+        if right.dtype is not acc:
             narrow = Layout.dense(right.address, (panels.array.size,), right.dtype)
-            wide = Layout.dense((symbol := Symbol("widened")).size, narrow.shape, sums)
+            wide = Layout.dense((symbol := Symbol("widened")).size, narrow.shape, acc)
             self.plan.temporaries[symbol] = wide.bytes
             before = [copy_step("widen", narrow, wide)]
-            right = replace(right, address=wide.address, dtype=sums)
+            right = replace(right, address=wide.address, dtype=acc)
         label = step.label + " by Winograd's method" * winograd
         kernel = replace(kernel, b=None, winograd=winograd)
         return [*before, replace(step, label=label, kernel=kernel, reads=(left, right, *others))]

@@ -1,4 +1,4 @@
-"""The forms that packed weights are stored in, as the inner loops read them."""
+"""The layouts and storage types of prepacked weights, as the microkernels read them."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from opsmith.ir.structural import Array
 
-PACKED_BYTES, GROUP, COLUMNS = (
-    native_tables.constant(name, "kernel/abi.h") for name in ("kPackedBytes", "kGroup", "kCols")
+PACKED_BYTES, GROUP, NR = (
+    native_tables.constant(name, "kernel/abi.h") for name in ("kPackedBytes", "kGroup", "kNR")
 )
-_CHUNK = 1 << 17  # elements; what is made of so many stays in cache
+_CHUNK = 1 << 17  # elements quantised at a time, so that the temporaries stay in cache
 
 
 class Kind(NamedTuple):
@@ -34,8 +34,8 @@ KINDS = {
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Panels(Constant):
     kind: Kind
-    error: float = 0  # the sum of the squares of what rounding changed
-    energy: float = 0  # and of the weights, if it changed any
+    error: float = 0  # the sum of the squared rounding errors
+    energy: float = 0  # the sum of the squared weights, if they were rounded
 
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
@@ -48,11 +48,11 @@ def squares(x: Array) -> float:
     return float(np.square(x, dtype=np.float64).sum())
 
 
-def _plain(matrices: Array, kind: Kind, sums: DType) -> Panels:
-    (groups, depth, cols), width = matrices.shape, PACKED_BYTES // sums.size
+def _plain(matrices: Array, kind: Kind, acc: DType) -> Panels:
+    (groups, depth, cols), width = matrices.shape, PACKED_BYTES // acc.size
     count = -(-cols // width)
     panels = _zeros((groups * count, depth, width), kind.dtype.numpy)
-    is_exact = kind.dtype is sums or matrices.dtype == panels.dtype
+    is_exact = kind.dtype is acc or matrices.dtype == panels.dtype
     error = energy = 0.0
     for index, panel in enumerate(panels):
         part = matrices[index // count, :, index % count * width :][:, :width]
@@ -64,15 +64,15 @@ def _plain(matrices: Array, kind: Kind, sums: DType) -> Panels:
     return Panels(panels, kind=kind, error=error, energy=energy)
 
 
-def _steps(x: Array, scales: Array, bits: int) -> Array:
-    """Each column of `x` is a group."""
-    steps = x * np.nan_to_num(1 / scales, posinf=0, neginf=0)
-    np.rint(steps, out=steps)
-    return np.clip(steps, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=steps)
+def _quantise(x: Array, scales: Array, bits: int) -> Array:
+    """The nearest integer level of each element. Each column of `x` is a group."""
+    levels = x * np.nan_to_num(1 / scales, posinf=0, neginf=0)
+    np.rint(levels, out=levels)
+    return np.clip(levels, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=levels)
 
 
 def _scales(x: Array, bits: int) -> Array:
-    """The peak goes near the most negative step. With few steps, it pays to try several places."""
+    """Maps each group's peak near the most negative level. For int4, it searches for the best."""
     least, most = x.min(0), x.max(0)
     peak = np.where(most > -least, most, least)
     if bits == 8:
@@ -81,11 +81,11 @@ def _scales(x: Array, bits: int) -> Array:
     best, gain = np.zeros_like(peak), np.zeros_like(peak)
     # Large weights count for more. Plain least squares clips them, and models then do worse.
     importance = np.sqrt(x * x + (x * x).mean(0))
-    for place in (7, 7.4, 7.7, 8, 8.3, 8.6, 9):
-        steps = _steps(x, np.full(1, -1 / place, np.float32), bits)
-        weighted = importance * steps
+    for level in (7, 7.4, 7.7, 8, 8.3, 8.6, 9):
+        levels = _quantise(x, np.full(1, -1 / level, np.float32), bits)
+        weighted = importance * levels
         fit = np.einsum("ij,ij->j", x, weighted)
-        scale = fit / np.einsum("ij,ij->j", steps, weighted)
+        scale = fit / np.einsum("ij,ij->j", levels, weighted)
         best, gain = np.where(fit * scale > gain, scale, best), np.fmax(gain, fit * scale)
     return np.asarray(best * peak)
 
@@ -93,34 +93,34 @@ def _scales(x: Array, bits: int) -> Array:
 def _quantised(matrix: Array, kind: Kind) -> Panels:
     """As `Quantised` in abi.h describes."""
     (depth, cols), bits = matrix.shape, kind.bits
-    groups, count = -(-depth // GROUP), -(-cols // COLUMNS)
-    panels = _zeros((count, groups, COLUMNS * (2 + GROUP * bits // 8)), np.dtype(np.uint8))
-    at_once = max(1, _CHUNK // (depth * COLUMNS))
+    groups, count = -(-depth // GROUP), -(-cols // NR)
+    panels = _zeros((count, groups, NR * (2 + GROUP * bits // 8)), np.dtype(np.uint8))
+    at_once = max(1, _CHUNK // (depth * NR))
 
     @np.errstate(all="ignore")
     def fill(first: int) -> tuple[float, float]:
         own = panels[first : first + at_once]
-        part = matrix[:, first * COLUMNS :][:, : len(own) * COLUMNS]
-        padded = np.zeros((groups * GROUP, len(own) * COLUMNS), np.float32)
+        part = matrix[:, first * NR :][:, : len(own) * NR]
+        padded = np.zeros((groups * GROUP, len(own) * NR), np.float32)
         padded[:depth, : part.shape[1]] = part
         x = padded.reshape(groups, GROUP, -1).swapaxes(0, 1).reshape(GROUP, -1)
         scales = _scales(x, bits).astype(kind.dtype.numpy)
-        steps = _steps(x, scales.astype(np.float32), bits)
-        quads = (steps + 2 ** (bits - 1)).astype(np.uint8).reshape(GROUP // 4, 4, -1)
+        levels = _quantise(x, scales.astype(np.float32), bits)
+        quads = (levels + 2 ** (bits - 1)).astype(np.uint8).reshape(GROUP // 4, 4, -1)
         lines = quads if bits == 8 else quads[::2] | quads[1::2] << 4
         words = np.stack(list(lines.swapaxes(0, 1)), -1).view(np.uint32)
-        blocks = own.view(np.uint32).swapaxes(0, 1)
-        blocks[..., : COLUMNS // 2] = scales.view(np.uint32).reshape(groups, len(own), -1)
-        blocks[..., COLUMNS // 2 :] = np.concatenate(words.reshape(bits, groups, -1, COLUMNS), -1)
-        return squares(steps * scales.astype(np.float32) - x), squares(x)
+        packed = own.view(np.uint32).swapaxes(0, 1)
+        packed[..., : NR // 2] = scales.view(np.uint32).reshape(groups, len(own), -1)
+        packed[..., NR // 2 :] = np.concatenate(words.reshape(bits, groups, -1, NR), -1)
+        return squares(levels * scales.astype(np.float32) - x), squares(x)
 
     with ThreadPoolExecutor(4) as pool:
         error, energy = map(sum, zip(*pool.map(fill, range(0, count, at_once)), strict=True))
     return Panels(panels, kind=kind, error=error, energy=energy)
 
 
-def make_panels(matrices: Array, kind: Kind, sums: DType) -> Panels:
-    """Those of each matrix in turn. Weights that the kind cannot hold keep the type of the sums."""
+def make_panels(matrices: Array, kind: Kind, acc: DType) -> Panels:
+    """Packs each matrix in turn. Weights that `kind` cannot hold keep the accumulators' dtype."""
     with np.errstate(all="ignore"):
-        panels = _quantised(matrices[0], kind) if kind.bits else _plain(matrices, kind, sums)
-    return panels if np.isfinite(panels.error) else _plain(matrices, Kind(sums), sums)
+        panels = _quantised(matrices[0], kind) if kind.bits else _plain(matrices, kind, acc)
+    return panels if np.isfinite(panels.error) else _plain(matrices, Kind(acc), acc)

@@ -25,7 +25,7 @@ class Gemm:
 
 @dataclass(frozen=True)
 class Quantised:
-    """The same, for weights of a few bits."""
+    """The GEMM microkernels for weights of 8 or 4 bits."""
 
     bits: int
     left: DType
@@ -33,7 +33,7 @@ class Quantised:
 
 @dataclass(frozen=True)
 class Unpack:
-    """Columns of packed weights."""
+    """A gather of columns from prepacked weights."""
 
     bits: int
     stored: DType
@@ -72,7 +72,7 @@ class Winograd:
 
 @dataclass(frozen=True)
 class Dot:
-    """A microcontroller's whole inner loop of a matmul or a convolution."""
+    """A microcontroller's microkernel, for matmul and convolution alike."""
 
     left: DType
     right: DType

@@ -67,10 +67,10 @@ class Device:
 
     def address_of(self, constant: Constant) -> int:
         """Of a copy here, which lasts as long as the constant."""
-        if self not in constant.forms:
+        if self not in constant.cache:
             content = constant.array.ravel().view(np.uint8)
-            constant.forms.setdefault(self, self.gpu.upload(content, self.index))
-        return self.gpu.placement(constant.forms[self])[0]
+            constant.cache.setdefault(self, self.gpu.upload(content, self.index))
+        return self.gpu.placement(constant.cache[self])[0]
 
 
 device_for = cache(Device)

@@ -14,7 +14,7 @@ from opsmith.frontend.value import Value, lift
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.leaves import Captured
-from opsmith.passes.pack import form_of
+from opsmith.passes.pack import cached_on
 
 _SMALL = 1 << 12  # elements
 
@@ -44,7 +44,7 @@ class ModelConstants:
         # Another file's may be equal by chance, if they are few or as they were initialised.
         owner = id(file) if is_small or (array == array.flat[0]).all() else None
         key = "twin", owner, twins.setdefault(origin, len(twins))
-        constant = form_of(first, key, lambda: Constant(array))
+        constant = cached_on(first, key, lambda: Constant(array))
         if folded or sources & file.parameters:
             self.learned.add(constant)
         return Value(current().emit(Captured(constant), (), as_dtype(tensor.dtype)))

@@ -161,22 +161,22 @@ enum Storage : u8 { kFloat16, kBFloat16, kNarrow, kPlain, kPrepacked };
 // Instructions that only some processors of an instruction set have.
 enum Feature { kNoFeature = 0, kVnni256 = 1, kVnni512 = 2, kDotProd = 4 };
 
-// The inner loops for weights of 8 or 4 bits. A panel is a block for each group of its depth: a
-// bfloat16 scale for each column, and then lines of 64 bytes, with 4 adjacent bytes for a column.
-// With 4 bits, the high halves of those bytes come 4 steps after the low. Weights are unsigned,
-// with zero in the middle of their range.
+// The GEMM microkernels for weights of 8 or 4 bits. For each group of K, a micro-panel holds a
+// bfloat16 scale for each column, and then lines of 64 bytes in VNNI's layout: 4 steps of K for
+// each column. With 4 bits, the high nibbles are the next 4 steps. Weights are unsigned, with the
+// zero point in the middle of their range.
 struct Quantised {
-  static constexpr int kCols = 16, kGroup = 32;
-  static constexpr int block_bytes(int bits) { return kCols * (2 + kGroup * bits / 8); }
+  static constexpr int kNR = 16, kGroup = 32;
+  static constexpr int packed_group_bytes(int bits) { return kNR * (2 + kGroup * bits / 8); }
 
-  struct Loops {
-    int group_bytes, rows;  // of the rounded left operand, and of a tile
-    void (*round)(char* to, const char* from, i64 groups);
-    void (*panels)(const GemmArgs&);
+  struct Microkernels {
+    int a_group_bytes, mr;  // the bytes are those of one group in a quantised row of A
+    void (*quantise)(char* to, const char* from, i64 groups);
+    void (*multiply)(const GemmArgs&);
   };
-  int bits, left_size;
+  int bits, a_size;
   Feature needs;
-  Loops plain, with_dots;
+  Microkernels plain, with_dot_product;
 };
 
 // The epilogue's first input is the accumulators.

@@ -1,24 +1,25 @@
-// Takes columns out of packed weights, so that a table which a matmul also reads is stored once.
+// Gathers columns of prepacked weights, so that an embedding table which a matmul shares is stored
+// once.
 #pragma once
 #include "memory.h"
 
 namespace opsmith {
 
-// Its operands are the panels, an index, and that column as a line of Out. Stored is the type of
-// the weights, or of their scales if they have Bits.
+// Its operands are the micro-panels, an index, and that column as a line of Out. Stored is the type
+// of the weights, or of their scales if they are quantised to Bits.
 template <class Out, class Stored, int Bits> struct Columns {
   using V = Vec<f32, 4>;
-  static constexpr int kCols = Quantised::kCols, kGroup = Quantised::kGroup;
+  static constexpr int kNR = Quantised::kNR, kGroup = Quantised::kGroup;
 
   OPS_INLINE V element(const char* panel, u64 col, u64 k) {
     if constexpr (Bits == 0) {
-      return Memory<Stored, V>::load(panel + (k * kCols + col) * sizeof(Stored), One{});
+      return Memory<Stored, V>::load(panel + (k * kNR + col) * sizeof(Stored), One{});
     } else {
-      const char* block = panel + k / kGroup * Quantised::block_bytes(Bits);
+      const char* group = panel + k / kGroup * Quantised::packed_group_bytes(Bits);
       const u64 quad = k % kGroup / 4, nibbles = 8 / Bits;
-      const int byte = (u8)block[2 * kCols + 64 * (quad / nibbles) + 4 * col + k % 4];
+      const int byte = (u8)group[2 * kNR + 64 * (quad / nibbles) + 4 * col + k % 4];
       const int weight = (byte >> quad % nibbles * Bits & ((1 << Bits) - 1)) - (1 << (Bits - 1));
-      return Memory<Stored, V>::load(block + 2 * col, One{}) * f32(weight);
+      return Memory<Stored, V>::load(group + 2 * col, One{}) * f32(weight);
     }
   }
 
@@ -26,11 +27,11 @@ template <class Out, class Stored, int Bits> struct Columns {
     u64 index;
     __builtin_memcpy(&index, line.data[1], 8);
     if (index >= u64(line.length) && (index += line.length) >= u64(line.length)) return 1;
-    const char* panel = line.data[0] + index / kCols * line.stride;
+    const char* panel = line.data[0] + index / kNR * line.stride;
     char* to = line.data[2];
     for (i64 k = 0, count = line.count, step = line.strides[2]; k < count; k++, to += step) {
       char first[4 * sizeof(Out)];
-      Memory<Out, V>::store(first, element(panel, index % kCols, k), Full{});
+      Memory<Out, V>::store(first, element(panel, index % kNR, k), Full{});
       __builtin_memcpy(to, first, sizeof(Out));
     }
     return 0;

@@ -1,4 +1,4 @@
-// The inner loop of a product on a microcontroller.
+// The dot product that is a microcontroller's whole microkernel.
 #pragma once
 #include "memory.h"
 
@@ -11,18 +11,18 @@ template <class T, class Stored> OPS_INLINE T element(const char* at) {
 }
 
 template <class T, class Left, class Right>
-static void add_products(char* total, const char* a, int a_step, const char* b, int b_step,
-                         int count) {
-  for (; count > 0; count -= 256) {  // starting afresh bounds the error
-    T sum = 0;
+static void dot_product(char* total, const char* a, int a_step, const char* b, int b_step,
+                        int count) {
+  for (; count > 0; count -= 256) {  // restarting the accumulator bounds the error
+    T acc = 0;
     for (int rest = count < 256 ? count : 256; rest > 0; rest--, a += a_step, b += b_step)
-      sum += element<T, Left>(a) * element<T, Right>(b);
-    *(T*)total += sum;
+      acc += element<T, Left>(a) * element<T, Right>(b);
+    *(T*)total += acc;
   }
 }
 
 template <class T, class Left, class Right> constexpr Dot make_dot() {
-  return {add_products<T, Left, Right>, sizeof(Left), sizeof(Right)};
+  return {dot_product<T, Left, Right>, sizeof(Left), sizeof(Right)};
 }
 
 }  // namespace opsmith

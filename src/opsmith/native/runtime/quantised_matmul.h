@@ -1,7 +1,7 @@
-// Runs a matmul whose right operand is weights of 8 or 4 bits, with its epilogue.
+// The driver of a matmul whose B is prepacked weights of 8 or 4 bits. K is not blocked.
 //
-// Each thread rounds a block of rows for itself, and keeps it for all the columns that it takes.
-// So no thread waits for another.
+// A task is MC rows by NC columns. Each thread quantises its own copy of those rows of A, and keeps
+// it for its next tasks in the same rows. So no thread waits for another.
 #pragma once
 #include "cpu.h"
 #include "strips.h"
@@ -15,74 +15,80 @@ class MultiplyQuantised : Strips {
     MultiplyQuantised self(kernel, unit, space, host);
     self.memory_ = host.scratch(host, self.threads_ * self.layout_.bytes);
     if (!self.memory_) return kNoMemory;
-    for (int thread = 0; thread < self.threads_; thread++) self.rounded(thread) = -1;
-    return host.run(work, &self,
-                    self.col_blocks_ * self.row_blocks_ * space.count(kBatch, space.rank),
+    for (int thread = 0; thread < self.threads_; thread++) self.held_block(thread) = -1;
+    return host.run(work, &self, self.n_blocks_ * self.m_blocks_ * space.count(kBatch, space.rank),
                     self.cost_, self.threads_);
   }
 
  private:
-  static constexpr Gemm kSums{sizeof(f32)};
+  static constexpr Gemm kFloatAcc{.acc_size = sizeof(f32)};
 
   MultiplyQuantised(const Matmul& kernel, const Quantised& unit, Space& space, Host& host)
-      : Strips(kernel, kSums, space),
+      : Strips(kernel, kFloatAcc, space),
         unit_(unit),
-        loops_(cpu_features() & unit.needs ? unit.with_dots : unit.plain),
+        microkernels_(cpu_features() & unit.needs ? unit.with_dot_product : unit.plain),
         host_(host) {
     merge_batch_into_m();
-    const i64 depth = space.shape[kK], cols = space.shape[kN], rows = space.shape[kM],
-              batch = space.count(kBatch, space.rank), tile = loops_.rows;
-    groups_ = ceil_div(depth, Quantised::kGroup);
-    // With few rows, the time is that of reading the weights.
-    cost_ = (f64)batch * cols *
-            (depth * max<i64>(rows, unit.bits) / 32.0 + rows * element_cost(kernel.epilogue));
+    const i64 k = space.shape[kK], n = space.shape[kN], m = space.shape[kM],
+              batch = space.count(kBatch, space.rank), mr = microkernels_.mr;
+    groups_ = ceil_div(k, Quantised::kGroup);
+    // With a small M, the time is that of reading the weights.
+    cost_ =
+        (f64)batch * n * (k * max<i64>(m, unit.bits) / 32.0 + m * element_cost(kernel.epilogue));
     threads_ = host.threads_for(cost_);
-    nc_ = rows > 8 ? 64 : min<i64>(512, ceil_div(cols, 2 * threads_ * Quantised::kCols) * 16);
-    col_blocks_ = ceil_div(cols, nc_);
-    left_stride_ = groups_ * loops_.group_bytes;
-    const i64 fit = min<i64>(kL2Bytes / 2 / left_stride_, 128) / tile * tile;
-    row_blocks_ = max(ceil_div(rows, max(fit, tile)), ceil_div(threads_, batch * col_blocks_));
-    rows_ = min(rows, ceil_div(rows, row_blocks_ * tile) * tile);
-    row_blocks_ = ceil_div(rows, rows_);
+    nc_ = m > 8 ? 64 : min<i64>(512, ceil_div(n, 2 * threads_ * Quantised::kNR) * 16);
+    n_blocks_ = ceil_div(n, nc_);
+    a_stride_ = groups_ * microkernels_.a_group_bytes;
+    const i64 fit = min<i64>(kL2Bytes / 2 / a_stride_, 128) / mr * mr;
+    m_blocks_ = max(ceil_div(m, max(fit, mr)), ceil_div(threads_, batch * n_blocks_));
+    mc_ = min(m, ceil_div(m, m_blocks_ * mr) * mr);
+    m_blocks_ = ceil_div(m, mc_);
     layout_.add(sizeof(i64));
-    plan_strips(rows_, rows_);
-    left_ = layout_.add(rows_ * left_stride_);
-    row_ = layout_.add(groups_ * Quantised::kGroup * unit.left_size);
+    plan_strips(mc_, mc_);
+    quantised_a_ = layout_.add(mc_ * a_stride_);
+    row_ = layout_.add(groups_ * Quantised::kGroup * unit.a_size);
   }
 
-  // The block of rows that a thread holds.
-  i64& rounded(int thread) const { return *(i64*)(memory_ + thread * layout_.bytes); }
+  // Which block of A's rows a thread has quantised, or -1.
+  i64& held_block(int thread) const { return *(i64*)(memory_ + thread * layout_.bytes); }
 
-  void round(char* own, Grid left, i64 rows) const {
-    const i64 depth = space_.shape[kK], size = unit_.left_size,
-              padding = groups_ * Quantised::kGroup - depth;
-    __builtin_memset(own + row_ + depth * size, 0, padding * size);
+  void quantise(char* scratch, Grid a, i64 rows) const {
+    const i64 k = space_.shape[kK], size = unit_.a_size, padding = groups_ * Quantised::kGroup - k;
+    __builtin_memset(scratch + row_ + k * size, 0, padding * size);
     for (i64 row = 0; row < rows; row++) {
-      const bool copies = padding || left.col_step != size;
-      if (copies) copy_grid(size, {own + row_, size, 0}, left.from(row, 0), 1, depth);
-      loops_.round(own + left_ + row * left_stride_, copies ? own + row_ : left.at(row, 0),
-                   groups_);
+      const bool copies = padding || a.col_step != size;
+      if (copies) copy_grid(size, {scratch + row_, size, 0}, a.from(row, 0), 1, k);
+      microkernels_.quantise(scratch + quantised_a_ + row * a_stride_,
+                             copies ? scratch + row_ : a.at(row, 0), groups_);
     }
   }
 
   int run_task(i64 index, int thread) const {
-    char* own = memory_ + thread * layout_.bytes;
-    const i64 col = next_digit(index, col_blocks_) * nc_, block = index,
-              row = next_digit(index, row_blocks_) * rows_;
-    const i64 rows = min(rows_, space_.shape[kM] - row), cols = min(nc_, space_.shape[kN] - col);
-    auto origin = [&](int k) {
-      char* data = space_.data[k] + row * step(kM, k);
+    char* scratch = memory_ + thread * layout_.bytes;
+    const i64 col = next_digit(index, n_blocks_) * nc_, block = index,
+              row = next_digit(index, m_blocks_) * mc_;
+    const i64 rows = min(mc_, space_.shape[kM] - row), cols = min(nc_, space_.shape[kN] - col);
+    auto origin = [&](int op) {
+      char* data = space_.data[op] + row * step(kM, op);
       for (i64 d = kBatch, rest = index; d < space_.rank; d++)
-        data += next_digit(rest, space_.shape[d]) * step(d, k);
+        data += next_digit(rest, space_.shape[d]) * step(d, op);
       return data;
     };
-    if (rounded(thread) != block) round(own, {origin(kA), step(kK, kA), step(kM, kA)}, rows);
-    rounded(thread) = block;
-    const i64 panel = groups_ * Quantised::block_bytes(unit_.bits);
-    loops_.panels({own + left_, space_.data[kB] + col / Quantised::kCols * panel, own + acc_,
-                   left_stride_, 0, panel, 0, acc_stride_, rows, cols});
-    return epilogue(own, own + acc_, rows, cols,
-                    [&](int k) { return Grid{origin(k), step(kN, k), step(kM, k)}.from(0, col); });
+    if (held_block(thread) != block)
+      quantise(scratch, {origin(kA), step(kK, kA), step(kM, kA)}, rows);
+    held_block(thread) = block;
+    const i64 panel_bytes = groups_ * Quantised::packed_group_bytes(unit_.bits);
+    microkernels_.multiply({.a = scratch + quantised_a_,
+                            .b = space_.data[kB] + col / Quantised::kNR * panel_bytes,
+                            .c = scratch + acc_,
+                            .a_stride = a_stride_,
+                            .b_panel_stride = panel_bytes,
+                            .c_stride = acc_stride_,
+                            .m = rows,
+                            .n = cols});
+    return epilogue(scratch, scratch + acc_, rows, cols, [&](int op) {
+      return Grid{origin(op), step(kN, op), step(kM, op)}.from(0, col);
+    });
   }
 
   static int work(const void* context, i64 begin, i64 end, int thread) {
@@ -95,12 +101,12 @@ class MultiplyQuantised : Strips {
   }
 
   const Quantised& unit_;
-  const Quantised::Loops& loops_;
+  const Quantised::Microkernels& microkernels_;
   Host& host_;
   f64 cost_;
   int threads_;
-  i64 groups_, rows_, col_blocks_, row_blocks_, left_stride_;
-  i64 left_, row_;  // parts of each thread's memory
+  i64 groups_, mc_, n_blocks_, m_blocks_, a_stride_;
+  i64 quantised_a_, row_;  // offsets in each thread's scratch
   char* memory_;
 };
 
