@@ -14,8 +14,8 @@ from opsmith.ir import sizes
 from opsmith.ir.convolution import Convolution, Correlation, Windowed
 from opsmith.ir.sizes import Dim
 
-# A weights' gradient is summed in parts of at least this many windows, and holds at most this
-# many parts and elements.
+# Split-K for the weights' gradient: a part sums at least this many windows, and there are at most
+# this many parts, and elements in all of them.
 _PART_WINDOWS, _MOST_PARTS, _MOST_ELEMENTS = 1024, 64, 1 << 19
 
 
@@ -28,7 +28,7 @@ def _emitted(op: Windowed, a: Value, b: Value) -> Value:
     return Value(current().emit(op, (a.node, b.node), a.type))
 
 
-def _patches(op: Windowed, x: Value, counts: tuple[Dim, ...]) -> Value:
+def _im2col(op: Windowed, x: Value, counts: tuple[Dim, ...]) -> Value:
     """(batch, *windows, channels, *taps), as a view of a padded copy."""
     for d, (axis, count) in enumerate(zip(op.axes, counts, strict=True), 1):
         end = (count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
@@ -38,12 +38,12 @@ def _patches(op: Windowed, x: Value, counts: tuple[Dim, ...]) -> Value:
 
 def convolved(op: Convolution, x: Value, w: Value) -> Value:
     """A half type's result is not yet rounded."""
-    sums = _emitted(op, x, w)
-    return sums if x.type.kind in "fc" else astype(sums, x.type)
+    result = _emitted(op, x, w)
+    return result if x.type.kind in "fc" else astype(result, x.type)
 
 
-def turned(w: Value, groups: Dim) -> Value:
-    """Weights whose inputs are the outputs, and the other way round."""
+def transposed_weights(w: Value, groups: Dim) -> Value:
+    """Swaps the input and the output channels, within each group."""
     *taps, inputs, outputs = w.node.shape
     if groups == 1:
         return views.matrix_transpose(w)
@@ -57,10 +57,8 @@ def correlated(op: Windowed, x: Value, g: Value) -> Value:
     channels, outputs = x.node.shape[-1], g.node.shape[-1]
     known = current().shapes
     if known.holds(channels - op.groups) and known.holds(outputs - op.groups) and op.groups != 1:
-        # A matmul for each channel would have one row.
-        patches = views.moveaxis(
-            _patches(op, x, g.node.shape[1:-1]), range(-count, 0), range(count)
-        )
+        # It is depthwise, so each GEMM would have one row.
+        patches = views.moveaxis(_im2col(op, x, g.node.shape[1:-1]), range(-count, 0), range(count))
         terms = astype(patches, x.type.compute) * g
         return views.expand_dims(fn.sum(terms, range(count, 2 * count + 1)), count)
     elements = reduce(operator.mul, taps, outputs * sizes.floordiv(channels, op.groups))
@@ -68,6 +66,6 @@ def correlated(op: Windowed, x: Value, g: Value) -> Value:
         sizes.floordiv(sizes.product(g.node.shape[:-1]), _PART_WINDOWS),
         sizes.floordiv(_MOST_ELEMENTS, sizes.maximum(elements, 1)),
     )
-    pieces = sizes.maximum(sizes.least((_MOST_PARTS, *limits)), 1)
-    sums = _emitted(Correlation(op.axes, op.groups, pieces), x, g)
-    return views.moveaxis(fn.sum(sums, 0), 0, -1)
+    splits = sizes.maximum(sizes.least((_MOST_PARTS, *limits)), 1)
+    result = _emitted(Correlation(op.axes, op.groups, splits), x, g)
+    return views.moveaxis(fn.sum(result, 0), 0, -1)

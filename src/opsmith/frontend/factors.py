@@ -1,4 +1,4 @@
-"""Finds the smaller array that a product's operand is made from, for a kernel to read instead."""
+"""Sees through a matmul operand's dequantisation or broadcast, so that a kernel reads less."""
 
 from collections.abc import Callable
 

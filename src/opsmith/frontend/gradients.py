@@ -39,7 +39,8 @@ class _Tools:
         staticmethod(convolution.convolved),
         staticmethod(convolution.correlated),
     )
-    turned, gathered_back = staticmethod(convolution.turned), staticmethod(gathered_back)
+    transposed_weights = staticmethod(convolution.transposed_weights)
+    gathered_back = staticmethod(gathered_back)
     order = property(lambda _: current().differentiating)
     on_gpu = property(lambda _: current().on_gpu)
 

@@ -21,7 +21,7 @@ def part(x: Value, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Value:
 
 
 def _stepped(x: Value, axis: int, shape: tuple[Dim, ...], steps: tuple[Dim, ...]) -> Value:
-    """Several dimensions in place of one, which each step along it."""
+    """A strided view, with several dimensions that each step along `axis` in its place."""
     spans = (*range(axis), *[axis] * len(shape), *range(axis + 1, x.ndim))
     whole = resized(x.node.shape, axis, *shape)
     op = Window(tuple((d,) for d in spans), resized((1,) * x.ndim, axis, *steps), whole)
@@ -37,11 +37,11 @@ def split_axis(x: Value, axis: int, outer: Dim, inner: Dim | None = None) -> Val
 
 
 def padded(x: Value, axis: int, before: Dim, after: Dim, fill: Any) -> Value:
-    """A negative width cuts."""
+    """A negative width crops."""
     size = x.node.shape[axis]
     start, end = (sizes.minimum(sizes.positive_part(at), size) for at in (-before, size + after))
     x = part(x, axis, start, length := sizes.positive_part(end - start))
-    total = sizes.positive_part(size + before + after)  # one term, however many axes multiply
+    total = sizes.positive_part(size + before + after)  # one term, so products stay small
     first = sizes.minimum(sizes.positive_part(before), total - length)
 
     def filler(width: Dim) -> list[Value]:
@@ -54,8 +54,8 @@ def padded(x: Value, axis: int, before: Dim, after: Dim, fill: Any) -> Value:
 
 
 def windows(x: Value, first: int, axes: Sequence[Axis], counts: Sequence[Dim]) -> Value:
-    """The dimensions from `first` on count windows, and new last ones their taps. `x` has been
-    padded already."""
+    """A sliding-window view of the padded `x`. The dimensions from `first` on count windows, and
+    new last ones count their taps."""
     last, shape, units = first + len(axes), x.node.shape, (1,) * x.ndim
     spans = tuple((d,) for d in (*range(x.ndim), *range(first, last)))
     steps = (*units[:first], *(a.stride for a in axes), *units[last:], *(a.dilation for a in axes))

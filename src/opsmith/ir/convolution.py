@@ -1,6 +1,6 @@
 """More rows for structural.py's table: convolution, and its weights' gradient.
 
-Images are laid out as (batch, *places, channels), and weights as (*taps, inputs, outputs), where
+Images are laid out as (batch, *spatial, channels), and weights as (*taps, inputs, outputs), where
 the inputs are one group's.
 """
 
@@ -38,13 +38,13 @@ class Windowed(Anchor):
     reads_dense = True
 
     def geometry(self, image: Shape, transposed: bool = False) -> tuple[Dim, ...]:
-        """The fields of `Geometry` in patches.h."""
+        """The fields of `Geometry` in im2col.h."""
         unused = (1, *Axis(1, 1, 1, 0)) * (MAX_AXES - len(self.axes))
         used = (dim for n, axis in zip(image[1:], self.axes, strict=False) for dim in (n, *axis))
         return image[-1], self.groups, int(transposed), *unused, *used
 
-    def _meetings(self, number: Number, image: Shape, windows: Shape) -> Iterator[tuple[Any, ...]]:
-        """Each tap, the windows in which it is not padding, and the places that it reads there."""
+    def _taps(self, number: Number, image: Shape, windows: Shape) -> Iterator[tuple[Any, ...]]:
+        """Each tap, the windows in which it is not padding, and the pixels that it reads there."""
         axes: list[Any] = [Axis(*map(number, axis)) for axis in self.axes]
         for tap in itertools.product(*(range(number(axis.taps)) for axis in self.axes)):
             places = [
@@ -66,9 +66,9 @@ def _grouped(x: Array, groups: int) -> Array:
 
 @dataclass(frozen=True)
 class Convolution(Windowed):
-    """Of an image and weights. If it is transposed, each place spreads over a window instead."""
+    """Of an image and weights. If it is transposed, each pixel scatters to a window instead."""
 
-    places: Shape = field(repr=False)  # of the result
+    places: Shape = field(repr=False)  # the spatial sizes of the result
     transposed: bool = False
     is_fixed: bool = False  # the weights are the whole of a constant
 
@@ -82,7 +82,7 @@ class Convolution(Windowed):
         return zip(operands[1][:-2], (axis.taps for axis in self.axes), strict=True)
 
     def loops(self, *operands: Shape) -> Loops:
-        """As a matmul's. The driver finds its own way in the operands."""
+        """K, N and then M's axes, as a matmul's. The driver indexes the operands itself."""
         shape = (sizes.product(operands[1][:-1]), *self.result_shape(*operands)[::-1])
         unlooped, result = (None,) * len(shape), (None, *reversed(range(len(shape) - 1)))
         return Loops(shape, (unlooped, unlooped), result)
@@ -95,7 +95,7 @@ class Convolution(Windowed):
         shape = tuple(map(number, self.result_shape(*(operand.shape for operand in operands))))
         result = np.zeros((*shape[:-1], *w.shape[-2:]), x.dtype)
         image, windows = (shape, x.shape[:-1]) if self.transposed else (x.shape[:-1], shape)
-        for tap, *both in self._meetings(number, image[1:-1], windows[1:-1]):
+        for tap, *both in self._taps(number, image[1:-1], windows[1:-1]):
             to, read = both[::-1] if self.transposed else both
             result[to] += np.einsum("...gi,igo->...go", x[read], w[tap])
         return result.reshape(shape)
@@ -104,16 +104,16 @@ class Convolution(Windowed):
         x, w = map(m.value, node.args)
         if k == 0:
             back = replace(self, places=x.node.shape[1:-1], transposed=not self.transposed)
-            return m.convolved(back, g, m.turned(w, self.groups))
+            return m.convolved(back, g, m.transposed_weights(w, self.groups))
         if self.transposed:
-            return m.turned(m.correlated(self, g, x), self.groups)
+            return m.transposed_weights(m.correlated(self, g, x), self.groups)
         return m.correlated(self, x, g)
 
 
 @dataclass(frozen=True)
 class Correlation(Windowed):
-    """Of an image and a convolution's cotangent: (parts, outputs, *taps, inputs). Each part sums
-    over a run of the windows, so that threads can share a small result."""
+    """Of an image and a convolution's cotangent: (parts, outputs, *taps, inputs). Each part is a
+    split-K range of the windows, so that threads can share a small result."""
 
     parts: Dim
 
@@ -136,7 +136,7 @@ class Correlation(Windowed):
     def reference(self, number: Number, *operands: Array) -> Any:
         x, g = (_grouped(operand, number(self.groups)) for operand in operands)
         result = np.zeros([*map(number, self.result_shape(*(own.shape for own in operands)))])
-        for tap, windows, read in self._meetings(number, x.shape[1:-2], g.shape[1:-2]):
+        for tap, windows, read in self._taps(number, x.shape[1:-2], g.shape[1:-2]):
             summed = list(range(3, x.ndim + 1))
             sums = np.einsum(g[windows], [*summed, 0, 1], x[read], [*summed, 0, 2], [0, 1, 2])
             result[0][:, *map(int, tap)] = sums.reshape(result.shape[1], result.shape[-1])
@@ -147,5 +147,5 @@ class Correlation(Windowed):
         (x, other), w = map(m.value, node.args), m.moveaxis(g[0], 0, -1)
         if k == 0:
             back = Convolution(self.axes, self.groups, x.node.shape[1:-1], transposed=True)
-            return m.convolved(back, other, m.turned(w, self.groups))
+            return m.convolved(back, other, m.transposed_weights(w, self.groups))
         return m.convolved(Convolution(self.axes, self.groups, other.node.shape[1:-1]), x, w)

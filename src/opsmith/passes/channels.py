@@ -1,7 +1,7 @@
 """Keeps the channels of images last, from one convolution to the next.
 
-PyTorch's operators see a convolution's result through a transpose. That moves down past each
-operation that does not mind, until the next convolution's transpose undoes it.
+PyTorch's operators see a convolution's result through a transpose. This pass sinks it past each
+operation that works in any layout, until the next convolution's transpose cancels it.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def _viewed(node: Node, sources: Sequence[int | None], shape: Shape) -> Node:
 
 
 def _in_order(node: Node, order: Order) -> Node:
-    """It may have fewer dimensions, as in a broadcast."""
+    """`node`, transposed into `order`. It may have fewer dimensions, as in a broadcast."""
     added = len(order) - len(node.shape)
     sources = [d - added if d >= added else None for d in order]
     return (
@@ -44,8 +44,8 @@ def _in_order(node: Node, order: Order) -> Node:
     )
 
 
-def _regrouped(old: Shape, new: Shape, order: Order) -> Order | None:
-    """After a reshape, unless that joins dimensions which are apart in memory."""
+def _order_after_reshape(old: Shape, new: Shape, order: Order) -> Order | None:
+    """None if the reshape merges dimensions that are not adjacent in memory."""
     olds, news = ([d for d, n in enumerate(shape) if n != 1] for shape in (old, new))
     ranks = {d: k for k, d in enumerate(d for d in order if d in olds)}
     places: dict[int, int] = {}
@@ -66,8 +66,8 @@ def _regrouped(old: Shape, new: Shape, order: Order) -> Order | None:
     return tuple(sorted(range(len(new)), key=lambda d: places.get(d, -1)))
 
 
-def _widened(order: Order, axis: int, count: int) -> Order:
-    """With `count` dimensions in place of one."""
+def _with_axis_split(order: Order, axis: int, count: int) -> Order:
+    """`order`, with `count` dimensions in place of `axis`."""
     parts = (range(d, d + count) if d == axis else [d + (count - 1) * (d > axis)] for d in order)
     return tuple(d for part in parts for d in part)
 
@@ -103,13 +103,13 @@ def _moved(node: Node, args: Sequence[Node], order: Order) -> tuple[Op, list[Nod
         case Reshape(shape):
             # If it must copy, the channels can still stay last.
             for own in (order, (*sorted(order[:-1]), order[-1])):
-                if found := _regrouped(args[0].shape, shape, own):
+                if found := _order_after_reshape(args[0].shape, shape, own):
                     return Reshape(_picked(shape, found)), [_in_order(args[0], own)], found
         case Take(axis):
-            new = _widened(order, axis, len(args[1].shape))
+            new = _with_axis_split(order, axis, len(args[1].shape))
             return Take(place(axis)), [_in_order(args[0], order), args[1]], new
         case Scatter(axis):
-            values = _in_order(args[2], _widened(order, axis, len(args[1].shape)))
+            values = _in_order(args[2], _with_axis_split(order, axis, len(args[1].shape)))
             return (
                 replace(op, axis=place(axis)),
                 [_in_order(args[0], order), args[1], values],
@@ -119,7 +119,7 @@ def _moved(node: Node, args: Sequence[Node], order: Order) -> tuple[Op, list[Nod
 
 
 def _order_through(view: View, order: Order) -> Order:
-    """A new dimension lies where the one before it does, or else first."""
+    """A view's order. A new dimension goes after the one before it, or else first."""
     places = [-1]
     for source in view.sources:
         places.append(places[-1] if source is None else order.index(source))
@@ -133,7 +133,7 @@ def _is_image(view: View, source: Node) -> bool:
     expected = (0, rank - 1, *range(1, rank - 1))
     if rank < 3 or view.shape[:rank] != _picked(source.shape, expected):
         return False
-    while rank == 3 and isinstance(source.op, Elementwise):  # there it is any transposed matrix
+    while rank == 3 and isinstance(source.op, Elementwise):  # or any `.mT` would look like one
         source = source.args[0]
     pairs = zip_longest(view.sources, expected)
     return all(d in (None, e) for d, e in pairs) and (

@@ -22,7 +22,7 @@ from opsmith.passes.panels import GROUP, PACKED_BYTES, Kind, Panels, make_panels
 from opsmith.passes.plan import Plan, Step, copy_step
 
 T = TypeVar("T")
-_POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])  # as in taps.h
+_POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])  # as in conv_microkernels.h
 # Winograd's weights are four times the size. With fewer windows, reading them takes the time saved.
 _WINOGRAD_WINDOWS, _WINOGRAD_CHANNELS = 100, 32
 STORE_AS = "store as"  # in a constant's cache, the Kind that a model wants it stored as

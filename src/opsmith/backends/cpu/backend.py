@@ -9,10 +9,10 @@ from opsmith.backends.cpu import units
 from opsmith.backends.cpu.compiler import in_parallel
 from opsmith.backends.cpu.loader import load
 from opsmith.backends.cpu.units import (
+    DirectConv,
     Gemm,
     Quantised,
     Softmax,
-    Taps,
     Template,
     Unit,
     Unpack,
@@ -32,7 +32,7 @@ from opsmith.passes.panels import PACKED_BYTES
 from opsmith.passes.plan import Plan, Step
 
 Job = tuple[str, tuple[str, ...]]  # a source, and further flags for its compiler
-_SHALLOW = constant("kShallow", "kernel/abi.h")
+_SMALL_K = constant("kSmallK", "kernel/abi.h")
 
 
 def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:
@@ -73,10 +73,10 @@ def _microkernels(kernel: Product, step: Step) -> list[Unit | int]:
     if not isinstance(kernel.op, Convolution):
         return [Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.sums)]
     channels, groups = step.parameters[:2]
-    products = sizes.product([channels, *(axis.taps for axis in kernel.op.axes)])
-    spares = step.shape[1] - groups * (PACKED_BYTES // dtype.size - 1), products - groups * _SHALLOW
-    taps = Taps(dtype) if any(sizes.bounds(spare)[0] <= 0 for spare in spares) else 0
-    return [Gemm(dtype, kernel.sums), taps, Winograd(dtype) if kernel.winograd else 0]
+    k = sizes.product([channels, *(axis.taps for axis in kernel.op.axes)])
+    excesses = step.shape[1] - groups * (PACKED_BYTES // dtype.size - 1), k - groups * _SMALL_K
+    direct = DirectConv(dtype) if any(sizes.bounds(excess)[0] <= 0 for excess in excesses) else 0
+    return [Gemm(dtype, kernel.sums), direct, Winograd(dtype) if kernel.winograd else 0]
 
 
 def code_of(step: Step) -> StepCode:

@@ -59,8 +59,8 @@ class Template:
 
 
 @dataclass(frozen=True)
-class Taps:
-    """The inner loops of a convolution that is depthwise or shallow, or has few outputs."""
+class DirectConv:
+    """The microkernels of a convolution that is depthwise, or whose N or K is small."""
 
     dtype: DType
 
@@ -87,7 +87,7 @@ class Written:
     lines: list[str]
 
 
-Microkernels = Gemm | Quantised | Taps | Winograd | Dot
+Microkernels = Gemm | Quantised | DirectConv | Winograd | Dot
 Unit = Kernel | OneLane | Reduction | Product | Microkernels | Softmax | Template | Unpack | Written
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
@@ -140,12 +140,13 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     if isinstance(unit, Unpack):
         options = f"{storage_type(unit.result)}, {storage_type(unit.stored)}, {unit.bits}"
         return {"columns.h"}, [f"static constexpr Routine {name} = Columns<{options}>::kRoutine;"]
-    if isinstance(unit, Taps):
-        loops = ", ".join(f"{x}Loops<{_acc_type(unit.dtype)}>::run" for x in ("Depthwise", "Plane"))
-        return {"taps.h"}, [f"static constexpr Taps {name} = {{{loops}}};"]
+    if isinstance(unit, DirectConv):
+        acc = _acc_type(unit.dtype)
+        fields = f".depthwise = Depthwise<{acc}>::run, .planar = Planar<{acc}>::run"
+        return {"conv_microkernels.h"}, [f"static constexpr DirectConv {name} = {{{fields}}};"]
     if isinstance(unit, Winograd):
-        loops = "WinogradLoops::spread, WinogradLoops::join"
-        return {"taps.h"}, [f"static constexpr Winograd {name} = {{{loops}}};"]
+        fields = "WinogradTransforms::transform_input, WinogradTransforms::transform_output"
+        return {"conv_microkernels.h"}, [f"static constexpr Winograd {name} = {{{fields}}};"]
     if isinstance(unit, Softmax):
         mask = storage_type(unit.mask) if unit.mask else "void"
         softmax = f"Softmax<{element_type(unit.dtype)}, {mask}>::rows"
@@ -200,7 +201,9 @@ def element_sizes(unit: Unit) -> set[int]:
         return {unit.stored.size, unit.acc.size}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
-    if isinstance(unit, Template | Unpack | Quantised | Taps | Winograd | Dot | OneLane | Written):
+    if isinstance(
+        unit, Template | Unpack | Quantised | DirectConv | Winograd | Dot | OneLane | Written
+    ):
         return set()
     if isinstance(unit, Product):
         return {unit.a.size, *element_sizes(unit.epilogue)}

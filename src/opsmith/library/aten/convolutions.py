@@ -6,7 +6,7 @@ from typing import Any
 
 from opsmith.frontend import views
 from opsmith.frontend.conversion import astype
-from opsmith.frontend.convolution import convolved, correlated, turned
+from opsmith.frontend.convolution import convolved, correlated, transposed_weights
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_dim
@@ -89,7 +89,9 @@ def convolution(
 ) -> Value:
     op = _operation(input, weight, (stride, padding, dilation, output_padding), transposed, groups)
     w = _taps_first(weight)
-    result = convolved(op, _channels_last(input), turned(w, op.groups) if transposed else w)
+    result = convolved(
+        op, _channels_last(input), transposed_weights(w, op.groups) if transposed else w
+    )
     if bias is not None:
         same_dtype(input, bias=bias)
         same_shape(bias, result.node.shape[-1:], "bias")
@@ -138,7 +140,7 @@ def convolution_backward(
     same_shape(grad_output, (input.node.shape[0], outputs, *op.places), "grad_output")
     g, x, w = _channels_last(grad_output), _channels_last(input), _taps_first(weight)
     back = replace(op, places=x.node.shape[1:-1], transposed=not transposed)
-    to_input = convolved(back, g, w if transposed else turned(w, op.groups))
+    to_input = convolved(back, g, w if transposed else transposed_weights(w, op.groups))
     to_weight = correlated(op, *((g, x) if transposed else (x, g)))
     found = (
         views.moveaxis(to_input, -1, 1),

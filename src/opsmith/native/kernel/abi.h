@@ -186,43 +186,42 @@ struct Matmul {
   bool only_stores;  // the epilogue copies them, and does nothing else
 };
 
-// Windows that follow each other along a row, and that have the same taps inside the image.
-struct TapRun {
+// Adjacent windows of a depthwise convolution, for all of which the same taps are not padding.
+struct DepthwiseArgs {
   struct Tap {
     i64 image, weight;  // offsets in bytes
   };
   const Tap* taps;
   i64 tap_count, windows, channels;
-  const char *image, *weights;  // the weights are packed columns
-  char* sums;
-  i64 image_stride, column_stride, acc_stride;
-  PrefetchQueue* prefetch;  // whose pace is for one window's vector
+  const char *image, *weights;  // the weights are micro-panels of kPackedBytes
+  char* acc;
+  i64 image_stride, panel_stride, acc_stride;
+  PrefetchQueue* prefetch;  // its `burst_bytes` is for one vector of one window
 };
 
-// Lines of windows, over planes in which each tap's pixels are adjacent.
-struct PlaneRun {
-  const i64* taps;  // the offset of each row of the weights' pixel
-  i64 depth, lines, windows, outputs;
-  const char *image, *weights;  // the weights are one packed column
-  char* sums;                   // a row for each output, with room for one more vector
+// Lines of windows, over the planes of planes.h, in which a tap's pixels are adjacent.
+struct PlanarArgs {
+  const i64* taps;  // for each k, the offset of the first window's pixel
+  i64 k, lines, windows, outputs;
+  const char *image, *weights;  // the weights are one micro-panel
+  char* acc;                    // a row for each output, with room for one more vector
   i64 line_stride, acc_stride;
 };
 
-// For a convolution that has a group for each channel, few outputs in a group, or few
-// products in a sum.
-struct Taps {
-  static constexpr int kShallow = 32;
-  void (*depthwise)(const TapRun&);
-  void (*planes)(const PlaneRun&);
+// Direct convolution, where a GEMM would be too thin: it is depthwise, or its N or K is small.
+struct DirectConv {
+  static constexpr int kSmallK = 32;
+  void (*depthwise)(const DepthwiseArgs&);
+  void (*planar)(const PlanarArgs&);
 };
 
-// F(4x4, 3x3): a tile of 6 by 6 pixels gives 4 by 4 sums from 36 products, in place of 144.
+// F(4x4, 3x3): a tile of 6 x 6 pixels gives 4 x 4 outputs with 36 multiplies in place of 144.
 struct Winograd {
   static constexpr int kIn = 6, kOut = 4;
-  // Each pixel's channels, to 36 rows that are `stride` apart.
-  void (*spread)(const char* const* pixels, char* to, i64 stride, i64 channels);
-  // From 36 such rows of products, to 16 of sums. Both have room for whole vectors.
-  void (*join)(const char* from, i64 stride, char* to, i64 to_stride, i64 channels);
+  // From a tile's pixels, to 36 rows of channels that are `stride` apart.
+  void (*transform_input)(const char* const* pixels, char* to, i64 stride, i64 channels);
+  // From 36 such rows after their GEMMs, to 16 of outputs. Both have room for whole vectors.
+  void (*transform_output)(const char* from, i64 stride, char* to, i64 to_stride, i64 channels);
 };
 
 // A strip of attention's scores. Each row has room for whole vectors, and sees one more column

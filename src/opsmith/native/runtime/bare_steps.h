@@ -1,6 +1,6 @@
 // Runs a program's steps on a microcontroller: in plain loops, with no buffer and no thread.
 #pragma once
-#include "patches.h"
+#include "im2col.h"
 #include "program.h"
 
 namespace opsmith {

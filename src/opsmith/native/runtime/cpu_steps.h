@@ -49,7 +49,8 @@ struct CpuSteps {
   }
 
   int convolution(Step& s) {
-    const Convolve::Units units{s.unit<Matmul>(0), s.unit<Gemm>(1), (const Taps*)s.parameters[2],
+    const Convolve::Units units{s.unit<Matmul>(0), s.unit<Gemm>(1),
+                                (const DirectConv*)s.parameters[2],
                                 (const Winograd*)s.parameters[3]};
     return heard(Convolve::run(units, s.words<Geometry>(4), s.space, host));
   }

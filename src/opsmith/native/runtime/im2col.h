@@ -1,4 +1,4 @@
-// Finds the windows of a convolution in its image, which is dense, with its channels last.
+// Implicit im2col: sees a dense, channels-last image as the A of a GEMM, without building it whole.
 #pragma once
 #include "host.h"
 
@@ -15,34 +15,33 @@ struct Geometry {
   i64 taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
 };
 
-// A matrix with a row for each window, and a column for each tap and channel of one group.
-//
-// In a transposed convolution, results whose places leave one remainder by the stride use the same
-// taps. Each such phase is a plain convolution.
-struct Patches {
+// A matrix with a row for each window, and a column for each tap and channel of one group. A
+// transposed convolution is split into phases: output positions that are equal modulo the stride
+// use the same taps, so each phase is a plain convolution.
+struct Im2col {
   static constexpr int kAxes = Geometry::kAxes, kLast = Geometry::kLast;
 
-  static constexpr i64 kSpill = 32;  // `gather` copies this much for a shorter run, if it has room
+  static constexpr i64 kOverrun = 32;  // `pack` rounds a shorter copy up to this, given room
 
   struct Axis : Geometry::Axis {
     i64 windows, first_tap, tap_step;
   };
 
-  // A window: its image, and where its first tap would be.
+  // A window: its image, and its index along each axis.
   struct Window {
     const char* image;
     i64 index[kAxes];
   };
 
-  Patches(const Geometry& geometry, const char* image, i64 size, const i64* places,
-          const i64* phase)
+  Im2col(const Geometry& geometry, const char* image, i64 size, const i64* out_sizes,
+         const i64* phase)
       : whole(geometry), data(image), size(size), inputs(geometry.channels / geometry.groups) {
     pitches[kLast + 1] = geometry.channels * size;
     for (int d = kLast; d >= 0; d--) {
       const Geometry::Axis& given = geometry.axes[d];
       pitches[d] = pitches[d + 1] * given.size;
-      axes[d] =
-          geometry.transposed ? phase_of(given, places[d], phase[d]) : Axis{given, places[d], 0, 1};
+      axes[d] = geometry.transposed ? phase_of(given, out_sizes[d], phase[d])
+                                    : Axis{given, out_sizes[d], 0, 1};
       is_pointwise &= axes[d].taps == 1 && axes[d].stride == 1 && axes[d].padding == 0 &&
                       axes[d].windows == given.size;
       skips_taps |= axes[d].taps != given.taps;
@@ -50,7 +49,7 @@ struct Patches {
   }
 
   i64 windows() const { return axes[0].windows * axes[1].windows * axes[2].windows; }
-  i64 depth() const { return axes[0].taps * axes[1].taps * axes[2].taps * inputs; }
+  i64 gemm_k() const { return axes[0].taps * axes[1].taps * axes[2].taps * inputs; }
 
   Window window(i64 row) const {
     Window found;
@@ -68,16 +67,16 @@ struct Patches {
     }
   }
 
-  i64 place(int d, i64 window, i64 tap) const {
+  i64 position(int d, i64 window, i64 tap) const {
     return window * axes[d].stride - axes[d].padding + tap * axes[d].dilation;
   }
-  bool is_inside(int d, i64 place) const { return (u64)place < (u64)axes[d].size; }
+  bool is_inside(int d, i64 position) const { return (u64)position < (u64)axes[d].size; }
 
   void split_tap(i64 tap, i64* each) const {
     for (int d = kLast; d >= 0; tap /= axes[d--].taps) each[d] = tap % axes[d].taps;
   }
 
-  // Among all the weights' taps.
+  // A tap's flat index in the weights, of which a phase uses only some.
   i64 weight_tap(const i64* each) const {
     i64 tap = 0;
     for (int d = 0; d < kAxes; d++)
@@ -85,45 +84,46 @@ struct Patches {
     return tap;
   }
 
-  // For each tap of a window whose line is in the image, gives its offset there, its place along
-  // the line, and its `weight_tap`.
+  // Visits each tap of a window whose line is in the image, with its byte offset there, its
+  // position along the line, and its `weight_tap`.
   template <class Visit> void each_tap(const Window& at, Visit visit) const {
     i64 tap[kAxes], found[kAxes];
-    auto is_in = [&](int d) { return is_inside(d, found[d] = place(d, at.index[d], tap[d])); };
+    auto is_in = [&](int d) { return is_inside(d, found[d] = position(d, at.index[d], tap[d])); };
     for (tap[0] = 0; tap[0] < axes[0].taps; tap[0]++)
       for (tap[1] = 0; tap[1] < axes[1].taps && is_in(0); tap[1]++)
         for (tap[2] = 0; tap[2] < axes[2].taps && is_in(1); tap[2]++) {
-          found[2] = place(2, at.index[2], tap[2]);
+          found[2] = position(2, at.index[2], tap[2]);
           visit(found[0] * pitches[1] + found[1] * pitches[2] + found[2] * pitches[3], found[2],
                 weight_tap(tap));
         }
   }
 
   // Copies `rows` by `count` of the matrix, from `row` and `k` on. Padding gives zeros.
-  void gather(char* to, i64 pitch, i64 group, i64 row, i64 rows, i64 k, i64 count) const {
+  void pack(char* to, i64 pitch, i64 group, i64 row, i64 rows, i64 k, i64 count) const {
     const Axis& last = axes[kLast];
-    const bool joined = last.dilation == 1 && whole.groups == 1;  // a row's taps are one run
+    const bool taps_adjacent = last.dilation == 1 && whole.groups == 1;  // and so copied as one run
     const Window first = window(row);
     const char* const row_end = to + pitch;
     for (const i64 end = k + count; k < end;) {
       i64 tap[kAxes];
       split_tap(k / inputs, tap);
       const i64 channel = k % inputs,
-                length = min(end - k, (joined ? last.taps - tap[kLast] : 1) * inputs - channel),
+                length =
+                    min(end - k, (taps_adjacent ? last.taps - tap[kLast] : 1) * inputs - channel),
                 bytes = length * size, step = last.stride * pitches[kAxes];
-      const bool spills = bytes <= kSpill && to + kSpill <= row_end;
+      const bool overruns = bytes <= kOverrun && to + kOverrun <= row_end;
       Window at = first;
       for (i64 done = 0, run; done < rows; done += run, advance(at, run)) {
         run = min(rows - done, last.windows - at.index[kLast]);
-        const i64 z = place(0, at.index[0], tap[0]), y = place(1, at.index[1], tap[1]);
+        const i64 z = position(0, at.index[0], tap[0]), y = position(1, at.index[1], tap[1]);
         const i64 limit = is_inside(0, z) && is_inside(1, y) ? pitches[kLast] : 0;
         const char* line = at.image + (limit ? z * pitches[1] + y * pitches[2] : 0);
-        i64 x = place(kLast, at.index[kLast], tap[kLast]) * pitches[kAxes] +
+        i64 x = position(kLast, at.index[kLast], tap[kLast]) * pitches[kAxes] +
                 (group * inputs + channel) * size;
         for (char *out = to + done * pitch, *stop = out + run * pitch; out != stop;
              out += pitch, x += step) {
-          if (spills && x >= 0 && x + kSpill <= limit) {
-            __builtin_memcpy(out, line + x, kSpill);
+          if (overruns && x >= 0 && x + kOverrun <= limit) {
+            __builtin_memcpy(out, line + x, kOverrun);
             continue;
           }
           const i64 low = max<i64>(-x, 0), high = min(limit - x, bytes);
@@ -142,18 +142,18 @@ struct Patches {
   const i64 size, inputs;
   i64 pitches[kAxes + 1];  // of an image, and then of a step along each axis
   Axis axes[kAxes];
-  bool is_pointwise = true;  // the image is the matrix
+  bool is_pointwise = true;  // a 1x1 convolution, whose image is the matrix already
   bool skips_taps = false;
 
  private:
-  static Axis phase_of(const Geometry::Axis& given, i64 places, i64 phase) {
+  static Axis phase_of(const Geometry::Axis& given, i64 out_sizes, i64 phase) {
     const auto [size, taps, stride, dilation, padding] = given;
     i64 first = 0, step = 1;
     while (first < taps && (phase + padding - first * dilation) % stride) first++;
     while (step * dilation % stride) step++;
     return {{size, ceil_div(taps - first, step), 1, -step * dilation / stride,
              (first * dilation - phase - padding) / stride},
-            ceil_div(places - phase, stride),
+            ceil_div(out_sizes - phase, stride),
             first,
             step};
   }
