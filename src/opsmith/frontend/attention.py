@@ -19,19 +19,19 @@ from opsmith.ir.structural import Attention
 
 
 def _composed(q: Value, k: Value, v: Value, mask: Value | None, scale: float, causal: bool) -> Any:
-    """For gradients. It holds every score."""
+    """Attention as two matmuls and a softmax, for gradients. It materialises every score."""
     scores = q @ k.mT * scale
     if mask is not None:
         scores = fn.where(mask, scores, -math.inf) if mask.type is BOOL else scores + mask
     if causal:
-        seen = fn.counted(k.shape[-2]) <= views.expand_dims(fn.counted(q.shape[-2]), 1)
-        scores = fn.where(seen, scores, -math.inf)
-    blind = fn.all(scores == -math.inf, -1, keepdims=True)
-    return fn.where(blind, 0, fn.softmax(fn.where(blind, 0, scores), -1)) @ v
+        visible = fn.counted(k.shape[-2]) <= views.expand_dims(fn.counted(q.shape[-2]), 1)
+        scores = fn.where(visible, scores, -math.inf)
+    all_masked = fn.all(scores == -math.inf, -1, keepdims=True)
+    return fn.where(all_masked, 0, fn.softmax(fn.where(all_masked, 0, scores), -1)) @ v
 
 
 def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, grouped: bool) -> Value:
-    """If `grouped`, several heads of queries share each head of keys and values."""
+    """If `grouped`, as in grouped-query attention, several query heads share each of k and v."""
     trace, (q, k, v) = current(), map(lift, (q, k, v))
     problem = ("cannot attend with shapes {}, {} and {}", *(x.node.shape for x in (q, k, v)))
     if trace.elementwise or min(q.ndim, k.ndim, v.ndim) < 2 + grouped:
@@ -50,10 +50,12 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
     q = Value(convert(q, dtype if trace.on_gpu else dtype.compute))
     k, v = (Value(convert(x, q.type if trace.differentiating else dtype)) for x in (k, v))
     if scale is None:
-        depth = q.shape[-1]
+        head_dim = q.shape[-1]
         if trace.on_gpu and trace.shapes.example(q.node.shape[-1]) is not None:
-            depth = operator.index(depth)  # the kernel applies a fixed scale, after the product
-        scale = depth**-0.5 if isinstance(depth, Value) or depth else 1.0
+            head_dim = operator.index(
+                head_dim
+            )  # the kernel applies a fixed scale, after the product
+        scale = head_dim**-0.5 if isinstance(head_dim, Value) or head_dim else 1.0
     if isinstance(scale, Value):
         q, scale = Value(convert(q * scale, q.type)), 1.0
 
@@ -73,9 +75,9 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
         k, v = (views.expand_dims(x, -3) for x in (k, v))
     k, v = (views.broadcast_to(x, (*inner, *x.node.shape[-2:])) for x in (k, v))
 
-    rows, width = q.node.shape[-2], v.node.shape[-1]
+    rows, value_dim = q.node.shape[-2], v.node.shape[-1]
     if trace.differentiating:
-        result = views.reshape(_composed(q, k, v, mask, scale, causal), (*batch, rows, width))
+        result = views.reshape(_composed(q, k, v, mask, scale, causal), (*batch, rows, value_dim))
     else:
         # Queries come before heads in memory, since models go on to join the heads. A GPU keeps
         # the result's own order, which lets the kernel write to an output.
@@ -83,6 +85,6 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
         operands = tuple(x.node for x in (q, k, v, mask) if x is not None)
         whole = Value(trace.emit(Attention(float(scale), bool(causal), at), operands, q.type))
         result = views.moveaxis(
-            views.reshape(whole, (*batch[:place], rows, *batch[place:], width)), place, -2
+            views.reshape(whole, (*batch[:place], rows, *batch[place:], value_dim)), place, -2
         )
     return Value(convert(result, dtype))

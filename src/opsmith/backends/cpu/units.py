@@ -42,7 +42,7 @@ class Unpack:
 
 @dataclass(frozen=True)
 class Softmax:
-    """Attention's work between its two products."""
+    """Attention's work between its two GEMMs."""
 
     dtype: DType
     mask: DType | None
@@ -150,10 +150,9 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     if isinstance(unit, Softmax):
         mask = storage_type(unit.mask) if unit.mask else "void"
         softmax = f"Softmax<{element_type(unit.dtype)}, {mask}>::rows"
-        members = f"{softmax}, {unit.scale.hex()}, {unit.mask.size if unit.mask else 0}"
-        return {"softmax.h"}, [
-            f"static constexpr Attention {name} = {{{members}, {unit.causal:d}}};"
-        ]
+        fields = f".softmax = {softmax}, .scale = {unit.scale.hex()}"
+        fields += f", .mask_size = {unit.mask.size if unit.mask else 0}, .causal = {unit.causal:d}"
+        return {"softmax.h"}, [f"static constexpr Attention {name} = {{{fields}}};"]
     if isinstance(unit, Template):
         options = ", ".join([storage_type(unit.dtype), *unit.op.options()])
         routine = f"routines::{unit.op.name.title()}<{options}>::kRoutine"

@@ -224,12 +224,12 @@ struct Winograd {
   void (*transform_output)(const char* from, i64 stride, char* to, i64 to_stride, i64 channels);
 };
 
-// A strip of attention's scores. Each row has room for whole vectors, and sees one more column
-// than the row before it, up to `cols`.
+// A strip of attention's scores. Each row has room for whole vectors. The first sees `visible`
+// columns, and each later one sees one more, up to `cols`, which makes a causal mask.
 struct Scores {
   char* data;
   const char* mask;
-  i64 stride, mask_stride, rows, cols, seen;
+  i64 stride, mask_stride, rows, cols, visible;
   f64 scale;
 };
 

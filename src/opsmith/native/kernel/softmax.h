@@ -1,4 +1,5 @@
-// Turns attention's scores into weights. The products around it are in the runtime's attend.h.
+// Attention's masked softmax, in place, in three passes over each row: the maximum, the
+// exponentials with their sum, and the division. The GEMMs around it are in the runtime's attend.h.
 #pragma once
 #include "exp.h"
 #include "fold.h"
@@ -23,7 +24,7 @@ template <class T, class Mask> struct Softmax {
     for (i64 row = 0; row < s.rows; row++) {
       T* x = (T*)(s.data + row * s.stride);
       const char* mask = s.mask + row * s.mask_stride;
-      const i64 count = s.seen + row < s.cols ? s.seen + row : s.cols;
+      const i64 count = s.visible + row < s.cols ? s.visible + row : s.cols;
       auto load = [&](i64 at) __attribute__((always_inline)) {
         return load_bits<V>((char*)(x + at), Full{});
       };
@@ -31,36 +32,37 @@ template <class T, class Mask> struct Softmax {
         store_bits((char*)(x + at), v, Full{});
         return v;
       };
-      V peak = lowest, sum{};
+      V row_max = lowest, sum{};
       i64 end = 0;
-      // A NaN need not reach the peak, since it reaches the sum.
+      // The maximum may drop a NaN, since the sum still gets it.
       for (; end + kStep <= count; end += kStep)
-        peak = at_least(peak, store(end, masked(load(end) * scale, mask, end, Full{}, (Mask*)0)));
+        row_max =
+            at_least(row_max, store(end, masked(load(end) * scale, mask, end, Full{}, (Mask*)0)));
       if (int rest = count - end) {
-        peak = at_least(
-            peak,
+        row_max = at_least(
+            row_max,
             store(end, padded(masked(load(end) * scale, mask, end, rest, (Mask*)0), lowest, rest)));
         end += kStep;
       }
-      peak = fold_lanes(peak, OPS_FUNCTION(at_least));
-      peak = peak == lowest ? V{} : peak;
+      row_max = fold_lanes(row_max, OPS_FUNCTION(at_least));
+      row_max = row_max == lowest ? V{} : row_max;
       for (i64 block = 0; block < end; block += 64 * kStep) {
-        V part{};
+        V partial{};
         for (i64 at = block; at < end && at < block + 64 * kStep; at += kStep)
-          part += store(at, weight(load(at) - peak));
-        sum += part;
+          partial += store(at, guarded_exp(load(at) - row_max));
+        sum += partial;
       }
       sum = fold_lanes(sum, OPS_FUNCTION(add));
-      const V share = sum == 0 ? sum : 1 / sum;  // a row that sees nothing gives zeros
-      for (i64 at = 0; at < end; at += kStep) store(at, load(at) * share);
+      const V inverse = sum == 0 ? sum : 1 / sum;  // a fully masked row gives zeros
+      for (i64 at = 0; at < end; at += kStep) store(at, load(at) * inverse);
       for (; end < s.cols; end += kStep) store(end, V{});
     }
   }
 
   // Masked scores are common, and an exp that underflows is slow on many processors.
-  OPS_INLINE V weight(V x) {
-    auto nothing = x < pick<V>(-104, -746);
-    return nothing ? V{} : falling_exp(nothing ? V{} : x);
+  OPS_INLINE V guarded_exp(V x) {
+    auto underflows = x < pick<V>(-104, -746);
+    return underflows ? V{} : falling_exp(underflows ? V{} : x);
   }
 };
 

@@ -1,8 +1,14 @@
-// Runs softmax(q k' * scale + mask) v, and holds the scores of only a strip of queries at a time.
+// The attention driver: softmax(Q K^T * scale + mask) V. A strip's scores are whole rows, so the
+// softmax is not online, and no more than a strip of them exists at a time.
 //
-// Keys that the mask hides from a whole strip, before its first key or after its last, are not
-// read. A few queries read the rest where they lie, together with those of the heads that share
-// them. For more, a thread packs one head's keys and values.
+//   for each task, in parallel: a block of one head's queries
+//     pack K and V into micro-panels, unless the thread has them already
+//     for each strip of 24 queries
+//       scores = Q K^T, then the softmax in place, then result = scores V
+//
+// Keys that are masked for a whole strip, before its first visible key or after its last, are not
+// read. A few queries, as in decoding, read K and V in place, once for all the heads that share
+// them (grouped-query attention).
 #pragma once
 #include "strips.h"
 
@@ -16,18 +22,19 @@ class Attend {
   };
 
   static int run(Units units, Space& space, Host& host) {
-    if (space.shape[kWidth] == 0 || space.count(kQueries, space.rank) == 0) return 0;
+    if (space.shape[kValueDim] == 0 || space.count(kQueries, space.rank) == 0) return 0;
     Attend self(units, space, host);
     self.memory_ = host.scratch(host, self.threads_ * self.layout_.bytes);
     if (!self.memory_) return kNoMemory;
     for (int thread = 0; thread < self.threads_; thread++)
-      *(Held*)(self.memory_ + thread * self.layout_.bytes) = {};
-    return host.run(work, &self, self.blocks_ * self.teams_ * space.count(kBatch, space.rank),
+      *(Cached*)(self.memory_ + thread * self.layout_.bytes) = {};
+    return host.run(work, &self,
+                    self.query_blocks_ * self.head_blocks_ * space.count(kBatch, space.rank),
                     self.cost_, self.threads_);
   }
 
  private:
-  enum Dimension { kDepth, kWidth, kKeys, kQueries, kSharers, kBatch };
+  enum Dimension { kHeadDim, kValueDim, kKeys, kQueries, kGroupHeads, kBatch };
   enum Operand { kQuery, kKey, kValue, kMask };  // the mask may be absent; the result is last
   static constexpr i64 kStrip = 24, kAccumulateK = 256, kFewQueries = 8;
 
@@ -36,49 +43,52 @@ class Attend {
     i64 count() const { return end - first; }
   };
 
-  // What a thread's last block left in its memory.
-  struct Held {
+  // What a thread's last task left in its scratch.
+  struct Cached {
     const char *mask, *keys, *values;
     i64 row;
-    Range seen;
+    Range visible;
   };
 
   Attend(Units units, Space& space, Host& host)
       : kernel_(units.kernel),
         gemm_(units.keys),
-        for_values_(units.values),
+        value_gemm_(units.values),
         space_(space),
         host_(host) {
-    const i64 depth = space.shape[kDepth], keys = space.shape[kKeys],
+    const i64 head_dim = space.shape[kHeadDim], keys = space.shape[kKeys],
               queries = space.shape[kQueries], size = gemm_.acc_size;
-    bool shares = space.rank > kSharers;
-    for (int k = kKey; k < space.operands - 1; k++) shares = shares && step(kSharers, k) == 0;
-    if (!shares) space.insert_unit(kSharers);
-    const i64 sharers = space.shape[kSharers], batch = space.count(kBatch, space.rank);
-    const i64 wide_keys = padded(keys, gemm_.nr), width = padded(space.shape[kWidth], gemm_.nr);
-    in_place_ = queries <= kFewQueries && step(kDepth, kKey) == gemm_.b_size &&
-                step(kWidth, kValue) == for_values_.b_size;
-    cost_ = (f64)batch * max<i64>(sharers * queries, 4) * (keys + 16) * (depth + width + 32) * 0.5 /
-            gemm_.lanes;
+    bool is_grouped = space.rank > kGroupHeads;
+    for (int op = kKey; op < space.operands - 1; op++)
+      is_grouped = is_grouped && step(kGroupHeads, op) == 0;
+    if (!is_grouped) space.insert_unit(kGroupHeads);
+    const i64 group_heads = space.shape[kGroupHeads], batch = space.count(kBatch, space.rank);
+    const i64 padded_keys = padded(keys, gemm_.nr),
+              value_dim = padded(space.shape[kValueDim], gemm_.nr);
+    in_place_ = queries <= kFewQueries && step(kHeadDim, kKey) == gemm_.b_size &&
+                step(kValueDim, kValue) == value_gemm_.b_size;
+    cost_ = (f64)batch * max<i64>(group_heads * queries, 4) * (keys + 16) *
+            (head_dim + value_dim + 32) * 0.5 / gemm_.lanes;
     threads_ = host.threads_for(cost_);
-    team_ = in_place_ ? min(kStrip / queries, ceil_div(sharers, ceil_div(threads_, batch))) : 1;
-    teams_ = ceil_div(sharers, team_);
-    block_ = padded(ceil_div(queries, ceil_div(threads_, batch * teams_)), kStrip);
-    blocks_ = ceil_div(queries, block_);
-    layout_.add(sizeof(Held));
-    keys_ = layout_.add(in_place_ ? 0 : wide_keys * depth * size);
-    values_ = layout_.add(in_place_ ? 0 : keys * width * size);
-    narrow_ = layout_.add(in_place_ ? 0 : max(keys, depth) * gemm_.nr * 2);
-    query_ = layout_.add(kStrip * depth * size);
-    scores_ = layout_.add(kStrip * (wide_keys * size + 64));
+    task_heads_ =
+        in_place_ ? min(kStrip / queries, ceil_div(group_heads, ceil_div(threads_, batch))) : 1;
+    head_blocks_ = ceil_div(group_heads, task_heads_);
+    query_block_ = padded(ceil_div(queries, ceil_div(threads_, batch * head_blocks_)), kStrip);
+    query_blocks_ = ceil_div(queries, query_block_);
+    layout_.add(sizeof(Cached));
+    packed_keys_ = layout_.add(in_place_ ? 0 : padded_keys * head_dim * size);
+    packed_values_ = layout_.add(in_place_ ? 0 : keys * value_dim * size);
+    narrow_ = layout_.add(in_place_ ? 0 : max(keys, head_dim) * gemm_.nr * 2);
+    query_ = layout_.add(kStrip * head_dim * size);
+    scores_ = layout_.add(kStrip * (padded_keys * size + 64));
     mask_ = layout_.add(kStrip * keys * kernel_.mask_size);
-    result_ = layout_.add(kStrip * (result_stride_ = width * size));
+    result_ = layout_.add(kStrip * (result_stride_ = value_dim * size));
   }
 
   static i64 padded(i64 count, i64 unit) { return ceil_div(count, unit) * unit; }
-  i64 step(int dimension, int k) const { return space_.strides[dimension][k]; }
+  i64 step(int dimension, int op) const { return space_.strides[dimension][op]; }
 
-  bool hides(const char* element) const {
+  bool is_masked(const char* element) const {
     const f32 narrow = -__builtin_inff();
     const f64 wide = narrow;
     return kernel_.mask_size == 1   ? !*element
@@ -86,49 +96,48 @@ class Attend {
                                     : !__builtin_memcmp(element, &wide, 8);
   }
 
-  // How many of a mask's `count` elements hide their keys, before one does not.
-  i64 hidden(const char* at, i64 stride, i64 count) const {
+  // How many of a mask's `count` elements are masked, before the first that is not.
+  i64 count_masked(const char* at, i64 stride, i64 count) const {
     i64 done = 0;
     for (u64 words[4]; kernel_.mask_size == 1 && stride * stride == 1 && done + 32 <= count;
          done += 32) {
       __builtin_memcpy(words, stride > 0 ? at + done : at - done - 31, 32);
       if (words[0] | words[1] | words[2] | words[3]) break;
     }
-    while (done < count && hides(at + done * stride)) done++;
+    while (done < count && is_masked(at + done * stride)) done++;
     return done;
   }
 
-  // The keys of `all` that some of these queries see, from the start of a panel.
-  Range seen(Grid mask, i64 row, i64 rows, Range all) const {
+  // The keys of `all` that any of these queries sees, from the start of a micro-panel.
+  Range visible(Grid mask, i64 row, i64 rows, Range all) const {
     if (kernel_.causal) all.end = min(all.end, row + rows);
     if (!kernel_.mask_size) return all;
     Range found{all.end, all.first};
     for (i64 i = row + (mask.row_step ? rows : 1) - 1; i >= row; i--) {
       found.first =
-          all.first + hidden(mask.at(i, all.first), mask.col_step, found.first - all.first);
-      found.end = all.end - hidden(mask.at(i, all.end - 1), -mask.col_step, all.end - found.end);
+          all.first + count_masked(mask.at(i, all.first), mask.col_step, found.first - all.first);
+      found.end =
+          all.end - count_masked(mask.at(i, all.end - 1), -mask.col_step, all.end - found.end);
     }
     if (found.count() <= 0) return {all.first, all.first};
-    // A causal row counts its keys from the first.
+    // The softmax applies a causal mask by column, so its keys must start at 0.
     return {kernel_.causal ? 0 : found.first / gemm_.nr * gemm_.nr, found.end};
   }
 
-  void pack(const Gemm& gemm, char* own, char* to, Grid from, i64 depth, i64 cols) const {
+  void pack(const Gemm& gemm, char* scratch, char* to, Grid from, i64 k, i64 cols) const {
     const i64 panel = gemm.nr, size = gemm.b_size;
     if (from.col_step == size)
-      return gemm.pack_b(
-          {nullptr, from.data, to, 0, from.row_step, 0, 0, 0, 0, cols, depth, false});
-    for (i64 col = 0; col < cols; col += panel, to += depth * panel * gemm.acc_size) {
-      char* target = size < gemm.acc_size ? own + narrow_ : to;
-      if (cols - col < panel) __builtin_memset(target, 0, depth * panel * size);
-      copy_grid(size, {target, size, panel * size}, from.from(0, col), depth,
-                min(panel, cols - col));
-      if (target != to) gemm.widen[kNarrow](to, target, depth * panel);
+      return gemm.pack_b({.b = from.data, .c = to, .b_stride = from.row_step, .n = cols, .k = k});
+    for (i64 col = 0; col < cols; col += panel, to += k * panel * gemm.acc_size) {
+      char* target = size < gemm.acc_size ? scratch + narrow_ : to;
+      if (cols - col < panel) __builtin_memset(target, 0, k * panel * size);
+      copy_grid(size, {target, size, panel * size}, from.from(0, col), k, min(panel, cols - col));
+      if (target != to) gemm.widen[kNarrow](to, target, k * panel);
     }
   }
 
-  void in_k_slices(void (*loop)(const GemmArgs&), GemmArgs p, i64 b_step) const {
-    for (i64 rest = p.k; p.k = min(rest, kAccumulateK), loop(p), rest > kAccumulateK;
+  void in_k_slices(void (*microkernel)(const GemmArgs&), GemmArgs p, i64 b_step) const {
+    for (i64 rest = p.k; p.k = min(rest, kAccumulateK), microkernel(p), rest > kAccumulateK;
          rest -= kAccumulateK) {
       p.accumulate = true;
       p.a += kAccumulateK * gemm_.acc_size;
@@ -136,114 +145,129 @@ class Attend {
     }
   }
 
-  // c = a b, where `b` is in what `pack` made of `packed_depth` rows.
-  void by_packed(GemmArgs p, i64 packed_depth) const {
+  // C = A B, where B is in micro-panels that `pack` made with `packed_k` rows.
+  void multiply_packed(GemmArgs p, i64 packed_k) const {
     p.b_stride = gemm_.nr * gemm_.acc_size;
-    p.b_panel_stride = packed_depth * p.b_stride;
+    p.b_panel_stride = packed_k * p.b_stride;
     p.b_vector_stride = gemm_.lanes * gemm_.acc_size;
     p.n = padded(p.n, gemm_.lanes);
     in_k_slices(gemm_.multiply, p, p.b_stride);
   }
 
   struct Task {
-    char* own;
-    Grid query, key, value, mask, out;  // of the team's first head
+    char* scratch;
+    Grid query, key, value, mask, out;  // of the task's first head
     i64 heads;
     Range keys;
   };
 
-  void run_strip(const Task& b, i64 row, i64 rows, Range keys) const {
-    const i64 depth = space_.shape[kDepth], width = space_.shape[kWidth], size = gemm_.acc_size,
-              count = keys.count(), skipped = keys.first - b.keys.first, all = b.heads * rows;
-    const Grid scores{b.own + scores_, size, padded(count, gemm_.nr) * size + 64},
-        result{b.own + result_, size, result_stride_};
-    auto of_head = [&](Grid grid, int k, i64 head) {
-      grid.data += head * step(kSharers, k);
+  void run_strip(const Task& t, i64 row, i64 rows, Range keys) const {
+    const i64 head_dim = space_.shape[kHeadDim], value_dim = space_.shape[kValueDim],
+              size = gemm_.acc_size, count = keys.count(), skipped = keys.first - t.keys.first,
+              all = t.heads * rows;
+    const Grid scores{t.scratch + scores_, size, padded(count, gemm_.nr) * size + 64},
+        result{t.scratch + result_, size, result_stride_};
+    auto of_head = [&](Grid grid, int op, i64 head) {
+      grid.data += head * step(kGroupHeads, op);
       return grid.from(row, 0);
     };
-    Grid query = b.query.from(row, 0), mask = b.mask.from(row, keys.first);
-    if (b.heads > 1 || query.col_step != size) {
-      query = {b.own + query_, size, depth * size};
-      for (i64 head = 0; head < b.heads; head++)
-        copy_grid(size, query.from(head * rows, 0), of_head(b.query, kQuery, head), rows, depth);
+    Grid query = t.query.from(row, 0), mask = t.mask.from(row, keys.first);
+    if (t.heads > 1 || query.col_step != size) {
+      query = {t.scratch + query_, size, head_dim * size};
+      for (i64 head = 0; head < t.heads; head++)
+        copy_grid(size, query.from(head * rows, 0), of_head(t.query, kQuery, head), rows, head_dim);
     }
     if (const int bytes = kernel_.mask_size; bytes && mask.col_step != bytes) {
-      const Grid copy{b.own + mask_, bytes, count * bytes};
+      const Grid copy{t.scratch + mask_, bytes, count * bytes};
       copy_grid(bytes, copy, mask, rows, count);
       mask = copy;
     }
 
-    GemmArgs p{
-        query.data, b.key.at(0, keys.first), scores.data, query.row_step, b.key.col_step, 0,
-        0,          scores.row_step,         all,         count,          depth,          false};
+    GemmArgs p{.a = query.data,
+               .b = t.key.at(0, keys.first),
+               .c = scores.data,
+               .a_stride = query.row_step,
+               .b_stride = t.key.col_step,
+               .c_stride = scores.row_step,
+               .m = all,
+               .n = count,
+               .k = head_dim};
     if (in_place_) {
-      // The values' tiles take a part of each row, which the hardware is slow to prefetch.
+      // The next GEMM reads V a part of each row at a time, which the hardware is slow to prefetch.
       PrefetchList upcoming;
-      if (upcoming.add(b.value.from(keys.first, 0), count, width).bytes)
-        p.prefetch = upcoming.schedule(4, ceil_div(count, 4) * ceil_div(depth, 4 * gemm_.lanes));
+      if (upcoming.add(t.value.from(keys.first, 0), count, value_dim).bytes)
+        p.prefetch = upcoming.schedule(4, ceil_div(count, 4) * ceil_div(head_dim, 4 * gemm_.lanes));
       in_k_slices(gemm_.dots_in_place, p, gemm_.b_size);
     } else {
-      p.b = b.own + keys_ + skipped * depth * size;
-      by_packed(p, depth);
+      p.b = t.scratch + packed_keys_ + skipped * head_dim * size;
+      multiply_packed(p, head_dim);
     }
-    for (i64 head = 0; head < b.heads; head++)
-      kernel_.softmax({scores.at(head * rows, 0), mask.data, scores.row_step, mask.row_step, rows,
-                       count, kernel_.causal ? row + 1 : count, kernel_.scale});
+    for (i64 head = 0; head < t.heads; head++)
+      kernel_.softmax({.data = scores.at(head * rows, 0),
+                       .mask = mask.data,
+                       .stride = scores.row_step,
+                       .mask_stride = mask.row_step,
+                       .rows = rows,
+                       .cols = count,
+                       .visible = kernel_.causal ? row + 1 : count,
+                       .scale = kernel_.scale});
 
-    const i64 stored = for_values_.b_size;
-    p = {scores.data,
-         b.value.at(keys.first, 0),
-         result.data,
-         scores.row_step,
-         b.value.row_step,
-         gemm_.nr * stored,
-         gemm_.lanes * stored,
-         result.row_step,
-         all,
-         width,
-         count,
-         false};
+    const i64 stored = value_gemm_.b_size;
+    p = {.a = scores.data,
+         .b = t.value.at(keys.first, 0),
+         .c = result.data,
+         .a_stride = scores.row_step,
+         .b_stride = t.value.row_step,
+         .b_panel_stride = gemm_.nr * stored,
+         .b_vector_stride = gemm_.lanes * stored,
+         .c_stride = result.row_step,
+         .m = all,
+         .n = value_dim,
+         .k = count};
     if (in_place_) {
-      in_k_slices(for_values_.multiply_in_place, p, p.b_stride);
+      in_k_slices(value_gemm_.multiply_in_place, p, p.b_stride);
     } else {
-      p.b = b.own + values_ + skipped * gemm_.nr * size;
-      by_packed(p, b.keys.count());
+      p.b = t.scratch + packed_values_ + skipped * gemm_.nr * size;
+      multiply_packed(p, t.keys.count());
     }
-    for (i64 head = 0; head < b.heads; head++)
-      copy_grid(size, of_head(b.out, space_.operands - 1, head), result.from(head * rows, 0), rows,
-                width);
+    for (i64 head = 0; head < t.heads; head++)
+      copy_grid(size, of_head(t.out, space_.operands - 1, head), result.from(head * rows, 0), rows,
+                value_dim);
   }
 
-  void run_task(i64 index, char* own) const {
-    const i64 head = next_digit(index, teams_) * team_, first = next_digit(index, blocks_) * block_,
-              end = min(first + block_, space_.shape[kQueries]);
-    auto matrix = [&](int k, Dimension rows, Dimension cols) {
-      Grid grid{space_.data[k] + head * step(kSharers, k), step(cols, k), step(rows, k)};
+  void run_task(i64 index, char* scratch) const {
+    const i64 head = next_digit(index, head_blocks_) * task_heads_,
+              first = next_digit(index, query_blocks_) * query_block_,
+              end = min(first + query_block_, space_.shape[kQueries]);
+    auto matrix = [&](int op, Dimension rows, Dimension cols) {
+      Grid grid{space_.data[op] + head * step(kGroupHeads, op), step(cols, op), step(rows, op)};
       for (i64 d = kBatch, rest = index; d < space_.rank; d++)
-        grid.data += next_digit(rest, space_.shape[d]) * step(d, k);
+        grid.data += next_digit(rest, space_.shape[d]) * step(d, op);
       return grid;
     };
-    Task b{own,
-           matrix(kQuery, kQueries, kDepth),
-           matrix(kKey, kDepth, kKeys),
-           matrix(kValue, kKeys, kWidth),
-           matrix(kMask, kQueries, kKeys),
-           matrix(space_.operands - 1, kQueries, kWidth),
-           min(team_, space_.shape[kSharers] - head)};
-    Held& held = *(Held*)own;
-    const char* mask = kernel_.mask_size ? b.mask.data : own;
-    const bool sees_same = held.mask && held.mask == mask && held.row == first;
-    b.keys = sees_same ? held.seen : seen(b.mask, first, end - first, {0, space_.shape[kKeys]});
-    if (!in_place_ && !(sees_same && held.keys == b.key.data && held.values == b.value.data)) {
-      pack(gemm_, own, own + keys_, b.key.from(0, b.keys.first), space_.shape[kDepth],
-           b.keys.count());
-      pack(for_values_, own, own + values_, b.value.from(b.keys.first, 0), b.keys.count(),
-           space_.shape[kWidth]);
+    Task t{.scratch = scratch,
+           .query = matrix(kQuery, kQueries, kHeadDim),
+           .key = matrix(kKey, kHeadDim, kKeys),
+           .value = matrix(kValue, kKeys, kValueDim),
+           .mask = matrix(kMask, kQueries, kKeys),
+           .out = matrix(space_.operands - 1, kQueries, kValueDim),
+           .heads = min(task_heads_, space_.shape[kGroupHeads] - head)};
+    Cached& cached = *(Cached*)scratch;
+    const char* mask = kernel_.mask_size ? t.mask.data : scratch;
+    const bool same_mask = cached.mask && cached.mask == mask && cached.row == first;
+    t.keys =
+        same_mask ? cached.visible : visible(t.mask, first, end - first, {0, space_.shape[kKeys]});
+    if (!in_place_ && !(same_mask && cached.keys == t.key.data && cached.values == t.value.data)) {
+      pack(gemm_, scratch, scratch + packed_keys_, t.key.from(0, t.keys.first),
+           space_.shape[kHeadDim], t.keys.count());
+      pack(value_gemm_, scratch, scratch + packed_values_, t.value.from(t.keys.first, 0),
+           t.keys.count(), space_.shape[kValueDim]);
     }
-    held = {mask, b.key.data, b.value.data, first, b.keys};
+    cached = {
+        .mask = mask, .keys = t.key.data, .values = t.value.data, .row = first, .visible = t.keys};
     for (i64 row = first; row < end && !host_.is_stopped(); row += kStrip) {
       const i64 rows = min(kStrip, end - row);
-      run_strip(b, row, rows, seen(b.mask, row, rows, b.keys));
+      run_strip(t, row, rows, visible(t.mask, row, rows, t.keys));
     }
   }
 
@@ -257,16 +281,16 @@ class Attend {
   }
 
   const Attention& kernel_;
-  const Gemm &gemm_, &for_values_;  // they differ only in what they widen
+  const Gemm &gemm_, &value_gemm_;  // they differ only in B's storage type
   Space& space_;
   Host& host_;
   f64 cost_;
   int threads_;
   bool in_place_;
-  i64 team_, teams_;      // of the heads that share keys, values and mask, and go together
-  i64 block_, blocks_;    // of one head's queries
-  ScratchLayout layout_;  // of each thread's memory
-  i64 keys_, values_, narrow_, query_, scores_, mask_, result_, result_stride_;
+  i64 task_heads_, head_blocks_;    // of the heads that share K, V and the mask
+  i64 query_block_, query_blocks_;  // of one head's queries
+  ScratchLayout layout_;            // of each thread's scratch
+  i64 packed_keys_, packed_values_, narrow_, query_, scores_, mask_, result_, result_stride_;
   char* memory_;
 };
 
