@@ -14,7 +14,8 @@ import pytest
 from support import assert_same, python_command, run_python, wrapper
 
 import opsmith as ops
-from opsmith.backends.cpu import compiler, targets
+from opsmith.backends.cpu import compiler, targets, units
+from opsmith.ir.dtypes import FLOAT32
 
 SCRIPT = "print(ops.ufunc(lambda x: x * 3 + 1)(np.arange(19.0)).sum())"
 
@@ -109,6 +110,16 @@ def test_source_stands_alone_for_every_x86_target(dtype, tmp_path):
     assert "#include" not in path.read_text()
     for target in targets.X86:
         subprocess.run(["g++", "-O2", "-c", *target.flags, path, "-o", os.devnull], check=True)
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+def test_clang_assembles_arms_dot_product(tmp_path):
+    source, code = tmp_path / "kernel.cpp", tmp_path / "kernel.o"
+    source.write_text(units.source({"entry": units.Quantised(8, FLOAT32)}))
+    flags = ("--target=aarch64-linux-gnu", *compiler.CODE_FLAGS)
+    subprocess.run(["clang++", *flags, "-c", source, "-o", code], check=True)
+    words = np.frombuffer(code.read_bytes(), "<u4")
+    assert (words & 0xFFE0FC00 == 0x4E809400).any()  # sdot, with any registers
 
 
 def test_threads_call_one_operator_at_once():

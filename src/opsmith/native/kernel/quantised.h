@@ -62,9 +62,18 @@ template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
 #else
 #if defined(__aarch64__)
     if constexpr (How == kByteQuads) {
+#if defined(__clang__)
+      // No directive turns sdot on in clang 14's assembler, so this encodes it.
+      asm volatile(
+          ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,"
+          "30,31\n.set .Lv\\n, \\n\n.endr\n.inst 0x4e809400 | .L%0 | (.L%1 << 5) | (.L%2 << 16)"
+          : "+w"(acc)
+          : "w"(weights), "w"(values));
+#else
       asm volatile(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b"
                    : "+w"(acc)
                    : "w"(weights), "w"(values));
+#endif
       return;
     }
 #endif
