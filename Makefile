@@ -55,6 +55,7 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/cliffs.py --avx2
 	$(BIN)/python benchmarks/programs.py
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/small_calls.py
 	$(BIN)/python benchmarks/with_torch.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/built.py

@@ -114,7 +114,7 @@ def through_numpy(function: Any, *tensors: Any) -> Any:
 def main(names: list[str]) -> None:
     pairs = {}
     for function, args in CALLS:
-        ours, theirs, name = ops.jit(function), numba.njit(function), function.__name__
+        ours, theirs, name = ops.jit(function), numba.njit(function), function.__name__.replace("_", " ")
         pairs[name] = partial(ours, *args), partial(theirs, *args)
         if function is in_place:
             keywords = {"y": args[1], "scale": args[2]}
@@ -132,7 +132,7 @@ def main(names: list[str]) -> None:
         if not names or any(word in name for word in names):
             ours, theirs = nanoseconds(*pair)
             print(
-                f"| {name.replace('_', ' ')} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f}x |"
+                f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f}x |"
             )
 
 

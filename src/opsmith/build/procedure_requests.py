@@ -36,6 +36,7 @@ class Request(NamedTuple):
     example: Example
     framework: str | None = None
     # If the example is made up, the dimensions that it may not be held to, by argument and index.
+    # An integer that has no default is among them, at -1.
     free: frozenset[tuple[str, int]] | None = None
 
 
@@ -119,7 +120,7 @@ def _made_up(options: Options, tensors: Mapping[str, requests.Slot]) -> Iterator
     """Sizes that the annotations do not tie differ, so that no trace relies on their equality."""
     signature = Signature(options.name, list(tensors), options.annotations)
     sizes = {name: _SIZE * k for k, name in enumerate(signature.symbols, 2)}
-    arrays, free = {}, set()
+    arrays, free = {}, {(x.name, -1) for x in parameters_of(options) if x.default is x.empty}
     for name, slot in tensors.items():
         shape = [_SIZE] * len(slot.shape or ())
         free |= {(name, d) for d in range(len(shape))}

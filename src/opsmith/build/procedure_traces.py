@@ -172,13 +172,13 @@ def _check_assumptions(request: Request, traced: TracedProcedure) -> None:
     free = {
         symbol
         for name, operand in zip(names, traced.procedure.operands, strict=True)
-        for d, symbol in (*enumerate(operand.shape), (None, operand.number))
-        if symbol and (d is None or (name, d) in request.free)
+        for d, symbol in (*enumerate(operand.shape), (-1, operand.number))
+        if symbol and (name, d) in request.free
     }
     for guard in traced.procedure.guards:
         for symbol in sizes.symbols(guard) & free:
             if guard == symbol.size - traced.examples[symbol]:
-                raise Unbuildable(f"it needs {symbol} to be fixed, so annotate that, or {TRACE}")
+                raise Unbuildable(f"it needs {symbol} to be fixed, so give it a size or a default, or {TRACE}")
 
 
 def written(traced: TracedProcedure) -> set[str]:
