@@ -114,7 +114,11 @@ def through_numpy(function: Any, *tensors: Any) -> Any:
 def main(names: list[str]) -> None:
     pairs = {}
     for function, args in CALLS:
-        ours, theirs, name = ops.jit(function), numba.njit(function), function.__name__.replace("_", " ")
+        ours, theirs, name = (
+            ops.jit(function),
+            numba.njit(function),
+            function.__name__.replace("_", " "),
+        )
         pairs[name] = partial(ours, *args), partial(theirs, *args)
         if function is in_place:
             keywords = {"y": args[1], "scale": args[2]}
@@ -131,9 +135,7 @@ def main(names: list[str]) -> None:
     for name, pair in pairs.items():
         if not names or any(word in name for word in names):
             ours, theirs = nanoseconds(*pair)
-            print(
-                f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f}x |"
-            )
+            print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f}x |")
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from jit_programs import PROGRAMS
 from programs import check
 from support import cli, refused, run, run_python, seeds
-from test_build import build
+from test_build import build, contents
 from test_jit_random import CALLS, Writer, arguments, outcome
 
 import opsmith as ops
@@ -250,6 +251,30 @@ def test_what_a_selection_cannot_build_is_refused(tmp_path):
         )
     (export,) = chosen(ops.Selection.from_dict(saved | {"build_features": []}))  # a key alone
     assert str(export.variants[0].schema) == "opsmith::f(Tensor x, int k=1) -> Tensor"
+
+
+def test_a_call_on_tensors_is_recorded_with_their_rules(tmp_path):
+    text = "@ops.jit\ndef f(x, n):\n  for _ in range(n):\n    x.add_(1)\n  return x / 2"
+    function, x = module(tmp_path, text)["f"], torch.zeros(3, dtype=torch.int64)
+    with ops.record() as recording:
+        function(x, 2)
+    assert x.tolist() == [2, 2, 2] and list(recording.selection.operators) == ["opsmith::f"]
+    declared = declared_variants([tmp_path / "ops.py"], None)
+    (export,) = choose(declared, recording.selection, False, NUMPY).exports
+    assert export.signatures[0].text.endswith("-> float32")
+
+
+def test_messages_hold_no_size_of_the_example(tmp_path):
+    module(tmp_path, "@ops.jit\ndef f(x: V):\n  assert x[0] > 0, f'one of {len(x)} is {x[0]:.1f}'")
+    declared = declared_variants([tmp_path / "ops.py"], None)
+    (export,) = choose(declared, ops.Selection.all(), False, NUMPY).exports
+    assert "AssertionError: one of <value> is <value>" in export.signatures[0].errors
+
+
+@pytest.mark.slow
+def test_the_same_input_gives_the_same_bytes(folder, tmp_path):
+    build(tmp_path, SOURCE, None, *NATIVE, env={**os.environ, "PYTHONHASHSEED": "7"})
+    assert contents(tmp_path / "dist") == contents(folder / "dist")
 
 
 @pytest.mark.slow

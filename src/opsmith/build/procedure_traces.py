@@ -178,7 +178,9 @@ def _check_assumptions(request: Request, traced: TracedProcedure) -> None:
     for guard in traced.procedure.guards:
         for symbol in sizes.symbols(guard) & free:
             if guard == symbol.size - traced.examples[symbol]:
-                raise Unbuildable(f"it needs {symbol} to be fixed, so give it a size or a default, or {TRACE}")
+                raise Unbuildable(
+                    f"it needs {symbol} to be fixed, so give it a size or a default, or {TRACE}"
+                )
 
 
 def written(traced: TracedProcedure) -> set[str]:

@@ -129,7 +129,10 @@ def _schema(options: Options, traces: Sequence[Traced], only_tensors: bool) -> S
         arguments=tuple(replace(x, alias=aliases.get(x.name)) for x in arguments),
         returns=tuple(map(result, range(len(traces[0].results)))),
     )
-    return Schema.parse(str(schema))  # which checks its names
+    try:
+        return Schema.parse(str(schema))
+    except OpsmithError as error:  # as for a name that ends in _, which means an in-place operator
+        raise Unbuildable(f"{error}\nRename it, or give it another `name=`") from None
 
 
 def _condition(guard: Dim) -> str:

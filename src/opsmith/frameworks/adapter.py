@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -101,6 +102,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def note_written(self, out: Any) -> None: ...
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        """Inside it, a recording does not watch the framework's own operators."""
+        return nullcontext()
 
     def has_tangent(self, tensor: Any) -> bool:
         return False

@@ -115,13 +115,22 @@ class Jit(_core.Procedures, Frozen):
             raise TraceError(f"{name}: something that it reads is a new object each time")
         return found
 
+    def _call_recorded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The native core sends each call here while a recording is open."""
+        if is_tracing():
+            return _called(self, args, kwargs)
+        with Tensors(self._options.name, framework_among((args, kwargs))).unrecorded():
+            result = self._call_slowly(args, kwargs)
+            self._record(args, kwargs)
+        return result
+
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The native core calls this after each call that succeeds, while a recording is open."""
-        if not is_tracing():
-            example = example_of(self._options, args, kwargs)
-            framework = framework_among((*args, *kwargs.values()))
-            jit = self._options, example, framework
-            observers.notify(observers.Call(self._options.qualified_name, [], jit=jit))
+        jit = (
+            self._options,
+            example_of(self._options, args, kwargs),
+            framework_among((args, kwargs)),
+        )
+        observers.notify(observers.Call(self._options.qualified_name, [], jit=jit))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The kernels, loops and calls of NumPy that this call would run. It runs nothing."""

@@ -1,5 +1,6 @@
 """A framework's tensors on their way into a procedure, and out of it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ class Tensors:
 
     def rules(self) -> Promotion:
         return self._adapter.rules_for(()) if self.framework else NUMPY
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        return self._adapter.unrecorded() if self.framework else nullcontext()
 
     def array(self, thing: Any) -> Any:
         own = framework_of(thing)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -150,6 +150,9 @@ class TorchAdapter(Adapter):
             )
         with watching.paused():
             return super().run(engine, tensors, keywords, options)
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        return watching.paused()
 
     def rules(self, tracked: tuple[int, ...]) -> Promotion:
         return _rules(torch.get_default_dtype(), torch.is_grad_enabled(), _autocast(), tracked)

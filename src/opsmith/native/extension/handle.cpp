@@ -36,12 +36,11 @@ template <Variant variant> PyObject* call(PyObject* self, PyObject* args, PyObje
 }
 
 PyObject* call_jit(PyObject* self, PyObject* args, PyObject* kwargs) {
+  if (is_recording())
+    return PyObject_CallMethod(self, "_call_recorded", "ON", args,
+                               kwargs ? Py_NewRef(kwargs) : PyDict_New());
   Ref variants(held_by(self));
-  Ref result(variants ? call_procedures(self, variants, args, kwargs) : nullptr);
-  if (!result || !is_recording()) return result.release();
-  const Ref noted(
-      PyObject_CallMethod(self, "_record", "ON", args, kwargs ? Py_NewRef(kwargs) : PyDict_New()));
-  return noted ? result.release() : nullptr;
+  return variants ? call_procedures(self, variants, args, kwargs) : nullptr;
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
