@@ -2,7 +2,7 @@
 
 from opsmith.backends.cpp import braced, fold_identity, fold_primitive, literal, storage_type
 from opsmith.backends.cpu.expressions import Scope, widest
-from opsmith.backends.cpu.loop import FULL, ONE, Copy
+from opsmith.backends.cpu.loop import FULL, ONE, Unrolled
 from opsmith.backends.cpu.sweep import SweepWriter, identity_vector
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import MINIMUM
@@ -20,10 +20,10 @@ class Along(SweepWriter):
         # Every copy repeats a lone row's work, which a costly body affords only for a short one.
         self.grouped = 1024 if self.cost <= 10 else 256
 
-    def positions(self, copy: Copy) -> str:
+    def positions(self, copy: Unrolled) -> str:
         return f"positions<Vec<i64, N>>(tile->first + {copy.column})"
 
-    def term(self, fold: Node, copy: Copy) -> str:
+    def term(self, fold: Node, copy: Unrolled) -> str:
         term, identity = super().term(fold, copy), identity_vector(fold, copy.scope)
         return term if copy.count == FULL else f"padded({term}, {identity}, {copy.count})"
 
@@ -33,7 +33,7 @@ class AlongScan(Along):
         super().__init__(sweep, first_check, length)
         self.unroll = 1
 
-    def fold(self, node: Node, copy: Copy) -> str:
+    def fold(self, node: Node, copy: Unrolled) -> str:
         scope, op = copy.scope, fold_primitive(node)
         term, identity = self.term(node, copy), identity_vector(node, scope)
         lanes = f"scan_lanes({term}, {identity}, OPS_FUNCTION({op}))"
@@ -65,13 +65,13 @@ class AlongSearch(Along):
             Reduce(MINIMUM, finds_first=True)
         ] and not graph.checks
 
-    def fold(self, node: Node, copy: Copy) -> str:
+    def fold(self, node: Node, copy: Unrolled) -> str:
         return copy.scope.define(node, f"live({copy.scope[node.args[0]]}, {copy.count})")
 
     def columns(self, scope: Scope) -> list[str]:
         (fold,) = self.folds
 
-        def search(copies: list[Copy]) -> list[str]:
+        def search(copies: list[Unrolled]) -> list[str]:
             lines = self.statements(Access.ELEMENT, copies)
             hits = " | ".join(copy.scope[fold] for copy in copies)
             if copies[0].count == FULL:  # the tail then looks at each vector
@@ -93,28 +93,28 @@ class AlongFolds(Along):
     several streams. Which it is depends on the length alone, and so do the bits of the result.
     """
 
-    def fold(self, node: Node, copy: Copy) -> str:
+    def fold(self, node: Node, copy: Unrolled) -> str:
         if copy.count == FULL:
             return self.step(node, copy)
         total = self._total(node, copy)
         return f"{total} = {fold_primitive(node)}({total}, {self.term(node, copy)});"
 
-    def is_fetched(self, k: int) -> bool:
+    def is_prefetched(self, k: int) -> bool:
         return self.varies[k] == (Varies.BOTH if Varies.BOTH in self.varies else Varies.FOLDED)
 
-    def prefetches(self, copies: list[Copy]) -> list[str]:
+    def prefetches(self, copies: list[Unrolled]) -> list[str]:
         """In the order of memory, as the hardware does not follow several short streams."""
         lines = []
-        for k in filter(self.is_fetched, range(self.first_output)):
+        for k in filter(self.is_prefetched, range(self.first_output)):
             size = len(copies) * self.operands[k].dtype.size
             address = f"p{k} + (row + ahead) * stride{k} + col * {size}"
-            lines.append(f"fetch_lines<N * {size}>({address});")
+            lines.append(f"prefetch_lines<N * {size}>({address});")
         return braced("if (ahead)", lines) if copies[0].count == FULL else []
 
-    def _total(self, fold: Node, copy: Copy) -> str:
+    def _total(self, fold: Node, copy: Unrolled) -> str:
         return f"{copy.row}total{self.folds.index(fold)}"
 
-    def _pointers(self, index: int, copy: Copy) -> list[str]:
+    def _pointers(self, index: int, copy: Unrolled) -> list[str]:
         # Copies that are past the last row repeat it.
         row = f"(grouped && row + {index} < rows ? row + {index} : grouped ? rows - 1 : row)"
         return [
@@ -123,7 +123,7 @@ class AlongFolds(Along):
             if self.access[k]
         ]
 
-    def _results(self, fold: Node, copies: list[Copy]) -> list[str]:
+    def _results(self, fold: Node, copies: list[Unrolled]) -> list[str]:
         op, address = fold_primitive(fold), f"p{self.result_operand(fold)}"
         store = (
             f"store_folds<{storage_type(fold.dtype)}>"
@@ -136,14 +136,14 @@ class AlongFolds(Along):
 
     def rows(self, scope: Scope) -> list[str]:
         names = "abcd"[: self.unroll]
-        rows = [Copy(scope.inner(f"r{x}"), "", ONE, f"{x}_") for x in names]
+        rows = [Unrolled(scope.inner(f"r{x}"), "", ONE, f"{x}_") for x in names]
         lines = [line for i, copy in enumerate(rows) for line in self._pointers(i, copy)]
         lines += self.statements(Access.ROW, rows)
         whole, tails, counts = [], [], []
         for i, (x, copy) in enumerate(zip(names, rows, strict=True)):
-            whole.append(Copy(copy.scope.inner(x), f"{i} * gap + col", FULL, copy.row))
+            whole.append(Unrolled(copy.scope.inner(x), f"{i} * gap + col", FULL, copy.row))
             column = f"rest + {i} * rest_gap"
-            tails.append(Copy(copy.scope.inner(f"t{x}"), column, f"{x}_count", copy.row))
+            tails.append(Unrolled(copy.scope.inner(f"t{x}"), column, f"{x}_count", copy.row))
             counts.append(f"const int {x}_count = live_count(cols - ({column}), N);")
         start, gather = [], []
         for fold in self.folds:
@@ -165,7 +165,7 @@ class AlongFolds(Along):
             *(line for fold in self.folds for line in self._results(fold, whole)),
         ]
         return [
-            "const i64 ahead = tile->ahead;",
+            "const i64 ahead = tile->prefetch_rows;",
             f"const bool grouped = cols <= {self.grouped};",
             f"const i64 span = (grouped ? cols : cols / {self.unroll}) / N * N;",
             "const i64 gap = grouped ? 0 : span, rest_gap = grouped ? 0 : N;",

@@ -21,7 +21,7 @@ def _own_cost(item: Any) -> Dim:
 
 
 def cost_of(block: Block) -> Dim:
-    """In cycles, roughly. It has no size that the block itself sets."""
+    """In cycles, roughly. Sizes that the block itself computes are replaced by a guess."""
     total: Dim = 0
     for item in block:
         cost = _own_cost(item) + sum(map(cost_of, blocks_of(item)))

@@ -82,8 +82,8 @@ class Scope:
         lanes = count if count.endswith("count") else self.lanes
         return self.define(node, f"on_scalars({body}({name}), {lanes}, {args})")
 
-    def _limited(self, node: Node) -> str | None:
-        """Against most constants, NaN and signed zeros need no care of their own."""
+    def _clamped(self, node: Node) -> str | None:
+        """A minimum or maximum with most constants needs no fix-up for NaN or signed zeros."""
         x, limit = sorted(node.args, key=lambda arg: isinstance(arg.op, Const))
         if node.dtype.kind != "f" or limit.number is None or math.isnan(limit.number):
             return None
@@ -99,8 +99,8 @@ class Scope:
             )
         if node.op is CAST and node.dtype.is_half:
             return f"round_to({storage_type(node.dtype)}{{}}, {args})"
-        if node.op in (MINIMUM, MAXIMUM) and (limited := self._limited(node)):
-            return limited
+        if node.op in (MINIMUM, MAXIMUM) and (clamped := self._clamped(node)):
+            return clamped
         if node.op in (CAST, CONVERT):
             return f"convert<{self.type(node.dtype)}>({args})"
         if node.dtype is BOOL and node.args[-1].dtype is not BOOL:

@@ -22,10 +22,10 @@ def iterated(node: Node, copies: Sequence[tuple[Scope, str]]) -> list[str]:
     return lines
 
 
-def _chosen(mask: str, new: str, old: str, is_complex: bool) -> str:
+def _select(mask: str, new: str, old: str, is_complex: bool) -> str:
     if not is_complex:
         return f"where({mask}, {new}, {old})"
-    parts = (_chosen(mask, f"{new}.{x}", f"{old}.{x}", False) for x in ("real", "imag"))
+    parts = (_select(mask, f"{new}.{x}", f"{old}.{x}", False) for x in ("real", "imag"))
     return f"complex({', '.join(parts)})"
 
 
@@ -46,11 +46,11 @@ def _loop(node: Node, op: Iterate, copies: Sequence[tuple[Scope, str]]) -> list[
         else:
             is_call = isinstance(x.op, NativeCall)
             body += (own.call(x, x.op, "") if is_call else own.define(x) for own, _ in inner)  # type: ignore[arg-type]
-    goes_on, *following = graph.outputs
+    condition, *carried = graph.outputs
     for own, on in inner:
-        pairs = [(own[old], own[new], old.dtype) for old, new in zip(state, following, strict=True)]
+        pairs = [(own[old], own[new], old.dtype) for old, new in zip(state, carried, strict=True)]
         body += (
-            f"const auto {old}n = {_chosen(on, new, old, t.kind == 'c')};" for old, new, t in pairs
+            f"const auto {old}n = {_select(on, new, old, t.kind == 'c')};" for old, new, t in pairs
         )
-        body += [f"{on} &= {own[goes_on]};", *(f"{old} = {old}n;" for old, _, _ in pairs)]
+        body += [f"{on} &= {own[condition]};", *(f"{old} = {old}n;" for old, _, _ in pairs)]
     return [*lines, *braced(f"while (any({' | '.join(on for _, on in inner)}))", body)]

@@ -1,4 +1,10 @@
-"""Writes a kernel's loop over a tile, in C++. `native/kernel/abi.h` is the contract."""
+"""Writes a kernel's loop over a tile, in C++. `native/kernel/abi.h` is the contract.
+
+SCALAR nodes
+for each row: ROW nodes
+    for each 1, 2 or 4 vectors: ELEMENT nodes, unrolled
+    for each vector of the tail: ELEMENT nodes, masked
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,21 +25,27 @@ from opsmith.passes.kernels import Access, Kernel
 FULL, ONE = "Full{}", "One{}"
 
 
+def designated(**fields: object) -> str:
+    """A C++ initialiser that names its fields, which must be in the struct's order."""
+    spelled = (str(x).lower() if isinstance(x, bool) else x for x in fields.values())
+    return "{" + ", ".join(f".{name} = {x}" for name, x in zip(fields, spelled, strict=True)) + "}"
+
+
 @dataclass(frozen=True)
-class Copy:
+class Unrolled:
     """One copy of an unrolled body."""
 
     scope: Scope
     column: str
     count: str  # of its live lanes
     row: str = ""  # the prefix of its own pointers, if it has any
-    place: int = 0  # how many copies lie just before it in memory
+    index: int = 0  # among the copies that are adjacent in memory
 
 
 class LoopWriter:
-    """Each node is computed in the outermost loop that its operands allow."""
+    """Each node is hoisted to the outermost loop, its `level`, that its operands allow."""
 
-    streams = True
+    has_nontemporal = True
     cols = "tile->cols"
     vector_bytes = "kVectorBytes"
 
@@ -62,30 +74,30 @@ class LoopWriter:
     def level_of_operand(self, k: int) -> Access:
         return self.access[k]
 
-    def place(self, k: int, copy: Copy) -> tuple[str, str]:
+    def address(self, k: int, copy: Unrolled) -> tuple[str, str]:
         """The address and the count for loading or storing an operand."""
-        streamed = self.streams and k >= self.first_output and copy.count == FULL
+        bypasses = self.has_nontemporal and k >= self.first_output and copy.count == FULL
         offset = f" + ({copy.column}) * {self.operands[k].dtype.size}" if copy.column else ""
-        return f"{copy.row}p{k}{offset}", "stream" if streamed else copy.count
+        return f"{copy.row}p{k}{offset}", "nontemporal" if bypasses else copy.count
 
-    def fold(self, node: Node, copy: Copy) -> str:
+    def fold(self, node: Node, copy: Unrolled) -> str:
         raise NotImplementedError("only a sweep has folds")
 
-    def is_fetched(self, k: int) -> bool:
-        """Whether an operand is likely to come from beyond the first-level cache."""
+    def is_prefetched(self, k: int) -> bool:
+        """Whether an operand is likely to come from beyond L1."""
         return self.access[k] is Access.ELEMENT
 
-    def prefetches(self, copies: list[Copy]) -> list[str]:
+    def prefetches(self, copies: list[Unrolled]) -> list[str]:
         lines = []
-        for k in filter(self.is_fetched, range(self.stored.stop)):
+        for k in filter(self.is_prefetched, range(self.stored.stop)):
             for copy in copies:
                 if copy.count == FULL:
-                    run = f"{copy.place}, N * {self.operands[k].dtype.size}"
-                    lines.append(f"fetch_ahead<{run}>({', '.join(self.place(k, copy))});")
-        return braced("if (fetches)", lines) if lines else []
+                    run = f"{copy.index}, N * {self.operands[k].dtype.size}"
+                    lines.append(f"prefetch_ahead<{run}>({', '.join(self.address(k, copy))});")
+        return braced("if (prefetches)", lines) if lines else []
 
-    def statements(self, level: Access, copies: list[Copy]) -> list[str]:
-        """One level's work. The copies advance together, and all loads come before any store."""
+    def statements(self, level: Access, copies: list[Unrolled]) -> list[str]:
+        """One level's work. The copies are interleaved, and all loads come before any store."""
         lines = self.prefetches(copies) if level is Access.ELEMENT else []
         for node in self._nodes(level):
             if isinstance(node.op, Iterate):
@@ -94,7 +106,7 @@ class LoopWriter:
                 continue
             for copy in copies:
                 if isinstance(node.op, Input):
-                    lines.append(copy.scope.load(node, *self.place(node.op.index, copy)))
+                    lines.append(copy.scope.load(node, *self.address(node.op.index, copy)))
                 elif isinstance(node.op, Fold):
                     lines.append(self.fold(node, copy))
                 elif isinstance(node.op, NativeCall):
@@ -107,22 +119,22 @@ class LoopWriter:
                 lines.append(f"if (OPS_UNLIKELY(any({failed}))) return {status};")
         for k in self.stored:
             if self.level_of_operand(k) is level:
-                lines += [c.scope.store(self.operands[k], *self.place(k, c)) for c in copies]
+                lines += [c.scope.store(self.operands[k], *self.address(k, c)) for c in copies]
         return lines
 
-    def copies(self, scope: Scope) -> list[Copy]:
+    def copies(self, scope: Scope) -> list[Unrolled]:
         columns = ["col", *(f"col + {i} * N" for i in range(1, self.unroll))]
-        return [Copy(scope.inner("abcd"[i]), at, FULL, place=i) for i, at in enumerate(columns)]
+        return [Unrolled(scope.inner("abcd"[i]), at, FULL, index=i) for i, at in enumerate(columns)]
 
-    def over_columns(self, scope: Scope, body: Callable[[list[Copy]], list[str]]) -> list[str]:
+    def over_columns(self, scope: Scope, body: Callable[[list[Unrolled]], list[str]]) -> list[str]:
         lines, stride = ["i64 col = 0;"], f"{self.unroll} * N"
-        if self.cost <= 300:  # a longer body does not notice its masks
+        if self.cost <= 300:  # a costlier body hides the cost of masks, so it needs only the tail
             lines += braced(
                 f"for (; col + {stride} <= cols; col += {stride})", body(self.copies(scope))
             )
         tail = [
             "const int count = cols - col < N ? cols - col : N;",
-            *body([Copy(scope.inner("t"), "col", "count")]),
+            *body([Unrolled(scope.inner("t"), "col", "count")]),
         ]
         return lines + braced("for (; col < cols; col += N)", tail)
 
@@ -130,7 +142,7 @@ class LoopWriter:
         return self.over_columns(scope, partial(self.statements, Access.ELEMENT))
 
     def rows(self, scope: Scope) -> list[str]:
-        row = self.statements(Access.ROW, [Copy(scope, "", ONE)])
+        row = self.statements(Access.ROW, [Unrolled(scope, "", ONE)])
         if Access.ELEMENT in (*self.access, *self.level.values()):
             row += self.columns(scope)
         row += [f"p{k} += stride{k};" for k, access in enumerate(self.access) if access]
@@ -140,39 +152,47 @@ class LoopWriter:
         once_width = expressions.widest(self._nodes(Access.SCALAR))
         once = Scope("s", str(16 // once_width), once_width)
         scope = Scope("r", "N", self.width)
+        bypasses = "tile->nontemporal" if self.has_nontemporal else "false"
         lines = [
             f"constexpr int N = {self.vector_bytes} / {self.width};",
             f"const i64 rows = tile->rows, cols = {self.cols};",
-            "const bool fetches = tile->fetches;",
-            f"const Stream stream{{{'tile->stream' if self.streams else 'false'}}};",
+            "const bool prefetches = tile->prefetches;",
+            f"const NonTemporal nontemporal{{{bypasses}}};",
             *(f"char* p{k} = tile->data[{k}];" for k in range(len(self.operands))),
             *(
                 f"const i64 stride{k} = tile->row_strides[{k}];"
                 for k, a in enumerate(self.access)
                 if a
             ),
-            *self.statements(Access.SCALAR, [Copy(once, "", ONE)]),
+            *self.statements(Access.SCALAR, [Unrolled(once, "", ONE)]),
             *(
-                scope.define(node, f"spread<{scope.type(node.dtype)}>({once[node]})")
+                scope.define(node, f"broadcast_first<{scope.type(node.dtype)}>({once[node]})")
                 for node in self.hoisted
                 if node.number is None
             ),
             *self.rows(scope),
         ]
         return braced(
-            f"static int {name}(const Tile* tile)", [*lines, "finish(stream);", "return 0;"]
+            f"static int {name}(const Tile* tile)",
+            [*lines, "store_fence(nontemporal);", "return 0;"],
         )
 
     def definition(self, name: str) -> list[str]:
         """The loop, and the `Kernel` called `name` that describes it to the runtime."""
-        slots = ", ".join(
+        args = ", ".join(
             f"{{{node.dtype.size}, k{access.name.title()}}}"
             for node, access in zip(self.operands, self.access, strict=True)
         )
-        counts = f"{self.first_output}, {len(self.graph.outputs)}"
+        fields = designated(
+            loop=f"{name}_loop",
+            args=f"{name}_args",
+            inputs=self.first_output,
+            outputs=len(self.graph.outputs),
+            lanes=f"kVectorBytes / {self.width}",
+            cost=self.cost,
+        )
         return [
             *self.function(f"{name}_loop"),
-            f"static const Slot {name}_slots[] = {{{slots}}};",
-            f"static constexpr Kernel {name} = "
-            f"{{{name}_loop, {name}_slots, {counts}, kVectorBytes / {self.width}, {self.cost}}};",
+            f"static const KernelArg {name}_args[] = {{{args}}};",
+            f"static constexpr Kernel {name} = {fields};",
         ]

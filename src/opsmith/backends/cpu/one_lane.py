@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from opsmith.backends.cpu.expressions import Scope
-from opsmith.backends.cpu.loop import ONE, Copy, LoopWriter
+from opsmith.backends.cpu.loop import ONE, LoopWriter, Unrolled, designated
 from opsmith.backends.cpu.reduction import kept_kernel
 from opsmith.backends.cpu.sweep import Across
 from opsmith.passes.kernels import Kernel, Reduction
@@ -19,14 +19,14 @@ class OneLane:
 class _Loop(LoopWriter):
     """Its tile has one column, so its rows may have any stride."""
 
-    streams = False
+    has_nontemporal = False
 
     def function(self, name: str) -> list[str]:
         self.vector_bytes = str(self.width)
         return super().function(name)
 
-    def over_columns(self, scope: Scope, body: Callable[[list[Copy]], list[str]]) -> list[str]:
-        return body([Copy(scope.inner("a"), "", ONE)])
+    def over_columns(self, scope: Scope, body: Callable[[list[Unrolled]], list[str]]) -> list[str]:
+        return body([Unrolled(scope.inner("a"), "", ONE)])
 
 
 class _Sweep(_Loop, Across):
@@ -50,7 +50,7 @@ def _passes(kernel: Kernel | Reduction) -> Iterator[tuple[LoopWriter, tuple[int,
 
 
 def most_operands(unit: OneLane) -> int:
-    """With a reduction's running results."""
+    """With a reduction's accumulators."""
     return 1 + max(max(operands) for _, operands, _ in _passes(unit.kernel))
 
 
@@ -59,7 +59,8 @@ def one_lane_definition(unit: OneLane, name: str) -> list[str]:
     for k, (writer, operands, sweeps) in enumerate(_passes(unit.kernel)):
         lines += writer.function(f"{name}_loop{k}")
         lines.append(f"static const u8 {name}_operands{k}[] = {{{str(list(operands))[1:-1]}}};")
-        passes.append(f"{{{name}_loop{k}, {name}_operands{k}, {len(operands)}, {sweeps:d}}}")
+        loop, table = f"{name}_loop{k}", f"{name}_operands{k}"
+        passes.append(designated(loop=loop, operands=table, count=len(operands), sweeps=sweeps))
     return [
         *lines,
         f"static const OneLane::Pass {name}_passes[] = {{{', '.join(passes)}}};",

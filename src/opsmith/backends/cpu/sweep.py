@@ -2,7 +2,7 @@
 
 from opsmith.backends.cpp import braced, fold_identity, fold_of, fold_primitive, literal
 from opsmith.backends.cpu.expressions import Scope
-from opsmith.backends.cpu.loop import FULL, ONE, Copy, LoopWriter
+from opsmith.backends.cpu.loop import FULL, ONE, LoopWriter, Unrolled
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import ADD, MULTIPLY
 from opsmith.ir.structural import Scan
@@ -14,7 +14,7 @@ def identity_vector(fold: Node, scope: Scope) -> str:
 
 
 class SweepWriter(LoopWriter):
-    streams = False
+    has_nontemporal = False
     access_by_variation = (Access.SCALAR, Access.ROW, Access.ELEMENT, Access.ELEMENT)
 
     def __init__(self, sweep: Sweep, first_check: int) -> None:
@@ -29,7 +29,7 @@ class SweepWriter(LoopWriter):
     def level_of_operand(self, k: int) -> Access:
         return SweepWriter.access_by_variation[self.varies[k]]
 
-    def is_fetched(self, k: int) -> bool:
+    def is_prefetched(self, k: int) -> bool:
         return self.varies[k] == Varies.BOTH
 
     def running(self, fold: Node, scope: Scope) -> str:
@@ -38,17 +38,17 @@ class SweepWriter(LoopWriter):
     def result_operand(self, fold: Node) -> int:
         return self.stored.stop + self.folds.index(fold)
 
-    def positions(self, copy: Copy) -> str:
+    def positions(self, copy: Unrolled) -> str:
         raise NotImplementedError
 
-    def term(self, fold: Node, copy: Copy) -> str:
+    def term(self, fold: Node, copy: Unrolled) -> str:
         """What one step adds to a running result."""
         term = copy.scope[fold.args[0]]
         if not fold_of(fold).finds_first:
             return term
         return f"where({term}, {self.positions(copy)}, {identity_vector(fold, copy.scope)})"
 
-    def step(self, fold: Node, copy: Copy) -> str:
+    def step(self, fold: Node, copy: Unrolled) -> str:
         scope, arg = copy.scope, fold.args[0]
         running = self.running(fold, scope)
         is_sum = fold_of(fold).combine is ADD and fold.dtype.kind == "f"
@@ -63,30 +63,30 @@ class Across(SweepWriter):
 
     access_by_variation = (Access.SCALAR, Access.ELEMENT, Access.ROW, Access.ELEMENT)
 
-    def positions(self, copy: Copy) -> str:
+    def positions(self, copy: Unrolled) -> str:
         return "splat<Vec<i64, N>>(tile->first + row)"
 
-    def place(self, k: int, copy: Copy) -> tuple[str, str]:
+    def address(self, k: int, copy: Unrolled) -> tuple[str, str]:
         by_column = self.access[k] is Access.ELEMENT
-        address, count = super().place(k, copy if by_column else Copy(copy.scope, "", ONE))
+        address, count = super().address(k, copy if by_column else Unrolled(copy.scope, "", ONE))
         return f"{address} + row * stride{k}" if self.varies[k] & Varies.FOLDED else address, count
 
-    def prefetches(self, copies: list[Copy]) -> list[str]:
+    def prefetches(self, copies: list[Unrolled]) -> list[str]:
         lines = [
-            f"fetch_lines<N * {len(copies) * self.operands[k].dtype.size}>"
-            f"({self.place(k, copies[0])[0]} + ahead * stride{k});"
-            for k in filter(self.is_fetched, range(self.first_output))
+            f"prefetch_lines<N * {len(copies) * self.operands[k].dtype.size}>"
+            f"({self.address(k, copies[0])[0]} + ahead * stride{k});"
+            for k in filter(self.is_prefetched, range(self.first_output))
         ]
         later = braced("if (ahead)", lines) if lines and copies[0].count == FULL else []
         return [*super().prefetches(copies), *later]
 
-    def fold(self, node: Node, copy: Copy) -> str:
+    def fold(self, node: Node, copy: Unrolled) -> str:
         line = self.step(node, copy)
         if not isinstance(node.op, Scan):
             return line
         return f"{line} {copy.scope.define(node, self.running(node, copy.scope))}"
 
-    def _strip(self, copies: list[Copy]) -> list[str]:
+    def _strip(self, copies: list[Unrolled]) -> list[str]:
         lines = self.statements(Access.ROW, copies)
         after = []
         for fold in self.folds:
@@ -96,7 +96,7 @@ class Across(SweepWriter):
                     identity_vector(fold, copy.scope),
                 )
                 memory, op = copy.scope.memory(fold.dtype), fold_primitive(fold)
-                address, count = self.place(self.result_operand(fold), copy)
+                address, count = self.address(self.result_operand(fold), copy)
                 earlier = f"{memory}::load({address}, {count})"
                 if isinstance(fold.op, Scan):
                     lines.append(f"auto {running} = tile->first + top ? {earlier} : {identity};")
@@ -115,6 +115,6 @@ class Across(SweepWriter):
         return [
             "constexpr i64 steps = Sweep::kSteps;",
             "const bool continues = tile->continues;",
-            "const i64 ahead = tile->ahead;",
+            "const i64 ahead = tile->prefetch_rows;",
             *braced("for (i64 top = 0; top == 0 || top < rows; top += steps)", band),
         ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from opsmith.backends import headers
 from opsmith.backends.cpp import element_type, storage_type
 from opsmith.backends.cpu import expressions
-from opsmith.backends.cpu.loop import LoopWriter
+from opsmith.backends.cpu.loop import LoopWriter, designated
 from opsmith.backends.cpu.one_lane import OneLane, one_lane_definition
 from opsmith.backends.cpu.reduction import reduction_definition
 from opsmith.backends.headers import Need
@@ -112,12 +112,6 @@ def _acc_type(dtype: DType) -> str:
     return f"u{8 * dtype.size}" if dtype.is_integer else element_type(dtype)
 
 
-def _storages(unit: Product) -> str:
-    left = {FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(unit.a, "kPlain")
-    right = {None: "kPrepacked", unit.sums: "kPlain"}.get(unit.b, "kNarrow")
-    return f".a = {left}, .b = {right}"
-
-
 def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     """The headers that it needs, and the lines that define a constant called `name`."""
     if isinstance(unit, Kernel):
@@ -150,9 +144,11 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     if isinstance(unit, Softmax):
         mask = storage_type(unit.mask) if unit.mask else "void"
         softmax = f"Softmax<{element_type(unit.dtype)}, {mask}>::rows"
-        fields = f".softmax = {softmax}, .scale = {unit.scale.hex()}"
-        fields += f", .mask_size = {unit.mask.size if unit.mask else 0}, .causal = {unit.causal:d}"
-        return {"softmax.h"}, [f"static constexpr Attention {name} = {{{fields}}};"]
+        size = unit.mask.size if unit.mask else 0
+        fields = designated(
+            softmax=softmax, scale=unit.scale.hex(), mask_size=size, causal=unit.causal
+        )
+        return {"softmax.h"}, [f"static constexpr Attention {name} = {fields};"]
     if isinstance(unit, Template):
         options = ", ".join([storage_type(unit.dtype), *unit.op.options()])
         routine = f"routines::{unit.op.name.title()}<{options}>::kRoutine"
@@ -161,8 +157,13 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         needs, lines = _definition(unit.epilogue, f"{name}_epilogue")
         graph = unit.epilogue.graph
         only_stores = graph.outputs == graph.inputs and len(graph.inputs) == 1 and not graph.checks
-        members = f".epilogue = {name}_epilogue, {_storages(unit)}, .only_stores = {only_stores:d}"
-        return needs, [*lines, f"static constexpr Matmul {name} = {{{members}}};"]
+        fields = designated(
+            epilogue=f"{name}_epilogue",
+            a={FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(unit.a, "kPlain"),
+            b={None: "kPrepacked", unit.sums: "kPlain"}.get(unit.b, "kNarrow"),
+            only_stores=only_stores,
+        )
+        return needs, [*lines, f"static constexpr Matmul {name} = {fields};"]
     needs = expressions.headers(node for part in unit.graphs for node in part.nodes())
     return {"fold.h", *needs}, reduction_definition(unit, name)
 

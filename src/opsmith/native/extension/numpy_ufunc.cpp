@@ -47,10 +47,10 @@ struct Bound {
 bool is_independent(const Kernel& kernel, const Space& space) {
   auto span = [&](int k) {
     char *first = space.data[k], *last = first + (space.shape[0] - 1) * space.strides[0][k];
-    return std::pair(min(first, last), max(first, last) + kernel.slots[k].size);
+    return std::pair(min(first, last), max(first, last) + kernel.args[k].size);
   };
   for (int k = 0; k < kernel.inputs; k++) {
-    if (kernel.slots[k].access == kScalar && space.strides[0][k] != 0) return false;
+    if (kernel.args[k].access == kScalar && space.strides[0][k] != 0) return false;
     for (int out = kernel.inputs; out < space.operands; out++) {
       bool same = space.data[k] == space.data[out] &&
                   space.strides[0][k] == space.strides[0][out] && space.strides[0][k] != 0;
@@ -62,7 +62,7 @@ bool is_independent(const Kernel& kernel, const Space& space) {
 }
 
 int run(const Kernel& kernel, Space& space, Host& host) {
-  const bool serial = kernel.slots[kernel.inputs].access == kRow;  // it takes one element a row
+  const bool serial = kernel.args[kernel.inputs].access == kRow;  // it takes one element a row
   if (!serial && space.shape[0] > 1 && is_independent(kernel, space))
     return Map::run(kernel, space, host);
   const f64 cost = 4.0 + kernel.cost;

@@ -30,17 +30,17 @@ using f64 = double;
 #endif
 constexpr int kMaxRank = OPSMITH_RANK, kMaxOperands = OPSMITH_OPERANDS;
 
-// What a loop works on: `rows` runs of `cols` adjacent elements, at any alignment.
-// The runtime copies an operand of another layout through a buffer.
+// What a generated loop works on: `rows` runs of `cols` adjacent elements, at any alignment. The
+// runtime copies an operand of another layout through a buffer.
 struct Tile {
   i64 rows, cols;
   char* const* data;       // for each operand, inputs first
   const i64* row_strides;  // in bytes
-  bool stream;             // outputs are aligned and too large to cache: store past the cache
+  bool nontemporal;        // the outputs are aligned, and too large to cache
   i64 first = 0;           // in a sweep, the tile's first position on the reduced axes
-  bool continues = false;  // a sweep across the fold adds to the results that are there
-  bool fetches = true;     // the loop prefetches what lies 2 kB on
-  i64 ahead = 0;           // a sweep prefetches the rows that are this much later
+  bool continues = false;  // a sweep across resumes from the stored accumulators
+  bool prefetches = true;  // the loop prefetches what lies 2 kB on
+  i64 prefetch_rows = 0;   // a sweep prefetches this many rows ahead
 };
 
 // Returns 0, or the number (from 1) of the check that failed.
@@ -52,14 +52,14 @@ enum Access : u8 {
   kScalar,   // one value for the whole call
 };
 
-struct Slot {
+struct KernelArg {
   u8 size;  // of an element, in bytes
   Access access;
 };
 
 struct Kernel {
   Loop loop;
-  const Slot* slots;
+  const KernelArg* args;
   int inputs, outputs;
   int lanes;
   int cost;  // vector instructions for `lanes` elements, roughly

@@ -22,8 +22,8 @@ template <class V> OPS_INLINE V abs(V x) {
   else return x < 0 ? negative(x) : x;
 }
 
-// NaN wins, and -0.0 is less than 0.0. Taken in both orders, a plain minimum differs only for
-// those, and then the union of the bits is the answer.
+// NaN wins, and -0.0 is less than 0.0. The hardware's min(a, b) and min(b, a) differ only in those
+// cases, and then the OR of their bits is the answer.
 template <class V> OPS_INLINE V minimum(V a, V b) {
   if constexpr (kIsFloat<V>) return (V)((UInt<V>)at_most(a, b) | (UInt<V>)at_most(b, a));
   else return at_most(a, b);
@@ -38,9 +38,8 @@ template <class V> OPS_INLINE V maximum(V a, V b) {
   }
 }
 
-template <class V> OPS_INLINE V positive_part(V x) {
-  return (V)((Int<V>)x & ~(x <= 0));
-}  // maximum(x, 0.0)
+// maximum(x, 0.0)
+template <class V> OPS_INLINE V positive_part(V x) { return (V)((Int<V>)x & ~(x <= 0)); }
 
 template <class V> OPS_INLINE V floor(V x) { return rounded<kDown>(x); }
 template <class V> OPS_INLINE V ceil(V x) { return rounded<kUp>(x); }
@@ -76,9 +75,9 @@ template <class V> OPS_INLINE V real(Complex<V> z) { return z.real; }
 template <class V> OPS_INLINE V imag(Complex<V> z) { return z.imag; }
 
 // The first lane of a value that was computed once for the whole call, in every lane.
-template <class To, class V> OPS_INLINE To spread(V x) { return splat<To>(x[0]); }
-template <class To, class V> OPS_INLINE To spread(Complex<V> z) {
-  return {spread<decltype(To::real)>(z.real), spread<decltype(To::real)>(z.imag)};
+template <class To, class V> OPS_INLINE To broadcast_first(V x) { return splat<To>(x[0]); }
+template <class To, class V> OPS_INLINE To broadcast_first(Complex<V> z) {
+  return {broadcast_first<decltype(To::real)>(z.real), broadcast_first<decltype(To::real)>(z.imag)};
 }
 
 // Truncates to a signed integer of 32 or 64 bits. Out of range saturates, and NaN is 0.

@@ -283,7 +283,8 @@ template <class T, class Stored> struct GemmMicrokernels {
     auto step = [&](i64 k, auto count) __attribute__((always_inline)) {
       V a_values[MR];
       OPS_EACH (i, MR) a_values[i] = load_bits<V>(a + i * a_stride + k * sizeof(T), count);
-      if (NR > 1 && next) fetch_lines<NR * kLanes * sizeof(Stored)>(next + k * NR * sizeof(Stored));
+      if (NR > 1 && next)
+        prefetch_lines<NR * kLanes * sizeof(Stored)>(next + k * NR * sizeof(Stored));
       OPS_EACH (j, NR) {
         V b_value = widened<Stored, V>(b + j * b_stride + k * sizeof(Stored), count);
         OPS_EACH (i, MR) accumulate(acc[i][j], a_values[i], b_value);

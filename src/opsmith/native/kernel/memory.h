@@ -1,4 +1,5 @@
-// Loads and stores. Each takes the count of live lanes, and touches no byte beyond them.
+// Loads and stores. Each takes the count of live (active) lanes, and touches no byte beyond them. A
+// tag in place of that count picks another kind of access.
 #pragma once
 #include "vector.h"
 
@@ -18,12 +19,12 @@ template <class T> struct Complex {
   T real, imag;
 };
 
-// The count of a full vector; a partial one is an int.
+// A whole vector. The count of a partial one is an int.
 struct Full {};
-// The count of a load that repeats one element, or of a store of the first lane.
+// A broadcast load of one element, or a store of the first lane.
 struct One {};
-// The count of a full, aligned store that may bypass the cache.
-struct Stream {
+// A whole, aligned store that bypasses the cache if it is `on`.
+struct NonTemporal {
   bool on;
 };
 
@@ -39,7 +40,7 @@ template <class V> OPS_INLINE V load_bits(const char* from, One) {
   return splat<V>(x);
 }
 
-// The count of a load from a table.
+// A gather from a table.
 template <class I> struct AtIndices {
   I indices;
 };
@@ -60,10 +61,10 @@ template <class V> OPS_INLINE void store_bits(char* to, V v, One) {
   __builtin_memcpy(to, &x, sizeof x);
 }
 
-template <class V> OPS_INLINE void store_bits(char* to, V v, Stream stream) {
+template <class V> OPS_INLINE void store_bits(char* to, V v, NonTemporal nontemporal) {
 #if defined(__AVX2__)
   if constexpr (sizeof(V) >= 16)
-    if (OPS_UNLIKELY(stream.on)) {
+    if (OPS_UNLIKELY(nontemporal.on)) {
       asm("vmovntps %1, %0" : "=m"(*(V*)to) : "v"(v));
       return;
     }
@@ -71,25 +72,26 @@ template <class V> OPS_INLINE void store_bits(char* to, V v, Stream stream) {
   store_bits(to, v, Full{});
 }
 
-// Asks for the lines that a later step will use: the hardware is slow to cross a page, and to feed
-// loads that straddle lines. The Bytes at `at` are number Place of their step.
-template <int Place, int Bytes> OPS_INLINE void fetch_ahead(const char* at, Full) {
-  if constexpr (Place * Bytes % 64 == 0)
+// Prefetches 2 kB ahead: the hardware is slow to cross a page, and to feed loads that straddle
+// cache lines. `at` is vector Index of an unrolled body, and only one in each line prefetches.
+template <int Index, int Bytes> OPS_INLINE void prefetch_ahead(const char* at, Full) {
+  if constexpr (Index * Bytes % 64 == 0)
     OPS_EACH (line, (Bytes + 63) / 64) __builtin_prefetch(at + 2048 + 64 * line);
 }
 
-template <int Place, int Bytes> OPS_INLINE void fetch_ahead(const char* at, Stream stream) {
-  if (!OPS_UNLIKELY(stream.on)) fetch_ahead<Place, Bytes>(at, Full{});
+template <int Index, int Bytes>
+OPS_INLINE void prefetch_ahead(const char* at, NonTemporal nontemporal) {
+  if (!OPS_UNLIKELY(nontemporal.on)) prefetch_ahead<Index, Bytes>(at, Full{});
 }
 
-template <int Bytes> OPS_INLINE void fetch_lines(const char* at) {
+template <int Bytes> OPS_INLINE void prefetch_lines(const char* at) {
   OPS_EACH (line, (Bytes + 63) / 64) __builtin_prefetch(at + 64 * line, 0, 2);
 }
 
-// Orders streamed stores before whatever tells another thread that they are done.
-OPS_INLINE void finish(Stream stream) {
+// Orders non-temporal stores before whatever tells another thread that they are done.
+OPS_INLINE void store_fence(NonTemporal nontemporal) {
 #if defined(__AVX2__)
-  if (stream.on) asm volatile("sfence" ::: "memory");
+  if (nontemporal.on) asm volatile("sfence" ::: "memory");
 #endif
 }
 
@@ -108,8 +110,8 @@ template <class V> OPS_INLINE void store_bits(char* to, V v, int count) {
   asm volatile("vmovdqu8 %1, (%0)%{%2%}" : : "r"(to), "v"(in_register(v)), "Yk"(live) : "memory");
 }
 #else
-// A partial vector moves in pieces, one for each bit of its size. The branches repeat from row to
-// row, and AMD's masked store takes longer than all of them.
+// A partial vector moves in pieces, one for each bit of its size. The branches predict well, as
+// they repeat from row to row, and AMD's masked store takes longer than all of them.
 template <int Size, int Piece = 4> OPS_INLINE u64 load_word(const char* from, int bytes) {
   if constexpr (Piece < Size) {
     return 0;

@@ -21,7 +21,7 @@ class Walk {
     return begin < end;
   }
 
-  // Moves on in dimensions [begin, end). After their last position it is at their first again.
+  // Steps like an odometer in dimensions [begin, end). Returns false when it wraps to the start.
   __attribute__((noinline)) bool next(int begin, int end = kMaxRank) {
     for (int d = begin; d < end; d++) {
       const int steps = index[d] + 1 < size(d) ? 1 : -index[d];
@@ -55,10 +55,10 @@ struct BareSteps {
       for (const OneLane::Pass* pass = kernel.passes; pass < kernel.passes + kernel.count; pass++) {
         Tile tile{!pass->sweeps || !folded ? 1 : is_empty ? 0 : at.size(0), 1, data, strides};
         do {
-          for (int slot = 0; slot < pass->count; slot++) {
-            const int k = pass->operands[slot];
-            data[slot] = k < space.operands ? at.data[k] : (char*)(results + k);
-            strides[slot] = k < space.operands ? at.stride(0, k) : 0;
+          for (int arg = 0; arg < pass->count; arg++) {
+            const int k = pass->operands[arg];
+            data[arg] = k < space.operands ? at.data[k] : (char*)(results + k);
+            strides[arg] = k < space.operands ? at.stride(0, k) : 0;
           }
           if (int status = pass->loop(&tile)) return status;
           tile.first += tile.rows;
@@ -69,16 +69,16 @@ struct BareSteps {
     return 0;
   }
 
-  // Dimension 0 is the depth. `add(at, total)` works out the sum of one result.
-  template <class Add> static int products(const Step& s, Add add) {
+  // Dimension 0 is K. `add(at, acc)` adds one result's dot product to its accumulator.
+  template <class Add> static int dot_products(const Step& s, Add add) {
     static const i64 kNoStrides[kMaxOperands] = {};
     Walk at(s.space);
     if (at.is_empty(1)) return 0;
     char* data[kMaxOperands];
-    const Tile tile{1, 1, data, kNoStrides};
+    const Tile tile{.rows = 1, .cols = 1, .data = data, .row_strides = kNoStrides};
     do {
-      u64 total = 0;
-      add(at, data[0] = (char*)&total);
+      u64 acc = 0;
+      add(at, data[0] = (char*)&acc);
       for (int k = 2; k < s.space.operands; k++) data[k - 1] = at.data[k];
       if (int status = s.unit<OneLane>(0).passes->loop(&tile)) return status;
     } while (at.next(1));
@@ -86,38 +86,37 @@ struct BareSteps {
   }
 
   int matmul(Step& s) {
-    return products(s, [&](const Walk& at, char* total) {
-      s.unit<Dot>(1).add(total, at.data[0], at.stride(0, 0), at.data[1], at.stride(0, 1),
-                         at.size(0));
+    return dot_products(s, [&](const Walk& at, char* acc) {
+      s.unit<Dot>(1).add(acc, at.data[0], at.stride(0, 0), at.data[1], at.stride(0, 1), at.size(0));
     });
   }
 
-  // After the depth come the outputs, the places, last first, and the images.
+  // After K come the output channels, the spatial axes, last first, and the images.
   int convolution(Step& s) {
     const Geometry geometry = s.words<Geometry>(2);
     const Dot& dot = s.unit<Dot>(1);
     const int channels = geometry.channels, inputs = channels / int(geometry.groups),
               outputs = s.space.shape[1], each = outputs / int(geometry.groups),
               taps = geometry.taps(), images = s.space.rank - 1;
-    return products(s, [&](const Walk& at, char* total) {
+    return dot_products(s, [&](const Walk& at, char* acc) {
       for (int tap = 0; tap < taps; tap++) {
         int pixel = 0, pitch = 1, rest = tap, d = 2;
         for (; d < images; d++) {
           const Geometry::Axis& axis = geometry.axes[Geometry::kLast + 2 - d];
           const int size = axis.size, stride = axis.stride,
                     offset = rest % int(axis.taps) * int(axis.dilation) - int(axis.padding),
-                    place = geometry.transposed ? (at.index[d] - offset) / stride
-                                                : at.index[d] * stride + offset;
-          if (place < 0 || place >= size) break;
-          if (geometry.transposed && place * stride + offset != at.index[d]) break;
-          pixel += place * pitch;
+                    position = geometry.transposed ? (at.index[d] - offset) / stride
+                                                   : at.index[d] * stride + offset;
+          if (position < 0 || position >= size) break;
+          if (geometry.transposed && position * stride + offset != at.index[d]) break;
+          pixel += position * pitch;
           pitch *= size;
           rest /= int(axis.taps);
         }
         if (d < images) continue;
         const int first =
             (pixel + at.index[images] * pitch) * channels + at.index[1] / each * inputs;
-        dot.add(total, at.data[0] + first * dot.left_size, dot.left_size,
+        dot.add(acc, at.data[0] + first * dot.left_size, dot.left_size,
                 at.data[1] + (tap * inputs * outputs + at.index[1]) * dot.right_size,
                 outputs * dot.right_size, inputs);
       }
@@ -140,7 +139,7 @@ struct BareSteps {
   int routine(Step& s) {
     Walk at(s.space);
     if (at.is_empty(0)) return 0;
-    Line line{at.size(0), {}, {}, s.parameters[1], s.parameters[2]};
+    Line line{.count = at.size(0), .length = s.parameters[1], .stride = s.parameters[2]};
     do {
       for (int k = 0; k < s.space.operands; k++) {
         line.data[k] = at.data[k];

@@ -41,7 +41,7 @@ class Convolve : Strips {
       for (i64 d = 0, rest = index; d < kAxes; rest /= phases[d++]) phase[d] = rest % phases[d];
       const Im2col im2col(geometry, space.data[kA], units.gemm.acc_size, out_sizes, phase);
       Space phase_space;
-      phase_space.take(space);
+      phase_space.assign(space);
       for (int d = 0; d < kAxes && geometry.transposed; d++)
         phase_space.slice(kM + kLast - d, phase[d], geometry.axes[d].stride,
                           im2col.axes[d].windows);
@@ -136,7 +136,7 @@ class Convolve : Strips {
     if (!direct_ || winograd_ || im2col_.gemm_k() == 0) return false;
     if (depthwise_) return 2 * outputs_ < panel_cols();
     return (outputs_ < panel_cols() && !im2col_.is_pointwise) ||
-           (im2col_.gemm_k() <= DirectConv::kSmallK && step(kM, last) == slot(last).size);
+           (im2col_.gemm_k() <= DirectConv::kSmallK && step(kM, last) == arg(last).size);
   }
 
   // Here M counts patches of an image, each of which is copied into planes.
@@ -294,7 +294,7 @@ class Convolve : Strips {
     for (int op = kEpilogue; op < space_.operands; op++) {
       const bool is_repeat =
           op + 1 < space_.operands && space_.data[op] == space_.data[space_.operands - 1];
-      if (slot(op).access == kElement && is_adjacent(op) && step(kM, op) && !is_repeat)
+      if (arg(op).access == kElement && is_adjacent(op) && step(kM, op) && !is_repeat)
         upcoming.add(epilogue_operand(t, position, op), rows, t.cols);
     }
   }

@@ -1,10 +1,14 @@
 // Copies between strided memory and the contiguous buffers that kernels work on.
+//
+// `copy_box` loops over the outer dimensions, and `copy_grid` copies each matrix. That has vector
+// loops for a contiguous, reversed, broadcast, interleaved or transposed source, and else a scalar
+// one.
 #pragma once
 #include "cpu.h"
 #include "memory.h"
 
-// A built library leaves out the sizes of element that it has none of. Each is a bit. It also
-// leaves out the copies for a `cpu_level` above that of its kernels.
+// A built library has copies only for the element sizes in the mask OPSMITH_SIZES, and only up to
+// the `cpu_level` of its kernels, OPSMITH_LEVEL.
 #ifndef OPSMITH_SIZES
 #define OPSMITH_SIZES 31
 #define OPSMITH_LEVEL 2
@@ -26,12 +30,13 @@ template <int Size>
 static __attribute__((noinline)) void copy_elements(Grid to, Grid from, i64 rows, i64 cols) {
   if (cols < 8 && rows > cols && cols > 0)
     return copy_elements<Size>(to.transposed(), from.transposed(), cols, rows);
-  // Where rows share cache lines, all of them take a stretch of columns before it is evicted.
-  constexpr i64 kStretch = 128;
+  // Where rows share cache lines, columns are blocked, so that all rows use a line while it is
+  // there.
+  constexpr i64 kBlockCols = 128;
   if (rows > 1 && u64(from.row_step + 63) < 127)
-    for (; cols > kStretch;
-         cols -= kStretch, to = to.from(0, kStretch), from = from.from(0, kStretch))
-      copy_elements<Size>(to, from, rows, kStretch);
+    for (; cols > kBlockCols;
+         cols -= kBlockCols, to = to.from(0, kBlockCols), from = from.from(0, kBlockCols))
+      copy_elements<Size>(to, from, rows, kBlockCols);
   for (i64 row = 0; row < rows; row++) {
     char *target = to.at(row, 0), *source = from.at(row, 0);
 #pragma GCC unroll 4
@@ -41,40 +46,40 @@ static __attribute__((noinline)) void copy_elements(Grid to, Grid from, i64 rows
 }
 
 // 16 bytes from each of several places, `step` apart, as one vector.
-template <class V> OPS_INLINE V load_quarters(const char* from, i64 step) {
+template <class V> OPS_INLINE V load_128s(const char* from, i64 step) {
   if constexpr (sizeof(V) == 16) {
     return load_bits<V>(from, Full{});
   } else {
     using Half = Vec<Elem<V>, kLanes<V> / 2>;
-    return take<0, 1>(load_quarters<Half>(from, step),
-                      load_quarters<Half>(from + i64(sizeof(Half)) / 16 * step, step),
+    return take<0, 1>(load_128s<Half>(from, step),
+                      load_128s<Half>(from + i64(sizeof(Half)) / 16 * step, step),
                       Count<kLanes<V>>{});
   }
 }
 
-// `zip` within each 16 bytes, which takes one cheap instruction.
-template <int Start, class V, int... I> OPS_INLINE V zip_quarters(V a, V b, Indices<I...>) {
+// `zip` within each 128 bits, which takes one cheap unpack instruction.
+template <int Start, class V, int... I> OPS_INLINE V zip_128s(V a, V b, Indices<I...>) {
   constexpr int n = 16 / kSize<V>;
   return shuffle<(I / n * n + Start + I % n / 2 + I % 2 * kLanes<V>)...>(a, b);
 }
 
-// Fills one vector in each of n rows, where n elements make 16 bytes. Zipping the two halves
-// of a square together log2(n) times transposes it.
+// An in-register transpose, which fills one vector in each of n rows, where n elements make 16
+// bytes. Zipping the two halves of a square together log2(n) times transposes it.
 template <class V> OPS_INLINE void transpose_strip(Grid to, Grid from) {
   constexpr int n = 16 / kSize<V>;
   V lines[n], zipped[n];
-  OPS_EACH (i, n) lines[i] = load_quarters<V>(from.at(0, i), n * from.col_step);
+  OPS_EACH (i, n) lines[i] = load_128s<V>(from.at(0, i), n * from.col_step);
   OPS_EACH (round, __builtin_ctz(n)) {
     OPS_EACH (i, n / 2) {
-      zipped[2 * i] = zip_quarters<0>(lines[i], lines[i + n / 2], Count<kLanes<V>>{});
-      zipped[2 * i + 1] = zip_quarters<n / 2>(lines[i], lines[i + n / 2], Count<kLanes<V>>{});
+      zipped[2 * i] = zip_128s<0>(lines[i], lines[i + n / 2], Count<kLanes<V>>{});
+      zipped[2 * i + 1] = zip_128s<n / 2>(lines[i], lines[i + n / 2], Count<kLanes<V>>{});
     }
     OPS_EACH (i, n) lines[i] = zipped[i];
   }
   OPS_EACH (i, n) store_bits(to.at(i, 0), lines[i], Full{});
 }
 
-// Runs a statement for every N-th index. The last overlaps the one before, so no tail is left.
+// Runs a statement for every N-th index. The last step overlaps the one before, so no tail is left.
 #define OPS_COVER(i, count, N, ...)            \
   {                                            \
     i64 i = 0;                                 \
@@ -87,23 +92,24 @@ template <class V> OPS_INLINE V reversed(V v) {
   return take<kLanes<V> - 1, -1>(v, v, Count<kLanes<V>>{});
 }
 
-// Every Step-th element, from Step vectors. `sofar` has those of the first Part.
+// Every Step-th element, from Step vectors. `partial` has those of the first Part.
 template <int Step, int Part = 1, class V, int... I>
-OPS_INLINE V every(const char* from, V sofar, Indices<I...> all) {
+OPS_INLINE V deinterleave(const char* from, V partial, Indices<I...> all) {
   constexpr int n = kLanes<V>;
-  if constexpr (Step == 2) return unzip<0>(sofar, load_bits<V>(from + sizeof(V), Full{}), all);
-  else if constexpr (Part == Step) return sofar;
+  if constexpr (Step == 2) return unzip<0>(partial, load_bits<V>(from + sizeof(V), Full{}), all);
+  else if constexpr (Part == Step) return partial;
   else
-    return every<Step, Part + 1>(from,
-                                 shuffle<(I * Step / n == Part ? n + I * Step % n
-                                          : Part > 1           ? I
-                                                               : I * Step % n)...>(
-                                     sofar, load_bits<V>(from + Part * sizeof(V), Full{})),
-                                 all);
+    return deinterleave<Step, Part + 1>(from,
+                                        shuffle<(I * Step / n == Part ? n + I * Step % n
+                                                 : Part > 1           ? I
+                                                                      : I * Step % n)...>(
+                                            partial, load_bits<V>(from + Part * sizeof(V), Full{})),
+                                        all);
 }
 
 // A channel of interleaved data. No vector reads past the last element.
-template <int Step, class V> OPS_INLINE bool copy_channel(Grid to, Grid from, i64 rows, i64 cols) {
+template <int Step, class V>
+OPS_INLINE bool copy_interleaved(Grid to, Grid from, i64 rows, i64 cols) {
   if (from.col_step != Step * kSize<V>) return false;
   const i64 whole = (cols - 1) / kLanes<V> * kLanes<V>;
   for (i64 row = 0; row < rows; row++) {
@@ -111,7 +117,8 @@ template <int Step, class V> OPS_INLINE bool copy_channel(Grid to, Grid from, i6
     for (char *target = to.at(row, 0), *end = to.at(row, whole); target < end;
          target += sizeof(V), source += Step * sizeof(V)) {
       __builtin_prefetch(source + 8192, 0, 2);  // it arrives while the kernel runs
-      store_bits(target, every<Step>(source, load_bits<V>(source, Full{}), Count<kLanes<V>>{}),
+      store_bits(target,
+                 deinterleave<Step>(source, load_bits<V>(source, Full{}), Count<kLanes<V>>{}),
                  Full{});
     }
   }
@@ -126,7 +133,8 @@ OPS_INLINE void store_repeated(char* to, V v, Indices<I...> all) {
 }
 
 // A contiguous column, broadcast along dense rows of Cols elements.
-template <int Cols, class V> OPS_INLINE bool copy_column(Grid to, Grid from, i64 rows, i64 cols) {
+template <int Cols, class V>
+OPS_INLINE bool copy_broadcast_column(Grid to, Grid from, i64 rows, i64 cols) {
   if (cols != Cols || from.col_step != 0 || from.row_step != kSize<V> ||
       to.row_step != Cols * kSize<V> || rows < kLanes<V>)
     return false;
@@ -137,7 +145,7 @@ template <int Cols, class V> OPS_INLINE bool copy_column(Grid to, Grid from, i64
   return true;
 }
 
-// The vector forms of a copy into contiguous rows. Returns false if none applies.
+// The vector loops for a copy into contiguous rows. Returns false if none applies.
 template <int Size, int Bytes>
 OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
   using T = typename Ints<Size>::Unsigned;
@@ -145,10 +153,11 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
   using V = Vec<T, n>;
   // Wider vectors gain nothing on these, and narrower ones lack the shuffles.
   if constexpr (Bytes == 32)
-    if (copy_column<2, V>(to, from, rows, cols) || copy_column<3, V>(to, from, rows, cols))
+    if (copy_broadcast_column<2, V>(to, from, rows, cols) ||
+        copy_broadcast_column<3, V>(to, from, rows, cols))
       return true;
   if (Bytes == 16 && cols < n && rows > n && from.col_step == 0 && to.row_step == cols * Size) {
-    // Each store spills into the rows after it, which are then written over.
+    // Each store overruns into the rows after it, which are then written over.
     for (i64 row = 0; row < rows - n; row++)
       store_bits(to.at(row, 0), load_bits<V>(from.at(row, 0), One{}), Full{});
     copy_elements<Size>(to.from(rows - n, 0), from.from(rows - n, 0), n, cols);
@@ -175,12 +184,13 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
   }
   if (from.row_step != Size || rows < 16 / Size) {
     if constexpr (Bytes == 32)
-      return copy_channel<2, V>(to, from, rows, cols) || copy_channel<3, V>(to, from, rows, cols);
-    else return Bytes == 16 && copy_channel<2, Vec<T, 16 / Size>>(to, from, rows, cols);
+      return copy_interleaved<2, V>(to, from, rows, cols) ||
+             copy_interleaved<3, V>(to, from, rows, cols);
+    else return Bytes == 16 && copy_interleaved<2, Vec<T, 16 / Size>>(to, from, rows, cols);
   }
   for (i64 next = 0; next < cols; next += n) {
     i64 col = next + n <= cols ? next : cols - n;
-    // The hardware does not foresee short reads that lie far apart.
+    // The hardware does not prefetch short reads that lie far apart.
     if (from.col_step >= 128 && rows * Size <= 512 && (col + 3 * n <= cols || from.col_step <= 512))
       for (i64 row = 0; row < rows + 63 / Size; row += 64 / Size)
         OPS_EACH (i, n) __builtin_prefetch(from.at(row, col + 2 * n + i), 0, 2);
@@ -237,8 +247,8 @@ struct Extent {
   i64 count, to, from;
 };
 
-// The first extent is the columns of each grid. Its rows are whichever makes the fewest grids,
-// where adjacent elements count fourfold, as they move in vectors.
+// The first extent is each matrix's columns. Its rows are the extent that leaves the fewest
+// matrices, where a contiguous one counts fourfold, as it moves in vectors.
 inline void copy_box(int size, char* to, char* from, Extent* extents, int rank) {
   auto worth = [&](const Extent& e) {
     return e.to == size || e.from == size ? 4 * e.count - 4 : e.count - 1;

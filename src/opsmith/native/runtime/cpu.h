@@ -34,7 +34,7 @@ inline int cpu_level() {
 }
 
 // Whether loops that walk memory in order should prefetch it. On AMD's cores that costs a tenth.
-inline bool fetching_pays() {
+inline bool prefetch_pays() {
 #if defined(__x86_64__)
   static unsigned known;
   unsigned maker = __atomic_load_n(&known, __ATOMIC_RELAXED), a, c, d;

@@ -276,7 +276,7 @@ class CudaSteps : public Session {
 
   int launch_wgmma(const DeviceKernel& kernel, const Space& space, WgmmaCall& call) {
     Space results;
-    results.take(space);
+    results.assign(space);
     results.shape[0] = 1;
     results.merge(0, 1);
     results.merge(2, 3);

@@ -1,7 +1,9 @@
-// Runs an elementwise kernel over any layout, by cutting the space into tiles.
+// The elementwise driver. A kernel sees only contiguous rows, so an operand of any other layout
+// goes through a buffer that stays in cache, and memory use does not grow with the arrays.
 //
-// A kernel sees only contiguous rows. An operand that is laid out otherwise goes through a
-// buffer that stays in cache, so memory use does not grow with the arrays.
+//   sort the dimensions into the first output's order, and merge those that can be
+//   for each tile, in parallel
+//     gather the strided inputs, run the kernel's loop, scatter the strided outputs
 #pragma once
 #include "space.h"
 
@@ -22,9 +24,9 @@ class Map {
     f64 cost = element_cost(kernel) * count;
     int threads = host.threads_for(cost);
     if (threads == 1 && space.shape[1] == 1 && is_plain(kernel, space)) {
-      Tile tile{1, count, space.data, space.strides[1], false};
-      tile.fetches = fetching_pays();
-      if (count < kStreamBytes / 16 && cost < Host::kLongCost) return kernel.loop(&tile);
+      Tile tile{.rows = 1, .cols = count, .data = space.data, .row_strides = space.strides[1]};
+      tile.prefetches = prefetch_pays();
+      if (count < kNonTemporalBytes / 16 && cost < Host::kLongCost) return kernel.loop(&tile);
     }
     Map map(kernel, space, host, threads);
     return host.run(work, &map, map.tile_count(), cost, threads);
@@ -32,18 +34,18 @@ class Map {
 
  private:
   static constexpr i64 kBufferBytes = 68 << 10;
-  static constexpr i64 kStreamBytes = 24 << 20;  // outputs this large would only evict the inputs
+  static constexpr i64 kNonTemporalBytes = 24 << 20;  // larger outputs would only evict the inputs
   static constexpr i64 kShortRow = 16, kLongRow = 256;
 
   static bool is_adjacent(const Kernel& kernel, const Space& space, int k) {
-    return kernel.slots[k].access != kElement || space.strides[0][k] == kernel.slots[k].size ||
+    return kernel.args[k].access != kElement || space.strides[0][k] == kernel.args[k].size ||
            space.shape[0] == 1;
   }
 
-  // The caller has seen to it that these do not vary along the innermost dimension.
+  // The caller ensures that kRow operands do not vary along the innermost dimension.
   static bool has_row_operands(const Kernel& kernel) {
     for (int k = 0; k < kernel.inputs; k++)
-      if (kernel.slots[k].access == kRow) return true;
+      if (kernel.args[k].access == kRow) return true;
     return false;
   }
 
@@ -55,24 +57,24 @@ class Map {
 
   Map(const Kernel& kernel, Space& space, Host& host, int threads)
       : kernel_(kernel), space_(space), host_(host) {
-    bool crossed = face_transposed_operand();
-    flat_ = !(crossed && space.shape[0] >= 8) && should_flatten();
+    bool transposes = order_for_transpose();
+    flat_ = !(transposes && space.shape[0] >= 8) && should_flatten();
     if (flat_) plan_flat();
-    else plan_rows(crossed, threads);
+    else plan_rows(transposes, threads);
     i64 written = 0;
     for (int k = kernel.inputs; k < space.operands; k++)
       written += size(k) * space.count(0, space.rank);
-    stream_ = written >= kStreamBytes && !crossed;
+    nontemporal_ = written >= kNonTemporalBytes && !transposes;
     for (int k = kernel.inputs; k < space.operands; k++) {
-      stream_ &= !buffered_[k];
+      nontemporal_ &= !buffered_[k];
       for (int input = 0; input < kernel.inputs; input++)
-        stream_ &= space.data[input] != space.data[k];
+        nontemporal_ &= space.data[input] != space.data[k];
     }
   }
 
-  int size(int k) const { return kernel_.slots[k].size; }
+  int size(int k) const { return kernel_.args[k].size; }
 
-  // The bytes of an element in the operands that run along a dimension.
+  // The element sizes, added up, of the operands that are contiguous along dimension `d`.
   int bytes_along(int d) const {
     int bytes = 0;
     for (int k = 0; k < space_.operands; k++)
@@ -80,21 +82,23 @@ class Map {
     return bytes;
   }
 
-  // If operands run along an outer dimension, makes that the rows, to be read in squares. It
-  // becomes the columns if that leaves less to transpose, or makes short rows long.
-  bool face_transposed_operand() {
+  // If an operand is contiguous along an outer dimension, makes that the tile's rows, for a blocked
+  // transpose. It becomes the columns if that leaves less to transpose, or makes short rows long.
+  bool order_for_transpose() {
     for (int k = 0; k < space_.operands; k++)
       for (int d = 1; d < space_.rank; d++) {
         if (space_.distance(0, k) <= size(k) || space_.strides[d][k] != size(k)) continue;
         const i64 cols = space_.shape[0], rows = space_.shape[d];
-        const bool turns =
+        const bool interchanges =
             !has_row_operands(kernel_) && rows >= kShortRow &&
             (cols < kShortRow ? cols >= 4 || d > 1 : bytes_along(d) > bytes_along(0));
-        if (!turns && min(cols, rows) < 4) continue;
-        space_.move(d, !turns);
-        // So few rows would make tiny tiles. They come next, while their lines are still in cache.
-        if (turns && cols < 4 && space_.rank > 2 && space_.shape[2] > cols) space_.swap(1, 2);
-        turned_ = turns;
+        if (!interchanges && min(cols, rows) < 4) continue;
+        space_.move(d, !interchanges);
+        // Under 4 rows would make tiny tiles, so they move one loop out, where their lines stay
+        // cached.
+        if (interchanges && cols < 4 && space_.rank > 2 && space_.shape[2] > cols)
+          space_.swap(1, 2);
+        interchanged_ = interchanges;
         return true;
       }
     return false;
@@ -106,8 +110,8 @@ class Map {
     return true;
   }
 
-  // Short rows are joined into one long row. That is free for a dense operand, and a row that
-  // repeats (a scale for each of R, G and B) is expanded once.
+  // Whether to flatten short rows into one long row. That is free for a dense operand, and a row
+  // that repeats (a scale for each of R, G and B) is expanded once.
   bool should_flatten() const {
     i64 cols = space_.shape[0];
     if (space_.shape[1] == 1 || cols >= kLongRow || cols * 16 * space_.operands > kBufferBytes / 2)
@@ -129,7 +133,7 @@ class Map {
   void plan_flat() {
     for (dims_ = 2;; dims_++) {
       for (int k = 0; k < space_.operands; k++)
-        buffered_[k] = kernel_.slots[k].access == kElement && !is_dense(k, dims_);
+        buffered_[k] = kernel_.args[k].access == kElement && !is_dense(k, dims_);
       if (dims_ == space_.rank || space_.count(0, dims_) * 32 * space_.operands > kBufferBytes / 2)
         break;
     }
@@ -138,19 +142,19 @@ class Map {
     box_[dims_ - 1] = min(box_[dims_ - 1], fit > 16 ? fit / 16 * 16 : max<i64>(fit, 1));
   }
 
-  void plan_rows(bool crossed, int threads) {
+  void plan_rows(bool transposes, int threads) {
     dims_ = 2;
     bool buffers = false;
     for (int k = 0; k < space_.operands; k++)
       buffers |= buffered_[k] = !is_adjacent(kernel_, space_, k);
-    i64 room = min<i64>(capacity(), crossed ? 16384 : 2048);
+    i64 room = min<i64>(capacity(), transposes ? 16384 : 2048);
     const i64 share = space_.count(0, space_.rank) / (threads > 1 ? 16 * threads : 1);
     if (!buffers)
       room = max<i64>(256, min<i64>(share, 4 * Host::kLongCost / element_cost(kernel_)));
-    i64 widest = crossed ? room / min<i64>(space_.shape[1], room < 1024 ? 4
-                                                            : turned_   ? 128
-                                                                        : 32)
-                         : room;
+    i64 widest = transposes ? room / min<i64>(space_.shape[1], room < 1024     ? 4
+                                                               : interchanged_ ? 128
+                                                                               : 32)
+                            : room;
     box_[0] = space_.shape[0] <= widest ? space_.shape[0] : widest > 64 ? widest / 64 * 64 : widest;
     box_[1] = min(space_.shape[1], room / box_[0]);
     if (box_[1] > 16 && box_[1] < space_.shape[1]) box_[1] = box_[1] / 16 * 16;
@@ -190,8 +194,12 @@ class Map {
       i64 count = 1;
       for (int d = 0; d < dims_; d++)
         count *= extents[d] = min(box_[d], space_.shape[d] - index[d]);
-      Tile tile{flat_ ? 1 : extents[1], flat_ ? count : extents[0], data, row_strides, stream_};
-      tile.fetches = fetching_pays();
+      Tile tile{.rows = flat_ ? 1 : extents[1],
+                .cols = flat_ ? count : extents[0],
+                .data = data,
+                .row_strides = row_strides,
+                .nontemporal = nontemporal_};
+      tile.prefetches = prefetch_pays();
       bool same_box = count == held_count && count == volume;
       held_count = count;
       for (int k = 0; k < operands; k++) {
@@ -200,7 +208,7 @@ class Map {
         data[k] = buffered_[k] ? buffers[k] : memory[k];
         row_strides[k] = buffered_[k] ? extents[0] * size(k) : space_.strides[1][k];
         if (k >= kernel_.inputs) {
-          tile.stream &= ((u64)data[k] | (tile.rows > 1 ? row_strides[k] : 0)) % 64 == 0;
+          tile.nontemporal &= ((u64)data[k] | (tile.rows > 1 ? row_strides[k] : 0)) % 64 == 0;
         } else if (buffered_[k] && !(same_box && held[k] == memory[k])) {
           space_.transfer(true, k, size(k), held[k] = memory[k], buffers[k], extents, dims_);
         }
@@ -221,7 +229,7 @@ class Map {
   int dims_;           // a tile is a box in this many inner dimensions
   i64 box_[kMaxRank];  // of these extents
   bool flat_;          // the kernel sees the box as one row
-  bool stream_, turned_ = false;
+  bool nontemporal_, interchanged_ = false;
   bool buffered_[kMaxOperands];
 };
 

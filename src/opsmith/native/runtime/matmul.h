@@ -194,7 +194,7 @@ class Multiply : MatmulPlan {
                 end = depth * (row + strip - task.first_row) / count;
       upcoming.add(next.from(begin, 0), end - begin,
                    prepacked ? task.cols : min(nc_, cols - task.col - nc_));
-    } else if (rows * cols * slot(out).size > kL2Bytes && is_adjacent(out) && !stores_directly_) {
+    } else if (rows * cols * arg(out).size > kL2Bytes && is_adjacent(out) && !stores_directly_) {
       upcoming.add(epilogue_operand(task, out, row), strip, task.cols);
     }
   }

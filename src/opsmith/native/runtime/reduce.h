@@ -149,29 +149,29 @@ class Reduce : ReducePlan {
     Patch pending[kMaxOperands];
     int pending_count = 0;
     const Range reduced = deal.reduced;
-    for (int slot = 0; slot < loop.inputs + loop.outputs; slot++) {
-      const int k = operands[slot], bytes = size(k);
+    for (int arg = 0; arg < loop.inputs + loop.outputs; arg++) {
+      const int k = operands[arg], bytes = size(k);
       Grid grid;
       if (k >= arrays_ + kernel_.results) {
         grid = along ? Grid{c.common + offsets_[k], bytes, bytes * length_}
                      : Grid{c.common + offsets_[k], bytes * width_, bytes};
         grid = grid.from(0, reduced.first);
       } else if (k >= arrays_) {
-        grid = {at(slot < loop.inputs ? nth(c.common, 0) : results, k), 0, bytes};
+        grid = {at(arg < loop.inputs ? nth(c.common, 0) : results, k), 0, bytes};
       } else if (along && plain_rows_ >> k & 1) {
         grid = Grid{space_.data[k], bytes, space_.strides[1][k]}.from(c.kept.first, reduced.first);
       } else {
         Patch p{k, c.kept, reduced, {}};
-        grid = place(p, loop.slots[slot].access, along, c);
-        if (p.buffer.data && slot >= loop.inputs) pending[pending_count++] = p;
+        grid = place(p, loop.args[arg].access, along, c);
+        if (p.buffer.data && arg >= loop.inputs) pending[pending_count++] = p;
         else if (p.buffer.data && c.buffered[k] != reduced.first) transfer(true, p, !along);
         // Lanes take a block in pieces, which need not end where another sweep's do.
         if (p.buffer.data) c.buffered[k] = along || block_ == kAcrossBlock ? reduced.first : -1;
       }
-      data[slot] = grid.data;
-      row_strides[slot] = along ? grid.row_step : grid.col_step;
+      data[arg] = grid.data;
+      row_strides[arg] = along ? grid.row_step : grid.col_step;
       // What follows a block of a lone row is its next block.
-      if (along && deal.ahead && width_ == 1 && blocks_ > 1) row_strides[slot] = block_ * bytes;
+      if (along && deal.ahead && width_ == 1 && blocks_ > 1) row_strides[arg] = block_ * bytes;
     }
     Tile tile{along ? c.kept.count : reduced.count,
               along ? reduced.count : c.kept.count,
@@ -180,7 +180,7 @@ class Reduce : ReducePlan {
               false,
               reduced.first,
               deal.continues,
-              fetching_pays(),
+              prefetch_pays(),
               deal.ahead};
     if (int status = deal.lanes == 1
                          ? loop.loop(&tile)
@@ -193,26 +193,26 @@ class Reduce : ReducePlan {
   int by_lanes(const Kernel& loop, const u8* operands, const Cursor& c, Tile tile, char** data,
                i64* row_strides, int lanes) const {
     i64 next[kMaxOperands];
-    const int slots = loop.inputs + loop.outputs;
-    for (int slot = 0; slot < slots; slot++) {
-      const int k = operands[slot], bytes = size(k);
+    const int args = loop.inputs + loop.outputs;
+    for (int arg = 0; arg < args; arg++) {
+      const int k = operands[arg], bytes = size(k);
       const bool is_result = k >= arrays_ && k < arrays_ + kernel_.results;
-      next[slot] = is_result && slot >= loop.inputs ? tile.cols * bytes : row_strides[slot];
-      row_strides[slot] *= lanes;
-      if (woven_ && slot < loop.inputs && loop.slots[slot].access == kElement &&
+      next[arg] = is_result && arg >= loop.inputs ? tile.cols * bytes : row_strides[arg];
+      row_strides[arg] *= lanes;
+      if (woven_ && arg < loop.inputs && loop.args[arg].access == kElement &&
           (is_result || (k < arrays_ && !is_swept(k)))) {
         char* repeated = c.own + repeated_ + k * repeated_bytes_;
-        copy_grid(bytes, {repeated, bytes, tile.cols * bytes}, {data[slot], bytes, 0}, lanes,
+        copy_grid(bytes, {repeated, bytes, tile.cols * bytes}, {data[arg], bytes, 0}, lanes,
                   tile.cols);
-        data[slot] = repeated;
+        data[arg] = repeated;
       }
     }
     tile.rows /= lanes;
-    tile.fetches &= woven_;  // a lane's rows lie far apart, so its lines would evict each other
+    tile.prefetches &= woven_;  // a lane's rows lie far apart, so its lines would evict each other
     if (woven_) tile.cols *= lanes;
     for (int lane = 0; lane < (woven_ ? 1 : lanes); lane++) {
       if (int status = loop.loop(&tile)) return status;
-      for (int slot = 0; slot < slots; slot++) data[slot] += next[slot];
+      for (int arg = 0; arg < args; arg++) data[arg] += next[arg];
     }
     return 0;
   }
@@ -312,8 +312,8 @@ class Reduce : ReducePlan {
   int over_kept(const KeptPass& pass, Cursor& c) const {
     if (!pass.kernel.loop) return 0;
     auto forget_buffers = [&] {  // a sweep lays them out in another way
-      for (int slot = 0; slot < pass.kernel.inputs; slot++)
-        if (pass.operands[slot] < arrays_) c.buffered[pass.operands[slot]] = -1;
+      for (int arg = 0; arg < pass.kernel.inputs; arg++)
+        if (pass.operands[arg] < arrays_) c.buffered[pass.operands[arg]] = -1;
     };
     forget_buffers();
     int status = call(pass.kernel, pass.operands, false, c, {{0, 1}}, nth(c.common, 0));

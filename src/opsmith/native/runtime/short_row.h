@@ -46,7 +46,7 @@ class ShortRow {
       data[slot] = result < 0 ? space_.data[k] : stash < 0 ? results_[result] : stashes_[stash];
     }
     Tile tile{1, columns, data, kRowStrides, false};
-    tile.fetches = false;
+    tile.prefetches = false;
     return loop.loop(&tile);
   }
 

@@ -9,7 +9,7 @@ namespace opsmith {
 inline f64 element_cost(const Kernel& kernel) {
   int bytes = 0;
   for (int k = 0; k < kernel.inputs + kernel.outputs; k++)
-    bytes += kernel.slots[k].access == kElement ? kernel.slots[k].size : 0;
+    bytes += kernel.args[k].access == kElement ? kernel.args[k].size : 0;
   return 0.5 * kernel.cost / kernel.lanes + bytes / 48.0;
 }
 
@@ -66,8 +66,8 @@ struct Space {
     return new_end;
   }
 
-  // Becomes a copy. Most of a Space is not in use.
-  void take(const Space& other) {
+  // Copies only the dimensions and operands in use, which are a small part of a Space.
+  void assign(const Space& other) {
     rank = other.rank;
     operands = other.operands;
     for (int k = 0; k < operands; k++) data[k] = other.data[k];
@@ -88,7 +88,7 @@ struct Space {
   // Walks a dimension from its other end.
   void reverse(int d) { slice(d, shape[d] - 1, -1, shape[d]); }
 
-  // How many positions of dimensions [begin, end) lie `strides[begin]` apart in an operand.
+  // How many positions of dimensions [begin, end) are evenly spaced in operand `k`.
   i64 run(int begin, int end, int k) const {
     i64 count = shape[begin];
     for (int d = begin + 1; d < end && strides[d][k] == count * strides[begin][k]; d++)

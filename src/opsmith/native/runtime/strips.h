@@ -44,9 +44,9 @@ struct Strips {
       : kernel_(kernel), gemm_(gemm), space_(space) {}
 
   i64 step(int dimension, int op) const { return space_.strides[dimension][op]; }
-  const Slot& slot(int op) const { return kernel_.epilogue.slots[op - 1]; }
+  const KernelArg& arg(int op) const { return kernel_.epilogue.args[op - 1]; }
   bool is_adjacent(int op) const {
-    return slot(op).access != kElement || step(along_, op) == slot(op).size ||
+    return arg(op).access != kElement || step(along_, op) == arg(op).size ||
            space_.shape[along_] == 1;
   }
 
@@ -63,7 +63,7 @@ struct Strips {
     acc_stride_ = nc_ * gemm_.acc_size + (nc_ * gemm_.acc_size % 256 ? 0 : 64);
     acc_ = layout_.add(rows * acc_stride_ + 64);
     for (int op = kEpilogue; op < space_.operands; op++)
-      buffers_[op] = layout_.add(is_adjacent(op) ? 0 : strip * nc_ * slot(op).size);
+      buffers_[op] = layout_.add(is_adjacent(op) ? 0 : strip * nc_ * arg(op).size);
   }
 
   // `operand(op)` gives that operand's part of the strip. A strided one goes through a buffer.
@@ -74,19 +74,19 @@ struct Strips {
     data[0] = acc;
     row_strides[0] = acc_stride_;
     auto buffered = [&](int op) {
-      return Grid{scratch + buffers_[op], slot(op).size, nc_ * slot(op).size};
+      return Grid{scratch + buffers_[op], arg(op).size, nc_ * arg(op).size};
     };
     for (int op = kEpilogue; op < space_.operands; op++) {
       Grid grid = is_adjacent(op) ? operand(op) : buffered(op);
       if (!is_adjacent(op) && op <= kernel_.epilogue.inputs)
-        copy_grid(slot(op).size, grid, operand(op), rows, cols);
+        copy_grid(arg(op).size, grid, operand(op), rows, cols);
       data[op - 1] = grid.data;
       row_strides[op - 1] = grid.row_step;
     }
     Tile tile{rows, cols, data, row_strides};
     if (int status = kernel_.epilogue.loop(&tile)) return status;
     for (int op = kernel_.epilogue.inputs + 1; op < space_.operands; op++)
-      if (!is_adjacent(op)) copy_grid(slot(op).size, operand(op), buffered(op), rows, cols);
+      if (!is_adjacent(op)) copy_grid(arg(op).size, operand(op), buffered(op), rows, cols);
     return 0;
   }
 

@@ -15,8 +15,9 @@ class Take {
     space.merge(0, space.rank);
     if (space.rank == 0 || space.strides[0][kIndices] != 0) space.insert_unit(0);
     while (space.rank < 3) space.insert_unit(space.rank);
-    Take self{space, size, length, stride, host, space.shape[0]};
-    // Slices that cross the source's lines are taken in strips, whose lines stay in cache.
+    Take self{space, size, length, stride, host, /*width=*/space.shape[0]};
+    // If the indexed axis is the source's faster one, slices go a few columns at a time, so that
+    // the cache lines of those columns are reused.
     if (space.shape[0] > 1 && space.distance(0, kSource) > max<i64>(64, max(stride, -stride)))
       self.width = min<i64>(space.shape[0], 64 / size);
     const i64 runs = space.count(1, space.rank) * ceil_div(space.shape[0], self.width);
@@ -28,7 +29,7 @@ class Take {
   int size;
   i64 length, stride;
   Host& host;
-  i64 width;  // of a strip
+  i64 width;  // columns of a slice that are copied at a time
 
  private:
   enum Operand { kSource, kIndices, kResult };
@@ -53,7 +54,7 @@ class Take {
   }
 
   // Single elements, where all three operands are contiguous. The fewer instructions each takes,
-  // the more of them wait for memory at once.
+  // the more cache misses are in flight at once.
   template <int Size> __attribute__((noinline)) int dense(char* const* at, i64 count) const {
     const i64 line = min(count, space.shape[1]), *next = space.strides[2];
     const u64 length = this->length;
