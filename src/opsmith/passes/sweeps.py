@@ -1,7 +1,7 @@
 """Splits a reduction group's scalar graph into passes over the folded loops.
 
 A reduction's result is only whole after its pass, so what uses it belongs to a later one. Work
-that two passes share is repeated if it is cheap, and else stashed for the length of a tile.
+that two passes share is recomputed if it is cheap, and else stashed in a buffer for the tile.
 """
 
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ class _Pass:
 
 
 def _through_minimum(node: Node, args: tuple[Node, ...]) -> Node:
-    """With NaN and signed zeros, a minimum takes half the instructions of a maximum."""
+    """max(x) as -min(-x): with NaN and signed zeros, a minimum takes half the instructions."""
     if node.op != Reduce(MAXIMUM) or node.dtype.kind != "f":
         return node.with_args(args)
     least = Node(Reduce(MINIMUM), (Node(NEGATIVE, args, node.dtype),), node.dtype)
@@ -51,7 +51,7 @@ class _Splitter:
             self.cost[node] = min(steps + op.cost, 1000) if isinstance(op, Elementwise) else 0
         self.operand_varies = list(varies)
         self.dtypes: list[DType] = [node.dtype for node in self.arrays]
-        self.held: dict[Node, tuple[float, int]] = {}  # the pass that writes it, and its operand
+        self.held: dict[Node, tuple[float, int]] = {}  # its writer's index, and its operand
 
     def _hold(self, node: Node, writer: float, varies: Varies) -> int:
         self.held[node] = writer, len(self.dtypes)
@@ -97,7 +97,8 @@ class _Splitter:
     def _prepare(self, passes: list[_Pass]) -> list[_Pass]:
         """Takes costly work on kept positions out of each pass, to run just before it.
 
-        There a vector holds several positions, where the pass would spend one on each.
+        There a vector holds several positions, where the pass would spend a whole vector on each.
+        The preparation for pass `i` has the index `i - 0.5`.
         """
         preparations = [_Pass() for _ in passes]
         limit = len(self.dtypes) + MAX_PREPARED

@@ -1,4 +1,4 @@
-"""Writes a sweep whose lanes run along the folded loops, in C++."""
+"""Writes an inner reduction in C++: a sweep whose lanes run along the folded loops."""
 
 from opsmith.backends.cpp import braced, fold_identity, fold_primitive, literal, storage_type
 from opsmith.backends.cpu.expressions import Scope, widest
@@ -17,8 +17,9 @@ class Along(SweepWriter):
         super().__init__(sweep, first_check)
         if length is not None:
             self.cols = str(length)
-        # Every copy repeats a lone row's work, which a costly body affords only for a short one.
-        self.grouped = 1024 if self.cost <= 10 else 256
+        # Short rows go four at a time, and a lone one is computed four times over. So a costly
+        # body has a lower limit.
+        self.max_short_row = 1024 if self.cost <= 10 else 256
 
     def positions(self, copy: Unrolled) -> str:
         return f"positions<Vec<i64, N>>(tile->first + {copy.column})"
@@ -89,7 +90,7 @@ class AlongSearch(Along):
 class AlongFolds(Along):
     """The copies of the body each take a short row, or a part of one long row.
 
-    Short rows so share their branches and the folding of their lanes, and a long row is read as
+    Short rows then share their branches and their horizontal reduction, and a long row is read as
     several streams. Which it is depends on the length alone, and so do the bits of the result.
     """
 
@@ -103,7 +104,7 @@ class AlongFolds(Along):
         return self.varies[k] == (Varies.BOTH if Varies.BOTH in self.varies else Varies.FOLDED)
 
     def prefetches(self, copies: list[Unrolled]) -> list[str]:
-        """In the order of memory, as the hardware does not follow several short streams."""
+        """In memory's order, as the hardware prefetcher cannot follow several short streams."""
         lines = []
         for k in filter(self.is_prefetched, range(self.first_output)):
             size = len(copies) * self.operands[k].dtype.size
@@ -116,7 +117,7 @@ class AlongFolds(Along):
 
     def _pointers(self, index: int, copy: Unrolled) -> list[str]:
         # Copies that are past the last row repeat it.
-        row = f"(grouped && row + {index} < rows ? row + {index} : grouped ? rows - 1 : row)"
+        row = f"(is_short && row + {index} < rows ? row + {index} : is_short ? rows - 1 : row)"
         return [
             f"char* const {copy.row}p{k} = p{k} + {row} * stride{k};"
             for k in range(self.stored.stop)
@@ -126,13 +127,13 @@ class AlongFolds(Along):
     def _results(self, fold: Node, copies: list[Unrolled]) -> list[str]:
         op, address = fold_primitive(fold), f"p{self.result_operand(fold)}"
         store = (
-            f"store_folds<{storage_type(fold.dtype)}>"
+            f"store_reduced<{storage_type(fold.dtype)}>"
             f"({address} + row * {fold.dtype.size}, OPS_FUNCTION({op}), {{}});"
         )
         totals = parts = [self._total(fold, copy) for copy in copies]
         while len(parts) > 1:
             parts = [*parts[2:], f"{op}({parts[0]}, {parts[1]})"]
-        return [f"if (grouped) {store.format(', '.join(totals))}", f"else {store.format(*parts)}"]
+        return [f"if (is_short) {store.format(', '.join(totals))}", f"else {store.format(*parts)}"]
 
     def rows(self, scope: Scope) -> list[str]:
         names = "abcd"[: self.unroll]
@@ -145,19 +146,19 @@ class AlongFolds(Along):
             column = f"rest + {i} * rest_gap"
             tails.append(Unrolled(copy.scope.inner(f"t{x}"), column, f"{x}_count", copy.row))
             counts.append(f"const int {x}_count = live_count(cols - ({column}), N);")
-        start, gather = [], []
+        start, flush = [], []
         for fold in self.folds:
             for copy in whole:
-                total, part = self._total(fold, copy), self.running(fold, copy.scope)
+                total, part = self._total(fold, copy), self.accumulator(fold, copy.scope)
                 lines.append(f"auto {total} = {identity_vector(fold, scope)};")
                 start.append(f"auto {part} = {identity_vector(fold, scope)};")
-                gather.append(f"{total} = {fold_primitive(fold)}({total}, {part});")
+                flush.append(f"{total} = {fold_primitive(fold)}({total}, {part});")
         most = "Sweep::kSteps * N"
         chunk = [
             f"const i64 end = span - col < {most} ? span : col + {most};",
             *start,
             *braced("for (; col < end; col += N)", self.statements(Access.ELEMENT, whole)),
-            *gather,
+            *flush,
         ]
         lines += [
             *braced("for (i64 col = 0; col < span;)", chunk),
@@ -166,10 +167,10 @@ class AlongFolds(Along):
         ]
         return [
             "const i64 ahead = tile->prefetch_rows;",
-            f"const bool grouped = cols <= {self.grouped};",
-            f"const i64 span = (grouped ? cols : cols / {self.unroll}) / N * N;",
-            "const i64 gap = grouped ? 0 : span, rest_gap = grouped ? 0 : N;",
+            f"const bool is_short = cols <= {self.max_short_row};",
+            f"const i64 span = (is_short ? cols : cols / {self.unroll}) / N * N;",
+            "const i64 gap = is_short ? 0 : span, rest_gap = is_short ? 0 : N;",
             f"const i64 rest = span + {self.unroll - 1} * gap;",
             *counts,
-            *braced(f"for (i64 row = 0; row < rows; row += grouped ? {self.unroll} : 1)", lines),
+            *braced(f"for (i64 row = 0; row < rows; row += is_short ? {self.unroll} : 1)", lines),
         ]

@@ -228,7 +228,7 @@ class Nest:
             zip(self.folds, map(fold_primitive, self.folds), strict=True)
         ):
             both = f"{name}(total{j}, other{j})"
-            lines += self._scalars([fold], f"fold_lanes({both}, OPS_FUNCTION({name}))[0]")
+            lines += self._scalars([fold], f"horizontal_reduce({both}, OPS_FUNCTION({name}))[0]")
         return lines + self._stored()
 
     def _across(self, outer: Scope) -> list[str]:

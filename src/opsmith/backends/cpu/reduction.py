@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from opsmith.backends.cpp import fold_of
 from opsmith.backends.cpu.along import Along, AlongFolds, AlongScan, AlongSearch
-from opsmith.backends.cpu.loop import LoopWriter
+from opsmith.backends.cpu.loop import LoopWriter, designated
 from opsmith.backends.cpu.sweep import Across
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.leaves import Input
@@ -15,7 +15,7 @@ from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
 _EXPONENTS = {4: 0xFF << 23, 8: 0x7FF << 52}
 
 
-def _rounds(sweep: Sweep) -> bool:
+def _order_matters(sweep: Sweep) -> bool:
     return any(
         x.dtype.kind == "f" and fold_of(x).combine in (ADD, MULTIPLY) for x in sweep.fold_nodes
     )
@@ -24,8 +24,8 @@ def _rounds(sweep: Sweep) -> bool:
 def _nests(reduction: Reduction) -> bool:
     """Whether the driver may fold rows first, and then their results: see reduce_plan.h."""
     searches = any(fold_of(x).finds_first for sweep in reduction.sweeps for x in sweep.fold_nodes)
-    rounds = any(map(_rounds, reduction.sweeps))
-    return reduction.whole_array and rounds and not searches and not reduction.stashes
+    order_matters = any(map(_order_matters, reduction.sweeps))
+    return reduction.whole_array and order_matters and not searches and not reduction.stashes
 
 
 def _in_rows(sweep: Sweep) -> Sweep:
@@ -34,13 +34,14 @@ def _in_rows(sweep: Sweep) -> Sweep:
     )
 
 
-def _extreme(reduction: Reduction) -> str:
-    """Every search is for an extreme that an earlier sweep of its kernel, or of another, found."""
+def _extreme_exponent(reduction: Reduction) -> int | None:
+    """For argmax and its kin, where one sweep finds an extreme and the next searches for it."""
     first, last = reduction.sweeps[0], reduction.sweeps[-1]
     if len(reduction.sweeps) != 2 or first.folds != 1 or not AlongSearch.serves(last):
-        return "false, 0"
+        return None
+    # Every search is for an extreme that an earlier sweep found, in this kernel or another.
     dtype = first.graph.outputs[-1].dtype
-    return f"true, {_EXPONENTS[dtype.size] if dtype.kind == 'f' else 0}ull"
+    return _EXPONENTS[dtype.size] if dtype.kind == "f" else 0
 
 
 def _combine(sweep: Sweep) -> Kernel:
@@ -92,26 +93,41 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
         along = writer(sweep, first_check, length)
         across = Across(sweep, first_check) if reduction.across or nests else None
         combine = LoopWriter(_combine(sweep), unroll=1) if sweep.folds and not scans else None
-        members = [
-            define(along if reduction.along else None, f"{label}_along"),
-            define(across, f"{label}_across"),
-            define(combine, f"{label}_combine"),
-            f"{label}_operands, {sweep.folds}",
-            over_kept(sweep.prepare, f"{label}_prepare"),
-            f"{_rounds(sweep):d}, {any(fold_of(x).finds_first for x in sweep.fold_nodes):d}",
-            f"kVectorBytes / {along.width}, {along.grouped}, {along.unroll}",
-        ]
+        fields = designated(
+            along=define(along if reduction.along else None, f"{label}_along"),
+            across=define(across, f"{label}_across"),
+            combine=define(combine, f"{label}_combine"),
+            operands=f"{label}_operands",
+            folds=sweep.folds,
+            prepare=over_kept(sweep.prepare, f"{label}_prepare"),
+            order_matters=_order_matters(sweep),
+            searches=any(fold_of(x).finds_first for x in sweep.fold_nodes),
+            lanes=f"kVectorBytes / {along.width}",
+            max_short_row=along.max_short_row,
+            max_parts=along.unroll,
+        )
         lines.append(_bytes(f"{label}_operands", sweep.operands))
-        sweeps.append(f"{{{', '.join(members)}}}")
+        sweeps.append(fields)
         first_check += len(sweep.graph.checks)
     finish = over_kept(reduction.finish, f"{name}_finish", first_check)
     swept = sum(1 << k for k, varies in enumerate(reduction.varies) if varies & Varies.FOLDED)
-    extreme = _extreme(reduction)
-    counts = f"{swept}ull, {reduction.results}, {reduction.stashes}, {scans:d}, {nests:d}"
+    exponent = _extreme_exponent(reduction)
+    fields = designated(
+        sweeps=f"{name}_sweeps",
+        sweep_count=len(sweeps),
+        finish=finish,
+        sizes=f"{name}_sizes",
+        swept=f"{swept}ull",
+        accumulators=reduction.results,
+        stashes=reduction.stashes,
+        scans=scans,
+        nests=nests,
+        finds_extreme=exponent is not None,
+        exponent=f"{exponent or 0}ull",
+    )
     return [
         *lines,
         _bytes(f"{name}_sizes", tuple(dtype.size for dtype in reduction.dtypes)),
         f"static const Sweep {name}_sweeps[] = {{{', '.join(sweeps)}}};",
-        f"static constexpr Reduction {name} = "
-        f"{{{name}_sweeps, {len(sweeps)}, {finish}, {name}_sizes, {counts}, {extreme}}};",
+        f"static constexpr Reduction {name} = {fields};",
     ]

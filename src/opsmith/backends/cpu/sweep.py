@@ -32,8 +32,8 @@ class SweepWriter(LoopWriter):
     def is_prefetched(self, k: int) -> bool:
         return self.varies[k] == Varies.BOTH
 
-    def running(self, fold: Node, scope: Scope) -> str:
-        return f"{scope.prefix}_fold{self.folds.index(fold)}"
+    def accumulator(self, fold: Node, scope: Scope) -> str:
+        return f"{scope.prefix}_acc{self.folds.index(fold)}"
 
     def result_operand(self, fold: Node) -> int:
         return self.stored.stop + self.folds.index(fold)
@@ -42,7 +42,7 @@ class SweepWriter(LoopWriter):
         raise NotImplementedError
 
     def term(self, fold: Node, copy: Unrolled) -> str:
-        """What one step adds to a running result."""
+        """What one step adds to an accumulator."""
         term = copy.scope[fold.args[0]]
         if not fold_of(fold).finds_first:
             return term
@@ -50,16 +50,21 @@ class SweepWriter(LoopWriter):
 
     def step(self, fold: Node, copy: Unrolled) -> str:
         scope, arg = copy.scope, fold.args[0]
-        running = self.running(fold, scope)
+        acc = self.accumulator(fold, scope)
         is_sum = fold_of(fold).combine is ADD and fold.dtype.kind == "f"
         fusable = arg.op is MULTIPLY and self.uses[arg] == 1
         if is_sum and fusable and self.level[arg] is Access.ELEMENT:
-            return f"{running} = fma({scope[arg.args[0]]}, {scope[arg.args[1]]}, {running});"
-        return f"{running} = {fold_primitive(fold)}({running}, {self.term(fold, copy)});"
+            return f"{acc} = fma({scope[arg.args[0]]}, {scope[arg.args[1]]}, {acc});"
+        return f"{acc} = {fold_primitive(fold)}({acc}, {self.term(fold, copy)});"
 
 
 class Across(SweepWriter):
-    """Here `Access.ROW` as a level means once for each column, outside the loop over rows."""
+    """An outer reduction: lanes are kept positions, and rows are reduced.
+
+    for each kSteps rows, each few vectors of columns: ROW nodes, which here vary by column
+        for each of those rows: ELEMENT nodes, into accumulators in registers
+        add those to the accumulators in memory
+    """
 
     access_by_variation = (Access.SCALAR, Access.ELEMENT, Access.ROW, Access.ELEMENT)
 
@@ -84,26 +89,24 @@ class Across(SweepWriter):
         line = self.step(node, copy)
         if not isinstance(node.op, Scan):
             return line
-        return f"{line} {copy.scope.define(node, self.running(node, copy.scope))}"
+        return f"{line} {copy.scope.define(node, self.accumulator(node, copy.scope))}"
 
     def _strip(self, copies: list[Unrolled]) -> list[str]:
         lines = self.statements(Access.ROW, copies)
         after = []
         for fold in self.folds:
             for copy in copies:
-                running, identity = (
-                    self.running(fold, copy.scope),
-                    identity_vector(fold, copy.scope),
-                )
+                acc = self.accumulator(fold, copy.scope)
+                identity = identity_vector(fold, copy.scope)
                 memory, op = copy.scope.memory(fold.dtype), fold_primitive(fold)
                 address, count = self.address(self.result_operand(fold), copy)
                 earlier = f"{memory}::load({address}, {count})"
                 if isinstance(fold.op, Scan):
-                    lines.append(f"auto {running} = tile->first + top ? {earlier} : {identity};")
+                    lines.append(f"auto {acc} = tile->first + top ? {earlier} : {identity};")
                 else:
-                    lines.append(f"auto {running} = {identity};")
-                    after.append(f"if (top || continues) {running} = {op}({earlier}, {running});")
-                after.append(f"{memory}::store({address}, {running}, {count});")
+                    lines.append(f"auto {acc} = {identity};")
+                    after.append(f"if (top || continues) {acc} = {op}({earlier}, {acc});")
+                after.append(f"{memory}::store({address}, {acc}, {count});")
         body = self.statements(Access.ELEMENT, copies)
         return [*lines, *braced("for (i64 row = top; row < bottom; row++)", body), *after]
 

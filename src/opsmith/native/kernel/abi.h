@@ -74,23 +74,23 @@ struct KeptPass {
 // A sweep's `along` loop may take this many rows at a time, and store a result for each.
 constexpr int kRowGroup = 4;
 
-// One pass of a reduction kernel over the reduced axes. The last `folds` outputs hold one running
-// result for each kept position. A loop that the declared shapes rule out is null.
+// One pass of a reduction kernel over the reduced axes. The last `folds` outputs are accumulators,
+// one for each kept position. A loop that the declared shapes rule out is null.
 struct Sweep {
-  Kernel along;        // columns are reduced positions, and rows are kept ones
-  Kernel across;       // the other way round
-  Kernel combine;      // elementwise: two sets of running results in, one out
-  const u8* operands;  // indices into the arrays, then the running results, then the stashes
+  Kernel along;        // an inner reduction: columns are reduced, and rows are kept
+  Kernel across;       // an outer reduction: rows are reduced, and columns are kept
+  Kernel combine;      // elementwise: two sets of accumulators in, one out
+  const u8* operands;  // indices into the arrays, then the accumulators, then the stashes
   int folds;
-  KeptPass prepare;  // works out what the sweep needs once for each kept position
-  bool rounds;       // the order of some fold matters
-  bool searches;     // some fold finds a position
+  KeptPass prepare;    // works out what the sweep needs once for each kept position
+  bool order_matters;  // some fold is a float sum or product
+  bool searches;       // some fold finds an index, as argmax does
 
-  // The order of a fold along: a block that is longer than `grouped` is cut into parts. Each lane
-  // of each part starts afresh every kSteps. Then parts combine in pairs, and then lanes do.
-  static constexpr int kSteps = 8;  // starting afresh bounds a sum's error
-  int lanes, grouped, most_parts;
-  int parts(i64 length) const { return length > grouped ? most_parts : 1; }
+  // The summation order: a block longer than `max_short_row` is cut into parts. Each lane of each
+  // part restarts its accumulator every kSteps. Then parts combine pairwise, and then lanes do.
+  static constexpr int kSteps = 8;  // restarting bounds a sum's error
+  int lanes, max_short_row, max_parts;
+  int parts(i64 length) const { return length > max_short_row ? max_parts : 1; }
 };
 
 struct Reduction {
@@ -99,11 +99,11 @@ struct Reduction {
   KeptPass finish;
   const u8* sizes;  // of an element, for every index that `operands` may hold
   u64 swept;  // a bit for each array that has a reduced axis; an empty one's strides do not say
-  int results, stashes;
-  bool scans;          // running results carry from each block into the next
-  bool nests;          // it has no kept axis, but its loops can treat some reduced ones as kept
+  int accumulators, stashes;
+  bool scans;          // accumulators carry from each block into the next
+  bool nests;          // it keeps no axis, and may reduce rows first and then their results
   bool finds_extreme;  // the second and last sweep searches for the one result of the first
-  u64 exponent;        // that result's bits, if it is a float
+  u64 exponent;        // the mask of that result's exponent bits, if it is a float
 };
 
 // A constant B is prepacked in panels whose accumulators take this many bytes of a row, for every
@@ -244,7 +244,7 @@ struct Attention {
 struct OneLane {
   const struct Pass {
     Loop loop;
-    const u8* operands;  // indices into the arrays, and then the running results
+    const u8* operands;  // indices into the arrays, and then the accumulators
     u8 count;
     bool sweeps;  // it runs over the folded loops
   }* passes;

@@ -303,9 +303,9 @@ template <class T, class Stored> struct GemmMicrokernels {
     OPS_EACH (i, MR) {
       T totals[4], *c = (T*)(p.c + (row + i) * p.c_stride) + col;
       if constexpr (NR == 4)
-        store_folds<T>((char*)totals, OPS_FUNCTION(add), acc[i][0], acc[i][1], acc[i][2],
-                       acc[i][3]);
-      else store_folds<T>((char*)totals, OPS_FUNCTION(add), acc[i][0]);
+        store_reduced<T>((char*)totals, OPS_FUNCTION(add), acc[i][0], acc[i][1], acc[i][2],
+                         acc[i][3]);
+      else store_reduced<T>((char*)totals, OPS_FUNCTION(add), acc[i][0]);
       using Row = Vec<T, NR>;
       store_bits((char*)c,
                  load_bits<Row>((char*)totals, Full{}) +

@@ -155,7 +155,7 @@ template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
         x[j] = Memory<Stored, V>::load(from + j * kStep * sizeof(Stored), Full{});
         peak = larger(peak, (Acc)magnitude(x[j]));
       }
-      const f32 abs_max = ((V)fold_lanes(peak, larger))[0];
+      const f32 abs_max = ((V)horizontal_reduce(peak, larger))[0];
       const V inverse_scale = splat<V>(abs_max > 0x1p-120f ? 127 / abs_max : 0);
       i8 bytes[kGroup];
       OPS_EACH (j, kCount) {
@@ -166,7 +166,7 @@ template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
       }
       group->scale = abs_max * (1.f / 127) + (abs_max - abs_max);  // an infinity gives NaN
       group->compensation =
-          kSigned ? 0 : -(1 << (Bits - 1)) * fold_lanes(sum, OPS_FUNCTION(add))[0];
+          kSigned ? 0 : -(1 << (Bits - 1)) * horizontal_reduce(sum, OPS_FUNCTION(add))[0];
       if constexpr (How == kInt16Pairs) {
         using Pairs = Vec<i16, 8>;
         OPS_EACH (half, 2) {

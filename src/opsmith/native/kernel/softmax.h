@@ -44,7 +44,7 @@ template <class T, class Mask> struct Softmax {
             store(end, padded(masked(load(end) * scale, mask, end, rest, (Mask*)0), lowest, rest)));
         end += kStep;
       }
-      row_max = fold_lanes(row_max, OPS_FUNCTION(at_least));
+      row_max = horizontal_reduce(row_max, OPS_FUNCTION(at_least));
       row_max = row_max == lowest ? V{} : row_max;
       for (i64 block = 0; block < end; block += 64 * kStep) {
         V partial{};
@@ -52,7 +52,7 @@ template <class T, class Mask> struct Softmax {
           partial += store(at, guarded_exp(load(at) - row_max));
         sum += partial;
       }
-      sum = fold_lanes(sum, OPS_FUNCTION(add));
+      sum = horizontal_reduce(sum, OPS_FUNCTION(add));
       const V inverse = sum == 0 ? sum : 1 / sum;  // a fully masked row gives zeros
       for (i64 at = 0; at < end; at += kStep) store(at, load(at) * inverse);
       for (; end < s.cols; end += kStep) store(end, V{});

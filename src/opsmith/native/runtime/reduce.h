@@ -1,7 +1,12 @@
-// Runs a reduction kernel: several sweeps over each tile of kept positions, while it is in cache.
+// The reduction driver. Kept positions are cut into tiles, and reduced ones into fixed blocks.
 //
-// The reduced positions are cut into fixed blocks, whose results are combined in pairs, so no
-// number of threads changes a bit of the result.
+//   for each tile, in parallel
+//     for each sweep, while the tile is in cache          softmax has three
+//       prepare what depends on the kept position alone
+//       for each block, run the loop along or across, and combine the results pairwise
+//     finish: store the outputs that have no reduced axis
+//
+// With few tiles, threads take subtrees of the pairwise tree, so their number changes no bit.
 #pragma once
 #include "reduce_plan.h"
 
@@ -13,7 +18,8 @@ class Reduce : ReducePlan {
     if (space.count(reduced, space.rank) == 0) return 0;
     Reduce self(kernel, space, reduced, trailing, host);
     self.host_ = &host;
-    self.memory_ = host.scratch(host, self.shared_.bytes + self.threads_ * self.own_.bytes);
+    self.memory_ =
+        host.scratch(host, self.per_call_.bytes + self.threads_ * self.per_thread_.bytes);
     if (!self.memory_) return kNoMemory;
     for (int k = 0; k < self.arrays_; k++)
       if (self.is_realigned(k))
@@ -30,32 +36,32 @@ class Reduce : ReducePlan {
     i64 first, count;
   };
 
-  // Each running result, for up to `room` positions, from `first` on.
-  struct Results {
+  // One array of `room` positions for each accumulator, seen from position `first` on.
+  struct AccSet {
     char* data;
     i64 room, first = 0;
-    Results from(i64 position) const { return {data, room, first + position}; }
+    AccSet from(i64 position) const { return {data, room, first + position}; }
   };
 
-  char* at(Results set, int k) const {
+  char* at(AccSet set, int k) const {
     return set.data + offsets_[k] * set.room + set.first * size(k);
   }
-  Results nth(char* sets, i64 n) const { return {sets + n * room_ * result_bytes_, room_}; }
-  Results partials() const { return {memory_ + partials_, aligned(kept_)}; }
+  AccSet nth(char* sets, i64 n) const { return {sets + n * room_ * acc_bytes_, room_}; }
+  AccSet partials() const { return {memory_ + partials_, aligned(kept_)}; }
 
   // One thread's view of one tile.
   struct Cursor {
     Range kept;
-    char *own, *common;          // `common` holds the stashes and the finished results
-    i64 buffered[kMaxOperands];  // the first position that each array's buffer holds
+    char *per_thread, *per_tile;  // `per_tile` holds the stashes and the final accumulators
+    i64 buffered[kMaxOperands];   // the first position that each array's buffer holds
   };
 
   Cursor cursor(i64 tile, int thread) const {
     Cursor c;
     i64 per_run = ceil_div(run_, width_), start = tile % per_run * width_;
     c.kept = {tile / per_run * run_ + start, min(width_, run_ - start)};
-    c.own = memory_ + shared_.bytes + thread * own_.bytes;
-    c.common = chunks_ > 1 ? memory_ + tile * common_.bytes : c.own;
+    c.per_thread = memory_ + per_call_.bytes + thread * per_thread_.bytes;
+    c.per_tile = chunks_ > 1 ? memory_ + tile * per_tile_.bytes : c.per_thread;
     for (int k = 0; k < arrays_; k++) c.buffered[k] = -1;
     return c;
   }
@@ -72,13 +78,13 @@ class Reduce : ReducePlan {
   }
 
   // One array's part of a tile, with reduced positions as columns.
-  struct Patch {
+  struct ArrayTile {
     int k;
     Range kept, reduced;
     Grid buffer;
   };
 
-  // How many whole runs like `run` start a range and are evenly spaced, and that space.
+  // The stride and the count of the evenly spaced runs of length `run` that start `range`.
   Range repeats(int k, int begin, int end, Range range, i64 run) const {
     int next = begin;
     i64 whole = 1;
@@ -88,7 +94,7 @@ class Reduce : ReducePlan {
     return {space_.strides[next][k], min(range.count / run, line - range.first / run % line)};
   }
 
-  void transfer(bool gather, const Patch& p, bool kept_is_inner) const {
+  void transfer(bool gather, const ArrayTile& p, bool kept_is_inner) const {
     auto extent = [&](i64 count, i64 inside, i64 outside) {
       return gather ? Extent{count, inside, outside} : Extent{count, outside, inside};
     };
@@ -114,7 +120,8 @@ class Reduce : ReducePlan {
   }
 
   // Where a loop finds an array's part of a tile. If that is a buffer, `p` then describes it.
-  __attribute__((noinline)) Grid place(Patch& p, Access access, bool along, const Cursor& c) const {
+  __attribute__((noinline)) Grid resolve(ArrayTile& p, Access access, bool along,
+                                         const Cursor& c) const {
     const int k = p.k, bytes = size(k);
     if (access == kScalar || (p.reduced.count == 0 && is_swept(k))) return {space_.data[k], 0, 0};
     Range rows = locate(k, split_, space_.rank, p.kept), cols = locate(k, 0, split_, p.reduced);
@@ -124,7 +131,7 @@ class Reduce : ReducePlan {
     bool adjacent = !by_element || (along ? grid.col_step == bytes || p.reduced.count <= 1
                                           : grid.row_step == bytes || p.kept.count == 1);
     if (adjacent && rows.count == p.kept.count && cols.count == p.reduced.count) return grid;
-    p.buffer.data = c.own + offsets_[k];
+    p.buffer.data = c.per_thread + offsets_[k];
     // Only the directions in which the loop reads it are laid out.
     if (along ? !by_element : !varies(k, 0, split_)) p.reduced.count = 1;
     if (along ? !varies(k, split_, space_.rank) : !by_element) p.kept.count = 1;
@@ -133,84 +140,84 @@ class Reduce : ReducePlan {
     return p.buffer;
   }
 
-  // Reduced positions, dealt in turn to each lane.
-  struct Deal {
+  // The reduced positions of one `run_loop`, dealt round-robin to `lanes` sets of accumulators.
+  struct Slice {
     Range reduced;
     int lanes = 1;
     bool continues = false;
-    i64 ahead = 0;
+    i64 prefetch_rows = 0;
   };
 
-  // Runs one loop on a tile. `results` is where its running results go, one lane after another.
-  int call(const Kernel& loop, const u8* operands, bool along, Cursor& c, const Deal& deal,
-           Results results) const {
+  // Runs one loop on a tile. Its accumulators go to `accs`, one lane's after another.
+  int run_loop(const Kernel& loop, const u8* operands, bool along, Cursor& c, const Slice& slice,
+               AccSet accs) const {
     char* data[kMaxOperands];
     i64 row_strides[kMaxOperands];
-    Patch pending[kMaxOperands];
+    ArrayTile pending[kMaxOperands];
     int pending_count = 0;
-    const Range reduced = deal.reduced;
+    const Range reduced = slice.reduced;
     for (int arg = 0; arg < loop.inputs + loop.outputs; arg++) {
       const int k = operands[arg], bytes = size(k);
       Grid grid;
-      if (k >= arrays_ + kernel_.results) {
-        grid = along ? Grid{c.common + offsets_[k], bytes, bytes * length_}
-                     : Grid{c.common + offsets_[k], bytes * width_, bytes};
+      if (k >= arrays_ + kernel_.accumulators) {
+        grid = along ? Grid{c.per_tile + offsets_[k], bytes, bytes * length_}
+                     : Grid{c.per_tile + offsets_[k], bytes * width_, bytes};
         grid = grid.from(0, reduced.first);
       } else if (k >= arrays_) {
-        grid = {at(arg < loop.inputs ? nth(c.common, 0) : results, k), 0, bytes};
+        grid = {at(arg < loop.inputs ? nth(c.per_tile, 0) : accs, k), 0, bytes};
       } else if (along && plain_rows_ >> k & 1) {
         grid = Grid{space_.data[k], bytes, space_.strides[1][k]}.from(c.kept.first, reduced.first);
       } else {
-        Patch p{k, c.kept, reduced, {}};
-        grid = place(p, loop.args[arg].access, along, c);
+        ArrayTile p{k, c.kept, reduced, {}};
+        grid = resolve(p, loop.args[arg].access, along, c);
         if (p.buffer.data && arg >= loop.inputs) pending[pending_count++] = p;
         else if (p.buffer.data && c.buffered[k] != reduced.first) transfer(true, p, !along);
-        // Lanes take a block in pieces, which need not end where another sweep's do.
+        // `across` may cut a block into pieces that end elsewhere than another sweep's do.
         if (p.buffer.data) c.buffered[k] = along || block_ == kAcrossBlock ? reduced.first : -1;
       }
       data[arg] = grid.data;
       row_strides[arg] = along ? grid.row_step : grid.col_step;
-      // What follows a block of a lone row is its next block.
-      if (along && deal.ahead && width_ == 1 && blocks_ > 1) row_strides[arg] = block_ * bytes;
+      // A tile of one row prefetches its next block as if that were the next row.
+      if (along && slice.prefetch_rows && width_ == 1 && blocks_ > 1)
+        row_strides[arg] = block_ * bytes;
     }
-    Tile tile{along ? c.kept.count : reduced.count,
-              along ? reduced.count : c.kept.count,
-              data,
-              row_strides,
-              false,
-              reduced.first,
-              deal.continues,
-              prefetch_pays(),
-              deal.ahead};
-    if (int status = deal.lanes == 1
+    Tile tile{.rows = along ? c.kept.count : reduced.count,
+              .cols = along ? reduced.count : c.kept.count,
+              .data = data,
+              .row_strides = row_strides,
+              .first = reduced.first,
+              .continues = slice.continues,
+              .prefetches = prefetch_pays(),
+              .prefetch_rows = slice.prefetch_rows};
+    if (int status = slice.lanes == 1
                          ? loop.loop(&tile)
-                         : by_lanes(loop, operands, c, tile, data, row_strides, deal.lanes))
+                         : run_each_lane(loop, operands, c, tile, data, row_strides, slice.lanes))
       return status;
     for (int i = 0; i < pending_count; i++) transfer(false, pending[i], !along);
     return 0;
   }
 
-  int by_lanes(const Kernel& loop, const u8* operands, const Cursor& c, Tile tile, char** data,
-               i64* row_strides, int lanes) const {
+  int run_each_lane(const Kernel& loop, const u8* operands, const Cursor& c, Tile tile, char** data,
+                    i64* row_strides, int lanes) const {
     i64 next[kMaxOperands];
     const int args = loop.inputs + loop.outputs;
     for (int arg = 0; arg < args; arg++) {
       const int k = operands[arg], bytes = size(k);
-      const bool is_result = k >= arrays_ && k < arrays_ + kernel_.results;
-      next[arg] = is_result && arg >= loop.inputs ? tile.cols * bytes : row_strides[arg];
+      const bool is_acc = k >= arrays_ && k < arrays_ + kernel_.accumulators;
+      next[arg] = is_acc && arg >= loop.inputs ? tile.cols * bytes : row_strides[arg];
       row_strides[arg] *= lanes;
-      if (woven_ && arg < loop.inputs && loop.args[arg].access == kElement &&
-          (is_result || (k < arrays_ && !is_swept(k)))) {
-        char* repeated = c.own + repeated_ + k * repeated_bytes_;
+      if (interleaved_ && arg < loop.inputs && loop.args[arg].access == kElement &&
+          (is_acc || (k < arrays_ && !is_swept(k)))) {
+        char* repeated = c.per_thread + repeated_ + k * repeated_bytes_;
         copy_grid(bytes, {repeated, bytes, tile.cols * bytes}, {data[arg], bytes, 0}, lanes,
                   tile.cols);
         data[arg] = repeated;
       }
     }
     tile.rows /= lanes;
-    tile.prefetches &= woven_;  // a lane's rows lie far apart, so its lines would evict each other
-    if (woven_) tile.cols *= lanes;
-    for (int lane = 0; lane < (woven_ ? 1 : lanes); lane++) {
+    tile.prefetches &= interleaved_;  // or rows are far apart, and prefetches evict each other
+    if (interleaved_) tile.cols *= lanes;
+    for (int lane = 0; lane < (interleaved_ ? 1 : lanes); lane++) {
       if (int status = loop.loop(&tile)) return status;
       for (int arg = 0; arg < args; arg++) data[arg] += next[arg];
     }
@@ -218,68 +225,70 @@ class Reduce : ReducePlan {
   }
 
   // into = left op right, for `rows` runs of `count` positions that start `gap` apart.
-  void combine(int s, Results into, Results left, Results right, i64 count, i64 rows = 1,
+  void combine(int s, AccSet into, AccSet left, AccSet right, i64 count, i64 rows = 1,
                i64 gap = 0) const {
     const Sweep& sweep = kernel_.sweeps[s];
     char* data[3 * kMaxOperands];
     i64 row_strides[3 * kMaxOperands];
-    const Results sets[] = {left, right, into};
+    const AccSet sets[] = {left, right, into};
     for (int i = 0; i < 3 * sweep.folds; i++) {
-      const int k = fold(s, i % sweep.folds);
+      const int k = acc_operand(s, i % sweep.folds);
       data[i] = at(sets[i / sweep.folds], k);
       row_strides[i] = gap * size(k);
     }
-    Tile tile{rows, count, data, row_strides, false};
+    Tile tile{rows, count, data, row_strides};
     if (sweep.folds) sweep.combine.loop(&tile);
   }
 
-  int fold(int s, int i) const {
+  int acc_operand(int s, int i) const {
     const Sweep& sweep = kernel_.sweeps[s];
     return sweep.operands[loop(s).inputs + loop(s).outputs - sweep.folds + i];
   }
 
-  // Folds a block with the loop across, in the very order of the loop along.
-  int across(int s, Cursor& c, Range block, Results into) const {
+  // Reduces a block with the loop across, in exactly the summation order of the loop along.
+  int across(int s, Cursor& c, Range block, AccSet into) const {
     const Sweep& sweep = kernel_.sweeps[s];
     const int lanes = this->lanes(sweep), parts = lanes > 1 ? sweep.parts(block.count) : 1;
     const i64 width = c.kept.count, span = block.count / parts / lanes * lanes,
-              piece = woven_      ? block_
-                      : lanes > 1 ? lanes * Sweep::kSteps
-                                  : kAcrossBlock;
-    const Results own = lanes > 1 ? Results{c.own + lane_results_, lane_room_} : into;
+              piece = interleaved_ ? block_
+                      : lanes > 1  ? lanes * Sweep::kSteps
+                                   : kAcrossBlock;
+    const AccSet accs = lanes > 1 ? AccSet{c.per_thread + lane_accs_, lane_room_} : into;
     for (int part = 0; part < parts; part++) {
-      auto run = [&](const Deal& deal) {
-        return call(sweep.across, sweep.operands, false, c, deal, own.from(part * lanes * width));
+      auto run = [&](const Slice& slice) {
+        return run_loop(sweep.across, sweep.operands, false, c, slice,
+                        accs.from(part * lanes * width));
       };
       for (i64 done = 0; done == 0 || done < span; done += piece)
         if (int status = run({{block.first + part * span + done, min(piece, span - done)},
                               lanes,
                               done > 0,
-                              band_ahead(lanes)}))
+                              prefetch_rows_across(lanes)}))
           return status;
       const i64 rest = parts * span + part * lanes;
       const int tail = min<i64>(lanes, block.count - rest);
       if (int status = tail > 0 ? run({{block.first + rest, tail}, tail, true}) : 0) return status;
     }
     for (i64 gap = lanes * width; gap < parts * lanes * width; gap *= 2)
-      combine(s, own, own, own.from(gap), lanes * width, parts * lanes * width / (2 * gap),
+      combine(s, accs, accs, accs.from(gap), lanes * width, parts * lanes * width / (2 * gap),
               2 * gap);
     for (int gap = 1; gap < lanes; gap *= 2)
-      combine(s, 2 * gap == lanes ? into : own, own, own.from(gap * width), width,
+      combine(s, 2 * gap == lanes ? into : accs, accs, accs.from(gap * width), width,
               lanes / (2 * gap), 2 * gap * width);
     return 0;
   }
 
-  u64 extreme(Results set) const {
+  u64 extreme(AccSet set) const {
     u64 bits = 0;
-    __builtin_memcpy(&bits, at(set, fold(0, 0)), size(fold(0, 0)));
+    __builtin_memcpy(&bits, at(set, acc_operand(0, 0)), size(acc_operand(0, 0)));
     return bits;
   }
 
-  // Whether a block may hold the first sweep's result. Equal floats may differ in their bits.
+  // For argmax and its kin: whether a block's own extreme may equal the whole row's. Zeros and NaNs
+  // may be equal and differ in their bits.
   bool may_hold_extreme(const Cursor& c, i64 block) const {
-    const u64 whole = extreme(nth(c.common, 0)), exponent = whole & kernel_.exponent;
-    return ((u64*)(c.common + extremes_))[block] == whole ||
+    const u64 whole = extreme(nth(c.per_tile, 0)), exponent = whole & kernel_.exponent;
+    return ((u64*)(c.per_tile + extremes_))[block] == whole ||
            (kernel_.exponent && (exponent == 0 || exponent == kernel_.exponent));
   }
 
@@ -287,63 +296,64 @@ class Reduce : ReducePlan {
     return begin + (i64(1) << (63 - __builtin_clzll(end - begin - 1)));
   }
 
-  // Sweeps blocks [begin, end). `spare` has room for a set of results at each level of the tree.
-  int sweep(int s, Cursor& c, i64 begin, i64 end, Results into, char* spare) const {
-    i64* const found = extremes_ && s == 1 ? (i64*)at(into, fold(1, 0)) : nullptr;
+  // Sweeps blocks [begin, end) pairwise. `tree` has a set of accumulators for each level.
+  int sweep(int s, Cursor& c, i64 begin, i64 end, AccSet into, char* tree) const {
+    i64* const found = extremes_ && s == 1 ? (i64*)at(into, acc_operand(1, 0)) : nullptr;
     if (end - begin == 1) {
       if (host_->is_stopped()) return kStopped;
       const Range block{begin * block_, min(block_, length_ - begin * block_)};
       if (!along_) return across(s, c, block, into);
       if (found && !may_hold_extreme(c, begin)) return *found = length_, 0;
-      const int status = call(loop(s), kernel_.sweeps[s].operands, true, c,
-                              {block, 1, false, rows_ahead(s)}, into);
-      if (extremes_ && s == 0) ((u64*)(c.common + extremes_))[begin] = extreme(into);
+      const int status =
+          run_loop(loop(s), kernel_.sweeps[s].operands, true, c,
+                   {.reduced = block, .prefetch_rows = prefetch_rows_along(s)}, into);
+      if (extremes_ && s == 0) ((u64*)(c.per_tile + extremes_))[begin] = extreme(into);
       return status;
     }
     const i64 half = middle(begin, end);
-    if (int status = sweep(s, c, begin, half, into, spare)) return status;
+    if (int status = sweep(s, c, begin, half, into, tree)) return status;
     if (found && *found < length_) return 0;
-    if (kernel_.scans) return sweep(s, c, half, end, into, spare);
-    if (int status = sweep(s, c, half, end, nth(spare, 0), nth(spare, 1).data)) return status;
-    combine(s, into, into, nth(spare, 0), c.kept.count);
+    if (kernel_.scans) return sweep(s, c, half, end, into, tree);
+    if (int status = sweep(s, c, half, end, nth(tree, 0), nth(tree, 1).data)) return status;
+    combine(s, into, into, nth(tree, 0), c.kept.count);
     return 0;
   }
 
-  int over_kept(const KeptPass& pass, Cursor& c) const {
+  int run_kept_pass(const KeptPass& pass, Cursor& c) const {
     if (!pass.kernel.loop) return 0;
-    auto forget_buffers = [&] {  // a sweep lays them out in another way
+    auto invalidate_buffers = [&] {  // a sweep lays them out in another way
       for (int arg = 0; arg < pass.kernel.inputs; arg++)
         if (pass.operands[arg] < arrays_) c.buffered[pass.operands[arg]] = -1;
     };
-    forget_buffers();
-    int status = call(pass.kernel, pass.operands, false, c, {{0, 1}}, nth(c.common, 0));
-    forget_buffers();
+    invalidate_buffers();
+    int status = run_loop(pass.kernel, pass.operands, false, c, {{0, 1}}, nth(c.per_tile, 0));
+    invalidate_buffers();
     return status;
   }
 
-  // What comes before a sweep, or after the last. A nested tile starts from the totals so far.
+  // Runs before sweep `s`, or after the last. A nested tile first gets the earlier sweeps' totals.
   void prepare(int s, Cursor& c) const {
     for (int earlier = 0; nested_ && earlier < s; earlier++) {
-      over_kept(kernel_.sweeps[earlier].prepare, c);
+      run_kept_pass(kernel_.sweeps[earlier].prepare, c);
       for (int f = 0; f < kernel_.sweeps[earlier].folds; f++) {
-        const int k = fold(earlier, f);
-        copy_grid(size(k), {at(nth(c.common, 0), k), size(k), 0}, {at(partials(), k), 0, 0}, 1,
+        const int k = acc_operand(earlier, f);
+        copy_grid(size(k), {at(nth(c.per_tile, 0), k), size(k), 0}, {at(partials(), k), 0, 0}, 1,
                   c.kept.count);
       }
     }
-    if (s < kernel_.sweep_count) over_kept(kernel_.sweeps[s].prepare, c);
+    if (s < kernel_.sweep_count) run_kept_pass(kernel_.sweeps[s].prepare, c);
   }
 
   int finish(Cursor& c) const {
-    if (!nested_) return over_kept(kernel_.finish, c);
+    if (!nested_) return run_kept_pass(kernel_.finish, c);
     for (i64 i = 0; i < c.kept.count;) {
       const Range run = locate(arrays_, split_, space_.rank, {c.kept.first + i, c.kept.count - i});
       const i64 first = space_.data[arrays_] - (char*)&space_ + run.first;
       for (int f = 0; f < kernel_.sweeps[first_sweep_].folds; f++) {
-        const int k = fold(first_sweep_, f);
+        const int k = acc_operand(first_sweep_, f);
         copy_grid(size(k),
                   {at(partials().from(first), k), space_.strides[split_][arrays_] * size(k), 0},
-                  {at(nth(c.common, 0).from(i), k), size(k), 0}, 1, run.count);
+                  {at(nth(c.per_tile, 0).from(i), k), size(k), 0}, 1, run.count);
       }
       i += run.count;
     }
@@ -356,8 +366,8 @@ class Reduce : ReducePlan {
       Cursor c = self.cursor(tile, thread);
       for (int s = self.first_sweep_; s < self.end_sweep_; s++) {
         self.prepare(s, c);
-        if (int status =
-                self.sweep(s, c, 0, self.blocks_, self.nth(c.common, 0), c.own + self.spare_))
+        if (int status = self.sweep(s, c, 0, self.blocks_, self.nth(c.per_tile, 0),
+                                    c.per_thread + self.tree_))
           return status;
       }
       if (int status = self.finish(c)) return status;
@@ -373,7 +383,7 @@ class Reduce : ReducePlan {
       const i64 chunk = item / self.tiles_, first = chunk * self.chunk_blocks_;
       if (int status =
               self.sweep(self.first_sweep_, c, first, min(first + self.chunk_blocks_, self.blocks_),
-                         self.nth(c.common, chunk), c.own + self.spare_))
+                         self.nth(c.per_tile, chunk), c.per_thread + self.tree_))
         return status;
     }
     return 0;
@@ -395,7 +405,8 @@ class Reduce : ReducePlan {
         Cursor c = cursor(tile, 0);
         for (i64 gap = 1; gap < chunks_; gap *= 2)
           for (i64 i = 0; i + gap < chunks_; i += 2 * gap)
-            combine(s, nth(c.common, i), nth(c.common, i), nth(c.common, i + gap), c.kept.count);
+            combine(s, nth(c.per_tile, i), nth(c.per_tile, i), nth(c.per_tile, i + gap),
+                    c.kept.count);
         if (int status = s + 1 == end ? finish(c) : 0) return status;
       }
     }
@@ -403,7 +414,7 @@ class Reduce : ReducePlan {
   }
 
   int run_nested() {
-    const Results all = partials();
+    const AccSet all = partials();
     for (int s = 0; s < kernel_.sweep_count; s++) {
       if (int status = run_sweeps(s, s + 1)) return status;
       for (i64 count = kept_; count > 1; count -= count / 2)
@@ -412,7 +423,7 @@ class Reduce : ReducePlan {
     Cursor c = cursor(0, 0);
     c.kept.count = 1;
     prepare(kernel_.sweep_count, c);
-    return over_kept(kernel_.finish, c);
+    return run_kept_pass(kernel_.finish, c);
   }
 
   Host* host_;

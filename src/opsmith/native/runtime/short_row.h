@@ -11,7 +11,7 @@ class ShortRow {
   // The first `reduced` dimensions are the reduced ones.
   ShortRow(const Reduction& kernel, const Space& space, int reduced)
       : kernel_(kernel), space_(space), arrays_(space.operands) {
-    if (!kernel.sweeps[0].along.loop || kernel.results > kMostResults ||
+    if (!kernel.sweeps[0].along.loop || kernel.accumulators > kMaxAccs ||
         kernel.stashes > kMostStashes)
       return;
     i64 length = 1;
@@ -28,22 +28,22 @@ class ShortRow {
 
   int run() {
     for (const Sweep* s = kernel_.sweeps; s < kernel_.sweeps + kernel_.sweep_count; s++) {
-      call(s->prepare.kernel, s->prepare.operands, 1);
-      if (const int status = call(s->along, s->operands, length_)) return status;
+      run_loop(s->prepare.kernel, s->prepare.operands, 1);
+      if (const int status = run_loop(s->along, s->operands, length_)) return status;
     }
-    return call(kernel_.finish.kernel, kernel_.finish.operands, 1);
+    return run_loop(kernel_.finish.kernel, kernel_.finish.operands, 1);
   }
 
  private:
-  static constexpr int kLongest = 256, kMostResults = 16, kMostStashes = 2, kWidest = 16;
+  static constexpr int kLongest = 256, kMaxAccs = 16, kMostStashes = 2, kWidest = 16;
 
-  int call(const Kernel& loop, const u8* operands, i64 columns) {
+  int run_loop(const Kernel& loop, const u8* operands, i64 columns) {
     if (!loop.loop) return 0;
     static constexpr i64 kRowStrides[kMaxOperands] = {};
     char* data[kMaxOperands];
-    for (int slot = 0; slot < loop.inputs + loop.outputs; slot++) {
-      const int k = operands[slot], result = k - arrays_, stash = result - kernel_.results;
-      data[slot] = result < 0 ? space_.data[k] : stash < 0 ? results_[result] : stashes_[stash];
+    for (int arg = 0; arg < loop.inputs + loop.outputs; arg++) {
+      const int k = operands[arg], acc = k - arrays_, stash = acc - kernel_.accumulators;
+      data[arg] = acc < 0 ? space_.data[k] : stash < 0 ? accs_[acc] : stashes_[stash];
     }
     Tile tile{1, columns, data, kRowStrides, false};
     tile.prefetches = false;
@@ -54,7 +54,7 @@ class ShortRow {
   const Space& space_;
   const int arrays_;
   i64 length_ = 0;
-  alignas(64) char results_[kMostResults][kRowGroup * kWidest];
+  alignas(64) char accs_[kMaxAccs][kRowGroup * kWidest];
   alignas(64) char stashes_[kMostStashes][kLongest * kWidest];
 };
 
