@@ -52,7 +52,7 @@ class Softmax:
 
 @dataclass(frozen=True)
 class Template:
-    """One of routines.h's."""
+    """A routine of routines.h, for one dtype."""
 
     op: Routine
     dtype: DType  # of the elements that it works on

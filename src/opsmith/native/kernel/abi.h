@@ -269,7 +269,7 @@ struct Line {
 struct Routine {
   int (*run)(const Line&);
   enum Order : u8 {
-    kWholeLines,  // each is the innermost loop, and needs no other
+    kWholeLines,  // a line is the whole innermost dimension, and lines are independent
     kAnyOrder,
     kInOrder,  // elements that go to one place must come in C order
   } order;

@@ -37,7 +37,7 @@ template <class Out, class Stored, int Bits> struct Columns {
     return 0;
   }
 
-  static constexpr Routine kRoutine{run, Routine::kWholeLines, 6, 0};
+  static constexpr Routine kRoutine{.run = run, .order = Routine::kWholeLines, .cost = 6};
 };
 
 }  // namespace opsmith

@@ -1,4 +1,5 @@
-// The kernels that are written by hand. ir/indexed.py says what each does.
+// Scatter, sort, searchsorted and compress, each on one line at a time. The runtime's lines.h loops
+// over the lines, and ir/indexed.py says what each does.
 #pragma once
 #include "sort.h"
 
@@ -57,45 +58,49 @@ template <class T, Combination How> struct Scatter {
     return each(line, index_step, value_step, step, line.stride);
   }
 
-  static constexpr Routine kRoutine{run, Routine::kInOrder, 2, 0};
+  static constexpr Routine kRoutine{.run = run, .order = Routine::kInOrder, .cost = 2};
 };
 
-// A signed integer that is in the same order as the elements, with NaN last.
+// A sort key: a signed integer that compares as the element does, with NaN last.
 template <class T> struct Key {
   using K = typename Ints<sizeof(T) == 8 ? 8 : 4>::Signed;
-  static constexpr K kLast = Quicksort<K>::kLast;
+  static constexpr K kMaxKey = Quicksort<K>::kMaxKey;
   static constexpr bool kFloat = kIsFloat<Narrowest<T>>,
-                        kWraps = sizeof(T) == sizeof(K) && !kIsSigned<Narrowest<T>>;
+                        kUnsigned = sizeof(T) == sizeof(K) && !kIsSigned<Narrowest<T>>;
 
   // From an element's bits to its key, or back. It takes a vector too.
   template <class B> OPS_INLINE B flipped(B bits) {
-    if constexpr (kFloat) return bits < 0 ? bits ^ kLast : bits;
-    else return kWraps ? bits ^ ~kLast : bits;
+    if constexpr (kFloat) return bits < 0 ? bits ^ kMaxKey : bits;
+    else return kUnsigned ? bits ^ ~kMaxKey : bits;
   }
   OPS_INLINE K of(T x) {
     if constexpr (sizeof(T) < sizeof(K)) return x;
-    else return x != x ? kLast : flipped(__builtin_bit_cast(K, x));
+    else return x != x ? kMaxKey : flipped(__builtin_bit_cast(K, x));
   }
 };
 
-template <class T, bool GivesOrder> struct Sort {
+template <class T, bool IsArgsort> struct Sort {
   using K = typename Key<T>::K;
 
   // Turns elements into keys, or back, a vector at a time.
-  template <bool Back> static void convert(char* to, const char* from, i64 count) {
+  template <bool ToElements> static void convert(char* to, const char* from, i64 count) {
     constexpr int N = kVectorBytes / sizeof(K);
     using V = Vec<K, N>;
     auto step = [&](i64 i, auto lanes) __attribute__((always_inline)) {
       const auto x = load_bits<Vec<T, N>>(from + i * sizeof(T), lanes);
       const V key = Key<T>::flipped((V)x);
-      store_bits(to + i * sizeof(T), Back ? key : x != x ? splat<V>(Key<T>::kLast) : key, lanes);
+      store_bits(to + i * sizeof(T),
+                 ToElements ? key
+                 : x != x   ? splat<V>(Key<T>::kMaxKey)
+                            : key,
+                 lanes);
     };
     i64 i = 0;
     for (; i + N <= count; i += N) step(i, Full{});
     if (i < count) step(i, int(count - i));
   }
 
-  static int values(const Line& given) {
+  static int sort(const Line& given) {
     const Line line = given;
     using Raw = decltype(T() + 0);  // a narrow integer is its own key
     K* keys = (K*)line.scratch;
@@ -115,15 +120,15 @@ template <class T, bool GivesOrder> struct Sort {
     return 0;
   }
 
-  // Each item's low `bits` hold a place. As much of its key as fits goes above them, and then
-  // each run of ties is sorted by the rest.
-  static void sort_places(const Line& line, i64* items, i64* spare, i64 count, int bits) {
+  // A stable argsort by a plain sort. Each item's low `bits` hold an index, and as much of its key
+  // as fits goes above them. Each run of ties is then sorted by the rest of the key.
+  static void sort_indices(const Line& line, i64* items, i64* scratch, i64 count, int bits) {
     const i64 mask = (i64(1) << bits) - 1, stride = line.strides[0];
     const char* const elements = line.data[0];
-    i64 low = Quicksort<i64>::kLast, high = ~low;
+    i64 low = Quicksort<i64>::kMaxKey, high = ~low;
     for (i64 i = 0; i < count; i++) {
-      const i64 key = spare[i] =
-          Key<T>::of(read<T>(elements + (items[i] & mask) * stride) + T(0));  // the zeros are equal
+      const i64 key = scratch[i] =
+          Key<T>::of(read<T>(elements + (items[i] & mask) * stride) + T(0));  // -0.0 becomes 0.0
       low = key < low ? key : low;
       high = key > high ? key : high;
     }
@@ -131,27 +136,27 @@ template <class T, bool GivesOrder> struct Sort {
     const int excess = bits + 1 - __builtin_clzll(u64(high) - u64(low)),
               shift = excess > 0 ? excess : 0;
     for (i64 i = 0; i < count; i++)
-      items[i] = (u64(spare[i]) - u64(low)) >> shift << bits | (items[i] & mask);
-    Quicksort<i64>::sort(items, spare, count);
+      items[i] = (u64(scratch[i]) - u64(low)) >> shift << bits | (items[i] & mask);
+    Quicksort<i64>::sort(items, scratch, count);
     for (i64 first = 0, end; shift && first < count; first = end) {
       for (end = first + 1; end < count && (items[end] ^ items[first]) <= mask;) end++;
-      if (end - first > 1) sort_places(line, items + first, spare, end - first, bits);
+      if (end - first > 1) sort_indices(line, items + first, scratch, end - first, bits);
     }
   }
 
-  static int order(const Line& given) {
+  static int argsort(const Line& given) {
     const Line line = given;
     i64* items = (i64*)line.scratch;
     const int bits = 64 - __builtin_clzll(line.count);
     for (i64 i = 0; i < line.count; i++) items[i] = i;
-    sort_places(given, items, items + line.count, line.count, bits);
+    sort_indices(given, items, items + line.count, line.count, bits);
     for (i64 i = 0; i < line.count; i++)
       write(line.data[1] + i * line.strides[1], items[i] & ((i64(1) << bits) - 1));
     return 0;
   }
 
-  // Bytes are counted instead.
-  static int byte_order(const Line& given) {
+  // For keys of one byte.
+  static int counting_argsort(const Line& given) {
     const Line line = given;
     auto key = [&](i64 i) {
       return read<T>(line.data[0] + i * line.strides[0]) + (T(-1) < 0) * 128;
@@ -165,25 +170,28 @@ template <class T, bool GivesOrder> struct Sort {
   }
 
   static int run(const Line& line) {
-    if constexpr (GivesOrder && sizeof(T) == 1)
-      return line.count < 64 ? order(line) : byte_order(line);
-    else if constexpr (GivesOrder) return order(line);
-    else return values(line);
+    if constexpr (IsArgsort && sizeof(T) == 1)
+      return line.count < 64 ? argsort(line) : counting_argsort(line);
+    else if constexpr (IsArgsort) return argsort(line);
+    else return sort(line);
   }
 
-  static constexpr Routine kRoutine{run, Routine::kWholeLines, 15, GivesOrder ? 16 : 2 * sizeof(K)};
+  static constexpr Routine kRoutine{.run = run,
+                                    .order = Routine::kWholeLines,
+                                    .cost = 15,
+                                    .scratch = IsArgsort ? 16 : 2 * sizeof(K)};
 };
 
-// Several searches advance together, so that each waits for memory while the others do.
-template <class T, bool AfterEquals> struct Search {
+// Branchless binary searches. Eight advance together, so that their cache misses overlap.
+template <class T, bool RightSide> struct Search {
   OPS_INLINE bool is_less(T a, T b) { return (a < b) | ((b != b) & (a == a)); }
 
   template <int N> OPS_INLINE void find(const Line& line, i64 first) {
     T x[N];
     i64 at[N] = {};
-    auto is_past = [&](int k, i64 place) {
-      const T item = read<T>(line.data[0] + place * line.stride);
-      return AfterEquals ? !is_less(x[k], item) : is_less(item, x[k]);
+    auto is_past = [&](int k, i64 index) {
+      const T item = read<T>(line.data[0] + index * line.stride);
+      return RightSide ? !is_less(x[k], item) : is_less(item, x[k]);
     };
     OPS_EACH (k, N) x[k] = read<T>(line.data[1] + (first + k) * line.strides[1]);
     for (i64 rest = line.length; rest > 1; rest -= rest / 2)
@@ -201,7 +209,7 @@ template <class T, bool AfterEquals> struct Search {
     return 0;
   }
 
-  static constexpr Routine kRoutine{run, Routine::kAnyOrder, 30, 0};
+  static constexpr Routine kRoutine{.run = run, .order = Routine::kAnyOrder, .cost = 30};
 };
 
 template <class T> struct Compress {
@@ -214,7 +222,7 @@ template <class T> struct Compress {
     return 0;
   }
 
-  static constexpr Routine kRoutine{run, Routine::kWholeLines, 1, 0};
+  static constexpr Routine kRoutine{.run = run, .order = Routine::kWholeLines, .cost = 1};
 };
 
 }  // namespace opsmith::routines

@@ -1,4 +1,8 @@
-// Sorts signed integers: a quicksort over whole vectors, down to a bitonic network.
+// Sorts signed integers by a vectorised quicksort.
+//
+// Each level partitions out of place, between `keys` and `scratch`, round a sampled median. After
+// 48 levels the pivot is the midpoint of the keys' range. A leaf of up to kLeaf keys goes through a
+// bitonic sorting network.
 #pragma once
 #include "fold.h"
 
@@ -6,65 +10,69 @@ namespace opsmith {
 
 template <class K> struct Quicksort {
   static constexpr int N = kVectorBytes / sizeof(K), kLeaf = N > 8 ? 256 : 128;
-  static constexpr K kLast = ~u64(0) >> (65 - 8 * sizeof(K));
+  static constexpr K kMaxKey = ~u64(0) >> (65 - 8 * sizeof(K));
   using V = Vec<K, N>;
 
-  // `spare` is as long as `keys`.
-  static void sort(K* keys, K* spare, i64 count) { split(keys, spare, keys, count, 48); }
+  // `scratch` is as long as `keys`.
+  static void sort(K* keys, K* scratch, i64 count) { sort_range(keys, scratch, keys, count, 48); }
 
  private:
-  static constexpr bool kSelects = sizeof(K) == 8 && kVectorBytes < 64;  // it has no minimum
+  static constexpr bool kSelects =
+      sizeof(K) == 8 && kVectorBytes < 64;  // there is no 64-bit minimum
 
-  // Puts each lane in order with the one whose number differs in Bits.
-  template <int Bits, int... I> OPS_INLINE V exchanged(V v, Indices<I...>) {
+  // Compares and exchanges each lane `i` with lane `i ^ Bits`.
+  template <int Bits, int... I> OPS_INLINE V compare_lanes(V v, Indices<I...>) {
     constexpr int kTop = 1 << (31 - __builtin_clz(Bits));
     const V other = shuffle<(I ^ Bits)...>(v, v);
     if constexpr (kSelects) return ((v > other) ^ V{-K(!!(I & kTop))...}) < 0 ? other : v;
     else return shuffle<(I & kTop ? I + N : I)...>(minimum(v, other), maximum(v, other));
   }
-  template <int Gap> OPS_INLINE V merged(V v) {
+  template <int Gap> OPS_INLINE V merge_lanes(V v) {
     if constexpr (Gap == 0) return v;
-    else return merged<Gap / 2>(exchanged<Gap>(v, Count<N>{}));
+    else return merge_lanes<Gap / 2>(compare_lanes<Gap>(v, Count<N>{}));
   }
-  template <int Run = N> OPS_INLINE V sorted(V v) {
+  template <int Run = N> OPS_INLINE V sort_lanes(V v) {
     if constexpr (Run == 1) return v;
-    else return merged<Run / 4>(exchanged<Run - 1>(sorted<Run / 2>(v), Count<N>{}));
+    else return merge_lanes<Run / 4>(compare_lanes<Run - 1>(sort_lanes<Run / 2>(v), Count<N>{}));
   }
-  OPS_INLINE V turned(V v) { return take<N - 1, -1>(v, v, Count<N>{}); }
-  OPS_INLINE void order(V& low, V& high, V a, V b) {
+  OPS_INLINE V reversed(V v) { return take<N - 1, -1>(v, v, Count<N>{}); }
+  OPS_INLINE void compare_exchange(V& low, V& high, V a, V b) {
     if constexpr (kSelects) low = a > b ? b : a, high = a > b ? a : b;
     else low = minimum(a, b), high = maximum(a, b);
   }
 
   template <int Vectors> OPS_INLINE void network(V* v) {
     if constexpr (Vectors == 1) {
-      v[0] = sorted(v[0]);
+      v[0] = sort_lanes(v[0]);
     } else {
       network<Vectors / 2>(v);
       network<Vectors / 2>(v + Vectors / 2);
-      OPS_EACH (i, Vectors / 2) mirror(v[i], v[Vectors - 1 - i]);
-      finish<Vectors / 2>(v);
-      finish<Vectors / 2>(v + Vectors / 2);
+      OPS_EACH (i, Vectors / 2) compare_mirrored(v[i], v[Vectors - 1 - i]);
+      merge<Vectors / 2>(v);
+      merge<Vectors / 2>(v + Vectors / 2);
     }
   }
-  OPS_INLINE void mirror(V& low, V& high) { order(low, high, low, turned(high)); }
-  template <int Vectors> OPS_INLINE void finish(V* v) {
+  OPS_INLINE void compare_mirrored(V& low, V& high) {
+    compare_exchange(low, high, low, reversed(high));
+  }
+  template <int Vectors> OPS_INLINE void merge(V* v) {
     if constexpr (Vectors == 1) {
-      v[0] = merged<N / 2>(v[0]);
+      v[0] = merge_lanes<N / 2>(v[0]);
     } else {
-      OPS_EACH (i, Vectors / 2) order(v[i], v[i + Vectors / 2], v[i], v[i + Vectors / 2]);
-      finish<Vectors / 2>(v);
-      finish<Vectors / 2>(v + Vectors / 2);
+      OPS_EACH (i, Vectors / 2)
+        compare_exchange(v[i], v[i + Vectors / 2], v[i], v[i + Vectors / 2]);
+      merge<Vectors / 2>(v);
+      merge<Vectors / 2>(v + Vectors / 2);
     }
   }
 
-  // Four vectors at a time stay in registers. Every exchange moves the greater key up, so those
-  // past the last need not exist.
+  // Four vectors at a time stay in registers. Every exchange moves the greater key up, so the
+  // network's inputs past the last vector need not exist.
   static void leaf(const K* from, K* to, int count) {
     V v[kLeaf / N];
     const int whole = count / N, rest = count % N, vectors = (count + 4 * N - 1) / (4 * N) * 4;
     for (int i = 0; i < vectors; i++)
-      v[i] = i < whole ? load_bits<V>((const char*)(from + i * N), Full{}) : splat<V>(kLast);
+      v[i] = i < whole ? load_bits<V>((const char*)(from + i * N), Full{}) : splat<V>(kMaxKey);
     if (rest)
       v[whole] = padded(load_bits<V>((const char*)(from + whole * N), rest), v[whole], rest);
     if (count <= N) network<1>(v);
@@ -73,20 +81,20 @@ template <class K> struct Quicksort {
       for (int i = 0; i < vectors; i += 4) network<4>(v + i);
     for (int run = 4; run < vectors; run *= 2) {
       for (int i = run; i < vectors; i++)
-        if (i & run) mirror(v[i ^ (2 * run - 1)], v[i]);
+        if (i & run) compare_mirrored(v[i ^ (2 * run - 1)], v[i]);
       for (int gap = run / 2; gap >= 4; gap /= 2)
         for (int i = gap; i < vectors; i++)
-          if (i & gap) order(v[i - gap], v[i], v[i - gap], v[i]);
-      for (int i = 0; i < vectors; i += 4) finish<4>(v + i);
+          if (i & gap) compare_exchange(v[i - gap], v[i], v[i - gap], v[i]);
+      for (int i = 0; i < vectors; i += 4) merge<4>(v + i);
     }
     for (int i = 0; i < whole; i++) store_bits((char*)(to + i * N), v[i], Full{});
     if (rest) store_bits((char*)(to + whole * N), v[whole], rest);
   }
 
-  // For each mask of eight lanes: those that are set and then the others, in four bits each.
-  struct Moves {
+  // For each mask of eight lanes, the permutation that puts its set lanes first, in 4-bit indices.
+  struct Permutations {
     u32 of[256] = {};
-    constexpr Moves() {
+    constexpr Permutations() {
       for (int mask = 0; mask < 256; mask++)
         for (int turn = 15; turn >= 0; turn--)
           if ((mask >> turn % 8 & 1) == (turn < 8)) of[mask] = of[mask] << 4 | turn % 8;
@@ -96,32 +104,33 @@ template <class K> struct Quicksort {
   // Moves the keys below `pivot` to the start of `to`, and the others after. Returns how many.
   static i64 partition(const K* from, K* to, i64 count, K pivot) {
     K *low = to, *high = to + count;
-    auto place = [&](K key) {
+    auto move_one = [&](K key) {
       *low = high[-1] = key;
       const i64 is_below = key < pivot;
       low += is_below;
       high += is_below - 1;
     };
 #if defined(__AVX2__)
-    static constexpr Moves kMoves;
+    static constexpr Permutations kPermutations;
     constexpr int N = 32 / sizeof(K);
     using V = Vec<K, N>;
     using Words = Vec<u32, 8>;
-    // The odd keys go first, so that the last vector's two stores are to one place.
-    for (; count % N; count--) place(from[count - 1]);
+    // The tail goes first, so that the last vector's two stores coincide and clobber nothing.
+    for (; count % N; count--) move_one(from[count - 1]);
     for (i64 i = 0; i < count; i += N) {
       V v = load_bits<V>((const char*)(from + i), Full{});
       const u32 mask = __builtin_ia32_movmskps256((Vec<f32, 8>)(v < pivot)),
                 below = __builtin_popcount(mask) / (8 / N);
-      const Words moves = splat<Words>(kMoves.of[mask]) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
-      v = (V)__builtin_ia32_permvarsi256((Vec<i32, 8>)v, (Vec<i32, 8>)moves);
+      const Words permutation =
+          splat<Words>(kPermutations.of[mask]) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
+      v = (V)__builtin_ia32_permvarsi256((Vec<i32, 8>)v, (Vec<i32, 8>)permutation);
       store_bits((char*)low, v, Full{});
       store_bits((char*)(high - N), v, Full{});
       low += below;
       high -= N - below;
     }
 #else
-    for (i64 i = 0; i < count; i++) place(from[i]);
+    for (i64 i = 0; i < count; i++) move_one(from[i]);
 #endif
     return low - to;
   }
@@ -138,7 +147,7 @@ template <class K> struct Quicksort {
     return samples[2 * N];
   }
 
-  // Halves the range of the keys, which no input can make slow.
+  // A pivot that halves the range of the keys, which bounds the recursion for any input.
   static K midpoint(const K* keys, i64 count) {
     K low = keys[0], high = keys[0];
     for (i64 i = 1; i < count; i++) {
@@ -148,18 +157,18 @@ template <class K> struct Quicksort {
     return (low | high) - ((low ^ high) >> 1);
   }
 
-  // `result` is `keys` or `spare`, which swap at each level.
-  static void split(K* keys, K* spare, K* result, i64 count, int levels) {
+  // `result` is `keys` or `scratch`, which swap at each level.
+  static void sort_range(K* keys, K* scratch, K* result, i64 count, int depth_left) {
     if (count <= kLeaf) return leaf(keys, result, count);
-    const K pivot = levels > 0 ? median(keys, count) : midpoint(keys, count);
-    i64 below = partition(keys, spare, count, pivot);
+    const K pivot = depth_left > 0 ? median(keys, count) : midpoint(keys, count);
+    i64 below = partition(keys, scratch, count, pivot);
     if (below) {
-      split(spare, keys, result, below, levels - 1);
+      sort_range(scratch, keys, result, below, depth_left - 1);
     } else {
-      below = pivot == kLast ? count : partition(keys, spare, count, pivot + 1);
+      below = pivot == kMaxKey ? count : partition(keys, scratch, count, pivot + 1);
       for (i64 i = 0; i < below; i++) result[i] = pivot;
     }
-    split(spare + below, keys + below, result + below, count - below, levels - 1);
+    sort_range(scratch + below, keys + below, result + below, count - below, depth_left - 1);
   }
 };
 

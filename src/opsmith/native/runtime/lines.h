@@ -12,7 +12,7 @@ class Lines {
     const bool whole = routine.order == Routine::kWholeLines;
     space.merge(whole, space.rank);
     while (space.rank < 2) space.insert_unit(space.rank);
-    // Elements of a short line that go to different places may as well come last.
+    // A short line whose elements go to different outputs can swap with a longer dimension.
     if (!whole && space.shape[0] < 8 && space.shape[1] > 8 && space.strides[0][space.operands - 1])
       space.swap(0, 1);
     Lines self{routine, space, host, length, stride, whole ? space.shape[0] : kPiece};
@@ -40,7 +40,9 @@ class Lines {
   static int work(const void* context, i64 begin, i64 end, int thread) {
     const Lines& self = *(const Lines*)context;
     const Space& space = self.space;
-    Line line{0, {}, {}, self.length, self.stride, self.scratch + thread * self.scratch_bytes};
+    Line line{.length = self.length,
+              .stride = self.stride,
+              .scratch = self.scratch + thread * self.scratch_bytes};
     const i64 pieces = self.pieces();
     i64 index[kMaxRank] = {begin % pieces * self.piece};
     for (i64 d = 1, rest = begin / pieces; d < space.rank; rest /= space.shape[d++])
