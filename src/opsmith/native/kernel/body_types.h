@@ -1,5 +1,5 @@
 // What a user's C++ body computes with: `Lanes` is its vector T. docs/schemas.md lists all of it.
-// It follows the primitives of a CPU, or those of CUDA, where a vector has one lane.
+// Include it after the primitives of a CPU, or those of CUDA, where a vector has one lane.
 #pragma once
 
 namespace opsmith::user {
@@ -144,8 +144,8 @@ template <class R> struct Pair {
   }
   OPS_MEMBER friend Pair operator/(Pair a, Pair b) {
     R size = abs(b);
-    Pair turned = a * Pair(b.re / size, -b.im / size);
-    return {turned.re / size, turned.im / size};
+    Pair scaled = a * Pair(b.re / size, -b.im / size);
+    return {scaled.re / size, scaled.im / size};
   }
   OPS_ASSIGNING(Pair, +)
   OPS_ASSIGNING(Pair, -)

@@ -13,7 +13,7 @@ template <class V> OPS_INLINE V erf(V x) {
   constexpr int count = sizeof(table) / sizeof(table[0]);
   Wide step = pick<Wide>(0.25, 0.375);
   Wide size = at_most(magnitude(resize<kLanes<Wide>>(x)), pick<Wide>(3.95, 5.95));
-  Whole<Wide> piece = nearest(at_most(size, step * 15), 1 / step);
+  Rounded<Wide> piece = nearest(at_most(size, step * 15), 1 / step);
   Wide offset = fma(piece.value, -step, size), sum{};
 #pragma GCC unroll 16
   for (int i = count - 1; i >= 0; i--) {
@@ -39,13 +39,13 @@ template <class V> OPS_INLINE V erf(V x) {
 // erfc(x) = exp(-x^2) (1 + P(t)) / (1 + 2x), with t = (x - 3) / (x + 3).
 template <class V> OPS_INLINE V erfc(V x) {
   V size = at_most(magnitude(x), pick<V>(10.25, 27.5));
-  V t = (size + size) / (size + 3) - 1, below = (size + size) + 1;
+  V t = (size + size) / (size + 3) - 1, denominator = (size + size) + 1;
   V p = horner<ErfcFit, 0, 1>(t) +
-        ((below - 1) - (size + size)) / below;  // undoes the rounding of `below`
-  Pair<V> square = exact_product(size, size);
+        ((denominator - 1) - (size + size)) / denominator;  // undoes the rounding of `denominator`
+  DoubleWord<V> square = two_product(size, size);
   Reduced<V> r = reduce_by_ln2(-square.high);
-  V grown = small_expm1(r.rest - square.low);
-  V tail = scale(((grown + fma(grown, p, p)) + 1) / below, r.n);
+  V em1 = small_expm1(r.rest - square.low);
+  V tail = scalef(((em1 + fma(em1, p, p)) + 1) / denominator, r.n);
   return x < 0 ? 2 - tail : tail;
 }
 

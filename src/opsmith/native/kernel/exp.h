@@ -5,17 +5,17 @@
 namespace opsmith {
 
 // Beyond these, exp is zero or infinite.
-template <class V> OPS_INLINE V above_underflow(V x) { return at_least(x, pick<V>(-110, -760)); }
-template <class V> OPS_INLINE V below_overflow(V x) { return at_most(x, pick<V>(95, 720)); }
+template <class V> OPS_INLINE V clamp_low(V x) { return at_least(x, pick<V>(-110, -760)); }
+template <class V> OPS_INLINE V clamp_high(V x) { return at_most(x, pick<V>(95, 720)); }
 
-// x = n ln 2 + rest. The first part of ln 2 is short, so `high` is exact.
+// Cody-Waite reduction: x = n ln 2 + rest. The first part of ln 2 has few bits, so `high` is exact.
 template <class V> struct Reduced {
-  Whole<V> n;
+  Rounded<V> n;
   V high, rest;
 };
 
 template <class V> OPS_INLINE Reduced<V> reduce_by_ln2(V x) {
-  Whole<V> n = nearest(x, part<Log2E, 0, V>());
+  Rounded<V> n = nearest(x, part<Log2E, 0, V>());
   V high = fma(n.value, -part<Ln2, 0, V>(), x);
   return {n, high, fma(n.value, -part<Ln2, 1, V>(), high)};
 }
@@ -27,22 +27,22 @@ template <class V> OPS_INLINE V small_exp(V r) {
 template <class V> OPS_INLINE V small_expm1(V r) { return fma(polynomial<ExpFit>(r), r * r, r); }
 
 template <class V> OPS_INLINE V exp(V x) {
-  Reduced<V> r = reduce_by_ln2(above_underflow(below_overflow(x)));
-  return scale(small_exp(r.rest), r.n);
+  Reduced<V> r = reduce_by_ln2(clamp_low(clamp_high(x)));
+  return scalef(small_exp(r.rest), r.n);
 }
 
 // exp(x) for x <= 0 or NaN, which cannot overflow.
 template <class V> OPS_INLINE V falling_exp(V x) {
-  Reduced<V> r = reduce_by_ln2(above_underflow(x));
-  if constexpr (kVectorBytes == 64) return scale(small_exp(r.rest), r.n);
+  Reduced<V> r = reduce_by_ln2(clamp_low(x));
+  if constexpr (kVectorBytes == 64) return scalef(small_exp(r.rest), r.n);
   else return small_exp(r.rest) * power_of_two<V>(r.n.bits + 100) * splat<V>(0x1p-100);
 }
 
 template <class V> OPS_INLINE V exp2(V x) {
   x = at_least(at_most(x, pick<V>(135, 1040)), pick<V>(-160, -1090));
-  Whole<V> n = nearest(x, splat<V>(1));
+  Rounded<V> n = nearest(x, splat<V>(1));
   V r = x - n.value;
-  return scale(fma(polynomial<Exp2Fit>(r), r, splat<V>(1)), n);
+  return scalef(fma(polynomial<Exp2Fit>(r), r, splat<V>(1)), n);
 }
 
 template <class V> OPS_INLINE V expm1(V x) {
@@ -68,14 +68,14 @@ template <class V> OPS_INLINE V sigmoid(V x) {
 
 template <class V> OPS_INLINE V tanh(V x) {
   V size = at_most(magnitude(x), pick<V>(10, 20));
-  V grown = moderate_expm1(size + size);
-  return copysign(grown / (grown + 2), x);
+  V em1 = moderate_expm1(size + size);
+  return copysign(em1 / (em1 + 2), x);
 }
 
-// exp(|x|) / 2, which is finite a little longer than exp.
+// exp(|x|) / 2, which stays finite for slightly larger x than exp does.
 template <class V> OPS_INLINE V half_exp(V x) {
-  Reduced<V> r = reduce_by_ln2(below_overflow(magnitude(x)));
-  return scale(small_exp(r.rest) * splat<V>(0.5), r.n);
+  Reduced<V> r = reduce_by_ln2(clamp_high(magnitude(x)));
+  return scalef(small_exp(r.rest) * splat<V>(0.5), r.n);
 }
 
 template <class V> OPS_INLINE V cosh(V x) {

@@ -5,29 +5,29 @@
 namespace opsmith {
 
 // count * pi / 2 + x
-template <class V> OPS_INLINE V plus_quarters(V count, V x) {
+template <class V> OPS_INLINE V plus_quadrants(V count, V x) {
   return fma(count, part<HalfPi, 0, V>(), fma(count, part<HalfPi, 1, V>(), x));
 }
 
-// asin(size) up to 1/2. Beyond it, acos(size) / 2, which is asin(sqrt((1 - size) / 2)).
-template <class V> OPS_INLINE V folded_asin(V size, Int<V> beyond) {
-  V square = beyond ? fma(size, splat<V>(-0.5), splat<V>(0.5)) : size * size;
-  V s = beyond ? sqrt(square) : size;
+// asin(size) up to 1/2. Over it, acos(size) / 2, which is asin(sqrt((1 - size) / 2)).
+template <class V> OPS_INLINE V reduced_asin(V size, Int<V> over_half) {
+  V square = over_half ? fma(size, splat<V>(-0.5), splat<V>(0.5)) : size * size;
+  V s = over_half ? sqrt(square) : size;
   return fma(polynomial<AsinFit>(square), square * s, s);
 }
 
 template <class V> OPS_INLINE V asin(V x) {
-  Int<V> beyond = magnitude(x) > splat<V>(0.5);
-  V angle = folded_asin(magnitude(x), beyond);
+  Int<V> over_half = magnitude(x) > splat<V>(0.5);
+  V angle = reduced_asin(magnitude(x), over_half);
   return copysign(
-      beyond ? fma(angle, splat<V>(-2), part<HalfPi, 0, V>()) + part<HalfPi, 1, V>() : angle, x);
+      over_half ? fma(angle, splat<V>(-2), part<HalfPi, 0, V>()) + part<HalfPi, 1, V>() : angle, x);
 }
 
 template <class V> OPS_INLINE V acos(V x) {
-  Int<V> beyond = magnitude(x) > splat<V>(0.5);
-  V angle = copysign(folded_asin(magnitude(x), beyond), x);
-  V quarters = beyond ? (x < 0 ? splat<V>(2) : V{}) : splat<V>(1);
-  return plus_quarters(quarters, beyond ? angle + angle : -angle);
+  Int<V> over_half = magnitude(x) > splat<V>(0.5);
+  V angle = copysign(reduced_asin(magnitude(x), over_half), x);
+  V quadrants = over_half ? (x < 0 ? splat<V>(2) : V{}) : splat<V>(1);
+  return plus_quadrants(quadrants, over_half ? angle + angle : -angle);
 }
 
 // For t in [0, 1].
@@ -39,7 +39,7 @@ template <class V> OPS_INLINE V small_atan(V t) {
 template <class V> OPS_INLINE V atan(V x) {
   V size = magnitude(x);
   V angle = small_atan(size > 1 ? 1 / size : size);
-  return copysign(size > 1 ? plus_quarters(splat<V>(1), -angle) : angle, x);
+  return copysign(size > 1 ? plus_quadrants(splat<V>(1), -angle) : angle, x);
 }
 
 template <class V> OPS_INLINE V atan2(V y, V x) {
@@ -48,8 +48,8 @@ template <class V> OPS_INLINE V atan2(V y, V x) {
   V ratio = (steep ? run : rise) / (steep ? rise : run);
   ratio = rise == run ? (run == 0 ? V{} : splat<V>(1)) : ratio;  // 0/0 and inf/inf
   V angle = small_atan(ratio);
-  V quarters = steep ? splat<V>(1) : back ? splat<V>(2) : V{};
-  return copysign(plus_quarters(quarters, steep ^ back ? -angle : angle), y);
+  V quadrants = steep ? splat<V>(1) : back ? splat<V>(2) : V{};
+  return copysign(plus_quadrants(quadrants, steep ^ back ? -angle : angle), y);
 }
 
 }  // namespace opsmith

@@ -19,12 +19,12 @@ template <class V> OPS_INLINE Split<V> split(V x) {
   return {resize<kLanes<V>>(outer - inner), resize<kLanes<V>>(magnitude(mantissa) - 1)};
 #else
   using U = UInt<V>;
-  auto tiny = x < pick<V>(0x1p-126, 0x1p-1022);
-  U bits = (U)(tiny ? x * splat<V>(0x1p60) : x);
+  auto subnormal = x < pick<V>(0x1p-126, 0x1p-1022);
+  U bits = (U)(subnormal ? x * splat<V>(0x1p60) : x);
   U biased = (bits + ((U)splat<V>(1) - (U)splat<V>(0.75))) >> kMantissa<V>;
   V mantissa = (V)(bits - (biased << kMantissa<V>)+(U)splat<V>(1));
-  V shifter = pick<V>(0x1p23, 0x1p52);
-  V exponent = (V)(biased | (U)shifter) - (tiny ? shifter + (kBias<V> + 60) : shifter + kBias<V>);
+  V magic = pick<V>(0x1p23, 0x1p52);
+  V exponent = (V)(biased | (U)magic) - (subnormal ? magic + (kBias<V> + 60) : magic + kBias<V>);
   exponent = x < splat<V>(kInf) ? exponent : x;
   exponent = x <= 0 ? (x == 0 ? splat<V>(-kInf) : splat<V>(kNan)) : exponent;
   return {exponent, mantissa - 1};
@@ -32,7 +32,7 @@ template <class V> OPS_INLINE Split<V> split(V x) {
 }
 
 // f - log1p(f). With s = f / (2 + f), log1p(f) is 2 atanh(s), and 2s is f - s f.
-template <class V> OPS_INLINE V log_shortfall(V f) {
+template <class V> OPS_INLINE V f_minus_log1p(V f) {
   V s = f / (f + 2), square = s * s;
   return s * fma(-square, polynomial<LogFit>(square), f);
 }
@@ -40,7 +40,7 @@ template <class V> OPS_INLINE V log_shortfall(V f) {
 // log(x) + extra, for a small `extra`.
 template <class V> OPS_INLINE V log_plus(V x, V extra) {
   Split<V> p = split(x);
-  V small = fma(p.exponent, part<Ln2, 1, V>(), extra - log_shortfall(p.fraction));
+  V small = fma(p.exponent, part<Ln2, 1, V>(), extra - f_minus_log1p(p.fraction));
   return fma(p.exponent, part<Ln2, 0, V>(), p.fraction + small);
 }
 
@@ -48,12 +48,13 @@ template <class V> OPS_INLINE V log(V x) { return log_plus(x, splat<V>(-0.0)); }
 
 // log1p(f) times a constant.
 template <class Factor, class V> OPS_INLINE V scaled_log1p(V f) {
-  // The shortfall again, led by f^2 / 2: the factor may move the result to where a ULP is smaller.
+  // f - log1p(f), with f^2 / 2 taken out for accuracy: the factor may move the result to where a
+  // ULP is smaller.
   V s = f / (f + 2), square = s * s, lead = f * f * splat<V>(0.5);
-  V shortfall = fma(-s, fma(square, polynomial<LogFit>(square), lead), lead);
-  V small = fma(f, part<Factor, 1, V>(), shortfall * -part<Factor, 0, V>());
+  V difference = fma(-s, fma(square, polynomial<LogFit>(square), lead), lead);
+  V small = fma(f, part<Factor, 1, V>(), difference * -part<Factor, 0, V>());
   if constexpr (kHasFma) return fma(f, part<Factor, 0, V>(), small);
-  Pair<V> product = exact_product(f, part<Factor, 0, V>());
+  DoubleWord<V> product = two_product(f, part<Factor, 0, V>());
   return product.high + (product.low + small);
 }
 
@@ -77,18 +78,18 @@ template <class V> OPS_INLINE V log1p_plus(V x, V extra) {
 template <class V> OPS_INLINE V log1p(V x) { return x == 0 ? x : log1p_plus(x, splat<V>(-0.0)); }
 
 // Above this, x * x + 1 rounds to x * x, and asinh and acosh are log(x) + ln 2.
-template <class V> OPS_INLINE Int<V> is_far(V x) { return x > splat<V>(0x1p28); }
+template <class V> OPS_INLINE Int<V> is_huge(V x) { return x > splat<V>(0x1p28); }
 
 template <class V> OPS_INLINE V asinh(V x) {
   V size = magnitude(x), square = x * x;
   V near = size + square / (sqrt(square + 1) + 1);
-  return copysign(log1p_plus(is_far(size) ? size - 1 : near, is_far(size) ? splat<V>(kLn2) : V{}),
+  return copysign(log1p_plus(is_huge(size) ? size - 1 : near, is_huge(size) ? splat<V>(kLn2) : V{}),
                   x);
 }
 
 template <class V> OPS_INLINE V acosh(V x) {
   V above = x - 1, near = above + sqrt(fma(above, above, above + above));
-  V result = log1p_plus(is_far(x) ? above : near, is_far(x) ? splat<V>(kLn2) : V{});
+  V result = log1p_plus(is_huge(x) ? above : near, is_huge(x) ? splat<V>(kLn2) : V{});
   return x < 1 ? splat<V>(kNan) : result;
 }
 

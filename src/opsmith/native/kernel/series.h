@@ -1,4 +1,5 @@
-// Polynomials and exact products: the tools of the vector math functions.
+// The tools of the vector math functions. Each of those reduces its argument to a short interval,
+// evaluates a polynomial from coefficients.h there, and reconstructs the result.
 #pragma once
 #include "arithmetic.h"
 #include "coefficients.h"
@@ -22,7 +23,7 @@ template <class Fit, int First, int Step, class V> OPS_INLINE V horner(V x) {
   return sum;
 }
 
-// A long polynomial runs as two chains, which halves its latency.
+// A long polynomial runs as two Horner chains in x^2, which halves its latency.
 template <class Fit, class V> OPS_INLINE V polynomial(V x) {
   if constexpr (sizeof(terms<V, Fit>()) / kSize<V> < 9) {
     return horner<Fit, 0, 1>(x);
@@ -33,43 +34,43 @@ template <class Fit, class V> OPS_INLINE V polynomial(V x) {
   }
 }
 
-// Part I of a constant that is stored as a sum.
+// Part I of a constant that is split into a sum, for extra precision.
 template <class Parts, int I, class V> OPS_INLINE V part() {
   return splat<V>(terms<V, Parts>()[I]);
 }
 
 // The unevaluated sum high + low.
-template <class V> struct Pair {
+template <class V> struct DoubleWord {
   V high, low;
 };
 
-// Exact if |a| >= |b|.
-template <class V> OPS_INLINE Pair<V> exact_sum(V a, V b) {
+// Dekker's Fast2Sum, which is exact if |a| >= |b|.
+template <class V> OPS_INLINE DoubleWord<V> fast_two_sum(V a, V b) {
   V sum = a + b;
   return {sum, (a - sum) + b};
 }
 
-template <class V> OPS_INLINE Pair<V> exact_product(V a, V b) {
+template <class V> OPS_INLINE DoubleWord<V> two_product(V a, V b) {
   V product = a * b;
   if constexpr (kHasFma) {
     return {product, fma(a, b, -product)};
   } else {
-    V splitter = pick<V>(0x1p12 + 1, 0x1p27 + 1), p = a * splitter, q = b * splitter;
+    V splitter = pick<V>(0x1p12 + 1, 0x1p27 + 1), p = a * splitter, q = b * splitter;  // Veltkamp
     V a1 = p - (p - a), a2 = a - a1, b1 = q - (q - b), b2 = b - b1;
     return {product, ((a1 * b1 - product) + a1 * b2 + a2 * b1) + a2 * b2};
   }
 }
 
 // An integer, as a float and in the low bits of a word.
-template <class V> struct Whole {
+template <class V> struct Rounded {
   V value;
   UInt<V> bits;
 };
 
-// x * factor to the nearest integer: adding a large number pushes the fraction out.
-template <class V> OPS_INLINE Whole<V> nearest(V x, V factor) {
-  V shifter = pick<V>(0x1.8p23, 0x1.8p52), shifted = fma(x, factor, shifter);
-  return {shifted - shifter, (UInt<V>)shifted};
+// x * factor to the nearest integer: adding the magic number rounds the fraction away.
+template <class V> OPS_INLINE Rounded<V> nearest(V x, V factor) {
+  V magic = pick<V>(0x1.8p23, 0x1.8p52), shifted = fma(x, factor, magic);
+  return {shifted - magic, (UInt<V>)shifted};
 }
 
 // 2^n, for n in the normal range.
@@ -78,7 +79,7 @@ template <class V> OPS_INLINE V power_of_two(UInt<V> n) {
 }
 
 // x * 2^n with one rounding, for x near 1 and n up to twice the normal range.
-template <class V> OPS_INLINE V scale(V x, Whole<V> n) {
+template <class V> OPS_INLINE V scalef(V x, Rounded<V> n) {
 #if defined(__AVX512F__)
   auto result = in_register(x);
   OPS_ASM(V, "vscalefps %2, %1, %0", "vscalefpd %2, %1, %0", "=v"(result) : "v"(result),

@@ -30,7 +30,7 @@ template <class V> OPS_INLINE V truncated_quotient(V a, V b) {
 template <class V> OPS_INLINE V fmod(V a, V b) {
   if constexpr (kIsFloat<V>) {
     V x = magnitude(a), y = magnitude(b), q = trunc(x / y);
-    // While the quotient is a whole float it is at most one too large, and this is exact.
+    // While the quotient fits in the mantissa it is at most one too large, and the FMA is exact.
     V rest = fma(-q, y, x);
     rest = copysign(rest < 0 ? rest + y : rest, a);
     Int<V> rare = ~((q < pick<V>(0x1p23, 0x1p52)) & (y < splat<V>(kInf)));

@@ -12,7 +12,7 @@
 // Early scheduling interleaves the copies of an unrolled body, which hides their latency.
 #pragma GCC optimize("fp-contract=off", "schedule-insns", "sched-pressure")
 #if defined(__SSE2__) && !defined(__SSE4_2__)
-// SSE2 can choose 64-bit lanes only right after a compare. GCC 12 crashes if a jump parts the two.
+// SSE2 can select 64-bit lanes only right after a compare. GCC 12 crashes if a jump parts the two.
 #pragma GCC optimize("no-thread-jumps")
 #endif
 #endif
@@ -80,7 +80,7 @@ constexpr f64 kNan = __builtin_nan("");
 
 template <class V> OPS_INLINE V splat(Elem<V> x) { return x - V{}; }  // unlike +, keeps -0.0
 
-// The constant for V's precision.
+// Splats `single` for float32, and `wide` for float64.
 template <class V> OPS_INLINE V pick(f64 single, f64 wide) {
   return splat<V>(kSize<V> == 4 ? single : wide);
 }
@@ -112,7 +112,7 @@ template <int N, class V> OPS_INLINE Vec<Elem<V>, N> resize(V v) {
   else return take<0, 1>(v, v, Count<N>{});
 }
 
-// Lanes of `a` and `b` in turn, from lane Start of each.
+// Interleaves `a` and `b`, from lane Start of each.
 template <int Start, class V, int... I> OPS_INLINE V zip(V a, V b, Indices<I...>) {
   return shuffle<(Start + I / 2 + I % 2 * kLanes<V>)...>(a, b);
 }
@@ -130,7 +130,7 @@ template <int Start, class V, int... I> OPS_INLINE V unzip(V a, V b, Indices<I..
   }
 }
 
-// No register is narrower than 16 bytes.
+// Widens a short vector to 16 bytes, the narrowest register.
 template <class V> OPS_INLINE auto in_register(V v) {
   return resize<(sizeof(V) < 16 ? 16 / kSize<V> : kLanes<V>)>(v);
 }
@@ -153,7 +153,7 @@ template <int From, int To, int... I> OPS_INLINE Vec<char, 32> narrowing(Indices
 template <class To, class From> OPS_INLINE To converted(From v) {
   constexpr int from = kSize<From>, to = kSize<To>;
   decltype(in_register(To{})) result;
-  // As a scalar, a short vector may stay in memory.
+  // Cast to a scalar, a short vector can be the instruction's memory operand.
   const auto source = [&]() __attribute__((always_inline)) {
     if constexpr (sizeof v == 4) return __builtin_bit_cast(f32, v);
     else if constexpr (sizeof v == 8) return __builtin_bit_cast(f64, v);
@@ -263,7 +263,7 @@ template <class V> OPS_INLINE V sqrt(V v) {
   return resize<kLanes<V>>(x);
 }
 
-// `x` held below or above a limit. A NaN in `x` passes through.
+// Clamps `x` from above or below. A NaN in `x` passes through.
 template <class V> OPS_INLINE V at_most(V x, V limit) {
 #if defined(__AVX2__)
   if constexpr (kIsFloat<V> && sizeof(V) >= 16) {
