@@ -88,8 +88,8 @@ template <class A> bool broadcast(const A* arrays, int count, Space& space) {
   return true;
 }
 
-// Whether a kernel can write to `arrays[index]` as it reads the others. `may_be` has a bit for
-// each input operand that it can be the very same array as.
+// Whether a kernel can write to `arrays[index]` as it reads the others. `may_be` has a bit for each
+// input operand that it may alias exactly.
 template <class A> bool is_clear(const A* arrays, int inputs, int index, u64 may_be) {
   const A& output = arrays[index];
   for (int k = 0, operand = 0; k < index; k++) {

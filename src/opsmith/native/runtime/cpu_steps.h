@@ -15,22 +15,23 @@ namespace opsmith {
 
 struct CpuSteps {
   Host& host;
-  // For a host that refuses all scratch memory, and so learns how much each step asks for.
+  // A dry run: the host refuses all scratch memory, and so learns how much each step asks for.
   bool dry = false;
 
   int map(Step& s) { return dry ? 0 : Map::run(s.unit<Kernel>(0), s.space, host); }
 
   int reduce(Step& s) {
-    return heard(
+    return unless_dry(
         Reduce::run(s.unit<Reduction>(0), s.space, s.parameters[1], s.parameters[2], host));
   }
 
   int matmul(Step& s) {
-    return heard(Multiply::run(s.unit<Matmul>(0), s.unit<Gemm>(1), s.space, host));
+    return unless_dry(Multiply::run(s.unit<Matmul>(0), s.unit<Gemm>(1), s.space, host));
   }
 
   int quantised(Step& s) {
-    return heard(MultiplyQuantised::run(s.unit<Matmul>(0), s.unit<Quantised>(1), s.space, host));
+    return unless_dry(
+        MultiplyQuantised::run(s.unit<Matmul>(0), s.unit<Quantised>(1), s.space, host));
   }
 
   int take(Step& s) {
@@ -38,28 +39,28 @@ struct CpuSteps {
   }
 
   int attention(Step& s) {
-    return heard(
+    return unless_dry(
         Attend::run({s.unit<Attention>(0), s.unit<Gemm>(1), s.unit<Gemm>(2)}, s.space, host));
   }
 
   int routine(Step& s) {
     const Routine& routine = s.unit<Routine>(0);
     if (dry && !routine.scratch) return 0;
-    return heard(Lines::run(routine, s.space, s.parameters[1], s.parameters[2], host));
+    return unless_dry(Lines::run(routine, s.space, s.parameters[1], s.parameters[2], host));
   }
 
   int convolution(Step& s) {
     const Convolve::Units units{s.unit<Matmul>(0), s.unit<Gemm>(1),
                                 (const DirectConv*)s.parameters[2],
                                 (const Winograd*)s.parameters[3]};
-    return heard(Convolve::run(units, s.words<Geometry>(4), s.space, host));
+    return unless_dry(Convolve::run(units, s.words<Geometry>(4), s.space, host));
   }
 
   int correlation(Step& s) {
-    return heard(Correlate::run(s.unit<Gemm>(0), s.words<Geometry>(1), s.space, host));
+    return unless_dry(Correlate::run(s.unit<Gemm>(0), s.words<Geometry>(1), s.space, host));
   }
 
-  int heard(int status) const { return dry ? 0 : status; }
+  int unless_dry(int status) const { return dry ? 0 : status; }
 };
 
 }  // namespace opsmith

@@ -28,7 +28,8 @@ struct Host {
   // Returns 64-byte aligned memory, which the next request may reuse, or null.
   char* (*scratch)(Host&, i64 bytes);
 
-  // May set `stopped`. Any of a long call's threads calls it, every few milliseconds at least.
+  // Checks for an interrupt, and may set `stopped`. A long call polls every few milliseconds at
+  // least, from any of its threads.
   void (*poll)(Host&) = nullptr;
   f64 spent = 0;
   bool stopped = false;

@@ -1,5 +1,8 @@
-// The thread pool. The caller works too, and never waits for a worker that has not started,
-// so a busy or sleeping pool costs a call almost nothing.
+// A fork-join thread pool with work stealing. A job's items are split into a range for each thread,
+// which it claims a chunk at a time. Idle workers spin for 100 us, and then sleep.
+//
+// The caller works too, and never waits for a worker that has not started, so a busy or sleeping
+// pool costs a call almost nothing.
 #pragma once
 #include <fenv.h>
 #include <pthread.h>
@@ -31,24 +34,28 @@ class Pool {
   int run(Host& host, Work work, const void* context, i64 items, f64 cost, int wanted) {
     if (__atomic_exchange_n(&busy_, true, __ATOMIC_ACQUIRE)) return work(context, 0, items, 0);
 
-    // Each thread starts on the same share in every call, which keeps its cache warm.
-    i64 claims = (i64)max(1.0, min(cost / wanted / kCostPerClaim, 16.0));
-    job_ = {work, context, ceil_div(items, claims * wanted), wanted, 0, FloatState()};
+    // Each thread starts on the same range in every call, which keeps its cache warm.
+    i64 chunks = (i64)max(1.0, min(cost / wanted / kCostPerChunk, 16.0));
+    job_ = {.work = work,
+            .context = context,
+            .chunk = ceil_div(items, chunks * wanted),
+            .threads = wanted,
+            .error = 0,
+            .float_state = FloatState()};
     for (int i = 0; i < wanted; i++) {
-      shares_[i].next = items * i / wanted;
-      shares_[i].end = items * (i + 1) / wanted;
+      ranges_[i].next = items * i / wanted;
+      ranges_[i].end = items * (i + 1) / wanted;
     }
     __atomic_store_n(&state_, ++epoch_ << 32 | kOpen, __ATOMIC_SEQ_CST);
-    leave_this_core_free();
+    keep_workers_off_this_core();
     const bool asleep = started_ < wanted - 1 || __atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST);
     // Waking takes longer than a small job, so it pays only when more jobs are likely to follow.
-    if (asleep && (cost >= kCostWorthWaking || now() - last_unaided_ < kSpinNanoseconds))
-      wake(wanted);
+    if (asleep && (cost >= kCostWorthWaking || now() - last_solo_ < kSpinNanoseconds)) wake(wanted);
 
-    drain(0);
-    if (asleep) last_unaided_ = now();
+    run_and_steal(0);
+    if (asleep) last_solo_ = now();
     u64 state = __atomic_and_fetch(&state_, ~kOpen, __ATOMIC_ACQ_REL);
-    for (int spins = 1; state & kInside; spins++) {
+    for (int spins = 1; state & kActiveMask; spins++) {
       relax(spins);
       if (spins % 1024 == 0) host.is_stopped();
       state = __atomic_load_n(&state_, __ATOMIC_ACQUIRE);
@@ -59,21 +66,21 @@ class Pool {
   }
 
  private:
-  static constexpr f64 kCostPerClaim = 12000, kCostWorthWaking = 100000;
+  static constexpr f64 kCostPerChunk = 12000, kCostWorthWaking = 100000;
   static constexpr i64 kSpinNanoseconds = 100000;
-  static constexpr u64 kOpen = 1ull << 31, kInside = kOpen - 1;
+  static constexpr u64 kOpen = 1ull << 31, kActiveMask = kOpen - 1;
 
   struct Job {
     Work work;
     const void* context;
-    i64 claim;
+    i64 chunk;
     int threads, error;
     FloatState float_state;
   };
-  struct alignas(64) Share {
+  struct alignas(64) Range {
     i64 next, end;
   };
-  struct Seat {
+  struct Worker {
     Pool* pool;
     int thread;
     pthread_t handle;
@@ -105,7 +112,7 @@ class Pool {
 
   // Linux likes to wake a thread on the core of its waker, and may leave it there for long.
   // This also frees new workers from the binding that OpenMP may have given the caller.
-  void leave_this_core_free() {
+  void keep_workers_off_this_core() {
 #if defined(__linux__)
     cpu_set_t others;
     int core = sched_getcpu();
@@ -117,7 +124,7 @@ class Pool {
     if (CPU_COUNT(&others) < 2) return;
     CPU_CLR(core, &others);
     for (int i = 0; i < started_; i++)
-      pthread_setaffinity_np(seats_[i].handle, sizeof others, &others);
+      pthread_setaffinity_np(workers_[i].handle, sizeof others, &others);
 #endif
   }
 
@@ -127,21 +134,21 @@ class Pool {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (; started_ < workers; started_++) {
-      Seat& seat = seats_[started_] = {this, started_ + 1, {}};
-      if (pthread_create(&seat.handle, nullptr, serve, &seat)) break;
-      pthread_detach(seat.handle);
+      Worker& worker = workers_[started_] = {this, started_ + 1, {}};
+      if (pthread_create(&worker.handle, nullptr, worker_main, &worker)) break;
+      pthread_detach(worker.handle);
     }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    leave_this_core_free();
+    keep_workers_off_this_core();
   }
 
-  static void* serve(void* argument) {
-    const Seat& seat = *(Seat*)argument;
-    for (u64 seen = 0;;) seen = seat.pool->serve_next(seen, seat.thread);
+  static void* worker_main(void* argument) {
+    const Worker& worker = *(Worker*)argument;
+    for (u64 seen = 0;;) seen = worker.pool->run_next_job(seen, worker.thread);
     return nullptr;
   }
 
-  u64 serve_next(u64 seen, int thread) {
+  u64 run_next_job(u64 seen, int thread) {
     u64 state;
     i64 deadline = 0;
     for (int spins = 1; (state = __atomic_load_n(&state_, __ATOMIC_ACQUIRE)) >> 32 == seen;
@@ -163,7 +170,7 @@ class Pool {
         continue;
       if (thread < job_.threads) {
         job_.float_state.restore();
-        drain(thread);
+        run_and_steal(thread);
       }
       __atomic_sub_fetch(&state_, 1, __ATOMIC_RELEASE);
       break;
@@ -171,30 +178,30 @@ class Pool {
     return state >> 32;
   }
 
-  // Finishes the thread's own share, then helps with the others.
-  void drain(int thread) {
+  // Finishes the thread's own range, then steals chunks from the others.
+  void run_and_steal(int thread) {
     for (int i = 0; i < job_.threads; i++) {
-      Share& share = shares_[(thread + i) % job_.threads];
-      while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
-        i64 begin = __atomic_fetch_add(&share.next, job_.claim, __ATOMIC_RELAXED);
-        if (begin >= share.end) break;
-        int error = job_.work(job_.context, begin, min(begin + job_.claim, share.end), thread);
+      Range& range = ranges_[(thread + i) % job_.threads];
+      while (__atomic_load_n(&range.next, __ATOMIC_RELAXED) < range.end) {
+        i64 begin = __atomic_fetch_add(&range.next, job_.chunk, __ATOMIC_RELAXED);
+        if (begin >= range.end) break;
+        int error = job_.work(job_.context, begin, min(begin + job_.chunk, range.end), thread);
         if (error) __atomic_store_n(&job_.error, error, __ATOMIC_RELAXED);
       }
     }
   }
 
-  alignas(64) u64 state_ = 0;  // the job's number, whether workers may join it, and how many have
+  alignas(64) u64 state_ = 0;  // the job's epoch << 32, kOpen, and the count of workers in it
   Job job_{};
   alignas(64) bool busy_ = false;
   u64 epoch_ = 0;
-  i64 last_unaided_ = 0;  // the end of the last job that found the workers asleep
+  i64 last_solo_ = 0;  // the end of the last job that found the workers asleep
   int started_ = 0, sleepers_ = 0, free_core_ = 0;
   cpu_set_t callers_{}, usable_{};  // the last caller's processors, and those for the workers
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t wakeup_ = PTHREAD_COND_INITIALIZER;
-  Share shares_[kMaxThreads]{};
-  Seat seats_[kMaxThreads]{};
+  Range ranges_[kMaxThreads]{};
+  Worker workers_[kMaxThreads]{};
 };
 
 inline Pool pool;
