@@ -26,7 +26,7 @@ from opsmith.library.aten.views import position, sliced
 
 
 def cat(tensors: list[Value], dim: int) -> Value:
-    """An empty vector goes with tensors of any shape."""
+    """As in PyTorch, an empty vector is skipped, whatever the others' shapes."""
     rank, known = max((x.ndim for x in tensors), default=0), current().shapes
     kept = [x for x in tensors if x.ndim != 1 or rank == 1 or not known.is_zero(x.node.shape[0])]
     dtype = views.concat([views.filled(0, 0, x.type) for x in tensors]).type
@@ -92,7 +92,7 @@ def select_scatter(self: Value, src: Value, dim: int, index: Any) -> Value:
 
 
 def _widths(x: Value, pad: Any) -> list[tuple[int, Dim, Dim]]:
-    """They are listed from the last dimension."""
+    """(axis, before, after) for each pair in `pad`, which starts at the last dimension."""
     widths = views.as_shape(pad)
     if len(widths) % 2 or len(widths) > 2 * x.ndim:
         raise refuse(f"{len(widths)} widths cannot pad {x.ndim} dimensions")

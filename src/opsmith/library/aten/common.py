@@ -1,7 +1,7 @@
 """What the bodies share.
 
-They work on sizes as `Dim`s, and ask no question of one that the answer must then guard. So one
-trace serves every size, and a built library can take strides and padding as it runs.
+They compute with sizes as symbolic `Dim`s, and never branch on one, which would need a guard. So
+one trace serves every size, and a built library can take strides and padding as it runs.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class DataError(InvalidValueError, RuntimeError):
 
 
 class PlaceError(BoundsError, RuntimeError):
-    """An index that is out of range in a gather or a scatter, where PyTorch does so too."""
+    """An index out of range in a gather or a scatter. PyTorch raises a RuntimeError for it."""
 
 
 def axis_of(x: Value, dim: int) -> int:
@@ -75,7 +75,7 @@ def same_dtype(x: Value, **others: Value | None) -> None:
 
 
 def each_axis(given: Sequence[Any], count: int, name: str) -> Shape:
-    """One size may stand for all."""
+    """A size for each of `count` axes. A single size is repeated."""
     if len(given) not in (1, count):
         raise refuse(f"{name} must have 1 or {count} items, not {len(given)}")
     return views.as_shape(given) * (count // len(given))
@@ -87,7 +87,7 @@ def flag(dim: Dim) -> Dim:
 
 
 def from_start(index: Dim, size: Dim) -> Dim:
-    """For an index that may count from the end."""
+    """Wraps a negative index, without a branch."""
     return index + size * flag(-index)
 
 
@@ -105,14 +105,14 @@ def pulled_back(linear: Callable[[Value], Value], shape: Shape, g: Value) -> Val
     """The gradient of a linear function of a tensor of this shape."""
     g = g if records_gradients() else fn.stop_gradient(g)
     with restored(Ambient()):
-        # Plain zeros would be one node with a padding's, and a view of them would bypass it.
+        # Detached, or these zeros would share a node with padding's, and views would fold past it.
         zeros = views.filled(shape, 0, g.type).node
         x = Value(current().emit(DETACHED, (zeros,), g.type))
         same_shape(g, (result := linear(x)).node.shape, "grad_output")
         return gradients([result], [g], [x])[0]
 
 
-def check_place(device: Any = None, layout: Any = None, **others: Any) -> None:
+def check_device(device: Any = None, layout: Any = None, **others: Any) -> None:
     kinds = ("cpu", "cuda") if current().on_gpu else ("cpu",)
     is_dense = layout is None or str(layout).endswith("strided")
     if not is_dense or str(device or "cpu").partition(":")[0] not in kinds:
@@ -120,7 +120,7 @@ def check_place(device: Any = None, layout: Any = None, **others: Any) -> None:
 
 
 def in_format(x: Value, memory_format: Any = None, **others: Any) -> Value:
-    """For a result that has the order of its operand in memory, unless it is to be C's."""
+    """Applies `memory_format` to a result that has its operand's memory order so far."""
     if str(memory_format).endswith("contiguous_format"):
         return views.in_c_order(x)
     if memory_format is not None and not str(memory_format).endswith("preserve_format"):
@@ -129,6 +129,6 @@ def in_format(x: Value, memory_format: Any = None, **others: Any) -> Value:
 
 
 def wanted(gradients: Sequence[Value], output_mask: Sequence[bool]) -> tuple[Value, ...]:
-    """One that is not asked for is an empty vector."""
+    """Replaces each gradient that `output_mask` does not ask for by an empty vector."""
     pairs = zip(gradients, output_mask, strict=True)
     return tuple(x if is_wanted else views.filled(0, 0, x.type) for x, is_wanted in pairs)

@@ -58,16 +58,16 @@ def _operation(x: Value, weight: Value, lists: Any, transposed: bool, groups: An
         x.node.shape[2:], taps, *columns, strict=True
     ):
         axes.append(Axis(count, stride, dilation, padding))
-        reach = (count - 1) * dilation + 1 - 2 * padding
+        extent = (count - 1) * dilation + 1 - 2 * padding
         if transposed:
             at_most(
                 more + 1,
                 sizes.maximum(stride, dilation),
                 "output_padding must be less than the stride or the dilation",
             )
-            places.append((size - 1) * stride + reach + more)
+            places.append((size - 1) * stride + extent + more)
         else:
-            places.append(sizes.floordiv(size - reach, stride) + 1)
+            places.append(sizes.floordiv(size - extent, stride) + 1)
         at_most(1, places[-1], "a kernel of {} does not fit in {}", tuple(taps), x.node.shape)
     return Convolution(tuple(axes), groups, tuple(map(sizes.positive_part, places)), transposed)
 
@@ -110,7 +110,7 @@ def _conv(
     *,
     count: int,
 ) -> Value:
-    """The batch is optional."""
+    """conv1d, conv2d or conv3d, whose input need not have a batch dimension."""
     has_rank(weight, "weight", count + 2)
     x = views.expand_dims(input, 0) if input.ndim < weight.ndim else input
     result = convolution(x, weight, bias, stride, padding, dilation, groups)

@@ -15,7 +15,7 @@ from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, as_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT64, INT64, as_dtype
-from opsmith.library.aten.common import at_least, check_place, has_rank, in_format, refuse
+from opsmith.library.aten.common import at_least, check_device, has_rank, in_format, refuse
 
 
 def floating(dtype: Any) -> Any:
@@ -23,7 +23,7 @@ def floating(dtype: Any) -> Any:
 
 
 def full(size: Any, fill_value: Any, dtype: Any, **options: Any) -> Value:
-    check_place(**options)
+    check_device(**options)
     in_format(value := lift(fill_value), **options)
     at_least(shape := views.as_shape(size), 0, "sizes")
     return views.broadcast_to(
@@ -89,7 +89,7 @@ def _cut(x: Any) -> Any:
 
 
 def arange(end: Any, start: Any = 0, step: Any = 1, dtype: Any = None, **options: Any) -> Value:
-    check_place(**options)
+    check_device(**options)
     if dtype == "int64":  # PyTorch cuts the bounds before it counts
         start, end, step = map(_cut, (start, end, step))
     first, last, stride = bounds = [_number(x) for x in (start, end, step)]
@@ -115,7 +115,7 @@ def arange(end: Any, start: Any = 0, step: Any = 1, dtype: Any = None, **options
 
 
 def _to_copy(self: Value, dtype: Any, **options: Any) -> Value:
-    check_place(**options)
+    check_device(**options)
     return in_format(self if dtype is None else astype(self, dtype), **options)
 
 

@@ -34,7 +34,7 @@ _REDUCTIONS = {"sum": ADD, "mean": ADD, "prod": MULTIPLY, "amax": MAXIMUM, "amin
 
 
 def positions(index: Value, name: str = "index") -> Value:
-    """They do not count from the end."""
+    """Checks an index tensor. A negative index is out of bounds, and does not wrap."""
     if index.type not in (INT32, INT64):
         raise ArgumentError(located(f"{name} must be int32 or int64, not {index.type}"))
     return indexing.not_negative(index)
@@ -96,8 +96,8 @@ def index_fill(self: Value, dim: int, index: Value, value: Any) -> Value:
     )
 
 
-def flat_places(x: Value, dim: int, index: Value) -> Value:
-    """For each element of `index`, the place in `x.ravel()` that it means."""
+def flat_indices(x: Value, dim: int, index: Value) -> Value:
+    """For each element of `index`, the index into `x.ravel()` that it stands for."""
     x, index = with_dimension(x), with_dimension(index)
     if index.ndim != x.ndim:
         raise refuse(f"index must have {x.ndim} dimension(s), not {index.ndim}")
@@ -124,7 +124,7 @@ def gather(self: Value, dim: int, index: Value, sparse_grad: bool = False) -> Va
     dim = axis_of(self, dim)
     if _is_empty(index):
         return views.filled(index.node.shape, 0, self.type)
-    return views.reshape(indexing.take(self, flat_places(self, dim, index)), index.node.shape)
+    return views.reshape(indexing.take(self, flat_indices(self, dim, index)), index.node.shape)
 
 
 def _cropped(src: Value, index: Value) -> Value:
@@ -140,7 +140,7 @@ def _scattered(x: Value, dim: int, index: Value, src: Any, how: Primitive | None
     same_dtype(x, src=src)
     if _is_empty(index):
         return x
-    places = flat_places(x, dim, index)
+    places = flat_indices(x, dim, index)
     src = src if src.weak else _cropped(src, places)
     flat = writes.scattered(views.ravel(x), places, astype(src, x.type), 0, how)
     return views.reshape(flat, x.node.shape)
@@ -188,7 +188,7 @@ def scatter_reduce_two(
 
 
 def extreme(x: Value, largest: bool) -> Any:
-    """The end of its dtype's range."""
+    """The largest or the smallest value of `x`'s dtype."""
     if x.type.kind in "fbc":
         return largest if x.type is BOOL else float("inf" if largest else "-inf")
     bits = 8 * x.type.size - (x.type.kind == "i")
@@ -204,8 +204,8 @@ def _mask(mask: Value) -> Value:
 def masked_scatter(self: Value, mask: Value, source: Value) -> Any:
     same_dtype(self, source=source)
     x, mask = views.broadcast_arrays(self, _mask(mask))
-    turns = views.reshape(fn.cumulative_sum(astype(views.ravel(mask), INT64)), x.node.shape)
-    return fn.where(mask, indexing.take(padded(views.ravel(source), 0, 1, 0, 0), turns), x)
+    ranks = views.reshape(fn.cumulative_sum(astype(views.ravel(mask), INT64)), x.node.shape)
+    return fn.where(mask, indexing.take(padded(views.ravel(source), 0, 1, 0, 0), ranks), x)
 
 
 def masked_select(self: Value, mask: Value) -> Value:
@@ -239,8 +239,8 @@ def repeat_interleave(repeats: Value, output_size: Any) -> Value:
     )
 
 
-def _order(x: Value, dim: int, descending: bool) -> Value:
-    """Equal elements keep their order both ways."""
+def _argsort(x: Value, dim: int, descending: bool) -> Value:
+    """It is stable, whether ascending or descending."""
     has_kind(x, "what is sorted", "biuf")
     if not descending:
         return lift(fn.argsort(x, dim))
@@ -256,6 +256,6 @@ def topk(self: Value, k: Any, dim: int, largest: bool, sorted: bool) -> tuple[Va
     x, dim = with_dimension(self), axis_of(self, dim)
     at_least([k := as_dim(k)], 0, "k")
     at_most(k, x.node.shape[dim], "k is more than the dimension of {} has", x.node.shape)
-    order = part(_order(x, dim, largest), dim, 0, k if self.ndim else 1)
+    order = part(_argsort(x, dim, largest), dim, 0, k if self.ndim else 1)
     values = gather(x, dim, order)
     return (values, order) if self.ndim else (self, views.reshape(order, ()))

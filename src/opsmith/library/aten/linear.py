@@ -70,7 +70,7 @@ def scaled_dot_product_attention(
 
 
 def _norms(differences: Any, p: Any, skips_nan: bool = False) -> Any:
-    """Over the last axis. None has a gradient where it is 0."""
+    """p-norms over the last axis. Where a norm is 0, so is its gradient."""
     lengths = ops.abs(wide(differences))
     insist(lift(p) >= 0, located("p cannot be negative"))
     compared = ops.where(ops.isnan(lengths), 0, lengths) if skips_nan else lengths

@@ -29,7 +29,7 @@ def _last_axes(x: Any, shape: Any, *parameters: Any) -> tuple[int, ...]:
 
 
 def _like(result: Any, x: Any) -> Any:
-    """Parameters may be wider than the input."""
+    """Casts back to `x`'s dtype, since a weight or a bias may be wider."""
     return result if result.dtype == x.dtype else result.astype(x.dtype)
 
 
@@ -65,7 +65,7 @@ def _moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
 
 
 def _affine(x: Any, centre: Any, scale: Any, weight: Any, bias: Any) -> Any:
-    """The factors are joined first, where they are few."""
+    """`scale` and `weight` are multiplied first, as they have far fewer elements than `x`."""
     scaled = (x - centre) * (scale if weight is None else scale * weight)
     return scaled if bias is None else scaled + bias
 
@@ -99,7 +99,7 @@ def native_layer_norm_backward(
 
 
 def _each_channel(x: Any, **vectors: Any) -> list[Any]:
-    """Each along the second dimension of `x`."""
+    """Checks that each vector has an element for each channel, and shapes it to broadcast."""
     has_kind(x, "the input of a normalisation", "f")
     if x.ndim < 2:
         raise refuse("the input must have a batch and channels")

@@ -32,7 +32,7 @@ from opsmith.library.aten.common import (
 from opsmith.library.aten.indexed import extreme, gather
 
 _UNROLLED = 9  # taps, up to which a fold is elementwise work that fuses with its neighbours
-_NOWHERE = 2**62
+_NO_INDEX = 2**62
 
 
 def _check_images(x: Value, count: int, kinds: str) -> None:
@@ -73,7 +73,8 @@ class _Pool:
         return windows(x, first, self.axes, self.counts)
 
     def folded(self, name: str, term: Callable[..., Value], *operands: Value) -> Value:
-        """`term` takes a function that spreads a result over windows, and then those of each."""
+        """Reduces `term(broadcast, *operands)` over the taps. `broadcast` gives a value for each
+        window the operands' tap dimensions."""
         taps = [axis.taps for axis in self.axes]
         own = range(-len(taps), 0)
         if all(isinstance(n, int) for n in taps) and sizes.product(taps) <= _UNROLLED:  # type: ignore[operator]
@@ -83,14 +84,14 @@ class _Pool:
         fold = getattr(fn, {"add": "sum", "maximum": "max", "minimum": "min"}[name])
         return lift(fold(term(lambda x: views.expand_dims(x, own), *operands), tuple(own)))
 
-    def spread(self, x: Value, g: Value, taps: Callable[[Value], Value]) -> Value:
-        """Adds the gradient of each window's taps to the places that they are."""
+    def backward(self, x: Value, g: Value, taps: Callable[[Value], Value]) -> Value:
+        """The backward pass: scatter-adds each tap's gradient to the pixel that it read."""
         same_shape(g, (*x.node.shape[: -len(self.axes)], *self.counts), "grad_output")
         each = taps(views.expand_dims(g, range(-len(self.axes), 0)))
         return pulled_back(partial(self.windows, fill=0), x.node.shape, each)
 
 
-def _same(spread: Any, x: Value) -> Value:
+def _same(broadcast: Any, x: Value) -> Value:
     return x
 
 
@@ -148,7 +149,7 @@ def avg_pool2d_backward(
 
 
 def _bins(size: Dim, count: Dim) -> tuple[Value, Value, Value]:
-    """A row of places for each bin, which may run past its end, and where each starts and ends."""
+    """For adaptive pooling: each bin's indices, which may run past its end, its start and end."""
     bins, total, parts = counted(count, 1), from_dim(size), from_dim(sizes.maximum(count, 1))
     start = unchecked_quotient(bins * total, parts)
     end = unchecked_quotient((bins + 1) * total + parts - 1, parts)
@@ -194,18 +195,18 @@ def _adaptive_avg_pool2d_backward(grad_output: Value, self: Value) -> Value:
     )
 
 
-def _places(pool: _Pool, image: Shape) -> Value:
-    """Of each window's taps, in the flattened image."""
-    return pool.windows(views.reshape(counted(sizes.product(image)), image), _NOWHERE)
+def _indices(pool: _Pool, image: Shape) -> Value:
+    """The index of each window's taps in the flattened image."""
+    return pool.windows(views.reshape(counted(sizes.product(image)), image), _NO_INDEX)
 
 
-def _rank(x: Value, peak: Value, place: Value) -> Value:
-    """It is least for the last NaN, or else for the first maximum."""
-    return fn.where(x != x, -1 - place, fn.where(x == peak, place, _NOWHERE))
+def _argmax_key(x: Value, peak: Value, index: Value) -> Value:
+    """A key that is least for the last NaN, or else for the first maximum."""
+    return fn.where(x != x, -1 - index, fn.where(x == peak, index, _NO_INDEX))
 
 
-def _place_of(rank: Value) -> Value:
-    return fn.where(rank < 0, -1 - rank, rank)
+def _index_of(key: Value) -> Value:
+    return fn.where(key < 0, -1 - key, key)
 
 
 def adaptive_max_pool(self: Value, output_size: Any) -> tuple[Value, Value]:
@@ -219,7 +220,7 @@ def adaptive_max_pool(self: Value, output_size: Any) -> tuple[Value, Value]:
         places = places * from_dim(size) + views.view(fn.minimum(at, end - 1), sources)
     flat, axes = views.reshape(self, (*batch, sizes.product(image))), tuple(range(-count, 0))
     taps = indexing.take(fn.stop_gradient(flat), places, -1)
-    indices = _place_of(fn.min(_rank(taps, fn.max(taps, axes, keepdims=True), places), axes))
+    indices = _index_of(fn.min(_argmax_key(taps, fn.max(taps, axes, keepdims=True), places), axes))
     values = gather(flat, -1, views.reshape(indices, (*batch, sizes.product(counts))))
     return views.reshape(values, indices.node.shape), indices
 
@@ -240,10 +241,10 @@ def _max_pool(
     taps = pool.windows(fn.stop_gradient(self), extreme(self, largest=False))
     values = pool.folded("maximum", _same, taps)
 
-    def rank(spread: Any, x: Value, place: Value) -> Value:
-        return _rank(x, spread(values), place)
+    def key(broadcast: Any, x: Value, index: Value) -> Value:
+        return _argmax_key(x, broadcast(values), index)
 
-    indices = _place_of(pool.folded("minimum", rank, taps, _places(pool, image)))
+    indices = _index_of(pool.folded("minimum", key, taps, _indices(pool, image)))
     (values,) = overridden([values], [self], lambda g: [_unpooled(pool, self, g, indices)], False)
     return values, indices
 
@@ -254,8 +255,8 @@ max_pool2d_with_indices, max_pool3d_with_indices = _max_pool, partial(_max_pool,
 def _unpooled(pool: _Pool, x: Value, g: Value, indices: Value) -> Value:
     count = len(pool.axes)
     same_shape(indices, g.node.shape, "indices")
-    chosen = views.expand_dims(indices, range(-count, 0)) == _places(pool, x.node.shape[-count:])
-    return pool.spread(x, g, lambda each: fn.where(chosen, each, 0))
+    chosen = views.expand_dims(indices, range(-count, 0)) == _indices(pool, x.node.shape[-count:])
+    return pool.backward(x, g, lambda each: fn.where(chosen, each, 0))
 
 
 def max_pool2d_with_indices_backward(

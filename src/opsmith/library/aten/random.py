@@ -12,7 +12,7 @@ from opsmith.frontend.trace import located
 from opsmith.frontend.value import Value, as_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, as_dtype
-from opsmith.library.aten.common import at_least, check_place, counted, has_kind, wide
+from opsmith.library.aten.common import at_least, check_device, counted, has_kind, wide
 from opsmith.library.aten.factories import floating
 
 _WORD = 2**32 - 1
@@ -45,7 +45,7 @@ def _uniform(bits: Value, dtype: DType) -> Any:
 
 
 def _real_type(dtype: Any, **options: Any) -> tuple[DType, DType]:
-    check_place(**options)
+    check_device(**options)
     if (dtype := as_dtype(floating(dtype))).kind not in "fc":
         raise ArgumentError(located(f"random {dtype} is not supported"))
     return dtype, dtype.real
@@ -58,7 +58,7 @@ def rand(size: Any, dtype: Any, seed: Value, **options: Any) -> Value:
 
 
 def randn(size: Any, dtype: Any, seed: Value, **options: Any) -> Value:
-    """By Box and Muller's method."""
+    """By the Box-Muller transform."""
     dtype, real = _real_type(dtype, **options)
     first, second = (_uniform(bits, real.compute) for bits in philox(size, seed))
     square, angle = -fn.log(1 - first), 2 * math.pi * second
@@ -68,7 +68,7 @@ def randn(size: Any, dtype: Any, seed: Value, **options: Any) -> Value:
 
 
 def randperm(n: Any, dtype: Any, seed: Value, **options: Any) -> Value:
-    check_place(**options)
+    check_device(**options)
     return astype(fn.argsort(philox((as_dim(n),), seed)[0]), INT64 if dtype is None else dtype)
 
 

@@ -1,4 +1,4 @@
-"""Bodies that read an image between its pixels."""
+"""Bodies that resample an image: interpolation and grid sampling."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -112,12 +112,12 @@ def _weighted(x: Value, axis: int, at: Value, weight: Value) -> Value:
 
 
 def _in_fixed_point(x: Value, axis: int, taps: Taps) -> Value:
-    """Bytes stay bytes after each axis. Their weights have as many bits as int16 has room for."""
+    """As PyTorch resizes uint8: weights in int16 fixed point, and rounding after each axis."""
     places, weights = (views.stack(column) for column in zip(*taps, strict=True))
-    # Taps that meet at an edge are one tap.
-    meets, turns = places[:, None] == places, counted(len(taps), 1)
-    is_first = fn.argmax(meets, 1) == turns
-    weights = fn.where(is_first, fn.sum(fn.where(meets, weights, 0), 1), 0)
+    # Taps that an edge clamps to the same pixel are merged before rounding.
+    coincide, numbers = places[:, None] == places, counted(len(taps), 1)
+    is_first = fn.argmax(coincide, 1) == numbers
+    weights = fn.where(is_first, fn.sum(fn.where(coincide, weights, 0), 1), 0)
     unit = fn.exp2(astype(fn.ceil(fn.log2((2**15 - 0.5) / fn.max(weights))) - 1, FLOAT64))
     weights = fn.trunc(weights * unit + fn.copysign(0.5, weights)) / unit
     total = fn.sum(_weighted(x, axis, places, astype(weights, x.type)), axis)
@@ -138,8 +138,8 @@ def _interpolated(
         elif is_backward:  # it copies only if every axis keeps its size
             at = _unless_same(0, change, steps, at)
         low = fn.minimum(astype(fn.floor(at), INT64), last)
-        share = fn.clip(at - low, 0, 1)
-        weights = enumerate(_cubic(share), -1) if is_cubic else enumerate((1 - share, share))
+        frac = fn.clip(at - low, 0, 1)
+        weights = enumerate(_cubic(frac), -1) if is_cubic else enumerate((1 - frac, frac))
         taps = [(fn.clip(low + k, 0, last), weight) for k, weight in weights]
         if input.type is UINT8:
             x = _in_fixed_point(x, axis, taps)
@@ -186,16 +186,16 @@ def upsample_bilinear2d(
 def _upsample_bilinear2d_aa(
     self: Value, output_size: Any, align_corners: bool, scales_h: Any, scales_w: Any
 ) -> Value:
-    """A triangle that is as wide as two pixels of the coarser image."""
+    """Antialiased, by a triangle filter as wide as two pixels of the coarser image."""
     has_rank(self, "the input", 4)
     x = astype(self, dtype := _real_type(self))
     for axis, size, new, factor in list(_targets(self, output_size, (scales_h, scales_w)))[::-1]:
         ratio = _ratio(size, new, factor, align_corners, dtype)
-        reach, centre = fn.maximum(ratio, 1), ratio * (astype(counted(new, 1), dtype) + 0.5)
-        # A ratio is at most this, if its factor gave the new size.
+        support, centre = fn.maximum(ratio, 1), ratio * (astype(counted(new, 1), dtype) + 0.5)
+        # An upper bound on `ratio`, given that its factor gave the new size.
         most = sizes.floordiv(size, sizes.maximum(new - 1, 1)) + 1
-        at = fn.maximum(astype(centre - reach + 0.5, INT64), 0) + counted(2 * most + 1)
-        weight = fn.maximum(1 - abs((at - centre + 0.5) / reach), 0) * (at < from_dim(size))
+        at = fn.maximum(astype(centre - support + 0.5, INT64), 0) + counted(2 * most + 1)
+        weight = fn.maximum(1 - abs((at - centre + 0.5) / support), 0) * (at < from_dim(size))
         weight = weight / fn.sum(weight, 1, keepdims=True)
         terms = _weighted(x, axis, fn.minimum(at, from_dim(size - 1)), weight)
         counts = views.expand_dims(weight != 0, range(axis + 1 - x.ndim, 0))
@@ -205,19 +205,19 @@ def _upsample_bilinear2d_aa(
 
 def _reflected(at: Value, low: Any, span: Any) -> Any:
     distance, span = abs(at - low), astype(span, at.type)
-    turns = fn.floor(distance / span)
-    rest = distance - turns * span
-    return fn.where(span > 0, fn.where(turns % 2 == 0, rest, span - rest) + low, 0)
+    flips = fn.floor(distance / span)
+    rest = distance - flips * span
+    return fn.where(span > 0, fn.where(flips % 2 == 0, rest, span - rest) + low, 0)
 
 
-def _cubic(share: Value) -> list[Any]:
+def _cubic(frac: Value) -> list[Any]:
     def near(t: Any) -> Any:
         return (1.25 * t - 2.25) * t * t + 1
 
     def far(t: Any) -> Any:
         return ((3.75 - 0.75 * t) * t - 6) * t + 3
 
-    return [far(share + 1), near(share), near(1 - share), far(2 - share)]
+    return [far(frac + 1), near(frac), near(1 - frac), far(2 - frac)]
 
 
 def _taps(at: Value, size: Any, mode: int, padding_mode: int, align_corners: bool) -> Taps:

@@ -41,7 +41,7 @@ def contiguous(self: Value, memory_format: Any) -> Value:
 
 
 def view(self: Value, size: Any) -> Value:
-    """A symbol may be the -1 too."""
+    """A symbolic size may also turn out to be -1."""
     shape = views.as_shape(size)
     if open_ends := [n for n in shape if not isinstance(n, int) and sizes.bounds(n)[0] == -1]:
         at_most(sum(flag(-n) for n in open_ends), 1, "only one size can be -1")
@@ -92,7 +92,7 @@ def expand(self: Value, size: Any, implicit: bool = False) -> Value:
     pairs = list(zip(x.node.shape, shape, strict=True))
     if all(isinstance(n, int) or sizes.bounds(n)[0] != -1 for n in shape):
         return views.broadcast_to(x, [old if new == -1 else new for old, new in pairs])
-    # Whether a dimension stretches shows only when the program runs, so it is in the step.
+    # Whether a dimension broadcasts shows only at run time, so its step is symbolic: 0 or 1.
     shape = tuple(sizes.maximum(new, flag(-new) * old) for old, new in pairs)
     steps = tuple(flag(sizes.magnitude(old - 1)) for old in x.node.shape)
     for old, new, step in zip(x.node.shape, shape, steps, strict=True):
