@@ -46,7 +46,7 @@ class Varies(IntFlag):
 
 @dataclass(frozen=True)
 class Sweep:
-    """One pass over the folded loops. The graph's last `folds` outputs are its running results."""
+    """One pass over the folded loops. The graph's last `folds` outputs are its accumulators."""
 
     graph: Graph
     operands: tuple[int, ...]  # as in `Sweep` of abi.h
@@ -63,7 +63,7 @@ class Sweep:
 class Reduction:
     sweeps: tuple[Sweep, ...]
     finish: Sweep | None
-    dtypes: tuple[DType, ...]  # of the arrays, then the running results, then the stashes
+    dtypes: tuple[DType, ...]  # of the arrays, then the accumulators, then the stashes
     results: int
     stashes: int
     length: int | None  # of the folded loops, if it is fixed
@@ -99,7 +99,7 @@ class Product:
         return "quantised" if self.bits else self.op.name
 
     @property
-    def sums(self) -> DType:
+    def acc(self) -> DType:
         return self.epilogue.graph.inputs[0].dtype
 
     @property

@@ -125,7 +125,7 @@ class _Packer:
 
     def _matmul(self, step: Step, kernel: Product) -> list[Step]:
         left, right, *others = step.reads
-        if not (panels := self._matrix(right, kernel.sums)):
+        if not (panels := self._matrix(right, kernel.acc)):
             return [step]
         kernel = replace(kernel, b=None, bits=panels.kind.bits)
         return [replace(step, kernel=kernel, reads=(left, self._placed(right, panels), *others))]
@@ -149,7 +149,7 @@ class _Packer:
 
     def _convolution(self, step: Step, kernel: Product, op: Convolution) -> list[Step]:
         left, right, *others = step.reads
-        (constant, _), groups, acc = self._constant(right), op.groups, kernel.sums
+        (constant, _), groups, acc = self._constant(right), op.groups, kernel.acc
         if not (op.is_fixed and isinstance(groups, int) and constant and constant.array.size):
             return [step]
         weights = constant.array

@@ -108,9 +108,9 @@ class AlongFolds(Along):
         lines = []
         for k in filter(self.is_prefetched, range(self.first_output)):
             size = len(copies) * self.operands[k].dtype.size
-            address = f"p{k} + (row + ahead) * stride{k} + col * {size}"
+            address = f"p{k} + (row + rows_ahead) * stride{k} + col * {size}"
             lines.append(f"prefetch_lines<N * {size}>({address});")
-        return braced("if (ahead)", lines) if copies[0].count == FULL else []
+        return braced("if (rows_ahead)", lines) if copies[0].count == FULL else []
 
     def _total(self, fold: Node, copy: Unrolled) -> str:
         return f"{copy.row}total{self.folds.index(fold)}"
@@ -166,7 +166,7 @@ class AlongFolds(Along):
             *(line for fold in self.folds for line in self._results(fold, whole)),
         ]
         return [
-            "const i64 ahead = tile->prefetch_rows;",
+            "const i64 rows_ahead = tile->prefetch_rows;",
             f"const bool is_short = cols <= {self.max_short_row};",
             f"const i64 span = (is_short ? cols : cols / {self.unroll}) / N * N;",
             "const i64 gap = is_short ? 0 : span, rest_gap = is_short ? 0 : N;",

@@ -71,12 +71,12 @@ def load_units(items: Sequence[Unit], *first: Job) -> list[int]:
 def _microkernels(kernel: Product, step: Step) -> list[Unit | int]:
     dtype = step.reads[1].dtype
     if not isinstance(kernel.op, Convolution):
-        return [Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.sums)]
+        return [Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.acc)]
     channels, groups = step.parameters[:2]
     k = sizes.product([channels, *(axis.taps for axis in kernel.op.axes)])
     excesses = step.shape[1] - groups * (PACKED_BYTES // dtype.size - 1), k - groups * _SMALL_K
     direct = DirectConv(dtype) if any(sizes.bounds(excess)[0] <= 0 for excess in excesses) else 0
-    return [Gemm(dtype, kernel.sums), direct, Winograd(dtype) if kernel.winograd else 0]
+    return [Gemm(dtype, kernel.acc), direct, Winograd(dtype) if kernel.winograd else 0]
 
 
 def code_of(step: Step) -> StepCode:

@@ -21,7 +21,7 @@ def _code_of(step: Step) -> StepCode:
     checks = [check for part in kernel.graphs for check in part.checks]
     if isinstance(kernel, Product):
         a, b = (layout.dtype for layout in step.reads[:2])
-        return StepCode([OneLane(kernel.epilogue), Dot(a, b, kernel.sums)], checks)
+        return StepCode([OneLane(kernel.epilogue), Dot(a, b, kernel.acc)], checks)
     return StepCode([OneLane(kernel)], checks)
 
 

@@ -79,10 +79,10 @@ class Across(SweepWriter):
     def prefetches(self, copies: list[Unrolled]) -> list[str]:
         lines = [
             f"prefetch_lines<N * {len(copies) * self.operands[k].dtype.size}>"
-            f"({self.address(k, copies[0])[0]} + ahead * stride{k});"
+            f"({self.address(k, copies[0])[0]} + rows_ahead * stride{k});"
             for k in filter(self.is_prefetched, range(self.first_output))
         ]
-        later = braced("if (ahead)", lines) if lines and copies[0].count == FULL else []
+        later = braced("if (rows_ahead)", lines) if lines and copies[0].count == FULL else []
         return [*super().prefetches(copies), *later]
 
     def fold(self, node: Node, copy: Unrolled) -> str:
@@ -91,7 +91,7 @@ class Across(SweepWriter):
             return line
         return f"{line} {copy.scope.define(node, self.accumulator(node, copy.scope))}"
 
-    def _strip(self, copies: list[Unrolled]) -> list[str]:
+    def _register_tile(self, copies: list[Unrolled]) -> list[str]:
         lines = self.statements(Access.ROW, copies)
         after = []
         for fold in self.folds:
@@ -111,13 +111,13 @@ class Across(SweepWriter):
         return [*lines, *braced("for (i64 row = top; row < bottom; row++)", body), *after]
 
     def rows(self, scope: Scope) -> list[str]:
-        band = [
+        row_block = [
             "const i64 bottom = rows - top < steps ? rows : top + steps;",
-            *self.over_columns(scope, self._strip),
+            *self.over_columns(scope, self._register_tile),
         ]
         return [
             "constexpr i64 steps = Sweep::kSteps;",
             "const bool continues = tile->continues;",
-            "const i64 ahead = tile->prefetch_rows;",
-            *braced("for (i64 top = 0; top == 0 || top < rows; top += steps)", band),
+            "const i64 rows_ahead = tile->prefetch_rows;",
+            *braced("for (i64 top = 0; top == 0 || top < rows; top += steps)", row_block),
         ]

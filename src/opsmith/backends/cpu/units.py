@@ -160,7 +160,7 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         fields = designated(
             epilogue=f"{name}_epilogue",
             a={FLOAT16: "kFloat16", BFLOAT16: "kBFloat16"}.get(unit.a, "kPlain"),
-            b={None: "kPrepacked", unit.sums: "kPlain"}.get(unit.b, "kNarrow"),
+            b={None: "kPrepacked", unit.acc: "kPlain"}.get(unit.b, "kNarrow"),
             only_stores=only_stores,
         )
         return needs, [*lines, f"static constexpr Matmul {name} = {fields};"]

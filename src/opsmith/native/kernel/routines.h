@@ -83,16 +83,16 @@ template <class T, bool IsArgsort> struct Sort {
   using K = typename Key<T>::K;
 
   // Turns elements into keys, or back, a vector at a time.
-  template <bool ToElements> static void convert(char* to, const char* from, i64 count) {
+  template <bool Inverse> static void convert(char* to, const char* from, i64 count) {
     constexpr int N = kVectorBytes / sizeof(K);
     using V = Vec<K, N>;
     auto step = [&](i64 i, auto lanes) __attribute__((always_inline)) {
       const auto x = load_bits<Vec<T, N>>(from + i * sizeof(T), lanes);
       const V key = Key<T>::flipped((V)x);
       store_bits(to + i * sizeof(T),
-                 ToElements ? key
-                 : x != x   ? splat<V>(Key<T>::kMaxKey)
-                            : key,
+                 Inverse  ? key
+                 : x != x ? splat<V>(Key<T>::kMaxKey)
+                          : key,
                  lanes);
     };
     i64 i = 0;

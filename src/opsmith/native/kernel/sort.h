@@ -17,8 +17,7 @@ template <class K> struct Quicksort {
   static void sort(K* keys, K* scratch, i64 count) { sort_range(keys, scratch, keys, count, 48); }
 
  private:
-  static constexpr bool kSelects =
-      sizeof(K) == 8 && kVectorBytes < 64;  // there is no 64-bit minimum
+  static constexpr bool kSelects = sizeof(K) == 8 && kVectorBytes < 64;  // no 64-bit minimum
 
   // Compares and exchanges each lane `i` with lane `i ^ Bits`.
   template <int Bits, int... I> OPS_INLINE V compare_lanes(V v, Indices<I...>) {

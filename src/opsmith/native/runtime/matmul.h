@@ -8,8 +8,7 @@
 //         run the microkernels, into accumulators in L1
 //         run the epilogue on those, after the last KC
 //
-// With a small M, packing does not pay, and B is read once in place. Constant weights are
-// prepacked.
+// With a small M, packing does not pay, and B is read once in place. A constant B is prepacked.
 #pragma once
 #include "matmul_plan.h"
 
@@ -162,89 +161,87 @@ class Multiply : MatmulPlan {
     return memory_ + threads_ * layout_.bytes + split * split_bytes_ + row * acc_stride_;
   }
 
-  Grid a_at(const Task& task, i64 row, i64 k) const {
-    return Grid{task.origins[kA], step(kK, kA), step(kM, kA)}.from(row, k);
+  Grid a_at(const Task& t, i64 row, i64 k) const {
+    return Grid{t.origins[kA], step(kK, kA), step(kM, kA)}.from(row, k);
   }
 
-  Grid b_at(const Task& task, i64 k, i64 col) const {
+  Grid b_at(const Task& t, i64 k, i64 col) const {
     if (kernel_.b == kPrepacked)
-      return {task.origins[kB] + col * space_.shape[kK] * gemm_.b_size + k * packed_row(), 0, 0};
-    return Grid{task.origins[kB], step(kN, kB), step(kK, kB)}.from(k, col);
+      return {t.origins[kB] + col * space_.shape[kK] * gemm_.b_size + k * packed_row(), 0, 0};
+    return Grid{t.origins[kB], step(kN, kB), step(kK, kB)}.from(k, col);
   }
 
   // Stacked matrices of one row each are the batch's stride apart.
-  Grid epilogue_operand(const Task& task, int op, i64 row) const {
-    return Grid{task.origins[op], step(kN, op), step(space_.shape[kM] == 1 ? kBatch : kM, op)}.from(
-        row, task.col);
+  Grid epilogue_operand(const Task& t, int op, i64 row) const {
+    return Grid{t.origins[op], step(kN, op), step(space_.shape[kM] == 1 ? kBatch : kM, op)}.from(
+        row, t.col);
   }
 
   // Weights come from DRAM, so each strip prefetches its share of B's next block. Failing that, it
   // prefetches its output, whose stores would otherwise miss.
-  void add_prefetches(PrefetchList& upcoming, const Task& task, i64 row, i64 strip) const {
+  void add_prefetches(PrefetchList& upcoming, const Task& t, i64 row, i64 strip) const {
     const i64 depth = space_.shape[kK], rows = space_.shape[kM], cols = space_.shape[kN],
               out = space_.operands - 1;
     const bool prepacked = kernel_.b == kPrepacked;
     if (uses_dots_ || rows <= 4 || kc_ < depth) return;
-    if (task.end_row == rows &&
-        (prepacked || (step(kN, kB) == gemm_.b_size && b_exceeds(kL3Bytes)))) {
-      Grid next = b_at(task, 0, task.col + nc_);
+    if (t.end_row == rows && (prepacked || (step(kN, kB) == gemm_.b_size && b_exceeds(kL3Bytes)))) {
+      Grid next = b_at(t, 0, t.col + nc_);
       // What follows prepacked weights is most likely the next matmul's.
-      if (prepacked) next = {next.data, gemm_.b_size, task.cols * gemm_.b_size};
-      const i64 count = rows - task.first_row, begin = depth * (row - task.first_row) / count,
-                end = depth * (row + strip - task.first_row) / count;
+      if (prepacked) next = {next.data, gemm_.b_size, t.cols * gemm_.b_size};
+      const i64 count = rows - t.first_row, begin = depth * (row - t.first_row) / count,
+                end = depth * (row + strip - t.first_row) / count;
       upcoming.add(next.from(begin, 0), end - begin,
-                   prepacked ? task.cols : min(nc_, cols - task.col - nc_));
+                   prepacked ? t.cols : min(nc_, cols - t.col - nc_));
     } else if (rows * cols * arg(out).size > kL2Bytes && is_adjacent(out) && !stores_directly_) {
-      upcoming.add(epilogue_operand(task, out, row), strip, task.cols);
+      upcoming.add(epilogue_operand(t, out, row), strip, t.cols);
     }
   }
 
   // How many of the task's columns the strip that ends at `row` computes; the rest are mirrored.
-  i64 computed_cols(const Task& task, i64 row) const {
-    return is_symmetric_ ? min(task.cols, row - task.col) : task.cols;
+  i64 computed_cols(const Task& t, i64 row) const {
+    return is_symmetric_ ? min(t.cols, row - t.col) : t.cols;
   }
 
-  int finish(const Task& task, char* acc, i64 row, i64 rows) const {
-    int status = epilogue(task.scratch, acc, rows, computed_cols(task, row + rows),
-                          [&](int op) { return epilogue_operand(task, op, row); });
+  int finish(const Task& t, char* acc, i64 row, i64 rows) const {
+    int status = epilogue(t.scratch, acc, rows, computed_cols(t, row + rows),
+                          [&](int op) { return epilogue_operand(t, op, row); });
     const Grid computed{acc, gemm_.acc_size, acc_stride_},
-        transposed{task.scratch + mirror_, gemm_.acc_size, acc_stride_};
-    for (i64 col = 0; is_symmetric_ && !status && col < computed_cols(task, row); col += strip_) {
-      const i64 count = min(strip_, computed_cols(task, row) - col);
+        transposed{t.scratch + mirror_, gemm_.acc_size, acc_stride_};
+    for (i64 col = 0; is_symmetric_ && !status && col < computed_cols(t, row); col += strip_) {
+      const i64 count = min(strip_, computed_cols(t, row) - col);
       copy_grid(gemm_.acc_size, transposed, computed.from(0, col).transposed(), count, rows);
-      status = epilogue(task.scratch, transposed.data, count, rows, [&](int op) {
-        return epilogue_operand(task, op, task.col + col).from(0, row - task.col);
+      status = epilogue(t.scratch, transposed.data, count, rows, [&](int op) {
+        return epilogue_operand(t, op, t.col + col).from(0, row - t.col);
       });
     }
     return status;
   }
 
   // One matrix of a task. The matrices before it left `stacked` rows waiting for the epilogue.
-  int run_matrix(const Task& task, int thread, i64 stacked, bool last) const {
+  int run_matrix(const Task& t, int thread, i64 stacked, bool last) const {
     const i64 depth = space_.shape[kK];
-    const i64 shift = stack_ > 1
-                          ? 0
-                          : -peeled_cols(b_at(task, 0, task.col), task.cols) * gemm_.acc_size &
-                                63;  // aligns the accumulators after the peeled columns
-    const i64 begin = task.split * depth / k_splits_, end = (task.split + 1) * depth / k_splits_;
+    const i64 shift = stack_ > 1 ? 0
+                                 : -peeled_cols(b_at(t, 0, t.col), t.cols) * gemm_.acc_size &
+                                       63;  // aligns the accumulators after the peeled columns
+    const i64 begin = t.split * depth / k_splits_, end = (t.split + 1) * depth / k_splits_;
     for (i64 k = begin; k == 0 || k < end; k += kc_) {
       const i64 kc = min(kc_, end - k);
-      const Grid b = b_at(task, k, task.col);
+      const Grid b = b_at(t, k, t.col);
       if (!b_in_place_) {
         // Blocks of a broadcast operand may share an address and differ in size.
-        const bool reusable = task.cols == min(nc_, space_.shape[kN]) && kc == kc_;
-        if (!reusable || last_packed(thread) != b.data) pack_b(task.scratch, b, kc, task.cols);
+        const bool reusable = t.cols == min(nc_, space_.shape[kN]) && kc == kc_;
+        if (!reusable || last_packed(thread) != b.data) pack_b(t.scratch, b, kc, t.cols);
         last_packed(thread) = reusable ? b.data : nullptr;
       }
-      for (i64 row = task.first_row; row < task.end_row; row += strip_) {
+      for (i64 row = t.first_row; row < t.end_row; row += strip_) {
         if (host_->is_stopped()) return kStopped;
-        const i64 rows = min(strip_, task.end_row - row), cols = computed_cols(task, row + rows);
+        const i64 rows = min(strip_, t.end_row - row), cols = computed_cols(t, row + rows);
         if (cols <= 0) continue;
-        const Grid a = a_at(task, row, k);
-        char* acc = k_splits_ > 1 ? split_acc(task.split, row)
-                                  : task.scratch + acc_ + shift +
-                                        (kc_ < depth ? row - task.first_row : 0) * acc_stride_;
-        const Grid to = stores_directly_ ? epilogue_operand(task, kEpilogue, stacked + row)
+        const Grid a = a_at(t, row, k);
+        char* acc = k_splits_ > 1 ? split_acc(t.split, row)
+                                  : t.scratch + acc_ + shift +
+                                        (kc_ < depth ? row - t.first_row : 0) * acc_stride_;
+        const Grid to = stores_directly_ ? epilogue_operand(t, kEpilogue, stacked + row)
                                          : Grid{acc + stacked * acc_stride_, 0, acc_stride_};
         GemmArgs p{.a = a.data,
                    .c = to.data,
@@ -256,29 +253,29 @@ class Multiply : MatmulPlan {
                    .accumulate = k > begin};
         PrefetchList upcoming;
         if (!b_in_place_ || kernel_.b == kPrepacked) {
-          add_prefetches(upcoming, task, row, rows);
+          add_prefetches(upcoming, t, row, rows);
           prefetch(p, upcoming);
         }
         if (packs_a_) {
-          pack(kernel_.a, task.scratch, task.scratch + packed_a_, kc, a, p.m, kc);
-          p.a = task.scratch + packed_a_;
+          pack(kernel_.a, t.scratch, t.scratch + packed_a_, kc, a, p.m, kc);
+          p.a = t.scratch + packed_a_;
           p.a_stride = kc * gemm_.acc_size;
         }
-        multiply(task.scratch, p, b);
+        multiply(t.scratch, p, b);
         if (k + kc < depth || !last || stores_directly_ || k_splits_ > 1) continue;
-        if (int status = finish(task, acc, row, stacked + p.m)) return status;
+        if (int status = finish(t, acc, row, stacked + p.m)) return status;
       }
     }
     return 0;
   }
 
   // Stacked matrices that need no packing or slicing, and that take less time than planning would.
-  int run_small(const Task& task, i64 count) const {
+  int run_small(const Task& t, i64 count) const {
     const i64 rows = space_.shape[kM], stored = gemm_.b_size;
-    const Grid to = stores_directly_ ? epilogue_operand(task, kEpilogue, 0)
-                                     : Grid{task.scratch + acc_, 0, acc_stride_};
-    GemmArgs p{.a = task.origins[kA],
-               .b = task.origins[kB],
+    const Grid to = stores_directly_ ? epilogue_operand(t, kEpilogue, 0)
+                                     : Grid{t.scratch + acc_, 0, acc_stride_};
+    GemmArgs p{.a = t.origins[kA],
+               .b = t.origins[kB],
                .c = to.data,
                .a_stride = step(kM, kA),
                .b_stride = step(kK, kB),
@@ -286,36 +283,35 @@ class Multiply : MatmulPlan {
                .b_vector_stride = gemm_.lanes * stored,
                .c_stride = to.row_step,
                .m = rows,
-               .n = task.cols,
+               .n = t.cols,
                .k = space_.shape[kK]};
     for (i64 i = 0; i < count;
          i++, p.a += step(kBatch, kA), p.b += step(kBatch, kB), p.c += rows * p.c_stride)
       gemm_.multiply_in_place(p);
-    return stores_directly_ ? 0 : finish(task, to.data, 0, count * rows);
+    return stores_directly_ ? 0 : finish(t, to.data, 0, count * rows);
   }
 
   int run_task(i64 index, int thread) const {
-    Task task;
-    task.scratch = memory_ + thread * layout_.bytes;
-    task.first_row = index % m_blocks_ * mc_;
-    task.end_row = min(task.first_row + mc_, space_.shape[kM]);
+    Task t;
+    t.scratch = memory_ + thread * layout_.bytes;
+    t.first_row = index % m_blocks_ * mc_;
+    t.end_row = min(t.first_row + mc_, space_.shape[kM]);
     index /= m_blocks_;
-    task.split = next_digit(index, k_splits_);
-    task.col = index % n_blocks_ * nc_;
-    task.cols = min(nc_, space_.shape[kN] - task.col);
+    t.split = next_digit(index, k_splits_);
+    t.col = index % n_blocks_ * nc_;
+    t.cols = min(nc_, space_.shape[kN] - t.col);
     index /= n_blocks_;
     const i64 first = index % stacks_ * stack_, count = min(stack_, space_.shape[kBatch] - first);
     for (int op = 0; op < space_.operands; op++)
-      task.origins[op] = space_.data[op] + first * step(kBatch, op);
+      t.origins[op] = space_.data[op] + first * step(kBatch, op);
     for (i64 d = kBatch + 1, rest = index / stacks_; d < space_.rank; rest /= space_.shape[d++])
       for (int op = 0; op < space_.operands; op++)
-        task.origins[op] += rest % space_.shape[d] * step(d, op);
-    if (computed_cols(task, task.end_row) <= 0) return 0;
-    if (small_) return host_->is_stopped() ? kStopped : run_small(task, count);
+        t.origins[op] += rest % space_.shape[d] * step(d, op);
+    if (computed_cols(t, t.end_row) <= 0) return 0;
+    if (small_) return host_->is_stopped() ? kStopped : run_small(t, count);
     for (i64 i = 0; i < count;
-         i++, task.origins[kA] += step(kBatch, kA), task.origins[kB] += step(kBatch, kB))
-      if (int status = run_matrix(task, thread, i * space_.shape[kM], i + 1 == count))
-        return status;
+         i++, t.origins[kA] += step(kBatch, kA), t.origins[kB] += step(kBatch, kB))
+      if (int status = run_matrix(t, thread, i * space_.shape[kM], i + 1 == count)) return status;
     return 0;
   }
 
@@ -324,10 +320,10 @@ class Multiply : MatmulPlan {
       for (i64 to = 0; to < k_splits_; to += 2 * gap)
         for (i64 row = 0; row < space_.shape[kM]; row++)
           gemm_.add(split_acc(to, row), split_acc(to + gap, row), space_.shape[kN]);
-    Task task{.scratch = memory_, .end_row = space_.shape[kM], .cols = space_.shape[kN]};
-    for (int op = 0; op < space_.operands; op++) task.origins[op] = space_.data[op];
-    for (i64 row = 0; row < task.end_row; row += strip_)
-      if (int status = finish(task, split_acc(0, row), row, min(strip_, task.end_row - row)))
+    Task t{.scratch = memory_, .end_row = space_.shape[kM], .cols = space_.shape[kN]};
+    for (int op = 0; op < space_.operands; op++) t.origins[op] = space_.data[op];
+    for (i64 row = 0; row < t.end_row; row += strip_)
+      if (int status = finish(t, split_acc(0, row), row, min(strip_, t.end_row - row)))
         return status;
     return 0;
   }

@@ -1,9 +1,7 @@
-// Cuts a reduction into tiles of kept positions and blocks of reduced ones, and lays out its
-// scratch. reduce.h runs them.
+// Cuts a reduction into tiles and blocks, and lays out its scratch. reduce.h runs them.
 //
 // The order of a float sum follows the shape alone, while the strides choose whether lanes run
-// along or across it: the loop across imitates the loop along, with an accumulator for each of its
-// lanes.
+// along or across it. The loop across imitates the loop along, with an accumulator for each lane.
 #pragma once
 #include "space.h"
 
@@ -58,9 +56,8 @@ struct ReducePlan {
                : 1;
   }
 
-  // A whole array is reduced in two levels: by rows, or by columns if its rows are short, and then
-  // over their results. So any layout has an axis to vectorise. An added operand indexes those
-  // results.
+  // A whole array is reduced in two levels: by rows, or by columns if rows are short, and then over
+  // their results, which an added operand indexes. So any layout has an axis to vectorise.
   void nest(int& reduced, i64& trailing) {
     int axes = 0;
     for (int d = 0; d < reduced; d++)
@@ -217,8 +214,8 @@ struct ReducePlan {
 
   bool exceeds_caches() const { return kept_ * length_ * size(lead_) >= 16 << 20; }
 
-  // How many rows ahead a sweep along prefetches. With several sweeps, the second prefetches the
-  // next tile: the first has just cached its own data, so it has no misses of its own.
+  // How many rows ahead a sweep along prefetches. Of several sweeps, the second prefetches the next
+  // tile: it rereads what the first has just cached, so it has no misses of its own to wait for.
   i64 prefetch_rows_along(int sweep) const {
     if (lead_ < 0 || !along_ || !(plain_rows_ >> lead_ & 1)) return 0;
     if (blocks_ > 1) return sweep == 0 && exceeds_caches() ? width_ : 0;
