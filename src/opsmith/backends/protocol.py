@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 import numpy as np
 
-from opsmith.backends.tables import STATUSES
+from opsmith.backends.tables import CONTROL_KINDS, STATUSES
 from opsmith.errors import InvalidValueError, Unfinished, error_like
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
@@ -71,7 +71,8 @@ class Compiled:
         cls, name: str, program: Program, addresses: Sequence[int], owners: object
     ) -> Self:
         code, table = np.array(program.code, np.int32), np.array(addresses, np.uintp)
-        head = np.array([code.ctypes.data, table.ctypes.data], np.uintp)
+        has_control = not program.step_kinds.isdisjoint(CONTROL_KINDS)
+        head = np.array([code.ctypes.data, table.ctypes.data, has_control], np.uintp)
         held = head, code, table, owners
         return cls(name, head.ctypes.data, program.outputs, program.errors, held)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from opsmith.backends.cpp import string
 from opsmith.backends.cpu.one_lane import OneLane, most_operands
-from opsmith.backends.tables import STEP_KINDS
+from opsmith.backends.tables import CONTROL_KINDS, STEP_KINDS
 from opsmith.build import interface
 from opsmith.build.exports import Export
 from opsmith.build.forms import Role
@@ -60,7 +60,7 @@ class _Writer(EntryWriter):
         return self.array("ProcedureInfo", [f"{{{self.array('ProcedureOperand', rows)}, {flags}}}"])
 
     def signature(self, s: Signature) -> str:
-        self.sources.has_drivers |= not s.step_kinds <= {"map", "take"}
+        self.sources.has_drivers |= not s.step_kinds <= {"map", "take", *CONTROL_KINDS}
         self.sizes |= 31 * ("take" in s.step_kinds)
         members = (
             self.array("Expected", map(self.expected, s.items)),

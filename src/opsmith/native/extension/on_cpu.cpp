@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "cpu_steps.h"
+#include "flow.h"
 
 namespace opsmith {
 namespace {
@@ -13,6 +14,8 @@ namespace {
 // Memory that a thread keeps from call to call, up to a limit.
 class Arena {
  public:
+  static constexpr i64 kKeptBytes = 64 << 20;
+
   ~Arena() { std::free(data_); }
 
   char* reserve(i64 bytes) {
@@ -34,17 +37,28 @@ class Arena {
   }
 
  private:
-  static constexpr i64 kKeptBytes = 64 << 20;
   char* data_ = nullptr;
   i64 size_ = 0;
 };
 
 thread_local Arena workspace, scratch;
 
-int execute_on(Host& host, const Run& run) {
+thread_local Heap kept_heap;
+
+int execute_with_flow(CpuSteps& steps, const Run& run, char* memory) {
+  Heap heap;  // not the thread's own, since a signal's handler may call an operator too
+  heap.swap(kept_heap);
+  const int status = run.execute(steps, memory, CpuFlow{{}, steps.host, heap});
+  if (heap.bytes() <= Arena::kKeptBytes) heap.swap(kept_heap);
+  return status;
+}
+
+int execute_on(Host& host, const Run& run, bool has_control) {
   CpuSteps steps{host};
   char* memory = workspace.reserve(run.workspace_bytes);
-  const int status = memory ? run.execute(steps, memory) : kNoMemory;
+  const int status = !memory       ? kNoMemory
+                     : has_control ? execute_with_flow(steps, run, memory)
+                                   : run.execute(steps, memory);
   workspace.trim();
   scratch.trim();
   return host.stopped ? kStopped : status;
@@ -56,13 +70,14 @@ struct OnCpu {
 
   int execute(const Run& run) {
     Unlocked unlocked(caller.cost());
-    return execute_on(host, run);
+    return execute_on(host, run, caller.has_control());
   }
 };
 
 // A call whose shapes were settled ahead of time, on memory that another runtime owns.
 struct OnBuffers {
   int input_count, output_count;
+  bool has_control;
   Array arrays[kMaxArguments];
 
   int inputs() const { return input_count; }
@@ -72,7 +87,7 @@ struct OnBuffers {
 
   int execute(const Run& run) const {
     Host host{own_host.threads, own_host.share, own_host.scratch};
-    return execute_on(host, run);
+    return execute_on(host, run, has_control);
   }
 };
 
@@ -106,8 +121,9 @@ void poll_signals(Host& host) {
 // `call` has the program, the counts of its inputs and outputs, and for each of those its rank, an
 // element's size, its shape and its strides. Any thread may call this, without the GIL.
 int run_on_buffers(const i64* call, void* const* buffers) {
-  const Program& program = *(const Program*)call[0];
+  const LoadedProgram& program = *(const LoadedProgram*)call[0];
   OnBuffers own;
+  own.has_control = program.has_control;
   own.input_count = call[1];
   own.output_count = call[2];
   const i64* words = call + 3;

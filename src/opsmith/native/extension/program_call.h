@@ -5,12 +5,17 @@
 
 namespace opsmith {
 
+// As `Compiled.of_program` lays it out.
+struct LoadedProgram : Program {
+  size_t has_control;
+};
+
 class ProgramCall {
  public:
   ProgramCall(const Target& target, Call& call)
       : target_(target),
         call_(call),
-        program_(*(const Program*)target.entry),
+        program_(*(const LoadedProgram*)target.entry),
         results_(call, target.outputs) {
     for (int k = 0; k < inputs(); k++) elements_ += input(k).count();
   }
@@ -26,7 +31,8 @@ class ProgramCall {
   }
 
   // In cycles, very roughly, once the outputs are placed.
-  f64 cost() const { return is_long() ? 1e9 : 4 * elements_; }
+  f64 cost() const { return is_long() || has_control() ? 1e9 : 4 * elements_; }
+  bool has_control() const { return program_.has_control; }
 
   // What `run_program` asks of its caller.
   int inputs() const { return call_.inputs; }
@@ -52,7 +58,7 @@ class ProgramCall {
 
   const Target& target_;
   Call& call_;
-  const Program& program_;
+  const LoadedProgram& program_;
   Results results_;
   Argument output_;
   f64 elements_ = 0;

@@ -1,6 +1,7 @@
 // Runs one call of a microcontroller's library, in no memory but the caller's.
 #pragma once
 #include "bare_steps.h"
+#include "flow.h"
 #include "report.h"
 
 namespace opsmith {
@@ -30,7 +31,7 @@ class Backend {
         (!memory || run.workspace_bytes + padding > context_->workspace_bytes))
       return kNoMemory;
     BareSteps steps;
-    return run.execute(steps, memory + padding);
+    return run.execute(steps, memory + padding, HostFlow{});
   }
 
   i64 measure(const Run& run) { return run.workspace_bytes; }

@@ -2,6 +2,7 @@
 #pragma once
 #include "block.h"
 #include "cpu_steps.h"
+#include "flow.h"
 #include "report.h"
 #if OPSMITH_THREADS
 #include "pool.h"
@@ -38,7 +39,12 @@ class Backend : Host {
   int execute(const Run& run) {
     char* memory = temporaries(run.workspace_bytes);
     CpuSteps steps{*this};
-    return memory ? run.execute(steps, memory) : kNoMemory;
+    if (!memory) return kNoMemory;
+    if constexpr (OPSMITH_STEPS >> kAllocate & 1) {
+      Heap heap;
+      return run.execute(steps, memory, CpuFlow{{}, *this, heap});
+    }
+    return run.execute(steps, memory, HostFlow{});
   }
 
   // The workspace that a program needs. Its kernels only say how much scratch memory they would
@@ -47,7 +53,7 @@ class Backend : Host {
     i64 scratch = 0;
     most_ = &scratch;
     CpuSteps steps{*this, true};
-    run.execute(steps, nullptr);
+    run.execute(steps, nullptr, HostFlow{true});
     most_ = nullptr;
     return run.workspace_bytes + scratch;
   }

@@ -4,6 +4,8 @@
 // Its registers hold each input's address, shape and strides; then what the early instructions
 // give; then each output's address and strides, and the workspace; then the late instructions.
 // Those are two lists: the steps' sizes and addresses, which must not overflow, and what may wrap.
+// A program with branches, loops or sizes that depend on the data sets further registers as it
+// runs.
 #pragma once
 #include "arrays.h"
 #include "tables.h"
@@ -14,6 +16,20 @@
 #endif
 
 namespace opsmith {
+
+constexpr bool kHasControl = OPSMITH_STEPS >> kEvaluate != 0;
+
+// A back end runs branches and loops by giving `Run::execute` a flow, such as those of flow.h:
+//
+//   flow.read(address, bytes, value)   fetches a scalar that a step wrote, and returns a status
+//   flow.allocate(slot, bytes)         memory until the slot's next request, or null
+//   flow.is_stopped()                  is asked after each trip
+//   flow.dry                           the steps compute nothing
+//
+// This one is for a back end whose programs have none.
+struct NoFlow {
+  static constexpr bool kRunsControl = false;
+};
 
 struct Program {
   const i32* code;
@@ -144,22 +160,64 @@ class Run {
     for (int d = 0; d < array.rank; d++) push(array.strides[d]);
   }
 
-  template <class Steps> int execute(Steps& steps, char* workspace) const {
-    return Run(*this).run_steps(steps, workspace);
+  template <class Steps, class Flow = NoFlow>
+  int execute(Steps& steps, char* workspace, Flow flow = {}) const {
+    if constexpr (kHasControl) return Run(*this).run_steps(steps, workspace, flow);
+    return Run(*this).run_steps(steps, workspace, NoFlow{});
   }
 
  private:
   void push(i64 value) { *next_++ = value; }
 
-  template <class Steps> int run_steps(Steps& steps, char* workspace) {
+  template <class Steps, class Flow> int run_steps(Steps& steps, char* workspace, Flow flow) {
     push((i64)workspace);
     if (!evaluate()) return kTooLarge;
     evaluate();  // what may wrap
     Space space;
     Step step{space};
     for (i64 count = *at_++; count > 0; count--) {
+      if constexpr (Flow::kRunsControl) {
+        if (*at_ >= kEvaluate) {
+          if (int status = control(flow, count)) return status;
+          continue;
+        }
+      }
       at_ = step.read(at_, [r = r_](i32 index) { return r[index]; });
       if (int status = run_step(steps, step)) return step.status(status);
+    }
+    return 0;
+  }
+
+  // Runs a step of a ControlKind. `left` counts the steps from it to the end. A dry run goes
+  // through every block once, and ends where a size depends on the data.
+  template <class Flow> int control(const Flow& flow, i64& left) {
+    const i32 kind = *at_++, *words = at_;
+    auto is = [&](ControlKind own) { return OPSMITH_STEPS >> own & 1 && kind == own; };
+    auto jump = [&](const i32* target) { at_ += target[0], left -= target[1]; };
+    if (is(kEvaluate)) {
+      next_ = r_ + *at_++;
+      if (!evaluate()) return kTooLarge;
+      evaluate();
+    } else if (is(kRequire)) {
+      at_ += 2;
+      if (r_[words[0]]) return words[1];
+    } else if (is(kRead)) {
+      at_ += 3;
+      if (!flow.dry) return flow.read((const char*)r_[words[1]], words[2], r_[words[0]]);
+      if (words[2] > 1) left = 0;
+    } else if (is(kAllocate)) {
+      at_ += 3;
+      r_[words[0]] = flow.dry ? 0 : (i64)flow.allocate(words[1], r_[words[2]]);
+      if (!flow.dry && !r_[words[0]]) return kNoMemory;
+    } else if (is(kBranch)) {
+      at_ += 3;
+      if (!flow.dry && r_[words[0]] <= 0) jump(words + 1);
+    } else if (is(kLoop)) {
+      at_ += 5;
+      if (!flow.dry && ++r_[words[0]] < r_[words[1]] && r_[words[2]]) jump(words + 3);
+      if (flow.is_stopped()) return kStopped;
+    } else {
+      return kUnknownStep;
     }
     return 0;
   }

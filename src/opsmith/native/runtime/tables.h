@@ -15,6 +15,17 @@ enum StepKind {
   kQuantised = 8,
 };
 
+// The steps that run no kernel, with their words. They are numbered apart from StepKind's, and
+// have bits in OPSMITH_STEPS too. A jump's target is given in words and in steps, from its end.
+enum ControlKind {
+  kEvaluate = 16,  // the first register to set, and two lists of instructions
+  kRequire = 17,   // a register that must be zero, and the status if it is not
+  kRead = 18,      // the register to set, the one with an address, and 1 for a bool or 8 for a size
+  kAllocate = 19,  // the register to set, a slot's number, and the register with its bytes
+  kBranch = 20,    // a register, and the target if that is not positive
+  kLoop = 21,      // registers for the counter, the count and whether to go on, and the target
+};
+
 // Each sets the next register from two operands.
 enum Instruction {
   kConstant = 0,
