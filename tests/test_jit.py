@@ -304,8 +304,7 @@ def test_gradients_need_a_pure_function():
         pure(x, k)["loss"].backward()
         assert x.grad.tolist() == wanted and type(pure(x, k)["n"]) is int
     assert weight.grad.tolist() == [0, 2, 16]
-    loops, writes = (ops.jit(program(PROGRAMS[x])) for x in ("rebinding", "shifts in place"))
-    refused(TypeError, "loop .* has no gradient", lambda: loops(x, torch.eye(3), 2))
+    writes = ops.jit(program(PROGRAMS["shifts in place"]))
     refused(TypeError, "writes to `x` has no gradient", lambda: writes(x * 1, torch.eye(3), 2))
     with torch.no_grad():
         writes(x, torch.eye(3), 2)

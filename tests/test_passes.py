@@ -7,7 +7,7 @@ import pytest
 from support import refused, run_python
 
 import opsmith as ops
-from opsmith.backends.tables import STEP_KINDS
+from opsmith.backends.tables import CONTROL_KINDS, STEP_KINDS
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import COMPLEX64, FLOAT16, FLOAT32, FLOAT64
 from opsmith.ir.graph import Check, Graph, Node
@@ -56,7 +56,7 @@ def changes(rewrite, body, before, after=None, dtype="f4"):
 
 def planned(body):
     graph, _ = traced(body)
-    return make_plan(graph, fuse(graph, Policy()))
+    return make_plan(graph, fuse(graph, Policy()), None)
 
 
 def test_contract():
@@ -236,7 +236,7 @@ def test_a_row_must_be_whole():
 
 
 def test_an_unknown_kind_of_step_is_an_error(monkeypatch):
-    monkeypatch.setitem(STEP_KINDS, "map", len(STEP_KINDS))
+    monkeypatch.setitem(STEP_KINDS, "map", min(CONTROL_KINDS.values()) - 1)
     refused(RuntimeError, "no known kind", lambda: ops.compile(lambda x: -x)(X))
 
 

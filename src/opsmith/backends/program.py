@@ -1,31 +1,29 @@
 """Encodes a plan as the words that native/runtime/program.h runs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
+from itertools import accumulate
 from typing import TypeVar
 
 from opsmith.backends.protocol import Error, Needs, Program, StepCode
-from opsmith.backends.tables import INSTRUCTIONS, STATUSES, STEP_KINDS
+from opsmith.backends.registers import Block, Register, Registers, Word
+from opsmith.backends.tables import STATUSES, STEP_KINDS
 from opsmith.errors import InvalidValueError
 from opsmith.ir import sizes
 from opsmith.ir.graph import Check, Requirement
-from opsmith.ir.sizes import Atom, Call, Dim, Symbol
+from opsmith.ir.regions import Bind, Cond, Loop
+from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.kernels import Standalone
-from opsmith.passes.memory import plan_workspace, safe_overwrites
-from opsmith.passes.plan import Plan, Step
+from opsmith.passes.memory import buffers, plan_workspace, safe_overwrites
+from opsmith.passes.plan import Nested, Plan, Step
 
-_CONSTANT, _ADD, _MULTIPLY, _FLOORDIV, _MAX, _TABLE, _ADDRESS_OF, _WEIGHT = (
-    INSTRUCTIONS[name]
-    for name in "Constant Add Multiply FloorDivide Max Table AddressOf Weight".split()
-)
-
-
-Word = TypeVar("Word")
+Spelling = TypeVar("Spelling")
 
 
 def step_words(
-    step: Step, units: Sequence[Word], first_error: int, value: Callable[[Dim], Word]
-) -> list[Word | int]:
+    step: Step, units: Sequence[Spelling], first_error: int, value: Callable[[Dim], Spelling]
+) -> list[Spelling | int]:
     """What `Step::read` decodes, for a program or a procedure. `value` spells a size."""
     parameters, operands = [*units, *map(value, step.parameters)], (*step.reads, *step.writes)
     return [
@@ -45,142 +43,189 @@ def step_errors(step: Step, checks: Sequence[Check] = ()) -> list[Error]:
     return errors
 
 
-class _Writer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.count = 0
-        self.atoms: dict[Atom, int] = {}
-        self.known: dict[object, int] = {}
-        self.pending: list[int] = []
-        self.table: list[object] = []
-        self.errors: list[tuple[type[Exception], str]] = []
+class _Label:
+    """A place between two steps."""
 
-    def pushed(self, dims: Iterable[Dim]) -> list[int]:
-        """Registers that the caller fills. Each gives its symbol a value, if it is the first."""
-        registers = []
-        for dim in dims:
-            if isinstance(symbol := sizes.lone_atom(dim), Symbol):
-                self.atoms.setdefault(symbol, self.count)
-            registers.append(self.count)
-            self.count += 1
-        return registers
 
-    def instruction(self, op: int, a: int, b: int = 0) -> int:
-        if (op, a, b) not in self.known:
-            self.pending += [op, a, b]
-            self.known[op, a, b] = self.count
-            self.count += 1
-        return self.known[op, a, b]
+@dataclass
+class _Encoded:
+    """A step. If it jumps, the target's two words follow these."""
 
-    def flush(self) -> list[int]:
-        words, self.pending = [len(self.pending) // 3, *self.pending], []
-        return words
+    words: Sequence[Word]
+    target: _Label | None = None
 
-    def entry(self, item: object, op: int = _TABLE) -> int:
-        self.table.append(item)
-        return self.instruction(op, len(self.table) - 1)
 
-    def atom(self, atom: Atom) -> int:
-        if atom not in self.atoms:
-            if isinstance(atom, Call):
-                op = _MAX if atom.op == "max" else _FLOORDIV
-                self.atoms[atom] = self.instruction(op, self.value(atom.a), self.value(atom.b))
-            elif atom in self.plan.constants:
-                self.atoms[atom] = self.entry(self.plan.constants[atom], _WEIGHT)
-            else:
-                held = self.value(self.plan.held_sizes[atom])
-                self.atoms[atom] = self.instruction(_ADDRESS_OF, held)
-        return self.atoms[atom]
+class _StepWriter:
+    """Flattens a plan and its regions into one list of steps, with jumps."""
 
-    def value(self, dim: Dim) -> int:
-        if isinstance(dim, int):
-            high, low = divmod(max(-(2**63), min(dim, 2**63 - 1)), 2**32)
-            return self.instruction(_CONSTANT, low - (low >> 31 << 32), high)
-        if dim not in self.known:
-            if any(atom not in self.atoms for atoms in dim.terms for atom in atoms):
-                for call in sizes.calls(dim):  # in order, so that no depth of them recurses
-                    self.atom(call)
-            terms = []
-            for atoms, factor in dim.terms.items():
-                factors = [*map(self.atom, atoms)] + [self.value(factor)] * (
-                    factor != 1 or not atoms
-                )
-                terms.append(reduce(lambda a, b: self.instruction(_MULTIPLY, a, b), factors))
-            self.known[dim] = reduce(lambda a, b: self.instruction(_ADD, a, b), terms)
-        return self.known[dim]
+    def __init__(self, registers: Registers, codes: Iterable[StepCode], errors: list[Error]):
+        self.registers, self.codes, self.errors = registers, iter(codes), errors
+        self.items: list[_Encoded | Block | _Label] = []
+        self.kinds: set[str] = set()
 
-    def step(self, step: Step, code: StepCode) -> list[int]:
-        units = [self.value(x) if isinstance(x, int) else self.entry(x) for x in code.units]
-        words = step_words(step, units, len(self.errors), self.value)
-        self.errors += step_errors(step, code.checks)
-        return words
+    def _emit(self, kind: str, *words: Word, target: _Label | None = None) -> None:
+        self.kinds.add(kind)
+        self.items.append(_Encoded([STEP_KINDS[kind], *words], target))
 
-    def write(
-        self,
-        codes: Sequence[StepCode],
-        guards: Mapping[Dim, str],
-        requirements: Sequence[Requirement],
-        follows: Sequence[int],
-        names: Sequence[str],
-    ) -> Program:
-        plan = self.plan
-        given = [self.pushed((x.address, *x.shape, *x.strides))[1:] for x in plan.inputs]
-        assumed = []
-        for name, layout, registers in zip(names, plan.inputs, given, strict=True):
-            for d, (dim, register) in enumerate(zip(layout.shape, registers, strict=False)):
-                if self.atoms.get(sizes.lone_atom(dim)) != register:  # type: ignore[arg-type]
-                    difference = self.instruction(_ADD, register, self.value(-dim))
-                    assumed.append((difference, f"dimension {d} of {name} must be {dim}"))
-        tests = []
-        for register, reason in (*assumed, *((self.value(x), why) for x, why in guards.items())):
-            tests += [register, STATUSES["Unfit"] - len(self.errors)]
-            self.errors.append((InvalidValueError, reason))
-        for requirement in requirements:
-            self.errors.append((requirement.kind, requirement.message))
-            tests += [self.value(requirement.violation), len(self.errors)]
+    def _set_by(self, kind: str, *words: Word) -> Register:
+        """A step that sets a register. The instructions that need it run next."""
+        block = self.registers.new_block()
+        (register,) = self.registers.given([0])
+        self._emit(kind, register, *words)
+        self.items.append(block)
+        return register
 
-        slots, slot_of = plan_workspace(plan)
-        offsets = [self.value(0)]
-        for size in slots:
-            offsets.append(self.instruction(_ADD, offsets[-1], self.value(size)))
-        outputs = []
-        for index, (layout, safe) in enumerate(
-            zip(plan.outputs, safe_overwrites(plan), strict=True)
-        ):
-            outputs += [
-                len(layout.shape),
-                self.value(sum(1 << k for k in safe if k < 63)),
-                int(index in plan.contiguous),
-            ]
-            outputs += [self.value(0 if index in plan.contiguous else follows[index] % 2**63)]
-            outputs += map(self.value, layout.shape)
-        early = self.flush()
+    def _truth(self, test: Dim | bool) -> Register:
+        if isinstance(test, bool):
+            return self.registers.value(int(test))
+        return self._set_by("read", self.registers.checked(test), 1)
 
-        for layout in plan.outputs:
-            self.pushed((layout.address, *layout.strides))
-        (workspace,) = self.pushed([0])
+    def _require(self, pending: list[Requirement], unbound: set[Symbol]) -> None:
+        for own in [x for x in pending if unbound.isdisjoint(sizes.symbols(x.violation))]:
+            pending.remove(own)
+            self.errors.append((own.kind, own.message))
+            self._emit("require", self.registers.checked(own.violation), len(self.errors))
+
+    def plan(self, plan: Plan, workspace: Register, first_slot: int = 0) -> None:
+        """The slots that it allocates are numbered from `first_slot`."""
+        registers, (slots, slot_of) = self.registers, plan_workspace(plan)
+        registers.constants |= plan.constants
+        registers.held_sizes |= plan.held_sizes
+        offsets = list(accumulate(map(registers.value, slots), registers.add))
         for symbol, slot in slot_of.items():
-            self.atoms[symbol] = self.instruction(_ADD, workspace, offsets[slot])
-        # The rest may wrap. A kernel wants only the low bits of a size that it reads as a number,
-        # and a stride can overflow only along a dimension that is never stepped over.
+            own = registers.add(workspace, offsets[slot - 1]) if slot else workspace
+            registers.atoms[symbol] = own
+        late, allocated = plan_workspace(plan, True) if plan.running else ([], {})
+        pending, unbound = list(plan.requirements), set(plan.running) - registers.atoms.keys()
+        self._require(pending, unbound)
         for step in plan.steps:
-            addresses = (layout.address for layout in (*step.reads, *step.writes))
-            for dim in (*step.shape, *step.parameters, *addresses):
-                if sizes.lone_atom(dim) not in plan.held_sizes:
-                    self.value(dim)
-        checked = self.flush()
-        steps = [word for pair in zip(plan.steps, codes, strict=True) for word in self.step(*pair)]
-        code = [self.count, *early, len(tests) // 2, *tests, offsets[-1], *outputs]
-        code += *checked, *self.flush()
-        dtypes = [layout.dtype for layout in plan.outputs]
-        kinds = frozenset(step.kernel.step_kind for step in plan.steps)
-        needs = Needs(
-            max(map(len, (*(x.shape for x in plan.steps), *(x.shape for x in plan.outputs), ()))),
-            max((len(step.reads) + len(step.writes) for step in plan.steps), default=0),
-            sum(sizes.bounds(size)[1] for size in slots),
-        )
-        code += len(plan.steps), *steps
-        return Program(code, self.table, self.errors, dtypes, kinds, needs)
+            written = set().union(*map(buffers, step.writes)) if allocated else set()
+            for symbol in [x for x in allocated if x in written]:
+                size = registers.checked(plan.temporaries[symbol])
+                slot = first_slot + allocated.pop(symbol)
+                registers.atoms[symbol] = self._set_by("allocate", slot, size)
+            match step.kernel:
+                case Standalone(op=Bind(symbol)):
+                    registers.atoms[symbol] = self._size(step)
+                    unbound.remove(symbol)
+                    self._require(pending, unbound)
+                case Standalone(op=Cond() | Loop() as op) if nested := step.nested:
+                    layouts = (*step.reads, *step.writes)
+                    for port, layout in zip(nested.ports, layouts, strict=True):
+                        registers.atoms[port] = registers.checked(layout.address)
+                    if isinstance(op, Loop):
+                        self._loop(op, nested, first_slot + len(late))
+                    else:
+                        self._cond(nested, first_slot + len(late))
+                case _:
+                    self._kernel(step)
+
+    def _size(self, step: Step) -> Register:
+        if step.parameters:
+            return self.registers.checked(step.parameters[0])
+        return self._set_by("read", self.registers.checked(step.reads[0].address), 8)
+
+    def _kernel(self, step: Step) -> None:
+        registers, code = self.registers, next(self.codes)
+        for dim in (*step.shape, *step.parameters, *(x.address for x in step.reads + step.writes)):
+            registers.checked(dim)
+        units = [
+            registers.value(x) if isinstance(x, int) else registers.entry(x) for x in code.units
+        ]
+        self.items.append(_Encoded(step_words(step, units, len(self.errors), registers.value)))
+        self.errors += step_errors(step, code.checks)
+        self.kinds.add(step.kernel.step_kind)
+
+    def _region(self, nested: Nested, index: int, first_slot: int) -> None:
+        with self.registers.scope():
+            self.plan(nested.plans[index], self.registers.value(nested.workspace), first_slot)
+
+    def _cond(self, nested: Nested, first_slot: int) -> None:
+        otherwise, end = _Label(), _Label()
+        self._emit("branch", self._truth(nested.test), target=otherwise)
+        self._region(nested, 0, first_slot)
+        self._emit("branch", self.registers.value(0), target=end)
+        self.items.append(otherwise)
+        self._region(nested, 1, first_slot)
+        self.items.append(end)
+
+    def _loop(self, op: Loop, nested: Nested, first_slot: int) -> None:
+        registers, top, end = self.registers, _Label(), _Label()
+        count = registers.checked(2**63 - 1 if op.count is None else op.count)
+        self.items.append(registers.new_block())
+        counter = registers.zero()
+        self._emit("branch", count, target=end)
+        if nested.test is not True:
+            self._emit("branch", self._truth(nested.test), target=end)
+        self._region(nested, 0, first_slot)
+        self.items += top, registers.new_block()
+        with registers.scope():
+            registers.atoms[op.counter] = registers.copy(counter)
+            self._region(nested, 1, first_slot)
+            self._emit("loop", counter, count, self._truth(nested.goes_on), target=top)
+        self.items += end, registers.new_block()
+        assert nested.trips
+        registers.atoms[nested.trips] = registers.copy(counter)
+
+    def words(self) -> list[Word]:
+        """Once the registers have their numbers."""
+        steps: list[_Encoded] = []
+        labels: dict[_Label, int] = {}
+        for item in self.items:
+            if isinstance(item, _Label):
+                labels[item] = len(steps)
+            elif isinstance(item, _Encoded):
+                steps.append(item)
+            elif item.computed:
+                self.kinds.add("evaluate")
+                first, (checked, others) = min(x.number for x in item.computed), item.words()
+                steps.append(_Encoded([STEP_KINDS["evaluate"], first, *checked, *others]))
+        starts = list(accumulate((len(x.words) + 2 * bool(x.target) for x in steps), initial=0))
+        words: list[Word] = [len(steps)]
+        for end, step in enumerate(steps, 1):
+            words += step.words
+            if step.target:
+                words += starts[labels[step.target]] - starts[end], labels[step.target] - end
+        return words
+
+
+def _tests(
+    registers: Registers,
+    plan: Plan,
+    guards: Mapping[Dim, str],
+    requirements: Sequence[Requirement],
+    names: Sequence[str],
+) -> tuple[list[Word], list[Error]]:
+    """Of the inputs' shapes: each a register that must be zero, and a status."""
+    given = [registers.given((x.address, *x.shape, *x.strides))[1:] for x in plan.inputs]
+    assumed = []
+    for name, layout, own in zip(names, plan.inputs, given, strict=True):
+        for d, (dim, register) in enumerate(zip(layout.shape, own, strict=False)):
+            if registers.atoms.get(sizes.lone_atom(dim)) is not register:  # type: ignore[arg-type]
+                difference = registers.add(register, registers.value(-dim))
+                assumed.append((difference, f"dimension {d} of {name} must be {dim}"))
+    tests: list[Word] = []
+    errors: list[Error] = []
+    for register, reason in (*assumed, *((registers.value(x), why) for x, why in guards.items())):
+        tests += [register, STATUSES["Unfit"] - len(errors)]
+        errors.append((InvalidValueError, reason))
+    for requirement in requirements:
+        errors.append((requirement.kind, requirement.message))
+        tests += [registers.value(requirement.violation), len(errors)]
+    return tests, errors
+
+
+def _outputs(registers: Registers, plan: Plan, follows: Sequence[int]) -> list[Word]:
+    words: list[Word] = []
+    for index, (layout, safe) in enumerate(zip(plan.outputs, safe_overwrites(plan), strict=True)):
+        words += [
+            len(layout.shape),
+            registers.value(sum(1 << k for k in safe if k < 63)),
+            int(index in plan.contiguous),
+            registers.value(0 if index in plan.contiguous else follows[index] % 2**63),
+            *map(registers.value, layout.shape),
+        ]
+    return words
 
 
 def encode(
@@ -192,4 +237,25 @@ def encode(
     names: Sequence[str],
 ) -> Program:
     """`follows` has a bit for each input whose order in memory an output takes."""
-    return _Writer(plan).write(codes, guards, requirements, follows, names)
+    registers, slots = Registers(), plan_workspace(plan)[0]
+    tests, errors = _tests(registers, plan, guards, requirements, names)
+    workspace_bytes = reduce(registers.add, map(registers.value, slots or [0]))
+    outputs = _outputs(registers, plan, follows)
+
+    early, late = registers.blocks[0], registers.new_block()
+    for layout in plan.outputs:
+        registers.given((layout.address, *layout.strides))
+    writer = _StepWriter(registers, codes, errors)
+    writer.plan(plan, registers.given([0])[0])
+
+    words = [registers.number(), *early.words()[0], len(tests) // 2, *tests, workspace_bytes]
+    words += *outputs, *(word for own in late.words() for word in own), *writer.words()
+    steps = list(plan.kernel_steps())
+    needs = Needs(
+        max(map(len, (*(x.shape for x in steps), *(x.shape for x in plan.outputs), ()))),
+        max((len(step.reads) + len(step.writes) for step in steps), default=0),
+        sum(sizes.bounds(size)[1] for size in slots),
+    )
+    code = [word.number if isinstance(word, Register) else word for word in words]
+    dtypes = [layout.dtype for layout in plan.outputs]
+    return Program(code, registers.table, errors, dtypes, frozenset(writer.kinds), needs)

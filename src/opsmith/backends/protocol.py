@@ -103,7 +103,7 @@ class Backend(Protocol):
         """How a graph is lowered for it."""
 
     def code(self, plan: Plan) -> list[StepCode]:
-        """For each step."""
+        """For each of its `kernel_steps`."""
 
     def elementwise_code(self, kernel: Kernel) -> StepCode:
         """For a kernel that is a whole operator."""

@@ -4,7 +4,7 @@ staging/merging.py makes a function of one trip. This traces that for a state of
 their types settle, and makes one operation of it. Any other loop stays Python's, and is unrolled.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,9 +18,10 @@ from opsmith.frontend.trace import MAX_PATHS, current, located
 from opsmith.frontend.value import Value, constant, has_values, lift, values_in
 from opsmith.ir.dtypes import BOOL, INT64
 from opsmith.ir.graph import Check, Graph, Marker, Node, ordered
-from opsmith.ir.iteration import Iterate, Trip
+from opsmith.ir.iteration import Iterate
 from opsmith.ir.leaves import Input
 from opsmith.ir.procedure import Move, Variable
+from opsmith.ir.regions import Region
 
 GOES_ON, DONE, BREAKS, RETURNS = range(4)  # how a trip ends
 _FAILS = 4  # and up, for each check in it
@@ -84,13 +85,7 @@ class _Loop:
 
     def is_fixed(self, state: dict[Node, Node]) -> bool:
         """Whether constants alone decide how long it runs."""
-        needed = [self.ending.node]
-        for variable in needed:
-            for node in ordered([state[variable], self.starts[variable]]):
-                if not node.args and node.number is None and node not in state:
-                    return False
-                needed += [node] * (node in state and node not in needed)
-        return True
+        return depends_on_constants_alone([self.ending.node], state, self.starts)
 
     def result(
         self, state: dict[Node, Node], checks: Sequence[Check]
@@ -113,6 +108,20 @@ class _Loop:
         return ending, getattr(result, "plain", result), tuple(values)
 
 
+def depends_on_constants_alone(
+    roots: Sequence[Node], state: Mapping[Node, Node], starts: Mapping[Node, Node]
+) -> bool:
+    """On every trip. `state` has what each variable becomes, and `starts` what it is at first."""
+    needed = list(roots)
+    for root in needed:
+        for node in ordered([root]):
+            if node in state:
+                needed += {state[node], starts[node]}.difference(needed)
+            elif not node.args and node.number is None:
+                return False
+    return True
+
+
 class _Unsettled(Signal):
     pass
 
@@ -121,7 +130,7 @@ def _zero(like: Node) -> Node:
     return convert(constant(False, BOOL), like.dtype)
 
 
-def _trip(goes_on: Node, state: dict[Node, Node]) -> tuple[Trip, list[Node]]:
+def _trip(goes_on: Node, state: dict[Node, Node]) -> tuple[Region, list[Node]]:
     """Also gives what it uses that is the same on every trip."""
     roots = (goes_on, *state.values())
     inputs = {x: Node(Input(k), (), x.dtype) for k, x in enumerate(state)}
@@ -138,7 +147,7 @@ def _trip(goes_on: Node, state: dict[Node, Node]) -> tuple[Trip, list[Node]]:
             is_same = isinstance(node.op, Marker) or node.op.aliases  # a trip sees one element
             own[node] = args[0] if is_same else Node(node.op, args, node.dtype)
     outputs = tuple(map(operand, roots))
-    return Trip(Graph(tuple(inputs.values()), outputs)), list(inputs)[len(state) :]
+    return Region(Graph(tuple(inputs.values()), outputs), len(state)), list(inputs)[len(state) :]
 
 
 def _varies(bound: Value) -> bool:

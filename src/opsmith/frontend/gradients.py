@@ -20,8 +20,9 @@ from opsmith.frontend.value import Value, from_dim, lift
 from opsmith.ir.dtypes import FLOAT32, DType
 from opsmith.ir.graph import Marker, Node, Override
 from opsmith.ir.primitives import ADD, COMPLEX, IMAG, REAL, WHERE, Primitive
+from opsmith.ir.regions import Control
 from opsmith.ir.sizes import Shape
-from opsmith.ir.structural import Structural
+from opsmith.ir.structural import Slice, Structural, Take
 
 
 def gathered_back(g: Value, indices: Value, axis: int, shape: Shape) -> Value:
@@ -94,8 +95,18 @@ def _total(terms: Sequence[Cotangent]) -> Cotangent:
     return Cotangent(reduce(fn.add, (term.selected() for term in terms)), mask)
 
 
-def _inputs(node: Node) -> Sequence[Node]:
+def differentiable_inputs(node: Node) -> Sequence[Node]:
     return node.op.override.inputs if isinstance(node.op, Marker) else node.args
+
+
+def active_nodes(sources: Iterable[Node], stops: Iterable[Node] = ()) -> set[Node]:
+    """These, and the nodes whose gradient would reach one of them without passing `stops`."""
+    active, stops = set(sources), set(stops)
+    for node in current().nodes():
+        is_real = node.dtype.kind in "fc" or isinstance(node.op, Control)
+        if is_real and node not in stops and not active.isdisjoint(differentiable_inputs(node)):
+            active.add(node)
+    return active
 
 
 _walk: ContextVar["_Walk"] = ContextVar("walk")
@@ -107,13 +118,10 @@ def needs_gradient(x: Value) -> bool:
 
 
 class _Walk:
-    def __init__(self, wanted: Iterable[Node]) -> None:
+    def __init__(self, wanted: Iterable[Node], stops: Iterable[Node] = ()) -> None:
         self.nodes = current().nodes()
         self.wanted = frozenset(wanted)
-        self.active = set(self.wanted)
-        for node in self.nodes:
-            if node.dtype.kind in "fc" and not self.active.isdisjoint(_inputs(node)):
-                self.active.add(node)
+        self.active = active_nodes(self.wanted, stops)
         self.terms: dict[Node, list[Cotangent]] = defaultdict(list)
 
     def give(self, node: Node, value: Value | None, mask: Value | None = None) -> None:
@@ -133,22 +141,29 @@ class _Walk:
 
     def run(self) -> None:
         # Nodes are in the order of their making, so each comes after all that it uses.
-        for node in reversed(self.nodes):
-            if node in self.terms and node not in self.wanted:
-                with current().at(node.location):
-                    if isinstance(node.op, Marker):
-                        self.override(node.op.override)
-                    elif isinstance(node.op, Structural):
-                        self.structural(node.op, node, self.take(node))
-                    else:
-                        self.elementwise(node, *self.take(node))
+        token = _walk.set(self)
+        try:
+            for node in reversed(self.nodes):
+                if node in self.terms and node not in self.wanted:
+                    with current().at(node.location):
+                        self.step(node)
+        finally:
+            _walk.reset(token)
+
+    def step(self, node: Node) -> None:
+        if isinstance(node.op, Marker):
+            self.override(node.op.override)
+        elif isinstance(node.op, Structural):
+            self.structural(node.op, node, self.take(node))
+        else:
+            self.elementwise(node, *self.take(node))
 
     def override(self, override: Override) -> None:
         cotangents = [self.take(node) for node in override.results]
         found = override.rule(*(cotangent.selected() for cotangent in cotangents))
         mask = cotangents[0].mask if override.elementwise and len(cotangents) == 1 else None
         for node, value in zip(override.inputs, found, strict=True):
-            self.give(node, value, mask)
+            self.give(node, *(value if isinstance(value, Cotangent) else (value, mask)))
 
     def elementwise(self, node: Node, g: Value, mask: Value | None) -> None:
         args = list(map(Value, node.args))
@@ -179,6 +194,46 @@ class _Walk:
             self.give(op.receiver(node, k), *found)
 
 
+class _TripWalk(_Walk):
+    """Through one trip of a loop. The cotangent of a part of an array is added to that part in
+    place, so a trip that reads one row does not cost the whole array."""
+
+    def __init__(self, wanted: Iterable[Node], stops: Iterable[Node]) -> None:
+        super().__init__(wanted, stops)
+        self.parts: dict[Node, list[tuple[Node, Value]]] = defaultdict(list)  # by their source
+
+    def structural(self, op: Structural, node: Node, g: Cotangent) -> None:
+        source = node.args[0]
+        # Only a node that passes its cotangent on has a use for the mask.
+        if isinstance(op, Slice | Take) and (g.mask is None or source in self.wanted):
+            self.parts[source].append((node, g.selected()))
+            self.terms.setdefault(source, [])
+        else:
+            super().structural(op, node, g)
+
+    def take(self, node: Node) -> Cotangent:
+        if not (parts := self.parts.pop(node, None)):
+            return super().take(node)
+        total = super().take(node).selected()
+        for part, g in parts:
+            if isinstance(op := part.op, Take):
+                total = writes.scattered(total, Value(part.args[1]), g, op.axis, ADD)
+            elif isinstance(op, Slice):
+                total = writes.updated(total, op, views.apply(op, total) + g)
+        return Cotangent(total)
+
+
+def accumulated(
+    seeds: Iterable[tuple[Node, Cotangent]], wanted: Sequence[Node], stops: Iterable[Node]
+) -> list[Node]:
+    """For one trip of a loop, the cotangent of each wanted node. It does not go past `stops`."""
+    walk = _TripWalk(wanted, stops)
+    for node, cotangent in seeds:
+        walk.give(node, *cotangent)
+    walk.run()
+    return [convert(walk.take(x).selected(), x.dtype) for x in wanted]
+
+
 def gradients(
     results: Sequence[Value], cotangents: Sequence[Value | None], inputs: Sequence[Value]
 ) -> tuple[Value, ...]:
@@ -187,9 +242,5 @@ def gradients(
     for result, cotangent in zip(results, cotangents, strict=True):
         if cotangent is not None:
             walk.give(result.node, fn.broadcast_to(cotangent, result.node.shape))
-    token = _walk.set(walk)
-    try:
-        walk.run()
-    finally:
-        _walk.reset(token)
+    walk.run()
     return tuple(Value(convert(walk.take(x.node).selected(), x.type)) for x in inputs)

@@ -70,7 +70,10 @@ def _position(item: Any, x: Value, axis: int) -> Dim:
 def _is_tensor(index: Any) -> bool:
     if not isinstance(index, Value):
         return isinstance(index, list | tuple | range | bool | np.bool_) or np.ndim(index) > 0
-    is_fixed = isinstance(index.node.op, SizeValue | Const)
+    is_fixed = isinstance(op := index.node.op, SizeValue | Const)
+    if isinstance(op, SizeValue) and current().is_conditional():
+        # A graph computes both sides of a branch, and a loop's counter may suit only one.
+        is_fixed = sizes.symbols(op.dim).isdisjoint(current().scopes.running)
     is_array = index.place and current().promotion.name == "numpy"
     is_one = is_fixed or bool(current().procedure and index.is_number and not is_array)
     return index.type.kind == "b" or not is_one

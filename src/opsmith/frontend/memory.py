@@ -18,9 +18,10 @@ from opsmith.ir import sizes
 from opsmith.ir.graph import Location, Node, ordered
 from opsmith.ir.indexed import Update
 from opsmith.ir.layouts import Layout
-from opsmith.ir.leaves import Input
+from opsmith.ir.leaves import Input, Parameter
 from opsmith.ir.operation import Op
 from opsmith.ir.procedure import Allocate, Buffer, Load
+from opsmith.ir.regions import Result
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import Matmul, Reshape, Slice, Take, View, Window
 
@@ -148,7 +149,7 @@ def _is_in_c_order(root: Node) -> bool:
                 pass
             case Take() if len(node.args[0].shape) == 1:
                 pass
-            case View() | Window() | Load() | Input() | Take():
+            case View() | Window() | Load() | Input() | Take() | Parameter() | Result():
                 return False
     return not (isinstance(root.op, Input) and root.shape)
 

@@ -19,6 +19,7 @@ from opsmith.frontend import ambient, frames
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
+from opsmith.frontend.scopes import Scopes
 from opsmith.frontend.shapes import Shapes
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Check, Location, Marker, Node, Override, ordered
@@ -105,7 +106,7 @@ class Trace:
         self.differentiating = 0  # how many times
         self.on_gpu = False
         self._location: Location | None = None
-        self.path = Path()
+        self.path, self.scopes = Path(), Scopes()
         self.arrays: set[Node] = set()  # that stand for an element of one, in an elementwise trace
         self.reached: set[str] = set()
         self.in_c_order: set[Node] = set()  # whatever the order of their operands' memory
@@ -344,7 +345,7 @@ class Trace:
                 )
             )
         if self.differentiating:
-            condition = self._unmarked(condition)
+            condition = self.unmarked(condition)
         if condition not in path.known:
             if len(path.known) >= MAX_PATHS:
                 raise NeedsProcedure(
@@ -359,7 +360,7 @@ class Trace:
         choice = path.habit[location] = path.taken[condition] = path.known[condition]
         return choice
 
-    def _unmarked(self, root: Node) -> Node:
+    def unmarked(self, root: Node) -> Node:
         """Without overrides of gradients, which each run of a body makes anew."""
         plain = self._plain
         for x in ordered([root], lambda node: node not in plain):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from textwrap import indent
 from typing import Any, NamedTuple
 
 from opsmith.ir.dtypes import DType
@@ -86,7 +87,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Requirement:
-    """An error to raise, before anything runs, unless `violation` is zero."""
+    """An error to raise unless `violation` is zero. It is tested once its symbols have values."""
 
     violation: Dim
     kind: type[Exception]
@@ -99,10 +100,12 @@ class Graph:
     outputs: tuple[Node, ...]
     checks: tuple[Check, ...] = ()
     reached: frozenset[str] = frozenset()  # the operators whose bodies were traced into it
+    bindings: tuple[Node, ...] = ()  # of the sizes that depend on the data, in the order they run
+    requirements: tuple[Requirement, ...] = ()  # those that cannot be tested before anything runs
 
     @property
     def roots(self) -> tuple[Node, ...]:
-        return (*(check.failed for check in self.checks), *self.outputs)
+        return (*self.bindings, *(check.failed for check in self.checks), *self.outputs)
 
     def nodes(self) -> list[Node]:
         return ordered(self.roots)
@@ -113,7 +116,8 @@ class Graph:
         for node in self.nodes():
             new[node] = rule(node, tuple(new[arg] for arg in node.args))
         checks = tuple(replace(check, failed=new[check.failed]) for check in self.checks)
-        return replace(self, outputs=tuple(new[node] for node in self.outputs), checks=checks)
+        outputs, bindings = (tuple(new[x] for x in own) for own in (self.outputs, self.bindings))
+        return replace(self, outputs=outputs, checks=checks, bindings=bindings)
 
     def uses(self) -> Counter[Node]:
         """How often each node is an operand or a root."""
@@ -128,6 +132,8 @@ class Graph:
             shape = str(list(node.shape)) if node.shape else ""
             line = f"{names[node]}: {node.dtype}{shape} = {node.op.name}({', '.join(operands)})"
             lines.append(f"{line:<56} # {node.location}" if node.location else line)
+            lines += (f"{{\n{indent(str(x.graph), '  ')}\n}}" for x in node.op.regions)
+        lines += [f"require {x.violation} == 0: {x.message}" for x in self.requirements]
         lines += [f"fail if {names[check.failed]}: {check.message}" for check in self.checks]
         return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])
 

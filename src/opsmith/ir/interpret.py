@@ -1,6 +1,7 @@
 """Runs a Graph with NumPy. This is the oracle for passes and kernels, and never a fallback."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,29 +11,67 @@ from opsmith.errors import error_like
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Marker, Node
-from opsmith.ir.iteration import Iterate, Lookup, Trip
+from opsmith.ir.iteration import Iterate, Lookup
 from opsmith.ir.leaves import Captured, Const, Input, SizeValue
 from opsmith.ir.primitives import CAST, CONVERT, Primitive
+from opsmith.ir.regions import Bind, Cond, Control, Loop, Region, bound_symbols
+from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import Array, Number, Structural
 
 
 def interpret(graph: Graph, arguments: Sequence[Any]) -> list[Array]:
-    values: dict[Node, Array] = {}
     declared = [dim for node in graph.inputs for dim in node.shape]
     shapes = (np.shape(x) for x, node in zip(arguments, graph.inputs, strict=False) if node.shape)
-    known = sizes.bind(declared, [size for shape in shapes for size in shape])
-    number = partial(sizes.substitute, values=known)
     with np.errstate(all="ignore"):
-        for node in graph.nodes():
-            if isinstance(node.op, Input):
-                result = np.asarray(arguments[node.op.index], node.dtype.numpy)
-            else:
-                result = np.asarray(evaluate(node, [values[arg] for arg in node.args], number))
-            values[node] = result.astype(node.dtype.compute.numpy)
-        for check in graph.checks:
-            if values[check.failed].any():
-                raise error_like(check.kind, check.message)
-        return [values[node].astype(node.dtype.numpy) for node in graph.outputs]
+        return _run(graph, arguments, sizes.bind(declared, [n for shape in shapes for n in shape]))
+
+
+def _run(graph: Graph, arguments: Sequence[Any], outer: Mapping[Symbol, Dim]) -> list[Array]:
+    values: dict[Node, Any] = {}
+    known = {x: n for x, n in outer.items() if x not in bound_symbols(graph)}
+    number = partial(sizes.substitute, values=known)
+
+    def require() -> None:
+        for own in graph.requirements:
+            if isinstance(violation := number(own.violation), int) and violation:
+                raise error_like(own.kind, own.message)
+
+    require()
+    for node in graph.nodes():
+        operands = [values[arg] for arg in node.args]
+        match op := node.op:
+            case Input(index):
+                values[node] = np.asarray(arguments[index], node.dtype.numpy)
+            case Bind(symbol):
+                known[symbol] = int(operands[0])
+                require()
+            case Cond(yes, no):
+                values[node] = _run((yes if operands[0] else no).graph, operands[1:], known)
+            case Loop():
+                values[node] = _loop_results(op, operands, known)
+            case _:
+                values[node] = np.asarray(evaluate(node, operands, number))
+        if not isinstance(op, Control):
+            values[node] = values[node].astype(node.dtype.compute.numpy)
+    for check in graph.checks:
+        if values[check.failed].any():
+            raise error_like(check.kind, check.message)
+    return [values[node].astype(node.dtype.numpy) for node in graph.outputs]
+
+
+def _loop_results(loop: Loop, operands: list[Array], known: dict[Symbol, Dim]) -> list[Array]:
+    (goes_on, *values), carried = operands, loop.body.carried
+    count = None if loop.count is None else sizes.substitute(loop.count, known)
+    number: Number = partial(sizes.substitute, values=known)
+    stacks = [np.empty([*map(number, x.shape)], x.dtype.numpy) for x in loop.results()[carried:]]
+    for trip in itertools.count():
+        if not goes_on or trip == count:
+            break
+        goes_on, *found = _run(loop.body.graph, values, known | {loop.counter: trip})
+        values[:carried] = found[:carried]
+        for stack, row in zip(stacks, found[carried:], strict=True):
+            stack[trip] = row
+    return [*values[:carried], *stacks]
 
 
 def evaluate(node: Node, operands: list[Array], number: Number) -> Any:
@@ -58,7 +97,7 @@ def evaluate(node: Node, operands: list[Array], number: Number) -> Any:
     raise NotImplementedError(f"only a compiler can run {node}")
 
 
-def _last_state(trip: Trip, operands: list[Array]) -> list[Array]:
+def _last_state(trip: Region, operands: list[Array]) -> list[Array]:
     running, *values = np.broadcast_arrays(*operands)
     while running.any():
         goes_on, *state = interpret(trip.graph, values)

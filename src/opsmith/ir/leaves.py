@@ -25,6 +25,19 @@ class Input(Leaf):
 
 
 @dataclass(frozen=True, eq=False)
+class Parameter(Leaf):
+    """A value that a loop carries, while its body is being traced. Each is distinct."""
+
+    shape: Shape
+
+    name = "parameter"
+    is_rounded = True
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return self.shape
+
+
+@dataclass(frozen=True, eq=False)
 class Const(Leaf):
     value: float  # or an int, or a bool
 

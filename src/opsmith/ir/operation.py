@@ -1,9 +1,13 @@
-"""What a node does. The kinds are in leaves.py, primitives.py and structural.py."""
+"""What a node does. The kinds are in leaves.py, primitives.py, structural.py and regions.py."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import Field, fields, is_dataclass
+from typing import TYPE_CHECKING
 
 from opsmith.ir.sizes import Dim, Shape
+
+if TYPE_CHECKING:
+    from opsmith.ir.regions import Region
 
 
 class Op:
@@ -14,6 +18,10 @@ class Op:
     aliases = False  # its result is its operand's memory, seen with other strides
     moved = slice(0)  # the operands whose elements it passes on unchanged
     is_rounded = False  # a half type holds its results, which otherwise stay in float32
+
+    @property
+    def regions(self) -> Sequence["Region"]:
+        return ()
 
     def result_shape(self, *operands: Shape) -> Shape:
         return ()

@@ -1,12 +1,13 @@
 """Checks that a Graph is well formed. A failure is a fault of the pass that made it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import BOOL
+from opsmith.ir.dtypes import BOOL, INT64, DType
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.leaves import Input
 from opsmith.ir.primitives import WHERE, Primitive, Rule
+from opsmith.ir.regions import Bind, Cond, Control, Loop, Result, bound_symbols, symbols_of
 from opsmith.ir.sizes import Dim
 
 
@@ -34,6 +35,50 @@ def _dtype_problems(node: Node) -> Iterator[str]:
             yield "its dtypes do not follow its rule"
 
 
+def _dtypes(nodes: Iterable[Node]) -> list[DType]:
+    return [node.dtype for node in nodes]
+
+
+def _control_problems(node: Node) -> Iterator[str]:
+    op, given = node.op, _dtypes(node.args)
+    if not isinstance(op, Result) and any(isinstance(arg.op, Control) for arg in node.args):
+        yield "it takes a branch or a loop as a value"
+    if isinstance(op, Cond | Loop):
+        if any(given != [BOOL, *_dtypes(x.graph.inputs)] for x in op.regions):
+            yield "its operands are not a bool and its regions' inputs"
+    match op:
+        case Bind() if (given, node.args[0].shape) != ([INT64], ()):
+            yield "a size must be one int64"
+        case Cond(yes, no) if _dtypes(yes.graph.outputs) != _dtypes(no.graph.outputs):
+            yield "its regions give different dtypes"
+        case Loop(body, count):
+            goes_on = body.graph.outputs[0]
+            if _dtypes(body.graph.outputs[: 1 + body.carried]) != [BOOL, *_dtypes(body.state)]:
+                yield "its body does not give a bool and its carried values"
+            if op.stacked and (count is None or not (goes_on.number and node.args[0].number)):
+                yield "it stacks values, but may end early"
+            if any(op.counter in symbols_of(x) for x in (*body.state, *op.results())):
+                yield "the shape of a result changes from trip to trip"
+        case Result(index):
+            source = node.args[0].op
+            own = source.results()[index : index + 1] if isinstance(source, Control) else []
+            if [(x.dtype, len(x.shape)) for x in own] != [(node.dtype, len(node.shape))]:
+                yield "its operand has no such result"
+            elif not all(map(may_be_equal, own[0].shape, node.shape)):
+                yield "its shape is not that of the result"
+
+
+def _scope_problems(graph: Graph, nodes: Sequence[Node], is_region: bool) -> Iterator[str]:
+    if [x for x in nodes if isinstance(x.op, Bind)] != list(graph.bindings):
+        yield "the bindings are not all listed, in order"
+    unbound = set(bound_symbols(graph))
+    if is_region and any(unbound & sizes.symbols(n) for x in graph.outputs for n in x.shape):
+        yield "a region's result has a size that is bound inside it"
+    for node in nodes if unbound else ():
+        yield from (f"{node} uses {x} before it is bound" for x in unbound & symbols_of(node))
+        unbound -= {node.op.symbol} if isinstance(node.op, Bind) else set()
+
+
 def node_problems(node: Node) -> Iterator[str]:
     op, shapes = node.op, [arg.shape for arg in node.args]
     if len(shapes) != op.arity if op.arity is not None else not shapes:
@@ -44,14 +89,19 @@ def node_problems(node: Node) -> Iterator[str]:
         yield "its ranks disagree"
     yield from (f"size {a} is not {b}" for a, b in pairs if not may_be_equal(a, b))
     yield from _dtype_problems(node)
+    yield from _control_problems(node)
 
 
-def verify(graph: Graph, stage: str = "tracing") -> Graph:
-    for node in graph.nodes():
+def verify(graph: Graph, stage: str = "tracing", is_region: bool = False) -> Graph:
+    for node in (nodes := graph.nodes()):
         op = node.op
         is_stray = isinstance(op, Input) and graph.inputs[op.index : op.index + 1] != (node,)
         for problem in ["it is not that input of the graph"] if is_stray else node_problems(node):
             raise Malformed(f"after {stage}, {node} of {node.args} at {node.location}: {problem}")
+        for region in op.regions:
+            verify(region.graph, stage, True)
+    for problem in _scope_problems(graph, nodes, is_region):
+        raise Malformed(f"after {stage}, {problem}")
     for check in graph.checks:
         if check.failed.dtype is not BOOL:
             raise Malformed(f"after {stage}, the check {check.message!r} is not of a bool")

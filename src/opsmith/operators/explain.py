@@ -62,7 +62,7 @@ def explain(name: str, plan: Plan, values: Mapping[Symbol, Dim]) -> Explanation:
         return sizes.substitute(dim, values)
 
     kernels: list[KernelReport] = []
-    for step in plan.steps:
+    for step in plan.kernel_steps():
         loops = tuple(map(number, reversed(step.shape)))
         if step.label == "copy" and loops[0] == 0:
             continue

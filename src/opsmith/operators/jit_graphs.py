@@ -13,11 +13,14 @@ from opsmith.frontend.capture.passing import Context, Passed
 from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.versions import Captures, Folding, History, Outgrown
 from opsmith.frontend.memory import graph_limit
+from opsmith.frontend.scopes import Staging
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_tuple
 from opsmith.operators.definition import define
 from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.jit_calls import JitCall
+
+_MOST_UNROLLED_NODES = 2000  # for each value of a run-time bound, if its loop cannot stay one
 
 
 class _Version:
@@ -27,18 +30,51 @@ class _Version:
         self.call, options = call, call.options
         self.passed: Passed | None = None  # its result
         self.objects: list[Path] = []
-        # Integers may be fixed, to serve as sizes. As a loop's bounds, each would be a new graph.
-        code = getattr(options.function, "__code__", None)
-        loops = code and any("BACKWARD" in x.opname for x in frames.instructions(code))
+        self.staging = Staging.LONG
+        self.has_loops = False  # some trace has made a loop of the graph
+        self.is_folded = False  # its integers are compiled in
+        self.refusal: Exception | None = None  # of the last trace that took them as operands
         definition = replace(
             define(lambda first: self._traced(first), options.name, strict=options.strict),
             allow_tf32=options.allow_tf32,
             recorded=False,
-            most_folding=Folding.NONE if loops else Folding.INTEGERS,
+            most_folding=Folding.INTEGERS,
         )
         self.engine = FunctionEngine(definition.taking(captures.operands or ()), captures)
 
     def _traced(self, first: Value) -> tuple[Value, ...]:
+        """Integers are compiled in if the function needs them as sizes."""
+        trace = current()
+        is_folded = trace.reads.folding > Folding.NONE
+        # A backward pass may serve calls with other integers. On a GPU loops are unrolled, so each
+        # bound would be a new graph.
+        is_late = trace.differentiating and not self.is_folded
+        if is_folded and self.refusal and (is_late or (trace.on_gpu and self._loops())):
+            raise self.refusal
+        is_second = trace.differentiating > 1  # only an unrolled loop has a second derivative
+        trace.scopes.staging = Staging.NONE if trace.on_gpu or is_second else self.staging
+        try:
+            results = self._results(first)
+        except Exception as error:
+            if is_second and self.has_loops and isinstance(error, NeedsProcedure):
+                problem = "a loop with a run-time bound has no second or forward-mode derivative"
+                self.refusal = TraceError(f"{self.call.name}: {problem}. {error}")
+                raise self.refusal from None
+            self.refusal = self.refusal if is_folded else error
+            raise
+        finally:
+            self.has_loops |= bool(trace.scopes.running)
+        is_long = trace.node_count() > _MOST_UNROLLED_NODES and not trace.differentiating
+        if is_folded and self.refusal and is_long and self._loops():
+            raise self.refusal
+        self.is_folded |= is_folded
+        return results
+
+    def _loops(self) -> bool:
+        code = getattr(self.call.options.function, "__code__", None)
+        return bool(code and any("BACKWARD" in x.opname for x in frames.instructions(code)))
+
+    def _results(self, first: Value) -> tuple[Value, ...]:
         reads, (args, kwargs) = current().reads, self.call.seen()
         function = reads.adopt(self.call.options.function, "self")
         passed = Passed(calls.call(function, *args, **kwargs))
@@ -49,8 +85,21 @@ class _Version:
             self.passed, self.objects = passed, list(reads.objects)
         return tuple(Value(x.node) for x in passed.values) or (first,)
 
+    def _call(self, operands: Sequence[Any]) -> Any:
+        """Code after a loop may need an integer that it computes. More loops are then unrolled."""
+        try:
+            return self.engine.call([0, *operands], {}, {}, False)
+        except NeedsProcedure:
+            if not (self.has_loops and (staging := self.staging)):
+                raise
+            self.staging = Staging(staging - 1)
+            with suppress(NeedsProcedure):
+                return self._call(operands)
+            self.staging = staging
+            raise
+
     def run(self, operands: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
-        results = list(as_tuple(self.engine.call([0, *operands], {}, {}, False)))
+        results = list(as_tuple(self._call(operands)))
         assert self.passed
         return self.passed.build(results, Context([path.fetch(arguments) for path in self.objects]))
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from opsmith.errors import NeedsProcedure, TraceError
-from opsmith.frontend import labels
+from opsmith.frontend import labels, regions
 from opsmith.frontend.body import as_output, place_of
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.promotion import NUMPY, Promotion
@@ -218,7 +218,7 @@ class Tracer:
             result = inline(definition, tensors, keywords)
             results = result if isinstance(result, tuple) else (result,)
             self._check_results(tensors, results)
-            graph = Graph(inputs, tuple(map(as_output, results)), trace.checks())
+            graph = regions.finished(Graph(inputs, tuple(map(as_output, results)), trace.checks()))
             _refuse_counts(trace, graph)
             graph = apply_rewrites(graph, definition.rewrites)
             checks = trace.checks() if definition.rewrites else graph.checks

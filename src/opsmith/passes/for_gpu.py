@@ -3,27 +3,20 @@
 from dataclasses import replace
 
 from opsmith.ir.graph import Graph, Node
-from opsmith.ir.primitives import CAST, Elementwise
-from opsmith.ir.structural import Anchor, Concat, Slice, is_rounded
+from opsmith.ir.primitives import Elementwise
+from opsmith.ir.structural import Anchor, Concat, Slice
+from opsmith.passes.results import rounded
 
 _MOST_PIECES = 4
 
 
-def _rounded(node: Node) -> Node:
-    if not node.dtype.is_half or is_rounded(node):
-        return node
-    if node.args[node.op.moved]:
-        return node.with_args(tuple(map(_rounded, node.args)))
-    return Node.of(CAST, (node,), node.dtype, node.location)
-
-
 def round_factors(graph: Graph) -> Graph:
     """Tensor cores multiply half types, so a factor of one is rounded to it, as in eager code."""
-    rounded: dict[Node, Node] = {}
+    known: dict[Node, Node] = {}
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
         if isinstance(node.op, Anchor) and node.op.multiplies:
-            args = tuple(rounded.setdefault(arg, _rounded(arg)) for arg in args)
+            args = tuple(known.setdefault(arg, rounded(arg)) for arg in args)
         return node.with_args(args)
 
     return graph.rewrite(rule)

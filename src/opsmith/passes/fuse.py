@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from opsmith.ir.graph import Check, Graph, Node
 from opsmith.ir.leaves import Const
 from opsmith.ir.primitives import Elementwise
+from opsmith.ir.regions import Bind, Control, Result
 from opsmith.ir.sizes import Shape
 from opsmith.ir.structural import Anchor, Concat, Fold, Reduce, Reshape, View, beneath, is_rounded
 from opsmith.passes.groups import (
@@ -55,15 +56,24 @@ class _Fuser:
         self.written: dict[Node, int] = {}  # the last group to write a node that none owns
         self.inner: dict[Node, tuple[Node, int]] = {}
         self.latest: dict[Any, Group] = {}  # by shape, and by shape and reduced axes
+        # The last binding's group. Later nodes may need its size, so they join no earlier group.
+        self.floor = -1
+        self.floors: dict[Node, int] = {}  # as it was when each concat was made
+        self.checks = list(graph.checks)  # that no group has yet
 
     def run(self) -> Fusion:
-        for node in self.nodes:
-            if isinstance(node.op, Elementwise | View | Const):
+        for position, node in enumerate(self.nodes):
+            if isinstance(node.op, Control):
+                self._control(node, position)
+            elif isinstance(node.op, Result):
+                self.written[node] = self.written[node.args[0]]
+            elif isinstance(node.op, Elementwise | View | Const):
                 self._elementwise(node)
             elif isinstance(node.op, Fold):
                 self._fold(node, node.op)
             elif isinstance(node.op, Concat):
                 self.written[node] = max(self._piece(node, i) for i in range(len(node.args)))
+                self.floors[node] = self.floor
             else:
                 for arg in node.args:
                     self._put_in_memory(arg, f"the {node.op.name} reads its result from memory")
@@ -76,19 +86,33 @@ class _Fuser:
                 direct[node] = index
             else:
                 self._store(node, index, "no earlier kernel loops over this result's shape")
-        for check in self.graph.checks:
+        for check in self.checks:
             self._check(check)
-        return Fusion(self.groups, self.owners, direct, self.inner)
+        results = [node for node in self.written if isinstance(node.op, Result)]
+        return Fusion(self.groups, self.owners, direct, self.inner, results)
+
+    def _control(self, node: Node, position: int) -> None:
+        """Checks that are ready come first: what they catch might keep a loop from ending."""
+        earlier = set(self.nodes[:position]) if self.checks else set()
+        for check in [check for check in self.checks if check.failed in earlier]:
+            self.checks.remove(check)
+            self._check(check)
+        is_known = not isinstance(node.op, Bind) and node.args[0].number is not None
+        for arg in node.args[is_known:]:
+            self._put_in_memory(arg, f"the {node.op.name} reads its result from memory")
+        self._anchor(node)
+        if isinstance(node.op, Bind):
+            self.floor = self.written[node]
 
     def _piece(self, concat: Node, index: int) -> int:
         """The last group that writes it."""
-        if isinstance((arg := concat.args[index]).op, Concat) and self.uses[arg] == 1:
+        if self.floors.get(arg := concat.args[index]) == self.floor and self.uses[arg] == 1:
             self.inner[arg] = concat, index
             return self.written[arg]
         return self._store(arg, (concat, index), "it fills one piece of a concat").index
 
     def _can_build_in_output(self, node: Node, output: Node) -> bool:
-        if not (isinstance(node.op, Concat) or stands_alone(node)):
+        if not (isinstance(node.op, Concat | Result) or stands_alone(node)):
             return False
         # Between kernels a half type may be held in float32, which the output is not.
         alone = isinstance(node.op, Concat) and self.uses[node] == self.uses[output] == 1
@@ -153,6 +177,8 @@ class _Fuser:
 
     def _place(self, group: Group, root: Use, own_root: bool = True) -> bool:
         """Adds a node, and all that it waits on, to a group. Changes nothing if they do not fit."""
+        if group.index < self.floor:
+            return False
         inline: dict[Use, None] = {}
         reads: set[Use] = set()
         stack = [root]
@@ -222,6 +248,7 @@ class _Fuser:
         home = self.owners.get(node)
         if (
             home is None
+            or (home[0].index < self.floor and not isinstance(target, int))
             or len(home[0].stores) + len(home[0].needed) + len(home[0].reads) >= MAX_ARRAYS
         ):
             home = self._compute(node, reason)

@@ -66,6 +66,7 @@ class Fusion:
     owners: dict[Node, tuple[Group, Labels]]  # who stores a node, if anyone reads it
     direct: dict[Node, int]  # concats, and nodes that stand alone, that are built in an output
     inner: dict[Node, tuple[Node, int]]  # concats that are built as a piece of another
+    results: list[Node]  # of branches and loops
 
 
 def natural_labels(shape: Shape) -> Labels:

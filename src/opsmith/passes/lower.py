@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from opsmith import settings
+from opsmith.errors import InvalidValueError
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
 from opsmith.ir.layouts import Layout
+from opsmith.ir.regions import Control
 from opsmith.ir.verify import verify
 from opsmith.passes.channels import keep_channels_last
+from opsmith.passes.coalesce import coalesce
 from opsmith.passes.contract import contract
+from opsmith.passes.control import plan_control, with_fixed_memory
 from opsmith.passes.for_gpu import delay_concats, round_factors
 from opsmith.passes.fuse import Policy, fuse
 from opsmith.passes.kernels import Access, Kernel
@@ -17,6 +21,7 @@ from opsmith.passes.narrow import narrow_weights
 from opsmith.passes.pack import fix_weights, pack_constants
 from opsmith.passes.plan import Plan, make_plan
 from opsmith.passes.ranges import use_ranges
+from opsmith.passes.regions import eliminate_dead_code, round_operands
 from opsmith.passes.results import cast_results
 from opsmith.passes.sink import sink_views, slice_products
 
@@ -27,6 +32,21 @@ def lower(
     graph: Graph, outs: Sequence[DType], policy: Policy, arrays: Sequence[Layout] | None = None
 ) -> Plan:
     """`outs` are the dtypes that the first results are stored in. `make_plan` takes `arrays`."""
+    graph = _after(eliminate_dead_code, graph)
+    if not (controls := [node for node in graph.nodes() if isinstance(node.op, Control)]):
+        return _lowered(graph, arrays, policy, outs)
+    if policy.is_for_gpu:
+        what = "a size that depends on the data" if graph.bindings else "a branch or a loop"
+        place = (*graph.bindings, *controls)[0].location
+        raise InvalidValueError(f"{place}: {what} cannot run on a GPU")
+    plan, _ = coalesce(_lowered(graph, arrays, policy, outs))
+    return with_fixed_memory(plan) if policy.is_bare else plan
+
+
+def _lowered(
+    graph: Graph, arrays: Sequence[Layout] | None, policy: Policy, outs: Sequence[DType] = ()
+) -> Plan:
+    """The planner comes back here for each region."""
     graph = _simplified(graph, outs)
     graph = _after(keep_channels_last, _after(fix_weights, graph))
     graph = _after(sink_views, _after(slice_products, graph))
@@ -36,7 +56,9 @@ def lower(
         graph = _after(round_factors, graph)
     if policy.is_bare:
         graph = _after(narrow_weights, graph)
-    plan = make_plan(graph, fuse(graph, policy), arrays)
+    graph = _after(round_operands, graph)
+    control = partial(plan_control, partial(_lowered, policy=policy), policy.is_bare)
+    plan = make_plan(graph, fuse(graph, policy), control, arrays)
     for step in plan.steps if verifies() else ():
         for part in step.kernel.graphs:
             verify(part, "make_plan")

@@ -49,12 +49,25 @@ def _closest(size: Dim, free: dict[int, dict[Dim, None]]) -> int:
     return min(reversed(free), key=waste)
 
 
-def plan_workspace(plan: Plan) -> tuple[list[Dim], dict[Symbol, int]]:
-    """Each slot's size, and each temporary's slot. A slot is reused once its tenant is dead."""
+def aligned(size: Dim) -> Dim:
+    return sizes.floordiv(size + (ALIGNMENT - 1), ALIGNMENT) * ALIGNMENT
+
+
+def plan_workspace(plan: Plan, allocated: bool = False) -> tuple[list[Dim], dict[Symbol, int]]:
+    """Each slot's size, and each temporary's slot. A slot is reused once its tenant is dead.
+
+    A temporary whose size is only known as the plan runs is not in the workspace. With `allocated`,
+    this gives the slots of those instead.
+    """
+    own = {
+        symbol
+        for symbol, size in plan.temporaries.items()
+        if allocated == bool(plan.running and sizes.symbols(size) & plan.running.keys())
+    }
     last: dict[Symbol, int] = {}
     for index, step in enumerate(plan.steps):
         for layout in (*step.reads, *step.writes):
-            last.update(dict.fromkeys(buffers(layout) & plan.temporaries.keys(), index))
+            last.update(dict.fromkeys(buffers(layout) & own, index))
     dying = defaultdict(list)
     for symbol, index in last.items():
         dying[index].append(symbol)
@@ -63,10 +76,10 @@ def plan_workspace(plan: Plan) -> tuple[list[Dim], dict[Symbol, int]]:
     slot_of: dict[Symbol, int] = {}
     free: list[int] = []
     for index, step in enumerate(plan.steps):
-        written = set().union(*map(buffers, step.writes)) & plan.temporaries.keys()
+        written = set().union(*map(buffers, step.writes)) & own
         for symbol in sorted(written - slot_of.keys(), key=lambda symbol: symbol.serial):
             size = plan.temporaries[symbol]
-            if spent := _overwritten(step, symbol, dying[index]):
+            if not allocated and (spent := _overwritten(step, symbol, dying[index])):
                 dying[index].remove(spent)
                 free.append(slot := slot_of[spent])
             else:
@@ -77,10 +90,7 @@ def plan_workspace(plan: Plan) -> tuple[list[Dim], dict[Symbol, int]]:
             free.remove(slot)
             slot_of[symbol], slots[slot][size] = slot, None
         free += sorted(slot_of[symbol] for symbol in dying[index])
-    largest = (reduce(sizes.largest, tenants) for tenants in slots)
-    return [
-        sizes.floordiv(size + (ALIGNMENT - 1), ALIGNMENT) * ALIGNMENT for size in largest
-    ], slot_of
+    return [aligned(reduce(sizes.largest, tenants)) for tenants in slots], slot_of
 
 
 def safe_overwrites(plan: Plan) -> list[set[int]]:

@@ -1,22 +1,37 @@
 """Turns fused groups into steps: a kernel each, and the layout of every operand over its loops."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import NamedTuple
 
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution
 from opsmith.ir.dtypes import INT64, DType
-from opsmith.ir.graph import Graph, Location, Node
+from opsmith.ir.graph import Graph, Location, Node, Requirement
 from opsmith.ir.indexed import Update
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured, Input, SizeValue
+from opsmith.ir.regions import Bind, Control, Result, bound_symbols
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.ir.structural import Anchor, Concat, Fold, Loops, Reshape, Slice, beneath, is_rounded
 from opsmith.passes.groups import Fusion, Group, Labels, Use, natural_labels, stands_alone
 from opsmith.passes.kernels import Access, Kernel, Product, Reduction, Standalone, Varies, retyped
 from opsmith.passes.sweeps import split_into_sweeps
+
+
+class Nested(NamedTuple):
+    """What a branch or a loop runs. Its addresses are in terms of its ports."""
+
+    test: Dim | bool  # the predicate, or whether the loop starts: a bool's address, or its value
+    goes_on: Dim | bool = False  # likewise, after a trip
+    trips: Symbol | None = None  # after a loop, how many it made
+    # A branch's two sides. Or what a loop does once, if it starts, and then its body.
+    plans: tuple["Plan", ...] = ()
+    ports: tuple[Symbol, ...] = ()  # stand for the addresses of its step's reads and writes
+    workspace: Dim = 0  # of those plans
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,11 @@ class Step:
     lines: tuple[Location, ...] = ()
     reason: str = ""
     whole: int = 0  # how many of the first operands it reads in any order
+    nested: Nested | None = None
+
+    @property
+    def is_control(self) -> bool:
+        return isinstance(self.kernel, Standalone) and isinstance(self.kernel.op, Control)
 
 
 @dataclass
@@ -44,6 +64,20 @@ class Plan:
     temporaries: dict[Symbol, Dim] = field(default_factory=dict)  # this many bytes
     constants: dict[Symbol, Constant] = field(default_factory=dict)
     held_sizes: dict[Symbol, Dim] = field(default_factory=dict)  # an int64 with this value
+    # The sizes that get their values as it runs, each with its limit.
+    running: dict[Symbol, Dim | None] = field(default_factory=dict)
+    requirements: tuple[Requirement, ...] = ()
+
+    def kernel_steps(self) -> Iterator[Step]:
+        """Those that run a kernel, in its regions too."""
+        for step in self.steps:
+            for plan in step.nested.plans if step.nested else ():
+                yield from plan.kernel_steps()
+            if not step.is_control:
+                yield step
+
+
+PlanControl = Callable[["Planner", Node], Step]
 
 
 def argument_layout(name: str, node: Node) -> Layout:
@@ -62,14 +96,22 @@ def copy_step(label: str, source: Layout, to: Layout, *repeats: Dim) -> Step:
     return Step(label, kernel, shape, (source.picked(loops, shape),), (to.picked(loops, shape),))
 
 
-class _Planner:
-    def __init__(self, graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None) -> None:
-        self.graph, self.fusion = graph, fusion
+class Planner:
+    def __init__(
+        self, graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None, control: PlanControl
+    ) -> None:
+        self.graph, self.fusion, self.plan_control = graph, fusion, control
         arrays = arrays or [
             *(argument_layout(f"in{k}", node) for k, node in enumerate(graph.inputs)),
             *(argument_layout(f"out{k}", node) for k, node in enumerate(graph.outputs)),
         ]
         self.plan = Plan([*arrays[: len(graph.inputs)]], [*arrays[len(graph.inputs) :]])
+        self.plan.running, self.plan.requirements = bound_symbols(graph), graph.requirements
+        self.results: dict[Node, dict[int, Node]] = defaultdict(dict)  # of each branch and loop
+        for node in fusion.results:
+            assert isinstance(node.op, Result)
+            self.results[node.args[0]][node.op.index] = node
+        self.left: list[tuple[Node, Layout]] = []
         self.last_read: dict[Node, int] = {}  # by which group
         self.layouts: dict[Node, Layout] = {}
         self.exports: dict[Group, dict[Node, None]] = {group: {} for group in self.fusion.groups}
@@ -77,7 +119,9 @@ class _Planner:
     def run(self) -> Plan:
         walks = {group: self._walk(group) for group in reversed(self.fusion.groups)}
         for group in self.fusion.groups:
-            if group.anchor and stands_alone(group.anchor):
+            if group.anchor and isinstance(group.anchor.op, Control):
+                self._control(group.anchor, group.anchor.op)
+            elif group.anchor and stands_alone(group.anchor):
                 self._standalone(group, group.anchor)
             elif walks[group]:
                 self._step(group, walks[group])
@@ -113,7 +157,7 @@ class _Planner:
     def _labels(self, group: Group, node: Node) -> Labels:
         return self.fusion.owners[node][1] if node in self.fusion.owners else ()
 
-    def _temporary(self, shape: Shape, dtype: DType, needed: Dim = 1) -> Layout:
+    def temporary(self, shape: Shape, dtype: DType, needed: Dim = 1) -> Layout:
         symbol = Symbol(f"temp{len(self.plan.temporaries)}")
         self.plan.temporaries[symbol] = needed * dtype.size * sizes.product(shape)
         return Layout.dense(symbol.size, shape, dtype)
@@ -126,7 +170,7 @@ class _Planner:
         self.plan.contiguous.add(index)
         return Layout.dense(layout.address, node.shape, layout.dtype)
 
-    def _layout(self, node: Node) -> Layout:
+    def layout(self, node: Node) -> Layout:
         chain = []
         while node not in self.layouts and node.op.aliases:
             chain.append(node)
@@ -153,14 +197,14 @@ class _Planner:
         if node in self.fusion.direct:
             return self._output(self.fusion.direct[node], node, read_back=True)
         if stands_alone(node) and (moved := node.args[node.op.moved]):
-            return self._temporary(node.shape, self._layout(moved[0]).dtype)
-        return self._temporary(node.shape, node.dtype if is_rounded(node) else node.dtype.compute)
+            return self.temporary(node.shape, self.layout(moved[0]).dtype)
+        return self.temporary(node.shape, node.dtype if is_rounded(node) else node.dtype.compute)
 
     def _piece(self, whole: Node, index: int) -> Layout:
         op = whole.op
         assert isinstance(op, Concat)
         part = Slice.along(whole.args[index].shape, op.axis, *op.extents(whole)[index])
-        return self._layout(whole).sliced(part)
+        return self.layout(whole).sliced(part)
 
     def _rearranged(self, source: Layout, node: Node) -> Layout:
         """A reshape is a view if the strides allow, which may only show when the program runs."""
@@ -172,14 +216,14 @@ class _Planner:
         if gaps == 0:
             return view
         needed = 1 - sizes.largest(1 - gaps, 0)
-        copy = self._temporary(source.shape, source.dtype, needed)
-        self._copy("copy", source, copy, node, reason, needed)
+        copy = self.temporary(source.shape, source.dtype, needed)
+        self.copy("copy", source, copy, node, reason, needed)
         dense = Layout.dense(copy.address, view.shape, source.dtype)
         old, new = ((layout.address, *layout.strides) for layout in (view, dense))
         address, *strides = (a + needed * (b - a) for a, b in zip(old, new, strict=True))
         return Layout(address, view.shape, tuple(strides), source.dtype)
 
-    def _copy(
+    def copy(
         self, label: str, source: Layout, to: Layout, node: Node, reason: str, *repeats: Dim
     ) -> None:
         lines = (node.location,) if node.location else ()
@@ -189,14 +233,14 @@ class _Planner:
     def _start_overwriting(self, group: Group, node: Node) -> None:
         """It happens in place, if nothing else still has to read what was there."""
         base, *others = node.args
-        source, layout = beneath(base, Reshape), self._layout(base)
+        source, layout = beneath(base, Reshape), self.layout(base)
         is_last = self.last_read.get(source) == group.index and source not in map(beneath, others)
         is_ours = sizes.lone_atom(layout.address) in self.plan.temporaries
         if is_last and is_ours and layout.dtype is node.dtype and node not in self.fusion.direct:
             self.layouts[node] = layout
         else:
             reason = f"the {node.op.name} changes a copy of its operand"
-            self._copy("start", layout, self._layout(node), node, reason)
+            self.copy("start", layout, self.layout(node), node, reason)
 
     def _destinations(self, group: Group) -> list[tuple[Use, Layout]]:
         found = []
@@ -213,7 +257,7 @@ class _Planner:
             else:
                 layout = self._piece(*store.target)
             found.append((store.use, layout))
-        return found + [((node, self._labels(group, node)), self._layout(node)) for node in exports]
+        return found + [((node, self._labels(group, node)), self.layout(node)) for node in exports]
 
     def _scalar_nodes(self, group: Group, order: list[Use]) -> tuple[dict[Use, Node], list[Node]]:
         """The group's work on one element, and its inputs: any product, and then what it reads."""
@@ -222,7 +266,7 @@ class _Planner:
         for use in order:
             node = use[0]
             if use not in group.inline:
-                inputs.append(Node(Input(len(inputs)), (), self._layout(node).dtype))
+                inputs.append(Node(Input(len(inputs)), (), self.layout(node).dtype))
                 new[use] = retyped(inputs[-1], node.dtype)
                 continue
             args = tuple(new[operand] for operand in group.operands(use))
@@ -235,7 +279,7 @@ class _Planner:
 
     def _step(self, group: Group, order: list[Use]) -> None:
         new, inputs = self._scalar_nodes(group, order)
-        read = [(use, self._layout(use[0])) for use in order if use not in group.inline]
+        read = [(use, self.layout(use[0])) for use in order if use not in group.inline]
         loops: Labels = tuple(
             sorted(range(len(group.sizes)), key=lambda x: (x not in group.folded, -x))
         )
@@ -284,7 +328,7 @@ class _Planner:
     def _anchored(self, node: Node) -> tuple[Loops, tuple[Layout, ...]]:
         """An anchor's loops, and its operands over them."""
         assert isinstance(node.op, Anchor)
-        layouts = list(map(self._layout, node.args[node.op.overwrites :]))
+        layouts = list(map(self.layout, node.args[node.op.overwrites :]))
         if node.op.reads_dense:
             reason = f"the {node.op.name} reads its operands in C order"
             layouts = [self._dense(x, x, x.gaps, node, reason) for x in layouts]
@@ -292,19 +336,37 @@ class _Planner:
         pairs = zip(layouts, nest.operands, strict=True)
         return nest, tuple(layout.picked(sources, nest.shape) for layout, sources in pairs)
 
+    def leave(self, result: Node, layout: Layout) -> None:
+        """Says where the loop that is being planned leaves a result."""
+        self.left.append((result, layout))
+
+    def _control(self, node: Node, op: Control) -> None:
+        if isinstance(op, Bind):
+            source = node.args[0].op  # a size needs no trip through memory
+            known = (source.dim,) if isinstance(source, SizeValue) else ()
+            reads = () if known else (self.layout(node.args[0]),)
+            return self.plan.steps.append(Step(op.name, Standalone(op, ()), (), reads, (), known))
+        self.plan.steps.append(self.plan_control(self, node))
+        while self.left:
+            result, layout = self.left.pop()
+            if result in self.fusion.direct:
+                self.copy("map", layout, self.layout(result), node, "it stores a loop's result")
+            else:
+                self.layouts[result] = layout
+
     def _standalone(self, group: Group, node: Node) -> None:
         op = node.op
         assert isinstance(op, Anchor)
         if op.overwrites:
             self._start_overwriting(group, node)
         if isinstance(op, Update):
-            part = self._layout(node).sliced(op.part)
-            return self._copy(op.name, self._layout(node.args[1]), part, node, group.reason)
+            part = self.layout(node).sliced(op.part)
+            return self.copy(op.name, self.layout(node.args[1]), part, node, group.reason)
         nest, reads = self._anchored(node)
-        writes = (self._layout(node).picked(nest.result, nest.shape),)
+        writes = (self.layout(node).picked(nest.result, nest.shape),)
         parameters = op.parameters(*(arg.shape for arg in node.args))
         if nest.indexed:
-            source, axis = self._layout((*node.args, node)[nest.indexed[0]]), nest.indexed[1]
+            source, axis = self.layout((*node.args, node)[nest.indexed[0]]), nest.indexed[1]
             parameters = source.shape[axis], source.strides[axis]
         kernel = Standalone(op, tuple(layout.dtype for layout in (*reads, *writes)))
         lines, whole = (node.location,) if node.location else (), len(reads)
@@ -343,6 +405,8 @@ def _reduction(
     return replace(kernel, whole_array=single and count > 1 and longest > 4096), (count, trailing)
 
 
-def make_plan(graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None = None) -> Plan:
+def make_plan(
+    graph: Graph, fusion: Fusion, control: PlanControl, arrays: Sequence[Layout] | None = None
+) -> Plan:
     """`arrays` are the layouts of the inputs and then of the outputs, if those are known."""
-    return _Planner(graph, fusion, arrays).run()
+    return Planner(graph, fusion, arrays, control).run()

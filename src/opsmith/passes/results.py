@@ -7,6 +7,7 @@ from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.leaves import Const, Input
 from opsmith.ir.primitives import CAST, COMPLEX, CONVERT, IMAG, REAL, WHERE
+from opsmith.ir.structural import is_rounded
 
 
 def _number(value: int, dtype: DType) -> Node:
@@ -25,6 +26,15 @@ def _cast(x: Node, dtype: DType) -> Node:
     if x.dtype is BOOL:
         return Node.of(WHERE, (x, _number(1, dtype), _number(0, dtype)), dtype)
     return Node.of(CAST if dtype.is_half else CONVERT, (x,), dtype)
+
+
+def rounded(node: Node) -> Node:
+    """Such that its own dtype holds it in memory, even if that is a half type."""
+    if not node.dtype.is_half or is_rounded(node):
+        return node
+    if node.args[node.op.moved]:
+        return node.with_args(tuple(map(rounded, node.args)))
+    return Node.of(CAST, (node,), node.dtype, node.location)
 
 
 def cast_results(graph: Graph, dtypes: Sequence[DType]) -> Graph:

@@ -7,6 +7,7 @@ from opsmith.ir import sizes
 from opsmith.ir.indexed import Scatter
 from opsmith.ir.layouts import Layout
 from opsmith.ir.sizes import Dim, Symbol
+from opsmith.passes.coalesce import moved
 from opsmith.passes.kernels import Standalone
 from opsmith.passes.memory import buffers
 from opsmith.passes.plan import Plan, Step, copy_step
@@ -89,10 +90,14 @@ def keep_state(
     An update of a part happens in place. Any other value is copied when all else has run.
     """
     plan = replace(plan, temporaries=dict(plan.temporaries))
-    steps, commits, known, kept = list(plan.steps), [], dict(homes), set[Symbol]()
+    # Any branch or loop may fail, and no step moves past one, so nothing is kept before the last.
+    start = max((k + 1 for k, step in enumerate(plan.steps) if step.is_control), default=0)
+    head, steps = plan.steps[:start], plan.steps[start:]
+    commits, known, kept = [], dict(homes), set[Symbol]()
     for old, new in writes:
         (symbol,) = buffers(new)
-        if copy := _needless_copy(steps, old, new):
+        is_started = any(_touched(step.writes, {symbol}) for step in head)
+        if not is_started and (copy := _needless_copy(steps, old, new)):
             steps = [step for step in steps if step is not copy]
             known[symbol] = sizes.substitute(old.address, homes)
             kept.add(symbol)
@@ -100,10 +105,4 @@ def keep_state(
             plan.temporaries[symbol] = new.bytes
             commits.append(copy_step("keep", new, old))
 
-    def moved(layouts: Sequence[Layout]) -> tuple[Layout, ...]:
-        return tuple(replace(x, address=sizes.substitute(x.address, known)) for x in layouts)
-
-    steps = _failures_first(plan, steps, kept) + commits
-    return replace(
-        plan, steps=[replace(s, reads=moved(s.reads), writes=moved(s.writes)) for s in steps]
-    )
+    return replace(plan, steps=moved([*head, *_failures_first(plan, steps, kept), *commits], known))

@@ -91,7 +91,7 @@ class Cpu:
     policy = Policy()
 
     def code(self, plan: Plan) -> list[StepCode]:
-        return list(map(code_of, plan.steps))
+        return list(map(code_of, plan.kernel_steps()))
 
     def elementwise_code(self, kernel: Kernel) -> StepCode:
         return StepCode([kernel], kernel.graph.checks)

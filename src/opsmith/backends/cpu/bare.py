@@ -29,7 +29,7 @@ class Bare(Cpu):
     policy = Policy(is_bare=True)
 
     def code(self, plan: Plan) -> list[StepCode]:
-        return list(map(_code_of, plan.steps))
+        return list(map(_code_of, plan.kernel_steps()))
 
     def elementwise_code(self, kernel: Kernel) -> StepCode:
         return StepCode([OneLane(kernel)], kernel.graph.checks)

@@ -8,15 +8,16 @@ from opsmith.backends.cpp import element_type, literal, storage_type
 from opsmith.backends.headers import Need, table_name
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Node
-from opsmith.ir.iteration import Lookup, with_trips
+from opsmith.ir.iteration import Lookup
 from opsmith.ir.leaves import Const
 from opsmith.ir.native import NativeCall
 from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, Elementwise
+from opsmith.ir.regions import with_regions
 
 
 def widest(nodes: Iterable[Node]) -> int:
     """The bytes in the widest lane, which sets how many lanes every value has."""
-    return max((node.dtype.real.compute.size for node in with_trips(nodes)), default=1)
+    return max((node.dtype.real.compute.size for node in with_regions(nodes)), default=1)
 
 
 def cost(nodes: Iterable[Node]) -> int:
@@ -27,7 +28,7 @@ def cost(nodes: Iterable[Node]) -> int:
 
 
 def headers(nodes: Iterable[Node]) -> set[Need]:
-    ops = [node.op for node in with_trips(nodes)]
+    ops = [node.op for node in with_regions(nodes)]
     own = {op.header for op in ops if isinstance(op, Elementwise) and op.header}
     users = {op.on_cpu[0] for op in ops if isinstance(op, NativeCall) and op.on_cpu}
     return {"arithmetic.h", *own, *users, *(op.table for op in ops if isinstance(op, Lookup))}

@@ -22,10 +22,11 @@ from opsmith.backends.cuda import user_code
 from opsmith.backends.cuda.host_values import HostSplit
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Check, Node, ordered
-from opsmith.ir.iteration import Iterate, Lookup, Trip, with_trips
+from opsmith.ir.iteration import Iterate, Lookup
 from opsmith.ir.leaves import HostValue, Input
 from opsmith.ir.native import NativeCall
 from opsmith.ir.primitives import CAST, CONVERT, Primitive
+from opsmith.ir.regions import Region, with_regions
 from opsmith.ir.structural import Fold, Reduce, Scan
 from opsmith.passes.kernels import Varies
 
@@ -166,7 +167,7 @@ class KernelWriter:
     ) -> list[str]:
         """A loop runs only for an element that is `live`, as another's operands are arbitrary."""
         lines: list[str] = []
-        loops: dict[tuple[Trip, tuple[Node, ...]], str] = {}
+        loops: dict[tuple[Region, tuple[Node, ...]], str] = {}
         for node in nodes:
             args = [names[arg] for arg in node.args]
             if isinstance(node.op, Iterate):
@@ -179,7 +180,7 @@ class KernelWriter:
             lines.append(f"{head}{names[node]} = {value};")
         return lines
 
-    def _loop(self, trip: Trip, prefix: str, begins: str, given: list[str]) -> list[str]:
+    def _loop(self, trip: Region, prefix: str, begins: str, given: list[str]) -> list[str]:
         graph, state = trip.graph, [f"{prefix}s{k}" for k in range(len(trip.state))]
         names = {
             x: f"{prefix}{k}" if x.number is None else _constant(x.number, x.dtype)
@@ -357,7 +358,7 @@ class KernelWriter:
         return lines
 
     def source(self) -> str:
-        nodes = with_trips(self.names)
+        nodes = with_regions(self.names)
         users = user_code.headers_of(nodes)
         tables = {
             headers.table(x.op.table, "__device__ ") for x in nodes if isinstance(x.op, Lookup)

@@ -4,7 +4,7 @@ import builtins
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import InvalidValueError
+from opsmith.frontend import regions
 from opsmith.frontend.capture import calls, natives
 from opsmith.frontend.capture.standins import Flat, Range
 from opsmith.frontend.capture.table import is_listed
+from opsmith.frontend.conversion import refuse_wide
+from opsmith.frontend.scopes import Staging
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.staging.unions import chosen
@@ -29,6 +32,7 @@ def prange(*bounds: int) -> range:
     return range(*bounds)
 
 
+_MOST_UNROLLED = 32
 PARALLEL: list[Any] = [prange]
 
 
@@ -39,8 +43,16 @@ class Items(Frozen):
     is_parallel: bool = False
 
 
+def _bound(number: Any) -> Dim:
+    if isinstance(number, Value) and number.is_number and not current().procedure:
+        if number.weak:
+            refuse_wide(number)
+        return regions.size_of(number, "n")
+    return as_dim(number)
+
+
 def _range(*bounds: Any) -> Items:
-    start, stop, step = map(as_dim, (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3])
+    start, stop, step = map(_bound, (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3])
     insist(lift(from_dim(step)) != 0, located("a range's step cannot be zero"), InvalidValueError)
     shapes = current().shapes
     if shapes.is_declared(step):
@@ -59,7 +71,7 @@ def items_of(thing: Any) -> Items | None:
     if isinstance(thing, Flat):
         each = _indices(thing.array.shape)
         return Items(each.count, lambda k: apply("getitem", thing.array, each.at(k)))
-    if isinstance(thing, np.ndarray):  # a constant
+    if isinstance(thing, np.ndarray) and current().procedure:  # a constant
         thing = natives.plain(thing)
     if isinstance(thing, Value) and thing.ndim and not isinstance(thing, Extreme):
         return Items(thing.node.shape[0], lambda k: apply("getitem", thing, from_dim(k)))
@@ -83,6 +95,16 @@ def _indices(*shape: Any) -> Items:
     return Items(math.prod(dims), at)
 
 
+def is_staged(items: Items) -> bool:
+    """In a graph, whether a loop over them is one of its loops, rather than unrolled."""
+    trace = current()
+    if trace.elementwise or trace.handlers():
+        return False
+    is_long = not isinstance(items.count, int) or items.count > _MOST_UNROLLED
+    needed = Staging.RUN_TIME if regions.is_running(items.count) else Staging.LONG
+    return is_long and trace.scopes.staging >= needed
+
+
 def unrolled(thing: Any) -> Any:
     """For Python's own iteration, which fixes the length."""
     if not isinstance(thing, Items):
@@ -90,15 +112,9 @@ def unrolled(thing: Any) -> Any:
     return [thing.at(k) for k in range(operator.index(from_dim(thing.count)))]
 
 
-def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A call in the head of a `for`."""
-    own, is_parallel = function, is_listed(function) and any(function is x for x in PARALLEL)
-    if not current().procedure:
-        pass
-    elif (own is range or is_parallel) and 1 <= len(args) <= 3 and not kwargs:
-        items = items_of(whole := calls.call(range, *args))
-        return replace(items, is_parallel=is_parallel) if items else whole
-    elif own is np.ndindex and args:
+def _combined(own: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Items | None:
+    """What `enumerate`, `zip` or one of their kin gives."""
+    if own is np.ndindex and args:
         return _indices(*map(natives.plain, args))
     elif own is np.ndenumerate and len(args) == 1 and isinstance(array := args[0], Value):
         each = _indices(array.shape)
@@ -122,6 +138,23 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         for count in counts if kwargs.get("strict") else ():
             current().match(counts[0], count, "zip's arguments differ in length")
         return Items(reduce(sizes.minimum, counts), lambda k: tuple(x.at(k) for x in every))
+    return None
+
+
+def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call in the head of a `for`."""
+    trace, is_parallel = current(), is_listed(function) and any(function is x for x in PARALLEL)
+    if (
+        trace.procedure
+        and (function is range or is_parallel)
+        and 1 <= len(args) <= 3
+        and not kwargs
+    ):
+        items = items_of(whole := calls.call(range, *args))
+        return replace(items, is_parallel=is_parallel) if items else whole
+    if trace.procedure or (trace.scopes.staging and not trace.elementwise):
+        if (items := _combined(function, args, kwargs)) and (trace.procedure or is_staged(items)):
+            return items
     return calls.call(function, *map(unrolled, args), **kwargs)
 
 

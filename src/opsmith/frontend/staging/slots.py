@@ -73,7 +73,7 @@ class _Same(Slot):
         pass
 
 
-class _Number(Slot):
+class Number(Slot):
     def __init__(self, values: Sequence[Value]) -> None:
         trace = current()
         dtype, weak = trace.promotion.common(values), all(x.weak for x in values)
@@ -105,7 +105,7 @@ class _Number(Slot):
         move.scalars.append((self.value.node, convert(value, self.value.type)))
 
 
-class _Member(_Number):
+class _Member(Number):
     def __init__(self, values: Sequence[Any], cls: type) -> None:
         super().__init__(list(map(lift, values)))
         self.value, self.kind = Member(self.value.node, cls), (*self.kind, cls)
@@ -118,7 +118,7 @@ class _Member(_Number):
 class _Union(Slot):
     def __init__(self, values: Sequence[Any], kinds: Sequence[unions.Kind]) -> None:
         parts = zip(*(unions.split(x, kinds)[1] for x in values), strict=True)
-        self.slots = [_Number([x for own in part for x in own]) for part in parts]
+        self.slots = [Number([x for own in part for x in own]) for part in parts]
         self.kinds, self.is_first = kinds, current().emit(Variable(), (), BOOL)
         self.value = unions.Either(self.is_first, [slot.value for slot in self.slots])
         self.kind = [slot.kind for slot in self.slots]
@@ -134,13 +134,13 @@ class _Union(Slot):
 class _Absorbed(Slot):
     def __init__(self, values: Sequence[Any]) -> None:
         self.numpys, self.is_pythons = (
-            _Number(list(map(lift, values))),
+            Number(list(map(lift, values))),
             current().emit(Variable(), (), BOOL),
         )
         own = [x for _, x in map(unions.pythons_part, values) if x is not None]
         numbers = {(x.type, repr(x.node.number)) for x in own}
         is_fixed = len(numbers) == 1 and own[0].node.number is not None
-        self.pythons = _Same(own[0]) if is_fixed else _Number(own)
+        self.pythons = _Same(own[0]) if is_fixed else Number(own)
         self.value = unions.Absorbed(self.is_pythons, self.pythons.value, self.numpys.value)
         self.kind = self.numpys.kind, numbers if is_fixed else self.pythons.kind
 
@@ -254,7 +254,7 @@ def _is_number(x: Any) -> bool:
     return isinstance(x, int | float | complex | np.number | np.bool_)
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Value) and isinstance(b, Value) and type(a) is type(b) is Value:
         return a.place == b.place and a.weak == b.weak and bool(a.place or a.node is b.node)
     is_plain = type(a) is type(b) and isinstance(a, int | float | complex | str | np.generic)
@@ -265,7 +265,7 @@ def slot_for(values: Sequence[Any], name: str, varies: bool = False) -> Slot:
     """If it `varies`, a number gets a variable even where all these are the same."""
     first = values[0]
     may_vary = varies and (_is_number(first) or isinstance(first, tuple))
-    if not may_vary and all(_is_same(first, x) for x in values):
+    if not may_vary and all(is_same(first, x) for x in values):
         return _Same(first)
     if any(x is UNSET or type(x) is Perhaps for x in values):
         given = [x.plain if type(x) is Perhaps else x for x in values if x is not UNSET]
@@ -287,11 +287,11 @@ def _held(values: Sequence[Any], name: str, varies: bool) -> Slot:
         kinds = [] if current().elementwise else unions.kinds_of(values)
         if unions.are_absorbed(values, kinds):
             return _Absorbed(values)
-        return _Union(values, kinds) if len(kinds) > 1 else _Number(list(map(lift, values)))
+        return _Union(values, kinds) if len(kinds) > 1 else Number(list(map(lift, values)))
     if all(isinstance(x, Value) and x.place for x in values):
         if len({(x.type, x.ndim) for x in values}) == 1:
             return _Array(values)
-    elif all(_is_same(first, x) for x in values):
+    elif all(is_same(first, x) for x in values):
         return _Same(first)
     other = next((x for x in values if repr(x) != repr(first)), values[-1])
     raise Mismatch(

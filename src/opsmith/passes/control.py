@@ -1,0 +1,196 @@
+"""Plans a branch or a loop: a plan for each region, and memory for what a loop carries.
+
+A carried array is never copied from one trip to the next. Those that hand their memory on to each
+other, as in `old, new = new, f(old, new)`, form a ring buffer, which turns by one place each trip.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
+
+from opsmith.errors import InvalidValueError
+from opsmith.ir import sizes
+from opsmith.ir.ceilings import ceiling
+from opsmith.ir.dtypes import BOOL, UINT8
+from opsmith.ir.graph import Graph, Node
+from opsmith.ir.layouts import Layout
+from opsmith.ir.regions import Cond, Loop
+from opsmith.ir.sizes import Dim, Symbol
+from opsmith.passes.coalesce import address_symbol, coalesce, moved
+from opsmith.passes.kernels import Standalone
+from opsmith.passes.memory import aligned, plan_workspace
+from opsmith.passes.plan import Nested, Plan, Planner, Step
+from opsmith.passes.regions import hoist_invariants, read_before_overwriting
+
+Lower = Callable[[Graph, Sequence[Layout]], Plan]  # takes the layouts of the inputs and outputs
+
+
+def with_fixed_memory(plan: Plan) -> Plan:
+    """For a target that cannot allocate: each temporary gets the most that it may need."""
+    temporaries = {}
+    for symbol, size in plan.temporaries.items():
+        if (most := ceiling(size, plan.running)) is None:
+            users = (x for x in plan.steps if any(symbol.size == y.address for y in x.writes))
+            place = next((f"{line}: " for step in users for line in step.lines), "")
+            raise InvalidValueError(
+                f"{place}a size depends on the data and has no bound, but a microcontroller's "
+                "library cannot allocate. Give it one, as torch._check(n <= 100) does"
+            )
+        temporaries[symbol] = sizes.positive_part(most) if most != size else size
+    return replace(plan, temporaries=temporaries)
+
+
+def _fresh(node: Node) -> Layout:
+    return Layout.dense(Symbol("carried").size, node.shape, node.dtype)
+
+
+class _Ring(NamedTuple):
+    """Buffers of one size. After a trip, each member has the one that the member before it had.
+    None is a spare buffer, in which the trip computes the member after it."""
+
+    members: list[int | None]
+    bytes: Dim
+
+    def offset(self, position: int, trips: Dim) -> Dim:
+        count = len(self.members)
+        turn = trips + (count - position) % count
+        return (turn - count * sizes.floordiv(turn, count)) * aligned(self.bytes)
+
+
+def _rings(state: Sequence[Layout], sources: Mapping[int, int]) -> list[_Ring]:
+    """`sources` says whose buffer each new value is left in, if it needs none of its own."""
+    takers, rings, seen = {old: new for new, old in sources.items()}, [], set[int]()
+    for first in sorted(range(len(state)), key=sources.__contains__):
+        members: list[int | None] = [] if first in sources else [None]
+        k: int | None = first
+        while k is not None and k not in seen:
+            seen.add(k)
+            members.append(k)
+            k = takers.get(k)
+        rings += [_Ring(members, state[first].bytes)] * bool(members)
+    return rings
+
+
+class _ControlPlanner:
+    def __init__(self, planner: Planner, node: Node, lower: Lower, is_bare: bool) -> None:
+        self.planner, self.node, self.lower, self.is_bare = planner, node, lower, is_bare
+        self.reads: dict[Symbol, Layout] = {}
+        self.writes: dict[Symbol, Layout] = {}
+        self.results = planner.results[node]
+
+    def _port(self, layout: Layout, is_written: bool = False) -> Layout:
+        """An array of the outer plan, as an inner one sees it."""
+        (self.writes if is_written else self.reads)[symbol := Symbol("port")] = layout
+        return replace(layout, address=symbol.size)
+
+    def _operands(self, nodes: Sequence[Node]) -> list[Layout]:
+        return [self._port(self.planner.layout(node)) for node in nodes]
+
+    def _result(self, index: int, like: Node) -> Layout:
+        if index in self.results:
+            return self.planner.layout(self.results[index])
+        return self.planner.temporary(like.shape, like.dtype)
+
+    def _finish(self, plans: Sequence[Plan], nested: Nested) -> Step:
+        """Its regions run one at a time, so they share a workspace."""
+        plans = [with_fixed_memory(plan) if self.is_bare else plan for plan in plans]
+        most = reduce(sizes.largest, (sum(plan_workspace(plan)[0]) for plan in plans))
+        workspace = self._port(self.planner.temporary((most,), UINT8), True).address
+        node = self.node
+        assert isinstance(node.op, Cond | Loop)
+        ports = (*self.reads, *self.writes)
+        return Step(
+            node.op.name,
+            Standalone(node.op, ()),
+            (),
+            tuple(self.reads.values()),
+            tuple(self.writes.values()),
+            lines=(node.location,) if node.location else (),
+            whole=len(self.reads),
+            nested=nested._replace(plans=tuple(plans), ports=ports, workspace=workspace),
+        )
+
+    def _test(self) -> Dim | bool:
+        test = self.node.args[0]
+        return bool(test.number) if test.number is not None else self._operands([test])[0].address
+
+    def cond(self, op: Cond) -> Step:
+        test, inputs = self._test(), self._operands(self.node.args[1:])
+        outputs = [self._port(self._result(k, x), True) for k, x in enumerate(op.results())]
+        plans = [coalesce(self.lower(x.graph, [*inputs, *outputs]))[0] for x in op.regions]
+        return self._finish(plans, Nested(test))
+
+    def loop(self, op: Loop) -> Step:
+        count, planner = op.body.carried, self.planner
+        test, invariants = self._test(), self._operands(self.node.args[1 + count :])
+        prologue, body = hoist_invariants(op)
+        hoisted = [self._port(planner.temporary(x.shape, x.dtype), True) for x in prologue.outputs]
+        before = coalesce(self.lower(prologue, [*invariants, *hoisted]))[0]
+
+        goes_on, *following = body.outputs[: 1 + count]
+        old, new = ([_fresh(x) for x in body.inputs[:count]] for _ in range(2))
+        sources: dict[int, int] = {}
+        for k, node in enumerate(following):
+            if (
+                node in body.inputs[:count]
+                and (at := body.inputs.index(node)) not in sources.values()
+            ):
+                sources[k] = at
+        fresh = [k for k in range(count) if k not in sources]
+        outputs, homes = [(following[k], new[k]) for k in fresh], dict[Symbol, Dim]()
+        for k, node in enumerate(body.outputs[1 + count :], count):
+            stack, row = self._port(self._result(k, op.results()[k]), True), _fresh(node)
+            homes[address_symbol(row)] = stack.address + op.counter.size * row.bytes
+            outputs.append((node, row))
+        again: Dim | bool = bool(goes_on.number)
+        if goes_on.number is None:
+            outputs.append((goes_on, flag := self._port(planner.temporary((), BOOL), True)))
+            again = flag.address
+        body = read_before_overwriting(replace(body, outputs=tuple(x for x, _ in outputs)))
+        plan = self.lower(body, [*old, *invariants, *hoisted, *(x for _, x in outputs)])
+        free = [x for k, x in enumerate(old) if k not in sources.values()]
+        plan, kept = coalesce(plan, free, [new[k] for k in fresh])
+        for k in (k for k in fresh if address_symbol(new[k]) in kept):
+            sources[k] = list(map(address_symbol, old)).index(kept[address_symbol(new[k])])
+
+        trips = Symbol("trips", 0)
+        for ring in _rings(old, sources):
+            block = self._memory_for(ring, old, trips)
+            for position, member in enumerate(ring.members):
+                own = new[ring.members[1] or 0] if member is None else old[member]
+                homes[address_symbol(own)] = block + ring.offset(position, op.counter.size)
+        last = None if op.count is None else op.count - 1
+        plan = replace(
+            plan, steps=moved(plan.steps, homes), running={op.counter: last, **plan.running}
+        )
+        return self._finish([before, plan], Nested(test, again, trips))
+
+    def _memory_for(self, ring: _Ring, state: Sequence[Layout], trips: Symbol) -> Dim:
+        """Fills it with the first values, and says where the last ones will be."""
+        planner, node = self.planner, self.node
+        members = {k: position for position, k in enumerate(ring.members) if k is not None}
+        if len(ring.members) == 1:  # it stays in one place, which may be an output
+            (k,) = members
+            block = self._result(k, node.args[1 + k])
+        else:
+            block = planner.temporary((len(ring.members) * aligned(ring.bytes),), UINT8)
+        for k, position in members.items():
+            first, last = (
+                replace(state[k], address=block.address + ring.offset(position, x))
+                for x in (0, trips.size)
+            )
+            source = planner.layout(node.args[1 + k])
+            planner.copy("start", source, first, node, "the loop changes a copy of its operand")
+            if len(ring.members) > 1 and k in self.results:
+                planner.leave(self.results[k], last)
+        self._port(block)
+        return self._port(block, True).address
+
+
+def plan_control(lower: Lower, is_bare: bool, planner: Planner, node: Node) -> Step:
+    own = _ControlPlanner(planner, node, lower, is_bare)
+    if isinstance(node.op, Cond):
+        return own.cond(node.op)
+    assert isinstance(node.op, Loop)
+    return own.loop(node.op)
