@@ -5,7 +5,7 @@ NEW_TRITON ?= 3.9
 NEW_PYTHON ?= 3.15
 # The tests that run on that Python too. They may import NumPy, SciPy, pandas and xarray.
 ON_NEW_PYTHON := $(patsubst %,tests/test_%.py,as_python bodies capture capture_errors \
-	capture_changes capture_jit results plain_folds)
+	capture_changes capture_jit warm_start results plain_folds)
 RANDOM := $(patsubst %,tests/test_%.py,layouts compile_random compile_drivers jit_random \
 	reduction_order sort convolution small_weights state)
 BIN := $(VENV)/bin

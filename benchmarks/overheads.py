@@ -1,5 +1,9 @@
-"""Times what a call costs besides its arithmetic: dispatch, compiling, loading and memory."""
+"""Times what a call costs besides its arithmetic: dispatch, compiling, loading and memory.
 
+`overheads.py warm_starts` prints that table alone.
+"""
+
+import copy
 import os
 import resource
 import statistics
@@ -35,6 +39,43 @@ def first_call(library: str, name: str) -> float:
     return time.perf_counter() - start
 
 
+def warm_start(library: str, name: str, is_first: str) -> float:
+    """Seconds from a plain function to its first result. Unless it `is_first`, a trivial function
+    has paid for what the library sets up once."""
+    import numba
+    import programs
+
+    import opsmith as ops
+
+    programs.prange = numba.prange if library == "numba" else ops.prange
+    decorate = numba.njit(cache=True) if library == "numba" else ops.jit
+    if not int(is_first):
+        decorate(programs.nothing)(programs.VALUES)
+    function, args, _ = programs.PROGRAMS[name]
+    first, again = copy.deepcopy(args), copy.deepcopy(args)
+    start = time.perf_counter()
+    (own := decorate(function))(*first)
+    middle = time.perf_counter()
+    own(*again)
+    return (middle - start) - (time.perf_counter() - middle)  # less the time of the work itself
+
+
+def warm_starts() -> None:
+    import programs
+
+    print("\n| warm start | Numba, ms | ours | as a process's first: Numba, ms | ours |")
+    print("|---|---|---|---|---|")
+    for name in programs.PROGRAMS:
+        cells = []
+        with tempfile.TemporaryDirectory() as cache:
+            for is_first in "01":
+                run = partial(in_new_process, cache, "warm_start")
+                rounds = [[run(x, name, is_first) for x in ("numba", "opsmith")] for _ in range(4)]
+                numba, ours = map(statistics.median, zip(*rounds[1:], strict=True))
+                cells.append(f"{numba * 1e3:.1f} | {ours / numba:.2f}x")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
 def extra_memory(side: str) -> float:
     """Megabytes that a call adds to the process's peak, on operands that need buffering."""
     import opsmith as ops
@@ -49,7 +90,8 @@ def extra_memory(side: str) -> float:
 
 def in_new_process(cache: str, *arguments: str) -> float:
     command = [sys.executable, __file__, *arguments]
-    return float(subprocess.check_output(command, env={**os.environ, "OPSMITH_CACHE_DIR": cache}))
+    folders = dict.fromkeys(("OPSMITH_CACHE_DIR", "NUMBA_CACHE_DIR"), cache)
+    return float(subprocess.check_output(command, env=os.environ | folders))
 
 
 def total(x):
@@ -114,6 +156,7 @@ def main() -> None:
                 rounds.append([in_new_process(cache, "first_call", who, name) for who in order])
         numba, cold, warm = map(statistics.median, zip(*rounds, strict=True))
         print(f"| {name} | {numba * 1e3:.0f} | {cold / numba:.2f}x | {warm / numba:.3f}x |")
+    warm_starts()
     print("\n| array, MB | added to peak memory, MB |\n|---|---|")
     with tempfile.TemporaryDirectory() as cache:
         for side in (1024, 4096):
@@ -124,6 +167,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        print({"first_call": first_call, "extra_memory": extra_memory}[sys.argv[1]](*sys.argv[2:]))
+        if (figure := globals()[sys.argv[1]](*sys.argv[2:])) is not None:
+            print(figure)
     else:
         main()

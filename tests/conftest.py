@@ -7,6 +7,7 @@ import pytest
 os.environ.setdefault("OPSMITH_NUM_THREADS", "3")
 
 from opsmith import _core, settings
+from opsmith.backends import cache
 from opsmith.backends.cpu import targets
 from opsmith.passes import lower
 
@@ -18,6 +19,15 @@ def private_cache(tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
     shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     os.environ.setdefault("OPSMITH_CACHE_DIR", str(shared / "kernels"))
+
+
+@pytest.fixture(autouse=True)
+def no_warm_start_when_patched(request):
+    """A stored trace knows nothing of a test's changes to the compiler."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "monkeypatch" in request.fixturenames and request.path.name != "test_warm_start.py":
+            patch.setattr(cache, "INSTALLATION", None)
+        yield
 
 
 @pytest.fixture(params=targets.runnable(), ids=lambda target: target.name)

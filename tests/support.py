@@ -175,7 +175,7 @@ def interpreted(operator, *args, **keywords):
     arrays = [as_array(x) for x, argument in given if isinstance(argument, Operand)]
     if isinstance(own, FunctionEngine):
         traced = own.traced_for(tensors, keywords)
-        known = traced.values([array.shape for array in arrays])
+        known = traced.domain.values([array.shape for array in arrays])
         for requirement in traced.requirements:
             if sizes.substitute(requirement.violation, known):
                 raise error_like(requirement.kind, requirement.message)

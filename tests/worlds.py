@@ -38,8 +38,8 @@ def programs(text):
     return pytest.mark.parametrize("text", [pytest.param(x, id=name) for name, _, x in parts])
 
 
-def world(text, decorate=None, **names):
-    text, file = textwrap.dedent(text).strip() + "\n", f"<world {next(_numbers)}>"
+def world(text, decorate=None, file=None, **names):
+    text, file = textwrap.dedent(text).strip() + "\n", file or f"<world {next(_numbers)}>"
     linecache.cache[file] = len(text), None, text.splitlines(True), file
     scope = {x.__name__: x for x in (*_MODULES, contextlib, types, typing)}
     scope |= {"np": np, "ops": ops, "__name__": "builtins", **names}

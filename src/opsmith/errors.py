@@ -126,10 +126,11 @@ def separate_refusals(made: list[OpsmithError] | None = None) -> Iterator[None]:
 
 @cache
 def _also(kind: Any) -> type[Exception]:
+    """The `OpsmithError` that is of this kind too."""
     if issubclass(kind, OpsmithError):
         return kind  # type: ignore[no-any-return]
     members = {"__module__": __name__, "__reduce__": lambda self: (error_like, (kind, *self.args))}
-    return type(kind.__name__, (OpsmithError, kind), members)
+    return type(kind.__name__, (OpsmithError, kind), {**members, "_made_by": (_also, kind)})
 
 
 def error_like(kind: type[Exception], message: str) -> Exception:

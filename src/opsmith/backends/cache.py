@@ -4,26 +4,51 @@ import hashlib
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from opsmith import settings
+from opsmith import _core, settings
 
 _DIGEST_BYTES = 32
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|tiles|.+\.tmp)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|trace|tiles|.+\.tmp)")
+# Nothing in these has a part in a trace, or in its code for a CPU.
+_UNUSED_FOLDERS = tuple(
+    f"/{x}" for x in "__pycache__ build cli selection cuda native/extension native/library".split()
+)
 
 
 def key(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()
 
 
+def _files(folder: str) -> Iterator[str]:
+    for entry in os.scandir(folder):
+        if not entry.is_dir():
+            yield entry.path
+        elif not entry.path.endswith(_UNUSED_FOLDERS):
+            yield from _files(entry.path)
+
+
+def _installation() -> str | None:
+    with suppress(OSError):
+        paths = _core.__file__, *sorted(_files(str(Path(__file__).parents[1])))
+        stats = zip(paths, map(os.stat, paths), strict=True)
+        return key(*(f"{path} {x.st_size} {x.st_mtime_ns}" for path, x in stats))
+    return None
+
+
+# It stands for the code that this process runs, so it is taken before an upgrade can replace that.
+INSTALLATION = _installation()
+
+
 def _digest(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
-def read(name: str) -> bytes | None:
+def read(name: str, suffix: str = "so") -> bytes | None:
     try:
-        with (settings.cache_dir() / f"{name}.so").open("rb") as file:
+        with (settings.cache_dir() / f"{name}.{suffix}").open("rb") as file:
             status = os.fstat(file.fileno())
             # An entry is code that will run, so it must be one that only this user could write.
             if status.st_uid != os.geteuid() or status.st_mode & 0o022:
@@ -35,7 +60,7 @@ def read(name: str) -> bytes | None:
     return content if entry[-_DIGEST_BYTES:] == _digest(name, content) else None
 
 
-def write(name: str, content: bytes) -> None:
+def write(name: str, content: bytes, suffix: str = "so") -> None:
     folder = settings.cache_dir()
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -43,7 +68,7 @@ def write(name: str, content: bytes) -> None:
         try:
             with open(handle, "wb") as file:
                 file.write(content + _digest(name, content))
-            os.replace(draft, folder / f"{name}.so")
+            os.replace(draft, folder / f"{name}.{suffix}")
         finally:
             Path(draft).unlink(missing_ok=True)
 

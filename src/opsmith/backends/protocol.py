@@ -63,7 +63,7 @@ class Compiled:
     address: int
     outputs: Sequence[DType]
     errors: Sequence[Error]
-    keep_alive: object = None
+    keep_alive: Any = None
     in_c_order: bool = False  # an elementwise kernel's new results
 
     @classmethod

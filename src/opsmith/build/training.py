@@ -63,7 +63,7 @@ class Backward(Variant):
             grads, shapes = [Slot(node.dtype) for node in outputs], None
             if found.trace:
                 known, examples = (
-                    found.trace.values(found.trace.examples),
+                    found.trace.domain.values(found.trace.examples),
                     list(found.trace.examples),
                 )
                 for grad, node in zip(grads, outputs, strict=True):

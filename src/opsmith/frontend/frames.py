@@ -4,6 +4,7 @@ import dis
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
@@ -78,16 +79,21 @@ def from_this_line(function: Callable[..., Any]) -> Callable[..., Any]:
     return FromLine(function, getattr(scope, "original", scope), *place)
 
 
+@dataclass
 class FromLine:
-    def __init__(
-        self, function: Any, scope: dict[str, Any], file: str, name: str, line: int
-    ) -> None:
-        code = _RELAY.replace(co_filename=file, co_name=name, co_qualname=name, co_firstlineno=line)
-        self._function, self._relay = function, FunctionType(code, scope)
-        self.__name__ = function.__name__
+    function: Any
+    scope: dict[str, Any]
+    file: str
+    name: str
+    line: int
+
+    def __post_init__(self) -> None:
+        names: dict[str, Any] = dict.fromkeys(("co_name", "co_qualname"), self.name)
+        code = _RELAY.replace(co_filename=self.file, co_firstlineno=self.line, **names)
+        self._relay, self.__name__ = FunctionType(code, self.scope), self.function.__name__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._relay(self._function, args, kwargs)
+        return self._relay(self.function, args, kwargs)
 
 
 def name_of(thing: Any) -> str | None:

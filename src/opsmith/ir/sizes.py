@@ -80,6 +80,9 @@ class Size:
         self.terms = dict(sorted(terms.items(), key=lambda term: [atom.key for atom in term[0]]))
         self._hash = hash(tuple(self.terms.items()))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Size, (self.terms,)
+
     def __hash__(self) -> int:
         return self._hash
 

@@ -46,6 +46,7 @@ from opsmith.operators.definition import Definition
 from opsmith.operators.observers import Call, Given, Role, keyword_role
 from opsmith.operators.outputs import copy_to, write_outputs
 from opsmith.operators.schemas import schemas_of
+from opsmith.operators.stored_calls import StoredCalls
 from opsmith.schema.model import Schema
 
 T = TypeVar("T")
@@ -105,6 +106,10 @@ class Engine(_core.Dispatcher, Frozen):
         if self.root.operator and self.definition is self.root.definition:  # it may go by its name
             return _core.dispatcher_of, (self.root.operator,)
         return type(self), (self.definition,)
+
+    @functools.cached_property
+    def stored(self) -> StoredCalls:
+        return StoredCalls(type(self).__name__, self.definition, self.promotion, self.captures)
 
     @functools.cached_property
     def functional(self) -> Self:

@@ -30,6 +30,7 @@ from opsmith.operators.engine import Engine
 from opsmith.operators.explain import Explanation, explain
 from opsmith.operators.inlining import inline
 from opsmith.operators.outputs import check_storable
+from opsmith.operators.stored_calls import Code
 from opsmith.operators.tracer import Traced, Tracer, check_inlined
 from opsmith.passes.lower import lower
 from opsmith.passes.plan import Plan
@@ -57,7 +58,7 @@ class FunctionEngine(Engine):
         traced = self.traced_for(tensors, keywords)
         arrays = list(map(np.asarray, self.operands(tensors, keywords)))
         plan = self.plan(traced, (), CPU)
-        known = traced.values([array.shape for array in arrays])
+        known = traced.domain.values([array.shape for array in arrays])
         for layout, array in zip(plan.inputs, arrays, strict=True):
             known |= sizes.bind(layout.strides, array.strides)
         for requirement in traced.requirements:
@@ -80,8 +81,12 @@ class FunctionEngine(Engine):
     def graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
         return self.traced_for(tensors, keywords).graph
 
+    def any_traced(self) -> Traced | None:
+        call = self.stored.untraced
+        return self.tracer.any_traced() or (self.tracer.traced(*call) if call else None)
+
     def _outline(self) -> tuple[int, bool]:
-        known = (x.tracer.any_traced() for x in (self, *(self.root.versions or ())))
+        known = (x.any_traced() for x in (self, *(self.root.versions or ())))
         graph = (next(filter(None, known), None) or self._guessed_trace()).graph
         return len(graph.outputs), graph.outputs[0].shape == graph.inputs[0].shape
 
@@ -152,7 +157,11 @@ class FunctionEngine(Engine):
     def compiled(
         self, arguments: tuple[Argument, ...], shapes: Any, outs: tuple[DType, ...]
     ) -> Compiled:
-        return self.link(self.tracer.traced(arguments, shapes), outs, CPU)
+        def make() -> Code:
+            traced = self.tracer.traced(arguments, shapes)
+            return traced.domain, self.link(traced, outs, CPU)
+
+        return self.stored.code(arguments, shapes, outs, make)
 
     def sample(self, dtype: Any, keywords: dict[str, Any], guess: Tensor | None = None) -> Traced:
         traced = next(self.samples(dtype, keywords, guess), None)

@@ -2,22 +2,19 @@
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, overload
 
 from opsmith import _core
 from opsmith.backends.cpu.backend import code_of
-from opsmith.backends.cpu.loaded import Loaded
 from opsmith.backends.cpu.procedure import ProcedureWriter
 from opsmith.errors import ArgumentError, InvalidValueError, TraceError
-from opsmith.frontend.capture import calls, structures, table
-from opsmith.frontend.capture.passing import Context
+from opsmith.frontend.capture import calls, portable, structures, table
 from opsmith.frontend.capture.reads import calling_with
-from opsmith.frontend.capture.versions import Captures, History
+from opsmith.frontend.capture.versions import History
 from opsmith.frontend.memory import as_graph
-from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.trace import Frozen, current, is_tracing
 from opsmith.operators import observers
 from opsmith.operators.declared_types import read_annotations
@@ -27,8 +24,9 @@ from opsmith.operators.jit_calls import JitCall, Options
 from opsmith.operators.jit_examples import example_of
 from opsmith.operators.jit_graphs import Graphed
 from opsmith.operators.jit_tensors import NeedsGraph, Tensors, framework_among
+from opsmith.operators.jit_variants import NewCall, Variant
 from opsmith.operators.procedures import TracedProcedure, trace_procedure
-from opsmith.passes.schedule import schedule, written_operands
+from opsmith.passes.schedule import schedule
 
 _MOST_VARIANTS = 64
 _NOT_NEEDED = {
@@ -40,37 +38,6 @@ _NOT_NEEDED = {
 }
 
 
-_NO_CONTEXT = Context()
-
-
-@dataclass(frozen=True)
-class _Variant:
-    captures: Captures
-    count: int  # of its operands
-    code: tuple[Any, ...]
-    framework: str | None
-    rules: Promotion
-    written: set[int]
-    is_plain: bool  # its operands are NumPy's own, and Python gets no other object
-
-    def run(self, name: str, arguments: tuple[Any, ...]) -> Any:
-        """NotImplemented, with nothing written, if it is for other calls."""
-        if (things := self.captures.guards.check(arguments)) is None:
-            return NotImplemented
-        if self.is_plain:
-            return _core.run_procedure(self.code, things, _NO_CONTEXT, False)
-        tensors = Tensors(name, self.framework)
-        if tensors.rules() is not self.rules or framework_among(arguments) != self.framework:
-            return NotImplemented
-        arrays = list(map(tensors.array, things[: self.count]))
-        try:
-            context = Context(things[self.count :], {}, tensors.result)
-            return _core.run_procedure(self.code, arrays, context, self.framework == "torch")
-        finally:
-            for k in self.written:
-                tensors.note_written(things[k])
-
-
 class Jit(_core.Procedures, Frozen):
     """A function that does what it does in Python, as compiled code."""
 
@@ -79,7 +46,7 @@ class Jit(_core.Procedures, Frozen):
         super().__init__(self._native)
         functools.update_wrapper(self, options.function, updated=())
         self.py_func, self._options = options.function, options
-        self._variants: dict[tuple[Any, ...], list[_Variant]] = {}  # for each way to pass arguments
+        self._variants: dict[tuple[Any, ...], list[Variant]] = {}  # for each way to pass arguments
         self._graphs: dict[tuple[Any, ...], Graphed] = {}
         self._history = History(is_jit=True)
 
@@ -105,7 +72,7 @@ class Jit(_core.Procedures, Frozen):
                     return found
             if form in self._graphs:
                 structures.with_leaves(arguments, Tensors(name, framework_among(arguments)).array)
-            found = self._new_variant(form, arguments).run(name, arguments)
+            found = self._run_new(form, arguments)
         except NeedsGraph as signal:
             if form not in self._graphs:
                 self._graphs[form] = Graphed(JitCall(self._options, len(arguments), form[1:]))
@@ -159,29 +126,25 @@ class Jit(_core.Procedures, Frozen):
                 f"{call.name}: pass it tensors on the CPU that need no gradient"
             ) from None
 
-    def _new_variant(self, form: tuple[Any, ...], arguments: tuple[Any, ...]) -> _Variant:
-        traced, tensors = self._traced(form, arguments)
-        procedure, things = traced.procedure, (path.fetch(arguments) for path in traced.paths)
-        traced.captures.things.clear()  # only a backward pass would need them
-        is_plain = all(tensors.array(x) is x for x in things) and not tensors.framework
-        variant = _Variant(
-            traced.captures,
-            len(traced.paths),
-            Loaded(self._options.name, schedule(procedure), traced.key, structures.remade).code(),
-            tensors.framework,
-            tensors.rules(),
-            written_operands(procedure),
-            is_plain and not traced.holds_objects,
-        )
+    def _run_new(self, form: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
+        """Runs a variant from the disk cache, or else traces one."""
+        name = self._options.name
+        call = NewCall(JitCall(self._options, len(arguments), form[1:]), arguments)
+        for variant in call.stored(self._history):
+            found = None  # it is kept if it raises, too
+            try:
+                if (found := variant.run(name, arguments)) is not NotImplemented:
+                    return found
+            finally:
+                if found is not NotImplemented:
+                    self._keep(form, variant)
+        self._keep(form, variant := call.compiled(self._traced(form, arguments)[0]))
+        return variant.run(name, arguments)
+
+    def _keep(self, form: tuple[Any, ...], variant: Variant) -> None:
         self._variants[form] = [variant, *self._variants.get(form, ())][:_MOST_VARIANTS]
-        if variant.is_plain or (variant.framework == "torch" and not traced.holds_objects):
-            context = (
-                _NO_CONTEXT if variant.is_plain else Context(convert=Tensors("", "torch").result)
-            )
-            guards, written = traced.captures.guards.native, tuple(variant.written)
-            own = _core.native_variant(form[0], form[1:], guards, variant.code, context, written)
+        if (own := variant.native(form)) is not None:
             self._native[:] = [own, *self._native][:_MOST_VARIANTS]
-        return variant
 
 
 def options_of(function: Jit) -> Options:
@@ -194,6 +157,7 @@ def _called(function: Jit, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 table.instances(_called, Jit)
+portable.DEFINITIONS[Jit] = operator.attrgetter("py_func")
 
 
 @overload

@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 
 from opsmith import _core
 from opsmith.errors import ArgumentError, InvalidValueError
-from opsmith.frontend.capture import natives, table
+from opsmith.frontend.capture import natives, portable, table
 from opsmith.frontend.trace import Frozen
-from opsmith.operators.definition import CustomGradient
+from opsmith.operators.definition import CustomGradient, Definition
 from opsmith.operators.engine import Engine
 from opsmith.schema.model import Schema
 
@@ -94,6 +94,11 @@ def _called(operator: Any, args: Any, kwargs: dict[str, Any], in_place: bool = F
     )
 
 
+def _users_definition(operator: Any) -> Definition | None:
+    return own if (own := engine_of(operator).definition).is_users else None
+
+
+portable.DEFINITIONS[Operator] = _users_definition
 table.instances(_called, Operator)
 table.METHODS[_core.Handle, "inplace"] = lambda _, args, kwargs: _called(
     args[0], args[1:], kwargs, True

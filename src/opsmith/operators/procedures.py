@@ -39,6 +39,7 @@ class TracedProcedure:
     captures: Captures  # whose guards give its operands, and then the objects that Python gets
     paths: list[Path]  # of its operands
     holds_objects: bool  # of either kind
+    has_trials: bool
     key: bytes
     examples: dict[Symbol, Dim]
 
@@ -224,4 +225,12 @@ def trace_procedure(
         trace.captures.guards.add(Guard(path, Test.OPERAND))
     holds_objects = bool(trace.reads.objects or trace.staged().held)
     paths = list(operands.places)
-    return TracedProcedure(procedure, trace.captures, paths, holds_objects, key, operands.examples)
+    return TracedProcedure(
+        procedure,
+        trace.captures,
+        paths,
+        holds_objects,
+        trace.staged().has_trials,
+        key,
+        operands.examples,
+    )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend import labels, regions
@@ -28,9 +28,26 @@ from opsmith.operators.inlining import folded, followed_inputs, inline, trace_in
 Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
 
 
+class Domain(NamedTuple):
+    """The calls whose sizes fit these shapes, and make these guards zero."""
+
+    shapes: list[Shape]
+    guards: list[Dim]
+
+    def values(self, shapes: Sizes) -> dict[Symbol, Dim]:
+        return sizes.bind(sum(self.shapes, ()), sum(shapes, ()))
+
+    def has(self, shapes: Sizes) -> bool:
+        if list(map(len, shapes)) != list(map(len, self.shapes)):
+            return False
+        values = self.values(shapes)
+        found = [tuple(sizes.substitute(dim, values) for dim in shape) for shape in self.shapes]
+        return found == list(shapes) and not any(sizes.substitute(g, values) for g in self.guards)
+
+
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """One trace. It serves every call whose sizes fit its inputs and make its guards zero."""
+    """One trace. It serves every call in its domain."""
 
     graph: Graph
     guards: Mapping[Dim, str]  # each with what a built library says of it
@@ -41,14 +58,9 @@ class Traced:
     spellings: labels.Spellings
     captured_labels: Mapping[Node, labels.Labels]
 
-    def values(self, shapes: Sizes) -> dict[Symbol, Dim]:
-        declared = [dim for node in self.graph.inputs for dim in node.shape]
-        return sizes.bind(declared, [size for shape in shapes for size in shape])
-
-    def serves(self, shapes: Sizes) -> bool:
-        values = self.values(shapes)
-        found = [tuple(sizes.substitute(dim, values) for dim in x.shape) for x in self.graph.inputs]
-        return found == list(shapes) and not any(sizes.substitute(g, values) for g in self.guards)
+    @property
+    def domain(self) -> Domain:
+        return Domain([node.shape for node in self.graph.inputs], list(self.guards))
 
 
 def _unknown_size(count: Dim) -> NeedsProcedure:
@@ -83,7 +95,7 @@ class Tracer:
         self.signature.check_shapes(given)
         earlier = self._known.setdefault((arguments, tuple(map(len, shapes))), [])
         for traced in earlier:
-            if traced.serves(shapes):
+            if traced.domain.has(shapes):
                 return traced
         earlier.append(traced := self._trace(arguments, given))
         return traced

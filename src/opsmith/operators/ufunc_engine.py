@@ -112,7 +112,8 @@ class UfuncEngine(Engine):
     def compiled(
         self, arguments: tuple[Argument, ...], shapes: Any, outs: tuple[DType, ...]
     ) -> Compiled:
-        return self.specialiser.compiled(arguments, outs)
+        make = partial(self.specialiser.compiled, arguments, outs)
+        return self.stored.code(arguments, (), outs, lambda: (None, make()))
 
     def inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         values = [lift(tensor) for tensor in tensors]

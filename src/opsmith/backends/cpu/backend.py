@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opsmith import settings
 from opsmith.backends.cpu import units
 from opsmith.backends.cpu.compiler import in_parallel
 from opsmith.backends.cpu.loader import load
+from opsmith.backends.cpu.table import Table
 from opsmith.backends.cpu.units import (
     DirectConv,
     Gemm,
@@ -100,13 +102,34 @@ class Cpu:
         return units.source({f"kernel{index}": unit for index, unit in enumerate(items)})
 
     def link(self, name: str, program: Program) -> Compiled:
-        table = program.table
-        loaded = iter(load_units([x for x in table if not isinstance(x, Constant)]))
-        addresses = [
-            x.array.ctypes.data if isinstance(x, Constant) else next(loaded) for x in table
-        ]
-        constants = [x for x in table if isinstance(x, Constant)]
-        return Compiled.of_program(name, program, addresses, constants)
+        own = {k: x for k, x in enumerate(program.table) if not isinstance(x, Constant)}
+        addresses = dict(zip(own, load_units(list(own.values())), strict=True))
+        constants = [x if isinstance(x, Constant) else None for x in program.table]
+        return _linked(name, replace(program, table=[]), Table(constants, addresses))
+
+
+def _linked(name: str, program: Program, table: Table) -> Compiled:
+    return Compiled.of_program(name, program, table.addresses.tolist(), (program, table))
+
+
+def stored(compiled: Compiled) -> tuple[Any, ...]:
+    """For the disk cache. It is a program, or one elementwise kernel."""
+    if compiled.keep_alive is None:
+        return replace(compiled, address=0), None, Table([None], {0: compiled.address}).stored()
+    program, table = compiled.keep_alive[-1]
+    return compiled.name, program, table.stored()
+
+
+def restored(data: tuple[Any, ...]) -> Compiled | None:
+    first, program, items = data
+    if (table := Table.restored(items)) is None:
+        return None
+    own: Compiled = (
+        _linked(first, program, table)
+        if program
+        else replace(first, address=int(table.addresses[0]))
+    )
+    return own
 
 
 CPU = Cpu()

@@ -17,24 +17,41 @@ _core.set_threads(settings.num_threads())
 _loaded: dict[str, int] = {}
 
 
+def toolchain() -> tuple[str, ...]:
+    """What compiled code depends on, besides its source."""
+    compiler, target = find_compiler(), targets.host()
+    return compiler.identity(), target.name, *compiler.flags(target)
+
+
 def load(source: str, flags: tuple[str, ...] = ()) -> int:
     """The address of the source's `opsmith_entry`. Code is never unloaded."""
-    compiler, target = find_compiler(), targets.host()
-    name = cache.key(source, compiler.identity(), target.name, *compiler.flags(target), *flags)
-    if name not in _loaded:
-        library = cached = cache.read(name)
-        if library is None:
-            if settings.debug():
-                print(f"opsmith: compiling {name} for {target.name}", file=sys.stderr)
-            library = compiler.shared_library(source, target, flags)
-        try:
-            entry = ctypes.c_char.in_dll(open_library(name, library), "opsmith_entry")
-        except ValueError as error:
-            raise CompilerError(f"cannot load compiled code: {error}") from None
-        if cached is None:  # only what loads is worth keeping
-            cache.write(name, library)
-        _loaded[name] = ctypes.addressof(entry)
-    return _loaded[name]
+    name = cache.key(source, *toolchain(), *flags)
+    if (address := load_cached(name)) is None:
+        if settings.debug():
+            print(f"opsmith: compiling {name} for {targets.host().name}", file=sys.stderr)
+        library = find_compiler().shared_library(source, targets.host(), flags)
+        address = _entry(name, library)
+        cache.write(name, library)  # only what loads is worth keeping
+    return address
+
+
+def load_cached(name: str) -> int | None:
+    if name in _loaded:
+        return _loaded[name]
+    return None if (library := cache.read(name)) is None else _entry(name, library)
+
+
+def name_at(address: int) -> str:
+    """The cache's name for code that is loaded."""
+    return next(name for name, own in list(_loaded.items()) if own == address)
+
+
+def _entry(name: str, library: bytes) -> int:
+    try:
+        entry = ctypes.c_char.in_dll(open_library(name, library), "opsmith_entry")
+    except ValueError as error:
+        raise CompilerError(f"cannot load compiled code: {error}") from None
+    return _loaded.setdefault(name, ctypes.addressof(entry))
 
 
 def open_library(name: str, library: bytes) -> ctypes.CDLL:

@@ -70,7 +70,7 @@ def operand(array: Any) -> Operand:
 def _traced(call: Call, shapes: Shapes) -> tuple[Traced, list[ffi.Buffer]]:
     """And its results."""
     traced = call.function.tracer.traced(call.arguments, shapes)
-    known = traced.values(shapes)
+    known = traced.domain.values(shapes)
     for requirement in traced.requirements:
         if sizes.substitute(requirement.violation, known) != 0:
             raise error_like(requirement.kind, requirement.message)

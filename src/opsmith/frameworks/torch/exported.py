@@ -169,9 +169,9 @@ class Model:
         return [(self.state.size,)] * bool(self.held) + [shapes[x.name] for x in self.inputs]
 
     def _obstacle(self, traced: Traced, shapes: Shapes) -> tuple[str | None, bool] | None:
-        if not traced.serves(given := self._all_shapes(shapes)):
+        if not traced.domain.has(given := self._all_shapes(shapes)):
             return None, False
-        values = traced.values(given)
+        values = traced.domain.values(given)
         broken = (x.violation for x in traced.requirements if sizes.substitute(x.violation, values))
         return next((self._causes.get(x, (None, True)) for x in broken), None)
 

@@ -33,7 +33,7 @@ _OF_MEMORY = frozenset(
 _RESIZING = ("shape", "dtype", "strides")
 
 
-def _namespace(cls: type) -> Path:
+def namespace_of(cls: type) -> Path:
     """The dict behind `vars(cls)`, which is quicker to check than the proxy round it."""
     return Path.root(gc.get_referents(vars(cls))[0], cls.__name__)
 
@@ -43,7 +43,7 @@ def class_member(cls: type, name: str, after: type | None = None) -> Any:
     stores, classes = current().stores, cls.__mro__
     for base in classes[classes.index(after) + 1 :] if after else classes:
         if structures.is_mutable_class(base) and not kind_of(base):
-            path = _namespace(base)
+            path = namespace_of(base)
             found = stores.read(path, name, path.member(name))
         else:
             found = vars(base).get(name, ABSENT)
@@ -262,7 +262,7 @@ def store_plainly(thing: Any, name: str, value: Any, is_update: bool = False) ->
     else:
         inner = path.attribute(name)
         if isinstance(thing, type):
-            path = _namespace(thing)
+            path = namespace_of(thing)
         elif isinstance(thing, ModuleType):
             path = Path.root(vars(thing), thing.__name__)
         elif not _is_field(member):

@@ -186,6 +186,7 @@ def _handler_of_method(function: Any, owner: Any) -> Handler | None:
 
 def native_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Such as `list.append`, with its object first."""
+    current().reads.pin(method)
     if args and isinstance(args[0], Value | StandIn):
         return call(attributes.method(args[0], method.__name__), *args[1:], **kwargs)
     handler = _handler_of_method(method, args[0]) if args else natives.as_it_is

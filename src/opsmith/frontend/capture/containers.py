@@ -103,6 +103,8 @@ def _uses(owner: Any, name: str) -> str:
 def method(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     trace, name, (owner, *rest) = current(), function.__name__, args
     path = None if isinstance(owner, type) else trace.reads.path_of(owner)
+    if name in ("__iter__", "pop"):
+        trace.reads.note_order(owner)
     if name in ("__ior__", "__iand__", "__isub__", "__ixor__") and isinstance(owner, set):
         rest = [set(items.keys_in(*rest))]
     else:

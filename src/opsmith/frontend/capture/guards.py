@@ -81,6 +81,18 @@ class Path:
         own = partial(function, *first) if first else function
         return Path(self, Step.APPLY, own, self.name, (function, _exactly(first)))
 
+    def last_step(self) -> tuple[Any, ...]:
+        """What `then` takes, to make this path from its parent."""
+        if self.step is not Step.APPLY:
+            return int(self.step), self.name, self.key
+        function = self._identity[2][0]
+        return int(self.step), self.name, function, *(() if self.key is function else self.key.args)
+
+    def then(self, step: int, name: str, key: Any, *first: Any) -> "Path":
+        if step == Step.APPLY:
+            return self.apply(key, *first)
+        return Path(self, Step(step), key, name, _exactly(key) if step == Step.ITEM else key)
+
     def starts_with(self, other: "Path") -> bool:
         return self == other or bool(self.parent and self.parent.starts_with(other))
 

@@ -17,7 +17,7 @@ from opsmith.frontend.capture import (
     rules,
     structures,
 )
-from opsmith.frontend.capture.natives import as_it_is, pure, refused
+from opsmith.frontend.capture.natives import pure, refused
 from opsmith.frontend.capture.rules import rule
 from opsmith.frontend.capture.table import (
     METHODS,
@@ -156,7 +156,7 @@ _OTHERS: dict[str, dict[Any, str]] = {
         pure: "mean fmean median variance stdev pvariance pstdev geometric_mean harmonic_mean"
     },
     "json": {pure: "dumps loads"},
-    "inspect": {Kind.FIXED: "Signature Parameter", as_it_is: "signature"},
+    "inspect": {Kind.FIXED: "Signature Parameter", rules.unguarded: "signature"},
     "time": {draws.clock: "time time_ns perf_counter perf_counter_ns monotonic process_time"},
     "logging": {
         Kind.SINK: "Logger RootLogger",

@@ -37,10 +37,12 @@ class Locks:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._taken: list[tuple[Any, ExitStack]] = []
+        self.were_taken = False  # on any path
 
     def acquire(self, lock: Any) -> None:
         trace, captures = self._trace, self._trace.captures
         self._taken.append((lock, stack := ExitStack()))
+        self.were_taken = True
         if trace.differentiating or not trace.reads.path_of(lock):
             return
         if captures.operands is None:  # all that it reads is copied now, and compiled in

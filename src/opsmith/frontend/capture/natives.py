@@ -69,6 +69,7 @@ def plain(thing: Any, is_lenient: bool = False, keeps_objects: bool = False) -> 
     if kind is Kind.RANDOM and not trace.procedure and trace.effects.is_local(thing):
         return thing
     if is_container(thing) or type(thing) is slice:
+        trace.reads.note_order(thing)
         if (like := structures.outline(thing := opened(thing))) is None:  # a view of a dict
             return [plain(item, is_lenient) for item in thing]
         return structures.with_parts(thing, like, lambda x: plain(x, is_lenient, keeps_objects))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
@@ -31,6 +32,9 @@ class Method:
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Method, (self.__name__,)
 
     def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(owner, self.__name__)(*args, **kwargs)
@@ -71,28 +75,27 @@ def _described(kind: Any) -> str:
     return str(getattr(kind, "__name__", kind))
 
 
+@dataclass
 class _Runner:
     """What the compiled code calls. It gives an array for each result that is an operand."""
 
-    def __init__(self, function: Any, passed: passing.Passed, trial: trials.Trial | None) -> None:
-        self._function, self._build, self._place = (
-            function,
-            passed.build,
-            located(natives.name_of(function)),
-        )
-        self._kind, self._views = trial and _kind(trial.result, []), bool(trial and trial.views)
-        self.slots: list[int | None] = []  # for each part of the result, where it is held
+    function: Any
+    build: passing.Builder
+    place: str
+    kind: Any  # of its result. None if that is not used.
+    views: bool
+    slots: list[int | None]  # for each part of the result, where it is held
 
     def __call__(self, operands: list[Any], context: passing.Context) -> list[Any]:
-        args, kwargs = self._build(operands, context)
-        result, found = self._function(*args, **kwargs), list[Any]()
-        if self._kind is None:
+        args, kwargs = self.build(operands, context)
+        result, found = self.function(*args, **kwargs), list[Any]()
+        if self.kind is None:
             return []
-        if (kind := _kind(result, found)) != self._kind:
-            given, wanted = _described(kind), _described(self._kind)
+        if (kind := _kind(result, found)) != self.kind:
+            given, wanted = _described(kind), _described(self.kind)
             raise error_like(
                 TypeError,
-                f"{self._place} gave {given:.200} this time, but is compiled for {wanted:.200}",
+                f"{self.place} gave {given:.200} this time, but is compiled for {wanted:.200}",
             )
         arrays = []
         for x, slot in zip(found, self.slots, strict=True):
@@ -108,15 +111,15 @@ class _Runner:
         try:
             return np.array(x, _NUMBERS.get(type(x)))
         except OverflowError:
-            raise RangeError(f"{self._place} gave an integer of over 64 bits") from None
+            raise RangeError(f"{self.place} gave an integer of over 64 bits") from None
 
     def _array(self, x: Any, operands: list[Any]) -> Any:
-        if self._views:
+        if self.views:
             return x
         arrays = [own for own in operands if type(own) is np.ndarray]
         if any(x is own or (x.base is not None and np.may_share_memory(x, own)) for own in arrays):
             raise error_like(
-                TypeError, f"{self._place} gave a view this time, but is compiled for a new array"
+                TypeError, f"{self.place} gave a view this time, but is compiled for a new array"
             )
         return x if x.flags.carray else np.array(x, order="C")
 
@@ -169,7 +172,8 @@ def later(
         if x.place and trial and (trial.writes or trial.views):
             x.place.memory.refuse_if_constant(trial.writes)
             x.place.memory.outdate_others()
-    operands, runner = passed.operands(), _Runner(function, passed, trial)
+    operands, kind = passed.operands(), trial and _kind(trial.result, [])
+    runner = _Runner(function, passed.build, located(name), kind, bool(trial and trial.views), [])
     writes = bool(trial and trial.writes)
     call = recorder.add(Call(runner, name, frames.user_location(), operands, [], writes, raises))
     recorder.written()

@@ -1,6 +1,8 @@
 """Structures of traced values, as they pass from a compiled function to Python."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -33,6 +35,66 @@ class Context(NamedTuple):
 Builder = Callable[[list[Any], Context], Any]
 _SHARED = (Kind.CONSTANT, Kind.FIXED, Kind.SINK, Kind.OURS)
 
+# A builder is a `partial` of one of these, and so can be stored.
+
+
+def _constant(thing: Any, *_: Any) -> Any:
+    return thing
+
+
+def _root(path: Path, *_: Any) -> Any:
+    return path.key
+
+
+def _object(index: int, _: list[Any], context: Context) -> Any:
+    return context.objects[index]
+
+
+def _held(slot: int, _: list[Any], context: Context) -> Any:
+    return context.held[slot]
+
+
+def _number(index: int, cls: Any, operands: list[Any], _: Context) -> Any:
+    return cls(operands[index].item()) if cls else operands[index].item()
+
+
+def _array(index: int, converts: bool, operands: list[Any], context: Context) -> Any:
+    return context.convert(operands[index]) if context.convert and converts else operands[index]
+
+
+def _either(flag: Builder, first: Builder, second: Builder, *given: Any) -> Any:
+    return (first if flag(*given) else second)(*given)
+
+
+def _called(function: Any, arguments: Builder, *given: Any) -> Any:
+    args, kwargs = arguments(*given)
+    return function(*args, **kwargs)
+
+
+def _remembering(build: Builder, operands: list[Any], context: Context) -> Any:
+    """The last operand then keeps what has been built."""
+    return build([*operands, {}], context)
+
+
+@dataclass
+class _Structure:
+    like: structures.Outline
+    parts: list[Builder]
+    key: int  # names it within a call
+    is_kept: bool  # Python may keep it
+    is_known: bool  # Python may have kept it, and then gets the same object again
+    is_repeated: bool = False  # within what is passed
+
+    def __call__(self, operands: list[Any], context: Context) -> Any:
+        if self.is_known and self.key in context.held:
+            return context.held[self.key]
+        built = [part(operands, context) for part in self.parts]
+        own = tuple(built) if self.like.cls is tuple else structures.build(self.like, built)
+        own = operands[-1].setdefault(self.key, own) if self.is_repeated else own
+        if self.is_kept:
+            context.held[self.key] = own
+        return own
+
 
 class Passed:
     """`build` makes the structure anew, from the contents of its `values`. For a pure function,
@@ -45,11 +107,9 @@ class Passed:
         self.is_constant = True
         self._is_for_pure = is_for_pure
         self._builders: dict[int, tuple[Any, Builder]] = {}
-        self._twice: set[int] = set()
-        self.build = self._builder(structure)
-        if self._twice:  # the last operand then keeps what has been built
-            build = self.build
-            self.build = lambda operands, context: build([*operands, {}], context)
+        build, every = self._builder(structure), self._builders.values()
+        repeats = any(isinstance(x, _Structure) and x.is_repeated for _, x in every)
+        self.build: Builder = partial(_remembering, build) if repeats else build
 
     def operands(self) -> list[Node | Part]:
         """For a statement of a procedure."""
@@ -60,7 +120,8 @@ class Passed:
         if type(thing) is int and abs(thing) <= LARGEST and not current().procedure:
             thing = lift(thing)  # another trace of the graph may have a size in its place
         if id(thing) in self._builders:
-            self._twice.update([id(thing)] * (not isinstance(thing, Value | tuple | str | int)))
+            if isinstance(own := self._builders[id(thing)][1], _Structure):
+                own.is_repeated |= not isinstance(thing, Value | tuple)
             self.outline.append(list(self._builders).index(id(thing)))
         else:
             self._builders[id(thing)] = thing, self._new_builder(thing)
@@ -69,8 +130,7 @@ class Passed:
     def _value(self, x: Value) -> Builder:
         self.is_constant = False
         if isinstance(x, Either):
-            flag, first, second = map(self._builder, (Value(x.is_first, weak=True), *x.options))
-            return lambda *given: (first if flag(*given) else second)(*given)
+            return partial(_either, *map(self._builder, (Value(x.is_first, weak=True), *x.options)))
         if x.place and not current().procedure and (view := self._view(x.place)):
             return view
         if x.weak and x.type.is_integer:
@@ -78,14 +138,9 @@ class Passed:
         index, converts = len(self.values), not self._is_for_pure
         self.values.append(x if type(x) is Value else Value(x.node, x.weak).at(x.place, x.seen))
         self.outline.append((Value, x.weak))
-        if isinstance(x, Member):
-            cls = x.cls
-            return lambda operands, _: cls(operands[index].item())
         if x.weak:
-            return lambda operands, _: operands[index].item()
-        return lambda operands, context: (
-            context.convert(operands[index]) if context.convert and converts else operands[index]
-        )
+            return partial(_number, index, x.cls if isinstance(x, Member) else None)
+        return partial(_array, index, converts)
 
     def _view(self, place: Place) -> Builder | None:
         """A graph's results are new, so the caller's framework takes a view of its own array."""
@@ -130,7 +185,7 @@ class Passed:
             raise refusal("a compiled function cannot give NotImplemented")
         if is_fixed or (self._is_for_pure and kind in (Kind.ARRAY, Kind.LIBRARY)):
             self.outline.append(thing if is_fixed else id(thing))
-            return lambda *_: thing
+            return partial(_constant, thing)
         like = (
             None
             if isinstance(thing, FunctionType | MethodType | Iterator)
@@ -146,45 +201,23 @@ class Passed:
     def _structure(self, thing: Any, like: structures.Outline) -> Builder:
         if isinstance(like.setting, FunctionType):
             self._builder(like.setting)  # which refuses one of the body's own
-        parts, key, twice = (
-            list(map(self._builder, structures.parts(thing))),
-            id(thing),
-            self._twice,
-        )
+        parts = list(map(self._builder, structures.parts(thing)))
         self.outline.append((like, len(parts)))
-        # Python may have kept it, and then gets the same object again.
-        is_kept = self._is_kept and not isinstance(thing, tuple)
-        is_known = (
-            current().procedure
-            and current().effects.is_sealed(thing)
-            and not isinstance(thing, tuple)
-        )
-
-        def build(operands: list[Any], context: Context) -> Any:
-            if is_known and key in context.held:
-                return context.held[key]
-            built = [part(operands, context) for part in parts]
-            own = tuple(built) if like.cls is tuple else structures.build(like, built)
-            own = operands[-1].setdefault(key, own) if key in twice else own
-            if is_kept:
-                context.held[key] = own
-            return own
-
-        return build
+        is_mutable, trace = not isinstance(thing, tuple), current()
+        is_known = is_mutable and bool(trace.procedure) and trace.effects.is_sealed(thing)
+        return _Structure(like, parts, id(thing), is_mutable and self._is_kept, is_known)
 
     def _captured(self, path: Path) -> Builder:
         self.outline.append(path)
         if not path.parent:
-            return lambda *_: path.key
+            return partial(_root, path)
         self.is_constant, objects = False, current().reads.objects
-        index = objects.setdefault(path, len(objects))
-        return lambda _, context: context.objects[index]
+        return partial(_object, objects.setdefault(path, len(objects)))
 
     def _stand_in(self, thing: StandIn) -> Builder:
         self.is_constant = False
         if isinstance(thing, Held):
-            slot = thing.slot
-            return lambda _, context: context.held[slot]
+            return partial(_held, thing.slot)
         if not isinstance(thing, text.Text | Range):
             raise refusal(f"Python cannot be handed this {thing.stands_for.__name__}")
         call = (
@@ -192,10 +225,4 @@ class Passed:
             if isinstance(thing, Range)
             else (thing.function, thing.args, thing.kwargs)
         )
-        function, arguments = call[0], self._builder(call[1:])
-
-        def build(operands: list[Any], context: Context) -> Any:
-            args, kwargs = arguments(operands, context)
-            return function(*args, **kwargs)
-
-        return build
+        return partial(_called, call[0], self._builder(call[1:]))

@@ -34,7 +34,8 @@ def is_eager(error: Exception) -> bool:
 
 @cache
 def _unfinished(kind: Any) -> type[Exception]:
-    return type(kind.__name__, (kind, Unfinished), {"__module__": kind.__module__})
+    members = {"__module__": kind.__module__, "_made_by": (_unfinished, kind)}
+    return type(kind.__name__, (kind, Unfinished), members)
 
 
 def for_caller(error: Exception) -> Exception:
@@ -48,6 +49,13 @@ def for_caller(error: Exception) -> Exception:
     return own.with_traceback(error.__traceback__)
 
 
+def _kind_of_check(error: Exception) -> type[Exception]:
+    members = {"original": error, "remake": partial(structures.remade, error)}
+    bases: Any = Raised, builtin_kind(error), *[Unfinished] * isinstance(error, Unfinished)
+    own = tuple(x for x in bases if x is not Exception)
+    return type(type(error).__name__, own, {**members, "_made_by": (_kind_of_check, error)})
+
+
 def as_check(error: Exception) -> tuple[type[Exception], str]:
     """The kind and the message of a check that stands for it."""
     if isinstance(error, OpsmithError):
@@ -55,11 +63,7 @@ def as_check(error: Exception) -> tuple[type[Exception], str]:
     own, known = structures.remade(for_caller(error)), current().raised
     key = structures.outline(own), repr(structures.parts(own))
     if key not in known:
-        members = {"original": own, "remake": partial(structures.remade, own)}
-        bases: Any = Raised, builtin_kind(own), *[Unfinished] * isinstance(own, Unfinished)
-        known[key] = type(
-            type(own).__name__, tuple(x for x in bases if x is not Exception), members
-        )
+        known[key] = _kind_of_check(own)
     return known[key], BaseException.__str__(own)
 
 

@@ -114,6 +114,7 @@ class Reads:
     def commit(self, unguarded: set[Path]) -> None:
         """Once the trace has succeeded."""
         self.guards += (x for version in self.relied for x in version.guards.all.values())
+        self.captures.is_portable &= all(version.is_portable for version in self.relied)
         for guard in self.guards:
             if guard.path not in unguarded:
                 self.captures.guards.add(guard)
@@ -149,6 +150,11 @@ class Reads:
         """For an object that is part of the trace's key, or of a guard's value."""
         is_known = type(thing) in _SIMPLE or id(thing) in self._paths
         return thing if is_known else self.see(Path.root(thing, name))
+
+    def note_order(self, thing: Any) -> None:
+        """A set's order follows its items' hashes, and most of those change with the process."""
+        if isinstance(thing, set | frozenset) and not all(type(x) is int for x in thing):
+            self.captures.is_portable = False
 
     def pin(self, thing: Any) -> None:
         """From here on the trace relies on which object it is."""
@@ -232,6 +238,7 @@ class Reads:
         if (kind := kind_of(type(thing))) is Kind.ARRAY:
             return self._snapshot(path, thing)
         if kind is Kind.LIBRARY:
+            self.captures.is_portable = False  # a pickle has classes by name alone
             return pickle.loads(self.fixed(path.apply(pickle.dumps)))
         if type(thing) is list and len(thing) > _MOST_ITEMS and _is_simple(thing):
             whole = self._remembered(path.apply(copy.deepcopy), lambda: copy.deepcopy(thing))

@@ -108,13 +108,22 @@ def _has_own_test(cls: Any, name: str) -> bool:
     )
 
 
+def _is_subclass(cls: Any, base: Any) -> bool:
+    """No guard sees what is registered with an abstract class, or what its hook asks."""
+    found: bool = frames.on_behalf(issubclass, cls, base)
+    if isinstance(base, ABCMeta) and base not in cls.__mro__:
+        is_settled = base.__module__ in ("numbers", "collections.abc")
+        current().captures.is_portable &= is_settled and not structures.is_mutable_class(cls)
+    return found
+
+
 def is_instance(thing: Any, classes: Any, /) -> Any:
     if isinstance(thing, Value) and thing.has_two_types:
         return FUNCTIONS["for_each_type"](lambda x: is_instance(x, classes), [thing])
     return any(
         protocols.truth(protocols.special(cls, "__instancecheck__", thing))
         if _has_own_test(cls, "__instancecheck__") and members.class_of(thing) is not cls
-        else frames.on_behalf(issubclass, members.class_of(thing), cls)
+        else _is_subclass(members.class_of(thing), cls)
         for cls in _alternatives(classes)
     )
 
@@ -123,7 +132,7 @@ def is_subclass(cls: Any, classes: Any, /) -> bool:
     return any(
         protocols.truth(protocols.special(own, "__subclasscheck__", cls))
         if _has_own_test(own, "__subclasscheck__")
-        else frames.on_behalf(issubclass, cls, own)
+        else _is_subclass(cls, own)
         for own in _alternatives(classes)
     )
 
@@ -177,12 +186,14 @@ def identity(thing: Any, /) -> int:
     if (path := reads.path_of(thing)) is None:
         raise refusal("only a captured object has the same `id` in each call")
     reads.pin(thing)
+    reads.captures.is_portable = False
     return id(reads.fetch(path))
 
 
 def hash_of(thing: Any, /) -> Any:
     if protocols.overrides(thing, "__hash__"):
         return protocols.special(thing, "__hash__")
+    current().captures.is_portable = False
     if any(items.hashes_by_identity(type(x)) and x is not None for x in structures.leaves(thing)):
         for x in structures.leaves(thing):
             identity(x)
@@ -378,9 +389,16 @@ def reports(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
     if trace.procedure and not trace.elementwise:
         return outside.effect(function, args, kwargs)
     stores.refuse_under_branch(trace, f"calls {natives.name_of(function)}")
+    trace.captures.is_portable = False
     args, kwargs = text.sketch((args, kwargs))
     frames.on_behalf(function, *args, **kwargs)
     return None
+
+
+def unguarded(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a function that reads what seldom changes within a process, such as a signature."""
+    current().captures.is_portable = False
+    return natives.as_it_is(function, args, kwargs)
 
 
 def of_iterator(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -276,6 +276,7 @@ class Stores:
                 raise self._depends(line, path)
             elif old is not new and (old is ABSENT or old is None):
                 reads.guards.append(NEVER)  # if the cache is emptied, a new trace must fill it
+        reads.captures.is_portable &= not (self._lasting or self._replayed or self.locks.were_taken)
         for store in self._lasting if reads.is_current else ():
             store.call[0](*store.call[1:])
         for path in self._replayed:

@@ -4,10 +4,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from opsmith.frontend.registry import is_loaded
+from opsmith.frontend.trace import Frozen
 from opsmith.frontend.value import Value
 
 # Gives the result of a call in a body. A method comes unbound, with its object first.
@@ -35,7 +38,9 @@ _callables: dict[int, tuple[Any, Handler]] = {}
 _instances: dict[type, Handler] = {}
 _kinds: dict[type, Kind] = {}
 _families: dict[type, Kind] = {}
-_loaders: dict[str, list[Callable[[ModuleType], None]]] = {}
+# These have many entries, all for their own objects, which wait until a body meets one of those.
+_LARGE = "scipy", "pandas"
+_loaders: dict[str, dict[str, list[Callable[[ModuleType], None]]]] = {x: {} for x in ("", *_LARGE)}
 _loading = threading.RLock()
 METHODS: dict[Any, Handler] = {}  # by a Kind, a built-in class, or such a class and a name
 
@@ -70,23 +75,29 @@ def when_imported(*names: str) -> Callable[[Callable[[ModuleType], None]], None]
 
     def add(loader: Callable[[ModuleType], None]) -> None:
         for name in names:
-            _loaders.setdefault(name, []).append(loader)
+            package = name.partition(".")[0]
+            _loaders[package * (package in _LARGE)].setdefault(name, []).append(loader)
 
     return add
 
 
-def _load() -> None:
-    if sys.modules.keys() & _loaders.keys():
-        with _loading:
-            for name in [name for name in _loaders if is_loaded(name)]:
-                for loader in _loaders.get(name, ()):
-                    loader(sys.modules[name])
-                _loaders.pop(name, None)
+def _load(modules: Iterable[Any]) -> None:
+    """The entries that may have an object of one of these modules."""
+    for package in {"", *(str(module).partition(".")[0] for module in modules)} & _loaders.keys():
+        if sys.modules.keys() & (waiting := _loaders[package]).keys():
+            with _loading:
+                for name in [name for name in waiting if is_loaded(name)]:
+                    for loader in waiting.get(name, ()):
+                        loader(sys.modules[name])
+                    waiting.pop(name, None)
 
 
 def handler_of(function: Any) -> Handler | None:
     if id(function) not in _callables:
-        _load()
+        if isinstance(function, FunctionType | type):
+            _load([function.__module__])
+        else:  # a wrapper or a native function may not say whose it is
+            _load(_LARGE * (callable(function) and not isinstance(function, np.ufunc | Frozen)))
     if found := _callables.get(id(function)):
         return found[1]
     return next((_instances[x] for x in type(function).__mro__ if x in _instances), None)
@@ -99,5 +110,5 @@ def is_listed(function: Any) -> bool:
 
 def kind_of(cls: type) -> Kind | None:
     if cls not in _kinds:
-        _load()
+        _load(x.__module__ for x in cls.__mro__)
     return _kinds.get(cls) or next((_families[x] for x in cls.__mro__ if x in _families), None)

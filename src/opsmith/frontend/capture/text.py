@@ -1,6 +1,7 @@
 """Strings of traced values. They are only formatted when the function prints or raises them."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from opsmith.errors import NeedsProcedure
@@ -42,6 +43,7 @@ class Text(StandIn):
         return frames.on_behalf(self.function, *args, **kwargs)
 
 
+@dataclass(repr=False)
 class _Placeholder:
     def __repr__(self) -> str:
         return "<value>"
@@ -82,6 +84,7 @@ def _is_fixed(thing: Any) -> bool:
     if current().reads.path_of(thing):
         return isinstance(thing, type)
     if structures.is_collection(thing) or isinstance(thing, BaseException):
+        current().reads.note_order(thing)
         return all(map(_is_fixed, structures.parts(thing)))
     return kind_of(type(thing)) in (
         Kind.CONSTANT,

@@ -12,6 +12,7 @@ import numpy as np
 
 from opsmith.frontend.capture import structures, text
 from opsmith.frontend.capture.standins import Held
+from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.trace import current, refusal
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
@@ -124,6 +125,10 @@ def _lengths(result: Any) -> list[int]:
 
 def tried(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Trial:
     trials, shapes = _Trials(function, args, kwargs), current().shapes
+    current().staged().has_trials = True
+    for x in structures.leaves((args, kwargs)):  # the trial sees more of it than any guard
+        is_seen = current().reads.path_of(x) and kind_of(type(x)) is Kind.LIBRARY
+        current().captures.is_portable &= not is_seen
     if not (found := trials.first(_SMALL, None)):
         raise refusal(f"{name} has no rule here, and fails on made-up numbers: {trials.error}")
     attempt, trial = found

@@ -44,6 +44,9 @@ class Captures:
         self.things: dict[Path, Any] = {}  # as they were read
         self.numbers: list[Guard] = []  # on those that are compiled in, and could be operands
         self.aliases: dict[tuple[Path, Path], bool] = {}
+        # Whether another process, where the guards hold, could do without the traces. They have had
+        # no effects, and have relied on no address, no hash and no code that was not traced.
+        self.is_portable = True
         self.locks: list[Any] = []  # that each call holds
         # By the number of results, what makes the body's tuple of them, or None for a bare one.
         self.packings: dict[int, Any] = {}

@@ -55,6 +55,7 @@ class Recorder:
         self.integers: dict[Node, Dim] = {}  # those that are NumPy's, as sizes
         self.guesses: dict[Symbol, Dim] = {}  # for sizes that calls of Python give
         self.held: list[Any] = []  # the objects that calls of Python give
+        self.has_trials = False  # of such calls, which go by this call's sizes and numbers
         self.loops = 0  # round the code at hand
         self._moment = self._count = 0
         self._births: set[Allocate] = set()  # since control last parted or met
