@@ -30,7 +30,7 @@ check() {
     "$python" -S -m pytest -q --capture=sys -p no:cacheprovider "$@"
 }
 
-drivers=(tests/test_{compile_drivers,reduction_order,convolution,sort,updates,jit_random}.py)
+drivers=(tests/test_{compile_drivers,reduction_order,convolution,sort,updates,jit_random,jit_calls}.py)
 check g++ address,undefined libasan.so "${drivers[@]}" \
   tests/test_{layouts,variants,numpy_protocol,attention,compile_operations,compile_types}.py
 

@@ -150,8 +150,18 @@ def find(x, wanted):
             return x[i:].sum(), i
     return 0, -1
 
+@ops.jit
+def turns(x, n):
+    first, last, count = x + 1, np.zeros(len(x)), np.zeros(2)
+    for _ in range(n):
+        before, last = last, first * 2
+        first += before
+        count += 1
+    return first, first[::-1], last, count, first
+
 if __name__ == "__main__":
     x = np.ones(40)
+    turns(x, 1)
     for n in range(11, 20):
         shift(x[:n], x[20 : 20 + n], n)
     shift(x[:5], x[5:10], 1)
@@ -164,7 +174,7 @@ def test_recorded_calls_bring_their_layouts_and_settings(tmp_path):
     plain = module(tmp_path, RECORDED)
     cli("trace", "-o", "s.yaml", "ops.py", cwd=tmp_path)
     selection = ops.Selection.load(tmp_path / "s.yaml")
-    assert len(selection.build_features) == 4  # one for each trace
+    assert len(selection.build_features) == 5  # one for each trace
     library = built(tmp_path, selection)
 
     def outcomes(call):
@@ -185,6 +195,8 @@ def test_recorded_calls_bring_their_layouts_and_settings(tmp_path):
     x = np.arange(60.0)
     refused(ValueError, "built for 0 <= by, unlike", lambda: library.shift(x[:30], x[30:], -1))
     refused(TypeError, "not built for .*order=3", lambda: library.shift(x[:30], x[30:], 1, 3))
+    for n in (0, 1, 3):
+        check(library.turns, plain["turns"].py_func, x, n)
     small = np.float32([3, 1, 2])
     assert library.find(small, np.float32(1)) == (3, 1) and library.find(small, small[0] * 9) == (
         0,

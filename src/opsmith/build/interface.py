@@ -53,7 +53,7 @@ UPPER_API @_status @_state_init(void* state);
 _PROCEDURES = """\
 /* A function that was written with `ops.jit` writes to the arguments that its schema marks with
  * `!`. Those may overlap no other, unless its signature says so. It takes its working memory from
- * malloc, and no workspace. Each result is copied to an output, which has no dimensions for a
+ * malloc, and no workspace. Each result goes to an output, which has no dimensions for a
  * number; a result that is marked as an argument has no output. Where Python would raise, it stops
  * with UPPER_BAD_DATA, and the message has the exception's name. */
 """

@@ -56,7 +56,7 @@ def _value(thing: Any) -> Value:
 
 
 class _Exit(Exit):
-    """Each path hands its results to the library, which copies them to the caller's outputs."""
+    """Each path hands its results to the library, which fills the caller's outputs."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -32,7 +32,18 @@ from opsmith.frontend.trace import Trace
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.layouts import Layout
-from opsmith.ir.procedure import Buffer, Call, Fail, Procedure
+from opsmith.ir.procedure import (
+    Allocate,
+    Block,
+    Buffer,
+    Call,
+    Fail,
+    Loop,
+    Move,
+    Procedure,
+    Return,
+    walk,
+)
 from opsmith.ir.sizes import Dim
 from opsmith.operators import jit_examples
 from opsmith.operators.jit_calls import Options
@@ -163,7 +174,7 @@ class _Unfit(Exception):
 
 
 def _scheduled(traced: Traced, kept: Sequence[int]) -> Procedure:
-    """It tests its guards, says which shapes its results will have, and then does its work."""
+    """It tests its guards, trades its results' shapes for the outputs, and then does its work."""
     procedure, results = traced.trace.procedure, [traced.results[k] for k in kept]
     for statement in traced.returns:
         statement.results = [statement.results[k] for k in kept]
@@ -172,8 +183,24 @@ def _scheduled(traced: Traced, kept: Sequence[int]) -> Procedure:
     guards = [Fail(guard, _Unfit(_condition(guard))) for guard in procedure.guards]
     layouts = [Layout(0, x.shape or (), (0,) * x.rank, x.dtype) for x in results]
     shapes: list[Any] = [(Buffer(x, 0), x) for x in layouts if _are_known(results)]
-    start = Call(_deliver, "start", None, shapes, [])
-    return replace(scheduled, body=[*guards, start, *scheduled.body], guards=())
+    outputs = [Buffer.dense((), x.dtype) for _, x in shapes]
+    start = Call(_deliver, "start", None, shapes, [*outputs])
+    lent = Move(buffers=list(_homes(traced.returns, scheduled.body, outputs)))
+    return replace(scheduled, body=[*guards, start, lent, *scheduled.body], guards=())
+
+
+def _homes(
+    returns: Sequence[Return], body: Block, outputs: Sequence[Buffer]
+) -> Iterator[tuple[Buffer, Buffer]]:
+    """Each buffer that is a result on every path, with its output. A buffer keeps the block that it
+    holds if that is large enough, so it is computed in place, and needs no copy."""
+    in_loops = {x for loop in walk(body) if isinstance(loop, Loop) for x in walk(loop.body)}
+    free = {x.buffer for x in walk(body) if isinstance(x, Allocate) and x not in in_loops}
+    for k, output in enumerate(outputs):
+        part, *others = {statement.results[k] for statement in returns}
+        if isinstance(part, tuple) and not others and part[0] in free and part[1] == part[0].layout:
+            free.remove(part[0])
+            yield part[0], output
 
 
 def _are_known(results: Sequence[Result]) -> bool:

@@ -8,7 +8,7 @@ namespace opsmith {
 struct Block {
   i64 references, bytes;
   char* data;
-  void* operand;  // if the memory is that of one of Python's arrays
+  void* operand;  // what owns the memory, such as one of Python's arrays, if the block does not
 };
 
 constexpr i64 kNotReused = -1;  // a block's `bytes`, if it serves only the array that it was for

@@ -91,18 +91,25 @@ template <class Call> class ProcedureCall {
 
   static void* allocate(i64 bytes) { return allocate_aligned(bytes); }
   static void advise(void*, i64) {}
-  static void free(Block* block) { ::free(block); }
+  static void free(Block* block) {
+    if (!block->operand) ::free(block);
+  }
   void before_long_work() {}
   int poll() { return 0; }
   int load(int) { return kUnknownStep; }  // the table is whole
 
-  // The first call has the results' shapes, if they are known, and a return has the results.
+  // The first call has the results' shapes, if they are known, and gets a block for each output.
+  // A return has the results.
   int call(int, const i64* at, i64* results) {
     const bool is_return = !results;
     for (i64 k = 0, count = *at++; k < count; k++) {
       const Handed result = Handed::read(at);
       if (is_return == info_.sizes_depend_on_data && !place(k, result)) return kOutputRefused;
-      if (is_return && !call_.infers_) copy(result, call_.output(k).data);
+      if (call_.infers_) continue;
+      char* const output = call_.output(k).data;
+      if (is_return) copy(result, output);
+      else
+        results[k] = (i64) & (outputs_[k] = {1, (i64)result.count() * result.size, output, this});
     }
     has_started_ = true;
     return call_.infers_ && !info_.sizes_depend_on_data ? kStopped : 0;
@@ -169,7 +176,7 @@ template <class Call> class ProcedureCall {
   }
 
   void copy(const Array& result, char* to) {
-    if (result.is_empty()) return;
+    if (result.is_empty() || result.data == to) return;
     if (result.is_contiguous())
       return (void)memcpy(to, result.data, (i64)result.count() * result.size);
     call_.transfer(true, result, to);
@@ -178,6 +185,7 @@ template <class Call> class ProcedureCall {
   Call& call_;
   const ProcedureInfo& info_;
   const int count_;
+  Block outputs_[OPSMITH_OUTPUTS];
   bool has_started_ = false;
 };
 
