@@ -1,5 +1,4 @@
-// Gathers columns of prepacked weights, so that an embedding table which a matmul shares is stored
-// once.
+// Gathers columns of prepacked weights, so that a tied embedding table is stored only once.
 #pragma once
 #include "memory.h"
 

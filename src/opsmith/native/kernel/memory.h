@@ -110,8 +110,8 @@ template <class V> OPS_INLINE void store_bits(char* to, V v, int count) {
   asm volatile("vmovdqu8 %1, (%0)%{%2%}" : : "r"(to), "v"(in_register(v)), "Yk"(live) : "memory");
 }
 #else
-// A partial vector moves in pieces, one for each bit of its size. The branches predict well, as
-// they repeat from row to row, and AMD's masked store takes longer than all of them.
+// A partial vector moves in pieces, one for each bit of its size. The branches repeat from row to
+// row, so they predict well, and AMD's masked store takes longer than all of them.
 template <int Size, int Piece = 4> OPS_INLINE u64 load_word(const char* from, int bytes) {
   if constexpr (Piece < Size) {
     return 0;

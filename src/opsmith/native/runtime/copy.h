@@ -1,8 +1,7 @@
 // Copies between strided memory and the contiguous buffers that kernels work on.
 //
-// `copy_box` loops over the outer dimensions, and `copy_grid` copies each matrix. That has vector
-// loops for a contiguous, reversed, broadcast, interleaved or transposed source, and else a scalar
-// one.
+// `copy_box` loops over the outer dimensions, and `copy_grid` copies each matrix: in vectors if its
+// source is contiguous, reversed, broadcast, interleaved or transposed, and else by elements.
 #pragma once
 #include "cpu.h"
 #include "memory.h"
@@ -30,8 +29,7 @@ template <int Size>
 static __attribute__((noinline)) void copy_elements(Grid to, Grid from, i64 rows, i64 cols) {
   if (cols < 8 && rows > cols && cols > 0)
     return copy_elements<Size>(to.transposed(), from.transposed(), cols, rows);
-  // Where rows share cache lines, columns are blocked, so that all rows use a line while it is
-  // there.
+  // Where rows share cache lines, columns are blocked, so that all rows use a line before eviction.
   constexpr i64 kBlockCols = 128;
   if (rows > 1 && u64(from.row_step + 63) < 127)
     for (; cols > kBlockCols;

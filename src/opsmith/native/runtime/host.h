@@ -28,8 +28,7 @@ struct Host {
   // Returns 64-byte aligned memory, which the next request may reuse, or null.
   char* (*scratch)(Host&, i64 bytes);
 
-  // Checks for an interrupt, and may set `stopped`. A long call polls every few milliseconds at
-  // least, from any of its threads.
+  // May set `stopped`, as on Ctrl-C. A long call's threads poll every few milliseconds at least.
   void (*poll)(Host&) = nullptr;
   f64 spent = 0;
   bool stopped = false;

@@ -128,7 +128,7 @@ struct Im2col {
           }
           const i64 low = max<i64>(-x, 0), high = min(limit - x, bytes);
           if (high - low < bytes) __builtin_memset(out, 0, bytes);
-          // A built library asks for no version of `memcpy`, and so gets glibc's old, slow one.
+          // Not memcpy: a built library links it unversioned, and so gets glibc's old, slow one.
           if (low < high) __builtin_memmove(out + low, line + x + low, high - low);
         }
       }

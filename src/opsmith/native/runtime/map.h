@@ -94,8 +94,7 @@ class Map {
             (cols < kShortRow ? cols >= 4 || d > 1 : bytes_along(d) > bytes_along(0));
         if (!interchanges && min(cols, rows) < 4) continue;
         space_.move(d, !interchanges);
-        // Under 4 rows would make tiny tiles, so they move one loop out, where their lines stay
-        // cached.
+        // Under 4 rows would make tiny tiles. One loop out, their cache lines are still reused.
         if (interchanges && cols < 4 && space_.rank > 2 && space_.shape[2] > cols)
           space_.swap(1, 2);
         interchanged_ = interchanges;

@@ -284,8 +284,7 @@ class Reduce : ReducePlan {
     return bits;
   }
 
-  // For argmax and its kin: whether a block's own extreme may equal the whole row's. Zeros and NaNs
-  // may be equal and differ in their bits.
+  // For argmax: whether a block may hold the row's extreme. Equal zeros or NaNs may differ in bits.
   bool may_hold_extreme(const Cursor& c, i64 block) const {
     const u64 whole = extreme(nth(c.per_tile, 0)), exponent = whole & kernel_.exponent;
     return ((u64*)(c.per_tile + extremes_))[block] == whole ||

@@ -205,8 +205,7 @@ struct ReducePlan {
     }
   }
 
-  // A broadcast row, such as a norm's gain, is copied to aligned memory, so that no load of it
-  // straddles cache lines.
+  // A broadcast row, such as a norm's gain, gets an aligned copy, so no load straddles cache lines.
   bool is_realigned(int k) const {
     return along_ && kept_ >= 16 && length_ <= kLongBlock && plain_rows_ >> k & 1 &&
            !space_.strides[1][k];

@@ -16,8 +16,7 @@ class Take {
     if (space.rank == 0 || space.strides[0][kIndices] != 0) space.insert_unit(0);
     while (space.rank < 3) space.insert_unit(space.rank);
     Take self{space, size, length, stride, host, /*width=*/space.shape[0]};
-    // If the indexed axis is the source's faster one, slices go a few columns at a time, so that
-    // the cache lines of those columns are reused.
+    // If a slice's elements lie far apart, a few columns go at a time, so their lines stay cached.
     if (space.shape[0] > 1 && space.distance(0, kSource) > max<i64>(64, max(stride, -stride)))
       self.width = min<i64>(space.shape[0], 64 / size);
     const i64 runs = space.count(1, space.rank) * ceil_div(space.shape[0], self.width);
