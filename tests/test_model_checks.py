@@ -13,7 +13,6 @@ from test_build import contents
 from test_models import saved
 from torch import nn
 from torch.export import Dim
-from torch.export._patches import register_lstm_while_loop_decomposition
 
 import opsmith as ops
 from opsmith.cli.build import build
@@ -41,23 +40,6 @@ def not_built(message, path, **options):
     with pytest.raises(ops.OpsmithError, match=message) as caught:
         built(path, **options)
     assert len(str(caught.value)) < 500 and str(caught.value).startswith((str(path), "--"))
-
-
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn = nn.LSTM(4, 8, batch_first=True)
-
-    def forward(self, x):
-        return self.rnn(x)[0]
-
-
-def test_a_size_that_a_decomposition_pins(tmp_path):
-    with register_lstm_while_loop_decomposition():
-        sizes = [{1: Dim("length", max=99)}]
-        path = exported(Recurrent(), tmp_path, torch.ones(2, 7, 4), dynamic_shapes=sizes)
-    not_built(r"rnn \(aten.lstm.input\) narrows .* length = ", path, dim=["x_dim1=length"])
-    assert not (tmp_path / "dist").exists()
 
 
 def test_a_decomposition_that_holds_only_for_some_sizes(tmp_path):
@@ -188,15 +170,6 @@ def test_each_kind_of_failure_in_a_call_has_its_place(tmp_path):
         (r"input\.shape\[1\]|input_dim1", np.ones((3, 3), "i8")),
     ):
         refused(ValueError, message, partial(forward, x))
-
-
-@pytest.mark.parametrize(
-    "body", [lambda x: x[x[:, 0] > 0], lambda x: torch.ones(x.long().sum().item())]
-)
-def test_a_size_from_the_data(body, tmp_path):
-    model = nn.Sequential(nn.ReLU(), calling(body))
-    path = exported(model, tmp_path, torch.ones(5, 3))
-    not_built(r"model.pt2: 1 \(aten.*, from input\) gives a size that depends .*torch.where", path)
 
 
 def test_files_that_cannot_be_read(tmp_path):

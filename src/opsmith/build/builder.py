@@ -76,6 +76,7 @@ def _described(name: str, export: Export) -> list[dict[str, Any]]:
             "signatures": signatures,
         }
         | ({"errors": dict(x for own in procedures for x in own.error_kinds)} if procedures else {})
+        | ({"result_sizes": export.result_sizes} if export.result_sizes else {})
         for variant in export.variants
     ]
 

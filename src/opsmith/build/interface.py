@@ -58,6 +58,9 @@ _PROCEDURES = """\
  * with UPPER_BAD_DATA, and the message has the exception's name. */
 """
 _REHEARSES = "The data gives its results' sizes, so `_infer` runs it, on copies of what it writes."
+_PADDED = (
+    "`_infer` gives the most that these can be. The last output says how much of each is used:"
+)
 _BARE = """\
 /* This build is for a microcontroller. It has no heap and no threads, and any weights are among
  * its constants. Tensors must be aligned to their dtypes, and an output may overlap an input only
@@ -173,6 +176,8 @@ def header(prefix: str, exports: Sequence[Export], has_weights: bool, stack: int
         about += [_REHEARSES] * any(
             s.procedure and s.procedure.sizes_depend_on_data for s in export.signatures
         )
+        if export.result_sizes:
+            about += [_PADDED, *(f"  dimension {d} of out{k}" for k, d in export.result_sizes)]
         lines.append(_comment(about))
         heads = (head for head, _, _ in _functions(prefix, export, plain_names=False))
         lines += [*(f"{prefix.upper()}_API {head};" for head in heads), ""]

@@ -82,6 +82,7 @@ class _BuiltRunner(Runner):
         ]
         self._changes_inputs = bool(code.header and self._written)  # as only a model does
         self._errors = entry.get("errors")  # a `jit` function's: each name's built-in class
+        self._sizes = [tuple(map(operator.index, x)) for x in entry.get("result_sizes", ())]
         self._layouts = {len(s["outputs"]): s["lists"] for s in entry["signatures"]}
         for count, lengths in self._layouts.items():
             flat = sum(1 if length is None else operator.index(length) for length in lengths)
@@ -166,7 +167,20 @@ class _BuiltRunner(Runner):
         fresh = self._allocated(passed[: len(self.schema.inputs)]) if None in self._targets else []
         self._code.select_weights()
         self._enter(self._call, passed + fresh)
-        return self._returned([x[()] if getattr(x, "ndim", 1) == 0 else x for x in fresh], values)
+        results = self._returned(
+            [x[()] if getattr(x, "ndim", 1) == 0 else x for x in fresh], values
+        )
+        return self._cropped(*results) if self._sizes else results
+
+    def _cropped(self, *results: Any) -> Any:
+        """The last has the sizes that depend on the data. The others are padded beyond those."""
+        *own, lengths = results
+        try:
+            for (k, axis), length in zip(self._sizes, lengths, strict=True):
+                own[k] = own[k][(*[slice(None)] * axis, slice(length))].copy()
+        except (IndexError, ValueError):
+            raise self._damaged() from None
+        return own[0] if len(own) == 1 else tuple(own)
 
 
 def _new_state(code: Code) -> State:

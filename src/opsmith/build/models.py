@@ -21,6 +21,7 @@ from opsmith.ir.dtypes import FLOAT32, as_dtype
 from opsmith.ir.graph import Graph
 from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import CONVERT
+from opsmith.ir.regions import with_regions
 from opsmith.ir.structural import Matmul, Take
 from opsmith.operators.function import Function
 from opsmith.operators.stateful import StateLayout
@@ -83,7 +84,7 @@ def _name_dims(files: Sequence["ProgramFile"], dims: Sequence[str]) -> None:
 def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) -> None:
     """Says how each learned matrix is stored. A table that is also multiplied shares its panels."""
     kind = options.kind
-    for node in (node for graph in graphs for node in graph.nodes()):
+    for node in (node for graph in graphs for node in with_regions(graph.nodes())):
         if not isinstance(node.op, Matmul | Convolution | Take):
             continue
         source = node.args[not isinstance(node.op, Take)]
@@ -144,7 +145,7 @@ def choose_models(
         own = choose(declared_variants_of(Function(engine)), wanted, False, TORCH, device)
         (export,) = own.exports
         _mark_written(export, model.written_names)
-        export.has_state = bool(model.held)
+        export.has_state, export.result_sizes = bool(model.held), model.result_sizes
         contents.exports.append(export)
         contents.warnings += own.warnings
     used = sorted({name for model in models for name in model.operator_names})

@@ -204,17 +204,17 @@ def cut(x: Value, axis: int, *ends: Any) -> Value:
 def positions(mask: Value) -> Value:
     """Where it is true, in C order."""
     trace, flat = current(), views.ravel(mask)
-    count = count_of(fn.count_nonzero(flat), "a mask's count")
+    count = count_of(fn.count_nonzero(flat), "a mask's count", flat.node.shape[0])
     return Value(trace.emit(Compress(count), (flat.node,), INT64))
 
 
-def count_of(number: Value, name: str) -> Dim:
-    """A size that depends on the data. In a graph nothing gives it a value, so the tracer refuses
-    a result that still depends on it."""
+def count_of(number: Value, name: str, limit: Dim | None = None) -> Dim:
+    """A size that depends on the data. Unless the trace has a `counter`, nothing in a graph gives
+    it a value, so the tracer refuses a result that still depends on it."""
     if procedure := (trace := current()).procedure:
         return procedure.size_of(number, is_count=True)
     if trace.counter:
-        return trace.counter(number)
+        return trace.counter(number, limit)
     return trace.counts.setdefault(number.node, Symbol(located(name), 0).size)
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from opsmith.errors import NeedsProcedure, ShapeError
 from opsmith.frontend import views, writes
 from opsmith.frontend.conversion import convert
+from opsmith.frontend.elementwise import fn
 from opsmith.frontend.indexing import integers
 from opsmith.frontend.trace import Path, current, located
 from opsmith.frontend.value import Value, constant, from_dim, lift
@@ -53,6 +54,11 @@ def size_of(number: Value, name: str, low: float = -math.inf, limit: Dim | None 
             return own.op.symbol.size
     bind(symbol := new_symbol(name, low, limit), node)
     return symbol.size
+
+
+def count_of(number: Value, limit: Dim | None) -> Dim:
+    """For `Trace.counter`. A count that is negative fails a check, and counts as zero till then."""
+    return size_of(number if limit is not None else fn.maximum(number, 0), "count", 0, limit)
 
 
 def is_running(dim: Dim) -> bool:

@@ -124,7 +124,7 @@ class Trace:
         self.recorder: Recorder | None = None  # if the body's writes and loops are statements
         self.masked: dict[Node, tuple[Node, Node]] = {}  # `x[mask]`, with x and the mask
         self.counts: dict[Node, Dim] = {}  # sizes that depend on the data, in a graph
-        self.counter: Callable[[Any], Dim] | None = None  # gives those, if the caller knows them
+        self.counter: Callable[[Any, Dim | None], Dim] | None = None  # gives those, from a limit
         self.foreign: Any = None  # while PyTorch traces the body, what turns values into tensors
         self.callbacks: list[Callable[..., Any]] = []  # that its graph refers to by position
         self._nodes: dict[tuple[Any, ...], Node] = {}

@@ -131,7 +131,7 @@ class SchemaKernel:
         return count, *(keywords[name] for name in self.engine.definition.static)
 
     @staticmethod
-    def _count(given: Iterator[Value], number: Value) -> Dim:
+    def _count(given: Iterator[Value], number: Value, _: Dim | None) -> Dim:
         return counted_by(next((tensor.node.shape[0] for tensor in given), None), number)
 
     def _trace(self, tensors: Sequence[Any], keywords: dict[str, Any]) -> tuple[Value, ...]:
@@ -145,7 +145,8 @@ class SchemaKernel:
             return next(flat) if there else None
 
         values = list(map(value, self.body.arguments))
-        current().counter = partial(self._count, flat) if self.counts else None
+        if self.counts:
+            current().counter = partial(self._count, flat)
         try:
             result = self.body(values)
         except Found as found:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from opsmith.errors import NeedsProcedure, TraceError, Unfinished, finish
-from opsmith.frontend import frames
+from opsmith.frontend import frames, regions
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.passing import Context, Passed
@@ -53,6 +53,7 @@ class _Version:
             raise self.refusal
         is_second = trace.differentiating > 1  # only an unrolled loop has a second derivative
         trace.scopes.staging = Staging.NONE if trace.on_gpu or is_second else self.staging
+        trace.counter = regions.count_of if trace.scopes.staging else None
         try:
             results = self._results(first)
         except Exception as error:

@@ -4,31 +4,31 @@ import math
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from opsmith.errors import InvalidValueError, NeedsProcedure, OpsmithError, TraceError
-from opsmith.frameworks.torch import folding, guards, importer, narrowing
+from opsmith.errors import InvalidValueError, OpsmithError, TraceError
+from opsmith.frameworks.torch import control_flow, folding, guards, importer, narrowing, recurrent
 from opsmith.frameworks.torch.archives import operators_text
 from opsmith.frameworks.torch.declared_sizes import Shapes
-from opsmith.frameworks.torch.importer import SYMBOLIC
 from opsmith.frameworks.torch.model_constants import ModelConstants
-from opsmith.frameworks.torch.places import ModuleLocation, module_of, places_in
+from opsmith.frameworks.torch.places import ModuleLocation, line_of, module_of, places_in
 from opsmith.frameworks.torch.program_files import ProgramFile
+from opsmith.frontend import regions, views
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_dim, as_tuple, from_dim
+from opsmith.frontend.value import Value, as_dim, as_tuple, from_dim, lift
 from opsmith.ir import sizes
+from opsmith.ir.ceilings import ceiling
 from opsmith.ir.dtypes import UINT8, as_dtype
 from opsmith.ir.graph import Node, Requirement
 from opsmith.ir.leaves import Input
@@ -40,12 +40,7 @@ from opsmith.operators.tracer import Traced
 
 STATE = "state"
 _ASSERTION = re.compile(r"Runtime assertion failed for expression (.*) on node .*")
-
-
-def _has_unknown_size(node: fx.Node) -> bool:
-    """Whether it gives a size, or a tensor of a size, that depends on the data."""
-    fakes = as_tuple(node.meta.get("val"))
-    return any(free_unbacked_symbols(x) for x in fakes if isinstance(x, (torch.Tensor, *SYMBOLIC)))
+_LOWERINGS = control_flow.LOWERINGS | recurrent.LOWERINGS  # of what only a model may have
 
 
 class Model:
@@ -67,8 +62,13 @@ class Model:
         self.writes = dict(zip(file.writes, outputs, strict=False))
         self.outputs = outputs[len(self.writes) :]
         self.nodes = self._needed()
+        self._every_node = list(control_flow.with_subgraphs(self.nodes))
         self.constants = ModelConstants(file, self.known)
         self._places = places_in(self.program.graph, {x: self._name(x) for x in self.inputs})
+        for graph in filter(None, map(control_flow.subgraph_of, self._every_node)):
+            self._places |= places_in(graph, {})
+        # The result and the axis of each size that depends on the data.
+        self.result_sizes: list[tuple[int, int]] = []
         self._causes: dict[Dim, tuple[str, bool]] = {}  # of each requirement, for `check_served`
         self._tracing: fx.Node | None = None
         self._check_supported()
@@ -80,7 +80,9 @@ class Model:
     def _needed(self) -> list[fx.Node]:
         needed = {*self.outputs, *self.writes.values()}
         needed.update(
-            x for x in self.program.graph.nodes if importer.name_of(x.target) == "_assert_scalar"
+            x
+            for x in self.program.graph.nodes
+            if importer.name_of(x.target) == "_assert_scalar" or x.target in control_flow.ITEMS
         )
         for node in reversed(self.program.graph.nodes):
             if node in needed and not self._is_stored(node):
@@ -89,7 +91,9 @@ class Model:
         return [node for node in self.program.graph.nodes if node in needed]
 
     def _check_supported(self) -> None:
-        nodes = importer.unsupported(node for node in self.nodes if not self._is_stored(node))
+        nodes = importer.unsupported(
+            x for x in self._every_node if not (self._is_stored(x) or x.target in _LOWERINGS)
+        )
         lacking = defaultdict(list)
         for node in nodes:
             lacking[str(node.target)].append(module_of(node.meta))
@@ -102,7 +106,7 @@ class Model:
 
     @property
     def operator_names(self) -> list[str]:
-        schemas = (node.target._schema for node in self.nodes if hasattr(node.target, "_schema"))
+        schemas = (x.target._schema for x in self._every_node if hasattr(x.target, "_schema"))
         return sorted({f"{s.name}.{s.overload_name}".rstrip(".") for s in schemas})
 
     def _dimension(self, size: Any) -> DimVar:
@@ -148,16 +152,7 @@ class Model:
         return self._engine
 
     def _explained(self, error: OpsmithError) -> str:
-        node = self._tracing
-        operands = (node, *node.all_input_nodes) if node else ()
-        first = next(filter(_has_unknown_size, self.nodes), None)
-        if first and (isinstance(error, NeedsProcedure) or any(map(_has_unknown_size, operands))):
-            return (
-                f"{self._places[first]} gives a size that depends on the data, which a library "
-                "cannot have. Keep the size fixed, as torch.where or torch.topk does, or do that "
-                "step outside the model"
-            )
-        if node is None:
+        if (node := self._tracing) is None:
             return str(error)
         cause = self._labelled(str(error).removeprefix(f"{self._places[node]}: "))
         return (
@@ -198,10 +193,66 @@ class Model:
         if importer.name_of(node.target) == "_assert_scalar":
             text = _ASSERTION.sub(r"it needs \1", str(node.args[1]))
             node.update_arg(1, self._labelled(text))
-        importer.run_nodes([node], values, symbols)
+        if graph := control_flow.subgraph_of(node):
+            values[node] = partial(self._trace_subgraph, graph, symbols)
+        elif node.target in _LOWERINGS:
+            args = fx.node.map_arg(node.args, lambda x: importer.value_of(x, values, symbols))
+            values[node] = _LOWERINGS[node.target](*args)
+        elif node.target in control_flow.ITEMS:
+            control_flow.note_item(node.meta["val"], values[node.all_input_nodes[0]], symbols)
+        else:
+            importer.run_nodes([node], values, symbols)
+        control_flow.note_sizes(node.meta.get("val"), values.get(node), symbols)
         # A scaled size has no formula in integers, so later nodes take it from the tensor.
         if isinstance(fake := node.meta.get("val"), torch.Tensor) and "Float" in str(fake.shape):
             importer.bind_sizes(fake, values[node], symbols)
+
+    def _trace_nodes(
+        self, nodes: Iterable[fx.Node], values: dict[fx.Node, Any], symbols: dict[Any, Any]
+    ) -> None:
+        outer = self._tracing
+        for node in nodes:
+            self._tracing = node
+            with current().at(place := self._places[node]):
+                self._trace_node(node, values, symbols)
+            self._note_requirements(place)
+        self._tracing = outer
+
+    def _trace_subgraph(self, graph: fx.Graph, outer: dict[Any, Any], *operands: Any) -> list[Any]:
+        values = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
+        symbols = dict(outer)
+        for node, value in values.items():
+            control_flow.note_sizes(node.meta.get("val"), value, symbols)
+        nodes = (x for x in graph.nodes if x.op in ("call_function", "get_attr"))
+        self._trace_nodes(nodes, values, symbols)
+        results = as_tuple(graph.output_node().args[0])
+        return [
+            importer.value_of(x, values, symbols) if isinstance(x, fx.Node) else x for x in results
+        ]
+
+    def _results(self, values: Mapping[fx.Node, Any]) -> list[Value]:
+        """The caller owns the outputs, so one whose size depends on the data is as large as it can
+        be, and a further result has the sizes that are in use."""
+        results, lengths, self.result_sizes = [], list[Dim](), []
+        for k, node in enumerate(self.outputs):
+            shape = values[node].node.shape
+            most = [ceiling(dim, current().scopes.running) for dim in shape]
+            if None in most:
+                raise TraceError(
+                    f"{line_of(node.meta) or self._places[node]}: result {k} has a size that "
+                    "depends on the data, with no upper bound. Give it one, as "
+                    "torch._check(n <= 100) does"
+                )
+            axes = [d for d, dim in enumerate(shape) if regions.is_running(dim)]
+            self.result_sizes += ((k, d) for d in axes)
+            lengths += (shape[d] for d in axes)
+            room = tuple(
+                sizes.positive_part(x or 0) if d in axes else shape[d] for d, x in enumerate(most)
+            )
+            with current().at(self._places[node]):
+                results.append(Value(regions.padded_to(values[node].node, room)))
+        own = [Value(lift(from_dim(dim)).node) for dim in lengths]
+        return [*results, views.stack(own)] if own else results
 
     def _labelled(self, text: str) -> str:
         """With the names of the sizes in place of PyTorch's symbols, such as s53."""
@@ -235,14 +286,10 @@ class Model:
             )
         before = {node: value.node for node, value in values.items()}
         self._causes = dict.fromkeys(current().shapes.requirements, ("a guard of the export", True))
-        for node in self.nodes:
-            self._tracing = node
-            with current().at(place := self._places[node]):
-                self._trace_node(node, values, symbols)
-            self._note_requirements(place)
-        self._tracing = None
+        self._tracing, current().counter = None, regions.count_of
+        self._trace_nodes(self.nodes, values, symbols)
         self._engine.effects[arguments[0].node] = Effects(
             {before[node]: offset for node, offset in self.held.items()},
             {before[x]: convert(values[new], before[x].dtype) for x, new in self.writes.items()},
         )
-        return tuple(values[node] for node in self.outputs)
+        return tuple(self._results(values))

@@ -7,17 +7,20 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch import fakes, resizes
 from opsmith.frameworks.torch.registration import registered
 from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK, CHECKED
+from opsmith.frontend import regions
+from opsmith.frontend.conversion import astype
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.size_calls import insist
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_dim, from_dim, has_values, lift
-from opsmith.ir.dtypes import as_dtype
+from opsmith.ir.dtypes import INT64, as_dtype
 from opsmith.library.aten import pooling, resampling
 from opsmith.library.aten.linear import scaled_dot_product_attention
 from opsmith.library.library import aten
@@ -67,19 +70,34 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "Identity": lambda x: x,
     "Not": lambda x: ~lift(x),
 }
-_ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt")
+_ROUNDINGS = {
+    "TruncToInt": "trunc",
+    "FloorToInt": "floor",
+    "CeilToInt": "ceil",
+    "RoundToInt": "round",
+}
+
+
+def _is_data(symbol: Any) -> bool:
+    """Whether it depends on the data, as `x.item()` does."""
+    return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
 
 
 def _rounded(expression: Any, symbols: Mapping[Any, Any]) -> Any:
     """A size that went through floats. Unless it is one size scaled, the trace fixes its sizes."""
     factor, rest = expression.args[0].as_coeff_Mul()
     if (
-        expression.func.__name__ in _ROUNDINGS[:2]
+        expression.func.__name__ in ("TruncToInt", "FloorToInt")
+        and not any(map(_is_data, expression.free_symbols))
         and rest.func.__name__ == "ToFloat"
         and factor > 0
     ):
         size = as_dim(evaluate(rest.args[0], symbols))
         return from_dim(resampling.scaled(size, float(factor)))
+    if any(map(_is_data, expression.free_symbols)):
+        rounding = getattr(fn, _ROUNDINGS[expression.func.__name__])
+        whole = astype(rounding(lift(evaluate(expression.args[0], symbols))), INT64)
+        return from_dim(regions.size_of(whole, "item"))
     fixed = {x: operator.index(evaluate(x, symbols)) for x in expression.free_symbols}
     return int(expression.subs(fixed))
 

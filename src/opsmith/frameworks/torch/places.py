@@ -1,6 +1,8 @@
 """Says where in an exported model an operator is, in the user's own names."""
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import fx
@@ -19,6 +21,13 @@ class ModuleLocation(Location):
 def module_of(meta: Mapping[str, Any]) -> str:
     names = [name for name, _ in meta.get("nn_module_stack", {}).values()]
     return names[-1] if names and names[-1] else "the model"
+
+
+def line_of(meta: Mapping[str, Any]) -> str | None:
+    """The innermost line of the user's code, if the export kept that."""
+    frames = re.findall(r'File "(.*)", line (\d+)', meta.get("stack_trace") or "")
+    own = [f"{Path(file).name}:{line}" for file, line in frames if "/torch/" not in file]
+    return own[-1] if own else None
 
 
 def places_in(graph: fx.Graph, inputs: Mapping[fx.Node, str]) -> dict[fx.Node, ModuleLocation]:

@@ -10,7 +10,7 @@ from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from opsmith.errors import FileError, TraceError
-from opsmith.frameworks.torch import archives, decompositions, importer
+from opsmith.frameworks.torch import archives, decompositions, importer, recurrent
 from opsmith.frameworks.torch.declared_sizes import DeclaredSizes
 from opsmith.frameworks.torch.places import module_of
 from opsmith.frameworks.torch.reference import Reference
@@ -34,7 +34,9 @@ def _decomposed(path: Path, program: Any) -> Any:
         if importer.lowering(target) is None or importer.name_of(target) in _SPELLINGS
     }
     try:
-        return program.run_decompositions(table | decompositions.table())
+        with recurrent.kept_whole(program) as programs:
+            programs.append(program.run_decompositions(table | decompositions.table()))
+        return programs[-1]
     except Exception as error:
         nodes = (x for x in program.graph.nodes if f"While executing %{x.name} " in str(error))
         place = next((f"{module_of(x.meta)} ({x.target})" for x in nodes), "it")

@@ -9,11 +9,11 @@ from torch.utils import _pytree as trees
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value
 
-_library = torch.library.Library("opsmith_traced", "DEF")  # type: ignore[no-untyped-call]
+library = torch.library.Library("opsmith_traced", "DEF")  # type: ignore[no-untyped-call]
 
 
 def defined(schema: str) -> Any:
-    return getattr(torch.ops.opsmith_traced, _library.define(schema)).default  # type: ignore[no-untyped-call]
+    return getattr(torch.ops.opsmith_traced, library.define(schema)).default  # type: ignore[no-untyped-call]
 
 
 ATTENTION = defined(
@@ -55,9 +55,9 @@ def _checked(x: torch.Tensor, failed: torch.Tensor, message: str) -> torch.Tenso
     return x.clone()
 
 
-torch.library.register_kernel(CHECKED, None, _checked, lib=_library)
-torch.library.register_fake(CHECKED, lambda x, *_: torch.empty_like(x), lib=_library)
-torch.library.register_fake(ATTENTION, _attended, lib=_library)
+torch.library.register_kernel(CHECKED, None, _checked, lib=library)
+torch.library.register_fake(CHECKED, lambda x, *_: torch.empty_like(x), lib=library)
+torch.library.register_fake(ATTENTION, _attended, lib=library)
 torch.library.register_fake(
-    CALLBACK, lambda _, like, others: list(map(torch.empty_like, like)), lib=_library
+    CALLBACK, lambda _, like, others: list(map(torch.empty_like, like)), lib=library
 )
