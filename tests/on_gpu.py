@@ -12,6 +12,7 @@ from opsmith.frontend.promotion import TORCH
 from opsmith.ir.interpret import interpret
 
 REAL = torch.cuda.is_available()
+NEGATIVE_POWER = RuntimeError if REAL else ValueError  # PyTorch's error, or CuPy's
 emulated = pytest.mark.skipif(REAL, reason="looks inside the emulator")
 on_hardware = pytest.mark.skipif(not REAL, reason="needs a GPU")
 

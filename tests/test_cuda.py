@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 import torch.nn.functional as F
-from on_gpu import REAL, array, assert_near, download, results, upload
+from on_gpu import NEGATIVE_POWER, REAL, array, assert_near, download, results, upload
 from support import assert_same, kind, random_array, refused, seeds, specials
 
 import opsmith as ops
-from opsmith.backends.cuda import wgmma_source
+from opsmith.backends.cuda import hopper_source
 from opsmith.frontend.attention import attention
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.ir.primitives import PRIMITIVES, Rule
@@ -76,7 +77,7 @@ def test_variants_and_numbers(gpu):
     ops.multiply(x[:-1], 10, out=x[1:])
     assert download(x).tolist() == [1, 10, 20, 30, 40]
     refused(ValueError, "shape", lambda: ops.negative(x, out=x[1:]))
-    refused(ValueError, "negative integer powers", lambda: ops.pow(upload(np.arange(3)), -3))
+    refused(NEGATIVE_POWER, "negative integer powers", lambda: ops.pow(upload(np.arange(3)), -3))
     refused(TypeError, "different devices|cannot mix", lambda: ops.add(x, np.ones(5)))
 
 
@@ -118,6 +119,16 @@ def test_bits_do_not_depend_on_strides(gpu):
     assert_same(*sums)
 
 
+def test_gelu_is_as_close_as_rounding_its_sum_allows(gpu):
+    x = np.append(np.linspace(-7, 7, 4001), [1e-30, -0.0, 1e4, -1e4, 1e38, np.inf, np.nan])
+    x = x.astype("f4")
+    shifted = download(ops.compile(lambda x: 1 + ops.erf(x))(upload(x)))
+    assert REAL or "absolute_erf(v" in gpu.launches[-1].source
+    np.testing.assert_allclose(shifted, 1 + scipy.special.erf(x.astype("f8")), 0, 2e-7)
+    got = download(ops.compile(lambda x: ops.erf(x) * 2 + 1e-30)(upload(x)))
+    np.testing.assert_allclose(got, scipy.special.erf(x.astype("f8")) * 2 + 1e-30, 3e-7, 1e-45)
+
+
 def test_gradients(gpu):
     norm = ops.compile(lambda x, w: ops.rms_norm(x, w) * ops.sigmoid(x))
     assert_near(
@@ -140,7 +151,11 @@ def test_matmul(gpu, dtype):
         b, r = array(w.shape[-1], dtype=dtype), array(x.shape[-2], 1, dtype=dtype)
         before = 0 if REAL else len(gpu.launches)
         assert_near(function, x, w, b, r, scale=0.25)
-        assert REAL or {launch.name for launch in gpu.launches[before:]} <= {"matmul", "wgmma_8"}
+        assert REAL or {launch.name for launch in gpu.launches[before:]} <= {
+            "matmul",
+            "hopper_8",
+            "hopper_4",
+        }
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", *["bfloat16", "float64"] * REAL])
@@ -153,26 +168,30 @@ def test_a_long_depth_is_split(gpu, dtype):
         assert REAL or "tl.dot" not in gpu.launches[-1].source.text
 
 
-@pytest.mark.parametrize("index", range(len(wgmma_source.TILES)))
+HOPPERS = [(size, tile) for size, tiles in hopper_source.TILES.items() for tile in tiles]
+
+
+@pytest.mark.parametrize("index", range(len(HOPPERS)))
 def test_hoppers_matmul(gpu, monkeypatch, index):
     """Each tile, on factors that lie each way. A block has several tiles, and the ring wraps."""
-    monkeypatch.setattr(wgmma_source, "TILES", wgmma_source.TILES[index:][:1])
-    rng, dtype = np.random.default_rng(index), ("bfloat16", "float16")[index % 2]
+    (size, tile), rng = HOPPERS[index], np.random.default_rng(index)
+    monkeypatch.setitem(hopper_source.TILES, size, [tile])
+    dtype = "float32" if size == 4 else ("bfloat16", "float16")[index % 2]
 
     def dense(x, w, b, r, *, scale):
         y = x @ w * scale + b
         return ops.tanh(y + index) * r, y.astype("float32")
 
     function = ops.compile(dense)
-    for case in range(16) if REAL else (5 * index % 16,):
-        m, k, n = 8 * (rng.integers(9, 400, 3) if REAL else np.array([35, 17, 26]))
-        n -= case % 3 == 2 and case & 2 > 0
+    for case in range(index % 3, 16, 3) if REAL else (7 * index % 16,):
+        m, k, n = 8 * (rng.integers(9, 250, 3) if REAL else np.array([35, 17, 26]) * 2 // size)
+        n -= case & 6 == 6
         x = random_array(rng, (2, k, m) if case & 1 else (2, m, k), dtype)
         w = random_array(rng, (2,) * (case >> 2 & 1) + ((n, k) if case & 2 else (k, n)), dtype)
         x, w = x.mT if case & 1 else x, w.mT if case & 2 else w
         b, r = array(n, dtype=dtype), array(m, n if case & 8 else 1, dtype=dtype)
         assert_near(function, x, w, b, r, scale=1 / 64)
-        assert REAL or gpu.launches[-1].name.startswith("wgmma")
+        assert REAL or gpu.launches[-1].name.startswith("hopper")
 
 
 def test_operands_of_one_size_do_not_share_code(gpu):
@@ -283,8 +302,8 @@ def test_scatters_give_the_bits_of_numpy(gpu, seed):
         at = np.array(rng.integers(-shape[axis], shape[axis], counts[::-1])).T
         values = random_array(rng, np.take(x, at, axis).shape[::-1], dtype).T
         got = function(upload(x), upload(at), upload(values), axis=axis)
-        with np.errstate(all="ignore"):
-            for own, wanted in zip(got, body(x, at, values, axis=axis), strict=True):
+        with np.errstate(all="ignore"):  # NumPy takes indices in the order of their memory
+            for own, wanted in zip(got, body(x, at.copy(), values.copy(), axis=axis), strict=True):
                 assert_same(download(own), wanted)
     at.flat[-1] = shape[axis]
     refused(IndexError, "out of bounds", lambda: function(*map(upload, (x, at, values)), axis=axis))

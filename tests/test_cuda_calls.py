@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from on_gpu import (
+    NEGATIVE_POWER,
     REAL,
     array,
     blank,
@@ -96,15 +97,16 @@ def test_an_error_in_the_data_leaves_the_context_working(gpu):
     lookup = ops.compile(lambda table, at, k: (table[at].sum(0), at**k))
     good = upload(np.array([3, -4]))
     refused(IndexError, "out of bounds", lambda: lookup(table, upload(np.array([1, 4])), 1))
-    refused(ValueError, "negative integer powers", lambda: lookup(table, good, powers))
-    refused(ValueError, "negative integer powers", lambda: lookup(table, good, -1))
+    if not REAL:  # PyTorch gives 0
+        refused(ValueError, "negative integer powers", lambda: lookup(table, good, powers))
+    refused(NEGATIVE_POWER, "negative integer powers", lambda: lookup(table, good, -1))
     assert download(lookup(table, good, 2)[1]).tolist() == [9, 16]
 
 
 def test_a_refused_call_writes_nothing(gpu):
     function = ops.compile(lambda x, k: (x @ x, x[0].astype("int32") ** k))
     outs = upload(np.zeros((4, 4), "f4")), upload(np.zeros(4, "i4"))
-    refused(ValueError, "negative", lambda: function(upload(array(4, 4)), -1, out=outs))
+    refused(NEGATIVE_POWER, "negative", lambda: function(upload(array(4, 4)), -1, out=outs))
     assert not download(outs[0]).any()
 
 
@@ -116,7 +118,7 @@ def test_only_a_call_with_checks_waits_and_in_a_graph_it_traps(gpu):
     assert waits.value == before
     gpu.counter("capturing").value = 1
     try:
-        refused(RuntimeError, "cuLaunchKernel: unspecified", lambda: ops.take(bad, bad))
+        refused(RuntimeError, "cuLaunchKernelEx: unspecified", lambda: ops.take(bad, bad))
     finally:
         gpu.counter("capturing").value = 0
     assert (waits.value, gpu.counter("depth").value) == (before, 0)

@@ -107,6 +107,15 @@ def test_triton_compiles_attention_for_any_strides(dtype):
     assert words[0].startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("other", ["bool", "float16"])
+def test_triton_compiles_float64_beside_narrow_operands(other):
+    x, y = array(32, 32, dtype="float64"), array(32, 32, dtype=other)
+    masked = lambda x, y: attention(x, x, x, y, None, False, False)
+    for body in (lambda x, y: x @ y, *[masked] * (other == "bool")):
+        unit = units(ops.compile(body), x, y)[-1]
+        assert compilers.compile_triton(unit.triton.source(unit.shipped()[0], 90), 90).image
+
+
 def test_triton_code_for_one_gpu_is_not_offered_to_others():
     (unit,) = units(ops.compile(lambda x: x @ x), array(8, 8, dtype="float16"))
     source = unit.triton.source(unit.shipped()[-1])

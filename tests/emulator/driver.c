@@ -16,6 +16,9 @@ _Static_assert((CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP) == 3, "");
 _Static_assert(CU_TENSOR_MAP_DATA_TYPE_UINT16 == 1 && CU_TENSOR_MAP_SWIZZLE_128B == 3 &&
                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B == 3,
                "");
+_Static_assert(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION == 6 &&
+                   sizeof(CUlaunchAttribute) == 72 && CU_TENSOR_MAP_DATA_TYPE_UINT32 == 2,
+               "");
 #else
 typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUjit_option,
     CUlibraryOption, CUstreamCaptureStatus, CUtensorMap, CUtensorMapDataType, CUtensorMapInterleave,
@@ -24,6 +27,14 @@ typedef unsigned cuuint32_t;
 typedef unsigned long cuuint64_t;
 typedef void *CUcontext, *CUlibrary, *CUkernel, *CUfunction, *CUstream;
 typedef unsigned long long CUdeviceptr;
+typedef struct {
+  unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes;
+  CUstream hStream;
+  struct {
+    int id;
+  }* attrs;
+  unsigned numAttrs;
+} CUlaunchConfig;
 #endif
 
 typedef struct {
@@ -93,16 +104,16 @@ CUresult cuKernelSetAttribute(CUfunction_attribute which, int value, CUkernel ke
   return which != 8 || device != 100 || value > 232448;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads,
-                        unsigned rows, unsigned layers, unsigned shared, CUstream stream,
-                        void** arguments, void** extra) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments,
+                          void** extra) {
   Kernel* kernel = (Kernel*)function;
+  const unsigned blocks = c->gridDimX, threads = c->blockDimX, shared = c->sharedMemBytes;
   IN_CONTEXT;
-  if (!x || x >> 31 || y != 1 || z != 1 || threads > 1024 || rows != 1 || layers != 1 ||
-      shared > kernel->shared || extra)
+  if (!blocks || blocks >> 31 || c->gridDimY * c->gridDimZ * c->blockDimY * c->blockDimZ != 1 ||
+      threads > 1024 || shared > kernel->shared || extra || (c->numAttrs && c->attrs->id != 6))
     return 1;
-  return on_launch ? on_launch(kernel->image, kernel->name, x, threads, shared, stream, arguments)
-                   : 0;
+  if (!on_launch) return 0;
+  return on_launch(kernel->image, kernel->name, blocks, threads, shared, c->hStream, arguments);
 }
 
 /* hopper.h reads these words. */
@@ -111,12 +122,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 const cuuint32_t* box, const cuuint32_t* steps,
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-  const cuuint64_t words[] = {(size_t)address, shape[0],   shape[1],
-                              shape[2],        strides[0], strides[1]};
+  const cuuint64_t words[] = {(size_t)address, shape[0],   shape[1], shape[2],
+                              strides[0],      strides[1], 2 * type, box[1]};
   memcpy(map, words, sizeof words);
   const int is_aligned = (size_t)map % 64 == 0 && (words[0] | strides[0] | strides[1]) % 16 == 0;
-  return !is_aligned || !(shape[0] && shape[1] && shape[2]) || type != 1 || rank != 3 ||
-         box[0] != 64 || box[1] != 64 || box[2] != 1 || interleave || swizzle != 3 || fill;
+  return !is_aligned || !(shape[0] && shape[1] && shape[2]) || type > 2 || rank != 3 ||
+         box[0] * type != 64 || box[2] != 1 || interleave || swizzle != 3 || fill;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {

@@ -35,21 +35,37 @@ static unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7)
 template <int Blocks, class Map>
 void copy_box(unsigned to, const Map& map, unsigned x, unsigned y, unsigned z, unsigned barrier) {
   const auto* words = map.words;  // as driver.c writes them
+  const int size = words[6], lines = words[7];
   trapped |= to % 1024 != 0;
   for (int block = 0; block < Blocks; block++) {
     char* memory = Blocks == 1 ? shared_memory : cluster_memory[block];
-    for (int line = 0; line < 64; line++)
-      for (int i = 0; i < 64; i++) {
+    for (int line = 0; line < lines; line++)
+      for (int i = 0; i < 128 / size; i++) {
         const bool is_inside = x + i < words[1] && y + line < words[2] && z < words[3];
-        const auto* from = (const uint16_t*)(words[0] + (y + line) * words[4] + z * words[5]);
-        *(uint16_t*)(memory + swizzled(to + 128 * line + 2 * i)) = is_inside ? from[x + i] : 0;
+        const uint64_t from = words[0] + (x + i) * size + (y + line) * words[4] + z * words[5];
+        memcpy(memory + swizzled(to + 128 * line + size * i), is_inside ? (char*)from : "\0\0\0",
+               size);
       }
-    ((Barrier*)(memory + barrier))->settle(0, -2 * 64 * 64);
+    ((Barrier*)(memory + barrier))->settle(0, -128 * lines);
   }
 }
 
 template <int Count> void shrink_registers() {}
 template <int Count> void grow_registers() {}
+
+static void mma_16x8x8(double* d, const double* a, const double* b) {
+  static double slots[2][kFibers][6];
+  const int turn = turns[fiber] ^= 1, lane = fiber % 32;
+  memcpy(slots[turn][fiber], a, 4 * sizeof *a);
+  memcpy(slots[turn][fiber] + 4, b, 2 * sizeof *b);
+  __syncthreads();
+  const auto* warp = slots[turn] + fiber - lane;
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 8; k++)
+      d[i] += warp[lane / 4 * 4 + k % 4][k / 4 * 2 + i / 2] *
+              warp[(lane % 4 * 2 + i % 2) * 4 + k % 4][4 + k / 4];
+}
+
 static void wgmma_begin() {}
 static void wgmma_commit() {}
 template <int Pending> void wgmma_wait() {}

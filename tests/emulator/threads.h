@@ -49,6 +49,7 @@ static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long)a * b >
 static float __fmul_rn(float a, float b) { return a * b; }
 static double __dmul_rn(double a, double b) { return a * b; }
 static float rough_reciprocal(float x) { return 1 / x; }
+static float rough_exp2(float x) { return exp2f(x); }
 static float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 static unsigned short float_to_half(float x) {
   return __builtin_bit_cast(unsigned short, _Float16(x));

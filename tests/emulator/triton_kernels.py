@@ -65,7 +65,8 @@ def interpret(source, blocks, arguments, folder):
         values.append(value)
     assert not any(ctypes.c_void_p.from_address(arguments[len(values) + k]).value for k in range(2))
     path = folder / f"{hash(source) % 2**63}.py"
-    path.write_text(re.sub(r"tl\.(range|max|sum)\(", r"\1(", source.text))
+    text = source.text.replace("    tl.extra.cuda.gdc_wait()\n", "")
+    path.write_text(re.sub(r"tl\.(range|max|sum)\(", r"\1(", text))
     with triton.knobs.runtime.scope(), np.errstate(all="ignore"):
         triton.knobs.runtime.interpret = True
         kernel = runpy.run_path(str(path))[source.name]

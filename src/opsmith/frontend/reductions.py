@@ -39,9 +39,9 @@ def along(fold: Fold, x: Value) -> Value:
         return views.filled(x.node.shape, 0, INT64) if fold.finds_first else Value(x.node)
     if fold.finds_first:
         return Value(trace.emit(fold, (x.node,), INT64))
-    # A running float32 sum has no blocks to bound its error, so it runs in float64.
+    # A running float32 sum has no blocks to bound its error, so it runs in float64. A GPU's has.
     is_running_sum = isinstance(fold, Scan) and dtype.kind == "f" and combine is ADD
-    running = FLOAT64 if is_running_sum else dtype.compute
+    running = FLOAT64 if is_running_sum and not trace.on_gpu else dtype.compute
     fold = replace(fold, combine=_ON_BOOLS[combine]) if dtype is BOOL else fold
     return _as(Value(trace.emit(fold, (convert(x, running),), running)), dtype)
 

@@ -238,6 +238,8 @@ _ROWS = (
     _P("where", 3, _R.INTERNAL, "biuf", np.where, None),
     # For operands that are not above 0.
     _P("falling_exp", 1, _R.INTERNAL, "f", np.exp, lambda m, g, y, x: g * y, 12, "exp.h", "exp"),
+    # On a GPU, where only the absolute error matters.
+    _P("absolute_erf", 1, _R.INTERNAL, "f", _erf, None, 11, "erf.h"),
     _P("fma", 3, _R.INTERNAL, "f", _fma, None, libm="fma"),
     # `convert` is promotion, which leaves a half type in float32. `cast` rounds to it.
     _P("convert", 1, _R.INTERNAL, "biuf", _unchanged, _passed),
@@ -259,6 +261,7 @@ def _rows(names: str) -> list[Primitive]:
 ADD, SUBTRACT, MULTIPLY, FMA = _rows("add subtract multiply fma")
 NEGATIVE, ABS, MINIMUM, MAXIMUM = _rows("negative abs minimum maximum")
 AND, OR, XOR, INVERT = _rows("bitwise_and bitwise_or bitwise_xor bitwise_invert")
+ERF, ABSOLUTE_ERF = _rows("erf absolute_erf")
 EXP, FALLING_EXP, WHERE, NOT_EQUAL = _rows("exp falling_exp where not_equal")
 CONVERT, CAST, COMPLEX, REAL, IMAG = _rows("convert cast complex real imag")
 STRICT = {row: replace(row, is_strict=True) for row in (ADD, SUBTRACT, MULTIPLY)}

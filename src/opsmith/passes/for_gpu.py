@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from opsmith.ir.dtypes import FLOAT32
 from opsmith.ir.graph import Graph, Node
-from opsmith.ir.primitives import Elementwise
+from opsmith.ir.primitives import ABSOLUTE_ERF, ADD, ERF, FMA, SUBTRACT, Elementwise
 from opsmith.ir.structural import Anchor, Concat, Slice
 from opsmith.passes.results import rounded
 
@@ -17,6 +18,24 @@ def round_factors(graph: Graph) -> Graph:
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
         if isinstance(node.op, Anchor) and node.op.multiplies:
             args = tuple(known.setdefault(arg, rounded(arg)) for arg in args)
+        return node.with_args(args)
+
+    return graph.rewrite(rule)
+
+
+def relax_erfs(graph: Graph) -> Graph:
+    """In `c + c * erf(x)`, as in GELU, rounding the sum loses what a small erf has beyond an
+    absolute error of 1e-7. That takes half of the instructions."""
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node:
+        numbers = [abs(x.number) for x in args if x.number is not None]
+        is_scaled = node.op is FMA and len(numbers) == 2 and args[2].number is not None
+        is_offset = numbers == [1] and node.op in (ADD, SUBTRACT)
+        if is_offset or (is_scaled and numbers[0] == numbers[1]):
+            args = tuple(
+                replace(x, op=ABSOLUTE_ERF) if x.op is ERF and x.dtype.compute is FLOAT32 else x
+                for x in args
+            )
         return node.with_args(args)
 
     return graph.rewrite(rule)

@@ -14,7 +14,7 @@ from opsmith.passes.channels import keep_channels_last
 from opsmith.passes.coalesce import coalesce
 from opsmith.passes.contract import contract
 from opsmith.passes.control import plan_control, with_fixed_memory
-from opsmith.passes.for_gpu import delay_concats, round_factors
+from opsmith.passes.for_gpu import delay_concats, relax_erfs, round_factors
 from opsmith.passes.fuse import Policy, fuse
 from opsmith.passes.kernels import Access, Kernel
 from opsmith.passes.narrow import narrow_weights
@@ -53,7 +53,7 @@ def _lowered(
     if policy.is_for_gpu:
         graph = _after(delay_concats, graph)
         graph = _after(sink_views, graph)
-        graph = _after(round_factors, graph)
+        graph = _after(round_factors, _after(relax_erfs, graph))
     if policy.is_bare:
         graph = _after(narrow_weights, graph)
     graph = _after(round_operands, graph)

@@ -50,7 +50,7 @@ class AttentionWriter:
             return Tile(16, block, 16, 4, 1)
         if not self.dtype.is_half or not bits:
             return Tile(32, block, 32 if block * self.accumulator.size <= 512 else 16, 4, 2)
-        return Tile(128, block, 64, 8, 3) if block <= 128 else Tile(64, block, 32, 4, 2)
+        return Tile(64, block, 64, 4, 3) if block <= 128 else Tile(64, block, 32, 4, 2)
 
     def _load(self, given: Parameters, array: Array, axes: dict[int, str], whole: bool) -> str:
         """A block with these two dimensions. If it is `whole`, all its keys exist."""
@@ -73,6 +73,8 @@ class AttentionWriter:
         lines.append("scores *= scale")
         if self.mask:
             mask = self._load(given, self.mask, {_QUERIES: "rows", _KEYS: "keys_at"}, whole)
+            if self.dtype.size == 8:  # Triton 3.6 would lay the product out for the mask's bytes
+                mask = f"tl.max({mask}[:, :, None], 2)"
             masked = f"scores = tl.where({mask} != 0, scores, hidden)"
             lines.append(masked if self.mask.dtype is BOOL else f"scores += {mask}.to(scale.dtype)")
         visible = (
@@ -103,7 +105,7 @@ class AttentionWriter:
         return indented(f"for first in range({start}, {end}, {tile.depth}):", step)
 
     def source(self, variant: bytes, architecture: int = TENSOR_CORES) -> Source:
-        given = Parameters(variant, _SIZES, self.arrays)
+        given = Parameters(variant, architecture, _SIZES, self.arrays)
         tile, causal = self._tile(given.tile, architecture), self.op.causal
         scale = self.op.scale * (math.log2(math.e) if self._is_binary else 1)
         batch = dict(zip(_BATCH, ("i0", "i1", "i2"), strict=True))

@@ -96,7 +96,7 @@ def run_triton(source: Source, architecture: int) -> Any:
             options["ptx_version"] = ptx_version  # which also keeps Triton's cache entries apart
             try:
                 compiled = triton().compile(function, target, options)
-            except triton().TritonError as error:
+            except (triton().TritonError, RuntimeError) as error:
                 raise CompilerError(f"Triton failed: {error}") from error
             if compiled.metadata.shared <= _SHARED_KILOBYTES.get(architecture, 99) << 10:
                 return compiled

@@ -45,6 +45,7 @@ _FLOATING = {
     **{row.name: f"libdevice.{row.libm}({{all}})" for row in PRIMITIVES.values() if row.libm},
     **{name: f"tl.{name}({{all}}, tl.PropagateNan.ALL)" for name in ("minimum", "maximum")},
     "signbit": "libdevice.signbit({0}) != 0",
+    "absolute_erf": "libdevice.erf({0})",
     "sigmoid": "sigmoid({0})",
     # Triton's own would fuse, divide roughly, and take -0.0 for 0 - 0.
     "multiply": "libdevice.mul_rn({all})",
@@ -184,7 +185,7 @@ class MatmulWriter:
         ]
 
     def source(self, variant: bytes, architecture: int = TENSOR_CORES) -> Source:
-        given = Parameters(variant, ("K", "N", "M", "batches"), self.arrays)
+        given = Parameters(variant, architecture, ("K", "N", "M", "batches"), self.arrays)
         tile = self.tiles[given.tile]
         if given.stage == Stage.SUM_OF_PARTS:
             tile = Tile(4, 128, 0, 4, 1)

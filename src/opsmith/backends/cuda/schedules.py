@@ -17,7 +17,7 @@ _TILE_STEPS = constant("kTileSide", LAUNCH) ** 2 // constant("kBlockThreads", LA
 class Strategy(IntEnum):
     FLAT, TILED = _STRATEGIES["Flat"], _STRATEGIES["Tiled"]
     RESIDENT, STREAMED = _STRATEGIES["Resident"], _STRATEGIES["Streamed"]
-    ACROSS, SCATTER, WGMMA = _STRATEGIES["Across"], _STRATEGIES["Scatter"], _STRATEGIES["Wgmma"]
+    ACROSS, SCATTER, HOPPER = _STRATEGIES["Across"], _STRATEGIES["Scatter"], _STRATEGIES["Hopper"]
     TRITON_MATMUL, TRITON_ATTENTION = _STRATEGIES["TritonMatmul"], _STRATEGIES["TritonAttention"]
 
 
@@ -52,6 +52,8 @@ def instantiated(template: str, variants: Iterable[bytes]) -> str:
         schedule = f"Schedule<{', '.join(map(str, variant))}>"
         lines += [
             f'extern "C" __global__ void __launch_bounds__((kThreadsOf<{schedule}>))',
-            f"{entry_name(variant)}(const __grid_constant__ Argument p) {{ run<{schedule}>(p); }}",
+            f"{entry_name(variant)}(const __grid_constant__ Argument p) {{",
+            f"  await_earlier_kernels(), run<{schedule}>(p);",
+            "}",
         ]
     return "\n".join([template, "namespace opsmith {", *lines, "}", ""])

@@ -74,7 +74,10 @@ class Parameters:
     A general variant knows nothing of the arrays.
     """
 
-    def __init__(self, variant: bytes, sizes: Sequence[str], arrays: Sequence[Array]) -> None:
+    def __init__(
+        self, variant: bytes, architecture: int, sizes: Sequence[str], arrays: Sequence[Array]
+    ) -> None:
+        self._starts_early = architecture >= 90  # as `await_earlier_kernels` of gpu_math.h says
         _, self.stage, self.tile, wide = variant[:GENERAL_BYTES]
         self._multiples, *modes = variant[GENERAL_BYTES:] or bytes(1 + len(arrays))
         self._modes = dict(zip(arrays, modes, strict=True))
@@ -121,5 +124,6 @@ class Parameters:
             ("part_k", self._whole, 16),
         )
         head = f"def {name}({', '.join(parameter for parameter, _, _ in signature)}):"
-        text = "\n".join([_HEAD, "", "@triton.jit", *indented(head, body), ""])
+        lines = [*["tl.extra.cuda.gdc_wait()"] * self._starts_early, *body]
+        text = "\n".join([_HEAD, "", "@triton.jit", *indented(head, lines), ""])
         return Source(name, text, signature, tile)

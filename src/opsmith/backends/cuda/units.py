@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opsmith.backends.cuda import compilers, schedules, wgmma_source
+from opsmith.backends.cuda import compilers, hopper_source, schedules
 from opsmith.backends.cuda.attention_source import AttentionWriter
 from opsmith.backends.cuda.host_values import split_host
 from opsmith.backends.cuda.kernel_source import KernelWriter, scatter_source, take_source
 from opsmith.backends.cuda.matmul_source import MatmulWriter
 from opsmith.errors import TraceError
+from opsmith.ir.dtypes import FLOAT32
 from opsmith.ir.graph import Check
 from opsmith.ir.indexed import Scatter, Update
 from opsmith.ir.operation import Op
@@ -56,12 +57,12 @@ class DeviceUnit:
     def codes(self, wanted: Sequence[bytes], architecture: int) -> Iterator[list[Any]]:
         """The words of each variant's `DeviceCode`, after the first. Bytes stand for a pointer."""
         for variant in wanted:
-            if variant[0] == schedules.Strategy.WGMMA:
+            if variant[0] == schedules.Strategy.HOPPER:
                 assert isinstance(self.triton, MatmulWriter)
-                text = wgmma_source.instantiated(self.text, self.triton.dot, variant)
+                text = hopper_source.instantiated(self.text, self.triton.dot, variant)
                 cubin = compilers.compile_cuda(text, architecture, is_exact=True)
                 name = schedules.entry_name(variant)
-                launch = [wgmma_source.THREADS, wgmma_source.SHARED_BYTES, 0, 0]
+                launch = [hopper_source.THREADS, hopper_source.SHARED_BYTES, 0, 0]
             elif self.triton:
                 source = self.triton.source(variant, architecture)
                 cubin, name = compilers.compile_triton(source, architecture), source.name
@@ -87,7 +88,9 @@ class DeviceUnit:
         arrays = iter(self.triton.arrays)
         axes = [sum(1 << d for d in next(arrays).unit_axes) if size else 0 for size in self.sizes]
         tiles = [word for x in self.triton.tiles for word in (x.rows, x.cols, x.speed)]
-        hoppers = [word for x in wgmma_source.TILES * bool(self.text) for word in x.words]
+        hoppers = (
+            [k for x in hopper_source.TILES[self.sizes[0]] for k in x.words] if self.text else []
+        )
         own += array(axes), array([*tiles, 0, 0, 0]), self.triton.accumulator.size
         return [*shared, *own, array([*hoppers, *[0] * 5])]
 
@@ -135,7 +138,8 @@ def _matmul_unit(kernel: Product, step: Step, on_host: Sequence[bool], tf32: boo
     unit = DeviceUnit(
         _sizes(step, on_host), "", writer, split.prelude, len(split.values), split.checks
     )
-    if not writer.dot.is_half:
+    is_single = writer.left.dtype is writer.right.dtype is FLOAT32
+    if not (writer.dot.is_half or (is_single and not tf32)):
         return unit
     epilogue = KernelWriter(split, flags, _varies(kernel.epilogue), is_epilogue=True)
     return replace(unit, text=epilogue.source(), width=epilogue.width)

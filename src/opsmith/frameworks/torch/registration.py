@@ -203,8 +203,9 @@ def _define_private(engine: Engine, values: Sequence[Any], forms: tuple[Any, ...
     """An operator for calls like this one: its static values and absent tensors are built in."""
     d, count = engine.definition, len(engine.definition.tensors)
     examples = list(map(fakes.example, values))
+    tracer = engine.on_gpu if any(x.is_cuda for x in only_tensors(values)) else engine
     results = len(
-        engine.graph_for(
+        tracer.graph_for(
             examples[:count], dict(zip(d.keywords, examples[count:], strict=True))
         ).outputs
     )

@@ -36,6 +36,9 @@ template <class V> OPS_INLINE V erf(V x) {
 }
 #endif
 
+// For the numbers that the host works out for a GPU.
+template <class V> OPS_INLINE V absolute_erf(V x) { return erf(x); }
+
 // erfc(x) = exp(-x^2) (1 + P(t)) / (1 + 2x), with t = (x - 3) / (x + 3).
 template <class V> OPS_INLINE V erfc(V x) {
   V size = at_most(magnitude(x), pick<V>(10.25, 27.5));

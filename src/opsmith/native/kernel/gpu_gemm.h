@@ -1,14 +1,17 @@
-// Matmul of half types on Hopper, with a fused epilogue. cuda/wgmma_source.py writes its `Tile`.
+// Matmul on Hopper, with a fused epilogue. cuda/hopper_source.py writes its `Tile`.
 //
 // The grid is persistent: each cluster of blocks walks over the result's tiles. In a block, one
-// producer thread copies A and B into a ring of stages in shared memory, as swizzled boxes of
-// 64 x 64 elements, and two consumer warpgroups multiply them with wgmma. Blocks of a cluster that
-// need the same box get it from one multicast copy.
+// producer thread copies A and B into a ring of stages in shared memory, and two consumer
+// warpgroups multiply them. A stage is 128 bytes of K, in swizzled boxes that are 64 wide in M or
+// N. Blocks of a cluster that need the same box get it from one multicast copy.
 //
 //   for each tile of this cluster
-//     for each 64 of K                  one stage
-//       for each 16 of K, 64 of M       one wgmma, over all of the tile's N
-//     for each chunk of 8 x 64          each warp runs the epilogue on its own accumulators
+//     for each stage of K
+//       for each 64 of M          each warp has 16 of these rows, and all of the tile's N
+//     for each chunk of 8 x 64    each warp runs the epilogue on its own accumulators
+//
+// Half types go through wgmma. float32 is widened for the float64 tensor cores, which are as fast
+// as its own units and far easier to keep busy.
 //
 // Consumers either split each tile's rows, or take whole tiles by turns ("ping-pong"), so that one
 // has the tensor cores while the other runs its epilogue.
@@ -60,9 +63,9 @@ template <class S, class L> struct Epilogue : Thread<S, L> {
   template <int K, class Packs> OPS_MEMBER void transpose(Packs&) const {}
 };
 
-template <class Tile> class WgmmaLoop {
+template <class Tile> class HopperGemm {
  public:
-  OPS_MEMBER explicit WgmmaLoop(const Factors& factors) : f(factors) {}
+  OPS_MEMBER explicit HopperGemm(const Factors& factors) : f(factors) {}
 
   template <class Run> OPS_MEMBER void run(Run epilogue) const {
     if (threadIdx.x == 0) {
@@ -73,6 +76,7 @@ template <class Tile> class WgmmaLoop {
       OPS_UNROLLED (consumer, 2) barrier_init(turn(consumer), 4);
     }
     cluster_sync();
+    await_earlier_kernels();
     // The shuffle tells the compiler that a warp's threads agree.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp < 4) {
@@ -88,7 +92,7 @@ template <class Tile> class WgmmaLoop {
   static constexpr int kStages = Tile::kStages, kCluster = Tile::kClusterRows * Tile::kClusterCols;
   static constexpr int kRowBoxes = Tile::kRows / kBoxSide, kColBoxes = Tile::kCols / kBoxSide;
   static constexpr int kOwnBoxes = kRowBoxes / Tile::kSharers;  // of rows, for one consumer
-  static constexpr int kBoxBytes = 2 * kBoxSide * kBoxSide;
+  static constexpr int kBoxBytes = kLineBytes * kBoxSide, kLine = kLineBytes / Tile::kSize;
   static constexpr int kStageBytes = (kRowBoxes + kColBoxes) * kBoxBytes;
   static constexpr int kStagingStart = kStages * kStageBytes;
   static constexpr int kBarrierStart = kStagingStart + 8 * sizeof(Staging);
@@ -130,10 +134,12 @@ template <class Tile> class WgmmaLoop {
   // `Blocks` blocks need these boxes, and each copies its share for all.
   template <int Boxes, int Blocks, bool IsKMajor>
   OPS_MEMBER void copy(u32 to, const TensorMap& map, i32 first, i32 k, i32 batch, u32 done) const {
-    OPS_UNROLLED (box, Boxes) {
-      const i32 side = first + box * kBoxSide, x = IsKMajor ? k : side, y = IsKMajor ? side : k;
-      if (box % Blocks == rank % Blocks)
-        copy_box<Blocks>(to + box * kBoxBytes, map, x, y, batch, done);
+    // A line is 128 bytes of adjacent elements, so a box whose lines run along M or N may take two.
+    constexpr int kWidth = IsKMajor ? kBoxSide : kLine;
+    OPS_UNROLLED (part, Boxes * kBoxSide / kWidth) {
+      const i32 side = first + part * kWidth, x = IsKMajor ? k : side, y = IsKMajor ? side : k;
+      if (part % Blocks == rank % Blocks)
+        copy_box<Blocks>(to + part * kWidth * kLineBytes, map, x, y, batch, done);
     }
   }
 
@@ -143,7 +149,7 @@ template <class Tile> class WgmmaLoop {
       const Corner at = corner(tile);
       for (i32 step = 0; step < f.steps; step++, ring.next()) {
         const u32 a = base + ring.stage * kStageBytes, b = a + kRowBoxes * kBoxBytes;
-        const u32 done = full(ring.stage), k = step * kBoxSide;
+        const u32 done = full(ring.stage), k = step * kLine;
         barrier_wait(empty(ring.stage), ring.parity ^ 1);
         barrier_expect(done, kStageBytes);
         copy<kRowBoxes, Tile::kClusterCols, Tile::kIsAKMajor>(a, f.maps[0], at.row, k,
@@ -165,6 +171,51 @@ template <class Tile> class WgmmaLoop {
     return kFixed + (boxes % (1 << 18) / 16 + part * (IsKMajor ? 2 : 16 * 128 / 16));
   }
 
+  template <class Accumulators>
+  OPS_DEVICE void multiply_halves(Accumulators& accumulators, u32 a, u32 b, bool adds) {
+    wgmma_begin();
+    OPS_UNROLLED (part, kLine / 16)
+      OPS_UNROLLED (box, kOwnBoxes)
+        Tile::multiply(accumulators[box], descriptor<Tile::kIsAKMajor>(a + box * kBoxBytes, part),
+                       descriptor<Tile::kIsBKMajor>(b, part), adds || part);
+    wgmma_commit();
+  }
+
+  // Two neighbours along K, from a stage's boxes of float32, for one group of 8 along M or N.
+  template <bool IsKMajor>
+  OPS_DEVICE void load_pair(f64* pair, int gap, u32 boxes, int group, int k) {
+    const char* const start = shared_memory + boxes - shared_address(shared_memory);
+    const int own = threadIdx.x % 32 / 4;
+    if constexpr (IsKMajor) {
+      const auto both =
+          *(const Pack<f32, 2>*)(start + (8 * group + own) * kLineBytes + (4 * k ^ 16 * own));
+      OPS_UNROLLED (e, 2) pair[e * gap] = both.at[e];
+    } else {
+      const char* const square = start + group / 4 * kLine * kLineBytes;
+      OPS_UNROLLED (e, 2)
+        pair[e * gap] = *(const f32*)(square + (k + e) * kLineBytes +
+                                      ((group % 4 * 32 + 4 * own) ^ (k + e) % 8 * 16));
+    }
+  }
+
+  template <int Count>
+  OPS_DEVICE void multiply_singles(f64 (&accumulators)[Count], u32 a, u32 b, bool adds, int warp) {
+    static_assert(kOwnBoxes == 1);
+    if (!adds)
+      OPS_UNROLLED (i, Count) accumulators[i] = 0;
+    OPS_UNROLLED (part, kLine / 8) {
+      // Any order of K will do. This one has no bank conflicts, whichever way a factor lies.
+      const int half = threadIdx.x / 2 % 2, k = 16 * half + 4 * (part ^ half) + threadIdx.x % 2 * 2;
+      f64 left[4], right[2];
+      OPS_UNROLLED (i, 2) load_pair<Tile::kIsAKMajor>(left + i, 2, a, 2 * warp + i, k);
+      OPS_UNROLLED (group, Count / 4) {
+        load_pair<Tile::kIsBKMajor>(right, 1, b, group, k);
+        mma_16x8x8(accumulators + 4 * group, left, right);
+      }
+    }
+    __syncwarp();
+  }
+
   OPS_MEMBER void release(int stage) const {
     if (threadIdx.x % 32 < kCluster) barrier_arrive(empty(stage), threadIdx.x % 32);
   }
@@ -174,7 +225,7 @@ template <class Tile> class WgmmaLoop {
     auto* stagings =
         (Staging*)(shared_memory + base - shared_address(shared_memory) + kStagingStart);
     Staging& staging = stagings[4 * consumer + warp];
-    f32 accumulators[kOwnBoxes][Tile::kCols / 2];
+    typename Tile::Accumulator accumulators[kOwnBoxes][Tile::kCols / 2];
     Cursor ring;
     u32 tile = first_tile;
     if (kTakesTurns && consumer) tile += clusters, ring.skip(f.steps);
@@ -184,31 +235,29 @@ template <class Tile> class WgmmaLoop {
       for (i32 step = 0; step < f.steps; step++, last = ring.stage, ring.next()) {
         const u32 a = base + ring.stage * kStageBytes, b = a + kRowBoxes * kBoxBytes;
         barrier_wait(full(ring.stage), ring.parity);
-        wgmma_begin();
-        OPS_UNROLLED (part, kBoxSide / 16)
-          OPS_UNROLLED (box, kOwnBoxes)
-            Tile::multiply(accumulators[box],
-                           descriptor<Tile::kIsAKMajor>(a + (first_box + box) * kBoxBytes, part),
-                           descriptor<Tile::kIsBKMajor>(b, part), step || part);
-        wgmma_commit();
-        wgmma_wait<1>();
+        if constexpr (Tile::kSize == 2) {
+          multiply_halves(accumulators, a + first_box * kBoxBytes, b, step);
+          wgmma_wait<1>();
+        } else {
+          multiply_singles(accumulators[0], a + first_box * kBoxBytes, b, step, warp);
+        }
         if (step) release(last);
       }
       if (kTakesTurns && lane == 0) barrier_arrive(turn(!consumer), rank);
       if (kTakesTurns) ring.skip(f.steps);
       const Corner at = corner(tile);
-      wgmma_wait<0>();
+      if constexpr (Tile::kSize == 2) wgmma_wait<0>();
       release(last);
 
       // One copy of the epilogue serves all chunks. Only the choice of registers is unrolled.
       constexpr int kDown = 2 * kOwnBoxes;
       _Pragma("unroll 1") for (int chunk = 0; chunk < kDown * kColBoxes; chunk++) {
         OPS_UNROLLED (own, kDown * kColBoxes) {
-          const f32* pairs = accumulators[own % kDown / 2] + own / kDown * 32 + own % 2 * 2;
+          const auto* pairs = accumulators[own % kDown / 2] + own / kDown * 32 + own % 2 * 2;
           if (own == chunk)
             OPS_UNROLLED (j, 8)
-              *(Pack<f32, 2>*)staging.at(lane / 4, 8 * j + lane % 4 * 2) = {pairs[4 * j],
-                                                                            pairs[4 * j + 1]};
+              *(Pack<f32, 2>*)staging.at(lane / 4, 8 * j + lane % 4 * 2) = {f32(pairs[4 * j]),
+                                                                            f32(pairs[4 * j + 1])};
         }
         __syncwarp();
         const int row = (first_box + chunk % kDown / 2) * kBoxSide + 16 * warp + chunk % 2 * 8;

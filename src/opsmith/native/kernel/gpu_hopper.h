@@ -1,5 +1,5 @@
-// Hopper's asynchronous instructions: mbarriers, the tensor memory accelerator (TMA), and wgmma's
-// fences. An address is an offset in the block's shared memory.
+// Hopper's asynchronous instructions: mbarriers, the tensor memory accelerator (TMA), and the
+// tensor cores'. An address is an offset in the block's shared memory.
 #pragma once
 #include "gpu_math.h"
 #include "launch.h"
@@ -62,6 +62,14 @@ template <int Count> OPS_DEVICE void shrink_registers() {
 }
 template <int Count> OPS_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// d += a b, in the fragments of one warp.
+OPS_DEVICE void mma_16x8x8(f64* d, const f64* a, const f64* b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
 }
 
 OPS_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -56,12 +56,24 @@ OPS_DEVICE f32 rough_reciprocal(f32 x) {  // within one unit, for x and a result
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+OPS_DEVICE f32 rough_exp2(f32 x) {  // within two units; a subnormal result is 0
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 OPS_DEVICE u16 double_to_half(f64 x) {
   u16 bits;
   asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
   return bits;
 }
 #endif
+
+// From sm_90 on, a kernel starts while the one before it on the stream is still running
+// (programmatic dependent launch). It must call this before it touches global memory.
+OPS_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 // Two elements in a word, which newer GPUs convert in one instruction.
 #if __CUDA_ARCH__ >= 800
@@ -164,6 +176,16 @@ template <class T> OPS_DEVICE T sigmoid(T x) {
   const T small = exp(-abs(x)), above = x < 0 ? small : T(1);
   if constexpr (sizeof(T) == 4) return multiply(above, rough_reciprocal(small + 1));
   else return above / (small + 1);
+}
+
+// 1 - 2^(x P(x)), where P is a minimax fit to log2(erfc(x)) / x on [0, 4.2], weighted by x erfc(x).
+// Beyond that it keeps falling.
+OPS_DEVICE f32 absolute_erf(f32 x) {
+  constexpr f32 terms[] = {-0x1.7cbc4ap-15, 0x1.d37558p-12, -0x1.86bd5p-10, -0x1.951642p-11,
+                           0x1.cee0fp-6,    -0x1.3016b2p-3, -0x1.d63ab2p-1, -0x1.a0be9ep+0};
+  f32 p = terms[0];
+  _Pragma("unroll") for (int i = 1; i < 8; i++) p = fma(p, abs(x), terms[i]);
+  return copysign(1 - rough_exp2(multiply(p, abs(x))), x);
 }
 
 template <class T> OPS_DEVICE T minimum(T a, T b) {

@@ -188,7 +188,7 @@ template <class S, class L> struct Thread {
   static constexpr int kOwnStrategy = S::template known<kStrategy>();
   static constexpr int V = S::template known<kWidth>(), H = S::template known<kSteps>();
   static constexpr bool kIsAcross = kOwnStrategy == kAcross;
-  static constexpr bool kIsTiled = kOwnStrategy == kTiled || kOwnStrategy == kWgmma;
+  static constexpr bool kIsTiled = kOwnStrategy == kTiled || kOwnStrategy == kHopper;
   static constexpr bool kHasRounds = kOwnStrategy == kStreamed || kIsAcross;
   static constexpr bool kHasRows = kHasRounds || kOwnStrategy == kResident;
   static constexpr int R = kRowsOf<S>;

@@ -12,6 +12,7 @@ namespace opsmith {
 constexpr int kSideRank = 6;
 constexpr int kBlockThreads = 256, kMostThreads = 512;
 constexpr int kTileSide = 64, kBoxSide = kTileSide;
+constexpr int kLineBytes = 128;  // of a box that TMA copies, which is what its swizzle permutes
 constexpr int kSingleSteps = 4;  // of a flat kernel whose packs are single elements
 constexpr int kAligned = 8;      // in a Triton operand's byte, which products.h explains
 constexpr int kMergeBits = 2;    // a scatter's sort merges 2^this runs at a time
@@ -25,7 +26,7 @@ enum Strategy : u8 {
   kAcross,    // the same, but neighbouring threads and elements belong to neighbouring rows
   kTritonMatmul,
   kTritonAttention,
-  kWgmma,  // Hopper's matmul, whose epilogue is tiled
+  kHopper,  // Hopper's matmul, whose epilogue is tiled
   kScatter,
 };
 
@@ -47,7 +48,7 @@ enum VariantByte {
   kWide,   // indices have 64 bits
   kGeneralBytes,
   kLaneBits = 4,  // 2^this threads are a team
-  kTeamBits,      // and 2^this teams a block; for kWgmma, the index of its tile
+  kTeamBits,      // and 2^this teams a block; for kHopper, the index of its tile
   kInnerRank,
   kOuterRank,
   kRagged,  // a row is not a whole number of packs
@@ -94,7 +95,7 @@ struct alignas(64) TensorMap {
 struct Factors {
   TensorMap maps[2];
   i32 is_batched[2];
-  i32 steps;                // boxes along K
+  i32 steps;                // stages along K
   u32 down, across, tiles;  // of clusters' tiles: along M, along N, and in the whole batch
 };
 

@@ -120,7 +120,7 @@ class CudaSteps : public Session {
   }
 
   bool load(DeviceCode& code) {
-    if (gpu.cuda_major < code.cuda_major)
+    if (gpu.cuda_version / 1000 < code.cuda_major)
       return refuse(
           "this code needs a driver for CUDA 13, which is version 580 or later. Update "
           "the driver, or compile with CUDA 12's NVRTC: pip install 'opsmith[cuda12]'");
@@ -149,9 +149,17 @@ class CudaSteps : public Session {
 
   int launch(const DeviceCode& code, i64 blocks, int threads, int shared, void** arguments) {
     if (blocks >> 31) return kTooLarge;
+    // An older driver cannot capture an overlap in a graph.
+    const bool overlaps = gpu.architecture >= 90 && gpu.cuda_version >= 12030;
+    static constexpr Driver::LaunchAttribute overlap{Driver::LaunchAttribute::kMayOverlap, {1}};
+    const Driver::LaunchConfig config{.grid = {u32(blocks), 1, 1},
+                                      .block = {u32(threads), 1, 1},
+                                      .shared_bytes = u32(shared),
+                                      .stream = stream,
+                                      .attributes = &overlap,
+                                      .attribute_count = overlaps};
     const bool fine =
-        pass_ != kLaunching || OPS_CUDA(cuLaunchKernel, code.handle, blocks, 1, 1, threads, 1, 1,
-                                        shared, stream, arguments, nullptr);
+        pass_ != kLaunching || OPS_CUDA(cuLaunchKernelEx, &config, code.handle, arguments, nullptr);
     return fine ? 0 : kDeviceError;
   }
 
@@ -274,7 +282,7 @@ class CudaSteps : public Session {
     return launch(*code, blocks, code->threads, code->shared_bytes, call.arguments);
   }
 
-  int launch_wgmma(const DeviceKernel& kernel, const Space& space, WgmmaCall& call) {
+  int launch_hopper(const DeviceKernel& kernel, const Space& space, HopperCall& call) {
     Space results;
     results.assign(space);
     results.shape[0] = 1;
@@ -300,9 +308,9 @@ class CudaSteps : public Session {
     if (space.rank == 2 || space.strides[2][1] != 0) space.insert_unit(2);
     if (space.rank == 3) space.insert_unit(3);
     return for_each_outer(space, TritonCall::kMatmulRank, [&] {
-      const bool may_use_wgmma = compiles_ && gpu.architecture == 90 && split.parts == 1;
-      if (WgmmaCall own; may_use_wgmma && own.plan(kernel, space, gpu.processors))
-        return launch_wgmma(kernel, space, own);
+      const bool is_for_hopper = compiles_ && gpu.architecture == 90 && split.parts == 1;
+      if (HopperCall own; is_for_hopper && own.plan(kernel, space, gpu.processors))
+        return launch_hopper(kernel, space, own);
       TritonCall call(kTritonMatmul, kernel, space, values_);
       call.choose_tile(kernel, space, split, partials, gpu.processors);
       auto run = [&](TritonCall::Stage stage, i64 parts) {

@@ -20,7 +20,7 @@ struct TritonTile {
   i64 rows, cols, speed;  // only ratios of speeds count; 0 ends the list
 };
 
-struct WgmmaTile {
+struct HopperTile {
   i64 rows, cols;  // of a whole cluster; 0 ends the list
   i64 speed, blocks;
   i64 sharers;  // consumers that split a block's tile
@@ -44,10 +44,10 @@ struct DeviceKernel {
   const i64* tiles;      // the words of each
   i64 accumulator_size;
 
-  const i64* wgmma_tiles;  // the words of each
+  const i64* hopper_tiles;  // the words of each
 
-  WgmmaTile wgmma_tile(int k) const {
-    const i64* own = wgmma_tiles + 5 * k;
+  HopperTile hopper_tile(int k) const {
+    const i64* own = hopper_tiles + 5 * k;
     return {own[0], own[1], own[2], own[3], own[4]};
   }
   TritonTile tile(int k) const { return {tiles[3 * k], tiles[3 * k + 1], tiles[3 * k + 2]}; }

@@ -13,31 +13,43 @@ class Driver {
  public:
   using Handle = void*;
 
+  struct LaunchAttribute {
+    static constexpr int kMayOverlap = 6;  // programmatic stream serialisation
+    int id;
+    alignas(8) int value[16];
+  };
+
+  struct LaunchConfig {
+    unsigned grid[3], block[3], shared_bytes;
+    Handle stream;
+    const LaunchAttribute* attributes;
+    unsigned attribute_count;
+  };
+
   // Each is its exported name, and its parameters. All return a CUresult.
-#define OPS_DRIVER_CALLS(X)                                                                       \
-  X(cuInit, unsigned)                                                                             \
-  X(cuDriverGetVersion, int*)                                                                     \
-  X(cuGetErrorString, int, const char**)                                                          \
-  X(cuDeviceGet, int*, int)                                                                       \
-  X(cuDeviceGetAttribute, int*, int, int)                                                         \
-  X(cuDevicePrimaryCtxRetain, Handle*, int)                                                       \
-  X(cuCtxGetCurrent, Handle*)                                                                     \
-  X(cuCtxPushCurrent_v2, Handle)                                                                  \
-  X(cuCtxPopCurrent_v2, Handle*)                                                                  \
-  X(cuLibraryLoadData, Handle*, const void*, void*, void**, unsigned, void*, void**, unsigned)    \
-  X(cuLibraryGetKernel, Handle*, Handle, const char*)                                             \
-  X(cuKernelSetAttribute, int, int, Handle, int)                                                  \
-  X(cuLaunchKernel, Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
-    Handle, void**, void**)                                                                       \
-  X(cuTensorMapEncodeTiled, void*, int, u32, void*, const u64*, const u64*, const u32*,           \
-    const u32*, int, int, int, int)                                                               \
-  X(cuStreamIsCapturing, Handle, int*)                                                            \
-  X(cuMemHostAlloc, void**, __SIZE_TYPE__, unsigned)                                              \
-  X(cuMemsetD8Async, u64, unsigned char, __SIZE_TYPE__, Handle)                                   \
-  X(cuMemAlloc_v2, u64*, __SIZE_TYPE__)                                                           \
-  X(cuMemcpyHtoD_v2, u64, const void*, __SIZE_TYPE__)                                             \
-  X(cuStreamSynchronize, Handle)                                                                  \
-  X(cuMemAllocAsync, u64*, __SIZE_TYPE__, Handle)                                                 \
+#define OPS_DRIVER_CALLS(X)                                                                    \
+  X(cuInit, unsigned)                                                                          \
+  X(cuDriverGetVersion, int*)                                                                  \
+  X(cuGetErrorString, int, const char**)                                                       \
+  X(cuDeviceGet, int*, int)                                                                    \
+  X(cuDeviceGetAttribute, int*, int, int)                                                      \
+  X(cuDevicePrimaryCtxRetain, Handle*, int)                                                    \
+  X(cuCtxGetCurrent, Handle*)                                                                  \
+  X(cuCtxPushCurrent_v2, Handle)                                                               \
+  X(cuCtxPopCurrent_v2, Handle*)                                                               \
+  X(cuLibraryLoadData, Handle*, const void*, void*, void**, unsigned, void*, void**, unsigned) \
+  X(cuLibraryGetKernel, Handle*, Handle, const char*)                                          \
+  X(cuKernelSetAttribute, int, int, Handle, int)                                               \
+  X(cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)                             \
+  X(cuTensorMapEncodeTiled, void*, int, u32, void*, const u64*, const u64*, const u32*,        \
+    const u32*, int, int, int, int)                                                            \
+  X(cuStreamIsCapturing, Handle, int*)                                                         \
+  X(cuMemHostAlloc, void**, __SIZE_TYPE__, unsigned)                                           \
+  X(cuMemsetD8Async, u64, unsigned char, __SIZE_TYPE__, Handle)                                \
+  X(cuMemAlloc_v2, u64*, __SIZE_TYPE__)                                                        \
+  X(cuMemcpyHtoD_v2, u64, const void*, __SIZE_TYPE__)                                          \
+  X(cuStreamSynchronize, Handle)                                                               \
+  X(cuMemAllocAsync, u64*, __SIZE_TYPE__, Handle)                                              \
   X(cuMemFreeAsync, u64, Handle)
 #define OPS_DECLARE_CALL(name, ...) int (*name)(__VA_ARGS__);
   OPS_DRIVER_CALLS(OPS_DECLARE_CALL)
@@ -53,7 +65,7 @@ class Driver {
 
   struct Gpu {
     Handle context;
-    int handle, shared_bytes, processors, cuda_major;
+    int handle, shared_bytes, processors, cuda_version;
     int architecture;  // 90 for sm_90, and 0 until the rest is known
   };
 
@@ -155,7 +167,7 @@ class Session {
                        read(&known.processors, Driver::kProcessors) &&
                        OPS_CUDA(cuDevicePrimaryCtxRetain, &known.context, known.handle);
     if (!ready) return false;
-    known.cuda_major = version / 1000;
+    known.cuda_version = version;
     __atomic_store_n(&known.architecture, 10 * major + minor, __ATOMIC_RELEASE);
     return true;
   }

@@ -23,7 +23,7 @@ struct SplitK {
 };
 
 // Hopper's own matmul, for factors that TMA can copy. The space has one dimension of batch.
-class WgmmaCall {
+class HopperCall {
  public:
   Factors factors;
   bool is_k_major[2];
@@ -35,20 +35,21 @@ class WgmmaCall {
     const i64 cols = space.shape[1], rows = space.shape[2], batches = space.shape[3];
     const i64 boxes = ceil_div(rows, kBoxSide) * ceil_div(cols, kBoxSide) * batches;
     const bool is_countable = max(max(space.shape[0], boxes), max(rows, cols)) < 1 << 30;
-    if (!kernel.wgmma_tile(0).rows || !is_countable || min(rows, cols) <= kBoxSide) return false;
+    if (!kernel.hopper_tile(0).rows || !is_countable || min(rows, cols) <= kBoxSide) return false;
+    size_ = kernel.sizes[0];
     if (!can_copy(space, 0) || !can_copy(space, 1)) return false;
-    factors.steps = ceil_div(space.shape[0], kBoxSide);
-    auto time = [&](const WgmmaTile& own) {
+    factors.steps = ceil_div(space.shape[0] * size_, kLineBytes);
+    auto time = [&](const HopperTile& own) {
       const i64 count = ceil_div(rows, own.rows) * ceil_div(cols, own.cols) * batches;
       const i64 waves = ceil_div(count, processors / own.blocks);
       // Consumers that take turns hide each epilogue but the last.
       const f64 epilogues = own.sharers == 1 ? 1 : 0.5 * waves;
-      const f64 steps = (f64)waves * factors.steps + kEpilogueSteps * epilogues;
+      const f64 steps = (f64)waves * factors.steps + kEpilogueSteps * epilogues * (size_ == 2);
       return steps * own.rows * own.cols / own.blocks / own.speed;
     };
-    for (int index = 1; kernel.wgmma_tile(index).rows; index++)
-      if (time(kernel.wgmma_tile(index)) < time(kernel.wgmma_tile(tile))) tile = index;
-    const WgmmaTile own = kernel.wgmma_tile(tile);
+    for (int index = 1; kernel.hopper_tile(index).rows; index++)
+      if (time(kernel.hopper_tile(index)) < time(kernel.hopper_tile(tile))) tile = index;
+    const HopperTile own = kernel.hopper_tile(tile);
     factors.down = ceil_div(rows, own.rows);
     factors.across = ceil_div(cols, own.cols);
     factors.tiles = factors.down * factors.across * batches;
@@ -58,20 +59,24 @@ class WgmmaCall {
 
   // Returns the driver's status.
   int encode(const Driver& driver, const Space& space, int k) {
-    constexpr int kUInt16 = 1, kSwizzle128 = 3, kPromote256 = 3;
+    constexpr int kUInt16 = 1, kUInt32 = 2, kSwizzle128 = 3, kPromote256 = 3;
     const int inner = is_k_major[k] ? 0 : side(k), outer = side(k) - inner;
     const bool is_batched = factors.is_batched[k];
     const u64 shape[] = {u64(space.shape[inner]), u64(space.shape[outer]),
                          u64(is_batched ? space.shape[3] : 1)};
     const u64 strides[] = {u64(space.strides[outer][k]),
                            u64(space.strides[is_batched ? 3 : outer][k])};
-    const u32 box[] = {kBoxSide, kBoxSide, 1}, steps[] = {1, 1, 1};
-    return driver.cuTensorMapEncodeTiled(factors.maps + k, kUInt16, 3, space.data[k], shape,
-                                         strides, box, steps, 0, kSwizzle128, kPromote256, 0);
+    const u32 line = kLineBytes / size_;
+    const u32 box[] = {line, is_k_major[k] ? kBoxSide : line, 1}, steps[] = {1, 1, 1};
+    return driver.cuTensorMapEncodeTiled(factors.maps + k, size_ == 2 ? kUInt16 : kUInt32, 3,
+                                         space.data[k], shape, strides, box, steps, 0, kSwizzle128,
+                                         kPromote256, 0);
   }
 
  private:
   static constexpr int kEpilogueSteps = 8;  // along K, that take as long as one warpgroup's
+
+  i64 size_;  // of the factors' elements
 
   // A factor's dimension that is not K.
   static int side(int k) { return 2 - k; }
@@ -79,10 +84,10 @@ class WgmmaCall {
   bool can_copy(const Space& space, int k) {
     auto fits = [](i64 stride) { return stride > 0 && stride % 16 == 0 && stride >> 40 == 0; };
     const i64 along = space.strides[0][k], across = space.strides[side(k)][k];
-    is_k_major[k] = along == 2;
+    is_k_major[k] = along == size_;
     factors.is_batched[k] = space.shape[3] > 1 && space.strides[3][k];
     return space.shape[0] && (u64)space.data[k] % 16 == 0 &&
-           (is_k_major[k] ? fits(across) : across == 2 && fits(along)) &&
+           (is_k_major[k] ? fits(across) : across == size_ && fits(along)) &&
            (!factors.is_batched[k] || fits(space.strides[3][k]));
   }
 };

@@ -55,7 +55,7 @@ class Scheduler {
 
   // The epilogue of Hopper's matmul, over columns, rows and any batch. The factors come first.
   void epilogue(const DeviceKernel& kernel, const Space& space, int tile, const bool* is_k_major) {
-    Geometry& g = describe(kernel, space, space.rank, kWgmma);
+    Geometry& g = describe(kernel, space, space.rank, kHopper);
     int width = kernel.width;
     if (space.shape[0] % width || !set_modes(kernel, space, width))
       set_modes(kernel, space, width = 1);
@@ -208,10 +208,12 @@ class Scheduler {
 
   void cut_into_chunks(const DeviceKernel& kernel, i64 rounds, i64 row_blocks) {
     Geometry& g = argument.g;
+    // All blocks should be resident at once, and those of kAcross need more registers.
+    const i64 enough = g.variant[kStrategy] == kAcross ? kEnoughBlocks / 2 : kEnoughBlocks;
     i64 chunks = ceil_div(rounds, kMostRounds);
     if (kernel.scans) chunks = row_blocks < 4 * kFewBlocks && rounds > 2 ? rounds : 1;
     else if (row_blocks < kFewBlocks && rounds > 8)
-      chunks = max(chunks, min(kEnoughBlocks / row_blocks, rounds / 2));
+      chunks = max(chunks, min(enough / row_blocks, rounds / 2));
     g.rounds = ceil_div(rounds, max<i64>(chunks, 1));
     g.chunks = rounds ? ceil_div(rounds, g.rounds) : 1;
     if (g.chunks > 1) scratch_bytes = (kernel.scans ? 16 : 8 * kernel.folds) * g.rows * g.chunks;

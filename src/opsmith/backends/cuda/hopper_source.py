@@ -22,17 +22,22 @@ class Tile(NamedTuple):
 
     @property
     def words(self) -> tuple[int, ...]:
-        """Those of a `WgmmaTile`."""
+        """Those of a `HopperTile`."""
         blocks = self.cluster_rows * self.cluster_cols
         whole = self.rows * self.cluster_rows, self.cols * self.cluster_cols
         return *whole, self.speed, blocks, self.sharers
 
 
-TILES = [
-    Tile(128, 128, 2, 1, 1, 700),
-    Tile(128, 192, 2, 1, 1, 740),
-    Tile(128, 128, 1, 1, 2, 600),
-]
+# By the size of the factors' elements.
+TILES = {
+    2: [
+        Tile(128, 128, 2, 1, 1, 680),
+        Tile(128, 128, 1, 2, 1, 660),
+        Tile(128, 192, 2, 1, 1, 700),
+        Tile(64, 128, 1, 1, 1, 390),
+    ],
+    4: [Tile(128, 128, 1, 1, 2, 55), Tile(128, 64, 1, 1, 2, 48)],
+}
 
 
 def _multiply(cols: int, dtype: DType, transposes: bytes) -> list[str]:
@@ -56,9 +61,10 @@ def _multiply(cols: int, dtype: DType, transposes: bytes) -> list[str]:
 
 def instantiated(epilogue: str, dtype: DType, variant: bytes) -> str:
     """A whole source, from one that defines the epilogue as `run`."""
-    tile = TILES[variant[BYTES["TeamBits"]]]
+    tile = TILES[dtype.size][variant[BYTES["TeamBits"]]]
     transposes = bytes(mode == MODES["Transposed"] for mode in variant[BYTES["Modes"] :][:2])
     constants = {
+        "kSize": dtype.size,
         "kRows": tile.rows,
         "kCols": tile.cols,
         "kClusterRows": tile.cluster_rows,
@@ -70,15 +76,17 @@ def instantiated(epilogue: str, dtype: DType, variant: bytes) -> str:
         "kIsBKMajor": 1 - transposes[1],
     }
     members = [f"static constexpr int {name} = {value};" for name, value in constants.items()]
+    members.append(f"using Accumulator = {'f32' if dtype.is_half else 'f64'};")
+    members += _multiply(tile.cols, dtype, transposes) if dtype.is_half else ()
     parameters = "const __grid_constant__ Argument p, const __grid_constant__ Factors factors"
     schedule = f"Schedule<{', '.join(map(str, variant))}>"
     lines = [
-        *braced("struct GemmTile", [*members, *_multiply(tile.cols, dtype, transposes)]),
+        *braced("struct GemmTile", members),
         ";",
         f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)',
         f"__cluster_dims__({tile.cluster_rows * tile.cluster_cols}, 1, 1)",
         f"{entry_name(variant)}({parameters}) {{",
-        f"  WgmmaLoop<GemmTile>(factors).run([&](auto chunk) {{ run<{schedule}>(p, chunk); }});",
+        f"  HopperGemm<GemmTile>(factors).run([&](auto chunk) {{ run<{schedule}>(p, chunk); }});",
         "}",
     ]
     return "\n".join([epilogue, "namespace opsmith {", *lines, "}", ""])
