@@ -112,3 +112,21 @@ def test_half_types_keep_their_dtype():
     x, w = leaves((5, 8), (8, 3), dtype=torch.bfloat16)
     found = torch.autograd.grad(ops.compile(lambda x, w: ops.relu(x @ w).sum())(x, w), (x, w))
     torch.testing.assert_close(found, torch.autograd.grad((x @ w).relu().sum(), (x, w)))
+
+
+def test_later_calls_that_need_a_gradient_see_new_captures_and_keywords():
+    """They take a shorter way than the first."""
+    weights, scale = [torch.ones(3, requires_grad=True)], [2.0]
+
+    def body(x, *, shift=1.0, squares=False):
+        y = (x + shift) * weights[0] * scale[0]
+        return (y * y if squares else y,)
+
+    function, x = ops.compile(body), torch.arange(3.0, requires_grad=True)
+    for step, keywords in enumerate([{}, {}, {"shift": 3}, {"squares": True}] * 2):
+        if step % 3 == 2:
+            weights[0], scale[0] = torch.full((3,), step / 2, requires_grad=True), step + 0.5
+        found = [f(x, **keywords)[0] for f in (function, body)]
+        torch.testing.assert_close(*found)
+        grads = (torch.autograd.grad(y.sum(), (x, weights[0])) for y in found)
+        torch.testing.assert_close(*grads)

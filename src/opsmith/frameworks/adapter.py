@@ -1,5 +1,6 @@
 """How an operator runs on another framework's tensors."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -63,9 +64,9 @@ def run_backward(
 ) -> list[Any]:
     """A gradient, or None, for each tensor."""
     observers.notify_training(engine.definition.qualified_name)
-    wanted = tuple(index for index, need in enumerate(needed) if need)
-    found = as_tuple(backward_of(engine, wanted, len(grads))(*tensors, *grads, **keywords))
-    return [found[wanted.index(index)] if need else None for index, need in enumerate(needed)]
+    wanted = tuple(itertools.compress(itertools.count(), needed))
+    found = iter(as_tuple(backward_of(engine, wanted, len(grads))(*tensors, *grads, **keywords)))
+    return [next(found) if need else None for need in needed]
 
 
 class Adapter(ABC):

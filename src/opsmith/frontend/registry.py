@@ -115,6 +115,8 @@ TRACERS = Registry[Callable[..., Any]]()  # of a body that is written in the fra
 SNAPSHOTS = Registry[Snapshots]()
 WATCHERS = Registry[Callable[[Any], AbstractContextManager[Any]]]()  # of its own operators
 LAZY_CALLS = Registry[Callable[..., Any]]()
+# By a tensor's class, what runs a call as one step of autograd, or gives NotImplemented.
+TRACKERS: dict[type, Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]] = {}
 
 
 @cache

@@ -23,6 +23,7 @@ from opsmith.frontend.registry import (
     ADAPTERS,
     SNAPSHOTS,
     TENSOR_FRAMEWORKS,
+    TRACKERS,
     framework_of,
     is_on_gpu,
 )
@@ -50,6 +51,7 @@ from opsmith.operators.stored_calls import StoredCalls
 from opsmith.schema.model import Schema
 
 T = TypeVar("T")
+_PLAIN = frozenset((int, float, bool, str, type(None)))
 _RETRIED = Outgrown, Unfinished
 
 
@@ -310,7 +312,26 @@ class Engine(_core.Dispatcher, Frozen):
             d.qualified_name + suffix, given, self.current().for_caller(tensors), tensors, keywords
         )
 
+    def _tracked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The short way for a call that the native core left only because it needs a gradient."""
+        d, track = self.definition, args and TRACKERS.get(type(args[0]))
+        if not track or len(args) != len(d.tensors) or d.mutates or is_tracing():
+            return NotImplemented
+        keywords = d.defaults | kwargs if d.keywords or kwargs else kwargs
+        if keywords.keys() != {*d.keywords} or not _PLAIN.issuperset(map(type, keywords.values())):
+            return NotImplemented
+        for own in (self,) if self.versions is None else self.versions:
+            if (captured := () if own is self else own.captures.guards.check(args)) is not None:
+                try:
+                    result = track(own, (*args, *captured), {k: keywords[k] for k in d.keywords})
+                except _RETRIED:
+                    break
+                return result if result is NotImplemented else own.packed(result)
+        return NotImplemented
+
     def call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool) -> Any:
+        if not in_place and (result := self._tracked(args, kwargs)) is not NotImplemented:
+            return result
         definition = self.definition
         tensors, keywords, options = self._bound_call(args, kwargs)
         if is_tracing() and current().foreign and any(map(framework_of, tensors)):

@@ -54,7 +54,8 @@ def notify(call: Call | None) -> None:
 
 
 def notify_training(name: str) -> None:
-    notify(Call(name, [], training=True, runs=False))
+    if active:
+        notify(Call(name, [], training=True, runs=False))
 
 
 def _on_native_call(engine: Any, *call: Any) -> None:

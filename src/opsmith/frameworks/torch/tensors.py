@@ -21,9 +21,11 @@ from opsmith.frameworks.torch import batching, dispatch_keys, watching
 from opsmith.frameworks.torch.gpu import TorchGpu
 from opsmith.frontend.ambient import Ambient
 from opsmith.frontend.promotion import Promotion, torch_rules
+from opsmith.frontend.registry import TRACKERS
 from opsmith.frontend.value import as_tuple
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import BFLOAT16
+from opsmith.operators import observers
 from opsmith.operators.backward import forward_of
 from opsmith.operators.engine import Engine
 from opsmith.operators.outputs import from_tuple
@@ -35,6 +37,10 @@ _READABLE = dispatch_keys.PLAIN | dispatch_keys.LAZY
 
 def _has_tangents() -> bool:
     return forward_ad._current_level >= 0
+
+
+# While any of these is true, no call is plain.
+_MODES = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state, _has_tangents
 
 
 def _autocast() -> tuple[Any, ...]:
@@ -101,6 +107,34 @@ class Call(torch.autograd.Function):
         return batching.mapped(
             lambda op, xs, kw: op(*xs, **kw), engine, tensors, keywords, dims[2:], info.batch_size
         )
+
+
+class PlainCall(torch.autograd.Function):
+    """Outside every transform. With a `setup_context`, each call would inspect a signature."""
+
+    @staticmethod
+    def forward(ctx: Any, engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
+        Call.setup_context(ctx, (engine, keywords, *tensors), None)
+        if (result := engine.try_call(tensors, keywords)) is not NotImplemented:
+            return result
+        return engine.call(list(tensors), keywords, {}, False)
+
+    backward = staticmethod(Call.backward)
+
+
+def _tracked(engine: Engine, tensors: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    keys = list(map(_core.dispatch_keys, tensors))
+    if None in keys or any(x & ~dispatch_keys.PLAIN for x in keys if x):
+        return NotImplemented
+    is_recorded = observers.active or torch._C._are_functorch_transforms_active()
+    if is_recorded or any(holds() for holds in _MODES) or not torch.is_grad_enabled():
+        return NotImplemented
+    if not (tracked := tuple([k for k, x in enumerate(tensors) if x.requires_grad])):
+        return NotImplemented
+    return PlainCall.apply(engine.following(adapter.rules(tracked)), keywords, *tensors)  # type: ignore[no-untyped-call]
+
+
+TRACKERS.update(dict.fromkeys(_PLAIN_TYPES, _tracked))
 
 
 def _functionalized(theirs: Any, interpreter: Any, function: Any, *operands: Any) -> Any:
@@ -259,8 +293,6 @@ def _circumstances(tracked: bytes, device: int) -> tuple[Promotion, Device | Non
 
 def connect(exchange: Any, allocators: tuple[Any, Any], current_gpu: Any) -> None:
     """Lets the native core read and make tensors. The allocators are the CPU's and a GPU's."""
-    # While any of these is true, no call is plain.
-    guards = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state, _has_tangents
     _core.set_torch(
         exchange,
         _KEY_OFFSETS,
@@ -269,7 +301,7 @@ def connect(exchange: Any, allocators: tuple[Any, Any], current_gpu: Any) -> Non
         tuple(DTYPES.values()),
         *allocators,
         current_gpu,
-        guards,
+        _MODES,
         (torch.is_grad_enabled, torch.get_default_dtype, torch._C._is_any_autocast_enabled),
         lambda: id(_rules(torch.float32, True, _autocast())),  # stands for autocast's settings
         adapter.note_written,
