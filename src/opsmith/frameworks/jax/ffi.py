@@ -19,7 +19,7 @@ from opsmith.ir.dtypes import DType
 
 TARGET = "opsmith"
 Buffer = tuple[tuple[int, ...], DType]
-_MOST_CALLS = 1 << 20  # as in handler.cpp
+_MOST_CALLS = 1 << 20
 _numbers = itertools.count()
 _held: list[object] = []  # XLA does not say when it has dropped an executable
 
@@ -28,7 +28,8 @@ _held: list[object] = []  # XLA does not say when it has dropped an executable
 def _calls() -> Any:
     """The handler's table."""
     source = Path(__file__).with_name("handler.cpp").read_text(encoding="utf-8")
-    address = load(f"// for JAX {jax.__version__}\n{source}", (f"-I{jax.ffi.include_dir()}",))
+    flags = f"-I{jax.ffi.include_dir()}", f"-DOPSMITH_MOST_CALLS={_MOST_CALLS}"
+    address = load(f"// for JAX {jax.__version__}\n{source}", flags)
     entry: Any = (ctypes.c_void_p * 3).from_address(address)
     entry[2] = _core.buffer_runner()
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(entry[0]), platform="cpu")

@@ -7,7 +7,7 @@ struct Call {
   const int64_t* words;
   const char* const* messages;  // for a lack of memory, and then for each status
 };
-constexpr int64_t kMostCalls = 1 << 20;
+constexpr int64_t kMostCalls = OPSMITH_MOST_CALLS;
 static const Call* calls[kMostCalls];
 
 static XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame);

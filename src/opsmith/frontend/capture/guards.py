@@ -8,29 +8,31 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from opsmith import _core
+from opsmith.native_tables import enumeration
 
 ABSENT = _core.ABSENT  # what a path gives if it leads nowhere
 equals = _core.Guards.equals
-_FROM_ROOT, _FROM_ARGUMENTS = -1, -2
+_FROM_ROOT, _FROM_ARGUMENTS = enumeration("GuardParent").values()
+_STEPS, _TESTS = enumeration("GuardStep"), enumeration("GuardTest")
 
 
 class Step(IntEnum):
-    ROOT = 0  # a path starts at one object
-    ATTRIBUTE = 1
-    ITEM = 2  # as the built-in dict, list or tuple has it, whatever a subclass says
-    DESCRIPTOR = 3  # an attribute whose descriptor is known, which spares the search
-    APPLY = 4  # the result of a function of it
+    ROOT = _STEPS["Self"]  # a path starts at one object
+    ATTRIBUTE = _STEPS["Attribute"]
+    ITEM = _STEPS["Item"]  # as dict, list or tuple has it, whatever a subclass says
+    DESCRIPTOR = _STEPS["Descriptor"]  # an attribute whose descriptor is known: no search
+    APPLY = _STEPS["Apply"]  # the result of a function of it
 
 
 class Test(IntEnum):
-    ANY = 0
-    IS = 1
-    TYPE = 2  # it is of exactly this class
-    EQUALS = 3  # in type and in bits, through tuples and lists
-    CONTENT = 4  # it is an array with these elements
-    ALIAS = 5  # it is what another path gives
-    NO_ALIAS = 6
-    OPERAND = 7  # the call passes it on. Any value is its class.
+    ANY = _TESTS["Any"]
+    IS = _TESTS["Is"]
+    TYPE = _TESTS["Type"]  # it is of exactly this class
+    EQUALS = _TESTS["Equals"]  # in type and in bits, through tuples and lists
+    CONTENT = _TESTS["Content"]  # it is an array with these elements
+    ALIAS = _TESTS["Alias"]  # it is what another path gives
+    NO_ALIAS = _TESTS["NoAlias"]
+    OPERAND = _TESTS["Operand"]  # the call passes it on. Any value is its class.
 
 
 def _exactly(key: Any) -> Any:

@@ -11,9 +11,7 @@ PyObject *guards_type, *absent;
 
 namespace {
 
-enum Step { kSelf, kAttribute, kItem, kDescriptor, kApply };
-enum Test { kAny, kIs, kType, kEquals, kContent, kAlias, kNoAlias, kOperand };
-constexpr int kFromRoot = -1, kFromArguments = -2;
+using namespace guard_words;
 
 struct Entry {
   int parent, step, test;

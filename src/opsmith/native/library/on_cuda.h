@@ -90,7 +90,7 @@ class Backend {
   }
 
   int map(const void* kernel, Space& space) {
-    Step step{space, kMap, {(i64)kernel}};
+    Step step(space, kMap, kernel);
     return on_device([&](DeviceCall& call) { return call.map(step); });
   }
 

@@ -39,6 +39,10 @@ struct Program {
 };
 
 struct Step {
+  explicit Step(Space& space) : space(space) {}  // clearing the rest would slow a small call
+  Step(Space& space, StepKind kind, const void* unit)
+      : space(space), kind(kind), parameters{(i64)unit}, first_check(0) {}
+
   Space& space;
   i64 kind;
   i64 parameters[22];  // the addresses of its units, and then its sizes

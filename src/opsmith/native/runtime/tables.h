@@ -63,6 +63,13 @@ enum Code : unsigned char {
   kStatic = 0xff,
 };
 
+// The parts of a guard. frontend/capture/guards.py says what each means.
+namespace guard_words {
+enum GuardStep { kSelf, kAttribute, kItem, kDescriptor, kApply };
+enum GuardTest { kAny, kIs, kType, kEquals, kContent, kAlias, kNoAlias, kOperand };
+enum GuardParent { kFromRoot = -1, kFromArguments = -2 };
+}  // namespace guard_words
+
 // What a procedure may assume of an operand.
 enum OperandFlag {
   kWritable = 1,
