@@ -3,7 +3,6 @@
 `overheads.py warm_starts` prints that table alone.
 """
 
-import copy
 import os
 import resource
 import statistics
@@ -40,8 +39,8 @@ def first_call(library: str, name: str) -> float:
 
 
 def warm_start(library: str, name: str, is_first: str) -> float:
-    """Seconds from a plain function to its first result. Unless it `is_first`, a trivial function
-    has paid for what the library sets up once."""
+    """CPU seconds from a plain function to its first result. Unless it `is_first`, a trivial
+    function has paid for what the library sets up once."""
     import numba
     import programs
 
@@ -52,12 +51,16 @@ def warm_start(library: str, name: str, is_first: str) -> float:
     if not int(is_first):
         decorate(programs.nothing)(programs.VALUES)
     function, args, _ = programs.PROGRAMS[name]
-    first, again = copy.deepcopy(args), copy.deepcopy(args)
-    start = time.perf_counter()
-    (own := decorate(function))(*first)
-    middle = time.perf_counter()
-    own(*again)
-    return (middle - start) - (time.perf_counter() - middle)  # less the time of the work itself
+    # On so little data, the work itself takes no time. Integers are labels or counts.
+    small = [
+        np.array(x[(slice(8),) * x.ndim] % 4 if x.dtype.kind in "iu" else x[(slice(8),) * x.ndim])
+        if isinstance(x, np.ndarray)
+        else x
+        for x in args
+    ]
+    start = time.process_time()
+    decorate(function)(*small)
+    return time.process_time() - start
 
 
 def warm_starts() -> None:

@@ -67,7 +67,7 @@ def prepare(trace: Trace, reads: Callable[[Trace], Reads] = Reads) -> Trace:
 def as_outermost(run: Callable[[], T], place: str) -> T:
     """Once the body has run, its guards join those of the trace's version."""
     trace = prepare(current())
-    trace.root, reads = sys._getframe(), trace.reads
+    trace.python.root, reads = sys._getframe(), trace.reads
     try:
         result = run()
     except Exception as error:
@@ -85,7 +85,7 @@ def as_outermost(run: Callable[[], T], place: str) -> T:
         what = type(error).__name__
         raise TraceError(f"{frames.place_of_error(error)}a body cannot raise {what}") from None
     finally:
-        trace.root = None
+        trace.python.root = None
     if reads.is_outgrown:
         raise trace.captures.history.outgrow(trace.captures, reads.wanted)
     trace.effects.refuse_changed_copies()
@@ -124,7 +124,7 @@ def run_body(
 ) -> Value | tuple[Value, ...]:
     """Traces one call of `function` into the current trace. It cannot update its arguments."""
     trace = prepare(current())
-    is_outermost = trace.root is None
+    is_outermost = trace.python.root is None
     paths: list[tuple[Node, Any]] = []  # where each is reached, and its result
 
     def run() -> Any:

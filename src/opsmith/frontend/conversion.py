@@ -36,18 +36,18 @@ def from_parts(real: Value, imag: Value) -> Value:
 
 def estimate(integer: Value) -> Value:
     """A Python integer as a float64, roughly if it is wide."""
-    wide = current().wide.get(integer.node)
+    wide = current().numbers.wide.get(integer.node)
     return Value(convert(Value(wide.estimate if wide else integer.node), FLOAT64))
 
 
 def has_wrapped(integer: Value) -> Value:
-    if integer.node not in current().wide:
+    if integer.node not in current().numbers.wide:
         return constant(False, BOOL)
     return abs(estimate(integer) - Value(convert(Value(integer.node), FLOAT64))) > 2.0**62
 
 
 def refuse_fraction(integer: Value) -> None:
-    if (wide := current().wide.get(integer.node)) and wide.fraction:
+    if (wide := current().numbers.wide.get(integer.node)) and wide.fraction:
         message = "a negative power of an integer is a float, which this cannot take; write 2.0**n"
         current().check(wide.fraction, InvalidValueError, located(message))
 
@@ -59,7 +59,7 @@ def refuse_wide(integer: Value) -> None:
 
 
 def _convert_wide(integer: Value, dtype: DType, rounded: bool) -> Node:
-    trace, wide = current(), current().wide[integer.node]
+    trace, wide = current(), current().numbers.wide[integer.node]
     if wide.is_exact:
         return convert(Value(wide.estimate) + 0.0, dtype, rounded=rounded)
     rough, unfit = estimate(integer), has_wrapped(integer)
@@ -75,10 +75,10 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
     rounded = (rounded or trace.strict) and dtype.is_half
     if isinstance(node.op, Const):
         return _convert_constant(value, dtype, rounded)
-    if value.weak and node in trace.wide and dtype.kind != "c":
+    if value.weak and node in trace.numbers.wide and dtype.kind != "c":
         if dtype.kind == "f":
             return _convert_wide(value, dtype, rounded)
-        if not trace.wide[node].is_exact:  # which saturates, as any cast of a float does
+        if not trace.numbers.wide[node].is_exact:  # which saturates, as any cast of a float does
             refuse_wide(value)
     if node.dtype is dtype and (not rounded or node.op is CAST or isinstance(node.op, Input)):
         return node
@@ -97,7 +97,7 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
     if node.dtype is BOOL:
         one, zero = (convert(lift(number), dtype) for number in (1, 0))
         return trace.emit(WHERE, (node, one, zero), dtype)
-    if value.weak and node in trace.choices and not _needs_check(node, dtype):
+    if value.weak and node in trace.numbers.choices and not _needs_check(node, dtype):
         return _convert_choice(node, dtype, rounded)
     checked = value.weak and not trace.promotion.wraps_numbers
     if checked and node.dtype.is_integer and dtype.is_integer:
@@ -126,7 +126,7 @@ def _convert_constant(value: Value, dtype: DType, rounded: bool) -> Node:
 
 def _needs_check(choice: Node, dtype: DType) -> bool:
     """Only the number that is chosen has to fit."""
-    choices = current().choices
+    choices = current().numbers.choices
     leaves = (x for x in ordered([choice], choices.__contains__) if x not in choices)
     return dtype.is_integer and any(
         x.dtype.is_integer
@@ -143,8 +143,8 @@ def _convert_choice(root: Node, dtype: DType, rounded: bool) -> Node:
     def converted(node: Node) -> Node:
         return new.get(node) or convert(Value(node, weak=True), dtype, rounded=rounded)
 
-    for node in ordered([root], lambda node: node in trace.choices):
-        if node in trace.choices:
+    for node in ordered([root], lambda node: node in trace.numbers.choices):
+        if node in trace.numbers.choices:
             condition, yes, no = node.args
             new[node] = trace.emit(WHERE, (condition, converted(yes), converted(no)), dtype)
     return new[root]

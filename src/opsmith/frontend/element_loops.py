@@ -151,7 +151,7 @@ def _trip(goes_on: Node, state: dict[Node, Node]) -> tuple[Region, list[Node]]:
 
 
 def _varies(bound: Value) -> bool:
-    return bound.node.number is None and bound.node not in current().choices
+    return bound.node.number is None and bound.node not in current().numbers.choices
 
 
 def _can_unroll(code: TripCode, given: Sequence[Any]) -> bool:

@@ -13,7 +13,8 @@ from opsmith.frontend.conversion import convert, estimate, has_wrapped, refuse_f
 from opsmith.frontend.elementwise import fn
 from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.size_calls import insist, on_sizes
-from opsmith.frontend.trace import Wide, current, located
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace_state import Wide
 from opsmith.frontend.value import Value, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT64, INT64, UINT64
@@ -29,17 +30,21 @@ _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert")
 def bits_of(x: Value) -> float:
     """The most that its magnitude needs."""
     node = x.node
-    if node in current().wide:
-        return current().wide[node].bits
+    if node in current().numbers.wide:
+        return current().numbers.wide[node].bits
     if node.number is not None:
         return int(node.number).bit_length()
     if isinstance(node.op, SizeValue):
         most = max(map(abs, sizes.bounds(node.op.dim)))
-        return int(most).bit_length() if most < math.inf else current().bits.get(node, _SIZE_BITS)
-    if node in current().choices and node not in current().bits:
-        current().bits[node] = max(bits_of(Value(x)) for x in node.args[1:])
+        return (
+            int(most).bit_length()
+            if most < math.inf
+            else current().numbers.bits.get(node, _SIZE_BITS)
+        )
+    if node in current().numbers.choices and node not in current().numbers.bits:
+        current().numbers.bits[node] = max(bits_of(Value(x)) for x in node.args[1:])
     source = node.args[0].dtype if node.op is CONVERT else node.dtype
-    return current().bits.get(node, 1 if source.kind == "b" else 8 * source.size)
+    return current().numbers.bits.get(node, 1 if source.kind == "b" else 8 * source.size)
 
 
 def _result_bits(name: str, values: list[Value]) -> float:
@@ -89,7 +94,7 @@ def _narrowed(name: str, values: list[Value], result: Any) -> Any:
         shifted = max(first - max(values[-1].node.number or 0, 0), 1)
         own = {"remainder": last, "floor_divide": first, "bitwise_right_shift": shifted}
         if (bits := min(masks, default=own.get(name, max(first, last) + 1))) < 64:
-            current().bits.setdefault(result.node, bits)
+            current().numbers.bits.setdefault(result.node, bits)
     return result
 
 
@@ -108,7 +113,7 @@ def _on_integers(name: str, values: list[Value]) -> Any:
         for x in values if name in _EXACT else ():
             refuse_wide(x)
         return _narrowed(name, values, FUNCTIONS[name](*values))
-    fractions = [wide.fraction for x in values if (wide := trace.wide.get(x.node))]
+    fractions = [wide.fraction for x in values if (wide := trace.numbers.wide.get(x.node))]
     if name not in _GROWING[:4]:
         fractions = []
         for x in values:
@@ -119,11 +124,11 @@ def _on_integers(name: str, values: list[Value]) -> Any:
     if masks or result.node.number is not None:
         return _narrowed(name, values, result)
     if bits < 64 and result.type is INT64:
-        trace.bits[result.node] = bits
+        trace.numbers.bits[result.node] = bits
     elif all(result.node is not x.node for x in values):
         flags = [Value(node) for node in fractions if node]
         fraction = (flags[0] | flags[-1]).node if flags else None
-        trace.wide[result.node] = Wide(
+        trace.numbers.wide[result.node] = Wide(
             _estimated(name, values, result).node, max(bits, 65), fraction
         )
     return result
@@ -134,7 +139,7 @@ def _power(base: Value, count: int) -> Any:
 
 
 def _is_not_zero(x: Value) -> Any:
-    return x != (0.0 if x.node in current().wide else 0)
+    return x != (0.0 if x.node in current().numbers.wide else 0)
 
 
 @traced()
@@ -148,7 +153,7 @@ def python_operator(name: str, /, *values: Value) -> Any:
             valid = _is_not_zero(first) if count else _is_not_zero(first) | (last >= 0.0)
             insist(valid, located("0 cannot be raised to a negative power"), ZeroDivisionError)
         if last.type.kind == "f" and (count is None or count % 1) and (first.node.number or -1) < 0:
-            negative = first < (0.0 if first.node in current().wide else 0)
+            negative = first < (0.0 if first.node in current().numbers.wide else 0)
             if count is None and negative.node.number is not False:
                 negative &= fn.floor(last) < last
             message = "a negative number to a fractional power is complex; write complex(x) ** y"

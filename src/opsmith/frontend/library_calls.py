@@ -28,10 +28,10 @@ def call_library(function: Any, args: Any, kwargs: dict[str, Any], method: str =
     them if it has no rule here."""
     trace = current()
     whole = getattr(function, method) if method else function
-    if not trace.procedure or trace.elementwise:
+    if not trace.records_statements:
         return _call_rule(function, args, kwargs, method)
     try:
-        with trace.procedure.attempt():
+        with trace.staged().attempt():
             return _call_rule(function, args, dict(kwargs), method)
     except Unsupported:
         return FUNCTIONS["call_outside"](whole, args, kwargs)

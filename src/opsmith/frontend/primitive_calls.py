@@ -11,7 +11,8 @@ from opsmith.frontend import integer_errors
 from opsmith.frontend.conversion import convert, estimate, from_parts, parts
 from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.size_calls import on_sizes
-from opsmith.frontend.trace import Wide, current, located
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace_state import Wide
 from opsmith.frontend.value import Value, constant, lift
 from opsmith.ir.dtypes import BOOL, INT64, UINT64, DType
 from opsmith.ir.graph import Node
@@ -128,14 +129,14 @@ def _compare_integers(compare: Callable[[Any, Any], Any], a: Value, b: Value) ->
 
 def _where_wide(mask: Value, yes: Value, no: Value) -> Value | None:
     """Only the Python integer that is chosen may overflow."""
-    wides = [current().wide.get(x.node) for x in (yes, no)]
+    wides = [current().numbers.wide.get(x.node) for x in (yes, no)]
     if not any(wides) or not all(x.weak and x.type is INT64 for x in (yes, no)):
         return None
     node = where(mask, Value(yes.node), Value(no.node)).node
     flags = [Value(x.fraction) if x and x.fraction else constant(False, BOOL) for x in wides]
     fraction = where(mask, *flags).node if any(x and x.fraction for x in wides) else None
     if node not in (yes.node, no.node):
-        current().wide[node] = Wide(
+        current().numbers.wide[node] = Wide(
             where(mask, estimate(yes), estimate(no)).node, math.inf, fraction
         )
     return Value(node, weak=True)
@@ -153,7 +154,7 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Value:
         return _like(no if mask.number == 0 else yes, Value(mask), yes, no)
     node = trace.emit(WHERE, (mask, yes.node, no.node), yes.type)
     if yes.weak:
-        trace.choices.add(node)
+        trace.numbers.choices.add(node)
     return Value(node, yes.weak)
 
 

@@ -13,7 +13,8 @@ from opsmith.frontend.elementwise import fn
 from opsmith.frontend.functions import FUNCTIONS, traced
 from opsmith.frontend.primitive_calls import promoted, where
 from opsmith.frontend.size_calls import on_sizes
-from opsmith.frontend.trace import Wide, current, located
+from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace_state import Wide
 from opsmith.frontend.value import Value, apply, has_values, lift, operated
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
@@ -53,7 +54,7 @@ def _whole(rounding: Callable[[Value], Value], x: Value) -> Value:
         )
     rounded = rounding(x).node
     node = convert(Value(rounded), dtypes.INT64)
-    trace.wide[node] = Wide(trace.detached(rounded), math.inf, is_exact=True)
+    trace.numbers.wide[node] = Wide(trace.detached(rounded), math.inf, is_exact=True)
     return Value(node, weak=True)
 
 
@@ -64,7 +65,7 @@ def _round(x: Value, ndigits: int | None = None) -> Value:
 
 
 def _complex(real: Any, imag: Any = None) -> Value:
-    if current().procedure and not current().elementwise:
+    if current().records_statements:
         real, imag = (x if x is None else python_number(lift(x)) for x in (real, imag))
     if imag is None:
         return promoted(Rule.COMMON, real, 0j)[0]

@@ -29,7 +29,7 @@ def is_run_time(index: Any) -> bool:
         return False
     if isinstance(op := index.last_node.op, SizeValue):
         return bool(current().procedure) and current().shapes.is_declared(op.dim)
-    return index.last_node.number is None and index.last_node not in current().choices
+    return index.last_node.number is None and index.last_node not in current().numbers.choices
 
 
 @traced()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from opsmith.errors import (
     NeedsProcedure,
@@ -21,6 +21,7 @@ from opsmith.frontend.frames import user_location
 from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.scopes import Scopes
 from opsmith.frontend.shapes import Shapes
+from opsmith.frontend.trace_state import EagerFacts, Labelling, PythonNumbers, PythonState, Strategy
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Check, Location, Marker, Node, Override, ordered
 from opsmith.ir.leaves import Captured, Const
@@ -56,15 +57,6 @@ class Frozen:
     """Marks opsmith's own objects, which a body may hold but cannot change."""
 
 
-class Wide(NamedTuple):
-    """What is known of a Python integer whose node may have wrapped. integers.py explains."""
-
-    estimate: Node
-    bits: float
-    fraction: Node | None = None  # whether a negative power made it a float
-    is_exact: bool = False  # as is the float that `floor` cut it from
-
-
 @dataclass
 class Path:
     """One run through code that branches on values."""
@@ -98,28 +90,14 @@ class Trace:
         self.ambient = promotion.ambient or ambient.Ambient()
         self.sees_elements = elementwise  # whether the outermost body does
         self.input_count = 0
-        self.managers: list[Any] = []  # of the `with` blocks round the code at hand
-        self.raised: dict[Any, Any] = {}  # the kinds of check for the body's errors
-        self.typing: Callable[[str, Any, Any], Any] = lambda name, a, b: (a, b)  # of an operator
-        self.root: FrameType | None = None  # that runs the outermost body
+        self.python, self.strategy = PythonState(), Strategy()
+        self.numbers, self.eager, self.labelling = PythonNumbers(), EagerFacts(), Labelling()
         self.strict = False
         self.differentiating = 0  # how many times
         self.on_gpu = False
         self._location: Location | None = None
         self.path, self.scopes = Path(), Scopes()
-        self.arrays: set[Node] = set()  # that stand for an element of one, in an elementwise trace
         self.reached: set[str] = set()
-        self.in_c_order: set[Node] = set()  # whatever the order of their operands' memory
-        self.choices: set[Node] = set()  # selects between Python numbers
-        self.wide: dict[Node, Wide] = {}
-        self.bits: dict[Node, float] = {}  # that other Python integers need at most
-        self.tracked: dict[Node, bool] = {}  # whether each argument needs a gradient
-        self.spellings: list[tuple[str, tuple[Node, ...]]] = []  # the body's calls, for labels.py
-        self.labels: dict[Node, Any] = {}  # of captured arrays
-        self.fixes_lengths = False  # `len` gives an int, and not a size
-        self.gave_length = False
-        self.creates_values = False  # `np.zeros(3)` is traced, so that a body can write to it
-        self.wants_values = False
         self.is_exact = False  # an update that eager code refuses is refused here too
         self.recorder: Recorder | None = None  # if the body's writes and loops are statements
         self.masked: dict[Node, tuple[Node, Node]] = {}  # `x[mask]`, with x and the mask
@@ -149,6 +127,12 @@ class Trace:
     def procedure(self) -> "Recorder | None":
         """The recorder, unless the code at hand is a part of the body that must stay pure."""
         return self.recorder if self.recorder and self.path is self.recorder.path else None
+
+    @property
+    def records_statements(self) -> bool:
+        """Whether the code at hand is a procedure's own, whose calls Python can make as it runs.
+        That of a `ufunc` inside it is not."""
+        return bool(self.procedure) and not self.elementwise
 
     def staged(self) -> "Recorder":
         assert self.recorder
@@ -231,8 +215,8 @@ class Trace:
             node = self._nodes[key] = Node(
                 op, args, dtype, shape, location or self._location or user_location()
             )
-            if not self.arrays.isdisjoint(args):
-                self.arrays.add(node)
+            if not self.eager.arrays.isdisjoint(args):
+                self.eager.arrays.add(node)
             if self.recorder:
                 self.recorder.add(node)
         return node
@@ -314,7 +298,9 @@ class Trace:
             raise kind(message)
 
     def handlers(self) -> list[FrameType]:
-        return frames.handlers(self.root) + [x.frame for x in self.managers if x.sees_errors]
+        return frames.handlers(self.python.root) + [
+            x.frame for x in self.python.managers if x.sees_errors
+        ]
 
     def is_conditional(self) -> bool:
         """Whether an error here need not end the call: it is under a branch, or in a `try`."""

@@ -128,7 +128,9 @@ def unsupported(message: str) -> Unsupported:
 def spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The user's own call, whose meaning may depend on its caller and on a `try` round it."""
     trace = current()
-    trace.spellings.append((spelling, tuple(x.last_node for x in args if isinstance(x, Value))))
+    trace.labelling.spellings.append(
+        (spelling, tuple(x.last_node for x in args if isinstance(x, Value)))
+    )
     caught = {name for frame in trace.handlers() for name in frame.f_code.co_names}
     unseen = {"FloatingPointError", "RuntimeWarning"}
     if trace.elementwise and name in _DIVISIONS:  # Python's floats raise, and NumPy's do not
@@ -288,7 +290,7 @@ class Value:
 
     @property
     def has_dims(self) -> bool:
-        return bool(self.last_node.shape) or self.last_node in current().arrays
+        return bool(self.last_node.shape) or self.last_node in current().eager.arrays
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -383,7 +385,7 @@ class Value:
 
     def __index__(self) -> int:
         node = self.node
-        while node in current().choices:
+        while node in current().numbers.choices:
             node = node.args[1 if current().decide(node.args[0]) else 2]
         if (procedure := current().procedure) and (dim := procedure.exactly(node)) is not None:
             node = lift(from_dim(dim)).node
@@ -405,7 +407,9 @@ class Value:
         )
 
     def _refuse_concrete(self, *_: Any, **__: Any) -> NoReturn:
-        current().wants_values = True  # it may be on its way into an array that the body made
+        current().strategy.wants_values = (
+            True  # it may be on its way into an array that the body made
+        )
         raise NeedsProcedure(
             located(
                 "this needs an actual number, but the value is only known when the kernel runs. "
@@ -508,7 +512,7 @@ def _captured(thing: Any) -> Value:
     node = trace.emit(Captured(trace.constant(array)), (), dtype)
     if found:  # in a node of their own, for another array may have the same elements
         node = Node.of(Reshape(node.shape), (node,), dtype, node.location)
-        trace.labels[node] = found
+        trace.labelling.labels[node] = found
     return Value(node)
 
 

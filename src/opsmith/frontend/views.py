@@ -58,7 +58,7 @@ def view(x: Value, sources: Sequence[int | None], shape: Shape | None = None) ->
 
 def in_c_order(x: Value) -> Value:
     """Says that a result which comes from `x` does not take its operands' order in memory."""
-    current().in_c_order.add(x.node)
+    current().eager.in_c_order.add(x.node)
     return x
 
 

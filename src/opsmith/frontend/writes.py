@@ -173,7 +173,7 @@ def _target(x: Any) -> Value:
     if trace.elementwise:
         raise TraceError(located("an elementwise body cannot write to an array; use @ops.jit"))
     if not isinstance(x, Value):
-        trace.wants_values = True
+        trace.strategy.wants_values = True
         raise TraceError(located("this writes to a captured array, which needs @ops.jit"))
     if not x.ndim and not x.place:
         raise eager(TypeError, located("a scalar cannot be assigned to"))

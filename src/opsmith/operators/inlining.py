@@ -50,7 +50,7 @@ def trace_inputs(
             elif argument.seen_as:
                 values[-1].is_boxed = True
             if not shapes and not argument.scalar:
-                current().arrays.add(inputs[-1])
+                current().eager.arrays.add(inputs[-1])
     count, current().input_count = (
         len(definition.tensors),
         len(arguments) - len(definition.captured or ()),
@@ -99,7 +99,9 @@ def _with_gradient(
     given = [tensor for tensor in tensors if tensor is not None]
     trace, arguments = current(), {tensor.node for tensor in given}
     inside = ordered([x.node for x in as_tuple(result)], lambda x: x not in arguments)
-    if trace.ambient.grad_enabled and any(trace.tracked.get(x) for x in set(inside) - arguments):
+    if trace.ambient.grad_enabled and any(
+        trace.eager.tracked.get(x) for x in set(inside) - arguments
+    ):
         problem = "its vjp gives no gradient to a tensor that it captures; pass that in"
         raise TraceError(f"{place_of(definition.function)}{definition.name}: {problem}")
     marked = overridden(result if several else [result], given, rule, elementwise)
@@ -135,13 +137,13 @@ def inline(
         function = partial(_in_framework, definition)
     if ambient := definition.promotion and definition.promotion.ambient:
         given = (pair for pair in enumerate(every) if pair[1] is not None)
-        current().tracked |= {tensor.node: k in ambient.tracked for k, tensor in given}
+        current().eager.tracked |= {tensor.node: k in ambient.tracked for k, tensor in given}
     with current().following(definition.promotion):
         is_own = is_ours(definition.function) or definition.promotion is TORCH
         watched = [None if is_own or x in definition.mutates else x for x in names]
         args = tensors if is_ours(definition.function) else list(map(_as_passed, tensors))
         result = run_body(function, args, keywords, definition.strict, elementwise, watched)
-    if definition.is_users and not (current().root or definition.mutates):
+    if definition.is_users and not (current().python.root or definition.mutates):
         _note_packing(definition, result)
     if definition.gradient.function:
         result = _with_gradient(definition, result, tensors, keywords, elementwise)
@@ -182,5 +184,7 @@ def folded(definition: Definition, attempt: Callable[[Callable[[Trace], Trace]],
 
 def followed_inputs(trace: Trace, outputs: Sequence[Node]) -> set[Node]:
     """Those whose order in memory eager results take: only elementwise steps lead from them."""
-    found = ordered(outputs, lambda x: isinstance(x.op, Elementwise) and x not in trace.in_c_order)
-    return {node for node in found if isinstance(node.op, Input)} - trace.in_c_order
+    found = ordered(
+        outputs, lambda x: isinstance(x.op, Elementwise) and x not in trace.eager.in_c_order
+    )
+    return {node for node in found if isinstance(node.op, Input)} - trace.eager.in_c_order

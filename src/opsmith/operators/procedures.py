@@ -173,7 +173,7 @@ class _Reads(Reads):
 
 def _traced_body(call: JitCall, trace: Trace, exit: Callable[[], Exit]) -> Block:
     recorder, block = trace.staged(), list[Any]()
-    trace.strict, trace.is_exact, trace.creates_values = call.options.strict, True, True
+    trace.strict, trace.is_exact, trace.strategy.creates_values = call.options.strict, True, True
 
     def body() -> None:
         args, kwargs = call.seen()

@@ -45,7 +45,9 @@ class Specialiser:
             result = inline(self.definition, tensors, keywords)
             outputs = tuple(map(as_output, result if isinstance(result, tuple) else (result,)))
             graph = Graph(inputs, outputs, trace.checks(), frozenset(trace.reached))
-        if trace.in_c_order and trace.arrays.isdisjoint(followed_inputs(trace, outputs)):
+        if trace.eager.in_c_order and trace.eager.arrays.isdisjoint(
+            followed_inputs(trace, outputs)
+        ):
             self.in_c_order.add(graph)
         return graph
 

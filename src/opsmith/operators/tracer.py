@@ -167,8 +167,10 @@ class Tracer:
                 guards[sizes.largest(dim - int(symbol.high), 0)] = (
                     f"{symbol} must be at most {symbol.high}"
                 )
-        if trace.labels:
-            labels.check_graph(self.definition.name, graph.roots, trace.spellings, trace.labels)
+        if trace.labelling.labels:
+            labels.check_graph(
+                self.definition.name, graph.roots, trace.labelling.spellings, trace.labelling.labels
+            )
         return Traced(
             graph,
             guards | {guard: f"its trace holds only where {guard} is 0" for guard in known.guards},
@@ -176,8 +178,8 @@ class Tracer:
             list(given.values()),
             tuple(self._followed(trace, graph, node) for node in graph.outputs),
             tuple(given),
-            trace.spellings,
-            trace.labels,
+            trace.labelling.spellings,
+            trace.labelling.labels,
         )
 
     def _followed(self, trace: Trace, graph: Graph, output: Node) -> int:
@@ -186,7 +188,7 @@ class Tracer:
         if order == "C" or (self.promotion is NUMPY and not self.definition.on_gpu):
             return 0
         inputs = followed_inputs(trace, [output])
-        if order == "all tensors" and (not trace.in_c_order or any(x.shape for x in inputs)):
+        if order == "all tensors" and (not trace.eager.in_c_order or any(x.shape for x in inputs)):
             inputs = set(graph.inputs)
         return sum(
             1 << k for k, node in enumerate(graph.inputs[:63]) if node.shape and node in inputs
@@ -209,15 +211,18 @@ class Tracer:
         fixes_lengths = creates_values = False
         while True:
             trace = prepared(Trace(self.promotion, False, known(), self._captures))
-            trace.fixes_lengths, trace.creates_values = fixes_lengths, creates_values
+            trace.strategy.fixes_lengths, trace.strategy.creates_values = (
+                fixes_lengths,
+                creates_values,
+            )
             try:
                 return trace, self._run(trace, arguments, shapes)
             except Exception as error:
                 if trace.counts and not isinstance(error, NeedsProcedure):
                     raise _unknown_size(next(iter(trace.counts.values()))) from error
-                if trace.gave_length and trace.shapes.undeclared and not fixes_lengths:
+                if trace.strategy.gave_length and trace.shapes.undeclared and not fixes_lengths:
                     fixes_lengths = True
-                elif trace.wants_values and not creates_values:
+                elif trace.strategy.wants_values and not creates_values:
                     fixes_lengths, creates_values = False, True
                 else:
                     raise

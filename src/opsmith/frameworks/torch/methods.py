@@ -77,9 +77,9 @@ class _Pair(NamedTuple):
 
 def _needs_gradient(x: Value) -> bool:
     trace = current()
-    if x.node not in trace.tracked and trace.ambient.tracked and trace.ambient.grad_enabled:
+    if x.node not in trace.eager.tracked and trace.ambient.tracked and trace.ambient.grad_enabled:
         raise TraceError(located('only an argument knows `requires_grad`; use framework="torch"'))
-    return trace.tracked.get(x.node, False)
+    return trace.eager.tracked.get(x.node, False)
 
 
 def _to(x: Value, *targets: Any, device: Any = None, dtype: Any = None) -> Any:

@@ -61,7 +61,7 @@ class Spellings(torch.overrides.TorchFunctionMode):
         with torch.inference_mode(False):  # so that it counts its writes
             trace, tensor = current(), self.converted([x], {})[0][0]
         with torch._C.DisableTorchFunction():
-            tensor.requires_grad_(trace.tracked.get(x.node, False))
+            tensor.requires_grad_(trace.eager.tracked.get(x.node, False))
         trace.effects.keep_unchanged(tensor, lambda own: own._version, name)
         return tensor
 

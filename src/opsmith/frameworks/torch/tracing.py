@@ -52,7 +52,7 @@ class _Fakes:
     def tensor(self, value: Value) -> torch.Tensor:
         shape = list(map(self.size, value.node.shape))
         trace, dtype = current(), DTYPES[value.type]
-        tracked = value.type.kind in "fc" and trace.tracked.get(value.node, False)
+        tracked = value.type.kind in "fc" and trace.eager.tracked.get(value.node, False)
         with self.mode:
             return torch.empty(
                 shape, dtype=dtype, device=importer.traced_device(), requires_grad=tracked

@@ -9,10 +9,6 @@ from opsmith.frontend.capture.standins import Reading
 from opsmith.frontend.trace import current, refusal
 
 
-def _runs_later() -> bool:
-    return bool(current().procedure) and not current().elementwise
-
-
 def _refuse(what: str) -> Exception:
     return refusal(
         f"this draws from {what}, but a body runs once, so every call would get the same draw. "
@@ -55,7 +51,7 @@ def _set_state(twin: Any, generator: Any) -> None:
 def method(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of a generator."""
     trace, name, (generator, *rest) = current(), function.__name__, args
-    if _runs_later() and name == "shuffle" and rest and isinstance(rest[0], list):
+    if current().records_statements and name == "shuffle" and rest and isinstance(rest[0], list):
         return _shuffle_list(function, generator, *rest, **kwargs)
     if name == "shuffle" and rest and isinstance(rest[0], list):
         if trace.reads.path_of(rest[0]):
@@ -63,7 +59,7 @@ def method(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         trace.effects.touch(rest[0])
     else:
         rest, kwargs = natives.plain_arguments(rest, kwargs)
-    if _runs_later():
+    if current().records_statements:
         return outside.pure(function, (generator, *rest), kwargs, partial(_on_copy, function))
     if path := trace.reads.path_of(generator):
         twins = trace.stores.twins
@@ -91,7 +87,7 @@ def of_shared(generator: Any, name: str, function: Any, args: Any, kwargs: dict[
 
 def new_generator(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = natives.plain_arguments(args, kwargs)
-    if _runs_later():
+    if current().records_statements:
         return outside.pure(function, args, kwargs)
     if all(seed is None for seed in (*args, *kwargs.values())):
         raise _refuse("a generator that has no seed")
@@ -100,10 +96,14 @@ def new_generator(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def varying(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A function that only gives a result, but not the same each time, such as the time."""
-    if not _runs_later():
+    if not current().records_statements:
         raise _refuse(natives.name_of(function))
     return outside.pure(function, *natives.plain_arguments(args, kwargs, keeps_objects=True))
 
 
 def clock(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return varying(function, args, kwargs) if _runs_later() else Reading(function(*args, **kwargs))
+    return (
+        varying(function, args, kwargs)
+        if current().records_statements
+        else Reading(function(*args, **kwargs))
+    )

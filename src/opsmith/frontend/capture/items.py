@@ -151,9 +151,9 @@ def length(thing: Any) -> Any:
     """That of a traced array is a size, so that one trace serves every length."""
     trace = current()
     if isinstance(thing, Value):
-        if not thing.ndim or trace.fixes_lengths or members.class_of(thing) is tuple:
+        if not thing.ndim or trace.strategy.fixes_lengths or members.class_of(thing) is tuple:
             return frames.on_behalf(len, thing)
-        trace.gave_length = True
+        trace.strategy.gave_length = True
         return thing.shape[0]
     if isinstance(thing, Held):
         return natives.pure(len, (thing,), {})

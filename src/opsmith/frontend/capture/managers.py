@@ -43,12 +43,12 @@ class Managed:
         self.sees_errors = kind_of(cls) not in (Kind.MODE, Kind.LOCK) and (
             bool(trace.procedure) or _may_swallow(attributes.class_member(cls, "__exit__"))
         )
-        trace.managers.append(self)
+        trace.python.managers.append(self)
         return found
 
     def __exit__(self, *error: Any) -> bool:
         """Our own signals, such as a `return` in the block, are no errors to the manager."""
-        current().managers.remove(self)
+        current().python.managers.remove(self)
         if self._is_mode:
             return bool(frames.on_behalf(self.manager.__exit__, None, None, None))
         is_error = isinstance(error[1], Exception)
@@ -63,17 +63,19 @@ class Managed:
 def leave_for(depth: int) -> None:
     """One path of a procedure jumps to the join at this depth, while Python stays in the blocks."""
     trace = current()
-    every = list(trace.managers)
+    every = list(trace.python.managers)
     try:
-        while trace.managers and trace.managers[-1].depth > depth:
-            trace.managers.pop().leave()
+        while trace.python.managers and trace.python.managers[-1].depth > depth:
+            trace.python.managers.pop().leave()
     finally:
-        trace.managers[:] = every
+        trace.python.managers[:] = every
 
 
 def filters_warnings(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """It holds only while the body is traced, so it must not turn a warning into an error."""
-    is_scoped = any(isinstance(x.manager, warnings.catch_warnings) for x in current().managers)
+    is_scoped = any(
+        isinstance(x.manager, warnings.catch_warnings) for x in current().python.managers
+    )
     if not is_scoped or "error" in (*args[:1], kwargs.get("action")):
         return natives.refused(function)
     return natives.pure(function, args, kwargs)

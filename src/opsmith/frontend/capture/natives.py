@@ -63,9 +63,7 @@ def plain(thing: Any, is_lenient: bool = False, keeps_objects: bool = False) -> 
     if kind is Kind.ARRAY:
         return opened(thing)
     if kind is Kind.LIBRARY:
-        return (
-            thing if keeps_objects and trace.procedure and not trace.elementwise else opened(thing)
-        )
+        return thing if keeps_objects and trace.records_statements else opened(thing)
     if kind is Kind.RANDOM and not trace.procedure and trace.effects.is_local(thing):
         return thing
     if is_container(thing) or type(thing) is slice:
@@ -177,7 +175,7 @@ def result(thing: Any) -> Any:
         return thing
     if isinstance(thing, Callback):
         return thing.function
-    is_staged = trace.procedure and not trace.elementwise
+    is_staged = trace.records_statements
     return trace.effects.born(structures.with_leaves(thing, traced_array) if is_staged else thing)
 
 
@@ -207,7 +205,7 @@ def pure(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = plain_arguments(args, kwargs, keeps_objects=True)
     if not is_known_later((args, kwargs)):
         return run(function, args, kwargs)
-    if current().procedure and not current().elementwise:
+    if current().records_statements:
         return outside.pure(function, args, kwargs)
     try:
         args, kwargs = fixed((args, kwargs))

@@ -58,12 +58,12 @@ def function(own: Any, args: Any, kwargs: dict[str, Any], method: str = "") -> A
     values, leaves = _values(args, kwargs), structures.leaves((args, kwargs))
     has_objects = any(map(natives.is_opaque, leaves))
     are_sizes = all(x.is_size for x in values) and not trace.procedure
-    trace.gave_length |= are_sizes and bool(values)
+    trace.strategy.gave_length |= are_sizes and bool(values)
     if (
         not values
         or not is_known(own)
         or (has_objects and trace.procedure)
-        or (are_sizes and trace.fixes_lengths)
+        or (are_sizes and trace.strategy.fixes_lengths)
     ):
         return natives.pure(whole, args, kwargs)
     result = call_library(own, args, kwargs, method)
@@ -88,10 +88,10 @@ def makes_values(things: Any) -> bool:
     trace, values = current(), _values(things, {})
     if trace.elementwise or trace.foreign:
         return False
-    if trace.procedure or trace.creates_values:
+    if trace.procedure or trace.strategy.creates_values:
         return True
-    trace.gave_length |= any(x.is_size for x in values)
-    return any(not (x.is_size and trace.fixes_lengths) for x in values)
+    trace.strategy.gave_length |= any(x.is_size for x in values)
+    return any(not (x.is_size and trace.strategy.fixes_lengths) for x in values)
 
 
 def creator(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -100,7 +100,7 @@ def creator(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_numeric = not any(map(natives.is_opaque, leaves))
     if own in (np.array, np.asarray, np.asanyarray) and not _values(args, kwargs):
         is_numeric = False  # NumPy knows best what to make of constants, which may be strings
-        if not current().procedure and current().creates_values:
+        if not current().procedure and current().strategy.creates_values:
             return natives.traced_array(natives.pure(own, args, kwargs))
     if is_numeric and makes_values((args, kwargs)):
         return _as_numpys(call_library(own, args, kwargs))
@@ -170,7 +170,7 @@ def array_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = natives.plain_arguments(args, kwargs)
     values = _values(args, kwargs)
     if isinstance(args[0], Value) or not all(x.is_size for x in values):
-        current().wants_values = True
+        current().strategy.wants_values = True
         own = (
             args[0]
             if isinstance(args[0], Value)
@@ -195,14 +195,14 @@ def vectorized(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = natives.plain_arguments(args, kwargs)
     if kwargs or signature is not None or natives.opened(attributes.attribute(own, "excluded")):
         raise refusal("np.vectorize is only compiled for plain positional arguments")
-    if not trace.procedure or trace.elementwise:
+    if not trace.records_statements:
         mediated = np.vectorize(natives.Callback(pyfunc), natives.plain(otypes))
         return natives.run(mediated, natives.fixed(args), {})
     if not trace.reads.path_of(pyfunc):
         raise refusal("np.vectorize needs a function that is defined outside the compiled one")
     types = natives.plain(otypes)
-    with trace.procedure.scratch(), suppress(*[OpsmithError, Unreachable] * bool(types)):
-        elements = [trace.procedure.any_number(lift(x).type) for x in args]
+    with trace.staged().scratch(), suppress(*[OpsmithError, Unreachable] * bool(types)):
+        elements = [trace.staged().any_number(lift(x).type) for x in args]
         found = calls.call(pyfunc, *elements)
         types = types or [lift(x).dtype for x in (found if isinstance(found, tuple) else [found])]
     cache = natives.plain(attributes.attribute(own, "cache"))
@@ -249,13 +249,13 @@ def numba_function(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     trace = current()
     trace.reads.pin(own)
     inner = trace.reads.adopt(getattr(own, "_dispatcher", own).py_func, own.__name__)
-    before, trace.typing = trace.typing, _as_numba
+    before, trace.python.typing = trace.python.typing, _as_numba
     try:
         if hasattr(own, "ufunc"):
             return _numba_ufunc(own, inner, *natives.plain_arguments(args, kwargs))
         result = calls.call(inner, *args, **kwargs)
     finally:
-        trace.typing = before
+        trace.python.typing = before
     return (
         result
         if before is _as_numba or trace.elementwise

@@ -116,7 +116,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return text.formatting(function, (a, b), {})
     if Reading in (type(a), type(b)) and {type(a), type(b)} <= {Reading, int, float}:
         return Reading(frames.on_behalf(function, *(getattr(x, "number", x) for x in (a, b))))
-    a, b = trace.typing(name, a, b)
+    a, b = trace.python.typing(name, a, b)
     if type(a) in SIMPLE and type(b) in SIMPLE:
         return frames.on_behalf(function, a, b)
     if (found := _by_methods(a, f"__{name}__", b, f"__r{name}__")) is not NotImplemented:
@@ -135,7 +135,7 @@ def update(name: str, a: Any, b: Any) -> Any:
     """`a += b` and its like."""
     function, kind = getattr(operator, f"__i{name}__"), kind_of(type(a))
     if isinstance(a, Value) and (a.ndim or a.place) and not overrides(b, f"__r{name}__"):
-        return natives.run(function, (a, natives.plain(current().typing(name, a, b)[1])), {})
+        return natives.run(function, (a, natives.plain(current().python.typing(name, a, b)[1])), {})
     if kind is Kind.ARRAY:
         return natives.run(function, (natives.plain(a), natives.plain(b)), {})
     if not (type(a) in SIMPLE or isinstance(a, Value | StandIn) or kind is Kind.CONSTANT):

@@ -27,7 +27,7 @@ def is_eager(error: Exception) -> bool:
     """Whether plain Python would raise it here too, and so only where this path is taken."""
     if isinstance(error, OpsmithError) or frames.is_raised_by_user(error):
         return True
-    if any(isinstance(kind.original, type(error)) for kind in current().raised.values()):
+    if any(isinstance(kind.original, type(error)) for kind in current().python.raised.values()):
         return True
     return frames.is_raised_by_python(error) and not isinstance(error, _OF_TRACING)
 
@@ -60,7 +60,7 @@ def as_check(error: Exception) -> tuple[type[Exception], str]:
     """The kind and the message of a check that stands for it."""
     if isinstance(error, OpsmithError):
         return type(error), str(error)
-    own, known = structures.remade(for_caller(error)), current().raised
+    own, known = structures.remade(for_caller(error)), current().python.raised
     key = structures.outline(own), repr(structures.parts(own))
     if key not in known:
         known[key] = _kind_of_check(own)

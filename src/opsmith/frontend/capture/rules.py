@@ -386,7 +386,7 @@ def reports(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """`print` and its kin, which only tell the user something. A graph does so as it is traced."""
     trace = current()
     function = function if function is print else frames.from_this_line(function)
-    if trace.procedure and not trace.elementwise:
+    if trace.records_statements:
         return outside.effect(function, args, kwargs)
     stores.refuse_under_branch(trace, f"calls {natives.name_of(function)}")
     trace.captures.is_portable = False

@@ -120,7 +120,7 @@ def jump(kind: str, value: Any = None) -> NoReturn:
     if procedure := current().procedure:
         target = next(join for join in reversed(procedure.joins) if join.kind == kind)
         if (
-            isinstance(target, Exit) and not current().managers
+            isinstance(target, Exit) and not current().python.managers
         ):  # now, while a refusal can name the line
             target.arrive(value)
             raise Unreachable

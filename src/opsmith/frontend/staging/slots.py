@@ -81,16 +81,16 @@ class Number(Slot):
         self.value = Value(trace.emit(Variable(), (), dtype), weak)
         if self.is_small:
             most = max(map(bits_of, values))
-            trace.bits[self.value.node] = 32 if most <= 32 else _SMALL
+            trace.numbers.bits[self.value.node] = 32 if most <= 32 else _SMALL
         has_dims = any(x.has_dims for x in values)
-        trace.arrays.update([self.value.node] * has_dims)
-        self.kind = dtype, weak, has_dims, trace.bits.get(self.value.node)
+        trace.eager.arrays.update([self.value.node] * has_dims)
+        self.kind = dtype, weak, has_dims, trace.numbers.bits.get(self.value.node)
 
     def variables(self) -> list[Node]:
         return [self.value.node]
 
     def renamed(self, nodes: dict[Node, Node]) -> Any:
-        bits, node = current().bits, nodes[self.value.node]
+        bits, node = current().numbers.bits, nodes[self.value.node]
         if self.is_small:
             bits[node] = bits[self.value.node]
         return Value(node, self.value.weak)
