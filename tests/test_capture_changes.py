@@ -61,6 +61,57 @@ def test_a_change_may_be_undone(text, decorate):
     agrees(text, decorate)
 
 
+LONG = """
+STACK, NAMES, S = [2.0], {"k": 1.0}, types.SimpleNamespace(w=1.0)
+def arguments(): return (np.cos(np.arange(300.0)),)
+def lent(v):
+    if v > 0.5: return
+    STACK.append(v)
+def f(x):
+    s = 0.0
+    for v in x:
+        s += len(STACK) + NAMES["k"] + S.w
+        BODY
+    return s + STACK[-1] + len(NAMES) + S.w
+"""
+
+
+def in_a_long_loop(body):
+    return LONG.replace("BODY", body.replace(" | ", "\n        "))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "STACK.append(v) | s += STACK[-1] * len(STACK) | STACK.pop()",
+        "if v > 0: continue | STACK.append(v) | s += STACK.pop()",
+        "STACK.append(v) | if v > 0: STACK.append(3); s += sum(STACK); del STACK[-1] | STACK.pop()",
+        "if v > 0: NAMES['a'] = v * 2; s += NAMES['a']; del NAMES['a']",
+        "old, S.w = S.w, v | s += S.w | S.w = old",
+    ],
+)
+def test_jit_undoes_a_change_under_a_loop(body):
+    agrees(in_a_long_loop(body))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "STACK.append(v) | if v > 0: continue | STACK.pop()",
+        "STACK.append(v) | if v < 0: break | STACK.pop()",
+        "STACK.append(v) | if v > 0: STACK.pop()",
+        "lent(v) | s += STACK[-1] | STACK.pop()",
+        "STACK.append(STACK.pop() + 1)",
+        "NAMES['k'] = v | if v > 0: NAMES['k'] = 1.0",
+        "NAMES['a'] = v | if v > 0: del NAMES['a']",
+        "S.w = 5.0 | if v > 0: continue | S.w = 1.0",
+    ],
+)
+def test_jit_refuses_one_that_some_path_leaves(body):
+    with pytest.raises(ops.OpsmithError, match="in an order that is only known as it runs"):
+        world(in_a_long_loop(body), ops.jit)["f"](np.ones(300))
+
+
 @GRAPHS
 @pytest.mark.parametrize("other", ["return x - STACK[0]", "raise KeyError(1)"])
 def test_each_path_undoes_its_own(decorate, other):

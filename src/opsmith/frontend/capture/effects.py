@@ -4,8 +4,8 @@ of times. Each object has a time of birth, and such code stands behind a barrier
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,17 @@ class Barrier:
     time: int
     is_strict: bool
     is_broken: bool = False
+    at_end: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Position(NamedTuple):
+    """Within a procedure's control flow. Code at one position runs all together, or not at all."""
+
+    barriers: tuple[Barrier, ...]  # the strict ones
+    jumps: tuple[tuple[Any, int], ...]  # each join that a path has jumped to, and how many have
+
+    def dominates(self, other: "Position") -> bool:
+        return all(own == theirs[: len(own)] for own, theirs in zip(self, other, strict=True))
 
 
 def _owner(thing: Any) -> Any:
@@ -94,6 +105,8 @@ class Effects:
         self._barriers.append(barrier := Barrier(self.now(), is_strict))
         try:
             yield barrier
+            for finish in barrier.at_end:
+                finish()
         finally:
             self._barriers.pop()
 
@@ -105,6 +118,10 @@ class Effects:
     def is_conditional(self) -> bool:
         """In a procedure, whether the code at hand may run other than once."""
         return any(x.is_strict for x in self._barriers) or bool(self._joins_since(_BEFORE_ALL))
+
+    def position(self) -> Position:
+        jumps = ((join, len(join.arrivals)) for join in self._joins_since(_BEFORE_ALL))
+        return Position(tuple(x for x in self._barriers if x.is_strict), tuple(jumps))
 
     def _birth(self, thing: Any) -> int:
         return self._births.get(id(_owner(thing)), (None, _BEFORE_ALL))[1]

@@ -9,11 +9,14 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from opsmith import _core
 from opsmith.errors import NeedsProcedure, TraceError, is_refusal, separate_refusals
 from opsmith.frontend.capture import natives, outside, structures
+from opsmith.frontend.capture.effects import Position
 from opsmith.frontend.capture.guards import ABSENT, NEVER, Path, Step, Test, equals
 from opsmith.frontend.capture.locks import Locks
 from opsmith.frontend.capture.standins import Unavailable
@@ -25,6 +28,7 @@ from opsmith.ir.graph import Location
 
 WHOLE = object()  # as a key, all of a container, whose items may have moved
 _EDITS = object()  # as a key, the calls that have changed a container so far
+_LOANS = object()  # as a key, the changes to it that are still to be undone, innermost last
 _UNKNOWN = object()  # what a place holds after a store that may or may not have run
 
 Place = tuple[Path, Any]  # an object, and a key or a name in it
@@ -37,6 +41,17 @@ class _Store(NamedTuple):
     call: tuple[Any, ...]  # the function that makes it, and its arguments
     refusal: TraceError | None  # unless the body undoes it
     is_conditional: bool
+
+
+@dataclass(eq=False)
+class _Loan:
+    """A procedure's changes to one object, under a loop or a branch. The code there may read them,
+    if it undoes them before its paths meet others. If not, the object's state is unknown."""
+
+    position: Position
+    before: dict[Any, Any]  # the object's `contents`, by key
+    paths: dict[Any, Path] = field(default_factory=dict)  # of the keys that have changed
+    use: tuple[Location | None, Path] | None = None  # that needs them undone
 
 
 def refuse_under_branch(trace: Trace, what: str) -> None:
@@ -103,6 +118,11 @@ class Stores:
 
     def note_read(self, owner: Path, key: Any = WHOLE) -> None:
         self._reads[owner, key] += 1
+        for loan in self.contents.get((owner, _LOANS), ()):
+            if key is WHOLE or not loan.paths.keys().isdisjoint((key, WHOLE)):
+                if not loan.position.dominates(self._trace.effects.position()):
+                    raise self._depends(user_location(), owner)
+                loan.use = loan.use or (user_location(), owner)
         if self.contents.get((owner, key)) is _UNKNOWN:
             raise self._depends(user_location(), owner)
         if (owner, key) not in self.contents or key is WHOLE:
@@ -165,10 +185,15 @@ class Stores:
             x for x in self._reads if x[0] == owner and (key is WHOLE or x[1] in (key, WHOLE))
         )
         is_known = not (trace.procedure and trace.effects.is_conditional())
+        if loan := None if is_known else self._loan(owner):
+            loan.paths[key], is_known = path, True
         if (key is WHOLE or (trace.procedure and trace.procedure.loops)) and next(others, None):
             if not is_known:
                 raise self._depends(user_location(), path)
-            self._borrowed.setdefault(owner, user_location())
+            if loan:
+                loan.use = loan.use or (user_location(), path)
+            else:
+                self._borrowed.setdefault(owner, user_location())
         if trace.procedure:
             outside.effect(call[0], call[1:], {})
         else:
@@ -180,10 +205,49 @@ class Stores:
         is_edit = natives.is_container(call[1]) and trace.reads.path_of(call[1]) == owner
         if not (is_known and is_edit) or edits is _UNKNOWN:
             self.contents[owner, _EDITS] = _UNKNOWN
+        else:
+            self.contents[owner, _EDITS] = edits = (*edits, call)
+            if self._reads[owner, WHOLE]:
+                self._edited(owner, edits, call[1])
+        if loan and self._is_returned(owner, loan):
+            self.contents[owner, _LOANS] = self.contents[owner, _LOANS][:-1]
+
+    def _loan(self, owner: Path) -> _Loan | None:
+        """For a change at this position. None if nothing here could undo it."""
+        position, loans = self._trace.effects.position(), self.contents.get((owner, _LOANS), ())
+        if loans and loans[-1].position == position:
+            return loans[-1]  # type: ignore[no-any-return]
+        while loans and loans[-1].position.barriers == position.barriers:  # a jump came between
+            self._forfeit(owner, loans[-1])
+            loans = loans[:-1]
+        before = {key: x for (own, key), x in self.contents.items() if own == owner}
+        if not position.barriers or before.get(WHOLE) is _UNKNOWN:
+            return None
+        self.contents[owner, _LOANS] = (*loans, loan := _Loan(position, before))
+        position.barriers[-1].at_end.append(partial(self._forfeit, owner, loan))
+        return loan
+
+    def _is_returned(self, owner: Path, loan: _Loan) -> bool:
+        """It reads nothing that the body has not, so a log or a counter gets no guard."""
+        if WHOLE in loan.paths:
+            is_seen = self._reads[owner, WHOLE] and self.contents[owner, _EDITS] is not _UNKNOWN
+            return bool(is_seen) and self._is_restored(owner, len(loan.before.get(_EDITS, ())))
+        for key, path in loan.paths.items():
+            now = self.contents[owner, key]
+            if not (key in loan.before or (owner, key) in self._guarded or now is ABSENT):
+                return False
+            old = loan.before[key] if key in loan.before else self._trace.reads.see(path)
+            if not self._is_same(now, old):
+                return False
+        return True
+
+    def _forfeit(self, owner: Path, loan: _Loan) -> None:
+        if loan not in (loans := self.contents.get((owner, _LOANS), ())):
             return
-        self.contents[owner, _EDITS] = edits = (*edits, call)
-        if self._reads[owner, WHOLE]:
-            self._edited(owner, edits, call[1])
+        if loan.use:
+            raise self._depends(*loan.use)
+        self.contents[owner, _LOANS] = tuple(x for x in loans if x is not loan)
+        self.contents |= {(owner, key): _UNKNOWN for key in (*loan.paths, _EDITS)}
 
     def _deferred(self, place: Place, path: Path, call: tuple[Any, ...]) -> _Store:
         trace, refused = self._trace, None
@@ -199,11 +263,14 @@ class Stores:
         origin = self._trace.reads.origin
         return a is b or _is_equal(a, b) or bool(origin(a) and origin(a) == origin(b))
 
-    def _is_restored(self, owner: Path) -> bool:
+    def _is_restored(self, owner: Path, kept: int = 0) -> bool:
+        """Whether it is as it was after its first edits, of which there were `kept`."""
         if not (edits := self.contents.get((owner, _EDITS))) or edits is _UNKNOWN:
             return not edits
         copy = self._edited(owner, edits, edits[0][1])
-        first = self._copies[id(copy)][1]
+        first = structures.remade(self._copies[id(copy)][1])
+        for function, _, *args in edits[:kept]:
+            function(first, *args)
         if isinstance(copy, set):
             return bool(set.__eq__(copy, first))
         old, new = structures.parts(first), structures.parts(copy)
