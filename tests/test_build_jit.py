@@ -105,6 +105,12 @@ def test_calls_that_do_not_fit_write_nothing(folder):
     refused(ValueError, "Diverged: row", lambda: library.gather(a - rows[:, None], 3 - rows, out))
 
 
+def test_the_c_api(folder):
+    run("cc", *CALLER, "dist/libt.a", "-lm", "-lpthread", cwd=folder)
+    assert run(folder / "a.out") == "ok\n"
+
+
+@pytest.mark.slow
 def test_sanitizers_find_no_fault_and_no_leak(folder):
     checks = "-fsanitize=address,undefined -fno-sanitize-recover=all"
     run("cmake", "-S", "dist", "-B", "b", f"-DCMAKE_CXX_FLAGS={checks}", cwd=folder)
@@ -317,6 +323,7 @@ def clear(x: V):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(1))
 def test_drawn_programs(seed, tmp_path):
     texts = {

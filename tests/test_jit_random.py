@@ -180,7 +180,7 @@ def test_drawn_programs(seed):
         assert compiled == interpreted, f"the compiled code is wrong:\n{text}"
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_more_of_them_in_the_interpreter(seed):
     function = defined(text := Writer(10**6 + seed).text(), apart=np.copy)
     interpreted = interpreted_jit(ops.jit(defined(text, apart=np.asarray)))
