@@ -44,7 +44,11 @@ class Undecidable(NeedsProcedure):
     """A branch on the data, in code of a procedure that has not been rewritten for one."""
 
 
-class NeedsGradient(TraceError):
+class Unfoldable(TraceError):
+    """A trace cannot compile its operands in, so the error of the trace that took them stands."""
+
+
+class NeedsGradient(Unfoldable):
     """A captured tensor that cannot be compiled in."""
 
 

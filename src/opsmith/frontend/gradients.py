@@ -7,6 +7,7 @@ hold NaN, so its elements are selected away at the end, rather than multiplied b
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from opsmith.frontend.elementwise import fn
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, from_dim, lift
+from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT32, DType
 from opsmith.ir.graph import Marker, Node, Override
 from opsmith.ir.primitives import ADD, COMPLEX, IMAG, REAL, WHERE, Primitive
@@ -194,6 +196,17 @@ class _Walk:
             self.give(op.receiver(node, k), *found)
 
 
+def _shifted(g: Value, parts: Sequence[Slice], whole: Shape) -> list[Value]:
+    """The cotangent that each of a stencil's slices gives to the whole array, if all have `g`.
+    They are views of one copy of `g` in a halo of zeros, so that one kernel can add them all."""
+    starts = list(zip(*(x.starts for x in parts), strict=True))
+    last = tuple(reduce(sizes.maximum, own) for own in starts)
+    shape = tuple(n + a - sizes.least(own) for n, a, own in zip(whole, last, starts, strict=True))
+    halo = writes.updated(views.filled(shape, 0, g.type), replace(parts[0], starts=last), g)
+    shifts = (tuple(a - b for a, b in zip(last, x.starts, strict=True)) for x in parts)
+    return [views.apply(Slice(own, parts[0].steps, whole), halo) for own in shifts]
+
+
 class _TripWalk(_Walk):
     """Through one trip of a loop. The cotangent of a part of an array is added to that part in
     place, so a trip that reads one row does not cost the whole array."""
@@ -214,8 +227,17 @@ class _TripWalk(_Walk):
     def take(self, node: Node) -> Cotangent:
         if not (parts := self.parts.pop(node, None)):
             return super().take(node)
+        sharing: dict[Node, list[Slice]] = defaultdict(list)
+        for part, g in parts:
+            if isinstance(part.op, Slice) and part.op.is_interior(node.shape):
+                sharing[g.node].append(part.op)
+        sharing = {g: own for g, own in sharing.items() if len(own) > 1}
+        for g, own in sharing.items():
+            self.terms[node] += map(Cotangent, _shifted(Value(g), own, node.shape))
         total = super().take(node).selected()
         for part, g in parts:
+            if part.op in sharing.get(g.node, ()):
+                continue
             if isinstance(op := part.op, Take):
                 total = writes.scattered(total, Value(part.args[1]), g, op.axis, ADD)
             elif isinstance(op, Slice):

@@ -173,18 +173,18 @@ def bounds(dim: Dim) -> tuple[float, float]:
     return low, high
 
 
-def _at_most(dim: Dim, depth: int = 3) -> float:
+def at_most(dim: Dim, depth: int = 3) -> float:
     """A closer bound, from the ends of calls: neither `max(n - 1, 0)` nor `n // 2` is above n."""
     high = bounds(dim)[1]
     for atoms, factor in list(terms(dim).items())[::-1] if depth else ():
         match atoms:
             case (Call("max", a, b),):
                 rest = dim - Size({atoms: factor})
-                ends = [_at_most(rest + factor * end, depth - 1) for end in (a, b)]
+                ends = [at_most(rest + factor * end, depth - 1) for end in (a, b)]
                 return min(high, max(ends) if factor > 0 else min(ends))
             case (Call("floordiv", a, int(scale)),) if scale > 0:
                 end = a if factor > 0 else a - scale + 1
-                most = _at_most((dim - Size({atoms: factor})) * scale + factor * end, depth - 1)
+                most = at_most((dim - Size({atoms: factor})) * scale + factor * end, depth - 1)
                 return min(high, most // scale) if abs(most) < 2**53 else high
     return high
 
@@ -230,9 +230,9 @@ def positive_part(dim: Dim) -> Dim:
     """max(dim, 0), in a form that makes the sizes of `x[1:]` and `x[:-1]` equal."""
     if len(terms(dim)) > _MOST_TERMS:
         return largest(dim, 0)
-    if _at_most(-dim) <= 0:
+    if at_most(-dim) <= 0:
         return dim
-    if _at_most(dim) <= 0:
+    if at_most(dim) <= 0:
         return 0
     if (exact := _positive_part_by_kinks(dim)) is not None:
         return exact

@@ -27,6 +27,7 @@ Array = NDArray[Any]
 Number = Callable[[Dim], Any]  # gives a size's value
 Sources = tuple[int | None, ...]  # a dimension for each position, or None to broadcast
 Pairs = Iterable[tuple[Dim, Dim]]
+_WIDEST_BORDER = 16  # elements, on both sides together
 
 
 class Structural(Op, ABC):
@@ -138,6 +139,16 @@ class Slice(Rearrangement):
         starts = resized((0,) * len(whole), axis, start)
         steps = tuple(step if d == axis else 1 for d in range(len(whole)))
         return cls(starts, steps, resized(whole, axis, length))
+
+    def is_interior(self, whole: Shape) -> bool:
+        """Whether it leaves out no more than a border, as a stencil's slices do."""
+        borders = (sizes.at_most(n - own) for n, own in zip(whole, self.shape, strict=True))
+        return (
+            set(self.steps) == {1}
+            and all(isinstance(start, int) and start >= 0 for start in self.starts)
+            and max(borders) <= _WIDEST_BORDER
+            and not any(own == 1 != n for n, own in zip(whole, self.shape, strict=True))
+        )
 
     def agreements(self, *operands: Shape) -> Pairs:
         return ((len(operands[0]), len(own)) for own in (self.starts, self.steps, self.shape))

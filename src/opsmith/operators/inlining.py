@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from opsmith.errors import NeedsGradient, TraceError
+from opsmith.errors import TraceError, Unfoldable
 from opsmith.frontend.body import adopted, place_of, prepare, run_body
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.versions import Folding
@@ -174,7 +174,7 @@ def folded(definition: Definition, attempt: Callable[[Callable[[Trace], Trace]],
         try:
             return attempt(prepared)
         except Exception as error:
-            if first and isinstance(error, NeedsGradient):
+            if first and isinstance(error, Unfoldable):
                 raise first from None
             first = first or error
             if folding >= definition.most_folding or not any(x.reads.used_operands for x in traces):

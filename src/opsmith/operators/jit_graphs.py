@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from opsmith.errors import NeedsProcedure, TraceError, Unfinished, finish
+from opsmith.errors import NeedsProcedure, TraceError, Unfinished, Unfoldable, finish
 from opsmith.frontend import frames, regions
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Path
@@ -33,7 +33,6 @@ class _Version:
         self.staging = Staging.LONG
         self.has_loops = False  # some trace has made a loop of the graph
         self.is_folded = False  # its integers are compiled in
-        self.refusal: Exception | None = None  # of the last trace that took them as operands
         definition = replace(
             define(lambda first: self._traced(first), options.name, strict=options.strict),
             allow_tf32=options.allow_tf32,
@@ -49,25 +48,23 @@ class _Version:
         # A backward pass may serve calls with other integers. On a GPU loops are unrolled, so each
         # bound would be a new graph.
         is_late = trace.differentiating and not self.is_folded
-        if is_folded and self.refusal and (is_late or (trace.on_gpu and self._loops())):
-            raise self.refusal
+        if is_folded and (is_late or (trace.on_gpu and self._loops())):
+            raise Unfoldable
         is_second = trace.differentiating > 1  # only an unrolled loop has a second derivative
         trace.scopes.staging = Staging.NONE if trace.on_gpu or is_second else self.staging
         trace.counter = regions.count_of if trace.scopes.staging else None
         try:
             results = self._results(first)
-        except Exception as error:
-            if is_second and self.has_loops and isinstance(error, NeedsProcedure):
+        except NeedsProcedure as error:
+            if is_second and self.has_loops:
                 problem = "a loop with a run-time bound has no second or forward-mode derivative"
-                self.refusal = TraceError(f"{self.call.name}: {problem}. {error}")
-                raise self.refusal from None
-            self.refusal = self.refusal if is_folded else error
+                raise TraceError(f"{self.call.name}: {problem}. {error}") from None
             raise
         finally:
             self.has_loops |= bool(trace.scopes.running)
         is_long = trace.node_count() > _MOST_UNROLLED_NODES and not trace.differentiating
-        if is_folded and self.refusal and is_long and self._loops():
-            raise self.refusal
+        if is_folded and is_long and self._loops():
+            raise Unfoldable
         self.is_folded |= is_folded
         return results
 

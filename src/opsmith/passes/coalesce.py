@@ -21,11 +21,18 @@ def moved(steps: Iterable[Step], homes: Mapping[Symbol, Dim]) -> list[Step]:
 
 
 class _Coalescer:
-    def __init__(self, plan: Plan, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: Collection[Layout],
+        outputs: Collection[Layout],
+        pinned: Collection[Layout],
+    ) -> None:
         self.steps, self.temporaries = list(plan.steps), dict(plan.temporaries)
         # The bytes of each buffer that a copy may take over, and of each that it may fill.
         self.sources = self.temporaries | {address_symbol(x): x.bytes for x in inputs}
-        self.targets = self.temporaries | {address_symbol(x): x.bytes for x in outputs}
+        self.targets = self.temporaries | {address_symbol(x): x.bytes for x in (*outputs, *pinned)}
+        self.pinned = set(map(address_symbol, pinned))
         self.memory = {*self.temporaries, *(address_symbol(x) for x in (*inputs, *plan.outputs))}
         self.kept: dict[Symbol, Symbol] = {}
 
@@ -56,6 +63,8 @@ class _Coalescer:
         if copy.label != "start" or not (found := self._whole_copy(copy)):
             return False
         source, target = found
+        if target in self.pinned and source not in self.temporaries:
+            return False
         before, after = self.steps[:index], [copy]
         if any(target in self._uses(step) for step in before):
             return False
@@ -125,10 +134,14 @@ def address_symbol(layout: Layout) -> Symbol:
 
 
 def coalesce(
-    plan: Plan, inputs: Collection[Layout] = (), outputs: Collection[Layout] = ()
+    plan: Plan,
+    inputs: Collection[Layout] = (),
+    outputs: Collection[Layout] = (),
+    pinned: Collection[Layout] = (),
 ) -> tuple[Plan, dict[Symbol, Symbol]]:
     """The plan may overwrite these of its inputs, and leave these of its outputs in them. This also
-    gives the address of each output that it does leave there, with that of the input."""
-    own = _Coalescer(plan, list(inputs), list(outputs))
+    gives the address of each output that it does leave there, with that of the input.
+    `pinned` outputs stay in their own memory, which may also serve for temporaries."""
+    own = _Coalescer(plan, inputs, outputs, pinned)
     own.run()
     return replace(plan, steps=own.steps, temporaries=own.temporaries), own.kept

@@ -4,10 +4,11 @@ A carried array is never copied from one trip to the next. Those that hand their
 other, as in `old, new = new, f(old, new)`, form a ring buffer, which turns by one place each trip.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple
+from itertools import pairwise
+from typing import NamedTuple, cast
 
 from opsmith.errors import InvalidValueError
 from opsmith.ir import sizes
@@ -47,18 +48,27 @@ def _fresh(node: Node) -> Layout:
 
 class _Ring(NamedTuple):
     """Buffers of one size. After a trip, each member has the one that the member before it had.
-    None is a spare buffer, in which the trip computes the member after it."""
+    None is a spare buffer, in which the trip computes the member after it.
+
+    One that `keeps` its past never wraps round, so its buffers are a stack of each member's values.
+    """
 
     members: list[int | None]
     bytes: Dim
+    keeps: bool = False
 
     def offset(self, position: int, trips: Dim) -> Dim:
         count = len(self.members)
+        if self.keeps:
+            return (trips + count - 1 - position) * self.bytes
         turn = trips + (count - position) % count
         return (turn - count * sizes.floordiv(turn, count)) * aligned(self.bytes)
 
+    def size(self, trips: Dim) -> Dim:
+        return self.offset(0, trips) if self.keeps else len(self.members) * aligned(self.bytes)
 
-def _rings(state: Sequence[Layout], sources: Mapping[int, int]) -> list[_Ring]:
+
+def _rings(state: Sequence[Layout], sources: Mapping[int, int], stacked: Set[int]) -> list[_Ring]:
     """`sources` says whose buffer each new value is left in, if it needs none of its own."""
     takers, rings, seen = {old: new for new, old in sources.items()}, [], set[int]()
     for first in sorted(range(len(state)), key=sources.__contains__):
@@ -68,7 +78,8 @@ def _rings(state: Sequence[Layout], sources: Mapping[int, int]) -> list[_Ring]:
             seen.add(k)
             members.append(k)
             k = takers.get(k)
-        rings += [_Ring(members, state[first].bytes)] * bool(members)
+        keeps = first not in sources and not stacked.isdisjoint(members)
+        rings += [_Ring(members, state[first].bytes, keeps)] * bool(members)
     return rings
 
 
@@ -129,44 +140,60 @@ class _ControlPlanner:
         before = coalesce(self.lower(prologue, [*invariants, *hoisted]))[0]
 
         goes_on, *following = body.outputs[: 1 + count]
-        old, new = ([_fresh(x) for x in body.inputs[:count]] for _ in range(2))
-        sources: dict[int, int] = {}
-        for k, node in enumerate(following):
-            if (
-                node in body.inputs[:count]
-                and (at := body.inputs.index(node)) not in sources.values()
-            ):
-                sources[k] = at
+        state = {node: k for k, node in enumerate(body.inputs[:count])}
+        old, new = (list(map(_fresh, state)) for _ in range(2))
+        takers = {state[x]: k for k, x in enumerate(following) if x in state}
+        sources = {k: source for source, k in takers.items()}
         fresh = [k for k in range(count) if k not in sources]
+        stacks = dict(enumerate(body.outputs[1 + count :], count))
+        # A stack of a carried value is the memory that held it. This has the result for each.
+        pasts = {
+            state[x]: k
+            for k, x in stacks.items()
+            if x in state and self.results.get(k) not in planner.fusion.direct
+        }
+        keeping = {k for x in _rings(old, sources, pasts.keys()) if x.keeps for k in x.members}
+        pasts = {k: result for k, result in pasts.items() if k in keeping}
+
         outputs, homes = [(following[k], new[k]) for k in fresh], dict[Symbol, Dim]()
-        for k, node in enumerate(body.outputs[1 + count :], count):
-            stack, row = self._port(self._result(k, op.results()[k]), True), _fresh(node)
+        for k in sorted(stacks.keys() - pasts.values()):
+            stack, row = self._port(self._result(k, op.results()[k]), True), _fresh(stacks[k])
             homes[address_symbol(row)] = stack.address + op.counter.size * row.bytes
-            outputs.append((node, row))
+            outputs.append((stacks[k], row))
         again: Dim | bool = bool(goes_on.number)
         if goes_on.number is None:
             outputs.append((goes_on, flag := self._port(planner.temporary((), BOOL), True)))
             again = flag.address
         body = read_before_overwriting(replace(body, outputs=tuple(x for x, _ in outputs)))
-        plan = self.lower(body, [*old, *invariants, *hoisted, *(x for _, x in outputs)])
-        free = [x for k, x in enumerate(old) if k not in sources.values()]
-        plan, kept = coalesce(plan, free, [new[k] for k in fresh])
+        plan, kept = coalesce(
+            self.lower(body, [*old, *invariants, *hoisted, *(x for _, x in outputs)]),
+            [x for k, x in enumerate(old) if k not in takers and k not in keeping],
+            [new[k] for k in fresh if k not in keeping],
+            [new[k] for k in fresh if k in keeping],
+        )
         for k in (k for k in fresh if address_symbol(new[k]) in kept):
             sources[k] = list(map(address_symbol, old)).index(kept[address_symbol(new[k])])
 
         trips = Symbol("trips", 0)
-        for ring in _rings(old, sources):
-            block = self._memory_for(ring, old, trips)
-            for position, member in enumerate(ring.members):
-                own = new[ring.members[1] or 0] if member is None else old[member]
+        for ring in _rings(old, sources, pasts.keys()):
+            block = self._memory_for(op, ring, old, trips, pasts)
+            # The spare buffer is the new value of the member after it.
+            for position, (member, after) in enumerate(pairwise([*ring.members, None])):
+                own = old[member] if member is not None else new[cast(int, after)]
                 homes[address_symbol(own)] = block + ring.offset(position, op.counter.size)
         last = None if op.count is None else op.count - 1
-        plan = replace(
-            plan, steps=moved(plan.steps, homes), running={op.counter: last, **plan.running}
-        )
+        running = {op.counter: last, **plan.running}
+        plan = replace(plan, steps=moved(plan.steps, homes), running=running)
         return self._finish([before, plan], Nested(test, again, trips))
 
-    def _memory_for(self, ring: _Ring, state: Sequence[Layout], trips: Symbol) -> Dim:
+    def _memory_for(
+        self,
+        op: Loop,
+        ring: _Ring,
+        state: Sequence[Layout],
+        trips: Symbol,
+        pasts: Mapping[int, int],
+    ) -> Dim:
         """Fills it with the first values, and says where the last ones will be."""
         planner, node = self.planner, self.node
         members = {k: position for position, k in enumerate(ring.members) if k is not None}
@@ -174,7 +201,7 @@ class _ControlPlanner:
             (k,) = members
             block = self._result(k, node.args[1 + k])
         else:
-            block = planner.temporary((len(ring.members) * aligned(ring.bytes),), UINT8)
+            block = planner.temporary((ring.size(op.count or 0),), UINT8)
         for k, position in members.items():
             first, last = (
                 replace(state[k], address=block.address + ring.offset(position, x))
@@ -184,6 +211,8 @@ class _ControlPlanner:
             planner.copy("start", source, first, node, "the loop changes a copy of its operand")
             if len(ring.members) > 1 and k in self.results:
                 planner.leave(self.results[k], last)
+            if stack := self.results.get(pasts.get(k, -1)):
+                planner.leave(stack, Layout.dense(first.address, stack.shape, stack.dtype))
         self._port(block)
         return self._port(block, True).address
 

@@ -3,6 +3,9 @@
 #if !OPSMITH_BARE
 #include <stdlib.h>
 #endif
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 #include "host.h"
 
@@ -44,8 +47,12 @@ class Heap {
     free(own.data);
     // A size that grows on each trip of a loop would otherwise allocate on each.
     own.bytes = max(max<i64>(bytes, 64), own.bytes + own.bytes / 2);
-    if ((u64)own.bytes > ~size_t() / 2 || posix_memalign((void**)&own.data, 64, own.bytes))
+    const size_t alignment = own.bytes < 2 * kHugePage ? 64 : kHugePage;
+    if ((u64)own.bytes > ~size_t() / 2 || posix_memalign((void**)&own.data, alignment, own.bytes))
       own = {};
+#if defined(MADV_HUGEPAGE)
+    if (own.data && alignment == kHugePage) madvise(own.data, own.bytes, MADV_HUGEPAGE);
+#endif
     return own.data;
   }
 
@@ -69,6 +76,7 @@ class Heap {
   }
 
  private:
+  static constexpr i64 kHugePage = 2 << 20;
   struct Slot {
     char* data;
     i64 bytes;
@@ -83,10 +91,13 @@ struct CpuFlow : HostFlow {
 
   char* allocate(i64 slot, i64 bytes) const { return heap.reserve(slot, bytes); }
 
-  // A trip of small steps adds nothing to `spent` by itself.
+  // A trip of small steps adds nothing to `spent` by itself. After a poll the count starts again,
+  // or every later tile would poll too.
   bool is_stopped() const {
-    host.spent += Host::kLongCost / 1000;
-    return host.is_stopped();
+    if ((host.spent += Host::kLongCost / 1000) < Host::kLongCost) return false;
+    const bool stopped = host.is_stopped();
+    host.spent = 0;
+    return stopped;
   }
 };
 #endif
