@@ -1,11 +1,13 @@
 """Loops with run-time bounds in `jit` functions of tensors that need gradients."""
 
+import random
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import refused, run_python
+from support import refused, run_python, seeds
 
 import opsmith as ops
 from opsmith.errors import TraceError
@@ -190,15 +192,67 @@ def with_gradients(function, tensors, *rest):
 
 @pytest.mark.parametrize("function", LOOPS, ids=lambda x: x.__name__)
 def test_a_loop_has_eager_codes_gradient(function, lowered):
-    compiled, random = ops.jit(function), torch.Generator().manual_seed(0)
+    compiled, generator = ops.jit(function), torch.Generator().manual_seed(0)
     for rows, steps in ((6, 39), (4, 0), (7, 1), (6, 2), (3, 16), (9, 11)):
-        given = [torch.randn(rows, 5, generator=random).double().requires_grad_() for _ in "xy"]
+        given = [torch.randn(rows, 5, generator=generator).double().requires_grad_() for _ in "xy"]
         got, wanted = (with_gradients(x, given, steps) for x in (compiled, function))
         torch.testing.assert_close(got, wanted, rtol=1e-8, atol=1e-10)
         if steps == 39:
             assert len(lowered) == 2
             assert all(any(isinstance(x.op, Loop) for x in graph.nodes()) for graph in lowered)
     assert len(lowered) <= 4 or function is recorded  # whose result's size is compiled in
+
+
+STATEMENTS = """\
+{a} = torch.sin({b} + 0.5 * {c})
+{a}, {b} = {b}, {a}
+{a} = {b}
+{a} = {b}.clone()
+{a} = {b}[:]
+{a} = {b}.flip(0) * 0.5 + s
+{a} += 0.1 * torch.cos({b} + 0)
+{a}[1:-1] = 0.3 * ({b}[2:] + {b}[:-2]) - 0.2 * {c}[1:-1]
+{a}[i % len(x)] = torch.tanh({b}[0] + {c}[-1])
+{a}[:, 1:] *= 0.9
+s = torch.tanh(({a} + 0).sum() * 0.1)
+s = s * 0.5 + 0.1 * ({a} + 0)[{b} > 0.2].sum()
+if {a}.sum() > 0.37: {b} = {c} * 0.5
+if {a}.sum() < 0.37: {b}[0] = {c}[1] * 0.5
+if i == 5 and {a}.sum() > 0.37: break
+for j in range(i % 3): {a} = torch.cos({a} + j + {b})
+for j in range(len(x)): {a}[j] = 0.5 * {b}[j] + 0.1""".splitlines()
+
+
+def drawn(seed):
+    """A loop whose arrays are rebound, swapped, shared and written to."""
+    rng = random.Random(seed)
+
+    def line(choices=STATEMENTS):
+        return rng.choice(choices).format(**dict(zip("abc", rng.sample("abc", 3), strict=True)))
+
+    lines = ["a, b, c, s = x * 1, y * 1, x * y, y.sum()", line(STATEMENTS[:8]), "first = a"]
+    lines += ["for i in range(steps):", *(f"    {line()}" for _ in range(rng.randint(2, 5)))]
+    lines += [line(STATEMENTS[:8]), f"return a + 0, b * s, {rng.choice(['c', 'c', 'first'])} + 0"]
+    return "import torch\ndef f(x, y, steps):\n" + "".join(f"    {x}\n" for x in lines)
+
+
+@pytest.mark.parametrize("seed", seeds(3))
+def test_a_random_loop_agrees_with_eager_code_or_is_refused(seed, tmp_path):
+    (tmp_path / "drawn.py").write_text(drawn(seed))
+    function = runpy.run_path(tmp_path / "drawn.py")["f"]
+    compiled, generator = ops.jit(function), torch.Generator().manual_seed(seed)
+    for rows, steps in ((5, 7), (2, 0), (3, 1), (4, 2)):
+        given = [torch.randn(rows, 3, generator=generator).double().requires_grad_() for _ in "xy"]
+        try:
+            wanted = with_gradients(function, given, steps)
+        except RuntimeError:  # a write has spoiled what its own backward pass needs
+            wanted = function(*given, steps)
+        try:
+            got = with_gradients(compiled, given, steps)
+        except TraceError as error:
+            assert "share" in str(error)
+        else:
+            torch.testing.assert_close(got[: len(wanted)], wanted, rtol=1e-7, atol=1e-9)
 
 
 def test_each_backward_pass_has_its_own_bound(lowered):

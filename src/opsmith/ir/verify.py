@@ -57,7 +57,7 @@ def _control_problems(node: Node) -> Iterator[str]:
                 yield "its body does not give a bool and its carried values"
             if op.stacked and (count is None or not (goes_on.number and node.args[0].number)):
                 yield "it stacks values, but may end early"
-            if any(op.counter in symbols_of(x) for x in (*body.state, *op.results())):
+            if any(op.counter in sizes.symbols(n) for x in op.results() for n in x.shape):
                 yield "the shape of a result changes from trip to trip"
         case Result(index):
             source = node.args[0].op
