@@ -232,8 +232,8 @@ class _TripWalk(_Walk):
             if isinstance(part.op, Slice) and part.op.is_interior(node.shape):
                 sharing[g.node].append(part.op)
         sharing = {g: own for g, own in sharing.items() if len(own) > 1}
-        for g, own in sharing.items():
-            self.terms[node] += map(Cotangent, _shifted(Value(g), own, node.shape))
+        for shared, own in sharing.items():
+            self.terms[node] += map(Cotangent, _shifted(Value(shared), own, node.shape))
         total = super().take(node).selected()
         for part, g in parts:
             if part.op in sharing.get(g.node, ()):

@@ -15,7 +15,7 @@ from opsmith.errors import NeedsProcedure
 from opsmith.frontend import regions
 from opsmith.frontend.branches import NUMERIC
 from opsmith.frontend.memory import Memory, Place
-from opsmith.frontend.special_values import Member
+from opsmith.frontend.special_values import Extreme, Member
 from opsmith.frontend.staging.slots import Mismatch, Number, is_same
 from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, handed_over, lift
@@ -27,7 +27,7 @@ def _as_value(thing: Any) -> Value | None:
     if isinstance(thing, np.ndarray):
         return handed_over(lift(thing))  # type: ignore[no-any-return]
     return (
-        lift(thing) if isinstance(thing, NUMERIC) and not isinstance(thing, Member | Enum) else None
+        lift(thing) if isinstance(thing, NUMERIC) and not isinstance(thing, Extreme | Member | Enum) else None
     )
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-from opsmith.errors import OpsmithError, separate_refusals
+from opsmith.errors import separate_refusals
 from opsmith.frontend import element_loops, regions
 from opsmith.frontend.branches import UNSET, merged
 from opsmith.frontend.capture import items, protocols
@@ -113,7 +113,7 @@ class Loop:
             try:
                 with separate_refusals():
                     found = self._as_graph(each, done, holds)
-            except (OpsmithError, TypeError, LookupError) as error:
+            except Exception as error:
                 self.variables.set(before)
                 found = None
                 if not isinstance(error, Mismatch) or done == _MOST_PEELED:
