@@ -26,9 +26,8 @@ from opsmith.ir.procedure import Move
 def _as_value(thing: Any) -> Value | None:
     if isinstance(thing, np.ndarray):
         return handed_over(lift(thing))  # type: ignore[no-any-return]
-    return (
-        lift(thing) if isinstance(thing, NUMERIC) and not isinstance(thing, Extreme | Member | Enum) else None
-    )
+    is_plain = isinstance(thing, NUMERIC) and not isinstance(thing, Extreme | Member | Enum)
+    return lift(thing) if is_plain else None
 
 
 def _kind(x: Value) -> tuple[Any, ...]:
