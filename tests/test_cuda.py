@@ -253,6 +253,29 @@ def test_attention(gpu, dtype, queries, keys, depth, mask, causal):
     np.testing.assert_allclose(got.astype("f8"), wanted, tolerance, tolerance)
 
 
+@pytest.mark.parametrize("seed", seeds(16 if REAL else 2))
+def test_hoppers_attention(gpu, seed):
+    """Grouped heads that lie between the positions, with ragged tiles and narrow heads."""
+    rng, causal = np.random.default_rng(seed), seed % 2 == 0
+    queries, keys, heads = *rng.integers(65, 900, 2), 24
+    if not REAL:
+        queries, keys, heads = (260, 300, 1) if causal else (70, 130, 2)
+    depth, width = 8 * rng.integers(1, 17 if seed % 4 in (1, 2) else 9, 2)
+    dtype = "bfloat16" if seed & 4 else "float16"
+    q, k, v = (
+        random_array(rng, (1 + REAL, *shape), dtype).swapaxes(1, 2)
+        for shape in ((queries, heads, depth), (keys, 1 + REAL, depth), (keys, 1 + REAL, width))
+    )
+    q[0, 0, 7] *= 2000
+    function = ops.compile(lambda q, k, v: attention(q, k, v, None, None, causal, True))
+    got = download(function(*map(upload, (q, k, v))))
+    assert REAL or gpu.launches[-1].name.startswith("hopper_attention")
+    operands = (torch.from_numpy(x.astype("f8")) for x in (q, k, v))
+    wanted = F.scaled_dot_product_attention(*operands, is_causal=causal, enable_gqa=True)
+    tolerance = 3e-2 if seed & 4 else 4e-3
+    np.testing.assert_allclose(got.astype("f8"), wanted, tolerance, tolerance)
+
+
 def test_work_after_a_concat_joins_its_pieces(gpu):
     def rotated(q, cos, sin):
         return q * cos + ops.concat([-q[..., 8:], q[..., :8]], axis=-1) * sin

@@ -147,7 +147,7 @@ class Emulator:
         entries = (
             f'extern "C" bool run_{name}(unsigned blocks, int threads, unsigned shared, void** p) '
             f"{{ return run_grid(opsmith::{name}, blocks, threads, shared, {cluster}, p); }}\n"
-            for name in re.findall(r"(\w+)\(const __grid_constant__ Argument p", text)
+            for name in re.findall(r"(\w+)\(const __grid_constant__ \w+ p\b", text)
         )
         path.write_text(f'#include "{HERE}/hopper.h"\n{text}\n{"".join(entries)}')
         checks = ("-fsanitize=alignment,signed-integer-overflow,shift", "-fno-sanitize-recover=all")

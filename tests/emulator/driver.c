@@ -122,12 +122,15 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 const cuuint32_t* box, const cuuint32_t* steps,
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-  const cuuint64_t words[] = {(size_t)address, shape[0],   shape[1], shape[2],
-                              strides[0],      strides[1], 2 * type, box[1]};
+  cuuint64_t words[16] = {(size_t)address, box[1], [7] = 2 * type}, offsets = words[0];
+  int has_elements = 1;
+  for (int d = 0; d < rank; d++) {
+    has_elements &= (words[2 + d] = shape[d]) > 0 && steps[d] == 1 && (d < 2 || box[d] == 1);
+    if (d) offsets |= words[7 + d] = strides[d - 1];
+  }
   memcpy(map, words, sizeof words);
-  const int is_aligned = (size_t)map % 64 == 0 && (words[0] | strides[0] | strides[1]) % 16 == 0;
-  return !is_aligned || !(shape[0] && shape[1] && shape[2]) || type > 2 || rank != 3 ||
-         box[0] * type != 64 || box[2] != 1 || interleave || swizzle != 3 || fill;
+  return (size_t)map % 64 || offsets % 16 || !has_elements || type > 2 || box[0] * type != 64 ||
+         interleave || swizzle != 3 || fill;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {

@@ -32,17 +32,22 @@ static void cluster_sync() { __syncthreads(); }
 // The 128-byte swizzle permutes a line's pieces of 16 bytes, by the line's place among eight.
 static unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
 
-template <int Blocks, class Map>
-void copy_box(unsigned to, const Map& map, unsigned x, unsigned y, unsigned z, unsigned barrier) {
-  const auto* words = map.words;  // as driver.c writes them
-  const int size = words[6], lines = words[7];
+template <int Blocks = 1, class Map, int Rank>
+void copy_box(unsigned to, const Map& map, unsigned barrier, const int (&at)[Rank]) {
+  const auto *shape = map.words + 2, *strides = map.words + 7;  // as driver.c writes them
+  const int size = strides[0], lines = map.words[1];
   trapped |= to % 1024 != 0;
   for (int block = 0; block < Blocks; block++) {
     char* memory = Blocks == 1 ? shared_memory : cluster_memory[block];
     for (int line = 0; line < lines; line++)
       for (int i = 0; i < 128 / size; i++) {
-        const bool is_inside = x + i < words[1] && y + line < words[2] && z < words[3];
-        const uint64_t from = words[0] + (x + i) * size + (y + line) * words[4] + z * words[5];
+        bool is_inside = true;
+        uint64_t from = map.words[0];
+        for (int d = 0; d < Rank; d++) {
+          const uint64_t index = at[d] + (d == 0 ? i : d == 1 ? line : 0);
+          is_inside &= index < shape[d];
+          from += index * strides[d];
+        }
         memcpy(memory + swizzled(to + 128 * line + size * i), is_inside ? (char*)from : "\0\0\0",
                size);
       }
@@ -66,6 +71,7 @@ static void mma_16x8x8(double* d, const double* a, const double* b) {
               warp[(lane % 4 * 2 + i % 2) * 4 + k % 4][4 + k / 4];
 }
 
+template <class Registers> void pin(Registers&) {}
 static void wgmma_begin() {}
 static void wgmma_commit() {}
 template <int Pending> void wgmma_wait() {}
@@ -80,15 +86,37 @@ template <bool IsTransposed> uint16_t element(uint64_t descriptor, int side, int
   return *(const uint16_t*)(shared_memory + swizzled(field(0) + offset));
 }
 
-template <bool TransposesA, bool TransposesB, class T, int Count>
-__attribute__((optimize("O2"), flatten)) void wgmma(float (&d)[Count], uint64_t a, uint64_t b,
-                                                    bool adds) {
-  const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-  trapped |= a >> 62 != 1 || b >> 62 != 1;
+// `left` gives A's element at one of a warp's rows.
+template <class T, bool TransposesB, int Count, class Left>
+__attribute__((optimize("O2"), flatten)) void multiply_add(float (&d)[Count], Left left, uint64_t b,
+                                                           bool adds) {
+  const int lane = threadIdx.x % 32;
+  trapped |= b >> 62 != 1;
   for (int i = 0; i < Count; i++) {
-    const int row = 16 * warp + lane / 4 + i / 2 % 2 * 8, col = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    const int row = lane / 4 + i / 2 % 2 * 8, col = i / 4 * 8 + lane % 4 * 2 + i % 2;
     if (!adds) d[i] = 0;
     for (int k = 0; k < 16; k++)
-      d[i] += widen(T{element<TransposesA>(a, row, k)}) * widen(T{element<TransposesB>(b, col, k)});
+      d[i] += widen(T{left(row, k)}) * widen(T{element<TransposesB>(b, col, k)});
   }
+}
+
+template <class T, bool TransposesA, bool TransposesB, int Count>
+void wgmma(float (&d)[Count], uint64_t a, uint64_t b, bool adds) {
+  auto left = [&](int row, int k) {
+    return element<TransposesA>(a, threadIdx.x / 32 % 4 * 16 + row, k);
+  };
+  multiply_add<T, TransposesB>(d, left, b, adds);
+}
+
+template <class T, bool TransposesB, int Count>
+void wgmma(float (&d)[Count], const unsigned* a, uint64_t b, bool adds) {
+  static uint16_t slots[2][kFibers][8];
+  const int turn = turns[fiber] ^= 1;
+  memcpy(slots[turn][fiber], a, 16);
+  __syncthreads();
+  const auto* warp = slots[turn] + fiber / 32 * 32;
+  auto left = [&](int row, int k) {
+    return warp[row % 8 * 4 + k % 8 / 2][k / 8 * 4 + row / 8 * 2 + k % 2];
+  };
+  multiply_add<T, TransposesB>(d, left, b, adds);
 }

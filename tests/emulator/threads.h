@@ -70,7 +70,7 @@ bool run_grid(void (*kernel)(Launch, Other...), unsigned blocks, int threads, un
   given = arguments;
   trapped = blocks % cluster;
   // A persistent grid may have any size. With one cluster, a block has many tiles.
-  gridDim.x = blocks = sizeof...(Other) ? cluster : blocks;
+  gridDim.x = blocks = threads == 384 ? cluster : blocks;
   fiber_count = cluster * threads;
   memset(cluster_memory, 0xA5, cluster * kSharedBytes);
   for (int i = 0; i < fiber_count; i++) getcontext(fibers + i);

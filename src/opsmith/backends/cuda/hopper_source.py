@@ -1,10 +1,15 @@
-"""Instantiates Hopper's matmul, `native/kernel/gpu_gemm.h`, for one variant."""
+"""Instantiates Hopper's matmul and attention, `gpu_gemm.h` and `gpu_attention.h`."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from opsmith.backends.cpp import braced, storage_type
-from opsmith.backends.cuda.schedules import BYTES, MODES, entry_name
+from opsmith.backends.cuda.kernel_source import device_headers
+from opsmith.backends.cuda.schedules import BYTES, LAUNCH, MODES, entry_name
 from opsmith.ir.dtypes import DType
+from opsmith.ir.structural import Attention
+from opsmith.native_tables import constant
 
 THREADS, SHARED_BYTES = 384, 227 << 10
 _RESERVED_BYTES = 20 << 10  # of shared memory, for the epilogue and the barriers
@@ -40,26 +45,57 @@ TILES = {
 }
 
 
-def _multiply(cols: int, dtype: DType, transposes: bytes) -> list[str]:
-    """One wgmma, whose operands must be listed one by one."""
+def _multiply(cols: int, dtype: DType, transposes: Sequence[int]) -> list[str]:
+    """One wgmma, whose operands are listed one by one. With only B's flag, A is in registers."""
     count, kind = cols // 2, "bf16" if dtype.name == "bfloat16" else "f16"
+    in_memory, flags = len(transposes) == 2, ", ".join(map(str, transposes))
+    inputs = ['"l"(a)'] if in_memory else [f'"r"(a[{k}])' for k in range(4)]
+    *left, right, adds = (f"%{count + k}" for k in range(len(inputs) + 2))
+    a = left[0] if in_memory else f"{{{', '.join(left)}}}"
     registers = ", ".join(f"%{k}" for k in range(count))
-    flags = ", ".join(map(str, transposes))
     outputs = ", ".join(f'"+f"(d[{k}])' for k in range(count))
     body = [
         "#if defined(__CUDACC__)",
-        f'asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0;"',
+        f'asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, {adds}, 0;"',
         f'  "wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{kind}.{kind}"',
-        f'  " {{{registers}}}, %{count}, %{count + 1}, adds, 1, 1, {flags}; }}"',
-        f'  : {outputs} : "l"(a), "l"(b), "r"(adds));',
+        f'  " {{{registers}}}, {a}, {right}, adds, 1, 1, {flags}; }}"',
+        f'  : {outputs} : {", ".join(inputs)}, "l"(b), "r"(adds));',
         "#else",
-        f"wgmma<{flags}, {storage_type(dtype)}>(d, a, b, adds);",
+        f"wgmma<{storage_type(dtype)}, {flags}>(d, a, b, adds);",
         "#endif",
     ]
-    return braced(f"OPS_DEVICE void multiply(f32 (&d)[{count}], u64 a, u64 b, int adds)", body)
+    parameters = f"f32 (&d)[{count}], {'u64' if in_memory else 'const u32*'} a, u64 b, int adds"
+    return braced(f"OPS_DEVICE void multiply({parameters})", body)
 
 
-def instantiated(epilogue: str, dtype: DType, variant: bytes) -> str:
+def _unit(
+    included: str, members: list[str], blocks: int, variant: bytes, parameters: str, call: str
+) -> str:
+    """Its struct `Own` has the members."""
+    lines = [
+        *braced("struct Own", [f"static constexpr int kSharedBytes = {SHARED_BYTES};", *members]),
+        ";",
+        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)',
+        f"__cluster_dims__({blocks}, 1, 1)",
+        *braced(f"{entry_name(variant)}({parameters})", [call]),
+    ]
+    return "\n".join([included, "namespace opsmith {", *lines, "}", ""])
+
+
+def attention(op: Attention, dtype: DType, variant: bytes) -> str:
+    width = variant[BYTES["Width"]] * constant("kTileSide", LAUNCH)
+    members = [
+        f"using Element = {storage_type(dtype)};",
+        f"static constexpr int kWidth = {width}, kIsCausal = {op.causal:d};",
+        f"static constexpr f32 kScale = {(op.scale * math.log2(math.e)).hex()};",
+        *_multiply(constant("kAttentionTile", LAUNCH), dtype, (0, 0)),
+        *_multiply(width, dtype, (1,)),
+    ]
+    included, call = device_headers(["gpu_attention.h"]), "HopperAttention<Own>(p).run();"
+    return _unit(included, members, 1, variant, "const __grid_constant__ AttentionArgs p", call)
+
+
+def matmul(epilogue: str, dtype: DType, variant: bytes) -> str:
     """A whole source, from one that defines the epilogue as `run`."""
     tile = TILES[dtype.size][variant[BYTES["TeamBits"]]]
     transposes = bytes(mode == MODES["Transposed"] for mode in variant[BYTES["Modes"] :][:2])
@@ -71,7 +107,6 @@ def instantiated(epilogue: str, dtype: DType, variant: bytes) -> str:
         "kClusterCols": tile.cluster_cols,
         "kSharers": tile.sharers,
         "kStages": (SHARED_BYTES - _RESERVED_BYTES) // (128 * (tile.rows + tile.cols)),
-        "kSharedBytes": SHARED_BYTES,
         "kIsAKMajor": 1 - transposes[0],
         "kIsBKMajor": 1 - transposes[1],
     }
@@ -80,13 +115,7 @@ def instantiated(epilogue: str, dtype: DType, variant: bytes) -> str:
     members += _multiply(tile.cols, dtype, transposes) if dtype.is_half else ()
     parameters = "const __grid_constant__ Argument p, const __grid_constant__ Factors factors"
     schedule = f"Schedule<{', '.join(map(str, variant))}>"
-    lines = [
-        *braced("struct GemmTile", members),
-        ";",
-        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)',
-        f"__cluster_dims__({tile.cluster_rows * tile.cluster_cols}, 1, 1)",
-        f"{entry_name(variant)}({parameters}) {{",
-        f"  HopperGemm<GemmTile>(factors).run([&](auto chunk) {{ run<{schedule}>(p, chunk); }});",
-        "}",
-    ]
-    return "\n".join([epilogue, "namespace opsmith {", *lines, "}", ""])
+    call = f"HopperGemm<Own>(factors).run([&](auto chunk) {{ run<{schedule}>(p, chunk); }});"
+    return _unit(
+        epilogue, members, tile.cluster_rows * tile.cluster_cols, variant, parameters, call
+    )

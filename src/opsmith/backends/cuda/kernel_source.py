@@ -38,6 +38,10 @@ _FOR_BOOLS = {
 _PRINTING = "#if !defined(__CUDACC_RTC__)\n#include <stdio.h>\n#include <string.h>\n#endif"
 
 
+def device_headers(names: Sequence[str]) -> str:
+    return f"{_PRINTING}\n{headers.joined(names)}"
+
+
 def _type(dtype: DType) -> str:
     if dtype.kind == "c":
         return storage_type(dtype)
@@ -364,7 +368,7 @@ class KernelWriter:
             headers.table(x.op.table, "__device__ ") for x in nodes if isinstance(x.op, Lookup)
         }
         own = [self._thread()[1], *["gpu_bodies.h"] * bool(users)]
-        text = "\n".join([headers.joined(own), *users, *sorted(tables)])
+        text = "\n".join([device_headers(own), *users, *sorted(tables)])
         return _unit(text, self.is_epilogue + len(self.slots), len(self.split.values), self._body())
 
 
@@ -374,12 +378,12 @@ def _unit(included: str, operands: int, values: int, body: list[str]) -> str:
         "template <class S, class... Place>",
         *braced("OPS_DEVICE void run(const Argument& p, const Place&... place)", body),
     ]
-    return "\n".join([_PRINTING, included, "namespace opsmith {", "", *lines, "", "}", ""])
+    return "\n".join([included, "namespace opsmith {", "", *lines, "", "}", ""])
 
 
 def take_source(size: int) -> str:
     element = f"u{8 * size}" if size <= 4 else "Complex<f32>" if size == 8 else "Complex<f64>"
-    return _unit(headers.joined(["gpu_threads.h"]), 3, 2, [f"take<{element}, S>(p);"])
+    return _unit(device_headers(["gpu_threads.h"]), 3, 2, [f"take<{element}, S>(p);"])
 
 
 def scatter_source(dtype: DType, combine: Primitive | None) -> str:
@@ -388,4 +392,4 @@ def scatter_source(dtype: DType, combine: Primitive | None) -> str:
     if name and dtype.kind == "c":
         value = f"complex({name}(old.real, x.real), {name}(old.imag, x.imag))"
     call = f"scatter<{storage_type(dtype)}, S>(p, [](auto old, auto x) {{ return {value}; }});"
-    return _unit(headers.joined(["gpu_scatter.h"]), 3, 2, [call])
+    return _unit(device_headers(["gpu_scatter.h"]), 3, 2, [call])

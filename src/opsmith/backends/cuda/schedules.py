@@ -18,6 +18,7 @@ class Strategy(IntEnum):
     FLAT, TILED = _STRATEGIES["Flat"], _STRATEGIES["Tiled"]
     RESIDENT, STREAMED = _STRATEGIES["Resident"], _STRATEGIES["Streamed"]
     ACROSS, SCATTER, HOPPER = _STRATEGIES["Across"], _STRATEGIES["Scatter"], _STRATEGIES["Hopper"]
+    HOPPER_ATTENTION = _STRATEGIES["HopperAttention"]
     TRITON_MATMUL, TRITON_ATTENTION = _STRATEGIES["TritonMatmul"], _STRATEGIES["TritonAttention"]
 
 

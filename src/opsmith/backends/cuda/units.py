@@ -35,6 +35,7 @@ class DeviceUnit:
     scans: bool = False
     stages: int = 1
     kept_bytes: int = 0
+    hopper_attends: int = 0  # as in `DeviceKernel`
 
     def shipped(self) -> list[bytes]:
         """Variants that serve every call between them, for a library. The first that fits runs."""
@@ -54,12 +55,18 @@ class DeviceUnit:
             return self.triton.source(self.shipped()[-1]).text
         return schedules.instantiated(self.text, self.shipped())
 
+    def _for_hopper(self, variant: bytes) -> str | None:
+        match variant[0], self.triton:
+            case schedules.Strategy.HOPPER, MatmulWriter(dot=dtype):
+                return hopper_source.matmul(self.text, dtype, variant)
+            case schedules.Strategy.HOPPER_ATTENTION, AttentionWriter(op=op, dtype=dtype):
+                return hopper_source.attention(op, dtype, variant)
+        return None
+
     def codes(self, wanted: Sequence[bytes], architecture: int) -> Iterator[list[Any]]:
         """The words of each variant's `DeviceCode`, after the first. Bytes stand for a pointer."""
         for variant in wanted:
-            if variant[0] == schedules.Strategy.HOPPER:
-                assert isinstance(self.triton, MatmulWriter)
-                text = hopper_source.instantiated(self.text, self.triton.dot, variant)
+            if text := self._for_hopper(variant):
                 cubin = compilers.compile_cuda(text, architecture, is_exact=True)
                 name = schedules.entry_name(variant)
                 launch = [hopper_source.THREADS, hopper_source.SHARED_BYTES, 0, 0]
@@ -84,7 +91,7 @@ class DeviceUnit:
         shared.append(int(self.takes or self.scatters or len(self.checks) > early))
         own = [self.width, self.steps, self.folds, int(self.scans), self.stages, self.kept_bytes]
         if not self.triton:
-            return [*shared, *own, 0, 0, 0, 0]
+            return [*shared, *own, 0, 0, 0, 0, 0]
         arrays = iter(self.triton.arrays)
         axes = [sum(1 << d for d in next(arrays).unit_axes) if size else 0 for size in self.sizes]
         tiles = [word for x in self.triton.tiles for word in (x.rows, x.cols, x.speed)]
@@ -92,7 +99,7 @@ class DeviceUnit:
             [k for x in hopper_source.TILES[self.sizes[0]] for k in x.words] if self.text else []
         )
         own += array(axes), array([*tiles, 0, 0, 0]), self.triton.accumulator.size
-        return [*shared, *own, array([*hoppers, *[0] * 5])]
+        return [*shared, *own, array([*hoppers, *[0] * 5]), self.hopper_attends]
 
 
 def _sizes(step: Step, on_host: Sequence[bool]) -> tuple[int, ...]:
@@ -147,7 +154,10 @@ def _matmul_unit(kernel: Product, step: Step, on_host: Sequence[bool], tf32: boo
 
 def _attention_unit(kernel: Standalone, sizes: tuple[int, ...], tf32: bool) -> DeviceUnit:
     assert isinstance(kernel.op, Attention)
-    return DeviceUnit(sizes, triton=AttentionWriter(kernel.op, kernel.dtypes, tf32))
+    op, dtypes = kernel.op, kernel.dtypes
+    fits = dtypes == dtypes[:1] * 4 and dtypes[0].is_half and 1e-30 < op.scale < 1e30
+    writer = AttentionWriter(op, dtypes, tf32)
+    return DeviceUnit(sizes, triton=writer, hopper_attends=fits * (1 + op.causal))
 
 
 def _take_unit(kernel: Standalone, sizes: tuple[int, ...], tf32: bool) -> DeviceUnit:

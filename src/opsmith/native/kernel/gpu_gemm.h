@@ -16,8 +16,7 @@
 // Consumers either split each tile's rows, or take whole tiles by turns ("ping-pong"), so that one
 // has the tensor cores while the other runs its epilogue.
 #pragma once
-#include "gpu_hopper.h"
-#include "gpu_threads.h"
+#include "gpu_ring.h"
 
 namespace opsmith {
 
@@ -69,23 +68,11 @@ template <class Tile> class HopperGemm {
 
   template <class Run> OPS_MEMBER void run(Run epilogue) const {
     if (threadIdx.x == 0) {
-      OPS_UNROLLED (stage, kStages) {
-        barrier_init(full(stage), 1);
-        barrier_init(empty(stage), 4 * Tile::kSharers * kCluster);
-      }
+      ring.init(4 * Tile::kSharers);
       OPS_UNROLLED (consumer, 2) barrier_init(turn(consumer), 4);
     }
-    cluster_sync();
-    await_earlier_kernels();
-    // The shuffle tells the compiler that a warp's threads agree.
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    if (warp < 4) {
-      shrink_registers<40>();
-      if (threadIdx.x == 0) produce();
-    } else {
-      grow_registers<232>();
-      consume(warp / 4 - 1, warp % 4, epilogue);
-    }
+    specialise_warps([&] { produce(); },
+                     [&](int consumer, int warp) { consume(consumer, warp, epilogue); });
   }
 
  private:
@@ -99,26 +86,11 @@ template <class Tile> class HopperGemm {
   static constexpr bool kTakesTurns = Tile::kSharers == 1;
   static_assert(1023 + kBarrierStart + 8 * (2 * kStages + 2) <= Tile::kSharedBytes);
 
-  // A place in the ring.
-  struct Cursor {
-    int stage = 0, parity = 0;
-
-    OPS_MEMBER void next() {
-      if (++stage == kStages) stage = 0, parity ^= 1;
-    }
-    OPS_MEMBER void skip(u32 count) {
-      parity ^= (count += stage) / kStages & 1;
-      stage = count % kStages;
-    }
-  };
-
   struct Corner {
     i32 row, col, batch;
   };
 
-  OPS_MEMBER u32 full(int stage) const { return base + kBarrierStart + 8 * stage; }
-  OPS_MEMBER u32 empty(int stage) const { return full(kStages + stage); }
-  OPS_MEMBER u32 turn(int consumer) const { return full(2 * kStages + consumer); }
+  OPS_MEMBER u32 turn(int consumer) const { return ring.barriers_end() + 8 * consumer; }
 
   // Tiles that run together strategy a band of rows, so that their factors stay in the L2 cache.
   OPS_MEMBER Corner corner(u32 tile) const {
@@ -139,19 +111,17 @@ template <class Tile> class HopperGemm {
     OPS_UNROLLED (part, Boxes * kBoxSide / kWidth) {
       const i32 side = first + part * kWidth, x = IsKMajor ? k : side, y = IsKMajor ? side : k;
       if (part % Blocks == rank % Blocks)
-        copy_box<Blocks>(to + part * kWidth * kLineBytes, map, x, y, batch, done);
+        copy_box<Blocks>(to + part * kWidth * kLineBytes, map, done, {x, y, batch});
     }
   }
 
   OPS_MEMBER void produce() const {
-    Cursor ring;
+    Cursor<kStages> cursor;
     for (u32 tile = first_tile; tile < f.tiles; tile += clusters) {
       const Corner at = corner(tile);
-      for (i32 step = 0; step < f.steps; step++, ring.next()) {
-        const u32 a = base + ring.stage * kStageBytes, b = a + kRowBoxes * kBoxBytes;
-        const u32 done = full(ring.stage), k = step * kLine;
-        barrier_wait(empty(ring.stage), ring.parity ^ 1);
-        barrier_expect(done, kStageBytes);
+      for (i32 step = 0; step < f.steps; step++, cursor.next()) {
+        const u32 a = ring.stage(cursor), b = a + kRowBoxes * kBoxBytes;
+        const u32 done = ring.acquire(cursor), k = step * kLine;
         copy<kRowBoxes, Tile::kClusterCols, Tile::kIsAKMajor>(a, f.maps[0], at.row, k,
                                                               at.batch * f.is_batched[0], done);
         copy<kColBoxes, Tile::kClusterRows, Tile::kIsBKMajor>(b, f.maps[1], at.col, k,
@@ -159,16 +129,8 @@ template <class Tile> class HopperGemm {
       }
     }
     // A block must outlive the other blocks' last arrivals at its barriers.
-    for (int stage = 0; stage < kStages && kCluster > 1; stage++, ring.next())
-      barrier_wait(empty(ring.stage), ring.parity ^ 1);
-  }
-
-  // wgmma's matrix descriptor for one 16 of K. Its fields count 16 bytes: the start, the step from
-  // box to box, and that between groups of 8 lines. The top bits select the 128-byte swizzle.
-  template <bool IsKMajor> OPS_DEVICE u64 descriptor(u32 boxes, int part) {
-    constexpr u64 kFixed =
-        u64(1) << 62 | u64(1024 / 16) << 32 | (IsKMajor ? 1 : kBoxBytes / 16) << 16;
-    return kFixed + (boxes % (1 << 18) / 16 + part * (IsKMajor ? 2 : 16 * 128 / 16));
+    for (int stage = 0; stage < kStages && kCluster > 1; stage++, cursor.next())
+      ring.await_empty(cursor);
   }
 
   template <class Accumulators>
@@ -216,38 +178,34 @@ template <class Tile> class HopperGemm {
     __syncwarp();
   }
 
-  OPS_MEMBER void release(int stage) const {
-    if (threadIdx.x % 32 < kCluster) barrier_arrive(empty(stage), threadIdx.x % 32);
-  }
-
   template <class Run> OPS_MEMBER void consume(int consumer, int warp, Run epilogue) const {
     const int first_box = kTakesTurns ? 0 : consumer * kOwnBoxes, lane = threadIdx.x % 32;
     auto* stagings =
         (Staging*)(shared_memory + base - shared_address(shared_memory) + kStagingStart);
     Staging& staging = stagings[4 * consumer + warp];
     typename Tile::Accumulator accumulators[kOwnBoxes][Tile::kCols / 2];
-    Cursor ring;
+    Cursor<kStages> cursor;
     u32 tile = first_tile;
-    if (kTakesTurns && consumer) tile += clusters, ring.skip(f.steps);
+    if (kTakesTurns && consumer) tile += clusters, cursor.skip(f.steps);
     for (int parity = !consumer; tile < f.tiles; tile += clusters << kTakesTurns, parity ^= 1) {
       if (kTakesTurns) barrier_wait(turn(consumer), parity);
-      int last = 0;
-      for (i32 step = 0; step < f.steps; step++, last = ring.stage, ring.next()) {
-        const u32 a = base + ring.stage * kStageBytes, b = a + kRowBoxes * kBoxBytes;
-        barrier_wait(full(ring.stage), ring.parity);
+      auto last = cursor;
+      for (i32 step = 0; step < f.steps; step++, last = cursor, cursor.next()) {
+        const u32 a = ring.stage(cursor), b = a + kRowBoxes * kBoxBytes;
+        ring.await(cursor);
         if constexpr (Tile::kSize == 2) {
           multiply_halves(accumulators, a + first_box * kBoxBytes, b, step);
           wgmma_wait<1>();
         } else {
           multiply_singles(accumulators[0], a + first_box * kBoxBytes, b, step, warp);
         }
-        if (step) release(last);
+        if (step) ring.release(last);
       }
       if (kTakesTurns && lane == 0) barrier_arrive(turn(!consumer), rank);
-      if (kTakesTurns) ring.skip(f.steps);
+      if (kTakesTurns) cursor.skip(f.steps);
       const Corner at = corner(tile);
       if constexpr (Tile::kSize == 2) wgmma_wait<0>();
-      release(last);
+      ring.release(last);
 
       // One copy of the epilogue serves all chunks. Only the choice of registers is unrolled.
       constexpr int kDown = 2 * kOwnBoxes;
@@ -268,7 +226,8 @@ template <class Tile> class HopperGemm {
   }
 
   const Factors& f;
-  const u32 base = (shared_address(shared_memory) + 1023) / 1024 * 1024;  // as the swizzle needs
+  const u32 base = aligned_shared_start();
+  const Ring<kStages, kStageBytes, kCluster> ring{base, base + kBarrierStart};
   const u32 first_tile = blockIdx.x / kCluster, clusters = gridDim.x / kCluster;
   const int rank = blockIdx.x % kCluster;
 };

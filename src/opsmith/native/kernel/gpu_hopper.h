@@ -1,8 +1,7 @@
 // Hopper's asynchronous instructions: mbarriers, the tensor memory accelerator (TMA), and the
 // tensor cores'. An address is an offset in the block's shared memory.
 #pragma once
-#include "gpu_math.h"
-#include "launch.h"
+#include "gpu_threads.h"
 
 #if defined(__CUDACC__)
 namespace opsmith {
@@ -36,22 +35,28 @@ OPS_DEVICE void barrier_wait(u32 barrier, int parity) {
 
 // For all threads of the cluster. It also publishes new barriers to the copy engine.
 OPS_DEVICE void cluster_sync() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;"
-               :
-               :
-               : "memory");
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+      :
+      :
+      : "memory");
 }
 
 // Copies one box to the same address in each of the cluster's first `Blocks` blocks, or with 1 to
 // this block alone. What lies outside the tensor arrives as zeros.
-template <int Blocks>
-OPS_DEVICE void copy_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
-#define OPS_COPY "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define OPS_BOX "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
-  if constexpr (Blocks == 1)
-    asm volatile(OPS_COPY " [%0], [%1, {%2, %3, %4}], [%5];" ::OPS_BOX : "memory");
+template <int Blocks = 1, int Rank>
+OPS_DEVICE void copy_box(u32 to, const TensorMap& map, u32 barrier, const i32 (&at)[Rank]) {
+#define OPS_COPY(rank) \
+  "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPS_BOX "r"(to), "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2])
+  if constexpr (Rank == 5)
+    asm volatile(OPS_COPY("5d") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::OPS_BOX, "r"(at[3]),
+                 "r"(at[4])
+                 : "memory");
+  else if constexpr (Blocks == 1)
+    asm volatile(OPS_COPY("3d") " [%0], [%1, {%3, %4, %5}], [%2];" ::OPS_BOX : "memory");
   else
-    asm volatile(OPS_COPY ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::OPS_BOX,
+    asm volatile(OPS_COPY("3d") ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::OPS_BOX,
                  "h"(u16((1 << Blocks) - 1))
                  : "memory");
 }
@@ -70,6 +75,14 @@ OPS_DEVICE void mma_16x8x8(f64* d, const f64* a, const f64* b) {
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
       : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+}
+
+// The compiler does not know when wgmma uses its registers. No work on these moves past this point.
+template <class T, int Count> OPS_DEVICE void pin(T (&registers)[Count]) {
+  OPS_UNROLLED (i, Count) {
+    if constexpr (kIsFloat<T>) asm volatile("" : "+f"(registers[i])::"memory");
+    else asm volatile("" : "+r"(registers[i])::"memory");
+  }
 }
 
 OPS_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -27,6 +27,7 @@ enum Strategy : u8 {
   kTritonMatmul,
   kTritonAttention,
   kHopper,  // Hopper's matmul, whose epilogue is tiled
+  kHopperAttention,
   kScatter,
 };
 
@@ -97,6 +98,20 @@ struct Factors {
   i32 is_batched[2];
   i32 steps;                // stages along K
   u32 down, across, tiles;  // of clusters' tiles: along M, along N, and in the whole batch
+};
+
+constexpr int kAttentionTile = 128;  // queries, and keys
+
+// The argument of Hopper's attention. Its batch has three dimensions.
+struct AttentionArgs {
+  TensorMap maps[3];  // of the queries, the keys and the values
+  i32 is_batched[3][3];
+  i32 queries, keys, width;
+  u32 counts[3];
+  u32 down, items;  // tiles of one matrix of queries, and what all blocks share out
+  bool pairs;       // an item is two tiles
+  char* out;
+  i64 out_strides[4];  // of the queries, and then of the batch
 };
 
 template <int Operands, int Values> struct Launch {

@@ -282,6 +282,23 @@ class CudaSteps : public Session {
     return launch(*code, blocks, code->threads, code->shared_bytes, call.arguments);
   }
 
+  // A built library ships only Triton's.
+  bool has_hopper_kernels() const { return compiles_ && gpu.architecture == 90; }
+
+  template <class Call> bool encode_maps(Call& call, const Space& space, int count) {
+    for (int k = 0; k < count; k++)
+      if (!succeeded("cuTensorMapEncodeTiled", call.encode(*driver, space, k))) return false;
+    return true;
+  }
+
+  int launch_hopper(const DeviceKernel& kernel, const Space& space, HopperAttentionCall& call) {
+    const DeviceCode* code = code_for(kernel, call.variant, kGeneralBytes);
+    if (!code || !encode_maps(call, space, 3)) return kDeviceError;
+    void* arguments[] = {&call.args};
+    const i64 blocks = min<i64>(call.args.items, gpu.processors);
+    return launch(*code, blocks, code->threads, code->shared_bytes, arguments);
+  }
+
   int launch_hopper(const DeviceKernel& kernel, const Space& space, HopperCall& call) {
     Space results;
     results.assign(space);
@@ -291,8 +308,7 @@ class CudaSteps : public Session {
     for (int d = 0; d < results.rank; d++) results.strides[d][0] = results.strides[d][1] = 0;
     Scheduler& s = scheduler_;
     s.epilogue(kernel, results, call.tile, call.is_k_major);
-    for (int k = 0; k < 2; k++)
-      if (!succeeded("cuTensorMapEncodeTiled", call.encode(*driver, space, k))) return kDeviceError;
+    if (!encode_maps(call, space, 2)) return kDeviceError;
     return with_code(kernel, s.variant_bytes, [&](const DeviceCode& code) {
       void* arguments[] = {&s.argument, &call.factors};
       return launch(code, call.blocks, code.threads, code.shared_bytes, arguments);
@@ -308,8 +324,8 @@ class CudaSteps : public Session {
     if (space.rank == 2 || space.strides[2][1] != 0) space.insert_unit(2);
     if (space.rank == 3) space.insert_unit(3);
     return for_each_outer(space, TritonCall::kMatmulRank, [&] {
-      const bool is_for_hopper = compiles_ && gpu.architecture == 90 && split.parts == 1;
-      if (HopperCall own; is_for_hopper && own.plan(kernel, space, gpu.processors))
+      if (HopperCall own;
+          has_hopper_kernels() && split.parts == 1 && own.plan(kernel, space, gpu.processors))
         return launch_hopper(kernel, space, own);
       TritonCall call(kTritonMatmul, kernel, space, values_);
       call.choose_tile(kernel, space, split, partials, gpu.processors);
@@ -328,6 +344,8 @@ class CudaSteps : public Session {
     space.merge(4, space.rank);
     while (space.rank < TritonCall::kAttentionRank) space.insert_unit(space.rank);
     return for_each_outer(space, TritonCall::kAttentionRank, [&] {
+      if (HopperAttentionCall own; has_hopper_kernels() && own.plan(kernel, space, gpu.processors))
+        return launch_hopper(kernel, space, own);
       TritonCall call(kTritonAttention, kernel, space, values_);
       call.choose_blocks(space);
       return launch_triton(kernel, call, space.shape[3], space.shape[1],

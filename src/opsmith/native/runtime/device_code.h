@@ -44,7 +44,9 @@ struct DeviceKernel {
   const i64* tiles;      // the words of each
   i64 accumulator_size;
 
+  // Hopper
   const i64* hopper_tiles;  // the words of each
+  i64 hopper_attends;       // 1 if it can, and 2 if that is causal
 
   HopperTile hopper_tile(int k) const {
     const i64* own = hopper_tiles + 5 * k;

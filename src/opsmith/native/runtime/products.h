@@ -22,6 +22,43 @@ struct SplitK {
   }
 };
 
+// One of a space's operands, as TMA copies it. `dims` are a line's dimension, that from line to
+// line, and then the batch's.
+struct BoxSource {
+  const Space& space;
+  int operand;
+  i64 size;  // of an element
+  int rank, dims[5];
+
+  i64 stride(int k) const { return space.strides[dims[k]][operand]; }
+  bool moves(int k) const { return space.shape[dims[k]] > 1 && stride(k); }
+
+  bool can_copy() const {
+    bool fits = (u64)space.data[operand] % 16 == 0 && stride(0) == size;
+    for (int k = 0; k < rank; k++) {
+      fits &= space.shape[dims[k]] > 0 && space.shape[dims[k]] >> 30 == 0;
+      if (k == 1 || (k > 1 && moves(k)))
+        fits &= stride(k) > 0 && stride(k) % 16 == 0 && stride(k) >> 40 == 0;
+    }
+    return fits;
+  }
+
+  // Returns the driver's status.
+  int encode(const Driver& driver, TensorMap& map, u32 lines) const {
+    constexpr int kUInt16 = 1, kUInt32 = 2, kSwizzle128 = 3, kPromote256 = 3;
+    const u32 box[] = {u32(kLineBytes / size), lines, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+    u64 shape[5], strides[5];
+    for (int k = 0; k < rank; k++) {
+      const bool counts = k < 2 || moves(k);
+      shape[k] = counts ? space.shape[dims[k]] : 1;
+      strides[k] = stride(counts ? k : 1);
+    }
+    return driver.cuTensorMapEncodeTiled(&map, size == 2 ? kUInt16 : kUInt32, rank,
+                                         space.data[operand], shape, strides + 1, box, steps, 0,
+                                         kSwizzle128, kPromote256, 0);
+  }
+};
+
 // Hopper's own matmul, for factors that TMA can copy. The space has one dimension of batch.
 class HopperCall {
  public:
@@ -34,10 +71,13 @@ class HopperCall {
   bool plan(const DeviceKernel& kernel, const Space& space, int processors) {
     const i64 cols = space.shape[1], rows = space.shape[2], batches = space.shape[3];
     const i64 boxes = ceil_div(rows, kBoxSide) * ceil_div(cols, kBoxSide) * batches;
-    const bool is_countable = max(max(space.shape[0], boxes), max(rows, cols)) < 1 << 30;
-    if (!kernel.hopper_tile(0).rows || !is_countable || min(rows, cols) <= kBoxSide) return false;
+    if (!kernel.hopper_tile(0).rows || boxes >> 30 || min(rows, cols) <= kBoxSide) return false;
     size_ = kernel.sizes[0];
-    if (!can_copy(space, 0) || !can_copy(space, 1)) return false;
+    for (int k = 0; k < 2; k++) {
+      is_k_major[k] = space.strides[0][k] == size_;
+      if (!source(space, k).can_copy()) return false;
+      factors.is_batched[k] = source(space, k).moves(2);
+    }
     factors.steps = ceil_div(space.shape[0] * size_, kLineBytes);
     auto time = [&](const HopperTile& own) {
       const i64 count = ceil_div(rows, own.rows) * ceil_div(cols, own.cols) * batches;
@@ -59,36 +99,60 @@ class HopperCall {
 
   // Returns the driver's status.
   int encode(const Driver& driver, const Space& space, int k) {
-    constexpr int kUInt16 = 1, kUInt32 = 2, kSwizzle128 = 3, kPromote256 = 3;
-    const int inner = is_k_major[k] ? 0 : side(k), outer = side(k) - inner;
-    const bool is_batched = factors.is_batched[k];
-    const u64 shape[] = {u64(space.shape[inner]), u64(space.shape[outer]),
-                         u64(is_batched ? space.shape[3] : 1)};
-    const u64 strides[] = {u64(space.strides[outer][k]),
-                           u64(space.strides[is_batched ? 3 : outer][k])};
-    const u32 line = kLineBytes / size_;
-    const u32 box[] = {line, is_k_major[k] ? kBoxSide : line, 1}, steps[] = {1, 1, 1};
-    return driver.cuTensorMapEncodeTiled(factors.maps + k, size_ == 2 ? kUInt16 : kUInt32, 3,
-                                         space.data[k], shape, strides, box, steps, 0, kSwizzle128,
-                                         kPromote256, 0);
+    return source(space, k).encode(driver, factors.maps[k],
+                                   is_k_major[k] ? kBoxSide : kLineBytes / size_);
   }
 
  private:
   static constexpr int kEpilogueSteps = 8;  // along K, that take as long as one warpgroup's
+  i64 size_;                                // of the factors' elements
 
-  i64 size_;  // of the factors' elements
+  BoxSource source(const Space& space, int k) const {
+    const int side = 2 - k, line = is_k_major[k] ? 0 : side;
+    return {space, k, size_, 3, {line, side - line, 3}};
+  }
+};
 
-  // A factor's dimension that is not K.
-  static int side(int k) { return 2 - k; }
+// Hopper's own attention. Its dimensions are depth, width, keys, queries and three of batch.
+class HopperAttentionCall {
+ public:
+  AttentionArgs args;
+  u8 variant[kGeneralBytes] = {kHopperAttention};  // its width is in boxes
 
-  bool can_copy(const Space& space, int k) {
-    auto fits = [](i64 stride) { return stride > 0 && stride % 16 == 0 && stride >> 40 == 0; };
-    const i64 along = space.strides[0][k], across = space.strides[side(k)][k];
-    is_k_major[k] = along == size_;
-    factors.is_batched[k] = space.shape[3] > 1 && space.strides[3][k];
-    return space.shape[0] && (u64)space.data[k] % 16 == 0 &&
-           (is_k_major[k] ? fits(across) : across == size_ && fits(along)) &&
-           (!factors.is_batched[k] || fits(space.strides[3][k]));
+  // Returns false if Triton's kernel must serve.
+  bool plan(const DeviceKernel& kernel, const Space& space, int processors) {
+    const i64 widest = max(space.shape[0], space.shape[1]),
+              down = ceil_div(space.shape[3], kAttentionTile);
+    const i64 batch = space.count(4, space.rank);
+    if (!kernel.hopper_attends || widest > 2 * kBoxSide || space.shape[3] <= kBoxSide ||
+        down * batch >> 30)
+      return false;
+    u64 offsets = (u64)space.data[3] | 2 * space.shape[1];  // it stores pairs
+    for (int d = 0; d < 4; d++) offsets |= args.out_strides[d] = space.strides[3 + d][3];
+    if (offsets % 4 || space.strides[1][3] != 2) return false;
+    for (int k = 0; k < 3; k++) {
+      if (!source(space, k).can_copy()) return false;
+      for (int d = 0; d < 3; d++) args.is_batched[k][d] = source(space, k).moves(2 + d);
+      args.counts[k] = space.shape[4 + k];
+    }
+    variant[kWidth] = ceil_div(widest, kBoxSide);
+    args.width = space.shape[1], args.keys = space.shape[2], args.queries = space.shape[3];
+    args.down = down;
+    args.pairs = kernel.hopper_attends == kCausal && down * batch > processors;
+    args.items = (args.pairs ? (down + 1) / 2 : down) * batch;
+    args.out = space.data[3];
+    return true;
+  }
+
+  int encode(const Driver& driver, const Space& space, int k) {
+    return source(space, k).encode(driver, args.maps[k], kAttentionTile);
+  }
+
+ private:
+  static constexpr int kCausal = 2;
+
+  static BoxSource source(const Space& space, int k) {
+    return {space, k, 2, 5, {k == 2, k ? 2 : 3, 4, 5, 6}};
   }
 };
 
