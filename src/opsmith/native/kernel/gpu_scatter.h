@@ -22,7 +22,7 @@ OPS_DEVICE i64 count_below(const u64* sorted, i64 count, u64 key) {
 template <class T, class S, class Combine>
 OPS_DEVICE void scatter(const Launch<3, 2>& p, Combine combine) {
   using Index = typename Indices<S::template known<kWide>()>::type;
-  const Geometry& g = p.g;
+  const LaunchGeometry& g = p.g;
   const i64 length = *(const i64*)p.values[0].bytes, stride = *(const i64*)p.values[1].bytes;
   const Index thread = blockIdx.x * Index(kBlockThreads) + threadIdx.x, rows = g.rows;
   const int bits = kMergeBits * g.rounds;  // that hold a position

@@ -39,7 +39,7 @@ template <int... Bytes> struct Schedule {
     if constexpr (K < sizeof...(Bytes)) return all[K];
     else return otherwise;
   }
-  template <int K> OPS_DEVICE int byte(const Geometry& g) { return known<K>(g.variant[K]); }
+  template <int K> OPS_DEVICE int byte(const LaunchGeometry& g) { return known<K>(g.variant[K]); }
 };
 
 template <class S>
@@ -120,7 +120,7 @@ template <class S, class T> struct PerRow {
 template <class S, class T, class Index> struct Elements {
   static constexpr int V = S::template known<kWidth>();
   static constexpr bool kIsAcross = S::template known<kStrategy>() == kAcross;
-  const Geometry& g;
+  const LaunchGeometry& g;
   const DeviceOperand& operand;
   char* row;
   Index first, length;
@@ -170,7 +170,7 @@ static __device__ __noinline__ void store_any(const E elements, P pack) {
 }
 
 // In a graph nobody waits for the status, so the kernel stops as PyTorch's would.
-OPS_DEVICE void fail(const Geometry& g, int check, const char* message) {
+OPS_DEVICE void fail(const LaunchGeometry& g, int check, const char* message) {
   if (g.status) {
     *g.status = g.first_check + check;
     return;
@@ -201,7 +201,7 @@ template <class S, class L> struct Thread {
   };
 
   const L& p;
-  const Geometry& g;
+  const LaunchGeometry& g;
   int lanes, lane, gap;  // `gap` is how many threads lie from one lane to the next
   Index row = 0, chunk, begin, length;
   Index tile_x, tile_y;

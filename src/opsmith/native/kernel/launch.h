@@ -64,7 +64,7 @@ struct Divisor {
   u32 magic, shift;
 };
 
-struct Geometry {
+struct LaunchGeometry {
   Divisor dims[2 * kSideRank];
   Divisor blocks[2];  // in one chunk of all rows, or the tiles along each of the two dimensions
   i64 length, rows;   // the inner and the outer positions
@@ -116,7 +116,7 @@ struct AttentionArgs {
 
 template <int Operands, int Values> struct Launch {
   static constexpr int kOperands = Operands;
-  Geometry g;
+  LaunchGeometry g;
   DeviceOperand operands[Operands];
   HostValue values[Values + 1];
 };

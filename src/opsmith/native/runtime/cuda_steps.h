@@ -170,7 +170,7 @@ class CudaSteps : public Session {
   }
 
   // Gives the kernel a word to report to, unless a graph is being captured.
-  bool watch(Geometry& g) {
+  bool watch(LaunchGeometry& g) {
     int capturing = 0;
     if (!status_ && !OPS_CUDA(cuStreamIsCapturing, stream, &capturing)) return false;
     if (!status_ && !capturing && !(status_ = claim_status())) return false;
@@ -182,7 +182,7 @@ class CudaSteps : public Session {
   // Completes the scheduler's argument, and gives `work` the code for these bytes of its variant.
   template <class Work> int with_code(const DeviceKernel& kernel, int variant_bytes, Work work) {
     Scheduler& s = scheduler_;
-    Geometry& g = s.argument.g;
+    LaunchGeometry& g = s.argument.g;
     if (!reserve(s.scratch_bytes, g.partials)) return kNoMemory;
     if (pass_ == kMeasuring) return 0;
     const DeviceCode* code = code_for(kernel, s.variant(), variant_bytes);
@@ -198,7 +198,7 @@ class CudaSteps : public Session {
 
   int launch_stages(const DeviceKernel& kernel, const DeviceCode& code) {
     Scheduler& s = scheduler_;
-    Geometry& g = s.argument.g;
+    LaunchGeometry& g = s.argument.g;
     void* arguments[] = {&s.argument};
     if (g.chunks > 1 && kernel.scans && pass_ == kLaunching &&
         !OPS_CUDA(cuMemsetD8Async, (u64)g.partials, 0, s.scratch_bytes, stream))
@@ -257,7 +257,7 @@ class CudaSteps : public Session {
     if (inner > kSideRank || space.rank - inner > kSideRank)
       return fail("a scatter has more than six separate dimensions on one side");
     scheduler_.scatter(kernel, space, inner);
-    Geometry& g = scheduler_.argument.g;
+    LaunchGeometry& g = scheduler_.argument.g;
     if (ceil_log2(length + 2) + kMergeBits * g.rounds > 63) return kTooLarge;
     return with_code(kernel, kGeneralBytes, [&](const DeviceCode& code) {
       void* arguments[] = {&scheduler_.argument};

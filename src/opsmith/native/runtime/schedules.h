@@ -23,7 +23,7 @@ class Scheduler {
   void map(const DeviceKernel& kernel, Space& space, i64 jump, bool general) {
     const int transposed = jump || !is_narrow(space) ? 0 : transposed_dimension(kernel, space);
     if (transposed) space.move(transposed, 1);
-    Geometry& g = describe(kernel, space, space.rank, transposed ? kTiled : kFlat);
+    LaunchGeometry& g = describe(kernel, space, space.rank, transposed ? kTiled : kFlat);
     int width = general && g.variant[kWide] ? 1 : kernel.width;
     // One element at a time keeps a warp's stores together where packs would not.
     bool fits = !transposed || (space.shape[0] % width == 0 && space.shape[1] % width == 0);
@@ -45,7 +45,7 @@ class Scheduler {
 
   // The inner dimensions are those of one index's slice. `rounds` counts the sort's merges.
   void scatter(const DeviceKernel& kernel, const Space& space, int inner) {
-    Geometry& g = describe(kernel, space, inner, kScatter);
+    LaunchGeometry& g = describe(kernel, space, inner, kScatter);
     g.variant[kWidth] = g.variant[kSteps] = 1;
     g.variant[kLaneBits] = ceil_log2(kBlockThreads);
     g.rounds = ceil_div(ceil_log2(g.rows), kMergeBits);
@@ -55,7 +55,7 @@ class Scheduler {
 
   // The epilogue of Hopper's matmul, over columns, rows and any batch. The factors come first.
   void epilogue(const DeviceKernel& kernel, const Space& space, int tile, const bool* is_k_major) {
-    Geometry& g = describe(kernel, space, space.rank, kHopper);
+    LaunchGeometry& g = describe(kernel, space, space.rank, kHopper);
     int width = kernel.width;
     if (space.shape[0] % width || !set_modes(kernel, space, width))
       set_modes(kernel, space, width = 1);
@@ -68,7 +68,7 @@ class Scheduler {
   // counts the kept positions inside the reduced ones. `room` is a block's shared memory.
   void reduce(const DeviceKernel& kernel, const Space& space, int inner, i64 trailing, i64 room,
               bool general) {
-    Geometry& g = describe(kernel, space, inner, trailing > 1 ? kAcross : kStreamed);
+    LaunchGeometry& g = describe(kernel, space, inner, trailing > 1 ? kAcross : kStreamed);
     const i64 steps = g.variant[kSteps] = kernel.steps;
     i64 packs = g.length, groups = g.rows;
     int width = general && (g.variant[kWide] || trailing > 1) ? 1 : kernel.width;
@@ -145,8 +145,9 @@ class Scheduler {
     return 0;
   }
 
-  Geometry& describe(const DeviceKernel& kernel, const Space& space, int inner, Strategy strategy) {
-    Geometry& g = argument.g = {};
+  LaunchGeometry& describe(const DeviceKernel& kernel, const Space& space, int inner,
+                           Strategy strategy) {
+    LaunchGeometry& g = argument.g = {};
     g.variant[kStrategy] = strategy;
     g.variant[kWide] = !is_narrow(space);
     g.variant[kInnerRank] = inner;
@@ -207,7 +208,7 @@ class Scheduler {
   }
 
   void cut_into_chunks(const DeviceKernel& kernel, i64 rounds, i64 row_blocks) {
-    Geometry& g = argument.g;
+    LaunchGeometry& g = argument.g;
     // All blocks should be resident at once, and those of kAcross need more registers.
     const i64 enough = g.variant[kStrategy] == kAcross ? kEnoughBlocks / 2 : kEnoughBlocks;
     i64 chunks = ceil_div(rounds, kMostRounds);
