@@ -19,7 +19,7 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Location, Node
 from opsmith.ir.leaves import Const
-from opsmith.ir.procedure import Call, Fail, Part, Return, blocks_of, flattened, walk
+from opsmith.ir.procedure import Block, Call, Fail, Part, Return, blocks_of, walk
 from opsmith.ir.sizes import Shape
 from opsmith.operators.jit_calls import Options
 from opsmith.operators.jit_examples import Array, Number, trace_example
@@ -145,7 +145,7 @@ def _result(traced: TracedProcedure, endings: Sequence[_Ending], index: int) -> 
     )
 
 
-def _without_python(block: list[Any]) -> None:
+def _without_python(block: Block) -> None:
     """A call that only formats an error goes, and the `Fail` after it stands for both."""
     for item in block:
         if isinstance(item, Call) and not item.raises:
@@ -216,9 +216,6 @@ def trace(options: Options, request: Request) -> Traced:
         call = ", ".join(f"{name}={_shown(x)}" for name, x in request.example.items())
         remedy = f". If it needs other values, {TRACE}" * (request.free is not None)
         raise Unbuildable(f"{error}\n  This is for ({call}){remedy}") from None
-    traced = replace(
-        traced, procedure=replace(traced.procedure, body=flattened(traced.procedure.body))
-    )
     body = traced.procedure.body
     _without_python(body)
     _check_assumptions(request, traced)

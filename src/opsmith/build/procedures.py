@@ -31,10 +31,10 @@ from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.trace import Trace
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.procedure import (
     Allocate,
-    Block,
     Buffer,
     Call,
     Fail,
@@ -49,6 +49,7 @@ from opsmith.operators import jit_examples
 from opsmith.operators.jit_calls import Options
 from opsmith.operators.jit_examples import DENSE, HAS_ROWS, Array, Number, Setting
 from opsmith.operators.schemas import spelled
+from opsmith.passes.computes import Computation, Scheduled
 from opsmith.passes.schedule import schedule
 from opsmith.schema.model import TENSOR, Alias, Argument, Name, Schema, Type
 from opsmith.schema.variants import unused_letters
@@ -158,7 +159,7 @@ def _condition(guard: Dim) -> str:
     return f"{left} {relation} {left - guard}"
 
 
-def _is_news(guard: Dim, procedure: Procedure) -> bool:
+def _is_news(guard: Dim, procedure: Procedure[Node]) -> bool:
     """The limits of every array's sizes are in the manual."""
     shapes = (symbol for operand in procedure.operands for symbol in operand.shape)
     ends = (end for x in shapes for end in (-x.size, x.size - int(x.high)))
@@ -173,7 +174,7 @@ class _Unfit(Exception):
     """The error of a guard, which a later signature may yet pass."""
 
 
-def _scheduled(traced: Traced, kept: Sequence[int]) -> Procedure:
+def _scheduled(traced: Traced, kept: Sequence[int]) -> Procedure[Computation]:
     """It tests its guards, trades its results' shapes for the outputs, and then does its work."""
     procedure, results = traced.trace.procedure, [traced.results[k] for k in kept]
     for statement in traced.returns:
@@ -190,7 +191,7 @@ def _scheduled(traced: Traced, kept: Sequence[int]) -> Procedure:
 
 
 def _homes(
-    returns: Sequence[Return], body: Block, outputs: Sequence[Buffer]
+    returns: Sequence[Return], body: Sequence[Scheduled], outputs: Sequence[Buffer]
 ) -> Iterator[tuple[Buffer, Buffer]]:
     """Each buffer that is a result on every path, with its output. A buffer keeps the block that it
     holds if that is large enough, so it is computed in place, and needs no copy."""

@@ -33,9 +33,9 @@ from opsmith.ir.procedure import (
     Part,
     Procedure,
     Return,
+    Statement,
     Store,
     Variable,
-    flattened,
     operands_of,
     walk,
 )
@@ -55,8 +55,8 @@ def _bytes_under(array: Array) -> Array:
 
 
 class _Interpreter:
-    def __init__(self, procedure: Procedure, operands: Sequence[Any], context: Any) -> None:
-        self.body, self.context = flattened(procedure.body), context
+    def __init__(self, procedure: Procedure[Node], operands: Sequence[Any], context: Any) -> None:
+        self.body, self.context = procedure.body, context
         self.operands = list(map(np.asarray, operands))
         self.sizes: dict[Symbol, Dim] = {}
         self.values: dict[Node, Array] = {}
@@ -136,7 +136,7 @@ class _Interpreter:
                 going = None
         return going
 
-    def statement(self, item: Any) -> Exit:
+    def statement(self, item: Statement) -> Exit:
         match item:
             case Node() if item in self.used:
                 self.compute(item)
@@ -178,7 +178,7 @@ class _Interpreter:
         self.values |= values
         self.sizes |= numbers
 
-    def loop(self, loop: Loop) -> Exit:
+    def loop(self, loop: Loop[Node]) -> Exit:
         for trip in range(self.number(loop.count)) if loop.counter else itertools.count():
             if loop.counter:
                 self.sizes[loop.counter] = trip
@@ -198,7 +198,9 @@ class _Interpreter:
             self.sizes |= sizes.bind(layout.strides, array.strides) if is_view else {}
 
 
-def interpret_procedure(procedure: Procedure, operands: Sequence[Any], context: Any = None) -> Any:
+def interpret_procedure(
+    procedure: Procedure[Node], operands: Sequence[Any], context: Any = None
+) -> Any:
     """Writes to the operands as the compiled code would. `context` is for its calls of Python.
     Gives NotImplemented, having written nothing, if a guard does not hold."""
     own = _Interpreter(procedure, operands, context)

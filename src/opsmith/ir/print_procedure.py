@@ -20,6 +20,7 @@ from opsmith.ir.procedure import (
     Move,
     Procedure,
     Return,
+    Statement,
     Store,
     operands_of,
     walk,
@@ -27,7 +28,7 @@ from opsmith.ir.procedure import (
 
 
 class _Printer:
-    def __init__(self, procedure: Procedure) -> None:
+    def __init__(self, procedure: Procedure[Node]) -> None:
         self.used = set(ordered(x for item in walk(procedure.body) for x in operands_of(item)))
         self.numbers: dict[Any, int] = defaultdict(lambda: len(self.numbers))
 
@@ -46,7 +47,7 @@ class _Printer:
         for item in block:
             yield from (f"  {line}" for line in self._lines(item))
 
-    def _lines(self, item: Any) -> Iterator[str]:
+    def _lines(self, item: Statement) -> Iterator[str]:
         name, names = self.name, self.names
         match item:
             case Node(op, args, dtype, shape) if item in self.used and item.number is None:
@@ -78,7 +79,7 @@ class _Printer:
                 yield f"return {names(results)}"
 
 
-def print_procedure(procedure: Procedure) -> str:
+def print_procedure(procedure: Procedure[Node]) -> str:
     operands = (f"{x.address}: {x.dtype}{list(x.shape) or ''}" for x in procedure.operands)
     lines = _Printer(procedure).block(procedure.body)
     return "\n".join([f"procedure({', '.join(operands)}):", *lines])

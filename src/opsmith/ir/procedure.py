@@ -6,7 +6,7 @@ decides where it is computed.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
@@ -18,6 +18,9 @@ from opsmith.ir.leaves import Leaf, SizeValue
 from opsmith.ir.operation import Op
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.ir.structural import Slice
+
+Work = TypeVar("Work")  # what computes values in a block: nodes, or what scheduling makes of them
+Other = TypeVar("Other")
 
 
 @dataclass(eq=False, repr=False)
@@ -131,17 +134,17 @@ class Jump:
 
 
 @dataclass(eq=False)
-class If:
+class If(Generic[Work]):
     condition: Node
-    yes: "Block"
-    no: "Block"
+    yes: "list[Item[Work]]"
+    no: "list[Item[Work]]"
 
 
 @dataclass(eq=False)
-class Loop:
+class Loop(Generic[Work]):
     """Its counter goes from 0 up to its count. Without one, only a jump ends it."""
 
-    body: "Block"
+    body: "list[Item[Work]]"
     location: Location | None
     counter: Symbol | None = None
     count: Dim = 0
@@ -150,6 +153,10 @@ class Loop:
     # Variables that threads add up apart, each with the error of a total that must not wrap.
     sums: dict[Node, Exception | None] = field(default_factory=dict)
     reason: str = ""  # why it runs on one thread, if it was asked
+
+    def around(self, body: "list[Item[Other]]") -> "Loop[Other]":
+        """The same loop, with another body."""
+        return Loop(**{**vars(self), "body": body})
 
 
 @dataclass(eq=False)
@@ -180,26 +187,36 @@ class Return:
     format: bytes = b""
 
 
-Block = list[Any]  # of statements and nodes, and of what passes/schedule.py makes of those
+Simple = Allocate | Store | Bind | Index | Fail | Move | Label | Jump | Call | Return
+Item: TypeAlias = Simple | If[Work] | Loop[Work] | Work
+Statement = Item[Node]  # as traced. passes/computes.py has the scheduled kind
+Block = list[Statement]
+# The tracer leaves an inner list wherever it must add statements later.
+Draft: TypeAlias = "list[Item[Node | Draft]]"
 
 
-def blocks_of(item: Any) -> tuple[Block, ...]:
+def blocks_of(item: Item[Work]) -> tuple[list[Item[Work]], ...]:
     if isinstance(item, If):
         return item.yes, item.no
     return (item.body,) if isinstance(item, Loop) else ()
 
 
-def flattened(block: Block) -> Block:
-    """The tracer leaves an inner list wherever it must add statements later."""
-    items: Block = []
-    for item in block:
-        for inner in blocks_of(item):
-            inner[:] = flattened(inner)
-        items += flattened(item) if isinstance(item, list) else [item]
-    return items
+def flattened(draft: Draft) -> Block:
+    block: Block = []
+    for item in draft:
+        match item:
+            case list():
+                block += flattened(item)
+            case If(condition, yes, no):
+                block.append(If(condition, flattened(yes), flattened(no)))
+            case Loop():
+                block.append(item.around(flattened(item.body)))
+            case _:
+                block.append(item)
+    return block
 
 
-def walk(block: Block) -> Iterator[Any]:
+def walk(block: Sequence[Item[Work]]) -> Iterator[Item[Work]]:
     """All that it holds, in the order of the source."""
     for item in block:
         yield item
@@ -207,9 +224,23 @@ def walk(block: Block) -> Iterator[Any]:
             yield from walk(inner)
 
 
-def operands_of(item: Any) -> list[Node]:
+def targets_of(item: object) -> list[Node | Symbol | Buffer]:
+    """The variables that a statement sets."""
+    match item:
+        case Move(scalars, symbols, buffers):
+            return [*dict(scalars), *dict(symbols), *dict(buffers)]
+        case (
+            Bind(Symbol() as symbol) | Index(Symbol() as symbol) | Loop(counter=Symbol() as symbol)
+        ):
+            return [symbol]
+        case Allocate(_, Buffer() as buffer):
+            return [buffer]
+    return []
+
+
+def operands_of(item: Statement) -> list[Node]:
     """The nodes that a statement reads."""
-    found: Sequence[Any] = ()
+    found: Sequence[Node | Part | Dim | None] = ()
     match item:
         case Allocate(value, Buffer()) | Store(value=value) | Bind(_, value) | Index(_, value):
             found = [value]
@@ -222,7 +253,7 @@ def operands_of(item: Any) -> list[Node]:
     return [x for x in found if isinstance(x, Node)]
 
 
-def dims_of(item: Any) -> Iterator[Dim]:
+def dims_of(item: Statement) -> Iterator[Dim]:
     """The sizes that a node or a statement uses."""
     layouts: list[Layout] = []
     match item:
@@ -256,9 +287,9 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Procedure:
+class Procedure(Generic[Work]):
     operands: tuple[Operand, ...]
-    body: Block
+    body: list[Item[Work]]
     guards: tuple[Dim, ...]  # it serves the calls where all are zero
     overlaps: tuple[int, ...]  # equal for operands that may share memory
     constants: Mapping[Symbol, Constant] = field(default_factory=dict)  # by their addresses

@@ -25,6 +25,7 @@ from opsmith.ir.procedure import (
     Move,
     Procedure,
     Return,
+    Statement,
     Store,
     Variable,
     dims_of,
@@ -34,7 +35,7 @@ from opsmith.ir.procedure import (
 from opsmith.ir.verify import Malformed, may_be_equal, node_problems
 
 
-def _defined_by(item: Any) -> Iterator[Any]:
+def _defined_by(item: Statement) -> Iterator[Any]:
     """The nodes and symbols."""
     match item:
         case Node() if not isinstance(item.op, Variable):
@@ -53,7 +54,7 @@ def _defined_by(item: Any) -> Iterator[Any]:
                         yield from sizes.symbols(dim)
 
 
-def _type_problems(item: Any) -> Iterator[str]:
+def _type_problems(item: Statement) -> Iterator[str]:
     match item:
         case Store(buffer, layout, value):
             if value.dtype is not layout.dtype or len(value.shape) != len(layout.shape):
@@ -73,7 +74,7 @@ def _type_problems(item: Any) -> Iterator[str]:
 
 
 class _Verifier:
-    def __init__(self, procedure: Procedure) -> None:
+    def __init__(self, procedure: Procedure[Node]) -> None:
         self.always: set[Any] = set()  # operands and phis
         for x in procedure.operands:
             self.always |= {x.address, x.number, *x.shape, *x.strides}
@@ -82,7 +83,7 @@ class _Verifier:
         self.arrivals: dict[Label, set[Any]] = {}  # what every jump so far has defined
         self.checked: set[Node] = set()
 
-    def _use_problems(self, item: Any, defined: set[Any]) -> Iterator[str]:
+    def _use_problems(self, item: Statement, defined: set[Any]) -> Iterator[str]:
         cone = ordered(operands_of(item))
         for node in cone:
             is_given = isinstance(node.op, Variable) and node.op.operand is not None
@@ -108,7 +109,7 @@ class _Verifier:
                 defined = self._statement(item, defined, labels)
         return defined
 
-    def _statement(self, item: Any, defined: set[Any], labels: set[Label]) -> set[Any] | None:
+    def _statement(self, item: Statement, defined: set[Any], labels: set[Label]) -> set[Any] | None:
         defined.update(_defined_by(item) if isinstance(item, Node | Allocate) else ())
         if not isinstance(item, Node):
             for problem in (*self._use_problems(item, defined), *_type_problems(item)):
@@ -133,6 +134,6 @@ def _met(a: set[Any] | None, b: set[Any] | None) -> set[Any] | None:
     return b if a is None else a if b is None else a & b
 
 
-def verify_procedure(procedure: Procedure) -> None:
+def verify_procedure(procedure: Procedure[Node]) -> None:
     if _Verifier(procedure).block(procedure.body, set(), set()) is not None:
         raise Malformed("a path ends without a return")

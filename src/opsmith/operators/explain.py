@@ -8,7 +8,7 @@ from opsmith.ir import sizes
 from opsmith.ir.graph import Location
 from opsmith.ir.procedure import Call, Loop, Procedure, walk
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.passes.computes import Compute
+from opsmith.passes.computes import Computation, Compute
 from opsmith.passes.memory import plan_workspace
 from opsmith.passes.plan import Plan
 
@@ -75,7 +75,9 @@ def explain(name: str, plan: Plan, values: Mapping[Symbol, Dim]) -> Explanation:
     return Explanation(name, tuple(kernels), sum(map(number, plan_workspace(plan)[0])))
 
 
-def explain_procedure(name: str, procedure: Procedure, values: Mapping[Symbol, Dim]) -> Explanation:
+def explain_procedure(
+    name: str, procedure: Procedure[Computation], values: Mapping[Symbol, Dim]
+) -> Explanation:
     kernels: list[KernelReport] = []
     notes: list[str] = []
     workspace: Dim = 0

@@ -24,7 +24,17 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
-from opsmith.ir.procedure import Allocate, Block, Buffer, Fail, Operand, Procedure, Variable
+from opsmith.ir.procedure import (
+    Allocate,
+    Block,
+    Buffer,
+    Draft,
+    Fail,
+    Operand,
+    Procedure,
+    Variable,
+    flattened,
+)
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.native_tables import enumeration
 from opsmith.operators.jit_calls import JitCall
@@ -35,7 +45,7 @@ _SMALL = 2**31 - 1  # the product of two such sizes cannot wrap
 
 @dataclass(frozen=True)
 class TracedProcedure:
-    procedure: Procedure
+    procedure: Procedure[Node]
     captures: Captures  # whose guards give its operands, and then the objects that Python gets
     paths: list[Path]  # of its operands
     holds_objects: bool  # of either kind
@@ -172,7 +182,8 @@ class _Reads(Reads):
 
 
 def _traced_body(call: JitCall, trace: Trace, exit: Callable[[], Exit]) -> Block:
-    recorder, block = trace.staged(), list[Any]()
+    recorder = trace.staged()
+    draft: Draft = []
     trace.strict, trace.is_exact, trace.strategy.creates_values = call.options.strict, True, True
 
     def body() -> None:
@@ -182,10 +193,10 @@ def _traced_body(call: JitCall, trace: Trace, exit: Callable[[], Exit]) -> Block
     with trace.active():
         refusals.set(made := list[OpsmithError]())
         recorder.joins = [end := exit()]
-        as_outermost(partial(record, block, body), place_of(call.options.function))
+        as_outermost(partial(record, draft, body), place_of(call.options.function))
         for error in filter(is_refusal, made):  # which the body's own `except` has caught
             raise error
-    return block
+    return flattened(draft)
 
 
 def trace_procedure(

@@ -8,7 +8,7 @@ from opsmith.ir.constants import Constant
 from opsmith.ir.graph import Graph, Node, ordered
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured, Const, Input, SizeValue
-from opsmith.ir.procedure import Allocate, Block, Buffer, Load, Store
+from opsmith.ir.procedure import Allocate, Buffer, Item, Load, Store
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import beneath
 from opsmith.passes.fuse import Policy
@@ -21,14 +21,17 @@ def is_single(node: Node) -> bool:
     return all(size == 1 for size in node.shape)
 
 
+Memory = Buffer | int  # a buffer, or a group of operands
+
+
 class Aliases:
-    """The memories that each buffer may point into. One is a buffer, or a group of operands."""
+    """The memories that each buffer may point into."""
 
     def __init__(self, overlaps: Sequence[int]) -> None:
         self.overlaps = overlaps
-        self._known: dict[Buffer, frozenset[Buffer | int]] = {}
+        self._known: dict[Buffer, frozenset[Memory]] = {}
 
-    def of(self, buffer: Buffer) -> frozenset[Buffer | int]:
+    def of(self, buffer: Buffer) -> frozenset[Memory]:
         if buffer not in self._known:
             found = [buffer]
             for own in found:
@@ -54,6 +57,19 @@ class Compute:
     reads: dict[Symbol, Node] = field(default_factory=dict)  # scalars, by the address of a copy
     writes: dict[Symbol, Node] = field(default_factory=dict)
     detour: Detour | None = None
+
+
+@dataclass(eq=False)
+class Let:
+    """A scalar, from others or from an array's element."""
+
+    node: Node
+    source: Node | Layout | None = None  # if it is not its own operation
+    buffer: Buffer | None = None  # that the layout is in
+
+
+Computation = Let | Compute
+Scheduled = Item[Computation]
 
 
 def _is_zeros(node: Node) -> bool:
@@ -97,25 +113,25 @@ class Computes:
         buffers = {buffer for _, buffer in self._waiting}
         return any(isinstance(x.op, Load) and x.op.buffer in buffers for x in cone)
 
-    def allocate(self, buffer: Buffer, node: Node | None) -> Block:
+    def allocate(self, buffer: Buffer, node: Node | None) -> list[Scheduled]:
         if node is None or _is_zeros(node):
             return [Allocate(None, buffer, node is not None)]
         return [*self._wait(node, buffer), Allocate(None, buffer)]
 
-    def scalar(self, node: Node) -> Block:
+    def scalar(self, node: Node) -> list[Scheduled]:
         return self._wait(node, None)
 
-    def _wait(self, node: Node, buffer: Buffer | None) -> Block:
+    def _wait(self, node: Node, buffer: Buffer | None) -> list[Scheduled]:
         done = self.flush() if self._loads_waiting(self._cone([node], {node})) else []
         self._waiting.append((node, buffer))
         return done
 
-    def finish_for(self, node: Node) -> Block:
+    def finish_for(self, node: Node) -> list[Scheduled]:
         """What must run before a scalar is worked out."""
         cone, waiting = self._cone([node], {node}), {x for x, _ in self._waiting}
         return self.flush() if self._loads_waiting(cone) or waiting.intersection(cone) else []
 
-    def flush(self) -> Block:
+    def flush(self) -> list[Scheduled]:
         waiting, self._waiting = self._waiting, []
         if not waiting:
             return []

@@ -6,7 +6,6 @@ could show that it was.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node, ordered
@@ -14,8 +13,6 @@ from opsmith.ir.indexed import Compress
 from opsmith.ir.operation import Op
 from opsmith.ir.primitives import ADD, STRICT, SUBTRACT, Primitive
 from opsmith.ir.procedure import (
-    Allocate,
-    Bind,
     Block,
     Buffer,
     Call,
@@ -27,14 +24,16 @@ from opsmith.ir.procedure import (
     Move,
     Procedure,
     Return,
+    Statement,
     Store,
     blocks_of,
     operands_of,
+    targets_of,
     walk,
 )
 from opsmith.ir.sizes import Symbol
 from opsmith.ir.structural import Anchor, Slice, beneath
-from opsmith.passes.computes import Aliases, is_single
+from opsmith.passes.computes import Aliases, Memory, is_single
 
 
 def can_fail(node: Node) -> bool:
@@ -47,27 +46,25 @@ class _Serial(Exception):
     """Says why."""
 
 
-def targets_of(item: Any) -> list[Any]:
-    if isinstance(item, Move):
-        return [to for to, _ in (*item.scalars, *item.symbols, *item.buffers)]
-    if isinstance(item, Bind | Index):
-        return [item.symbol]
-    if isinstance(item, Allocate):
-        return [item.buffer]
-    return [item.counter] if isinstance(item, Loop) else []
+def _adds_to(node: Node, total: Node) -> bool:
+    is_first = node.op in (SUBTRACT, STRICT[SUBTRACT]) and node.args[0] is total
+    return is_first or node.op in (ADD, STRICT[ADD])
+
+
+_Share = tuple[tuple[Op, ...], int, sizes.Dim]  # the steps to a view, its axis and a trip's index
 
 
 class _Trips:
-    def __init__(self, loop: Loop, procedure: Procedure) -> None:
+    def __init__(self, loop: Loop[Node], procedure: Procedure[Node]) -> None:
         self.loop, self.aliases = loop, Aliases(procedure.overlaps)
         items = list(walk(loop.body))
         self.statements = [item for item in items if not isinstance(item, Node)]
         self.made = set(items)
         self.own = {to for item in self.statements for to in targets_of(item)}
         outside = (item for item in walk(procedure.body) if item not in self.made)
-        self.carried = self.own & {to for item in outside for to in targets_of(item)} - {None}
+        self.carried = self.own & {to for item in outside for to in targets_of(item)}
         roots = [node for item in self.statements for node in operands_of(item)]
-        self.users: dict[Node, list[Any]] = defaultdict(list)
+        self.users: dict[Node, list[Statement]] = defaultdict(list)
         for node in ordered(roots, self.made.__contains__):
             for arg in node.args if node in self.made else ():
                 self.users[arg].append(node)
@@ -81,10 +78,11 @@ class _Trips:
                 raise _Serial(f"it calls {item.name} in Python")
             if isinstance(item, Return) or (isinstance(item, Jump) and item.label not in self.made):
                 raise _Serial("it may end early")
-        if not all(isinstance(x, Node) and x.dtype.kind in "biuf" for x in self.carried):
+        sums = [x for x in self.carried if isinstance(x, Node) and x.dtype.kind in "biuf"]
+        if len(sums) < len(self.carried):
             raise _Serial("one trip leaves a variable for the next")
         self._check_memory()
-        return {x: self._check_sum(x) for x in sorted(self.carried, key=self._order)}
+        return {x: self._check_sum(x) for x in sorted(sums, key=self._order)}
 
     def is_unseen(self) -> bool:
         """Whether threads would change nothing but the time."""
@@ -104,9 +102,7 @@ class _Trips:
         for total in totals:
             found = [to for to, value in moves if value is total]
             for user in (x for x in self.users[total] if not isinstance(x, Move)):
-                op = getattr(user, "op", None)
-                is_first = op in (SUBTRACT, STRICT[SUBTRACT]) and user.args[0] is total
-                if (op in (ADD, STRICT[ADD]) or is_first) and not is_flag:
+                if isinstance(user, Node) and _adds_to(user, total) and not is_flag:
                     found.append(user)
                 elif not (error := self._overflow(user)):
                     raise _Serial("a trip reads a variable that the others change")
@@ -118,7 +114,7 @@ class _Trips:
             raise _Serial("one trip leaves a variable for the next")
         return error
 
-    def _overflow(self, item: Any) -> Exception | None:
+    def _overflow(self, item: Statement) -> Exception | None:
         """The error, if all that it does is to test that a Python integer fits."""
         if isinstance(item, Fail):
             return item.error if isinstance(item.error, OverflowError) else None
@@ -140,14 +136,14 @@ class _Trips:
     def _check_memory(self) -> None:
         stores = (item for item in self.statements if isinstance(item, Store))
         written = {x for store in stores for x in self.aliases.of(store.buffer)} - self.own
-        shares: dict[Any, Any] = {}
+        shares: dict[Memory, tuple[Buffer, _Share]] = {}
         for buffer, steps in list(self._accesses()):
             for memory in self.aliases.of(buffer) & written:
                 share = buffer not in self.own and self._share(steps)
                 if not share or shares.setdefault(memory, (buffer, share)) != (buffer, share):
                     raise _Serial("a trip may use an element that another writes")
 
-    def _share(self, steps: Sequence[Op]) -> Any:
+    def _share(self, steps: Sequence[Op]) -> _Share | None:
         """The first step that depends on the trip must give each trip an index of its own."""
         counter = self.loop.counter
         assert counter
@@ -166,8 +162,8 @@ class _Trips:
         return self.loop.counter in symbols or not self.own.isdisjoint(symbols)
 
 
-def _has_work(loop: Loop) -> bool:
-    def is_array(item: Any) -> bool:
+def _has_work(loop: Loop[Node]) -> bool:
+    def is_array(item: Statement) -> bool:
         return (
             isinstance(item, Node)
             and not item.op.aliases
@@ -178,7 +174,9 @@ def _has_work(loop: Loop) -> bool:
     return any(isinstance(item, Loop) or is_array(item) for item in walk(loop.body))
 
 
-def check_parallel(procedure: Procedure, block: Block, around: tuple[Loop, ...] = ()) -> None:
+def check_parallel(
+    procedure: Procedure[Node], block: Block, around: tuple[Loop[Node], ...] = ()
+) -> None:
     for item in block:
         if isinstance(item, Loop) and item.counter:
             try:
@@ -189,7 +187,7 @@ def check_parallel(procedure: Procedure, block: Block, around: tuple[Loop, ...] 
             check_parallel(procedure, inner, (*around, item) if isinstance(item, Loop) else around)
 
 
-def _spread(loop: Loop, procedure: Procedure, around: tuple[Loop, ...]) -> None:
+def _spread(loop: Loop[Node], procedure: Procedure[Node], around: tuple[Loop[Node], ...]) -> None:
     if any(outer.is_parallel for outer in around):
         raise _Serial("the loop round it has the threads")
     has_asked = any(isinstance(x, Loop) and x.is_asked for x in walk(loop.body))

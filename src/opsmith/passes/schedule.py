@@ -7,13 +7,11 @@ write would change what it reads, or it would be computed more than once.
 import sys
 from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opsmith import settings
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node, ordered
-from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import Primitive
 from opsmith.ir.print_procedure import print_procedure
@@ -27,33 +25,33 @@ from opsmith.ir.procedure import (
     Load,
     Loop,
     Procedure,
+    Simple,
+    Statement,
     Store,
     blocks_of,
     dims_of,
-    flattened,
     operands_of,
     walk,
 )
 from opsmith.ir.sizes import Symbol
 from opsmith.ir.structural import beneath
 from opsmith.ir.verify_procedure import verify_procedure
-from opsmith.passes.computes import Aliases, Computes, is_single
+from opsmith.passes.computes import (
+    Aliases,
+    Computation,
+    Computes,
+    Let,
+    Memory,
+    Scheduled,
+    is_single,
+)
 from opsmith.passes.lower import verifies
 from opsmith.passes.parallel import can_fail, check_parallel
 
 
-@dataclass(eq=False)
-class Let:
-    """A scalar, from others or from an array's element."""
-
-    node: Node
-    source: Node | Layout | None = None  # if it is not its own operation
-    buffer: Buffer | None = None  # that the layout is in
-
-
 class _Spot(NamedTuple):
     position: int
-    loops: tuple[Loop, ...]  # round it
+    loops: tuple[Loop[Node], ...]  # round it
 
 
 def _may_fail(node: Node) -> bool:
@@ -62,22 +60,24 @@ def _may_fail(node: Node) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, procedure: Procedure) -> None:
+    def __init__(self, procedure: Procedure[Node]) -> None:
         self.aliases = Aliases(procedure.overlaps)
-        self.spots: dict[Any, _Spot] = {}
-        self.ends: dict[Loop, int] = {}
-        self.writes: dict[Any, list[int]] = defaultdict(list)  # for each memory, where
-        self.reads: dict[Node, frozenset[Any]] = {}  # the memories that an array is computed from
+        self.spots: dict[Statement, _Spot] = {}
+        self.ends: dict[Loop[Node], int] = {}
+        self.writes: dict[Memory, list[int]] = defaultdict(list)  # for each memory, where
+        self.reads: dict[
+            Node, frozenset[Memory]
+        ] = {}  # the memories that an array is computed from
         self._number(procedure.body, ())
-        self.users: dict[Node, dict[Any, int]] = defaultdict(
+        self.users: dict[Node, dict[Statement, int]] = defaultdict(
             dict
         )  # what computes it, and its batch
         self.kept: dict[Node, Buffer] = {}
-        self.live: set[Any] = set()
+        self.live: set[Statement] = set()
         self._choose()
         self.computes = Computes(self.kept, self.aliases)
 
-    def _number(self, block: Block, loops: tuple[Loop, ...]) -> None:
+    def _number(self, block: Block, loops: tuple[Loop[Node], ...]) -> None:
         for item in block:
             self.spots[item] = _Spot(len(self.spots), loops)
             if isinstance(item, Store | Call):
@@ -96,7 +96,7 @@ class _Scheduler:
             if isinstance(item, Loop):
                 self.ends[item] = len(self.spots)
 
-    def _is_written(self, memories: frozenset[Any], node: Node, user: Any) -> bool:
+    def _is_written(self, memories: frozenset[Memory], node: Node, user: Statement) -> bool:
         """Whether one of them may change between a node's making and that use of it."""
         (start, loops), (end, around) = self.spots[node], self.spots[user]
         end = next((self.ends[loop] for loop in around if loop not in loops), end)
@@ -112,7 +112,7 @@ class _Scheduler:
         repeats = any(set(self.spots[x].loops) - set(self.spots[node].loops) for x in users)
         return is_indexed or repeats or len(set(users.values())) > 1
 
-    def _is_repeated_into(self, view: Node, user: Any) -> bool:
+    def _is_repeated_into(self, view: Node, user: Statement) -> bool:
         """A row that is broadcast over its own matrix costs less to copy than the matrix does."""
         if not isinstance(user, Store) or self.reads[view].isdisjoint(self.aliases.of(user.buffer)):
             return False
@@ -155,7 +155,7 @@ class _Scheduler:
     def _is_ready(self, node: Node) -> bool:
         return self._is_let(node) if is_single(node) else not beneath(node).args
 
-    def _is_element(self, user: Any) -> bool:
+    def _is_element(self, user: Statement) -> bool:
         return isinstance(user, Node) and user.op.aliases and is_single(user)
 
     def _home(self, node: Node) -> Buffer:
@@ -187,8 +187,8 @@ class _Scheduler:
                 return None
         return Let(node, layout, self.computes.buffer_of(source))
 
-    def emit(self, block: Block) -> Block:
-        done: Block = []
+    def emit(self, block: Block) -> list[Scheduled]:
+        done: list[Scheduled] = []
         computes = self.computes
         for item in filter(self.live.__contains__, block):
             if isinstance(item, Allocate):
@@ -204,17 +204,17 @@ class _Scheduler:
                 done += [*computes.finish_for(item), let] if let else computes.scalar(item)
         return done + computes.flush()
 
-    def _statement(self, item: Any) -> Block:
+    def _statement(self, item: Simple | If[Node] | Loop[Node]) -> list[Scheduled]:
         if isinstance(item, If):
             return [If(item.condition, self.emit(item.yes), self.emit(item.no))]
         if isinstance(item, Loop):
-            return [replace(item, body=self.emit(item.body))]
-        is_array = isinstance(item, Store) and not is_single(item.value)
-        return [self.computes.store(item) if is_array else item]
+            return [item.around(self.emit(item.body))]
+        if isinstance(item, Store) and not is_single(item.value):
+            return [self.computes.store(item)]
+        return [item]
 
 
-def schedule(procedure: Procedure) -> Procedure:
-    procedure = replace(procedure, body=flattened(procedure.body))
+def schedule(procedure: Procedure[Node]) -> Procedure[Computation]:
     if settings.debug():
         print(print_procedure(procedure), file=sys.stderr)
     if verifies():
@@ -222,12 +222,14 @@ def schedule(procedure: Procedure) -> Procedure:
     check_parallel(procedure, procedure.body)
     scheduler = _Scheduler(procedure)
     body = scheduler.emit(procedure.body)
-    return replace(procedure, body=body, constants=scheduler.computes.constants)
+    return Procedure(
+        procedure.operands, body, procedure.guards, procedure.overlaps, scheduler.computes.constants
+    )
 
 
-def written_operands(procedure: Procedure) -> set[int]:
+def written_operands(procedure: Procedure[Node]) -> set[int]:
     aliases = Aliases(procedure.overlaps)
-    items = list(walk(flattened(procedure.body)))
+    items = list(walk(procedure.body))
     buffers = [item.buffer for item in items if isinstance(item, Store)]
     buffers += (x for item in items if isinstance(item, Call) for x in item.written)
     groups = {memory for buffer in buffers for memory in aliases.of(buffer)}

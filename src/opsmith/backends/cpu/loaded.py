@@ -9,6 +9,7 @@ from opsmith.backends.cpu.table import Table
 from opsmith.backends.protocol import fault
 from opsmith.ir.constants import Constant
 from opsmith.ir.procedure import Procedure
+from opsmith.passes.computes import Computation
 
 
 class Interface(NamedTuple):
@@ -29,7 +30,11 @@ class Loaded:
 
     @classmethod
     def compiled(
-        cls, name: str, procedure: Procedure, key: bytes, remade: Callable[[Any], Exception]
+        cls,
+        name: str,
+        procedure: Procedure[Computation],
+        key: bytes,
+        remade: Callable[[Any], Exception],
     ) -> Self:
         writer = ProcedureWriter(procedure, code_of)
         source, items = writer.source(), writer.own.table

@@ -1,7 +1,8 @@
 """Writes a scheduled procedure as one C++ function. `native/kernel/frame.h` is the contract."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, assert_never
 
 from opsmith.backends import headers
 from opsmith.backends.cpp import braced
@@ -18,7 +19,6 @@ from opsmith.ir.layouts import Layout
 from opsmith.ir.procedure import (
     Allocate,
     Bind,
-    Block,
     Buffer,
     Call,
     Fail,
@@ -34,9 +34,8 @@ from opsmith.ir.procedure import (
     Store,
     walk,
 )
-from opsmith.passes.computes import Compute
+from opsmith.passes.computes import Computation, Compute, Let, Scheduled
 from opsmith.passes.plan import Step
-from opsmith.passes.schedule import Let
 
 # A nest of scalar loops is the one kind of code that the compiler vectorises for us.
 FLAGS = ("-O3", "-ftree-vectorize", "-fstrict-aliasing")
@@ -45,7 +44,9 @@ _KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
 
 
 class ProcedureWriter:
-    def __init__(self, procedure: Procedure, code_of: Callable[[Step], StepCode]) -> None:
+    def __init__(
+        self, procedure: Procedure[Computation], code_of: Callable[[Step], StepCode]
+    ) -> None:
         self.procedure, self.own = procedure, Variables(procedure)
         self.plans = PlanWriter(self.own, code_of)
         self.calls: list[Callable[[list[Any], Any], Any]] = []
@@ -81,19 +82,16 @@ class ProcedureWriter:
             lambda: [f"if (OPS_UNLIKELY({self.own.size(guard)})) return {_OTHER_CALLS};"]
         )
 
-    def _block(self, block: Block) -> list[str]:
+    def _block(self, block: list[Scheduled]) -> list[str]:
         lines = []
         for item in block:
-            if isinstance(item, Label):
-                lines.append(f"{self._label(item)}:;")
-            else:
-                lines += self.own.statement(lambda item=item: self._statement(item))  # type: ignore[misc]
+            lines += self.own.statement(partial(self._statement, item))
         return lines
 
     def _label(self, label: Label) -> str:
         return self._labels.setdefault(label, f"label{len(self._labels)}")
 
-    def _statement(self, item: Any) -> list[str]:
+    def _statement(self, item: Scheduled) -> list[str]:
         own = self.own
         match item:
             case Let(node, Layout() as part, Buffer() as buffer) if element := self._element(
@@ -108,8 +106,9 @@ class ProcedureWriter:
                 return [scalars.stored(layout.dtype, own.size(layout.address), own.value(value))]
             case Compute():
                 return self.plans.compute(item, self._depth > 0)
-            case Allocate(_, Buffer(layout) as buffer):
-                size = layout.dtype.size * sizes.product(layout.shape)
+            case Allocate(_, buffer):
+                assert buffer
+                size = buffer.layout.dtype.size * sizes.product(buffer.layout.shape)
                 return own.allocation(buffer, own.name(buffer.address), size, item.is_cleared)
             case Bind(symbol, value):
                 return [f"{own.name(symbol)} = {own.value(value)};"]
@@ -143,7 +142,13 @@ class ProcedureWriter:
                 return lines
             case Call():
                 return self._call(item)
-        assert isinstance(item, Return)
+            case Label():
+                return [f"{self._label(item)}:;"]
+            case Return():
+                return self._return(item)
+        assert_never(item)
+
+    def _return(self, item: Return) -> list[str]:
         if not item.function:
             return ["return 0;"]
         if item.format:
@@ -183,7 +188,7 @@ class ProcedureWriter:
             *(f"replace(frame, {to}, block{k});" for k, (to, _) in enumerate(blocks)),
         ]
 
-    def _loop(self, loop: Loop, begin: str, end: str) -> list[str]:
+    def _loop(self, loop: Loop[Computation], begin: str, end: str) -> list[str]:
         """A nest looks for Ctrl-C between strips, so that an innermost loop has no call in it."""
         body, depth = self._block(loop.body), self._depth
         weight = 1 + _KERNEL_TRIPS * sum(isinstance(x, Compute) for x in walk(loop.body))
@@ -209,7 +214,7 @@ class ProcedureWriter:
         first = f"i64 {start} = {begin}, {stop}, end{depth} = {end}"
         return braced(f"for ({first}; {start} < end{depth}; {start} = {stop})", strip)
 
-    def _parallel(self, loop: Loop) -> list[str]:
+    def _parallel(self, loop: Loop[Computation]) -> list[str]:
         own, roughly = self.own, Sizes(self.own.name, "f64")
         sums = [(scalars.type_of(x.dtype), own.value(x), x) for x in loop.sums]
         cost = roughly(cost_of([loop]))

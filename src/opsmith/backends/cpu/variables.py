@@ -17,6 +17,7 @@ from opsmith.ir.graph import Node
 from opsmith.ir.leaves import Const, SizeValue
 from opsmith.ir.procedure import Buffer, Procedure, Variable
 from opsmith.ir.sizes import Dim, Symbol
+from opsmith.passes.computes import Computation
 
 _MOST_BYTES = 2**60
 
@@ -31,7 +32,7 @@ class _Function:
 
 
 class Variables:
-    def __init__(self, procedure: Procedure) -> None:
+    def __init__(self, procedure: Procedure[Computation]) -> None:
         self.procedure = procedure
         self.table: list[Any] = []  # units and constants
         self.errors: list[Exception] = []  # for each status, from 1

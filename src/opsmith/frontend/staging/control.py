@@ -36,7 +36,7 @@ from opsmith.frontend.trace import current, located, refusal
 from opsmith.frontend.value import MOST_UNROLLED, Value
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node
-from opsmith.ir.procedure import Block, If, Loop
+from opsmith.ir.procedure import Draft, If, Loop
 from opsmith.ir.sizes import Dim
 
 Code = Callable[[], Any]
@@ -81,7 +81,7 @@ def branch(
         )
     join = Join("if", variables := Variables(reader), live)
     before = variables.get()
-    statement = join.recorder.add(If(condition, [], []))
+    statement: If[Node | Draft] = join.recorder.add(If(condition, [], []))
     for block, side in ((statement.yes, yes), (statement.no, no)):
         variables.set(before)
         region(block, lambda side=side: join.arrive(side()))  # type: ignore[misc]
@@ -198,11 +198,12 @@ class _Loop:
         recorder, oldest = current().staged(), next(serials)
         slots = {name: slot_for(values, f"`{name}`", True) for name, values in seen.items()}
         assign(recorder.add([]), slots, {name: values[0] for name, values in seen.items()})
-        loop, demoted = recorder.add(Loop([], user_location())), len(recorder.demoted)
+        loop: Loop[Node | Draft] = recorder.add(Loop([], user_location()))
+        demoted = len(recorder.demoted)
         if items:
             loop.count, loop.is_asked = items.count - done, items.is_parallel
             loop.counter = recorder.shapes.up_to("i", loop.count - 1)
-        ends: list[tuple[Block, dict[str, Any]]] = []
+        ends: list[tuple[Draft, dict[str, Any]]] = []
 
         def trip() -> None:
             self.trip(items.at(loop.counter.size + done) if items and loop.counter else None)

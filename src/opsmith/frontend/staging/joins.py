@@ -10,7 +10,7 @@ from opsmith.frontend.branches import UNSET
 from opsmith.frontend.capture import managers, outside, passing, raising
 from opsmith.frontend.staging.slots import Slot, slot_for
 from opsmith.frontend.trace import current
-from opsmith.ir.procedure import Block, Jump, Label, Move, Return
+from opsmith.ir.procedure import Draft, Jump, Label, Move, Return
 
 
 class Jumped(Signal):
@@ -45,7 +45,7 @@ class Variables:
                 del cell.cell_contents
 
 
-def assign(block: Block, slots: dict[str, Slot], values: dict[str, Any]) -> None:
+def assign(block: Draft, slots: dict[str, Slot], values: dict[str, Any]) -> None:
     with current().staged().inside(block):
         move = Move()
         for name, slot in slots.items():
@@ -59,7 +59,7 @@ class Join:
     def __init__(self, kind: str, variables: Variables, live: Sequence[str] = ()) -> None:
         self.kind, self.variables, self.live = kind, variables, live
         self.recorder = current().staged()
-        self.arrivals: list[tuple[Block, dict[str, Any]]] = []
+        self.arrivals: list[tuple[Draft, dict[str, Any]]] = []
         self.since = 0  # the time of the last of them
         self._mark, self._label = self.recorder.mark(), Label()
 
@@ -133,7 +133,7 @@ def end_path(ending: BaseException) -> None:
         outside.fail(error.with_traceback(None))
 
 
-def record(block: Block, body: Callable[[], Any]) -> None:
+def record(block: Draft, body: Callable[[], Any]) -> None:
     with current().staged().inside(block):
         try:
             body()
@@ -141,7 +141,7 @@ def record(block: Block, body: Callable[[], Any]) -> None:
             end_path(ending)
 
 
-def region(block: Block, body: Callable[[], Any]) -> None:
+def region(block: Draft, body: Callable[[], Any]) -> None:
     """Records code that the function may not reach, or may reach many times."""
     with current().effects.barrier(True):
         record(block, body)

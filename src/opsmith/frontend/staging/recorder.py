@@ -21,10 +21,11 @@ from opsmith.ir.primitives import CONVERT
 from opsmith.ir.procedure import (
     Allocate,
     Bind,
-    Block,
     Buffer,
+    Draft,
     Fail,
     Index,
+    Item,
     Load,
     Move,
     Part,
@@ -34,7 +35,7 @@ from opsmith.ir.procedure import (
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import resized
 
-T = TypeVar("T")
+T = TypeVar("T", bound="Item[Node | Draft]")
 MAX_STATEMENTS = 200_000
 
 
@@ -46,7 +47,7 @@ class Mark(NamedTuple):
 class Recorder:
     def __init__(self, trace: Trace, shapes: RunningShapes) -> None:
         self.trace, self.shapes, self.path = trace, shapes, trace.path
-        self.block: Block = []
+        self.block: Draft = []
         self.joins: list[Any] = []  # that the code at hand may jump to, innermost last
         self.in_c_order: set[Buffer] = set()  # eagerly
         self.doubted: dict[Memory, None] = {}  # that another may or may not be a view of
@@ -86,7 +87,7 @@ class Recorder:
         self.turn()
 
     @contextmanager
-    def inside(self, block: Block) -> Iterator[None]:
+    def inside(self, block: Draft) -> Iterator[None]:
         outer, self.block, mark = self.block, block, self.mark()
         self.turn()
         try:
