@@ -351,6 +351,22 @@ def listed(x, steps):
     return torch.stack(found)
 
 
+def in_a_try(x, steps):
+    try:
+        for _ in range(steps):
+            x = x * 2
+    except ValueError:  # which must not hide a refusal
+        pass
+    return x
+
+
+def drawing(x, steps):
+    generator = np.random.default_rng(0)
+    for _ in range(steps):
+        x = x * generator.normal()
+    return x
+
+
 def counted(x, steps):
     count = 0
     for _ in range(40):
@@ -359,7 +375,8 @@ def counted(x, steps):
 
 
 @pytest.mark.parametrize(
-    "function", [through_a_twin, through_the_first, after_the_loop, listed, counted]
+    "function",
+    [through_a_twin, through_the_first, after_the_loop, listed, in_a_try, drawing, counted],
 )
 def test_what_cannot_be_one_loop_is_unrolled(function):
     compiled, x = ops.jit(function), torch.arange(3.0, requires_grad=True)

@@ -1,6 +1,9 @@
 """Exported models that branch, loop, and have sizes that depend on the data."""
 
 import json
+import os
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -54,7 +57,8 @@ def sizes_from_data(layer, x, n):
     y, k = x.clone(), n.item()
     y[y < 0] *= 0.1
     picked = layer(x[x[:, 0] > 0])
-    scaled = x * x.max().item()
+    scaled = torch.cond((n > 1).item(), torch.sin, torch.cos, (x * x.max().item(),))
+    scaled = scaled + x[:, : torch.sym_int(x.max().item() * 2)].sum()
     return y, picked, (picked @ picked.T).sum(1), (x > 1).nonzero(), x[k], x[:k], scaled
 
 
@@ -102,6 +106,10 @@ def test_branches_and_loops(tmp_path, monkeypatch):
     eagerly(monkeypatch)
     for given in ((7, 3, 1), (7, 0, -1), (2, 1, -1), (50, 8, 1), (3, -2, 1)):
         assert_like_eager(library, model, *inputs(*given))
+
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        library.forward(*map(np.asarray, inputs(2, 2**62)))
 
     # The same program, with no heap.
     cli("build", path, "--target", "cortex-m55", "--name", "t", "-o", "dist", cwd=tmp_path)

@@ -58,6 +58,11 @@ _PROCEDURES = """\
  * with UPPER_BAD_DATA, and the message has the exception's name. */
 """
 _REHEARSES = "The data gives its results' sizes, so `_infer` runs it, on copies of what it writes."
+_LOOPS = """\
+/* After each trip of a model's loop, the calling thread asks this function whether to stop. If so,
+ * the call returns UPPER_INTERRUPTED. One function serves all threads, and null means never. */
+UPPER_API void @_set_interrupt(bool (*interrupt)(void));
+"""
 _PADDED = (
     "`_infer` gives the most that these can be. The last output says how much of each is used:"
 )
@@ -168,6 +173,8 @@ def header(prefix: str, exports: Sequence[Export], has_weights: bool, stack: int
     """`stack` is given for a microcontroller."""
     texts = [_WEIGHTS] * has_weights + [_STATE] * any(export.has_state for export in exports)
     texts += [_PROCEDURES] * any(export.signatures[0].procedure for export in exports)
+    has_loops = any("loop" in s.step_kinds for export in exports for s in export.signatures)
+    texts += [_LOOPS] * (has_loops and not stack)
     lines = ["", *(text.replace("UPPER", prefix.upper()).replace("@", prefix) for text in texts)]
     lines += [_limits(prefix, exports, stack)] if stack else []
     for export in exports:

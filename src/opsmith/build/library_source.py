@@ -131,6 +131,7 @@ class _Writer(EntryWriter):
             ),
             "OPSMITH_OUTPUTS": max([1, *(len(s.outputs) for s in signatures)]),
             "OPSMITH_STEPS": sum(1 << step for step in steps),
+            "OPSMITH_LOOPS": int(STEP_KINDS["loop"] in steps and not self.platform.is_bare),
             "OPSMITH_LEVEL": max(self.platform.levels),
             "OPSMITH_SIZES": self.sizes,
             "OPSMITH_REGISTERS": max([1, *(s.code[0] for s in signatures if s.code)]),

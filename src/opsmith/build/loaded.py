@@ -33,6 +33,8 @@ class Code:
         self._weights = ctypes.c_void_p()
         self._select = getattr(library, f"{prefix}_select_weights", None)
         self.header = b""  # of its weights
+        if hasattr(library, f"{prefix}_set_interrupt"):  # so that Ctrl-C stops its loops
+            self.function("set_interrupt", None)(ctypes.c_void_p(_core.signal_poller()))
 
     def function(self, name: str, result: Any) -> Any:
         function = getattr(self._library, f"{self._prefix}_{name}")

@@ -124,7 +124,13 @@ def explore(
 def merged(run: Callable[[], Any]) -> Any:
     """Runs part of a body. Its paths are joined where it ends, so that the rest runs once."""
     with current().effects.barrier(False) as barrier:
-        return explore(run, must_part=lambda: barrier.is_broken)
+        try:
+            return explore(run, must_part=lambda: barrier.is_broken)
+        except OpsmithError as error:
+            # Each path keeps its own refusals, but a handler round this part could hide one too.
+            if is_refusal(error) and (made := refusals.get()) is not None:
+                made.append(error)
+            raise
 
 
 def _explore(

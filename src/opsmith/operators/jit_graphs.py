@@ -5,7 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from opsmith.errors import NeedsProcedure, TraceError, Unfinished, Unfoldable, finish
+from opsmith.errors import (
+    NeedsProcedure,
+    TraceError,
+    Unfinished,
+    Unfoldable,
+    finish,
+    separate_refusals,
+)
 from opsmith.frontend import frames, regions
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Path
@@ -54,7 +61,8 @@ class _Version:
         trace.scopes.staging = Staging.NONE if trace.on_gpu or is_second else self.staging
         trace.counter = regions.count_of if trace.scopes.staging else None
         try:
-            results = self._results(first)
+            with separate_refusals():
+                results = self._results(first)
         except NeedsProcedure as error:
             if is_second and self.has_loops:
                 problem = "a loop with a run-time bound has no second or forward-mode derivative"

@@ -8,7 +8,6 @@ from opsmith.errors import InvalidValueError
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
 from opsmith.ir.layouts import Layout
-from opsmith.ir.regions import Control
 from opsmith.ir.verify import verify
 from opsmith.passes.channels import keep_channels_last
 from opsmith.passes.coalesce import coalesce
@@ -21,7 +20,7 @@ from opsmith.passes.narrow import narrow_weights
 from opsmith.passes.pack import fix_weights, pack_constants
 from opsmith.passes.plan import Plan, make_plan
 from opsmith.passes.ranges import use_ranges
-from opsmith.passes.regions import eliminate_dead_code, round_operands
+from opsmith.passes.regions import control_nodes, eliminate_dead_code, round_operands
 from opsmith.passes.results import cast_results
 from opsmith.passes.sink import sink_views, slice_products
 
@@ -32,8 +31,9 @@ def lower(
     graph: Graph, outs: Sequence[DType], policy: Policy, arrays: Sequence[Layout] | None = None
 ) -> Plan:
     """`outs` are the dtypes that the first results are stored in. `make_plan` takes `arrays`."""
-    graph = _after(eliminate_dead_code, graph)
-    if not (controls := [node for node in graph.nodes() if isinstance(node.op, Control)]):
+    if controls := control_nodes(graph):
+        controls = control_nodes(graph := _after(eliminate_dead_code, graph))
+    if not controls:
         return _lowered(graph, arrays, policy, outs)
     if policy.is_for_gpu:
         what = "a size that depends on the data" if graph.bindings else "a branch or a loop"

@@ -16,6 +16,10 @@ from opsmith.passes.pack import is_fixed
 from opsmith.passes.results import rounded
 
 
+def control_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes() if isinstance(node.op, Control)]
+
+
 def _with_inputs(graph: Graph, sources: Sequence[Node]) -> Graph:
     """The graph that takes these of its nodes as its inputs."""
     new = {
@@ -73,7 +77,7 @@ class _Trimmed:
 
 def eliminate_dead_code(graph: Graph) -> Graph:
     """Drops unused results of branches and loops, and bindings of unused symbols."""
-    if not any(isinstance(node.op, Control) for node in graph.nodes()):
+    if not control_nodes(graph):
         return graph
     live, trimmed = _live_nodes(graph)
 
@@ -90,7 +94,7 @@ def eliminate_dead_code(graph: Graph) -> Graph:
 
 def round_operands(graph: Graph) -> Graph:
     """A region's inputs are in their own dtypes, so a half type is not held in float32 there."""
-    if not any(isinstance(node.op, Control) for node in graph.nodes()):
+    if not control_nodes(graph):
         return graph
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node:

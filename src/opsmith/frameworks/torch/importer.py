@@ -50,6 +50,10 @@ def _traced(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     return lambda *args: (getattr(fn, name) if has_values(args) else plain)(*args)
 
 
+def _chosen(test: Any, yes: Any, no: Any) -> Any:
+    return fn.where(test, yes, no) if isinstance(test, Value) else yes if test else no
+
+
 _SYMPY: dict[str, Callable[..., Any]] = {
     **{"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv},
     **{"CleanDiv": operator.floordiv, "Mod": operator.mod, "PythonMod": operator.mod},
@@ -113,6 +117,10 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
     if (name := type(expression).__name__) in _ROUNDINGS:
         return _rounded(expression, symbols)
     args = [evaluate(arg, symbols) for arg in expression.args]
+    if name == "ExprCondPair":
+        return args
+    if name == "Piecewise":  # whose last condition is True
+        return reduce(lambda rest, x: _chosen(x[1], x[0], rest), args[-2::-1], args[-1][0])
     if name in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] > 0:
         return reduce(operator.mul, args[:1] * args[1])
     if name in _UNARY:

@@ -101,7 +101,7 @@ PyObject* call_built(PyObject*, PyObject* args) {
       status = ((decltype(PREFIX_operator::call))address)(&context, values.all.data(),
                                                           values.all.size());
     }
-    return PyLong_FromLong(status);
+    return PyErr_Occurred() ? nullptr : PyLong_FromLong(status);  // a signal's handler may raise
   }
   Shape shapes[kMaxArguments + 1];
   for (Shape& shape : shapes) shape.ndim = -1;

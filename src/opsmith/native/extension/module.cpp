@@ -46,6 +46,16 @@ PyObject* unbind_thread(PyObject*, PyObject*) {
 
 PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level()); }
 
+// The address of a function for a built library's `set_interrupt`.
+PyObject* signal_poller(PyObject*, PyObject*) {
+  bool (*poll)() = [] {
+    Host host{};
+    poll_signals(host);
+    return host.stopped;
+  };
+  return PyLong_FromVoidPtr((void*)poll);
+}
+
 PyObject* buffer_runner(PyObject*, PyObject*) { return PyLong_FromVoidPtr((void*)run_on_buffers); }
 
 PyMethodDef functions[] = {
@@ -67,6 +77,7 @@ PyMethodDef functions[] = {
     {"empty", empty, METH_VARARGS, nullptr},
     {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
     {"buffer_runner", buffer_runner, METH_NOARGS, nullptr},
+    {"signal_poller", signal_poller, METH_NOARGS, nullptr},
     {"make_ufunc", make_ufunc, METH_VARARGS, nullptr},
     {"add_loop", add_loop, METH_VARARGS, nullptr},
     {},

@@ -45,10 +45,23 @@ thread_local Arena workspace, scratch;
 
 thread_local Heap kept_heap;
 
+struct PollingFlow : HeapFlow {
+  Host& host;
+
+  // A trip of small steps adds nothing to `spent` by itself. After a poll the count starts again,
+  // or every later tile would poll too.
+  bool is_stopped() const {
+    if ((host.spent += Host::kLongCost / 1000) < Host::kLongCost) return false;
+    const bool stopped = host.is_stopped();
+    host.spent = 0;
+    return stopped;
+  }
+};
+
 int execute_with_flow(CpuSteps& steps, const Run& run, char* memory) {
   Heap heap;  // not the thread's own, since a signal's handler may call an operator too
   heap.swap(kept_heap);
-  const int status = run.execute(steps, memory, CpuFlow{{}, steps.host, heap});
+  const int status = run.execute(steps, memory, PollingFlow{{{}, heap}, steps.host});
   if (heap.bytes() <= Arena::kKeptBytes) heap.swap(kept_heap);
   return status;
 }

@@ -38,7 +38,8 @@ typedef enum {
   UPPER_UNSUPPORTED = 6, /* this processor runs none of the library's instruction sets */
   UPPER_BAD_WEIGHTS = 7,
   UPPER_DEVICE_ERROR = 8, /* CUDA's driver is missing, or one of its calls failed */
-  UPPER_BUSY = 9          /* another call is using the state; this one changed nothing */
+  UPPER_BUSY = 9,         /* another call is using the state; this one changed nothing */
+  UPPER_INTERRUPTED = 10  /* a loop was told to stop; the outputs are then unspecified */
 } PREFIX_status;
 
 /* What a call may use. Zero every member that you do not set. A null context means the defaults. */

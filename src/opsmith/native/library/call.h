@@ -248,6 +248,10 @@ class Call {
         return say(UPPER(BAD_SHAPE)).add("a size does not fit in 64 bits");
       case kUnknownStep:
         return say(UPPER(UNSUPPORTED)).add("a step is of no known kind");
+#if OPSMITH_LOOPS
+      case kStopped:
+        return say(UPPER(INTERRUPTED)).add("the call was interrupted");
+#endif
       default:
         Message message = say(kind);
         message.add("%s", signature_->errors[status - 1]);

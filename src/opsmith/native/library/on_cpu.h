@@ -12,6 +12,15 @@ namespace opsmith {
 
 inline char *kept_temporaries, *kept_scratch;
 
+inline bool (*interrupt)();  // as `set_interrupt` left it
+
+struct LibraryFlow : HeapFlow {
+  bool is_stopped() const {
+    const auto asked = __atomic_load_n(&interrupt, __ATOMIC_RELAXED);
+    return asked && asked();
+  }
+};
+
 // on_cuda.h has the same public members.
 class Backend : Host {
  public:
@@ -40,11 +49,9 @@ class Backend : Host {
     char* memory = temporaries(run.workspace_bytes);
     CpuSteps steps{*this};
     if (!memory) return kNoMemory;
-    if constexpr (OPSMITH_STEPS >> kAllocate & 1) {
-      Heap heap;
-      return run.execute(steps, memory, CpuFlow{{}, *this, heap});
-    }
-    return run.execute(steps, memory, HostFlow{});
+    if constexpr (!kHasControl) return run.execute(steps, memory);
+    Heap heap;
+    return run.execute(steps, memory, LibraryFlow{{{}, heap}});
   }
 
   // The workspace that a program needs. Its kernels only say how much scratch memory they would
@@ -124,3 +131,9 @@ class Backend : Host {
 };
 
 }  // namespace opsmith
+
+#if OPSMITH_LOOPS
+void API(set_interrupt)(bool (*interrupt)(void)) {
+  __atomic_store_n(&opsmith::interrupt, interrupt, __ATOMIC_RELAXED);
+}
+#endif

@@ -85,20 +85,10 @@ class Heap {
   i64 count_ = 0;
 };
 
-struct CpuFlow : HostFlow {
-  Host& host;
+struct HeapFlow : HostFlow {
   Heap& heap;
 
   char* allocate(i64 slot, i64 bytes) const { return heap.reserve(slot, bytes); }
-
-  // A trip of small steps adds nothing to `spent` by itself. After a poll the count starts again,
-  // or every later tile would poll too.
-  bool is_stopped() const {
-    if ((host.spent += Host::kLongCost / 1000) < Host::kLongCost) return false;
-    const bool stopped = host.is_stopped();
-    host.spent = 0;
-    return stopped;
-  }
 };
 #endif
 
