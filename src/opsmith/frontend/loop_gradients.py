@@ -77,10 +77,6 @@ def _masked(g: Value, is_used: Value) -> Cotangent:
     return Cotangent(g, None if is_used.node.number else is_used)
 
 
-def _rank(node: Node) -> int:
-    return sum(dim != 1 for dim in node.shape)
-
-
 class _Checkpointed:
     def __init__(self, loop: Trips) -> None:
         self.loop, self.following = loop, loop.body.outputs[1:]
@@ -117,7 +113,7 @@ class _Checkpointed:
                 own.update([node] * (not own.isdisjoint(node.args)))
 
         def is_kept(node: Node) -> bool:
-            is_part = isinstance(node.op, Slice) and _rank(node) < _rank(node.args[0])
+            is_part = isinstance(node.op, Slice) and node.squeezed_rank < node.args[0].squeezed_rank
             is_fixed = is_part and not any(map(regions.is_running, node.shape))
             return node in state or (is_fixed and node in forward and node not in linear)
 

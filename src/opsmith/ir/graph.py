@@ -44,6 +44,11 @@ class Node:
         """Its value if it is a constant, and else None."""
         return self.op.value if isinstance(self.op, Const) else None
 
+    @property
+    def squeezed_rank(self) -> int:
+        """How many of its dimensions are not 1."""
+        return sum(dim != 1 for dim in self.shape)
+
     def with_args(self, args: tuple["Node", ...]) -> "Node":
         if args == self.args:
             return self

@@ -40,10 +40,6 @@ class Policy(NamedTuple):
     is_bare: bool = False  # its loops read weights as they lie
 
 
-def _rank(node: Node) -> int:
-    return sum(dim != 1 for dim in node.shape)
-
-
 class _Fuser:
     def __init__(self, graph: Graph, policy: Policy) -> None:
         self.policy = policy
@@ -125,7 +121,7 @@ class _Fuser:
         cost = node.op.cost if isinstance(node.op, Elementwise) else 0
         for source in map(beneath, () if self.policy.is_for_gpu or node.op.aliases else node.args):
             is_costly = self.waiting.get(source, (0, 0))[0] > self.policy.cheap
-            if is_costly and 0 < _rank(source) <= _rank(node) - 2:
+            if is_costly and 0 < source.squeezed_rank <= node.squeezed_rank - 2:
                 self._put_in_memory(source, "a much larger loop would repeat its work")
                 self.waiting.pop(source)
         below = [self.waiting[arg] for arg in node.args if arg in self.waiting]
@@ -136,7 +132,7 @@ class _Fuser:
         if self._join(node):
             sources = [beneath(arg) for arg in node.args]
             if self.policy.is_for_gpu:  # it stores a fold, and repeats the work that uses it
-                sources = [s for s in sources if _rank(s) >= _rank(node)]
+                sources = [s for s in sources if s.squeezed_rank >= node.squeezed_rank]
             if not node.op.aliases and any(
                 s in self.owners and s not in self.waiting for s in sources
             ):

@@ -103,18 +103,14 @@ def round_operands(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _rank(node: Node) -> int:
-    return sum(dim != 1 for dim in node.shape)
-
-
 def _is_worth_storing(node: Node) -> bool:
     """Otherwise a kernel computes it more quickly than it would read it."""
     if not node.args or node.op.aliases or isinstance(node.op, Control) or is_fixed(node):
         return False
     if not isinstance(node.op, Elementwise):
         return True
-    largest = max(_rank(beneath(arg, View)) for arg in node.args)
-    return _rank(node) > 0 and (largest == _rank(node) or node.op.cost > CHEAP)
+    largest = max(beneath(arg, View).squeezed_rank for arg in node.args)
+    return node.squeezed_rank > 0 and (largest == node.squeezed_rank or node.op.cost > CHEAP)
 
 
 def hoist_invariants(loop: Loop) -> tuple[Graph, Graph]:
@@ -150,7 +146,7 @@ def read_before_overwriting(graph: Graph) -> Graph:
         new = node.with_args(args)
         if not isinstance(node.op, Slice) or not (update := updates.get(node.args[0])):
             return new
-        if _rank(node) == _rank(update):
+        if node.squeezed_rank == update.squeezed_rank:
             return new
         if node not in ordered(graph.roots, lambda x: x is not update):
             return new  # only the update's own operands need it
