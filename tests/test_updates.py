@@ -169,3 +169,18 @@ def test_the_gradient_of_take_is_a_scatter():
         for take in (ops.compile(lambda t, i: t[i]), lambda t, i: t[i])
     )
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("decorator", [ops.compile, ops.jit])
+def test_a_write_to_an_elementwise_operators_result(decorator):
+    def f(x):
+        y, z = torch.sin(x), ops.cos(x)
+        view = y[1:]
+        view += 1
+        if x.sum() < 0:
+            z[0] = 5
+        return y + z
+
+    compiled = decorator(f)
+    for x in (torch.ones(3), -torch.ones(3)):
+        torch.testing.assert_close(compiled(x), f(x))

@@ -15,7 +15,7 @@ from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.promotion import NUMPY
 from opsmith.frontend.registry import ADAPTERS, LAZY_CALLS, framework_of, is_lazy
 from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift, tuple_like
+from opsmith.frontend.value import Value, handed_over, lift, tuple_like
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.ir.graph import Graph
@@ -122,6 +122,7 @@ class UfuncEngine(Engine):
         # Every result has the shape of all the tensors, even those that it does not use.
         nodes = [value.node for value in values]
         results = tuple(Value(current().expand(x.node, *nodes), x.weak) for x in results)
+        results = handed_over(results)  # so that views and branches see a later write to one
         return tuple_like(result)(results) if isinstance(result, tuple) else results[0]
 
     def run(self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]) -> Any:
