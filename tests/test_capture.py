@@ -1,5 +1,6 @@
 """What a body reads besides its arrays is read at each call. These need only NumPy."""
 
+import enum
 import gc
 import pickle
 import threading
@@ -37,6 +38,12 @@ def change():
     global g
     g = lambda x: x * 7
     h.__code__ = (lambda x: x * 3).__code__
+
+# a template's field reads a class
+class Config:
+    mode = "a"
+def f(x): return x * len("{0.mode!r:>2}".format(Config) + "{c.mode}".format_map({"c": Config}))
+def change(): Config.mode += "b"
 
 # a builtin is shadowed later
 def f(x): return abs(x)
@@ -317,3 +324,14 @@ def test_threads_each_get_a_value_that_was_there():
     threads = [threading.Thread(target=run, args=(k,)) for k in (1, 2, 3)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert len(results) == 600 and all(x[0] == x[2] and x[0] in (1, 2, 3) for x in results)
+
+
+def test_a_member_that_the_data_picks_keeps_its_class():
+    kinds = enum.IntEnum("Kind", "AIR STEEL")
+
+    def body(code):
+        return (2.0 if kinds(code) is kinds.STEEL else 3.0) + isinstance(kinds(code), kinds)
+
+    assert ops.ufunc(body)(np.array([1, 2])).tolist() == [body(1), body(2)]
+    with pytest.raises(ops.OpsmithError, match="no Kind"):
+        ops.compile(lambda x: kinds(int(x[0])))(np.ones(1))

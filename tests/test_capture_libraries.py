@@ -1,5 +1,7 @@
 """What a body reads and calls of other libraries' objects."""
 
+import decimal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -237,3 +239,33 @@ def test_a_numba_helper_keeps_its_types():
         return s
 
     assert ops.jit(lambda x: total(x))(np.uint8([200, 100])) == 300
+
+
+@pytest.mark.parametrize("decorate", [ops.compile, ops.jit])
+def test_a_librarys_settings_are_read_at_each_call(decorate):
+    def body(x):
+        try:
+            k = np.float64(1) / np.float64(0)
+        except FloatingPointError:
+            k = 5.0
+        return (
+            x * k,
+            x * len(str(decimal.Decimal(1) / 3)),
+            x * len(str(np.float64(0.1)) + repr(np.int8(1))),
+        )
+
+    function = decorate(body)
+    for digits, legacy in ((5, False), (9, "1.25"), (5, False)):
+        with (
+            decimal.localcontext(prec=digits),
+            np.printoptions(legacy=legacy),
+            np.errstate(divide="raise" if digits == 5 else "ignore"),
+        ):
+            np.testing.assert_equal(function(np.ones(2)), body(np.ones(2)))
+
+
+@pytest.mark.parametrize("decorate", [ops.compile, ops.jit])
+def test_values_and_indices_come_in_pytorchs_own_tuple(decorate):
+    for body in (lambda x: torch.max(x, 0), lambda x: x.min(1)):
+        got, wanted = decorate(body)(torch.eye(3)), body(torch.eye(3))
+        assert type(got) is type(wanted) and torch.equal(got.indices, wanted.indices)

@@ -134,8 +134,6 @@ def agrees(text, decorate=ops.jit, may_refuse=False, rounds=3, call=operator.cal
         if isinstance(got, ops.OpsmithError) and may_refuse:
             return False
         wanted, *right = _call(theirs, seed, operator.call)
-        if not is_jit and isinstance(wanted, tuple | list) and len(wanted) == 1:
-            (wanted,) = wanted
         if isinstance(got, Exception) and not isinstance(wanted, Exception):
             raise got
         if isinstance(got, ops.OpsmithError):

@@ -31,7 +31,7 @@ from opsmith.frontend.capture.reads import Reads
 from opsmith.frontend.capture.stores import Stores
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.functions import traced
-from opsmith.frontend.special_values import Extreme, Member
+from opsmith.frontend.special_values import Extreme, subclass_of_number
 from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Value, as_tuple, handed_over, lift, tuple_like, values_in
 from opsmith.ir.graph import Location, Node
@@ -163,14 +163,12 @@ def run_body(
 
 def _refuse_subclasses(results: Sequence[Any], place: str) -> None:
     """A kernel gives plain numbers. That is right only for the elements of an array."""
-    for x in results:
-        cls = x.cls if isinstance(x, Member) else type(x)
-        for base in (int, float, complex):
-            if issubclass(cls, base) and not (cls in (base, bool) or issubclass(cls, np.generic)):
-                raise TraceError(
-                    f"{place}the result would be a plain number, and no {cls.__name__}. "
-                    f"Return {base.__name__}(...) of it, or use @ops.jit"
-                )
+    for cls in filter(None, map(subclass_of_number, results)):
+        base = next(x for x in (int, float, complex) if issubclass(cls, x))
+        raise TraceError(
+            f"{place}the result would be a plain number, and no {cls.__name__}. "
+            f"Return {base.__name__}(...) of it, or use @ops.jit"
+        )
 
 
 def _refuse_promoted(reached: Node, own: Sequence[Any], merged: Sequence[Value]) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from opsmith.errors import NeedsProcedure, OpsmithError, Signal, is_refusal, ref
 from opsmith.frontend.capture import raising
 from opsmith.frontend.memory import Outdated, serials
 from opsmith.frontend.primitive_calls import where
-from opsmith.frontend.special_values import Member
+from opsmith.frontend.special_values import subclass_of_number
 from opsmith.frontend.trace import MAX_PATHS, Frozen, Path, current
 from opsmith.frontend.value import Value, handed_over, lift, tuple_like
 from opsmith.ir.graph import Node
@@ -66,7 +65,7 @@ def merge(condition: Node, yes: Any, no: Any, promotes: bool = False) -> Any:
     if isinstance(yes, tuple) and type(yes) is type(no) and len(yes) == len(no):
         items = [merge(condition, a, b, promotes) for a, b in zip(yes, no, strict=True)]
         return tuple_like(yes)(items)
-    is_lost = not promotes and any(isinstance(x, Enum | Member) for x in (yes, no))
+    is_lost = not promotes and any(map(subclass_of_number, (yes, no)))
     if is_lost or not (isinstance(yes, NUMERIC) and isinstance(no, NUMERIC)):
         raise Unmergeable(condition, yes, no)
     if not isinstance(yes, Value) and type(yes) is type(no) and repr(yes) == repr(no):

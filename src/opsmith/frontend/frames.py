@@ -13,9 +13,8 @@ from opsmith.ir.graph import Location
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # A message points at the line that called them. This decides nothing else.
-_LIBRARIES = frozenset(
-    "numpy scipy opsmith torch paddle copy functools typing abc contextlib runpy typer click "
-    "random threading concurrent collections dataclasses enum heapq".split()
+_LIBRARIES = (sys.stdlib_module_names - {"builtins"}).union(
+    "numpy scipy pandas xarray opsmith torch paddle typer click".split()
 )
 _RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 

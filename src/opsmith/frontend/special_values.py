@@ -1,7 +1,10 @@
 """Traced values that stand for more than an array or a number."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
 from typing import Any
+
+import numpy as np
 
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.registry import METHODS
@@ -47,3 +50,16 @@ class Member(Value):
     def __init__(self, node: Node, cls: type) -> None:
         super().__init__(node, weak=True)
         self.cls = cls
+
+
+def subclass_of_number(thing: Any) -> type | None:
+    """Its class, if that is more than a kernel's plain number can stand for."""
+    cls = thing.cls if isinstance(thing, Member) else type(thing)
+    is_plain = cls in (bool, int, float, complex) or issubclass(cls, np.generic)
+    return cls if issubclass(cls, int | float | complex) and not is_plain else None
+
+
+def enum_of(things: Iterable[Any]) -> type | None:
+    """The IntEnum of which they are all members, if there is one."""
+    cls, *others = set(map(subclass_of_number, things))
+    return cls if cls and not others and issubclass(cls, Enum) and issubclass(cls, int) else None

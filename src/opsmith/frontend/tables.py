@@ -12,6 +12,7 @@ from opsmith.frontend.conversion import from_parts
 from opsmith.frontend.functions import traced
 from opsmith.frontend.indexing import check_bounds, integers
 from opsmith.frontend.primitive_calls import where
+from opsmith.frontend.special_values import Member, enum_of, subclass_of_number
 from opsmith.frontend.trace import Frozen, current, located, refusal
 from opsmith.frontend.value import Value, lift
 from opsmith.ir.dtypes import as_dtype
@@ -106,6 +107,7 @@ def entry(table: Any, key: Value, default: Any = _NO_DEFAULT) -> Value | None:
     are_numbers = all(isinstance(x, Value | int | float | np.number) for x in (*table, *values))
     if (
         not are_numbers
+        or (any(map(subclass_of_number, values)) and not enum_of(values))
         or not 0 < len(table) <= _MOST_ENTRIES
         or (len(kinds) > 1 and len({(x.type, x.weak) for x in map(lift, values)}) > 1)
     ):
@@ -117,4 +119,4 @@ def entry(table: Any, key: Value, default: Any = _NO_DEFAULT) -> Value | None:
     found = lift(values[-1])
     for hit, value in zip(hits, values, strict=False):
         found = where(hit, value, found)
-    return found
+    return Member(found.node, cls) if (cls := enum_of(values)) else found

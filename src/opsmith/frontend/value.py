@@ -495,7 +495,8 @@ def _captured(thing: Any) -> Value:
     if getattr(thing, "requires_grad", False) or getattr(thing, "stop_gradient", True) is False:
         raise NeedsGradient(
             located(
-                "a captured tensor is compiled in here, so it must not need a gradient; pass it in"
+                "a captured tensor needs a gradient, but would be compiled in, as in a table, "
+                "beside a tensor subclass, and under a dispatch mode or a tracer. Pass it in"
             )
         )
     name, found = framework_of(thing), labels.labels_of(thing, located("a captured array"))

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -68,11 +68,6 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "norm": torch.norm,
     "_weight_norm": torch._weight_norm,
 }
-
-
-class _Pair(NamedTuple):
-    values: Value
-    indices: Value
 
 
 def _needs_gradient(x: Value) -> bool:
@@ -195,7 +190,8 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
         return _traced_by_torch(function, *args, **kwargs)
     found = _METHODS.get(name) if method or name != "where" else None
     if (found := found or _operator(name)) is None:
-        raise TraceError(located(f'torch\'s {name} is not supported here; try framework="torch"'))
+        remedy = 'put that part in a function under ops.compile(framework="torch")'
+        raise TraceError(located(f"torch's {name} is not supported here; {remedy}"))
     with current().following(TORCH):
         result = found(*args, **kwargs)
     if name in ("to", "type_as") and result.type == args[0].type:
@@ -204,7 +200,7 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
     if in_place:
         return writes.updated_by(given[0], result)
     return (
-        _Pair(*result)
+        getattr(torch.return_types, name)(result)
         if name in ("min", "max", "sort", "topk") and isinstance(result, tuple)
         else result
     )

@@ -15,7 +15,7 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, OpsmithError
 from opsmith.frontend import frames
-from opsmith.frontend.capture import attributes, calls, items, outside, structures
+from opsmith.frontend.capture import attributes, calls, items, outside, settings, structures
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.reads import dtype_of
 from opsmith.frontend.capture.standins import Held, Reading, StandIn
@@ -25,6 +25,7 @@ from opsmith.frontend.trace import Frozen, current, located, refusal
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.constants import FrozenBytes
 
+_FORMATTERS = frozenset("array2string array_repr array_str __str__ __repr__ __format__".split())
 _AS_THEY_ARE = (Kind.CONSTANT, Kind.FIXED, Kind.MODE, Kind.OURS)
 
 
@@ -186,6 +187,7 @@ def run(function: Any, args: Any, kwargs: dict[str, Any], may_write: bool = True
         if kind_of(type(x)) in (Kind.ARRAY, Kind.LIBRARY, Kind.RANDOM):
             if not isinstance(x, np.ndarray) or x.flags.writeable:
                 effects.touch(x)
+    settings.guard((args, kwargs), name_of(function) in _FORMATTERS)
     try:
         return result(frames.on_behalf(function, *args, **kwargs))
     except ValueError as error:

@@ -158,6 +158,8 @@ def object_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of a library's object."""
     if _IMPURE_METHOD.fullmatch(method.__name__):
         return natives.refused(method)
+    if method.__name__ in ("query", "eval") and "@" in repr((args[1:], kwargs)):
+        raise refusal("`@name` cannot see a body's variables; put its value in the text")
     if _CHANGING_METHOD.fullmatch(method.__name__) or kwargs.get("inplace"):
         return natives.change_own(method, args, kwargs)
     return of_scipy(method, args, kwargs)

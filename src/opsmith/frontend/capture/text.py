@@ -1,12 +1,22 @@
 """Strings of traced values. They are only formatted when the function prints or raises them."""
 
+import _string  # type: ignore[import-not-found]
+import string
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from opsmith.errors import NeedsProcedure
 from opsmith.frontend import frames
-from opsmith.frontend.capture import calls, items, natives, protocols, structures
+from opsmith.frontend.capture import (
+    attributes,
+    calls,
+    items,
+    natives,
+    protocols,
+    settings,
+    structures,
+)
 from opsmith.frontend.capture.standins import Reading, StandIn
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.functions import traced
@@ -40,6 +50,7 @@ class Text(StandIn):
             problem = "a value cannot become text yet: it can only be printed, raised or returned"
             error.args = (located(problem),)
             raise
+        settings.guard((args, kwargs), makes_text=True)
         return frames.on_behalf(self.function, *args, **kwargs)
 
 
@@ -112,8 +123,34 @@ def _as_it_is_now(thing: Any) -> Any:
 def formatting(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The handler of a function that makes a string of its arguments."""
     if all(map(_is_fixed, (*args, *kwargs.values()))):
+        settings.guard((args, kwargs), makes_text=True)
         return frames.on_behalf(function, *args, **kwargs)
     return Text(function, *_as_it_is_now((args, kwargs)))
+
+
+class _Formatter(string.Formatter):
+    """It follows a field such as `{0.mode}` through the hooks, which guard each step."""
+
+    def get_field(self, name: str, args: Any, kwargs: Any) -> Any:
+        first, steps = _string.formatter_field_name_split(name)
+        found = items.item(args if isinstance(first, int) else kwargs, first)
+        for is_attribute, key in steps:
+            found = attributes.attribute(found, key) if is_attribute else items.item(found, key)
+        return found, first
+
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        return converted("sra".index(conversion) + 1, value) if conversion else value
+
+    def format_field(self, value: Any, spec: str) -> Any:
+        return natives.plain(calls.call(format, value, spec))
+
+
+def template(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The handler of `str.format` and `format_map`. A class gets no copy that would guard it."""
+    if not any(isinstance(x, type) for x in structures.leaves((args, kwargs))):
+        return formatting(function, args, kwargs)
+    given = (args[1:], kwargs) if function is str.format else ((), args[1])
+    return _Formatter().vformat(natives.plain(args[0]), *given)
 
 
 def join(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

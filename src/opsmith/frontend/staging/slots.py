@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from opsmith.errors import NeedsProcedure, RangeError
 from opsmith.frontend.branches import UNSET
 from opsmith.frontend.conversion import convert, refuse_wide
 from opsmith.frontend.integers import bits_of
-from opsmith.frontend.special_values import Member
+from opsmith.frontend.special_values import Member, enum_of, subclass_of_number
 from opsmith.frontend.staging import unions
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.trace import current, located
@@ -279,9 +278,8 @@ def _held(values: Sequence[Any], name: str, varies: bool) -> Slot:
         isinstance(x, tuple) and type(x) is type(first) and len(x) == len(first) for x in values
     ):
         return _Several(values, name, varies)
-    classes = {x.cls if isinstance(x, Member) else type(x) for x in values}
-    if any(issubclass(cls, Enum) for cls in classes):
-        if len(classes) == 1 and issubclass(cls := classes.pop(), int):
+    if any(map(subclass_of_number, values)):
+        if cls := enum_of(values):
             return _Member(values, cls)
     elif all(map(_is_number, values)):
         kinds = [] if current().elementwise else unions.kinds_of(values)
