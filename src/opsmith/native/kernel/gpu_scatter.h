@@ -52,7 +52,8 @@ OPS_DEVICE void scatter(const Launch<3, 2>& p, Combine combine) {
   } else if (g.stage > g.rounds && thread < rows * Index(g.length)) {
     const Index first = quotient(thread, g.blocks[0]), element = thread - first * Index(g.length);
     const i64 index = from[first] >> bits;
-    if (index == length || (first && from[first - 1] >> bits == index)) return;
+    // An index out of range sorts last. As in NumPy, nothing is written then.
+    if (from[rows - 1] >> bits == length || (first && from[first - 1] >> bits == index)) return;
     Index end = first + 1;
     if (end < rows && from[end] >> bits == index)
       end += count_below(from + end, rows - end, (index + 1) << bits);
