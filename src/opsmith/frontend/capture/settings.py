@@ -1,6 +1,7 @@
 """Guards the settings of a library, where a call during the trace may have read them."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def guard(arguments: Any, makes_text: bool) -> None:
     trace, decimal = current(), sys.modules.get("decimal")
     classes = set(map(type, structures.leaves(arguments)))
     has_arrays = any(issubclass(cls, np.ndarray | np.generic) for cls in classes)
-    read = {
+    read: dict[Callable[[None], str], Any] = {
         _of_decimals: decimal and decimal.Decimal in classes,
         _of_printing: has_arrays and makes_text,
         _of_errors: has_arrays and trace.handlers(),  # only a `try` would go on after one
