@@ -130,7 +130,9 @@ def _result_count(item: Declared, demand: Demand) -> int | None:
         for details in demand.calls.get((item.name, key), []):
             if "@shapes" in details and (draft := item.make(1)):
                 return len(
-                    specialised(draft, next(requests.for_key(draft, key, details))).graph.outputs
+                    specialised(
+                        draft, next(requests.for_key(draft, key, details))
+                    ).trace.graph.outputs
                 )
     return None
 

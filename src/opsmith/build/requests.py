@@ -13,7 +13,6 @@ from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, DType
 from opsmith.library.binding import default_of
 from opsmith.library.patterns import RUN_TIME_TYPES, flattened
 from opsmith.operators.declared_types import Signature
-from opsmith.operators.function_engine import FunctionEngine
 from opsmith.schema.model import Argument
 from opsmith.schema.scalar_types import NAME_OF, SUPPORTED
 from opsmith.selection.keys import decode_value, parse_key
@@ -209,9 +208,9 @@ def in_general(variant: Variant, allowed: Sequence[DType]) -> Iterator[Request]:
         raise Unbuildable(f"how many tensors it is given is unknown: {TRACE}")
     placeholders = [Slot(BOOL) if a.type.has_tensors else None for a in variant.schema.inputs]
     engine = variant.split(placeholders)[0]
-    if isinstance(engine, FunctionEngine):
+    if not engine.definition.elementwise:
         names = [argument.name for argument in arguments]
-        found = annotated(engine.tracer.signature, allowed)
+        found = annotated(engine.as_function.tracer.signature, allowed)
         choices: Iterable[dict[Any, Any]] = (dict(zip(names, x, strict=True)) for x in found)
     else:
         choices = _shared_dtype(arguments, allowed)

@@ -20,14 +20,12 @@ from opsmith.errors import OpsmithError
 from opsmith.frontend.promotion import NUMPY
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType, as_dtype
-from opsmith.ir.graph import Graph
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.library.patterns import flattened
 from opsmith.native_tables import enumeration
 from opsmith.operators.arguments import Argument, Operand, Static
 from opsmith.operators.engine import Engine
-from opsmith.operators.function_engine import FunctionEngine
-from opsmith.operators.ufunc_engine import UfuncEngine
+from opsmith.operators.tracer import Traced
 
 ANY_RANK, HAS_DIMS = enumeration("AnyRank").values()
 
@@ -203,42 +201,33 @@ def _flat_items(value: Any) -> Iterator[Any]:
 
 class Specialised(NamedTuple):
     engine: Engine
-    arguments: tuple[Argument, ...]
     ranks: dict[Slot, int]  # of the operator's inputs, in order
-    graph: Graph
-    trace: Any  # a function's
+    trace: Traced
 
 
 def specialised(variant: Variant, request: Request, device: Device = "cpu") -> Specialised:
     engine, tensors, keywords = variant.split(request.values)
     engine = engine.current().following(request.promotion)
-    if device == "cuda" and isinstance(engine, FunctionEngine):
-        engine = engine.on_gpu
-    elif device == "cuda":
-        engine = engine.like(replace(engine.definition, on_gpu=True))
+    engine = engine.traced_for_gpu if device == "cuda" else engine
     values = [*tensors, *keywords.values()]
     slots = [value for value in values if isinstance(value, Slot)]
-    if isinstance(engine, FunctionEngine):
-        shapes = [slot.shape or () for slot in slots]
-        if request.shapes and list(map(len, request.shapes)) == list(map(len, shapes)):
-            shapes = list(map(tuple, request.shapes))
-        ranks = dict(zip(slots, map(len, shapes), strict=True))
-    else:
+    shapes = [slot.shape or () for slot in slots]
+    if request.shapes and list(map(len, request.shapes)) == list(map(len, shapes)):
+        shapes = list(map(tuple, request.shapes))
+    if engine.definition.elementwise:
         ranks = _elementwise_ranks(slots, engine.promotion is not NUMPY)
+    else:
+        ranks = dict(zip(slots, map(len, shapes), strict=True))
     arguments: tuple[Argument, ...] = tuple(
         Operand(v.dtype, ranks[v] == 0, v.is_number) if isinstance(v, Slot) else Static(v)
         for v in values
     )
-    if isinstance(engine, FunctionEngine):
-        trace = engine.tracer.traced(arguments, shapes)
-        return Specialised(engine, arguments, ranks, trace.graph, trace)
-    assert isinstance(engine, UfuncEngine)
-    return Specialised(engine, arguments, ranks, engine.specialiser.graph(arguments), None)
+    return Specialised(engine, ranks, engine.traced(arguments, shapes))
 
 
 def signature_for(variant: Variant, request: Request, device: Device) -> Signature:
-    engine, arguments, ranks, graph, trace = specialised(variant, request, device)
-    slots = list(ranks)
+    engine, ranks, trace = specialised(variant, request, device)
+    slots, graph = list(ranks), trace.graph
     given = {a.name: value for a, value in zip(variant.schema.inputs, request.values, strict=True)}
     natural = [Slot(node.dtype) for node in graph.outputs]
     results = variant.grouped(request.values, natural)
@@ -292,11 +281,6 @@ def signature_for(variant: Variant, request: Request, device: Device) -> Signatu
         bounds=_bounds(dim for shape in shapes.values() for dim in shape),
     )
     backend = backend_for(device, engine, tuple(slot.is_number for slot in slots))
-    if isinstance(engine, UfuncEngine):
-        units, checks = backend.elementwise_code(engine.specialiser.kernel(arguments, outs))
-        errors = tuple(without_folders(check.message) for check in checks)
-        return replace(signature, table=tuple(units), errors=errors)
-    assert isinstance(engine, FunctionEngine)
     return with_program(signature, engine.program(trace, outs, backend))
 
 
@@ -309,7 +293,7 @@ def backend_for(device: Device, engine: Engine, on_host: tuple[bool, ...]) -> Ba
 def with_program(signature: Signature, program: Program) -> Signature:
     return replace(
         signature,
-        code=tuple(program.code),
+        code=tuple(program.code) or None,
         table=tuple(program.table),
         step_kinds=program.step_kinds,
         needs=program.needs,

@@ -11,7 +11,6 @@ from opsmith.build.signatures import specialised
 from opsmith.errors import OpsmithError
 from opsmith.ir import sizes
 from opsmith.operators.backward import backward_of
-from opsmith.operators.ufunc_engine import UfuncEngine
 from opsmith.schema.model import TENSOR, Argument, Kind, Name, Schema
 
 
@@ -40,7 +39,7 @@ class Backward(Variant):
     def split(self, values: Sequence[Any]) -> Split:
         engine, tensors, keywords = self.forward.split(values[self._count :])
         wanted = tuple(range(len(tensors)))
-        backward = backward_of(engine, wanted, self._count, isinstance(engine, UfuncEngine))
+        backward = backward_of(engine, wanted, self._count, engine.definition.elementwise)
         return backward, [*tensors, *values[: self._count]], keywords
 
     def requests(self, forward_requests: Iterable[Request]) -> Iterator[Request]:
@@ -56,12 +55,12 @@ class Backward(Variant):
                 found = specialised(self.forward, request)
             except OpsmithError:
                 continue
-            outputs = found.graph.outputs
+            outputs = found.trace.graph.outputs
             kinds = ({x.dtype.kind for x in side} & {"f", "c"} for side in (tensors, outputs))
             if not all(kinds) or len(outputs) != self._count:
                 continue
             grads, shapes = [Slot(node.dtype) for node in outputs], None
-            if found.trace:
+            if found.trace.examples:
                 known, examples = (
                     found.trace.domain.values(found.trace.examples),
                     list(found.trace.examples),

@@ -67,15 +67,13 @@ def prepare(trace: Trace, reads: Callable[[Trace], Reads] = Reads) -> Trace:
 def as_outermost(run: Callable[[], T], place: str) -> T:
     """Once the body has run, its guards join those of the trace's version."""
     trace = prepare(current())
-    trace.python.root, reads = sys._getframe(), trace.reads
+    trace.python.root, reads, captures = sys._getframe(), trace.reads, trace.captures
     try:
         result = run()
     except Exception as error:
-        # A `jit` function's arguments must be operands, and a guess at `is` may be why it failed.
-        history = trace.captures.history
-        if not (
-            reads.is_outgrown and (history.is_jit or history.pairs - {*trace.captures.aliases})
-        ):
+        # It may have failed for want of its arguments as operands, or by a guess at `is`.
+        has_guessed = captures.history.pairs - captures.aliases.keys()
+        if not (reads.is_outgrown and (captures.policy.fetches_arguments or has_guessed)):
             if (own := raising.escaped(error, place)) is error:
                 raise
             raise own from own.__cause__
@@ -87,7 +85,7 @@ def as_outermost(run: Callable[[], T], place: str) -> T:
     finally:
         trace.python.root = None
     if reads.is_outgrown:
-        raise trace.captures.history.outgrow(trace.captures, reads.wanted)
+        raise captures.history.outgrow(captures, reads.wanted)
     trace.effects.refuse_changed_copies()
     reads.commit(trace.stores.finish())
     return result

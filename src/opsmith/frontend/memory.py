@@ -94,7 +94,7 @@ class Memory:
         if not (self.argument and is_written):
             return
         trace, line = current(), user_location()
-        if trace.captures.history.is_jit and not trace.recorder:
+        if trace.captures.policy.has_effects and not trace.recorder:
             raise TraceError(f"{line}: a function that writes to {self.argument} {graph_limit()}")
         is_argument = self.argument.startswith("the argument")
         remedy = "Name it in `mutates=` and return its new value, use" if is_argument else "Use"

@@ -108,6 +108,7 @@ class SchemaKernel:
         definition = replace(
             define(run, str(name)),
             promotion=TORCH if name.namespace == DEFAULT_NAMESPACE else None,
+            elementwise=body.elementwise,
             recorded=False,
             is_users=body.is_users,
         )

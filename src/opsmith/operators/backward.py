@@ -31,7 +31,7 @@ def _derived(
     with_parameters(body, (*d.tensors, *names), map(d.signature.parameters.__getitem__, d.keywords))
     definition = define(body, f"{d.qualified_name}_{role}", static=d.static)
     definition = definition.unrecorded(
-        promotion=d.promotion, allow_tf32=d.allow_tf32, fixed=d.fixed
+        elementwise=elementwise, promotion=d.promotion, allow_tf32=d.allow_tf32, fixed=d.fixed
     )
     return (UfuncEngine if elementwise else FunctionEngine)(definition, engine.captures)
 
@@ -75,7 +75,7 @@ def forward_of(engine: Engine, wanted: tuple[int, ...]) -> Engine:
     """It takes the tensors, a tangent for each `wanted` one, and the keywords. It returns the
     tangents of the results. The backward pass is linear in its cotangents, and this is the
     gradient of that pass with respect to them."""
-    count, elementwise = len(engine.definition.tensors), isinstance(engine, UfuncEngine)
+    count, elementwise = len(engine.definition.tensors), engine.definition.elementwise
 
     def body(*tensors: Any, **keywords: Any) -> Any:
         results = as_tuple(engine.inline(list(tensors[:count]), keywords))

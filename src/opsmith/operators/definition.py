@@ -44,6 +44,7 @@ class Definition:
     mutates: tuple[str, ...]
     static: tuple[str, ...]
     strict: bool
+    elementwise: bool  # its body sees one element at a time, and its tensors broadcast
     annotations: Mapping[str, Tensor] = field(default_factory=dict)
     rewrites: tuple[Rewrite, ...] = ()
     promotion: Promotion | None = None  # if it is not the caller's
@@ -150,7 +151,7 @@ def define(
     mutates: Names = (),
     static: Names = (),
     strict: bool = False,
-    most: int = MAX_ARGUMENTS,
+    elementwise: bool = False,
 ) -> Definition:
     namespace, name = names_of(function, name)
     with own_errors(name):
@@ -163,6 +164,7 @@ def define(
             raise ArgumentError(f"{name}: `{parameter.name}` is reserved; rename that parameter")
     keywords = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
     tensors = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
+    most = MAX_OPERANDS if elementwise else MAX_ARGUMENTS
     if not tensors or len(parameters) >= most:
         raise ArgumentError(f"{name}: an operator takes 1 to {most - 1} arguments")
 
@@ -190,5 +192,6 @@ def define(
         mutates,
         static,
         bool(strict),
+        elementwise,
         is_users=not is_ours(function),
     )

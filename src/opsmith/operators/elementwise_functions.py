@@ -102,7 +102,7 @@ __all__ = [
 def _public(name: str, function: Callable[..., Any] | None = None) -> Ufunc:
     body: Any = function or FUNCTIONS[name]
     body.__doc__ = body.__doc__ or f"Elementwise `{name}`."
-    operator = Ufunc(UfuncEngine(define(body, name)))
+    operator = Ufunc(UfuncEngine(define(body, name, elementwise=True)))
     operator.__name__ = operator.__qualname__ = name
     operator.__module__ = "opsmith"
     return operator

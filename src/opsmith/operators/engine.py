@@ -12,7 +12,7 @@ import numpy as np
 from opsmith import _core
 from opsmith.backends.cuda.backend import Cuda
 from opsmith.backends.cuda.devices import Device
-from opsmith.backends.protocol import Compiled
+from opsmith.backends.protocol import Backend, Compiled, Program
 from opsmith.errors import ArgumentError, Unfinished, finish, own_errors
 from opsmith.frontend.body import prepare
 from opsmith.frontend.capture.locks import holding
@@ -34,6 +34,7 @@ from opsmith.ir.dtypes import BOOL, COMPLEX64, FLOAT32, INT64, DType, as_dtype
 from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import (
     Argument,
+    Operand,
     Static,
     decode,
     describe_scalar,
@@ -48,6 +49,7 @@ from opsmith.operators.observers import Call, Given, Role, keyword_role
 from opsmith.operators.outputs import copy_to, write_outputs
 from opsmith.operators.schemas import schemas_of
 from opsmith.operators.stored_calls import StoredCalls
+from opsmith.operators.tracer import Sizes, Traced
 from opsmith.schema.model import Schema
 
 T = TypeVar("T")
@@ -89,7 +91,7 @@ class Engine(_core.Dispatcher, Frozen):
 
     options: tuple[str, ...] = ("out",)  # keywords that a call may have besides the body's
 
-    def __init__(self, definition: Definition, captures: Captures | None, by_shape: bool) -> None:
+    def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
         self.definition = d = definition
         self.captures = captures or Captures()
         self.promotion = d.promotion or NUMPY
@@ -99,7 +101,7 @@ class Engine(_core.Dispatcher, Frozen):
         self._others: dict[Promotion, Self] = {}
         self.root = self  # that it is a version or a form of
         self.versions: list[Self] | None = [] if d.is_users and not captures else None
-        form = len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, by_shape
+        form = len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, not d.elementwise
         self.configure(
             *form, self.captures.guards.native, self.captures.makers, self.versions, _RETRIED
         )
@@ -111,7 +113,7 @@ class Engine(_core.Dispatcher, Frozen):
 
     @functools.cached_property
     def stored(self) -> StoredCalls:
-        return StoredCalls(type(self).__name__, self.definition, self.promotion, self.captures)
+        return StoredCalls(self.definition, self.promotion, self.captures)
 
     @functools.cached_property
     def functional(self) -> Self:
@@ -172,10 +174,19 @@ class Engine(_core.Dispatcher, Frozen):
     def in_python(self, tensors: list[Any], keywords: dict[str, Any]) -> None:
         """Runs the body itself on a call that has failed, for the values in its error."""
 
+    @property
+    def as_function(self) -> Any:
+        """The `FunctionEngine` of the same calls. It has a program for each rank."""
+        return self
+
     @functools.cached_property
-    @abstractmethod
+    def traced_for_gpu(self) -> Self:
+        return self.like(self.definition.unrecorded(on_gpu=True))
+
+    @property
     def on_gpu(self) -> Any:
         """The `FunctionEngine` that its calls on a GPU are traced by."""
+        return self.as_function.traced_for_gpu
 
     @functools.cached_property
     def schemas(self) -> list[Schema]:
@@ -219,8 +230,22 @@ class Engine(_core.Dispatcher, Frozen):
         """Runs a call that the native core did not take as it came. Never mutates."""
 
     @abstractmethod
-    def graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
+    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Traced:
         """The trace that serves a call."""
+
+    @abstractmethod
+    def program(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Program: ...
+
+    def operands(self, tensors: list[Any], keywords: dict[str, Any]) -> list[Any]:
+        values = zip((*tensors, *keywords.values()), self.described(tensors, keywords), strict=True)
+        return [value for value, argument in values if isinstance(argument, Operand)]
+
+    def traced_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Traced:
+        shapes = [tuple(getattr(x, "shape", ())) for x in self.operands(tensors, keywords)]
+        return self.traced(self.described(tensors, keywords), shapes)
+
+    def graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
+        return self.traced_for(tensors, keywords).graph
 
     def described(self, tensors: list[Any], keywords: dict[str, Any]) -> tuple[Argument, ...]:
         return (*map(describe_tensor, tensors), *self._sample_keywords(keywords))
@@ -266,7 +291,7 @@ class Engine(_core.Dispatcher, Frozen):
             return own.compiled(arguments, shapes, outs)
         twin = own.on_gpu
         backend = Cuda(on_host(codes[:count]), twin.definition.allow_tf32, device)
-        found: Compiled = twin.link(twin.tracer.traced(arguments, shapes), outs, backend)
+        found: Compiled = twin.link(twin.traced(arguments, shapes), outs, backend)
         return found
 
     @abstractmethod

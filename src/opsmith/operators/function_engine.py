@@ -4,7 +4,6 @@ import copy
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ from opsmith.frontend.value import lift
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType, as_dtype
-from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import Argument, Operand, describe_tensor
 from opsmith.operators.definition import Definition
 from opsmith.operators.engine import Engine
@@ -31,20 +29,16 @@ from opsmith.operators.explain import Explanation, explain
 from opsmith.operators.inlining import inline
 from opsmith.operators.outputs import check_storable
 from opsmith.operators.stored_calls import Code
-from opsmith.operators.tracer import Traced, Tracer, check_inlined
+from opsmith.operators.tracer import Sizes, Traced, Tracer, check_inlined
 from opsmith.passes.lower import lower
 from opsmith.passes.plan import Plan
 
 
 class FunctionEngine(Engine):
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
-        super().__init__(definition, captures, by_shape=True)
+        super().__init__(definition, captures)
         self.tracer = Tracer(definition, self.promotion, self.captures)
         self._compiled: dict[tuple[Traced, tuple[DType, ...], Backend], Compiled] = {}
-
-    @cached_property
-    def on_gpu(self) -> "FunctionEngine":
-        return self.like(self.definition.unrecorded(on_gpu=True))
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         tensors, keywords = self.plain(*self.definition.bind(args, kwargs))
@@ -70,16 +64,8 @@ class FunctionEngine(Engine):
         own = (x.clone() if hasattr(x, "clone") else copy.copy(x) for x in tensors)
         self.definition.function(*own, **keywords)
 
-    def operands(self, tensors: list[Any], keywords: dict[str, Any]) -> list[Any]:
-        values = zip((*tensors, *keywords.values()), self.described(tensors, keywords), strict=True)
-        return [value for value, argument in values if isinstance(argument, Operand)]
-
-    def traced_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Traced:
-        shapes = [tuple(getattr(x, "shape", ())) for x in self.operands(tensors, keywords)]
-        return self.tracer.traced(self.described(tensors, keywords), shapes)
-
-    def graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
-        return self.traced_for(tensors, keywords).graph
+    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Traced:
+        return self.tracer.traced(arguments, shapes)
 
     def any_traced(self) -> Traced | None:
         call = self.stored.untraced
@@ -171,7 +157,7 @@ class FunctionEngine(Engine):
         return traced
 
     def source(self, on_gpu: bool, dtype: Any, keywords: dict[str, Any]) -> str:
-        own = self.on_gpu if on_gpu else self
+        own: FunctionEngine = self.on_gpu if on_gpu else self
         return own.source_of(own.sample(dtype, keywords))
 
     def source_of(self, traced: Traced) -> str:

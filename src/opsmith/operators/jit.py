@@ -13,7 +13,7 @@ from opsmith.backends.cpu.procedure import ProcedureWriter
 from opsmith.errors import ArgumentError, InvalidValueError, TraceError
 from opsmith.frontend.capture import calls, portable, structures, table
 from opsmith.frontend.capture.reads import calling_with
-from opsmith.frontend.capture.versions import History
+from opsmith.frontend.capture.versions import IMPERATIVE, History
 from opsmith.frontend.memory import as_graph
 from opsmith.frontend.trace import Frozen, current, is_tracing
 from opsmith.operators import observers
@@ -48,7 +48,7 @@ class Jit(_core.Procedures, Frozen):
         self.py_func, self._options = options.function, options
         self._variants: dict[tuple[Any, ...], list[Variant]] = {}  # for each way to pass arguments
         self._graphs: dict[tuple[Any, ...], Graphed] = {}
-        self._history = History(is_jit=True)
+        self._history = History(IMPERATIVE)
 
     def __repr__(self) -> str:
         return f"<jit function {self._options.name}{inspect.signature(self.py_func)}>"

@@ -10,7 +10,7 @@ import numpy as np
 
 from opsmith import _core
 from opsmith.frontend.capture.reads import calling_with, dtype_of
-from opsmith.frontend.capture.versions import History
+from opsmith.frontend.capture.versions import IMPERATIVE, History
 from opsmith.frontend.registry import ADAPTERS, framework_of
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType, as_dtype
@@ -154,7 +154,7 @@ def trace_example(
     call = JitCall(replace(options, static=static), len(values), keywords)
     tensors = Tensors(options.name, framework)
     with calling_with(tuple(values.values())):
-        return trace_procedure(call, History(is_jit=True), tensors.rules(), tensors.array, library)
+        return trace_procedure(call, History(IMPERATIVE), tensors.rules(), tensors.array, library)
 
 
 def without_sizes(example: Example) -> tuple[Argument, ...]:

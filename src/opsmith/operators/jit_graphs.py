@@ -18,7 +18,7 @@ from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.passing import Context, Passed
 from opsmith.frontend.capture.reads import calling_with
-from opsmith.frontend.capture.versions import Captures, Folding, History, Outgrown
+from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History, Outgrown
 from opsmith.frontend.memory import graph_limit
 from opsmith.frontend.scopes import Staging
 from opsmith.frontend.trace import current
@@ -112,7 +112,7 @@ class _Version:
 
 class Graphed:
     def __init__(self, call: JitCall) -> None:
-        self._call, self._history = call, History(is_jit=True)
+        self._call, self._history = call, History(IMPERATIVE)
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
         call = self._call

@@ -18,6 +18,7 @@ from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.definition import Definition
 from opsmith.operators.inlining import folded, followed_inputs, inline, trace_inputs
 from opsmith.operators.outputs import check_storable
+from opsmith.operators.tracer import Traced
 from opsmith.passes.kernels import Access, Kernel
 from opsmith.passes.lower import lower_elementwise
 
@@ -27,17 +28,19 @@ class Specialiser:
 
     def __init__(self, definition: Definition, promotion: Promotion, captures: Captures) -> None:
         self.definition, self.promotion, self._captures = definition, promotion, captures
-        self._graphs: dict[tuple[Argument, ...], Graph] = {}
-        self.in_c_order: set[Graph] = set()  # whose bodies say so of their results
+        self._known: dict[tuple[Argument, ...], Traced] = {}
         self._compiled: dict[tuple[object, ...], Compiled] = {}
 
     def graph(self, arguments: tuple[Argument, ...]) -> Graph:
-        key = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in arguments)
-        if key not in self._graphs:
-            self._graphs[key] = folded(self.definition, partial(self._trace, arguments))
-        return self._graphs[key]
+        return self.traced(arguments).graph
 
-    def _trace(self, arguments: tuple[Argument, ...], prepared: Callable[[Trace], Trace]) -> Graph:
+    def traced(self, arguments: tuple[Argument, ...]) -> Traced:
+        key = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in arguments)
+        if key not in self._known:
+            self._known[key] = folded(self.definition, partial(self._trace, key))
+        return self._known[key]
+
+    def _trace(self, arguments: tuple[Argument, ...], prepared: Callable[[Trace], Trace]) -> Traced:
         trace = prepared(Trace(self.promotion, captures=self._captures))
         trace.on_gpu = self.definition.on_gpu
         with trace.active():
@@ -45,11 +48,9 @@ class Specialiser:
             result = inline(self.definition, tensors, keywords)
             outputs = tuple(map(as_output, result if isinstance(result, tuple) else (result,)))
             graph = Graph(inputs, outputs, trace.checks(), frozenset(trace.reached))
-        if trace.eager.in_c_order and trace.eager.arrays.isdisjoint(
-            followed_inputs(trace, outputs)
-        ):
-            self.in_c_order.add(graph)
-        return graph
+        eager = trace.eager
+        in_c_order = eager.in_c_order and eager.arrays.isdisjoint(followed_inputs(trace, outputs))
+        return Traced(graph, arguments, (0 if in_c_order else ~0,) * len(outputs))
 
     def kernel(
         self, arguments: tuple[Argument, ...], outs: tuple[DType, ...] = (), serial: bool = False
@@ -75,7 +76,7 @@ class Specialiser:
             (address,) = load_units([kernel])
             dtypes = [node.dtype for node in kernel.graph.outputs]
             errors = [(check.kind, check.message) for check in kernel.graph.checks]
-            in_c_order = self.graph(arguments) in self.in_c_order
+            in_c_order = not any(self.traced(arguments).follows)
             self._compiled[key] = Compiled(
                 self.definition.name, address, dtypes, errors, None, in_c_order
             )

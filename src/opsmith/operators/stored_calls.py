@@ -38,11 +38,8 @@ def _examples(operands: Sequence[tuple[Path, type]]) -> list[Any]:
 class StoredCalls:
     """The code of one version of an operator, which comes from the disk cache where it can."""
 
-    def __init__(
-        self, kind: str, definition: Definition, promotion: Promotion, captures: Captures
-    ) -> None:
+    def __init__(self, definition: Definition, promotion: Promotion, captures: Captures) -> None:
         self._definition, self._promotion, self._captures = definition, promotion, captures
-        self._kind = kind  # of engine: one body gives other code under each
         self._known: dict[Any, list[Code]] = {}
         self._refused: set[Any] = set()  # calls whose last trace failed, which skip the disk
         self.untraced: tuple[tuple[Argument, ...], Sizes] | None = None  # a call that was spared it
@@ -85,7 +82,6 @@ class StoredCalls:
         """All versions share it, so it has only the call's `count` tensors and its keywords."""
         ambient = self._promotion.ambient
         return warm_start.Entry(
-            self._kind,
             [x for name, x in vars(self._definition).items() if name not in _OF_VERSION],
             self._definition.tensors[:count],
             (self._promotion.name, self._promotion.default_float),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,13 +50,17 @@ class Traced:
     """One trace. It serves every call in its domain."""
 
     graph: Graph
-    guards: Mapping[Dim, str]  # each with what a built library says of it
-    requirements: tuple[Requirement, ...]
-    examples: Sizes  # of the call that was traced
+    arguments: tuple[Argument, ...]
     follows: tuple[int, ...]  # for each output, a bit for each input whose order in memory it takes
-    names: tuple[str, ...]  # of the inputs
-    spellings: labels.Spellings
-    captured_labels: Mapping[Node, labels.Labels]
+    # An elementwise trace knows no sizes, and so has none of the rest.
+    guards: Mapping[Dim, str] = field(
+        default_factory=dict
+    )  # and what a library says of each
+    requirements: tuple[Requirement, ...] = ()
+    examples: Sizes = ()  # of the call that was traced
+    names: tuple[str, ...] = ()  # of the inputs
+    spellings: labels.Spellings = ()
+    captured_labels: Mapping[Node, labels.Labels] = field(default_factory=dict)
 
     @property
     def domain(self) -> Domain:
@@ -130,7 +134,7 @@ class Tracer:
                 break
             shapes = [tuple(map(known.resolve, shape)) for shape in shapes]
             bounded = {symbol: known.resolve(dim) for symbol, dim in bounded.items()}
-        return self._finished(trace, graph, bounded, given)
+        return self._finished(trace, graph, arguments, bounded, given)
 
     def for_any(
         self,
@@ -145,12 +149,13 @@ class Tracer:
         bounded = {
             x: x.size for x in sizes.bind(*[list(shapes.values())[-1]] * 2) if x.low > -math.inf
         }
-        return self._finished(trace, graph, bounded, dict.fromkeys(shapes, ()), True)
+        return self._finished(trace, graph, arguments, bounded, dict.fromkeys(shapes, ()), True)
 
     def _finished(
         self,
         trace: Trace,
         graph: Graph,
+        arguments: tuple[Argument, ...],
         bounded: Mapping[Symbol, Dim],
         given: Mapping[str, tuple[int, ...]],
         signed: bool = False,
@@ -173,10 +178,11 @@ class Tracer:
             )
         return Traced(
             graph,
+            arguments,
+            tuple(self._followed(trace, graph, node) for node in graph.outputs),
             guards | {guard: f"its trace holds only where {guard} is 0" for guard in known.guards},
             tuple(known.requirements.values()),
             list(given.values()),
-            tuple(self._followed(trace, graph, node) for node in graph.outputs),
             tuple(given),
             trace.labelling.spellings,
             trace.labelling.labels,

@@ -7,7 +7,7 @@ import numpy as np
 
 from opsmith.errors import InvalidValueError, own_errors
 from opsmith.operators import plain_folds
-from opsmith.operators.definition import MAX_OPERANDS, Names, define
+from opsmith.operators.definition import Names, define
 from opsmith.operators.engine import overrides_numpy
 from opsmith.operators.operator import Operator
 from opsmith.operators.ufunc_engine import UfuncEngine
@@ -126,7 +126,7 @@ def ufunc(
 
     def decorate(function: Callable[..., Any]) -> Ufunc:
         return Ufunc(
-            UfuncEngine(define(function, name, dtypes, mutates, static, strict, MAX_OPERANDS))
+            UfuncEngine(define(function, name, dtypes, mutates, static, strict, elementwise=True))
         )
 
     return decorate if function is None else decorate(function)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.backends.cpu import units
-from opsmith.backends.protocol import Compiled
+from opsmith.backends.protocol import Backend, Compiled, Needs, Program
 from opsmith.errors import OpsmithError, Unfinished, own_errors
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.capture.versions import Captures
@@ -18,7 +18,6 @@ from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, handed_over, lift, tuple_like
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType, as_dtype
-from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import (
     Argument,
     Operand,
@@ -34,24 +33,21 @@ from opsmith.operators.numpy_ufunc import Binding, Resolver
 from opsmith.operators.outputs import check_outputs
 from opsmith.operators.plain_folds import plain_ufunc
 from opsmith.operators.specialise import Specialiser
+from opsmith.operators.tracer import Sizes, Traced
 
 
 class UfuncEngine(Engine):
     options = ("out", "where", "dtype", "casting", "order", "subok")
 
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
-        super().__init__(definition, captures, by_shape=False)
+        super().__init__(definition, captures)
         self.specialiser = specialiser = Specialiser(definition, self.promotion, self.captures)
         self.bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc(self))
         self.plain_ufunc = lru_cache(partial(plain_ufunc, specialiser))
 
     @cached_property
-    def on_gpu(self) -> FunctionEngine:
-        return self.as_function.like(replace(self.as_function.definition, on_gpu=True))
-
-    @cached_property
     def as_function(self) -> FunctionEngine:
-        """It has a program for each rank, which is what a GPU and XLA run."""
+        """What a GPU and XLA run."""
         d = self.definition
 
         def body(*tensors: Any, **keywords: Any) -> Any:
@@ -71,7 +67,8 @@ class UfuncEngine(Engine):
         if not on_gpu:
             return units.source({"entry": self.specialiser.kernel(self._sample(dtype, keywords))})
         guess, given = Tensor([2], self._sample_dtype(dtype)), self.definition.defaults | keywords
-        return self.on_gpu.source_of(self.on_gpu.sample(None, given, guess))
+        own: FunctionEngine = self.on_gpu
+        return own.source_of(own.sample(None, given, guess))
 
     def show(self, stage: str, dtype: Any) -> str:
         make = self.specialiser.graph if stage == "graph" else self.specialiser.kernel
@@ -95,8 +92,15 @@ class UfuncEngine(Engine):
                 high = middle
         self.definition.function(*part(low), **keywords)
 
-    def graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
-        return self.specialiser.graph(self.described(tensors, keywords))
+    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Traced:
+        return self.specialiser.traced(arguments)
+
+    def program(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Program:
+        """One kernel, with no instructions round it."""
+        kernel = self.specialiser.kernel(traced.arguments, outs)
+        table, checks = backend.elementwise_code(kernel)
+        errors, outputs = [(x.kind, x.message) for x in checks], kernel.graph.outputs
+        return Program([], list(table), errors, [x.dtype for x in outputs], frozenset(), Needs())
 
     def _outline(self) -> tuple[int, bool]:
         unknown = set(self.definition.static) - self.definition.defaults.keys()

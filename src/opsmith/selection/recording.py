@@ -14,7 +14,6 @@ from opsmith.frontend.registry import WATCHERS
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.operators import observers
 from opsmith.operators.arguments import describe_scalar, is_number
-from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.observers import Call, Role
 from opsmith.schema.parser import parse_name
 from opsmith.selection.imports import when_imported
@@ -115,9 +114,10 @@ class _Recorder:
             key, details = DEFAULT, {}
         reached: Iterable[str] = ()
         if engine := call.engine:
-            reached = engine.graph_for(call.tensors, call.keywords).reached
-            if isinstance(engine, FunctionEngine):
-                details["@shapes"] = engine.traced_for(call.tensors, call.keywords).examples
+            traced = engine.traced_for(call.tensors, call.keywords)
+            reached = traced.graph.reached
+            if traced.examples:
+                details["@shapes"] = traced.examples
             if engine.promotion.name == TORCH.name and not call.name.startswith("aten::"):
                 details["@promotion"] = TORCH.name
         self._note(call, key, details, reached)

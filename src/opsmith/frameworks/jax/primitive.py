@@ -22,7 +22,6 @@ from opsmith.operators.backward import backward_of, forward_of
 from opsmith.operators.engine import Engine
 from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.tracer import Traced
-from opsmith.operators.ufunc_engine import UfuncEngine
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -45,8 +44,8 @@ class Call:
 
     @property
     def function(self) -> FunctionEngine:
-        own: Any = self.engine.as_function if isinstance(self.engine, UfuncEngine) else self.engine
-        return own  # type: ignore[no-any-return]
+        own: FunctionEngine = self.engine.as_function
+        return own
 
     def shapes(self, arrays: Sequence[Any]) -> Shapes:
         """A Python number travels as its bytes, since JAX may have no type that holds it."""
@@ -143,7 +142,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call) -> list[Any]
     # JAX's cotangents are the conjugates of ours.
     grads = [None if type(x) is ad.Zero else jnp.conj(x) for x in cotangents]
     shapes = {x.shape for x in (*(arrays[k].aval for k in places), *grads) if x is not None}
-    elementwise = isinstance(origin.engine, UfuncEngine) and len(shapes) == 1
+    elementwise = origin.engine.definition.elementwise and len(shapes) == 1
     elementwise &= all(x is not None for x in grads)
     observers.notify_training(origin.engine.definition.qualified_name)
     backward, own = origin.extended(
@@ -162,7 +161,7 @@ def _batched(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -
     moved = {k: jnp.moveaxis(arrays[k], axis, 0) for k, axis in enumerate(axes) if axis is not None}
     forms: Any = [call.arguments[k] for k in call.places]
     count = len(call.engine.definition.tensors)
-    if isinstance(call.engine, UfuncEngine) and not any(
+    if call.engine.definition.elementwise and not any(
         forms[k].weak or call.places[k] >= count for k in moved
     ):
         items = [

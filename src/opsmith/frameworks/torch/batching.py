@@ -8,7 +8,6 @@ import torch
 from opsmith.frontend.value import as_tuple
 from opsmith.operators.engine import Engine
 from opsmith.operators.outputs import from_tuple
-from opsmith.operators.ufunc_engine import UfuncEngine
 
 
 def mapped(
@@ -25,7 +24,7 @@ def mapped(
     keeps_dtypes = len({x.dtype for x in tensors if isinstance(x, torch.Tensor)}) == 1 or all(
         dim is None or x.dim() > 1 for x, dim in pairs
     )
-    if isinstance(engine, UfuncEngine) and keeps_dtypes:
+    if engine.definition.elementwise and keeps_dtypes:
         rank = max(getattr(x, "ndim", 0) - (dim is not None) for x, dim in pairs)
         aligned = (
             x if dim is None else x.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - x.dim()))]

@@ -15,7 +15,6 @@ from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.operators.engine import Engine
 from opsmith.operators.function_engine import FunctionEngine
-from opsmith.operators.ufunc_engine import UfuncEngine
 
 
 def hint(number: Any) -> Any:
@@ -97,16 +96,13 @@ def fake_results(
     engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]
 ) -> list[torch.Tensor]:
     given = sorted(only_tensors(tensors), key=lambda tensor: tensor.is_cpu)  # a GPU's first
-    if isinstance(engine, FunctionEngine):
-        found = _function_results(engine, tensors, keywords, given[0].is_cuda)
-    else:
-        assert isinstance(engine, UfuncEngine)
-        graph = engine.graph_for(
-            list(map(example, tensors)), {k: hint(v) for k, v in keywords.items()}
-        )
+    if engine.definition.elementwise:
+        numbers = {k: hint(v) for k, v in keywords.items()}
+        traced = engine.traced_for(list(map(example, tensors)), numbers)
         shape = torch.broadcast_shapes(*(tensor.shape for tensor in given))  # type: ignore[no-untyped-call]
-        followed = [] if graph in engine.specialiser.in_c_order else given
-        found = [(shape, node.dtype, followed) for node in graph.outputs]
+        found = [(shape, x.dtype, given * any(traced.follows)) for x in traced.graph.outputs]
+    else:
+        found = _function_results(engine.as_function, tensors, keywords, given[0].is_cuda)
     return [
         torch.empty_permuted(
             shape, _memory_order(followed, shape), dtype=DTYPES[dtype], device=given[0].device

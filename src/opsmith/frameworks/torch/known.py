@@ -127,7 +127,7 @@ def _seed(seed: Any) -> Any:
 def _factory(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """PyTorch does not hand one of these to its arguments."""
     trace, name = current(), function.__name__
-    if trace.foreign or trace.elementwise or not trace.captures.history.is_jit:
+    if trace.foreign or trace.elementwise or not trace.captures.policy.has_effects:
         return _function(function, args, kwargs)
     args, kwargs = natives.plain_arguments(args, kwargs)
     if name in _FACTORIES[:3] and args and not isinstance(args[0], Sequence):

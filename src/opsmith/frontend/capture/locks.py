@@ -68,7 +68,7 @@ class Locks:
 
 def method(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     trace, name, (lock, *rest) = current(), function.__name__, args
-    if trace.captures.history.is_jit:
+    if trace.captures.policy.fetches_arguments:
         raise refusal(
             "a jit function reads numbers once, as it starts. Take the lock round its call"
         )

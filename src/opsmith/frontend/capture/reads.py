@@ -345,7 +345,9 @@ class Reads:
         trace, own = self.trace, framework_of(array) or "numpy"
         callers = "jax" if trace.promotion.name == "jax" else trace.ambient.framework
         is_callers = own == callers or (own, callers) == ("cupy", "numpy")
-        return self.captures.history.is_jit or (is_callers and is_on_gpu(array) == trace.on_gpu)
+        return self.captures.policy.fetches_arguments or (
+            is_callers and is_on_gpu(array) == trace.on_gpu
+        )
 
     def name(self, value: Any, path: Path, cls: type | None = None) -> None:
         """Says which of the caller's arrays a value is."""

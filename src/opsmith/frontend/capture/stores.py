@@ -56,7 +56,7 @@ class _Loan:
 
 def refuse_under_branch(trace: Trace, what: str) -> None:
     """For a graph."""
-    if trace.captures.history.is_jit and not trace.recorder:
+    if trace.captures.policy.has_effects and not trace.recorder:
         raise refusal(f"a function that {what} {graph_limit()}")
     for condition in trace.path.taken:
         raise refusal(

@@ -8,15 +8,29 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from opsmith.errors import Signal
 from opsmith.frontend.capture.guards import ABSENT, NEVER, Guard, Guards, Path, Test
 from opsmith.ir.constants import Constants
 
 MOST_VERSIONS = 16
-# An integer often picks a branch, and as an operand it makes a graph compute both sides.
-_CHANGES_OF_AN_INTEGER = 3
+
+
+class Policy(NamedTuple):
+    """The options of capture. The defaults are for a pure body."""
+
+    # Its arguments are fetched as what it captures is, so they too must become operands.
+    fetches_arguments: bool = False
+    # It may write to its caller's arrays and objects, and to the arrays that it makes.
+    has_effects: bool = False
+    # How often an integer changes before it is an operand. It often picks a branch, and as an
+    # operand it makes a graph compute both sides.
+    changes_of_an_integer: int = 3
+
+
+PURE = Policy()
+IMPERATIVE = Policy(fetches_arguments=True, has_effects=True, changes_of_an_integer=1)
 
 
 class Folding(IntEnum):
@@ -40,6 +54,7 @@ class Captures:
         self, history: "History | None" = None, operands: Mapping[Path, type] | None = None
     ) -> None:
         self.history, self.operands = history or History(), operands
+        self.policy = self.history.policy
         self.guards = Guards([Guard(x, Test.OPERAND, kind) for x, kind in (operands or {}).items()])
         self.things: dict[Path, Any] = {}  # as they were read
         self.numbers: list[Guard] = []  # on those that are compiled in, and could be operands
@@ -63,8 +78,8 @@ class Captures:
 class History:
     """An operator's versions, newest first: those that take operands, and those that do not."""
 
-    def __init__(self, is_jit: bool = False) -> None:
-        self.is_jit = is_jit
+    def __init__(self, policy: Policy = PURE) -> None:
+        self.policy = policy
         self.versions: dict[bool, list[Captures]] = {False: [], True: []}
         self.constants = Constants()
         self.pairs: set[tuple[Path, Path]] = set()  # that the body compares with `is`
@@ -73,9 +88,8 @@ class History:
 
     def varies(self, path: Path, number: Any) -> bool:
         """A number is compiled in until it changes."""
-        return self._changes[path] >= (
-            _CHANGES_OF_AN_INTEGER if isinstance(number, int) and not self.is_jit else 1
-        )
+        least = self.policy.changes_of_an_integer if isinstance(number, int) else 1
+        return self._changes[path] >= least
 
     def note_changes(self, version: Captures, arguments: Sequence[Any]) -> None:
         self._changes.update({x.path for x in version.numbers if not x.holds(arguments)})
