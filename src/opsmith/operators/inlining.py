@@ -1,13 +1,12 @@
 """The steps of tracing that elementwise operators and compiled functions share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from opsmith.errors import TraceError, Unfoldable
+from opsmith.errors import TraceError
 from opsmith.frontend.body import adopted, place_of, prepare, run_body
 from opsmith.frontend.capture import calls
-from opsmith.frontend.capture.versions import Folding
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import is_ours
 from opsmith.frontend.markers import overridden
@@ -22,8 +21,6 @@ from opsmith.ir.primitives import Elementwise
 from opsmith.ir.sizes import Shape
 from opsmith.operators.arguments import Argument, Static
 from opsmith.operators.definition import MAX_ARGUMENTS, MAX_OPERANDS, Definition
-
-T = TypeVar("T")
 
 
 def _as_number(node: Node) -> Value:
@@ -157,29 +154,6 @@ def inline(
     if len(every) + len(keywords) + count > most:
         raise TraceError(f"{definition.name}: more than {most} arguments and results")
     return result
-
-
-def folded(definition: Definition, attempt: Callable[[Callable[[Trace], Trace]], T]) -> T:
-    """If the body needs the values of what it captures, as a loop's bound or for a library to
-    compute with, those are compiled in. `attempt` passes each trace through its argument."""
-    traces: list[Trace] = []
-
-    def prepared(trace: Trace) -> Trace:
-        prepare(trace).reads.folding = folding
-        traces.append(trace)
-        return trace
-
-    folding, first = Folding.NONE, None
-    while True:
-        try:
-            return attempt(prepared)
-        except Exception as error:
-            if first and isinstance(error, Unfoldable):
-                raise first from None
-            first = first or error
-            if folding >= definition.most_folding or not any(x.reads.used_operands for x in traces):
-                raise
-            folding = Folding(folding + 1)
 
 
 def followed_inputs(trace: Trace, outputs: Sequence[Node]) -> set[Node]:

@@ -1,7 +1,6 @@
 """Traces and compiles an elementwise operator for the arguments of a call."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -12,12 +11,14 @@ from opsmith.frontend.body import as_output
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.trace import Trace
+from opsmith.frontend.value import as_tuple
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
 from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.definition import Definition
-from opsmith.operators.inlining import folded, followed_inputs, inline, trace_inputs
+from opsmith.operators.inlining import followed_inputs, inline, trace_inputs
 from opsmith.operators.outputs import check_storable
+from opsmith.operators.retracing import traced_graph
 from opsmith.operators.tracer import Traced
 from opsmith.passes.kernels import Access, Kernel
 from opsmith.passes.lower import lower_elementwise
@@ -37,20 +38,17 @@ class Specialiser:
     def traced(self, arguments: tuple[Argument, ...]) -> Traced:
         key = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in arguments)
         if key not in self._known:
-            self._known[key] = folded(self.definition, partial(self._trace, key))
+            run = partial(self._run, key)
+            trace, graph = traced_graph(self.definition, self.promotion, self._captures, run)
+            eager, outputs = trace.eager, graph.outputs
+            is_c = eager.in_c_order and eager.arrays.isdisjoint(followed_inputs(trace, outputs))
+            self._known[key] = Traced(graph, key, (0 if is_c else ~0,) * len(outputs))
         return self._known[key]
 
-    def _trace(self, arguments: tuple[Argument, ...], prepared: Callable[[Trace], Trace]) -> Traced:
-        trace = prepared(Trace(self.promotion, captures=self._captures))
-        trace.on_gpu = self.definition.on_gpu
-        with trace.active():
-            inputs, tensors, keywords = trace_inputs(self.definition, arguments)
-            result = inline(self.definition, tensors, keywords)
-            outputs = tuple(map(as_output, result if isinstance(result, tuple) else (result,)))
-            graph = Graph(inputs, outputs, trace.checks(), frozenset(trace.reached))
-        eager = trace.eager
-        in_c_order = eager.in_c_order and eager.arrays.isdisjoint(followed_inputs(trace, outputs))
-        return Traced(graph, arguments, (0 if in_c_order else ~0,) * len(outputs))
+    def _run(self, arguments: tuple[Argument, ...], trace: Trace) -> Graph:
+        inputs, tensors, keywords = trace_inputs(self.definition, arguments)
+        outputs = tuple(map(as_output, as_tuple(inline(self.definition, tensors, keywords))))
+        return Graph(inputs, outputs, trace.checks(), frozenset(trace.reached))
 
     def kernel(
         self, arguments: tuple[Argument, ...], outs: tuple[DType, ...] = (), serial: bool = False

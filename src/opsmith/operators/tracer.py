@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from opsmith.errors import NeedsProcedure, TraceError
+from opsmith.errors import TraceError
 from opsmith.frontend import labels, regions
 from opsmith.frontend.body import as_output, place_of
 from opsmith.frontend.capture.versions import Captures
@@ -14,7 +14,7 @@ from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.frontend.rewrites import apply_rewrites
 from opsmith.frontend.shapes import Shapes
 from opsmith.frontend.trace import Trace, current
-from opsmith.frontend.value import Value
+from opsmith.frontend.value import Value, as_tuple
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Node, Requirement
@@ -23,7 +23,8 @@ from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.declared_types import Signature
 from opsmith.operators.definition import Definition
-from opsmith.operators.inlining import folded, followed_inputs, inline, trace_inputs
+from opsmith.operators.inlining import followed_inputs, inline, trace_inputs
+from opsmith.operators.retracing import traced_graph, unknown_size
 
 Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
 
@@ -53,9 +54,7 @@ class Traced:
     arguments: tuple[Argument, ...]
     follows: tuple[int, ...]  # for each output, a bit for each input whose order in memory it takes
     # An elementwise trace knows no sizes, and so has none of the rest.
-    guards: Mapping[Dim, str] = field(
-        default_factory=dict
-    )  # and what a library says of each
+    guards: Mapping[Dim, str] = field(default_factory=dict)  # and what a library says of each
     requirements: tuple[Requirement, ...] = ()
     examples: Sizes = ()  # of the call that was traced
     names: tuple[str, ...] = ()  # of the inputs
@@ -67,10 +66,6 @@ class Traced:
         return Domain([node.shape for node in self.graph.inputs], list(self.guards))
 
 
-def _unknown_size(count: Dim) -> NeedsProcedure:
-    return NeedsProcedure(f"{count} depends on the data, so it cannot be a size here; use @ops.jit")
-
-
 def _refuse_counts(trace: Trace, graph: Graph) -> None:
     if not trace.counts:
         return
@@ -80,7 +75,7 @@ def _refuse_counts(trace: Trace, graph: Graph) -> None:
     used = frozenset().union(*map(sizes.symbols, dims))
     for count in trace.counts.values():
         if sizes.symbols(count) <= used:
-            raise _unknown_size(count)
+            raise unknown_size(count)
 
 
 class Tracer:
@@ -203,49 +198,19 @@ class Tracer:
     def _attempt(
         self, known: Callable[[], Shapes], arguments: tuple[Argument, ...], shapes: list[Shape]
     ) -> tuple[Trace, Graph]:
-        return folded(self.definition, partial(self._climb, known, arguments, shapes))
+        run = partial(self._run, arguments, shapes)
+        return traced_graph(self.definition, self.promotion, self._captures, run, known)
 
-    def _climb(
-        self,
-        known: Callable[[], Shapes],
-        arguments: tuple[Argument, ...],
-        shapes: list[Shape],
-        prepared: Callable[[Trace], Trace],
-    ) -> tuple[Trace, Graph]:
-        """`len` gives a size, unless the body needs an int: it is then traced for each length.
-        NumPy makes the arrays of fixed sizes, unless the body writes traced values to them."""
-        fixes_lengths = creates_values = False
-        while True:
-            trace = prepared(Trace(self.promotion, False, known(), self._captures))
-            trace.strategy.fixes_lengths, trace.strategy.creates_values = (
-                fixes_lengths,
-                creates_values,
-            )
-            try:
-                return trace, self._run(trace, arguments, shapes)
-            except Exception as error:
-                if trace.counts and not isinstance(error, NeedsProcedure):
-                    raise _unknown_size(next(iter(trace.counts.values()))) from error
-                if trace.strategy.gave_length and trace.shapes.undeclared and not fixes_lengths:
-                    fixes_lengths = True
-                elif trace.strategy.wants_values and not creates_values:
-                    fixes_lengths, creates_values = False, True
-                else:
-                    raise
-
-    def _run(self, trace: Trace, arguments: tuple[Argument, ...], shapes: list[Shape]) -> Graph:
+    def _run(self, arguments: tuple[Argument, ...], shapes: list[Shape], trace: Trace) -> Graph:
         definition = self.definition
-        trace.on_gpu = definition.on_gpu
-        with trace.active():
-            inputs, tensors, keywords = trace_inputs(definition, arguments, shapes)
-            result = inline(definition, tensors, keywords)
-            results = result if isinstance(result, tuple) else (result,)
-            self._check_results(tensors, results)
-            graph = regions.finished(Graph(inputs, tuple(map(as_output, results)), trace.checks()))
-            _refuse_counts(trace, graph)
-            graph = apply_rewrites(graph, definition.rewrites)
-            checks = trace.checks() if definition.rewrites else graph.checks
-            return replace(graph, checks=checks, reached=frozenset(trace.reached))
+        inputs, tensors, keywords = trace_inputs(definition, arguments, shapes)
+        results = as_tuple(inline(definition, tensors, keywords))
+        self._check_results(tensors, results)
+        graph = regions.finished(Graph(inputs, tuple(map(as_output, results)), trace.checks()))
+        _refuse_counts(trace, graph)
+        graph = apply_rewrites(graph, definition.rewrites)
+        checks = trace.checks() if definition.rewrites else graph.checks
+        return replace(graph, checks=checks, reached=frozenset(trace.reached))
 
     def _check_results(self, tensors: list[Any], results: tuple[Value, ...]) -> None:
         definition, trace = self.definition, current()
