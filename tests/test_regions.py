@@ -37,7 +37,7 @@ def engine_for(body):
     engine = FunctionEngine(replace(define(lambda x, n: None, "body"), is_users=False))
 
     def inline(definition, tensors, keywords):
-        current().counter = regions.count_of
+        current().data_sizes.counter = regions.count_of
         return body(*tensors)
 
     with pytest.MonkeyPatch.context() as patch:

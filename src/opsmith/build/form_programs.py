@@ -68,7 +68,7 @@ def _attempt(job: Job, counts: int) -> tuple[Signature, bool]:
 
     def run(*inputs: Value) -> tuple[Value, ...]:
         known: Iterator[Dim] = iter(inputs[-1].node.shape[len(job.integers) :])
-        current().counter = lambda number, _: counted_by(next(known, None), number)
+        current().data_sizes.counter = lambda number, _: counted_by(next(known, None), number)
         values = [
             as_given(a, _value(x, inputs)) for a, x in zip(body.arguments, job.values, strict=True)
         ]

@@ -8,12 +8,13 @@ from opsmith.build.procedure_requests import Request
 from opsmith.build.requests import TRACE, Unbuildable
 from opsmith.frontend.capture.guards import ARGUMENTS, Test
 from opsmith.frontend.capture.standins import StandIn
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.conversion import refuse_wide
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.staging.joins import Exit
 from opsmith.frontend.staging.unions import Absorbed, Either
-from opsmith.frontend.trace import current, refusal
+from opsmith.frontend.trace import refusal
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType

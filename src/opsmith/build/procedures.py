@@ -27,8 +27,8 @@ from opsmith.build.signatures import (
 )
 from opsmith.errors import OpsmithError, builtin_kind
 from opsmith.frontend.capture.raising import for_caller
+from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
-from opsmith.frontend.trace import Trace
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Node
@@ -214,7 +214,7 @@ def _message(error: Exception) -> tuple[str, str, str]:
         return str(error), "", ""
     kind = builtin_kind(error).__name__
     name = kind if isinstance(error, OpsmithError) else type(error).__name__
-    with Trace().active():  # which knows no sizes, so each value that varies gets a placeholder
+    with BodyTrace().active():  # which knows no sizes, so each value that varies gets a placeholder
         text = without_folders(str(for_caller(error)))
     return f"{name}: {text}".removesuffix(": "), name, kind
 

@@ -28,11 +28,11 @@ from opsmith.frontend.capture import calls, known, known_libraries, raising  # n
 from opsmith.frontend.capture.effects import Effects
 from opsmith.frontend.capture.guards import ARGUMENTS
 from opsmith.frontend.capture.reads import Reads
+from opsmith.frontend.capture.state import BodyTrace, current
 from opsmith.frontend.capture.stores import Stores
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.functions import traced
 from opsmith.frontend.special_values import Extreme, subclass_of_number
-from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Value, as_tuple, handed_over, lift, tuple_like, values_in
 from opsmith.ir.graph import Location, Node
 
@@ -56,7 +56,7 @@ def _modes(strict: bool, elementwise: bool) -> Iterator[None]:
         trace.strict, trace.elementwise = before
 
 
-def prepare(trace: Trace, reads: Callable[[Trace], Reads] = Reads) -> Trace:
+def prepare(trace: BodyTrace, reads: Callable[[BodyTrace], Reads] = Reads) -> BodyTrace:
     """Readies a trace for the user's code."""
     if not hasattr(trace, "reads"):
         trace.effects, trace.stores, trace.budget = Effects(trace), Stores(trace), calls.Budget()

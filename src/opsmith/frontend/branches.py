@@ -9,10 +9,11 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, OpsmithError, Signal, is_refusal, refusals
 from opsmith.frontend.capture import raising
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.memory import Outdated, serials
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.special_values import subclass_of_number
-from opsmith.frontend.trace import MAX_PATHS, Frozen, Path, current
+from opsmith.frontend.trace import MAX_PATHS, Frozen, Path
 from opsmith.frontend.value import Value, handed_over, lift, tuple_like
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Shape

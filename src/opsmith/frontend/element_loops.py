@@ -11,10 +11,11 @@ from typing import Any
 from opsmith.errors import NeedsProcedure, OpsmithError, Signal, separate_refusals
 from opsmith.frontend.branches import UNSET, explore
 from opsmith.frontend.capture.standins import Range
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.staging.slots import Slot, slot_for
-from opsmith.frontend.trace import MAX_PATHS, current, located
+from opsmith.frontend.trace import MAX_PATHS, located
 from opsmith.frontend.value import Value, constant, has_values, lift, values_in
 from opsmith.ir.dtypes import BOOL, INT64
 from opsmith.ir.graph import Check, Graph, Marker, Node, ordered

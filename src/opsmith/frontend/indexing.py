@@ -193,7 +193,7 @@ def getitem(x: Value, key: Any, /) -> Value:
     result = take(flat, indices, axis)
     result.is_copy = indices.ndim > 0  # NumPy's scalars index as Python's integers do
     if picks.mask is not None and (axis == 0 or picks.mask.ndim == 1):
-        current().masked[result.node] = picks.view.node, picks.mask.node
+        current().data_sizes.masked[result.node] = picks.view.node, picks.mask.node
     return result
 
 
@@ -213,9 +213,9 @@ def count_of(number: Value, name: str, limit: Dim | None = None) -> Dim:
     it a value, so the tracer refuses a result that still depends on it."""
     if procedure := (trace := current()).procedure:
         return procedure.size_of(number, is_count=True)
-    if trace.counter:
-        return trace.counter(number, limit)
-    return trace.counts.setdefault(number.node, Symbol(located(name), 0).size)
+    if trace.data_sizes.counter:
+        return trace.data_sizes.counter(number, limit)
+    return trace.data_sizes.counts.setdefault(number.node, Symbol(located(name), 0).size)
 
 
 @traced(views=True)

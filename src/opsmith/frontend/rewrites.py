@@ -8,8 +8,8 @@ from typing import Any
 
 from opsmith.errors import ArgumentError, OpsmithError, TraceError
 from opsmith.frontend.body import place_of, run_body
+from opsmith.frontend.capture.state import BodyTrace, current
 from opsmith.frontend.conversion import convert
-from opsmith.frontend.trace import Trace, current
 from opsmith.frontend.value import Value
 from opsmith.frontend.views import broadcast_to
 from opsmith.ir.dtypes import BOOL, FLOAT32, INT64
@@ -60,7 +60,7 @@ class _Matcher:
         self.rewrite, self.arity = rewrite, _arity(rewrite.pattern)
         errors = []
         for dtype, rank in itertools.product((FLOAT32, INT64, BOOL), (2, 3, 4)):
-            trace = Trace(elementwise=False, captures=current().captures)
+            trace = BodyTrace(elementwise=False, captures=current().captures)
             with trace.active():
                 inputs = [trace.emit(Input(k, (4,) * rank), (), dtype) for k in range(self.arity)]
                 try:

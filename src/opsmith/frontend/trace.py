@@ -1,11 +1,11 @@
 """The state of one trace: the nodes made so far, and the branch being followed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opsmith.errors import (
     NeedsProcedure,
@@ -21,7 +21,15 @@ from opsmith.frontend.frames import user_location
 from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.scopes import Scopes
 from opsmith.frontend.shapes import Shapes
-from opsmith.frontend.trace_state import EagerFacts, Labelling, PythonNumbers, PythonState, Strategy
+from opsmith.frontend.trace_state import (
+    DataSizes,
+    EagerFacts,
+    Labelling,
+    PythonNumbers,
+    PythonState,
+    Statements,
+    Strategy,
+)
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Check, Location, Marker, Node, Override, ordered
 from opsmith.ir.leaves import Captured, Const
@@ -29,13 +37,6 @@ from opsmith.ir.operation import Op
 from opsmith.ir.primitives import AND, COMMUTATIVE, INVERT, OR, Elementwise
 from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Reduce, Slice, View
-
-if TYPE_CHECKING:
-    from opsmith.frontend.capture.calls import Budget
-    from opsmith.frontend.capture.effects import Effects
-    from opsmith.frontend.capture.reads import Reads
-    from opsmith.frontend.capture.stores import Stores
-    from opsmith.frontend.staging.recorder import Recorder
 
 MAX_NODES = 100_000
 MAX_PATHS = 512
@@ -69,12 +70,6 @@ class Path:
 
 
 class Trace:
-    # `body.prepare` sets these.
-    reads: "Reads"
-    effects: "Effects"
-    stores: "Stores"
-    budget: "Budget"
-
     def __init__(
         self,
         promotion: Promotion = NUMPY,
@@ -88,8 +83,6 @@ class Trace:
         self.captures = captures or Captures()
         self.constant = self.captures.history.constants.of
         self.ambient = promotion.ambient or ambient.Ambient()
-        self.sees_elements = elementwise  # whether the outermost body does
-        self.input_count = 0
         self.python, self.strategy = PythonState(), Strategy()
         self.numbers, self.eager, self.labelling = PythonNumbers(), EagerFacts(), Labelling()
         self.strict = False
@@ -98,13 +91,9 @@ class Trace:
         self._location: Location | None = None
         self.path, self.scopes = Path(), Scopes()
         self.reached: set[str] = set()
-        self.is_exact = False  # an update that eager code refuses is refused here too
-        self.recorder: Recorder | None = None  # if the body's writes and loops are statements
-        self.masked: dict[Node, tuple[Node, Node]] = {}  # `x[mask]`, with x and the mask
-        self.counts: dict[Node, Dim] = {}  # sizes that depend on the data, in a graph
-        self.counter: Callable[[Any, Dim | None], Dim] | None = None  # gives those, from a limit
+        self.recorder: Statements | None = None  # if the body's writes and loops are statements
+        self.data_sizes = DataSizes()
         self.foreign: Any = None  # while PyTorch traces the body, what turns values into tensors
-        self.callbacks: list[Callable[..., Any]] = []  # that its graph refers to by position
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self._plain: dict[Node, Node] = {}
         self._checks: dict[tuple[type[Exception], str, Shape], dict[Node, None]] = {}
@@ -124,7 +113,7 @@ class Trace:
             _active.reset(token)
 
     @property
-    def procedure(self) -> "Recorder | None":
+    def procedure(self) -> Statements | None:
         """The recorder, unless the code at hand is a part of the body that must stay pure."""
         return self.recorder if self.recorder and self.path is self.recorder.path else None
 
@@ -134,7 +123,12 @@ class Trace:
         That of a `ufunc` inside it is not."""
         return bool(self.procedure) and not self.elementwise
 
-    def staged(self) -> "Recorder":
+    @property
+    def is_exact(self) -> bool:
+        """Whether an update that eager code refuses is refused here too."""
+        return self.recorder is not None
+
+    def staged(self) -> Statements:
         assert self.recorder
         return self.recorder
 

@@ -1,11 +1,14 @@
 """The parts of a trace's state, one for each concern."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from opsmith.ir.graph import Node
+from opsmith.ir.procedure import Buffer
+from opsmith.ir.sizes import Dim
 
 
 @dataclass(slots=True)
@@ -16,6 +19,7 @@ class PythonState:
     managers: list[Any] = field(default_factory=list)  # of the `with` blocks round the code at hand
     raised: dict[Any, Any] = field(default_factory=dict)  # the kinds of check for its errors
     typing: Callable[[str, Any, Any], Any] = lambda name, a, b: (a, b)  # converts for an operator
+    callbacks: list[Callable[..., Any]] = field(default_factory=list)  # that an FX graph calls
 
 
 @dataclass(slots=True)
@@ -26,6 +30,36 @@ class Strategy:
     gave_length: bool = False
     creates_values: bool = False  # `np.zeros(3)` is traced, so that a body can write to it
     wants_values: bool = False
+
+
+@dataclass(slots=True)
+class DataSizes:
+    """The sizes that depend on the data, in a graph."""
+
+    counts: dict[Node, Dim] = field(default_factory=dict)
+    counter: Callable[[Any, Dim | None], Dim] | None = None  # gives them instead, from a limit
+    masked: dict[Node, tuple[Node, Node]] = field(default_factory=dict)  # `x[mask]`: x and the mask
+
+
+class Statements(Protocol):
+    """What operations on arrays ask of a procedure's `Recorder`, which says what each does."""
+
+    path: Any
+    in_c_order: set[Buffer]
+    doubted: dict[Any, None]
+
+    def add(self, item: Any) -> Any: ...
+    def attempt(self) -> AbstractContextManager[None]: ...
+    def fail(self, condition: Node, error: Exception) -> None: ...
+    def load(self, buffer: Buffer) -> Node: ...
+    def store(self, place: Any, value: Node) -> None: ...
+    def is_new(self, memory: Any) -> bool: ...
+    def sharing(self, memory: Any) -> list[Any]: ...
+    def outdate(self, memory: Any) -> None: ...
+    def exactly(self, node: Node) -> Dim | None: ...
+    def size_of(self, value: Any, is_count: bool = False) -> Dim: ...
+    def index(self, item: Any, size: Dim, axis: int) -> Dim | None: ...
+    def stepped(self, x: Any, axis: int, step: Dim) -> Any: ...
 
 
 class Wide(NamedTuple):

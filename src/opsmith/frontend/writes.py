@@ -129,8 +129,8 @@ def _expanded(root: Node, mask: Node, axis: int) -> Node | None:
             new[node] = node
         elif len(node.shape) != len(root.shape) or node.shape[axis] != root.shape[axis]:
             return None
-        elif node in trace.masked and trace.masked[node][1] is mask:
-            new[node] = trace.masked[node][0]
+        elif node in trace.data_sizes.masked and trace.data_sizes.masked[node][1] is mask:
+            new[node] = trace.data_sizes.masked[node][0]
         elif isinstance(node.op, Elementwise) and not isinstance(node.op, Marker):
             new[node] = trace.emit(node.op, tuple(new[arg] for arg in node.args), node.dtype)
         else:

@@ -147,7 +147,7 @@ class SchemaKernel:
 
         values = list(map(value, self.body.arguments))
         if self.counts:
-            current().counter = partial(self._count, flat)
+            current().data_sizes.counter = partial(self._count, flat)
         try:
             result = self.body(values)
         except Found as found:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.registry import framework_of
-from opsmith.frontend.trace import Trace
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.graph import Node
@@ -44,7 +44,7 @@ class ViewRunner(SchemaRunner):
             )
         check_storage(self.schema, values)
         x = np.asarray(x, order="C") if name.root == "contiguous" else x
-        with (trace := Trace(TORCH, elementwise=False)).active():
+        with (trace := BodyTrace(TORCH, elementwise=False)).active():
             source = Value(trace.emit(Input(0, x.shape), (), as_dtype(x.dtype)))
             result = self.traced([source, *values[1:]])
         if isinstance(result, list):

@@ -17,6 +17,7 @@ from opsmith.errors import ArgumentError, Unfinished, finish, own_errors
 from opsmith.frontend.body import prepare
 from opsmith.frontend.capture.locks import holding
 from opsmith.frontend.capture.reads import calling_with
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import Captures, Outgrown
 from opsmith.frontend.promotion import ANY_TORCH_CALL, NUMPY, TORCH, Promotion
 from opsmith.frontend.registry import (
@@ -27,7 +28,7 @@ from opsmith.frontend.registry import (
     framework_of,
     is_on_gpu,
 )
-from opsmith.frontend.trace import Frozen, current, is_tracing, located
+from opsmith.frontend.trace import Frozen, is_tracing, located
 from opsmith.frontend.value import as_tuple, has_values, tuple_like
 from opsmith.frontend.writes import overwrite
 from opsmith.ir.dtypes import BOOL, COMPLEX64, FLOAT32, INT64, DType, as_dtype

@@ -7,12 +7,13 @@ from typing import Any
 from opsmith.errors import TraceError
 from opsmith.frontend.body import adopted, place_of, prepare, run_body
 from opsmith.frontend.capture import calls
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import is_ours
 from opsmith.frontend.markers import overridden
 from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.registry import TRACERS
-from opsmith.frontend.trace import Trace, current
+from opsmith.frontend.trace import Trace
 from opsmith.frontend.value import Value, as_tuple, constant, tuple_like
 from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, UINT64
 from opsmith.ir.graph import Node, ordered
@@ -48,10 +49,8 @@ def trace_inputs(
                 values[-1].is_boxed = True
             if not shapes and not argument.scalar:
                 current().eager.arrays.add(inputs[-1])
-    count, current().input_count = (
-        len(definition.tensors),
-        len(arguments) - len(definition.captured or ()),
-    )
+    count = len(definition.tensors)
+    current().reads.room -= len(arguments) - len(definition.captured or ())
     return (
         tuple(inputs),
         values[:count],

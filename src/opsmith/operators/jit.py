@@ -13,9 +13,10 @@ from opsmith.backends.cpu.procedure import ProcedureWriter
 from opsmith.errors import ArgumentError, InvalidValueError, TraceError
 from opsmith.frontend.capture import calls, portable, structures, table
 from opsmith.frontend.capture.reads import calling_with
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import IMPERATIVE, History
 from opsmith.frontend.memory import as_graph
-from opsmith.frontend.trace import Frozen, current, is_tracing
+from opsmith.frontend.trace import Frozen, is_tracing
 from opsmith.operators import observers
 from opsmith.operators.declared_types import read_annotations
 from opsmith.operators.definition import Names, allowed_dtypes, listed, names_of

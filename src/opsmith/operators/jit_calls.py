@@ -8,7 +8,7 @@ from typing import Any
 from opsmith.errors import ArgumentError, own_errors
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.capture.guards import ARGUMENTS
-from opsmith.frontend.trace import current
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.value import Value
 from opsmith.ir.dtypes import DType
 from opsmith.operators.declared_types import Signature

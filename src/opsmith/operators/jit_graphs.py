@@ -18,10 +18,10 @@ from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.passing import Context, Passed
 from opsmith.frontend.capture.reads import calling_with
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History, Outgrown
 from opsmith.frontend.memory import graph_limit
 from opsmith.frontend.scopes import Staging
-from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_tuple
 from opsmith.operators.definition import define
 from opsmith.operators.function_engine import FunctionEngine
@@ -59,7 +59,7 @@ class _Version:
             raise Unfoldable
         is_second = trace.differentiating > 1  # only an unrolled loop has a second derivative
         trace.scopes.staging = Staging.NONE if trace.on_gpu or is_second else self.staging
-        trace.counter = regions.count_of if trace.scopes.staging else None
+        trace.data_sizes.counter = regions.count_of if trace.scopes.staging else None
         try:
             with separate_refusals():
                 results = self._results(first)

@@ -13,12 +13,12 @@ from opsmith.frontend.body import as_outermost, place_of, prepare
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Guard, Path, Test
 from opsmith.frontend.capture.reads import Reads, is_number
+from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.versions import Captures, History
 from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.staging.joins import Exit, record
 from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
 from opsmith.frontend.staging.recorder import Recorder
-from opsmith.frontend.trace import Trace
 from opsmith.frontend.value import Value, from_dim
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import as_dtype
@@ -153,7 +153,7 @@ class _Operands:
 class _Reads(Reads):
     """Every array is an operand. So is a captured number that has changed, unless it is `fixed`."""
 
-    def __init__(self, operands: _Operands, fixes_numbers: bool, trace: Trace) -> None:
+    def __init__(self, operands: _Operands, fixes_numbers: bool, trace: BodyTrace) -> None:
         super().__init__(trace)
         self._operands, self._fixes_numbers = operands, fixes_numbers
         self._arrays: dict[int, Value] = {}
@@ -181,10 +181,10 @@ class _Reads(Reads):
         return self.are_one_now(a, b)
 
 
-def _traced_body(call: JitCall, trace: Trace, exit: Callable[[], Exit]) -> Block:
+def _traced_body(call: JitCall, trace: BodyTrace, exit: Callable[[], Exit]) -> Block:
     recorder = trace.staged()
     draft: Draft = []
-    trace.strict, trace.is_exact, trace.strategy.creates_values = call.options.strict, True, True
+    trace.strict, trace.strategy.creates_values = call.options.strict, True
 
     def body() -> None:
         args, kwargs = call.seen()
@@ -212,7 +212,7 @@ def trace_procedure(
         shapes = RunningShapes(
             operands.examples, frozenset(operands.examples), dict(operands.solved)
         )
-        trace = Trace(promotion, False, shapes, Captures(history))
+        trace = BodyTrace(promotion, False, shapes, Captures(history))
         trace.recorder = Recorder(trace, shapes)
         try:
             prepare(trace, partial(_Reads, operands, fixes_numbers))

@@ -67,13 +67,13 @@ class Traced:
 
 
 def _refuse_counts(trace: Trace, graph: Graph) -> None:
-    if not trace.counts:
+    if not trace.data_sizes.counts:
         return
     dims = [*trace.shapes.requirements]
     for node in graph.nodes():
         dims += (node.op.dim,) if isinstance(node.op, SizeValue) else node.shape
     used = frozenset().union(*map(sizes.symbols, dims))
-    for count in trace.counts.values():
+    for count in trace.data_sizes.counts.values():
         if sizes.symbols(count) <= used:
             raise unknown_size(count)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from opsmith.frontend.capture import structures
 from opsmith.frontend.capture.guards import Path
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, is_listed, kind_of
 from opsmith.frontend.capture.versions import Folding
 from opsmith.frontend.frames import is_ours
-from opsmith.frontend.trace import current
 
 
 def _names(code: CodeType) -> set[str]:

@@ -286,7 +286,7 @@ class Model:
             )
         before = {node: value.node for node, value in values.items()}
         self._causes = dict.fromkeys(current().shapes.requirements, ("a guard of the export", True))
-        self._tracing, current().counter = None, regions.count_of
+        self._tracing, current().data_sizes.counter = None, regions.count_of
         self._trace_nodes(self.nodes, values, symbols)
         self._engine.effects[arguments[0].node] = Effects(
             {before[node]: offset for node, offset in self.held.items()},

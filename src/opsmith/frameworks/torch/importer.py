@@ -145,7 +145,7 @@ def lowering(target: Any) -> Callable[..., Any] | None:
     if target in registered:
         return partial(_inline_registered, target)
     if target is CALLBACK:
-        return lambda index, *tensors: current().callbacks[index](*tensors)
+        return lambda index, *tensors: current().python.callbacks[index](*tensors)
     if target in _BODIES:
         return _BODIES[target]
     if getattr(target, "namespace", None) != "aten":

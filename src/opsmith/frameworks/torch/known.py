@@ -20,8 +20,9 @@ from opsmith.frontend.callers import SharedDType
 from opsmith.frontend.capture import calls, natives, stores, structures
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.rules import rule
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import METHODS, Kind, classes, functions, instances, members
-from opsmith.frontend.trace import current, refusal
+from opsmith.frontend.trace import refusal
 from opsmith.frontend.value import Value
 
 _FACTORIES = "zeros ones empty full arange".split()

@@ -13,8 +13,8 @@ from opsmith.backends.cuda.units import has_kernel
 from opsmith.frameworks.torch import fakes, importer
 from opsmith.frameworks.torch.importer import SYMBOLIC
 from opsmith.frontend.annotations import Tensor
+from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import Trace
 from opsmith.frontend.value import Value, as_tuple
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.leaves import Input
@@ -47,7 +47,7 @@ def _tensor_inputs(node: fx.Node) -> list[fx.Node]:
     ]
 
 
-def _stand_in(fake: Any, trace: Trace) -> Any:
+def _stand_in(fake: Any, trace: BodyTrace) -> Any:
     if isinstance(fake, list | tuple):
         return [_stand_in(item, trace) for item in fake]
     if not isinstance(fake, torch.Tensor):
@@ -67,7 +67,7 @@ def _obstacle(node: fx.Node) -> str | None:
             return "it draws from PyTorch's generator"
         is_mutable = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
         return "it writes to its argument" if is_mutable else "opsmith has no such operator"
-    trace, symbols = Trace(TORCH, elementwise=False), dict[Any, Any]()
+    trace, symbols = BodyTrace(TORCH, elementwise=False), dict[Any, Any]()
     trace.on_gpu = getattr(_device(node), "type", None) == "cuda"
     try:
         with trace.active():

@@ -11,9 +11,10 @@ from opsmith.errors import TraceError
 from opsmith.frameworks.torch import importer
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frameworks.torch.traced_operators import ATTENTION, later
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.markers import stop_gradient
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace import located
 from opsmith.frontend.value import Value
 from opsmith.ir.dtypes import DType, as_dtype
 

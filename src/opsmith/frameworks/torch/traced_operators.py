@@ -37,9 +37,9 @@ def later(function: Callable[..., Any], like: Sequence[Any], others: Any = ()) -
         filled = (next(found) if isinstance(x, torch.Tensor) else x for x in leaves)
         return function(own, trees.tree_unflatten(list(filled), structure))
 
-    current().callbacks.append(callback)
+    current().python.callbacks.append(callback)
     with torch._C.DisableTorchFunction():
-        return CALLBACK(len(current().callbacks) - 1, list(like), tensors)
+        return CALLBACK(len(current().python.callbacks) - 1, list(like), tensors)
 
 
 def _attended(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:

@@ -19,8 +19,8 @@ from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend import frames
 from opsmith.frontend.body import place_of
 from opsmith.frontend.capture import calls
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.size_calls import insist
-from opsmith.frontend.trace import current
 from opsmith.frontend.value import Value, as_tuple, from_dim, lift, tuple_like
 from opsmith.ir.sizes import Dim
 

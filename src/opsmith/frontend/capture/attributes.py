@@ -19,8 +19,9 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture import calls, members, natives, outside, structures
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.standins import Held, Range, StandIn
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.trace import located, refusal
 from opsmith.frontend.value import Value
 
 NATIVE_METHODS = (MethodDescriptorType, WrapperDescriptorType)

@@ -21,10 +21,11 @@ from opsmith.frontend.capture import (
 )
 from opsmith.frontend.capture.guards import ABSENT, Path, Test
 from opsmith.frontend.capture.standins import StandIn
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import METHODS, Handler, Kind, kind_of
 from opsmith.frontend.frames import is_ours
 from opsmith.frontend.staging import control, rewriting
-from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.trace import located, refusal
 from opsmith.frontend.value import Value
 
 _DEEPEST = 40  # calls and loops of a procedure, one in another

@@ -11,9 +11,10 @@ from opsmith.errors import eager
 from opsmith.frontend import frames, tables
 from opsmith.frontend.capture import attributes, calls, items, natives, protocols, structures
 from opsmith.frontend.capture.guards import ABSENT, Path
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.stores import WHOLE
 from opsmith.frontend.capture.table import Handler
-from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.trace import located, refusal
 from opsmith.frontend.value import Value
 
 

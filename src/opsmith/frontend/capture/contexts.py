@@ -6,7 +6,8 @@ from typing import Any
 
 from opsmith.frontend import frames
 from opsmith.frontend.capture.guards import ABSENT, Path
-from opsmith.frontend.trace import Frozen, current, refusal
+from opsmith.frontend.capture.state import current
+from opsmith.frontend.trace import Frozen, refusal
 
 
 @dataclass(frozen=True, eq=False)

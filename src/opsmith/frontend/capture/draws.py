@@ -6,7 +6,8 @@ from typing import Any
 
 from opsmith.frontend.capture import members, natives, outside, stores
 from opsmith.frontend.capture.standins import Reading
-from opsmith.frontend.trace import current, refusal
+from opsmith.frontend.capture.state import current
+from opsmith.frontend.trace import refusal
 
 
 def _refuse(what: str) -> Exception:

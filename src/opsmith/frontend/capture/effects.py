@@ -12,8 +12,9 @@ import numpy as np
 from opsmith.errors import NeedsProcedure
 from opsmith.frontend import frames
 from opsmith.frontend.capture import structures
+from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.trace import Frozen, Trace, located, refusal
+from opsmith.frontend.trace import Frozen, located, refusal
 from opsmith.frontend.value import Value
 
 _IMMUTABLE = frozenset((int, float, complex, bool, str, bytes, range, type(None), Value))
@@ -47,7 +48,7 @@ def _owner(thing: Any) -> Any:
 
 
 class Effects:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: BodyTrace) -> None:
         self._trace, self._clock = trace, itertools.count()
         self._births: dict[int, tuple[Any, int]] = {}
         self._barriers: list[Barrier] = []

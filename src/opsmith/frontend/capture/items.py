@@ -22,9 +22,10 @@ from opsmith.frontend.capture import (
 )
 from opsmith.frontend.capture.guards import ABSENT, ARGUMENTS
 from opsmith.frontend.capture.standins import Flat, Held, StandIn
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.staging import control
-from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.trace import located, refusal
 from opsmith.frontend.value import Value, apply
 
 

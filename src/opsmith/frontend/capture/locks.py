@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from opsmith.frontend.trace import Trace, current, refusal
+from opsmith.frontend.capture.state import BodyTrace, current
+from opsmith.frontend.trace import refusal
 
 _thread = threading.local()
 
@@ -34,7 +35,7 @@ def holding(locks: Sequence[Any]) -> Iterator[None]:
 class Locks:
     """Those that one path through a body has taken."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: BodyTrace) -> None:
         self._trace = trace
         self._taken: list[tuple[Any, ExitStack]] = []
         self.were_taken = False  # on any path

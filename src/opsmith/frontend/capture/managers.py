@@ -10,8 +10,9 @@ from typing import Any
 from opsmith.frontend import frames
 from opsmith.frontend.capture import attributes, members, natives, protocols
 from opsmith.frontend.capture.guards import ABSENT
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.trace import current, refusal
+from opsmith.frontend.trace import refusal
 
 
 def _may_swallow(function: Any) -> bool:

@@ -9,8 +9,9 @@ from opsmith.errors import Unsupported
 from opsmith.frontend import callers, frames
 from opsmith.frontend.capture import outside
 from opsmith.frontend.capture.standins import Flat, StandIn
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.special_values import Extreme, Member
-from opsmith.frontend.trace import Frozen, current, refusal
+from opsmith.frontend.trace import Frozen, refusal
 from opsmith.frontend.value import Value
 
 # Methods that touch a file or an array's own header, and so cannot run on a procedure's arrays.

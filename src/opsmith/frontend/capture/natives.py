@@ -19,9 +19,10 @@ from opsmith.frontend.capture import attributes, calls, items, outside, settings
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.reads import dtype_of
 from opsmith.frontend.capture.standins import Held, Reading, StandIn
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, is_listed, kind_of
 from opsmith.frontend.registry import framework_of
-from opsmith.frontend.trace import Frozen, current, located, refusal
+from opsmith.frontend.trace import Frozen, located, refusal
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.constants import FrozenBytes
 

@@ -19,11 +19,12 @@ from opsmith.frontend.capture import (
     trials,
 )
 from opsmith.frontend.capture.guards import ABSENT
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.library_calls import call_library, is_known
 from opsmith.frontend.staging.joins import Unreachable
-from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.trace import located, refusal
 from opsmith.frontend.value import Value, apply, handed_over, lift, values_in
 from opsmith.ir import dtypes
 

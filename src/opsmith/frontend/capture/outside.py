@@ -14,10 +14,11 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture import natives, passing, structures, trials
 from opsmith.frontend.capture.reads import dtype_of
 from opsmith.frontend.capture.standins import Held
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import kind_of
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.staging.ranges import LARGEST
-from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.trace import located, refusal
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.layouts import Layout

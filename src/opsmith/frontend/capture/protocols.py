@@ -13,11 +13,12 @@ from opsmith.frontend import callers, frames
 from opsmith.frontend.capture import attributes, calls, members, natives, text
 from opsmith.frontend.capture.guards import ABSENT, Test
 from opsmith.frontend.capture.standins import Reading, StandIn
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.staging import control
-from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.trace import located, refusal
 from opsmith.frontend.value import Value, lift
 
 # In the order of the bytecode's arguments.

@@ -21,10 +21,11 @@ from opsmith.frontend.capture import structures
 from opsmith.frontend.capture.constants import is_constant
 from opsmith.frontend.capture.guards import ABSENT, Guard, Path, Test
 from opsmith.frontend.capture.standins import StandIn
+from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.table import Kind, is_listed, kind_of
 from opsmith.frontend.capture.versions import Captures, Folding
 from opsmith.frontend.registry import SNAPSHOTS, framework_of, is_on_gpu
-from opsmith.frontend.trace import Trace, refusal
+from opsmith.frontend.trace import refusal
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.constants import frozen
 from opsmith.ir.dtypes import as_dtype
@@ -76,7 +77,7 @@ def dtype_of(thing: Any) -> Any:
 class Reads:
     """Those of one trace of a graph. A procedure has its own operands."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: BodyTrace) -> None:
         self.trace, self.captures, self.arguments = trace, trace.captures, _arguments.get()
         # If not, this traces the backward pass of an earlier call, and sees what that saw.
         self.is_current = self.captures.guards.check(self.arguments) is not None
@@ -85,6 +86,7 @@ class Reads:
         self.static: set[Path] = set()  # numbers that are always compiled in
         self.wanted: dict[Path, type] = {}  # operands that this version does not take
         self.is_outgrown = False
+        self.room = _MOST_OPERANDS[not trace.elementwise]  # for those, less the call's own inputs
         self.relied: list[Captures] = []  # of the operators that ran on constants
         self.objects: dict[Path, int] = {}  # that the function hands to Python
         self._given: dict[Path, Value] | None = None
@@ -325,12 +327,8 @@ class Reads:
         trace, dtype = self.trace, dtype_of(thing)
         if self._given is None or not dtype or self._is_folded(type(thing)):
             return None
-        count = len(self._given) + len(self.wanted) + trace.input_count
-        if (
-            trace.differentiating
-            or not self.is_current
-            or count >= _MOST_OPERANDS[not trace.sees_elements]
-        ):
+        count = len(self._given) + len(self.wanted)
+        if trace.differentiating or not self.is_current or count >= self.room:
             return None
         if not is_number(thing) and not self.suits(thing):
             return None

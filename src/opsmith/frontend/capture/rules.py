@@ -27,11 +27,12 @@ from opsmith.frontend.capture import (
 )
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.standins import Range, StandIn
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Handler, Kind, kind_of
 from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.staging import control, rewriting
-from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.trace import located, refusal
 from opsmith.frontend.value import Value, has_values
 
 _NO_DEFAULT = object()

@@ -20,10 +20,11 @@ from opsmith.frontend.capture.effects import Position
 from opsmith.frontend.capture.guards import ABSENT, NEVER, Path, Step, Test, equals
 from opsmith.frontend.capture.locks import Locks
 from opsmith.frontend.capture.standins import Unavailable
+from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.memory import graph_limit
-from opsmith.frontend.trace import Trace, refusal
+from opsmith.frontend.trace import refusal
 from opsmith.ir.graph import Location
 
 WHOLE = object()  # as a key, all of a container, whose items may have moved
@@ -54,7 +55,7 @@ class _Loan:
     use: tuple[Location | None, Path] | None = None  # that needs them undone
 
 
-def refuse_under_branch(trace: Trace, what: str) -> None:
+def refuse_under_branch(trace: BodyTrace, what: str) -> None:
     """For a graph."""
     if trace.captures.policy.has_effects and not trace.recorder:
         raise refusal(f"a function that {what} {graph_limit()}")
@@ -66,7 +67,7 @@ def refuse_under_branch(trace: Trace, what: str) -> None:
 
 
 class Stores:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: BodyTrace) -> None:
         self._trace = trace
         self.contents: dict[Place, Any] = {}  # of the places that were stored to
         self.twins: dict[Path, Any] = {}  # of the generators that the body has seeded

@@ -18,9 +18,10 @@ from opsmith.frontend.capture import (
     structures,
 )
 from opsmith.frontend.capture.standins import Reading, StandIn
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.functions import traced
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace import located
 from opsmith.frontend.value import Value, as_dim, handed_over
 
 _METHODS = {

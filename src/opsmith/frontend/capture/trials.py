@@ -12,8 +12,9 @@ import numpy as np
 
 from opsmith.frontend.capture import structures, text
 from opsmith.frontend.capture.standins import Held
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.trace import current, refusal
+from opsmith.frontend.trace import refusal
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
 

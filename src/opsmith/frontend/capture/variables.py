@@ -9,7 +9,8 @@ from typing import Any
 from opsmith.errors import eager
 from opsmith.frontend import frames
 from opsmith.frontend.capture.guards import ABSENT, Path
-from opsmith.frontend.trace import Frozen, current, located
+from opsmith.frontend.capture.state import current
+from opsmith.frontend.trace import Frozen, located
 
 _CONTENTS = CellType.cell_contents
 

@@ -15,6 +15,7 @@ from opsmith.errors import NeedsProcedure, Signal, TraceError, eager
 from opsmith.frontend import views
 from opsmith.frontend.capture import items as hooks
 from opsmith.frontend.capture import protocols
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.functions import traced
@@ -32,7 +33,7 @@ from opsmith.frontend.staging.joins import (
 from opsmith.frontend.staging.rewriting import PREFIX
 from opsmith.frontend.staging.slots import Mismatch, slot_for
 from opsmith.frontend.staging.unions import Absorbed, pythons_part
-from opsmith.frontend.trace import current, located, refusal
+from opsmith.frontend.trace import located, refusal
 from opsmith.frontend.value import MOST_UNROLLED, Value
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node

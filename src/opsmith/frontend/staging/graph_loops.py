@@ -11,6 +11,7 @@ from typing import Any
 from opsmith.errors import NeedsProcedure, Signal
 from opsmith.frontend import regions, views
 from opsmith.frontend.branches import UNSET, explore
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.conversion import convert
 from opsmith.frontend.element_loops import DONE, GOES_ON, RETURNS, depends_on_constants_alone
 from opsmith.frontend.frames import user_location
@@ -19,7 +20,7 @@ from opsmith.frontend.memory import Memory, serials
 from opsmith.frontend.primitive_calls import where
 from opsmith.frontend.staging.carried import Leaf, Sharing
 from opsmith.frontend.staging.slots import Mismatch
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace import located
 from opsmith.frontend.value import Value, constant, from_dim, handed_over, lift, tuple_like
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64

@@ -8,8 +8,8 @@ from typing import Any
 from opsmith.errors import Signal, is_refusal
 from opsmith.frontend.branches import UNSET
 from opsmith.frontend.capture import managers, outside, passing, raising
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.staging.slots import Slot, slot_for
-from opsmith.frontend.trace import current
 from opsmith.ir.procedure import Draft, Jump, Label, Move, Return
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from opsmith.errors import NeedsProcedure, eager
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.shapes import Shapes
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace import located
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Call, Dim, Symbol
 

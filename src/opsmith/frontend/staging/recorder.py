@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from opsmith.errors import BoundsError, RangeError, TraceError, refusals
 from opsmith.frontend import indexing
+from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.conversion import refuse_wide
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.memory import Memory, Outdated, Place
 from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
-from opsmith.frontend.trace import Trace, located
+from opsmith.frontend.trace import located
 from opsmith.frontend.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
@@ -45,7 +46,7 @@ class Mark(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, trace: Trace, shapes: RunningShapes) -> None:
+    def __init__(self, trace: BodyTrace, shapes: RunningShapes) -> None:
         self.trace, self.shapes, self.path = trace, shapes, trace.path
         self.block: Draft = []
         self.joins: list[Any] = []  # that the code at hand may jump to, innermost last

@@ -8,12 +8,13 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, RangeError
 from opsmith.frontend.branches import UNSET
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.conversion import convert, refuse_wide
 from opsmith.frontend.integers import bits_of
 from opsmith.frontend.special_values import Member, enum_of, subclass_of_number
 from opsmith.frontend.staging import unions
 from opsmith.frontend.staging.ranges import LARGEST
-from opsmith.frontend.trace import current, located
+from opsmith.frontend.trace import located
 from opsmith.frontend.value import Value, constant, lift, tuple_like
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64
