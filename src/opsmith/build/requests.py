@@ -210,7 +210,7 @@ def in_general(variant: Variant, allowed: Sequence[DType]) -> Iterator[Request]:
     engine = variant.split(placeholders)[0]
     if not engine.definition.elementwise:
         names = [argument.name for argument in arguments]
-        found = annotated(engine.as_function.tracer.signature, allowed)
+        found = annotated(engine.tracer.signature, allowed)
         choices: Iterable[dict[Any, Any]] = (dict(zip(names, x, strict=True)) for x in found)
     else:
         choices = _shared_dtype(arguments, allowed)

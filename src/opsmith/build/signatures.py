@@ -222,7 +222,7 @@ def specialised(variant: Variant, request: Request, device: Device = "cpu") -> S
         Operand(v.dtype, ranks[v] == 0, v.is_number) if isinstance(v, Slot) else Static(v)
         for v in values
     )
-    return Specialised(engine, ranks, engine.traced(arguments, shapes))
+    return Specialised(engine, ranks, engine.tracer.traced(arguments, shapes))
 
 
 def signature_for(variant: Variant, request: Request, device: Device) -> Signature:

@@ -2,8 +2,8 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -43,17 +43,6 @@ def place_of(function: Callable[..., Any]) -> str:
     """Where a function is defined, to start a message with."""
     code = getattr(function, "__code__", None)
     return f"{Location(code.co_filename, code.co_firstlineno)}: " if code else ""
-
-
-@contextmanager
-def _modes(strict: bool, elementwise: bool) -> Iterator[None]:
-    trace = current()
-    before = trace.strict, trace.elementwise
-    trace.strict, trace.elementwise = trace.strict or strict, trace.elementwise or elementwise
-    try:
-        yield
-    finally:
-        trace.strict, trace.elementwise = before
 
 
 def prepare(trace: BodyTrace, reads: Callable[[BodyTrace], Reads] = Reads) -> BodyTrace:
@@ -143,8 +132,11 @@ def run_body(
 
     def explored() -> Value | tuple[Value, ...]:
         paths.clear()
+        modes = trace.setting(
+            strict=trace.strict or strict, elementwise=trace.elementwise or elementwise
+        )
         try:
-            result = explore(run, partial(merge, promotes=True), _modes(strict, elementwise))
+            result = explore(run, partial(merge, promotes=True), modes)
         except Unmergeable as error:
             raise TraceError(str(error)) from None
         results = as_tuple(result)

@@ -188,7 +188,7 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None) ->
     dtype = as_dtype(dtype) if dtype is not None else INT64 if is_whole else FLOAT64
     if is_whole and start.node.number == 0 and step.node.number == 1:
         return astype(steps, dtype)
-    with current().rounding(True):  # NumPy steps by the difference of its first two elements
+    with current().setting(strict=True):  # NumPy steps by the difference of its first two elements
         first, second = astype(start, dtype), astype(start + step, dtype)
         return first + astype(steps, dtype) * (second - first)
 
@@ -196,7 +196,7 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None) ->
 def spaced(start: Any, stop: Any, parts: Any, index: Value, endpoint: bool = True) -> Value:
     """Points that cut a range into equal parts, with the bits of NumPy's `linspace`."""
     start, stop, _ = (Value(x.node) for x in promoted(Rule.QUOTIENT, start, stop, 1.0))
-    with current().rounding(True):
+    with current().setting(strict=True):
         step = (stop - start) / astype(fn.maximum(parts, 1), start.type.real)
         points = astype(index, start.type.real) * step + start
     return where((index == parts) & (lift(parts) > 0), stop, points) if endpoint else points

@@ -1,7 +1,7 @@
 """The state of one trace: the nodes made so far, and the branch being followed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
@@ -144,41 +144,29 @@ class Trace:
         return list(self._nodes.values())
 
     @contextmanager
-    def at(self, location: Location | None) -> Iterator[None]:
+    def setting(self, **fields: Any) -> Iterator[None]:
+        """Gives these fields other values, for a block."""
+        before = {name: getattr(self, name) for name in fields}
+        vars(self).update(fields)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def at(self, location: Location | None) -> AbstractContextManager[None]:
         """Gives the block's nodes this line, rather than the user's innermost."""
-        before, self._location = self._location, location
-        try:
-            yield
-        finally:
-            self._location = before
+        return self.setting(_location=location)
 
-    @contextmanager
-    def following(self, promotion: Promotion | None) -> Iterator[None]:
+    def following(self, promotion: Promotion | None) -> AbstractContextManager[None]:
         wanted = self.promotion.as_torch() if promotion is TORCH else promotion
-        before, self.promotion = self.promotion, wanted or self.promotion
-        try:
-            yield
-        finally:
-            self.promotion = before
-
-    @contextmanager
-    def rounding(self, strict: bool) -> Iterator[None]:
-        before, self.strict = self.strict, strict
-        try:
-            yield
-        finally:
-            self.strict = before
+        return self.setting(promotion=wanted or self.promotion)
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:
         """Forgets what the block assumes and checks."""
-        shapes, checks = self.shapes, self._checks
-        self.shapes, self._checks = Shapes(shapes.examples, shapes.undeclared, shapes.solved), {}
-        try:
-            with separate_refusals():
-                yield
-        finally:
-            self.shapes, self._checks = shapes, checks
+        shapes = Shapes(self.shapes.examples, self.shapes.undeclared, self.shapes.solved)
+        with self.setting(shapes=shapes, _checks={}), separate_refusals():
+            yield
 
     def emit(
         self,

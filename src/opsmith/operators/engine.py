@@ -50,7 +50,7 @@ from opsmith.operators.observers import Call, Given, Role, keyword_role
 from opsmith.operators.outputs import copy_to, write_outputs
 from opsmith.operators.schemas import schemas_of
 from opsmith.operators.stored_calls import StoredCalls
-from opsmith.operators.tracer import Sizes, Traced
+from opsmith.operators.tracer import Traced, Tracer
 from opsmith.schema.model import Schema
 
 T = TypeVar("T")
@@ -96,6 +96,7 @@ class Engine(_core.Dispatcher, Frozen):
         self.definition = d = definition
         self.captures = captures or Captures()
         self.promotion = d.promotion or NUMPY
+        self.tracer = Tracer(d, self.promotion, self.captures)
         self.operator: Any = None  # that users hold it by
         self.origin = self  # among whose others it is
         self.backwards: dict[Any, Engine] = {}
@@ -231,10 +232,6 @@ class Engine(_core.Dispatcher, Frozen):
         """Runs a call that the native core did not take as it came. Never mutates."""
 
     @abstractmethod
-    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Traced:
-        """The trace that serves a call."""
-
-    @abstractmethod
     def program(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Program: ...
 
     def operands(self, tensors: list[Any], keywords: dict[str, Any]) -> list[Any]:
@@ -243,7 +240,7 @@ class Engine(_core.Dispatcher, Frozen):
 
     def traced_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Traced:
         shapes = [tuple(getattr(x, "shape", ())) for x in self.operands(tensors, keywords)]
-        return self.traced(self.described(tensors, keywords), shapes)
+        return self.tracer.traced(self.described(tensors, keywords), shapes)
 
     def graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
         return self.traced_for(tensors, keywords).graph
@@ -292,7 +289,7 @@ class Engine(_core.Dispatcher, Frozen):
             return own.compiled(arguments, shapes, outs)
         twin = own.on_gpu
         backend = Cuda(on_host(codes[:count]), twin.definition.allow_tf32, device)
-        found: Compiled = twin.link(twin.traced(arguments, shapes), outs, backend)
+        found: Compiled = twin.link(twin.tracer.traced(arguments, shapes), outs, backend)
         return found
 
     @abstractmethod

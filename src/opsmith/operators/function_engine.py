@@ -29,7 +29,7 @@ from opsmith.operators.explain import Explanation, explain
 from opsmith.operators.inlining import inline
 from opsmith.operators.outputs import check_storable
 from opsmith.operators.stored_calls import Code
-from opsmith.operators.tracer import Sizes, Traced, Tracer, check_inlined
+from opsmith.operators.tracer import Traced, check_inlined
 from opsmith.passes.lower import lower
 from opsmith.passes.plan import Plan
 
@@ -37,7 +37,6 @@ from opsmith.passes.plan import Plan
 class FunctionEngine(Engine):
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
         super().__init__(definition, captures)
-        self.tracer = Tracer(definition, self.promotion, self.captures)
         self._compiled: dict[tuple[Traced, tuple[DType, ...], Backend], Compiled] = {}
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
@@ -63,9 +62,6 @@ class FunctionEngine(Engine):
     def in_python(self, tensors: list[Any], keywords: dict[str, Any]) -> None:
         own = (x.clone() if hasattr(x, "clone") else copy.copy(x) for x in tensors)
         self.definition.function(*own, **keywords)
-
-    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Traced:
-        return self.tracer.traced(arguments, shapes)
 
     def any_traced(self) -> Traced | None:
         call = self.stored.untraced

@@ -1,4 +1,4 @@
-"""Traces a compiled function for the dtypes, ranks and sizes of a call."""
+"""Traces an operator for the dtypes, ranks and sizes of a call."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,14 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from opsmith.errors import TraceError
+from opsmith.errors import NeedsProcedure, TraceError, Unfoldable
 from opsmith.frontend import labels, regions
-from opsmith.frontend.body import as_output, place_of
-from opsmith.frontend.capture.versions import Captures
+from opsmith.frontend.body import as_output, place_of, prepare
+from opsmith.frontend.capture.state import BodyTrace
+from opsmith.frontend.capture.versions import Captures, Folding
 from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.frontend.rewrites import apply_rewrites
 from opsmith.frontend.shapes import Shapes
 from opsmith.frontend.trace import Trace, current
+from opsmith.frontend.trace_state import Strategy
 from opsmith.frontend.value import Value, as_tuple
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
@@ -24,7 +26,6 @@ from opsmith.operators.arguments import Argument, Operand
 from opsmith.operators.declared_types import Signature
 from opsmith.operators.definition import Definition
 from opsmith.operators.inlining import followed_inputs, inline, trace_inputs
-from opsmith.operators.retracing import traced_graph, unknown_size
 
 Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
 
@@ -66,6 +67,19 @@ class Traced:
         return Domain([node.shape for node in self.graph.inputs], list(self.guards))
 
 
+def _unknown_size(count: Dim) -> NeedsProcedure:
+    return NeedsProcedure(f"{count} depends on the data, so it cannot be a size here; use @ops.jit")
+
+
+def _next_strategy(failed: Trace) -> Strategy | None:
+    """`len` gives a size, unless the body needs an int: it is then traced for each length.
+    NumPy makes the arrays of fixed sizes, unless the body writes traced values to them."""
+    last = failed.strategy
+    if last.gave_length and failed.shapes.undeclared and not last.fixes_lengths:
+        return Strategy(fixes_lengths=True, creates_values=last.creates_values)
+    return Strategy(creates_values=True) if last.wants_values and not last.creates_values else None
+
+
 def _refuse_counts(trace: Trace, graph: Graph) -> None:
     if not trace.data_sizes.counts:
         return
@@ -75,7 +89,7 @@ def _refuse_counts(trace: Trace, graph: Graph) -> None:
     used = frozenset().union(*map(sizes.symbols, dims))
     for count in trace.data_sizes.counts.values():
         if sizes.symbols(count) <= used:
-            raise unknown_size(count)
+            raise _unknown_size(count)
 
 
 class Tracer:
@@ -85,7 +99,9 @@ class Tracer:
         self._captures = captures
         self._known: dict[Any, list[Traced]] = {}
 
-    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Traced:
+    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes = ()) -> Traced:
+        if self.definition.elementwise:
+            return self._for_elements(arguments)
         parameters = (*self.definition.tensors, *self.definition.keywords)
         named = {n: a for n, a in zip(parameters, arguments, strict=True) if isinstance(a, Operand)}
         given = dict(zip(named, shapes, strict=True))
@@ -98,6 +114,16 @@ class Tracer:
                 return traced
         earlier.append(traced := self._trace(arguments, given))
         return traced
+
+    def _for_elements(self, given: tuple[Argument, ...]) -> Traced:
+        """One trace serves all shapes and layouts."""
+        arguments = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in given)
+        if arguments not in self._known:
+            trace, graph = self._attempt(Shapes, arguments, [])
+            eager, outputs = trace.eager, graph.outputs
+            is_c = eager.in_c_order and eager.arrays.isdisjoint(followed_inputs(trace, outputs))
+            self._known[arguments] = [Traced(graph, arguments, (0 if is_c else ~0,) * len(outputs))]
+        return self._known[arguments][0]
 
     def any_traced(self) -> Traced | None:
         return next((traced for found in self._known.values() for traced in found), None)
@@ -198,17 +224,43 @@ class Tracer:
     def _attempt(
         self, known: Callable[[], Shapes], arguments: tuple[Argument, ...], shapes: list[Shape]
     ) -> tuple[Trace, Graph]:
-        run = partial(self._run, arguments, shapes)
-        return traced_graph(self.definition, self.promotion, self._captures, run, known)
+        """A body is the user's own Python, and can only show what it needs by failing. What the
+        failed trace noted picks the next strategy. If none helps, it may need the values of what it
+        captures, as a loop's bound or for a library to compute with, so those are compiled in."""
+        d, strategy, folding = self.definition, Strategy(), Folding.NONE
+        used_operands, first = False, None
+        while True:
+            trace = prepare(BodyTrace(self.promotion, d.elementwise, known(), self._captures))
+            trace.strategy, trace.reads.folding, trace.on_gpu = strategy, folding, d.on_gpu
+            try:
+                with trace.active():
+                    return trace, self._run(trace, arguments, shapes)
+            except Exception as caught:
+                error = caught
+            used_operands |= trace.reads.used_operands
+            counts = list(trace.data_sizes.counts.values())
+            if counts and not (d.elementwise or isinstance(error, NeedsProcedure)):
+                cause, error = error, _unknown_size(counts[0])
+                error.__cause__ = cause
+            elif not d.elementwise and (other := _next_strategy(trace)):
+                strategy = other
+                continue
+            if first and isinstance(error, Unfoldable):
+                raise first from None
+            if folding >= d.most_folding or not used_operands:
+                raise error
+            strategy, folding, first = Strategy(), Folding(folding + 1), first or error
 
-    def _run(self, arguments: tuple[Argument, ...], shapes: list[Shape], trace: Trace) -> Graph:
+    def _run(self, trace: Trace, arguments: tuple[Argument, ...], shapes: list[Shape]) -> Graph:
         definition = self.definition
         inputs, tensors, keywords = trace_inputs(definition, arguments, shapes)
         results = as_tuple(inline(definition, tensors, keywords))
-        self._check_results(tensors, results)
-        graph = regions.finished(Graph(inputs, tuple(map(as_output, results)), trace.checks()))
-        _refuse_counts(trace, graph)
-        graph = apply_rewrites(graph, definition.rewrites)
+        if not definition.elementwise:
+            self._check_results(tensors, results)
+        graph = Graph(inputs, tuple(map(as_output, results)), trace.checks())
+        if not definition.elementwise:
+            _refuse_counts(trace, graph := regions.finished(graph))
+            graph = apply_rewrites(graph, definition.rewrites)
         checks = trace.checks() if definition.rewrites else graph.checks
         return replace(graph, checks=checks, reached=frozenset(trace.reached))
 

@@ -33,7 +33,7 @@ from opsmith.operators.numpy_ufunc import Binding, Resolver
 from opsmith.operators.outputs import check_outputs
 from opsmith.operators.plain_folds import plain_ufunc
 from opsmith.operators.specialise import Specialiser
-from opsmith.operators.tracer import Sizes, Traced
+from opsmith.operators.tracer import Traced
 
 
 class UfuncEngine(Engine):
@@ -41,7 +41,7 @@ class UfuncEngine(Engine):
 
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
         super().__init__(definition, captures)
-        self.specialiser = specialiser = Specialiser(definition, self.promotion, self.captures)
+        self.specialiser = specialiser = Specialiser(self.tracer)
         self.bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc(self))
         self.plain_ufunc = lru_cache(partial(plain_ufunc, specialiser))
 
@@ -91,9 +91,6 @@ class UfuncEngine(Engine):
             except Unfinished:
                 high = middle
         self.definition.function(*part(low), **keywords)
-
-    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes) -> Traced:
-        return self.specialiser.traced(arguments)
 
     def program(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Program:
         """One kernel, with no instructions round it."""
