@@ -20,7 +20,6 @@ from opsmith.operators import observers
 from opsmith.operators.arguments import Argument, Operand, Static
 from opsmith.operators.backward import backward_of, forward_of
 from opsmith.operators.engine import Engine
-from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.tracer import Traced
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -41,11 +40,6 @@ class Call:
     def places(self) -> list[int]:
         """Each array's, among the arguments."""
         return [k for k, x in enumerate(self.arguments) if isinstance(x, Operand)]
-
-    @property
-    def function(self) -> FunctionEngine:
-        own: FunctionEngine = self.engine.as_function
-        return own
 
     def shapes(self, arrays: Sequence[Any]) -> Shapes:
         """A Python number travels as its bytes, since JAX may have no type that holds it."""
@@ -68,7 +62,7 @@ def operand(array: Any) -> Operand:
 @lru_cache(maxsize=4096)
 def _traced(call: Call, shapes: Shapes) -> tuple[Traced, list[ffi.Buffer]]:
     """And its results."""
-    traced = call.function.tracer.traced(call.arguments, shapes)
+    traced = call.engine.as_function.tracer.traced(call.arguments, shapes)
     known = traced.domain.values(shapes)
     for requirement in traced.requirements:
         if sizes.substitute(requirement.violation, known) != 0:
@@ -86,7 +80,7 @@ def _traced(call: Call, shapes: Shapes) -> tuple[Traced, list[ffi.Buffer]]:
 @lru_cache(maxsize=4096)
 def _key(call: Call, shapes: Shapes) -> int:
     traced, results = _traced(call, shapes)
-    compiled = call.function.link(traced, tuple(dtype for _, dtype in results), CPU)
+    compiled = call.engine.as_function.link(traced, tuple(dtype for _, dtype in results), CPU)
     dtypes = (node.dtype for node in traced.graph.inputs)
     return ffi.key_for(compiled, list(zip(shapes, dtypes, strict=True)), results)
 

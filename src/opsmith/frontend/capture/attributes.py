@@ -31,7 +31,6 @@ _DESCRIBING = frozenset("shape dtype ndim size itemsize device is_cuda requires_
 _OF_MEMORY = frozenset(
     "base ctypes flags strides stride data_ptr storage_offset grad _base".split()
 )
-_RESIZING = ("shape", "dtype", "strides")
 
 
 def namespace_of(cls: type) -> Path:

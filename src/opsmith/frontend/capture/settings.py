@@ -8,7 +8,7 @@ import numpy as np
 
 from opsmith.frontend.capture import structures
 from opsmith.frontend.capture.guards import Path
-from opsmith.frontend.trace import current
+from opsmith.frontend.capture.state import current
 
 
 def _of_decimals(_: None) -> str:

@@ -9,9 +9,8 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend.capture import structures
-from opsmith.frontend.capture.state import current
 from opsmith.frontend.primitive_calls import where
-from opsmith.frontend.trace import Frozen, located, refusal
+from opsmith.frontend.trace import Frozen, current, located, refusal
 from opsmith.frontend.value import Value, apply, as_dim, from_dim, handed_over, lift
 from opsmith.ir import sizes
 

@@ -14,11 +14,10 @@ import numpy as np
 from opsmith.errors import NeedsProcedure
 from opsmith.frontend import regions
 from opsmith.frontend.branches import NUMERIC
-from opsmith.frontend.capture.state import current
 from opsmith.frontend.memory import Memory, Place
 from opsmith.frontend.special_values import Extreme, Member
 from opsmith.frontend.staging.slots import Mismatch, Number, is_same
-from opsmith.frontend.trace import located
+from opsmith.frontend.trace import current, located
 from opsmith.frontend.value import Value, handed_over, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Move
