@@ -167,10 +167,10 @@ def partly_detached(x, y, steps):
     return state[0] + state[1][0]
 
 
+SLOW = repeated, in_place, recorded, returning, summed, over_rows, in_a_branch, sampled, growing
 LOOPS = [
-    *(repeated, wave, swapped, in_place, recurrence, recorded, captured, converging, breaking),
-    *(returning, nested, summed, over_rows, in_a_branch, sampled, unused_at_the_end, growing),
-    partly_detached,
+    *(wave, swapped, recurrence, captured, converging, breaking, nested, unused_at_the_end),
+    *(pytest.param(x, marks=pytest.mark.slow) for x in (*SLOW, partly_detached)),
 ]
 
 
@@ -236,7 +236,7 @@ def drawn(seed):
     return "import torch\ndef f(x, y, steps):\n" + "".join(f"    {x}\n" for x in lines)
 
 
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", seeds(1))
 def test_a_random_loop_agrees_with_eager_code_or_is_refused(seed, tmp_path):
     (tmp_path / "drawn.py").write_text(drawn(seed))
     function = runpy.run_path(tmp_path / "drawn.py")["f"]

@@ -203,6 +203,7 @@ class Cached(nn.Module):
         return self.rows.sum(0) + self.total
 
 
+@pytest.mark.slow
 def test_a_failed_branch_leaves_the_state_as_it_was(tmp_path, monkeypatch):
     library = built(exported(Cached(), tmp_path, *inputs(7, 3), dynamic_shapes=ROWS))
     state, model = library.new_state(), Cached()
@@ -260,6 +261,7 @@ class Others(nn.Module):
         return x
 
 
+@pytest.mark.slow
 def test_other_recurrent_layers(tmp_path):
     model = Others().eval()
     assert_like_eager(built(exported(model, tmp_path, torch.ones(5, 8))), model, torch.randn(5, 8))

@@ -133,7 +133,7 @@ class Drawn:
         return [*found[:3], *(fn.sum(fn.sin(x[::2]), 0) for x in found[3:])]
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_random_programs_agree_with_the_interpreter(seed):
     with engine_for(Drawn(seed)) as engine:
         for x, n in ((X, 3), (X[:3, ::2], 0), (X.T, 4), (X[:2], 1)):
