@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from jit_programs import PROGRAMS
-from on_gpu import download, upload
 from programs import assert_alike, check, defined, eagerly, function_of, interpreted_jit
 from support import assert_same, refused
 
@@ -309,16 +308,6 @@ def test_gradients_need_a_pure_function():
     with torch.no_grad():
         writes(x, torch.eye(3), 2)
     assert x.tolist() == [3, 6, 2]
-
-
-def test_on_a_gpu_it_is_pure_or_refused(gpu):
-    x = np.arange(6, dtype=np.float32)
-    function = function_of("x", "y = x * 2; y[1:] += x[:-1]; return y")
-    assert_same(download(ops.jit(function)(upload(x))), function(x))
-    refused(
-        TypeError, "writes to `x`.* GPU", lambda: ops.jit(function_of("x", "x[0] = 1"))(upload(x))
-    )
-    refused(TypeError, "sort", lambda: ops.jit(function_of("x", "return np.sort(x)"))(upload(x)))
 
 
 def test_ctrl_c_stops_a_loop():

@@ -22,17 +22,28 @@ STREAM = 0x5EED
 Launch = namedtuple("Launch", "name blocks threads shared source stream")
 
 
+class Pointer(namedtuple("Pointer", "mem ptr")):
+    def __add__(self, offset):
+        return Pointer(self.mem, self.ptr + offset)
+
+
 class ndarray:
     """As much of CuPy's array as opsmith uses."""
 
     __module__ = "cupy"
     device = SimpleNamespace(id=0)
 
-    def __init__(self, array):
-        self._array, self.data = array, SimpleNamespace(ptr=array.ctypes.data)
+    def __init__(self, array, dtype=None, memptr=None, strides=None):
+        """Of NumPy's array, or as CuPy's is made of a shape."""
+        if memptr is not None:
+            interface = {"version": 3, "data": (memptr.ptr, False), "shape": array}
+            interface |= {"typestr": f"|V{np.dtype(dtype).itemsize}", "strides": strides}
+            array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=memptr.mem))
+            array = array.view(dtype)
+        self._array, self.data = array, Pointer(array, array.ctypes.data)
 
     def __getattr__(self, name):
-        if name not in ("shape", "strides", "dtype", "itemsize", "ndim"):
+        if name not in ("shape", "strides", "dtype", "itemsize", "ndim", "item"):
             raise AttributeError(name)
         return getattr(self._array, name)
 

@@ -43,29 +43,29 @@ def step_errors(step: Step, checks: Sequence[Check] = ()) -> list[Error]:
     return errors
 
 
-class _Label:
+class StepLabel:
     """A place between two steps."""
 
 
 @dataclass
-class _Encoded:
+class Encoded:
     """A step. If it jumps, the target's two words follow these."""
 
     words: Sequence[Word]
-    target: _Label | None = None
+    target: StepLabel | None = None
 
 
-class _StepWriter:
+class StepWriter:
     """Flattens a plan and its regions into one list of steps, with jumps."""
 
     def __init__(self, registers: Registers, codes: Iterable[StepCode], errors: list[Error]):
         self.registers, self.codes, self.errors = registers, iter(codes), errors
-        self.items: list[_Encoded | Block | _Label] = []
+        self.items: list[Encoded | Block | StepLabel] = []
         self.kinds: set[str] = set()
 
-    def _emit(self, kind: str, *words: Word, target: _Label | None = None) -> None:
+    def _emit(self, kind: str, *words: Word, target: StepLabel | None = None) -> None:
         self.kinds.add(kind)
-        self.items.append(_Encoded([STEP_KINDS[kind], *words], target))
+        self.items.append(Encoded([STEP_KINDS[kind], *words], target))
 
     def _set_by(self, kind: str, *words: Word) -> Register:
         """A step that sets a register. The instructions that need it run next."""
@@ -132,7 +132,7 @@ class _StepWriter:
         units = [
             registers.value(x) if isinstance(x, int) else registers.entry(x) for x in code.units
         ]
-        self.items.append(_Encoded(step_words(step, units, len(self.errors), registers.value)))
+        self.items.append(Encoded(step_words(step, units, len(self.errors), registers.value)))
         self.errors += step_errors(step, code.checks)
         self.kinds.add(step.kernel.step_kind)
 
@@ -141,7 +141,7 @@ class _StepWriter:
             self.plan(nested.plans[index], self.registers.value(nested.workspace), first_slot)
 
     def _cond(self, nested: Nested, first_slot: int) -> None:
-        otherwise, end = _Label(), _Label()
+        otherwise, end = StepLabel(), StepLabel()
         self._emit("branch", self._truth(nested.test), target=otherwise)
         self._region(nested, 0, first_slot)
         self._emit("branch", self.registers.value(0), target=end)
@@ -150,7 +150,7 @@ class _StepWriter:
         self.items.append(end)
 
     def _loop(self, op: Loop, nested: Nested, first_slot: int) -> None:
-        registers, top, end = self.registers, _Label(), _Label()
+        registers, top, end = self.registers, StepLabel(), StepLabel()
         count = registers.checked(2**63 - 1 if op.count is None else op.count)
         self.items.append(registers.new_block())
         counter = registers.zero()
@@ -169,17 +169,17 @@ class _StepWriter:
 
     def words(self) -> list[Word]:
         """Once the registers have their numbers."""
-        steps: list[_Encoded] = []
-        labels: dict[_Label, int] = {}
+        steps: list[Encoded] = []
+        labels: dict[StepLabel, int] = {}
         for item in self.items:
-            if isinstance(item, _Label):
+            if isinstance(item, StepLabel):
                 labels[item] = len(steps)
-            elif isinstance(item, _Encoded):
+            elif isinstance(item, Encoded):
                 steps.append(item)
             elif item.computed:
                 self.kinds.add("evaluate")
                 first, (checked, others) = min(x.number for x in item.computed), item.words()
-                steps.append(_Encoded([STEP_KINDS["evaluate"], first, *checked, *others]))
+                steps.append(Encoded([STEP_KINDS["evaluate"], first, *checked, *others]))
         starts = list(accumulate((len(x.words) + 2 * bool(x.target) for x in steps), initial=0))
         words: list[Word] = [len(steps)]
         for end, step in enumerate(steps, 1):
@@ -245,7 +245,7 @@ def encode(
     early, late = registers.blocks[0], registers.new_block()
     for layout in plan.outputs:
         registers.given((layout.address, *layout.strides))
-    writer = _StepWriter(registers, codes, errors)
+    writer = StepWriter(registers, codes, errors)
     writer.plan(plan, registers.given([0])[0])
 
     words = [registers.number(), *early.words()[0], len(tests) // 2, *tests, workspace_bytes]

@@ -76,7 +76,10 @@ def explain(name: str, plan: Plan, values: Mapping[Symbol, Dim]) -> Explanation:
 
 
 def explain_procedure(
-    name: str, procedure: Procedure[Computation], values: Mapping[Symbol, Dim]
+    name: str,
+    procedure: Procedure[Computation],
+    values: Mapping[Symbol, Dim],
+    serially: str = "on one thread",
 ) -> Explanation:
     kernels: list[KernelReport] = []
     notes: list[str] = []
@@ -91,7 +94,7 @@ def explain_procedure(
             notes.append(f"{item.location}: {item.name} runs in Python, between compiled parts")
         elif isinstance(item, Loop):
             trips = f" of {sizes.substitute(item.count, values)} trips" if item.counter else ""
-            threads = f", on one thread because {item.reason}" if item.reason else ""
+            threads = f", {serially} because {item.reason}" if item.reason else ""
             notes.append(
                 f"{item.location}: a loop{trips}{', on threads' if item.is_parallel else threads}"
             )

@@ -5,6 +5,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, overload
 
 from opsmith import _core
@@ -24,7 +25,8 @@ from opsmith.operators.explain import Explanation, explain_procedure
 from opsmith.operators.jit_calls import JitCall, Options
 from opsmith.operators.jit_examples import example_of
 from opsmith.operators.jit_graphs import Graphed
-from opsmith.operators.jit_tensors import NeedsGraph, Tensors, framework_among
+from opsmith.operators.jit_on_gpu import OnGpu
+from opsmith.operators.jit_tensors import GpuTensors, NeedsGraph, Tensors, framework_among
 from opsmith.operators.jit_variants import NewCall, Variant
 from opsmith.operators.procedures import TracedProcedure, trace_procedure
 from opsmith.passes.schedule import schedule
@@ -49,6 +51,7 @@ class Jit(_core.Procedures, Frozen):
         self.py_func, self._options = options.function, options
         self._variants: dict[tuple[Any, ...], list[Variant]] = {}  # for each way to pass arguments
         self._graphs: dict[tuple[Any, ...], Graphed] = {}
+        self._gpus: dict[tuple[Any, ...], OnGpu] = {}
         self._history = History(IMPERATIVE)
 
     def __repr__(self) -> str:
@@ -68,6 +71,10 @@ class Jit(_core.Procedures, Frozen):
         form: tuple[Any, ...] = (len(args), *kwargs)
         name, arguments = self._options.name, (*args, *kwargs.values())
         try:
+            if tensors := GpuTensors.among(name, arguments):
+                if form in self._graphs:
+                    structures.with_leaves(arguments, tensors.array)
+                return self._on_gpu(form, arguments).run(tensors, arguments)
             for variant in self._variants.get(form, ()):
                 if (found := variant.run(name, arguments)) is not NotImplemented:
                     return found
@@ -82,6 +89,11 @@ class Jit(_core.Procedures, Frozen):
         if found is NotImplemented:
             raise TraceError(f"{name}: something that it reads is a new object each time")
         return found
+
+    def _on_gpu(self, form: tuple[Any, ...], arguments: tuple[Any, ...]) -> OnGpu:
+        if form not in self._gpus:
+            self._gpus[form] = OnGpu(JitCall(self._options, len(arguments), form[1:]))
+        return self._gpus[form]
 
     def _call_recorded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The native core sends each call here while a recording is open."""
@@ -102,7 +114,11 @@ class Jit(_core.Procedures, Frozen):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The kernels, loops and calls of NumPy that this call would run. It runs nothing."""
-        traced, _ = self._traced((len(args), *kwargs), (*args, *kwargs.values()), True)
+        form, arguments = (len(args), *kwargs), (*args, *kwargs.values())
+        if tensors := GpuTensors.among(self._options.name, arguments):
+            with suppress(NeedsGraph):  # refused below
+                return self._on_gpu(form, arguments).explain(tensors, arguments)
+        traced, _ = self._traced(form, arguments, True)
         return explain_procedure(self._options.name, schedule(traced.procedure), traced.examples)
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:

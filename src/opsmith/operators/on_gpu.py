@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from opsmith.backends.cuda.devices import Gpu, Memory, device_for
-from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.errors import ArgumentError
 from opsmith.frontend.value import as_tuple
 from opsmith.operators.arguments import NUMBER, describe_scalar
 from opsmith.operators.definition import define
@@ -45,9 +45,7 @@ def run(
         if gpu.device_of(x) is None:
             return x
         memory = device.describe(x)
-        unit, size = memory.dtype.real.size, memory.dtype.size
-        if memory.address % unit or any(stride % size for stride in memory.strides):
-            raise InvalidValueError(f"{name}: a CUDA array's elements must be aligned")
+        memory.check_alignment(name)
         is_number = is_keyword and describe_scalar(x).weak
         return memory._replace(code=memory.code | NUMBER * is_number)
 

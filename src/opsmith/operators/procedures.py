@@ -205,6 +205,7 @@ def trace_procedure(
     promotion: Promotion,
     adapt: Callable[[Any], Any],
     library: ForLibrary | None = None,
+    on_gpu: bool = False,
 ) -> TracedProcedure:
     """`adapt` makes NumPy's array of another's."""
     operands, fixes_numbers = _Operands(call, adapt, library), False
@@ -213,7 +214,7 @@ def trace_procedure(
             operands.examples, frozenset(operands.examples), dict(operands.solved)
         )
         trace = BodyTrace(promotion, False, shapes, Captures(history))
-        trace.recorder = Recorder(trace, shapes)
+        trace.recorder, trace.on_gpu = Recorder(trace, shapes), on_gpu
         try:
             prepare(trace, partial(_Reads, operands, fixes_numbers))
             block = _traced_body(call, trace, library.exit if library else Exit)

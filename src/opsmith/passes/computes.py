@@ -1,7 +1,8 @@
 """Turns a procedure's array nodes into plans, each of which runs as one statement."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
@@ -22,6 +23,14 @@ def is_single(node: Node) -> bool:
 
 
 Memory = Buffer | int  # a buffer, or a group of operands
+
+
+class Target(NamedTuple):
+    """What scheduling asks of a back end."""
+
+    is_scalar: Callable[[Node], bool] = is_single  # the host holds it, and no array does
+    policy: Callable[[tuple[bool, ...]], Policy] = lambda _: Policy()  # by which inputs are scalars
+    reaches_arrays: bool = True  # the host itself can store an element, and clear memory
 
 
 class Aliases:
@@ -82,15 +91,12 @@ def _cell(node: Node) -> tuple[Symbol, Layout]:
     return symbol, Layout(symbol.size, node.shape, (0,) * len(node.shape), node.dtype)
 
 
-def _lowered(graph: Graph, arrays: Sequence[Layout]) -> Plan:
-    return lower(graph, (), Policy(), arrays)
-
-
 class Computes:
     """Nodes wait here until something needs them, so that neighbours share a plan."""
 
-    def __init__(self, kept: dict[Node, Buffer], aliases: Aliases) -> None:
-        self.kept, self.aliases = kept, aliases
+    def __init__(self, kept: dict[Node, Buffer], aliases: Aliases, target: Target) -> None:
+        self.kept, self.aliases, self.target = kept, aliases, target
+        self.is_scalar = target.is_scalar
         self.constants: dict[Symbol, Constant] = {}
         self._waiting: list[tuple[Node, Buffer | None]] = []
 
@@ -107,14 +113,14 @@ class Computes:
         return self.kept.get(node) or (node.op.buffer if isinstance(node.op, Load) else None)
 
     def _cone(self, roots: Sequence[Node], own: set[Node]) -> list[Node]:
-        return ordered(roots, lambda x: x in own or not (x in self.kept or is_single(x)))
+        return ordered(roots, lambda x: x in own or not (x in self.kept or self.is_scalar(x)))
 
     def _loads_waiting(self, cone: Sequence[Node]) -> bool:
         buffers = {buffer for _, buffer in self._waiting}
         return any(isinstance(x.op, Load) and x.op.buffer in buffers for x in cone)
 
     def allocate(self, buffer: Buffer, node: Node | None) -> list[Scheduled]:
-        if node is None or _is_zeros(node):
+        if node is None or (self.target.reaches_arrays and _is_zeros(node)):
             return [Allocate(None, buffer, node is not None)]
         return [*self._wait(node, buffer), Allocate(None, buffer)]
 
@@ -157,10 +163,14 @@ class Computes:
                 if node in own and isinstance(node.op, Load)
                 else self.buffer_of(node)
             )
-            if isinstance(node.op, Const | SizeValue) or is_own or not (buffer or is_single(node)):
+            if (
+                isinstance(node.op, Const | SizeValue)
+                or is_own
+                or not (buffer or self.is_scalar(node))
+            ):
                 new[node] = node.with_args(tuple(new[arg] for arg in node.args))
                 continue
-            if buffer and not is_single(node):
+            if buffer and not self.is_scalar(node):
                 layout = buffer.layout
                 buffers.append(buffer)
             else:
@@ -169,7 +179,9 @@ class Computes:
             new[node] = Node(Input(len(inputs), node.shape), (), node.dtype, node.shape)
             inputs[new[node]] = layout
         graph = Graph(tuple(inputs), tuple(new[root] for root in roots))
-        return Compute(_lowered(graph, [*inputs.values(), *outputs]), reads), buffers
+        cells = {symbol.size for symbol in reads}
+        policy = self.target.policy(tuple(x.address in cells for x in inputs.values()))
+        return Compute(lower(graph, (), policy, [*inputs.values(), *outputs]), reads), buffers
 
     def store(self, store: Store) -> Compute:
         target = store.layout
@@ -182,7 +194,8 @@ class Computes:
         is_unfit = compute.plan.contiguous and out != dense
         hazards = None if is_unfit else _hazards(compute.plan, target, shared)
         value = Node(Input(0, target.shape), (), target.dtype, target.shape)
-        copy = None if hazards == [] else _lowered(Graph((value,), (value,)), [dense, target])
+        graph, policy = Graph((value,), (value,)), self.target.policy((False,))
+        copy = None if hazards == [] else lower(graph, (), policy, [dense, target])
         compute.detour = Detour(target, hazards, copy)
         return compute
 

@@ -42,7 +42,7 @@ def can_fail(node: Node) -> bool:
     return not isinstance(beneath(node.args[1]).op, Compress)  # a mask's positions are in range
 
 
-class _Serial(Exception):
+class Serial(Exception):
     """Says why."""
 
 
@@ -54,7 +54,7 @@ def _adds_to(node: Node, total: Node) -> bool:
 _Share = tuple[tuple[Op, ...], int, sizes.Dim]  # the steps to a view, its axis and a trip's index
 
 
-class _Trips:
+class Trips:
     def __init__(self, loop: Loop[Node], procedure: Procedure[Node]) -> None:
         self.loop, self.aliases = loop, Aliases(procedure.overlaps)
         items = list(walk(loop.body))
@@ -75,12 +75,12 @@ class _Trips:
     def check(self) -> dict[Node, Exception | None]:
         for item in self.statements:
             if isinstance(item, Call) and not item.raises:
-                raise _Serial(f"it calls {item.name} in Python")
+                raise Serial(f"it calls {item.name} in Python")
             if isinstance(item, Return) or (isinstance(item, Jump) and item.label not in self.made):
-                raise _Serial("it may end early")
+                raise Serial("it may end early")
         sums = [x for x in self.carried if isinstance(x, Node) and x.dtype.kind in "biuf"]
         if len(sums) < len(self.carried):
-            raise _Serial("one trip leaves a variable for the next")
+            raise Serial("one trip leaves a variable for the next")
         self._check_memory()
         return {x: self._check_sum(x) for x in sorted(sums, key=self._order)}
 
@@ -105,13 +105,13 @@ class _Trips:
                 if isinstance(user, Node) and _adds_to(user, total) and not is_flag:
                     found.append(user)
                 elif not (error := self._overflow(user)):
-                    raise _Serial("a trip reads a variable that the others change")
+                    raise Serial("a trip reads a variable that the others change")
             totals += [x for x in dict.fromkeys(found) if x not in totals]
         others = [value for to, value in moves if to in totals and value not in totals]
         is_replaced = any(not is_flag or value.number != 0 for value in others)
         is_doubled = any(sum(arg in totals for arg in x.args) > 1 for x in totals)
         if is_replaced or is_doubled or self.carried.intersection(totals[1:]):
-            raise _Serial("one trip leaves a variable for the next")
+            raise Serial("one trip leaves a variable for the next")
         return error
 
     def _overflow(self, item: Statement) -> Exception | None:
@@ -141,7 +141,7 @@ class _Trips:
             for memory in self.aliases.of(buffer) & written:
                 share = buffer not in self.own and self._share(steps)
                 if not share or shares.setdefault(memory, (buffer, share)) != (buffer, share):
-                    raise _Serial("a trip may use an element that another writes")
+                    raise Serial("a trip may use an element that another writes")
 
     def _share(self, steps: Sequence[Op]) -> _Share | None:
         """The first step that depends on the trip must give each trip an index of its own."""
@@ -181,7 +181,7 @@ def check_parallel(
         if isinstance(item, Loop) and item.counter:
             try:
                 _spread(item, procedure, around)
-            except _Serial as reason:
+            except Serial as reason:
                 item.reason = str(reason) * item.is_asked
         for inner in blocks_of(item):
             check_parallel(procedure, inner, (*around, item) if isinstance(item, Loop) else around)
@@ -189,9 +189,9 @@ def check_parallel(
 
 def _spread(loop: Loop[Node], procedure: Procedure[Node], around: tuple[Loop[Node], ...]) -> None:
     if any(outer.is_parallel for outer in around):
-        raise _Serial("the loop round it has the threads")
+        raise Serial("the loop round it has the threads")
     has_asked = any(isinstance(x, Loop) and x.is_asked for x in walk(loop.body))
     if loop.is_asked or (not has_asked and (not around or _has_work(loop))):
-        trips = _Trips(loop, procedure)
+        trips = Trips(loop, procedure)
         if loop.is_asked or trips.is_unseen():
             loop.sums, loop.is_parallel = trips.check(), True

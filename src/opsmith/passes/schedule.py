@@ -43,7 +43,7 @@ from opsmith.passes.computes import (
     Let,
     Memory,
     Scheduled,
-    is_single,
+    Target,
 )
 from opsmith.passes.lower import verifies
 from opsmith.passes.parallel import can_fail, check_parallel
@@ -60,7 +60,8 @@ def _may_fail(node: Node) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, procedure: Procedure[Node]) -> None:
+    def __init__(self, procedure: Procedure[Node], target: Target) -> None:
+        self.target, self.is_scalar = target, target.is_scalar
         self.aliases = Aliases(procedure.overlaps)
         self.spots: dict[Statement, _Spot] = {}
         self.ends: dict[Loop[Node], int] = {}
@@ -75,7 +76,7 @@ class _Scheduler:
         self.kept: dict[Node, Buffer] = {}
         self.live: set[Statement] = set()
         self._choose()
-        self.computes = Computes(self.kept, self.aliases)
+        self.computes = Computes(self.kept, self.aliases, target)
 
     def _number(self, block: Block, loops: tuple[Loop[Node], ...]) -> None:
         for item in block:
@@ -89,7 +90,7 @@ class _Scheduler:
                     self.writes[memory].append(self.spots[item].position)
             elif isinstance(item, Node):
                 own = self.aliases.of(item.op.buffer) if isinstance(item.op, Load) else frozenset()
-                arrays = (self.reads.get(x, ()) for x in item.args if not is_single(x))
+                arrays = (self.reads.get(x, ()) for x in item.args if not self.is_scalar(x))
                 self.reads[item] = own.union(*arrays)
             for inner in blocks_of(item):
                 self._number(inner, (*loops, item) if isinstance(item, Loop) else loops)
@@ -139,7 +140,7 @@ class _Scheduler:
                 batch += not isinstance(item, Allocate)
                 continue
             users = self.users[item]
-            if is_single(item):
+            if self.is_scalar(item):
                 is_after_kernel = self._is_let(item) and not all(map(self._is_ready, item.args))
                 batch += is_after_kernel
                 users = {item: batch}
@@ -153,10 +154,10 @@ class _Scheduler:
         return node.op.aliases or isinstance(node.op, Primitive) or not node.args
 
     def _is_ready(self, node: Node) -> bool:
-        return self._is_let(node) if is_single(node) else not beneath(node).args
+        return self._is_let(node) if self.is_scalar(node) else not beneath(node).args
 
     def _is_element(self, user: Statement) -> bool:
-        return isinstance(user, Node) and user.op.aliases and is_single(user)
+        return isinstance(user, Node) and user.op.aliases and self.is_scalar(user)
 
     def _home(self, node: Node) -> Buffer:
         """The buffer that it is to go to anyway, if nothing writes to that too soon."""
@@ -177,7 +178,7 @@ class _Scheduler:
         if isinstance(node.op, Primitive):
             return Let(node)
         *steps, source = ordered([node], lambda x: x.op.aliases and x not in self.kept)[::-1]
-        if scalar := next((x for x in (*steps, source)[1:] if is_single(x)), None):
+        if scalar := next((x for x in (*steps, source)[1:] if self.is_scalar(x)), None):
             return Let(node, scalar)
         if (layout := self.computes.layout_of(source)) is None:
             return None
@@ -199,7 +200,7 @@ class _Scheduler:
                 done += self._statement(item)
             elif item in self.kept:
                 done += computes.allocate(self.kept[item], item)
-            elif is_single(item) and (item.args or isinstance(item.op, Load | Captured)):
+            elif self.is_scalar(item) and (item.args or isinstance(item.op, Load | Captured)):
                 let = self._let(item)
                 done += [*computes.finish_for(item), let] if let else computes.scalar(item)
         return done + computes.flush()
@@ -209,22 +210,31 @@ class _Scheduler:
             return [If(item.condition, self.emit(item.yes), self.emit(item.no))]
         if isinstance(item, Loop):
             return [item.around(self.emit(item.body))]
-        if isinstance(item, Store) and not is_single(item.value):
+        if isinstance(item, Store) and not (
+            self.target.reaches_arrays and self.is_scalar(item.value)
+        ):
             return [self.computes.store(item)]
         return [item]
 
 
-def schedule(procedure: Procedure[Node]) -> Procedure[Computation]:
+def checked(procedure: Procedure[Node]) -> Procedure[Node]:
     if settings.debug():
         print(print_procedure(procedure), file=sys.stderr)
     if verifies():
         verify_procedure(procedure)
-    check_parallel(procedure, procedure.body)
-    scheduler = _Scheduler(procedure)
-    body = scheduler.emit(procedure.body)
-    return Procedure(
-        procedure.operands, body, procedure.guards, procedure.overlaps, scheduler.computes.constants
-    )
+    return procedure
+
+
+def scheduled_for(target: Target, procedure: Procedure[Node]) -> Procedure[Computation]:
+    scheduler = _Scheduler(procedure, target)
+    body, constants = scheduler.emit(procedure.body), scheduler.computes.constants
+    return Procedure(procedure.operands, body, procedure.guards, procedure.overlaps, constants)
+
+
+def schedule(procedure: Procedure[Node]) -> Procedure[Computation]:
+    """For a CPU."""
+    check_parallel(checked(procedure), procedure.body)
+    return scheduled_for(Target(), procedure)
 
 
 def written_operands(procedure: Procedure[Node]) -> set[int]:

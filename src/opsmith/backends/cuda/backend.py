@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opsmith.backends.cpu.backend import load_units
 from opsmith.backends.cuda import linker, matmul_source, units
 from opsmith.backends.cuda.devices import Device
 from opsmith.backends.cuda.host_values import host_nodes
@@ -65,8 +66,14 @@ class Cuda:
 
     def link(self, name: str, program: Program) -> Compiled:
         assert self.device
+        scalars = [x for x in program.table if isinstance(x, Kernel)]  # which the host runs
+        loaded = iter(load_units(scalars))
         addresses = [
-            self.device.address_of(x) if isinstance(x, Constant) else linker.address_of(x)
+            self.device.address_of(x)
+            if isinstance(x, Constant)
+            else next(loaded)
+            if isinstance(x, Kernel)
+            else linker.address_of(x)
             for x in program.table
         ]
         return linker.DeviceProgram.of_program(name, program, addresses, program.table)

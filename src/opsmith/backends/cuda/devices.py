@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opsmith import _core
-from opsmith.errors import error_like
+from opsmith.errors import InvalidValueError, error_like
 from opsmith.ir import dtypes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType, as_dtype
@@ -27,6 +27,10 @@ class Gpu(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any: ...
+
+    def view(self, owner: Any, offset: int, part: "Memory") -> Any:
+        """An array over another's memory, `offset` bytes on. Only a procedure's results need it."""
+        raise NotImplementedError
 
     def permuted(self, array: Any, order: list[int]) -> Any:
         return array.transpose(order)
@@ -48,6 +52,11 @@ class Memory(NamedTuple):
     dtype: DType
     array: Any
 
+    def check_alignment(self, name: str) -> None:
+        unit, size = self.dtype.real.size, self.dtype.size
+        if self.address % unit or any(stride % size for stride in self.strides):
+            raise InvalidValueError(f"{name}: a CUDA array's elements must be aligned")
+
 
 class Device:
     def __init__(self, gpu: Gpu, index: int) -> None:
@@ -64,6 +73,11 @@ class Device:
         return self.describe(
             self.gpu.permuted(array, np.argsort(order).tolist()) if strides else array
         )
+
+    def view(self, owner: Memory, part: Memory) -> Any:
+        if 0 in part.shape:  # its address may be anywhere
+            return self.gpu.empty(part.shape, part.dtype, self.index)
+        return self.gpu.view(owner.array, part.address - owner.address, part)
 
     def address_of(self, constant: Constant) -> int:
         """Of a copy here, which lasts as long as the constant."""

@@ -6,7 +6,7 @@ from typing import Any
 import cupy  # type: ignore[import-not-found]
 from numpy.typing import NDArray
 
-from opsmith.backends.cuda.devices import Gpu
+from opsmith.backends.cuda.devices import Gpu, Memory
 from opsmith.errors import ArgumentError
 from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.frontend.registry import framework_of
@@ -26,6 +26,10 @@ class CupyAdapter(Gpu):
     def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any:
         with cupy.cuda.Device(device):
             return cupy.empty(shape, dtype.numpy)
+
+    def view(self, owner: Any, offset: int, part: Memory) -> Any:
+        with cupy.cuda.Device(owner.device.id):
+            return cupy.ndarray(part.shape, part.dtype.numpy, owner.data + offset, part.strides)
 
     def upload(self, array: NDArray[Any], device: int) -> Any:
         with cupy.cuda.Device(device):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from opsmith.backends.cuda.devices import Gpu
+from opsmith.backends.cuda.devices import Gpu, Memory
 from opsmith.ir.dtypes import DType
 
 
@@ -21,6 +21,20 @@ class TorchGpu(Gpu):
         return torch.empty(
             shape, dtype=getattr(torch, dtype.name), device=torch.device("cuda", device)
         )
+
+    def view(self, owner: torch.Tensor, offset: int, part: Memory) -> torch.Tensor:
+        """PyTorch has no negative strides, so such a part is copied."""
+        dtype, size = getattr(torch, part.dtype.name), part.dtype.size
+        flipped = [d for d, stride in enumerate(part.strides) if stride < 0]
+        offset += sum((part.shape[d] - 1) * part.strides[d] for d in flipped)
+        start = (int(owner.storage_offset()) * owner.element_size() + offset) // size
+        strides = [abs(stride) // size for stride in part.strides]
+        if owner.dtype == dtype:  # it shares the owner's version counter
+            view = owner.as_strided(part.shape, strides, start)
+        else:
+            view = owner.new_empty(0, dtype=dtype)
+            view.set_(owner.untyped_storage(), start, part.shape, strides)
+        return view.flip(flipped) if flipped else view
 
     def permuted(self, array: torch.Tensor, order: list[int]) -> torch.Tensor:
         return array.permute(order).detach()  # no view, so that it can be written to

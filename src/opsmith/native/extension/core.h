@@ -224,6 +224,7 @@ void poll_signals(Host& host);
 extern unsigned long main_thread;
 
 PyObject* run_on_cuda(const Target& target, Call& call);
+PyObject* run_host_program(PyObject*, PyObject* args);
 PyObject* gpu_architecture(PyObject*, PyObject* device);
 
 // guards.cpp

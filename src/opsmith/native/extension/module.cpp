@@ -71,6 +71,7 @@ PyMethodDef functions[] = {
     {"describe_operands", describe_operands, METH_O, nullptr},
     {"native_variant", native_variant, METH_VARARGS, nullptr},
     {"run_procedure", run_procedure, METH_VARARGS, nullptr},
+    {"run_host_program", run_host_program, METH_VARARGS, nullptr},
     {"gpu_architecture", gpu_architecture, METH_O, nullptr},
     {"set_memory_type", set_memory_type, METH_O, nullptr},
     {"dispatcher_of", dispatcher_of, METH_O, nullptr},

@@ -26,13 +26,16 @@ class OnCuda : public CudaSteps {
   int execute(const Run& run) {
     char* workspace = run.workspace_bytes ? allocate(run.workspace_bytes) : nullptr;
     if (run.workspace_bytes && !workspace) return kNoMemory;
-    const int status = launch_all(run, workspace);
+    return reported(launch_all(run, workspace));
+  }
+
+ protected:
+  int reported(int status) {
     if (status == kDeviceError && !PyErr_Occurred())
       Ref(PyObject_CallMethod(owner_, "fail", "N", failure(*this)));
     return status;
   }
 
- private:
   // Where the caller's arrays are written over, all that can refuse comes before any launch.
   int launch_all(const Run& run, char* workspace) {
     Unlocked unlocked(1e9);  // a launch waits if the device's queue is full
@@ -70,7 +73,122 @@ class OnCuda : public CudaSteps {
   i64 scratch_size_ = 0;
 };
 
+// Runs a procedure's program, as backends/procedure_program.py encodes it. The framework's
+// allocator follows the stream, so memory may go back to it while kernels are still queued.
+class HostProgram : public OnCuda {
+ public:
+  HostProgram(PyObject* owner, Call& call, PyObject* operands, PyObject* python)
+      : OnCuda(owner, call), python_(python) {
+    for (Py_ssize_t k = 0; k < PyList_Size(operands); k++)
+      slots_.emplace_back(new Memory{Py_NewRef(PyList_GetItem(operands, k))});
+  }
+
+  int execute(const Run& run) {
+    int status;
+    {
+      Unlocked unlocked(1e9);
+      status = finish(open() ? run.execute(*this, nullptr, Flow{*this}) : kDeviceError);
+      if (!close()) status = kDeviceError;
+    }
+    return reported(status);
+  }
+
+ private:
+  struct Memory {
+    PyObject* object;  // a `Memory` of backends/cuda/devices.py
+    char* data = nullptr;
+    i64 bytes = -1;
+
+    ~Memory() {
+      Locked locked;
+      Py_DECREF(object);
+    }
+  };
+
+  struct Flow {
+    static constexpr bool kRunsControl = true, kRunsProcedures = true, dry = false;
+    HostProgram& own;
+
+    int read(const char* address, int bytes, i64& value) const {
+      return own.read(address, bytes, value);
+    }
+    char* allocate(i64 slot, i64 bytes) const { return own.reserve(slot, bytes); }
+    bool is_stopped() const { return own.is_stopped(); }
+    void share(i64 slot, i64 source) const { own.slot(slot) = std::shared_ptr(own.slot(source)); }
+    int call(const i32* words, const i64* registers) const { return own.call(words, registers); }
+    int wait() const { return own.wait(); }
+  };
+
+  std::shared_ptr<Memory>& slot(size_t index) {
+    if (index >= slots_.size()) slots_.resize(index + 1);
+    return slots_[index];
+  }
+
+  int read(const char* address, int bytes, i64& value) {
+    value = 0;
+    const bool fine = OPS_CUDA(cuStreamSynchronize, stream) &&
+                      OPS_CUDA(cuMemcpyDtoH_v2, &value, (u64)address, bytes);
+    return fine ? 0 : kDeviceError;
+  }
+
+  char* reserve(i64 index, npy_intp bytes) {
+    auto& own = slot(index);
+    if (own.use_count() == 1 && bytes <= own->bytes) return own->data;
+    own.reset();
+    Locked locked;
+    Argument made;
+    const npy_intp size = max<i64>(bytes, 1);
+    PyObject* object = new_array(call_, kUInt8, 1, &size, nullptr, made);
+    if (object) own.reset(new Memory{object, made.data, size});
+    return object ? made.data : nullptr;
+  }
+
+  bool is_stopped() {
+    if (++trips_ % 256) return false;
+    Locked locked;
+    return PyErr_CheckSignals();
+  }
+
+  int call(const i32* words, const i64* registers) {
+    Locked locked;
+    const i32 *numbers = words + 3, *held = numbers + words[1];
+    const Ref values(PyList_New(words[1])), owners(PyList_New(words[2]));
+    if (!values || !owners) return kStopped;
+    for (int k = 0; k < words[1]; k++)
+      PyList_SetItem(values, k, PyLong_FromLongLong(registers[numbers[k]]));
+    for (int k = 0; k < words[2]; k++)
+      PyList_SetItem(owners, k, Py_NewRef(slot(held[k]) ? slot(held[k])->object : Py_None));
+    const Ref done(PyObject_CallFunction(python_, "iOO", words[0], +values, +owners));
+    return done ? 0 : kStopped;
+  }
+
+  PyObject* python_;
+  std::vector<std::shared_ptr<Memory>> slots_;
+  u64 trips_ = 0;
+};
+
 }  // namespace
+
+// run_host_program(compiled, its address, first registers, operands, call, (device, index, stream))
+// gives a status. `call` gets a call's number, and its registers' values and slots' memories.
+PyObject* run_host_program(PyObject*, PyObject* args) {
+  PyObject *owner, *words, *operands, *python;
+  unsigned long long address, stream;
+  Call call;
+  if (!PyArg_ParseTuple(args, "OKO!O!O(OiK)", &owner, &address, &PyList_Type, &words, &PyList_Type,
+                        &operands, &python, &call.describer, &call.device, &stream))
+    return nullptr;
+  call.family = kDescribed, call.stream = (void*)stream;
+  const Program& program = *(const Program*)address;
+  std::vector<i64> registers(program.register_count());
+  Run run(program, registers.data());
+  for (Py_ssize_t k = 0; k < PyList_Size(words); k++)
+    run.push(PyLong_AsLongLong(PyList_GetItem(words, k)));
+  if (PyErr_Occurred()) return nullptr;
+  int status = run.infer();
+  if (!status) status = HostProgram(owner, call, operands, python).execute(run);
+  return PyErr_Occurred() ? nullptr : PyLong_FromLong(status);
+}
 
 PyObject* run_on_cuda(const Target& target, Call& call) {
   if (call.family == kTorch && !find_torch_stream(call)) return nullptr;

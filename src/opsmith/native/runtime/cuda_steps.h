@@ -68,6 +68,13 @@ class CudaSteps : public Session {
     return status || !status_ ? status : *status_;
   }
 
+  // Hears of the checks so far. Later kernels are waited for only if they have their own.
+  int wait() {
+    const int status = finish(0);
+    status_ = nullptr;
+    return status;
+  }
+
  protected:
   // Memory on the device, which the next request may reuse.
   virtual char* scratch(i64) { return nullptr; }

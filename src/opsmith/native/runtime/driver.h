@@ -48,6 +48,7 @@ class Driver {
   X(cuMemsetD8Async, u64, unsigned char, __SIZE_TYPE__, Handle)                                \
   X(cuMemAlloc_v2, u64*, __SIZE_TYPE__)                                                        \
   X(cuMemcpyHtoD_v2, u64, const void*, __SIZE_TYPE__)                                          \
+  X(cuMemcpyDtoH_v2, void*, u64, __SIZE_TYPE__)                                                \
   X(cuStreamSynchronize, Handle)                                                               \
   X(cuMemAllocAsync, u64*, __SIZE_TYPE__, Handle)                                              \
   X(cuMemFreeAsync, u64, Handle)

@@ -14,7 +14,7 @@ namespace opsmith {
 // For data in the host's memory. As it stands it suits a microcontroller, whose plans allocate
 // nothing and whose calls nobody interrupts.
 struct HostFlow {
-  static constexpr bool kRunsControl = true;
+  static constexpr bool kRunsControl = true, kRunsProcedures = false;
   bool dry = false;  // the steps only measure their scratch memory, so there are no data to read
 
   int read(const char* address, int bytes, i64& value) const {

@@ -26,6 +26,12 @@ constexpr bool kHasControl = OPSMITH_STEPS >> kEvaluate != 0;
 //   flow.is_stopped()                  is asked after each trip
 //   flow.dry                           the steps compute nothing
 //
+// One that sets `kRunsProcedures` also has:
+//
+//   flow.share(slot, source)           a slot holds another's memory, which no request then reuses
+//   flow.call(words, registers)        runs a kCall step, and returns a status
+//   flow.wait()                        returns the status of the kernels so far
+//
 // This one is for a back end whose programs have none.
 struct NoFlow {
   static constexpr bool kRunsControl = false;
@@ -128,6 +134,8 @@ class Run {
         r_(registers),
         next_(registers) {}
 
+  void push(i64 value) { *next_++ = value; }
+
   void push_input(const Array& array) {
     push((i64)array.data);
     for (int d = 0; d < array.rank; d++) push(array.shape[d]);
@@ -171,8 +179,6 @@ class Run {
   }
 
  private:
-  void push(i64 value) { *next_++ = value; }
-
   template <class Steps, class Flow> int run_steps(Steps& steps, char* workspace, Flow flow) {
     push((i64)workspace);
     if (!evaluate()) return kTooLarge;
@@ -221,9 +227,38 @@ class Run {
       if (!flow.dry && ++r_[words[0]] < r_[words[1]] && r_[words[2]]) jump(words + 3);
       if (flow.is_stopped()) return kStopped;
     } else {
+      if constexpr (Flow::kRunsProcedures) return procedure_step(flow, kind);
       return kUnknownStep;
     }
     return 0;
+  }
+
+  template <class Flow> int procedure_step(const Flow& flow, i32 kind) {
+    const i32* words = at_;
+    switch (kind) {
+      case kMove:
+        at_ += 2;
+        r_[words[0]] = r_[words[1]];
+        return 0;
+      case kScalars: {
+        at_ += 2 + words[1];
+        char* data[kMaxOperands];
+        static const i64 no_strides[kMaxOperands] = {};
+        for (int k = 0; k < words[1]; k++) data[k] = (char*)r_[words[2 + k]];
+        const Tile tile{.rows = 1, .cols = 1, .data = data, .row_strides = no_strides};
+        return ((const Kernel*)r_[words[0]])->loop(&tile);
+      }
+      case kShare:
+        at_ += 2;
+        flow.share(words[0], words[1]);
+        return 0;
+      case kCall:
+        at_ += 3 + words[1] + words[2];
+        return flow.call(words, r_);
+      case kWait:
+        return flow.wait();
+    }
+    return kUnknownStep;
   }
 
   // Returns false if a result overflowed.

@@ -20,10 +20,16 @@ enum StepKind {
 enum ControlKind {
   kEvaluate = 16,  // the first register to set, and two lists of instructions
   kRequire = 17,   // a register that must be zero, and the status if it is not
-  kRead = 18,      // the register to set, the one with an address, and 1 for a bool or 8 for a size
+  kRead = 18,      // the register to set, the one with an address, and the scalar's bytes
   kAllocate = 19,  // the register to set, a slot's number, and the register with its bytes
   kBranch = 20,    // a register, and the target if that is not positive
   kLoop = 21,      // registers for the counter, the count and whether to go on, and the target
+  // Only a procedure's program has these.
+  kMove = 22,     // the register to set, and its source
+  kScalars = 23,  // a register with a CPU's kernel, a count, and registers with its operands
+  kShare = 24,    // a slot, and the one whose memory it holds from now on
+  kCall = 25,     // which call of Python, counts of registers and of slots, and then those
+  kWait = 26,     // until the kernels so far have made their checks
 };
 
 // Each sets the next register from two operands.
