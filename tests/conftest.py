@@ -1,4 +1,5 @@
 import os
+import signal
 import zlib
 
 import pytest
@@ -12,6 +13,8 @@ from opsmith.backends.cpu import targets
 from opsmith.passes import lower
 
 lower.always_verifies = True
+# A job that a script starts in the background ignores Ctrl-C, which some tests send to themselves.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

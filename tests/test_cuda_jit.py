@@ -421,11 +421,9 @@ def test_one_function_serves_the_cpu_and_the_gpu(capsys):
 def test_ctrl_c_stops_a_loop():
     jitted, x = ops.jit(function_of("x, n", "while n:;  n = n % 7 + 1")), upload(np.ones(3))
     jitted(x, 0)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         jitted(x, 1)
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -313,11 +313,9 @@ def test_gradients_need_a_pure_function():
 def test_ctrl_c_stops_a_loop():
     jitted = ops.jit(program("while n:;  x[0] += 1"))
     jitted(*operands(1, 0))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         jitted(*operands(1, 1))
-    signal.signal(signal.SIGINT, before)
 
 
 @ops.jit
