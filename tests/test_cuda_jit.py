@@ -26,6 +26,7 @@ from opsmith.errors import is_refusal
 from opsmith.frontend.capture.passing import Context
 from opsmith.ir.interpret_procedure import interpret_procedure
 from opsmith.ir.procedure import Loop, walk
+from opsmith.passes.promote import promote
 from opsmith.passes.vectorise import vectorise
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -41,7 +42,7 @@ def check(jitted, function, *args):
     """The results, and the arguments afterwards."""
     ours, theirs = list(map(upload, copy.deepcopy(args))), copy.deepcopy(args)
     if REAL:  # PyTorch's promotion holds there
-        theirs = [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in theirs]
+        theirs = as_tensors(theirs)
     wanted = eagerly(function, *theirs)
     assert_alike(fetched(jitted(*ours)), wanted, "result")
     assert_alike(fetched(ours), theirs, "argument")
@@ -53,9 +54,10 @@ def vectorised(jitted):
     def call(*args):
         traced, _ = jitted._traced((len(args),), args)
         things, count = traced.captures.guards.check(args), len(traced.paths)
-        procedure = vectorise(traced.procedure)
+        procedure = vectorise(promote(traced.procedure))
+        arrays = [x.numpy() if isinstance(x, torch.Tensor) else x for x in things[:count]]
         call.loops = [x for x in walk(procedure.body) if isinstance(x, Loop) and x.reason]
-        return interpret_procedure(procedure, things[:count], Context(things[count:], {}))
+        return interpret_procedure(procedure, arrays, Context(things[count:], {}))
 
     return call
 
@@ -174,13 +176,33 @@ def test_nests(name):
         check(jitted, function, *operands(size, n))
 
 
+def as_tensors(args):
+    return [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in args]
+
+
 @pytest.mark.parametrize("name", NESTS)
-def test_nests_in_the_interpreter(name):
+@pytest.mark.parametrize("made", [tuple, as_tensors])
+def test_nests_in_the_interpreter(name, made):
     call = vectorised(ops.jit(function := program(NESTS[name])))
     for size, n in ((2, 1), (4, 0), (9, 3)):
-        check_on_cpu(call, function, *operands(size, n))
+        check_on_cpu(call, function, *made(operands(size, n)))
     stays = ("in each row", "time steps", "triangle")
     assert len(call.loops) == name.endswith(stays)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "s = x[0]; for i in range(n):;  x[0] += 1;  a[i, 0] = s;  s = x[i] if i else s",
+        "s = x[0] * 1; t = s; for i in range(n):;  s += 1;  a[i, 0] = t;  t = s if i else t * 2",
+        "s = x[0] * 1; for i in range(n):;  s += 1;  s = x[i]",
+        "s = x[0] * 1; for i in range(n):;  a[i, 0] = s;  s = x[i];  x[i] = 9",
+        "s = t = x[0] * 1; for i in range(n):;  s, t = t + 1, s;  t *= 2; return s, t",
+    ],
+)
+def test_a_0d_tensor_that_is_a_view_sees_later_writes(text):
+    function = program(text)
+    check_on_cpu(vectorised(ops.jit(function)), function, *as_tensors(operands(9, 4)))
 
 
 HOSTED = {
@@ -397,7 +419,7 @@ def test_an_error_comes_after_the_same_writes(text, kind, message):
     ("text", "reason"),
     [
         ("for i in range(1, len(x)):;  x[i] += x[i - 1]", ":3: .*one thread.* another writes"),
-        ("s = x[0] * 0; for v in x:;  s = s + v; return s", ":4: .*one thread.*ops.prange"),
+        ("s = x[0] * 0; for v in x:;  s = s + v; return s", ":4: .*one thread.*prange"),
         ("while x[n] < 9:;  x[n] += 1", ":3: .*one thread.*`while`"),
         ("print(x)", ":3: print runs in Python"),
         pytest.param("x[:] = np.sort(x)", ":3: sort has no CUDA kernel", marks=emulated),

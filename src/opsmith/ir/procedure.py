@@ -5,7 +5,7 @@ decides where it is computed.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from opsmith.ir import sizes
@@ -119,6 +119,7 @@ class Move:
     scalars: list[tuple[Node, Node]] = field(default_factory=list)
     symbols: list[tuple[Symbol, Dim]] = field(default_factory=list)
     buffers: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+    steps: dict[Buffer, tuple[Op, ...]] = field(default_factory=dict)  # from its source to a phi
 
 
 @dataclass(eq=False)
@@ -251,6 +252,23 @@ def operands_of(item: Statement) -> list[Node]:
         case Call(operands=found) | Return(results=found):
             pass
     return [x for x in found if isinstance(x, Node)]
+
+
+def with_operands(item: Statement, nodes: Sequence[Node]) -> Statement:
+    """The same statement, with these in place of its `operands_of`."""
+    new = iter(nodes)
+    match item:
+        case Allocate(Node(), Buffer()) | Store() | Bind() | Index():
+            return replace(item, value=next(new))
+        case Fail(Node()) | If():
+            return replace(item, condition=next(new))
+        case Move(scalars):
+            return replace(item, scalars=[(to, next(new)) for to, _ in scalars])
+        case Call(operands=parts):
+            return replace(item, operands=[next(new) if isinstance(x, Node) else x for x in parts])
+        case Return(results=parts):
+            return replace(item, results=[next(new) if isinstance(x, Node) else x for x in parts])
+    return item
 
 
 def dims_of(item: Statement) -> Iterator[Dim]:

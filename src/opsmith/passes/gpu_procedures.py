@@ -12,6 +12,7 @@ from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.computes import Computation, Compute, Let, Scheduled, Target
 from opsmith.passes.fuse import Policy
 from opsmith.passes.placement import Placement
+from opsmith.passes.promote import promote
 from opsmith.passes.schedule import checked, scheduled_for
 from opsmith.passes.vectorise import vectorise
 
@@ -69,7 +70,8 @@ def schedule_for_gpu(
     for item in walk(procedure.body):
         if isinstance(item, Call):
             _check_call(item)
-    placement = Placement(checked(_without_idle_loops(vectorise(checked(procedure)), examples)))
+    procedure = vectorise(checked(promote(checked(procedure))))
+    placement = Placement(checked(_without_idle_loops(procedure, examples)))
     target = Target(placement.is_on_host, policy, False)
     scheduled = scheduled_for(target, checked(placement.procedure))
     for own in reversed(list(walk(scheduled.body))):  # an inner loop has the better reason

@@ -32,7 +32,7 @@ from opsmith.ir.procedure import (
     walk,
 )
 from opsmith.ir.sizes import Symbol
-from opsmith.ir.structural import Anchor, Slice, beneath
+from opsmith.ir.structural import Anchor, Slice, View, beneath
 from opsmith.passes.computes import Aliases, Memory, is_single
 
 
@@ -48,7 +48,7 @@ class Serial(Exception):
 
 def _adds_to(node: Node, total: Node) -> bool:
     is_first = node.op in (SUBTRACT, STRICT[SUBTRACT]) and node.args[0] is total
-    return is_first or node.op in (ADD, STRICT[ADD])
+    return is_first or node.op in (ADD, STRICT[ADD], View((), ()))  # the view is a plain copy
 
 
 _Share = tuple[tuple[Op, ...], int, sizes.Dim]  # the steps to a view, its axis and a trip's index

@@ -27,7 +27,9 @@ from opsmith.ir.procedure import (
     Statement,
     Store,
     Variable,
+    operands_of,
     walk,
+    with_operands,
 )
 from opsmith.ir.structural import Anchor, View, beneath
 from opsmith.passes.computes import is_single
@@ -131,19 +133,14 @@ class Placement:
                 return None if isinstance(item.op, Variable) else self._node(item)
             case Move():
                 return self._move(item)
-            case Allocate(Node() as value, Buffer()) | Store(value=value):
-                item = replace(item, value=self._value(value))
-            case Bind(_, value) | Index(_, value):
-                item = replace(item, value=self._fetched(value))
-            case Fail(Node() as condition, error):
-                item = Fail(self._fetched(condition), error)
+            case Allocate() | Store():
+                item = with_operands(item, list(map(self._value, operands_of(item))))
+            case Bind() | Index() | Fail() | Call():
+                item = with_operands(item, list(map(self._fetched, operands_of(item))))
             case If(condition, yes, no):
                 item = If(self._fetched(condition), self._block(yes), self._block(no))
             case Loop():
                 item = item.around(self._block(item.body))
-            case Call(operands=operands):
-                fetched = [self._fetched(x) if isinstance(x, Node) else x for x in operands]
-                item = replace(item, operands=fetched)
             case Return(_, results):
                 item = replace(item, results=list(map(self._result, results)))
         self._out.append(item)

@@ -191,6 +191,7 @@ class _Array(Slot):
         for (target, dim), is_free in zip(pairs, self.free, strict=True):
             move.symbols += [(*sizes.symbols(target), dim)] if is_free else []  # type: ignore[list-item]
         move.buffers.append((self.buffer, buffer))
+        move.steps[self.buffer] = place.steps
         assert self.buffer.sources is not None
         self.buffer.sources.append(buffer)
 
