@@ -166,7 +166,8 @@ QUICK = ("elements", "a product", "branches", "a recurrence in each row")
 
 
 def some(names, quick):
-    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]
+    """The emulator compiles each kernel again, which a real GPU does not."""
+    return [x if REAL or x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]
 
 
 @pytest.mark.parametrize("name", some(NESTS, QUICK))
