@@ -4,9 +4,9 @@ SWEEP ?= 20
 NEW_TRITON ?= 3.9
 NEW_PYTHON ?= 3.15
 # The tests that run on that Python too. They may import NumPy, SciPy, pandas and xarray.
-ON_NEW_PYTHON := $(patsubst %,tests/test_%.py,as_python bodies capture capture_errors \
+ON_NEW_PYTHON := $(patsubst %,tests/*/test_%.py,as_python bodies capture capture_errors \
 	capture_changes capture_jit warm_start results plain_folds)
-RANDOM := $(patsubst %,tests/test_%.py,layouts compile_random compile_drivers jit_random \
+RANDOM := $(patsubst %,tests/*/test_%.py,layouts compile_random compile_drivers jit_random \
 	reduction_order sort convolution small_weights state regions loop_gradients)
 BIN := $(VENV)/bin
 CPP := $(wildcard src/opsmith/native/*/*.h src/opsmith/native/*/*.cpp)
@@ -30,7 +30,7 @@ test-newest: $(VENV)/core
 test-all: $(VENV)/test $(VENV)/triton-$(NEW_TRITON)
 	EVERY=1 $(BIN)/python -m pytest -n auto -q
 	PYTHONPATH=$(VENV)/triton-$(NEW_TRITON) $(BIN)/python -m pytest -n auto -q \
-		tests/test_cuda.py tests/test_cuda_code.py -k "triton or matmul or split or attention"
+		tests/backends/test_cuda.py tests/backends/test_cuda_code.py -k "triton or matmul or split or attention"
 
 test-versions: wheel
 	scripts/versions.sh
@@ -66,10 +66,10 @@ bench: $(VENV)/bench
 
 sweep: $(VENV)/test
 	SWEEP=$(SWEEP) CXX=g++ $(BIN)/python -m pytest -n auto -q $(RANDOM) \
-		tests/test_aten.py tests/test_fuzz.py tests/test_differential.py tests/test_opinfo.py \
-		tests/test_core_aten.py tests/test_bare_names.py tests/test_image_models.py \
-		tests/test_models.py tests/test_closed_world.py tests/test_special_points.py \
-		tests/test_decompositions.py
+		tests/library/test_aten.py tests/schema/test_fuzz.py tests/frontend/test_differential.py tests/frameworks/test_opinfo.py \
+		tests/library/test_core_aten.py tests/build/test_bare_names.py tests/build/test_image_models.py \
+		tests/build/test_models.py tests/capture/test_closed_world.py tests/frontend/test_special_points.py \
+		tests/frameworks/test_decompositions.py
 	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
 
 sanitize: $(VENV)/test

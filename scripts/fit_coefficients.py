@@ -12,7 +12,7 @@ from pathlib import Path
 import mpmath as mp
 
 mp.mp.dps = 60
-INCLUDE = Path(__file__).parent.parent / "src" / "opsmith" / "native" / "kernel"
+INCLUDE = Path(__file__).parent.parent / "src" / "opsmith" / "native" / "math"
 PRECISIONS = (("f32", "single", 24), ("f64", "wide", 53))
 Function = Callable[[mp.mpf], mp.mpf]
 

@@ -16,7 +16,7 @@ flags=(-std=c++17 -O2 -fPIC -w -Wno-psabi -ffp-contract=off -fvisibility=hidden 
   -DOPSMITH_RUNTIME -DPy_LIMITED_API=0x030B0000 ${CXXFLAGS:-}
   -I"$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')"
   -I"$("$python" -c 'import numpy; print(numpy.get_include())')"
-  -I"$work"/opsmith/native/{kernel,runtime,library})
+  $(printf -- '-I%s ' src/opsmith/native/*/))
 printf '%s\0' "$work"/opsmith/native/extension/*.cpp |
   xargs -0 -P "$(nproc)" -I{} "${CXX:-c++}" "${flags[@]}" -c {} -o {}.o
 "${CXX:-c++}" -shared "$work"/opsmith/native/extension/*.o -o "$work/opsmith/_core.abi3.so" -lpthread -ldl
@@ -24,6 +24,6 @@ printf '%s\0' "$work"/opsmith/native/extension/*.cpp |
 export PYTHONPATH="$work${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 status=0
 # The first file has streams, graphs, errors and training, where hardware is least like the emulator.
-"$python" -m pytest -q --tb=short -n auto --maxprocesses 8 tests/test_cuda{_calls,,_bodies,_jit}.py || status=$?
+"$python" -m pytest -q --tb=short -n auto --maxprocesses 8 tests/backends/test_cuda{_calls,,_bodies,_jit}.py || status=$?
 "$python" benchmarks/gpu.py "$@" || status=$?
 exit $status

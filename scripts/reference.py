@@ -11,8 +11,8 @@ import opsmith as ops
 from opsmith.build.loaded import State
 from opsmith.operators import elementwise_functions, tensor_functions
 from opsmith.operators.function import Function
-from opsmith.operators.jit import Jit
-from opsmith.operators.ufunc import Ufunc
+from opsmith.operators.jit.function import Jit
+from opsmith.operators.ufuncs.ufunc import Ufunc
 
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 SECTIONS = {

@@ -20,7 +20,7 @@ check() {
   [[ $compiler == clang++ ]] && own=(-fno-sanitize=function)
   "$compiler" -std=c++17 -O1 -g -fPIC -shared -w -Wno-psabi -ffp-contract=off -fno-exceptions -DOPSMITH_RUNTIME \
     -fsanitize="$sanitizers" -fno-sanitize=vptr -fno-sanitize-recover=all "${own[@]}" \
-    -Isrc/opsmith/native/{kernel,runtime,library} -I"$headers" -I"$packages/numpy/_core/include" \
+    $(printf -- '-I%s ' src/opsmith/native/*/) -I"$headers" -I"$packages/numpy/_core/include" \
     src/opsmith/native/extension/*.cpp -o "$work/opsmith/_core.abi3.so"
   # The thread sanitizer cannot start under the widest address randomisation of recent kernels.
   setarch -R env LD_PRELOAD="$("$compiler" -print-file-name="$runtime") libstdc++.so.6 ${kernels:+libubsan.so.1}" \
@@ -30,9 +30,9 @@ check() {
     "$python" -S -m pytest -q --capture=sys -p no:cacheprovider "$@"
 }
 
-drivers=(tests/test_{compile_drivers,reduction_order,convolution,sort,updates,jit_random,jit_calls}.py)
+drivers=(tests/*/test_{compile_drivers,reduction_order,convolution,sort,updates,jit_random,jit_calls}.py)
 check g++ address,undefined libasan.so "${drivers[@]}" \
-  tests/test_{layouts,variants,numpy_protocol,attention,compile_operations,compile_types}.py
+  tests/*/test_{layouts,variants,numpy_protocol,attention,compile_operations,compile_types}.py
 
 # The code for state and small weights is in built libraries, so here their objects are checked too.
 # What their link then lacks is preloaded.
@@ -41,6 +41,6 @@ cat >"$work/checked" <<'END'
 exec g++ "${@/-Wl,--no-undefined/-w}"
 END
 kernels="bash $work/checked" check g++ address,undefined libasan.so \
-  tests/test_{state,small_weights,language}.py -k "not (other_instructions or the_example)"
+  tests/*/test_{state,small_weights,language}.py -k "not (other_instructions or the_example)"
 check clang++ address,undefined "libclang_rt.asan-$(uname -m).so" "${drivers[@]}"
-check g++ thread libtsan.so tests/test_{compile_drivers,runtime}.py -k "avx2 or neon or at_once"
+check g++ thread libtsan.so tests/*/test_{compile_drivers,runtime}.py -k "avx2 or neon or at_once"

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 wheel=$(echo dist/opsmith-*.whl)
-everywhere=(tests/test_{functions,numpy_protocol,compile_operations,sort,released}.py)
+everywhere=(tests/*/test_{functions,numpy_protocol,compile_operations,sort,released}.py)
 
 # Takes a name, and then packages of conda-forge.
 enter() {
@@ -23,7 +23,7 @@ tests() { "$prefix/bin/python" -m pytest -n auto -q -p no:cacheprovider "$@"; }
 # conda-forge lacks PyTorch 2.11, our oldest. The one before it serves all but `--torch`.
 enter oldest python=3.11 numpy=2.1 ml_dtypes=0.5.0 pyyaml=6.0 typer=0.15 pyelftools=0.32 \
   gxx=11 pytorch-cpu=2.10 jax=0.9 "jaxlib=*=cpu*" sysroot_linux-64=2.17
-tests "${everywhere[@]}" tests/test_{torch,jax}.py -k "not inductor and not training_example and not building_for_torch"
+tests "${everywhere[@]}" tests/*/test_{torch,jax}.py -k "not inductor and not training_example and not building_for_torch"
 
 # A library that this machine's own compiler builds must run on glibc 2.17.
 printf 'opsmith::swiglu\nopsmith::dense\n' >"$work/names"

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import as_engine, kind, random_array
 
-from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.ir.interpret import interpret
 
 REAL = torch.cuda.is_available()

@@ -16,10 +16,10 @@ from opsmith.errors import error_like
 from opsmith.frontend.registry import ADAPTERS, framework_of
 from opsmith.ir import dtypes, sizes
 from opsmith.ir.interpret import interpret
-from opsmith.operators.arguments import Operand
-from opsmith.operators.backward import backward_of
-from opsmith.operators.engine import Engine
-from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.engine.arguments import Operand
+from opsmith.operators.engine.backward import backward_of
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.function_engine import FunctionEngine
 from opsmith.operators.operator import engine_of
 
 bfloat16 = ml_dtypes.bfloat16

@@ -9,11 +9,11 @@ from opsmith.frontend.annotations import DimVar as DimVar
 from opsmith.frontend.annotations import DTypeVar as DTypeVar
 from opsmith.frontend.annotations import Tensor as Tensor
 from opsmith.frontend.capture.constants import constant as constant
-from opsmith.frontend.rewrites import Rewrite as Rewrite
+from opsmith.frontend.tracing.rewrites import Rewrite as Rewrite
 from opsmith.operators.elementwise_functions import *  # noqa: F403
 from opsmith.operators.function import compile as compile
 from opsmith.operators.tensor_functions import *  # noqa: F403
-from opsmith.operators.ufunc import ufunc as ufunc
+from opsmith.operators.ufuncs.ufunc import ufunc as ufunc
 from opsmith.schema.model import Schema as Schema
 
 __version__ = "0.2.0"
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from opsmith.build.loading import load as load
     from opsmith.frontend.staging.sequences import prange as prange
     from opsmith.library.library import Library as Library
-    from opsmith.operators.jit import jit as jit
+    from opsmith.operators.jit.function import jit as jit
     from opsmith.selection.recording import record as record
     from opsmith.selection.selection import Selection as Selection
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # These load on first use, which keeps `import opsmith` quick.
 _LAZY = {
-    "jit": "operators.jit",
+    "jit": "operators.jit.function",
     "prange": "frontend.staging.sequences",
     "Library": "library.library",
     "aten": "library.library",

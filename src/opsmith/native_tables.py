@@ -12,14 +12,16 @@ NATIVE = Path(__file__).parent / "native"
 
 
 @cache
-def _text(header: str) -> str:
-    return (NATIVE / header).read_text(encoding="utf-8")
+def header_text(name: str) -> str:
+    """Headers include each other by name alone, as a built library has them all in one folder."""
+    (path,) = NATIVE.glob(f"*/{name}")
+    return path.read_text(encoding="utf-8")
 
 
-def enumeration(name: str, header: str = "runtime/tables.h") -> dict[str, int]:
+def enumeration(name: str, header: str = "tables.h") -> dict[str, int]:
     """Its members in order, without their prefixes: `kMap` is "Map", and `UPPER_INT` is "INT"."""
     pattern = rf"enum {name}(?: : [\w ]+?)? {{([^}}]*)}}|enum {{([^}}]*)}} {name};"
-    ((named, defined),) = re.findall(pattern, _text(header))
+    ((named, defined),) = re.findall(pattern, header_text(header))
     members = re.sub(r"//.*|/\*(?s:.*?)\*/", "", named or defined)
     found, number = {}, -1
     for member, value in re.findall(r"\b(?:k|UPPER_)(\w+)(?: = (-?\w+))?", members):
@@ -27,6 +29,6 @@ def enumeration(name: str, header: str = "runtime/tables.h") -> dict[str, int]:
     return found
 
 
-def constant(name: str, header: str = "runtime/tables.h") -> int:
-    (value,) = re.findall(rf"constexpr .*\b{name} = (\d+)[,;]", _text(header))
+def constant(name: str, header: str = "tables.h") -> int:
+    (value,) = re.findall(rf"constexpr .*\b{name} = (\d+)[,;]", header_text(header))
     return int(value)

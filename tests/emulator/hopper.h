@@ -1,4 +1,4 @@
-// Stands in for native/kernel/gpu_hopper.h, as the PTX manual describes those instructions. Copies
+// Stands in for native/cuda/gpu_hopper.h, as the PTX manual describes those instructions. Copies
 // and multiplications finish at once.
 #include "threads.h"
 

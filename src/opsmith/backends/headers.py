@@ -7,14 +7,14 @@ from functools import cache
 from opsmith.backends.cpp import string
 from opsmith.ir.constants import Constant
 from opsmith.ir.native import Header
-from opsmith.native_tables import NATIVE
+from opsmith.native_tables import header_text
 
 Need = str | Header | Constant  # one of our headers, a user's, or a table
 
 
 @cache
 def _read(name: str) -> tuple[list[str], str]:
-    lines = (NATIVE / "kernel" / name).read_text(encoding="utf-8").splitlines(keepends=True)
+    lines = header_text(name).splitlines(keepends=True)
     needs = [line.split('"')[1] for line in lines if line.startswith('#include "')]
     return needs, "".join(x for x in lines if not x.startswith(('#include "', "#pragma once")))
 

@@ -26,7 +26,6 @@ from opsmith.ir.procedure import (
     Allocate,
     Bind,
     Buffer,
-    Call,
     Fail,
     If,
     Index,
@@ -36,6 +35,7 @@ from opsmith.ir.procedure import (
     Move,
     Part,
     Procedure,
+    PythonCall,
     Return,
     Store,
     Variable,
@@ -56,7 +56,9 @@ class HostProgram(NamedTuple):
 
     program: Program  # its table also has the CPU's kernels, for scalars
     raised: dict[int, Exception]  # by their statuses, the errors of statements
-    calls: list[Call | Return]  # each gets two words for a scalar, and a layout's for an array
+    calls: list[
+        PythonCall | Return
+    ]  # each gets two words for a scalar, and a layout's for an array
 
 
 def scalar_words(value: object, dtype: DType) -> list[int]:
@@ -111,7 +113,7 @@ class _Writer(StepWriter):
         super().__init__(_Registers(), (), [])
         self.code, self.end = code, StepLabel()
         self.raised: dict[int, Exception] = {}
-        self.calls: list[Call | Return] = []
+        self.calls: list[PythonCall | Return] = []
         self.labels: dict[Label, StepLabel] = {}
         self.slots: dict[Hashable, int] = {k: k for k in range(len(procedure.operands))}
         self.operands: list[list[Register]] = []  # the bytes of those that are numbers
@@ -246,7 +248,7 @@ class _Writer(StepWriter):
                 self.items.append(end)
             case Loop():
                 self._repeat(item)
-            case Call(operands=operands):
+            case PythonCall(operands=operands):
                 self._call(item, operands)
             case Return(function, results):
                 if function:
@@ -298,7 +300,7 @@ class _Writer(StepWriter):
         self._emit("loop", counter, count, registers.value(1), target=top)
         self.items.append(end)
 
-    def _call(self, statement: Call | Return, operands: Sequence[Node | Part]) -> None:
+    def _call(self, statement: PythonCall | Return, operands: Sequence[Node | Part]) -> None:
         words: list[Word] = []
         slots = [self._slot(x[0]) for x in operands if not isinstance(x, Node)]
         for x in operands:

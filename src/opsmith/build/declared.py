@@ -12,9 +12,9 @@ from opsmith.library.names import runners_of
 from opsmith.library.overloads import SchemaRunner
 from opsmith.library.sources import HEADER_SUFFIXES, Source
 from opsmith.operators import elementwise_functions
-from opsmith.operators.engine import Engine
-from opsmith.operators.jit import Jit, options_of
-from opsmith.operators.jit_calls import Options
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.jit.calls import Options
+from opsmith.operators.jit.function import Jit, options_of
 from opsmith.operators.modules import run_file
 from opsmith.operators.operator import Operator, engine_of
 from opsmith.operators.schemas import schemas_of

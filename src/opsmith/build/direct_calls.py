@@ -7,7 +7,7 @@ from typing import Any
 
 from opsmith.build.declared import Declared, Split, Variant
 from opsmith.build.requests import Request, Unbuildable, promotion_of, slots_of
-from opsmith.frontend.functions import FUNCTIONS
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.library.binding import Binder
 from opsmith.operators.tensor_functions import COMPILED, TENSORS, engine_for
 from opsmith.schema.model import Argument, Schema

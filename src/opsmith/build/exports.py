@@ -17,7 +17,7 @@ from opsmith.build.requests import Request
 from opsmith.build.signatures import ANY_RANK, Signature, attempted, signature_for, specialised
 from opsmith.build.training import Backward
 from opsmith.errors import InvalidValueError, NeedsProcedure, OpsmithError, suggestion
-from opsmith.frontend.promotion import NUMPY, Promotion
+from opsmith.frontend.tracing.promotion import NUMPY, Promotion
 from opsmith.ir.dtypes import ALL, DType
 from opsmith.schema.model import Kind, Name
 from opsmith.selection.selection import Demand, Selection

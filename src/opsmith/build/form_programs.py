@@ -10,17 +10,17 @@ from opsmith.build.platforms import Device
 from opsmith.build.requests import Unbuildable
 from opsmith.build.signatures import Signature, backend_for, with_program
 from opsmith.errors import OpsmithError
-from opsmith.frontend.body import as_output
-from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, from_dim, lift
+from opsmith.frontend.tracing.body import as_output
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, from_dim, lift
 from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.library.overloads import Kernels
 from opsmith.library.patterns import Found, as_given, counted_by, flattened
-from opsmith.operators import arguments
 from opsmith.operators.definition import define, with_parameters
-from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.engine import arguments
+from opsmith.operators.engine.function_engine import FunctionEngine
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from opsmith.native_tables import enumeration
 
 RANK = 8  # the most dimensions that are not of size 1
 
-_HEADER = "library/forms.h"
+_HEADER = "forms.h"
 _LENGTHS = {
     sign: enumeration("Length", _HEADER)[name]
     for sign, name in zip("*&+@!?#", "Free Free Other Axes Axes Kept Listed".split(), strict=True)

@@ -20,7 +20,7 @@ from opsmith.library.patterns import RUN_TIME_TYPES, flattened
 from opsmith.native_tables import enumeration
 from opsmith.schema.model import Argument
 
-_KINDS = enumeration("PREFIX_kind", "library/api.h")
+_KINDS = enumeration("PREFIX_kind", "api.h")
 
 
 def forms_of(variant: Variant) -> list[Form]:

@@ -20,7 +20,7 @@ from opsmith.build.weights import check_digest
 from opsmith.documents import PathLike, read_bytes
 from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
 from opsmith.frameworks.adapter import as_numpy
-from opsmith.frontend import labels
+from opsmith.frontend.tracing import labels
 from opsmith.ir import dtypes
 from opsmith.library.names import Namespace, Runner
 from opsmith.library.patterns import flattened

@@ -14,7 +14,7 @@ from opsmith.build.sharing import Sharing, lay_out_state
 from opsmith.build.trial import Trial
 from opsmith.errors import InvalidValueError, listing
 from opsmith.frontend.capture.versions import Captures
-from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution
 from opsmith.ir.dtypes import FLOAT32, as_dtype
@@ -23,8 +23,8 @@ from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import CONVERT
 from opsmith.ir.regions import with_regions
 from opsmith.ir.structural import Matmul, Take
+from opsmith.operators.engine.stateful import StateLayout
 from opsmith.operators.function import Function
-from opsmith.operators.stateful import StateLayout
 from opsmith.passes.pack import STORE_AS, WINOGRAD
 from opsmith.passes.panels import KINDS, Kind
 from opsmith.schema.model import Alias

@@ -10,8 +10,8 @@ from opsmith.build.requests import MOST_OPTIONS, TRACE, Unbuildable
 from opsmith.frontend.registry import TENSOR_FRAMEWORKS
 from opsmith.ir.dtypes import COMPLEX128, FLOAT64, INT64, DType
 from opsmith.operators.declared_types import Signature
-from opsmith.operators.jit_calls import Options
-from opsmith.operators.jit_examples import (
+from opsmith.operators.jit.calls import Options
+from opsmith.operators.jit.examples import (
     Argument,
     Array,
     Example,

@@ -9,22 +9,22 @@ from opsmith.build.requests import TRACE, Unbuildable
 from opsmith.frontend.capture.guards import ARGUMENTS, Test
 from opsmith.frontend.capture.standins import StandIn
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.conversion import refuse_wide
 from opsmith.frontend.frames import user_location
-from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.staging.joins import Exit
 from opsmith.frontend.staging.unions import Absorbed, Either
-from opsmith.frontend.trace import refusal
-from opsmith.frontend.value import Value, handed_over, lift
+from opsmith.frontend.tracing.conversion import refuse_wide
+from opsmith.frontend.tracing.special_values import Extreme
+from opsmith.frontend.tracing.trace import refusal
+from opsmith.frontend.tracing.value import Value, handed_over, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Location, Node
 from opsmith.ir.leaves import Const
-from opsmith.ir.procedure import Block, Call, Fail, Part, Return, blocks_of, walk
+from opsmith.ir.procedure import Block, Fail, Part, PythonCall, Return, blocks_of, walk
 from opsmith.ir.sizes import Shape
-from opsmith.operators.jit_calls import Options
-from opsmith.operators.jit_examples import Array, Number, trace_example
-from opsmith.operators.procedures import ForLibrary, TracedProcedure
+from opsmith.operators.jit.calls import Options
+from opsmith.operators.jit.examples import Array, Number, trace_example
+from opsmith.operators.jit.procedures import ForLibrary, TracedProcedure
 from opsmith.passes.schedule import written_operands
 
 MAX_RANK = 32  # of a result
@@ -149,14 +149,14 @@ def _result(traced: TracedProcedure, endings: Sequence[_Ending], index: int) -> 
 def _without_python(block: Block) -> None:
     """A call that only formats an error goes, and the `Fail` after it stands for both."""
     for item in block:
-        if isinstance(item, Call) and not item.raises:
+        if isinstance(item, PythonCall) and not item.raises:
             raise Unbuildable(
                 f"{item.location}: it calls {item.name} in Python, which a built library lacks. "
                 "`explain` lists all such calls"
             )
         for inner in blocks_of(item):
             _without_python(inner)
-    block[:] = [item for item in block if not isinstance(item, Call)]
+    block[:] = [item for item in block if not isinstance(item, PythonCall)]
 
 
 def _check_assumptions(request: Request, traced: TracedProcedure) -> None:

@@ -28,7 +28,7 @@ from opsmith.build.signatures import (
 from opsmith.errors import OpsmithError, builtin_kind
 from opsmith.frontend.capture.raising import for_caller
 from opsmith.frontend.capture.state import BodyTrace
-from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
+from opsmith.frontend.tracing.promotion import NUMPY, TORCH, Promotion
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Node
@@ -36,18 +36,18 @@ from opsmith.ir.layouts import Layout
 from opsmith.ir.procedure import (
     Allocate,
     Buffer,
-    Call,
     Fail,
     Loop,
     Move,
     Procedure,
+    PythonCall,
     Return,
     walk,
 )
 from opsmith.ir.sizes import Dim
-from opsmith.operators import jit_examples
-from opsmith.operators.jit_calls import Options
-from opsmith.operators.jit_examples import DENSE, HAS_ROWS, Array, Number, Setting
+from opsmith.operators.jit import examples as jit_examples
+from opsmith.operators.jit.calls import Options
+from opsmith.operators.jit.examples import DENSE, HAS_ROWS, Array, Number, Setting
 from opsmith.operators.schemas import spelled
 from opsmith.passes.computes import Computation, Scheduled
 from opsmith.passes.schedule import schedule
@@ -185,7 +185,7 @@ def _scheduled(traced: Traced, kept: Sequence[int]) -> Procedure[Computation]:
     layouts = [Layout(0, x.shape or (), (0,) * x.rank, x.dtype) for x in results]
     shapes: list[Any] = [(Buffer(x, 0), x) for x in layouts if _are_known(results)]
     outputs = [Buffer.dense((), x.dtype) for _, x in shapes]
-    start = Call(_deliver, "start", None, shapes, [*outputs])
+    start = PythonCall(_deliver, "start", None, shapes, [*outputs])
     lent = Move(buffers=list(_homes(traced.returns, scheduled.body, outputs)))
     return replace(scheduled, body=[*guards, start, lent, *scheduled.body], guards=())
 

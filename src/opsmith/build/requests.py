@@ -7,7 +7,7 @@ from typing import Any
 
 from opsmith.build.declared import Variant
 from opsmith.errors import InvalidValueError
-from opsmith.frontend.promotion import NUMPY, TORCH, Promotion
+from opsmith.frontend.tracing.promotion import NUMPY, TORCH, Promotion
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, DType
 from opsmith.library.binding import default_of

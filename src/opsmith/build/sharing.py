@@ -9,7 +9,7 @@ import numpy as np
 
 from opsmith.errors import InvalidValueError, listing, suggestion
 from opsmith.ir.structural import Array
-from opsmith.operators.stateful import StateLayout
+from opsmith.operators.engine.stateful import StateLayout
 
 if TYPE_CHECKING:
     from opsmith.frameworks.torch.program_files import ProgramFile

@@ -17,15 +17,15 @@ from opsmith.build.forms import Role
 from opsmith.build.platforms import Device
 from opsmith.build.requests import Request, Slot, Unbuildable
 from opsmith.errors import OpsmithError
-from opsmith.frontend.promotion import NUMPY
+from opsmith.frontend.tracing.promotion import NUMPY
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.library.patterns import flattened
 from opsmith.native_tables import enumeration
-from opsmith.operators.arguments import Argument, Operand, Static
-from opsmith.operators.engine import Engine
-from opsmith.operators.tracer import Traced
+from opsmith.operators.engine.arguments import Argument, Operand, Static
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.tracer import Traced
 
 ANY_RANK, HAS_DIMS = enumeration("AnyRank").values()
 

@@ -10,7 +10,7 @@ from opsmith.build.requests import Request, Slot
 from opsmith.build.signatures import specialised
 from opsmith.errors import OpsmithError
 from opsmith.ir import sizes
-from opsmith.operators.backward import backward_of
+from opsmith.operators.engine.backward import backward_of
 from opsmith.schema.model import TENSOR, Argument, Kind, Name, Schema
 
 

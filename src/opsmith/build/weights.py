@@ -14,7 +14,7 @@ import numpy as np
 from opsmith.errors import FileError
 from opsmith.ir.constants import Constant
 from opsmith.ir.structural import Array
-from opsmith.operators.stateful import StateLayout
+from opsmith.operators.engine.stateful import StateLayout
 from opsmith.passes.panels import Panels
 
 FORMAT = 1

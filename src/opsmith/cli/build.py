@@ -23,7 +23,7 @@ from opsmith.build.sharing import Sharing
 from opsmith.cli.schema import Base
 from opsmith.cli.select import merged
 from opsmith.errors import InvalidValueError, listing
-from opsmith.frontend.promotion import NUMPY, TORCH
+from opsmith.frontend.tracing.promotion import NUMPY, TORCH
 from opsmith.ir.dtypes import as_dtype
 from opsmith.passes.panels import KINDS
 from opsmith.selection.selection import Selection

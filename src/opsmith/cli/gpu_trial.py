@@ -11,9 +11,9 @@ from opsmith.backends.cuda import nvrtc
 from opsmith.backends.cuda.devices import Gpu, architecture
 from opsmith.errors import OpsmithError, error_like
 from opsmith.ir.dtypes import DType, as_dtype
-from opsmith.operators import on_gpu
+from opsmith.operators.engine import on_gpu
 from opsmith.operators.operator import engine_of
-from opsmith.operators.ufunc import ufunc
+from opsmith.operators.ufuncs.ufunc import ufunc
 
 
 class _Vector(NamedTuple):

@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 
 from opsmith.backends.cuda.devices import Gpu
 from opsmith.errors import ArgumentError, error_like
-from opsmith.frontend.promotion import Promotion
 from opsmith.frontend.registry import ADAPTERS, framework_of
-from opsmith.frontend.value import as_tuple
+from opsmith.frontend.tracing.promotion import Promotion
+from opsmith.frontend.tracing.value import as_tuple
 from opsmith.ir.dtypes import as_dtype
-from opsmith.operators import observers, on_gpu
-from opsmith.operators.backward import backward_of
-from opsmith.operators.engine import Engine
-from opsmith.operators.outputs import from_tuple, write_outputs
+from opsmith.operators import observers
+from opsmith.operators.engine import on_gpu
+from opsmith.operators.engine.backward import backward_of
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.outputs import from_tuple, write_outputs
 
 
 def only_tensors(things: Iterable[Any]) -> list[Any]:

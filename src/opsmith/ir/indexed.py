@@ -42,7 +42,7 @@ class Update(Anchor):
 
 
 class Routine(Anchor):
-    """Its kernel is the template of its name in kernel/routines.h. None computes in a half type."""
+    """Its kernel is the template of its name in routines.h. None computes in a half type."""
 
     is_rounded = True
 

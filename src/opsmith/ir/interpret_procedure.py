@@ -21,7 +21,6 @@ from opsmith.ir.procedure import (
     Bind,
     Block,
     Buffer,
-    Call,
     Fail,
     If,
     Index,
@@ -32,6 +31,7 @@ from opsmith.ir.procedure import (
     Move,
     Part,
     Procedure,
+    PythonCall,
     Return,
     Statement,
     Store,
@@ -157,7 +157,7 @@ class _Interpreter:
                     raise error
             case Move():
                 self.move(item)
-            case Call():
+            case PythonCall():
                 self.call(item)
             case If(condition, yes, no):
                 return self.block(yes if self.value(condition) else no)
@@ -186,7 +186,7 @@ class _Interpreter:
                 return going
         return None
 
-    def call(self, call: Call) -> None:
+    def call(self, call: PythonCall) -> None:
         found = call.function(self.handed(call.operands), self.context)
         for result, array in zip(call.results, found, strict=True):
             if isinstance(result, Node):

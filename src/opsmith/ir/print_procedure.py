@@ -9,7 +9,6 @@ from opsmith.ir.procedure import (
     Allocate,
     Bind,
     Block,
-    Call,
     Fail,
     If,
     Index,
@@ -19,6 +18,7 @@ from opsmith.ir.procedure import (
     Loop,
     Move,
     Procedure,
+    PythonCall,
     Return,
     Statement,
     Store,
@@ -73,7 +73,7 @@ class _Printer:
                 yield from (f"if {name(condition)}:", *self.block(yes), "else:", *self.block(no))
             case Loop(body, _, counter, count):
                 yield from (f"for {counter} < {count}:" if counter else "loop:", *self.block(body))
-            case Call(_, function, _, operands, results):
+            case PythonCall(_, function, _, operands, results):
                 yield f"({names(results)}) = python {function}({names(operands)})"
             case Return(_, results):
                 yield f"return {names(results)}"

@@ -161,7 +161,7 @@ class Loop(Generic[Work]):
 
 
 @dataclass(eq=False)
-class Call:
+class PythonCall:
     """Runs Python. `function` gets a list of arrays and NumPy's scalars, and the call's context. It
     gives an array for each result."""
 
@@ -188,7 +188,7 @@ class Return:
     format: bytes = b""
 
 
-Simple = Allocate | Store | Bind | Index | Fail | Move | Label | Jump | Call | Return
+Simple = Allocate | Store | Bind | Index | Fail | Move | Label | Jump | PythonCall | Return
 Item: TypeAlias = Simple | If[Work] | Loop[Work] | Work
 Statement = Item[Node]  # as traced. passes/computes.py has the scheduled kind
 Block = list[Statement]
@@ -249,7 +249,7 @@ def operands_of(item: Statement) -> list[Node]:
             found = [condition]
         case Move(scalars):
             found = [value for _, value in scalars]
-        case Call(operands=found) | Return(results=found):
+        case PythonCall(operands=found) | Return(results=found):
             pass
     return [x for x in found if isinstance(x, Node)]
 
@@ -264,7 +264,7 @@ def with_operands(item: Statement, nodes: Sequence[Node]) -> Statement:
             return replace(item, condition=next(new))
         case Move(scalars):
             return replace(item, scalars=[(to, next(new)) for to, _ in scalars])
-        case Call(operands=parts):
+        case PythonCall(operands=parts):
             return replace(item, operands=[next(new) if isinstance(x, Node) else x for x in parts])
         case Return(results=parts):
             return replace(item, results=[next(new) if isinstance(x, Node) else x for x in parts])
@@ -287,7 +287,7 @@ def dims_of(item: Statement) -> Iterator[Dim]:
             yield from (dim for _, dim in symbols)
         case Store(layout=layout) | Allocate(buffer=Buffer(layout)):
             layouts = [layout]
-        case Call(operands=operands) | Return(results=operands):
+        case PythonCall(operands=operands) | Return(results=operands):
             layouts = [x[1] for x in operands if isinstance(x, tuple)]
     for layout in layouts:
         yield from (layout.address, *layout.shape, *layout.strides)

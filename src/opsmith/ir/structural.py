@@ -2,7 +2,7 @@
 
 A row has the operation's attributes, its shape rule, its NumPy reference and its derivative. Its
 base class says how it becomes a kernel. A derivative is ordinary traced code: `m` has the traced
-functions, and the few tools that frontend/gradients.py adds.
+functions, and the few tools that frontend/autodiff/gradients.py adds.
 """
 
 import math

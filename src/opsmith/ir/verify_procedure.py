@@ -14,7 +14,6 @@ from opsmith.ir.procedure import (
     Allocate,
     Bind,
     Block,
-    Call,
     Fail,
     If,
     Index,
@@ -24,6 +23,7 @@ from opsmith.ir.procedure import (
     Loop,
     Move,
     Procedure,
+    PythonCall,
     Return,
     Statement,
     Store,
@@ -44,7 +44,7 @@ def _defined_by(item: Statement) -> Iterator[Any]:
             yield symbol
         case Allocate(_, buffer) if buffer:
             yield buffer.address
-        case Call(results=results):
+        case PythonCall(results=results):
             for result in results:
                 if isinstance(result, Node):
                     yield result

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import ArgumentError, suggestion
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.value import Value
 from opsmith.ir.dtypes import as_dtype
 from opsmith.schema.model import Argument, Schema, Type
 

@@ -8,18 +8,18 @@ from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError, suggestion
 from opsmith.frontend.capture import calls
-from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import is_ours
-from opsmith.frontend.primitive_calls import promoted
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift
+from opsmith.frontend.tracing.conversion import convert
+from opsmith.frontend.tracing.primitive_calls import promoted
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir import dtypes
 from opsmith.ir.native import Header, NativeCall
 from opsmith.ir.primitives import Rule
 from opsmith.library.sources import Body
-from opsmith.operators.engine import Engine
+from opsmith.operators.engine.engine import Engine
 from opsmith.operators.operator import Operator, engine_of
-from opsmith.operators.ufunc import Ufunc
+from opsmith.operators.ufuncs.ufunc import Ufunc
 from opsmith.schema.catalog import Group
 from opsmith.schema.entries import GPU_LOOPS, InnerLoop
 from opsmith.schema.model import Argument

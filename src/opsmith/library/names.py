@@ -9,8 +9,8 @@ from textwrap import shorten
 from typing import Any
 
 from opsmith.errors import ArgumentError, UnknownOperatorError, suggestion
-from opsmith.frontend.trace import Frozen
-from opsmith.frontend.value import has_values
+from opsmith.frontend.tracing.trace import Frozen
+from opsmith.frontend.tracing.value import has_values
 from opsmith.library.binding import Binder, Mismatch
 from opsmith.schema.model import Schema
 

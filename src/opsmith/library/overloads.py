@@ -11,9 +11,9 @@ from opsmith.errors import (
     InvalidValueError,
     NeedsProcedure,
 )
-from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import current, is_tracing, located
-from opsmith.frontend.value import handed_over, has_values
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.trace import current, is_tracing, located
+from opsmith.frontend.tracing.value import handed_over, has_values
 from opsmith.ir.dtypes import as_dtype
 from opsmith.library.binding import default_of
 from opsmith.library.bodies import LoopBody, PythonBody
@@ -21,7 +21,7 @@ from opsmith.library.names import Runner
 from opsmith.library.patterns import Counts, Pattern, SchemaKernel, as_given, flattened, pattern_of
 from opsmith.library.storage import check_storage
 from opsmith.operators import observers
-from opsmith.operators.observers import Call, Given, Role, keyword_role
+from opsmith.operators.observers import Given, ObservedCall, Role, keyword_role
 from opsmith.schema.catalog import Group
 from opsmith.schema.model import Argument, Schema
 from opsmith.schema.variants import destinations
@@ -135,7 +135,7 @@ class SchemaRunner(Runner):
         results = zip(kernel.structured(result, keywords), self._targets, strict=True)
         return self._returned([x for x, target in results if target is None], values)
 
-    def observed(self, values: list[Any]) -> Call:
+    def observed(self, values: list[Any]) -> ObservedCall:
         kernel, tensors, keywords = self.split(values)
         engine, given = kernel.engine, []
         pairs = zip(self.kernels.body().arguments, self._places, strict=True)
@@ -149,7 +149,7 @@ class SchemaRunner(Runner):
             given.append(Given(argument.name or "", role, value, argument.type.is_optional))
         # A size that depends on the data has no one graph.
         is_counted = self._dtypes(kernel, tensors) in self.kernels.counting
-        return Call(
+        return ObservedCall(
             self.name, given, None if is_counted else engine.for_caller(tensors), tensors, keywords
         )
 

@@ -12,19 +12,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from opsmith.errors import ArgumentError, InvalidValueError, TraceError
-from opsmith.frontend.body import as_output
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, from_dim, lift
+from opsmith.frontend.tracing.body import as_output
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, from_dim, lift
 from opsmith.ir.dtypes import INT64
 from opsmith.ir.sizes import Dim
 from opsmith.library.bodies import LoopBody, PythonBody
 from opsmith.operators.definition import MAX_OPERANDS, RESERVED, define, with_parameters
-from opsmith.operators.engine import Engine
-from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.function_engine import FunctionEngine
+from opsmith.operators.engine.ufunc_engine import UfuncEngine
 from opsmith.operators.operator import Operator, engine_of
-from opsmith.operators.ufunc_engine import UfuncEngine
 from opsmith.schema.catalog import Group
 from opsmith.schema.model import DEFAULT_NAMESPACE, Argument
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.capture.state import BodyTrace
-from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.registry import framework_of
-from opsmith.frontend.value import Value, handed_over, lift
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.value import Value, handed_over, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout

@@ -11,8 +11,8 @@ from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.versions import Folding
 from opsmith.frontend.frames import is_ours
-from opsmith.frontend.promotion import Promotion
-from opsmith.frontend.rewrites import Rewrite
+from opsmith.frontend.tracing.promotion import Promotion
+from opsmith.frontend.tracing.rewrites import Rewrite
 from opsmith.ir.dtypes import DType, as_dtype
 
 RESERVED = ("out", "where", "dtype", "casting")

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from opsmith.frontend.functions import FUNCTIONS
-from opsmith.frontend.value import has_values
+from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.value import has_values
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators.definition import define
-from opsmith.operators.ufunc import Ufunc
-from opsmith.operators.ufunc_engine import UfuncEngine
+from opsmith.operators.engine.ufunc_engine import UfuncEngine
+from opsmith.operators.ufuncs.ufunc import Ufunc
 
 __all__ = [
     "abs",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from opsmith.ir import sizes
 from opsmith.ir.graph import Location
-from opsmith.ir.procedure import Call, Loop, Procedure, walk
+from opsmith.ir.procedure import Loop, Procedure, PythonCall, walk
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.computes import Computation, Compute
 from opsmith.passes.memory import plan_workspace
@@ -90,7 +90,7 @@ def explain_procedure(
             reason = "it starts a statement" if kernels else "it is the first kernel"
             kernels += [replace(x, reason=reason) for x in part.kernels[:1]] + [*part.kernels[1:]]
             workspace = sizes.maximum(workspace, part.workspace_bytes)
-        elif isinstance(item, Call):
+        elif isinstance(item, PythonCall):
             notes.append(f"{item.location}: {item.name} runs in Python, between compiled parts")
         elif isinstance(item, Loop):
             trips = f" of {sizes.substitute(item.count, values)} trips" if item.counter else ""

@@ -7,11 +7,11 @@ from typing import Any, overload
 
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.registry import TENSOR_FRAMEWORKS
-from opsmith.frontend.rewrites import Rewrite
+from opsmith.frontend.tracing.rewrites import Rewrite
 from opsmith.operators.declared_types import Overload, read_annotations
 from opsmith.operators.definition import Names, define
+from opsmith.operators.engine.function_engine import FunctionEngine
 from opsmith.operators.explain import Explanation
-from opsmith.operators.function_engine import FunctionEngine
 from opsmith.operators.operator import Operator, engine_of
 
 

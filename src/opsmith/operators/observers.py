@@ -25,7 +25,7 @@ class Given(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class ObservedCall:
     name: str  # of the variant
     arguments: list[Given]  # in its schema's order
     engine: Any = None  # that ran it, with its own tensors and keywords
@@ -36,7 +36,7 @@ class Call:
     jit: tuple[Any, Any, str | None] | None = None  # its options, example and framework
 
 
-Observer = Callable[[Call], None]
+Observer = Callable[[ObservedCall], None]
 active: tuple[Observer, ...] = ()
 _changing = threading.Lock()
 
@@ -48,14 +48,14 @@ def keyword_role(static: bool, value: Any, default: Any) -> Role:
     return Role.DEFAULT if same else Role.STATIC
 
 
-def notify(call: Call | None) -> None:
+def notify(call: ObservedCall | None) -> None:
     for observer in active if call else ():
         observer(call)  # type: ignore[arg-type]
 
 
 def notify_training(name: str) -> None:
     if active:
-        notify(Call(name, [], training=True, runs=False))
+        notify(ObservedCall(name, [], training=True, runs=False))
 
 
 def _on_native_call(engine: Any, *call: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any, Generic, Self, TypeVar
 from opsmith import _core
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.capture import natives, portable, table
-from opsmith.frontend.trace import Frozen
+from opsmith.frontend.tracing.trace import Frozen
 from opsmith.operators.definition import CustomGradient, Definition
-from opsmith.operators.engine import Engine
+from opsmith.operators.engine.engine import Engine
 from opsmith.schema.model import Schema
 
 E = TypeVar("E", bound=Engine)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import ArgumentError, own_errors
-from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.registry import framework_of
-from opsmith.frontend.value import apply, has_values
+from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.value import apply, has_values
 from opsmith.operators.definition import define, with_parameters
-from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.engine.function_engine import FunctionEngine
 
 __all__ = [
     "all", "any", "argmax", "argmin", "broadcast_arrays", "broadcast_to", "concat",

@@ -7,7 +7,7 @@ from opsmith.errors import TraceError
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
-from opsmith.ir.procedure import Call, Loop, Procedure, walk
+from opsmith.ir.procedure import Loop, Procedure, PythonCall, walk
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.computes import Computation, Compute, Let, Scheduled, Target
 from opsmith.passes.fuse import Policy
@@ -19,7 +19,7 @@ from opsmith.passes.vectorise import vectorise
 _SHORT = 128  # a loop of a fixed count up to this is as good as its statements written out
 
 
-def _check_call(call: Call) -> None:
+def _check_call(call: PythonCall) -> None:
     has_arrays = not all(isinstance(x, Node) for x in call.operands)
     if call.results or (has_arrays and not call.raises):
         raise TraceError(
@@ -68,7 +68,7 @@ def schedule_for_gpu(
     """`examples` has the sizes of a call. `policy` takes a flag for each input of a graph,
     that says whether it is on the host."""
     for item in walk(procedure.body):
-        if isinstance(item, Call):
+        if isinstance(item, PythonCall):
             _check_call(item)
     procedure = vectorise(checked(promote(checked(procedure))))
     placement = Placement(checked(_without_idle_loops(procedure, examples)))

@@ -12,7 +12,7 @@ from opsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from opsmith.ir.structural import Array
 
 PACKED_BYTES, GROUP, NR = (
-    native_tables.constant(name, "kernel/abi.h") for name in ("kPackedBytes", "kGroup", "kNR")
+    native_tables.constant(name, "abi.h") for name in ("kPackedBytes", "kGroup", "kNR")
 )
 _CHUNK = 1 << 17  # elements quantised at a time, so that the temporaries stay in cache
 

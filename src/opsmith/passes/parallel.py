@@ -15,7 +15,6 @@ from opsmith.ir.primitives import ADD, STRICT, SUBTRACT, Primitive
 from opsmith.ir.procedure import (
     Block,
     Buffer,
-    Call,
     Fail,
     Index,
     Jump,
@@ -23,6 +22,7 @@ from opsmith.ir.procedure import (
     Loop,
     Move,
     Procedure,
+    PythonCall,
     Return,
     Statement,
     Store,
@@ -74,7 +74,7 @@ class Trips:
 
     def check(self) -> dict[Node, Exception | None]:
         for item in self.statements:
-            if isinstance(item, Call) and not item.raises:
+            if isinstance(item, PythonCall) and not item.raises:
                 raise Serial(f"it calls {item.name} in Python")
             if isinstance(item, Return) or (isinstance(item, Jump) and item.label not in self.made):
                 raise Serial("it may end early")

@@ -14,7 +14,6 @@ from opsmith.ir.procedure import (
     Bind,
     Block,
     Buffer,
-    Call,
     Fail,
     If,
     Index,
@@ -23,6 +22,7 @@ from opsmith.ir.procedure import (
     Move,
     Part,
     Procedure,
+    PythonCall,
     Return,
     Statement,
     Store,
@@ -135,7 +135,7 @@ class Placement:
                 return self._move(item)
             case Allocate() | Store():
                 item = with_operands(item, list(map(self._value, operands_of(item))))
-            case Bind() | Index() | Fail() | Call():
+            case Bind() | Index() | Fail() | PythonCall():
                 item = with_operands(item, list(map(self._fetched, operands_of(item))))
             case If(condition, yes, no):
                 item = If(self._fetched(condition), self._block(yes), self._block(no))

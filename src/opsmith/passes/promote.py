@@ -11,7 +11,6 @@ from opsmith.ir.procedure import (
     Allocate,
     Block,
     Buffer,
-    Call,
     If,
     Jump,
     Label,
@@ -19,6 +18,7 @@ from opsmith.ir.procedure import (
     Loop,
     Move,
     Procedure,
+    PythonCall,
     Return,
     Statement,
     Store,
@@ -67,7 +67,7 @@ class _Safety:
             case Store(buffer, steps=steps):
                 self.unsafe.update([buffer] * (bool(steps) or buffer.sources is not None))
                 return self._written([buffer], facts)
-            case Call(operands=operands, results=results):
+            case PythonCall(operands=operands, results=results):
                 handed = [x[0] for x in operands if isinstance(x, tuple)]
                 self.unsafe.update(handed, (x for x in results if isinstance(x, Buffer)))
                 return self._written(handed, facts)

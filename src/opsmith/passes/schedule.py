@@ -20,11 +20,11 @@ from opsmith.ir.procedure import (
     Bind,
     Block,
     Buffer,
-    Call,
     If,
     Load,
     Loop,
     Procedure,
+    PythonCall,
     Simple,
     Statement,
     Store,
@@ -81,9 +81,9 @@ class _Scheduler:
     def _number(self, block: Block, loops: tuple[Loop[Node], ...]) -> None:
         for item in block:
             self.spots[item] = _Spot(len(self.spots), loops)
-            if isinstance(item, Store | Call):
+            if isinstance(item, Store | PythonCall):
                 # A trial may miss a write that depends on the data.
-                parts = item.operands if isinstance(item, Call) else [(item.buffer,)]
+                parts = item.operands if isinstance(item, PythonCall) else [(item.buffer,)]
                 for memory in {
                     m for x in parts if isinstance(x, tuple) for m in self.aliases.of(x[0])
                 }:
@@ -241,6 +241,6 @@ def written_operands(procedure: Procedure[Node]) -> set[int]:
     aliases = Aliases(procedure.overlaps)
     items = list(walk(procedure.body))
     buffers = [item.buffer for item in items if isinstance(item, Store)]
-    buffers += (x for item in items if isinstance(item, Call) for x in item.written)
+    buffers += (x for item in items if isinstance(item, PythonCall) for x in item.written)
     groups = {memory for buffer in buffers for memory in aliases.of(buffer)}
     return {k for k, group in enumerate(procedure.overlaps) if group in groups}

@@ -18,7 +18,6 @@ from opsmith.ir.procedure import (
     Bind,
     Block,
     Buffer,
-    Call,
     Fail,
     If,
     Index,
@@ -28,6 +27,7 @@ from opsmith.ir.procedure import (
     Loop,
     Move,
     Procedure,
+    PythonCall,
     Return,
     Statement,
     Store,
@@ -144,7 +144,7 @@ class _Vectoriser(Batcher):
                 self.mask = _NONE
             case Loop():
                 self._loop(item)
-            case Call() | Return() | Label():
+            case PythonCall() | Return() | Label():
                 raise Unbatchable("it raises an error whose message has values in it")
             case _:
                 assert_never(item)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from opsmith.ir.dtypes import as_dtype
-from opsmith.operators.jit_calls import Options
-from opsmith.operators.jit_examples import (
+from opsmith.operators.jit.calls import Options
+from opsmith.operators.jit.examples import (
     DENSE,
     HAS_ROWS,
     Argument,
@@ -20,7 +20,7 @@ from opsmith.operators.jit_examples import (
     trace_example,
     without_sizes,
 )
-from opsmith.operators.procedures import ForLibrary, TracedProcedure
+from opsmith.operators.jit.procedures import ForLibrary, TracedProcedure
 from opsmith.selection.keys import decode_value, encode_value, format_key
 
 EXAMPLE = "@example"

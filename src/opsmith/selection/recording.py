@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.frontend.promotion import TORCH
 from opsmith.frontend.registry import WATCHERS
+from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.operators import observers
-from opsmith.operators.arguments import describe_scalar, is_number
-from opsmith.operators.observers import Call, Role
+from opsmith.operators.engine.arguments import describe_scalar, is_number
+from opsmith.operators.observers import ObservedCall, Role
 from opsmith.schema.parser import parse_name
 from opsmith.selection.imports import when_imported
 from opsmith.selection.jit_calls import DistinctCalls, described
@@ -43,7 +43,7 @@ def _form(tensor: Any) -> Any:
     return None if tensor is None else "number" if is_number(tensor) else "tensor"
 
 
-def _details(call: Call) -> dict[str, Any]:
+def _details(call: ObservedCall) -> dict[str, Any]:
     """What a build must know of a call besides its kernel key."""
     details: dict[str, Any] = {}
     for name, role, value, optional in call.arguments:
@@ -99,7 +99,7 @@ class _Recorder:
                 same = known.partition("::")[0] == name.partition("::")[0]
                 use.training |= same and parse_name(known).root == root
 
-    def observe(self, call: Call) -> None:
+    def observe(self, call: ObservedCall) -> None:
         if not call.runs:
             self._note_training(call.name)
             return
@@ -123,7 +123,7 @@ class _Recorder:
         self._note(call, key, details, reached)
 
     def _note(
-        self, call: Call, key: str, details: dict[str, Any], reached: Iterable[str] = ()
+        self, call: ObservedCall, key: str, details: dict[str, Any], reached: Iterable[str] = ()
     ) -> None:
         with self._lock:
             for name in reached:

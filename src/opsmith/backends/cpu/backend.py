@@ -34,7 +34,7 @@ from opsmith.passes.panels import PACKED_BYTES
 from opsmith.passes.plan import Plan, Step
 
 Job = tuple[str, tuple[str, ...]]  # a source, and further flags for its compiler
-_SMALL_K = constant("kSmallK", "kernel/abi.h")
+_SMALL_K = constant("kSmallK", "abi.h")
 
 
 def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:

@@ -1,4 +1,4 @@
-"""Writes a kernel's loop over a tile, in C++. `native/kernel/abi.h` is the contract.
+"""Writes a kernel's loop over a tile, in C++. `native/runtime/abi.h` is the contract.
 
 SCALAR nodes
 for each row: ROW nodes

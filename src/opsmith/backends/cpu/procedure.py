@@ -1,4 +1,4 @@
-"""Writes a scheduled procedure as one C++ function. `native/kernel/frame.h` is the contract."""
+"""Writes a scheduled procedure as one C++ function. `native/runtime/frame.h` is the contract."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,7 +20,6 @@ from opsmith.ir.procedure import (
     Allocate,
     Bind,
     Buffer,
-    Call,
     Fail,
     If,
     Index,
@@ -30,6 +29,7 @@ from opsmith.ir.procedure import (
     Move,
     Part,
     Procedure,
+    PythonCall,
     Return,
     Store,
     walk,
@@ -140,7 +140,7 @@ class ProcedureWriter:
                 )
                 self._depth -= 1
                 return lines
-            case Call():
+            case PythonCall():
                 return self._call(item)
             case Label():
                 return [f"{self._label(item)}:;"]
@@ -255,7 +255,7 @@ class ProcedureWriter:
             words += [f"(i64){own.block(buffer)}", *map(own.size, dims)]
         return [*lines, f"const i64 words[] = {{{', '.join(words)}}};"]
 
-    def _call(self, call: Call) -> list[str]:
+    def _call(self, call: PythonCall) -> list[str]:
         own, taken, at = self.own, [], 0
         self.calls.append(call.function)
         for result in call.results:

@@ -46,7 +46,7 @@ class Memory(NamedTuple):
     """native/extension/described.cpp reads the first four."""
 
     address: int
-    code: int  # as in operators/arguments.py
+    code: int  # as in operators/engine/arguments.py
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: DType

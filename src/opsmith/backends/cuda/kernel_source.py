@@ -1,4 +1,4 @@
-"""Writes elementwise kernels and reductions in CUDA C++, over `native/kernel/gpu_threads.h`.
+"""Writes elementwise kernels and reductions in CUDA C++, over `native/cuda/gpu_threads.h`.
 
 A kernel is a template, which `schedules.py` instantiates for each way of sharing out the work.
 """

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from opsmith.native_tables import constant, enumeration
 
-LAUNCH = "kernel/launch.h"
+LAUNCH = "launch.h"
 BYTES, MODES = enumeration("VariantByte", LAUNCH), enumeration("Mode", LAUNCH)
 GENERAL_BYTES = BYTES["GeneralBytes"]
 _STRATEGIES = enumeration("Strategy", LAUNCH)

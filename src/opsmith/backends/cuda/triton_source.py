@@ -1,4 +1,4 @@
-"""What the Triton kernels share. `native/runtime/products.h` picks and calls them."""
+"""What the Triton kernels share. `native/cuda/products.h` picks and calls them."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Turns a plan's kernels into CUDA units, as native/runtime/device_code.h describes them."""
+"""Turns a plan's kernels into CUDA units, as native/cuda/device_code.h describes them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Calls the bodies that users wrote in C++, over `native/kernel/gpu_bodies.h`."""
+"""Calls the bodies that users wrote in C++, over `native/cuda/gpu_bodies.h`."""
 
 import re
 from collections.abc import Iterable

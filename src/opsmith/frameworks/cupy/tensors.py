@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from opsmith.backends.cuda.devices import Gpu, Memory
 from opsmith.errors import ArgumentError
-from opsmith.frontend.promotion import NUMPY, Promotion
 from opsmith.frontend.registry import framework_of
-from opsmith.frontend.value import as_tuple
+from opsmith.frontend.tracing.promotion import NUMPY, Promotion
+from opsmith.frontend.tracing.value import as_tuple
 from opsmith.ir.dtypes import DType
-from opsmith.operators import on_gpu
-from opsmith.operators.engine import Engine
+from opsmith.operators.engine import on_gpu
+from opsmith.operators.engine.engine import Engine
 
 
 class CupyAdapter(Gpu):

@@ -17,10 +17,10 @@ from opsmith.frameworks.jax import ffi
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators import observers
-from opsmith.operators.arguments import Argument, Operand, Static
-from opsmith.operators.backward import backward_of, forward_of
-from opsmith.operators.engine import Engine
-from opsmith.operators.tracer import Traced
+from opsmith.operators.engine.arguments import Argument, Operand, Static
+from opsmith.operators.engine.backward import backward_of, forward_of
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.tracer import Traced
 
 Shapes = tuple[tuple[int, ...], ...]
 

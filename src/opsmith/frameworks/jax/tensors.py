@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from opsmith.errors import ArgumentError, own_errors
 from opsmith.frameworks.jax.primitive import Call, operand, primitive
-from opsmith.frontend.promotion import Promotion, jax_rules
 from opsmith.frontend.registry import framework_of
-from opsmith.frontend.value import as_tuple
+from opsmith.frontend.tracing.promotion import Promotion, jax_rules
+from opsmith.frontend.tracing.value import as_tuple
 from opsmith.ir.dtypes import as_dtype
-from opsmith.operators.arguments import Argument, Operand, Static, describe_scalar
-from opsmith.operators.engine import Engine
-from opsmith.operators.outputs import from_tuple
+from opsmith.operators.engine.arguments import Argument, Operand, Static, describe_scalar
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.outputs import from_tuple
 
 
 def _passed(name: str, value: Any, may_be_number: bool) -> tuple[Operand, Any]:

@@ -10,10 +10,10 @@ import numpy as np
 
 import opsmith as ops
 from opsmith.errors import TraceError
-from opsmith.frontend import indexing, views
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.value import Value, lift
+from opsmith.frontend.array import indexing, views
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir.dtypes import as_dtype
 
 

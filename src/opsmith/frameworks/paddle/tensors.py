@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from opsmith.errors import error_like
 from opsmith.frameworks.adapter import Adapter, array_over, only_tensors, run_backward
 from opsmith.frameworks.paddle.gpu import PaddleGpu
-from opsmith.frontend.ambient import Ambient
-from opsmith.frontend.promotion import Promotion, torch_rules
 from opsmith.frontend.registry import framework_of
-from opsmith.frontend.value import as_tuple
+from opsmith.frontend.tracing.ambient import Ambient
+from opsmith.frontend.tracing.promotion import Promotion, torch_rules
+from opsmith.frontend.tracing.value import as_tuple
 from opsmith.ir.dtypes import BFLOAT16, as_dtype
-from opsmith.operators.engine import Engine
+from opsmith.operators.engine.engine import Engine
 
 
 class _Call(paddle.autograd.PyLayer):

@@ -10,11 +10,11 @@ from paddle.jit.dy2static.convert_call_func import convert_call
 from opsmith.errors import TraceError
 from opsmith.frameworks.paddle.lowerings import ON_NUMBERS, ON_TENSORS, tensor
 from opsmith.frameworks.paddle.reachable import guard_all
-from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_tuple, lift
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, as_tuple, lift
 from opsmith.ir.dtypes import as_dtype
-from opsmith.operators.outputs import from_tuple
+from opsmith.operators.engine.outputs import from_tuple
 
 _tracing = threading.Lock()  # Paddle's static mode belongs to the whole process
 _ENDS = ("pd_op.data", "builtin.parameter", "builtin.shadow_output", "builtin.set_parameter")

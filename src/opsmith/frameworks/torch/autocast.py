@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value
 from opsmith.ir.dtypes import FLOAT32, FLOAT64, as_dtype
 
 _NARROW = "matmul mm bmm addmm baddbmm mv linear vecdot scaled_dot_product_attention".split()

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from opsmith.frontend.value import as_tuple
-from opsmith.operators.engine import Engine
-from opsmith.operators.outputs import from_tuple
+from opsmith.frontend.tracing.value import as_tuple
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.outputs import from_tuple
 
 
 def mapped(

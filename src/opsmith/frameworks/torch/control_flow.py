@@ -10,12 +10,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opsmith.errors import InvalidValueError, TraceError
 from opsmith.frameworks.torch import importer
-from opsmith.frontend import regions
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.size_calls import insist
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_tuple, from_dim, lift
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.staging import regions
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, as_tuple, from_dim, lift
 from opsmith.ir.dtypes import INT64
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Dim

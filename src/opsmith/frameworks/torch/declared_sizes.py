@@ -10,7 +10,7 @@ from torch.fx import traceback
 
 from opsmith.frameworks.torch import fakes, guards
 from opsmith.frameworks.torch.places import module_of
-from opsmith.frontend.value import as_tuple
+from opsmith.frontend.tracing.value import as_tuple
 
 Sample = dict[Any, int]  # a value for each of PyTorch's symbols
 Shapes = dict[str, tuple[int, ...]]  # of each input

@@ -13,7 +13,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd, decomposition
 from opsmith.frameworks.torch import corrections, resizes
 from opsmith.frameworks.torch.derivatives import decomposed
 from opsmith.frameworks.torch.importer import is_random, lowering, name_of
-from opsmith.frontend.trace import current, is_tracing
+from opsmith.frontend.tracing.trace import current, is_tracing
 
 # PyTorch has rules for these, but leaves them out of its table for Core ATen.
 _OTHERS = """native_batch_norm native_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward

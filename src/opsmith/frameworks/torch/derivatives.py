@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opsmith.errors import TraceError, separate_refusals
 from opsmith.frameworks.torch.importer import SYMBOLIC
 from opsmith.frameworks.torch.traced_operators import later
-from opsmith.frontend.gradients import needs_gradient
-from opsmith.frontend.markers import overridden
+from opsmith.frontend.autodiff.gradients import needs_gradient
+from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.registry import TRACERS
-from opsmith.frontend.trace import current, is_tracing
-from opsmith.frontend.value import Value, as_tuple
+from opsmith.frontend.tracing.trace import current, is_tracing
+from opsmith.frontend.tracing.value import Value, as_tuple
 
 
 class _Attached(TorchDispatchMode):  # type: ignore[no-untyped-call]

@@ -19,24 +19,25 @@ from opsmith.frameworks.torch.declared_sizes import Shapes
 from opsmith.frameworks.torch.model_constants import ModelConstants
 from opsmith.frameworks.torch.places import ModuleLocation, line_of, module_of, places_in
 from opsmith.frameworks.torch.program_files import ProgramFile
-from opsmith.frontend import regions, views
 from opsmith.frontend.annotations import DimVar, Tensor
+from opsmith.frontend.array import views
 from opsmith.frontend.capture.versions import Captures
-from opsmith.frontend.conversion import convert
-from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.size_calls import insist
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_dim, as_tuple, from_dim, lift
+from opsmith.frontend.staging import regions
+from opsmith.frontend.tracing.conversion import convert
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, as_dim, as_tuple, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.ceilings import ceiling
 from opsmith.ir.dtypes import UINT8, as_dtype
 from opsmith.ir.graph import Node, Requirement
 from opsmith.ir.leaves import Input
 from opsmith.ir.sizes import Dim
-from opsmith.operators.arguments import Operand
 from opsmith.operators.definition import RESERVED, define, with_parameters
-from opsmith.operators.stateful import Effects, StatefulEngine, StateLayout
-from opsmith.operators.tracer import Traced
+from opsmith.operators.engine.arguments import Operand
+from opsmith.operators.engine.stateful import Effects, StatefulEngine, StateLayout
+from opsmith.operators.engine.tracer import Traced
 
 STATE = "state"
 _ASSERTION = re.compile(r"Runtime assertion failed for expression (.*) on node .*")

@@ -13,8 +13,8 @@ from opsmith.frameworks.adapter import only_tensors
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.operators.engine import Engine
-from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.function_engine import FunctionEngine
 
 
 def hint(number: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from opsmith.frontend.value import as_tuple
+from opsmith.frontend.tracing.value import as_tuple
 
 _SMALL = 1 << 16  # elements; a folded constant may grow to this, whatever it came from
 _TINY = 1 << 10

@@ -8,11 +8,11 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _pytree as trees
 
 from opsmith.errors import TraceError
-from opsmith.frontend.body import run_body
+from opsmith.frontend.autodiff.markers import overridden, stop_gradient
 from opsmith.frontend.capture import attributes, calls, natives
-from opsmith.frontend.markers import overridden, stop_gradient
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.body import run_body
+from opsmith.frontend.tracing.trace import current, located
+from opsmith.frontend.tracing.value import Value
 
 
 class _Context:

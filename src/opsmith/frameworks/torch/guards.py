@@ -12,10 +12,10 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as trees
 
 from opsmith.errors import TraceError
-from opsmith.frontend.branches import explore
 from opsmith.frontend.capture import calls
-from opsmith.frontend.size_calls import insist
-from opsmith.frontend.value import Value
+from opsmith.frontend.staging.branches import explore
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.value import Value
 
 
 def _guards(program: Any) -> list[str]:

@@ -13,13 +13,13 @@ from opsmith.errors import TraceError
 from opsmith.frameworks.torch import fakes, resizes
 from opsmith.frameworks.torch.registration import registered
 from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK, CHECKED
-from opsmith.frontend import regions
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.size_calls import insist
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_dim, from_dim, has_values, lift
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.staging import regions
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim, has_values, lift
 from opsmith.ir.dtypes import INT64, as_dtype
 from opsmith.library.aten import pooling, resampling
 from opsmith.library.aten.linear import scaled_dot_product_attention

@@ -16,14 +16,14 @@ from opsmith.errors import ArgumentError, separate_refusals
 from opsmith.frameworks.torch import dispatch_keys, tensors
 from opsmith.frameworks.torch import functions as autograd
 from opsmith.frontend import registry
-from opsmith.frontend.callers import SharedDType
 from opsmith.frontend.capture import calls, natives, stores, structures
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.rules import rule
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import METHODS, Kind, classes, functions, instances, members
-from opsmith.frontend.trace import refusal
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.callers import SharedDType
+from opsmith.frontend.tracing.trace import refusal
+from opsmith.frontend.tracing.value import Value
 
 _FACTORIES = "zeros ones empty full arange".split()
 _OTHER_FUNCTIONS = """tensor as_tensor asarray from_numpy broadcast_shapes meshgrid"""

@@ -12,13 +12,13 @@ from torch.utils import _pytree as trees
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch import autocast
 from opsmith.frameworks.torch.tensors import DTYPES
-from opsmith.frontend import writes
-from opsmith.frontend.callers import SharedDType
-from opsmith.frontend.markers import stop_gradient
-from opsmith.frontend.promotion import TORCH
+from opsmith.frontend.array import writes
+from opsmith.frontend.autodiff.markers import stop_gradient
 from opsmith.frontend.registry import TRACERS
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, handed_over, lift
+from opsmith.frontend.tracing.callers import SharedDType
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.trace import current, located
+from opsmith.frontend.tracing.value import Value, handed_over, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.library.library import aten
 

@@ -9,8 +9,8 @@ from torch import fx
 
 from opsmith.frameworks.torch.program_files import ProgramFile
 from opsmith.frontend.registry import ADAPTERS
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, lift
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.leaves import Captured

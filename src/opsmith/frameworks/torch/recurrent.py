@@ -9,10 +9,10 @@ import torch
 
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch.traced_operators import defined, library
-from opsmith.frontend import recurrent, views
-from opsmith.frontend.indexing import getitem
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value
+from opsmith.frontend.array import recurrent, views
+from opsmith.frontend.array.indexing import getitem
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value
 
 _aten = torch.ops.aten
 _CELLS = {

@@ -14,12 +14,12 @@ from opsmith.frameworks.torch import fakes, importer
 from opsmith.frameworks.torch.importer import SYMBOLIC
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.capture.state import BodyTrace
-from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.value import Value, as_tuple
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.value import Value, as_tuple
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.leaves import Input
 from opsmith.operators.definition import MAX_ARGUMENTS, define, with_parameters
-from opsmith.operators.function_engine import FunctionEngine
+from opsmith.operators.engine.function_engine import FunctionEngine
 
 _ORDER = "opsmith.order"  # in a node's `meta`, if it is not the order that the graph expects
 _CONVOLUTION = torch.ops.aten.convolution.default

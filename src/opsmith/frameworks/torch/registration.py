@@ -12,14 +12,14 @@ import torch
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frameworks.adapter import only_tensors
 from opsmith.frameworks.torch import fakes
-from opsmith.frameworks.torch.tensors import Call, adapter
-from opsmith.frontend.promotion import TORCH
-from opsmith.frontend.value import as_tuple
+from opsmith.frameworks.torch.tensors import AutogradCall, adapter
+from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.value import as_tuple
 from opsmith.operators import observers
-from opsmith.operators.arguments import Static
-from opsmith.operators.engine import Engine
+from opsmith.operators.engine.arguments import Static
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.outputs import from_tuple
 from opsmith.operators.operator import Operator, engine_of
-from opsmith.operators.outputs import from_tuple
 from opsmith.schema.model import Kind, Schema
 
 # Turns the dispatcher's arguments into an operator's tensors and keywords.
@@ -87,7 +87,7 @@ def _define_functional(
             any(map(adapter.needs_gradient, only_tensors(tensors)))
             or torch.autograd.forward_ad._current_level >= 0
         ):
-            return Call.apply(own, keywords, *tensors)  # type: ignore[no-untyped-call]
+            return AutogradCall.apply(own, keywords, *tensors)  # type: ignore[no-untyped-call]
         if whole and not _is_usual(own):
             return dispatch(own, tensors, keywords)
         with torch._C._AutoDispatchBelowAutograd():
@@ -95,7 +95,7 @@ def _define_functional(
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)
-        return Call.apply(present().for_caller(tensors), keywords, *tensors)  # type: ignore[no-untyped-call]
+        return AutogradCall.apply(present().for_caller(tensors), keywords, *tensors)  # type: ignore[no-untyped-call]
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         tensors, keywords = unpack(args, kwargs)

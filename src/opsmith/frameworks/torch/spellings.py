@@ -11,11 +11,11 @@ from opsmith.errors import TraceError
 from opsmith.frameworks.torch import importer
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frameworks.torch.traced_operators import ATTENTION, later
+from opsmith.frontend.autodiff.markers import stop_gradient
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.conversion import convert
-from opsmith.frontend.markers import stop_gradient
-from opsmith.frontend.trace import located
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.conversion import convert
+from opsmith.frontend.tracing.trace import located
+from opsmith.frontend.tracing.value import Value
 from opsmith.ir.dtypes import DType, as_dtype
 
 # They act on autograd's own graph, which a compiled backward pass does not have.

@@ -19,16 +19,16 @@ from opsmith.errors import ArgumentError
 from opsmith.frameworks.adapter import Adapter, array_over, only_tensors, run_backward
 from opsmith.frameworks.torch import batching, dispatch_keys, watching
 from opsmith.frameworks.torch.gpu import TorchGpu
-from opsmith.frontend.ambient import Ambient
-from opsmith.frontend.promotion import Promotion, torch_rules
 from opsmith.frontend.registry import TRACKERS
-from opsmith.frontend.value import as_tuple
+from opsmith.frontend.tracing.ambient import Ambient
+from opsmith.frontend.tracing.promotion import Promotion, torch_rules
+from opsmith.frontend.tracing.value import as_tuple
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import BFLOAT16
 from opsmith.operators import observers
-from opsmith.operators.backward import forward_of
-from opsmith.operators.engine import Engine
-from opsmith.operators.outputs import from_tuple
+from opsmith.operators.engine.backward import forward_of
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.outputs import from_tuple
 
 DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -74,7 +74,7 @@ def _saved(ctx: Any) -> list[Any]:
     return [other if saved is None else saved for saved, other in pairs]
 
 
-class Call(torch.autograd.Function):
+class AutogradCall(torch.autograd.Function):
     @staticmethod
     def forward(engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
         if is_watched(tensors):
@@ -109,17 +109,17 @@ class Call(torch.autograd.Function):
         )
 
 
-class PlainCall(torch.autograd.Function):
+class PlainAutogradCall(torch.autograd.Function):
     """Outside every transform. With a `setup_context`, each call would inspect a signature."""
 
     @staticmethod
     def forward(ctx: Any, engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
-        Call.setup_context(ctx, (engine, keywords, *tensors), None)
+        AutogradCall.setup_context(ctx, (engine, keywords, *tensors), None)
         if (result := engine.try_call(tensors, keywords)) is not NotImplemented:
             return result
         return engine.call(list(tensors), keywords, {}, False)
 
-    backward = staticmethod(Call.backward)
+    backward = staticmethod(AutogradCall.backward)
 
 
 def _tracked(engine: Engine, tensors: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -131,7 +131,7 @@ def _tracked(engine: Engine, tensors: tuple[Any, ...], keywords: dict[str, Any])
         return NotImplemented
     if not (tracked := tuple([k for k, x in enumerate(tensors) if x.requires_grad])):
         return NotImplemented
-    return PlainCall.apply(engine.following(adapter.rules(tracked)), keywords, *tensors)  # type: ignore[no-untyped-call]
+    return PlainAutogradCall.apply(engine.following(adapter.rules(tracked)), keywords, *tensors)  # type: ignore[no-untyped-call]
 
 
 TRACKERS.update(dict.fromkeys(_PLAIN_TYPES, _tracked))
@@ -139,12 +139,12 @@ TRACKERS.update(dict.fromkeys(_PLAIN_TYPES, _tracked))
 
 def _functionalized(theirs: Any, interpreter: Any, function: Any, *operands: Any) -> Any:
     """PyTorch functionalizes no autograd.Function, since one may write. Ours does not."""
-    if function is not Call:
+    if function is not AutogradCall:
         return theirs(interpreter, function, *operands)
     level: Any = FunctorchFunctionalizeAPI(interpreter)
     unwrapped = level.unwrap_tensors(operands)
     with level.redispatch_to_next():
-        results = Call.apply(*unwrapped)  # type: ignore[no-untyped-call]
+        results = AutogradCall.apply(*unwrapped)  # type: ignore[no-untyped-call]
     return level.wrap_tensors(results)
 
 
@@ -230,7 +230,7 @@ class TorchAdapter(Adapter):
     def apply(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         if is_watched(tensors) and not torch._C._are_functorch_transforms_active():
             return _dispatched(engine, tensors, keywords)
-        return Call.apply(engine, keywords, *tensors)  # type: ignore[no-untyped-call]
+        return AutogradCall.apply(engine, keywords, *tensors)  # type: ignore[no-untyped-call]
 
     def run_plain(
         self,

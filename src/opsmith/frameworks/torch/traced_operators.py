@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as trees
 
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value
 
 library = torch.library.Library("opsmith_traced", "DEF")  # type: ignore[no-untyped-call]
 

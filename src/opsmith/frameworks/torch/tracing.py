@@ -17,11 +17,11 @@ from opsmith.frameworks.torch import decompositions, importer
 from opsmith.frameworks.torch.spellings import Spellings
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend import frames
-from opsmith.frontend.body import place_of
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.size_calls import insist
-from opsmith.frontend.value import Value, as_tuple, from_dim, lift, tuple_like
+from opsmith.frontend.tracing.body import place_of
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.value import Value, as_tuple, from_dim, lift, tuple_like
 from opsmith.ir.sizes import Dim
 
 _tracing = threading.RLock()  # make_fx patches PyTorch while it runs

@@ -12,20 +12,20 @@ from opsmith.errors import OpsmithError
 from opsmith.library.binding import Mismatch
 from opsmith.library.library import aten
 from opsmith.library.names import runners_of
-from opsmith.operators.observers import Call, Given, Observer, Role
+from opsmith.operators.observers import Given, ObservedCall, Observer, Role
 
 
-def described(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def described(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ObservedCall:
     name = ".".join(filter(None, (operator._schema.name, operator._schema.overload_name)))
     if runner := runners_of(aten()).get(name):
         with suppress(Mismatch, OpsmithError):
-            call: Call = runner.observed(runner.binder.bind(args, kwargs, lenient=True))
+            call: ObservedCall = runner.observed(runner.binder.bind(args, kwargs, lenient=True))
             call.engine.graph_for(call.tensors, call.keywords)  # only what could be built
             return call
     values = (*args, *kwargs.values())
     items = (x for value in values for x in (value if isinstance(value, list) else [value]))
     tensors = [x for x in items if isinstance(x, torch.Tensor)]
-    return Call(name, [Given("", Role.TENSOR, tensor) for tensor in tensors])
+    return ObservedCall(name, [Given("", Role.TENSOR, tensor) for tensor in tensors])
 
 
 class _Watcher(dispatch.TorchDispatchMode):

@@ -21,8 +21,8 @@ from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.standins import Held, Range, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.trace import located, refusal
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.value import Value
 
 NATIVE_METHODS = (MethodDescriptorType, WrapperDescriptorType)
 _FIELDS = (MemberDescriptorType, GetSetDescriptorType)

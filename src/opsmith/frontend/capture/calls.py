@@ -8,7 +8,6 @@ from typing import Any
 
 from opsmith.errors import TraceError, Undecidable, eager
 from opsmith.frontend import frames
-from opsmith.frontend.branches import explore, merged
 from opsmith.frontend.capture import (
     attributes,
     instrument,
@@ -25,8 +24,9 @@ from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import METHODS, Handler, Kind, kind_of
 from opsmith.frontend.frames import is_ours
 from opsmith.frontend.staging import control, rewriting
-from opsmith.frontend.trace import located, refusal
-from opsmith.frontend.value import Value
+from opsmith.frontend.staging.branches import explore, merged
+from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.value import Value
 
 _DEEPEST = 40  # calls and loops of a procedure, one in another
 _MOST_STEPS = 3_000_000  # operators, in one trace

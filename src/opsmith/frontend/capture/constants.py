@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import ArgumentError, own_errors
-from opsmith.frontend import labels
 from opsmith.frontend.registry import ADAPTERS, framework_of
+from opsmith.frontend.tracing import labels
 from opsmith.ir.constants import FrozenBytes, frozen
 from opsmith.ir.dtypes import as_dtype
 

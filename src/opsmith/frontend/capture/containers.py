@@ -8,14 +8,15 @@ from types import MappingProxyType
 from typing import Any, TypeGuard
 
 from opsmith.errors import eager
-from opsmith.frontend import frames, tables
+from opsmith.frontend import frames
+from opsmith.frontend.array import tables
 from opsmith.frontend.capture import attributes, calls, items, natives, protocols, structures
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.stores import WHOLE
 from opsmith.frontend.capture.table import Handler
-from opsmith.frontend.trace import located, refusal
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.value import Value
 
 
 class Ordered:

@@ -7,7 +7,7 @@ from typing import Any
 from opsmith.frontend import frames
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.trace import Frozen, refusal
+from opsmith.frontend.tracing.trace import Frozen, refusal
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 from opsmith.frontend.capture import members, natives, outside, stores
 from opsmith.frontend.capture.standins import Reading
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.trace import refusal
+from opsmith.frontend.tracing.trace import refusal
 
 
 def _refuse(what: str) -> Exception:

@@ -14,8 +14,8 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture import structures
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.trace import Frozen, located, refusal
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.trace import Frozen, located, refusal
+from opsmith.frontend.tracing.value import Value
 
 _IMMUTABLE = frozenset((int, float, complex, bool, str, bytes, range, type(None), Value))
 _BEFORE_ALL = -1

@@ -23,7 +23,7 @@ from opsmith.frontend.capture.bytecode import (
     exception_entries,
 )
 from opsmith.frontend.staging.rewriting import is_block
-from opsmith.frontend.trace import refusal
+from opsmith.frontend.tracing.trace import refusal
 
 _MATMUL = next(
     x.instruction for x in decode((lambda a: a @ a).__code__) if x.instruction.name == "BINARY_OP"

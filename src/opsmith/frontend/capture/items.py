@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import NeedsProcedure, eager
-from opsmith.frontend import frames, tables
+from opsmith.frontend import frames
+from opsmith.frontend.array import tables
 from opsmith.frontend.capture import (
     attributes,
     calls,
@@ -25,8 +26,8 @@ from opsmith.frontend.capture.standins import Flat, Held, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.staging import control
-from opsmith.frontend.trace import located, refusal
-from opsmith.frontend.value import Value, apply
+from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.value import Value, apply
 
 
 def _unsupported(thing: Any, problem: str) -> Exception:

@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.frontend import python_numbers
+from opsmith.frontend.array import python_numbers
 from opsmith.frontend.capture import (
     attributes,
     calls,
@@ -55,7 +55,7 @@ from opsmith.frontend.capture.table import (
     members,
 )
 from opsmith.frontend.staging import control, sequences
-from opsmith.frontend.trace import Frozen
+from opsmith.frontend.tracing.trace import Frozen
 
 # Classes.
 

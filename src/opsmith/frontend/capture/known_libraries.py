@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.frontend import creation
+from opsmith.frontend.array import creation
 from opsmith.frontend.capture import (
     draws,
     natives,

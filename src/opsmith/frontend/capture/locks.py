@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from opsmith.frontend.capture.state import BodyTrace, current
-from opsmith.frontend.trace import refusal
+from opsmith.frontend.tracing.trace import refusal
 
 _thread = threading.local()
 

@@ -12,7 +12,7 @@ from opsmith.frontend.capture import attributes, members, natives, protocols
 from opsmith.frontend.capture.guards import ABSENT
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.trace import refusal
+from opsmith.frontend.tracing.trace import refusal
 
 
 def _may_swallow(function: Any) -> bool:

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import Unsupported
-from opsmith.frontend import callers, frames
+from opsmith.frontend import frames
 from opsmith.frontend.capture import outside
 from opsmith.frontend.capture.standins import Flat, StandIn
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.special_values import Extreme, Member
-from opsmith.frontend.trace import Frozen, refusal
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing import callers
+from opsmith.frontend.tracing.special_values import Extreme, Member
+from opsmith.frontend.tracing.trace import Frozen, refusal
+from opsmith.frontend.tracing.value import Value
 
 # Methods that touch a file or an array's own header, and so cannot run on a procedure's arrays.
 IMPURE = frozenset("dump tofile resize setflags".split())

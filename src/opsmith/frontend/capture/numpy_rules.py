@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import OpsmithError
+from opsmith.frontend.array.library_calls import call_library, is_known
 from opsmith.frontend.capture import (
     attributes,
     calls,
@@ -21,11 +22,10 @@ from opsmith.frontend.capture import (
 from opsmith.frontend.capture.guards import ABSENT
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.functions import FUNCTIONS
-from opsmith.frontend.library_calls import call_library, is_known
 from opsmith.frontend.staging.joins import Unreachable
-from opsmith.frontend.trace import located, refusal
-from opsmith.frontend.value import Value, apply, handed_over, lift, values_in
+from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.value import Value, apply, handed_over, lift, values_in
 from opsmith.ir import dtypes
 
 _SEEDS = frozenset(("rng", "seed", "random_state"))

@@ -16,13 +16,13 @@ from opsmith.frontend.capture.reads import dtype_of
 from opsmith.frontend.capture.standins import Held
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import kind_of
-from opsmith.frontend.functions import FUNCTIONS
 from opsmith.frontend.staging.ranges import LARGEST
-from opsmith.frontend.trace import located, refusal
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.layouts import Layout
-from opsmith.ir.procedure import Buffer, Call, Variable
+from opsmith.ir.procedure import Buffer, PythonCall, Variable
 from opsmith.ir.sizes import Symbol
 
 _NUMBERS = {int: np.int64, float: np.float64, complex: np.complex128, bool: np.bool_}
@@ -125,7 +125,7 @@ class _Runner:
         return x if x.flags.carray else np.array(x, order="C")
 
 
-def _result(x: Any, call: Call, runner: _Runner, sources: list[Buffer] | None) -> Any:
+def _result(x: Any, call: PythonCall, runner: _Runner, sources: list[Buffer] | None) -> Any:
     """What the body gets for a trial's result."""
     trace, recorder = current(), current().staged()
     if like := _outline(x):
@@ -176,7 +176,9 @@ def later(
     operands, kind = passed.operands(), trial and _kind(trial.result, [])
     runner = _Runner(function, passed.build, located(name), kind, bool(trial and trial.views), [])
     writes = bool(trial and trial.writes)
-    call = recorder.add(Call(runner, name, frames.user_location(), operands, [], writes, raises))
+    call = recorder.add(
+        PythonCall(runner, name, frames.user_location(), operands, [], writes, raises)
+    )
     recorder.written()
     if is_kept:
         recorder.held.append(trace.effects.seal(tuple(args)))

@@ -6,20 +6,20 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from opsmith.frontend import callers
 from opsmith.frontend.capture import natives, structures, text
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.standins import Held, Range, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, is_listed, kind_of
-from opsmith.frontend.conversion import refuse_wide
-from opsmith.frontend.memory import Place
 from opsmith.frontend.registry import METHODS
-from opsmith.frontend.special_values import Extreme, Member
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.staging.unions import Either
-from opsmith.frontend.trace import refusal
-from opsmith.frontend.value import Value, from_dim, handed_over, lift
+from opsmith.frontend.tracing import callers
+from opsmith.frontend.tracing.conversion import refuse_wide
+from opsmith.frontend.tracing.memory import Place
+from opsmith.frontend.tracing.special_values import Extreme, Member
+from opsmith.frontend.tracing.trace import refusal
+from opsmith.frontend.tracing.value import Value, from_dim, handed_over, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Part
 from opsmith.ir.structural import Reshape, Slice, View

@@ -28,7 +28,7 @@ from opsmith.frontend.capture.attributes import namespace_of
 from opsmith.frontend.capture.constants import is_constant
 from opsmith.frontend.capture.guards import ABSENT, Guard, Path, Test
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.trace import Frozen
+from opsmith.frontend.tracing.trace import Frozen
 from opsmith.ir.constants import frozen
 
 _LITERALS = frozenset((type(None), type(...), bool, int, str, bytes))

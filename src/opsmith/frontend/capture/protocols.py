@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import NeedsProcedure, eager
-from opsmith.frontend import callers, frames
+from opsmith.frontend import frames
 from opsmith.frontend.capture import attributes, calls, members, natives, text
 from opsmith.frontend.capture.guards import ABSENT, Test
 from opsmith.frontend.capture.standins import Reading, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
-from opsmith.frontend.functions import FUNCTIONS
-from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.staging import control
-from opsmith.frontend.trace import located, refusal
-from opsmith.frontend.value import Value, lift
+from opsmith.frontend.tracing import callers
+from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.special_values import Extreme
+from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.value import Value, lift
 
 # In the order of the bytecode's arguments.
 BINARY = "add and floordiv lshift matmul mul mod or pow rshift sub truediv xor".split()

@@ -6,8 +6,8 @@ from typing import Any
 from opsmith.errors import OpsmithError, Raised, Unfinished, builtin_kind, eager, error_like
 from opsmith.frontend import frames
 from opsmith.frontend.capture import structures
-from opsmith.frontend.functions import FUNCTIONS
-from opsmith.frontend.trace import current
+from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.trace import current
 from opsmith.ir.graph import Node
 
 # Python and its libraries also raise these for a traced value that they do not know.

@@ -25,8 +25,8 @@ from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.table import Kind, is_listed, kind_of
 from opsmith.frontend.capture.versions import Captures, Folding
 from opsmith.frontend.registry import SNAPSHOTS, framework_of, is_on_gpu
-from opsmith.frontend.trace import refusal
-from opsmith.frontend.value import Value, handed_over, lift
+from opsmith.frontend.tracing.trace import refusal
+from opsmith.frontend.tracing.value import Value, handed_over, lift
 from opsmith.ir.constants import frozen
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.leaves import Input

@@ -11,7 +11,8 @@ from functools import partial, reduce
 from typing import Any
 
 from opsmith.errors import eager, is_refusal
-from opsmith.frontend import callers, frames, python_numbers
+from opsmith.frontend import frames
+from opsmith.frontend.array import python_numbers
 from opsmith.frontend.capture import (
     attributes,
     calls,
@@ -29,11 +30,12 @@ from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.standins import Range, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Handler, Kind, kind_of
-from opsmith.frontend.functions import FUNCTIONS
-from opsmith.frontend.special_values import Extreme
 from opsmith.frontend.staging import control, rewriting
-from opsmith.frontend.trace import located, refusal
-from opsmith.frontend.value import Value, has_values
+from opsmith.frontend.tracing import callers
+from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.special_values import Extreme
+from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.value import Value, has_values
 
 _NO_DEFAULT = object()
 

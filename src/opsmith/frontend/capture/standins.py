@@ -9,9 +9,9 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend.capture import structures
-from opsmith.frontend.primitive_calls import where
-from opsmith.frontend.trace import Frozen, current, located, refusal
-from opsmith.frontend.value import Value, apply, as_dim, from_dim, handed_over, lift
+from opsmith.frontend.tracing.primitive_calls import where
+from opsmith.frontend.tracing.trace import Frozen, current, located, refusal
+from opsmith.frontend.tracing.value import Value, apply, as_dim, from_dim, handed_over, lift
 from opsmith.ir import sizes
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from opsmith.frontend import trace
+from opsmith.frontend.tracing import trace
 
 if TYPE_CHECKING:
     from opsmith.frontend.capture.calls import Budget

@@ -23,8 +23,8 @@ from opsmith.frontend.capture.standins import Unavailable
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.frames import user_location
-from opsmith.frontend.memory import graph_limit
-from opsmith.frontend.trace import refusal
+from opsmith.frontend.tracing.memory import graph_limit
+from opsmith.frontend.tracing.trace import refusal
 from opsmith.ir.graph import Location
 
 WHOLE = object()  # as a key, all of a container, whose items may have moved

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from opsmith.frontend.trace import Frozen
+from opsmith.frontend.tracing.trace import Frozen
 
 _IMMUTABLE_TYPE = 1 << 8
 _SEQUENCES = (tuple, list, deque, bytearray)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from opsmith.frontend.registry import is_loaded
-from opsmith.frontend.trace import Frozen
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.trace import Frozen
+from opsmith.frontend.tracing.value import Value
 
 # Gives the result of a call in a body. A method comes unbound, with its object first.
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]

@@ -20,9 +20,9 @@ from opsmith.frontend.capture import (
 from opsmith.frontend.capture.standins import Reading, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.functions import traced
-from opsmith.frontend.trace import located
-from opsmith.frontend.value import Value, as_dim, handed_over
+from opsmith.frontend.tracing.functions import traced
+from opsmith.frontend.tracing.trace import located
+from opsmith.frontend.tracing.value import Value, as_dim, handed_over
 
 _METHODS = {
     str: ("__str__", "__repr__"),

@@ -14,8 +14,8 @@ from opsmith.frontend.capture import structures, text
 from opsmith.frontend.capture.standins import Held
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.trace import refusal
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.trace import refusal
+from opsmith.frontend.tracing.value import Value
 from opsmith.ir import sizes
 
 _GUESS = 4  # for a size that is not known yet

@@ -10,7 +10,7 @@ from opsmith.errors import eager
 from opsmith.frontend import frames
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.trace import Frozen, located
+from opsmith.frontend.tracing.trace import Frozen, located
 
 _CONTENTS = CellType.cell_contents
 

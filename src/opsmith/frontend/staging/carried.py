@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import NeedsProcedure
-from opsmith.frontend import regions
-from opsmith.frontend.branches import NUMERIC
-from opsmith.frontend.memory import Memory, Place
-from opsmith.frontend.special_values import Extreme, Member
-from opsmith.frontend.staging.slots import Mismatch, Number, is_same
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, handed_over, lift
+from opsmith.frontend.staging import regions
+from opsmith.frontend.staging.branches import NUMERIC
+from opsmith.frontend.staging.phis import Mismatch, Number, is_same
+from opsmith.frontend.tracing.memory import Memory, Place
+from opsmith.frontend.tracing.special_values import Extreme, Member
+from opsmith.frontend.tracing.trace import current, located
+from opsmith.frontend.tracing.value import Value, handed_over, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Move
 

@@ -12,14 +12,11 @@ from functools import partial
 from typing import Any, NoReturn
 
 from opsmith.errors import NeedsProcedure, Signal, TraceError, eager
-from opsmith.frontend import views
+from opsmith.frontend.array import views
 from opsmith.frontend.capture import items as hooks
 from opsmith.frontend.capture import protocols
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.conversion import convert
 from opsmith.frontend.frames import user_location
-from opsmith.frontend.functions import traced
-from opsmith.frontend.memory import serials
 from opsmith.frontend.staging import merging, sequences
 from opsmith.frontend.staging.joins import (
     Exit,
@@ -30,11 +27,14 @@ from opsmith.frontend.staging.joins import (
     assign,
     region,
 )
+from opsmith.frontend.staging.phis import Mismatch, phi_for
 from opsmith.frontend.staging.rewriting import PREFIX
-from opsmith.frontend.staging.slots import Mismatch, slot_for
 from opsmith.frontend.staging.unions import Absorbed, pythons_part
-from opsmith.frontend.trace import located, refusal
-from opsmith.frontend.value import MOST_UNROLLED, Value
+from opsmith.frontend.tracing.conversion import convert
+from opsmith.frontend.tracing.functions import traced
+from opsmith.frontend.tracing.memory import serials
+from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.value import MOST_UNROLLED, Value
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Draft, If, Loop
@@ -197,8 +197,8 @@ class _Loop:
     def _record(self, items: sequences.Items | None, done: int, seen: dict[str, list[Any]]) -> bool:
         """Returns whether the body was traced for all that it meets. It adds that to `seen`."""
         recorder, oldest = current().staged(), next(serials)
-        slots = {name: slot_for(values, f"`{name}`", True) for name, values in seen.items()}
-        assign(recorder.add([]), slots, {name: values[0] for name, values in seen.items()})
+        phis = {name: phi_for(values, f"`{name}`", True) for name, values in seen.items()}
+        assign(recorder.add([]), phis, {name: values[0] for name, values in seen.items()})
         loop: Loop[Node | Draft] = recorder.add(Loop([], user_location()))
         demoted = len(recorder.demoted)
         if items:
@@ -210,16 +210,16 @@ class _Loop:
             self.trip(items.at(loop.counter.size + done) if items and loop.counter else None)
             ends.append((recorder.add([]), self.variables.get()))
 
-        self.variables.set(carried := {name: slot.value for name, slot in slots.items()})
+        self.variables.set(carried := {name: phi.value for name, phi in phis.items()})
         with recorder.looping():
             region(loop.body, trip)
         for block, values in ends:
             with recorder.inside([]):
-                for name in slots:
+                for name in phis:
                     seen[name] += [values[name]] * (values[name] is not carried[name])
-                if any(slot_for(seen[x], f"`{x}`", True).kind != slots[x].kind for x in slots):
+                if any(phi_for(seen[x], f"`{x}`", True).kind != phis[x].kind for x in phis):
                     return False
-            assign(block, slots, values)
+            assign(block, phis, values)
         for name, x in carried.items():
             if type(x) is Absorbed and not any(
                 pythons_part(end[name])[1] is not None for _, end in ends

@@ -9,19 +9,25 @@ from contextlib import suppress
 from typing import Any
 
 from opsmith.errors import NeedsProcedure, Signal
-from opsmith.frontend import regions, views
-from opsmith.frontend.branches import UNSET, explore
+from opsmith.frontend.array import views
+from opsmith.frontend.autodiff.loop_gradients import last_state
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.conversion import convert
-from opsmith.frontend.element_loops import DONE, GOES_ON, RETURNS, depends_on_constants_alone
 from opsmith.frontend.frames import user_location
-from opsmith.frontend.loop_gradients import last_state
-from opsmith.frontend.memory import Memory, serials
-from opsmith.frontend.primitive_calls import where
+from opsmith.frontend.staging import regions
+from opsmith.frontend.staging.branches import UNSET, explore
 from opsmith.frontend.staging.carried import Leaf, Sharing
-from opsmith.frontend.staging.slots import Mismatch
-from opsmith.frontend.trace import located
-from opsmith.frontend.value import Value, constant, from_dim, handed_over, lift, tuple_like
+from opsmith.frontend.staging.element_loops import (
+    DONE,
+    GOES_ON,
+    RETURNS,
+    depends_on_constants_alone,
+)
+from opsmith.frontend.staging.phis import Mismatch
+from opsmith.frontend.tracing.conversion import convert
+from opsmith.frontend.tracing.memory import Memory, serials
+from opsmith.frontend.tracing.primitive_calls import where
+from opsmith.frontend.tracing.trace import located
+from opsmith.frontend.tracing.value import Value, constant, from_dim, handed_over, lift, tuple_like
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64
 from opsmith.ir.graph import Node

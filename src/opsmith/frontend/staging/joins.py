@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from opsmith.errors import Signal, is_refusal
-from opsmith.frontend.branches import UNSET
 from opsmith.frontend.capture import managers, outside, passing, raising
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.staging.slots import Slot, slot_for
+from opsmith.frontend.staging.branches import UNSET
+from opsmith.frontend.staging.phis import Phi, phi_for
 from opsmith.ir.procedure import Draft, Jump, Label, Move, Return
 
 
@@ -45,11 +45,11 @@ class Variables:
                 del cell.cell_contents
 
 
-def assign(block: Draft, slots: dict[str, Slot], values: dict[str, Any]) -> None:
+def assign(block: Draft, phis: dict[str, Phi], values: dict[str, Any]) -> None:
     with current().staged().inside(block):
         move = Move()
-        for name, slot in slots.items():
-            slot.assign(move, values[name])
+        for name, phi in phis.items():
+            phi.assign(move, values[name])
         block.append(move)
 
 
@@ -96,13 +96,13 @@ class Join:
         if not self.arrivals:
             raise Unreachable
         names = self.arrivals[0][1]
-        slots = {name: slot_for([own[name] for _, own in self.arrivals], name) for name in names}
+        phis = {name: phi_for([own[name] for _, own in self.arrivals], name) for name in names}
         for block, values in self.arrivals:
-            assign(block, slots, values)
+            assign(block, phis, values)
         self.recorder.add(self._label)
         self.recorder.turn()
-        self.variables.set({name: slots[f"`{name}`"].value for name in self.live})
-        return slots["the result"].value
+        self.variables.set({name: phis[f"`{name}`"].value for name in self.live})
+        return phis["the result"].value
 
 
 class Exit(Join):

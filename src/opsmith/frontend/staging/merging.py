@@ -11,16 +11,15 @@ from itertools import repeat
 from typing import Any
 
 from opsmith.errors import separate_refusals
-from opsmith.frontend import element_loops, regions
-from opsmith.frontend.branches import UNSET, merged
 from opsmith.frontend.capture import items, protocols
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.element_loops import BREAKS, DONE, GOES_ON, RETURNS
-from opsmith.frontend.staging import sequences
+from opsmith.frontend.staging import element_loops, regions, sequences
+from opsmith.frontend.staging.branches import UNSET, merged
+from opsmith.frontend.staging.element_loops import BREAKS, DONE, GOES_ON, RETURNS
 from opsmith.frontend.staging.graph_loops import GraphLoop, count_if_reached
 from opsmith.frontend.staging.joins import Jumped, Variables
-from opsmith.frontend.staging.slots import Mismatch
-from opsmith.frontend.value import Value, from_dim
+from opsmith.frontend.staging.phis import Mismatch
+from opsmith.frontend.tracing.value import Value, from_dim
 from opsmith.ir.sizes import Dim
 
 TRIP_COST = 10  # of the budget

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.shapes import Shapes
-from opsmith.frontend.trace import located
+from opsmith.frontend.tracing.shapes import Shapes
+from opsmith.frontend.tracing.trace import located
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Call, Dim, Symbol
 

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from opsmith.errors import BoundsError, RangeError, TraceError, refusals
-from opsmith.frontend import indexing
+from opsmith.frontend.array import indexing
 from opsmith.frontend.capture.state import BodyTrace
-from opsmith.frontend.conversion import refuse_wide
 from opsmith.frontend.frames import user_location
-from opsmith.frontend.memory import Memory, Outdated, Place
 from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
-from opsmith.frontend.trace import located
-from opsmith.frontend.value import Value
+from opsmith.frontend.tracing.conversion import refuse_wide
+from opsmith.frontend.tracing.memory import Memory, Outdated, Place
+from opsmith.frontend.tracing.trace import located
+from opsmith.frontend.tracing.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Node

@@ -10,8 +10,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from opsmith.frontend.sources import compiled, locate, parsed, tree_of
 from opsmith.frontend.staging.liveness import Live, Names, assigned, enclosed, own_nodes
+from opsmith.frontend.staging.sources import compiled, locate, parsed, tree_of
 
 PREFIX = "_opsmith_"  # of each name that this adds. A template's `C.name` is control.py's.
 # How each starts, what it does with an item, and what it gives.

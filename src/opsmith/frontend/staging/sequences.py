@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import InvalidValueError
-from opsmith.frontend import regions
 from opsmith.frontend.capture import calls, natives
 from opsmith.frontend.capture.standins import Flat, Range
 from opsmith.frontend.capture.table import is_listed
-from opsmith.frontend.conversion import refuse_wide
-from opsmith.frontend.scopes import Staging
-from opsmith.frontend.size_calls import insist
-from opsmith.frontend.special_values import Extreme
+from opsmith.frontend.staging import regions
 from opsmith.frontend.staging.unions import chosen
-from opsmith.frontend.trace import Frozen, current, located
-from opsmith.frontend.value import Value, apply, as_dim, from_dim, lift
+from opsmith.frontend.tracing.conversion import refuse_wide
+from opsmith.frontend.tracing.scopes import Staging
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.special_values import Extreme
+from opsmith.frontend.tracing.trace import Frozen, current, located
+from opsmith.frontend.tracing.value import Value, apply, as_dim, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim
 

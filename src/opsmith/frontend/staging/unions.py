@@ -12,11 +12,11 @@ from functools import partial
 from typing import Any
 
 from opsmith.errors import NeedsProcedure
-from opsmith.frontend.branches import explore, merge
-from opsmith.frontend.conversion import convert
-from opsmith.frontend.functions import traced
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, constant, lift, operated
+from opsmith.frontend.staging.branches import explore, merge
+from opsmith.frontend.tracing.conversion import convert
+from opsmith.frontend.tracing.functions import traced
+from opsmith.frontend.tracing.trace import current, located
+from opsmith.frontend.tracing.value import Value, constant, lift, operated
 from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from opsmith.ir.graph import Node
 

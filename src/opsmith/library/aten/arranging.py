@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from opsmith.frontend import indexing, views, writes
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_dim, from_dim
-from opsmith.frontend.windows import padded, part, split_axis
+from opsmith.frontend.array import indexing, views, writes
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.windows import padded, part, split_axis
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Slice, resized

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opsmith.errors import ArgumentError, BoundsError, InvalidValueError, TraceError
-from opsmith.frontend import views
-from opsmith.frontend.ambient import Ambient, records_gradients, restored
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.gradients import gradients
-from opsmith.frontend.trace import DETACHED, current, located
-from opsmith.frontend.value import Value
+from opsmith.frontend.array import views
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.autodiff.gradients import gradients
+from opsmith.frontend.tracing.ambient import Ambient, records_gradients, restored
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.trace import DETACHED, current, located
+from opsmith.frontend.tracing.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim, Shape
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from opsmith.frontend import views
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.convolution import convolved, correlated, transposed_weights
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_dim
+from opsmith.frontend.array import views
+from opsmith.frontend.array.convolution import convolved, correlated, transposed_weights
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, as_dim
 from opsmith.ir import sizes
 from opsmith.ir.convolution import MAX_AXES, Axis, Convolution
 from opsmith.library.aten.common import (

@@ -3,14 +3,14 @@
 from typing import Any
 
 from opsmith.errors import TraceError
-from opsmith.frontend import indexing, views, writes
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.gradients import gathered_back
-from opsmith.frontend.markers import overridden
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, as_dim, from_dim
-from opsmith.frontend.windows import padded, part
+from opsmith.frontend.array import indexing, views, writes
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.windows import padded, part
+from opsmith.frontend.autodiff.gradients import gathered_back
+from opsmith.frontend.autodiff.markers import overridden
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.trace import current, located
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim
 from opsmith.ir.dtypes import FLOAT64, INT64
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM
 from opsmith.ir.sizes import Dim

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 from opsmith.errors import RangeError
-from opsmith.frontend import views
-from opsmith.frontend.body import as_output
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.indexing import count_of
-from opsmith.frontend.size_calls import insist
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, as_dim, lift
+from opsmith.frontend.array import views
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.indexing import count_of
+from opsmith.frontend.tracing.body import as_output
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.trace import current, located
+from opsmith.frontend.tracing.value import Value, as_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT64, INT64, as_dtype
 from opsmith.library.aten.common import at_least, check_device, has_rank, in_format, refuse

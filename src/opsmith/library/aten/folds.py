@@ -5,8 +5,8 @@ from typing import Any
 
 import opsmith as ops
 from opsmith.errors import ArgumentError
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.markers import overridden
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.autodiff.markers import overridden
 
 
 def _over(function: Callable[..., Any], x: Any, dim: Any, keepdim: bool, **options: Any) -> Any:

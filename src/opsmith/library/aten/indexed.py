@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from opsmith.errors import ArgumentError
-from opsmith.frontend import indexing, views, writes
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.markers import overridden
-from opsmith.frontend.primitive_calls import unchecked_quotient, unchecked_remainder
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import Value, as_dim, from_dim, handed_over, lift
-from opsmith.frontend.windows import padded, part
+from opsmith.frontend.array import indexing, views, writes
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.windows import padded, part
+from opsmith.frontend.autodiff.markers import overridden
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.primitive_calls import unchecked_quotient, unchecked_remainder
+from opsmith.frontend.tracing.trace import current, located
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim, handed_over, lift
 from opsmith.ir.dtypes import BOOL, INT32, INT64, UINT8
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, MULTIPLY, Primitive
 from opsmith.ir.structural import resized

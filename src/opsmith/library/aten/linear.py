@@ -7,12 +7,12 @@ import numpy as np
 
 import opsmith as ops
 from opsmith.errors import ArgumentError
-from opsmith.frontend.attention import attention
-from opsmith.frontend.markers import overridden
-from opsmith.frontend.size_calls import insist
-from opsmith.frontend.trace import current, located
-from opsmith.frontend.value import from_dim, lift
-from opsmith.frontend.windows import padded
+from opsmith.frontend.array.attention import attention
+from opsmith.frontend.array.windows import padded
+from opsmith.frontend.autodiff.markers import overridden
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.trace import current, located
+from opsmith.frontend.tracing.value import from_dim, lift
 from opsmith.ir import dtypes, sizes
 from opsmith.library.aten.common import counted, has_kind, has_rank, refuse, same_dtype, wide
 from opsmith.library.aten.random import dropout

@@ -7,11 +7,11 @@ import numpy as np
 
 import opsmith as ops
 from opsmith.errors import InvalidValueError
-from opsmith.frontend import views
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import as_dim, from_dim
-from opsmith.frontend.windows import split_axis
+from opsmith.frontend.array import views
+from opsmith.frontend.array.windows import split_axis
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import as_dim, from_dim
 from opsmith.ir import sizes
 from opsmith.library.aten.common import at_least, has_kind, refuse, same_shape, wanted, wide
 

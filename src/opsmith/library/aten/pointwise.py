@@ -7,8 +7,8 @@ import numpy as np
 
 import opsmith as ops
 from opsmith.errors import ArgumentError, InvalidValueError
-from opsmith.frontend.elementwise import one_step
-from opsmith.frontend.markers import overridden
+from opsmith.frontend.array.elementwise import one_step
+from opsmith.frontend.autodiff.markers import overridden
 
 acos, acosh, asin, asinh, atan, atanh = (
     ops.acos,

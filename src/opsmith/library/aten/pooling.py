@@ -6,14 +6,14 @@ from functools import partial, reduce
 from itertools import product
 from typing import Any
 
-from opsmith.frontend import indexing, views
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.markers import overridden
-from opsmith.frontend.primitive_calls import unchecked_quotient
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_dim, from_dim, lift
-from opsmith.frontend.windows import padded, split_axis, windows
+from opsmith.frontend.array import indexing, views
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.windows import padded, split_axis, windows
+from opsmith.frontend.autodiff.markers import overridden
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.primitive_calls import unchecked_quotient
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.convolution import Axis
 from opsmith.ir.sizes import Dim, Shape

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from opsmith.errors import ArgumentError
-from opsmith.frontend import views
-from opsmith.frontend.conversion import astype, from_parts
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.size_calls import insist
-from opsmith.frontend.trace import located
-from opsmith.frontend.value import Value, as_dim, lift
+from opsmith.frontend.array import views
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.tracing.conversion import astype, from_parts
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.trace import located
+from opsmith.frontend.tracing.value import Value, as_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, as_dtype
 from opsmith.library.aten.common import at_least, check_device, counted, has_kind, wide

@@ -6,12 +6,12 @@ from fractions import Fraction
 from functools import reduce
 from typing import Any
 
-from opsmith.frontend import indexing, views
-from opsmith.frontend.conversion import astype
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.markers import overridden
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, from_dim, lift
+from opsmith.frontend.array import indexing, views
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.autodiff.markers import overridden
+from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT8, DType
 from opsmith.ir.sizes import Dim

@@ -4,12 +4,12 @@ from itertools import accumulate
 from typing import Any
 
 from opsmith.errors import BoundsError
-from opsmith.frontend import views
-from opsmith.frontend.conversion import parts
-from opsmith.frontend.elementwise import fn
-from opsmith.frontend.trace import current
-from opsmith.frontend.value import Value, as_dim
-from opsmith.frontend.windows import part, windows
+from opsmith.frontend.array import views
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.windows import part, windows
+from opsmith.frontend.tracing.conversion import parts
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, as_dim
 from opsmith.ir import sizes
 from opsmith.ir.convolution import Axis
 from opsmith.ir.sizes import Dim

@@ -248,7 +248,7 @@ class Operands {
     if (!is_read_) ignore_error();
   }
 
-  // Which operators/procedures.py reads. None if one of them is no operand.
+  // Which operators/jit/procedures.py reads. None if one of them is no operand.
   PyObject* key() {
     return is_read_ ? PyBytes_FromStringAndSize((const char*)+key_, 6 * count_)
                     : Py_NewRef(Py_None);

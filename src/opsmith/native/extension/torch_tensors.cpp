@@ -155,7 +155,7 @@ bool read_torch(PyObject* object, Argument& argument, Call& call) {
   return describe(object, argument, call);
 }
 
-// The bytes that stand for what frontend/ambient.py holds. Returns their count.
+// The bytes that stand for what frontend/tracing/ambient.py holds. Returns their count.
 int write_ambient(const Call& call, u8* key) {
   Ref dtype(PyObject_CallNoArgs(default_dtype));
   Ref code(is_true(PyObject_CallNoArgs(any_autocast)) ? PyObject_CallNoArgs(autocast_code)

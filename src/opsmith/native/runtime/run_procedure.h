@@ -1,5 +1,5 @@
 // Runs a procedure, for the extension and for built libraries alike: its blocks of memory, its
-// steps and its parallel loops. kernel/frame.h is the contract with the generated code.
+// steps and its parallel loops. runtime/frame.h is the contract with the generated code.
 #pragma once
 #include <stdlib.h>
 

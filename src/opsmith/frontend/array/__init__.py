@@ -1,0 +1,1 @@
+"""NumPy's functions, and those of neural networks, written over traced values."""

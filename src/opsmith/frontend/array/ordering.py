@@ -1,0 +1,160 @@
+"""Sorting, searching and counting."""
+
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import InvalidValueError
+from opsmith.frontend.array import creation, indexing, views, writes
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.tracing.conversion import astype, convert
+from opsmith.frontend.tracing.functions import FUNCTIONS, traced
+from opsmith.frontend.tracing.primitive_calls import (
+    promoted,
+    unchecked_quotient,
+    unchecked_remainder,
+    where,
+)
+from opsmith.frontend.tracing.size_calls import insist
+from opsmith.frontend.tracing.trace import current, located
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift, unsupported
+from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, UINT8
+from opsmith.ir.graph import Node
+from opsmith.ir.indexed import Search, Sort
+from opsmith.ir.primitives import ADD, Rule
+
+
+def _comparable(x: Value) -> Node:
+    if x.type.kind == "c":
+        raise unsupported("complex numbers have no order here")
+    return convert(astype(x, x.type), UINT8 if x.type is BOOL else x.type.compute)
+
+
+@traced()
+def argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    x = views.ravel(a) if axis is None else lift(a)
+    op = Sort(views.one_axis(axis or 0, x.ndim), gives_order=True)
+    return Value(current().emit(op, (_comparable(x),), INT64))
+
+
+@traced()
+def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    x = views.ravel(a) if axis is None else lift(a)
+    axis, node = views.one_axis(axis or 0, x.ndim), _comparable(x)
+    if current().differentiating:
+        return indexing.take_along_axis(x, argsort(x, axis), axis)
+    return astype(Value(current().emit(Sort(axis, gives_order=False), (node,), node.dtype)), x.type)
+
+
+@traced()
+def sort_in_place(x: Value, /, axis: int = -1, kind: Any = None, *, stable: Any = None) -> None:
+    writes.write(x, sort(x, views.one_axis(axis, x.ndim)))
+
+
+@traced()
+def searchsorted(a: Any, v: Any, side: str = "left") -> Value:
+    if side not in ("left", "right") or lift(a).ndim != 1:
+        raise InvalidValueError(located("this searches one dimension, on the 'left' or 'right'"))
+    operands = promoted(Rule.COMMON, a, Value(astype(v, lift(v).type).node))
+    return Value(current().emit(Search(side == "right"), tuple(map(_comparable, operands)), INT64))
+
+
+@traced()
+def flatnonzero(a: Any) -> Value:
+    return indexing.positions(astype(a, BOOL))
+
+
+@traced()
+def nonzero(a: Any) -> tuple[Value, ...]:
+    rest, found = flatnonzero(a), []
+    if not lift(a).ndim:
+        raise InvalidValueError(located("nonzero needs at least one dimension"))
+    for size in lift(a).shape[:0:-1]:
+        found.append(unchecked_remainder(rest, size))
+        rest = unchecked_quotient(rest, size)
+    return rest, *found[::-1]
+
+
+@traced()
+def argwhere(a: Any) -> Value:
+    return views.stack(nonzero(a), 1)
+
+
+def _totals(bins: Value, weights: Any, count: Any) -> Value:
+    values = (
+        astype(1, INT64)
+        if weights is None
+        else promoted(Rule.COMMON, weights, astype(0, FLOAT64))[0]
+    )
+    return writes.scattered(views.filled(count, 0, values.type), bins, values, 0, ADD)
+
+
+@traced()
+def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Value:
+    x, trace = lift(x), current()
+    if x.ndim != 1 or x.type.kind not in "biu":
+        raise InvalidValueError(located("bincount takes one dimension of integers"))
+    if weights is not None:
+        sizes = x.node.shape[0], views.ravel(weights).node.shape[0]
+        trace.match(*sizes, "there must be a weight for each of {}", x.node.shape)
+    x = astype(x, INT64)
+    # As an unsigned integer, a negative one is the greatest.
+    most = FUNCTIONS["reduced_where"]("max", True, 0, astype(x, np.uint64))
+    trace.check((most >= 2**63).node, ValueError, located("bincount takes no negative number"))
+    needed = where(lift(x.shape[0]) > 0, astype(most, INT64) + 1, 0)
+    return _totals(x, weights, from_dim(as_dim(fn.maximum(needed, minlength))))
+
+
+def _range_of(x: Value, given: Any) -> tuple[Any, Any]:
+    trace = current()
+    if given is not None:
+        first, last = map(lift, given)
+    elif not trace.shapes.is_declared(x.node.shape[0]) and trace.shapes.is_zero(x.node.shape[0]):
+        first, last = lift(0), lift(1)
+    else:
+        first, last = fn.min(x), fn.max(x)
+    fits = fn.isfinite(first) & fn.isfinite(last) & (first <= last)
+    trace.check((~fits).node, ValueError, located("a histogram's range must be finite, and rise"))
+    return where(first == last, first - 0.5, first), where(first == last, last + 0.5, last)
+
+
+def _even_bins(x: Value, count: Any, first: Any, last: Any) -> tuple[Value, Value]:
+    """The edges, and each element's bin. One outside them all gets `count`."""
+    inside = (x >= first) & (x <= last)
+    x, *_ = promoted(Rule.QUOTIENT, x, first, last)
+
+    def edge(index: Value) -> Value:
+        return astype(creation.spaced(first, last, count, index), x.type)
+
+    guess = fn.minimum(fn.trunc((x - first) / (last - first) * count), count - 1)
+    guess = astype(guess, FLOAT64)
+    guess = where(x < edge(guess), guess - 1, guess)  # rounding may have put it in a neighbour
+    guess = where((x >= edge(guess + 1)) & (guess != count - 1), guess + 1, guess)
+    return edge(fn.counted(count + 1)), astype(where(inside, guess, count), INT64)
+
+
+@traced()
+def histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> tuple[Value, Value]:
+    if isinstance(bins, str) or lift(a).type.kind in "bc":
+        raise unsupported("histogram takes real numbers, and a count of bins or their edges, here")
+    x = views.ravel(a)
+    if weights is not None:
+        weights = views.ravel(weights)
+        current().match(x.node.shape[0], weights.node.shape[0], "there must be a weight for each")
+    if lift(bins).ndim:
+        edges, count = lift(bins), lift(bins).shape[0] - 1
+        falls = edges[:-1] > edges[1:]
+        current().check(falls.node, ValueError, located("a histogram's edges must rise"))
+        found = where(x == edges[-1], count, searchsorted(edges, x, "right")) - 1
+        found = where(found < 0, count, found)
+    else:
+        count = from_dim(as_dim(bins))
+        insist(lift(count) >= 1, located("a histogram needs a bin"), InvalidValueError)
+        edges, found = _even_bins(x, count, *_range_of(x, range))
+    totals = _totals(found, weights, count + 1)[:-1]
+    totals = totals if weights is None else astype(totals, weights.type)
+    if density:
+        totals = totals / astype(edges[1:] - edges[:-1], FLOAT64) / fn.sum(totals)
+    return totals, edges

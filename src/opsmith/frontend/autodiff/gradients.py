@@ -1,0 +1,268 @@
+"""Reverse-mode differentiation of the current trace. Its results are ordinary traced values.
+
+A cotangent carries a mask of the elements that it is meant for. A branch that is not taken may
+hold NaN, so its elements are selected away at the end, rather than multiplied by zero.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+from opsmith.errors import TraceError
+from opsmith.frontend.array import convolution, views, writes
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.tracing.conversion import convert, from_parts, parts
+from opsmith.frontend.tracing.primitive_calls import where
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, from_dim, lift
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import FLOAT32, DType
+from opsmith.ir.graph import Marker, Node, Override
+from opsmith.ir.primitives import ADD, COMPLEX, IMAG, REAL, WHERE, Primitive
+from opsmith.ir.regions import Control
+from opsmith.ir.sizes import Shape
+from opsmith.ir.structural import Slice, Structural, Take
+
+
+def gathered_back(g: Value, indices: Value, axis: int, shape: Shape) -> Value:
+    """Adds each slice of `g` to zeros, where its index points."""
+    return writes.scattered(views.filled(shape, 0, g.type), indices, g, axis, ADD)
+
+
+class _Tools:
+    """The `m` of ir/structural.py: these, and every traced function."""
+
+    value, size = Value, staticmethod(from_dim)
+    apply, view = staticmethod(views.apply), staticmethod(views.view)
+    updated, scattered = staticmethod(writes.updated), staticmethod(writes.scattered)
+    convolved, correlated = (
+        staticmethod(convolution.convolved),
+        staticmethod(convolution.correlated),
+    )
+    transposed_weights = staticmethod(convolution.transposed_weights)
+    gathered_back = staticmethod(gathered_back)
+    order = property(lambda _: current().differentiating)
+    on_gpu = property(lambda _: current().on_gpu)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(fn, name)
+
+    def converted(self, x: Any, dtype: DType) -> Value:
+        return Value(convert(lift(x), dtype))
+
+    def no_gradient(self, node: Node, what: str) -> TraceError:
+        return TraceError(
+            f"{node.location}: {what} has no gradient; use ops.stop_gradient or defvjp"
+        )
+
+    def summed(self, x: Value, axes: Sequence[int]) -> Value:
+        return fn.sum(x, tuple(axes), keepdims=True) if axes else x
+
+
+_TOOLS = _Tools()
+
+
+def _summed_to(g: Value, shape: Shape) -> Value:
+    added = g.ndim - len(shape)
+    g = _TOOLS.summed(g, [d for d in range(g.ndim) if d < added or shape[d - added] == 1])
+    return views.view(g, range(added, g.ndim))
+
+
+class Cotangent(NamedTuple):
+    value: Value
+    mask: Value | None = None
+
+    def selected(self) -> Value:
+        return self.value if self.mask is None else where(self.mask, self.value, 0)
+
+    def through(self, linear: Callable[[Value], Value]) -> "Cotangent":
+        """After a map that only moves and adds elements."""
+        if self.mask is None:
+            return Cotangent(linear(self.value))
+        value = self.selected()
+        counts = Value(current().expand(convert(self.mask, FLOAT32), value.node))
+        return Cotangent(linear(value), linear(counts) != 0)
+
+
+def _total(terms: Sequence[Cotangent]) -> Cotangent:
+    if len(terms) == 1:
+        return terms[0]
+    masks = [term.mask for term in terms if term.mask is not None]
+    if len(masks) == len(terms) and len({mask.node for mask in masks}) == 1:
+        return Cotangent(reduce(fn.add, (term.value for term in terms)), masks[0])
+    mask = reduce(fn.logical_or, masks) if len(masks) == len(terms) else None
+    return Cotangent(reduce(fn.add, (term.selected() for term in terms)), mask)
+
+
+def differentiable_inputs(node: Node) -> Sequence[Node]:
+    return node.op.override.inputs if isinstance(node.op, Marker) else node.args
+
+
+def active_nodes(sources: Iterable[Node], stops: Iterable[Node] = ()) -> set[Node]:
+    """These, and the nodes whose gradient would reach one of them without passing `stops`."""
+    active, stops = set(sources), set(stops)
+    for node in current().nodes():
+        is_real = node.dtype.kind in "fc" or isinstance(node.op, Control)
+        if is_real and node not in stops and not active.isdisjoint(differentiable_inputs(node)):
+            active.add(node)
+    return active
+
+
+_walk: ContextVar["_Walk"] = ContextVar("walk")
+
+
+def needs_gradient(x: Value) -> bool:
+    """For a rule of `overridden` to ask of its inputs, as it runs."""
+    return x.node in _walk.get().active
+
+
+class _Walk:
+    def __init__(self, wanted: Iterable[Node], stops: Iterable[Node] = ()) -> None:
+        self.nodes = current().nodes()
+        self.wanted = frozenset(wanted)
+        self.active = active_nodes(self.wanted, stops)
+        self.terms: dict[Node, list[Cotangent]] = defaultdict(list)
+
+    def give(self, node: Node, value: Value | None, mask: Value | None = None) -> None:
+        """Adds to a node's cotangent, undoing a broadcast and a promotion."""
+        if value is None or node not in self.active:
+            return
+        trace, value = current(), lift(value)
+        widest = trace.expand(value.node, node, *([] if mask is None else [mask.node]))
+        term = Cotangent(Value(widest), mask)
+        if widest.shape != node.shape:
+            term = term.through(lambda x: _summed_to(x, node.shape))
+        self.terms[node].append(Cotangent(Value(convert(term.value, node.dtype)), term.mask))
+
+    def take(self, node: Node) -> Cotangent:
+        terms = self.terms.pop(node, None)
+        return _total(terms) if terms else Cotangent(fn.zeros_like(Value(node)))
+
+    def run(self) -> None:
+        # Nodes are in the order of their making, so each comes after all that it uses.
+        token = _walk.set(self)
+        try:
+            for node in reversed(self.nodes):
+                if node in self.terms and node not in self.wanted:
+                    with current().at(node.location):
+                        self.step(node)
+        finally:
+            _walk.reset(token)
+
+    def step(self, node: Node) -> None:
+        if isinstance(node.op, Marker):
+            self.override(node.op.override)
+        elif isinstance(node.op, Structural):
+            self.structural(node.op, node, self.take(node))
+        else:
+            self.elementwise(node, *self.take(node))
+
+    def override(self, override: Override) -> None:
+        cotangents = [self.take(node) for node in override.results]
+        found = override.rule(*(cotangent.selected() for cotangent in cotangents))
+        mask = cotangents[0].mask if override.elementwise and len(cotangents) == 1 else None
+        for node, value in zip(override.inputs, found, strict=True):
+            self.give(node, *(value if isinstance(value, Cotangent) else (value, mask)))
+
+    def elementwise(self, node: Node, g: Value, mask: Value | None) -> None:
+        args = list(map(Value, node.args))
+        if node.op is WHERE:
+            for arg, taken in zip(node.args[1:], (args[0], ~args[0]), strict=True):
+                self.give(arg, g, taken if mask is None else taken & mask)
+            return
+        if node.op in (REAL, IMAG):
+            zero = fn.zeros_like(g)
+            found = (from_parts(g, zero) if node.op is REAL else from_parts(zero, g),)
+        elif node.op is COMPLEX:
+            found = parts(g)  # type: ignore[assignment]
+        elif isinstance(node.op, Primitive) and node.op.derivative:
+            found = node.op.derivative(fn, g, Value(node), *args)
+        else:
+            others = {"iterate": "a loop with a run-time bound", "native": "a C++ body"}
+            what = others.get(node.op.name, node.op.name)
+            raise _TOOLS.no_gradient(node, what)
+        for arg, value in zip(
+            node.args, found if isinstance(found, tuple) else (found,), strict=False
+        ):
+            self.give(arg, value, mask)
+
+    def structural(self, op: Structural, node: Node, g: Cotangent) -> None:
+        for k in (k for k, arg in enumerate(node.args) if arg in self.active):
+            back = partial(op.derivative, _TOOLS, node, k)
+            found = g.through(back) if op.only_moves_and_adds else Cotangent(back(g.selected()))
+            self.give(op.receiver(node, k), *found)
+
+
+def _shifted(g: Value, parts: Sequence[Slice], whole: Shape) -> list[Value]:
+    """The cotangent that each of a stencil's slices gives to the whole array, if all have `g`.
+    They are views of one copy of `g` in a halo of zeros, so that one kernel can add them all."""
+    starts = list(zip(*(x.starts for x in parts), strict=True))
+    last = tuple(reduce(sizes.maximum, own) for own in starts)
+    shape = tuple(n + a - sizes.least(own) for n, a, own in zip(whole, last, starts, strict=True))
+    halo = writes.updated(views.filled(shape, 0, g.type), replace(parts[0], starts=last), g)
+    shifts = (tuple(a - b for a, b in zip(last, x.starts, strict=True)) for x in parts)
+    return [views.apply(Slice(own, parts[0].steps, whole), halo) for own in shifts]
+
+
+class _TripWalk(_Walk):
+    """Through one trip of a loop. The cotangent of a part of an array is added to that part in
+    place, so a trip that reads one row does not cost the whole array."""
+
+    def __init__(self, wanted: Iterable[Node], stops: Iterable[Node]) -> None:
+        super().__init__(wanted, stops)
+        self.parts: dict[Node, list[tuple[Node, Value]]] = defaultdict(list)  # by their source
+
+    def structural(self, op: Structural, node: Node, g: Cotangent) -> None:
+        source = node.args[0]
+        # Only a node that passes its cotangent on has a use for the mask.
+        if isinstance(op, Slice | Take) and (g.mask is None or source in self.wanted):
+            self.parts[source].append((node, g.selected()))
+            self.terms.setdefault(source, [])
+        else:
+            super().structural(op, node, g)
+
+    def take(self, node: Node) -> Cotangent:
+        if not (parts := self.parts.pop(node, None)):
+            return super().take(node)
+        sharing: dict[Node, list[Slice]] = defaultdict(list)
+        for part, g in parts:
+            if isinstance(part.op, Slice) and part.op.is_interior(node.shape):
+                sharing[g.node].append(part.op)
+        sharing = {g: own for g, own in sharing.items() if len(own) > 1}
+        for shared, own in sharing.items():
+            self.terms[node] += map(Cotangent, _shifted(Value(shared), own, node.shape))
+        total = super().take(node).selected()
+        for part, g in parts:
+            if part.op in sharing.get(g.node, ()):
+                continue
+            if isinstance(op := part.op, Take):
+                total = writes.scattered(total, Value(part.args[1]), g, op.axis, ADD)
+            elif isinstance(op, Slice):
+                total = writes.updated(total, op, views.apply(op, total) + g)
+        return Cotangent(total)
+
+
+def accumulated(
+    seeds: Iterable[tuple[Node, Cotangent]], wanted: Sequence[Node], stops: Iterable[Node]
+) -> list[Node]:
+    """For one trip of a loop, the cotangent of each wanted node. It does not go past `stops`."""
+    walk = _TripWalk(wanted, stops)
+    for node, cotangent in seeds:
+        walk.give(node, *cotangent)
+    walk.run()
+    return [convert(walk.take(x).selected(), x.dtype) for x in wanted]
+
+
+def gradients(
+    results: Sequence[Value], cotangents: Sequence[Value | None], inputs: Sequence[Value]
+) -> tuple[Value, ...]:
+    """The cotangent of each input, which must be a node of its own."""
+    walk = _Walk(value.node for value in inputs if value.type.kind in "fc")
+    for result, cotangent in zip(results, cotangents, strict=True):
+        if cotangent is not None:
+            walk.give(result.node, fn.broadcast_to(cotangent, result.node.shape))
+    walk.run()
+    return tuple(Value(convert(walk.take(x.node).selected(), x.type)) for x in inputs)

@@ -1,0 +1,302 @@
+"""Where paths meet, a variable may have come from any of them. A phi holds it for all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opsmith.errors import NeedsProcedure, RangeError
+from opsmith.frontend.capture.state import current
+from opsmith.frontend.staging import unions
+from opsmith.frontend.staging.branches import UNSET
+from opsmith.frontend.staging.ranges import LARGEST
+from opsmith.frontend.tracing.conversion import convert, refuse_wide
+from opsmith.frontend.tracing.integers import bits_of
+from opsmith.frontend.tracing.special_values import Member, enum_of, subclass_of_number
+from opsmith.frontend.tracing.trace import located
+from opsmith.frontend.tracing.value import Value, constant, lift, tuple_like
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import BOOL, INT64
+from opsmith.ir.graph import Node
+from opsmith.ir.layouts import Layout
+from opsmith.ir.primitives import INVERT
+from opsmith.ir.procedure import Buffer, Move, Variable
+from opsmith.ir.sizes import Dim, Symbol
+
+_SMALL = 62  # bits. Python's integers of no more can be added without a check.
+
+
+class Mismatch(NeedsProcedure):
+    """Values that no phi can hold."""
+
+
+class Perhaps(Value):
+    """A variable that only some paths have set."""
+
+    __slots__ = ("is_set", "name", "plain")
+
+    def __init__(self, plain: Value, is_set: Node, name: str) -> None:
+        super().__init__(plain.last_node, plain.weak)
+        self.at(plain.place, plain.seen)
+        self.plain, self.is_set, self.name = plain, is_set, name
+
+    @property
+    def node(self) -> Node:
+        unset = current().emit(INVERT, (self.is_set,), BOOL)
+        current().check(unset, UnboundLocalError, located(f"{self.name} has not been set"))
+        self.last_node, self.seen = self.plain.node, self.plain.seen
+        return self.last_node
+
+
+class Phi(ABC):
+    value: Any  # that the code after the meeting sees
+    kind: Any  # equal for phis that hold the same values
+
+    @abstractmethod
+    def assign(self, move: Move, value: Any) -> None: ...
+
+    def variables(self) -> list[Node]:
+        """The scalars that hold it."""
+        return []
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        """Its value, with other nodes for those."""
+        return self.value
+
+
+class _Same(Phi):
+    def __init__(self, value: Any) -> None:
+        self.value, self.kind = value, "same"
+
+    def assign(self, move: Move, value: Any) -> None:
+        pass
+
+
+class Number(Phi):
+    def __init__(self, values: Sequence[Value]) -> None:
+        trace = current()
+        dtype, weak = trace.promotion.common(values), all(x.weak for x in values)
+        self.is_small = weak and dtype is INT64 and max(map(bits_of, values)) <= _SMALL + 1
+        self.value = Value(trace.emit(Variable(), (), dtype), weak)
+        if self.is_small:
+            most = max(map(bits_of, values))
+            trace.numbers.bits[self.value.node] = 32 if most <= 32 else _SMALL
+        has_dims = any(x.has_dims for x in values)
+        trace.eager.arrays.update([self.value.node] * has_dims)
+        self.kind = dtype, weak, has_dims, trace.numbers.bits.get(self.value.node)
+
+    def variables(self) -> list[Node]:
+        return [self.value.node]
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        bits, node = current().numbers.bits, nodes[self.value.node]
+        if self.is_small:
+            bits[node] = bits[self.value.node]
+        return Value(node, self.value.weak)
+
+    def assign(self, move: Move, value: Any) -> None:
+        value = lift(value)
+        if value.weak and value.type.is_integer and self.value.type.is_integer:
+            refuse_wide(value)
+        if self.is_small and bits_of(value) > _SMALL:
+            outside = abs(Value(value.node)) >= 2**_SMALL
+            current().check(outside.node, RangeError, located("a Python integer is too large"))
+        move.scalars.append((self.value.node, convert(value, self.value.type)))
+
+
+class _Member(Number):
+    def __init__(self, values: Sequence[Any], cls: type) -> None:
+        super().__init__(list(map(lift, values)))
+        self.value, self.kind = Member(self.value.node, cls), (*self.kind, cls)
+        self.cls = cls
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        return Member(super().renamed(nodes).node, self.cls)
+
+
+class _Union(Phi):
+    def __init__(self, values: Sequence[Any], kinds: Sequence[unions.Kind]) -> None:
+        parts = zip(*(unions.split(x, kinds)[1] for x in values), strict=True)
+        self.phis = [Number([x for own in part for x in own]) for part in parts]
+        self.kinds, self.is_first = kinds, current().emit(Variable(), (), BOOL)
+        self.value = unions.Either(self.is_first, [phi.value for phi in self.phis])
+        self.kind = [phi.kind for phi in self.phis]
+
+    def assign(self, move: Move, value: Any) -> None:
+        is_first, parts = unions.split(value, self.kinds)
+        move.scalars.append((self.is_first, is_first))
+        for phi, part in zip(self.phis, parts, strict=True):
+            for option in part:
+                phi.assign(move, option)
+
+
+class _Absorbed(Phi):
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.numpys, self.is_pythons = (
+            Number(list(map(lift, values))),
+            current().emit(Variable(), (), BOOL),
+        )
+        own = [x for _, x in map(unions.pythons_part, values) if x is not None]
+        numbers = {(x.type, repr(x.node.number)) for x in own}
+        is_fixed = len(numbers) == 1 and own[0].node.number is not None
+        self.pythons = _Same(own[0]) if is_fixed else Number(own)
+        self.value = unions.Absorbed(self.is_pythons, self.pythons.value, self.numpys.value)
+        self.kind = self.numpys.kind, numbers if is_fixed else self.pythons.kind
+
+    def assign(self, move: Move, value: Any) -> None:
+        is_pythons, own = unions.pythons_part(value)
+        move.scalars.append((self.is_pythons, is_pythons))
+        self.numpys.assign(move, value)
+        if own is not None and self.value.options[0] is self.pythons.value:
+            self.pythons.assign(move, own)
+
+
+def _common(dims: Sequence[Dim]) -> Dim | None:
+    shapes, first = current().shapes, dims[0]
+    if any(shapes.example(dim - first) != 0 for dim in dims):
+        return None
+    for dim in dims:
+        shapes.assume_equal(first, dim)
+    return first
+
+
+class _Array(Phi):
+    def __init__(self, values: Sequence[Value]) -> None:
+        places, dtype = [x.placed() for x in values], values[0].type
+        known = list(map(_common, zip(*(x.last_node.shape for x in values), strict=True)))
+        shape = tuple(Symbol("n", 0, LARGEST).size if n is None else n for n in known)
+        is_dense = all(_layout(x).gaps == 0 for x in values)
+        layout = Layout.dense(Symbol("buffer").size, shape, dtype)
+        if not is_dense:
+            layout = Layout(layout.address, shape, tuple(Symbol("s").size for _ in shape), dtype)
+        self.free = [*(n is None for n in known), *[not is_dense] * len(shape)]
+        self.buffer = Buffer(layout, sources=[])
+        flags = (
+            is_dense and all(x.memory.layout() for x in places),
+            all(x.is_writable for x in places),
+        )
+        self.value, self.kind = (
+            current().staged().over(self.buffer, *flags),
+            (dtype, self.free, flags),
+        )
+
+    def assign(self, move: Move, value: Any) -> None:
+        place, own = value.placed(), self.buffer.layout
+        if any(memory.serial < place.memory.serial for memory, _ in place.memory.doubts):
+            place.memory.outdate_others()  # nothing would see a write to it from here on
+        buffer, layout = current().staged().part(place)
+        pairs = zip((*own.shape, *own.strides), (*layout.shape, *layout.strides), strict=True)
+        move.symbols.append((self.buffer.address, layout.address))
+        for (target, dim), is_free in zip(pairs, self.free, strict=True):
+            move.symbols += [(*sizes.symbols(target), dim)] if is_free else []  # type: ignore[list-item]
+        move.buffers.append((self.buffer, buffer))
+        move.steps[self.buffer] = place.steps
+        assert self.buffer.sources is not None
+        self.buffer.sources.append(buffer)
+
+
+def _layout(x: Value) -> Layout:
+    memory = x.placed().memory
+    dense = Layout.dense(0, memory.first.shape, memory.first.dtype)
+    return x.placed().within(memory.buffer.layout if memory.buffer else dense)[0]
+
+
+class _Several(Phi):
+    def __init__(self, values: Sequence[Any], name: str, varies: bool) -> None:
+        self.phis = [phi_for(items, name, varies) for items in zip(*values, strict=True)]
+        self.make = tuple_like(values[0])
+        self.value = self.make(phi.value for phi in self.phis)
+        self.kind = [phi.kind for phi in self.phis]
+
+    def variables(self) -> list[Node]:
+        return [node for phi in self.phis for node in phi.variables()]
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        return self.make(phi.renamed(nodes) for phi in self.phis)
+
+    def assign(self, move: Move, value: Any) -> None:
+        for phi, item in zip(self.phis, value, strict=True):
+            phi.assign(move, item)
+
+
+class _Optional(Phi):
+    def __init__(self, phi: Phi, name: str) -> None:
+        self.phi, self.is_set = phi, current().emit(Variable(), (), BOOL)
+        self.value, self.kind = phi.value, ("perhaps", phi.kind)
+        if type(either := phi.value) is unions.Either:
+            options = [Perhaps(x, self.is_set, name) for x in either.options]
+            self.value = unions.Either(either.is_first, options)
+        elif isinstance(phi.value, Value):
+            self.value = Perhaps(phi.value, self.is_set, name)
+
+    def variables(self) -> list[Node]:
+        return [self.is_set, *self.phi.variables()]
+
+    def renamed(self, nodes: dict[Node, Node]) -> Any:
+        value = self.phi.renamed(nodes)
+        return (
+            Perhaps(value, nodes[self.is_set], self.value.name)
+            if isinstance(value, Value)
+            else value
+        )
+
+    def assign(self, move: Move, value: Any) -> None:
+        is_perhaps = type(value) is Perhaps
+        is_set = value.is_set if is_perhaps else constant(value is not UNSET, BOOL).node
+        move.scalars.append((self.is_set, is_set))
+        if value is not UNSET:
+            self.phi.assign(move, value.plain if is_perhaps else value)
+
+
+def _is_number(x: Any) -> bool:
+    if isinstance(x, Value):
+        return current().elementwise or not (x.ndim or x.place)
+    return isinstance(x, int | float | complex | np.number | np.bool_)
+
+
+def is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Value) and isinstance(b, Value) and type(a) is type(b) is Value:
+        return a.place == b.place and a.weak == b.weak and bool(a.place or a.node is b.node)
+    is_plain = type(a) is type(b) and isinstance(a, int | float | complex | str | np.generic)
+    return a is b or (is_plain and repr(a) == repr(b))
+
+
+def phi_for(values: Sequence[Any], name: str, varies: bool = False) -> Phi:
+    """If it `varies`, a number gets a variable even where all these are the same."""
+    first = values[0]
+    may_vary = varies and (_is_number(first) or isinstance(first, tuple))
+    if not may_vary and all(is_same(first, x) for x in values):
+        return _Same(first)
+    if any(x is UNSET or type(x) is Perhaps for x in values):
+        given = [x.plain if type(x) is Perhaps else x for x in values if x is not UNSET]
+        return _Optional(_held(given, name, True), name)
+    return _held(values, name, varies)
+
+
+def _held(values: Sequence[Any], name: str, varies: bool) -> Phi:
+    first = values[0]
+    if all(
+        isinstance(x, tuple) and type(x) is type(first) and len(x) == len(first) for x in values
+    ):
+        return _Several(values, name, varies)
+    if any(map(subclass_of_number, values)):
+        if cls := enum_of(values):
+            return _Member(values, cls)
+    elif all(map(_is_number, values)):
+        kinds = [] if current().elementwise else unions.kinds_of(values)
+        if unions.are_absorbed(values, kinds):
+            return _Absorbed(values)
+        return _Union(values, kinds) if len(kinds) > 1 else Number(list(map(lift, values)))
+    if all(isinstance(x, Value) and x.place for x in values):
+        if len({(x.type, x.ndim) for x in values}) == 1:
+            return _Array(values)
+    elif all(is_same(first, x) for x in values):
+        return _Same(first)
+    other = next((x for x in values if repr(x) != repr(first)), values[-1])
+    raise Mismatch(
+        located(
+            f"{name} is {first!r:.60} on one path to here, and {other!r:.60} on another. It must "
+            "be a number, an array or a tuple of them, of one dtype and rank"
+        )
+    )

@@ -1,0 +1,1 @@
+"""What a body computes with: traced values, their sizes, dtypes and memory."""

@@ -1,0 +1,1 @@
+"""What runs an operator: tracing for a call, compiling, and finding the code again."""

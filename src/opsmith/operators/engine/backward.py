@@ -1,0 +1,91 @@
+"""An operator's derivatives, backward and forward. Each is an operator, and so has its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.autodiff.gradients import gradients
+from opsmith.frontend.autodiff.markers import overridden
+from opsmith.frontend.tracing.ambient import Ambient, restored
+from opsmith.frontend.tracing.body import as_output
+from opsmith.frontend.tracing.trace import current
+from opsmith.frontend.tracing.value import Value, as_tuple
+from opsmith.operators.definition import CustomGradient, define, with_parameters
+from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.function_engine import FunctionEngine
+from opsmith.operators.engine.ufunc_engine import UfuncEngine
+
+
+def _fresh(name: str, taken: Sequence[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _derived(
+    engine: Engine, body: Callable[..., Any], role: str, extra: Sequence[str], elementwise: bool
+) -> Engine:
+    """An operator that takes the `extra` tensors after those of `engine`."""
+    d = engine.definition
+    names = [_fresh(name, list(d.signature.parameters)) for name in extra]
+    with_parameters(body, (*d.tensors, *names), map(d.signature.parameters.__getitem__, d.keywords))
+    definition = define(body, f"{d.qualified_name}_{role}", static=d.static)
+    definition = definition.unrecorded(
+        elementwise=elementwise, promotion=d.promotion, allow_tf32=d.allow_tf32, fixed=d.fixed
+    )
+    return (UfuncEngine if elementwise else FunctionEngine)(definition, engine.captures)
+
+
+def _make(engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bool) -> Engine:
+    count = len(engine.definition.tensors)
+
+    def body(*tensors: Any, **keywords: Any) -> tuple[Value, ...]:
+        current().differentiating += 1
+        # Inlined in another body, two arguments may be one value, or one may come from the other.
+        own = list(tensors[:count])
+        for k in wanted:
+            if elementwise:
+                own[k] = Value(
+                    current().expand(own[k].node, *(x.node for x in tensors)), own[k].weak
+                )
+            (own[k],) = overridden([own[k]], [own[k]], lambda g: (g,))
+        result = engine.inline(list(own), keywords)
+        outputs = [
+            Value(as_output(x)) for x in (result if isinstance(result, tuple) else (result,))
+        ]
+        with restored(Ambient()):  # a rule of the user's runs outside autocast
+            return gradients(outputs, tensors[count:], [own[k] for k in wanted])
+
+    grads = [f"grad{k}" if results > 1 else "grad" for k in range(results)]
+    return _derived(engine, body, "backward", grads, elementwise)
+
+
+def backward_of(
+    engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bool = False
+) -> Engine:
+    """It takes the tensors, a cotangent or None for each result, and the keywords. It returns the
+    gradients of the `wanted` tensors. An elementwise one leaves them at the broadcast shape."""
+    key = (wanted, results, elementwise, CustomGradient.changes)
+    if key not in engine.backwards:
+        engine.backwards[key] = _make(engine, wanted, results, elementwise)
+    return engine.backwards[key]
+
+
+def forward_of(engine: Engine, wanted: tuple[int, ...]) -> Engine:
+    """It takes the tensors, a tangent for each `wanted` one, and the keywords. It returns the
+    tangents of the results. The backward pass is linear in its cotangents, and this is the
+    gradient of that pass with respect to them."""
+    count, elementwise = len(engine.definition.tensors), engine.definition.elementwise
+
+    def body(*tensors: Any, **keywords: Any) -> Any:
+        results = as_tuple(engine.inline(list(tensors[:count]), keywords))
+        zeros = [fn.zeros_like(Value(as_output(x))) for x in results]
+        backward = backward_of(engine, wanted, len(zeros), elementwise)
+        cotangents = tuple(range(count, count + len(zeros)))
+        transposed = backward_of(backward, cotangents, len(wanted), elementwise)
+        return transposed.inline([*tensors[:count], *zeros, *tensors[count:]], keywords)
+
+    if (key := (wanted, CustomGradient.changes)) not in engine.backwards:
+        tangents = [f"tangent{k}" for k in wanted]
+        engine.backwards[key] = _derived(engine, body, "forward", tangents, elementwise)
+    return engine.backwards[key]

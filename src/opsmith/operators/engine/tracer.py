@@ -1,0 +1,321 @@
+"""Traces an operator for the dtypes, ranks and sizes of a call."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from opsmith.errors import NeedsProcedure, TraceError, Unfoldable
+from opsmith.frontend.capture.state import BodyTrace
+from opsmith.frontend.capture.versions import Captures, Folding
+from opsmith.frontend.staging import regions
+from opsmith.frontend.tracing import labels
+from opsmith.frontend.tracing.body import as_output, place_of, prepare
+from opsmith.frontend.tracing.promotion import NUMPY, Promotion
+from opsmith.frontend.tracing.rewrites import apply_rewrites
+from opsmith.frontend.tracing.shapes import Shapes
+from opsmith.frontend.tracing.trace import Trace, current
+from opsmith.frontend.tracing.trace_state import Strategy
+from opsmith.frontend.tracing.value import Value, as_tuple
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Graph, Node, Requirement
+from opsmith.ir.leaves import SizeValue
+from opsmith.ir.sizes import Dim, Shape, Symbol
+from opsmith.operators.declared_types import Signature
+from opsmith.operators.definition import Definition
+from opsmith.operators.engine.arguments import Argument, Operand
+from opsmith.operators.engine.inlining import followed_inputs, inline, trace_inputs
+
+Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
+
+
+class Domain(NamedTuple):
+    """The calls whose sizes fit these shapes, and make these guards zero."""
+
+    shapes: list[Shape]
+    guards: list[Dim]
+
+    def values(self, shapes: Sizes) -> dict[Symbol, Dim]:
+        return sizes.bind(sum(self.shapes, ()), sum(shapes, ()))
+
+    def has(self, shapes: Sizes) -> bool:
+        if list(map(len, shapes)) != list(map(len, self.shapes)):
+            return False
+        values = self.values(shapes)
+        found = [tuple(sizes.substitute(dim, values) for dim in shape) for shape in self.shapes]
+        return found == list(shapes) and not any(sizes.substitute(g, values) for g in self.guards)
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """One trace. It serves every call in its domain."""
+
+    graph: Graph
+    arguments: tuple[Argument, ...]
+    follows: tuple[int, ...]  # for each output, a bit for each input whose order in memory it takes
+    # An elementwise trace knows no sizes, and so has none of the rest.
+    guards: Mapping[Dim, str] = field(default_factory=dict)  # and what a library says of each
+    requirements: tuple[Requirement, ...] = ()
+    examples: Sizes = ()  # of the call that was traced
+    names: tuple[str, ...] = ()  # of the inputs
+    spellings: labels.Spellings = ()
+    captured_labels: Mapping[Node, labels.Labels] = field(default_factory=dict)
+
+    @property
+    def domain(self) -> Domain:
+        return Domain([node.shape for node in self.graph.inputs], list(self.guards))
+
+
+def _unknown_size(count: Dim) -> NeedsProcedure:
+    return NeedsProcedure(f"{count} depends on the data, so it cannot be a size here; use @ops.jit")
+
+
+def _next_strategy(failed: Trace) -> Strategy | None:
+    """`len` gives a size, unless the body needs an int: it is then traced for each length.
+    NumPy makes the arrays of fixed sizes, unless the body writes traced values to them."""
+    last = failed.strategy
+    if last.gave_length and failed.shapes.undeclared and not last.fixes_lengths:
+        return Strategy(fixes_lengths=True, creates_values=last.creates_values)
+    return Strategy(creates_values=True) if last.wants_values and not last.creates_values else None
+
+
+def _refuse_counts(trace: Trace, graph: Graph) -> None:
+    if not trace.data_sizes.counts:
+        return
+    dims = [*trace.shapes.requirements]
+    for node in graph.nodes():
+        dims += (node.op.dim,) if isinstance(node.op, SizeValue) else node.shape
+    used = frozenset().union(*map(sizes.symbols, dims))
+    for count in trace.data_sizes.counts.values():
+        if sizes.symbols(count) <= used:
+            raise _unknown_size(count)
+
+
+class Tracer:
+    def __init__(self, definition: Definition, promotion: Promotion, captures: Captures) -> None:
+        self.definition, self.promotion = definition, promotion
+        self.signature = Signature(definition.name, definition.tensors, definition.annotations)
+        self._captures = captures
+        self._known: dict[Any, list[Traced]] = {}
+
+    def traced(self, arguments: tuple[Argument, ...], shapes: Sizes = ()) -> Traced:
+        if self.definition.elementwise:
+            return self._for_elements(arguments)
+        parameters = (*self.definition.tensors, *self.definition.keywords)
+        named = {n: a for n, a in zip(parameters, arguments, strict=True) if isinstance(a, Operand)}
+        given = dict(zip(named, shapes, strict=True))
+        tensors = [name for name in self.definition.tensors if name in named]
+        self.signature.check_dtypes({name: named[name].dtype for name in tensors})
+        self.signature.check_shapes(given)
+        earlier = self._known.setdefault((arguments, tuple(map(len, shapes))), [])
+        for traced in earlier:
+            if traced.domain.has(shapes):
+                return traced
+        earlier.append(traced := self._trace(arguments, given))
+        return traced
+
+    def _for_elements(self, given: tuple[Argument, ...]) -> Traced:
+        """One trace serves all shapes and layouts."""
+        arguments = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in given)
+        if arguments not in self._known:
+            trace, graph = self._attempt(Shapes, arguments, [])
+            eager, outputs = trace.eager, graph.outputs
+            is_c = eager.in_c_order and eager.arrays.isdisjoint(followed_inputs(trace, outputs))
+            self._known[arguments] = [Traced(graph, arguments, (0 if is_c else ~0,) * len(outputs))]
+        return self._known[arguments][0]
+
+    def any_traced(self) -> Traced | None:
+        return next((traced for found in self._known.values() for traced in found), None)
+
+    def _trace(
+        self, arguments: tuple[Argument, ...], given: Mapping[str, tuple[int, ...]]
+    ) -> Traced:
+        signature, shapes = self.signature, list[Shape]()
+        for name, actual in given.items():
+            declared = dict(signature.declared(name, actual)) if name in signature.types else {}
+            dims = (
+                signature.size(declared[k])
+                if k in declared
+                else Symbol(f"{name}.shape[{k}]", 0).size
+                for k in range(len(actual))
+            )
+            shapes.append(actual if name in self.definition.fixed else tuple(dims))
+        examples = sizes.bind(sum(shapes, ()), sum(given.values(), ()))
+        undeclared = frozenset(examples.keys() - signature.symbols.values())
+        if self.definition.framework:  # whose tracer must see each size that it asks about
+            undeclared = frozenset(examples)
+        bounded: dict[Symbol, Dim] = {
+            symbol: symbol.size for symbol in examples if symbol in signature.symbols.values()
+        }
+        while True:
+            # The body shows which undeclared sizes are equal. Tracing again makes them one.
+            trace, graph = self._attempt(partial(Shapes, examples, undeclared), arguments, shapes)
+            if not (known := trace.shapes).solved:
+                break
+            shapes = [tuple(map(known.resolve, shape)) for shape in shapes]
+            bounded = {symbol: known.resolve(dim) for symbol, dim in bounded.items()}
+        return self._finished(trace, graph, arguments, bounded, given)
+
+    def for_any(
+        self,
+        arguments: tuple[Argument, ...],
+        shapes: Mapping[str, Shape],
+        examples: Mapping[Symbol, Dim],
+    ) -> Traced:
+        """A trace for every value of these symbols. Only a body's questions go by the examples."""
+        known = partial(Shapes, examples, apart=False)
+        trace, graph = self._attempt(known, arguments, list(shapes.values()))
+        # Arrays have no negative size, but a symbol may stand for another integer.
+        bounded = {
+            x: x.size for x in sizes.bind(*[list(shapes.values())[-1]] * 2) if x.low > -math.inf
+        }
+        return self._finished(trace, graph, arguments, bounded, dict.fromkeys(shapes, ()), True)
+
+    def _finished(
+        self,
+        trace: Trace,
+        graph: Graph,
+        arguments: tuple[Argument, ...],
+        bounded: Mapping[Symbol, Dim],
+        given: Mapping[str, tuple[int, ...]],
+        signed: bool = False,
+    ) -> Traced:
+        guards: dict[Dim, str] = {}
+        known = trace.shapes
+        for symbol, dim in bounded.items():
+            # `largest` does not simplify, which would assume the very bounds that are tested.
+            if symbol.low or signed:
+                guards[sizes.largest(int(symbol.low) - dim, 0)] = (
+                    f"{symbol} must be at least {symbol.low}"
+                )
+            if symbol.high < math.inf:
+                guards[sizes.largest(dim - int(symbol.high), 0)] = (
+                    f"{symbol} must be at most {symbol.high}"
+                )
+        if trace.labelling.labels:
+            labels.check_graph(
+                self.definition.name, graph.roots, trace.labelling.spellings, trace.labelling.labels
+            )
+        return Traced(
+            graph,
+            arguments,
+            tuple(self._followed(trace, graph, node) for node in graph.outputs),
+            guards | {guard: f"its trace holds only where {guard} is 0" for guard in known.guards},
+            tuple(known.requirements.values()),
+            list(given.values()),
+            tuple(given),
+            trace.labelling.spellings,
+            trace.labelling.labels,
+        )
+
+    def _followed(self, trace: Trace, graph: Graph, output: Node) -> int:
+        """As in eager code, the inputs that only elementwise steps lead from."""
+        order = self.definition.result_order
+        if order == "C" or (self.promotion is NUMPY and not self.definition.on_gpu):
+            return 0
+        inputs = followed_inputs(trace, [output])
+        if order == "all tensors" and (not trace.eager.in_c_order or any(x.shape for x in inputs)):
+            inputs = set(graph.inputs)
+        return sum(
+            1 << k for k, node in enumerate(graph.inputs[:63]) if node.shape and node in inputs
+        )
+
+    def _attempt(
+        self, known: Callable[[], Shapes], arguments: tuple[Argument, ...], shapes: list[Shape]
+    ) -> tuple[Trace, Graph]:
+        """A body is the user's own Python, and can only show what it needs by failing. What the
+        failed trace noted picks the next strategy. If none helps, it may need the values of what it
+        captures, as a loop's bound or for a library to compute with, so those are compiled in."""
+        d, strategy, folding = self.definition, Strategy(), Folding.NONE
+        used_operands, first = False, None
+        while True:
+            trace = prepare(BodyTrace(self.promotion, d.elementwise, known(), self._captures))
+            trace.strategy, trace.reads.folding, trace.on_gpu = strategy, folding, d.on_gpu
+            try:
+                with trace.active():
+                    return trace, self._run(trace, arguments, shapes)
+            except Exception as caught:
+                error = caught
+            used_operands |= trace.reads.used_operands
+            counts = list(trace.data_sizes.counts.values())
+            if counts and not (d.elementwise or isinstance(error, NeedsProcedure)):
+                cause, error = error, _unknown_size(counts[0])
+                error.__cause__ = cause
+            elif not d.elementwise and (other := _next_strategy(trace)):
+                strategy = other
+                continue
+            if first and isinstance(error, Unfoldable):
+                raise first from None
+            if folding >= d.most_folding or not used_operands:
+                raise error
+            strategy, folding, first = Strategy(), Folding(folding + 1), first or error
+
+    def _run(self, trace: Trace, arguments: tuple[Argument, ...], shapes: list[Shape]) -> Graph:
+        definition = self.definition
+        inputs, tensors, keywords = trace_inputs(definition, arguments, shapes)
+        results = as_tuple(inline(definition, tensors, keywords))
+        if not definition.elementwise:
+            self._check_results(tensors, results)
+        graph = Graph(inputs, tuple(map(as_output, results)), trace.checks())
+        if not definition.elementwise:
+            _refuse_counts(trace, graph := regions.finished(graph))
+            graph = apply_rewrites(graph, definition.rewrites)
+        checks = trace.checks() if definition.rewrites else graph.checks
+        return replace(graph, checks=checks, reached=frozenset(trace.reached))
+
+    def _check_results(self, tensors: list[Any], results: tuple[Value, ...]) -> None:
+        definition, trace = self.definition, current()
+        wanted = [
+            (f"the new {definition.tensors[k]}", tensors[k].node.shape) for k in definition.mutated
+        ]
+        annotation = definition.annotations.get("return")
+        place = f"{place_of(definition.function)}{definition.name}"
+        if annotation and not wanted:
+            dims = annotation.shape
+            batch = (
+                results[0].node.shape[: results[0].ndim - len(dims)] if annotation.batched else ()
+            )
+            known = all(dim.name is None or dim.name in self.signature.symbols for dim in dims)
+            wanted = [("the result", (*batch, *map(self.signature.size, dims)))] * known
+            sharing = (
+                t.type
+                for n, t in zip(definition.tensors, tensors, strict=True)
+                if n in self.signature.types and self.signature.types[n].dtype is annotation.dtype
+            )
+            dtype = next(sharing, annotation.dtype)
+            if results[0].type not in ((dtype,) if isinstance(dtype, DType) else dtype.dtypes):
+                raise TraceError(f"{place}: the result must be {dtype}, but is {results[0].type}")
+        for (what, shape), result in zip(wanted, results, strict=False):
+            found = result.node.shape
+            message = f"{place}: {what} must have shape {trace.shapes.describe(shape)}"
+            if len(shape) != len(found) or not all(
+                trace.shapes.match(a, b, TraceError, message)
+                for a, b in zip(shape, found, strict=True)
+            ):
+                raise TraceError(f"{message}, but has {trace.shapes.describe(found)}")
+
+
+def check_inlined(signature: Signature, values: Mapping[str, Value]) -> None:
+    """Holds a call from another body to the annotations, as far as its symbols allow."""
+    trace = current()
+    signature.check_dtypes({name: value.type for name, value in values.items()})
+    seen: dict[str, Dim] = {}
+    for name in (name for name in values if name in signature.types):
+        shape = values[name].node.shape
+        for index, dim in signature.declared(name, shape):
+            wanted = dim.min if dim.name is None else seen.setdefault(dim.name, shape[index])
+            problem = (
+                "{}: dimension {} of {} must be {}, but its shape is {}",
+                signature.name,
+                index,
+                name,
+                dim,
+                shape,
+            )
+            trace.match(shape[index], wanted, *problem)
+            outside = sizes.positive_part(dim.min - shape[index])
+            if dim.max < float("inf"):
+                outside += sizes.positive_part(shape[index] - int(dim.max))
+            trace.require(outside, *problem)

@@ -1,0 +1,134 @@
+"""A `jit` function as a pure graph, which is what has gradients and runs on a GPU."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from opsmith.errors import (
+    NeedsProcedure,
+    TraceError,
+    Unfinished,
+    Unfoldable,
+    finish,
+    separate_refusals,
+)
+from opsmith.frontend import frames
+from opsmith.frontend.capture import calls
+from opsmith.frontend.capture.guards import Path
+from opsmith.frontend.capture.passing import Context, Passed
+from opsmith.frontend.capture.reads import calling_with
+from opsmith.frontend.capture.state import current
+from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History, Outgrown
+from opsmith.frontend.staging import regions
+from opsmith.frontend.tracing.memory import graph_limit
+from opsmith.frontend.tracing.scopes import Staging
+from opsmith.frontend.tracing.value import Value, as_tuple
+from opsmith.operators.definition import define
+from opsmith.operators.engine.function_engine import FunctionEngine
+from opsmith.operators.jit.calls import JitCall
+
+_MOST_UNROLLED_NODES = 2000  # for each value of a run-time bound, if its loop cannot stay one
+
+
+class _Version:
+    """An operator of all that the function reads. It may be traced again for the backward pass."""
+
+    def __init__(self, call: JitCall, captures: Captures) -> None:
+        self.call, options = call, call.options
+        self.passed: Passed | None = None  # its result
+        self.objects: list[Path] = []
+        self.staging = Staging.LONG
+        self.has_loops = False  # some trace has made a loop of the graph
+        self.is_folded = False  # its integers are compiled in
+        definition = replace(
+            define(lambda first: self._traced(first), options.name, strict=options.strict),
+            allow_tf32=options.allow_tf32,
+            recorded=False,
+            most_folding=Folding.INTEGERS,
+        )
+        self.engine = FunctionEngine(definition.taking(captures.operands or ()), captures)
+
+    def _traced(self, first: Value) -> tuple[Value, ...]:
+        """Integers are compiled in if the function needs them as sizes."""
+        trace = current()
+        is_folded = trace.reads.folding > Folding.NONE
+        # A backward pass may serve calls with other integers. On a GPU loops are unrolled, so each
+        # bound would be a new graph.
+        is_late = trace.differentiating and not self.is_folded
+        if is_folded and (is_late or (trace.on_gpu and self._loops())):
+            raise Unfoldable
+        is_second = trace.differentiating > 1  # only an unrolled loop has a second derivative
+        trace.scopes.staging = Staging.NONE if trace.on_gpu or is_second else self.staging
+        trace.data_sizes.counter = regions.count_of if trace.scopes.staging else None
+        try:
+            with separate_refusals():
+                results = self._results(first)
+        except NeedsProcedure as error:
+            if is_second and self.has_loops:
+                problem = "a loop with a run-time bound has no second or forward-mode derivative"
+                raise TraceError(f"{self.call.name}: {problem}. {error}") from None
+            raise
+        finally:
+            self.has_loops |= bool(trace.scopes.running)
+        is_long = trace.node_count() > _MOST_UNROLLED_NODES and not trace.differentiating
+        if is_folded and is_long and self._loops():
+            raise Unfoldable
+        self.is_folded |= is_folded
+        return results
+
+    def _loops(self) -> bool:
+        code = getattr(self.call.options.function, "__code__", None)
+        return bool(code and any("BACKWARD" in x.opname for x in frames.instructions(code)))
+
+    def _results(self, first: Value) -> tuple[Value, ...]:
+        reads, (args, kwargs) = current().reads, self.call.seen()
+        function = reads.adopt(self.call.options.function, "self")
+        passed = Passed(calls.call(function, *args, **kwargs))
+        if self.passed and self.passed.outline != passed.outline:
+            problem = "a result whose form depends on the sizes or the data"
+            raise TraceError(f"{self.call.name}: {problem} {graph_limit()}")
+        if not reads.is_outgrown:
+            self.passed, self.objects = passed, list(reads.objects)
+        return tuple(Value(x.node) for x in passed.values) or (first,)
+
+    def _call(self, operands: Sequence[Any]) -> Any:
+        """Code after a loop may need an integer that it computes. More loops are then unrolled."""
+        try:
+            return self.engine.call([0, *operands], {}, {}, False)
+        except NeedsProcedure:
+            if not (self.has_loops and (staging := self.staging)):
+                raise
+            self.staging = Staging(staging - 1)
+            with suppress(NeedsProcedure):
+                return self._call(operands)
+            self.staging = staging
+            raise
+
+    def run(self, operands: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
+        results = list(as_tuple(self._call(operands)))
+        assert self.passed
+        return self.passed.build(results, Context([path.fetch(arguments) for path in self.objects]))
+
+
+class Graphed:
+    def __init__(self, call: JitCall) -> None:
+        self._call, self._history = call, History(IMPERATIVE)
+
+    def run(self, arguments: tuple[Any, ...]) -> Any:
+        call = self._call
+        try:
+            while True:
+                captures, operands = self._history.find(True, arguments)
+                if (version := captures.engines.get(self)) is None:
+                    version = captures.engines.setdefault(self, _Version(call, captures))
+                with suppress(Outgrown), calling_with(arguments):
+                    return version.run(operands, arguments)
+        except NeedsProcedure as error:
+            problem = "a loop or a size that is only known at run time"
+            raise TraceError(f"{call.name}: {problem} {graph_limit()}. {error}") from None
+        except Unfinished as caught:
+            unfinished = caught
+        count = len(arguments) - len(call.keywords)
+        keywords = dict(zip(call.keywords, arguments[count:], strict=True))
+        finish(unfinished, lambda: call.options.function(*arguments[:count], **keywords))

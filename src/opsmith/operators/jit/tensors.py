@@ -1,0 +1,133 @@
+"""A framework's tensors on their way into a procedure, and out of it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from opsmith.backends.cuda.devices import Memory, device_for
+from opsmith.errors import ArgumentError, Signal
+from opsmith.frontend.capture.structures import leaves
+from opsmith.frontend.registry import ADAPTERS, TENSOR_FRAMEWORKS, framework_of, is_on_gpu
+from opsmith.frontend.tracing.promotion import NUMPY, Promotion
+from opsmith.ir.dtypes import as_dtype
+
+_ELSEWHERE = "runs on a GPU only if all of its arrays are PyTorch's or CuPy's, and on that GPU"
+
+
+class NeedsGraph(Signal):
+    """A tensor needs a gradient, or is not plain memory. Its argument is the
+    `graph_limit`."""
+
+
+def framework_among(arguments: tuple[Any, ...]) -> str | None:
+    return next((x for x in map(framework_of, leaves(arguments)) if x in TENSOR_FRAMEWORKS), None)
+
+
+class Tensors:
+    """One call's, as NumPy's arrays over the same memory."""
+
+    def __init__(self, name: str, framework: str | None) -> None:
+        self.name, self.framework = name, framework
+        self._adapter: Any = framework and ADAPTERS[framework]
+        self._pairs: dict[int, tuple[Any, Any]] = {}
+
+    def rules(self) -> Promotion:
+        return self._adapter.rules_for(()) if self.framework else NUMPY
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        return self._adapter.unrecorded() if self.framework else nullcontext()
+
+    def array(self, thing: Any) -> Any:
+        own = framework_of(thing)
+        if not own and not isinstance(thing, np.ndarray):
+            return thing
+        if own and own not in TENSOR_FRAMEWORKS:
+            raise NeedsGraph("cannot run on JAX's arrays" if own == "jax" else _ELSEWHERE)
+        if own != self.framework and (own or thing.ndim):
+            both = f"{self.framework or 'numpy'} and {own or 'numpy'}"
+            raise ArgumentError(f"{self.name}: cannot mix {both} arrays; convert one")
+        if id(thing) not in self._pairs:
+            array = np.asarray(thing) if type(thing) is np.memmap else thing
+            self._pairs[id(thing)] = thing, self._viewed(thing) if own else array
+        return self._pairs[id(thing)][1]
+
+    def _viewed(self, tensor: Any) -> Any:
+        self._check(tensor)
+        if self._adapter.is_on_gpu(tensor):
+            raise NeedsGraph(_ELSEWHERE)
+        return self._adapter.to_array(tensor)
+
+    def _check(self, tensor: Any) -> None:
+        adapter = self._adapter
+        if problem := adapter.check(tensor):
+            raise ArgumentError(f"{self.name}: {problem}")
+        if adapter.needs_gradient(tensor):
+            raise NeedsGraph("has no gradient")
+        if not adapter.is_plain([tensor]):
+            raise NeedsGraph(f"cannot run {adapter.why_not_plain(tensor)}")
+
+    def note_written(self, thing: Any) -> None:
+        if framework_of(thing):
+            self._adapter.note_written(thing)
+
+    def result(self, x: Any) -> Any:
+        for tensor, array in self._pairs.values():
+            if x is array:
+                return tensor
+        if not self.framework or not isinstance(x, np.ndarray | np.generic):
+            return x
+        is_fit = x.flags.writeable and min(x.strides, default=0) >= 0
+        return self._adapter.from_array(x if is_fit else np.array(x))
+
+
+class GpuTensors(Tensors):
+    """One call's on a GPU. NumPy's arrays only describe their memory, and nothing may read them."""
+
+    def __init__(self, name: str, first: Any) -> None:
+        super().__init__(name, framework_of(first))
+        gpu = self._adapter.gpu if self.framework == "torch" else self._adapter
+        self.device = device_for(gpu, gpu.device_of(first))
+
+    @classmethod
+    def among(cls, name: str, arguments: tuple[Any, ...]) -> "GpuTensors | None":
+        own = (x for x in leaves(arguments) if framework_of(x) in ("torch", "cupy"))
+        return next((cls(name, x) for x in own if is_on_gpu(x)), None)
+
+    def array(self, thing: Any) -> Any:
+        if not framework_of(thing) and not isinstance(thing, np.ndarray):
+            return thing
+        if id(thing) not in self._pairs:
+            self._pairs[id(thing)] = thing, self._viewed(thing)
+        return self._pairs[id(thing)][1]
+
+    def _viewed(self, tensor: Any) -> Any:
+        if self.device.gpu.device_of(tensor) != self.device.index:
+            raise NeedsGraph(_ELSEWHERE)
+        if self.framework == "torch":
+            self._check(tensor)
+            self._adapter.resolved(tensor)
+        memory = self.device.describe(tensor)
+        memory.check_alignment(self.name)
+        interface = {
+            "version": 3,
+            "data": (memory.address or 256, False),  # an empty array may have no address
+            "typestr": f"|V{memory.dtype.size}",
+            "shape": memory.shape,
+            "strides": memory.strides,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(memory.dtype.numpy)
+
+    def note_written(self, thing: Any) -> None:
+        if self.framework == "torch":
+            super().note_written(thing)
+
+    def result(self, x: Any) -> Any:
+        """A scalar that the host holds is NumPy's beside CuPy's arrays, and else a tensor."""
+        if self.framework != "torch" or not isinstance(x, np.generic):
+            return x
+        owner = self.device.gpu.upload(
+            np.frombuffer(x.tobytes(), np.uint8).copy(), self.device.index
+        )
+        return self.device.gpu.view(owner, 0, Memory(0, 0, (), (), as_dtype(x.dtype), None))

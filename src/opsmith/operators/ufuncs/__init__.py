@@ -1,0 +1,1 @@
+"""`ops.ufunc`, and NumPy's protocols for it."""
