@@ -25,10 +25,9 @@ def test_processes_share_the_cache_and_repair_it(tmp_path):
     settings = {"OPSMITH_CACHE_DIR": cache, "CXX": wrapper(tmp_path, f"echo >> '{log}'")}
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: run_python(SCRIPT, **settings), range(4))) == {"532.0\n"}
-    (entry,) = cache.iterdir()
-    assert (
-        stat.S_IMODE(cache.stat().st_mode) == 0o700 and stat.S_IMODE(entry.stat().st_mode) == 0o600
-    )
+    entry, trace = sorted(cache.iterdir(), key=lambda path: path.suffix == ".trace")
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (cache, entry, trace)]
+    assert modes == [0o700, 0o600, 0o600]
     whole = entry.read_bytes()
 
     def compiles():
