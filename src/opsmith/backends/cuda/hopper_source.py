@@ -23,7 +23,7 @@ class Tile(NamedTuple):
     cluster_rows: int
     cluster_cols: int
     sharers: int  # consumers that split its rows; with 1 they take tiles by turns
-    speed: int  # of its main loop, in TFLOP/s on an H100
+    speed: int  # of its main loop against the other tiles', roughly in TFLOP/s on an H100
 
     @property
     def words(self) -> tuple[int, ...]:
@@ -38,10 +38,11 @@ TILES = {
     2: [
         Tile(128, 128, 2, 1, 1, 680),
         Tile(128, 128, 1, 2, 1, 660),
-        Tile(128, 192, 2, 1, 1, 700),
+        Tile(128, 192, 2, 1, 1, 770),
+        Tile(128, 256, 2, 1, 2, 790),
         Tile(64, 128, 1, 1, 1, 390),
     ],
-    4: [Tile(128, 128, 1, 1, 2, 55), Tile(128, 64, 1, 1, 2, 48)],
+    4: [Tile(128, 128, 1, 1, 2, 60), Tile(128, 64, 1, 1, 2, 56)],
 }
 
 

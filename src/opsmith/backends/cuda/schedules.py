@@ -51,8 +51,10 @@ def instantiated(template: str, variants: Iterable[bytes]) -> str:
     lines = []
     for variant in variants:
         schedule = f"Schedule<{', '.join(map(str, variant))}>"
+        # Left to itself, the compiler saves registers here by starting its loads one by one.
+        blocks = ", 4" * (variant[0] == Strategy.ACROSS and len(variant) > GENERAL_BYTES)
         lines += [
-            f'extern "C" __global__ void __launch_bounds__((kThreadsOf<{schedule}>))',
+            f'extern "C" __global__ void __launch_bounds__((kThreadsOf<{schedule}>){blocks})',
             f"{entry_name(variant)}(const __grid_constant__ Argument p) {{",
             f"  await_earlier_kernels(), run<{schedule}>(p);",
             "}",

@@ -94,7 +94,7 @@ template <class Tile> class HopperGemm {
 
   // Tiles that run together strategy a band of rows, so that their factors stay in the L2 cache.
   OPS_MEMBER Corner corner(u32 tile) const {
-    constexpr u32 kBand = 16 / Tile::kClusterRows;
+    constexpr u32 kBand = 8 / Tile::kClusterRows;
     const u32 batch = tile / (f.down * f.across), place = tile % (f.down * f.across);
     const u32 top = place / (kBand * f.across) * kBand, inside = place % (kBand * f.across);
     const u32 height = minimum(kBand, f.down - top);
@@ -161,10 +161,8 @@ template <class Tile> class HopperGemm {
   }
 
   template <int Count>
-  OPS_DEVICE void multiply_singles(f64 (&accumulators)[Count], u32 a, u32 b, bool adds, int warp) {
+  OPS_DEVICE void multiply_singles(f64 (&accumulators)[Count], u32 a, u32 b, int warp) {
     static_assert(kOwnBoxes == 1);
-    if (!adds)
-      OPS_UNROLLED (i, Count) accumulators[i] = 0;
     OPS_UNROLLED (part, kLine / 8) {
       // Any order of K will do. This one has no bank conflicts, whichever way a factor lies.
       const int half = threadIdx.x / 2 % 2, k = 16 * half + 4 * (part ^ half) + threadIdx.x % 2 * 2;
@@ -189,6 +187,10 @@ template <class Tile> class HopperGemm {
     if (kTakesTurns && consumer) tile += clusters, cursor.skip(f.steps);
     for (int parity = !consumer; tile < f.tiles; tile += clusters << kTakesTurns, parity ^= 1) {
       if (kTakesTurns) barrier_wait(turn(consumer), parity);
+      // Clearing these inside the loop, on its first step, gave wrong sums on an H100 with
+      // CUDA 13.0.
+      if constexpr (Tile::kSize == 4)
+        OPS_UNROLLED (i, Tile::kCols / 2) accumulators[0][i] = 0;
       auto last = cursor;
       for (i32 step = 0; step < f.steps; step++, last = cursor, cursor.next()) {
         const u32 a = ring.stage(cursor), b = a + kRowBoxes * kBoxBytes;
@@ -197,7 +199,7 @@ template <class Tile> class HopperGemm {
           multiply_halves(accumulators, a + first_box * kBoxBytes, b, step);
           wgmma_wait<1>();
         } else {
-          multiply_singles(accumulators[0], a + first_box * kBoxBytes, b, step, warp);
+          multiply_singles(accumulators[0], a + first_box * kBoxBytes, b, warp);
         }
         if (step) ring.release(last);
       }

@@ -67,11 +67,11 @@ OPS_DEVICE u16 double_to_half(f64 x) {
 }
 #endif
 
-// From sm_90 on, a kernel starts while the one before it on the stream is still running
+// From sm_90 on, a kernel may start before the one before it on the stream has finished
 // (programmatic dependent launch). It must call this before it touches global memory.
 OPS_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 

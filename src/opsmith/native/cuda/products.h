@@ -83,7 +83,7 @@ class HopperCall {
       const i64 count = ceil_div(rows, own.rows) * ceil_div(cols, own.cols) * batches;
       const i64 waves = ceil_div(count, processors / own.blocks);
       // Consumers that take turns hide each epilogue but the last.
-      const f64 epilogues = own.sharers == 1 ? 1 : 0.5 * waves;
+      const f64 epilogues = own.sharers == 1 ? 1 : waves;
       const f64 steps = (f64)waves * factors.steps + kEpilogueSteps * epilogues * (size_ == 2);
       return steps * own.rows * own.cols / own.blocks / own.speed;
     };
