@@ -180,7 +180,7 @@ def interpreted(operator, *args, **keywords):
             if sizes.substitute(requirement.violation, known):
                 raise error_like(requirement.kind, requirement.message)
     results = interpret(own.graph_for(tensors, keywords), arrays)
-    return tuple(results) if len(results) > 1 else results[0]
+    return own.packed(tuple(results) if len(results) > 1 else results[0])
 
 
 def interpreted_gradients(operator, tensors, cotangents, **keywords):
