@@ -269,3 +269,40 @@ def test_values_and_indices_come_in_pytorchs_own_tuple(decorate):
     for body in (lambda x: torch.max(x, 0), lambda x: x.min(1)):
         got, wanted = decorate(body)(torch.eye(3)), body(torch.eye(3))
         assert type(got) is type(wanted) and torch.equal(got.indices, wanted.indices)
+
+
+def doubled_if_one(x, y):
+    return x * y * (2 if x is y else 3)
+
+
+def test_derivatives_see_that_two_arguments_are_one():
+    operator = ops.compile(doubled_if_one)
+    x, y = (torch.tensor([1.0, k], requires_grad=True) for k in (2.0, 5.0))
+    for other in (x, y, x):
+        got, wanted = (
+            torch.autograd.grad(f(x, other).sum(), x) for f in (operator, doubled_if_one)
+        )
+        assert_close(got, wanted)
+    for derivative in (jax.grad, jax.hessian):
+        got, wanted = (
+            derivative(lambda z, f=f: f(z, z).sum())(jnp.arange(3.0))
+            for f in (operator, doubled_if_one)
+        )
+        np.testing.assert_array_equal(got, wanted)
+
+
+def test_a_registered_operator_cannot_ask_whether_its_arguments_are_one():
+    operator, x = ops.compile(doubled_if_one, name="identity::doubled"), torch.ones(2)
+    with pytest.raises(ops.OpsmithError, match="whether `x` is `y` is not known"):
+        ops.torch.register(operator)(x, x)
+
+
+def test_attention_may_ask_since_its_numbers_do_not_depend_on_it():
+    layer = torch.nn.MultiheadAttention(8, 2, batch_first=True).eval().requires_grad_(False)
+    tokens, x = ops.Tensor([3, 2, 8], "float32"), torch.linspace(-1, 1, 48).view(3, 2, 8)
+
+    @ops.compile(name="identity::attend", framework="torch")
+    def attend(q: tokens, k: tokens, v: tokens):
+        return layer(q, k, v)[0]
+
+    assert_close(ops.torch.register(attend)(x, x, x), layer(x, x, x)[0])

@@ -24,6 +24,7 @@ from opsmith.frontend.capture.standins import StandIn
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.table import Kind, is_listed, kind_of
 from opsmith.frontend.capture.versions import Captures, Folding
+from opsmith.frontend.frames import is_traced, outwards
 from opsmith.frontend.registry import SNAPSHOTS, framework_of, is_on_gpu
 from opsmith.frontend.tracing.trace import refusal
 from opsmith.frontend.tracing.value import Value, handed_over, lift
@@ -37,6 +38,11 @@ _MOST_OPERANDS = 24, 200  # of an elementwise operator, and of a function
 _SPARE_INPUT = 1000  # numbers the operands that a version does not take yet
 _PINNED = (Kind.FIXED, Kind.MODE, Kind.SINK, Kind.LOCK, Kind.OURS)
 _SIMPLE = frozenset((int, float, complex, bool, str, bytes, type(None)))
+# Functions whose `is` only picks a quicker way to the same numbers.
+_SHORTCUTS = (
+    ("torch.nn.modules.activation", "MultiheadAttention.forward"),
+    ("torch.nn.functional", "_in_projection_packed"),
+)
 
 
 @contextmanager
@@ -394,7 +400,14 @@ class Reads:
             return True
         if self._given is None:  # such as a build, which has no call to go by
             if a.is_argument and b.is_argument:
-                return False
+                asker = next(filter(is_traced, outwards(sys._getframe())))
+                function = asker.f_code.co_qualname.partition(".<locals>")[0]
+                if (asker.f_globals.get("__name__"), function) in _SHORTCUTS:
+                    return False
+                raise refusal(
+                    f"whether `{a}` is `{b}` is not known in a built library or to PyTorch's "
+                    "dispatcher; pass the answer as a keyword"
+                )
             raise refusal(
                 f"whether `{a}` is `{b}` is not known here, where a captured array is compiled in"
             )

@@ -90,10 +90,11 @@ def _copies(args: Sequence[Any], names: Sequence[str | None], is_outermost: bool
     copies: dict[Any, Any] = {}
     for k, (arg, name) in enumerate(itertools.zip_longest(args, names[: len(args)])):
         own = copies.setdefault(id(arg) if name else (k,), handed_over(arg))
-        if isinstance(own, Value) and own.place and name and not current().elementwise:
-            own.place.memory.argument = f"the argument `{name}`"
+        if isinstance(own, Value) and own.place and not current().elementwise:
+            if name:
+                own.place.memory.argument = f"the argument `{name}`"
             if is_outermost:
-                current().reads.name(own, ARGUMENTS.item(k, name))
+                current().reads.name(own, ARGUMENTS.item(k, name or f"argument {k + 1}"))
         if isinstance(own, Value) and not current().elementwise:
             current().reads.name_like(own, arg)
         copies[k, k] = own

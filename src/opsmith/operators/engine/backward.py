@@ -6,9 +6,9 @@ from typing import Any
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.autodiff.gradients import gradients
 from opsmith.frontend.autodiff.markers import overridden
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing.ambient import Ambient, restored
 from opsmith.frontend.tracing.body import as_output
-from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, as_tuple
 from opsmith.operators.definition import CustomGradient, define, with_parameters
 from opsmith.operators.engine.engine import Engine
@@ -49,6 +49,7 @@ def _make(engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bo
                     current().expand(own[k].node, *(x.node for x in tensors)), own[k].weak
                 )
             (own[k],) = overridden([own[k]], [own[k]], lambda g: (g,))
+            current().reads.name_like(own[k], tensors[k])  # for `is`
         result = engine.inline(list(own), keywords)
         outputs = [
             Value(as_output(x)) for x in (result if isinstance(result, tuple) else (result,))
