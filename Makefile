@@ -51,8 +51,8 @@ lint: $(VENV)/test
 bench: $(VENV)/bench
 	$(BIN)/python benchmarks/run.py --extra --chart docs/speed.svg
 	$(BIN)/python benchmarks/run.py --avx2 --rounds 3
-	$(BIN)/python benchmarks/cliffs.py
-	$(BIN)/python benchmarks/cliffs.py --avx2
+	$(BIN)/python benchmarks/operators.py
+	$(BIN)/python benchmarks/operators.py --avx2
 	$(BIN)/python benchmarks/programs.py
 	$(BIN)/python benchmarks/loops.py
 	$(BIN)/python benchmarks/overheads.py

@@ -21,6 +21,12 @@ from report import Result, chart, tables
 from workloads import WORKLOADS, Workload
 
 THREAD_SETTINGS = ("OPSMITH", "OMP", "OPENBLAS", "MKL", "NUMBA", "NUMEXPR")
+# opsmith keeps freed memory for its next results. With these, so does every peer that uses malloc.
+KEEP_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31),
+}
 # What holds each library to AVX2. The first is for our own worker and the floor's.
 AVX2 = {
     "BENCHMARK_AVX2": "1",
@@ -41,6 +47,9 @@ AVX2 = {
 
 def environment(library: str, threads: int) -> dict[str, str]:
     kept = os.environ | {f"{prefix}_NUM_THREADS": str(threads) for prefix in THREAD_SETTINGS}
+    kept |= KEEP_MEMORY
+    if "BENCHMARK_AVX2" not in kept:  # they hold OpenBLAS to older kernels
+        kept = {name: x for name, x in kept.items() if not re.match("OPENBLAS_(CORE|L2)", name)}
     if library in ("torch", "inductor", "numba", "floor"):
         kept["OMP_PROC_BIND"] = "true"
     return kept
@@ -106,8 +115,6 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="draw the standard workloads in this SVG file")
     parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2")
     options = parser.parse_args()
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they hold OpenBLAS to older kernels
-        os.environ.pop(name, None)
     if options.avx2:
         os.environ.update(AVX2)
     offered = (*WORKLOADS, *EXTRA) if options.extra else WORKLOADS

@@ -1,70 +1,16 @@
 """Draws everyday operations at random: a formula, its dtype, and each array's shape and layout."""
 
 import math
-import random
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from cases import Array, Case, Random
 
 DTYPES = {"float32": 8, "float64": 5, "int32": 2, "int64": 2, "uint8": 1, "float16": 1}
 LAYOUTS = {"C": 9, "F": 4, "permuted": 2, "padded": 2, "stepped": 2, "reversed": 1}
 MOST_BYTES, MOST_PRODUCTS = 64 << 20, 1 << 30
 
 
-@dataclass(frozen=True)
-class Array:
-    shape: tuple[int, ...]
-    dtype: str
-    layout: str = "C"
-    below: int = 0  # if it holds indices, their bound
-
-    def make(self, rng: np.random.Generator) -> np.ndarray:
-        axes = list(range(len(self.shape)))
-        order = {
-            "F": axes[::-1],
-            "permuted": [*axes[1:], 0],
-            "channels last": [0, *axes[2:], 1],
-        }.get(self.layout, axes)
-        *outer, last = (self.shape[d] for d in order)
-        room, part = {
-            "padded": (last + 3, slice(1, last + 1)),
-            "stepped": (2 * last, slice(None, None, 2)),
-            "reversed": (last, slice(None, None, -1)),
-        }.get(self.layout, (last, slice(None)))
-        size, kind = (*outer, room), np.dtype(self.dtype).kind
-        if kind in "iu":
-            values: Any = rng.integers(
-                self.below or min(np.iinfo(self.dtype).max, 10**6), size=size
-            )
-        else:
-            values = rng.random(size, np.float32) + 0.5
-            values = values + 1j * values[::-1] if kind == "c" else values
-        return values.astype(self.dtype)[..., part].transpose(np.argsort(order))
-
-    def __str__(self) -> str:
-        return "x".join(map(str, self.shape)) + f" {self.layout}" * (self.layout != "C")
-
-
-@dataclass(frozen=True)
-class Case:
-    kind: str
-    formula: str  # of `a`, `b` and `c`, as NumPy spells it
-    in_torch: str
-    arrays: tuple[Array, ...]
-    products: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.formula}; {self.arrays[0].dtype} {', '.join(map(str, self.arrays))}"
-
-
-class Draw(random.Random):
-    def among(self, weights: dict[str, int]) -> str:
-        return self.choices(list(weights), list(weights.values()))[0]
-
-    def between(self, least: float, most: float) -> int:
-        return round(math.exp(self.uniform(math.log(least), math.log(most))))
-
+class Draw(Random):
     def laid_out(self, shape: tuple[int, ...], dtype: str) -> Array:
         return Array(shape, dtype, self.among(LAYOUTS))
 
@@ -175,9 +121,9 @@ class Draw(random.Random):
         axis, name = self.randrange(len(a.shape)), self.choice(["add", "maximum"])
         form = self.choice(["reduce", "accumulate", "at"])
         if form != "at":
-            return Case("method", f"{name}.{form}(a, {axis})", "", (a,))
+            return Case("method", f"{name}.{form}(a, {axis})", "", (a,), way="method")
         b = Array((a.shape[0],), "int64", below=a.shape[0])
-        return Case("method", f"at({name}, a, b, a)", "", (a, b))
+        return Case("method", f"at({name}, a, b, a)", "", (a, b), way="method")
 
 
 KINDS = {
@@ -193,7 +139,6 @@ KINDS = {
 }
 
 
-def drawn(seed: int, index: int) -> Case:
-    draw = Draw(f"{seed} {index}")
-    case: Case = getattr(draw, draw.among(KINDS))()
-    return case
+def everyday_cases(seed: int, count: int) -> list[Case]:
+    draws = (Draw(f"{seed} {index}") for index in range(count))
+    return [getattr(draw, draw.among(KINDS))() for draw in draws]
