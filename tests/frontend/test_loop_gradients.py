@@ -307,7 +307,7 @@ def test_an_error_in_a_trip_is_raised():
 
     x = torch.ones(4, requires_grad=True)
     assert walked(x, 4).sum() == 8
-    refused(IndexError, "out of bounds", lambda: walked(x, 5))
+    refused(IndexError, "an index is out of bounds for dimension 0", lambda: walked(x, 5))
     with pytest.raises(ValueError, match="too large"):
         walked(x * 60, 3)
 

@@ -164,6 +164,28 @@ def test_a_trip_does_no_invariant_work_and_no_copy():
     assert product.kernel.b is None  # its weights were packed ahead of time
 
 
+def test_a_border_is_filled_once_for_each_buffer():
+    def body(x, n):
+        inner = Slice.along(x.node.shape, 1, 1, sizes.positive_part(x.node.shape[1] - 1))
+
+        def padded(value):
+            return writes.updated(fn.full_like(x, 0.25), inner, value)
+
+        def trip(k, old, new):
+            return [new, padded(padded(fn.sin(old[:, :-1] + from_dim(k)))[:, :-1] * new[:, 1:])]
+
+        return scanned(count_of(n), [x, x + 1], trip)
+
+    graph = graph_of(body)
+    (loop,) = (step for step in lower(graph, (), CPU.policy).steps if step.nested)
+    (fill,) = (step for step in loop.nested.plans[1].steps if step.label == "start")
+    assert loop.kernel.op.counter in sizes.symbols(fill.shape[-1])  # it is empty after three trips
+    with engine_for(body) as engine:
+        for n in range(8):
+            given = [X * n, np.array(n)]
+            np.testing.assert_allclose(engine(*given), interpret(graph, given))
+
+
 def test_a_region_requires_only_when_it_runs():
     def body(x, n):
         (y,) = scanned(count_of(n), [x[0]], lambda k, a: [a + fn.exp(x[from_dim(k)] + x[3])])

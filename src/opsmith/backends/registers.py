@@ -1,9 +1,10 @@
 """The instructions that work out a program's sizes and addresses, and their registers."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 
 from opsmith.backends.tables import INSTRUCTIONS
 from opsmith.ir import sizes
@@ -119,6 +120,14 @@ class Registers:
                 self.atoms[atom] = self.instruction(_ADDRESS_OF, self.value(self.held_sizes[atom]))
         return self.atoms[atom]
 
+    def _folded(self, op: int, operands: list[Register]) -> Register:
+        """Those of one block are combined first, which leaves a loop's trip the least to do."""
+        blocks = defaultdict(list)
+        for x in operands:
+            blocks[max(x.block.serial, 1)].append(x)
+        combine = partial(self.instruction, op)
+        return reduce(combine, (reduce(combine, blocks[k]) for k in sorted(blocks)))
+
     def value(self, dim: Dim) -> Register:
         if isinstance(dim, int):
             high, low = divmod(max(-(2**63), min(dim, 2**63 - 1)), 2**32)
@@ -132,8 +141,8 @@ class Registers:
                 factors = [*map(self._atom, atoms)] + [self.value(factor)] * (
                     factor != 1 or not atoms
                 )
-                terms.append(reduce(lambda a, b: self.instruction(_MULTIPLY, a, b), factors))
-            self._values[dim] = reduce(self.add, terms)
+                terms.append(self._folded(_MULTIPLY, factors))
+            self._values[dim] = self._folded(_ADD, terms)
         return self._values[dim]
 
     def checked(self, dim: Dim) -> Register:

@@ -19,6 +19,7 @@ from opsmith.ir.layouts import Layout
 from opsmith.ir.regions import Cond, Loop
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.coalesce import address_symbol, coalesce, moved
+from opsmith.passes.invariant_stores import InvariantStores
 from opsmith.passes.kernels import Standalone
 from opsmith.passes.memory import aligned, plan_workspace
 from opsmith.passes.plan import Nested, Plan, Planner, Step
@@ -103,12 +104,15 @@ class _ControlPlanner:
             return self.planner.layout(self.results[index])
         return self.planner.temporary(like.shape, like.dtype)
 
+    def _bytes(self, count: Dim) -> Dim:
+        """The address of memory that lasts while the step runs."""
+        return self._port(self.planner.temporary((count,), UINT8), True).address
+
     def _finish(self, plans: Sequence[Plan], nested: Nested) -> Step:
         """Its regions run one at a time, so they share a workspace."""
         plans = [with_fixed_memory(plan) if self.is_bare else plan for plan in plans]
         most = reduce(sizes.largest, (sum(plan_workspace(plan)[0]) for plan in plans))
-        workspace = self._port(self.planner.temporary((most,), UINT8), True).address
-        node = self.node
+        workspace, node = self._bytes(most), self.node
         assert isinstance(node.op, Cond | Loop)
         ports = (*self.reads, *self.writes)
         return Step(
@@ -174,13 +178,19 @@ class _ControlPlanner:
         for k in (k for k in fresh if address_symbol(new[k]) in kept):
             sources[k] = list(map(address_symbol, old)).index(kept[address_symbol(new[k])])
 
-        trips = Symbol("trips", 0)
+        trips, stores = Symbol("trips", 0), InvariantStores(plan, op.counter, old)
+        stores.hoist(before, self._bytes)
         for ring in _rings(old, sources, pasts.keys()):
             block = self._memory_for(op, ring, old, trips, pasts)
             # The spare buffer is the new value of the member after it.
-            for position, (member, after) in enumerate(pairwise([*ring.members, None])):
-                own = old[member] if member is not None else new[cast(int, after)]
-                homes[address_symbol(own)] = block + ring.offset(position, op.counter.size)
+            members = [
+                address_symbol(old[member] if member is not None else new[cast(int, after)])
+                for member, after in pairwise([*ring.members, None])
+            ]
+            for position, own in enumerate(members):
+                homes[own] = block + ring.offset(position, op.counter.size)
+            if ring.members[0] is None and not ring.keeps:
+                stores.fill_once(members[0], members[1:])
         last = None if op.count is None else op.count - 1
         running = {op.counter: last, **plan.running}
         plan = replace(plan, steps=moved(plan.steps, homes), running=running)

@@ -62,8 +62,11 @@ def _position(item: Any, x: Value, axis: int) -> Dim:
         return found
     index, positive = as_dim(item), trace.shapes.positive_part
     outside = positive(index + 1 - size) + positive(-index - size)
-    message = "index {} is out of bounds for dimension {} of {}"
-    trace.require(outside, message, index, axis, x.node.shape, kind=BoundsError)
+    # A loop's counter has no value yet, and its name is not the user's.
+    is_running = not sizes.symbols(index).isdisjoint(trace.scopes.running)
+    message = "{} is out of bounds for dimension {} of {}"
+    shown = "an index" if is_running else f"index {index}"
+    trace.require(outside, message, shown, axis, x.node.shape, kind=BoundsError)
     return _wrapped(index, size)
 
 

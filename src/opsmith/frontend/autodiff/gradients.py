@@ -232,8 +232,6 @@ class _TripWalk(_Walk):
             if isinstance(part.op, Slice) and part.op.is_interior(node.shape):
                 sharing[g.node].append(part.op)
         sharing = {g: own for g, own in sharing.items() if len(own) > 1}
-        for shared, own in sharing.items():
-            self.terms[node] += map(Cotangent, _shifted(Value(shared), own, node.shape))
         total = super().take(node).selected()
         for part, g in parts:
             if part.op in sharing.get(g.node, ()):
@@ -242,6 +240,9 @@ class _TripWalk(_Walk):
                 total = writes.scattered(total, Value(part.args[1]), g, op.axis, ADD)
             elif isinstance(op, Slice):
                 total = writes.updated(total, op, views.apply(op, total) + g)
+        # These come last, so that the updates above fuse with the kernel that fills the halo.
+        for shared, own in sharing.items():
+            total = reduce(fn.add, _shifted(Value(shared), own, node.shape), total)
         return Cotangent(total)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from opsmith.errors import TraceError
 from opsmith.ir import sizes
 from opsmith.ir.graph import Requirement
-from opsmith.ir.sizes import Dim, Shape, Symbol
+from opsmith.ir.sizes import Call, Dim, Shape, Symbol
 
 
 @dataclass
@@ -59,6 +59,11 @@ class Shapes:
 
     def assume_equal(self, a: Dim, b: Dim) -> None:
         a, b = self.resolve(a), self.resolve(b)
+        match sizes.lone_atom(a), sizes.lone_atom(b):
+            # `x[1:-1]` and `y[1:-1]`. With one symbol for both lengths, their kernels can fuse.
+            case Call("max", x, 0), Call("max", y, 0) if self.example(a):
+                offset = sizes.terms(x).get((), 0)
+                a, b = x - offset, y - offset
         for side, other in ((b, a), (a, b)):
             symbol = sizes.lone_atom(side)
             if symbol in self.undeclared and symbol not in sizes.symbols(other):

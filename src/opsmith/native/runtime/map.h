@@ -23,8 +23,11 @@ class Map {
 
     f64 cost = element_cost(kernel) * count;
     int threads = host.threads_for(cost);
-    if (threads == 1 && space.shape[1] == 1 && is_plain(kernel, space)) {
-      Tile tile{.rows = 1, .cols = count, .data = space.data, .row_strides = space.strides[1]};
+    if (threads == 1 && is_one_tile(kernel, space) && is_plain(kernel, space)) {
+      Tile tile{.rows = space.shape[1],
+                .cols = space.shape[0],
+                .data = space.data,
+                .row_strides = space.strides[1]};
       tile.prefetches = prefetch_pays();
       if (count < kNonTemporalBytes / 16 && cost < Host::kLongCost) return kernel.loop(&tile);
     }
@@ -47,6 +50,13 @@ class Map {
     for (int k = 0; k < kernel.inputs; k++)
       if (kernel.args[k].access == kRow) return true;
     return false;
+  }
+
+  // One row, or rows that cannot be flattened since the output has gaps between them.
+  static bool is_one_tile(const Kernel& kernel, const Space& space) {
+    const i64 cols = space.shape[0], row_bytes = cols * kernel.args[kernel.inputs].size;
+    return space.shape[1] == 1 ||
+           (space.rank == 2 && cols >= kShortRow && space.strides[1][kernel.inputs] > row_bytes);
   }
 
   static bool is_plain(const Kernel& kernel, const Space& space) {
