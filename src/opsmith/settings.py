@@ -1,6 +1,7 @@
 """The environment variables that opsmith reads."""
 
 import os
+from functools import lru_cache
 from pathlib import Path
 
 from opsmith import _core
@@ -9,11 +10,15 @@ from opsmith.errors import InvalidValueError
 MAX_THREADS = 256
 
 
+@lru_cache(maxsize=1)
+def _path(text: str) -> Path:
+    return Path(text)
+
+
 def cache_dir() -> Path:
-    if chosen := os.environ.get("OPSMITH_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base, "opsmith").absolute()
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = _path(os.path.expanduser(os.environ.get("OPSMITH_CACHE_DIR") or f"{base}/opsmith"))
+    return folder.absolute()
 
 
 def num_threads() -> int:

@@ -48,7 +48,7 @@ def _digest(name: str, content: bytes) -> bytes:
 
 def read(name: str, suffix: str = "so") -> bytes | None:
     try:
-        with (settings.cache_dir() / f"{name}.{suffix}").open("rb") as file:
+        with open(f"{settings.cache_dir()}/{name}.{suffix}", "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             # An entry is code that will run, so it must be one that only this user could write.
             if status.st_uid != os.geteuid() or status.st_mode & 0o022:

@@ -1,8 +1,10 @@
 """Turns source into code that is loaded in this process."""
 
 import ctypes
+import os
 import sys
 import tempfile
+from functools import partial
 
 from opsmith import _core, settings
 from opsmith.backends import cache
@@ -57,12 +59,17 @@ def _entry(name: str, library: bytes) -> int:
 def open_library(name: str, library: bytes) -> ctypes.CDLL:
     """Loads a private copy: were the file cut short while mapped, the process would die."""
     problems = []
-    for folder in (None, settings.cache_dir()):  # either may be mounted without execution
+    for folder in (tempfile.gettempdir, settings.cache_dir):  # either may be mounted `noexec`
         try:
-            with tempfile.NamedTemporaryFile(prefix=f"{name}.", suffix=".tmp", dir=folder) as file:
-                file.write(library)
-                file.flush()
-                return ctypes.CDLL(file.name)
+            # `tempfile` takes longer to make a file than the system takes to load it.
+            path = f"{folder()}/{name}.{os.urandom(8).hex()}.tmp"
+            with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+                try:
+                    file.write(library)
+                    file.flush()
+                    return ctypes.CDLL(path)
+                finally:
+                    os.unlink(path)
         except OSError as error:
             problems.append(str(error))
     raise CompilerError(f"cannot load compiled code: {'; '.join(problems)}")

@@ -5,14 +5,16 @@ states of what the function captures. It is trusted as far as the compiled code 
 """
 
 import marshal
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from opsmith import settings
 from opsmith.backends import cache as disk
-from opsmith.backends.cpu import loader
+from opsmith.backends.cpu import loader, targets
 from opsmith.errors import separate_refusals
 from opsmith.frontend.capture.guards import Guard, Test
 from opsmith.frontend.capture.portable import NotPortable, Objects, digest
@@ -25,10 +27,17 @@ _SUFFIX = "trace"
 _FAILURES = NotPortable, RecursionError, ValueError  # the last for data too deep or too long
 
 
+@cache
+def _toolchain(*_: Any) -> tuple[str, ...]:
+    """Searching for the compiler would take a sixth of each warm start. The arguments pick it."""
+    return loader.toolchain()
+
+
 def _environment() -> tuple[Any, ...]:
     loaded = filter(is_loaded, ("opsmith", "numpy", "ml_dtypes", *TENSOR_FRAMEWORKS))
     versions = [str(getattr(sys.modules[name], "__version__", None)) for name in loaded]
-    return disk.INSTALLATION, sys.version, versions, loader.toolchain()
+    toolchain = _toolchain(os.environ.get("CXX"), os.environ.get("PATH"), targets.host())
+    return disk.INSTALLATION, sys.version, versions, toolchain
 
 
 class Variant(NamedTuple):
