@@ -7,7 +7,7 @@ NEW_PYTHON ?= 3.15
 ON_NEW_PYTHON := $(patsubst %,tests/*/test_%.py,as_python bodies capture capture_errors \
 	capture_changes capture_jit warm_start results plain_folds)
 RANDOM := $(patsubst %,tests/*/test_%.py,layouts compile_random compile_drivers jit_random \
-	reduction_order sort convolution small_weights state regions loop_gradients)
+	reduction_order sort convolution small_weights state regions cuda_regions loop_gradients)
 BIN := $(VENV)/bin
 CPP := $(wildcard src/opsmith/native/*/*.h src/opsmith/native/*/*.cpp)
 OTHER_CPP := src/opsmith/frameworks/jax/*.cpp tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c

@@ -11,7 +11,6 @@ import pytest
 from support import refused, seeds
 
 from opsmith.backends.cpu.backend import CPU
-from opsmith.backends.cuda.backend import Cuda
 from opsmith.frontend.array import views, writes
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.staging import regions
@@ -250,13 +249,6 @@ def test_the_printer_and_the_verifier():
     ):
         with pytest.raises(Malformed, match=message):
             verify(broken)
-
-
-def test_a_gpu_refuses_by_name():
-    policy = Cuda((False, False)).policy
-    fixed = graph_of(lambda x, n: scanned(3, [x], lambda k, a: [a + 1]))
-    refused(ValueError, "a branch or a loop cannot run on a GPU", lambda: lower(fixed, (), policy))
-    refused(ValueError, "a size that depends on", lambda: lower(graph_of(halved), (), policy))
 
 
 @pytest.mark.parametrize("seed", seeds(3))

@@ -35,16 +35,19 @@ class Policy(NamedTuple):
     """What differs between targets."""
 
     is_for_gpu: bool = False
-    outside_epilogues: Callable[[Graph], set[Node]] = lambda graph: set()  # of a matmul's kernel
+    # The nodes that a matmul's kernel cannot take. It gets `on_host` too.
+    outside_epilogues: Callable[[Graph, tuple[bool, ...]], set[Node]] = lambda *_: set()
     cheap: int = CHEAP
     is_bare: bool = False  # its loops read weights as they lie
+    on_host: tuple[bool, ...] = ()  # for the first inputs, whether each is a number on a GPU's host
 
 
 class _Fuser:
     def __init__(self, graph: Graph, policy: Policy) -> None:
         self.policy = policy
         self.graph, self.nodes = graph, graph.nodes()
-        self.uses, self.outside_epilogues = graph.uses(), policy.outside_epilogues(graph)
+        self.uses = graph.uses()
+        self.outside_epilogues = policy.outside_epilogues(graph, policy.on_host)
         self.groups: list[Group] = []
         self.owners: dict[Node, tuple[Group, Labels]] = {}
         # Nodes that any group may compute, with the cost and depth of all that would come along.

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from opsmith import settings
-from opsmith.errors import InvalidValueError
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
 from opsmith.ir.layouts import Layout
@@ -35,10 +34,6 @@ def lower(
         controls = control_nodes(graph := _after(eliminate_dead_code, graph))
     if not controls:
         return _lowered(graph, arrays, policy, outs)
-    if policy.is_for_gpu:
-        what = "a size that depends on the data" if graph.bindings else "a branch or a loop"
-        place = (*graph.bindings, *controls)[0].location
-        raise InvalidValueError(f"{place}: {what} cannot run on a GPU")
     plan, _ = coalesce(_lowered(graph, arrays, policy, outs))
     return with_fixed_memory(plan) if policy.is_bare else plan
 
@@ -57,7 +52,8 @@ def _lowered(
     if policy.is_bare:
         graph = _after(narrow_weights, graph)
     graph = _after(round_operands, graph)
-    control = partial(plan_control, partial(_lowered, policy=policy), policy.is_bare)
+    for_region = partial(_lowered, policy=policy._replace(on_host=()))
+    control = partial(plan_control, for_region, policy.is_bare)
     plan = make_plan(graph, fuse(graph, policy), control, arrays)
     for step in plan.steps if verifies() else ():
         for part in step.kernel.graphs:

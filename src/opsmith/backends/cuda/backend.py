@@ -1,7 +1,8 @@
 """The back end for CUDA."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from opsmith.backends.cpu.backend import load_units
 from opsmith.backends.cuda import linker, matmul_source, units
@@ -13,12 +14,20 @@ from opsmith.backends.cuda.user_code import for_nvcc
 from opsmith.backends.protocol import Compiled, Program, StepCode
 from opsmith.ir.constants import Constant
 from opsmith.ir.graph import Graph, Node
+from opsmith.ir.sizes import Symbol
 from opsmith.passes.fuse import Policy
 from opsmith.passes.kernels import Kernel
 from opsmith.passes.memory import buffers
 from opsmith.passes.plan import Plan
 
 _CHEAP = 40  # instructions, which a GPU runs in the time that it stores a float and loads it again
+
+
+def _outside_epilogues(graph: Graph, on_host: Sequence[bool]) -> set[Node]:
+    """What Triton cannot do, unless the host does it."""
+    early = {node for node in host_nodes(graph, on_host) if not node.shape}
+    unfit = {node for node in graph.nodes() if not matmul_source.can_write(node)}
+    return (unfit | {check.failed for check in graph.checks}) - early
 
 
 @dataclass(frozen=True)
@@ -29,22 +38,23 @@ class Cuda:
 
     @property
     def policy(self) -> Policy:
-        return Policy(True, self._outside_epilogues, _CHEAP)
-
-    def _outside_epilogues(self, graph: Graph) -> set[Node]:
-        """What Triton cannot do, unless the host does it."""
-        early = {node for node in host_nodes(graph, self.on_host) if not node.shape}
-        unfit = {node for node in graph.nodes() if not matmul_source.can_write(node)}
-        return (unfit | {check.failed for check in graph.checks}) - early
+        return Policy(True, _outside_epilogues, _CHEAP, on_host=self.on_host)
 
     def code(self, plan: Plan) -> list[StepCode]:
         numbers = (x for x, flag in zip(plan.inputs, self.on_host, strict=True) if flag)
-        on_host = set(plan.held_sizes).union(*map(buffers, numbers))
-        made = (
-            units.for_step(step, [bool(on_host & buffers(x)) for x in step.reads], self.tf32)
-            for step in plan.steps
-        )
+        made = self._units(plan, set().union(*map(buffers, numbers)))
         return [StepCode([unit], unit.checks) for unit in made]
+
+    def _units(self, plan: Plan, on_host: set[Symbol]) -> Iterator[DeviceUnit]:
+        """`on_host` has the addresses that are in the host's memory."""
+        on_host = on_host | plan.held_sizes.keys()
+        for step in plan.steps:
+            flags = [bool(on_host & buffers(x)) for x in step.reads]
+            if step.nested:
+                for own in step.nested.plans:
+                    yield from self._units(own, set(compress(step.nested.ports, flags)))
+            elif not step.is_control:
+                yield units.for_step(step, flags, self.tf32)
 
     def elementwise_code(self, kernel: Kernel) -> StepCode:
         unit = units.for_kernel(kernel, self.on_host)

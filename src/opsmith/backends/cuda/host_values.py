@@ -6,6 +6,7 @@ and travels as a kernel argument in the type that the device computes in.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 from opsmith.errors import TraceError
 from opsmith.ir.graph import Check, Graph, Marker, Node
@@ -29,8 +30,8 @@ class HostSplit:
 
 
 def host_nodes(graph: Graph, on_host: Sequence[bool]) -> set[Node]:
-    """`on_host` has a flag for each input."""
-    early_nodes = {node for node, flag in zip(graph.inputs, on_host, strict=True) if flag}
+    """`on_host` has a flag for each of the first inputs."""
+    early_nodes = set(compress(graph.inputs, on_host))
     fixed: set[Node] = set()  # these need no input at all
     for node in graph.nodes():
         plain = isinstance(node.op, Const | Primitive | Marker)

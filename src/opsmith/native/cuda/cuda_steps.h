@@ -16,9 +16,10 @@ class CudaSteps : public Session {
   };
   i64 scratch_bytes = 0;
 
-  int run_pass(const Run& run, char* workspace, Pass pass) {
+  template <class Flow = NoFlow>
+  int run_pass(const Run& run, char* workspace, Pass pass, Flow flow = {}) {
     pass_ = pass;
-    return run.execute(*this, workspace);
+    return run.execute(*this, workspace, flow);
   }
 
   int map(Step& s) {
@@ -65,8 +66,11 @@ class CudaSteps : public Session {
   // Takes the steps' status, and returns the call's: the number of a check that failed, if any.
   int finish(int status) {
     if (status_ && !OPS_CUDA(cuStreamSynchronize, stream)) return kDeviceError;
-    return status || !status_ ? status : *status_;
+    return status ? status : failed_check();
   }
+
+  // Among the kernels that have ended.
+  int failed_check() const { return status_ ? *status_ : 0; }
 
   // Hears of the checks so far. Later kernels are waited for only if they have their own.
   int wait() {

@@ -1,6 +1,8 @@
 // Runs a program on a GPU, with its framework's memory and stream.
 #include "program_call.h"
 
+#include <cstring>
+
 #include "cuda_steps.h"
 
 namespace opsmith {
@@ -16,34 +18,95 @@ struct Locked {
   ~Locked() { PyGILState_Release(state); }
 };
 
+// The framework's allocator follows the stream, so memory may go back to it while kernels are still
+// queued.
 class OnCuda : public CudaSteps {
  public:
-  OnCuda(PyObject* owner, Call& call)
-      : CudaSteps(call.device, call.stream), owner_(owner), call_(call) {
+  OnCuda(PyObject* owner, Call& call, bool has_control)
+      : CudaSteps(call.device, call.stream), owner_(owner), call_(call), has_control_(has_control) {
     compiles_ = true;
   }
 
   int execute(const Run& run) {
     char* workspace = run.workspace_bytes ? allocate(run.workspace_bytes) : nullptr;
     if (run.workspace_bytes && !workspace) return kNoMemory;
-    return reported(launch_all(run, workspace));
+    return launch_all(run, workspace, Flow{*this});
+  }
+
+  struct Memory {
+    PyObject* object;  // a `Memory` of backends/cuda/devices.py
+    char* data = nullptr;
+    i64 bytes = -1;
+
+    ~Memory() {
+      Locked locked;
+      Py_DECREF(object);
+    }
+  };
+
+  std::shared_ptr<Memory>& slot(size_t index) {
+    if (index >= slots_.size()) slots_.resize(index + 1);
+    return slots_[index];
   }
 
  protected:
-  int reported(int status) {
+  // The host runs the branches and loops.
+  struct Flow {
+    static constexpr bool kRunsControl = true, kRunsProcedures = false, dry = false;
+    OnCuda& own;
+
+    int read(const char* address, int bytes, i64& value) const {
+      return own.read(address, bytes, value);
+    }
+    char* allocate(i64 slot, i64 bytes) const { return own.reserve(slot, bytes); }
+    bool is_stopped() const { return own.is_stopped(); }
+  };
+
+  // Where the caller's arrays are written over, all that can refuse comes before any launch, unless
+  // the data decide what runs.
+  template <class F> int launch_all(const Run& run, char* workspace, F flow) {
+    int status;
+    {
+      Unlocked unlocked(1e9);  // a launch waits if the device's queue is full
+      status = open() ? 0 : kDeviceError;
+      if (!status && call_.outputs && !has_control_) status = run_pass(run, workspace, kPreparing);
+      if (!status) status = run_pass(run, workspace, kLaunching, flow);
+      status = finish(status);
+      if (!close()) status = kDeviceError;
+    }
     if (status == kDeviceError && !PyErr_Occurred())
       Ref(PyObject_CallMethod(owner_, "fail", "N", failure(*this)));
     return status;
   }
 
-  // Where the caller's arrays are written over, all that can refuse comes before any launch.
-  int launch_all(const Run& run, char* workspace) {
-    Unlocked unlocked(1e9);  // a launch waits if the device's queue is full
-    int status = open() ? 0 : kDeviceError;
-    if (!status && call_.outputs) status = run_pass(run, workspace, kPreparing);
-    if (!status) status = run_pass(run, workspace, kLaunching);
-    status = finish(status);
-    return close() ? status : kDeviceError;
+ private:
+  // A number of the caller's is on the host. Waiting for any other also hears of the checks so far,
+  // since a value that follows a failed one might keep a loop from ending.
+  int read(const char* address, int bytes, i64& value) {
+    value = 0;
+    for (const Argument* x = call_.arguments; x < call_.arguments + call_.inputs; x++)
+      if (x->data == address && !(x->code & kOnGpu)) return std::memcpy(&value, address, bytes), 0;
+    const bool fine = OPS_CUDA(cuStreamSynchronize, stream) &&
+                      OPS_CUDA(cuMemcpyDtoH_v2, &value, (u64)address, bytes);
+    return fine ? failed_check() : kDeviceError;
+  }
+
+  char* reserve(i64 index, npy_intp bytes) {
+    auto& own = slot(index);
+    if (own.use_count() == 1 && bytes <= own->bytes) return own->data;
+    own.reset();
+    Locked locked;
+    Argument made;
+    const npy_intp size = max<i64>(bytes, 1);
+    PyObject* object = new_array(call_, kUInt8, 1, &size, nullptr, made);
+    if (object) own.reset(new Memory{object, made.data, size});
+    return object ? made.data : nullptr;
+  }
+
+  bool is_stopped() {
+    if (++trips_ % 256) return false;
+    Locked locked;
+    return PyErr_CheckSignals();
   }
 
   // Null if it raised.
@@ -68,86 +131,35 @@ class OnCuda : public CudaSteps {
 
   PyObject* owner_;
   Call& call_;
+  const bool has_control_;
   std::vector<Ref> held_;
+  std::vector<std::shared_ptr<Memory>> slots_;
+  u64 trips_ = 0;
   char* scratch_ = nullptr;
   i64 scratch_size_ = 0;
 };
 
-// Runs a procedure's program, as backends/procedure_program.py encodes it. The framework's
-// allocator follows the stream, so memory may go back to it while kernels are still queued.
+// Runs a procedure's program, as backends/procedure_program.py encodes it.
 class HostProgram : public OnCuda {
  public:
   HostProgram(PyObject* owner, Call& call, PyObject* operands, PyObject* python)
-      : OnCuda(owner, call), python_(python) {
+      : OnCuda(owner, call, true), python_(python) {
     for (Py_ssize_t k = 0; k < PyList_Size(operands); k++)
-      slots_.emplace_back(new Memory{Py_NewRef(PyList_GetItem(operands, k))});
+      slot(k).reset(new Memory{Py_NewRef(PyList_GetItem(operands, k))});
   }
 
-  int execute(const Run& run) {
-    int status;
-    {
-      Unlocked unlocked(1e9);
-      status = finish(open() ? run.execute(*this, nullptr, Flow{*this}) : kDeviceError);
-      if (!close()) status = kDeviceError;
-    }
-    return reported(status);
-  }
+  int execute(const Run& run) { return launch_all(run, nullptr, Flow{{*this}}); }
 
  private:
-  struct Memory {
-    PyObject* object;  // a `Memory` of backends/cuda/devices.py
-    char* data = nullptr;
-    i64 bytes = -1;
+  struct Flow : OnCuda::Flow {
+    static constexpr bool kRunsProcedures = true;
 
-    ~Memory() {
-      Locked locked;
-      Py_DECREF(object);
-    }
-  };
-
-  struct Flow {
-    static constexpr bool kRunsControl = true, kRunsProcedures = true, dry = false;
-    HostProgram& own;
-
-    int read(const char* address, int bytes, i64& value) const {
-      return own.read(address, bytes, value);
-    }
-    char* allocate(i64 slot, i64 bytes) const { return own.reserve(slot, bytes); }
-    bool is_stopped() const { return own.is_stopped(); }
     void share(i64 slot, i64 source) const { own.slot(slot) = std::shared_ptr(own.slot(source)); }
-    int call(const i32* words, const i64* registers) const { return own.call(words, registers); }
+    int call(const i32* words, const i64* registers) const {
+      return ((HostProgram&)own).call(words, registers);
+    }
     int wait() const { return own.wait(); }
   };
-
-  std::shared_ptr<Memory>& slot(size_t index) {
-    if (index >= slots_.size()) slots_.resize(index + 1);
-    return slots_[index];
-  }
-
-  int read(const char* address, int bytes, i64& value) {
-    value = 0;
-    const bool fine = OPS_CUDA(cuStreamSynchronize, stream) &&
-                      OPS_CUDA(cuMemcpyDtoH_v2, &value, (u64)address, bytes);
-    return fine ? 0 : kDeviceError;
-  }
-
-  char* reserve(i64 index, npy_intp bytes) {
-    auto& own = slot(index);
-    if (own.use_count() == 1 && bytes <= own->bytes) return own->data;
-    own.reset();
-    Locked locked;
-    Argument made;
-    const npy_intp size = max<i64>(bytes, 1);
-    PyObject* object = new_array(call_, kUInt8, 1, &size, nullptr, made);
-    if (object) own.reset(new Memory{object, made.data, size});
-    return object ? made.data : nullptr;
-  }
-
-  bool is_stopped() {
-    if (++trips_ % 256) return false;
-    Locked locked;
-    return PyErr_CheckSignals();
-  }
 
   int call(const i32* words, const i64* registers) {
     Locked locked;
@@ -163,8 +175,6 @@ class HostProgram : public OnCuda {
   }
 
   PyObject* python_;
-  std::vector<std::shared_ptr<Memory>> slots_;
-  u64 trips_ = 0;
 };
 
 }  // namespace
@@ -178,6 +188,7 @@ PyObject* run_host_program(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "OKO!O!O(OiK)", &owner, &address, &PyList_Type, &words, &PyList_Type,
                         &operands, &python, &call.describer, &call.device, &stream))
     return nullptr;
+  call.inputs = call.outputs = 0;
   call.family = kDescribed, call.stream = (void*)stream;
   const Program& program = *(const Program*)address;
   std::vector<i64> registers(program.register_count());
@@ -192,8 +203,9 @@ PyObject* run_host_program(PyObject*, PyObject* args) {
 
 PyObject* run_on_cuda(const Target& target, Call& call) {
   if (call.family == kTorch && !find_torch_stream(call)) return nullptr;
-  OnCuda backend(target.owner, call);
-  return ProgramCall(target, call).run(backend);
+  ProgramCall program(target, call);
+  OnCuda backend(target.owner, call, program.has_control());
+  return program.run(backend);
 }
 
 // gpu_architecture(device): such as 90, or a string that says what is wrong.

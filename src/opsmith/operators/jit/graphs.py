@@ -53,13 +53,11 @@ class _Version:
         """Integers are compiled in if the function needs them as sizes."""
         trace = current()
         is_folded = trace.reads.folding > Folding.NONE
-        # A backward pass may serve calls with other integers. On a GPU loops are unrolled, so each
-        # bound would be a new graph.
-        is_late = trace.differentiating and not self.is_folded
-        if is_folded and (is_late or (trace.on_gpu and self._loops())):
+        # A backward pass may serve calls with other integers.
+        if is_folded and trace.differentiating and not self.is_folded:
             raise Unfoldable
         is_second = trace.differentiating > 1  # only an unrolled loop has a second derivative
-        trace.scopes.staging = Staging.NONE if trace.on_gpu or is_second else self.staging
+        trace.scopes.staging = Staging.NONE if is_second else self.staging
         trace.data_sizes.counter = regions.count_of if trace.scopes.staging else None
         try:
             with separate_refusals():
