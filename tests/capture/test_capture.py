@@ -335,3 +335,39 @@ def test_a_member_that_the_data_picks_keeps_its_class():
     assert ops.ufunc(body)(np.array([1, 2])).tolist() == [body(1), body(2)]
     with pytest.raises(ops.OpsmithError, match="no Kind"):
         ops.compile(lambda x: kinds(int(x[0])))(np.ones(1))
+
+
+@EACH
+def test_attributes_are_read_at_each_call_however_their_objects_change(decorate):
+    class Settings:
+        shift = 1.0
+
+        def __init__(self, gain):
+            self.gain = gain
+
+    def body(x):
+        return x * box.inner.gain + box.inner.shift + box.offset
+
+    class Other:
+        gain, shift = 7.0, 8.0
+
+    box = Settings(0)
+    box.inner, box.offset = Settings(2.0), np.float64(1)
+    changes = [
+        lambda: setattr(box.inner, "shift", 5.0),
+        lambda: delattr(box.inner, "shift"),
+        lambda: setattr(box, "inner", Settings(2.0)),
+        lambda: setattr(box.inner, "__dict__", {"shift": 2.0, "gain": 4.0}),
+        lambda: setattr(box, "inner", Settings(2.0)),
+        lambda: vars(box.inner).update({f"a{k}": k for k in range(40)}, gain=3.0),
+        lambda: setattr(Settings, "shift", 6.0),
+        lambda: setattr(box, "offset", np.float64(2)),
+        lambda: setattr(box.inner, "__class__", Other),
+        lambda: vars(box.inner).clear(),
+    ]
+    operator = decorate(body)
+    for change in changes:
+        for _ in range(9):  # enough for the quick form of the guards
+            operator(X)
+        change()
+        np.testing.assert_array_equal(operator(X), body(X))

@@ -238,11 +238,13 @@ class Objects {
   PyObject* operator[](size_t k) const { return k < kFew ? few_[k] : many_[k - kFew]; }
   // At the end or past it.
   void put(size_t index, PyObject* owned) {
-    for (; count_ <= index; count_++) {
-      PyObject* const item = count_ == index ? owned : nullptr;
-      if (count_ < kFew) few_[count_] = item;
-      else many_.push_back(item);
-    }
+    while (count_ < index) push(nullptr);
+    push(owned);
+  }
+  __attribute__((always_inline)) void push(PyObject* owned) {
+    if (count_ < kFew) few_[count_] = owned;
+    else many_.push_back(owned);
+    count_++;
   }
   void clear() {
     while (count_) Py_XDECREF((*this)[--count_]);

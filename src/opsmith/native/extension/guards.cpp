@@ -17,7 +17,15 @@ struct Entry {
   int parent, step, test;
   PyObject *root, *key, *value;  // borrowed from `Guards::owned`
   int other = 0;                 // the entry that an alias is compared with
-  bool is_kept = false;          // a later entry needs what this one fetched
+
+  bool is_pair() const { return test == kAlias || test == kNoAlias; }
+  bool is_argument() const { return parent == kFromArguments && step == kItem && test == kOperand; }
+};
+
+struct Operand {
+  Probes::Slot slot;  // or null for an argument
+  Py_ssize_t index;
+  PyObject* wanted;  // its class
 };
 
 struct Checks {
@@ -25,6 +33,7 @@ struct Checks {
   // After a whole check has passed, the probes stand for most entries.
   Probes probes;
   std::vector<int> others;
+  std::vector<Operand> operands;  // if the probes leave no other entry
   bool is_probed = false;
   int round = 0;     // of probing
   int failures = 0;  // of the probes, where the guards held
@@ -101,9 +110,7 @@ PyObject* add(PyObject* self, PyObject* args) {
                         &entry.test, &entry.value) ||
       PyList_Append(guards.owned, args))
     return nullptr;
-  if (entry.parent >= 0) guards.checks.entries[entry.parent].is_kept = true;
-  if (entry.test == kAlias || entry.test == kNoAlias)
-    guards.checks.entries[entry.other = PyLong_AsLong(entry.value)].is_kept = true;
+  if (entry.is_pair()) entry.other = PyLong_AsLong(entry.value);
   guards.checks.is_probed = false;
   guards.checks.entries.push_back(entry);
   return PyLong_FromSize_t(guards.checks.entries.size() - 1);
@@ -171,6 +178,58 @@ PyType_Slot slots[] = {
     {},
 };
 
+bool is_of_class(PyObject* operand, PyObject* wanted) {
+  return wanted == Py_None || (PyObject*)Py_TYPE(operand) == wanted;
+}
+
+// Whether an entry's test, which `found` has passed, holds while it is the same object of the same
+// class. Nothing need keep it alive.
+bool is_settled(const Entry& entry, PyObject* found) {
+  if (entry.test == kType) return is_of_class(found, entry.value);
+  return entry.test == kAny || entry.is_pair() || (entry.test != kOperand && found == entry.value);
+}
+
+// Expects each path from a root to lead through the objects that a whole check has just fetched.
+void probe(Checks& checks, const Objects& fetched) {
+  const std::vector<Entry>& entries = checks.entries;
+  const int count = entries.size();
+  Probes& probes = checks.probes;
+  probes = {}, checks.others = {}, checks.operands = {}, checks.is_probed = true, checks.round++;
+  std::vector<bool> is_pinned(count);
+  std::vector<Probes::Slot> slots(count);
+  bool only_operands = true;
+  for (int k = 0; k < count; k++) {
+    const Entry& entry = entries[k];
+    PyObject* const found = fetched[k] == absent ? nullptr : fetched[k];
+    PyObject* const from = entry.parent >= 0 ? fetched[entry.parent] : entry.root;
+    const bool is_known = entry.parent >= 0 ? is_pinned[entry.parent] : entry.parent == kFromRoot;
+    const bool settles =
+        is_settled(entry, fetched[k]) && (!entry.is_pair() || is_pinned[entry.other]);
+    if (is_known && (settles || entry.test == kOperand)) {
+      slots[k] = entry.step == kItem         ? probes.item(from, entry.key, found)
+                 : entry.step == kDescriptor ? Probes::field(from, entry.key, found)
+                 : entry.step == kAttribute  ? Probes::attribute(from, entry.key, found)
+                                             : nullptr;
+      is_pinned[k] = settles && (slots[k] || entry.step == kSelf);
+    }
+    if (is_pinned[k] && slots[k]) probes.add(slots[k]);
+    if (is_pinned[k] && found && found != entry.value) probes.add(&found->ob_type);
+    only_operands &= is_pinned[k] || slots[k] || entry.is_argument();
+  }
+  // An entry that is left needs what it starts from.
+  for (int k = count - 1; k >= 0 && !only_operands; k--) {
+    if (is_pinned[k]) continue;
+    if (entries[k].parent >= 0) is_pinned[entries[k].parent] = false;
+    if (entries[k].is_pair()) is_pinned[entries[k].other] = false;
+  }
+  for (int k = 0; k < count; k++)
+    if (is_pinned[k]) continue;
+    else if (only_operands)
+      checks.operands.push_back(
+          {slots[k], slots[k] ? 0 : PyLong_AsSsize_t(entries[k].key), entries[k].value});
+    else checks.others.push_back(k);
+}
+
 __attribute__((noinline)) int run(Checks& checks, bool is_whole, PyObject* arguments,
                                   Objects& operands) {
   std::vector<Entry>& entries = checks.entries;
@@ -209,45 +268,34 @@ __attribute__((noinline)) int run(Checks& checks, bool is_whole, PyObject* argum
         holds = found != fetched[entry.other];
         break;
       case kOperand:
-        operands.put(operands.size(), Py_NewRef(found));
-        holds = entry.value == Py_None || (PyObject*)Py_TYPE(found) == entry.value;
+        operands.push(Py_NewRef(found));
+        holds = is_of_class(found, entry.value);
     }
     if (!holds) return 0;
     if (!is_whole && checks.round != round)
       return operands.clear(), run(checks, true, arguments, operands);
   }
+  // Probing searches the dicts, so it is done more rarely each time.
+  if (is_whole && count == entries.size() &&
+      (!checks.is_probed || __builtin_popcount(++checks.failures) == 1))
+    probe(checks, fetched);
   return 1;
-}
-
-// For the guards that a name or a field has the object that it had.
-void probe(Checks& checks) {
-  checks.probes = {}, checks.others = {}, checks.is_probed = true, checks.round++;
-  for (const Entry& entry : checks.entries) {
-    bool is_probed = entry.parent == kFromRoot && !entry.is_kept &&
-                     (entry.test == kIs || (entry.test == kEquals && !PyList_Check(entry.value)));
-    if (is_probed && entry.step == kItem && entry.value == absent)
-      is_probed = PyDict_Check(entry.root) && PyUnicode_CheckExact(entry.key) &&
-                  !PyDict_GetItem(entry.root, entry.key) &&
-                  checks.probes.add_item(entry.root, entry.key, nullptr);
-    else if (is_probed && entry.step == kItem)
-      is_probed = checks.probes.add_item(entry.root, entry.key, entry.value);
-    else
-      is_probed = is_probed && entry.step == kDescriptor &&
-                  checks.probes.add_field(entry.root, entry.key, entry.value);
-    if (!is_probed) checks.others.push_back(&entry - checks.entries.data());
-  }
 }
 
 }  // namespace
 
 int check_guards(PyObject* self, PyObject* arguments, Objects& operands) {
   Checks& checks = ((Guards*)self)->checks;
-  if (checks.is_probed && checks.probes.hold())
-    return checks.others.empty() ? 1 : run(checks, false, arguments, operands);
-  const int holds = run(checks, true, arguments, operands);
-  // Probing searches the dicts, so it is done more rarely each time.
-  if (holds > 0 && (!checks.is_probed || __builtin_popcount(++checks.failures) == 1)) probe(checks);
-  return holds;
+  if (!checks.is_probed || !checks.probes.hold()) return run(checks, true, arguments, operands);
+  if (!checks.others.empty()) return run(checks, false, arguments, operands);
+  for (const auto& [slot, index, wanted] : checks.operands) {
+    if (!slot && !(PyTuple_CheckExact(arguments) && index < Py_SIZE(arguments)))
+      return operands.clear(), run(checks, true, arguments, operands);
+    PyObject* const operand = !slot ? PyTuple_GetItem(arguments, index) : *slot ? *slot : absent;
+    if (!is_of_class(operand, wanted)) return 0;
+    operands.push(Py_NewRef(operand));
+  }
+  return 1;
 }
 
 PyType_Spec guards_spec{"opsmith._core.Guards", sizeof(Guards), 0,

@@ -41,9 +41,12 @@ class Arena {
   i64 size_ = 0;
 };
 
-thread_local Arena workspace, scratch;
-
-thread_local Heap kept_heap;
+// In one variable, since a shared library finds each of a thread's by a call.
+struct Kept {
+  Arena workspace, scratch;
+  Heap heap;
+};
+thread_local Kept kept;
 
 struct PollingFlow : HeapFlow {
   Host& host;
@@ -60,20 +63,21 @@ struct PollingFlow : HeapFlow {
 
 int execute_with_flow(CpuSteps& steps, const Run& run, char* memory) {
   Heap heap;  // not the thread's own, since a signal's handler may call an operator too
-  heap.swap(kept_heap);
+  heap.swap(kept.heap);
   const int status = run.execute(steps, memory, PollingFlow{{{}, heap}, steps.host});
-  if (heap.bytes() <= Arena::kKeptBytes) heap.swap(kept_heap);
+  if (heap.bytes() <= Arena::kKeptBytes) heap.swap(kept.heap);
   return status;
 }
 
 int execute_on(Host& host, const Run& run, bool has_control) {
   CpuSteps steps{host};
-  char* memory = workspace.reserve(run.workspace_bytes);
+  Kept* volatile own = &kept;
+  char* memory = own->workspace.reserve(run.workspace_bytes);
   const int status = !memory       ? kNoMemory
                      : has_control ? execute_with_flow(steps, run, memory)
                                    : run.execute(steps, memory);
-  workspace.trim();
-  scratch.trim();
+  own->workspace.trim();
+  own->scratch.trim();
   return host.stopped ? kStopped : status;
 }
 
@@ -106,9 +110,9 @@ struct OnBuffers {
 
 }  // namespace
 
-char* thread_scratch(Host&, i64 bytes) { return scratch.reserve(bytes); }
+char* thread_scratch(Host&, i64 bytes) { return kept.scratch.reserve(bytes); }
 
-void trim_scratch() { scratch.trim(); }
+void trim_scratch() { kept.scratch.trim(); }
 
 unsigned long main_thread;
 
@@ -120,8 +124,8 @@ void poll_signals(Host& host) {
   if (Clock::now() - last < std::chrono::milliseconds(100)) return;
   Arena held[2];  // a handler may call an operator too
   auto swap = [&] {
-    held[0].swap(workspace);
-    held[1].swap(scratch);
+    held[0].swap(kept.workspace);
+    held[1].swap(kept.scratch);
   };
   swap();
   PyGILState_STATE lock = PyGILState_Ensure();

@@ -9,6 +9,9 @@ namespace opsmith {
 
 class Probes {
  public:
+  // A word that points to an object, or is null.
+  using Slot = PyObject* const*;
+
   // In order, since one word may show that the next can still be read.
   bool hold() const {
     for (const Probe& probe : probes_)
@@ -16,36 +19,65 @@ class Probes {
     return true;
   }
 
-  // Each of these adds nothing, and gives false, where it does not know the layout. The caller
-  // keeps the objects alive. A null `value` stands for a key that is absent.
-  bool add_item(PyObject* dict, PyObject* key, PyObject* value) {
-    const Dict& own = *(const Dict*)dict;
-    if (!is_known_python() || !PyDict_CheckExact(dict) || own.values || own.keys->kind != kStrings)
-      return false;
-    const Keys& keys = *own.keys;
-    auto* entries = (PyObject* const*)((const char*)(&keys + 1) + (1ull << keys.log2_index_bytes));
-    Py_ssize_t k = 0;
-    while (k < keys.count && (value ? entries[2 * k] != key : !is_namespace(entries[2 * k]))) k++;
-    if (k == keys.count || (value && entries[2 * k + 1] != value)) return false;
-    add(&own.keys), add(&keys.log2_size);
-    if (value) add(entries + 2 * k), add(entries + 2 * k + 1);
-    else add(&keys.usable);  // each new key takes one
-    return true;
+  void add(const void* address) {
+    const Probe probe{(const u64*)address, *(const u64*)address};
+    for (const Probe& known : probes_)
+      if (known.at == probe.at) return;
+    probes_.push_back(probe);
   }
 
-  // For a function's code, or a cell's content.
-  bool add_field(PyObject* owner, PyObject* descriptor, PyObject* value) {
+  // Each of these finds the slot that has `value`, and adds the probes that show it to be still the
+  // right one. Where it does not know the layout, it gives null. The caller keeps `key` alive.
+
+  // A null `value` stands for a key that is absent.
+  Slot item(PyObject* dict, PyObject* key, PyObject* value) {
+    static PyObject* const nothing = nullptr;
+    if (!is_known_python() || !PyDict_CheckExact(dict) || !PyUnicode_CheckExact(key))
+      return nullptr;
+    const Dict& own = *(const Dict*)dict;
+    const Keys& keys = *own.keys;
+    if (keys.kind != (own.values ? kShared : kStrings)) return nullptr;
+    const Slot entries = Slot((const char*)(&keys + 1) + (1ull << keys.log2_index_bytes));
+    Py_ssize_t k = 0;
+    bool is_namespace = false;  // which is never cleared and filled again, to hide a new key
+    for (; k < keys.count; k++) {
+      if (!entries[2 * k]) continue;
+      if (!PyUnicode_Compare(entries[2 * k], key)) break;
+      is_namespace |= !PyUnicode_CompareWithASCIIString(entries[2 * k], "__doc__");
+    }
+    // The instances of a class share their keys, and each has an array of values.
+    const Slot slot = k == keys.count ? &nothing
+                      : own.values    ? own.values + k + (Py_Version >= 0x030d0000)
+                                      : entries + 2 * k + 1;
+    if (*slot != value || (k == keys.count ? !is_namespace && !own.values : entries[2 * k] != key))
+      return nullptr;
+    add(&own.keys), add(&keys.log2_size);
+    if (own.values) add(&own.values);
+    if (k < keys.count) add(entries + 2 * k);
+    else add(own.values ? &keys.count : &keys.usable);  // each new key changes both
+    return slot;
+  }
+
+  // A function's code, or a cell's content.
+  static Slot field(PyObject* owner, PyObject* descriptor, PyObject* value) {
     Ref name(PyObject_GetAttrString(descriptor, "__name__"));
-    if (!name) return ignore_error();
+    if (!name) return ignore_error(), nullptr;
     const auto is = [&](const char* text) { return !PyUnicode_CompareWithASCIIString(name, text); };
-    const int word = is("cell_contents") ? 2 : is("__code__") ? 6 : 0;
-    if (!is_known_python() || !word || ((PyObject**)owner)[word] != value) return false;
-    add((PyObject**)owner + word);
-    return true;
+    return word(owner, is("cell_contents") ? 2 : is("__code__") ? 6 : 0, value);
+  }
+
+  // An instance's `__dict__`.
+  static Slot attribute(PyObject* owner, PyObject* name, PyObject* value) {
+    if (PyUnicode_CompareWithASCIIString(name, "__dict__")) return nullptr;
+    constexpr unsigned long kManagedDict = 1 << 4;
+    if (PyType_GetFlags(Py_TYPE(owner)) & kManagedDict) return word(owner, -3, value);
+    Ref offset(PyObject_GetAttrString((PyObject*)Py_TYPE(owner), "__dictoffset__"));
+    if (!offset || !PyLong_CheckExact(offset)) return ignore_error(), nullptr;
+    return word(owner, max<long>(PyLong_AsLong(offset), 0) / sizeof owner, value);
   }
 
  private:
-  static constexpr u8 kStrings = 1;
+  static constexpr u8 kStrings = 1, kShared = 2;
   struct Keys {
     Py_ssize_t references;
     u8 log2_size, log2_index_bytes, kind;
@@ -56,7 +88,7 @@ class Probes {
     PyObject_HEAD Py_ssize_t used;
     u64 tag;
     const Keys* keys;
-    const void* values;
+    Slot values;
   };
   struct Probe {
     const u64 __attribute__((may_alias)) * at;
@@ -65,16 +97,9 @@ class Probes {
 
   static bool is_known_python() { return sizeof(void*) == 8 && Py_Version < 0x03100000; }
 
-  // A module's or a class's dict is never cleared and filled again, which could hide a new key.
-  static bool is_namespace(PyObject* key) {
-    return key && !PyUnicode_CompareWithASCIIString(key, "__doc__");
-  }
-
-  void add(const void* address) {
-    const Probe probe{(const u64*)address, *(const u64*)address};
-    for (const Probe& known : probes_)
-      if (known.at == probe.at) return;
-    probes_.push_back(probe);
+  static Slot word(PyObject* owner, long index, PyObject* value) {
+    const Slot slot = Slot(owner) + index;
+    return is_known_python() && index && value && *slot == value ? slot : nullptr;
   }
 
   std::vector<Probe> probes_;

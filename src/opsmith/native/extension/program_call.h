@@ -1,5 +1,7 @@
 // A call of a compiled function from Python, on either back end.
 #pragma once
+#include <optional>
+
 #include "core.h"
 #include "program.h"
 
@@ -45,9 +47,11 @@ class ProgramCall {
         !(wanted.is_shape_of(call_.arguments[at]) && wanted.can_be(call_.arguments, inputs(), at)))
       return nullptr;
     const auto* shape = (const npy_intp*)wanted.shape;
-    MemoryOrder order(call_.arguments, given ? 0 : wanted.follows, wanted.rank, shape);
-    if (!results_.set(index, dtype, wanted.rank, shape, order.strides(shape, dtype), output_))
-      return nullptr;
+    std::optional<MemoryOrder> order;
+    if (!given && wanted.rank > 1 && wanted.follows)
+      order.emplace(call_.arguments, wanted.follows, wanted.rank, shape);
+    const npy_intp* strides = order ? order->strides(shape, dtype) : nullptr;
+    if (!results_.set(index, dtype, wanted.rank, shape, strides, output_)) return nullptr;
     elements_ += output_.count();
     return &output_;
   }

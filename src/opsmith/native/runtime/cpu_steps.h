@@ -9,6 +9,7 @@
 #include "program.h"
 #include "quantised_matmul.h"
 #include "reduce.h"
+#include "short_row.h"
 #include "take.h"
 
 namespace opsmith {
@@ -21,6 +22,8 @@ struct CpuSteps {
   int map(Step& s) { return dry ? 0 : Map::run(s.unit<Kernel>(0), s.space, host); }
 
   int reduce(Step& s) {
+    if (ShortRow row(s.unit<Reduction>(0), s.space, s.parameters[1]); row.is_possible())
+      return dry ? 0 : row.run();
     return unless_dry(
         Reduce::run(s.unit<Reduction>(0), s.space, s.parameters[1], s.parameters[2], host));
   }

@@ -15,6 +15,13 @@ class Map {
   static int run(const Kernel& kernel, Space& space, Host& host) {
     i64 count = space.count(0, space.rank);
     if (count == 0) return 0;
+    // One short row needs no plan.
+    if (space.rank == 1 && count <= kLongRow && count * kernel.cost < 4000 * kernel.lanes &&
+        is_plain(kernel, space)) {
+      static constexpr i64 kNoStrides[kMaxOperands] = {};
+      const Tile tile{1, count, space.data, kNoStrides, false};
+      return kernel.loop(&tile);
+    }
     for (int d = 0; d < space.rank; d++)
       if (space.strides[d][kernel.inputs] < 0) space.reverse(d);
     if (!has_row_operands(kernel)) space.sort(0, space.rank, kernel.inputs);

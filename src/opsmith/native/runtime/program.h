@@ -264,35 +264,20 @@ class Run {
   // Returns false if a result overflowed.
   bool evaluate() {
     bool overflow = false;
-    for (i64 count = *at_++; count > 0; count--, at_ += 3) {
-      i64 a = at_[1], b = at_[2], &result = *next_++;
-      switch (at_[0]) {
-        case kConstant:
-          result = u64(b) << 32 | u32(a);
-          break;
-        case kAdd:
-          overflow |= __builtin_add_overflow(r_[a], r_[b], &result);
-          break;
-        case kMultiply:
-          overflow |= __builtin_mul_overflow(r_[a], r_[b], &result);
-          break;
-        case kFloorDivide:
-          result = r_[b] <= 0 ? 0 : r_[a] / r_[b] - (r_[a] % r_[b] < 0);
-          break;
-        case kMax:
-          result = max(r_[a], r_[b]);
-          break;
-        case kTable:
-          result = (i64)table_[a];
-          break;
-        case kWeight:
-          result = weights_ + (i64)table_[a];
-          break;
-        case kAddressOf:
-          result = (i64)&r_[a];
-          break;
-      }
+    // In locals, since the compiler cannot tell that a register is none of the members.
+    const i32* at = at_ + 1;
+    i64 *const r = r_, *result = next_, *const end = result + *at_;
+    for (; result < end; result++, at += 3) {
+      const i64 op = at[0], a = at[1], b = at[2];
+      if (op == kConstant) *result = u64(b) << 32 | u32(a);
+      else if (op == kAdd) overflow |= __builtin_add_overflow(r[a], r[b], result);
+      else if (op == kMultiply) overflow |= __builtin_mul_overflow(r[a], r[b], result);
+      else if (op == kMax) *result = max(r[a], r[b]);
+      else if (op == kFloorDivide) *result = r[b] <= 0 ? 0 : r[a] / r[b] - (r[a] % r[b] < 0);
+      else if (op == kAddressOf) *result = (i64)&r[a];
+      else *result = (op == kWeight ? weights_ : 0) + (i64)table_[a];
     }
+    at_ = at, next_ = end;
     return !overflow;
   }
 

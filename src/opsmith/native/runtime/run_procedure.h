@@ -6,7 +6,6 @@
 #include "cpu_steps.h"
 #include "dtypes.h"
 #include "frame.h"
-#include "short_row.h"
 
 namespace opsmith {
 
@@ -104,9 +103,6 @@ template <class Caller> class ProcedureThread : Frame {
     Space space;
     Step step{space};
     step.read(at, [](i64 value) { return value; });
-    if (OPSMITH_STEPS >> kReduce & 1 && step.kind == kReduce)
-      if (ShortRow row(step.unit<Reduction>(0), space, step.parameters[1]); row.is_possible())
-        return step.status(row.run());
     if (may_be_long(step)) of(frame).caller_.before_long_work();
     CpuSteps steps{*of(frame).host_};
     const int status = run_step(steps, step);
