@@ -17,7 +17,7 @@ from opsmith.frontend.registry import ADAPTERS, framework_of
 from opsmith.ir import dtypes, sizes
 from opsmith.ir.interpret import interpret
 from opsmith.operators.engine.arguments import Operand
-from opsmith.operators.engine.backward import backward_of
+from opsmith.operators.engine.backward import Unused, backward_of
 from opsmith.operators.engine.engine import Engine
 from opsmith.operators.engine.function_engine import FunctionEngine
 from opsmith.operators.operator import engine_of
@@ -183,10 +183,12 @@ def interpreted(operator, *args, **keywords):
     return own.packed(tuple(results) if len(results) > 1 else results[0])
 
 
-def interpreted_gradients(operator, tensors, cotangents, **keywords):
+def interpreted_gradients(operator, tensors, cotangents, unused=Unused.ZEROS, **keywords):
     """Those of PyTorch's tensors that need one."""
     wanted = tuple(k for k, x in enumerate(tensors) if getattr(x, "requires_grad", False))
-    backward = backward_of(engine_of(operator).for_caller(tensors), wanted, len(cotangents))
+    backward = backward_of(
+        engine_of(operator).for_caller(tensors), wanted, len(cotangents), unused=unused
+    )
     found = interpreted(backward, *tensors, *cotangents, **keywords)
     return found if isinstance(found, tuple) else (found,)
 

@@ -105,7 +105,8 @@ class Raised(Exception):
 
 
 class Unfinished(Exception):
-    """Among the classes of an error whose message lacks its values. A kernel cannot format them."""
+    """Among the classes of an error that only Python can raise in full. Its message lacks values,
+    which a kernel cannot format, or the body had changed objects before it."""
 
 
 def finish(error: Unfinished, in_python: Callable[[], Any]) -> NoReturn:

@@ -241,3 +241,26 @@ def test_a_report_has_the_users_line(decorate, caplog):
     record = caplog.records[-1]
     assert (record.funcName, record.lineno, caught[0].lineno) == ("f", 2, 3)
     assert record.pathname == caught[0].filename and record.pathname.startswith("<world")
+
+
+@pytest.mark.parametrize("decorate", [ops.compile, ops.ufunc])
+@programs("""
+# the data raise
+STACK, CONFIG = [2.0], types.SimpleNamespace(mode="idle")
+def f(x):
+    STACK.append(3.0); CONFIG.mode = "busy"
+    if x == 1.5: raise KeyError("no")
+    CONFIG.mode = "idle"
+    return x * STACK.pop()
+def arguments(): return (np.array(len(STACK) / 2 + 0.5),)
+def change(): STACK.append(1.0)
+
+# every call raises
+STACK = [2.0]
+def f(x):
+    STACK.append(3.0)
+    y = x * {}["missing"]
+    return y * STACK.pop()
+""")
+def test_an_error_leaves_the_changes_that_came_before_it(text, decorate):
+    assert agrees(text, decorate)

@@ -306,3 +306,18 @@ def test_attention_may_ask_since_its_numbers_do_not_depend_on_it():
         return layer(q, k, v)[0]
 
     assert_close(ops.torch.register(attend)(x, x, x), layer(x, x, x)[0])
+    plain = ops.compile(lambda q: layer(q, q, q)[0], name="identity::plain", framework="torch")
+    for own in (x, x[:2]):
+        assert_close(ops.torch.register(plain)(own), layer(own, own, own)[0])
+
+
+@pytest.mark.parametrize("decorate", [ops.compile, ops.jit])
+def test_the_options_of_pandas_are_read_at_each_call(decorate):
+    def body(x):
+        own = pd.Series([1 / 3])
+        return x * len(str(own)) + len(f"{own}") * 100
+
+    function = decorate(body)
+    for digits in (2, 9, 2):
+        with pd.option_context("display.precision", digits):
+            np.testing.assert_equal(function(np.ones(2)), body(np.ones(2)))

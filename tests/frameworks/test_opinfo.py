@@ -13,6 +13,7 @@ from support import as_array, interpreted, interpreted_gradients
 
 import opsmith as ops
 from opsmith.errors import TraceError
+from opsmith.operators.engine.backward import Unused
 
 IS_SWEEP = "SWEEP" in os.environ
 
@@ -43,11 +44,13 @@ def agrees(info, sample):
         weights = [torch.testing.make_tensor(x.shape, dtype=x.dtype, device="cpu") for x in wanted]
         results, seeds = ([both[k] for k in tracked] for both in (wanted, weights))
         inputs = [x for x in tensors if x.requires_grad]
-        theirs = torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
+        theirs = torch.autograd.grad(results, inputs, seeds, allow_unused=True)
         with contextlib.suppress(TraceError):
-            ours = interpreted_gradients(operator, padded(tensors), weights)
+            ours = interpreted_gradients(operator, padded(tensors), weights, Unused.MARKED)
             for a, b in zip(ours, theirs, strict=True):
-                assert_agrees(a, b, f"a gradient of {note}")
+                assert b is not None or not a.any(), f"a gradient of {note}"
+                if b is not None:
+                    assert_agrees(a, b, f"a gradient of {note}")
     return True
 
 

@@ -365,3 +365,20 @@ def test_methods_that_numpy_and_pytorch_share():
     torch.testing.assert_close(ops.compile(body)(x), body(x))
     swapped = ops.compile(lambda x: x.transpose(0, 1))
     assert swapped(x[0]).shape == (4, 3) and swapped(x[0].numpy()).shape == (3, 4)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_operators_that_are_not_registered_run_inside_torch_compile():
+    scale = torch.ones(3)
+    scaled, doubled = ops.compile(lambda x: x * scale), ops.ufunc(lambda x: 2 * x)
+    summed = ops.jit(lambda x: x + x.sum())
+
+    def model(x):
+        return summed(ops.softmax(doubled(scaled(x.sin()))).cos())
+
+    compiled = torch.compile(model, backend="eager")
+    for needs_gradient in (False, True):
+        x = torch.tensor([1.0, 2.0, 4.0], requires_grad=needs_gradient)
+        y = torch.softmax(2 * x.sin() * scale, -1).cos()
+        assert_close(compiled(x), y + y.sum())
+        scale += 1

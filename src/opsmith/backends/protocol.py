@@ -1,6 +1,6 @@
 """What a back end does. cpu/backend.py and cuda/backend.py each have one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
@@ -65,6 +65,9 @@ class Compiled:
     errors: Sequence[Error]
     keep_alive: Any = None
     in_c_order: bool = False  # an elementwise kernel's new results
+    unfinish: Callable[[Exception], Exception] | None = (
+        None  # if all of its errors are `Unfinished`
+    )
 
     @classmethod
     def of_program(
@@ -82,8 +85,8 @@ class Compiled:
 
     @cached_property
     def keeps_inputs(self) -> bool:
-        """Python needs them as they were, to finish an error's message."""
-        return any(issubclass(kind, Unfinished) for kind, _ in self.errors)
+        """Python needs them as they were, to finish an error."""
+        return any(self.unfinish or issubclass(kind, Unfinished) for kind, _ in self.errors)
 
     def fail(self, status: int | str) -> NoReturn:
         """A string is a GPU driver's error."""
@@ -92,7 +95,8 @@ class Compiled:
         if status < 0:
             raise fault(self.name, status)
         kind, message = self.errors[status - 1]
-        raise error_like(kind, f"{self.name}: {message}")
+        error = error_like(kind, f"{self.name}: {message}")
+        raise self.unfinish(error) if self.unfinish else error
 
 
 class Backend(Protocol):

@@ -15,10 +15,10 @@ from opsmith.errors import ArgumentError, error_like
 from opsmith.frontend.registry import ADAPTERS, framework_of
 from opsmith.frontend.tracing.promotion import Promotion
 from opsmith.frontend.tracing.value import as_tuple
-from opsmith.ir.dtypes import as_dtype
+from opsmith.ir.dtypes import BOOL, as_dtype
 from opsmith.operators import observers
 from opsmith.operators.engine import on_gpu
-from opsmith.operators.engine.backward import backward_of
+from opsmith.operators.engine.backward import Unused, backward_of
 from opsmith.operators.engine.engine import Engine
 from opsmith.operators.engine.outputs import from_tuple, write_outputs
 
@@ -66,8 +66,17 @@ def run_backward(
     """A gradient, or None, for each tensor."""
     observers.notify_training(engine.definition.qualified_name)
     wanted = tuple(itertools.compress(itertools.count(), needed))
-    found = iter(as_tuple(backward_of(engine, wanted, len(grads))(*tensors, *grads, **keywords)))
-    return [next(found) if need else None for need in needed]
+    given = only_tensors((*tensors, *grads))
+    adapter = cast(Adapter, ADAPTERS[framework_of(given[0]) or ""])
+    unused = Unused.ZEROS
+    if engine.definition.omits_gradients:
+        unused = Unused.FLAGGED if all(map(adapter.can_read, given)) else Unused.MARKED
+    backward = backward_of(engine, wanted, len(grads), unused=unused)
+    found = as_tuple(backward(*tensors, *grads, **keywords))
+    flags = found[len(wanted) :] or [True] * len(wanted)
+    pairs = zip(wanted, found, flags, strict=False)
+    used = {k: x for k, x, flag in pairs if as_dtype(x.dtype) is not BOOL and flag}
+    return list(map(used.get, range(len(needed))))
 
 
 class Adapter(ABC):
@@ -108,6 +117,10 @@ class Adapter(ABC):
     def unrecorded(self) -> AbstractContextManager[None]:
         """Inside it, a recording does not watch the framework's own operators."""
         return nullcontext()
+
+    def can_read(self, tensor: Any) -> bool:
+        """Whether Python may branch on its value now."""
+        return self.is_plain([tensor])
 
     def has_tangent(self, tensor: Any) -> bool:
         return False

@@ -56,6 +56,7 @@ class Definition:
     result_order: Literal["its operands", "all tensors", "C"] = "its operands"
     gradient: CustomGradient = field(default_factory=CustomGradient)
     is_users: bool = False  # its body may read objects that change
+    omits_gradients: bool = False  # a tensor that a call has not used gets None, and not zeros
     # The ways to its last tensors, which the body captures. None if a call passes none in.
     captured: tuple[Path, ...] | None = None
     fixed: frozenset[str] = frozenset()  # tensors whose shapes seldom change, and are compiled in
@@ -194,4 +195,5 @@ def define(
         bool(strict),
         elementwise,
         is_users=not is_ours(function),
+        omits_gradients=not is_ours(function),
     )

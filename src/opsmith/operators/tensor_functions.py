@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opsmith import _core
 from opsmith.errors import ArgumentError, own_errors
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.tracing.functions import FUNCTIONS
@@ -41,10 +42,13 @@ def engine_for(name: str, count: int) -> FunctionEngine:
 
 
 def _public(name: str, direct: Callable[..., Any], summary: str) -> Callable[..., Any]:
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         with own_errors(name):
             traced = has_values(args) or has_values(kwargs.values())
             return apply(name, *args, **kwargs) if traced else direct(*args, **kwargs)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return _core.call_unwatched(run, args, kwargs)  # or `torch.compile` would trace it
 
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "opsmith", summary

@@ -20,7 +20,15 @@ from opsmith.frontend.capture import calls, natives, stores, structures
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.rules import rule
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.capture.table import METHODS, Kind, classes, functions, instances, members
+from opsmith.frontend.capture.table import (
+    METHODS,
+    Kind,
+    classes,
+    functions,
+    instances,
+    members,
+    shortcuts,
+)
 from opsmith.frontend.tracing.callers import SharedDType
 from opsmith.frontend.tracing.trace import refusal
 from opsmith.frontend.tracing.value import Value
@@ -198,6 +206,9 @@ functions(natives.as_it_is, torch._check, *members(torch, "sym_max sym_min sym_i
 # These would run fused operators that we lack, and hide their attention from us.
 functions(calls.python_function, torch.nn.functional.multi_head_attention_forward)
 functions(rule(lambda: False), torch.backends.mha.get_fastpath_enabled)
+shortcuts(
+    torch.nn.MultiheadAttention.forward, *members(torch.nn.functional, "_in_projection_packed")
+)
 functions(rule(_checkpoint), torch.utils.checkpoint.checkpoint)
 functions(rule(_seed), torch.manual_seed)
 functions(rule(_size), torch.Size)

@@ -74,6 +74,11 @@ def _saved(ctx: Any) -> list[Any]:
     return [other if saved is None else saved for saved, other in pairs]
 
 
+def _backward(ctx: Any, grads: Sequence[Any]) -> Any:
+    needed = ctx.needs_input_grad[2:]
+    return None, None, *run_backward(ctx.engine, _saved(ctx), ctx.keywords, needed, grads)
+
+
 class AutogradCall(torch.autograd.Function):
     @staticmethod
     def forward(engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
@@ -92,8 +97,7 @@ class AutogradCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        needed = ctx.needs_input_grad[2:]
-        return None, None, *run_backward(ctx.engine, _saved(ctx), ctx.keywords, needed, grads)
+        return _core.call_unwatched(_backward, (ctx, grads), {})
 
     @staticmethod
     def jvp(ctx: Any, *given: Any) -> Any:
@@ -212,6 +216,10 @@ class TorchAdapter(Adapter):
             or is_watched(tensors)
             or any(dispatch_keys.of(t) & dispatch_keys.LAZY for t in tensors)
         )
+
+    def can_read(self, tensor: torch.Tensor) -> bool:
+        is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+        return self.is_plain([tensor]) and not is_captured
 
     def why_not_plain(self, tensor: torch.Tensor) -> str:
         if (level := torch._C._functorch.peek_interpreter_stack()) is not None:

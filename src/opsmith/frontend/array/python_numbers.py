@@ -93,7 +93,9 @@ def extreme(original: Callable[..., Any], items: Sequence[Any]) -> Any:
             if is_better.node.number is not None:
                 return item if is_better.node.number else best
             return FUNCTIONS["chosen"](is_better.node, item, best)
-        return where(item < best if original is min else item > best, item, best)
+        is_better = item < best if original is min else item > best
+        is_branch = not (current().elementwise or is_better.ndim or is_better.weak)
+        return (FUNCTIONS["picked"] if is_branch else where)(is_better, item, best)
 
     return reduce(better, items)
 

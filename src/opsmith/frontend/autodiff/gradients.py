@@ -2,6 +2,8 @@
 
 A cotangent carries a mask of the elements that it is meant for. A branch that is not taken may
 hold NaN, so its elements are selected away at the end, rather than multiplied by zero.
+
+A walk may also find each node's use: whether eager autograd would reach it at all in this call.
 """
 
 from collections import defaultdict
@@ -17,9 +19,9 @@ from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.tracing.conversion import convert, from_parts, parts
 from opsmith.frontend.tracing.primitive_calls import where
 from opsmith.frontend.tracing.trace import current
-from opsmith.frontend.tracing.value import Value, from_dim, lift
+from opsmith.frontend.tracing.value import Value, constant, from_dim, lift
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import FLOAT32, DType
+from opsmith.ir.dtypes import BOOL, FLOAT32, DType
 from opsmith.ir.graph import Marker, Node, Override
 from opsmith.ir.primitives import ADD, COMPLEX, IMAG, REAL, WHERE, Primitive
 from opsmith.ir.regions import Control
@@ -74,6 +76,7 @@ def _summed_to(g: Value, shape: Shape) -> Value:
 class Cotangent(NamedTuple):
     value: Value
     mask: Value | None = None
+    use: Value | None = None  # from a rule that knows better than that its results are used
 
     def selected(self) -> Value:
         return self.value if self.mask is None else where(self.mask, self.value, 0)
@@ -119,12 +122,43 @@ def needs_gradient(x: Value) -> bool:
     return x.node in _walk.get().active
 
 
+def uses_of_results() -> list[Value] | None:
+    """For such a rule too. None if nobody asks for uses."""
+    return _walk.get().given_uses
+
+
+def _either(a: Value, b: Value) -> Value:
+    if a.node.number or b.node.number == 0 or a.node is b.node:
+        return a
+    return b if b.node.number is not None or a.node.number == 0 else a | b
+
+
 class _Walk:
     def __init__(self, wanted: Iterable[Node], stops: Iterable[Node] = ()) -> None:
         self.nodes = current().nodes()
         self.wanted = frozenset(wanted)
         self.active = active_nodes(self.wanted, stops)
         self.terms: dict[Node, list[Cotangent]] = defaultdict(list)
+        self.uses: dict[Node, Value] = {}
+        self.given_uses: list[Value] | None = None
+
+    def use_of(self, node: Node) -> Value:
+        return self.uses[node] if node in self.uses else constant(False, BOOL)
+
+    def note_use(self, node: Node, use: Value | None) -> None:
+        if use is not None and node in self.active:
+            self.uses[node] = _either(self.use_of(node), use)
+
+    def pass_use(self, node: Node) -> None:
+        """Even through a step whose derivative is zero."""
+        use = self.uses[node]
+        if node not in current().eager.branches:
+            for arg in differentiable_inputs(node):
+                self.note_use(arg, use)
+            return
+        test = Value(node.args[0])
+        for arg, taken in zip(node.args[1:], (test, ~test), strict=True):
+            self.note_use(arg, taken if use.node.number else taken & use)
 
     def give(self, node: Node, value: Value | None, mask: Value | None = None) -> None:
         """Adds to a node's cotangent, undoing a broadcast and a promotion."""
@@ -146,6 +180,9 @@ class _Walk:
         token = _walk.set(self)
         try:
             for node in reversed(self.nodes):
+                has_rule = isinstance(node.op, Marker) and node in self.terms
+                if node in self.uses and node not in self.wanted and not has_rule:
+                    self.pass_use(node)
                 if node in self.terms and node not in self.wanted:
                     with current().at(node.location):
                         self.step(node)
@@ -158,14 +195,21 @@ class _Walk:
         elif isinstance(node.op, Structural):
             self.structural(node.op, node, self.take(node))
         else:
-            self.elementwise(node, *self.take(node))
+            self.elementwise(node, *self.take(node)[:2])
 
     def override(self, override: Override) -> None:
         cotangents = [self.take(node) for node in override.results]
+        uses = self.given_uses = list(map(self.use_of, override.results)) if self.uses else None
+        use = reduce(_either, uses) if uses else None
+        for node in override.results:
+            self.uses.pop(node, None)
         found = override.rule(*(cotangent.selected() for cotangent in cotangents))
         mask = cotangents[0].mask if override.elementwise and len(cotangents) == 1 else None
         for node, value in zip(override.inputs, found, strict=True):
-            self.give(node, *(value if isinstance(value, Cotangent) else (value, mask)))
+            if value is not None:
+                own = value if isinstance(value, Cotangent) else Cotangent(value, mask)
+                self.give(node, own.value, own.mask)
+                self.note_use(node, use if own.use is None else own.use)
 
     def elementwise(self, node: Node, g: Value, mask: Value | None) -> None:
         args = list(map(Value, node.args))
@@ -193,7 +237,7 @@ class _Walk:
         for k in (k for k, arg in enumerate(node.args) if arg in self.active):
             back = partial(op.derivative, _TOOLS, node, k)
             found = g.through(back) if op.only_moves_and_adds else Cotangent(back(g.selected()))
-            self.give(op.receiver(node, k), *found)
+            self.give(op.receiver(node, k), found.value, found.mask)
 
 
 def _shifted(g: Value, parts: Sequence[Slice], whole: Shape) -> list[Value]:
@@ -248,22 +292,36 @@ class _TripWalk(_Walk):
 
 def accumulated(
     seeds: Iterable[tuple[Node, Cotangent]], wanted: Sequence[Node], stops: Iterable[Node]
-) -> list[Node]:
-    """For one trip of a loop, the cotangent of each wanted node. It does not go past `stops`."""
+) -> tuple[list[Node], list[Node]]:
+    """For one trip of a loop, the cotangent of each wanted node, and its use. It does not go past
+    `stops`."""
     walk = _TripWalk(wanted, stops)
-    for node, cotangent in seeds:
-        walk.give(node, *cotangent)
+    for node, (value, mask, use) in seeds:
+        walk.give(node, value, mask)
+        walk.note_use(node, use)
     walk.run()
-    return [convert(walk.take(x).selected(), x.dtype) for x in wanted]
+    found = [convert(walk.take(x).selected(), x.dtype) for x in wanted]
+    return found, [walk.use_of(x).node for x in wanted]
+
+
+def gradients_and_uses(
+    results: Sequence[Value],
+    cotangents: Sequence[Value | None],
+    inputs: Sequence[Value],
+    finds_uses: bool = True,
+) -> tuple[tuple[Value, ...], list[Value]]:
+    """Of each input, which must be a node of its own."""
+    walk = _Walk(value.node for value in inputs if value.type.kind in "fc")
+    for result, cotangent in zip(results, cotangents, strict=True):
+        if cotangent is not None:
+            walk.give(result.node, fn.broadcast_to(cotangent, result.node.shape))
+            walk.note_use(result.node, constant(True, BOOL) if finds_uses else None)
+    walk.run()
+    found = tuple(Value(convert(walk.take(x.node).selected(), x.type)) for x in inputs)
+    return found, [walk.use_of(x.node) for x in inputs]
 
 
 def gradients(
     results: Sequence[Value], cotangents: Sequence[Value | None], inputs: Sequence[Value]
 ) -> tuple[Value, ...]:
-    """The cotangent of each input, which must be a node of its own."""
-    walk = _Walk(value.node for value in inputs if value.type.kind in "fc")
-    for result, cotangent in zip(results, cotangents, strict=True):
-        if cotangent is not None:
-            walk.give(result.node, fn.broadcast_to(cotangent, result.node.shape))
-    walk.run()
-    return tuple(Value(convert(walk.take(x.node).selected(), x.type)) for x in inputs)
+    return gradients_and_uses(results, cotangents, inputs, False)[0]

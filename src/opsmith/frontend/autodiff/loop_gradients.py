@@ -17,6 +17,7 @@ from opsmith.frontend.autodiff.gradients import (
     active_nodes,
     differentiable_inputs,
     needs_gradient,
+    uses_of_results,
 )
 from opsmith.frontend.staging import regions
 from opsmith.frontend.staging.regions import Body, Nodes, Trips, parameter, replayed, row, scan
@@ -24,7 +25,7 @@ from opsmith.frontend.tracing.conversion import astype, convert
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, constant, from_dim, lift
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import BOOL, FLOAT64, INT64
+from opsmith.ir.dtypes import FLOAT64, INT64
 from opsmith.ir.graph import Marker, Node, Override, ordered
 from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Slice, beneath
@@ -72,9 +73,9 @@ def _closure(first: Iterable[int], edges: Sequence[set[int]]) -> set[int]:
     return set(found)
 
 
-def _masked(g: Value, is_used: Value) -> Cotangent:
+def _masked(g: Value, is_used: Value, use: Value | None) -> Cotangent:
     """What a loop never used may have no derivative, so it gets nothing, rather than zeros."""
-    return Cotangent(g, None if is_used.node.number else is_used)
+    return Cotangent(g, None if is_used.node.number else is_used, use)
 
 
 class _Checkpointed:
@@ -121,7 +122,7 @@ class _Checkpointed:
 
     def gradients(self, *given: Value) -> list[Cotangent | None]:
         """Takes the cotangents of the last state. Gives those of the first, and of `outer`."""
-        loop = self.loop
+        loop, uses = self.loop, uses_of_results()
         wanted = [x for x in self.outer if needs_gradient(Value(x))]
 
         def reached(nodes: Nodes) -> set[int]:
@@ -144,8 +145,11 @@ class _Checkpointed:
         starts = [
             *(convert(given[k], loop.starts[k].dtype) for k in carried),
             *(fn.zeros_like(Value(x)).node for x in wanted),
-            *(constant(k in used, BOOL).node for k in flagged),
         ]
+        count = len(starts)
+        if uses:
+            starts += [*(uses[k].node for k in carried), *[regions.known(False)] * len(wanted)]
+        starts += (regions.known(k in used) for k in flagged)
         state = list(map(parameter, starts))
 
         def backward_trip() -> list[Node]:
@@ -154,9 +158,11 @@ class _Checkpointed:
             masks = [
                 None if self.following[k] in loop.parameters else flags.get(k) for k in carried
             ] + [None] * len(wanted)
-            seeds = zip(targets, map(Cotangent, map(Value, state), masks), strict=False)
+            own_uses = map(Value, state[count:]) if uses else [None] * count
+            seeds = zip(targets, map(Cotangent, map(Value, state), masks, own_uses), strict=True)
             sources = [*(loop.parameters[k] for k in carried), *wanted]
-            found = accumulated(seeds, sources, self.outer)
+            found, new_uses = accumulated(seeds, sources, self.outer)
+            found += new_uses if uses else ()
             for k in flagged:
                 feeding = (flags.get(j, lift(True)) for j in carried if j in feeds[k])
                 found.append(reduce(fn.logical_or, feeding, lift(False)).node)
@@ -172,14 +178,11 @@ class _Checkpointed:
         )
         found = list(map(Value, self._backward(backward, state, starts)))
         flags = dict(zip(flagged, found[len(found) - len(flagged) :], strict=True))
-        firsts = {
-            k: _masked(g, self.reached & flags[k] if k in flags else self.reached)
-            for k, g in zip(carried, found, strict=False)
-        }
-        has_run = lift(from_dim(self.trips) > 0)
-        others = {
-            x: _masked(g, has_run) for x, g in zip(wanted, found[len(carried) :], strict=False)
-        }
+        masks = [self.reached & flags[k] if k in flags else self.reached for k in carried]
+        masks += [lift(from_dim(self.trips) > 0)] * len(wanted)
+        every = list(map(_masked, found, masks, found[count:] if uses else [None] * count))
+        firsts = dict(zip(carried, every, strict=False))
+        others = dict(zip(wanted, every[len(carried) :], strict=True))
         return [*map(firsts.get, range(len(loop.starts))), *map(others.get, self.outer)]
 
     def _backward(self, backward: Body, parameters: Nodes, starts: Nodes) -> list[Node]:

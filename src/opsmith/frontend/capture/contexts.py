@@ -20,7 +20,8 @@ def _settings(variable: ContextVar[Any], is_changed: bool = False) -> list[Any]:
     trace = current()
     if is_changed:
         trace.effects.touch(variable, variable.name)
-    return trace.stores.settings.setdefault(variable, [])
+        trace.stores.settings.setdefault(variable, [])
+    return trace.stores.settings.get(variable, [])
 
 
 def get(variable: ContextVar[Any], /, *default: Any) -> Any:

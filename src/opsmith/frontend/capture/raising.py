@@ -38,15 +38,20 @@ def _unfinished(kind: Any) -> type[Exception]:
     return type(kind.__name__, (kind, Unfinished), members)
 
 
+def unfinished(error: Exception, parts: Any = None) -> Exception:
+    """The same error, on which the call has Python run the body again."""
+    like = structures.outline(error)
+    if not like or isinstance(error, Unfinished):
+        return error
+    parts = structures.parts(error) if parts is None else parts
+    own: Exception = structures.build(like._replace(cls=_unfinished(like.cls)), parts)
+    return own.with_traceback(error.__traceback__)
+
+
 def for_caller(error: Exception) -> Exception:
     """Without traced values, which a graph can only sketch."""
-    like = structures.outline(error)
-    assert like
     parts = structures.parts(error)
-    if (shown := FUNCTIONS["sketch"](parts)) is parts:
-        return error
-    own: Exception = structures.build(like._replace(cls=_unfinished(like.cls)), shown)
-    return own.with_traceback(error.__traceback__)
+    return error if (shown := FUNCTIONS["sketch"](parts)) is parts else unfinished(error, shown)
 
 
 def _kind_of_check(error: Exception) -> type[Exception]:

@@ -22,7 +22,7 @@ from opsmith.frontend.capture.constants import is_constant
 from opsmith.frontend.capture.guards import ABSENT, Guard, Path, Test
 from opsmith.frontend.capture.standins import StandIn
 from opsmith.frontend.capture.state import BodyTrace
-from opsmith.frontend.capture.table import Kind, is_listed, kind_of
+from opsmith.frontend.capture.table import Kind, is_listed, is_shortcut, kind_of
 from opsmith.frontend.capture.versions import Captures, Folding
 from opsmith.frontend.frames import is_traced, outwards
 from opsmith.frontend.registry import SNAPSHOTS, framework_of, is_on_gpu
@@ -38,11 +38,6 @@ _MOST_OPERANDS = 24, 200  # of an elementwise operator, and of a function
 _SPARE_INPUT = 1000  # numbers the operands that a version does not take yet
 _PINNED = (Kind.FIXED, Kind.MODE, Kind.SINK, Kind.LOCK, Kind.OURS)
 _SIMPLE = frozenset((int, float, complex, bool, str, bytes, type(None)))
-# Functions whose `is` only picks a quicker way to the same numbers.
-_SHORTCUTS = (
-    ("torch.nn.modules.activation", "MultiheadAttention.forward"),
-    ("torch.nn.functional", "_in_projection_packed"),
-)
 
 
 @contextmanager
@@ -400,9 +395,7 @@ class Reads:
             return True
         if self._given is None:  # such as a build, which has no call to go by
             if a.is_argument and b.is_argument:
-                asker = next(filter(is_traced, outwards(sys._getframe())))
-                function = asker.f_code.co_qualname.partition(".<locals>")[0]
-                if (asker.f_globals.get("__name__"), function) in _SHORTCUTS:
+                if is_shortcut(next(filter(is_traced, outwards(sys._getframe())))):
                     return False
                 raise refusal(
                     f"whether `{a}` is `{b}` is not known in a built library or to PyTorch's "

@@ -99,6 +99,9 @@ class Stores:
             raise
         finally:
             self.locks.release_all()
+            if self._pending or self.settings:
+                captures = self._trace.captures
+                captures.has_changes, captures.is_portable = True, False
             for owner in self._changed:
                 self._trace.reads.forget_copy(owner)
             self.contents, self.twins, self.settings, self._pending = {}, {}, {}, []

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ _families: dict[type, Kind] = {}
 # These have many entries, all for their own objects, which wait until a body meets one of those.
 _LARGE = "scipy", "pandas"
 _loaders: dict[str, dict[str, list[Callable[[ModuleType], None]]]] = {x: {} for x in ("", *_LARGE)}
+_shortcuts: set[tuple[str, str]] = set()
 _loading = threading.RLock()
 METHODS: dict[Any, Handler] = {}  # by a Kind, a built-in class, or such a class and a name
 
@@ -68,6 +69,17 @@ def instances(handler: Handler, *classes: type) -> None:
 
 def classes(kind: Kind, *listed: type, subclasses: bool = False) -> None:
     (_families if subclasses else _kinds).update(dict.fromkeys(listed, kind))
+
+
+def shortcuts(*listed: Callable[..., Any]) -> None:
+    """Python functions in which `is` only picks a quicker way to the same numbers."""
+    _shortcuts.update((x.__module__, x.__qualname__) for x in listed)
+
+
+def is_shortcut(frame: FrameType) -> bool:
+    """Rewriting has moved each branch of a function into a local one."""
+    function = frame.f_code.co_qualname.partition(".<locals>")[0]
+    return (frame.f_globals.get("__name__"), function) in _shortcuts
 
 
 def when_imported(*names: str) -> Callable[[Callable[[ModuleType], None]], None]:

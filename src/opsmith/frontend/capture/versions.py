@@ -62,6 +62,7 @@ class Captures:
         # Whether another process, where the guards hold, could do without the traces. They have had
         # no effects, and have relied on no address, no hash and no code that was not traced.
         self.is_portable = True
+        self.has_changes = False  # to objects, which an error may leave half made
         self.locks: list[Any] = []  # that each call holds
         # By the number of results, what makes the body's tuple of them, or None for a bare one.
         self.packings: dict[int, Any] = {}

@@ -10,8 +10,10 @@ import numpy as np
 from opsmith.errors import NeedsProcedure, OpsmithError, Signal, is_refusal, refusals
 from opsmith.frontend.capture import raising
 from opsmith.frontend.capture.state import current
+from opsmith.frontend.staging import origins
+from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.memory import Outdated, serials
-from opsmith.frontend.tracing.primitive_calls import where
+from opsmith.frontend.tracing.primitive_calls import branch
 from opsmith.frontend.tracing.special_values import subclass_of_number
 from opsmith.frontend.tracing.trace import MAX_PATHS, Frozen, Path
 from opsmith.frontend.tracing.value import Value, handed_over, lift, tuple_like
@@ -79,12 +81,20 @@ def merge(condition: Node, yes: Any, no: Any, promotes: bool = False) -> Any:
         if a.place and a.place == b.place:
             return yes
         if places := [x.place for x in (a, b) if x.place]:
-            chosen: Value = handed_over(where(Value(condition), a, b))
+            chosen: Value = handed_over(branch(Value(condition), a, b))
             for place in places if chosen.place else ():
                 chosen.placed().memory.may_be(place.memory)
                 chosen.placed().memory.is_choice = True
-            return chosen
-    return where(Value(condition), yes, no)
+            return origins.give(chosen, origins.chosen(Value(condition), *map(origins.of, (a, b))))
+    return branch(Value(condition), yes, no)
+
+
+@traced()
+def picked(condition: Value, yes: Any, no: Any) -> Any:
+    """For `min` and `max`, which give one of their arguments."""
+    if origins.are_kept() and condition.node.number is None:
+        return merge(condition.node, yes, no, promotes=True)
+    return branch(condition, yes, no)
 
 
 def _merged_contents(
@@ -97,7 +107,9 @@ def _merged_contents(
         if not (isinstance(a, Node) and isinstance(b, Node)):
             merged[memory] = b if isinstance(a, Node) else a
         elif a is not b:
-            merged[memory] = where(Value(condition), Value(a), Value(b)).node
+            merged[memory] = branch(Value(condition), Value(a), Value(b)).node
+            sides = (origins.of_content(memory, x) for x in (a, b))
+            origins.note(memory, merged[memory], origins.chosen(Value(condition), *sides))
     return merged
 
 

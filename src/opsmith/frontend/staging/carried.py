@@ -52,6 +52,10 @@ class Leaf:
         self.number: Number | None = None
         self.ends: set[Memory] = set()  # that it may be in after a trip
 
+    @property
+    def is_array(self) -> bool:
+        return bool(self.seen and self.seen[0].place)
+
     def enter(self) -> tuple[Node, Node]:
         """Makes the value that a trip sees. Gives its parameter, and what that starts as."""
         first, self.ends = self.seen[0], set()
@@ -111,7 +115,7 @@ class Sharing:
 
     def __init__(self, leaves: Sequence[Leaf], oldest: int) -> None:
         """Memory from `oldest` on was made by a trip."""
-        self.leaves = arrays = [x for x in leaves if x.seen[0].place]
+        self.leaves = arrays = [x for x in leaves if x.is_array]
         self.own = {x: x.value.place.memory for x in arrays}
         # The memory from before the loop that each may be in, and those that may be in the same.
         self.outer = {x: _kin(x.seen[0].placed().memory) for x in arrays}

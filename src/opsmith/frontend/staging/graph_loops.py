@@ -13,7 +13,7 @@ from opsmith.frontend.array import views
 from opsmith.frontend.autodiff.loop_gradients import last_state
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.frames import user_location
-from opsmith.frontend.staging import regions
+from opsmith.frontend.staging import origins, regions
 from opsmith.frontend.staging.branches import UNSET, explore
 from opsmith.frontend.staging.carried import Leaf, Sharing
 from opsmith.frontend.staging.element_loops import (
@@ -25,7 +25,7 @@ from opsmith.frontend.staging.element_loops import (
 from opsmith.frontend.staging.phis import Mismatch
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.memory import Memory, serials
-from opsmith.frontend.tracing.primitive_calls import where
+from opsmith.frontend.tracing.primitive_calls import branch, where
 from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, constant, from_dim, handed_over, lift, tuple_like
 from opsmith.ir import sizes
@@ -36,7 +36,7 @@ from opsmith.ir.sizes import Dim
 # Takes the number of earlier trips and the variables. Gives how it ended, whether the loop's test
 # holds after it, what it returned, and the variables.
 TripCode = Callable[[Dim, Sequence[Any]], tuple[int, Any, Any, Sequence[Any]]]
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 16
 
 
 class _Unsettled(Signal):
@@ -75,7 +75,7 @@ def _placeholder(thing: Any) -> Any:
 
 def _chosen(test: Node, yes: Sequence[Value], no: Sequence[Value]) -> tuple[Value, ...]:
     pairs = zip(yes, no, strict=True)
-    return tuple(a if a.node is b.node else Value(where(Value(test), a, b).node) for a, b in pairs)
+    return tuple(a if a.node is b.node else Value(branch(Value(test), a, b).node) for a, b in pairs)
 
 
 class GraphLoop:
@@ -93,6 +93,7 @@ class GraphLoop:
         self.returned: Any = UNSET  # an example of the result
         self.written: list[Memory] = []
         self.outdated: set[Memory] = set()
+        self.with_origins: list[Leaf | Memory] = []  # each also carries its code of origins.py
 
     def _values(self) -> list[Any]:
         leaves = (leaf.value for leaf in self.leaves)
@@ -113,7 +114,27 @@ class GraphLoop:
             raise _Unsettled
         goes_on = convert(lift(holds if ending == GOES_ON else False), BOOL)
         code = constant(DONE if ending == GOES_ON else ending, INT64)
-        return Value(goes_on), code, *(Value(leaf.node_for(x)) for leaf, x in pairs if leaf.seen)
+        codes = self._origins({leaf: origins.of(x) for leaf, x in pairs if leaf.is_array})
+        carried = (Value(leaf.node_for(x)) for leaf, x in pairs if leaf.seen)
+        return Value(goes_on), code, *carried, *codes
+
+    def _origins(self, of_leaves: dict[Leaf, Value | None]) -> list[Value]:
+        """Those that it carries, as they are now."""
+        found: dict[Leaf | Memory, Value | None] = {}
+        found.update(of_leaves.items())
+        found.update((x, origins.of_content(x, x.content())) for x in self.written)
+        kept = [x for x in found if x in self.with_origins or found[x] is not None]
+        if kept != self.with_origins:
+            self.with_origins = kept
+            raise _Unsettled
+        return [origins.or_new(found[x]) for x in kept]
+
+    def _note_origins(self, contents: dict[Memory, Node], codes: Sequence[Node]) -> None:
+        for owner, node in zip(self.with_origins, codes, strict=True):
+            if isinstance(owner, Leaf):
+                origins.give(owner.value, Value(node))
+            else:
+                origins.note(owner, contents[owner], Value(node))
 
     def _trip(self, contents: dict[Memory, Node], carried: Sequence[Leaf]) -> list[Node]:
         trace, oldest = current(), next(serials)
@@ -145,6 +166,10 @@ class GraphLoop:
         done, contents = constant(DONE, INT64).node, {x: x.content() for x in self.written}
         own = {x: regions.parameter(node) for x, node in contents.items()}
         pairs = [(regions.parameter(done), done), *(leaf.enter() for leaf in carried)]
+        firsts = self._origins({x: origins.of(x.seen[0]) for x in carried if x.is_array})
+        codes = [regions.parameter(x.node) for x in firsts]
+        self._note_origins(own, codes)
+        pairs += zip(codes, (x.node for x in firsts), strict=True)
         pairs += ((own[x], contents[x]) for x in self.written)
         parameters, starts = zip(*pairs, strict=True)
         with current().effects.barrier(True):
@@ -170,8 +195,11 @@ class GraphLoop:
         carried = [leaf for leaf in self.leaves if leaf.seen]
         for leaf, node in zip(carried, last, strict=False):
             leaf.leave(node)
-        for memory, node in zip(self.written, last[len(carried) :], strict=True):
+        count = len(carried) + len(self.with_origins)
+        contents = dict(zip(self.written, last[count:], strict=True))
+        for memory, node in contents.items():
             memory.change(node)
+        self._note_origins(contents, last[len(carried) : count])
         for memory in self.outdated:
             memory.change(self.location)
         is_long = self.count is None or sizes.bounds(self.count)[0] > 0

@@ -61,6 +61,7 @@ class Memory:
     argument: str | None = None  # names it, if a write could not reach the caller's array
     is_numpys: bool = False  # beside JAX's arrays
     is_choice: bool = False  # a branch on the data picked it from others
+    has_origin: bool = False  # as staging/origins.py says
     is_writable: bool = True
     is_changed: bool = False  # on any path, which spares most reads a closer look
     serial: int = field(default_factory=lambda: next(serials))

@@ -158,6 +158,24 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Value:
     return Value(node, yes.weak)
 
 
+def branch(condition: Value, yes: Any, no: Any) -> Value:
+    """A select that stands for Python's `if`, so eager autograd never sees the other side."""
+    trace = current()
+    chosen = where(condition, yes, no)
+    if not trace.elementwise and chosen.node not in (lift(yes).node, lift(no).node):
+        selects = chosen.node.args if chosen.type.kind == "c" else [chosen.node]
+        trace.eager.branches.update(x for x in selects if x.args[:1] == (condition.node,))
+    return chosen
+
+
+def flat_in(x: Value, result: Value) -> Value:
+    """For a result that was not computed from `x`, so that its gradient is zeros and not None."""
+    trace = current()
+    if not trace.differentiating or x.weak or x.type.kind != "f" or result.type is not x.type:
+        return result
+    return Value(trace.emit(WHERE, (lift(True).node, result.node, x.node), x.type))
+
+
 @traced("power")
 def pow_(x1: Any, x2: Any, /) -> Value:
     base, exponent = promoted(Rule.NUMBER, x1, x2)
@@ -177,6 +195,8 @@ def pow_(x1: Any, x2: Any, /) -> Value:
         base, exponent = integer_errors.raised(base, exponent, lift(x2))
     elif base.type.kind == "f" and not (base.type.is_half and current().strict and fixed != 2):
         # Each of these is within the error of pow itself, for every input.
+        if fixed == 0:
+            return flat_in(base, _repeated_product(base, 0))
         if fixed in (0, 1, 2, 3, 4):
             return _repeated_product(base, int(fixed))
         if fixed in (-1, -2):

@@ -87,6 +87,8 @@ class EagerFacts:
     arrays: set[Node] = field(default_factory=set)  # in an elementwise trace, elements of one
     in_c_order: set[Node] = field(default_factory=set)  # whatever their operands' order in memory
     tracked: dict[Node, bool] = field(default_factory=dict)  # which arguments need a gradient
+    branches: set[Node] = field(default_factory=set)  # selects of which it computes only one side
+    origins: dict[Node, Node] = field(default_factory=dict)  # for staging/origins.py
 
 
 @dataclass(slots=True)

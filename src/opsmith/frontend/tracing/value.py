@@ -198,7 +198,8 @@ def operated(name: str, *operands: Any) -> Any:
     values = list(map(lift, operands))
     if all(value.weak for value in values):
         return FUNCTIONS["python_operator"](name, *values)
-    return spelled(f".{name}", name, values, {})
+    result = spelled(f".{name}", name, values, {})
+    return FUNCTIONS["with_origin"](name, values, result) if current().eager.origins else result
 
 
 def _operator(name: str) -> tuple[Callable[..., "Value"], Callable[..., "Value"]]:

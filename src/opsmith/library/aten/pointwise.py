@@ -9,6 +9,7 @@ import opsmith as ops
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.array.elementwise import one_step
 from opsmith.frontend.autodiff.markers import overridden
+from opsmith.frontend.tracing.primitive_calls import flat_in
 
 acos, acosh, asin, asinh, atan, atanh = (
     ops.acos,
@@ -102,7 +103,7 @@ def round(self: Any, decimals: int = 0) -> Any:
 def sign(self: Any) -> Any:
     if self.dtype.kind == "b":
         return self
-    return (self > 0).astype(self.dtype) - (self < 0).astype(self.dtype)
+    return flat_in(self, (self > 0).astype(self.dtype) - (self < 0).astype(self.dtype))
 
 
 def pow(self: Any, exponent: Any) -> Any:

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core.h"
+#include "unwatched.h"
 
 namespace opsmith {
 
@@ -310,6 +311,7 @@ PyObject* try_call(PyObject* self, PyObject* given) {
   if (!PyArg_ParseTuple(given, "O!O!|pO", &PyTuple_Type, &args, &PyDict_Type, &kwargs, &only_some,
                         &place))
     return nullptr;
+  const Unwatched unwatched;
   Call call;
   if (place != Py_None) {
     unsigned long long stream;
@@ -371,6 +373,7 @@ PyType_Slot slots[] = {
 }  // namespace
 
 PyObject* call_variant(PyObject* self, PyObject* args, PyObject* kwargs, Variant variant) {
+  const Unwatched unwatched;
   Ref result(try_quickly(self, args, kwargs, variant));
   PyObject* in_place = variant == kInPlace ? Py_True : Py_False;
   auto keywords = [&] { return kwargs ? PyDict_Copy(kwargs) : PyDict_New(); };

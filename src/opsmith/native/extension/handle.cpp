@@ -2,6 +2,7 @@
 // between, and shows none of the dispatcher's members. That of `jit` functions holds a list of
 // variants in its place.
 #include "core.h"
+#include "unwatched.h"
 
 namespace opsmith {
 
@@ -36,6 +37,7 @@ template <Variant variant> PyObject* call(PyObject* self, PyObject* args, PyObje
 }
 
 PyObject* call_jit(PyObject* self, PyObject* args, PyObject* kwargs) {
+  const Unwatched unwatched;
   if (is_recording())
     return PyObject_CallMethod(self, "_call_recorded", "ON", args,
                                kwargs ? Py_NewRef(kwargs) : PyDict_New());

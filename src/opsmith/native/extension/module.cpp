@@ -3,6 +3,7 @@
 #include "core.h"
 #include "cpu.h"
 #include "pool.h"
+#include "unwatched.h"
 
 namespace opsmith {
 
@@ -58,6 +59,15 @@ PyObject* signal_poller(PyObject*, PyObject*) {
 
 PyObject* buffer_runner(PyObject*, PyObject*) { return PyLong_FromVoidPtr((void*)run_on_buffers); }
 
+// call_unwatched(function, args, kwargs)
+PyObject* call_unwatched(PyObject*, PyObject* given) {
+  PyObject *function, *args, *kwargs;
+  if (!PyArg_ParseTuple(given, "OO!O!", &function, &PyTuple_Type, &args, &PyDict_Type, &kwargs))
+    return nullptr;
+  const Unwatched unwatched;
+  return PyObject_Call(function, args, kwargs);
+}
+
 PyMethodDef functions[] = {
     {"set_dtypes", set_dtypes, METH_O, nullptr},
     {"watch_jobs", watch_jobs, METH_O, nullptr},
@@ -74,6 +84,7 @@ PyMethodDef functions[] = {
     {"run_host_program", run_host_program, METH_VARARGS, nullptr},
     {"gpu_architecture", gpu_architecture, METH_O, nullptr},
     {"set_memory_type", set_memory_type, METH_O, nullptr},
+    {"call_unwatched", call_unwatched, METH_VARARGS, nullptr},
     {"dispatcher_of", dispatcher_of, METH_O, nullptr},
     {"empty", empty, METH_VARARGS, nullptr},
     {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
@@ -106,6 +117,7 @@ PyMODINIT_FUNC PyInit__core() {
   Ref ident(thread ? PyObject_GetAttrString(thread, "ident") : nullptr);
   if (!ident) return nullptr;
   main_thread = PyLong_AsUnsignedLong(ident);
+  Unwatched::prepare();
   Ref module(PyModule_Create(&definition));
   PyObject* procedures_type;
   auto add_type = [&](const char* name, PyType_Spec& spec, PyObject*& type) {

@@ -1,19 +1,36 @@
 """An operator's derivatives, backward and forward. Each is an operator, and so has its own."""
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any
 
 from opsmith.frontend.array.elementwise import fn
-from opsmith.frontend.autodiff.gradients import gradients
+from opsmith.frontend.autodiff.gradients import gradients, gradients_and_uses
 from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing.ambient import Ambient, restored
 from opsmith.frontend.tracing.body import as_output
-from opsmith.frontend.tracing.value import Value, as_tuple
+from opsmith.frontend.tracing.value import Value, as_tuple, constant
+from opsmith.ir.dtypes import BOOL
 from opsmith.operators.definition import CustomGradient, define, with_parameters
 from opsmith.operators.engine.engine import Engine
 from opsmith.operators.engine.function_engine import FunctionEngine
 from opsmith.operators.engine.ufunc_engine import UfuncEngine
+
+
+class Unused(Enum):
+    """What a backward operator gives for a tensor that the call has not used."""
+
+    ZEROS = auto()
+    MARKED = auto()  # a bool in place of its gradient, if no call of this trace uses it
+    FLAGGED = auto()  # that too. If the data decide, a bool for each tensor follows the gradients.
+
+
+def _with_uses(found: Sequence[Value], uses: Sequence[Value], unused: Unused) -> tuple[Value, ...]:
+    pairs = zip(found, uses, strict=True)
+    marked = (constant(False, BOOL) if use.node.number == 0 else x for x, use in pairs)
+    has_flags = unused is Unused.FLAGGED and any(x.node.number is None for x in uses)
+    return *marked, *(uses if has_flags else ())
 
 
 def _fresh(name: str, taken: Sequence[str]) -> str:
@@ -36,7 +53,9 @@ def _derived(
     return (UfuncEngine if elementwise else FunctionEngine)(definition, engine.captures)
 
 
-def _make(engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bool) -> Engine:
+def _make(
+    engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bool, unused: Unused
+) -> Engine:
     count = len(engine.definition.tensors)
 
     def body(*tensors: Any, **keywords: Any) -> tuple[Value, ...]:
@@ -54,21 +73,29 @@ def _make(engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bo
         outputs = [
             Value(as_output(x)) for x in (result if isinstance(result, tuple) else (result,))
         ]
+        # The last results may be flags, which differ from trace to trace, and have no cotangents.
+        given = outputs[:results], tensors[count:][: len(outputs)], [own[k] for k in wanted]
         with restored(Ambient()):  # a rule of the user's runs outside autocast
-            return gradients(outputs, tensors[count:], [own[k] for k in wanted])
+            if unused is Unused.ZEROS:
+                return gradients(*given)
+            return _with_uses(*gradients_and_uses(*given), unused)
 
     grads = [f"grad{k}" if results > 1 else "grad" for k in range(results)]
     return _derived(engine, body, "backward", grads, elementwise)
 
 
 def backward_of(
-    engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bool = False
+    engine: Engine,
+    wanted: tuple[int, ...],
+    results: int,
+    elementwise: bool = False,
+    unused: Unused = Unused.ZEROS,
 ) -> Engine:
     """It takes the tensors, a cotangent or None for each result, and the keywords. It returns the
     gradients of the `wanted` tensors. An elementwise one leaves them at the broadcast shape."""
-    key = (wanted, results, elementwise, CustomGradient.changes)
+    key = (wanted, results, elementwise, unused, CustomGradient.changes)
     if key not in engine.backwards:
-        engine.backwards[key] = _make(engine, wanted, results, elementwise)
+        engine.backwards[key] = _make(engine, wanted, results, elementwise, unused)
     return engine.backwards[key]
 
 

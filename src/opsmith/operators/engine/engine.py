@@ -13,9 +13,10 @@ from opsmith import _core
 from opsmith.backends.cuda.backend import Cuda
 from opsmith.backends.cuda.devices import Device
 from opsmith.backends.protocol import Backend, Compiled, Program
-from opsmith.errors import ArgumentError, Unfinished, finish, own_errors
+from opsmith.errors import ArgumentError, Unfinished, finish, is_refusal, own_errors
 from opsmith.frontend.array.writes import overwrite
 from opsmith.frontend.capture.locks import holding
+from opsmith.frontend.capture.raising import unfinished
 from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import Captures, Outgrown
@@ -265,6 +266,10 @@ class Engine(_core.Dispatcher, Frozen):
             self._others.setdefault(promotion, other)
         return self._others[promotion]
 
+    def for_each_caller(self) -> list[Self]:
+        """This operator under each set of rules that it has met."""
+        return [self, *(x for own in self._others.values() for x in own.for_each_caller())]
+
     def for_caller(self, tensors: Sequence[Any]) -> Self:
         name = next(filter(None, map(framework_of, tensors)), None)
         if name not in TENSOR_FRAMEWORKS:
@@ -279,7 +284,24 @@ class Engine(_core.Dispatcher, Frozen):
         promotion: Promotion | None,
         device: Device | None,
     ) -> Compiled:
-        """The code for a call that the native core describes."""
+        """The code for a call that the native core describes. If the body changes objects and
+        then fails, only Python can leave them as they should be."""
+        try:
+            found = self._code(codes, statics, shapes, promotion, device)
+        except Exception as error:
+            if not self.captures.has_changes or is_refusal(error):
+                raise
+            raise unfinished(error) from error.__cause__
+        return replace(found, unfinish=unfinished) if self.captures.has_changes else found
+
+    def _code(
+        self,
+        codes: bytes,
+        statics: list[Any],
+        shapes: Any,
+        promotion: Promotion | None,
+        device: Device | None,
+    ) -> Compiled:
         own, count = (
             self.following(promotion) if promotion else self,
             len(self.definition.signature.parameters),

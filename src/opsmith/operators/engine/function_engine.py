@@ -4,7 +4,7 @@ import copy
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from opsmith.backends.cpu.backend import CPU
 from opsmith.backends.cuda.backend import Cuda
 from opsmith.backends.program import encode
 from opsmith.backends.protocol import Backend, Compiled, Program
-from opsmith.errors import ArgumentError, OpsmithError
+from opsmith.errors import ArgumentError, NeedsGradient, OpsmithError
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.registry import ADAPTERS, framework_of
 from opsmith.frontend.tracing import labels
+from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.value import lift
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
@@ -32,6 +33,8 @@ from opsmith.operators.engine.tracer import Traced, check_inlined
 from opsmith.operators.explain import Explanation, explain
 from opsmith.passes.lower import lower
 from opsmith.passes.plan import Plan
+
+_MOST_WIDTHS = 8
 
 
 class FunctionEngine(Engine):
@@ -68,18 +71,32 @@ class FunctionEngine(Engine):
         return self.tracer.any_traced() or (self.tracer.traced(*call) if call else None)
 
     def _outline(self) -> tuple[int, bool]:
-        known = (x.any_traced() for x in (self, *(self.root.versions or ())))
+        engines = (self, *(self.root.versions or ()))
+        known = (x.any_traced() for own in engines for x in own.for_each_caller())
         graph = (next(filter(None, known), None) or self._guessed_trace()).graph
         return len(graph.outputs), graph.outputs[0].shape == graph.inputs[0].shape
+
+    def _guesses(self) -> Iterator[tuple[Self, int]]:
+        """An engine and a size. A layer takes only its own width, which the failed traces read."""
+        callers = [self, self.following(TORCH)] if "torch" in sys.modules else [self]
+        yield from ((own, 6) for own in callers)
+        things = list(self.captures.things.values())
+        arrays = (x for x in things if framework_of(x) or isinstance(x, np.ndarray))
+        numbers = (*(n for x in arrays for n in x.shape), *(x for x in things if type(x) is int))
+        widths = [n for n in dict.fromkeys(numbers) if n > 1]
+        yield from itertools.product(callers, widths[:_MOST_WIDTHS])
 
     def _guessed_trace(self) -> Traced:
         """A trace that fills in what the annotations leave open with the first thing that works."""
         errors: list[Exception] = []
-        for rank, dtype in itertools.product((2, 1, 3, 4, 0), self._guessed_dtypes()):
-            try:
-                return next(self.samples(None, {}, Tensor([6] * rank, dtype)))
-            except (OpsmithError, ValueError, IndexError) as error:
-                errors.append(error)
+        for own, size in self._guesses():
+            for rank, dtype in itertools.product((2, 1, 3, 4, 0), self._guessed_dtypes()):
+                try:
+                    return next(own.samples(None, {}, Tensor([size] * rank, dtype)))
+                except NeedsGradient:
+                    raise
+                except (OpsmithError, ValueError, IndexError, AssertionError) as error:
+                    errors.append(error)
         raise ArgumentError(
             f"{self.definition.name}: cannot tell its results; call it once, or annotate its "
             f"tensors. A guess at their shapes gave: {errors[0]}"

@@ -20,7 +20,8 @@ from opsmith.frontend.capture.passing import Context, Passed
 from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History, Outgrown
-from opsmith.frontend.staging import regions
+from opsmith.frontend.registry import ADAPTERS, framework_of
+from opsmith.frontend.staging import origins, regions
 from opsmith.frontend.tracing.memory import graph_limit
 from opsmith.frontend.tracing.scopes import Staging
 from opsmith.frontend.tracing.value import Value, as_tuple
@@ -45,6 +46,7 @@ class _Version:
             define(lambda first: self._traced(first), options.name, strict=options.strict),
             allow_tf32=options.allow_tf32,
             recorded=False,
+            omits_gradients=True,
             most_folding=Folding.INTEGERS,
         )
         self.engine = FunctionEngine(definition.taking(captures.operands or ()), captures)
@@ -88,7 +90,13 @@ class _Version:
             raise TraceError(f"{self.call.name}: {problem} {graph_limit()}")
         if not reads.is_outgrown:
             self.passed, self.objects = passed, list(reads.objects)
-        return tuple(Value(x.node) for x in passed.values) or (first,)
+        # Where paths reach the end apart, each must give as many results.
+        codes = [None if x.weak else origins.of(x) for x in passed.values]
+        has_codes = origins.are_kept() and current().path.taken
+        if not has_codes and all(x is None for x in codes):
+            codes = []
+        results = (*passed.values, *map(origins.or_new, codes))
+        return tuple(Value(x.node) for x in results) or (first,)
 
     def _call(self, operands: Sequence[Any]) -> Any:
         """Code after a loop may need an integer that it computes. More loops are then unrolled."""
@@ -106,6 +114,15 @@ class _Version:
     def run(self, operands: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
         results = list(as_tuple(self._call(operands)))
         assert self.passed
+        count = len(self.passed.values)
+        results, codes = results[:count], results[count:] if count else []
+        adapter: Any = codes and ADAPTERS[framework_of(codes[0]) or ""]
+        if codes and adapter.can_read(codes[0]):
+            for k, code in enumerate(map(int, codes)):
+                if code > origins.NEW:
+                    results[k] = operands[code - 1]
+                elif code < origins.NEW:
+                    results[k] = origins.NUMBERS[code](results[k].item())
         return self.passed.build(results, Context([path.fetch(arguments) for path in self.objects]))
 
 
