@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 import torch
 import torch.nn.functional as F
-from support import as_array
+from support import as_array, as_engine
 
 import opsmith as ops
 from opsmith.frontend.capture.passing import Context
@@ -64,7 +64,7 @@ def interpreted_jit(jitted):
     """Traces each call, and runs that in the interpreter, which compiles nothing."""
 
     def call(*args):
-        traced, _ = jitted._traced((len(args),), args)
+        traced, _ = as_engine(jitted).traced(args, {})
         things, count = traced.captures.guards.check(args), len(traced.paths)
         return interpret_procedure(traced.procedure, things[:count], Context(things[count:], {}))
 

@@ -17,7 +17,7 @@ from jit_programs import PROGRAMS
 from on_gpu import REAL, download, emulated, launched, upload
 from programs import assert_alike, defined, eagerly, function_of
 from programs import check as check_on_cpu
-from support import assert_same, refused, seeds
+from support import as_engine, assert_same, refused, seeds
 from test_jit import operands, program
 from test_jit_random import CALLS, Writer, outcome
 
@@ -52,7 +52,7 @@ def vectorised(jitted):
     """Runs each call in the interpreter, after the pass that makes kernels of loops."""
 
     def call(*args):
-        traced, _ = jitted._traced((len(args),), args)
+        traced, _ = as_engine(jitted).traced(args, {})
         things, count = traced.captures.guards.check(args), len(traced.paths)
         procedure = vectorise(promote(traced.procedure))
         arrays = [x.numpy() if isinstance(x, torch.Tensor) else x for x in things[:count]]
@@ -239,7 +239,7 @@ def test_the_host_runs_loops_and_branches(name):
     jitted = ops.jit(function := program(HOSTED[name]))
     for size, n in ((9, 3), (12, 4), (9, 0)):
         check(jitted, function, *operands(size, n))
-    assert len(jitted._gpus[(3,)]._variants) <= 2
+    assert sum(map(len, as_engine(jitted).variants.values())) <= 2
 
 
 @emulated

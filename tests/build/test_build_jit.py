@@ -18,7 +18,9 @@ import opsmith as ops
 from opsmith.build.declared import declared_variants
 from opsmith.build.exports import choose
 from opsmith.frontend.tracing.promotion import NUMPY
+from opsmith.operators import observers
 from opsmith.operators.modules import run_file
+from opsmith.operators.operator import engine_of
 
 HERE = Path(__file__).parents[1]
 SOURCE, CALLER = (HERE / "built_jit.py").read_text(), (HERE / "built_jit.c", "-Idist")
@@ -35,7 +37,7 @@ def recorded(functions, calls):
     """A selection of these calls. It spares running them, which would compile each twice."""
     with ops.record() as recording:
         for name, args in calls:
-            functions[name]._record(args, {})
+            observers.notify(engine_of(functions[name]).observed(args, {}, False))
     return recording.selection
 
 

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from worlds import agrees, programs, world
 
 import opsmith as ops
+from opsmith.operators.operator import engine_of
 
 IN_TORCH = ops.compile(framework="torch")
 BOTH = pytest.mark.parametrize("decorate", [ops.jit, ops.compile])
@@ -321,3 +322,37 @@ def test_the_options_of_pandas_are_read_at_each_call(decorate):
     for digits in (2, 9, 2):
         with pd.option_context("display.precision", digits):
             np.testing.assert_equal(function(np.ones(2)), body(np.ones(2)))
+
+
+@pytest.mark.parametrize("way", ["plain", "out", "list", "gradient", "vmap"])
+def test_a_new_rank_may_capture_a_further_tensor(way):
+    convert = np.asarray if way in ("plain", "out", "list") else torch.tensor
+    weights = [convert(np.full(3, k + 2.0)) for k in range(3)]
+    if way == "gradient":
+        weights = [x.requires_grad_() for x in weights]
+    scaled = ops.compile(lambda x: x * weights[x.ndim])
+    for rank in (1, 2, 1):
+        x = convert(np.ones((3,) * rank))
+        calls = {
+            "out": lambda x: scaled(x, out=np.empty_like(x)),
+            "list": lambda x: scaled(x.tolist()),
+            "vmap": lambda x: torch.vmap(scaled)(x[None])[0],
+        }
+        found = calls.get(way, scaled)(x)
+        assert found.tolist() == (x * weights[rank]).tolist()
+        if way == "gradient":
+            assert torch.autograd.grad(found.sum(), weights[rank])[0].sum() == 3**rank
+    assert len(engine_of(scaled).versions[0].captures.operands) == 2  # neither is compiled in
+
+
+def test_a_first_call_may_be_under_a_transform():
+    weight, x = torch.arange(3.0), torch.ones(3)
+    for framework in (None, "torch"):
+        scaled = ops.compile(
+            lambda x: (x * weight * torch.ones(3).cumsum(0)).sum(), framework=framework
+        )
+        assert torch.func.grad(scaled)(x).tolist() == [0, 2, 6]
+        assert scaled(x) == 8
+    own = jnp.arange(3.0)
+    scaled = ops.compile(lambda x: (x * own).sum())
+    assert jax.jit(jax.grad(scaled))(jnp.ones(3)).tolist() == [0, 1, 2]

@@ -12,7 +12,7 @@ import pytest
 import torch
 from jit_programs import PROGRAMS
 from programs import assert_alike, check, defined, eagerly, function_of, interpreted_jit
-from support import assert_same, refused
+from support import as_engine, assert_same, refused
 
 import opsmith as ops
 
@@ -29,7 +29,7 @@ def operands(size, n):
 
 
 def variants(function):
-    return sum(map(len, function._variants.values()))
+    return sum(map(len, as_engine(function).variants.values()))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

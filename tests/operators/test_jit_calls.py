@@ -4,17 +4,33 @@ import numpy as np
 import pytest
 import torch
 from programs import assert_alike, function_of
-from support import assert_same, guarded, refused
+from support import as_engine, assert_same, guarded, refused
 
 import opsmith as ops
+from opsmith.operators.jit import engine
 
 
 def counted(function):
     """Gives its `jit` function, and the list of the calls that went through Python."""
     jitted, slow = ops.jit(function), []
-    call_slowly = jitted._call_slowly
-    vars(jitted)["_call_slowly"] = lambda *call: slow.append(call) or call_slowly(*call)
+    call_slowly = as_engine(jitted).call_slowly
+    as_engine(jitted).call_slowly = lambda *call: slow.append(call) or call_slowly(*call)
     return jitted, slow
+
+
+def test_a_captured_tensor_that_needs_a_gradient_is_found_once(monkeypatch):
+    weight, x = torch.ones(3, requires_grad=True), torch.arange(3.0)
+    jitted, traces, trace = ops.jit(lambda x: (x * weight).sum()), [], engine.trace_procedure
+    monkeypatch.setattr(
+        engine, "trace_procedure", lambda *a, **k: traces.append(a) or trace(*a, **k)
+    )
+    for _ in range(3):
+        jitted(x).backward()
+    assert len(traces) == 1 and weight.grad.tolist() == [0, 3, 6]
+    with torch.no_grad():
+        assert jitted(x) == 3 and len(traces) == 2
+    assert jitted(x).requires_grad
+    refused(TypeError, "no in-place variant", lambda: jitted.inplace(x))
 
 
 def test_keywords_in_any_order():

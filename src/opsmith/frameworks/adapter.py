@@ -118,6 +118,9 @@ class Adapter(ABC):
         """Inside it, a recording does not watch the framework's own operators."""
         return nullcontext()
 
+    def outgrows(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> bool:
+        return engine.is_outgrown_by(tensors, keywords)
+
     def can_read(self, tensor: Any) -> bool:
         """Whether Python may branch on its value now."""
         return self.is_plain([tensor])
@@ -149,6 +152,7 @@ class Adapter(ABC):
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
+        may_decline: bool,
     ) -> Any:
         engine, name = engine.following(self.rules_for(tensors)), engine.definition.name
         outs = as_tuple(options["out"]) if options.get("out") is not None else ()
@@ -163,6 +167,8 @@ class Adapter(ABC):
                 keywords[key] = keywords[key].item()
             elif key in engine.definition.static:
                 raise ArgumentError(f"{name}: keyword {key} is static, so it cannot be on a GPU")
+        if may_decline and self.outgrows(engine, tensors, keywords):
+            return NotImplemented
         given = only_tensors((*tensors, *outs, *keywords.values()))
         tracked = any(map(self.needs_gradient, given))
         if (

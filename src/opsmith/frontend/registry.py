@@ -48,8 +48,14 @@ class Arrays(Protocol):
     """How operators run on a framework's arrays."""
 
     def run(
-        self, engine: Any, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]
-    ) -> Any: ...
+        self,
+        engine: Any,
+        tensors: list[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+        may_decline: bool,
+    ) -> Any:
+        """If it `may_decline`, it gives NotImplemented for a call that outgrows the engine."""
 
     def rules_for(self, tensors: Sequence[Any]) -> Any:
         """The promotion of a call that is made now."""

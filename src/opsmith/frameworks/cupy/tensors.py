@@ -51,11 +51,14 @@ class CupyAdapter(Gpu):
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
+        may_decline: bool,
     ) -> Any:
         things = (*tensors, *as_tuple(options.get("out")))
         if others := set(map(framework_of, things)) - {"cupy", None}:
             name = engine.definition.name
             raise ArgumentError(f"{name}: cannot mix cupy and {others.pop()} arrays")
+        if may_decline and engine.is_outgrown_by(tensors, keywords):
+            return NotImplemented
         return on_gpu.run(engine, self, tensors, keywords, options)
 
 

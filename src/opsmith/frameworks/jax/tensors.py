@@ -44,11 +44,16 @@ class JaxAdapter:
         return np.asarray(tensor)
 
     def run(
-        self, engine: Engine, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]
+        self,
+        engine: Engine,
+        tensors: list[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+        may_decline: bool,
     ) -> Any:
         name = engine.definition.name
         if options.keys() - {"out"} or options.get("out") is not None:
-            return self._run_in_numpy(engine, tensors, keywords, options)
+            return self._run_in_numpy(engine, tensors, keywords, options, may_decline)
         if jax.sharding.get_abstract_mesh().manual_axes:
             raise ArgumentError(f"{name}: an operator cannot run inside shard_map")
         has_typed = any(
@@ -65,10 +70,21 @@ class JaxAdapter:
             else:
                 passed.append((Static(value.item() if framework_of(value) else value), None))
         call = Call(engine.following(self.rules_for(tensors)), tuple(form for form, _ in passed))
-        return from_tuple(primitive.bind(*(x for _, x in passed if x is not None), call=call))
+        arrays = [x for _, x in passed if x is not None]
+        with jax.ensure_compile_time_eval():  # or a body's work on constants would join JAX's trace
+            if may_decline and call.engine.as_function.outgrows(
+                call.arguments, call.shapes(arrays)
+            ):
+                return NotImplemented
+        return from_tuple(primitive.bind(*arrays, call=call))
 
     def _run_in_numpy(
-        self, engine: Engine, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any]
+        self,
+        engine: Engine,
+        tensors: list[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+        may_decline: bool,
     ) -> Any:
         """NumPy's options, with its arrays as any outputs."""
         is_traced = any(isinstance(x, jax.core.Tracer) for x in (*tensors, *keywords.values()))
@@ -81,8 +97,11 @@ class JaxAdapter:
         def plain(x: Any) -> Any:
             return np.asarray(x) if framework_of(x) else x
 
-        return engine.run(
-            list(map(plain, tensors)), {k: plain(x) for k, x in keywords.items()}, options
+        return engine.run_in_numpy(
+            list(map(plain, tensors)),
+            {k: plain(x) for k, x in keywords.items()},
+            options,
+            may_decline,
         )
 
 

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch._C._functorch import TransformType
 from torch._functorch.autograd_function import custom_function_call
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
 
@@ -119,9 +120,9 @@ class PlainAutogradCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
         AutogradCall.setup_context(ctx, (engine, keywords, *tensors), None)
-        if (result := engine.try_call(tensors, keywords)) is not NotImplemented:
+        if (result := engine.try_call(tensors, keywords, False, None, True)) is not NotImplemented:
             return result
-        return engine.call(list(tensors), keywords, {}, False)
+        return engine.call(list(tensors), keywords, {}, False, True)
 
     backward = staticmethod(AutogradCall.backward)
 
@@ -179,6 +180,7 @@ class TorchAdapter(Adapter):
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
+        may_decline: bool,
     ) -> Any:
         given = only_tensors((*tensors, *as_tuple(options.get("out"))))
         if len(devices := {str(t.device) for t in given if t.dim() or not t.is_cpu}) > 1:
@@ -187,7 +189,7 @@ class TorchAdapter(Adapter):
                 + ", ".join(sorted(devices))
             )
         with watching.paused():
-            return super().run(engine, tensors, keywords, options)
+            return super().run(engine, tensors, keywords, options, may_decline)
 
     def unrecorded(self) -> AbstractContextManager[None]:
         return watching.paused()
@@ -216,6 +218,13 @@ class TorchAdapter(Adapter):
             or is_watched(tensors)
             or any(dispatch_keys.of(t) & dispatch_keys.LAZY for t in tensors)
         )
+
+    def outgrows(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> bool:
+        """A trace serves other calls too, so no transform may wrap the tensors that it makes."""
+        if not torch._C._are_functorch_transforms_active():
+            return engine.is_outgrown_by(tensors, keywords)
+        with temporarily_clear_interpreter_stack():
+            return engine.is_outgrown_by(tensors, keywords)
 
     def can_read(self, tensor: torch.Tensor) -> bool:
         is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -49,8 +49,8 @@ class Locks:
         if captures.operands is None:  # all that it reads is copied now, and compiled in
             stack.enter_context(holding([lock]))
         elif lock not in captures.locks:
+            trace.reads.outgrow("a lock")
             captures.locks.append(lock)
-            trace.reads.is_outgrown = True
 
     def release(self, lock: Any) -> None:
         if not (own := [x for x in self._taken if x[0] is lock]):

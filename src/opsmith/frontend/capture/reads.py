@@ -86,7 +86,8 @@ class Reads:
         self.folding, self.used_operands = Folding.NONE, False
         self.static: set[Path] = set()  # numbers that are always compiled in
         self.wanted: dict[Path, type] = {}  # operands that this version does not take
-        self.is_outgrown = False
+        # A trace may ask for a version that fetches more, if its call can still start again.
+        self.may_outgrow = self.is_outgrown = False
         self.room = _MOST_OPERANDS[not trace.elementwise]  # for those, less the call's own inputs
         self.relied: list[Captures] = []  # of the operators that ran on constants
         self.objects: dict[Path, int] = {}  # that the function hands to Python
@@ -329,7 +330,11 @@ class Reads:
         if self._given is None or not dtype or self._is_folded(type(thing)):
             return None
         count = len(self._given) + len(self.wanted)
-        if trace.differentiating or not self.is_current or count >= self.room:
+        if (
+            trace.differentiating
+            or not (self.may_outgrow and self.is_current)
+            or count >= self.room
+        ):
             return None
         if not is_number(thing) and not self.suits(thing):
             return None
@@ -338,6 +343,12 @@ class Reads:
             Input(_SPARE_INPUT + count, tuple(getattr(thing, "shape", ()))), (), dtype
         )
         return self._handed(path, Value(node, type(thing) in (int, float, complex)), type(thing))
+
+    def outgrow(self, wanted: str) -> None:
+        """The body needs something of each call that this version does not find out."""
+        if not self.may_outgrow:
+            raise refusal(f"only a derivative or a transform of this call depends on {wanted}")
+        self.is_outgrown = True
 
     def suits(self, array: Any) -> bool:
         """Another framework's array keeps its own meaning only as a constant."""
@@ -405,6 +416,6 @@ class Reads:
                 f"whether `{a}` is `{b}` is not known here, where a captured array is compiled in"
             )
         if (a, b) not in self.captures.aliases and self.is_current:
+            self.outgrow(f"whether `{a}` is `{b}`")
             self.captures.history.pairs.add((a, b))
-            self.is_outgrown = True
         return self.captures.aliases.get((a, b), False)

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from opsmith.errors import Signal
 from opsmith.frontend.capture.guards import ABSENT, NEVER, Guard, Guards, Path, Test
 from opsmith.ir.constants import Constants
 
@@ -41,11 +40,6 @@ class Folding(IntEnum):
     ALL = 2
 
 
-class Outgrown(Signal):
-    """A trace needs something of each call that its version does not fetch. Another version has
-    taken its place, so the call starts again."""
-
-
 class Captures:
     """One version. `operands` has the class of each array and number that a call passes in. If it
     is None there are none: they are compiled in, and guarded by their contents."""
@@ -68,12 +62,13 @@ class Captures:
         self.packings: dict[int, Any] = {}
         self.makers: dict[int, Any] = {}  # those that a call must apply
         self.engines: dict[Any, Any] = {}  # that run it, by the engine that each is a version of
+        self.is_retired = False  # no new call takes it
         if history is None:
             self.history.versions[False].append(self)
 
     def retire(self) -> None:
         self.guards.add(NEVER)
-        self.engines = {}
+        self.engines, self.is_retired = {}, True
 
 
 class History:
@@ -111,11 +106,10 @@ class History:
                     self._replace(newest, None)
             return self._start({} if takes_operands else None, arguments), []
 
-    def outgrow(self, version: Captures, more: Mapping[Path, type]) -> Outgrown:
+    def outgrow(self, version: Captures, more: Mapping[Path, type]) -> None:
         """The next call starts a version that has these operands too."""
         with self._lock:
             self._replace(version, None if self.pairs - version.aliases.keys() else more)
-        return Outgrown()
 
     def _replace(self, version: Captures, more: Mapping[Path, type] | None) -> None:
         takes_operands = version.operands is not None

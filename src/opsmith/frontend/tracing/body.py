@@ -56,16 +56,13 @@ def prepare(trace: BodyTrace, reads: Callable[[BodyTrace], Reads] = Reads) -> Bo
 def as_outermost(run: Callable[[], T], place: str) -> T:
     """Once the body has run, its guards join those of the trace's version."""
     trace = prepare(current())
-    trace.python.root, reads, captures = sys._getframe(), trace.reads, trace.captures
+    trace.python.root = sys._getframe()
     try:
         result = run()
     except Exception as error:
-        # It may have failed for want of its arguments as operands, or by a guess at `is`.
-        has_guessed = captures.history.pairs - captures.aliases.keys()
-        if not (reads.is_outgrown and (captures.policy.fetches_arguments or has_guessed)):
-            if (own := raising.escaped(error, place)) is error:
-                raise
-            raise own from own.__cause__
+        if (own := raising.escaped(error, place)) is error:
+            raise
+        raise own from own.__cause__
     except BaseException as error:
         if isinstance(error, Signal) or not frames.is_raised_by_user(error):
             raise
@@ -73,10 +70,9 @@ def as_outermost(run: Callable[[], T], place: str) -> T:
         raise TraceError(f"{frames.place_of_error(error)}a body cannot raise {what}") from None
     finally:
         trace.python.root = None
-    if reads.is_outgrown:
-        raise captures.history.outgrow(captures, reads.wanted)
-    trace.effects.refuse_changed_copies()
-    reads.commit(trace.stores.finish())
+    if not trace.reads.is_outgrown:
+        trace.effects.refuse_changed_copies()
+        trace.reads.commit(trace.stores.finish())
     return result
 
 

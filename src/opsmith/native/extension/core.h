@@ -77,7 +77,8 @@ struct Call {
   int inputs, outputs;
   Argument arguments[kMaxArguments];
   Family family = kNumPy;
-  int device = -1;  // the GPU that they are on
+  int device = -1;           // the GPU that they are on
+  bool may_decline = false;  // if it outgrows its version, it can start again in another
 
   // For PyTorch's tensors.
   bool grad_enabled;
@@ -264,18 +265,22 @@ int check_guards(PyObject* guards, PyObject* arguments, Objects& operands);
 // procedure.cpp
 PyObject* describe_operands(PyObject*, PyObject* list);
 PyObject* run_procedure(PyObject*, PyObject* args);
-PyObject* native_variant(PyObject*, PyObject* args);
-PyObject* call_procedures(PyObject* self, PyObject* variants, PyObject* args, PyObject* kwargs);
+// A version that runs a procedure. It borrows the objects that it is made of.
+struct ProcedureVersion;
+std::shared_ptr<const ProcedureVersion> read_procedure(PyObject* parts, PyObject*& guards);
+// The arguments as its guards take them. Null, with no error, for a call of another form.
+Ref arguments_for(const ProcedureVersion& version, PyObject* args, PyObject* kwargs);
+// Returns NotImplemented, having written nothing, if the code is for other operands.
+PyObject* run_version(const ProcedureVersion& version, const Objects& operands, Call& call);
 
 // dispatcher.cpp
 extern PyType_Spec dispatcher_spec;
 enum Variant { kDefault, kInPlace };
 PyObject* call_variant(PyObject* dispatcher, PyObject* args, PyObject* kwargs, Variant variant);
 PyObject* set_recorder(PyObject*, PyObject* function);
-bool is_recording();
 
 // handle.cpp
-extern PyType_Spec handle_spec, procedures_spec;
+extern PyType_Spec handle_spec;
 extern PyObject *dispatcher_type, *handle_type;
 PyObject* dispatcher_of(PyObject*, PyObject* handle);
 

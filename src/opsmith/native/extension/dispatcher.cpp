@@ -1,11 +1,12 @@
 // The base class of every engine. It reads a call's arguments, finds the code that was
 // compiled for their types, and runs it. Whatever it does not take goes to the Python subclass:
 //
-//   specialise(codes, statics, shapes, promotion, device)   compiles for arguments not seen before
+//   specialise(codes, statics, shapes, promotion, device, may_decline)   compiles for new arguments
 //   call_slowly(args, kwargs, in_place)   takes lists, subclasses, NumPy's keywords, and errors
 //
 // An engine that users call has versions, one for each state of what its body captures. The first
-// whose guards hold takes the call, with the captured arrays as further tensors.
+// whose guards hold takes the call, with the captured arrays as further tensors. A version holds a
+// procedure, or else a kernel or a program for each kind of call.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -58,9 +59,10 @@ struct State {
   std::vector<Entry> entries;
   // These are borrowed from the engine's attributes, where the garbage collector sees them.
   PyObject* guards = nullptr;
-  PyObject* makers = nullptr;    // a dict: what makes a tuple of results, by their number
-  PyObject* versions = nullptr;  // a list of dispatchers, or None
-  PyObject* retried = nullptr;   // the errors after which `call_slowly` takes the call
+  PyObject* makers = nullptr;      // a dict: what makes a tuple of results, by their number
+  PyObject* versions = nullptr;    // a list of dispatchers, or None
+  PyObject* unfinished = nullptr;  // the class of errors whose message only Python can make
+  std::shared_ptr<const ProcedureVersion> procedure;
 };
 
 struct Dispatcher {
@@ -180,6 +182,7 @@ bool matches(const Entry& entry, const Call& call, const u8* key, size_t length)
   return true;
 }
 
+// Null, with no error, if the engine declines.
 const Entry* add_entry(PyObject* self, Call& call, const u8* key, size_t length) {
   copy_sizes(call);
   Entry entry{{key, key + length}, {}, {}, {}};
@@ -198,9 +201,10 @@ const Entry* add_entry(PyObject* self, Call& call, const u8* key, size_t length)
   PyObject *promotion = Py_None, *device = call.describer ? call.describer : Py_None;
   if (call.family == kTorch && !(given && PyArg_ParseTuple(given, "OO", &promotion, &device)))
     return nullptr;
-  entry.owner = Ref(PyObject_CallMethod(self, "specialise", "y#OOOO", key, codes,
-                                        (PyObject*)statics, (PyObject*)shapes, promotion, device));
-  if (!entry.owner || !entry.target.read(entry.owner)) return nullptr;
+  entry.owner = Ref(PyObject_CallMethod(self, "specialise", "y#OOOOO", key, codes,
+                                        (PyObject*)statics, (PyObject*)shapes, promotion, device,
+                                        call.may_decline ? Py_True : Py_False));
+  if (!entry.owner || entry.owner == Py_None || !entry.target.read(entry.owner)) return nullptr;
   std::vector<Entry>& entries = state_of(self).entries;
   if (entries.size() == kMaxEntries) entries.erase(entries.begin());
   return &entries.emplace_back(std::move(entry));
@@ -238,7 +242,7 @@ PyObject* dispatch(PyObject* self, PyObject* args, const Objects& captured, PyOb
   for (size_t i = 0, known = state.entries.size(); i <= known && results == Py_Ellipsis; i++) {
     if (i < known && !matches(state.entries[i], call, key, length)) continue;
     const Entry* entry = i < known ? &state.entries[i] : add_entry(self, call, key, length);
-    if (!entry) return nullptr;
+    if (!entry) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_NotImplemented);
     if (i == known && has_moved(call)) Py_RETURN_NOTIMPLEMENTED;
     // Another thread may drop the entry while the kernel runs.
     target = entry->target;
@@ -271,23 +275,35 @@ PyObject* packed(PyObject* makers, Ref result) {
 // Not inlined, so that a slow call does not keep this one's arguments on the stack.
 __attribute__((noinline)) PyObject* try_quickly(PyObject* self, PyObject* args, PyObject* kwargs,
                                                 Variant variant) {
-  Call call;
   const State& state = state_of(self);
   PyObject* const versions = state.versions;
-  if (!versions || versions == Py_None)
+  if (!versions || versions == Py_None) {
+    Call call;
     return dispatch(self, args, kNothing, kwargs, variant, call, false);
+  }
   for (Py_ssize_t k = 0; k < Py_SIZE(versions); k++) {
     Ref version(Py_NewRef(PyList_GetItem(versions, k)));
+    const State& own = state_of(version);
+    Ref joined;
+    if (own.procedure &&
+        !(variant == kDefault && (joined = arguments_for(*own.procedure, args, kwargs))))
+      continue;
     Objects captured;
-    const int holds = check_guards(state_of(version).guards, args, captured);
+    const int holds = check_guards(own.guards, joined ? +joined : args, captured);
+    if (holds < 0) return nullptr;
     if (!holds) continue;
-    PyObject* result =
-        holds < 0 ? nullptr : dispatch(version, args, captured, kwargs, variant, call, false);
-    PyObject* const makers = state_of(version).makers;
+    Call call;
+    call.may_decline = true;
+    if (own.procedure) {
+      Ref result(run_version(*own.procedure, captured, call));
+      if (result != Py_NotImplemented) return result.release();
+      continue;
+    }
+    PyObject* result = dispatch(version, args, captured, kwargs, variant, call, false);
     const bool is_plain_call = variant == kDefault && state.mutated.empty();
-    if (result && result != Py_NotImplemented && PyDict_Size(makers) && is_plain_call)
-      return packed(makers, Ref(result));
-    if (result || !PyErr_ExceptionMatches(state.retried)) return result;
+    if (result && result != Py_NotImplemented && PyDict_Size(own.makers) && is_plain_call)
+      return packed(own.makers, Ref(result));
+    if (result || !PyErr_ExceptionMatches(state.unfinished)) return result;
     PyErr_Clear();
     break;
   }
@@ -303,16 +319,18 @@ PyObject* inplace(PyObject* self, PyObject* args, PyObject* kwargs) {
   return call_variant(self, args, kwargs, kInPlace);
 }
 
-// try_call(args, kwargs, only_some, place). `place` is None, or has what describes a GPU's arrays,
-// the GPU's index, and a stream. Returns NotImplemented for a call that it does not take.
+// try_call(args, kwargs, only_some, place, may_decline). `place` is None, or has what describes a
+// GPU's arrays, the GPU's index, and a stream. Returns NotImplemented for a call that it does not
+// take.
 PyObject* try_call(PyObject* self, PyObject* given) {
   PyObject *args, *kwargs, *place = Py_None;
-  int only_some = false;
-  if (!PyArg_ParseTuple(given, "O!O!|pO", &PyTuple_Type, &args, &PyDict_Type, &kwargs, &only_some,
-                        &place))
+  int only_some = false, may_decline = false;
+  if (!PyArg_ParseTuple(given, "O!O!|pOp", &PyTuple_Type, &args, &PyDict_Type, &kwargs, &only_some,
+                        &place, &may_decline))
     return nullptr;
   const Unwatched unwatched;
   Call call;
+  call.may_decline = may_decline;
   if (place != Py_None) {
     unsigned long long stream;
     if (!PyArg_ParseTuple(place, "OiK", &call.describer, &call.device, &stream)) return nullptr;
@@ -328,7 +346,7 @@ PyObject* configure(PyObject* self, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iO!O!OO!pO!O!OO", &state.tensors, &PyTuple_Type, &keywords,
                         &PyDict_Type, &defaults, &statics, &PyTuple_Type, &mutated, &state.by_shape,
                         guards_type, &state.guards, &PyDict_Type, &state.makers, &state.versions,
-                        &state.retried))
+                        &state.unfinished))
     return nullptr;
   for (Py_ssize_t i = 0; i < PyTuple_Size(keywords); i++) {
     PyObject* name = PyTuple_GetItem(keywords, i);
@@ -340,6 +358,17 @@ PyObject* configure(PyObject* self, PyObject* args) {
   if (PyErr_Occurred()) return nullptr;
   state_of(self) = std::move(state);
   Py_RETURN_NONE;
+}
+
+// For an engine whose versions all hold procedures.
+PyObject* configure_versions(PyObject* self, PyObject* args) {
+  if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &state_of(self).versions)) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* configure_procedure(PyObject* self, PyObject* parts) {
+  State& state = state_of(self);
+  return (state.procedure = read_procedure(parts, state.guards)) ? Py_NewRef(Py_None) : nullptr;
 }
 
 PyObject* create(PyTypeObject* type, PyObject*, PyObject*) {
@@ -359,6 +388,8 @@ PyMethodDef methods[] = {
     {"inplace", (PyCFunction)(void*)inplace, METH_VARARGS | METH_KEYWORDS, nullptr},
     {"try_call", try_call, METH_VARARGS, nullptr},
     {"configure", configure, METH_VARARGS, nullptr},
+    {"configure_versions", configure_versions, METH_VARARGS, nullptr},
+    {"configure_procedure", configure_procedure, METH_VARARGS, nullptr},
     {},
 };
 
@@ -384,8 +415,6 @@ PyObject* call_variant(PyObject* self, PyObject* args, PyObject* kwargs, Variant
       PyObject_CallFunction(Ref(Py_NewRef(recorder)), "OONO", self, args, keywords(), in_place));
   return told ? result.release() : nullptr;
 }
-
-bool is_recording() { return recorder; }
 
 PyObject* set_recorder(PyObject*, PyObject* function) {
   Ref old(std::exchange(recorder, function == Py_None ? nullptr : Py_NewRef(function)));

@@ -1,8 +1,6 @@
 // The base class of the operators that users hold. Calling one calls its dispatcher, with no Python
-// between, and shows none of the dispatcher's members. That of `jit` functions holds a list of
-// variants in its place.
+// between, and shows none of the dispatcher's members.
 #include "core.h"
-#include "unwatched.h"
 
 namespace opsmith {
 
@@ -22,11 +20,9 @@ PyObject* held_by(PyObject* self) {
                     : PyErr_Format(PyExc_TypeError, "the operator has no definition");
 }
 
-template <bool kIsJit> int initialise(PyObject* self, PyObject* args, PyObject*) {
+int initialise(PyObject* self, PyObject* args, PyObject*) {
   PyObject* dispatcher;
-  if (!PyArg_ParseTuple(args, "O!", kIsJit ? (PyObject*)&PyList_Type : dispatcher_type,
-                        &dispatcher))
-    return -1;
+  if (!PyArg_ParseTuple(args, "O!", dispatcher_type, &dispatcher)) return -1;
   Ref old(std::exchange(slot(self), Py_NewRef(dispatcher)));
   return 0;
 }
@@ -34,15 +30,6 @@ template <bool kIsJit> int initialise(PyObject* self, PyObject* args, PyObject*)
 template <Variant variant> PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
   Ref dispatcher(held_by(self));
   return dispatcher ? call_variant(dispatcher, args, kwargs, variant) : nullptr;
-}
-
-PyObject* call_jit(PyObject* self, PyObject* args, PyObject* kwargs) {
-  const Unwatched unwatched;
-  if (is_recording())
-    return PyObject_CallMethod(self, "_call_recorded", "ON", args,
-                               kwargs ? Py_NewRef(kwargs) : PyDict_New());
-  Ref variants(held_by(self));
-  return variants ? call_procedures(self, variants, args, kwargs) : nullptr;
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
@@ -71,19 +58,13 @@ PyMethodDef methods[] = {
 };
 
 PyType_Slot slots[] = {
-    {Py_tp_init, (void*)initialise<false>},
+    {Py_tp_init, (void*)initialise},
     {Py_tp_call, (void*)call<kDefault>},
     {Py_tp_traverse, (void*)traverse},
     {Py_tp_clear, (void*)clear},
     {Py_tp_dealloc, (void*)destroy},
     {Py_tp_methods, methods},
     {},
-};
-
-PyType_Slot jit_slots[] = {
-    {Py_tp_init, (void*)initialise<true>}, {Py_tp_call, (void*)call_jit},
-    {Py_tp_traverse, (void*)traverse},     {Py_tp_clear, (void*)clear},
-    {Py_tp_dealloc, (void*)destroy},       {},
 };
 
 }  // namespace
@@ -95,7 +76,5 @@ PyObject* dispatcher_of(PyObject*, PyObject* handle) {
 
 PyType_Spec handle_spec{"opsmith._core.Handle", sizeof(Handle), 0,
                         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
-PyType_Spec procedures_spec{"opsmith._core.Procedures", sizeof(Handle), 0, handle_spec.flags,
-                            jit_slots};
 
 }  // namespace opsmith

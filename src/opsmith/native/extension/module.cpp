@@ -79,7 +79,6 @@ PyMethodDef functions[] = {
     {"dispatch_keys", dispatch_keys, METH_O, nullptr},
     {"call_built", call_built, METH_VARARGS, nullptr},
     {"describe_operands", describe_operands, METH_O, nullptr},
-    {"native_variant", native_variant, METH_VARARGS, nullptr},
     {"run_procedure", run_procedure, METH_VARARGS, nullptr},
     {"run_host_program", run_host_program, METH_VARARGS, nullptr},
     {"gpu_architecture", gpu_architecture, METH_O, nullptr},
@@ -119,14 +118,12 @@ PyMODINIT_FUNC PyInit__core() {
   main_thread = PyLong_AsUnsignedLong(ident);
   Unwatched::prepare();
   Ref module(PyModule_Create(&definition));
-  PyObject* procedures_type;
   auto add_type = [&](const char* name, PyType_Spec& spec, PyObject*& type) {
     type = PyType_FromSpec(&spec);
     return type && PyModule_AddObjectRef(module, name, type) == 0;
   };
   if (!module || !add_type("Dispatcher", dispatcher_spec, dispatcher_type) ||
       !add_type("Handle", handle_spec, handle_type) ||
-      !add_type("Procedures", procedures_spec, procedures_type) ||
       !add_type("Guards", guards_spec, guards_type))
     return nullptr;
   absent = PyObject_CallNoArgs((PyObject*)&PyBaseObject_Type);

@@ -243,7 +243,7 @@ template <class T, size_t kMost> class SmallArray {
 class Operands {
  public:
   // The dispatcher's reader takes them. `family` is kTorch if they must be its tensors or numbers.
-  Operands(const Objects& objects, Family family) : count_(objects.size()) {
+  Operands(const Objects& objects, Family family, Call& call) : call(call), count_(objects.size()) {
     is_read_ = (family == kNumPy || count_ <= kMaxArguments) && read(objects, family);
     if (!is_read_) ignore_error();
   }
@@ -288,7 +288,7 @@ class Operands {
     return PyObject_CallMethod(compiled.loaded, "fail", "i", status);
   }
 
-  Call call;
+  Call& call;
 
  private:
   bool read(const Objects& objects, Family family) {
@@ -325,55 +325,8 @@ class Operands {
   bool is_read_;
 };
 
-// A variant that the core runs with no Python. The tuple that holds these bytes owns the objects.
-struct NativeVariant {
-  Py_ssize_t positional;
-  PyObject *keywords, *guards;
-  PyObject* written;  // the places of the operands that it may write to
-  Compiled compiled;
-  Context context;
-  Family family;
-  u8 ambient[kAmbientBytes];  // PyTorch's modes, as they were for the trace
-
-  bool has_keywords_of(PyObject* kwargs) const {
-    if (Py_SIZE(keywords) != (kwargs ? PyDict_Size(kwargs) : 0)) return false;
-    PyObject* name;
-    for (Py_ssize_t k = 0, at = 0; k < Py_SIZE(keywords); k++) {
-      PyDict_Next(kwargs, &at, &name, nullptr);
-      PyObject* const own = PyTuple_GetItem(keywords, k);
-      if (name != own && !(PyUnicode_Check(name) && !PyUnicode_Compare(name, own))) return false;
-    }
-    return true;
-  }
-
-  // Not inlined, so that a slow call does not keep the operands on the stack.
-  __attribute__((noinline)) PyObject* run(PyObject* arguments) const {
-    Objects objects;
-    if (const int holds = check_guards(guards, arguments, objects); holds <= 0)
-      return holds ? nullptr : Py_NewRef(Py_NotImplemented);
-    Operands operands(objects, family);
-    if (!operands.suit(compiled)) return Py_NewRef(Py_NotImplemented);
-    if (family == kNumPy) return operands.run(compiled, context, own_host.threads);
-
-    u8 now[kAmbientBytes];
-    operands.call.tracked_count = 0;  // under `no_grad`, a tensor that needs one is like any other
-    write_ambient(operands.call, now);
-    if (std::memcmp(now, ambient, sizeof now)) return Py_NewRef(Py_NotImplemented);
-    Ref result(operands.run(compiled, context, torch_threads()));
-    if (result == Py_NotImplemented) return result.release();
-    PyObject* error[3];  // it may have written before it failed
-    PyErr_Fetch(error, error + 1, error + 2);
-    bool are_noted = true;
-    for (Py_ssize_t k = 0; k < Py_SIZE(written) && are_noted; k++)
-      are_noted = note_written(objects[PyLong_AsSsize_t(PyTuple_GetItem(written, k))]);
-    if (error[0]) PyErr_Restore(error[0], error[1], error[2]);
-    return are_noted ? result.release() : nullptr;
-  }
-};
-
 // The positional arguments and then the keywords' values, as the guards take them.
 PyObject* joined(PyObject* args, PyObject* kwargs) {
-  if (!kwargs) return Py_NewRef(args);
   PyObject *all = PyTuple_New(Py_SIZE(args) + PyDict_Size(kwargs)), *value;
   Py_ssize_t k = 0;
   for (; all && k < Py_SIZE(args); k++)
@@ -394,7 +347,8 @@ void put_items(PyObject* list, Objects& objects) {
 PyObject* describe_operands(PyObject*, PyObject* list) {
   Objects objects;
   put_items(list, objects);
-  return Operands(objects, kNumPy).key();
+  Call call;
+  return Operands(objects, kNumPy, call).key();
 }
 
 // run_procedure(code, operands, context, for_torch). Gives NotImplemented, having written nothing,
@@ -410,19 +364,29 @@ PyObject* run_procedure(PyObject*, PyObject* args) {
   const Compiled compiled = Compiled::read(code);
   const Context own = Context::read(context);
   if (PyErr_Occurred()) return nullptr;
-  Operands operands(objects, kNumPy);
+  Call call;
+  Operands operands(objects, kNumPy, call);
   if (!operands.suit(compiled)) return Py_NewRef(Py_NotImplemented);
   return operands.run(compiled, own, for_torch ? torch_threads() : own_host.threads);
 }
 
-// native_variant(positional count, keywords, guards, code, context, written) gives an item for the
-// list of `call_procedures`. It is for PyTorch's tensors, in the modes of this moment, if the
-// context converts its results.
-PyObject* native_variant(PyObject*, PyObject* args) {
-  NativeVariant own{};
+struct ProcedureVersion {
+  Py_ssize_t positional;
+  PyObject* keywords;
+  PyObject* written;  // the places of the operands that it may write to
+  Compiled compiled;
+  Context context;
+  Family family;
+  u8 ambient[kAmbientBytes];  // PyTorch's modes, as they were for the trace
+};
+
+// The parts are (positional count, keywords, guards, code, context, written). It is for PyTorch's
+// tensors, in the modes of this moment, if the context converts its results.
+std::shared_ptr<const ProcedureVersion> read_procedure(PyObject* parts, PyObject*& guards) {
+  ProcedureVersion own{};
   PyObject *code, *context;
-  if (!PyArg_ParseTuple(args, "nO!O!O!OO!", &own.positional, &PyTuple_Type, &own.keywords,
-                        guards_type, &own.guards, &PyTuple_Type, &code, &context, &PyTuple_Type,
+  if (!PyArg_ParseTuple(parts, "nO!O!O!OO!", &own.positional, &PyTuple_Type, &own.keywords,
+                        guards_type, &guards, &PyTuple_Type, &code, &context, &PyTuple_Type,
                         &own.written))
     return nullptr;
   own.compiled = Compiled::read(code);
@@ -430,21 +394,42 @@ PyObject* native_variant(PyObject*, PyObject* args) {
   if (PyErr_Occurred()) return nullptr;
   own.family = own.context.convert ? kTorch : kNumPy;
   if (own.family == kTorch && !write_current_ambient(own.ambient)) own.positional = -1;
-  return Py_BuildValue("y#O", (const char*)&own, (Py_ssize_t)sizeof own, args);
+  return std::make_shared<ProcedureVersion>(own);
 }
 
-PyObject* call_procedures(PyObject* self, PyObject* variants, PyObject* args, PyObject* kwargs) {
-  Ref arguments;
-  for (Py_ssize_t k = 0; k < Py_SIZE(variants); k++) {
-    const Ref owner(Py_NewRef(PyList_GetItem(variants, k)));
-    const auto& variant = *(const NativeVariant*)PyBytes_AsString(PyTuple_GetItem(owner, 0));
-    if (variant.positional != Py_SIZE(args) || !variant.has_keywords_of(kwargs)) continue;
-    if (!arguments && !(arguments = Ref(joined(args, kwargs)))) return nullptr;
-    Ref result(variant.run(arguments));
-    if (result != Py_NotImplemented) return result.release();
+Ref arguments_for(const ProcedureVersion& version, PyObject* args, PyObject* kwargs) {
+  const Py_ssize_t count = Py_SIZE(version.keywords);
+  if (version.positional != Py_SIZE(args) || count != (kwargs ? PyDict_Size(kwargs) : 0)) return {};
+  PyObject* name;
+  for (Py_ssize_t k = 0, at = 0; k < count; k++) {
+    PyDict_Next(kwargs, &at, &name, nullptr);
+    PyObject* const own = PyTuple_GetItem(version.keywords, k);
+    if (name != own && !(PyUnicode_Check(name) && !PyUnicode_Compare(name, own))) return {};
   }
-  return PyObject_CallMethod(self, "_call_slowly", "ON", args,
-                             kwargs ? Py_NewRef(kwargs) : PyDict_New());
+  Ref all(count ? joined(args, kwargs) : Py_NewRef(args));
+  if (!all) ignore_error();
+  return all;
+}
+
+PyObject* run_version(const ProcedureVersion& version, const Objects& objects, Call& call) {
+  const Compiled& compiled = version.compiled;
+  Operands operands(objects, version.family, call);
+  if (!operands.suit(compiled)) return Py_NewRef(Py_NotImplemented);
+  if (version.family == kNumPy) return operands.run(compiled, version.context, own_host.threads);
+
+  u8 now[kAmbientBytes];
+  call.tracked_count = 0;  // under `no_grad`, a tensor that needs one is like any other
+  write_ambient(call, now);
+  if (std::memcmp(now, version.ambient, sizeof now)) return Py_NewRef(Py_NotImplemented);
+  Ref result(operands.run(compiled, version.context, torch_threads()));
+  if (result == Py_NotImplemented) return result.release();
+  PyObject* error[3];  // it may have written before it failed
+  PyErr_Fetch(error, error + 1, error + 2);
+  bool are_noted = true;
+  for (Py_ssize_t k = 0; k < Py_SIZE(version.written) && are_noted; k++)
+    are_noted = note_written(objects[PyLong_AsSsize_t(PyTuple_GetItem(version.written, k))]);
+  if (error[0]) PyErr_Restore(error[0], error[1], error[2]);
+  return are_noted ? result.release() : nullptr;
 }
 
 }  // namespace opsmith

@@ -1,6 +1,6 @@
 """What a call's arguments look like to a kernel: the part of them that picks the code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,13 @@ class Static:
 
 
 Argument = Operand | Static
+
+
+def in_any_layout(arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+    """All of them that a trace depends on."""
+    return tuple(
+        replace(x, column=False) if isinstance(x, Operand) and x.column else x for x in arguments
+    )
 
 
 def _exactly(value: Any) -> Any:

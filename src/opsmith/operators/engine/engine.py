@@ -1,25 +1,18 @@
-"""What runs an operator: its definition, its traces, and how a call is put in order."""
+"""Puts in order a call that the native core does not take as it comes."""
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from opsmith import _core
-from opsmith.backends.cuda.backend import Cuda
 from opsmith.backends.cuda.devices import Device
-from opsmith.backends.protocol import Backend, Compiled, Program
-from opsmith.errors import ArgumentError, Unfinished, finish, is_refusal, own_errors
+from opsmith.backends.protocol import Backend, Program
+from opsmith.errors import ArgumentError, Unfinished, finish, own_errors
 from opsmith.frontend.array.writes import overwrite
-from opsmith.frontend.capture.locks import holding
-from opsmith.frontend.capture.raising import unfinished
-from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.capture.versions import Captures, Outgrown
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.registry import (
     ADAPTERS,
     SNAPSHOTS,
@@ -28,35 +21,23 @@ from opsmith.frontend.registry import (
     framework_of,
     is_on_gpu,
 )
-from opsmith.frontend.tracing.body import prepare
-from opsmith.frontend.tracing.promotion import ANY_TORCH_CALL, NUMPY, TORCH, Promotion
-from opsmith.frontend.tracing.trace import Frozen, is_tracing, located
+from opsmith.frontend.tracing.trace import is_tracing, located
 from opsmith.frontend.tracing.value import as_tuple, has_values, tuple_like
 from opsmith.ir.dtypes import BOOL, COMPLEX64, FLOAT32, INT64, DType, as_dtype
-from opsmith.ir.graph import Graph
-from opsmith.operators.definition import Definition
 from opsmith.operators.engine.arguments import (
-    Argument,
-    Operand,
-    Static,
-    decode,
-    describe_scalar,
-    describe_tensor,
     is_number,
-    on_host,
     plain_number,
-    specialises,
 )
+from opsmith.operators.engine.dispatcher import Dispatcher
 from opsmith.operators.engine.outputs import copy_to, write_outputs
-from opsmith.operators.engine.stored_calls import StoredCalls
-from opsmith.operators.engine.tracer import Traced, Tracer
+from opsmith.operators.engine.tracer import Traced
+from opsmith.operators.engine.versions import in_version
 from opsmith.operators.observers import Given, ObservedCall, Role, keyword_role
 from opsmith.operators.schemas import schemas_of
 from opsmith.schema.model import Schema
 
 T = TypeVar("T")
 _PLAIN = frozenset((int, float, bool, str, type(None)))
-_RETRIED = Outgrown, Unfinished
 
 
 def overrides_numpy(thing: Any) -> bool:
@@ -84,112 +65,37 @@ def _homes(things: Iterable[Any]) -> set[tuple[str | None, bool]]:
     }
 
 
-class Engine(_core.Dispatcher, Frozen):
-    """The native base class takes the calls that it can, and asks `specialise` for their code.
-
-    One of a user's body passes each call to a version: an engine for the present state of what the
-    body captures, which takes the captured arrays as further tensors.
-    """
+class Engine(Dispatcher):
+    """Its subclasses differ in what they make of a trace: one kernel, or a program."""
 
     options: tuple[str, ...] = ("out",)  # keywords that a call may have besides the body's
-
-    def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
-        self.definition = d = definition
-        self.captures = captures or Captures()
-        self.promotion = d.promotion or NUMPY
-        self.tracer = Tracer(d, self.promotion, self.captures)
-        self.operator: Any = None  # that users hold it by
-        self.origin = self  # among whose others it is
-        self.backwards: dict[Any, Engine] = {}
-        self._others: dict[Promotion, Self] = {}
-        self.root = self  # that it is a version or a form of
-        self.versions: list[Self] | None = [] if d.is_users and not captures else None
-        form = len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, not d.elementwise
-        self.configure(
-            *form, self.captures.guards.native, self.captures.makers, self.versions, _RETRIED
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.root.operator and self.definition is self.root.definition:  # it may go by its name
-            return _core.dispatcher_of, (self.root.operator,)
-        return type(self), (self.definition,)
-
-    @functools.cached_property
-    def stored(self) -> StoredCalls:
-        return StoredCalls(self.definition, self.promotion, self.captures)
-
-    @functools.cached_property
-    def functional(self) -> Self:
-        d = self.definition
-        return self.like(replace(d, name=d.twin_name, mutates=())) if d.mutates else self
-
-    def like(self, definition: Definition, captures: Captures | None = None) -> Self:
-        """An engine of the same kind, for a changed definition."""
-        kind: Any = type(self)
-        other: Self = kind(definition, captures or self.captures)
-        other.root = self.root
-        return other
-
-    def under(self, version: Captures) -> Self:
-        if version is self.captures:
-            return self
-        if (found := version.engines.get(self)) is None:
-            d = (
-                self.definition
-                if version.operands is None
-                else self.definition.taking(version.operands)
-            )
-            found = version.engines.setdefault(self, self.like(d, version))
-        return cast(Self, found)
-
-    def current(self) -> Self:
-        """The version that has the present values of all that the body captures compiled in."""
-        if not self.definition.is_users:
-            return self
-        version, _ = self.captures.history.find(False)
-        if is_tracing():
-            prepare(current()).reads.relied.append(version)
-        return self.under(version)
 
     def in_version(
         self, tensors: list[Any], options: dict[str, Any], run: Callable[[Self, list[Any]], T]
     ) -> T:
-        """`run` gets the version for a call, and that one's tensors."""
-        if self.versions is None:
+        """`run` gets the version for a call, and that one's tensors. It gives NotImplemented if
+        that version `is_outgrown_by` them."""
+        if (versions := self.versions) is None:
             return run(self, tensors)
         history, homes = self.captures.history, _homes(tensors)
         is_watched = any(
             SNAPSHOTS[x].is_watched(tensors) for x, _ in homes if x in TENSOR_FRAMEWORKS
         )
         is_foreign = any(overrides_numpy(x) and not framework_of(x) for x in tensors)
-        while not (is_watched or is_foreign or is_tracing() or "dtype" in options):
-            version, captured = history.find(True, arguments := tuple(tensors))
-            self.versions[:] = (self.under(x) for x in history.versions[True] if not x.locks)
-            if not _homes(captured) <= (homes or {(None, False)}):
-                break
-            with suppress(Outgrown), calling_with(arguments), holding(version.locks):
-                operands = version.guards.check(arguments) if version.locks else captured
-                if operands is not None:
-                    return run(self.under(version), [*tensors, *operands])
-        return run(self.current(), tensors)
+        if is_watched or is_foreign or is_tracing() or "dtype" in options:
+            return run(self.current(), tensors)
+
+        def in_this(version: Captures, captured: list[Any]) -> T:
+            versions[:] = (self.under(x) for x in history.versions[True] if not x.locks)
+            if _homes(captured) <= (homes or {(None, False)}):
+                return run(self.under(version), [*tensors, *captured])
+            return run(self.current(), tensors)
+
+        return cast(T, in_version(history, tuple(tensors), in_this))
 
     @abstractmethod
     def in_python(self, tensors: list[Any], keywords: dict[str, Any]) -> None:
         """Runs the body itself on a call that has failed, for the values in its error."""
-
-    @property
-    def as_function(self) -> Any:
-        """The `FunctionEngine` of the same calls. It has a program for each rank."""
-        return self
-
-    @functools.cached_property
-    def traced_for_gpu(self) -> Self:
-        return self.like(self.definition.unrecorded(on_gpu=True))
-
-    @property
-    def on_gpu(self) -> Any:
-        """The `FunctionEngine` that its calls on a GPU are traced by."""
-        return self.as_function.traced_for_gpu
 
     @functools.cached_property
     def schemas(self) -> list[Schema]:
@@ -215,15 +121,6 @@ class Engine(_core.Dispatcher, Frozen):
             as_dtype(dtype) if dtype is not None else FLOAT32 if FLOAT32 in allowed else allowed[0]
         )
 
-    def _sample_keywords(self, keywords: dict[str, Any]) -> tuple[Argument, ...]:
-        """The keywords of an imagined call. A run-time one that has no value counts as a float."""
-        definition = self.definition
-        required = {name: 0.0 for name in definition.keywords if name not in definition.static}
-        _, keywords = definition.bind(definition.tensors, required | definition.defaults | keywords)
-        return tuple(
-            Static(v) if self.is_static(k, v) else describe_scalar(v) for k, v in keywords.items()
-        )
-
     @abstractmethod
     def inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         """Adds a call to the body that is being traced."""
@@ -234,91 +131,6 @@ class Engine(_core.Dispatcher, Frozen):
 
     @abstractmethod
     def program(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Program: ...
-
-    def operands(self, tensors: list[Any], keywords: dict[str, Any]) -> list[Any]:
-        values = zip((*tensors, *keywords.values()), self.described(tensors, keywords), strict=True)
-        return [value for value, argument in values if isinstance(argument, Operand)]
-
-    def traced_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Traced:
-        shapes = [tuple(getattr(x, "shape", ())) for x in self.operands(tensors, keywords)]
-        return self.tracer.traced(self.described(tensors, keywords), shapes)
-
-    def graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
-        return self.traced_for(tensors, keywords).graph
-
-    def described(self, tensors: list[Any], keywords: dict[str, Any]) -> tuple[Argument, ...]:
-        return (*map(describe_tensor, tensors), *self._sample_keywords(keywords))
-
-    def following(self, promotion: Promotion) -> Self:
-        """This operator as a caller with these rules sees it."""
-        own = self.definition.promotion
-        if own is ANY_TORCH_CALL and self.origin is not self and promotion is not NUMPY:
-            return cast(Self, self.origin).following(promotion)
-        if own:  # of its caller's state, an `aten::` operator takes only the default dtype
-            promotion = promotion.as_torch() if own is TORCH else own
-        elif promotion is TORCH:
-            promotion = ANY_TORCH_CALL
-        if promotion is self.promotion:
-            return self
-        if promotion not in self._others:
-            other = self.like(replace(self.definition, promotion=promotion))
-            other.origin = self
-            self._others.setdefault(promotion, other)
-        return self._others[promotion]
-
-    def for_each_caller(self) -> list[Self]:
-        """This operator under each set of rules that it has met."""
-        return [self, *(x for own in self._others.values() for x in own.for_each_caller())]
-
-    def for_caller(self, tensors: Sequence[Any]) -> Self:
-        name = next(filter(None, map(framework_of, tensors)), None)
-        if name not in TENSOR_FRAMEWORKS:
-            return self
-        return self.following(ADAPTERS[name].rules_for(tensors))
-
-    def specialise(
-        self,
-        codes: bytes,
-        statics: list[Any],
-        shapes: Any,
-        promotion: Promotion | None,
-        device: Device | None,
-    ) -> Compiled:
-        """The code for a call that the native core describes. If the body changes objects and
-        then fails, only Python can leave them as they should be."""
-        try:
-            found = self._code(codes, statics, shapes, promotion, device)
-        except Exception as error:
-            if not self.captures.has_changes or is_refusal(error):
-                raise
-            raise unfinished(error) from error.__cause__
-        return replace(found, unfinish=unfinished) if self.captures.has_changes else found
-
-    def _code(
-        self,
-        codes: bytes,
-        statics: list[Any],
-        shapes: Any,
-        promotion: Promotion | None,
-        device: Device | None,
-    ) -> Compiled:
-        own, count = (
-            self.following(promotion) if promotion else self,
-            len(self.definition.signature.parameters),
-        )
-        arguments, outs = decode(codes, statics, count)
-        if device is None:
-            return own.compiled(arguments, shapes, outs)
-        twin = own.on_gpu
-        backend = Cuda(on_host(codes[:count]), twin.definition.allow_tf32, device)
-        found: Compiled = twin.link(twin.tracer.traced(arguments, shapes), outs, backend)
-        return found
-
-    @abstractmethod
-    def compiled(
-        self, arguments: tuple[Argument, ...], shapes: Any, outs: tuple[DType, ...]
-    ) -> Compiled:
-        """For the CPU."""
 
     def _bound_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -369,9 +181,9 @@ class Engine(_core.Dispatcher, Frozen):
             if (captured := () if own is self else own.captures.guards.check(args)) is not None:
                 try:
                     result = track(own, (*args, *captured), {k: keywords[k] for k in d.keywords})
-                except _RETRIED:
+                except Unfinished:
                     break
-                return result if result is NotImplemented else own.packed(result)
+                return own.packed(result)
         return NotImplemented
 
     def call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool) -> Any:
@@ -395,7 +207,7 @@ class Engine(_core.Dispatcher, Frozen):
             return self._inline_and_write(tensors, keywords, options.get("out"), in_place)
 
         def run(own: Self, every: list[Any]) -> Any:
-            result = own.call(every, keywords, dict(options), in_place)
+            result = own.call(every, keywords, dict(options), in_place, own is not self)
             return result if in_place or definition.mutates else own.packed(result)
 
         try:
@@ -408,15 +220,26 @@ class Engine(_core.Dispatcher, Frozen):
         """In the kind of tuple that the body returns."""
         items = result if type(result) is tuple else (result,)
         make = self.captures.makers.get(len(items))
-        return make(items) if make and self.definition.is_users else result
+        return (
+            make(items)
+            if make and self.definition.is_users and result is not NotImplemented
+            else result
+        )
 
     def call(
-        self, tensors: list[Any], keywords: dict[str, Any], options: dict[str, Any], in_place: bool
+        self,
+        tensors: list[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+        in_place: bool,
+        may_decline: bool,
     ) -> Any:
+        """If it `may_decline`, it gives NotImplemented for a call that outgrows this version."""
         definition = self.definition
         updated = definition.mutated or ((0,) if in_place else ())
         if definition.is_users and not (options or in_place):  # a new version has not seen the call
-            if (result := self.try_call(tuple(tensors), keywords)) is not NotImplemented:
+            result = self.try_call(tuple(tensors), keywords, False, None, may_decline)
+            if result is not NotImplemented:
                 return result
         not_arrays = [
             definition.tensors[k]
@@ -427,21 +250,31 @@ class Engine(_core.Dispatcher, Frozen):
         out = options.get("out")
         things = (*tensors, *keywords.values(), *(out if isinstance(out, tuple) else [out]))
         framework = next(filter(None, map(framework_of, things)), None)
-        run = ADAPTERS[framework].run if framework else type(self).run
+        run = ADAPTERS[framework].run if framework else Engine.run_in_numpy
         if not updated:
-            return run(self, tensors, keywords, options)
+            return run(self, tensors, keywords, options, may_decline)
         if "out" in options or (in_place and definition.mutates):
             raise ArgumentError(f"{definition.name} already writes to its arguments")
         for name in not_arrays:
             raise ArgumentError(f"{definition.name}: {name} is updated, so it must be an array")
         options["out"] = tuple(tensors[index] for index in updated)
-        results = run(
-            self.functional, tensors, keywords, {**options, "partial": bool(definition.mutates)}
-        )
-        if in_place:
+        options["partial"] = bool(definition.mutates)
+        results = run(self.functional, tensors, keywords, options, may_decline)
+        if in_place or results is NotImplemented:
             return results
         further = results[len(updated) :] if isinstance(results, tuple) else ()
         return further if len(further) > 1 else further[0] if further else None
+
+    def run_in_numpy(
+        self,
+        tensors: list[Any],
+        keywords: dict[str, Any],
+        options: dict[str, Any],
+        may_decline: bool,
+    ) -> Any:
+        if may_decline and self.is_outgrown_by(tensors, keywords):
+            return NotImplemented
+        return self.run(tensors, keywords, options)
 
     def _inline_and_write(
         self, tensors: list[Any], keywords: dict[str, Any], out: Any, in_place: bool
@@ -495,9 +328,6 @@ class Engine(_core.Dispatcher, Frozen):
                         f"tuple, not {type(value).__name__}. Arrays go by position"
                     )
         return [plain_number(tensor, floats) for tensor in tensors], keywords
-
-    def is_static(self, keyword: str, value: Any) -> bool:
-        return keyword in self.definition.static or specialises(value)
 
     def as_arrays(self, tensors: list[Any]) -> list[Any]:
         def plain(tensor: Any) -> Any:

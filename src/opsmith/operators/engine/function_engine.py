@@ -29,7 +29,7 @@ from opsmith.operators.engine.engine import Engine
 from opsmith.operators.engine.inlining import inline
 from opsmith.operators.engine.outputs import check_storable
 from opsmith.operators.engine.stored_calls import Code
-from opsmith.operators.engine.tracer import Traced, check_inlined
+from opsmith.operators.engine.tracer import Sizes, Traced, check_inlined
 from opsmith.operators.explain import Explanation, explain
 from opsmith.passes.lower import lower
 from opsmith.passes.plan import Plan
@@ -50,7 +50,8 @@ class FunctionEngine(Engine):
         if framework := next(filter(None, map(framework_of, tensors)), None):
             viewed = [ADAPTERS[framework].to_array(x) if framework_of(x) else x for x in tensors]
             return self.for_caller(tensors).explained(viewed, keywords)
-        tensors = self.as_arrays(tensors)
+        if self.is_outgrown_by(tensors := self.as_arrays(tensors), keywords):
+            return NotImplemented  # type: ignore[no-any-return]
         traced = self.traced_for(tensors, keywords)
         arrays = list(map(np.asarray, self.operands(tensors, keywords)))
         plan = self.plan(traced, (), CPU)
@@ -103,13 +104,18 @@ class FunctionEngine(Engine):
         )
 
     def samples(
+        self, dtype: Any, keywords: dict[str, Any], guess: Tensor | None = None
+    ) -> Iterator[Traced]:
+        """A trace of each overload, at made-up sizes. `dtype` picks among them."""
+        return itertools.starmap(self.tracer.traced, self._sample_calls(dtype, keywords, guess))
+
+    def _sample_calls(
         self,
         dtype: Any,
         keywords: dict[str, Any],
         guess: Tensor | None = None,
         captured: Sequence[Any] = (),
-    ) -> Iterator[Traced]:
-        """A trace of each overload, at made-up sizes. `dtype` picks among them."""
+    ) -> Iterator[tuple[tuple[Argument, ...], Sizes]]:
         signature, scalars = self.tracer.signature, self._sample_keywords(keywords)
         names = signature.tensors[: len(signature.tensors) - len(captured)]
         missing = [name for name in names if name not in signature.types]
@@ -125,15 +131,18 @@ class FunctionEngine(Engine):
                 named = zip(names, types, shapes, strict=True)
                 tensors = (Operand(choice.get(n, t.dtype), not shape) for n, t, shape in named)
                 padding = [() for scalar in scalars if isinstance(scalar, Operand)]
-                yield self.tracer.traced(
+                yield (
                     (*tensors, *map(describe_tensor, captured), *scalars),
                     [*shapes, *map(np.shape, captured), *padding],
                 )
 
     def precompile(self, keywords: dict[str, Any]) -> None:
-        def link(own: FunctionEngine, captured: list[Any]) -> None:
-            for traced in own.samples(None, keywords, captured=captured):
-                own.link(traced, (), CPU)
+        def link(own: FunctionEngine, captured: list[Any]) -> Any:
+            for call in own._sample_calls(None, keywords, captured=captured):
+                if own.outgrows(*call):
+                    return NotImplemented
+                own.link(own.tracer.traced(*call), (), CPU)
+            return None
 
         self.in_version([], {}, link)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from opsmith.errors import NeedsProcedure, TraceError, Unfoldable
 from opsmith.frontend.capture.state import BodyTrace
@@ -25,7 +25,7 @@ from opsmith.ir.leaves import SizeValue
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.operators.declared_types import Signature
 from opsmith.operators.definition import Definition
-from opsmith.operators.engine.arguments import Argument, Operand
+from opsmith.operators.engine.arguments import Argument, Operand, in_any_layout
 from opsmith.operators.engine.inlining import followed_inputs, inline, trace_inputs
 
 Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
@@ -101,8 +101,18 @@ class Tracer:
         self._known: dict[Any, list[Traced]] = {}
 
     def traced(self, arguments: tuple[Argument, ...], shapes: Sizes = ()) -> Traced:
+        """What the body captures, and its version does not fetch, is compiled in."""
+        return cast(Traced, self._traced(arguments, shapes, False))
+
+    def outgrows(self, arguments: tuple[Argument, ...], shapes: Sizes) -> bool:
+        """Traces the call. If its version should fetch more, this starts one that does."""
+        return self._traced(arguments, shapes, True) is None
+
+    def _traced(
+        self, arguments: tuple[Argument, ...], shapes: Sizes, may_outgrow: bool
+    ) -> Traced | None:
         if self.definition.elementwise:
-            return self._for_elements(arguments)
+            return self._for_elements(arguments, may_outgrow)
         parameters = (*self.definition.tensors, *self.definition.keywords)
         named = {n: a for n, a in zip(parameters, arguments, strict=True) if isinstance(a, Operand)}
         given = dict(zip(named, shapes, strict=True))
@@ -113,14 +123,16 @@ class Tracer:
         for traced in earlier:
             if traced.domain.has(shapes):
                 return traced
-        earlier.append(traced := self._trace(arguments, given))
-        return traced
+        if new := self._trace(arguments, given, may_outgrow):
+            earlier.append(new)
+        return new
 
-    def _for_elements(self, given: tuple[Argument, ...]) -> Traced:
+    def _for_elements(self, given: tuple[Argument, ...], may_outgrow: bool) -> Traced | None:
         """One trace serves all shapes and layouts."""
-        arguments = tuple(replace(a, column=False) if isinstance(a, Operand) else a for a in given)
-        if arguments not in self._known:
-            trace, graph = self._attempt(Shapes, arguments, [])
+        if (arguments := in_any_layout(given)) not in self._known:
+            trace, graph = self._attempt(Shapes, arguments, [], may_outgrow)
+            if graph is None:
+                return None
             eager, outputs = trace.eager, graph.outputs
             is_c = eager.in_c_order and eager.arrays.isdisjoint(followed_inputs(trace, outputs))
             self._known[arguments] = [Traced(graph, arguments, (0 if is_c else ~0,) * len(outputs))]
@@ -130,8 +142,11 @@ class Tracer:
         return next((traced for found in self._known.values() for traced in found), None)
 
     def _trace(
-        self, arguments: tuple[Argument, ...], given: Mapping[str, tuple[int, ...]]
-    ) -> Traced:
+        self,
+        arguments: tuple[Argument, ...],
+        given: Mapping[str, tuple[int, ...]],
+        may_outgrow: bool,
+    ) -> Traced | None:
         signature, shapes = self.signature, list[Shape]()
         for name, actual in given.items():
             declared = dict(signature.declared(name, actual)) if name in signature.types else {}
@@ -151,7 +166,10 @@ class Tracer:
         }
         while True:
             # The body shows which undeclared sizes are equal. Tracing again makes them one.
-            trace, graph = self._attempt(partial(Shapes, examples, undeclared), arguments, shapes)
+            fresh = partial(Shapes, examples, undeclared)
+            trace, graph = self._attempt(fresh, arguments, shapes, may_outgrow)
+            if graph is None:
+                return None
             if not (known := trace.shapes).solved:
                 break
             shapes = [tuple(map(known.resolve, shape)) for shape in shapes]
@@ -166,7 +184,8 @@ class Tracer:
     ) -> Traced:
         """A trace for every value of these symbols. Only a body's questions go by the examples."""
         known = partial(Shapes, examples, apart=False)
-        trace, graph = self._attempt(known, arguments, list(shapes.values()))
+        trace, graph = self._attempt(known, arguments, list(shapes.values()), False)
+        assert graph
         # Arrays have no negative size, but a symbol may stand for another integer.
         bounded = {
             x: x.size for x in sizes.bind(*[list(shapes.values())[-1]] * 2) if x.low > -math.inf
@@ -223,21 +242,32 @@ class Tracer:
         )
 
     def _attempt(
-        self, known: Callable[[], Shapes], arguments: tuple[Argument, ...], shapes: list[Shape]
-    ) -> tuple[Trace, Graph]:
+        self,
+        known: Callable[[], Shapes],
+        arguments: tuple[Argument, ...],
+        shapes: list[Shape],
+        may_outgrow: bool,
+    ) -> tuple[Trace, Graph | None]:
         """A body is the user's own Python, and can only show what it needs by failing. What the
         failed trace noted picks the next strategy. If none helps, it may need the values of what it
-        captures, as a loop's bound or for a library to compute with, so those are compiled in."""
+        captures, as a loop's bound or for a library to compute with, so those are compiled in.
+        A trace that outgrows its version has no graph."""
         d, strategy, folding = self.definition, Strategy(), Folding.NONE
         used_operands, first = False, None
         while True:
             trace = prepare(BodyTrace(self.promotion, d.elementwise, known(), self._captures))
             trace.strategy, trace.reads.folding, trace.on_gpu = strategy, folding, d.on_gpu
+            trace.reads.may_outgrow, graph, error = may_outgrow, None, None
             try:
                 with trace.active():
-                    return trace, self._run(trace, arguments, shapes)
+                    graph = self._run(trace, arguments, shapes)
             except Exception as caught:
                 error = caught
+            if trace.reads.is_outgrown and (error is None or self._may_fail_for_want()):
+                self._captures.history.outgrow(self._captures, trace.reads.wanted)
+                return trace, None
+            if error is None:
+                return trace, graph
             used_operands |= trace.reads.used_operands
             counts = list(trace.data_sizes.counts.values())
             if counts and not (d.elementwise or isinstance(error, NeedsProcedure)):
@@ -252,10 +282,22 @@ class Tracer:
                 raise error
             strategy, folding, first = Strategy(), Folding(folding + 1), first or error
 
-    def _run(self, trace: Trace, arguments: tuple[Argument, ...], shapes: list[Shape]) -> Graph:
+    def _may_fail_for_want(self) -> bool:
+        """Whether an outgrown trace lacked its own arguments, or had to guess at an `is`."""
+        captures = self._captures
+        return (
+            captures.policy.fetches_arguments
+            or not captures.history.pairs <= captures.aliases.keys()
+        )
+
+    def _run(
+        self, trace: BodyTrace, arguments: tuple[Argument, ...], shapes: list[Shape]
+    ) -> Graph | None:
         definition = self.definition
         inputs, tensors, keywords = trace_inputs(definition, arguments, shapes)
         results = as_tuple(inline(definition, tensors, keywords))
+        if trace.reads.is_outgrown:
+            return None
         if not definition.elementwise:
             self._check_results(tensors, results)
         graph = Graph(inputs, tuple(map(as_output, results)), trace.checks())

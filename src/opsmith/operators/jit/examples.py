@@ -11,13 +11,13 @@ import numpy as np
 from opsmith import _core
 from opsmith.frontend.capture.reads import calling_with, dtype_of
 from opsmith.frontend.capture.versions import IMPERATIVE, History
-from opsmith.frontend.registry import ADAPTERS, framework_of
+from opsmith.frontend.registry import framework_of
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.native_tables import enumeration
 from opsmith.operators.jit.calls import JitCall, Options
 from opsmith.operators.jit.procedures import ForLibrary, TracedProcedure, trace_procedure
-from opsmith.operators.jit.tensors import NeedsGraph, Tensors
+from opsmith.operators.jit.tensors import Tensors
 
 IN_C_ORDER, HAS_ROWS = (enumeration("OperandFlag")[name] for name in ("InCOrder", "HasRows"))
 DENSE = IN_C_ORDER | HAS_ROWS
@@ -83,20 +83,12 @@ def describe(thing: Any, is_static: bool = False) -> Argument:
     return Other(type(thing).__name__)
 
 
-def _memory_of(name: str, thing: Any) -> Any:
-    """NumPy's view of an array, or else a stand-in of the same dtype and shape."""
-    try:
-        return Tensors(name, framework_of(thing)).array(thing)
-    except NeedsGraph:
-        return np.empty(tuple(thing.shape), as_dtype(thing.dtype).numpy)
-
-
 def example_of(options: Options, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Example:
     bound = inspect.signature(options.function).bind(*args, **kwargs)
     bound.apply_defaults()
     example = {name: describe(x, name in options.static) for name, x in bound.arguments.items()}
     arrays = {
-        name: _memory_of(options.name, x)
+        name: Tensors(options.name, framework_of(x)).example(x)
         for name, x in bound.arguments.items()
         if isinstance(x, np.ndarray) or framework_of(x)
     }
@@ -144,17 +136,16 @@ def trace_example(
 ) -> TracedProcedure:
     """The procedure's operands are the example's arrays and numbers, in order."""
     values = _made_up(example)
-    if framework:
-        arrays = (name for name, x in example.items() if isinstance(x, Array))
-        adapter: Any = ADAPTERS[framework]
-        values |= {name: adapter.from_array(values[name]) for name in arrays}
     parameters = inspect.signature(options.function).parameters.values()
     keywords = tuple(x.name for x in parameters if x.kind is x.KEYWORD_ONLY)
     static = tuple(name for name, x in example.items() if isinstance(x, Setting))
     call = JitCall(replace(options, static=static), len(values), keywords)
     tensors = Tensors(options.name, framework)
-    with calling_with(tuple(values.values())):
-        return trace_procedure(call, History(IMPERATIVE), tensors.rules(), tensors.array, library)
+    with tensors.unrecorded():
+        values |= {name: tensors.result(x) for name, x in values.items() if type(x) is np.ndarray}
+        with calling_with(tuple(values.values())):
+            rules, history = tensors.rules(), History(IMPERATIVE)
+            return trace_procedure(call, history, rules, tensors.array, library)
 
 
 def without_sizes(example: Example) -> tuple[Argument, ...]:

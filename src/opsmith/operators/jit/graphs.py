@@ -17,9 +17,8 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.passing import Context, Passed
-from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History, Outgrown
+from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History
 from opsmith.frontend.registry import ADAPTERS, framework_of
 from opsmith.frontend.staging import origins, regions
 from opsmith.frontend.tracing.memory import graph_limit
@@ -27,6 +26,7 @@ from opsmith.frontend.tracing.scopes import Staging
 from opsmith.frontend.tracing.value import Value, as_tuple
 from opsmith.operators.definition import define
 from opsmith.operators.engine.function_engine import FunctionEngine
+from opsmith.operators.engine.versions import in_version
 from opsmith.operators.jit.calls import JitCall
 
 _MOST_UNROLLED_NODES = 2000  # for each value of a run-time bound, if its loop cannot stay one
@@ -101,7 +101,7 @@ class _Version:
     def _call(self, operands: Sequence[Any]) -> Any:
         """Code after a loop may need an integer that it computes. More loops are then unrolled."""
         try:
-            return self.engine.call([0, *operands], {}, {}, False)
+            return self.engine.call([0, *operands], {}, {}, False, True)
         except NeedsProcedure:
             if not (self.has_loops and (staging := self.staging)):
                 raise
@@ -112,7 +112,9 @@ class _Version:
             raise
 
     def run(self, operands: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
-        results = list(as_tuple(self._call(operands)))
+        if (found := self._call(operands)) is NotImplemented:
+            return found
+        results = list(as_tuple(found))
         assert self.passed
         count = len(self.passed.values)
         results, codes = results[:count], results[count:] if count else []
@@ -130,15 +132,21 @@ class Graphed:
     def __init__(self, call: JitCall) -> None:
         self._call, self._history = call, History(IMPERATIVE)
 
+    def operands(self, arguments: tuple[Any, ...]) -> list[Any]:
+        """Those that it would take now, as far as its versions have found them."""
+        found = (x.guards.check(arguments) for x in self._history.versions[True])
+        return next(filter(None, found), [])
+
     def run(self, arguments: tuple[Any, ...]) -> Any:
         call = self._call
+
+        def in_this(captures: Captures, operands: list[Any]) -> Any:
+            if (version := captures.engines.get(self)) is None:
+                version = captures.engines.setdefault(self, _Version(call, captures))
+            return version.run(operands, arguments)
+
         try:
-            while True:
-                captures, operands = self._history.find(True, arguments)
-                if (version := captures.engines.get(self)) is None:
-                    version = captures.engines.setdefault(self, _Version(call, captures))
-                with suppress(Outgrown), calling_with(arguments):
-                    return version.run(operands, arguments)
+            return in_version(self._history, arguments, in_this)
         except NeedsProcedure as error:
             problem = "a loop or a size that is only known at run time"
             raise TraceError(f"{call.name}: {problem} {graph_limit()}. {error}") from None

@@ -13,24 +13,20 @@ from opsmith.backends.cuda.devices import Device, Memory
 from opsmith.backends.procedure_program import HostProgram, encode_procedure, scalar_words
 from opsmith.backends.protocol import Compiled, fault
 from opsmith.backends.tables import STATUSES
-from opsmith.errors import TraceError, eager
+from opsmith.errors import eager
 from opsmith.frontend.capture import structures
 from opsmith.frontend.capture.passing import Context
-from opsmith.frontend.capture.reads import calling_with
-from opsmith.frontend.capture.versions import IMPERATIVE, Captures, History
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.tracing.promotion import Promotion
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.procedure import Operand, Procedure, PythonCall
-from opsmith.operators.explain import Explanation, explain_procedure
 from opsmith.operators.jit.calls import JitCall
-from opsmith.operators.jit.procedures import TracedProcedure, trace_procedure
-from opsmith.operators.jit.tensors import GpuTensors
+from opsmith.operators.jit.procedures import TracedProcedure
+from opsmith.operators.jit.tensors import Tensors
 from opsmith.passes.computes import Computation
 from opsmith.passes.gpu_procedures import schedule_for_gpu
 from opsmith.passes.schedule import written_operands
-
-_MOST_VARIANTS = 64
 
 
 def _words_of(operand: Operand, x: Any) -> list[int]:
@@ -52,7 +48,7 @@ def _array(device: Device, layout: Layout, words: Iterator[int], owner: Memory) 
 
 
 @dataclass(frozen=True)
-class _Variant:
+class GpuVariant:
     captures: Captures
     key: bytes
     operands: Sequence[Operand]
@@ -62,16 +58,16 @@ class _Variant:
     host: HostProgram
     compiled: Compiled
 
-    def run(self, tensors: GpuTensors, arguments: tuple[Any, ...]) -> Any:
+    def run(self, tensors: Tensors, arguments: tuple[Any, ...]) -> Any:
         """NotImplemented, with nothing written, if it is for other calls."""
         device, count = self.device, len(self.operands)
         results: list[Any] = [None]
-        if tensors.device is not device or tensors.rules() is not self.rules:
+        if tensors.rules() is not self.rules:
             return NotImplemented
         if (things := self.captures.guards.check(arguments)) is None:
             return NotImplemented
         arrays = list(map(tensors.array, things[:count]))
-        if _core.describe_operands(arrays) != self.key:
+        if tensors.obstacle or _core.describe_operands(arrays) != self.key:
             return NotImplemented
         context = Context(things[count:], {}, tensors.result)
 
@@ -115,57 +111,21 @@ class _Variant:
         return structures.remade(error)  # type: ignore[no-any-return]
 
 
-class OnGpu:
-    """The variants for one way to pass the arguments."""
+def scheduled(traced: TracedProcedure) -> Procedure[Computation]:
+    return schedule_for_gpu(traced.procedure, traced.examples, lambda own: Cuda(own).policy)
 
-    def __init__(self, call: JitCall) -> None:
-        self._call, self._history = call, History(IMPERATIVE)
-        self._variants: list[_Variant] = []
 
-    def _scheduled(
-        self, tensors: GpuTensors, arguments: tuple[Any, ...]
-    ) -> tuple[TracedProcedure, Procedure[Computation]]:
-        for newest in self._variants[:1]:
-            self._history.note_changes(newest.captures, arguments)
-        with calling_with(arguments):
-            traced = trace_procedure(
-                self._call, self._history, tensors.rules(), tensors.array, on_gpu=True
-            )
-        return traced, schedule_for_gpu(
-            traced.procedure, traced.examples, lambda on_host: Cuda(on_host).policy
-        )
-
-    def explain(self, tensors: GpuTensors, arguments: tuple[Any, ...]) -> Explanation:
-        traced, scheduled = self._scheduled(tensors, arguments)
-        return explain_procedure(self._call.name, scheduled, traced.examples, "run from the host")
-
-    def _compiled(self, tensors: GpuTensors, arguments: tuple[Any, ...]) -> _Variant:
-        (traced, scheduled), tf32 = (
-            self._scheduled(tensors, arguments),
-            self._call.options.allow_tf32,
-        )
-        traced.captures.things.clear()  # only a backward pass would need them
-        host = encode_procedure(scheduled, lambda plan, on_host: Cuda(on_host, tf32).code(plan))
-        compiled = Cuda((), tf32, tensors.device).link(self._call.name, host.program)
-        return _Variant(
-            traced.captures,
-            traced.key,
-            scheduled.operands,
-            written_operands(traced.procedure),
-            tensors.rules(),
-            tensors.device,
-            host,
-            compiled,
-        )
-
-    def run(self, tensors: GpuTensors, arguments: tuple[Any, ...]) -> Any:
-        for variant in self._variants:
-            if (found := variant.run(tensors, arguments)) is not NotImplemented:
-                return found
-        variant = self._compiled(tensors, arguments)
-        self._variants = [variant, *self._variants][:_MOST_VARIANTS]
-        if (found := variant.run(tensors, arguments)) is NotImplemented:
-            raise TraceError(
-                f"{self._call.name}: something that it reads is a new object each time"
-            )
-        return found
+def compiled(call: JitCall, traced: TracedProcedure, tensors: Tensors) -> GpuVariant:
+    procedure, tf32, device = scheduled(traced), call.options.allow_tf32, tensors.device
+    assert device
+    host = encode_procedure(procedure, lambda plan, on_host: Cuda(on_host, tf32).code(plan))
+    return GpuVariant(
+        traced.captures,
+        traced.key,
+        procedure.operands,
+        written_operands(traced.procedure),
+        tensors.rules(),
+        device,
+        host,
+        Cuda((), tf32, device).link(call.name, host.program),
+    )

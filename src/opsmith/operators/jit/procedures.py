@@ -235,6 +235,7 @@ def trace_procedure(
     procedure = Procedure(tuple(operands.operands), block, guards, overlaps)
     for path in (*operands.places, *trace.reads.objects):
         trace.captures.guards.add(Guard(path, Test.OPERAND))
+    trace.captures.things.clear()  # only a backward pass would need them
     holds_objects = bool(trace.reads.objects or trace.staged().held)
     paths = list(operands.places)
     return TracedProcedure(

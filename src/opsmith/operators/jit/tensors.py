@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.backends.cuda.devices import Memory, device_for
-from opsmith.errors import ArgumentError, Signal
+from opsmith.backends.cuda.devices import Device, Memory, device_for
+from opsmith.errors import ArgumentError
 from opsmith.frontend.capture.structures import leaves
 from opsmith.frontend.registry import ADAPTERS, TENSOR_FRAMEWORKS, framework_of, is_on_gpu
 from opsmith.frontend.tracing.promotion import NUMPY, Promotion
@@ -16,22 +16,18 @@ from opsmith.ir.dtypes import as_dtype
 _ELSEWHERE = "runs on a GPU only if all of its arrays are PyTorch's or CuPy's, and on that GPU"
 
 
-class NeedsGraph(Signal):
-    """A tensor needs a gradient, or is not plain memory. Its argument is the
-    `graph_limit`."""
-
-
-def framework_among(arguments: tuple[Any, ...]) -> str | None:
-    return next((x for x in map(framework_of, leaves(arguments)) if x in TENSOR_FRAMEWORKS), None)
-
-
 class Tensors:
     """One call's, as NumPy's arrays over the same memory."""
+
+    device: Device | None = None
 
     def __init__(self, name: str, framework: str | None) -> None:
         self.name, self.framework = name, framework
         self._adapter: Any = framework and ADAPTERS[framework]
         self._pairs: dict[int, tuple[Any, Any]] = {}
+        # Set by a tensor that needs a gradient, or is not plain memory. The call then runs as a
+        # graph, and this is its `graph_limit`.
+        self.obstacle: str | None = None
 
     def rules(self) -> Promotion:
         return self._adapter.rules_for(()) if self.framework else NUMPY
@@ -40,33 +36,43 @@ class Tensors:
         return self._adapter.unrecorded() if self.framework else nullcontext()
 
     def array(self, thing: Any) -> Any:
-        own = framework_of(thing)
-        if not own and not isinstance(thing, np.ndarray):
+        """From an obstacle on, it leaves things as they are."""
+        if self.obstacle or not (framework_of(thing) or isinstance(thing, np.ndarray)):
             return thing
-        if own and own not in TENSOR_FRAMEWORKS:
-            raise NeedsGraph("cannot run on JAX's arrays" if own == "jax" else _ELSEWHERE)
+        if id(thing) not in self._pairs:
+            if obstacle := self._obstacle_in(thing):
+                self.obstacle = obstacle
+                return thing
+            self._pairs[id(thing)] = thing, self._viewed(thing)
+        return self._pairs[id(thing)][1]
+
+    def example(self, thing: Any) -> Any:
+        """For a trace, which goes on past an obstacle with zeros in place of each tensor."""
+        found = self.array(thing)
+        if framework_of(found):
+            return np.zeros(tuple(found.shape), as_dtype(found.dtype).numpy)
+        return found
+
+    def _viewed(self, thing: Any) -> Any:
+        if framework_of(thing):
+            return self._adapter.to_array(thing)
+        return np.asarray(thing) if type(thing) is np.memmap else thing
+
+    def _obstacle_in(self, thing: Any) -> str | None:
+        if (own := framework_of(thing)) and own not in TENSOR_FRAMEWORKS:
+            return "cannot run on JAX's arrays" if own == "jax" else _ELSEWHERE
         if own != self.framework and (own or thing.ndim):
             both = f"{self.framework or 'numpy'} and {own or 'numpy'}"
             raise ArgumentError(f"{self.name}: cannot mix {both} arrays; convert one")
-        if id(thing) not in self._pairs:
-            array = np.asarray(thing) if type(thing) is np.memmap else thing
-            self._pairs[id(thing)] = thing, self._viewed(thing) if own else array
-        return self._pairs[id(thing)][1]
+        return own and (self._why_not_plain(thing) or (_ELSEWHERE if is_on_gpu(thing) else None))
 
-    def _viewed(self, tensor: Any) -> Any:
-        self._check(tensor)
-        if self._adapter.is_on_gpu(tensor):
-            raise NeedsGraph(_ELSEWHERE)
-        return self._adapter.to_array(tensor)
-
-    def _check(self, tensor: Any) -> None:
+    def _why_not_plain(self, tensor: Any) -> str | None:
         adapter = self._adapter
         if problem := adapter.check(tensor):
             raise ArgumentError(f"{self.name}: {problem}")
         if adapter.needs_gradient(tensor):
-            raise NeedsGraph("has no gradient")
-        if not adapter.is_plain([tensor]):
-            raise NeedsGraph(f"cannot run {adapter.why_not_plain(tensor)}")
+            return "has no gradient"
+        return None if adapter.is_plain([tensor]) else f"cannot run {adapter.why_not_plain(tensor)}"
 
     def note_written(self, thing: Any) -> None:
         if framework_of(thing):
@@ -85,28 +91,20 @@ class Tensors:
 class GpuTensors(Tensors):
     """One call's on a GPU. NumPy's arrays only describe their memory, and nothing may read them."""
 
+    device: Device
+
     def __init__(self, name: str, first: Any) -> None:
         super().__init__(name, framework_of(first))
         gpu = self._adapter.gpu if self.framework == "torch" else self._adapter
         self.device = device_for(gpu, gpu.device_of(first))
 
-    @classmethod
-    def among(cls, name: str, arguments: tuple[Any, ...]) -> "GpuTensors | None":
-        own = (x for x in leaves(arguments) if framework_of(x) in ("torch", "cupy"))
-        return next((cls(name, x) for x in own if is_on_gpu(x)), None)
-
-    def array(self, thing: Any) -> Any:
-        if not framework_of(thing) and not isinstance(thing, np.ndarray):
-            return thing
-        if id(thing) not in self._pairs:
-            self._pairs[id(thing)] = thing, self._viewed(thing)
-        return self._pairs[id(thing)][1]
+    def _obstacle_in(self, thing: Any) -> str | None:
+        if self.device.gpu.device_of(thing) != self.device.index:
+            return _ELSEWHERE
+        return self._why_not_plain(thing) if self.framework == "torch" else None
 
     def _viewed(self, tensor: Any) -> Any:
-        if self.device.gpu.device_of(tensor) != self.device.index:
-            raise NeedsGraph(_ELSEWHERE)
         if self.framework == "torch":
-            self._check(tensor)
             self._adapter.resolved(tensor)
         memory = self.device.describe(tensor)
         memory.check_alignment(self.name)
@@ -131,3 +129,11 @@ class GpuTensors(Tensors):
             np.frombuffer(x.tobytes(), np.uint8).copy(), self.device.index
         )
         return self.device.gpu.view(owner, 0, Memory(0, 0, (), (), as_dtype(x.dtype), None))
+
+
+def tensors_among(name: str, arguments: tuple[Any, ...]) -> Tensors:
+    found = [(own, x) for x in leaves(arguments) if (own := framework_of(x))]
+    for own, x in found:
+        if own in ("torch", "cupy") and is_on_gpu(x):
+            return GpuTensors(name, x)
+    return Tensors(name, next((own for own, _ in found if own in TENSOR_FRAMEWORKS), None))

@@ -19,7 +19,7 @@ from opsmith.frontend.tracing.value import Value
 from opsmith.operators.engine import warm_start
 from opsmith.operators.jit.calls import JitCall
 from opsmith.operators.jit.procedures import TracedProcedure
-from opsmith.operators.jit.tensors import Tensors, framework_among
+from opsmith.operators.jit.tensors import Tensors
 from opsmith.passes.schedule import schedule, written_operands
 
 _NO_CONTEXT = Context()
@@ -43,6 +43,12 @@ def _unless_built(error: Exception) -> Any:
     return None if any(isinstance(x, Value | StandIn) for x in parts) else error
 
 
+class _NativeVersion(_core.Dispatcher):
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts  # which the base class borrows
+        self.configure_procedure(*parts)
+
+
 @dataclass(frozen=True)
 class Variant:
     captures: Captures
@@ -51,16 +57,17 @@ class Variant:
     framework: str | None
     rules: Promotion
 
-    def run(self, name: str, arguments: tuple[Any, ...]) -> Any:
+    def run(self, tensors: Tensors, arguments: tuple[Any, ...]) -> Any:
         """NotImplemented, with nothing written, if it is for other calls."""
         if (things := self.captures.guards.check(arguments)) is None:
             return NotImplemented
         if self.operands.are_plain:
             return _core.run_procedure(self.code, things, _NO_CONTEXT, False)
-        tensors = Tensors(name, self.framework)
-        if tensors.rules() is not self.rules or framework_among(arguments) != self.framework:
+        if tensors.framework != self.framework or tensors.rules() is not self.rules:
             return NotImplemented
         arrays = list(map(tensors.array, things[: self.operands.number]))
+        if tensors.obstacle:
+            return NotImplemented
         try:
             context = Context(things[self.operands.number :], {}, tensors.result)
             return _core.run_procedure(self.code, arrays, context, self.framework == "torch")
@@ -68,22 +75,21 @@ class Variant:
             for k in self.operands.written:
                 tensors.note_written(things[k])
 
-    def native(self, form: tuple[Any, ...]) -> Any:
-        """For the native core to run by itself. None if a call needs Python."""
+    def native(self, form: tuple[Any, ...]) -> _core.Dispatcher | None:
+        """A version for the native core to run by itself. None if a call needs Python."""
         own = self.operands
         if not (own.are_plain or (self.framework == "torch" and not own.holds_objects)):
             return None
         context = _NO_CONTEXT if own.are_plain else Context(convert=Tensors("", "torch").result)
         guards, written = self.captures.guards.native, tuple(own.written)
-        return _core.native_variant(form[0], form[1:], guards, self.code, context, written)
+        return _NativeVersion(form[0], form[1:], guards, self.code, context, written)
 
 
 class NewCall:
     """One that no variant in this process serves."""
 
-    def __init__(self, call: JitCall, arguments: tuple[Any, ...]) -> None:
-        self._name, self._arguments = call.name, arguments
-        self._tensors = Tensors(call.name, framework_among(arguments))
+    def __init__(self, call: JitCall, tensors: Tensors, arguments: tuple[Any, ...]) -> None:
+        self._name, self._tensors, self._arguments = call.name, tensors, arguments
         kinds = [
             (x.dtype.char, x.ndim) if type(x) is np.ndarray else type(x).__name__ for x in arguments
         ]
@@ -107,7 +113,6 @@ class NewCall:
 
     def compiled(self, traced: TracedProcedure) -> Variant:
         things = [path.fetch(self._arguments) for path in traced.paths]
-        traced.captures.things.clear()  # only a backward pass would need them
         arrays = list(map(self._tensors.array, things))
         are_numpys = not self._tensors.framework and all(map(operator.is_, arrays, things))
         operands = _Operands(

@@ -1,0 +1,250 @@
+"""Finds the code for a call: by its version, its caller's rules, its device and its types."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self, cast
+
+from opsmith import _core
+from opsmith.backends.cuda.backend import Cuda
+from opsmith.backends.cuda.devices import Device
+from opsmith.backends.protocol import Compiled
+from opsmith.errors import Unfinished, is_refusal, own_errors
+from opsmith.frontend.capture.raising import unfinished
+from opsmith.frontend.capture.state import current
+from opsmith.frontend.capture.versions import Captures
+from opsmith.frontend.registry import (
+    ADAPTERS,
+    TENSOR_FRAMEWORKS,
+    framework_of,
+    is_on_gpu,
+)
+from opsmith.frontend.tracing.body import prepare
+from opsmith.frontend.tracing.promotion import ANY_TORCH_CALL, NUMPY, TORCH, Promotion
+from opsmith.frontend.tracing.trace import Frozen, is_tracing
+from opsmith.ir.dtypes import DType
+from opsmith.ir.graph import Graph
+from opsmith.operators.definition import Definition
+from opsmith.operators.engine.arguments import (
+    Argument,
+    Operand,
+    Static,
+    decode,
+    describe_scalar,
+    describe_tensor,
+    on_host,
+    specialises,
+)
+from opsmith.operators.engine.stored_calls import StoredCalls
+from opsmith.operators.engine.tracer import Sizes, Traced, Tracer
+
+_MOST_SETTLED = 256
+
+
+class Dispatcher(_core.Dispatcher, Frozen):
+    """The native base class takes the calls that it can, and asks `specialise` for their code.
+
+    One of a user's body passes each call to a version: an engine for the present state of what the
+    body captures, which takes the captured arrays as further tensors.
+    """
+
+    def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
+        self.definition = d = definition
+        self.captures = captures or Captures()
+        self.promotion = d.promotion or NUMPY
+        self.tracer = Tracer(d, self.promotion, self.captures)
+        self.operator: Any = None  # that users hold it by
+        self.origin = self  # among whose others it is
+        self.backwards: dict[Any, Self] = {}
+        self._others: dict[Promotion, Self] = {}
+        self._settled: set[Any] = set()  # calls that are known not to outgrow its version
+        self.root: Any = self  # that it is a version or a form of
+        self.versions: list[Self] | None = [] if d.is_users and not captures else None
+        form = len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, not d.elementwise
+        self.configure(
+            *form, self.captures.guards.native, self.captures.makers, self.versions, Unfinished
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.root.operator and self.definition is self.root.definition:  # it may go by its name
+            return _core.dispatcher_of, (self.root.operator,)
+        return type(self), (self.definition,)
+
+    @functools.cached_property
+    def stored(self) -> StoredCalls:
+        return StoredCalls(self.definition, self.promotion, self.captures)
+
+    @functools.cached_property
+    def functional(self) -> Self:
+        d = self.definition
+        return self.like(replace(d, name=d.twin_name, mutates=())) if d.mutates else self
+
+    def like(self, definition: Definition, captures: Captures | None = None) -> Self:
+        """An engine of the same kind, for a changed definition."""
+        kind: Any = type(self)
+        other: Self = kind(definition, captures or self.captures)
+        other.root = self.root
+        return other
+
+    def under(self, version: Captures) -> Self:
+        if version is self.captures:
+            return self
+        if (found := version.engines.get(self)) is None:
+            d = (
+                self.definition
+                if version.operands is None
+                else self.definition.taking(version.operands)
+            )
+            found = version.engines.setdefault(self, self.like(d, version))
+        return cast(Self, found)
+
+    def current(self) -> Self:
+        """The version that has the present values of all that the body captures compiled in."""
+        if not self.definition.is_users:
+            return self
+        version, _ = self.captures.history.find(False)
+        if is_tracing():
+            prepare(current()).reads.relied.append(version)
+        return self.under(version)
+
+    def outgrows(self, arguments: tuple[Argument, ...], shapes: Sizes) -> bool:
+        """Whether the body needs more for this call than this version fetches. A call asks before
+        it enters a framework, from where it could not start again with further tensors."""
+        captures, shapes = self.captures, () if self.definition.elementwise else tuple(shapes)
+        if captures.operands is None or captures.is_retired or (arguments, shapes) in self._settled:
+            return captures.is_retired and captures.operands is not None
+        if not self.stored.knows(arguments, shapes):
+            with self._tracing():
+                if captures.is_retired or self.tracer.outgrows(arguments, shapes):
+                    return True
+        if len(self._settled) == _MOST_SETTLED:
+            self._settled.clear()
+        self._settled.add((arguments, shapes))
+        return False
+
+    def is_outgrown_by(self, tensors: list[Any], keywords: dict[str, Any]) -> bool:
+        is_refused = self.definition.elementwise and any(x is None for x in tensors)
+        if self.captures.operands is None or is_refused:
+            return False
+        own: Dispatcher = self.on_gpu if any(map(is_on_gpu, tensors)) else self
+        with own_errors(self.definition.name):
+            call = self.sized(tensors, keywords)
+        return own.outgrows(*call)
+
+    @property
+    def as_function(self) -> Any:
+        """The `FunctionEngine` of the same calls. It has a program for each rank."""
+        return self
+
+    @functools.cached_property
+    def traced_for_gpu(self) -> Self:
+        return self.like(self.definition.unrecorded(on_gpu=True))
+
+    @property
+    def on_gpu(self) -> Any:
+        """The `FunctionEngine` that its calls on a GPU are traced by."""
+        return self.as_function.traced_for_gpu
+
+    def following(self, promotion: Promotion) -> Self:
+        """This operator as a caller with these rules sees it."""
+        own = self.definition.promotion
+        if own is ANY_TORCH_CALL and self.origin is not self and promotion is not NUMPY:
+            return cast(Self, self.origin).following(promotion)
+        if own:  # of its caller's state, an `aten::` operator takes only the default dtype
+            promotion = promotion.as_torch() if own is TORCH else own
+        elif promotion is TORCH:
+            promotion = ANY_TORCH_CALL
+        if promotion is self.promotion:
+            return self
+        if promotion not in self._others:
+            other = self.like(replace(self.definition, promotion=promotion))
+            other.origin = self
+            self._others.setdefault(promotion, other)
+        return self._others[promotion]
+
+    def for_each_caller(self) -> list[Self]:
+        """This operator under each set of rules that it has met."""
+        return [self, *(x for own in self._others.values() for x in own.for_each_caller())]
+
+    def for_caller(self, tensors: Sequence[Any]) -> Self:
+        name = next(filter(None, map(framework_of, tensors)), None)
+        if name not in TENSOR_FRAMEWORKS:
+            return self
+        return self.following(ADAPTERS[name].rules_for(tensors))
+
+    def specialise(
+        self,
+        codes: bytes,
+        statics: list[Any],
+        shapes: Any,
+        promotion: Promotion | None,
+        device: Device | None,
+        may_decline: bool,
+    ) -> Compiled | None:
+        """The code for a call that the native core describes. None if it outgrows the version."""
+        own = self.following(promotion) if promotion else self
+        count = len(self.definition.signature.parameters)
+        twin: Any = own.on_gpu if device else own
+        arguments, outs = decode(codes, statics, count)
+        if may_decline and twin.outgrows(arguments, shapes):
+            return None
+        with self._tracing():
+            if device is None:
+                found = own.compiled(arguments, shapes, outs)
+            else:
+                backend = Cuda(on_host(codes[:count]), twin.definition.allow_tf32, device)
+                found = twin.link(twin.tracer.traced(arguments, shapes), outs, backend)
+        return replace(found, unfinish=unfinished) if self.captures.has_changes else found
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        """If the body changes objects and then fails, only Python can leave them as it would."""
+        try:
+            yield
+        except Exception as error:
+            if not self.captures.has_changes or is_refusal(error):
+                raise
+            raise unfinished(error) from error.__cause__
+
+    @abstractmethod
+    def compiled(
+        self, arguments: tuple[Argument, ...], shapes: Any, outs: tuple[DType, ...]
+    ) -> Compiled:
+        """For the CPU."""
+
+    def is_static(self, keyword: str, value: Any) -> bool:
+        return keyword in self.definition.static or specialises(value)
+
+    def _sample_keywords(self, keywords: dict[str, Any]) -> tuple[Argument, ...]:
+        """The keywords of an imagined call. A run-time one that has no value counts as a float."""
+        definition = self.definition
+        required = {name: 0.0 for name in definition.keywords if name not in definition.static}
+        _, keywords = definition.bind(definition.tensors, required | definition.defaults | keywords)
+        return tuple(
+            Static(v) if self.is_static(k, v) else describe_scalar(v) for k, v in keywords.items()
+        )
+
+    def described(self, tensors: list[Any], keywords: dict[str, Any]) -> tuple[Argument, ...]:
+        return (*map(describe_tensor, tensors), *self._sample_keywords(keywords))
+
+    def operands(self, tensors: list[Any], keywords: dict[str, Any]) -> list[Any]:
+        values = zip((*tensors, *keywords.values()), self.described(tensors, keywords), strict=True)
+        return [value for value, argument in values if isinstance(argument, Operand)]
+
+    def sized(
+        self, tensors: list[Any], keywords: dict[str, Any]
+    ) -> tuple[tuple[Argument, ...], Sizes]:
+        """A call as a tracer takes it."""
+        arguments = self.described(tensors, keywords)
+        pairs = zip((*tensors, *keywords.values()), arguments, strict=True)
+        return arguments, [
+            tuple(getattr(x, "shape", ())) for x, own in pairs if isinstance(own, Operand)
+        ]
+
+    def traced_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Traced:
+        return self.tracer.traced(*self.sized(tensors, keywords))
+
+    def graph_for(self, tensors: list[Any], keywords: dict[str, Any]) -> Graph:
+        return self.traced_for(tensors, keywords).graph

@@ -1,0 +1,157 @@
+"""What runs a `jit` function: a procedure, or a graph if some tensor is more than its memory."""
+
+from typing import Any
+
+from opsmith import _core
+from opsmith.backends.cpu.backend import code_of
+from opsmith.backends.cpu.procedure import ProcedureWriter
+from opsmith.errors import ArgumentError, TraceError
+from opsmith.frontend.capture import calls, structures
+from opsmith.frontend.capture.reads import calling_with
+from opsmith.frontend.capture.state import current
+from opsmith.frontend.capture.versions import IMPERATIVE, History
+from opsmith.frontend.tracing.memory import as_graph
+from opsmith.frontend.tracing.trace import is_tracing
+from opsmith.operators import observers
+from opsmith.operators.explain import Explanation, explain_procedure
+from opsmith.operators.jit import on_gpu
+from opsmith.operators.jit.calls import JitCall, Options
+from opsmith.operators.jit.examples import example_of
+from opsmith.operators.jit.graphs import Graphed
+from opsmith.operators.jit.procedures import TracedProcedure, trace_procedure
+from opsmith.operators.jit.tensors import tensors_among
+from opsmith.operators.jit.variants import NewCall, Variant
+from opsmith.passes.schedule import schedule
+
+_MOST_VARIANTS = 64
+Form = tuple[Any, ...]  # the number of positional arguments, and then the keywords' names
+
+
+class _Call:
+    def __init__(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.form: Form = (len(args), *kwargs)
+        self.options, self.arguments = options, (*args, *kwargs.values())
+        self.tensors = tensors_among(options.name, self.arguments)
+        self.key = self.form, self.tensors.device
+
+    def for_tracers(self) -> JitCall:
+        return JitCall(self.options, len(self.arguments), self.form[1:])
+
+    def meets_obstacle(self, things: Any) -> bool:
+        for thing in things:
+            self.tensors.array(thing)
+        return bool(self.tensors.obstacle)
+
+
+class JitEngine(_core.Dispatcher):
+    """The native base class takes the calls that one of its `versions` serves."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self._history = options, History(IMPERATIVE)
+        self.versions: list[_core.Dispatcher] = []
+        self.configure_versions(self.versions)
+        self.variants: dict[Any, list[Variant | on_gpu.GpuVariant]] = {}  # by form and device
+        self._graphs: dict[Form, Graphed] = {}
+
+    def call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool) -> Any:
+        if in_place:
+            raise ArgumentError(f"{self.options.name} has no in-place variant; let it write itself")
+        if is_tracing():  # in a body, it is a helper like any other
+            return calls.call(current().reads.adopt(self.options.function, "self"), *args, **kwargs)
+        call = _Call(self.options, args, kwargs)
+        if not observers.active:
+            return self._run(call)
+        with call.tensors.unrecorded():
+            return self._run(call)
+
+    def observed(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
+    ) -> observers.ObservedCall | None:
+        if is_tracing():
+            return None
+        options, tensors = self.options, _Call(self.options, args, kwargs).tensors
+        with tensors.unrecorded():
+            jit = options, example_of(options, args, kwargs), tensors.framework
+        return observers.ObservedCall(options.qualified_name, [], jit=jit)
+
+    def _run(self, call: _Call) -> Any:
+        tensors, arguments = call.tensors, call.arguments
+        for variant in self.variants.get(call.key, ()):
+            if (found := variant.run(tensors, arguments)) is not NotImplemented:
+                return found
+        if graph := self._graphs.get(call.form):  # this spares each call a trace
+            call.meets_obstacle((*structures.leaves(arguments), *graph.operands(arguments)))
+        if not call.meets_obstacle(arguments):
+            if (found := self._run_new(call)) is not NotImplemented:
+                return found
+        if not tensors.obstacle:
+            raise TraceError(
+                f"{self.options.name}: something that it reads is a new object each time"
+            )
+        graph = graph or self._graphs.setdefault(call.form, Graphed(call.for_tracers()))
+        with as_graph(tensors.obstacle):
+            return graph.run(arguments)
+
+    def _run_new(self, call: _Call) -> Any:
+        """Runs a variant from the disk cache, or else traces one."""
+        tensors, arguments, own = call.tensors, call.arguments, call.for_tracers()
+        new = None if tensors.device else NewCall(own, tensors, arguments)
+        for stored in new.stored(self._history) if new else ():
+            found = None  # it is kept if it raises, too
+            try:
+                if (found := stored.run(tensors, arguments)) is not NotImplemented:
+                    return found
+            finally:
+                if found is not NotImplemented:
+                    self._keep(call, stored)
+        if not (traced := self._traced(call)):
+            return NotImplemented
+        variant = new.compiled(traced) if new else on_gpu.compiled(own, traced, tensors)
+        self._keep(call, variant)
+        return variant.run(tensors, arguments)
+
+    def _keep(self, call: _Call, variant: Variant | on_gpu.GpuVariant) -> None:
+        self.variants[call.key] = [variant, *self.variants.get(call.key, ())][:_MOST_VARIANTS]
+        if isinstance(variant, Variant) and (own := variant.native(call.form)):
+            self.versions[:] = [own, *self.versions][:_MOST_VARIANTS]
+
+    def _traced(self, call: _Call) -> TracedProcedure | None:
+        """None if it meets an obstacle, which also excuses any error."""
+        if call.meets_obstacle(call.arguments):
+            return None
+        tensors, own = call.tensors, call.for_tracers()
+        for newest in self.variants.get(call.key, ())[:1]:
+            self._history.note_changes(newest.captures, call.arguments)
+        try:
+            with calling_with(call.arguments):
+                traced = trace_procedure(
+                    own,
+                    self._history,
+                    tensors.rules(),
+                    tensors.example,
+                    on_gpu=bool(tensors.device),
+                )
+        except Exception:
+            if not tensors.obstacle:
+                raise
+        return None if tensors.obstacle else traced
+
+    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[TracedProcedure, bool]:
+        """A call's procedure, and whether it is for a GPU."""
+        if not (traced := self._traced(call := _Call(self.options, args, kwargs))):
+            raise ArgumentError(f"{self.options.name}: pass it plain tensors that need no gradient")
+        return traced, bool(call.tensors.device)
+
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+        (traced, is_on_gpu), name = self.traced(args, kwargs), self.options.name
+        if is_on_gpu:
+            return explain_procedure(
+                name, on_gpu.scheduled(traced), traced.examples, "run from the host"
+            )
+        return explain_procedure(name, schedule(traced.procedure), traced.examples)
+
+    def source(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        traced, is_on_gpu = self.traced(args, kwargs)
+        if is_on_gpu:
+            raise ArgumentError(f"{self.options.name}: pass it tensors on the CPU")
+        return ProcedureWriter(schedule(traced.procedure), code_of).source()
