@@ -62,6 +62,7 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/built.py
 	$(BIN)/python benchmarks/model.py
 	$(BIN)/python benchmarks/vision.py
+	$(BIN)/python benchmarks/experts.py
 	$(if $(LLAMA_CPP),$(BIN)/python benchmarks/language.py $(LLAMA_CPP))
 
 sweep: $(VENV)/test

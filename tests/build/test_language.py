@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import refused, run
+from support import cli, refused, run
 
 import opsmith as ops
 from opsmith.cli.build import build
@@ -21,6 +21,7 @@ SIZES |= {"bos_token_id": 1, "eos_token_id": 1, "tie_word_embeddings": True}
 OPTIONS = {
     "gpt2": {"num_hidden_layers": 1, "num_key_value_heads": 4},
     "qwen3": {"num_hidden_layers": 1, "head_dim": 8},
+    "mixtral": {"num_hidden_layers": 1, "num_local_experts": 4},
     "gemma3_text": {
         "head_dim": 8,
         "sliding_window": 8,
@@ -50,7 +51,7 @@ def weights_against_parameters(model, folder):
     return (folder / "dist/chat.weights").stat().st_size / sum(x.nbytes for x in model.parameters())
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gemma3_text", "qwen3"])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma3_text", "qwen3", "mixtral"])
 def test_a_prompt_and_then_single_tokens(kind, tmp_path):
     dtype = torch.bfloat16 if kind == "qwen3" else torch.float32
     model, built = made(kind, tmp_path, dtype)
@@ -136,3 +137,14 @@ def test_an_encoder_and_a_decoder_share_weights(tmp_path):
     for given, answered in ((IDS[:, :1], IDS[:, :1]), (IDS[:, :30], IDS[:, 30:])):
         got = built.decoder(answered.numpy(), built.encoder(given.numpy()))
         np.testing.assert_allclose(got, model(given, decoder_input_ids=answered)[0], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_experts_in_small_weights(tmp_path):
+    model, _ = made("mixtral", tmp_path)
+    run_cli = "build", tmp_path / "m.pt2", "--name", "chat", "--target", "native"
+    cli(*run_cli, "--weights", "int8", "-o", tmp_path / "dist")
+    built = ops.load(tmp_path / "dist")
+    assert weights_against_parameters(model, tmp_path) < 0.45
+    errors = abs(fed(built, built.new_state(), 20, 21, 48) - model(IDS).logits.numpy())
+    assert np.median(errors) < 0.03

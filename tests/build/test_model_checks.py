@@ -185,7 +185,7 @@ def test_files_that_cannot_be_read(tmp_path):
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(other, "w") as changed:
         for name in source.namelist():
             changed.writestr(name, source.read(name).replace(b"aten.tanh", b"transformers.experts"))
-    not_built("transformers.experts.default, in 1\n.*experts_implementation", other)
+    not_built("transformers.experts.default, in 1\nReplace them", other)
 
 
 def test_a_file_of_pytorch_2_7(tmp_path):

@@ -193,3 +193,60 @@ def test_fine_tunes_and_unloading(tmp_path):
         assert library.ops_load_weights(bytes(own)) == 0 and mapped() == [True, False]
         library.ops_unload_weights()
         assert mapped() == [False, False]
+
+
+def _by_indices(k, v, slot, pos):
+    k[slot, :, pos] = v
+
+
+def _in_a_view(k, v, slot, pos):
+    k[1][:, pos] = v.transpose(0, 1)
+    k[2:, 1:, ::2][slot % 2, :, pos // 2, 1:] = v[:, 1:, 1:]
+
+
+def _added(k, v, slot, pos):
+    k[slot, :, pos] += v
+    k.transpose(1, 2)[..., :2].index_put_((slot, pos), v[..., 2:], accumulate=True)
+
+
+def _by_methods(k, v, slot, pos):
+    k[0].index_copy_(1, pos, v.transpose(0, 1))
+    k[3, :, 1:].scatter_(1, pos[None, :, None].expand(3, -1, 4) // 2, v.transpose(0, 1))
+    k.view(12, 32)[slot * 3 + 1, 4:8] = v[:, 0]
+
+
+def _by_nested_slices(k, v, slot, pos):
+    k[1:][0].transpose(0, 1)[2:4] = v
+    k[3, :, 1::4][:, :, 1:] += v.transpose(0, 1)[:, :, 1:]
+
+
+class Caches(nn.Module):
+    WRITES = _by_indices, _in_a_view, _added, _by_methods, _by_nested_slices
+
+    def __init__(self):
+        super().__init__()
+        for name in (*(x.__name__ for x in self.WRITES), "whole"):
+            self.register_buffer(name, torch.arange(384.0).view(4, 3, 8, 4))
+
+    def forward(self, v, slot, pos):
+        for write in self.WRITES:
+            write(getattr(self, write.__name__), v, slot, pos)
+        self.whole.mul_(0.5)
+        return torch.stack(list(self.buffers()))
+
+
+def test_any_indexed_write_is_in_place_and_the_build_names_what_it_copies(tmp_path, capsys):
+    eager, v = Caches(), torch.rand(2, 3, 4, generator=torch.Generator().manual_seed(0))
+    path = saved(eager, tmp_path / "m.pt2", v, torch.tensor([0, 1]), torch.tensor([2, 5]))
+    build(tmp_path / "dist", [path], target="native")
+    assert "each call copies all of whole. " in capsys.readouterr().err
+    built = ops.load(tmp_path / "dist")
+    state = built.new_state()
+    for slot, pos in (([3, 0], [7, 0]), ([1, 1], [2, 6]), ([-1, 2], [4, 1])):
+        given = v.numpy(), np.array(slot), np.array(pos)
+        before = np.array(state)
+        for wrong in ((given[0], given[1] + 4, given[2]), (*given[:2], given[2] + 4)):
+            refused(ValueError, "out of bounds", lambda x=wrong: built.forward(*x, state=state))
+        assert np.array_equal(state, before)
+        wanted = eager(*map(torch.from_numpy, given))
+        np.testing.assert_allclose(built.forward(*given, state=state), wanted, rtol=1e-6)

@@ -88,6 +88,8 @@ def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) 
         if not isinstance(node.op, Matmul | Convolution | Take):
             continue
         source = node.args[not isinstance(node.op, Take)]
+        if isinstance(node.op, Matmul) and node.op.gathers:
+            source = source.args[0]
         while source.op.aliases or source.op is CONVERT:
             source = source.args[0]
         if not isinstance(source.op, Captured):
@@ -147,7 +149,7 @@ def choose_models(
         _mark_written(export, model.written_names)
         export.has_state, export.result_sizes = bool(model.held), model.result_sizes
         contents.exports.append(export)
-        contents.warnings += own.warnings
+        contents.warnings += own.warnings + model.warnings()
     used = sorted({name for model in models for name in model.operator_names})
     trials = [Trial(*pair, options.tolerance) for pair in zip(names, models, strict=True)]
     return contents, Models(Selection.from_names(used, training=False), state, trials)

@@ -11,7 +11,7 @@ from opsmith.ir.dtypes import INT64
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, Primitive
 from opsmith.ir.sizes import Dim, Shape
-from opsmith.ir.structural import Anchor, Array, Loops, Number, Pairs, Slice, Take
+from opsmith.ir.structural import Anchor, Array, Loops, Matmul, Number, Pairs, Slice, Take
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,36 @@ class Update(Anchor):
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
         part = m.apply(self.part, g)
         return part if k else m.updated(g, self.part, m.zeros_like(part))
+
+
+@dataclass(frozen=True)
+class GroupedMatmul(Anchor):
+    """A batch of matrices, each times the one of a stack that its index picks. It is fastest where
+    equal indices are adjacent. Something else must check them."""
+
+    name = "grouped"
+    arity = 3
+    takes_epilogue = True
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return (*operands[0][:-1], operands[1][-1])
+
+    def agreements(self, *operands: Shape) -> Pairs:
+        a, b, indices = operands
+        return (a[0], indices[0]), (a[2], b[1])
+
+    def loops(self, *operands: Shape) -> Loops:
+        """A matmul's, and then the stack."""
+        (batch, rows, depth), (stack, _, cols) = operands[:2]
+        own = (2, None, 1, 0, None), (1, 2, None, None, 0), (None, None, None, 0, None)
+        return Loops((depth, cols, rows, batch, stack), own, (None, 2, 1, 0, None))
+
+    def reference(self, number: Number, *operands: Array) -> Any:
+        a, b, indices = operands
+        return Matmul().reference(number, a, b.take(indices, 0, mode="clip"))
+
+    def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
+        raise AssertionError("only a pass makes it")
 
 
 class Routine(Anchor):

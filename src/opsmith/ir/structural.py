@@ -387,6 +387,8 @@ class Take(Anchor):
 class Matmul(Anchor):
     """Both operands have the result's batch dimensions."""
 
+    gathers: bool = field(default=False, repr=False)  # the second is a gather that is best not made
+
     name = "matmul"
     arity = 2
     takes_epilogue = multiplies = True

@@ -7,7 +7,7 @@ from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.indexed import Routine
 from opsmith.ir.primitives import CONVERT
-from opsmith.ir.structural import Anchor
+from opsmith.ir.structural import Anchor, Matmul
 
 
 class Access(IntEnum):
@@ -96,7 +96,7 @@ class Product:
 
     @property
     def step_kind(self) -> str:
-        return "quantised" if self.bits else self.op.name
+        return "quantised" if self.bits and isinstance(self.op, Matmul) else self.op.name
 
     @property
     def acc(self) -> DType:

@@ -14,6 +14,7 @@ from opsmith.passes.contract import contract
 from opsmith.passes.control import plan_control, with_fixed_memory
 from opsmith.passes.for_gpu import delay_concats, relax_erfs, round_factors
 from opsmith.passes.fuse import Policy, fuse
+from opsmith.passes.group import group_products
 from opsmith.passes.kernels import Access, Kernel
 from opsmith.passes.narrow import narrow_weights
 from opsmith.passes.pack import fix_weights, pack_constants
@@ -43,6 +44,8 @@ def _lowered(
 ) -> Plan:
     """The planner comes back here for each region."""
     graph = _simplified(graph, outs)
+    if not (policy.is_for_gpu or policy.is_bare):
+        graph = _after(group_products, graph)
     graph = _after(keep_channels_last, _after(fix_weights, graph))
     graph = _after(sink_views, _after(slice_products, graph))
     if policy.is_for_gpu:

@@ -11,7 +11,7 @@ from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Axis, Convolution
 from opsmith.ir.dtypes import FLOAT32, DType
 from opsmith.ir.graph import Graph, Node
-from opsmith.ir.indexed import Columns
+from opsmith.ir.indexed import Columns, GroupedMatmul
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import CONVERT
@@ -104,29 +104,34 @@ class _Packer:
         self.plan.constants[symbol := Symbol("panels")] = panels
         return replace(layout, address=symbol.size, dtype=panels.kind.dtype)
 
-    def _matrix(self, layout: Layout, acc: DType) -> Panels | None:
-        """The panels of a layout's first two dimensions, if those are all that it has."""
-        (constant, offset), shape, strides = (
-            self._constant(layout),
-            layout.shape[:2],
-            layout.strides[:2],
-        )
+    def _matrix(self, layout: Layout, acc: DType, is_stack: bool = False) -> Panels | None:
+        """The panels of a layout's first two dimensions, if those are all that it has. A stack has
+        its last one too."""
+        constant, offset = self._constant(layout)
+        shape = (layout.shape[-1] if is_stack else 1, *layout.shape[:2])
+        strides = (layout.strides[-1] if is_stack else 0, *layout.strides[:2])
         if not constant or not all(isinstance(dim, int) for dim in (*shape, *strides)):
             return None
-        matrix = np.ndarray(shape, layout.dtype.numpy, constant.array, offset, strides)  # type: ignore[arg-type]
-        k, n = matrix.shape
-        if any(layout.strides[2:]) or k == 0 or n * acc.size < PACKED_BYTES // 2:
+        matrices = np.ndarray(shape, layout.dtype.numpy, constant.array, offset, strides)  # type: ignore[arg-type]
+        _, k, n = matrices.shape
+        if any(layout.strides[2 : len(layout.strides) - is_stack]) or not matrices.size:
+            return None
+        if n * acc.size < PACKED_BYTES // 2:
             return None  # or it would be mostly padding
         kind = constant.cache.get(STORE_AS)
         if not kind or acc is not FLOAT32 or (kind.bits and k < GROUP // 2):
             kind = Kind(layout.dtype)
         key = offset, shape, strides, kind, acc
-        return cached_on(constant, key, lambda: make_panels(matrix[None], kind, acc))
+        return cached_on(constant, key, lambda: make_panels(matrices, kind, acc))
 
     def _matmul(self, step: Step, kernel: Product) -> list[Step]:
         left, right, *others = step.reads
-        if not (panels := self._matrix(right, kernel.acc)):
+        is_stack = isinstance(kernel.op, GroupedMatmul)
+        if not (panels := self._matrix(right, kernel.acc, is_stack)):
             return [step]
+        if is_stack:
+            each = sizes.floordiv(panels.array.nbytes, right.shape[-1])
+            right = replace(right, strides=(*right.strides[:-1], each))
         kernel = replace(kernel, b=None, bits=panels.kind.bits)
         return [replace(step, kernel=kernel, reads=(left, self._placed(right, panels), *others))]
 

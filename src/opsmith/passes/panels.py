@@ -90,8 +90,11 @@ def _scales(x: Array, bits: int) -> Array:
     return np.asarray(best * peak)
 
 
-def _quantised(matrix: Array, kind: Kind) -> Panels:
+def _quantised(matrices: Array, kind: Kind) -> Panels:
     """As `Quantised` in abi.h describes."""
+    matrix = matrices[0]
+    if len(matrices) > 1:  # side by side, each from the start of a panel
+        matrix = np.hstack(list(np.pad(matrices, ((0, 0), (0, 0), (0, -matrix.shape[1] % NR)))))
     (depth, cols), bits = matrix.shape, kind.bits
     groups, count = -(-depth // GROUP), -(-cols // NR)
     panels = _zeros((count, groups, NR * (2 + GROUP * bits // 8)), np.dtype(np.uint8))
@@ -122,5 +125,5 @@ def _quantised(matrix: Array, kind: Kind) -> Panels:
 def make_panels(matrices: Array, kind: Kind, acc: DType) -> Panels:
     """Packs each matrix in turn. Weights that `kind` cannot hold keep the accumulators' dtype."""
     with np.errstate(all="ignore"):
-        panels = _quantised(matrices[0], kind) if kind.bits else _plain(matrices, kind, acc)
+        panels = _quantised(matrices, kind) if kind.bits else _plain(matrices, kind, acc)
     return panels if np.isfinite(panels.error) else _plain(matrices, Kind(acc), acc)

@@ -23,17 +23,26 @@ def _may_fail(step: Step) -> bool:
     return any(graph.checks for graph in step.kernel.graphs)
 
 
-def _needless_copy(steps: Sequence[Step], old: Layout, new: Layout) -> Step | None:
-    """The step that starts `new` as a copy of `old`, if nothing reads `old` after it."""
-    (source,), (to,) = buffers(old), buffers(new)
-    first = next(k for k, step in enumerate(steps) if _touched(step.writes, {to}))
-    copy, read = steps[first], steps[first].reads
-    is_whole = copy.label == "start" and read[0] == replace(copy.writes[0], address=old.address)
-    return (
-        copy
-        if is_whole and not any(_touched(s.reads, {source}) for s in steps[first + 1 :])
-        else None
-    )
+def _needless_copies(
+    plan: Plan, steps: Sequence[Step], first: int, old: Layout, new: Layout
+) -> dict[Symbol, Step]:
+    """The buffers on the way from `old` to `new`, each with the step that starts it as a copy of
+    the one before. There are none unless each such step is from `first` on, and is the last to use
+    its source."""
+    (goal,), (to,) = buffers(old), buffers(new)
+    found: dict[Symbol, Step] = {}
+    while to is not goal:
+        index = next((k for k, step in enumerate(steps) if _touched(step.writes, {to})), -1)
+        if index < first or (copy := steps[index]).label != "start":
+            return {}
+        read, source = copy.reads[0], sizes.lone_atom(copy.reads[0].address)
+        if not isinstance(source, Symbol) or not (source is goal or source in plan.temporaries):
+            return {}
+        is_whole = read == replace(copy.writes[0], address=read.address) and read.bytes == old.bytes
+        if not is_whole or any(_touched(x.reads + x.writes, {source}) for x in steps[index + 1 :]):
+            return {}
+        found[to], to = copy, source
+    return found
 
 
 def _rehearsal(step: Step, nowhere: Dim) -> Step:
@@ -83,26 +92,30 @@ def _failures_first(plan: Plan, steps: list[Step], kept: set[Symbol]) -> list[St
 
 def keep_state(
     plan: Plan, writes: Sequence[tuple[Layout, Layout]], homes: Mapping[Symbol, Dim]
-) -> Plan:
+) -> tuple[Plan, list[int]]:
     """Each of `writes` is a kept array, and where the steps put its new value. Both are in C order,
     with a symbol for an address. `homes` says what the symbols of kept arrays stand for.
 
-    An update of a part happens in place. Any other value is copied when all else has run.
+    An update of a part happens in place. Any other value is copied when all else has run, and
+    this also says which those are.
     """
     plan = replace(plan, temporaries=dict(plan.temporaries))
     # Any branch or loop may fail, and no step moves past one, so nothing is kept before the last.
     start = max((k + 1 for k, step in enumerate(plan.steps) if step.is_control), default=0)
-    head, steps = plan.steps[:start], plan.steps[start:]
-    commits, known, kept = [], dict(homes), set[Symbol]()
-    for old, new in writes:
+    steps, commits, known, kept = plan.steps, dict[int, Step](), dict(homes), set[Symbol]()
+    for k, (old, new) in enumerate(writes):
         (symbol,) = buffers(new)
-        is_started = any(_touched(step.writes, {symbol}) for step in head)
-        if not is_started and (copy := _needless_copy(steps, old, new)):
-            steps = [step for step in steps if step is not copy]
+        if copies := _needless_copies(plan, steps, start, old, new):
+            dropped = set(map(id, copies.values()))
+            # Under one name, so that the order of the steps that use it is seen.
+            steps = [step for step in steps if id(step) not in dropped]
+            steps = moved(steps, dict.fromkeys(copies, symbol.size)) if len(copies) > 1 else steps
             known[symbol] = sizes.substitute(old.address, homes)
             kept.add(symbol)
+            for own in copies:
+                plan.temporaries.pop(own, None)
         else:
             plan.temporaries[symbol] = new.bytes
-            commits.append(copy_step("keep", new, old))
-
-    return replace(plan, steps=moved([*head, *_failures_first(plan, steps, kept), *commits], known))
+            commits[k] = copy_step("keep", new, old)
+    steps = [*steps[:start], *_failures_first(plan, steps[start:], kept), *commits.values()]
+    return replace(plan, steps=moved(steps, known)), list(commits)

@@ -25,7 +25,7 @@ from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution, Correlation
 from opsmith.ir.dtypes import UINT16, DType
-from opsmith.ir.indexed import Columns, Routine
+from opsmith.ir.indexed import Columns, GroupedMatmul, Routine
 from opsmith.ir.structural import Anchor, Attention, Take
 from opsmith.native_tables import constant
 from opsmith.passes.fuse import Policy
@@ -73,7 +73,8 @@ def load_units(items: Sequence[Unit], *first: Job) -> list[int]:
 def _microkernels(kernel: Product, step: Step) -> list[Unit | int]:
     dtype = step.reads[1].dtype
     if not isinstance(kernel.op, Convolution):
-        return [Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.acc)]
+        own = Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.acc)
+        return [own, kernel.bits] if isinstance(kernel.op, GroupedMatmul) else [own]
     channels, groups = step.parameters[:2]
     k = sizes.product([channels, *(axis.taps for axis in kernel.op.axes)])
     excesses = step.shape[1] - groups * (PACKED_BYTES // dtype.size - 1), k - groups * _SMALL_K

@@ -20,11 +20,6 @@ from opsmith.errors import FileError, listing
 _OLD_PROGRAM = "serialized_exported_program.json"  # up to PyTorch 2.7
 _LOGS = "torch.export", "torch._export.serde.serialize"
 _MOST_LINES = 12
-# What to do about the operators of other projects, by their namespace.
-_REMEDIES = {
-    "transformers": "For a mixture of experts, load the model with "
-    'experts_implementation="batched_mm" and export it again.'
-}
 
 
 def brief(error: Exception) -> str:
@@ -37,11 +32,10 @@ def operators_text(modules: dict[str, list[str]]) -> str:
     """A line for each operator, with the modules that use it, and then the remedy."""
     lines = [f"\n  {name}, in {listing(own)}" for name, own in modules.items()]
     lines[_MOST_LINES:] = [f"\n  and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
-    remedies = (_REMEDIES.get(name.partition(".")[0]) for name in modules)
-    general = (
+    remedy = (
         "Replace them in the model. Or, if you wrote them with opsmith, name their .py files too."
     )
-    return "".join(lines) + "\n" + next(filter(None, remedies), general)
+    return "".join(lines) + "\n" + remedy
 
 
 @contextmanager
@@ -88,6 +82,8 @@ def _load(path: Path) -> Any:
     # PyTorch loads a program only once the classes that hold its results are defined.
     for module in set(re.findall(rb'type\\": \\"([\w.]+)\.\w+\\"', text)):
         import_module(module.decode())
+    if b"torch.ops.transformers." in text:
+        import_module("transformers.integrations.moe")
     if undefined := _undefined_operators(text):
         raise FileError(f"{path} uses operators that are not defined:{operators_text(undefined)}")
     if name == _OLD_PROGRAM:
@@ -109,7 +105,7 @@ def load(path: Path) -> Any:
     except zipfile.BadZipFile as error:
         cause = f"{error}. If torch.export.save wrote it, it is damaged; download or save it again"
     except ImportError as error:
-        cause = f"{error}. Install the package that defines its results' types"
+        cause = f"{error}. Install the package that defines its operators and its results' types"
     except Exception as error:
         cause = f"{brief(error)}. Export it again with PyTorch {torch.__version__}"
     raise FileError(f"{path}: cannot load it as an exported program: {cause}")

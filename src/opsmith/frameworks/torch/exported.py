@@ -21,6 +21,7 @@ from opsmith.frameworks.torch.places import ModuleLocation, line_of, module_of, 
 from opsmith.frameworks.torch.program_files import ProgramFile
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.frontend.array import views
+from opsmith.frontend.array.whole_writes import WholeWrites
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.staging import regions
 from opsmith.frontend.tracing.conversion import convert
@@ -40,6 +41,7 @@ from opsmith.operators.engine.stateful import Effects, StatefulEngine, StateLayo
 from opsmith.operators.engine.tracer import Traced
 
 STATE = "state"
+_SMALL_STATE = 16  # elements, such as a counter's, whose copy is not worth a warning
 _ASSERTION = re.compile(r"Runtime assertion failed for expression (.*) on node .*")
 _LOWERINGS = control_flow.LOWERINGS | recurrent.LOWERINGS  # of what only a model may have
 
@@ -152,6 +154,20 @@ class Model:
         narrowing.check_served(self.file, partial(self._obstacle, traced))
         return self._engine
 
+    def warnings(self) -> list[str]:
+        """Once its function has been compiled."""
+        names = {node: name for name, node in self.file.targets.items()}
+        copied = (x for k, x in enumerate(self.writes) if k in self._engine.copied)
+        listed = [
+            names.get(x, x.name)
+            for x in copied
+            if not isinstance(size := x.meta["val"].numel(), int) or size > _SMALL_STATE
+        ]
+        return [
+            f"{self.file.path}: each call copies all of {', '.join(listed)}. Only a write to a "
+            "part is in place, after the last read of the old contents and the last branch or loop"
+        ] * bool(listed)
+
     def _explained(self, error: OpsmithError) -> str:
         if (node := self._tracing) is None:
             return str(error)
@@ -203,6 +219,8 @@ class Model:
             control_flow.note_item(node.meta["val"], values[node.all_input_nodes[0]], symbols)
         else:
             importer.run_nodes([node], values, symbols)
+        if type(x := values.get(node)) is Value and node.graph is self.program.graph:
+            values[node] = Value(self._whole_writes.rewritten(x.node), x.weak)
         control_flow.note_sizes(node.meta.get("val"), values.get(node), symbols)
         # A scaled size has no formula in integers, so later nodes take it from the tensor.
         if isinstance(fake := node.meta.get("val"), torch.Tensor) and "Float" in str(fake.shape):
@@ -286,6 +304,7 @@ class Model:
                 Node.of(Input(index, tuple(start.shape)), (), as_dtype(start.dtype), None)
             )
         before = {node: value.node for node, value in values.items()}
+        self._whole_writes = WholeWrites(before[x] for x in self.writes)
         self._causes = dict.fromkeys(current().shapes.requirements, ("a guard of the export", True))
         self._tracing, current().data_sizes.counter = None, regions.count_of
         self._trace_nodes(self.nodes, values, symbols)

@@ -10,7 +10,7 @@ from torch import fx
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.torch import fakes, resizes
+from opsmith.frameworks.torch import experts, fakes, resizes
 from opsmith.frameworks.torch.registration import registered
 from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK, CHECKED
 from opsmith.frontend.array.elementwise import fn
@@ -148,6 +148,8 @@ def lowering(target: Any) -> Callable[..., Any] | None:
         return lambda index, *tensors: current().python.callbacks[index](*tensors)
     if target in _BODIES:
         return _BODIES[target]
+    if own_rule := experts.LOWERINGS.get(str(target)):
+        return own_rule
     if getattr(target, "namespace", None) != "aten":
         return None
     name = name_of(target)

@@ -8,6 +8,7 @@ from typing import Any
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.array import arranging, views
 from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.gathered import is_gathered
 from opsmith.frontend.array.reductions import matmul
 from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.primitive_calls import promoted
@@ -38,7 +39,8 @@ def _contracted(a: Term, b: Term, wanted: Sequence[Any]) -> Term:
         [name for name in shared if (name in wanted) == kept] for kept in (True, False)
     )
     rows, cols = ([name for name in term[1] if name not in shared] for term in (a, b))
-    if not (summed and rows and cols):
+    is_product = (rows and (cols or is_gathered(a[0]))) or (cols and is_gathered(b[0]))
+    if not (summed and is_product):
         names = list(dict.fromkeys(a[1] + b[1] if len(a[1]) >= len(b[1]) else b[1] + a[1]))
         return _only((_ordered(a, names) * _ordered(b, names), names), wanted)
     left, right = _ordered(a, (*batch, *rows, *summed)), _ordered(b, (*batch, *summed, *cols))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from opsmith.errors import TraceError
-from opsmith.frontend.array import views
+from opsmith.frontend.array import gathered, views
 from opsmith.frontend.array.elementwise import fn, one_step
 from opsmith.frontend.array.factors import narrow_factors, sums_type
 from opsmith.frontend.tracing.conversion import astype, convert, from_parts, parts
@@ -309,6 +309,10 @@ def _product(a: Value, b: Value) -> Value:
         (p, q), (r, s) = map(parts, promoted(Rule.COMMON, a, b))
         return from_parts(_product(p, r) - _product(q, s), _product(p, s) + _product(q, r))
     has_loops = dtype.kind == "f" or (dtype.is_integer and not trace.on_gpu)
+    if has_loops and not gathered.is_gathered(b) and gathered.is_gathered(a):
+        left, right = map(views.matrix_transpose, (b, a))
+        if gathered.can_group(left, right):
+            return views.matrix_transpose(_product(left, right))
     if not has_loops or b.node.shape[-1] == 1:
         # Lanes run along the rows of `b`, or along its columns if the body transposed it.
         op = b.node.op
@@ -333,7 +337,10 @@ def _product(a: Value, b: Value) -> Value:
     )
     _, batch = trace.broadcast(tuple(corner.node for corner in corners))
     a, b = (views.broadcast_to(x, (*batch, *x.node.shape[-2:])) for x in (a, b))
-    sums = Value(trace.emit(Matmul(), (a.node, b.node), summed))
+    if gathered.can_group(a, b):
+        sums = gathered.grouped_product(a, b, summed)
+    else:
+        sums = Value(trace.emit(Matmul(), (a.node, b.node), summed))
     return _as(sums if scale is None else sums * _as(scale, dtype.compute), dtype)
 
 

@@ -49,6 +49,7 @@ class CudaSteps : public Session {
   int convolution(Step&) { return kUnknownStep; }
   int correlation(Step&) { return kUnknownStep; }
   int quantised(Step&) { return kUnknownStep; }
+  int grouped(Step&) { return kUnknownStep; }
 
   int take(Step& s) {
     return start(s, s.space.count(0, s.space.rank), [&](auto& kernel) {

@@ -154,6 +154,7 @@ struct BareSteps {
   int attention(Step&) { return kUnknownStep; }
   int correlation(Step&) { return kUnknownStep; }
   int quantised(Step&) { return kUnknownStep; }
+  int grouped(Step&) { return kUnknownStep; }
 };
 
 }  // namespace opsmith

@@ -3,6 +3,7 @@
 #include "attend.h"
 #include "convolve.h"
 #include "correlate.h"
+#include "grouped.h"
 #include "lines.h"
 #include "map.h"
 #include "matmul.h"
@@ -35,6 +36,16 @@ struct CpuSteps {
   int quantised(Step& s) {
     return unless_dry(
         MultiplyQuantised::run(s.unit<Matmul>(0), s.unit<Quantised>(1), s.space, host));
+  }
+
+  int grouped(Step& s) {
+    const auto multiply = [&](Space& space) {
+      if (host.stopped) return int(kStopped);
+      return s.parameters[2]
+                 ? MultiplyQuantised::run(s.unit<Matmul>(0), s.unit<Quantised>(1), space, host)
+                 : Multiply::run(s.unit<Matmul>(0), s.unit<Gemm>(1), space, host);
+    };
+    return dry ? Grouped(s.space).try_each_length(multiply) : Grouped(s.space).run(multiply);
   }
 
   int take(Step& s) {

@@ -99,6 +99,7 @@ template <class Steps> int run_step(Steps& steps, Step& step) {
   if (is(kConvolution)) return steps.convolution(step);
   if (is(kCorrelation)) return steps.correlation(step);
   if (is(kQuantised)) return steps.quantised(step);
+  if (is(kGrouped)) return steps.grouped(step);
   return kUnknownStep;
 }
 

@@ -13,6 +13,7 @@ enum StepKind {
   kConvolution = 6,
   kCorrelation = 7,
   kQuantised = 8,
+  kGrouped = 9,
 };
 
 // The steps that run no kernel, with their words. They are numbered apart from StepKind's, and

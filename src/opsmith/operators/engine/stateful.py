@@ -48,11 +48,12 @@ class StatefulEngine(FunctionEngine):
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
         super().__init__(definition, captures)
         self.effects: dict[Node, Effects] = {}  # each trace leaves its own, under its first input
+        self.copied: set[int] = set()  # which of the writes are not in place
         self._programs: dict[tuple[Traced, tuple[DType, ...]], Program] = {}
 
     def like(self, definition: Definition, captures: Captures | None = None) -> Self:
         other = super().like(definition, captures)
-        other.effects = self.effects
+        other.effects, other.copied = self.effects, self.copied
         return other
 
     def whole_graph(self, traced: Traced) -> Graph:
@@ -82,6 +83,7 @@ class StatefulEngine(FunctionEngine):
         pairs = [(arrays[x], replace(arrays[x], address=Symbol("new").size)) for x in writes]
         layouts = [*arrays.values(), *results, *(new for _, new in pairs)]
         plan = lower(self.whole_graph(traced), outs, backend.policy, layouts)
-        plan = keep_state(replace(plan, inputs=given, outputs=results), pairs, homes)
+        plan, copied = keep_state(replace(plan, inputs=given, outputs=results), pairs, homes)
+        self.copied.update(copied)
         interface = guards, traced.requirements, traced.follows, traced.names
         return encode(plan, backend.code(plan), *interface)
