@@ -60,6 +60,11 @@ def operand(array: Any) -> Operand:
 
 
 @lru_cache(maxsize=4096)
+def outgrows(call: Call, shapes: Shapes) -> bool:
+    return bool(call.engine.as_function.outgrows(call.arguments, shapes))
+
+
+@lru_cache(maxsize=4096)
 def _traced(call: Call, shapes: Shapes) -> tuple[Traced, list[ffi.Buffer]]:
     """And its results."""
     traced = call.engine.as_function.tracer.traced(call.arguments, shapes)

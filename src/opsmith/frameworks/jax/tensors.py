@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opsmith.errors import ArgumentError, own_errors
-from opsmith.frameworks.jax.primitive import Call, operand, primitive
+from opsmith.frameworks.jax.primitive import Call, operand, outgrows, primitive
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.tracing.promotion import Promotion, jax_rules
 from opsmith.frontend.tracing.value import as_tuple
@@ -72,9 +72,7 @@ class JaxAdapter:
         call = Call(engine.following(self.rules_for(tensors)), tuple(form for form, _ in passed))
         arrays = [x for _, x in passed if x is not None]
         with jax.ensure_compile_time_eval():  # or a body's work on constants would join JAX's trace
-            if may_decline and call.engine.as_function.outgrows(
-                call.arguments, call.shapes(arrays)
-            ):
+            if may_decline and outgrows(call, call.shapes(arrays)):
                 return NotImplemented
         return from_tuple(primitive.bind(*arrays, call=call))
 

@@ -411,7 +411,9 @@ Ref arguments_for(const ProcedureVersion& version, PyObject* args, PyObject* kwa
   return all;
 }
 
-PyObject* run_version(const ProcedureVersion& version, const Objects& objects, Call& call) {
+// Not inlined, since its frame would slow the calls of other versions.
+__attribute__((noinline)) PyObject* run_version(const ProcedureVersion& version,
+                                                const Objects& objects, Call& call) {
   const Compiled& compiled = version.compiled;
   Operands operands(objects, version.family, call);
   if (!operands.suit(compiled)) return Py_NewRef(Py_NotImplemented);

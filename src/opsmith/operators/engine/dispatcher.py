@@ -43,6 +43,13 @@ from opsmith.operators.engine.tracer import Sizes, Traced, Tracer
 _MOST_SETTLED = 256
 
 
+def _kind(x: Any) -> Any:
+    """It tells apart what `describe_tensor` does, in a fraction of the time."""
+    if hasattr(x, "shape"):
+        return type(x), x.dtype, *x.shape
+    return x if type(x) is bool else (type(x), type(x) is int and x >= 2**63)
+
+
 class Dispatcher(_core.Dispatcher, Frozen):
     """The native base class takes the calls that it can, and asks `specialise` for their code.
 
@@ -112,26 +119,29 @@ class Dispatcher(_core.Dispatcher, Frozen):
     def outgrows(self, arguments: tuple[Argument, ...], shapes: Sizes) -> bool:
         """Whether the body needs more for this call than this version fetches. A call asks before
         it enters a framework, from where it could not start again with further tensors."""
-        captures, shapes = self.captures, () if self.definition.elementwise else tuple(shapes)
-        if captures.operands is None or captures.is_retired or (arguments, shapes) in self._settled:
-            return captures.is_retired and captures.operands is not None
-        if not self.stored.knows(arguments, shapes):
-            with self._tracing():
-                if captures.is_retired or self.tracer.outgrows(arguments, shapes):
-                    return True
-        if len(self._settled) == _MOST_SETTLED:
-            self._settled.clear()
-        self._settled.add((arguments, shapes))
-        return False
+        captures, shapes = self.captures, () if self.definition.elementwise else shapes
+        if captures.operands is None:
+            return False
+        if not captures.is_retired and self.stored.knows(arguments, shapes):
+            return False
+        with self._tracing():
+            return captures.is_retired or self.tracer.outgrows(arguments, shapes)
 
     def is_outgrown_by(self, tensors: list[Any], keywords: dict[str, Any]) -> bool:
-        is_refused = self.definition.elementwise and any(x is None for x in tensors)
-        if self.captures.operands is None or is_refused:
+        if self.captures.operands is None:
             return False
-        own: Dispatcher = self.on_gpu if any(map(is_on_gpu, tensors)) else self
+        is_on_a_gpu = any(map(is_on_gpu, tensors))
+        kinds = [Static(x) if self.is_static(k, x) else _kind(x) for k, x in keywords.items()]
+        if (key := (is_on_a_gpu, *map(_kind, tensors), *kinds)) in self._settled:
+            return False
+        if self.definition.elementwise and any(x is None for x in tensors):
+            return False  # it is about to be refused
         with own_errors(self.definition.name):
             call = self.sized(tensors, keywords)
-        return own.outgrows(*call)
+        if (self.on_gpu if is_on_a_gpu else self).outgrows(*call):
+            return True
+        self._settled = {key} if len(self._settled) == _MOST_SETTLED else self._settled | {key}
+        return False
 
     @property
     def as_function(self) -> Any:

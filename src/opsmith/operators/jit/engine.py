@@ -79,9 +79,10 @@ class JitEngine(_core.Dispatcher):
         for variant in self.variants.get(call.key, ()):
             if (found := variant.run(tensors, arguments)) is not NotImplemented:
                 return found
-        if graph := self._graphs.get(call.form):  # this spares each call a trace
+        graph = self._graphs.get(call.form)
+        if graph and not call.meets_obstacle(arguments):  # this spares each call a trace
             call.meets_obstacle((*structures.leaves(arguments), *graph.operands(arguments)))
-        if not call.meets_obstacle(arguments):
+        if not (tensors.obstacle or call.meets_obstacle(arguments)):
             if (found := self._run_new(call)) is not NotImplemented:
                 return found
         if not tensors.obstacle:
