@@ -226,6 +226,8 @@ NUMPY = {
     "take_along_axis: si": "{x(A)}, {index(A[dim], A)}, {dim} | gather(a, {dim}, b)",
     "sort: si": "{x(T)}, {(k := pick(1, 2, 2))} | sort(a, {k})[0]",
     "argsort: si": "{x(T)}, {(k := pick(1, 2, 2))}, stable=True | argsort(a, stable=True, dim={k})",
+    "partition argpartition: si": "{x(T)}, {d // 3} | -",
+    "median: si": "{x(A)}, {pick(None, dim)} | -",
     "searchsorted: si": "{x((d,), values='sorted')}, {x((V[0] // 8,), values='near one')}",
     "bincount: i": "{index(d, V)}",
     "histogram: s": "{x(V)}, 64 | -",

@@ -152,6 +152,10 @@ def check(case: Case, arrays: list[Any], results: list[Any], answers: list[Any])
         assert result.shape == wanted.shape, f"the shape is {result.shape}, not {wanted.shape}"
         if UNCOMPARED.search(case.formula):
             continue
+        if kth := re.search(r"partition\(a, (\d+)", case.formula):  # each side is in any order
+            if "argp" in case.formula:
+                result, wanted = (np.take_along_axis(arrays[0], x, -1) for x in (result, wanted))
+            result, wanted = (np.sort(x[..., : int(kth[1]) + 1]) for x in (result, wanted))
         if "argsort" in case.formula:  # equal elements may come in any order
             axis = int(re.search(r"a, (\d)", case.formula)[1])
             result, wanted = (np.take_along_axis(arrays[0], x, axis) for x in (result, wanted))

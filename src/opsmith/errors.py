@@ -68,6 +68,10 @@ class BoundsError(OpsmithError, IndexError, ValueError):
     is_eager = True
 
 
+class PlaceError(BoundsError, RuntimeError):
+    """An index out of range in PyTorch's gathers and scatters, which raise a RuntimeError."""
+
+
 class AxisError(OpsmithError, np.exceptions.AxisError):
     """An axis that a tensor does not have."""
 

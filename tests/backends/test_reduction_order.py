@@ -1,4 +1,4 @@
-"""A reduction walks memory in its own order, and still gives the same bits in any layout."""
+"""A reduction walks memory in its own order, and gives the same bits for any number of threads."""
 
 import numpy as np
 import pytest
@@ -46,19 +46,20 @@ SIZES = [2, 3, 7, 9, 16, 20, 33, 129, 257, 300, 1025, 1100, 4099, 17000]
         (spread, "f8", 2, None),
     ],
 )
-def test_bits_follow_the_shape(body, dtype, rank, axis, set_threads):
+def test_bits_never_follow_the_threads(body, dtype, rank, axis, set_threads):
     compiled, rng = ops.compile(body, static="axis"), np.random.default_rng(rank)
     shapes = [shape for shape in rng.choice(SIZES, (600, rank)) if shape.prod() < 400_000]
     for shape in shapes[:40]:
         x = (rng.normal(size=shape) + 1).astype(dtype)
-        first = compiled(x, axis=axis)
-        for got, wanted in zip(first, body(x.astype("f8"), axis=axis), strict=True):
-            error = 50 * np.finfo(dtype).eps * (1 + abs(wanted).max())
-            np.testing.assert_allclose(got, wanted, 0, error * np.sqrt(x.size / wanted.size))
+        exact = body(x.astype("f8"), axis=axis)
         for laid_out in layouts(x):
-            set_threads(int(rng.choice([1, 2, 5, 64])))
-            for got, wanted in zip(compiled(laid_out, axis=axis), first, strict=True):
-                np.testing.assert_array_equal(got, wanted, f"{shape} {laid_out.strides}")
+            set_threads(1)
+            first = compiled(laid_out, axis=axis)
+            set_threads(int(rng.choice([2, 5, 64])))
+            for got, alone, wanted in zip(compiled(laid_out, axis=axis), first, exact, strict=True):
+                error = 50 * np.finfo(dtype).eps * (1 + abs(wanted).max())
+                np.testing.assert_allclose(got, wanted, 0, error * np.sqrt(x.size / wanted.size))
+                np.testing.assert_array_equal(got, alone, f"{shape} {laid_out.strides}")
 
 
 @pytest.mark.parametrize(("dtype", "axis"), [("u1", 0), ("i4", 1), ("i8", None)])
@@ -84,3 +85,11 @@ def test_a_long_search_skips_only_blocks_without_the_extreme(dtype):
             x[0, rng.choice(size, 2)] = x[1, rng.choice(size, 2)] = pair
             np.testing.assert_array_equal(ops.argmax(x, 1), x.argmax(1))
             assert ops.argmax(x[0]) == x[0].argmax()
+
+
+def test_a_search_of_a_transpose_counts_in_its_own_order():
+    def body(x):
+        return (y := x * 2).sum(), y.T.argmax(), y.transpose(1, 0, 2).argmin()
+
+    x = np.random.default_rng(0).integers(10**6, size=(3, 5, 7))
+    assert ops.compile(body)(x) == body(x)

@@ -130,13 +130,10 @@ def test_reductions_over_any_axes_and_layouts(axis, target):
     function, rng = ops.compile(body), np.random.default_rng(2)
     for shape in SHAPES:
         x = random_array(rng, shape, "float32")
-        results = function(x)
-        if x.size:
-            for got, wanted in zip(results, body(x.astype(np.float64)), strict=True):
+        exact = body(x.astype(np.float64)) if x.size else function(x)
+        for laid_out in (x, *(scrambled(rng, x) for _ in range(3))):
+            for got, wanted in zip(function(laid_out), exact, strict=True):
                 np.testing.assert_allclose(got, wanted, rtol=2e-5, atol=2e-6 * x.size**0.5)
-        for _ in range(3):
-            for got, same in zip(function(scrambled(rng, x)), results, strict=True):
-                assert_same(got, same)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "float16", "float32"])

@@ -215,14 +215,15 @@ def _tests(
     return tests, errors
 
 
-def _outputs(registers: Registers, plan: Plan, follows: Sequence[int]) -> list[Word]:
+def _outputs(registers: Registers, plan: Plan) -> list[Word]:
     words: list[Word] = []
     for index, (layout, safe) in enumerate(zip(plan.outputs, safe_overwrites(plan), strict=True)):
         words += [
             len(layout.shape),
             registers.value(sum(1 << k for k in safe if k < 63)),
             int(index in plan.contiguous),
-            registers.value(0 if index in plan.contiguous else follows[index] % 2**63),
+            int(index in plan.orders),
+            *plan.orders.get(index, ()),
             *map(registers.value, layout.shape),
         ]
     return words
@@ -233,14 +234,12 @@ def encode(
     codes: Sequence[StepCode],
     guards: Mapping[Dim, str],
     requirements: Sequence[Requirement],
-    follows: Sequence[int],
     names: Sequence[str],
 ) -> Program:
-    """`follows` has a bit for each input whose order in memory an output takes."""
     registers, slots = Registers(), plan_workspace(plan)[0]
     tests, errors = _tests(registers, plan, guards, requirements, names)
     workspace_bytes = reduce(registers.add, map(registers.value, slots or [0]))
-    outputs = _outputs(registers, plan, follows)
+    outputs = _outputs(registers, plan)
 
     early, late = registers.blocks[0], registers.new_block()
     for layout in plan.outputs:

@@ -19,7 +19,7 @@ _PARTS = {
     "the attention driver": r"Attend",
     "the matmul drivers": r"Multiply|MatmulPlan|Strips|Soon",
     "the reduction driver": r"Reduce",
-    "the other drivers": r"\dMap|\dTake|Lines|BareSteps|Walk",
+    "the other drivers": r"\dMap|\dTake|Lines|SparseProduct|BareSteps|Walk",
     "strided copies": r"copy_|Space8transfer",
     "threads": r"Pool|_pool|share_out|_threads|openmp",
     "the C API and its checks": "",

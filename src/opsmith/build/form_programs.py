@@ -1,7 +1,7 @@
 """Traces and compiles a built-in operator at the ranks of a form, with every integer unknown."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -91,9 +91,8 @@ def _attempt(job: Job, counts: int) -> tuple[Signature, bool]:
     operands = [arguments.Operand(x.dtype, not x.shape, x.shape is None) for x in job.operands]
     names = [*(f"input{x.index}" for x in job.operands), "integers"]
     definition = define(with_parameters(run, names, []), str(group.signature.name))
-    engine = FunctionEngine(
-        replace(definition, promotion=TORCH, recorded=False, on_gpu=job.device == "cuda")
-    )
+    on_gpu, is_bare = job.device == "cuda", job.device == "bare"
+    engine = FunctionEngine(definition.unrecorded(promotion=TORCH, on_gpu=on_gpu, is_bare=is_bare))
     trace = engine.tracer.for_any(
         (*operands, arguments.Operand(BOOL, False)),
         dict(zip(names, [*shapes, tuple(x.size for x in integers)], strict=True)),

@@ -208,7 +208,8 @@ class Specialised(NamedTuple):
 def specialised(variant: Variant, request: Request, device: Device = "cpu") -> Specialised:
     engine, tensors, keywords = variant.split(request.values)
     engine = engine.current().following(request.promotion)
-    engine = engine.traced_for_gpu if device == "cuda" else engine
+    if device != "cpu":
+        engine = engine.traced_for_gpu if device == "cuda" else engine.traced_for_bare
     values = [*tensors, *keywords.values()]
     slots = [value for value in values if isinstance(value, Slot)]
     shapes = [slot.shape or () for slot in slots]

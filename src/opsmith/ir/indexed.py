@@ -5,13 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import own_errors
+from opsmith.errors import BoundsError, PlaceError, own_errors
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, Primitive
 from opsmith.ir.sizes import Dim, Shape
-from opsmith.ir.structural import Anchor, Array, Loops, Matmul, Number, Pairs, Slice, Take
+from opsmith.ir.structural import (
+    Anchor,
+    Array,
+    Loops,
+    Matmul,
+    Number,
+    Pairs,
+    Slice,
+    Sources,
+    Take,
+    resized,
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,16 @@ class Routine(Anchor):
         raise AssertionError("a trace for gradients has only integer results of it")
 
 
+def _scattered(base: Array, key: Any, values: Array, combine: Primitive | None) -> Array:
+    result = base.copy()
+    with own_errors("scatter"):
+        if combine:
+            getattr(np, combine.name).at(result, key, values)
+        else:
+            result[key] = values
+    return result
+
+
 @dataclass(frozen=True)
 class Scatter(Routine):
     """Take's inverse. Its operands are a base, int64 indices, and values, taken in C order."""
@@ -114,13 +135,7 @@ class Scatter(Routine):
 
     def reference(self, number: Number, *operands: Array) -> Any:
         base, indices, values = operands
-        result, key = base.copy(), (*[slice(None)] * self.axis, indices)
-        with own_errors("scatter"):
-            if self.combine:
-                getattr(np, self.combine.name).at(result, key, values)
-            else:
-                result[key] = values  # type: ignore[index]
-        return result
+        return _scattered(base, (*[slice(None)] * self.axis, indices), values, self.combine)
 
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
         indices, values = map(m.value, node.args[1:])
@@ -148,16 +163,102 @@ class Scatter(Routine):
 
 
 @dataclass(frozen=True)
+class AlongAxis(Anchor):
+    """Each of its int64 indices picks a position on one axis, and has its own on the others.
+    There, the indices may be shorter than what they index."""
+
+    axis: int
+    wraps: bool  # a negative index counts from the end
+
+    @property
+    def failure(self) -> tuple[type[Exception], str]:  # type: ignore[override]
+        return BoundsError if self.wraps else PlaceError, "an index is out of bounds"
+
+    def _dimensions(self, rank: int) -> tuple[Sources, Sources]:
+        """Of the indices, and of what they index, for each loop."""
+        own = tuple(reversed(range(rank)))
+        return own, tuple(None if d == self.axis else d for d in own)
+
+    def _key(self, x: Array, indices: Array) -> tuple[Array, ...]:
+        size = x.shape[self.axis]
+        if ((indices >= size) | (indices < -size * self.wraps)).any():
+            raise self.failure[0](self.failure[1])
+        key: list[Array] = list(np.indices(indices.shape, sparse=True))
+        key[self.axis] = indices
+        return tuple(key)
+
+
+@dataclass(frozen=True)
+class TakeAlong(AlongAxis):
+    name = "take"
+    arity = 2
+    moved = slice(1)
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return operands[1]
+
+    def loops(self, *operands: Shape) -> Loops:
+        own, source = self._dimensions(len(operands[1]))
+        return Loops(operands[1][::-1], (source, own), own, indexed=(0, self.axis))
+
+    def parameters(self, *operands: Shape) -> tuple[Dim, ...]:
+        return (int(self.wraps),)
+
+    def reference(self, number: Number, *operands: Array) -> Any:
+        return operands[0][self._key(*operands)]
+
+    def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
+        zeros = m.view(m.converted(0, g.type), [None] * g.ndim, node.args[0].shape)
+        return m.scattered_along(zeros, m.value(node.args[1]), g, self.axis, ADD, self.wraps)
+
+
+@dataclass(frozen=True)
+class ScatterAlong(AlongAxis, Routine):
+    """Its operands are a base, the indices, and values of their shape."""
+
+    combine: Primitive | None
+
+    name = "scatter"
+    arity = 3
+    overwrites = True
+
+    def result_shape(self, *operands: Shape) -> Shape:
+        return operands[0]
+
+    def loops(self, *operands: Shape) -> Loops:
+        own, result = self._dimensions(len(operands[1]))
+        return Loops(operands[1][::-1], (own, own), result, indexed=(-1, self.axis))
+
+    def options(self) -> list[str]:
+        return [*Scatter(self.axis, self.combine).options(), str(self.wraps).lower()]
+
+    def reference(self, number: Number, *operands: Array) -> Any:
+        return _scattered(operands[0], self._key(*operands[:2]), operands[2], self.combine)
+
+    def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
+        assert self.combine is ADD, "a trace for gradients flattens the others"
+        return m.taken_along(g, m.value(node.args[1]), self.axis, self.wraps) if k else g
+
+
+@dataclass(frozen=True)
 class Sort(Routine):
-    """Stable, with NaN last."""
+    """Stable, with NaN as the greatest. It may give only `count` positions, from `first` on."""
 
     axis: int
     gives_order: bool
+    descends: bool = False
+    first: Dim = field(default=0, repr=False)
+    count: Dim | None = field(default=None, repr=False)
+    partitions: bool = False  # it gives the others too, each on its own side, in any order
 
     name = "sort"
 
     def result_shape(self, *operands: Shape) -> Shape:
-        return operands[0]
+        is_whole = self.count is None or self.partitions
+        return operands[0] if is_whole else resized(operands[0], self.axis, self.count)  # type: ignore[arg-type]
+
+    def parameters(self, *operands: Shape) -> tuple[Dim, ...]:
+        return operands[0][self.axis] if self.count is None else self.count, self.first
 
     def loops(self, *operands: Shape) -> Loops:
         (shape,) = operands
@@ -165,10 +266,17 @@ class Sort(Routine):
         return Loops(tuple(shape[d] for d in order), (order,), order)
 
     def options(self) -> list[str]:
-        return [str(self.gives_order).lower()]
+        return [str(x).lower() for x in (self.gives_order, self.descends, self.partitions)]
 
     def reference(self, number: Number, *operands: Array) -> Any:
-        return (np.argsort if self.gives_order else np.sort)(operands[0], self.axis, stable=True)
+        x = np.moveaxis(operands[0], self.axis, -1)
+        order = np.argsort(x[..., ::-1] if self.descends else x, stable=True)
+        order = x.shape[-1] - 1 - order[..., ::-1] if self.descends else order
+        if self.count is not None and not self.partitions:
+            order = order[..., number(self.first) :][..., : number(self.count)]
+        return np.moveaxis(
+            order if self.gives_order else np.take_along_axis(x, order, -1), -1, self.axis
+        )
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,9 @@ class _Interpreter:
             case Node() if item in self.used:
                 self.compute(item)
             case Allocate(value, Buffer(layout) as buffer):
-                array = np.zeros([*map(self.number, layout.shape)], layout.dtype.numpy)
+                order = buffer.order or range(len(layout.shape))
+                array = np.zeros([self.number(layout.shape[d]) for d in order], layout.dtype.numpy)
+                array = array.transpose(np.argsort(order))
                 array[...] = 0 if value is None else self.value(value)
                 self.hold(buffer, array)
             case Store(buffer, layout, value):

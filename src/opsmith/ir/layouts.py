@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.operation import Op
+from opsmith.ir.orders import Order, picked
 from opsmith.ir.primitives import IMAG, REAL
 from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Reshape, Slice, Sources, View, Window
@@ -23,9 +24,10 @@ class Layout:
     dtype: DType
 
     @classmethod
-    def dense(cls, address: Dim, shape: Shape, dtype: DType) -> "Layout":
-        strides = tuple(dtype.size * sizes.product(shape[d + 1 :]) for d in range(len(shape)))
-        return cls(address, shape, strides, dtype)
+    def dense(cls, address: Dim, shape: Shape, dtype: DType, order: Order = ()) -> "Layout":
+        order = order or tuple(range(len(shape)))
+        inner = (picked(shape, order[order.index(d) + 1 :]) for d in range(len(shape)))
+        return cls(address, shape, tuple(dtype.size * sizes.product(x) for x in inner), dtype)
 
     @property
     def bytes(self) -> Dim:

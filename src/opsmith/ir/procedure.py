@@ -16,6 +16,7 @@ from opsmith.ir.indexed import Update
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Leaf, SizeValue
 from opsmith.ir.operation import Op
+from opsmith.ir.orders import EagerOrders, Order, Ranks, common_order, dense_ranks, is_c_order
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.ir.structural import Slice
 
@@ -30,10 +31,21 @@ class Buffer:
     layout: Layout
     operand: int | None = None  # if it is one of the call's
     sources: list["Buffer"] | None = None  # where paths meet, those that it may be set to
+    ranks: Ranks = ()  # of its strides, as far as they are known
 
     @classmethod
-    def dense(cls, shape: Shape, dtype: DType) -> "Buffer":
-        return cls(Layout.dense(Symbol("buffer").size, shape, dtype))
+    def dense(cls, shape: Shape, dtype: DType, order: Order = ()) -> "Buffer":
+        layout = Layout.dense(Symbol("buffer").size, shape, dtype, order)
+        return cls(layout, ranks=() if is_c_order(order) else dense_ranks(shape, order))
+
+    @classmethod
+    def holding(cls, node: Node, eager: EagerOrders | None) -> "Buffer":
+        """In the order that eager code gives it, or without one in C order."""
+        return cls.dense(node.shape, node.dtype, eager.of([node], ranks_loaded)[0] if eager else ())
+
+    @property
+    def order(self) -> Order:
+        return common_order([self.ranks], len(self.ranks))
 
     @property
     def address(self) -> Symbol:
@@ -56,6 +68,10 @@ class Load(Leaf):
 
     def result_shape(self, *operands: Shape) -> Shape:
         return self.buffer.layout.shape
+
+
+def ranks_loaded(leaf: Node) -> Ranks:
+    return leaf.op.buffer.ranks if isinstance(leaf.op, Load) else ()
 
 
 @dataclass(frozen=True, eq=False)

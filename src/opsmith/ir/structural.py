@@ -269,7 +269,6 @@ class Fold(Structural):
     combine: Primitive
     axes: tuple[int, ...] = ()
     finds_first: bool = False  # it takes the least of the positions where its operand is true
-    follows_strides: bool = False  # its order may follow its operands' layout, as a matmul's does
 
     def _widened(self, x: Array) -> tuple[np.ufunc, Array]:
         return getattr(np, self.combine.name), x.astype(np.float64) if x.dtype.kind == "f" else x
@@ -374,6 +373,9 @@ class Take(Anchor):
         indices = (*[None] * axis, *range(count), *[None] * len(after))
         result = tuple(reversed(range(len(shape))))
         return Loops(shape[::-1], (source[::-1], indices[::-1]), result, indexed=(0, axis))
+
+    def parameters(self, *operands: Shape) -> tuple[Dim, ...]:
+        return (1,)  # a negative index counts from the end
 
     def reference(self, number: Number, *operands: Array) -> Any:
         with own_errors("take"):

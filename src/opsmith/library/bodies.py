@@ -3,16 +3,17 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError, suggestion
+from opsmith.frontend.array.views import in_c_order
 from opsmith.frontend.capture import calls
 from opsmith.frontend.frames import is_ours
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.primitive_calls import promoted
 from opsmith.frontend.tracing.trace import current
-from opsmith.frontend.tracing.value import Value, lift
+from opsmith.frontend.tracing.value import Value, lift, values_in
 from opsmith.ir import dtypes
 from opsmith.ir.native import Header, NativeCall
 from opsmith.ir.primitives import Rule
@@ -140,6 +141,19 @@ class LoopBody:
         return Value(convert(lift(body(list(map(Value, nodes)))), dtype))
 
 
+def _copying(view: Callable[..., Any]) -> Callable[..., Any]:
+    """A view's copy is in C order."""
+
+    @wraps(view)
+    def copy(*args: Any, **kwargs: Any) -> Any:
+        result = view(*args, **kwargs)
+        for x in values_in([result]):
+            in_c_order(x)
+        return result
+
+    return copy
+
+
 def _names(group: Group) -> Iterator[str]:
     """Of the functions that could be its body, the most particular first."""
     entries = group.variants.values()
@@ -199,6 +213,7 @@ def find_body(
         raise MissingBody("lists of lists of tensors are not supported")
     for name in _names(group):
         if callable(found := bodies.get(name)):
+            found = _copying(found) if group.has_tag("view_copy") else found
             return PythonBody.matching(
                 name, found, arguments, group.has_tag("pointwise"), group.options
             )

@@ -52,6 +52,7 @@ class Definition:
     framework: str | None = None  # that the body is written in
     allow_tf32: bool = False
     on_gpu: bool = False  # which picks among a schema's inner loops
+    is_bare: bool = False  # it is traced for a microcontroller
     # Whose order in memory a function's result takes, for PyTorch's tensors and on a GPU.
     result_order: Literal["its operands", "all tensors", "C"] = "its operands"
     gradient: CustomGradient = field(default_factory=CustomGradient)

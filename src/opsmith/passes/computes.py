@@ -9,7 +9,8 @@ from opsmith.ir.constants import Constant
 from opsmith.ir.graph import Graph, Node, ordered
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured, Const, Input, SizeValue
-from opsmith.ir.procedure import Allocate, Buffer, Item, Load, Store
+from opsmith.ir.orders import EagerOrders, Order
+from opsmith.ir.procedure import Allocate, Buffer, Item, Load, Store, ranks_loaded
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import beneath
 from opsmith.passes.fuse import Policy
@@ -144,18 +145,23 @@ class Computes:
         own = {node for node, buffer in waiting if buffer in (None, self.kept.get(node))}
         cells = {node: _cell(node) for node, buffer in waiting if buffer is None}
         outputs = [buffer.layout if buffer else cells[node][1] for node, buffer in waiting]
-        compute, _ = self._compute([node for node, _ in waiting], own, outputs)
+        orders = [buffer.order if buffer else () for _, buffer in waiting]
+        compute, _ = self._compute([node for node, _ in waiting], own, outputs, orders)
         compute.writes = {symbol: node for node, (symbol, _) in cells.items()}
         return [compute]
 
     def _compute(
-        self, roots: Sequence[Node], own: set[Node], outputs: Sequence[Layout]
+        self,
+        roots: Sequence[Node],
+        own: set[Node],
+        outputs: Sequence[Layout],
+        orders: Sequence[Order],
     ) -> tuple[Compute, list[Buffer]]:
         """It computes `own` and all that waits. Also gives the buffers that it reads."""
         new: dict[Node, Node] = {}
         inputs: dict[Node, Layout] = {}
         reads: dict[Symbol, Node] = {}
-        buffers = []
+        buffers, of_inputs = [], list[Order]()
         for node in self._cone(roots, own):
             is_own = node in own and bool(node.args)
             buffer = (
@@ -178,18 +184,21 @@ class Computes:
                 reads[symbol] = node
             new[node] = Node(Input(len(inputs), node.shape), (), node.dtype, node.shape)
             inputs[new[node]] = layout
+            of_inputs.append(buffer.order if buffer and layout is buffer.layout else ())
         graph = Graph(tuple(inputs), tuple(new[root] for root in roots))
         cells = {symbol.size for symbol in reads}
         policy = self.target.policy(tuple(x.address in cells for x in inputs.values()))
-        return Compute(lower(graph, (), policy, [*inputs.values(), *outputs]), reads), buffers
+        plan = lower(graph, (), policy, [*inputs.values(), *outputs], [*of_inputs, *orders])
+        return Compute(plan, reads), buffers
 
     def store(self, store: Store) -> Compute:
         target = store.layout
-        dense = Layout.dense(Symbol("out").size, target.shape, target.dtype)
+        order = _order_of(store) if self.target.reaches_arrays else ()
+        dense = Layout.dense(Symbol("out").size, target.shape, target.dtype, order)
         rows = zip(target.shape, target.strides, dense.strides, strict=True)
         strides = tuple(b if a == b or n == 1 else Symbol("stride").size for n, a, b in rows)
         out = Layout(dense.address, target.shape, strides, target.dtype)
-        compute, buffers = self._compute([store.value], set(), [out])
+        compute, buffers = self._compute([store.value], set(), [out], [order])
         shared = [x for x in buffers if self.aliases.of(x) & self.aliases.of(store.buffer)]
         is_unfit = compute.plan.contiguous and out != dense
         hazards = None if is_unfit else _hazards(compute.plan, target, shared)
@@ -200,12 +209,24 @@ class Computes:
         return compute
 
 
+def _order_of(store: Store) -> Order:
+    """That of the part that it writes to."""
+    if not store.buffer.ranks:
+        return ()
+    whole = store.buffer.layout
+    node = Node(Load(store.buffer, 0), (), whole.dtype, whole.shape)
+    for step in store.steps:
+        node = Node.of(step, (node,), whole.dtype)
+    fits = len(node.shape) == len(store.layout.shape)
+    return EagerOrders().of([node], ranks_loaded)[0] if fits else ()
+
+
 def _hazards(plan: Plan, target: Layout, shared: Sequence[Buffer]) -> list[Layout]:
     """What the plan reads of these buffers once it has begun to write, other than each element
     just before it writes that."""
     (out,), wholes = plan.outputs, {buffer.address: buffer.layout for buffer in shared}
     (symbol,) = sizes.symbols(out.address)
-    dense = Layout.dense(0, out.shape, out.dtype).strides
+    dense = Layout.dense(0, out.shape, out.dtype, plan.orders.get(0, ())).strides
     free = (own if own != fixed else 0 for own, fixed in zip(out.strides, dense, strict=True))
     placed = sizes.bind((out.address, *free), (target.address, *target.strides))
 

@@ -273,6 +273,8 @@ class _Fuser:
             before = group.folded
             fits = group.is_map or (reduces and group.reduces and before == folded)
             looped = len(folded) == len(op.axes) and group.spans(labels)
+            if op.finds_first:  # it counts positions in the order of the loops
+                looped = looped and [labels[d] for d in op.axes] == sorted(folded)
             if not (fits and looped and len(group.folds) < MAX_FOLDS):
                 continue
             group.folded, group.folds[node] = folded, labels

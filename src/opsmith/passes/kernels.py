@@ -24,6 +24,7 @@ class Kernel:
 
     graph: Graph
     access: tuple[Access, ...]
+    by_rows: tuple[Access, ...] = ()  # for a second loop, which takes broadcast inputs by the row
 
     step_kind = "map"
 

@@ -136,7 +136,7 @@ class _Packer:
         return [replace(step, kernel=kernel, reads=(left, self._placed(right, panels), *others))]
 
     def _take(self, step: Step) -> list[Step]:
-        (table, indices), (length, stride) = step.reads, step.parameters
+        (table, indices), (length, stride, _) = step.reads, step.parameters
         constant, _ = self._constant(table)
         if not (constant and STORE_AS in constant.cache and step.shape and indices.strides[0] == 0):
             return [step]

@@ -14,6 +14,7 @@ from opsmith.ir.graph import Graph, Location, Node, Requirement
 from opsmith.ir.indexed import Update
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured, Input, SizeValue
+from opsmith.ir.orders import Order
 from opsmith.ir.regions import Bind, Control, Result, bound_symbols
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.ir.structural import Anchor, Concat, Fold, Loops, Reshape, Slice, beneath, is_rounded
@@ -59,7 +60,8 @@ class Plan:
     inputs: list[Layout]
     outputs: list[Layout]
     steps: list[Step] = field(default_factory=list)
-    contiguous: set[int] = field(default_factory=set)  # outputs that must be in C order
+    orders: dict[int, Order] = field(default_factory=dict)  # of the outputs, where that is not C's
+    contiguous: set[int] = field(default_factory=set)  # outputs that must be dense, in their order
     # What each remaining address symbol stands for.
     temporaries: dict[Symbol, Dim] = field(default_factory=dict)  # this many bytes
     constants: dict[Symbol, Constant] = field(default_factory=dict)
@@ -87,6 +89,13 @@ def argument_layout(name: str, node: Node) -> Layout:
     return Layout(Symbol(name).size, node.shape, strides, node.dtype)
 
 
+def argument_layouts(graph: Graph) -> list[Layout]:
+    return [
+        *(argument_layout(f"in{k}", node) for k, node in enumerate(graph.inputs)),
+        *(argument_layout(f"out{k}", node) for k, node in enumerate(graph.outputs)),
+    ]
+
+
 def copy_step(label: str, source: Layout, to: Layout, *repeats: Dim) -> Step:
     value = Node(Input(0), (), source.dtype)
     access = Access.ELEMENT if repeats or set(source.strides) - {0} else Access.SCALAR
@@ -101,10 +110,7 @@ class Planner:
         self, graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None, control: PlanControl
     ) -> None:
         self.graph, self.fusion, self.plan_control = graph, fusion, control
-        arrays = arrays or [
-            *(argument_layout(f"in{k}", node) for k, node in enumerate(graph.inputs)),
-            *(argument_layout(f"out{k}", node) for k, node in enumerate(graph.outputs)),
-        ]
+        arrays = arrays or argument_layouts(graph)
         self.plan = Plan([*arrays[: len(graph.inputs)]], [*arrays[len(graph.inputs) :]])
         self.plan.running, self.plan.requirements = bound_symbols(graph), graph.requirements
         self.results: dict[Node, dict[int, Node]] = defaultdict(dict)  # of each branch and loop
@@ -367,7 +373,7 @@ class Planner:
         parameters = op.parameters(*(arg.shape for arg in node.args))
         if nest.indexed:
             source, axis = self.layout((*node.args, node)[nest.indexed[0]]), nest.indexed[1]
-            parameters = source.shape[axis], source.strides[axis]
+            parameters = source.shape[axis], source.strides[axis], *parameters
         kernel = Standalone(op, tuple(layout.dtype for layout in (*reads, *writes)))
         lines, whole = (node.location,) if node.location else (), len(reads)
         self.plan.steps.append(
@@ -391,14 +397,11 @@ def _reduction(
     order = whole.pop() if len(whole) == 1 else range(len(group.sizes))
     inside = takewhile(lambda loop: loop not in group.folded, reversed(order))
     trailing = sizes.product(group.sizes[loop] for loop in inside)
-    # The rule of reduce_plan.h, as far as the declared sizes settle it.
+    # The driver chooses by the strides, among the loops that the declared sizes leave.
     (shortest, longest), (fewest, most) = sizes.bounds(length), sizes.bounds(trailing)
     single = count == len(group.sizes)
     along = single or (fewest < 8 and longest >= 16)
     across = not single and (most >= 8 or shortest < 16)
-    folds = [node.op for node in graph.nodes() if isinstance(node.op, Fold)]
-    if not single and all(fold.follows_strides for fold in folds):
-        along, across, trailing = longest >= 16, True, -1
     kernel = split_into_sweeps(
         graph, varies, length if isinstance(length, int) else None, along, across
     )

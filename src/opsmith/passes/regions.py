@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opsmith.ir import sizes
 from opsmith.ir.graph import Graph, Node, ordered
-from opsmith.ir.indexed import Scatter, Update
+from opsmith.ir.indexed import Scatter, ScatterAlong, Update
 from opsmith.ir.leaves import Input
 from opsmith.ir.primitives import Elementwise
 from opsmith.ir.regions import Bind, Cond, Control, Loop, Region, Result, symbols_of
@@ -140,7 +140,7 @@ def read_before_overwriting(graph: Graph) -> Graph:
     """Copies each row that is read from an array which is also updated. Fusion could otherwise put
     the read after the update, which would then have to copy the whole array."""
     nodes = graph.nodes()
-    updates = {x.args[0]: x for x in nodes if isinstance(x.op, Update | Scatter)}
+    updates = {x.args[0]: x for x in nodes if isinstance(x.op, Update | Scatter | ScatterAlong)}
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
         new = node.with_args(args)

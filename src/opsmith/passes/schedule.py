@@ -13,6 +13,7 @@ from opsmith import settings
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node, ordered
 from opsmith.ir.leaves import Captured
+from opsmith.ir.orders import EagerOrders
 from opsmith.ir.primitives import Primitive
 from opsmith.ir.print_procedure import print_procedure
 from opsmith.ir.procedure import (
@@ -169,7 +170,7 @@ class _Scheduler:
                 if is_fresh and not any(self._is_written(memories, node, x) for x in users):
                     self.live.remove(user)
                     return user.buffer
-        return Buffer.dense(node.shape, node.dtype)
+        return Buffer.holding(node, EagerOrders() if self.target.reaches_arrays else None)
 
     def _let(self, node: Node) -> Let | None:
         """None if it takes a kernel."""

@@ -3,9 +3,12 @@
 There they are only strides, so `(x + y)[1:] * 2` needs no buffer between its steps.
 """
 
+from dataclasses import replace
+
 from opsmith.ir.graph import Graph, Node, ordered
+from opsmith.ir.indexed import Sort
 from opsmith.ir.primitives import Elementwise
-from opsmith.ir.structural import Matmul, Reshape, Slice, View
+from opsmith.ir.structural import Matmul, Reshape, Slice, View, resized
 
 MAX_SUNK_NODES = 32
 
@@ -53,6 +56,36 @@ def slice_products(graph: Graph) -> Graph:
         return node
 
     return graph.rewrite(rule)
+
+
+def slice_sorts(graph: Graph) -> Graph:
+    """A sort of which only a run of positions is read, as in `argsort(x)[-k:]`, selects those."""
+    uses = graph.uses()
+    slices: dict[Node, tuple[Node, Slice]] = {}  # that lead to a sort which nothing else reads
+
+    def rule(old: Node, args: tuple[Node, ...]) -> Node:
+        node = old.with_args(args)
+        if not isinstance(part := node.op, Slice) or uses[old.args[0]] != 1:
+            return node
+        source = args[0]
+        if source in slices:
+            source, inner = slices[source]
+            rows = zip(inner.starts, inner.steps, part.starts, part.steps, strict=True)
+            starts, steps = zip(*((a + n * b, n * m) for a, n, b, m in rows), strict=True)
+            part = Slice(starts, steps, part.shape)
+        if not isinstance(op := source.op, Sort) or op.count is not None:
+            return node
+        start, step, count = part.starts[op.axis], part.steps[op.axis], part.shape[op.axis]
+        if abs(step) == 1 and count != source.shape[op.axis]:
+            op = replace(op, first=start if step > 0 else start + 1 - count, count=count)
+            node = Node.of(op, source.args, source.dtype, source.location)
+            rest = replace(part, starts=resized(part.starts, op.axis, 0 if step > 0 else count - 1))
+            if rest != Slice.along(node.shape, 0, 0, node.shape[0]):
+                node = Node.of(rest, (node,), node.dtype, old.location)
+        slices[node] = source, part
+        return node
+
+    return graph.rewrite(rule) if any(isinstance(x.op, Sort) for x in uses) else graph
 
 
 def sink_views(graph: Graph) -> Graph:

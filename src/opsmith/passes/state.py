@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opsmith.ir import sizes
-from opsmith.ir.indexed import Scatter
+from opsmith.ir.indexed import Scatter, ScatterAlong
 from opsmith.ir.layouts import Layout
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.coalesce import moved
@@ -48,13 +48,14 @@ def _needless_copies(
 def _rehearsal(step: Step, nowhere: Dim) -> Step:
     """A scatter that fails just when `step` would, and only copies each index to one place."""
     assert isinstance(step.kernel, Standalone)
-    indices = step.reads[0]
+    op, indices = step.kernel.op, step.reads[0]
+    assert isinstance(op, Scatter | ScatterAlong)
     shape = tuple(1 if s == 0 else n for n, s in zip(step.shape, indices.strides, strict=True))
     indices = replace(indices, shape=shape)
     return replace(
         step,
         label="check",
-        kernel=Standalone(Scatter(0), (indices.dtype,) * 3),
+        kernel=Standalone(replace(op, axis=0, combine=None), (indices.dtype,) * 3),
         shape=shape,
         reads=(indices, indices),
         writes=(Layout(nowhere, shape, (0,) * len(shape), indices.dtype),),

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from opsmith import settings
-from opsmith.backends.cpu import units
+from opsmith.backends.cpu import expressions, units
 from opsmith.backends.cpu.compiler import in_parallel
 from opsmith.backends.cpu.loader import load
 from opsmith.backends.cpu.table import Table
@@ -15,6 +16,7 @@ from opsmith.backends.cpu.units import (
     Gemm,
     Quantised,
     Softmax,
+    Sparse,
     Template,
     Unit,
     Unpack,
@@ -25,16 +27,19 @@ from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution, Correlation
 from opsmith.ir.dtypes import UINT16, DType
-from opsmith.ir.indexed import Columns, GroupedMatmul, Routine
+from opsmith.ir.indexed import Columns, GroupedMatmul, Routine, TakeAlong
+from opsmith.ir.sparse import SparseProduct
 from opsmith.ir.structural import Anchor, Attention, Take
 from opsmith.native_tables import constant
 from opsmith.passes.fuse import Policy
-from opsmith.passes.kernels import Kernel, Product, Standalone
+from opsmith.passes.kernels import Access, Kernel, Product, Standalone
 from opsmith.passes.panels import PACKED_BYTES
 from opsmith.passes.plan import Plan, Step
 
 Job = tuple[str, tuple[str, ...]]  # a source, and further flags for its compiler
 _SMALL_K = constant("kSmallK", "abi.h")
+_LONG_ROW = constant("kLongRow", "abi.h")
+_LIGHT = 40  # instructions, past which a buffer's cost is not worth compiling a second loop
 
 
 def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:
@@ -52,7 +57,9 @@ _STANDALONE: dict[type[Anchor], Callable[[Any, Sequence[DType]], Sequence[Unit |
     Attention: _attention,
     Correlation: lambda op, dtypes: [Gemm(dtypes[0], dtypes[0].compute)],
     Columns: lambda op, dtypes: [Unpack(op.bits, dtypes[0], dtypes[-1])],
+    SparseProduct: lambda op, dtypes: [Sparse(op.combine, dtypes[0], dtypes[-1])],
     Take: lambda op, dtypes: [dtypes[0].size],
+    TakeAlong: lambda op, dtypes: [dtypes[0].size],
 }
 
 
@@ -82,10 +89,31 @@ def _microkernels(kernel: Product, step: Step) -> list[Unit | int]:
     return [Gemm(dtype, kernel.acc), direct, Winograd(dtype) if kernel.winograd else 0]
 
 
+def _with_row_operands(kernel: Kernel, step: Step) -> Kernel:
+    """An input that is broadcast along long rows is read once for each, as a channel's scale is.
+    For short ones, the driver repeats it in a buffer."""
+    rows = [
+        k
+        for k, x in enumerate(step.reads)
+        if kernel.access[k] is Access.ELEMENT and x.strides[:1] == (0,) and any(x.strides)
+    ]
+    if not rows:
+        return kernel
+    loops = range(len(step.shape))
+    inner = takewhile(lambda d: all(step.reads[k].strides[d] == 0 for k in rows), loops)
+    shortest, longest = sizes.bounds(sizes.product(step.shape[d] for d in inner))
+    access = tuple(Access.ROW if k in rows else x for k, x in enumerate(kernel.access))
+    if shortest >= _LONG_ROW:
+        return replace(kernel, access=access)
+    is_light = expressions.cost(kernel.graph.nodes()) <= _LIGHT
+    return replace(kernel, by_rows=access) if longest >= _LONG_ROW and is_light else kernel
+
+
 def code_of(step: Step) -> StepCode:
     kernel = step.kernel
     if isinstance(kernel, Standalone):
         return StepCode(_STANDALONE.get(type(kernel.op), _routine)(kernel.op, kernel.dtypes))
+    kernel = _with_row_operands(kernel, step) if isinstance(kernel, Kernel) else kernel
     shared = _microkernels(kernel, step) if isinstance(kernel, Product) else []
     return StepCode([kernel, *shared], [check for part in kernel.graphs for check in part.checks])
 

@@ -6,13 +6,15 @@ from typing import Any
 
 from opsmith.backends.cpp import element_type, literal, storage_type
 from opsmith.backends.headers import Need, table_name
-from opsmith.ir.dtypes import BOOL, DType
+from opsmith.ir.dtypes import BFLOAT16, BOOL, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.iteration import Lookup
-from opsmith.ir.leaves import Const
+from opsmith.ir.leaves import Const, Input
 from opsmith.ir.native import NativeCall
 from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, Elementwise
 from opsmith.ir.regions import with_regions
+
+_EXACT = {"where", "negative", "abs", "minimum", "maximum", "floor", "ceil", "trunc", "convert"}
 
 
 def widest(nodes: Iterable[Node]) -> int:
@@ -32,6 +34,18 @@ def headers(nodes: Iterable[Node]) -> set[Need]:
     own = {op.header for op in ops if isinstance(op, Elementwise) and op.header}
     users = {op.on_cpu[0] for op in ops if isinstance(op, NativeCall) and op.on_cpu}
     return {"arithmetic.h", *own, *users, *(op.table for op in ops if isinstance(op, Lookup))}
+
+
+def _is_bfloat16(node: Node, depth: int = 6) -> bool:
+    """Whether its float32 lanes hold bfloat16 values, which then need no rounding."""
+    if node.number is not None:
+        return node.dtype.kind == "f" and float(BFLOAT16.numpy.type(node.number)) == node.number
+    if isinstance(node.op, Input) or node.op is CAST:
+        return node.dtype is BFLOAT16
+    operands = (x for x in node.args if x.dtype is not BOOL)
+    return bool(
+        depth and node.op.name in _EXACT and all(_is_bfloat16(x, depth - 1) for x in operands)
+    )
 
 
 class Scope:
@@ -68,7 +82,9 @@ class Scope:
         return self.define(node, f"{self.memory(node.dtype)}::load({address}, {count})")
 
     def store(self, node: Node, address: str, count: str) -> str:
-        return f"{self.memory(node.dtype)}::store({address}, {self[node]}, {count});"
+        is_exact = node.dtype is BFLOAT16 and _is_bfloat16(node)
+        store = "store_exact" if is_exact else f"{self.memory(node.dtype)}::store"
+        return f"{store}({address}, {self[node]}, {count});"
 
     def call(self, node: Node, op: NativeCall, count: str) -> str:
         """A user's C++ body."""

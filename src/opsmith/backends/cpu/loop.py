@@ -177,7 +177,7 @@ class LoopWriter:
             [*lines, "store_fence(nontemporal);", "return 0;"],
         )
 
-    def definition(self, name: str) -> list[str]:
+    def definition(self, name: str, **others: str) -> list[str]:
         """The loop, and the `Kernel` called `name` that describes it to the runtime."""
         args = ", ".join(
             f"{{{node.dtype.size}, k{access.name.title()}}}"
@@ -190,6 +190,7 @@ class LoopWriter:
             outputs=len(self.graph.outputs),
             lanes=f"kVectorBytes / {self.width}",
             cost=self.cost,
+            **others,
         )
         return [
             *self.function(f"{name}_loop"),

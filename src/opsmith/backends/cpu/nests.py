@@ -152,7 +152,7 @@ class Nest:
 
     def _take(self, first_error: int) -> list[str]:
         source, index, result = map(self._address, range(3))
-        length, stride = map(self.spell, self.step.parameters)
+        length, stride = map(self.spell, self.step.parameters[:2])
         size = self.layouts[0].dtype.size
         return [
             f"i64 at = get<i64>({index});",

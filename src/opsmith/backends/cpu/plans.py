@@ -32,7 +32,7 @@ class PlanWriter:
             lines += own.cell(f"cell{k}", node, symbol in compute.reads)
             lines.append(f"{own.name(symbol)} = (i64)cell{k};")
         if detour := compute.detour:
-            lines += self._aimed(compute.plan.outputs[0], detour)
+            lines += self._aimed(compute.plan, detour)
         lines += self._plan(compute.plan, repeats, False)
         if detour and detour.copy:
             lines += braced(
@@ -42,10 +42,10 @@ class PlanWriter:
             lines.append(f"{own.value(node)} = {scalars.loaded(node.dtype, own.name(symbol))};")
         return lines
 
-    def _aimed(self, out: Layout, detour: Detour) -> list[str]:
+    def _aimed(self, plan: Plan, detour: Detour) -> list[str]:
         """Sets the symbols of the plan's output."""
-        own, target = self.own, detour.target
-        dense = Layout.dense(0, out.shape, out.dtype)
+        own, target, (out,) = self.own, detour.target, plan.outputs
+        dense = Layout.dense(0, out.shape, out.dtype, plan.orders.get(0, ()))
         free = [d for d, stride in enumerate(out.strides) if stride != dense.strides[d]]
         address = own.name(*sizes.symbols(out.address))
 

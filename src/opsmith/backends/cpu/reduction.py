@@ -8,24 +8,16 @@ from opsmith.backends.cpu.loop import LoopWriter, designated
 from opsmith.backends.cpu.sweep import Across
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.leaves import Input
-from opsmith.ir.primitives import ADD, MULTIPLY
 from opsmith.ir.structural import Scan
 from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
 
 _EXPONENTS = {4: 0xFF << 23, 8: 0x7FF << 52}
 
 
-def _order_matters(sweep: Sweep) -> bool:
-    return any(
-        x.dtype.kind == "f" and fold_of(x).combine in (ADD, MULTIPLY) for x in sweep.fold_nodes
-    )
-
-
 def _nests(reduction: Reduction) -> bool:
     """Whether the driver may fold rows first, and then their results: see reduce_plan.h."""
     searches = any(fold_of(x).finds_first for sweep in reduction.sweeps for x in sweep.fold_nodes)
-    order_matters = any(map(_order_matters, reduction.sweeps))
-    return reduction.whole_array and order_matters and not searches and not reduction.stashes
+    return reduction.whole_array and not searches and not reduction.stashes
 
 
 def _in_rows(sweep: Sweep) -> Sweep:
@@ -100,11 +92,8 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
             operands=f"{label}_operands",
             folds=sweep.folds,
             prepare=over_kept(sweep.prepare, f"{label}_prepare"),
-            order_matters=_order_matters(sweep),
             searches=any(fold_of(x).finds_first for x in sweep.fold_nodes),
-            lanes=f"kVectorBytes / {along.width}",
             max_short_row=along.max_short_row,
-            max_parts=along.unroll,
         )
         lines.append(_bytes(f"{label}_operands", sweep.operands))
         sweeps.append(fields)

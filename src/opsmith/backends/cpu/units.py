@@ -12,6 +12,7 @@ from opsmith.backends.cpu.reduction import reduction_definition
 from opsmith.backends.headers import Need
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
 from opsmith.ir.indexed import Routine
+from opsmith.ir.sparse import Combine
 from opsmith.passes.kernels import Kernel, Product, Reduction
 
 
@@ -59,6 +60,15 @@ class Template:
 
 
 @dataclass(frozen=True)
+class Sparse:
+    """The loops of a sparse product."""
+
+    combine: Combine
+    source: DType
+    result: DType
+
+
+@dataclass(frozen=True)
 class DirectConv:
     """The microkernels of a convolution that is depthwise, or whose N or K is small."""
 
@@ -87,7 +97,7 @@ class Written:
     lines: list[str]
 
 
-Microkernels = Gemm | Quantised | DirectConv | Winograd | Dot
+Microkernels = Gemm | Quantised | DirectConv | Winograd | Dot | Sparse
 Unit = Kernel | OneLane | Reduction | Product | Microkernels | Softmax | Template | Unpack | Written
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
@@ -115,7 +125,11 @@ def _acc_type(dtype: DType) -> str:
 def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     """The headers that it needs, and the lines that define a constant called `name`."""
     if isinstance(unit, Kernel):
-        return expressions.headers(unit.graph.nodes()), LoopWriter(unit).definition(name)
+        needs = expressions.headers(unit.graph.nodes())
+        if not unit.by_rows:
+            return needs, LoopWriter(unit).definition(name)
+        other = LoopWriter(Kernel(unit.graph, unit.by_rows)).definition(f"{name}_rows")
+        return needs, [*other, *LoopWriter(unit).definition(name, by_rows=f"&{name}_rows")]
     if isinstance(unit, Written):
         return unit.needs, [*unit.lines, f"static constexpr Procedure {name} = run;"]
     if isinstance(unit, OneLane):
@@ -138,6 +152,14 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         acc = _acc_type(unit.dtype)
         fields = f".depthwise = Depthwise<{acc}>::run, .planar = Planar<{acc}>::run"
         return {"conv_microkernels.h"}, [f"static constexpr DirectConv {name} = {{{fields}}};"]
+    if isinstance(unit, Sparse):
+        types = f"{storage_type(unit.source)}, {storage_type(unit.result)}, "
+        types += element_type(unit.source.compute)
+        if unit.combine is Combine.COPY:  # it moves bits, in lanes of at least 32
+            bits = 8 * unit.source.size
+            types = f"u{bits}, u{bits}, u{max(bits, 32)}"
+        made = f"SparseKernels<{types}, Sparse::k{unit.combine.value}>::kSparse"
+        return {"sparse_kernels.h"}, [f"static constexpr Sparse {name} = {made};"]
     if isinstance(unit, Winograd):
         fields = "WinogradTransforms::transform_input, WinogradTransforms::transform_output"
         return {"conv_microkernels.h"}, [f"static constexpr Winograd {name} = {{{fields}}};"]
@@ -201,9 +223,7 @@ def element_sizes(unit: Unit) -> set[int]:
         return {unit.stored.size, unit.acc.size}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
-    if isinstance(
-        unit, Template | Unpack | Quantised | DirectConv | Winograd | Dot | OneLane | Written
-    ):
+    if isinstance(unit, Template | Unpack | Microkernels | OneLane | Written):
         return set()
     if isinstance(unit, Product):
         return {unit.a.size, *element_sizes(unit.epilogue)}

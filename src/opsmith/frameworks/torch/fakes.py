@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from opsmith.backends.cpu.backend import CPU
 from opsmith.backends.cuda.backend import Cuda
-from opsmith.backends.protocol import Backend
 from opsmith.errors import error_like
 from opsmith.frameworks.adapter import only_tensors
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.ir import sizes
+from opsmith.ir.orders import Ranks, common_order, is_c_order, ranks_of
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.operators.engine.engine import Engine
 from opsmith.operators.engine.function_engine import FunctionEngine
@@ -39,7 +38,7 @@ def _evaluated(dim: Dim, values: Mapping[Symbol, Any]) -> Any:
 def _function_results(
     function: FunctionEngine, tensors: Sequence[Any], keywords: dict[str, Any], on_gpu: bool
 ) -> list[Any]:
-    """The shape and dtype of each, and the tensors whose order in memory it takes."""
+    """The shape and dtype of each, and its order in memory."""
     function = function.on_gpu if on_gpu else function
     numbers = {k: hint(v) for k, v in keywords.items()}
     traced = function.traced_for(list(map(example, tensors)), numbers)
@@ -53,43 +52,23 @@ def _function_results(
     for requirement in traced.requirements:
         if _evaluated(requirement.violation, values) != 0:
             raise error_like(requirement.kind, requirement.message)
-    operands, follows = [x for x in tensors if x is not None], traced.follows
-    if not all(tensor.is_contiguous() for tensor in only_tensors(tensors)):
-        given = function.operands([*tensors], numbers)
-        backend: Backend = Cuda(tuple(not getattr(x, "is_cuda", False) for x in given))
-        plan = function.plan(traced, (), backend if on_gpu else CPU)
-        follows = tuple(bits * (k not in plan.contiguous) for k, bits in enumerate(follows))
+    given = function.operands([*tensors], numbers)
+    ranks = tuple(map(_ranks, given))
+    orders = traced.orders(ranks)[len(ranks) :]
+    if on_gpu and not all(map(is_c_order, orders)):  # some of its kernels write only in C order
+        backend = Cuda(tuple(not getattr(x, "is_cuda", False) for x in given))
+        plan = function.plan(traced, (), backend, ranks)
+        orders = [plan.orders.get(k, ()) for k in range(len(orders))]
     return [
-        (
-            [_evaluated(dim, values) for dim in node.shape],
-            node.dtype,
-            [x for k, x in enumerate(operands) if bits >> k & 1],
-        )
-        for node, bits in zip(traced.graph.outputs, follows, strict=True)
+        ([_evaluated(dim, values) for dim in node.shape], node.dtype, order)
+        for node, order in zip(traced.graph.outputs, orders, strict=True)
     ]
 
 
-def _memory_order(tensors: Sequence[torch.Tensor], shape: Sequence[Any]) -> list[int]:
-    """Outermost first, as `MemoryOrder` in native/extension/allocate.cpp has it."""
-    if all(tensor.is_contiguous() for tensor in tensors):
-        return list(range(len(shape)))
-    strides = [
-        [0] * (len(shape) - t.dim())
-        + [0 if n == 1 else s for n, s in zip(t.shape, t.stride(), strict=True)]
-        for t in tensors
-    ]
-    order: list[int] = []
-    for d in reversed(range(len(shape))):
-        place = len(order)
-        for index in reversed(range(len(order))):
-            inward = [
-                bool(s[d] < s[order[index]]) for s in strides if s[d] != 0 and s[order[index]] != 0
-            ]
-            if not all(inward):
-                break
-            place = index if inward else place
-        order.insert(place, d)
-    return order[::-1]
+def _ranks(x: Any) -> Ranks:
+    if not isinstance(x, torch.Tensor):
+        return ()
+    return ranks_of(list(map(hint, x.shape)), list(map(hint, x.stride())))
 
 
 def fake_results(
@@ -100,14 +79,15 @@ def fake_results(
         numbers = {k: hint(v) for k, v in keywords.items()}
         traced = engine.traced_for(list(map(example, tensors)), numbers)
         shape = torch.broadcast_shapes(*(tensor.shape for tensor in given))  # type: ignore[no-untyped-call]
-        found = [(shape, x.dtype, given * any(traced.follows)) for x in traced.graph.outputs]
+        order = common_order(map(_ranks, given), len(shape)) if traced.eager else ()
+        found = [(shape, x.dtype, order) for x in traced.graph.outputs]
     else:
         found = _function_results(engine.as_function, tensors, keywords, given[0].is_cuda)
     return [
         torch.empty_permuted(
-            shape, _memory_order(followed, shape), dtype=DTYPES[dtype], device=given[0].device
+            shape, order or [*range(len(shape))], dtype=DTYPES[dtype], device=given[0].device
         )
-        for shape, dtype, followed in found
+        for shape, dtype, order in found
     ]
 
 

@@ -113,19 +113,9 @@ class Region:
         names = [f"x{k}" for k in range(len(self.inputs))]
         keywords = [f"n{k}" for k in range(len(self.numbers))]
         orders = list(map(_order, self.outputs))
-        # The passes must see where an image has its channels, to keep them there.
-        images = {
-            k: order
-            for k, x in enumerate(self.inputs)
-            if len(order := _order(x)) > 3 and order == _channels_last(x)
-        }
 
         def body(*tensors: Any, **numbers: Any) -> tuple[Value, ...]:
-            given = (
-                x.transpose(_inverse(images[k])) if k in images else x
-                for k, x in enumerate(tensors)
-            )
-            values, symbols = dict(zip(self.inputs, given, strict=True)), dict[Any, Any]()
+            values, symbols = dict(zip(self.inputs, tensors, strict=True)), dict[Any, Any]()
             for node, value in (*values.items(), *zip(self.numbers, numbers.values(), strict=True)):
                 importer.bind_sizes(node.meta["val"], value, symbols)
             importer.run_nodes(self.nodes, values, symbols)
@@ -134,7 +124,7 @@ class Region:
             )
 
         fixed = {
-            names[k]: Tensor([fake.shape[d] for d in images.get(k, range(fake.dim()))], fake.dtype)
+            names[k]: Tensor(list(fake.shape), fake.dtype)
             for k, fake in enumerate(node.meta["val"] for node in self.inputs)
             if all(isinstance(size, int) for size in fake.shape)
         }
@@ -149,10 +139,7 @@ class Region:
         undo = [(k, _inverse(order)) for k, order in enumerate(orders) if order != sorted(order)]
 
         def region(*args: Any) -> Any:
-            tensors = list(args[:count])
-            for index, order in images.items():
-                tensors[index] = tensors[index].permute(order)
-            result = function(*tensors, **dict(zip(keywords, args[count:], strict=True)))
+            result = function(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
             results = list(result) if isinstance(result, tuple) else [result]
             for index, back in undo:
                 results[index] = results[index].permute(back)

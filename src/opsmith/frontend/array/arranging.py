@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.array import creation, indexing, views
 from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.resampling import pads_in_one_pass, picked, zero_padded
 from opsmith.frontend.array.views import all_axes, concat, expand_dims, one_axis
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.functions import traced
@@ -148,22 +150,30 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     x = lift(array)
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
         raise unsupported(f"pad has no mode {mode!r} here")
-    rows = zip(_pairs(pad_width, x.ndim), _pairs(constant_values, x.ndim), strict=True)
-    for axis, (widths, fills) in enumerate(rows):
-        widths, shape = list(map(as_dim, widths)), x.node.shape
-        for width in widths:
-            current().require(sizes.positive_part(-width), "a width cannot be negative")
+    widths = [(as_dim(before), as_dim(after)) for before, after in _pairs(pad_width, x.ndim)]
+    for width in chain(*widths):
+        current().require(sizes.positive_part(-width), "a width cannot be negative")
+    fills = _pairs(constant_values, x.ndim)
+    axes = [axis for axis, own in enumerate(widths) if own != (0, 0)]
+    if not axes:
+        return x
+    if mode != "constant":
+        for axis in axes:
+            is_stuck = sizes.positive_part(1 - x.node.shape[axis]) * sum(widths[axis])
+            current().require(is_stuck, "an empty axis can only be padded with a constant")
+        places = [
+            _mirrored(fn.counted(size + before + after) - from_dim(before), from_dim(size), mode)
+            for size, (before, after) in zip(x.node.shape, widths, strict=True)
+        ]
+        return picked(x, axes[0], places[axes[0] : axes[-1] + 1])
+    if all(pads_in_one_pass(x, fill) for fill in chain(*fills)):
+        return zero_padded(x, axes[0], widths[axes[0] : axes[-1] + 1])
+    for axis in axes:
         pieces = [x]
-        for end, width, fill in zip((0, 1), widths, fills, strict=True):
-            if width == 0:
-                continue
-            if mode == "constant":
-                piece = views.filled(resized(shape, axis, width), fill, x.type)
-            else:
-                at = fn.counted(width) + from_dim(shape[axis] if end else -width)
-                piece = indexing.take(x, _mirrored(at, x.shape[axis], mode), axis)
-            pieces.insert(2 * end, piece)
-        x = concat(pieces, axis) if len(pieces) > 1 else x
+        for end, width, fill in zip((0, 2), widths[axis], fills[axis], strict=True):
+            if width != 0:
+                pieces.insert(end, views.filled(resized(x.node.shape, axis, width), fill, x.type))
+        x = concat(pieces, axis)
     return x
 
 

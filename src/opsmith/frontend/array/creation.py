@@ -26,13 +26,15 @@ CREATORS = (
 )
 
 
-def _array(value: Value, order: str | None = "C") -> Value:
+def _array(value: Value, order: str = "C") -> Value:
     """A new array, even if it has no dimensions. `order` is NumPy's."""
     result = Value(value.node)
     result.is_boxed = True
     result = handed_over(result)
-    if result.place and order in ("C", "F"):
+    if result.place:
         result.place.memory.in_c_order = order == "C"
+    if order in ("C", "F") and result.ndim > 1:
+        current().eager.orders[value.node] = tuple(range(result.ndim))[::-1] * (order == "F")
     result.is_new = True
     return result  # type: ignore[no-any-return]
 
@@ -76,7 +78,7 @@ def empty(shape: Any, dtype: Any = None, *, order: str = "C") -> Value:
 
 def _order_of(x: Value, order: str) -> str:
     if order in ("K", "A"):
-        return "C" if x.ndim < 2 or (x.place and x.place.gaps(True) == 0) else "F"
+        return "C" if x.ndim < 2 or (x.place and x.place.gaps(True) == 0) else "K"
     return order
 
 
@@ -86,7 +88,8 @@ def full_like(
 ) -> Value:
     x = lift(x)
     shape, dtype = x.node.shape if shape is None else shape, x.type if dtype is None else dtype
-    return full(shape, fill_value, dtype, _order_of(x, order))
+    result = full(shape, fill_value, dtype, order := _order_of(x, order))
+    return views.ordered_like(result, x) if order == "K" and result.ndim == x.ndim else result
 
 
 @traced()
@@ -142,7 +145,7 @@ def ascontiguousarray(x: Any, /, dtype: Any = None) -> Value:
     same = array(x, dtype, copy=None, ndmin=1)
     result: Value = handed_over(same, same, when_dense=True)
     result.is_new = True
-    return result
+    return views.in_c_order(result)
 
 
 def _offsets(rows: Any, cols: Any) -> Any:

@@ -17,7 +17,7 @@ from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64, UINT64
-from opsmith.ir.indexed import Compress
+from opsmith.ir.indexed import Compress, TakeAlong
 from opsmith.ir.leaves import Const, SizeValue
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import Reshape, Slice, Take, resized
@@ -288,6 +288,16 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Value:
     return Value(trace.emit(Take(axis), (x.node, indices.node), x.type))
 
 
+def can_go_along() -> bool:
+    """Whether a gather or a scatter along an axis has a kernel. Elsewhere it takes a flat index,
+    which can be made harmless on a path that does not run."""
+    return not (current().on_gpu or current().is_conditional())
+
+
+def taken_along(x: Value, indices: Value, axis: int, wraps: bool) -> Value:
+    return Value(current().emit(TakeAlong(axis, wraps), (x.node, integers(indices).node), x.type))
+
+
 def along_axis(x: Value, indices: Value, axis: int) -> tuple[Value, ...]:
     """The key that picks `indices` along one axis, and goes along with them on the others."""
     if indices.ndim != x.ndim:
@@ -301,7 +311,19 @@ def along_axis(x: Value, indices: Value, axis: int) -> tuple[Value, ...]:
 @traced()
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
     x = views.ravel(arr) if axis is None else lift(arr)
-    return getitem(x, along_axis(x, lift(indices), one_axis(axis or 0, x.ndim)))
+    axis, indices = one_axis(axis or 0, x.ndim), lift(indices)
+    key = along_axis(x, indices, axis)
+    if not can_go_along():
+        return getitem(x, key)
+    # On the other axes they broadcast against each other.
+    corners = (
+        view(lift(0), [None] * x.ndim, resized(own.node.shape, axis, 1)) for own in (x, indices)
+    )
+    _, shape = current().broadcast(tuple(own.node for own in corners))
+    x, indices = (
+        views.broadcast_to(own, resized(shape, axis, own.node.shape[axis])) for own in (x, indices)
+    )
+    return taken_along(x, indices, axis, wraps=True)
 
 
 def checked_index(index: Value, size: Any) -> Value:

@@ -1,5 +1,6 @@
 """Sorting, searching and counting."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from opsmith.frontend.tracing.primitive_calls import (
 from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift, unsupported
+from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, UINT8
 from opsmith.ir.graph import Node
 from opsmith.ir.indexed import Search, Sort
@@ -30,20 +32,64 @@ def _comparable(x: Value) -> Node:
     return convert(astype(x, x.type), UINT8 if x.type is BOOL else x.type.compute)
 
 
+def sorted_by(op: Sort, x: Value) -> Value:
+    node = _comparable(x)
+    if op.gives_order:
+        return Value(current().emit(op, (node,), INT64))
+    if current().differentiating:
+        return indexing.take_along_axis(x, sorted_by(replace(op, gives_order=True), x), op.axis)
+    return astype(Value(current().emit(op, (node,), node.dtype)), x.type)
+
+
 @traced()
 def argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
     x = views.ravel(a) if axis is None else lift(a)
-    op = Sort(views.one_axis(axis or 0, x.ndim), gives_order=True)
-    return Value(current().emit(op, (_comparable(x),), INT64))
+    return sorted_by(Sort(views.one_axis(axis or 0, x.ndim), gives_order=True), x)
 
 
 @traced()
 def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
     x = views.ravel(a) if axis is None else lift(a)
-    axis, node = views.one_axis(axis or 0, x.ndim), _comparable(x)
-    if current().differentiating:
-        return indexing.take_along_axis(x, argsort(x, axis), axis)
-    return astype(Value(current().emit(Sort(axis, gives_order=False), (node,), node.dtype)), x.type)
+    return sorted_by(Sort(views.one_axis(axis or 0, x.ndim), gives_order=False), x)
+
+
+def _partitioned(a: Any, kth: Any, axis: int | None, gives_order: bool) -> Value:
+    x = views.ravel(a) if axis is None else lift(a)
+    size = x.node.shape[axis := views.one_axis(axis or 0, x.ndim)]
+    if isinstance(kth, list | tuple) or np.ndim(kth) or lift(kth).type is BOOL:
+        raise unsupported("a partition takes one integer position here")
+    at, positive = as_dim(kth), sizes.positive_part
+    outside = positive(at + 1 - size) + positive(-at - size)
+    current().require(outside, "kth({}) out of bounds ({})", at, size)
+    first = at + size * sizes.minimum(positive(-at), 1)
+    return sorted_by(Sort(axis, gives_order, first=first, count=1, partitions=True), x)
+
+
+@traced()
+def partition(a: Any, kth: Any, axis: int | None = -1) -> Value:
+    return _partitioned(a, kth, axis, gives_order=False)
+
+
+@traced()
+def argpartition(a: Any, kth: Any, axis: int | None = -1) -> Value:
+    return _partitioned(a, kth, axis, gives_order=True)
+
+
+@traced()
+def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    x = lift(a)
+    axes = views.all_axes(axis, x.ndim)
+    kept = tuple(n for d, n in enumerate(x.node.shape) if d not in axes)
+    size = sizes.product(x.node.shape[d] for d in axes)
+    lines = views.reshape(views.moveaxis(x, axes, range(-len(axes), 0)), (*kept, size))
+    # The middle one or two, and of an empty line none, whose mean is NaN.
+    first = sizes.floordiv(sizes.positive_part(size - 1), 2)
+    result = fn.mean(
+        sorted_by(Sort(len(kept), False, first=first, count=size - 2 * first), lines), -1
+    )
+    if x.type.kind == "f":
+        result = where(fn.any(lines != lines, -1), np.nan, result)
+    return lift(views.expand_dims(result, axes) if keepdims else result)
 
 
 @traced()
@@ -95,8 +141,8 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Value:
     if x.ndim != 1 or x.type.kind not in "biu":
         raise InvalidValueError(located("bincount takes one dimension of integers"))
     if weights is not None:
-        sizes = x.node.shape[0], views.ravel(weights).node.shape[0]
-        trace.match(*sizes, "there must be a weight for each of {}", x.node.shape)
+        lengths = x.node.shape[0], views.ravel(weights).node.shape[0]
+        trace.match(*lengths, "there must be a weight for each of {}", x.node.shape)
     x = astype(x, INT64)
     # As an unsigned integer, a negative one is the greatest.
     most = FUNCTIONS["reduced_where"]("max", True, 0, astype(x, np.uint64))

@@ -321,7 +321,7 @@ def _product(a: Value, b: Value) -> Value:
             _as(x, dtype.compute) for x in (a, views.matrix_transpose(b) if turned else b)
         )
         terms = views.expand_dims(left, -2 if turned else -1) * views.expand_dims(right, -3)
-        fold = Reduce(ADD, (terms.ndim - 2 + turned,), follows_strides=not trace.on_gpu)
+        fold = Reduce(ADD, (terms.ndim - 2 + turned,))
         return _as(views.squeeze(along(fold, terms), fold.axes), dtype)
     summed = sums_type(dtype)
 

@@ -53,13 +53,22 @@ def view(x: Value, sources: Sequence[int | None], shape: Shape | None = None) ->
         node = node.args[0]
     if View(sources, shape) != View.broadcasting(node.shape, node.shape):
         node = current().emit(View(sources, shape), (node,), x.type)
+    if isinstance(x.node.op, View) and x.node in (orders := current().eager.orders):
+        orders.setdefault(node, ())  # which no longer comes from `x.node`
     return x.through(step, node)
 
 
 def in_c_order(x: Value) -> Value:
     """Says that a result which comes from `x` does not take its operands' order in memory."""
-    current().eager.in_c_order.add(x.node)
+    current().eager.orders[x.node] = ()
     return x
+
+
+def ordered_like(result: Value, x: Value) -> Value:
+    """Says that it takes the order of `x` in memory. In PyTorch, only if that is channels-last."""
+    if result.node is not x.node:
+        current().eager.like[result.node] = x.node
+    return result
 
 
 @traced("transpose", views=True)

@@ -18,7 +18,7 @@ from opsmith.frontend.tracing.value import Value, apply, as_tuple, lift, unsuppo
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Marker, Node, Override, ordered
-from opsmith.ir.indexed import Scatter, Update
+from opsmith.ir.indexed import Scatter, ScatterAlong, Update
 from opsmith.ir.operation import Op
 from opsmith.ir.primitives import ADD, PRIMITIVES, REAL, Elementwise, Primitive
 from opsmith.ir.structural import Reshape, Slice, Take, View
@@ -32,16 +32,31 @@ def updated(base: Value, part: Slice, new: Value) -> Value:
 def scattered(
     base: Value, indices: Value, values: Any, axis: int, combine: Primitive | None = None
 ) -> Value:
-    trace, dtype, size = current(), base.type.compute, base.node.shape[axis]
+    trace, size = current(), base.node.shape[axis]
     indices = indexing.guarded(indices, size)
     values = _fitted(lift(values), Take(axis).result_shape(base.node.shape, indices.node.shape))
     if trace.is_conditional() and trace.shapes.is_zero(size):
         return base
-    if combine is None and base.type.is_half:  # it only moves them, and so need not widen the rest
+    return _emitted(Scatter(axis, combine), base, indices, values)
+
+
+def scattered_along(
+    base: Value, indices: Value, values: Any, axis: int, combine: Primitive | None, wraps: bool
+) -> Value:
+    """On the other axes, the indices are no longer than the base."""
+    values = _fitted(lift(values), indices.node.shape)
+    return _emitted(ScatterAlong(axis, wraps, combine), base, indexing.integers(indices), values)
+
+
+def _emitted(op: Scatter | ScatterAlong, base: Value, indices: Value, values: Value) -> Value:
+    trace, dtype = current(), base.type.compute
+    if (
+        op.combine is None and base.type.is_half
+    ):  # it only moves them, and so need not widen the rest
         operands = base.node, indices.node, convert(values, base.type, rounded=True)
-        return Value(trace.emit(Scatter(axis), operands, base.type))
+        return Value(trace.emit(op, operands, base.type))
     operands = convert(base, dtype), indices.node, convert(values, dtype)
-    return astype(Value(trace.emit(Scatter(axis, combine), operands, dtype)), base.type)
+    return astype(Value(trace.emit(op, operands, dtype)), base.type)
 
 
 def _put_back(whole: Value, step: Op, new: Value) -> Value:

@@ -14,7 +14,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from opsmith.errors import TraceError
-from opsmith.frontend.array import convolution, views, writes
+from opsmith.frontend.array import convolution, indexing, resampling, views, writes
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.tracing.conversion import convert, from_parts, parts
 from opsmith.frontend.tracing.primitive_calls import where
@@ -26,12 +26,18 @@ from opsmith.ir.graph import Marker, Node, Override
 from opsmith.ir.primitives import ADD, COMPLEX, IMAG, REAL, WHERE, Primitive
 from opsmith.ir.regions import Control
 from opsmith.ir.sizes import Shape
-from opsmith.ir.structural import Slice, Structural, Take
+from opsmith.ir.structural import Slice, Structural, Take, resized
 
 
 def gathered_back(g: Value, indices: Value, axis: int, shape: Shape) -> Value:
     """Adds each slice of `g` to zeros, where its index points."""
-    return writes.scattered(views.filled(shape, 0, g.type), indices, g, axis, ADD)
+    if len(shape) == 1 or not resampling.has_sparse_product(g) or not indices.ndim:
+        return writes.scattered(views.filled(shape, 0, g.type), indices, g, axis, ADD)
+    # Each slice of the result gathers its own, so threads share the work and nothing is cleared.
+    count = sizes.product(indices.node.shape)
+    targets = indexing.checked_index(views.ravel(indices), from_dim(shape[axis]))
+    g = views.reshape(g, resized(shape, axis, count))
+    return resampling.sparse_product(g, axis, (shape[axis],), [(targets, fn.counted(count), 1)])
 
 
 class _Tools:
@@ -45,6 +51,9 @@ class _Tools:
         staticmethod(convolution.correlated),
     )
     transposed_weights = staticmethod(convolution.transposed_weights)
+    sparse_product = staticmethod(resampling.sparse_product)
+    taken_along = staticmethod(indexing.taken_along)
+    scattered_along = staticmethod(writes.scattered_along)
     gathered_back = staticmethod(gathered_back)
     order = property(lambda _: current().differentiating)
     on_gpu = property(lambda _: current().on_gpu)

@@ -197,9 +197,7 @@ class _Array(Phi):
 
 
 def _layout(x: Value) -> Layout:
-    memory = x.placed().memory
-    dense = Layout.dense(0, memory.first.shape, memory.first.dtype)
-    return x.placed().within(memory.buffer.layout if memory.buffer else dense)[0]
+    return x.placed().within(current().staged().buffer_for(x.placed().memory).layout)[0]
 
 
 class _Several(Phi):

@@ -46,7 +46,7 @@ class Mark(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, trace: BodyTrace, shapes: RunningShapes) -> None:
+    def __init__(self, trace: BodyTrace, shapes: RunningShapes, keeps_orders: bool) -> None:
         self.trace, self.shapes, self.path = trace, shapes, trace.path
         self.block: Draft = []
         self.joins: list[Any] = []  # that the code at hand may jump to, innermost last
@@ -58,8 +58,10 @@ class Recorder:
         self.guesses: dict[Symbol, Dim] = {}  # for sizes that calls of Python give
         self.held: list[Any] = []  # the objects that calls of Python give
         self.has_trials = False  # of such calls, which go by this call's sizes and numbers
+        self.keeps_orders = keeps_orders  # new arrays follow their operands' order in memory
         self.loops = 0  # round the code at hand
         self._moment = self._count = 0
+        self._planned: dict[Memory, Buffer] = {}
         self._births: set[Allocate] = set()  # since control last parted or met
         self._known: dict[Any, Any] = {}  # the symbols and checks that all paths to here have
 
@@ -157,6 +159,16 @@ class Recorder:
         memory = Memory(node, in_c_order, is_writable=is_writable, is_changed=True, buffer=buffer)
         return Value(node).at(Place(memory), node)
 
+    def buffer_for(self, memory: Memory) -> Buffer:
+        """The one that it has, or will get if it needs one."""
+        if memory.buffer:
+            return memory.buffer
+        if memory not in self._planned:
+            eager = self.trace.eager.of_orders(self.trace.promotion.name)
+            follows = self.keeps_orders and not memory.layout()
+            self._planned[memory] = Buffer.holding(memory.first, eager if follows else None)
+        return self._planned[memory]
+
     def part(self, place: Place) -> Part:
         """Where it lies. From now on its memory has a buffer."""
         memory = place.memory
@@ -164,9 +176,7 @@ class Recorder:
         if memory.buffer is None:
             if memory.birth is None:
                 raise TraceError(located("this array cannot be updated or kept; use a `.copy()`"))
-            memory.buffer = memory.birth.buffer = Buffer.dense(
-                memory.first.shape, memory.first.dtype
-            )
+            memory.buffer = memory.birth.buffer = self.buffer_for(memory)
             memory.is_changed = True
             self.in_c_order.update([memory.buffer] * bool(memory.layout()))
             self.demoted.append(memory)
@@ -182,7 +192,7 @@ class Recorder:
         count = sizes.floordiv(old.shape[axis] + step - 1, sizes.maximum(step, 1))
         strides = resized(old.strides, axis, old.strides[axis] * step)
         layout = Layout(Symbol("buffer").size, resized(old.shape, axis, count), strides, old.dtype)
-        buffer = Buffer(layout, sources=[source])
+        buffer = Buffer(layout, sources=[source], ranks=source.ranks * (not place.steps))
         self.add(Move(symbols=[(buffer.address, old.address)], buffers=[(buffer, source)]))
         return self.over(buffer, False, place.is_writable)
 

@@ -16,7 +16,7 @@ from opsmith.frontend.frames import user_location
 from opsmith.frontend.tracing.trace import current
 from opsmith.ir import sizes
 from opsmith.ir.graph import Location, Node, ordered
-from opsmith.ir.indexed import Update
+from opsmith.ir.indexed import TakeAlong, Update
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Input, Parameter
 from opsmith.ir.operation import Op
@@ -150,7 +150,9 @@ def _is_in_c_order(root: Node) -> bool:
                 pass
             case Take() if len(node.args[0].shape) == 1:
                 pass
-            case View() | Window() | Load() | Input() | Take() | Parameter() | Result():
+            case Take() | TakeAlong():
+                return False
+            case View() | Window() | Load() | Input() | Parameter() | Result():
                 return False
     return not (isinstance(root.op, Input) and root.shape)
 

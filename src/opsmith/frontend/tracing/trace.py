@@ -88,7 +88,7 @@ class Trace:
         self.numbers, self.eager, self.labelling = PythonNumbers(), EagerFacts(), Labelling()
         self.strict = False
         self.differentiating = 0  # how many times
-        self.on_gpu = False
+        self.on_gpu = self.is_bare = False
         self._location: Location | None = None
         self.path, self.scopes = Path(), Scopes()
         self.reached: set[str] = set()

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from opsmith.ir.graph import Node
+from opsmith.ir.orders import EagerOrders, Order
 from opsmith.ir.procedure import Buffer
 from opsmith.ir.sizes import Dim
 
@@ -85,10 +86,17 @@ class EagerFacts:
     """What eager code would know of a node's array, and the graph does not say."""
 
     arrays: set[Node] = field(default_factory=set)  # in an elementwise trace, elements of one
-    in_c_order: set[Node] = field(default_factory=set)  # whatever their operands' order in memory
+    orders: dict[Node, Order] = field(default_factory=dict)  # in memory, whatever their operands'
+    like: dict[Node, Node] = field(default_factory=dict)  # it takes that other one's order
     tracked: dict[Node, bool] = field(default_factory=dict)  # which arguments need a gradient
     branches: set[Node] = field(default_factory=set)  # selects of which it computes only one side
     origins: dict[Node, Node] = field(default_factory=dict)  # for staging/origins.py
+
+    def of_orders(self, framework: str) -> EagerOrders | None:
+        """None for a framework whose arrays are all in C order."""
+        if framework not in ("numpy", "torch"):
+            return None
+        return EagerOrders(framework == "torch", self.orders, self.like)
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from opsmith.frontend.array import indexing, views, writes
 from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.resampling import pads_in_one_pass, picked, zero_padded
 from opsmith.frontend.array.windows import padded, part, split_axis
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.trace import current
@@ -100,9 +101,13 @@ def _widths(x: Value, pad: Any) -> list[tuple[int, Dim, Dim]]:
 
 
 def constant_pad_nd(self: Value, pad: Any, value: Any) -> Value:
-    for axis, before, after in _widths(self, pad):
+    widths = _widths(self, pad)
+    for axis, before, after in widths:
         cut = sizes.positive_part(-before) + sizes.positive_part(-after)
         at_most(cut, self.node.shape[axis], "the padding cuts more than {} has", self.node.shape)
+    if pads_in_one_pass(self, value):
+        return zero_padded(self, self.ndim - len(widths), [own[1:] for own in widths[::-1]])
+    for axis, before, after in widths:
         self = padded(self, axis, before, after, value)
     return self
 
@@ -112,16 +117,15 @@ def _edges(self: Value, padding: Any, *, count: int = 1, reflects: bool = False)
     if len(padding) != 2 * count:
         raise refuse(f"padding must have {2 * count} items, not {len(padding)}")
     at_least(self.node.shape[-count - 1 :], 1, "the sizes after the batch")
-    for axis, before, after in _widths(self, padding):
+    places = []
+    for axis, before, after in _widths(self, padding)[::-1]:
         size = self.node.shape[axis]
         at_least([size + before + after], 1, "the padded size")
         at, last = counted(size + before + after) - from_dim(before), from_dim(size - 1)
         if reflects:
             at_most(sizes.maximum(before, after), size - 1, "the padding is too wide to reflect")
-        self = indexing.take(
-            self, last - abs(last - abs(at)) if reflects else fn.clip(at, 0, last), axis
-        )
-    return self
+        places.append(last - abs(last - abs(at)) if reflects else fn.clip(at, 0, last))
+    return picked(self, self.ndim - count, places)
 
 
 replication_pad1d, replication_pad2d, replication_pad3d = (

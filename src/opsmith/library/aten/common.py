@@ -7,7 +7,7 @@ one trace serves every size, and a built library can take strides and padding as
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opsmith.errors import ArgumentError, BoundsError, InvalidValueError, TraceError
+from opsmith.errors import ArgumentError, InvalidValueError, TraceError
 from opsmith.frontend.array import views
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.autodiff.gradients import gradients
@@ -21,10 +21,6 @@ from opsmith.ir.sizes import Dim, Shape
 
 class DataError(InvalidValueError, RuntimeError):
     """Elements that an operator cannot take. PyTorch raises a RuntimeError for them."""
-
-
-class PlaceError(BoundsError, RuntimeError):
-    """An index out of range in a gather or a scatter. PyTorch raises a RuntimeError for it."""
 
 
 def axis_of(x: Value, dim: int) -> int:

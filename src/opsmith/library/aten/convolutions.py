@@ -96,7 +96,7 @@ def convolution(
         same_dtype(input, bias=bias)
         same_shape(bias, result.node.shape[-1:], "bias")
         result = result + bias
-    return views.in_c_order(views.moveaxis(astype(result, input.type), -1, 1))
+    return views.ordered_like(views.moveaxis(astype(result, input.type), -1, 1), input)
 
 
 def _conv(
@@ -143,7 +143,7 @@ def convolution_backward(
     to_input = convolved(back, g, w if transposed else transposed_weights(w, op.groups))
     to_weight = correlated(op, *((g, x) if transposed else (x, g)))
     found = (
-        views.moveaxis(to_input, -1, 1),
+        views.ordered_like(views.moveaxis(to_input, -1, 1), input),
         views.moveaxis(to_weight, (-1, -2), (0, 1)),
         fn.sum(g, tuple(range(g.ndim - 1))),
     )

@@ -5,6 +5,7 @@ from typing import Any
 from opsmith.errors import TraceError
 from opsmith.frontend.array import indexing, views, writes
 from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.resampling import has_sparse_product, sparse_product
 from opsmith.frontend.array.windows import padded, part
 from opsmith.frontend.autodiff.gradients import gathered_back
 from opsmith.frontend.autodiff.markers import overridden
@@ -14,6 +15,7 @@ from opsmith.frontend.tracing.value import Value, as_dim, from_dim
 from opsmith.ir.dtypes import FLOAT64, INT64
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM
 from opsmith.ir.sizes import Dim
+from opsmith.ir.sparse import Combine
 from opsmith.library.aten.common import (
     DataError,
     at_least,
@@ -85,7 +87,8 @@ def _embedding_bag(
     (length,), ends = indices.node.shape, positions(offsets, "offsets")
     is_wrong = (ends > from_dim(length)) | ((counted(ends.node.shape[0]) == 0) & (ends != 0))
     current().check(is_wrong.node, DataError, "offsets must go from 0 to the indices' count")
-    bags = fn.searchsorted(part(ends, 0, 0, count), counted(length), "right") - 1
+    starts = _counts(fn.minimum(part(ends, 0, 0, count), from_dim(length)), length + 1)
+    bags = fn.cumulative_sum(part(starts, 0, 0, length)) - 1
     kept = indices != padding_idx
     sizes = _counts(bags, count, astype(kept, INT64)) if mode else views.filled(count, 0, INT64)
     rows = wide(embedding(weight, indices, -1, scale_grad_by_freq, sparse))
@@ -105,6 +108,14 @@ def _embedding_bag(
         )
         winners = indexing.take(padded(astype(indices, INT64), 0, 0, 1, 0), first, 0)
         result = gather(padded(rows, 0, 0, 1, 0), 0, first)
+    elif has_sparse_product(weight) and not current().differentiating:  # it gathers as it adds
+        sources = indexing.checked_index(positions(indices, "indices"), weight.shape[0])
+        weights = 1 if per_sample_weights is None else per_sample_weights
+        weights = indexing.take(sizes, bags, 0) if mode == _MEAN else weights
+        matrix = bags, fn.where(kept, sources, -1), weights
+        result = sparse_product(
+            weight, 0, (count,), [matrix], Combine.MEAN if mode else Combine.SUM
+        )
     else:
         result = gathered_back(fn.where(kept[:, None], rows, 0), bags, 0, shape)
         result = result / fn.maximum(sizes, 1)[:, None] if mode == _MEAN else result

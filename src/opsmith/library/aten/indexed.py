@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opsmith.errors import ArgumentError
+from opsmith.errors import ArgumentError, PlaceError
 from opsmith.frontend.array import indexing, views, writes
 from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.ordering import sorted_by
 from opsmith.frontend.array.windows import padded, part
 from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.conversion import astype
@@ -13,11 +14,11 @@ from opsmith.frontend.tracing.primitive_calls import unchecked_quotient, uncheck
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, as_dim, from_dim, handed_over, lift
 from opsmith.ir.dtypes import BOOL, INT32, INT64, UINT8
+from opsmith.ir.indexed import Sort
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, MULTIPLY, Primitive
 from opsmith.ir.structural import resized
 from opsmith.library.aten.common import (
     DataError,
-    PlaceError,
     at_least,
     at_most,
     axis_of,
@@ -33,11 +34,15 @@ from opsmith.library.aten.common import (
 _REDUCTIONS = {"sum": ADD, "mean": ADD, "prod": MULTIPLY, "amax": MAXIMUM, "amin": MINIMUM}
 
 
-def positions(index: Value, name: str = "index") -> Value:
-    """Checks an index tensor. A negative index is out of bounds, and does not wrap."""
+def _integers(index: Value, name: str = "index") -> Value:
     if index.type not in (INT32, INT64):
         raise ArgumentError(located(f"{name} must be int32 or int64, not {index.type}"))
-    return indexing.not_negative(index)
+    return index
+
+
+def positions(index: Value, name: str = "index") -> Value:
+    """Checks an index tensor. A negative index is out of bounds, and does not wrap."""
+    return indexing.not_negative(_integers(index, name))
 
 
 def _key(indices: Sequence[Value | None]) -> tuple[Any, ...]:
@@ -96,11 +101,18 @@ def index_fill(self: Value, dim: int, index: Value, value: Any) -> Value:
     )
 
 
+def _check_reach(x: Value, dim: int, index: Value) -> None:
+    if index.ndim != x.ndim:
+        raise refuse(f"index must have {x.ndim} dimension(s), not {index.ndim}")
+    shapes = index.node.shape, x.node.shape
+    for count, size in zip(*(resized(own, dim) for own in shapes), strict=True):
+        at_most(count, size, "an index of {} is too large for {}", *shapes)
+
+
 def flat_indices(x: Value, dim: int, index: Value) -> Value:
     """For each element of `index`, the index into `x.ravel()` that it stands for."""
     x, index = with_dimension(x), with_dimension(index)
-    if index.ndim != x.ndim:
-        raise refuse(f"index must have {x.ndim} dimension(s), not {index.ndim}")
+    _check_reach(x, dim, index)
     places: Any = 0
     for d, (size, count) in enumerate(zip(x.node.shape, index.node.shape, strict=True)):
         if d == dim:
@@ -108,9 +120,6 @@ def flat_indices(x: Value, dim: int, index: Value) -> Value:
             current().check(is_outside.node, PlaceError, "an index is out of bounds")
             at = fn.where(is_outside, 0, at)
         else:
-            at_most(
-                count, size, "an index of {} is too large for {}", index.node.shape, x.node.shape
-            )
             at = counted(count, x.ndim - 1 - d)
         places = places * from_dim(size) + at
     return lift(places)
@@ -124,6 +133,9 @@ def gather(self: Value, dim: int, index: Value, sparse_grad: bool = False) -> Va
     dim = axis_of(self, dim)
     if _is_empty(index):
         return views.filled(index.node.shape, 0, self.type)
+    if indexing.can_go_along() and self.ndim and index.ndim:
+        _check_reach(self, dim, index)
+        return indexing.taken_along(self, _integers(index), dim, wraps=False)
     return views.reshape(indexing.take(self, flat_indices(self, dim, index)), index.node.shape)
 
 
@@ -140,6 +152,15 @@ def _scattered(x: Value, dim: int, index: Value, src: Any, how: Primitive | None
     same_dtype(x, src=src)
     if _is_empty(index):
         return x
+    if (
+        indexing.can_go_along()
+        and x.ndim
+        and index.ndim
+        and (how is ADD or not current().differentiating)
+    ):
+        _check_reach(x, dim, index)
+        src = astype(src if src.weak else _cropped(src, index), x.type)
+        return writes.scattered_along(x, _integers(index), src, dim, how, wraps=False)
     places = flat_indices(x, dim, index)
     src = src if src.weak else _cropped(src, places)
     flat = writes.scattered(views.ravel(x), places, astype(src, x.type), 0, how)
@@ -239,14 +260,6 @@ def repeat_interleave(repeats: Value, output_size: Any) -> Value:
     )
 
 
-def _argsort(x: Value, dim: int, descending: bool) -> Value:
-    """It is stable, whether ascending or descending."""
-    has_kind(x, "what is sorted", "biuf")
-    if not descending:
-        return lift(fn.argsort(x, dim))
-    return lift(from_dim(x.node.shape[dim] - 1) - fn.flip(fn.argsort(fn.flip(x, dim), dim), dim))
-
-
 def sort(self: Value, dim: int, descending: bool, stable: Any = None) -> tuple[Value, Value]:
     length = with_dimension(self).node.shape[axis_of(self, dim)]
     return topk(self, length, dim, descending, True)
@@ -256,6 +269,8 @@ def topk(self: Value, k: Any, dim: int, largest: bool, sorted: bool) -> tuple[Va
     x, dim = with_dimension(self), axis_of(self, dim)
     at_least([k := as_dim(k)], 0, "k")
     at_most(k, x.node.shape[dim], "k is more than the dimension of {} has", x.node.shape)
-    order = part(_argsort(x, dim, largest), dim, 0, k if self.ndim else 1)
+    has_kind(x, "what is sorted", "biuf")
+    count = None if k == x.node.shape[dim] or not self.ndim else k
+    order = sorted_by(Sort(dim, True, bool(largest), count=count), x)
     values = gather(x, dim, order)
     return (values, order) if self.ndim else (self, views.reshape(order, ()))

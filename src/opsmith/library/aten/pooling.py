@@ -1,6 +1,8 @@
-"""Bodies of the pooling operators: folds over a window view."""
+"""Bodies of the pooling operators: sparse products, or where a target has none, folds over a window
+view."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import product
@@ -8,7 +10,9 @@ from typing import Any
 
 from opsmith.frontend.array import indexing, views
 from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.resampling import Taps, has_sparse_product, resampled
 from opsmith.frontend.array.windows import padded, split_axis, windows
+from opsmith.frontend.array.writes import scattered_along
 from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.primitive_calls import flat_in, unchecked_quotient
@@ -16,7 +20,10 @@ from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.convolution import Axis
+from opsmith.ir.dtypes import FLOAT64
+from opsmith.ir.primitives import ADD
 from opsmith.ir.sizes import Dim, Shape
+from opsmith.ir.sparse import Combine
 from opsmith.library.aten.common import (
     at_least,
     at_most,
@@ -65,12 +72,28 @@ class _Pool:
             counts.append(sizes.positive_part(count))
         return cls(axes, tuple(counts))
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether two windows may share a pixel."""
+        return any(sizes.bounds((a.taps - 1) * a.dilation - a.stride)[1] >= 0 for a in self.axes)
+
     def windows(self, x: Value, fill: Any) -> Value:
         first = x.ndim - len(self.axes)
         for d, (axis, count) in enumerate(zip(self.axes, self.counts, strict=True), first):
             end = (count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 - axis.padding
             x = padded(x, d, axis.padding, sizes.positive_part(end - x.node.shape[d]), fill)
         return windows(x, first, self.axes, self.counts)
+
+    def taps(self, divisors: Sequence[Any] = (1, 1, 1)) -> list[Taps]:
+        return [
+            Taps(
+                counted(count, 1) * from_dim(a.stride)
+                + (counted(a.taps) * from_dim(a.dilation) - from_dim(a.padding)),
+                divisor,
+                has_gaps=True,
+            )
+            for a, count, divisor in zip(self.axes, self.counts, divisors, strict=False)
+        ]
 
     def folded(self, name: str, term: Callable[..., Value], *operands: Value) -> Value:
         """Reduces `term(broadcast, *operands)` over the taps. `broadcast` gives a value for each
@@ -89,6 +112,10 @@ class _Pool:
         same_shape(g, (*x.node.shape[: -len(self.axes)], *self.counts), "grad_output")
         each = taps(views.expand_dims(g, range(-len(self.axes), 0)))
         return pulled_back(partial(self.windows, fill=0), x.node.shape, each)
+
+
+def _is_sparse(x: Value) -> bool:
+    return x.type.kind == "f" and has_sparse_product(x)
 
 
 def _same(broadcast: Any, x: Value) -> Value:
@@ -115,20 +142,27 @@ def _avg_pool(
     _check_images(self, count, "fi")
     image = self.node.shape[-count:]
     pool = _Pool.of(image, ceil_mode, kernel_size, stride, (1,), padding)
-    divisor: Any = 1
-    for d, (size, axis, number) in enumerate(zip(image, pool.axes, pool.counts, strict=True)):
+    divisors: list[Any] = []  # a column for each axis
+    for size, axis, number in zip(image, pool.axes, pool.counts, strict=True):
         if not ceil_mode and (count_include_pad or axis.padding == 0):
-            divisor = divisor * from_dim(axis.taps)
+            divisors.append(from_dim(axis.taps))
             continue
         margin = from_dim(axis.padding * count_include_pad)
-        start = counted(number, count - 1 - d) * from_dim(axis.stride) - from_dim(axis.padding)
+        start = counted(number, 1) * from_dim(axis.stride) - from_dim(axis.padding)
         end = fn.minimum(start + from_dim(axis.taps), from_dim(size) + margin)
-        divisor = divisor * (end - fn.maximum(start, -margin))
+        divisors.append(end - fn.maximum(start, -margin))
     if divisor_override is not None:
-        at_most(1, sizes.magnitude(as_dim(divisor := divisor_override)), "the divisor cannot be 0")
-    return astype(
-        _divided(pool.folded("add", _same, pool.windows(wide(self), 0)), divisor), self.type
+        at_most(1, sizes.magnitude(as_dim(divisor_override)), "the divisor cannot be 0")
+        divisors = [divisor_override, *[1] * (count - 1)]
+    if _is_sparse(self):
+        result = resampled(self, self.ndim - count, pool.taps(divisors), Combine.MEAN)
+        return result if count < 3 else views.in_c_order(result)
+    spread = (
+        views.view(x, [0, *[None] * (count - 1 - d)]) if lift(x).ndim else x
+        for d, x in enumerate(divisors)
     )
+    sums = pool.folded("add", _same, pool.windows(wide(self), 0))
+    return astype(_divided(sums, reduce(operator.mul, spread)), self.type)
 
 
 avg_pool1d, avg_pool2d, avg_pool3d = (partial(_avg_pool, count=n) for n in (1, 2, 3))
@@ -148,12 +182,13 @@ def avg_pool2d_backward(
     return pulled_back(lambda x: _avg_pool(x, *options), self.node.shape, grad_output)
 
 
-def _bins(size: Dim, count: Dim) -> tuple[Value, Value, Value]:
-    """For adaptive pooling: each bin's indices, which may run past its end, its start and end."""
+def _bins(size: Dim, count: Dim) -> Taps:
+    """For adaptive pooling. The weight of each bin is its length."""
     bins, total, parts = counted(count, 1), from_dim(size), from_dim(sizes.maximum(count, 1))
     start = unchecked_quotient(bins * total, parts)
     end = unchecked_quotient((bins + 1) * total + parts - 1, parts)
-    return start + counted(sizes.floordiv(size + count - 1, count) + 1), start, end
+    at = start + counted(sizes.floordiv(size + count - 1, count) + 1)
+    return Taps(fn.where(at < end, at, -1), end - start, has_gaps=True)
 
 
 def _averaged(x: Value, axis: int, count: Dim) -> Value:
@@ -162,11 +197,7 @@ def _averaged(x: Value, axis: int, count: Dim) -> Value:
         count != 0 and current().shapes.holds(size - count * sizes.floordiv(size, count))
     ):
         return lift(fn.mean(split_axis(x, axis, count), axis + 1))
-    at, start, end = _bins(size, count)
-    after = range(axis + 1 - x.ndim, 0)
-    taken = indexing.take(x, fn.minimum(at, end - 1), axis)
-    sums = fn.sum(fn.where(views.expand_dims(at < end, after), taken, 0), axis + 1)
-    return lift(sums / views.expand_dims((end - start)[:, 0], after))
+    return resampled(x, axis, [_bins(size, count)], Combine.MEAN)
 
 
 def _adaptive(self: Value, output_size: Any, *, count: int = 2) -> Value:
@@ -178,6 +209,9 @@ def _adaptive(self: Value, output_size: Any, *, count: int = 2) -> Value:
     at_least(counts := views.as_shape(output_size), 0, "output_size")
     if set(counts) == {1}:
         return lift(fn.mean(self, tuple(range(-count, 0)), keepdims=True))
+    if _is_sparse(self):
+        bins = list(map(_bins, self.node.shape[-count:], counts))
+        return resampled(self, self.ndim - count, bins, Combine.MEAN)
     x = wide(self)
     for axis, own in enumerate(counts, self.ndim - count):
         x = _averaged(x, axis, own)
@@ -209,15 +243,43 @@ def _index_of(key: Value) -> Value:
     return fn.where(key < 0, -1 - key, key)
 
 
+def _placed(g: Value, indices: Value, shape: Shape, count: int, overlaps: bool) -> Value:
+    """The gradient of a maximum over the last `count` axes, which goes where the data say."""
+    flat, places, values = (
+        views.reshape(x, (*shape[:-count], sizes.product(x.node.shape[-count:])))
+        for x in (views.filled(shape, 0, g.type), indices, g)
+    )
+    combine = ADD if overlaps or current().differentiating else None
+    return views.reshape(
+        scattered_along(flat, places, values, len(shape) - count, combine, wraps=False), shape
+    )
+
+
+def _sparse_max(x: Value, taps: Sequence[Taps], overlaps: bool) -> tuple[Value, Value]:
+    count, plain = len(taps), fn.stop_gradient(x)
+    if x.type is not FLOAT64:  # the kernel holds places in lanes as wide as its numbers
+        at_most(sizes.product(x.node.shape[-count:]), 2**31 - 1, "an image has over 2**31 pixels")
+    values, indices = (
+        resampled(plain, x.ndim - count, taps, how) for how in (Combine.MAX, Combine.ARGMAX)
+    )
+
+    def rule(g: Value) -> list[Value]:
+        return [_placed(g, indices, x.node.shape, count, overlaps)]
+
+    return overridden([values], [x], rule, False)[0], indices
+
+
 def adaptive_max_pool(self: Value, output_size: Any) -> tuple[Value, Value]:
     _check_images(self, count := len(output_size), "f")
     at_least(counts := views.as_shape(output_size), 0, "output_size")
     batch, image = self.node.shape[:-count], self.node.shape[-count:]
+    bins = list(map(_bins, image, counts))
+    if _is_sparse(self):
+        return _sparse_max(self, bins, overlaps=True)
     places: Any = 0  # with an axis for each dimension's bins, and then one for each's taps
-    for d, (size, own) in enumerate(zip(image, counts, strict=True)):
-        at, _, end = _bins(size, own)
+    for d, (size, (at, _, _)) in enumerate(zip(image, bins, strict=True)):
         sources = [{d: 0, count + d: 1}.get(k) for k in range(2 * count)]
-        places = places * from_dim(size) + views.view(fn.minimum(at, end - 1), sources)
+        places = places * from_dim(size) + views.view(fn.where(at < 0, at[:, :1], at), sources)
     flat, axes = views.reshape(self, (*batch, sizes.product(image))), tuple(range(-count, 0))
     taps = indexing.take(fn.stop_gradient(flat), places, -1)
     indices = _index_of(fn.min(_argmax_key(taps, fn.max(taps, axes, keepdims=True), places), axes))
@@ -238,6 +300,8 @@ def _max_pool(
     _check_images(self, count, "fiu")
     image = self.node.shape[-count:]
     pool = _Pool.of(image, ceil_mode, kernel_size, stride, dilation, padding)
+    if _is_sparse(self):
+        return _sparse_max(self, pool.taps(), pool.overlaps)
     taps = pool.windows(fn.stop_gradient(self), extreme(self, largest=False))
     values = pool.folded("maximum", _same, taps)
 
@@ -255,6 +319,9 @@ max_pool2d_with_indices, max_pool3d_with_indices = _max_pool, partial(_max_pool,
 def _unpooled(pool: _Pool, x: Value, g: Value, indices: Value) -> Value:
     count = len(pool.axes)
     same_shape(indices, g.node.shape, "indices")
+    if _is_sparse(x):
+        same_shape(g, (*x.node.shape[:-count], *pool.counts), "grad_output")
+        return _placed(g, indices, x.node.shape, count, pool.overlaps)
     chosen = views.expand_dims(indices, range(-count, 0)) == _indices(pool, x.node.shape[-count:])
     return pool.backward(x, g, lambda each: fn.where(chosen, each, 0))
 

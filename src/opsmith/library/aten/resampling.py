@@ -8,6 +8,7 @@ from typing import Any
 
 from opsmith.frontend.array import indexing, views
 from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.array.resampling import Taps, picked, resampled
 from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.trace import current
@@ -27,7 +28,7 @@ from opsmith.library.aten.common import (
     wide,
 )
 
-Taps = list[tuple[Any, Any]]  # positions along an axis, and their weights
+Weighted = list[tuple[Any, Any]]  # positions along an axis, and their weights
 Target = tuple[int, Dim, Dim, Any]  # an axis, its old and its new size, and any factor between them
 
 
@@ -89,7 +90,8 @@ def _nearest(x: Value, targets: Sequence[Target], is_exact: bool, is_backward: b
     alone where an axis stays or doubles. Its backward pass does so for all."""
     total = astype(from_dim(sum(new for _, _, new, _ in targets)), INT64)
     is_small = is_backward or (len(targets) == 2 and total <= 128)
-    for axis, size, new, factor in targets:
+    sources = []
+    for _, size, new, factor in targets:
         steps = counted(new)
         places = (
             (astype(steps, dtype) + 0.5 * is_exact) * _ratio(size, new, factor, False, dtype)
@@ -99,8 +101,8 @@ def _nearest(x: Value, targets: Sequence[Target], is_exact: bool, is_backward: b
         if factor is not None and not is_exact:
             at = _unless_same(size, new, steps, _unless_same(2 * size, new, steps >> 1, at))
         at = fn.where(is_small, at, in_large)
-        x = indexing.take(x, fn.minimum(at, from_dim(size - 1)), axis)
-    return x
+        sources.append(fn.minimum(at, from_dim(size - 1)))
+    return picked(x, 2, sources)
 
 
 def _as_pixels(x: Value, like: Value) -> Value:
@@ -111,10 +113,10 @@ def _weighted(x: Value, axis: int, at: Value, weight: Value) -> Value:
     return lift(indexing.take(x, at, axis) * views.expand_dims(weight, range(axis + 1 - x.ndim, 0)))
 
 
-def _in_fixed_point(x: Value, axis: int, taps: Taps) -> Value:
+def _in_fixed_point(x: Value, axis: int, taps: Weighted) -> Value:
     """As PyTorch resizes uint8: weights in int16 fixed point, and rounding after each axis."""
     places, weights = (views.stack(column) for column in zip(*taps, strict=True))
-    # Taps that an edge clamps to the same pixel are merged before rounding.
+    # Weighted that an edge clamps to the same pixel are merged before rounding.
     coincide, numbers = places[:, None] == places, counted(len(taps), 1)
     is_first = fn.argmax(coincide, 1) == numbers
     weights = fn.where(is_first, fn.sum(fn.where(coincide, weights, 0), 1), 0)
@@ -127,7 +129,8 @@ def _in_fixed_point(x: Value, axis: int, taps: Taps) -> Value:
 def _interpolated(
     input: Value, targets: Sequence[Target], is_cubic: bool, aligned: bool, is_backward: bool
 ) -> Value:
-    x = astype(input, dtype := FLOAT64 if input.type is UINT8 else _real_type(input))
+    dtype = FLOAT64 if input.type is UINT8 else _real_type(input)
+    x, each = astype(input, dtype), list[Taps]()
     change = sum(sizes.magnitude(new - size) for _, size, new, _ in targets)
     for axis, size, new, factor in targets[::-1]:
         steps, last = astype(counted(new), dtype), from_dim(size - 1)
@@ -144,8 +147,9 @@ def _interpolated(
         if input.type is UINT8:
             x = _in_fixed_point(x, axis, taps)
         else:
-            x = reduce(fn.add, [_weighted(x, axis, *tap) for tap in taps])
-    return astype(x, input.type)
+            sources, factors = (views.stack(column, 1) for column in zip(*taps, strict=True))
+            each.insert(0, Taps(sources, factors))
+    return resampled(input, 2, each) if each else astype(x, input.type)
 
 
 def _resized(
@@ -188,8 +192,8 @@ def _upsample_bilinear2d_aa(
 ) -> Value:
     """Antialiased, by a triangle filter as wide as two pixels of the coarser image."""
     has_rank(self, "the input", 4)
-    x = astype(self, dtype := _real_type(self))
-    for axis, size, new, factor in list(_targets(self, output_size, (scales_h, scales_w)))[::-1]:
+    dtype, each = _real_type(self), []
+    for _, size, new, factor in _targets(self, output_size, (scales_h, scales_w)):
         ratio = _ratio(size, new, factor, align_corners, dtype)
         support, centre = fn.maximum(ratio, 1), ratio * (astype(counted(new, 1), dtype) + 0.5)
         # An upper bound on `ratio`, given that its factor gave the new size.
@@ -197,10 +201,10 @@ def _upsample_bilinear2d_aa(
         at = fn.maximum(astype(centre - support + 0.5, INT64), 0) + counted(2 * most + 1)
         weight = fn.maximum(1 - abs((at - centre + 0.5) / support), 0) * (at < from_dim(size))
         weight = weight / fn.sum(weight, 1, keepdims=True)
-        terms = _weighted(x, axis, fn.minimum(at, from_dim(size - 1)), weight)
-        counts = views.expand_dims(weight != 0, range(axis + 1 - x.ndim, 0))
-        x = fn.sum(fn.where(counts, terms, 0), axis + 1)
-    return _as_pixels(x, self)
+        each.append(Taps(fn.where(weight != 0, at, -1), weight, has_gaps=True))
+    return _as_pixels(
+        resampled(self if self.type.kind == "f" else astype(self, dtype), 2, each), self
+    )
 
 
 def _reflected(at: Value, low: Any, span: Any) -> Any:
@@ -220,7 +224,7 @@ def _cubic(frac: Value) -> list[Any]:
     return [far(frac + 1), near(frac), near(1 - frac), far(2 - frac)]
 
 
-def _taps(at: Value, size: Any, mode: int, padding_mode: int, align_corners: bool) -> Taps:
+def _taps(at: Value, size: Any, mode: int, padding_mode: int, align_corners: bool) -> Weighted:
     def inside(at: Value) -> Any:
         if padding_mode == 2:
             at = _reflected(at, *((0, size - 1) if align_corners else (-0.5, size)))

@@ -48,6 +48,7 @@ class CudaSteps : public Session {
 
   int convolution(Step&) { return kUnknownStep; }
   int correlation(Step&) { return kUnknownStep; }
+  int sparse(Step&) { return kUnknownStep; }
   int quantised(Step&) { return kUnknownStep; }
   int grouped(Step&) { return kUnknownStep; }
 

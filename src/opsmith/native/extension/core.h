@@ -154,20 +154,32 @@ void ask_for_huge_pages(void* memory, size_t bytes);
 void* allocate_large(size_t bytes);
 void release_large(void* data);
 
+// For an array that is broadcast or not in C order: its place, its rank, and its strides' ranks, as
+// ir/orders.py describes them. Returns how many bytes that takes.
+inline size_t write_order(const Array& x, int place, u8* to) {
+  auto distance = [&](int d) { return x.shape[d] > 1 ? max(x.strides[d], -x.strides[d]) : 0; };
+  bool is_plain = true;
+  for (i64 d = x.rank - 1, inner = 1; d >= 0; d--)
+    if (x.shape[d] > 1) is_plain &= distance(d) >= inner, inner = distance(d);
+  if (is_plain) return 0;
+  to[0] = place, to[1] = x.rank;
+  for (int d = 0; d < x.rank; d++) {
+    to[2 + d] = 0;
+    for (int e = 0; e < x.rank; e++)
+      to[2 + d] +=
+          distance(e) && (distance(e) < distance(d) || (distance(e) == distance(d) && e >= d));
+  }
+  return 2 + x.rank;
+}
+
 // The order of a new result's dimensions in memory: that of the space's first `inputs` operands
 // where they agree, and else C's.
 class MemoryOrder {
  public:
   MemoryOrder(const Space& space, int inputs) { choose(space, inputs); }
-  // `follows` has a bit for each of the arrays that is an operand.
-  template <class A> MemoryOrder(const A* arrays, u64 follows, int rank, const npy_intp* shape) {
-    Space space;
-    space.rank = rank;
-    space.operands = 0;
-    for (int d = 0; d < rank; d++) space.shape[d] = shape[rank - 1 - d];
-    for (; follows; follows >>= arrays++->size != 0)
-      if (follows & 1 && arrays->size) arrays->add_to(space);
-    choose(space, space.operands);
+  // `order` is outermost first.
+  MemoryOrder(const i32* order, int rank) : rank_(rank) {
+    for (int i = 0; i < rank; i++) order_[i] = rank - 1 - order[rank - 1 - i];
   }
 
   // In bytes, or null for C order. They last until the next call.

@@ -1,7 +1,7 @@
 // The base class of every engine. It reads a call's arguments, finds the code that was
 // compiled for their types, and runs it. Whatever it does not take goes to the Python subclass:
 //
-//   specialise(codes, statics, shapes, promotion, device, may_decline)   compiles for new arguments
+//   specialise(codes, statics, shapes, orders, promotion, device, may_decline)   compiles code
 //   call_slowly(args, kwargs, in_place)   takes lists, subclasses, NumPy's keywords, and errors
 //
 // An engine that users call has versions, one for each state of what its body captures. The first
@@ -182,8 +182,9 @@ bool matches(const Entry& entry, const Call& call, const u8* key, size_t length)
   return true;
 }
 
-// Null, with no error, if the engine declines.
-const Entry* add_entry(PyObject* self, Call& call, const u8* key, size_t length) {
+// Null, with no error, if the engine declines. The key's bytes from `orders` on are those of
+// `write_order`.
+const Entry* add_entry(PyObject* self, Call& call, const u8* key, size_t orders, size_t length) {
   copy_sizes(call);
   Entry entry{{key, key + length}, {}, {}, {}};
   Ref statics(PyList_New(0)), shapes(PyList_New(0));
@@ -201,9 +202,10 @@ const Entry* add_entry(PyObject* self, Call& call, const u8* key, size_t length)
   PyObject *promotion = Py_None, *device = call.describer ? call.describer : Py_None;
   if (call.family == kTorch && !(given && PyArg_ParseTuple(given, "OO", &promotion, &device)))
     return nullptr;
-  entry.owner = Ref(PyObject_CallMethod(self, "specialise", "y#OOOOO", key, codes,
-                                        (PyObject*)statics, (PyObject*)shapes, promotion, device,
-                                        call.may_decline ? Py_True : Py_False));
+  entry.owner =
+      Ref(PyObject_CallMethod(self, "specialise", "y#OOy#OOO", key, codes, (PyObject*)statics,
+                              (PyObject*)shapes, key + orders, Py_ssize_t(length - orders),
+                              promotion, device, call.may_decline ? Py_True : Py_False));
   if (!entry.owner || entry.owner == Py_None || !entry.target.read(entry.owner)) return nullptr;
   std::vector<Entry>& entries = state_of(self).entries;
   if (entries.size() == kMaxEntries) entries.erase(entries.begin());
@@ -224,7 +226,7 @@ PyObject* dispatch(PyObject* self, PyObject* args, const Objects& captured, PyOb
   if (!read_call(state, args, captured, kwargs, variant, call)) Py_RETURN_NOTIMPLEMENTED;
   const bool by_shape = state.by_shape || call.device >= 0;
   if (!by_shape) mark_columns(call);
-  u8 key[3 * kMaxArguments + 32];
+  u8 key[8 * kMaxArguments];
   size_t length = 0;
   for (int k = 0; k < call.inputs + call.outputs; k++) key[length++] = call.arguments[k].code;
   for (int k = 0; k < state.tensors && by_shape; k++) key[length++] = call.arguments[k].rank;
@@ -235,13 +237,17 @@ PyObject* dispatch(PyObject* self, PyObject* args, const Objects& captured, PyOb
     std::memcpy(key + length, &call.describer, sizeof call.describer);
     length += sizeof call.describer;
   }
+  const size_t orders = length;
+  for (int k = 0; k < call.inputs + call.outputs && by_shape; k++)
+    if (call.arguments[k].rank > 1 && length + 2 + kMaxRank <= sizeof key)
+      length += write_order(call.arguments[k], k, key + length);
 
   bool mutates = variant == kDefault && !state.mutated.empty();
   Target target;
   Ref results(Py_NewRef(Py_Ellipsis));
   for (size_t i = 0, known = state.entries.size(); i <= known && results == Py_Ellipsis; i++) {
     if (i < known && !matches(state.entries[i], call, key, length)) continue;
-    const Entry* entry = i < known ? &state.entries[i] : add_entry(self, call, key, length);
+    const Entry* entry = i < known ? &state.entries[i] : add_entry(self, call, key, orders, length);
     if (!entry) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_NotImplemented);
     if (i == known && has_moved(call)) Py_RETURN_NOTIMPLEMENTED;
     // Another thread may drop the entry while the kernel runs.

@@ -121,6 +121,19 @@ struct Caller {
 
 using Thread = ProcedureThread<Caller>;
 
+// It tells apart the 24 orders of four dimensions, and most of those of more. Orders that share a
+// number share a procedure, which is right for any strides.
+int order_number(const Array& x) {
+  u8 ranks[2 + kMaxRank];
+  if (x.rank < 2 || !write_order(x, 0, ranks)) return 0;
+  u64 number = 0;
+  for (int d = 0; d < x.rank; d++) {
+    number *= x.rank - d;
+    for (int e = d + 1; e < x.rank; e++) number += ranks[2 + e] > ranks[2 + d];
+  }
+  return 1 + number % 31;
+}
+
 bool is_whole(const Handed& array, const Argument& whole) {
   return (whole.code & kDTypeBits) == array.dtype && array.is_same_view(whole);
 }
@@ -311,7 +324,8 @@ class Operands {
           std::replace(groups, groups + k + 1, u16(groups[k]), u16(groups[other]));
       }
       *flags++ = x.code, *flags++ = x.rank;
-      *flags++ = (writes && !x.repeats()) * kWritable | layout_flags(x), *flags++ = k - same;
+      *flags++ = (writes && !x.repeats()) * kWritable | layout_flags(x) | order_number(x) * kOrder;
+      *flags++ = k - same;
       word_count_ += 1 + 2 * x.rank;
     }
     return call.family == family;

@@ -1,7 +1,5 @@
 // A call of a compiled function from Python, on either back end.
 #pragma once
-#include <optional>
-
 #include "core.h"
 #include "program.h"
 
@@ -47,11 +45,9 @@ class ProgramCall {
         !(wanted.is_shape_of(call_.arguments[at]) && wanted.can_be(call_.arguments, inputs(), at)))
       return nullptr;
     const auto* shape = (const npy_intp*)wanted.shape;
-    std::optional<MemoryOrder> order;
-    if (!given && wanted.rank > 1 && wanted.follows)
-      order.emplace(call_.arguments, wanted.follows, wanted.rank, shape);
-    const npy_intp* strides = order ? order->strides(shape, dtype) : nullptr;
-    if (!results_.set(index, dtype, wanted.rank, shape, strides, output_)) return nullptr;
+    MemoryOrder order(wanted.order, wanted.order ? wanted.rank : 0);
+    if (!results_.set(index, dtype, wanted.rank, shape, order.strides(shape, dtype), output_))
+      return nullptr;
     elements_ += output_.count();
     return &output_;
   }

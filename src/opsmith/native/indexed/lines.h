@@ -17,12 +17,15 @@ class Lines {
       space.swap(0, 1);
     Lines self{routine, space, host, length, stride, whole ? space.shape[0] : kPiece};
     const i64 items = self.pieces() * space.count(1, space.rank);
-    const int threads =
-        routine.order == Routine::kInOrder ? 1 : min<i64>(host.threads_for(cost), items);
+    // Lines that must come in order can still be shared out by an outer dimension of the result.
+    const int last = space.rank - 1;
+    if (routine.order == Routine::kInOrder)
+      self.grain = space.strides[last][space.operands - 1] ? items / space.shape[last] : items;
+    const int threads = min<i64>(host.threads_for(cost), items / self.grain);
     self.scratch_bytes = aligned(routine.scratch * space.shape[0]);
     if (routine.scratch && !(self.scratch = host.scratch(host, threads * self.scratch_bytes)))
       return kNoMemory;
-    return host.run(work, &self, items, cost, threads);
+    return host.run(work, &self, items / self.grain, cost, threads);
   }
 
   const Routine& routine;
@@ -31,6 +34,7 @@ class Lines {
   i64 length, stride, piece;
   char* scratch = nullptr;
   i64 scratch_bytes = 0;  // for each thread
+  i64 grain = 1;          // pieces of lines in one item of work
 
  private:
   static constexpr i64 kPiece = 4096;
@@ -44,6 +48,7 @@ class Lines {
               .stride = self.stride,
               .scratch = self.scratch + thread * self.scratch_bytes};
     const i64 pieces = self.pieces();
+    begin *= self.grain, end *= self.grain;
     i64 index[kMaxRank] = {begin % pieces * self.piece};
     for (i64 d = 1, rest = begin / pieces; d < space.rank; rest /= space.shape[d++])
       index[d] = rest % space.shape[d];

@@ -32,7 +32,7 @@ template <Combination How, class T> OPS_INLINE Complex<T> combined(Complex<T> ol
 }
 
 // Its operands are the indices, the values and the result.
-template <class T, Combination How> struct Scatter {
+template <class T, Combination How, bool Wraps = true> struct Scatter {
   OPS_INLINE int each(const Line& line, i64 index_step, i64 value_step, i64 step, i64 stride) {
     const char *indices = line.data[0], *values = line.data[1];
     char* result = line.data[2];
@@ -40,7 +40,8 @@ template <class T, Combination How> struct Scatter {
 #pragma GCC unroll 4
     for (i64 i = 0; i < count; i++) {
       i64 index = read<i64>(indices + i * index_step);
-      if (OPS_UNLIKELY(u64(index) >= u64(length)) && u64(index += u64(length)) >= u64(length))
+      if (OPS_UNLIKELY(u64(index) >= u64(length)) &&
+          u64(index += Wraps * u64(length)) >= u64(length))
         return 1;
       char* to = result + i * step + index * stride;
       write(to, combined<How>(read<T>(to), read<T>(values + i * value_step)));
@@ -73,62 +74,70 @@ template <class T> struct Key {
     if constexpr (kFloat) return bits < 0 ? bits ^ kMaxKey : bits;
     else return kUnsigned ? bits ^ ~kMaxKey : bits;
   }
-  OPS_INLINE K of(T x) {
-    if constexpr (sizeof(T) < sizeof(K)) return x;
-    else return x != x ? kMaxKey : flipped(__builtin_bit_cast(K, x));
-  }
 };
 
-template <class T, bool IsArgsort> struct Sort {
+// A line's `length` is how many positions of the sorted line it wants, and its `stride` the first.
+// With Partitions, the result has all the others too.
+template <class T, bool IsArgsort, bool Descends, bool Partitions> struct Sort {
   using K = typename Key<T>::K;
+  using Raw = decltype(T() + 0);  // a narrow integer is its own key
+  static constexpr int N = kVectorBytes / sizeof(K);
+  using V = Vec<K, N>;
+  static constexpr K kMaxKey = Key<T>::kMaxKey;
 
-  // Turns elements into keys, or back, a vector at a time.
+  // Turns elements into keys, or back, a vector at a time. An argsort's -0.0 becomes 0.0.
   template <bool Inverse> static void convert(char* to, const char* from, i64 count) {
-    constexpr int N = kVectorBytes / sizeof(K);
-    using V = Vec<K, N>;
     auto step = [&](i64 i, auto lanes) __attribute__((always_inline)) {
-      const auto x = load_bits<Vec<T, N>>(from + i * sizeof(T), lanes);
-      const V key = Key<T>::flipped((V)x);
-      store_bits(to + i * sizeof(T),
-                 Inverse  ? key
-                 : x != x ? splat<V>(Key<T>::kMaxKey)
-                          : key,
-                 lanes);
+      V key = load_bits<V>(from + i * sizeof(K), lanes);
+      if (Inverse && Descends) key = ~key;
+      if constexpr (sizeof(T) == sizeof(K)) {
+        const auto x = IsArgsort ? (Vec<T, N>)key + T(0) : (Vec<T, N>)key;
+        key = Key<T>::flipped((V)x);
+        if (!Inverse) key = x != x ? splat<V>(kMaxKey) : key;
+      }
+      store_bits(to + i * sizeof(K), !Inverse && Descends ? ~key : key, lanes);
     };
     i64 i = 0;
     for (; i + N <= count; i += N) step(i, Full{});
     if (i < count) step(i, int(count - i));
   }
 
+  static void read_keys(const Line& given, K* keys) {
+    const Line line = given;
+    const bool is_dense = sizeof(T) == sizeof(K) && line.strides[0] == sizeof(T);
+    const i64 gathered = is_dense ? 0 : line.count;
+#pragma GCC unroll 4
+    for (i64 i = 0; i < gathered; i++)
+      write<Raw>((char*)(keys + i), read<T>(line.data[0] + i * line.strides[0]));
+    convert<false>((char*)keys, is_dense ? line.data[0] : (char*)keys, line.count);
+  }
+
   static int sort(const Line& given) {
     const Line line = given;
-    using Raw = decltype(T() + 0);  // a narrow integer is its own key
     K* keys = (K*)line.scratch;
-    const bool reads = sizeof(T) == sizeof(K) && line.strides[0] == sizeof(T),
-               writes = sizeof(T) == sizeof(K) && line.strides[1] == sizeof(T);
+    read_keys(given, keys);
+    Quicksort<K>::select(keys, keys + line.count, line.count, line.stride,
+                         line.stride + line.length);
+    const i64 count = Partitions ? line.count : line.length;
+    keys += Partitions ? 0 : line.stride;
+    const bool is_dense = sizeof(T) == sizeof(K) && line.strides[1] == sizeof(T);
+    convert<true>(is_dense ? line.data[1] : (char*)keys, (char*)keys, count);
+    if (is_dense) return 0;
 #pragma GCC unroll 4
-    for (i64 i = 0; i < (reads ? 0 : line.count); i++)
-      write<Raw>((char*)(keys + i), read<T>(line.data[0] + i * line.strides[0]));
-    if constexpr (sizeof(T) == sizeof(K))
-      convert<false>(line.scratch, reads ? line.data[0] : line.scratch, line.count);
-    Quicksort<K>::sort(keys, keys + line.count, line.count);
-    if constexpr (sizeof(T) == sizeof(K))
-      convert<true>(writes ? line.data[1] : line.scratch, line.scratch, line.count);
-#pragma GCC unroll 4
-    for (i64 i = 0; i < (writes ? 0 : line.count); i++)
+    for (i64 i = 0; i < count; i++)
       write<T>(line.data[1] + i * line.strides[1], read<Raw>((char*)(keys + i)));
     return 0;
   }
 
   // A stable argsort by a plain sort. Each item's low `bits` hold an index, and as much of its key
-  // as fits goes above them. Each run of ties is then sorted by the rest of the key.
-  static void sort_indices(const Line& line, i64* items, i64* scratch, i64 count, int bits) {
-    const i64 mask = (i64(1) << bits) - 1, stride = line.strides[0];
-    const char* const elements = line.data[0];
+  // as fits goes above them. Each run of ties is then sorted by the rest of the key. Only positions
+  // [begin, end) need to come out right.
+  static void sort_indices(const K* keys, i64* items, i64* scratch, i64 count, int bits, i64 begin,
+                           i64 end) {
+    const i64 mask = (i64(1) << bits) - 1;
     i64 low = Quicksort<i64>::kMaxKey, high = ~low;
     for (i64 i = 0; i < count; i++) {
-      const i64 key = scratch[i] =
-          Key<T>::of(read<T>(elements + (items[i] & mask) * stride) + T(0));  // -0.0 becomes 0.0
+      const i64 key = scratch[i] = keys[items[i] & mask];
       low = key < low ? key : low;
       high = key > high ? key : high;
     }
@@ -137,29 +146,65 @@ template <class T, bool IsArgsort> struct Sort {
               shift = excess > 0 ? excess : 0;
     for (i64 i = 0; i < count; i++)
       items[i] = (u64(scratch[i]) - u64(low)) >> shift << bits | (items[i] & mask);
-    Quicksort<i64>::sort(items, scratch, count);
-    for (i64 first = 0, end; shift && first < count; first = end) {
-      for (end = first + 1; end < count && (items[end] ^ items[first]) <= mask;) end++;
-      if (end - first > 1) sort_indices(line, items + first, scratch, end - first, bits);
+    Quicksort<i64>::select(items, scratch, count, shift ? 0 : begin, shift ? count : end);
+    for (i64 first = 0, last; shift && first < count; first = last) {
+      for (last = first + 1; last < count && (items[last] ^ items[first]) <= mask;) last++;
+      if (last - first > 1)
+        sort_indices(keys, items + first, scratch, last - first, bits, 0, last - first);
     }
+  }
+
+  // For top-k: lists the indices of a few more than the `wanted` least keys, or with `flip` of all
+  // ones the greatest, and returns how many. The keys are dealt into groups. At least `wanted` keys
+  // are no greater than the `wanted`-th of the groups' minima.
+  static i64 shortlist(const K* keys, i64 count, i64 wanted, i64 groups, K flip, i64* items) {
+    K* const minima = (K*)items;
+    for (i64 first = 0; first < groups; first += N) {
+      V least = splat<V>(kMaxKey);
+      for (i64 i = first; i + N <= count; i += groups)
+        least = minimum(least, load_bits<V>((const char*)(keys + i), Full{}) ^ flip);
+      store_bits((char*)(minima + first), least, Full{});
+    }
+    Quicksort<K>::select(minima, minima + groups, groups, wanted - 1, wanted);
+    const K bound = read<K>((const char*)(minima + wanted - 1));
+    asm("" ::: "memory");  // `items` now takes the place of the minima
+    i64 found = 0;
+    for (i64 i = 0; i < count; i += N) {
+      const int lanes = live_count(count - i, N);
+      if (lanes == N && !any((load_bits<V>((const char*)(keys + i), Full{}) ^ flip) <= bound))
+        continue;
+      for (i64 own = i; own < i + lanes; own++)
+        items[found] = own, found += (keys[own] ^ flip) <= bound;
+    }
+    return found;
   }
 
   static int argsort(const Line& given) {
     const Line line = given;
-    i64* items = (i64*)line.scratch;
+    i64 *items = (i64*)line.scratch, *scratch = items + line.count;
+    K* const keys = (K*)(scratch + line.count);
+    read_keys(given, keys);
     const int bits = 64 - __builtin_clzll(line.count);
-    for (i64 i = 0; i < line.count; i++) items[i] = i;
-    sort_indices(given, items, items + line.count, line.count, bits);
-    for (i64 i = 0; i < line.count; i++)
+    const i64 groups = (3 * line.length + N - 1) / N * N;
+    i64 count = line.count, first = line.stride;
+    if (!Partitions && 2 * groups <= count && (first == 0 || first + line.length == count)) {
+      count = shortlist(keys, count, line.length, groups, first ? ~K{} : 0, items);
+      first = first ? count - line.length : 0;
+    } else {
+      for (i64 i = 0; i < count; i++) items[i] = i;
+    }
+    sort_indices(keys, items, scratch, count, bits, first, first + line.length);
+    items += Partitions ? 0 : first;
+    for (i64 i = 0; i < (Partitions ? line.count : line.length); i++)
       write(line.data[1] + i * line.strides[1], items[i] & ((i64(1) << bits) - 1));
     return 0;
   }
 
-  // For keys of one byte.
+  // For a whole line of keys of one byte.
   static int counting_argsort(const Line& given) {
     const Line line = given;
     auto key = [&](i64 i) {
-      return read<T>(line.data[0] + i * line.strides[0]) + (T(-1) < 0) * 128;
+      return (read<T>(line.data[0] + i * line.strides[0]) + (T(-1) < 0) * 128) ^ Descends * 255;
     };
     i64 starts[257] = {};
     for (i64 i = 0; i < line.count; i++) starts[key(i) + 1]++;
@@ -170,16 +215,18 @@ template <class T, bool IsArgsort> struct Sort {
   }
 
   static int run(const Line& line) {
+    if (!Partitions && line.length == 0) return 0;
     if constexpr (IsArgsort && sizeof(T) == 1)
-      return line.count < 64 ? argsort(line) : counting_argsort(line);
-    else if constexpr (IsArgsort) return argsort(line);
+      if (line.count >= 64 && (Partitions || line.length == line.count))
+        return counting_argsort(line);
+    if constexpr (IsArgsort) return argsort(line);
     else return sort(line);
   }
 
   static constexpr Routine kRoutine{.run = run,
                                     .order = Routine::kWholeLines,
                                     .cost = 15,
-                                    .scratch = IsArgsort ? 16 : 2 * sizeof(K)};
+                                    .scratch = IsArgsort ? 16 + sizeof(K) : 2 * sizeof(K)};
 };
 
 // Branchless binary searches. Eight advance together, so that their cache misses overlap.

@@ -14,7 +14,12 @@ template <class K> struct Quicksort {
   using V = Vec<K, N>;
 
   // `scratch` is as long as `keys`.
-  static void sort(K* keys, K* scratch, i64 count) { sort_range(keys, scratch, keys, count, 48); }
+  static void sort(K* keys, K* scratch, i64 count) { select(keys, scratch, count, 0, count); }
+
+  // Quickselect: only positions [begin, end) get their own keys, and the others one of their side.
+  static void select(K* keys, K* scratch, i64 count, i64 begin, i64 end) {
+    sort_range(keys, scratch, keys, count, 48, {keys + begin, keys + end});
+  }
 
  private:
   static constexpr bool kSelects = sizeof(K) == 8 && kVectorBytes < 64;  // no 64-bit minimum
@@ -156,18 +161,31 @@ template <class K> struct Quicksort {
     return (low | high) - ((low ^ high) >> 1);
   }
 
+  struct Wanted {
+    const K *begin, *end;  // in the result
+  };
+
   // `result` is `keys` or `scratch`, which swap at each level.
-  static void sort_range(K* keys, K* scratch, K* result, i64 count, int depth_left) {
-    if (count <= kLeaf) return leaf(keys, result, count);
+  static void sort_range(K* keys, K* scratch, K* result, i64 count, int depth_left, Wanted wanted) {
+    if (result + count <= wanted.begin || result >= wanted.end) {
+      for (i64 i = 0; i < count && keys != result; i += N)
+        store_bits((char*)(result + i), load_bits<V>((char*)(keys + i), live_count(count - i, N)),
+                   live_count(count - i, N));
+      return;
+    }
+    // A few positions of a leaf cost less to find by halving it further.
+    if (count <= (wanted.end - wanted.begin < 2 * N ? 4 * N : kLeaf))
+      return leaf(keys, result, count);
     const K pivot = depth_left > 0 ? median(keys, count) : midpoint(keys, count);
     i64 below = partition(keys, scratch, count, pivot);
     if (below) {
-      sort_range(scratch, keys, result, below, depth_left - 1);
+      sort_range(scratch, keys, result, below, depth_left - 1, wanted);
     } else {
       below = pivot == kMaxKey ? count : partition(keys, scratch, count, pivot + 1);
       for (i64 i = 0; i < below; i++) result[i] = pivot;
     }
-    sort_range(scratch + below, keys + below, result + below, count - below, depth_left - 1);
+    sort_range(scratch + below, keys + below, result + below, count - below, depth_left - 1,
+               wanted);
   }
 };
 

@@ -7,15 +7,15 @@ namespace opsmith {
 class Take {
  public:
   // Operands are the source, int64 indices and the result. The source's stride is 0 along the
-  // dimensions of the indices; its indexed axis has `length` slices, `stride` bytes apart.
+  // dimensions that stand for its indexed axis, which has `length` slices, `stride` bytes apart.
   // Returns 1 for an index out of range.
-  static int run(Space& space, int size, i64 length, i64 stride, Host& host) {
+  static int run(Space& space, int size, i64 length, i64 stride, bool wraps, Host& host) {
     i64 count = space.count(0, space.rank);
     if (count == 0) return 0;
     space.merge(0, space.rank);
     if (space.rank == 0 || space.strides[0][kIndices] != 0) space.insert_unit(0);
     while (space.rank < 3) space.insert_unit(space.rank);
-    Take self{space, size, length, stride, host, /*width=*/space.shape[0]};
+    Take self{space, size, length, stride, wraps * length, host, /*width=*/space.shape[0]};
     // If a slice's elements lie far apart, a few columns go at a time, so their lines stay cached.
     if (space.shape[0] > 1 && space.distance(0, kSource) > max<i64>(64, max(stride, -stride)))
       self.width = min<i64>(space.shape[0], 64 / size);
@@ -27,6 +27,7 @@ class Take {
   const Space& space;
   int size;
   i64 length, stride;
+  i64 wrap;  // what a negative index gains
   Host& host;
   i64 width;  // columns of a slice that are copied at a time
 
@@ -45,7 +46,7 @@ class Take {
       for (i64 i = line; i > 0; i--, source += source_step, indices += index_step, to += step) {
         u64 index;
         __builtin_memcpy(&index, indices, sizeof index);
-        if (OPS_UNLIKELY(index >= u64(length)) && (index += length) >= u64(length)) return 1;
+        if (OPS_UNLIKELY(index >= u64(length)) && (index += wrap) >= u64(length)) return 1;
         copy(to, source + i64(index) * stride);
       }
     }
@@ -64,7 +65,7 @@ class Take {
       for (i64 i = 0; i < line; i++) {
         u64 index;
         __builtin_memcpy(&index, indices + i * sizeof index, sizeof index);
-        if (OPS_UNLIKELY(index >= length) && (index += length) >= length) return 1;
+        if (OPS_UNLIKELY(index >= length) && (index += wrap) >= length) return 1;
         __builtin_memcpy(to + i * Size, source + index * Size, Size);
       }
     }

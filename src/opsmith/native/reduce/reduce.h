@@ -14,9 +14,9 @@ namespace opsmith {
 
 class Reduce : ReducePlan {
  public:
-  static int run(const Reduction& kernel, Space& space, int reduced, i64 trailing, Host& host) {
+  static int run(const Reduction& kernel, Space& space, int reduced, Host& host) {
     if (space.count(reduced, space.rank) == 0) return 0;
-    Reduce self(kernel, space, reduced, trailing, host);
+    Reduce self(kernel, space, reduced, host);
     self.host_ = &host;
     self.memory_ =
         host.scratch(host, self.per_call_.bytes + self.threads_ * self.per_thread_.bytes);
@@ -172,8 +172,7 @@ class Reduce : ReducePlan {
         grid = resolve(p, loop.args[arg].access, along, c);
         if (p.buffer.data && arg >= loop.inputs) pending[pending_count++] = p;
         else if (p.buffer.data && c.buffered[k] != reduced.first) transfer(true, p, !along);
-        // `across` may cut a block into pieces that end elsewhere than another sweep's do.
-        if (p.buffer.data) c.buffered[k] = along || block_ == kAcrossBlock ? reduced.first : -1;
+        if (p.buffer.data) c.buffered[k] = interleaved_ ? -1 : reduced.first;
       }
       data[arg] = grid.data;
       row_strides[arg] = along ? grid.row_step : grid.col_step;
@@ -191,23 +190,20 @@ class Reduce : ReducePlan {
               .prefetch_rows = slice.prefetch_rows};
     if (int status = slice.lanes == 1
                          ? loop.loop(&tile)
-                         : run_each_lane(loop, operands, c, tile, data, row_strides, slice.lanes))
+                         : run_interleaved(loop, operands, c, tile, data, row_strides, slice.lanes))
       return status;
     for (int i = 0; i < pending_count; i++) transfer(false, pending[i], !along);
     return 0;
   }
 
-  int run_each_lane(const Kernel& loop, const u8* operands, const Cursor& c, Tile tile, char** data,
-                    i64* row_strides, int lanes) const {
-    i64 next[kMaxOperands];
-    const int args = loop.inputs + loop.outputs;
-    for (int arg = 0; arg < args; arg++) {
+  // Takes `lanes` short rows as one. What does not vary from row to row is repeated to match.
+  int run_interleaved(const Kernel& loop, const u8* operands, const Cursor& c, Tile tile,
+                      char** data, i64* row_strides, int lanes) const {
+    for (int arg = 0; arg < loop.inputs + loop.outputs; arg++) {
       const int k = operands[arg], bytes = size(k);
-      const bool is_acc = k >= arrays_ && k < arrays_ + kernel_.accumulators;
-      next[arg] = is_acc && arg >= loop.inputs ? tile.cols * bytes : row_strides[arg];
+      const bool repeats = k < arrays_ ? !is_swept(k) : k < arrays_ + kernel_.accumulators;
       row_strides[arg] *= lanes;
-      if (interleaved_ && arg < loop.inputs && loop.args[arg].access == kElement &&
-          (is_acc || (k < arrays_ && !is_swept(k)))) {
+      if (arg < loop.inputs && loop.args[arg].access == kElement && repeats) {
         char* repeated = c.per_thread + repeated_ + k * repeated_bytes_;
         copy_grid(bytes, {repeated, bytes, tile.cols * bytes}, {data[arg], bytes, 0}, lanes,
                   tile.cols);
@@ -215,13 +211,8 @@ class Reduce : ReducePlan {
       }
     }
     tile.rows /= lanes;
-    tile.prefetches &= interleaved_;  // or rows are far apart, and prefetches evict each other
-    if (interleaved_) tile.cols *= lanes;
-    for (int lane = 0; lane < (interleaved_ ? 1 : lanes); lane++) {
-      if (int status = loop.loop(&tile)) return status;
-      for (int arg = 0; arg < args; arg++) data[arg] += next[arg];
-    }
-    return 0;
+    tile.cols *= lanes;
+    return loop.loop(&tile);
   }
 
   // into = left op right, for `rows` runs of `count` positions that start `gap` apart.
@@ -245,33 +236,19 @@ class Reduce : ReducePlan {
     return sweep.operands[loop(s).inputs + loop(s).outputs - sweep.folds + i];
   }
 
-  // Reduces a block with the loop across, in exactly the summation order of the loop along.
+  // Reduces a block with the loop across.
   int across(int s, Cursor& c, Range block, AccSet into) const {
     const Sweep& sweep = kernel_.sweeps[s];
-    const int lanes = this->lanes(sweep), parts = lanes > 1 ? sweep.parts(block.count) : 1;
-    const i64 width = c.kept.count, span = block.count / parts / lanes * lanes,
-              piece = interleaved_ ? block_
-                      : lanes > 1  ? lanes * Sweep::kSteps
-                                   : kAcrossBlock;
-    const AccSet accs = lanes > 1 ? AccSet{c.per_thread + lane_accs_, lane_room_} : into;
-    for (int part = 0; part < parts; part++) {
-      auto run = [&](const Slice& slice) {
-        return run_loop(sweep.across, sweep.operands, false, c, slice,
-                        accs.from(part * lanes * width));
-      };
-      for (i64 done = 0; done == 0 || done < span; done += piece)
-        if (int status = run({{block.first + part * span + done, min(piece, span - done)},
-                              lanes,
-                              done > 0,
-                              prefetch_rows_across(lanes)}))
-          return status;
-      const i64 rest = parts * span + part * lanes;
-      const int tail = min<i64>(lanes, block.count - rest);
-      if (int status = tail > 0 ? run({{block.first + rest, tail}, tail, true}) : 0) return status;
-    }
-    for (i64 gap = lanes * width; gap < parts * lanes * width; gap *= 2)
-      combine(s, accs, accs, accs.from(gap), lanes * width, parts * lanes * width / (2 * gap),
-              2 * gap);
+    auto run = [&](const Slice& slice, AccSet accs) {
+      return run_loop(sweep.across, sweep.operands, false, c, slice, accs);
+    };
+    if (!interleaved_) return run({block, 1, false, prefetch_rows_across()}, into);
+    constexpr int lanes = kInterleavedRows;
+    const i64 width = c.kept.count, span = block.count / lanes * lanes;
+    const int tail = block.count - span;
+    const AccSet accs{c.per_thread + lane_accs_, lane_room_};
+    if (int status = run({{block.first, span}, lanes}, accs)) return status;
+    if (int status = tail ? run({{block.first + span, tail}, tail, true}, accs) : 0) return status;
     for (int gap = 1; gap < lanes; gap *= 2)
       combine(s, 2 * gap == lanes ? into : accs, accs, accs.from(gap * width), width,
               lanes / (2 * gap), 2 * gap * width);

@@ -63,6 +63,9 @@ struct Kernel {
   int inputs, outputs;
   int lanes;
   int cost;  // vector instructions for `lanes` elements, roughly
+  // The same work, for long rows along which its kRow operands are broadcast.
+  const Kernel* by_rows = nullptr;
+  static constexpr int kLongRow = 32;
 };
 
 // An elementwise pass over a reduction's kept positions, if `kernel.loop` is set.
@@ -82,15 +85,12 @@ struct Sweep {
   Kernel combine;      // elementwise: two sets of accumulators in, one out
   const u8* operands;  // indices into the arrays, then the accumulators, then the stashes
   int folds;
-  KeptPass prepare;    // works out what the sweep needs once for each kept position
-  bool order_matters;  // some fold is a float sum or product
-  bool searches;       // some fold finds an index, as argmax does
+  KeptPass prepare;   // works out what the sweep needs once for each kept position
+  bool searches;      // some fold finds an index, as argmax does
+  int max_short_row;  // `along` cuts a longer row into parts, and takes shorter ones together
 
-  // The summation order: a block longer than `max_short_row` is cut into parts. Each lane of each
-  // part restarts its accumulator every kSteps. Then parts combine pairwise, and then lanes do.
-  static constexpr int kSteps = 8;  // restarting bounds a sum's error
-  int lanes, max_short_row, max_parts;
-  int parts(i64 length) const { return length > max_short_row ? max_parts : 1; }
+  // An accumulator restarts after this many steps, which bounds a sum's error.
+  static constexpr int kSteps = 8;
 };
 
 struct Reduction {
@@ -238,6 +238,41 @@ struct Attention {
   f64 scale;
   int mask_size;  // of an element, or 0 if there is no mask
   bool causal;
+};
+
+// The loops of a sparse product, for one way to combine and one pair of storage types.
+struct Sparse {
+  enum Combine { kSum, kMean, kCopy, kMax, kArgMax };
+  struct Entry {
+    i64 source;
+    union {
+      f32 single;
+      f64 wide;
+    } weight;
+  };
+  // In CSR form, from an axis of `size` positions to one of `count`.
+  struct Matrix {
+    i64 size, count;
+    const i64* starts;
+    const Entry* entries;
+  };
+  // Elements of a copy's row that follow on in the old row too. A source of -1 stands for zeros.
+  struct Segment {
+    i64 source, length;
+  };
+  struct Args {
+    char *source, *source_end, *result;
+    Matrix rows, cols;  // `cols` has no entries if only the rows change
+    i64 inner;
+    bool has_one_axis;
+    i64 buffer_bytes, capacity;
+    char* schedule;           // of the columns' permutations, if `plan` made one
+    const Segment* segments;  // or these, up to one of no length
+  };
+  bool (*plan)(const Matrix& cols, i64 inner, char* schedule, i64 capacity);
+  void (*run)(const Args&, i64 begin, i64 end, char* scratch);
+  int lanes, lane_size, source_size;
+  bool copies;
 };
 
 // A microcontroller's kernel. Each loop takes a tile of one column.

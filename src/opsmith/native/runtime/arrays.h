@@ -29,10 +29,14 @@ struct Array {
     return false;
   }
 
-  bool is_contiguous() const {
+  // `order` has the dimensions, outermost first, if that is not C order.
+  bool is_contiguous(const i32* order = nullptr) const {
     i64 stride = size;
-    for (int d = rank - 1; d >= 0; stride *= shape[d--])
+    for (int i = rank - 1; i >= 0; i--) {
+      const int d = order ? order[i] : i;
       if (shape[d] > 1 && strides[d] != stride) return is_empty();
+      stride *= shape[d];
+    }
     return true;
   }
 

@@ -129,7 +129,8 @@ struct BareSteps {
     if (at.is_empty(0)) return 0;
     const i64 length = s.parameters[1];
     do {
-      const i64 given = *(const i64*)at.data[1], index = given < 0 ? given + length : given;
+      const i64 given = *(const i64*)at.data[1],
+                index = given < 0 ? given + length * s.parameters[3] : given;
       if (index < 0 || index >= length) return 1;
       __builtin_memcpy(at.data[2], at.data[0] + int(index) * int(s.parameters[2]), s.parameters[0]);
     } while (at.next(0));
@@ -153,6 +154,7 @@ struct BareSteps {
   // The build refuses these.
   int attention(Step&) { return kUnknownStep; }
   int correlation(Step&) { return kUnknownStep; }
+  int sparse(Step&) { return kUnknownStep; }
   int quantised(Step&) { return kUnknownStep; }
   int grouped(Step&) { return kUnknownStep; }
 };

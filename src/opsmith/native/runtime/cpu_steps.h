@@ -11,6 +11,7 @@
 #include "quantised_matmul.h"
 #include "reduce.h"
 #include "short_row.h"
+#include "sparse.h"
 #include "take.h"
 
 namespace opsmith {
@@ -25,8 +26,7 @@ struct CpuSteps {
   int reduce(Step& s) {
     if (ShortRow row(s.unit<Reduction>(0), s.space, s.parameters[1]); row.is_possible())
       return dry ? 0 : row.run();
-    return unless_dry(
-        Reduce::run(s.unit<Reduction>(0), s.space, s.parameters[1], s.parameters[2], host));
+    return unless_dry(Reduce::run(s.unit<Reduction>(0), s.space, s.parameters[1], host));
   }
 
   int matmul(Step& s) {
@@ -49,7 +49,8 @@ struct CpuSteps {
   }
 
   int take(Step& s) {
-    return dry ? 0 : Take::run(s.space, s.parameters[0], s.parameters[1], s.parameters[2], host);
+    const i64* own = s.parameters;
+    return dry ? 0 : Take::run(s.space, own[0], own[1], own[2], own[3], host);
   }
 
   int attention(Step& s) {
@@ -61,6 +62,11 @@ struct CpuSteps {
     const Routine& routine = s.unit<Routine>(0);
     if (dry && !routine.scratch) return 0;
     return unless_dry(Lines::run(routine, s.space, s.parameters[1], s.parameters[2], host));
+  }
+
+  int sparse(Step& s) {
+    return unless_dry(
+        SparseProduct::run(s.unit<Sparse>(0), s.words<SparseProduct::Axes>(1), s.space, host));
   }
 
   int convolution(Step& s) {

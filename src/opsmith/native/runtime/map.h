@@ -12,21 +12,22 @@ namespace opsmith {
 class Map {
  public:
   // Simplifies `space` in place. Returns the kernel's status.
-  static int run(const Kernel& kernel, Space& space, Host& host) {
+  static int run(const Kernel& given, Space& space, Host& host) {
     i64 count = space.count(0, space.rank);
     if (count == 0) return 0;
     // One short row needs no plan.
-    if (space.rank == 1 && count <= kLongRow && count * kernel.cost < 4000 * kernel.lanes &&
-        is_plain(kernel, space)) {
+    if (space.rank == 1 && count <= kLongRow && count * given.cost < 4000 * given.lanes &&
+        is_plain(given, space)) {
       static constexpr i64 kNoStrides[kMaxOperands] = {};
       const Tile tile{1, count, space.data, kNoStrides, false};
-      return kernel.loop(&tile);
+      return given.loop(&tile);
     }
     for (int d = 0; d < space.rank; d++)
-      if (space.strides[d][kernel.inputs] < 0) space.reverse(d);
-    if (!has_row_operands(kernel)) space.sort(0, space.rank, kernel.inputs);
+      if (space.strides[d][given.inputs] < 0) space.reverse(d);
+    if (!has_row_operands(given)) space.sort(0, space.rank, given.inputs);
     space.merge(0, space.rank);
     while (space.rank < 2) space.insert_unit(space.rank);
+    const Kernel& kernel = given.by_rows && suits(*given.by_rows, space) ? *given.by_rows : given;
 
     f64 cost = element_cost(kernel) * count;
     int threads = host.threads_for(cost);
@@ -64,6 +65,12 @@ class Map {
     const i64 cols = space.shape[0], row_bytes = cols * kernel.args[kernel.inputs].size;
     return space.shape[1] == 1 ||
            (space.rank == 2 && cols >= kShortRow && space.strides[1][kernel.inputs] > row_bytes);
+  }
+
+  static bool suits(const Kernel& by_rows, const Space& space) {
+    for (int k = 0; k < by_rows.inputs; k++)
+      if (by_rows.args[k].access == kRow && space.strides[0][k]) return false;
+    return space.shape[0] >= Kernel::kLongRow;
   }
 
   static bool is_plain(const Kernel& kernel, const Space& space) {

@@ -100,15 +100,16 @@ template <class Steps> int run_step(Steps& steps, Step& step) {
   if (is(kCorrelation)) return steps.correlation(step);
   if (is(kQuantised)) return steps.quantised(step);
   if (is(kGrouped)) return steps.grouped(step);
+  if (is(kSparse)) return steps.sparse(step);
   return kUnknownStep;
 }
 
 // What the kernels need of a result's array.
 struct Output {
   int rank;
-  u64 may_be;       // the inputs, one bit each, that it can safely be the same array as
-  bool contiguous;  // it must be in C order
-  u64 follows;      // the inputs whose order in memory a new one takes
+  u64 may_be;        // the inputs, one bit each, that it can safely be the same array as
+  bool contiguous;   // it must be dense, in its order
+  const i32* order;  // of its dimensions in memory, outermost first, or null for C order
   i64 shape[kMaxRank];
 
   bool is_shape_of(const Array& array) const {
@@ -119,7 +120,7 @@ struct Output {
 
   // Whether they can write to `arrays[index]`, which has the shape, as it lies.
   template <class A> bool can_be(const A* arrays, int inputs, int index) const {
-    return (!contiguous || arrays[index].is_contiguous()) &&
+    return (!contiguous || arrays[index].is_contiguous(order)) &&
            is_clear(arrays, inputs, index, may_be);
   }
 };
@@ -164,7 +165,8 @@ class Run {
     output.rank = *at_++;
     output.may_be = r_[*at_++];
     output.contiguous = *at_++;
-    output.follows = r_[*at_++];
+    output.order = *at_++ ? at_ : nullptr;
+    if (output.order) at_ += output.rank;
     for (int d = 0; d < output.rank; d++) output.shape[d] = r_[*at_++];
   }
 

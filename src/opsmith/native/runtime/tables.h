@@ -14,6 +14,7 @@ enum StepKind {
   kCorrelation = 7,
   kQuantised = 8,
   kGrouped = 9,
+  kSparse = 10,
 };
 
 // The steps that run no kernel, with their words. They are numbered apart from StepKind's, and
@@ -82,6 +83,7 @@ enum OperandFlag {
   kWritable = 1,
   kInCOrder = 2,
   kHasRows = 4,  // the elements along its last dimension are adjacent
+  kOrder = 8,    // from here up, a number for the order of its strides, or 0 for C order
 };
 
 // In a built library's signatures, in place of a rank.

@@ -196,6 +196,11 @@ template <int N> OPS_INLINE Vec<u16, N> narrow(BFloat, Vec<f32, N> x) {
   return lanes_as<Vec<u16, N>>(bits >> 16);
 }
 
+// For lanes that are known to hold bfloat16 values.
+template <class V, class C> OPS_INLINE void store_exact(char* to, V x, C count) {
+  store_bits(to, lanes_as<Vec<u16, kLanes<V>>>((UInt<V>)x >> 16), count);
+}
+
 template <int N> OPS_INLINE Vec<f32, N> widen(Half, Vec<u16, N> half) {
   using V = Vec<f32, N>;
 #if defined(__F16C__)

@@ -9,6 +9,7 @@ from opsmith.errors import ArgumentError, RangeError
 from opsmith.frontend.registry import TENSOR_FRAMEWORKS, framework_of
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
+from opsmith.ir.orders import Ranks
 from opsmith.native_tables import enumeration
 
 _ZERO_DIM, NUMBER, _COLUMN, _ON_GPU, _DTYPE_BITS, _STATIC = map(
@@ -136,3 +137,12 @@ def decode(
         Static(next(values)) if code == _STATIC else _operand(code) for code in codes[:count]
     )
     return arguments, tuple(dtypes.ALL[code] for code in codes[count:])
+
+
+def decode_orders(codes: bytes, orders: bytes) -> tuple[Ranks, ...]:
+    """For each operand and then each given output. None at all, if they are all in C order."""
+    found = {}
+    while orders:
+        place, rank = orders[:2]
+        found[place], orders = tuple(orders[2 : 2 + rank]), orders[2 + rank :]
+    return tuple(found.get(k, ()) for k, code in enumerate(codes) if found and code != _STATIC)

@@ -26,12 +26,14 @@ from opsmith.frontend.tracing.promotion import ANY_TORCH_CALL, NUMPY, TORCH, Pro
 from opsmith.frontend.tracing.trace import Frozen, is_tracing
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
+from opsmith.ir.orders import Ranks
 from opsmith.operators.definition import Definition
 from opsmith.operators.engine.arguments import (
     Argument,
     Operand,
     Static,
     decode,
+    decode_orders,
     describe_scalar,
     describe_tensor,
     on_host,
@@ -152,6 +154,10 @@ class Dispatcher(_core.Dispatcher, Frozen):
     def traced_for_gpu(self) -> Self:
         return self.like(self.definition.unrecorded(on_gpu=True))
 
+    @functools.cached_property
+    def traced_for_bare(self) -> Self:
+        return self.like(self.definition.unrecorded(is_bare=True))
+
     @property
     def on_gpu(self) -> Any:
         """The `FunctionEngine` that its calls on a GPU are traced by."""
@@ -189,6 +195,7 @@ class Dispatcher(_core.Dispatcher, Frozen):
         codes: bytes,
         statics: list[Any],
         shapes: Any,
+        orders: bytes,
         promotion: Promotion | None,
         device: Device | None,
         may_decline: bool,
@@ -198,14 +205,15 @@ class Dispatcher(_core.Dispatcher, Frozen):
         count = len(self.definition.signature.parameters)
         twin: Any = own.on_gpu if device else own
         arguments, outs = decode(codes, statics, count)
+        ranks = decode_orders(codes, orders)
         if may_decline and twin.outgrows(arguments, shapes):
             return None
         with self._tracing():
             if device is None:
-                found = own.compiled(arguments, shapes, outs)
+                found = own.compiled(arguments, shapes, outs, ranks)
             else:
                 backend = Cuda(on_host(codes[:count]), twin.definition.allow_tf32, device)
-                found = twin.link(twin.tracer.traced(arguments, shapes), outs, backend)
+                found = twin.link(twin.tracer.traced(arguments, shapes), outs, backend, ranks)
         return replace(found, unfinish=unfinished) if self.captures.has_changes else found
 
     @contextmanager
@@ -220,7 +228,11 @@ class Dispatcher(_core.Dispatcher, Frozen):
 
     @abstractmethod
     def compiled(
-        self, arguments: tuple[Argument, ...], shapes: Any, outs: tuple[DType, ...]
+        self,
+        arguments: tuple[Argument, ...],
+        shapes: Any,
+        outs: tuple[DType, ...],
+        ranks: tuple[Ranks, ...] = (),
     ) -> Compiled:
         """For the CPU."""
 

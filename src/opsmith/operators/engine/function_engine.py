@@ -23,6 +23,7 @@ from opsmith.frontend.tracing.value import lift
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType, as_dtype
+from opsmith.ir.orders import Ranks, ranks_of
 from opsmith.operators.definition import Definition
 from opsmith.operators.engine.arguments import Argument, Operand, describe_tensor
 from opsmith.operators.engine.engine import Engine
@@ -37,10 +38,16 @@ from opsmith.passes.plan import Plan
 _MOST_WIDTHS = 8
 
 
+def _encoded(traced: Traced, plan: Plan, backend: Backend) -> Program:
+    return encode(plan, backend.code(plan), traced.guards, traced.requirements, traced.names)
+
+
 class FunctionEngine(Engine):
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
         super().__init__(definition, captures)
-        self._compiled: dict[tuple[Traced, tuple[DType, ...], Backend], Compiled] = {}
+        self._compiled: dict[
+            tuple[Traced, tuple[DType, ...], Backend, tuple[Ranks, ...]], Compiled
+        ] = {}
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         tensors, keywords = self.plain(*self.definition.bind(args, kwargs))
@@ -54,7 +61,7 @@ class FunctionEngine(Engine):
             return NotImplemented  # type: ignore[no-any-return]
         traced = self.traced_for(tensors, keywords)
         arrays = list(map(np.asarray, self.operands(tensors, keywords)))
-        plan = self.plan(traced, (), CPU)
+        plan = self.plan(traced, (), CPU, tuple(ranks_of(x.shape, x.strides) for x in arrays))
         known = traced.domain.values([array.shape for array in arrays])
         for layout, array in zip(plan.inputs, arrays, strict=True):
             known |= sizes.bind(layout.strides, array.strides)
@@ -146,30 +153,49 @@ class FunctionEngine(Engine):
 
         self.in_version([], {}, link)
 
-    def plan(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Plan:
+    def plan(
+        self,
+        traced: Traced,
+        outs: tuple[DType, ...],
+        backend: Backend,
+        ranks: tuple[Ranks, ...] | None = None,
+    ) -> Plan:
+        """`ranks` are those of the strides of the inputs and of the given outputs. Without
+        them, the results are in C order."""
         check_storable(self.definition.name, self.promotion, traced.graph.outputs, outs)
-        return lower(traced.graph, outs, backend.policy)
+        orders = () if ranks is None else traced.orders(ranks, len(outs))
+        return lower(traced.graph, outs, backend.policy, None, orders)
 
     def program(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Program:
-        plan = self.plan(traced, outs, backend)
-        interface = traced.guards, traced.requirements, traced.follows, traced.names
-        return encode(plan, backend.code(plan), *interface)
+        """For a caller that makes the results itself."""
+        return _encoded(traced, self.plan(traced, outs, backend), backend)
 
-    def link(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Compiled:
-        if (key := (traced, outs, backend)) not in self._compiled:
+    def link(
+        self,
+        traced: Traced,
+        outs: tuple[DType, ...],
+        backend: Backend,
+        ranks: tuple[Ranks, ...] = (),
+    ) -> Compiled:
+        if (key := (traced, outs, backend, ranks)) not in self._compiled:
             if settings.debug():
                 print(self.definition.qualified_name, traced.graph, sep="\n", file=sys.stderr)
-            self._compiled[key] = backend.link(self.definition.name, self.program(*key))
+            program = _encoded(traced, self.plan(*key), backend)
+            self._compiled[key] = backend.link(self.definition.name, program)
         return self._compiled[key]
 
     def compiled(
-        self, arguments: tuple[Argument, ...], shapes: Any, outs: tuple[DType, ...]
+        self,
+        arguments: tuple[Argument, ...],
+        shapes: Any,
+        outs: tuple[DType, ...],
+        ranks: tuple[Ranks, ...] = (),
     ) -> Compiled:
         def make() -> Code:
             traced = self.tracer.traced(arguments, shapes)
-            return traced.domain, self.link(traced, outs, CPU)
+            return traced.domain, self.link(traced, outs, CPU, ranks)
 
-        return self.stored.code(arguments, shapes, outs, make)
+        return self.stored.code(arguments, shapes, outs, ranks, make)
 
     def sample(self, dtype: Any, keywords: dict[str, Any], guess: Tensor | None = None) -> Traced:
         traced = next(self.samples(dtype, keywords, guess), None)

@@ -158,6 +158,6 @@ def inline(
 def followed_inputs(trace: Trace, outputs: Sequence[Node]) -> set[Node]:
     """Those whose order in memory eager results take: only elementwise steps lead from them."""
     found = ordered(
-        outputs, lambda x: isinstance(x.op, Elementwise) and x not in trace.eager.in_c_order
+        outputs, lambda x: isinstance(x.op, Elementwise) and x not in trace.eager.orders
     )
-    return {node for node in found if isinstance(node.op, Input)} - trace.eager.in_c_order
+    return {node for node in found if isinstance(node.op, Input)} - trace.eager.orders.keys()

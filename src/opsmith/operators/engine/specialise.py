@@ -48,7 +48,7 @@ class Specialiser:
             (address,) = load_units([kernel])
             dtypes = [node.dtype for node in kernel.graph.outputs]
             errors = [(check.kind, check.message) for check in kernel.graph.checks]
-            in_c_order = not any(self._tracer.traced(arguments).follows)
+            in_c_order = self._tracer.traced(arguments).eager is None
             self._compiled[key] = Compiled(
                 self.definition.name, address, dtypes, errors, None, in_c_order
             )

@@ -85,5 +85,5 @@ class StatefulEngine(FunctionEngine):
         plan = lower(self.whole_graph(traced), outs, backend.policy, layouts)
         plan, copied = keep_state(replace(plan, inputs=given, outputs=results), pairs, homes)
         self.copied.update(copied)
-        interface = guards, traced.requirements, traced.follows, traced.names
+        interface = guards, traced.requirements, traced.names
         return encode(plan, backend.code(plan), *interface)

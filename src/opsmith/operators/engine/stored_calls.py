@@ -9,6 +9,7 @@ from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.tracing.promotion import Promotion
 from opsmith.ir.dtypes import DType
+from opsmith.ir.orders import Ranks
 from opsmith.operators.definition import Definition
 from opsmith.operators.engine import warm_start
 from opsmith.operators.engine.arguments import Argument, Static, in_any_layout
@@ -23,6 +24,7 @@ class _Layout(NamedTuple):
 
     columns: tuple[bool, ...]
     outs: tuple[DType, ...]
+    ranks: tuple[Ranks, ...]  # of the strides
 
 
 class _Program(NamedTuple):
@@ -68,9 +70,10 @@ class StoredCalls:
         arguments: tuple[Argument, ...],
         shapes: Sizes,
         outs: tuple[DType, ...],
+        ranks: tuple[Ranks, ...],
         make: Callable[[], Code],
     ) -> Compiled:
-        layout = _Layout(tuple(getattr(x, "column", False) for x in arguments), outs)
+        layout = _Layout(tuple(getattr(x, "column", False) for x in arguments), outs, ranks)
         if found := self._found(arguments, shapes, layout):
             return found
         made, key = make(), (in_any_layout(arguments), tuple(map(len, shapes)))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple, cast
 
 from opsmith.errors import NeedsProcedure, TraceError, Unfoldable
@@ -12,7 +13,7 @@ from opsmith.frontend.capture.versions import Captures, Folding
 from opsmith.frontend.staging import regions
 from opsmith.frontend.tracing import labels
 from opsmith.frontend.tracing.body import as_output, place_of, prepare
-from opsmith.frontend.tracing.promotion import NUMPY, Promotion
+from opsmith.frontend.tracing.promotion import Promotion
 from opsmith.frontend.tracing.rewrites import apply_rewrites
 from opsmith.frontend.tracing.shapes import Shapes
 from opsmith.frontend.tracing.trace import Trace, current
@@ -22,6 +23,7 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Node, Requirement
 from opsmith.ir.leaves import SizeValue
+from opsmith.ir.orders import EagerOrders, Order, Ranks, common_order
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.operators.declared_types import Signature
 from opsmith.operators.definition import Definition
@@ -54,7 +56,7 @@ class Traced:
 
     graph: Graph
     arguments: tuple[Argument, ...]
-    follows: tuple[int, ...]  # for each output, a bit for each input whose order in memory it takes
+    eager: EagerOrders | None  # None if its results are in C order, whatever their operands'
     # An elementwise trace knows no sizes, and so has none of the rest.
     guards: Mapping[Dim, str] = field(default_factory=dict)  # and what a library says of each
     requirements: tuple[Requirement, ...] = ()
@@ -66,6 +68,21 @@ class Traced:
     @property
     def domain(self) -> Domain:
         return Domain([node.shape for node in self.graph.inputs], list(self.guards))
+
+    def orders(self, ranks: Sequence[Ranks], given: int = 0) -> list[Order]:
+        """Those in memory of the inputs and then of the outputs. `ranks` are of the strides of the
+        inputs and of the `given` first outputs."""
+        inputs, outputs = self.graph.inputs, self.graph.outputs
+        known = dict(zip(inputs, ranks, strict=False))
+        made = (
+            self.eager.of(outputs, lambda x: known.get(x, ()))
+            if self.eager
+            else [()] * len(outputs)
+        )
+        arrays = zip_longest(
+            (*inputs, *outputs[:given]), ranks[: len(inputs) + given], fillvalue=()
+        )
+        return [*(common_order([own], len(own)) for _, own in arrays), *made[given:]]
 
 
 def _unknown_size(count: Dim) -> NeedsProcedure:
@@ -134,8 +151,8 @@ class Tracer:
             if graph is None:
                 return None
             eager, outputs = trace.eager, graph.outputs
-            is_c = eager.in_c_order and eager.arrays.isdisjoint(followed_inputs(trace, outputs))
-            self._known[arguments] = [Traced(graph, arguments, (0 if is_c else ~0,) * len(outputs))]
+            is_c = eager.orders and eager.arrays.isdisjoint(followed_inputs(trace, outputs))
+            self._known[arguments] = [Traced(graph, arguments, None if is_c else EagerOrders())]
         return self._known[arguments][0]
 
     def any_traced(self) -> Traced | None:
@@ -220,7 +237,7 @@ class Tracer:
         return Traced(
             graph,
             arguments,
-            tuple(self._followed(trace, graph, node) for node in graph.outputs),
+            self._eager_orders(trace, graph),
             guards | {guard: f"its trace holds only where {guard} is 0" for guard in known.guards},
             tuple(known.requirements.values()),
             list(given.values()),
@@ -229,17 +246,12 @@ class Tracer:
             trace.labelling.labels,
         )
 
-    def _followed(self, trace: Trace, graph: Graph, output: Node) -> int:
-        """As in eager code, the inputs that only elementwise steps lead from."""
-        order = self.definition.result_order
-        if order == "C" or (self.promotion is NUMPY and not self.definition.on_gpu):
-            return 0
-        inputs = followed_inputs(trace, [output])
-        if order == "all tensors" and (not trace.eager.in_c_order or any(x.shape for x in inputs)):
-            inputs = set(graph.inputs)
-        return sum(
-            1 << k for k, node in enumerate(graph.inputs[:63]) if node.shape and node in inputs
-        )
+    def _eager_orders(self, trace: Trace, graph: Graph) -> EagerOrders | None:
+        order, eager = self.definition.result_order, trace.eager
+        if order != "all tensors":
+            return None if order == "C" else eager.of_orders(self.promotion.name)
+        follows = not eager.orders or any(x.shape for x in followed_inputs(trace, graph.outputs))
+        return EagerOrders(of_all=graph.inputs) if follows else None
 
     def _attempt(
         self,

@@ -18,6 +18,7 @@ from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, handed_over, lift, tuple_like
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType, as_dtype
+from opsmith.ir.orders import Ranks
 from opsmith.operators.definition import Definition, define, with_parameters
 from opsmith.operators.engine.arguments import (
     Argument,
@@ -111,10 +112,14 @@ class UfuncEngine(Engine):
         raise errors[0]
 
     def compiled(
-        self, arguments: tuple[Argument, ...], shapes: Any, outs: tuple[DType, ...]
+        self,
+        arguments: tuple[Argument, ...],
+        shapes: Any,
+        outs: tuple[DType, ...],
+        ranks: tuple[Ranks, ...] = (),
     ) -> Compiled:
         make = partial(self.specialiser.compiled, arguments, outs)
-        return self.stored.code(arguments, (), outs, lambda: (None, make()))
+        return self.stored.code(arguments, (), outs, (), lambda: (None, make()))
 
     def inline(self, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         values = [lift(tensor) for tensor in tensors]

@@ -24,6 +24,7 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
+from opsmith.ir.orders import ranks_of
 from opsmith.ir.procedure import (
     Allocate,
     Block,
@@ -39,7 +40,7 @@ from opsmith.ir.sizes import Dim, Symbol
 from opsmith.native_tables import enumeration
 from opsmith.operators.jit.calls import JitCall
 
-_WRITABLE, _DENSE, _HAS_ROWS = enumeration("OperandFlag").values()
+_WRITABLE, _DENSE, _HAS_ROWS, _ORDER = enumeration("OperandFlag").values()
 _SMALL = 2**31 - 1  # the product of two such sizes cannot wrap
 
 
@@ -136,7 +137,15 @@ class _Operands:
             *outer, inner = (symbol.size for symbol in operand.strides)
             strides = (*outer, operand.dtype.size if flags & _HAS_ROWS else inner)
             layout = Layout(layout.address, shape, strides, operand.dtype)
-        return recorder.over(Buffer(layout, index), bool(flags & _DENSE), bool(flags & _WRITABLE))
+        thing = self.things[index]
+        ranks = (
+            ranks_of(thing.shape, thing.strides)
+            if flags >= _ORDER and recorder.keeps_orders
+            else ()
+        )
+        return recorder.over(
+            Buffer(layout, index, ranks=ranks), bool(flags & _DENSE), bool(flags & _WRITABLE)
+        )
 
     def key(self, index: int | None = None) -> bytes:
         key = _core.describe_operands(self.things if index is None else [self.things[index]])
@@ -214,7 +223,7 @@ def trace_procedure(
             operands.examples, frozenset(operands.examples), dict(operands.solved)
         )
         trace = BodyTrace(promotion, False, shapes, Captures(history))
-        trace.recorder, trace.on_gpu = Recorder(trace, shapes), on_gpu
+        trace.recorder, trace.on_gpu = Recorder(trace, shapes, not (library or on_gpu)), on_gpu
         try:
             prepare(trace, partial(_Reads, operands, fixes_numbers))
             block = _traced_body(call, trace, library.exit if library else Exit)
