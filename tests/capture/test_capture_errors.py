@@ -1,5 +1,6 @@
 """A body's own errors, and the refusal of what is not known."""
 
+import enum
 import time
 
 import numpy as np
@@ -73,3 +74,13 @@ def test_a_subclass_of_a_number_is_no_result_of_a_graph(result):
         with pytest.raises(ops.OpsmithError, match="would be a plain number"):
             world(text, decorate)["f"](np.float64(2))
     np.testing.assert_equal(world(text, ops.ufunc)["f"](X), np.vectorize(world(text)["f"])(X))
+
+
+def test_an_enumeration_of_the_data_is_checked():
+    Numbered, Plain = enum.IntEnum("Numbered", "A B"), enum.Enum("Plain", "A B")
+    first = ops.jit(lambda x, cls: cls(int(x[0])))
+    assert first(np.array([2]), Numbered) is Numbered.B
+    with pytest.raises(ValueError, match="not a valid Numbered"):
+        first(np.array([3]), Numbered)
+    with pytest.raises(ops.OpsmithError, match="which member of Plain"):
+        first(np.array([2]), Plain)

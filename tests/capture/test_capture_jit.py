@@ -150,6 +150,15 @@ def f(x):
         if v < 0: s = State.BAD
     return s, s is State.BAD, isinstance(s, State), s.value + 1
 
+# an IntEnum is called on the data
+class State(enum.IntEnum):
+    GOOD = 0; BAD = 1
+def f(x):
+    count = 0
+    for i in range(len(x)):
+        count += State(int(x[i] > 0)) == State.BAD
+    return count, State(int(x[0] > 0)), State(len(x) % 2)
+
 # a list that is stored twice stays one
 S = types.SimpleNamespace()
 def f(x):

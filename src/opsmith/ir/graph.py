@@ -49,6 +49,12 @@ class Node:
         """How many of its dimensions are not 1."""
         return sum(dim != 1 for dim in self.shape)
 
+    def definition(self, name: str, operands: Iterable[str]) -> str:
+        """Its line in a printed graph or procedure."""
+        return (
+            f"{name}: {self.dtype}{list(self.shape) or ''} = {self.op.name}({', '.join(operands)})"
+        )
+
     def with_args(self, args: tuple["Node", ...]) -> "Node":
         if args == self.args:
             return self
@@ -133,9 +139,9 @@ class Graph:
         lines = []
         for node in ordered((*self.inputs, *self.roots)):
             names[node] = f"%{len(names)}"
-            operands = [*(names[arg] for arg in node.args), *node.op.attributes()]
-            shape = str(list(node.shape)) if node.shape else ""
-            line = f"{names[node]}: {node.dtype}{shape} = {node.op.name}({', '.join(operands)})"
+            line = node.definition(
+                names[node], [*map(names.__getitem__, node.args), *node.op.attributes()]
+            )
             lines.append(f"{line:<56} # {node.location}" if node.location else line)
             lines += (f"{{\n{indent(str(x.graph), '  ')}\n}}" for x in node.op.regions)
         lines += [f"require {x.violation} == 0: {x.message}" for x in self.requirements]

@@ -50,9 +50,9 @@ class _Printer:
     def _lines(self, item: Statement) -> Iterator[str]:
         name, names = self.name, self.names
         match item:
-            case Node(op, args, dtype, shape) if item in self.used and item.number is None:
+            case Node(op, args) if item in self.used and item.number is None:
                 operands = [op.buffer] if isinstance(op, Load) else [*args, *op.attributes()]
-                yield f"{name(item)}: {dtype}{list(shape) or ''} = {op.name}({names(operands)})"
+                yield item.definition(name(item), map(name, operands))
             case Allocate(value, buffer) if buffer:
                 yield f"{buffer} = allocate({name(value)})"
             case Store(buffer, layout, value):

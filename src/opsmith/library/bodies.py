@@ -8,7 +8,7 @@ from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError, suggestion
 from opsmith.frontend.array.views import in_c_order
-from opsmith.frontend.capture import calls
+from opsmith.frontend.capture import callables
 from opsmith.frontend.frames import is_ours
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.primitive_calls import promoted
@@ -94,7 +94,7 @@ class PythonBody:
         bound = self._signature.bind_partial()
         bound.arguments.update((n, given.pop(n)) for n in self._signature.parameters if n in given)
         if not isinstance(function, Operator):
-            return calls.outermost(function, *bound.args, **bound.kwargs, **given)
+            return callables.outermost(function, *bound.args, **bound.kwargs, **given)
         engine: Engine = engine_of(function)
         result = engine.functional.inline(*engine.definition.bind(bound.args, bound.kwargs))
         mutates = engine.definition.mutates

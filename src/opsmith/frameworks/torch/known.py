@@ -16,7 +16,7 @@ from opsmith.errors import ArgumentError, separate_refusals
 from opsmith.frameworks.torch import dispatch_keys, tensors
 from opsmith.frameworks.torch import functions as autograd
 from opsmith.frontend import registry
-from opsmith.frontend.capture import calls, natives, stores, structures
+from opsmith.frontend.capture import callables, calls, natives, stores, structures
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.rules import rule
 from opsmith.frontend.capture.state import current
@@ -92,7 +92,7 @@ def _on_values(function: Any, args: Any, kwargs: dict[str, Any], writes: bool) -
     except ArgumentError:
         if type(function) is not FunctionType:
             raise
-    return calls.python_function(function, args, kwargs)
+    return callables.python_function(function, args, kwargs)
 
 
 def _function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -204,7 +204,7 @@ functions(
 )
 functions(natives.as_it_is, torch._check, *members(torch, "sym_max sym_min sym_int sym_float"))
 # These would run fused operators that we lack, and hide their attention from us.
-functions(calls.python_function, torch.nn.functional.multi_head_attention_forward)
+functions(callables.python_function, torch.nn.functional.multi_head_attention_forward)
 functions(rule(lambda: False), torch.backends.mha.get_fastpath_enabled)
 shortcuts(
     torch.nn.MultiheadAttention.forward, *members(torch.nn.functional, "_in_projection_packed")

@@ -17,7 +17,7 @@ from opsmith.frameworks.torch import decompositions, importer
 from opsmith.frameworks.torch.spellings import Spellings
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend import frames
-from opsmith.frontend.capture import calls
+from opsmith.frontend.capture import callables
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing.body import place_of
 from opsmith.frontend.tracing.size_calls import insist
@@ -93,7 +93,7 @@ def trace_body(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         try:
             # The body's guards must be on PyTorch's modules as calls will find them.
             with trace.foreign, _maybe_revert_all_patches():
-                result = calls.outermost(function, *whole[: len(args)], **named)
+                result = callables.outermost(function, *whole[: len(args)], **named)
             trace.effects.refuse_changed_copies()
             makers.append(tuple_like(result) if isinstance(result, tuple | list) else None)
             return [trace.foreign.converted([x], {})[0][0] for x in as_tuple(result)]

@@ -8,8 +8,9 @@ import numpy as np
 from opsmith.errors import Unsupported
 from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.functions import FUNCTIONS, traced
+from opsmith.frontend.tracing.spelling import spelled
 from opsmith.frontend.tracing.trace import current
-from opsmith.frontend.tracing.value import Value, apply, lift, spelled, unsupported
+from opsmith.frontend.tracing.value import Value, apply, lift, unsupported
 from opsmith.ir import dtypes
 
 

@@ -13,9 +13,10 @@ from opsmith.frontend.tracing.conversion import astype, convert, from_parts
 from opsmith.frontend.tracing.functions import FUNCTIONS, traced
 from opsmith.frontend.tracing.primitive_calls import promoted, where
 from opsmith.frontend.tracing.size_calls import on_sizes
+from opsmith.frontend.tracing.spelling import operated
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.trace_state import Wide
-from opsmith.frontend.tracing.value import Value, apply, has_values, lift, operated
+from opsmith.frontend.tracing.value import Value, apply, has_values, lift
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.primitives import Rule

@@ -1,16 +1,13 @@
 """The hooks for attributes. They follow Python's own search, and guard each step of it."""
 
-import gc
 from functools import cached_property, partial
 from types import (
     ClassMethodDescriptorType,
     FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
-    MethodDescriptorType,
     MethodType,
     ModuleType,
-    WrapperDescriptorType,
 )
 from typing import Any
 
@@ -18,47 +15,19 @@ from opsmith.errors import eager, is_refusal
 from opsmith.frontend import frames
 from opsmith.frontend.capture import calls, members, natives, outside, structures
 from opsmith.frontend.capture.guards import ABSENT, Path
+from opsmith.frontend.capture.lookups import NATIVE_METHODS, class_member, field, namespace_of
 from opsmith.frontend.capture.standins import Held, Range, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.tracing.trace import located, refusal
 from opsmith.frontend.tracing.value import Value
 
-NATIVE_METHODS = (MethodDescriptorType, WrapperDescriptorType)
 _FIELDS = (MemberDescriptorType, GetSetDescriptorType)
 _DESCRIBING = frozenset("shape dtype ndim size itemsize device is_cuda requires_grad".split())
 # A copy of a captured array would answer these for itself.
 _OF_MEMORY = frozenset(
     "base ctypes flags strides stride data_ptr storage_offset grad _base".split()
 )
-
-
-def namespace_of(cls: type) -> Path:
-    """The dict behind `vars(cls)`, which is quicker to check than the proxy round it."""
-    return Path.root(gc.get_referents(vars(cls))[0], cls.__name__)
-
-
-def class_member(cls: type, name: str, after: type | None = None) -> Any:
-    """What a class has under a name, before any descriptor acts. `after` is as for `super`."""
-    stores, classes = current().stores, cls.__mro__
-    for base in classes[classes.index(after) + 1 :] if after else classes:
-        if structures.is_mutable_class(base) and not kind_of(base):
-            path = namespace_of(base)
-            found = stores.read(path, name, path.member(name))
-        else:
-            found = vars(base).get(name, ABSENT)
-        if found is not ABSENT:
-            return found
-    return ABSENT
-
-
-def field(thing: Any, name: str) -> Any:
-    """An attribute that no Python code of the user's computes."""
-    trace = current()
-    if (path := trace.reads.path_of(thing)) is None:
-        found = frames.on_behalf(getattr, thing, name, ABSENT)
-        return trace.effects.born(found) if name == "__dict__" else found
-    return trace.stores.read(path, name, path.attribute(name))
 
 
 def _is_method(member: Any) -> bool:

@@ -10,11 +10,21 @@ from typing import Any, TypeGuard
 from opsmith.errors import eager
 from opsmith.frontend import frames
 from opsmith.frontend.array import tables
-from opsmith.frontend.capture import attributes, calls, items, natives, protocols, structures
+from opsmith.frontend.capture import (
+    calls,
+    items,
+    iteration,
+    lookups,
+    natives,
+    protocols,
+    special_methods,
+    structures,
+)
 from opsmith.frontend.capture.guards import ABSENT, Path
+from opsmith.frontend.capture.standins import Flat, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.stores import WHOLE
-from opsmith.frontend.capture.table import Handler
+from opsmith.frontend.capture.table import Handler, Kind, kind_of
 from opsmith.frontend.tracing.trace import located, refusal
 from opsmith.frontend.tracing.value import Value
 
@@ -26,7 +36,7 @@ class Ordered:
         self.thing = thing if key is None else calls.call(key, thing)
 
     def __lt__(self, other: "Ordered") -> bool:
-        return protocols.truth(protocols.compare("lt", self.thing, other.thing))
+        return special_methods.truth(protocols.compare("lt", self.thing, other.thing))
 
 
 def _function(result: Callable[[Any], Any], thing: Any) -> Any:
@@ -42,14 +52,14 @@ _USES: dict[str, Callable[[Any], Any]] = {
     ".": _same,  # holds it, or passes it on
     "P": lambda x: natives.fixed(natives.plain(x)),  # looks at it
     "K": lambda x: items.key_of(x),  # hashes it
-    "I": lambda x: items.iterated(x),  # goes over it
-    "V": lambda x: map(natives.plain, items.iterated(x)),  # looks at its items
-    "B": lambda x: map(protocols.truth, items.iterated(x)),  # tests its items
+    "I": lambda x: iteration.iterated(x),  # goes over it
+    "V": lambda x: map(natives.plain, iteration.iterated(x)),  # looks at its items
+    "B": lambda x: map(special_methods.truth, iteration.iterated(x)),  # tests its items
     "H": lambda x: items.keys_in(x),  # hashes its items
-    "N": lambda x: map(items.iterated, items.iterated(x)),  # goes over its items
+    "N": lambda x: map(iteration.iterated, iteration.iterated(x)),  # goes over its items
     "M": lambda x: items.as_dict(x),
     "F": lambda x: x if x is None else _function(_same, x),  # calls it
-    "T": lambda x: _function(protocols.truth, x),  # tests its result
+    "T": lambda x: _function(special_methods.truth, x),  # tests its result
     "G": lambda x: _function(natives.plain, x),  # looks at its result
 }
 
@@ -190,14 +200,14 @@ def set_default(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     owner, key, default = (*args, *kwargs.values(), None)[:3]
     if (found := _look_up(owner, key)) is not ABSENT:
         return found
-    items.store(False, default, owner, key)
+    store_item(False, default, owner, key)
     return default
 
 
 def of_mapping(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`owner[key]`."""
     owner, key = args
-    has_fallback = attributes.class_member(type(owner), "__missing__") is not ABSENT
+    has_fallback = lookups.class_member(type(owner), "__missing__") is not ABSENT
     if _is_run_time(key) and not has_fallback:
         if (found := tables.entry(natives.plain(owner), key)) is not None:
             return found
@@ -205,15 +215,15 @@ def of_mapping(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return found
     if not has_fallback:
         return frames.on_behalf(operator.getitem, {}, items.key_of(key))  # which raises
-    return protocols.special(owner, "__missing__", key)
+    return special_methods.special(owner, "__missing__", key)
 
 
 def missing(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of a defaultdict."""
     owner, key = args
-    if (factory := attributes.field(owner, "default_factory")) is None:
+    if (factory := lookups.field(owner, "default_factory")) is None:
         return frames.on_behalf(operator.getitem, {}, items.key_of(key))
-    items.store(False, found := calls.call(factory), owner, key)
+    store_item(False, found := calls.call(factory), owner, key)
     return found
 
 
@@ -250,7 +260,7 @@ def store(function: Any, args: Any, kwargs: dict[str, Any], is_update: bool = Fa
     """`owner[key] = value`."""
     trace, (owner, key, value) = current(), args
     if isinstance(key, slice):
-        value = list(items.iterated(value))
+        value = list(iteration.iterated(value))
     path = trace.reads.path_of(owner)
     if path is None or not isinstance(owner, list | dict) or trace.stores.has_moved(path):
         return method(function, (owner, key, value), kwargs)
@@ -265,6 +275,23 @@ def store(function: Any, args: Any, kwargs: dict[str, Any], is_update: bool = Fa
             raise eager(IndexError, located("list assignment index out of range"))
     trace.stores.store(path, key, path.item(key), value, is_update, function, owner, key, value)
     return None
+
+
+def store_item(is_update: bool, value: Any, thing: Any, key: Any) -> None:
+    """The hook for `thing[key] = value`."""
+    if isinstance(thing, Value | Flat) or kind_of(type(thing)) is Kind.ARRAY:
+        array = thing if isinstance(thing, Flat) else natives.plain(thing)
+        natives.run(operator.setitem, (array, items.as_index(key), natives.plain(value)), {})
+    elif (
+        natives.is_container(thing)
+        and not lookups.overrides(thing, "__setitem__")
+        and not isinstance(thing, tuple)
+    ):
+        store(lookups.class_member(type(thing), "__setitem__"), (thing, key, value), {}, is_update)
+    elif isinstance(thing, StandIn):
+        raise refusal(f"this {thing.stands_for.__name__} cannot be changed here")
+    elif special_methods.special(thing, "__setitem__", key, value) is ABSENT:
+        raise special_methods.unsupported(thing, "does not support item assignment")
 
 
 def contains(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -290,7 +317,7 @@ def search(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name == "count":
         return sum(protocols.same_item(x, thing) for x in every)
     for k in places:
-        if protocols.truth(protocols.same_item(every[k], thing)):
+        if special_methods.truth(protocols.same_item(every[k], thing)):
             return k if name == "index" else items.delete(owner, k)
     raise eager(ValueError, located(f"the item is not in the {type(owner).__name__}"))
 
@@ -299,7 +326,7 @@ def sort(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if current().reads.path_of(args[0]):
         return method(function, args, {})  # which refuses
     current().effects.touch(args[0])
-    reverse = protocols.truth(kwargs.get("reverse", False))
+    reverse = special_methods.truth(kwargs.get("reverse", False))
     own = {**kwargs, "key": partial(Ordered, kwargs.get("key")), "reverse": reverse}
     return frames.on_behalf(function, *args, **own)
 
@@ -316,4 +343,4 @@ def count_elements(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """What a Counter is filled by."""
     counts, things = args
     for key in items.keys_in(things):
-        items.store(False, protocols.binary("add", get(None, (counts, key, 0), {}), 1), counts, key)
+        store_item(False, protocols.binary("add", get(None, (counts, key, 0), {}), 1), counts, key)

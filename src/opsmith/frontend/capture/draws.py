@@ -4,7 +4,7 @@ import copy
 from functools import partial
 from typing import Any
 
-from opsmith.frontend.capture import members, natives, outside, stores
+from opsmith.frontend.capture import lookups, natives, outside, stores
 from opsmith.frontend.capture.standins import Reading
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing.trace import refusal
@@ -28,7 +28,7 @@ def _shuffled(function: Any, generator: Any, numbers: list[Any]) -> list[Any]:
 
 def _shuffle_list(function: Any, generator: Any, numbers: list[Any]) -> None:
     trace = current()
-    kinds = {(members.class_of(x), getattr(x, "ndim", 0)) for x in numbers}
+    kinds = {(lookups.class_of(x), getattr(x, "ndim", 0)) for x in numbers}
     if (
         trace.reads.path_of(numbers)
         or len(kinds) > 1

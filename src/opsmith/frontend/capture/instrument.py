@@ -14,7 +14,18 @@ from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
-from opsmith.frontend.capture import attributes, calls, items, managers, protocols, text, variables
+from opsmith.frontend.capture import (
+    attributes,
+    calls,
+    containers,
+    items,
+    iteration,
+    managers,
+    protocols,
+    special_methods,
+    text,
+    variables,
+)
 from opsmith.frontend.capture.bytecode import (
     Instruction,
     Original,
@@ -22,6 +33,7 @@ from opsmith.frontend.capture.bytecode import (
     decode,
     exception_entries,
 )
+from opsmith.frontend.staging import control
 from opsmith.frontend.staging.rewriting import is_block
 from opsmith.frontend.tracing.trace import refusal
 
@@ -158,7 +170,7 @@ class _Instrumenter:
         depth = x.arg + 2 + (x.name == "CALL_KW")
         if x.name == "CALL_FUNCTION_EX":
             depth = 1 - dis.stack_effect(dis.opmap[x.name], x.arg)
-            yield from self._hook_at(depth - 2, items.iterated)
+            yield from self._hook_at(depth - 2, iteration.iterated)
         nulls = self.nulls.get(self.originals[k].offset)
         yield from self._hook_at(depth - bool(nulls and nulls[-depth]), partial, calls.call)
 
@@ -202,16 +214,16 @@ class _Instrumenter:
                 return hook(2, protocols.compare, protocols.COMPARISONS[arg >> _COMPARISON_SHIFT])
             case "IS_OP" | "CONTAINS_OP":
                 test = hook(2, protocols.identical if x.name == "IS_OP" else items.is_in)
-                return test + hook(1, protocols.negated) * arg
+                return test + hook(1, control.negated) * arg
             case "UNARY_NEGATIVE" | "UNARY_INVERT" | "UNARY_POSITIVE":
                 return hook(1, protocols.unary, {"N": "neg", "I": "invert", "P": "pos"}[x.name[6]])
             case "CALL_INTRINSIC_1" if arg == _POSITIVE:
                 return hook(1, protocols.unary, "pos")
             case "JUMP_IF_TRUE_OR_POP" | "JUMP_IF_FALSE_OR_POP":
                 jump = x._replace(name=f"POP_JUMP_FORWARD_IF_{x.name.split('_')[2]}")
-                return [Instruction("COPY", 1), *hook(1, protocols.truth), jump, _POP]
+                return [Instruction("COPY", 1), *hook(1, special_methods.truth), jump, _POP]
             case name if name in ("TO_BOOL", "UNARY_NOT") or name.endswith(("IF_TRUE", "IF_FALSE")):
-                return [*hook(1, protocols.truth), x]
+                return [*hook(1, special_methods.truth), x]
 
             case "BINARY_SUBSCR" | "BINARY_OP":
                 return hook(2, items.item)
@@ -219,13 +231,13 @@ class _Instrumenter:
                 return [Instruction("BUILD_SLICE", 2), *hook(2, items.item)]
             case "STORE_SUBSCR" | "STORE_SLICE":
                 key = [Instruction("BUILD_SLICE", 2)] * (x.name == "STORE_SLICE")
-                return [*key, *hook(3, items.store, self._ends_update(k)), _POP]
+                return [*key, *hook(3, containers.store_item, self._ends_update(k)), _POP]
             case "DELETE_SUBSCR":
                 return [*hook(2, items.delete), _POP]
             case "GET_ITER" | "GET_YIELD_FROM_ITER" if arg or "YIELD" in x.name:
-                return [*hook(1, items.delegated), x]
+                return [*hook(1, iteration.delegated), x]
             case "GET_ITER" | "UNPACK_SEQUENCE" | "UNPACK_EX" | "LIST_EXTEND":
-                return [*hook(1, items.iterated), x]
+                return [*hook(1, iteration.iterated), x]
             case "SET_UPDATE":
                 return [*hook(1, items.keys_in), x]
             case "SET_ADD" | "MAP_ADD":

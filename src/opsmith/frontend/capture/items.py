@@ -1,27 +1,25 @@
-"""The hooks for subscripts, iteration and membership."""
+"""The hooks for subscripts, keys and membership."""
 
-import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum
-from types import GeneratorType
 from typing import Any
 
 import numpy as np
 
-from opsmith.errors import NeedsProcedure, eager
+from opsmith.errors import NeedsProcedure
 from opsmith.frontend import frames
 from opsmith.frontend.array import tables
 from opsmith.frontend.capture import (
-    attributes,
     calls,
-    containers,
-    members,
+    lookups,
     natives,
     protocols,
+    special_methods,
     structures,
 )
 from opsmith.frontend.capture.guards import ABSENT, ARGUMENTS
+from opsmith.frontend.capture.iteration import iterated
 from opsmith.frontend.capture.standins import Flat, Held, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
@@ -30,15 +28,11 @@ from opsmith.frontend.tracing.trace import located, refusal
 from opsmith.frontend.tracing.value import Value, apply
 
 
-def _unsupported(thing: Any, problem: str) -> Exception:
-    return eager(TypeError, located(f"{members.class_of(thing).__name__!r} object {problem}"))
-
-
 def as_index(key: Any) -> Any:
     """For an array or a sequence."""
     return (
         calls.call(operator.index, key)
-        if protocols.overrides(key, "__index__")
+        if lookups.overrides(key, "__index__")
         else natives.plain(key)
     )
 
@@ -59,101 +53,26 @@ def item(thing: Any, key: Any) -> Any:
         if isinstance(array, np.ndarray) and natives.is_known_later(key):
             key = natives.fixed(key)
         return natives.run(operator.getitem, (array, key), {}, may_write=False)
-    if (found := protocols.special(thing, "__getitem__", key)) is not ABSENT:
+    if (found := special_methods.special(thing, "__getitem__", key)) is not ABSENT:
         return found
     if isinstance(thing, type):  # such as `list[int]`
         return frames.on_behalf(operator.getitem, thing, natives.plain(key))
-    raise _unsupported(thing, "is not subscriptable")
-
-
-def store(is_update: bool, value: Any, thing: Any, key: Any) -> None:
-    if isinstance(thing, Value | Flat) or kind_of(type(thing)) is Kind.ARRAY:
-        array = thing if isinstance(thing, Flat) else natives.plain(thing)
-        natives.run(operator.setitem, (array, as_index(key), natives.plain(value)), {})
-    elif (
-        natives.is_container(thing)
-        and not protocols.overrides(thing, "__setitem__")
-        and not isinstance(thing, tuple)
-    ):
-        containers.store(
-            attributes.class_member(type(thing), "__setitem__"), (thing, key, value), {}, is_update
-        )
-    elif isinstance(thing, StandIn):
-        raise refusal(f"this {thing.stands_for.__name__} cannot be changed here")
-    elif protocols.special(thing, "__setitem__", key, value) is ABSENT:
-        raise _unsupported(thing, "does not support item assignment")
+    raise special_methods.unsupported(thing, "is not subscriptable")
 
 
 def delete(thing: Any, key: Any) -> None:
-    if isinstance(thing, Value | StandIn) or protocols.special(thing, "__delitem__", key) is ABSENT:
-        raise _unsupported(thing, "does not support item deletion")
-
-
-def following(iterator: Any) -> Any:
-    """Its next item, or ABSENT."""
-    trace = current()
-    try:
-        if protocols.overrides(iterator, "__next__"):
-            return protocols.special(iterator, "__next__")
-        if path := trace.reads.path_of(iterator):
-            raise refusal(
-                f"this draws from `{path}`, but a body runs once, so every call would get the same "
-                "item. Pass the item in"
-            )
-        trace.effects.advance(iterator)
-        return frames.on_behalf(next, iterator)
-    except StopIteration:
-        return ABSENT
-
-
-def _advancing(iterator: Any) -> Iterator[Any]:
-    while (found := following(iterator)) is not ABSENT:
-        yield found
-
-
-def _indexed(thing: Any) -> Iterator[Any]:
-    try:
-        yield from (item(thing, k) for k in itertools.count())
-    except IndexError:
-        return
-
-
-def iterator_of(thing: Any) -> Any:
-    """As `iter`."""
-    if isinstance(thing, StandIn):
-        return iterator_of(thing.concrete())
-    if type(thing) in SIMPLE or isinstance(thing, Value) or kind_of(type(thing)) is Kind.ARRAY:
-        array = natives.plain(thing)
-        return calls.born(frames.on_behalf(iter, array))
-    if isinstance(thing, Iterator) and not protocols.overrides(thing, "__iter__"):
-        return thing
-    if (found := protocols.special(thing, "__iter__")) is not ABSENT:
-        return found
-    if protocols.overrides(thing, "__getitem__"):
-        return calls.born(_indexed(thing))
-    raise _unsupported(thing, "is not iterable")
-
-
-def iterated(thing: Any) -> Iterator[Any]:
-    """An iterator that Python's own code may take its items from."""
-    if type(thing) in (tuple, range):
-        return calls.born(iter(thing))  # type: ignore[no-any-return]
-    return calls.born(_advancing(iterator_of(thing)))  # type: ignore[no-any-return]
-
-
-def delegated(thing: Any) -> Any:
-    """For `yield from`, which may also send to a generator."""
-    if type(thing) is not GeneratorType or current().reads.path_of(thing):
-        return iterated(thing)
-    current().effects.touch(thing)
-    return thing
+    if (
+        isinstance(thing, Value | StandIn)
+        or special_methods.special(thing, "__delitem__", key) is ABSENT
+    ):
+        raise special_methods.unsupported(thing, "does not support item deletion")
 
 
 def length(thing: Any) -> Any:
     """That of a traced array is a size, so that one trace serves every length."""
     trace = current()
     if isinstance(thing, Value):
-        if not thing.ndim or trace.strategy.fixes_lengths or members.class_of(thing) is tuple:
+        if not thing.ndim or trace.strategy.fixes_lengths or lookups.class_of(thing) is tuple:
             return frames.on_behalf(len, thing)
         trace.strategy.gave_length = True
         return thing.shape[0]
@@ -164,9 +83,9 @@ def length(thing: Any) -> Any:
     if kind_of(type(thing)) is Kind.ARRAY and (path := trace.reads.path_of(thing)):
         if (found := trace.reads.fixed(path.apply(len))) is not ABSENT:
             return found
-    elif (found := protocols.special(thing, "__len__")) is not ABSENT:
+    elif (found := special_methods.special(thing, "__len__")) is not ABSENT:
         return found
-    raise _unsupported(thing, "has no length")
+    raise special_methods.unsupported(thing, "has no length")
 
 
 def hashes_by_identity(cls: Any) -> bool:
@@ -181,7 +100,7 @@ def key_of(thing: Any) -> Any:
         return thing.concrete()
     reads = current().reads
     path = reads.is_operand(thing) and reads.origin(thing)
-    if path and path.parent is not ARGUMENTS and issubclass(members.class_of(thing), Hashable):
+    if path and path.parent is not ARGUMENTS and issubclass(lookups.class_of(thing), Hashable):
         return reads.as_key(thing)
     if isinstance(thing, Value):
         try:
@@ -191,9 +110,9 @@ def key_of(thing: Any) -> Any:
             error.args = (located(f"{problem}. Index an array instead, or use np.unique"),)
             raise
     trace, cls = current(), type(thing)
-    is_record = attributes.class_member(cls, "__dataclass_fields__") is not ABSENT
+    is_record = lookups.class_member(cls, "__dataclass_fields__") is not ABSENT
     if not (is_record or isinstance(thing, Enum)) and any(
-        protocols.overrides(thing, x) for x in ("__eq__", "__hash__")
+        lookups.overrides(thing, x) for x in ("__eq__", "__hash__")
     ):
         raise refusal(f"a {cls.__name__} cannot be a key here, since its own code would compare it")
     if isinstance(thing, tuple) or (
@@ -221,13 +140,16 @@ def literal(is_dict: bool, *parts: Any) -> Any:
 
 def as_dict(thing: Any) -> dict[Any, Any]:
     """Of a mapping, or of pairs."""
-    if isinstance(thing, dict) and not protocols.overrides(thing, "__iter__"):
+    if isinstance(thing, dict) and not lookups.overrides(thing, "__iter__"):
         return natives.opened(thing)  # type: ignore[no-any-return]
     if (
         not isinstance(thing, Value | StandIn)
-        and attributes.class_member(type(thing), "keys") is not ABSENT
+        and lookups.class_member(type(thing), "keys") is not ABSENT
     ):
-        return {key_of(key): item(thing, key) for key in iterated(protocols.special(thing, "keys"))}
+        return {
+            key_of(key): item(thing, key)
+            for key in iterated(special_methods.special(thing, "keys"))
+        }
     return {key_of(key): value for key, value in map(iterated, iterated(thing))}
 
 
@@ -240,12 +162,12 @@ def is_among(thing: Any, others: Iterator[Any]) -> Any:
 
 
 def is_in(thing: Any, container: Any) -> Any:
-    if isinstance(container, Value) and members.class_of(container) is not tuple:
+    if isinstance(container, Value) and lookups.class_of(container) is not tuple:
         return control.truth(apply("any", protocols.compare("eq", container, thing)))
     if not isinstance(container, Value | StandIn) and not (
         type(container) is range and isinstance(thing, Value)
     ):
-        if (found := protocols.special(container, "__contains__", thing)) is not ABSENT:
+        if (found := special_methods.special(container, "__contains__", thing)) is not ABSENT:
             return control.truth(found)
     if type(container) is range and isinstance(thing, Value) and thing.type.is_integer:
         own = container if container.step > 0 else container[::-1]

@@ -29,12 +29,15 @@ import numpy as np
 from opsmith.frontend.array import python_numbers
 from opsmith.frontend.capture import (
     attributes,
+    callables,
     calls,
     containers,
     contexts,
     draws,
     items,
+    iteration,
     locks,
+    lookups,
     managers,
     natives,
     numpy_rules,
@@ -84,13 +87,13 @@ classes(Kind.OURS, Frozen, subclasses=True)
 
 # Callables, by their class.
 
-instances(calls.python_function, types.FunctionType)
-instances(calls.construct, type)
-instances(calls.bound_method, types.MethodType)
-instances(calls.builtin, types.BuiltinFunctionType, types.MethodWrapperType)
-instances(calls.native_method, *attributes.NATIVE_METHODS, types.ClassMethodDescriptorType)
+instances(callables.python_function, types.FunctionType)
+instances(callables.construct, type)
+instances(callables.bound_method, types.MethodType)
+instances(callables.builtin, types.BuiltinFunctionType, types.MethodWrapperType)
+instances(callables.native_method, *lookups.NATIVE_METHODS, types.ClassMethodDescriptorType)
 instances(
-    lambda own, args, kwargs: calls.call(attributes.field(own, "__func__"), *args, **kwargs),
+    lambda own, args, kwargs: calls.call(lookups.field(own, "__func__"), *args, **kwargs),
     staticmethod,
 )
 instances(rules.recalled, weakref.ref)
@@ -137,7 +140,7 @@ _METHODS: dict[Any, Any] = {
     (object, "__delattr__"): rule(lambda x, name: attributes.store_plainly(x, name, ABSENT)),
     (object, "__eq__"): rule(lambda a, b: protocols.identical(a, b) or NotImplemented),
     (object, "__hash__"): rule(rules.identity),
-    (type, "__call__"): lambda _, args, kwargs: calls.instantiate(args[0], args[1:], kwargs),
+    (type, "__call__"): lambda _, args, kwargs: callables.instantiate(args[0], args[1:], kwargs),
     (type, "__getattribute__"): rule(attributes.search),
     (type, "__instancecheck__"): rule(
         lambda cls, x: cls in attributes.attribute(x, "__class__").__mro__
@@ -223,7 +226,7 @@ _RULES: dict[Any, Any] = {
     id: rules.identity,
     isinstance: rules.is_instance,
     issubclass: rules.is_subclass,
-    iter: items.iterator_of,
+    iter: iteration.iterator_of,
     len: items.length,
     next: rules.next_of,
     pow: rules.power,
@@ -249,9 +252,9 @@ _RULES: dict[Any, Any] = {
     operator.index: rules.index,
     operator.inv: partial(protocols.unary, "invert"),
     operator.is_: protocols.identical,
-    operator.is_not: lambda a, b, /: protocols.negated(protocols.identical(a, b)),
-    operator.not_: protocols.negated,
-    operator.setitem: lambda thing, key, value, /: items.store(False, value, thing, key),
+    operator.is_not: lambda a, b, /: control.negated(protocols.identical(a, b)),
+    operator.not_: control.negated,
+    operator.setitem: lambda thing, key, value, /: containers.store_item(False, value, thing, key),
     operator.truth: rules.new_bool,
 }
 for _name in protocols.BINARY:
@@ -286,4 +289,4 @@ for _uses, _listed in _MOVERS.items():
     functions(mover(_uses), *_listed)
 METHODS[itertools.chain, "from_iterable"] = mover(".N")
 functions(rules.new_getter, operator.itemgetter, operator.attrgetter, operator.methodcaller)
-calls.RECALLED.add(functools.singledispatch(id).dispatch.__code__)
+callables.RECALLED.add(functools.singledispatch(id).dispatch.__code__)

@@ -8,7 +8,11 @@ from types import FunctionType
 from typing import Any
 
 from opsmith.frontend import frames
-from opsmith.frontend.capture import attributes, members, natives, protocols
+from opsmith.frontend.capture import (
+    lookups,
+    natives,
+    special_methods,
+)
 from opsmith.frontend.capture.guards import ABSENT
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
@@ -35,14 +39,14 @@ class Managed:
         self.manager, self._is_mode = manager, kind_of(type(manager)) is Kind.MODE
 
     def __enter__(self) -> Any:
-        trace, cls = current(), members.class_of(self.manager)
-        if (found := protocols.special(self.manager, "__enter__")) is ABSENT:
+        trace, cls = current(), lookups.class_of(self.manager)
+        if (found := special_methods.special(self.manager, "__enter__")) is ABSENT:
             raise refusal(f"a {cls.__name__} cannot be used in a `with`")
         self.frame = next(filter(frames.is_traced, frames.outwards(sys._getframe())))
         self.depth = len(trace.recorder.joins) if trace.recorder else 0
         # It then counts as a `try`. A procedure that fails runs no more of itself.
         self.sees_errors = kind_of(cls) not in (Kind.MODE, Kind.LOCK) and (
-            bool(trace.procedure) or _may_swallow(attributes.class_member(cls, "__exit__"))
+            bool(trace.procedure) or _may_swallow(lookups.class_member(cls, "__exit__"))
         )
         trace.python.managers.append(self)
         return found
@@ -53,12 +57,14 @@ class Managed:
         if self._is_mode:
             return bool(frames.on_behalf(self.manager.__exit__, None, None, None))
         is_error = isinstance(error[1], Exception)
-        found = protocols.special(self.manager, "__exit__", *(error if is_error else [None] * 3))
-        return is_error and protocols.truth(found)
+        found = special_methods.special(
+            self.manager, "__exit__", *(error if is_error else [None] * 3)
+        )
+        return is_error and special_methods.truth(found)
 
     def leave(self) -> None:
         if not self._is_mode:
-            protocols.special(self.manager, "__exit__", None, None, None)
+            special_methods.special(self.manager, "__exit__", None, None, None)
 
 
 def leave_for(depth: int) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 from opsmith.errors import Unsupported
 from opsmith.frontend import frames
 from opsmith.frontend.capture import outside
-from opsmith.frontend.capture.standins import Flat, StandIn
+from opsmith.frontend.capture.lookups import class_of
+from opsmith.frontend.capture.standins import Flat
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.special_values import Extreme, Member
@@ -22,23 +23,6 @@ _PUBLIC = frozenset(
     for name, member in vars(Value).items()
     if hasattr(np.ndarray, name) and isinstance(member, property | FunctionType)
 ) - {"__init__", "__hash__", "__repr__", "__str__", "__format__", "__reduce_ex__"} | {"__rdivmod__"}
-
-
-def class_of(thing: Any) -> type:
-    """What `type` would give without opsmith."""
-    if isinstance(thing, StandIn):
-        return thing.stands_for
-    if isinstance(thing, callers.SharedDType):
-        return type(thing.theirs)
-    if not isinstance(thing, Value):
-        return current().reads.class_of(thing) or type(thing)
-    if thing.has_two_types:
-        raise refusal("the type of this number depends on the path that the function takes")
-    if isinstance(thing, Extreme | Member):
-        return thing.cls if isinstance(thing, Member) else tuple
-    return current().reads.class_of(thing) or callers.real_type(
-        thing.last_node, thing.weak, thing.place
-    )
 
 
 class _Method(Frozen):

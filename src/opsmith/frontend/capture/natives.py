@@ -15,13 +15,19 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, OpsmithError
 from opsmith.frontend import frames
-from opsmith.frontend.capture import attributes, calls, items, outside, settings, structures
+from opsmith.frontend.capture import (
+    calls,
+    lookups,
+    settings,
+    structures,
+)
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.reads import dtype_of
 from opsmith.frontend.capture.standins import Held, Reading, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, is_listed, kind_of
 from opsmith.frontend.registry import framework_of
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.trace import Frozen, located, refusal
 from opsmith.frontend.tracing.value import Value, handed_over, lift
 from opsmith.ir.constants import FrozenBytes
@@ -75,14 +81,14 @@ def plain(thing: Any, is_lenient: bool = False, keeps_objects: bool = False) -> 
         return structures.with_parts(thing, like, lambda x: plain(x, is_lenient, keeps_objects))
     if isinstance(thing, int | float | str | bytes):  # such as an IntEnum
         return thing
-    if attributes.class_member(type(thing), "__array__") is not ABSENT:
+    if lookups.class_member(type(thing), "__array__") is not ABSENT:
         if getattr(type(thing), "requires_grad", False):
             raise refusal("a captured tensor is a constant here, so it must not need a gradient")
-        return plain(calls.call(attributes.attribute(thing, "__array__")))
+        return plain(calls.call(calls.call(getattr, thing, "__array__")))
     if is_lenient:
         return thing
     if isinstance(thing, Iterator):
-        return (plain(item) for item in items.iterated(thing))
+        return _plain_items(calls.call(iter, thing))
     if callable(thing):
         return Callback(thing)
     path, what = trace.reads.path_of(thing), type(thing).__name__
@@ -90,6 +96,11 @@ def plain(thing: Any, is_lenient: bool = False, keeps_objects: bool = False) -> 
         f"{f'`{path}` is' if path else 'this gives'} a {what} to code that cannot be traced; pass "
         "it arrays and numbers"
     )
+
+
+def _plain_items(iterator: Any) -> Iterator[Any]:
+    while (item := calls.call(next, iterator, ABSENT)) is not ABSENT:
+        yield plain(item)
 
 
 class Callback(Frozen):
@@ -209,7 +220,7 @@ def pure(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not is_known_later((args, kwargs)):
         return run(function, args, kwargs)
     if current().records_statements:
-        return outside.pure(function, args, kwargs)
+        return FUNCTIONS["call_outside"](function, args, kwargs)
     try:
         args, kwargs = fixed((args, kwargs))
     except NeedsProcedure as error:

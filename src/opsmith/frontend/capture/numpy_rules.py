@@ -13,6 +13,7 @@ from opsmith.frontend.capture import (
     attributes,
     calls,
     draws,
+    lookups,
     members,
     natives,
     outside,
@@ -133,9 +134,9 @@ def of_types(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def is_iterable(y: Any) -> bool:
     if isinstance(y, Value) or kind_of(type(y)) is Kind.ARRAY:
         return bool(y.ndim if isinstance(y, Value) else attributes.attribute(y, "ndim"))
-    cls = members.class_of(y)
+    cls = lookups.class_of(y)
     return any(
-        attributes.class_member(cls, x) is not ABSENT for x in ("__iter__", "__getitem__")
+        lookups.class_member(cls, x) is not ABSENT for x in ("__iter__", "__getitem__")
     ) and not issubclass(cls, np.number | np.bool_)
 
 

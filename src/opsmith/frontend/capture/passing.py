@@ -6,9 +6,9 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from opsmith.frontend.capture import natives, structures, text
+from opsmith.frontend.capture import natives, structures
 from opsmith.frontend.capture.guards import Path
-from opsmith.frontend.capture.standins import Held, Range, StandIn
+from opsmith.frontend.capture.standins import Deferred, Held, Range, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, is_listed, kind_of
 from opsmith.frontend.registry import METHODS
@@ -219,7 +219,7 @@ class Passed:
         self.is_constant = False
         if isinstance(thing, Held):
             return partial(_held, thing.slot)
-        if not isinstance(thing, text.Text | Range):
+        if not isinstance(thing, Deferred | Range):
             raise refusal(f"Python cannot be handed this {thing.stands_for.__name__}")
         call = (
             (range, thing.bounds, {})

@@ -24,9 +24,9 @@ import numpy as np
 
 from opsmith.frontend import frames
 from opsmith.frontend.capture import rules, structures, table
-from opsmith.frontend.capture.attributes import namespace_of
 from opsmith.frontend.capture.constants import is_constant
 from opsmith.frontend.capture.guards import ABSENT, Guard, Path, Test
+from opsmith.frontend.capture.lookups import namespace_of
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.tracing.trace import Frozen
 from opsmith.ir.constants import frozen

@@ -10,8 +10,10 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend import frames
-from opsmith.frontend.capture import attributes, calls, members, natives, text
+from opsmith.frontend.capture import attributes, calls, lookups, natives, text
 from opsmith.frontend.capture.guards import ABSENT, Test
+from opsmith.frontend.capture.lookups import overrides
+from opsmith.frontend.capture.special_methods import special, truth
 from opsmith.frontend.capture.standins import Reading, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
@@ -27,42 +29,6 @@ BINARY = "add and floordiv lshift matmul mul mod or pow rshift sub truediv xor".
 COMPARISONS = "lt le eq ne gt ge".split()
 _MIRRORS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 _SELF_MATCHING = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
-
-
-def special(thing: Any, name: str, *args: Any) -> Any:
-    """The result of one of its class's special methods, or ABSENT if it has none."""
-    cls = type(thing)
-    if (member := attributes.class_member(cls, name)) is ABSENT or member is None:
-        return ABSENT
-    return calls.call(attributes.bound(member, thing, cls, name), *args)
-
-
-def overrides(thing: Any, name: str) -> bool:
-    """Whether Python code that must be traced gives this special method."""
-    cls = type(thing)
-    if cls in SIMPLE or isinstance(thing, Value | StandIn) or kind_of(cls):
-        return False
-    member = attributes.class_member(cls, name)
-    return (
-        member is not ABSENT
-        and member is not None
-        and not isinstance(member, attributes.NATIVE_METHODS)
-    )
-
-
-def truth(thing: Any) -> bool:
-    if type(thing) in SIMPLE or isinstance(thing, Value):
-        return frames.on_behalf(bool, thing)  # type: ignore[no-any-return]
-    if isinstance(thing, StandIn):
-        return truth(thing.concrete())
-    for name in ("__bool__", "__len__"):
-        if (found := special(thing, name)) is not ABSENT:
-            return truth(found)
-    return True
-
-
-def negated(thing: Any) -> Any:
-    return control.negated(thing)
 
 
 def unary(name: str, thing: Any) -> Any:
@@ -84,7 +50,7 @@ def _defers(a: Any, b: Any) -> bool:
     is_array = (isinstance(a, Value) and a.ndim) or isinstance(a, np.ndarray)
     if not is_array or callers.framework() != "numpy":
         return True
-    return attributes.class_member(type(b), "__array_ufunc__") is None
+    return lookups.class_member(type(b), "__array_ufunc__") is None
 
 
 def _by_methods(a: Any, name: str, b: Any, mirror: str) -> Any:
@@ -170,7 +136,7 @@ def compare(name: str, a: Any, b: Any) -> Any:
     if (found := _by_methods(a, f"__{name}__", b, f"__{_MIRRORS[name]}__")) is not NotImplemented:
         return found
     if name == "ne" and (overrides(a, "__eq__") or overrides(b, "__eq__")):
-        return negated(compare("eq", a, b))
+        return control.negated(compare("eq", a, b))
     if _is_unfit(a, b):
         if name not in ("eq", "ne"):
             raise _unsupported(name)
@@ -178,7 +144,7 @@ def compare(name: str, a: Any, b: Any) -> Any:
     if any(isinstance(a, cls) and isinstance(b, cls) for cls in (tuple, list)):
         return _compare_items(name, natives.opened(a), natives.opened(b))
     if name in ("eq", "ne") and type(a) is type(b) is MethodType:
-        pairs = ([attributes.field(x, name) for name in ("__func__", "__self__")] for x in (a, b))
+        pairs = ([lookups.field(x, name) for name in ("__func__", "__self__")] for x in (a, b))
         return all(map(identical, *pairs)) == (name == "eq")
     takes_any = any(
         isinstance(x, np.dtype | np.ndarray | callers.SharedDType) or getattr(x, "ndim", 0)
@@ -186,7 +152,7 @@ def compare(name: str, a: Any, b: Any) -> Any:
         if not _has_identity_only(x)
     )
     if name in ("eq", "ne") and any(map(_has_identity_only, (a, b))) and not takes_any:
-        return identical(a, b) if name == "eq" else negated(identical(a, b))
+        return identical(a, b) if name == "eq" else control.negated(identical(a, b))
     return _natively(function, a, b)
 
 
@@ -213,18 +179,18 @@ def _is_identical_number(x: Value, other: Any) -> Any:
     """Python keeps one object for each bool and each small integer."""
     if x.has_two_types:
         return FUNCTIONS["for_each_type"](lambda x: _is_identical_number(x, other), [x])
-    cls = members.class_of(x)
+    cls = lookups.class_of(x)
     may_be_pythons = cls is float or (x.type.kind == "f" and x.node.op.name == "where")
-    if may_be_pythons and members.class_of(other) is float:
+    if may_be_pythons and lookups.class_of(other) is float:
         raise refusal("a float has no identity here; use `==` or `math.isnan`")
-    if cls is not members.class_of(other) or not issubclass(cls, int | np.bool_):
+    if cls is not lookups.class_of(other) or not issubclass(cls, int | np.bool_):
         return False
     return control.truth(lift(x) == other)
 
 
 def _may_be_one(a: Any, b: Any) -> bool:
     """An argument does not show which subclass of its framework's array it is."""
-    classes = members.class_of(a), members.class_of(b)
+    classes = lookups.class_of(a), lookups.class_of(b)
     if not all(kind_of(cls) is Kind.ARRAY for cls in classes):
         return classes[0] is classes[1]
     ranks = {x.ndim if isinstance(x, Value) else attributes.attribute(x, "ndim") for x in (a, b)}
@@ -271,7 +237,7 @@ def match_class(count: int, thing: Any, cls: Any, names: tuple[str, ...]) -> tup
     """The attributes that a class's pattern goes on to match, or None."""
     if not truth(calls.call(isinstance, thing, cls)):
         return None
-    positional = attributes.class_member(cls, "__match_args__") if count else ()
+    positional = lookups.class_member(cls, "__match_args__") if count else ()
     is_whole = positional is ABSENT and issubclass(cls, _SELF_MATCHING)
     positional = () if positional is ABSENT else positional
     if count > len(positional) + is_whole:

@@ -18,10 +18,12 @@ from opsmith.frontend.capture import (
     calls,
     containers,
     items,
-    members,
+    iteration,
+    lookups,
     natives,
     outside,
     protocols,
+    special_methods,
     stores,
     structures,
     text,
@@ -50,8 +52,8 @@ def on_numbers(own: Callable[..., Any], *methods: str) -> Handler:
 
     def handler(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for name in methods if args else ():
-            if protocols.overrides(args[0], name):
-                return protocols.special(args[0], name, *args[1:], *kwargs.values())
+            if lookups.overrides(args[0], name):
+                return special_methods.special(args[0], name, *args[1:], *kwargs.values())
         args, kwargs = natives.plain_arguments(args, kwargs)
         if has_values(args) or has_values(kwargs.values()):
             return own(*args, **kwargs)
@@ -63,8 +65,8 @@ def on_numbers(own: Callable[..., Any], *methods: str) -> Handler:
 def index(thing: Any) -> Any:
     """In a procedure, an integer that changes as it runs stays traced."""
     trace = current()
-    if protocols.overrides(thing, "__index__"):
-        return protocols.special(thing, "__index__")
+    if lookups.overrides(thing, "__index__"):
+        return special_methods.special(thing, "__index__")
     if trace.procedure and isinstance(thing, Value) and thing.is_scalar_index:
         if (dim := trace.procedure.exactly(thing.node)) is None or trace.shapes.is_declared(dim):
             return FUNCTIONS["python_number"](thing)
@@ -73,7 +75,7 @@ def index(thing: Any) -> Any:
 
 def new_range(*bounds: Any) -> Any:
     bounds = tuple(
-        index(x) if protocols.overrides(x, "__index__") else natives.plain(x) for x in bounds
+        index(x) if lookups.overrides(x, "__index__") else natives.plain(x) for x in bounds
     )
     is_whole = all(
         x.is_scalar_index if isinstance(x, Value) else hasattr(x, "__index__") for x in bounds
@@ -90,7 +92,7 @@ def new_bool(thing: Any = False, /) -> Any:
 
 
 def type_of(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return members.class_of(*args) if len(args) == 1 else natives.refused(function)
+    return lookups.class_of(*args) if len(args) == 1 else natives.refused(function)
 
 
 def _alternatives(classes: Any) -> Iterator[Any]:
@@ -106,8 +108,8 @@ def _has_own_test(cls: Any, name: str) -> bool:
     is_usual = type(cls) in (type, ABCMeta) or not isinstance(cls, type)
     return (
         not is_usual
-        and type(attributes.class_member(type(cls), name)) is types.FunctionType
-        and attributes.class_member(type(cls), name) is not vars(ABCMeta)[name]
+        and type(lookups.class_member(type(cls), name)) is types.FunctionType
+        and lookups.class_member(type(cls), name) is not vars(ABCMeta)[name]
     )
 
 
@@ -124,16 +126,16 @@ def is_instance(thing: Any, classes: Any, /) -> Any:
     if isinstance(thing, Value) and thing.has_two_types:
         return FUNCTIONS["for_each_type"](lambda x: is_instance(x, classes), [thing])
     return any(
-        protocols.truth(protocols.special(cls, "__instancecheck__", thing))
-        if _has_own_test(cls, "__instancecheck__") and members.class_of(thing) is not cls
-        else _is_subclass(members.class_of(thing), cls)
+        special_methods.truth(special_methods.special(cls, "__instancecheck__", thing))
+        if _has_own_test(cls, "__instancecheck__") and lookups.class_of(thing) is not cls
+        else _is_subclass(lookups.class_of(thing), cls)
         for cls in _alternatives(classes)
     )
 
 
 def is_subclass(cls: Any, classes: Any, /) -> bool:
     return any(
-        protocols.truth(protocols.special(own, "__subclasscheck__", cls))
+        special_methods.truth(special_methods.special(own, "__subclasscheck__", cls))
         if _has_own_test(own, "__subclasscheck__")
         else _is_subclass(cls, own)
         for own in _alternatives(classes)
@@ -150,7 +152,7 @@ def has_attribute(thing: Any, name: Any, /) -> bool:
     if isinstance(thing, Value) or (
         isinstance(thing, StandIn) and kind_of(thing.stands_for) is Kind.CONSTANT
     ):
-        return hasattr(members.class_of(thing), natives.plain(name))
+        return hasattr(lookups.class_of(thing), natives.plain(name))
     return get_attribute(thing, name, _NO_DEFAULT, is_test=True) is not _NO_DEFAULT
 
 
@@ -194,8 +196,8 @@ def identity(thing: Any, /) -> int:
 
 
 def hash_of(thing: Any, /) -> Any:
-    if protocols.overrides(thing, "__hash__"):
-        return protocols.special(thing, "__hash__")
+    if lookups.overrides(thing, "__hash__"):
+        return special_methods.special(thing, "__hash__")
     current().captures.is_portable = False
     if any(items.hashes_by_identity(type(x)) and x is not None for x in structures.leaves(thing)):
         for x in structures.leaves(thing):
@@ -205,8 +207,8 @@ def hash_of(thing: Any, /) -> Any:
 
 def next_of(iterator: Any, default: Any = _NO_DEFAULT, /) -> Any:
     if isinstance(iterator, Value | StandIn) or not hasattr(iterator, "__next__"):
-        raise refusal(f"a {members.class_of(iterator).__name__} is no iterator here")
-    if (found := items.following(iterator)) is ABSENT and default is _NO_DEFAULT:
+        raise refusal(f"a {lookups.class_of(iterator).__name__} is no iterator here")
+    if (found := iteration.following(iterator)) is ABSENT and default is _NO_DEFAULT:
         frames.on_behalf(next, iter(()))
     return default if found is ABSENT else found
 
@@ -214,7 +216,7 @@ def next_of(iterator: Any, default: Any = _NO_DEFAULT, /) -> Any:
 def backwards(thing: Any, /) -> Any:
     if isinstance(thing, StandIn | Value) or kind_of(type(thing)) in (Kind.ARRAY, Kind.CONSTANT):
         return natives.as_it_is(reversed, (natives.plain(thing),), {})
-    if (found := protocols.special(thing, "__reversed__")) is not ABSENT:
+    if (found := special_methods.special(thing, "__reversed__")) is not ABSENT:
         return found
     count = natives.fixed(items.length(thing))
     return calls.born(items.item(thing, k) for k in reversed(range(count)))
@@ -225,19 +227,19 @@ def _is_simple(things: list[Any]) -> bool:
 
 
 def total(things: Any, /, start: Any = 0) -> Any:
-    own = [start, *items.iterated(things)]
+    own = [start, *iteration.iterated(things)]
     if _is_simple(own):
         return frames.on_behalf(sum, own[1:], start)
     return reduce(partial(protocols.binary, "add"), own)
 
 
 def product(things: Any, /, *, start: Any = 1) -> Any:
-    return reduce(partial(protocols.binary, "mul"), items.iterated(things), start)
+    return reduce(partial(protocols.binary, "mul"), iteration.iterated(things), start)
 
 
 def extreme(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`min` and `max`."""
-    things = list(items.iterated(args[0]) if len(args) == 1 else args)
+    things = list(iteration.iterated(args[0]) if len(args) == 1 else args)
     are_numbers = all(
         isinstance(x, Value | int | float)
         or kind_of(type(x)) is Kind.ARRAY
@@ -252,7 +254,7 @@ def extreme(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def in_order(things: Any, /, **options: Any) -> Any:
-    own = calls.born(list(items.iterated(things)))
+    own = calls.born(list(iteration.iterated(things)))
     if current().procedure and has_values(own) and options.get("key") is None:
         return natives.pure(sorted, (own,), options)
     containers.sort(list.sort, (own,), options)
@@ -282,12 +284,12 @@ def group(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def spread(function: Any, things: Any, /) -> Any:
     """`itertools.starmap`."""
-    each = items.iterated(things)
-    return calls.born(calls.call(function, *items.iterated(args)) for args in each)
+    each = iteration.iterated(things)
+    return calls.born(calls.call(function, *iteration.iterated(args)) for args in each)
 
 
 def of_partial(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    function, first, keywords = (attributes.field(own, x) for x in ("func", "args", "keywords"))
+    function, first, keywords = (lookups.field(own, x) for x in ("func", "args", "keywords"))
     return calls.call(function, *first, *args, **{**natives.opened(keywords), **kwargs})
 
 
@@ -351,8 +353,8 @@ def copied(thing: Any, memo: dict[int, Any] | None) -> Any:
         return copied(thing.pair(), memo)
     if isinstance(thing, Value):
         own = frames.on_behalf(copy.copy if memo is None else copy.deepcopy, thing)
-    elif protocols.overrides(thing, name):
-        own = protocols.special(thing, name, *[calls.born({})] * (memo is not None))
+    elif lookups.overrides(thing, name):
+        own = special_methods.special(thing, name, *[calls.born({})] * (memo is not None))
     elif kind in (Kind.ARRAY, Kind.LIBRARY) or (
         kind is Kind.RANDOM and trace.effects.is_local(thing)
     ):
@@ -365,12 +367,12 @@ def copied(thing: Any, memo: dict[int, Any] | None) -> Any:
         return thing
     else:
         custom = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
-        is_custom = any(protocols.overrides(thing, x) for x in custom) and not natives.is_container(
+        is_custom = any(lookups.overrides(thing, x) for x in custom) and not natives.is_container(
             thing
         )
         if is_custom or kind not in (None, Kind.CONTAINER) or not structures.outline(thing):
             raise refusal(
-                f"opsmith does not know how a {members.class_of(thing).__name__} is copied"
+                f"opsmith does not know how a {lookups.class_of(thing).__name__} is copied"
             )
         like, parts = structures.outline(opened := natives.opened(thing)), structures.parts(opened)
         assert like
@@ -407,7 +409,7 @@ def unguarded(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def of_iterator(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A method of a generator."""
     if current().reads.path_of(args[0]):
-        items.following(args[0])  # which refuses
+        iteration.following(args[0])  # which refuses
     current().effects.touch(args[0])
     return natives.as_it_is(function, args, kwargs)
 

@@ -45,6 +45,13 @@ class Range(StandIn):
         return where(self.step > 0, before, after)
 
 
+class Deferred(StandIn):
+    """The result of `function(*args, **kwargs)`, which Python calls as the function runs."""
+
+    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+
 class Held(StandIn):
     """An object that a procedure gets from a call of Python, such as a generator of random numbers.
     It is kept in a slot of the call. Trials use the `example`."""

@@ -1,6 +1,7 @@
 """Strings of traced values. They are only formatted when the function prints or raises them."""
 
 import _string  # type: ignore[import-not-found]
+import operator
 import string
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture import (
     attributes,
     calls,
-    items,
+    iteration,
+    lookups,
     natives,
-    protocols,
     settings,
+    special_methods,
     structures,
 )
-from opsmith.frontend.capture.standins import Reading, StandIn
+from opsmith.frontend.capture.standins import Deferred, Reading, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.tracing.functions import traced
@@ -31,19 +33,16 @@ _METHODS = {
 }
 
 
-class Text(StandIn):
-    """The string `function(*args, **kwargs)`."""
-
+class Text(Deferred):
     stands_for = str
-
-    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs
 
     def concrete(self) -> Any:
         first, *rest = self.args
         for name in _METHODS.get(self.function, ()):
-            if protocols.overrides(first, name):
-                found = protocols.special(first, name, *(rest or [""]) * (name == "__format__"))
+            if lookups.overrides(first, name):
+                found = special_methods.special(
+                    first, name, *(rest or [""]) * (name == "__format__")
+                )
                 return natives.plain(found)
         try:
             args, kwargs = natives.fixed(natives.plain_arguments(self.args, self.kwargs))
@@ -134,9 +133,13 @@ class _Formatter(string.Formatter):
 
     def get_field(self, name: str, args: Any, kwargs: Any) -> Any:
         first, steps = _string.formatter_field_name_split(name)
-        found = items.item(args if isinstance(first, int) else kwargs, first)
+        found = calls.call(operator.getitem, args if isinstance(first, int) else kwargs, first)
         for is_attribute, key in steps:
-            found = attributes.attribute(found, key) if is_attribute else items.item(found, key)
+            found = (
+                attributes.attribute(found, key)
+                if is_attribute
+                else calls.call(operator.getitem, found, key)
+            )
         return found, first
 
     def convert_field(self, value: Any, conversion: str | None) -> Any:
@@ -155,7 +158,9 @@ def template(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def join(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return formatting(function, (args[0], *(tuple(items.iterated(x)) for x in args[1:])), kwargs)
+    return formatting(
+        function, (args[0], *(tuple(iteration.iterated(x)) for x in args[1:])), kwargs
+    )
 
 
 def joined(*parts: Any) -> Any:

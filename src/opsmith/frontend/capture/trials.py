@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsmith.frontend.capture import structures, text
-from opsmith.frontend.capture.standins import Held
+from opsmith.frontend.capture import structures
+from opsmith.frontend.capture.standins import Deferred, Held
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.tracing.trace import refusal
@@ -77,7 +77,7 @@ class _Trials:
 
     def _example(self, x: Any, attempt: _Attempt, shrunk: dict[int, int]) -> Any:
         if not isinstance(x, Value):
-            own = x.example if isinstance(x, Held) else "" if isinstance(x, text.Text) else x
+            own = x.example if isinstance(x, Held) else "" if isinstance(x, Deferred) else x
             return shrunk.get(x, x) if type(x) is int else own
         if x.place or x.ndim:
             return _array(x, [max(shrunk.get(n, n), 0) for n in map(_now, x.node.shape)], attempt)

@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 
 from opsmith.errors import NeedsProcedure, Signal, TraceError, eager
 from opsmith.frontend.array import views
-from opsmith.frontend.capture import items as hooks
-from opsmith.frontend.capture import protocols
+from opsmith.frontend.capture import iteration, special_methods
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.staging import merging, sequences
@@ -47,11 +46,11 @@ _MOST_ROUNDS = 12  # of tracing a loop's body, until its variables keep their ty
 
 def _condition(thing: Any) -> Node | bool:
     if not isinstance(thing, Value):
-        return protocols.truth(thing)
+        return special_methods.truth(thing)
     if thing.is_size:
         thing = thing != 0
     if thing.ndim and not (current().procedure or current().elementwise):
-        return protocols.truth(thing)  # which refuses
+        return special_methods.truth(thing)  # which refuses
     if thing.ndim and not current().elementwise:
         if not all(current().shapes.is_zero(size - 1) for size in thing.node.shape):
             raise eager(ValueError, located("a whole array has no one truth value"))
@@ -252,7 +251,7 @@ def for_loop(
             loop.run(items, lambda done: shapes.is_negative(done - count))
         else:
             recorder, unrolled = current().staged(), 0
-            for item in hooks.iterated(iterable):
+            for item in iteration.iterated(iterable):
                 size = len(recorder.block)
                 loop.trip(item)
                 if (unrolled := unrolled + (len(recorder.block) > size)) > _MOST_TRIPS:

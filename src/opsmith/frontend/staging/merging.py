@@ -11,7 +11,7 @@ from itertools import repeat
 from typing import Any
 
 from opsmith.errors import separate_refusals
-from opsmith.frontend.capture import items, protocols
+from opsmith.frontend.capture import iteration, special_methods
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.staging import element_loops, regions, sequences
 from opsmith.frontend.staging.branches import UNSET, merged
@@ -55,7 +55,7 @@ def _as_test(thing: Any) -> Value | bool:
     if isinstance(thing, Value) and thing.is_size:
         thing = thing != 0
     if not isinstance(thing, Value) or thing.node.number is not None:
-        return protocols.truth(thing)
+        return special_methods.truth(thing)
     return Value(regions.as_test(thing))
 
 
@@ -69,7 +69,7 @@ class Loop:
     test: Callable[[], Any] = lambda: True
 
     def over(self, iterable: Any, has_jumps: bool) -> None:
-        self._run(iterable, has_jumps, lambda: items.iterated(sequences.unrolled(iterable)))
+        self._run(iterable, has_jumps, lambda: iteration.iterated(sequences.unrolled(iterable)))
 
     def while_(self, test: Callable[[], Any]) -> None:
         self.test = test
@@ -95,7 +95,7 @@ class Loop:
 
     def _unrolled(self, each: Iterable[Any]) -> bool:
         for item in each:
-            if not protocols.truth(self.test()):
+            if not special_methods.truth(self.test()):
                 break
             self._trip(item)
         return True
@@ -118,7 +118,7 @@ class Loop:
                 if not isinstance(error, Mismatch) or done == _MOST_PEELED:
                     if regions.is_running(each.count) if each else isinstance(holds, Value):
                         raise
-                elif not protocols.truth(from_dim(each.count) > done if each else holds):
+                elif not special_methods.truth(from_dim(each.count) > done if each else holds):
                     return True
                 else:
                     self._trip(each and each.at(done))
@@ -130,7 +130,7 @@ class Loop:
             if each:
                 count = operator.index(from_dim(each.count))
                 return self._unrolled(map(each.at, range(done, count)))
-            if protocols.truth(holds):
+            if special_methods.truth(holds):
                 self._trip(None)
                 self._unrolled(repeat(None))
             return True
@@ -183,7 +183,9 @@ class Loop:
 
         def trip(item: Any, *values: Any) -> tuple[Any, Any, tuple[Any, ...]]:
             variables.set(before | dict(zip(names, values, strict=True)))
-            ending, result = self._ending(item) if protocols.truth(self.test()) else (DONE, UNSET)
+            ending, result = (
+                self._ending(item) if special_methods.truth(self.test()) else (DONE, UNSET)
+            )
             return ending, result, tuple(map(variables.get().get, names))
 
         found = element_loops.iterate(trip, over, names, [before[x] for x in names], has_jumps)

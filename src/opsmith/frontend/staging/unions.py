@@ -15,8 +15,9 @@ from opsmith.errors import NeedsProcedure
 from opsmith.frontend.staging.branches import explore, merge
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.functions import traced
+from opsmith.frontend.tracing.spelling import operated
 from opsmith.frontend.tracing.trace import current, located
-from opsmith.frontend.tracing.value import Value, constant, lift, operated
+from opsmith.frontend.tracing.value import Value, constant, lift
 from opsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from opsmith.ir.graph import Node
 

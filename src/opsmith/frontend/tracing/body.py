@@ -22,14 +22,14 @@ from opsmith.frontend.array import (
     statistics,  # noqa: F401
     writes,  # noqa: F401
 )
-from opsmith.frontend.capture import calls, known, known_libraries, raising  # noqa: F401
+from opsmith.frontend.capture import callables, calls, known, known_libraries, raising  # noqa: F401
 from opsmith.frontend.capture.effects import Effects
 from opsmith.frontend.capture.guards import ARGUMENTS
 from opsmith.frontend.capture.reads import Reads
 from opsmith.frontend.capture.state import BodyTrace, current
 from opsmith.frontend.capture.stores import Stores
 from opsmith.frontend.staging.branches import NUMERIC, Unmergeable, explore, merge
-from opsmith.frontend.tracing import integers  # noqa: F401
+from opsmith.frontend.tracing import integers, spelling  # noqa: F401
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.special_values import Extreme, subclass_of_number
@@ -114,7 +114,7 @@ def run_body(
     def run() -> Any:
         keywords = kwargs if frames.is_ours(function) else adopted(kwargs)
         with trace.stores.path() if is_outermost else nullcontext():
-            result = calls.outermost(function, *_copies(args, names, is_outermost), **keywords)
+            result = callables.outermost(function, *_copies(args, names, is_outermost), **keywords)
         result = result.pair() if isinstance(result, Extreme) else result
         result = tuple(result) if isinstance(result, list) else result
         if not (trace.elementwise and any(x.has_dims for x in values_in(args))):

@@ -21,7 +21,6 @@ from opsmith.errors import (
 from opsmith.frontend import frames
 from opsmith.frontend.registry import (
     ADAPTERS,
-    AUTOCASTS,
     METHODS,
     TENSOR_FRAMEWORKS,
     framework_of,
@@ -41,8 +40,6 @@ from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Reshape
 
 MOST_UNROLLED = 128  # trips of a procedure's loop that cannot be a statement
-_TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim"))
-_DIVISIONS = ("divide", "floor_divide", "remainder", "divmod", "pow")
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
@@ -118,59 +115,15 @@ def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return handed_over(result, viewed[0] if viewed else None, traits.needs_dense)
 
 
-def _gives_self(name: str, x: Any, *others: Any) -> bool:
-    return not others and bool(x.place) and traits_of(name).gives_self(x, callers.framework())
-
-
 def unsupported(message: str) -> Unsupported:
     return Unsupported(located(message))
-
-
-def spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The user's own call, whose meaning may depend on its caller and on a `try` round it."""
-    trace = current()
-    trace.labelling.spellings.append(
-        (spelling, tuple(x.last_node for x in args if isinstance(x, Value)))
-    )
-    caught = {name for frame in trace.handlers() for name in frame.f_code.co_names}
-    unseen = {"FloatingPointError", "RuntimeWarning"}
-    if trace.elementwise and name in _DIVISIONS:  # Python's floats raise, and NumPy's do not
-        unseen |= {"ZeroDivisionError", "ArithmeticError"}
-    for kind in caught & unseen:
-        raise TraceError(located(f"a kernel raises no {kind} here; test the operands with `if`"))
-    if callers.framework() == "torch" and "torch" in sys.modules:
-        args = AUTOCASTS["torch"](name, args)
-    return apply(name, *args, **kwargs)
-
-
-def _is_torchs(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether a method's arguments are PyTorch's, and not NumPy's."""
-    if not _TORCH_KEYWORDS.isdisjoint(kwargs) or (name == "flatten" and args):
-        return not (args and isinstance(args[0], str))
-    has_flag = bool(args) and isinstance(args[-1], bool) and name != "clip"
-    is_own = name in ("flatten", "sort_in_place", "repeat", "nonzero")
-    return callers.framework() == "torch" and (
-        is_own or (not kwargs and (has_flag or name == "squeeze"))
-    )
 
 
 def _method(name: str) -> Callable[..., "Value"]:
     def method(self: "Value", /, *args: Any, **kwargs: Any) -> Any:
         if not frames.is_bodys(sys._getframe(1)):
             return apply(name, self, *args, **kwargs)
-        if _gives_self(name, self, *args, *kwargs):
-            return self
-        if _is_torchs(name, args, kwargs):
-            return METHODS["torch"].call(name.removesuffix("_in_place"), (self, *args), kwargs)
-        is_tensor = callers.framework() in TENSOR_FRAMEWORKS
-        is_plain = kwargs.keys().isdisjoint(("ddof", "correction"))
-        if is_tensor and name in ("var", "std") and is_plain:
-            kwargs["correction"] = 1
-        if callers.framework() == "torch" and name in ("min", "max") and (args or "axis" in kwargs):
-            return FUNCTIONS["values_and_indices"](name, self, *args, **kwargs)
-        has_axis = bool(args) or "axis" in kwargs
-        spelling = f".{name}{'' if is_plain else ' with ddof'}{'' if has_axis else '()'}"
-        return spelled(spelling, name, (self, *args), kwargs)
+        return FUNCTIONS["spelled_method"](name, self, args, kwargs)
 
     return method
 
@@ -181,25 +134,7 @@ def _operate(name: str, operands: Sequence[Any]) -> Any:
         return NotImplemented
     if not frames.is_bodys(sys._getframe(2)):
         return apply(name, *operands)
-    if name == "multiply" and any(isinstance(x, list | tuple | str) for x in operands):
-        if any(isinstance(x, Value) and x.type.is_integer and not x.has_dims for x in operands):
-            return NotImplemented  # `[0] * n` repeats the list
-    if _gives_self(name, *operands):
-        return operands[0]
-    if len(operands) > 2:
-        raise TraceError(located("for a modulus, call `pow` by its name"))
-    return operated(name, *operands)
-
-
-def operated(name: str, *operands: Any) -> Any:
-    """One of Python's operators, in the user's code."""
-    if any(isinstance(x, Value) and x.has_two_types for x in operands):
-        return FUNCTIONS["operated_on_either"](name, operands)
-    values = list(map(lift, operands))
-    if all(value.weak for value in values):
-        return FUNCTIONS["python_operator"](name, *values)
-    result = spelled(f".{name}", name, values, {})
-    return FUNCTIONS["with_origin"](name, values, result) if current().eager.origins else result
+    return FUNCTIONS["spelled_operator"](name, operands)
 
 
 def _operator(name: str) -> tuple[Callable[..., "Value"], Callable[..., "Value"]]:
@@ -318,16 +253,16 @@ class Value:
         return (self[index] for index in range(len(self)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        spelled(".index", "setitem", (self, key, value), {})
+        FUNCTIONS["spelled"](".index", "setitem", (self, key, value), {})
 
     def __getitem__(self, key: Any) -> "Value":
         if not frames.is_bodys(sys._getframe(1)):
             return apply("getitem", self, key)  # type: ignore[no-any-return]
         cuts = all(isinstance(x, slice) for x in (key if isinstance(key, tuple) else [key]))
-        return spelled(".slice" if cuts else ".index", "getitem", (self, key), {})  # type: ignore[no-any-return]
+        return FUNCTIONS["spelled"](".slice" if cuts else ".index", "getitem", (self, key), {})  # type: ignore[no-any-return]
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return spelled(
+        return FUNCTIONS["spelled"](
             ".reshape", "reshape", (self, shape[0] if len(shape) == 1 else shape), options
         )
 

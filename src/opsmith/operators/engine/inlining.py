@@ -6,7 +6,7 @@ from typing import Any
 
 from opsmith.errors import TraceError
 from opsmith.frontend.autodiff.markers import overridden
-from opsmith.frontend.capture import calls
+from opsmith.frontend.capture import callables
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.frames import is_ours
 from opsmith.frontend.registry import TRACERS
@@ -80,7 +80,7 @@ def _with_gradient(
 
     def rule(*grads: Value) -> list[Any]:
         def run(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-            found = calls.outermost(function, *args, **adopted(kwargs))
+            found = callables.outermost(function, *args, **adopted(kwargs))
             found = found if isinstance(found, tuple | list) else (found,)
             if len(found) != len(tensors):
                 raise TraceError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from opsmith import _core
 from opsmith.errors import ArgumentError, OpsmithError, RangeError, is_refusal, refusals
-from opsmith.frontend.capture import calls
+from opsmith.frontend.capture import callables
 from opsmith.frontend.capture.guards import Guard, Path, Test
 from opsmith.frontend.capture.reads import Reads, is_number
 from opsmith.frontend.capture.state import BodyTrace
@@ -197,7 +197,7 @@ def _traced_body(call: JitCall, trace: BodyTrace, exit: Callable[[], Exit]) -> B
 
     def body() -> None:
         args, kwargs = call.seen()
-        end.arrive(calls.outermost(call.options.function, *args, **kwargs))
+        end.arrive(callables.outermost(call.options.function, *args, **kwargs))
 
     with trace.active():
         refusals.set(made := list[OpsmithError]())
