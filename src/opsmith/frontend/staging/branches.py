@@ -30,6 +30,7 @@ class _Unset(Frozen):
 
 
 UNSET = _Unset()
+UNSETTLED: Any = object()  # a loop's trip has met a value that it was not traced for
 
 
 class Unmergeable(Exception):
@@ -122,7 +123,8 @@ def explore(
     """The result of `run`, whichever way its conditions fall. The paths run inside `setting`.
 
     With `must_part`, paths that cannot be joined here are left to the caller: one of them goes on,
-    and the caller's own exploration comes back for the others.
+    and the caller's own exploration comes back for the others. A path that gives UNSETTLED is the
+    last to run.
     """
     failures: list[_Raised] = []
     with setting or nullcontext():
@@ -166,6 +168,9 @@ def _explore(
             trace.path = outer
             # A fork of the caller's may be met here, and the caller goes on under it.
             outer.taken |= {x: way for x, way in path.taken.items() if x in outer.known}
+        if last is UNSETTLED:
+            failures.clear()
+            return last
         failures += [last] * isinstance(last, _Raised)
         forks += [_Fork(condition, known[condition], []) for condition in path.fresh]
         own = path, [fork.condition for fork in forks], last

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opsmith.errors import NeedsProcedure, OpsmithError, Signal, separate_refusals
+from opsmith.errors import NeedsProcedure, OpsmithError, separate_refusals
 from opsmith.frontend.capture.standins import Range
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.staging.branches import UNSET, explore
+from opsmith.frontend.staging.branches import UNSET, UNSETTLED, explore
 from opsmith.frontend.staging.phis import Phi, phi_for
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.primitive_calls import where
@@ -53,7 +53,7 @@ class _Loop:
             phi.assign(move, value)
         return dict(move.scalars)
 
-    def _path(self) -> tuple[Value, ...]:
+    def _path(self) -> Any:
         """The new state, for one way through a trip."""
         *own, _ = (phi.value for phi in self.phis)
         counter = Value(self.item.node, weak=True)
@@ -62,7 +62,7 @@ class _Loop:
         for seen, phi, value in zip(self.seen, self.phis, values, strict=True):
             seen += [value] * (value is not phi.value)
         if any(a.kind != b.kind for a, b in zip(self.phis, self._phis(), strict=True)):
-            raise _Unsettled
+            return UNSETTLED
         following = self.item + self.over.step if self.over else self.item
         if self.over and ending == GOES_ON:
             ending = where(self.over.has(following), GOES_ON, DONE)
@@ -77,9 +77,10 @@ class _Loop:
             self.starts = self._state(GOES_ON, first, [seen[0] for seen in self.seen])
             for phi in self.phis:
                 self.starts |= {x: _zero(x) for x in phi.variables() if x not in self.starts}
-            with trace.on_trial(), trace.effects.barrier(True), suppress(_Unsettled):
-                state = explore(self._path)
-                return {x: y.node for x, y in zip(self.starts, state, strict=True)}, trace.checks()
+            with trace.on_trial(), trace.effects.barrier(True):
+                state, checks = explore(self._path), trace.checks()
+            if state is not UNSETTLED:
+                return {x: y.node for x, y in zip(self.starts, state, strict=True)}, checks
         raise NeedsProcedure(located("the types of this loop's variables never settle"))
 
     def is_fixed(self, state: dict[Node, Node]) -> bool:
@@ -119,10 +120,6 @@ def depends_on_constants_alone(
             elif not node.args and node.number is None:
                 return False
     return True
-
-
-class _Unsettled(Signal):
-    pass
 
 
 def _zero(like: Node) -> Node:

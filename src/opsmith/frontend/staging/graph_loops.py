@@ -5,16 +5,15 @@ The body is traced until no more of those turn up.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
-from opsmith.errors import NeedsProcedure, Signal
+from opsmith.errors import NeedsProcedure
 from opsmith.frontend.array import views
 from opsmith.frontend.autodiff.loop_gradients import last_state
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.staging import origins, regions
-from opsmith.frontend.staging.branches import UNSET, explore
+from opsmith.frontend.staging.branches import UNSET, UNSETTLED, explore
 from opsmith.frontend.staging.carried import Leaf, Sharing
 from opsmith.frontend.staging.element_loops import (
     DONE,
@@ -37,10 +36,6 @@ from opsmith.ir.sizes import Dim
 # holds after it, what it returned, and the variables.
 TripCode = Callable[[Dim, Sequence[Any]], tuple[int, Any, Any, Sequence[Any]]]
 _MOST_ROUNDS = 16
-
-
-class _Unsettled(Signal):
-    pass
 
 
 def _leaves(like: Any, thing: Any, name: str) -> Iterator[Any]:
@@ -99,22 +94,25 @@ class GraphLoop:
         leaves = (leaf.value for leaf in self.leaves)
         return [_rebuilt(x, leaves) for x in self.given]
 
-    def _path(self) -> tuple[Value, ...]:
+    def _path(self) -> Any:
         """For one way through a trip: whether to go on, how it ended, and the carried values."""
         *own, kept = self._values()
         ending, holds, result, values = self.code(self.counter.size, own)
         if ending == RETURNS and self.returned is UNSET:
             self.returned = result
-            raise _Unsettled
+            return UNSETTLED
         values = *values, result if ending == RETURNS else kept
         found = [x for own in map(_leaves, self.given, values, self.names) for x in own]
         pairs = list(zip(self.leaves, found, strict=True))
         if not all([leaf.accepts(x) for leaf, x in pairs]):
             self.written, self.outdated = [], set()
-            raise _Unsettled
+            return UNSETTLED
         goes_on = convert(lift(holds if ending == GOES_ON else False), BOOL)
         code = constant(DONE if ending == GOES_ON else ending, INT64)
+        before = self.with_origins
         codes = self._origins({leaf: origins.of(x) for leaf, x in pairs if leaf.is_array})
+        if self.with_origins != before:
+            return UNSETTLED
         carried = (Value(leaf.node_for(x)) for leaf, x in pairs if leaf.seen)
         return Value(goes_on), code, *carried, *codes
 
@@ -124,9 +122,7 @@ class GraphLoop:
         found.update(of_leaves.items())
         found.update((x, origins.of_content(x, x.content())) for x in self.written)
         kept = [x for x in found if x in self.with_origins or found[x] is not None]
-        if kept != self.with_origins:
-            self.with_origins = kept
-            raise _Unsettled
+        self.with_origins = kept
         return [origins.or_new(found[x]) for x in kept]
 
     def _note_origins(self, contents: dict[Memory, Node], codes: Sequence[Node]) -> None:
@@ -137,13 +133,16 @@ class GraphLoop:
                 origins.note(owner, contents[owner], Value(node))
 
     def _trip(self, contents: dict[Memory, Node], carried: Sequence[Leaf]) -> list[Node]:
+        """It gives no outputs if the loop turns out to carry more than it was traced for."""
         trace, oldest = current(), next(serials)
         for memory in self.outdated:
             memory.change(self.location)
         for memory, content in contents.items():
             memory.change(content)
         before = dict(trace.path.contents)
-        state = [x.node for x in explore(self._path, _chosen)]
+        if (found := explore(self._path, _chosen)) is UNSETTLED:
+            return []
+        state = [x.node for x in found]
         after = trace.path.contents
         changed = [x for x in after if x.serial < oldest and after[x] is not before.get(x, x.first)]
         self.sharing = Sharing(carried, oldest)
@@ -154,7 +153,7 @@ class GraphLoop:
         written = [x for x in dict.fromkeys((*self.written, *outer)) if x not in lost]
         if (written, lost) != (self.written, self.outdated):
             self.written, self.outdated = written, lost
-            raise _Unsettled
+            return []
         return [*state, *(after[x] for x in self.written)]
 
     def _attempt(self, begins: Node) -> regions.Trips:
@@ -178,8 +177,8 @@ class GraphLoop:
 
     def traced(self, begins: Node) -> regions.Trips:
         for _ in range(_MOST_ROUNDS):
-            with suppress(_Unsettled):
-                return self._attempt(begins)
+            if (trips := self._attempt(begins)).body.outputs:
+                return trips
         raise NeedsProcedure(located("the types of this loop's variables never settle"))
 
     def is_fixed(self, trips: regions.Trips) -> bool:
