@@ -26,6 +26,7 @@ from opsmith.errors import is_refusal
 from opsmith.frontend.capture.passing import Context
 from opsmith.ir.interpret_procedure import interpret_procedure
 from opsmith.ir.procedure import Loop, walk
+from opsmith.passes.gpu_loops import spread_loops
 from opsmith.passes.promote import promote
 from opsmith.passes.vectorise import vectorise
 
@@ -48,13 +49,13 @@ def check(jitted, function, *args):
     assert_alike(fetched(ours), theirs, "argument")
 
 
-def vectorised(jitted):
+def vectorised(jitted, spread=lambda procedure, _: vectorise(procedure)):
     """Runs each call in the interpreter, after the pass that makes kernels of loops."""
 
     def call(*args):
         traced, _ = as_engine(jitted).traced(args, {})
         things, count = traced.captures.guards.check(args), len(traced.paths)
-        procedure = vectorise(promote(traced.procedure))
+        procedure = spread(promote(traced.procedure), traced.examples)
         arrays = [x.numpy() if isinstance(x, torch.Tensor) else x for x in things[:count]]
         call.loops = [x for x in walk(procedure.body) if isinstance(x, Loop) and x.reason]
         return interpret_procedure(procedure, arrays, Context(things[count:], {}))
@@ -162,7 +163,56 @@ NESTS = {
     """,
 }
 
-QUICK = ("elements", "a product", "branches", "a recurrence in each row")
+# No array statements stand for these, so each trip is a thread.
+THREADED = {
+    "a while in each element": """
+        for i in ops.prange(len(a)):
+            start = x[i] / 4
+            for j in range(len(a)):
+                z, steps = 0.0, 0.0
+                while steps < 20:
+                    z = z * z + start + a[i, j] / 8
+                    if abs(z) > 2:
+                        break
+                    steps += 1
+                a[i, j] = steps
+    """,
+    "rows of lengths from the data": """
+        ends, scale = (x > 0).cumsum(0), a[:1, :1].sum()
+        for i in ops.prange(len(x)):
+            total = 0.0
+            for k in range(ends[i - 1], ends[i] + 1):
+                total += a[i, ends[k % len(x)] - 1] * scale
+            x[i] = total
+    """,
+    "sums over searches": """
+        total, count = x[:2].sum(), n
+        for i in ops.prange(len(a)):
+            if x[i] > 1:
+                continue
+            for j in range(i):
+                if a[i, j] > 1:
+                    break
+                total += a[i, j]
+                count += 1
+        return total, count
+    """,
+    "a row by its first element": """
+        for i in ops.prange(len(a)):
+            first = a[i, 0] + 9
+            for j in range(len(a)):
+                while a[i, j] < first:
+                    a[i, j] += 4
+    """,
+    "threads inside time steps": """
+        for t in range(n):
+            for i in range(len(a)):
+                for j in range(1, i):
+                    a[i, j] += a[i, j - 1] / (t + 2)
+    """,
+}
+EVERY_NEST = NESTS | THREADED
+QUICK = ("elements", "a product", "branches", "a recurrence in each row", *list(THREADED)[:4])
 
 
 def some(names, quick):
@@ -170,9 +220,9 @@ def some(names, quick):
     return [x if REAL or x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]
 
 
-@pytest.mark.parametrize("name", some(NESTS, QUICK))
+@pytest.mark.parametrize("name", some(EVERY_NEST, QUICK))
 def test_nests(name):
-    jitted = ops.jit(function := program(NESTS[name]))
+    jitted = ops.jit(function := program(EVERY_NEST[name]))
     for size, n in ((9, 3), (12, 1), (0, 0)):
         check(jitted, function, *operands(size, n))
 
@@ -189,6 +239,13 @@ def test_nests_in_the_interpreter(name, made):
         check_on_cpu(call, function, *made(operands(size, n)))
     stays = ("in each row", "time steps", "triangle")
     assert len(call.loops) == name.endswith(stays)
+
+
+@pytest.mark.parametrize("name", EVERY_NEST)
+def test_only_time_steps_stay_on_the_host(name):
+    call = vectorised(ops.jit(function := program(EVERY_NEST[name])), spread_loops)
+    check_on_cpu(call, function, *operands(9, 3))
+    assert len(call.loops) == name.endswith("time steps")
 
 
 @pytest.mark.parametrize(
@@ -337,6 +394,34 @@ class NestWriter:
         return "\n    ".join(["def f(x, y, a, n):", *start, *body, "return (total,)"])
 
 
+class ElementWriter(NestWriter):
+    """Its trips work on single elements, and have inner loops of any length."""
+
+    def number(self):
+        return self.pick(
+            *("s", "t", "x[i]", "$counter", "n", "y[$index]", "a[i, $index]", "b[$index][$index]")
+        )
+
+    def statement(self, depth):
+        if depth and self.rng.random() < 0.2:
+            self.counters.append(name := f"j{depth}")
+            head = f"for {name} in range({self.pick('i', 'i, m', 'y[i] % m')}):"
+            lines = [head, *self.block(depth - 1), self.pick("    if $number > 4: break")]
+            self.counters.pop()
+            return lines
+        while re.search(r"\bu\b|a\[i\] =", "".join(lines := super().statement(depth))):
+            pass
+        return lines
+
+    def vector(self):
+        return "u"  # which has its statement drawn again
+
+    def text(self):
+        return (
+            super().text().replace(", u = x[i], y[i], y + i", " = x[i], y[i]").replace("u[0]", "1")
+        )
+
+
 @pytest.mark.parametrize("seed", seeds(20))
 def test_drawn_nests_in_the_interpreter(seed):
     call = vectorised(ops.jit(function := defined(text := NestWriter(seed).text())))
@@ -347,8 +432,9 @@ def test_drawn_nests_in_the_interpreter(seed):
 @emulated
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(3))
-def test_drawn_nests(seed):
-    call = on_device(ops.jit(function := defined(text := NestWriter(seed).text())))
+@pytest.mark.parametrize("writer", [NestWriter, ElementWriter])
+def test_drawn_nests(writer, seed):
+    call = on_device(ops.jit(function := defined(text := writer(seed).text())))
     assert outcome(call, seed, *CALLS[0]) in (None, outcome(function, seed, *CALLS[0])), text
 
 
@@ -358,6 +444,10 @@ def test_drawn_nests(seed):
     [
         (NESTS["elements"], 1),
         (NESTS["a product"], 2),  # one is for `c`
+        (NESTS["branches"], 1),
+        (NESTS["a triangle"], 1),
+        (NESTS["a recurrence in each row"], 1),
+        (THREADED["a while in each element"], 1),
         (HOSTED["swapped buffers"], 4),
         ("for i in range(n):;  if i % 2 == 0:;   x += 0.5**i", 2),
     ],
@@ -403,6 +493,7 @@ def test_results_are_the_callers_arrays_and_views_of_them():
     [
         ("x += 1; x[(x > 1) * 99] = 3.0; x += 1", IndexError, ":3: an index is out"),
         ("for i in range(n * 9):;  a[i] += 1; x += 1", IndexError, ":3: an index is out"),
+        ("for i in ops.prange(n):;  k = 0;  while x[k] < 99:;   k += 1", IndexError, ":4: "),
         ("x += 1; if n > 2:;  raise KeyError(f'n is {n}'); x += 1", KeyError, "n is 3"),
     ],
 )

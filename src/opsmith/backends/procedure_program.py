@@ -13,12 +13,12 @@ from typing import NamedTuple, assert_never
 
 import numpy as np
 
-from opsmith.backends.program import Encoded, StepLabel, StepWriter
-from opsmith.backends.protocol import Needs, Program, StepCode
+from opsmith.backends.program import Encoded, StepLabel, StepWriter, step_words
+from opsmith.backends.protocol import LoopCode, Needs, Program, StepCode
 from opsmith.backends.registers import Register, Registers, Word
 from opsmith.backends.tables import INSTRUCTIONS, STATUSES, STEP_KINDS
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import DType
+from opsmith.ir.dtypes import UINT8, DType
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Const, Input, SizeValue
@@ -48,6 +48,7 @@ from opsmith.passes.plan import Plan, Step
 
 _MOST_SCALARS = 12  # in one kernel, whose operands the runtime limits
 Code = Callable[[Plan, tuple[bool, ...]], Sequence[StepCode]]  # given which inputs are the host's
+Loops = Callable[[Loop[Computation]], LoopCode]
 
 
 class HostProgram(NamedTuple):
@@ -109,9 +110,9 @@ class _Registers(Registers):
 class _Writer(StepWriter):
     registers: _Registers
 
-    def __init__(self, procedure: Procedure[Computation], code: Code) -> None:
+    def __init__(self, procedure: Procedure[Computation], code: Code, loops: Loops) -> None:
         super().__init__(_Registers(), (), [])
-        self.code, self.end = code, StepLabel()
+        self.code, self.loops, self.end = code, loops, StepLabel()
         self.raised: dict[int, Exception] = {}
         self.calls: list[PythonCall | Return] = []
         self.labels: dict[Label, StepLabel] = {}
@@ -246,6 +247,8 @@ class _Writer(StepWriter):
                 self.items.append(otherwise)
                 self._block(no)
                 self.items.append(end)
+            case Loop(is_parallel=True):
+                self._launch(self.loops(item))
             case Loop():
                 self._repeat(item)
             case PythonCall(operands=operands):
@@ -299,6 +302,22 @@ class _Writer(StepWriter):
         self._block(loop.body)
         self._emit("loop", counter, count, registers.value(1), target=top)
         self.items.append(end)
+
+    def _launch(self, code: LoopCode) -> None:
+        """As an elementwise kernel, whose one result is never stored."""
+        registers, shape, reads = self.registers, (code.threads,), []
+        for node in code.numbers:
+            registers.atoms[cell := Symbol("cell")] = self._address(node)
+            reads.append(Layout(cell.size, shape, (0,), node.dtype))
+        registers.checked(code.threads)
+        step = Step(
+            "map", Kernel(Graph((), ()), ()), shape, (*reads,), (Layout(0, shape, (1,), UINT8),)
+        )
+        units = [registers.entry(code.unit)]
+        self.items.append(Encoded(step_words(step, units, len(self.errors), registers.value)))
+        self.kinds.add(step.kernel.step_kind)
+        if list(map(self._status, code.errors)):
+            self._emit("wait")
 
     def _call(self, statement: PythonCall | Return, operands: Sequence[Node | Part]) -> None:
         words: list[Word] = []
@@ -371,8 +390,8 @@ def _groups(block: Sequence[Scheduled]) -> Iterator[list[Scheduled]]:
         yield from (items[k : k + most] for k in range(0, len(items), most))
 
 
-def encode_procedure(procedure: Procedure[Computation], code: Code) -> HostProgram:
-    writer = _Writer(procedure, code)
+def encode_procedure(procedure: Procedure[Computation], code: Code, loops: Loops) -> HostProgram:
+    writer = _Writer(procedure, code, loops)
     registers = writer.registers
     tests = [word for x in procedure.guards for word in (registers.value(x), STATUSES["Unfit"])]
     no_workspace = registers.value(0)

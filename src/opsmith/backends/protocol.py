@@ -11,7 +11,8 @@ from opsmith.backends.tables import CONTROL_KINDS, STATUSES
 from opsmith.errors import InvalidValueError, Unfinished, error_like
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Check
+from opsmith.ir.graph import Check, Node
+from opsmith.ir.sizes import Dim
 from opsmith.passes.fuse import Policy
 from opsmith.passes.kernels import Kernel
 from opsmith.passes.plan import Plan
@@ -97,6 +98,15 @@ class Compiled:
         kind, message = self.errors[status - 1]
         error = error_like(kind, f"{self.name}: {message}")
         raise self.unfinish(error) if self.unfinish else error
+
+
+class LoopCode(NamedTuple):
+    """A procedure's parallel loop, as one kernel of a GPU."""
+
+    unit: Any
+    threads: Dim
+    numbers: Sequence[Node]  # that it takes from the host
+    errors: Sequence[Exception]  # for each status, from 1
 
 
 class Backend(Protocol):

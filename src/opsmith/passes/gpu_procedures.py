@@ -1,16 +1,17 @@
 """Schedules a procedure for a GPU, whose host runs the loops and the branches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from opsmith.errors import TraceError
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
-from opsmith.ir.procedure import Loop, Procedure, PythonCall, walk
+from opsmith.ir.procedure import Allocate, If, Loop, Procedure, PythonCall, walk
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.computes import Computation, Compute, Let, Scheduled, Target
 from opsmith.passes.fuse import Policy
+from opsmith.passes.gpu_loops import spread_loops
 from opsmith.passes.placement import Placement
 from opsmith.passes.promote import promote
 from opsmith.passes.schedule import checked, scheduled_for
@@ -28,21 +29,33 @@ def _check_call(call: PythonCall) -> None:
         )
 
 
+def _host_blocks(item: Scheduled) -> Sequence[list[Scheduled]]:
+    if isinstance(item, If):
+        return item.yes, item.no
+    return [item.body] if isinstance(item, Loop) and not item.is_parallel else []
+
+
 def _widths(item: Scheduled) -> list[Dim]:
-    """How many elements each of its launches, or its read of the device, covers."""
+    """How many elements each of its launches, or its reads of the device, cover."""
     if isinstance(item, Compute):
         return [sizes.product(step.shape) for step in item.plan.steps]
-    return [1] if isinstance(item, Let) and isinstance(item.source, Layout) else []
+    if isinstance(item, Loop) and item.is_parallel:
+        return [item.count]
+    inner = [n for block in _host_blocks(item) for x in block for n in _widths(x)]
+    return [1] if isinstance(item, Let) and isinstance(item.source, Layout) else inner
 
 
-def _check_loop(loop: Loop[Computation]) -> None:
-    is_short = loop.counter and sizes.bounds(loop.count)[1] <= _SHORT
-    items: list[Scheduled] = list(walk(loop.body))
-    if not is_short and {n for item in items for n in _widths(item)} == {1}:
-        raise TraceError(
-            f"{loop.location}: on a GPU this loop would run as one thread, since it works on one "
-            f"element at a time, and {loop.reason}"
-        )
+def _check_loops(block: Sequence[Scheduled]) -> None:
+    for item in block:
+        for inner in _host_blocks(item):  # an inner loop has the better reason
+            _check_loops(inner)
+        if not isinstance(item, Loop) or (item.counter and sizes.bounds(item.count)[1] <= _SHORT):
+            continue
+        if not item.is_parallel and set(_widths(item)) == {1}:
+            raise TraceError(
+                f"{item.location}: on a GPU this loop would run as one thread, since it works on "
+                f"one element at a time, and {item.reason}"
+            )
 
 
 def _without_idle_loops(
@@ -70,11 +83,17 @@ def schedule_for_gpu(
     for item in walk(procedure.body):
         if isinstance(item, PythonCall):
             _check_call(item)
-    procedure = vectorise(checked(promote(checked(procedure))))
-    placement = Placement(checked(_without_idle_loops(procedure, examples)))
-    target = Target(placement.is_on_host, policy, False)
-    scheduled = scheduled_for(target, checked(placement.procedure))
-    for own in reversed(list(walk(scheduled.body))):  # an inner loop has the better reason
-        if isinstance(own, Loop):
-            _check_loop(own)
+    procedure = checked(promote(checked(procedure)))
+
+    def placed(own: Procedure[Node]) -> Procedure[Computation]:
+        placement = Placement(checked(_without_idle_loops(own, examples)))
+        target = Target(placement.is_on_host, policy, False)
+        return scheduled_for(target, checked(placement.procedure))
+
+    scheduled = placed(spread_loops(procedure, examples))
+    # Only scheduling shows that a trip must copy an array, which a thread cannot do.
+    threaded = (x for x in walk(scheduled.body) if isinstance(x, Loop) and x.is_parallel)
+    if any(isinstance(x, Compute | Allocate) for loop in threaded for x in walk(loop.body)):
+        scheduled = placed(vectorise(procedure))
+    _check_loops(scheduled.body)
     return scheduled

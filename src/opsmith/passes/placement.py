@@ -1,9 +1,11 @@
 """Says which of a procedure's scalars a GPU's host holds, and makes each transfer explicit.
 
 A scalar stays on the host unless it depends on an array's elements. Then it is an array of one
-element on the device, and the host reads it only for a condition, a size or an index.
+element on the device, and the host reads it only for a condition, a size or an index. Inside a
+parallel loop, a thread holds each scalar as the host would.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from opsmith.ir.graph import Node
@@ -27,12 +29,21 @@ from opsmith.ir.procedure import (
     Statement,
     Store,
     Variable,
+    blocks_of,
     operands_of,
+    targets_of,
     walk,
     with_operands,
 )
 from opsmith.ir.structural import Anchor, View, beneath
 from opsmith.passes.computes import is_single
+
+
+def _outside_threads(block: Block) -> Iterator[Statement]:
+    for item in block:
+        yield item
+        for inner in () if isinstance(item, Loop) and item.is_parallel else blocks_of(item):
+            yield from _outside_threads(inner)
 
 
 def _on_device(body: Block) -> set[Node]:
@@ -47,7 +58,7 @@ def _on_device(body: Block) -> set[Node]:
 
     count = -1
     while count < (count := len(found)):
-        for item in walk(body):
+        for item in _outside_threads(body):
             if isinstance(item, Node) and is_there(item):
                 found.add(item)
             elif isinstance(item, Move):
@@ -62,6 +73,7 @@ class Placement:
         self._new: dict[Node, Node] = {}
         self._variables: dict[Node, Buffer] = {}  # those on the device
         self._out: Block = []
+        self._is_in_thread = False
         body = self._block(procedure.body)
         first: Block = [Allocate(None, buffer) for buffer in self._variables.values()]
         self.procedure = replace(procedure, body=first + body)
@@ -95,8 +107,21 @@ class Placement:
     def _fetched(self, node: Node) -> Node:
         """On the host. The scheduler reads such a view of an array from memory."""
         if not self.is_on_host(node := self._value(node)):
-            self._host.add(node := self._added(Node.of(View((), ()), (node,), node.dtype)))
+            shape = node.shape if self._is_in_thread else ()
+            view = View((None,) * len(shape), shape)
+            self._host.add(node := self._added(Node.of(view, (node,), node.dtype)))
         return node
+
+    def _operand(self, node: Node) -> Node:
+        return self._fetched(node) if self._is_in_thread else self._value(node)
+
+    def _threaded(self, loop: Loop[Node]) -> Loop[Node]:
+        """A thread has its own copy of each variable that it sets."""
+        device, self._is_in_thread = self._device, True
+        self._device = device.difference(*map(targets_of, walk(loop.body)))
+        own = loop.around(self._block(loop.body))
+        self._device, self._is_in_thread = device, False
+        return own
 
     def _stored(self, node: Node) -> Buffer:
         self._out.append(Allocate(node, buffer := Buffer.dense(node.shape, node.dtype)))
@@ -104,15 +129,17 @@ class Placement:
 
     def _node(self, node: Node) -> None:
         args = list(map(self._value, node.args))
+        if self._is_in_thread and isinstance(node.op, Primitive):
+            args = list(map(self._fetched, node.args))
         for k, arg in enumerate(args if isinstance(node.op, Anchor) else ()):
             if self.is_on_host(source := beneath(arg)) and source.number is None:
                 args[k] = self._load(self._stored(arg))  # an anchor reads the device's memory
         self._new[node] = self._added(node.with_args(tuple(args)))
-        if node not in self._device:
+        if is_single(node) if self._is_in_thread else node not in self._device:
             self._host.add(self._new[node])
 
     def _move(self, move: Move) -> None:
-        values = [(to, self._value(value)) for to, value in move.scalars]
+        values = [(to, self._operand(value)) for to, value in move.scalars]
         for to, value in values:
             if to in self._device:
                 buffer, view = self._buffer(to), View((None,) * len(to.shape), to.shape)
@@ -134,11 +161,13 @@ class Placement:
             case Move():
                 return self._move(item)
             case Allocate() | Store():
-                item = with_operands(item, list(map(self._value, operands_of(item))))
+                item = with_operands(item, list(map(self._operand, operands_of(item))))
             case Bind() | Index() | Fail() | PythonCall():
                 item = with_operands(item, list(map(self._fetched, operands_of(item))))
             case If(condition, yes, no):
                 item = If(self._fetched(condition), self._block(yes), self._block(no))
+            case Loop(is_parallel=True) if not self._is_in_thread:
+                item = self._threaded(item)
             case Loop():
                 item = item.around(self._block(item.body))
             case Return(_, results):

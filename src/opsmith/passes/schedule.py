@@ -211,9 +211,8 @@ class _Scheduler:
             return [If(item.condition, self.emit(item.yes), self.emit(item.no))]
         if isinstance(item, Loop):
             return [item.around(self.emit(item.body))]
-        if isinstance(item, Store) and not (
-            self.target.reaches_arrays and self.is_scalar(item.value)
-        ):
+        reaches = self.target.reaches_arrays or any(x.is_parallel for x in self.spots[item].loops)
+        if isinstance(item, Store) and not (reaches and self.is_scalar(item.value)):
             return [self.computes.store(item)]
         return [item]
 

@@ -41,11 +41,12 @@ from opsmith.ir.structural import Reduce, View
 from opsmith.passes.batching import Batcher, Unbatchable, constant
 from opsmith.passes.parallel import Serial, Trips, can_fail
 
+Sums = dict[Node, Exception | None]  # each with the error of a total that must not wrap
 _ALL, _NONE = constant(True, BOOL), constant(False, BOOL)
 
 
-class _Vectoriser(Batcher):
-    def __init__(self, loop: Loop[Node], sums: dict[Node, Exception | None]) -> None:
+class Vectoriser(Batcher):
+    def __init__(self, loop: Loop[Node], sums: Sums) -> None:
         assert loop.counter
         super().__init__(loop.counter, sizes.positive_part(loop.count))
         self.loop, self.sums = loop, sums
@@ -54,13 +55,13 @@ class _Vectoriser(Batcher):
         self.buffers: dict[Buffer, Buffer] = {}  # a trip's own, each with a row for every trip
         self.needs_a_trip = False  # something may fail that does not depend on the trip
         # What stands for each node, and what each variable holds. A sum starts anew in each trip.
-        self.values = {x: _start_of(x.dtype) for x in sums}
+        self.values = {x: start_of(x.dtype) for x in sums}
         self.variables = {x for item in walk(loop.body) for x in targets_of(item)}
 
     def run(self) -> Block:
         self._block(self.loop.body)
         self.location = self.loop.location
-        if totals := [(x, self._total(x, error)) for x, error in self.sums.items()]:
+        if totals := [(x, self.total(x, self.values[x], error)) for x, error in self.sums.items()]:
             self.out.append(Move(totals))
         if not self.needs_a_trip:
             return self.out
@@ -73,8 +74,8 @@ class _Vectoriser(Batcher):
         terms = self.spread(x if x.dtype is dtype else self.elementwise(CONVERT, [x], dtype))
         return self.add(View((), ()), self.add(Reduce(ADD, (0,)), terms))
 
-    def _total(self, variable: Node, error: Exception | None) -> Node:
-        part, dtype = self.values[variable], variable.dtype
+    def total(self, variable: Node, part: Node, error: Exception | None) -> Node:
+        dtype = variable.dtype
         if dtype is BOOL:
             cleared = self._summed(self.call("bitwise_invert", part), INT64)
             return self.call("bitwise_and", variable, self.call("equal", cleared, constant(0)))
@@ -96,7 +97,7 @@ class _Vectoriser(Batcher):
         if isinstance(node.op, SizeValue):
             return self.number(node.op.dim) if self.varies(node.op.dim) else node
         if node in self.variables and node not in self.values:
-            return _start_of(node.dtype)  # a `Move` may pass on one that is not set
+            return start_of(node.dtype)  # a `Move` may pass on one that is not set
         return self.values.get(node, node)
 
     def _within(self, mask: Node, condition: Node) -> Node:
@@ -288,14 +289,12 @@ class _Vectoriser(Batcher):
         return self.each(Load(rows, 0), dtype=rows.layout.dtype)
 
 
-def _start_of(dtype: DType) -> Node:
+def start_of(dtype: DType) -> Node:
     """What changes no sum. A flag is only ever cleared."""
     return constant({"b": True, "f": -0.0}.get(dtype.kind, 0), dtype)
 
 
-def _sums_of(
-    loop: Loop[Node], procedure: Procedure[Node], is_asked: bool
-) -> dict[Node, Exception | None]:
+def sums_of(loop: Loop[Node], procedure: Procedure[Node], is_asked: bool) -> Sums:
     if not loop.counter:
         raise Serial("it is a `while` loop")
     sums = (trips := Trips(loop, procedure)).check()
@@ -313,17 +312,17 @@ def _vectorised(block: Block, procedure: Procedure[Node], is_asked: bool) -> Blo
             yes, no = (_vectorised(side, procedure, is_asked) for side in (item.yes, item.no))
             done.append(If(item.condition, yes, no))
         elif isinstance(item, Loop):
-            done += _vectorised_loop(item, procedure, is_asked)
+            done += vectorised_loop(item, procedure, is_asked)
         else:
             done.append(item)
     return done
 
 
-def _vectorised_loop(loop: Loop[Node], procedure: Procedure[Node], is_asked: bool) -> Block:
+def vectorised_loop(loop: Loop[Node], procedure: Procedure[Node], is_asked: bool) -> Block:
     is_asked |= loop.is_asked
     own = loop.around(_vectorised(loop.body, procedure, is_asked))
     try:
-        return _Vectoriser(own, _sums_of(loop, procedure, is_asked)).run()
+        return Vectoriser(own, sums_of(loop, procedure, is_asked)).run()
     except (Serial, Unbatchable) as reason:
         return [replace(own, reason=str(reason))]
 

@@ -52,6 +52,17 @@ def _constant(number: float, dtype: DType) -> str:
     return f"{_type(dtype)}({literal(number, dtype)})"
 
 
+def operation(node: Node, args: Sequence[str]) -> str:
+    """A primitive on one element."""
+    if isinstance(node.op, Primitive) and node.op.libm and node.dtype.kind == "f":
+        return f"::{node.op.libm}{'f' * (node.dtype.size < 8)}({', '.join(args)})"
+    if node.op is CAST and node.dtype.is_half:
+        return f"round_to({storage_type(node.dtype)}{{}}, {args[0]})"
+    if node.op in (CAST, CONVERT):
+        return f"convert<{_type(node.dtype)}>({args[0]})"
+    return f"{node.op.name}({', '.join(args)})"
+
+
 def _index(array: Node) -> int:
     assert isinstance(array.op, Input)
     return array.op.index
@@ -215,13 +226,7 @@ class KernelWriter:
                 return user_code.call(node, node.op, args)
             case Scan():
                 return "terms[h][v]"
-            case Primitive(libm=str(libm)) if node.dtype.kind == "f":
-                return f"::{libm}{'f' * (node.dtype.size < 8)}({', '.join(args)})"
-        if node.op is CAST and node.dtype.is_half:
-            return f"round_to({storage_type(node.dtype)}{{}}, {args[0]})"
-        if node.op in (CAST, CONVERT):
-            return f"convert<{_type(node.dtype)}>({args[0]})"
-        return f"{node.op.name}({', '.join(args)})"
+        return operation(node, args)
 
     def _of_row(self, k: int) -> str:
         return f"t.template of_row<{storage_type(self.arrays[k].dtype)}, {self.slots[k]}>(v)"
@@ -369,10 +374,12 @@ class KernelWriter:
         }
         own = [self._thread()[1], *["gpu_bodies.h"] * bool(users)]
         text = "\n".join([device_headers(own), *users, *sorted(tables)])
-        return _unit(text, self.is_epilogue + len(self.slots), len(self.split.values), self._body())
+        return unit_source(
+            text, self.is_epilogue + len(self.slots), len(self.split.values), self._body()
+        )
 
 
-def _unit(included: str, operands: int, values: int, body: list[str]) -> str:
+def unit_source(included: str, operands: int, values: int, body: list[str]) -> str:
     lines = [
         f"using Argument = Launch<{operands}, {values}>;",
         "template <class S, class... Place>",
@@ -383,7 +390,7 @@ def _unit(included: str, operands: int, values: int, body: list[str]) -> str:
 
 def take_source(size: int) -> str:
     element = f"u{8 * size}" if size <= 4 else "Complex<f32>" if size == 8 else "Complex<f64>"
-    return _unit(device_headers(["gpu_threads.h"]), 3, 2, [f"take<{element}, S>(p);"])
+    return unit_source(device_headers(["gpu_threads.h"]), 3, 2, [f"take<{element}, S>(p);"])
 
 
 def scatter_source(dtype: DType, combine: Primitive | None) -> str:
@@ -392,4 +399,4 @@ def scatter_source(dtype: DType, combine: Primitive | None) -> str:
     if name and dtype.kind == "c":
         value = f"complex({name}(old.real, x.real), {name}(old.imag, x.imag))"
     call = f"scatter<{storage_type(dtype)}, S>(p, [](auto old, auto x) {{ return {value}; }});"
-    return _unit(device_headers(["gpu_scatter.h"]), 3, 2, [call])
+    return unit_source(device_headers(["gpu_scatter.h"]), 3, 2, [call])

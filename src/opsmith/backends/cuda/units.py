@@ -27,6 +27,7 @@ class DeviceUnit:
     prelude: Kernel | None = None
     values: int = 0
     checks: tuple[Check, ...] = ()  # the prelude's come first
+    fails: bool = False  # in ways of its own
     takes: bool = False
     scatters: bool = False
     width: int = 1
@@ -88,7 +89,7 @@ class DeviceUnit:
         """Those of a `DeviceKernel`. `array` gives what stands for a pointer to some words."""
         early = len(self.prelude.graph.checks) if self.prelude else 0
         shared = [codes, array(self.sizes), prelude, self.values]
-        shared.append(int(self.takes or self.scatters or len(self.checks) > early))
+        shared.append(int(self.fails or self.takes or self.scatters or len(self.checks) > early))
         own = [self.width, self.steps, self.folds, int(self.scans), self.stages, self.kept_bytes]
         if not self.triton:
             return [*shared, *own, 0, 0, 0, 0, 0]

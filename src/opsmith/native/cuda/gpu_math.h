@@ -7,20 +7,6 @@
 
 namespace opsmith {
 
-struct Bool {
-  u8 bits;
-};
-struct Half {
-  u16 bits;
-};
-struct BFloat {
-  u16 bits;
-};
-
-template <class T> struct Complex {
-  T real, imag;
-};
-
 template <class T> constexpr bool kIsFloat = T(0.5) != T(0);
 template <class T> constexpr bool kIsSigned = T(-1) < T(1);
 template <int Size> struct Words {

@@ -23,6 +23,20 @@ using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
 
+// Storage types that differ from the type they are computed in.
+struct Bool {
+  u8 bits;
+};
+struct Half {
+  u16 bits;
+};
+struct BFloat {
+  u16 bits;
+};
+template <class T> struct Complex {
+  T real, imag;
+};
+
 // A microcontroller's library has only as much room for these as its steps take.
 #ifndef OPSMITH_RANK
 #define OPSMITH_RANK 64

@@ -5,20 +5,6 @@
 
 namespace opsmith {
 
-// Storage types that differ from the type they are computed in.
-struct Bool {
-  u8 bits;
-};
-struct Half {
-  u16 bits;
-};
-struct BFloat {
-  u16 bits;
-};
-template <class T> struct Complex {
-  T real, imag;
-};
-
 // A whole vector. The count of a partial one is an int.
 struct Full {};
 // A broadcast load of one element, or a store of the first lane.

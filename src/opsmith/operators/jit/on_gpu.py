@@ -10,6 +10,7 @@ import numpy as np
 from opsmith import _core
 from opsmith.backends.cuda.backend import Cuda
 from opsmith.backends.cuda.devices import Device, Memory
+from opsmith.backends.cuda.loop_source import loop_code
 from opsmith.backends.procedure_program import HostProgram, encode_procedure, scalar_words
 from opsmith.backends.protocol import Compiled, fault
 from opsmith.backends.tables import STATUSES
@@ -118,7 +119,9 @@ def scheduled(traced: TracedProcedure) -> Procedure[Computation]:
 def compiled(call: JitCall, traced: TracedProcedure, tensors: Tensors) -> GpuVariant:
     procedure, tf32, device = scheduled(traced), call.options.allow_tf32, tensors.device
     assert device
-    host = encode_procedure(procedure, lambda plan, on_host: Cuda(on_host, tf32).code(plan))
+    host = encode_procedure(
+        procedure, lambda plan, on_host: Cuda(on_host, tf32).code(plan), loop_code
+    )
     return GpuVariant(
         traced.captures,
         traced.key,
