@@ -16,7 +16,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 # The tests start hundreds of Pythons. Without cached bytecode, each would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-all test-versions wheel docs lint bench sweep sanitize accuracy gpu-check clean
+.PHONY: demo test test-newest test-all test-versions wheel docs lint bench sweep refusals sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -70,8 +70,11 @@ sweep: $(VENV)/test
 		tests/library/test_aten.py tests/schema/test_fuzz.py tests/frontend/test_differential.py tests/frameworks/test_opinfo.py \
 		tests/library/test_core_aten.py tests/build/test_bare_names.py tests/build/test_image_models.py \
 		tests/build/test_models.py tests/capture/test_closed_world.py tests/frontend/test_special_points.py \
-		tests/frameworks/test_decompositions.py
+		tests/frameworks/test_decompositions.py tests/frameworks/test_sharded.py tests/library/test_borrowed.py
 	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
+
+refusals: $(VENV)/test
+	$(BIN)/python tests/refusals.py --most 8
 
 sanitize: $(VENV)/test
 	PYTHON=$(BIN)/python scripts/sanitize.sh

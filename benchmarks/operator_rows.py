@@ -43,6 +43,7 @@ ATEN = {
     "native_group_norm: fg": f"{{x(I)}}, {CHANNELS}, {{n}}, {{c}}, {{h * w}}, {{gcd(c, 32)}}, 1e-5",
     "native_group_norm_backward: s": "{x(I)}, {x(I)}, {x((n, gcd(c, 32)), plain=True)}, "
     "{unit((n, gcd(c, 32)), plain=True)}, {x((c,))}, {n}, {c}, {h * w}, {gcd(c, 32)}, [True] * 3",
+    "group_norm: fg": f"{{x(I)}}, {{gcd(c, 32)}}, {CHANNELS}",
     # Products
     "mm: sg": "{x((rows, d))}, {x((d, cols))}",
     "addmm: sg": "{x((cols,))}, {x((rows, d))}, {x((d, cols))}",
@@ -62,22 +63,34 @@ ATEN = {
     "conv2d: sg": f"{{x(F)}}, {FILTERS}, None, {STEPS}, {{groups}}",
     "conv3d: sg": "{x((1, c, 2 * F[0], h // 2, w // 2))}, "
     "{x((outs, c // groups, 3, 3, 3), plain=True)}, None, [1] * 3, [1] * 3, [1] * 3, {groups}",
+    "conv_transpose1d: sg": "{x((F[0], c, h * w))}, {x((c, outs, 4), plain=True)}, None, [2], [1]",
+    "conv_transpose2d.input: sg": "{x(F)}, {x((c, outs, 4, 4), plain=True)}, None, [2, 2], [1, 1]",
+    "conv_transpose3d.input: sg": "{x((1, c, 2 * F[0], h // 2, w // 2))}, "
+    "{x((c, outs, 2, 2, 2), plain=True)}, None, [2] * 3",
     # Pools and resizes
-    "avg_pool1d: fg": "{x((n, c, h * w))}, {pick('[2], [2]', '[3], [1], [1]', '[4], [4]')}",
-    "avg_pool2d max_pool2d_with_indices: fg": f"{{x(I)}}, {POOL}",
-    "avg_pool3d max_pool3d_with_indices: sg": f"{VOLUME}, [2] * 3, [2] * 3",
+    "avg_pool1d max_pool1d max_pool1d_with_indices: fg": "{x((n, c, h * w))}, "
+    "{pick('[2], [2]', '[3], [1], [1]', '[4], [4]')}",
+    "avg_pool2d max_pool2d max_pool2d_with_indices: fg": f"{{x(I)}}, {POOL}",
+    "avg_pool3d max_pool3d max_pool3d_with_indices: sg": f"{VOLUME}, [2] * 3, [2] * 3",
     "avg_pool2d_backward: f": "{x((n, c, h // 2, w // 2))}, {x(I)}, "
     "{pick('[2, 2], [2, 2], [0, 0]', '[3, 3], [2, 2], [1, 1]')}, False, True, None",
     "max_pool2d_with_indices_backward: f": "{x((n, c, h // 2, w // 2))}, {(v := x(I))}, "
     "*(o := {pick('([2, 2], [2, 2], [0, 0], [1, 1])', '([3, 3], [2, 2], [1, 1], [1, 1])')}), "
     "False, aten.max_pool2d_with_indices({v}, *o)[1]",
     "adaptive_avg_pool1d: fg": "{x((n, c, h * w))}, [{pick(1, 16, 100)}]",
-    "_adaptive_avg_pool2d: fg": "{x(I)}, {[pick(1, 3, 6, 7)] * 2}",
-    "_adaptive_avg_pool3d: sg": f"{VOLUME}, {{[pick(1, 3, 4)] * 3}}",
+    "_adaptive_avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d: fg": "{x(I)}, "
+    "{[pick(1, 3, 6, 7)] * 2}",
+    "_adaptive_avg_pool3d adaptive_avg_pool3d adaptive_max_pool3d: sg": f"{VOLUME}, "
+    "{[pick(1, 3, 4)] * 3}",
     "_adaptive_avg_pool2d_backward: f": "{x((n, c, *[pick(1, 3, 6, 7)] * 2))}, {x(I)}",
     "col2im: sg": "{x((n, 9 * max(c // 8, 1), h * w))}, [{h}, {w}], [3, 3], [1, 1], [1, 1], [1, 1]",
     "upsample_nearest2d.vec: fg": f"{{x(I)}}, {SIZE}, None",
-    "upsample_bilinear2d.vec: fg": f"{{x(I)}}, {SIZE}, {{pick(True, False)}}, None",
+    "upsample_bilinear2d.vec upsample_bicubic2d.vec: fg": f"{{x(I)}}, {SIZE}, "
+    "{pick(True, False)}, None",
+    "upsample_nearest1d.vec: fg": "{x((n, c, h * w))}, [{2 * h * w}], None",
+    "upsample_linear1d.vec: fg": "{x((n, c, h * w))}, [{2 * h * w}], False, None",
+    "upsample_nearest3d.vec: sg": f"{VOLUME}, [8, {{2 * h}}, {{2 * w}}], None",
+    "upsample_trilinear3d.vec: sg": f"{VOLUME}, [8, {{2 * h}}, {{2 * w}}], False, None",
     "_upsample_bilinear2d_aa: sg": "{x(I)}, {[round(h * pick(0.3, 0.5, 0.8))] * 2}, False",
     "grid_sampler_2d: sg": "{x(I)}, {unit((n, h, w, 2), plain=True)}, 0, {pick(0, 1)}, False",
     # Joining, padding and reordering

@@ -9,6 +9,8 @@ import torch
 from torch.utils import _pytree as trees
 from torch_samples import op_db
 
+from opsmith.operators.definition import with_parameters
+
 inf = torch.inf
 # Their results are not a function of their arguments, or they need a GPU.
 LEFT_OUT = ("empty", "new_empty", "resize", "jiterator")
@@ -81,23 +83,21 @@ class Call:
         return list(map(moved, self.tensors))
 
 
-def padded(tensors):
-    """A backward pass takes each of the body's parameters."""
-    return [*tensors, *[None] * (6 - len(tensors))]
-
-
 def call_of(info, sample):
+    """A factory gets a tensor that it does not read."""
     leaves, structure = trees.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [k for k, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
-    tensors = [leaves[k] for k in places]
-    if not 0 < len(tensors) <= 6 or any(x.layout != torch.strided for x in tensors):
+    tensors = [leaves[k] for k in places] or [torch.zeros(1)]
+    if any(x.layout != torch.strided for x in tensors):
         return None
+    options = [None if k in places else x for k, x in enumerate(leaves)]
 
-    def body(a, b=None, c=None, d=None, e=None, f=None):
-        given = dict(enumerate(leaves)) | dict(zip(places, (a, b, c, d, e, f), strict=False))
+    def body(*tensors):
+        given = dict(enumerate(options)) | dict(zip(places, tensors, strict=False))
         first, args, kwargs = trees.tree_unflatten(given.values(), structure)
         return tuple(trees.tree_leaves(info.op(first, *args, **kwargs)))
 
+    with_parameters(body, [f"x{k}" for k in range(len(tensors))], ())
     shown = trees.tree_map_only(torch.Tensor, lambda x: list(x.shape), leaves)
     return Call(f"{info.full_name}{trees.tree_unflatten(shown, structure)}", body, tensors)
 

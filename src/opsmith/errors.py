@@ -133,6 +133,13 @@ def separate_refusals(made: list[OpsmithError] | None = None) -> Iterator[None]:
         refusals.reset(token)
 
 
+def raise_again(error: OpsmithError) -> NoReturn:
+    """One that was made under `separate_refusals`. It now counts against the body."""
+    if not error.is_eager and (made := refusals.get()) is not None:
+        made.append(error)
+    raise error
+
+
 @cache
 def _also(kind: Any) -> type[Exception]:
     """The `OpsmithError` that is of this kind too."""

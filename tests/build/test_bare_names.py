@@ -7,7 +7,7 @@ from support import cli, refused, scrambled, seeds
 from torch.utils import _pytree as trees
 
 import opsmith as ops
-from opsmith.build.aten_forms import forms_by_name
+from opsmith.build.aten_forms import _borrowed, forms_by_name
 from opsmith.build.declared import declared_variants
 from opsmith.build.general import forms_of
 from opsmith.cli.build import build
@@ -124,9 +124,8 @@ def test_every_built_in_operator_can_do_without_a_recorded_call():
     bodies = {v.schema.name.root: v.runner.kernels.body() for v in variants if not forms_of(v)}
     assert {name for name, body in bodies.items() if not body.elementwise} == {"mm", "bmm"}
     used = {form for variant in variants for form in forms_of(variant)}
-    # PyTorch has no 1-D form of this, and the loop over ranks need not know.
     unused = {name for name, forms in forms_by_name().items() if used.isdisjoint(forms)}
-    assert unused == {"max_pool1d_with_indices"}
+    assert unused == {name for names, _ in _borrowed() for name in names.split()}
 
 
 def test_recorded_calls_of_every_kind(tmp_path):

@@ -191,8 +191,10 @@ def test_the_backend_reports():
     ]
     assert "aten.linalg_inv_ex.default" in report.left and report.backward is None
     assert "aten.rand_like.default: it draws from PyTorch's generator" in str(report)
-    report = opsmith.torch.explain(lambda x: x.sin().cummax(0)[0], randn(4, 4, grad=True))
-    assert report.reasons == {"aten.cummax.default": "opsmith has no such operator"}
+    report = opsmith.torch.explain(
+        lambda x: torch.special.airy_ai(x.detach()) * x.sin(), randn(4, 4, grad=True)
+    )
+    assert report.reasons == {"aten.special_airy_ai.default": "opsmith has no such operator"}
     assert "aten.cos.default" in report.backward.fused[-1] and "backward pass" in str(report)
 
 
@@ -214,8 +216,8 @@ def test_a_body_written_in_torch():
     refused(ValueError, "at most 9", lambda: compiled(randn(10, 4), mask))
     refused(
         TypeError,
-        "aten.cummax",
-        lambda: ops.compile(lambda x: x.cummax(0)[0], framework="torch")(x),
+        "aten.special_airy_ai",
+        lambda: ops.compile(lambda x: torch.special.airy_ai(x), framework="torch")(x),
     )
 
 

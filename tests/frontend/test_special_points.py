@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from special_points import INFINITE, KNEES, OPERATORS, calls, differentiated, padded
+from special_points import INFINITE, KNEES, OPERATORS, calls, differentiated
 from support import as_array, interpreted, interpreted_gradients
 
 import opsmith as ops
@@ -43,7 +43,7 @@ def assert_agrees(got, wanted, note, has_infinities=False):
 
 def in_a_body(decorate, call):
     operator = decorate(call.body)
-    return lambda tensors, seeds: interpreted_gradients(operator, padded(tensors), seeds)
+    return lambda tensors, seeds: interpreted_gradients(operator, tensors, seeds)
 
 
 def in_the_backend(call):

@@ -9,7 +9,7 @@ from opsmith.build.forms import RANK, Axis, Floats, Form, Integers, Rule, Unused
 from opsmith.ir.dtypes import BOOL, INT32, INT64
 
 MOST_PIECES, MOST_INDICES = 8, 4  # in a list of tensors, and in one of indices
-EACH = "each selected dtype"
+EACH, SAME = "each selected dtype", "the dtype of the tensors"
 
 _SCALARS = Rule.TAKES_SCALARS
 _ALL = Rule.ALL_IF_NONE | Rule.ALL_IF_EMPTY | _SCALARS
@@ -84,6 +84,7 @@ def _norms() -> Entries:
     yield "_native_batch_norm_legit_no_training", form("nc*, c, c, c, c -> nc*, c, c")
     yield "_native_batch_norm_legit_functional", form("nc*, c, c, c, c -> nc*, c, c, c, c")
     yield "_native_batch_norm_legit.no_stats", form("nc*, c, c -> nc*, c, c")
+    yield "group_norm", form("nc*, c, c -> nc*")
     yield "native_group_norm", form("nc*, c, c -> nc*, ng, ng")
     yield from _masked("native_group_norm_backward", "nc*, nc*, ng, ng, c -> nc*, c, c")
 
@@ -99,24 +100,27 @@ def _images() -> Entries:
     )
     yield from _masked("convolution_backward", "ng*3, nc'*, oi'* -> nc*, oi*, b", **lists)
     for n, (old, new) in enumerate((("w", "x"), ("hw", "yx"), ("dhw", "zyx")), 1):
-        yield f"conv{n}d", form(f"+1c{old}, oi{new}, o -> +c{old}")
+        convolutions = f"conv{n}d conv_transpose{n}d{'.input' * (n > 1)}"
+        yield convolutions, form(f"+1c{old}, oi{new}, b -> +c{old}")
         pool = form(f"*1c{old} -> *c{old}", stride=[..., ()])
-        yield f"avg_pool{n}d", pool
+        yield f"avg_pool{n}d max_pool{n}d", pool
         yield f"max_pool{n}d_with_indices", form(f"{pool.pattern}, *c{old}", stride=[..., ()])
-        yield (
-            f"{'_' * (n > 1)}adaptive_avg_pool{n}d reflection_pad{n}d replication_pad{n}d",
-            form(pool.pattern),
-        )
+        edges = f"reflection_pad{n}d replication_pad{n}d"
+        yield f"adaptive_avg_pool{n}d {edges}", form(pool.pattern)
+        if n > 1:
+            yield f"_adaptive_avg_pool{n}d", form(pool.pattern)
+            yield f"adaptive_max_pool{n}d", form(f"{pool.pattern}, *c{old}")
+        modes = "nearest", *(("linear",), ("bilinear", "bicubic"), ("trilinear",))[n - 1]
+        for sizes, factors in ((Integers(f"n{n}"), None), (None, Floats(n))):
+            yield (
+                " ".join(f"upsample_{mode}{n}d.vec" for mode in modes),
+                form(f"nc{old} -> nc{old}", output_size=sizes, scale_factors=factors),
+            )
     yield "avg_pool2d_backward", form("*1cyx, *chw -> *chw", stride=[..., ()])
     yield "max_pool2d_with_indices_backward", form("*1cyx, *chw, *cyx -> *chw", stride=[..., ()])
     yield "_adaptive_avg_pool2d_backward", form("*1cyx, *chw -> *chw")
     yield "col2im", form("*1kl -> *chw")
     yield "pixel_shuffle pixel_unshuffle", form("*chw -> *chw")
-    for sizes, factors in ((Integers("n2"), None), (None, Floats(2))):
-        yield (
-            "upsample_nearest2d.vec upsample_bilinear2d.vec",
-            form("nchw -> nchw", output_size=sizes, scale_factors=factors),
-        )
     yield "_upsample_bilinear2d_aa", form("nchw -> nchw")
     yield (
         "grid_sampler_2d",
@@ -221,11 +225,50 @@ def _factories() -> Entries:
     yield "native_dropout", form("* -> *, *")
 
 
+def _borrowed() -> Entries:
+    """Of the commonest operators that PyTorch traces for us."""
+    for reduction, shape in ((0, "*"), ([1, 2], "")):
+        losses = "mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss kl_div"
+        yield losses, form(f"&, & -> {shape}", reduction=reduction)
+        yield "binary_cross_entropy", form(f"*, *, ~* -> {shape}", reduction=reduction)
+        yield (
+            "binary_cross_entropy_with_logits",
+            form(f"*, *, ~*, ~* -> {shape}", reduction=reduction),
+        )
+        losses = "mse_loss_backward smooth_l1_loss_backward huber_loss_backward"
+        yield losses, form(f"~{shape or '*'}, *, * -> *", reduction=reduction)
+        yield "binary_cross_entropy_backward", form("~*, *, *, ~* -> *", reduction=reduction)
+        classes: dict[str, Any] = {"reduction": reduction, "target": INT64}
+        each = shape and "n"
+        yield "nll_loss nll_loss_nd", form(f"nc, n, c -> {each}", **classes)
+        yield "nll_loss_forward", form(f"nc, n, c -> {each}, ", **classes)
+        yield "nll_loss_backward", form(f"{each}, nc, n, c,  -> nc", **classes)
+        yield "cross_entropy_loss", form(f"nc, n, c -> {each}", **classes)
+    backward = "_softmax_backward_data _log_softmax_backward_data"
+    yield backward, form("*@, *@ -> *@", _SCALARS, input_dtype=SAME)
+    yield "aminmax", form("*@ -> *?, *?", _SCALARS, dim=Axis(kinds=("INT",)))
+    yield "aminmax", form("* -> ?, ?", _ALL, dim=Axis(None, ("NONE",)))
+    yield "std_mean.dim std_mean.correction", form("*@ -> *?, *?", _ALL)
+    yield "nansum nanmean count_nonzero.dim_IntList linalg_vector_norm", form("*@ -> *?", _ALL)
+    yield "cummax cummin", form("*@ -> *@, *@", _SCALARS)
+    yield "argsort", form("*@ -> *@", _SCALARS)
+    yield "one_hot", form("* -> *n", self=INT64)
+    yield "dot vdot", form("k, k -> ")
+    yield "mv", form("mk, k -> m")
+    yield "outer", form("m, n -> mn")
+    yield "addmv", form("~m, mk, k -> m")
+    yield "baddbmm", form("~b~m~n, bmk, bkn -> bmn")
+    yield "prelu", form("nc*, ~c -> nc*")
+    for n in (1, 2):
+        yield "_fft_r2c _fft_c2r _fft_c2c", form(f"*@{n} -> *@")
+
+
 @cache
 def forms_by_name() -> dict[str, list[Form]]:
     """By the name of the functional variant, without `_copy`. The first that fits is used."""
     found: dict[str, list[Form]] = {}
-    for family in (_folds, _products, _norms, _images, _views, _arrangements, _indexed, _factories):
+    families = _folds, _products, _norms, _images, _views, _arrangements, _indexed, _factories
+    for family in (*families, _borrowed):
         for names, own in family():
             for name in names.split():
                 found.setdefault(name, []).append(own)

@@ -1,6 +1,6 @@
 """Finds every variant that a build's sources and the built-in operators declare."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 from opsmith.errors import InvalidValueError
 from opsmith.library.library import Library, aten
-from opsmith.library.names import runners_of
+from opsmith.library.names import borrowed_runners, runner_named, runners_of
 from opsmith.library.overloads import SchemaRunner
 from opsmith.library.sources import HEADER_SUFFIXES, Source
 from opsmith.operators import elementwise_functions
@@ -73,7 +73,7 @@ class LibraryVariant(Variant):
 
     @property
     def is_built_in(self) -> bool:
-        return runners_of(aten()).get(self.schema.name.qualified) is self.runner
+        return runner_named(aten(), self.schema.name.qualified) is self.runner
 
     def split(self, values: Sequence[Any]) -> Split:
         kernel, tensors, keywords = self.runner.split(list(values))
@@ -141,6 +141,20 @@ def declared_operators(declared: Mapping[str, Declared]) -> list[Operator[Any]]:
 
 def declared_variants_of(operator: Operator[Any]) -> dict[str, Declared]:
     return {n: Declared(n, (owner,), make, False) for n, owner, make in _variants_of(operator)}
+
+
+def borrowed_variants(
+    names: Iterable[str], declared: Mapping[str, Declared]
+) -> dict[str, Declared]:
+    """PyTorch's operators of these names, where nothing else has the name."""
+    known = {*declared, *(name.partition(".")[0] for name in declared)}
+    lacking = (name for name in names if name.startswith("aten::") and name not in known)
+    return {
+        name: Declared(name, (runner,), partial(LibraryVariant, runner), True)
+        for wanted in lacking
+        for name, runner in borrowed_runners(aten(), wanted).items()
+        if name not in declared and wanted in (name, name.partition(".")[0])
+    }
 
 
 def _may_be_helper(owner: Any) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from opsmith.build import requests
-from opsmith.build.declared import Declared, Variant
+from opsmith.build.declared import Declared, Variant, borrowed_variants
 from opsmith.build.direct_calls import DirectCall, direct_calls
 from opsmith.build.general import forms_of, signatures_for
 from opsmith.build.platforms import Device
@@ -177,7 +177,7 @@ def choose(
     only: Sequence[DType] | None = None,
 ) -> Contents:
     """`only` narrows the dtypes of the operators that have no kernel keys."""
-    declared = direct_calls() | dict(declared)
+    declared = direct_calls() | borrowed_variants(selection.operators, declared) | dict(declared)
     own = any(not item.built_in for item in declared.values())
     exports: dict[tuple[object, str], Export] = {}
     contents, refused = Contents(), list[str]()

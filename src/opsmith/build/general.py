@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from opsmith.build import forms
-from opsmith.build.aten_forms import EACH, USUAL, forms_by_name
+from opsmith.build.aten_forms import EACH, SAME, USUAL, forms_by_name
 from opsmith.build.declared import LibraryVariant, Variant
 from opsmith.build.form_programs import Integer, Job, Operand, Tensors, compiled
 from opsmith.build.forms import Axis, Floats, Form, Integers, Reader, Role, Unused
@@ -16,6 +16,7 @@ from opsmith.build.platforms import Device
 from opsmith.build.requests import Slot, number_types
 from opsmith.build.signatures import Arrangement, Fixed, Item, Signature, attempted, number_name
 from opsmith.ir.dtypes import FLOAT64, DType
+from opsmith.library.binding import default_of
 from opsmith.library.patterns import RUN_TIME_TYPES, flattened
 from opsmith.native_tables import enumeration
 from opsmith.schema.model import Argument
@@ -49,11 +50,15 @@ def _usual(argument: Argument, dtype: DType, number: DType) -> list[Any]:
     return [None]
 
 
-def _alternatives(argument: Argument, form: Form, dtype: Any, number: DType) -> list[Any]:
+def _alternatives(
+    argument: Argument, form: Form, dtype: Any, number: DType, fixes_numbers: bool
+) -> list[Any]:
     usual = _usual(argument, dtype, number)
     given = form.arguments.get(argument.name or "", USUAL.get(argument.name or "", ...))
     found = usual if given is ... else given if isinstance(given, list) else [given]
-    found = [usual[-1] if x is ... else x for x in found]
+    found = [usual[-1] if x is ... else dtype.numpy if x is SAME else x for x in found]
+    if fixes_numbers and argument.type.base in RUN_TIME_TYPES and argument.default is not None:
+        return [default_of(argument)]
     if not argument.type.has_tensors:
         return [Slot(x, (), True) if isinstance(x, DType) else x for x in found]
     if argument.type.is_list:
@@ -218,7 +223,7 @@ def _signature(
 def _choices(
     variant: LibraryVariant, form: Form, allowed: Sequence[DType]
 ) -> Iterator[tuple[dict[Argument, Any], Any]]:
-    inputs = variant.schema.inputs
+    inputs, fixes_numbers = variant.schema.inputs, variant.runner.kernels.body().fixes_numbers
     is_factory = not any(argument.type.has_tensors for argument in inputs)
     converts, names_dtype = (
         form.arguments.get("dtype") is EACH,
@@ -230,7 +235,7 @@ def _choices(
             choices = [
                 [made and made.numpy]
                 if converts and a.name == "dtype"
-                else _alternatives(a, form, dtype, number)
+                else _alternatives(a, form, dtype, number, fixes_numbers)
                 for a in inputs
             ]
             for values in itertools.product(*choices):

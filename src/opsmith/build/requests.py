@@ -105,7 +105,7 @@ def _completed(
             a,
             k in engine.definition.static or a.type.base not in RUN_TIME_TYPES or a.type.is_list,
             details,
-            _MODES.get(a.name, [])
+            _MODES.get(a.name, [False, True] * (a.type.base == "bool"))
             if in_general and variant.schema.name.qualified.startswith("aten::")
             else [],
         )

@@ -57,6 +57,20 @@ def _torch_trace_body() -> Callable[..., Any]:
     return trace_body
 
 
+@registry.SINGLE_CALLS.loads("torch")
+def _torch_traced_call() -> Callable[..., Any]:
+    from opsmith.frameworks.torch.single_calls import traced_call
+
+    return traced_call
+
+
+@registry.BORROWED.loads("torch")
+def _torch_runners_named() -> Callable[..., Any]:
+    from opsmith.frameworks.torch.borrowed import runners_named
+
+    return runners_named
+
+
 @registry.TRACERS.loads("paddle")
 def _paddle_trace_body() -> Callable[..., Any]:
     from opsmith.frameworks.paddle.tracing import trace_body

@@ -66,7 +66,9 @@ class Arrays(Protocol):
 class Methods(Protocol):
     """A framework's functions and methods, on traced values."""
 
-    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+    def call(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any], function: Any = None
+    ) -> Any: ...
 
     def member(self, x: Any, name: str) -> Any:
         """None for one that it lacks."""
@@ -118,6 +120,8 @@ ADAPTERS = Registry[Arrays]()
 METHODS = Registry[Methods]()
 AUTOCASTS = Registry[Callable[[str, Sequence[Any]], Sequence[Any]]]()  # of a function's operands
 TRACERS = Registry[Callable[..., Any]]()  # of a body that is written in the framework
+SINGLE_CALLS = Registry[Callable[..., Any]]()  # of its functions, which it traces for any body
+BORROWED = Registry[Callable[[str], dict[str, Any]]]()  # the overloads of its operator of a name
 SNAPSHOTS = Registry[Snapshots]()
 WATCHERS = Registry[Callable[[Any], AbstractContextManager[Any]]]()  # of its own operators
 LAZY_CALLS = Registry[Callable[..., Any]]()

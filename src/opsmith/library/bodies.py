@@ -36,6 +36,7 @@ class PythonBody:
     arguments: Sequence[Argument]
     parameters: tuple[str, ...]  # that take the schema's arguments, in its order
     elementwise: bool
+    fixes_numbers: bool = False  # it needs their values, so each is compiled in
 
     @classmethod
     def matching(
@@ -117,7 +118,7 @@ class LoopBody:
     on_gpu: Choices
     elementwise: bool = True
 
-    is_plain = False
+    is_plain = fixes_numbers = False
 
     @property
     def is_users(self) -> bool:

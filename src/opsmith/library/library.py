@@ -85,9 +85,13 @@ def _reloaded(path: str, sources: list[Any], base: str | None) -> Library:
     return Library(Catalog(path, base).checked(), found, (path, sources, base))
 
 
+class _BuiltIn(Library):
+    _borrows = True
+
+
 @cache
 def aten() -> Library:
     folder = Path(__file__).parent / "aten"
     names = sorted(module.name for module in pkgutil.iter_modules([str(folder)]))
     modules = [importlib.import_module(f"opsmith.library.aten.{name}") for name in names]
-    return Library(Catalog(folder / "functions.yaml").checked(), modules)
+    return _BuiltIn(Catalog(folder / "functions.yaml").checked(), modules)

@@ -9,6 +9,7 @@ from textwrap import shorten
 from typing import Any
 
 from opsmith.errors import ArgumentError, UnknownOperatorError, suggestion
+from opsmith.frontend.registry import BORROWED, is_installed
 from opsmith.frontend.tracing.trace import Frozen
 from opsmith.frontend.tracing.value import has_values
 from opsmith.library.binding import Binder, Mismatch
@@ -96,11 +97,22 @@ class Overloads(Frozen):
         """Of every variant of every operator."""
         return [runner.schema for runner in self._runners.values()]
 
+    @cached_property
+    def _borrowed(self) -> dict[str, Runner]:
+        found = borrowed_runners(self._library, self._name).values()
+        return {x.schema.name.overload or "default": x for x in found}
+
+    def _candidates(self) -> Iterator[tuple[Runner, bool]]:
+        """Each with whether a number may stand for a tensor."""
+        yield from ((x, lenient) for lenient in (False, True) for x in self._runners.values())
+        others = [x for name, x in self._borrowed.items() if name not in self._runners]
+        yield from ((x, lenient) for lenient in (False, True) for x in others)
+
     def __getattr__(self, name: str) -> Overload:
         known: dict[str, Runner] = vars(self).get("_runners", {})
         if name == "inplace" and name not in known:
             return self._library[f"{self._name}_"]  # type: ignore[no-any-return]
-        if name not in known:
+        if name not in known and not (known and name in self._borrowed):
             hint = suggestion(name, known) or f" It has: {', '.join(known)}."
             raise UnknownOperatorError(f"{vars(self).get('_name')} has no overload {name}.{hint}")
         found: Overload = self._library[f"{self._name}.{name}"]
@@ -117,17 +129,16 @@ class Overloads(Frozen):
             else:
                 return known[0].run(values)
         reasons = {}
-        for lenient in (False, True):
-            for runner in self._runners.values():
-                try:
-                    values = runner.binder.bind(args, kwargs, lenient)
-                except Mismatch as reason:
-                    reasons[runner.schema] = reason
-                    continue
-                # What is inside a list or a traced value may pick another overload next time.
-                if not {list, tuple} & set(key) and not has_values(values):
-                    self._chosen[key] = runner, lenient
-                return runner.run(values)
+        for runner, lenient in self._candidates():
+            try:
+                values = runner.binder.bind(args, kwargs, lenient)
+            except Mismatch as reason:
+                reasons[runner.schema] = reason
+                continue
+            # What is inside a list or a traced value may pick another overload next time.
+            if not {list, tuple} & set(key) and not has_values(values):
+                self._chosen[key] = runner, lenient
+            return runner.run(values)
         tried = "".join(f"\n  {shorten(str(x), 300)}\n    {why}" for x, why in reasons.items())
         raise ArgumentError(f"no overload of {self._name} takes these arguments:{tried}")
 
@@ -135,7 +146,10 @@ class Overloads(Frozen):
 class Namespace(Frozen):
     """Operators by name: `lib.axpby`, `lib.axpby.out` or `lib["ns::axpby.out"]`."""
 
+    _borrows = False  # PyTorch's operators that it lacks
+
     def __init__(self, runners: Iterable[Runner]) -> None:
+        self._borrowed: dict[str, Any] = {}
         self._runners = {runner.name: runner for runner in runners}
         self._overloads = {name: Overload(self, x) for name, x in self._runners.items()}
         by_name = defaultdict(list)
@@ -175,13 +189,23 @@ class Namespace(Frozen):
             raise UnknownOperatorError(
                 f"{name} could be {' or '.join(found)}; write lib[{found[0]!r}]"
             )
+        if not found and (runners := borrowed_runners(self, name)):
+            qualified = next(iter(runners)).partition(".")[0]
+            if "." not in name:
+                return self._borrowed.setdefault(
+                    qualified, Overloads(self, qualified, [*runners.values()])
+                )
+            if runner := runners.get(
+                f"{qualified}.{name.partition('.')[2]}".removesuffix(".default")
+            ):
+                return self._borrowed.setdefault(name, Overload(self, runner))
         if not found:
             known = (n if "::" in name else n.partition("::")[2] for n in (*self._named, *self))
             raise UnknownOperatorError(f"there is no operator {name}.{suggestion(name, known)}")
         return (self._overloads if "." in name else self._named)[found[0]]
 
     def __getattr__(self, name: str) -> Any:
-        if "_named" not in vars(self):
+        if "_named" not in vars(self) or (name.startswith("__") and name not in self):
             raise AttributeError(name)
         found = vars(self)[name] = self[name]
         return found
@@ -190,3 +214,15 @@ class Namespace(Frozen):
 def runners_of(namespace: Namespace) -> Mapping[str, Any]:
     """A method would hide an operator of its name."""
     return namespace._runners  # noqa: SLF001 (a public member would hide an operator's name)
+
+
+def borrowed_runners(namespace: Namespace, name: str) -> Mapping[str, Any]:
+    """For `ops.aten`, each overload that PyTorch has of this operator, if PyTorch is installed."""
+    operator = name.removeprefix("aten::").partition(".")[0]
+    is_lent = namespace._borrows and operator.isidentifier() and is_installed("torch")  # noqa: SLF001
+    return BORROWED["torch"](operator) if is_lent else {}
+
+
+def runner_named(namespace: Namespace, name: str) -> Any:
+    """Of an overload's qualified name. None if there is no such."""
+    return runners_of(namespace).get(name) or borrowed_runners(namespace, name).get(name)

@@ -103,7 +103,9 @@ class SchemaKernel:
             return self._trace(tensors, keywords)
 
         with_parameters(run, names, self.keywords)
-        static = {_spelling(a) for a in others if a.type.base not in RUN_TIME_TYPES}
+        static = {
+            _spelling(a) for a in others if body.fixes_numbers or a.type.base not in RUN_TIME_TYPES
+        }
         name = group.signature.name
         definition = replace(
             define(run, str(name)),

@@ -7,7 +7,9 @@ import numpy as np
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.registry import framework_of
+from opsmith.frontend.tracing.body import prepare
 from opsmith.frontend.tracing.promotion import TORCH
+from opsmith.frontend.tracing.trace import DETACHED
 from opsmith.frontend.tracing.value import Value, handed_over, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.graph import Node
@@ -17,7 +19,7 @@ from opsmith.library.overloads import SchemaRunner
 from opsmith.library.storage import check_storage
 from opsmith.operators import observers
 
-_MAY_COPY = ("reshape", "flatten", "contiguous")
+_MAY_COPY = ("reshape", "flatten", "contiguous", "ravel", "reshape_as")
 
 
 class ViewRunner(SchemaRunner):
@@ -44,10 +46,10 @@ class ViewRunner(SchemaRunner):
             )
         check_storage(self.schema, values)
         x = np.asarray(x, order="C") if name.root == "contiguous" else x
-        with (trace := BodyTrace(TORCH, elementwise=False)).active():
+        with (trace := prepare(BodyTrace(TORCH, elementwise=False))).active():
             source = Value(trace.emit(Input(0, x.shape), (), as_dtype(x.dtype)))
             result = self.traced([source, *values[1:]])
-        if isinstance(result, list):
+        if isinstance(result, list | tuple):
             return [self._viewed(x, item.node) for item in result]
         return self._viewed(x, result.node)
 
@@ -55,8 +57,10 @@ class ViewRunner(SchemaRunner):
         if not node.args:
             return x[...]
         x = self._viewed(x, node.args[0])
-        if not node.op.aliases:  # it only concerns gradients
+        if node.op is DETACHED:
             return x
+        if not node.op.aliases:
+            raise InvalidValueError(f"{self.schema.name} gives this view only of PyTorch's tensors")
         layout, gaps = Layout(0, x.shape, x.strides, node.dtype).through(node.op)
         if gaps and x.size:
             if self.schema.name.root not in _MAY_COPY:

@@ -53,9 +53,9 @@ def _without_defaults(schema: Schema) -> Schema:
 class Catalog:
     """Reads a file. Its problems are left in `document`, for a caller to add to and check."""
 
-    def __init__(self, path: PathLike, base: PathLike | None = None) -> None:
+    def __init__(self, path: PathLike | Document, base: PathLike | None = None) -> None:
         borrowed = None if base is None else Catalog(base).checked().entries
-        self.document = Document.read(path)
+        self.document = path if isinstance(path, Document) else Document.read(path)
         self.entries: dict[str, Entry] = {}
         reader = EntryReader(self.document, borrowed)
         for entry in reader.entries():

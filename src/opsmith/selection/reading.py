@@ -1,4 +1,4 @@
-"""Reads the four forms of selection file into the fields of a `Selection`."""
+"""Reads the five forms of selection file into the fields of a `Selection`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -30,9 +30,11 @@ class SelectedOperator:
     debug_info: tuple[str, ...] | None = None
 
 
-def listed(names: Iterable[str], root: bool = True, training: bool = True) -> dict[str, Any]:
-    """A plain list means every overload and every dtype."""
-    operators = dict.fromkeys(names, SelectedOperator(root, training))
+def listed(
+    names: Iterable[str], root: bool = True, training: bool = True, whole: bool = True
+) -> dict[str, Any]:
+    """A list means every dtype, and with `whole`, every overload of a bare name."""
+    operators = dict.fromkeys(names, SelectedOperator(root, training, whole))
     return {"operators": operators, "include_all_non_op_selectives": True}
 
 
@@ -60,6 +62,8 @@ class _Reader:
 
     def fields(self) -> dict[str, Any]:
         document, root = self.document, self.document.root
+        if isinstance(root, SequenceNode) and any(isinstance(x, MappingNode) for x in root.value):
+            return listed(filter(None, map(self.declared, root.value)), training=False, whole=False)
         if isinstance(root, SequenceNode):
             return listed(self.names(root, "the list"))
         if isinstance(root, ScalarNode) and not is_null(root):
@@ -85,6 +89,18 @@ class _Reader:
             "build_features": list(self.features(nodes.get("build_features"))),
             "debug_info": self.debug_info(nodes.get("debug_info")),
         }
+
+    def declared(self, entry: Node) -> str | None:
+        """The overload that an entry of a schema file names. ExecuTorch selects by such a file."""
+        fields = {key: node for key, _, node in self.document.pairs(entry, "an entry")}
+        if (node := fields.get("op") or fields.get("func")) is None:
+            self.document.problem(
+                entry, "expected an operator's name, or an entry with `op:` or `func:`"
+            )
+        elif (text := self.document.string(node, "an operator")) is not None:
+            name = self.checked(text.partition("(")[0].strip(), node)
+            return name if "::" in name else f"aten::{name}"
+        return None
 
     def checked(self, name: str, node: Node) -> str:
         if not NAME.fullmatch(name):

@@ -112,7 +112,7 @@ class Selection:
 
     @classmethod
     def load(cls, path: PathLike) -> "Selection":
-        """Reads the full mapping, a list, one name a line, or the output of PyTorch's tracer."""
+        """Reads the full mapping, a list, one name a line, a schema file, or PyTorch's trace."""
         return cls(**read_fields(os.fspath(path), read_bytes(path, MAX_BYTES)))
 
     @classmethod

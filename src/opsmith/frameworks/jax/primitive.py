@@ -90,13 +90,33 @@ def _key(call: Call, shapes: Shapes) -> int:
     return ffi.key_for(compiled, list(zip(shapes, dtypes, strict=True)), results)
 
 
+def _varying(kind: Any) -> frozenset[Any]:
+    """Inside `shard_map`, the mesh's axes along which devices hold different values."""
+    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)
+
+
+def bind(call: Call, arrays: Sequence[Any]) -> Any:
+    """Makes every array vary as any does. The transpose of that sums a shared one's gradient."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        own = [_varying(jax.typeof(x)) for x in arrays]
+        lacking = (tuple(sorted(frozenset().union(*own) - axes, key=str)) for axes in own)
+        pairs = zip(arrays, lacking, strict=True)
+        arrays = [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in pairs]
+    return primitive.bind(*arrays, call=call)
+
+
 def _results(*arrays: Any, call: Call) -> list[Any]:
-    results = _traced(call, call.shapes(arrays))[1]
-    return [jax.core.ShapedArray(shape, dtype.numpy) for shape, dtype in results]
+    """They vary as the arrays do. Along the mesh's other axes, each device computes all of them."""
+    first, results = arrays[0], _traced(call, call.shapes(arrays))[1]
+    whole = jax.sharding.NamedSharding(first.sharding.mesh, jax.sharding.PartitionSpec())
+    return [
+        first.update(shape=shape, dtype=dtype.numpy, weak_type=False, sharding=whole)
+        for shape, dtype in results
+    ]
 
 
 def _through_ffi(*arrays: Any, call: Call) -> Any:
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _results(*arrays, call=call)]
+    types = _results(*map(jax.typeof, arrays), call=call)
     return jax.ffi.ffi_call(ffi.TARGET, types)(
         *arrays, key=np.int64(_key(call, call.shapes(arrays)))
     )
@@ -121,7 +141,7 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
     found = [None] * len(results)
     if wanted := tuple(varying):
         forward, own = call.extended(forward_of(call.engine, wanted), arrays, [*varying.values()])
-        found = primitive.bind(*own, call=replace(forward, tangent_of=(call, wanted)))
+        found = bind(replace(forward, tangent_of=(call, wanted)), own)
     return results, [
         x
         if wanted and jnp.issubdtype(y.dtype, jnp.inexact)
@@ -149,11 +169,14 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call) -> list[Any]
         [*arrays[:first], *arrays[first + len(varying) :]],
         grads,
     )
-    found = dict(zip(places, primitive.bind(*own, call=backward), strict=True))
-    return [
-        jnp.conj(found[k]).astype(x.aval.dtype) if k in found else None
-        for k, x in enumerate(arrays)
-    ]
+    found = dict(zip(places, bind(backward, own), strict=True))
+    return [_like(x.aval, jnp.conj(found[k])) if k in found else None for k, x in enumerate(arrays)]
+
+
+def _like(kind: Any, x: Any) -> Any:
+    """Along a mesh's explicit axes, the sharding is part of a type."""
+    x = x.astype(kind.dtype)
+    return jax.sharding.reshard(x, kind.sharding) if any(kind.sharding.spec) else x
 
 
 def _batched(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> Any:

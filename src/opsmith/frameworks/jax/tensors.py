@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opsmith.errors import ArgumentError, own_errors
-from opsmith.frameworks.jax.primitive import Call, operand, outgrows, primitive
+from opsmith.frameworks.jax.primitive import Call, bind, operand, outgrows
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.tracing.promotion import Promotion, jax_rules
 from opsmith.frontend.tracing.value import as_tuple
@@ -54,8 +54,6 @@ class JaxAdapter:
         name = engine.definition.name
         if options.keys() - {"out"} or options.get("out") is not None:
             return self._run_in_numpy(engine, tensors, keywords, options, may_decline)
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            raise ArgumentError(f"{name}: an operator cannot run inside shard_map")
         has_typed = any(
             framework_of(x) and (x.ndim or not jax.typeof(x).weak_type) for x in tensors
         )
@@ -74,7 +72,7 @@ class JaxAdapter:
         with jax.ensure_compile_time_eval():  # or a body's work on constants would join JAX's trace
             if may_decline and outgrows(call, call.shapes(arrays)):
                 return NotImplemented
-        return from_tuple(primitive.bind(*arrays, call=call))
+        return from_tuple(bind(call, arrays))
 
     def _run_in_numpy(
         self,

@@ -10,7 +10,8 @@ from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value
 from opsmith.ir.dtypes import FLOAT32, FLOAT64, as_dtype
 
-_NARROW = "matmul mm bmm addmm baddbmm mv linear vecdot scaled_dot_product_attention".split()
+_NARROW = """matmul mm bmm addmm baddbmm mv linear vecdot scaled_dot_product_attention conv1d conv2d
+    conv3d conv_transpose1d conv_transpose2d conv_transpose3d _convolution""".split()
 _WIDEST = "addcdiv addcmul atan2 cat stack dot".split()  # as promotion gives anyway
 
 

@@ -102,8 +102,8 @@ def _as_size(number: Value, fake: torch.SymInt) -> Any:
     return from_dim(regions.size_of(number, "item", -math.inf if least is None else least, most))
 
 
-def note_item(fake: Any, x: Value, symbols: dict[Any, Any]) -> None:
-    """Gives PyTorch's symbol for `x.item()` its value."""
+def note_item(fake: Any, x: Value, symbols: dict[Any, Any], is_size: bool = True) -> None:
+    """Gives PyTorch's symbol for `x.item()` its value. An integer may become a symbolic size."""
     if not isinstance(fake, importer.SYMBOLIC):
         return
     number, expression = x.item(), fake.node.expr
@@ -111,7 +111,9 @@ def note_item(fake: Any, x: Value, symbols: dict[Any, Any]) -> None:
     if isinstance(fake, torch.SymBool) and len(fresh) == 1:  # it is `u == 1`
         symbols[fresh.pop()] = Value(astype(number, INT64).node, weak=True)
     elif fresh == {expression}:
-        symbols[expression] = _as_size(number, fake) if isinstance(fake, torch.SymInt) else number
+        if is_size and isinstance(fake, torch.SymInt):
+            number = _as_size(number, fake)
+        symbols[expression] = number
     else:  # a check has made it equal to another size
         is_equal = number == importer.evaluate(expression, symbols)
         insist(is_equal, f"a number must be {expression}", InvalidValueError)

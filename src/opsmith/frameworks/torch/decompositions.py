@@ -10,17 +10,28 @@ import torch
 from torch._C import DispatchKey
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
-from opsmith.frameworks.torch import corrections, resizes
+from opsmith.frameworks.torch import resizes
 from opsmith.frameworks.torch.derivatives import decomposed
 from opsmith.frameworks.torch.importer import is_random, lowering, name_of
+from opsmith.frameworks.torch.rules import (  # noqa: F401 (they fill the table)
+    algebra,
+    corrections,
+    counting,
+    layers,
+    ranking,
+    special,
+)
+from opsmith.frameworks.torch.rules.table import LEFT_TO_PYTORCH, RULES
 from opsmith.frontend.tracing.trace import current, is_tracing
 
 # PyTorch has rules for these, but leaves them out of its table for Core ATen.
 _OTHERS = """native_batch_norm native_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward
-    linalg_vector_norm _batch_norm_with_update _batch_norm_no_update batch_norm_backward""".split()
+    linalg_vector_norm _batch_norm_with_update _batch_norm_no_update batch_norm_backward
+    _batch_norm_with_update_functional _addmm_activation addmv dist tril_indices triu_indices
+    rrelu_with_noise_backward""".split()
 # It has no rule for the operators `<<` and `>>`, which are these under other names.
 _SHIFTS = {"__lshift__": torch.bitwise_left_shift, "__rshift__": torch.bitwise_right_shift}
-_OURS: dict[Any, Callable[..., Any]] = resizes.RULES | corrections.RULES
+_OURS: dict[Any, Callable[..., Any]] = resizes.RULES | RULES
 _in_backend = ContextVar("in_backend", default=False)
 
 
@@ -47,9 +58,13 @@ def rules() -> dict[Any, Any]:
 
 
 @cache
-def table() -> dict[Any, Any]:
+def table(for_backend: bool = False) -> dict[Any, Any]:
     """For PyTorch's tracers."""
-    return {target: partial(decomposed, target, rule) for target, rule in rules().items()}
+    return {
+        target: partial(decomposed, target, rule)
+        for target, rule in rules().items()
+        if not (for_backend and target in LEFT_TO_PYTORCH)
+    }
 
 
 @contextmanager

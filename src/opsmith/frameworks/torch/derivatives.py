@@ -64,16 +64,26 @@ def _marked(target: Any, results: list[Value], call: Any) -> list[Value]:
         return [*(by_node.get(x.node) for x in inputs), *[None] * len(results)]
 
     shapes = {x.node.shape for x in (*inputs, *results)}
-    is_elementwise = torch.Tag.pointwise in target.tags and len(shapes) < 2
+    is_elementwise = current().elementwise or (
+        torch.Tag.pointwise in target.tags and len(shapes) < 2
+    )
     return overridden(results, [*inputs, *results], rule, is_elementwise)
+
+
+def _views_any(x: torch.Tensor, others: Sequence[Any]) -> bool:
+    return any(isinstance(own, torch.Tensor) and torch._C._is_alias_of(x, own) for own in others)  # type: ignore[attr-defined]
 
 
 def decomposed(target: Any, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """What `rule` gives. In a body that is being differentiated, it has `target`'s derivative."""
     result = rule(*args, **kwargs)
-    if not (is_tracing() and current().differentiating) or result is NotImplemented:
+    if not is_tracing() or result is NotImplemented:
         return result
     leaves = trees.tree_leaves((args, kwargs))
+    if not target.is_view and isinstance(result, torch.Tensor) and _views_any(result, leaves):
+        result = result.clone()  # the body may write to it
+    if not current().differentiating:
+        return result
     results, structure = trees.tree_flatten(result)
     # An operator that takes a size only moves elements, so it has no special points.
     if any(isinstance(x, SYMBOLIC) for x in leaves) or target.is_view:

@@ -107,7 +107,7 @@ def compile_module(module: fx.GraphModule, examples: Any, report: Report | None 
     backend: Callable[..., Any] = aot_autograd(
         fw_compiler=compiler.forward,
         bw_compiler=compiler.backward,
-        decompositions=decompositions.table(),
+        decompositions=decompositions.table(for_backend=True),
         partition_fn=compiler.split,
     )
     with decompositions.in_backend():

@@ -10,9 +10,10 @@ from torch import fx
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from opsmith.errors import TraceError
-from opsmith.frameworks.torch import experts, fakes, resizes
+from opsmith.frameworks.torch import experts, fakes
+from opsmith.frameworks.torch.bodies import BODIES
 from opsmith.frameworks.torch.registration import registered
-from opsmith.frameworks.torch.traced_operators import ATTENTION, CALLBACK, CHECKED
+from opsmith.frameworks.torch.traced_operators import CALLBACK
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.staging import regions
 from opsmith.frontend.tracing.conversion import astype
@@ -21,29 +22,13 @@ from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, as_dim, from_dim, has_values, lift
 from opsmith.ir.dtypes import INT64, as_dtype
-from opsmith.library.aten import pooling, resampling
-from opsmith.library.aten.linear import scaled_dot_product_attention
+from opsmith.library.aten import resampling
 from opsmith.library.library import aten
 from opsmith.library.names import runners_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # They give no value.
 _ASSERTIONS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
-
-
-def _unless(x: Value, failed: Value, message: str) -> Value:
-    current().check(failed.node, RuntimeError, message)
-    return x
-
-
-# Of operators that only graphs have, and `ops.aten` does not.
-_BODIES: dict[Any, Callable[..., Any]] = {
-    ATTENTION: scaled_dot_product_attention,
-    CHECKED: _unless,
-    **resizes.LOWERINGS,
-    torch.ops.aten.adaptive_max_pool2d.default: pooling.adaptive_max_pool,
-    torch.ops.aten.adaptive_max_pool3d.default: pooling.adaptive_max_pool,
-}
 
 
 def _traced(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -146,8 +131,8 @@ def lowering(target: Any) -> Callable[..., Any] | None:
         return partial(_inline_registered, target)
     if target is CALLBACK:
         return lambda index, *tensors: current().python.callbacks[index](*tensors)
-    if target in _BODIES:
-        return _BODIES[target]
+    if target in BODIES:
+        return BODIES[target]
     if own_rule := experts.LOWERINGS.get(str(target)):
         return own_rule
     if getattr(target, "namespace", None) != "aten":
@@ -230,7 +215,8 @@ def _checked(node: fx.Node, result: Any) -> Any:
     fake = node.meta.get("val")
     if isinstance(fake, torch.Tensor):
         result = Value(lift(result).node)
-        if (result.type, result.ndim) != (as_dtype(fake.dtype), fake.dim()):
+        rank = result.ndim if current().elementwise else fake.dim()
+        if (result.type, result.ndim) != (as_dtype(fake.dtype), rank):
             raise TraceError(
                 f"{node.target} should give {fake.dtype} of rank {fake.dim()}, not {result}"
             )

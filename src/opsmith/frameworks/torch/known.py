@@ -12,7 +12,7 @@ import torch
 import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from opsmith.errors import ArgumentError, separate_refusals
+from opsmith.errors import ArgumentError, TraceError, raise_again, separate_refusals
 from opsmith.frameworks.torch import dispatch_keys, tensors
 from opsmith.frameworks.torch import functions as autograd
 from opsmith.frontend import registry
@@ -65,8 +65,9 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def is_watched(things: Sequence[Any]) -> bool:
-    """A transform such as vmap takes a real tensor beside its own."""
-    return tensors.is_watched(things, dispatch_keys.TRANSFORMED)
+    """A transform such as vmap takes a real tensor beside its own, and a DTensor takes others."""
+    others = [x for x in things if not tensors.is_sharded(x)]
+    return tensors.is_watched(others, dispatch_keys.TRANSFORMED)
 
 
 def _operand(x: Any) -> Any:
@@ -85,13 +86,14 @@ class _NoDraws(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 def _on_values(function: Any, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
-    """One of PyTorch's Python functions may order its arguments unlike the operator of its name."""
+    """One of PyTorch's Python functions may order its arguments unlike the operator of its name, or
+    branch on the data. It is then traced like the user's."""
     try:
         with separate_refusals():
             return natives.run(function, args, kwargs, writes)
-    except ArgumentError:
-        if type(function) is not FunctionType:
-            raise
+    except (ArgumentError, TraceError) as error:
+        if type(function) is not FunctionType or error.is_eager:
+            raise_again(error)
     return callables.python_function(function, args, kwargs)
 
 

@@ -1,20 +1,25 @@
 """PyTorch's functions and methods on traced values, in any body."""
 
-import operator
 from collections.abc import Callable, Sequence
-from itertools import product
+from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.utils import _pytree as trees
 
-from opsmith.errors import TraceError
+from opsmith.errors import (
+    ArgumentError,
+    InvalidValueError,
+    TraceError,
+    raise_again,
+    separate_refusals,
+)
 from opsmith.frameworks.torch import autocast
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend.array import writes
 from opsmith.frontend.autodiff.markers import stop_gradient
-from opsmith.frontend.registry import TRACERS
+from opsmith.frontend.registry import SINGLE_CALLS
 from opsmith.frontend.tracing.callers import SharedDType
 from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.trace import current, located
@@ -47,26 +52,14 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "where": lambda x, condition, other: call("where", (condition, x, other), {}),
     "is_floating_point": lambda x: x.type.kind == "f",
     "is_complex": lambda x: x.type.kind == "c",
+    "ndimension": lambda x: x.ndim,
+    "nelement": lambda x: x.size,
+    "element_size": lambda x: x.type.size,
+    "allclose": lambda *args, **kwargs: _by_pytorch(torch.isclose, args, kwargs).all().item(),
+    "equal": lambda x, other: x.shape == other.shape and (x == other).all().item(),
     "relu6": lambda x: call("hardtanh", (x, 0, 6), {}),
     "logsigmoid": lambda x: -call("softplus", (-x, 1, 40), {}),
     "mish": lambda x: x * call("tanh", (call("softplus", (x,), {}),), {}),
-}
-
-# These have no operator of ours. PyTorch traces each call, as it would under framework="torch".
-_COMPOSITES: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(F, name)
-        for name in """pad interpolate group_norm instance_norm normalize cosine_similarity
-        pairwise_distance adaptive_avg_pool2d adaptive_avg_pool3d""".split()
-    },
-    **{
-        name: getattr(F, name)
-        for kind, rank, suffix in product(("", "adaptive_"), "123", ("", "_with_indices"))
-        for name in [f"{kind}max_pool{rank}d{suffix}"]
-    },
-    **{f"linalg_{name}": getattr(torch.linalg, name) for name in ("norm", "vector_norm")},
-    "norm": torch.norm,
-    "_weight_norm": torch._weight_norm,
 }
 
 
@@ -77,7 +70,9 @@ def _needs_gradient(x: Value) -> bool:
     return trace.eager.tracked.get(x.node, False)
 
 
-def _to(x: Value, *targets: Any, device: Any = None, dtype: Any = None) -> Any:
+def _to(x: Value, *targets: Any, device: Any = None, dtype: Any = None, **options: Any) -> Any:
+    if options.keys() - {"non_blocking"} or any(isinstance(own, bool) for own in targets):
+        raise ArgumentError(located("`to` takes only a dtype and a device here"))
     for target in filter(lambda own: own is not None, (*targets, device, dtype)):
         if not isinstance(target, torch.device | str):
             x = x.astype(target.dtype if isinstance(target, Value) else target)
@@ -97,6 +92,11 @@ _MEMBERS: dict[str, Callable[[Value], Any]] = {
     "requires_grad": _needs_gradient,
     "device": _device,
     "is_cuda": lambda x: current().on_gpu,
+    "is_cpu": lambda x: not current().on_gpu,
+    "layout": lambda x: torch.strided,
+    **dict.fromkeys(("is_sparse", "is_nested", "is_quantized", "is_meta"), lambda x: False),
+    "H": lambda x: x.T.conj(),
+    "mH": lambda x: x.mT.conj(),
 }
 
 
@@ -119,13 +119,15 @@ def _operator(name: str) -> Any:
 
 
 def knows(name: str) -> bool:
-    name = _functional(name) or name
-    return (
-        name in _METHODS
-        or name in _CASTS
-        or name == "norm"
-        or _operator(_own_name(name)) is not None
-    )
+    """Whether it needs no trace of PyTorch's."""
+    name = _own_name(_functional(name) or name)
+    return name in _METHODS or name in _CASTS or _operator(name) is not None
+
+
+def _is_method(name: str) -> bool:
+    """NumPy's arrays get only those of `ops.aten`, as a body may ask what attributes they have."""
+    is_theirs = name == "norm" or current().ambient.framework == "torch"
+    return knows(name) or (is_theirs and callable(getattr(torch.Tensor, name, None)))
 
 
 def member(x: Value, name: str) -> Any:
@@ -136,7 +138,9 @@ def member(x: Value, name: str) -> Any:
         )
     if name in _MEMBERS and current().ambient.framework == "torch":
         return _MEMBERS[name](x)
-    return (lambda *args, **kwargs: call(name, (x, *args), kwargs, True)) if knows(name) else None
+    if not _is_method(name):
+        return None
+    return lambda *args, **kwargs: call(name, (x, *args), kwargs, method=True)
 
 
 def _operand(x: Any) -> Any:
@@ -145,34 +149,43 @@ def _operand(x: Any) -> Any:
     return lift(x) if isinstance(x, torch.Tensor) else x
 
 
-def _traced_by_torch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """PyTorch needs an option's value, so the trace fixes a size that is given as one."""
-    leaves, structure = trees.tree_flatten((args, kwargs))
-    if any(isinstance(x, Value) and x.weak and not x.type.is_integer for x in leaves):
-        raise TraceError(
-            located(f"{function.__name__} needs fixed options; name them in `static=`")
-        )
-    leaves = [operator.index(x) if isinstance(x, Value) and x.weak else x for x in leaves]
-
-    def body(*filled: Any) -> Any:
-        args, kwargs = trees.tree_unflatten(filled, structure)
-        return function(*args, **kwargs)
-
-    body.__name__ = function.__name__
-    return handed_over(TRACERS["torch"](body, leaves, {}))
+def _by_pytorch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return SINGLE_CALLS["torch"](function, *trees.tree_map(_operand, (args, kwargs)))
 
 
-def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = False) -> Any:
-    """`torch.<name>`, `F.<name>` or `Tensor.<name>` on traced values."""
+def call(
+    name: str,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    function: Any = None,
+    method: bool = False,
+) -> Any:
+    """`torch.<name>`, `F.<name>` or `Tensor.<name>` on traced values. PyTorch traces the call if no
+    operator of ours takes it."""
+    function = function or getattr(torch.Tensor, name, None) or getattr(torch, name, None)
     if name.startswith("__") and name.endswith("__") and not knows(name):
         name = name[2:-2]
         if name[0] == "r" and knows(name[1:]):
             name, args = name[1:], args[::-1]
-    if functional := _functional(name):
-        return writes.overwrite(args[0], call(functional, args, kwargs, method))
-    if kwargs.get("out") is not None:
+    if isinstance(kwargs.get("out"), Value):
         others = {k: x for k, x in kwargs.items() if k != "out"}
-        return writes.overwrite(kwargs["out"], call(name, args, others, method))
+        return writes.overwrite(kwargs["out"], call(name, args, others, function, method))
+    if not knows(name):
+        return _by_pytorch(function, args, kwargs)
+    try:
+        with separate_refusals():
+            return _by_operator(name, args, kwargs, method)
+    except (ArgumentError, InvalidValueError) as error:
+        # A Python function's own source is tried next, which keeps its numbers as they are.
+        if function and not (isinstance(error, ArgumentError) and type(function) is FunctionType):
+            with suppress(Exception), separate_refusals():
+                return _by_pytorch(function, args, kwargs)
+        raise_again(error)
+
+
+def _by_operator(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool) -> Any:
+    if functional := _functional(name):
+        return writes.overwrite(args[0], _by_operator(functional, args, kwargs, method))
     name = _own_name(name)
     in_place = kwargs.get("inplace") and name != "dropout"  # which here changes nothing
     kwargs = {k: v for k, v in kwargs.items() if k not in ("inplace", "_stacklevel")}
@@ -185,13 +198,7 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool = 
         return args[0].astype(_CASTS[name], copy=False)
     if name in _SHAPED and not isinstance(args[-1], Sequence):
         args = [args[0], tuple(args[1:])]
-    if name in _COMPOSITES and not current().elementwise:
-        function = torch.Tensor.norm if method and name == "norm" else _COMPOSITES[name]
-        return _traced_by_torch(function, *args, **kwargs)
-    found = _METHODS.get(name) if method or name != "where" else None
-    if (found := found or _operator(name)) is None:
-        remedy = 'put that part in a function under ops.compile(framework="torch")'
-        raise TraceError(located(f"torch's {name} is not supported here; {remedy}"))
+    found = (_METHODS.get(name) if method or name != "where" else None) or _operator(name)
     with current().following(TORCH):
         result = found(*args, **kwargs)
     if name in ("to", "type_as") and result.type == args[0].type:

@@ -18,7 +18,8 @@ from opsmith.frontend.registry import ADAPTERS
 from opsmith.ir.structural import Array
 
 # We have these too, but folding knows them only by their core names.
-_SPELLINGS = ("conv1d", "conv2d", "conv3d", "_convolution", "batch_norm")
+_SPELLINGS = """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d _convolution
+    batch_norm""".split()
 
 
 def _decomposed(path: Path, program: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import fx
 from opsmith.backends.cuda.units import has_kernel
 from opsmith.frameworks.torch import fakes, importer
 from opsmith.frameworks.torch.importer import SYMBOLIC
+from opsmith.frameworks.torch.rules.table import LEFT_TO_PYTORCH
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.tracing.promotion import TORCH
@@ -62,6 +63,8 @@ def _stand_in(fake: Any, trace: BodyTrace) -> Any:
 
 def _obstacle(node: fx.Node) -> str | None:
     """Why we cannot run the node. It is tried by itself, at the example's sizes."""
+    if node.target in LEFT_TO_PYTORCH:
+        return "PyTorch has a kernel that is made for it"
     if node.op != "call_function" or importer.lowering(node.target) is None:
         if importer.is_random(node.target):
             return "it draws from PyTorch's generator"

@@ -12,7 +12,7 @@ import torch
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frameworks.adapter import only_tensors
 from opsmith.frameworks.torch import fakes
-from opsmith.frameworks.torch.tensors import AutogradCall, adapter
+from opsmith.frameworks.torch.tensors import AutogradCall, adapter, is_sharded
 from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.value import as_tuple
 from opsmith.operators import observers
@@ -86,6 +86,7 @@ def _define_functional(
         if (
             any(map(adapter.needs_gradient, only_tensors(tensors)))
             or torch.autograd.forward_ad._current_level >= 0
+            or any(map(is_sharded, tensors))
         ):
             return AutogradCall.apply(own, keywords, *tensors)  # type: ignore[no-untyped-call]
         if whole and not _is_usual(own):
@@ -106,6 +107,11 @@ def _define_functional(
     library.impl(name, with_autograd, "Autograd", with_keyset=True)
     library.impl(name, transformed, "FuncTorchDynamicLayerFrontMode")  # all of `torch.func`
     torch.library.register_fake(overload, fake, lib=library)
+    if whole and torch.distributed.is_available():  # for inference mode, which skips autograd
+        handlers = import_module("torch.distributed.tensor").DTensor._op_dispatcher
+        handlers._custom_op_handlers[overload] = lambda _, args, kwargs: transformed(
+            *args, **kwargs
+        )
     registered[overload] = Registered(engine, unpack)
     return overload
 

@@ -9,6 +9,7 @@ from torch.utils import _pytree as trees
 
 from opsmith.errors import TraceError
 from opsmith.frameworks.torch import importer
+from opsmith.frameworks.torch.rules.table import SPELLED
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frameworks.torch.traced_operators import ATTENTION, later
 from opsmith.frontend.autodiff.markers import stop_gradient
@@ -98,7 +99,9 @@ class Spellings(torch.overrides.TorchFunctionMode):
             raise TraceError(located(f"`{member}` cannot be used in an operator; see `defvjp`"))
         if member.startswith("as_strided"):
             raise TraceError(located(f"{member} depends on strides, which a body does not know"))
-        if member == "data":
+        if func in SPELLED:
+            func = SPELLED[func]
+        elif member == "data":
             func = torch.Tensor.detach
         elif func is F.scaled_dot_product_attention:
             func, (args, kwargs) = (

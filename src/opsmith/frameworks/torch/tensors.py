@@ -1,6 +1,7 @@
 """Direct calls on PyTorch's tensors, and their gradients."""
 
 import ctypes
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
@@ -64,7 +65,16 @@ def is_watched(things: Sequence[Any], ignored_keys: int = 0) -> bool:
     )
 
 
+def is_sharded(thing: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(thing, getattr(module, "DTensor", ()))
+
+
 def _dispatched(engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if any(map(is_sharded, tensors)):
+        from opsmith.frameworks.torch import sharded  # which not every build of PyTorch can load
+
+        return sharded.run(engine, tensors, keywords)
     from opsmith.frameworks.torch import registration  # which builds on this module
 
     return registration.dispatch(engine, tensors, keywords)
@@ -245,7 +255,8 @@ class TorchAdapter(Adapter):
         return bool(out.numel() == 0)
 
     def apply(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
-        if is_watched(tensors) and not torch._C._are_functorch_transforms_active():
+        is_ours = torch._C._are_functorch_transforms_active() or any(map(is_sharded, tensors))
+        if is_watched(tensors) and not is_ours:
             return _dispatched(engine, tensors, keywords)
         return AutogradCall.apply(engine, keywords, *tensors)  # type: ignore[no-untyped-call]
 

@@ -25,6 +25,11 @@ ATTENTION = defined(
 CALLBACK = defined("callback(int index, Tensor[] like, Tensor[] others) -> Tensor[]")
 # It gives `x`, or raises a RuntimeError if any of `failed` is set.
 CHECKED = defined("checked(Tensor x, Tensor failed, str message) -> Tensor")
+# The negative log-likelihood of each target, from padded targets.
+CTC = defined(
+    "ctc(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank) "
+    "-> Tensor"
+)
 
 
 def later(function: Callable[..., Any], like: Sequence[Any], others: Any = ()) -> Any:
@@ -57,6 +62,7 @@ def _checked(x: torch.Tensor, failed: torch.Tensor, message: str) -> torch.Tenso
 
 torch.library.register_kernel(CHECKED, None, _checked, lib=library)
 torch.library.register_fake(CHECKED, lambda x, *_: torch.empty_like(x), lib=library)
+torch.library.register_fake(CTC, lambda x, *_: x.new_empty(x.shape[1]), lib=library)
 torch.library.register_fake(ATTENTION, _attended, lib=library)
 torch.library.register_fake(
     CALLBACK, lambda _, like, others: list(map(torch.empty_like, like)), lib=library

@@ -11,13 +11,13 @@ from torch.utils import _python_dispatch as dispatch
 from opsmith.errors import OpsmithError
 from opsmith.library.binding import Mismatch
 from opsmith.library.library import aten
-from opsmith.library.names import runners_of
+from opsmith.library.names import runner_named
 from opsmith.operators.observers import Given, ObservedCall, Observer, Role
 
 
 def described(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ObservedCall:
     name = ".".join(filter(None, (operator._schema.name, operator._schema.overload_name)))
-    if runner := runners_of(aten()).get(name):
+    if runner := runner_named(aten(), name):
         with suppress(Mismatch, OpsmithError):
             call: ObservedCall = runner.observed(runner.binder.bind(args, kwargs, lenient=True))
             call.engine.graph_for(call.tensors, call.keywords)  # only what could be built

@@ -277,9 +277,9 @@ def new_counter(count: Dim | None) -> Symbol:
     return new_symbol("trip", 0, None if count is None else count - 1)
 
 
-def loop(
+def trips(
     begins: Node, count: Dim | None, starts: Nodes, trip: Callable[[Dim, Nodes], Nodes]
-) -> list[Node]:
+) -> Trips:
     """`trip` takes the number of earlier trips and the carried values, and gives what the body of
     an `ir.regions.Loop` does. A `count` is not negative."""
     trace, counter, parameters = current(), new_counter(count), list(map(parameter, starts))
@@ -299,7 +299,13 @@ def loop(
     for x in body.outputs[1 + len(starts) :]:
         if any(inner & sizes.symbols(dim) for dim in x.shape):
             raise ShapeError(located("a scan cannot stack values whose shapes differ"))
-    return Trips(begins, count, counter, starts, parameters, body).results()
+    return Trips(begins, count, counter, starts, parameters, body)
+
+
+def loop(
+    begins: Node, count: Dim | None, starts: Nodes, trip: Callable[[Dim, Nodes], Nodes]
+) -> list[Node]:
+    return trips(begins, count, starts, trip).results()
 
 
 def scan(count: Dim, starts: Nodes, trip: Callable[[Dim, Nodes], Nodes]) -> list[Node]:

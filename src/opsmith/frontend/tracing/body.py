@@ -28,6 +28,7 @@ from opsmith.frontend.capture.guards import ARGUMENTS
 from opsmith.frontend.capture.reads import Reads
 from opsmith.frontend.capture.state import BodyTrace, current
 from opsmith.frontend.capture.stores import Stores
+from opsmith.frontend.registry import framework_of
 from opsmith.frontend.staging.branches import NUMERIC, Unmergeable, explore, merge
 from opsmith.frontend.tracing import integers, spelling  # noqa: F401
 from opsmith.frontend.tracing.conversion import convert
@@ -137,7 +138,8 @@ def run_body(
         except Unmergeable as error:
             raise TraceError(str(error)) from None
         results = as_tuple(result)
-        if not results or not all(isinstance(item, (*NUMERIC, np.ndarray)) for item in results):
+        kinds = (*NUMERIC, np.ndarray)
+        if not results or not all(isinstance(x, kinds) or framework_of(x) for x in results):
             problem = f"the body must return a value or a tuple of values, not {result!r:.60}"
             raise TraceError(place_of(function) + problem)
         values: tuple[Value, ...] = handed_over(tuple(map(lift, results)))

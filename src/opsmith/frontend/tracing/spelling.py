@@ -17,7 +17,7 @@ from opsmith.frontend.tracing.functions import FUNCTIONS, traced, traits_of
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, apply, lift
 
-_TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim"))
+_TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim", "dim1", "dim2"))
 _DIVISIONS = ("divide", "floor_divide", "remainder", "divmod", "pow")
 
 
@@ -49,6 +49,7 @@ def _is_torchs(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         return not (args and isinstance(args[0], str))
     has_flag = bool(args) and isinstance(args[-1], bool) and name != "clip"
     is_own = name in ("flatten", "sort_in_place", "repeat", "nonzero")
+    is_own |= name in ("min", "max") and any(isinstance(x, Value) and not x.weak for x in args)
     return callers.framework() == "torch" and (
         is_own or (not kwargs and (has_flag or name == "squeeze"))
     )

@@ -384,7 +384,7 @@ class Value:
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__.partition(".")[0]
-        return METHODS["torch"].call(name, args, kwargs or {})
+        return METHODS["torch"].call(name, args, kwargs or {}, function)
 
     def __getattr__(self, name: str) -> Any:
         """PyTorch's members. A body that names one loads it."""

@@ -25,6 +25,7 @@ from opsmith.library.aten.common import (
     counted,
     has_kind,
     has_rank,
+    pulled_back,
     refuse,
     same_dtype,
     same_shape,
@@ -197,6 +198,22 @@ def scatter_reduce_two(
         ties = _scattered(fn.zeros_like(g), dim, at, wins, ADD)
         return [g * (ties + (base == result)) / (ties + (self == result))]
 
+    def by_other_factors(g: Value) -> list[Value]:
+        at = with_dimension(index)
+        factors = _cropped(src, at)
+        nonzero = (fn.where(x == 0, 1, x) for x in (base, factors))
+        rest = g * _scattered(next(nonzero), dim, at, next(nonzero), MULTIPLY)
+        zeros = _scattered(astype(base == 0, INT64), dim, at, astype(factors == 0, INT64), ADD)
+
+        def share(x: Value, rest: Value, zeros: Value) -> Any:
+            return fn.where(zeros == (x == 0), rest / fn.where(x == 0, 1, x), 0)
+
+        to_factors = share(factors, gather(rest, dim, at), gather(zeros, dim, at))
+        to_src = pulled_back(lambda x: _cropped(x, at), src.node.shape, to_factors)
+        return [share(base, rest, zeros), to_src]
+
+    if how is MULTIPLY and self.type.kind == "f" and not _is_empty(index):
+        return overridden([result], [base, src], by_other_factors, elementwise=False)[0]
     if how in (MINIMUM, MAXIMUM) and base is not self:
         return overridden([result], [result], shared_with_self, elementwise=False)[0]
     if reduce != "mean":

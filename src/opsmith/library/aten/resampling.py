@@ -224,7 +224,7 @@ def _cubic(frac: Value) -> list[Any]:
     return [far(frac + 1), near(frac), near(1 - frac), far(2 - frac)]
 
 
-def _taps(at: Value, size: Any, mode: int, padding_mode: int, align_corners: bool) -> Weighted:
+def grid_taps(at: Value, size: Any, mode: int, padding_mode: int, align_corners: bool) -> Weighted:
     def inside(at: Value) -> Any:
         if padding_mode == 2:
             at = _reflected(at, *((0, size - 1) if align_corners else (-0.5, size)))
@@ -258,7 +258,7 @@ def grid_sampler_2d(
     at_least(image, 1, "the image's sizes")
     height, width = map(from_dim, image)
     options = interpolation_mode, padding_mode, align_corners
-    rows, cols = (_taps(wide(grid[..., k]), n, *options) for k, n in ((1, height), (0, width)))
+    rows, cols = (grid_taps(wide(grid[..., k]), n, *options) for k, n in ((1, height), (0, width)))
     pixels = views.reshape(
         views.moveaxis(wide(input), 1, -1), (batch * sizes.product(image), channels)
     )

@@ -1,17 +1,13 @@
-"""Our decompositions, where PyTorch has none, or one that differs from its kernel."""
+"""Rules for the operators whose decomposition in PyTorch differs from its kernel."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 
-from opsmith.frameworks.torch.traced_operators import CHECKED
-
-_aten = torch.ops.aten
-Rule = Callable[..., Any]
+from opsmith.frameworks.torch.rules.table import RULES, Rule, aten, checked
 
 
 class _Hinged(torch.overrides.TorchFunctionMode):
@@ -30,7 +26,7 @@ def _margin_loss(theirs: Rule, *args: Any, **kwargs: Any) -> Any:
 
 def _binary_cross_entropy(theirs: Rule, x: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     x, target = (
-        CHECKED(p, ~((p >= 0) & (p <= 1)), f"all elements of {name} should be between 0 and 1")
+        checked(p, (p >= 0) & (p <= 1), f"all elements of {name} should be between 0 and 1")
         for name, p in (("input", x), ("target", target))
     )
     return theirs(x, target, *args, **kwargs)
@@ -51,17 +47,15 @@ def _linspace(theirs: Rule, start: Any, end: Any, steps: int, **options: Any) ->
 
 
 _CORRECTED: dict[Any, Any] = {
-    _aten.multi_margin_loss.default: _margin_loss,
-    _aten.multilabel_margin_loss_forward.default: _margin_loss,
-    _aten.binary_cross_entropy.default: _binary_cross_entropy,
-    _aten.nll_loss_backward.default: _nll_loss_backward,
-    _aten.nll_loss2d_backward.default: _nll_loss_backward,
-    _aten.linspace.default: _linspace,
-    _aten.linspace.Tensor_Tensor: _linspace,
-    _aten.linspace.Tensor_Scalar: _linspace,
-    _aten.linspace.Scalar_Tensor: _linspace,
+    aten.multi_margin_loss.default: _margin_loss,
+    aten.multilabel_margin_loss_forward.default: _margin_loss,
+    aten.binary_cross_entropy.default: _binary_cross_entropy,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    aten.nll_loss2d_backward.default: _nll_loss_backward,
+    aten.linspace.default: _linspace,
+    aten.linspace.Tensor_Tensor: _linspace,
+    aten.linspace.Tensor_Scalar: _linspace,
+    aten.linspace.Scalar_Tensor: _linspace,
 }
-RULES: dict[Any, Rule] = {
-    **{target: partial(rule, decomposition_table[target]) for target, rule in _CORRECTED.items()},
-    _aten._embedding_bag_forward_only.default: _aten._embedding_bag.default,
-}
+RULES.update({x: partial(rule, decomposition_table[x]) for x, rule in _CORRECTED.items()})
+RULES[aten._embedding_bag_forward_only.default] = aten._embedding_bag.default

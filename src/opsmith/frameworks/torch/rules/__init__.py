@@ -1,0 +1,1 @@
+"""Our own decompositions of PyTorch's operators, written in its other operators."""
