@@ -47,7 +47,8 @@ def _dtype(variable: Node | Symbol) -> DType:
 class _Writer:
     def __init__(self, loop: Loop[Computation]) -> None:
         self.loop, self.errors = loop, list[Exception]()
-        items: list[Scheduled] = [loop, *walk(loop.body)]
+        items: list[Scheduled] = list(walk(loop.body))
+        items.insert(0, loop)
         self.nest = [x for x in items if isinstance(x, Loop) and x.is_parallel]
         self.own = {x.node for x in items if isinstance(x, Let)}
         self.own.update(x for item in items for x in targets_of(item))  # type: ignore[misc]
