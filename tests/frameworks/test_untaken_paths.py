@@ -37,6 +37,10 @@ def flat(x, a, b):
     return x.sign() + a.floor() + b * 0
 
 
+def unread(x, a, b):
+    return torch.fill(a, 2.0) + torch.cat([x, b[:0]]) + torch.zeros_like(x)
+
+
 def one_result_used(x, a, b):
     return x * a, b * 2
 
@@ -76,7 +80,8 @@ def _gradients(function, sign, *others):
 
 
 @pytest.mark.parametrize(
-    "body", [by_data, only_tested, written, greater, with_zero_gradients, flat, one_result_used]
+    "body",
+    [by_data, only_tested, written, greater, with_zero_gradients, flat, unread, one_result_used],
 )
 def test_a_tensor_that_a_call_did_not_use_gets_no_gradient(body):
     for operator, sign in itertools.product((ops.compile(body), ops.jit(body)), (1, -1)):

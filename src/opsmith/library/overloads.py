@@ -11,9 +11,10 @@ from opsmith.errors import (
     InvalidValueError,
     NeedsProcedure,
 )
+from opsmith.frontend.autodiff.markers import attached
 from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.trace import current, is_tracing, located
-from opsmith.frontend.tracing.value import handed_over, has_values
+from opsmith.frontend.tracing.value import handed_over, has_values, values_in
 from opsmith.ir.dtypes import as_dtype
 from opsmith.library.binding import default_of
 from opsmith.library.bodies import LoopBody, PythonBody
@@ -89,7 +90,10 @@ class SchemaRunner(Runner):
         """Of a plain body, as it returns them. No engine limits how many tensors there are."""
         current().reached.add(self.name)
         with current().following(TORCH):
-            return self.kernels.body()([as_given(*pair) for pair in self.given(values)])
+            result = self.kernels.body()([as_given(*pair) for pair in self.given(values)])
+        name = self.schema.name.operator
+        is_factory = name.endswith(("_like", "_as")) or name.startswith("new_")
+        return result if is_factory else attached(result, list(values_in(values)))
 
     @staticmethod
     def _dtypes(kernel: SchemaKernel, tensors: list[Any]) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from opsmith.frontend.array.windows import padded, split_axis, windows
 from opsmith.frontend.array.writes import scattered_along
 from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.conversion import astype
-from opsmith.frontend.tracing.primitive_calls import flat_in, unchecked_quotient
+from opsmith.frontend.tracing.primitive_calls import unchecked_quotient
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift
 from opsmith.ir import sizes
@@ -338,7 +338,7 @@ def max_pool2d_with_indices_backward(
 ) -> Value:
     _check_images(self, 2, "f")
     pool = _Pool.of(self.node.shape[-2:], ceil_mode, kernel_size, stride, dilation, padding)
-    return flat_in(self, _unpooled(pool, self, grad_output, indices))
+    return _unpooled(pool, self, grad_output, indices)
 
 
 def col2im(
