@@ -170,10 +170,11 @@ def test_a_border_is_filled_once_for_each_buffer():
         def padded(value):
             return writes.updated(fn.full_like(x, 0.25), inner, value)
 
-        def trip(k, old, new):
-            return [new, padded(padded(fn.sin(old[:, :-1] + from_dim(k)))[:, :-1] * new[:, 1:])]
+        def trip(k, old, new, scale):
+            inside = padded(fn.sin(old[:, :-1] + from_dim(k)))[:, :-1] * new[:, 1:]
+            return [new, padded(inside * scale), scale * 0.25]
 
-        return scanned(count_of(n), [x, x + 1], trip)
+        return scanned(count_of(n), [x, x + 1, x[0, 0]], trip)[:2]
 
     graph = graph_of(body)
     (loop,) = (step for step in lower(graph, (), CPU.policy).steps if step.nested)

@@ -113,10 +113,26 @@ def _is_worth_storing(node: Node) -> bool:
     return node.squeezed_rank > 0 and (largest == node.squeezed_rank or node.op.cost > CHEAP)
 
 
+def _with_own_fills(graph: Graph) -> tuple[Graph, list[Node]]:
+    """An update of a filled array reads the fill's number from memory. Each such number gets a node
+    of its own here, so that it can be hoisted while other kernels keep theirs compiled in."""
+    fills: list[Node] = []
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node:
+        if isinstance(node.op, Update) and isinstance(args[0].op, View):
+            if (fill := beneath(args[0], View)).number is not None:
+                fills.append(replace(fill))
+                view = View.broadcasting((), args[0].shape)
+                args = (replace(args[0], op=view, args=(fills[-1],)), *args[1:])
+        return node.with_args(args)
+
+    return graph.rewrite(rule), fills
+
+
 def hoist_invariants(loop: Loop) -> tuple[Graph, Graph]:
     """The work that is the same on each trip, and the body, which takes its results as further
     inputs. The first has the loop's invariant inputs, and the requirements that they decide."""
-    graph, state = loop.body.graph, loop.body.state
+    (graph, fills), state = _with_own_fills(loop.body.graph), loop.body.state
     own = set(loop.body.own_symbols)
     varying = {*state, *graph.bindings}
     for node in graph.nodes():
@@ -124,7 +140,7 @@ def hoist_invariants(loop: Loop) -> tuple[Graph, Graph]:
             varying.add(node)
 
     def is_hoisted(node: Node) -> bool:
-        return node not in varying and _is_worth_storing(node)
+        return node in fills or (node not in varying and _is_worth_storing(node))
 
     hoisted = list(filter(is_hoisted, ordered(graph.roots, lambda x: not is_hoisted(x))))
     early = tuple(x for x in graph.requirements if own.isdisjoint(sizes.symbols(x.violation)))
