@@ -104,7 +104,7 @@ def check(call, way):
     found = interpreted_gradients(operator, ours, weights, Unused.MARKED)
     for a, b in zip(found, gradients, strict=True):
         # PyTorch rewrites a matrix's power of 0 as a constant, before we see it.
-        if b is None or (call.name.endswith("matrix_power") and not b.any()):
+        if b is None or ("matrix_power" in call.name and not b.any()):
             assert not a.any(), f"a gradient of {call.name}"
         else:
             assert_agrees(a, b, f"a gradient of {call.name}")

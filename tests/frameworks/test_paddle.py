@@ -128,3 +128,9 @@ def test_second_derivative():
     (first,) = paddle.grad(ops.sin(x).sum(), x, create_graph=True)
     first.sum().backward()
     np.testing.assert_allclose(x.grad.numpy(), -np.sin(1), rtol=1e-6)
+
+
+def test_a_tensor_that_a_call_did_not_use_gets_zeros():
+    x, unused = (paddle.to_tensor([1.0, 2.0], stop_gradient=False) for _ in range(2))
+    ops.compile(lambda x, y: x * 3 if x.sum() > 0 else y)(x, unused * 2).sum().backward()
+    assert (x.grad.tolist(), unused.grad.tolist()) == ([3, 3], [0, 0])

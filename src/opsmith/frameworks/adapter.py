@@ -69,7 +69,7 @@ def run_backward(
     given = only_tensors((*tensors, *grads))
     adapter = cast(Adapter, ADAPTERS[framework_of(given[0]) or ""])
     unused = Unused.ZEROS
-    if engine.definition.omits_gradients:
+    if engine.definition.omits_gradients and adapter.takes_no_gradient:
         unused = Unused.FLAGGED if all(map(adapter.can_read, given)) else Unused.MARKED
     backward = backward_of(engine, wanted, len(grads), unused=unused)
     found = as_tuple(backward(*tensors, *grads, **keywords))
@@ -82,6 +82,8 @@ def run_backward(
 class Adapter(ABC):
     name: str
     gpu: Gpu
+    # Whether a backward pass may give None for a tensor that needs a gradient. Paddle crashes.
+    takes_no_gradient = False
 
     @abstractmethod
     def check(self, tensor: Any) -> str | None:

@@ -169,6 +169,7 @@ _RULES[_FUNCTIONALIZE] = partial(_functionalized, _RULES[_FUNCTIONALIZE])
 
 class TorchAdapter(Adapter):
     name, gpu = "torch", TorchGpu()
+    takes_no_gradient = True
 
     def check(self, tensor: torch.Tensor) -> str | None:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
