@@ -65,7 +65,7 @@ def in_scope(call):
 
 def copies(call):
     """Some samples write to their tensors."""
-    return [x if x.requires_grad else x.clone() for x in call.tensors]
+    return [x.detach().requires_grad_() if x.requires_grad else x.clone() for x in call.tensors]
 
 
 def assert_agrees(got, wanted, note):

@@ -62,6 +62,7 @@ BODIES = {
     "same": lambda x: F.conv2d(x, x[..., :2, :3], padding="same"),
     "spectrum": lambda x: torch.stft(x.flatten(1), 67, return_complex=True).abs(),
     "methods": lambda x: x.view_as(x).cummax(1)[0].mT.kthvalue(2).values.nan_to_num_(),
+    "shared names": lambda x: x.max(x.flip(0)).diagonal(dim1=0, dim2=2),
     "view": written_view,
     "copy": written_copy,
 }
@@ -102,6 +103,7 @@ def test_what_depends_on_memory_is_refused():
         lambda x: x * x.is_contiguous(),
         lambda x: (x * 1).unsqueeze_(0),
         lambda x: (x * 1).t_(),
+        lambda x: (x * 1).detach_(),
         lambda x: (x * 1).resize_(2),
     ):
         refused(ops.OpsmithError, "test_functional.py", lambda: interpreted(C(body), random(3, 3)))  # noqa: B023

@@ -170,4 +170,4 @@ def test_atens_special_cases():
 def test_what_pytorch_decomposes():
     agrees(T, lambda x: F.cross_entropy(x[None], x[None].softmax(1), label_smoothing=0.1), X)
     agrees(T, lambda x: F.pad(x[None].repeat(2, 2), (1, 2), mode="reflect"), X)
-    refused(TraceError, 'framework="torch"', lambda: C(lambda x: F.mse_loss(x, -x))(X))
+    agrees(C, lambda x: F.mse_loss(x, -x), X)

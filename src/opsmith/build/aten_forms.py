@@ -235,9 +235,8 @@ def _borrowed() -> Entries:
             "binary_cross_entropy_with_logits",
             form(f"*, *, ~*, ~* -> {shape}", reduction=reduction),
         )
-        losses = "mse_loss_backward smooth_l1_loss_backward huber_loss_backward"
-        yield losses, form(f"~{shape or '*'}, *, * -> *", reduction=reduction)
-        yield "binary_cross_entropy_backward", form("~*, *, *, ~* -> *", reduction=reduction)
+        yield "mse_loss_backward", form(f"{shape}, *, * -> *", reduction=reduction)
+        yield "binary_cross_entropy_backward", form(f"{shape}, *, *, ~* -> *", reduction=reduction)
         classes: dict[str, Any] = {"reduction": reduction, "target": INT64}
         each = shape and "n"
         yield "nll_loss nll_loss_nd", form(f"nc, n, c -> {each}", **classes)

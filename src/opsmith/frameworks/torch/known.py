@@ -38,7 +38,7 @@ _OTHER_FUNCTIONS = """tensor as_tensor asarray from_numpy broadcast_shapes meshg
 _QUERIES = """is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled
     get_autocast_dtype promote_types can_cast finfo iinfo device Generator"""
 # These reach a tensor's memory or its place in autograd's graph, which a copy does not share.
-_OF_MEMORY = """data_ptr storage untyped_storage share_memory_ set_ resize_ resize_as_ backward
+OF_MEMORY = """data_ptr storage untyped_storage share_memory_ set_ resize_ resize_as_ backward
     register_hook retain_grad requires_grad_ __dlpack__ __reduce_ex__ __hash__ __sizeof__
     const_data_ptr""".split()
 _GENERATOR = Path.root(torch.default_generator, "PyTorch's generator")
@@ -100,7 +100,7 @@ def _on_values(function: Any, args: Any, kwargs: dict[str, Any], writes: bool) -
 def _function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """PyTorch hands a call with a traced value back to us, and runs any other now."""
     name, trace = natives.name_of(function), current()
-    if name in _OF_MEMORY and not trace.foreign:
+    if name in OF_MEMORY and not trace.foreign:
         return natives.refused(function)
     args, kwargs = structures.with_leaves(natives.plain_arguments(args, kwargs), _operand)
     is_update = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")

@@ -16,6 +16,7 @@ from opsmith.errors import (
     separate_refusals,
 )
 from opsmith.frameworks.torch import autocast
+from opsmith.frameworks.torch.known import OF_MEMORY
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend.array import writes
 from opsmith.frontend.autodiff.markers import stop_gradient
@@ -127,6 +128,7 @@ def knows(name: str) -> bool:
 def _is_method(name: str) -> bool:
     """NumPy's arrays get only those of `ops.aten`, as a body may ask what attributes they have."""
     is_theirs = name == "norm" or current().ambient.framework == "torch"
+    is_theirs &= name not in (*OF_MEMORY, "numpy", "apply_", "map_", "map2_")
     return knows(name) or (is_theirs and callable(getattr(torch.Tensor, name, None)))
 
 
@@ -172,6 +174,8 @@ def call(
         return writes.overwrite(kwargs["out"], call(name, args, others, function, method))
     if not knows(name):
         return _by_pytorch(function, args, kwargs)
+    if functional := _functional(name):
+        return writes.overwrite(args[0], call(functional, args, kwargs, method=method))
     try:
         with separate_refusals():
             return _by_operator(name, args, kwargs, method)
@@ -184,8 +188,6 @@ def call(
 
 
 def _by_operator(name: str, args: Sequence[Any], kwargs: dict[str, Any], method: bool) -> Any:
-    if functional := _functional(name):
-        return writes.overwrite(args[0], _by_operator(functional, args, kwargs, method))
     name = _own_name(name)
     in_place = kwargs.get("inplace") and name != "dropout"  # which here changes nothing
     kwargs = {k: v for k, v in kwargs.items() if k not in ("inplace", "_stacklevel")}

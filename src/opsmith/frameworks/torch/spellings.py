@@ -21,7 +21,7 @@ from opsmith.ir.dtypes import DType, as_dtype
 
 # They act on autograd's own graph, which a compiled backward pass does not have.
 _AUTOGRAD = """register_hook register_post_accumulate_grad_hook retain_grad backward grad grad_fn
-    requires_grad_ is_leaf""".split()
+    requires_grad_ detach_ is_leaf""".split()
 
 
 def _meeting(number: Value, tensors: Sequence[torch.Tensor]) -> DType:
