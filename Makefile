@@ -74,7 +74,7 @@ sweep: $(VENV)/test
 	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
 
 refusals: $(VENV)/test
-	$(BIN)/python tests/refusals.py --most 8
+	$(BIN)/python tests/refusals.py --most 2
 
 sanitize: $(VENV)/test
 	PYTHON=$(BIN)/python scripts/sanitize.sh

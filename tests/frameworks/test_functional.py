@@ -50,6 +50,7 @@ BODIES = {
         x, 2, 3, _random_samples=x.detach()[..., 0, :2] % 1
     ),
     "adaptive": lambda x: sum(F.adaptive_max_pool2d(x.round(), (2, 3), True)),
+    "volumes": lambda x: F.adaptive_max_pool3d(F.avg_pool3d(x, 2, 1), 2),
     "lp_pool": lambda x: F.lp_pool3d(x, 2, 2),
     "norms": lambda x: F.group_norm(x, 2) + F.instance_norm(x) + F.local_response_norm(x, 2),
     "statistics": updated_statistics,

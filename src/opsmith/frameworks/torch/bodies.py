@@ -110,7 +110,7 @@ def _grid_sampler_3d(x: Value, grid: Value, mode: int, padding_mode: int, aligne
     def term(*taps: Any) -> Any:
         there, place, weight = lift(True), counted(batch, 3), 1
         for (at, own), length in zip(taps, lengths, strict=True):
-            there &= (at >= 0) & (at < length)
+            there = there & (at >= 0) & (at < length)
             place, weight = place * length + astype(fn.where(there, at, 0), INT64), weight * own
         found = fn.where(there[..., None], indexing.take(voxels, place, 0), 0)
         return found * views.expand_dims(weight, -1)

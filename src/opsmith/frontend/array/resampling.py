@@ -59,7 +59,7 @@ def _joined(outer: Taps, inner: Taps, outer_size: Dim, inner_size: Dim) -> Taps:
         for own, sources in ((outer, (0, None, 1, None)), (inner, (None, 0, None, 1)))
     )
     is_inside = (rows >= 0) & (rows < from_dim(outer_size))
-    is_inside &= (cols >= 0) & (cols < from_dim(inner_size))
+    is_inside = is_inside & (cols >= 0) & (cols < from_dim(inner_size))
     places = fn.where(is_inside, rows * from_dim(inner_size) + cols, -1)
     shape = sizes.product(places.node.shape[:2]), sizes.product(places.node.shape[2:])
     return Taps(views.reshape(places, shape), views.reshape(weights * factors, shape), True)
