@@ -47,6 +47,14 @@ def _unless(x: Value, failed: Value, message: str) -> Value:
     return x
 
 
+def _angle(x: Value) -> Any:
+    """That of a real -0.0 is 0, unlike NumPy's."""
+    if x.type.kind == "c":
+        return fn.angle(x)
+    x = fn.stop_gradient(x * 1.0)
+    return fn.where(x != x, x, astype(x < 0, x.type) * math.pi)
+
+
 def _lgamma(x: Value) -> Value:
     def rule(g: Value) -> list[Value]:
         return [g * SINGLE_CALLS["torch"](torch.digamma, [x], {})]
@@ -180,7 +188,7 @@ BODIES: dict[Any, Callable[..., Any]] = {
     _aten._conj.default: _primitive("conj"),
     _aten._conj_physical.default: _primitive("conj"),
     _aten._neg_view.default: _primitive("negative"),
-    _aten.angle.default: lambda x: fn.where(x != x, fn.abs(x), fn.angle(x + 0.0)),
+    _aten.angle.default: _angle,
     _aten.complex.default: from_parts,
     _aten.view_as_real.default: view_as_real,
     _aten.view_as_complex.default: lambda x: from_parts(x[..., 0], x[..., 1]),

@@ -1,8 +1,10 @@
 """`framework="torch"`: PyTorch traces the body, and its graph is imported."""
 
+import logging
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -84,6 +86,17 @@ class _Fakes:
             )
 
 
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """PyTorch logs a fake kernel's error before it raises it, and we may have another way."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
 def _mutates(module: torch.fx.GraphModule) -> bool:
     schemas = (getattr(node.target, "_schema", None) for node in module.graph.nodes)
     return any(schema and schema.is_mutable for schema in schemas)
@@ -134,7 +147,7 @@ class TracedBody:
         self.returned: list[Value | None] = []  # for each result, the input that it is
         self.maker: Any = None  # of the tuple that the function returns
         self._stored = dict(current().stores.contents)
-        with _tracing, _disable_current_modes():
+        with _tracing, _disable_current_modes(), _unlogged():
             try:
                 self._trace(is_symbolic=True)
             except RuntimeError as error:

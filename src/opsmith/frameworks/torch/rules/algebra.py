@@ -61,6 +61,7 @@ def _equal(input: Tensor, other: Tensor) -> Any:
 def _cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
     require(input.dim() <= 2 and input.dtype is not torch.bool, "cov takes a matrix of numbers")
     x = torch.atleast_2d(input)  # type: ignore[no-untyped-call]
+    require(fweights is None or not fweights.is_floating_point(), "fweights must be integers")
     weights = torch.ones_like(x[0].real)
     for own in (own for own in (fweights, aweights) if own is not None):
         require(own.shape == weights.shape, "cov needs a weight for each observation")
