@@ -102,7 +102,7 @@ def unsampled():
         yield aten.special_xlog1py.other_scalar, x, number
         yield aten.special_xlog1py.self_scalar, number, x
     yield from ((aten.bucketize.Scalar, 0.5, row.sort()[0]), (aten.one_hot.default, at))
-    yield from ((aten.cov.default, x), (aten.corrcoef.default, x))
+    yield from ((aten.rrelu.default, x), (aten.cov.default, x), (aten.corrcoef.default, x))
     yield aten._addmm_activation.default, row, x, x.T @ x
     yield aten.rrelu_with_noise_backward.default, x, x.cos() - 0.5, x, 0.1, 0.3, False, False
     yield aten._batch_norm_with_update_functional.default, x, row, row, row, row, 0.1, 1e-5

@@ -37,7 +37,8 @@ _in_backend = ContextVar("in_backend", default=False)
 
 def _is_better_whole(target: Any) -> bool:
     """A rule would hold all of attention's scores, or draw other numbers than eager code does."""
-    return name_of(target).startswith("_scaled_dot_product") or is_random(target)
+    draws = is_random(target) and target not in _OURS
+    return name_of(target).startswith("_scaled_dot_product") or draws
 
 
 @cache

@@ -49,7 +49,7 @@ def _gaussian_nll_loss(*args: Any, **kwargs: Any) -> Any:
     return later(check, [loss], mode.negative)[0] if hasattr(mode, "negative") else loss
 
 
-@spells(F.rrelu, torch.rrelu)
+@spells(F.rrelu, torch.rrelu, aten.rrelu.default)
 def _rrelu(
     input: Tensor,
     lower: float = 1 / 8,
@@ -58,7 +58,7 @@ def _rrelu(
     **options: Any,
 ) -> Any:
     if training:
-        return F.rrelu(input, lower, upper, True)
+        return aten.rrelu_with_noise(input, torch.empty_like(input), lower, upper, True)
     require(lower <= upper, "rrelu's lower bound cannot be above its upper one")
     return F.leaky_relu(input, (lower + upper) / 2, options.get("inplace", False))
 
