@@ -68,6 +68,7 @@ FUNCTIONS = {
     "erf": Function(4, scipy.special.erf, bounded(mp.erf), ((-1, 1), (-6.5, 6.5))),
     "erfc": Function(4, scipy.special.erfc, exact_erfc, ((-1, 1), (-6, 11), (0, 28))),
     "rsqrt": Function(4, lambda x: 1 / np.sqrt(x), lambda x: 1 / mp.sqrt(x), POSITIVE),
+    "cbrt": Function(2, np.cbrt, mp.cbrt, POSITIVE),
     "atan2": Function(4, np.arctan2, mp.atan2, arity=2),
     "hypot": Function(4, np.hypot, mp.hypot, arity=2),
     "pow": Function(4, np.power, lambda x, y: bounded(mp.exp)(y * mp.log(x)), POSITIVE, 2),

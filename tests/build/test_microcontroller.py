@@ -1,5 +1,6 @@
 """Libraries for Cortex-M, run under QEMU beside eager PyTorch."""
 
+import math
 import os
 import re
 import sys
@@ -138,12 +139,13 @@ def test_floats_cross_to_and_from_other_compilers_code(target, tmp_path):
         "def f(x, *, by=1.0):\n"
         "    wide = x.astype('float64')\n"
         "    halves = x.astype('float16') * 3, (wide / 3).astype('float16')\n"
-        "    return ops.cbrt(x) * by, ops.cbrt(wide) + ops.sqrt(wide), x.astype('int64'), *halves\n"
+        "    from_libm = ops.lgamma(wide) + ops.sqrt(wide)\n"
+        "    return ops.cbrt(x) * by, from_libm, x.astype('int64'), *halves\n"
     )
     cli("build", "ops.py", "--target", target, "--name", "t", "-o", "dist", cwd=tmp_path)
     x = np.float32([8, 27, 0.3, 1234.5])
     wide = x.astype("f8")
-    wanted = [np.cbrt(x) * 2.5, np.cbrt(wide) + np.sqrt(wide), x.astype("i8")]
+    wanted = [np.cbrt(x) * 2.5, np.vectorize(math.lgamma)(wide) + np.sqrt(wide), x.astype("i8")]
     wanted += x.astype("f2") * 3, (wide / 3).astype("f2")
     call = f"t_f_out(0, inputs, 2.5, {', '.join(f'outputs + {k}' for k in range(5))})"
     for kit in (with_gcc, with_clang):
@@ -219,4 +221,4 @@ def test_what_a_microcontroller_lacks(tmp_path):
         return cli(*command, cwd=tmp_path, **options)
 
     assert "ops.py:3: sort is not built for a microcontroller" in built("np.sort(x)", fails=True)
-    assert "it calls cbrt, so link your libm" in built("np.cbrt(x)")
+    assert "it calls lgamma_r, so link your libm" in built("ops.lgamma(x)")

@@ -22,6 +22,7 @@ from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_
 from opsmith.frameworks.adapter import as_numpy
 from opsmith.frontend.tracing import labels
 from opsmith.ir import dtypes
+from opsmith.ir.orders import common_order, picked, ranks_of
 from opsmith.library.names import Namespace, Runner
 from opsmith.library.patterns import flattened
 from opsmith.library.storage import check_storage
@@ -46,6 +47,15 @@ def _is_describable(array: np.ndarray[Any, Any]) -> bool:
     return array.dtype in _DTYPES and (
         array.flags.forc or not any(stride % array.itemsize for stride in array.strides)
     )
+
+
+def _empty(shape: tuple[int, ...], code: int, like: list[Any]) -> Any:
+    """In the order in memory that the arrays among `like` have."""
+    arrays = [x for x in like if isinstance(x, np.ndarray)]
+    if all(x.flags.c_contiguous for x in arrays):
+        return _core.empty(shape, code)
+    order = common_order((ranks_of(x.shape, x.strides) for x in arrays), len(shape))
+    return _core.empty(picked(shape, order), code).transpose(np.argsort(order))
 
 
 def _passable(value: Any) -> Any:
@@ -81,6 +91,7 @@ class _BuiltRunner(Runner):
             k for k, a in enumerate(self.schema.arguments) if a.writes or k in self._targets
         ]
         self._changes_inputs = bool(code.header and self._written)  # as only a model does
+        self._is_elementwise = bool(entry["elementwise"])
         self._errors = entry.get("errors")  # a `jit` function's: each name's built-in class
         self._sizes = [tuple(map(operator.index, x)) for x in entry.get("result_sizes", ())]
         self._layouts = {len(s["outputs"]): s["lists"] for s in entry["signatures"]}
@@ -121,7 +132,7 @@ class _BuiltRunner(Runner):
         for length, target in zip(self._layouts[len(found)], self._targets, strict=True):
             own = [found.pop(0) for _ in range(1 if length is None else length)]
             if target is None:
-                arrays = [_core.empty(*item) for item in own]
+                arrays = [_empty(*item, inputs * self._is_elementwise) for item in own]
                 fresh.append(arrays[0] if length is None else arrays)
         return fresh
 

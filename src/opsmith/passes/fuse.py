@@ -7,6 +7,7 @@ labels fit. Elementwise work that fits none waits, and is computed by whichever 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from opsmith.ir.convolution import Convolution
 from opsmith.ir.graph import Check, Graph, Node
 from opsmith.ir.leaves import Const
 from opsmith.ir.primitives import Elementwise
@@ -42,6 +43,16 @@ class Policy(NamedTuple):
     on_host: tuple[bool, ...] = ()  # for the first inputs, whether each is a number on a GPU's host
 
 
+def _would_scatter(group: Group, use: Use) -> bool:
+    """Each phase of a strided, transposed convolution writes every other pixel. In another order
+    than channels-last, that takes single elements, which costs more than a second pass."""
+    op = group.anchor and group.anchor.op
+    if not isinstance(op, Convolution) or not op.transposed:
+        return False
+    labels = [x for x in use[1] if x is not None]
+    return op.axes[-1].stride != 1 and labels != sorted(labels)
+
+
 class _Fuser:
     def __init__(self, graph: Graph, policy: Policy) -> None:
         self.policy = policy
@@ -52,6 +63,7 @@ class _Fuser:
         self.owners: dict[Node, tuple[Group, Labels]] = {}
         # Nodes that any group may compute, with the cost and depth of all that would come along.
         self.waiting: dict[Node, tuple[int, int]] = {}
+        self.in_memory: set[Node] = set()  # that a fold's kernel stores anyway
         self.written: dict[Node, int] = {}  # the last group to write a node that none owns
         self.inner: dict[Node, tuple[Node, int]] = {}
         self.latest: dict[Any, Group] = {}  # by shape, and by shape and reduced axes
@@ -127,21 +139,25 @@ class _Fuser:
             if is_costly and 0 < source.squeezed_rank <= node.squeezed_rank - 2:
                 self._put_in_memory(source, "a much larger loop would repeat its work")
                 self.waiting.pop(source)
-        below = [self.waiting[arg] for arg in node.args if arg in self.waiting]
+        # A fold's result, and what follows from it, is small: storing that beats storing its users.
+        large = [x for x in node.args if not self._is_folded(beneath(x), node)]
+        below = [self.waiting[arg] for arg in large if arg in self.waiting]
         depths = (
             self.waiting[a][1] for a in node.args if a in self.waiting and a not in self.owners
         )
         self.waiting[node] = min(cost + sum(c for c, _ in below), 1000), 1 + max(depths, default=0)
         if self._join(node):
-            sources = [beneath(arg) for arg in node.args]
-            if self.policy.is_for_gpu:  # it stores a fold, and repeats the work that uses it
-                sources = [s for s in sources if s.squeezed_rank >= node.squeezed_rank]
+            sources = [s for s in map(beneath, node.args) if s.squeezed_rank >= node.squeezed_rank]
             if not node.op.aliases and any(
                 s in self.owners and s not in self.waiting for s in sources
             ):
                 del self.waiting[node]  # to compute it again, a fold or a product would be stored
         elif self.waiting[node][1] >= MAX_WAITING_DEPTH:
             self._compute(node, _FULL)
+
+    def _is_folded(self, source: Node, user: Node) -> bool:
+        is_smaller = source.squeezed_rank < user.squeezed_rank
+        return is_smaller and source in self.owners and not self.policy.is_for_gpu
 
     def _join(self, node: Node) -> bool:
         """Adds a waiting node to the latest group that it reads from."""
@@ -172,11 +188,11 @@ class _Fuser:
         if node not in self.waiting:
             return True if made < group.index else None
         stored = not node.op.aliases and node in self.owners and made < group.index
-        return stored and self.waiting[node][0] > self.policy.cheap
+        return stored and (node in self.in_memory or self.waiting[node][0] > self.policy.cheap)
 
     def _place(self, group: Group, root: Use, own_root: bool = True) -> bool:
         """Adds a node, and all that it waits on, to a group. Changes nothing if they do not fit."""
-        if group.index < self.floor:
+        if group.index < self.floor or _would_scatter(group, root):
             return False
         inline: dict[Use, None] = {}
         reads: set[Use] = set()
@@ -240,6 +256,8 @@ class _Fuser:
 
     def _put_in_memory(self, node: Node, reason: str) -> None:
         source = beneath(node)
+        if source in self.owners and self.owners[source][0].folds:
+            self.in_memory.add(source)
         if source in self.waiting and source not in self.owners:
             self._compute(source, reason)
 

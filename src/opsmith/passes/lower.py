@@ -5,7 +5,7 @@ from functools import partial
 
 from opsmith import settings
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Graph
+from opsmith.ir.graph import Graph, Marker, Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.orders import Order, is_c_order, picked
 from opsmith.ir.verify import verify
@@ -95,9 +95,20 @@ def lower_elementwise(graph: Graph, outs: Sequence[DType], access: tuple[Access,
 
 def _simplified(graph: Graph, outs: Sequence[DType]) -> Graph:
     graph = verify(graph) if verifies() else graph
+    graph = _after(_without_markers, graph)
     graph = _after(partial(cast_results, dtypes=outs), graph)
     graph = _after(use_ranges, graph)
     return _after(contract, graph)
+
+
+def _without_markers(graph: Graph) -> Graph:
+    """They only concern gradients, and would make a kernel copy an operand that lies in memory."""
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node:
+        is_marker = isinstance(node.op, Marker) and args[0].shape == node.shape
+        return args[0] if is_marker else node.with_args(args)
+
+    return graph.rewrite(rule)
 
 
 def verifies() -> bool:

@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-from opsmith.ir.graph import Graph, Marker, Node
+from opsmith.ir.graph import Graph, Node
 from opsmith.ir.primitives import ABS, EXP, FALLING_EXP, MAXIMUM, NEGATIVE, STRICT, SUBTRACT
 from opsmith.ir.structural import Reduce
 
 
 def _is_maximum_of(peak: Node, x: Node) -> bool:
-    peak = peak.args[0] if isinstance(peak.op, Marker) else peak
     return isinstance(peak.op, Reduce) and peak.op.combine is MAXIMUM and peak.args[0] is x
 
 

@@ -16,7 +16,7 @@ from opsmith.frontend.tracing.value import Value, constant, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, DType
 from opsmith.ir.primitives import ADD, AND, MAXIMUM, MINIMUM, MULTIPLY, OR, Primitive, Rule
-from opsmith.ir.structural import Fold, Matmul, Reduce, Scan, View
+from opsmith.ir.structural import Fold, Matmul, Reduce, Scan, Slice, View
 
 _ON_BOOLS = {ADD: OR, MAXIMUM: OR, MULTIPLY: AND, MINIMUM: AND}
 
@@ -168,8 +168,30 @@ def _mean(x: Value, axes: tuple[int, ...]) -> Value:
     return fn.divide(_total(x, axes), _count(x, axes))
 
 
+def can_take_one_pass(x: Value) -> bool:
+    """For `shifted_moments`. A GPU is slow in float64, and a microcontroller slower."""
+    return x.type is FLOAT32 and not (current().on_gpu or current().is_bare)
+
+
+def shifted_moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    """The mean and the sum of squared deviations, in one pass. Both are taken in float64 about the
+    first element, which lies within sqrt(n) deviations of the mean. So for float32, the
+    cancellation costs n * 2**-53 of the result at most."""
+    corner = tuple(sizes.minimum(n, 1) if d in axes else n for d, n in enumerate(x.node.shape))
+    first = fn.stop_gradient(
+        views.apply(Slice((0,) * x.ndim, (1,) * x.ndim, corner), Value(x.node))
+    )
+    shift = _as(_total(where(fn.isfinite(first), first, 0), axes), FLOAT64)  # 0 if x is empty
+    total = _total(apart := _as(x, FLOAT64) - shift, axes)
+    offset = total / _count(x, axes)
+    return shift + offset, _total(apart * apart, axes) - total * offset
+
+
 def _variance(x: Value, axes: tuple[int, ...], correction: Any) -> Value:
-    if current().promotion.name == "torch" and not current().on_gpu:
+    is_torch = current().promotion.name == "torch"
+    if is_torch and can_take_one_pass(x) and not current().differentiating:
+        return shifted_moments(x, axes)[1] / fn.maximum(_count(x, axes) - correction, 0)
+    if is_torch and not current().on_gpu:
         # As PyTorch's, it cannot overflow.
         x = _as(x, COMPLEX128 if x.type.kind == "c" else FLOAT64)
     real, imag = parts(x - _mean(x, axes))
@@ -277,29 +299,6 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
         return fn.log(_total(fn.exp(x - shift), axes)) + shift
 
     return _statistic(x, None, axis, keepdims, body)
-
-
-def _normalised(x: Any, weight: Any, bias: Any, axis: Any, eps: Any, centre: bool) -> Value:
-    given = [lift(item) for item in (x, weight, bias) if item is not None]
-    dtype = operand_type(Rule.QUOTIENT, given)
-    x = _as(given[0], dtype.compute)
-    axes = views.all_axes(axis, x.ndim)
-    x = x - _mean(x, axes) if centre else x
-    x = x * fn.rsqrt(_mean(x * x, axes) + eps)
-    x = x if weight is None else x * weight
-    return _as(x if bias is None else x + bias, dtype)
-
-
-@traced()
-def layer_norm(
-    x: Any, /, weight: Any = None, bias: Any = None, *, axis: Any = -1, eps: Any = 1e-5
-) -> Value:
-    return views.in_c_order(_normalised(x, weight, bias, axis, eps, centre=True))
-
-
-@traced()
-def rms_norm(x: Any, /, weight: Any = None, *, axis: Any = -1, eps: Any = 1e-6) -> Value:
-    return _normalised(x, weight, None, axis, eps, centre=False)
 
 
 def _product(a: Value, b: Value) -> Value:

@@ -18,6 +18,7 @@ from opsmith.frontend.array import (
     complex_math,  # noqa: F401
     contractions,  # noqa: F401
     creation,  # noqa: F401
+    norms,  # noqa: F401
     ordering,  # noqa: F401
     statistics,  # noqa: F401
     writes,  # noqa: F401

@@ -28,7 +28,7 @@ from opsmith.library.aten.common import (
     same_shape,
     wide,
 )
-from opsmith.library.aten.indexed import gather, positions
+from opsmith.library.aten.indexed import gather, positions, runs_ended
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -87,8 +87,7 @@ def _embedding_bag(
     (length,), ends = indices.node.shape, positions(offsets, "offsets")
     is_wrong = (ends > from_dim(length)) | ((counted(ends.node.shape[0]) == 0) & (ends != 0))
     current().check(is_wrong.node, DataError, "offsets must go from 0 to the indices' count")
-    starts = _counts(fn.minimum(part(ends, 0, 0, count), from_dim(length)), length + 1)
-    bags = fn.cumulative_sum(part(starts, 0, 0, length)) - 1
+    bags = runs_ended(fn.minimum(part(ends, 0, 0, count), from_dim(length)), length) - 1
     kept = indices != padding_idx
     sizes = _counts(bags, count, astype(kept, INT64)) if mode else views.filled(count, 0, INT64)
     rows = wide(embedding(weight, indices, -1, scale_grad_by_freq, sparse))

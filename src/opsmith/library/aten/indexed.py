@@ -16,6 +16,7 @@ from opsmith.frontend.tracing.value import Value, as_dim, from_dim, handed_over,
 from opsmith.ir.dtypes import BOOL, INT32, INT64, UINT8
 from opsmith.ir.indexed import Sort
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, MULTIPLY, Primitive
+from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import resized
 from opsmith.library.aten.common import (
     DataError,
@@ -272,9 +273,14 @@ def repeat_interleave(repeats: Value, output_size: Any) -> Value:
         else as_dim(output_size)
     )
     trace.check((total != from_dim(count)).node, DataError, "output_size is not the sum of repeats")
-    return astype(
-        fn.searchsorted(fn.cumulative_sum(repeats), counted(count), "right"), repeats.type
-    )
+    ends = fn.clip(fn.cumulative_sum(repeats), 0, from_dim(count))
+    return astype(runs_ended(ends, count), repeats.type)
+
+
+def runs_ended(ends: Value, count: Dim) -> Value:
+    """For each of `count` positions, how many `ends` are not after it. None is past `count`."""
+    marks = writes.scattered(views.filled(count + 1, 0, INT64), ends, 1, 0, ADD)
+    return lift(fn.cumulative_sum(part(marks, 0, 0, count)))
 
 
 def sort(self: Value, dim: int, descending: bool, stable: Any = None) -> tuple[Value, Value]:

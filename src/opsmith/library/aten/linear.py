@@ -15,6 +15,7 @@ from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import from_dim, lift
 from opsmith.ir import dtypes, sizes
 from opsmith.library.aten.common import counted, has_kind, has_rank, refuse, same_dtype, wide
+from opsmith.library.aten.indexed import runs_ended
 from opsmith.library.aten.random import dropout
 
 T = ops.DTypeVar("T", *(dtype for dtype in dtypes.ALL if dtype.kind != "b"))
@@ -82,6 +83,8 @@ def _norms(differences: Any, p: Any, skips_nan: bool = False) -> Any:
     (most,) = overridden([peak], [lengths], to_each_tie, elementwise=False)
     if (known := lift(p).node.number) in (0, 1, math.inf):
         return most if known > 1 else ops.sum(lengths if known else ops.sign(lengths), -1)
+    if known == 2 and not current().differentiating:
+        return ops.sqrt(ops.sum(lengths * lengths, -1))
     total = ops.sum(ops.where(lengths == 0, 0, lengths**p), -1)
     root = ops.where(total == 0, 0, total ** (1 / p))
     return root if known else ops.where(p == 0, total, ops.where(p == math.inf, most, root))
@@ -106,6 +109,9 @@ def _pdist_forward(self: Any, p: Any) -> Any:
         counted(count),
     )
     starts = rows * (2 * from_dim(count) - rows - 1) // 2  # of each row's pairs
-    first = np.searchsorted(starts, pairs, "right") - 1
+    first = runs_ended(starts, pairs.node.shape[0]) - 1
     second = pairs - starts[first] + first + 1
-    return _norms(self[first] - self[second], p).astype(self.dtype)
+    if current().differentiating:
+        return _norms(self[first] - self[second], p).astype(self.dtype)
+    # All distances take twice the arithmetic, but no copy of a row for each pair.
+    return _norms(self[:, None] - self, p).astype(self.dtype)[first, second]

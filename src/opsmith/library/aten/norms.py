@@ -8,7 +8,9 @@ import numpy as np
 import opsmith as ops
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.array import views
+from opsmith.frontend.array.norms import norm_gradients, normalised
 from opsmith.frontend.array.windows import split_axis
+from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import as_dim, from_dim
@@ -41,15 +43,11 @@ def layer_norm(
 
 
 def native_layer_norm(input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: Any) -> Any:
-    axes = _last_axes(input, normalized_shape)
-    centre, variance = _moments(x := ops.stop_gradient(wide(input)), axes)
-    scale = ops.rsqrt(variance + eps)
+    axes = _last_axes(input, normalized_shape, weight, bias)
+    result, mean, _, scale = normalised(x := wide(input), axes, weight, bias, eps)
     like = x if current().on_gpu else input if weight is None else weight
-    return (
-        layer_norm(input, normalized_shape, weight, bias, eps),
-        _like(centre, like),
-        _like(scale, like),
-    )
+    statistics = (_like(ops.stop_gradient(own), like) for own in (mean, scale))
+    return views.in_c_order(_like(result, input)), *statistics
 
 
 def rms_norm(input: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
@@ -59,25 +57,14 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
     return _like(ops.rms_norm(input, weight, axis=axes, eps=eps), input)
 
 
-def _moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
-    centre = x.mean(axes, keepdims=True)
-    return centre, ((x - centre) * (x - centre)).mean(axes, keepdims=True)
-
-
-def _affine(x: Any, centre: Any, scale: Any, weight: Any, bias: Any) -> Any:
-    """`scale` and `weight` are multiplied first, as they have far fewer elements than `x`."""
-    scaled = (x - centre) * (scale if weight is None else scale * weight)
-    return scaled if bias is None else scaled + bias
-
-
 def _backward(g: Any, x: Any, centre: Any, scale: Any, weight: Any, axes: Any, others: Any) -> Any:
     """`axes` were normalised, and the parameters are the same along the `others`."""
-    g, normal = wide(g), (wide(x) - centre) * scale
-    h = g if weight is None else g * weight
-    level, slope = (term.mean(axes, keepdims=True) for term in (h, h * normal))
-    to_input = _like((h - level - normal * slope) * scale, x)
+    # Without a weight, the parameters' gradients still have its shape.
+    shape = [1 if d in others else n for d, n in enumerate(x.node.shape)]
+    axes, bias = views.all_axes(axes, x.ndim), views.filled(shape, 0, x.type)
+    to_input, *found = norm_gradients(wide(g), wide(x), centre, scale, weight, bias, axes)
     like = x if weight is None else weight
-    return to_input, *(_like(term.sum(others), like) for term in (g * normal, g))
+    return _like(to_input, x), *(_like(term.sum(others), like) for term in found)
 
 
 def native_layer_norm_backward(
@@ -122,17 +109,21 @@ def _native_batch_norm_legit(
 ) -> Any:
     """The result, the batch's mean and inverse deviation, and any new running statistics."""
     running = [x for x in (running_mean, running_var) if x is not None]
-    *parameters, centre, variance = _each_channel(
+    given = weight
+    weight, bias, centre, variance = _each_channel(
         input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
     )
     x, axes = wide(input), (0, *range(2, input.ndim))
     if training:
-        centre, variance = _moments(x, axes)
+        result, centre, variance, scale = normalised(x, axes, weight, bias, eps)
     elif len(running) < 2:
         raise refuse("outside training, batch_norm needs running_mean and running_var")
-    scale = ops.rsqrt(variance + eps)
-    result = _like(_affine(x, centre, scale, *parameters), input)
-    like = x if current().on_gpu else next(v for v in (weight, *running, input) if v is not None)
+    else:  # the two factors are multiplied first, as they have far fewer elements than `x`
+        scale = ops.rsqrt(variance + eps)
+        result = (x - centre) * (scale if weight is None else scale * weight)
+        result = result if bias is None else result + bias
+    result = _like(result, input)
+    like = x if current().on_gpu else next(v for v in (given, *running, input) if v is not None)
     if not training:
         return result, *[views.filled(0, 0, like.type)] * 2, *running
     count = from_dim(sizes.product(x.node.shape[d] for d in axes))
@@ -186,7 +177,13 @@ def _groups(x: Any, declared: Any, group: Any) -> tuple[Any, tuple[int, ...]]:
         )
 
     def split(tensor: Any) -> Any:
-        return None if tensor is None else split_axis(tensor, tensor.ndim - 1 - len(places), group)
+        if tensor is None:
+            return None
+        parts = split_axis(tensor, tensor.ndim - 1 - len(places), group)
+        # The groups are known to cover the channels, so the gradient needs no padding.
+        return overridden(
+            [parts], [tensor], lambda g: [views.reshape(g, tensor.node.shape)], False
+        )[0]
 
     return split, tuple(range(2, x.ndim + 1))
 
@@ -196,8 +193,8 @@ def native_group_norm(
 ) -> Any:
     parameters = _each_channel(input, weight=weight, bias=bias)
     split, axes = _groups(input, (N, C, HxW), group)
-    centre, variance = _moments(x := split(wide(input)), axes)
-    result = _affine(x, centre, scale := ops.rsqrt(variance + eps), *map(split, parameters))
+    factor, offset = map(split, parameters)
+    result, centre, _, scale = normalised(split(wide(input)), axes, factor, offset, eps)
     like = input if weight is None else weight
     statistics = (_like(views.squeeze(v, axes), like) for v in (centre, scale))
     return views.reshape(_like(result, input), input.node.shape), *statistics

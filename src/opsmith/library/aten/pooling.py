@@ -10,7 +10,7 @@ from typing import Any
 
 from opsmith.frontend.array import indexing, views
 from opsmith.frontend.array.elementwise import fn
-from opsmith.frontend.array.resampling import Taps, has_sparse_product, resampled
+from opsmith.frontend.array.resampling import Taps, has_sparse_product, resampled, sparse_product
 from opsmith.frontend.array.windows import padded, split_axis, windows
 from opsmith.frontend.array.writes import scattered_along
 from opsmith.frontend.autodiff.markers import overridden
@@ -243,16 +243,16 @@ def _index_of(key: Value) -> Value:
     return fn.where(key < 0, -1 - key, key)
 
 
-def _placed(g: Value, indices: Value, shape: Shape, count: int, overlaps: bool) -> Value:
+def _placed(g: Value, indices: Value, pooled: Value, count: int, overlaps: bool) -> Value:
     """The gradient of a maximum over the last `count` axes, which goes where the data say."""
+    shape = pooled.node.shape
     flat, places, values = (
         views.reshape(x, (*shape[:-count], sizes.product(x.node.shape[-count:])))
         for x in (views.filled(shape, 0, g.type), indices, g)
     )
     combine = ADD if overlaps or current().differentiating else None
-    return views.reshape(
-        scattered_along(flat, places, values, len(shape) - count, combine, wraps=False), shape
-    )
+    flat = scattered_along(flat, places, values, len(shape) - count, combine, wraps=False)
+    return views.ordered_like(views.reshape(flat, shape), pooled)
 
 
 def _sparse_max(x: Value, taps: Sequence[Taps], overlaps: bool) -> tuple[Value, Value]:
@@ -264,7 +264,7 @@ def _sparse_max(x: Value, taps: Sequence[Taps], overlaps: bool) -> tuple[Value, 
     )
 
     def rule(g: Value) -> list[Value]:
-        return [_placed(g, indices, x.node.shape, count, overlaps)]
+        return [_placed(g, indices, x, count, overlaps)]
 
     return overridden([values], [x], rule, False)[0], indices
 
@@ -321,7 +321,7 @@ def _unpooled(pool: _Pool, x: Value, g: Value, indices: Value) -> Value:
     same_shape(indices, g.node.shape, "indices")
     if _is_sparse(x):
         same_shape(g, (*x.node.shape[:-count], *pool.counts), "grad_output")
-        return _placed(g, indices, x.node.shape, count, pool.overlaps)
+        return _placed(g, indices, x, count, pool.overlaps)
     chosen = views.expand_dims(indices, range(-count, 0)) == _indices(pool, x.node.shape[-count:])
     return pool.backward(x, g, lambda each: fn.where(chosen, each, 0))
 
@@ -359,6 +359,15 @@ def col2im(
     channels = sizes.floordiv(rows, area := axes[0].taps * axes[1].taps)
     current().require(rows - channels * area, "the kernel's area must divide the rows")
     current().require(length - sizes.product(counts), "there must be {} windows", counts)
+    if _is_sparse(self):
+        pixels = _indices(_Pool(axes, counts), image)
+        targets = views.reshape(views.moveaxis(pixels, (0, 1), (2, 3)), area * length)
+        planes = views.reshape(
+            split_axis(self, self.ndim - 2, channels, area), (*batch, channels, area * length)
+        )
+        matrix = targets, counted(area * length), 1
+        flat = sparse_product(planes, len(batch) + 1, (sizes.product(image),), [matrix])
+        return views.reshape(flat, (*batch, channels, *image))
     x = split_axis(split_axis(self, self.ndim - 1, *counts), self.ndim - 2, channels, area)
     x = views.moveaxis(split_axis(x, self.ndim - 1, axes[0].taps, axes[1].taps), (-4, -3), (-2, -1))
     if self.type.kind in "fc":

@@ -66,7 +66,13 @@ class Convolve : Strips {
     depthwise_ = one_channel_groups && direct_;
     groups_ = depthwise_ ? 1 : whole.groups;
     outputs_ = space.shape[kN] / groups_;
-    panel_bytes_ = (winograd_ ? kPoints : whole.taps()) * im2col.inputs * kPackedBytes;
+    // With few channels, weights that are packed here hold only this phase's taps, so K is one run.
+    skips_taps_ =
+        im2col.skips_taps && (kernel_.b == kPrepacked || depthwise_ || im2col.inputs >= 32);
+    compacts_ = im2col.skips_taps && !skips_taps_;
+    panel_bytes_ =
+        (compacts_ ? im2col.gemm_k() : (winograd_ ? kPoints : whole.taps()) * im2col.inputs) *
+        kPackedBytes;
     panels_ = ceil_div(outputs_ * gemm_.acc_size, kPackedBytes);
     planar_ =
         suits_planar() && planes_.plan(im2col, depthwise_ ? outputs_ : im2col.inputs, gemm_.lanes);
@@ -101,7 +107,7 @@ class Convolve : Strips {
 
   void plan_im2col() {
     const i64 depth = im2col_.gemm_k(), size = gemm_.acc_size;
-    kc_ = block_size(im2col_.skips_taps ? im2col_.inputs : depth, kAccumulateK, 16);
+    kc_ = block_size(skips_taps_ ? im2col_.inputs : depth, kAccumulateK, 16);
     // Weights that many rows use stay in the cache. Otherwise they stream through it once.
     const i64 fit = kL2Bytes / max<i64>(depth * size, 1);
     streams_weights_ = m_ <= 256 || fit < min<i64>(outputs_, 128);
@@ -118,7 +124,7 @@ class Convolve : Strips {
     plan_strips(blocks_k() ? mc_ + strip_ : 2 * strip_, 2 * strip_);
   }
 
-  bool blocks_k() const { return im2col_.skips_taps || im2col_.gemm_k() > kc_; }
+  bool blocks_k() const { return skips_taps_ || im2col_.gemm_k() > kc_; }
 
   // For depthwise and per-tap convolution. A task is whole lines of windows, or a part of one.
   void plan_lines() {
@@ -193,10 +199,10 @@ class Convolve : Strips {
     const i64 size = self.gemm_.acc_size, pitch = self.space_.shape[kN] * size;
     for (i64 panel = begin; panel < end; panel++) {
       const i64 at = panel % self.panels_ * kPackedBytes, group_bytes = self.outputs_ * size;
-      const char* from = self.space_.data[kB] + panel / self.panels_ * group_bytes + at;
+      const char* first = self.space_.data[kB] + panel / self.panels_ * group_bytes + at;
       char* to = self.weights_ + panel * self.panel_bytes_;
-      for (const char* stop = to + self.panel_bytes_; to != stop;
-           to += kPackedBytes, from += pitch) {
+      for (i64 k = 0; k < self.panel_bytes_ / kPackedBytes; k++, to += kPackedBytes) {
+        const char* const from = first + (self.compacts_ ? self.im2col_.weight_row(k) : k) * pitch;
         if (group_bytes - at >= kPackedBytes) __builtin_memcpy(to, from, kPackedBytes);
         else __builtin_memcpy(__builtin_memset(to, 0, kPackedBytes), from, group_bytes - at);
       }
@@ -341,10 +347,8 @@ class Convolve : Strips {
     for (i64 k = 0, kc;; k += kc) {
       i64 weight_row = k;
       kc = min(kc_, depth - k);
-      if (im2col_.skips_taps && kc) {
-        i64 tap[kAxes];
-        im2col_.split_tap(k / inputs, tap);
-        weight_row = im2col_.weight_tap(tap) * inputs + k % inputs;
+      if (skips_taps_ && kc) {
+        weight_row = im2col_.weight_row(k);
         kc = min(kc, inputs - k % inputs);
       }
       const bool is_last = k + kc == depth;
@@ -517,7 +521,7 @@ class Convolve : Strips {
   Host& host_;
   f64 cost_;
   int threads_;
-  bool depthwise_, streams_weights_, per_tap_, planar_;
+  bool depthwise_, streams_weights_, per_tap_, planar_, skips_taps_, compacts_;
   Planes planes_;
   int m_shares_;              // threads' shares of M, each of `m_blocks_` blocks
   i64 m_, groups_, outputs_;  // the outputs are one group's

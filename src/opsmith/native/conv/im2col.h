@@ -84,6 +84,12 @@ struct Im2col {
     return tap;
   }
 
+  i64 weight_row(i64 k) const {
+    i64 tap[kAxes];
+    split_tap(k / inputs, tap);
+    return weight_tap(tap) * inputs + k % inputs;
+  }
+
   // Visits each tap of a window whose line is in the image, with its byte offset there, its
   // position along the line, and its `weight_tap`.
   template <class Visit> void each_tap(const Window& at, Visit visit) const {

@@ -6,8 +6,6 @@ extern "C" double lgamma_r(double, int*) noexcept;  // plain lgamma writes to a 
 
 namespace opsmith {
 
-template <class V> OPS_INLINE V cbrt(V x) { return OPS_LIBM(cbrt, x); }
-
 template <class V> OPS_INLINE V hypot(V a, V b) {
   V x = magnitude(a), y = magnitude(b), larger = at_least(x, y);
   // Scaling by a power of two keeps the squares in range, and is exact.
