@@ -132,7 +132,7 @@ class _BuiltRunner(Runner):
         for length, target in zip(self._layouts[len(found)], self._targets, strict=True):
             own = [found.pop(0) for _ in range(1 if length is None else length)]
             if target is None:
-                arrays = [_empty(*item, inputs * self._is_elementwise) for item in own]
+                arrays = [_empty(shape, code, inputs * self._is_elementwise) for shape, code in own]
                 fresh.append(arrays[0] if length is None else arrays)
         return fresh
 

@@ -88,10 +88,10 @@ class AlongSearch(Along):
 
 
 class AlongFolds(Along):
-    """The copies of the body each take a short row, or a part of one long row.
+    """The copies of the body each take a short row, or vectors of one long row in turn.
 
-    Short rows then share their branches and their horizontal reduction, and a long row is read as
-    several streams. Which it is depends on the length alone, and so do the bits of the result.
+    Short rows then share their branches and their horizontal reduction. Which it is depends on the
+    length alone, so a row's bits do not depend on its batch.
     """
 
     def fold(self, node: Node, copy: Unrolled) -> str:
@@ -142,8 +142,8 @@ class AlongFolds(Along):
         lines += self.statements(Access.ROW, rows)
         whole, tails, counts = [], [], []
         for i, (x, copy) in enumerate(zip(names, rows, strict=True)):
-            whole.append(Unrolled(copy.scope.inner(x), f"{i} * gap + col", FULL, copy.row))
-            column = f"rest + {i} * rest_gap"
+            whole.append(Unrolled(copy.scope.inner(x), f"{i} * gap + col * spread", FULL, copy.row))
+            column = f"rest + {i} * gap"
             tails.append(Unrolled(copy.scope.inner(f"t{x}"), column, f"{x}_count", copy.row))
             counts.append(f"const int {x}_count = live_count(cols - ({column}), N);")
         start, flush = [], []
@@ -169,8 +169,8 @@ class AlongFolds(Along):
             "const i64 rows_ahead = tile->prefetch_rows;",
             f"const bool is_short = cols <= {self.max_short_row};",
             f"const i64 span = (is_short ? cols : cols / {self.unroll}) / N * N;",
-            "const i64 gap = is_short ? 0 : span, rest_gap = is_short ? 0 : N;",
-            f"const i64 rest = span + {self.unroll - 1} * gap;",
+            f"const i64 gap = is_short ? 0 : N, spread = is_short ? 1 : {self.unroll};",
+            "const i64 rest = span * spread;",
             *counts,
             *braced(f"for (i64 row = 0; row < rows; row += is_short ? {self.unroll} : 1)", lines),
         ]

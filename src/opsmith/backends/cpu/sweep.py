@@ -77,11 +77,14 @@ class Across(SweepWriter):
         return f"{address} + row * stride{k}" if self.varies[k] & Varies.FOLDED else address, count
 
     def prefetches(self, copies: list[Unrolled]) -> list[str]:
-        lines = [
-            f"prefetch_lines<N * {len(copies) * self.operands[k].dtype.size}>"
-            f"({self.address(k, copies[0])[0]} + rows_ahead * stride{k});"
-            for k in filter(self.is_prefetched, range(self.first_output))
-        ]
+        """Where rows follow on, the next few go in memory's order."""
+        lines = []
+        for k in filter(self.is_prefetched, range(self.first_output)):
+            size = self.operands[k].dtype.size
+            in_order = f"top * stride{k} + (col * steps + (row - top) * {len(copies)} * N) * {size}"
+            offset = f"stride{k} == cols * {size} ? {in_order} : row * stride{k} + col * {size}"
+            address = f"p{k} + rows_ahead * stride{k} + ({offset})"
+            lines.append(f"prefetch_lines<N * {len(copies) * size}>({address});")
         later = braced("if (rows_ahead)", lines) if lines and copies[0].count == FULL else []
         return [*super().prefetches(copies), *later]
 

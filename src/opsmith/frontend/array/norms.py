@@ -44,19 +44,17 @@ def norm_gradients(
 ) -> tuple[Value, Value, Value]:
     """Of `x`, the weight and the bias. The last two are still to be summed to their shapes. With no
     `mean`, `x` was not centred."""
-    normal = (x if mean is None else x - mean) * scale
-    shared = _shared_axes(x, axes, weight, bias)
-    to_weight, to_bias = (fn.sum(term, shared, keepdims=True) for term in (g * normal, g))
+    centred, shared = x if mean is None else x - mean, _shared_axes(x, axes, weight, bias)
+    # The scale comes in after the sums, so that they can share a sweep with the variance.
+    products, to_bias = (fn.sum(term, shared, keepdims=True) for term in (g * centred, g))
     count = from_dim(sizes.product(x.node.shape[d] for d in axes))
 
     def weighted(term: Value) -> Any:
         return term if weight is None else term * weight
 
-    slope, level = (
-        fn.sum(weighted(own), axes, keepdims=True) / count for own in (to_weight, to_bias)
-    )
-    rest = weighted(g) - normal * slope
-    return (rest if mean is None else rest - level) * scale, to_weight, to_bias
+    slope, level = (fn.sum(weighted(own), axes, keepdims=True) / count for own in (products, to_bias))
+    rest = weighted(g) - centred * (slope * scale * scale)
+    return (rest if mean is None else rest - level) * scale, products * scale, to_bias
 
 
 def normalised(

@@ -181,6 +181,7 @@ struct ReducePlan {
     if (lead_ < 0 || !along_ || !(plain_rows_ >> lead_ & 1)) return 0;
     if (blocks_ > 1) return sweep == 0 && exceeds_caches() ? width_ : 0;
     const i64 bytes = length_ * size(lead_);
+    if (!prefetch_pays() && !exceeds_caches()) return 0;
     if (bytes < 512 || bytes * kept_ < 1 << 20 || space_.strides[1][lead_] > bytes + 64) return 0;
     if (kernel_.sweep_count > 1) return sweep == 1 ? width_ : 0;
     return length_ > kernel_.sweeps[0].max_short_row ? 1 : kRowGroup;

@@ -101,7 +101,7 @@ struct Sweep {
   int folds;
   KeptPass prepare;   // works out what the sweep needs once for each kept position
   bool searches;      // some fold finds an index, as argmax does
-  int max_short_row;  // `along` cuts a longer row into parts, and takes shorter ones together
+  int max_short_row;  // `along` takes rows up to this long several at a time
 
   // An accumulator restarts after this many steps, which bounds a sum's error.
   static constexpr int kSteps = 8;
