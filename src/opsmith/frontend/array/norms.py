@@ -52,7 +52,9 @@ def norm_gradients(
     def weighted(term: Value) -> Any:
         return term if weight is None else term * weight
 
-    slope, level = (fn.sum(weighted(own), axes, keepdims=True) / count for own in (products, to_bias))
+    slope, level = (
+        fn.sum(weighted(own), axes, keepdims=True) / count for own in (products, to_bias)
+    )
     rest = weighted(g) - centred * (slope * scale * scale)
     return (rest if mean is None else rest - level) * scale, products * scale, to_bias
 
