@@ -60,6 +60,19 @@ def test_one_precompiled_kernel_serves_every_size(monkeypatch):
             assert_same(got, np.full((n, 32), k + 1, dtype))
 
 
+def test_precompiled_kernels_serve_transposed_operands(monkeypatch):
+    @ops.compile
+    def scaled(x: ops.Tensor([N, K], "float32"), gain: ops.Tensor([K], "float32")):
+        return ops.softmax(x * gain, axis=-1), (x * 3).sum(axis=0)
+
+    scaled.precompile()
+    forbid_compiling(monkeypatch)
+    x, gain = ones((4, 7), 4)
+    shares, sums = scaled(x.T, gain)
+    assert_same(shares, np.full((7, 4), 0.25, np.float32))
+    assert_same(sums, np.full(4, 21, np.float32))
+
+
 def test_batch_dimensions(monkeypatch):
     @ops.compile
     def norm(x: "ops.Tensor([..., K], 'float32')", gain: "ops.Tensor([K], np.float32)"):

@@ -35,6 +35,8 @@ def channels_last(rank: int) -> Order:
 
 def ranks_of(shape: Sequence[Any], strides: Sequence[int]) -> Ranks:
     """As `write_order` of native/extension/core.h gives them."""
+    if 0 in shape:
+        return ()
     keys = [(abs(s) * (n > 1), -d) for d, (n, s) in enumerate(zip(shape, strides, strict=True))]
     live = sorted(key for key in keys if key[0])
     return tuple(live.index(key) + 1 if key[0] else 0 for key in keys)

@@ -39,6 +39,7 @@ class Policy(NamedTuple):
     # The nodes that a matmul's kernel cannot take. It gets `on_host` too.
     outside_epilogues: Callable[[Graph, tuple[bool, ...]], set[Node]] = lambda *_: set()
     cheap: int = CHEAP
+    keeps_kernels: bool = False  # those for C order serve operands in every order
     is_bare: bool = False  # its loops read weights as they lie
     on_host: tuple[bool, ...] = ()  # for the first inputs, whether each is a number on a GPU's host
 

@@ -59,7 +59,8 @@ def _lowered(
     arrays, count = list(arrays or argument_layouts(graph)), len(graph.inputs)
     outputs = arrays[count:]
     # A GPU's launcher orders its loops by the strides.
-    of_inputs, of_outputs = ((), ()) if policy.is_for_gpu else (orders[:count], orders[count:])
+    sinks = not (policy.is_for_gpu or policy.keeps_kernels)
+    of_inputs, of_outputs = (orders[:count], orders[count:]) if sinks else ((), ())
     graph = _after(slice_sorts, graph)
     sunk = partial(sink_transposes, inputs=of_inputs, outputs=of_outputs)
     graph = _after(sunk, _after(fix_weights, graph))

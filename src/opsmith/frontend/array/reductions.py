@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from opsmith.errors import TraceError
@@ -301,13 +302,15 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Value:
     return _statistic(x, None, axis, keepdims, body)
 
 
-def _product(a: Value, b: Value) -> Value:
+def _product(a: Value, b: Value, as_fold: bool = False) -> Value:
     """For operands of equal rank, at least two."""
     trace, dtype = current(), operand_type(Rule.COMMON, [a, b])
+    # One complex row takes folds, which read `b` once for all four real products.
     if dtype.kind == "c":
         (p, q), (r, s) = map(parts, promoted(Rule.COMMON, a, b))
-        return from_parts(_product(p, r) - _product(q, s), _product(p, s) + _product(q, r))
-    has_loops = dtype.kind == "f" or (dtype.is_integer and not trace.on_gpu)
+        real = partial(_product, as_fold=a.node.shape[-2] == 1)
+        return from_parts(real(p, r) - real(q, s), real(p, s) + real(q, r))
+    has_loops = not as_fold and (dtype.kind == "f" or (dtype.is_integer and not trace.on_gpu))
     if has_loops and not gathered.is_gathered(b) and gathered.is_gathered(a):
         left, right = map(views.matrix_transpose, (b, a))
         if gathered.can_group(left, right):
@@ -354,7 +357,8 @@ def matmul(x1: Any, x2: Any, /) -> Value:
     trace.match(a.node.shape[-1], b.node.shape[-min(2, b.ndim)], *problem)
     left, right = a, views.expand_dims(b, 1) if b.ndim == 1 else b
     rank = max(left.ndim, right.ndim)
-    result = _product(*(views.expand_dims(x, range(rank - x.ndim)) for x in (left, right)))
+    left, right = (views.expand_dims(x, range(rank - x.ndim)) for x in (left, right))
+    result = _product(left, right)
     dropped = [rank - 2] * (a.ndim == 1) + [rank - 1] * (b.ndim == 1)
     return views.view(result, [d for d in range(rank) if d not in dropped])
 

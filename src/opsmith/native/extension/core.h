@@ -161,7 +161,7 @@ inline size_t write_order(const Array& x, int place, u8* to) {
   bool is_plain = true;
   for (i64 d = x.rank - 1, inner = 1; d >= 0; d--)
     if (x.shape[d] > 1) is_plain &= distance(d) >= inner, inner = distance(d);
-  if (is_plain) return 0;
+  if (is_plain || x.is_empty()) return 0;
   to[0] = place, to[1] = x.rank;
   for (int d = 0; d < x.rank; d++) {
     to[2 + d] = 0;

@@ -183,7 +183,9 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
   if (from.row_step != Size || rows < 16 / Size) {
     if constexpr (Bytes == 32)
       return copy_interleaved<2, V>(to, from, rows, cols) ||
-             copy_interleaved<3, V>(to, from, rows, cols);
+             copy_interleaved<3, V>(to, from, rows, cols) ||
+             copy_interleaved<4, V>(to, from, rows, cols);
+    else if constexpr (Bytes == 64) return copy_interleaved<2, V>(to, from, rows, cols);
     else return Bytes == 16 && copy_interleaved<2, Vec<T, 16 / Size>>(to, from, rows, cols);
   }
   for (i64 next = 0; next < cols; next += n) {

@@ -48,6 +48,7 @@ class FunctionEngine(Engine):
         self._compiled: dict[
             tuple[Traced, tuple[DType, ...], Backend, tuple[Ranks, ...]], Compiled
         ] = {}
+        self._is_precompiled = False  # then no layout of the operands compiles anything more
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         tensors, keywords = self.plain(*self.definition.bind(args, kwargs))
@@ -149,6 +150,7 @@ class FunctionEngine(Engine):
                 if own.outgrows(*call):
                     return NotImplemented
                 own.link(own.tracer.traced(*call), (), CPU)
+            own._is_precompiled = True
             return None
 
         self.in_version([], {}, link)
@@ -164,7 +166,8 @@ class FunctionEngine(Engine):
         them, the results are in C order."""
         check_storable(self.definition.name, self.promotion, traced.graph.outputs, outs)
         orders = () if ranks is None else traced.orders(ranks, len(outs))
-        return lower(traced.graph, outs, backend.policy, None, orders)
+        policy = backend.policy._replace(keeps_kernels=self._is_precompiled)
+        return lower(traced.graph, outs, policy, None, orders)
 
     def program(self, traced: Traced, outs: tuple[DType, ...], backend: Backend) -> Program:
         """For a caller that makes the results itself."""
