@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from run import environment
+from fairness import environment
 from torch import nn
 
 import opsmith as ops

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from fairness import KEEP_MEMORY
 from turns import timed
 
 import opsmith
@@ -43,7 +44,8 @@ def speeds(folder: Path) -> list[float]:
 
 def output(cores: list[int], *command: Any) -> Any:
     pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
-    return json.loads(subprocess.check_output(pinned, stderr=subprocess.DEVNULL))
+    kept = os.environ | KEEP_MEMORY
+    return json.loads(subprocess.check_output(pinned, stderr=subprocess.DEVNULL, env=kept))
 
 
 def peer_speeds(llama: Path, file: Path, cores: list[int]) -> list[float]:

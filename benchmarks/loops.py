@@ -15,16 +15,11 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from fairness import environment
 
 WAVES = [(64, 1000), (256, 500), (512, 400)]  # the grid's side, and the steps
 LAYERS = [("LSTM", 1, 64, 128), ("LSTM", 16, 256, 256), ("GRU", 1, 64, 128), ("GRU", 16, 256, 256)]
 LENGTH, ROUNDS = 200, 3
-# Otherwise JAX spends much of each call in faulting its residuals' pages in again.
-KEEP_MEMORY = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_TRIM_THRESHOLD_": "2147483648",
-}
 
 
 def laplacian(u):
@@ -109,12 +104,10 @@ def serve(group, library, folder):
 
 
 def compare(group, libraries, labels, cores, folder):
-    from run import environment
-
     def once(library):
         said = subprocess.run(
             [sys.executable, __file__, "--serve", group, library, folder],
-            env=environment("torch" if library == "eager" else library, cores) | KEEP_MEMORY,
+            env=environment("torch" if library == "eager" else library, cores),
             preexec_fn=lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores]),
             capture_output=True,
             text=True,

@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 from cases import Case
 from everyday_cases import everyday_cases
+from fairness import AVX2, environment
 from operator_cases import operator_cases
-from run import AVX2, environment
 
 LIBRARIES = ("numpy", "torch", "opsmith")
 

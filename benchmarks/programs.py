@@ -19,6 +19,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from fairness import restart_keeping_memory
 
 import opsmith as ops
 from opsmith import prange
@@ -180,4 +181,5 @@ def main(words: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    restart_keeping_memory()
     main(sys.argv[1:])

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from fairness import environment
 
 
 def serve(call: Callable[[Any], Any], inputs: Sequence[Any], folder: Path, atol: float) -> None:
@@ -32,8 +33,6 @@ def compare(
     script: str, folder: Path, threads: int, libraries: Sequence[str], labels: Sequence[str]
 ) -> list[float]:
     """Prints a table, and returns the first library's speed against the second's."""
-    from run import environment
-
     cores = sorted(os.sched_getaffinity(0))[:threads]
     workers = [
         subprocess.Popen(

@@ -8,6 +8,10 @@ import tempfile
 import time
 from functools import partial
 
+from fairness import restart_keeping_memory
+
+if __name__ == "__main__":
+    restart_keeping_memory()
 os.environ.setdefault("OMP_PROC_BIND", "true")
 CORES = len(os.sched_getaffinity(0))  # binding narrows this once PyTorch loads
 os.environ.setdefault("OPSMITH_NUM_THREADS", str(CORES))
