@@ -268,7 +268,8 @@ class Tracer:
         used_operands, first = False, None
         while True:
             trace = prepare(BodyTrace(self.promotion, d.elementwise, known(), self._captures))
-            trace.strategy, trace.reads.folding, trace.on_gpu = strategy, folding, d.on_gpu
+            trace.strategy, trace.reads.folding = strategy, folding
+            trace.on_gpu, trace.is_bare = d.on_gpu, d.is_bare
             trace.reads.may_outgrow, graph, error = may_outgrow, None, None
             try:
                 with trace.active():
