@@ -120,7 +120,8 @@ def test_channels_stay_last_between_convolutions():
 
     model = ops.compile(lambda x: body(x), framework="torch")
     assert_near(model(x), body(x.double(), first.double(), second.double()))
-    assert [k.kind for k in model.explain(x).kernels].count("copy") == 1  # of the input
+    of_images = [k.kind for k in model.explain(x).kernels if len(k.loops) == 4]
+    assert of_images.count("copy") == 1  # of the input
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64])

@@ -1,6 +1,7 @@
 // Calls a user's C++ body on a CPU.
 #pragma once
 #include "division.h"
+#include "cbrt.h"
 #include "erf.h"
 #include "exp.h"
 #include "inverse_trig.h"
