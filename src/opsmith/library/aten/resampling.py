@@ -11,6 +11,7 @@ from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.array.resampling import Taps, picked, resampled
 from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.primitive_calls import flat_in
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, from_dim, lift
 from opsmith.ir import sizes
@@ -238,7 +239,7 @@ def grid_taps(at: Value, size: Any, mode: int, padding_mode: int, align_corners:
         return [(inside(low + k), weight) for k, weight in enumerate(_cubic(at - low), -1)]
     at = inside(at)
     if mode == 1:
-        return [(fn.round(at), 1)]
+        return [(fn.round(at), flat_in(at, fn.ones_like(at)))]
     low = fn.floor(at)
     return [(low, 1 - (at - low)), (low + 1, at - low)]
 
