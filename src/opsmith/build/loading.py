@@ -39,6 +39,8 @@ _ERRORS: dict[int, type[Exception]] = {
 
 _ABI_VERSION, _BAD_DATA = 1, 4
 _USUAL_OPTIONS = ("cpu", "strided", "contiguous_format", "preserve_format")
+_OPTION_TYPES = ("Device", "Layout", "MemoryFormat")
+_PLAIN = {int, float, bool, type(None)}
 _DTYPES = {dtype.numpy for dtype in dtypes.ALL}
 
 
@@ -49,11 +51,23 @@ def _is_describable(array: np.ndarray[Any, Any]) -> bool:
     )
 
 
-def _empty(shape: tuple[int, ...], code: int, like: list[Any]) -> Any:
+def _are_plain(values: list[Any]) -> bool:
+    """Whether all are numbers, or arrays in C order. Those go to C as they are."""
+    for x in values:
+        if (kind := type(x)) is np.ndarray:
+            if not (x.flags.c_contiguous and x.dtype in _DTYPES):
+                return False
+        elif kind not in _PLAIN and not (kind is list and _are_plain(x)):
+            return False
+    return True
+
+
+def _empty(result: tuple[tuple[int, ...], int], like: list[Any]) -> Any:
     """In the order in memory that the arrays among `like` have."""
-    arrays = [x for x in like if isinstance(x, np.ndarray)]
-    if all(x.flags.c_contiguous for x in arrays):
+    shape, code = result
+    if not like:
         return _core.empty(shape, code)
+    arrays = [x for x in like if isinstance(x, np.ndarray)]
     order = common_order((ranks_of(x.shape, x.strides) for x in arrays), len(shape))
     return _core.empty(picked(shape, order), code).transpose(np.argsort(order))
 
@@ -68,7 +82,7 @@ def _passable(value: Any) -> Any:
 
 
 def _passed(argument: Argument, value: Any) -> Any:
-    if argument.type.base not in ("Device", "Layout", "MemoryFormat") or value is None:
+    if argument.type.base not in _OPTION_TYPES or value is None:
         return _passable(value)
     if str(value).removeprefix("torch.") not in _USUAL_OPTIONS:
         raise ArgumentError(f"a built library cannot take {argument.name}={value}")
@@ -92,6 +106,8 @@ class _BuiltRunner(Runner):
         ]
         self._changes_inputs = bool(code.header and self._written)  # as only a model does
         self._is_elementwise = bool(entry["elementwise"])
+        self._input_count, self._is_aten = len(self.schema.inputs), self.name.startswith("aten::")
+        self._has_options = any(a.type.base in _OPTION_TYPES for a in self.schema.arguments)
         self._errors = entry.get("errors")  # a `jit` function's: each name's built-in class
         self._sizes = [tuple(map(operator.index, x)) for x in entry.get("result_sizes", ())]
         self._layouts = {len(s["outputs"]): s["lists"] for s in entry["signatures"]}
@@ -124,16 +140,17 @@ class _BuiltRunner(Runner):
                 return ValueError if issubclass(kind, UnicodeError | ExceptionGroup) else kind
         return _ERRORS.get(status, RuntimeError)
 
-    def _allocated(self, inputs: list[Any]) -> list[Any]:
+    def _allocated(self, inputs: list[Any], like: list[Any]) -> list[Any]:
         """New arrays for the results that are not written to an argument."""
-        found, fresh = self._enter(self._infer, inputs), list[Any]()
+        found, fresh = self._enter(self._infer, inputs), []
         if len(found) not in self._layouts:
             raise self._damaged()
         for length, target in zip(self._layouts[len(found)], self._targets, strict=True):
-            own = [found.pop(0) for _ in range(1 if length is None else length)]
+            own = found.pop(0) if length is None else [found.pop(0) for _ in range(length)]
             if target is None:
-                arrays = [_empty(shape, code, inputs * self._is_elementwise) for shape, code in own]
-                fresh.append(arrays[0] if length is None else arrays)
+                fresh.append(
+                    _empty(own, like) if length is None else [_empty(x, like) for x in own]
+                )
         return fresh
 
     def _check_copies(self, values: list[Any]) -> None:
@@ -146,7 +163,7 @@ class _BuiltRunner(Runner):
                         f"{self.name}: {argument.name} overlaps an array that it writes to"
                     )
 
-    def run(self, values: list[Any]) -> Any:
+    def _check_written(self, values: list[Any]) -> None:
         if self._changes_inputs and any(
             np.may_share_memory(values[k], values[other])
             for k, other in itertools.product(self._written, range(len(values)))
@@ -154,28 +171,39 @@ class _BuiltRunner(Runner):
         ):
             raise InvalidValueError(f"{self.name}: an input that it writes to overlaps another")
         for index in self._written:
-            what = (
-                f"{self.name}: an output"
-                if self._errors is None
-                else f"{self.name}: it writes to {self.schema.arguments[index].name}, which"
-            )
-            for array in flattened([values[index]]):
+            own = values[index]
+            for array in (own,) if type(own) is np.ndarray else flattened([own]):
                 if not isinstance(array, np.ndarray):
-                    raise ArgumentError(f"{what} must be a NumPy array")
+                    raise ArgumentError(f"{self._subject(index)} must be a NumPy array")
                 if not (array.flags.writeable and _is_describable(array)):
                     raise InvalidValueError(
-                        f"{what} must be writeable, in native byte order, with strides that are "
-                        "whole elements"
+                        f"{self._subject(index)} must be writeable, in native byte order, with "
+                        "strides that are whole elements"
                     )
+
+    def _subject(self, index: int) -> str:
+        if self._errors is None:
+            return f"{self.name}: an output"
+        return f"{self.name}: it writes to {self.schema.arguments[index].name}, which"
+
+    def _converted(self, values: list[Any]) -> list[Any]:
         given = (labels.labels_of(x, self.name) for x in flattened(values))
         if found := [x for x in given if x]:
             labels.check_aligned(self.name, found)
-        if self.name.startswith("aten::"):
-            check_storage(self.schema, values)
-        passed = list(map(_passed, self.schema.arguments, values))
         if self._errors is not None:
             self._check_copies(values)
-        fresh = self._allocated(passed[: len(self.schema.inputs)]) if None in self._targets else []
+        return list(map(_passed, self.schema.arguments, values))
+
+    def run(self, values: list[Any]) -> Any:
+        if self._written:
+            self._check_written(values)
+        if self._is_aten:
+            check_storage(self.schema, values)
+        is_plain = not self._has_options and _are_plain(values)
+        passed, fresh = values if is_plain else self._converted(values), []
+        if None in self._targets:
+            inputs = passed[: self._input_count]
+            fresh = self._allocated(inputs, inputs if self._is_elementwise and not is_plain else [])
         self._code.select_weights()
         self._enter(self._call, passed + fresh)
         results = self._returned(
