@@ -146,7 +146,7 @@ class _BuiltRunner(Runner):
         if len(found) not in self._layouts:
             raise self._damaged()
         for length, target in zip(self._layouts[len(found)], self._targets, strict=True):
-            own = found.pop(0) if length is None else [found.pop(0) for _ in range(length)]
+            own: Any = found.pop(0) if length is None else [found.pop(0) for _ in range(length)]
             if target is None:
                 fresh.append(
                     _empty(own, like) if length is None else [_empty(x, like) for x in own]
