@@ -80,6 +80,9 @@ TORCH_BODIES = {
     "cat": lambda aten, x: aten.cat([x, x], 1),
     "convolution": lambda aten, x: aten.conv2d(x, x.new_ones(3, 4, 3, 3)),
     "matmul": lambda aten, x: x @ x.mT,
+    "triangle": lambda aten, x: aten.tril(x),
+    "sort": lambda aten, x: aten.sort(x, 1)[0],
+    "group norm": lambda aten, x: aten.group_norm(x, 2),
 }
 
 
@@ -93,3 +96,50 @@ def test_results_take_pytorchs_order(name):
         ours, theirs = compiled(x), body(torch.ops.aten, x)
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
         assert order_of(ours) == order_of(theirs), order
+
+
+def written_through_ravel(make):
+    def body(a):
+        z = make(a)
+        z.ravel()[0] = 99
+        return z
+
+    return body
+
+
+DEPEND_ON_ORDER = {
+    "write to a pad": written_through_ravel(lambda a: np.pad(a, 1)),
+    "write to a split": written_through_ravel(lambda a: a.reshape(2, 2, *a.shape[1:]) + 1),
+    "K of an index": lambda a: a[:, [0, 2]].ravel("K"),
+    "K of indices": lambda a: np.argsort(a, 1).flatten(order="K"),
+    "A of a pad": lambda a: np.reshape(np.pad(a, 1), -1, order="A"),
+}
+
+
+@pytest.mark.parametrize("name", DEPEND_ON_ORDER)
+def test_a_guess_at_an_order_changes_no_value(name):
+    with pytest.raises(ops.OpsmithError, match="order in memory"):
+        ops.jit(DEPEND_ON_ORDER[name])(laid_out((4, 3, 5), (2, 1, 0)))
+
+
+def test_an_argument_is_read_as_it_lies():
+    compiled = ops.jit(lambda a: a.ravel("K") * 2)
+    for order in [(2, 1, 0), (0, 1, 2), (1, 2, 0)]:
+        a = laid_out((4, 3, 5), order)
+        np.testing.assert_array_equal(compiled(a), a.ravel("K") * 2)
+
+
+def test_a_returned_reshape_is_a_view_where_numpys_is():
+    def body(a):
+        z = a + 1
+        return a.T.ravel(), {"rows": a.reshape(a.shape[0], -1)}, z, z.T.reshape(-1)
+
+    def sharing(function, a):
+        flat, named, z, other = function(a)
+        pairs = (a, flat), (a, named["rows"]), (z, other)
+        return [(np.shares_memory(*pair), pair[1].tolist()) for pair in pairs]
+
+    compiled = ops.jit(body)
+    for order, step in itertools.product([(2, 1, 0), (0, 1, 2), (1, 2, 0)], (1, 2)):
+        a = laid_out((4, 3, 5), order)[::step]
+        assert sharing(compiled, a) == sharing(body, a), (order, step)

@@ -170,3 +170,22 @@ def test_special_functions_over_their_range():
     ):
         got = interpreted_jit(J(lambda x: function(x)))(x)  # noqa: B023
         np.testing.assert_allclose(got, function(x), 1e-10, 1e-300, err_msg=str(function))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": (1, 3), "align_corners": True, "antialias": True},
+        {"scale_factor": (1.2, 2.4), "antialias": True},
+        {"size": (7, 3), "align_corners": True},
+    ],
+)
+def test_resizing_to_one_pixel_or_to_the_same_size(options):
+    def body(x):
+        return F.interpolate(x, mode="bilinear", **options)
+
+    x, compiled = random(1, 2, 4, 3).requires_grad_(), C(body)
+    cotangent = random(*body(x).shape)
+    assert_close(*((y := f(x), *torch.autograd.grad(y, x, cotangent)) for f in (compiled, body)))
+    x = x.detach().index_fill(3, torch.tensor([2]), torch.nan)
+    assert_close(compiled(x), body(x), equal_nan=True)

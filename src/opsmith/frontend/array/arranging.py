@@ -19,6 +19,7 @@ from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift, unsupported
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL
+from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Slice, Window, resized
 
 
@@ -155,8 +156,12 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         current().require(sizes.positive_part(-width), "a width cannot be negative")
     fills = _pairs(constant_values, x.ndim)
     axes = [axis for axis, own in enumerate(widths) if own != (0, 0)]
-    if not axes:
-        return x
+    return views.ordered_like(_padded(x, axes, widths, mode, fills), x) if axes else x
+
+
+def _padded(
+    x: Value, axes: list[int], widths: list[tuple[Dim, Dim]], mode: str, fills: Any
+) -> Value:
     if mode != "constant":
         for axis in axes:
             is_stuck = sizes.positive_part(1 - x.node.shape[axis]) * sum(widths[axis])

@@ -151,6 +151,21 @@ def _result(x: Any, call: PythonCall, runner: _Runner, sources: list[Buffer] | N
     return recorder.over(buffer, x.flags.c_contiguous and sources is None)
 
 
+def _refuse_unknown_order(
+    name: str, args: Any, kwargs: dict[str, Any], arrays: list[Value]
+) -> None:
+    """The orders "K" and "A" read an array as it lies, and ours need not lie as NumPy's would."""
+    if name.rpartition(".")[2] not in ("ravel", "flatten", "reshape", "tobytes"):
+        return
+    if not any(type(x) is str and x.upper() in ("K", "A") for x in (*args, *kwargs.values())):
+        return
+    for memory in (x.placed().memory for x in arrays if x.ndim > 1):
+        if not (memory.layout() or (memory.buffer and memory.buffer.operand is not None)):
+            raise refusal(
+                f'this array\'s order in memory is not known; give {name} order="C" or "F"'
+            )
+
+
 def later(
     function: Any,
     args: Any,
@@ -167,6 +182,7 @@ def later(
         trace.procedure,
         passing.Passed((args, kwargs), trial is not None, is_kept),
     )
+    _refuse_unknown_order(name, args, kwargs, passed.values)
     if trial or raises:
         recorder.refuse_in_try()
     for x in passed.values:

@@ -67,6 +67,8 @@ class Memory:
     serial: int = field(default_factory=lambda: next(serials))
     # Others that eager code may have made one with it: they are where the number is zero.
     doubts: list[tuple["Memory", Dim]] = field(default_factory=list)
+    # What it is a reshape of, if the strides decide whether that is a view, and if it is a ravel.
+    reshaped: tuple["Place", bool] | None = None
     # In a procedure.
     birth: Allocate | None = None
     buffer: Buffer | None = None
@@ -132,11 +134,22 @@ class Memory:
         return Layout.dense(0, shape, self.first.dtype) if self.in_c_order else None
 
 
+def _keeps_an_axis(reshape: Node) -> bool:
+    """Whether its dimensions fall into groups that it reshapes apart. It can then be a view of an
+    array that has those groups in another order."""
+    old, new = ([n for n in x.shape if n != 1] for x in (reshape.args[0], reshape))
+    before, after = ({sizes.product(x[k:]) for k in range(1, len(x))} for x in (old, new))
+    heads = ({sizes.product(x[:k]) for k in range(1, len(x))} for x in (old, new))
+    return bool(before & after or next(heads) & next(heads))
+
+
 def _is_in_c_order(root: Node) -> bool:
     """NumPy's results mostly take the order of their operands."""
 
     def sets_order(node: Node) -> bool:
-        return isinstance(node.op, Matmul | Reshape) or sum(n != 1 for n in node.shape) < 2
+        if isinstance(node.op, Reshape) and not _keeps_an_axis(node):
+            return True
+        return isinstance(node.op, Matmul) or sum(n != 1 for n in node.shape) < 2
 
     if not root.shape:
         return True

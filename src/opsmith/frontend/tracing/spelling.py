@@ -17,7 +17,9 @@ from opsmith.frontend.tracing.functions import FUNCTIONS, traced, traits_of
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, apply, lift
 
-_TORCH_KEYWORDS = frozenset(("dim", "keepdim", "unbiased", "start_dim", "end_dim", "dim1", "dim2"))
+_TORCH_KEYWORDS = frozenset(
+    ("dim", "keepdim", "unbiased", "start_dim", "end_dim", "dim1", "dim2", "descending")
+)
 _DIVISIONS = ("divide", "floor_divide", "remainder", "divmod", "pow")
 
 

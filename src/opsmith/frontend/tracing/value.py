@@ -81,7 +81,9 @@ def handed_over(result: Any, viewed: Any = None, when_dense: bool = False) -> An
             return value.at(place, result.seen)
     value.at(Place(Memory.of(value.node)), value.node)
     if whole and not result.is_copy:
-        value.placed().memory.may_be(whole.memory, gaps)
+        (memory := value.placed().memory).may_be(whole.memory, gaps)
+        if gaps != 0 and place == whole.then(Reshape(value.node.shape)):
+            memory.reshaped = None if whole.memory.layout() else (whole, when_dense)
     return value
 
 

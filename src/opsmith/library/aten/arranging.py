@@ -69,7 +69,8 @@ def _triangle(self: Value, diagonal: Any, *, keep: Callable[..., Value] = fn.les
     if self.ndim < 2:
         raise refuse("a triangle needs at least 2 dimensions")
     rows, cols = self.node.shape[-2:]
-    return fn.where(keep(counted(cols) - counted(rows, 1), diagonal), self, astype(0, self.type))
+    is_kept = keep(counted(cols) - counted(rows, 1), diagonal)
+    return views.in_c_order(fn.where(is_kept, self, astype(0, self.type)))
 
 
 tril, triu = _triangle, partial(_triangle, keep=fn.greater_equal)

@@ -285,7 +285,8 @@ def runs_ended(ends: Value, count: Dim) -> Value:
 
 def sort(self: Value, dim: int, descending: bool, stable: Any = None) -> tuple[Value, Value]:
     length = with_dimension(self).node.shape[axis_of(self, dim)]
-    return topk(self, length, dim, descending, True)
+    values, indices = topk(self, length, dim, descending, True)
+    return views.ordered_like(values, self), views.ordered_like(indices, self)
 
 
 def topk(self: Value, k: Any, dim: int, largest: bool, sorted: bool) -> tuple[Value, Value]:

@@ -54,7 +54,8 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
     axes = _last_axes(input, normalized_shape, weight)
     if eps is None:
         eps = float(ml_dtypes.finfo(np.promote_types(input.dtype, "float32")).eps)  # type: ignore[no-untyped-call]
-    return _like(ops.rms_norm(input, weight, axis=axes, eps=eps), input)
+    result = _like(ops.rms_norm(input, weight, axis=axes, eps=eps), input)
+    return views.ordered_like(result, input)
 
 
 def _backward(g: Any, x: Any, centre: Any, scale: Any, weight: Any, axes: Any, others: Any) -> Any:
@@ -122,7 +123,7 @@ def _native_batch_norm_legit(
         scale = ops.rsqrt(variance + eps)
         result = (x - centre) * (scale if weight is None else scale * weight)
         result = result if bias is None else result + bias
-    result = _like(result, input)
+    result = views.ordered_like(_like(result, input), input)
     like = x if current().on_gpu else next(v for v in (given, *running, input) if v is not None)
     if not training:
         return result, *[views.filled(0, 0, like.type)] * 2, *running
@@ -197,7 +198,8 @@ def native_group_norm(
     result, centre, _, scale = normalised(split(wide(input)), axes, factor, offset, eps)
     like = input if weight is None else weight
     statistics = (_like(views.squeeze(v, axes), like) for v in (centre, scale))
-    return views.reshape(_like(result, input), input.node.shape), *statistics
+    result = views.reshape(_like(result, input), input.node.shape)
+    return views.ordered_like(result, input), *statistics
 
 
 def native_group_norm_backward(

@@ -64,7 +64,8 @@ def _targets(x: Value, output_size: Any, factors: Any) -> Iterator[Target]:
 
 def _ratio(size: Dim, new: Dim, factor: Any, align_corners: bool, dtype: DType) -> Value:
     if align_corners:
-        return lift(astype(from_dim(size - 1), dtype) / fn.maximum(from_dim(new - 1), 1))
+        span = (size - 1) * sizes.minimum(new - 1, 1)  # one pixel is the first
+        return lift(astype(from_dim(span), dtype) / fn.maximum(from_dim(new - 1), 1))
     ratio = astype(from_dim(size), dtype) / from_dim(new)
     if factor is None:
         return lift(ratio)
@@ -144,7 +145,9 @@ def _interpolated(
         low = fn.minimum(astype(fn.floor(at), INT64), last)
         frac = fn.clip(at - low, 0, 1)
         weights = enumerate(_cubic(frac), -1) if is_cubic else enumerate((1 - frac, frac))
-        taps = [(fn.clip(low + k, 0, last), weight) for k, weight in weights]
+        # An axis that keeps its size reads no neighbour, whose NaN would spread.
+        step = 1 if is_cubic else from_dim(sizes.minimum(sizes.magnitude(new - size), 1))
+        taps = [(fn.clip(low + k * step, 0, last), weight) for k, weight in weights]
         if input.type is UINT8:
             x = _in_fixed_point(x, axis, taps)
         else:
@@ -153,18 +156,37 @@ def _interpolated(
     return resampled(input, 2, each) if each else astype(x, input.type)
 
 
+def _antialiased(x: Value, targets: Sequence[Target], aligned: bool, is_backward: bool) -> Value:
+    """By a triangle filter as wide as two pixels of the coarser image."""
+    dtype, each = _real_type(x), []
+    for _, size, new, factor in targets:
+        ratio = _ratio(size, new, factor, aligned, dtype)
+        if not is_backward:  # PyTorch's gradient filters an axis that its result only copies
+            ratio = _unless_same(size, new, astype(1, dtype), ratio)
+        support, centre = fn.maximum(ratio, 1), ratio * (astype(counted(new, 1), dtype) + 0.5)
+        # An upper bound on `ratio`, given that its factor gave the new size.
+        most = sizes.floordiv(size, sizes.maximum(new - 1, 1)) + 1
+        at = fn.maximum(astype(centre - support + 0.5, INT64), 0) + counted(2 * most + 1)
+        weight = fn.maximum(1 - abs((at - centre + 0.5) / support), 0) * (at < from_dim(size))
+        weight = weight / fn.sum(weight, 1, keepdims=True)
+        each.append(Taps(fn.where(weight != 0, at, -1), weight, has_gaps=True))
+    return _as_pixels(resampled(x if x.type.kind == "f" else astype(x, dtype), 2, each), x)
+
+
 def _resized(
     x: Value, size: Any, is_backward: bool, mode: str, aligned: bool, factors: Any
 ) -> Value:
     targets = list(_targets(x, size, factors))
+    if mode == "antialiased":
+        return _antialiased(x, targets, aligned, is_backward)
     if mode in ("linear", "cubic"):
         return _interpolated(x, targets, mode == "cubic", aligned, is_backward)
     return _nearest(x, targets, mode == "nearest-exact", is_backward)
 
 
 def resized(x: Value, size: Any, *options: Any) -> Value:
-    """The options are a mode (nearest, nearest-exact, linear or cubic), whether the corners are
-    aligned, and the factors."""
+    """The options are a mode (nearest, nearest-exact, linear, cubic or antialiased), whether the
+    corners are aligned, and the factors."""
     result = _resized(x, size, False, *options)
     return overridden([result], [x], lambda g: [resized_backward(g, x.shape[2:], *options)], False)[
         0
@@ -191,21 +213,8 @@ def upsample_bilinear2d(
 def _upsample_bilinear2d_aa(
     self: Value, output_size: Any, align_corners: bool, scales_h: Any, scales_w: Any
 ) -> Value:
-    """Antialiased, by a triangle filter as wide as two pixels of the coarser image."""
     has_rank(self, "the input", 4)
-    dtype, each = _real_type(self), []
-    for _, size, new, factor in _targets(self, output_size, (scales_h, scales_w)):
-        ratio = _ratio(size, new, factor, align_corners, dtype)
-        support, centre = fn.maximum(ratio, 1), ratio * (astype(counted(new, 1), dtype) + 0.5)
-        # An upper bound on `ratio`, given that its factor gave the new size.
-        most = sizes.floordiv(size, sizes.maximum(new - 1, 1)) + 1
-        at = fn.maximum(astype(centre - support + 0.5, INT64), 0) + counted(2 * most + 1)
-        weight = fn.maximum(1 - abs((at - centre + 0.5) / support), 0) * (at < from_dim(size))
-        weight = weight / fn.sum(weight, 1, keepdims=True)
-        each.append(Taps(fn.where(weight != 0, at, -1), weight, has_gaps=True))
-    return _as_pixels(
-        resampled(self if self.type.kind == "f" else astype(self, dtype), 2, each), self
-    )
+    return resized(self, output_size, "antialiased", align_corners, (scales_h, scales_w))
 
 
 def _reflected(at: Value, low: Any, span: Any) -> Any:

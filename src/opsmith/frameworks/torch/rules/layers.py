@@ -117,6 +117,9 @@ def _antialiased_bicubic(
         old, new = int(y.shape[-1]), int(new)
         ratio = 1 / factor if factor else old / new
         ratio = (old - 1) / max(new - 1, 1) * (new > 1) if aligned else ratio
+        # There PyTorch copies the axis, and yet filters its gradient.
+        is_consistent = old != new or ratio == 1 or old == 1
+        require(is_consistent, "a factor other than 1 must change the size here", TraceError)
         width, centres = max(ratio, 1), ratio * (counted(new, x).to(dtype)[:, None] + 0.5)
         at = (centres - 2 * width + 0.5).long().clamp(min=0) + counted(4 * math.ceil(width) + 1, x)
         is_read = at < (centres + 2 * width + 0.5).long().clamp(max=old)
