@@ -167,9 +167,12 @@ def _antialiased(x: Value, targets: Sequence[Target], aligned: bool, is_backward
         # An upper bound on `ratio`, given that its factor gave the new size.
         most = sizes.floordiv(size, sizes.maximum(new - 1, 1)) + 1
         at = fn.maximum(astype(centre - support + 0.5, INT64), 0) + counted(2 * most + 1)
-        weight = fn.maximum(1 - abs((at - centre + 0.5) / support), 0) * (at < from_dim(size))
+        end = fn.minimum(astype(centre + support + 0.5, INT64), from_dim(size))
+        if not is_backward:
+            end = _unless_same(size, new, counted(new, 1) + 1, end)
+        weight = fn.maximum(1 - abs((at - centre + 0.5) / support), 0) * (at < end)
         weight = weight / fn.sum(weight, 1, keepdims=True)
-        each.append(Taps(fn.where(weight != 0, at, -1), weight, has_gaps=True))
+        each.append(Taps(fn.where(at < end, at, -1), weight, has_gaps=True))
     return _as_pixels(resampled(x if x.type.kind == "f" else astype(x, dtype), 2, each), x)
 
 

@@ -120,6 +120,9 @@ def _antialiased_bicubic(
         # There PyTorch copies the axis, and yet filters its gradient.
         is_consistent = old != new or ratio == 1 or old == 1
         require(is_consistent, "a factor other than 1 must change the size here", TraceError)
+        if old == new:
+            y = y.mT
+            continue
         width, centres = max(ratio, 1), ratio * (counted(new, x).to(dtype)[:, None] + 0.5)
         at = (centres - 2 * width + 0.5).long().clamp(min=0) + counted(4 * math.ceil(width) + 1, x)
         is_read = at < (centres + 2 * width + 0.5).long().clamp(max=old)
