@@ -73,8 +73,9 @@ class Methods(Protocol):
     def member(self, x: Any, name: str) -> Any:
         """None for one that it lacks."""
 
-    def viewed(self, tensor: Any, steps: Sequence[Any]) -> Any:
-        """A view of a real tensor. A step is `(name, steps or sources), (shape, starts)`."""
+    @property
+    def replay(self) -> Any:
+        """The module that takes a traced view again, of a real tensor."""
 
 
 class Snapshots(Protocol):

@@ -1,5 +1,6 @@
 """Runs a built-in view. It needs no kernel: its body says where the result's elements lie."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.tracing.body import prepare
+from opsmith.frontend.tracing.lineage import How
 from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.trace import DETACHED
-from opsmith.frontend.tracing.value import Value, handed_over, lift
+from opsmith.frontend.tracing.value import Value, handed_over, has_values, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
@@ -22,6 +24,20 @@ from opsmith.operators import observers
 _MAY_COPY = ("reshape", "flatten", "contiguous", "ravel", "reshape_as")
 
 
+@dataclass
+class _ByPyTorch:
+    schema: Any
+    others: list[Any]
+
+    def __call__(self, x: Any) -> Any:
+        import torch
+
+        name = self.schema.name
+        theirs = getattr(getattr(torch.ops.aten, name.root), name.overload or "default")
+        pairs = zip(self.schema.arguments[1:], self.others, strict=True)
+        return theirs(x, **{str(a.name): value for a, value in pairs if not isinstance(value, str)})
+
+
 class ViewRunner(SchemaRunner):
     def run(self, values: list[Any]) -> Any:
         x, name = values[0], self.schema.name
@@ -29,17 +45,16 @@ class ViewRunner(SchemaRunner):
             result = self.traced([x := lift(x), *values[1:]])
             if name.root == "view" and result.place:  # it fails where `reshape` would copy
                 return result.through(None, result.node)
-            return handed_over(result, x, when_dense=name.root == "contiguous")
+            result = handed_over(result, x, when_dense=name.root == "contiguous")
+            if name.root == "detach":
+                return result.made(How.DETACH, x)
+            if not isinstance(result, Value) or result is x or has_values(values[1:]):
+                return result
+            return result.made(How.CALL, x, by=_ByPyTorch(self.schema, values[1:]))
         if observers.active:
             observers.notify(self.observed(values))
         if framework_of(x) == "torch":  # only PyTorch can tell its autograd of a view
-            import torch
-
-            theirs = getattr(getattr(torch.ops.aten, name.root), name.overload or "default")
-            pairs = zip(self.schema.arguments[1:], values[1:], strict=True)
-            return theirs(
-                x, **{str(a.name): value for a, value in pairs if not isinstance(value, str)}
-            )
+            return _ByPyTorch(self.schema, values[1:])(x)
         if not isinstance(x, np.ndarray):
             raise ArgumentError(
                 f"{name}: only NumPy's arrays and PyTorch's tensors have views here"

@@ -11,8 +11,9 @@ from opsmith.errors import TraceError
 from opsmith.frontend.autodiff.markers import overridden, stop_gradient
 from opsmith.frontend.capture import attributes, calls, natives
 from opsmith.frontend.tracing.body import run_body
+from opsmith.frontend.tracing.lineage import How
 from opsmith.frontend.tracing.trace import current, located
-from opsmith.frontend.tracing.value import Value
+from opsmith.frontend.tracing.value import Value, tuple_like
 
 
 class _Context:
@@ -83,9 +84,19 @@ def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             _call(function, "setup_context", context, args, result)
     if not (trace.foreign or any(isinstance(x, Value) for x in args)):
         return result
-    if not trace.differentiating or not torch.is_grad_enabled() or not any(map(_is_tensor, args)):
+    if not torch.is_grad_enabled() or not any(map(_is_tensor, args)):
         return result
     results = list(result) if isinstance(result, tuple) else [result]
+
+    def packed(marked: list[Any]) -> Any:
+        own = [
+            new.made(How.RULE, old) if isinstance(old, Value) else new
+            for new, old in zip(marked, results, strict=True)
+        ]
+        return tuple_like(result)(own) if isinstance(result, tuple) else own[0]
+
+    if not trace.differentiating:
+        return packed(results)
     if not all(map(_is_tensor, results)):
         raise TraceError(located(f"{function.__name__}.forward must return only tensors here"))
 
@@ -94,4 +105,4 @@ def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     others = args, vars(context)
     marked = trace.foreign.later(mark, results, others) if trace.foreign else mark(results, others)
-    return tuple(marked) if isinstance(result, tuple) else marked[0]
+    return packed(marked)

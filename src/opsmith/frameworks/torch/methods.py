@@ -16,12 +16,16 @@ from opsmith.errors import (
     separate_refusals,
 )
 from opsmith.frameworks.torch import autocast
+from opsmith.frameworks.torch import replay as replay
 from opsmith.frameworks.torch.known import OF_MEMORY
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend.array import writes
 from opsmith.frontend.autodiff.markers import stop_gradient
+from opsmith.frontend.capture import state as capture
+from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.registry import SINGLE_CALLS
 from opsmith.frontend.tracing.callers import SharedDType
+from opsmith.frontend.tracing.lineage import How
 from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, handed_over, lift
@@ -64,8 +68,32 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _is_callers_tracked(x: Value) -> bool:
+    """Under `no_grad`, only the caller's tensors and views of them can need a gradient."""
+    reads = capture.current().reads
+
+    def is_tracked(path: Path) -> bool:
+        return bool(reads.fixed(path.attribute("requires_grad")))
+
+    if not x.place:
+        return False
+    lineage, memory = x.place.lineage, x.place.memory
+    if lineage and lineage.how is How.DETACH:
+        return False
+    if lineage and lineage.bases[0].placed().memory is memory:
+        return _is_callers_tracked(lineage.bases[0])
+    if path := (reads.origin(x) if reads.is_operand(x) else reads.owner(memory)):
+        return is_tracked(path)
+    may_be_callers = memory.doubts or (memory.buffer and memory.buffer.sources is not None)
+    if may_be_callers and any(map(is_tracked, reads.operand_paths())):
+        raise TraceError(located("`requires_grad` depends on which tensor this turns out to be"))
+    return False
+
+
 def _needs_gradient(x: Value) -> bool:
     trace = current()
+    if trace.procedure:
+        return _is_callers_tracked(x)
     if x.node not in trace.eager.tracked and trace.ambient.tracked and trace.ambient.grad_enabled:
         raise TraceError(located('only an argument knows `requires_grad`; use framework="torch"'))
     return trace.eager.tracked.get(x.node, False)
@@ -89,7 +117,7 @@ def _device(x: Value) -> torch.device:
 
 
 _MEMBERS: dict[str, Callable[[Value], Any]] = {
-    "data": lambda x: handed_over(stop_gradient(x), x),
+    "data": lambda x: handed_over(stop_gradient(x), x).made(How.DETACH, x),
     "requires_grad": _needs_gradient,
     "device": _device,
     "is_cuda": lambda x: current().on_gpu,
@@ -213,20 +241,3 @@ def _by_operator(name: str, args: Sequence[Any], kwargs: dict[str, Any], method:
         if name in ("min", "max", "sort", "topk") and isinstance(result, tuple)
         else result
     )
-
-
-def viewed(tensor: torch.Tensor, steps: Sequence[Any]) -> torch.Tensor:
-    for (name, others), (shape, starts) in steps:
-        if name == "slice":
-            ends = zip(starts, shape, others, strict=True)
-            tensor = tensor[tuple(slice(start, start + n * step, step) for start, n, step in ends)]
-        elif name == "view":
-            kept = [d for d in others if d is not None]
-            tensor = tensor.permute([*kept, *(d for d in range(tensor.ndim) if d not in kept)])
-            tensor = tensor.view(
-                [1 if d is None else n for d, n in zip(others, shape, strict=True)]
-            )
-            tensor = tensor.expand(shape)
-        else:
-            tensor = tensor.reshape(shape)
-    return tensor

@@ -64,7 +64,8 @@ def traced_call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[
 
     body.__name__ = name
     try:
-        traced = TracedBody(body, leaves, {}, passes_numbers=True)
+        with torch.enable_grad():  # `no_grad` acts as the graph is imported, and keeps its views
+            traced = TracedBody(body, leaves, {}, passes_numbers=True)
     except (TraceError, TypeError, RuntimeError, IndexError, ValueError) as error:
         if not any(isinstance(x, Value) and x.weak for x in leaves):
             if current().elementwise:  # it was given vectors

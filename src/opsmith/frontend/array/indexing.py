@@ -12,6 +12,7 @@ from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.array.views import all_axes, apply, moveaxis, one_axis, view
 from opsmith.frontend.tracing.conversion import astype, convert
 from opsmith.frontend.tracing.functions import FUNCTIONS, traced
+from opsmith.frontend.tracing.lineage import How
 from opsmith.frontend.tracing.primitive_calls import where
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift
@@ -197,6 +198,8 @@ def getitem(x: Value, key: Any, /) -> Value:
     result.is_copy = indices.ndim > 0  # NumPy's scalars index as Python's integers do
     if picks.mask is not None and (axis == 0 or picks.mask.ndim == 1):
         current().data_sizes.masked[result.node] = picks.view.node, picks.mask.node
+    if not (result.is_copy or current().procedure):
+        return result.made(How.INDEX, picks.view, by=tuple(picks.tensors))
     return result
 
 

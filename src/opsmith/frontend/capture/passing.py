@@ -11,18 +11,16 @@ from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.standins import Deferred, Held, Range, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, is_listed, kind_of
-from opsmith.frontend.registry import METHODS
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.staging.unions import Either
 from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.conversion import refuse_wide
-from opsmith.frontend.tracing.memory import Place
+from opsmith.frontend.tracing.lineage import is_cut_off
 from opsmith.frontend.tracing.special_values import Extreme, Member
 from opsmith.frontend.tracing.trace import refusal
-from opsmith.frontend.tracing.value import Value, from_dim, handed_over, lift
+from opsmith.frontend.tracing.value import Value, handed_over, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Part
-from opsmith.ir.structural import Reshape, Slice, View
 
 
 class Context(NamedTuple):
@@ -61,6 +59,12 @@ def _number(index: int, cls: Any, operands: list[Any], _: Context) -> Any:
 
 def _array(index: int, converts: bool, operands: list[Any], context: Context) -> Any:
     return context.convert(operands[index]) if context.convert and converts else operands[index]
+
+
+def _detached(build: Builder, operands: list[Any], context: Context) -> Any:
+    """A procedure gives the caller's own tensor for all of its memory."""
+    own = build(operands, context)
+    return own.detach() if context.convert else own
 
 
 def _either(flag: Builder, first: Builder, second: Builder, *given: Any) -> Any:
@@ -105,7 +109,7 @@ class Passed:
         self._is_kept = is_kept
         self.values: list[Value] = []
         self.outline: list[Any] = []  # equal for two that build the same
-        self.is_constant = True
+        self.is_constant, self.detaches = True, False
         self._is_for_pure = is_for_pure
         self._builders: dict[int, tuple[Any, Builder]] = {}
         build, every = self._builder(structure), self._builders.values()
@@ -132,8 +136,9 @@ class Passed:
         self.is_constant = False
         if isinstance(x, Either):
             return partial(_either, *map(self._builder, (Value(x.is_first, weak=True), *x.options)))
-        if x.place and not current().procedure and (view := self._view(x.place)):
-            return view
+        if x.place and not (current().procedure or x.place.steps or x.place.lineage):
+            if path := current().reads.owner(x.place.memory):
+                return self._captured(path)
         if x.weak and x.type.is_integer:
             refuse_wide(x)
         index, converts = len(self.values), not self._is_for_pure
@@ -141,30 +146,11 @@ class Passed:
         self.outline.append((Value, x.weak))
         if x.weak:
             return partial(_number, index, x.cls if isinstance(x, Member) else None)
-        return partial(_array, index, converts)
-
-    def _view(self, place: Place) -> Builder | None:
-        """A graph's results are new, so the caller's framework takes a view of its own array."""
-        path, name = current().reads.owner(place.memory), current().ambient.framework
-        if not path or (place.steps and name != "torch"):
-            return None
-        if not all(
-            isinstance(x, View | Reshape) or (isinstance(x, Slice) and min(x.steps, default=1) > 0)
-            for x in place.steps
-        ):
-            return None
-        kinds = [(x.name, getattr(x, "steps", getattr(x, "sources", ()))) for x in place.steps]
-        dims = [
-            [list(map(from_dim, getattr(x, k, ()))) for k in ("shape", "starts")]
-            for x in place.steps
-        ]
-        whole, sizes = self._captured(path), self._builder(dims)
-        self.outline.append(kinds)
-        if not kinds:
-            return whole
-        return lambda *given: METHODS[name].viewed(
-            whole(*given), list(zip(kinds, sizes(*given), strict=True))
-        )
+        build, trace = partial(_array, index, converts), current()
+        is_callers = converts and x.place and trace.procedure and not x.place.memory.birth
+        if is_callers and trace.ambient.framework == "torch" and is_cut_off(x):
+            self.detaches, build = True, partial(_detached, build)
+        return build
 
     def _new_builder(self, thing: Any) -> Builder:
         trace, kind = current(), kind_of(type(thing))

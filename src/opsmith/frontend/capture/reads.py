@@ -378,6 +378,9 @@ class Reads:
             None,
         )
 
+    def operand_paths(self) -> list[Path]:
+        return [path for _, path, _ in self._origins.values() if framework_of(self.fetch(path))]
+
     def class_of(self, value: Any) -> type | None:
         return self._origins.get(id(value), (None,) * 3)[2]
 

@@ -12,6 +12,7 @@ from opsmith.frontend.capture import raising
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.staging import origins
 from opsmith.frontend.tracing.functions import traced
+from opsmith.frontend.tracing.lineage import How
 from opsmith.frontend.tracing.memory import Outdated, serials
 from opsmith.frontend.tracing.primitive_calls import branch
 from opsmith.frontend.tracing.special_values import subclass_of_number
@@ -79,14 +80,17 @@ def merge(condition: Node, yes: Any, no: Any, promotes: bool = False) -> Any:
         fits = promotes or a.type is b.type or a.weak or b.weak
         if not fits or not _same_shape(a.node.shape, b.node.shape):
             raise Unmergeable(condition, yes, no)
-        if a.place and a.place == b.place:
-            return yes
+        if a.place and b.place and a.place == b.place:
+            is_one = a.place.lineage is b.place.lineage or not origins.are_kept()
+            return yes if is_one else a.made(How.CHOICE, a, b, by=Value(condition))
         if places := [x.place for x in (a, b) if x.place]:
             chosen: Value = handed_over(branch(Value(condition), a, b))
             for place in places if chosen.place else ():
                 chosen.placed().memory.may_be(place.memory)
                 chosen.placed().memory.is_choice = True
-            return origins.give(chosen, origins.chosen(Value(condition), *map(origins.of, (a, b))))
+            origins.give(chosen, origins.chosen(Value(condition), *map(origins.of, (a, b))))
+            is_kept = chosen.place and origins.are_kept()
+            return chosen.made(How.CHOICE, a, b, by=Value(condition)) if is_kept else chosen
     return branch(Value(condition), yes, no)
 
 

@@ -15,6 +15,7 @@ from opsmith.errors import NeedsProcedure
 from opsmith.frontend.staging import regions
 from opsmith.frontend.staging.branches import NUMERIC
 from opsmith.frontend.staging.phis import Mismatch, Number, is_same
+from opsmith.frontend.tracing.lineage import is_cut_off
 from opsmith.frontend.tracing.memory import Memory, Place
 from opsmith.frontend.tracing.special_values import Extreme, Member
 from opsmith.frontend.tracing.trace import current, located
@@ -76,7 +77,9 @@ class Leaf:
     def accepts(self, thing: Any) -> bool:
         """Whether the trip was traced for this new value. If not, the next attempt will be."""
         if not self.seen and is_same(self.first, thing):
-            return True
+            pair = () if thing is self.first else (self.first, thing)
+            if not any(isinstance(x, Value) and is_cut_off(x) for x in pair):
+                return True
         first, new = self.seen[0] if self.seen else _as_value(self.first), _as_value(thing)
         shapes = current().shapes
         if (

@@ -150,6 +150,7 @@ class Exit(Join):
         passed = passing.Passed(value := _with_reshapes_left_to_python(value))
         parts = value if type(value) is tuple else (value,)
         is_plain = len(parts) == len(passed.values) and all(map(operator.is_, parts, passed.values))
+        is_plain &= not passed.detaches
         form = bytes([parts is value, *(x.weak for x in parts)]) if is_plain else b""
         self.recorder.add(Return(None if value is None else passed.build, passed.operands(), form))
 

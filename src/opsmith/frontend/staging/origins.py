@@ -9,7 +9,9 @@ from typing import Any
 
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.registry import TENSOR_FRAMEWORKS
+from opsmith.frontend.staging import routes
 from opsmith.frontend.tracing.functions import FUNCTIONS, traced
+from opsmith.frontend.tracing.lineage import How, Lineage, lineage_of
 from opsmith.frontend.tracing.memory import Memory
 from opsmith.frontend.tracing.primitive_calls import where
 from opsmith.frontend.tracing.trace import located
@@ -17,7 +19,7 @@ from opsmith.frontend.tracing.value import Value, constant, lift
 from opsmith.ir.dtypes import BOOL, INT64
 from opsmith.ir.graph import Node
 
-# A positive code is one more than the index of the caller's operand.
+# A positive code is one more than the index of the caller's operand, or is a view's of routes.py.
 NEW = 0
 NUMBERS: dict[int, type] = {-1: bool, -2: int, -3: float, -4: complex}
 _CODES = {"b": -1, "i": -2, "u": -2, "f": -3, "c": -4}
@@ -37,15 +39,35 @@ def of(thing: Any) -> Value | None:
     """None for a tensor that is always new."""
     if not are_kept():
         return None
-    trace, x = current(), lift(thing)
+    x = lift(thing)
     if x.weak:
         return code(_CODES[x.type.kind])
-    if not x.place or x.place.steps:
+    if not x.place:
         return None
-    operands = list(trace.captures.operands or ())
-    if (path := trace.reads.owner(x.place.memory)) in operands:
-        return code(operands.index(path) + 1)
-    return of_content(x.place.memory, x.node)
+    base, chain = x, list[Lineage]()
+    while (lineage := lineage_of(base)) and lineage.how is not How.CHOICE:
+        base, chain = lineage.bases[0], [lineage, *chain]
+    if chain:
+        own = of(base) if current().ambient.framework == "torch" else None
+        if own is None or (own.node.number is not None and own.node.number <= NEW):
+            return None
+        return where(own > NEW, routes.encoded(own, chain), code(NEW))
+    if lineage and any(side.place == x.place for side in lineage.bases):
+        return chosen(lineage.by, *map(of, lineage.bases))
+    if (index := operand_of(x)) is not None:
+        return code(index + 1)
+    return None if x.place.steps else of_content(x.place.memory, x.node)
+
+
+def operand_of(x: Value) -> int | None:
+    """Which of the caller's tensors it is, on every path."""
+    place, trace = x.placed(), current()
+    operands, path = list(trace.captures.operands or ()), trace.reads.owner(place.memory)
+    return operands.index(path) if path in operands and not (place.steps or place.lineage) else None
+
+
+def may_be_callers(x: Value) -> bool:
+    return operand_of(x) is not None or (x.placed().memory.has_origin and of(x) is not None)
 
 
 def of_content(memory: Memory, content: Node) -> Value | None:
@@ -79,6 +101,8 @@ def chosen(condition: Value, yes: Value | None, no: Value | None) -> Value | Non
 def with_origin(name: str, operands: Sequence[Value], result: Any) -> Any:
     """The result of one of Python's operators is a number if all of its operands are."""
     if not isinstance(result, Value) or result.ndim:
+        return result
+    if any(x and x.how is not How.CHOICE for x in map(lineage_of, operands)):
         return result
     codes = [own for x in operands if (own := of(x)) is not None]
     if len(codes) < len(operands):

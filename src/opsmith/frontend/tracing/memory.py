@@ -13,6 +13,7 @@ from math import gcd
 
 from opsmith.errors import TraceError
 from opsmith.frontend.frames import user_location
+from opsmith.frontend.tracing.lineage import Lineage
 from opsmith.frontend.tracing.trace import current
 from opsmith.ir import sizes
 from opsmith.ir.graph import Location, Node, ordered
@@ -174,9 +175,10 @@ def _is_in_c_order(root: Node) -> bool:
 class Place:
     memory: Memory
     steps: tuple[Op, ...] = ()  # rearrangements, or the real or the imaginary part
+    lineage: Lineage | None = field(default=None, compare=False)
 
-    def then(self, step: Op) -> "Place":
-        return Place(self.memory, (*self.steps, step))
+    def then(self, step: Op, lineage: Lineage | None = None) -> "Place":
+        return Place(self.memory, (*self.steps, step), lineage)
 
     def nodes(self, content: Node) -> list[Node]:
         """The content, and what each step makes of it."""

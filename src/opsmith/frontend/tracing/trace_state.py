@@ -91,6 +91,7 @@ class EagerFacts:
     tracked: dict[Node, bool] = field(default_factory=dict)  # which arguments need a gradient
     branches: set[Node] = field(default_factory=set)  # selects of which it computes only one side
     origins: dict[Node, Node] = field(default_factory=dict)  # for staging/origins.py
+    routes: list[Any] = field(default_factory=list)  # for staging/routes.py
 
     def of_orders(self, framework: str) -> EagerOrders | None:
         """None for a framework whose arrays are all in C order."""

@@ -27,7 +27,9 @@ from opsmith.frontend.registry import (
     is_installed,
 )
 from opsmith.frontend.tracing import callers, labels
+from opsmith.frontend.tracing.ambient import records_gradients
 from opsmith.frontend.tracing.functions import FUNCTIONS, traits_of
+from opsmith.frontend.tracing.lineage import How, Lineage
 from opsmith.frontend.tracing.memory import Memory, Place
 from opsmith.frontend.tracing.trace import current, is_tracing, located
 from opsmith.ir import dtypes, sizes
@@ -39,6 +41,7 @@ from opsmith.ir.primitives import COMPLEX
 from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Reshape
 
+_CONTIGUOUS = operator.methodcaller("contiguous")
 MOST_UNROLLED = 128  # trips of a procedure's loop that cannot be a statement
 
 
@@ -75,6 +78,10 @@ def handed_over(result: Any, viewed: Any = None, when_dense: bool = False) -> An
     if result.weak or not (result.ndim or result.is_boxed or callers.framework() == "torch"):
         return value
     whole, gaps = getattr(viewed, "place", None), 0
+    if whole and place == whole and not (when_dense or records_gradients()):
+        # Even a view of all of a tensor has no gradient under `no_grad`.
+        result = result.through(Reshape(value.node.shape), current().detached(value.node))
+        value, place = Value(result.node), Place(whole.memory, whole.steps, result.place.lineage)
     if whole and place and place.memory is whole.memory:
         reshapes = any(isinstance(step, Reshape) for step in place.steps[len(whole.steps) :])
         if not (reshapes or when_dense) or (gaps := place.gaps(when_dense)) == 0:  # type: ignore[assignment]
@@ -84,6 +91,9 @@ def handed_over(result: Any, viewed: Any = None, when_dense: bool = False) -> An
         (memory := value.placed().memory).may_be(whole.memory, gaps)
         if gaps != 0 and place == whole.then(Reshape(value.node.shape)):
             memory.reshaped = None if whole.memory.layout() else (whole, when_dense)
+        if place and (place.lineage or place == whole):
+            by = _CONTIGUOUS if when_dense else None
+            return value.made(How.CALL if when_dense else How.SAME, result, by=by)
     return value
 
 
@@ -189,8 +199,19 @@ class Value:
 
     def through(self, step: Op | None, node: Node) -> "Value":
         """`node`, which one step makes of it."""
-        place = self.place.then(step) if self.place and step else self.place
+        place = self.place
+        if place and step:
+            place = place.then(step, Lineage(How.STEP, [self], step))
         return Value(node, self.weak and not node.shape).at(place, self.seen)
+
+    def made(self, how: How, *bases: "Value", by: Any = None) -> "Value":
+        """The same elements, as a tensor that eager code makes from those."""
+        if current().ambient.framework not in TENSOR_FRAMEWORKS or not any(x.place for x in bases):
+            return self
+        own = Value(self.node).at(self.place, self.seen)
+        place = own.placed()
+        lineage = Lineage(how, bases, by).linking(place.memory)
+        return own.at(Place(place.memory, place.steps, lineage), own.seen)
 
     def placed(self) -> Place:
         if not self.place:

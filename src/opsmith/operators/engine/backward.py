@@ -74,7 +74,9 @@ def _make(
             Value(as_output(x)) for x in (result if isinstance(result, tuple) else (result,))
         ]
         # The last results may be flags, which differ from trace to trace, and have no cotangents.
-        given = outputs[:results], tensors[count:][: len(outputs)], [own[k] for k in wanted]
+        # An integer may also have stood in for a result that the caller made itself.
+        cotangents = [g if g is None or g.type.kind in "fc" else None for g in tensors[count:]]
+        given = outputs[:results], cotangents[: len(outputs)], [own[k] for k in wanted]
         with restored(Ambient()):  # a rule of the user's runs outside autocast
             if unused is Unused.ZEROS:
                 return gradients(*given)

@@ -1,6 +1,9 @@
 """What runs a `jit` function: a procedure, or a graph if some tensor is more than its memory."""
 
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from opsmith import _core
 from opsmith.backends.cpu.backend import code_of
@@ -10,6 +13,7 @@ from opsmith.frontend.capture import calls, structures
 from opsmith.frontend.capture.reads import calling_with
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import IMPERATIVE, History
+from opsmith.frontend.registry import framework_of
 from opsmith.frontend.tracing.memory import as_graph
 from opsmith.frontend.tracing.trace import is_tracing
 from opsmith.operators import observers
@@ -19,7 +23,7 @@ from opsmith.operators.jit.calls import JitCall, Options
 from opsmith.operators.jit.examples import example_of
 from opsmith.operators.jit.graphs import Graphed
 from opsmith.operators.jit.procedures import TracedProcedure, trace_procedure
-from opsmith.operators.jit.tensors import tensors_among
+from opsmith.operators.jit.tensors import Tensors, tensors_among
 from opsmith.operators.jit.variants import NewCall, Variant
 from opsmith.passes.schedule import schedule
 
@@ -32,7 +36,14 @@ class _Call:
         self.form: Form = (len(args), *kwargs)
         self.options, self.arguments = options, (*args, *kwargs.values())
         self.tensors = tensors_among(options.name, self.arguments)
-        self.key = self.form, self.tensors.device
+
+    @property
+    def key(self) -> Any:
+        return self.form, self.tensors.device
+
+    def has_arrays(self) -> bool:
+        things = structures.leaves(self.arguments)
+        return any(isinstance(x, np.ndarray) or framework_of(x) for x in things)
 
     def for_tracers(self) -> JitCall:
         return JitCall(self.options, len(self.arguments), self.form[1:])
@@ -52,6 +63,7 @@ class JitEngine(_core.Dispatcher):
         self.configure_versions(self.versions)
         self.variants: dict[Any, list[Variant | on_gpu.GpuVariant]] = {}  # by form and device
         self._graphs: dict[Form, Graphed] = {}
+        self._captured: Tensors | None = None  # the kind that the last call with no arrays met
 
     def call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool) -> Any:
         if in_place:
@@ -60,9 +72,9 @@ class JitEngine(_core.Dispatcher):
             return calls.call(current().reads.adopt(self.options.function, "self"), *args, **kwargs)
         call = _Call(self.options, args, kwargs)
         if not observers.active:
-            return self._run(call)
+            return self._settled(call, self._run)
         with call.tensors.unrecorded():
-            return self._run(call)
+            return self._settled(call, self._run)
 
     def observed(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
@@ -73,6 +85,18 @@ class JitEngine(_core.Dispatcher):
         with tensors.unrecorded():
             jit = options, example_of(options, args, kwargs), tensors.framework
         return observers.ObservedCall(options.qualified_name, [], jit=jit)
+
+    def _settled(self, call: _Call, attempt: Callable[[_Call], Any]) -> Any:
+        """A call with no array among its arguments follows those that the function captures."""
+        if call.has_arrays():
+            return attempt(call)
+        call.tensors = self._captured.anew() if self._captured else call.tensors
+        call.tensors.is_guess = True
+        found = attempt(call)
+        for better in call.tensors.better:
+            self._captured, call.tensors = better, better.anew()
+            return attempt(call)
+        return found
 
     def _run(self, call: _Call) -> Any:
         tensors, arguments = call.tensors, call.arguments
@@ -85,6 +109,8 @@ class JitEngine(_core.Dispatcher):
         if not (tensors.obstacle or call.meets_obstacle(arguments)):
             if (found := self._run_new(call)) is not NotImplemented:
                 return found
+        if tensors.better:
+            return NotImplemented
         if not tensors.obstacle:
             raise TraceError(
                 f"{self.options.name}: something that it reads is a new object each time"
@@ -139,7 +165,7 @@ class JitEngine(_core.Dispatcher):
 
     def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[TracedProcedure, bool]:
         """A call's procedure, and whether it is for a GPU."""
-        if not (traced := self._traced(call := _Call(self.options, args, kwargs))):
+        if not (traced := self._settled(call := _Call(self.options, args, kwargs), self._traced)):
             raise ArgumentError(f"{self.options.name}: pass it plain tensors that need no gradient")
         return traced, bool(call.tensors.device)
 

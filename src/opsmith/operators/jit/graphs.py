@@ -16,11 +16,12 @@ from opsmith.errors import (
 from opsmith.frontend import frames
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Path
-from opsmith.frontend.capture.passing import Context, Passed
+from opsmith.frontend.capture.passing import Context
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History
-from opsmith.frontend.registry import ADAPTERS, framework_of
-from opsmith.frontend.staging import origins, regions
+from opsmith.frontend.registry import ADAPTERS, METHODS, framework_of
+from opsmith.frontend.staging import origins, regions, routes
+from opsmith.frontend.tracing.body import place_of
 from opsmith.frontend.tracing.memory import graph_limit
 from opsmith.frontend.tracing.scopes import Staging
 from opsmith.frontend.tracing.value import Value, as_tuple
@@ -28,8 +29,18 @@ from opsmith.operators.definition import define
 from opsmith.operators.engine.function_engine import FunctionEngine
 from opsmith.operators.engine.versions import in_version
 from opsmith.operators.jit.calls import JitCall
+from opsmith.operators.jit.results import Plan, Returned, as_output
 
+_MARK = 0, 0, 0  # in the shape of the empty output that names a plan
 _MOST_UNROLLED_NODES = 2000  # for each value of a run-time bound, if its loop cannot stay one
+
+
+def _code(tensor: Any) -> int:
+    """Where it cannot be read, the result stays the new tensor that the graph gave."""
+    if (name := framework_of(tensor)) == "torch":
+        return METHODS["torch"].replay.integer(tensor) or origins.NEW
+    adapter: Any = ADAPTERS[name or ""]
+    return int(tensor) if adapter.can_read(tensor) else origins.NEW
 
 
 class _Version:
@@ -37,7 +48,9 @@ class _Version:
 
     def __init__(self, call: JitCall, captures: Captures) -> None:
         self.call, options = call, call.options
-        self.passed: Passed | None = None  # its result
+        self.passed: Returned | None = None  # its result
+        self.plans: list[Plan] = []  # a last output names any but the first
+        self.roots: list[int] = []  # of each plan that has any
         self.objects: list[Path] = []
         self.staging = Staging.LONG
         self.has_loops = False  # some trace has made a loop of the graph
@@ -77,6 +90,9 @@ class _Version:
         self.is_folded |= is_folded
         return results
 
+    def _place(self) -> str:
+        return f"{place_of(self.call.options.function)}{self.call.name}"
+
     def _loops(self) -> bool:
         code = getattr(self.call.options.function, "__code__", None)
         return bool(code and any("BACKWARD" in x.opname for x in frames.instructions(code)))
@@ -84,18 +100,26 @@ class _Version:
     def _results(self, first: Value) -> tuple[Value, ...]:
         reads, (args, kwargs) = current().reads, self.call.seen()
         function = reads.adopt(self.call.options.function, "self")
-        passed = Passed(calls.call(function, *args, **kwargs))
-        if self.passed and self.passed.outline != passed.outline:
+        passed = Returned(calls.call(function, *args, **kwargs))
+        is_backward = bool(current().differentiating)
+        differs = bool(self.roots and (passed.roots or is_backward)) and self.roots != passed.roots
+        differs |= bool(self.passed and self.passed.outline != passed.outline)
+        if differs and not reads.is_outgrown:
             problem = "a result whose form depends on the sizes or the data"
-            raise TraceError(f"{self.call.name}: {problem} {graph_limit()}")
+            raise TraceError(f"{self._place()}: {problem} {graph_limit()}")
         if not reads.is_outgrown:
             self.passed, self.objects = passed, list(reads.objects)
         # Where paths reach the end apart, each must give as many results.
-        codes = [None if x.weak else origins.of(x) for x in passed.values]
+        codes = passed.codes
         has_codes = origins.are_kept() and current().path.taken
         if not has_codes and all(x is None for x in codes):
             codes = []
-        results = (*passed.values, *map(origins.or_new, codes))
+        results = [*passed.values, *map(origins.or_new, codes)]
+        if not (is_backward or reads.is_outgrown):
+            self.roots = self.roots or passed.roots
+            self.plans += [passed.plan] * (passed.plan not in self.plans)
+            number = self.plans.index(passed.plan)
+            results += *passed.extras, *([as_output(*_MARK, number)] if number else ())
         return tuple(Value(x.node) for x in results) or (first,)
 
     def _call(self, operands: Sequence[Any]) -> Any:
@@ -116,16 +140,25 @@ class _Version:
             return found
         results = list(as_tuple(found))
         assert self.passed
-        count = len(self.passed.values)
+        is_marked = len(self.plans) > 1 and tuple(results[-1].shape[:-1]) == (0, *_MARK)
+        plan = self.plans[results.pop().shape[-1] if is_marked else 0]
+        count, extras = plan.values, [results.pop() for _ in range(plan.extras)][::-1]
         results, codes = results[:count], results[count:] if count else []
-        adapter: Any = codes and ADAPTERS[framework_of(codes[0]) or ""]
-        if codes and adapter.can_read(codes[0]):
-            for k, code in enumerate(map(int, codes)):
-                if code > origins.NEW:
-                    results[k] = operands[code - 1]
-                elif code < origins.NEW:
-                    results[k] = origins.NUMBERS[code](results[k].item())
-        return self.passed.build(results, Context([path.fetch(arguments) for path in self.objects]))
+        for k, code in enumerate(map(_code, codes)):
+            if code == routes.LOST:
+                raise TraceError(
+                    f"{self._place()}: a view that a loop takes of an earlier trip's view "
+                    f"{graph_limit()} as a result. Return its `.clone()`"
+                )
+            if code > routes.LOST:
+                results[k] = plan.picked(code, operands, extras)
+            elif code > origins.NEW:
+                results[k] = operands[code - 1]
+            elif code < origins.NEW:
+                results[k] = origins.NUMBERS[code](results[k].item())
+        tensors = plan.followed(operands=operands, values=results, extras=extras)
+        objects = [path.fetch(arguments) for path in self.objects]
+        return self.passed.build(results, Context(objects, tensors))
 
 
 class Graphed:

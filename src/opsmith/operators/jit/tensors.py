@@ -1,5 +1,6 @@
 """A framework's tensors on their way into a procedure, and out of it."""
 
+import copy
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +29,14 @@ class Tensors:
         # Set by a tensor that needs a gradient, or is not plain memory. The call then runs as a
         # graph, and this is its `graph_limit`.
         self.obstacle: str | None = None
+        # With no array among the arguments, the first that the function captures decides.
+        self.is_guess, self.better = False, list[Tensors]()
+
+    def anew(self) -> "Tensors":
+        """For another call with arrays of the same kind."""
+        own = copy.copy(self)
+        Tensors.__init__(own, self.name, self.framework)
+        return own
 
     def rules(self) -> Promotion:
         return self._adapter.rules_for(()) if self.framework else NUMPY
@@ -39,6 +48,11 @@ class Tensors:
         """From an obstacle on, it leaves things as they are."""
         if self.obstacle or not (framework_of(thing) or isinstance(thing, np.ndarray)):
             return thing
+        if self.is_guess and (framework_of(thing) or thing.ndim):
+            own, self.is_guess = tensors_among(self.name, (thing,)), False
+            if (own.framework, own.device) != (self.framework, self.device):
+                self.obstacle, self.better = "has other arrays", [own]
+                return thing
         if id(thing) not in self._pairs:
             if obstacle := self._obstacle_in(thing):
                 self.obstacle = obstacle

@@ -1,0 +1,206 @@
+"""The results of a `jit` function's graph that share memory with its operands, or with each other.
+
+A graph's outputs are new. So it gives the tensors that such results come from, and PyTorch takes
+the views again, which also tells its autograd of them.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from opsmith.frontend.array import views
+from opsmith.frontend.capture.passing import Builder, Context, Passed
+from opsmith.frontend.capture.state import current
+from opsmith.frontend.registry import METHODS
+from opsmith.frontend.staging import origins, routes
+from opsmith.frontend.staging.unions import Either
+from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.lineage import How, Lineage, lineage_of
+from opsmith.frontend.tracing.value import Value, from_dim
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import INT64
+from opsmith.ir.sizes import Dim
+
+Sources = dict[str, Sequence[Any]]
+
+
+class _Given(NamedTuple):
+    source: str  # "operands", "values" or "extras"
+    position: int
+
+
+class _Size(NamedTuple):
+    position: int  # among the extras
+
+
+class _Made(NamedTuple):
+    how: How
+    bases: tuple[int | None, ...]  # positions in the plan
+    by: Any
+    has_gradient: bool
+    own: int | None  # the position of its own output, where the bases do not say everything
+
+
+class Plan(NamedTuple):
+    """One trace's way from its outputs to its results. Each entry follows those that it needs."""
+
+    entries: list[_Given | _Made]
+    results: list[int]
+    values: int
+    extras: int
+    routes: list[routes.Route]
+
+    def picked(self, code: int, operands: Sequence[Any], extras: Sequence[Any]) -> Any:
+        """The view that a loop has picked."""
+        index, route, slots = routes.decoded(code, self.routes)
+        tensor = operands[index]
+        for how, by, has_gradient in _filled({"extras": extras, "slots": slots}, route.steps):
+            tensor = METHODS["torch"].replay.derived(how, tensor, by, has_gradient, None)
+        return tensor
+
+    def followed(self, **given: Sequence[Any]) -> list[Any]:
+        made: dict[int, Any] = {}
+        return [self._made(position, given, made) for position in self.results]
+
+    def _made(self, position: int, given: Sources, made: dict[int, Any]) -> Any:
+        """Only the sides that were taken are made, for the others may be out of bounds."""
+        if isinstance(x := self.entries[position], _Given):
+            return _filled(given, x)
+        if position not in made:
+            replay, by, base = METHODS["torch"].replay, _filled(given, x.by), x.bases[0]
+            if x.how is How.CHOICE:
+                base = None if (holds := replay.integer(by)) is None else x.bases[not holds]
+            own = None if x.own is None else self._made(x.own, given, made)
+            tensor = own if base is None else self._made(base, given, made)
+            made[position] = replay.derived(x.how, tensor, by, x.has_gradient, own)
+        return made[position]
+
+
+def _filled(given: Sources, thing: Any) -> Any:
+    if isinstance(thing, _Given):
+        return given[thing.source][thing.position]
+    if isinstance(thing, _Size):
+        return given["extras"][thing.position].shape[-1]
+    if isinstance(thing, routes.Slot):
+        return given["slots"][thing.position]
+    return tuple(_filled(given, x) for x in thing) if type(thing) is tuple else thing
+
+
+def as_output(*shape: Dim) -> Value:
+    """The length of an empty tensor can be read under any transform, and waits for no GPU."""
+    return views.filled((0, *(from_dim(sizes.positive_part(n)) for n in shape)), 0, INT64)
+
+
+def _tensor(index: int, _: list[Any], context: Context) -> Any:
+    return context.held[index]
+
+
+def _key(x: Value) -> Any:
+    return x.placed().lineage or x.placed().memory
+
+
+def _bases(x: Value) -> list[Value]:
+    lineage = lineage_of(x)
+    return [base for base in lineage.bases if base.place] if lineage else []
+
+
+class Returned(Passed):
+    """`build` takes the tensors that the `plan` makes as its context's `held`."""
+
+    def __init__(self, structure: Any) -> None:
+        self._tensors: list[Value] = []
+        super().__init__(structure)
+        self.extras: list[Value] = []  # integers that the plan needs, and that have no gradient
+        self._entries: list[_Given | _Made] = []
+        self._positions: dict[Any, int] = {}
+        self._uses, self._reaches = Counter[Any](), dict[Any, bool]()
+        self._own: dict[int, How] = {}  # the values that stand by for a `_Made`
+        self._slots: dict[Any, int] = {}
+        # Every trace has an output for each result, so a backward pass needs no forward's plan.
+        # Only the `roots`, which no result is, must agree: each is named by a result that needs it.
+        self.roots: list[int] = []
+        for x in self._tensors:
+            self._count(x)
+            self._slots.setdefault(_key(x), len(self.values))
+            self.values.append(Value(x.node) if current().differentiating else origins.code(0))
+        results, count = list[int](), len(self.values)
+        for k, x in enumerate(self._tensors):
+            results.append(self._position(x))
+            self.roots += [k] * (len(self.values) - count - len(self.roots))
+        self.codes = [self._code(k, x) for k, x in enumerate(self.values)]
+        is_picked = any(x is not None for k, x in enumerate(self.codes) if k not in self._own)
+        known = current().eager.routes if is_picked else ()
+        picked = [x._replace(steps=self._passed(x.steps)) for x in known]
+        self.plan = Plan(self._entries, results, len(self.values), len(self.extras), picked)
+
+    def _value(self, x: Value) -> Builder:
+        is_tensor = x.place and not (x.weak or isinstance(x, Either))
+        if not is_tensor or current().ambient.framework != "torch":
+            return super()._value(x)
+        self.outline.append(Value)
+        self._tensors.append(x)
+        return partial(_tensor, len(self._tensors) - 1)
+
+    def _code(self, index: int, x: Value) -> Value | None:
+        """Of origins.py, for what the plan does not say itself."""
+        if x.weak or self._own.get(index) is How.RULE or (code := origins.of(x)) is None:
+            return None
+        return FUNCTIONS["minimum"](code, origins.NEW) if index in self._own else code
+
+    def _count(self, x: Value) -> None:
+        pending = [x]
+        while pending:
+            self._uses[_key(x := pending.pop())] += 1
+            pending += _bases(x) if self._uses[_key(x)] == 1 else ()
+
+    def _is_shared(self, x: Value) -> bool:
+        """Whether the caller may have it, or something that it comes from, by another way."""
+        if (key := _key(x)) not in self._reaches:
+            is_callers = not lineage_of(x) and origins.may_be_callers(x)
+            self._reaches[key] = (
+                is_callers or self._uses[key] > 1 or any(map(self._is_shared, _bases(x)))
+            )
+        return self._reaches[key]
+
+    def _added(self, entry: _Given | _Made) -> int:
+        self._entries.append(entry)
+        return len(self._entries) - 1
+
+    def _output(self, x: Value, stands_by: How | None = None) -> int:
+        index = self._slots.get(_key(x), len(self.values))
+        self.values[index : index + 1] = [Value(x.node).at(x.place, x.seen)]
+        self._own |= {index: stands_by} if stands_by else {}
+        return self._added(_Given("values", index))
+
+    def _position(self, x: Value) -> int:
+        if (key := _key(x)) not in self._positions:
+            if (lineage := lineage_of(x)) and any(map(self._is_shared, _bases(x))):
+                self._positions[key] = self._derived(x, lineage)
+            elif (index := origins.operand_of(x)) is not None:
+                self._positions[key] = self._added(_Given("operands", index))
+            else:
+                self._positions[key] = self._output(x)
+        return self._positions[key]
+
+    def _derived(self, x: Value, lineage: Lineage) -> int:
+        how, by = lineage.how, lineage.by
+        if how is How.STEP and (by := METHODS["torch"].replay.described(by)) is None:
+            return self._output(x)
+        bases = tuple(
+            self._position(base) if base.place and self._is_shared(base) else None
+            for base in lineage.bases
+        )
+        own = self._output(x, how) if how in (How.CHOICE, How.RULE) else None
+        return self._added(_Made(how, bases, self._passed(by), lineage.has_gradient, own))
+
+    def _passed(self, thing: Any) -> Any:
+        if type(thing) is tuple:
+            return tuple(map(self._passed, thing))
+        if not isinstance(thing, Value | sizes.Size):
+            return thing
+        extra = Value(thing.node) if isinstance(thing, Value) else as_output(thing)
+        nodes = [x.node for x in self.extras]
+        self.extras += [extra] * (extra.node not in nodes)
+        position = [*nodes, extra.node].index(extra.node)
+        return _Given("extras", position) if isinstance(thing, Value) else _Size(position)

@@ -1,0 +1,185 @@
+"""What a `jit` function returns shares memory and gradients as it does in eager PyTorch."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import opsmith as ops
+
+torch = pytest.importorskip("torch")
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def detached(x, k):
+    with torch.no_grad():
+        rest, whole = x[1:], x[:]
+    return x * 2, x.detach(), x.data[1:], x.detach()[1:], rest, whole, Reversed.apply(x)
+
+
+def views(x, k):
+    windows = x.diagonal(1), x.unfold(0, 2, 1), x.unfold(1, 1, 2)[1]
+    return x[k], x[:, -k], x.reshape(-1), x.T.flatten()[1:], x.contiguous(), *windows
+
+
+def shared(x, k):
+    y = x * 2
+    y += 1
+    return y, y[0], y.detach(), y[k, 1:], y.reshape(-1), Reversed.apply(y), (x * 3)[1]
+
+
+def parted(x, k):
+    y = (x * 2).detach()
+    y[0] = 1
+    return y, y[1], x.flip(0), x[[0, 1]], x.clone()
+
+
+def branched(x, k):
+    y = x * 2
+    if x.sum() > 0:
+        a, b, c = x[0], y[1], x.detach()
+    else:
+        a, b, c = y[k], x[1] * 3, x * 1
+    return a, b[1:], c, y
+
+
+def looped(x, k):
+    best, last, h = x[0], x[0] * 2, x
+    for i in range(k):
+        last, h = x[i].detach(), h * 2
+        if x[i].sum() > best.sum():
+            best = x[i]
+    return best, last, best[1:], h.detach()
+
+
+def inputs():
+    generator = torch.Generator().manual_seed(0)
+    first, second, third = (
+        torch.randn(shape, generator=generator, dtype=torch.float64)
+        for shape in ((3, 4), (3, 5), (6, 8))
+    )
+    return (first.abs(), 2), (-second.abs().T, 0), (third[1:, ::2], 3), (first, 1)
+
+
+def observed(function, start, k):
+    leaf = start.detach().requires_grad_()
+    x = leaf.view_as(leaf)
+    results = function(x, k)
+    every = x, *results
+    storages = [y.untyped_storage().data_ptr() for y in every]
+    sharing = [a == b for a, b in itertools.combinations(storages, 2)]
+    totals = ((y * y).sum() + leaf.sum() for y in results)
+    grads = [torch.autograd.grad(y, leaf, retain_graph=True)[0] for y in totals]
+    return sharing, [y.detach() for y in results], grads
+
+
+@pytest.mark.parametrize("function", [detached, views, shared, parted, branched, looped])
+def test_results_share_memory_and_gradients_as_eagerly(function):
+    compiled = ops.jit(function)
+    for start, k in inputs():
+        found, wanted = observed(compiled, start, k), observed(function, start, k)
+        assert found[0] == wanted[0]
+        torch.testing.assert_close(found[1:], wanted[1:])
+
+
+def test_the_sizes_may_decide_what_is_a_view():
+    def function(x):
+        return x[0] if len(x) > 2 else x[0] * 2 if len(x) > 1 else x.detach()[0]
+
+    compiled = ops.jit(function)
+    for rows in (3, 2, 1, 2, 3):
+        start = torch.ones(rows, 2)
+        found, wanted = (observed(lambda x, _, f=f: [f(x)], start, 0) for f in (compiled, function))
+        torch.testing.assert_close(found, wanted)
+
+
+def test_a_lone_result_keeps_its_rule():
+    x = torch.ones(2, requires_grad=True)
+    assert torch.autograd.grad(ops.jit(lambda x: Reversed.apply(x))(x).sum(), x)[0].sum() == -2
+    for is_enabled in (True, False):
+        with torch.set_grad_enabled(is_enabled):
+            assert not ops.jit(lambda x: x.detach())(x).requires_grad
+
+
+def test_a_write_through_a_result_reaches_the_argument_and_its_gradient():
+    def row(x, k):
+        return x[k]
+
+    for k in (0, 1):
+        leaf = torch.ones(2, 3, requires_grad=True)
+        x = leaf * 1
+        ops.jit(row)(x, k).zero_()
+        x.sum().backward()
+        assert x[k].tolist() == leaf.grad[k].tolist() == [0, 0, 0]
+        assert x[1 - k].tolist() == leaf.grad[1 - k].tolist() == [1, 1, 1]
+
+
+def test_views_under_transforms():
+    def function(x, k):
+        return x.detach(), x[k], x.reshape(-1)[1:]
+
+    def total(f):
+        return lambda x: sum((y * y).sum() for y in f(x, 1))
+
+    x = torch.arange(12.0).reshape(2, 2, 3)
+    found, wanted = (
+        (
+            torch.func.vmap(torch.func.grad(total(f)))(x),
+            torch.func.jvp(total(f), (x[0],), (x[1],)),
+        )
+        for f in (ops.jit(function), function)
+    )
+    torch.testing.assert_close(found, wanted)
+
+
+def test_a_loop_that_detaches_an_argument():
+    @ops.jit
+    def function(x, n):
+        for _ in range(n):
+            x = x.detach()
+        return x
+
+    x = torch.ones(2, requires_grad=True)
+    assert function(x, 0) is x
+    assert not function(x, 1).requires_grad
+    with pytest.raises(ops.OpsmithError, match=r"test_jit_results.py:\d+.*earlier trip's view"):
+        function(x, 2)
+
+
+def test_under_no_grad_a_tensor_still_needs_its_gradient():
+    weight = torch.ones(2, requires_grad=True)
+
+    def function(x):
+        flags = (y.requires_grad for y in (x, x[1:], x.detach(), x * 2, weight))
+        return x.detach(), x[:], tuple(flags)
+
+    compiled = ops.jit(function)
+    for first, second in itertools.product((True, False), repeat=2):
+        x = torch.ones(2, requires_grad=first)
+        weight.requires_grad_(second)
+        with torch.no_grad():
+            found, wanted = compiled(x), function(x)
+        assert found[2] == wanted[2]
+        assert found[0] is not x and found[1] is not x and not found[0].requires_grad
+
+
+def test_captured_tensors_with_none_among_the_arguments():
+    held = [torch.ones(2)]
+    function = ops.jit(lambda k: held[0] * k)
+    for thing in (torch.ones(2), np.ones(2), torch.ones(2), torch.ones(2, requires_grad=True)):
+        held[0] = thing
+        for k in (2.0, 3.0):
+            assert type(found := function(k)) is type(thing) and found.tolist() == [k, k]
+    assert torch.autograd.grad(found.sum(), thing)[0].tolist() == [3, 3]
+    held[0], other = torch.ones(2), np.ones(2)
+    with pytest.raises(ops.OpsmithError, match="cannot mix"):
+        ops.jit(lambda: held[0].sum() + other)()
