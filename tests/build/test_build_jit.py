@@ -71,6 +71,32 @@ def test_schemas_mark_what_is_written(folder):
     ]
 
 
+def test_annotations_serve_every_integer(tmp_path):
+    text = """TABLE = np.array([1.0, 2.0, 3.0])
+@ops.jit
+def step(x: V, a: int, b: int):
+    if a < b:
+        x += 1
+    else:
+        x[b] -= 1
+    return a // 2
+@ops.jit
+def pick(x: V, k: int):
+    return x * TABLE[k]
+"""
+    plain = module(tmp_path, text)
+    library = built(tmp_path, None)
+    for a, b in ((1, 2), (2, 1), (2, -1), (2**40, 0), (-(2**62), 0)):
+        x, y = np.ones(2), np.ones(2)
+        assert library.step(x, a, b) == plain["step"].py_func(y, a, b)
+        assert x.tolist() == y.tolist()
+    assert [library.pick(np.ones(1), k)[0] for k in range(-3, 3)] == [1, 2, 3, 1, 2, 3]
+    with pytest.raises(IndexError):
+        library.pick(np.ones(1), 3)
+    with pytest.raises(IndexError):
+        library.step(np.ones(2), 9, 2)
+
+
 def test_annotations_serve_any_sizes_and_numbers(folder):
     library, plain = ops.load(folder / "dist"), run_file(folder / "ops.py")
     for size, n in ((0, 2), (1, 1), (2, -3), (7, 0), (50, 3), (20_000, 2)):

@@ -203,14 +203,14 @@ def _check_identities(request: Request, traced: TracedProcedure, library: ForLib
             raise Unbuildable(f"it tests `{pair[0]} is {pair[1]}`, which has no meaning in C")
 
 
-def trace(options: Options, request: Request) -> Traced:
+def trace(options: Options, request: Request, for_any_integer: bool = False) -> Traced:
     exits: list[_Exit] = []
 
     def new_exit() -> _Exit:
         exits.append(_Exit())
         return exits[-1]
 
-    library = ForLibrary(new_exit, request.free is not None)
+    library = ForLibrary(new_exit, request.free is not None, not for_any_integer)
     try:
         traced = trace_example(options, request.example, request.framework, library)
     except Exception as error:

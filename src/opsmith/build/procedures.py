@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -295,14 +296,31 @@ def _generality(request: Request) -> tuple[int, int]:
 
 
 def _traces(options: Options, asked: Sequence[Request]) -> Iterator[Traced]:
+    """A trace that takes integers as sizes is the quicker, but holds only for some of them. Where
+    they are made up, a second one follows, which tests them as it runs."""
     known: dict[Any, list[Traced]] = {}
+    general: dict[Any, Traced | None] = {}
     for request in sorted(asked, key=_generality):
-        alike = known.setdefault(
-            (request.framework, jit_examples.without_sizes(request.example)), []
-        )
+        key = request.framework, jit_examples.without_sizes(request.example)
+        if request.free is not None and key not in general:
+            general[key] = _for_any_integer(options, request)
+        alike = known.setdefault(key, [])
         if not any(jit_examples.serves(x.trace, request.example) for x in alike):
-            alike.append(procedure_traces.trace(options, request))
-            yield alike[-1]
+            try:
+                alike.append(procedure_traces.trace(options, request))
+                yield alike[-1]
+            except Unbuildable:
+                if request.free is None or not general[key]:
+                    raise
+    yield from filter(None, general.values())
+
+
+def _for_any_integer(options: Options, request: Request) -> Traced | None:
+    """None if it takes no integer, or needs to know more of one, such as which axis it names."""
+    if any(isinstance(x, Number) and x.dtype.is_integer for x in request.example.values()):
+        with suppress(Unbuildable):
+            return procedure_traces.trace(options, request, for_any_integer=True)
+    return None
 
 
 def export_of(

@@ -61,6 +61,7 @@ class ForLibrary:
 
     exit: Callable[[], Exit] = Exit
     has_signed_integers: bool = False  # though the call's own are not negative
+    has_sizes: bool = True  # its integers are sizes, of which it may assume what holds in the call
     compared: list[tuple[Path, Path]] = field(default_factory=list)  # by `is`; a trace adds them
 
 
@@ -89,6 +90,7 @@ class _Operands:
             raise self._refusal(f"{self.call.name}: {path}", thing)
         dtype, shape = as_dtype(np.asarray(thing).dtype), np.shape(thing)
         is_size = isinstance(thing, int | np.integer) and abs(int(thing)) <= LARGEST
+        is_size &= not self.library or self.library.has_sizes
         is_signed = bool(self.library and self.library.has_signed_integers)
         operand = Operand(
             dtype,
