@@ -16,6 +16,7 @@ from opsmith.errors import ArgumentError, TraceError, raise_again, separate_refu
 from opsmith.frameworks.torch import dispatch_keys, tensors
 from opsmith.frameworks.torch import functions as autograd
 from opsmith.frontend import registry
+from opsmith.frontend.autodiff.markers import stop_gradient
 from opsmith.frontend.capture import callables, calls, natives, stores, structures
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.rules import rule
@@ -30,11 +31,12 @@ from opsmith.frontend.capture.table import (
     shortcuts,
 )
 from opsmith.frontend.tracing.callers import SharedDType
+from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.trace import refusal
-from opsmith.frontend.tracing.value import Value
+from opsmith.frontend.tracing.value import Value, apply, has_values, lift
 
 _FACTORIES = "zeros ones empty full arange".split()
-_OTHER_FUNCTIONS = """tensor as_tensor asarray from_numpy broadcast_shapes meshgrid"""
+_OTHER_FUNCTIONS = "broadcast_shapes meshgrid"
 _QUERIES = """is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled
     get_autocast_dtype promote_types can_cast finfo iinfo device Generator"""
 # These reach a tensor's memory or its place in autograd's graph, which a copy does not share.
@@ -102,6 +104,10 @@ def _function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, trace = natives.name_of(function), current()
     if name in OF_MEMORY and not trace.foreign:
         return natives.refused(function)
+    if name == "is_contiguous" and args and (path := trace.reads.path_of(args[0])):
+        if len(args) > 1 or kwargs:
+            raise refusal("`is_contiguous` of a captured tensor takes no argument here")
+        return trace.reads.fixed(path.apply(function))  # a copy has strides of its own
     args, kwargs = structures.with_leaves(natives.plain_arguments(args, kwargs), _operand)
     is_update = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
     writes = is_update or not kwargs.keys().isdisjoint(("out", "inplace", "generator"))
@@ -144,6 +150,27 @@ def _factory(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in _FACTORIES[:3] and args and not isinstance(args[0], Sequence):
         args = (args,)
     return registry.METHODS["torch"].call("zeros" if name == "empty" else name, args, kwargs)
+
+
+def _as_tensor(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """PyTorch does not hand these to a traced value, but reads it as a sequence."""
+    args, kwargs = natives.plain_arguments(args, kwargs)
+    if not has_values((*args, *kwargs.values())):
+        return _function(function, args, kwargs)
+    name, trace = function.__name__, current()
+    options = dict(zip(("dtype", "device"), args[1:], strict=False)) | kwargs
+    if not args or name == "from_numpy" or options.keys() - {"dtype", "device"}:
+        raise refusal(f"on traced values, torch.{name} is not supported with these arguments")
+    with trace.following(TORCH):
+        x = lift(args[0])
+        if name != "tensor" and x is args[0] and not x.weak:
+            return registry.METHODS["torch"].call("to", (x,), options)
+        numbers = [lift(own) for own in structures.leaves(args[0])]
+        is_pythons = all(own.weak for own in numbers)
+        dtype = options.get("dtype") or (trace.promotion.default(x.type) if is_pythons else x.type)
+        result = apply("array", stop_gradient(x), dtype)
+    result = registry.METHODS["torch"].call("to", (result,), options)
+    return trace.foreign.converted([result], {})[0][0] if trace.foreign else result
 
 
 def _operator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -194,6 +221,7 @@ for _module, _listed in torch.overrides.get_overridable_functions().items():
 for _module in (torch._C._nn, torch._C._VariableFunctions):
     functions(_function, *(getattr(_module, x) for x in dir(_module) if not x.startswith("__")))
 functions(_function, *members(torch, _OTHER_FUNCTIONS))
+functions(_as_tensor, *members(torch, "tensor as_tensor asarray from_numpy"))
 functions(_factory, *members(torch, _FACTORIES))
 functions(_query, *members(torch, _QUERIES), torch.compiler.is_compiling)
 functions(_query, *members(torch.jit, "is_tracing"))

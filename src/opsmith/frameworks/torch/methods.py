@@ -24,6 +24,7 @@ from opsmith.frontend.autodiff.markers import stop_gradient
 from opsmith.frontend.capture import state as capture
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.registry import SINGLE_CALLS
+from opsmith.frontend.tracing import identity
 from opsmith.frontend.tracing.callers import SharedDType
 from opsmith.frontend.tracing.lineage import How
 from opsmith.frontend.tracing.promotion import TORCH
@@ -192,6 +193,12 @@ def call(
 ) -> Any:
     """`torch.<name>`, `F.<name>` or `Tensor.<name>` on traced values. PyTorch traces the call if no
     operator of ours takes it."""
+    return identity.settled(name, args, _call(name, args, kwargs, function, method))
+
+
+def _call(
+    name: str, args: Sequence[Any], kwargs: dict[str, Any], function: Any, method: bool
+) -> Any:
     function = function or getattr(torch.Tensor, name, None) or getattr(torch, name, None)
     if name.startswith("__") and name.endswith("__") and not knows(name):
         name = name[2:-2]
@@ -231,6 +238,8 @@ def _by_operator(name: str, args: Sequence[Any], kwargs: dict[str, Any], method:
     found = (_METHODS.get(name) if method or name != "where" else None) or _operator(name)
     with current().following(TORCH):
         result = found(*args, **kwargs)
+    if name == "dropout" and result.node is args[0].node:
+        return given[0]
     if name in ("to", "type_as") and result.type == args[0].type:
         return args[0]
     result = handed_over(result) if name in _METHODS else result

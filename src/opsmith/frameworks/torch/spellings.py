@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as trees
 
 from opsmith.errors import TraceError
@@ -38,8 +39,11 @@ def _meeting(number: Value, tensors: Sequence[torch.Tensor]) -> DType:
 
 
 class Spellings(torch.overrides.TorchFunctionMode):
+    tensor_class, stands_for = FakeTensor, torch.Tensor
+
     def __init__(self, symbols: Mapping[Any, Any], is_pure: bool) -> None:
         self._symbols, self._is_pure = symbols, is_pure
+        self.doubtful: list[torch.Tensor] = []  # whether each is its operand depends on strides
 
     def number(self, symbolic: Any) -> Any:
         return importer.evaluate(symbolic.node.expr, self._symbols)
@@ -111,8 +115,12 @@ class Spellings(torch.overrides.TorchFunctionMode):
         elif func is torch.Tensor.contiguous and self._is_pure:  # the tracer's tensors are already
             func, kwargs = torch.clone, {"memory_format": torch.contiguous_format, **kwargs}
         if current().differentiating and not torch.is_grad_enabled():
-            return self._without_gradient(func, name, args, kwargs)
-        return func(*args, **kwargs)
+            result = self._without_gradient(func, name, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        if name == "contiguous":
+            self.doubtful.append(result)
+        return result
 
 
 def _narrowed(x: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 
 from opsmith.errors import eager, is_refusal
 from opsmith.frontend import frames
-from opsmith.frontend.capture import calls, members, natives, outside, structures
+from opsmith.frontend.capture import calls, members, natives, outside, questions, structures
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.lookups import NATIVE_METHODS, class_member, field, namespace_of
 from opsmith.frontend.capture.standins import Held, Range, StandIn
@@ -146,7 +146,8 @@ def _of_known(thing: Any, name: str, kind: Kind) -> Any:
         Kind.RANDOM,
         Kind.SINK,
     ):
-        if kind is not Kind.ARRAY or name in _DESCRIBING:
+        is_own = member is ABSENT or name in questions.OF_AUTOGRAD
+        if kind is not Kind.ARRAY or is_own or name in _DESCRIBING:
             if (found := field(thing, name)) is ABSENT:
                 raise _missing(thing, name)
             return found
@@ -158,6 +159,11 @@ def _of_known(thing: Any, name: str, kind: Kind) -> Any:
 
 def attribute(thing: Any, name: str, is_called: bool = False) -> Any:
     cls = type(thing)
+    if isinstance(thing, Value) or current().reads.is_operand(thing):
+        if name == "__class__":
+            return questions.exact_class(thing)
+        if (own := questions.own_attribute(thing, name)) is not ABSENT:
+            return own
     if isinstance(thing, Value):
         return members.of_value(thing, name, is_called)
     if isinstance(thing, StandIn):

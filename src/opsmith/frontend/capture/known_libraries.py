@@ -30,6 +30,7 @@ from opsmith.frontend.capture.table import (
     when_imported,
 )
 from opsmith.frontend.staging import sequences
+from opsmith.frontend.tracing.value import Value, apply
 
 # NumPy. Its functions are pure, but for these, which reach files, settings or raw memory.
 
@@ -234,9 +235,18 @@ def _pandas(module: ModuleType) -> None:
     functions(_of_dates, *members(module, "Timestamp to_datetime date_range bdate_range"))
 
 
+def _without_gradient(x: Any) -> Any:
+    def stopped(leaf: Any) -> Any:
+        return apply("stop_gradient", leaf) if isinstance(leaf, Value) else leaf
+
+    return structures.with_leaves(natives.plain(x), stopped)
+
+
 @when_imported("jax")
 def _jax(module: ModuleType) -> None:
     classes(Kind.ARRAY, module.core.Tracer, module.Array, subclasses=True)
+    functions(rule(_without_gradient), module.lax.stop_gradient)
+    unless_listed(pure, *_public_functions(module.lax))
 
 
 @when_imported("jax.numpy", "jax.nn", "jax.random", "jax.scipy.special", "cupy")

@@ -56,6 +56,8 @@ def class_of(thing: Any) -> type:
     if isinstance(thing, callers.SharedDType):
         return type(thing.theirs)
     if not isinstance(thing, Value):
+        if (foreign := current().foreign) and type(thing) is foreign.tensor_class:
+            return current().reads.class_of(thing) or foreign.stands_for
         return current().reads.class_of(thing) or type(thing)
     if thing.has_two_types:
         raise refusal("the type of this number depends on the path that the function takes")

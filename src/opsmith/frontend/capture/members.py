@@ -8,7 +8,6 @@ import numpy as np
 from opsmith.errors import Unsupported
 from opsmith.frontend import frames
 from opsmith.frontend.capture import outside
-from opsmith.frontend.capture.lookups import class_of
 from opsmith.frontend.capture.standins import Flat
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing import callers
@@ -33,10 +32,10 @@ class _Method(Frozen):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         x, name = self._x, self.__name__
-        if name in _PUBLIC:
+        if name in _PUBLIC or (name == "view" and not (args or kwargs)):
             try:
                 with current().staged().attempt():
-                    return frames.on_behalf(getattr(x, name), *args, **kwargs)
+                    return frames.on_behalf(frames.on_behalf(getattr, x, name), *args, **kwargs)
             except Unsupported:
                 pass
         return outside.pure(outside.Method(name), (x, *args), kwargs)
@@ -44,8 +43,6 @@ class _Method(Frozen):
 
 def of_value(x: Value, name: str, is_called: bool) -> Any:
     trace = current()
-    if name == "__class__":
-        return class_of(x)
     if isinstance(x, Member) and name[0] != "_":
         if name != "value":
             raise refusal(f"which member this is depends on the data, so its `{name}` is not known")

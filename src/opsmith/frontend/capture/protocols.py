@@ -10,7 +10,7 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend import frames
-from opsmith.frontend.capture import attributes, calls, lookups, natives, text
+from opsmith.frontend.capture import attributes, calls, lookups, natives, questions, text
 from opsmith.frontend.capture.guards import ABSENT, Test
 from opsmith.frontend.capture.lookups import overrides
 from opsmith.frontend.capture.special_methods import special, truth
@@ -18,7 +18,7 @@ from opsmith.frontend.capture.standins import Reading, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.staging import control
-from opsmith.frontend.tracing import callers
+from opsmith.frontend.tracing import callers, identity
 from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.special_values import Extreme
 from opsmith.frontend.tracing.trace import located, refusal
@@ -183,7 +183,11 @@ def _is_identical_number(x: Value, other: Any) -> Any:
     may_be_pythons = cls is float or (x.type.kind == "f" and x.node.op.name == "where")
     if may_be_pythons and lookups.class_of(other) is float:
         raise refusal("a float has no identity here; use `==` or `math.isnan`")
-    if cls is not lookups.class_of(other) or not issubclass(cls, int | np.bool_):
+    if cls is not lookups.class_of(other):
+        return False
+    if not issubclass(cls, int | np.bool_):
+        if isinstance(other, Value) and not other.place and x.node is other.node:
+            raise refusal("a number has no identity here; use `==`")
         return False
     return control.truth(lift(x) == other)
 
@@ -195,6 +199,27 @@ def _may_be_one(a: Any, b: Any) -> bool:
         return classes[0] is classes[1]
     ranks = {x.ndim if isinstance(x, Value) else attributes.attribute(x, "ndim") for x in (a, b)}
     return len(ranks) == 1
+
+
+def _may_be_given(x: Any, other: Any) -> bool:
+    """Whether `x` is the result of a call that, in eager code, may have given `other` itself."""
+    trace = current()
+    reads, is_array = trace.reads, kind_of(type(other)) is Kind.ARRAY
+    if trace.foreign and any(x is own for own in trace.foreign.doubtful):
+        return is_array and _may_be_one(x, other)
+    if reads.is_operand(x) or not (is_array or isinstance(other, Value)):
+        return False
+    is_compiled_in = is_array and bool(reads.path_of(other))
+    if not isinstance(x, Value):
+        return is_compiled_in and any(x is own for own in reads.copies()) and _may_be_one(x, other)
+    memories = identity.memories(x)
+    if is_array:
+        return is_compiled_in and any(own.argument for own in memories) and _may_be_one(x, other)
+    if x.is_distinct or (x.type, x.ndim) != (other.type, other.ndim):
+        return False
+    return not {*memories}.isdisjoint(identity.memories(other)) or any(
+        reads.are_one(a, b) for a in questions.candidates(x) for b in questions.candidates(other)
+    )
 
 
 def identical(a: Any, b: Any) -> Any:
@@ -212,6 +237,11 @@ def identical(a: Any, b: Any) -> Any:
                 raise NeedsProcedure(
                     located("which array this is depends on the path that is taken")
                 )
+    if _may_be_given(a, b) or _may_be_given(b, a):
+        raise refusal(
+            "one of these arrays comes from a call that may or may not give its own argument, so "
+            "`is` has no answer here. Make a copy in any case, or pass the answer in"
+        )
     first, second = reads.origin(a), reads.origin(b)
     if not (first and second and _may_be_one(a, b)):
         return False

@@ -397,6 +397,33 @@ class Reads:
     def origin(self, thing: Any) -> Path | None:
         return self._origins[id(thing)][1] if id(thing) in self._origins else self.path_of(thing)
 
+    def operand_paths(self) -> list[Path]:
+        return list(dict.fromkeys(path for _, path, _ in self._origins.values()))
+
+    @property
+    def has_call(self) -> bool:
+        """A build has none to go by, and neither has a framework's dispatcher."""
+        return self._given is not None
+
+    def answer(self, path: Path, guess: Any) -> Any:
+        """For a path from an argument that the body does not fetch. A version has one answer, and
+        a trace that must `guess` it is run again."""
+        if not self.has_call:
+            raise refusal(
+                f"`{path}` is not known in a built library or to PyTorch's dispatcher; pass it as "
+                "a keyword"
+            )
+        if path not in self.captures.answers:
+            self.outgrow(f"`{path}`")
+            self.captures.history.questions.add(path)
+        found = self.captures.answers.get(path, guess)
+        if not (found is ABSENT or isinstance(found, type) or _is_simple(found, ())):
+            raise refusal(
+                f"`{path}` is a {type(found).__name__}, and only a number, a string or None can be "
+                "read from an argument here. Pass it in, or use @ops.jit"
+            )
+        return found
+
     def are_one_now(self, a: Path, b: Path) -> bool:
         """For paths that a guard can follow in every call that this trace serves."""
         is_same, (a, b) = self.fetch(a) is self.fetch(b), (a, b) if a.parent else (b, a)
@@ -418,7 +445,7 @@ class Reads:
             raise refusal(
                 f"whether `{a}` is `{b}` is not known here, where a captured array is compiled in"
             )
-        if (a, b) not in self.captures.aliases and self.is_current:
+        if (a, b) not in self.captures.aliases and (self.is_current or self.may_outgrow):
             self.outgrow(f"whether `{a}` is `{b}`")
             self.captures.history.pairs.add((a, b))
         return self.captures.aliases.get((a, b), False)

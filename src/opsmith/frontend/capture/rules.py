@@ -23,6 +23,7 @@ from opsmith.frontend.capture import (
     natives,
     outside,
     protocols,
+    questions,
     special_methods,
     stores,
     structures,
@@ -92,7 +93,7 @@ def new_bool(thing: Any = False, /) -> Any:
 
 
 def type_of(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return lookups.class_of(*args) if len(args) == 1 else natives.refused(function)
+    return questions.exact_class(*args) if len(args) == 1 else natives.refused(function)
 
 
 def _alternatives(classes: Any) -> Iterator[Any]:
@@ -125,12 +126,16 @@ def _is_subclass(cls: Any, base: Any) -> bool:
 def is_instance(thing: Any, classes: Any, /) -> Any:
     if isinstance(thing, Value) and thing.has_two_types:
         return FUNCTIONS["for_each_type"](lambda x: is_instance(x, classes), [thing])
-    return any(
-        special_methods.truth(special_methods.special(cls, "__instancecheck__", thing))
-        if _has_own_test(cls, "__instancecheck__") and lookups.class_of(thing) is not cls
-        else _is_subclass(lookups.class_of(thing), cls)
-        for cls in _alternatives(classes)
-    )
+    return any(_is_of_class(thing, cls) for cls in _alternatives(classes))
+
+
+def _is_of_class(thing: Any, cls: Any) -> Any:
+    own = lookups.class_of(thing)
+    if isinstance(cls, type) and own in cls.__mro__[1:]:
+        own = questions.exact_class(thing)
+    if _has_own_test(cls, "__instancecheck__") and own is not cls:
+        return special_methods.truth(special_methods.special(cls, "__instancecheck__", thing))
+    return _is_subclass(own, cls)
 
 
 def is_subclass(cls: Any, classes: Any, /) -> bool:
@@ -152,7 +157,10 @@ def has_attribute(thing: Any, name: Any, /) -> bool:
     if isinstance(thing, Value) or (
         isinstance(thing, StandIn) and kind_of(thing.stands_for) is Kind.CONSTANT
     ):
-        return hasattr(lookups.class_of(thing), natives.plain(name))
+        return (
+            hasattr(lookups.class_of(thing), name := natives.plain(name))
+            or questions.own_attribute(thing, name) is not ABSENT
+        )
     return get_attribute(thing, name, _NO_DEFAULT, is_test=True) is not _NO_DEFAULT
 
 

@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from numbers import Number
 from typing import Any, NamedTuple
 
 from opsmith.frontend.capture.guards import ABSENT, NEVER, Guard, Guards, Path, Test
@@ -53,6 +54,7 @@ class Captures:
         self.things: dict[Path, Any] = {}  # as they were read
         self.numbers: list[Guard] = []  # on those that are compiled in, and could be operands
         self.aliases: dict[tuple[Path, Path], bool] = {}
+        self.answers: dict[Path, Any] = {}  # to its history's questions
         # Whether another process, where the guards hold, could do without the traces. They have had
         # no effects, and have relied on no address, no hash and no code that was not traced.
         self.is_portable = True
@@ -65,6 +67,12 @@ class Captures:
         self.is_retired = False  # no new call takes it
         if history is None:
             self.history.versions[False].append(self)
+
+    @property
+    def has_answers(self) -> bool:
+        """To all that the body is known to ask of a call."""
+        history = self.history
+        return history.pairs <= self.aliases.keys() and history.questions <= self.answers.keys()
 
     def retire(self) -> None:
         self.guards.add(NEVER)
@@ -79,6 +87,7 @@ class History:
         self.versions: dict[bool, list[Captures]] = {False: [], True: []}
         self.constants = Constants()
         self.pairs: set[tuple[Path, Path]] = set()  # that the body compares with `is`
+        self.questions: set[Path] = set()  # that it asks of arguments that it does not fetch
         self._changes: Counter[Path] = Counter()
         self._lock = threading.RLock()
 
@@ -109,7 +118,7 @@ class History:
     def outgrow(self, version: Captures, more: Mapping[Path, type]) -> None:
         """The next call starts a version that has these operands too."""
         with self._lock:
-            self._replace(version, None if self.pairs - version.aliases.keys() else more)
+            self._replace(version, more if version.has_answers else None)
 
     def _replace(self, version: Captures, more: Mapping[Path, type] | None) -> None:
         takes_operands = version.operands is not None
@@ -120,7 +129,8 @@ class History:
         if more is not None:
             successor = self._start({**(version.operands or {}), **more}, None)
             successor.aliases, successor.locks = version.aliases, version.locks
-            self._guard_aliases(successor)
+            successor.answers = version.answers
+            self._guard_answers(successor)
 
     def _start(
         self, operands: Mapping[Path, type] | None, arguments: Sequence[Any] | None
@@ -129,13 +139,18 @@ class History:
         for a, b in self.pairs if takes_operands and arguments is not None else ():
             first, second = (path.fetch(arguments or ()) for path in (a, b))
             version.aliases[a, b] = first is second is not ABSENT
-        self._guard_aliases(version)
+        for path in self.questions if takes_operands and arguments is not None else ():
+            version.answers[path] = path.fetch(arguments or ())
+        self._guard_answers(version)
         self.versions[takes_operands] = [version, *self.versions[takes_operands]]
         for oldest in self.versions[takes_operands][MOST_VERSIONS:]:
             self._replace(oldest, None)
         return version
 
     @staticmethod
-    def _guard_aliases(version: Captures) -> None:
+    def _guard_answers(version: Captures) -> None:
+        for path, answer in version.answers.items():
+            is_value = isinstance(answer, Number | str | bytes)
+            version.guards.add(Guard(path, Test.EQUALS if is_value else Test.IS, answer))
         for (a, b), is_same in version.aliases.items():
             version.guards.add(Guard(a, Test.ALIAS if is_same else Test.NO_ALIAS, b))

@@ -70,6 +70,7 @@ class Memory:
     doubts: list[tuple["Memory", Dim]] = field(default_factory=list)
     # What it is a reshape of, if the strides decide whether that is a view, and if it is a ravel.
     reshaped: tuple["Place", bool] | None = None
+    twins: list["Memory"] = field(default_factory=list)  # as identity.py says
     # In a procedure.
     birth: Allocate | None = None
     buffer: Buffer | None = None

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from opsmith.errors import (
     TraceError,
 )
@@ -11,8 +13,9 @@ from opsmith.frontend.registry import (
     AUTOCASTS,
     METHODS,
     TENSOR_FRAMEWORKS,
+    is_installed,
 )
-from opsmith.frontend.tracing import callers
+from opsmith.frontend.tracing import callers, identity
 from opsmith.frontend.tracing.functions import FUNCTIONS, traced, traits_of
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, apply, lift
@@ -42,7 +45,18 @@ def spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any
         raise TraceError(located(f"a kernel raises no {kind} here; test the operands with `if`"))
     if callers.framework() == "torch" and "torch" in sys.modules:
         args = AUTOCASTS["torch"](name, args)
-    return apply(name, *args, **kwargs)
+    return identity.settled(name, args, apply(name, *args, **kwargs))
+
+
+@traced()
+def spelled_view(x: Value, /, *args: Any, **kwargs: Any) -> Any:
+    """`x.view` of NumPy's array. In a graph, it also takes sizes, as PyTorch's does."""
+    if not (args or kwargs):
+        return spelled(".index", "getitem", (x, ...), {}) if x.place else x
+    is_dtype = kwargs or isinstance(args[0], type | str | np.dtype)
+    if is_dtype or current().is_exact or not is_installed("torch"):
+        raise TraceError(located("an array cannot be viewed as another dtype here"))
+    return METHODS["torch"].call("view", (x, *args), kwargs)
 
 
 def _is_torchs(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

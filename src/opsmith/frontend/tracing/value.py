@@ -4,6 +4,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -94,6 +95,8 @@ def handed_over(result: Any, viewed: Any = None, when_dense: bool = False) -> An
         if place and (place.lineage or place == whole):
             by = _CONTIGUOUS if when_dense else None
             return value.made(How.CALL if when_dense else How.SAME, result, by=by)
+    else:
+        value.is_distinct = True
     return value
 
 
@@ -173,7 +176,16 @@ def _update(name: str) -> Callable[..., "Value"]:
 
 
 class Value:
-    __slots__ = ("is_boxed", "is_copy", "is_new", "last_node", "place", "seen", "weak")
+    __slots__ = (
+        "is_boxed",
+        "is_copy",
+        "is_distinct",
+        "is_new",
+        "last_node",
+        "place",
+        "seen",
+        "weak",
+    )
     has_two_types = False  # as staging/unions.py's numbers do
     is_pair = False  # as special_values.py's `Extreme` is
 
@@ -182,6 +194,7 @@ class Value:
         self.weak = weak  # stands for a Python number
         self.place: Place | None = None  # for an array that a body holds
         self.seen: Node | None = None  # the memory's content that `last_node` comes from
+        self.is_distinct = False  # eager code makes a new object for it
         # What a traced function tells `handed_over`.
         self.is_boxed = False  # it is an array, even without dimensions
         self.is_copy = False  # it never views the operand
@@ -415,8 +428,8 @@ class Value:
         is_wanted = (
             is_users or callers.framework() == "torch" or (is_tracing() and current().foreign)
         )
-        if name == "view" and is_users and current().is_exact and callers.framework() == "numpy":
-            raise TraceError(located("an array cannot be viewed as another dtype here"))
+        if name == "view" and is_users and callers.framework() == "numpy":
+            return partial(FUNCTIONS["spelled_view"], self)
         if name[0] != "_" and is_wanted and is_installed("torch"):
             if (found := METHODS["torch"].member(self, name)) is not None:
                 return found

@@ -56,7 +56,8 @@ class StoredCalls:
     def _is_stored(self) -> bool:
         d = self._definition
         # A pattern that fails to trace leaves no guards, and an alias's need the call's arguments.
-        if d.captured is None or not d.is_users or d.rewrites or self._captures.history.pairs:
+        history = self._captures.history
+        if d.captured is None or not d.is_users or d.rewrites or history.pairs or history.questions:
             return False
         return self._captures.guards.check(()) is not None  # not so for a backward pass's state
 

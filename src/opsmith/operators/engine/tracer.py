@@ -296,12 +296,8 @@ class Tracer:
             strategy, folding, first = Strategy(), Folding(folding + 1), first or error
 
     def _may_fail_for_want(self) -> bool:
-        """Whether an outgrown trace lacked its own arguments, or had to guess at an `is`."""
-        captures = self._captures
-        return (
-            captures.policy.fetches_arguments
-            or not captures.history.pairs <= captures.aliases.keys()
-        )
+        """Whether an outgrown trace lacked its own arguments, or had to guess at an answer."""
+        return self._captures.policy.fetches_arguments or not self._captures.has_answers
 
     def _run(
         self, trace: BodyTrace, arguments: tuple[Argument, ...], shapes: list[Shape]
