@@ -30,7 +30,7 @@ static void writes_in_place(void) {
   DLTensor u = tensor(us, kDLFloat, 1, &five), strided = tensor(us, kDLFloat, 1, &three);
   strided.strides = &two;
   FAILS(t_smooth(NULL, &strided, 1), T_BAD_ARGUMENT, "u must be in C order");
-  FAILS(t_smooth(NULL, &u, 1ll << 40), T_BAD_SHAPE, "steps <= 2147483647");
+  CHECK(!t_smooth(NULL, &u, -(1ll << 40)));
   CHECK(us[2] == 4);
   CHECK(!t_smooth(NULL, &u, 1) && us[1] == 1 && us[2] == 2 && !t_smooth(NULL, &u, -1));
   u.dtype.bits = 32;
