@@ -251,7 +251,7 @@ def test_recorded_calls_bring_their_layouts_and_settings(tmp_path):
         ("x: V):\n  return 2**60 + len(x) if x[0] else 0.5", "may be float64 or int64"),
         ("x: V, y: V):\n  return x is y", "`x is y`, which has no meaning in C"),
         ("x: V):\n  return np.stack([x[k:].sum() for k in list(range(len(x)))])", "to be fixed"),
-        ("x: V, n: int):\n  return x + np.ones(n)", r"This is for \(x=float64\[24\], n=3\)"),
+        ("x: V, n: int):\n  return x.sum(axis=n)", r"This is for \(x=float64\[24\], n=3\)"),
         ("x: V):\n  x[0] = 1\n  raise KeyError('no')", "it never returns: 'no'"),
         ("x: V, g=np.tanh):\n  return g(x)", "g is a ufunc, which C cannot pass"),
         ("x: V, n):\n  return x * n", "nothing says what n may be"),

@@ -32,7 +32,7 @@ def _tensors(x: Any) -> list[Path]:
         return []
     memory = x.place.memory if isinstance(x, Value) and x.place and not x.place.steps else None
     if memory and (memory.is_choice or (memory.buffer and memory.buffer.sources is not None)):
-        return current().reads.operand_paths()
+        return current().reads.named_paths()
     return candidates(x)
 
 

@@ -397,7 +397,7 @@ class Reads:
     def origin(self, thing: Any) -> Path | None:
         return self._origins[id(thing)][1] if id(thing) in self._origins else self.path_of(thing)
 
-    def operand_paths(self) -> list[Path]:
+    def named_paths(self) -> list[Path]:
         return list(dict.fromkeys(path for _, path, _ in self._origins.values()))
 
     @property
