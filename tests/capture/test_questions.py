@@ -131,6 +131,15 @@ def test_a_captured_tensor_answers_for_itself(decorator):
         assert torch.equal(compiled(x), body(x))
 
 
+def test_a_ufuncs_argument_answers_for_itself():
+    def body(x):
+        return x * (getattr(x, "scale", 1.0) + 2 * isinstance(x, torch.nn.Parameter))
+
+    compiled = ops.ufunc(body)
+    for x in _tensors() * 2:
+        assert torch.equal(compiled(x), body(x))
+
+
 def test_a_captured_tensors_strides_are_its_own():
     body = ops.compile(lambda x: x * (2 if w.is_contiguous() else 3))
     for w in (torch.ones(2), torch.ones(4)[::2]):

@@ -30,6 +30,8 @@ def _tensors(x: Any) -> list[Path]:
     """NumPy's and JAX's arrays have no state of their own."""
     if callers.framework() not in TENSOR_FRAMEWORKS:
         return []
+    if element := current().reads.elements.get(id(x)):
+        return [element[1]]
     memory = x.place.memory if isinstance(x, Value) and x.place and not x.place.steps else None
     if memory and (memory.is_choice or (memory.buffer and memory.buffer.sources is not None)):
         return current().reads.named_paths()
@@ -52,7 +54,7 @@ def _answer(x: Any, name: str, usual: Any) -> Any:
             found = trace.reads.answer(own, usual)
         else:  # which it asks about subclasses of its own, and those do not get here
             found = usual
-        if trace.reads.is_operand(x):
+        if trace.reads.is_operand(x) or id(x) in trace.reads.elements:
             return found
         if found is not usual:
             raise refusal(f"this tensor may or may not be `{path}`, so its `{name}` is not known")
@@ -72,8 +74,9 @@ def own_attribute(thing: Any, name: str) -> Any:
     trace = current()
     if not hasattr(sys.modules[callers.framework()].Tensor, name):
         return _answer(thing, name, ABSENT)
-    is_written = isinstance(thing, Value) and thing.placed().memory.is_changed
-    if not trace.reads.is_operand(thing) or (is_written and not trace.recorder):
+    if not trace.reads.is_operand(thing):
+        return ABSENT
+    if isinstance(thing, Value) and thing.placed().memory.is_changed and not trace.recorder:
         return ABSENT
     is_asked = name in OF_AUTOGRAD or (name == "requires_grad" and not paths[0].is_argument)
     return _answer(thing, name, None) if is_asked else ABSENT

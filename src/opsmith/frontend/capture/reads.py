@@ -91,6 +91,7 @@ class Reads:
         self.room = _MOST_OPERANDS[not trace.elementwise]  # for those, less the call's own inputs
         self.relied: list[Captures] = []  # of the operators that ran on constants
         self.objects: dict[Path, int] = {}  # that the function hands to Python
+        self.elements: dict[int, tuple[Value, Path]] = {}  # of the arguments, by their `id`
         self._given: dict[Path, Value] | None = None
         self._seen: dict[tuple[Path, bool], Any] = {}
         self._copies: dict[tuple[Path, bool], Any] = {}

@@ -88,11 +88,14 @@ def _copies(args: Sequence[Any], names: Sequence[str | None], is_outermost: bool
     copies: dict[Any, Any] = {}
     for k, (arg, name) in enumerate(itertools.zip_longest(args, names[: len(args)])):
         own = copies.setdefault(id(arg) if name else (k,), handed_over(arg))
+        path = ARGUMENTS.item(k, name or f"argument {k + 1}")
+        if isinstance(own, Value) and current().elementwise and is_outermost and not own.weak:
+            current().reads.elements[id(own)] = own, path
         if isinstance(own, Value) and own.place and not current().elementwise:
             if name:
                 own.place.memory.argument = f"the argument `{name}`"
             if is_outermost:
-                current().reads.name(own, ARGUMENTS.item(k, name or f"argument {k + 1}"))
+                current().reads.name(own, path)
         if isinstance(own, Value) and not current().elementwise:
             current().reads.name_like(own, arg)
         copies[k, k] = own
