@@ -28,6 +28,7 @@ def detached(x, k):
 
 def views(x, k):
     windows = x.diagonal(1), x.unfold(0, 2, 1), x.unfold(1, 1, 2)[1]
+    windows += x.chunk(2, 1)
     return x[k], x[:, -k], x.reshape(-1), x.T.flatten()[1:], x.contiguous(), *windows
 
 
@@ -100,6 +101,32 @@ def test_the_sizes_may_decide_what_is_a_view():
         start = torch.ones(rows, 2)
         found, wanted = (observed(lambda x, _, f=f: [f(x)], start, 0) for f in (compiled, function))
         torch.testing.assert_close(found, wanted)
+
+
+def test_a_view_after_a_loop_has_a_second_derivative():
+    def function(x):
+        for _ in range(len(x)):
+            x = x * x
+        return x.T[1:]
+
+    def curvature(f):
+        x = torch.full((2, 3), 1.5, requires_grad=True)
+        (slope,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    torch.testing.assert_close(curvature(ops.jit(function)), curvature(function))
+
+
+def test_results_that_a_write_has_parted_are_refused():
+    @ops.jit
+    def function(x):
+        y = x * 2
+        kept = y.detach()
+        y += 1
+        return y, kept
+
+    with pytest.raises(ops.OpsmithError, match=r"test_jit_results.py:\d+.*share updated memory"):
+        function(torch.ones(2, requires_grad=True))
 
 
 def test_a_lone_result_keeps_its_rule():

@@ -213,7 +213,9 @@ def _call(
         return writes.overwrite(args[0], call(functional, args, kwargs, method=method))
     try:
         with separate_refusals():
-            return _by_operator(name, args, kwargs, method)
+            result = _by_operator(name, args, kwargs, method)
+        is_operator = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        return tuple(result) if type(result) is list and not is_operator else result
     except (ArgumentError, InvalidValueError) as error:
         # A Python function's own source is tried next, which keeps its numbers as they are.
         if function and not (isinstance(error, ArgumentError) and type(function) is FunctionType):

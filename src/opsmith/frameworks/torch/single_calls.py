@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils import _pytree as trees
 from opsmith.errors import NeedsProcedure, TraceError, separate_refusals
 from opsmith.frameworks.torch import elements, importer
 from opsmith.frameworks.torch.tracing import TracedBody
+from opsmith.frontend.tracing.lineage import How
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, handed_over
 
@@ -30,6 +32,16 @@ def _as_known(x: Any) -> Any:
     return x
 
 
+@dataclass
+class _Call:
+    operator: Any
+    args: Any
+    kwargs: Any
+
+    def __call__(self, x: torch.Tensor) -> Any:
+        return self.operator(x, *self.args, **self.kwargs)
+
+
 def _viewed(node: Any, traced: TracedBody) -> Any:
     """Its value as a view of an input, which a write must reach. None if it is no such view."""
     if not isinstance(node, fx.Node) or node.op == "placeholder":
@@ -44,9 +56,13 @@ def _viewed(node: Any, traced: TracedBody) -> Any:
     given: Any = fx.node.map_arg((node.args[1:], node.kwargs), value)
     lower: Any = importer.lowering(node.target)
     is_strided = importer.name_of(node.target) == "as_strided"
-    return handed_over(
+    result = handed_over(
         traced.known[node] if is_strided else lower(base, *given[0], **given[1]), base
     )
+    is_fixed = len(node.all_input_nodes) == 1 and isinstance(result, Value)
+    if is_fixed and not (result.place and result.place.lineage):
+        return result.made(How.CALL, base, by=_Call(node.target, node.args[1:], node.kwargs))
+    return result
 
 
 def traced_call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

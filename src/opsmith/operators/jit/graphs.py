@@ -29,7 +29,7 @@ from opsmith.operators.definition import define
 from opsmith.operators.engine.function_engine import FunctionEngine
 from opsmith.operators.engine.versions import in_version
 from opsmith.operators.jit.calls import JitCall
-from opsmith.operators.jit.results import Plan, Returned, as_output
+from opsmith.operators.jit.results import Plan, Returned, Way, as_output
 
 _MARK = 0, 0, 0  # in the shape of the empty output that names a plan
 _MOST_UNROLLED_NODES = 2000  # for each value of a run-time bound, if its loop cannot stay one
@@ -51,6 +51,7 @@ class _Version:
         self.passed: Returned | None = None  # its result
         self.plans: list[Plan] = []  # a last output names any but the first
         self.roots: list[int] = []  # of each plan that has any
+        self.ways: set[tuple[Way, ...]] = set()
         self.objects: list[Path] = []
         self.staging = Staging.LONG
         self.has_loops = False  # some trace has made a loop of the graph
@@ -102,6 +103,8 @@ class _Version:
         function = reads.adopt(self.call.options.function, "self")
         passed = Returned(calls.call(function, *args, **kwargs))
         is_backward = bool(current().differentiating)
+        if current().differentiating > 1 and self.has_loops and len(self.ways) == 1:
+            passed.take_roots(self.roots, *self.ways)
         differs = bool(self.roots and (passed.roots or is_backward)) and self.roots != passed.roots
         differs |= bool(self.passed and self.passed.outline != passed.outline)
         if differs and not reads.is_outgrown:
@@ -117,6 +120,7 @@ class _Version:
         results = [*passed.values, *map(origins.or_new, codes)]
         if not (is_backward or reads.is_outgrown):
             self.roots = self.roots or passed.roots
+            self.ways |= {tuple(passed.ways)} if passed.ways else set()
             self.plans += [passed.plan] * (passed.plan not in self.plans)
             number = self.plans.index(passed.plan)
             results += *passed.extras, *([as_output(*_MARK, number)] if number else ())

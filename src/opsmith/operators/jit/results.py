@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from opsmith.errors import TraceError
 from opsmith.frontend.array import views
 from opsmith.frontend.capture.passing import Builder, Context, Passed
 from opsmith.frontend.capture.state import current
@@ -17,11 +18,14 @@ from opsmith.frontend.staging import origins, routes
 from opsmith.frontend.staging.unions import Either
 from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.lineage import How, Lineage, lineage_of
+from opsmith.frontend.tracing.memory import Memory
+from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, from_dim
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64
 from opsmith.ir.sizes import Dim
 
+Way = tuple[int, ...]  # a result, and then which base to follow at each step
 Sources = dict[str, Sequence[Any]]
 
 
@@ -120,13 +124,15 @@ class Returned(Passed):
         # Every trace has an output for each result, so a backward pass needs no forward's plan.
         # Only the `roots`, which no result is, must agree: each is named by a result that needs it.
         self.roots: list[int] = []
+        self.ways: list[Way] = []  # to each of those
+        self._outputs: set[Memory] = set()
         for x in self._tensors:
             self._count(x)
             self._slots.setdefault(_key(x), len(self.values))
             self.values.append(Value(x.node) if current().differentiating else origins.code(0))
         results, count = list[int](), len(self.values)
         for k, x in enumerate(self._tensors):
-            results.append(self._position(x))
+            results.append(self._position(x, (k,)))
             self.roots += [k] * (len(self.values) - count - len(self.roots))
         self.codes = [self._code(k, x) for k, x in enumerate(self.values)]
         is_picked = any(x is not None for k, x in enumerate(self.codes) if k not in self._own)
@@ -141,6 +147,19 @@ class Returned(Passed):
         self.outline.append(Value)
         self._tensors.append(x)
         return partial(_tensor, len(self._tensors) - 1)
+
+    def take_roots(self, roots: list[int], ways: Sequence[Way]) -> None:
+        """Those of a trace that kept a loop which this one has unrolled, if it has them."""
+        found = []
+        for k, *turns in ways:
+            x = self._tensors[k]
+            for turn in turns:
+                if not (lineage := lineage_of(x)) or turn >= len(lineage.bases):
+                    return
+                x = lineage.bases[turn]
+            found.append(Value(x.node))
+        self.values[len(self.values) - len(self.roots) :], self.roots = found, roots
+        self.codes = []
 
     def _code(self, index: int, x: Value) -> Value | None:
         """Of origins.py, for what the plan does not say itself."""
@@ -167,31 +186,36 @@ class Returned(Passed):
         self._entries.append(entry)
         return len(self._entries) - 1
 
-    def _output(self, x: Value, stands_by: How | None = None) -> int:
-        index = self._slots.get(_key(x), len(self.values))
+    def _output(self, x: Value, way: Way, stands_by: How | None = None) -> int:
+        index, memory = self._slots.get(_key(x), len(self.values)), x.placed().memory
+        self.ways += [way] * (index == len(self.values))
+        if not stands_by and memory in self._outputs:
+            problem = "two results share updated memory, but not a gradient. Return a `.clone()`"
+            raise TraceError(located(problem))
+        self._outputs |= set() if stands_by else {memory}
         self.values[index : index + 1] = [Value(x.node).at(x.place, x.seen)]
         self._own |= {index: stands_by} if stands_by else {}
         return self._added(_Given("values", index))
 
-    def _position(self, x: Value) -> int:
+    def _position(self, x: Value, way: Way) -> int:
         if (key := _key(x)) not in self._positions:
             if (lineage := lineage_of(x)) and any(map(self._is_shared, _bases(x))):
-                self._positions[key] = self._derived(x, lineage)
+                self._positions[key] = self._derived(x, lineage, way)
             elif (index := origins.operand_of(x)) is not None:
                 self._positions[key] = self._added(_Given("operands", index))
             else:
-                self._positions[key] = self._output(x)
+                self._positions[key] = self._output(x, way)
         return self._positions[key]
 
-    def _derived(self, x: Value, lineage: Lineage) -> int:
+    def _derived(self, x: Value, lineage: Lineage, way: Way) -> int:
         how, by = lineage.how, lineage.by
         if how is How.STEP and (by := METHODS["torch"].replay.described(by)) is None:
-            return self._output(x)
+            return self._output(x, way)
         bases = tuple(
-            self._position(base) if base.place and self._is_shared(base) else None
-            for base in lineage.bases
+            self._position(base, (*way, k)) if base.place and self._is_shared(base) else None
+            for k, base in enumerate(lineage.bases)
         )
-        own = self._output(x, how) if how in (How.CHOICE, How.RULE) else None
+        own = self._output(x, way, how) if how in (How.CHOICE, How.RULE) else None
         return self._added(_Made(how, bases, self._passed(by), lineage.has_gradient, own))
 
     def _passed(self, thing: Any) -> Any:
