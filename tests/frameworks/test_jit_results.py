@@ -62,6 +62,17 @@ def looped(x, k):
     return best, last, best[1:], h.detach()
 
 
+def looped_own(x, k):
+    y, z = x * 2, x * 3
+    row, column, other = y[0], z[0], z[1]
+    h = before = same = x * 4
+    for i in range(k):
+        row, column, other = y[i], z[i], z[1]
+        before, h = h.detach(), h * 2
+        same = h
+    return y, row[1:], column, other, h, before, same
+
+
 def inputs():
     generator = torch.Generator().manual_seed(0)
     first, second, third = (
@@ -83,7 +94,9 @@ def observed(function, start, k):
     return sharing, [y.detach() for y in results], grads
 
 
-@pytest.mark.parametrize("function", [detached, views, shared, parted, branched, looped])
+@pytest.mark.parametrize(
+    "function", [detached, views, shared, parted, branched, looped, looped_own]
+)
 def test_results_share_memory_and_gradients_as_eagerly(function):
     compiled = ops.jit(function)
     for start, k in inputs():

@@ -36,7 +36,7 @@ def _kind(x: Value) -> tuple[Any, ...]:
     return x.type, x.ndim, x.weak, place
 
 
-def _kin(memory: Memory) -> set[Memory]:
+def kin(memory: Memory) -> set[Memory]:
     """It, and all that may be the same memory."""
     found = [memory]
     for own in found:
@@ -98,7 +98,7 @@ class Leaf:
                 )
             )
         was_carried, self.seen = bool(self.seen), [*(self.seen or [first]), new]
-        self.ends |= _kin(new.place.memory) if new.place else set()
+        self.ends |= kin(new.place.memory) if new.place else set()
         return was_carried and (not self.number or Number(self.seen).kind == self.number.kind)
 
     def node_for(self, thing: Any) -> Node:
@@ -121,7 +121,7 @@ class Sharing:
         self.leaves = arrays = [x for x in leaves if x.is_array]
         self.own = {x: x.value.place.memory for x in arrays}
         # The memory from before the loop that each may be in, and those that may be in the same.
-        self.outer = {x: _kin(x.seen[0].placed().memory) for x in arrays}
+        self.outer = {x: kin(x.seen[0].placed().memory) for x in arrays}
         self.pairs = {(a, b) for a, b in combinations(arrays, 2) if self.outer[a] & self.outer[b]}
         while True:
             # Each array's memory after a trip, and the arrays whose memory before it that is.

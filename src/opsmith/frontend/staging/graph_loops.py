@@ -140,8 +140,12 @@ class GraphLoop:
         for memory, content in contents.items():
             memory.change(content)
         before = dict(trace.path.contents)
-        if (found := explore(self._path, _chosen)) is UNSETTLED:
-            return []
+        trace.eager.trips.append((self.first_serial, self.counter.size))
+        try:
+            if (found := explore(self._path, _chosen)) is UNSETTLED:
+                return []
+        finally:
+            trace.eager.trips.pop()
         state = [x.node for x in found]
         after = trace.path.contents
         changed = [x for x in after if x.serial < oldest and after[x] is not before.get(x, x.first)]
@@ -162,6 +166,7 @@ class GraphLoop:
             self.given[-1] = _rebuilt(self.returned, iter(found))
             self.leaves[-1:] = [Leaf(self.names[-1], x) for x in found]
         carried = [leaf for leaf in self.leaves if leaf.seen]
+        self.first_serial = next(serials)  # the carried arrays' memories are new in each trip too
         done, contents = constant(DONE, INT64).node, {x: x.content() for x in self.written}
         own = {x: regions.parameter(node) for x, node in contents.items()}
         pairs = [(regions.parameter(done), done), *(leaf.enter() for leaf in carried)]

@@ -56,7 +56,11 @@ def of(thing: Any) -> Value | None:
         return chosen(lineage.by, *map(of, lineage.bases))
     if (index := operand_of(x)) is not None:
         return code(index + 1)
-    return None if x.place.steps else of_content(x.place.memory, x.node)
+    if x.place.steps:
+        return None
+    return (
+        routes.born(x.place.memory) if (own := of_content(x.place.memory, x.node)) is None else own
+    )
 
 
 def operand_of(x: Value) -> int | None:
@@ -67,6 +71,9 @@ def operand_of(x: Value) -> int | None:
 
 
 def may_be_callers(x: Value) -> bool:
+    """As an operand, or as a result that a loop gives."""
+    if current().eager.births is not None:
+        return True
     return operand_of(x) is not None or (x.placed().memory.has_origin and of(x) is not None)
 
 
@@ -101,6 +108,8 @@ def chosen(condition: Value, yes: Value | None, no: Value | None) -> Value | Non
 def with_origin(name: str, operands: Sequence[Value], result: Any) -> Any:
     """The result of one of Python's operators is a number if all of its operands are."""
     if not isinstance(result, Value) or result.ndim:
+        return result
+    if any(x.place and not x.place.memory.has_origin for x in operands):
         return result
     if any(x and x.how is not How.CHOICE for x in map(lineage_of, operands)):
         return result

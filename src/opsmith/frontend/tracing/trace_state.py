@@ -91,7 +91,11 @@ class EagerFacts:
     tracked: dict[Node, bool] = field(default_factory=dict)  # which arguments need a gradient
     branches: set[Node] = field(default_factory=set)  # selects of which it computes only one side
     origins: dict[Node, Node] = field(default_factory=dict)  # for staging/origins.py
-    routes: list[Any] = field(default_factory=list)  # for staging/routes.py
+    # For staging/routes.py.
+    routes: list[Any] = field(default_factory=list)
+    # If the body's own memories are told apart: each one's number, and whether a trip makes it.
+    births: dict[Any, tuple[int, bool]] | None = None
+    trips: list[tuple[int, Dim]] = field(default_factory=list)  # first serials, and counters
 
     def of_orders(self, framework: str) -> EagerOrders | None:
         """None for a framework whose arrays are all in C order."""

@@ -20,7 +20,7 @@ from opsmith.frontend.capture.passing import Context
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History
 from opsmith.frontend.registry import ADAPTERS, METHODS, framework_of
-from opsmith.frontend.staging import origins, regions, routes
+from opsmith.frontend.staging import origins, regions
 from opsmith.frontend.tracing.body import place_of
 from opsmith.frontend.tracing.memory import graph_limit
 from opsmith.frontend.tracing.scopes import Staging
@@ -43,6 +43,10 @@ def _code(tensor: Any) -> int:
     return int(tensor) if adapter.can_read(tensor) else origins.NEW
 
 
+class _NeedsBirths(BaseException):
+    """Starts a trace again. No handler of a refusal may see it."""
+
+
 class _Version:
     """An operator of all that the function reads. It may be traced again for the backward pass."""
 
@@ -55,6 +59,7 @@ class _Version:
         self.objects: list[Path] = []
         self.staging = Staging.LONG
         self.has_loops = False  # some trace has made a loop of the graph
+        self.has_births = False  # as staging/routes.py says
         self.is_folded = False  # its integers are compiled in
         definition = replace(
             define(lambda first: self._traced(first), options.name, strict=options.strict),
@@ -74,6 +79,7 @@ class _Version:
             raise Unfoldable
         is_second = trace.differentiating > 1  # only an unrolled loop has a second derivative
         trace.scopes.staging = Staging.NONE if is_second else self.staging
+        trace.eager.births = {} if self.has_births else None
         trace.data_sizes.counter = regions.count_of if trace.scopes.staging else None
         try:
             with separate_refusals():
@@ -103,6 +109,8 @@ class _Version:
         function = reads.adopt(self.call.options.function, "self")
         passed = Returned(calls.call(function, *args, **kwargs))
         is_backward = bool(current().differentiating)
+        if not (self.has_births or is_backward or reads.is_outgrown) and passed.loop_may_share():
+            raise _NeedsBirths
         if current().differentiating > 1 and self.has_loops and len(self.ways) == 1:
             passed.take_roots(self.roots, *self.ways)
         differs = bool(self.roots and (passed.roots or is_backward)) and self.roots != passed.roots
@@ -130,6 +138,9 @@ class _Version:
         """Code after a loop may need an integer that it computes. More loops are then unrolled."""
         try:
             return self.engine.call([0, *operands], {}, {}, False, True)
+        except _NeedsBirths:
+            self.has_births = True
+            return self._call(operands)
         except NeedsProcedure:
             if not (self.has_loops and (staging := self.staging)):
                 raise
@@ -148,18 +159,15 @@ class _Version:
         plan = self.plans[results.pop().shape[-1] if is_marked else 0]
         count, extras = plan.values, [results.pop() for _ in range(plan.extras)][::-1]
         results, codes = results[:count], results[count:] if count else []
-        for k, code in enumerate(map(_code, codes)):
-            if code == routes.LOST:
-                raise TraceError(
-                    f"{self._place()}: a view that a loop takes of an earlier trip's view "
-                    f"{graph_limit()} as a result. Return its `.clone()`"
-                )
-            if code > routes.LOST:
-                results[k] = plan.picked(code, operands, extras)
-            elif code > origins.NEW:
-                results[k] = operands[code - 1]
-            elif code < origins.NEW:
+        codes = list(map(_code, codes))
+        for k, code in enumerate(codes):
+            if code < origins.NEW:
                 results[k] = origins.NUMBERS[code](results[k].item())
+        if codes and not plan.restore(results, codes, {"operands": operands, "extras": extras}):
+            raise TraceError(
+                f"{self._place()}: what a loop gives here, such as a view of an earlier trip's "
+                f"view, {graph_limit()} as a result. Return its `.clone()`"
+            )
         tensors = plan.followed(operands=operands, values=results, extras=extras)
         objects = [path.fetch(arguments) for path in self.objects]
         return self.passed.build(results, Context(objects, tensors))

@@ -15,14 +15,16 @@ from opsmith.frontend.capture.passing import Builder, Context, Passed
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.registry import METHODS
 from opsmith.frontend.staging import origins, routes
+from opsmith.frontend.staging.carried import kin
 from opsmith.frontend.staging.unions import Either
 from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.lineage import How, Lineage, lineage_of
-from opsmith.frontend.tracing.memory import Memory
+from opsmith.frontend.tracing.memory import Memory, Place
 from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, from_dim
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64
+from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Dim
 
 Way = tuple[int, ...]  # a result, and then which base to follow at each step
@@ -53,15 +55,28 @@ class Plan(NamedTuple):
     results: list[int]
     values: int
     extras: int
-    routes: list[routes.Route]
+    codes: routes.Codes
 
-    def picked(self, code: int, operands: Sequence[Any], extras: Sequence[Any]) -> Any:
-        """The view that a loop has picked."""
-        index, route, slots = routes.decoded(code, self.routes)
-        tensor = operands[index]
-        for how, by, has_gradient in _filled({"extras": extras, "slots": slots}, route.steps):
-            tensor = METHODS["torch"].replay.derived(how, tensor, by, has_gradient, None)
-        return tensor
+    def restore(self, values: list[Any], codes: Sequence[int], given: Sources) -> bool:
+        """Puts what a loop has picked in the place of its copy. False if that cannot be done."""
+        if self.codes.lost in codes:
+            return False
+        picks = {k: self.codes.decoded(x) for k, x in enumerate(codes) if x > origins.NEW}
+        wholes = {x: values[k] for k, (x, route, _) in picks.items() if not route.steps}
+        alone: dict[int, int] = {}  # the first view of each whole that the graph does not give
+        for k, (whole, route, slots) in picks.items():
+            if routes.is_operand(whole):
+                values[k] = given["operands"][whole - 1]
+            elif whole in wholes:
+                values[k] = wholes[whole]
+            elif codes[first := alone.setdefault(whole, k)] == codes[k]:
+                values[k] = values[first]
+                continue
+            else:
+                return False
+            for how, by, has_gradient in _filled({**given, "slots": slots}, route.steps):
+                values[k] = METHODS["torch"].replay.derived(how, values[k], by, has_gradient, None)
+        return True
 
     def followed(self, **given: Sequence[Any]) -> list[Any]:
         made: dict[int, Any] = {}
@@ -125,7 +140,7 @@ class Returned(Passed):
         # Only the `roots`, which no result is, must agree: each is named by a result that needs it.
         self.roots: list[int] = []
         self.ways: list[Way] = []  # to each of those
-        self._outputs: set[Memory] = set()
+        self._outputs, self._held = set[Memory](), set[Memory]()
         for x in self._tensors:
             self._count(x)
             self._slots.setdefault(_key(x), len(self.values))
@@ -134,11 +149,13 @@ class Returned(Passed):
         for k, x in enumerate(self._tensors):
             results.append(self._position(x, (k,)))
             self.roots += [k] * (len(self.values) - count - len(self.roots))
+        self._add_wholes()
         self.codes = [self._code(k, x) for k, x in enumerate(self.values)]
         is_picked = any(x is not None for k, x in enumerate(self.codes) if k not in self._own)
         known = current().eager.routes if is_picked else ()
         picked = [x._replace(steps=self._passed(x.steps)) for x in known]
-        self.plan = Plan(self._entries, results, len(self.values), len(self.extras), picked)
+        meaning = routes.codes()._replace(routes=picked)
+        self.plan = Plan(self._entries, results, len(self.values), len(self.extras), meaning)
 
     def _value(self, x: Value) -> Builder:
         is_tensor = x.place and not (x.weak or isinstance(x, Either))
@@ -147,6 +164,22 @@ class Returned(Passed):
         self.outline.append(Value)
         self._tensors.append(x)
         return partial(_tensor, len(self._tensors) - 1)
+
+    def loop_may_share(self) -> bool:
+        """Whether a loop may have left one result in the memory of another."""
+        held = {memory for memory in self._held if not memory.argument or memory.is_choice}
+        return any(len(kin(x) & held) > 1 for x in held if x.is_choice)
+
+    def _add_wholes(self) -> None:
+        """What the body made before a loop is an output too, if the loop may pick views of it."""
+        eager = current().eager
+        picked = {y for x in self._outputs if x.is_choice for y in kin(x)} - self._outputs
+        births = eager.births if eager.births and eager.routes else {}
+        for memory in (x for x, (_, is_trips) in births.items() if x in picked and not is_trips):
+            if isinstance(content := current().path.contents.get(memory, memory.first), Node):
+                self.values.append(Value(content).at(Place(memory), content))
+                self.roots.append(-1)
+                self.ways.append((0, 2))  # which leads nowhere
 
     def take_roots(self, roots: list[int], ways: Sequence[Way]) -> None:
         """Those of a trace that kept a loop which this one has unrolled, if it has them."""
@@ -171,6 +204,7 @@ class Returned(Passed):
         pending = [x]
         while pending:
             self._uses[_key(x := pending.pop())] += 1
+            self._held |= set() if lineage_of(x) else {x.placed().memory}
             pending += _bases(x) if self._uses[_key(x)] == 1 else ()
 
     def _is_shared(self, x: Value) -> bool:
