@@ -70,6 +70,10 @@ def looped_own(x, k):
         row, column, other = y[i], z[i], z[1]
         before, h = h.detach(), h * 2
         same = h
+        if h.sum() > 200:
+            break
+    else:
+        h = h + 1
     return y, row[1:], column, other, h, before, same
 
 
@@ -140,6 +144,19 @@ def test_results_that_a_write_has_parted_are_refused():
 
     with pytest.raises(ops.OpsmithError, match=r"test_jit_results.py:\d+.*share updated memory"):
         function(torch.ones(2, requires_grad=True))
+
+
+def test_many_choices_in_a_row():
+    def function(x, k):
+        y = x * 2
+        best, own = x[0, 0], y[0, 0]
+        for i, j in [(i, j) for i in range(3) for j in range(3)]:
+            if x[i, j] > best:
+                best, own = x[i, j], y[i, j]
+        return best, own, y
+
+    start = inputs()[-1][0]
+    torch.testing.assert_close(*(observed(f, start, 0) for f in (ops.jit(function), function)))
 
 
 def test_a_lone_result_keeps_its_rule():

@@ -161,7 +161,9 @@ def _explore(
     outer = trace.path
     forks: list[_Fork] = []
     oldest, first = next(serials), None
+    fewest = most = trace.eager.memories
     for _ in range(MAX_PATHS):
+        trace.eager.memories = fewest
         known = {**outer.known, **{fork.condition: fork.choice for fork in forks}}
         path = trace.path = Path(
             known, dict(outer.taken), [], dict(outer.habit), dict(outer.contents)
@@ -170,6 +172,7 @@ def _explore(
             last, is_stuck = _run_path(run, path, outer, must_part is not None)
         finally:
             trace.path = outer
+            most = trace.eager.memories = max(most, trace.eager.memories)
             # A fork of the caller's may be met here, and the caller goes on under it.
             outer.taken |= {x: way for x, way in path.taken.items() if x in outer.known}
         if last is UNSETTLED:

@@ -76,7 +76,10 @@ def born(memory: Memory) -> Value | None:
         return None
     lost = constant(codes().lost, INT64)
     counters = [astype(from_dim(n), INT64) for first, n in eager.trips if first < memory.serial]
-    number, _ = births.setdefault(memory, (_FIRST_BIRTH + len(births), bool(counters)))
+    # Code that runs again, for another path, must give the same nodes, and so the same numbers.
+    key = memory.ordinal, memory.first
+    number = births[key][0] if key in births else _FIRST_BIRTH + len(births)
+    births[key] = number, None if counters else memory
     if number >= _NUMBERS:
         return lost
     trip, fits = _packed(counters, 1 << _TRIP_BITS // max(len(counters), 1))

@@ -26,6 +26,11 @@ class Lineage:
     by: Any = None
     has_gradient: bool = field(default_factory=records_gradients)
     contents: dict[Any, Any] = field(default_factory=dict)  # of the memories that it links
+    choices: int = field(init=False)  # on all the ways back from it
+
+    def __post_init__(self) -> None:
+        earlier = (x.place.lineage.choices for x in self.bases if x.place and x.place.lineage)
+        self.choices = sum(earlier) + (self.how is How.CHOICE)
 
     @property
     def changes_gradient(self) -> bool:

@@ -55,6 +55,11 @@ class Outdated(TraceError):
         )
 
 
+def _next_ordinal() -> int:
+    (eager := current().eager).memories += 1
+    return eager.memories
+
+
 @dataclass(eq=False)
 class Memory:
     first: Node
@@ -66,6 +71,7 @@ class Memory:
     is_writable: bool = True
     is_changed: bool = False  # on any path, which spares most reads a closer look
     serial: int = field(default_factory=lambda: next(serials))
+    ordinal: int = field(default_factory=_next_ordinal)  # the same when its code is run again
     # Others that eager code may have made one with it: they are where the number is zero.
     doubts: list[tuple["Memory", Dim]] = field(default_factory=list)
     # What it is a reshape of, if the strides decide whether that is a view, and if it is a ravel.

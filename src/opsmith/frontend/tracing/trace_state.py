@@ -93,8 +93,9 @@ class EagerFacts:
     origins: dict[Node, Node] = field(default_factory=dict)  # for staging/origins.py
     # For staging/routes.py.
     routes: list[Any] = field(default_factory=list)
-    # If the body's own memories are told apart: each one's number, and whether a trip makes it.
-    births: dict[Any, tuple[int, bool]] | None = None
+    # If the body's own memories are told apart: a number for each, and those made outside loops.
+    births: dict[Any, tuple[int, Any]] | None = None
+    memories: int = 0  # how many the path at hand has made
     trips: list[tuple[int, Dim]] = field(default_factory=list)  # first serials, and counters
 
     def of_orders(self, framework: str) -> EagerOrders | None:

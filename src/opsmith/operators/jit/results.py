@@ -27,6 +27,7 @@ from opsmith.ir.dtypes import INT64
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Dim
 
+_MOST_CHOICES = 4
 Way = tuple[int, ...]  # a result, and then which base to follow at each step
 Sources = dict[str, Sequence[Any]]
 
@@ -62,7 +63,7 @@ class Plan(NamedTuple):
         if self.codes.lost in codes:
             return False
         picks = {k: self.codes.decoded(x) for k, x in enumerate(codes) if x > origins.NEW}
-        wholes = {x: values[k] for k, (x, route, _) in picks.items() if not route.steps}
+        wholes = {x: values[k] for k, (x, route, _) in reversed(picks.items()) if not route.steps}
         alone: dict[int, int] = {}  # the first view of each whole that the graph does not give
         for k, (whole, route, slots) in picks.items():
             if routes.is_operand(whole):
@@ -119,8 +120,15 @@ def _key(x: Value) -> Any:
     return x.placed().lineage or x.placed().memory
 
 
-def _bases(x: Value) -> list[Value]:
+def _lineage(x: Value) -> Lineage | None:
+    """Each choice in a plan costs outputs. After many, a code says which was taken."""
     lineage = lineage_of(x)
+    is_deep = lineage and lineage.how is How.CHOICE and lineage.choices > _MOST_CHOICES
+    return None if is_deep else lineage
+
+
+def _bases(x: Value) -> list[Value]:
+    lineage = _lineage(x)
     return [base for base in lineage.bases if base.place] if lineage else []
 
 
@@ -168,14 +176,14 @@ class Returned(Passed):
     def loop_may_share(self) -> bool:
         """Whether a loop may have left one result in the memory of another."""
         held = {memory for memory in self._held if not memory.argument or memory.is_choice}
-        return any(len(kin(x) & held) > 1 for x in held if x.is_choice)
+        return len(self._slots) > 1 and any(len(kin(x) & held) > 1 for x in held if x.is_choice)
 
     def _add_wholes(self) -> None:
         """What the body made before a loop is an output too, if the loop may pick views of it."""
         eager = current().eager
         picked = {y for x in self._outputs if x.is_choice for y in kin(x)} - self._outputs
         births = eager.births if eager.births and eager.routes else {}
-        for memory in (x for x, (_, is_trips) in births.items() if x in picked and not is_trips):
+        for memory in (x for _, x in births.values() if x in picked):
             if isinstance(content := current().path.contents.get(memory, memory.first), Node):
                 self.values.append(Value(content).at(Place(memory), content))
                 self.roots.append(-1)
@@ -187,7 +195,7 @@ class Returned(Passed):
         for k, *turns in ways:
             x = self._tensors[k]
             for turn in turns:
-                if not (lineage := lineage_of(x)) or turn >= len(lineage.bases):
+                if not (lineage := _lineage(x)) or turn >= len(lineage.bases):
                     return
                 x = lineage.bases[turn]
             found.append(Value(x.node))
@@ -204,13 +212,13 @@ class Returned(Passed):
         pending = [x]
         while pending:
             self._uses[_key(x := pending.pop())] += 1
-            self._held |= set() if lineage_of(x) else {x.placed().memory}
+            self._held |= set() if _lineage(x) else {x.placed().memory}
             pending += _bases(x) if self._uses[_key(x)] == 1 else ()
 
     def _is_shared(self, x: Value) -> bool:
         """Whether the caller may have it, or something that it comes from, by another way."""
         if (key := _key(x)) not in self._reaches:
-            is_callers = not lineage_of(x) and origins.may_be_callers(x)
+            is_callers = not _lineage(x) and origins.may_be_callers(x)
             self._reaches[key] = (
                 is_callers or self._uses[key] > 1 or any(map(self._is_shared, _bases(x)))
             )
@@ -233,7 +241,7 @@ class Returned(Passed):
 
     def _position(self, x: Value, way: Way) -> int:
         if (key := _key(x)) not in self._positions:
-            if (lineage := lineage_of(x)) and any(map(self._is_shared, _bases(x))):
+            if (lineage := _lineage(x)) and any(map(self._is_shared, _bases(x))):
                 self._positions[key] = self._derived(x, lineage, way)
             elif (index := origins.operand_of(x)) is not None:
                 self._positions[key] = self._added(_Given("operands", index))
