@@ -51,6 +51,7 @@ def of(thing: Any) -> Value | None:
         own = of(base) if current().ambient.framework == "torch" else None
         if own is None or (own.node.number is not None and own.node.number <= NEW):
             return None
+        current().eager.viewed.add(base.placed().memory)
         return where(own > NEW, routes.encoded(own, chain), code(NEW))
     if lineage and any(side.place == x.place for side in lineage.bases):
         return chosen(lineage.by, *map(of, lineage.bases))

@@ -77,7 +77,7 @@ def born(memory: Memory) -> Value | None:
     lost = constant(codes().lost, INT64)
     counters = [astype(from_dim(n), INT64) for first, n in eager.trips if first < memory.serial]
     # Code that runs again, for another path, must give the same nodes, and so the same numbers.
-    key = memory.ordinal, memory.first
+    key = memory.ordinal, None if counters else memory.first
     number = births[key][0] if key in births else _FIRST_BIRTH + len(births)
     births[key] = number, None if counters else memory
     if number >= _NUMBERS:

@@ -95,6 +95,7 @@ class EagerFacts:
     routes: list[Any] = field(default_factory=list)
     # If the body's own memories are told apart: a number for each, and those made outside loops.
     births: dict[Any, tuple[int, Any]] | None = None
+    viewed: set[Any] = field(default_factory=set)  # the memories that routes start from
     memories: int = 0  # how many the path at hand has made
     trips: list[tuple[int, Dim]] = field(default_factory=list)  # first serials, and counters
 

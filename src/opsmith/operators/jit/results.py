@@ -121,10 +121,12 @@ def _key(x: Value) -> Any:
 
 
 def _lineage(x: Value) -> Lineage | None:
-    """Each choice in a plan costs outputs. After many, a code says which was taken."""
+    """A code says which side was taken after many choices, since each costs outputs in a plan, and
+    beside a loop, after which the backward pass may part into other paths."""
     lineage = lineage_of(x)
-    is_deep = lineage and lineage.how is How.CHOICE and lineage.choices > _MOST_CHOICES
-    return None if is_deep else lineage
+    if lineage and lineage.how is How.CHOICE:
+        return None if lineage.choices > _MOST_CHOICES or current().scopes.running else lineage
+    return lineage
 
 
 def _bases(x: Value) -> list[Value]:
@@ -182,7 +184,7 @@ class Returned(Passed):
         """What the body made before a loop is an output too, if the loop may pick views of it."""
         eager = current().eager
         picked = {y for x in self._outputs if x.is_choice for y in kin(x)} - self._outputs
-        births = eager.births if eager.births and eager.routes else {}
+        births, picked = eager.births or {}, picked & eager.viewed
         for memory in (x for _, x in births.values() if x in picked):
             if isinstance(content := current().path.contents.get(memory, memory.first), Node):
                 self.values.append(Value(content).at(Place(memory), content))
