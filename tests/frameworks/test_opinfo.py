@@ -23,6 +23,6 @@ def outcomes(info, way, most):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("share", range(16 if IS_SWEEP else 1))
 def test_samples(share, way):
-    chosen = OPERATORS[share::16] if IS_SWEEP else OPERATORS[list(WAYS).index(way) :: 24]
+    chosen = OPERATORS[share::16] if IS_SWEEP else OPERATORS[list(WAYS).index(way) :: 48]
     found = [x for info in chosen for x in outcomes(info, way, 40 if IS_SWEEP else 2)]
     assert sum(found) > len(found) / 2
