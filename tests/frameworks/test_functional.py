@@ -189,3 +189,8 @@ def test_resizing_to_one_pixel_or_to_the_same_size(options):
     assert_close(*((y := f(x), *torch.autograd.grad(y, x, cotangent)) for f in (compiled, body)))
     x = x.detach().index_fill(3, torch.tensor([2]), torch.nan)
     assert_close(compiled(x), body(x), equal_nan=True)
+
+
+def test_a_borrowed_method_loses_no_write_to_a_captured_tensor():
+    kept = random(3)
+    refused(ops.OpsmithError, "captured tensor", lambda: C(lambda x: kept.ldexp_(x))(random(3)))

@@ -42,7 +42,7 @@ _QUERIES = """is_grad_enabled is_inference_mode_enabled get_default_dtype is_aut
 # These reach a tensor's memory or its place in autograd's graph, which a copy does not share.
 OF_MEMORY = """data_ptr storage untyped_storage share_memory_ set_ resize_ resize_as_ backward
     register_hook retain_grad requires_grad_ __dlpack__ __reduce_ex__ __hash__ __sizeof__
-    const_data_ptr""".split()
+    const_data_ptr module_load slice_inverse""".split()
 _GENERATOR = Path.root(torch.default_generator, "PyTorch's generator")
 
 

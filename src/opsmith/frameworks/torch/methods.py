@@ -125,8 +125,8 @@ _MEMBERS: dict[str, Callable[[Value], Any]] = {
     "is_cpu": lambda x: not current().on_gpu,
     "layout": lambda x: torch.strided,
     **dict.fromkeys(("is_sparse", "is_nested", "is_quantized", "is_meta"), lambda x: False),
-    "H": lambda x: x.T.conj(),
-    "mH": lambda x: x.mT.conj(),
+    "H": lambda x: x.T.conj() if x.type.kind == "c" else x.T,
+    "mH": lambda x: x.mT.conj() if x.type.kind == "c" else x.mT,
 }
 
 
@@ -208,6 +208,9 @@ def _call(
         others = {k: x for k, x in kwargs.items() if k != "out"}
         return writes.overwrite(kwargs["out"], call(name, args, others, function, method))
     if not knows(name):
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if isinstance(args[0] if is_in_place and args else kwargs.get("out"), torch.Tensor):
+            raise TraceError(located(f"{name} cannot update a captured tensor; update a copy"))
         return _by_pytorch(function, args, kwargs)
     if functional := _functional(name):
         return writes.overwrite(args[0], call(functional, args, kwargs, method=method))
