@@ -3,6 +3,7 @@
 `overheads.py warm_starts` prints that table alone.
 """
 
+import gc
 import os
 import resource
 import statistics
@@ -58,6 +59,7 @@ def warm_start(library: str, name: str, is_first: str) -> float:
         else x
         for x in args
     ]
+    gc.disable()  # as `timeit` does: a collection here would be of what the imports left
     start = time.process_time()
     decorate(function)(*small)
     return time.process_time() - start

@@ -58,18 +58,15 @@ def digest(description: Any) -> str:
 @cache
 def _release(module: str) -> tuple[Any, ...]:
     """The module's file counts too, since a user's own may have a library's name."""
-    package = module.partition(".")[0]
-    if package not in _LIBRARIES:
-        raise NotPortable(module)
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    status = os.stat(file) if file and os.path.exists(file) else None
-    version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
-    return str(version), status and (status.st_size, status.st_mtime_ns)
+    file, version = _named(module, "__file__"), _named(module.partition(".")[0], "__version__")
+    status = os.stat(file) if isinstance(file, str) and os.path.exists(file) else None
+    return version is ABSENT or str(version), status and (status.st_size, status.st_mtime_ns)
 
 
 def _named(module: str, name: str) -> Any:
     """It imports nothing."""
-    _release(module)
+    if module.partition(".")[0] not in _LIBRARIES:
+        raise NotPortable(module)
     return reduce(
         lambda at, part: getattr(at, "__dict__", {}).get(part, ABSENT),
         name.split("."),
@@ -257,6 +254,8 @@ class Objects:
             return self._call(_scalar, *_bits(thing))
         if cls in _COLLECTIONS.values():
             return cls.__name__, *map(self.encoded, thing)
+        if isinstance(thing, tuple) and cls.__module__.startswith("opsmith."):  # a NamedTuple
+            return self._call(cls, *thing)
         if isinstance(thing, BaseException | slice | dict | tuple):
             like = structures.outline(thing)
             assert like
@@ -281,7 +280,10 @@ class Objects:
         module = sys.modules.get(name) if isinstance(name, str) else None
         if module and (module is thing or vars(module) is thing):
             return "module", name, module is thing, self.identified(module)
-        return "named", *(own := _name_of(thing)), _release(own[0]), self.identified(thing)
+        home, name = _name_of(thing)
+        if home.startswith("opsmith."):  # an entry is for one installation, which describes it
+            return "ours", home, name
+        return "named", home, name, _release(home), self.identified(thing)
 
     def _once(self, thing: Any) -> Any:
         key = thing if type(thing) is Path else id(thing)
@@ -313,6 +315,9 @@ class Objects:
             case "call", *call:
                 function, *args = map(self.decoded, call)
                 return function(*args)
+            case "ours", module, name:
+                self._expect((found := _named(module, name)) is ABSENT, False)
+                return found
             case "module", name, is_module, description:
                 self._expect(self.identified(found := sys.modules.get(name)), description)
                 return found if is_module else vars(found)
