@@ -14,7 +14,7 @@ from support import as_array, as_engine
 
 import opsmith as ops
 from opsmith.frontend.capture.passing import Context
-from opsmith.ir.interpret_procedure import interpret_procedure
+from opsmith.ir.interpret import interpret_procedure
 
 _numbers = itertools.count()
 

@@ -24,7 +24,7 @@ from test_jit_random import CALLS, Writer, outcome
 import opsmith as ops
 from opsmith.errors import is_refusal
 from opsmith.frontend.capture.passing import Context
-from opsmith.ir.interpret_procedure import interpret_procedure
+from opsmith.ir.interpret import interpret_procedure
 from opsmith.ir.procedure import Loop, walk
 from opsmith.passes.gpu_loops import spread_loops
 from opsmith.passes.promote import promote

@@ -9,6 +9,7 @@ from support import DTYPES, assert_same, guarded, kind, random_array, scrambled,
 import opsmith as ops
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.interpret import interpret
+from opsmith.ir.printing import printed
 from opsmith.operators.engine.arguments import Operand
 from opsmith.operators.operator import engine_of
 
@@ -172,4 +173,4 @@ def test_random_programs_match_the_interpreter(seed, target):
     operator = ops.ufunc(strict=True)(random_body(seed))  # with no fused steps, bits must agree
     graph = engine_of(operator).specialiser.graph(tuple(Operand(as_dtype(name)) for name in types))
     for got, wanted in zip(operator(*arrays), interpret(graph, arrays), strict=True):
-        assert_same(got, np.broadcast_to(wanted, got.shape), note=str(graph))
+        assert_same(got, np.broadcast_to(wanted, got.shape), note=printed(graph))

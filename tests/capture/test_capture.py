@@ -11,6 +11,7 @@ import pytest
 from worlds import EACH, X, agrees, programs
 
 import opsmith as ops
+from opsmith.ir.printing import printed
 from opsmith.operators.operator import engine_of
 
 
@@ -255,7 +256,7 @@ def test_a_constant_is_frozen_and_folded():
     source[:] = 0
     np.testing.assert_allclose(operator(X), X * np.exp(np.arange(3.0)))
     (version,) = engine_of(operator).versions
-    assert not version.definition.captured and "exp" not in str(version.graph_for([X], {}))
+    assert not version.definition.captured and "exp" not in printed(version.graph_for([X], {}))
     with pytest.raises(ValueError, match="read-only"):
         w[0] = 1
     with pytest.raises(ValueError, match="WRITEABLE"):

@@ -8,6 +8,7 @@ import opsmith as ops
 from opsmith.backends.cpu import targets
 from opsmith.frontend.tracing import trace
 from opsmith.ir.interpret import interpret
+from opsmith.ir.printing import printed
 from opsmith.operators.operator import engine_of
 from opsmith.passes.contract import contract
 from opsmith.passes.sink import sink_views
@@ -85,7 +86,7 @@ def test_random_graphs(seed, monkeypatch):
         results.append(interpret(graph, arrays))
     for result in results:
         for got, expected in zip(result, wanted, strict=True):
-            assert_same(got, expected, signs=False, note=str(variant.graph))
+            assert_same(got, expected, signs=False, note=printed(variant.graph))
     heavy = sum(node.op not in ("input", "const", "view") for node in variant.graph.nodes())
     assert len(function.explain(*arrays).kernels) <= heavy + len(wanted)
 

@@ -8,7 +8,7 @@ import pytest
 import opsmith as ops
 from opsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from opsmith.ir.graph import Node
-from opsmith.ir.interpret_procedure import interpret_procedure
+from opsmith.ir.interpret import interpret_procedure
 from opsmith.ir.leaves import Const
 from opsmith.ir.primitives import ADD
 from opsmith.ir.procedure import (
@@ -26,8 +26,7 @@ from opsmith.ir.procedure import (
     Variable,
 )
 from opsmith.ir.sizes import Symbol
-from opsmith.ir.verify import Malformed
-from opsmith.ir.verify_procedure import verify_procedure
+from opsmith.ir.verify import Malformed, verify
 
 ONE, YES, COUNT = Node(Const(1.0), (), FLOAT64), Node(Const(True), (), BOOL), Symbol("n", 0)
 TWO, THREE = Node(ADD, (ONE, ONE), FLOAT64), Node(Const(3), (), INT64)
@@ -42,7 +41,7 @@ def store(value, layout=CELL.layout):
 def test_a_sound_procedure_passes():
     branch = If(YES, [Bind(COUNT, THREE), Jump(LABEL)], [END])
     loop = Loop([store(TWO)], None, Symbol("i"), COUNT.size)
-    assert verify_procedure(Procedure((), [NEW, TWO, branch, LABEL, loop, END], (), ())) is None
+    assert verify(sound := Procedure((), [NEW, TWO, branch, LABEL, loop, END], (), ())) is sound
 
 
 @pytest.mark.parametrize(
@@ -62,7 +61,7 @@ def test_a_sound_procedure_passes():
 )
 def test_a_malformed_one_is_found(body, problem):
     with pytest.raises(Malformed, match=problem):
-        verify_procedure(Procedure((), body, (), ()))
+        verify(Procedure((), body, (), ()))
 
 
 def test_the_interpreter_checks_guards_and_addresses():

@@ -20,6 +20,7 @@ from opsmith.ir import sizes
 from opsmith.ir.ceilings import ceiling
 from opsmith.ir.graph import Graph
 from opsmith.ir.interpret import interpret
+from opsmith.ir.printing import printed
 from opsmith.ir.regions import Loop, Region
 from opsmith.ir.sizes import Symbol
 from opsmith.ir.structural import Slice
@@ -226,9 +227,9 @@ def test_an_endless_loop_stops_for_a_signal():
 
 def test_the_printer_and_the_verifier():
     graph = graph_of(halved)
-    text = str(graph)
-    assert "= bind(%1, symbol=n, limit=None)" in text and "count=max(n, 0))" in text
-    assert "\n{\n  %0: float64[x.shape[0], x.shape[1]] = input(0)" in text
+    text = printed(graph)
+    assert "\n  n = %1\n" in text and "count=max(n, 0))" in text
+    assert "\n    graph:\n      %0: float64[x.shape[0], x.shape[1]] = input(0)" in text
     (loop,) = (x for x in graph.nodes() if isinstance(x.op, Loop))
     body = loop.op.body
     assert body == next(x.op.body for x in graph.nodes() if isinstance(x.op, Loop))
@@ -246,7 +247,7 @@ def test_the_printer_and_the_verifier():
         (with_outputs(goes_on, replace(state, op=state.op, args=state.args[:1])), "wrong number"),
         (with_loop(replace(loop, args=(loop.args[0], graph.inputs[1]))), "ranks disagree"),
         (with_loop(replace(loop, args=(graph.inputs[1], *loop.args[1:]))), "not a bool and"),
-        (Graph(graph.inputs, (*graph.outputs, *graph.bindings)), "bindings are not all listed"),
+        (Graph(graph.inputs, (*graph.outputs, *graph.bindings)), "not among its graph.s bindings"),
     ):
         with pytest.raises(Malformed, match=message):
             verify(broken)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from textwrap import indent
 from typing import Any, NamedTuple
 
 from opsmith.ir.dtypes import DType
@@ -48,12 +47,6 @@ class Node:
     def squeezed_rank(self) -> int:
         """How many of its dimensions are not 1."""
         return sum(dim != 1 for dim in self.shape)
-
-    def definition(self, name: str, operands: Iterable[str]) -> str:
-        """Its line in a printed graph or procedure."""
-        return (
-            f"{name}: {self.dtype}{list(self.shape) or ''} = {self.op.name}({', '.join(operands)})"
-        )
 
     def with_args(self, args: tuple["Node", ...]) -> "Node":
         if args == self.args:
@@ -133,20 +126,6 @@ class Graph:
     def uses(self) -> Counter[Node]:
         """How often each node is an operand or a root."""
         return Counter((*(arg for node in self.nodes() for arg in node.args), *self.roots))
-
-    def __str__(self) -> str:
-        names: dict[Node, str] = {}
-        lines = []
-        for node in ordered((*self.inputs, *self.roots)):
-            names[node] = f"%{len(names)}"
-            line = node.definition(
-                names[node], [*map(names.__getitem__, node.args), *node.op.attributes()]
-            )
-            lines.append(f"{line:<56} # {node.location}" if node.location else line)
-            lines += (f"{{\n{indent(str(x.graph), '  ')}\n}}" for x in node.op.regions)
-        lines += [f"require {x.violation} == 0: {x.message}" for x in self.requirements]
-        lines += [f"fail if {names[check.failed]}: {check.message}" for check in self.checks]
-        return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])
 
 
 def ordered(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:

@@ -1,22 +1,24 @@
 """A body that writes to memory and loops: statements, whose operands are pure nodes.
 
 A node stands in its block where it was made, and means what it meant there. passes/schedule.py
-decides where it is computed.
+decides where it is computed. A Graph is the case of one block that writes nothing.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from opsmith.errors import eager
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType
-from opsmith.ir.graph import Location, Node
+from opsmith.ir.graph import Graph, Location, Node, ordered
 from opsmith.ir.indexed import Update
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Leaf, SizeValue
 from opsmith.ir.operation import Op
 from opsmith.ir.orders import EagerOrders, Order, Ranks, common_order, dense_ranks, is_c_order
+from opsmith.ir.regions import bound_symbols
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.ir.structural import Slice
 
@@ -124,7 +126,7 @@ class Index:
 
 @dataclass(eq=False)
 class Fail:
-    condition: Node | Dim  # a bool, or a number that is not zero
+    condition: Node | Dim  # a bool that is true anywhere, or a number that is not zero
     error: Exception
 
 
@@ -167,6 +169,7 @@ class Loop(Generic[Work]):
     count: Dim = 0
     is_asked: bool = False  # to run on threads, as a `prange` is
     is_parallel: bool = False
+    is_shared: bool = False  # by the threads of a GPU's block, which runs one outer trip
     # Variables that threads add up apart, each with the error of a total that must not wrap.
     sums: dict[Node, Exception | None] = field(default_factory=dict)
     reason: str = ""  # why it runs on one thread, if it was asked
@@ -327,3 +330,24 @@ class Procedure(Generic[Work]):
     guards: tuple[Dim, ...]  # it serves the calls where all are zero
     overlaps: tuple[int, ...]  # equal for operands that may share memory
     constants: Mapping[Symbol, Constant] = field(default_factory=dict)  # by their addresses
+
+
+def as_procedure(graph: Graph) -> Procedure[Node]:
+    """Its inputs are nodes of the block. A requirement stands where its last size is bound."""
+    binds = dict(zip(graph.bindings, bound_symbols(graph), strict=True))
+    waiting, unbound = list(graph.requirements), set(binds.values())
+
+    def required() -> Iterator[Fail]:
+        for x in [x for x in waiting if unbound.isdisjoint(sizes.symbols(x.violation))]:
+            waiting.remove(x)
+            yield Fail(x.violation, eager(x.kind, x.message))
+
+    body: Block = [*required()]
+    for node in ordered((*graph.inputs, *graph.roots)):
+        if node in binds:
+            unbound.remove(binds[node])
+            body += Bind(binds[node], node.args[0]), *required()
+        else:
+            body.append(node)
+    body += (Fail(x.failed, eager(x.kind, x.message)) for x in graph.checks)
+    return Procedure((), [*body, Return(None, list(graph.outputs))], (), ())

@@ -1,108 +1,179 @@
-"""Checks that a Graph is well formed. A failure is a fault of the pass that made it."""
+"""Checks that a Graph, or a Procedure before it is scheduled, is well formed. A failure is a fault
+of the pass that made it.
 
-from collections.abc import Iterable, Iterator, Sequence
+Each node, size and address must be defined on every path to its use, which is SSA's rule of
+dominance. A variable or a symbol that a `Move` sets is a phi, and may be unset on some paths.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, TypeVar
 
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import BOOL, INT64, DType
-from opsmith.ir.graph import Graph, Node
+from opsmith.ir.dtypes import BOOL, INT64
+from opsmith.ir.graph import Graph, Node, ordered
 from opsmith.ir.leaves import Input
-from opsmith.ir.primitives import WHERE, Primitive, Rule
-from opsmith.ir.regions import Bind, Cond, Control, Loop, Result, bound_symbols, symbols_of
-from opsmith.ir.sizes import Dim
+from opsmith.ir.node_rules import may_be_equal, node_problems
+from opsmith.ir.procedure import (
+    Allocate,
+    Bind,
+    Block,
+    Fail,
+    If,
+    Index,
+    Jump,
+    Label,
+    Load,
+    Loop,
+    Move,
+    Procedure,
+    PythonCall,
+    Return,
+    Statement,
+    Store,
+    Variable,
+    as_procedure,
+    dims_of,
+    operands_of,
+    walk,
+)
+from opsmith.ir.regions import bound_symbols, symbols_of
+
+Program = TypeVar("Program", Graph, Procedure[Node])
 
 
 class Malformed(AssertionError):
     pass
 
 
-def may_be_equal(a: Dim, b: Dim) -> bool:
-    """A guard or a requirement may be what makes them so."""
-    low, high = sizes.bounds(a - b)
-    return low <= 0 <= high
+def _defined_by(item: Statement) -> Iterator[Any]:
+    """The nodes and symbols."""
+    match item:
+        case Node() if not isinstance(item.op, Variable):
+            yield item
+        case Bind(symbol) | Index(symbol):
+            yield symbol
+        case Allocate(_, buffer) if buffer:
+            yield buffer.address
+        case PythonCall(results=results):
+            for result in results:
+                if isinstance(result, Node):
+                    yield result
+                else:
+                    layout = result.layout
+                    for dim in (layout.address, *layout.shape, *layout.strides):
+                        yield from sizes.symbols(dim)
 
 
-def _dtype_problems(node: Node) -> Iterator[str]:
-    op, args = node.op, node.args
-    if any(arg.dtype is not node.dtype for arg in args[op.moved]):
-        yield "it moves elements, but changes their dtype"
-    if op is WHERE and (args[0].dtype is not BOOL or args[1].dtype is not args[2].dtype):
-        yield "it needs a bool, and two operands of one dtype"
-    if isinstance(op, Primitive) and args[-1].dtype.kind not in op.kinds:
-        yield f"it is not defined for {args[-1].dtype}"
-    if isinstance(op, Primitive) and op.rule is not Rule.INTERNAL:
-        gives = BOOL if op.rule in (Rule.COMPARISON, Rule.PREDICATE) else args[0].dtype
-        if node.dtype is not gives or any(arg.dtype is not args[0].dtype for arg in args):
-            yield "its dtypes do not follow its rule"
+def _type_problems(item: Statement) -> Iterator[str]:
+    match item:
+        case Node():
+            yield from node_problems(item)
+        case Store(buffer, layout, value):
+            if value.dtype is not layout.dtype or len(value.shape) != len(layout.shape):
+                yield "its value has another dtype or rank than its place"
+            elif not all(map(may_be_equal, value.shape, layout.shape)):
+                yield "its value has another shape than its place"
+            if sizes.terms(layout.address).get((buffer.address,)) != 1:
+                yield "its address is not in its buffer"
+        case If(test) if test.dtype is not BOOL or test.shape:
+            yield "its condition is not one bool"
+        case Fail(Node() as test) if test.dtype is not BOOL:
+            yield "its condition is not a bool"
+        case Bind(_, value) | Index(_, value) if value.dtype is not INT64 or value.squeezed_rank:
+            yield "it does not bind one int64"
+        case Move(scalars):
+            for target, value in scalars:
+                if not isinstance(target.op, Variable) or target.dtype is not value.dtype:
+                    yield "it sets something other than a variable of that dtype"
 
 
-def _dtypes(nodes: Iterable[Node]) -> list[DType]:
-    return [node.dtype for node in nodes]
+def _symbols_used(item: Statement) -> frozenset[sizes.Symbol]:
+    if not isinstance(item, Node):
+        return frozenset().union(*map(sizes.symbols, dims_of(item)))
+    return symbols_of(item) | ({item.op.buffer.address} if isinstance(item.op, Load) else set())
 
 
-def _control_problems(node: Node) -> Iterator[str]:
-    op, given = node.op, _dtypes(node.args)
-    if not isinstance(op, Result) and any(isinstance(arg.op, Control) for arg in node.args):
-        yield "it takes a branch or a loop as a value"
-    if isinstance(op, Cond | Loop):
-        if any(given != [BOOL, *_dtypes(x.graph.inputs)] for x in op.regions):
-            yield "its operands are not a bool and its regions' inputs"
-    match op:
-        case Bind() if (given, node.args[0].shape) != ([INT64], ()):
-            yield "a size must be one int64"
-        case Cond(yes, no) if _dtypes(yes.graph.outputs) != _dtypes(no.graph.outputs):
-            yield "its regions give different dtypes"
-        case Loop(body, count):
-            goes_on = body.graph.outputs[0]
-            if _dtypes(body.graph.outputs[: 1 + body.carried]) != [BOOL, *_dtypes(body.state)]:
-                yield "its body does not give a bool and its carried values"
-            if op.stacked and (count is None or not (goes_on.number and node.args[0].number)):
-                yield "it stacks values, but may end early"
-            if any(op.counter in sizes.symbols(n) for x in op.results() for n in x.shape):
-                yield "the shape of a result changes from trip to trip"
-        case Result(index):
-            source = node.args[0].op
-            own = source.results()[index : index + 1] if isinstance(source, Control) else []
-            if [(x.dtype, len(x.shape)) for x in own] != [(node.dtype, len(node.shape))]:
-                yield "its operand has no such result"
-            elif not all(map(may_be_equal, own[0].shape, node.shape)):
-                yield "its shape is not that of the result"
+class _Verifier:
+    def __init__(self, procedure: Procedure[Node], stage: str, graph: Graph | None) -> None:
+        self.stage, self.graph, items = stage, graph, list(walk(procedure.body))
+        self.always: set[Any] = set()  # operands and phis
+        for x in procedure.operands:
+            self.always |= {x.address, x.number, *x.shape, *x.strides}
+        for move in (item for item in items if isinstance(item, Move)):
+            self.always |= {target for target, _ in (*move.scalars, *move.symbols)}
+        self.arrivals: dict[Label, set[Any]] = {}  # what every jump so far has defined
+        self.used = None if graph else set(ordered(x for y in items for x in operands_of(y)))
+
+    def _use_problems(self, item: Statement, defined: set[Any]) -> Iterator[str]:
+        users = [item]
+        for node in item.args if isinstance(item, Node) else operands_of(item):
+            is_given = isinstance(node.op, Variable) and node.op.operand is not None
+            if is_given or node in defined or node in self.always:
+                continue
+            if node.args or isinstance(node.op, Variable | Load):
+                yield f"{node} is not defined on every path to here"
+            users.append(node)  # a leaf that reads no memory need not stand in a block
+        if self.graph and not self.graph.bindings:
+            return
+        for symbol in frozenset().union(*map(_symbols_used, users)) - defined - self.always:
+            # A graph's other sizes are its inputs', or are bound round it.
+            if not self.graph or symbol in bound_symbols(self.graph):
+                yield f"{symbol} is not bound on every path to here"
+
+    def _check(self, item: Statement, defined: set[Any]) -> None:
+        problems = [*self._use_problems(item, defined), *islice(_type_problems(item), 1)]
+        if isinstance(item, Node) and isinstance(op := item.op, Input):
+            if not self.graph or self.graph.inputs[op.index : op.index + 1] != (item,):
+                problems.append("it is not that input of the graph")
+        for problem in problems:
+            what = f"{item} of {item.args}" if isinstance(item, Node) else type(item).__name__
+            place = getattr(item, "location", None)
+            raise Malformed(f"after {self.stage}, {what} at {place}: {problem}")
+        for graph in (x.graph for x in item.op.regions) if isinstance(item, Node) else ():
+            verify(graph, self.stage)
+            shapes = (sizes.symbols(n) for x in graph.outputs for n in x.shape)
+            if not all(map(bound_symbols(graph).keys().isdisjoint, shapes)):
+                raise Malformed(f"after {self.stage}, a region's result has a size bound inside it")
+
+    def block(self, block: Block, defined: set[Any] | None, labels: set[Label]) -> set[Any] | None:
+        """Gives what is defined at its end, or None if no path gets there."""
+        labels = labels | {item for item in block if isinstance(item, Label)}
+        for item in block:
+            if isinstance(item, Label):
+                labels.remove(item)
+                defined = _met(defined, self.arrivals.pop(item, None))
+            elif defined is not None:
+                defined = self._statement(item, defined, labels)
+        return defined
+
+    def _statement(self, item: Statement, defined: set[Any], labels: set[Label]) -> set[Any] | None:
+        defined.update(_defined_by(item) if isinstance(item, Allocate) else ())
+        if self.used is None or not isinstance(item, Node) or item in self.used:
+            self._check(item, defined)
+        defined.update(_defined_by(item))
+        match item:
+            case If(_, yes, no):
+                return _met(*(self.block(side, set(defined), labels) for side in (yes, no)))
+            case Loop(body, counter=counter):
+                self.block(body, defined | {counter}, labels)
+                return defined if counter else None
+            case Jump(label):
+                if label not in labels:
+                    raise Malformed("a jump does not go forward, to a label in a block round it")
+                self.arrivals[label] = self.arrivals.get(label, defined) & defined
+        ends = isinstance(item, Jump | Return) or (isinstance(item, Fail) and item.condition == 1)
+        return None if ends else defined
 
 
-def _scope_problems(graph: Graph, nodes: Sequence[Node], is_region: bool) -> Iterator[str]:
-    if [x for x in nodes if isinstance(x.op, Bind)] != list(graph.bindings):
-        yield "the bindings are not all listed, in order"
-    unbound = set(bound_symbols(graph))
-    if is_region and any(unbound & sizes.symbols(n) for x in graph.outputs for n in x.shape):
-        yield "a region's result has a size that is bound inside it"
-    for node in nodes if unbound else ():
-        yield from (f"{node} uses {x} before it is bound" for x in unbound & symbols_of(node))
-        unbound -= {node.op.symbol} if isinstance(node.op, Bind) else set()
+def _met(a: set[Any] | None, b: set[Any] | None) -> set[Any] | None:
+    return b if a is None else a if b is None else a & b
 
 
-def node_problems(node: Node) -> Iterator[str]:
-    op, shapes = node.op, [arg.shape for arg in node.args]
-    if len(shapes) != op.arity if op.arity is not None else not shapes:
-        yield "it has the wrong number of operands"
-    try:
-        pairs = [*op.agreements(*shapes), *zip(op.result_shape(*shapes), node.shape, strict=True)]
-    except (ValueError, IndexError):
-        yield "its ranks disagree"
-    yield from (f"size {a} is not {b}" for a, b in pairs if not may_be_equal(a, b))
-    yield from _dtype_problems(node)
-    yield from _control_problems(node)
-
-
-def verify(graph: Graph, stage: str = "tracing", is_region: bool = False) -> Graph:
-    for node in (nodes := graph.nodes()):
-        op = node.op
-        is_stray = isinstance(op, Input) and graph.inputs[op.index : op.index + 1] != (node,)
-        for problem in ["it is not that input of the graph"] if is_stray else node_problems(node):
-            raise Malformed(f"after {stage}, {node} of {node.args} at {node.location}: {problem}")
-        for region in op.regions:
-            verify(region.graph, stage, True)
-    for problem in _scope_problems(graph, nodes, is_region):
-        raise Malformed(f"after {stage}, {problem}")
-    for check in graph.checks:
-        if check.failed.dtype is not BOOL:
-            raise Malformed(f"after {stage}, the check {check.message!r} is not of a bool")
-    return graph
+def verify(program: Program, stage: str = "tracing") -> Program:
+    procedure, graph = (
+        (as_procedure(program), program) if isinstance(program, Graph) else (program, None)
+    )
+    if _Verifier(procedure, stage, graph).block(procedure.body, set(), set()) is not None:
+        raise Malformed(f"after {stage}, a path ends without a return")
+    return program

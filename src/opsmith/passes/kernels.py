@@ -7,6 +7,7 @@ from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.indexed import Routine
 from opsmith.ir.primitives import CONVERT
+from opsmith.ir.printing import printed
 from opsmith.ir.structural import Anchor, Matmul
 
 
@@ -33,7 +34,8 @@ class Kernel:
         return [self.graph]
 
     def __str__(self) -> str:
-        return f"kernel({', '.join(access.name.lower() for access in self.access)})\n{self.graph}"
+        accesses = ", ".join(access.name.lower() for access in self.access)
+        return f"kernel({accesses})\n{printed(self.graph)}"
 
 
 class Varies(IntFlag):
@@ -83,7 +85,7 @@ class Reduction:
         return [part.graph for part in (*swept, self.finish) if part]
 
     def __str__(self) -> str:
-        return f"{len(self.sweeps)} sweep{'s' * (len(self.sweeps) > 1)} of\n{self.graph}"
+        return f"{len(self.sweeps)} sweep{'s' * (len(self.sweeps) > 1)} of\n{printed(self.graph)}"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from opsmith.ir.graph import Node, ordered
 from opsmith.ir.leaves import Captured
 from opsmith.ir.orders import EagerOrders
 from opsmith.ir.primitives import Primitive
-from opsmith.ir.print_procedure import print_procedure
+from opsmith.ir.printing import printed
 from opsmith.ir.procedure import (
     Allocate,
     Bind,
@@ -36,7 +36,7 @@ from opsmith.ir.procedure import (
 )
 from opsmith.ir.sizes import Symbol
 from opsmith.ir.structural import beneath
-from opsmith.ir.verify_procedure import verify_procedure
+from opsmith.ir.verify import verify
 from opsmith.passes.computes import (
     Aliases,
     Computation,
@@ -219,9 +219,9 @@ class _Scheduler:
 
 def checked(procedure: Procedure[Node]) -> Procedure[Node]:
     if settings.debug():
-        print(print_procedure(procedure), file=sys.stderr)
+        print(printed(procedure), file=sys.stderr)
     if verifies():
-        verify_procedure(procedure)
+        verify(procedure)
     return procedure
 
 

@@ -10,9 +10,9 @@ from opsmith.frontend.tracing.callers import SharedDType
 from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.value import Value, constant, lift
+from opsmith.ir.casting import cast
 from opsmith.ir.dtypes import BOOL, FLOAT64, DType, as_dtype, find
 from opsmith.ir.graph import Node, ordered
-from opsmith.ir.interpret import cast
 from opsmith.ir.leaves import Captured, Const, Input
 from opsmith.ir.primitives import CAST, COMPLEX, CONVERT, IMAG, REAL, WHERE
 

@@ -24,6 +24,7 @@ from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.ir.orders import Ranks, ranks_of
+from opsmith.ir.printing import printed
 from opsmith.operators.definition import Definition
 from opsmith.operators.engine.arguments import Argument, Operand, describe_tensor
 from opsmith.operators.engine.engine import Engine
@@ -182,7 +183,9 @@ class FunctionEngine(Engine):
     ) -> Compiled:
         if (key := (traced, outs, backend, ranks)) not in self._compiled:
             if settings.debug():
-                print(self.definition.qualified_name, traced.graph, sep="\n", file=sys.stderr)
+                print(
+                    self.definition.qualified_name, printed(traced.graph), sep="\n", file=sys.stderr
+                )
             program = _encoded(traced, self.plan(*key), backend)
             self._compiled[key] = backend.link(self.definition.name, program)
         return self._compiled[key]
@@ -221,7 +224,7 @@ class FunctionEngine(Engine):
     def show(self, stage: str, dtype: Any) -> str:
         traced = self.sample(dtype, {})
         if stage == "graph":
-            return str(traced.graph)
+            return printed(traced.graph)
         steps = self.plan(traced, (), CPU).steps
         return "\n\n".join(
             f"{s.label} over {list(s.shape[::-1])}: {s.reason}\n{s.kernel}" for s in steps

@@ -19,6 +19,7 @@ from opsmith.frontend.tracing.value import Value, handed_over, lift, tuple_like
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.ir.orders import Ranks
+from opsmith.ir.printing import printed
 from opsmith.operators.definition import Definition, define, with_parameters
 from opsmith.operators.engine.arguments import (
     Argument,
@@ -72,8 +73,8 @@ class UfuncEngine(Engine):
         return own.source_of(own.sample(None, given, guess))
 
     def show(self, stage: str, dtype: Any) -> str:
-        make = self.specialiser.graph if stage == "graph" else self.specialiser.kernel
-        return str(make(self._sample(dtype, {})))
+        sample, own = self._sample(dtype, {}), self.specialiser
+        return printed(own.graph(sample)) if stage == "graph" else str(own.kernel(sample))
 
     def in_python(self, tensors: list[Any], keywords: dict[str, Any]) -> None:
         """On the first element that fails, which halving finds."""

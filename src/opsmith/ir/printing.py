@@ -1,10 +1,11 @@
-"""A Procedure as text, before it is scheduled. It leaves out the nodes that nothing uses."""
+"""A Graph, or a Procedure before it is scheduled, as text. It leaves out unused nodes."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from opsmith.ir.graph import Node, ordered
+from opsmith.ir.graph import Graph, Node, ordered
+from opsmith.ir.leaves import Input
 from opsmith.ir.procedure import (
     Allocate,
     Bind,
@@ -22,6 +23,7 @@ from opsmith.ir.procedure import (
     Return,
     Statement,
     Store,
+    as_procedure,
     operands_of,
     walk,
 )
@@ -47,12 +49,21 @@ class _Printer:
         for item in block:
             yield from (f"  {line}" for line in self._lines(item))
 
+    def _definition(self, node: Node) -> Iterator[str]:
+        op, name = node.op, self.name(node)
+        operands = self.names(
+            [op.buffer] if isinstance(op, Load) else [*node.args, *op.attributes()]
+        )
+        line = f"{name}: {node.dtype}{list(node.shape) or ''} = {op.name}({operands})"
+        yield f"{line:<56} # {node.location}" if node.location else line
+        for region in op.regions:
+            yield from (f"  {line}" for line in printed(region.graph).splitlines())
+
     def _lines(self, item: Statement) -> Iterator[str]:
         name, names = self.name, self.names
         match item:
-            case Node(op, args) if item in self.used and item.number is None:
-                operands = [op.buffer] if isinstance(op, Load) else [*args, *op.attributes()]
-                yield item.definition(name(item), map(name, operands))
+            case Node(op) if item.number is None and (item in self.used or isinstance(op, Input)):
+                yield from self._definition(item)
             case Allocate(value, buffer) if buffer:
                 yield f"{buffer} = allocate({name(value)})"
             case Store(buffer, layout, value):
@@ -79,7 +90,8 @@ class _Printer:
                 yield f"return {names(results)}"
 
 
-def print_procedure(procedure: Procedure[Node]) -> str:
+def printed(program: Graph | Procedure[Node]) -> str:
+    procedure = as_procedure(program) if isinstance(program, Graph) else program
     operands = (f"{x.address}: {x.dtype}{list(x.shape) or ''}" for x in procedure.operands)
-    lines = _Printer(procedure).block(procedure.body)
-    return "\n".join([f"procedure({', '.join(operands)}):", *lines])
+    head = "graph:" if isinstance(program, Graph) else f"procedure({', '.join(operands)}):"
+    return "\n".join([head, *_Printer(procedure).block(procedure.body)])
