@@ -240,3 +240,69 @@ def test_captured_tensors_with_none_among_the_arguments():
     held[0], other = torch.ones(2), np.ones(2)
     with pytest.raises(ops.OpsmithError, match="cannot mix"):
         ops.jit(lambda: held[0].sum() + other)()
+
+
+def plain_views(z, k):
+    y = z * 2
+    own = y, y[1:], y.detach(), y.T.reshape(-1)
+    lazy = z.H, z.mH[k % 2], z.conj(), torch.view_as_real(z), z.real
+    return z[:], z[k], z[:1].expand(3, -1), z.reshape(-1)[1:], z.T.contiguous(), *lazy, *own
+
+
+def plain_choices(z, k):
+    picked, same = z[0], z
+    for i in range(k):
+        picked = z[i].detach() if z[i, 0].real > 2 else z[i]
+    if z[0, 0].real + k > 1:
+        same = z.detach()
+    return picked, same
+
+
+@pytest.mark.parametrize("function", [plain_views, plain_choices])
+def test_views_are_pytorchs_own_when_nothing_needs_a_gradient(function):
+    def seen(f, k, is_tracked):
+        z = (torch.arange(6.0).reshape(3, 2) + 1j).requires_grad_(is_tracked)
+        with torch.set_grad_enabled(not is_tracked):
+            results = z, *f(z, k)
+        flags = [(y is z, y.requires_grad, y._base is z) for y in results]
+        for written in results[0], results[-4 if len(results) > 3 else 0]:
+            written.detach().mul_(2j)
+        return flags, [y._version for y in results], [y.detach().tolist() for y in results]
+
+    compiled = ops.jit(function)
+    for case in itertools.product((0, 1, 2), (False, True)):
+        assert seen(compiled, *case) == seen(function, *case)
+
+
+@pytest.mark.parametrize("view", [lambda z: z.H, lambda z: z.mH, lambda z: z.conj(), torch.conj])
+def test_a_write_that_a_conjugate_view_would_see_is_refused(view):
+    def through(z):
+        view(z)[0, 0] = 5j
+
+    def beneath(z):
+        y = view(z := z * 2)
+        z += 1
+        return y * 1
+
+    for function in ops.jit(through), ops.jit(beneath), ops.compile(beneath):
+        with pytest.raises(ops.OpsmithError, match=r"test_jit_results.py:\d+.*in place"):
+            function(torch.ones(2, 2, dtype=torch.cfloat))
+
+
+def test_a_memmap_keeps_its_class_until_asarray(tmp_path):
+    def function(x):
+        plain = np.asarray(x)
+        classes = [type(y) is np.ndarray for y in (x, x[1:], plain, plain[1:])]
+        return plain is x, np.asanyarray(x) is x, classes, [x, x[:], x[1:], plain, plain[1:]]
+
+    def flags(x):
+        return x[:2] * (np.asarray(x) is x) + (type(x[1:]) is np.memmap)
+
+    compiled, pure = ops.jit(function), ops.compile(flags)
+    for x in np.memmap(tmp_path / "x", float, "w+", shape=3), np.ones(3):
+        x[:] = 5
+        found, wanted = (
+            (*r[:3], [(type(y), y is x) for y in r[3]]) for r in (compiled(x), function(x))
+        )
+        assert found == wanted
+        assert pure(x).tolist() == flags(x).tolist()

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import paddle
 import paddle.incubate.cc as pcc
@@ -134,3 +136,25 @@ def test_a_tensor_that_a_call_did_not_use_gets_zeros():
     x, unused = (paddle.to_tensor([1.0, 2.0], stop_gradient=False) for _ in range(2))
     ops.compile(lambda x, y: x * 3 if x.sum() > 0 else y)(x, unused * 2).sum().backward()
     assert (x.grad.tolist(), unused.grad.tolist()) == ([3, 3], [0, 0])
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_the_views_that_jit_returns_are_paddles_own(needs_gradient):
+    def views(x, k):
+        picked = x[0]
+        for i in range(k):
+            picked = x[i]
+        return x[1:], x.T[k], picked, x.reshape([-1])
+
+    def seen(function, k, which):
+        leaf = paddle.arange(12.0).reshape([3, 4])[:]
+        leaf.stop_gradient = not needs_gradient
+        x = leaf * 1
+        y = function(x, k)[which]
+        grads = paddle.grad((y * y).sum(), leaf)[0].tolist() if needs_gradient else None
+        y.scale_(2)
+        return x.tolist(), x.inplace_version, grads
+
+    compiled = ops.jit(views)
+    for k, which in itertools.product((0, 2), range(4)):
+        assert seen(compiled, k, which) == seen(views, k, which)

@@ -331,3 +331,10 @@ def test_it_pickles_and_serves_threads():
         for thread in threads:
             getattr(thread, action)()
     assert [set(x) for x in arrays] == [{0}, {2}, {4}, {6}]
+
+
+def test_a_power_of_pythons_floats_overflows_as_in_python():
+    power = ops.jit(lambda a, b: a**b)
+    assert power(1e100, 2.0) == 1e200 and power(float("inf"), 2.0) == float("inf")
+    with pytest.raises(OverflowError):
+        power(1e200, 2.0)

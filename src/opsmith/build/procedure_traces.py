@@ -13,9 +13,10 @@ from opsmith.frontend.frames import user_location
 from opsmith.frontend.staging.joins import Exit
 from opsmith.frontend.staging.unions import Absorbed, Either
 from opsmith.frontend.tracing.conversion import refuse_wide
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.special_values import Extreme
 from opsmith.frontend.tracing.trace import refusal
-from opsmith.frontend.tracing.value import Value, handed_over, lift
+from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Location, Node

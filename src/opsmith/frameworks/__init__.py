@@ -43,6 +43,20 @@ def _torch_methods() -> registry.Methods:
     return methods
 
 
+@registry.REPLAYS.loads("torch")
+def _torch_replay() -> Any:
+    from opsmith.frameworks.torch.replay import TorchReplay
+
+    return TorchReplay()
+
+
+@registry.REPLAYS.loads("paddle")
+def _paddle_replay() -> Any:
+    from opsmith.frameworks.paddle.replay import PaddleReplay
+
+    return PaddleReplay()
+
+
 @registry.AUTOCASTS.loads("torch")
 def _torch_cast() -> Callable[..., Any]:
     from opsmith.frameworks.torch.autocast import cast

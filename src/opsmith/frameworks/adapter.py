@@ -111,6 +111,10 @@ class Adapter(ABC):
     def from_array(self, array: NDArray[Any]) -> Any: ...
 
     @abstractmethod
+    def view_of(self, owner: Any, part: NDArray[Any]) -> Any:
+        """The framework's own view of a tensor, where this array lies in its memory."""
+
+    @abstractmethod
     def assign(self, out: Any, value: Any) -> None: ...
 
     @abstractmethod

@@ -73,10 +73,6 @@ class Methods(Protocol):
     def member(self, x: Any, name: str) -> Any:
         """None for one that it lacks."""
 
-    @property
-    def replay(self) -> Any:
-        """The module that takes a traced view again, of a real tensor."""
-
 
 class Snapshots(Protocol):
     """How a framework's tensor is compiled in."""
@@ -123,6 +119,7 @@ AUTOCASTS = Registry[Callable[[str, Sequence[Any]], Sequence[Any]]]()  # of a fu
 TRACERS = Registry[Callable[..., Any]]()  # of a body that is written in the framework
 SINGLE_CALLS = Registry[Callable[..., Any]]()  # of its functions, which it traces for any body
 BORROWED = Registry[Callable[[str], dict[str, Any]]]()  # the overloads of its operator of a name
+REPLAYS = Registry[Any]()  # as tracing/replay.py says
 SNAPSHOTS = Registry[Snapshots]()
 WATCHERS = Registry[Callable[[Any], AbstractContextManager[Any]]]()  # of its own operators
 LAZY_CALLS = Registry[Callable[..., Any]]()

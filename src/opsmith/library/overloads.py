@@ -12,9 +12,10 @@ from opsmith.errors import (
     NeedsProcedure,
 )
 from opsmith.frontend.autodiff.markers import attached
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.trace import current, is_tracing, located
-from opsmith.frontend.tracing.value import handed_over, has_values, values_in
+from opsmith.frontend.tracing.value import has_values, values_in
 from opsmith.ir.dtypes import as_dtype
 from opsmith.library.binding import default_of
 from opsmith.library.bodies import LoopBody, PythonBody

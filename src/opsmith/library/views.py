@@ -10,9 +10,10 @@ from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.tracing.body import prepare
 from opsmith.frontend.tracing.lineage import How
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.trace import DETACHED
-from opsmith.frontend.tracing.value import Value, handed_over, has_values, lift
+from opsmith.frontend.tracing.value import Value, has_values, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout

@@ -78,6 +78,10 @@ class PaddleAdapter(Adapter):
             return paddle.from_dlpack(array.view("int16")).view("bfloat16")
         return paddle.from_dlpack(array)
 
+    def view_of(self, owner: Any, part: NDArray[Any]) -> Any:
+        start = part.ctypes.data - owner.data_ptr() + owner._offset()  # in bytes
+        return owner.as_strided(part.shape, [n // part.itemsize for n in part.strides], start)
+
     def assign(self, out: Any, value: Any) -> None:
         out[...] = value.astype(out.dtype)
 

@@ -16,7 +16,6 @@ from opsmith.errors import (
     separate_refusals,
 )
 from opsmith.frameworks.torch import autocast
-from opsmith.frameworks.torch import replay as replay
 from opsmith.frameworks.torch.known import OF_MEMORY
 from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.frontend.array import writes
@@ -26,10 +25,12 @@ from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.registry import SINGLE_CALLS
 from opsmith.frontend.tracing import identity
 from opsmith.frontend.tracing.callers import SharedDType
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.lineage import How
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.trace import current, located
-from opsmith.frontend.tracing.value import Value, handed_over, lift
+from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir.dtypes import as_dtype
 from opsmith.library.library import aten
 
@@ -79,7 +80,7 @@ def _is_callers_tracked(x: Value) -> bool:
     if not x.place:
         return False
     lineage, memory = x.place.lineage, x.place.memory
-    if lineage and lineage.how is How.DETACH:
+    if lineage and lineage.how is How.DETACH and lineage.by is None:
         return False
     if lineage and lineage.bases[0].placed().memory is memory:
         return _is_callers_tracked(lineage.bases[0])
@@ -117,6 +118,15 @@ def _device(x: Value) -> torch.device:
     return torch.device("cpu")
 
 
+def _conjugated(x: Value) -> Value:
+    """PyTorch's is a view, with a flag. Ours is computed, and so a write to either is refused
+    where the other could see it."""
+    if x.type.kind != "c":
+        return x
+    result: Value = handed_over(FUNCTIONS["conj"](x), x)
+    return result.made(How.CALL, x, by=torch.conj)
+
+
 _MEMBERS: dict[str, Callable[[Value], Any]] = {
     "data": lambda x: handed_over(stop_gradient(x), x).made(How.DETACH, x),
     "requires_grad": _needs_gradient,
@@ -125,8 +135,8 @@ _MEMBERS: dict[str, Callable[[Value], Any]] = {
     "is_cpu": lambda x: not current().on_gpu,
     "layout": lambda x: torch.strided,
     **dict.fromkeys(("is_sparse", "is_nested", "is_quantized", "is_meta"), lambda x: False),
-    "H": lambda x: x.T.conj() if x.type.kind == "c" else x.T,
-    "mH": lambda x: x.mT.conj() if x.type.kind == "c" else x.mT,
+    "H": lambda x: _conjugated(x.T),
+    "mH": lambda x: _conjugated(x.mT),
 }
 
 
@@ -135,11 +145,15 @@ def _own_name(name: str) -> str:
     return _SPELLINGS.get(name, name)
 
 
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
 def _functional(name: str) -> str | None:
     """The name of what an in-place method stores."""
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    found = is_in_place and _operator(name[:-1])
-    return name[:-1] if is_in_place and not (found and found.schemas[0].is_view) else None
+    if not _is_in_place(name) or ((found := _operator(name[:-1])) and found.schemas[0].is_view):
+        return None
+    return name[:-1]
 
 
 def _operator(name: str) -> Any:
@@ -181,6 +195,11 @@ def _operand(x: Any) -> Any:
 
 
 def _by_pytorch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = function.__name__.partition(".")[0]
+    updates = (_is_in_place(name) or kwargs.get("inplace")) and args
+    written = trees.tree_leaves(args[0] if updates else kwargs.get("out"))
+    if any(isinstance(x, torch.Tensor) for x in written):  # lifting it would make a copy
+        raise TraceError(located(f"{name} cannot update a captured tensor; update a copy"))
     return SINGLE_CALLS["torch"](function, *trees.tree_map(_operand, (args, kwargs)))
 
 
@@ -207,10 +226,9 @@ def _call(
     if isinstance(kwargs.get("out"), Value):
         others = {k: x for k, x in kwargs.items() if k != "out"}
         return writes.overwrite(kwargs["out"], call(name, args, others, function, method))
+    if name == "conj" and len(args) == 1 and isinstance(args[0], Value):
+        return _conjugated(args[0])
     if not knows(name):
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        if isinstance(args[0] if is_in_place and args else kwargs.get("out"), torch.Tensor):
-            raise TraceError(located(f"{name} cannot update a captured tensor; update a copy"))
         return _by_pytorch(function, args, kwargs)
     if functional := _functional(name):
         return writes.overwrite(args[0], call(functional, args, kwargs, method=method))

@@ -15,8 +15,9 @@ from opsmith.errors import NeedsProcedure, TraceError, separate_refusals
 from opsmith.frameworks.torch import elements, importer
 from opsmith.frameworks.torch.tracing import TracedBody
 from opsmith.frontend.tracing.lineage import How
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.trace import current, located
-from opsmith.frontend.tracing.value import Value, handed_over
+from opsmith.frontend.tracing.value import Value
 
 
 def _as_known(x: Any) -> Any:

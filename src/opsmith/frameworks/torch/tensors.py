@@ -297,6 +297,10 @@ class TorchAdapter(Adapter):
             return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
         return torch.from_numpy(array)
 
+    def view_of(self, owner: torch.Tensor, part: NDArray[Any]) -> torch.Tensor:
+        start = (part.ctypes.data - owner.untyped_storage().data_ptr()) // part.itemsize
+        return owner.as_strided(part.shape, [n // part.itemsize for n in part.strides], start)
+
     def assign(self, out: torch.Tensor, value: torch.Tensor) -> None:
         (out if out.shape == value.shape else out.resize_(value.shape)).copy_(value)
 

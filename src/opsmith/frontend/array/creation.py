@@ -10,11 +10,13 @@ from opsmith.errors import InvalidValueError
 from opsmith.frontend.array import views
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.tracing.conversion import astype
-from opsmith.frontend.tracing.functions import traced
+from opsmith.frontend.tracing.functions import FUNCTIONS, traced
+from opsmith.frontend.tracing.lineage import How
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.primitive_calls import promoted, where
 from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.trace import current, located
-from opsmith.frontend.tracing.value import Value, as_dim, from_dim, handed_over, lift, unsupported
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift, unsupported
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT64, INT64, as_dtype
 from opsmith.ir.primitives import Rule
@@ -125,6 +127,16 @@ def flatten(x: Any, /) -> Value:
 
 @traced()
 def array(x: Any, /, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Value:
+    result = _as_array(x, dtype, copy, ndmin)
+    if isinstance(x, Value) and x.place and result.placed().memory is x.place.memory:
+        if not (is_plain := FUNCTIONS["is_plain_array"](x)):  # such as a memmap
+            result.is_new = False
+            result = result.through(None, result.node).made(How.DETACH, result)
+            result.is_new, result.is_distinct = True, is_plain is not None
+    return result
+
+
+def _as_array(x: Any, dtype: Any, copy: bool | None, ndmin: int) -> Value:
     is_array = isinstance(x, Value) and x.place
     if is_array and not copy and (dtype is None or as_dtype(dtype) is x.type):
         result = views.expand_dims(x, range(ndmin - x.ndim))
@@ -135,7 +147,12 @@ def array(x: Any, /, dtype: Any = None, *, copy: bool | None = True, ndmin: int 
     return _array(views.expand_dims(value, range(ndmin - value.ndim)), order)
 
 
-@traced("asanyarray")
+@traced()
+def asanyarray(x: Any, /, dtype: Any = None) -> Value:
+    return _as_array(x, dtype, None, 0)
+
+
+@traced()
 def asarray(x: Any, /, dtype: Any = None) -> Value:
     return array(x, dtype, copy=None)
 

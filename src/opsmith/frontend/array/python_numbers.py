@@ -11,6 +11,7 @@ from opsmith.errors import TraceError
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.tracing.conversion import astype, convert, from_parts
 from opsmith.frontend.tracing.functions import FUNCTIONS, traced
+from opsmith.frontend.tracing.integers import raises_as_python
 from opsmith.frontend.tracing.primitive_calls import promoted, where
 from opsmith.frontend.tracing.size_calls import on_sizes
 from opsmith.frontend.tracing.spelling import operated
@@ -39,16 +40,11 @@ def python_number(x: Value) -> Value:
     return _number(x, kinds.get(x.type.kind, dtypes.INT64))
 
 
-def _raises() -> bool:
-    """Whether arithmetic raises Python's errors. Elsewhere a kernel gives NaN or an infinity."""
-    return bool(current().handlers() or (current().is_exact and not current().elementwise))
-
-
 def _whole(rounding: Callable[[Value], Value], x: Value) -> Value:
     trace = current()
     if x.type.kind != "f":
         return _number(x, dtypes.INT64)
-    if _raises():
+    if raises_as_python():
         trace.check(fn.isnan(x).node, ValueError, located("cannot convert float NaN to integer"))
         trace.check(
             fn.isinf(x).node, OverflowError, located("cannot convert float infinity to integer")
@@ -109,7 +105,7 @@ def _real(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         whole = trace.elementwise or any(x.ndim for x in values)
         kept = [x if whole and x.type.kind == "f" else _number(x, dtypes.FLOAT64) for x in values]
         result = function(*kept)
-        if _raises() and isinstance(result, Value) and result.type.kind == "f":
+        if raises_as_python() and isinstance(result, Value) and result.type.kind == "f":
             _raise_as_python(name, function, [astype(x, dtypes.FLOAT64) for x in kept])
         return result
 

@@ -213,7 +213,8 @@ def setitem(x: Value, key: Any, given: Any, /) -> None:
 @traced()
 def set_shape(x: Value, shape: Any, /) -> None:
     """`x.shape = ...` changes an object, which a branch or a loop could not undo."""
-    procedure, new = current().procedure, apply("reshape", _target(x), shape)
+    procedure, before = current().procedure, _target(x).through(None, x.node)
+    new = apply("reshape", before, shape)
     if (
         not procedure
         or not procedure.is_new(x.placed().memory)

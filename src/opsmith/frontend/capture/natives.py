@@ -28,8 +28,9 @@ from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, is_listed, kind_of
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.trace import Frozen, located, refusal
-from opsmith.frontend.tracing.value import Value, handed_over, lift
+from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir.constants import FrozenBytes
 
 _FORMATTERS = frozenset("array2string array_repr array_str __str__ __repr__ __format__".split())

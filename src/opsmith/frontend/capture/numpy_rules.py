@@ -25,8 +25,9 @@ from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.staging.joins import Unreachable
 from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.trace import located, refusal
-from opsmith.frontend.tracing.value import Value, apply, handed_over, lift, values_in
+from opsmith.frontend.tracing.value import Value, apply, lift, values_in
 from opsmith.ir import dtypes
 
 _SEEDS = frozenset(("rng", "seed", "random_state"))

@@ -1,5 +1,6 @@
 """Structures of traced values, as they pass from a compiled function to Python."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,12 +16,16 @@ from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.staging.unions import Either
 from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.conversion import refuse_wide
-from opsmith.frontend.tracing.lineage import is_cut_off
+from opsmith.frontend.tracing.lineage import How, Lineage, lineage_of
+from opsmith.frontend.tracing.memory import Memory
+from opsmith.frontend.tracing.placing import handed_over
+from opsmith.frontend.tracing.replay import replay_for
 from opsmith.frontend.tracing.special_values import Extreme, Member
-from opsmith.frontend.tracing.trace import refusal
-from opsmith.frontend.tracing.value import Value, handed_over, lift
+from opsmith.frontend.tracing.trace import Frozen, refusal
+from opsmith.frontend.tracing.value import Value, from_dim, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Part
+from opsmith.ir.sizes import Size
 
 
 class Context(NamedTuple):
@@ -58,13 +63,14 @@ def _number(index: int, cls: Any, operands: list[Any], _: Context) -> Any:
 
 
 def _array(index: int, converts: bool, operands: list[Any], context: Context) -> Any:
-    return context.convert(operands[index]) if context.convert and converts else operands[index]
+    if context.convert and converts:  # once, for it may be handed over twice, or have views
+        operands[index] = context.convert(operands[index])
+    return operands[index]
 
 
-def _detached(build: Builder, operands: list[Any], context: Context) -> Any:
-    """A procedure gives the caller's own tensor for all of its memory."""
-    own = build(operands, context)
-    return own.detach() if context.convert else own
+def _derived(framework: str, how: int, has_gradient: bool, parts: Builder, *given: Any) -> Any:
+    base, by = parts(*given)
+    return replay_for(framework).derived(How(how), base, by, has_gradient)
 
 
 def _either(flag: Builder, first: Builder, second: Builder, *given: Any) -> Any:
@@ -101,6 +107,43 @@ class _Structure:
         return own
 
 
+def _lineage(x: Value) -> Lineage | None:
+    """In a procedure, the way that Python can take it again. None for what is surely a copy."""
+    if not (lineage := lineage_of(x)) or lineage.how is How.CHOICE:
+        return None
+    if lineage.how is How.STEP and not replay_for(callers.framework()).described(lineage.by):
+        return None
+    own, base = x.placed().memory, lineage.bases[0].place
+    return lineage if base and (base.memory is own or base.memory in own.likes()) else None
+
+
+def _root_of(x: Value) -> Value:
+    while lineage := _lineage(x):
+        x = lineage.bases[0]
+    return x
+
+
+def _arrays_in(thing: Any) -> Iterator[Value]:
+    if isinstance(thing, Value):
+        yield from [thing] if thing.place else ()
+    elif not current().reads.path_of(thing) and structures.outline(thing):
+        for part in structures.parts(thing):
+            yield from _arrays_in(part)
+
+
+class _Fixed(Frozen):
+    """A call in a lineage, which is passed on as it is."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+
+def _as_given(by: Any) -> Any:
+    if isinstance(by, tuple | list):
+        return tuple(map(_as_given, by))
+    return from_dim(by) if isinstance(by, Size) else _Fixed(by) if callable(by) else by
+
+
 class Passed:
     """`build` makes the structure anew, from the contents of its `values`. For a pure function,
     arrays stay NumPy's, and a captured container is the copy that the body has read."""
@@ -109,7 +152,9 @@ class Passed:
         self._is_kept = is_kept
         self.values: list[Value] = []
         self.outline: list[Any] = []  # equal for two that build the same
-        self.is_constant, self.detaches = True, False
+        self.is_constant = True
+        self._all = structure
+        self._wholes: dict[Memory, Builder] = {}
         self._is_for_pure = is_for_pure
         self._builders: dict[int, tuple[Any, Builder]] = {}
         build, every = self._builder(structure), self._builders.values()
@@ -139,18 +184,39 @@ class Passed:
         if x.place and not (current().procedure or x.place.steps or x.place.lineage):
             if path := current().reads.owner(x.place.memory):
                 return self._captured(path)
+        if x.place and current().procedure and not self._is_for_pure:
+            if (lineage := _lineage(x)) and self._is_shared(x):
+                return self._retaken(lineage)
+            if not (x.place.steps or x.place.lineage):
+                if x.is_distinct and not x.place.memory.birth:  # such as `x[:]`, a new object
+                    whole = Value(x.node).at(x.place, x.seen)
+                    return partial(_called, operator.getitem, self._builder(((whole, ...), {})))
+                if x.place.memory not in self._wholes:
+                    self._wholes[x.place.memory] = self._operand(x)
+                return self._wholes[x.place.memory]
+        return self._operand(x)
+
+    def _operand(self, x: Value) -> Builder:
         if x.weak and x.type.is_integer:
             refuse_wide(x)
-        index, converts = len(self.values), not self._is_for_pure
+        index = len(self.values)
         self.values.append(x if type(x) is Value else Value(x.node, x.weak).at(x.place, x.seen))
         self.outline.append((Value, x.weak))
         if x.weak:
             return partial(_number, index, x.cls if isinstance(x, Member) else None)
-        build, trace = partial(_array, index, converts), current()
-        is_callers = converts and x.place and trace.procedure and not x.place.memory.birth
-        if is_callers and trace.ambient.framework == "torch" and is_cut_off(x):
-            self.detaches, build = True, partial(_detached, build)
-        return build
+        return partial(_array, index, not self._is_for_pure)
+
+    def _is_shared(self, x: Value) -> bool:
+        """Whether Python may reach what it comes from by another way."""
+        memory = _root_of(x).placed().memory
+        roots = (_root_of(y).placed().memory for y in _arrays_in(self._all))
+        return not memory.birth or sum(own is memory for own in roots) > 1
+
+    def _retaken(self, lineage: Lineage) -> Builder:
+        framework = callers.framework()
+        by = replay_for(framework).described(lineage.by) if lineage.how is How.STEP else lineage.by
+        parts = self._builder((lineage.bases[0], _as_given(by)))
+        return partial(_derived, framework, lineage.how.value, lineage.has_gradient, parts)
 
     def _new_builder(self, thing: Any) -> Builder:
         trace, kind = current(), kind_of(type(thing))
@@ -158,6 +224,8 @@ class Passed:
             return self._builder(thing.pair())
         if isinstance(thing, Value):
             return self._value(thing)
+        if isinstance(thing, _Fixed):
+            return partial(_constant, thing.function)
         if isinstance(thing, StandIn):
             return self._stand_in(thing)
         if isinstance(thing, callers.SharedDType):

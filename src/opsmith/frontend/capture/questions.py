@@ -4,12 +4,16 @@ on it, and its place in autograd's graph. Each call asks them again, as guards."
 import sys
 from typing import Any
 
+import numpy as np
+
 from opsmith.frontend import frames
 from opsmith.frontend.capture import lookups
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.registry import TENSOR_FRAMEWORKS
 from opsmith.frontend.tracing import callers, identity
+from opsmith.frontend.tracing.functions import traced
+from opsmith.frontend.tracing.lineage import is_detached
 from opsmith.frontend.tracing.trace import refusal
 from opsmith.frontend.tracing.value import Value
 
@@ -64,7 +68,33 @@ def _answer(x: Any, name: str, usual: Any) -> Any:
 def exact_class(thing: Any) -> type:
     """`lookups.class_of` may give only a base class of a tensor's."""
     usual = lookups.class_of(thing)
-    return usual if current().reads.class_of(thing) else _answer(thing, "__class__", usual)
+    if current().reads.class_of(thing):
+        return usual
+    return _numpys_class(thing) if usual is np.ndarray else _answer(thing, "__class__", usual)
+
+
+def _numpys_class(x: Any) -> type:
+    """A view of a subclass's array, such as a memmap, is of that class too."""
+    reads = current().reads
+    if not (isinstance(x, Value) and x.place) or is_detached(x) is True:
+        return np.ndarray
+    if not (path := reads.owner(x.place.memory)):
+        return np.ndarray
+    if not path.is_argument or current().captures.policy.fetches_arguments:
+        return type(reads.fetch(path))  # which has its guard already
+    own = path.attribute("__class__")
+    found: type = reads.answer(own, np.ndarray) if reads.has_call else np.ndarray
+    return found if hasattr(found, "__array_ufunc__") else np.ndarray  # it may be a list
+
+
+@traced()
+def is_plain_array(x: Value) -> bool | None:
+    """Whether `np.asarray` would give this very object. None if there is no call to go by."""
+    trace = current()
+    if not issubclass(lookups.class_of(x), np.ndarray):
+        return True
+    is_known = trace.reads.has_call or trace.procedure or not trace.reads.owner(x.placed().memory)
+    return exact_class(x) is np.ndarray if is_known else None
 
 
 def own_attribute(thing: Any, name: str) -> Any:

@@ -26,8 +26,9 @@ from opsmith.frontend.capture.table import Kind, is_listed, is_shortcut, kind_of
 from opsmith.frontend.capture.versions import Captures, Folding
 from opsmith.frontend.frames import is_traced, outwards
 from opsmith.frontend.registry import SNAPSHOTS, framework_of, is_on_gpu
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.trace import refusal
-from opsmith.frontend.tracing.value import Value, handed_over, lift
+from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir.constants import frozen
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.leaves import Input

@@ -9,9 +9,10 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend.capture import structures
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.primitive_calls import where
 from opsmith.frontend.tracing.trace import Frozen, current, located, refusal
-from opsmith.frontend.tracing.value import Value, apply, as_dim, from_dim, handed_over, lift
+from opsmith.frontend.tracing.value import Value, apply, as_dim, from_dim, lift
 from opsmith.ir import sizes
 
 

@@ -23,8 +23,9 @@ from opsmith.frontend.capture.standins import Deferred, Reading, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.tracing.functions import traced
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.trace import located
-from opsmith.frontend.tracing.value import Value, as_dim, handed_over
+from opsmith.frontend.tracing.value import Value, as_dim
 
 _METHODS = {
     str: ("__str__", "__repr__"),

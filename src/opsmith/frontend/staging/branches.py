@@ -14,10 +14,11 @@ from opsmith.frontend.staging import origins
 from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.lineage import How
 from opsmith.frontend.tracing.memory import Outdated, serials
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.primitive_calls import branch
 from opsmith.frontend.tracing.special_values import subclass_of_number
 from opsmith.frontend.tracing.trace import MAX_PATHS, Frozen, Path
-from opsmith.frontend.tracing.value import Value, handed_over, lift, tuple_like
+from opsmith.frontend.tracing.value import Value, lift, tuple_like
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Shape
 

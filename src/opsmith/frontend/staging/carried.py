@@ -17,9 +17,10 @@ from opsmith.frontend.staging.branches import NUMERIC
 from opsmith.frontend.staging.phis import Mismatch, Number, is_same
 from opsmith.frontend.tracing.lineage import is_cut_off
 from opsmith.frontend.tracing.memory import Memory, Place
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.special_values import Extreme, Member
 from opsmith.frontend.tracing.trace import current, located
-from opsmith.frontend.tracing.value import Value, handed_over, lift
+from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Move
 

@@ -24,9 +24,10 @@ from opsmith.frontend.staging.element_loops import (
 from opsmith.frontend.staging.phis import Mismatch
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.memory import Memory, serials
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.primitive_calls import branch, where
 from opsmith.frontend.tracing.trace import located
-from opsmith.frontend.tracing.value import Value, constant, from_dim, handed_over, lift, tuple_like
+from opsmith.frontend.tracing.value import Value, constant, from_dim, lift, tuple_like
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64
 from opsmith.ir.graph import Node

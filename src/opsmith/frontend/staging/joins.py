@@ -6,14 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from opsmith.errors import Signal, is_refusal
-from opsmith.frontend.capture import managers, outside, passing, raising, structures
-from opsmith.frontend.capture.standins import Deferred
+from opsmith.frontend.capture import managers, outside, passing, raising
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.staging.branches import UNSET
 from opsmith.frontend.staging.phis import Phi, phi_for
-from opsmith.frontend.tracing.memory import Place
-from opsmith.frontend.tracing.trace import refusal
-from opsmith.frontend.tracing.value import Value, from_dim
 from opsmith.ir.procedure import Draft, Jump, Label, Move, Return
 
 
@@ -109,36 +105,6 @@ class Join:
         return phis["the result"].value
 
 
-class _Returned(Deferred):
-    def concrete(self) -> Any:
-        raise AssertionError("no body sees it")
-
-
-def _with_reshapes_left_to_python(result: Any) -> Any:
-    """Whether such a reshape shares memory with what the caller sees depends on the strides."""
-    places = [x.place for x in structures.leaves(result) if isinstance(x, Value) and x.place]
-
-    def source(place: Place | None) -> tuple[Place, bool] | None:
-        if not (place and (found := place.memory.reshaped)) or place.memory.is_changed:
-            return None
-        memory = found[0].memory
-        is_callers = memory.buffer and memory.buffer.operand is not None
-        return found if is_callers or any(x.memory is memory for x in places) else None
-
-    def change(x: Any) -> Any:
-        if not (isinstance(x, Value) and x.place and (found := source(x.place))):
-            return x
-        if x.place.steps:
-            raise refusal("this view of a reshape may or may not share memory; return a `.copy()`")
-        whole, is_ravel = found
-        x.place.memory.content()  # a write to the whole may have outdated it
-        array = Value(whole.read(content := whole.memory.content())).at(whole, content)
-        arguments = (array,) if is_ravel else (array, tuple(map(from_dim, x.node.shape)))
-        return _Returned(outside.Method("ravel" if is_ravel else "reshape"), arguments, {})
-
-    return structures.with_leaves(result, change) if any(map(source, places)) else result
-
-
 class Exit(Join):
     """The end of the call. Each path returns for itself, so their results need not be alike."""
 
@@ -147,10 +113,9 @@ class Exit(Join):
         self.is_next = False  # the function that is about to begin is the outermost
 
     def arrive(self, value: Any = None) -> None:
-        passed = passing.Passed(value := _with_reshapes_left_to_python(value))
+        passed = passing.Passed(value)
         parts = value if type(value) is tuple else (value,)
         is_plain = len(parts) == len(passed.values) and all(map(operator.is_, parts, passed.values))
-        is_plain &= not passed.detaches
         form = bytes([parts is value, *(x.weak for x in parts)]) if is_plain else b""
         self.recorder.add(Return(None if value is None else passed.build, passed.operands(), form))
 

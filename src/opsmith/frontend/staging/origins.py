@@ -48,7 +48,7 @@ def of(thing: Any) -> Value | None:
     while (lineage := lineage_of(base)) and lineage.how is not How.CHOICE:
         base, chain = lineage.bases[0], [lineage, *chain]
     if chain:
-        own = of(base) if current().ambient.framework == "torch" else None
+        own = of(base)
         if own is None or (own.node.number is not None and own.node.number <= NEW):
             return None
         current().eager.viewed.add(base.placed().memory)

@@ -13,6 +13,7 @@ from opsmith.frontend.staging.branches import UNSET
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.tracing.conversion import convert, refuse_wide
 from opsmith.frontend.tracing.integers import bits_of
+from opsmith.frontend.tracing.lineage import How, is_detached
 from opsmith.frontend.tracing.special_values import Member, enum_of, subclass_of_number
 from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, constant, lift, tuple_like
@@ -176,10 +177,11 @@ class _Array(Phi):
             is_dense and all(x.memory.layout() for x in places),
             all(x.is_writable for x in places),
         )
-        self.value, self.kind = (
-            current().staged().over(self.buffer, *flags),
-            (dtype, self.free, flags),
-        )
+        self.value, self.is_detached = current().staged().over(self.buffer, *flags), None
+        if any(is_detached(x) is not False for x in values):
+            self.is_detached = current().emit(Variable(), (), BOOL)
+            self.value = self.value.made(How.DETACH, self.value, by=Value(self.is_detached, True))
+        self.kind = dtype, self.free, flags, bool(self.is_detached)
 
     def assign(self, move: Move, value: Any) -> None:
         place, own = value.placed(), self.buffer.layout
@@ -190,6 +192,8 @@ class _Array(Phi):
         move.symbols.append((self.buffer.address, layout.address))
         for (target, dim), is_free in zip(pairs, self.free, strict=True):
             move.symbols += [(*sizes.symbols(target), dim)] if is_free else []  # type: ignore[list-item]
+        if self.is_detached:
+            move.scalars.append((self.is_detached, lift(is_detached(value)).node))
         move.buffers.append((self.buffer, buffer))
         move.steps[self.buffer] = place.steps
         assert self.buffer.sources is not None
@@ -255,6 +259,8 @@ def _is_number(x: Any) -> bool:
 
 def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Value) and isinstance(b, Value) and type(a) is type(b) is Value:
+        if a.place and current().procedure and is_detached(a) is not is_detached(b):
+            return False
         return a.place == b.place and a.weak == b.weak and bool(a.place or a.node is b.node)
     is_plain = type(a) is type(b) and isinstance(a, int | float | complex | str | np.generic)
     return a is b or (is_plain and repr(a) == repr(b))

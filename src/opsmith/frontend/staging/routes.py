@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.registry import METHODS
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.lineage import How, Lineage
 from opsmith.frontend.tracing.memory import Memory
 from opsmith.frontend.tracing.primitive_calls import where
+from opsmith.frontend.tracing.replay import replay_for
 from opsmith.frontend.tracing.value import Value, constant, from_dim
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64
@@ -99,9 +99,9 @@ def encoded(whole: Value, chain: Sequence[Lineage]) -> Value:
         is_traced = isinstance(thing, Value)
         return varying.setdefault(thing.node, Slot(len(varying))) if is_traced else thing
 
-    steps = []
+    steps, replay = [], replay_for(trace.ambient.framework)
     for x in chain:
-        by = METHODS["torch"].replay.described(x.by) if x.how is How.STEP else x.by
+        by = replay.described(x.by) if x.how is How.STEP else x.by
         if x.how is How.RULE or (x.how is How.STEP and by is None):
             return lost
         steps.append((x.how, slotted(by), x.has_gradient))

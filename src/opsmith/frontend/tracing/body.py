@@ -34,8 +34,9 @@ from opsmith.frontend.staging.branches import NUMERIC, Unmergeable, explore, mer
 from opsmith.frontend.tracing import integers, spelling  # noqa: F401
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.functions import traced
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.special_values import Extreme, subclass_of_number
-from opsmith.frontend.tracing.value import Value, as_tuple, handed_over, lift, tuple_like, values_in
+from opsmith.frontend.tracing.value import Value, as_tuple, lift, tuple_like, values_in
 from opsmith.ir.graph import Location, Node
 
 T = TypeVar("T")

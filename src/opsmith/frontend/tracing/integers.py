@@ -148,6 +148,11 @@ def _is_not_zero(x: Value) -> Any:
     return x != (0.0 if x.node in current().numbers.wide else 0)
 
 
+def raises_as_python() -> bool:
+    """Whether arithmetic raises Python's errors. Elsewhere a kernel gives NaN or an infinity."""
+    return bool(current().handlers() or (current().is_exact and not current().elementwise))
+
+
 @traced()
 def python_operator(name: str, /, *values: Value) -> Any:
     first, last = values[0], values[-1]
@@ -168,7 +173,11 @@ def python_operator(name: str, /, *values: Value) -> Any:
         if count is not None and count < 0 and first.type.kind != "f":
             return fn.pow(Value(convert(first, FLOAT64), weak=True), last)
     if any(x.type.kind in "fc" for x in values) or name == "divide":
-        return FUNCTIONS[name](*values)
+        result = FUNCTIONS[name](*values)
+        if name == "pow" and result.type.kind == "f" and raises_as_python():
+            overflows = fn.isinf(result) & fn.isfinite(first) & fn.isfinite(last)
+            current().check(overflows.node, OverflowError, located("a float's power is too large"))
+        return result
     if all(x.type.kind == "b" for x in values) and name in _BITWISE[:3]:
         return FUNCTIONS[name](*values)
     whole = [Value(convert(x, INT64), True) if x.type.kind == "b" else x for x in values]

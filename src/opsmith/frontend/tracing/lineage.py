@@ -1,6 +1,6 @@
 """How eager code would have made a tensor from others whose memory it may share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -12,7 +12,10 @@ from opsmith.frontend.tracing.trace import current
 class How(Enum):
     STEP = auto()  # by a step of a place
     CALL = auto()  # by a function of PyTorch's tensor alone
-    DETACH = auto()
+    DETACH = (
+        auto()
+    )  # without what makes its base more than memory; if `by` is given, where that holds
+    DENSE = auto()  # it is its base if that is contiguous, and else a copy
     SAME = auto()  # it is its base, in a memory of its own while the strides are not known
     INDEX = auto()  # by pairs of an axis and a traced integer
     CHOICE = auto()  # by a condition, of two bases
@@ -53,12 +56,20 @@ def lineage_of(x: Any) -> Lineage | None:
     return lineage if lineage and lineage.holds() else None
 
 
-def is_cut_off(x: Any) -> bool:
-    """Whether it views its memory with another gradient than that memory's first tensor has."""
+def _within_memory(x: Any) -> Iterator[Lineage]:
     pending = [x]
     while pending:
         if lineage := lineage_of(pending.pop()):
-            if lineage.changes_gradient:
-                return True
+            yield lineage
             pending += (y for y in lineage.bases if y.place and y.place.memory is x.place.memory)
-    return False
+
+
+def is_cut_off(x: Any) -> bool:
+    """Whether it views its memory with another gradient than that memory's first tensor has."""
+    return any(lineage.changes_gradient for lineage in _within_memory(x))
+
+
+def is_detached(x: Any) -> Any:
+    """In a procedure: a bool, or a traced one if the path decides."""
+    found = [own.by for own in _within_memory(x) if own.how is How.DETACH]
+    return any(by is None for by in found) or (found[0] if found else False)

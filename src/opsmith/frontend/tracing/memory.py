@@ -74,8 +74,6 @@ class Memory:
     ordinal: int = field(default_factory=_next_ordinal)  # the same when its code is run again
     # Others that eager code may have made one with it: they are where the number is zero.
     doubts: list[tuple["Memory", Dim]] = field(default_factory=list)
-    # What it is a reshape of, if the strides decide whether that is a view, and if it is a ravel.
-    reshaped: tuple["Place", bool] | None = None
     twins: list["Memory"] = field(default_factory=list)  # as identity.py says
     # In a procedure.
     birth: Allocate | None = None
@@ -120,15 +118,19 @@ class Memory:
         if procedure := current().procedure:
             procedure.doubted[other] = None
 
+    def likes(self) -> list["Memory"]:
+        """Those among its doubts that it may be in a call that this trace serves."""
+        shapes = current().shapes
+        found = (x for x, gaps in self.doubts if shapes.is_declared(gaps) or shapes.is_zero(gaps))
+        return list(dict.fromkeys(found))
+
     def outdate_others(self) -> None:
         """Before a write."""
         trace, found = current(), [self]
         found += trace.procedure.sharing(self) if trace.procedure else ()
         count = len(found)
         for memory in found:
-            for other, gaps in memory.doubts:
-                may_be_one = trace.shapes.is_declared(gaps) or trace.shapes.is_zero(gaps)
-                found += [other] * (may_be_one and other not in found)
+            found += [other for other in memory.likes() if other not in found]
         for other in found[count:]:
             if trace.procedure:
                 trace.procedure.outdate(other)

@@ -64,7 +64,7 @@ def _is_torchs(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if not _TORCH_KEYWORDS.isdisjoint(kwargs) or (name == "flatten" and args):
         return not (args and isinstance(args[0], str))
     has_flag = bool(args) and isinstance(args[-1], bool) and name != "clip"
-    is_own = name in ("flatten", "sort_in_place", "repeat", "nonzero")
+    is_own = name in ("flatten", "sort_in_place", "repeat", "nonzero", "conj")
     is_own |= name in ("min", "max") and any(isinstance(x, Value) and not x.weak for x in args)
     return callers.framework() == "torch" and (
         is_own or (not kwargs and (has_flag or name == "squeeze"))

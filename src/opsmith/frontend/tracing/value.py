@@ -28,8 +28,7 @@ from opsmith.frontend.registry import (
     is_installed,
 )
 from opsmith.frontend.tracing import callers, labels
-from opsmith.frontend.tracing.ambient import records_gradients
-from opsmith.frontend.tracing.functions import FUNCTIONS, traits_of
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.lineage import How, Lineage
 from opsmith.frontend.tracing.memory import Memory, Place
 from opsmith.frontend.tracing.trace import current, is_tracing, located
@@ -42,7 +41,6 @@ from opsmith.ir.primitives import COMPLEX
 from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Reshape
 
-_CONTIGUOUS = operator.methodcaller("contiguous")
 MOST_UNROLLED = 128  # trips of a procedure's loop that cannot be a statement
 
 
@@ -68,38 +66,6 @@ def has_values(things: Any) -> bool:
     return next(values_in(things), None) is not None
 
 
-def handed_over(result: Any, viewed: Any = None, when_dense: bool = False) -> Any:
-    """A result as a body gets it: in memory of its own, or in that of the tensor that it views.
-    With `when_dense`, it is a view only if that needs no strides."""
-    if type(result) in (tuple, list):
-        return type(result)(handed_over(item, viewed, when_dense) for item in result)
-    if not isinstance(result, Value) or result.is_pair or current().elementwise:
-        return result
-    value, place = Value(result.node, result.weak), result.place
-    if result.weak or not (result.ndim or result.is_boxed or callers.framework() == "torch"):
-        return value
-    whole, gaps = getattr(viewed, "place", None), 0
-    if whole and place == whole and not (when_dense or records_gradients()):
-        # Even a view of all of a tensor has no gradient under `no_grad`.
-        result = result.through(Reshape(value.node.shape), current().detached(value.node))
-        value, place = Value(result.node), Place(whole.memory, whole.steps, result.place.lineage)
-    if whole and place and place.memory is whole.memory:
-        reshapes = any(isinstance(step, Reshape) for step in place.steps[len(whole.steps) :])
-        if not (reshapes or when_dense) or (gaps := place.gaps(when_dense)) == 0:  # type: ignore[assignment]
-            return value.at(place, result.seen)
-    value.at(Place(Memory.of(value.node)), value.node)
-    if whole and not result.is_copy:
-        (memory := value.placed().memory).may_be(whole.memory, gaps)
-        if gaps != 0 and place == whole.then(Reshape(value.node.shape)):
-            memory.reshaped = None if whole.memory.layout() else (whole, when_dense)
-        if place and (place.lineage or place == whole):
-            by = _CONTIGUOUS if when_dense else None
-            return value.made(How.CALL if when_dense else How.SAME, result, by=by)
-    else:
-        value.is_distinct = True
-    return value
-
-
 def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """A body's call of a traced function."""
     if not kwargs.keys().isdisjoint(("out", "where", "initial")):
@@ -113,21 +79,7 @@ def apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
         raise unsupported(
             f"{name} cannot take these arguments in an operator, only ({', '.join(signature)})"
         ) from error
-    if isinstance(result, Value) and result.is_new:
-        result.is_new = False
-        return result
-    kept = kwargs.get("copy") is False and result.type == lift(args[0]).type
-    if kept and name == "astype":
-        return args[0]
-    traits = traits_of(name)
-    for x in as_tuple(result) if current().procedure else ():
-        if traits.gives_arrays or (traits.keeps_arrays and x.place):
-            x.is_boxed = True
-    views = slice(1) if kept else traits.views
-    viewed = args[views] if views and not kwargs.get("copy") else ()
-    if len(viewed) > 1:
-        return tuple(map(handed_over, result, viewed))
-    return handed_over(result, viewed[0] if viewed else None, traits.needs_dense)
+    return FUNCTIONS["placed_result"](name, args, kwargs, result)
 
 
 def unsupported(message: str) -> Unsupported:
@@ -219,7 +171,11 @@ class Value:
 
     def made(self, how: How, *bases: "Value", by: Any = None) -> "Value":
         """The same elements, as a tensor that eager code makes from those."""
-        if current().ambient.framework not in TENSOR_FRAMEWORKS or not any(x.place for x in bases):
+        framework = current().ambient.framework
+        is_kept = framework in TENSOR_FRAMEWORKS or current().procedure or how is How.DETACH
+        if not (is_kept and any(x.place for x in bases)) or (
+            how is How.CALL and framework != "torch"
+        ):
             return self
         own = Value(self.node).at(self.place, self.seen)
         place = own.placed()

@@ -10,9 +10,10 @@ from opsmith.frontend.array.ordering import sorted_by
 from opsmith.frontend.array.windows import padded, part
 from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.conversion import astype
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.primitive_calls import unchecked_quotient, unchecked_remainder
 from opsmith.frontend.tracing.trace import current, located
-from opsmith.frontend.tracing.value import Value, as_dim, from_dim, handed_over, lift
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift
 from opsmith.ir.dtypes import BOOL, INT32, INT64, UINT8
 from opsmith.ir.indexed import Sort
 from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, MULTIPLY, Primitive

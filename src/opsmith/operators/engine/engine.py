@@ -81,13 +81,14 @@ class Engine(Dispatcher):
         is_watched = any(
             SNAPSHOTS[x].is_watched(tensors) for x, _ in homes if x in TENSOR_FRAMEWORKS
         )
-        is_foreign = any(overrides_numpy(x) and not framework_of(x) for x in tensors)
+        foreign = [x for x in tensors if overrides_numpy(x) and not framework_of(x)]
+        is_foreign = not all(isinstance(x, np.ndarray) for x in foreign)
         if is_watched or is_foreign or is_tracing() or "dtype" in options:
             return run(self.current(), tensors)
 
         def in_this(version: Captures, captured: list[Any]) -> T:
             versions[:] = (self.under(x) for x in history.versions[True] if not x.locks)
-            if _homes(captured) <= (homes or {(None, False)}):
+            if _homes(captured) <= (homes or {(None, False)}) and not (foreign and captured):
                 return run(self.under(version), [*tensors, *captured])
             return run(self.current(), tensors)
 

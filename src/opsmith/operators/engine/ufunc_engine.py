@@ -13,9 +13,10 @@ from opsmith.errors import OpsmithError, Unfinished, own_errors
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.registry import ADAPTERS, LAZY_CALLS, framework_of, is_lazy
+from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.promotion import NUMPY
 from opsmith.frontend.tracing.trace import current
-from opsmith.frontend.tracing.value import Value, handed_over, lift, tuple_like
+from opsmith.frontend.tracing.value import Value, lift, tuple_like
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.ir.orders import Ranks

@@ -19,10 +19,11 @@ from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.passing import Context
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History
-from opsmith.frontend.registry import ADAPTERS, METHODS, framework_of
+from opsmith.frontend.registry import framework_of
 from opsmith.frontend.staging import origins, regions
 from opsmith.frontend.tracing.body import place_of
 from opsmith.frontend.tracing.memory import graph_limit
+from opsmith.frontend.tracing.replay import replay_for
 from opsmith.frontend.tracing.scopes import Staging
 from opsmith.frontend.tracing.value import Value, as_tuple
 from opsmith.operators.definition import define
@@ -37,10 +38,7 @@ _MOST_UNROLLED_NODES = 2000  # for each value of a run-time bound, if its loop c
 
 def _code(tensor: Any) -> int:
     """Where it cannot be read, the result stays the new tensor that the graph gave."""
-    if (name := framework_of(tensor)) == "torch":
-        return METHODS["torch"].replay.integer(tensor) or origins.NEW
-    adapter: Any = ADAPTERS[name or ""]
-    return int(tensor) if adapter.can_read(tensor) else origins.NEW
+    return replay_for(framework_of(tensor) or "").integer(tensor) or origins.NEW
 
 
 class _NeedsBirths(BaseException):

@@ -1,7 +1,7 @@
 """The results of a `jit` function's graph that share memory with its operands, or with each other.
 
-A graph's outputs are new. So it gives the tensors that such results come from, and PyTorch takes
-the views again, which also tells its autograd of them.
+A graph's outputs are new. So it gives the tensors that such results come from, and the framework
+takes the views again, which also tells its autograd of them.
 """
 
 from collections import Counter
@@ -13,13 +13,15 @@ from opsmith.errors import TraceError
 from opsmith.frontend.array import views
 from opsmith.frontend.capture.passing import Builder, Context, Passed
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.registry import METHODS
+from opsmith.frontend.registry import TENSOR_FRAMEWORKS
 from opsmith.frontend.staging import origins, routes
 from opsmith.frontend.staging.carried import kin
 from opsmith.frontend.staging.unions import Either
+from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.lineage import How, Lineage, lineage_of
 from opsmith.frontend.tracing.memory import Memory, Place
+from opsmith.frontend.tracing.replay import replay_for
 from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, from_dim
 from opsmith.ir import sizes
@@ -57,6 +59,7 @@ class Plan(NamedTuple):
     values: int
     extras: int
     codes: routes.Codes
+    framework: str
 
     def restore(self, values: list[Any], codes: Sequence[int], given: Sources) -> bool:
         """Puts what a loop has picked in the place of its copy. False if that cannot be done."""
@@ -76,7 +79,7 @@ class Plan(NamedTuple):
             else:
                 return False
             for how, by, has_gradient in _filled({**given, "slots": slots}, route.steps):
-                values[k] = METHODS["torch"].replay.derived(how, values[k], by, has_gradient, None)
+                values[k] = replay_for(self.framework).derived(how, values[k], by, has_gradient)
         return True
 
     def followed(self, **given: Sequence[Any]) -> list[Any]:
@@ -88,7 +91,7 @@ class Plan(NamedTuple):
         if isinstance(x := self.entries[position], _Given):
             return _filled(given, x)
         if position not in made:
-            replay, by, base = METHODS["torch"].replay, _filled(given, x.by), x.bases[0]
+            replay, by, base = replay_for(self.framework), _filled(given, x.by), x.bases[0]
             if x.how is How.CHOICE:
                 base = None if (holds := replay.integer(by)) is None else x.bases[not holds]
             own = None if x.own is None else self._made(x.own, given, made)
@@ -165,11 +168,13 @@ class Returned(Passed):
         known = current().eager.routes if is_picked else ()
         picked = [x._replace(steps=self._passed(x.steps)) for x in known]
         meaning = routes.codes()._replace(routes=picked)
-        self.plan = Plan(self._entries, results, len(self.values), len(self.extras), meaning)
+        self.plan = Plan(
+            self._entries, results, len(self.values), len(self.extras), meaning, callers.framework()
+        )
 
     def _value(self, x: Value) -> Builder:
         is_tensor = x.place and not (x.weak or isinstance(x, Either))
-        if not is_tensor or current().ambient.framework != "torch":
+        if not is_tensor or callers.framework() not in TENSOR_FRAMEWORKS:
             return super()._value(x)
         self.outline.append(Value)
         self._tensors.append(x)
@@ -253,7 +258,7 @@ class Returned(Passed):
 
     def _derived(self, x: Value, lineage: Lineage, way: Way) -> int:
         how, by = lineage.how, lineage.by
-        if how is How.STEP and (by := METHODS["torch"].replay.described(by)) is None:
+        if how is How.STEP and (by := replay_for(callers.framework()).described(by)) is None:
             return self._output(x, way)
         bases = tuple(
             self._position(base, (*way, k)) if base.place and self._is_shared(base) else None

@@ -98,8 +98,18 @@ class Tensors:
                 return tensor
         if not self.framework or not isinstance(x, np.ndarray | np.generic):
             return x
-        is_fit = x.flags.writeable and min(x.strides, default=0) >= 0
-        return self._adapter.from_array(x if is_fit else np.array(x))
+        is_forward = min(x.strides, default=0) >= 0
+        if is_forward and x.size and (owner := self._owner(x)) is not None:
+            return self._adapter.view_of(owner, x)
+        return self._adapter.from_array(x if is_forward and x.flags.writeable else np.array(x))
+
+    def _owner(self, view: Any) -> Any:
+        """The caller's tensor that it lies in, if that has its dtype."""
+        base = view.base
+        while isinstance(base, np.ndarray):
+            base = base.base
+        owner = getattr(base, "owner", base)  # as `array_over` keeps it
+        return owner if framework_of(owner) and as_dtype(owner.dtype).numpy == view.dtype else None
 
 
 class GpuTensors(Tensors):
