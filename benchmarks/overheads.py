@@ -75,7 +75,7 @@ def warm_starts() -> None:
         with tempfile.TemporaryDirectory() as cache:
             for is_first in "01":
                 run = partial(in_new_process, cache, "warm_start")
-                rounds = [[run(x, name, is_first) for x in ("numba", "opsmith")] for _ in range(4)]
+                rounds = [[run(x, name, is_first) for x in ("numba", "opsmith")] for _ in range(6)]
                 numba, ours = map(statistics.median, zip(*rounds[1:], strict=True))
                 cells.append(f"{numba * 1e3:.1f} | {ours / numba:.2f}x")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

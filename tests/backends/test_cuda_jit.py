@@ -49,7 +49,11 @@ def check(jitted, function, *args):
     assert_alike(fetched(ours), theirs, "argument")
 
 
-def vectorised(jitted, spread=lambda procedure, _: vectorise(procedure)):
+def as_arrays(procedure, examples):
+    return vectorise(procedure)
+
+
+def vectorised(jitted, spread=as_arrays):
     """Runs each call in the interpreter, after the pass that makes kernels of loops."""
 
     def call(*args):
@@ -211,8 +215,42 @@ THREADED = {
                     a[i, j] += a[i, j - 1] / (t + 2)
     """,
 }
-EVERY_NEST = NESTS | THREADED
+
+# Their trips work on slices, so each is a block of threads.
+BLOCKED = {
+    "slices of a triangle": """
+        for i in range(len(a)):
+            a[i, i:] -= a[i, i] * x[i:] + a[i, :i] @ x[:i]
+            a[i, 1 : i + 1] = a[i, :i] * 2
+    """,
+    "sparse rows": """
+        ends, y = (x > 0).cumsum(0), x * 1
+        for i in ops.prange(1, len(x)):
+            first, last = ends[i - 1] // 2, ends[i]
+            x[i] = (a[i, first:last] * y[ends[first:last] - 1]).sum()
+    """,
+    "several stores": """
+        b = a * 1
+        for i in range(len(a)):
+            old = a[i] + 1
+            a[i] = b @ old
+            a[i, :1] += old.max()
+            x[i] = old.argmin() + old.cumsum(0)[-1] + a[i].sum()
+    """,
+    "a while round slices": """
+        total = x[:1].sum()
+        for i in ops.prange(len(a)):
+            while (a[i] * a[i]).sum() > 0.1:
+                a[i] *= 0.5
+                if (a[i, : i + 1] > 0).all():
+                    break
+            total += a[i, i:].min()
+        return total
+    """,
+}
+EVERY_NEST = NESTS | THREADED | BLOCKED
 QUICK = ("elements", "a product", "branches", "a recurrence in each row", *list(THREADED)[:4])
+QUICK += tuple(BLOCKED)[:3]
 
 
 def some(names, quick):
@@ -394,6 +432,25 @@ class NestWriter:
         return "\n    ".join(["def f(x, y, a, n):", *start, *body, "return (total,)"])
 
 
+class SliceWriter(NestWriter):
+    """Its slices differ in length from trip to trip, and overlap what they are assigned to."""
+
+    def number(self):
+        own = "$vector[:i].sum()", "$vector[i:].max()", "$vector.argmax()", "u[i:] @ y[i:]"
+        return self.pick(*own) if self.rng.random() < 0.3 else super().number()
+
+    def statement(self, depth):
+        if self.rng.random() < 0.7:
+            return super().statement(depth)
+        return [
+            self.pick(
+                *("a[i, :i] = $vector[m - i :] % 5", "u[i:] += $vector[: m - i] % 3"),
+                "w = $vector + 1; a[i, ::2] = $number % 4; u[:] = w % 9",
+                "u[:] = (b[:i] * $vector).sum(0) % 8",
+            )
+        ]
+
+
 class ElementWriter(NestWriter):
     """Its trips work on single elements, and have inner loops of any length."""
 
@@ -423,8 +480,11 @@ class ElementWriter(NestWriter):
 
 
 @pytest.mark.parametrize("seed", seeds(20))
-def test_drawn_nests_in_the_interpreter(seed):
-    call = vectorised(ops.jit(function := defined(text := NestWriter(seed).text())))
+@pytest.mark.parametrize(
+    ("writer", "spread"), [(NestWriter, as_arrays), (SliceWriter, spread_loops)]
+)
+def test_drawn_nests_in_the_interpreter(writer, spread, seed):
+    call = vectorised(ops.jit(function := defined(text := writer(seed).text())), spread)
     for how in CALLS[:2]:
         assert outcome(call, seed, *how) == outcome(function, seed, *how), text
 
@@ -432,7 +492,7 @@ def test_drawn_nests_in_the_interpreter(seed):
 @emulated
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(3))
-@pytest.mark.parametrize("writer", [NestWriter, ElementWriter])
+@pytest.mark.parametrize("writer", [NestWriter, ElementWriter, SliceWriter])
 def test_drawn_nests(writer, seed):
     call = on_device(ops.jit(function := defined(text := writer(seed).text())))
     assert outcome(call, seed, *CALLS[0]) in (None, outcome(function, seed, *CALLS[0])), text
@@ -448,6 +508,8 @@ def test_drawn_nests(writer, seed):
         (NESTS["a triangle"], 1),
         (NESTS["a recurrence in each row"], 1),
         (THREADED["a while in each element"], 1),
+        (NESTS["rows"], 1),
+        (BLOCKED["slices of a triangle"], 1),
         (HOSTED["swapped buffers"], 4),
         ("for i in range(n):;  if i % 2 == 0:;   x += 0.5**i", 2),
     ],
@@ -460,6 +522,26 @@ def test_launches_with_no_wait_and_no_touch_of_the_devices_memory(gpu, text, lau
     waits = gpu.counter("waits").value
     assert len(launched(gpu, lambda: jitted(*ours))) == launches
     assert gpu.counter("waits").value == waits
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.slow)])
+def test_slices_that_are_longer_than_a_block(dtype):
+    function = function_of(
+        "a", "for i in range(len(a)):;  a[i, i + 1 :] = a[i, i:-1] / a[i, i:].sum()"
+    )
+    check(ops.jit(function), function, np.random.default_rng(0).random((3, 700)).astype(dtype))
+
+
+def test_few_trips_over_long_slices_keep_their_own_kernels():
+    jitted = ops.jit(function_of("a", "for i in range(len(a)):;  a[i, i:] += 1"))
+    for length, how in ((100, "on threads"), (100_000, "run from the host")):
+        assert how in jitted.explain(upload(np.ones((3, length)))).notes[0]
+
+
+def test_an_index_that_fails_in_a_block():
+    jitted = ops.jit(program("for i in ops.prange(len(a)):;  a[i, i:] = x[(x[i:] > 1) * 99]"))
+    with pytest.raises(IndexError, match=":3: an index is out"):
+        jitted(*map(upload, operands(9, 3)))
 
 
 def test_a_loop_with_no_trip_is_not_refused():

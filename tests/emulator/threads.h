@@ -27,6 +27,16 @@ static char* shared_memory;
 
 static void __syncthreads() { swapcontext(fibers + fiber, &scheduler); }
 static void __syncwarp() { __syncthreads(); }
+static int __syncthreads_or(int vote) {
+  static int any;
+  any |= vote;
+  __syncthreads();
+  const int found = any;
+  __syncthreads();
+  any = 0;
+  __syncthreads();
+  return found;
+}
 static void __trap() {
   trapped = finished[fiber] = true;
   __syncthreads();

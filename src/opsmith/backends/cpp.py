@@ -4,8 +4,7 @@ import math
 
 from opsmith.ir.dtypes import BFLOAT16, BOOL, FLOAT16, DType
 from opsmith.ir.graph import Node
-from opsmith.ir.primitives import ADD, AND, MAXIMUM, MINIMUM, MULTIPLY, OR
-from opsmith.ir.structural import Fold, Scan
+from opsmith.ir.structural import Fold
 
 _ESCAPED = [
     chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
@@ -58,7 +57,4 @@ def fold_primitive(fold: Node) -> str:
 
 
 def fold_identity(fold: Node) -> float:
-    low, high = fold.dtype.bounds if fold.dtype.is_integer else (-math.inf, math.inf)
-    zero = -0.0 if isinstance(fold.op, Scan) and fold.dtype.kind == "f" else 0
-    values = {ADD: zero, MULTIPLY: 1, MINIMUM: high, MAXIMUM: low, OR: 0, AND: 1}
-    return values[fold_of(fold).combine]
+    return fold_of(fold).identity(fold.dtype)

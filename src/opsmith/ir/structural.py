@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from opsmith.errors import BoundsError, own_errors
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import INT64
+from opsmith.ir.dtypes import INT64, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.operation import Op
-from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, Primitive
+from opsmith.ir.primitives import ADD, AND, MAXIMUM, MINIMUM, MULTIPLY, OR, Primitive
 from opsmith.ir.sizes import Dim, Shape
 
 Array = NDArray[Any]
@@ -269,6 +269,11 @@ class Fold(Structural):
     combine: Primitive
     axes: tuple[int, ...] = ()
     finds_first: bool = False  # it takes the least of the positions where its operand is true
+
+    def identity(self, dtype: DType) -> float:
+        low, high = dtype.bounds if dtype.is_integer else (-math.inf, math.inf)
+        zero = -0.0 if isinstance(self, Scan) and dtype.kind == "f" else 0
+        return {ADD: zero, MULTIPLY: 1, MINIMUM: high, MAXIMUM: low, OR: 0, AND: 1}[self.combine]
 
     def _widened(self, x: Array) -> tuple[np.ufunc, Array]:
         return getattr(np, self.combine.name), x.astype(np.float64) if x.dtype.kind == "f" else x

@@ -1,8 +1,8 @@
 """Chooses how a GPU runs each loop whose trips are apart.
 
-Array statements (vectorise.py) are best where they make one kernel. Otherwise a loop that works on
-single elements becomes one kernel as it stands, with a thread for each trip. It is marked
-parallel.
+Array statements (vectorise.py) are best where they make one kernel. Otherwise the loop is marked
+parallel, and becomes one kernel as it stands. A trip that works on single elements gets a thread,
+and one that works on slices gets a block of them (scalarise.py).
 """
 
 from collections.abc import Mapping
@@ -32,12 +32,17 @@ from opsmith.ir.procedure import (
 )
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import Slice, View
+from opsmith.passes.batching import Unbatchable
 from opsmith.passes.computes import Aliases, is_single
 from opsmith.passes.parallel import Serial
+from opsmith.passes.scalarise import Scalariser
 from opsmith.passes.vectorise import Sums, Vectoriser, start_of, sums_of, vectorised_loop
 
 # With fewer trips, launching each one's own kernels keeps more of the device busy.
 _FEWEST_THREADS = 8
+# Likewise with fewer blocks than a device has multiprocessors, unless their slices are short.
+_FEWEST_BLOCKS, _SHORT_SLICE = 128, 1 << 14
+_MOST_TEMPORARY_BYTES = 1 << 28
 _MOST_NUMBERS = 56  # of the 64 operands that a step may have, since `_numbers_in` only estimates
 
 
@@ -130,6 +135,30 @@ class _Chooser:
                 body[body.index(inner)] = self._nest(inner, is_asked)
         return replace(loop, body=body, is_parallel=True)
 
+    def _at_most(self, dim: Dim) -> float:
+        """In the call at hand."""
+        return sizes.bounds(sizes.substitute(dim, self.examples))[1]
+
+    def _in_blocks(self, loop: Loop[Node], sums: Sums, arrays: Block) -> Block | None:
+        """None if it cannot be one kernel, or is better off as `arrays`."""
+        if not _loops(arrays) and sum(isinstance(x, Store) for x in walk(arrays)) < 2:
+            return None
+        try:
+            own = Scalariser(loop, Aliases(self.procedure.overlaps))
+        except Unbatchable:
+            return None
+        widest = max(map(self._at_most, own.widths), default=0)
+        # Where the data give a slice's ends, its bound is loose.
+        whole = (sizes.product(n.size for n in x.shape) for x in self.procedure.operands)
+        widest = min(widest, max(map(self._at_most, whole), default=widest))
+        if self._at_most(loop.count) < _FEWEST_BLOCKS and widest > _SHORT_SLICE:
+            return None
+        memory = self._at_most(sum(x.layout.bytes for x in own.temporaries))
+        if memory > _MOST_TEMPORARY_BYTES or _numbers_in(own.loop) > _MOST_NUMBERS:
+            return None
+        made = (Allocate(None, x) for x in own.temporaries)
+        return [*made, *(_summing(own.loop, sums) if sums else [own.loop])]
+
     def _is_worth(self, nest: Loop[Node], sums: Sums, arrays: Block) -> bool:
         loops = [x for x in _with_all_in(nest) if isinstance(x, Loop)]
         if not _loops(arrays):
@@ -137,7 +166,7 @@ class _Chooser:
             return is_flat and sum(isinstance(x, Store) for x in walk(arrays)) > 1
         threads = sizes.product(x.count for x in loops if x.is_parallel)
         has_arrays = any(isinstance(x, Node) and not _suits_a_thread(x) for x in walk(arrays))
-        is_few = sizes.bounds(sizes.substitute(threads, self.examples))[1] < _FEWEST_THREADS
+        is_few = self._at_most(threads) < _FEWEST_THREADS
         return not (is_few and has_arrays and len(_loops(arrays)) == 1 and len(loops) > 1)
 
     def _loop(self, loop: Loop[Node], is_asked: bool) -> Block:
@@ -146,6 +175,8 @@ class _Chooser:
             nest = self._nest(loop, is_asked)
             if self._is_worth(nest, sums, arrays) and _numbers_in(nest) <= _MOST_NUMBERS:
                 return _summing(nest, sums) if sums else [nest]
+        elif sums is not None and (blocks := self._in_blocks(loop, sums, arrays)):
+            return blocks
         if isinstance(own := arrays[0] if arrays else None, Loop) and own.reason:
             return [replace(own, body=self.block(loop.body, is_asked or loop.is_asked))]
         return arrays

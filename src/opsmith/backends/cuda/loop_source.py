@@ -1,5 +1,8 @@
 """Writes a procedure's parallel loop as one CUDA kernel, with a thread for each trip.
 
+If it holds shared loops, each trip has a block instead. All of its threads run the other statements
+alike, and barriers keep each write apart from the reads round it.
+
 The launcher takes it for an elementwise kernel that has only numbers from the host. Those include
 the addresses and strides of its arrays.
 """
@@ -31,8 +34,11 @@ from opsmith.ir.procedure import (
     walk,
 )
 from opsmith.ir.sizes import Dim, Symbol
+from opsmith.native_tables import constant
 from opsmith.passes.computes import Computation, Let, Scheduled
 
+_BLOCK_THREADS = constant("kBlockThreads", "launch.h")
+_BARRIER = "__syncthreads();"
 # What `Sizes` calls.
 _HELPERS = """namespace opsmith {
 OPS_DEVICE i64 larger(i64 a, i64 b) { return maximum(a, b); }
@@ -52,6 +58,8 @@ class _Writer:
         self.nest = [x for x in items if isinstance(x, Loop) and x.is_parallel]
         self.own = {x.node for x in items if isinstance(x, Let)}
         self.own.update(x for item in items for x in targets_of(item))  # type: ignore[misc]
+        self.has_blocks = any(isinstance(x, Loop) and x.is_shared for x in items)
+        self.shared_end: Label | None = None  # of the shared loop at hand
         self.names: dict[Node | Symbol, str] = {}
         self.labels: dict[Label, str] = {}
 
@@ -71,7 +79,10 @@ class _Writer:
 
     def _failure(self, test: str, error: Exception) -> str:
         self.errors.append(error)
-        return f"if ({test}) return fail(p.g, {len(self.errors)}, {string(str(error))});"
+        call = f"fail(p.g, {len(self.errors)}, {string(str(error))})"
+        if self.shared_end:  # the other threads wait for it at the barrier
+            return f"if ({test}) {{ {call}; failed = true; goto {self._label(self.shared_end)}; }}"
+        return f"if ({test}) return {call};"
 
     def _block(self, block: Sequence[Scheduled]) -> list[str]:
         lines = []
@@ -93,7 +104,10 @@ class _Writer:
                 return [f"{self._name(node)} = {operation(node, [*map(self._value, node.args)])};"]
             case Store(_, place, value):
                 narrowed = f"narrow({storage_type(place.dtype)}{{}}, {self._value(value)})"
-                return [f"{self._element(place)} = {narrowed};"]
+                line = f"{self._element(place)} = {narrowed};"
+                if self.has_blocks and not self.shared_end:
+                    return [_BARRIER, f"if (threadIdx.x == 0) {line}", _BARRIER]
+                return [line]
             case Bind(symbol, value):
                 return [f"{self._name(symbol)} = {self._value(value)};"]
             case Index(symbol, value, size, error):
@@ -123,6 +137,8 @@ class _Writer:
         if not loop.counter:
             return braced("for (;;)", self._block(loop.body))
         name, count = self._name(loop.counter), self._size(loop.count)
+        if loop.is_shared:
+            return self._shared(loop, name, count)
         if not loop.is_parallel:
             head = f"for (const i64 end = ({name} = 0, {count}); {name} < end; {name}++)"
             return braced(head, self._block(loop.body))
@@ -132,14 +148,24 @@ class _Writer:
         first = f"{name} = trip / {pitch}, trip %= {pitch};"
         return [first, *braced(f"if ({name} < {count})", self._block(loop.body))]
 
+    def _shared(self, loop: Loop[Computation], name: str, count: str) -> list[str]:
+        self.shared_end = end = Label()
+        head = f"for ({name} = threadIdx.x; {name} < {count}; {name} += kBlockThreads)"
+        lines, self.shared_end = [_BARRIER, *braced(head, self._block(loop.body))], None
+        if end not in self.labels:
+            return [*lines, _BARRIER]
+        wait = f"{self._label(end)}: if (__syncthreads_or(failed)) return;"
+        return ["bool failed = false;", *lines, wait]
+
     def code(self) -> LoopCode:
         body = self._block([self.loop])
         given = [x for x in self.names if x not in self.own]
         starts = {
             x: f"*(const {type_of(_dtype(x))}*)p.values[{k}].bytes" for k, x in enumerate(given)
         }
+        within = "" if self.has_blocks else " * i64(kBlockThreads) + threadIdx.x"
         lines = [
-            "i64 trip = blockIdx.x * i64(kBlockThreads) + threadIdx.x;",
+            f"i64 trip = blockIdx.x{within};",
             *(
                 f"{type_of(_dtype(x))} {own} = {starts.get(x, '{}')};"
                 for x, own in self.names.items()
@@ -157,6 +183,7 @@ class _Writer:
         )
         nodes = [x if isinstance(x, Node) else Node(SizeValue(x.size), (), INT64) for x in given]
         count = sizes.largest(self.loop.count, 0) * _threads(self.nest[1:])
+        count *= _BLOCK_THREADS if self.has_blocks else 1
         return LoopCode(unit, count, nodes, self.errors)
 
 
