@@ -7,7 +7,7 @@ NEW_PYTHON ?= 3.15
 ON_NEW_PYTHON := $(patsubst %,tests/*/test_%.py,as_python bodies capture capture_errors \
 	capture_changes capture_jit warm_start results plain_folds)
 RANDOM := $(patsubst %,tests/*/test_%.py,layouts compile_random compile_drivers jit_random \
-	reduction_order sort convolution small_weights state regions cuda_regions loop_gradients)
+	reduction_order sort convolution small_weights bfloat16 state regions cuda_regions loop_gradients)
 BIN := $(VENV)/bin
 CPP := $(wildcard src/opsmith/native/*/*.h src/opsmith/native/*/*.cpp)
 OTHER_CPP := src/opsmith/frameworks/jax/*.cpp tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c
@@ -61,7 +61,7 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/built.py
 	$(BIN)/python benchmarks/model.py
-	$(BIN)/python benchmarks/vision.py
+	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/experts.py
 	$(if $(LLAMA_CPP),$(BIN)/python benchmarks/language.py $(LLAMA_CPP))
 

@@ -8,31 +8,41 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from fairness import environment
 
 
 def serve(call: Callable[[Any], Any], inputs: Sequence[Any], folder: Path, atol: float) -> None:
-    """Answers each input with the first call's seconds, a later one's, and the peak memory."""
+    """Answers each input with what `Turns` holds."""
     for line in sys.stdin:
         times: list[float] = []
-        while len(times) < 4 or sum(times[1:]) < 0.3:
+        while len(times) < 3 or sum(times[1:]) < 0.3:
             start = time.perf_counter()
             result = np.asarray(call(inputs[int(line)]))
             times.append(time.perf_counter() - start)
         if not (path := folder / f"{int(line)}.npy").exists():
             np.save(path, result)
-        np.testing.assert_allclose(result, np.load(path), atol=atol)
+        np.testing.assert_allclose(result, wanted := np.load(path), atol=atol)
+        error = np.linalg.norm(result - wanted) / np.linalg.norm(wanted)
         peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-        print(times[0], statistics.median(times[1:]), peak, flush=True)
+        print(times[0], statistics.median(times[1:]), min(times), error, peak, flush=True)
 
 
-def compare(
-    script: str, folder: Path, threads: int, libraries: Sequence[str], labels: Sequence[str]
-) -> list[float]:
-    """Prints a table, and returns the first library's speed against the second's."""
+class Turns(NamedTuple):
+    """Each has a row for each input, and a column for each library. Times are in seconds."""
+
+    first: Any  # the time of the first call
+    median: Any
+    least: Any
+    errors: Any  # relative to the norm of the folder's result
+    peaks: Any  # of the process's memory, in kB
+
+
+def race(
+    script: str, folder: Path, threads: int, libraries: Sequence[str], inputs: int, turns: int = 5
+) -> Turns:
     cores = sorted(os.sched_getaffinity(0))[:threads]
     workers = [
         subprocess.Popen(
@@ -53,22 +63,31 @@ def compare(
         worker.send_signal(signal.SIGSTOP)
         return list(map(float, answer.split()))
 
-    print(f"\n| {threads} core(s), ms |", " | ".join(libraries), "| against ONNX Runtime |")
-    ratios = []
     try:
-        first = [ask(worker, 0)[0] for worker in workers]
-        print("| first call |", " | ".join(f"{t * 1e3:.0f}" for t in first), "| |")
-        for index, label in enumerate(labels):
-            turns = np.array([[ask(worker, index) for worker in workers] for _ in range(5)])
-            times = np.median(turns[..., 1], 0)
-            cells = " | ".join(f"{t * 1e3:.2f}" for t in times)
-            ratios.append(times[1] / times[0])
-            print(f"| {label} | {cells} | {ratios[-1]:.2f}x |", flush=True)
-        print("| peak memory, MB |", " | ".join(f"{k / 1e3:.0f}" for k in turns[-1, :, 2]), "| |")
+        answers = [[[ask(x, k) for x in workers] for _ in range(turns)] for k in range(inputs)]
     finally:
         for worker in workers:
             worker.kill()
-    return ratios
+    first, median, least, errors, peaks = np.moveaxis(answers, -1, 0)
+    return Turns(first[:, 0], np.median(median, 1), least.min(1), errors[:, -1], peaks[:, -1])
+
+
+def compare(
+    script: str, folder: Path, threads: int, libraries: Sequence[str], labels: Sequence[str]
+) -> None:
+    """Prints a table, with the first library's speed against the second's."""
+    turns = race(script, folder, threads, libraries, len(labels))
+    print(f"\n| {threads} core(s), ms |", " | ".join(libraries), "| against ONNX Runtime |")
+    print("| first call |", " | ".join(f"{t * 1e3:.0f}" for t in turns.first[0]), "| |")
+    for label, times in zip(labels, turns.median, strict=True):
+        cells = " | ".join(f"{t * 1e3:.2f}" for t in times)
+        print(f"| {label} | {cells} | {times[1] / times[0]:.2f}x |")
+    print(
+        "| peak memory, MB |",
+        " | ".join(f"{k / 1e3:.0f}" for k in turns.peaks[-1]),
+        "| |",
+        flush=True,
+    )
 
 
 def timed(*command: Any, **options: Any) -> float:

@@ -53,6 +53,7 @@ class Encoded:
 
     words: Sequence[Word]
     target: StepLabel | None = None
+    runs_kernel: bool = False
 
 
 class StepWriter:
@@ -62,6 +63,7 @@ class StepWriter:
         self.registers, self.codes, self.errors = registers, iter(codes), errors
         self.items: list[Encoded | Block | StepLabel] = []
         self.kinds: set[str] = set()
+        self.places: list[int] = []
 
     def _emit(self, kind: str, *words: Word, target: StepLabel | None = None) -> None:
         self.kinds.add(kind)
@@ -132,7 +134,8 @@ class StepWriter:
         units = [
             registers.value(x) if isinstance(x, int) else registers.entry(x) for x in code.units
         ]
-        self.items.append(Encoded(step_words(step, units, len(self.errors), registers.value)))
+        words = step_words(step, units, len(self.errors), registers.value)
+        self.items.append(Encoded(words, runs_kernel=True))
         self.errors += step_errors(step, code.checks)
         self.kinds.add(step.kernel.step_kind)
 
@@ -184,6 +187,8 @@ class StepWriter:
         words: list[Word] = [len(steps)]
         for end, step in enumerate(steps, 1):
             words += step.words
+            if step.runs_kernel:
+                self.places.append(len(steps) + 1 - end)
             if step.target:
                 words += starts[labels[step.target]] - starts[end], labels[step.target] - end
         return words
@@ -257,4 +262,6 @@ def encode(
     )
     code = [word.number if isinstance(word, Register) else word for word in words]
     dtypes = [layout.dtype for layout in plan.outputs]
-    return Program(code, registers.table, errors, dtypes, frozenset(writer.kinds), needs)
+    return Program(
+        code, registers.table, errors, dtypes, frozenset(writer.kinds), needs, writer.places
+    )

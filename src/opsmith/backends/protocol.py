@@ -54,6 +54,7 @@ class Program:
     outputs: list[DType]
     step_kinds: frozenset[str]
     needs: Needs
+    places: Sequence[int] = ()  # of each step that runs a kernel, counted from the end
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import opsmith
 from opsmith.build import folder as folders
-from opsmith.build import interface, toolchain, torch_source
+from opsmith.build import interface, steps, toolchain, torch_source
 from opsmith.build.exports import Export
 from opsmith.build.footprint import Footprint
 from opsmith.build.library_source import write_sources
@@ -98,6 +98,8 @@ def build(
             in_file.save(folder / f"{name}.weights")
         if model:
             model.used.save(folder / "selected_operators.yaml")
+        if model and platform.is_linux:
+            (folder / steps.FILE).write_text(json.dumps(model.steps) + "\n")
         if torch:
             sources.files[torch_source.FILE] = torch_source.registration(name, exports)
         texts = {f"src/{path}": text for path, text in sources.files.items()}

@@ -24,7 +24,7 @@ from opsmith.selection.selection import Demand, Selection
 
 # What `native/library/api.h` declares, less the library's prefix.
 _TAKEN = """abi_version last_error find operator_at status context shape kind argument operator
-    set_interrupt load_weights use_weights"""
+    set_interrupt watch_steps load_weights use_weights"""
 _INTERPRETED = "prim::"
 
 

@@ -41,6 +41,11 @@ typedef struct @_weights @_weights;
 UPPER_API @_status @_open_weights(const char* path, const @_weights** weights);
 UPPER_API @_status @_select_weights(const @_weights* weights);
 UPPER_API void @_close_weights(const @_weights* weights);
+
+/* After each step of a model, the calling thread tells this function which step of steps.json that
+ * was, its nanoseconds, and the lengths of its loops. Null stops that. WebAssembly lacks it. */
+UPPER_API void @_watch_steps(
+    void (*watcher)(int64_t step, int64_t time, const int64_t* loops, int rank));
 """
 _STATE = """\
 /* The buffers that the model writes are a block of your memory, best at a multiple of 64 bytes.

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opsmith.build.declared import Declared, declared_operators, declared_variants_of
 from opsmith.build.exports import Contents, Export, choose
 from opsmith.build.platforms import Device
+from opsmith.build.precision import Narrowing
 from opsmith.build.sharing import Sharing, lay_out_state
+from opsmith.build.steps import describe
 from opsmith.build.trial import Trial
 from opsmith.errors import InvalidValueError, listing
 from opsmith.frontend.capture.versions import Captures
@@ -43,12 +46,14 @@ class Options(NamedTuple):
     sharing: Sharing
     dims: Sequence[str]  # each is `OLD=NEW`
     tolerance: float | None
+    narrowing: Narrowing
 
 
 class Models(NamedTuple):
     used: Selection  # their operators
     state: StateLayout
     trials: list[Trial]
+    steps: dict[str, Any]  # of each operator, for `opsmith profile`
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -83,7 +88,6 @@ def _name_dims(files: Sequence["ProgramFile"], dims: Sequence[str]) -> None:
 
 def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) -> None:
     """Says how each learned matrix is stored. A table that is also multiplied shares its panels."""
-    kind = options.kind
     for node in (node for graph in graphs for node in with_regions(graph.nodes())):
         if not isinstance(node.op, Matmul | Convolution | Take):
             continue
@@ -94,7 +98,7 @@ def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) 
             source = source.args[0]
         if not isinstance(source.op, Captured):
             continue
-        constant = source.op.constant
+        constant, kind = source.op.constant, options.narrowing.kind_for(node, options.kind)
         if options.winograd:
             constant.cache[WINOGRAD] = True
         if (
@@ -141,15 +145,22 @@ def choose_models(
     engines = [model.function(name, captures) for model, name in zip(models, names, strict=True)]
     graphs = [engine.whole_graph(engine.sample(None, {})) for engine in engines]
     _ask_for(options, graphs, set().union(*(model.constants.learned for model in models)))
-    contents = Contents()
+    options.narrowing.check_patterns(graphs)
+    contents, described = Contents(), {}
     for name, model, engine in zip(names, models, engines, strict=True):
+        engine.rewrite = partial(options.narrowing.applied, state)
         wanted = Selection.from_names([f"opsmith::{name}"], training=False)
         own = choose(declared_variants_of(Function(engine)), wanted, False, TORCH, device)
         (export,) = own.exports
         _mark_written(export, model.written_names)
         export.has_state, export.result_sizes = bool(model.held), model.result_sizes
         contents.exports.append(export)
+        example = model.file.sizes.shapes(model.file.sizes.example)
+        described[name] = describe(engine, [example[x.name] for x in model.inputs])
         contents.warnings += own.warnings + model.warnings()
     used = sorted({name for model in models for name in model.operator_names})
-    trials = [Trial(*pair, options.tolerance) for pair in zip(names, models, strict=True)]
-    return contents, Models(Selection.from_names(used, training=False), state, trials)
+    trials = [
+        Trial(*pair, options.tolerance, options.narrowing)
+        for pair in zip(names, models, strict=True)
+    ]
+    return contents, Models(Selection.from_names(used, training=False), state, trials, described)

@@ -19,6 +19,7 @@ from opsmith.build.folder import check_replaceable
 from opsmith.build.interface import workspace_bytes
 from opsmith.build.models import Models, Options, choose_models
 from opsmith.build.platforms import Platform, find_platform
+from opsmith.build.precision import PRECISIONS, Narrowing
 from opsmith.build.sharing import Sharing
 from opsmith.cli.schema import Base
 from opsmith.cli.select import merged
@@ -97,6 +98,21 @@ def build(
         float | None,
         typer.Option(min=0, help="How far a model may be from PyTorch on its example, relatively."),
     ] = None,
+    precision: Annotated[
+        str | None, typer.Option(help=f"Compute a model's products in {', '.join(PRECISIONS)}.")
+    ] = None,
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.npz", help="An array for each input, with samples along a new first axis."
+        ),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="Modules that stay wider than the others; may repeat."
+        ),
+    ] = None,
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
@@ -120,6 +136,7 @@ def build(
         "tolerance": tolerance,
     }
     for_models |= {"share": share, "separate": separate, "dim": dim}
+    for_models |= {"precision": precision, "calibrate": calibrate, "keep": keep}
     if not models and (given := [flag for flag, x in for_models.items() if x is not None]):
         raise InvalidValueError(f"--{given[0]} is for a .pt2 model, and no source is one")
     if weights is not None and weights not in KINDS:
@@ -128,6 +145,9 @@ def build(
         raise InvalidValueError("--winograd does not go with --strict, small --weights or cortex-m")
     if weights == "int4" and platform.is_bare:
         raise InvalidValueError("a microcontroller's weights have at least 8 bits; use int8")
+    narrowing = Narrowing.of(precision, calibrate, keep or (), weights, platform)
+    if narrowing.precision != "float32" and (strict or winograd):
+        raise InvalidValueError(f"--precision {precision} does not go with --strict or --winograd")
     selection = merged(select) if select else Selection.all()
     roots = (entry for entry in selection.operators.values() if entry.is_root_operator)
     if not (selection.include_all_operators or any(roots)):
@@ -140,7 +160,8 @@ def build(
     if models:
         print(f"reading {', '.join(map(str, models))}", file=sys.stderr)
         sharing = Sharing(share or (), separate or ())
-        options = Options(strict, KINDS.get(weights or ""), winograd, sharing, dim or (), tolerance)
+        kind = KINDS.get(weights or "")
+        options = Options(strict, kind, winograd, sharing, dim or (), tolerance, narrowing)
         contents, used = choose_models(models, declared, options, platform.device)
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(

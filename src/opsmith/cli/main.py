@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsmith.cli import build, machine, schema, select, show
+from opsmith.cli import build, machine, profile, schema, select, show
 from opsmith.errors import OpsmithError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command()(schema.schema)
 app.command(context_settings={"allow_interspersed_args": False})(select.trace)
 app.add_typer(select.select_app, name="select")
 app.command()(build.build)
+app.command()(profile.profile)
 app.command()(machine.doctor)
 app.add_typer(machine.cache_app, name="cache")
 

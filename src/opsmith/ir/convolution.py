@@ -13,6 +13,7 @@ import numpy as np
 
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node
+from opsmith.ir.precision import Precision
 from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Anchor, Array, Loops, Number, Pairs
 from opsmith.native_tables import constant
@@ -60,7 +61,7 @@ class Windowed(Anchor):
 
 
 def _grouped(x: Array, groups: int) -> Array:
-    x = x.astype(np.float64) if x.dtype.kind == "f" else x
+    x = x.astype(np.float64 if x.dtype.kind == "f" else np.int64)
     return x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
 
 
@@ -71,6 +72,8 @@ class Convolution(Windowed):
     places: Shape = field(repr=False)  # the spatial sizes of the result
     transposed: bool = False
     is_fixed: bool = False  # the weights are the whole of a constant
+    precision: Precision | None = field(default=None, repr=False)
+    fill: int = field(default=0, repr=False)  # what padding holds, in an image of bytes
 
     name = "convolution"
     takes_epilogue = True
@@ -88,12 +91,14 @@ class Convolution(Windowed):
         return Loops(shape, (unlooped, unlooped), result)
 
     def parameters(self, *operands: Shape) -> tuple[Dim, ...]:
-        return self.geometry(operands[0], self.transposed)
+        return *self.geometry(operands[0], self.transposed), self.fill
 
     def reference(self, number: Number, *operands: Array) -> Any:
         x, w = (_grouped(operand, number(self.groups)) for operand in operands)
         shape = tuple(map(number, self.result_shape(*(operand.shape for operand in operands))))
         result = np.zeros((*shape[:-1], *w.shape[-2:]), x.dtype)
+        if self.fill:
+            x, result = x - self.fill, result + self.fill * w.sum(tuple(range(w.ndim - 2)))
         image, windows = (shape, x.shape[:-1]) if self.transposed else (x.shape[:-1], shape)
         for tap, *both in self._taps(number, image[1:-1], windows[1:-1]):
             to, read = both[::-1] if self.transposed else both

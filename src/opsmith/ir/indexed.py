@@ -325,5 +325,6 @@ class Columns(Take, Routine):
     """In a plan, a take of whole rows from a table that is packed as a matmul's right operand."""
 
     bits: int
+    group: int  # elements of a column that are adjacent
 
     name = "columns"

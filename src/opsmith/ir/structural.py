@@ -20,6 +20,7 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.operation import Op
+from opsmith.ir.precision import Precision
 from opsmith.ir.primitives import ADD, AND, MAXIMUM, MINIMUM, MULTIPLY, OR, Primitive
 from opsmith.ir.sizes import Dim, Shape
 
@@ -83,6 +84,7 @@ class Anchor(Structural):
     overwrites = False  # its result starts as its first operand, which its kernel does not read
     reads_dense = False  # its operands must be in C order, with no gaps
     failure: tuple[type[Exception], str] | None = None  # that its kernel may report
+    precision: Precision | None = None  # if it is a product that may round its factors
 
     def loops(self, *operands: Shape) -> Loops:
         raise AssertionError(f"{self.name} is only copies")
@@ -395,6 +397,7 @@ class Matmul(Anchor):
     """Both operands have the result's batch dimensions."""
 
     gathers: bool = field(default=False, repr=False)  # the second is a gather that is best not made
+    precision: Precision | None = field(default=None, repr=False)
 
     name = "matmul"
     arity = 2
@@ -416,7 +419,7 @@ class Matmul(Anchor):
 
     def reference(self, number: Number, *operands: Array) -> Any:
         a, b = operands
-        return (a.astype(np.float64) if a.dtype.kind == "f" else a) @ b
+        return a.astype(np.float64 if a.dtype.kind == "f" else np.int64) @ b
 
     def shared(self, node: Node) -> View | None:
         """The view of a weight that the whole batch shares, without the batch."""
@@ -430,7 +433,7 @@ class Matmul(Anchor):
 
     def derivative(self, m: Any, node: Node, k: int, g: Any) -> Any:
         a, b = map(m.value, node.args)
-        if m.on_gpu and a.type is b.type:  # so that these products too are of a half type
+        if (m.on_gpu or self.precision) and a.type is b.type:  # so that these are half products too
             g = m.converted(g, a.type)
         if k == 0:
             return g @ b.mT
@@ -446,6 +449,7 @@ class Attention(Anchor):
     scale: float
     causal: bool
     queries_at: int  # the result's dimension for them
+    precision: Precision | None = field(default=None, repr=False)
 
     name = "attention"
     arity = None

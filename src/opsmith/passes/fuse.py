@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from opsmith.ir.convolution import Convolution
 from opsmith.ir.graph import Check, Graph, Node
 from opsmith.ir.leaves import Const
-from opsmith.ir.primitives import Elementwise
+from opsmith.ir.primitives import WIDEN, Elementwise
 from opsmith.ir.regions import Bind, Control, Result
 from opsmith.ir.sizes import Shape
 from opsmith.ir.structural import Anchor, Concat, Fold, Reduce, Reshape, View, beneath, is_rounded
@@ -147,7 +147,7 @@ class _Fuser:
             self.waiting[a][1] for a in node.args if a in self.waiting and a not in self.owners
         )
         self.waiting[node] = min(cost + sum(c for c, _ in below), 1000), 1 + max(depths, default=0)
-        if self._join(node):
+        if node.op is not WIDEN and self._join(node):
             sources = [s for s in map(beneath, node.args) if s.squeezed_rank >= node.squeezed_rank]
             if not node.op.aliases and any(
                 s in self.owners and s not in self.waiting for s in sources

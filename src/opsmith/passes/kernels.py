@@ -96,6 +96,7 @@ class Product:
     op: Anchor = field(compare=False)
     winograd: bool = False  # the panels are of a convolution's transformed weights
     bits: int = 0  # of each weight in the panels, if they are quantised
+    dots: bool = False  # both factors are bfloat16 or bytes, and are multiplied as they are
 
     @property
     def step_kind(self) -> str:

@@ -19,6 +19,7 @@ from opsmith.passes.kernels import Access, Kernel
 from opsmith.passes.narrow import narrow_weights
 from opsmith.passes.pack import fix_weights, pack_constants
 from opsmith.passes.plan import Plan, argument_layouts, make_plan
+from opsmith.passes.precision import narrow_products
 from opsmith.passes.ranges import use_ranges
 from opsmith.passes.regions import control_nodes, eliminate_dead_code, round_operands
 from opsmith.passes.results import cast_results
@@ -71,8 +72,8 @@ def _lowered(
         graph = _after(delay_concats, graph)
         graph = _after(sink_views, graph)
         graph = _after(round_factors, _after(relax_erfs, graph))
-    if policy.is_bare:
-        graph = _after(narrow_weights, graph)
+    else:
+        graph = _after(narrow_weights if policy.is_bare else narrow_products, graph)
     graph = _after(round_operands, graph)
     for_region = partial(_lowered, policy=policy._replace(on_host=()))
     control = partial(plan_control, for_region, policy.is_bare)

@@ -4,14 +4,13 @@ import numpy as np
 
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution
-from opsmith.ir.dtypes import FLOAT32, INT8, as_dtype
+from opsmith.ir.dtypes import FLOAT32, INT8
 from opsmith.ir.graph import Graph, Node
-from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import MULTIPLY
-from opsmith.ir.sizes import Shape
-from opsmith.ir.structural import Array, Matmul, View
-from opsmith.passes.pack import STORE_AS, cached_on, held_by, is_fixed
+from opsmith.ir.structural import Array, Matmul
+from opsmith.passes.pack import STORE_AS, cached_on, held_by
 from opsmith.passes.panels import Kind, Panels, squares
+from opsmith.passes.precision import broadcast, weights_of
 
 
 @np.errstate(all="ignore")
@@ -31,22 +30,10 @@ def _narrowed(weights: Array, kind: Kind) -> tuple[Panels, Constant | None] | No
     return (stored, None if scales is None else Constant(scales)) if np.isfinite(error) else None
 
 
-def _broadcast(constant: Constant, shape: Shape, user: Node) -> Node:
-    node = Node.of(Captured(constant), (), as_dtype(constant.array.dtype), user.location)
-    if node.shape == shape:
-        return node
-    return Node.of(View.broadcasting(node.shape, shape), (node,), node.dtype, user.location)
-
-
 def narrow_weights(graph: Graph) -> Graph:
     def rule(old: Node, args: tuple[Node, ...]) -> Node:
         node = old.with_args(args)
-        if not isinstance(node.op, Matmul | Convolution):
-            return node
-        weights = args[1]
-        if isinstance(node.op, Matmul) and (view := node.op.shared(node)):
-            weights = Node.of(view, weights.args, weights.dtype, weights.location)
-        if not is_fixed(weights):
+        if not isinstance(node.op, Matmul | Convolution) or not (weights := weights_of(node)):
             return node
         source, steps, array = held_by(weights)
         kind = Kind(INT8) if node.dtype.is_integer else source.cache.get(STORE_AS)
@@ -55,10 +42,10 @@ def narrow_weights(graph: Graph) -> Graph:
         if not (found := cached_on(source, (steps, kind), lambda: _narrowed(array, kind))):
             return node
         stored, scales = found
-        product = node.with_args((args[0], _broadcast(stored, args[1].shape, node)))
+        product = node.with_args((args[0], broadcast(stored, args[1].shape, node)))
         if not scales:
             return product
-        factors = product, _broadcast(scales, product.shape, node)
+        factors = product, broadcast(scales, product.shape, node)
         return Node.of(MULTIPLY, factors, node.dtype, node.location)
 
     return graph.rewrite(rule)

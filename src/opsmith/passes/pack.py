@@ -9,16 +9,17 @@ import numpy as np
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Axis, Convolution
-from opsmith.ir.dtypes import FLOAT32, DType
+from opsmith.ir.dtypes import BFLOAT16, FLOAT32, DType
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.indexed import Columns, GroupedMatmul
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured
+from opsmith.ir.operation import Op
 from opsmith.ir.primitives import CONVERT
-from opsmith.ir.sizes import Symbol
+from opsmith.ir.sizes import Shape, Symbol
 from opsmith.ir.structural import Array, Rearrangement, Take
 from opsmith.passes.kernels import Product, Standalone
-from opsmith.passes.panels import GROUP, PACKED_BYTES, Kind, Panels, make_panels
+from opsmith.passes.panels import GROUP, PACKED_BYTES, PAIRS, QUADS, Kind, Panels, make_panels
 from opsmith.passes.plan import Plan, Step, copy_step
 
 T = TypeVar("T")
@@ -70,6 +71,27 @@ def fix_weights(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
+def is_depthwise(op: Op, weights: Shape) -> bool:
+    return isinstance(op, Convolution) and weights[-2:] == (1, op.groups) != (1, 1)
+
+
+def _dots_kind(kernel: Product) -> Kind | None:
+    """What a product's weights must be, if passes/precision.py narrowed its first factor."""
+    if not kernel.op.precision or kernel.a.size > 2:
+        return None
+    return PAIRS if kernel.a is BFLOAT16 else QUADS
+
+
+def _packed(source: Constant, matrices: Array, kind: Kind, acc: DType) -> Panels:
+    """If the weights were rounded before, their errors go with them."""
+    panels = make_panels(matrices, kind, acc)
+    return (
+        replace(panels, error=source.error, energy=source.energy)
+        if isinstance(source, Panels)
+        else panels
+    )
+
+
 def _suits_winograd(op: Convolution, weights: Array) -> bool:
     inputs, outputs = weights.shape[-2:]
     return (
@@ -104,9 +126,11 @@ class _Packer:
         self.plan.constants[symbol := Symbol("panels")] = panels
         return replace(layout, address=symbol.size, dtype=panels.kind.dtype)
 
-    def _matrix(self, layout: Layout, acc: DType, is_stack: bool = False) -> Panels | None:
+    def _matrix(
+        self, layout: Layout, acc: DType, is_stack: bool = False, dots: Kind | None = None
+    ) -> Panels | None:
         """The panels of a layout's first two dimensions, if those are all that it has. A stack has
-        its last one too."""
+        its last one too. `dots` is the kind that a narrow product would take."""
         constant, offset = self._constant(layout)
         shape = (layout.shape[-1] if is_stack else 1, *layout.shape[:2])
         strides = (layout.strides[-1] if is_stack else 0, *layout.strides[:2])
@@ -121,18 +145,22 @@ class _Packer:
         kind = constant.cache.get(STORE_AS)
         if not kind or acc is not FLOAT32 or (kind.bits and k < GROUP // 2):
             kind = Kind(layout.dtype)
+        kind = dots if dots and not kind.bits else kind
         key = offset, shape, strides, kind, acc
-        return cached_on(constant, key, lambda: make_panels(matrices, kind, acc))
+        return cached_on(constant, key, lambda: _packed(constant, matrices, kind, acc))
 
     def _matmul(self, step: Step, kernel: Product) -> list[Step]:
         left, right, *others = step.reads
         is_stack = isinstance(kernel.op, GroupedMatmul)
-        if not (panels := self._matrix(right, kernel.acc, is_stack)):
-            return [step]
+        dots = _dots_kind(kernel)
+        if not (panels := self._matrix(right, kernel.acc, is_stack, dots)):
+            return [
+                replace(step, kernel=replace(kernel, dots=dots is PAIRS and kernel.b is BFLOAT16))
+            ]
         if is_stack:
             each = sizes.floordiv(panels.array.nbytes, right.shape[-1])
             right = replace(right, strides=(*right.strides[:-1], each))
-        kernel = replace(kernel, b=None, bits=panels.kind.bits)
+        kernel = replace(kernel, b=None, bits=panels.kind.bits, dots=panels.kind.group > 1)
         return [replace(step, kernel=kernel, reads=(left, self._placed(right, panels), *others))]
 
     def _take(self, step: Step) -> list[Step]:
@@ -148,32 +176,42 @@ class _Packer:
         if table.dtype.compute is not FLOAT32 or not (panels := self._matrix(whole, FLOAT32)):
             return [step]
         table = replace(self._placed(table, panels), strides=(0,) * len(step.shape))
-        kernel = Standalone(Columns(0, panels.kind.bits), (table.dtype, indices.dtype, whole.dtype))
+        kernel = Standalone(
+            Columns(0, panels.kind.bits, panels.kind.group),
+            (table.dtype, indices.dtype, whole.dtype),
+        )
         parameters = length, panels.array[0].nbytes
         return [replace(step, kernel=kernel, reads=(table, indices), parameters=parameters)]
 
     def _convolution(self, step: Step, kernel: Product, op: Convolution) -> list[Step]:
         left, right, *others = step.reads
         (constant, _), groups, acc = self._constant(right), op.groups, kernel.acc
+        dots = (
+            None
+            if is_depthwise(op, constant.array.shape if constant else ())
+            else _dots_kind(kernel)
+        )
+        kernel = replace(kernel, dots=bool(dots))
         if not (op.is_fixed and isinstance(groups, int) and constant and constant.array.size):
-            return [step]
+            return [replace(step, kernel=kernel)]
         weights = constant.array
         inputs, outputs = weights.shape[-2:]
         kind = constant.cache.get(STORE_AS, Kind(acc)) if acc is FLOAT32 else Kind(acc)
-        kind = Kind(kind.dtype)  # only matmul has microkernels for quantised weights
+        # Only matmul has microkernels for weights with a scale for each group.
+        kind = dots or Kind(kind.dtype if kernel.a is acc else acc)
         winograd = WINOGRAD in constant.cache and kind.dtype is acc and _suits_winograd(op, weights)
         # Depthwise weights are packed as one matrix, and others as one for each group.
         count = 1 if (inputs, outputs) == (1, groups) else groups
 
         def make() -> Panels:
             matrix = _winograd_transformed(weights) if winograd else weights
-            return make_panels(
-                matrix.reshape(-1, count, outputs // count).swapaxes(0, 1), kind, acc
+            return _packed(
+                constant, matrix.reshape(-1, count, outputs // count).swapaxes(0, 1), kind, acc
             )
 
         panels = cached_on(constant, (count, winograd, kind), make)
         right, before = self._placed(right, panels), []
-        if right.dtype is not acc:
+        if right.dtype is not acc and not dots:
             narrow = Layout.dense(right.address, (panels.array.size,), right.dtype)
             wide = Layout.dense((symbol := Symbol("widened")).size, narrow.shape, acc)
             self.plan.temporaries[symbol] = wide.bytes

@@ -8,7 +8,7 @@ import numpy as np
 
 from opsmith import native_tables
 from opsmith.ir.constants import Constant
-from opsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from opsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from opsmith.ir.structural import Array
 
 PACKED_BYTES, GROUP, NR = (
@@ -20,11 +20,13 @@ _CHUNK = 1 << 17  # elements quantised at a time, so that the temporaries stay i
 class Kind(NamedTuple):
     dtype: DType  # of the weights, or of their scales if they have `bits`
     bits: int = 0
+    group: int = 1  # elements of a column that are adjacent, as `Gemm` in abi.h has it
 
     def __str__(self) -> str:
         return f"int{self.bits}" if self.bits else self.dtype.name
 
 
+PAIRS, QUADS = Kind(BFLOAT16, group=2), Kind(INT8, group=4)
 KINDS = {
     str(kind): kind
     for kind in (*map(Kind, (FLOAT32, FLOAT16, BFLOAT16)), Kind(BFLOAT16, 8), Kind(BFLOAT16, 4))
@@ -51,15 +53,19 @@ def squares(x: Array) -> float:
 def _plain(matrices: Array, kind: Kind, acc: DType) -> Panels:
     (groups, depth, cols), width = matrices.shape, PACKED_BYTES // acc.size
     count = -(-cols // width)
-    panels = _zeros((groups * count, depth, width), kind.dtype.numpy)
+    steps = -(-depth // kind.group)
+    panels = _zeros((groups * count, steps, width * kind.group), kind.dtype.numpy)
     is_exact = kind.dtype is acc or matrices.dtype == panels.dtype
     error = energy = 0.0
     for index, panel in enumerate(panels):
         part = matrices[index // count, :, index % count * width :][:, :width]
-        panel[:, : part.shape[1]] = part
+        stored = part.astype(panels.dtype, copy=False)
+        for first in range(kind.group):
+            rows = stored[first :: kind.group]
+            panel[: len(rows), first :: kind.group][:, : part.shape[1]] = rows
         if not is_exact:
             wide = part.astype(np.float32)
-            error += squares(panel[:, : part.shape[1]].astype(np.float32) - wide)
+            error += squares(stored.astype(np.float32) - wide)
             energy += squares(wide)
     return Panels(panels, kind=kind, error=error, energy=energy)
 
@@ -123,7 +129,10 @@ def _quantised(matrices: Array, kind: Kind) -> Panels:
 
 
 def make_panels(matrices: Array, kind: Kind, acc: DType) -> Panels:
-    """Packs each matrix in turn. Weights that `kind` cannot hold keep the accumulators' dtype."""
+    """Packs each matrix in turn. Weights that `kind` cannot hold keep the accumulators' dtype,
+    unless the microkernels multiply in that kind."""
     with np.errstate(all="ignore"):
         panels = _quantised(matrices, kind) if kind.bits else _plain(matrices, kind, acc)
-    return panels if np.isfinite(panels.error) else _plain(matrices, Kind(acc), acc)
+    return (
+        panels if kind.group > 1 or np.isfinite(panels.error) else _plain(matrices, Kind(acc), acc)
+    )

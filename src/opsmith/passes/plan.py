@@ -325,7 +325,8 @@ class Planner:
         else:
             access = [Access.ELEMENT if x else Access.SCALAR for x in varying]
             kernel = Kernel(graph, (*access, *stored))
-        places = (use[0].location for use in order if use in group.inline)
+        computed = (use[0] for use in order if use in group.inline)
+        places = (node.location for node in (*filter(None, [product]), *computed))
         lines, reads = tuple(dict.fromkeys(filter(None, places))), (*factors, *reads)
         self.plan.steps.append(
             Step(label, kernel, shape, reads, writes, parameters, lines, group.reason, len(factors))

@@ -14,6 +14,7 @@ from opsmith.backends.cpu.table import Table
 from opsmith.backends.cpu.units import (
     DirectConv,
     Gemm,
+    NarrowGemm,
     Quantised,
     Softmax,
     Sparse,
@@ -45,7 +46,12 @@ _LIGHT = 40  # instructions, past which a buffer's cost is not worth compiling a
 def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:
     _, keys, values, *mask, result = dtypes
     softmax = Softmax(result, mask[0] if mask else None, op.scale, op.causal)
-    return [softmax, Gemm(keys, result), Gemm(values, result)]
+    first = NarrowGemm(keys, packs=True) if op.precision else Gemm(keys, result)
+    return [
+        softmax,
+        first,
+        first if op.precision and op.precision.is_lossy else Gemm(values, result),
+    ]
 
 
 def _routine(op: Routine, dtypes: Sequence[DType]) -> list[Unit]:
@@ -56,7 +62,7 @@ def _routine(op: Routine, dtypes: Sequence[DType]) -> list[Unit]:
 _STANDALONE: dict[type[Anchor], Callable[[Any, Sequence[DType]], Sequence[Unit | int]]] = {
     Attention: _attention,
     Correlation: lambda op, dtypes: [Gemm(dtypes[0], dtypes[0].compute)],
-    Columns: lambda op, dtypes: [Unpack(op.bits, dtypes[0], dtypes[-1])],
+    Columns: lambda op, dtypes: [Unpack(op.bits, op.group, dtypes[0], dtypes[-1])],
     SparseProduct: lambda op, dtypes: [Sparse(op.combine, dtypes[0], dtypes[-1])],
     Take: lambda op, dtypes: [dtypes[0].size],
     TakeAlong: lambda op, dtypes: [dtypes[0].size],
@@ -79,13 +85,18 @@ def load_units(items: Sequence[Unit], *first: Job) -> list[int]:
 
 def _microkernels(kernel: Product, step: Step) -> list[Unit | int]:
     dtype = step.reads[1].dtype
+    if kernel.dots and isinstance(kernel.op, Convolution):
+        return [NarrowGemm(kernel.a), 0, 0]
+    if kernel.dots:
+        return [NarrowGemm(kernel.a, packs=kernel.b is not None)]
     if not isinstance(kernel.op, Convolution):
         own = Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.acc)
         return [own, kernel.bits] if isinstance(kernel.op, GroupedMatmul) else [own]
     channels, groups = step.parameters[:2]
     k = sizes.product([channels, *(axis.taps for axis in kernel.op.axes)])
     excesses = step.shape[1] - groups * (PACKED_BYTES // dtype.size - 1), k - groups * _SMALL_K
-    direct = DirectConv(dtype) if any(sizes.bounds(excess)[0] <= 0 for excess in excesses) else 0
+    is_thin = any(sizes.bounds(excess)[0] <= 0 for excess in excesses)
+    direct = DirectConv(kernel.a, kernel.acc) if is_thin else 0
     return [Gemm(dtype, kernel.acc), direct, Winograd(dtype) if kernel.winograd else 0]
 
 

@@ -11,7 +11,7 @@ from opsmith.ir.graph import Node
 from opsmith.ir.iteration import Lookup
 from opsmith.ir.leaves import Const, Input
 from opsmith.ir.native import NativeCall
-from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, Elementwise
+from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, WIDEN, Elementwise
 from opsmith.ir.regions import with_regions
 
 _EXACT = {"where", "negative", "abs", "minimum", "maximum", "floor", "ceil", "trunc", "convert"}
@@ -118,7 +118,7 @@ class Scope:
             return f"round_to({storage_type(node.dtype)}{{}}, {args})"
         if node.op in (MINIMUM, MAXIMUM) and (clamped := self._clamped(node)):
             return clamped
-        if node.op in (CAST, CONVERT):
+        if node.op in (CAST, CONVERT, WIDEN):
             return f"convert<{self.type(node.dtype)}>({args})"
         if node.dtype is BOOL and node.args[-1].dtype is not BOOL:
             return f"lanes_as<{self.type(BOOL)}>({node.op.name}({args}))"

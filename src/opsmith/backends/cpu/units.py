@@ -25,6 +25,14 @@ class Gemm:
 
 
 @dataclass(frozen=True)
+class NarrowGemm:
+    """The GEMM microkernels whose factors are bfloat16 or bytes."""
+
+    left: DType
+    packs: bool = False  # B comes in any layout, and not as micro-panels
+
+
+@dataclass(frozen=True)
 class Quantised:
     """The GEMM microkernels for weights of 8 or 4 bits."""
 
@@ -37,6 +45,7 @@ class Unpack:
     """A gather of columns from prepacked weights."""
 
     bits: int
+    group: int
     stored: DType
     result: DType
 
@@ -72,7 +81,8 @@ class Sparse:
 class DirectConv:
     """The microkernels of a convolution that is depthwise, or whose N or K is small."""
 
-    dtype: DType
+    image: DType
+    acc: DType
 
 
 @dataclass(frozen=True)
@@ -97,7 +107,7 @@ class Written:
     lines: list[str]
 
 
-Microkernels = Gemm | Quantised | DirectConv | Winograd | Dot | Sparse
+Microkernels = Gemm | NarrowGemm | Quantised | DirectConv | Winograd | Dot | Sparse
 Unit = Kernel | OneLane | Reduction | Product | Microkernels | Softmax | Template | Unpack | Written
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
@@ -105,7 +115,7 @@ LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 def c_type(unit: Unit) -> str:
     """The struct of abi.h that describes it."""
     names = {Product: "Matmul", Softmax: "Attention", Template: "Routine", Unpack: "Routine"}
-    names[Written] = "Procedure"
+    names |= {Written: "Procedure", NarrowGemm: "Gemm"}
     return names.get(type(unit), type(unit).__name__)
 
 
@@ -120,6 +130,10 @@ def kind_of(unit: Unit) -> str:
 def _acc_type(dtype: DType) -> str:
     """In C++ only unsigned integers may wrap."""
     return f"u{8 * dtype.size}" if dtype.is_integer else element_type(dtype)
+
+
+def _acc_and_stored(acc: DType, stored: DType) -> str:
+    return f"{_acc_type(acc)}, {_acc_type(acc) if stored is acc else storage_type(stored)}"
 
 
 def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
@@ -139,19 +153,22 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         types = f"{_acc_type(unit.acc)}, {storage_type(unit.left)}, {storage_type(unit.right)}"
         return {"dot.h"}, [f"static constexpr Dot {name} = make_dot<{types}>();"]
     if isinstance(unit, Gemm):
-        stored = _acc_type(unit.acc) if unit.stored is unit.acc else storage_type(unit.stored)
-        types = f"{_acc_type(unit.acc)}, {stored}"
+        types = _acc_and_stored(unit.acc, unit.stored)
         return {"gemm.h"}, [f"static constexpr Gemm {name} = make_gemm<{types}>();"]
+    if isinstance(unit, NarrowGemm):
+        made = f"make_{'packing' if unit.packs else 'prepacked'}_gemm<{storage_type(unit.left)}>()"
+        return {"narrow_gemm.h"}, [f"static constexpr Gemm {name} = {made};"]
     if isinstance(unit, Quantised):
         made = f"make_quantised<{unit.bits}, {storage_type(unit.left)}>()"
         return {"quantised.h"}, [f"static constexpr Quantised {name} = {made};"]
     if isinstance(unit, Unpack):
-        options = f"{storage_type(unit.result)}, {storage_type(unit.stored)}, {unit.bits}"
+        options = (
+            f"{storage_type(unit.result)}, {storage_type(unit.stored)}, {unit.bits}, {unit.group}"
+        )
         return {"columns.h"}, [f"static constexpr Routine {name} = Columns<{options}>::kRoutine;"]
     if isinstance(unit, DirectConv):
-        acc = _acc_type(unit.dtype)
-        fields = f".depthwise = Depthwise<{acc}>::run, .planar = Planar<{acc}>::run"
-        return {"conv_microkernels.h"}, [f"static constexpr DirectConv {name} = {{{fields}}};"]
+        made = f"make_direct_conv<{_acc_and_stored(unit.acc, unit.image)}>()"
+        return {"conv_microkernels.h"}, [f"static constexpr DirectConv {name} = {made};"]
     if isinstance(unit, Sparse):
         types = f"{storage_type(unit.source)}, {storage_type(unit.result)}, "
         types += element_type(unit.source.compute)
@@ -221,6 +238,8 @@ def element_sizes(unit: Unit) -> set[int]:
         return {node.dtype.size for node, access in operands if access}
     if isinstance(unit, Gemm):
         return {unit.stored.size, unit.acc.size}
+    if isinstance(unit, NarrowGemm):
+        return {unit.left.size, 4}
     if isinstance(unit, Softmax):
         return {unit.dtype.size, (unit.mask or unit.dtype).size}
     if isinstance(unit, Template | Unpack | Microkernels | OneLane | Written):

@@ -7,7 +7,7 @@ from typing import Any
 from opsmith.errors import ArgumentError
 from opsmith.frontend.array import views
 from opsmith.frontend.array.elementwise import fn
-from opsmith.frontend.array.factors import unrepeated
+from opsmith.frontend.array.factors import precision_of, unrepeated
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.primitive_calls import operand_type
 from opsmith.frontend.tracing.trace import current, located
@@ -46,18 +46,19 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
         pairs = (q, k), (k, v), (keys, values)
         if all(trace.shapes.is_zero(a.node.shape[-3] - b.node.shape[-3]) for a, b in pairs):
             k, v, grouped = keys, values, True
+    precision = precision_of(q, k, v)
     # A GPU multiplies half types as they are. The CPU widens keys and values as it reads them.
     q = Value(convert(q, dtype if trace.on_gpu else dtype.compute))
     k, v = (Value(convert(x, q.type if trace.differentiating else dtype)) for x in (k, v))
     if scale is None:
         head_dim = q.shape[-1]
-        if trace.on_gpu and trace.shapes.example(q.node.shape[-1]) is not None:
+        if (trace.on_gpu or precision) and trace.shapes.example(q.node.shape[-1]) is not None:
             head_dim = operator.index(
                 head_dim
             )  # the kernel applies a fixed scale, after the product
         scale = head_dim**-0.5 if isinstance(head_dim, Value) or head_dim else 1.0
     if isinstance(scale, Value):
-        q, scale = Value(convert(q * scale, q.type)), 1.0
+        q, scale, precision = Value(convert(q * scale, q.type)), 1.0, None
 
     batches = [(*x.node.shape[:-3], 1) if grouped else x.node.shape[:-2] for x in (k, v)]
     corners = (views.view(lift(0), [None] * len(s), s).node for s in (q.node.shape[:-2], *batches))
@@ -83,7 +84,8 @@ def attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: bool, group
         # the result's own order, which lets the kernel write to an output.
         at, place = (len(inner), len(batch)) if trace.on_gpu else (int(len(batch) > 1),) * 2
         operands = tuple(x.node for x in (q, k, v, mask) if x is not None)
-        whole = Value(trace.emit(Attention(float(scale), bool(causal), at), operands, q.type))
+        op = Attention(float(scale), bool(causal), at, precision)
+        whole = Value(trace.emit(op, operands, q.type))
         result = views.moveaxis(
             views.reshape(whole, (*batch[:place], rows, *batch[place:], value_dim)), place, -2
         )

@@ -1,11 +1,12 @@
 """Convolution over images whose channels come last. ir/convolution.py has the layouts."""
 
 import operator
+from dataclasses import replace
 from functools import reduce
 
 from opsmith.frontend.array import views
 from opsmith.frontend.array.elementwise import fn
-from opsmith.frontend.array.factors import sums_type
+from opsmith.frontend.array.factors import precision_of, sums_type
 from opsmith.frontend.array.windows import padded, split_axis, windows
 from opsmith.frontend.tracing.conversion import astype, from_parts, parts
 from opsmith.frontend.tracing.trace import current
@@ -24,6 +25,8 @@ def _emitted(op: Windowed, a: Value, b: Value) -> Value:
         (p, q), (r, s) = parts(a), parts(b)
         real = _emitted(op, p, r) - _emitted(op, q, s)
         return from_parts(real, _emitted(op, p, s) + _emitted(op, q, r))
+    if isinstance(op, Convolution):
+        op = replace(op, precision=precision_of(a, b))
     a, b = (astype(x, sums_type(x.type)) for x in (a, b))
     return Value(current().emit(op, (a.node, b.node), a.type))
 

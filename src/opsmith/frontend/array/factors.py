@@ -6,8 +6,9 @@ from opsmith.frontend.array import views
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value
-from opsmith.ir.dtypes import INT8, INT32, INT64, UINT8, DType
+from opsmith.ir.dtypes import BFLOAT16, INT8, INT32, INT64, UINT8, DType
 from opsmith.ir.graph import Node
+from opsmith.ir.precision import Precision
 from opsmith.ir.primitives import CAST, CONVERT, MULTIPLY
 from opsmith.ir.structural import Reshape, View, is_rounded
 
@@ -15,6 +16,13 @@ from opsmith.ir.structural import Reshape, View, is_rounded
 def sums_type(dtype: DType) -> DType:
     """Integers wrap, so the low bits of wider signed sums are right for any of them."""
     return (INT64 if dtype.size == 8 else INT32) if dtype.is_integer else dtype.compute
+
+
+def precision_of(*factors: Value) -> Precision | None:
+    """A CPU multiplies bfloat16 tensors with its dot products, which flush subnormals."""
+    trace = current()
+    is_narrow = all(x.type is BFLOAT16 for x in factors) and not (trace.strict or trace.on_gpu)
+    return Precision(BFLOAT16) if is_narrow else None
 
 
 def _viewed(node: Node, find: Callable[[Node], list[Value]]) -> list[Value]:

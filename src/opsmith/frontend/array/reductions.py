@@ -8,7 +8,7 @@ from typing import Any
 from opsmith.errors import TraceError
 from opsmith.frontend.array import gathered, views
 from opsmith.frontend.array.elementwise import fn, one_step
-from opsmith.frontend.array.factors import narrow_factors, sums_type
+from opsmith.frontend.array.factors import narrow_factors, precision_of, sums_type
 from opsmith.frontend.tracing.conversion import astype, convert, from_parts, parts
 from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.primitive_calls import finish, operand_type, promoted, refuse, where
@@ -342,7 +342,7 @@ def _product(a: Value, b: Value, as_fold: bool = False) -> Value:
     if gathered.can_group(a, b):
         sums = gathered.grouped_product(a, b, summed)
     else:
-        sums = Value(trace.emit(Matmul(), (a.node, b.node), summed))
+        sums = Value(trace.emit(Matmul(precision=precision_of(a, b)), (a.node, b.node), summed))
     return _as(sums if scale is None else sums * _as(scale, dtype.compute), dtype)
 
 

@@ -10,21 +10,23 @@
 
 namespace opsmith {
 
-template <class T> struct Depthwise {
+// T is the type of the accumulators and of the weights, and Stored is the image's.
+template <class T, class Stored> struct Depthwise {
   static constexpr int kLanes = kVectorBytes / sizeof(T);
   using V = Vec<T, kLanes>;
 
   template <int Windows, class Count>
   OPS_INLINE void microkernel(const DepthwiseArgs& r, i64 first, i64 channel, Count count) {
     const i64 at = channel * sizeof(T), stride = r.image_stride;
-    const char *image = r.image + first * stride + at,
+    const char *image = r.image + first * stride + channel * sizeof(Stored),
                *weights =
                    r.weights + (u64)at / kPackedBytes * r.panel_stride + (u64)at % kPackedBytes;
     V acc[Windows] = {};
     for (const DepthwiseArgs::Tap *tap = r.taps, *end = tap + r.tap_count; tap != end; tap++) {
       const V weight = load_bits<V>(weights + tap->weight, Full{});
       const char* pixel = image + tap->image;
-      OPS_EACH (i, Windows) acc[i] = fma(load_bits<V>(pixel + i * stride, count), weight, acc[i]);
+      OPS_EACH (i, Windows)
+        acc[i] = fma(widened<Stored, V>(pixel + i * stride, count), weight, acc[i]);
     }
     OPS_EACH (i, Windows) store_bits(r.acc + (first + i) * r.acc_stride + at, acc[i], Full{});
   }
@@ -99,6 +101,12 @@ template <class T> struct Planar {
     }
   }
 };
+
+template <class T, class Stored> constexpr DirectConv make_direct_conv() {
+  DirectConv direct{.depthwise = Depthwise<T, Stored>::run, .image_size = sizeof(Stored)};
+  if constexpr (sizeof(T) == sizeof(Stored)) direct.planar = Planar<T>::run;
+  return direct;
+}
 
 // The interpolation points are 0, +-kA, +-kB and infinity, which lose less accuracy than the usual
 // 1 and 2. passes/pack.py has the filter transform to match.

@@ -27,7 +27,11 @@ class Convolve : Strips {
     const Winograd* winograd;
   };
 
-  static int run(const Units& units, const Geometry& geometry, Space& space, Host& host) {
+  struct Sizes : Geometry {
+    i64 fill;  // the byte that padding holds, which is a quantised image's zero point
+  };
+
+  static int run(const Units& units, const Sizes& geometry, Space& space, Host& host) {
     if (space.count(kN, space.rank) == 0) return 0;
     while (space.rank < kM + kAxes + 1) space.insert_unit(space.rank - 1);
     i64 phases[kAxes], phase[kAxes], out_sizes[kAxes], count = 1;
@@ -39,7 +43,9 @@ class Convolve : Strips {
     int failure = 0;
     for (i64 index = 0; index < count && (!failure || failure == kNoMemory); index++) {
       for (i64 d = 0, rest = index; d < kAxes; rest /= phases[d++]) phase[d] = rest % phases[d];
-      const Im2col im2col(geometry, space.data[kA], units.gemm.acc_size, out_sizes, phase);
+      const i64 size = units.direct ? units.direct->image_size : units.gemm.a_element();
+      Im2col im2col(geometry, space.data[kA], size, out_sizes, phase);
+      im2col.fill = geometry.fill;
       Space phase_space;
       phase_space.assign(space);
       for (int d = 0; d < kAxes && geometry.transposed; d++)
@@ -67,12 +73,12 @@ class Convolve : Strips {
     groups_ = depthwise_ ? 1 : whole.groups;
     outputs_ = space.shape[kN] / groups_;
     // With few channels, weights that are packed here hold only this phase's taps, so K is one run.
-    skips_taps_ =
-        im2col.skips_taps && (kernel_.b == kPrepacked || depthwise_ || im2col.inputs >= 32);
+    const bool fills_lanes = im2col.inputs % gemm_.group == 0;
+    skips_taps_ = im2col.skips_taps &&
+                  (kernel_.b == kPrepacked || depthwise_ || (im2col.inputs >= 32 && fills_lanes));
+    in_place_ = im2col.is_pointwise && fills_lanes;
     compacts_ = im2col.skips_taps && !skips_taps_;
-    panel_bytes_ =
-        (compacts_ ? im2col.gemm_k() : (winograd_ ? kPoints : whole.taps()) * im2col.inputs) *
-        kPackedBytes;
+    panel_bytes_ = gemm_.steps(packed_k()) * kPackedBytes;
     panels_ = ceil_div(outputs_ * gemm_.acc_size, kPackedBytes);
     planar_ =
         suits_planar() && planes_.plan(im2col, depthwise_ ? outputs_ : im2col.inputs, gemm_.lanes);
@@ -80,14 +86,15 @@ class Convolve : Strips {
             ((depthwise_ || planar_ ? 1.0
               : winograd_           ? 0.2
                                     : 0.5) *
-                 im2col.gemm_k() / gemm_.lanes +
+                 gemm_.steps(im2col.gemm_k()) / gemm_.lanes +
              element_cost(kernel_.epilogue));
     threads_ = host.threads_for(cost_);
     m_shares_ = threads_;
     space.merge(kM, space.rank);
     if (space.rank == kM) space.insert_unit(kM);
     per_tap_ = !winograd_ && !depthwise_ && !planar_ && !im2col.is_pointwise && outputs_ <= 32 &&
-               im2col.inputs >= 32 && im2col.axes[kLast].windows >= Gemm::kMR;
+               im2col.inputs >= 32 && fills_lanes && !im2col.fill &&
+               im2col.axes[kLast].windows >= Gemm::kMR;
     winograd_                ? plan_winograd()
     : planar_                ? plan_planar()
     : depthwise_ || per_tap_ ? plan_lines()
@@ -101,13 +108,17 @@ class Convolve : Strips {
     const i64 count = ceil_div(ceil_div(total, most), count_unit) * count_unit;
     return max<i64>(ceil_div(ceil_div(total, max<i64>(count, 1)), unit), 1) * unit;
   }
+  i64 packed_k() const {
+    return compacts_ ? im2col_.gemm_k()
+                     : (winograd_ ? kPoints : im2col_.whole.taps()) * im2col_.inputs;
+  }
   i64 panel_cols() const { return kPackedBytes / gemm_.acc_size; }
   i64 col_unit() const { return max<i64>(gemm_.nr, panel_cols()); }
   i64 whole_panels(i64 cols) const { return ceil_div(cols, panel_cols()) * panel_cols(); }
 
   void plan_im2col() {
-    const i64 depth = im2col_.gemm_k(), size = gemm_.acc_size;
-    kc_ = block_size(skips_taps_ ? im2col_.inputs : depth, kAccumulateK, 16);
+    const i64 depth = im2col_.gemm_k(), size = im2col_.size, group = gemm_.group;
+    kc_ = block_size(skips_taps_ ? im2col_.inputs : depth, kAccumulateK * group, 16 * group);
     // Weights that many rows use stay in the cache. Otherwise they stream through it once.
     const i64 fit = kL2Bytes / max<i64>(depth * size, 1);
     streams_weights_ = m_ <= 256 || fit < min<i64>(outputs_, 128);
@@ -118,7 +129,7 @@ class Convolve : Strips {
     task_cols_ = block_size(outputs_, streams_weights_ ? 256 : min<i64>(fit, 512), col_unit(),
                             threads_ / m_shares_);
     nc_ = whole_panels(task_cols_ = min(task_cols_, outputs_));
-    strip_ = nc_ <= 64 && im2col_.is_pointwise ? 48 : nc_ <= 128 && kc_ <= 192 ? 24 : 12;
+    strip_ = nc_ <= 64 && in_place_ ? 48 : nc_ <= 128 && kc_ <= 192 * group ? 24 : 12;
     mc_ = streams_weights_ ? block_size(m_, 256, Gemm::kMR, m_shares_) : strip_;
     input_ = layout_.add(strip_ * (kc_ * size + Im2col::kOverrun));
     plan_strips(blocks_k() ? mc_ + strip_ : 2 * strip_, 2 * strip_);
@@ -139,7 +150,7 @@ class Convolve : Strips {
   // If N cannot fill a vector, or K is so small that transposing the result would cost the most.
   bool suits_planar() const {
     const int last = space_.operands - 1;
-    if (!direct_ || winograd_ || im2col_.gemm_k() == 0) return false;
+    if (!direct_ || !direct_->planar || winograd_ || im2col_.gemm_k() == 0) return false;
     if (depthwise_) return 2 * outputs_ < panel_cols();
     return (outputs_ < panel_cols() && !im2col_.is_pointwise) ||
            (im2col_.gemm_k() <= DirectConv::kSmallK && step(kM, last) == arg(last).size);
@@ -196,18 +207,40 @@ class Convolve : Strips {
   // Into micro-panels, as passes/pack.py does with constant weights.
   static int pack_weights(const void* context, i64 begin, i64 end, int) {
     const Convolve& self = *(const Convolve*)context;
-    const i64 size = self.gemm_.acc_size, pitch = self.space_.shape[kN] * size;
+    const i64 size = self.gemm_.a_element(), pitch = self.space_.shape[kN] * size,
+              depth = self.packed_k(), width = self.panel_cols();
     for (i64 panel = begin; panel < end; panel++) {
-      const i64 at = panel % self.panels_ * kPackedBytes, group_bytes = self.outputs_ * size;
-      const char* first = self.space_.data[kB] + panel / self.panels_ * group_bytes + at;
+      const i64 col = panel % self.panels_ * width, cols = min(width, self.outputs_ - col);
+      const char* first =
+          self.space_.data[kB] + (panel / self.panels_ * self.outputs_ + col) * size;
+      auto row = [&](i64 k) {
+        return first + (self.compacts_ ? self.im2col_.weight_row(k) : k) * pitch;
+      };
       char* to = self.weights_ + panel * self.panel_bytes_;
-      for (i64 k = 0; k < self.panel_bytes_ / kPackedBytes; k++, to += kPackedBytes) {
-        const char* const from = first + (self.compacts_ ? self.im2col_.weight_row(k) : k) * pitch;
-        if (group_bytes - at >= kPackedBytes) __builtin_memcpy(to, from, kPackedBytes);
-        else __builtin_memcpy(__builtin_memset(to, 0, kPackedBytes), from, group_bytes - at);
+      for (i64 k = 0; k < depth; k += self.gemm_.group, to += kPackedBytes) {
+        if (self.gemm_.group > 1)
+          interleave(to, row(k), k + 1 < depth ? row(k + 1) : nullptr, cols);
+        else if (cols == width) __builtin_memcpy(to, row(k), kPackedBytes);
+        else __builtin_memcpy(__builtin_memset(to, 0, kPackedBytes), row(k), cols * size);
       }
     }
     return 0;
+  }
+
+  // Two rows of bfloat16, as one of a micro-panel. Bytes always come prepacked.
+  static void interleave(char* to, const char* even, const char* odd, i64 cols) {
+    using V = Vec<u16, 8>;
+    V rows[2][2] = {};
+    auto read = [&](V* row, const char* from) {
+      if (cols == 16) __builtin_memcpy(row, from, 32);
+      else __builtin_memcpy(row, from, 2 * cols);
+    };
+    read(rows[0], even);
+    if (odd) read(rows[1], odd);
+    OPS_EACH (half, 2) {
+      store_bits(to + 32 * half, zip<0>(rows[0][half], rows[1][half], Count<8>{}), Full{});
+      store_bits(to + 32 * half + 16, zip<4>(rows[0][half], rows[1][half], Count<8>{}), Full{});
+    }
   }
 
   struct Task {
@@ -281,7 +314,8 @@ class Convolve : Strips {
   }
 
   char* weights_at(const Task& t, i64 k) const {
-    return weights_ + (t.group * panels_ + t.col / panel_cols()) * panel_bytes_ + k * kPackedBytes;
+    return weights_ + (t.group * panels_ + t.col / panel_cols()) * panel_bytes_ +
+           gemm_.steps(k) * kPackedBytes;
   }
 
   // Prefetches micro-panels [first, end) of the weights, in the block after `depth` rows from `k`.
@@ -289,9 +323,10 @@ class Convolve : Strips {
   void add_next_weights(PrefetchList& upcoming, const Task& t, i64 k, i64 depth, i64 first,
                         i64 end) const {
     char* next = weights_at(t, k + depth);
-    if ((k + depth) * kPackedBytes == panel_bytes_)
+    if (gemm_.steps(k + depth) * kPackedBytes == panel_bytes_)
       next = weights_at(t, 0) + panels(t) * panel_bytes_;
-    upcoming.add({next + first * panel_bytes_, kPackedBytes, panel_bytes_}, end - first, depth);
+    upcoming.add({next + first * panel_bytes_, kPackedBytes, panel_bytes_}, end - first,
+                 gemm_.steps(depth));
   }
 
   // Prefetches the epilogue's operands for these rows, whose loads and stores would otherwise miss.
@@ -335,14 +370,14 @@ class Convolve : Strips {
                .c_stride = acc.row_step,
                .m = rows,
                .n = cols,
-               .k = depth,
+               .k = gemm_.steps(depth),
                .accumulate = add};
     prefetch(p, upcoming);
     gemm_.multiply(p);
   }
 
   int run_im2col(const Task& t) const {
-    const i64 depth = im2col_.gemm_k(), inputs = im2col_.inputs, size = gemm_.acc_size;
+    const i64 depth = im2col_.gemm_k(), inputs = im2col_.inputs, size = im2col_.size;
     const i64 count = t.end_row - t.row;
     for (i64 k = 0, kc;; k += kc) {
       i64 weight_row = k;
@@ -352,14 +387,17 @@ class Convolve : Strips {
         kc = min(kc, inputs - k % inputs);
       }
       const bool is_last = k + kc == depth;
+      const i64 bytes = gemm_.steps(kc) * gemm_.acc_size;
       for (i64 row = t.row, rows; row < t.end_row; row += rows) {
-        rows = t.end_row - row < strip_ + 3 && im2col_.is_pointwise ? t.end_row - row
-                                                                    : min(strip_, t.end_row - row);
-        Grid a{t.scratch + input_, size, kc * size + Im2col::kOverrun * (kc < 64)};
-        if (im2col_.is_pointwise)
+        rows = t.end_row - row < strip_ + 3 && in_place_ ? t.end_row - row
+                                                         : min(strip_, t.end_row - row);
+        Grid a{t.scratch + input_, size, bytes + Im2col::kOverrun * (bytes < 256)};
+        if (in_place_)
           a = Grid{(char*)im2col_.data, size, im2col_.pitches[kAxes]}.from(row,
                                                                            t.group * inputs + k);
         else im2col_.pack(a.data, a.row_step, t.group, row, rows, k, kc);
+        for (i64 i = 0; kc * size < bytes && size == 2 && i < rows; i++)
+          *(u16*)a.at(i, kc) = 0;  // a stale NaN would survive its weight of zero
         const i64 done = row - t.row;
         char* acc = t.scratch + acc_ + (blocks_k() ? done : 0) * acc_stride_;
         PrefetchList upcoming;
@@ -380,8 +418,8 @@ class Convolve : Strips {
   int run_per_tap(const Task& t) const {
     const Im2col& x = im2col_;
     const Im2col::Axis& last = x.axes[kLast];
-    const i64 size = gemm_.acc_size, pitch = last.stride * x.pitches[kAxes];
-    const Grid acc{t.scratch + acc_, size, acc_stride_};
+    const i64 size = x.size, pitch = last.stride * x.pitches[kAxes];
+    const Grid acc{t.scratch + acc_, gemm_.acc_size, acc_stride_};
     __builtin_memset(acc.data, 0, (t.end_row - t.row) * acc_stride_);
     Im2col::Window at = x.window(t.row);
     for (i64 row = t.row, run; row < t.end_row; row += run, x.advance(at, run)) {
@@ -522,6 +560,7 @@ class Convolve : Strips {
   f64 cost_;
   int threads_;
   bool depthwise_, streams_weights_, per_tap_, planar_, skips_taps_, compacts_;
+  bool in_place_;  // the image is the im2col matrix already
   Planes planes_;
   int m_shares_;              // threads' shares of M, each of `m_blocks_` blocks
   i64 m_, groups_, outputs_;  // the outputs are one group's

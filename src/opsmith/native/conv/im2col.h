@@ -104,7 +104,7 @@ struct Im2col {
         }
   }
 
-  // Copies `rows` by `count` of the matrix, from `row` and `k` on. Padding gives zeros.
+  // Copies `rows` by `count` of the matrix, from `row` and `k` on. Padding gives bytes of `fill`.
   void pack(char* to, i64 pitch, i64 group, i64 row, i64 rows, i64 k, i64 count) const {
     const Axis& last = axes[kLast];
     const bool taps_adjacent = last.dilation == 1 && whole.groups == 1;  // and so copied as one run
@@ -133,7 +133,7 @@ struct Im2col {
             continue;
           }
           const i64 low = max<i64>(-x, 0), high = min(limit - x, bytes);
-          if (high - low < bytes) __builtin_memset(out, 0, bytes);
+          if (high - low < bytes) __builtin_memset(out, fill, bytes);
           // Not memcpy: a built library links it unversioned, and so gets glibc's old, slow one.
           if (low < high) __builtin_memmove(out + low, line + x + low, high - low);
         }
@@ -150,6 +150,7 @@ struct Im2col {
   Axis axes[kAxes];
   bool is_pointwise = true;  // a 1x1 convolution, whose image is the matrix already
   bool skips_taps = false;
+  int fill = 0;
 
  private:
   static Axis phase_of(const Geometry::Axis& given, i64 out_sizes, i64 phase) {

@@ -47,6 +47,8 @@ PyObject* unbind_thread(PyObject*, PyObject*) {
 
 PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level()); }
 
+PyObject* get_cpu_features(PyObject*, PyObject*) { return PyLong_FromLong(cpu_features()); }
+
 // The address of a function for a built library's `set_interrupt`.
 PyObject* signal_poller(PyObject*, PyObject*) {
   bool (*poll)() = [] {
@@ -87,6 +89,7 @@ PyMethodDef functions[] = {
     {"dispatcher_of", dispatcher_of, METH_O, nullptr},
     {"empty", empty, METH_VARARGS, nullptr},
     {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
+    {"cpu_features", get_cpu_features, METH_NOARGS, nullptr},
     {"buffer_runner", buffer_runner, METH_NOARGS, nullptr},
     {"signal_poller", signal_poller, METH_NOARGS, nullptr},
     {"make_ufunc", make_ufunc, METH_VARARGS, nullptr},

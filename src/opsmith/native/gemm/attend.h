@@ -23,7 +23,12 @@ class Attend {
 
   static int run(Units units, Space& space, Host& host) {
     if (space.shape[kValueDim] == 0 || space.count(kQueries, space.rank) == 0) return 0;
-    Attend self(units, space, host);
+    // A few queries read K and V in place, which only the fallback of dot products does.
+    auto chosen = [&](const Gemm& gemm) -> const Gemm& {
+      return gemm.group > 1 && space.shape[kQueries] <= kFewQueries ? *gemm.fallback
+                                                                    : runnable(gemm);
+    };
+    Attend self({units.kernel, chosen(units.keys), chosen(units.values)}, space, host);
     self.memory_ = host.scratch(host, self.threads_ * self.layout_.bytes);
     if (!self.memory_) return kNoMemory;
     for (int thread = 0; thread < self.threads_; thread++)
@@ -76,10 +81,10 @@ class Attend {
     query_block_ = padded(ceil_div(queries, ceil_div(threads_, batch * head_blocks_)), kStrip);
     query_blocks_ = ceil_div(queries, query_block_);
     layout_.add(sizeof(Cached));
-    packed_keys_ = layout_.add(in_place_ ? 0 : padded_keys * head_dim * size);
-    packed_values_ = layout_.add(in_place_ ? 0 : keys * value_dim * size);
+    packed_keys_ = layout_.add(in_place_ ? 0 : padded_keys * gemm_.steps(head_dim) * size);
+    packed_values_ = layout_.add(in_place_ ? 0 : value_gemm_.steps(keys) * value_dim * size);
     narrow_ = layout_.add(in_place_ ? 0 : max(keys, head_dim) * gemm_.nr * 2);
-    query_ = layout_.add(kStrip * head_dim * size);
+    query_ = layout_.add(kStrip * (query_stride_ = aligned(head_dim * size)));
     scores_ = layout_.add(kStrip * (padded_keys * size + 64));
     mask_ = layout_.add(kStrip * keys * kernel_.mask_size);
     result_ = layout_.add(kStrip * (result_stride_ = value_dim * size));
@@ -124,18 +129,6 @@ class Attend {
     return {kernel_.causal ? 0 : found.first / gemm_.nr * gemm_.nr, found.end};
   }
 
-  void pack(const Gemm& gemm, char* scratch, char* to, Grid from, i64 k, i64 cols) const {
-    const i64 panel = gemm.nr, size = gemm.b_size;
-    if (from.col_step == size)
-      return gemm.pack_b({.b = from.data, .c = to, .b_stride = from.row_step, .n = cols, .k = k});
-    for (i64 col = 0; col < cols; col += panel, to += k * panel * gemm.acc_size) {
-      char* target = size < gemm.acc_size ? scratch + narrow_ : to;
-      if (cols - col < panel) __builtin_memset(target, 0, k * panel * size);
-      copy_grid(size, {target, size, panel * size}, from.from(0, col), k, min(panel, cols - col));
-      if (target != to) gemm.widen[kNarrow](to, target, k * panel);
-    }
-  }
-
   void in_k_slices(void (*microkernel)(const GemmArgs&), GemmArgs p, i64 b_step) const {
     for (i64 rest = p.k; p.k = min(rest, kAccumulateK), microkernel(p), rest > kAccumulateK;
          rest -= kAccumulateK) {
@@ -145,13 +138,17 @@ class Attend {
     }
   }
 
-  // C = A B, where B is in micro-panels that `pack` made with `packed_k` rows.
-  void multiply_packed(GemmArgs p, i64 packed_k) const {
-    p.b_stride = gemm_.nr * gemm_.acc_size;
-    p.b_panel_stride = packed_k * p.b_stride;
-    p.b_vector_stride = gemm_.lanes * gemm_.acc_size;
-    p.n = padded(p.n, gemm_.lanes);
-    in_k_slices(gemm_.multiply, p, p.b_stride);
+  // C = A B, where B is in micro-panels of `packed_k` elements. A is rounded in place, if the
+  // microkernels take a narrower type.
+  void multiply_packed(const Gemm& gemm, GemmArgs p, i64 packed_k) const {
+    for (i64 row = 0; gemm.narrow && row < p.m; row++)
+      gemm.narrow((char*)p.a + row * p.a_stride, p.a + row * p.a_stride, p.k);
+    p.k = gemm.steps(p.k);
+    p.b_stride = gemm.nr * gemm.acc_size;
+    p.b_panel_stride = gemm.steps(packed_k) * p.b_stride;
+    p.b_vector_stride = gemm.lanes * gemm.acc_size;
+    p.n = padded(p.n, gemm.lanes);
+    in_k_slices(gemm.multiply, p, p.b_stride);
   }
 
   struct Task {
@@ -172,8 +169,8 @@ class Attend {
       return grid.from(row, 0);
     };
     Grid query = t.query.from(row, 0), mask = t.mask.from(row, keys.first);
-    if (t.heads > 1 || query.col_step != size) {
-      query = {t.scratch + query_, size, head_dim * size};
+    if (t.heads > 1 || query.col_step != size || gemm_.narrow) {
+      query = {t.scratch + query_, size, query_stride_};
       for (i64 head = 0; head < t.heads; head++)
         copy_grid(size, query.from(head * rows, 0), of_head(t.query, kQuery, head), rows, head_dim);
     }
@@ -199,8 +196,8 @@ class Attend {
         p.prefetch = upcoming.schedule(4, ceil_div(count, 4) * ceil_div(head_dim, 4 * gemm_.lanes));
       in_k_slices(gemm_.dots_in_place, p, gemm_.b_size);
     } else {
-      p.b = t.scratch + packed_keys_ + skipped * head_dim * size;
-      multiply_packed(p, head_dim);
+      p.b = t.scratch + packed_keys_ + skipped * gemm_.steps(head_dim) * size;
+      multiply_packed(gemm_, p, head_dim);
     }
     for (i64 head = 0; head < t.heads; head++)
       kernel_.softmax({.data = scores.at(head * rows, 0),
@@ -227,8 +224,8 @@ class Attend {
     if (in_place_) {
       in_k_slices(value_gemm_.multiply_in_place, p, p.b_stride);
     } else {
-      p.b = t.scratch + packed_values_ + skipped * gemm_.nr * size;
-      multiply_packed(p, t.keys.count());
+      p.b = t.scratch + packed_values_ + value_gemm_.steps(skipped) * gemm_.nr * size;
+      multiply_packed(value_gemm_, p, t.keys.count());
     }
     for (i64 head = 0; head < t.heads; head++)
       copy_grid(size, of_head(t.out, space_.operands - 1, head), result.from(head * rows, 0), rows,
@@ -258,10 +255,11 @@ class Attend {
     t.keys =
         same_mask ? cached.visible : visible(t.mask, first, end - first, {0, space_.shape[kKeys]});
     if (!in_place_ && !(same_mask && cached.keys == t.key.data && cached.values == t.value.data)) {
-      pack(gemm_, scratch, scratch + packed_keys_, t.key.from(0, t.keys.first),
-           space_.shape[kHeadDim], t.keys.count());
-      pack(value_gemm_, scratch, scratch + packed_values_, t.value.from(t.keys.first, 0),
-           t.keys.count(), space_.shape[kValueDim]);
+      Packer{gemm_, scratch + narrow_}.panels(scratch + packed_keys_, t.key.from(0, t.keys.first),
+                                              space_.shape[kHeadDim], t.keys.count());
+      Packer{value_gemm_, scratch + narrow_}.panels(scratch + packed_values_,
+                                                    t.value.from(t.keys.first, 0), t.keys.count(),
+                                                    space_.shape[kValueDim]);
     }
     cached = {
         .mask = mask, .keys = t.key.data, .values = t.value.data, .row = first, .visible = t.keys};
@@ -281,7 +279,7 @@ class Attend {
   }
 
   const Attention& kernel_;
-  const Gemm &gemm_, &value_gemm_;  // they differ only in B's storage type
+  const Gemm &gemm_, &value_gemm_;  // they share their accumulators' type and NR
   Space& space_;
   Host& host_;
   f64 cost_;
@@ -290,7 +288,8 @@ class Attend {
   i64 task_heads_, head_blocks_;    // of the heads that share K, V and the mask
   i64 query_block_, query_blocks_;  // of one head's queries
   ScratchLayout layout_;            // of each thread's scratch
-  i64 packed_keys_, packed_values_, narrow_, query_, scores_, mask_, result_, result_stride_;
+  i64 packed_keys_, packed_values_, narrow_, query_, scores_, mask_, result_;
+  i64 query_stride_, result_stride_;
   char* memory_;
 };
 

@@ -5,14 +5,15 @@
 namespace opsmith {
 
 // Its operands are the micro-panels, an index, and that column as a line of Out. Stored is the type
-// of the weights, or of their scales if they are quantised to Bits.
-template <class Out, class Stored, int Bits> struct Columns {
+// of the weights, or of their scales if they are quantised to Bits. Group is as in abi.h's `Gemm`.
+template <class Out, class Stored, int Bits, int Group> struct Columns {
   using V = Vec<f32, 4>;
   static constexpr int kNR = Quantised::kNR, kGroup = Quantised::kGroup;
 
   OPS_INLINE V element(const char* panel, u64 col, u64 k) {
     if constexpr (Bits == 0) {
-      return Memory<Stored, V>::load(panel + (k * kNR + col) * sizeof(Stored), One{});
+      const u64 at = (k / Group * kNR + col) * Group + k % Group;
+      return Memory<Stored, V>::load(panel + at * sizeof(Stored), One{});
     } else {
       const char* group = panel + k / kGroup * Quantised::packed_group_bytes(Bits);
       const u64 quad = k % kGroup / 4, nibbles = 8 / Bits;

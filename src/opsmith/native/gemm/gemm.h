@@ -13,24 +13,13 @@
 #pragma once
 #include "prefetch.h"
 #include "fold.h"
+#include "lane_dots.h"
 
 #if !defined(__clang__)
 #pragma GCC optimize("no-schedule-insns")  // it hoists broadcasts and spills accumulators
 #endif
 
 namespace opsmith {
-
-// With a plain `fma`, GCC moves the accumulators between registers, and spills some.
-template <class V> OPS_INLINE void accumulate(V& acc, V a, V b) {
-#if defined(__FMA__)
-  if constexpr (!kIsFloat<V>) acc += a * b;
-  else if constexpr (kSize<V> == 4)
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
-  else asm volatile("vfmadd231pd %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
-#else
-  acc = fma(a, b, acc);
-#endif
-}
 
 template <class Stored, class V, class C> OPS_INLINE V widened(const char* from, C count) {
   if constexpr (sizeof(Stored) > 1) return Memory<Stored, V>::load(from, count);
@@ -40,7 +29,7 @@ template <class Stored, class V, class C> OPS_INLINE V widened(const char* from,
 }
 
 // T is the accumulators' type, and Stored is B's.
-template <class T, class Stored> struct GemmMicrokernels {
+template <class T, class Stored, class Dot = LaneDot<>> struct GemmMicrokernels {
   static constexpr int kLanes = kVectorBytes / sizeof(T), kMR = Gemm::kMR;
 #if defined(__AVX512F__) || defined(__aarch64__)
   static constexpr int kVectors = 4;  // 24 of 32 registers are accumulators
@@ -71,22 +60,27 @@ template <class T, class Stored> struct GemmMicrokernels {
     OPS_EACH (i, MR)
       OPS_EACH (j, Vectors) acc[i][j] = V{};
     auto advance = [&](int k) __attribute__((always_inline)) {
-      V b_values[Vectors];
       const char* row = b;
       b += b_stride;
       asm("" : "+r"(b));  // or GCC precomputes each step's offsets, and spills them
-      OPS_EACH (j, Vectors)
-        b_values[j] = widened<Stored, V>(
-            row + j / kPanelVectors * panel_stride + j % kPanelVectors * step, count);
-      if constexpr (PacksB) {
-        OPS_EACH (line, (Vectors * kLanes * sizeof(Stored) + 63) / 64)
-          __builtin_prefetch(row + 3 * Vectors * sizeof(V) + 64 * line, 0, 2);
+      OPS_EACH (part, Dot::kParts) {
+        V b_values[Vectors];
+        if (part) asm("" : "+r"(row), "+r"(a));  // to load again is cheaper than to spill
         OPS_EACH (j, Vectors)
-          store_bits(packed + (k * Vectors + j) * sizeof(V), b_values[j], Full{});
-      }
-      OPS_EACH (i, MR) {
-        V a_value = load_bits<V>(a + i * a_stride + k * sizeof(T), One{});
-        OPS_EACH (j, Vectors) accumulate(acc[i][j], a_value, b_values[j]);
+          b_values[j] = Dot::right(
+              widened<Stored, V>(row + j / kPanelVectors * panel_stride + j % kPanelVectors * step,
+                                 count),
+              part);
+        if constexpr (PacksB) {
+          OPS_EACH (line, (Vectors * kLanes * sizeof(Stored) + 63) / 64)
+            __builtin_prefetch(row + 3 * Vectors * sizeof(V) + 64 * line, 0, 2);
+          OPS_EACH (j, Vectors)
+            store_bits(packed + (k * Vectors + j) * sizeof(V), b_values[j], Full{});
+        }
+        OPS_EACH (i, MR) {
+          V a_value = Dot::left(load_bits<V>(a + i * a_stride + k * sizeof(T), One{}), part);
+          OPS_EACH (j, Vectors) Dot::add(acc[i][j], a_value, b_values[j]);
+        }
       }
     };
     auto move = [&](int steps) __attribute__((always_inline)) {
@@ -94,7 +88,7 @@ template <class T, class Stored> struct GemmMicrokernels {
       packed += steps * Vectors * sizeof(V);
     };
     // Unrolls K: where two hardware threads share a core, loop overhead costs a tenth.
-    constexpr int kUnroll = MR >= 4 && Vectors > 1 ? 4 : 1;
+    constexpr int kUnroll = MR >= 4 && Vectors > 1 ? 4 / Dot::kParts : 1;
     const i64 interval = (p.prefetch ? p.prefetch->interval : p.k) * sizeof(T);
     for (const char* const last = a + (p.k & -kUnroll) * sizeof(T); a != last;) {
       if constexpr (!PacksB && kUnroll > 1) prefetch_burst(p.prefetch);
@@ -179,8 +173,9 @@ template <class T, class Stored> struct GemmMicrokernels {
 
   // A smaller MR leaves registers for a wider microkernel.
   static __attribute__((noinline)) void multiply(const GemmArgs& p) {
-    if (p.n > 0 && p.n <= kLanes && p.k > 1 && p.k <= Gemm::kTinyK && !p.accumulate)
-      return tiny_k<Gemm::kTinyK, kLanes>(p, p.n - p.n_padding);
+    if constexpr (Dot::kGroup == 1)
+      if (p.n > 0 && p.n <= kLanes && p.k > 1 && p.k <= Gemm::kTinyK && !p.accumulate)
+        return tiny_k<Gemm::kTinyK, kLanes>(p, p.n - p.n_padding);
     for (i64 row = 0, rows; row < p.m; row += rows) {
       switch (rows = next_mr(p.m - row)) {
         case 1:
@@ -287,7 +282,7 @@ template <class T, class Stored> struct GemmMicrokernels {
         prefetch_lines<NR * kLanes * sizeof(Stored)>(next + k * NR * sizeof(Stored));
       OPS_EACH (j, NR) {
         V b_value = widened<Stored, V>(b + j * b_stride + k * sizeof(Stored), count);
-        OPS_EACH (i, MR) accumulate(acc[i][j], a_values[i], b_value);
+        OPS_EACH (i, MR) Dot::add(acc[i][j], a_values[i], b_value);
       }
     };
     i64 k = 0;

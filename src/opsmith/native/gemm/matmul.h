@@ -18,7 +18,7 @@ class Multiply : MatmulPlan {
  public:
   static int run(const Matmul& kernel, const Gemm& gemm, Space& space, Host& host) {
     if (space.count(kN, space.rank) == 0) return 0;
-    Multiply self(kernel, gemm, space, host);
+    Multiply self(kernel, chosen(kernel, gemm, space), space, host);
     self.host_ = &host;
     self.memory_ =
         host.scratch(host, self.threads_ * self.layout_.bytes + self.k_splits_ * self.split_bytes_);
@@ -33,35 +33,26 @@ class Multiply : MatmulPlan {
  private:
   using MatmulPlan::MatmulPlan;
 
+  // A few rows cannot repay interleaving the rows of B, which the fallback reads in place.
+  static const Gemm& chosen(const Matmul& kernel, const Gemm& gemm, const Space& space) {
+    if (gemm.group == 1 || kernel.b == kPrepacked) return runnable(gemm);
+    const bool shares_b = space.rank > kBatch && space.strides[kBatch][kB] == 0;
+    const i64 rows = space.count(kM, shares_b ? kBatch + 1 : kBatch);
+    return rows <= 4 && space.strides[kN][kB] == gemm.b_element() ? *gemm.fallback : runnable(gemm);
+  }
+
   const char*& last_packed(int thread) const {
     return *(const char**)(memory_ + thread * layout_.bytes);
   }
 
-  // Copies a matrix into contiguous rows of the accumulators' type.
-  void pack(Storage storage, char* scratch, char* to, i64 pitch, Grid from, i64 rows,
-            i64 cols) const {
-    const bool narrow = storage < kPlain;
-    const int size = storage == kNarrow ? gemm_.b_size : narrow ? 2 : gemm_.acc_size;
-    char* target = narrow ? scratch + narrow_ : to;
-    if (cols < pitch)
-      __builtin_memset(target, 0, rows * pitch * size);  // stale subnormals are slow
-    copy_grid(size, {target, size, pitch * size}, from, rows, cols);
-    if (narrow) gemm_.widen[storage](to, target, rows * pitch);
-  }
+  // The elements in `kc` steps of K, from step `k` on.
+  i64 elements(i64 k, i64 kc) const { return min(kc * gemm_.group, k_elements_ - k * gemm_.group); }
 
-  void pack_b(char* scratch, Grid from, i64 kc, i64 cols) const {
-    const i64 nr = gemm_.nr, size = gemm_.acc_size;
+  void pack_b(char* scratch, Grid from, i64 k, i64 kc, i64 cols) const {
+    const Packer packer{gemm_, scratch + narrow_};
     if (uses_dots_)
-      return pack(kernel_.b, scratch, scratch + packed_b_, kc, from.transposed(), cols, kc);
-    if (from.col_step == gemm_.b_size)
-      return gemm_.pack_b({.b = from.data,
-                           .c = scratch + packed_b_,
-                           .b_stride = from.row_step,
-                           .n = cols,
-                           .k = kc});
-    for (i64 col = 0; col < cols; col += nr)
-      pack(kernel_.b, scratch, scratch + packed_b_ + col * kc * size, nr, from.from(0, col), kc,
-           min(nr, cols - col));
+      packer.rows(kernel_.b, scratch + packed_b_, kc, from.transposed(), cols, elements(k, kc));
+    else packer.panels(scratch + packed_b_, from, elements(k, kc), cols);
   }
 
   // Runs `p` a `slice` of K at a time. `b_step` is B's stride along K.
@@ -89,7 +80,7 @@ class Multiply : MatmulPlan {
           p.m <= 3 && b.col_step == p.k * gemm_.b_size && p.k <= kMaxKC && b_exceeds(kL3Bytes);
       PrefetchList upcoming;
       if (col + width < p.n)
-        prefetch(part, upcoming.add(b.from(0, col + width).transposed(), width, p.k));
+        prefetch(part, upcoming.add(b.from(0, col + width).transposed(), width, p.k * gemm_.group));
       in_k_slices(gemm_.dots_in_place, part, kMaxKC, gemm_.b_size);
     }
   }
@@ -162,13 +153,13 @@ class Multiply : MatmulPlan {
   }
 
   Grid a_at(const Task& t, i64 row, i64 k) const {
-    return Grid{t.origins[kA], step(kK, kA), step(kM, kA)}.from(row, k);
+    return Grid{t.origins[kA], step(kK, kA), step(kM, kA)}.from(row, k * gemm_.group);
   }
 
   Grid b_at(const Task& t, i64 k, i64 col) const {
     if (kernel_.b == kPrepacked)
       return {t.origins[kB] + col * space_.shape[kK] * gemm_.b_size + k * packed_row(), 0, 0};
-    return Grid{t.origins[kB], step(kN, kB), step(kK, kB)}.from(k, col);
+    return Grid{t.origins[kB], step(kN, kB), step(kK, kB)}.from(k * gemm_.group, col);
   }
 
   // Stacked matrices of one row each are the batch's stride apart.
@@ -184,12 +175,14 @@ class Multiply : MatmulPlan {
               out = space_.operands - 1;
     const bool prepacked = kernel_.b == kPrepacked;
     if (uses_dots_ || rows <= 4 || kc_ < depth) return;
-    if (t.end_row == rows && (prepacked || (step(kN, kB) == gemm_.b_size && b_exceeds(kL3Bytes)))) {
+    if (t.end_row == rows &&
+        (prepacked || (step(kN, kB) == gemm_.b_element() && b_exceeds(kL3Bytes)))) {
       Grid next = b_at(t, 0, t.col + nc_);
       // What follows prepacked weights is most likely the next matmul's.
       if (prepacked) next = {next.data, gemm_.b_size, t.cols * gemm_.b_size};
-      const i64 count = rows - t.first_row, begin = depth * (row - t.first_row) / count,
-                end = depth * (row + strip - t.first_row) / count;
+      const i64 count = rows - t.first_row, lines = prepacked ? depth : k_elements_,
+                begin = lines * (row - t.first_row) / count,
+                end = lines * (row + strip - t.first_row) / count;
       upcoming.add(next.from(begin, 0), end - begin,
                    prepacked ? t.cols : min(nc_, cols - t.col - nc_));
     } else if (rows * cols * arg(out).size > kL2Bytes && is_adjacent(out) && !stores_directly_) {
@@ -229,8 +222,9 @@ class Multiply : MatmulPlan {
       const Grid b = b_at(t, k, t.col);
       if (!b_in_place_) {
         // Blocks of a broadcast operand may share an address and differ in size.
-        const bool reusable = t.cols == min(nc_, space_.shape[kN]) && kc == kc_;
-        if (!reusable || last_packed(thread) != b.data) pack_b(t.scratch, b, kc, t.cols);
+        const bool reusable = t.cols == min(nc_, space_.shape[kN]) &&
+                              elements(k, kc) == min(kc_ * gemm_.group, k_elements_);
+        if (!reusable || last_packed(thread) != b.data) pack_b(t.scratch, b, k, kc, t.cols);
         last_packed(thread) = reusable ? b.data : nullptr;
       }
       for (i64 row = t.first_row; row < t.end_row; row += strip_) {
@@ -257,7 +251,8 @@ class Multiply : MatmulPlan {
           prefetch(p, upcoming);
         }
         if (packs_a_) {
-          pack(kernel_.a, t.scratch, t.scratch + packed_a_, kc, a, p.m, kc);
+          Packer{gemm_, t.scratch + narrow_}.rows(kernel_.a, t.scratch + packed_a_, kc, a, p.m,
+                                                  elements(k, kc));
           p.a = t.scratch + packed_a_;
           p.a_stride = kc * gemm_.acc_size;
         }

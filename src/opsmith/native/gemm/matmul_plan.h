@@ -13,19 +13,24 @@ struct MatmulPlan : Strips {
   MatmulPlan(const Matmul& kernel, const Gemm& gemm, Space& space, const Host& host)
       : Strips(kernel, gemm, space) {
     merge_batch_into_m();
+    k_elements_ = space.shape[kK];
+    space.shape[kK] = gemm.steps(k_elements_);
     const i64 k = space.shape[kK], n = space.shape[kN], m = space.shape[kM];
     cost_ = (f64)space.count(kBatch, space.rank) *
             (100 + n * (0.5 * max<i64>(m, 4) * k / gemm.lanes + m * element_cost(kernel.epilogue)));
     threads_ = host.threads_for(cost_);
 
-    const bool b_row_major = step(kN, kB) == gemm.b_size, b_col_major = step(kK, kB) == gemm.b_size;
+    const bool fills_lanes = k * gemm.group == k_elements_,
+               b_row_major = gemm.group == 1 && step(kN, kB) == gemm.b_size,
+               b_col_major = fills_lanes && step(kK, kB) == gemm.b_element();
     const bool small_m = m <= kSmallM,
                small_m_dots = b_col_major && m <= kSmallDotM && 2 * k >= m * gemm.lanes;
     const bool is_ragged = !small_m && k >= 32 * gemm.lanes && 4 * (-n & (gemm.lanes - 1)) >= n;
     uses_dots_ = kernel.b != kPrepacked && k >= 4 * gemm.lanes &&
                  (n <= gemm.lanes / 2 || is_ragged || (small_m_dots && !b_row_major));
     b_in_place_ = kernel.b == kPrepacked || (uses_dots_ ? small_m_dots : b_row_major && small_m);
-    packs_a_ = kernel.a != kPlain || (step(kK, kA) != gemm.acc_size && k > 1);
+    packs_a_ = (kernel.a != kPlain && gemm.group == 1) || !fills_lanes ||
+               (step(kK, kA) != gemm.a_element() && k_elements_ > 1);
     plan_blocks();
     plan_memory();
   }
@@ -109,10 +114,11 @@ struct MatmulPlan : Strips {
     mirror_ = layout_.add(is_symmetric_ ? strip_ * acc_stride_ + 64 : 0);
     packed_a_ = layout_.add(packs_a_ ? strip_ * kc_ * size : 0);
     packed_b_ = layout_.add(b_in_place_ ? nr * min(kc_, kAccumulateK) * size : nc_ * kc_ * size);
-    narrow_ =
-        layout_.add(kernel_.a != kPlain || kernel_.b < kPlain ? max(nr, strip_) * kc_ * 2 : 0);
+    narrow_ = layout_.add(
+        kernel_.a != kPlain || kernel_.b < kPlain ? max(nr, strip_) * kc_ * gemm_.group * 2 : 0);
   }
 
+  i64 k_elements_;  // the Space's K counts the microkernel's steps instead
   f64 cost_;
   int threads_;
   bool b_in_place_;  // the driver does not pack B

@@ -9,6 +9,7 @@
 //       float accumulators += those * A's scale * B's scale
 #pragma once
 #include "fold.h"
+#include "lane_dots.h"
 
 #if !defined(__clang__)
 #pragma GCC optimize("no-schedule-insns")  // it hoists broadcasts and spills accumulators
@@ -45,47 +46,22 @@ template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
   };
 
   OPS_INLINE void accumulate(Acc& acc, Acc weights, Acc values) {
-#if defined(__AVX2__)
     if constexpr (How == kInt16Pairs) {
-      asm("vpmaddwd %2, %1, %0" : "=v"(values) : "v"(weights), "v"(values));
-      asm volatile("vpaddd %1, %0, %0" : "+v"(acc) : "v"(values));
-    } else if constexpr (How == kBytePairs) {
+      add_int16_dots(acc, weights, values);
+    } else if constexpr (How == kByteQuads) {
+      add_byte_dots(acc, weights, values);
+    } else {
+#if defined(__AVX2__)
       asm("vpmaddubsw %2, %1, %0" : "=v"(values) : "v"(weights), "v"(values));
       asm volatile("vpaddw %1, %0, %0" : "+v"(acc) : "v"(values));
-    } else if constexpr (kVectorBytes == 64) {
-      asm volatile("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(weights), "v"(values));
-    } else {
-      asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(acc) : "x"(weights), "x"(values));
+#endif
     }
-#elif defined(__x86_64__)
-    asm volatile("pmaddwd %2, %1\npaddd %1, %0" : "+x"(acc), "+x"(values) : "x"(weights));
-#else
-#if defined(__aarch64__)
-    if constexpr (How == kByteQuads) {
-#if defined(__clang__)
-      // No directive turns sdot on in clang 14's assembler, so this encodes it.
-      asm volatile(
-          ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,"
-          "30,31\n.set .Lv\\n, \\n\n.endr\n.inst 0x4e809400 | .L%0 | (.L%1 << 5) | (.L%2 << 16)"
-          : "+w"(acc)
-          : "w"(weights), "w"(values));
-#else
-      asm volatile(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b"
-                   : "+w"(acc)
-                   : "w"(weights), "w"(values));
-#endif
-      return;
-    }
-#endif
-    acc += (weights & 0xffff) * ((Acc)((UInt<V>)values << 16) >> 16) +
-           (weights >> 16) * (values >> 16);
-#endif
   }
 
   OPS_INLINE Acc total(Acc acc, i32 compensation) {
     if constexpr (How != kBytePairs) return acc;
     Acc wide = splat<Acc>(compensation);
-    QuantisedMicrokernels<Bits, kInt16Pairs>::accumulate(wide, splat<Acc>(0x10001), acc);
+    add_int16_dots(wide, splat<Acc>(0x10001), acc);
     return wide;
   }
 
@@ -194,19 +170,10 @@ template <int Bits, class AType> constexpr Quantised make_quantised() {
 #else
   constexpr IntegerDot plain = kInt16Pairs;
 #endif
-#if defined(__AVX512F__)
-  constexpr Feature needs = kVnni512;
-#elif defined(__AVX2__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
-  constexpr Feature needs = kVnni256;
-#elif defined(__aarch64__)
-  constexpr Feature needs = kDotProd;
-#else
-  constexpr Feature needs = kNoFeature;
-#endif
-  constexpr IntegerDot best = needs == kNoFeature ? plain : kByteQuads;
+  constexpr IntegerDot best = kByteDots == kNoFeature ? plain : kByteQuads;
   return {.bits = Bits,
           .a_size = sizeof(AType),
-          .needs = needs,
+          .needs = kByteDots,
           .plain = QuantisedMicrokernels<Bits, plain>::template microkernels<AType>(),
           .with_dot_product = QuantisedMicrokernels<Bits, best>::template microkernels<AType>()};
 }

@@ -1,6 +1,7 @@
 // What the GEMM drivers share. A strip is a few MR rows of accumulators, NC wide, that stay in L1
 // on their way from the microkernel to the epilogue.
 #pragma once
+#include "packing.h"
 #include "space.h"
 
 namespace opsmith {

@@ -21,6 +21,30 @@ struct LibraryFlow : HeapFlow {
   }
 };
 
+#if OPSMITH_WEIGHTS && OPSMITH_THREADS
+inline void (*step_watcher)(int64_t, int64_t, const int64_t*, int);  // as `watch_steps` left it
+
+struct LibrarySteps : CpuSteps {};
+
+__attribute__((noinline)) inline int run_unwatched(CpuSteps& steps, Step& step) {
+  return run_step(steps, step);
+}
+
+inline int run_step(LibrarySteps& steps, Step& step) {
+  const auto watcher = __atomic_load_n(&step_watcher, __ATOMIC_RELAXED);
+  if (!watcher || steps.dry) return run_unwatched(steps, step);
+  int64_t loops[kMaxRank];  // a driver may change them
+  const int rank = step.space.rank;
+  for (int d = 0; d < rank; d++) loops[d] = step.space.shape[d];
+  const i64 start = Pool::now();
+  const int status = run_unwatched(steps, step);
+  watcher(step.place, Pool::now() - start, loops, rank);
+  return status;
+}
+#else
+using LibrarySteps = CpuSteps;
+#endif
+
 // on_cuda.h has the same public members.
 class Backend : Host {
  public:
@@ -47,7 +71,7 @@ class Backend : Host {
 
   int execute(const Run& run) {
     char* memory = temporaries(run.workspace_bytes);
-    CpuSteps steps{*this};
+    LibrarySteps steps{*this};
     if (!memory) return kNoMemory;
     if constexpr (!kHasControl) return run.execute(steps, memory);
     Heap heap;
@@ -59,7 +83,7 @@ class Backend : Host {
   i64 measure(const Run& run) {
     i64 scratch = 0;
     most_ = &scratch;
-    CpuSteps steps{*this, true};
+    LibrarySteps steps{*this, true};
     run.execute(steps, nullptr, HostFlow{true});
     most_ = nullptr;
     return run.workspace_bytes + scratch;
@@ -131,6 +155,12 @@ class Backend : Host {
 };
 
 }  // namespace opsmith
+
+#if OPSMITH_WEIGHTS && OPSMITH_THREADS
+void API(watch_steps)(void (*watcher)(int64_t, int64_t, const int64_t*, int)) {
+  __atomic_store_n(&opsmith::step_watcher, watcher, __ATOMIC_RELAXED);
+}
+#endif
 
 #if OPSMITH_LOOPS
 void API(set_interrupt)(bool (*interrupt)(void)) {

@@ -143,7 +143,7 @@ struct GemmArgs {
   i64 a_stride, b_stride, b_panel_stride;
   i64 b_vector_stride;  // within a panel, for vectors of kPackedBytes; narrower ones are adjacent
   i64 c_stride;
-  i64 m, n, k;
+  i64 m, n, k;  // `k` counts steps, but for `pack_b` elements
   bool accumulate;
   PrefetchQueue* prefetch = nullptr;
   char* packed_b = nullptr;   // room for one micro-panel, if `multiply_in_place` is to pack B
@@ -151,8 +151,22 @@ struct GemmArgs {
   bool prefetches_b = false;  // `dots` prefetches B's next columns, which follow on in memory
 };
 
-// The GEMM microkernels for one accumulator type and one storage type of B. Those that are
-// "in place" or "prepacked" read B in its storage type, and the others in the accumulators'.
+// Instructions that only some processors of an instruction set have.
+enum Feature {
+  kNoFeature = 0,
+  kVnni256 = 1,
+  kVnni512 = 2,
+  kDotProd = 4,
+  kBFloat512 = 8,
+  kArmBFloat = 16,
+};
+
+// The GEMM microkernels for one accumulator type and one storage type of B, as the drivers of
+// matmul, convolution and attention know them. Those that are "in place" or "prepacked" read B in
+// its storage type, and the others in the accumulators'.
+//
+// With a `group` above 1, nothing is widened. That many adjacent elements of K fill one lane of A
+// or of B, and are one step of K. `b_size` is then a lane's, and zeros fill A's last lane.
 struct Gemm {
   int acc_size, b_size, lanes, nr;
   static constexpr int kMR = 6;
@@ -167,13 +181,18 @@ struct Gemm {
   void (*widen[3])(char* to, const char* from, i64 count);  // from each Storage before kPlain
   void (*multiply_prepacked)(const GemmArgs&);
   void (*add)(char* to, const char* from, i64 count);  // joins split-K results, in whole vectors
+  int group = 1;
+  void (*narrow)(char* to, const char* from, i64 count);  // from the accumulators' type to A's
+  Feature needs = kNoFeature;
+  const Gemm* fallback;  // for a processor that lacks it
+
+  constexpr int a_element() const { return acc_size >> (group >> 1); }  // in bytes
+  constexpr int b_element() const { return b_size >> (group >> 1); }
+  constexpr i64 steps(i64 elements) const { return (elements + group - 1) >> (group >> 1); }
 };
 
 // kNarrow is B's storage type, where that is narrower than the accumulators'.
 enum Storage : u8 { kFloat16, kBFloat16, kNarrow, kPlain, kPrepacked };
-
-// Instructions that only some processors of an instruction set have.
-enum Feature { kNoFeature = 0, kVnni256 = 1, kVnni512 = 2, kDotProd = 4 };
 
 // The GEMM microkernels for weights of 8 or 4 bits. For each group of K, a micro-panel holds a
 // bfloat16 scale for each column, and then lines of 64 bytes in VNNI's layout: 4 steps of K for
@@ -226,7 +245,8 @@ struct PlanarArgs {
 struct DirectConv {
   static constexpr int kSmallK = 32;
   void (*depthwise)(const DepthwiseArgs&);
-  void (*planar)(const PlanarArgs&);
+  void (*planar)(const PlanarArgs&);  // null for an image of a narrower type than the accumulators
+  int image_size;                     // of an element
 };
 
 // F(4x4, 3x3): a tile of 6 x 6 pixels gives 4 x 4 outputs with 36 multiplies in place of 144.

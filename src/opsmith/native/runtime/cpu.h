@@ -92,10 +92,12 @@ inline int cpu_features() {
   unsigned a, b, c, d;
   if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) {
     found = c >> 11 & 1 ? kVnni512 : 0;
-    if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1) found |= kVnni256;
+    if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
+      found |= (a >> 4 & 1 ? kVnni256 : 0) | (a >> 5 & 1 ? kBFloat512 : 0);
   }
 #elif defined(__aarch64__)
-  found = getauxval(AT_HWCAP) >> 20 & 1 ? kDotProd : 0;
+  found = (getauxval(AT_HWCAP) >> 20 & 1 ? kDotProd : 0) |
+          (getauxval(AT_HWCAP2) >> 14 & 1 ? kArmBFloat : 0);
 #endif
   __atomic_store_n(&known, found, __ATOMIC_RELAXED);
   return found;

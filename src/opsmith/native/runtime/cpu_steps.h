@@ -70,10 +70,10 @@ struct CpuSteps {
   }
 
   int convolution(Step& s) {
-    const Convolve::Units units{s.unit<Matmul>(0), s.unit<Gemm>(1),
+    const Convolve::Units units{s.unit<Matmul>(0), runnable(s.unit<Gemm>(1)),
                                 (const DirectConv*)s.parameters[2],
                                 (const Winograd*)s.parameters[3]};
-    return unless_dry(Convolve::run(units, s.words<Geometry>(4), s.space, host));
+    return unless_dry(Convolve::run(units, s.words<Convolve::Sizes>(4), s.space, host));
   }
 
   int correlation(Step& s) {

@@ -65,6 +65,12 @@ class Pool {
     return error;
   }
 
+  static i64 now() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000ll + time.tv_nsec;
+  }
+
  private:
   static constexpr f64 kCostPerChunk = 12000, kCostWorthWaking = 100000;
   static constexpr i64 kSpinNanoseconds = 100000;
@@ -85,12 +91,6 @@ class Pool {
     int thread;
     pthread_t handle;
   };
-
-  static i64 now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000ll + time.tv_nsec;
-  }
 
   // Yielding matters when the thread that is waited for shares this core.
   static void relax(int spins) {

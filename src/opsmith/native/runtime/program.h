@@ -51,8 +51,9 @@ struct Step {
 
   Space& space;
   i64 kind;
-  i64 parameters[22];  // the addresses of its units, and then its sizes
+  i64 parameters[23];  // the addresses of its units, and then its sizes
   int first_check;     // how many of the program's errors come before its own
+  int place;           // how many of the program's steps there are from this one on
 
   template <class Unit> const Unit& unit(int index) const {
     return *(const Unit*)parameters[index];
@@ -195,6 +196,7 @@ class Run {
           continue;
         }
       }
+      step.place = count;
       at_ = step.read(at_, [r = r_](i32 index) { return r[index]; });
       if (int status = run_step(steps, step)) return step.status(status);
     }

@@ -115,7 +115,15 @@ template <class T, class V> OPS_INLINE auto round_to(T type, V x) {
     bits = where(magnitude(back) > magnitude(x), bits - 1, bits);
     single = (Single)where(back != x, bits | 1, bits);
   }
-  return widen<n>(type, narrow<n>(type, single));
+  if constexpr (__is_same(T, BFloat)) return Single(rounded_upper_half(single) & 0xffff0000);
+  else return widen<n>(type, narrow<n>(type, single));
+}
+
+// The nearest byte, with ties to even. NaN gives 0.
+template <class V> OPS_INLINE Vec<u8, kLanes<V>> quantise(V x) {
+  // Adding 2^23 leaves the integer in the low bits.
+  const V shifted = at_most(at_least(V{}, x), splat<V>(255)) + 0x1p23f;
+  return lanes_as<Vec<u8, kLanes<V>>>((UInt<V>)shifted);
 }
 
 }  // namespace opsmith

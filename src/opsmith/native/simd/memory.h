@@ -176,10 +176,14 @@ template <int N> OPS_INLINE Vec<f32, N> widen(BFloat, Vec<u16, N> bits) {
   return (Vec<f32, N>)(lanes_as<Vec<u32, N>>(bits) << 16);
 }
 
+// The upper half of each lane is the nearest bfloat16.
+template <class V> OPS_INLINE UInt<V> rounded_upper_half(V x) {
+  const auto bits = (UInt<V>)x;
+  return x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+}
+
 template <int N> OPS_INLINE Vec<u16, N> narrow(BFloat, Vec<f32, N> x) {
-  auto bits = (Vec<u32, N>)x;
-  bits = x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
-  return lanes_as<Vec<u16, N>>(bits >> 16);
+  return lanes_as<Vec<u16, N>>(rounded_upper_half(x) >> 16);
 }
 
 // For lanes that are known to hold bfloat16 values.

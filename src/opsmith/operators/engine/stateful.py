@@ -1,6 +1,6 @@
 """What compiles a model's function, which may keep arrays in a state and write to its inputs."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -17,7 +17,7 @@ from opsmith.operators.engine.function_engine import FunctionEngine
 from opsmith.operators.engine.tracer import Traced
 from opsmith.passes.lower import lower
 from opsmith.passes.memory import ALIGNMENT
-from opsmith.passes.plan import argument_layout
+from opsmith.passes.plan import Plan, argument_layout
 from opsmith.passes.state import keep_state
 
 
@@ -49,11 +49,15 @@ class StatefulEngine(FunctionEngine):
         super().__init__(definition, captures)
         self.effects: dict[Node, Effects] = {}  # each trace leaves its own, under its first input
         self.copied: set[int] = set()  # which of the writes are not in place
+        self.lowered: list[tuple[Plan, Program]] = []
+        # Changes the whole graph before it is lowered. It also gets the inputs that are held.
+        self.rewrite: Callable[[Graph, Traced, dict[Node, int]], Graph] = lambda graph, *_: graph
         self._programs: dict[tuple[Traced, tuple[DType, ...]], Program] = {}
 
     def like(self, definition: Definition, captures: Captures | None = None) -> Self:
         other = super().like(definition, captures)
         other.effects, other.copied = self.effects, self.copied
+        other.lowered, other.rewrite = self.lowered, self.rewrite
         return other
 
     def whole_graph(self, traced: Traced) -> Graph:
@@ -82,8 +86,11 @@ class StatefulEngine(FunctionEngine):
             arrays[node] = Layout.dense(symbol.size, node.shape, node.dtype)
         pairs = [(arrays[x], replace(arrays[x], address=Symbol("new").size)) for x in writes]
         layouts = [*arrays.values(), *results, *(new for _, new in pairs)]
-        plan = lower(self.whole_graph(traced), outs, backend.policy, layouts)
+        plan = lower(
+            self.rewrite(self.whole_graph(traced), traced, held), outs, backend.policy, layouts
+        )
         plan, copied = keep_state(replace(plan, inputs=given, outputs=results), pairs, homes)
         self.copied.update(copied)
         interface = guards, traced.requirements, traced.names
-        return encode(plan, backend.code(plan), *interface)
+        self.lowered.append((plan, program := encode(plan, backend.code(plan), *interface)))
+        return program

@@ -1,0 +1,158 @@
+"""Says at which precision each of a model's products runs, as `--precision` and `--keep` ask."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from opsmith.build.calibration import Calls, Samples
+from opsmith.build.platforms import Platform
+from opsmith.errors import InvalidValueError, listing
+from opsmith.ir import sizes
+from opsmith.ir.convolution import Convolution
+from opsmith.ir.dtypes import BFLOAT16, FLOAT32, INT8, UINT8
+from opsmith.ir.graph import Graph, Location, Node
+from opsmith.ir.precision import Precision
+from opsmith.ir.regions import Cond, Loop, bound_symbols, with_regions
+from opsmith.ir.structural import Attention, Matmul, Take
+from opsmith.operators.engine.stateful import StateLayout
+from opsmith.operators.engine.tracer import Traced
+from opsmith.passes.pack import held_by
+from opsmith.passes.panels import KINDS, Kind
+from opsmith.passes.precision import weights_of
+
+# Each precision, with the kinds of weights that go with it.
+_WEIGHTS = {"float32": tuple(KINDS), "bfloat16": ("bfloat16", "int8", "int4"), "int8": ("int8",)}
+PRECISIONS = tuple(_WEIGHTS)
+_HALVES = Precision(BFLOAT16, is_lossy=True)
+
+
+def module_of(place: Location | None) -> str:
+    return str(place).partition(" (")[0]
+
+
+def _is_product(node: Node) -> bool:
+    if not isinstance(op := node.op, Matmul | Convolution | Attention):
+        return False
+    return node.dtype is FLOAT32 and not (isinstance(op, Matmul) and op.gathers)
+
+
+def _with_precisions(graph: Graph, choose: Callable[[Node], Precision | None]) -> Graph:
+    def rule(old: Node, args: tuple[Node, ...]) -> Node:
+        node = old.with_args(args)
+        op = node.op
+        if isinstance(op, Cond | Loop):
+            own = [replace(x, graph=_with_precisions(x.graph, choose)) for x in op.regions]
+            return replace(
+                node, op=Cond(*own) if isinstance(op, Cond) else replace(op, body=own[0])
+            )
+        if _is_product(node) and (precision := choose(old)):
+            assert isinstance(op, Matmul | Convolution | Attention)
+            return replace(node, op=replace(op, precision=precision))
+        return node
+
+    return graph.rewrite(rule)
+
+
+class Narrowing(NamedTuple):
+    precision: str = "float32"
+    keep: Sequence[str] = ()  # patterns for the modules that stay wider
+    samples: Samples | None = None
+    machine: str = "x86_64"
+
+    @classmethod
+    def of(
+        cls,
+        precision: str | None,
+        calibrate: Path | None,
+        keep: Sequence[str],
+        weights: str | None,
+        platform: Platform,
+    ) -> "Narrowing":
+        """From the command's options."""
+        if (precision := precision or "float32") not in PRECISIONS:
+            raise InvalidValueError(
+                f"--precision is one of {', '.join(PRECISIONS)}, not {precision!r}"
+            )
+        if precision != "float32" and platform.is_bare:
+            raise InvalidValueError("a microcontroller has no --precision; use --weights")
+        if precision == "int8" and not calibrate:
+            raise InvalidValueError(
+                "--precision int8 needs --calibrate inputs.npz, with typical inputs. "
+                "--weights int8 needs none"
+            )
+        if weights not in (None, *_WEIGHTS[precision]):
+            raise InvalidValueError(f"--precision {precision} does not go with --weights {weights}")
+        if keep and precision == "float32" and weights in (None, "float32"):
+            raise InvalidValueError("--keep goes with a narrow --precision or --weights")
+        return cls(
+            precision, keep, Samples.read(calibrate) if calibrate else None, platform.machine
+        )
+
+    def keeps(self, node: Node) -> bool:
+        """A pattern that matches a module also matches those inside it."""
+        name = module_of(node.location)
+        return any(fnmatchcase(name, own + end) for own in self.keep for end in ("", ".*"))
+
+    def kind_for(self, node: Node, asked: Kind | None) -> Kind | None:
+        """How the weights of a product or a table are stored, if `--weights` asked for that. Those
+        of a calibrated product become bytes later."""
+        if self.precision == "int8":
+            return KINDS["int8" if isinstance(node.op, Take) else "bfloat16"]
+        kind = asked or (None if self.precision == "float32" else Kind(BFLOAT16))
+        if not kind or not self.keeps(node):
+            return kind
+        return {4: KINDS["int8"], 8: Kind(BFLOAT16)}.get(kind.bits)
+
+    def check_patterns(self, graphs: Sequence[Graph]) -> None:
+        products = [x for graph in graphs for x in with_regions(graph.nodes()) if _is_product(x)]
+        for pattern in self.keep:
+            if not any(map(self._replace(keep=[pattern]).keeps, products)):
+                raise InvalidValueError(
+                    f"--keep {pattern} matches no module that has a product. Those are: "
+                    + (listing(dict.fromkeys(module_of(x.location) for x in products), 8) or "none")
+                )
+
+    def _calls(self, traced: Traced, held: Mapping[Node, int], state: StateLayout) -> Calls:
+        """Each sample starts from a new state."""
+        assert self.samples
+        block = np.zeros(state.size, np.uint8)
+        for offset, start in state.starts.items():
+            block[offset : offset + start.nbytes] = start.reshape(-1).view(np.uint8)
+        kept = [np.ndarray(cast(Any, x.shape), x.dtype.numpy, block, at) for x, at in held.items()]
+        pairs = list(zip(traced.names, traced.graph.inputs, strict=True))[bool(held) :]
+        samples = self.samples.of({name: (x.dtype.numpy, len(x.shape)) for name, x in pairs})
+        arguments = [[*[block] * bool(held), *own.values(), *kept] for own in samples]
+        return Calls(str(self.samples.path), traced, arguments)
+
+    def _may_be_bytes(self, node: Node, graph: Graph) -> bool:
+        if not _is_product(node) or self.keeps(node) or not (weights := weights_of(node)):
+            return False
+        array, running = held_by(weights)[2], bound_symbols(graph).keys()
+        is_known = all(running.isdisjoint(sizes.symbols(dim)) for dim in node.args[0].shape)
+        # The sums must fit in 32 bits.
+        is_short = 0 < array.size < array.shape[-1] << 16
+        return is_known and is_short and bool(np.isfinite(array).all())
+
+    def applied(
+        self, state: StateLayout, graph: Graph, traced: Traced, held: Mapping[Node, int]
+    ) -> Graph:
+        """Under int8, a product that cannot be of bytes, or is kept, is in bfloat16."""
+        if self.precision == "float32":
+            return graph
+        if self.precision == BFLOAT16.name:
+            return _with_precisions(graph, lambda x: None if self.keeps(x) else _HALVES)
+        products = {x for x in graph.nodes() if self._may_be_bytes(x, graph)}
+        factors = list(dict.fromkeys(x.args[0] for x in graph.nodes() if x in products))
+        calls = self._calls(traced, held, state)
+        seen = calls.observe(graph, factors) if factors else {}
+        byte = INT8 if self.machine == "aarch64" else UINT8  # as `DotByte` in lane_dots.h
+
+        def choose(node: Node) -> Precision:
+            is_seen = node in products and node.args[0] in seen
+            return Precision(byte, seen[node.args[0]], True) if is_seen else _HALVES
+
+        return _with_precisions(graph, choose)
