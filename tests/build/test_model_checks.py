@@ -16,7 +16,8 @@ from torch.export import Dim
 
 import opsmith as ops
 from opsmith.cli.build import build
-from opsmith.frameworks.torch import folding, importer
+from opsmith.frameworks.torch import importer
+from opsmith.models.folding import Folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 PICTURE, ANY_SIZE = torch.arange(336.0).view(1, 2, 12, 14), [{2: Dim.AUTO, 3: Dim.AUTO}]
@@ -89,18 +90,17 @@ def test_a_wrong_library_does_not_replace_the_earlier_one(tmp_path, monkeypatch)
     torch.manual_seed(0)
     path = exported(Running(), tmp_path, torch.rand(2, 4, 8))
     built(path)
-    earlier, fold, lowering = contents(tmp_path), folding.fold_batch_norms, importer.lowering
+    earlier, fold, lowering = contents(tmp_path), Folder.batch_norm, importer.lowering
 
-    def fold_wrongly(graph, known):
-        fold(graph, known)
-        known[next(reversed(known))] += 0.01  # the bias
+    def fold_wrongly(*args):
+        return fold(*args) + 0.01
 
     def lower_wrongly(target):
         return lowering(torch.ops.aten.relu.default if "tanh" in str(target) else target)
 
     for module, name, wrong, what in (
         (importer, "lowering", lower_wrongly, "the buffer total"),
-        (folding, "fold_batch_norms", fold_wrongly, "result 0"),
+        (Folder, "batch_norm", fold_wrongly, "result 0"),
     ):
         monkeypatch.undo()
         monkeypatch.setattr(module, name, wrong)

@@ -139,12 +139,12 @@ def choose_models(
     _name_dims(files, options.dims)
     state, offsets = lay_out_state(files, options.sharing)
     models = [
-        exported.Model(file, state, own, options.strict)
+        exported.ExportedModel(file, state, own, options.strict)
         for file, own in zip(files, offsets, strict=True)
     ]
     engines = [model.function(name, captures) for model, name in zip(models, names, strict=True)]
     graphs = [engine.whole_graph(engine.sample(None, {})) for engine in engines]
-    _ask_for(options, graphs, set().union(*(model.constants.learned for model in models)))
+    _ask_for(options, graphs, set().union(*(model.learned for model in models)))
     options.narrowing.check_patterns(graphs)
     contents, described = Contents(), {}
     for name, model, engine in zip(names, models, engines, strict=True):
@@ -153,10 +153,9 @@ def choose_models(
         own = choose(declared_variants_of(Function(engine)), wanted, False, TORCH, device)
         (export,) = own.exports
         _mark_written(export, model.written_names)
-        export.has_state, export.result_sizes = bool(model.held), model.result_sizes
+        export.has_state, export.result_sizes = model.has_state, model.result_sizes
         contents.exports.append(export)
-        example = model.file.sizes.shapes(model.file.sizes.example)
-        described[name] = describe(engine, [example[x.name] for x in model.inputs])
+        described[name] = describe(engine, model.example_shapes())
         contents.warnings += own.warnings + model.warnings()
     used = sorted({name for model in models for name in model.operator_names})
     trials = [

@@ -5,38 +5,38 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
-from opsmith.errors import InvalidValueError, OpsmithError, TraceError
+from opsmith.errors import OpsmithError, TraceError
 from opsmith.frameworks.torch import control_flow, folding, guards, importer, narrowing, recurrent
-from opsmith.frameworks.torch.archives import operators_text
+from opsmith.frameworks.torch.archives import brief, operators_text
 from opsmith.frameworks.torch.declared_sizes import Shapes
 from opsmith.frameworks.torch.model_constants import ModelConstants
-from opsmith.frameworks.torch.places import ModuleLocation, line_of, module_of, places_in
-from opsmith.frameworks.torch.program_files import ProgramFile
+from opsmith.frameworks.torch.places import line_of, module_of, places_in
+from opsmith.frameworks.torch.program_files import ProgramFile, array_of, tensor_of
+from opsmith.frameworks.torch.reference import compare
 from opsmith.frontend.annotations import DimVar, Tensor
-from opsmith.frontend.array import views
 from opsmith.frontend.array.whole_writes import WholeWrites
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.staging import regions
 from opsmith.frontend.tracing.conversion import convert
-from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.trace import current
-from opsmith.frontend.tracing.value import Value, as_dim, as_tuple, from_dim, lift
+from opsmith.frontend.tracing.value import Value, as_dim, as_tuple, from_dim
 from opsmith.ir import sizes
-from opsmith.ir.ceilings import ceiling
 from opsmith.ir.dtypes import UINT8, as_dtype
-from opsmith.ir.graph import Node, Requirement
+from opsmith.ir.graph import Node
 from opsmith.ir.leaves import Input
 from opsmith.ir.sizes import Dim
-from opsmith.operators.definition import RESERVED, define, with_parameters
-from opsmith.operators.engine.arguments import Operand
+from opsmith.ir.structural import Array
+from opsmith.models.folding import Folder
+from opsmith.models.model import Difference, Example, Model, NoExample, Rounding
+from opsmith.operators.definition import RESERVED
 from opsmith.operators.engine.stateful import Effects, StatefulEngine, StateLayout
 from opsmith.operators.engine.tracer import Traced
 
@@ -46,21 +46,19 @@ _ASSERTION = re.compile(r"Runtime assertion failed for expression (.*) on node .
 _LOWERINGS = control_flow.LOWERINGS | recurrent.LOWERINGS  # of what only a model may have
 
 
-class Model:
+class ExportedModel(Model):
     def __init__(
         self, file: ProgramFile, state: StateLayout, offsets: Mapping[str, int], strict: bool
     ) -> None:
         """`offsets` says which of its buffers are in the state, and where."""
-        self.file, self.program, self.state, self.strict = file, file.program, state, strict
+        super().__init__(file.path, strict)
+        self.file, self.program, self.state = file, file.program, state
         self.inputs = file.inputs
         narrowing.check_decomposition(file)
         held = {file.targets[name]: offset for name, offset in offsets.items()}
         self.held = {x: offset for x, offset in held.items() if x.users or x in file.writes}
         self.known = {node: tensor for node, tensor in file.stored.items() if node not in held}
         folding.fold_constants(self.program.graph, self.known)
-        if not strict:
-            folding.fold_batch_norms(self.program.graph, self.known)
-        # Folding may have replaced them.
         outputs = [x for x in self.program.graph.output_node().args[0] if x is not None]
         self.writes = dict(zip(file.writes, outputs, strict=False))
         self.outputs = outputs[len(self.writes) :]
@@ -70,9 +68,11 @@ class Model:
         self._places = places_in(self.program.graph, {x: self._name(x) for x in self.inputs})
         for graph in filter(None, map(control_flow.subgraph_of, self._every_node)):
             self._places |= places_in(graph, {})
-        # The result and the axis of each size that depends on the data.
-        self.result_sizes: list[tuple[int, int]] = []
-        self._causes: dict[Dim, tuple[str, bool]] = {}  # of each requirement, for `check_served`
+        self.learned, self.has_state = self.constants.learned, bool(self.held)
+        written = (self._name(x) for x in self.inputs if x in self.writes)
+        self.written_names = [*[STATE] * self.has_state, *written]
+        schemas = (x.target._schema for x in self._every_node if hasattr(x.target, "_schema"))
+        self.operator_names = sorted({f"{s.name}.{s.overload_name}".rstrip(".") for s in schemas})
         self._tracing: fx.Node | None = None
         self._check_supported()
 
@@ -107,11 +107,6 @@ class Model:
                 + " To turn dropout off, call model.eval() before you export." * is_random
             )
 
-    @property
-    def operator_names(self) -> list[str]:
-        schemas = (x.target._schema for x in self._every_node if hasattr(x.target, "_schema"))
-        return sorted({f"{s.name}.{s.overload_name}".rstrip(".") for s in schemas})
-
     def _dimension(self, size: Any) -> DimVar:
         if isinstance(size, int) or size.node.expr.is_Integer:
             return DimVar(int(size))
@@ -131,31 +126,48 @@ class Model:
     def _name(self, node: fx.Node) -> str:
         return node.name + "_" * (node.name in RESERVED or (node.name == STATE and bool(self.held)))
 
-    @property
-    def written_names(self) -> list[str]:
-        """Of its function's arguments."""
-        return [STATE] * bool(self.held) + [self._name(x) for x in self.inputs if x in self.writes]
-
     def function(self, operator: str, captures: Captures) -> StatefulEngine:
         """Traced at the sizes of its example, for all that its export declares."""
         types = {STATE: Tensor([self.state.size], UINT8)} if self.held else {}
         for node in self.inputs:
             fake = node.meta["val"]
             types[self._name(node)] = Tensor(map(self._dimension, fake.shape), fake.dtype)
-        definition = define(with_parameters(partial(self._trace), list(types), ()), operator)
-        definition = replace(definition, annotations=types, promotion=TORCH, strict=self.strict)
-        self._engine = StatefulEngine(definition, captures)
         shapes = self._all_shapes(self.file.sizes.shapes(self.file.sizes.example))
-        arguments = tuple(Operand(as_dtype(x.dtype), not x.shape) for x in types.values())
-        try:
-            traced = self._engine.tracer.traced(arguments, shapes)
-        except OpsmithError as error:
-            raise TraceError(f"{self.file.path}: {self._explained(error)}") from None
+        traced = self._traced(operator, captures, types, shapes)
         narrowing.check_served(self.file, partial(self._obstacle, traced))
         return self._engine
 
+    def example_shapes(self) -> list[tuple[int, ...]]:
+        return self._all_shapes(self.file.sizes.shapes(self.file.sizes.example))[self.has_state :]
+
+    def example_inputs(self) -> dict[str, Array]:
+        shapes = self.file.sizes.shapes(self.file.sizes.example)
+        try:
+            return {name: array_of(x) for name, x in self.file.source.example(shapes).items()}
+        except Exception as error:
+            raise NoExample(f"its example cannot be read: {brief(error)}") from None
+
+    def example(self, inputs: Mapping[str, Array]) -> Example:
+        source, given = self.file.source, {name: tensor_of(x) for name, x in inputs.items()}
+        try:
+            wanted = source.run(given)
+        except Exception as error:
+            raise NoExample(f"PyTorch fails on its example: {brief(error)}") from None
+
+        def compared(found: Mapping[str, Array], how: Rounding, most: float | None) -> Difference:
+            tensors = {name: tensor_of(x) for name, x in found.items()}
+            return compare(tensors, wanted, source, given, how, most)
+
+        return Example("PyTorch", compared)
+
+    def written_buffers(self, state: Array) -> dict[str, Array]:
+        starts = {name: self.file.start_of(name) for name in self.file.written_buffers}
+        return {
+            name: np.ndarray(x.shape, x.dtype, state, self.held[self.file.targets[name]])
+            for name, x in starts.items()
+        }
+
     def warnings(self) -> list[str]:
-        """Once its function has been compiled."""
         names = {node: name for name, node in self.file.targets.items()}
         copied = (x for k, x in enumerate(self.writes) if k in self._engine.copied)
         listed = [
@@ -217,6 +229,8 @@ class Model:
             values[node] = _LOWERINGS[node.target](*args)
         elif node.target in control_flow.ITEMS:
             control_flow.note_item(node.meta["val"], values[node.all_input_nodes[0]], symbols)
+        elif (folded := self._folded_norm(node, values)) is not None:
+            values[node] = (folded,)
         else:
             importer.run_nodes([node], values, symbols)
         if type(x := values.get(node)) is Value and node.graph is self.program.graph:
@@ -225,6 +239,13 @@ class Model:
         # A scaled size has no formula in integers, so later nodes take it from the tensor.
         if isinstance(fake := node.meta.get("val"), torch.Tensor) and "Float" in str(fake.shape):
             importer.bind_sizes(fake, values[node], symbols)
+
+    def _folded_norm(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Value | None:
+        if self.strict or not folding.normalises_alone(node):
+            return None
+        given: Any = fx.node.map_arg(node.args, values.__getitem__)
+        x, *vectors, _, eps = given
+        return Folder(partial(self.constants.folded, node)).batch_norm(x, vectors, eps)
 
     def _trace_nodes(
         self, nodes: Iterable[fx.Node], values: dict[fx.Node, Any], symbols: dict[Any, Any]
@@ -249,50 +270,17 @@ class Model:
             importer.value_of(x, values, symbols) if isinstance(x, fx.Node) else x for x in results
         ]
 
-    def _results(self, values: Mapping[fx.Node, Any]) -> list[Value]:
-        """The caller owns the outputs, so one whose size depends on the data is as large as it can
-        be, and a further result has the sizes that are in use."""
-        results, lengths, self.result_sizes = [], list[Dim](), []
-        for k, node in enumerate(self.outputs):
-            shape = values[node].node.shape
-            most = [ceiling(dim, current().scopes.running) for dim in shape]
-            if None in most:
-                raise TraceError(
-                    f"{line_of(node.meta) or self._places[node]}: result {k} has a size that "
-                    "depends on the data, with no upper bound. Give it one, as "
-                    "torch._check(n <= 100) does"
-                )
-            axes = [d for d, dim in enumerate(shape) if regions.is_running(dim)]
-            self.result_sizes += ((k, d) for d in axes)
-            lengths += (shape[d] for d in axes)
-            room = tuple(
-                sizes.positive_part(x or 0) if d in axes else shape[d] for d, x in enumerate(most)
-            )
-            with current().at(self._places[node]):
-                results.append(Value(regions.padded_to(values[node].node, room)))
-        own = [Value(lift(from_dim(dim)).node) for dim in lengths]
-        return [*results, views.stack(own)] if own else results
+    def _no_room(self, k: int) -> Dim:
+        node = self.outputs[k]
+        raise TraceError(
+            f"{line_of(node.meta) or self._places[node]}: result {k} has a size that depends on "
+            "the data, with no upper bound. Give it one, as torch._check(n <= 100) does"
+        )
 
     def _labelled(self, text: str) -> str:
         """With the names of the sizes in place of PyTorch's symbols, such as s53."""
         names = {str(size): name for size, name in self.file.sizes.labels.items()}
         return re.sub(r"\bs\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), text)
-
-    def _note_requirements(self, place: ModuleLocation) -> None:
-        """Gives the new ones their place. A library cannot trace again, so what an operator
-        assumed of the sizes is required too."""
-        shapes = current().shapes
-        for guard in shapes.guards:
-            message = f"{place}: it was compiled only for sizes where {guard} is 0"
-            shapes.require(guard, InvalidValueError, message)
-            self._causes.setdefault(guard, (str(place), False))
-        shapes.guards.clear()
-        for violation in shapes.requirements.keys() - self._causes:
-            self._causes[violation] = str(place), True
-            cause = shapes.requirements[violation].message.removeprefix(f"{place}: ")
-            shapes.requirements[violation] = Requirement(
-                violation, shapes.requirements[violation].kind, f"{place}: {cause}"
-            )
 
     def _trace(self, *arguments: Value) -> tuple[Any, ...]:
         tensors = arguments[bool(self.held) :]
@@ -312,4 +300,5 @@ class Model:
             {before[node]: offset for node, offset in self.held.items()},
             {before[x]: convert(values[new], before[x].dtype) for x, new in self.writes.items()},
         )
-        return tuple(self._results(values))
+        places = [self._places[x] for x in self.outputs]
+        return self._results([values[x] for x in self.outputs], places, self._no_room)

@@ -1,4 +1,5 @@
-"""Works out ahead of time what depends on an exported model's constants alone."""
+"""Works out ahead of time what depends on an exported model's constants alone. PyTorch does
+that, so it may use operators that have no body here."""
 
 from typing import Any
 
@@ -6,9 +7,8 @@ import torch
 from torch import fx
 
 from opsmith.frontend.tracing.value import as_tuple
+from opsmith.models.folding import SMALL, TINY
 
-_SMALL = 1 << 16  # elements; a folded constant may grow to this, whatever it came from
-_TINY = 1 << 10
 _aten = torch.ops.aten
 _NARROW = torch.int8, torch.uint8, torch.float16, torch.bfloat16
 _TURNS = _aten.t.default, _aten.permute.default, _aten.transpose.int, _aten.expand.default
@@ -52,7 +52,7 @@ def _stays_narrow(node: fx.Node, known: dict[fx.Node, Any]) -> bool:
     return fake.is_floating_point() and any(
         known[x].dtype in _NARROW[: 2 if is_scaled else 4]
         and known[x].itemsize < fake.itemsize
-        and known[x].numel() == fake.numel() > _TINY
+        and known[x].numel() == fake.numel() > TINY
         and (not is_scaled or _has_one_scale(node, x))
         and _is_read_narrow(node, not is_scaled)
         for x in node.all_input_nodes
@@ -74,35 +74,15 @@ def fold_constants(graph: fx.Graph, known: dict[fx.Node, Any]) -> None:
         held = sum(x.untyped_storage().nbytes() // x.itemsize for x in given)
         counts = [fake.numel() for fake in fakes]
         fixed = all(isinstance(count, int) for count in counts)
-        if fixed and (is_view(node) or max(counts, default=0) <= max(held, _SMALL)):
+        if fixed and (is_view(node) or max(counts, default=0) <= max(held, SMALL)):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
             known[node] = node.target(*args, **kwargs)
 
 
-def fold_batch_norms(graph: fx.Graph, known: dict[fx.Node, Any]) -> None:
-    """Scales the weights of a convolution that only a constant batch norm reads."""
-    target = _aten._native_batch_norm_legit_no_training.default
-    for norm in graph.find_nodes(op="call_function", target=target):
-        conv, *vectors, _, eps = norm.args
-        if conv.target is not _aten.convolution.default or len(conv.users) > 1 or conv.args[6]:
-            continue
-        given = (*conv.args[1:3], *vectors)
-        is_constant = all(x is None or x in known for x in given)
-        if not is_constant or any(user.args[1] != 0 for user in norm.users):
-            continue
-        weight, bias, scale, shift, mean, variance = (
-            torch.tensor(default) if x is None else known[x].double()
-            for x, default in zip(given, (1, 0, 1, 0, 0, 1), strict=True)
-        )
-        scale = scale / (variance + eps).sqrt()
-        folded = weight * scale.view(-1, *[1] * (weight.dim() - 1)), (bias - mean) * scale + shift
-        # A half type would be rounded again, and a product that is not finite may be otherwise.
-        dtype = known[conv.args[1]].dtype
-        if dtype.itemsize < 4 or not all(x.to(dtype).isfinite().all() for x in folded):
-            continue
-        for index, value in enumerate(folded, 1):
-            with graph.inserting_before(conv):
-                conv.update_arg(index, node := graph.placeholder(f"{conv.name}_{index}"))
-            known[node] = value.to(dtype)
-        for user in norm.users:
-            user.replace_all_uses_with(conv)
+def normalises_alone(node: fx.Node) -> bool:
+    """Whether it is a batch norm outside training, and all that reads a convolution."""
+    if node.target is not _aten._native_batch_norm_legit_no_training.default:
+        return False
+    conv: Any = node.args[0]
+    is_alone = len(conv.users) == 1 and all(user.args[1] == 0 for user in node.users)
+    return is_alone and conv.target is _aten.convolution.default

@@ -14,6 +14,7 @@ from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.leaves import Captured
+from opsmith.ir.structural import Array
 from opsmith.passes.pack import cached_on
 
 _SMALL = 1 << 12  # elements
@@ -33,18 +34,25 @@ class ModelConstants:
             self._sources[node] = {node} if node.op == "placeholder" else set().union(*inner)
 
     def value(self, node: fx.Node) -> Value:
-        tensor, sources, file = self._known[node], self._sources[node], self._file
-        folded = sources - file.stored.keys()  # from a convolution and its batch norm
-        if not isinstance(tensor, torch.Tensor) or not (folded or sources & file.tuned):
+        tensor, sources = self._known[node], self._sources[node]
+        if not isinstance(tensor, torch.Tensor) or not sources & self._file.tuned:
             return lift(tensor)
-        first = current().constant(ADAPTERS["torch"].to_array(tensor))  # one for each content
+        addresses = frozenset(self._known[x].data_ptr() for x in sources)
+        origin = node if tensor.numel() < _SMALL else addresses
+        is_learned = bool(sources & self._file.parameters)
+        return self._twin(ADAPTERS["torch"].to_array(tensor), origin, is_learned)
+
+    def folded(self, norm: fx.Node, array: Array) -> Value:
+        """Weights or biases that a batch norm has gone into."""
+        return self._twin(array, (norm, array.ndim), True)
+
+    def _twin(self, array: Array, origin: Hashable, is_learned: bool) -> Value:
+        first = current().constant(array)  # one for each content
         array, twins = first.array, self._twins[first]
-        is_small = array.size < _SMALL
-        origin = node if is_small else frozenset(self._known[x].data_ptr() for x in sources)
         # Another file's may be equal by chance, if they are few or as they were initialised.
-        owner = id(file) if is_small or (array == array.flat[0]).all() else None
+        owner = id(self._file) if array.size < _SMALL or (array == array.flat[0]).all() else None
         key = "twin", owner, twins.setdefault(origin, len(twins))
         constant = cached_on(first, key, lambda: Constant(array))
-        if folded or sources & file.parameters:
+        if is_learned:
             self.learned.add(constant)
-        return Value(current().emit(Captured(constant), (), as_dtype(tensor.dtype)))
+        return Value(current().emit(Captured(constant), (), as_dtype(array.dtype)))

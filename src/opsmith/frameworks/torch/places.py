@@ -8,14 +8,7 @@ from typing import Any
 from torch import fx
 
 from opsmith.errors import listing
-from opsmith.ir.graph import Location
-
-
-class ModuleLocation(Location):
-    """Its `line` only keeps the nodes in order."""
-
-    def __str__(self) -> str:
-        return self.file
+from opsmith.models.model import ModuleLocation
 
 
 def module_of(meta: Mapping[str, Any]) -> str:

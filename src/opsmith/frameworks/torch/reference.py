@@ -11,6 +11,7 @@ from torch.fx._pytree import tree_flatten_spec
 
 from opsmith.frameworks.torch.declared_sizes import Shapes
 from opsmith.frameworks.torch.folding import PRODUCTS
+from opsmith.models.model import Difference, Rounding
 from opsmith.passes.panels import GROUP
 
 Tensors = dict[str, torch.Tensor]
@@ -26,13 +27,6 @@ def _stable_topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bo
     """PyTorch leaves open which of equal elements come first."""
     found = x.sort(dim=dim, descending=largest, stable=True)
     return tuple(own.narrow(dim, 0, k) if x.dim() else own for own in found)
-
-
-class Rounding(NamedTuple):
-    """What `--weights` does to a product."""
-
-    weights: float = 0  # the relative error of a matrix
-    quantises: bool = False  # the other operand, to 8 bits
 
 
 _EXACT = Rounding()
@@ -157,12 +151,6 @@ def _error(found: torch.Tensor, wanted: torch.Tensor) -> float:
         return 0
     norm = wanted.to(wide).nan_to_num(0, 0, 0).norm().clamp(_LEAST_SIZE * gaps.numel() ** 0.5)
     return float((gaps.norm() / norm).nan_to_num(math.inf, math.inf))
-
-
-class Difference(NamedTuple):
-    name: str
-    error: float
-    bound: float
 
 
 def compare(
