@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from opsmith.ir.convolution import Convolution
+from opsmith.ir.dtypes import FLOAT32, FLOAT64
 from opsmith.ir.graph import Check, Graph, Node
 from opsmith.ir.leaves import Const
-from opsmith.ir.primitives import WIDEN, Elementwise
+from opsmith.ir.primitives import ADD, WIDEN, Elementwise
 from opsmith.ir.regions import Bind, Control, Result
 from opsmith.ir.sizes import Shape
 from opsmith.ir.structural import Anchor, Concat, Fold, Reduce, Reshape, View, beneath, is_rounded
@@ -26,7 +27,7 @@ from opsmith.passes.groups import (
 )
 
 # One kernel's limits. They keep its compile time short, and its operands within the ABI's 64.
-MAX_NODES, MAX_ARRAYS, MAX_FOLDS, MAX_WAITING_DEPTH = 400, 40, 12, 100
+MAX_NODES, MAX_ARRAYS, MAX_FOLDS, MAX_COLUMN_SUMS, MAX_WAITING_DEPTH = 400, 40, 12, 4, 100
 CHEAP = 6  # instructions that cost less to repeat than to store
 
 _FULL = f"one kernel holds at most {MAX_NODES} operations and {MAX_ARRAYS} arrays"
@@ -82,7 +83,8 @@ class _Fuser:
             elif isinstance(node.op, Elementwise | View | Const):
                 self._elementwise(node)
             elif isinstance(node.op, Fold):
-                self._fold(node, node.op)
+                if not self._sum_columns(node, node.op):
+                    self._fold(node, node.op)
             elif isinstance(node.op, Concat):
                 self.written[node] = max(self._piece(node, i) for i in range(len(node.args)))
                 self.floors[node] = self.floor
@@ -284,6 +286,27 @@ class _Fuser:
         yield self._new_group(arg.shape, f"{reason}, and no earlier kernel does"), labels
         self._cut_below(node)
         yield self._new_group(arg.shape, _FULL), labels
+
+    def _sum_columns(self, node: Node, op: Fold) -> bool:
+        """Adds a sum over rows to a kernel that reduces each of them, which saves reading them
+        again."""
+        (arg,) = node.args
+        if self.policy.is_for_gpu or self.policy.is_bare or op != Reduce(ADD, op.axes):
+            return False
+        group, labels = self.owners.get(arg) or (
+            self.latest.get(arg.shape),
+            natural_labels(arg.shape),
+        )
+        if not (group and group.reduces and group.spans(labels)):
+            return False
+        left = {label for d, label in enumerate(labels) if d not in op.axes} - {None}
+        if not left == group.folded == {len(group.sizes) - 1} or len(group.sizes) == 1:
+            return False
+        fits = len(group.column_sums) < MAX_COLUMN_SUMS and node.dtype in (FLOAT32, FLOAT64)
+        if not (fits and self._place(group, (arg, labels))):
+            return False
+        group.column_sums[node], self.written[node] = labels, group.index
+        return True
 
     def _fold(self, node: Node, op: Fold) -> None:
         (arg,), reduces = node.args, isinstance(op, Reduce)

@@ -29,6 +29,9 @@ class Group:
     anchor: Node | None = None
     folded: frozenset[int] = frozenset()  # the loops that are reduced or scanned
     folds: dict[Node, Labels] = field(default_factory=dict)  # and the labels of their operands
+    # Sums over all the kept loops, as of a norm's gradient for its weight, and the labels of their
+    # operands. They are whole only once the kernel has ended.
+    column_sums: dict[Node, Labels] = field(default_factory=dict)
     inline: set[Use] = field(default_factory=set)  # computed here
     reads: set[Use] = field(default_factory=set)  # read from memory
     needed: dict[Node, int] = field(default_factory=dict)  # its own nodes' uses elsewhere

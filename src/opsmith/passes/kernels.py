@@ -56,6 +56,7 @@ class Sweep:
     varies: tuple[Varies, ...]
     folds: int
     prepare: "Sweep | None" = None  # runs first, over the kept positions alone
+    column_sums: int = 0  # its last outputs that add to what they hold
 
     @property
     def fold_nodes(self) -> tuple[Node, ...]:
@@ -75,6 +76,8 @@ class Reduction:
     graph: Graph  # before it was split into sweeps
     varies: tuple[Varies, ...]  # its operands
     whole_array: bool = False  # it folds several loops, keeps none, and may be long
+    # The graph's last outputs that are terms, for the driver to add up over the kept loops.
+    column_sums: int = 0
 
     step_kind = "reduce"
 

@@ -139,9 +139,9 @@ class Planner:
         if checks and not group.stores and not self.exports[group]:
             self.exports[group][max(checks, key=lambda use: len(use[1]))[0]] = None
         exported = [(node, self._labels(group, node)) for node in self.exports[group]]
-        stack = [
-            (use, False) for use in reversed([*checks, *(s.use for s in group.stores), *exported])
-        ]
+        summed = [(node.args[0], labels) for node, labels in group.column_sums.items()]
+        roots = [*checks, *(store.use for store in group.stores), *exported, *summed]
+        stack = [(use, False) for use in reversed(roots)]
         order: dict[Use, None] = {}
         seen: set[Use] = set()
         while stack:
@@ -296,6 +296,10 @@ class Planner:
             own = natural_labels(product.shape)
             shape, loops = nest.shape, tuple(None if d is None else own[d] for d in nest.result)
         written = self._destinations(group)
+        for node, labels in group.column_sums.items():
+            use = node, tuple(x if x in group.folded else None for x in labels)
+            new[use] = new[node.args[0], labels]
+            written.append((use, self.layout(node)))
         graph = Graph(
             tuple(inputs),
             tuple(retyped(new[use], layout.dtype) for use, layout in written),
@@ -404,7 +408,7 @@ def _reduction(
     along = single or (fewest < 8 and longest >= 16)
     across = not single and (most >= 8 or shortest < 16)
     kernel = split_into_sweeps(
-        graph, varies, length if isinstance(length, int) else None, along, across
+        graph, varies, length if isinstance(length, int) else None, along, across, column_sums=len(group.column_sums)
     )
     return replace(kernel, whole_array=single and count > 1 and longest > 4096), (count, trailing)
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from opsmith.ir.graph import Graph, Node, ordered
 from opsmith.ir.indexed import Sort
-from opsmith.ir.primitives import Elementwise
-from opsmith.ir.structural import Matmul, Reshape, Slice, View, resized
+from opsmith.ir.primitives import CAST, CONVERT, Elementwise
+from opsmith.ir.structural import Matmul, Reshape, Slice, View, Window, resized
 
 MAX_SUNK_NODES = 32
 
@@ -103,16 +103,21 @@ def sink_views(graph: Graph) -> Graph:
                 if all(not a.shape or (a in dense and a.shape == node.shape) for a in node.args):
                     dense.add(node)
 
+    def should_sink(view: Node, source: Node) -> bool:
+        if isinstance(view.op, Reshape):
+            # Joining dimensions of a broadcast operand would take a copy of its own.
+            return len(view.shape) > len(source.shape) or source in dense
+        if isinstance(view.op, Window):  # windows may overlap, and would then repeat the work
+            return source.op in (CAST, CONVERT) and count[source] == 2
+        return isinstance(view.op, Slice)
+
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
         node = node.with_args(args)
-        if isinstance(node.op, Slice | Reshape) and count.get(args[0], 0) > 1:
-            # Joining dimensions of a broadcast operand would take a copy of its own.
-            splits = len(node.shape) > len(args[0].shape)
-            if isinstance(node.op, Slice) or splits or args[0] in dense:
-                sunk = _sunk(node, args[0])
-                for new in ordered([sunk], lambda n: n not in count):
-                    measure(new)
-                return sunk
+        if args and count.get(args[0], 0) > 1 and should_sink(node, args[0]):
+            sunk = _sunk(node, args[0])
+            for new in ordered([sunk], lambda n: n not in count):
+                measure(new)
+            return sunk
         measure(node)
         return node
 

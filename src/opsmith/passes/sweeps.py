@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Check, Graph, Node, ordered
 from opsmith.ir.leaves import Input
-from opsmith.ir.primitives import MAXIMUM, MINIMUM, NEGATIVE, Elementwise
+from opsmith.ir.primitives import ADD, MAXIMUM, MINIMUM, NEGATIVE, Elementwise
 from opsmith.ir.structural import Fold, Reduce
 from opsmith.passes.fuse import CHEAP
 from opsmith.passes.kernels import Reduction, Sweep, Varies, retyped
@@ -22,6 +22,7 @@ class _Pass:
     stores: list[tuple[Node, int]] = field(default_factory=list)  # a value, and its operand
     folds: list[Node] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    column_sums: int = 0  # the last of `stores`
 
 
 def _through_minimum(node: Node, args: tuple[Node, ...]) -> Node:
@@ -33,7 +34,8 @@ def _through_minimum(node: Node, args: tuple[Node, ...]) -> Node:
 
 
 class _Splitter:
-    def __init__(self, graph: Graph, varies: tuple[Varies, ...]) -> None:
+    def __init__(self, graph: Graph, varies: tuple[Varies, ...], column_sums: int) -> None:
+        self.column_sums = column_sums
         self.whole, graph = graph, graph.rewrite(_through_minimum)
         self.graph, self.arrays = graph, (*graph.inputs, *graph.outputs)
         self.varies: dict[Node, Varies] = {}
@@ -69,12 +71,14 @@ class _Splitter:
         ]
         checked = [c.failed for c in self.graph.checks if self.varies[c.failed] & Varies.FOLDED]
         swept = (*(node.args[0] for node in folds), *(node for node, _ in full), *checked)
+        if self.column_sums:  # a pass with folds may compute a row twice, so they need one without
+            swept += tuple(folds)
         passes = [_Pass() for _ in range(1 + max((self.after[node] for node in swept), default=0))]
         for node in folds:
             passes[self.after[node.args[0]]].folds.append(node)
             self._hold(node, self.after[node.args[0]], Varies.KEPT)
         # Storing last lets an output be the same array as an input.
-        passes[-1].stores = full
+        passes[-1].stores, passes[-1].column_sums = full, self.column_sums
         finish = _Pass(
             [
                 (n, k)
@@ -144,14 +148,20 @@ class _Splitter:
             else:
                 new[node] = node.with_args(tuple(new[arg] for arg in node.args))
         outputs = [*part.stores, *((node, self.held[node][1]) for node in part.folds)]
-        operands += [operand for _, operand in outputs]
+        stored = [retyped(new[node], self.dtypes[operand]) for node, operand in outputs]
+        sums = [operand for _, operand in outputs[len(outputs) - part.column_sums :]]
+        for k, operand in enumerate(sums, -len(sums)):
+            inputs.append(Node(Input(len(inputs)), (), self.dtypes[operand]))
+            stored[k] = Node(ADD, (inputs[-1], stored[k]), self.dtypes[operand])
+        operands += [*sums, *(operand for _, operand in outputs)]
         graph = Graph(
             tuple(inputs),
-            tuple(retyped(new[node], self.dtypes[operand]) for node, operand in outputs),
+            tuple(stored),
             tuple(replace(check, failed=new[check.failed]) for check in part.checks),
         )
-        varies = tuple(self.operand_varies[operand] for operand in operands)
-        return Sweep(graph, tuple(operands), varies, len(part.folds))
+        # Across the folds, each lane has partial sums of its own.
+        varies = tuple(Varies.BOTH if k in sums else self.operand_varies[k] for k in operands)
+        return Sweep(graph, tuple(operands), varies, len(part.folds), column_sums=len(sums))
 
     def run(self, length: int | None, along: bool, across: bool, may_stash: bool) -> Reduction:
         passes, finish = self._assign()
@@ -179,6 +189,7 @@ class _Splitter:
             across,
             self.whole,
             arrays,
+            column_sums=self.column_sums,
         )
 
 
@@ -189,5 +200,6 @@ def split_into_sweeps(
     along: bool,
     across: bool,
     may_stash: bool = True,
+    column_sums: int = 0,
 ) -> Reduction:
-    return _Splitter(graph, varies).run(length, along, across, may_stash)
+    return _Splitter(graph, varies, column_sums).run(length, along, across, may_stash)

@@ -15,6 +15,8 @@ class Along(SweepWriter):
 
     def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
         super().__init__(sweep, first_check)
+        if not sweep.folds:
+            self.streamed = range(self.first_output, len(self.operands) - sweep.column_sums)
         if length is not None:
             self.cols = str(length)
         # Short rows go four at a time, and a lone one is computed four times over. So a costly

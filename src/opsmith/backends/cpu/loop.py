@@ -45,7 +45,6 @@ class Unrolled:
 class LoopWriter:
     """Each node is hoisted to the outermost loop, its `level`, that its operands allow."""
 
-    has_nontemporal = True
     cols = "tile->cols"
     vector_bytes = "kVectorBytes"
 
@@ -68,6 +67,11 @@ class LoopWriter:
         # Independent vectors in flight hide latency, but each copy costs compile time.
         self.unroll = min(unroll, 4 if self.cost <= 80 else 2 if self.cost <= 300 else 1)
 
+    @property
+    def streamed(self) -> range:
+        """The operands that a large call stores past the caches."""
+        return self.stored
+
     def _nodes(self, level: Access) -> list[Node]:
         return [node for node, at in self.level.items() if at is level and node.number is None]
 
@@ -76,7 +80,7 @@ class LoopWriter:
 
     def address(self, k: int, copy: Unrolled) -> tuple[str, str]:
         """The address and the count for loading or storing an operand."""
-        bypasses = self.has_nontemporal and k >= self.first_output and copy.count == FULL
+        bypasses = k in self.streamed and copy.count == FULL
         offset = f" + ({copy.column}) * {self.operands[k].dtype.size}" if copy.column else ""
         return f"{copy.row}p{k}{offset}", "nontemporal" if bypasses else copy.count
 
@@ -152,7 +156,7 @@ class LoopWriter:
         once_width = expressions.widest(self._nodes(Access.SCALAR))
         once = Scope("s", str(16 // once_width), once_width)
         scope = Scope("r", "N", self.width)
-        bypasses = "tile->nontemporal" if self.has_nontemporal else "false"
+        bypasses = "tile->nontemporal" if self.streamed else "false"
         lines = [
             f"constexpr int N = {self.vector_bytes} / {self.width};",
             f"const i64 rows = tile->rows, cols = {self.cols};",

@@ -86,7 +86,7 @@ class Nest:
             return False
         if isinstance(kernel, Standalone):
             return isinstance(kernel.op, Take)
-        if kernel.step_kind == "convolution":
+        if kernel.step_kind == "convolution" or getattr(kernel, "column_sums", 0):
             return False
         early = (*self.inner.values(), *(fold.args[0] for fold in self.folds))
         return (

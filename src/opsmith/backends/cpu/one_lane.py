@@ -19,7 +19,8 @@ class OneLane:
 class _Loop(LoopWriter):
     """Its tile has one column, so its rows may have any stride."""
 
-    has_nontemporal = False
+    streamed = range(0)
+
 
     def function(self, name: str) -> list[str]:
         self.vector_bytes = str(self.width)

@@ -8,6 +8,7 @@ from opsmith.backends.cpu.loop import LoopWriter, designated
 from opsmith.backends.cpu.sweep import Across
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.leaves import Input
+from opsmith.ir.primitives import ADD
 from opsmith.ir.structural import Scan
 from opsmith.passes.kernels import Access, Kernel, Reduction, Sweep, Varies
 
@@ -36,14 +37,15 @@ def _extreme_exponent(reduction: Reduction) -> int | None:
     return _EXPONENTS[dtype.size] if dtype.kind == "f" else 0
 
 
-def _combine(sweep: Sweep) -> Kernel:
-    folds = sweep.fold_nodes
-    inputs = tuple(Node(Input(k), (), fold.dtype) for k, fold in enumerate(folds * 2))
+def _combine(sweep: Sweep) -> Kernel | None:
+    """Joins two sets of its accumulators, or of its column sums."""
+    totals = sweep.fold_nodes or sweep.graph.outputs[len(sweep.graph.outputs) - sweep.column_sums :]
+    inputs = tuple(Node(Input(k), (), x.dtype) for k, x in enumerate(totals * 2))
     outputs = tuple(
-        Node(fold_of(fold).combine, (inputs[k], inputs[k + len(folds)]), fold.dtype)
-        for k, fold in enumerate(folds)
+        Node(fold_of(x).combine if sweep.folds else ADD, inputs[k :: len(totals)], x.dtype)
+        for k, x in enumerate(totals)
     )
-    return Kernel(Graph(inputs, outputs), (Access.ELEMENT,) * (3 * len(folds)))
+    return Kernel(Graph(inputs, outputs), (Access.ELEMENT,) * (3 * len(totals))) if totals else None
 
 
 def kept_kernel(part: Sweep) -> Kernel:
@@ -84,11 +86,11 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
         writer = AlongSearch if AlongSearch.serves(sweep) else writer
         along = writer(sweep, first_check, length)
         across = Across(sweep, first_check) if reduction.across or nests else None
-        combine = LoopWriter(_combine(sweep), unroll=1) if sweep.folds and not scans else None
+        combine = None if scans else _combine(sweep)
         fields = designated(
             along=define(along if reduction.along else None, f"{label}_along"),
             across=define(across, f"{label}_across"),
-            combine=define(combine, f"{label}_combine"),
+            combine=define(combine and LoopWriter(combine, unroll=1), f"{label}_combine"),
             operands=f"{label}_operands",
             folds=sweep.folds,
             prepare=over_kept(sweep.prepare, f"{label}_prepare"),
@@ -113,6 +115,7 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
         nests=nests,
         finds_extreme=exponent is not None,
         exponent=f"{exponent or 0}ull",
+        column_sums=reduction.column_sums,
     )
     return [
         *lines,

@@ -14,7 +14,7 @@ def identity_vector(fold: Node, scope: Scope) -> str:
 
 
 class SweepWriter(LoopWriter):
-    has_nontemporal = False
+    streamed = range(0)
     access_by_variation = (Access.SCALAR, Access.ROW, Access.ELEMENT, Access.ELEMENT)
 
     def __init__(self, sweep: Sweep, first_check: int) -> None:

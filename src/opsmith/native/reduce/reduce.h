@@ -6,7 +6,8 @@
 //       for each block, run the loop along or across, and combine the results pairwise
 //     finish: store the outputs that have no reduced axis
 //
-// With few tiles, threads take subtrees of the pairwise tree, so their number changes no bit.
+// With few tiles, threads take subtrees of the pairwise tree, so their number changes no bit. Column
+// sums, which are over the kept positions, have a pairwise tree of their own over the tiles.
 #pragma once
 #include "reduce_plan.h"
 
@@ -15,7 +16,7 @@ namespace opsmith {
 class Reduce : ReducePlan {
  public:
   static int run(const Reduction& kernel, Space& space, int reduced, Host& host) {
-    if (space.count(reduced, space.rank) == 0) return 0;
+    if (space.count(reduced, space.rank) == 0) return clear_column_sums(kernel, space), 0;
     Reduce self(kernel, space, reduced, host);
     self.host_ = &host;
     self.memory_ =
@@ -25,6 +26,7 @@ class Reduce : ReducePlan {
       if (self.is_realigned(k))
         space.data[k] = (char*)__builtin_memcpy(self.memory_ + self.offsets_[k], space.data[k],
                                                 self.length_ * self.size(k));
+    if (kernel.column_sums) return self.run_with_column_sums();
     return self.nested_ ? self.run_nested() : self.run_sweeps(0, kernel.sweep_count);
   }
 
@@ -53,6 +55,7 @@ class Reduce : ReducePlan {
   struct Cursor {
     Range kept;
     char *per_thread, *per_tile;  // `per_tile` holds the stashes and the final accumulators
+    char* sums;                   // the partial column sums that it adds to
     i64 buffered[kMaxOperands];   // the first position that each array's buffer holds
   };
 
@@ -156,6 +159,7 @@ class Reduce : ReducePlan {
     ArrayTile pending[kMaxOperands];
     int pending_count = 0;
     const Range reduced = slice.reduced;
+    u64 stored_at = 0;  // the addresses and strides of the output arrays, for their alignment
     for (int arg = 0; arg < loop.inputs + loop.outputs; arg++) {
       const int k = operands[arg], bytes = size(k);
       Grid grid;
@@ -165,6 +169,8 @@ class Reduce : ReducePlan {
         grid = grid.from(0, reduced.first);
       } else if (k >= arrays_) {
         grid = {at(arg < loop.inputs ? nth(c.per_tile, 0) : accs, k), 0, bytes};
+      } else if (k >= first_sum_) {
+        grid = Grid{c.sums + offsets_[k], bytes * sum_lanes_, along ? 0 : bytes}.from(0, reduced.first);
       } else if (along && plain_rows_ >> k & 1) {
         grid = Grid{space_.data[k], bytes, space_.strides[1][k]}.from(c.kept.first, reduced.first);
       } else {
@@ -176,6 +182,7 @@ class Reduce : ReducePlan {
       }
       data[arg] = grid.data;
       row_strides[arg] = along ? grid.row_step : grid.col_step;
+      if (arg >= loop.inputs && k < first_sum_) stored_at |= u64(grid.data) | grid.row_step;
       // A tile of one row prefetches its next block as if that were the next row.
       if (along && slice.prefetch_rows && width_ == 1 && blocks_ > 1)
         row_strides[arg] = block_ * bytes;
@@ -184,6 +191,7 @@ class Reduce : ReducePlan {
               .cols = along ? reduced.count : c.kept.count,
               .data = data,
               .row_strides = row_strides,
+              .nontemporal = streams_ && along && !pending_count && stored_at % 64 == 0,
               .first = reduced.first,
               .continues = slice.continues,
               .prefetches = prefetch_pays(),
@@ -336,19 +344,23 @@ class Reduce : ReducePlan {
     return 0;
   }
 
-  static int whole_tiles(const void* context, i64 begin, i64 end, int thread) {
-    const Reduce& self = *(const Reduce*)context;
+  int run_tiles(i64 begin, i64 end, int thread, char* sums) const {
     for (i64 tile = begin; tile < end; tile++) {
-      Cursor c = self.cursor(tile, thread);
-      for (int s = self.first_sweep_; s < self.end_sweep_; s++) {
-        self.prepare(s, c);
-        if (int status = self.sweep(s, c, 0, self.blocks_, self.nth(c.per_tile, 0),
-                                    c.per_thread + self.tree_))
+      Cursor c = cursor(tile, thread);
+      c.sums = sums;
+      for (int s = first_sweep_; s < end_sweep_; s++) {
+        prepare(s, c);
+        if (int status = sweep(s, c, 0, blocks_, nth(c.per_tile, 0), c.per_thread + tree_))
           return status;
       }
-      if (int status = self.finish(c)) return status;
+      if (int status = finish(c)) return status;
     }
     return 0;
+  }
+
+  static int whole_tiles(const void* context, i64 begin, i64 end, int thread) {
+    const Reduce& self = *(const Reduce*)context;
+    return self.run_tiles(begin, end, thread, nullptr);
   }
 
   // With too few tiles to share out, threads take chunks of them. Each is a subtree of the blocks.
@@ -400,6 +412,71 @@ class Reduce : ReducePlan {
     c.kept.count = 1;
     prepare(kernel_.sweep_count, c);
     return run_kept_pass(kernel_.finish, c);
+  }
+
+  // With no rows. The one folded dimension is the first.
+  static void clear_column_sums(const Reduction& kernel, const Space& space) {
+    char zero[sizeof(f64)] = {};
+    for (int k = space.operands - kernel.column_sums; k < space.operands; k++)
+      copy_grid(kernel.sizes[k], {space.data[k], space.strides[0][k], 0}, {zero, 0, 0}, 1,
+                space.shape[0]);
+  }
+
+  // For each column, adds `count` lanes of `from`, from lane `first` on, to the first of `into`.
+  void add_sums(char* into, char* from, i64 first, i64 count) const {
+    char* data[3 * kMaxOperands];
+    i64 row_strides[3 * kMaxOperands];
+    const int sums = kernel_.column_sums;
+    for (int i = 0; i < 3 * sums; i++) {
+      const int k = first_sum_ + i % sums;
+      data[i] = (i / sums == 1 ? from + first * size(k) : into) + offsets_[k];
+      row_strides[i] = sum_lanes_ * size(k);
+    }
+    const Tile tile{count == sum_lanes_ ? 1 : length_, count == sum_lanes_ ? length_ * count : count,
+                    data, row_strides};
+    kernel_.sweeps[kernel_.sweep_count - 1].combine.loop(&tile);
+  }
+
+  // Runs leaves [begin, end). `tree` has room for a set of sums for each level.
+  int sum_leaves(i64 begin, i64 end, int thread, char* into, char* tree) const {
+    if (end - begin == 1) {
+      __builtin_memset(into, 0, sums_.bytes);
+      return run_tiles(begin * leaf_tiles_, min(end * leaf_tiles_, tiles_), thread, into);
+    }
+    const i64 half = middle(begin, end);
+    if (int status = sum_leaves(begin, half, thread, into, tree)) return status;
+    if (int status = sum_leaves(half, end, thread, tree, tree + sums_.bytes)) return status;
+    add_sums(into, tree, 0, sum_lanes_);
+    return 0;
+  }
+
+  char* subtree_sums(i64 n) const { return memory_ + subtree_sums_ + n * sums_.bytes; }
+
+  static int some_subtrees(const void* context, i64 begin, i64 end, int thread) {
+    const Reduce& self = *(const Reduce*)context;
+    char* const tree = self.cursor(0, thread).per_thread + self.sum_tree_;
+    for (i64 n = begin, each = self.subtree_leaves_; n < end; n++)
+      if (int status = self.sum_leaves(n * each, min((n + 1) * each, self.leaves_), thread,
+                                       self.subtree_sums(n), tree))
+        return status;
+    return 0;
+  }
+
+  int run_with_column_sums() {
+    first_sweep_ = 0;
+    end_sweep_ = kernel_.sweep_count;
+    const i64 subtrees = ceil_div(leaves_, subtree_leaves_);
+    if (int status = host_->run(some_subtrees, this, subtrees, cost_, threads_)) return status;
+    for (i64 gap = 1; gap < subtrees; gap *= 2)
+      for (i64 n = 0; n + gap < subtrees; n += 2 * gap)
+        add_sums(subtree_sums(n), subtree_sums(n + gap), 0, sum_lanes_);
+    char* const sums = subtree_sums(0);
+    for (i64 count = sum_lanes_; count > 1; count -= count / 2)
+      add_sums(sums, sums, count - count / 2, count / 2);
+    for (int k = first_sum_; k < arrays_; k++)
+      copy_grid(size(k), {space_.data[k], space_.strides[0][k], 0},
+                {sums + offsets_[k], sum_lanes_ * size(k), 0}, 1, length_);
+    return 0;
   }
 
   Host* host_;

@@ -15,7 +15,7 @@ struct ReducePlan {
 
   // The first `reduced` dimensions are the reduced ones.
   ReducePlan(const Reduction& kernel, Space& space, int reduced, const Host& host)
-      : kernel_(kernel), space_(space), arrays_(space.operands) {
+      : kernel_(kernel), space_(space), arrays_(space.operands), first_sum_(arrays_ - kernel.column_sums) {
     for (int s = 0; s < kernel.sweep_count; s++) searches_ |= kernel.sweeps[s].searches;
     sort_dimensions(reduced);
     if (kernel.nests && split_ > 1 && arrays_ < kMaxOperands && length_ > kAlongBlock) nest();
@@ -27,6 +27,7 @@ struct ReducePlan {
     for (int k = 0; k < arrays_; k++)
       plain_rows_ |= u64(space.rank == 2 && length_ > 0 && space.strides[0][k] == size(k)) << k;
     plan_tiles();
+    streams_ = along_ && should_stream();
     plan_memory();
   }
 
@@ -81,7 +82,7 @@ struct ReducePlan {
   bool can_interleave() const {
     const i64 row = row_;
     bool dense = split_ == 1 && row <= kMaxInterleavedRow && row * length_ >= 2048 &&
-                 !kernel_.scans && !searches_;
+                 !kernel_.scans && !searches_ && !kernel_.column_sums;
     for (int k = 0; k < arrays_; k++)
       dense &= !is_swept(k) ||
                (space_.strides[1][k] == size(k) && space_.strides[0][k] == row * size(k));
@@ -126,6 +127,7 @@ struct ReducePlan {
     else width_ = kernel_.stashes ? 64 : 4096;
     // A tile that stays within a row copies no swept array, but a tiny one costs more than a copy.
     run_ = interleaved_ || (row_ >= (along_ ? 2 : 16) && row_ * length_ >= 256) ? row_ : kept_;
+    if (kernel_.column_sums) return plan_leaves();
     const bool splits = blocks_ >= (along_ ? 2 * threads_ : 2) && !kernel_.scans;
     const i64 wanted = threads_ == 1 ? 1 : ceil_div(2 * threads_, splits ? blocks_ : 1);
     if (!interleaved_)
@@ -135,6 +137,40 @@ struct ReducePlan {
       while (ceil_div(blocks_, chunk_blocks_) * tiles_ > max(64, 8 * threads_)) chunk_blocks_ *= 2;
       chunks_ = ceil_div(blocks_, chunk_blocks_);
     }
+  }
+
+  // Column sums are pairwise over leaves, which are runs of tiles. Threads take subtrees, so nothing
+  // else here may depend on their number.
+  void plan_leaves() {
+    const i64 steps = max<i64>(1, min<i64>(2 * Sweep::kSteps, kept_ / 16));
+    width_ = min(min<i64>(width_, along_ ? steps : 256), run_);
+    if (along_ && width_ > kRowGroup) width_ = width_ / kRowGroup * kRowGroup;
+    tiles_ = kept_ / run_ * ceil_div(run_, width_);
+    leaf_tiles_ = along_ ? steps / width_ : Sweep::kSteps;
+    leaves_ = ceil_div(tiles_, leaf_tiles_);
+    while (ceil_div(leaves_, subtree_leaves_) > (threads_ > 1 ? 4 * threads_ : 1))
+      subtree_leaves_ *= 2;
+    sum_lanes_ = along_ ? 1 : width_;
+  }
+
+  // Whether the last sweep only stores, and so much that it should bypass the caches.
+  bool should_stream() const {
+    const Sweep& last = kernel_.sweeps[kernel_.sweep_count - 1];
+    const Kernel& stores = last.along;
+    i64 bytes = 0;
+    for (int i = 0; !last.folds && i < stores.outputs - kernel_.column_sums; i++) {
+      const int k = last.operands[stores.inputs + i];
+      bytes += size(k) * kept_ * length_;
+      for (int other = 0; other < k; other++)
+        if (space_.data[other] == space_.data[k]) return false;
+    }
+    return bytes >= kNonTemporalBytes;
+  }
+
+  static int tree_levels(i64 leaves) {
+    int levels = 0;
+    while (i64(1) << levels < leaves) levels++;
+    return levels;
   }
 
   void plan_memory() {
@@ -152,15 +188,17 @@ struct ReducePlan {
       extremes_ = per_tile_.add(blocks_ * sizeof(u64));
     (chunks_ > 1 ? per_call_ : per_thread_).add((chunks_ > 1 ? tiles_ : 1) * per_tile_.bytes);
     partials_ = per_call_.add(nested_ ? aligned(kept_) * acc_bytes_ : 0);
-    int levels = 0;
-    while (i64(1) << levels < blocks_) levels++;
-    tree_ = per_thread_.add(levels * room_ * acc_bytes_);
+    tree_ = per_thread_.add(tree_levels(blocks_) * room_ * acc_bytes_);
     lane_room_ = aligned(interleaved_ * kInterleavedRows * width_);
     lane_accs_ = per_thread_.add(lane_room_ * acc_bytes_);
     for (int k = 0; interleaved_ && k < arrays_ + kernel_.accumulators; k++)
       repeated_bytes_ = max(repeated_bytes_, aligned(kInterleavedRows * width_ * size(k)));
     repeated_ = per_thread_.add((arrays_ + kernel_.accumulators) * repeated_bytes_);
-    for (int k = 0; k < arrays_; k++) {
+    for (int k = first_sum_; k < arrays_; k++)
+      offsets_[k] = sums_.add(sum_lanes_ * length_ * size(k));
+    subtree_sums_ = per_call_.add(ceil_div(leaves_, subtree_leaves_) * sums_.bytes);
+    sum_tree_ = per_thread_.add(tree_levels(subtree_leaves_) * sums_.bytes);
+    for (int k = 0; k < first_sum_; k++) {
       const bool is_whole = space_.rank == 2 && space_.strides[!along_][k] == size(k);
       offsets_[k] = is_realigned(k) ? per_call_.add(length_ * size(k))
                                     : per_thread_.add(is_whole ? 0 : width_ * depth_ * size(k));
@@ -169,7 +207,7 @@ struct ReducePlan {
 
   // A broadcast row, such as a norm's gain, gets an aligned copy, so no load straddles cache lines.
   bool is_realigned(int k) const {
-    return along_ && kept_ >= 16 && length_ <= kLongBlock && plain_rows_ >> k & 1 &&
+    return k < first_sum_ && along_ && kept_ >= 16 && length_ <= kLongBlock && plain_rows_ >> k & 1 &&
            !space_.strides[1][k];
   }
 
@@ -196,15 +234,16 @@ struct ReducePlan {
 
   const Reduction& kernel_;
   Space& space_;
-  const int arrays_;
+  const int arrays_, first_sum_;
   int lead_ = -1, split_, threads_;
   bool searches_ = false, nested_ = false;
-  bool along_, interleaved_;
+  bool along_, interleaved_, streams_;
   u64 plain_rows_ = 0;  // a bit for each array that is one matrix of contiguous rows
   f64 cost_ = 0;
   i64 length_, block_, blocks_, depth_, chunks_ = 1, chunk_blocks_ = 1;  // of the reduced positions
   i64 kept_, row_, run_, width_, tiles_;                                 // of the kept ones
-  ScratchLayout per_call_, per_thread_, per_tile_;
+  ScratchLayout per_call_, per_thread_, per_tile_, sums_;
+  i64 leaves_ = 0, leaf_tiles_, subtree_leaves_ = 1, sum_lanes_, subtree_sums_, sum_tree_;
   i64 acc_bytes_ = 0, room_, lane_room_;  // bytes for one position; positions in a set
   i64 tree_, lane_accs_, repeated_, repeated_bytes_ = 0, partials_, extremes_ = 0;
   i64 offsets_[kMaxIndices];  // of a buffer or a stash; for an accumulator, the bytes before it

@@ -12,7 +12,7 @@ class ShortRow {
   ShortRow(const Reduction& kernel, const Space& space, int reduced)
       : kernel_(kernel), space_(space), arrays_(space.operands) {
     if (!kernel.sweeps[0].along.loop || kernel.accumulators > kMaxAccs ||
-        kernel.stashes > kMostStashes)
+        kernel.stashes > kMostStashes || kernel.column_sums)
       return;
     i64 length = 1;
     for (int d = 0; d < space.rank; length *= space.shape[d++]) {

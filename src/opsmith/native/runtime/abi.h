@@ -118,6 +118,9 @@ struct Reduction {
   bool nests;          // it keeps no axis, and may reduce rows first and then their results
   bool finds_extreme;  // the second and last sweep searches for the one result of the first
   u64 exponent;        // the mask of that result's exponent bits, if it is a float
+  // The last arrays that are sums over the kept positions. The last sweep adds to partial ones, which
+  // its `combine` joins.
+  int column_sums;
 };
 
 // A constant B is prepacked in panels whose accumulators take this many bytes of a row, for every

@@ -48,10 +48,10 @@ template <class V> OPS_INLINE V load_128s(const char* from, i64 step) {
   if constexpr (sizeof(V) == 16) {
     return load_bits<V>(from, Full{});
   } else {
-    using Half = Vec<Elem<V>, kLanes<V> / 2>;
-    return take<0, 1>(load_128s<Half>(from, step),
+    using Half = Vec<u32, sizeof(V) / 8>;
+    return (V)take<0, 1>(load_128s<Half>(from, step),
                       load_128s<Half>(from + i64(sizeof(Half)) / 16 * step, step),
-                      Count<kLanes<V>>{});
+                      Count<sizeof(V) / 4>{});
   }
 }
 
@@ -90,56 +90,71 @@ template <class V> OPS_INLINE V reversed(V v) {
   return take<kLanes<V> - 1, -1>(v, v, Count<kLanes<V>>{});
 }
 
-// Every Step-th element, from Step vectors. `partial` has those of the first Part.
-template <int Step, int Part = 1, class V, int... I>
-OPS_INLINE V deinterleave(const char* from, V partial, Indices<I...> all) {
-  constexpr int n = kLanes<V>;
-  if constexpr (Step == 2) return unzip<0>(partial, load_bits<V>(from + sizeof(V), Full{}), all);
-  else if constexpr (Part == Step) return partial;
-  else
-    return deinterleave<Step, Part + 1>(from,
-                                        shuffle<(I * Step / n == Part ? n + I * Step % n
-                                                 : Part > 1           ? I
-                                                                      : I * Step % n)...>(
-                                            partial, load_bits<V>(from + Part * sizeof(V), Full{})),
-                                        all);
+template <class V> OPS_INLINE V permuted(V v, V indices) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, indices);
+#else
+  return __builtin_shuffle(v, indices);
+#endif
 }
 
-// A channel of interleaved data. No vector reads past the last element.
-template <int Step, class V>
-OPS_INLINE bool copy_interleaved(Grid to, Grid from, i64 rows, i64 cols) {
-  if (from.col_step != Step * kSize<V>) return false;
+// Every second element of each row. No vector reads past the last one.
+template <class V> OPS_INLINE void copy_alternate(Grid to, Grid from, i64 rows, i64 cols) {
   const i64 whole = (cols - 1) / kLanes<V> * kLanes<V>;
   for (i64 row = 0; row < rows; row++) {
     const char* source = from.at(row, 0);
     for (char *target = to.at(row, 0), *end = to.at(row, whole); target < end;
-         target += sizeof(V), source += Step * sizeof(V)) {
+         target += sizeof(V), source += 2 * sizeof(V)) {
       __builtin_prefetch(source + 8192, 0, 2);  // it arrives while the kernel runs
-      store_bits(target,
-                 deinterleave<Step>(source, load_bits<V>(source, Full{}), Count<kLanes<V>>{}),
-                 Full{});
+      const V low = load_bits<V>(source, Full{}), high = load_bits<V>(source + sizeof(V), Full{});
+      store_bits(target, unzip<0>(low, high, Count<kLanes<V>>{}), Full{});
     }
   }
   copy_elements<kSize<V>>(to.from(0, whole), from.from(0, whole), rows, cols - whole);
+}
+
+// Rows whose elements are a few apart, such as one channel of pixels. Each store overruns what its
+// load held, and the next one writes over that.
+template <class V> OPS_INLINE bool deinterleave(Grid to, Grid from, i64 rows, i64 cols) {
+  constexpr int n = kLanes<V>, size = kSize<V>;
+  if (from.col_step <= 0 || from.col_step % size || from.col_step > n / 2 * size || cols < 2 * n)
+    return false;
+  const int step = from.col_step / size, found = (n - 1) / step + 1;
+  const V indices = iota<V>(Count<n>{}) * Elem<V>(step) & (n - 1);
+  i64 col = 0;
+  for (i64 row = 0; row < rows; row++) {
+    char *target = to.at(row, 0), *source = from.at(row, 0);
+    for (col = 0; col + n <= cols; col += found, source += found * step * size)
+      store_bits(target + col * size, permuted(load_bits<V>(source, Full{}), indices), Full{});
+  }
+  copy_elements<size>(to.from(0, col), from.from(0, col), rows, cols - col);
   return true;
 }
 
-template <int Cols, int Part = 0, class V, int... I>
-OPS_INLINE void store_repeated(char* to, V v, Indices<I...> all) {
-  store_bits(to + Part * sizeof(V), shuffle<(Part * kLanes<V> + I) / Cols...>(v, v), Full{});
-  if constexpr (Part + 1 < Cols) store_repeated<Cols, Part + 1>(to, v, all);
-}
-
-// A contiguous column, broadcast along dense rows of Cols elements.
-template <int Cols, class V>
-OPS_INLINE bool copy_broadcast_column(Grid to, Grid from, i64 rows, i64 cols) {
-  if (cols != Cols || from.col_step != 0 || from.row_step != kSize<V> ||
-      to.row_step != Cols * kSize<V> || rows < kLanes<V>)
+// A few contiguous columns, or one that is broadcast, into dense short rows. Stores overrun, as
+// `deinterleave`'s do.
+template <class V> OPS_INLINE bool interleave(Grid to, Grid from, i64 rows, i64 cols) {
+  constexpr int n = kLanes<V>, size = kSize<V>;
+  if (cols > n / 2 || cols > 7 || rows < 2 * n || from.row_step != size ||
+      to.row_step != cols * size)
     return false;
-  OPS_COVER(
-      row, rows, kLanes<V>,
-      store_repeated<Cols>(to.data + row * Cols * kSize<V>,
-                           load_bits<V>(from.data + row * kSize<V>, Full{}), Count<kLanes<V>>{}))
+  V own_row{}, own_col{};  // of each lane
+  int filled = 0;
+  for (int lane = 0; lane + cols <= n; filled++)
+    for (int col = 0; col < cols; col++, lane++) own_row[lane] = filled, own_col[lane] = col;
+  const int sources = from.col_step ? cols : 1;
+  i64 row = 0;
+  for (; row + n <= rows; row += filled) {
+    const char* source = from.data + row * size;
+    V lanes = permuted(load_bits<V>(source, Full{}), own_row);
+#pragma GCC unroll 6
+    for (int col = 1; col < 7 && col < sources; col++) {
+      const V next = permuted(load_bits<V>(source + col * from.col_step, Full{}), own_row);
+      lanes = own_col == Elem<V>(col) ? next : lanes;
+    }
+    store_bits(to.at(row, 0), lanes, Full{});
+  }
+  copy_elements<size>(to.from(row, 0), from.from(row, 0), rows - row, cols);
   return true;
 }
 
@@ -147,13 +162,17 @@ OPS_INLINE bool copy_broadcast_column(Grid to, Grid from, i64 rows, i64 cols) {
 template <int Size, int Bytes>
 OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
   using T = typename Ints<Size>::Unsigned;
-  constexpr int n = Size < 4 ? 16 / Size : Bytes / Size;
+  constexpr int n = Bytes / Size;
   using V = Vec<T, n>;
-  // Wider vectors gain nothing on these, and narrower ones lack the shuffles.
-  if constexpr (Bytes == 32)
-    if (copy_broadcast_column<2, V>(to, from, rows, cols) ||
-        copy_broadcast_column<3, V>(to, from, rows, cols))
-      return true;
+  // The widest vector that one instruction permutes. SSE2 has no such instruction.
+  using Permuted = Vec<T, Bytes == 32 && Size < 4 ? n / 2 : n>;
+#if defined(__x86_64__)
+  constexpr bool permutes = Bytes > 16;
+#else
+  constexpr bool permutes = true;
+#endif
+  if constexpr (permutes)
+    if (interleave<Permuted>(to, from, rows, cols)) return true;
   if (Bytes == 16 && cols < n && rows > n && from.col_step == 0 && to.row_step == cols * Size) {
     // Each store overruns into the rows after it, which are then written over.
     for (i64 row = 0; row < rows - n; row++)
@@ -181,12 +200,9 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
     return true;
   }
   if (from.row_step != Size || rows < 16 / Size) {
-    if constexpr (Bytes == 32)
-      return copy_interleaved<2, V>(to, from, rows, cols) ||
-             copy_interleaved<3, V>(to, from, rows, cols) ||
-             copy_interleaved<4, V>(to, from, rows, cols);
-    else if constexpr (Bytes == 64) return copy_interleaved<2, V>(to, from, rows, cols);
-    else return Bytes == 16 && copy_interleaved<2, Vec<T, 16 / Size>>(to, from, rows, cols);
+    if (from.col_step == 2 * Size) return copy_alternate<V>(to, from, rows, cols), true;
+    if constexpr (permutes) return deinterleave<Permuted>(to, from, rows, cols);
+    return false;
   }
   for (i64 next = 0; next < cols; next += n) {
     i64 col = next + n <= cols ? next : cols - n;
@@ -201,7 +217,7 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
 
 #if defined(__x86_64__)
 template <int Size>
-__attribute__((target("avx512f"))) static bool copy_avx512(Grid to, Grid from, i64 rows, i64 cols) {
+__attribute__((target("avx512f,avx512bw"))) static bool copy_avx512(Grid to, Grid from, i64 rows, i64 cols) {
   return copy_vectors<Size, 64>(to, from, rows, cols);
 }
 template <int Size>
@@ -223,10 +239,9 @@ template <int Size> static void copy_sized(Grid to, Grid from, i64 rows, i64 col
   }
   if (to.col_step == Size) {
 #if defined(__x86_64__)
-    if constexpr (Size >= 4) {
+    if constexpr (Size > 1)  // only some processors with AVX-512 permute bytes
       if (OPSMITH_LEVEL >= 2 && cpu_level() >= 2 && copy_avx512<Size>(to, from, rows, cols)) return;
-      if (OPSMITH_LEVEL >= 1 && cpu_level() >= 1 && copy_avx2<Size>(to, from, rows, cols)) return;
-    }
+    if (OPSMITH_LEVEL >= 1 && cpu_level() >= 1 && copy_avx2<Size>(to, from, rows, cols)) return;
 #endif
     if (copy_vectors<Size, 16>(to, from, rows, cols)) return;
   }

@@ -45,7 +45,6 @@ class Map {
 
  private:
   static constexpr i64 kBufferBytes = 68 << 10;
-  static constexpr i64 kNonTemporalBytes = 24 << 20;  // larger outputs would only evict the inputs
   static constexpr i64 kShortRow = 16, kLongRow = 256;
 
   static bool is_adjacent(const Kernel& kernel, const Space& space, int k) {
@@ -141,6 +140,11 @@ class Map {
       return false;
     if (has_row_operands(kernel_)) return false;
     if (cols < kShortRow) return true;
+    // Non-temporal stores need whole cache lines.
+    const int out = kernel_.inputs;
+    if (size(out) * space_.count(0, space_.rank) >= kNonTemporalBytes && is_dense(out, 2) &&
+        cols * size(out) % 64)
+      return true;
     for (int k = 0; k < space_.operands; k++)
       if (space_.strides[1][k] != 0 && !is_dense(k, 2)) return false;
     return cols % kernel_.lanes != 0 || cols < 4 * kernel_.lanes;
@@ -183,6 +187,20 @@ class Map {
     if (box_[1] > 16 && box_[1] < space_.shape[1]) box_[1] = box_[1] / 16 * 16;
   }
 
+  // How many outputs from `k` on alternate in memory, as the pieces of a stack on the last axis do.
+  // One pass stores them all.
+  int interleaved_outputs(int k) const {
+    auto is_next = [&](int other) {
+      bool same = size(other) == size(k) && buffered_[other] &&
+                  space_.data[other] == space_.data[k] + (other - k) * size(k);
+      for (int d = 0; d < space_.rank; d++) same &= space_.strides[d][other] == space_.strides[d][k];
+      return same;
+    };
+    int count = 1;
+    while (k + count < space_.operands && is_next(k + count)) count++;
+    return count;
+  }
+
   i64 steps(int d) const {
     return d < dims_ ? ceil_div(space_.shape[d], box_[d]) : space_.shape[d];
   }
@@ -207,7 +225,7 @@ class Map {
     for (int k = 0; k < operands; k++) {
       buffers[k] = unused;
       held[k] = nullptr;
-      if (buffered_[k]) unused += ceil_div(volume * size(k), 64) * 64;
+      if (buffered_[k]) unused += aligned(volume * size(k));
     }
     for (i64 d = 0, rest = begin; d < space_.rank; rest /= steps(d++))
       index[d] = rest % steps(d) * (d < dims_ ? box_[d] : 1);
@@ -237,8 +255,12 @@ class Map {
         }
       }
       if (int status = kernel_.loop(&tile)) return status;
-      for (int k = kernel_.inputs; k < operands; k++)
-        if (buffered_[k]) space_.transfer(false, k, size(k), memory[k], buffers[k], extents, dims_);
+      for (int k = kernel_.inputs, planes; k < operands; k += planes) {
+        planes = buffered_[k] ? interleaved_outputs(k) : 1;
+        if (buffered_[k])
+          space_.transfer(false, k, size(k), memory[k], buffers[k], extents, dims_,
+                          {planes, size(k), aligned(volume * size(k))});
+      }
       for (int d = 0; d < space_.rank && (index[d] += d < dims_ ? box_[d] : 1) >= space_.shape[d];
            d++)
         index[d] = 0;

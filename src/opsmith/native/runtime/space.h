@@ -5,6 +5,8 @@
 
 namespace opsmith {
 
+constexpr i64 kNonTemporalBytes = 24 << 20;  // larger outputs would only evict the inputs
+
 // Cycles for one element, roughly.
 inline f64 element_cost(const Kernel& kernel) {
   int bytes = 0;
@@ -99,14 +101,16 @@ struct Space {
   i64 distance(int d, int operand) const { return max(strides[d][operand], -strides[d][operand]); }
 
   // Copies a box of one operand, `extents` wide in the first `dims` dimensions, to or from a
-  // buffer that holds it densely.
+  // buffer that holds it densely. `planes` is for several operands whose elements alternate.
   void transfer(bool gather, int operand, int size, char* memory, char* buffer, const i64* extents,
-                int dims) const {
-    Extent box[kMaxRank];
+                int dims, Extent planes = {1}) const {
+    Extent box[kMaxRank + 1];
+    box[0] = planes;
+    const int first = planes.count > 1;
     for (i64 d = 0, step = size; d < dims; step *= extents[d++])
-      box[d] = {extents[d], gather ? step : strides[d][operand],
+      box[first + d] = {extents[d], gather ? step : strides[d][operand],
                 gather ? strides[d][operand] : step};
-    copy_box(size, gather ? buffer : memory, gather ? memory : buffer, box, dims);
+    copy_box(size, gather ? buffer : memory, gather ? memory : buffer, box, first + dims);
   }
 
  private:
