@@ -1,5 +1,8 @@
 """Writes an inner reduction in C++: a sweep whose lanes run along the folded loops."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from opsmith.backends.cpp import braced, fold_identity, fold_primitive, literal, storage_type
 from opsmith.backends.cpu.expressions import Scope, widest
 from opsmith.backends.cpu.loop import FULL, ONE, Unrolled
@@ -10,11 +13,20 @@ from opsmith.ir.structural import Reduce
 from opsmith.passes.kernels import Access, Sweep, Varies
 
 
+class Share(NamedTuple):
+    """What a sweep prefetches of the next tile, so that memory is busy through all the sweeps."""
+
+    sizes: Mapping[int, int]  # of an element, for each array that it prefetches
+    start: float  # these are fractions of the tile
+    end: float
+
+
 class Along(SweepWriter):
     """This class itself serves a sweep that only stores."""
 
-    def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
+    def __init__(self, sweep: Sweep, first_check: int, length: int | None, share: Share) -> None:
         super().__init__(sweep, first_check)
+        self.share = share
         if not sweep.folds:
             self.streamed = range(self.first_output, len(self.operands) - sweep.column_sums)
         if length is not None:
@@ -22,6 +34,27 @@ class Along(SweepWriter):
         # Short rows go four at a time, and a lone one is computed four times over. So a costly
         # body has a lower limit.
         self.max_short_row = 1024 if self.cost <= 10 else 256
+
+    def prologue(self) -> list[str]:
+        start = round(self.share.start * 64)
+        return [
+            "const auto upcoming = tile->upcoming;",
+            *(
+                f"const char* next{k} = upcoming ? upcoming[{k}] + rows * cols * {size * start} / 64 : nullptr;"
+                for k, size in self.share.sizes.items()
+            ),
+        ]
+
+    def _ahead(self, copies: list[Unrolled]) -> list[str]:
+        """In memory's order, as the hardware prefetcher cannot follow several short streams."""
+        part = round((self.share.end - self.share.start) * 64) * len(copies)
+        lines = [
+            f"prefetch_on<N * {size * part} / 64>(next{k});" for k, size in self.share.sizes.items()
+        ]
+        return braced("if (upcoming)", lines) if lines and part and copies[0].count == FULL else []
+
+    def prefetches(self, copies: list[Unrolled]) -> list[str]:
+        return [*super().prefetches(copies), *self._ahead(copies)]
 
     def positions(self, copy: Unrolled) -> str:
         return f"positions<Vec<i64, N>>(tile->first + {copy.column})"
@@ -32,8 +65,8 @@ class Along(SweepWriter):
 
 
 class AlongScan(Along):
-    def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
-        super().__init__(sweep, first_check, length)
+    def __init__(self, sweep: Sweep, first_check: int, length: int | None, share: Share) -> None:
+        super().__init__(sweep, first_check, length, share)
         self.unroll = 1
 
     def fold(self, node: Node, copy: Unrolled) -> str:
@@ -57,8 +90,8 @@ class AlongScan(Along):
 class AlongSearch(Along):
     """For a sweep that only finds a first position. It stops there, and needs no 64-bit lanes."""
 
-    def __init__(self, sweep: Sweep, first_check: int, length: int | None) -> None:
-        super().__init__(sweep, first_check, length)
+    def __init__(self, sweep: Sweep, first_check: int, length: int | None, share: Share) -> None:
+        super().__init__(sweep, first_check, length, share)
         self.width = widest(node for node in self.level if node not in self.folds)
 
     @staticmethod
@@ -102,17 +135,8 @@ class AlongFolds(Along):
         total = self._total(node, copy)
         return f"{total} = {fold_primitive(node)}({total}, {self.term(node, copy)});"
 
-    def is_prefetched(self, k: int) -> bool:
-        return self.varies[k] == (Varies.BOTH if Varies.BOTH in self.varies else Varies.FOLDED)
-
     def prefetches(self, copies: list[Unrolled]) -> list[str]:
-        """In memory's order, as the hardware prefetcher cannot follow several short streams."""
-        lines = []
-        for k in filter(self.is_prefetched, range(self.first_output)):
-            size = len(copies) * self.operands[k].dtype.size
-            address = f"p{k} + (row + rows_ahead) * stride{k} + col * {size}"
-            lines.append(f"prefetch_lines<N * {size}>({address});")
-        return braced("if (rows_ahead)", lines) if copies[0].count == FULL else []
+        return self._ahead(copies)
 
     def _total(self, fold: Node, copy: Unrolled) -> str:
         return f"{copy.row}total{self.folds.index(fold)}"
@@ -168,7 +192,6 @@ class AlongFolds(Along):
             *(line for fold in self.folds for line in self._results(fold, whole)),
         ]
         return [
-            "const i64 rows_ahead = tile->prefetch_rows;",
             f"const bool is_short = cols <= {self.max_short_row};",
             f"const i64 span = (is_short ? cols : cols / {self.unroll}) / N * N;",
             f"const i64 gap = is_short ? 0 : N, spread = is_short ? 1 : {self.unroll};",

@@ -152,6 +152,9 @@ class LoopWriter:
         row += [f"p{k} += stride{k};" for k, access in enumerate(self.access) if access]
         return braced("for (i64 row = 0; row < rows; row++)", row)
 
+    def prologue(self) -> list[str]:
+        return []
+
     def function(self, name: str) -> list[str]:
         once_width = expressions.widest(self._nodes(Access.SCALAR))
         once = Scope("s", str(16 // once_width), once_width)
@@ -168,6 +171,7 @@ class LoopWriter:
                 for k, a in enumerate(self.access)
                 if a
             ),
+            *self.prologue(),
             *self.statements(Access.SCALAR, [Unrolled(once, "", ONE)]),
             *(
                 scope.define(node, f"broadcast_first<{scope.type(node.dtype)}>({once[node]})")

@@ -1,9 +1,11 @@
 """Writes a reduction kernel in C++: its loops, and the `Reduction` that describes them."""
 
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 from opsmith.backends.cpp import fold_of
-from opsmith.backends.cpu.along import Along, AlongFolds, AlongScan, AlongSearch
+from opsmith.backends.cpu import expressions
+from opsmith.backends.cpu.along import Along, AlongFolds, AlongScan, AlongSearch, Share
 from opsmith.backends.cpu.loop import LoopWriter, designated
 from opsmith.backends.cpu.sweep import Across
 from opsmith.ir.graph import Graph, Node
@@ -35,6 +37,19 @@ def _extreme_exponent(reduction: Reduction) -> int | None:
     # Every search is for an extreme that an earlier sweep found, in this kernel or another.
     dtype = first.graph.outputs[-1].dtype
     return _EXPONENTS[dtype.size] if dtype.kind == "f" else 0
+
+
+def _shares(reduction: Reduction) -> list[Share]:
+    """Each sweep's is in proportion to its time. A search may end at once, and so has none."""
+    inputs = reduction.varies[: len(reduction.graph.inputs)]
+    large = Varies.BOTH if Varies.BOTH in inputs else Varies.FOLDED
+    sizes = {k: reduction.dtypes[k].size for k, varies in enumerate(inputs) if varies == large}
+    times = [
+        0 if AlongSearch.serves(x) else expressions.cost(x.graph.nodes()) + len(x.operands)
+        for x in reduction.sweeps
+    ]
+    ends = [end / (sum(times) or 1) for end in accumulate(times, initial=0)]
+    return [Share(sizes, *pair) for pair in pairwise(ends)]
 
 
 def _combine(sweep: Sweep) -> Kernel | None:
@@ -77,14 +92,14 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
 
     sweeps, first_check = [], 0
     scans = any(isinstance(node.op, Scan) for node in reduction.sweeps[0].graph.outputs)
-    nests, length = _nests(reduction), reduction.length
+    nests, length, shares = _nests(reduction), reduction.length, _shares(reduction)
     if length is not None and length > (1024 if reduction.across else 4096):
         length = None  # it may take several blocks
     for index, sweep in enumerate(map(_in_rows, reduction.sweeps) if nests else reduction.sweeps):
         label = f"{name}_{index}"
         writer = AlongScan if scans else AlongFolds if sweep.folds else Along
         writer = AlongSearch if AlongSearch.serves(sweep) else writer
-        along = writer(sweep, first_check, length)
+        along = writer(sweep, first_check, length, shares[index])
         across = Across(sweep, first_check) if reduction.across or nests else None
         combine = None if scans else _combine(sweep)
         fields = designated(

@@ -183,9 +183,15 @@ class Reduce : ReducePlan {
       data[arg] = grid.data;
       row_strides[arg] = along ? grid.row_step : grid.col_step;
       if (arg >= loop.inputs && k < first_sum_) stored_at |= u64(grid.data) | grid.row_step;
-      // A tile of one row prefetches its next block as if that were the next row.
-      if (along && slice.prefetch_rows && width_ == 1 && blocks_ > 1)
-        row_strides[arg] = block_ * bytes;
+    }
+    char* upcoming[kMaxOperands];
+    const bool looks_ahead = along && slice.prefetch_rows;
+    for (int k = 0; looks_ahead && k < arrays_; k++) {
+      // A tile of one row goes on to its next block.
+      const bool by_blocks = width_ == 1 && blocks_ > 1;
+      const Grid rows{space_.data[k], size(k), space_.strides[1][k]};
+      upcoming[k] = by_blocks ? rows.at(c.kept.first, reduced.first + block_)
+                              : rows.at(c.kept.first + slice.prefetch_rows, reduced.first);
     }
     Tile tile{.rows = along ? c.kept.count : reduced.count,
               .cols = along ? reduced.count : c.kept.count,
@@ -195,7 +201,8 @@ class Reduce : ReducePlan {
               .first = reduced.first,
               .continues = slice.continues,
               .prefetches = prefetch_pays(),
-              .prefetch_rows = slice.prefetch_rows};
+              .prefetch_rows = slice.prefetch_rows,
+              .upcoming = looks_ahead ? upcoming : nullptr};
     if (int status = slice.lanes == 1
                          ? loop.loop(&tile)
                          : run_interleaved(loop, operands, c, tile, data, row_strides, slice.lanes))
@@ -290,7 +297,7 @@ class Reduce : ReducePlan {
       if (found && !may_hold_extreme(c, begin)) return *found = length_, 0;
       const int status =
           run_loop(loop(s), kernel_.sweeps[s].operands, true, c,
-                   {.reduced = block, .prefetch_rows = prefetch_rows_along(s)}, into);
+                   {.reduced = block, .prefetch_rows = prefetch_rows_along()}, into);
       if (extremes_ && s == 0) ((u64*)(c.per_tile + extremes_))[begin] = extreme(into);
       return status;
     }

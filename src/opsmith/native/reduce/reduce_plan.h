@@ -143,8 +143,8 @@ struct ReducePlan {
   // else here may depend on their number.
   void plan_leaves() {
     const i64 steps = max<i64>(1, min<i64>(2 * Sweep::kSteps, kept_ / 16));
-    width_ = min(min<i64>(width_, along_ ? steps : 256), run_);
-    if (along_ && width_ > kRowGroup) width_ = width_ / kRowGroup * kRowGroup;
+    // Half as many rows, as such a kernel reads two arrays, and its sums need L1 too.
+    width_ = min(along_ ? min(ceil_div(width_, 2 * kRowGroup) * kRowGroup, steps) : min<i64>(width_, 256), run_);
     tiles_ = kept_ / run_ * ceil_div(run_, width_);
     leaf_tiles_ = along_ ? steps / width_ : Sweep::kSteps;
     leaves_ = ceil_div(tiles_, leaf_tiles_);
@@ -213,15 +213,14 @@ struct ReducePlan {
 
   bool exceeds_caches() const { return kept_ * length_ * size(lead_) >= 16 << 20; }
 
-  // How many rows ahead a sweep along prefetches. Of several sweeps, the second prefetches the next
-  // tile: it rereads what the first has just cached, so it has no misses of its own to wait for.
-  i64 prefetch_rows_along(int sweep) const {
+  // How many rows ahead the sweeps along prefetch. Several share the next tile between them.
+  i64 prefetch_rows_along() const {
     if (lead_ < 0 || !along_ || !(plain_rows_ >> lead_ & 1)) return 0;
-    if (blocks_ > 1) return sweep == 0 && exceeds_caches() ? width_ : 0;
+    if (blocks_ > 1) return exceeds_caches() ? width_ : 0;
     const i64 bytes = length_ * size(lead_);
     if (!prefetch_pays() && !exceeds_caches()) return 0;
     if (bytes < 512 || bytes * kept_ < 1 << 20 || space_.strides[1][lead_] > bytes + 64) return 0;
-    if (kernel_.sweep_count > 1) return sweep == 1 ? width_ : 0;
+    if (kernel_.sweep_count > 1) return width_;
     return length_ > kernel_.sweeps[0].max_short_row ? 1 : kRowGroup;
   }
 

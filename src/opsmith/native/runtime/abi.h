@@ -54,7 +54,9 @@ struct Tile {
   i64 first = 0;           // in a sweep, the tile's first position on the reduced axes
   bool continues = false;  // a sweep across resumes from the stored accumulators
   bool prefetches = true;  // the loop prefetches what lies 2 kB on
-  i64 prefetch_rows = 0;   // a sweep prefetches this many rows ahead
+  i64 prefetch_rows = 0;   // a sweep across prefetches this many rows ahead
+  // For each of a reduction's arrays, what a sweep along should prefetch, if anything.
+  char* const* upcoming = nullptr;
 };
 
 // Returns 0, or the number (from 1) of the check that failed.

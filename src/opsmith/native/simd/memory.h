@@ -74,6 +74,11 @@ template <int Bytes> OPS_INLINE void prefetch_lines(const char* at) {
   OPS_EACH (line, (Bytes + 63) / 64) __builtin_prefetch(at + 64 * line, 0, 2);
 }
 
+template <int Bytes> OPS_INLINE void prefetch_on(const char*& at) {
+  prefetch_lines<Bytes>(at);
+  at += Bytes;
+}
+
 // Orders non-temporal stores before whatever tells another thread that they are done.
 OPS_INLINE void store_fence(NonTemporal nontemporal) {
 #if defined(__AVX2__)
