@@ -235,7 +235,7 @@ _ROWS = (
           lambda m, g, y, a, b: (g * a / y, g * b / y), 28, "special.h", arity=2),
     _real("nextafter", np.nextafter,
           lambda m, g, y, a, b: m.where(a != b, g, 0), 10, "special.h", arity=2),
-    _real("cbrt", np.cbrt, lambda m, g, y, x: g / (3 * y * y), 60, "cbrt.h"),
+    _real("cbrt", np.cbrt, lambda m, g, y, x: g / (3 * y * y), 35, "cbrt.h"),
     _real("gamma", _gamma, None, 1500, libm="tgamma"),
     _real("lgamma", _lgamma, None, 1000, "special.h"),
 

@@ -11,7 +11,7 @@ from opsmith.ir.graph import Node
 from opsmith.ir.iteration import Lookup
 from opsmith.ir.leaves import Const, Input
 from opsmith.ir.native import NativeCall
-from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, WIDEN, Elementwise
+from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, MULTIPLY, WIDEN, Elementwise
 from opsmith.ir.regions import with_regions
 
 _EXACT = {"where", "negative", "abs", "minimum", "maximum", "floor", "ceil", "trunc", "convert"}
@@ -46,6 +46,14 @@ def _is_bfloat16(node: Node, depth: int = 6) -> bool:
     return bool(
         depth and node.op.name in _EXACT and all(_is_bfloat16(x, depth - 1) for x in operands)
     )
+
+
+def _low_word(node: Node) -> Node | None:
+    """What it is the low 32 bits of, as in hashes and random generators."""
+    if node.number is not None:
+        return node if 0 <= node.number < 2**32 else None
+    is_masked = node.op.name == "bitwise_and" and node.args[1].number == 2**32 - 1
+    return node.args[0] if is_masked else None
 
 
 class Scope:
@@ -118,6 +126,12 @@ class Scope:
             return f"round_to({storage_type(node.dtype)}{{}}, {args})"
         if node.op in (MINIMUM, MAXIMUM) and (clamped := self._clamped(node)):
             return clamped
+        is_long = node.dtype.is_integer and node.dtype.size == 8
+        if node.op is MULTIPLY and is_long:
+            a, b = map(_low_word, node.args)
+            # A mask that an outer loop hoisted has left its operand behind.
+            if a and b and all(x.number is not None or x in self.names for x in (a, b)):
+                return f"multiply_words({self[a]}, {self[b]})"
         if node.op in (CAST, CONVERT, WIDEN):
             return f"convert<{self.type(node.dtype)}>({args})"
         if node.dtype is BOOL and node.args[-1].dtype is not BOOL:

@@ -11,7 +11,7 @@ from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, as_dim, lift
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, as_dtype
+from opsmith.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, as_dtype
 from opsmith.library.aten.common import at_least, check_device, counted, has_kind, wide
 from opsmith.library.aten.factories import floating
 
@@ -20,7 +20,7 @@ _PRECISIONS = {BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
 
 
 def _halves(x: Any) -> tuple[Any, Any]:
-    return x & _WORD, (x >> 32) & _WORD
+    return x & _WORD, x >> 32
 
 
 def philox(size: Any, seed: Value) -> tuple[Value, Value]:
@@ -28,20 +28,22 @@ def philox(size: Any, seed: Value) -> tuple[Value, Value]:
     if seed.type.kind not in "iu":
         raise ArgumentError(located(f"the seed must be an integer, not {seed.type}"))
     at_least(shape := views.as_shape(size), 0, "sizes")
-    a, b = _halves(views.reshape(counted(sizes.product(shape)), shape))
-    c, d = [astype(0, INT64)] * 2
-    first, second = _halves(astype(seed, INT64))
-    for _ in range(10):
-        (low0, high0), (low1, high1) = _halves(a * 0xD2511F53), _halves(c * 0xCD9E8D57)
-        a, b, c, d = high1 ^ b ^ first, low1, high0 ^ d ^ second, low0
-        first, second = (first + 0x9E3779B9) & _WORD, (second + 0xBB67AE85) & _WORD
-    return a << 32 | b, c << 32 | d
+    a, b = _halves(astype(views.reshape(counted(sizes.product(shape)), shape), UINT64))
+    c, d = [astype(0, UINT64)] * 2
+    first, second = _halves(astype(seed, UINT64))
+    for _ in range(10):  # only the low half of each counts
+        left, right = (a & _WORD) * 0xD2511F53, (c & _WORD) * 0xCD9E8D57
+        a, b, c, d = (right >> 32) ^ (b ^ first), right, (left >> 32) ^ (d ^ second), left
+        first, second = first + 0x9E3779B9, second + 0xBB67AE85
+    return astype(a << 32 | b & _WORD, INT64), astype(c << 32 | d & _WORD, INT64)
 
 
 def _uniform(bits: Value, dtype: DType) -> Any:
     """From 0 to just under 1, in steps that the dtype holds exactly."""
     precision = _PRECISIONS[dtype]
-    return astype(bits >> (64 - precision) & (2**precision - 1), dtype.compute) * 2.0**-precision
+    # AVX2 converts no integer wider than 32 bits.
+    steps = astype(astype(bits, UINT64) >> (64 - precision), INT32 if precision < 32 else INT64)
+    return astype(steps, dtype.compute) * 2.0**-precision
 
 
 def _real_type(dtype: Any, **options: Any) -> tuple[DType, DType]:

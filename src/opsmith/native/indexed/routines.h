@@ -14,14 +14,29 @@ template <class T> OPS_INLINE void write(char* to, T x) { __builtin_memcpy(to, &
 
 enum Combination { kReplace, kAdd, kMultiply, kMinimum, kMaximum };
 
-template <Combination How, class T> OPS_INLINE T combined(T old, T x) {
-  using V = Narrowest<T>;
-  using Wrapping = Elem<decltype(wrapping(V{}))>;
+template <Combination How, class V> OPS_INLINE V combined_lanes(V old, V x) {
   if constexpr (How == kReplace) return x;
-  else if constexpr (How == kAdd) return Wrapping(old) + Wrapping(x);
-  else if constexpr (How == kMultiply) return 1u * Wrapping(old) * Wrapping(x);
-  else if constexpr (How == kMinimum) return minimum(splat<V>(old), splat<V>(x))[0];
-  else return maximum(splat<V>(old), splat<V>(x))[0];
+  else if constexpr (How == kAdd) return add(old, x);
+  else if constexpr (How == kMultiply) return multiply(old, x);
+  else if constexpr (How == kMinimum) return minimum(old, x);
+  else return maximum(old, x);
+}
+
+// The type of lane in which elements of a storage type move and combine.
+template <class T> T lane_of(T);
+template <class T> T lane_of(Complex<T>);
+u8 lane_of(Bool);
+
+template <Combination How, class T> OPS_INLINE T combined(T old, T x) {
+  if constexpr (How == kReplace) {
+    return x;
+  } else {
+    using V = Narrowest<T>;
+    using Wrapping = Elem<decltype(wrapping(V{}))>;
+    if constexpr (How == kAdd) return Wrapping(old) + Wrapping(x);
+    else if constexpr (How == kMultiply) return 1u * Wrapping(old) * Wrapping(x);
+    else return combined_lanes<How>(splat<V>(old), splat<V>(x))[0];
+  }
 }
 template <Combination How> OPS_INLINE Bool combined(Bool old, Bool x) {
   if constexpr (How == kReplace) return x;
@@ -33,6 +48,10 @@ template <Combination How, class T> OPS_INLINE Complex<T> combined(Complex<T> ol
 
 // Its operands are the indices, the values and the result.
 template <class T, Combination How, bool Wraps = true> struct Scatter {
+  OPS_INLINE bool is_in_range(i64& index, u64 length) {
+    return !OPS_UNLIKELY(u64(index) >= length) || u64(index += Wraps * length) < length;
+  }
+
   OPS_INLINE int each(const Line& line, i64 index_step, i64 value_step, i64 step, i64 stride) {
     const char *indices = line.data[0], *values = line.data[1];
     char* result = line.data[2];
@@ -40,12 +59,29 @@ template <class T, Combination How, bool Wraps = true> struct Scatter {
 #pragma GCC unroll 4
     for (i64 i = 0; i < count; i++) {
       i64 index = read<i64>(indices + i * index_step);
-      if (OPS_UNLIKELY(u64(index) >= u64(length)) &&
-          u64(index += Wraps * u64(length)) >= u64(length))
-        return 1;
+      if (!is_in_range(index, length)) return 1;
       char* to = result + i * step + index * stride;
       write(to, combined<How>(read<T>(to), read<T>(values + i * value_step)));
     }
+    return 0;
+  }
+
+  // A contiguous slice, which has one index.
+  static int slice(const Line& line) {
+    i64 index = read<i64>(line.data[0]);
+    if (!is_in_range(index, line.length)) return 1;
+    char* const to = line.data[2] + index * line.stride;
+    const char* const from = line.data[1];
+    using Lane = decltype(lane_of(T{}));
+    using V = Vec<Lane, kVectorBytes / sizeof(Lane)>;
+    auto step = [&](i64 at, auto count) __attribute__((always_inline)) {
+      const V old = How == kReplace ? V{} : load_bits<V>(to + at, count);
+      store_bits(to + at, combined_lanes<How>(old, load_bits<V>(from + at, count)), count);
+    };
+    const i64 bytes = line.count * sizeof(T);
+    i64 at = 0;
+    for (; at + kVectorBytes <= bytes; at += kVectorBytes) step(at, Full{});
+    if (at < bytes) step(at, int((bytes - at) / sizeof(Lane)));
     return 0;
   }
 
@@ -54,8 +90,8 @@ template <class T, Combination How, bool Wraps = true> struct Scatter {
     constexpr i64 size = sizeof(T);
     if (index_step == 8 && step == 0 && line.stride == size)
       return value_step == size ? each(line, 8, size, 0, size) : each(line, 8, value_step, 0, size);
-    if (index_step == 0 && value_step == size && step == size)
-      return each(line, 0, size, size, line.stride);
+    if constexpr (How == kReplace || !__is_same(T, Bool))
+      if (index_step == 0 && value_step == size && step == size) return slice(line);
     return each(line, index_step, value_step, step, line.stride);
   }
 
@@ -201,24 +237,26 @@ template <class T, bool IsArgsort, bool Descends, bool Partitions> struct Sort {
   }
 
   // For a whole line of keys of one byte.
-  static int counting_argsort(const Line& given) {
+  static int counting_sort(const Line& given) {
     const Line line = given;
-    auto key = [&](i64 i) {
-      return (read<T>(line.data[0] + i * line.strides[0]) + (T(-1) < 0) * 128) ^ Descends * 255;
-    };
+    constexpr u8 kFlipped = (T(-1) < 0) * 128 ^ Descends * 255;
+    auto key = [&](i64 i) { return read<u8>(line.data[0] + i * line.strides[0]) ^ kFlipped; };
     i64 starts[257] = {};
     for (i64 i = 0; i < line.count; i++) starts[key(i) + 1]++;
     for (int byte = 0; byte < 256; byte++) starts[byte + 1] += starts[byte];
-    for (i64 i = 0; i < line.count; i++)
+    for (i64 i = 0; IsArgsort && i < line.count; i++)
       write(line.data[1] + starts[key(i)]++ * line.strides[1], i);
+    for (int byte = 0; !IsArgsort && byte < 256; byte++)
+      for (i64 i = starts[byte]; i < starts[byte + 1]; i++)
+        write<u8>(line.data[1] + i * line.strides[1], byte ^ kFlipped);
     return 0;
   }
 
   static int run(const Line& line) {
     if (!Partitions && line.length == 0) return 0;
-    if constexpr (IsArgsort && sizeof(T) == 1)
-      if (line.count >= 64 && (Partitions || line.length == line.count))
-        return counting_argsort(line);
+    if constexpr (sizeof(T) == 1)
+      if (line.count >= (IsArgsort ? 64 : 2048) && (Partitions || line.length == line.count))
+        return counting_sort(line);
     if constexpr (IsArgsort) return argsort(line);
     else return sort(line);
   }

@@ -95,6 +95,17 @@ template <class K> struct Quicksort {
     if (rest) store_bits((char*)(to + whole * N), v[whole], rest);
   }
 
+#if defined(__AVX512F__)
+  // Moves the lanes below `pivot` to the front. Returns how many.
+  OPS_INLINE int partition_lanes(V& v, K pivot) {
+    u16 is_below;
+    V others;
+    OPS_ASM(V, "vpcmpgtd %1, %2, %0", "vpcmpgtq %1, %2, %0", "=Yk"(is_below) : "v"(v), "v"(splat<V>(pivot)));
+    OPS_ASM(V, "vpcompressd %1, %0%{%2%}", "vpcompressq %1, %0%{%2%}", "=v"(others) : "v"(v), "Yk"(u16(~is_below)), "0"(v));
+    OPS_ASM(V, "vpcompressd %1, %0%{%2%}", "vpcompressq %1, %0%{%2%}", "=v"(v) : "v"(v), "Yk"(is_below), "0"(reversed(others)));
+    return __builtin_popcount(is_below);
+  }
+#elif defined(__AVX2__)
   // For each mask of eight lanes, the permutation that puts its set lanes first, in 4-bit indices.
   struct Permutations {
     u32 of[256] = {};
@@ -104,6 +115,17 @@ template <class K> struct Quicksort {
           if ((mask >> turn % 8 & 1) == (turn < 8)) of[mask] = of[mask] << 4 | turn % 8;
     }
   };
+
+  OPS_INLINE int partition_lanes(V& v, K pivot) {
+    static constexpr Permutations kPermutations;
+    using Words = Vec<u32, 8>;
+    const u32 mask = __builtin_ia32_movmskps256((Vec<f32, 8>)(v < pivot));
+    const Words permutation =
+        splat<Words>(kPermutations.of[mask]) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
+    v = (V)__builtin_ia32_permvarsi256((Vec<i32, 8>)v, (Vec<i32, 8>)permutation);
+    return __builtin_popcount(mask) / (8 / N);
+  }
+#endif
 
   // Moves the keys below `pivot` to the start of `to`, and the others after. Returns how many.
   static i64 partition(const K* from, K* to, i64 count, K pivot) {
@@ -115,19 +137,11 @@ template <class K> struct Quicksort {
       high += is_below - 1;
     };
 #if defined(__AVX2__)
-    static constexpr Permutations kPermutations;
-    constexpr int N = 32 / sizeof(K);
-    using V = Vec<K, N>;
-    using Words = Vec<u32, 8>;
     // The tail goes first, so that the last vector's two stores coincide and clobber nothing.
     for (; count % N; count--) move_one(from[count - 1]);
     for (i64 i = 0; i < count; i += N) {
       V v = load_bits<V>((const char*)(from + i), Full{});
-      const u32 mask = __builtin_ia32_movmskps256((Vec<f32, 8>)(v < pivot)),
-                below = __builtin_popcount(mask) / (8 / N);
-      const Words permutation =
-          splat<Words>(kPermutations.of[mask]) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
-      v = (V)__builtin_ia32_permvarsi256((Vec<i32, 8>)v, (Vec<i32, 8>)permutation);
+      const int below = partition_lanes(v, pivot);
       store_bits((char*)low, v, Full{});
       store_bits((char*)(high - N), v, Full{});
       low += below;

@@ -17,7 +17,7 @@ class Take {
     while (space.rank < 3) space.insert_unit(space.rank);
     Take self{space, size, length, stride, wraps * length, host, /*width=*/space.shape[0]};
     // If a slice's elements lie far apart, a few columns go at a time, so their lines stay cached.
-    if (space.shape[0] > 1 && space.distance(0, kSource) > max<i64>(64, max(stride, -stride)))
+    if (!self.transposes_slices(space) && space.shape[0] > 1 && space.distance(0, kSource) > max<i64>(64, max(stride, -stride)))
       self.width = min<i64>(space.shape[0], 64 / size);
     const i64 runs = space.count(1, space.rank) * ceil_div(space.shape[0], self.width);
     const f64 cost = 2.0 * runs + count * size / 16.0;
@@ -30,9 +30,21 @@ class Take {
   i64 wrap;  // what a negative index gains
   Host& host;
   i64 width;  // columns of a slice that are copied at a time
+  i64 rows = 1, row_step = 0;  // of a slice that is a matrix, in the result
 
  private:
   enum Operand { kSource, kIndices, kResult };
+
+  // If the source is contiguous along an outer dimension, as channels-last images are, that leaves
+  // the space and becomes the rows of each slice.
+  bool transposes_slices(Space& own) {
+    for (int d = 2; d < own.rank && own.shape[0] >= 8 && own.strides[0][kSource] != size; d++)
+      if (own.strides[d][kSource] == size && !own.strides[d][kIndices] && own.shape[d] >= 4) {
+        rows = own.shape[d], row_step = own.strides[d][kResult], own.shape[d] = 1;
+        return true;
+      }
+    return false;
+  }
 
   // Calls `copy(to, from)` for each index in part of a line, or in several whole ones.
   template <class Copy>
@@ -102,14 +114,14 @@ class Take {
                            : each(
                                  at, count,
                                  [=](char* to, char* from) { __builtin_memmove(to, from, bytes); });
-    if (cols <= 16) {
+    if (cols <= 16 && rows == 1) {
       if (OPSMITH_SIZES & 1 && size == 1) return elements<1>(at, count, cols);
       if (OPSMITH_SIZES & 2 && size == 2) return elements<2>(at, count, cols);
       if (OPSMITH_SIZES & 4 && size == 4) return elements<4>(at, count, cols);
       if (OPSMITH_SIZES & 8 && size == 8) return elements<8>(at, count, cols);
     }
     return each(at, count, [&](char* to, char* from) {
-      copy_grid(size, {to, step, 0}, {from, source_step, 0}, 1, cols);
+      copy_grid(size, {to, step, row_step}, {from, source_step, size}, rows, cols);
     });
   }
 
@@ -127,7 +139,7 @@ class Take {
       for (int k = 0; k < 3; k++) at[k] += col * space.strides[0][k];
       if (self.host.is_stopped()) return kStopped;
       const i64 line = space.shape[1], first = begin % line;
-      count = min(end - begin, 1 + (1 << 20) / self.width);
+      count = min(end - begin, 1 + (1 << 20) / (self.width * self.rows));
       count = first || count < line
                   ? min(count, line - first)
                   : min(count / line, space.shape[2] - begin / line % space.shape[2]) * line;

@@ -17,6 +17,17 @@ template <class V> OPS_INLINE V multiply(V a, V b) { return (V)(wrapping(a) * wr
 template <class V> OPS_INLINE V divide(V a, V b) { return a / b; }
 template <class V> OPS_INLINE V negative(V x) { return (V)-wrapping(x); }
 
+// Multiplies the low halves of 64-bit lanes, which x86 does in a third of the time.
+template <class V> OPS_INLINE V multiply_words(V a, V b) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) >= 16) {
+    asm("vpmuludq %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+  }
+#endif
+  return multiply(a & 0xffffffff, b & 0xffffffff);
+}
+
 template <class V> OPS_INLINE V abs(V x) {
   if constexpr (kIsFloat<V>) return magnitude(x);
   else return x < 0 ? negative(x) : x;
