@@ -9,7 +9,7 @@
 namespace opsmith {
 
 template <class K> struct Quicksort {
-  static constexpr int N = kVectorBytes / sizeof(K), kLeaf = N > 8 ? 256 : 128;
+  static constexpr int N = kVectorBytes / sizeof(K), kLeaf = 16 * N;
   static constexpr K kMaxKey = ~u64(0) >> (65 - 8 * sizeof(K));
   using V = Vec<K, N>;
 
@@ -35,64 +35,71 @@ template <class K> struct Quicksort {
     if constexpr (Gap == 0) return v;
     else return merge_lanes<Gap / 2>(compare_lanes<Gap>(v, Count<N>{}));
   }
-  template <int Run = N> OPS_INLINE V sort_lanes(V v) {
-    if constexpr (Run == 1) return v;
-    else return merge_lanes<Run / 4>(compare_lanes<Run - 1>(sort_lanes<Run / 2>(v), Count<N>{}));
-  }
   OPS_INLINE V reversed(V v) { return take<N - 1, -1>(v, v, Count<N>{}); }
   OPS_INLINE void compare_exchange(V& low, V& high, V a, V b) {
     if constexpr (kSelects) low = a > b ? b : a, high = a > b ? a : b;
     else low = minimum(a, b), high = maximum(a, b);
   }
 
-  template <int Vectors> OPS_INLINE void network(V* v) {
-    if constexpr (Vectors == 1) {
-      v[0] = sort_lanes(v[0]);
-    } else {
-      network<Vectors / 2>(v);
-      network<Vectors / 2>(v + Vectors / 2);
-      OPS_EACH (i, Vectors / 2) compare_mirrored(v[i], v[Vectors - 1 - i]);
-      merge<Vectors / 2>(v);
-      merge<Vectors / 2>(v + Vectors / 2);
-    }
-  }
-  OPS_INLINE void compare_mirrored(V& low, V& high) {
-    compare_exchange(low, high, low, reversed(high));
-  }
-  template <int Vectors> OPS_INLINE void merge(V* v) {
-    if constexpr (Vectors == 1) {
-      v[0] = merge_lanes<N / 2>(v[0]);
-    } else {
-      OPS_EACH (i, Vectors / 2)
-        compare_exchange(v[i], v[i + Vectors / 2], v[i], v[i + Vectors / 2]);
-      merge<Vectors / 2>(v);
-      merge<Vectors / 2>(v + Vectors / 2);
-    }
+  // The first step of a bitonic merge of runs that fill `Lanes` lanes between them.
+  template <int Lanes, int... I> OPS_INLINE void compare_mirrored(V& a, V& b, Indices<I...>) {
+    V low, high;
+    compare_exchange(low, high, a, shuffle<(I ^ (Lanes - 1))...>(b, b));
+    a = shuffle<(I & Lanes / 2 ? I + N : I)...>(low, high);
+    b = shuffle<((I ^ (Lanes - 1)) + (I & Lanes / 2 ? N : 0))...>(low, high);
   }
 
-  // Four vectors at a time stay in registers. Every exchange moves the greater key up, so the
-  // network's inputs past the last vector need not exist.
-  static void leaf(const K* from, K* to, int count) {
-    V v[kLeaf / N];
-    const int whole = count / N, rest = count % N, vectors = (count + 4 * N - 1) / (4 * N) * 4;
-    for (int i = 0; i < vectors; i++)
-      v[i] = i < whole ? load_bits<V>((const char*)(from + i * N), Full{}) : splat<V>(kMaxKey);
-    if (rest)
-      v[whole] = padded(load_bits<V>((const char*)(from + whole * N), rest), v[whole], rest);
-    if (count <= N) network<1>(v);
-    else if (count <= 2 * N) network<2>(v);
-    else
-      for (int i = 0; i < vectors; i += 4) network<4>(v + i);
-    for (int run = 4; run < vectors; run *= 2) {
-      for (int i = run; i < vectors; i++)
-        if (i & run) compare_mirrored(v[i ^ (2 * run - 1)], v[i]);
-      for (int gap = run / 2; gap >= 4; gap /= 2)
-        for (int i = gap; i < vectors; i++)
-          if (i & gap) compare_exchange(v[i - gap], v[i], v[i - gap], v[i]);
-      for (int i = 0; i < vectors; i += 4) merge<4>(v + i);
+  // Batcher's odd-even merge sort, of each lane across the vectors.
+  template <int Vectors> OPS_INLINE void sort_columns(V* v) {
+    OPS_EACH (p, __builtin_ctz(Vectors))
+      OPS_EACH (q, p + 1)
+        OPS_EACH (i, Vectors) {
+          const int run = 1 << p, gap = run >> q, j = i + gap;
+          if (j < Vectors && i / (2 * run) == j / (2 * run) && bool(i & gap) == (q > 0))
+            compare_exchange(v[i], v[j], v[i], v[j]);
+        }
+  }
+
+  template <int Vectors, int Lanes = 2> OPS_INLINE void merge_columns(V* v) {
+    if constexpr (Vectors == 1) v[0] = compare_lanes<Lanes - 1>(v[0], Count<N>{});
+    OPS_EACH (i, Vectors / 2) compare_mirrored<Lanes>(v[i], v[Vectors - 1 - i], Count<N>{});
+    OPS_EACH (i, Vectors) v[i] = merge_lanes<Lanes / 4>(v[i]);
+    OPS_EACH (step, __builtin_ctz(Vectors))
+      OPS_EACH (i, Vectors)
+        if (const int gap = Vectors / 2 >> step; !(i & gap))
+          compare_exchange(v[i], v[i + gap], v[i], v[i + gap]);
+    if constexpr (Lanes < N) merge_columns<Vectors, 2 * Lanes>(v);
+  }
+
+  // It sorts in column-major order, where most exchanges need no shuffle, and then transposes.
+  template <int Vectors> static __attribute__((noinline)) void network(V* keys) {
+    V v[Vectors], zipped[Vectors];
+    OPS_EACH (i, Vectors) v[i] = keys[i];
+    sort_columns<Vectors>(v);
+    merge_columns<Vectors>(v);
+    OPS_EACH (round, __builtin_ctz(Vectors)) {
+      OPS_EACH (i, Vectors / 2) {
+        zipped[2 * i] = zip<0>(v[i], v[i + Vectors / 2], Count<N>{});
+        zipped[2 * i + 1] = zip<N / 2>(v[i], v[i + Vectors / 2], Count<N>{});
+      }
+      OPS_EACH (i, Vectors) v[i] = zipped[i];
     }
-    for (int i = 0; i < whole; i++) store_bits((char*)(to + i * N), v[i], Full{});
-    if (rest) store_bits((char*)(to + whole * N), v[whole], rest);
+    OPS_EACH (i, Vectors) keys[i] = v[i];
+  }
+
+  template <int Vectors = kLeaf / N> OPS_INLINE void leaf(const K* from, K* to, int count) {
+    if constexpr (Vectors > 1)
+      if (count <= Vectors / 2 * N) return leaf<Vectors / 2>(from, to, count);
+    V v[Vectors];
+    OPS_EACH (i, Vectors) {
+      const int live = live_count(count - i * N, N);
+      v[i] = i < Vectors / 2 ? load_bits<V>((const char*)(from + i * N), Full{})
+                             : padded(load_bits<V>((const char*)(from + i * N), live), splat<V>(kMaxKey), live);
+    }
+    network<Vectors>(v);
+    OPS_EACH (i, Vectors / 2) store_bits((char*)(to + i * N), v[i], Full{});
+    for (int i = Vectors / 2; i < Vectors; i++)
+      store_bits((char*)(to + i * N), v[i], live_count(count - i * N, N));
   }
 
 #if defined(__AVX512F__)
@@ -153,16 +160,17 @@ template <class K> struct Quicksort {
     return low - to;
   }
 
+  template <int Vectors> OPS_INLINE K median_of_samples(const K* keys, i64 count) {
+    V samples[Vectors];
+    const i64 step = count / (Vectors * N);
+    OPS_EACH (i, Vectors)
+      OPS_EACH (lane, N) samples[i][lane] = keys[step / 2 + (i * N + lane) * step];
+    network<Vectors>(samples);
+    return samples[Vectors / 2][Vectors > 1 ? 0 : N / 2];
+  }
+
   static K median(const K* keys, i64 count) {
-    if (count < 1024) {
-      const K a = keys[count / 4], b = keys[count / 2], c = keys[count - count / 4];
-      const K low = a < b ? a : b, high = a < b ? b : a, above = c < low ? low : c;
-      return above < high ? above : high;
-    }
-    K samples[4 * N];
-    for (int i = 0; i < 4 * N; i++) samples[i] = keys[count / (8 * N) * (2 * i + 1)];
-    leaf(samples, samples, 4 * N);
-    return samples[2 * N];
+    return count < 2048 ? median_of_samples<(N < 8 ? 2 : 1)>(keys, count) : median_of_samples<4>(keys, count);
   }
 
   // A pivot that halves the range of the keys, which bounds the recursion for any input.
