@@ -55,6 +55,14 @@ def _would_scatter(group: Group, use: Use) -> bool:
     return op.axes[-1].stride != 1 and labels != sorted(labels)
 
 
+def _built_for(output: Node) -> Node:
+    """What may be written to an output in its place."""
+    if isinstance(view := output.op, View) and isinstance((source := output.args[0]).op, Concat):
+        kept = [n for n, d in zip(view.shape, view.sources, strict=True) if d is None]
+        return source if set(kept) <= {1} else output
+    return output.args[0] if isinstance(output.op, Reshape) else output
+
+
 class _Fuser:
     def __init__(self, graph: Graph, policy: Policy) -> None:
         self.policy = policy
@@ -95,10 +103,11 @@ class _Fuser:
                     self._anchor(node)
         direct: dict[Node, int] = {}
         for index, output in enumerate(self.graph.outputs):
-            node = output.args[0] if isinstance(output.op, Reshape) else output
+            node = _built_for(output)
             if node not in direct and self._can_build_in_output(node, output):
                 direct[node] = index
             else:
+                node = output if isinstance(output.op, View) else node
                 self._store(node, index, "no earlier kernel loops over this result's shape")
         for check in self.checks:
             self._check(check)

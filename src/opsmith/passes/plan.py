@@ -17,7 +17,7 @@ from opsmith.ir.leaves import Captured, Input, SizeValue
 from opsmith.ir.orders import Order
 from opsmith.ir.regions import Bind, Control, Result, bound_symbols
 from opsmith.ir.sizes import Dim, Shape, Symbol
-from opsmith.ir.structural import Anchor, Concat, Fold, Loops, Reshape, Slice, beneath, is_rounded
+from opsmith.ir.structural import Anchor, Concat, Fold, Loops, Reshape, Slice, View, beneath, is_rounded
 from opsmith.passes.groups import Fusion, Group, Labels, Use, natural_labels, stands_alone
 from opsmith.passes.kernels import Access, Kernel, Product, Reduction, Standalone, Varies, retyped
 from opsmith.passes.sweeps import split_into_sweeps
@@ -169,11 +169,14 @@ class Planner:
         return Layout.dense(symbol.size, shape, dtype)
 
     def _output(self, index: int, node: Node, read_back: bool = False) -> Layout:
-        """Where to write `node`, which is an output or what an output is a reshape of."""
+        """Where to write `node`, which is an output or what an output is a reshape or a transpose of."""
         layout = self.plan.outputs[index]
         if node is self.graph.outputs[index] and not read_back:
             return layout
         self.plan.contiguous.add(index)
+        if node is not (output := self.graph.outputs[index]) and isinstance(output.op, View):
+            dense = Layout.dense(layout.address, output.shape, layout.dtype)
+            return dense.over_loops(output.op.sources, tuple(range(len(node.shape))), node.shape)
         return Layout.dense(layout.address, node.shape, layout.dtype)
 
     def layout(self, node: Node) -> Layout:

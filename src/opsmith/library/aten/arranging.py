@@ -159,14 +159,16 @@ def pixel_shuffle(self: Value, upscale_factor: Any) -> Value:
     n, first, (channels, height, width) = _images(self, upscale_factor)
     x = split_axis(self, first, channels := _divided(channels, n * n), n * n)
     x = split_axis(x, first + 1, n, n)
-    return _rearranged(x, first, (0, 3, 1, 4, 2), channels, height * n, width * n)
+    result = _rearranged(x, first, (0, 3, 1, 4, 2), channels, height * n, width * n)
+    return views.ordered_like(result, self)
 
 
 def pixel_unshuffle(self: Value, downscale_factor: Any) -> Value:
     n, first, (channels, height, width) = _images(self, downscale_factor)
     x = split_axis(self, first + 2, width := _divided(width, n), n)
     x = split_axis(x, first + 1, height := _divided(height, n), n)
-    return _rearranged(x, first, (0, 2, 4, 1, 3), channels * n * n, height, width)
+    result = _rearranged(x, first, (0, 2, 4, 1, 3), channels * n * n, height, width)
+    return views.ordered_like(result, self)
 
 
 def glu(self: Value, dim: int) -> Any:

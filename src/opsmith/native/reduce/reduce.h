@@ -22,10 +22,12 @@ class Reduce : ReducePlan {
     self.memory_ =
         host.scratch(host, self.per_call_.bytes + self.threads_ * self.per_thread_.bytes);
     if (!self.memory_) return kNoMemory;
-    for (int k = 0; k < self.arrays_; k++)
-      if (self.is_realigned(k))
-        space.data[k] = (char*)__builtin_memcpy(self.memory_ + self.offsets_[k], space.data[k],
-                                                self.length_ * self.size(k));
+    for (int k = 0; k < self.arrays_; k++) {
+      if (!(self.copied_rows_ >> k & 1)) continue;
+      const Grid row{space.data[k], self.copied_steps_[k], 0};
+      space.data[k] = self.memory_ + self.offsets_[k];
+      copy_grid(self.size(k), {space.data[k], self.size(k), 0}, row, 1, self.length_);
+    }
     if (kernel.column_sums) return self.run_with_column_sums();
     return self.nested_ ? self.run_nested() : self.run_sweeps(0, kernel.sweep_count);
   }

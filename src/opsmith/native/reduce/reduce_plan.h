@@ -20,6 +20,7 @@ struct ReducePlan {
     sort_dimensions(reduced);
     if (kernel.nests && split_ > 1 && arrays_ < kMaxOperands && length_ > kAlongBlock) nest();
     choose_direction();
+    plan_row_copies();
     blocks_ = max<i64>(1, ceil_div(length_, block_));
     for (int s = 0; s < kernel.sweep_count; s++)
       cost_ += element_cost(loop(s)) * kept_ * (length_ + 16);
@@ -94,7 +95,7 @@ struct ReducePlan {
     const bool is_inner = lead_ < 0 || space_.distance(0, lead_) < space_.distance(split_, lead_);
     interleaved_ = first.across.loop && kept_ > 1 && can_interleave();
     along_ = !first.across.loop || (first.along.loop && !interleaved_ &&
-                                    (kept_ == 1 || (length_ >= 16 && (is_inner || row_ < 8))));
+                                    (kept_ == 1 || (length_ >= 16 && (is_inner || row_ * size(lead_) < 32))));
     block_ = along_         ? (length_ > kLongBlock ? kLongBlock : kAlongBlock)
              : interleaved_ ? kAlongBlock
                             : kAcrossBlock;
@@ -200,15 +201,23 @@ struct ReducePlan {
     sum_tree_ = per_thread_.add(tree_levels(subtree_leaves_) * sums_.bytes);
     for (int k = 0; k < first_sum_; k++) {
       const bool is_whole = space_.rank == 2 && space_.strides[!along_][k] == size(k);
-      offsets_[k] = is_realigned(k) ? per_call_.add(length_ * size(k))
+      offsets_[k] = copied_rows_ >> k & 1 ? per_call_.add(length_ * size(k))
                                     : per_thread_.add(is_whole ? 0 : width_ * depth_ * size(k));
     }
   }
 
-  // A broadcast row, such as a norm's gain, gets an aligned copy, so no load straddles cache lines.
-  bool is_realigned(int k) const {
-    return k < first_sum_ && along_ && kept_ >= 16 && length_ <= kLongBlock && plain_rows_ >> k & 1 &&
-           !space_.strides[1][k];
+  // A broadcast row, such as a norm's gain, gets one contiguous and aligned copy. No load of it then
+  // straddles cache lines. Its stride here becomes the copy's.
+  void plan_row_copies() {
+    for (int k = 0; k < first_sum_ && along_ && split_ == 1 && length_ > 0; k++) {
+      i64& step = space_.strides[0][k];
+      const bool pays = step == size(k) ? kept_ >= 16 && length_ <= kLongBlock
+                                        : kept_ >= 2 && length_ <= 16 * kLongBlock;
+      if (!pays || !is_swept(k) || varies(k, split_, space_.rank)) continue;
+      copied_rows_ |= u64(1) << k;
+      copied_steps_[k] = step;
+      step = size(k);
+    }
   }
 
   bool exceeds_caches() const { return kept_ * length_ * size(lead_) >= 16 << 20; }
@@ -216,7 +225,7 @@ struct ReducePlan {
   // How many rows ahead the sweeps along prefetch. Several share the next tile between them.
   i64 prefetch_rows_along() const {
     if (lead_ < 0 || !along_ || !(plain_rows_ >> lead_ & 1)) return 0;
-    if (blocks_ > 1) return exceeds_caches() ? width_ : 0;
+    if (blocks_ > 1) return exceeds_caches() && prefetch_pays() ? width_ : 0;
     const i64 bytes = length_ * size(lead_);
     if (!prefetch_pays() && !exceeds_caches()) return 0;
     if (bytes < 512 || bytes * kept_ < 1 << 20 || space_.strides[1][lead_] > bytes + 64) return 0;
@@ -238,6 +247,8 @@ struct ReducePlan {
   bool searches_ = false, nested_ = false;
   bool along_, interleaved_, streams_;
   u64 plain_rows_ = 0;  // a bit for each array that is one matrix of contiguous rows
+  u64 copied_rows_ = 0;
+  i64 copied_steps_[kMaxOperands];
   f64 cost_ = 0;
   i64 length_, block_, blocks_, depth_, chunks_ = 1, chunk_blocks_ = 1;  // of the reduced positions
   i64 kept_, row_, run_, width_, tiles_;                                 // of the kept ones
