@@ -68,11 +68,26 @@ def test_column_broadcasts(shapes):
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
 def test_channels_of_interleaved_data(dtype):
     rng = np.random.default_rng(2)
-    for channels, size in itertools.product((2, 3, 4), (7, 8, 9, 16, 17, 32, 33, 1000)):
+    for channels, size in itertools.product(range(2, 10), (7, 8, 9, 16, 17, 32, 33, 65, 1000)):
         x = random_array(rng, (size, channels), dtype)
         channel, column = guarded(x[:, 0], at_end=True), guarded(x[:, :1].copy(), at_end=True)
         assert_same(ops.add(channel, channel), channel + channel)
         assert_same(ops.add(x, column), x + column)
+        planes, out = guarded(x.T.copy(), at_end=True).T, guarded(np.zeros_like(x), at_end=True)
+        assert_same(ops.add(planes, planes, out=out), x + x)
+        assert_same(ops.add(x, x, out=planes), x + x)
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("uint8", 3), ("float16", 2), ("float32", 4)])
+def test_pieces_that_alternate_in_memory(dtype, count):
+    def body(x):
+        return np.stack([x + k for k in range(count)], -1)
+
+    compiled, rng = ops.compile(body), np.random.default_rng(0)
+    for shape in [(1, 5), (3, 11), (40, 67), (300, 129)]:
+        x = rng.integers(0, 100, shape).astype(dtype)
+        for laid_out in (x, x[:, ::2], np.asfortranarray(x)):
+            assert_same(compiled(laid_out), body(laid_out))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "float32", "float64"])
@@ -107,6 +122,8 @@ def test_results_too_large_to_cache():
     assert_same(ops.add(x, x), x + x)
     rows = x[:7_000_000].reshape(-1, 1000)
     assert_same(ops.add(rows, rows[0]), rows + rows[0])
+    flipped = rows.reshape(-1, 50, 56)[:, ::-1]
+    assert_same(ops.add(flipped, flipped), flipped + flipped)
 
 
 def test_results_are_ordinary_arrays():

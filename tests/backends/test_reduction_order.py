@@ -93,3 +93,36 @@ def test_a_search_of_a_transpose_counts_in_its_own_order():
 
     x = np.random.default_rng(0).integers(10**6, size=(3, 5, 7))
     assert ops.compile(body)(x) == body(x)
+
+
+def norm_backward(g, x, weight):
+    """It reduces each row twice, and sums two terms over the rows."""
+    normal = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1)
+    slope, rows = (g * weight * normal).mean(-1, keepdims=True), tuple(range(x.ndim - 1))
+    return g * weight - normal * slope, (g * normal).sum(rows), g.sum(rows)
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [("f4", 2), ("f8", 3)])
+def test_column_sums_share_the_kernel_of_their_rows(dtype, rank, set_threads):
+    compiled, rng = ops.compile(norm_backward), np.random.default_rng(rank)
+    shapes = [shape for shape in rng.choice(SIZES, (600, rank)) if shape.prod() < 400_000]
+    for shape in [*shapes[:30], (0, 2, 40)[-rank:], (3, 0, 40)[-rank:]]:
+        g, x = rng.normal(size=(2, *shape)).astype(dtype)
+        weight = rng.normal(size=2 * shape[-1]).astype(dtype)[::2]
+        exact = norm_backward(g.astype("f8"), x.astype("f8"), weight)
+        for laid_out in (x, x[..., ::-1].copy()[..., ::-1], np.asfortranarray(x)):
+            set_threads(1)
+            first = compiled(g, laid_out, weight)
+            set_threads(int(rng.choice([2, 5, 64])))
+            for got, alone, wanted in zip(compiled(g, laid_out, weight), first, exact, strict=True):
+                error = 20 * np.finfo(dtype).eps * (1 + abs(wanted).max(initial=0))
+                np.testing.assert_allclose(got, wanted, 0, error)
+                np.testing.assert_array_equal(got, alone, f"{shape} {laid_out.strides}")
+    assert str(compiled.explain(*np.ones((2, *[40] * rank), dtype), weight)).count(": reduce") == 1
+
+
+@pytest.mark.parametrize("length", [768, 770, 6272])
+def test_rows_too_many_to_cache(length):
+    x = np.random.default_rng(0).random((6_400_000 // length, length), "f4")
+    got = ops.compile(lambda x: x - x.max(-1, keepdims=True))(x)
+    np.testing.assert_array_equal(got, x - x.max(-1, keepdims=True))

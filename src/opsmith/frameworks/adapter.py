@@ -70,7 +70,7 @@ def run_backward(
     adapter = cast(Adapter, ADAPTERS[framework_of(given[0]) or ""])
     unused = Unused.ZEROS
     if engine.definition.omits_gradients and adapter.takes_no_gradient:
-        unused = Unused.FLAGGED if all(map(adapter.can_read, given)) else Unused.MARKED
+        unused = Unused.FLAGGED if adapter.can_read(*given) else Unused.MARKED
     backward = backward_of(engine, wanted, len(grads), unused=unused)
     found = as_tuple(backward(*tensors, *grads, **keywords))
     flags = found[len(wanted) :] or [True] * len(wanted)
@@ -127,9 +127,9 @@ class Adapter(ABC):
     def outgrows(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> bool:
         return engine.is_outgrown_by(tensors, keywords)
 
-    def can_read(self, tensor: Any) -> bool:
-        """Whether Python may branch on its value now."""
-        return self.is_plain([tensor])
+    def can_read(self, *tensors: Any) -> bool:
+        """Whether Python may branch on their values now."""
+        return self.is_plain(tensors)
 
     def has_tangent(self, tensor: Any) -> bool:
         return False

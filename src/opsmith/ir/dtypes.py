@@ -79,6 +79,8 @@ def as_dtype(spec: Any) -> DType:
         return _BY_NUMPY[spec]
     if type(spec).__module__.partition(".")[0] in ("torch", "paddle"):
         spec = str(spec).rpartition(".")[2].lower()
+    if isinstance(spec, str) and spec in _BY_NAME:
+        return _BY_NAME[spec]
     try:
         name = repr(spec) if spec is None else np.dtype(spec).name
     except (TypeError, ValueError):

@@ -17,7 +17,17 @@ from opsmith.ir.leaves import Captured, Input, SizeValue
 from opsmith.ir.orders import Order
 from opsmith.ir.regions import Bind, Control, Result, bound_symbols
 from opsmith.ir.sizes import Dim, Shape, Symbol
-from opsmith.ir.structural import Anchor, Concat, Fold, Loops, Reshape, Slice, View, beneath, is_rounded
+from opsmith.ir.structural import (
+    Anchor,
+    Concat,
+    Fold,
+    Loops,
+    Reshape,
+    Slice,
+    View,
+    beneath,
+    is_rounded,
+)
 from opsmith.passes.groups import Fusion, Group, Labels, Use, natural_labels, stands_alone
 from opsmith.passes.kernels import Access, Kernel, Product, Reduction, Standalone, Varies, retyped
 from opsmith.passes.sweeps import split_into_sweeps
@@ -169,7 +179,7 @@ class Planner:
         return Layout.dense(symbol.size, shape, dtype)
 
     def _output(self, index: int, node: Node, read_back: bool = False) -> Layout:
-        """Where to write `node`, which is an output or what an output is a reshape or a transpose of."""
+        """Where to write `node`, which is an output, or what one reshapes or transposes."""
         layout = self.plan.outputs[index]
         if node is self.graph.outputs[index] and not read_back:
             return layout
@@ -411,7 +421,12 @@ def _reduction(
     along = single or (fewest < 8 and longest >= 16)
     across = not single and (most >= 8 or shortest < 16)
     kernel = split_into_sweeps(
-        graph, varies, length if isinstance(length, int) else None, along, across, column_sums=len(group.column_sums)
+        graph,
+        varies,
+        length if isinstance(length, int) else None,
+        along,
+        across,
+        column_sums=len(group.column_sums),
     )
     return replace(kernel, whole_array=single and count > 1 and longest > 4096), (count, trailing)
 

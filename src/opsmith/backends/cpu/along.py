@@ -10,7 +10,7 @@ from opsmith.backends.cpu.sweep import SweepWriter, identity_vector
 from opsmith.ir.graph import Node
 from opsmith.ir.primitives import MINIMUM
 from opsmith.ir.structural import Reduce
-from opsmith.passes.kernels import Access, Sweep, Varies
+from opsmith.passes.kernels import Access, Sweep
 
 
 class Share(NamedTuple):
@@ -36,14 +36,11 @@ class Along(SweepWriter):
         self.max_short_row = 1024 if self.cost <= 10 else 256
 
     def prologue(self) -> list[str]:
-        start = round(self.share.start * 64)
-        return [
-            "const auto upcoming = tile->upcoming;",
-            *(
-                f"const char* next{k} = upcoming ? upcoming[{k}] + rows * cols * {size * start} / 64 : nullptr;"
-                for k, size in self.share.sizes.items()
-            ),
-        ]
+        start, lines = round(self.share.start * 64), ["const auto upcoming = tile->upcoming;"]
+        for k, size in self.share.sizes.items():
+            address = f"upcoming[{k}] + rows * cols * {size * start} / 64"
+            lines.append(f"const char* next{k} = upcoming ? {address} : nullptr;")
+        return lines
 
     def _ahead(self, copies: list[Unrolled]) -> list[str]:
         """In memory's order, as the hardware prefetcher cannot follow several short streams."""

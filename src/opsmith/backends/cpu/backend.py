@@ -61,7 +61,10 @@ def _routine(op: Routine, dtypes: Sequence[DType]) -> list[Unit]:
 # What the driver of each operation that stands alone gets. Take's needs only an element's size.
 _STANDALONE: dict[type[Anchor], Callable[[Any, Sequence[DType]], Sequence[Unit | int]]] = {
     Attention: _attention,
-    Correlation: lambda op, dtypes: [Gemm(dtypes[0], dtypes[0].compute)],
+    Correlation: lambda op, dtypes: [
+        Gemm(dtypes[0], dtypes[0].compute),
+        0 if op.groups == 1 else DirectConv(dtypes[0]),
+    ],
     Columns: lambda op, dtypes: [Unpack(op.bits, op.group, dtypes[0], dtypes[-1])],
     SparseProduct: lambda op, dtypes: [Sparse(op.combine, dtypes[0], dtypes[-1])],
     Take: lambda op, dtypes: [dtypes[0].size],

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from opsmith.backends.cpp import element_type, literal, storage_type
 from opsmith.backends.headers import Need, table_name
-from opsmith.ir.dtypes import BFLOAT16, BOOL, DType
+from opsmith.ir.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.iteration import Lookup
 from opsmith.ir.leaves import Const, Input
@@ -36,16 +38,16 @@ def headers(nodes: Iterable[Node]) -> set[Need]:
     return {"arithmetic.h", *own, *users, *(op.table for op in ops if isinstance(op, Lookup))}
 
 
-def _is_bfloat16(node: Node, depth: int = 6) -> bool:
-    """Whether its float32 lanes hold bfloat16 values, which then need no rounding."""
+def _holds(node: Node, half: DType, depth: int = 6) -> bool:
+    """Whether its float32 lanes hold values of a half type, which then need no rounding."""
     if node.number is not None:
-        return node.dtype.kind == "f" and float(BFLOAT16.numpy.type(node.number)) == node.number
+        with np.errstate(over="ignore"):
+            return node.dtype.kind == "f" and float(half.numpy.type(node.number)) == node.number
     if isinstance(node.op, Input) or node.op is CAST:
-        return node.dtype is BFLOAT16
+        return node.dtype is half
     operands = (x for x in node.args if x.dtype is not BOOL)
-    return bool(
-        depth and node.op.name in _EXACT and all(_is_bfloat16(x, depth - 1) for x in operands)
-    )
+    is_exact = node.op.name in _EXACT and node.dtype.compute is FLOAT32
+    return bool(depth and is_exact and all(_holds(x, half, depth - 1) for x in operands))
 
 
 def _low_word(node: Node) -> Node | None:
@@ -90,7 +92,7 @@ class Scope:
         return self.define(node, f"{self.memory(node.dtype)}::load({address}, {count})")
 
     def store(self, node: Node, address: str, count: str) -> str:
-        is_exact = node.dtype is BFLOAT16 and _is_bfloat16(node)
+        is_exact = node.dtype is BFLOAT16 and _holds(node, BFLOAT16)
         store = "store_exact" if is_exact else f"{self.memory(node.dtype)}::store"
         return f"{store}({address}, {self[node]}, {count});"
 
@@ -123,7 +125,8 @@ class Scope:
                 f"{self.memory(node.dtype)}::load({table_name(node.op.table)}, at_indices({args}))"
             )
         if node.op is CAST and node.dtype.is_half:
-            return f"round_to({storage_type(node.dtype)}{{}}, {args})"
+            is_rounded = node.args[0].dtype.compute is FLOAT32 and _holds(node.args[0], node.dtype)
+            return args if is_rounded else f"round_to({storage_type(node.dtype)}{{}}, {args})"
         if node.op in (MINIMUM, MAXIMUM) and (clamped := self._clamped(node)):
             return clamped
         is_long = node.dtype.is_integer and node.dtype.size == 8

@@ -86,7 +86,9 @@ class Nest:
             return False
         if isinstance(kernel, Standalone):
             return isinstance(kernel.op, Take)
-        if kernel.step_kind == "convolution" or getattr(kernel, "column_sums", 0):
+        if kernel.step_kind == "convolution" or (
+            isinstance(kernel, Reduction) and kernel.column_sums
+        ):
             return False
         early = (*self.inner.values(), *(fold.args[0] for fold in self.folds))
         return (

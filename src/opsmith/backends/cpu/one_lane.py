@@ -21,7 +21,6 @@ class _Loop(LoopWriter):
 
     streamed = range(0)
 
-
     def function(self, name: str) -> list[str]:
         self.vector_bytes = str(self.width)
         return super().function(name)

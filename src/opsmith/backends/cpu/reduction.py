@@ -101,11 +101,12 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
         writer = AlongSearch if AlongSearch.serves(sweep) else writer
         along = writer(sweep, first_check, length, shares[index])
         across = Across(sweep, first_check) if reduction.across or nests else None
-        combine = None if scans else _combine(sweep)
+        joining = None if scans else _combine(sweep)
+        combine = LoopWriter(joining, unroll=1) if joining else None
         fields = designated(
             along=define(along if reduction.along else None, f"{label}_along"),
             across=define(across, f"{label}_across"),
-            combine=define(combine and LoopWriter(combine, unroll=1), f"{label}_combine"),
+            combine=define(combine, f"{label}_combine"),
             operands=f"{label}_operands",
             folds=sweep.folds,
             prepare=over_kept(sweep.prepare, f"{label}_prepare"),

@@ -1,6 +1,7 @@
 """Direct calls on PyTorch's tensors, and their gradients."""
 
 import ctypes
+import operator
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -137,16 +138,24 @@ class PlainAutogradCall(torch.autograd.Function):
     backward = staticmethod(AutogradCall.backward)
 
 
+# `Function.apply` only adds what transforms need.
+_apply_plainly = vars(torch._C._FunctionBase)["apply"].__get__(None, PlainAutogradCall)
+
+
+def _are_ordinary(tensors: Sequence[Any]) -> bool:
+    """A quick test that passes most plain tensors, and no others."""
+    for x in tensors:
+        if (keys := _core.dispatch_keys(x)) is None or keys & ~dispatch_keys.PLAIN:
+            return False
+    return not any(map(operator.call, (*_MODES, torch._C._are_functorch_transforms_active)))
+
+
 def _tracked(engine: Engine, tensors: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    keys = list(map(_core.dispatch_keys, tensors))
-    if None in keys or any(x & ~dispatch_keys.PLAIN for x in keys if x):
-        return NotImplemented
-    is_recorded = observers.active or torch._C._are_functorch_transforms_active()
-    if is_recorded or any(holds() for holds in _MODES) or not torch.is_grad_enabled():
+    if observers.active or not (_are_ordinary(tensors) and torch.is_grad_enabled()):
         return NotImplemented
     if not (tracked := tuple([k for k, x in enumerate(tensors) if x.requires_grad])):
         return NotImplemented
-    return PlainAutogradCall.apply(engine.following(adapter.rules(tracked)), keywords, *tensors)  # type: ignore[no-untyped-call]
+    return _apply_plainly(engine.following(adapter.rules(tracked)), keywords, *tensors)
 
 
 TRACKERS.update(dict.fromkeys(_PLAIN_TYPES, _tracked))
@@ -237,9 +246,10 @@ class TorchAdapter(Adapter):
         with temporarily_clear_interpreter_stack():
             return engine.is_outgrown_by(tensors, keywords)
 
-    def can_read(self, tensor: torch.Tensor) -> bool:
-        is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        return self.is_plain([tensor]) and not is_captured
+    def can_read(self, *tensors: torch.Tensor) -> bool:
+        if any([x.is_cuda for x in tensors]) and torch.cuda.is_current_stream_capturing():
+            return False
+        return _are_ordinary(tensors) or self.is_plain(tensors)
 
     def why_not_plain(self, tensor: torch.Tensor) -> str:
         if (level := torch._C._functorch.peek_interpreter_stack()) is not None:

@@ -7,7 +7,7 @@ from functools import reduce
 from opsmith.frontend.array import views
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.array.factors import precision_of, sums_type
-from opsmith.frontend.array.windows import padded, split_axis, windows
+from opsmith.frontend.array.windows import split_axis
 from opsmith.frontend.tracing.conversion import astype, from_parts, parts
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value
@@ -31,14 +31,6 @@ def _emitted(op: Windowed, a: Value, b: Value) -> Value:
     return Value(current().emit(op, (a.node, b.node), a.type))
 
 
-def _im2col(op: Windowed, x: Value, counts: tuple[Dim, ...]) -> Value:
-    """(batch, *windows, channels, *taps), as a view of a padded copy."""
-    for d, (axis, count) in enumerate(zip(op.axes, counts, strict=True), 1):
-        end = (count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
-        x = padded(x, d, axis.padding, end - axis.padding - x.node.shape[d], 0)
-    return windows(x, 1, op.axes, counts)
-
-
 def convolved(op: Convolution, x: Value, w: Value) -> Value:
     """A half type's result is not yet rounded."""
     result = _emitted(op, x, w)
@@ -56,14 +48,8 @@ def transposed_weights(w: Value, groups: Dim) -> Value:
 
 def correlated(op: Windowed, x: Value, g: Value) -> Value:
     """The gradient of the weights that convolved `x`."""
-    count, taps = len(op.axes), [axis.taps for axis in op.axes]
+    taps = [axis.taps for axis in op.axes]
     channels, outputs = x.node.shape[-1], g.node.shape[-1]
-    known = current().shapes
-    if known.holds(channels - op.groups) and known.holds(outputs - op.groups) and op.groups != 1:
-        # It is depthwise, so each GEMM would have one row.
-        patches = views.moveaxis(_im2col(op, x, g.node.shape[1:-1]), range(-count, 0), range(count))
-        terms = astype(patches, x.type.compute) * g
-        return views.expand_dims(fn.sum(terms, range(count, 2 * count + 1)), count)
     elements = reduce(operator.mul, taps, outputs * sizes.floordiv(channels, op.groups))
     limits = (
         sizes.floordiv(sizes.product(g.node.shape[:-1]), _PART_WINDOWS),

@@ -11,7 +11,18 @@ from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, as_dim, lift
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, as_dtype
+from opsmith.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT64,
+    DType,
+    as_dtype,
+)
 from opsmith.library.aten.common import at_least, check_device, counted, has_kind, wide
 from opsmith.library.aten.factories import floating
 

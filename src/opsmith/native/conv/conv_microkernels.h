@@ -15,42 +15,43 @@ template <class T, class Stored> struct Depthwise {
   static constexpr int kLanes = kVectorBytes / sizeof(T);
   using V = Vec<T, kLanes>;
 
-  template <int Windows, class Count>
+  static constexpr int kWindows = 8;
+
+  // At an edge, it skips each window for which a tap is padding, and those past the last.
+  template <bool IsAtEdge, class Count>
   OPS_INLINE void microkernel(const DepthwiseArgs& r, i64 first, i64 channel, Count count) {
     const i64 at = channel * sizeof(T), stride = r.image_stride;
     const char *image = r.image + first * stride + channel * sizeof(Stored),
                *weights =
                    r.weights + (u64)at / kPackedBytes * r.panel_stride + (u64)at % kPackedBytes;
-    V acc[Windows] = {};
+    V acc[kWindows] = {};
     for (const DepthwiseArgs::Tap *tap = r.taps, *end = tap + r.tap_count; tap != end; tap++) {
-      const V weight = load_bits<V>(weights + tap->weight, Full{});
+      const V weight = load_bits<V>(weights + tap->weight, count);
       const char* pixel = image + tap->image;
-      OPS_EACH (i, Windows)
-        acc[i] = fma(widened<Stored, V>(pixel + i * stride, count), weight, acc[i]);
-    }
-    OPS_EACH (i, Windows) store_bits(r.acc + (first + i) * r.acc_stride + at, acc[i], Full{});
-  }
-
-  // The last microkernel overlaps the one before it, so that no tail is left.
-  template <int Windows> OPS_INLINE void sweep(const DepthwiseArgs& r) {
-    r.prefetch->burst_bytes *= Windows;
-    for (i64 next = 0; next < r.windows; next += Windows) {
-      const i64 first = next < r.windows - Windows ? next : r.windows - Windows;
-      i64 channel = 0;
-      for (; channel + kLanes <= r.channels; channel += kLanes) {
-        prefetch_burst(r.prefetch);
-        microkernel<Windows>(r, first, channel, Full{});
+      const i64 from = IsAtEdge ? tap->begin - first : 0,
+                to = IsAtEdge ? tap->end - first : kWindows;
+      OPS_EACH (i, kWindows) {
+        if (i >= to) break;
+        if (i >= from) acc[i] = fma(widened<Stored, V>(pixel + i * stride, count), weight, acc[i]);
       }
-      if (channel < r.channels) microkernel<Windows>(r, first, channel, int(r.channels - channel));
     }
-    r.prefetch->burst_bytes /= Windows;
+    OPS_EACH (i, kWindows)
+      if (!IsAtEdge || first + i < r.windows)
+        store_bits(r.acc + (first + i) * r.acc_stride + at, acc[i], Full{});
   }
 
   static void run(const DepthwiseArgs& given) {
     const DepthwiseArgs r = given;  // a local copy cannot alias the stores
-    if (r.windows % 8 == 0 || r.windows > 20) sweep<8>(r);
-    else if (r.windows >= 4) sweep<4>(r);
-    else sweep<1>(r);
+    for (i64 first = 0; first < r.windows; first += kWindows) {
+      const bool is_inner = first >= r.inner_begin && first + kWindows <= r.inner_end;
+      i64 channel = 0;
+      for (; channel + kLanes <= r.channels; channel += kLanes) {
+        prefetch_burst(r.prefetch);
+        if (is_inner) microkernel<false>(r, first, channel, Full{});
+        else microkernel<true>(r, first, channel, Full{});
+      }
+      if (channel < r.channels) microkernel<true>(r, first, channel, int(r.channels - channel));
+    }
   }
 };
 

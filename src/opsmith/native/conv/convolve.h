@@ -447,21 +447,21 @@ class Convolve : Strips {
     add_epilogue_operands(upcoming, t, t.row, t.end_row - t.row);
     if (t.col == 0) add_next_pixels(upcoming, t.row, t.end_row - t.row);
     PrefetchQueue* queue =
-        upcoming.schedule(0, (t.end_row - t.row) * ceil_div(t.cols, gemm_.lanes));
+        upcoming.schedule(0, ceil_div(t.end_row - t.row, 8) * ceil_div(t.cols, gemm_.lanes));
     for (i64 row = t.row, run; row < t.end_row; row += run, x.advance(at, run)) {
-      const i64 first = at.index[kLast],
-                ends[] = {x.position(kLast, first, 0), x.position(kLast, first, last.taps - 1)};
-      const i64 room = last.size - 1 - max(ends[0], ends[1]);
-      run = min(ends[0], ends[1]) < 0 || room < 0 ? 1 : room / last.stride + 1;
-      run = min(run, min(t.end_row - row, last.windows - first));
-      i64 count = 0;
+      run = min(t.end_row - row, last.windows - at.index[kLast]);
+      i64 count = 0, inner_begin = 0, inner_end = run;
       x.each_tap(at, [&](i64 offset, i64 position, i64 tap) {
-        if (x.is_inside(kLast, position)) taps[count++] = {offset, tap * kPackedBytes};
+        const auto [begin, end] = x.inside(position, last.stride, run);
+        taps[count++] = {offset, tap * kPackedBytes, begin, end};
+        inner_begin = max(inner_begin, begin), inner_end = min(inner_end, end);
       });
       direct_->depthwise({.taps = taps,
                           .tap_count = count,
                           .windows = run,
                           .channels = t.cols,
+                          .inner_begin = inner_begin,
+                          .inner_end = inner_end,
                           .image = at.image + t.col * x.size,
                           .weights = weights_at(t, 0),
                           .acc = t.scratch + acc_ + (row - t.row) * acc_stride_,

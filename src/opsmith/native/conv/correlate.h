@@ -1,6 +1,9 @@
 // A convolution's backward pass for its weights, as a GEMM: the transposed cotangent times the
 // image's im2col matrix. So M is the output channels, N the taps and input channels, and K the
 // windows. Both are packed a block at a time, and the caller sums the split-K results.
+//
+// A depthwise one would have an M of 1. It runs as a depthwise convolution instead, whose weights
+// are the cotangent, and whose windows are the taps along the last axis.
 #pragma once
 #include "im2col.h"
 #include "space.h"
@@ -11,15 +14,20 @@ namespace opsmith {
 // images. Operands are the image, the cotangent and the result, which are all dense.
 class Correlate {
  public:
-  static int run(const Gemm& gemm, const Geometry& geometry, Space& space, Host& host) {
+  static int run(const Gemm& gemm, const DirectConv* direct, const Geometry& geometry, Space& space,
+                 Host& host) {
     while (space.rank < Geometry::kAxes + 3) space.insert_unit(space.rank - 1);
     const i64 out_sizes[] = {space.shape[4], space.shape[3], space.shape[2]};
-    Correlate self{gemm, space, {geometry, space.data[0], gemm.acc_size, out_sizes, nullptr}, host};
+    Correlate self{
+        gemm, direct, space, {geometry, space.data[0], gemm.acc_size, out_sizes, nullptr}, host};
     const i64 n = self.im2col.gemm_k();
     const f64 cost = 0.5 * space.count(1, space.rank) * n / gemm.lanes;
     const int threads = host.threads_for(cost);
     self.memory = host.scratch(host, threads * self.scratch_bytes());
     if (!self.memory) return kNoMemory;
+    if (self.is_depthwise())
+      return host.run(work, &self, space.shape[0] * ceil_div(geometry.groups, self.channels()),
+                      cost, threads);
     const i64 tasks = ceil_div(n, kNC) * ceil_div(self.outputs(), kMC);
     return host.run(work, &self, space.shape[0] * geometry.groups * tasks, cost, threads);
   }
@@ -27,6 +35,7 @@ class Correlate {
   static constexpr i64 kKC = 128, kMC = 192, kNC = 320;
 
   const Gemm& gemm;
+  const DirectConv* direct;
   const Space& space;
   const Im2col im2col;
   Host& host;
@@ -34,11 +43,61 @@ class Correlate {
 
  private:
   i64 outputs() const { return space.shape[1] / im2col.whole.groups; }
-  i64 scratch_bytes() const { return kKC * (kMC + kNC) * gemm.acc_size; }
+  bool is_depthwise() const { return direct && im2col.inputs == 1 && outputs() == 1; }
+  i64 channels() const { return 4 * gemm.lanes; }  // of a depthwise task
+  i64 scratch_bytes() const {
+    if (!is_depthwise()) return kKC * (kMC + kNC) * gemm.acc_size;
+    const i64 rows = im2col.gemm_k() + im2col.axes[Im2col::kLast].taps;
+    return aligned(rows * channels() * gemm.acc_size + kKC * sizeof(DepthwiseArgs::Tap));
+  }
 
-  static int work(const void* self, i64 begin, i64 end, int thread) {
+  static int work(const void* context, i64 begin, i64 end, int thread) {
+    const Correlate& self = *(const Correlate*)context;
     for (i64 index = begin; index < end; index++)
-      if (int status = ((const Correlate*)self)->run_task(index, thread)) return status;
+      if (int status = self.is_depthwise() ? self.run_depthwise(index, thread)
+                                           : self.run_task(index, thread))
+        return status;
+    return 0;
+  }
+
+  int run_depthwise(i64 index, int thread) const {
+    constexpr int kLast = Im2col::kLast;
+    const Im2col::Axis& last = im2col.axes[kLast];
+    const i64 size = gemm.acc_size, all = space.count(2, space.rank), groups = space.shape[1];
+    const i64 channel = next_digit(index, ceil_div(groups, channels())) * channels(), split = index;
+    const i64 cols = min(channels(), groups - channel), pitch = channels() * size,
+              n = im2col.gemm_k();
+    char *const sums = memory + thread * scratch_bytes(), *const acc = sums + n * pitch;
+    auto* const taps = (DepthwiseArgs::Tap*)(acc + last.taps * pitch);
+    __builtin_memset(sums, 0, (n + last.taps) * pitch);
+    const i64 end = all * (split + 1) / space.shape[0];
+    for (i64 window = all * split / space.shape[0], run; window < end; window += run) {
+      if (host.is_stopped()) return kStopped;
+      const Im2col::Window at = im2col.window(window);
+      run = min(min(end - window, kKC), last.windows - at.index[kLast]);
+      for (i64 i = 0; i < run; i++) {
+        const i64 position = im2col.position(kLast, at.index[kLast] + i, 0);
+        const auto [begin, stop] = im2col.inside(position, last.dilation, last.taps);
+        taps[i] = {i * last.stride * groups * size, i * groups * size, begin, stop};
+      }
+      const i64 first = im2col.position(kLast, at.index[kLast], 0);
+      im2col.each_tap(at, [&](i64 offset, i64 position, i64 tap) {
+        if (position != first) return;  // the line's other taps are this call's windows
+        direct->depthwise({.taps = taps,
+                           .tap_count = run,
+                           .windows = last.taps,
+                           .channels = cols,
+                           .image = at.image + offset + channel * size,
+                           .weights = space.data[1] + (window * groups + channel) * size,
+                           .acc = acc,
+                           .image_stride = last.dilation * groups * size,
+                           .panel_stride = kPackedBytes,
+                           .acc_stride = pitch});
+        gemm.add(sums + tap * pitch, acc, last.taps * channels());
+      });
+    }
+    char* const result = space.data[2] + (split * groups + channel) * n * size;
+    copy_grid(size, {result, size, n * size}, {sums, pitch, size}, cols, n);
     return 0;
   }
 

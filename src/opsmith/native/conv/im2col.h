@@ -72,6 +72,18 @@ struct Im2col {
   }
   bool is_inside(int d, i64 position) const { return (u64)position < (u64)axes[d].size; }
 
+  // Which of `count` positions, `step` apart along the last axis, are in the image.
+  struct Span {
+    i64 begin, end;
+  };
+  Span inside(i64 first, i64 step, i64 count) const {
+    Span found{0, count};
+    while (found.begin < count && !is_inside(kLast, first + found.begin * step)) found.begin++;
+    while (found.end > found.begin && !is_inside(kLast, first + (found.end - 1) * step))
+      found.end--;
+    return found;
+  }
+
   void split_tap(i64 tap, i64* each) const {
     for (int d = kLast; d >= 0; tap /= axes[d--].taps) each[d] = tap % axes[d].taps;
   }

@@ -93,8 +93,9 @@ template <class K> struct Quicksort {
     V v[Vectors];
     OPS_EACH (i, Vectors) {
       const int live = live_count(count - i * N, N);
-      v[i] = i < Vectors / 2 ? load_bits<V>((const char*)(from + i * N), Full{})
-                             : padded(load_bits<V>((const char*)(from + i * N), live), splat<V>(kMaxKey), live);
+      v[i] = i < Vectors / 2
+                 ? load_bits<V>((const char*)(from + i * N), Full{})
+                 : padded(load_bits<V>((const char*)(from + i * N), live), splat<V>(kMaxKey), live);
     }
     network<Vectors>(v);
     OPS_EACH (i, Vectors / 2) store_bits((char*)(to + i * N), v[i], Full{});
@@ -107,9 +108,12 @@ template <class K> struct Quicksort {
   OPS_INLINE int partition_lanes(V& v, K pivot) {
     u16 is_below;
     V others;
-    OPS_ASM(V, "vpcmpgtd %1, %2, %0", "vpcmpgtq %1, %2, %0", "=Yk"(is_below) : "v"(v), "v"(splat<V>(pivot)));
-    OPS_ASM(V, "vpcompressd %1, %0%{%2%}", "vpcompressq %1, %0%{%2%}", "=v"(others) : "v"(v), "Yk"(u16(~is_below)), "0"(v));
-    OPS_ASM(V, "vpcompressd %1, %0%{%2%}", "vpcompressq %1, %0%{%2%}", "=v"(v) : "v"(v), "Yk"(is_below), "0"(reversed(others)));
+    OPS_ASM(V, "vpcmpgtd %1, %2, %0", "vpcmpgtq %1, %2, %0", "=Yk"(is_below) : "v"(v),
+            "v"(splat<V>(pivot)));
+    OPS_ASM(V, "vpcompressd %1, %0%{%2%}", "vpcompressq %1, %0%{%2%}", "=v"(others) : "v"(v),
+            "Yk"(u16(~is_below)), "0"(v));
+    OPS_ASM(V, "vpcompressd %1, %0%{%2%}", "vpcompressq %1, %0%{%2%}", "=v"(v) : "v"(v),
+            "Yk"(is_below), "0"(reversed(others)));
     return __builtin_popcount(is_below);
   }
 #elif defined(__AVX2__)
@@ -170,7 +174,8 @@ template <class K> struct Quicksort {
   }
 
   static K median(const K* keys, i64 count) {
-    return count < 2048 ? median_of_samples<(N < 8 ? 2 : 1)>(keys, count) : median_of_samples<4>(keys, count);
+    return count < 2048 ? median_of_samples<(N < 8 ? 2 : 1)>(keys, count)
+                        : median_of_samples<4>(keys, count);
   }
 
   // A pivot that halves the range of the keys, which bounds the recursion for any input.

@@ -17,7 +17,8 @@ class Take {
     while (space.rank < 3) space.insert_unit(space.rank);
     Take self{space, size, length, stride, wraps * length, host, /*width=*/space.shape[0]};
     // If a slice's elements lie far apart, a few columns go at a time, so their lines stay cached.
-    if (!self.transposes_slices(space) && space.shape[0] > 1 && space.distance(0, kSource) > max<i64>(64, max(stride, -stride)))
+    if (!self.transposes_slices(space) && space.shape[0] > 1 &&
+        space.distance(0, kSource) > max<i64>(64, max(stride, -stride)))
       self.width = min<i64>(space.shape[0], 64 / size);
     const i64 runs = space.count(1, space.rank) * ceil_div(space.shape[0], self.width);
     const f64 cost = 2.0 * runs + count * size / 16.0;
@@ -29,7 +30,7 @@ class Take {
   i64 length, stride;
   i64 wrap;  // what a negative index gains
   Host& host;
-  i64 width;  // columns of a slice that are copied at a time
+  i64 width;                   // columns of a slice that are copied at a time
   i64 rows = 1, row_step = 0;  // of a slice that is a matrix, in the result
 
  private:

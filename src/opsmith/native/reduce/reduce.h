@@ -6,8 +6,8 @@
 //       for each block, run the loop along or across, and combine the results pairwise
 //     finish: store the outputs that have no reduced axis
 //
-// With few tiles, threads take subtrees of the pairwise tree, so their number changes no bit. Column
-// sums, which are over the kept positions, have a pairwise tree of their own over the tiles.
+// With few tiles, threads take subtrees of the pairwise tree, so their number changes no bit.
+// Column sums, which are over the kept positions, have a pairwise tree of their own over the tiles.
 #pragma once
 #include "reduce_plan.h"
 
@@ -172,7 +172,8 @@ class Reduce : ReducePlan {
       } else if (k >= arrays_) {
         grid = {at(arg < loop.inputs ? nth(c.per_tile, 0) : accs, k), 0, bytes};
       } else if (k >= first_sum_) {
-        grid = Grid{c.sums + offsets_[k], bytes * sum_lanes_, along ? 0 : bytes}.from(0, reduced.first);
+        grid = Grid{c.sums + offsets_[k], bytes * sum_lanes_, along ? 0 : bytes}.from(
+            0, reduced.first);
       } else if (along && plain_rows_ >> k & 1) {
         grid = Grid{space_.data[k], bytes, space_.strides[1][k]}.from(c.kept.first, reduced.first);
       } else {
@@ -188,13 +189,10 @@ class Reduce : ReducePlan {
     }
     char* upcoming[kMaxOperands];
     const bool looks_ahead = along && slice.prefetch_rows;
-    for (int k = 0; looks_ahead && k < arrays_; k++) {
-      // A tile of one row goes on to its next block.
-      const bool by_blocks = width_ == 1 && blocks_ > 1;
-      const Grid rows{space_.data[k], size(k), space_.strides[1][k]};
-      upcoming[k] = by_blocks ? rows.at(c.kept.first, reduced.first + block_)
-                              : rows.at(c.kept.first + slice.prefetch_rows, reduced.first);
-    }
+    for (int k = 0; looks_ahead && k < arrays_; k++)
+      upcoming[k] =
+          space_.data[k] + locate(k, split_, space_.rank, c.kept).first + reduced.first * size(k) +
+          (prefetches_blocks() ? block_ * size(k) : rows_ahead_ * space_.strides[split_][k]);
     Tile tile{.rows = along ? c.kept.count : reduced.count,
               .cols = along ? reduced.count : c.kept.count,
               .data = data,
@@ -259,7 +257,7 @@ class Reduce : ReducePlan {
     auto run = [&](const Slice& slice, AccSet accs) {
       return run_loop(sweep.across, sweep.operands, false, c, slice, accs);
     };
-    if (!interleaved_) return run({block, 1, false, prefetch_rows_across()}, into);
+    if (!interleaved_) return run({block, 1, false, rows_ahead_}, into);
     constexpr int lanes = kInterleavedRows;
     const i64 width = c.kept.count, span = block.count / lanes * lanes;
     const int tail = block.count - span;
@@ -297,9 +295,8 @@ class Reduce : ReducePlan {
       const Range block{begin * block_, min(block_, length_ - begin * block_)};
       if (!along_) return across(s, c, block, into);
       if (found && !may_hold_extreme(c, begin)) return *found = length_, 0;
-      const int status =
-          run_loop(loop(s), kernel_.sweeps[s].operands, true, c,
-                   {.reduced = block, .prefetch_rows = prefetch_rows_along()}, into);
+      const int status = run_loop(loop(s), kernel_.sweeps[s].operands, true, c,
+                                  {.reduced = block, .prefetch_rows = rows_ahead_}, into);
       if (extremes_ && s == 0) ((u64*)(c.per_tile + extremes_))[begin] = extreme(into);
       return status;
     }
@@ -441,8 +438,8 @@ class Reduce : ReducePlan {
       data[i] = (i / sums == 1 ? from + first * size(k) : into) + offsets_[k];
       row_strides[i] = sum_lanes_ * size(k);
     }
-    const Tile tile{count == sum_lanes_ ? 1 : length_, count == sum_lanes_ ? length_ * count : count,
-                    data, row_strides};
+    const Tile tile{count == sum_lanes_ ? 1 : length_,
+                    count == sum_lanes_ ? length_ * count : count, data, row_strides};
     kernel_.sweeps[kernel_.sweep_count - 1].combine.loop(&tile);
   }
 

@@ -15,7 +15,10 @@ struct ReducePlan {
 
   // The first `reduced` dimensions are the reduced ones.
   ReducePlan(const Reduction& kernel, Space& space, int reduced, const Host& host)
-      : kernel_(kernel), space_(space), arrays_(space.operands), first_sum_(arrays_ - kernel.column_sums) {
+      : kernel_(kernel),
+        space_(space),
+        arrays_(space.operands),
+        first_sum_(arrays_ - kernel.column_sums) {
     for (int s = 0; s < kernel.sweep_count; s++) searches_ |= kernel.sweeps[s].searches;
     sort_dimensions(reduced);
     if (kernel.nests && split_ > 1 && arrays_ < kMaxOperands && length_ > kAlongBlock) nest();
@@ -28,6 +31,7 @@ struct ReducePlan {
     for (int k = 0; k < arrays_; k++)
       plain_rows_ |= u64(space.rank == 2 && length_ > 0 && space.strides[0][k] == size(k)) << k;
     plan_tiles();
+    rows_ahead_ = along_ ? prefetch_rows_along() : prefetch_rows_across();
     streams_ = along_ && should_stream();
     plan_memory();
   }
@@ -94,8 +98,9 @@ struct ReducePlan {
     const Sweep& first = kernel_.sweeps[0];
     const bool is_inner = lead_ < 0 || space_.distance(0, lead_) < space_.distance(split_, lead_);
     interleaved_ = first.across.loop && kept_ > 1 && can_interleave();
-    along_ = !first.across.loop || (first.along.loop && !interleaved_ &&
-                                    (kept_ == 1 || (length_ >= 16 && (is_inner || row_ * size(lead_) < 32))));
+    along_ = !first.across.loop ||
+             (first.along.loop && !interleaved_ &&
+              (kept_ == 1 || (length_ >= 16 && (is_inner || row_ * size(lead_) < 32))));
     block_ = along_         ? (length_ > kLongBlock ? kLongBlock : kAlongBlock)
              : interleaved_ ? kAlongBlock
                             : kAcrossBlock;
@@ -140,12 +145,14 @@ struct ReducePlan {
     }
   }
 
-  // Column sums are pairwise over leaves, which are runs of tiles. Threads take subtrees, so nothing
-  // else here may depend on their number.
+  // Column sums are pairwise over leaves, which are runs of tiles. Threads take subtrees, so
+  // nothing else here may depend on their number.
   void plan_leaves() {
     const i64 steps = max<i64>(1, min<i64>(2 * Sweep::kSteps, kept_ / 16));
     // Half as many rows, as such a kernel reads two arrays, and its sums need L1 too.
-    width_ = min(along_ ? min(ceil_div(width_, 2 * kRowGroup) * kRowGroup, steps) : min<i64>(width_, 256), run_);
+    width_ = min(
+        along_ ? min(ceil_div(width_, 2 * kRowGroup) * kRowGroup, steps) : min<i64>(width_, 256),
+        run_);
     tiles_ = kept_ / run_ * ceil_div(run_, width_);
     leaf_tiles_ = along_ ? steps / width_ : Sweep::kSteps;
     leaves_ = ceil_div(tiles_, leaf_tiles_);
@@ -201,13 +208,14 @@ struct ReducePlan {
     sum_tree_ = per_thread_.add(tree_levels(subtree_leaves_) * sums_.bytes);
     for (int k = 0; k < first_sum_; k++) {
       const bool is_whole = space_.rank == 2 && space_.strides[!along_][k] == size(k);
-      offsets_[k] = copied_rows_ >> k & 1 ? per_call_.add(length_ * size(k))
-                                    : per_thread_.add(is_whole ? 0 : width_ * depth_ * size(k));
+      offsets_[k] = copied_rows_ >> k & 1
+                        ? per_call_.add(length_ * size(k))
+                        : per_thread_.add(is_whole ? 0 : width_ * depth_ * size(k));
     }
   }
 
-  // A broadcast row, such as a norm's gain, gets one contiguous and aligned copy. No load of it then
-  // straddles cache lines. Its stride here becomes the copy's.
+  // A broadcast row, such as a norm's gain, gets one contiguous and aligned copy. No load of it
+  // then straddles cache lines. Its stride here becomes the copy's.
   void plan_row_copies() {
     for (int k = 0; k < first_sum_ && along_ && split_ == 1 && length_ > 0; k++) {
       i64& step = space_.strides[0][k];
@@ -222,15 +230,23 @@ struct ReducePlan {
 
   bool exceeds_caches() const { return kept_ * length_ * size(lead_) >= 16 << 20; }
 
-  // How many rows ahead the sweeps along prefetch. Several share the next tile between them.
+  // How many rows ahead the sweeps along prefetch. Several share the next tile between them. One
+  // sweep of a long row prefetches its next block instead.
   i64 prefetch_rows_along() const {
-    if (lead_ < 0 || !along_ || !(plain_rows_ >> lead_ & 1)) return 0;
-    if (blocks_ > 1) return exceeds_caches() && prefetch_pays() ? width_ : 0;
+    if (lead_ < 0 || !along_ || space_.strides[0][lead_] != size(lead_) ||
+        space_.run(0, split_, lead_) < length_)
+      return 0;
+    if (prefetches_blocks()) return exceeds_caches() && prefetch_pays();
     const i64 bytes = length_ * size(lead_);
-    if (!prefetch_pays() && !exceeds_caches()) return 0;
-    if (bytes < 512 || bytes * kept_ < 1 << 20 || space_.strides[1][lead_] > bytes + 64) return 0;
+    if ((!prefetch_pays() && !exceeds_caches()) || (blocks_ > 1 && width_ > 1)) return 0;
+    if (bytes < 512 || bytes * kept_ < 1 << 20 || space_.strides[split_][lead_] > bytes + 64)
+      return 0;
     if (kernel_.sweep_count > 1) return width_;
     return length_ > kernel_.sweeps[0].max_short_row ? 1 : kRowGroup;
+  }
+
+  bool prefetches_blocks() const {
+    return blocks_ > 1 && (kernel_.sweep_count == 1 || length_ > 2 * kLongBlock);
   }
 
   // How many rows ahead a sweep across prefetches. The hardware prefetcher loses track of rows that
@@ -249,6 +265,7 @@ struct ReducePlan {
   u64 plain_rows_ = 0;  // a bit for each array that is one matrix of contiguous rows
   u64 copied_rows_ = 0;
   i64 copied_steps_[kMaxOperands];
+  i64 rows_ahead_;
   f64 cost_ = 0;
   i64 length_, block_, blocks_, depth_, chunks_ = 1, chunk_blocks_ = 1;  // of the reduced positions
   i64 kept_, row_, run_, width_, tiles_;                                 // of the kept ones

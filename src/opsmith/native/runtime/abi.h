@@ -120,8 +120,8 @@ struct Reduction {
   bool nests;          // it keeps no axis, and may reduce rows first and then their results
   bool finds_extreme;  // the second and last sweep searches for the one result of the first
   u64 exponent;        // the mask of that result's exponent bits, if it is a float
-  // The last arrays that are sums over the kept positions. The last sweep adds to partial ones, which
-  // its `combine` joins.
+  // The last arrays that are sums over the kept positions. The last sweep adds to partial ones,
+  // which its `combine` joins.
   int column_sums;
 };
 
@@ -224,17 +224,19 @@ struct Matmul {
   bool only_stores;  // the epilogue copies them, and does nothing else
 };
 
-// Adjacent windows of a depthwise convolution, for all of which the same taps are not padding.
+// Adjacent windows of a depthwise convolution.
 struct DepthwiseArgs {
   struct Tap {
     i64 image, weight;  // offsets in bytes
+    i64 begin, end;     // the windows for which it is not padding
   };
   const Tap* taps;
   i64 tap_count, windows, channels;
+  i64 inner_begin, inner_end;   // the windows for which no tap is padding
   const char *image, *weights;  // the weights are micro-panels of kPackedBytes
   char* acc;
   i64 image_stride, panel_stride, acc_stride;
-  PrefetchQueue* prefetch;  // its `burst_bytes` is for one vector of one window
+  PrefetchQueue* prefetch;  // its `burst_bytes` is for one vector of eight windows
 };
 
 // Lines of windows, over the planes of planes.h, in which a tap's pixels are adjacent.

@@ -50,8 +50,8 @@ template <class V> OPS_INLINE V load_128s(const char* from, i64 step) {
   } else {
     using Half = Vec<u32, sizeof(V) / 8>;
     return (V)take<0, 1>(load_128s<Half>(from, step),
-                      load_128s<Half>(from + i64(sizeof(Half)) / 16 * step, step),
-                      Count<sizeof(V) / 4>{});
+                         load_128s<Half>(from + i64(sizeof(Half)) / 16 * step, step),
+                         Count<sizeof(V) / 4>{});
   }
 }
 
@@ -165,7 +165,7 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
   constexpr int n = Bytes / Size;
   using V = Vec<T, n>;
   // The widest vector that one instruction permutes. SSE2 has no such instruction.
-  using Permuted = Vec<T, Bytes == 32 && Size < 4 ? n / 2 : n>;
+  using Permuted = Vec < T, Bytes == 32 && Size<4 ? n / 2 : n>;
 #if defined(__x86_64__)
   constexpr bool permutes = Bytes > 16;
 #else
@@ -217,7 +217,8 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
 
 #if defined(__x86_64__)
 template <int Size>
-__attribute__((target("avx512f,avx512bw"))) static bool copy_avx512(Grid to, Grid from, i64 rows, i64 cols) {
+__attribute__((target("avx512f,avx512bw"))) static bool copy_avx512(Grid to, Grid from, i64 rows,
+                                                                    i64 cols) {
   return copy_vectors<Size, 64>(to, from, rows, cols);
 }
 template <int Size>

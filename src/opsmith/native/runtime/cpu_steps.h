@@ -77,7 +77,8 @@ struct CpuSteps {
   }
 
   int correlation(Step& s) {
-    return unless_dry(Correlate::run(s.unit<Gemm>(0), s.words<Geometry>(1), s.space, host));
+    return unless_dry(Correlate::run(s.unit<Gemm>(0), (const DirectConv*)s.parameters[1],
+                                     s.words<Geometry>(2), s.space, host));
   }
 
   int unless_dry(int status) const { return dry ? 0 : status; }

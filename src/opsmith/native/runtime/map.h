@@ -193,7 +193,8 @@ class Map {
     auto is_next = [&](int other) {
       bool same = size(other) == size(k) && buffered_[other] &&
                   space_.data[other] == space_.data[k] + (other - k) * size(k);
-      for (int d = 0; d < space_.rank; d++) same &= space_.strides[d][other] == space_.strides[d][k];
+      for (int d = 0; d < space_.rank; d++)
+        same &= space_.strides[d][other] == space_.strides[d][k];
       return same;
     };
     int count = 1;

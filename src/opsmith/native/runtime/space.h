@@ -109,7 +109,7 @@ struct Space {
     const int first = planes.count > 1;
     for (i64 d = 0, step = size; d < dims; step *= extents[d++])
       box[first + d] = {extents[d], gather ? step : strides[d][operand],
-                gather ? strides[d][operand] : step};
+                        gather ? strides[d][operand] : step};
     copy_box(size, gather ? buffer : memory, gather ? memory : buffer, box, first + dims);
   }
 
