@@ -109,7 +109,7 @@ def test_column_sums_share_the_kernel_of_their_rows(dtype, rank, set_threads):
     for shape in [*shapes[:30], (0, 2, 40)[-rank:], (3, 0, 40)[-rank:]]:
         g, x = rng.normal(size=(2, *shape)).astype(dtype)
         weight = rng.normal(size=2 * shape[-1]).astype(dtype)[::2]
-        exact = norm_backward(g.astype("f8"), x.astype("f8"), weight)
+        exact = norm_backward(g.astype(np.longdouble), x.astype(np.longdouble), weight)
         for laid_out in (x, x[..., ::-1].copy()[..., ::-1], np.asfortranarray(x)):
             set_threads(1)
             first = compiled(g, laid_out, weight)

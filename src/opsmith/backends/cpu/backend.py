@@ -63,7 +63,7 @@ _STANDALONE: dict[type[Anchor], Callable[[Any, Sequence[DType]], Sequence[Unit |
     Attention: _attention,
     Correlation: lambda op, dtypes: [
         Gemm(dtypes[0], dtypes[0].compute),
-        0 if op.groups == 1 else DirectConv(dtypes[0]),
+        0 if op.groups == 1 else DirectConv(dtypes[0], dtypes[0]),
     ],
     Columns: lambda op, dtypes: [Unpack(op.bits, op.group, dtypes[0], dtypes[-1])],
     SparseProduct: lambda op, dtypes: [Sparse(op.combine, dtypes[0], dtypes[-1])],
