@@ -121,7 +121,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["serve"]:
         place = Path(sys.argv[3])
         inputs = [np.load(place / f"input{index}.npy") for index in range(len(BATCHES))]
-        tolerance = 2e-3 if sys.argv[2] == "opsmith:float32" else np.inf
+        tolerance = 2e-3 if sys.argv[2] == "opsmith:float32" else 1e9  # its error is printed
         serve(forward(sys.argv[2], place, int(sys.argv[4])), inputs, place, tolerance)
     else:
         parser = argparse.ArgumentParser(description=__doc__)

@@ -248,8 +248,6 @@ _ROWS = (
     # `convert` is promotion, which leaves a half type in float32. `cast` rounds to it.
     _P("convert", 1, _R.INTERNAL, "biuf", _unchanged, _passed),
     _P("cast", 1, _R.INTERNAL, "biuf", _unchanged, _passed, 2, is_rounded=True),
-    # A `convert` that the kernels which use it compute, so that only its operand is stored.
-    _P("widen", 1, _R.INTERNAL, "iuf", _unchanged, None),
     _P("quantise", 1, _R.INTERNAL, "f", _nearest_byte, None, 4),
     # Complex arithmetic is written with real primitives, so these three are all it needs.
     _P("complex", 2, _R.INTERNAL, "f", _complex, None),
@@ -271,7 +269,7 @@ AND, OR, XOR, INVERT = _rows("bitwise_and bitwise_or bitwise_xor bitwise_invert"
 ERF, ABSOLUTE_ERF = _rows("erf absolute_erf")
 EXP, FALLING_EXP, WHERE, NOT_EQUAL = _rows("exp falling_exp where not_equal")
 CONVERT, CAST, COMPLEX, REAL, IMAG = _rows("convert cast complex real imag")
-WIDEN, QUANTISE = _rows("widen quantise")
+QUANTISE = PRIMITIVES["quantise"]
 STRICT = {row: replace(row, is_strict=True) for row in (ADD, SUBTRACT, MULTIPLY)}
 COMMUTATIVE = frozenset(
     (ADD, STRICT[ADD], MULTIPLY, STRICT[MULTIPLY], MINIMUM, MAXIMUM, AND, OR, XOR)

@@ -11,7 +11,7 @@ from opsmith.ir.convolution import Convolution
 from opsmith.ir.dtypes import FLOAT32, FLOAT64
 from opsmith.ir.graph import Check, Graph, Node
 from opsmith.ir.leaves import Const
-from opsmith.ir.primitives import ADD, WIDEN, Elementwise
+from opsmith.ir.primitives import ADD, CONVERT, Elementwise
 from opsmith.ir.regions import Bind, Control, Result
 from opsmith.ir.sizes import Shape
 from opsmith.ir.structural import Anchor, Concat, Fold, Reduce, Reshape, View, beneath, is_rounded
@@ -61,6 +61,17 @@ def _built_for(output: Node) -> Node:
         kept = [n for n, d in zip(view.shape, view.sources, strict=True) if d is None]
         return source if set(kept) <= {1} else output
     return output.args[0] if isinstance(output.op, Reshape) else output
+
+
+def _widens(node: Node) -> bool:
+    """Whether it is a conversion whose operand takes less memory, and so is the one to store."""
+    if node.op is not CONVERT:
+        return False
+    source = node.args[0]
+    return (
+        node.dtype.compute.size
+        > (source.dtype if is_rounded(source) else source.dtype.compute).size
+    )
 
 
 class _Fuser:
@@ -158,9 +169,9 @@ class _Fuser:
             self.waiting[a][1] for a in node.args if a in self.waiting and a not in self.owners
         )
         self.waiting[node] = min(cost + sum(c for c, _ in below), 1000), 1 + max(depths, default=0)
-        if node.op is not WIDEN and self._join(node):
+        if self._join(node):
             sources = [s for s in map(beneath, node.args) if s.squeezed_rank >= node.squeezed_rank]
-            if not node.op.aliases and any(
+            if not (node.op.aliases or _widens(node)) and any(
                 s in self.owners and s not in self.waiting for s in sources
             ):
                 del self.waiting[node]  # to compute it again, a fold or a product would be stored

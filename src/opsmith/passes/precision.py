@@ -20,16 +20,11 @@ from opsmith.ir.primitives import (
     ADD,
     CAST,
     CONVERT,
-    FMA,
-    MULTIPLY,
-    QUANTISE,
-    WIDEN,
     XOR,
     Elementwise,
 )
 from opsmith.ir.structural import (
     Anchor,
-    Array,
     Attention,
     Matmul,
     Rearrangement,
@@ -39,6 +34,7 @@ from opsmith.ir.structural import (
     is_rounded,
 )
 from opsmith.passes import scales
+from opsmith.passes.channel_maps import Linear, linear, nearest_bytes
 from opsmith.passes.pack import held_by, is_depthwise, is_fixed
 from opsmith.passes.panels import NR
 from opsmith.passes.scales import Grid, Weights
@@ -105,18 +101,6 @@ def _viewed_like(factor: Node, source: Node) -> Node:
     return replace(factor, args=(_viewed_like(factor.args[0], source),), dtype=source.dtype)
 
 
-def _per_channel(values: Array, user: Node) -> Node:
-    values = np.asarray(values, np.float32)
-    if (values == values[0]).all():
-        return Node(Const(float(values[0])), (), FLOAT32)
-    return broadcast(Constant(values), values.shape, user)
-
-
-def _affine(x: Node, factors: Array, offsets: Array) -> Node:
-    op, vectors = (FMA, (factors, offsets)) if offsets.any() else (MULTIPLY, (factors,))
-    return Node.of(op, (x, *(_per_channel(own, x) for own in vectors)), FLOAT32, x.location)
-
-
 def _byte_type(product: Node) -> DType | None:
     """If its first factor is to be bytes."""
     op = product.op
@@ -150,8 +134,8 @@ class _Narrower:
         self.readers: dict[tuple[Node, bool], list[Node]] = defaultdict(list)
         for node in filter(_byte_type, self.uses):
             self.readers[_source(node.args[0]), _is_depthwise(node)].append(node)
-        # The sums, scales and offsets of each integer product, which a bias may still join.
-        self.scaled: dict[Node, tuple[Node, Array, Array]] = {}
+        self.shared: set[Node] = set()  # new nodes that have several uses
+        self.scaled: set[Node] = set()  # integer products, with their scales and offsets
         self.restored: dict[Node, Node] = {}  # an image, from the narrow copy of it
 
     def _half(self, node: Node) -> Node:
@@ -178,7 +162,7 @@ class _Narrower:
         elif _has_kernel(node, BFLOAT16):
             half = self._half(a)
             if isinstance(op, Convolution) and op.precision.is_lossy and _is_computed(a):
-                self.restored[a] = Node.of(WIDEN, (half,), a.dtype)
+                self.restored[a] = Node.of(CONVERT, (half,), a.dtype)
             # Constant weights are rounded as they are packed.
             is_packed = op.is_fixed if isinstance(op, Convolution) else weights_of(node)
             return node.with_args((half, b if is_packed else self._half(b)))
@@ -199,7 +183,7 @@ class _Narrower:
             wide = (
                 source if source.dtype is FLOAT32 else Node.of(CONVERT, (source,), FLOAT32, place)
             )
-            own = Node.of(QUANTISE, (_affine(wide, 1 / grid.steps, grid.zeros),), UINT8, place)
+            own = nearest_bytes(wide, 1 / grid.steps, grid.zeros, self.shared)
             if dtype is INT8:
                 flipped = Node.of(XOR, (own, Node(Const(128), (), UINT8)), UINT8, place)
                 own, grid = (
@@ -207,8 +191,10 @@ class _Narrower:
                     Grid(grid.steps, grid.zeros - 128),
                 )
             if windows and wide is source:
-                levels = Node.of(WIDEN, (own,), FLOAT32)
-                self.restored[source] = _affine(levels, grid.steps, -grid.zeros * grid.steps)
+                levels = Node.of(CONVERT, (own,), FLOAT32)
+                self.restored[source] = Linear(
+                    [(levels, grid.steps)], -grid.zeros * grid.steps
+                ).node()
             self.bytes[key] = own, grid
         own, grid = self.bytes[key]
         return _viewed_like(factor, own), grid
@@ -225,22 +211,16 @@ class _Narrower:
         sums = Node.of(
             CONVERT, (replace(node, op=op, args=args, dtype=INT32),), FLOAT32, node.location
         )
-        self.scaled[result := _affine(sums, factors, offsets)] = sums, factors, offsets
+        self.scaled.add(result := Linear([(sums, factors)], offsets).node())
         return result
 
-    def _with_bias(self, old: Node, node: Node) -> Node:
-        """A constant that is added to an integer product joins its offsets."""
-        for k in (0, 1):
-            product, bias = node.args[k], node.args[1 - k]
-            if product not in self.scaled or self.uses[old.args[k]] > 1:
-                continue
-            if product.shape == node.shape and is_fixed(own := _source(bias)):
-                if own.shape == product.shape[-1:]:
-                    sums, factors, offsets = self.scaled[product]
-                    return _affine(sums, factors, offsets + held_by(own)[2])
+    def rule(self, old: Node, args: tuple[Node, ...]) -> Node:
+        node = self._rewritten(old, args)
+        if self.uses[old] > 1:
+            self.shared.add(node)
         return node
 
-    def rule(self, old: Node, args: tuple[Node, ...]) -> Node:
+    def _rewritten(self, old: Node, args: tuple[Node, ...]) -> Node:
         node = old.with_args(args)
         if isinstance(op := node.op, Anchor) and op.precision:
             dtype = _byte_type(old)
@@ -249,7 +229,9 @@ class _Narrower:
             return node
         # A skip connection reads the narrow image too, so that no other is stored.
         node = node.with_args(tuple(self.restored.get(arg, arg) for arg in args))
-        return self._with_bias(old, node) if op is ADD else node
+        if op is ADD and not self.scaled.isdisjoint(args):  # a bias joins the product's offsets
+            return linear(node, np.ones(()), np.zeros(()), self.shared).node()
+        return node
 
 
 def narrow_products(graph: Graph) -> Graph:

@@ -45,12 +45,13 @@ _LIGHT = 40  # instructions, past which a buffer's cost is not worth compiling a
 
 def _attention(op: Attention, dtypes: Sequence[DType]) -> list[Unit]:
     _, keys, values, *mask, result = dtypes
-    softmax = Softmax(result, mask[0] if mask else None, op.scale, op.causal)
+    is_lossy = bool(op.precision and op.precision.is_lossy)
+    softmax = Softmax(result, mask[0] if mask else None, op.scale, op.causal, is_lossy)
     first = NarrowGemm(keys, packs=True) if op.precision else Gemm(keys, result)
     return [
         softmax,
         first,
-        first if op.precision and op.precision.is_lossy else Gemm(values, result),
+        first if is_lossy else Gemm(values, result),
     ]
 
 

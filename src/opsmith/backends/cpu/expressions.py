@@ -13,7 +13,7 @@ from opsmith.ir.graph import Node
 from opsmith.ir.iteration import Lookup
 from opsmith.ir.leaves import Const, Input
 from opsmith.ir.native import NativeCall
-from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, MULTIPLY, WIDEN, Elementwise
+from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, MULTIPLY, Elementwise
 from opsmith.ir.regions import with_regions
 
 _EXACT = {"where", "negative", "abs", "minimum", "maximum", "floor", "ceil", "trunc", "convert"}
@@ -135,7 +135,7 @@ class Scope:
             # A mask that an outer loop hoisted has left its operand behind.
             if a and b and all(x.number is not None or x in self.names for x in (a, b)):
                 return f"multiply_words({self[a]}, {self[b]})"
-        if node.op in (CAST, CONVERT, WIDEN):
+        if node.op in (CAST, CONVERT):
             return f"convert<{self.type(node.dtype)}>({args})"
         if node.dtype is BOOL and node.args[-1].dtype is not BOOL:
             return f"lanes_as<{self.type(BOOL)}>({node.op.name}({args}))"

@@ -58,6 +58,7 @@ class Softmax:
     mask: DType | None
     scale: float
     causal: bool
+    is_rough: bool  # its results may be rounded to bfloat16
 
 
 @dataclass(frozen=True)
@@ -182,10 +183,14 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
         return {"conv_microkernels.h"}, [f"static constexpr Winograd {name} = {{{fields}}};"]
     if isinstance(unit, Softmax):
         mask = storage_type(unit.mask) if unit.mask else "void"
-        softmax = f"Softmax<{element_type(unit.dtype)}, {mask}>::rows"
+        softmax = f"Softmax<{element_type(unit.dtype)}, {mask}, {unit.is_rough:d}>"
         size = unit.mask.size if unit.mask else 0
         fields = designated(
-            softmax=softmax, scale=unit.scale.hex(), mask_size=size, causal=unit.causal
+            softmax=f"{softmax}::rows",
+            normalise=f"{softmax}::normalise",
+            scale=unit.scale.hex(),
+            mask_size=size,
+            causal=unit.causal,
         )
         return {"softmax.h"}, [f"static constexpr Attention {name} = {fields};"]
     if isinstance(unit, Template):

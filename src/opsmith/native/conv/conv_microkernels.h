@@ -1,7 +1,7 @@
 // Microkernels for direct convolution, and Winograd's transforms. Images have their channels last.
 //
 //   Depthwise: lanes are channels            Planar: lanes are windows, over planes.h's copy
-//     for each 8 windows                       for each 3 or 4 vectors of windows
+//     for each 7 windows                       for each 3 or 4 vectors of windows
 //       for each vector of channels              for each 4 output channels
 //         for each tap                             for each tap and input channel
 //           acc[window] += pixel * weight            acc[output][vector] += pixels * weight
@@ -15,43 +15,59 @@ template <class T, class Stored> struct Depthwise {
   static constexpr int kLanes = kVectorBytes / sizeof(T);
   using V = Vec<T, kLanes>;
 
-  static constexpr int kWindows = 8;
+  static constexpr int kWindows = DepthwiseArgs::kWindows;
 
-  // At an edge, it skips each window for which a tap is padding, and those past the last.
-  template <bool IsAtEdge, class Count>
+  // A row of Taps slides over the pixels, Stride at a time. With one tap, any stride will do.
+  template <int Taps, int Stride, class Count>
   OPS_INLINE void microkernel(const DepthwiseArgs& r, i64 first, i64 channel, Count count) {
-    const i64 at = channel * sizeof(T), stride = r.image_stride;
-    const char *image = r.image + first * stride + channel * sizeof(Stored),
+    const i64 at = channel * sizeof(T), step = Taps > 1 ? 1 : r.stride,
+              pitch = step * r.pixel_stride;
+    const char *image = r.image + first * r.stride * r.pixel_stride + channel * sizeof(Stored),
                *weights =
                    r.weights + (u64)at / kPackedBytes * r.panel_stride + (u64)at % kPackedBytes;
     V acc[kWindows] = {};
     for (const DepthwiseArgs::Tap *tap = r.taps, *end = tap + r.tap_count; tap != end; tap++) {
-      const V weight = load_bits<V>(weights + tap->weight, count);
+      V row[Taps];
+      OPS_EACH (k, Taps) row[k] = load_bits<V>(weights + tap->weight + k * kPackedBytes, count);
       const char* pixel = image + tap->image;
-      const i64 from = IsAtEdge ? tap->begin - first : 0,
-                to = IsAtEdge ? tap->end - first : kWindows;
-      OPS_EACH (i, kWindows) {
-        if (i >= to) break;
-        if (i >= from) acc[i] = fma(widened<Stored, V>(pixel + i * stride, count), weight, acc[i]);
+      u64 position = tap->position + first * r.stride;
+      OPS_EACH (j, (kWindows - 1) * Stride + Taps) {
+        if (Taps == 1 && first + j >= r.windows) break;
+        if (__builtin_expect(position < u64(r.width), true)) {
+          const V x = widened<Stored, V>(pixel, count);
+          OPS_EACH (k, Taps)
+            if (j >= k && (j - k) % Stride == 0 && (j - k) / Stride < kWindows)
+              accumulate(acc[(j - k) / Stride], x, row[k]);
+        }
+        pixel += pitch, position += step;
+        asm("" : "+r"(pixel), "+r"(position));  // or GCC precomputes them all, and spills them
       }
     }
-    OPS_EACH (i, kWindows)
-      if (!IsAtEdge || first + i < r.windows)
-        store_bits(r.acc + (first + i) * r.acc_stride + at, acc[i], Full{});
+    char* to = r.acc + first * r.acc_stride + at;
+    OPS_EACH (i, kWindows) {
+      if (first + i < r.windows) store_bits(to, acc[i], Full{});
+      to += r.acc_stride;
+      asm("" : "+r"(to));
+    }
   }
 
-  static void run(const DepthwiseArgs& given) {
+  template <int Taps, int Stride> static void sweep(const DepthwiseArgs& given) {
     const DepthwiseArgs r = given;  // a local copy cannot alias the stores
     for (i64 first = 0; first < r.windows; first += kWindows) {
-      const bool is_inner = first >= r.inner_begin && first + kWindows <= r.inner_end;
       i64 channel = 0;
       for (; channel + kLanes <= r.channels; channel += kLanes) {
         prefetch_burst(r.prefetch);
-        if (is_inner) microkernel<false>(r, first, channel, Full{});
-        else microkernel<true>(r, first, channel, Full{});
+        microkernel<Taps, Stride>(r, first, channel, Full{});
       }
-      if (channel < r.channels) microkernel<true>(r, first, channel, int(r.channels - channel));
+      if (channel < r.channels)
+        microkernel<Taps, Stride>(r, first, channel, int(r.channels - channel));
     }
+  }
+
+  static void run(const DepthwiseArgs& r) {
+    if (r.row_taps == 3) return r.stride == 1 ? sweep<3, 1>(r) : sweep<3, 2>(r);
+    if (r.row_taps == 5) return sweep<5, 1>(r);
+    return r.row_taps == 7 ? sweep<7, 1>(r) : sweep<1, 1>(r);
   }
 };
 

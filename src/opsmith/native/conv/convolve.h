@@ -90,6 +90,9 @@ class Convolve : Strips {
              element_cost(kernel_.epilogue));
     threads_ = host.threads_for(cost_);
     m_shares_ = threads_;
+    const i64 last = space.operands - 1, images = space.shape[space.rank - 1];
+    stays_cached_ = (f64)images * im2col.pitches[0] + (f64)m_ * space.shape[kN] * arg(last).size <=
+                    (f64)threads_ * l2_cache_bytes() * 1;
     space.merge(kM, space.rank);
     if (space.rank == kM) space.insert_unit(kM);
     per_tap_ = !winograd_ && !depthwise_ && !planar_ && !im2col.is_pointwise && outputs_ <= 32 &&
@@ -130,6 +133,8 @@ class Convolve : Strips {
                             threads_ / m_shares_);
     nc_ = whole_panels(task_cols_ = min(task_cols_, outputs_));
     strip_ = nc_ <= 64 && in_place_ ? 48 : nc_ <= 128 && kc_ <= 192 * group ? 24 : 12;
+    // With a short K, a strip's bookkeeping would take as long as its products.
+    if (depth * size <= 256) strip_ = max(strip_, kL1Bytes / (nc_ * gemm_.acc_size) / 12 * 12);
     mc_ = streams_weights_ ? block_size(m_, 256, Gemm::kMR, m_shares_) : strip_;
     input_ = layout_.add(strip_ * (kc_ * size + Im2col::kOverrun));
     plan_strips(blocks_k() ? mc_ + strip_ : 2 * strip_, 2 * strip_);
@@ -142,7 +147,8 @@ class Convolve : Strips {
     nc_ = whole_panels(task_cols_ = min(block_size(outputs_, 256, panel_cols()), outputs_));
     const i64 fit = per_tap_ ? 48 : kL1Bytes / (nc_ * gemm_.acc_size),
               line = im2col_.axes[kLast].windows;
-    strip_ = mc_ = line <= fit ? fit / line * line : block_size(line, fit, 1);
+    strip_ = mc_ = line <= fit ? fit / line * line
+                               : block_size(line, fit, per_tap_ ? 1 : DepthwiseArgs::kWindows);
     input_ = layout_.add(im2col_.whole.taps() * sizeof(DepthwiseArgs::Tap));
     plan_strips(strip_, strip_);
   }
@@ -401,11 +407,12 @@ class Convolve : Strips {
         const i64 done = row - t.row;
         char* acc = t.scratch + acc_ + (blocks_k() ? done : 0) * acc_stride_;
         PrefetchList upcoming;
-        if (is_last) add_epilogue_operands(upcoming, t, row, rows);
+        if (is_last && !stays_cached_) add_epilogue_operands(upcoming, t, row, rows);
         if (streams_weights_)
           add_next_weights(upcoming, t, weight_row, kc, panels(t) * done / count,
                            panels(t) * (done + rows) / count);
-        if (k == 0 && (t.col == 0 || !streams_weights_)) add_next_pixels(upcoming, row, rows);
+        if (k == 0 && !stays_cached_ && (t.col == 0 || !streams_weights_))
+          add_next_pixels(upcoming, row, rows);
         multiply(t, a, {acc, size, acc_stride_}, rows, weight_row, kc, k > 0, upcoming);
         if (int status = is_last ? finish(t, acc, row, rows) : 0) return status;
       }
@@ -424,7 +431,7 @@ class Convolve : Strips {
     Im2col::Window at = x.window(t.row);
     for (i64 row = t.row, run; row < t.end_row; row += run, x.advance(at, run)) {
       run = min(t.end_row - row, last.windows - at.index[kLast]);
-      x.each_tap(at, [&](i64 offset, i64 position, i64 tap) {
+      x.each_tap(at, 1, [&](i64 offset, i64 position, i64 tap) {
         const i64 first = position < 0 ? ceil_div(-position, last.stride) : 0,
                   end = min(run, ceil_div(last.size - position, last.stride));
         const char* a = at.image + offset + first * pitch + t.group * x.inputs * size;
@@ -444,28 +451,33 @@ class Convolve : Strips {
     auto* taps = (DepthwiseArgs::Tap*)(t.scratch + input_);
     Im2col::Window at = x.window(t.row);
     PrefetchList upcoming;
-    add_epilogue_operands(upcoming, t, t.row, t.end_row - t.row);
-    if (t.col == 0) add_next_pixels(upcoming, t.row, t.end_row - t.row);
-    PrefetchQueue* queue =
-        upcoming.schedule(0, ceil_div(t.end_row - t.row, 8) * ceil_div(t.cols, gemm_.lanes));
+    if (!stays_cached_) {
+      add_epilogue_operands(upcoming, t, t.row, t.end_row - t.row);
+      if (t.col == 0) add_next_pixels(upcoming, t.row, t.end_row - t.row);
+    }
+    const i64 bursts =
+        ceil_div(t.end_row - t.row, DepthwiseArgs::kWindows) * max<i64>(t.cols / gemm_.lanes, 1);
+    PrefetchQueue* queue = upcoming.bytes ? upcoming.schedule(0, bursts) : nullptr;
+    const bool slides =
+        !x.whole.transposed && last.dilation == 1 && DepthwiseArgs::slides(last.taps, last.stride);
+    const i64 row_taps = slides ? last.taps : 1;
     for (i64 row = t.row, run; row < t.end_row; row += run, x.advance(at, run)) {
       run = min(t.end_row - row, last.windows - at.index[kLast]);
-      i64 count = 0, inner_begin = 0, inner_end = run;
-      x.each_tap(at, [&](i64 offset, i64 position, i64 tap) {
-        const auto [begin, end] = x.inside(position, last.stride, run);
-        taps[count++] = {offset, tap * kPackedBytes, begin, end};
-        inner_begin = max(inner_begin, begin), inner_end = min(inner_end, end);
+      i64 count = 0;
+      x.each_tap(at, row_taps, [&](i64 offset, i64 position, i64 tap) {
+        taps[count++] = {offset, tap * kPackedBytes, position};
       });
       direct_->depthwise({.taps = taps,
                           .tap_count = count,
+                          .row_taps = row_taps,
                           .windows = run,
                           .channels = t.cols,
-                          .inner_begin = inner_begin,
-                          .inner_end = inner_end,
+                          .stride = last.stride,
+                          .width = last.size,
                           .image = at.image + t.col * x.size,
                           .weights = weights_at(t, 0),
                           .acc = t.scratch + acc_ + (row - t.row) * acc_stride_,
-                          .image_stride = last.stride * x.pitches[kAxes],
+                          .pixel_stride = x.pitches[kAxes],
                           .panel_stride = panel_bytes_,
                           .acc_stride = acc_stride_,
                           .prefetch = queue});
@@ -560,7 +572,8 @@ class Convolve : Strips {
   f64 cost_;
   int threads_;
   bool depthwise_, streams_weights_, per_tap_, planar_, skips_taps_, compacts_;
-  bool in_place_;  // the image is the im2col matrix already
+  bool stays_cached_;  // the image and the result fit in L2, so neither is worth prefetching
+  bool in_place_;      // the image is the im2col matrix already
   Planes planes_;
   int m_shares_;              // threads' shares of M, each of `m_blocks_` blocks
   i64 m_, groups_, outputs_;  // the outputs are one group's

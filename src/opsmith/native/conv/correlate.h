@@ -75,22 +75,22 @@ class Correlate {
       if (host.is_stopped()) return kStopped;
       const Im2col::Window at = im2col.window(window);
       run = min(min(end - window, kKC), last.windows - at.index[kLast]);
-      for (i64 i = 0; i < run; i++) {
-        const i64 position = im2col.position(kLast, at.index[kLast] + i, 0);
-        const auto [begin, stop] = im2col.inside(position, last.dilation, last.taps);
-        taps[i] = {i * last.stride * groups * size, i * groups * size, begin, stop};
-      }
       const i64 first = im2col.position(kLast, at.index[kLast], 0);
-      im2col.each_tap(at, [&](i64 offset, i64 position, i64 tap) {
-        if (position != first) return;  // the line's other taps are this call's windows
+      for (i64 i = 0; i < run; i++)
+        taps[i] = {i * last.stride * groups * size, i * groups * size, first + i * last.stride};
+      // The line's other taps are the call's windows.
+      im2col.each_tap(at, last.taps, [&](i64 offset, i64, i64 tap) {
         direct->depthwise({.taps = taps,
                            .tap_count = run,
+                           .row_taps = 1,
                            .windows = last.taps,
                            .channels = cols,
+                           .stride = last.dilation,
+                           .width = last.size,
                            .image = at.image + offset + channel * size,
                            .weights = space.data[1] + (window * groups + channel) * size,
                            .acc = acc,
-                           .image_stride = last.dilation * groups * size,
+                           .pixel_stride = groups * size,
                            .panel_stride = kPackedBytes,
                            .acc_stride = pitch});
         gemm.add(sums + tap * pitch, acc, last.taps * channels());

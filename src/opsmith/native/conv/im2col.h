@@ -72,18 +72,6 @@ struct Im2col {
   }
   bool is_inside(int d, i64 position) const { return (u64)position < (u64)axes[d].size; }
 
-  // Which of `count` positions, `step` apart along the last axis, are in the image.
-  struct Span {
-    i64 begin, end;
-  };
-  Span inside(i64 first, i64 step, i64 count) const {
-    Span found{0, count};
-    while (found.begin < count && !is_inside(kLast, first + found.begin * step)) found.begin++;
-    while (found.end > found.begin && !is_inside(kLast, first + (found.end - 1) * step))
-      found.end--;
-    return found;
-  }
-
   void split_tap(i64 tap, i64* each) const {
     for (int d = kLast; d >= 0; tap /= axes[d--].taps) each[d] = tap % axes[d].taps;
   }
@@ -103,13 +91,13 @@ struct Im2col {
   }
 
   // Visits each tap of a window whose line is in the image, with its byte offset there, its
-  // position along the line, and its `weight_tap`.
-  template <class Visit> void each_tap(const Window& at, Visit visit) const {
+  // position along the line, and its `weight_tap`. Along the line it goes `step` taps at a time.
+  template <class Visit> void each_tap(const Window& at, i64 step, Visit visit) const {
     i64 tap[kAxes], found[kAxes];
     auto is_in = [&](int d) { return is_inside(d, found[d] = position(d, at.index[d], tap[d])); };
     for (tap[0] = 0; tap[0] < axes[0].taps; tap[0]++)
       for (tap[1] = 0; tap[1] < axes[1].taps && is_in(0); tap[1]++)
-        for (tap[2] = 0; tap[2] < axes[2].taps && is_in(1); tap[2]++) {
+        for (tap[2] = 0; tap[2] < axes[2].taps && is_in(1); tap[2] += step) {
           found[2] = position(2, at.index[2], tap[2]);
           visit(found[0] * pitches[1] + found[1] * pitches[2] + found[2] * pitches[3], found[2],
                 weight_tap(tap));

@@ -4,7 +4,7 @@
 //   for each task, in parallel: a block of one head's queries
 //     pack K and V into micro-panels, unless the thread has them already
 //     for each strip of 24 queries
-//       scores = Q K^T, then the softmax in place, then result = scores V
+//       scores = Q K^T, then the softmax in place, then result = scores V / their sums
 //
 // Keys that are masked for a whole strip, before its first visible key or after its last, are not
 // read. A few queries, as in decoding, read K and V in place, once for all the heads that share
@@ -138,11 +138,8 @@ class Attend {
     }
   }
 
-  // C = A B, where B is in micro-panels of `packed_k` elements. A is rounded in place, if the
-  // microkernels take a narrower type.
+  // C = A B, where B is in micro-panels of `packed_k` elements.
   void multiply_packed(const Gemm& gemm, GemmArgs p, i64 packed_k) const {
-    for (i64 row = 0; gemm.narrow && row < p.m; row++)
-      gemm.narrow((char*)p.a + row * p.a_stride, p.a + row * p.a_stride, p.k);
     p.k = gemm.steps(p.k);
     p.b_stride = gemm.nr * gemm.acc_size;
     p.b_panel_stride = gemm.steps(packed_k) * p.b_stride;
@@ -169,14 +166,19 @@ class Attend {
       return grid.from(row, 0);
     };
     Grid query = t.query.from(row, 0), mask = t.mask.from(row, keys.first);
-    if (t.heads > 1 || query.col_step != size || gemm_.narrow) {
+    if (t.heads > 1 || query.col_step != size) {
       query = {t.scratch + query_, size, query_stride_};
       for (i64 head = 0; head < t.heads; head++)
         copy_grid(size, query.from(head * rows, 0), of_head(t.query, kQuery, head), rows, head_dim);
     }
+    if (gemm_.narrow) {
+      const Grid narrow{t.scratch + query_, gemm_.a_element(), query_stride_};
+      for (i64 i = 0; i < all; i++) gemm_.narrow(narrow.at(i, 0), query.at(i, 0), head_dim);
+      query = narrow;
+    }
     if (const int bytes = kernel_.mask_size; bytes && mask.col_step != bytes) {
-      const Grid copy{t.scratch + mask_, bytes, count * bytes};
-      copy_grid(bytes, copy, mask, rows, count);
+      const Grid copy{t.scratch + mask_, bytes, mask.row_step ? count * bytes : 0};
+      copy_grid(bytes, copy, mask, mask.row_step ? rows : 1, count);
       mask = copy;
     }
 
@@ -199,6 +201,7 @@ class Attend {
       p.b = t.scratch + packed_keys_ + skipped * gemm_.steps(head_dim) * size;
       multiply_packed(gemm_, p, head_dim);
     }
+    alignas(8) char factors[kStrip * sizeof(f64)];
     for (i64 head = 0; head < t.heads; head++)
       kernel_.softmax({.data = scores.at(head * rows, 0),
                        .mask = mask.data,
@@ -207,7 +210,9 @@ class Attend {
                        .rows = rows,
                        .cols = count,
                        .visible = kernel_.causal ? row + 1 : count,
-                       .scale = kernel_.scale});
+                       .scale = kernel_.scale,
+                       .factors = factors + head * rows * size,
+                       .narrows = value_gemm_.group > 1});
 
     const i64 stored = value_gemm_.b_size;
     p = {.a = scores.data,
@@ -227,9 +232,18 @@ class Attend {
       p.b = t.scratch + packed_values_ + value_gemm_.steps(skipped) * gemm_.nr * size;
       multiply_packed(value_gemm_, p, t.keys.count());
     }
-    for (i64 head = 0; head < t.heads; head++)
-      copy_grid(size, of_head(t.out, space_.operands - 1, head), result.from(head * rows, 0), rows,
-                value_dim);
+    for (i64 head = 0; head < t.heads; head++) {
+      const Grid from = result.from(head * rows, 0),
+                 out = of_head(t.out, space_.operands - 1, head),
+                 to = out.col_step == size ? out : from;
+      kernel_.normalise({.data = from.data,
+                         .stride = from.row_step,
+                         .rows = rows,
+                         .cols = value_dim,
+                         .factors = factors + head * rows * size},
+                        to.data, to.row_step);
+      if (out.col_step != size) copy_grid(size, out, from, rows, value_dim);
+    }
   }
 
   void run_task(i64 index, char* scratch) const {

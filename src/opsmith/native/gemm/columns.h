@@ -10,16 +10,23 @@ template <class Out, class Stored, int Bits, int Group> struct Columns {
   using V = Vec<f32, 4>;
   static constexpr int kNR = Quantised::kNR, kGroup = Quantised::kGroup;
 
-  OPS_INLINE V element(const char* panel, u64 col, u64 k) {
+  // Elements `k` to `k + 3` of a column, of which `count` exist. `k` is a multiple of 4.
+  OPS_INLINE V quad(const char* panel, u64 col, u64 k, int count) {
     if constexpr (Bits == 0) {
-      const u64 at = (k / Group * kNR + col) * Group + k % Group;
-      return Memory<Stored, V>::load(panel + at * sizeof(Stored), One{});
+      Stored stored[4] = {};
+      OPS_EACH (i, 4)
+        if (i < count)
+          stored[i] = ((const Stored*)panel)[((k + i) / Group * kNR + col) * Group + i % Group];
+      return Memory<Stored, V>::load((const char*)stored, Full{});
     } else {
       const char* group = panel + k / kGroup * Quantised::packed_group_bytes(Bits);
-      const u64 quad = k % kGroup / 4, nibbles = 8 / Bits;
-      const int byte = (u8)group[2 * kNR + 64 * (quad / nibbles) + 4 * col + k % 4];
-      const int weight = (byte >> quad % nibbles * Bits & ((1 << Bits) - 1)) - (1 << (Bits - 1));
-      return Memory<Stored, V>::load(group + 2 * col, One{}) * f32(weight);
+      const u64 index = k % kGroup / 4, nibbles = 8 / Bits;
+      const auto bytes =
+          load_bits<Vec<u8, 4>>(group + 2 * kNR + 64 * (index / nibbles) + 4 * col, Full{});
+      const Int<V> levels =
+          lanes_as<Int<V>>(bytes) >> int(index % nibbles * Bits) & ((1 << Bits) - 1);
+      return Memory<Stored, V>::load(group + 2 * col, One{}) *
+             lanes_as<V>(levels - (1 << (Bits - 1)));
     }
   }
 
@@ -29,15 +36,19 @@ template <class Out, class Stored, int Bits, int Group> struct Columns {
     if (index >= u64(line.length) && (index += line.length) >= u64(line.length)) return 1;
     const char* panel = line.data[0] + index / kNR * line.stride;
     char* to = line.data[2];
-    for (i64 k = 0, count = line.count, step = line.strides[2]; k < count; k++, to += step) {
-      char first[4 * sizeof(Out)];
-      Memory<Out, V>::store(first, element(panel, index % kNR, k), Full{});
-      __builtin_memcpy(to, first, sizeof(Out));
+    for (i64 k = 0, end = line.count, step = line.strides[2]; k < end; k += 4, to += 4 * step) {
+      const int count = end - k < 4 ? end - k : 4;
+      char four[4 * sizeof(Out)];
+      Memory<Out, V>::store(four, quad(panel, index % kNR, k, count), Full{});
+      if (count == 4 && step == sizeof(Out)) __builtin_memcpy(to, four, sizeof four);
+      else
+        for (int i = 0; i < count; i++)
+          __builtin_memcpy(to + i * step, four + i * sizeof(Out), sizeof(Out));
     }
     return 0;
   }
 
-  static constexpr Routine kRoutine{.run = run, .order = Routine::kWholeLines, .cost = 6};
+  static constexpr Routine kRoutine{.run = run, .order = Routine::kWholeLines, .cost = 2};
 };
 
 }  // namespace opsmith

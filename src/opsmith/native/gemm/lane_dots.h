@@ -4,7 +4,7 @@
 // bytes. A `LaneDot` adds their dot product. Where the processor has no instruction for that, it
 // takes kParts turns, on a part of each lane at a time. So one layout of the weights serves all.
 #pragma once
-#include "vector.h"
+#include "memory.h"
 
 namespace opsmith {
 
@@ -52,6 +52,17 @@ template <class V> OPS_INLINE void add_byte_dots(V& acc, V a, V b) {
   asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(acc) : "x"(a), "x"(b));
 #elif defined(__aarch64__)
   OPS_ARM_DOT("0x4e809400");  // sdot
+#endif
+}
+
+// The nearest bfloat16, for dot products that flush subnormals anyway. It needs kBFloatDots.
+template <class V> OPS_INLINE Vec<u16, kLanes<V>> dot_factors(V x) {
+#if defined(__AVX512F__)
+  Vec<u16, kLanes<V>> halves;
+  asm volatile("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
+  return halves;
+#else
+  return narrow<kLanes<V>>(BFloat{}, x);
 #endif
 }
 

@@ -38,14 +38,7 @@ struct BFloatPacking {
   // `to` may be `from`. It fills the last lane with zeros, and may write a whole vector there.
   static void narrow_row(char* to, const char* from, i64 count) {
     auto step = [&](i64 at, auto live) __attribute__((always_inline)) {
-      const V x = load_bits<V>(from + 4 * at, live);
-      Vec<u16, kLanes> halves;
-#if defined(__AVX512F__)
-      asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
-#else
-      halves = narrow<kLanes>(BFloat{}, x);
-#endif
-      store_bits(to + 2 * at, halves, Full{});
+      store_bits(to + 2 * at, dot_factors(load_bits<V>(from + 4 * at, live)), Full{});
     };
     i64 at = 0;
     for (; at + kLanes <= count; at += kLanes) step(at, Full{});

@@ -84,7 +84,11 @@ struct Strips {
       data[op - 1] = grid.data;
       row_strides[op - 1] = grid.row_step;
     }
-    Tile tile{rows, cols, data, row_strides};
+    Tile tile{.rows = rows,
+              .cols = cols,
+              .data = data,
+              .row_strides = row_strides,
+              .prefetches = prefetch_pays()};
     if (int status = kernel_.epilogue.loop(&tile)) return status;
     for (int op = kernel_.epilogue.inputs + 1; op < space_.operands; op++)
       if (!is_adjacent(op)) copy_grid(arg(op).size, operand(op), buffered(op), rows, cols);

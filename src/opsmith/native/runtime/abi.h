@@ -224,19 +224,24 @@ struct Matmul {
   bool only_stores;  // the epilogue copies them, and does nothing else
 };
 
-// Adjacent windows of a depthwise convolution.
+// Adjacent windows in one line of a depthwise convolution.
 struct DepthwiseArgs {
+  static constexpr int kWindows = 7;  // that are computed at a time
+  // Whether the microkernel can take a row of this many taps as one, and read each pixel once.
+  static constexpr bool slides(i64 taps, i64 stride) {
+    return taps == 3 ? stride <= 2 : stride == 1 && (taps == 5 || taps == 7);
+  }
   struct Tap {
-    i64 image, weight;  // offsets in bytes
-    i64 begin, end;     // the windows for which it is not padding
+    i64 image, weight;  // offsets in bytes, for the first window
+    i64 position;       // of that pixel in its line; those outside `width` are padding
   };
   const Tap* taps;
-  i64 tap_count, windows, channels;
-  i64 inner_begin, inner_end;   // the windows for which no tap is padding
+  i64 tap_count, row_taps;  // each of `taps` starts this many
+  i64 windows, channels, stride, width;
   const char *image, *weights;  // the weights are micro-panels of kPackedBytes
   char* acc;
-  i64 image_stride, panel_stride, acc_stride;
-  PrefetchQueue* prefetch;  // its `burst_bytes` is for one vector of eight windows
+  i64 pixel_stride, panel_stride, acc_stride;
+  PrefetchQueue* prefetch;  // its `burst_bytes` is for one vector of kWindows
 };
 
 // Lines of windows, over the planes of planes.h, in which a tap's pixels are adjacent.
@@ -272,10 +277,13 @@ struct Scores {
   const char* mask;
   i64 stride, mask_stride, rows, cols, visible;
   f64 scale;
+  char* factors;  // for each row, what is still to multiply it by
+  bool narrows;   // each row becomes bfloat16, from its start
 };
 
 struct Attention {
   void (*softmax)(const Scores&);
+  void (*normalise)(const Scores&, char* to, i64 to_stride);
   f64 scale;
   int mask_size;  // of an element, or 0 if there is no mask
   bool causal;

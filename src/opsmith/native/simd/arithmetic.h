@@ -132,9 +132,17 @@ template <class T, class V> OPS_INLINE auto round_to(T type, V x) {
 
 // The nearest byte, with ties to even. NaN gives 0.
 template <class V> OPS_INLINE Vec<u8, kLanes<V>> quantise(V x) {
+  using Bytes = Vec<u8, kLanes<V>>;
+  x = at_least(V{}, x);
+#if defined(__AVX512F__)
+  if constexpr (sizeof(V) == 64) {  // both instructions saturate
+    Bytes bytes;
+    asm("vcvtps2udq %{rn-sae%}, %1, %1\nvpmovusdb %1, %0" : "=v"(bytes), "+v"(x));
+    return bytes;
+  }
+#endif
   // Adding 2^23 leaves the integer in the low bits.
-  const V shifted = at_most(at_least(V{}, x), splat<V>(255)) + 0x1p23f;
-  return lanes_as<Vec<u8, kLanes<V>>>((UInt<V>)shifted);
+  return lanes_as<Bytes>(UInt<V>(at_most(x, splat<V>(255)) + 0x1p23f));
 }
 
 }  // namespace opsmith
