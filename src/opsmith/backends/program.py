@@ -262,6 +262,8 @@ def encode(
     )
     code = [word.number if isinstance(word, Register) else word for word in words]
     dtypes = [layout.dtype for layout in plan.outputs]
+    kinds = frozenset(writer.kinds)
+    takes_any_order = not plan.contiguous and kinds <= {"map", "reduce"}
     return Program(
-        code, registers.table, errors, dtypes, frozenset(writer.kinds), needs, writer.places
+        code, registers.table, errors, dtypes, kinds, needs, writer.places, takes_any_order
     )

@@ -55,6 +55,7 @@ class Program:
     step_kinds: frozenset[str]
     needs: Needs
     places: Sequence[int] = ()  # of each step that runs a kernel, counted from the end
+    takes_any_order: bool = False  # it runs as fast when its operands and results share another
 
 
 @dataclass(frozen=True)

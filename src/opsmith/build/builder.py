@@ -69,6 +69,7 @@ def _described(name: str, export: Export) -> list[dict[str, Any]]:
             "infer": f"{name}_{export.infer}",
             "has_state": export.has_state,
             "elementwise": export.signatures[0].is_elementwise,
+            "takes_any_order": all(s.takes_any_order for s in export.signatures),
             "results": [
                 {"type": str(result.type), "argument": target and target.name}
                 for result, target in zip(variant.results, variant.destinations, strict=True)

@@ -7,7 +7,7 @@ import itertools
 import operator
 import os
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_
 from opsmith.frameworks.adapter import as_numpy
 from opsmith.frontend.tracing import labels
 from opsmith.ir import dtypes
-from opsmith.ir.orders import common_order, picked, ranks_of
+from opsmith.ir.orders import Order, common_order, picked, ranks_of
 from opsmith.library.names import Namespace, Runner
 from opsmith.library.patterns import flattened
 from opsmith.library.storage import check_storage
@@ -52,24 +52,21 @@ def _is_describable(array: np.ndarray[Any, Any]) -> bool:
 
 
 def _are_plain(values: list[Any]) -> bool:
-    """Whether all are numbers, or arrays in C order. Those go to C as they are."""
+    """Whether all are numbers or arrays that go to C as they are."""
     for x in values:
         if (kind := type(x)) is np.ndarray:
-            if not (x.flags.c_contiguous and x.dtype in _DTYPES):
+            if not _is_describable(x):
                 return False
         elif kind not in _PLAIN and not (kind is list and _are_plain(x)):
             return False
     return True
 
 
-def _empty(result: tuple[tuple[int, ...], int], like: list[Any]) -> Any:
-    """In the order in memory that the arrays among `like` have."""
-    shape, code = result
-    if not like:
-        return _core.empty(shape, code)
-    arrays = [x for x in like if isinstance(x, np.ndarray)]
-    order = common_order((ranks_of(x.shape, x.strides) for x in arrays), len(shape))
-    return _core.empty(picked(shape, order), code).transpose(np.argsort(order))
+@lru_cache(maxsize=256)
+def _order_of(layouts: tuple[Any, ...], rank: int) -> tuple[Order, Order]:
+    """That of arrays with these shapes and strides, and its inverse."""
+    order = common_order((ranks_of(*layout) for layout in layouts), rank)
+    return order, tuple(map(order.index, range(rank)))
 
 
 def _passable(value: Any) -> Any:
@@ -106,6 +103,7 @@ class _BuiltRunner(Runner):
         ]
         self._changes_inputs = bool(code.header and self._written)  # as only a model does
         self._is_elementwise = bool(entry["elementwise"])
+        self._follows_order = self._is_elementwise or bool(entry.get("takes_any_order"))
         self._input_count, self._is_aten = len(self.schema.inputs), self.name.startswith("aten::")
         self._has_options = any(a.type.base in _OPTION_TYPES for a in self.schema.arguments)
         self._errors = entry.get("errors")  # a `jit` function's: each name's built-in class
@@ -140,7 +138,16 @@ class _BuiltRunner(Runner):
                 return ValueError if issubclass(kind, UnicodeError | ExceptionGroup) else kind
         return _ERRORS.get(status, RuntimeError)
 
-    def _allocated(self, inputs: list[Any], like: list[Any]) -> list[Any]:
+    def _empty(self, shape: tuple[int, ...], code: int, inputs: list[Any]) -> Any:
+        """A result lies in memory as its operands do, if its program is as fast that way."""
+        like = [x for x in inputs if type(x) is np.ndarray] if self._follows_order else ()
+        if all([x.flags.c_contiguous for x in like]):
+            return _core.empty(shape, code)
+        layouts = ((x.shape, x.strides) for x in like if self._is_elementwise or x.shape == shape)
+        order, inverse = _order_of(tuple(layouts), len(shape))
+        return _core.empty(picked(shape, order), code).transpose(inverse)
+
+    def _allocated(self, inputs: list[Any]) -> list[Any]:
         """New arrays for the results that are not written to an argument."""
         found, fresh = self._enter(self._infer, inputs), []
         if len(found) not in self._layouts:
@@ -148,9 +155,8 @@ class _BuiltRunner(Runner):
         for length, target in zip(self._layouts[len(found)], self._targets, strict=True):
             own: Any = found.pop(0) if length is None else [found.pop(0) for _ in range(length)]
             if target is None:
-                fresh.append(
-                    _empty(own, like) if length is None else [_empty(x, like) for x in own]
-                )
+                made = [self._empty(x[0], x[1], inputs) for x in ([own] if length is None else own)]
+                fresh.append(made[0] if length is None else made)
         return fresh
 
     def _check_copies(self, values: list[Any]) -> None:
@@ -202,8 +208,7 @@ class _BuiltRunner(Runner):
         is_plain = not self._has_options and _are_plain(values)
         passed, fresh = values if is_plain else self._converted(values), []
         if None in self._targets:
-            inputs = passed[: self._input_count]
-            fresh = self._allocated(inputs, inputs if self._is_elementwise and not is_plain else [])
+            fresh = self._allocated(passed[: self._input_count])
         self._code.select_weights()
         self._enter(self._call, passed + fresh)
         results = self._returned(

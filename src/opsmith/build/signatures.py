@@ -101,6 +101,7 @@ class Signature:
     code: tuple[int, ...] | None = None  # None for one elementwise kernel, or a procedure
     table: tuple[Any, ...] = ()  # units and constants
     step_kinds: frozenset[str] = frozenset()
+    takes_any_order: bool = False
     needs: Needs = Needs()  # noqa: RUF009
     errors: tuple[str, ...] = ()
     text: str = ""
@@ -297,6 +298,7 @@ def with_program(signature: Signature, program: Program) -> Signature:
         code=tuple(program.code) or None,
         table=tuple(program.table),
         step_kinds=program.step_kinds,
+        takes_any_order=program.takes_any_order,
         needs=program.needs,
         errors=tuple(without_folders(message) for _, message in program.errors),
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from opsmith.ir.convolution import Convolution
-from opsmith.ir.dtypes import FLOAT32, FLOAT64
+from opsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from opsmith.ir.graph import Check, Graph, Node
 from opsmith.ir.leaves import Const
 from opsmith.ir.primitives import ADD, CONVERT, Elementwise
@@ -159,7 +159,8 @@ class _Fuser:
         cost = node.op.cost if isinstance(node.op, Elementwise) else 0
         for source in map(beneath, () if self.policy.is_for_gpu or node.op.aliases else node.args):
             is_costly = self.waiting.get(source, (0, 0))[0] > self.policy.cheap
-            if is_costly and 0 < source.squeezed_rank <= node.squeezed_rank - 2:
+            gap = node.squeezed_rank - source.squeezed_rank if source.squeezed_rank else 0
+            if (is_costly and gap >= 2) or (gap > 0 and self._is_wide_test(source, node)):
                 self._put_in_memory(source, "a much larger loop would repeat its work")
                 self.waiting.pop(source)
         # A fold's result, and what follows from it, is small: storing that beats storing its users.
@@ -177,6 +178,12 @@ class _Fuser:
                 del self.waiting[node]  # to compute it again, a fold or a product would be stored
         elif self.waiting[node][1] >= MAX_WAITING_DEPTH:
             self._compute(node, _FULL)
+
+    def _is_wide_test(self, source: Node, user: Node) -> bool:
+        """A mask from positions, as a triangle's is, would halve the lanes of a loop."""
+        is_test = source.dtype is BOOL and source in self.waiting and source.args
+        is_narrower = user.dtype.compute.size < INT64.size and not self.policy.is_bare
+        return bool(is_test and source.args[0].dtype is INT64 and is_narrower)
 
     def _is_folded(self, source: Node, user: Node) -> bool:
         is_smaller = source.squeezed_rank < user.squeezed_rank

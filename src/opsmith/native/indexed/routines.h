@@ -298,9 +298,35 @@ template <class T, bool RightSide> struct Search {
 };
 
 template <class T> struct Compress {
+  // For each mask of eight bits, the positions of those that are set.
+  struct Positions {
+    char of[256][8] = {};
+    constexpr Positions() {
+      for (int mask = 0; mask < 256; mask++)
+        for (int bit = 0, found = 0; bit < 8; bit++)
+          if (mask >> bit & 1) of[mask][found++] = bit;
+    }
+  };
+
   static int run(const Line& given) {
     const Line line = given;
-    for (i64 i = 0, found = 0; i < line.count && found < line.length; i++) {
+    i64 i = 0, found = 0;
+    // Eight bytes of the mask pick a row of positions. The next store overwrites those to spare.
+    static constexpr Positions kPositions;
+    const bool is_dense = line.strides[0] == 1 && line.stride == sizeof(i64);
+    for (; is_dense && i + 8 <= line.count && found + 8 <= line.length; i += 8) {
+      constexpr u64 kOnes = 0x0101010101010101, kLow = 0x7f * kOnes;
+      const u64 bytes = read<u64>(line.data[0] + i),
+                ones = (((bytes & kLow) + kLow) | bytes) >> 7 & kOnes;
+      const char* row = kPositions.of[ones * 0x0102040810204080 >> 56];
+      constexpr int N = kVectorBytes / sizeof(i64);
+      OPS_EACH (part, 8 / N)
+        store_bits(line.data[1] + (found + part * N) * sizeof(i64),
+                   lanes_as<Vec<i64, N>>(load_bits<Vec<u8, N>>(row + part * N, Full{})) + i,
+                   Full{});
+      found += ones * kOnes >> 56;
+    }
+    for (; i < line.count && found < line.length; i++) {
       write(line.data[1] + found * line.stride, i);
       found += line.data[0][i * line.strides[0]] != 0;
     }

@@ -36,7 +36,7 @@ from opsmith.operators.engine.outputs import check_outputs
 from opsmith.operators.engine.specialise import Specialiser
 from opsmith.operators.engine.tracer import Traced
 from opsmith.operators.ufuncs.numpy_ufunc import Binding, Resolver
-from opsmith.operators.ufuncs.plain_folds import plain_ufunc
+from opsmith.operators.ufuncs.plain_folds import plain_fold, plain_ufunc
 
 
 class UfuncEngine(Engine):
@@ -47,6 +47,7 @@ class UfuncEngine(Engine):
         self.specialiser = specialiser = Specialiser(self.tracer)
         self.bound = lru_cache(64)(lambda binding: Resolver(specialiser, binding).make_ufunc(self))
         self.plain_ufunc = lru_cache(partial(plain_ufunc, specialiser))
+        self.plain_fold = lru_cache(typed=True)(partial(plain_fold, self.plain_ufunc))
 
     @cached_property
     def as_function(self) -> FunctionEngine:

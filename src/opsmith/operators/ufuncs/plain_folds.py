@@ -4,6 +4,7 @@ Their plain calls run the kernels of `ops.compile`. NumPy would drive the ufunc 
 """
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -49,16 +50,24 @@ def _folding(ufunc: np.ufunc, method: str, axis: int | None, keepdims: bool) -> 
     return FunctionEngine(define(body, method))
 
 
-def folded(ufunc: np.ufunc, method: str, x: Any, axis: Any = 0, /, **options: Any) -> Any:
-    """None if the call is not a plain one."""
-    axis, keepdims = options.pop("axis", axis), options.pop("keepdims", None)
+def plain_fold(
+    ufunc_for: Callable[[np.dtype[Any]], np.ufunc | None],
+    method: str,
+    dtype: np.dtype[Any],
+    rank: int,
+    /,
+    *args: Any,
+    **options: Any,
+) -> FunctionEngine | None:
+    """What runs a call on an array that is not empty. None if the call is not a plain one."""
+    axis, *others = args or [options.pop("axis", 0)]
+    keepdims = options.pop("keepdims", None)
     if method != "reduce" and (method != "accumulate" or axis is None or keepdims is not None):
         return None
-    is_axis = axis is None or (type(axis) is int and -x.ndim <= axis < x.ndim)
-    if options or not (is_axis and x.ndim and x.size):
+    is_axis = axis is None or (type(axis) is int and -rank <= axis < rank)
+    if others or options or not (is_axis and rank and (ufunc := ufunc_for(dtype))):
         return None
-    result = _folding(ufunc, method, axis, bool(keepdims))(x)
-    return result if result.ndim else result[()]
+    return _folding(ufunc, method, axis, bool(keepdims))
 
 
 @lru_cache

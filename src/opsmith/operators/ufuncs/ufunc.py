@@ -41,7 +41,8 @@ class Ufunc(Operator[UfuncEngine]):
 
     def at(self, array: Any, indices: Any, /, *others: Any, **kwargs: Any) -> None:
         """Updates `array[indices]` one index at a time, as `numpy.ufunc.at` does."""
-        plain = len(others) == 1 and not kwargs and self._plain(array)
+        is_plain = len(others) == 1 and not kwargs and type(array) is np.ndarray
+        plain = is_plain and self._engine.plain_ufunc(array.dtype)
         if plain and plain_folds.updated(plain, array, indices, *others):
             return
         arrays = [array, *(x if overrides_numpy(x) else np.asarray(x) for x in others)]
@@ -49,14 +50,14 @@ class Ufunc(Operator[UfuncEngine]):
         with own_errors(self._engine.definition.name):
             self._engine.numpy_ufunc(tensors, keywords).at(array, indices, *tensors[1:], **kwargs)
 
-    def _plain(self, array: Any) -> np.ufunc | None:
-        return self._engine.plain_ufunc(array.dtype) if type(array) is np.ndarray else None
-
     def _fold(self, method: str, array: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        plain = len(args) + ("axis" in kwargs) < 2 and self._plain(array)
-        result = plain_folds.folded(plain, method, array, *args, **kwargs) if plain else None
-        if result is not None:
-            return result
+        if type(array) is np.ndarray and array.size:
+            try:
+                plain = self._engine.plain_fold(method, array.dtype, array.ndim, *args, **kwargs)
+            except TypeError:  # an option that has no hash, such as `out`
+                plain = None
+            if plain is not None:
+                return result if (result := plain(array)).ndim else result[()]
         (array, _), keywords = self._split(method, [array, 0], kwargs)
         array = array if overrides_numpy(array) else np.asarray(array)
         ufunc = self._engine.numpy_ufunc([array, array], keywords, folds=True)
