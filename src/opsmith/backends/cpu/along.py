@@ -48,7 +48,7 @@ class Along(SweepWriter):
         lines = [
             f"prefetch_on<N * {size * part} / 64>(next{k});" for k, size in self.share.sizes.items()
         ]
-        return braced("if (upcoming)", lines) if lines and part and copies[0].count == FULL else []
+        return braced("if (upcoming)", lines) if lines and part else []
 
     def prefetches(self, copies: list[Unrolled]) -> list[str]:
         return [*super().prefetches(copies), *self._ahead(copies)]

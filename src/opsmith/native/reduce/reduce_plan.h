@@ -96,11 +96,15 @@ struct ReducePlan {
 
   void choose_direction() {
     const Sweep& first = kernel_.sweeps[0];
-    const bool is_inner = lead_ < 0 || space_.distance(0, lead_) < space_.distance(split_, lead_);
+    // With no whole array, as in pairwise distances, the one that the innermost kept loop reads leads.
+    int lead = lead_;
+    for (int k = arrays_ - 1; lead_ < 0 && k >= 0; k--)
+      if (is_swept(k) && space_.strides[split_][k]) lead = k;
+    const bool is_inner = lead < 0 || space_.distance(0, lead) < space_.distance(split_, lead);
     interleaved_ = first.across.loop && kept_ > 1 && can_interleave();
     along_ = !first.across.loop ||
              (first.along.loop && !interleaved_ &&
-              (kept_ == 1 || (length_ >= 16 && (is_inner || row_ * size(lead_) < 32))));
+              (kept_ == 1 || (length_ >= (kernel_.sweep_count > 1 ? 24 : 16) && (is_inner || row_ * size(lead) < 32))));
     block_ = along_         ? (length_ > kLongBlock ? kLongBlock : kAlongBlock)
              : interleaved_ ? kAlongBlock
                             : kAcrossBlock;
@@ -112,12 +116,15 @@ struct ReducePlan {
   }
 
   void plan_tiles() {
-    bool copies = false, transposes = false;
+    bool copies = false, expands = false, transposes = false;
     for (int k = 0, d = along_ ? 0 : split_; k < arrays_; k++)
       if (space_.shape[d] > 1 && space_.strides[d][k] != 0 && space_.strides[d][k] != size(k)) {
         copies = true;
         transposes |= space_.distance(d, k) > 4 * size(k);
       }
+    // An array that varies both ways, but not along the lanes, is expanded into a buffer.
+    for (int k = 0; k < first_sum_ && !along_; k++)
+      expands |= !space_.strides[split_][k] && is_swept(k) && varies(k, split_, space_.rank);
     const i64 unit = !along_ ? 16 : min(length_, block_) <= kRowsBlock ? kRowGroup : 1;
     auto fit = [](i64 rows) {
       return max<i64>(64, min<i64>(1024, kTileElements / rows / 64 * 64));
@@ -129,6 +136,7 @@ struct ReducePlan {
       if (block_ < kRowsBlock) width_ = max(width_, kAlongBlock / block_ / unit * unit);
     } else if (interleaved_) width_ = row_;
     else if (kernel_.sweep_count > 1 && length_ <= 1024) width_ = fit(max<i64>(length_, 1));
+    else if (expands) width_ = fit(depth_);
     else if (copies) width_ = max<i64>(fit(depth_), transposes ? 0 : 256);
     else width_ = kernel_.stashes ? 64 : 4096;
     // A tile that stays within a row copies no swept array, but a tiny one costs more than a copy.
@@ -239,10 +247,10 @@ struct ReducePlan {
     if (prefetches_blocks()) return exceeds_caches() && prefetch_pays();
     const i64 bytes = length_ * size(lead_);
     if ((!prefetch_pays() && !exceeds_caches()) || (blocks_ > 1 && width_ > 1)) return 0;
-    if (bytes < 512 || bytes * kept_ < 1 << 20 || space_.strides[split_][lead_] > bytes + 64)
+    if (bytes * kept_ < 1 << 20 || space_.strides[split_][lead_] > bytes + 64)
       return 0;
     if (kernel_.sweep_count > 1) return width_;
-    return length_ > kernel_.sweeps[0].max_short_row ? 1 : kRowGroup;
+    return length_ > kernel_.sweeps[0].max_short_row ? 1 : max<i64>(kRowGroup, 4096 / bytes);
   }
 
   bool prefetches_blocks() const {
