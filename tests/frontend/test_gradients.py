@@ -130,3 +130,20 @@ def test_later_calls_that_need_a_gradient_see_new_captures_and_keywords():
         torch.testing.assert_close(*found)
         grads = (torch.autograd.grad(y.sum(), (x, weights[0])) for y in found)
         torch.testing.assert_close(*grads)
+
+
+SLICED = {
+    "thirds": lambda x: x[:, :2] * x[:, 2:4] + x[:, 4:6].exp(),
+    "rotated": lambda x: torch.cat([-x[:, x.shape[1] // 2 :], x[:, : x.shape[1] // 2]], 1) * x,
+    "overlapping": lambda x: x[:, :3] * x[:, 3:6] * x[:, :3] + x[:, 2:5] + x[:1, 1:4] * x[1, 3:6],
+    "empty": lambda x: x[:, :0].sum() + (x[:, :4] ** 2).sum() + x[:, 4:9].sum() + x[:, 9:].sum(),
+}
+
+
+@pytest.mark.parametrize("name", SLICED)
+def test_slices_that_follow_on(name):
+    compiled = ops.compile(SLICED[name])
+    for shape in [(3, 6), (2, 7), (4, 11)]:
+        (x,) = leaves(shape)
+        got, wanted = (torch.autograd.grad(f(x).sin().sum(), x) for f in (compiled, SLICED[name]))
+        torch.testing.assert_close(got, wanted)

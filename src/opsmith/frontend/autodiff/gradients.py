@@ -25,7 +25,7 @@ from opsmith.ir.dtypes import BOOL, FLOAT32, DType
 from opsmith.ir.graph import Marker, Node, Override
 from opsmith.ir.primitives import ADD, COMPLEX, IMAG, REAL, WHERE, Primitive
 from opsmith.ir.regions import Control
-from opsmith.ir.sizes import Shape
+from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Slice, Structural, Take, resized
 
 
@@ -109,6 +109,49 @@ def _total(terms: Sequence[Cotangent]) -> Cotangent:
     return Cotangent(reduce(fn.add, (term.selected() for term in terms)), mask)
 
 
+class _Run(NamedTuple):
+    """The cotangent of consecutive positions along one axis, in pieces."""
+
+    axis: int
+    start: Dim
+    end: Dim
+    pieces: tuple[Value, ...]
+
+    @classmethod
+    def of(cls, node: Node, g: Value) -> "_Run | None":
+        whole, op = node.args[0].shape, node.op
+        for axis in range(len(whole)) if isinstance(op, Slice) else ():
+            assert isinstance(op, Slice)
+            start, count = op.starts[axis], op.shape[axis]
+            if count != whole[axis] and op == Slice.along(whole, axis, start, count):
+                return cls(axis, start, start + count, (g,))
+        return None
+
+    def padded(self, whole: Node) -> Value:
+        op = Slice.along(whole.shape, self.axis, self.start, self.end - self.start)
+        g = views.concat(self.pieces, self.axis) if len(self.pieces) > 1 else self.pieces[0]
+        if op.shape == whole.shape:
+            return g
+        return lift(op.derivative(_TOOLS, Node.of(op, (whole,), whole.dtype), 0, g))
+
+
+def _joined(runs: list[_Run]) -> list[_Run]:
+    """The parts of a split take one concat, where each would else be padded and added."""
+    starts: dict[tuple[int, Dim], _Run] = {}
+    joined = []
+    for run in runs:
+        if starts.setdefault((run.axis, run.start), run) is not run:
+            joined.append(run)
+    ends = {(run.axis, run.end) for run in starts.values()}
+    for key in sorted(starts, key=ends.__contains__):  # those that nothing leads to come first
+        if key in starts:
+            run = starts.pop(key)
+            while after := starts.pop((run.axis, run.end), None):
+                run = run._replace(end=after.end, pieces=run.pieces + after.pieces)
+            joined.append(run)
+    return joined
+
+
 def differentiable_inputs(node: Node) -> Sequence[Node]:
     return node.op.override.inputs if isinstance(node.op, Marker) else node.args
 
@@ -148,6 +191,7 @@ class _Walk:
         self.wanted = frozenset(wanted)
         self.active = active_nodes(self.wanted, stops)
         self.terms: dict[Node, list[Cotangent]] = defaultdict(list)
+        self.runs: dict[Node, list[_Run]] = defaultdict(list)  # by what they are slices of
         self.uses: dict[Node, Value] = {}
         self.given_uses: list[Value] | None = None
 
@@ -181,6 +225,8 @@ class _Walk:
         self.terms[node].append(Cotangent(Value(convert(term.value, node.dtype)), term.mask))
 
     def take(self, node: Node) -> Cotangent:
+        for run in _joined(self.runs.pop(node, [])):
+            self.give(node, run.padded(node))
         terms = self.terms.pop(node, None)
         return _total(terms) if terms else Cotangent(fn.zeros_like(Value(node)))
 
@@ -243,6 +289,10 @@ class _Walk:
             self.give(arg, value, mask)
 
     def structural(self, op: Structural, node: Node, g: Cotangent) -> None:
+        if g.mask is None and (run := _Run.of(node, g.value)):
+            self.runs[node.args[0]].append(run)
+            self.terms.setdefault(node.args[0], [])
+            return
         for k in (k for k, arg in enumerate(node.args) if arg in self.active):
             back = partial(op.derivative, _TOOLS, node, k)
             found = g.through(back) if op.only_moves_and_adds else Cotangent(back(g.selected()))

@@ -96,15 +96,17 @@ struct ReducePlan {
 
   void choose_direction() {
     const Sweep& first = kernel_.sweeps[0];
-    // With no whole array, as in pairwise distances, the one that the innermost kept loop reads leads.
+    // With no whole array, as in pairwise distances, the one that the innermost kept loop reads
+    // leads.
     int lead = lead_;
     for (int k = arrays_ - 1; lead_ < 0 && k >= 0; k--)
       if (is_swept(k) && space_.strides[split_][k]) lead = k;
     const bool is_inner = lead < 0 || space_.distance(0, lead) < space_.distance(split_, lead);
     interleaved_ = first.across.loop && kept_ > 1 && can_interleave();
-    along_ = !first.across.loop ||
-             (first.along.loop && !interleaved_ &&
-              (kept_ == 1 || (length_ >= (kernel_.sweep_count > 1 ? 24 : 16) && (is_inner || row_ * size(lead) < 32))));
+    along_ =
+        !first.across.loop || (first.along.loop && !interleaved_ &&
+                               (kept_ == 1 || (length_ >= (kernel_.sweep_count > 1 ? 24 : 16) &&
+                                               (is_inner || row_ * size(lead) < 32))));
     block_ = along_         ? (length_ > kLongBlock ? kLongBlock : kAlongBlock)
              : interleaved_ ? kAlongBlock
                             : kAcrossBlock;
@@ -247,8 +249,7 @@ struct ReducePlan {
     if (prefetches_blocks()) return exceeds_caches() && prefetch_pays();
     const i64 bytes = length_ * size(lead_);
     if ((!prefetch_pays() && !exceeds_caches()) || (blocks_ > 1 && width_ > 1)) return 0;
-    if (bytes * kept_ < 1 << 20 || space_.strides[split_][lead_] > bytes + 64)
-      return 0;
+    if (bytes * kept_ < 1 << 20 || space_.strides[split_][lead_] > bytes + 64) return 0;
     if (kernel_.sweep_count > 1) return width_;
     return length_ > kernel_.sweeps[0].max_short_row ? 1 : max<i64>(kRowGroup, 4096 / bytes);
   }
