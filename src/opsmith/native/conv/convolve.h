@@ -9,7 +9,7 @@
 //         pack the strip's part of the im2col matrix into L1, unless the convolution is 1x1
 //         run the GEMM microkernels, and after the last KC the epilogue
 //
-// The other algorithms are `run_per_tap`, `run_depthwise`, `run_planar` and `run_winograd`.
+// The other algorithms are `run_by_lines`, `run_depthwise`, `run_planar` and `run_winograd`.
 #pragma once
 #include "planes.h"
 #include "strips.h"
@@ -95,13 +95,11 @@ class Convolve : Strips {
                     (f64)threads_ * l2_cache_bytes() * 1;
     space.merge(kM, space.rank);
     if (space.rank == kM) space.insert_unit(kM);
-    per_tap_ = !winograd_ && !depthwise_ && !planar_ && !im2col.is_pointwise && outputs_ <= 32 &&
-               im2col.inputs >= 32 && fills_lanes && !im2col.fill &&
-               im2col.axes[kLast].windows >= Gemm::kMR;
-    winograd_                ? plan_winograd()
-    : planar_                ? plan_planar()
-    : depthwise_ || per_tap_ ? plan_lines()
-                             : plan_im2col();
+    by_lines_ = !winograd_ && !depthwise_ && !planar_ && fills_lanes && suits_lines();
+    winograd_                 ? plan_winograd()
+    : planar_                 ? plan_planar()
+    : depthwise_ || by_lines_ ? plan_lines()
+                              : plan_im2col();
     m_blocks_ = ceil_div(m_, mc_ * m_shares_);
     n_blocks_ = ceil_div(outputs_, task_cols_);
   }
@@ -142,15 +140,25 @@ class Convolve : Strips {
 
   bool blocks_k() const { return skips_taps_ || im2col_.gemm_k() > kc_; }
 
-  // For depthwise and per-tap convolution. A task is whole lines of windows, or a part of one.
+  // For depthwise and convolution by lines. A task is whole lines of windows, or a part of one.
   void plan_lines() {
     nc_ = whole_panels(task_cols_ = min(block_size(outputs_, 256, panel_cols()), outputs_));
-    const i64 fit = per_tap_ ? 48 : kL1Bytes / (nc_ * gemm_.acc_size),
+    const i64 fit = by_lines_ ? 48 : kL1Bytes / (nc_ * gemm_.acc_size),
               line = im2col_.axes[kLast].windows;
     strip_ = mc_ = line <= fit ? fit / line * line
-                               : block_size(line, fit, per_tap_ ? 1 : DepthwiseArgs::kWindows);
-    input_ = layout_.add(im2col_.whole.taps() * sizeof(DepthwiseArgs::Tap));
+                               : block_size(line, fit, by_lines_ ? 1 : DepthwiseArgs::kWindows);
+    input_ = layout_.add(by_lines_ ? im2col_.span(strip_) * im2col_.inputs * im2col_.size
+                                   : im2col_.whole.taps() * sizeof(DepthwiseArgs::Tap));
     plan_strips(strip_, strip_);
+  }
+
+  bool suits_lines() const {
+    const Im2col& x = im2col_;
+    if (x.is_pointwise || x.fill || compacts_ || x.span(1) > 16) return false;
+    // Each line reads all the weights, and each call of the microkernel loads its accumulators.
+    const bool are_cached = x.gemm_k() * min<i64>(outputs_, 256) * x.size <= 640 << 10;
+    return are_cached && x.axes[kLast].windows >= 8 &&
+           (gemm_.steps(x.inputs) >= 16 || outputs_ <= 16);
   }
 
   // If N cannot fill a vector, or K is so small that transposing the result would cost the most.
@@ -277,7 +285,7 @@ class Convolve : Strips {
       if (int status = self.winograd_    ? self.run_winograd(t)
                        : self.planar_    ? self.run_planar(t)
                        : self.depthwise_ ? self.run_depthwise(t)
-                       : self.per_tap_   ? self.run_per_tap(t)
+                       : self.by_lines_  ? self.run_by_lines(t)
                                          : self.run_im2col(t))
         return status;
     }
@@ -420,27 +428,42 @@ class Convolve : Strips {
     }
   }
 
-  // With a small N, im2col would cost as much as the GEMM. So each tap is a GEMM of its own that
-  // reads the image in place, over the windows of a line for which it is not padding.
-  int run_per_tap(const Task& t) const {
+  // Im2col copies each pixel once for each tap. Here a line of the image is copied once, with its
+  // padding, and the rows of A overlap in that copy. Adjacent taps then make one run of K.
+  int run_by_lines(const Task& t) const {
     const Im2col& x = im2col_;
     const Im2col::Axis& last = x.axes[kLast];
-    const i64 size = x.size, pitch = last.stride * x.pitches[kAxes];
+    const i64 size = x.size, pixel = x.inputs * size, sign = last.dilation < 0 ? -1 : 1;
+    const i64 joined = last.dilation == sign && last.tap_step == 1 ? last.taps : 1;
     const Grid acc{t.scratch + acc_, gemm_.acc_size, acc_stride_};
-    __builtin_memset(acc.data, 0, (t.end_row - t.row) * acc_stride_);
+    char* const line = t.scratch + input_;
     Im2col::Window at = x.window(t.row);
     for (i64 row = t.row, run; row < t.end_row; row += run, x.advance(at, run)) {
       run = min(t.end_row - row, last.windows - at.index[kLast]);
+      // A transposed convolution's taps go backwards, and so does its copy.
+      const i64 from_end = sign < 0 ? (run - 1) * last.stride : 0,
+                start = x.position(kLast, at.index[kLast], 0);
+      i64 taps = 0;
       x.each_tap(at, 1, [&](i64 offset, i64 position, i64 tap) {
-        const i64 first = position < 0 ? ceil_div(-position, last.stride) : 0,
-                  end = min(run, ceil_div(last.size - position, last.stride));
-        const char* a = at.image + offset + first * pitch + t.group * x.inputs * size;
-        PrefetchList upcoming;
-        for (i64 k = 0; first < end && k < x.inputs; k += kAccumulateK)
-          multiply(t, {(char*)a + k * size, size, pitch}, acc.from(row - t.row + first, 0),
-                   end - first, tap * x.inputs + k, min(kAccumulateK, x.inputs - k), true,
-                   upcoming);
+        const i64 along = taps++ % last.taps;
+        if (along == 0)
+          x.copy_line(line, at.image + offset + from_end * x.pitches[kAxes] + t.group * pixel,
+                      start + from_end, sign, x.span(run));
+        const i64 depth = along % joined ? 0 : joined * x.inputs,
+                  kc = block_size(depth, kAccumulateK * gemm_.group, 16 * gemm_.group);
+        const Grid a{line + (from_end + (position - start) * sign) * pixel, size,
+                     sign * last.stride * pixel};
+        for (i64 k = 0; k < depth; k += kc) {
+          PrefetchList upcoming;
+          if (taps == 1 && k == 0) {
+            add_epilogue_operands(upcoming, t, row, run);
+            add_next_pixels(upcoming, row, run);
+          }
+          multiply(t, a.from(0, k), acc.from(row - t.row, 0), run, tap * x.inputs + k,
+                   min(kc, depth - k), taps > 1 || k > 0, upcoming);
+        }
       });
+      if (!taps) __builtin_memset(acc.at(row - t.row, 0), 0, run * acc_stride_);
     }
     return finish(t, acc.data, t.row, t.end_row - t.row);
   }
@@ -571,7 +594,7 @@ class Convolve : Strips {
   Host& host_;
   f64 cost_;
   int threads_;
-  bool depthwise_, streams_weights_, per_tap_, planar_, skips_taps_, compacts_;
+  bool depthwise_, streams_weights_, by_lines_, planar_, skips_taps_, compacts_;
   bool stays_cached_;  // the image and the result fit in L2, so neither is worth prefetching
   bool in_place_;      // the image is the im2col matrix already
   Planes planes_;

@@ -1,5 +1,6 @@
 // Implicit im2col: sees a dense, channels-last image as the A of a GEMM, without building it whole.
 #pragma once
+#include "copy.h"
 #include "host.h"
 
 namespace opsmith {
@@ -71,6 +72,27 @@ struct Im2col {
     return window * axes[d].stride - axes[d].padding + tap * axes[d].dilation;
   }
   bool is_inside(int d, i64 position) const { return (u64)position < (u64)axes[d].size; }
+
+  // The pixels of a line that this many adjacent windows reach over.
+  i64 span(i64 windows) const {
+    const Axis& last = axes[kLast];
+    return (windows - 1) * last.stride +
+           max<i64>(last.taps - 1, 0) * max(last.dilation, -last.dilation) + 1;
+  }
+
+  // Copies one group's channels of `count` pixels, with zeros for padding. The first is at `from`,
+  // which is `position` along its line, and `sign` is the way that they go.
+  void copy_line(char* to, const char* from, i64 position, i64 sign, i64 count) const {
+    const i64 inward = sign > 0 ? position : axes[kLast].size - 1 - position;
+    const i64 begin = min(max<i64>(-inward, 0), count),
+              end = max(begin, min(axes[kLast].size - inward, count));
+    const i64 pixel = inputs * size, step = sign * pitches[kAxes];
+    __builtin_memset(to, 0, begin * pixel);
+    __builtin_memset(to + end * pixel, 0, (count - end) * pixel);
+    const bool is_dense = step == pixel;
+    copy_grid(size, {to + begin * pixel, size, pixel}, {(char*)from + begin * step, size, step},
+              is_dense ? 1 : end - begin, is_dense ? (end - begin) * inputs : inputs);
+  }
 
   void split_tap(i64 tap, i64* each) const {
     for (int d = kLast; d >= 0; tap /= axes[d--].taps) each[d] = tap % axes[d].taps;
