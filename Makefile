@@ -16,7 +16,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 # The tests start hundreds of Pythons. Without cached bytecode, each would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-all test-versions wheel docs lint bench sweep refusals sanitize accuracy gpu-check clean
+.PHONY: demo test test-newest test-all test-versions wheel docs lint bench sweep refusals onnx sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -61,6 +61,7 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/built.py
 	$(BIN)/python benchmarks/model.py
+	$(BIN)/python benchmarks/onnx_files.py
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/experts.py
 	$(if $(LLAMA_CPP),$(BIN)/python benchmarks/language.py $(LLAMA_CPP))
@@ -75,6 +76,10 @@ sweep: $(VENV)/test
 
 refusals: $(VENV)/test
 	$(BIN)/python tests/refusals.py --most 2
+
+onnx: $(VENV)/test
+	$(BIN)/python tests/onnx_suite.py --runtime
+	$(BIN)/python tests/onnx_suite.py --built
 
 sanitize: $(VENV)/test
 	PYTHON=$(BIN)/python scripts/sanitize.sh

@@ -19,7 +19,7 @@ from opsmith.schema.model import Schema as Schema
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from opsmith.build.loading import load as load
+    from opsmith.build.opening import load as load
     from opsmith.frontend.staging.sequences import prange as prange
     from opsmith.library.library import Library as Library
     from opsmith.operators.jit.function import jit as jit
@@ -36,13 +36,13 @@ _LAZY = {
     "aten": "library.library",
     "Selection": "selection.selection",
     "record": "selection.recording",
-    "load": "build.loading",
+    "load": "build.opening",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "torch":
-        return import_module("opsmith.torch")
+    if name in ("torch", "onnx"):
+        return import_module(f"opsmith.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'opsmith' has no attribute {name!r}")
     found = getattr(import_module(f"opsmith.{_LAZY[name]}"), name)

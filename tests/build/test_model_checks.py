@@ -200,8 +200,8 @@ def test_a_command_is_refused_for_what_is_wrong_with_it(tmp_path):
     said = cli("build", "t.gguf", "--weights", "int4", "-o", "dist", cwd=tmp_path, fails=True)
     assert "t.gguf: a source is" in said and "torch.export.save" in said
     for message, source, options in (
-        ("--weights is for a .pt2 model", "a.py", {"weights": "int4"}),
-        ("--share is for a .pt2 model", "a.py", {"share": ["h"]}),
+        ("--weights is for a model", "a.py", {"weights": "int4"}),
+        ("--share is for a model", "a.py", {"share": ["h"]}),
         ("int4, not 'int3'", "a.pt2", {"weights": "int3"}),
         ("does not go with --strict", "a.pt2", {"winograd": True, "strict": True}),
     ):

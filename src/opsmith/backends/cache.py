@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 from opsmith import _core, settings
 
 _DIGEST_BYTES = 32
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|trace|tiles|.+\.tmp)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|trace|tiles|model|.+\.tmp)")
 # Nothing in these has a part in a trace, or in its code for a CPU.
 _UNUSED_FOLDERS = tuple(
     f"/{x}" for x in "__pycache__ build cli selection cuda native/extension native/library".split()
@@ -22,36 +23,40 @@ def key(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()
 
 
-def _files(folder: str) -> Iterator[str]:
+def _files(folder: str, unused: tuple[str, ...]) -> Iterator[str]:
     for entry in os.scandir(folder):
         if not entry.is_dir():
             yield entry.path
-        elif not entry.path.endswith(_UNUSED_FOLDERS):
-            yield from _files(entry.path)
+        elif not entry.path.endswith(unused):
+            yield from _files(entry.path, unused)
 
 
-def _installation() -> str | None:
+def installation(unused: tuple[str, ...] = ("/__pycache__",)) -> str | None:
+    """A digest of opsmith's files, but for those in some folders."""
     with suppress(OSError):
-        paths = _core.__file__, *sorted(_files(str(Path(__file__).parents[1])))
+        paths = _core.__file__, *sorted(_files(str(Path(__file__).parents[1]), unused))
         stats = zip(paths, map(os.stat, paths), strict=True)
         return key(*(f"{path} {x.st_size} {x.st_mtime_ns}" for path, x in stats))
     return None
 
 
 # It stands for the code that this process runs, so it is taken before an upgrade can replace that.
-INSTALLATION = _installation()
+INSTALLATION = installation(_UNUSED_FOLDERS)
 
 
 def _digest(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
+def is_private(status: os.stat_result) -> bool:
+    """An entry is code that will run, so it must be one that only this user could write."""
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
 def read(name: str, suffix: str = "so") -> bytes | None:
     try:
         with open(f"{settings.cache_dir()}/{name}.{suffix}", "rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            # An entry is code that will run, so it must be one that only this user could write.
-            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            if not is_private(os.fstat(file.fileno())):
                 return None
             entry = file.read()
     except OSError:
@@ -76,3 +81,15 @@ def write(name: str, content: bytes, suffix: str = "so") -> None:
 def entries() -> list[Path]:
     """The cache's own files. The folder may hold others."""
     return sorted(path for path in settings.cache_dir().glob("*") if _ENTRY.fullmatch(path.name))
+
+
+def size_of(entry: Path) -> int:
+    """A model's entry is a folder."""
+    return sum(x.stat().st_size for x in (entry, *entry.rglob("*")) if x.is_file())
+
+
+def remove(entry: Path) -> None:
+    if entry.is_dir() and not entry.is_symlink():
+        shutil.rmtree(entry, ignore_errors=True)
+    else:
+        entry.unlink(missing_ok=True)

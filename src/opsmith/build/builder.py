@@ -78,6 +78,7 @@ def _described(name: str, export: Export) -> list[dict[str, Any]]:
         }
         | ({"errors": dict(x for own in procedures for x in own.error_kinds)} if procedures else {})
         | ({"result_sizes": export.result_sizes} if export.result_sizes else {})
+        | ({"has_room": True} if export.has_room else {})
         for variant in export.variants
     ]
 

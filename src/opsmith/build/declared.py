@@ -115,11 +115,11 @@ def _variants_of(thing: Any) -> Iterator[tuple[str, Any, Maker]]:
 
 
 def check_sources(paths: Sequence[Path]) -> None:
-    kinds = (".py", ".yaml", ".yml", ".pt2", *HEADER_SUFFIXES)
+    kinds = (".py", ".yaml", ".yml", *HEADER_SUFFIXES)
     for path in (path for path in paths if path.suffix not in kinds):
         raise InvalidValueError(
-            f"{path}: a source is a .py file, a .yaml file, a C++ header or a .pt2 model. For a "
-            "model in another format, load it in PyTorch and write it with torch.export.save"
+            f"{path}: a source is a .py or .yaml file, a C++ header, or a .pt2 or .onnx model. For "
+            "a model in another format, load it in PyTorch and write it with torch.export.save"
         )
 
 

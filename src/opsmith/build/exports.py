@@ -39,6 +39,7 @@ class Export:
     has_state: bool = False  # its first argument is a model's state
     # If a model's last result holds sizes that depend on the data, the result and axis of each.
     result_sizes: Sequence[tuple[int, int]] = ()
+    has_room: bool = False  # as models/results.py says
 
     def add(self, signatures: Iterable[Signature]) -> None:
         distinct = {s.identity: s for s in (*self.signatures, *signatures)}.values()

@@ -71,6 +71,10 @@ UPPER_API void @_set_interrupt(bool (*interrupt)(void));
 _PADDED = (
     "`_infer` gives the most that these can be. The last output says how much of each is used:"
 )
+_ROOM = (
+    "`room` is an empty tensor of shape (0, n), and those with no other bound are cut to n. If the "
+    "last output is larger than that, call again with more."
+)
 _BARE = """\
 /* This build is for a microcontroller. It has no heap and no threads, and any weights are among
  * its constants. Tensors must be aligned to their dtypes, and an output may overlap an input only
@@ -190,6 +194,7 @@ def header(prefix: str, exports: Sequence[Export], has_weights: bool, stack: int
         )
         if export.result_sizes:
             about += [_PADDED, *(f"  dimension {d} of out{k}" for k, d in export.result_sizes)]
+        about += [_ROOM] * export.has_room
         lines.append(_comment(about))
         heads = (head for head, _, _ in _functions(prefix, export, plain_names=False))
         lines += [*(f"{prefix.upper()}_API {head};" for head in heads), ""]

@@ -1,4 +1,4 @@
-"""`ops.load`: calls a built library from Python, through its C API."""
+"""Calls a built library from Python, through its C API."""
 
 import builtins
 import ctypes
@@ -17,8 +17,15 @@ from opsmith import _core
 from opsmith.build.folder import MANIFEST, read_manifest
 from opsmith.build.loaded import Code, State, opened_once
 from opsmith.build.weights import check_digest
-from opsmith.documents import PathLike, read_bytes
-from opsmith.errors import ArgumentError, FileError, InvalidValueError, builtin_kind, error_like
+from opsmith.documents import read_bytes
+from opsmith.errors import (
+    ArgumentError,
+    FileError,
+    InvalidValueError,
+    builtin_kind,
+    error_like,
+    own_errors,
+)
 from opsmith.frameworks.adapter import as_numpy
 from opsmith.frontend.tracing import labels
 from opsmith.ir import dtypes
@@ -26,6 +33,7 @@ from opsmith.ir.orders import Order, common_order, picked, ranks_of
 from opsmith.library.names import Namespace, Runner
 from opsmith.library.patterns import flattened
 from opsmith.library.storage import check_storage
+from opsmith.models.results import Results
 from opsmith.schema.model import Argument, Schema
 
 _ERRORS: dict[int, type[Exception]] = {
@@ -107,7 +115,10 @@ class _BuiltRunner(Runner):
         self._input_count, self._is_aten = len(self.schema.inputs), self.name.startswith("aten::")
         self._has_options = any(a.type.base in _OPTION_TYPES for a in self.schema.arguments)
         self._errors = entry.get("errors")  # a `jit` function's: each name's built-in class
-        self._sizes = [tuple(map(operator.index, x)) for x in entry.get("result_sizes", ())]
+        inputs = entry["signatures"][0]["inputs"] if code.header else ()
+        self._scalars = {
+            places[x["name"]]: dtypes.as_dtype(x["dtype"]).numpy for x in inputs if x["shape"] == []
+        }
         self._layouts = {len(s["outputs"]): s["lists"] for s in entry["signatures"]}
         for count, lengths in self._layouts.items():
             flat = sum(1 if length is None else operator.index(length) for length in lengths)
@@ -201,6 +212,10 @@ class _BuiltRunner(Runner):
         return list(map(_passed, self.schema.arguments, values))
 
     def run(self, values: list[Any]) -> Any:
+        for k, dtype in self._scalars.items():  # a model's tensor of rank 0 may come as a number
+            if type(values[k]) in (int, float, bool) and np.result_type(dtype, values[k]) == dtype:
+                with own_errors(self.name):
+                    values[k] = np.array(values[k], dtype)
         if self._written:
             self._check_written(values)
         if self._is_aten:
@@ -211,20 +226,25 @@ class _BuiltRunner(Runner):
             fresh = self._allocated(passed[: self._input_count])
         self._code.select_weights()
         self._enter(self._call, passed + fresh)
-        results = self._returned(
-            [x[()] if getattr(x, "ndim", 1) == 0 else x for x in fresh], values
-        )
-        return self._cropped(*results) if self._sizes else results
+        return self._returned([x[()] if getattr(x, "ndim", 1) == 0 else x for x in fresh], values)
 
-    def _cropped(self, *results: Any) -> Any:
-        """The last has the sizes that depend on the data. The others are padded beyond those."""
-        *own, lengths = results
-        try:
-            for (k, axis), length in zip(self._sizes, lengths, strict=True):
-                own[k] = own[k][(*[slice(None)] * axis, slice(length))].copy()
-        except (IndexError, ValueError):
-            raise self._damaged() from None
-        return own[0] if len(own) == 1 else tuple(own)
+
+class _SizedRunner(Runner):
+    """For a model whose results have sizes that depend on the data. It supplies any `room`."""
+
+    def __init__(self, code: Code, entry: dict[str, Any]) -> None:
+        self._inner, has_room = _BuiltRunner(code, entry), bool(entry.get("has_room"))
+        sizes = [tuple(map(operator.index, x)) for x in entry["result_sizes"]]
+        self._results, schema = Results(sizes, has_room), self._inner.schema
+        super().__init__(replace(schema, arguments=schema.arguments[: -has_room or None]))
+
+    def run(self, values: list[Any]) -> Any:
+        results = self._results.of(lambda *room: self._inner.run([*values, *room]))
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _runner(code: Code, entry: dict[str, Any]) -> Runner:
+    return (_SizedRunner if entry.get("result_sizes") else _BuiltRunner)(code, entry)
 
 
 def _new_state(code: Code) -> State:
@@ -237,7 +257,7 @@ class _StatefulRunner(Runner):
     """C takes a state first, and Python by keyword."""
 
     def __init__(self, code: Code, entry: dict[str, Any]) -> None:
-        self._code, self._inner = code, _BuiltRunner(code, entry)
+        self._code, self._inner = code, _runner(code, entry)
         state, *others = self._inner.schema.arguments
         last = replace(state, alias=None, keyword_only=True)
         super().__init__(replace(self._inner.schema, arguments=(*others, last)))
@@ -281,7 +301,7 @@ class BuiltLibrary(Namespace):
             elif own:
                 code.load_weights(own)
             runners = [
-                (_StatefulRunner if entry.get("has_state") else _BuiltRunner)(code, entry)
+                (_StatefulRunner if entry.get("has_state") else _runner)(code, entry)
                 for entry in manifest["operators"]
             ]
             super().__init__(runners)
@@ -292,13 +312,3 @@ class BuiltLibrary(Namespace):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BuiltLibrary, self._source
-
-
-def load(path: PathLike, *, weights: PathLike | None = None) -> BuiltLibrary:
-    """Opens a folder that `opsmith build` wrote. This runs its code, and needs no compiler.
-
-    `weights` is the weights file of a fine-tune of the same model, to use in place of its own.
-    """
-    return BuiltLibrary(
-        Path(path).absolute(), None if weights is None else Path(weights).absolute()
-    )

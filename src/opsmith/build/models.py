@@ -1,4 +1,4 @@
-"""What a library exports for `.pt2` models."""
+"""What a library exports for models."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from opsmith.build.declared import Declared, declared_operators, declared_variants_of
 from opsmith.build.exports import Contents, Export, choose
@@ -26,6 +26,7 @@ from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import CONVERT
 from opsmith.ir.regions import with_regions
 from opsmith.ir.structural import Matmul, Take
+from opsmith.models.model import Model
 from opsmith.operators.engine.stateful import StateLayout
 from opsmith.operators.function import Function
 from opsmith.passes.pack import STORE_AS, WINOGRAD
@@ -33,20 +34,18 @@ from opsmith.passes.panels import KINDS, Kind
 from opsmith.schema.model import Alias
 from opsmith.selection.selection import Selection
 
-if TYPE_CHECKING:
-    from opsmith.frameworks.torch.program_files import ProgramFile
-
+SUFFIXES = ".pt2", ".onnx"
 _SMALL_TABLE = 1 << 14  # elements
 
 
 class Options(NamedTuple):
-    strict: bool
-    kind: Kind | None  # of the learned matrices
-    winograd: bool
-    sharing: Sharing
-    dims: Sequence[str]  # each is `OLD=NEW`
-    tolerance: float | None
-    narrowing: Narrowing
+    strict: bool = False
+    kind: Kind | None = None  # of the learned matrices
+    winograd: bool = False
+    sharing: Sharing = Sharing()
+    dims: Sequence[str] = ()  # each is `OLD=NEW`
+    tolerance: float | None = None
+    narrowing: Narrowing = Narrowing()
 
 
 class Models(NamedTuple):
@@ -54,6 +53,12 @@ class Models(NamedTuple):
     state: StateLayout
     trials: list[Trial]
     steps: dict[str, Any]  # of each operator, for `opsmith profile`
+
+
+def need(path: Path, package: str) -> None:
+    if find_spec(package) is None:
+        name = "PyTorch" if package == "torch" else package
+        raise InvalidValueError(f"{path}: reading it needs {name}; install opsmith[{package}]")
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -67,23 +72,49 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _name_dims(files: Sequence["ProgramFile"], dims: Sequence[str]) -> None:
-    """`torch.export.save` drops the names of the `Dim`s, so the user has to give them again."""
+def _name_dims(labels: Mapping[Path, dict[Any, str]], dims: Sequence[str]) -> None:
+    """Renames each file's dynamic sizes. `torch.export.save` drops the names of the `Dim`s."""
     names = {old: new for old, _, new in (text.partition("=") for text in dims)}
-    known = [name for file in files for name in file.sizes.labels.values()]
+    known = [name for own in labels.values() for name in own.values()]
     for old, new in names.items():
         if old not in known or not re.fullmatch(r"[A-Za-z_]\w*", new, re.ASCII):
             raise InvalidValueError(
                 f"--dim takes SIZE=NAME, not {old}={new}. A name is an identifier. The dynamic "
                 "sizes are: " + (listing(known, 8) or "none")
             )
-    for file in files:
-        file.sizes.rename(names)
-        if len({*file.sizes.labels.values()}) < len(file.sizes.labels):
+    for path, own in labels.items():
+        own.update({size: names.get(name, name) for size, name in own.items()})
+        if len({*own.values()}) < len(own):
             raise InvalidValueError(
-                f"--dim gives two sizes of {file.path} one name. To make them one size, export "
-                "them with one Dim"
+                f"--dim gives two sizes of {path} one name. To make them one size, export them "
+                "with one Dim"
             )
+
+
+def _read(
+    paths: Sequence[Path], declared: Mapping[str, Declared], options: Options
+) -> tuple[list[Model], StateLayout]:
+    programs, models = [], dict[Path, Model]()
+    labels: dict[Path, dict[Any, str]] = {}
+    for path in (path for path in paths if path.suffix == ".onnx"):
+        need(path, "onnx")
+        from opsmith.frameworks.onnx.model import OnnxModel
+
+        models[path] = model = OnnxModel(path, options.strict, options.narrowing.machine)
+        labels[path] = model.labels
+    if exports := [path for path in paths if path not in models]:
+        need(exports[0], "torch")
+        from opsmith.frameworks.torch import exported, registration
+        from opsmith.frameworks.torch.program_files import ProgramFile
+
+        for operator in declared_operators(declared):
+            registration.register(operator)
+        programs = list(map(ProgramFile, exports))
+    _name_dims(labels | {x.path: x.sizes.labels for x in programs}, options.dims)
+    state, offsets = lay_out_state(programs, options.sharing)
+    for file, own in zip(programs, offsets, strict=True):
+        models[file.path] = exported.ExportedModel(file, state, own, options.strict)
+    return [models[path] for path in paths], state
 
 
 def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) -> None:
@@ -128,20 +159,7 @@ def choose_models(
 ) -> tuple[Contents, Models]:
     """An operator for each. They may use those that are `declared`."""
     names = _names(paths)
-    if find_spec("torch") is None:
-        raise InvalidValueError(f"{paths[0]}: reading it needs PyTorch; install opsmith[torch]")
-    from opsmith.frameworks.torch import exported, registration
-    from opsmith.frameworks.torch.program_files import ProgramFile
-
-    for operator in declared_operators(declared):
-        registration.register(operator)
-    files, captures = list(map(ProgramFile, paths)), Captures()
-    _name_dims(files, options.dims)
-    state, offsets = lay_out_state(files, options.sharing)
-    models = [
-        exported.ExportedModel(file, state, own, options.strict)
-        for file, own in zip(files, offsets, strict=True)
-    ]
+    (models, state), captures = _read(paths, declared, options), Captures()
     engines = [model.function(name, captures) for model, name in zip(models, names, strict=True)]
     graphs = [engine.whole_graph(engine.sample(None, {})) for engine in engines]
     _ask_for(options, graphs, set().union(*(model.learned for model in models)))
@@ -154,6 +172,7 @@ def choose_models(
         (export,) = own.exports
         _mark_written(export, model.written_names)
         export.has_state, export.result_sizes = model.has_state, model.result_sizes
+        export.has_room = model.has_room
         contents.exports.append(export)
         described[name] = describe(engine, model.example_shapes())
         contents.warnings += own.warnings + model.warnings()

@@ -1,5 +1,6 @@
 """Says at which precision each of a model's products runs, as `--precision` and `--keep` ask."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -13,9 +14,9 @@ from opsmith.build.platforms import Platform
 from opsmith.errors import InvalidValueError, listing
 from opsmith.ir import sizes
 from opsmith.ir.convolution import Convolution
-from opsmith.ir.dtypes import BFLOAT16, FLOAT32, INT8, UINT8
+from opsmith.ir.dtypes import BFLOAT16, FLOAT32
 from opsmith.ir.graph import Graph, Location, Node
-from opsmith.ir.precision import Precision
+from opsmith.ir.precision import Precision, dot_byte
 from opsmith.ir.regions import Cond, Loop, bound_symbols, with_regions
 from opsmith.ir.structural import Attention, Matmul, Take
 from opsmith.operators.engine.stateful import StateLayout
@@ -61,7 +62,7 @@ class Narrowing(NamedTuple):
     precision: str = "float32"
     keep: Sequence[str] = ()  # patterns for the modules that stay wider
     samples: Samples | None = None
-    machine: str = "x86_64"
+    machine: str = os.uname().machine
 
     @classmethod
     def of(
@@ -149,7 +150,7 @@ class Narrowing(NamedTuple):
         factors = list(dict.fromkeys(x.args[0] for x in graph.nodes() if x in products))
         calls = self._calls(traced, held, state)
         seen = calls.observe(graph, factors) if factors else {}
-        byte = INT8 if self.machine == "aarch64" else UINT8  # as `DotByte` in lane_dots.h
+        byte = dot_byte(self.machine)
 
         def choose(node: Node) -> Precision:
             is_seen = node in products and node.args[0] in seen

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opsmith.backends.cpu import targets
-from opsmith.build.loading import load
+from opsmith.build.loading import BuiltLibrary
 from opsmith.build.platforms import Platform
 from opsmith.build.precision import Narrowing
 from opsmith.build.weights import Share
@@ -36,8 +36,10 @@ class Trial(NamedTuple):
 
     def _results(self, folder: Path, inputs: dict[str, Array]) -> dict[str, Array]:
         """Under the names that `Example.compare` takes."""
-        library = load(folder)
-        state: dict[str, Any] = {"state": library.new_state()} if self.model.has_state else {}
+        library = BuiltLibrary(folder)
+        state: dict[str, Any] = (
+            {"state": vars(library)["new_state"]()} if self.model.has_state else {}
+        )
         results = library[self.operator](*inputs.values(), **state)
         results = results if isinstance(results, tuple) else (results,)
         found = {f"result {k}": np.asarray(x) for k, x in enumerate(results)}

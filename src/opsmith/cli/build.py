@@ -17,7 +17,7 @@ from opsmith.build.declared import check_sources, declared_variants
 from opsmith.build.exports import Export, choose
 from opsmith.build.folder import check_replaceable
 from opsmith.build.interface import workspace_bytes
-from opsmith.build.models import Models, Options, choose_models
+from opsmith.build.models import SUFFIXES, Models, Options, choose_models
 from opsmith.build.platforms import Platform, find_platform
 from opsmith.build.precision import PRECISIONS, Narrowing
 from opsmith.build.sharing import Sharing
@@ -53,7 +53,7 @@ def build(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     sources: Annotated[
         list[Path] | None,
-        typer.Argument(help="Python files, schema files and their C++ headers, or .pt2 models."),
+        typer.Argument(help="Python files, schema files and their C++ headers, or models."),
     ] = None,
     select: Annotated[list[Path] | None, typer.Option(help="A selection file; may repeat.")] = None,
     name: Annotated[str, typer.Option(help="Names the files and starts every symbol.")] = "ops",
@@ -96,7 +96,7 @@ def build(
     ] = None,
     tolerance: Annotated[
         float | None,
-        typer.Option(min=0, help="How far a model may be from PyTorch on its example, relatively."),
+        typer.Option(min=0, help="How far a model may be off on its example, relatively."),
     ] = None,
     precision: Annotated[
         str | None, typer.Option(help=f"Compute a model's products in {', '.join(PRECISIONS)}.")
@@ -116,14 +116,14 @@ def build(
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
-    check_sources(sources or [])
+    models = [path for path in sources or [] if path.suffix in SUFFIXES]
+    check_sources([path for path in sources or [] if path not in models])
     gc.set_threshold(100_000)  # graphs mostly live to the end, so looking for garbage is a waste
     platform = find_platform(target)
     if torch and (platform.gpus or not platform.is_linux):
         raise InvalidValueError("--torch does not go with wasm32, cortex-m or cuda")
     only = None if dtypes is None else [as_dtype(text.strip()) for text in dtypes.split(",")]
     check_replaceable(output)
-    models = [path for path in sources or [] if path.suffix == ".pt2"]
     if models and (select or dtypes or torch or platform.gpus):
         raise InvalidValueError(
             "a model is built alone: not with --select, --dtypes, --torch or cuda"
@@ -138,7 +138,7 @@ def build(
     for_models |= {"share": share, "separate": separate, "dim": dim}
     for_models |= {"precision": precision, "calibrate": calibrate, "keep": keep}
     if not models and (given := [flag for flag, x in for_models.items() if x is not None]):
-        raise InvalidValueError(f"--{given[0]} is for a .pt2 model, and no source is one")
+        raise InvalidValueError(f"--{given[0]} is for a model, and no source is one")
     if weights is not None and weights not in KINDS:
         raise InvalidValueError(f"--weights is one of {', '.join(KINDS)}, not {weights!r}")
     if winograd and (strict or platform.is_bare or weights not in (None, "float32")):

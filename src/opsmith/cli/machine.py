@@ -25,7 +25,7 @@ def _cache_summary() -> str:
     folder, files = settings.cache_dir(), cache.entries()
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     warning = "" if nearest.is_dir() and os.access(nearest, os.W_OK) else " (not writable)"
-    size = sum(file.stat().st_size for file in files)
+    size = sum(map(cache.size_of, files))
     return f"{folder}{warning}: {len(files)} entries, {size / 1e6:.2f} MB"
 
 
@@ -72,8 +72,8 @@ def inspect(
 
 @cache_app.command()
 def clear() -> None:
-    """Delete the compiled kernels. Other files in the folder stay."""
+    """Delete the compiled kernels and models. Other files in the folder stay."""
     files = cache.entries()
     for file in files:
-        file.unlink(missing_ok=True)
+        cache.remove(file)
     print(f"removed {len(files)} entries from {settings.cache_dir()}")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from opsmith.ir.dtypes import DType
+from opsmith.ir.dtypes import INT8, UINT8, DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,3 +24,8 @@ class Precision(NamedTuple):
     # The user asked for it, so it may also round attention's probabilities, and an image that a
     # skip connection reads. Otherwise its factors are of that type already.
     is_lossy: bool = False
+
+
+def dot_byte(machine: str) -> DType:
+    """What a processor's dot products take as their first factor, as `DotByte` in lane_dots.h."""
+    return INT8 if machine == "aarch64" else UINT8

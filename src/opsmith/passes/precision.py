@@ -75,6 +75,12 @@ def _has_kernel(product: Node, dtype: DType) -> bool:
     return sizes.bounds(sizes.floordiv(outputs, op.groups))[1] >= NR
 
 
+def has_byte_kernel(product: Node) -> bool:
+    """For a model whose own factors are bytes, with constant weights."""
+    is_plain = weights_of(product) and 0 not in product.args[1].shape and not _is_depthwise(product)
+    return bool(is_plain) and _has_kernel(product, product.args[0].dtype)
+
+
 def _is_computed(node: Node) -> bool:
     """Whether it comes from a kernel that can just as well store another type."""
     op = beneath(node).op
@@ -222,7 +228,7 @@ class _Narrower:
 
     def _rewritten(self, old: Node, args: tuple[Node, ...]) -> Node:
         node = old.with_args(args)
-        if isinstance(op := node.op, Anchor) and op.precision:
+        if isinstance(op := node.op, Anchor) and op.precision and node.dtype is not INT32:
             dtype = _byte_type(old)
             return self._in_bytes(old, node, dtype) if dtype else self._in_bfloat16(node)
         if not isinstance(op, Elementwise):

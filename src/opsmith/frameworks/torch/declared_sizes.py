@@ -1,7 +1,6 @@
 """The sizes that an export declares, and samples of them that a build must serve."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -108,6 +107,3 @@ class DeclaredSizes:
         rows = sorted({*rows, *zip(*values.values(), strict=True)}, key=lambda x: (math.prod(x), x))
         others = (dict(zip(self.example, row, strict=True)) for row in rows)
         return [self.example, *(x for x in others if x != self.example and self._allows(x))]
-
-    def rename(self, names: Mapping[str, str]) -> None:
-        self.labels = {size: names.get(name, name) for size, name in self.labels.items()}

@@ -269,7 +269,7 @@ def nextafter(x1: Any, x2: Any, /) -> Value:
     if not start.type.is_half:
         return call(PRIMITIVES["nextafter"], start, goal)
     dtype = start.type
-    info = ml_dtypes.finfo(start.dtype)  # type: ignore[no-untyped-call]
+    info = ml_dtypes.finfo(start.dtype)
     start, goal = (astype(astype(value, dtype), dtype.compute) for value in (start, goal))
     # A step of just over half a unit rounds to the neighbour, on either side of a power of two.
     step = fn.maximum(abs(start) * (0.505 * float(info.eps)), float(info.smallest_subnormal))

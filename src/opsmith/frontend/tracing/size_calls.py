@@ -67,10 +67,10 @@ def _truth(condition: Node, known: dict[Node, Dim]) -> Dim | None:
     name, dims = condition.op.name, list(map(_dim, condition.args))
     if condition.number is not None:
         return int(condition.number)
-    if name in _TESTS and None not in dims:
-        return _TESTS[name](dims[1] - dims[0]) if condition.args[0].dtype.is_integer else None
-    if name in _LOGIC and all(x in known for x in condition.args):
-        return _LOGIC[name](*map(known.__getitem__, condition.args))
+    if name in TESTS and None not in dims:
+        return TESTS[name](dims[1] - dims[0]) if condition.args[0].dtype.is_integer else None
+    if name in LOGIC and all(x in known for x in condition.args):
+        return LOGIC[name](*map(known.__getitem__, condition.args))
     return None
 
 
@@ -78,13 +78,13 @@ def _is_positive(dim: Dim) -> Dim:
     return sizes.positive_part(dim) - sizes.positive_part(dim - 1)
 
 
-_TESTS: dict[str, Callable[[Dim], Dim]] = {
+TESTS: dict[str, Callable[[Dim], Dim]] = {
     "less": _is_positive,
     "less_equal": lambda gap: _is_positive(gap + 1),
     "equal": lambda gap: _is_positive(gap + 1) - _is_positive(gap),
     "not_equal": lambda gap: 1 - _is_positive(gap + 1) + _is_positive(gap),
 }
-_LOGIC: dict[str, Callable[..., Dim]] = {
+LOGIC: dict[str, Callable[..., Dim]] = {
     "bitwise_and": operator.mul,
     "bitwise_or": lambda a, b: a + b - a * b,
     "bitwise_invert": lambda a: 1 - a,
@@ -95,7 +95,7 @@ _LOGIC: dict[str, Callable[..., Dim]] = {
 def insist(condition: Any, message: str, kind: type[Exception] = InvalidValueError) -> None:
     """Makes a call fail unless a test holds: before anything runs, if it is a test of sizes."""
     trace, root, known = current(), lift(condition).node, dict[Node, Dim]()
-    for node in ordered([root], lambda node: node.op.name in _LOGIC):
+    for node in ordered([root], lambda node: node.op.name in LOGIC):
         if node.dtype is BOOL and (truth := _truth(node, known)) is not None:
             known[node] = truth
     if root not in known or (trace.is_conditional() and root.number is None):

@@ -12,6 +12,7 @@ from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, as_dim
 from opsmith.ir import sizes
 from opsmith.ir.convolution import MAX_AXES, Axis, Convolution
+from opsmith.ir.sizes import Dim
 from opsmith.library.aten.common import (
     at_least,
     at_most,
@@ -32,19 +33,12 @@ def _taps_first(weight: Value) -> Value:
     return views.moveaxis(weight, (0, 1), (-1, -2))
 
 
-def _operation(x: Value, weight: Value, lists: Any, transposed: bool, groups: Any) -> Convolution:
-    """The lists are the stride, the padding, the dilation and the output's padding."""
+def checked_groups(x: Value, weight: Value, transposed: bool, groups: Any) -> Dim:
     has_rank(weight, "weight", *range(3, MAX_AXES + 3))
     has_rank(x, "the input", weight.ndim)
     has_kind(x, "the input", "iufc")
     same_dtype(x, weight=weight)
     first, second, *taps = weight.node.shape
-    names = "stride", "padding", "dilation", "output_padding"
-    columns = [
-        each_axis(own or (0,), len(taps), name) for own, name in zip(lists, names, strict=True)
-    ]
-    for column, name in zip(columns, names, strict=True):
-        at_least(column, int("padding" not in name), name)
     at_least([groups := as_dim(groups), *taps], 1, "groups and the kernel's sizes")
     problem = (
         "a weight of {} does not suit an input of {} in these groups",
@@ -53,6 +47,18 @@ def _operation(x: Value, weight: Value, lists: Any, transposed: bool, groups: An
     )
     current().require(first - groups * sizes.floordiv(first, groups), *problem)
     current().require(x.node.shape[1] - (first if transposed else second * groups), *problem)
+    return groups  # type: ignore[no-any-return]
+
+
+def _operation(x: Value, weight: Value, lists: Any, transposed: bool, groups: Any) -> Convolution:
+    """The lists are the stride, the padding, the dilation and the output's padding."""
+    groups, taps = checked_groups(x, weight, transposed, groups), weight.node.shape[2:]
+    names = "stride", "padding", "dilation", "output_padding"
+    columns = [
+        each_axis(own or (0,), len(taps), name) for own, name in zip(lists, names, strict=True)
+    ]
+    for column, name in zip(columns, names, strict=True):
+        at_least(column, int("padding" not in name), name)
     axes, places = [], []
     for size, count, stride, padding, dilation, more in zip(
         x.node.shape[2:], taps, *columns, strict=True
@@ -88,9 +94,13 @@ def convolution(
     allow_tf32: bool = False,
 ) -> Value:
     op = _operation(input, weight, (stride, padding, dilation, output_padding), transposed, groups)
+    return applied(op, input, weight, bias)
+
+
+def applied(op: Convolution, input: Value, weight: Value, bias: Value | None) -> Value:
     w = _taps_first(weight)
     result = convolved(
-        op, _channels_last(input), transposed_weights(w, op.groups) if transposed else w
+        op, _channels_last(input), transposed_weights(w, op.groups) if op.transposed else w
     )
     if bias is not None:
         same_dtype(input, bias=bias)

@@ -150,7 +150,7 @@ def _cropped(src: Value, index: Value) -> Value:
     return src
 
 
-def _scattered(x: Value, dim: int, index: Value, src: Any, how: Primitive | None) -> Value:
+def scattered(x: Value, dim: int, index: Value, src: Any, how: Primitive | None) -> Value:
     dim, src = axis_of(x, dim), lift(src)
     same_dtype(x, src=src)
     if _is_empty(index):
@@ -175,11 +175,11 @@ def scatter(
 ) -> Value:
     if reduce not in (hows := {None: None, "add": ADD, "multiply": MULTIPLY}):
         raise refuse(f"reduce is 'add' or 'multiply', not {reduce!r}")
-    return _scattered(self, dim, index, value if src is None else src, hows[reduce])
+    return scattered(self, dim, index, value if src is None else src, hows[reduce])
 
 
 def scatter_add(self: Value, dim: int, index: Value, src: Value) -> Value:
-    return _scattered(self, dim, index, src, ADD)
+    return scattered(self, dim, index, src, ADD)
 
 
 def scatter_reduce_two(
@@ -190,22 +190,22 @@ def scatter_reduce_two(
     base = self
     if not include_self:
         start = {ADD: 0, MULTIPLY: 1}.get(how, extreme(self, largest=how is MINIMUM))
-        base = _scattered(self, dim, index, start, None)
-    result = _scattered(base, dim, index, src, how)
+        base = scattered(self, dim, index, start, None)
+    result = scattered(base, dim, index, src, how)
 
     def shared_with_self(g: Value) -> list[Value]:
         """PyTorch counts `self` among the ties, even where it was left out."""
         at = with_dimension(index)
         wins = astype(_cropped(src, at) == gather(result, dim, at), g.type)
-        ties = _scattered(fn.zeros_like(g), dim, at, wins, ADD)
+        ties = scattered(fn.zeros_like(g), dim, at, wins, ADD)
         return [g * (ties + (base == result)) / (ties + (self == result))]
 
     def by_other_factors(g: Value) -> list[Value]:
         at = with_dimension(index)
         factors = _cropped(src, at)
         nonzero = (fn.where(x == 0, 1, x) for x in (base, factors))
-        rest = g * _scattered(next(nonzero), dim, at, next(nonzero), MULTIPLY)
-        zeros = _scattered(astype(base == 0, INT64), dim, at, astype(factors == 0, INT64), ADD)
+        rest = g * scattered(next(nonzero), dim, at, next(nonzero), MULTIPLY)
+        zeros = scattered(astype(base == 0, INT64), dim, at, astype(factors == 0, INT64), ADD)
 
         def share(x: Value, rest: Value, zeros: Value) -> Any:
             return fn.where(zeros == (x == 0), rest / fn.where(x == 0, 1, x), 0)
@@ -220,7 +220,7 @@ def scatter_reduce_two(
         return overridden([result], [result], shared_with_self, elementwise=False)[0]
     if reduce != "mean":
         return result
-    counts = _scattered(views.filled(self.node.shape, int(include_self), INT64), dim, index, 1, ADD)
+    counts = scattered(views.filled(self.node.shape, int(include_self), INT64), dim, index, 1, ADD)
     counts = fn.maximum(counts, 1)
     return astype(
         result / counts if self.type.kind in "fc" else unchecked_quotient(result, counts), self.type

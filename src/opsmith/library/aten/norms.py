@@ -53,7 +53,7 @@ def native_layer_norm(input: Any, normalized_shape: Any, weight: Any, bias: Any,
 def rms_norm(input: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
     axes = _last_axes(input, normalized_shape, weight)
     if eps is None:
-        eps = float(ml_dtypes.finfo(np.promote_types(input.dtype, "float32")).eps)  # type: ignore[no-untyped-call]
+        eps = float(ml_dtypes.finfo(np.promote_types(input.dtype, "float32")).eps)
     result = _like(ops.rms_norm(input, weight, axis=axes, eps=eps), input)
     return views.ordered_like(result, input)
 

@@ -49,12 +49,12 @@ def _check_images(x: Value, count: int, kinds: str) -> None:
 
 
 @dataclass(frozen=True)
-class _Pool:
+class Pool:
     axes: tuple[Axis, ...]
     counts: Shape
 
     @classmethod
-    def of(cls, image: Shape, ceil_mode: bool, *lists: Any) -> "_Pool":
+    def of(cls, image: Shape, ceil_mode: bool, *lists: Any) -> "Pool":
         """The lists are the kernel's size, the stride, the dilation and the padding."""
         given = lists[0], lists[1] or lists[0], *lists[2:]
         names = "kernel_size", "stride", "dilation", "padding"
@@ -141,7 +141,7 @@ def _avg_pool(
 ) -> Value:
     _check_images(self, count, "fi")
     image = self.node.shape[-count:]
-    pool = _Pool.of(image, ceil_mode, kernel_size, stride, (1,), padding)
+    pool = Pool.of(image, ceil_mode, kernel_size, stride, (1,), padding)
     divisors: list[Any] = []  # a column for each axis
     for size, axis, number in zip(image, pool.axes, pool.counts, strict=True):
         if not ceil_mode and (count_include_pad or axis.padding == 0):
@@ -154,6 +154,12 @@ def _avg_pool(
     if divisor_override is not None:
         at_most(1, sizes.magnitude(as_dim(divisor_override)), "the divisor cannot be 0")
         divisors = [divisor_override, *[1] * (count - 1)]
+    return averaged(pool, self, divisors)
+
+
+def averaged(pool: Pool, self: Value, divisors: Sequence[Any]) -> Value:
+    """Each axis's divisor is a number, or a column with one for each window."""
+    count = len(pool.axes)
     if _is_sparse(self):
         result = resampled(self, self.ndim - count, pool.taps(divisors), Combine.MEAN)
         return result if count < 3 else views.in_c_order(result)
@@ -229,7 +235,7 @@ def _adaptive_avg_pool2d_backward(grad_output: Value, self: Value) -> Value:
     )
 
 
-def _indices(pool: _Pool, image: Shape) -> Value:
+def _indices(pool: Pool, image: Shape) -> Value:
     """The index of each window's taps in the flattened image."""
     return pool.windows(views.reshape(counted(sizes.product(image)), image), _NO_INDEX)
 
@@ -299,7 +305,11 @@ def _max_pool(
 ) -> tuple[Value, Value]:
     _check_images(self, count, "fiu")
     image = self.node.shape[-count:]
-    pool = _Pool.of(image, ceil_mode, kernel_size, stride, dilation, padding)
+    return max_pooled(Pool.of(image, ceil_mode, kernel_size, stride, dilation, padding), self)
+
+
+def max_pooled(pool: Pool, self: Value) -> tuple[Value, Value]:
+    image = self.node.shape[-len(pool.axes) :]
     if _is_sparse(self):
         return _sparse_max(self, pool.taps(), pool.overlaps)
     taps = pool.windows(fn.stop_gradient(self), extreme(self, largest=False))
@@ -316,7 +326,7 @@ def _max_pool(
 max_pool2d_with_indices, max_pool3d_with_indices = _max_pool, partial(_max_pool, count=3)
 
 
-def _unpooled(pool: _Pool, x: Value, g: Value, indices: Value) -> Value:
+def _unpooled(pool: Pool, x: Value, g: Value, indices: Value) -> Value:
     count = len(pool.axes)
     same_shape(indices, g.node.shape, "indices")
     if _is_sparse(x):
@@ -337,7 +347,7 @@ def max_pool2d_with_indices_backward(
     indices: Value,
 ) -> Value:
     _check_images(self, 2, "f")
-    pool = _Pool.of(self.node.shape[-2:], ceil_mode, kernel_size, stride, dilation, padding)
+    pool = Pool.of(self.node.shape[-2:], ceil_mode, kernel_size, stride, dilation, padding)
     return _unpooled(pool, self, grad_output, indices)
 
 
@@ -360,7 +370,7 @@ def col2im(
     current().require(rows - channels * area, "the kernel's area must divide the rows")
     current().require(length - sizes.product(counts), "there must be {} windows", counts)
     if _is_sparse(self):
-        pixels = _indices(_Pool(axes, counts), image)
+        pixels = _indices(Pool(axes, counts), image)
         targets = views.reshape(views.moveaxis(pixels, (0, 1), (2, 3)), area * length)
         planes = views.reshape(
             split_axis(self, self.ndim - 2, channels, area), (*batch, channels, area * length)
@@ -371,6 +381,6 @@ def col2im(
     x = split_axis(split_axis(self, self.ndim - 1, *counts), self.ndim - 2, channels, area)
     x = views.moveaxis(split_axis(x, self.ndim - 1, axes[0].taps, axes[1].taps), (-4, -3), (-2, -1))
     if self.type.kind in "fc":
-        windowed = partial(_Pool(axes, counts).windows, fill=0)
+        windowed = partial(Pool(axes, counts).windows, fill=0)
         return astype(pulled_back(windowed, (*batch, channels, *image), wide(x)), self.type)
     raise refuse(f"col2im is not defined for {self.type}")

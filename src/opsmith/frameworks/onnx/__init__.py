@@ -1,0 +1,1 @@
+"""Reads ONNX models. Only the `onnx` package is needed, and only to parse them."""
