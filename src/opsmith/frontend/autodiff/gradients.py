@@ -31,7 +31,9 @@ from opsmith.ir.structural import Slice, Structural, Take, resized
 
 def gathered_back(g: Value, indices: Value, axis: int, shape: Shape) -> Value:
     """Adds each slice of `g` to zeros, where its index points."""
-    if len(shape) == 1 or not resampling.has_sparse_product(g) or not indices.ndim:
+    # Sorting the indices costs as much as scattering a slice of about twelve elements.
+    excess = sizes.positive_part(sizes.product(resized(shape, axis)) - 11)
+    if not (resampling.has_sparse_product(g) and indices.ndim) or current().shapes.holds(excess):
         return writes.scattered(views.filled(shape, 0, g.type), indices, g, axis, ADD)
     # Each slice of the result gathers its own, so threads share the work and nothing is cleared.
     count = sizes.product(indices.node.shape)

@@ -434,7 +434,9 @@ class Convolve : Strips {
     const Im2col& x = im2col_;
     const Im2col::Axis& last = x.axes[kLast];
     const i64 size = x.size, pixel = x.inputs * size, sign = last.dilation < 0 ? -1 : 1;
-    const i64 joined = last.dilation == sign && last.tap_step == 1 ? last.taps : 1;
+    const i64 joined = last.dilation == sign && last.tap_step == 1 ? last.taps : 1,
+              depth = joined * x.inputs,
+              kc = block_size(depth, kAccumulateK * gemm_.group, 16 * gemm_.group);
     const Grid acc{t.scratch + acc_, gemm_.acc_size, acc_stride_};
     char* const line = t.scratch + input_;
     Im2col::Window at = x.window(t.row);
@@ -443,27 +445,25 @@ class Convolve : Strips {
       // A transposed convolution's taps go backwards, and so does its copy.
       const i64 from_end = sign < 0 ? (run - 1) * last.stride : 0,
                 start = x.position(kLast, at.index[kLast], 0);
-      i64 taps = 0;
-      x.each_tap(at, 1, [&](i64 offset, i64 position, i64 tap) {
-        const i64 along = taps++ % last.taps;
-        if (along == 0)
+      bool has_sums = false;
+      x.each_tap(at, joined, [&](i64 offset, i64 position, i64 tap) {
+        if (position == start)
           x.copy_line(line, at.image + offset + from_end * x.pitches[kAxes] + t.group * pixel,
                       start + from_end, sign, x.span(run));
-        const i64 depth = along % joined ? 0 : joined * x.inputs,
-                  kc = block_size(depth, kAccumulateK * gemm_.group, 16 * gemm_.group);
         const Grid a{line + (from_end + (position - start) * sign) * pixel, size,
                      sign * last.stride * pixel};
         for (i64 k = 0; k < depth; k += kc) {
           PrefetchList upcoming;
-          if (taps == 1 && k == 0) {
+          if (!has_sums && !stays_cached_) {
             add_epilogue_operands(upcoming, t, row, run);
             add_next_pixels(upcoming, row, run);
           }
           multiply(t, a.from(0, k), acc.from(row - t.row, 0), run, tap * x.inputs + k,
-                   min(kc, depth - k), taps > 1 || k > 0, upcoming);
+                   min(kc, depth - k), has_sums, upcoming);
+          has_sums = true;
         }
       });
-      if (!taps) __builtin_memset(acc.at(row - t.row, 0), 0, run * acc_stride_);
+      if (!has_sums) __builtin_memset(acc.at(row - t.row, 0), 0, run * acc_stride_);
     }
     return finish(t, acc.data, t.row, t.end_row - t.row);
   }
