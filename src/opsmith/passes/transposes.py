@@ -39,6 +39,14 @@ def _in_order(node: Node, order: Order) -> Node:
     )
 
 
+def _as_output(node: Node, order: Order) -> Node:
+    """`node`, transposed into `order`. A reshape that has to copy then copies in that order."""
+    if isinstance(node.op, Reshape) and (own := order_after_reshape(node.shape, node.args[0].shape, order)):
+        source = _in_order(node.args[0], own)
+        return Node.of(Reshape(picked(node.shape, order)), (source,), node.dtype, node.location)
+    return _in_order(node, order)
+
+
 def _with_axis_split(order: Order, axis: int, count: int) -> Order:
     """`order`, with `count` dimensions in place of `axis`."""
     parts = (range(d, d + count) if d == axis else [d + (count - 1) * (d > axis)] for d in order)
@@ -180,5 +188,5 @@ def sink_transposes(
 
     graph = graph.rewrite(rule)
     pairs = zip(graph.outputs, outputs, strict=False)
-    moved = [x if is_c_order(order) else _in_order(x, order) for x, order in pairs]
+    moved = [x if is_c_order(order) else _as_output(x, order) for x, order in pairs]
     return replace(graph, outputs=(*moved, *graph.outputs[len(moved) :]))

@@ -139,7 +139,7 @@ class Map {
     if (space_.shape[1] == 1 || cols >= kLongRow || cols * 16 * space_.operands > kBufferBytes / 2)
       return false;
     if (has_row_operands(kernel_)) return false;
-    if (cols < kShortRow) return true;
+    if (cols < kShortRow || (space_.rank > 2 && space_.count(0, 2) < kLongRow / 2)) return true;
     // Non-temporal stores need whole cache lines.
     const int out = kernel_.inputs;
     if (size(out) * space_.count(0, space_.rank) >= kNonTemporalBytes && is_dense(out, 2) &&
