@@ -6,6 +6,7 @@ import linecache
 import math
 import textwrap
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
@@ -64,7 +65,9 @@ def interpreted_jit(jitted):
     """Traces each call, and runs that in the interpreter, which compiles nothing."""
 
     def call(*args):
-        traced, _ = as_engine(jitted).traced(args, {})
+        # It has no containers in memory, so the trace must keep Python's own.
+        with mock.patch("opsmith.operators.jit.procedures.Lessons", lambda: None):
+            traced, _ = as_engine(jitted).traced(args, {})
         things, count = traced.captures.guards.check(args), len(traced.paths)
         return interpret_procedure(traced.procedure, things[:count], Context(things[count:], {}))
 

@@ -44,6 +44,10 @@ class Undecidable(NeedsProcedure):
     """A branch on the data, in code of a procedure that has not been rewritten for one."""
 
 
+class NeedsRetrace(NeedsProcedure):
+    """A procedure's trace has learnt something that it needed to know sooner."""
+
+
 class Unfoldable(TraceError):
     """A trace cannot compile its operands in, so the error of the trace that took them stands."""
 
@@ -95,6 +99,10 @@ class UnknownOperatorError(OpsmithError, KeyError, AttributeError):
 
 class CompilerError(OpsmithError, RuntimeError):
     """A missing or failing C++ compiler."""
+
+
+class PerformanceWarning(UserWarning):
+    """Compiled code that is likely to be slower than its author thinks."""
 
 
 class Signal(BaseException):

@@ -306,3 +306,46 @@ def test_a_memmap_keeps_its_class_until_asarray(tmp_path):
         )
         assert found == wanted
         assert pure(x).tolist() == flags(x).tolist()
+
+
+@pytest.mark.parametrize("decorate", [ops.jit, ops.compile])
+def test_each_framework_keeps_its_rules_in_one_body(decorate):
+    def function(t):
+        return np.asarray(t).var(), np.asarray(t)[1:] / 3, (np.arange(len(t)) / 3).std(), t / 3
+
+    t = torch.tensor([0, 1, 2**24 + 1])
+    for found, wanted in zip(decorate(function)(t), function(t), strict=True):
+        np.testing.assert_allclose(np.asarray(found), np.asarray(wanted), rtol=1e-7, strict=True)
+    with pytest.raises(ops.OpsmithError, match=r"test_jit_results.py:\d+.*makes a tensor"):
+        decorate(lambda x: torch.tensor(x).var())(np.arange(4.0))
+
+
+def test_a_function_of_numbers_that_makes_tensors_is_pytorchs():
+    def function(n):
+        return torch.linspace(0, 1, n).var(), torch.arange(n) / 3, torch.arange(n).float().median()
+
+    torch.testing.assert_close(ops.jit(function)(4), function(4))
+
+
+@pytest.mark.parametrize("decorate", [ops.jit, ops.compile])
+def test_a_change_of_the_gradient_mode_that_would_be_lost_is_refused(decorate):
+    x = torch.ones(2, requires_grad=True)
+    with torch.no_grad(), pytest.raises(ops.OpsmithError, match="turn gradients on"):
+        decorate(torch.enable_grad()(lambda x: x * x))(x)
+    with pytest.raises(ops.OpsmithError, match="only for a `with`"):
+        decorate(lambda x: [torch.set_grad_enabled(False), x * 2][1])(x)
+    assert torch.is_grad_enabled()
+
+
+def test_only_results_that_depend_on_a_tracked_tensor_need_a_gradient():
+    function = ops.jit(lambda x, m: (x * 2, m * 2))
+    for flags in (True, False), (False, True), (True, True):
+        found = function(*(torch.ones(1, requires_grad=flag) for flag in flags))
+        assert tuple(y.requires_grad for y in found) == flags
+
+
+def test_a_read_only_view_stays_so():
+    def function(x):
+        return np.diag(x), np.lib.stride_tricks.sliding_window_view(x[0], 2), x[0]
+
+    assert [y.flags.writeable for y in ops.jit(function)(np.ones((3, 3)))] == [False, False, True]

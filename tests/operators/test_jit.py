@@ -188,7 +188,7 @@ def test_an_error_comes_after_the_same_writes(text, kind):
 @pytest.mark.parametrize(
     ("text", "line", "reason"),
     [
-        ("p = []; while x[0] < 9:;  x[0] += 1;  p.append(x[0])", 5, "`p` changes"),
+        ("p = []; while x[0] < 9:;  x[0] += 1;  p.append(abs)", 5, "cannot hold"),
         ("y = x; while y.sum() < 9:;  y = y[None] + 1", 3, "one dtype and rank"),
         ("x[0] = 1; open('file')", 3, "would run once"),
         ("x[0] = 1; return len(f'{x[0]}')", 3, "cannot become text"),

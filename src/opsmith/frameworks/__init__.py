@@ -121,6 +121,14 @@ def _fill_table(module: ModuleType) -> None:
     registry.SNAPSHOTS[module.__name__]
 
 
+@table.when_imported("numba")
+def _numbas_own(module: ModuleType) -> None:
+    if not hasattr(type(module), "is_opsmiths"):  # as `opsmith.numba.install` makes it
+        from opsmith.numba import originals
+
+        originals.fill_table(module)
+
+
 @registry.WATCHERS.loads("torch")
 def _torch_watching() -> Callable[..., Any]:
     from opsmith.frameworks.torch.watching import watching

@@ -17,6 +17,7 @@ _LIBRARIES = (sys.stdlib_module_names - {"builtins"}).union(
     "numpy scipy pandas xarray opsmith torch paddle typer click".split()
 )
 _RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+TRACED: set[CodeType] = set()  # of ours, which is traced as a user's code is
 
 
 class TracedScope(dict[str, Any]):
@@ -35,7 +36,9 @@ def is_our_code(code: CodeType) -> bool:
 def is_ours(function: Any) -> bool:
     """Whether it is opsmith's own code, which works on traced values as it is."""
     function = function.func if type(function) is partial else function
-    return type(function) is FunctionType and is_our_code(function.__code__)
+    if type(function) is not FunctionType or is_traced_function(function):
+        return False
+    return is_our_code(function.__code__) and function.__code__ not in TRACED
 
 
 def is_traced(frame: FrameType) -> bool:

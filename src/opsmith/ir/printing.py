@@ -21,6 +21,7 @@ from opsmith.ir.procedure import (
     Procedure,
     PythonCall,
     Return,
+    RuntimeCall,
     Statement,
     Store,
     as_procedure,
@@ -85,7 +86,8 @@ class _Printer:
             case Loop(body, _, counter, count):
                 yield from (f"for {counter} < {count}:" if counter else "loop:", *self.block(body))
             case PythonCall(_, function, _, operands, results):
-                yield f"({names(results)}) = python {function}({names(operands)})"
+                where = "runtime" if isinstance(item, RuntimeCall) else "python"
+                yield f"({names(results)}) = {where} {function}({names(operands)})"
             case Return(_, results):
                 yield f"return {names(results)}"
 

@@ -34,6 +34,7 @@ class Buffer:
     operand: int | None = None  # if it is one of the call's
     sources: list["Buffer"] | None = None  # where paths meet, those that it may be set to
     ranks: Ranks = ()  # of its strides, as far as they are known
+    owner: "Buffer | None" = None  # that keeps its memory, if it holds no block of its own
 
     @classmethod
     def dense(cls, shape: Shape, dtype: DType, order: Order = ()) -> "Buffer":
@@ -198,6 +199,14 @@ class PythonCall:
 
 
 @dataclass(eq=False)
+class RuntimeCall(PythonCall):
+    """Runs the C++ function `name` of a header of ours instead, with no Python. It gets the frame,
+    its results and its operands, and gives a status. It writes only if it says so."""
+
+    header: str = ""
+
+
+@dataclass(eq=False)
 class Return:
     """`function` makes the call's result of a list of them, and the context."""
 
@@ -255,6 +264,10 @@ def targets_of(item: object) -> list[Node | Symbol | Buffer]:
             return [symbol]
         case Allocate(_, Buffer() as buffer):
             return [buffer]
+        case RuntimeCall(results=results):
+            layouts = [x.layout for x in results if isinstance(x, Buffer)]
+            dims = (n for x in layouts for n in (x.address, *x.shape, *x.strides))
+            return [*results, *dict.fromkeys(x for n in dims for x in sizes.symbols(n))]
     return []
 
 

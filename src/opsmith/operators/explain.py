@@ -90,7 +90,7 @@ def explain_procedure(
             reason = "it starts a statement" if kernels else "it is the first kernel"
             kernels += [replace(x, reason=reason) for x in part.kernels[:1]] + [*part.kernels[1:]]
             workspace = sizes.maximum(workspace, part.workspace_bytes)
-        elif isinstance(item, PythonCall):
+        elif type(item) is PythonCall:
             notes.append(f"{item.location}: {item.name} runs in Python, between compiled parts")
         elif isinstance(item, Loop):
             trips = f" of {sizes.substitute(item.count, values)} trips" if item.counter else ""

@@ -24,6 +24,7 @@ from opsmith.ir.procedure import (
     Procedure,
     PythonCall,
     Return,
+    RuntimeCall,
     Statement,
     Store,
     blocks_of,
@@ -74,7 +75,10 @@ class Trips:
 
     def check(self) -> dict[Node, Exception | None]:
         for item in self.statements:
-            if isinstance(item, PythonCall) and not item.raises:
+            if isinstance(item, RuntimeCall):
+                if not all(self.aliases.of(x) <= self.own for x in item.written):
+                    raise Serial("its trips change one container, or draw from one generator")
+            elif isinstance(item, PythonCall) and not item.raises:
                 raise Serial(f"it calls {item.name} in Python")
             if isinstance(item, Return) or (isinstance(item, Jump) and item.label not in self.made):
                 raise Serial("it may end early")

@@ -26,6 +26,7 @@ from opsmith.ir.procedure import (
     Loop,
     Procedure,
     PythonCall,
+    RuntimeCall,
     Simple,
     Statement,
     Store,
@@ -85,6 +86,7 @@ class _Scheduler:
             if isinstance(item, Store | PythonCall):
                 # A trial may miss a write that depends on the data.
                 parts = item.operands if isinstance(item, PythonCall) else [(item.buffer,)]
+                parts = [] if isinstance(item, RuntimeCall) and not item.writes else parts
                 for memory in {
                     m for x in parts if isinstance(x, tuple) for m in self.aliases.of(x[0])
                 }:

@@ -31,6 +31,7 @@ from opsmith.ir.procedure import (
     Procedure,
     PythonCall,
     Return,
+    RuntimeCall,
     Store,
     walk,
 )
@@ -140,6 +141,8 @@ class ProcedureWriter:
                 )
                 self._depth -= 1
                 return lines
+            case RuntimeCall():
+                return self._runtime_call(item)
             case PythonCall():
                 return self._call(item)
             case Label():
@@ -273,3 +276,32 @@ class ProcedureWriter:
             at += 1
         run = tried(f"frame->call(frame, {len(self.calls) - 1}, words, results)")
         return [*self._words(call.operands), f"i64 results[{at + 1}];", run, *taken]
+
+    def _runtime_call(self, call: RuntimeCall) -> list[str]:
+        own, lines, args, taken = self.own, [], ["frame"], []
+        own.headers.add(call.header)
+        for k, result in enumerate(call.results):
+            if isinstance(result, Node):
+                args.append(own.value(result))
+                continue
+            layout, part = result.layout, f"part{k}"
+            lines.append(f"Part<{len(layout.shape)}> {part};")
+            args.append(part)
+            fields = {result.address: "address"}
+            for name, dims in ("strides", layout.strides), ("shape", layout.shape):
+                atoms = enumerate(map(sizes.lone_atom, dims))
+                fields |= {x: f"{name}[{d}]" for d, x in atoms if isinstance(x, sizes.Symbol)}
+            if result.owner:
+                own.borrow(result)
+            else:
+                taken.append(f"replace(frame, {own.block(result)}, {part}.block);")
+            taken += (f"{own.name(symbol)} = {part}.{field};" for symbol, field in fields.items())
+        args += (own.value(x) if isinstance(x, Node) else self._part(*x) for x in call.operands)
+        return [*lines, tried(f"{call.name}({', '.join(args)})"), *taken]
+
+    def _part(self, buffer: Buffer, layout: Layout) -> str:
+        shape, strides = (", ".join(map(self.own.size, x)) for x in (layout.shape, layout.strides))
+        fields = (
+            f"{self.own.block(buffer)}, {self.own.size(layout.address)}, {{{shape}}}, {{{strides}}}"
+        )
+        return f"Part<{len(layout.shape)}>{{{fields}}}"

@@ -42,6 +42,7 @@ class Variables:
         self._names: dict[Any, str] = {}
         self._functions: list[_Function] = []
         self._last_use: dict[Symbol, int] = {}
+        self._owners: dict[Symbol, Symbol] = {}
         self._addresses: list[str] = []  # of the operands
         self._entry: list[str] = []
         at = 0
@@ -97,8 +98,13 @@ class Variables:
         return self._names[thing]
 
     def name(self, symbol: Symbol) -> str:
-        self._last_use[symbol] = self.position
+        self._last_use[self._owners.get(symbol, symbol)] = self.position
         return self._declared(symbol, "i64")
+
+    def borrow(self, buffer: Buffer) -> None:
+        """Its owner's block is then kept for as long as it is used."""
+        assert buffer.owner
+        self._owners[buffer.address] = buffer.owner.address
 
     def value(self, node: Node) -> str:
         kind = scalars.type_of(node.dtype)
@@ -120,6 +126,7 @@ class Variables:
     def block(self, user: Buffer | str) -> str:
         """A string names one that each function has for itself."""
         if isinstance(user, Buffer):
+            user = user.owner or user
             if user.operand is not None:
                 return f"(frame->operands + {user.operand})"
             self._last_use[user.address] = self.position

@@ -4,6 +4,7 @@ Its modules, and any other Python of its own that is not listed, are traced like
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -33,7 +34,7 @@ from opsmith.frontend.capture.table import (
 from opsmith.frontend.tracing.callers import SharedDType
 from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.trace import refusal
-from opsmith.frontend.tracing.value import Value, apply, has_values, lift
+from opsmith.frontend.tracing.value import Value, apply, has_values, lift, values_in
 
 _FACTORIES = "zeros ones empty full arange".split()
 _OTHER_FUNCTIONS = "broadcast_shapes meshgrid"
@@ -44,6 +45,7 @@ OF_MEMORY = """data_ptr storage untyped_storage share_memory_ set_ resize_ resiz
     register_hook retain_grad requires_grad_ __dlpack__ __reduce_ex__ __hash__ __sizeof__
     const_data_ptr module_load slice_inverse""".split()
 _GENERATOR = Path.root(torch.default_generator, "PyTorch's generator")
+_ANY_TENSOR = Path.root((torch.empty(0, device="cpu"),)).item(0, "a tensor")
 
 
 def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,6 +101,19 @@ def _on_values(function: Any, args: Any, kwargs: dict[str, Any], writes: bool) -
     return callables.python_function(function, args, kwargs)
 
 
+def _makes_a_tensor(name: str, given: Any) -> None:
+    """A tensor among NumPy's arrays would follow their rules. A `jit` function that was given no
+    array is traced again as PyTorch's, once it has captured one of its tensors."""
+    trace = current()
+    if trace.ambient.framework != "numpy" or trace.promotion.name == "torch" or trace.elementwise:
+        return
+    if trace.procedure and not any(x.ndim for x in values_in(given)):
+        with suppress(ArgumentError), separate_refusals():
+            trace.reads.see(_ANY_TENSOR)
+            return
+    raise refusal(f"torch.{name} makes a tensor among NumPy's arrays; convert them before the call")
+
+
 def _function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """PyTorch hands a call with a traced value back to us, and runs any other now."""
     name, trace = natives.name_of(function), current()
@@ -114,6 +129,8 @@ def _function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # A trace of PyTorch's shows any draw in its graph.
     if trace.foreign:
         return natives.run(function, args, kwargs, writes)
+    if trace.procedure and not any(x.ndim for x in values_in((*args, *kwargs.values()))):
+        _makes_a_tensor(name, ())
     if any(isinstance(x, Value) for x in structures.leaves((args, kwargs))):
         return _on_values(function, args, kwargs, writes)
     if state := trace.stores.twins.get(_GENERATOR):  # the body has seeded it
@@ -147,6 +164,7 @@ def _factory(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if trace.foreign or trace.elementwise or not trace.captures.policy.has_effects:
         return _function(function, args, kwargs)
     args, kwargs = natives.plain_arguments(args, kwargs)
+    _makes_a_tensor(name, ())
     if name in _FACTORIES[:3] and args and not isinstance(args[0], Sequence):
         args = (args,)
     return registry.METHODS["torch"].call("zeros" if name == "empty" else name, args, kwargs)
@@ -161,6 +179,7 @@ def _as_tensor(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     options = dict(zip(("dtype", "device"), args[1:], strict=False)) | kwargs
     if not args or name == "from_numpy" or options.keys() - {"dtype", "device"}:
         raise refusal(f"on traced values, torch.{name} is not supported with these arguments")
+    _makes_a_tensor(name, args)
     with trace.following(TORCH):
         x = lift(args[0])
         if name != "tensor" and x is args[0] and not x.weak:

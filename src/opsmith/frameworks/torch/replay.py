@@ -74,6 +74,9 @@ class TorchReplay(Replay):
     def detached(self, x: torch.Tensor) -> torch.Tensor:
         return x.detach()
 
+    def untracked(self, x: torch.Tensor) -> torch.Tensor:
+        return x.detach() if tensors.adapter.is_plain([x]) else x  # which may have a tangent
+
     def indexed(self, x: torch.Tensor, pairs: Sequence[tuple[int, Any]]) -> torch.Tensor:
         for axis, index in reversed(pairs):
             at = index if isinstance(index, int) else self.integer(index)

@@ -17,7 +17,7 @@ from opsmith.frontend.tracing.size_calls import on_sizes
 from opsmith.frontend.tracing.spelling import operated
 from opsmith.frontend.tracing.trace import current, located
 from opsmith.frontend.tracing.trace_state import Wide
-from opsmith.frontend.tracing.value import Value, apply, has_values, lift
+from opsmith.frontend.tracing.value import Value, apply, has_values, in_dialect, lift
 from opsmith.ir import dtypes
 from opsmith.ir.dtypes import DType
 from opsmith.ir.primitives import Rule
@@ -28,6 +28,8 @@ def _number(x: Any, dtype: DType) -> Value:
     x, trace = lift(x), current()
     if x.ndim and not trace.elementwise:
         raise TraceError(located("only a scalar can become a Python number; use .astype"))
+    if trace.dialect and x.type.kind.replace("u", "i") == dtype.kind:
+        return Value(x.node, x.weak)
     if dtype.is_integer and x.type.kind == "f":
         return _whole(fn.trunc, x)
     node = convert(x, x.type if x.type is dtypes.UINT64 and dtype.is_integer else dtype)
@@ -51,19 +53,23 @@ def _whole(rounding: Callable[[Value], Value], x: Value) -> Value:
         )
     rounded = rounding(x).node
     node = convert(Value(rounded), dtypes.INT64)
+    if trace.dialect:
+        return Value(node)
     trace.numbers.wide[node] = Wide(trace.detached(rounded), math.inf, is_exact=True)
     return Value(node, weak=True)
 
 
 def _round(x: Value, ndigits: int | None = None) -> Value:
-    if ndigits is not None and lift(x).weak and current().procedure:  # Python's is exact
+    if ndigits is not None and lift(x).weak and current().procedure and not current().dialect:
+        # Python's is exact.
         return FUNCTIONS["call_outside"](round, (x, ndigits), {})  # type: ignore[no-any-return]
     return _whole(fn.rint, x) if ndigits is None else fn.round(x, ndigits)
 
 
 def _complex(real: Any, imag: Any = None) -> Value:
-    if current().records_statements:
+    if current().records_statements and not current().dialect:
         real, imag = (x if x is None else python_number(lift(x)) for x in (real, imag))
+    real, imag = (x if x is None else in_dialect(x) for x in (real, imag))
     if imag is None:
         return promoted(Rule.COMMON, real, 0j)[0]
     a, b, _ = promoted(Rule.COMMON, real, imag, 0j)
@@ -90,6 +96,7 @@ def extreme(original: Callable[..., Any], items: Sequence[Any]) -> Any:
             if is_better.node.number is not None:
                 return item if is_better.node.number else best
             return FUNCTIONS["chosen"](is_better.node, item, best)
+        best, item = in_dialect(best), in_dialect(item)
         is_better = item < best if original is min else item > best
         is_branch = not (current().elementwise or is_better.ndim or is_better.weak)
         return (FUNCTIONS["picked"] if is_branch else where)(is_better, item, best)
@@ -104,7 +111,7 @@ def _real(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         values, trace = list(map(lift, args)), current()
         whole = trace.elementwise or any(x.ndim for x in values)
         kept = [x if whole and x.type.kind == "f" else _number(x, dtypes.FLOAT64) for x in values]
-        result = function(*kept)
+        result = function(*map(in_dialect, kept))
         if raises_as_python() and isinstance(result, Value) and result.type.kind == "f":
             _raise_as_python(name, function, [astype(x, dtypes.FLOAT64) for x in kept])
         return result

@@ -114,6 +114,8 @@ def _fitted(value: Value, shape: sizes.Shape) -> Value:
 def _stored_as(given: Any, dtype: DType) -> Value:
     """NumPy casts an array, but takes a scalar into signed integers through Python's `int`."""
     trace, value = current(), lift(given)
+    if trace.dialect:
+        return astype(Value(value.node), dtype)
     if value.has_two_types:
         return FUNCTIONS["for_each_type"](lambda x: _stored_as(x, dtype), [value])  # type: ignore[no-any-return]
     if value.weak and value.type.kind == "c" and dtype.kind in "iuf":
@@ -279,7 +281,8 @@ _COMBINED = ("multiply", "minimum", "maximum")
 def _can_store(result: Value, target: Value) -> bool:
     promotion = current().promotion
     own = promotion.common([result, target]) if result.weak else result.type
-    return promotion.can_store(own, target.type)
+    is_whole = bool(current().dialect) and own.is_integer and target.type.is_integer
+    return is_whole or promotion.can_store(own, target.type)
 
 
 def _refuse_cast(result: Value, target: Value) -> None:

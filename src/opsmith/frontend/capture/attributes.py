@@ -16,7 +16,7 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture import calls, members, natives, outside, questions, structures
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.lookups import NATIVE_METHODS, class_member, field, namespace_of
-from opsmith.frontend.capture.standins import Held, Range, StandIn
+from opsmith.frontend.capture.standins import Container, Held, Range, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
 from opsmith.frontend.tracing.trace import located, refusal
@@ -169,6 +169,8 @@ def attribute(thing: Any, name: str, is_called: bool = False) -> Any:
     if isinstance(thing, StandIn):
         if name == "__class__":
             return thing.stands_for
+        if isinstance(thing, Container):
+            return thing.method(name)
         if isinstance(thing, Held):
             return outside.member(thing, name)
         is_own = isinstance(thing, Range) and name in ("start", "stop", "step")

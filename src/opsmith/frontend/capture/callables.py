@@ -12,6 +12,7 @@ from opsmith.errors import NeedsProcedure, TraceError, Undecidable, separate_ref
 from opsmith.frontend import frames
 from opsmith.frontend.capture import (
     attributes,
+    growing,
     instrument,
     lookups,
     natives,
@@ -28,6 +29,7 @@ from opsmith.frontend.capture.table import METHODS, Handler, Kind, kind_of
 from opsmith.frontend.frames import is_ours
 from opsmith.frontend.staging import control, rewriting
 from opsmith.frontend.staging.branches import explore, merged
+from opsmith.frontend.staging.lessons import or_in_memory
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.special_values import Member
 from opsmith.frontend.tracing.trace import located, refusal
@@ -57,6 +59,8 @@ def traceable(
     """A copy that can run on traced values, for a call with `count` positional arguments, and
     whether its branches and loops were rewritten."""
     trace = current()
+    if trace.dialect:
+        trace.dialect.enter(function)
     path = trace.reads.path_of(function) or Path.root(function, function.__name__)
     code = function.__code__
     if not is_root:  # a notebook may reload its code, and a call may bring another closure
@@ -68,7 +72,7 @@ def traceable(
     is_staged = bool(trace.procedure) or _has_jumps(code)
     staged = rewriting.staged(code, code.co_filename) if is_staged else None
     scope = variables.Scope(function, control.NAMES)
-    own = instrument.instrumented(staged or code, code.co_filename)
+    own = instrument.instrumented(staged or code, code.co_filename, bool(trace.dialect))
     copy = FunctionType(own, scope, function.__name__, None, variables.closure(function, path))
     if count < code.co_argcount and function.__defaults__:
         copy.__defaults__ = trace.reads.see(path.attribute("__defaults__"))
@@ -166,7 +170,8 @@ def native_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return call(attributes.method(args[0], method.__name__), *args[1:], **kwargs)
     handler = _handler_of_method(method, args[0]) if args else natives.as_it_is
     assert handler
-    return handler(method, args, kwargs)
+    with or_in_memory(current().effects.site_of(args[0]) if args else None):
+        return handler(method, args, kwargs)
 
 
 def bound_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -179,7 +184,8 @@ def bound_method(method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         and not isinstance(owner, Value)
         and (handler := _handler_of_method(function, owner))
     ):
-        return handler(function, (owner, *args), kwargs)
+        with or_in_memory(current().effects.site_of(owner)):
+            return handler(function, (owner, *args), kwargs)
     return call(function, owner, *args, **kwargs)
 
 
@@ -235,6 +241,8 @@ def construct(cls: type, args: Any, kwargs: dict[str, Any]) -> Any:
         return METHODS.get((kind, "__new__"), natives.refused)(cls, args, kwargs)
     if type(own := lookups.class_member(type(cls), "__call__")) is FunctionType:
         return call(own, cls, *args, **kwargs)
+    if cls in (list, dict, set) and len(args) < 2 and not kwargs:
+        return growing.made(cls, partial(instantiate, cls, args, kwargs), (*args, ())[0])
     return instantiate(cls, args, kwargs)
 
 

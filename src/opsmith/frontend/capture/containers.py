@@ -21,10 +21,12 @@ from opsmith.frontend.capture import (
     structures,
 )
 from opsmith.frontend.capture.guards import ABSENT, Path
-from opsmith.frontend.capture.standins import Flat, StandIn
+from opsmith.frontend.capture.standins import Container, Flat, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.stores import WHOLE
 from opsmith.frontend.capture.table import Handler, Kind, kind_of
+from opsmith.frontend.staging.lessons import or_in_memory
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.trace import located, refusal
 from opsmith.frontend.tracing.value import Value
 
@@ -126,7 +128,11 @@ def method(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(own, type | type(owner)):  # the copy of a view is a list or a dict
             function = getattr(type(own), name, function)
         is_moving = name in _MOVING or name in _OF_MAPPINGS or isinstance(own, set | frozenset)
-        return natives.as_it_is(function, (own if is_moving else natives.plain(own), *rest), kwargs)
+        run = partial(
+            natives.as_it_is, function, (own if is_moving else natives.plain(own), *rest), kwargs
+        )
+        is_copy = name == "copy" and type(own) in (list, dict, set)
+        return FUNCTIONS["made"](type(own), run) if is_copy else run()
     if path is None:
         trace.effects.touch(owner)
         return natives.as_it_is(function, (owner, *rest), kwargs)
@@ -253,7 +259,8 @@ def of_sequence(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     ):
         if (found := trace.stores.read(path, at, path.item(at))) is not ABSENT:
             return found
-    return natives.as_it_is(function, (natives.opened(owner), key), {})
+    run = partial(natives.as_it_is, function, (natives.opened(owner), key), {})
+    return FUNCTIONS["made"](list, run) if type(owner) is list and type(key) is slice else run()
 
 
 def store(function: Any, args: Any, kwargs: dict[str, Any], is_update: bool = False) -> Any:
@@ -287,7 +294,11 @@ def store_item(is_update: bool, value: Any, thing: Any, key: Any) -> None:
         and not lookups.overrides(thing, "__setitem__")
         and not isinstance(thing, tuple)
     ):
-        store(lookups.class_member(type(thing), "__setitem__"), (thing, key, value), {}, is_update)
+        own = lookups.class_member(type(thing), "__setitem__")
+        with or_in_memory(current().effects.site_of(thing)):
+            store(own, (thing, key, value), {}, is_update)
+    elif isinstance(thing, Container):
+        calls.call(thing.method("__setitem__"), key, value)
     elif isinstance(thing, StandIn):
         raise refusal(f"this {thing.stands_for.__name__} cannot be changed here")
     elif special_methods.special(thing, "__setitem__", key, value) is ABSENT:

@@ -14,6 +14,7 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture import structures
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.table import Kind, kind_of
+from opsmith.frontend.staging.lessons import Site, wanting
 from opsmith.frontend.tracing.trace import Frozen, located, refusal
 from opsmith.frontend.tracing.value import Value
 
@@ -55,7 +56,16 @@ class Effects:
         self._sealed: dict[int, Any] = {}
         self._spoiled: dict[int, Any] = {}  # iterators, each with the join after which it is
         self._unchanged: list[tuple[Any, Callable[[Any], Any], Any, str]] = []
+        self._sites: dict[int, tuple[Any, Site]] = {}
         self.changes = 0
+
+    def site_of(self, thing: Any) -> Site | None:
+        """For a list, a dict or a set that a procedure could have made in memory instead."""
+        return self._sites.get(id(thing), (None, None))[1]
+
+    def made_at(self, site: Site, thing: Any) -> Any:
+        self._sites[id(thing)] = thing, site
+        return self.born(thing)
 
     def now(self) -> int:
         return next(self._clock)
@@ -146,12 +156,11 @@ class Effects:
         if is_refused or any(x.is_strict for x in crossed):
             name = name or frames.name_of(thing)
             what = f"`{name}`" if name else f"this {type(thing).__name__}"
-            raise NeedsProcedure(
-                located(
-                    f"{what} changes under a loop or a branch that only goes its way as the "
-                    "function runs. Use an array or a plain variable in its place"
-                )
+            problem = (
+                f"{what} changes under a loop or a branch that only goes its way as the function "
+                "runs. Use an array or a plain variable in its place"
             )
+            raise wanting(self.site_of(thing), NeedsProcedure(located(problem)))
         self.changes += bool(crossed)
         for barrier in crossed:
             barrier.is_broken = True

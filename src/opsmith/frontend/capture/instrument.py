@@ -119,15 +119,18 @@ def _nulls(code: CodeType, originals: list[Original]) -> dict[int, tuple[bool, .
 
 class _Instrumenter:
     """`captured` names the variables whose cells were there before the trace, and `enclosing` those
-    that belong to a function round the user's."""
+    that belong to a function round the user's. In a dialect, `owner` names the user's function."""
 
-    def __init__(self, code: CodeType, captured: frozenset[str], enclosing: frozenset[str]) -> None:
+    def __init__(
+        self, code: CodeType, captured: frozenset[str], enclosing: frozenset[str], owner: str | None
+    ) -> None:
         self.code, self.originals = code, decode(code)
+        self.owner = owner if is_block(code) else owner and code.co_name
         self.captured = captured.intersection(code.co_freevars) - {"__class__"}
         free = frozenset(code.co_freevars)
         self.enclosing = enclosing & free if is_block(code) else free
         self.constants = [
-            _Instrumenter(x, self.captured, self.enclosing).result()
+            _Instrumenter(x, self.captured, self.enclosing, self.owner).result()
             if isinstance(x, CodeType)
             else x
             for x in code.co_consts
@@ -137,7 +140,8 @@ class _Instrumenter:
 
     def result(self) -> CodeType:
         for k, original in enumerate(self.originals):
-            original.replacement = list(self._replacement(k, original.instruction))
+            x = original.instruction
+            original.replacement = [*self._before_store(x), *self._replacement(k, x)]
         code, constants = self.code, tuple(self.constants)
         return assemble(
             code, self.originals, co_consts=constants, co_stacksize=code.co_stacksize + 3
@@ -160,6 +164,11 @@ class _Instrumenter:
         return last.name == "BINARY_OP" and len(protocols.BINARY) <= last.arg < 2 * len(
             protocols.BINARY
         )
+
+    def _before_store(self, x: Instruction) -> list[Instruction]:
+        if not self.owner or x.name not in ("STORE_FAST", "STORE_DEREF"):
+            return []
+        return self._hook(1, variables.assigned, self.owner, self.locals[x.arg])
 
     def _before_call(self, k: int) -> Iterator[Instruction]:
         if self.originals[k - 1].instruction.name in _CALLS[:2]:
@@ -272,6 +281,7 @@ class _Instrumenter:
 
 
 @lru_cache(maxsize=1024)
-def instrumented(code: CodeType, filename: str) -> CodeType:
+def instrumented(code: CodeType, filename: str, in_dialect: bool = False) -> CodeType:
     """The file's name is part of the key, since code from two files may compare equal."""
-    return _Instrumenter(code, frozenset(code.co_freevars), frozenset()).result()
+    owner = code.co_name if in_dialect else None
+    return _Instrumenter(code, frozenset(code.co_freevars), frozenset(), owner).result()

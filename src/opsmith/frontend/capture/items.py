@@ -20,12 +20,14 @@ from opsmith.frontend.capture import (
 )
 from opsmith.frontend.capture.guards import ABSENT, ARGUMENTS
 from opsmith.frontend.capture.iteration import iterated
-from opsmith.frontend.capture.standins import Flat, Held, StandIn
+from opsmith.frontend.capture.standins import Container, Flat, Held, Range, StandIn, TableView
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
-from opsmith.frontend.staging import control
+from opsmith.frontend.staging import control, sequences
+from opsmith.frontend.staging.rewriting import PREFIX
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.trace import located, refusal
-from opsmith.frontend.tracing.value import Value, apply
+from opsmith.frontend.tracing.value import Value, apply, from_dim
 
 
 def as_index(key: Any) -> Any:
@@ -40,6 +42,8 @@ def as_index(key: Any) -> Any:
 def item(thing: Any, key: Any) -> Any:
     if isinstance(thing, Value | Flat | tables.Row):
         return frames.on_behalf(operator.getitem, thing, as_index(key))
+    if isinstance(thing, Container):
+        return calls.call(thing.method("__getitem__"), key)
     if isinstance(thing, Held):
         return natives.pure(operator.getitem, (thing, key), {})
     if isinstance(thing, StandIn):
@@ -61,7 +65,9 @@ def item(thing: Any, key: Any) -> Any:
 
 
 def delete(thing: Any, key: Any) -> None:
-    if (
+    if isinstance(thing, Container):
+        calls.call(thing.method("__delitem__"), key)
+    elif (
         isinstance(thing, Value | StandIn)
         or special_methods.special(thing, "__delitem__", key) is ABSENT
     ):
@@ -76,6 +82,12 @@ def length(thing: Any) -> Any:
             return frames.on_behalf(len, thing)
         trace.strategy.gave_length = True
         return thing.shape[0]
+    if isinstance(thing, Container):
+        return calls.call(thing.method("__len__"))
+    if isinstance(thing, Range | TableView) and trace.procedure:
+        items = sequences.items_of(thing)
+        assert items
+        return from_dim(trace.shapes.positive_part(items.count))
     if isinstance(thing, Held):
         return natives.pure(len, (thing,), {})
     if isinstance(thing, StandIn):
@@ -162,6 +174,11 @@ def is_among(thing: Any, others: Iterator[Any]) -> Any:
 
 
 def is_in(thing: Any, container: Any) -> Any:
+    if isinstance(container, TableView):
+        is_keys = container.part == 0
+        container = container.table if is_keys else calls.call(list, container)
+    if isinstance(container, Container):
+        return control.truth(calls.call(container.method("__contains__"), thing))
     if isinstance(container, Value) and lookups.class_of(container) is not tuple:
         return control.truth(apply("any", protocols.compare("eq", container, thing)))
     if not isinstance(container, Value | StandIn) and not (
@@ -175,3 +192,17 @@ def is_in(thing: Any, container: Any) -> Any:
             (thing >= own.start) & (thing < own.stop) & ((thing - own.start) % own.step == 0)
         )
     return is_among(thing, iterated(container))
+
+
+def display(base: Any, *parts: Any) -> Any:
+    """What brackets or braces make. A dict's parts are pairs."""
+
+    def make() -> Any:
+        if base is list:
+            return calls.born(list(parts))
+        return literal(base is dict, *(sum(parts, ()) if base is dict else parts))
+
+    return FUNCTIONS["made"](base, make, parts)
+
+
+control.NAMES[f"{PREFIX}display"] = display

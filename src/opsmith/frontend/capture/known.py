@@ -34,6 +34,7 @@ from opsmith.frontend.capture import (
     containers,
     contexts,
     draws,
+    growing,
     items,
     iteration,
     locks,
@@ -173,7 +174,7 @@ for _cls in (tuple, list, dict, set, frozenset, collections.deque, types.Mapping
 
 # Functions.
 
-functions(as_it_is, *filter(callable, control.NAMES.values()))
+functions(as_it_is, *(x for x in control.NAMES.values() if x not in (list, dict, set)))
 functions(pure, *members(builtins, "bin chr hex oct ord bytes"))
 functions(
     pure,
@@ -206,10 +207,11 @@ functions(
 )
 functions(as_it_is, builtins.__build_class__, abc.get_cache_token)
 functions(
-    containers.changes_first, *members(heapq, "heapify heappush heappop heapreplace heappushpop")
+    growing.on_lists(containers.changes_first),
+    *members(heapq, "heapify heappush heappop heapreplace heappushpop"),
 )
-functions(containers.changes_first, *members(bisect, "insort_left insort_right"))
-functions(pure, *members(bisect, "bisect_left bisect_right"))
+functions(growing.on_lists(containers.changes_first), *members(bisect, "insort_left insort_right"))
+functions(growing.on_lists(pure), *members(bisect, "bisect_left bisect_right"))
 functions(containers.count_elements, *members(collections, "_count_elements"))
 functions(pure, threading.Lock, threading.RLock)
 functions(pure, collections.namedtuple, typing.get_origin, typing.get_args)

@@ -24,12 +24,10 @@ from opsmith.frontend.capture.table import (
     Kind,
     classes,
     functions,
-    instances,
     members,
     unless_listed,
     when_imported,
 )
-from opsmith.frontend.staging import sequences
 from opsmith.frontend.tracing.value import Value, apply
 
 # NumPy. Its functions are pure, but for these, which reach files, settings or raw memory.
@@ -263,12 +261,3 @@ def _trees(module: ModuleType) -> None:
         lambda own, *given: natives.run(own, *natives.plain_arguments(*given)),
         *members(module, names),
     )
-
-
-@when_imported("numba")
-def _numba(module: ModuleType) -> None:
-    instances(
-        numpy_rules.numba_function, module.core.dispatcher.Dispatcher, module.np.ufunc.dufunc.DUFunc
-    )
-    functions(rule(rules.new_range), module.prange)
-    sequences.PARALLEL.append(module.prange)

@@ -59,8 +59,8 @@ def class_of(thing: Any) -> type:
         if (foreign := current().foreign) and type(thing) is foreign.tensor_class:
             return current().reads.class_of(thing) or foreign.stands_for
         return current().reads.class_of(thing) or type(thing)
-    if thing.has_two_types:
-        raise refusal("the type of this number depends on the path that the function takes")
+    if thing.has_two_types or thing.may_be_none:
+        raise refusal("the type of this value depends on the path that the function takes")
     if isinstance(thing, Extreme | Member):
         return thing.cls if isinstance(thing, Member) else tuple
     return current().reads.class_of(thing) or callers.real_type(

@@ -23,11 +23,12 @@ from opsmith.frontend.capture import (
 )
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.reads import dtype_of
-from opsmith.frontend.capture.standins import Held, Reading, StandIn
+from opsmith.frontend.capture.standins import Container, Held, Reading, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, is_listed, kind_of
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.memory import graph_limit
 from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.trace import Frozen, located, refusal
 from opsmith.frontend.tracing.value import Value, lift
@@ -65,6 +66,8 @@ def plain(thing: Any, is_lenient: bool = False, keeps_objects: bool = False) -> 
     if type(thing) in SIMPLE or isinstance(thing, Value | Held | type):
         return thing
     trace, kind = current(), kind_of(type(thing))
+    if isinstance(thing, Container):
+        return FUNCTIONS["as_array"](thing)
     if isinstance(thing, StandIn):
         return plain(thing.concrete(), is_lenient)
     if kind in _AS_THEY_ARE or is_listed(thing):
@@ -134,6 +137,8 @@ def lasting(thing: Any, path: Path) -> Any:
         return operator.index(thing)
     is_local = type(thing) is FunctionType and trace.effects.is_local(thing)
     if isinstance(thing, Value | Iterator) or is_local or (trace.foreign and framework_of(thing)):
+        if trace.captures.policy.has_effects:
+            raise refusal(f"a function that keeps a value in `{path}` {graph_limit()}. Return it")
         raise refusal(
             f"this keeps a value of the trace in `{path}`, but a body runs once. Return it, "
             "or use @ops.jit"
@@ -179,6 +184,7 @@ def traced_array(x: Any, is_constant: bool = False) -> Any:
         value.place.memory.argument = "a captured array"
     elif value.place:
         value.place.memory.is_writable = type(x) is not np.ndarray or x.flags.writeable
+        value.place.memory.is_numpys = type(x) is np.ndarray and bool(current().procedure)
     return value
 
 

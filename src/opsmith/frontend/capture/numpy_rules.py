@@ -1,4 +1,4 @@
-"""How calls of NumPy, SciPy and Numba reach the traced functions, or Python."""
+"""How calls of NumPy and SciPy reach the traced functions, or Python."""
 
 import inspect
 import re
@@ -23,12 +23,12 @@ from opsmith.frontend.capture import (
 from opsmith.frontend.capture.guards import ABSENT
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
+from opsmith.frontend.registry import TENSOR_FRAMEWORKS
 from opsmith.frontend.staging.joins import Unreachable
-from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.placing import handed_over
-from opsmith.frontend.tracing.trace import located, refusal
+from opsmith.frontend.tracing.trace import refusal
 from opsmith.frontend.tracing.value import Value, apply, lift, values_in
-from opsmith.ir import dtypes
 
 _SEEDS = frozenset(("rng", "seed", "random_state"))
 # The methods of a library's objects that change them, and those that reach the world outside.
@@ -48,7 +48,7 @@ def _values(args: Any, kwargs: dict[str, Any]) -> list[Value]:
 
 
 def _as_numpys(result: Any) -> Any:
-    """Beside JAX's arrays, these are NumPy's, which `+=` changes in place."""
+    """Beside another framework's arrays, these are NumPy's, and keep its rules."""
     for x in values_in([result]):
         if x.place and not x.place.memory.argument:
             x.place.memory.is_numpys = True
@@ -68,6 +68,8 @@ def function(own: Any, args: Any, kwargs: dict[str, Any], method: str = "") -> A
         or (has_objects and trace.procedure)
         or (are_sizes and trace.strategy.fixes_lengths)
     ):
+        if trace.dialect and values and not (method or has_objects):
+            return trace.dialect.called(own.__name__, args, lambda x: natives.pure(own, x, kwargs))
         return natives.pure(whole, args, kwargs)
     result = call_library(own, args, kwargs, method)
     return _as_numpys(result) if own.__name__.endswith(("_like", "copy")) else result
@@ -97,6 +99,15 @@ def makes_values(things: Any) -> bool:
     return any(not (x.is_size and trace.strategy.fixes_lengths) for x in values)
 
 
+def _apart_from_tensors(result: Any, given: list[Any]) -> Any:
+    """NumPy's view of a tensor follows other rules than that does, and so needs its own memory."""
+    memory = result.place.memory if isinstance(result, Value) and result.place else None
+    if not memory or memory.is_numpys or callers.framework() not in TENSOR_FRAMEWORKS:
+        return result
+    is_view = any(x.place and x.place.memory is memory for x in values_in(given))
+    return handed_over(Value(result.node), result) if is_view else result
+
+
 def creator(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = natives.plain_arguments(args, kwargs, keeps_objects=True)
     leaves = list(structures.leaves((args, kwargs)))
@@ -106,7 +117,7 @@ def creator(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not current().procedure and current().strategy.creates_values:
             return natives.traced_array(natives.pure(own, args, kwargs))
     if is_numeric and makes_values((args, kwargs)):
-        return _as_numpys(call_library(own, args, kwargs))
+        return _as_numpys(_apart_from_tensors(call_library(own, args, kwargs), leaves))
     return natives.pure(own, args, kwargs)
 
 
@@ -223,64 +234,3 @@ def vectorized(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return outside.later(
         run, (pyfunc, *args), {}, trials.tried(example, run.__name__, (None, *args), {})
     )
-
-
-def _as_numba(name: str, a: Any, b: Any) -> tuple[Any, Any]:
-    """Numba gives a Python number 64 bits, and widens an integer before any arithmetic."""
-    if not any(isinstance(x, Value) and not x.weak for x in (a, b)):
-        return a, b
-    if not all(isinstance(x, Value | int | float | complex | np.generic) for x in (a, b)):
-        return a, b
-    values = [lift(a), lift(b)]
-    if all(x.type.kind == "b" for x in values) and name in ("and", "or", "xor"):
-        return a, b
-    if name == "pow" and values[0].type.kind in "fc" and values[1].type.is_integer:
-        return a, b
-    is_scalar = not any(x.ndim for x in values)
-    is_unsigned = all(x.type.kind == "u" for x in values)
-
-    def typed(x: Value) -> Any:
-        if is_scalar and all(y.type.kind in "biu" for y in values):
-            return apply("astype", x, dtypes.UINT64 if is_unsigned else dtypes.INT64)
-        return Value(x.node) if x.weak else x
-
-    if is_scalar and name in ("truediv", "floordiv", "mod"):
-        current().check((values[1] == 0).node, ZeroDivisionError, located("division by zero"))
-    return typed(values[0]), typed(values[1])
-
-
-def numba_function(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """What Numba has decorated keeps Numba's types."""
-    trace = current()
-    trace.reads.pin(own)
-    inner = trace.reads.adopt(getattr(own, "_dispatcher", own).py_func, own.__name__)
-    before, trace.python.typing = trace.python.typing, _as_numba
-    try:
-        if hasattr(own, "ufunc"):
-            return _numba_ufunc(own, inner, *natives.plain_arguments(args, kwargs))
-        result = calls.call(inner, *args, **kwargs)
-    finally:
-        trace.python.typing = before
-    return (
-        result
-        if before is _as_numba or trace.elementwise
-        else structures.with_leaves(result, _boxed)
-    )
-
-
-def _boxed(x: Any) -> Any:
-    """Numba hands Python its own kind of number."""
-    is_scalar = isinstance(x, Value) and not (x.ndim or x.place or x.weak)
-    return FUNCTIONS["python_number"](x) if is_scalar else x
-
-
-def _numba_ufunc(own: Any, inner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if kwargs or len(args) != own.nin:
-        raise refusal(f"{own.__name__} takes only its operands here")
-    values, trace, result_type = list(map(lift, args)), current(), None
-    if own._frozen:  # noqa: SLF001  # it has only the signatures that it was given
-        *types, result_type = own.ufunc.resolve_dtypes((*(x.dtype for x in values), None))
-        values = [x.astype(dtype) for x, dtype in zip(values, types, strict=True)]
-    result = FUNCTIONS["run_body"](inner, values, {}, False, True)
-    result = result if result_type is None else result.astype(result_type)
-    return handed_over(Value(trace.expand(result.node, *(x.node for x in values))))

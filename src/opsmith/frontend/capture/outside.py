@@ -172,15 +172,17 @@ def later(
     kwargs: dict[str, Any],
     trial: trials.Trial | None,
     raises: bool = False,
+    copies: bool = False,
 ) -> Any:
-    """Without a trial, its result is not used."""
+    """Without a trial, its result is not used. One that `copies` is ours: it keeps none of its
+    arguments, and gets the caller's own objects."""
     trace, name = current(), natives.name_of(function)
-    is_kept = not (trial or raises or function is print)
+    is_kept = not (trial or raises or copies or function is print)
     if not trace.procedure:
         raise refusal(f"{name} cannot be used here")
     recorder, passed = (
         trace.procedure,
-        passing.Passed((args, kwargs), trial is not None, is_kept),
+        passing.Passed((args, kwargs), trial is not None and not copies, is_kept),
     )
     _refuse_unknown_order(name, args, kwargs, passed.values)
     if trial or raises:

@@ -7,21 +7,25 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from opsmith.errors import NeedsProcedure
 from opsmith.frontend.capture import natives, structures
 from opsmith.frontend.capture.guards import Path
-from opsmith.frontend.capture.standins import Deferred, Held, Range, StandIn
+from opsmith.frontend.capture.standins import Container, Deferred, Held, Range, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, is_listed, kind_of
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.staging.unions import Either
 from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.conversion import refuse_wide
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.lineage import How, Lineage, lineage_of
 from opsmith.frontend.tracing.memory import Memory
 from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.replay import replay_for
 from opsmith.frontend.tracing.special_values import Extreme, Member
-from opsmith.frontend.tracing.trace import Frozen, refusal
+from opsmith.frontend.tracing.trace import Frozen, located, refusal
 from opsmith.frontend.tracing.value import Value, from_dim, lift
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Part
@@ -66,6 +70,12 @@ def _array(index: int, converts: bool, operands: list[Any], context: Context) ->
     if context.convert and converts:  # once, for it may be handed over twice, or have views
         operands[index] = context.convert(operands[index])
     return operands[index]
+
+
+def _read_only(build: Builder, *given: Any) -> Any:
+    if isinstance(view := build(*given), np.ndarray):
+        view.flags.writeable = False
+    return view
 
 
 def _derived(framework: str, how: int, has_gradient: bool, parts: Builder, *given: Any) -> Any:
@@ -179,6 +189,9 @@ class Passed:
 
     def _value(self, x: Value) -> Builder:
         self.is_constant = False
+        if x.may_be_none:
+            own: Any = x
+            return partial(_either, *map(self._builder, (own.is_none(), None, own.given())))
         if isinstance(x, Either):
             return partial(_either, *map(self._builder, (Value(x.is_first, weak=True), *x.options)))
         if x.place and not (current().procedure or x.place.steps or x.place.lineage):
@@ -204,7 +217,12 @@ class Passed:
         self.outline.append((Value, x.weak))
         if x.weak:
             return partial(_number, index, x.cls if isinstance(x, Member) else None)
-        return partial(_array, index, not self._is_for_pure)
+        build = partial(_array, index, not self._is_for_pure)
+        return (
+            partial(_read_only, build)
+            if x.place and x.place.steps and not x.place.is_writable
+            else build
+        )
 
     def _is_shared(self, x: Value) -> bool:
         """Whether Python may reach what it comes from by another way."""
@@ -224,6 +242,10 @@ class Passed:
             return self._builder(thing.pair())
         if isinstance(thing, Value):
             return self._value(thing)
+        if isinstance(thing, Container) and thing.header.may_be_none:
+            raise refusal(
+                "Python cannot be handed what is a container on one path, and None on another"
+            )
         if isinstance(thing, _Fixed):
             return partial(_constant, thing.function)
         if isinstance(thing, StandIn):
@@ -273,6 +295,14 @@ class Passed:
         self.is_constant = False
         if isinstance(thing, Held):
             return partial(_held, thing.slot)
+        if isinstance(thing, Container):
+            if self._is_kept:
+                raise NeedsProcedure(
+                    located(
+                        f"Python cannot keep {thing} that changes as the function runs; return it"
+                    )
+                )
+            return self._builder(FUNCTIONS["for_python"](thing))
         if not isinstance(thing, Deferred | Range):
             raise refusal(f"Python cannot be handed this {thing.stands_for.__name__}")
         call = (

@@ -14,7 +14,7 @@ from opsmith.frontend.capture import attributes, calls, lookups, natives, questi
 from opsmith.frontend.capture.guards import ABSENT, Test
 from opsmith.frontend.capture.lookups import overrides
 from opsmith.frontend.capture.special_methods import special, truth
-from opsmith.frontend.capture.standins import Reading, StandIn
+from opsmith.frontend.capture.standins import Container, Reading, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.staging import control
@@ -34,7 +34,12 @@ _SELF_MATCHING = (bool, bytearray, bytes, dict, float, frozenset, int, list, set
 def unary(name: str, thing: Any) -> Any:
     if overrides(thing, f"__{name}__"):
         return special(thing, f"__{name}__")
-    return _natively(getattr(operator, f"__{name}__"), thing)
+    return _natively(getattr(operator, f"__{name}__"), *_in_dialect(name, thing))
+
+
+def _in_dialect(name: str, *operands: Any) -> Sequence[Any]:
+    dialect = current().dialect
+    return dialect.constants(name, *operands) if dialect else operands
 
 
 def _natively(function: Any, *operands: Any) -> Any:
@@ -84,9 +89,16 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return text.formatting(function, (a, b), {})
     if Reading in (type(a), type(b)) and {type(a), type(b)} <= {Reading, int, float}:
         return Reading(frames.on_behalf(function, *(getattr(x, "number", x) for x in (a, b))))
-    a, b = trace.python.typing(name, a, b)
+    a, b = _in_dialect(name, a, b)
     if type(a) in SIMPLE and type(b) in SIMPLE:
         return frames.on_behalf(function, a, b)
+    if _is_containers(a, b):
+        is_first = isinstance(a, Container)
+        return (
+            calls.call(a.method(f"__{name}__"), b)
+            if is_first
+            else calls.call(b.method(f"__r{name}__"), a)
+        )
     if (found := _by_methods(a, f"__{name}__", b, f"__r{name}__")) is not NotImplemented:
         return found
     if name != "mul" and _is_unfit(a, b):
@@ -95,15 +107,35 @@ def binary(name: str, a: Any, b: Any) -> Any:
     is_count = any(isinstance(x, int) or (isinstance(x, Value) and x.weak) for x in (a, b))
     if all(sides) or (any(sides) and is_count):  # their items are only moved
         own = (natives.opened(x) if side else x for x, side in zip((a, b), sides, strict=True))
-        return natives.as_it_is(function, tuple(own), {})
+        return _moved(function, *own)
     return _natively(function, a, b)
+
+
+def _moved(function: Any, a: Any, b: Any) -> Any:
+    run = partial(natives.as_it_is, function, (a, b), {})
+    items, count = (a, b) if type(a) is list else (b, a)
+    if type(items) is list and isinstance(count, Value) and function is operator.mul:
+        return FUNCTIONS["repeated"](items, count)
+    return FUNCTIONS["made"](list, run) if type(items) is list else run()
+
+
+def _is_containers(a: Any, b: Any) -> bool:
+    """Whether the operator is that of a container in memory, and not NumPy's."""
+    if not (isinstance(a, Container) or isinstance(b, Container)):
+        return False
+    is_numpys = (
+        isinstance(x, Value) and bool(x.ndim or not (x.weak or x.type.is_integer)) for x in (a, b)
+    )
+    return not any(is_numpys)
 
 
 def update(name: str, a: Any, b: Any) -> Any:
     """`a += b` and its like."""
     function, kind = getattr(operator, f"__i{name}__"), kind_of(type(a))
     if isinstance(a, Value) and (a.ndim or a.place) and not overrides(b, f"__r{name}__"):
-        return natives.run(function, (a, natives.plain(current().python.typing(name, a, b)[1])), {})
+        return natives.run(function, (a, natives.plain(b)), {})
+    if isinstance(a, Container):
+        return calls.call(a.method(f"__i{name}__"), b)
     if kind is Kind.ARRAY:
         return natives.run(function, (natives.plain(a), natives.plain(b)), {})
     if not (type(a) in SIMPLE or isinstance(a, Value | StandIn) or kind is Kind.CONSTANT):
@@ -130,9 +162,21 @@ def _has_identity_only(thing: Any) -> bool:
 
 
 def compare(name: str, a: Any, b: Any) -> Any:
-    function = getattr(operator, name)
+    function, (a, b) = getattr(operator, name), _in_dialect(name, a, b)
+    for x, other in ((a, b), (b, a)) if name in ("eq", "ne") else ():
+        if isinstance(x, Value) and x.may_be_none:
+            unset, given = (
+                partial(compare, name, None, other),
+                partial(compare, name, x.given(), other),
+            )
+            return control.branch(x.is_none(), unset, given)
     if type(a) in SIMPLE and type(b) in SIMPLE:
         return frames.on_behalf(function, a, b)
+    if _is_containers(a, b):
+        own, other = (a, b) if isinstance(a, Container) else (b, a)
+        name = name if own is a else _MIRRORS[name]
+        found = calls.call(own.method("__eq__" if name == "ne" else f"__{name}__"), other)
+        return control.negated(found) if name == "ne" else found
     if (found := _by_methods(a, f"__{name}__", b, f"__{_MIRRORS[name]}__")) is not NotImplemented:
         return found
     if name == "ne" and (overrides(a, "__eq__") or overrides(b, "__eq__")):
@@ -223,8 +267,13 @@ def _may_be_given(x: Any, other: Any) -> bool:
 
 
 def identical(a: Any, b: Any) -> Any:
-    if a is b or a is None or b is None:
-        return a is b
+    for x, other in ((a, b), (b, a)):
+        if other is None and (own := x.header if isinstance(x, Container) else x) is not None:
+            return own.is_none() if isinstance(own, Value) and own.may_be_none else False
+    if a is b:
+        return True
+    if isinstance(a, Container) and isinstance(b, Container):
+        raise NeedsProcedure(located("which container this is depends on the path that is taken"))
     reads = current().reads
     for x, other in ((a, b), (b, a)):
         if isinstance(x, callers.SharedDType):

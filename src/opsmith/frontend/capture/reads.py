@@ -22,7 +22,7 @@ from opsmith.frontend.capture.constants import is_constant
 from opsmith.frontend.capture.guards import ABSENT, Guard, Path, Test
 from opsmith.frontend.capture.standins import StandIn
 from opsmith.frontend.capture.state import BodyTrace
-from opsmith.frontend.capture.table import Kind, is_listed, is_shortcut, kind_of
+from opsmith.frontend.capture.table import Kind, is_listed, is_shortcut, kind_of, translated
 from opsmith.frontend.capture.versions import Captures, Folding
 from opsmith.frontend.frames import is_traced, outwards
 from opsmith.frontend.registry import SNAPSHOTS, framework_of, is_on_gpu
@@ -172,7 +172,15 @@ class Reads:
             self._seen[key] = self._taken(path) or (self._classified(path, self.fetch(path)),)
         return self._seen[key][0]
 
+    def see_as_operand(self, path: Path) -> Any:
+        """For a number that would else be compiled in, as a bool is."""
+        found = self._taken(path) or (self._operand(path, self.fetch(path)),)
+        return self.see(path) if found[0] is None else found[0]
+
     def _classified(self, path: Path, thing: Any) -> Any:
+        if (own := translated(thing)) is not thing:
+            self.guard(path, Test.IS, thing)
+            return self.adopt(own, path.name)
         cls = type(thing)
         if isinstance(thing, Value | StandIn) or self.trace.effects.is_local(thing):
             return thing  # in a closure that a library has made during this trace

@@ -17,6 +17,8 @@ from opsmith.frontend.capture import (
     attributes,
     calls,
     containers,
+    entries,
+    growing,
     items,
     iteration,
     lookups,
@@ -30,15 +32,17 @@ from opsmith.frontend.capture import (
     text,
 )
 from opsmith.frontend.capture.guards import ABSENT, Path
-from opsmith.frontend.capture.standins import Range, StandIn
+from opsmith.frontend.capture.reads import is_number
+from opsmith.frontend.capture.standins import Container, Range, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Handler, Kind, kind_of
 from opsmith.frontend.staging import control, rewriting
+from opsmith.frontend.staging.lessons import or_in_memory
 from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.special_values import Extreme
 from opsmith.frontend.tracing.trace import located, refusal
-from opsmith.frontend.tracing.value import Value, has_values
+from opsmith.frontend.tracing.value import Value, has_values, in_dialect
 
 _NO_DEFAULT = object()
 
@@ -58,7 +62,12 @@ def on_numbers(own: Callable[..., Any], *methods: str) -> Handler:
         args, kwargs = natives.plain_arguments(args, kwargs)
         if has_values(args) or has_values(kwargs.values()):
             return own(*args, **kwargs)
-        return natives.pure(function, args, kwargs)
+        try:
+            return natives.pure(function, args, kwargs)
+        except (OverflowError, ValueError) as error:  # where a dialect wraps, or gives NaN
+            if is_refusal(error) or not current().dialect or not all(map(is_number, args)):
+                raise
+        return own(*map(in_dialect, args), **kwargs)
 
     return handler
 
@@ -78,6 +87,8 @@ def new_range(*bounds: Any) -> Any:
     bounds = tuple(
         index(x) if lookups.overrides(x, "__index__") else natives.plain(x) for x in bounds
     )
+    if current().dialect:  # which takes any number
+        bounds = tuple(calls.call(int, x) for x in bounds)
     is_whole = all(
         x.is_scalar_index if isinstance(x, Value) else hasattr(x, "__index__") for x in bounds
     )
@@ -262,10 +273,14 @@ def extreme(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def in_order(things: Any, /, **options: Any) -> Any:
-    own = calls.born(list(iteration.iterated(things)))
-    if current().procedure and has_values(own) and options.get("key") is None:
+    own = growing.made(list, lambda: list(iteration.iterated(things)), entries.in_any_order(things))
+    if isinstance(own, Container):
+        calls.call(own.method("sort"), **options)
+    elif current().procedure and has_values(own) and options.get("key") is None:
         return natives.pure(sorted, (own,), options)
-    containers.sort(list.sort, (own,), options)
+    else:
+        with or_in_memory(current().effects.site_of(own)):
+            containers.sort(list.sort, (calls.born(own),), options)
     return own
 
 
@@ -357,6 +372,8 @@ def copied(thing: Any, memo: dict[int, Any] | None) -> Any:
     for earlier, own in memo.values() if memo and trace.reads.is_operand(thing) else ():
         if trace.reads.is_operand(earlier) and protocols.identical(earlier, thing):
             return own
+    if isinstance(thing, Container) and memo is None:
+        return calls.call(thing.method("copy"))
     if isinstance(thing, Extreme):
         return copied(thing.pair(), memo)
     if isinstance(thing, Value):

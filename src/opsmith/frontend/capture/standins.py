@@ -9,6 +9,7 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend.capture import structures
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.primitive_calls import where
 from opsmith.frontend.tracing.trace import Frozen, current, located, refusal
@@ -52,6 +53,9 @@ class Deferred(StandIn):
     def __init__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
 
+    def concrete(self) -> Any:
+        raise NeedsProcedure(located("this is only made when the function runs"))
+
 
 class Held(StandIn):
     """An object that a procedure gets from a call of Python, such as a generator of random numbers.
@@ -63,6 +67,38 @@ class Held(StandIn):
     def concrete(self) -> Any:
         what = f"this {self.stands_for.__name__} is only made when the function runs"
         raise NeedsProcedure(located(f"{what}, so it can only be passed on, or its methods called"))
+
+
+class Container(StandIn):
+    """A list, a dict or a set that a procedure keeps in memory. `header` is a `List` of
+    native/runtime/frame.h. capture/growing.py has its methods."""
+
+    def __init__(self, base: type, site: Any, header: Value) -> None:
+        self.base, self._site, self.header = base, site, header
+
+    site = property(lambda self: self._site.root)
+    stands_for = property(lambda self: self.site.cls)
+
+    def __repr__(self) -> str:
+        return f"a {self.base.__name__}"
+
+    def concrete(self) -> Any:
+        what = f"this {self.base.__name__} is only filled when the function runs"
+        raise NeedsProcedure(located(f"{what}. Go over it in a `for`, or make an array of it"))
+
+    def method(self, name: str) -> Any:
+        return FUNCTIONS["container_method"](self, name)
+
+
+class TableView(StandIn):
+    """The keys, values or items of such a dict: one part of each entry, or with None both."""
+
+    def __init__(self, table: Container, part: int | None) -> None:
+        self.table, self.part = table, part
+        self.stands_for = type({0: {}.keys, 1: {}.values, None: {}.items}[part]())
+
+    def concrete(self) -> Any:
+        return self.table.concrete()
 
 
 class Reading(StandIn):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opsmith.frontend import frames
 from opsmith.frontend.registry import is_loaded
 from opsmith.frontend.tracing.trace import Frozen
 from opsmith.frontend.tracing.value import Value
@@ -37,6 +38,8 @@ SIMPLE = frozenset((int, float, complex, bool, str, bytes, range, type(None), ty
 _callables: dict[int, tuple[Any, Handler]] = {}
 _instances: dict[type, Handler] = {}
 _kinds: dict[type, Kind] = {}
+_translations: dict[type, Callable[[Any], Any]] = {}
+_substitutes: dict[int, tuple[Any, Any]] = {}
 _families: dict[type, Kind] = {}
 # These have many entries, all for their own objects, which wait until a body meets one of those.
 _LARGE = "scipy", "pandas"
@@ -69,6 +72,29 @@ def instances(handler: Handler, *classes: type) -> None:
 
 def classes(kind: Kind, *listed: type, subclasses: bool = False) -> None:
     (_families if subclasses else _kinds).update(dict.fromkeys(listed, kind))
+
+
+def translations(translate: Callable[[Any], Any], *listed: type) -> None:
+    """A body gets an object of ours in place of each instance of these, or of their subclasses."""
+    _translations.update(dict.fromkeys(listed, translate))
+
+
+def substitute(theirs: Any, ours: Any) -> None:
+    """Likewise for one object."""
+    _substitutes[id(theirs)] = theirs, ours
+
+
+def translated(thing: Any) -> Any:
+    _load(())
+    if id(thing) in _substitutes:
+        return _substitutes[id(thing)][1]
+    found = (_translations[x] for x in type(thing).__mro__ if x in _translations)
+    return next(found, lambda same: same)(thing)
+
+
+def traced_as_written(*listed: Callable[..., Any]) -> None:
+    """Functions of ours that are traced as a user's are, so that their loops become statements."""
+    frames.TRACED.update(x.__code__ for x in listed)
 
 
 def shortcuts(*listed: Callable[..., Any]) -> None:

@@ -85,3 +85,8 @@ def store(is_update: bool, value: Any, variable: Captured) -> None:
 def store_enclosing(name: str) -> None:
     """No loop or branch in the variable's own function would know of this."""
     current().effects.touch(name, name)
+
+
+def assigned(function: str, name: str, value: Any) -> Any:
+    dialect = current().dialect
+    return dialect.assigned(function, name, value) if dialect else value

@@ -18,7 +18,7 @@ from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.primitive_calls import branch
 from opsmith.frontend.tracing.special_values import subclass_of_number
 from opsmith.frontend.tracing.trace import MAX_PATHS, Frozen, Path
-from opsmith.frontend.tracing.value import Value, lift, tuple_like
+from opsmith.frontend.tracing.value import Value, in_dialect, lift, tuple_like
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Shape
 
@@ -76,6 +76,8 @@ def merge(condition: Node, yes: Any, no: Any, promotes: bool = False) -> Any:
         raise Unmergeable(condition, yes, no)
     if not isinstance(yes, Value) and type(yes) is type(no) and repr(yes) == repr(no):
         return yes
+    if current().dialect and not any(isinstance(x, Value) and x.place for x in (yes, no)):
+        yes, no, promotes = in_dialect(yes), in_dialect(no), True
     if not current().elementwise:
         a, b = lift(yes), lift(no)
         fits = promotes or a.type is b.type or a.weak or b.weak

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from opsmith.errors import NeedsProcedure, Signal, TraceError, eager
+from opsmith.errors import NeedsProcedure, NeedsRetrace, Signal, TraceError, eager
 from opsmith.frontend.array import views
-from opsmith.frontend.capture import iteration, special_methods
+from opsmith.frontend.capture import calls, iteration, special_methods
+from opsmith.frontend.capture.standins import Container
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.staging import merging, sequences
@@ -26,14 +27,16 @@ from opsmith.frontend.staging.joins import (
     assign,
     region,
 )
+from opsmith.frontend.staging.lessons import Unstorable
 from opsmith.frontend.staging.phis import Mismatch, phi_for
+from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.staging.rewriting import PREFIX
 from opsmith.frontend.staging.unions import Absorbed, pythons_part
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.memory import serials
 from opsmith.frontend.tracing.trace import located, refusal
-from opsmith.frontend.tracing.value import MOST_UNROLLED, Value
+from opsmith.frontend.tracing.value import MOST_UNROLLED, Value, from_dim, in_dialect, lift
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Draft, If, Loop
@@ -41,14 +44,20 @@ from opsmith.ir.sizes import Dim
 
 Code = Callable[[], Any]
 _MOST_TRIPS = 1024
+_FEW_TRIPS = 32  # which are unrolled, rather than have a container in memory
 _MOST_ROUNDS = 12  # of tracing a loop's body, until its variables keep their types
 
 
 def _condition(thing: Any) -> Node | bool:
+    if isinstance(thing, Container) and not thing.header.may_be_none:
+        thing = calls.call(thing.method("__len__"))
     if not isinstance(thing, Value):
         return special_methods.truth(thing)
+    if thing.may_be_none:
+        own: Any = thing
+        thing = branch(own.is_none(), lambda: False, lambda: truth(own.given()))
     if thing.is_size:
-        thing = thing != 0
+        thing = in_dialect(thing) != 0
     if thing.ndim and not (current().procedure or current().elementwise):
         return special_methods.truth(thing)  # which refuses
     if thing.ndim and not current().elementwise:
@@ -160,6 +169,9 @@ class _Loop:
             if not is_short and (not refusal or (done == 1 and isinstance(refusal, Mismatch))):
                 if not (error := self._attempt(items, done)):
                     return
+                is_few = items and isinstance(items.count, int) and items.count <= _FEW_TRIPS
+                if isinstance(error, NeedsRetrace | Unstorable) and not is_few:
+                    raise error
                 refusal = error
             try:
                 if refusal and done >= MOST_UNROLLED:
@@ -231,6 +243,22 @@ class _Loop:
         return all(memory.serial > oldest for memory in recorder.demoted[demoted:])
 
 
+def _over_changing(loop: _Loop, items: sequences.Items) -> None:
+    """Each trip asks again how many items there are."""
+
+    def at(k: Dim) -> Any:
+        assert items.length
+        branch(lift(from_dim(k)) < items.length(), lambda: None, partial(jump, "done"))
+        return items.at(k)
+
+    def goes_on(done: int) -> bool:
+        if done > 1:
+            raise NeedsProcedure(located("this loop cannot be unrolled"))
+        return True
+
+    loop.run(sequences.Items(LARGEST, at), goes_on)
+
+
 def for_loop(
     iterable: Any,
     has_jumps: bool,
@@ -246,7 +274,9 @@ def for_loop(
     loop, shapes = _Loop(Variables(reader), carried, body), current().shapes
 
     def run() -> None:
-        if items := sequences.items_of(iterable):
+        if (items := sequences.items_of(iterable)) and items.length:
+            Join("done", loop.variables, carried).run(partial(_over_changing, loop, items))
+        elif items:
             count: Dim = items.count
             loop.run(items, lambda done: shapes.is_negative(done - count))
         else:
@@ -307,8 +337,10 @@ _CALLED: list[Any] = [
         while_loop,
         sequences.called,
         sequences.is_builtin,
+        sequences.may_grow,
+        sequences.unordered,
         sequences.better,
         sequences.best,
     ),
 ]
-NAMES = {PREFIX + x.__name__.lower(): x for x in (*_CALLED, Signal)}
+NAMES = {PREFIX + x.__name__.lower(): x for x in (*_CALLED, Signal, list, dict, set)}

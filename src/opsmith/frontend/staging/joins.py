@@ -116,6 +116,7 @@ class Exit(Join):
         passed = passing.Passed(value)
         parts = value if type(value) is tuple else (value,)
         is_plain = len(parts) == len(passed.values) and all(map(operator.is_, parts, passed.values))
+        is_plain = is_plain and all(x.place.is_writable for x in parts if x.place)
         form = bytes([parts is value, *(x.weak for x in parts)]) if is_plain else b""
         self.recorder.add(Return(None if value is None else passed.build, passed.operands(), form))
 

@@ -1,22 +1,26 @@
 """Where paths meet, a variable may have come from any of them. A phi holds it for all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opsmith.errors import NeedsProcedure, RangeError
+from opsmith.frontend.capture.standins import Container, Range
 from opsmith.frontend.capture.state import current
-from opsmith.frontend.staging import unions
+from opsmith.frontend.staging import heap, unions
 from opsmith.frontend.staging.branches import UNSET
+from opsmith.frontend.staging.lessons import wanting
 from opsmith.frontend.staging.ranges import LARGEST
 from opsmith.frontend.tracing.conversion import convert, refuse_wide
 from opsmith.frontend.tracing.integers import bits_of
 from opsmith.frontend.tracing.lineage import How, is_detached
+from opsmith.frontend.tracing.memory import Place
 from opsmith.frontend.tracing.special_values import Member, enum_of, subclass_of_number
 from opsmith.frontend.tracing.trace import located
-from opsmith.frontend.tracing.value import Value, constant, lift, tuple_like
+from opsmith.frontend.tracing.value import Value, constant, in_dialect, lift, tuple_like
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, INT64
 from opsmith.ir.graph import Node
@@ -36,6 +40,8 @@ class Perhaps(Value):
     """A variable that only some paths have set."""
 
     __slots__ = ("is_set", "name", "plain")
+    error: type[Exception] = UnboundLocalError
+    problem = "has not been set"
 
     def __init__(self, plain: Value, is_set: Node, name: str) -> None:
         super().__init__(plain.last_node, plain.weak)
@@ -44,10 +50,43 @@ class Perhaps(Value):
 
     @property
     def node(self) -> Node:
-        unset = current().emit(INVERT, (self.is_set,), BOOL)
-        current().check(unset, UnboundLocalError, located(f"{self.name} has not been set"))
+        self._check()
         self.last_node, self.seen = self.plain.node, self.plain.seen
         return self.last_node
+
+    def placed(self) -> Place:
+        self._check()
+        return self.plain.placed()
+
+    def _check(self) -> None:
+        unset = current().emit(INVERT, (self.is_set,), BOOL)
+        current().check(unset, self.error, located(f"{self.name} {self.problem}"))
+
+    may_be_none = property(lambda self: self.plain.may_be_none)
+
+    def is_none(self) -> Any:
+        self._check()
+        return self.plain.is_none()
+
+    def given(self) -> Any:
+        return self.plain.given()
+
+
+class OrNone(Perhaps):
+    """A value on some paths, and None on the others."""
+
+    __slots__ = ()
+    error, problem, may_be_none = TypeError, "is None", True
+
+    def is_none(self) -> Any:
+        return Value(current().emit(INVERT, (self.is_set,), BOOL), weak=True)
+
+    def given(self) -> Any:
+        """What it is where it is not None."""
+        return self.plain
+
+    def changed(self, change: Callable[[Any], Any]) -> "OrNone":
+        return OrNone(change(self.plain), self.is_set, self.name)
 
 
 class Phi(ABC):
@@ -76,7 +115,7 @@ class _Same(Phi):
 
 class Number(Phi):
     def __init__(self, values: Sequence[Value]) -> None:
-        trace = current()
+        trace, values = current(), list(map(in_dialect, values))
         dtype, weak = trace.promotion.common(values), all(x.weak for x in values)
         self.is_small = weak and dtype is INT64 and max(map(bits_of, values)) <= _SMALL + 1
         self.value = Value(trace.emit(Variable(), (), dtype), weak)
@@ -97,7 +136,7 @@ class Number(Phi):
         return Value(node, self.value.weak)
 
     def assign(self, move: Move, value: Any) -> None:
-        value = lift(value)
+        value = in_dialect(lift(value))
         if value.weak and value.type.is_integer and self.value.type.is_integer:
             refuse_wide(value)
         if self.is_small and bits_of(value) > _SMALL:
@@ -178,6 +217,7 @@ class _Array(Phi):
             all(x.is_writable for x in places),
         )
         self.value, self.is_detached = current().staged().over(self.buffer, *flags), None
+        self.value.placed().memory.is_numpys = all(x.memory.is_numpys for x in places)
         if any(is_detached(x) is not False for x in values):
             self.is_detached = current().emit(Variable(), (), BOOL)
             self.value = self.value.made(How.DETACH, self.value, by=Value(self.is_detached, True))
@@ -251,6 +291,50 @@ class _Optional(Phi):
             self.phi.assign(move, value.plain if is_perhaps else value)
 
 
+class _OrNone(Phi):
+    def __init__(self, phi: Phi, name: str) -> None:
+        self.phi, self.is_set = phi, current().emit(Variable(), (), BOOL)
+        self.value, self.kind = OrNone(phi.value, self.is_set, name), ("or None", phi.kind)
+
+    def assign(self, move: Move, value: Any) -> None:
+        is_either = type(value) is OrNone
+        is_set = value.is_set if is_either else constant(value is not None, BOOL).node
+        move.scalars.append((self.is_set, is_set))
+        if value is not None:
+            self.phi.assign(move, value.plain if is_either else value)
+
+
+class _Wrapped(Phi):
+    """For a stand-in that is no more than its parts."""
+
+    def __init__(
+        self, phi: Phi, parts_of: Callable[[Any], Any], make: Callable[[Any], Any]
+    ) -> None:
+        self.phi, self.parts_of = phi, parts_of
+        self.value, self.kind = make(phi.value), ("wrapped", phi.kind)
+
+    def assign(self, move: Move, value: Any) -> None:
+        self.phi.assign(move, self.parts_of(value))
+
+
+def _header(x: Any) -> Any:
+    return x.header if isinstance(x, Container) else x
+
+
+def _of_containers(values: Sequence[Any], name: str, varies: bool) -> Phi:
+    first, *others = own = [x for x in values if x is not UNSET and x is not None]
+    if not all(isinstance(x, Container) and x.base is first.base for x in own):
+        raise _mismatch(own, name)
+    for other in others:
+        heap.join_sites(first.site, other.site)
+    headers = phi_for(list(map(_header, values)), name, varies)
+    return _Wrapped(headers, _header, partial(Container, first.base, first.site))
+
+
+def _bounds(x: Any) -> tuple[Any, ...]:
+    return x.start, x.stop, x.step
+
+
 def _is_number(x: Any) -> bool:
     if isinstance(x, Value):
         return current().elementwise or not (x.ndim or x.place)
@@ -258,6 +342,8 @@ def _is_number(x: Any) -> bool:
 
 
 def is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Container) and isinstance(b, Container):
+        return is_same(a.header, b.header)
     if isinstance(a, Value) and isinstance(b, Value) and type(a) is type(b) is Value:
         if a.place and current().procedure and is_detached(a) is not is_detached(b):
             return False
@@ -272,6 +358,8 @@ def phi_for(values: Sequence[Any], name: str, varies: bool = False) -> Phi:
     may_vary = varies and (_is_number(first) or isinstance(first, tuple))
     if not may_vary and all(is_same(first, x) for x in values):
         return _Same(first)
+    if any(isinstance(x, Container) for x in values):
+        return _of_containers(values, name, varies)
     if any(x is UNSET or type(x) is Perhaps for x in values):
         given = [x.plain if type(x) is Perhaps else x for x in values if x is not UNSET]
         return _Optional(_held(given, name, True), name)
@@ -279,7 +367,20 @@ def phi_for(values: Sequence[Any], name: str, varies: bool = False) -> Phi:
 
 
 def _held(values: Sequence[Any], name: str, varies: bool) -> Phi:
-    first = values[0]
+    first, trace = values[0], current()
+    # A loop that starts from None first tries whether one trip is the end of that.
+    may_join = trace.records_statements and (trace.dialect or not varies)
+    if any(type(x) is OrNone or (x is None and may_join) for x in values):
+        given = [x.plain if type(x) is OrNone else x for x in values if x is not None]
+        if given and all(isinstance(x, Value) or _is_number(x) for x in given):
+            phi = _held(given, name, True)
+            if isinstance(phi.value, Value) and not phi.value.has_two_types:
+                return _OrNone(phi, name)
+        if given:
+            raise _mismatch(values, name)
+    if trace.records_statements and all(isinstance(x, range | Range) for x in values):
+        bounds = phi_for(list(map(_bounds, values)), name, varies)
+        return _Wrapped(bounds, _bounds, lambda own: Range(*own))
     if all(
         isinstance(x, tuple) and type(x) is type(first) and len(x) == len(first) for x in values
     ):
@@ -297,10 +398,17 @@ def _held(values: Sequence[Any], name: str, varies: bool) -> Phi:
             return _Array(values)
     elif all(is_same(first, x) for x in values):
         return _Same(first)
+    raise _mismatch(values, name)
+
+
+def _mismatch(values: Sequence[Any], name: str) -> NeedsProcedure:
+    first = values[0]
     other = next((x for x in values if repr(x) != repr(first)), values[-1])
-    raise Mismatch(
+    error = Mismatch(
         located(
             f"{name} is {first!r:.60} on one path to here, and {other!r:.60} on another. It must "
-            "be a number, an array or a tuple of them, of one dtype and rank"
+            "be a number, an array, or a tuple or a container of them, of one dtype and rank"
         )
     )
+    sites = map(current().effects.site_of, values)
+    return wanting(next((x for x in sites if x and not x.is_barred), None), error)

@@ -1,6 +1,6 @@
 """Records a procedure's statements as its body is traced."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,6 +8,7 @@ from opsmith.errors import BoundsError, RangeError, TraceError, refusals
 from opsmith.frontend.array import indexing
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.frames import user_location
+from opsmith.frontend.staging.lessons import Lessons, Site
 from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
 from opsmith.frontend.tracing.conversion import refuse_wide
 from opsmith.frontend.tracing.memory import Memory, Outdated, Place
@@ -30,6 +31,7 @@ from opsmith.ir.procedure import (
     Load,
     Move,
     Part,
+    RuntimeCall,
     Store,
     Variable,
 )
@@ -40,14 +42,24 @@ T = TypeVar("T", bound="Item[Node | Draft]")
 MAX_STATEMENTS = 200_000
 
 
+def _in_cpp(*_: Any) -> Any:
+    raise NotImplementedError("only compiled code can call the runtime")
+
+
 class Mark(NamedTuple):
     nodes: int
     known: int
 
 
 class Recorder:
-    def __init__(self, trace: BodyTrace, shapes: RunningShapes, keeps_orders: bool) -> None:
+    def __init__(
+        self, trace: BodyTrace, shapes: RunningShapes, keeps_orders: bool, lessons: Lessons | None
+    ) -> None:
         self.trace, self.shapes, self.path = trace, shapes, trace.path
+        self.lessons = lessons  # None if it can have no containers in memory, and no recursion
+        self.used_sites: set[Site] = set()  # whose items' type it has relied on
+        self.written_sites: set[Site] = set()
+        self.kept: list[Buffer] = []  # all that containers may hold
         self.block: Draft = []
         self.joins: list[Any] = []  # that the code at hand may jump to, innermost last
         self.in_c_order: set[Buffer] = set()  # eagerly
@@ -118,6 +130,22 @@ class Recorder:
         finally:
             stores.contents = contents
             refusals.reset(made)
+
+    def call(
+        self,
+        header: str,
+        name: str,
+        operands: Sequence[Value],
+        results: Sequence[DType | Buffer] = (),
+        writes: bool = False,
+    ) -> list[Any]:
+        """Of a function of the runtime. Each result is a number or an array."""
+        given = [self.part(x.placed()) if x.place else x.node for x in operands]
+        own = [self.any_number(x).node if isinstance(x, DType) else x for x in results]
+        self.add(RuntimeCall(_in_cpp, name, user_location(), given, own, writes, header=header))
+        if writes:
+            self.written()
+        return [Value(x) if isinstance(x, Node) else self.over(x, False) for x in own]
 
     def any_number(self, dtype: DType) -> Value:
         return Value(self.trace.emit(Variable(), (), dtype))
@@ -274,10 +302,13 @@ class Recorder:
                 return None
             if proves(-dim) and proves(dim + 1 - size):
                 return dim
-        if (node, size) not in self._known:
+        return self.checked_index(item, size, f"an index is out of bounds for dimension {axis}")
+
+    def checked_index(self, item: Value, size: Dim, problem: str) -> Dim:
+        if (node := item.node, size) not in self._known:
             self.refuse_in_try()
             symbol = self._known[node, size] = self.shapes.up_to("k", size - 1)
-            error = BoundsError(located(f"an index is out of bounds for dimension {axis}"))
+            error = BoundsError(located(problem))
             self.add(Index(symbol, indexing.integers(item).node, size, error))
         position: Dim = self._known[node, size].size
         return position

@@ -27,7 +27,13 @@ _FOLDS = {
         )
         for name in ("min", "max")
     },
+    **dict.fromkeys(("list", "sorted"), ("[]", "_opsmith_so_far.append(X)", "_opsmith_so_far")),
+    "set": ("C.display(C.set)", "_opsmith_so_far.add(X)", "_opsmith_so_far"),
 }
+_DICT_FOLD = "{}", "_opsmith_key = K; _opsmith_so_far[_opsmith_key] = X", "_opsmith_so_far"
+_LOOP_HEADS = frozenset("range prange enumerate zip reversed product ndindex ndenumerate".split())
+_GROWN = {ast.ListComp: "list", ast.SetComp: "set", ast.DictComp: "dict"}
+_UNORDERED = frozenset("sum any all min max set sorted".split())  # but for rounding and ties
 
 
 class _Filler(ast.NodeTransformer):
@@ -38,6 +44,8 @@ class _Filler(ast.NodeTransformer):
         return self.parts.get(node.id, node)
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
+        if getattr(node.value, "id", None) != "C":
+            return node
         return ast.copy_location(ast.Name(PREFIX + node.attr, node.ctx), node)
 
     def visit_Expr(self, node: ast.Expr) -> Any:
@@ -64,6 +72,11 @@ def _is_pinned(node: ast.AST) -> bool:
     return any(isinstance(x, kinds) for x in own_nodes(node))
 
 
+def _called_name(node: ast.AST) -> str | None:
+    function = getattr(node, "func", None)
+    return getattr(function, "id", getattr(function, "attr", None))
+
+
 class _Expressions(ast.NodeTransformer):
     def __init__(self) -> None:
         # Functions to define before the statement at hand. None where they would miss variables.
@@ -75,36 +88,78 @@ class _Expressions(ast.NodeTransformer):
         self.hoisted = outer
         return node
 
-    visit_Lambda = visit_ListComp = visit_SetComp = _in_own_scope
-    visit_DictComp = visit_GeneratorExp = _in_own_scope
+    visit_Lambda = visit_GeneratorExp = _in_own_scope
+
+    def _display(self, node: ast.expr, name: str, parts: Iterable[ast.expr]) -> Any:
+        call = _expression(f"C.display(C.{name})", node)
+        call.args += map(self.visit, parts)
+        return call
+
+    def visit_List(self, node: ast.List) -> Any:
+        is_target = not isinstance(node.ctx, ast.Load)
+        return self.generic_visit(node) if is_target else self._display(node, "list", node.elts)
+
+    def visit_Set(self, node: ast.Set) -> Any:
+        return self._display(node, "set", node.elts)
+
+    def visit_Dict(self, node: ast.Dict) -> Any:
+        if None in node.keys:
+            return self.generic_visit(node)
+        pairs = zip(node.keys, node.values, strict=True)
+        return self._display(
+            node, "dict", (_expression("(K, X)", node, K=k, X=x) for k, x in pairs)
+        )
+
+    def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> Any:
+        if self.hoisted is None or _is_pinned(node) or any(x.is_async for x in node.generators):
+            return self._in_own_scope(node)
+        loop = self._as_loop(_GROWN[type(node)], copy.deepcopy(node), node)
+        return _expression(f"{loop}() if C.may_grow() else X", node, X=self._in_own_scope(node))
+
+    visit_ListComp = visit_SetComp = visit_DictComp = _comprehension
 
     def visit_Call(self, node: ast.Call) -> Any:
-        """`sum` and its kin become the loops that they stand for."""
+        """`sum`, `list` and their kin become the loops that they stand for."""
         name = getattr(node.func, "id", "")
-        is_plain = (
-            len(node.args) == 1 and not node.keywords and not isinstance(node.args[0], ast.Starred)
-        )
+        is_plain = len(node.args) == 1 and not isinstance(node.args[0], ast.Starred)
+        is_plain &= not node.keywords or name == "sorted"
         if name not in _FOLDS or not is_plain or self.hoisted is None or _is_pinned(node):
             return self.generic_visit(node)
         items: Any = copy.deepcopy(node.args[0])
-        start, step, end = _FOLDS[name]
         is_listed = isinstance(items, ast.ListComp) and name not in ("any", "all")
         if not isinstance(items, ast.GeneratorExp) and not is_listed:
+            if name in _UNORDERED and _called_name(items) not in _LOOP_HEADS:
+                items = _expression("C.unordered(X)", node, X=items)
             items = _expression("(_opsmith_x for _opsmith_x in X)", node, X=items)
-        body = _filled(step, node, X=items.elt)
+        loop = _expression(f"{self._as_loop(name, items, node)}()", node)
+        if name == "sorted":
+            loop = ast.Call(
+                node.func, [loop], [self.visit(x) for x in copy.deepcopy(node.keywords)]
+            )
+        test = "may_grow" if name in ("list", "set", "sorted") else "is_builtin"
+        chosen = f"LOOP if C.{test}({name}, {name!r}) else X"
+        return _expression(chosen, node, LOOP=loop, X=self.generic_visit(node))
+
+    def _as_loop(self, name: str, items: Any, node: ast.expr) -> str:
+        """Gives the name of a new function, which folds a comprehension."""
+        start, step, end = _FOLDS.get(name, _DICT_FOLD)
+        if isinstance(items, ast.DictComp):
+            body = _filled(step, node, K=items.key, X=items.value)
+        else:
+            body = _filled(step, node, X=items.elt)
         for clause in reversed(items.generators):
             for test in reversed(clause.ifs):
                 body = _filled("if T: BODY", node, T=test, BODY=body)
             body = _filled("for _ in X: BODY", node, X=clause.iter, BODY=body)
             body[0].target = clause.target
+        assert self.hoisted is not None
         own = f"_opsmith_fold{len(self.hoisted)}"
         (function,) = _filled(
             f"def {own}():\n _opsmith_so_far = {start}\n BODY\n return {end}", node, BODY=body
         )
         _Function(function).rewrite()
         self.hoisted.append(function)
-        chosen = f"{own}() if C.is_builtin({name}, {name!r}) else X"
-        return _expression(chosen, node, X=self.generic_visit(node))
+        return own
 
     def test(self, node: ast.expr) -> Any:
         """Where only its truth counts, so that the operands of `and` need not have one type."""
@@ -150,8 +205,9 @@ class _Expressions(ast.NodeTransformer):
     def iterable(self, node: ast.expr) -> Any:
         if not isinstance(node, ast.Call):
             return self.visit(node)
-        name = getattr(node.func, "id", getattr(node.func, "attr", None))
-        inner = self.iterable if name in ("enumerate", "zip", "reversed") else self.visit
+        inner = (
+            self.iterable if _called_name(node) in ("enumerate", "zip", "reversed") else self.visit
+        )
         call = _expression("C.called(F)", node, F=self.visit(node.func))
         call.args += map(inner, node.args)
         call.keywords = list(map(self.visit, node.keywords))

@@ -13,15 +13,17 @@ import numpy as np
 
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.capture import calls, natives
-from opsmith.frontend.capture.standins import Flat, Range
+from opsmith.frontend.capture.standins import Container, Flat, Range, TableView
+from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import is_listed
 from opsmith.frontend.staging import regions
 from opsmith.frontend.staging.unions import chosen
 from opsmith.frontend.tracing.conversion import refuse_wide
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.scopes import Staging
 from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.special_values import Extreme
-from opsmith.frontend.tracing.trace import Frozen, current, located
+from opsmith.frontend.tracing.trace import Frozen, located
 from opsmith.frontend.tracing.value import Value, apply, as_dim, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.sizes import Dim
@@ -41,6 +43,9 @@ class Items(Frozen):
     count: Dim  # there are none if it is negative
     at: Callable[[Dim], Any]
     is_parallel: bool = False
+    length: Callable[[], Any] | None = (
+        None  # of a list that the loop may change, in place of `count`
+    )
 
 
 def _bound(number: Any) -> Dim:
@@ -75,6 +80,8 @@ def items_of(thing: Any) -> Items | None:
         thing = natives.plain(thing)
     if isinstance(thing, Value) and thing.ndim and not isinstance(thing, Extreme):
         return Items(thing.node.shape[0], lambda k: apply("getitem", thing, from_dim(k)))
+    if isinstance(thing, Container | TableView):
+        return FUNCTIONS["items_in"](thing)  # type: ignore[no-any-return]
     return thing if isinstance(thing, Items) else None
 
 
@@ -129,7 +136,7 @@ def _combined(own: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Items | 
     elif own is enumerate and args and (items := items_of(args[0])):
         start = as_dim(kwargs.get("start", (*args, 0)[1]))
         at = items.at
-        return Items(items.count, lambda k: (from_dim(start + k), at(k)))
+        return Items(items.count, lambda k: (from_dim(start + k), at(k)), length=items.length)
     elif own is reversed and len(args) == 1 and (items := items_of(args[0])):
         return Items(items.count, lambda k: items.at(items.count - 1 - k))
     elif own is zip and args and all(found := list(map(items_of, args))):
@@ -137,12 +144,23 @@ def _combined(own: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Items | 
         counts = [sizes.positive_part(x.count) for x in every]
         for count in counts if kwargs.get("strict") else ():
             current().match(counts[0], count, "zip's arguments differ in length")
-        return Items(reduce(sizes.minimum, counts), lambda k: tuple(x.at(k) for x in every))
+        count = reduce(sizes.minimum, counts)
+
+        def length() -> Any:
+            now = (as_dim(x.length()) if x.length else x.count for x in every)
+            return from_dim(reduce(sizes.minimum, now))
+
+        may_change = any(x.length for x in every)
+        return Items(
+            count, lambda k: tuple(x.at(k) for x in every), length=length if may_change else None
+        )
     return None
 
 
 def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call in the head of a `for`."""
+    if function is unordered:
+        return unordered(*args)
     trace, is_parallel = current(), is_listed(function) and any(function is x for x in PARALLEL)
     if (
         trace.procedure
@@ -151,6 +169,7 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         and not kwargs
     ):
         items = items_of(whole := calls.call(range, *args))
+        is_parallel &= not trace.dialect or trace.dialect.is_parallel
         return replace(items, is_parallel=is_parallel) if items else whole
     if trace.procedure or (trace.scopes.staging and not trace.elementwise):
         if (items := _combined(function, args, kwargs)) and (trace.procedure or is_staged(items)):
@@ -160,6 +179,18 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def is_builtin(function: Any, name: str) -> bool:
     return bool(current().procedure) and function is getattr(builtins, name)
+
+
+def may_grow(function: Any = None, name: str | None = None) -> bool:
+    """Whether a comprehension, or a call of this built-in function, is traced as its loop."""
+    trace = current()
+    is_known = name is None or function is getattr(builtins, name)
+    return is_known and trace.records_statements and bool(trace.staged().lessons)
+
+
+def unordered(things: Any) -> Any:
+    """For a loop whose result does not depend on their order."""
+    return FUNCTIONS["in_any_order"](things)
 
 
 def better(function: Any, so_far: Any, item: Any) -> Any:

@@ -1,5 +1,7 @@
 """A function's syntax tree, and new code for a tree that was changed."""
 
+import __future__
+
 import ast
 import dis
 import inspect
@@ -29,7 +31,10 @@ def compiled(function: ast.FunctionDef, like: CodeType) -> CodeType:
     # A function that calls itself must find its name where it did.
     is_global = like.co_name not in like.co_freevars and like.co_name.isidentifier()
     scope.body = [*parsed(f"global {like.co_name}" if is_global else "", function), function]
-    code = compile(ast.Module([scope], []), like.co_filename, "exec", dont_inherit=True)
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    code: CodeType = compile(
+        ast.Module([scope], []), like.co_filename, "exec", flags, dont_inherit=True
+    )
     for name in ("scope", like.co_name):
         code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
     return code

@@ -92,6 +92,8 @@ def _absorbs(kind: Kind, x: Value) -> bool:
 
 def kinds_of(values: Iterable[Any]) -> list[Kind]:
     """Those that must be told apart, in an order that does not depend on the values'."""
+    if current().dialect:
+        return []
     options = [x for value in values for x in options_of(value)]
     kinds = {(x.type, x.weak) for x in options}
     kept = {(x.type, x.weak) for x in options if not any(_absorbs(kind, x) for kind in kinds)}

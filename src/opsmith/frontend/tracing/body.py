@@ -32,6 +32,7 @@ from opsmith.frontend.capture.stores import Stores
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.staging.branches import NUMERIC, Unmergeable, explore, merge
 from opsmith.frontend.tracing import integers, spelling  # noqa: F401
+from opsmith.frontend.tracing.ambient import records_gradients
 from opsmith.frontend.tracing.conversion import convert
 from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.placing import handed_over
@@ -59,9 +60,11 @@ def prepare(trace: BodyTrace, reads: Callable[[BodyTrace], Reads] = Reads) -> Bo
 def as_outermost(run: Callable[[], T], place: str) -> T:
     """Once the body has run, its guards join those of the trace's version."""
     trace = prepare(current())
-    trace.python.root = sys._getframe()
+    trace.python.root, had_gradients = sys._getframe(), records_gradients()
     try:
         result = run()
+        if records_gradients() != had_gradients:
+            raise TraceError(f"{place}a body can switch gradients only for a `with` block")
     except Exception as error:
         if (own := raising.escaped(error, place)) is error:
             raise
@@ -136,7 +139,9 @@ def run_body(
     def explored() -> Value | tuple[Value, ...]:
         paths.clear()
         modes = trace.setting(
-            strict=trace.strict or strict, elementwise=trace.elementwise or elementwise
+            strict=trace.strict or strict,
+            elementwise=trace.elementwise or elementwise,
+            dialect=None,
         )
         try:
             result = explore(run, partial(merge, promotes=True), modes)

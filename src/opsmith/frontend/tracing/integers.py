@@ -150,7 +150,10 @@ def _is_not_zero(x: Value) -> Any:
 
 def raises_as_python() -> bool:
     """Whether arithmetic raises Python's errors. Elsewhere a kernel gives NaN or an infinity."""
-    return bool(current().handlers() or (current().is_exact and not current().elementwise))
+    trace = current()
+    return not trace.dialect and bool(
+        trace.handlers() or (trace.is_exact and not trace.elementwise)
+    )
 
 
 @traced()

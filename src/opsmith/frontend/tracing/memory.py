@@ -65,7 +65,7 @@ class Memory:
     first: Node
     in_c_order: bool | None = None  # eagerly; None leaves that to what it was computed from
     argument: str | None = None  # names it, if a write could not reach the caller's array
-    is_numpys: bool = False  # beside JAX's arrays
+    is_numpys: bool = False  # beside another framework's arrays
     is_choice: bool = False  # a branch on the data picked it from others
     has_origin: bool = False  # as staging/origins.py says
     is_writable: bool = True

@@ -65,6 +65,10 @@ class Replay:
     def detached(self, x: Any) -> Any:
         return np.asarray(x) if isinstance(x, np.ndarray) else x
 
+    def untracked(self, x: Any) -> Any:
+        """For a result that autograd follows only because it does the call's others."""
+        return self.detached(x)
+
     def indexed(self, x: Any, pairs: Sequence[tuple[int, Any]]) -> Any:
         for axis, index in reversed(pairs):
             x = x[(*[slice(None)] * axis, int(index), ...)]

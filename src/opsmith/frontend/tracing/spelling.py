@@ -1,7 +1,7 @@
 """What a method or an operator means in the user's own code, which depends on its framework."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ from opsmith.frontend.registry import (
 )
 from opsmith.frontend.tracing import callers, identity
 from opsmith.frontend.tracing.functions import FUNCTIONS, traced, traits_of
+from opsmith.frontend.tracing.promotion import NUMPY
 from opsmith.frontend.tracing.trace import current, located
-from opsmith.frontend.tracing.value import Value, apply, lift
+from opsmith.frontend.tracing.value import Value, apply, lift, values_in
 
 _TORCH_KEYWORDS = frozenset(
     ("dim", "keepdim", "unbiased", "start_dim", "end_dim", "dim1", "dim2", "descending")
@@ -30,9 +31,28 @@ def _gives_self(name: str, x: Any, *others: Any) -> bool:
     return not others and bool(x.place) and traits_of(name).gives_self(x, callers.framework())
 
 
+def _are_numpys(things: Sequence[Any]) -> bool:
+    """Whether they are arrays that NumPy has made, in a body that is called with tensors."""
+    arrays = [x for x in values_in(things) if x.place]
+    is_beside_tensors = callers.framework() in TENSOR_FRAMEWORKS and not current().foreign
+    return is_beside_tensors and bool(arrays) and all(x.placed().memory.is_numpys for x in arrays)
+
+
+def _by_numpys_rules(run: Callable[[], Any]) -> Any:
+    trace = current()
+    with trace.setting(promotion=NUMPY, ambient=trace.ambient._replace(framework="numpy")):
+        result = run()
+    for x in values_in([result]):
+        if x.place:
+            x.place.memory.is_numpys = True
+    return result
+
+
 @traced()
 def spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The user's own call, whose meaning may depend on its caller and on a `try` round it."""
+    if _are_numpys(args):
+        return _by_numpys_rules(lambda: spelled(spelling, name, args, kwargs))
     trace = current()
     trace.labelling.spellings.append(
         (spelling, tuple(x.last_node for x in args if isinstance(x, Value)))
@@ -45,7 +65,11 @@ def spelled(spelling: str, name: str, args: Sequence[Any], kwargs: dict[str, Any
         raise TraceError(located(f"a kernel raises no {kind} here; test the operands with `if`"))
     if callers.framework() == "torch" and "torch" in sys.modules:
         args = AUTOCASTS["torch"](name, args)
-    return identity.settled(name, args, apply(name, *args, **kwargs))
+    if trace.dialect:
+        result = trace.dialect.called(name, args, lambda own: apply(name, *own, **kwargs))
+    else:
+        result = apply(name, *args, **kwargs)
+    return identity.settled(name, args, result)
 
 
 @traced()
@@ -73,6 +97,8 @@ def _is_torchs(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 @traced()
 def spelled_method(name: str, x: Value, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if _are_numpys((x, *args)) and _TORCH_KEYWORDS.isdisjoint(kwargs):
+        return _by_numpys_rules(lambda: spelled_method(name, x, args, kwargs))
     if _gives_self(name, x, *args, *kwargs):
         return x
     if _is_torchs(name, args, kwargs):
@@ -105,6 +131,8 @@ def operated(name: str, *operands: Any) -> Any:
     if any(isinstance(x, Value) and x.has_two_types for x in operands):
         return FUNCTIONS["operated_on_either"](name, operands)
     values = list(map(lift, operands))
+    if dialect := current().dialect:
+        return dialect.operated(name, values)
     if all(value.weak for value in values):
         return FUNCTIONS["python_operator"](name, *values)
     result = spelled(f".{name}", name, values, {})

@@ -19,6 +19,7 @@ from opsmith.frontend import frames
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.tracing import ambient
+from opsmith.frontend.tracing.dialect import Dialect
 from opsmith.frontend.tracing.promotion import NUMPY, TORCH, Promotion
 from opsmith.frontend.tracing.scopes import Scopes
 from opsmith.frontend.tracing.shapes import Shapes
@@ -87,6 +88,7 @@ class Trace:
         self.python, self.strategy = PythonState(), Strategy()
         self.numbers, self.eager, self.labelling = PythonNumbers(), EagerFacts(), Labelling()
         self.strict = False
+        self.dialect: Dialect | None = None
         self.differentiating = 0  # how many times
         self.on_gpu = self.is_bare = False
         self._location: Location | None = None

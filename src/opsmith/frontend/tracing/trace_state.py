@@ -19,7 +19,6 @@ class PythonState:
     root: FrameType | None = None  # that runs the outermost body
     managers: list[Any] = field(default_factory=list)  # of the `with` blocks round the code at hand
     raised: dict[Any, Any] = field(default_factory=dict)  # the kinds of check for its errors
-    typing: Callable[[str, Any, Any], Any] = lambda name, a, b: (a, b)  # converts for an operator
     callbacks: list[Callable[..., Any]] = field(default_factory=list)  # that an FX graph calls
 
 

@@ -41,6 +41,7 @@ from opsmith.ir.primitives import COMPLEX
 from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Reshape
 
+_NUMBERS = bool, int, float, complex
 MOST_UNROLLED = 128  # trips of a procedure's loop that cannot be a statement
 
 
@@ -139,6 +140,7 @@ class Value:
         "weak",
     )
     has_two_types = False  # as staging/unions.py's numbers do
+    may_be_none = False  # as staging/phis.py says
     is_pair = False  # as special_values.py's `Extreme` is
 
     def __init__(self, node: Node, weak: bool = False) -> None:
@@ -400,6 +402,12 @@ class Value:
 
 def constant(number: Any, dtype: DType, weak: bool = False) -> Value:
     return Value(current().emit(Const(number), (), dtype), weak)
+
+
+def in_dialect(number: Any) -> Any:
+    """There, one of Python's numbers has a dtype like any other."""
+    is_pythons = number.weak if isinstance(number, Value) else type(number) in _NUMBERS
+    return Value(lift(number).node) if is_pythons and current().dialect else number
 
 
 def from_dim(dim: Dim) -> Any:

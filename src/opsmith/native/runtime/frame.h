@@ -12,6 +12,18 @@ struct Block {
 };
 
 constexpr i64 kNotReused = -1;  // a block's `bytes`, if it serves only the array that it was for
+constexpr i64 kIsList = -2;     // likewise, if its data is a `List`
+
+// A list, a dict or a set that a procedure changes as it runs. runtime/lists.h works on it.
+struct __attribute__((may_alias)) List {
+  i64 size, item_bytes;
+  i64 references;  // how many blocks each item refers to, in its first words
+  char* items;
+  Block* storage;  // of the items
+  // For a dict or a set.
+  Block* table;
+  i64 mask, removed;
+};
 
 // One thread's part in a call. A function that gives an int gives a status.
 struct Frame {

@@ -153,6 +153,12 @@ OPS_INLINE bool renew_as_zeros(Frame* frame, Block*& held, i64 bytes) {
   return renew(frame, held, bytes) && __builtin_memset(held->data, 0, bytes);
 }
 
+// An array that a `RuntimeCall` takes or gives.
+template <int Rank> struct Part {
+  Block* block;
+  i64 address, shape[Rank + !Rank], strides[Rank + !Rank];
+};
+
 template <int N> struct Held {
   Frame* frame;
   Block* blocks[N] = {};

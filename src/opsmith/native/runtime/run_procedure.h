@@ -64,10 +64,21 @@ template <class Caller> class ProcedureThread : Frame {
   int run(Procedure procedure) { return procedure(this); }
 
   static void release_block(Block* block) {
-    if (!__atomic_sub_fetch(&block->references, 1, __ATOMIC_ACQ_REL)) Caller::free(block);
+    if (__atomic_sub_fetch(&block->references, 1, __ATOMIC_ACQ_REL)) return;
+    if (block->bytes == kIsList) release_contents(*(const List*)block->data);
+    Caller::free(block);
   }
 
  private:
+  static void release_contents(const List& list) {
+    for (i64 k = 0; k < list.size * list.references; k++) {
+      const char* const item = list.items + k / list.references * list.item_bytes;
+      if (Block* held = ((Block* const*)item)[k % list.references]) release_block(held);
+    }
+    if (list.storage) release_block(list.storage);
+    if (list.table) release_block(list.table);
+  }
+
   static ProcedureThread& of(Frame* frame) { return *static_cast<ProcedureThread*>(frame); }
 
   static Block* headed(void* memory, i64 bytes) {

@@ -7,7 +7,7 @@ from typing import Any
 
 from opsmith.errors import ArgumentError, own_errors
 from opsmith.frontend.annotations import Tensor
-from opsmith.frontend.capture.guards import ARGUMENTS
+from opsmith.frontend.capture.guards import ARGUMENTS, Path
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing.value import Value
 from opsmith.ir.dtypes import DType
@@ -25,6 +25,8 @@ class Options:
     annotations: Mapping[str, Tensor]
     allow_tf32: bool
     namespace: str
+    # Gives what the body sees of an argument, if that is not what it sees of any other object.
+    sees: Callable[[Path], Any] | None = None
 
     @property
     def qualified_name(self) -> str:
@@ -56,7 +58,7 @@ class JitCall:
         options, count = self.options, len(self.names) - len(self.keywords)
         reads, paths = current().reads, [ARGUMENTS.item(*x) for x in enumerate(self.names)]
         reads.static = {path for path in paths if path.name in options.static}
-        seen = {path.name: reads.see(path) for path in paths}
+        seen = {path.name: (options.sees or reads.see)(path) for path in paths}
         arrays = {name: x for name, x in seen.items() if isinstance(x, Value) and not x.weak}
         for name, x in arrays.items():
             if options.dtypes and x.place and x.type not in options.dtypes:

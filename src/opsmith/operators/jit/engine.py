@@ -69,7 +69,9 @@ class JitEngine(_core.Dispatcher):
         if in_place:
             raise ArgumentError(f"{self.options.name} has no in-place variant; let it write itself")
         if is_tracing():  # in a body, it is a helper like any other
-            return calls.call(current().reads.adopt(self.options.function, "self"), *args, **kwargs)
+            function = current().reads.adopt(self.options.function, "self")
+            with current().setting(dialect=None):
+                return calls.call(function, *args, **kwargs)
         call = _Call(self.options, args, kwargs)
         if not observers.active:
             return self._settled(call, self._run)

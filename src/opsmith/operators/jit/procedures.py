@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from opsmith import _core
-from opsmith.errors import ArgumentError, OpsmithError, RangeError, is_refusal, refusals
+from opsmith.errors import ArgumentError, OpsmithError, RangeError, TraceError, is_refusal, refusals
 from opsmith.frontend.capture import callables
 from opsmith.frontend.capture.guards import Guard, Path, Test
 from opsmith.frontend.capture.reads import Reads, is_number
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.versions import Captures, History
 from opsmith.frontend.staging.joins import Exit, record
+from opsmith.frontend.staging.lessons import Lessons
 from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
 from opsmith.frontend.staging.recorder import Recorder
 from opsmith.frontend.tracing.body import as_outermost, place_of, prepare
@@ -41,6 +42,7 @@ from opsmith.native_tables import enumeration
 from opsmith.operators.jit.calls import JitCall
 
 _WRITABLE, _DENSE, _HAS_ROWS, _ORDER = enumeration("OperandFlag").values()
+_MOST_TRACES = 64
 _SMALL = 2**31 - 1  # the product of two such sizes cannot wrap
 
 
@@ -89,7 +91,7 @@ class _Operands:
         if _core.describe_operands([thing]) is None:
             raise self._refusal(f"{self.call.name}: {path}", thing)
         dtype, shape = as_dtype(np.asarray(thing).dtype), np.shape(thing)
-        is_size = isinstance(thing, int | np.integer) and abs(int(thing)) <= LARGEST
+        is_size = dtype.is_integer and not hasattr(thing, "__len__") and abs(int(thing)) <= LARGEST
         is_size &= not self.library or self.library.has_sizes
         is_signed = bool(self.library and self.library.has_signed_integers)
         operand = Operand(
@@ -177,9 +179,9 @@ class _Reads(Reads):
                 return None
             self._operands.has_captured_numbers = True
         value = self._operands.value(self.trace.staged(), self._arrays, path, thing)
-        if not is_number(thing):
+        if not (is_plain := is_number(thing) or type(thing) is bool):
             self.name(value, path, type(thing))
-        if not (is_number(thing) or type(thing) is np.ndarray):  # the operands' key has the others
+        if not (is_plain or type(thing) is np.ndarray):  # the operands' key has the others
             self.guard(path, Test.TYPE, type(thing))
         return value
 
@@ -210,6 +212,40 @@ def _traced_body(call: JitCall, trace: BodyTrace, exit: Callable[[], Exit]) -> B
     return flattened(draft)
 
 
+def _settled_trace(
+    call: JitCall,
+    history: History,
+    promotion: Promotion,
+    adapt: Callable[[Any], Any],
+    library: ForLibrary | None,
+    on_gpu: bool,
+    lessons: Lessons | None,
+) -> tuple[_Operands, BodyTrace, Block]:
+    """Traces it until that learns nothing new."""
+    operands, fixes_numbers = _Operands(call, adapt, library), False
+    for _ in range(_MOST_TRACES):
+        shapes = RunningShapes(
+            operands.examples, frozenset(operands.examples), dict(operands.solved)
+        )
+        trace = BodyTrace(promotion, False, shapes, Captures(history))
+        trace.recorder = Recorder(trace, shapes, not (library or on_gpu), lessons)
+        trace.on_gpu = on_gpu
+        try:
+            prepare(trace, partial(_Reads, operands, fixes_numbers))
+            block = _traced_body(call, trace, library.exit if library else Exit)
+        except OpsmithError as error:
+            if lessons and lessons.learn(error):
+                continue
+            if not operands.has_captured_numbers:
+                raise
+            operands, fixes_numbers = _Operands(call, adapt, library), True
+            continue
+        if not (lessons and lessons.learn(None)) and shapes.solved == operands.solved:
+            return operands, trace, block
+        operands.solved = shapes.solved
+    raise TraceError(f"{call.name}: the types of what its containers hold never settle")
+
+
 def trace_procedure(
     call: JitCall,
     history: History,
@@ -219,27 +255,21 @@ def trace_procedure(
     on_gpu: bool = False,
 ) -> TracedProcedure:
     """`adapt` makes NumPy's array of another's."""
-    operands, fixes_numbers = _Operands(call, adapt, library), False
-    while True:
-        shapes = RunningShapes(
-            operands.examples, frozenset(operands.examples), dict(operands.solved)
-        )
-        trace = BodyTrace(promotion, False, shapes, Captures(history))
-        trace.recorder, trace.on_gpu = Recorder(trace, shapes, not (library or on_gpu)), on_gpu
-        try:
-            prepare(trace, partial(_Reads, operands, fixes_numbers))
-            block = _traced_body(call, trace, library.exit if library else Exit)
+    lessons = None if library or on_gpu else Lessons()
+    attempt = partial(_settled_trace, call, history, promotion, adapt, library, on_gpu)
+    try:
+        operands, trace, block = attempt(lessons)
+    except OpsmithError as error:
+        if not (lessons and lessons.are_applied and is_refusal(error)):
+            raise
+        try:  # with Python's own containers, and with loops and recursion unrolled
+            operands, trace, block = attempt(None)
         except OpsmithError:
-            if not operands.has_captured_numbers:
-                raise
-            operands, fixes_numbers = _Operands(call, adapt, library), True
-            continue
-        if shapes.solved == operands.solved:
-            break
-        operands.solved = shapes.solved
+            raise lessons.refusal or error from None
+    shapes = trace.shapes
     match [item for item in block if not isinstance(item, Node | Allocate)]:
-        case [Fail(1, error)]:
-            raise error  # before it has done anything, so there is nothing to compile
+        case [Fail(1, certain)]:
+            raise certain  # before it has done anything, so there is nothing to compile
     key, count = operands.key(), len(operands.things)
     overlaps = tuple(np.frombuffer(key[4 * count :], np.uint16).tolist())
     guards = (*operands.guards(), *shapes.guards)

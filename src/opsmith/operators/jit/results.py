@@ -26,7 +26,7 @@ from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, from_dim
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64
-from opsmith.ir.graph import Node
+from opsmith.ir.graph import Node, ordered
 from opsmith.ir.sizes import Dim
 
 _MOST_CHOICES = 4
@@ -130,6 +130,13 @@ def _lineage(x: Value) -> Lineage | None:
     if lineage and lineage.how is How.CHOICE:
         return None if lineage.choices > _MOST_CHOICES or current().scopes.running else lineage
     return lineage
+
+
+def _is_independent(x: Value) -> bool:
+    """Whether it comes from no tensor that needs a gradient, though the call has one."""
+    tracked = current().eager.tracked
+    is_plain = x.type.kind in "fc" and not x.placed().memory.is_choice
+    return is_plain and any(tracked.values()) and not any(map(tracked.get, ordered([x.node])))
 
 
 def _bases(x: Value) -> list[Value]:
@@ -252,6 +259,11 @@ class Returned(Passed):
                 self._positions[key] = self._derived(x, lineage, way)
             elif (index := origins.operand_of(x)) is not None:
                 self._positions[key] = self._added(_Given("operands", index))
+            elif _is_independent(x):
+                base = self._output(x, way)
+                self._positions[key] = self._added(
+                    _Made(How.STEP, (base,), ("untracked",), True, None)
+                )
             else:
                 self._positions[key] = self._output(x, way)
         return self._positions[key]
