@@ -41,7 +41,9 @@ def _in_order(node: Node, order: Order) -> Node:
 
 def _as_output(node: Node, order: Order) -> Node:
     """`node`, transposed into `order`. A reshape that has to copy then copies in that order."""
-    if isinstance(node.op, Reshape) and (own := order_after_reshape(node.shape, node.args[0].shape, order)):
+    if isinstance(node.op, Reshape) and (
+        own := order_after_reshape(node.shape, node.args[0].shape, order)
+    ):
         source = _in_order(node.args[0], own)
         return Node.of(Reshape(picked(node.shape, order)), (source,), node.dtype, node.location)
     return _in_order(node, order)
