@@ -199,20 +199,24 @@ template <class T, class Stored, class Dot = LaneDot<>> struct GemmMicrokernels 
     }
   }
 
-  // M is 1 and K is kGemvK, so all of A stays in registers.
-  static void gemv(const GemmArgs& p) {
+  // K is kGemvK, so all of A stays in registers, and B is a few streams in memory's order.
+  template <int M> static void gemv(const GemmArgs& p) {
     constexpr int D = Gemm::kGemvK;
-    V a_values[D];
-    OPS_EACH (k, D) a_values[k] = load_bits<V>(p.a + k * sizeof(T), One{});
-    const i64 stride = p.b_stride;
+    V a_values[M][D];
+    OPS_EACH (i, M)
+      OPS_EACH (k, D) a_values[i][k] = load_bits<V>(p.a + i * p.a_stride + k * sizeof(T), One{});
+    const i64 stride = p.b_stride, c_stride = p.c_stride;
     const bool add = p.accumulate;
     auto step = [&, b = p.b, c = p.c](i64 col, auto count) __attribute__((always_inline)) {
-      V acc{};
-      OPS_EACH (k, D)
-        acc =
-            fma(a_values[k], widened<Stored, V>(b + k * stride + col * sizeof(Stored), count), acc);
-      store_bits(c + col * sizeof(T), add ? acc + load_bits<V>(c + col * sizeof(T), count) : acc,
-                 count);
+      V acc[M] = {};
+      OPS_EACH (k, D) {
+        const V b_value = widened<Stored, V>(b + k * stride + col * sizeof(Stored), count);
+        OPS_EACH (i, M) acc[i] = fma(a_values[i][k], b_value, acc[i]);
+      }
+      OPS_EACH (i, M) {
+        char* const to = c + i * c_stride + col * sizeof(T);
+        store_bits(to, add ? acc[i] + load_bits<V>(to, count) : acc[i], count);
+      }
     };
     i64 col = 0;
     for (const i64 cols = p.n; col + kLanes <= cols; col += kLanes) step(col, Full{});
@@ -221,7 +225,8 @@ template <class T, class Stored, class Dot = LaneDot<>> struct GemmMicrokernels 
 
   // Reads the unpacked B once: the first row panel packs each micro-panel, and the rest use that.
   static void multiply_in_place(const GemmArgs& p) {
-    if (p.m == 1 && p.k == Gemm::kGemvK) return gemv(p);
+    if (p.m <= 3 && p.k == Gemm::kGemvK)
+      return (p.m == 1 ? gemv<1> : p.m == 2 ? gemv<2> : gemv<3>)(p);
     if (!p.packed_b) return multiply(p);
     const i64 first = p.m == kMR || p.m >= kMR + 4 ? kMR : 4;
     GemmArgs rest = p;

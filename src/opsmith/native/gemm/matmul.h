@@ -115,6 +115,10 @@ class Multiply : MatmulPlan {
       part.b = b.at(k, first);
       part.c += first * gemm_.acc_size;
       part.n = p.n - first;
+      // The rows that use the packed copy leave memory idle, so they prefetch the next slab.
+      PrefetchList upcoming;
+      if (p.packed_b && b_exceeds(kL2Bytes))
+        prefetch(part, upcoming.add(b.from(k + slab, 0), min(slab, depth - k - part.k), p.n));
       gemm_.multiply_in_place(part);
     }
   }

@@ -7,9 +7,8 @@
 //     finish: store the outputs that have no reduced axis
 //
 // With few tiles, threads take subtrees of the pairwise tree, so their number changes no bit.
-// Column sums, which are over the kept positions, have a pairwise tree of their own over the tiles.
 #pragma once
-#include "reduce_plan.h"
+#include "column_sums.h"
 
 namespace opsmith {
 
@@ -65,7 +64,7 @@ class Reduce : ReducePlan {
     Cursor c;
     i64 per_run = ceil_div(run_, width_), start = tile % per_run * width_;
     c.kept = {tile / per_run * run_ + start, min(width_, run_ - start)};
-    c.per_thread = memory_ + per_call_.bytes + thread * per_thread_.bytes;
+    c.per_thread = memory_ + thread_offset(thread);
     c.per_tile = chunks_ > 1 ? memory_ + tile * per_tile_.bytes : c.per_thread;
     for (int k = 0; k < arrays_; k++) c.buffered[k] = -1;
     return c;
@@ -283,10 +282,6 @@ class Reduce : ReducePlan {
            (kernel_.exponent && (exponent == 0 || exponent == kernel_.exponent));
   }
 
-  static i64 middle(i64 begin, i64 end) {
-    return begin + (i64(1) << (63 - __builtin_clzll(end - begin - 1)));
-  }
-
   // Sweeps blocks [begin, end) pairwise. `tree` has a set of accumulators for each level.
   int sweep(int s, Cursor& c, i64 begin, i64 end, AccSet into, char* tree) const {
     i64* const found = extremes_ && s == 1 ? (i64*)at(into, acc_operand(1, 0)) : nullptr;
@@ -420,69 +415,13 @@ class Reduce : ReducePlan {
     return run_kept_pass(kernel_.finish, c);
   }
 
-  // With no rows. The one folded dimension is the first.
-  static void clear_column_sums(const Reduction& kernel, const Space& space) {
-    char zero[sizeof(f64)] = {};
-    for (int k = space.operands - kernel.column_sums; k < space.operands; k++)
-      copy_grid(kernel.sizes[k], {space.data[k], space.strides[0][k], 0}, {zero, 0, 0}, 1,
-                space.shape[0]);
-  }
-
-  // For each column, adds `count` lanes of `from`, from lane `first` on, to the first of `into`.
-  void add_sums(char* into, char* from, i64 first, i64 count) const {
-    char* data[3 * kMaxOperands];
-    i64 row_strides[3 * kMaxOperands];
-    const int sums = kernel_.column_sums;
-    for (int i = 0; i < 3 * sums; i++) {
-      const int k = first_sum_ + i % sums;
-      data[i] = (i / sums == 1 ? from + first * size(k) : into) + offsets_[k];
-      row_strides[i] = sum_lanes_ * size(k);
-    }
-    const Tile tile{count == sum_lanes_ ? 1 : length_,
-                    count == sum_lanes_ ? length_ * count : count, data, row_strides};
-    kernel_.sweeps[kernel_.sweep_count - 1].combine.loop(&tile);
-  }
-
-  // Runs leaves [begin, end). `tree` has room for a set of sums for each level.
-  int sum_leaves(i64 begin, i64 end, int thread, char* into, char* tree) const {
-    if (end - begin == 1) {
-      __builtin_memset(into, 0, sums_.bytes);
-      return run_tiles(begin * leaf_tiles_, min(end * leaf_tiles_, tiles_), thread, into);
-    }
-    const i64 half = middle(begin, end);
-    if (int status = sum_leaves(begin, half, thread, into, tree)) return status;
-    if (int status = sum_leaves(half, end, thread, tree, tree + sums_.bytes)) return status;
-    add_sums(into, tree, 0, sum_lanes_);
-    return 0;
-  }
-
-  char* subtree_sums(i64 n) const { return memory_ + subtree_sums_ + n * sums_.bytes; }
-
-  static int some_subtrees(const void* context, i64 begin, i64 end, int thread) {
-    const Reduce& self = *(const Reduce*)context;
-    char* const tree = self.cursor(0, thread).per_thread + self.sum_tree_;
-    for (i64 n = begin, each = self.subtree_leaves_; n < end; n++)
-      if (int status = self.sum_leaves(n * each, min((n + 1) * each, self.leaves_), thread,
-                                       self.subtree_sums(n), tree))
-        return status;
-    return 0;
-  }
-
   int run_with_column_sums() {
     first_sweep_ = 0;
     end_sweep_ = kernel_.sweep_count;
-    const i64 subtrees = ceil_div(leaves_, subtree_leaves_);
-    if (int status = host_->run(some_subtrees, this, subtrees, cost_, threads_)) return status;
-    for (i64 gap = 1; gap < subtrees; gap *= 2)
-      for (i64 n = 0; n + gap < subtrees; n += 2 * gap)
-        add_sums(subtree_sums(n), subtree_sums(n + gap), 0, sum_lanes_);
-    char* const sums = subtree_sums(0);
-    for (i64 count = sum_lanes_; count > 1; count -= count / 2)
-      add_sums(sums, sums, count - count / 2, count / 2);
-    for (int k = first_sum_; k < arrays_; k++)
-      copy_grid(size(k), {space_.data[k], space_.strides[0][k], 0},
-                {sums + offsets_[k], sum_lanes_ * size(k), 0}, 1, length_);
-    return 0;
+    auto run = [&](i64 begin, i64 end, int thread, char* sums) {
+      return run_tiles(begin, end, thread, sums);
+    };
+    return ColumnSums<decltype(run)>{*this, memory_, run}.run(*host_);
   }
 
   Host* host_;

@@ -185,6 +185,13 @@ struct ReducePlan {
     return bytes >= kNonTemporalBytes;
   }
 
+  i64 thread_offset(int thread) const { return per_call_.bytes + thread * per_thread_.bytes; }
+
+  // Where a pairwise tree parts its leaves.
+  static i64 middle(i64 begin, i64 end) {
+    return begin + (i64(1) << (63 - __builtin_clzll(end - begin - 1)));
+  }
+
   static int tree_levels(i64 leaves) {
     int levels = 0;
     while (i64(1) << levels < leaves) levels++;

@@ -175,7 +175,7 @@ enum Feature {
 struct Gemm {
   int acc_size, b_size, lanes, nr;
   static constexpr int kMR = 6;
-  static constexpr int kGemvK = 8;  // the K at which `multiply_in_place` has a loop for M = 1
+  static constexpr int kGemvK = 8;  // the K at which `multiply_in_place` has loops for M up to 3
   static constexpr int kTinyK = 4;  // up to this K, `multiply` keeps a narrow B in registers
   // B is micro-panels of K x NR.
   void (*multiply)(const GemmArgs&), (*multiply_in_place)(const GemmArgs&);
