@@ -86,6 +86,10 @@ class RangeError(OpsmithError, OverflowError, ValueError):
     """A Python integer that does not fit the dtype it meets."""
 
 
+class WidthError(RangeError):
+    """A Python integer that is too wide for compiled code. Python itself would go on."""
+
+
 class FileError(OpsmithError, ValueError):
     """A file with problems in it."""
 

@@ -8,6 +8,7 @@ import random
 import re
 import signal
 import threading
+from functools import partial
 
 import emulator
 import numpy as np
@@ -587,6 +588,30 @@ def test_an_error_comes_after_the_same_writes(text, kind, message):
     with pytest.raises(kind, match=message):
         ops.jit(function)(*ours)
     assert_alike(fetched(ours), theirs)
+
+
+def escape_times(x, out):
+    for i in range(len(x)):
+        value, steps = x[i], 0
+        while value < 4 and steps < 30:
+            value, steps = value * value + 0.3, steps + 1
+        out[i] = steps
+
+
+def test_a_counter_does_not_keep_trips_from_their_threads():
+    check(ops.jit(escape_times), escape_times, np.linspace(0, 2, 200), np.zeros(200, int))
+
+
+@emulated
+def test_each_call_gets_the_plan_that_suits_its_sizes(gpu):
+    @ops.jit
+    def tails(a, out):
+        for i in ops.prange(len(a)):
+            out[i, i:] = np.cumsum(a[i, i:]) / a[i, i:].max()
+
+    for shape, is_one in ((2, 17000), False), ((20, 30), True), ((3, 17000), False):
+        ours = [upload(np.ones(shape)) for _ in "ao"]
+        assert (len(launched(gpu, partial(tails, *ours))) == 1) == is_one
 
 
 @pytest.mark.parametrize(

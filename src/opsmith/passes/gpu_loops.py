@@ -99,6 +99,7 @@ def _summing(loop: Loop[Node], sums: Sums) -> Block:
 class _Chooser:
     def __init__(self, procedure: Procedure[Node], examples: Mapping[Symbol, Dim]) -> None:
         self.procedure, self.examples = procedure, examples
+        self.guards: list[Dim] = []
 
     def block(self, block: Block, is_asked: bool = False) -> Block:
         done: Block = []
@@ -139,6 +140,13 @@ class _Chooser:
         """In the call at hand."""
         return sizes.bounds(sizes.substitute(dim, self.examples))[1]
 
+    def _exceeds(self, dim: Dim, limit: int) -> bool:
+        """A call on the other side of the limit gets a plan of its own."""
+        exceeds = self._at_most(dim) > limit
+        if isinstance(sizes.substitute(dim, self.examples), int):
+            self.guards.append(sizes.largest(limit + 1 - dim if exceeds else dim - limit, 0))
+        return exceeds
+
     def _in_blocks(self, loop: Loop[Node], sums: Sums, arrays: Block) -> Block | None:
         """None if it cannot be one kernel, or is better off as `arrays`."""
         if not _loops(arrays) and sum(isinstance(x, Store) for x in walk(arrays)) < 2:
@@ -147,14 +155,13 @@ class _Chooser:
             own = Scalariser(loop, Aliases(self.procedure.overlaps))
         except Unbatchable:
             return None
-        widest = max(map(self._at_most, own.widths), default=0)
         # Where the data give a slice's ends, its bound is loose.
-        whole = (sizes.product(n.size for n in x.shape) for x in self.procedure.operands)
-        widest = min(widest, max(map(self._at_most, whole), default=widest))
-        if self._at_most(loop.count) < _FEWEST_BLOCKS and widest > _SHORT_SLICE:
+        whole = [sizes.product(n.size for n in x.shape) for x in self.procedure.operands]
+        is_long = all(any(self._exceeds(n, _SHORT_SLICE) for n in x) for x in (own.widths, whole))
+        if is_long and not self._exceeds(loop.count, _FEWEST_BLOCKS - 1):
             return None
-        memory = self._at_most(sum(x.layout.bytes for x in own.temporaries))
-        if memory > _MOST_TEMPORARY_BYTES or _numbers_in(own.loop) > _MOST_NUMBERS:
+        memory = sum(x.layout.bytes for x in own.temporaries)
+        if _numbers_in(own.loop) > _MOST_NUMBERS or self._exceeds(memory, _MOST_TEMPORARY_BYTES):
             return None
         made = (Allocate(None, x) for x in own.temporaries)
         return [*made, *(_summing(own.loop, sums) if sums else [own.loop])]
@@ -166,8 +173,8 @@ class _Chooser:
             return is_flat and sum(isinstance(x, Store) for x in walk(arrays)) > 1
         threads = sizes.product(x.count for x in loops if x.is_parallel)
         has_arrays = any(isinstance(x, Node) and not _suits_a_thread(x) for x in walk(arrays))
-        is_few = self._at_most(threads) < _FEWEST_THREADS
-        return not (is_few and has_arrays and len(_loops(arrays)) == 1 and len(loops) > 1)
+        may_launch_each = has_arrays and len(_loops(arrays)) == 1 and len(loops) > 1
+        return not may_launch_each or self._exceeds(threads, _FEWEST_THREADS - 1)
 
     def _loop(self, loop: Loop[Node], is_asked: bool) -> Block:
         arrays, sums = vectorised_loop(loop, self.procedure, is_asked), self._sums(loop, is_asked)
@@ -184,4 +191,5 @@ class _Chooser:
 
 def spread_loops(procedure: Procedure[Node], examples: Mapping[Symbol, Dim]) -> Procedure[Node]:
     """A loop that stays on the host has the reason. `examples` has the sizes of a call."""
-    return replace(procedure, body=_Chooser(procedure, examples).block(procedure.body))
+    body = (chooser := _Chooser(procedure, examples)).block(procedure.body)
+    return replace(procedure, body=body, guards=(*procedure.guards, *filter(None, chooser.guards)))

@@ -45,16 +45,20 @@ def _widths(item: Scheduled) -> list[Dim]:
     return [1] if isinstance(item, Let) and isinstance(item.source, Layout) else inner
 
 
-def _check_loops(block: Sequence[Scheduled]) -> None:
+def _check_loops(block: Sequence[Scheduled], around: str = "") -> None:
+    """`around` says why the loop outside the block has no threads either."""
     for item in block:
-        for inner in _host_blocks(item):  # an inner loop has the better reason
-            _check_loops(inner)
+        own = around
+        if isinstance(item, Loop) and item.counter:
+            own = f". The loop round it has no threads, since {item.reason}"
+        for inner in _host_blocks(item):
+            _check_loops(inner, own)
         if not isinstance(item, Loop) or (item.counter and sizes.bounds(item.count)[1] <= _SHORT):
             continue
         if not item.is_parallel and set(_widths(item)) == {1}:
             raise TraceError(
                 f"{item.location}: on a GPU this loop would run as one thread, since it works on "
-                f"one element at a time, and {item.reason}"
+                f"one element at a time, and {item.reason}{around}"
             )
 
 

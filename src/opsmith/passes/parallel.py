@@ -7,6 +7,7 @@ could show that it was.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from opsmith.errors import WidthError
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node, ordered
 from opsmith.ir.indexed import Compress
@@ -41,6 +42,13 @@ def can_fail(node: Node) -> bool:
     if not isinstance(node.op, Anchor) or not node.op.failure:
         return False
     return not isinstance(beneath(node.args[1]).op, Compress)  # a mask's positions are in range
+
+
+def _may_raise(item: Statement) -> bool:
+    """Whether Python might stop there, so that later trips must not have run."""
+    if isinstance(item, Fail):
+        return not isinstance(item.error, WidthError)
+    return can_fail(item) if isinstance(item, Node) else isinstance(item, Index)
 
 
 class Serial(Exception):
@@ -90,11 +98,7 @@ class Trips:
 
     def is_unseen(self) -> bool:
         """Whether threads would change nothing but the time."""
-        nodes = [node for node in self.made if isinstance(node, Node)]
-        fails = any(isinstance(x, Fail | Index) for x in self.statements) or any(
-            map(can_fail, nodes)
-        )
-        return not fails and not self.carried
+        return not (self.carried or any(map(_may_raise, self.made)))
 
     def _order(self, variable: Node) -> int:
         return [to for item in self.statements for to in targets_of(item)].index(variable)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import NeedsProcedure, RangeError
+from opsmith.errors import NeedsProcedure, WidthError
 from opsmith.frontend.capture.standins import Container, Range
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.staging import heap, unions
@@ -141,7 +141,7 @@ class Number(Phi):
             refuse_wide(value)
         if self.is_small and bits_of(value) > _SMALL:
             outside = abs(Value(value.node)) >= 2**_SMALL
-            current().check(outside.node, RangeError, located("a Python integer is too large"))
+            current().check(outside.node, WidthError, located("a Python integer is too large"))
         move.scalars.append((self.value.node, convert(value, self.value.type)))
 
 

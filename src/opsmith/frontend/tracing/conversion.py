@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import InvalidValueError, RangeError
+from opsmith.errors import InvalidValueError, RangeError, WidthError
 from opsmith.frontend.tracing.callers import SharedDType
 from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.trace import current, located
@@ -55,7 +55,7 @@ def refuse_fraction(integer: Value) -> None:
 def refuse_wide(integer: Value) -> None:
     refuse_fraction(integer)
     message = located("a Python integer is over 64 bits")
-    current().check(has_wrapped(integer).node, RangeError, message)
+    current().check(has_wrapped(integer).node, WidthError, message)
 
 
 def _convert_wide(integer: Value, dtype: DType, rounded: bool) -> Node:
