@@ -16,12 +16,14 @@ from fairness import environment
 
 def serve(call: Callable[[Any], Any], inputs: Sequence[Any], folder: Path, atol: float) -> None:
     """Answers each input with what `Turns` holds."""
+    # On one core, the process's own time leaves out that of any other there.
+    clock = time.process_time if len(os.sched_getaffinity(0)) == 1 else time.perf_counter
     for line in sys.stdin:
         times: list[float] = []
         while len(times) < 3 or sum(times[1:]) < 0.3:
-            start = time.perf_counter()
+            start = clock()
             result = np.asarray(call(inputs[int(line)]))
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
         if not (path := folder / f"{int(line)}.npy").exists():
             np.save(path, result)
         np.testing.assert_allclose(result, wanted := np.load(path), atol=atol)

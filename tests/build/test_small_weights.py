@@ -61,7 +61,7 @@ def test_each_kind(kind, bits, error, tmp_path, capsys):
     model = Tied().requires_grad_(False)
     dist = built_from(model, tmp_path, torch.arange(5), weights=kind)
     assert f"weights in {kind}, off by" in capsys.readouterr().out
-    assert (dist / "ops.weights").stat().st_size < 160 * 96 * bits / 8 + 1000
+    assert (dist / "ops.weights").stat().st_size < 160 * 96 * bits / 8 + 4 * WIDTH + 1000
     forward, exact = ops.load(dist).forward, model.table.weight.numpy()
     table, _ = forward(np.arange(VOCABULARY))
     assert 0 < np.linalg.norm(table - exact) < error * np.linalg.norm(exact)
@@ -162,3 +162,47 @@ def test_narrow_constants(dtype, target):
     for rows in (1, 2, 8, 45):
         x = random.standard_normal((rows, 300), np.float32)
         np.testing.assert_allclose(compiled(x), x @ weights.astype(np.float64), atol=2e-3)
+
+
+def relative_error(dist, model, x):
+    wanted = model(x).numpy()
+    return np.linalg.norm(ops.load(dist).forward(x.numpy()) - wanted) / np.linalg.norm(wanted)
+
+
+def test_outliers_move_into_the_weights(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Linear(64, 32).requires_grad_(False), torch.randn(40, 64)
+    x[:, [5, 40]] *= 1000
+    model.weight[:, [5, 40]] /= 1000
+    dist = built_from(model, tmp_path, x[:8], weights="int8")
+    assert relative_error(dist, model, x[8:]) < 0.02
+
+
+def test_a_calibration_lets_weights_make_up_for_each_other(tmp_path):
+    """The inputs lie near a subspace, so rounding errors can be moved out of it."""
+    torch.manual_seed(0)
+    model = nn.Linear(77, 40).requires_grad_(False)
+    x = torch.randn(2100, 16) @ torch.randn(16, 77) + 0.1 * torch.randn(2100, 77)
+    np.savez(tmp_path / "x.npz", input=x[100:].view(4, 500, 77))
+    dist = built_from(model, tmp_path, x[:8], weights="int4", calibrate=tmp_path / "x.npz")
+    assert relative_error(dist, model, x[:100]) < 0.04  # the nearest levels give 0.08
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(40, 64)
+        self.layers = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(5)))
+
+    def forward(self, ids):
+        return self.layers(self.table(ids)) @ self.table.weight.T
+
+
+def test_a_tied_head_and_kept_modules_have_more_bits(tmp_path, capsys):
+    built_from(Language(), tmp_path, torch.arange(5), weights="int4", keep=["layers.[3]"])
+    sizes = {
+        row.split()[3]: row.split()[0]
+        for row in capsys.readouterr().out.splitlines()
+        if "off by" in row
+    }
+    assert sizes == {"int4,": f"{4 * 64 * 36:,}", "int8,": f"{(64 + 48) * 68:,}"}

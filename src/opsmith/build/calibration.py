@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,10 +13,12 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT32
 from opsmith.ir.graph import Graph, Node
 from opsmith.ir.precision import Observed
+from opsmith.ir.regions import bound_symbols
 from opsmith.ir.structural import Array, Concat, Reshape
 from opsmith.operators.engine.graph_runner import GraphRunner
 from opsmith.operators.engine.tracer import Traced
 from opsmith.passes.kernels import retyped
+from opsmith.passes.rounding import Moments
 
 
 class Samples(NamedTuple):
@@ -59,10 +61,16 @@ class Samples(NamedTuple):
         return [{name: x[k, ...] for name, x in columns.items()} for k in range(count)]
 
 
+def is_observable(node: Node, graph: Graph) -> bool:
+    """Whether its shape is known before the graph runs."""
+    running = bound_symbols(graph).keys()
+    return all(running.isdisjoint(sizes.symbols(dim)) for dim in node.shape)
+
+
 class Calls(NamedTuple):
     """Calls of one traced model."""
 
-    source: str  # where they come from
+    source: Path | None  # of the samples, or None for an example, whose failure the trial reports
     traced: Traced
     arguments: list[list[Array]]  # for each call, an array for each input of its whole graph
 
@@ -82,17 +90,42 @@ class Calls(NamedTuple):
                     raise InvalidValueError("its shapes are not among those that were exported")
                 found = runner(*arrays)
             except OpsmithError as error:
+                if not self.source:
+                    return
                 raise InvalidValueError(f"{self.source}: sample {index}: {error}") from None
             known = sizes.bind(declared, [n for shape in shapes for n in shape])
             ends = np.cumsum([sizes.substitute(n, known) for n in counts])
             yield np.split(found, ends[:-1])
+
+    def moments(
+        self, graph: Graph, factors: Sequence[Node], with_products: bool
+    ) -> dict[Node, Moments]:
+        """For each of these whose elements were all finite. Its last dimension must be fixed."""
+        sums: list[Any] = [0] * len(factors)
+        counts = [0] * len(factors)
+        for values in self.values(graph, factors):
+            for k, (node, flat) in enumerate(zip(factors, values, strict=True)):
+                x = flat.reshape(-1, cast(int, node.shape[-1]))
+                with np.errstate(all="ignore"):
+                    sums[k] += x.T @ x if with_products else np.square(x).sum(0)
+                counts[k] += len(x)
+        found = {}
+        for node, total, count in zip(factors, sums, counts, strict=True):
+            if count and np.isfinite(total).all():
+                total /= count
+                found[node] = (
+                    Moments(np.diag(total), total, count)
+                    if with_products
+                    else Moments(total, None, count)
+                )
+        return found
 
     def observe(self, graph: Graph, factors: Sequence[Node]) -> dict[Node, Observed]:
         """For each of these whose elements were all finite. Its last dimension must be fixed."""
         rows: list[list[Array]] = [[] for _ in factors]
         for values in self.values(graph, factors):
             for own, node, flat in zip(rows, factors, values, strict=True):
-                if (x := flat.reshape(-1, node.shape[-1])).size:  # type: ignore[arg-type]
+                if (x := flat.reshape(-1, cast(int, node.shape[-1]))).size:
                     with np.errstate(all="ignore"):
                         own.append(np.array([x.min(0), x.max(0), x.mean(0), x.var(0)], float))
         found = {}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from opsmith.build.declared import Declared, declared_operators, declared_variants_of
 from opsmith.build.exports import Contents, Export, choose
 from opsmith.build.platforms import Device
-from opsmith.build.precision import Narrowing
+from opsmith.build.precision import Narrowing, keep_the_sensitive
 from opsmith.build.sharing import Sharing, lay_out_state
 from opsmith.build.steps import describe
 from opsmith.build.trial import Trial
@@ -119,6 +119,7 @@ def _read(
 
 def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) -> None:
     """Says how each learned matrix is stored. A table that is also multiplied shares its panels."""
+    tables, matrices = set[Constant](), dict[Constant, None]()
     for node in (node for graph in graphs for node in with_regions(graph.nodes())):
         if not isinstance(node.op, Matmul | Convolution | Take):
             continue
@@ -137,11 +138,16 @@ def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) 
             or (own := as_dtype(constant.array.dtype)).compute is not FLOAT32
         ):
             continue
+        if isinstance(node.op, Take):
+            tables.add(constant)
+        elif isinstance(node.op, Matmul):
+            matrices[constant] = None
         if not isinstance(node.op, Take):
             constant.cache[STORE_AS] = kind or Kind(own)
         elif kind and kind != Kind(own) and constant.array.size >= _SMALL_TABLE:
             # No sum averages its errors out.
             constant.cache.setdefault(STORE_AS, KINDS["int8"] if kind.bits else kind)
+    keep_the_sensitive(list(matrices), tables)
 
 
 def _mark_written(export: Export, names: Sequence[str]) -> None:
@@ -166,7 +172,7 @@ def choose_models(
     options.narrowing.check_patterns(graphs)
     contents, described = Contents(), {}
     for name, model, engine in zip(names, models, engines, strict=True):
-        engine.rewrite = partial(options.narrowing.applied, state)
+        engine.rewrite = partial(options.narrowing.applied, model, state)
         wanted = Selection.from_names([f"opsmith::{name}"], training=False)
         own = choose(declared_variants_of(Function(engine)), wanted, False, TORCH, device)
         (export,) = own.exports

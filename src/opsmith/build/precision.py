@@ -1,33 +1,37 @@
 """Says at which precision each of a model's products runs, as `--precision` and `--keep` ask."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from opsmith.build.calibration import Calls, Samples
+from opsmith.build.calibration import Calls, Samples, is_observable
+from opsmith.build.outliers import move_outliers
 from opsmith.build.platforms import Platform
 from opsmith.errors import InvalidValueError, listing
-from opsmith.ir import sizes
+from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution
 from opsmith.ir.dtypes import BFLOAT16, FLOAT32
 from opsmith.ir.graph import Graph, Location, Node
 from opsmith.ir.precision import Precision, dot_byte
-from opsmith.ir.regions import Cond, Loop, bound_symbols, with_regions
+from opsmith.ir.regions import Cond, Loop, with_regions
 from opsmith.ir.structural import Attention, Matmul, Take
+from opsmith.models.model import Model, NoExample
 from opsmith.operators.engine.stateful import StateLayout
 from opsmith.operators.engine.tracer import Traced
-from opsmith.passes.pack import held_by
+from opsmith.passes.pack import STORE_AS, held_by
 from opsmith.passes.panels import KINDS, Kind
 from opsmith.passes.precision import weights_of
 
 # Each precision, with the kinds of weights that go with it.
 _WEIGHTS = {"float32": tuple(KINDS), "bfloat16": ("bfloat16", "int8", "int4"), "int8": ("int8",)}
 PRECISIONS = tuple(_WEIGHTS)
+_MOST_BITS = 6  # for a weight on average, with its share of a scale, under `--weights int4`
 _HALVES = Precision(BFLOAT16, is_lossy=True)
 
 
@@ -58,11 +62,28 @@ def _with_precisions(graph: Graph, choose: Callable[[Node], Precision | None]) -
     return graph.rewrite(rule)
 
 
+def keep_the_sensitive(matrices: Sequence[Constant], tables: Container[Constant]) -> None:
+    """Of those that would have 4 bits, some get 8: the ones that cost most for each byte saved.
+
+    A tied output head's errors go straight into the results. A small matrix, such as that of
+    grouped keys or values, does about as much harm as a large one. Only the sizes decide, so that
+    fine-tunes agree.
+    """
+    integers = [x for x in matrices if x.cache[STORE_AS].bits]
+    counts = np.array([x.array.size for x in integers])
+    spare = sum(x.array.size * (_MOST_BITS - x.cache[STORE_AS].bits - 0.5) for x in integers)
+    for x in sorted(integers, key=lambda x: (x not in tables, x.array.size)):
+        is_sensitive = x in tables or 3 * x.array.size <= np.median(counts)
+        if is_sensitive and x.cache[STORE_AS].bits == 4 and 4 * x.array.size <= spare:
+            x.cache[STORE_AS], spare = KINDS["int8"], spare - 4 * x.array.size
+
+
 class Narrowing(NamedTuple):
     precision: str = "float32"
     keep: Sequence[str] = ()  # patterns for the modules that stay wider
     samples: Samples | None = None
     machine: str = os.uname().machine
+    is_bare: bool = False
 
     @classmethod
     def of(
@@ -89,9 +110,8 @@ class Narrowing(NamedTuple):
             raise InvalidValueError(f"--precision {precision} does not go with --weights {weights}")
         if keep and precision == "float32" and weights in (None, "float32"):
             raise InvalidValueError("--keep goes with a narrow --precision or --weights")
-        return cls(
-            precision, keep, Samples.read(calibrate) if calibrate else None, platform.machine
-        )
+        samples = Samples.read(calibrate) if calibrate else None
+        return cls(precision, keep, samples, platform.machine, platform.is_bare)
 
     def keeps(self, node: Node) -> bool:
         """A pattern that matches a module also matches those inside it."""
@@ -117,39 +137,50 @@ class Narrowing(NamedTuple):
                     + (listing(dict.fromkeys(module_of(x.location) for x in products), 8) or "none")
                 )
 
-    def _calls(self, traced: Traced, held: Mapping[Node, int], state: StateLayout) -> Calls:
-        """Each sample starts from a new state."""
-        assert self.samples
+    def _calls(
+        self, model: Model, state: StateLayout, traced: Traced, held: Mapping[Node, int]
+    ) -> Calls | None:
+        """With the samples, or else with the example. Each starts from a new state."""
         block = np.zeros(state.size, np.uint8)
         for offset, start in state.starts.items():
             block[offset : offset + start.nbytes] = start.reshape(-1).view(np.uint8)
         kept = [np.ndarray(cast(Any, x.shape), x.dtype.numpy, block, at) for x, at in held.items()]
         pairs = list(zip(traced.names, traced.graph.inputs, strict=True))[bool(held) :]
-        samples = self.samples.of({name: (x.dtype.numpy, len(x.shape)) for name, x in pairs})
+        kinds = {name: (x.dtype.numpy, len(x.shape)) for name, x in pairs}
+        try:
+            samples = self.samples.of(kinds) if self.samples else [model.example_inputs()]
+        except NoExample:
+            return None
         arguments = [[*[block] * bool(held), *own.values(), *kept] for own in samples]
-        return Calls(str(self.samples.path), traced, arguments)
+        return Calls(self.samples.path if self.samples else None, traced, arguments)
 
     def _may_be_bytes(self, node: Node, graph: Graph) -> bool:
         if not _is_product(node) or self.keeps(node) or not (weights := weights_of(node)):
             return False
-        array, running = held_by(weights)[2], bound_symbols(graph).keys()
-        is_known = all(running.isdisjoint(sizes.symbols(dim)) for dim in node.args[0].shape)
+        array = held_by(weights)[2]
         # The sums must fit in 32 bits.
         is_short = 0 < array.size < array.shape[-1] << 16
-        return is_known and is_short and bool(np.isfinite(array).all())
+        return is_observable(node.args[0], graph) and is_short and bool(np.isfinite(array).all())
 
     def applied(
-        self, state: StateLayout, graph: Graph, traced: Traced, held: Mapping[Node, int]
+        self,
+        model: Model,
+        state: StateLayout,
+        graph: Graph,
+        traced: Traced,
+        held: Mapping[Node, int],
     ) -> Graph:
         """Under int8, a product that cannot be of bytes, or is kept, is in bfloat16."""
+        calls = partial(self._calls, model, state, traced, held)
+        if not self.is_bare:
+            graph = move_outliers(graph, calls, bool(self.samples))
         if self.precision == "float32":
             return graph
         if self.precision == BFLOAT16.name:
             return _with_precisions(graph, lambda x: None if self.keeps(x) else _HALVES)
         products = {x for x in graph.nodes() if self._may_be_bytes(x, graph)}
         factors = list(dict.fromkeys(x.args[0] for x in graph.nodes() if x in products))
-        calls = self._calls(traced, held, state)
-        seen = calls.observe(graph, factors) if factors else {}
+        seen = own.observe(graph, factors) if factors and (own := calls()) else {}
         byte = dot_byte(self.machine)
 
         def choose(node: Node) -> Precision:

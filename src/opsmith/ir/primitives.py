@@ -69,6 +69,13 @@ class Primitive(Elementwise):
         return ["strict"] * self.is_strict
 
 
+def _shortened(x: Any) -> Any:
+    """The nearest bfloat16, with ties away from zero. That is cheaper than a cast."""
+    x = np.asarray(x, np.float32)
+    x = x + (x.view(np.uint32) & 0xFF800000).view(np.float32) * np.float32(2**-8)
+    return (x.view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+
 def _nearest_byte(x: Any) -> Any:
     return np.rint(np.clip(np.nan_to_num(x), 0, 255))
 
@@ -248,6 +255,7 @@ _ROWS = (
     # `convert` is promotion, which leaves a half type in float32. `cast` rounds to it.
     _P("convert", 1, _R.INTERNAL, "biuf", _unchanged, _passed),
     _P("cast", 1, _R.INTERNAL, "biuf", _unchanged, _passed, 2, is_rounded=True),
+    _P("shorten", 1, _R.INTERNAL, "f", _shortened, None, 3, is_rounded=True),
     _P("quantise", 1, _R.INTERNAL, "f", _nearest_byte, None, 4),
     # Complex arithmetic is written with real primitives, so these three are all it needs.
     _P("complex", 2, _R.INTERNAL, "f", _complex, None),
@@ -269,7 +277,7 @@ AND, OR, XOR, INVERT = _rows("bitwise_and bitwise_or bitwise_xor bitwise_invert"
 ERF, ABSOLUTE_ERF = _rows("erf absolute_erf")
 EXP, FALLING_EXP, WHERE, NOT_EQUAL = _rows("exp falling_exp where not_equal")
 CONVERT, CAST, COMPLEX, REAL, IMAG = _rows("convert cast complex real imag")
-QUANTISE = PRIMITIVES["quantise"]
+SHORTEN, QUANTISE = _rows("shorten quantise")
 STRICT = {row: replace(row, is_strict=True) for row in (ADD, SUBTRACT, MULTIPLY)}
 COMMUTATIVE = frozenset(
     (ADD, STRICT[ADD], MULTIPLY, STRICT[MULTIPLY], MINIMUM, MAXIMUM, AND, OR, XOR)

@@ -19,8 +19,9 @@ from opsmith.ir.primitives import CONVERT
 from opsmith.ir.sizes import Shape, Symbol
 from opsmith.ir.structural import Array, Rearrangement, Take
 from opsmith.passes.kernels import Product, Standalone
-from opsmith.passes.panels import GROUP, PACKED_BYTES, PAIRS, QUADS, Kind, Panels, make_panels
+from opsmith.passes.panels import PACKED_BYTES, PAIRS, QUADS, Kind, Panels, make_panels
 from opsmith.passes.plan import Plan, Step, copy_step
+from opsmith.passes.rounding import GROUP
 
 T = TypeVar("T")
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])  # as in conv_microkernels.h
@@ -28,6 +29,7 @@ _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])  # as in conv_microkernels.h
 _WINOGRAD_WINDOWS, _WINOGRAD_CHANNELS = 100, 32
 STORE_AS = "store as"  # in a constant's cache, the Kind that a model wants it stored as
 WINOGRAD = "winograd"  # and whether its convolutions may use Winograd's method
+COMPENSATION = "compensation"  # and how its rounding to 4 bits makes up for its errors
 _OPTIONS = {STORE_AS, WINOGRAD}
 
 
@@ -84,7 +86,9 @@ def _dots_kind(kernel: Product) -> Kind | None:
 
 def _packed(source: Constant, matrices: Array, kind: Kind, acc: DType) -> Panels:
     """If the weights were rounded before, their errors go with them."""
-    panels = make_panels(matrices, kind, acc)
+    panels = make_panels(
+        matrices, kind, acc, source.cache.get(COMPENSATION) if kind.bits == 4 else None
+    )
     return (
         replace(panels, error=source.error, energy=source.energy)
         if isinstance(source, Panels)
@@ -127,10 +131,11 @@ class _Packer:
         return replace(layout, address=symbol.size, dtype=panels.kind.dtype)
 
     def _matrix(
-        self, layout: Layout, acc: DType, is_stack: bool = False, dots: Kind | None = None
+        self, layout: Layout, acc: DType, is_stack: bool = False, dots: Kind | None = None, is_table: bool = False
     ) -> Panels | None:
         """The panels of a layout's first two dimensions, if those are all that it has. A stack has
-        its last one too. `dots` is the kind that a narrow product would take."""
+        its last one too. `dots` is the kind that a narrow product would take. A table
+        shares a product's panels, even those."""
         constant, offset = self._constant(layout)
         shape = (layout.shape[-1] if is_stack else 1, *layout.shape[:2])
         strides = (layout.strides[-1] if is_stack else 0, *layout.strides[:2])
@@ -146,6 +151,8 @@ class _Packer:
         if not kind or acc is not FLOAT32 or (kind.bits and k < GROUP // 2):
             kind = Kind(layout.dtype)
         kind = dots if dots and not kind.bits else kind
+        if is_table and kind == Kind(BFLOAT16) and (offset, shape, strides, PAIRS, acc) in constant.cache:
+            kind = PAIRS
         key = offset, shape, strides, kind, acc
         return cached_on(constant, key, lambda: _packed(constant, matrices, kind, acc))
 
@@ -173,7 +180,7 @@ class _Packer:
             shape=(step.shape[0], length),
             strides=(table.strides[0], stride, *table.strides[1:]),
         )
-        if table.dtype.compute is not FLOAT32 or not (panels := self._matrix(whole, FLOAT32)):
+        if table.dtype.compute is not FLOAT32 or not (panels := self._matrix(whole, FLOAT32, is_table=True)):
             return [step]
         table = replace(self._placed(table, panels), strides=(0,) * len(step.shape))
         kernel = Standalone(
@@ -234,4 +241,7 @@ class _Packer:
 
 def pack_constants(plan: Plan) -> Plan:
     packer = _Packer(plan)
-    return replace(packer.plan, steps=[new for step in plan.steps for new in packer.steps(step)])
+    # Products choose their layouts first.
+    order = sorted(enumerate(plan.steps), key=lambda pair: not isinstance(pair[1].kernel, Product))
+    new = {k: packer.steps(step) for k, step in order}
+    return replace(packer.plan, steps=[step for k in sorted(new) for step in new[k]])

@@ -10,10 +10,9 @@ from opsmith import native_tables
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from opsmith.ir.structural import Array
+from opsmith.passes.rounding import GROUP, Compensation, nearest_levels, scales_of
 
-PACKED_BYTES, GROUP, NR = (
-    native_tables.constant(name, "abi.h") for name in ("kPackedBytes", "kGroup", "kNR")
-)
+PACKED_BYTES, NR = (native_tables.constant(name, "abi.h") for name in ("kPackedBytes", "kNR"))
 _CHUNK = 1 << 17  # elements quantised at a time, so that the temporaries stay in cache
 
 
@@ -70,33 +69,7 @@ def _plain(matrices: Array, kind: Kind, acc: DType) -> Panels:
     return Panels(panels, kind=kind, error=error, energy=energy)
 
 
-def _quantise(x: Array, scales: Array, bits: int) -> Array:
-    """The nearest integer level of each element. Each column of `x` is a group."""
-    levels = x * np.nan_to_num(1 / scales, posinf=0, neginf=0)
-    np.rint(levels, out=levels)
-    return np.clip(levels, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=levels)
-
-
-def _scales(x: Array, bits: int) -> Array:
-    """Maps each group's peak near the most negative level. For int4, it searches for the best."""
-    least, most = x.min(0), x.max(0)
-    peak = np.where(most > -least, most, least)
-    if bits == 8:
-        return np.asarray(peak / -127)
-    x = x / np.where(peak == 0, 1, peak)
-    best, gain = np.zeros_like(peak), np.zeros_like(peak)
-    # Large weights count for more. Plain least squares clips them, and models then do worse.
-    importance = np.sqrt(x * x + (x * x).mean(0))
-    for level in (7, 7.4, 7.7, 8, 8.3, 8.6, 9):
-        levels = _quantise(x, np.full(1, -1 / level, np.float32), bits)
-        weighted = importance * levels
-        fit = np.einsum("ij,ij->j", x, weighted)
-        scale = fit / np.einsum("ij,ij->j", levels, weighted)
-        best, gain = np.where(fit * scale > gain, scale, best), np.fmax(gain, fit * scale)
-    return np.asarray(best * peak)
-
-
-def _quantised(matrices: Array, kind: Kind) -> Panels:
+def _quantised(matrices: Array, kind: Kind, compensation: Compensation | None) -> Panels:
     """As `Quantised` in abi.h describes."""
     matrix = matrices[0]
     if len(matrices) > 1:  # side by side, each from the start of a panel
@@ -104,7 +77,11 @@ def _quantised(matrices: Array, kind: Kind) -> Panels:
     (depth, cols), bits = matrix.shape, kind.bits
     groups, count = -(-depth // GROUP), -(-cols // NR)
     panels = _zeros((count, groups, NR * (2 + GROUP * bits // 8)), np.dtype(np.uint8))
-    at_once = max(1, _CHUNK // (depth * NR))
+    # A compensation takes a step of Python for each row, however short that is.
+    at_once = max(1, 4096 // NR if compensation else _CHUNK // (depth * NR))
+
+    def by_group(rows: Array) -> Array:
+        return rows.reshape(groups, GROUP, -1).swapaxes(0, 1).reshape(GROUP, -1)
 
     @np.errstate(all="ignore")
     def fill(first: int) -> tuple[float, float]:
@@ -112,9 +89,13 @@ def _quantised(matrices: Array, kind: Kind) -> Panels:
         part = matrix[:, first * NR :][:, : len(own) * NR]
         padded = np.zeros((groups * GROUP, len(own) * NR), np.float32)
         padded[:depth, : part.shape[1]] = part
-        x = padded.reshape(groups, GROUP, -1).swapaxes(0, 1).reshape(GROUP, -1)
-        scales = _scales(x, bits).astype(kind.dtype.numpy)
-        levels = _quantise(x, scales.astype(np.float32), bits)
+        x = by_group(padded)
+        scales = scales_of(x, bits).astype(kind.dtype.numpy)
+        if compensation:
+            each = scales.astype(np.float32).reshape(groups, -1)
+            levels = by_group(compensation.levels(padded, each, bits))
+        else:
+            levels = nearest_levels(x, scales.astype(np.float32), bits)
         quads = (levels + 2 ** (bits - 1)).astype(np.uint8).reshape(GROUP // 4, 4, -1)
         lines = quads if bits == 8 else quads[::2] | quads[1::2] << 4
         words = np.stack(list(lines.swapaxes(0, 1)), -1).view(np.uint32)
@@ -128,11 +109,15 @@ def _quantised(matrices: Array, kind: Kind) -> Panels:
     return Panels(panels, kind=kind, error=error, energy=energy)
 
 
-def make_panels(matrices: Array, kind: Kind, acc: DType) -> Panels:
+def make_panels(
+    matrices: Array, kind: Kind, acc: DType, compensation: Compensation | None = None
+) -> Panels:
     """Packs each matrix in turn. Weights that `kind` cannot hold keep the accumulators' dtype,
     unless the microkernels multiply in that kind."""
     with np.errstate(all="ignore"):
-        panels = _quantised(matrices, kind) if kind.bits else _plain(matrices, kind, acc)
+        panels = (
+            _quantised(matrices, kind, compensation) if kind.bits else _plain(matrices, kind, acc)
+        )
     return (
         panels if kind.group > 1 or np.isfinite(panels.error) else _plain(matrices, Kind(acc), acc)
     )

@@ -20,6 +20,7 @@ from opsmith.ir.primitives import (
     ADD,
     CAST,
     CONVERT,
+    SHORTEN,
     XOR,
     Elementwise,
 )
@@ -94,17 +95,18 @@ def _keeps_channels(node: Node) -> bool:
     return isinstance(node.op, Reshape) and node.shape[-1:] == node.args[0].shape[-1:]
 
 
-def _source(factor: Node) -> Node:
+def source_of(factor: Node) -> Node:
+    """Beneath the views that keep its channels last."""
     while _keeps_channels(factor):
         factor = factor.args[0]
     return factor
 
 
-def _viewed_like(factor: Node, source: Node) -> Node:
-    """`source`, through the views that lead from `_source(factor)` to it."""
+def viewed_like(factor: Node, source: Node) -> Node:
+    """`source`, through the views that lead from `source_of(factor)` to it."""
     if not _keeps_channels(factor):
         return source
-    return replace(factor, args=(_viewed_like(factor.args[0], source),), dtype=source.dtype)
+    return replace(factor, args=(viewed_like(factor.args[0], source),), dtype=source.dtype)
 
 
 def _byte_type(product: Node) -> DType | None:
@@ -139,7 +141,7 @@ class _Narrower:
         # Products that share a first factor share its bytes. A depthwise one has its own.
         self.readers: dict[tuple[Node, bool], list[Node]] = defaultdict(list)
         for node in filter(_byte_type, self.uses):
-            self.readers[_source(node.args[0]), _is_depthwise(node)].append(node)
+            self.readers[source_of(node.args[0]), _is_depthwise(node)].append(node)
         self.shared: set[Node] = set()  # new nodes that have several uses
         self.scaled: set[Node] = set()  # integer products, with their scales and offsets
         self.restored: dict[Node, Node] = {}  # an image, from the narrow copy of it
@@ -154,7 +156,9 @@ class _Narrower:
             elif isinstance(op, View) or (isinstance(op, Rearrangement) and _is_computed(node)):
                 half = replace(node, args=(self._half(node.args[0]),), dtype=BFLOAT16)
             else:
-                half = Node.of(CAST, (node,), BFLOAT16, node.location)
+                # A bfloat16 tensor is rounded as eager code does it.
+                how = CAST if node.dtype is BFLOAT16 else SHORTEN
+                half = Node.of(how, (node,), BFLOAT16, node.location)
             self.halves[node] = half
         return self.halves[node]
 
@@ -175,9 +179,9 @@ class _Narrower:
         return replace(node, op=replace(op, precision=None))
 
     def _bytes(self, old: Node, factor: Node, dtype: DType) -> tuple[Node, Grid]:
-        key = _source(old.args[0]), _is_depthwise(old)
+        key = source_of(old.args[0]), _is_depthwise(old)
         if key not in self.bytes:
-            source, readers, seen = _source(factor), self.readers[key], _observed(old)
+            source, readers, seen = source_of(factor), self.readers[key], _observed(old)
             windows = [x.op for x in readers if isinstance(x.op, Convolution)]
             is_padded = any(axis.padding != 0 for op in windows for axis in op.axes)
             grid = (
@@ -203,7 +207,7 @@ class _Narrower:
                 ).node()
             self.bytes[key] = own, grid
         own, grid = self.bytes[key]
-        return _viewed_like(factor, own), grid
+        return viewed_like(factor, own), grid
 
     def _in_bytes(self, old: Node, node: Node, dtype: DType) -> Node:
         (a, grid), weights, op = self._bytes(old, node.args[0], dtype), _weights(old), node.op

@@ -13,7 +13,7 @@ from opsmith.ir.graph import Node
 from opsmith.ir.iteration import Lookup
 from opsmith.ir.leaves import Const, Input
 from opsmith.ir.native import NativeCall
-from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, MULTIPLY, Elementwise
+from opsmith.ir.primitives import CAST, CONVERT, MAXIMUM, MINIMUM, MULTIPLY, SHORTEN, Elementwise
 from opsmith.ir.regions import with_regions
 
 _EXACT = {"where", "negative", "abs", "minimum", "maximum", "floor", "ceil", "trunc", "convert"}
@@ -43,7 +43,7 @@ def _holds(node: Node, half: DType, depth: int = 6) -> bool:
     if node.number is not None:
         with np.errstate(over="ignore"):
             return node.dtype.kind == "f" and float(half.numpy.type(node.number)) == node.number
-    if isinstance(node.op, Input) or node.op is CAST:
+    if isinstance(node.op, Input) or node.op in (CAST, SHORTEN):
         return node.dtype is half
     operands = (x for x in node.args if x.dtype is not BOOL)
     is_exact = node.op.name in _EXACT and node.dtype.compute is FLOAT32

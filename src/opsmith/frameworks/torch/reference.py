@@ -12,7 +12,7 @@ from torch.fx._pytree import tree_flatten_spec
 from opsmith.frameworks.torch.declared_sizes import Shapes
 from opsmith.frameworks.torch.folding import PRODUCTS
 from opsmith.models.model import Difference, Rounding
-from opsmith.passes.panels import GROUP
+from opsmith.passes.rounding import GROUP
 
 Tensors = dict[str, torch.Tensor]
 _LEAST_TOLERANCE = 1e-3  # of a result's norm; float32 models differ by 1e-7 to 1e-4

@@ -64,7 +64,45 @@ struct Strips {
     acc_stride_ = nc_ * gemm_.acc_size + (nc_ * gemm_.acc_size % 256 ? 0 : 64);
     acc_ = layout_.add(rows * acc_stride_ + 64);
     for (int op = kEpilogue; op < space_.operands; op++)
-      buffers_[op] = layout_.add(is_adjacent(op) ? 0 : strip * nc_ * arg(op).size);
+      buffers_[op] = layout_.add((!is_adjacent(op)     ? strip
+                                  : may_join_rows(nc_) ? kJoined
+                                                       : 0) *
+                                 nc_ * arg(op).size);
+  }
+
+  // A short row spends its time in the epilogue's masked tail. kJoined of them have none, if they
+  // follow each other in every operand, or are the same in it, as a bias is.
+  static constexpr i64 kJoined = 4;
+  static bool may_join_rows(i64 cols) { return cols < 256 && cols % 64; }
+
+  // Runs the epilogue on all but the last few rows, if it can join them, and leaves those in
+  // `tile`.
+  int run_joined_rows(char* scratch, Tile& tile, char** data) const {
+    const Kernel& loop = kernel_.epilogue;
+    const i64 count = loop.inputs + loop.outputs, rows = tile.rows / kJoined;
+    char* joined[kMaxOperands];
+    i64 strides[kMaxOperands];
+    for (int k = 0; k < count; k++) {
+      const auto [size, access] = loop.args[k];
+      const bool repeats = k > 0 && k < loop.inputs && tile.row_strides[k] == 0;
+      if (access == kRow || (access == kElement && !repeats && tile.row_strides[k] != nc_ * size))
+        return 0;
+      joined[k] = access == kElement && repeats ? scratch + buffers_[k + 1] : data[k];
+      strides[k] = kJoined * tile.row_strides[k];
+    }
+    for (int k = 0; k < count; k++) {
+      const int size = loop.args[k].size;
+      if (joined[k] != data[k])
+        copy_grid(size, {joined[k], size, nc_ * size}, {data[k], size, 0}, kJoined, nc_);
+      if (loop.args[k].access == kElement) data[k] += rows * strides[k];
+    }
+    tile.rows -= rows * kJoined;
+    const Tile wide{.rows = rows,
+                    .cols = kJoined * nc_,
+                    .data = joined,
+                    .row_strides = strides,
+                    .prefetches = tile.prefetches};
+    return loop.loop(&wide);
   }
 
   // `operand(op)` gives that operand's part of the strip. A strided one goes through a buffer.
@@ -89,7 +127,9 @@ struct Strips {
               .data = data,
               .row_strides = row_strides,
               .prefetches = prefetch_pays()};
-    if (int status = kernel_.epilogue.loop(&tile)) return status;
+    if (rows >= 6 * kJoined && cols == nc_ && may_join_rows(cols))
+      if (int status = run_joined_rows(scratch, tile, data)) return status;
+    if (int status = tile.rows ? kernel_.epilogue.loop(&tile) : 0) return status;
     for (int op = kernel_.epilogue.inputs + 1; op < space_.operands; op++)
       if (!is_adjacent(op)) copy_grid(arg(op).size, operand(op), buffered(op), rows, cols);
     return 0;

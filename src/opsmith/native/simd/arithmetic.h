@@ -130,6 +130,12 @@ template <class T, class V> OPS_INLINE auto round_to(T type, V x) {
   else return widen<n>(type, narrow<n>(type, single));
 }
 
+// The nearest bfloat16, with ties away from zero. Adding half a unit as a float keeps a NaN one.
+template <class V> OPS_INLINE V shorten(V x) {
+  const V power = V((UInt<V>)x & 0xff800000);
+  return V((UInt<V>)fma(power, splat<V>(0x1p-8f), x) & 0xffff0000);
+}
+
 // The nearest byte, with ties to even. NaN gives 0.
 template <class V> OPS_INLINE Vec<u8, kLanes<V>> quantise(V x) {
   using Bytes = Vec<u8, kLanes<V>>;

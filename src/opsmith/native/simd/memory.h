@@ -193,7 +193,13 @@ template <int N> OPS_INLINE Vec<u16, N> narrow(BFloat, Vec<f32, N> x) {
 
 // For lanes that are known to hold bfloat16 values.
 template <class V, class C> OPS_INLINE void store_exact(char* to, V x, C count) {
-  store_bits(to, lanes_as<Vec<u16, kLanes<V>>>((UInt<V>)x >> 16), count);
+  constexpr int n = kLanes<V>;
+  if constexpr (sizeof(V) == 64) {  // one permutation of words
+    const auto halves = (Vec<u16, 2 * n>)x;
+    store_bits(to, resize<n>(take<1, 2>(halves, halves, Count<2 * n>{})), count);
+  } else {
+    store_bits(to, lanes_as<Vec<u16, n>>((UInt<V>)x >> 16), count);
+  }
 }
 
 template <int N> OPS_INLINE Vec<f32, N> widen(Half, Vec<u16, N> half) {
