@@ -384,3 +384,14 @@ def test_operators_that_are_not_registered_run_inside_torch_compile():
         y = torch.softmax(2 * x.sin() * scale, -1).cos()
         assert_close(compiled(x), y + y.sum())
         scale += 1
+
+
+@pytest.mark.parametrize("decorate", [ops.compile, ops.jit])
+def test_a_numpy_buffer_may_be_refilled_before_the_backward_pass(decorate):
+    weight, buffer = torch.ones(2, requires_grad=True), np.zeros(2, "f4")
+    loss_of, losses = decorate(lambda x: (weight * (x / 2)).sum()), []
+    for value in (2, 4, 6):
+        buffer[:] = value
+        losses.append(loss_of(torch.from_numpy(buffer)))
+    sum(losses).backward()
+    assert weight.grad.tolist() == [6, 6]

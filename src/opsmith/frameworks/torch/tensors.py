@@ -91,6 +91,14 @@ def _backward(ctx: Any, grads: Sequence[Any]) -> Any:
     return None, None, *run_backward(ctx.engine, _saved(ctx), ctx.keywords, needed, grads)
 
 
+def _is_shared_with_numpy(x: Any) -> bool:
+    """For data, such as a buffer that is refilled for each batch. No version shows that write, and
+    the backward pass reads inputs that eager code's would not."""
+    is_data = type(x) is torch.Tensor and not x.requires_grad and x.is_cpu
+    is_plain = is_data and not dispatch_keys.of(x) & ~dispatch_keys.PLAIN
+    return is_plain and not x.untyped_storage().resizable() and _are_ordinary([x])
+
+
 class AutogradCall(torch.autograd.Function):
     @staticmethod
     def forward(engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
@@ -102,7 +110,8 @@ class AutogradCall(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.engine, ctx.keywords, *tensors = inputs
         ctx.others = [None if isinstance(x, torch.Tensor) else x for x in tensors]
-        saved = [x if isinstance(x, torch.Tensor) else None for x in tensors]
+        copies = {id(x): x.clone() for x in tensors if _is_shared_with_numpy(x)}
+        saved = [copies.get(id(x), x) if isinstance(x, torch.Tensor) else None for x in tensors]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
