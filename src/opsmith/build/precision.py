@@ -36,7 +36,9 @@ _HALVES = Precision(BFLOAT16, is_lossy=True)
 
 
 def module_of(place: Location | None) -> str:
-    return str(place).partition(" (")[0]
+    """A model's places name a module and then an operator. Others are lines of our own."""
+    module, found, _ = str(place).partition(" (")
+    return module if found else ""
 
 
 def _is_product(node: Node) -> bool:

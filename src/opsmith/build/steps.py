@@ -51,7 +51,7 @@ def _described(step: Step, plan: Plan) -> dict[str, Any]:
     products, size = _products(step)
     return {
         "kind": step.label,
-        "module": next(map(module_of, step.lines), ""),
+        "module": next(filter(None, map(module_of, step.lines)), ""),
         "products": products,
         "factor_bytes": size,
         "traffic": traffic + [(x.dtype.size, _loops(x)) for x in operands],

@@ -131,7 +131,12 @@ class _Packer:
         return replace(layout, address=symbol.size, dtype=panels.kind.dtype)
 
     def _matrix(
-        self, layout: Layout, acc: DType, is_stack: bool = False, dots: Kind | None = None, is_table: bool = False
+        self,
+        layout: Layout,
+        acc: DType,
+        is_stack: bool = False,
+        dots: Kind | None = None,
+        is_table: bool = False,
     ) -> Panels | None:
         """The panels of a layout's first two dimensions, if those are all that it has. A stack has
         its last one too. `dots` is the kind that a narrow product would take. A table
@@ -151,7 +156,11 @@ class _Packer:
         if not kind or acc is not FLOAT32 or (kind.bits and k < GROUP // 2):
             kind = Kind(layout.dtype)
         kind = dots if dots and not kind.bits else kind
-        if is_table and kind == Kind(BFLOAT16) and (offset, shape, strides, PAIRS, acc) in constant.cache:
+        if (
+            is_table
+            and kind == Kind(BFLOAT16)
+            and (offset, shape, strides, PAIRS, acc) in constant.cache
+        ):
             kind = PAIRS
         key = offset, shape, strides, kind, acc
         return cached_on(constant, key, lambda: _packed(constant, matrices, kind, acc))
@@ -180,7 +189,9 @@ class _Packer:
             shape=(step.shape[0], length),
             strides=(table.strides[0], stride, *table.strides[1:]),
         )
-        if table.dtype.compute is not FLOAT32 or not (panels := self._matrix(whole, FLOAT32, is_table=True)):
+        if table.dtype.compute is not FLOAT32 or not (
+            panels := self._matrix(whole, FLOAT32, is_table=True)
+        ):
             return [step]
         table = replace(self._placed(table, panels), strides=(0,) * len(step.shape))
         kernel = Standalone(
