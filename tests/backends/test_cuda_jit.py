@@ -224,6 +224,16 @@ BLOCKED = {
             a[i, i:] -= a[i, i] * x[i:] + a[i, :i] @ x[:i]
             a[i, 1 : i + 1] = a[i, :i] * 2
     """,
+    "chunks": """
+        n += 1
+        for i in ops.prange((len(x) + n - 1) // n):
+            x[n * i : n * i + n] = x[n * i : n * i + n].cumsum(0)
+        for i in range(len(x) // 2):
+            x[2 * i], x[2 * i + 1] = x[2 * i + 1], -x[2 * i]
+        for i in range(len(x) // n):
+            for j in range(n):
+                x[i * n + j] += j
+    """,
     "sparse rows": """
         ends, y = (x > 0).cumsum(0), x * 1
         for i in ops.prange(1, len(x)):
@@ -251,7 +261,7 @@ BLOCKED = {
 }
 EVERY_NEST = NESTS | THREADED | BLOCKED
 QUICK = ("elements", "a product", "branches", "a recurrence in each row", *list(THREADED)[:4])
-QUICK += tuple(BLOCKED)[:3]
+QUICK += tuple(BLOCKED)[:4]
 
 
 def some(names, quick):

@@ -260,6 +260,18 @@ def test_prange_spreads_only_trips_that_are_apart(body, note):
     check(jitted, function, *operands(700, 500))
 
 
+@pytest.mark.parametrize("is_looped", [False, True])
+def test_chunks_get_threads_exactly_if_they_are_disjoint(is_looped):
+    rng = np.random.default_rng(0)
+    for pace, width, shift in rng.integers((1, 1, 0), (7, 4, 4), (14, 3)).tolist():
+        to, source = f"{pace} * i", f"{pace} * i + {shift}"
+        body = f"x[{to} : {to} + {width}] = x[{source} : {source} + {width}] + 1"
+        if is_looped:
+            body = f"for j in range({width}):;   x[{to} + j] = x[{source} + j] + 1"
+        jitted = ops.jit(program(f"for i in ops.prange(len(x) // 7 - 1):;  {body}"))
+        assert ("on threads" in str(jitted.explain(*operands(70, 2)))) == (shift + width <= pace)
+
+
 def test_operators_and_other_jit_functions_are_inlined():
     halve = ops.ufunc(lambda x: x / 2 if x > 0 else x)
     centre = ops.compile(lambda x: x - x.mean())

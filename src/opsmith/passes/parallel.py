@@ -6,9 +6,11 @@ could show that it was.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from opsmith.errors import WidthError
 from opsmith.ir import sizes
+from opsmith.ir.ceilings import ceiling
 from opsmith.ir.graph import Node, ordered
 from opsmith.ir.indexed import Compress
 from opsmith.ir.operation import Op
@@ -33,7 +35,7 @@ from opsmith.ir.procedure import (
     targets_of,
     walk,
 )
-from opsmith.ir.sizes import Symbol
+from opsmith.ir.sizes import Dim, Symbol
 from opsmith.ir.structural import Anchor, Slice, View, beneath
 from opsmith.passes.computes import Aliases, Memory, is_single
 
@@ -60,7 +62,20 @@ def _adds_to(node: Node, total: Node) -> bool:
     return is_first or node.op in (ADD, STRICT[ADD], View((), ()))  # the view is a plain copy
 
 
-_Share = tuple[tuple[Op, ...], int, sizes.Dim]  # the steps to a view, its axis and a trip's index
+class _Way(NamedTuple):
+    """How the trips move through a buffer: along an axis of a view, `pace` elements each."""
+
+    buffer: Buffer
+    view: tuple[Op, ...]
+    axis: int
+    pace: Dim
+
+
+class _Reach(NamedTuple):
+    """The least and the greatest position that an access uses, less its trip's paces."""
+
+    first: Dim
+    last: Dim
 
 
 class Trips:
@@ -144,28 +159,56 @@ class Trips:
     def _check_memory(self) -> None:
         stores = (item for item in self.statements if isinstance(item, Store))
         written = {x for store in stores for x in self.aliases.of(store.buffer)} - self.own
-        shares: dict[Memory, tuple[Buffer, _Share]] = {}
+        accesses: dict[Memory, list[dict[_Way, _Reach]]] = defaultdict(list)
         for buffer, steps in list(self._accesses()):
             for memory in self.aliases.of(buffer) & written:
-                share = buffer not in self.own and self._share(steps)
-                if not share or shares.setdefault(memory, (buffer, share)) != (buffer, share):
-                    raise Serial("a trip may use an element that another writes")
+                accesses[memory].append({} if buffer in self.own else self._ways(buffer, steps))
+        for own in accesses.values():
+            shared = (way for way in own[0] if all(way in ways for ways in own))
+            if not any(self._are_apart(way.pace, {ways[way] for ways in own}) for way in shared):
+                raise Serial("a trip may use an element that another writes")
 
-    def _share(self, steps: Sequence[Op]) -> _Share | None:
-        """The first step that depends on the trip must give each trip an index of its own."""
-        counter = self.loop.counter
+    def _ways(self, buffer: Buffer, steps: Sequence[Op]) -> dict[_Way, _Reach]:
+        """Up to the first step that depends on the trip."""
+        counter, found = self.loop.counter, {}
         assert counter
         for k, step in enumerate(steps):
             for axis, start in enumerate(step.starts if isinstance(step, Slice) else ()):
-                pace = sizes.terms(start).get((counter,), 0)
-                rest = start - pace * counter.size
-                if pace and step.shape[axis] == 1 and not self._varies(rest):  # type: ignore[attr-defined]
-                    return tuple(steps[:k]), axis, start
+                assert isinstance(step, Slice)
+                pace = sizes.substitute(start, {counter: 1}) - sizes.substitute(start, {counter: 0})
+                if pace != 0 and not self._varies(pace):
+                    rest = start - pace * counter.size
+                    ends = rest, rest + (step.shape[axis] - 1) * step.steps[axis]
+                    way = _Way(buffer, tuple(steps[:k]), axis, pace)
+                    found[way] = _Reach(*(ends if step.steps[axis] > 0 else ends[::-1]))
             if any(map(self._varies, (*getattr(step, "starts", ()), *getattr(step, "shape", ())))):
                 break
-        return None
+        return found
 
-    def _varies(self, dim: sizes.Dim) -> bool:
+    def _are_apart(self, pace: Dim, reaches: set[_Reach]) -> bool:
+        """Whether all that a trip uses lies within one pace."""
+        limits: dict[Symbol, Dim | None] = {
+            x: item.count - 1 if isinstance(item, Loop) else None
+            for item in (self.loop, *self.statements)
+            for x in targets_of(item)
+            if isinstance(x, Symbol)
+        }
+
+        def is_negative(dim: Dim) -> bool:
+            return any(
+                x is not None and sizes.bounds(x)[1] < 0 for x in (dim, ceiling(dim, limits))
+            )
+
+        # Two accesses are from two trips, so they share no symbol that varies.
+        depths = {ceiling(-x.first, limits) for x in reaches}
+        width = -pace if sizes.bounds(pace)[1] <= 0 else pace
+        return all(
+            depth is not None and is_negative(x.last + depth - width)
+            for x in reaches
+            for depth in depths
+        )
+
+    def _varies(self, dim: Dim) -> bool:
         symbols: frozenset[Symbol] = sizes.symbols(dim)
         return self.loop.counter in symbols or not self.own.isdisjoint(symbols)
 
