@@ -120,12 +120,12 @@ def main(llama: Path, work: Path, kinds: list[str]) -> None:
     import torch
     import transformers
 
-    sys.path.append(str(CHAT))
-    from export import export
+    from opsmith.frameworks.transformers.programs import programs_of
 
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32").eval()
-    export(model, CAPACITY, work / "last.pt2")
-    export(model, CAPACITY, work / "all.pt2", last_only=False)
+    for name in ("last", "all"):
+        programs = programs_of(model, capacity=CAPACITY, last_only=name == "last")
+        torch.export.save(programs["forward"], work / f"{name}.pt2")
     files = huggingface_hub.snapshot_download(NAME, allow_patterns=["*.json", "model.safetensors"])
     convert = llama / "convert_hf_to_gguf.py", files, "--outtype", "f32", "--outfile", work / "peer"
     timed(sys.executable, *convert, stderr=subprocess.DEVNULL)

@@ -1,4 +1,4 @@
-"""Answers a question with a built language model. The first run exports and builds it."""
+"""Answers a question with a built language model. The first run builds it."""
 
 import argparse
 import subprocess
@@ -18,23 +18,9 @@ CAPACITY = 2048
 def built(name: str, weights: str) -> Path:
     folder = Path(f"{Path(name).name}-{weights}").absolute()
     if not folder.exists():
-        from export import export
-
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").eval()
-        export(model, capacity_of(name), program := folder.with_name(folder.name + ".pt2"))
-        command = [
-            "opsmith",
-            "build",
-            program,
-            "--name",
-            "chat",
-            "--weights",
-            weights,
-            "-o",
-            folder,
-        ]
+        command = ["opsmith", "build", name, "--name", "chat", "--weights", weights, "-o", folder]
+        command += ["--capacity", str(capacity_of(name))]
         subprocess.run([sys.executable, "-m", *command], check=True, stdout=sys.stderr)
-        program.unlink()
     return folder
 
 

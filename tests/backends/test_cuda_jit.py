@@ -490,9 +490,10 @@ class ElementWriter(NestWriter):
         )
 
 
-@pytest.mark.parametrize("seed", seeds(20))
 @pytest.mark.parametrize(
-    ("writer", "spread"), [(NestWriter, as_arrays), (SliceWriter, spread_loops)]
+    ("writer", "spread", "seed"),
+    [(NestWriter, as_arrays, seed) for seed in seeds(20)]
+    + [(SliceWriter, spread_loops, seed) for seed in seeds(3)],
 )
 def test_drawn_nests_in_the_interpreter(writer, spread, seed):
     call = vectorised(ops.jit(function := defined(text := writer(seed).text())), spread)

@@ -11,6 +11,7 @@ from support import cli, refused, run
 
 import opsmith as ops
 from opsmith.cli.build import build
+from opsmith.frameworks.transformers.programs import programs_of
 from opsmith.operators.modules import run_file
 
 CHAT = Path(__file__).parents[2] / "examples/chat"
@@ -36,8 +37,13 @@ def made(kind, folder, dtype=torch.float32, last_only=False):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SIZES | OPTIONS.get(kind, {}))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    run_file(CHAT / "export.py")["export"](model, CAPACITY, folder / "m.pt2", last_only)
-    build(folder / "dist", [folder / "m.pt2"], name="chat", target="native")
+    if last_only:
+        model.save_pretrained(folder / "m")
+        build(folder / "dist", [folder / "m"], name="chat", target="native", capacity=CAPACITY)
+    else:
+        program = programs_of(model, capacity=CAPACITY, last_only=False)["forward"]
+        torch.export.save(program, folder / "m.pt2")
+        build(folder / "dist", [folder / "m.pt2"], name="chat", target="native")
     return model.requires_grad_(False), ops.load(folder / "dist")
 
 

@@ -250,3 +250,20 @@ def test_any_indexed_write_is_in_place_and_the_build_names_what_it_copies(tmp_pa
         assert np.array_equal(state, before)
         wanted = eager(*map(torch.from_numpy, given))
         np.testing.assert_allclose(built.forward(*given, state=state), wanted, rtol=1e-6)
+
+
+def test_a_value_that_is_copied_to_a_larger_buffer_is_broadcast(tmp_path):
+    class Rows(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.zeros(3, 5, 4))
+
+        def forward(self, x):
+            before = self.rows + 1
+            self.rows.copy_(x * 2)
+            return before
+
+    build(tmp_path / "dist", [saved(Rows(), tmp_path / "m.pt2", torch.ones(4))], target="native")
+    built, x = ops.load(tmp_path / "dist"), np.arange(4, dtype=np.float32)
+    built.forward(x, state=(state := built.new_state()))
+    assert np.array_equal(built.forward(x, state=state), np.tile(x * 2 + 1, (3, 5, 1)))

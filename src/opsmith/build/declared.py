@@ -22,6 +22,7 @@ from opsmith.schema.catalog import Catalog
 from opsmith.schema.model import Argument, Kind, Schema
 from opsmith.schema.variants import destinations
 
+SOURCE_SUFFIXES = ".py", ".yaml", ".yml", *HEADER_SUFFIXES
 Maker = Callable[[int | None], "Variant | None"]
 Split = tuple[Engine, list[Any], dict[str, Any]]
 
@@ -115,11 +116,11 @@ def _variants_of(thing: Any) -> Iterator[tuple[str, Any, Maker]]:
 
 
 def check_sources(paths: Sequence[Path]) -> None:
-    kinds = (".py", ".yaml", ".yml", *HEADER_SUFFIXES)
-    for path in (path for path in paths if path.suffix not in kinds):
+    for path in (path for path in paths if path.suffix not in SOURCE_SUFFIXES):
         raise InvalidValueError(
-            f"{path}: a source is a .py or .yaml file, a C++ header, or a .pt2 or .onnx model. For "
-            "a model in another format, load it in PyTorch and write it with torch.export.save"
+            f"{path}: a source is a .py or .yaml file, a C++ header, a .pt2 or .onnx model, or the "
+            "folder or hub name of a transformers model. For another format, load it in PyTorch "
+            "and write it with torch.export.save"
         )
 
 

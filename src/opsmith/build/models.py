@@ -8,7 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opsmith.build.declared import Declared, declared_operators, declared_variants_of
+from opsmith.build.declared import (
+    SOURCE_SUFFIXES,
+    Declared,
+    declared_operators,
+    declared_variants_of,
+)
 from opsmith.build.exports import Contents, Export, choose
 from opsmith.build.platforms import Device
 from opsmith.build.precision import Narrowing, keep_the_sensitive
@@ -34,7 +39,7 @@ from opsmith.passes.panels import KINDS, Kind
 from opsmith.schema.model import Alias
 from opsmith.selection.selection import Selection
 
-SUFFIXES = ".pt2", ".onnx"
+_SUFFIXES = ".pt2", ".onnx"
 _SMALL_TABLE = 1 << 14  # elements
 
 
@@ -46,6 +51,7 @@ class Options(NamedTuple):
     dims: Sequence[str] = ()  # each is `OLD=NEW`
     tolerance: float | None = None
     narrowing: Narrowing = Narrowing()
+    capacity: int | None = None  # in tokens, of a model from transformers
 
 
 class Models(NamedTuple):
@@ -53,6 +59,14 @@ class Models(NamedTuple):
     state: StateLayout
     trials: list[Trial]
     steps: dict[str, Any]  # of each operator, for `opsmith profile`
+
+
+def is_model(path: Path) -> bool:
+    """A file of one, a folder of one, or a hub's name."""
+    if path.suffix in _SUFFIXES or path.is_dir():
+        return True
+    is_name = len(path.parts) == 2 and not (path.is_absolute() or path.parent.exists())
+    return is_name and path.suffix not in SOURCE_SUFFIXES
 
 
 def need(path: Path, package: str) -> None:
@@ -91,30 +105,47 @@ def _name_dims(labels: Mapping[Path, dict[Any, str]], dims: Sequence[str]) -> No
             )
 
 
+def _with_exports(paths: Sequence[Path], capacity: int | None) -> list[tuple[Path, Any]]:
+    """Each file with None, and each program that a model of transformers gives, under a name."""
+    found: list[tuple[Path, Any]] = []
+    for path in paths:
+        if path.suffix in _SUFFIXES and not path.is_dir():
+            found.append((path, None))
+            continue
+        need(path, "transformers")
+        need(path, "torch")
+        from opsmith.frameworks.transformers.programs import exported
+
+        found += ((path / name, x) for name, x in exported(str(path), capacity).items())
+    if capacity and not any(program for _, program in found):
+        raise InvalidValueError("--capacity is for a folder or a hub name of transformers")
+    return found
+
+
 def _read(
-    paths: Sequence[Path], declared: Mapping[str, Declared], options: Options
+    sources: Mapping[Path, Any], declared: Mapping[str, Declared], options: Options
 ) -> tuple[list[Model], StateLayout]:
     programs, models = [], dict[Path, Model]()
     labels: dict[Path, dict[Any, str]] = {}
-    for path in (path for path in paths if path.suffix == ".onnx"):
+    for path in (path for path in sources if path.suffix == ".onnx"):
         need(path, "onnx")
         from opsmith.frameworks.onnx.model import OnnxModel
 
         models[path] = model = OnnxModel(path, options.strict, options.narrowing.machine)
         labels[path] = model.labels
-    if exports := [path for path in paths if path not in models]:
+    if exports := [path for path in sources if path not in models]:
         need(exports[0], "torch")
         from opsmith.frameworks.torch import exported, registration
         from opsmith.frameworks.torch.program_files import ProgramFile
 
         for operator in declared_operators(declared):
             registration.register(operator)
-        programs = list(map(ProgramFile, exports))
+        programs = [ProgramFile(path, sources[path]) for path in exports]
     _name_dims(labels | {x.path: x.sizes.labels for x in programs}, options.dims)
     state, offsets = lay_out_state(programs, options.sharing)
     for file, own in zip(programs, offsets, strict=True):
         models[file.path] = exported.ExportedModel(file, state, own, options.strict)
-    return [models[path] for path in paths], state
+    return [models[path] for path in sources], state
 
 
 def _ask_for(options: Options, graphs: Iterable[Graph], learned: set[Constant]) -> None:
@@ -164,8 +195,9 @@ def choose_models(
     paths: Sequence[Path], declared: Mapping[str, Declared], options: Options, device: Device
 ) -> tuple[Contents, Models]:
     """An operator for each. They may use those that are `declared`."""
-    names = _names(paths)
-    (models, state), captures = _read(paths, declared, options), Captures()
+    sources = _with_exports(paths, options.capacity)
+    names = _names([path for path, _ in sources])
+    (models, state), captures = _read(dict(sources), declared, options), Captures()
     engines = [model.function(name, captures) for model, name in zip(models, names, strict=True)]
     graphs = [engine.whole_graph(engine.sample(None, {})) for engine in engines]
     _ask_for(options, graphs, set().union(*(model.learned for model in models)))
@@ -181,7 +213,7 @@ def choose_models(
         export.has_room = model.has_room
         contents.exports.append(export)
         described[name] = describe(engine, model.example_shapes())
-        contents.warnings += own.warnings + model.warnings()
+        contents.warnings += own.warnings + ([] if dict(sources)[model.path] else model.warnings())
     used = sorted({name for model in models for name in model.operator_names})
     trials = [
         Trial(*pair, options.tolerance, options.narrowing)

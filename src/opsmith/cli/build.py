@@ -17,7 +17,7 @@ from opsmith.build.declared import check_sources, declared_variants
 from opsmith.build.exports import Export, choose
 from opsmith.build.folder import check_replaceable
 from opsmith.build.interface import workspace_bytes
-from opsmith.build.models import SUFFIXES, Models, Options, choose_models
+from opsmith.build.models import Models, Options, choose_models, is_model
 from opsmith.build.platforms import Platform, find_platform
 from opsmith.build.precision import PRECISIONS, Narrowing
 from opsmith.build.sharing import Sharing
@@ -113,10 +113,13 @@ def build(
             metavar="PATTERN", help="Modules that stay wider than the others; may repeat."
         ),
     ] = None,
+    capacity: Annotated[
+        int | None, typer.Option(min=8, help="The most tokens that a model of transformers takes.")
+    ] = None,
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
-    models = [path for path in sources or [] if path.suffix in SUFFIXES]
+    models = [path for path in sources or [] if is_model(path)]
     check_sources([path for path in sources or [] if path not in models])
     gc.set_threshold(100_000)  # graphs mostly live to the end, so looking for garbage is a waste
     platform = find_platform(target)
@@ -135,7 +138,7 @@ def build(
         "winograd": winograd or None,
         "tolerance": tolerance,
     }
-    for_models |= {"share": share, "separate": separate, "dim": dim}
+    for_models |= {"share": share, "separate": separate, "dim": dim, "capacity": capacity}
     for_models |= {"precision": precision, "calibrate": calibrate, "keep": keep}
     if not models and (given := [flag for flag, x in for_models.items() if x is not None]):
         raise InvalidValueError(f"--{given[0]} is for a model, and no source is one")
@@ -161,7 +164,9 @@ def build(
         print(f"reading {', '.join(map(str, models))}", file=sys.stderr)
         sharing = Sharing(share or (), separate or ())
         kind = KINDS.get(weights or "")
-        options = Options(strict, kind, winograd, sharing, dim or (), tolerance, narrowing)
+        options = Options(
+            strict, kind, winograd, sharing, dim or (), tolerance, narrowing, capacity
+        )
         contents, used = choose_models(models, declared, options, platform.device)
     elif sources and not select and all(item.built_in for item in declared.values()):
         raise InvalidValueError(

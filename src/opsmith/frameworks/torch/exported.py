@@ -21,6 +21,7 @@ from opsmith.frameworks.torch.places import line_of, module_of, places_in
 from opsmith.frameworks.torch.program_files import ProgramFile, array_of, tensor_of
 from opsmith.frameworks.torch.reference import compare
 from opsmith.frontend.annotations import DimVar, Tensor
+from opsmith.frontend.array import views
 from opsmith.frontend.array.whole_writes import WholeWrites
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.staging import regions
@@ -44,6 +45,11 @@ STATE = "state"
 _SMALL_STATE = 16  # elements, such as a counter's, whose copy is not worth a warning
 _ASSERTION = re.compile(r"Runtime assertion failed for expression (.*) on node .*")
 _LOWERINGS = control_flow.LOWERINGS | recurrent.LOWERINGS  # of what only a model may have
+
+
+def _fitted(new: Value, old: Node) -> Node:
+    """For `old.copy_(new)`, PyTorch gives `new` as it is."""
+    return convert(views.broadcast_to(new, old.shape), old.dtype)
 
 
 class ExportedModel(Model):
@@ -298,7 +304,7 @@ class ExportedModel(Model):
         self._trace_nodes(self.nodes, values, symbols)
         self._engine.effects[arguments[0].node] = Effects(
             {before[node]: offset for node, offset in self.held.items()},
-            {before[x]: convert(values[new], before[x].dtype) for x, new in self.writes.items()},
+            {before[x]: _fitted(values[new], before[x]) for x, new in self.writes.items()},
         )
         places = [self._places[x] for x in self.outputs]
         return self._results([values[x] for x in self.outputs], places, self._no_room)

@@ -60,10 +60,11 @@ def tensor_of(array: Array) -> torch.Tensor:
 
 
 class ProgramFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, loaded: Any = None) -> None:
+        """If the program is `loaded` already, the path only names it."""
         self.path = path
         with warnings.catch_warnings(action="ignore"):
-            self.loaded = archives.load(path)
+            self.loaded = loaded or archives.load(path)
             self.sizes = DeclaredSizes(self.loaded)
             self.samples = self.sizes.samples()
             self.sizes.note_assumptions()
