@@ -42,7 +42,7 @@ template <class RunTiles> struct ColumnSums {
   char* subtree(i64 n) const { return memory + plan.subtree_sums_ + n * plan.sums_.bytes; }
 
   // For each column, adds `count` lanes of `from`, from lane `first` on, to the first of `into`.
-  void add(char* into, char* from, i64 first, i64 count) const {
+  __attribute__((noinline)) void add(char* into, char* from, i64 first, i64 count) const {
     char* data[3 * kMaxOperands];
     i64 row_strides[3 * kMaxOperands];
     const Reduction& kernel = plan.kernel_;
@@ -58,7 +58,7 @@ template <class RunTiles> struct ColumnSums {
   }
 
   // Runs leaves [begin, end). `tree` has room for a set of sums for each level.
-  int sum(i64 begin, i64 end, int thread, char* into, char* tree) const {
+  __attribute__((noinline)) int sum(i64 begin, i64 end, int thread, char* into, char* tree) const {
     if (end - begin == 1) {
       __builtin_memset(into, 0, plan.sums_.bytes);
       return run_tiles(begin * plan.leaf_tiles_, min(end * plan.leaf_tiles_, plan.tiles_), thread,

@@ -345,7 +345,7 @@ class Reduce : ReducePlan {
     return 0;
   }
 
-  int run_tiles(i64 begin, i64 end, int thread, char* sums) const {
+  __attribute__((noinline)) int run_tiles(i64 begin, i64 end, int thread, char* sums) const {
     for (i64 tile = begin; tile < end; tile++) {
       Cursor c = cursor(tile, thread);
       c.sums = sums;

@@ -217,8 +217,7 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
 
 #if defined(__x86_64__)
 template <int Size>
-__attribute__((target("avx512f,avx512bw"))) static bool copy_avx512(Grid to, Grid from, i64 rows,
-                                                                    i64 cols) {
+__attribute__((target("avx512f"))) static bool copy_avx512(Grid to, Grid from, i64 rows, i64 cols) {
   return copy_vectors<Size, 64>(to, from, rows, cols);
 }
 template <int Size>
@@ -240,7 +239,7 @@ template <int Size> static void copy_sized(Grid to, Grid from, i64 rows, i64 col
   }
   if (to.col_step == Size) {
 #if defined(__x86_64__)
-    if constexpr (Size > 1)  // only some processors with AVX-512 permute bytes
+    if constexpr (Size >= 4)  // for narrower ones it is not worth a built library's bytes
       if (OPSMITH_LEVEL >= 2 && cpu_level() >= 2 && copy_avx512<Size>(to, from, rows, cols)) return;
     if (OPSMITH_LEVEL >= 1 && cpu_level() >= 1 && copy_avx2<Size>(to, from, rows, cols)) return;
 #endif
