@@ -161,6 +161,15 @@ class If(Generic[Work]):
 
 
 @dataclass(eq=False)
+class Subroutine:
+    """A block that a `Recurse` in it runs again. Each run has its own copy of the variables that
+    the block sets, but for those that it shares: its arguments and its results."""
+
+    error: Exception  # for calls that go too deep
+    shared: list[Node | Symbol | Buffer] = field(default_factory=list)
+
+
+@dataclass(eq=False)
 class Loop(Generic[Work]):
     """Its counter goes from 0 up to its count. Without one, only a jump ends it."""
 
@@ -174,6 +183,7 @@ class Loop(Generic[Work]):
     # Variables that threads add up apart, each with the error of a total that must not wrap.
     sums: dict[Node, Exception | None] = field(default_factory=dict)
     reason: str = ""  # why it runs on one thread, if it was asked
+    subroutine: "Subroutine | None" = None  # if its one trip is a function that calls itself
 
     def around(self, body: "list[Item[Other]]") -> "Loop[Other]":
         """The same loop, with another body."""
@@ -204,6 +214,13 @@ class RuntimeCall(PythonCall):
     its results and its operands, and gives a status. It writes only if it says so."""
 
     header: str = ""
+
+
+@dataclass(eq=False)
+class Recurse(RuntimeCall):
+    """It may write whatever its subroutine does."""
+
+    subroutine: Subroutine | None = None
 
 
 @dataclass(eq=False)

@@ -18,7 +18,7 @@ from opsmith.frontend.tracing.value import Value, apply, in_dialect, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT64, UINT64, DType
 from opsmith.ir.leaves import SizeValue
-from opsmith.numba import missing
+from opsmith.numba import draws, missing
 
 _COMPARISONS = frozenset("less less_equal greater greater_equal equal not_equal".split())
 _DIVISIONS = frozenset("divide floor_divide remainder divmod".split())
@@ -196,6 +196,9 @@ class Arithmetic(Dialect):
             found = run([in_dialect(x) for x in args])
             return found if found.type is args[0].type else apply("astype", found, args[0].type)
         return run([in_dialect(x) for x in args] if name in ("where", "append") else args)
+
+    def drawn(self, generator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        return draws.drawn(generator, name, args, kwargs)
 
     def enter(self, function: Any) -> None:
         if function.__code__.co_name != self._function:

@@ -26,6 +26,7 @@ from opsmith.ir.procedure import (
     Move,
     Procedure,
     PythonCall,
+    Recurse,
     Return,
     RuntimeCall,
     Statement,
@@ -98,6 +99,8 @@ class Trips:
 
     def check(self) -> dict[Node, Exception | None]:
         for item in self.statements:
+            if isinstance(item, Recurse):
+                raise Serial("it has a recursive call")
             if isinstance(item, RuntimeCall):
                 if not all(self.aliases.of(x) <= self.own for x in item.written):
                     raise Serial("its trips change one container, or draw from one generator")
@@ -229,7 +232,7 @@ def check_parallel(
     procedure: Procedure[Node], block: Block, around: tuple[Loop[Node], ...] = ()
 ) -> None:
     for item in block:
-        if isinstance(item, Loop) and item.counter:
+        if isinstance(item, Loop) and item.counter and not item.subroutine:
             try:
                 _spread(item, procedure, around)
             except Serial as reason:

@@ -26,6 +26,7 @@ from opsmith.ir.procedure import (
     Loop,
     Procedure,
     PythonCall,
+    Recurse,
     RuntimeCall,
     Simple,
     Statement,
@@ -99,6 +100,15 @@ class _Scheduler:
                 self._number(inner, (*loops, item) if isinstance(item, Loop) else loops)
             if isinstance(item, Loop):
                 self.ends[item] = len(self.spots)
+                if item.subroutine:
+                    self._note_recursion(item)
+
+    def _note_recursion(self, loop: Loop[Node]) -> None:
+        start = self.spots[loop].position
+        calls = [self.spots[x].position for x in walk(loop.body) if isinstance(x, Recurse)]
+        for positions in self.writes.values():
+            if positions and positions[-1] > start:
+                positions[:] = sorted((*positions, *calls))
 
     def _is_written(self, memories: frozenset[Memory], node: Node, user: Statement) -> bool:
         """Whether one of them may change between a node's making and that use of it."""

@@ -30,9 +30,11 @@ from opsmith.ir.procedure import (
     Part,
     Procedure,
     PythonCall,
+    Recurse,
     Return,
     RuntimeCall,
     Store,
+    Subroutine,
     walk,
 )
 from opsmith.passes.computes import Computation, Compute, Let, Scheduled
@@ -53,6 +55,7 @@ class ProcedureWriter:
         self.calls: list[Callable[[list[Any], Any], Any]] = []
         self.formats: dict[int, bytes] = {}  # of those that only make a plain result
         self._labels: dict[Label, str] = {}
+        self._subroutines: dict[Subroutine, str] = {}
         self._memories: dict[Buffer, int] = {}
         self._depth = 0  # of loops
 
@@ -134,13 +137,17 @@ class ProcedureWriter:
                 ]
             case Loop():
                 self._depth += 1
-                lines = (
-                    self._parallel(item)
-                    if item.is_parallel
-                    else self._loop(item, "0", own.size(item.count))
-                )
+                if item.subroutine:
+                    lines = self._subroutine(item.subroutine, item.body)
+                elif item.is_parallel:
+                    lines = self._parallel(item)
+                else:
+                    lines = self._loop(item, "0", own.size(item.count))
                 self._depth -= 1
                 return lines
+            case Recurse(subroutine=Subroutine() as subroutine):
+                name = self._subroutines[subroutine]
+                return [tried(f"{name}({name})")]
             case RuntimeCall():
                 return self._runtime_call(item)
             case PythonCall():
@@ -216,6 +223,21 @@ class ProcedureWriter:
         ]
         first = f"i64 {start} = {begin}, {stop}, end{depth} = {end}"
         return braced(f"for ({first}; {start} < end{depth}; {start} = {stop})", strip)
+
+    def _subroutine(self, subroutine: Subroutine, block: list[Scheduled]) -> list[str]:
+        own, number = self.own, len(self._subroutines)
+        name, watch = f"call{number}", f"watch{number}"
+        self._subroutines[subroutine] = name
+        for x in subroutine.shared:  # so that they are declared outside
+            own.value(x) if isinstance(x, Node) else own.block(x) if isinstance(
+                x, Buffer
+            ) else own.name(x)
+        with own.function() as declarations:
+            lines = self._block(block)
+        enter = tried(f"{watch}.enter(frame, {own.status(subroutine.error)})")
+        body = [enter, *declarations, *lines, "return 0;"]
+        function = braced(f"const auto {name}_ = [&](const auto& {name}) -> int", body)
+        return [f"CallWatch {watch};", *function, ";", tried(f"{name}_({name}_)")]
 
     def _parallel(self, loop: Loop[Computation]) -> list[str]:
         own, roughly = self.own, Sizes(self.own.name, "f64")

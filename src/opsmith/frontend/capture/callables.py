@@ -27,7 +27,7 @@ from opsmith.frontend.capture.standins import StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import METHODS, Handler, Kind, kind_of
 from opsmith.frontend.frames import is_ours
-from opsmith.frontend.staging import control, rewriting
+from opsmith.frontend.staging import control, recursion, rewriting
 from opsmith.frontend.staging.branches import explore, merged
 from opsmith.frontend.staging.lessons import or_in_memory
 from opsmith.frontend.tracing.conversion import convert
@@ -105,8 +105,11 @@ def python_function(function: FunctionType, args: Any, kwargs: dict[str, Any]) -
     if function.__code__ in RECALLED:
         return rules.recalled(function, args, kwargs)
     trace, copy, is_staged = current(), function, rewriting.is_staged(function.__code__)
+    is_recursive = recursion.is_recursive(function)
     if not frames.is_traced_function(function):
-        copy, is_staged = traceable(function, len(args))
+        copy, is_staged = traceable(function, 0 if is_recursive else len(args))
+    if is_recursive and is_staged:
+        return recursion.call(function, copy, args, kwargs)
     code, budget, procedure = copy.__code__, trace.budget, trace.procedure
     if code.co_flags & _GENERATOR:
         return born(copy(*args, **kwargs))
@@ -117,7 +120,10 @@ def python_function(function: FunctionType, args: Any, kwargs: dict[str, Any]) -
     try:
         if procedure and not is_staged:
             return _without_source(partial(copy, *args, **kwargs))
-        if procedure or not (is_staged or _has_jumps(code)):
+        if procedure:
+            with recursion.entered(function, trace.effects.position()):
+                return copy(*args, **kwargs)
+        if not (is_staged or _has_jumps(code)):
             return copy(*args, **kwargs)
         return merged(partial(copy, *args, **kwargs))
     except _TooDeep as error:

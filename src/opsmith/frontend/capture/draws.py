@@ -7,6 +7,7 @@ from typing import Any
 from opsmith.frontend.capture import lookups, natives, outside, stores
 from opsmith.frontend.capture.standins import Reading
 from opsmith.frontend.capture.state import current
+from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.trace import refusal
 
 
@@ -52,7 +53,13 @@ def _set_state(twin: Any, generator: Any) -> None:
 def method(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of a generator."""
     trace, name, (generator, *rest) = current(), function.__name__, args
-    if current().records_statements and name == "shuffle" and rest and isinstance(rest[0], list):
+    if trace.dialect:
+        if (found := trace.dialect.drawn(generator, name, rest, kwargs)) is not NotImplemented:
+            return found
+    if trace.records_statements:
+        if (found := FUNCTIONS["drawn"](generator, name, rest, kwargs)) is not NotImplemented:
+            return found
+    if trace.records_statements and name == "shuffle" and rest and isinstance(rest[0], list):
         return _shuffle_list(function, generator, *rest, **kwargs)
     if name == "shuffle" and rest and isinstance(rest[0], list):
         if trace.reads.path_of(rest[0]):
@@ -86,10 +93,17 @@ def of_shared(generator: Any, name: str, function: Any, args: Any, kwargs: dict[
     return method(getattr(type(generator), name), (own, *args), kwargs)
 
 
+def noted(generator: Any) -> Any:
+    """Leaves room, right after the call that made it, for compiled code to find its stream."""
+    recorder = current().staged()
+    recorder.made_in[generator] = recorder.add([])
+    return generator
+
+
 def new_generator(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = natives.plain_arguments(args, kwargs)
     if current().records_statements:
-        return outside.pure(function, args, kwargs)
+        return noted(outside.pure(function, args, kwargs))
     if all(seed is None for seed in (*args, *kwargs.values())):
         raise _refuse("a generator that has no seed")
     return natives.run(function, *natives.fixed((args, kwargs)))

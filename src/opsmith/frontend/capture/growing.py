@@ -168,13 +168,6 @@ def on_lists(otherwise: table.Handler) -> table.Handler:
     return handler
 
 
-def _functions_in(owner: Any) -> list[Any]:
-    return [x for x in vars(owner).values() if isinstance(x, FunctionType)]
-
-
-table.functions(
-    as_it_is,
-    *(x for x in _functions_in(entries) if x.__module__ in (entries.__name__, heap.__name__)),
-)
-for _owner in (algorithms, *(base for cls in _METHODS.values() for base in cls.__mro__[:-1])):
-    table.traced_as_written(*_functions_in(_owner))
+_STEPS = (x for x in vars(entries).values() if isinstance(x, FunctionType))
+table.functions(as_it_is, *(x for x in _STEPS if x.__module__ in (entries.__name__, heap.__name__)))
+table.all_traced_as_written(algorithms)

@@ -15,6 +15,7 @@ from opsmith.frontend.capture import (
     natives,
     numpy_rules,
     rules,
+    sampling,  # noqa: F401
     structures,
 )
 from opsmith.frontend.capture.natives import pure, refused

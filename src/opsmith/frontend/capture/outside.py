@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import RangeError, error_like
+from opsmith.errors import PerformanceWarning, RangeError, error_like
 from opsmith.frontend import frames
 from opsmith.frontend.capture import natives, passing, structures, trials
 from opsmith.frontend.capture.reads import dtype_of
@@ -86,8 +87,12 @@ class _Runner:
     kind: Any  # of its result. None if that is not used.
     views: bool
     slots: list[int | None]  # for each part of the result, where it is held
+    warning: tuple[str, str, int] | None = None  # with its file and its line, until it is given
 
     def __call__(self, operands: list[Any], context: passing.Context) -> list[Any]:
+        if warning := self.warning:
+            self.warning = None
+            warnings.warn_explicit(warning[0], PerformanceWarning, *warning[1:])
         args, kwargs = self.build(operands, context)
         result, found = self.function(*args, **kwargs), list[Any]()
         if self.kind is None:
@@ -101,6 +106,8 @@ class _Runner:
         arrays = []
         for x, slot in zip(found, self.slots, strict=True):
             if slot is not None:
+                if isinstance(earlier := context.held.get(slot), passing.Lease):
+                    earlier.end()
                 context.held[slot] = x
             else:
                 arrays.append(
@@ -173,6 +180,7 @@ def later(
     trial: trials.Trial | None,
     raises: bool = False,
     copies: bool = False,
+    is_slow: bool = False,
 ) -> Any:
     """Without a trial, its result is not used. One that `copies` is ours: it keeps none of its
     arguments, and gets the caller's own objects."""
@@ -193,6 +201,9 @@ def later(
             x.place.memory.outdate_others()
     operands, kind = passed.operands(), trial and _kind(trial.result, [])
     runner = _Runner(function, passed.build, located(name), kind, bool(trial and trial.views), [])
+    if is_slow and (line := frames.user_location()):
+        problem = f"{name} runs in Python on each trip of this compiled loop, at some microseconds"
+        runner.warning = f"{problem} a call. Move it out of the loop, or write it as one", *line
     writes = bool(trial and trial.writes)
     call = recorder.add(
         PythonCall(runner, name, frames.user_location(), operands, [], writes, raises)
@@ -216,7 +227,8 @@ def pure(
             raise refusal(f"{name} has no rule here, and cannot be given a function or an iterator")
     if not current().procedure:
         raise refusal(f"{name} cannot be used here")
-    return later(function, args, kwargs, trials.tried(stand_in or function, name, args, kwargs))
+    trial = trials.tried(stand_in or function, name, args, kwargs)
+    return later(function, args, kwargs, trial, is_slow=bool(current().staged().loops))
 
 
 FUNCTIONS["call_outside"] = pure

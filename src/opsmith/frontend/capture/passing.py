@@ -40,6 +40,20 @@ class Context(NamedTuple):
     convert: Callable[[Any], Any] | None = None  # makes the caller's tensor of NumPy's array
 
 
+class Lease:
+    """A lock that a call holds until it ends, with the objects whose memory it uses meanwhile."""
+
+    def __init__(self, lock: Any, kept: Any) -> None:
+        self._lock, self._kept = lock, kept
+        if lock:
+            lock.acquire()
+
+    def end(self) -> None:
+        if lock := self._lock:
+            self._lock = None
+            lock.release()
+
+
 Builder = Callable[[list[Any], Context], Any]
 _SHARED = (Kind.CONSTANT, Kind.FIXED, Kind.SINK, Kind.OURS)
 

@@ -97,6 +97,13 @@ def traced_as_written(*listed: Callable[..., Any]) -> None:
     frames.TRACED.update(x.__code__ for x in listed)
 
 
+def all_traced_as_written(module: ModuleType) -> None:
+    """Likewise for the functions that it defines, and the methods of its classes."""
+    own = [x for x in vars(module).values() if getattr(x, "__module__", None) == module.__name__]
+    own += (x for cls in own if isinstance(cls, type) for x in vars(cls).values())
+    traced_as_written(*(x for x in own if isinstance(x, FunctionType)))
+
+
 def shortcuts(*listed: Callable[..., Any]) -> None:
     """Python functions in which `is` only picks a quicker way to the same numbers."""
     _shortcuts.update((x.__module__, x.__qualname__) for x in listed)

@@ -19,12 +19,14 @@ from opsmith.frontend.capture.state import current
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.staging import merging, sequences
 from opsmith.frontend.staging.joins import (
+    MOST_ROUNDS,
     Exit,
     Join,
     Jumped,
     Unreachable,
     Variables,
     assign,
+    checkpoint,
     region,
 )
 from opsmith.frontend.staging.lessons import Unstorable
@@ -45,7 +47,6 @@ from opsmith.ir.sizes import Dim
 Code = Callable[[], Any]
 _MOST_TRIPS = 1024
 _FEW_TRIPS = 32  # which are unrolled, rather than have a container in memory
-_MOST_ROUNDS = 12  # of tracing a loop's body, until its variables keep their types
 
 
 def _condition(thing: Any) -> Node | bool:
@@ -183,23 +184,16 @@ class _Loop:
             self.trip(items and items.at(done))
 
     def _attempt(self, items: sequences.Items | None, done: int) -> NeedsProcedure | None:
-        recorder, start, stores = current().staged(), self.variables.get(), current().stores
-        contents = dict(stores.contents)
-        size, mark = len(recorder.block), recorder.mark()
-        arrivals = [(join, len(join.arrivals), join.since) for join in recorder.joins]
+        recorder, start, rewind = current().staged(), self.variables.get(), checkpoint()
         seen, refusal = {name: [start[name]] for name in self.carried}, None
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(MOST_ROUNDS):
             try:
                 with recorder.attempt():
                     if self._record(items, done, seen):
                         return None
             except NeedsProcedure as error:
                 refusal = error
-            del recorder.block[size:]
-            recorder.forget(mark)
-            for join, count, since in arrivals:
-                join.arrivals, join.since = join.arrivals[:count], since
-            stores.contents = dict(contents)
+            rewind()
             self.variables.set(start)
             if refusal:
                 return refusal

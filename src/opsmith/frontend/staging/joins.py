@@ -12,6 +12,8 @@ from opsmith.frontend.staging.branches import UNSET
 from opsmith.frontend.staging.phis import Phi, phi_for
 from opsmith.ir.procedure import Draft, Jump, Label, Move, Return
 
+MOST_ROUNDS = 12  # of tracing a block, until its variables keep their types
+
 
 class Jumped(Signal):
     """A `break`, a `continue` or a `return`, on its way to its join."""
@@ -119,6 +121,22 @@ class Exit(Join):
         is_plain = is_plain and all(x.place.is_writable for x in parts if x.place)
         form = bytes([parts is value, *(x.weak for x in parts)]) if is_plain else b""
         self.recorder.add(Return(None if value is None else passed.build, passed.operands(), form))
+
+
+def checkpoint() -> Callable[[], None]:
+    """Gives a function that undoes all that has been recorded since."""
+    recorder, stores = current().staged(), current().stores
+    size, mark, contents = len(recorder.block), recorder.mark(), dict(stores.contents)
+    arrivals = [(join, len(join.arrivals), join.since) for join in recorder.joins]
+
+    def rewind() -> None:
+        del recorder.block[size:]
+        recorder.forget(mark)
+        for join, count, since in arrivals:
+            join.arrivals, join.since = join.arrivals[:count], since
+        stores.contents = dict(contents)
+
+    return rewind
 
 
 def end_path(ending: BaseException) -> None:

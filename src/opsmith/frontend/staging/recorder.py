@@ -42,7 +42,7 @@ T = TypeVar("T", bound="Item[Node | Draft]")
 MAX_STATEMENTS = 200_000
 
 
-def _in_cpp(*_: Any) -> Any:
+def in_cpp(*_: Any) -> Any:
     raise NotImplementedError("only compiled code can call the runtime")
 
 
@@ -61,6 +61,10 @@ class Recorder:
         self.written_sites: set[Site] = set()
         self.kept: list[Buffer] = []  # all that containers may hold
         self.block: Draft = []
+        self.start: Draft = []  # the statements that come before all others
+        self.started: dict[Any, Any] = {}  # what calls of Python have given, that are made once
+        self.made_in: dict[Any, Draft] = {}  # for each generator that one gives, what follows that
+        self.entered: dict[Any, list[Any]] = {}  # for recursion.py
         self.joins: list[Any] = []  # that the code at hand may jump to, innermost last
         self.in_c_order: set[Buffer] = set()  # eagerly
         self.doubted: dict[Memory, None] = {}  # that another may or may not be a view of
@@ -142,7 +146,7 @@ class Recorder:
         """Of a function of the runtime. Each result is a number or an array."""
         given = [self.part(x.placed()) if x.place else x.node for x in operands]
         own = [self.any_number(x).node if isinstance(x, DType) else x for x in results]
-        self.add(RuntimeCall(_in_cpp, name, user_location(), given, own, writes, header=header))
+        self.add(RuntimeCall(in_cpp, name, user_location(), given, own, writes, header=header))
         if writes:
             self.written()
         return [Value(x) if isinstance(x, Node) else self.over(x, False) for x in own]

@@ -29,6 +29,10 @@ class Dialect(ABC):
         """NumPy's function or method of this name, which `run` calls."""
 
     @abstractmethod
+    def drawn(self, generator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A method of a generator of random numbers. NotImplemented leaves it to that."""
+
+    @abstractmethod
     def enter(self, function: Any) -> None:
         """Before a Python function is traced. It may refuse that."""
 

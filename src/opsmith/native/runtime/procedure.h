@@ -177,6 +177,16 @@ template <> struct Held<0> {
 constexpr i64 kStrip = 1 << 20;
 constexpr i64 kChunks = 256;
 
+// Ends a recursion before the stack does, and looks for Ctrl-C in it. A thread has 8 MB by default.
+struct CallWatch {
+  i64 lowest = (i64)__builtin_frame_address(0) - (4 << 20), budget = kStrip;
+
+  OPS_MEMBER int enter(Frame* frame, int too_deep) {
+    if (OPS_UNLIKELY((i64)__builtin_frame_address(0) < lowest)) return too_deep;
+    return OPS_UNLIKELY(!(--budget & (kStrip - 1))) ? frame->poll(frame) : 0;
+  }
+};
+
 // A parallel loop's chunks. With sums they follow from its length alone, and so do the sums' bits.
 struct Cut {
   i64 trips, chunks;

@@ -196,7 +196,7 @@ class _Reads(Reads):
 
 def _traced_body(call: JitCall, trace: BodyTrace, exit: Callable[[], Exit]) -> Block:
     recorder = trace.staged()
-    draft: Draft = []
+    draft: Draft = [recorder.start]
     trace.strict, trace.strategy.creates_values = call.options.strict, True
 
     def body() -> None:

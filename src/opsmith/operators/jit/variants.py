@@ -11,7 +11,7 @@ from opsmith import _core
 from opsmith.backends.cpu.loaded import Loaded
 from opsmith.backends.cpu.table import Table
 from opsmith.frontend.capture import structures
-from opsmith.frontend.capture.passing import Context
+from opsmith.frontend.capture.passing import Context, Lease
 from opsmith.frontend.capture.standins import StandIn
 from opsmith.frontend.capture.versions import Captures, History
 from opsmith.frontend.tracing.promotion import Promotion
@@ -68,10 +68,13 @@ class Variant:
         arrays = list(map(tensors.array, things[: self.operands.number]))
         if tensors.obstacle:
             return NotImplemented
+        context = Context(things[self.operands.number :], {}, tensors.result)
         try:
-            context = Context(things[self.operands.number :], {}, tensors.result)
             return _core.run_procedure(self.code, arrays, context, self.framework == "torch")
         finally:
+            for held in context.held.values():
+                if isinstance(held, Lease):
+                    held.end()
             for k in self.operands.written:
                 tensors.note_written(things[k])
 
