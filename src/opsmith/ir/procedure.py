@@ -179,6 +179,7 @@ class Loop(Generic[Work]):
     count: Dim = 0
     is_asked: bool = False  # to run on threads, as a `prange` is
     is_parallel: bool = False
+    reorders_sums: bool = False  # as `fastmath` allows
     is_shared: bool = False  # by the threads of a GPU's block, which runs one outer trip
     # Variables that threads add up apart, each with the error of a total that must not wrap.
     sums: dict[Node, Exception | None] = field(default_factory=dict)

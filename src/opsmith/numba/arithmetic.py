@@ -144,7 +144,7 @@ class Arithmetic(Dialect):
         if name not in _OPERATORS:
             return apply(name, *map(in_dialect, operands))
         if any(x.ndim for x in operands):
-            return self._on_arrays(name, operands)
+            return _ordered(self._on_arrays(name, operands), operands)
         if (size := _on_sizes(name, operands)) is not None:
             return size
         if self._raises:
@@ -213,6 +213,13 @@ class Arithmetic(Dialect):
         """An array is no longer a part of one expression."""
         for x in value if type(value) is tuple else (value,):
             self._unnamed.pop(id(x), None)
+
+
+def _ordered(result: Any, operands: Sequence[Value]) -> Any:
+    """Numba follows its operands' order in memory only if none is broadcast."""
+    if isinstance(result, Value) and len({x.ndim for x in operands} - {0}) > 1 and result.place:
+        result.place.memory.in_c_order, current().eager.orders[result.node] = True, ()
+    return result
 
 
 def _widened(x: Any) -> Any:

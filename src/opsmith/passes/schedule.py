@@ -48,6 +48,7 @@ from opsmith.passes.computes import (
     Scheduled,
     Target,
 )
+from opsmith.passes.loop_sums import reorder_sums
 from opsmith.passes.lower import verifies
 from opsmith.passes.parallel import can_fail, check_parallel
 
@@ -245,7 +246,8 @@ def scheduled_for(target: Target, procedure: Procedure[Node]) -> Procedure[Compu
 
 def schedule(procedure: Procedure[Node]) -> Procedure[Computation]:
     """For a CPU."""
-    check_parallel(checked(procedure), procedure.body)
+    procedure = checked(reorder_sums(procedure))
+    check_parallel(procedure, procedure.body)
     return scheduled_for(Target(), procedure)
 
 

@@ -8,6 +8,7 @@ from opsmith.backends.cpu.expressions import Scope
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Graph, Node, ordered
+from opsmith.ir.indexed import Search
 from opsmith.ir.iteration import Iterate
 from opsmith.ir.leaves import Const, Input
 from opsmith.ir.native import NativeCall
@@ -18,6 +19,7 @@ from opsmith.passes.kernels import Kernel, Product, Reduction, Standalone, retyp
 from opsmith.passes.plan import Step
 
 _LONGEST = 8192  # elements. Beyond that, a driver's threads and its order of sums are worth having.
+_LONGEST_SEARCH = 256  # for an `argmax`, which takes one element at a time
 _ROW = 32  # elements that starting a row counts as
 _COSTLIEST = 300
 _FULL, _REST = "Full{}", "rest"
@@ -60,6 +62,9 @@ class Nest:
                 self.varies[node] = axes - set(self.folded)
             if node in self.folds or not self.late.isdisjoint(node.args):
                 self.late.add(node)
+        # These go over the row again, once the others are known.
+        self.searches = [x for x in self.folds if fold_of(x).finds_first]
+        self.folds = [x for x in self.folds if x not in self.searches]
         outputs = dict(enumerate(self.graph.outputs, len(step.reads)))
         # Some are stored for each element of the folded loops, and the others after those.
         self.inner = {k: x for k, x in outputs.items() if self._axes_of(k) & {*self.folded}}
@@ -78,14 +83,17 @@ class Nest:
         rows = sizes.product(self.step.shape[d] for d in self.axes if d != self.lane)
         # A reduction's driver is slow to start on many short loops.
         patience = 4 if isinstance(self.step.kernel, Reduction) and len(self.axes) > 2 else 1
-        return rows * (self.count + _ROW) - patience * (_LONGEST + _ROW)
+        longest = _LONGEST_SEARCH if self.searches else _LONGEST
+        return rows * (self.count + _ROW) - patience * (longest + _ROW)
 
     def is_possible(self) -> bool:
         kernel = self.step.kernel
         if len(self.axes) > 5 or sizes.bounds(self.excess)[0] > 0:
             return False
         if isinstance(kernel, Standalone):
-            return isinstance(kernel.op, Take)
+            return isinstance(kernel.op, Take) or (isinstance(kernel.op, Search) and not self.axes)
+        if self.searches and (self.folded != [self.lane] or not self.folds):
+            return False
         if kernel.step_kind == "convolution" or (
             isinstance(kernel, Reduction) and kernel.column_sums
         ):
@@ -96,7 +104,7 @@ class Nest:
             and getattr(kernel, "b", True) is not None  # packed in panels
             and expressions.cost(self.nodes) <= _COSTLIEST
             and not any(isinstance(x.op, NativeCall | Iterate) for x in self.nodes)
-            and all(isinstance(x.op, Reduce) and not fold_of(x).finds_first for x in self.folds)
+            and all(isinstance(x.op, Reduce) for x in self.folds)
             and self.late.isdisjoint(early)
             and all(self.layouts[k].dtype.kind != "c" for k in self._strided(self.lane))
         )
@@ -105,7 +113,9 @@ class Nest:
         lines = [f"const i64 p{k} = {self.spell(x.address)};" for k, x in enumerate(self.layouts)]
         lines.append(f"const i64 count = {self.spell(self.count)};")
         kept = [d for d in self.axes if d not in self.folded]
-        if isinstance(self.step.kernel, Standalone):
+        if isinstance(kernel := self.step.kernel, Standalone):
+            if isinstance(kernel.op, Search):
+                return [*lines, self._search(kernel.op)]
             each = braced("for (i64 col = 0; col < count; col++)", self._take(first_error))
             return lines + self._loops(kept, each)
         self.names: dict[Node, str] = {}
@@ -162,6 +172,11 @@ class Nest:
             f"if (OPS_UNLIKELY(u64(at) >= u64({length}))) return {first_error + 1};",
             f"__builtin_memcpy((char*)({result}), (char*)({source} + at * {stride}), {size});",
         ]
+
+    def _search(self, op: Search) -> str:
+        length, stride = map(self.spell, self.step.parameters[:2])
+        wanted = scalars.loaded(self.layouts[1].dtype, "p1")
+        return f"put(p2, sorted_position<{op.options()[0]}>(p0, {length}, {stride}, {wanted}));"
 
     def _scalars(self, roots: Iterable[Node], given: str = "") -> list[str]:
         lines = []
@@ -231,7 +246,19 @@ class Nest:
         ):
             both = f"{name}(total{j}, other{j})"
             lines += self._scalars([fold], f"horizontal_reduce({both}, OPS_FUNCTION({name}))[0]")
+        for search in self.searches:
+            lines += self._first(search)
         return lines + self._stored()
+
+    def _first(self, search: Node) -> list[str]:
+        names, name = dict(self.names), f"first{len(self.names)}"
+        test = self._scalars(search.args)
+        found = f"if ({self.names[search.args[0]]}) break;"
+        self.names = {**names, search: name}
+        return [
+            *braced("for (col = 0; col < count - 1; col++)", [*test, found]),
+            f"const i64 {name} = col;",
+        ]
 
     def _across(self, outer: Scope) -> list[str]:
         def body(count: str) -> list[str]:

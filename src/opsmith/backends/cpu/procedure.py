@@ -7,6 +7,7 @@ from typing import Any, assert_never
 from opsmith.backends import headers
 from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
+from opsmith.backends.cpu.bounds import SteadyIndices
 from opsmith.backends.cpu.costs import cost_of
 from opsmith.backends.cpu.plans import PlanWriter, tried
 from opsmith.backends.cpu.scalars import Sizes
@@ -56,6 +57,7 @@ class ProcedureWriter:
         self.formats: dict[int, bytes] = {}  # of those that only make a plain result
         self._labels: dict[Label, str] = {}
         self._subroutines: dict[Subroutine, str] = {}
+        self._inside: set[Index] = set()  # that a test before their loop has shown to be
         self._memories: dict[Buffer, int] = {}
         self._depth = 0  # of loops
 
@@ -115,6 +117,8 @@ class ProcedureWriter:
                 size = buffer.layout.dtype.size * sizes.product(buffer.layout.shape)
                 return own.allocation(buffer, own.name(buffer.address), size, item.is_cleared)
             case Bind(symbol, value):
+                return [f"{own.name(symbol)} = {own.value(value)};"]
+            case Index(symbol, value) if item in self._inside:
                 return [f"{own.name(symbol)} = {own.value(value)};"]
             case Index(symbol, value, size, error):
                 at, length = own.name(symbol), own.size(size)
@@ -213,16 +217,32 @@ class ProcedureWriter:
         if sizes.bounds(loop.count)[1] * weight <= 64:
             return braced(f"for ({i} = {begin}; {i} < {end}; {i}++)", body)
         # One that looks its indices up is not vectorised.
-        kinds = list(map(type, walk(loop.body)))
-        is_unrolled = Index in kinds and len(kinds) < 20 and {Loop, Compute}.isdisjoint(kinds)
+        items, steady = list(walk(loop.body)), SteadyIndices(loop)
+        kinds, head = set(map(type, items)), f"for ({i} = {start}; {i} < {stop}; {i}++)"
+        looks_up = any(isinstance(x, Index) and x not in steady.found for x in items)
+        is_unrolled = looks_up and len(items) < 20 and {Loop, Compute}.isdisjoint(kinds)
+        trips = [*["#pragma GCC unroll 4"] * is_unrolled, *braced(head, body)]
+        if steady.found:
+            quick = [
+                *["#pragma GCC unroll 4"] * is_unrolled,
+                *braced(head, self._unchecked(loop, steady)),
+            ]
+            tests = steady.tests(self.own, start, stop)
+            trips = [*tests, *braced("if (is_inside)", quick), *braced("else", braced(head, body))]
         strip = [
             f"{stop} = smaller(end{depth}, {start} + kStrip / {weight} + 1);",
             *poll(f"({stop} - {start})"),
-            *["#pragma GCC unroll 4"] * is_unrolled,
-            *braced(f"for ({i} = {start}; {i} < {stop}; {i}++)", body),
+            *trips,
         ]
         first = f"i64 {start} = {begin}, {stop}, end{depth} = {end}"
         return braced(f"for ({first}; {start} < end{depth}; {start} = {stop})", strip)
+
+    def _unchecked(self, loop: Loop[Computation], steady: SteadyIndices) -> list[str]:
+        """A second copy of its body, which needs labels of its own."""
+        for label in (x for x in walk(loop.body) if isinstance(x, Label)):
+            self._labels[label] = f"{self._label(label)}_again"
+        self._inside.update(steady.found)
+        return self._block(loop.body)
 
     def _subroutine(self, subroutine: Subroutine, block: list[Scheduled]) -> list[str]:
         own, number = self.own, len(self._subroutines)

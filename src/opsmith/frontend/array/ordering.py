@@ -101,8 +101,37 @@ def sort_in_place(x: Value, /, axis: int = -1, kind: Any = None, *, stable: Any 
 def searchsorted(a: Any, v: Any, side: str = "left") -> Value:
     if side not in ("left", "right") or lift(a).ndim != 1:
         raise InvalidValueError(located("this searches one dimension, on the 'left' or 'right'"))
-    operands = promoted(Rule.COMMON, a, Value(astype(v, lift(v).type).node))
+    a, v = lift(a), Value(astype(v, lift(v).type).node)
+    if a.type.is_integer and v.type is INT64 and a.type.size < 8:  # spares the table a copy
+        low, high = a.type.bounds
+        found = searchsorted(a, astype(fn.clip(v, low, high), a.type), side)
+        return fn.where(v < low, 0, fn.where(v > high, a.shape[0], found))
+    operands = promoted(Rule.COMMON, a, v)
     return Value(current().emit(Search(side == "right"), tuple(map(_comparable, operands)), INT64))
+
+
+@traced()
+def interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
+    if period is not None or lift(fp).type.kind == "c" or (lift(xp).ndim, lift(fp).ndim) != (1, 1):
+        raise unsupported("interp takes two vectors of real numbers here, and no period")
+    trace, (x, xp, fp) = current(), (Value(astype(own, FLOAT64).node) for own in (x, xp, fp))
+    trace.match(xp.node.shape[0], fp.node.shape[0], "fp and xp are not of the same length")
+    insist(lift(xp.shape[0]) > 0, located("interp has no sample points"))
+    last = xp.shape[0] - 1
+    before = fn.clip(searchsorted(xp, x, "right") - 1, 0, last)
+    after = fn.minimum(before + 1, last)
+    x0, x1, y0, y1 = xp[before], xp[after], fp[before], fp[after]
+    with trace.setting(strict=True):
+        slope = (y1 - y0) / (x1 - x0)
+        first, second = slope * (x - x0) + y0, slope * (x - x1) + y1
+    # As in NumPy, an infinite sample spoils as little as it can.
+    found = fn.where(fn.isnan(first), fn.where(fn.isnan(second) & (y0 == y1), y0, second), first)
+    found = fn.where((x == x0) | (before == last), y0, found)
+    found = fn.where(x > xp[last], fp[last] if right is None else right, found)
+    found = fn.where(x < xp[0], fp[0] if left is None else left, found)
+    return fn.where(fn.isnan(x) & (lift(last) > 0), x, found)
 
 
 @traced()

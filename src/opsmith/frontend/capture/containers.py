@@ -25,10 +25,12 @@ from opsmith.frontend.capture.standins import Container, Flat, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.stores import WHOLE
 from opsmith.frontend.capture.table import Handler, Kind, kind_of
+from opsmith.frontend.staging import control
 from opsmith.frontend.staging.lessons import or_in_memory
 from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.trace import located, refusal
-from opsmith.frontend.tracing.value import Value
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim
+from opsmith.ir import sizes
 
 
 class Ordered:
@@ -244,12 +246,38 @@ def _position(owner: list[Any], path: Path, key: int) -> int:
     return key if key < -count else key + count
 
 
+def _must_pick(key: Value) -> bool:
+    """A short loop's counter is better served by unrolling."""
+    is_few = key.is_size and max(map(abs, sizes.bounds(as_dim(key)))) < control.FEW_TRIPS
+    return current().records_statements and key.type.is_integer and not is_few
+
+
+def _picked(things: tuple[Any, ...], key: Value) -> Any:
+    if not things:
+        return frames.on_behalf(operator.getitem, things, 0)  # which raises
+    at = from_dim(
+        current().staged().checked_index(key, len(things), "a tuple's index is out of range")
+    )
+
+    def among(low: int, high: int) -> Any:
+        middle = (low + high) // 2
+        if middle == low:
+            return things[low]
+        return control.branch(
+            at < middle, partial(among, low, middle), partial(among, middle, high)
+        )
+
+    return among(0, len(things))
+
+
 def of_sequence(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`owner[key]`."""
     trace, (owner, key) = current(), args
     key = items.as_index(key)
     if _is_run_time(key) and (found := tables.element(natives.plain(owner, True), key)) is not None:
         return found
+    if _is_run_time(key) and isinstance(owner, tuple) and _must_pick(key):
+        return _picked(owner, key)
     key, path = natives.fixed(key), trace.reads.path_of(owner)
     if (
         path

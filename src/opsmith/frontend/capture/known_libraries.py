@@ -12,6 +12,7 @@ import numpy as np
 from opsmith.frontend.array import creation
 from opsmith.frontend.capture import (
     draws,
+    loop_calls,  # noqa: F401
     natives,
     numpy_rules,
     rules,

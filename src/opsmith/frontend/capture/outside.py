@@ -227,6 +227,10 @@ def pure(
             raise refusal(f"{name} has no rule here, and cannot be given a function or an iterator")
     if not current().procedure:
         raise refusal(f"{name} cannot be used here")
+    trace = current()
+    if trace.staged().loops and trace.staged().lessons and not (kwargs or trace.handlers()):
+        if (found := FUNCTIONS["without_python"](function, args)) is not None:
+            return found
     trial = trials.tried(stand_in or function, name, args, kwargs)
     return later(function, args, kwargs, trial, is_slow=bool(current().staged().loops))
 

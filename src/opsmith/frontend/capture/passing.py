@@ -283,6 +283,10 @@ class Passed:
             else structures.outline(thing)
         )
         if like is None or kind not in (None, Kind.CONTAINER):
+            if isinstance(thing, Iterator):
+                raise refusal(
+                    "a compiled function cannot give Python an iterator; fill a list instead"
+                )
             what = "function" if callable(thing) else type(thing).__name__
             raise refusal(
                 f"Python can be handed arrays, numbers and structures of them, not a {what}"

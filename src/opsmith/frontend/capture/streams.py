@@ -61,7 +61,7 @@ def _opened(generator: Any) -> tuple[passing.Lease, Any]:
     spare = id(generator) + (_spare_normal_offset() or 0)
     scratch = words.__array_interface__["data"][0] + 8 * (len(words) - _SCRATCH)
     words[:-_SCRATCH] = (
-        _pointer_in(bits.capsule, b"BitGenerator"),
+        pointer_in(bits.capsule, b"BitGenerator"),
         spare,
         scratch,
         *(_addresses() or ()),
@@ -71,7 +71,7 @@ def _opened(generator: Any) -> tuple[passing.Lease, Any]:
     return passing.Lease(lock, (generator, bits)), words
 
 
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 

@@ -46,7 +46,7 @@ from opsmith.ir.sizes import Dim
 
 Code = Callable[[], Any]
 _MOST_TRIPS = 1024
-_FEW_TRIPS = 32  # which are unrolled, rather than have a container in memory
+FEW_TRIPS = 32  # which are unrolled, rather than have a container in memory
 
 
 def _condition(thing: Any) -> Node | bool:
@@ -170,7 +170,7 @@ class _Loop:
             if not is_short and (not refusal or (done == 1 and isinstance(refusal, Mismatch))):
                 if not (error := self._attempt(items, done)):
                     return
-                is_few = items and isinstance(items.count, int) and items.count <= _FEW_TRIPS
+                is_few = items and isinstance(items.count, int) and items.count <= FEW_TRIPS
                 if isinstance(error, NeedsRetrace | Unstorable) and not is_few:
                     raise error
                 refusal = error
@@ -205,7 +205,8 @@ class _Loop:
         phis = {name: phi_for(values, f"`{name}`", True) for name, values in seen.items()}
         assign(recorder.add([]), phis, {name: values[0] for name, values in seen.items()})
         loop: Loop[Node | Draft] = recorder.add(Loop([], user_location()))
-        demoted = len(recorder.demoted)
+        demoted, dialect = len(recorder.demoted), current().dialect
+        loop.reorders_sums = bool(dialect and dialect.reorders_sums)
         if items:
             loop.count, loop.is_asked = items.count - done, items.is_parallel
             loop.counter = recorder.shapes.up_to("i", loop.count - 1)

@@ -35,7 +35,7 @@ from opsmith.ir.procedure import (
     Store,
     Variable,
 )
-from opsmith.ir.sizes import Dim, Symbol
+from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.ir.structural import resized
 
 T = TypeVar("T", bound="Item[Node | Draft]")
@@ -220,10 +220,15 @@ class Recorder:
         """`x[::step]` along an axis, for a step that no `Slice` can hold."""
         place, positive = x.placed(), self.shapes.positive_part
         self.trace.require(positive(1 - step), "a step that varies must be positive here")
-        source, old = self.part(place)
+        old = self.part(place)[1]
         count = sizes.floordiv(old.shape[axis] + step - 1, sizes.maximum(step, 1))
         strides = resized(old.strides, axis, old.strides[axis] * step)
-        layout = Layout(Symbol("buffer").size, resized(old.shape, axis, count), strides, old.dtype)
+        return self.relaid(place, resized(old.shape, axis, count), strides, old.dtype)
+
+    def relaid(self, place: Place, shape: Shape, strides: Shape, dtype: DType) -> Value:
+        """Another array, which starts where that one does."""
+        source, old = self.part(place)
+        layout = Layout(Symbol("buffer").size, shape, strides, dtype)
         buffer = Buffer(layout, sources=[source], ranks=source.ranks * (not place.steps))
         self.add(Move(symbols=[(buffer.address, old.address)], buffers=[(buffer, source)]))
         return self.over(buffer, False, place.is_writable)

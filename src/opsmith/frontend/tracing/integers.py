@@ -104,6 +104,27 @@ def _narrowed(name: str, values: list[Value], result: Any) -> Any:
     return result
 
 
+def _product_modulo(x: Value, modulus: Value) -> Value | None:
+    """`(a * b + c) % modulus`, or with a difference, computed in 128 bits. Else None."""
+    trace, node = current(), x.node
+    if not (trace.records_statements and trace.staged().lessons and node in trace.numbers.wide):
+        return None
+    terms = node.args if node.op.name in ("add", "subtract") else (node, lift(0).node)
+    product, addend = terms if terms[0].op.name == "multiply" else terms[::-1]
+    parts = [Value(own, weak=True) for own in (*product.args, addend, modulus.node)]
+    if product.op.name != "multiply" or any(own.type is not INT64 for own in parts):
+        return None
+    if product not in trace.numbers.wide:  # it is small, or NumPy's, which wraps
+        return None
+    if node.op.name == "subtract":
+        negated = 2 if product is terms[0] else 0
+        parts[negated] = _on_integers("subtract", [lift(0), parts[negated]])
+    for own in parts:
+        refuse_wide(own)
+    (found,) = trace.staged().call("foreign.h", "product_modulo", parts, [INT64])
+    return Value(found.node, weak=True)
+
+
 def _on_integers(name: str, values: list[Value]) -> Any:
     trace, first, last = current(), values[0], values[-1]
     if name == "pow" and (count := last.node.number) is not None and 0 < count <= 8:
@@ -113,6 +134,8 @@ def _on_integers(name: str, values: list[Value]) -> Any:
     if name in ("pow", "bitwise_left_shift"):
         refuse_wide(last)
     masks = _is_mask(name, last) or (name == "bitwise_and" and _is_mask(name, first))
+    if name == "remainder" and not masks and (found := _product_modulo(first, last)) is not None:
+        return _narrowed(name, values, found)
     if name not in _GROWING and not (
         (masks or name in _BITWISE) and max(map(bits_of, values)) > 64
     ):

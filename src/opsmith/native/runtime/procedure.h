@@ -58,6 +58,25 @@ template <class T> OPS_INLINE T bitwise_right_shift(T x, T count) {
 
 }  // namespace scalar
 
+// `searchsorted` for one number, with no branch on the data. NaN is the greatest.
+template <bool RightSide, class T>
+OPS_INLINE i64 sorted_position(i64 address, i64 length, i64 stride, T x) {
+  const auto is_past = [&](i64 index) {
+    const T item = get<T>(address + index * stride);
+    return x != x ? RightSide || item == item : RightSide ? item <= x : item < x;
+  };
+  i64 at = 0;
+  for (i64 rest = length; rest > 1; rest -= rest / 2) at += -i64(is_past(at + rest / 2)) & rest / 2;
+  return at + (length && is_past(at));
+}
+
+// Whether an index that is affine in a loop's counter is in range for all of a strip of trips. The
+// bound on its step shows that it cannot have wrapped between the two ends.
+template <class F> OPS_INLINE bool stays_inside(F index_at, i64 start, i64 stop, i64 length) {
+  const u64 first = index_at(start), step = index_at(start + 1) - first, most = u64(1) << 40;
+  return first < u64(length) && index_at(stop - 1) < u64(length) && step + most < 2 * most;
+}
+
 // The count of a load or a store whose elements are not adjacent.
 template <class C> struct Strided {
   i64 stride;

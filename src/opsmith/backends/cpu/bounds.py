@@ -1,0 +1,79 @@
+"""Finds the indices of an innermost loop that change by one step on each trip. Two tests before a
+strip of trips then stand for all of theirs."""
+
+from collections.abc import Callable
+
+from opsmith.backends.cpu.variables import Variables
+from opsmith.ir import sizes
+from opsmith.ir.dtypes import INT64
+from opsmith.ir.graph import Node
+from opsmith.ir.leaves import SizeValue
+from opsmith.ir.procedure import Index, Loop, PythonCall, targets_of, walk
+from opsmith.passes.computes import Computation, Compute, Let
+
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*"}
+_MOST_STATEMENTS = 120  # of a loop, which is written twice
+
+
+class SteadyIndices:
+    def __init__(self, loop: Loop[Computation]) -> None:
+        self._counter, items = loop.counter, list(walk(loop.body))
+        self._lets = {x.node: x for x in items if isinstance(x, Let)}
+        self._changed = {to for x in items for to in targets_of(x)}
+        self._degrees: dict[Node, int | None] = {}
+        is_simple = len(items) <= _MOST_STATEMENTS and not any(
+            isinstance(x, Loop | Compute | PythonCall) for x in items
+        )
+        indices = (x for x in items if isinstance(x, Index) and is_simple)
+        self.found = [
+            x for x in indices if self._is_fixed(x.size) and self._degree(x.value) in (0, 1)
+        ]
+
+    def _is_fixed(self, dim: sizes.Dim) -> bool:
+        symbols = sizes.symbols(dim)
+        return self._counter not in symbols and self._changed.isdisjoint(symbols)
+
+    def _degree(self, node: Node) -> int | None:
+        """In the counter. None for what is no polynomial of that."""
+        if node not in self._degrees:
+            self._degrees[node] = self._own_degree(node)
+        return self._degrees[node]
+
+    def _own_degree(self, node: Node) -> int | None:
+        if node.dtype is not INT64 or node in self._changed:
+            return None
+        if isinstance(node.op, SizeValue):
+            terms = sizes.terms(node.op.dim)
+            others = (x.size for atoms in terms for x in atoms if x is not self._counter)
+            counts = (atoms.count(self._counter) for atoms in terms)
+            return max(counts, default=0) if all(map(self._is_fixed, others)) else None
+        if node not in self._lets:
+            return 0
+        if self._lets[node].source or node.op.name not in _OPERATORS:
+            return None
+        a, b = map(self._degree, node.args)
+        if a is None or b is None:
+            return None
+        return a + b if node.op.name == "multiply" else max(a, b)
+
+    def _spelled(self, node: Node, value: Callable[[Node], str]) -> str:
+        if node not in self._lets:
+            return f"u64({value(node)})"
+        a, b = (self._spelled(x, value) for x in node.args)
+        return f"({a} {_OPERATORS[node.op.name]} {b})"
+
+    def tests(self, own: Variables, start: str, stop: str) -> list[str]:
+        """They set `is_inside`."""
+        assert self._counter
+        counter = own.name(self._counter)
+
+        def lines() -> list[str]:
+            found = []
+            for index in self.found:
+                at = f"[&](i64 {counter}) {{ return {self._spelled(index.value, own.value)}; }}"
+                found.append(
+                    f"is_inside &= stays_inside({at}, {start}, {stop}, {own.size(index.size)});"
+                )
+            return found
+
+        return ["bool is_inside = true;", *own.statement(lines)]

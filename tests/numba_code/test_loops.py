@@ -1,0 +1,134 @@
+"""What a compiled loop does for itself, with no call of Python."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+
+import opsmith as ops
+import opsmith.numba as numba
+
+special = pytest.importorskip("scipy.special")
+
+
+def agree(compiled, function, *calls, rtol=1e-12):
+    with warnings.catch_warnings(action="error", category=numba.PerformanceWarning):
+        for args in calls:
+            found, wanted = (f(*copy.deepcopy(args)) for f in (compiled, function))
+            for a, b in zip(found, wanted, strict=True):
+                np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol, strict=True)
+
+
+def test_searches():
+    def function(rows, table, small):
+        found = np.zeros((len(rows), 6), np.int64)
+        for i, row in enumerate(rows):
+            found[i, :3] = np.argmax(row), np.argmin(row * 2), np.argmax(rows[: len(row), i % 2])
+            found[i, 3:5] = np.searchsorted(table, row[0]), np.searchsorted(table, row[1], "right")
+            found[i, 5] = np.searchsorted(small[i % 3 :], (i - 9) * 20)
+        return (found,)
+
+    rng, calls = np.random.default_rng(0), []
+    for size in 2, 7, 33, 300:
+        rows = rng.choice([np.nan, *range(-5, 25)], (40, size))
+        calls.append((rows, np.sort(rows[0]), np.arange(-100, 100, 10, dtype=np.int8)))
+    agree(ops.jit(function), function, *calls)
+
+
+def test_an_index_that_leaves_its_range_in_a_loop():
+    def function(x, starts, out):
+        for start in starts:
+            for k in range(5):
+                if x[start - k] > 1:
+                    out[2 * k + start] += x[start - k]
+        return (out,)
+
+    compiled, x = ops.jit(function), np.arange(20.0)
+    agree(compiled, function, (x, np.array([4, 11, 2, -3, 0]), np.zeros(20)))
+    outs = np.zeros((2, 20))
+    for f, out in zip((compiled, function), outs, strict=True):
+        with pytest.raises(IndexError):
+            f(x, np.array([5, 14]), out)
+    assert (outs[0] == outs[1]).all()
+
+
+def test_fastmath_makes_reductions_of_sums():
+    def function(x, rows, picks):
+        total, count = 0.0, 0
+        for i in range(len(x)):
+            if x[i] > 0:
+                total += x[i] ** 2
+                count += 1
+        sums = np.zeros(len(picks))
+        for k in range(len(picks)):
+            dot = 0.0
+            for i in range(len(x)):
+                dot += x[i] * rows[picks[k], i]
+            sums[k] = dot
+        return total, count, sums
+
+    compiled, rng = numba.njit(fastmath=True)(function), np.random.default_rng(0)
+    calls = [(rng.normal(size=n), rng.normal(size=(3, n)), np.array([2, -3])) for n in (0, 5, 100)]
+    agree(compiled, function, *calls)
+    assert str(compiled.explain(*calls[-1])).count("reduc") >= 2
+
+
+def test_scipys_own_functions():
+    def function(matrices, x):
+        found = np.zeros((len(matrices), *matrices.shape[1:]))
+        for i, a in enumerate(matrices):
+            found[i] = np.linalg.inv(a) + np.linalg.cholesky(
+                a @ a.T + np.eye(len(a))
+            ) * np.linalg.det(a)
+            found[i, 0] += (
+                np.linalg.solve(a, x) + special.digamma(i + 0.5) + special.gammainc(2.0, x[0])
+            )
+            found[i, 1] += np.interp(a[0], x, a[1]) + np.interp(a[0, 0], x, x * x) + np.median(a[0])
+        return (found,)
+
+    compiled, rng = ops.jit(function), np.random.default_rng(0)
+    agree(
+        compiled,
+        function,
+        *((rng.normal(size=(9, n, n)), np.sort(rng.random(n))) for n in (2, 5)),
+        rtol=1e-9,
+    )
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        compiled(np.zeros((2, 2, 2)), np.arange(2.0))
+
+
+def test_interp_at_special_points():
+    xp, x = np.array([0.0, 1, 1, 2, 4]), np.array([-1, 0, 0.5, 1, 1.5, 3, 4, 5, np.nan, np.inf])
+    function = ops.compile(lambda x, xp, fp: np.interp(x, xp, fp, right=9.0))
+    for fp in np.arange(5.0), np.array([np.inf, np.inf, 1, -np.inf, np.nan]):
+        for n in 5, 1:
+            np.testing.assert_array_equal(
+                function(x, xp[:n], fp[:n]), np.interp(x, xp[:n], fp[:n], right=9.0)
+            )
+
+
+def test_products_under_a_modulus():
+    def function(state, modulus, n):
+        total = 0
+        for k in range(n):
+            state = (state * 2862933555777941 - 3037000493) % modulus
+            total ^= pow(state, k - 2, modulus) ^ ((k + 2**40) * state % -modulus)
+            total ^= (k - state * state) % modulus
+        return state, total
+
+    compiled = ops.jit(function)
+    for args in (2**55 + 1, 2**61 - 1, 50), (-12345, 1_000_003, 9):
+        assert compiled(*args) == function(*args)
+
+
+def test_views_of_bits_and_tuples_of_arrays():
+    def function(x, y, picks):
+        for k in picks:
+            own = (x, y, x[1:])[k]
+            own.view(np.int64)[0] += 1 + (x.dtype.type(k).view(np.uint64) > 0)
+        return x, y
+
+    agree(
+        ops.jit(function), function, (np.ones(3), np.zeros(2), np.array([0, 2, -2, 1, 2])), rtol=0
+    )
