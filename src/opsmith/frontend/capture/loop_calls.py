@@ -15,6 +15,7 @@ from opsmith.frontend.tracing.functions import traced
 from opsmith.frontend.tracing.value import Value, apply, lift
 from opsmith.ir.dtypes import FLOAT64, INT64
 
+_WEAK = {INT64: int, FLOAT64: float}
 # Each with the ranks that its operands may have.
 _LINEAR_ALGEBRA: dict[Any, tuple[Any, list[tuple[int, ...]]]] = {
     np.linalg.solve: (routines.solve, [(2, 1), (2, 2)]),
@@ -36,10 +37,8 @@ def _viewed(x: Value, given: Any) -> Any:
     dtype = None if is_class else dtype_of(np.empty(0, given))
     if not dtype or dtype.size != x.type.size or x.weak or dtype.kind == "b":
         return None
-    if x.place and (
-        x.place.memory.doubts or x.place.memory.argument
-    ):  # whose refusals a write to the view would miss
-        return None
+    if x.place and (x.place.memory.doubts or x.place.memory.argument):
+        return None  # a write to the view would miss their refusals
     recorder, array = current().staged(), x if x.place else apply("full", 1, x)
     layout = recorder.part(array.placed())[1]
     view = recorder.relaid(array.placed(), layout.shape, layout.strides, dtype)
@@ -73,7 +72,8 @@ def without_python(function: Any, args: Sequence[Any]) -> Any:
         and len(args) == function.nin
         and not any(ranks)
     ):
-        loop = function.resolve_dtypes((*(x.type.numpy for x in values), *[None] * function.nout))
+        given = (_WEAK.get(x.type, x.type.numpy) if x.weak else x.type.numpy for x in values)
+        loop = function.resolve_dtypes((*given, *[None] * function.nout))
         if function.nout == 1 and all(x == np.float64 for x in loop):
             return foreign.special(function.__name__, values)
     return None
