@@ -16,7 +16,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 # The tests start hundreds of Pythons. Without cached bytecode, each would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-all test-versions wheel docs lint bench sweep refusals onnx sanitize accuracy gpu-check clean
+.PHONY: demo test test-newest test-all test-versions wheel docs lint bench sweep refusals onnx quantecon sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -81,6 +81,11 @@ refusals: $(VENV)/test
 onnx: $(VENV)/test
 	$(BIN)/python tests/onnx_suite.py --runtime
 	$(BIN)/python tests/onnx_suite.py --built
+
+quantecon: $(VENV)/test
+	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/quantecon quantecon==0.11.4
+	$(BIN)/pip install -q requests sympy
+	cd $(VENV)/quantecon && $(abspath $(BIN)/python scripts/quantecon_suite.py) quantecon
 
 sanitize: $(VENV)/test
 	PYTHON=$(BIN)/python scripts/sanitize.sh

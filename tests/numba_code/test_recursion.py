@@ -84,3 +84,17 @@ def test_calls_that_go_too_deep_raise():
     assert count(5000) == 5000
     with pytest.raises(RecursionError, match=r"test_recursion.py:\d+"):
         count(-1)
+
+
+def test_a_walk_over_pythons_objects_is_inlined():
+    def applied(steps, x):
+        if not steps:
+            return x
+        return applied(steps[1:], steps[0](x)) if x < 1e3 else -x
+
+    def function(x):
+        return applied((np.exp, np.sqrt, np.exp, np.abs, np.square), x[0])
+
+    compiled = ops.jit(function)
+    for x in 0.5, 3.0, 9.0:
+        assert compiled(np.array([x])) == pytest.approx(function(np.array([x])), rel=1e-12)

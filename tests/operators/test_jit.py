@@ -197,7 +197,7 @@ def test_an_error_comes_after_the_same_writes(text, kind):
         ("for i in iter(range(2000)):;  x[0] += i", 2, "up to 1,024 trips"),
         ("np.apply_along_axis(lambda v: v, 0, a)", 2, "no rule here"),
         ("return lambda: x", 2, "not a function"),
-        ("return f(x / 2, a, n) if x[0] > 1 else x", 2, "calls itself"),
+        ("return f(x, (a,), n) if x[0] > 1 else x", 2, "calls itself"),
     ],
 )
 def test_a_refusal_has_the_line_and_the_reason(text, line, reason):

@@ -203,7 +203,7 @@ def later(
     runner = _Runner(function, passed.build, located(name), kind, bool(trial and trial.views), [])
     if is_slow and (line := frames.user_location()):
         problem = f"{name} runs in Python on each trip of this compiled loop, at some microseconds"
-        runner.warning = f"{problem} a call. Move it out of the loop, or write it as one", *line
+        runner.warning = f"{problem} a call. Move it out of the loop, or spell it out", *line
     writes = bool(trial and trial.writes)
     call = recorder.add(
         PythonCall(runner, name, frames.user_location(), operands, [], writes, raises)

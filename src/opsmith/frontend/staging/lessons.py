@@ -34,7 +34,7 @@ class Site:
 @dataclass
 class Lessons:
     sites: dict[Any, Site] = field(default_factory=dict)
-    recursive: set[CodeType] = field(default_factory=set)
+    recursive: dict[CodeType, bool] = field(default_factory=dict)  # whether it can be a subroutine
     is_stale: bool = False  # the trace at hand has relied on something that no longer holds
     refusal: Exception | None = None  # that first barred a site
 

@@ -7,20 +7,22 @@ the arguments, and its caller at once copies the result.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 from opsmith.errors import NeedsProcedure, NeedsRetrace, eager
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.staging.joins import MOST_ROUNDS, Unreachable, assign, checkpoint, region
-from opsmith.frontend.staging.phis import Phi, phi_for
+from opsmith.frontend.staging.phis import Mismatch, Phi, phi_for
 from opsmith.frontend.staging.recorder import in_cpp
 from opsmith.frontend.tracing.memory import serials
 from opsmith.frontend.tracing.trace import located
 from opsmith.ir.procedure import Draft, Loop, Recurse, Subroutine, targets_of
 
 _MOST_INLINED = 8  # calls of a function in itself, which constants and sizes alone decide
+_MOST_INLINED_BY_DATA = 1  # those under a loop or a branch on the data
 _RESULT = "the result"
 Values = dict[str, Any]
 
@@ -105,13 +107,19 @@ def is_recursive(function: FunctionType) -> bool:
     if not (trace.records_statements and (lessons := trace.staged().lessons)):
         return False
     if function.__code__ in lessons.recursive:
-        return True
-    outer = trace.staged().entered.get(function, ())
-    if outer and (len(outer) > _MOST_INLINED or outer[-1] != trace.effects.position()):
-        lessons.recursive.add(function.__code__)
-        lessons.is_stale = True
-        raise NeedsRetrace(located(f"{function.__name__} calls itself"))
+        return lessons.recursive[function.__code__]
+    if outer := trace.staged().entered.get(function):
+        decided_by_data = sum(a != b for a, b in pairwise([*outer, trace.effects.position()]))
+        if len(outer) > _MOST_INLINED or decided_by_data > _MOST_INLINED_BY_DATA:
+            _learn(function, True)
     return False
+
+
+def _learn(function: FunctionType, is_subroutine: bool) -> NoReturn:
+    lessons = current().staged().lessons
+    assert lessons
+    lessons.recursive[function.__code__], lessons.is_stale = is_subroutine, True
+    raise NeedsRetrace(located(f"{function.__name__} calls itself"))
 
 
 @contextmanager
@@ -137,8 +145,11 @@ def call(function: FunctionType, traceable: FunctionType, args: Any, kwargs: dic
 
     seen, rewind = {_RESULT: [], **{name: [x] for name, x in arguments.items()}}, checkpoint()
     for _ in range(MOST_ROUNDS):
-        with entered(function, own := _Round(function.__name__, seen)):
-            is_settled = own.record(arguments, body)
+        try:
+            with entered(function, own := _Round(function.__name__, seen)):
+                is_settled = own.record(arguments, body)
+        except Mismatch:  # as in a walk over Python's objects, which ends if it is inlined
+            _learn(function, False)
         if is_settled:
             return own.result()
         rewind()
