@@ -148,7 +148,7 @@ DYNAMIC = {
         recurrent(1),
     ),
     "STFT": (
-        ("float[b,n,1] x", [floats(2, 100, 1), floats(1, 24, 1)]),
+        ("float[b,n] x", [floats(2, 100), floats(1, 24)]),
         "y = STFT(x, step, window)",
         dict(step=7, window=floats(24)),
     ),

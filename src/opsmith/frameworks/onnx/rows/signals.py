@@ -75,6 +75,7 @@ def _stft(
     *,
     onesided: int = 1,
 ) -> Value:
+    signal = signal[..., None] if signal.ndim == 2 else signal  # as PyTorch exports a real one
     has_rank(signal, "the signal", 3)
     size, step = signal.node.shape[1], dim(frame_step, 0)
     length = size if window is None else window.node.shape[0]
