@@ -72,7 +72,7 @@ sweep: $(VENV)/test
 		tests/library/test_aten.py tests/schema/test_fuzz.py tests/frontend/test_differential.py tests/frameworks/test_opinfo.py \
 		tests/library/test_core_aten.py tests/build/test_bare_names.py tests/build/test_image_models.py \
 		tests/build/test_models.py tests/capture/test_closed_world.py tests/frontend/test_special_points.py \
-		tests/frameworks/test_decompositions.py tests/frameworks/test_sharded.py tests/library/test_borrowed.py
+		tests/frameworks/test_decompositions.py tests/frameworks/test_sharded.py tests/library/test_borrowed.py tests/numba_code
 	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
 
 refusals: $(VENV)/test

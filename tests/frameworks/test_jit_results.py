@@ -349,3 +349,11 @@ def test_a_read_only_view_stays_so():
         return np.diag(x), np.lib.stride_tricks.sliding_window_view(x[0], 2), x[0]
 
     assert [y.flags.writeable for y in ops.jit(function)(np.ones((3, 3)))] == [False, False, True]
+
+
+def test_a_draw_and_a_captured_numpy_array_are_refused_by_name():
+    table, x = np.ones(2, np.float32), torch.ones(2)
+    with pytest.raises(ops.OpsmithError, match=r"py:\d+: randn draws random numbers"):
+        ops.jit(lambda x: x + torch.randn(len(x)))(x)
+    with pytest.raises(ops.OpsmithError, match=r"cannot mix .*`table`, which"):
+        ops.jit(lambda x: x * torch.tensor(table))(x)

@@ -110,7 +110,7 @@ def described(thing, is_exact):
     return type(thing) if is_exact else None, np.asarray(thing).tolist()
 
 
-@pytest.mark.parametrize("decorate", [ops.jit, numba.njit])
+@pytest.mark.parametrize("decorate", [ops.jit, pytest.param(numba.njit, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "function", [lists, breadth_first, tables, heaps, arrays, swapped, optional, mixed]
 )

@@ -89,7 +89,9 @@ def no_python_in_loops():
         yield
 
 
-@pytest.mark.parametrize("bits", [np.random.PCG64, np.random.Philox])
+@pytest.mark.parametrize(
+    "bits", [np.random.PCG64, pytest.param(np.random.Philox, marks=pytest.mark.slow)]
+)
 def test_a_generator_goes_on_as_numpys(bits):
     compiled, ours, theirs = ops.jit(modern), *(np.random.Generator(bits(1)) for _ in "ab")
     for n in 7, 0, 20:
@@ -107,6 +109,7 @@ def test_a_generator_that_the_function_makes():
         assert_same(ops.jit(seeded)(5, 40), seeded(5, 40))
 
 
+@pytest.mark.slow
 def test_numbas_numbers_leave_numpys_alone():
     theirs, state = pytest.importorskip("numba"), np.random.get_state()[1].copy()
     assert_same(ours.njit(gammas)(3, 9), theirs.njit(gammas)(3, 9))

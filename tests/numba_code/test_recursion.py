@@ -67,7 +67,7 @@ def cases(rng):
     }
 
 
-@pytest.mark.parametrize("decorate", [ops.jit, numba.njit])
+@pytest.mark.parametrize("decorate", [pytest.param(ops.jit, marks=pytest.mark.slow), numba.njit])
 @pytest.mark.parametrize("function", cases(np.random.default_rng(0)))
 def test_it_is_as_in_python(function, decorate):
     compiled = decorate(function)

@@ -85,6 +85,7 @@ def test_scalars(first, second):
     agree(scalars, [(np.dtype(first).type(a), np.dtype(second).type(b)) for a, b in values])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), [("uint8", "uint8"), ("float32", "int32"), *pairs(1)])
 def test_arrays(first, second):
     agree(arrays, [(np.array([100, 120, 0], first), np.array([127, 100, 1], second))])

@@ -242,6 +242,9 @@ def _call(
         if function and not (isinstance(error, ArgumentError) and type(function) is FunctionType):
             with suppress(Exception), separate_refusals():
                 return _by_pytorch(function, args, kwargs)
+        if function in (torch.rand, torch.randn):  # ours of that name take a seed
+            problem = f"{name} draws random numbers, but a body runs once. Pass the draw in"
+            raise TraceError(located(problem)) from None
         raise_again(error)
 
 

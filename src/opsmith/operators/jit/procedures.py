@@ -87,7 +87,12 @@ class _Operands:
         return symbol
 
     def _add(self, path: Path, thing: Any) -> None:
-        name, thing = path.name, self.adapt(thing)
+        try:
+            name, thing = path.name, self.adapt(thing)
+        except ArgumentError as error:
+            if path.is_argument:
+                raise
+            raise ArgumentError(f"{error} (`{path}`, which the function captures)") from None
         if _core.describe_operands([thing]) is None:
             raise self._refusal(f"{self.call.name}: {path}", thing)
         dtype, shape = as_dtype(np.asarray(thing).dtype), np.shape(thing)

@@ -77,7 +77,9 @@ class Tensors:
             return "cannot run on JAX's arrays" if own == "jax" else _ELSEWHERE
         if own != self.framework and (own or thing.ndim):
             both = f"{self.framework or 'numpy'} and {own or 'numpy'}"
-            raise ArgumentError(f"{self.name}: cannot mix {both} arrays; convert one")
+            raise ArgumentError(
+                f"{self.name}: cannot mix {both} arrays; convert one before the call"
+            )
         return own and (self._why_not_plain(thing) or (_ELSEWHERE if is_on_gpu(thing) else None))
 
     def _why_not_plain(self, tensor: Any) -> str | None:
