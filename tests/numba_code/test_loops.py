@@ -122,6 +122,17 @@ def test_products_under_a_modulus():
         assert compiled(*args) == function(*args)
 
 
+def test_a_product_of_numpys_wraps_beside_the_same_one_of_pythons():
+    def function(a, b):
+        wrapped, exact = int((a * b)[0]), int(a[0]) * int(b[0]) % 1009
+        with np.errstate(over="ignore"):
+            own = int(a[0] * b[0])
+        return (own + exact) % 1009, float(own), wrapped
+
+    args = np.array([2**40 + 1]), np.array([2**41 + 7])
+    assert ops.jit(function)(*args) == function(*args)
+
+
 def test_views_of_bits_and_tuples_of_arrays():
     def function(x, y, picks):
         for k in picks:

@@ -25,7 +25,7 @@ from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import FLOAT64, INT64, UINT64
 from opsmith.ir.leaves import SizeValue
-from opsmith.ir.primitives import CONVERT
+from opsmith.ir.primitives import CONVERT, Elementwise
 
 _SIZE_BITS = 48  # no memory holds more elements
 _GROWING = ("add", "subtract", "multiply", "negative", "bitwise_left_shift", "pow")
@@ -155,6 +155,8 @@ def _on_integers(name: str, values: list[Value]) -> Any:
     if bits < 64 and result.type is INT64:
         trace.numbers.bits[result.node] = bits
     elif all(result.node is not x.node for x in values):
+        if isinstance(result.node.op, Elementwise):  # NumPy's integers may share it, and do wrap
+            result = Value(trace.twin(result.node), weak=True)
         flags = [Value(node) for node in fractions if node]
         fraction = (flags[0] | flags[-1]).node if flags else None
         trace.numbers.wide[result.node] = Wide(

@@ -188,10 +188,20 @@ class Trace:
             shape = op.result_shape(*(arg.shape for arg in args))
         return self._shared(op, args, dtype, shape, location)
 
+    def twin(self, node: Node) -> Node:
+        """The same operation as another node, for facts that do not hold of the first."""
+        return self._shared(node.op, node.args, node.dtype, node.shape, None, is_twin=True)
+
     def _shared(
-        self, op: Op, args: tuple[Node, ...], dtype: DType, shape: Shape, location: Location | None
+        self,
+        op: Op,
+        args: tuple[Node, ...],
+        dtype: DType,
+        shape: Shape,
+        location: Location | None,
+        is_twin: bool = False,
     ) -> Node:
-        key = op, frozenset(args) if op in COMMUTATIVE else args, dtype, shape
+        key = op, frozenset(args) if op in COMMUTATIVE else args, dtype, shape, is_twin
         node = self._nodes.get(key)
         if node is None:
             if len(self._nodes) >= MAX_NODES or len(shape) > MAX_RANK:
