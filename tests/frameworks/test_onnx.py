@@ -299,3 +299,18 @@ def test_the_back_end_compiles_again_for_other_axes():
     for axis in (0, 2, 0):
         found = prepared.run({"x": (x := floats(2, 3)), "at": np.array([axis])})
         np.testing.assert_array_equal(found["y"], np.expand_dims(x, axis), strict=True)
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+def test_a_nearest_pixel_that_is_a_tie(rounding):
+    nodes = f't = Shape(like); y = Resize<mode="nearest", nearest_mode="{rounding}">(x, , , t)'
+    calls = ((floats(1, a), floats(1, b)) for a, b in ((22, 13), (30, 1), (14, 1), (20, 6), (4, 2)))
+    check(model("float[1,w] x, float[1,n] like", nodes), *calls)
+
+
+def test_a_second_mask_replaces_what_the_first_put_there():
+    inputs = "float[1,1,n,4] q, float[1,1,4,n] k, bool[n,n] future, bool[n] padding"
+    nodes = "s = MatMul(q, k); t = Where(future, lowest, s); u = Where(padding, lowest, t)"
+    proto = model(inputs, f"{nodes}; p = Softmax(u); y = MatMul(p, q)", lowest=-3.4e38)
+    masks = np.triu(np.ones((5, 5), bool), 1), np.arange(5) < 2
+    assert "attention" in kernels(check(proto, (floats(1, 1, 5, 4), floats(1, 1, 4, 5), *masks)))

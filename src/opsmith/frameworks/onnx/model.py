@@ -184,9 +184,14 @@ class OnnxModel(Model):
         return f"{place}: {str(error).removeprefix(f'{place}: ')}" if place else str(error)
 
     def example_shapes(self) -> list[tuple[int, ...]]:
-        """Sizes are 1 on a first axis, where they are usually a batch."""
+        """Sizes are 1 on a first axis, where they are usually a batch, unless a `Squeeze` with no
+        axes would drop that."""
+        squeezes = (x for x in files.every_node(self.proto.graph) if x.op_type == "Squeeze")
+        batch = 1 + any(len(x.input) < 2 and not x.attribute for x in squeezes)
         firsts = {self.labels[n] for x in self.inputs for n in x.shape[:1] if isinstance(n, str)}
-        known = {size: 1 if name in firsts else _EXAMPLE_SIZE for size, name in self.labels.items()}
+        known = {
+            size: batch if name in firsts else _EXAMPLE_SIZE for size, name in self.labels.items()
+        }
         own = (tuple(known[n] if isinstance(n, str) else n for n in x.shape) for x in self.inputs)
         return [*own, *(tuple(n.min for n in x.shape) for x in self.extras.values())]
 

@@ -69,16 +69,27 @@ def _additive(mask: Value, like: Value) -> Value:
     return fn.where(mask, astype(0, like.type), -math.inf) if mask.type is BOOL else mask
 
 
-def _masked(x: Value) -> Iterator[tuple[Value, Value]]:
-    """Ways to see it as a tensor and a mask."""
+def _masked(x: Value) -> Iterator[tuple[Value, Value | None, Value | None]]:
+    """Ways to see it as a tensor and a mask: where the tensor is kept, if not everywhere, and what
+    is added to it or else takes its place. None stands for -inf."""
     if call := made_by(x, "Add"):
         a, b = call.inputs
-        yield from ((a, b), (b, a))
+        yield from ((a, None, b), (b, None, a))
     elif call := made_by(x, "Where"):
         test, yes, no = call.inputs
         for own, other, is_kept in ((yes, no, test), (no, yes, fn.logical_not(test))):
             if (fill := number_or_none(other)) is not None and fill <= _ABSORBING:
-                yield own, is_kept if fill == -math.inf else fn.where(is_kept, 0, scalar(other))
+                yield own, is_kept, None if fill == -math.inf else scalar(other)
+
+
+def _after(earlier: Value | None, is_kept: Value | None, other: Value | None, like: Value) -> Any:
+    """The one mask that does what an earlier one does, and then what `_masked` found."""
+    if earlier is None and (is_kept is None or other is None):
+        return other if is_kept is None else is_kept
+    before = astype(0, like.type) if earlier is None else _additive(earlier, like)
+    if is_kept is None:
+        return before + other
+    return fn.where(is_kept, before, -math.inf if other is None else other)
 
 
 def _scores(x: Value, depth: int = 4) -> _Scores | None:
@@ -96,11 +107,9 @@ def _scores(x: Value, depth: int = 4) -> _Scores | None:
         return (
             found._replace(scale=found.scale * scaled[1]) if found and found.mask is None else None
         )
-    for own, mask in _masked(x) if depth else ():
+    for own, is_kept, other in _masked(x) if depth else ():
         if own.node.shape == x.node.shape and (found := _scores(own, depth - 1)):
-            if found.mask is not None:
-                mask = _additive(found.mask, x) + _additive(mask, x)
-            return found._replace(mask=mask)
+            return found._replace(mask=_after(found.mask, is_kept, other, x))
     return None
 
 

@@ -106,9 +106,10 @@ def _taps(axis: _Axis, at: Value, cubic: float | None, antialias: int, excludes:
     return Taps(inside, weights)
 
 
+_NEAR_TIE = 1e-6  # a rounded scale moves a half a little. ONNX Runtime allows this much.
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "round_prefer_floor": lambda x: fn.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: fn.floor(x + 0.5),
+    "round_prefer_floor": lambda x: fn.floor(x) + (x - fn.floor(x) > 0.5 + _NEAR_TIE),
+    "round_prefer_ceil": lambda x: fn.floor(x) + (x - fn.floor(x) >= 0.5 - _NEAR_TIE),
     "floor": lambda x: fn.floor(x),
     "ceil": lambda x: fn.ceil(x),
 }
