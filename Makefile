@@ -64,6 +64,7 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/onnx_files.py
 	$(BIN)/pip install -q --no-deps openvino nncf  # their telemetry package stays out
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/perplexity.py
 	$(BIN)/python benchmarks/experts.py
 	$(if $(LLAMA_CPP),$(BIN)/python benchmarks/language.py $(LLAMA_CPP))
 
@@ -71,7 +72,7 @@ sweep: $(VENV)/test
 	SWEEP=$(SWEEP) CXX=g++ $(BIN)/python -m pytest -n auto -q $(RANDOM) \
 		tests/library/test_aten.py tests/schema/test_fuzz.py tests/frontend/test_differential.py tests/frameworks/test_opinfo.py \
 		tests/library/test_core_aten.py tests/build/test_bare_names.py tests/build/test_image_models.py \
-		tests/build/test_models.py tests/capture/test_closed_world.py tests/frontend/test_special_points.py \
+		tests/build/test_models.py tests/build/test_precision.py tests/capture/test_closed_world.py tests/frontend/test_special_points.py \
 		tests/frameworks/test_decompositions.py tests/frameworks/test_sharded.py tests/library/test_borrowed.py tests/numba_code
 	SWEEP=$(SWEEP) CXX=clang++ $(BIN)/python -m pytest -n auto -q $(RANDOM)
 

@@ -1,5 +1,7 @@
 """Builds SmolLM2-135M with each kind of weights, and compares it with llama.cpp at equal bits.
 
+In int4 a few of our matrices have 8 bits, and none of the peer's.
+
 Usage: language.py LLAMA_CPP [KIND...]. The folder is llama.cpp's source, in which you have run
 `cmake -B build && cmake --build build --target llama-bench llama-quantize` on this machine.
 """

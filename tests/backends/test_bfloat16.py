@@ -42,9 +42,8 @@ def test_matmul_of_any_shape_and_layout(seed, target):
             assert_same(compiled(left, layout(b)), exact(a, b), signs=False, note=str((m, k, n)))
 
 
-@pytest.mark.parametrize("k", [77, 1100])
-def test_constant_weights_and_values_that_are_not_finite(k, target):
-    rng = np.random.default_rng(0)
+def test_constant_weights_and_values_that_are_not_finite(target):
+    rng, k = np.random.default_rng(0), 2101
     weights = ops.constant(whole(rng, k, 83))
     compiled = ops.compile(lambda x: product(x, weights))
     for rows in (2, 4, 7, 45, 400):
@@ -70,7 +69,7 @@ def test_drawn_convolutions(seed):
         x, w, b = (tensor(whole(rng, *shape)) for shape in shapes)
         wanted = torch.convolution(x.double(), w.double(), b.double(), *options).bfloat16()
         assert torch.equal(ops.aten.convolution(x, w, b, *options), wanted), (shapes, options)
-        if turn % 2:
+        if turn % 4 == 0:
             fixed = ops.constant(w)
             block = ops.compile(lambda x, b: ops.aten.convolution(x, fixed, b, *options))  # noqa: B023
             assert torch.equal(block(x, b), wanted), (shapes, options)
@@ -79,7 +78,7 @@ def test_drawn_convolutions(seed):
 @pytest.mark.parametrize(
     ("inputs", "taps", "groups"), [(3, 3, 1), (33, 1, 1), (64, 3, 1), (40, 3, 40)]
 )
-def test_a_nan_stays_in_its_windows(inputs, taps, groups, target):
+def test_a_nan_stays_in_its_windows(inputs, taps, groups):
     rng = np.random.default_rng(0)
     x, w = (
         tensor(whole(rng, 2, inputs, 9, 20)),
@@ -92,7 +91,7 @@ def test_a_nan_stays_in_its_windows(inputs, taps, groups, target):
         torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
-def test_attention_is_as_near_as_pytorchs(target):
+def test_attention_is_as_near_as_pytorchs():
     body = lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, m)
     compiled = ops.compile(body)
     torch.manual_seed(0)

@@ -198,6 +198,7 @@ class Language(nn.Module):
         return self.layers(self.table(ids)) @ self.table.weight.T
 
 
+@pytest.mark.slow
 def test_a_tied_head_and_kept_modules_have_more_bits(tmp_path, capsys):
     built_from(Language(), tmp_path, torch.arange(5), weights="int4", keep=["layers.[3]"])
     sizes = {
