@@ -13,6 +13,7 @@ from opsmith.build.signatures import Arrangement, Fixed, Item, ProcedureCall, Si
 from opsmith.build.table_entries import EntryWriter, Sources
 from opsmith.build.weights import Weights
 from opsmith.ir import dtypes
+from opsmith.passes.kernels import Reduction
 
 
 def _integer(number: int) -> str:
@@ -132,6 +133,9 @@ class _Writer(EntryWriter):
             "OPSMITH_OUTPUTS": max([1, *(len(s.outputs) for s in signatures)]),
             "OPSMITH_STEPS": sum(1 << step for step in steps),
             "OPSMITH_LOOPS": int(STEP_KINDS["loop"] in steps and not self.platform.is_bare),
+            "OPSMITH_COLUMN_SUMS": int(
+                any(isinstance(x, Reduction) and x.column_sums for s in signatures for x in s.table)
+            ),
             "OPSMITH_LEVEL": max(self.platform.levels),
             "OPSMITH_SIZES": self.sizes,
             "OPSMITH_REGISTERS": max([1, *(s.code[0] for s in signatures if s.code)]),

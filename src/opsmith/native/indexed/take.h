@@ -120,6 +120,7 @@ class Take {
       if (OPSMITH_SIZES & 2 && size == 2) return elements<2>(at, count, cols);
       if (OPSMITH_SIZES & 4 && size == 4) return elements<4>(at, count, cols);
       if (OPSMITH_SIZES & 8 && size == 8) return elements<8>(at, count, cols);
+      if (OPSMITH_SIZES & 16 && size == 16) return elements<16>(at, count, cols);
     }
     return each(at, count, [&](char* to, char* from) {
       copy_grid(size, {to, step, row_step}, {from, source_step, size}, rows, cols);

@@ -14,7 +14,7 @@ namespace opsmith {
 // For a space with no rows. The one folded dimension is the first.
 inline void clear_column_sums(const Reduction& kernel, const Space& space) {
   char zero[sizeof(f64)] = {};
-  for (int k = space.operands - kernel.column_sums; k < space.operands; k++)
+  for (int k = space.operands - column_sums_of(kernel); k < space.operands; k++)
     copy_grid(kernel.sizes[k], {space.data[k], space.strides[0][k], 0}, {zero, 0, 0}, 1,
               space.shape[0]);
 }

@@ -27,7 +27,7 @@ class Reduce : ReducePlan {
       space.data[k] = self.memory_ + self.offsets_[k];
       copy_grid(self.size(k), {space.data[k], self.size(k), 0}, row, 1, self.length_);
     }
-    if (kernel.column_sums) return self.run_with_column_sums();
+    if (column_sums_of(kernel)) return self.run_with_column_sums();
     return self.nested_ ? self.run_nested() : self.run_sweeps(0, kernel.sweep_count);
   }
 

@@ -5,7 +5,16 @@
 #pragma once
 #include "space.h"
 
+// A built library leaves out the code for column sums, unless some kernel has them.
+#ifndef OPSMITH_COLUMN_SUMS
+#define OPSMITH_COLUMN_SUMS 1
+#endif
+
 namespace opsmith {
+
+inline int column_sums_of(const Reduction& kernel) {
+  return OPSMITH_COLUMN_SUMS ? kernel.column_sums : 0;
+}
 
 struct ReducePlan {
   static constexpr i64 kAcrossBlock = 256, kRowsBlock = 1024, kAlongBlock = 4096,
@@ -143,7 +152,7 @@ struct ReducePlan {
     else width_ = kernel_.stashes ? 64 : 4096;
     // A tile that stays within a row copies no swept array, but a tiny one costs more than a copy.
     run_ = interleaved_ || (row_ >= (along_ ? 2 : 16) && row_ * length_ >= 256) ? row_ : kept_;
-    if (kernel_.column_sums) return plan_leaves();
+    if (column_sums_of(kernel_)) return plan_leaves();
     const bool splits = blocks_ >= (along_ ? 2 * threads_ : 2) && !kernel_.scans;
     const i64 wanted = threads_ == 1 ? 1 : ceil_div(2 * threads_, splits ? blocks_ : 1);
     if (!interleaved_)
