@@ -16,7 +16,7 @@ from opsmith.frontend.capture import (
 from opsmith.frontend.capture.guards import ABSENT
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
-from opsmith.frontend.tracing.ambient import records_gradients
+from opsmith.frontend.tracing.ambient import any_records_gradients
 from opsmith.frontend.tracing.trace import refusal
 
 
@@ -43,7 +43,7 @@ class Managed:
         trace, cls = current(), lookups.class_of(self.manager)
         if (found := special_methods.special(self.manager, "__enter__")) is ABSENT:
             raise refusal(f"a {cls.__name__} cannot be used in a `with`")
-        if self._is_mode and not trace.ambient.grad_enabled and records_gradients():
+        if self._is_mode and not trace.ambient.grad_enabled and any_records_gradients():
             if not trace.differentiating:
                 raise refusal("a body cannot turn gradients on; call it where they are on")
         self.frame = next(filter(frames.is_traced, frames.outwards(sys._getframe())))

@@ -27,6 +27,11 @@ def records_gradients() -> bool:
     return all(module.is_grad_enabled() for module in _loaded())
 
 
+def any_records_gradients() -> bool:
+    """True inside a body's `enable_grad`, which turns on one framework's mode alone."""
+    return any(module.is_grad_enabled() for module in _loaded())
+
+
 @contextmanager
 def restored(ambient: Ambient) -> Iterator[None]:
     """A body may be traced later than it was called, as it is for its gradient."""

@@ -112,10 +112,9 @@ struct ReducePlan {
       if (is_swept(k) && space_.strides[split_][k]) lead = k;
     const bool is_inner = lead < 0 || space_.distance(0, lead) < space_.distance(split_, lead);
     interleaved_ = first.across.loop && kept_ > 1 && can_interleave();
-    along_ =
-        !first.across.loop || (first.along.loop && !interleaved_ &&
-                               (kept_ == 1 || (length_ >= (kernel_.sweep_count > 1 ? 24 : 16) &&
-                                               (is_inner || row_ * size(lead) < 32))));
+    along_ = !first.across.loop ||
+             (first.along.loop && !interleaved_ &&
+              (kept_ == 1 || (length_ >= 16 && (is_inner || row_ * size(lead) < 32))));
     block_ = along_         ? (length_ > kLongBlock ? kLongBlock : kAlongBlock)
              : interleaved_ ? kAlongBlock
                             : kAcrossBlock;
