@@ -244,6 +244,7 @@ NUMPY = {
     "argsort: si": "{x(T)}, {(k := pick(1, 2, 2))}, stable=True | argsort(a, stable=True, dim={k})",
     "partition argpartition: si": "{x(T)}, {d // 3} | -",
     "median: si": "{x(A)}, {pick(None, dim)} | -",
+    "interp: s": "{x((V[0] // 8,), values='near one')}, {x((d,), values='sorted')}, {x((d,))}",
     "searchsorted: si": "{x((d,), values='sorted')}, {x((V[0] // 8,), values='near one')}",
     "bincount: i": "{index(d, V)}",
     "histogram: s": "{x(V)}, 64 | -",

@@ -307,7 +307,7 @@ class BuiltLibrary(Namespace):
             super().__init__(runners)
             if any(isinstance(runner, _StatefulRunner) for runner in runners):
                 vars(self)["new_state"] = partial(_new_state, code)
-        except (KeyError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError) as error:
             raise FileError(f"{folder / MANIFEST} is damaged: {error!r}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
