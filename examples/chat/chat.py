@@ -15,17 +15,24 @@ import opsmith as ops
 CAPACITY = 2048
 
 
-def built(name: str, weights: str) -> Path:
-    folder = Path(f"{Path(name).name}-{weights}").absolute()
+def built(name: str, weights: str, *options: str) -> Path:
+    folder = Path(f"{Path(name).name}-{weights}{''.join(options)}").absolute()
     if not folder.exists():
         command = ["opsmith", "build", name, "--name", "chat", "--weights", weights, "-o", folder]
-        command += ["--capacity", str(capacity_of(name))]
+        command += ["--capacity", str(capacity_of(name)), *options]
         subprocess.run([sys.executable, "-m", *command], check=True, stdout=sys.stderr)
     return folder
 
 
 def capacity_of(name: str) -> int:
     return int(min(CAPACITY, transformers.AutoConfig.from_pretrained(name).max_position_embeddings))
+
+
+def prompt_of(tokenizer: Any, text: str) -> list[int]:
+    if tokenizer.chat_template:
+        turn = {"role": "user", "content": text}
+        text = tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+    return list(tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template))
 
 
 def generate(model: Any, prompt: Sequence[int], top_k: int, seed: int) -> Iterator[int]:
@@ -48,11 +55,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=200, help="the most that it may answer with")
     given = parser.parse_args()
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(given.model)
-    text = given.question
-    if tokenizer.chat_template:
-        turn = {"role": "user", "content": text}
-        text = tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
-    prompt = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
+    prompt = prompt_of(tokenizer, given.question)
     if not 0 < len(prompt) < (capacity := capacity_of(given.model)):
         parser.error(f"the question has {len(prompt)} tokens, and may have 1 to {capacity - 1}")
     model = ops.load(built(given.model, given.weights))

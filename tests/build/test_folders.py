@@ -63,6 +63,27 @@ def test_a_second_shorter_text_does_not_see_the_first(tmp_path):
 
 
 @pytest.mark.slow
+def test_conversations_keep_their_own_positions(tmp_path):
+    config = transformers.LlamaConfig(**SIZES, intermediate_size=8, num_key_value_heads=1)
+    config.initializer_range = 0.3
+    kind = transformers.LlamaForCausalLM
+    model, built = built_from(kind, config, tmp_path, capacity=16, sequences=3)
+    ids, state = np.random.default_rng(0).integers(90, size=(3, 12)), built.new_state()
+    wanted, used = model(torch.tensor(ids)).logits.numpy(), np.zeros(3, int)
+    for first, count, length in (2, 1, 5), (0, 1, 2), (0, 3, 1), (1, 2, 3), (0, 3, 1):
+        rows = np.arange(first, first + count)[:, None]
+        positions = used[rows] + np.arange(length)
+        got = built.forward(ids[rows, positions], positions, first, state=state)
+        np.testing.assert_allclose(got, wanted[rows, positions[:, -1:]], atol=1e-4)
+        used[rows] += length
+    before = np.array(state)
+    for first, position in (2, 0), (-1, 0), (0, 16):
+        with pytest.raises(ops.OpsmithError):
+            built.forward(ids[:2, :1], np.full((2, 1), position), first, state=state)
+    assert (np.array(state) == before).all()
+
+
+@pytest.mark.slow
 def test_speech(tmp_path):
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
     options = {f"{part}_{key}": x for part in ("encoder", "decoder") for key, x in sizes.items()}

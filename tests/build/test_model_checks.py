@@ -155,6 +155,7 @@ def test_a_failed_call_names_the_module_the_input_and_the_size(tmp_path):
 
 def test_each_kind_of_failure_in_a_call_has_its_place(tmp_path):
     def body(x):
+        torch._assert_async(x.max() < 5, "too large")
         return x.gather(1, x).squeeze() + x[:, 3:].amax()
 
     path = exported(
@@ -170,6 +171,7 @@ def test_each_kind_of_failure_in_a_call_has_its_place(tmp_path):
         (r"input\.shape\[1\]|input_dim1", np.ones((3, 3), "i8")),
     ):
         refused(ValueError, message, partial(forward, x))
+    refused(ops.OpsmithError, "too large", partial(forward, np.full((3, 6), 5)))
 
 
 def test_files_that_cannot_be_read(tmp_path):

@@ -52,6 +52,7 @@ class Options(NamedTuple):
     tolerance: float | None = None
     narrowing: Narrowing = Narrowing()
     capacity: int | None = None  # in tokens, of a model from transformers
+    sequences: int | None = None  # how many its caches serve at once
 
 
 class Models(NamedTuple):
@@ -105,7 +106,7 @@ def _name_dims(labels: Mapping[Path, dict[Any, str]], dims: Sequence[str]) -> No
             )
 
 
-def _with_exports(paths: Sequence[Path], capacity: int | None) -> list[tuple[Path, Any]]:
+def _with_exports(paths: Sequence[Path], options: Options) -> list[tuple[Path, Any]]:
     """Each file with None, and each program that a model of transformers gives, under a name."""
     found: list[tuple[Path, Any]] = []
     for path in paths:
@@ -116,9 +117,11 @@ def _with_exports(paths: Sequence[Path], capacity: int | None) -> list[tuple[Pat
         need(path, "torch")
         from opsmith.frameworks.transformers.programs import exported
 
-        found += ((path / name, x) for name, x in exported(str(path), capacity).items())
-    if capacity and not any(program for _, program in found):
-        raise InvalidValueError("--capacity is for a folder or a hub name of transformers")
+        programs = exported(str(path), options.capacity, options.sequences)
+        found += ((path / name, x) for name, x in programs.items())
+    if (options.capacity or options.sequences) and not any(program for _, program in found):
+        flag = "--capacity" if options.capacity else "--sequences"
+        raise InvalidValueError(f"{flag} is for a folder or a hub name of transformers")
     return found
 
 
@@ -195,7 +198,7 @@ def choose_models(
     paths: Sequence[Path], declared: Mapping[str, Declared], options: Options, device: Device
 ) -> tuple[Contents, Models]:
     """An operator for each. They may use those that are `declared`."""
-    sources = _with_exports(paths, options.capacity)
+    sources = _with_exports(paths, options)
     names = _names([path for path, _ in sources])
     (models, state), captures = _read(dict(sources), declared, options), Captures()
     engines = [model.function(name, captures) for model, name in zip(models, names, strict=True)]

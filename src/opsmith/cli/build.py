@@ -116,6 +116,9 @@ def build(
     capacity: Annotated[
         int | None, typer.Option(min=8, help="The most tokens that a model of transformers takes.")
     ] = None,
+    sequences: Annotated[
+        int | None, typer.Option(min=2, help="How many conversations a decoder's state holds.")
+    ] = None,
 ) -> None:
     """Build a standalone library of the selected operators."""
     builder.check_name(name)
@@ -139,7 +142,12 @@ def build(
         "tolerance": tolerance,
     }
     for_models |= {"share": share, "separate": separate, "dim": dim, "capacity": capacity}
-    for_models |= {"precision": precision, "calibrate": calibrate, "keep": keep}
+    for_models |= {
+        "precision": precision,
+        "calibrate": calibrate,
+        "keep": keep,
+        "sequences": sequences,
+    }
     if not models and (given := [flag for flag, x in for_models.items() if x is not None]):
         raise InvalidValueError(f"--{given[0]} is for a model, and no source is one")
     if weights is not None and weights not in KINDS:
@@ -165,7 +173,7 @@ def build(
         sharing = Sharing(share or (), separate or ())
         kind = KINDS.get(weights or "")
         options = Options(
-            strict, kind, winograd, sharing, dim or (), tolerance, narrowing, capacity
+            strict, kind, winograd, sharing, dim or (), tolerance, narrowing, capacity, sequences
         )
         contents, used = choose_models(models, declared, options, platform.device)
     elif sources and not select and all(item.built_in for item in declared.values()):

@@ -91,7 +91,7 @@ class ExportedModel(Model):
         needed.update(
             x
             for x in self.program.graph.nodes
-            if importer.name_of(x.target) == "_assert_scalar" or x.target in control_flow.ITEMS
+            if importer.name_of(x.target) in importer.CHECKS or x.target in control_flow.ITEMS
         )
         for node in reversed(self.program.graph.nodes):
             if node in needed and not self._is_stored(node):

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from opsmith.errors import TraceError
+from opsmith.errors import InvalidValueError, TraceError
 from opsmith.frameworks.torch import experts, fakes
 from opsmith.frameworks.torch.bodies import BODIES
 from opsmith.frameworks.torch.registration import registered
@@ -21,14 +21,15 @@ from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, as_dim, from_dim, has_values, lift
-from opsmith.ir.dtypes import INT64, as_dtype
+from opsmith.ir.dtypes import BOOL, INT64, as_dtype
 from opsmith.library.aten import resampling
 from opsmith.library.library import aten
 from opsmith.library.names import runners_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # They give no value.
-_ASSERTIONS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
+CHECKS = "_assert_scalar", "_assert_async"
+_ASSERTIONS = (*CHECKS, "_assert_tensor_metadata", "sym_constrain_range_for_size")
 
 
 def _traced(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -241,9 +242,11 @@ def run_nodes(
                 continue
             if (lower := lowering(node.target)) is None:
                 raise TraceError(f"{node.target} is not supported")
-            if name_of(node.target) == "_assert_scalar":
-                condition, message = fx.node.map_arg(node.args, value)
-                insist(condition, str(message))
+            if name_of(node.target) in CHECKS:
+                condition, message, *_ = *fx.node.map_arg(node.args, value), "an assertion failed"
+                is_tensor = name_of(node.target) == "_assert_async"
+                holds = astype(lift(condition), BOOL) if is_tensor else condition
+                insist(holds, str(message), RuntimeError if is_tensor else InvalidValueError)
             elif name_of(node.target) not in _ASSERTIONS:
                 given: Any = fx.node.map_arg((node.args, node.kwargs), value)
                 args, kwargs = given

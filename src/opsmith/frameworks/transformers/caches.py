@@ -1,5 +1,8 @@
 """A generating model as modules whose buffers are its caches, and so become a library's state."""
 
+# PyTorch and transformers document some names that start with an underscore.
+# ruff: noqa: SLF001
+
 import inspect
 from typing import Any
 
@@ -40,12 +43,12 @@ def _static(pairs: list[Any], length: Any) -> Any:
 class _Buffers(torch.nn.Module):
     """Keys and values like a cache's, with room for `capacity` positions."""
 
-    def __init__(self, cache: Any, capacity: int) -> None:
+    def __init__(self, cache: Any, capacity: int, sequences: int = 1) -> None:
         super().__init__()
         self.count = len(pairs := _pairs(cache))
         for k, pair in enumerate(pairs):
             for name, x in zip(("keys", "values"), pair, strict=True):
-                room = x.new_zeros(*x.shape[:2], capacity, x.shape[3])
+                room = x.new_zeros(sequences, x.shape[1], capacity, x.shape[3])
                 self.register_buffer(f"{name}{k}", room, persistent=False)
 
     def pairs(self) -> list[Any]:
@@ -109,4 +112,52 @@ class Decoder(torch.nn.Module):
                 cross.layers[k].keys, cross.layers[k].values = keys, values  # and not copies
             cache = cache_utils.EncoderDecoderCache(cache, cross)
         found = self.model(**self._inputs(input_ids), **{self._name: cache}, use_cache=True)
+        return found.logits  # type: ignore[no-any-return]
+
+
+class _Rows(cache_utils.StaticLayer):  # type: ignore[no-untyped-call]
+    """Some sequences of a layer's cache. Each is written at its own positions."""
+
+    def __init__(self, pair: Any, first: int, positions: torch.Tensor) -> None:
+        super().__init__(pair[0].shape[2])
+        self._pair, self._first, self._positions = pair, first, positions
+        self.keys, self.values = self._in_use()
+        self.is_initialized = True
+
+    def _in_use(self) -> Any:
+        return tuple(x.narrow(0, self._first, self._positions.shape[0]) for x in self._pair)
+
+    def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> Any:
+        rows = torch.arange(self._positions.shape[0])[:, None] + self._first
+        for room, x in zip(self._pair, (key_states, value_states), strict=True):
+            room[rows, :, self._positions] = x.transpose(1, 2)
+        return self._in_use()
+
+
+class BatchedDecoder(torch.nn.Module):
+    """It has a cache for each sequence. A call's rows are the sequences from `first` on."""
+
+    def __init__(self, model: Any, capacity: int, sequences: int) -> None:
+        super().__init__()
+        self.model, self._capacity, self._sequences = model, capacity, sequences
+        cache = _filled(model, input_ids=torch.zeros(1, 1, dtype=torch.int64))
+        self.own = _Buffers(cache, capacity, sequences)
+        # One mask serves all layers, so no layer's window may hide anything.
+        window = min(getattr(x, "sliding_window", capacity) for x in cache.layers)
+        if window < capacity:
+            raise TraceError(f"with --sequences, --capacity is at most its window of {window}")
+
+    def forward(self, input_ids: Any, cache_position: Any, first: Any) -> torch.Tensor:
+        room = self._sequences - input_ids.shape[0]
+        torch._assert_async((first >= 0) & (first <= room), "the state has no such sequences")
+        # The export takes a batch to have 2 rows or more. It would conclude from a plain bound
+        # that the last sequence is never the first.
+        start = torch.sym_min(torch.sym_max(first.item(), 0), room)  # type: ignore[no-untyped-call]
+        torch._check(start >= 0)  # type: ignore[no-untyped-call]
+        cache = cache_utils.Cache([_Rows(x, start, cache_position) for x in self.own.pairs()])
+        mask = torch.arange(self._capacity) <= cache_position[:, None, :, None]
+        if self.model.config._attn_implementation != "sdpa":
+            mask = torch.where(mask, 0.0, -torch.inf)
+        given = {"position_ids": cache_position, _cache_name(self.model): cache}
+        found = self.model(input_ids, attention_mask=mask, use_cache=True, **given)
         return found.logits  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from opsmith.errors import FileError, OpsmithError, TraceError, listing
-from opsmith.frameworks.transformers.caches import Decoder, Encoder
+from opsmith.frameworks.transformers.caches import BatchedDecoder, Decoder, Encoder
 from opsmith.frameworks.transformers.samples import samples
 
 _USUAL_CAPACITY = 2048
@@ -49,24 +49,42 @@ def _last_logits(model: Any, last_only: bool) -> Iterator[None]:
         yield
 
 
-def _check_caches(model: Any, decoder: Decoder, given: dict[str, Any], ids: torch.Tensor) -> None:
-    """A build is only compared with the export, so this compares our caches with the model's own.
-    It leaves the decoder's empty."""
-    wanted = model(**given, **{"decoder_input_ids" if given else "input_ids": ids}).logits
-    positions = torch.arange(ids.shape[1])
-    pieces = (decoder(ids[:, part], positions[part]) for part in (slice(-1), slice(-1, None)))
+def _check_caches(decoder: Decoder | BatchedDecoder, found: Any, wanted: Any) -> None:
+    """A build is only compared with the export, so this compares the logits that our caches give
+    with the model's own. It leaves the decoder's empty."""
     bound = max(1e-3, 8 * torch.finfo(wanted.dtype).eps) * wanted.norm()
-    if (torch.cat(list(pieces), 1) - wanted).norm() > bound:
+    if not (found - wanted).norm() <= bound:
         raise TraceError("with a cache of a fixed size it gives other logits; export it yourself")
     for buffer in decoder.own.buffers():
         buffer.zero_()
 
 
-def _generating(source: str, model: Any, capacity: int | None, last_only: bool) -> dict[str, Any]:
-    limit, programs, encoder, given = _limit(model), {}, None, dict[str, Any]()
-    if capacity and limit and capacity > limit:
+def _capacity(model: Any, asked: int | None) -> int:
+    limit = _limit(model)
+    if asked and limit and asked > limit:
         raise TraceError(f"--capacity is more than its {limit} positions")
-    capacity = capacity or min(_USUAL_CAPACITY, limit or _USUAL_CAPACITY)
+    return asked or min(_USUAL_CAPACITY, limit or _USUAL_CAPACITY)
+
+
+def _batched(model: Any, capacity: int, sequences: int, last_only: bool) -> dict[str, Any]:
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise TraceError("--sequences is for a decoder that has no encoder")
+    decoder, ids = BatchedDecoder(model, capacity, sequences), torch.tensor([[5, 9, 7], [8, 6, 5]])
+    positions, first = torch.arange(3).repeat(2, 1), torch.tensor(0)
+    decoder(ids[:, :2], positions[:, :2], first)
+    apart = torch.tensor([[2], [1]])  # the second sequence is a token behind
+    found = decoder(ids.gather(1, apart), apart, first)[:, 0]
+    _check_caches(decoder, found, model(ids).logits[[0, 1], [2, 1]])
+    batch = torch.export.Dim("batch", max=sequences)
+    shape = {0: batch, 1: torch.export.Dim("length", max=capacity - 1)}
+    inputs = {"input_ids": ids, "cache_position": positions, "first": first}
+    with _last_logits(model, last_only):
+        shapes = {"input_ids": shape, "cache_position": shape, "first": None}
+        return {"forward": _exported(decoder, inputs, shapes)}
+
+
+def _generating(source: str, model: Any, capacity: int, last_only: bool) -> dict[str, Any]:
+    programs, encoder, given = {}, None, dict[str, Any]()
     if model.config.is_encoder_decoder:
         given, shapes = samples(source, model, False, capacity - 1)
         name = model.main_input_name
@@ -74,7 +92,9 @@ def _generating(source: str, model: Any, capacity: int | None, last_only: bool) 
         encoder = Encoder(model, given[name], capacity if shapes[name] else None)
         encoder(given[name])
     decoder, ids = Decoder(model, capacity, encoder), torch.tensor([[5, 9, 7]])
-    _check_caches(model, decoder, given, ids)
+    pieces = decoder(ids[:, :2], torch.arange(2)), decoder(ids[:, 2:], torch.arange(2, 3))
+    wanted = model(**given, **{"decoder_input_ids" if given else "input_ids": ids}).logits
+    _check_caches(decoder, torch.cat(pieces, 1), wanted)
     if encoder:
         for buffer in encoder.cross.buffers():
             buffer.fill_(buffer.dtype is torch.bool)
@@ -94,11 +114,17 @@ def _exported(module: Any, inputs: dict[str, Any], shapes: Any) -> Any:
 
 @torch.no_grad()
 def programs_of(
-    model: Any, source: str = "", capacity: int | None = None, last_only: bool = True
+    model: Any,
+    source: str = "",
+    capacity: int | None = None,
+    last_only: bool = True,
+    sequences: int | None = None,
 ) -> dict[str, Any]:
     """By the names of their operators. `source` has its preprocessor."""
+    if sequences:
+        return _batched(model, _capacity(model, capacity), sequences, last_only)
     if model.can_generate():
-        return _generating(source, model, capacity, last_only)
+        return _generating(source, model, _capacity(model, capacity), last_only)
     inputs, shapes = samples(source, model, True, capacity or _limit(model))
     model.config.use_cache = False
     known = inspect.signature(model.forward).parameters
@@ -106,11 +132,11 @@ def programs_of(
     return {"forward": _exported(model, inputs, {name: shapes[name] for name in inputs})}
 
 
-def exported(source: str, capacity: int | None) -> dict[str, Any]:
+def exported(source: str, capacity: int | None, sequences: int | None) -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore"):
         model, missing = _loaded(source)
         try:
-            programs = programs_of(model, source, capacity)
+            programs = programs_of(model, source, capacity, sequences=sequences)
         except FileError:
             raise
         except OpsmithError as error:
