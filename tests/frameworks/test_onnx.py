@@ -228,6 +228,45 @@ def test_dynamic_sizes(name):
 
 
 @pytest.mark.parametrize(
+    ("bits", "block", "level", "points"),
+    [
+        (4, 64, 0, "packed"),
+        (4, 32, 4, None),
+        (8, 32, 0, None),
+        (8, 128, 4, "packed"),
+        (2, 32, 1, "floats"),
+        (4, 32, 4, "floats"),
+    ],
+)
+def test_weights_in_blocks_keep_their_levels(bits, block, level, points, target):
+    rng, (k, n) = np.random.default_rng(bits), (150, 37)
+    count, per_byte = -(-k // block), 8 // bits
+
+    def packed(x):
+        fields = np.pad(x, ((0, 0), (0, -x.shape[1] % per_byte))).reshape(n, -1, per_byte)
+        return (fields << np.arange(0, 8, bits)).sum(-1).astype("u1")
+
+    levels, scales = rng.integers(2**bits, size=(n, count * block)), floats(n, count)
+    zeros = rng.integers(2**bits, size=(n, count)) if points else 2 ** (bits - 1)
+    given = dict(w=packed(levels).reshape(n, count, -1), s=scales)
+    if points:
+        zeros = zeros + 0.25 if points == "floats" else zeros
+        given["p"] = zeros.astype("f4") if points == "floats" else packed(zeros)
+    options = f"K={k}, N={n}, bits={bits}, block_size={block}, accuracy_level={level}"
+    call = f"y = ms.MatMulNBits<{options}>(x, {', '.join(given)})"
+    own = compiled(model(f"float[m,{k}] x", call, **given))
+    wide = (levels.reshape(n, count, block) - np.asarray(zeros)[..., None]) * scales[..., None]
+    for m in (1, 15, 40):
+        # Rounding to bytes leaves these alone: they are whole, and each group of 32 has a 127.
+        x = rng.integers(-127, 128, (m, k)) + (level < 4) * rng.random((m, k))
+        x[:, ::32] = 127
+        wanted = x.astype("f4") @ wide.reshape(n, -1)[:, :k].T
+        (found,) = own.run([x.astype("f4")])
+        np.testing.assert_allclose(found, wanted, atol=2e-6 * abs(wanted).max())
+    assert [x.kernel.bits for x in steps(own)] == [max(bits, 4)]
+
+
+@pytest.mark.parametrize(
     ("left", "right"),
     [("u1", "i1"), *(pytest.param(*x, marks=slow) for x in (("u1", "u1"), ("i1", "i1")))],
 )

@@ -17,7 +17,7 @@ from opsmith.ir.graph import Graph, Node
 from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import CONVERT, MULTIPLY
 from opsmith.ir.structural import Array, Matmul, Take, View
-from opsmith.passes.pack import COMPENSATION, STORE_AS, held_by
+from opsmith.passes.pack import COMPENSATION, QUANTISED, STORE_AS, held_by
 from opsmith.passes.precision import broadcast, source_of, viewed_like, weights_of
 from opsmith.passes.rounding import Compensation, Moments, outlier_factors
 
@@ -50,7 +50,8 @@ def _matrix_of(node: Node, graph: Graph) -> _Matrix | None:
     ):
         return None
     source, steps, array = held_by(weights)
-    if not ((kind := source.cache.get(STORE_AS)) and kind.bits and min(array.shape) > 1):
+    kind = None if QUANTISED in source.cache else source.cache.get(STORE_AS)
+    if not (kind and kind.bits and min(array.shape) > 1):
         return None
     is_possible = is_observable(node.args[0], graph) and np.isfinite(array).all()
     return _Matrix(source, (_FITTED, steps), array) if is_possible else None

@@ -29,7 +29,7 @@ def _products(step: Step) -> tuple[list[Amount], int]:
     """Its multiply-adds, and the bytes of each of their factors."""
     kernel, loops = step.kernel, list(range(len(step.shape)))
     if isinstance(kernel, Product):
-        size = 1 if kernel.bits else kernel.a.size if kernel.dots else 4
+        size = 1 if kernel.bits and kernel.rounds_left else kernel.a.size if kernel.dots else 4
         return [(1, loops[:4] if step.label == "grouped" else loops)], size
     if isinstance(kernel, Standalone) and isinstance(kernel.op, Attention):
         return [(1, [0, *loops[2:]]), (1, loops[1:])], 2 if kernel.op.precision else 4

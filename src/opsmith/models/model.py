@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from opsmith.errors import InvalidValueError, OpsmithError, TraceError
+from opsmith.errors import FileError, InvalidValueError, OpsmithError, TraceError
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.array import views
 from opsmith.frontend.array.windows import part
@@ -118,7 +118,8 @@ class Model(ABC):
         try:
             return self._engine.tracer.traced(arguments, shapes)
         except OpsmithError as error:
-            raise TraceError(f"{self.path}: {self._explained(error)}") from None
+            kind = FileError if isinstance(error, FileError) else TraceError
+            raise kind(f"{self.path}: {self._explained(error)}") from None
 
     def _note_requirements(self, place: Location) -> None:
         """Gives the new ones their place. A library cannot trace again, so what an operator

@@ -100,6 +100,7 @@ class Product:
     winograd: bool = False  # the panels are of a convolution's transformed weights
     bits: int = 0  # of each weight in the panels, if they are quantised
     dots: bool = False  # both factors are bfloat16 or bytes, and are multiplied as they are
+    rounds_left: bool = True  # to bytes, where the weights have `bits`
 
     @property
     def step_kind(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -30,6 +30,7 @@ _WINOGRAD_WINDOWS, _WINOGRAD_CHANNELS = 100, 32
 STORE_AS = "store as"  # in a constant's cache, the Kind that a model wants it stored as
 WINOGRAD = "winograd"  # and whether its convolutions may use Winograd's method
 COMPENSATION = "compensation"  # and how its rounding to 4 bits makes up for its errors
+QUANTISED = "quantised"  # and the Panels of its transpose, if it was widened from a file's integers
 _OPTIONS = {STORE_AS, WINOGRAD}
 
 
@@ -152,6 +153,10 @@ class _Packer:
             return None
         if n * acc.size < PACKED_BYTES // 2:
             return None  # or it would be mostly padding
+        given, own = constant.cache.get(QUANTISED), constant.array.T
+        if given and acc is FLOAT32 and not (is_table or is_stack or offset):
+            if (shape[1:], strides[1:]) == (own.shape, own.strides):
+                return cast(Panels, given)
         kind = constant.cache.get(STORE_AS)
         if not kind or acc is not FLOAT32 or (kind.bits and k < GROUP // 2):
             kind = Kind(layout.dtype)
@@ -177,6 +182,7 @@ class _Packer:
             each = sizes.floordiv(panels.array.nbytes, right.shape[-1])
             right = replace(right, strides=(*right.strides[:-1], each))
         kernel = replace(kernel, b=None, bits=panels.kind.bits, dots=panels.kind.group > 1)
+        kernel = replace(kernel, rounds_left=panels.rounds_left)
         return [replace(step, kernel=kernel, reads=(left, self._placed(right, panels), *others))]
 
     def _take(self, step: Step) -> list[Step]:

@@ -37,6 +37,7 @@ class Panels(Constant):
     kind: Kind
     error: float = 0  # the sum of the squared rounding errors
     energy: float = 0  # the sum of the squared weights, if they were rounded
+    rounds_left: bool = True  # whether a product with integers may round its other factor to bytes
 
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
@@ -69,6 +70,29 @@ def _plain(matrices: Array, kind: Kind, acc: DType) -> Panels:
     return Panels(panels, kind=kind, error=error, energy=energy)
 
 
+def _lines(levels: Array, groups: int, bits: int) -> Array:
+    """The words of each group and micro-panel. A row of `levels` is one step within all groups."""
+    quads = levels.astype(np.uint8).reshape(GROUP // 4, 4, -1)
+    lines = quads if bits == 8 else quads[::2] | quads[1::2] << 4
+    words = np.stack(list(lines.swapaxes(0, 1)), -1).view(np.uint32)
+    return np.concatenate(words.reshape(bits, groups, -1, NR), -1)
+
+
+def affine_panels(levels: Array, scales: Array, points: Array, bits: int) -> Panels:
+    """Of a matrix that is quantised already. Each array is by column and then by group."""
+    count, groups = -(-len(levels) // NR), levels.shape[1]
+    panels = _zeros((count, groups, NR * (8 + GROUP * bits // 8)), np.dtype(np.uint8))
+    levels, scales, points = (
+        np.pad(x, [(0, -len(x) % NR), *[(0, 0)] * (x.ndim - 1)]).T for x in (levels, scales, points)
+    )
+    floats, words = (panels.view(x).swapaxes(0, 1) for x in (np.float32, np.uint32))
+    floats[..., :NR], floats[..., NR : 2 * NR] = (
+        x.reshape(groups, -1, NR) for x in (scales, points)
+    )
+    words[..., 2 * NR :] = _lines(levels.reshape(GROUP, -1), groups, bits)
+    return Panels(panels, kind=Kind(FLOAT32, bits))
+
+
 def _quantised(matrices: Array, kind: Kind, compensation: Compensation | None) -> Panels:
     """As `Quantised` in abi.h describes."""
     matrix = matrices[0]
@@ -96,12 +120,9 @@ def _quantised(matrices: Array, kind: Kind, compensation: Compensation | None) -
             levels = by_group(compensation.levels(padded, each, bits))
         else:
             levels = nearest_levels(x, scales.astype(np.float32), bits)
-        quads = (levels + 2 ** (bits - 1)).astype(np.uint8).reshape(GROUP // 4, 4, -1)
-        lines = quads if bits == 8 else quads[::2] | quads[1::2] << 4
-        words = np.stack(list(lines.swapaxes(0, 1)), -1).view(np.uint32)
         packed = own.view(np.uint32).swapaxes(0, 1)
         packed[..., : NR // 2] = scales.view(np.uint32).reshape(groups, len(own), -1)
-        packed[..., NR // 2 :] = np.concatenate(words.reshape(bits, groups, -1, NR), -1)
+        packed[..., NR // 2 :] = _lines(levels + 2 ** (bits - 1), groups, bits)
         return squares(levels * scales.astype(np.float32) - x), squares(x)
 
     with ThreadPoolExecutor(4) as pool:

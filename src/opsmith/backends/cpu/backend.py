@@ -94,7 +94,8 @@ def _microkernels(kernel: Product, step: Step) -> list[Unit | int]:
     if kernel.dots:
         return [NarrowGemm(kernel.a, packs=kernel.b is not None)]
     if not isinstance(kernel.op, Convolution):
-        own = Quantised(kernel.bits, kernel.a) if kernel.bits else Gemm(dtype, kernel.acc)
+        quantised = Quantised(kernel.bits, kernel.a, dtype.size == 4, kernel.rounds_left)
+        own = quantised if kernel.bits else Gemm(dtype, kernel.acc)
         return [own, kernel.bits] if isinstance(kernel.op, GroupedMatmul) else [own]
     channels, groups = step.parameters[:2]
     k = sizes.product([channels, *(axis.taps for axis in kernel.op.axes)])

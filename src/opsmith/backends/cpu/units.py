@@ -38,6 +38,8 @@ class Quantised:
 
     bits: int
     left: DType
+    is_affine: bool  # they have zero points
+    rounds_left: bool
 
 
 @dataclass(frozen=True)
@@ -159,8 +161,11 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     if isinstance(unit, NarrowGemm):
         made = f"make_{'packing' if unit.packs else 'prepacked'}_gemm<{storage_type(unit.left)}>()"
         return {"narrow_gemm.h"}, [f"static constexpr Gemm {name} = {made};"]
+    if isinstance(unit, Quantised) and not unit.rounds_left:
+        made = f"make_dequantising<{unit.bits}, {storage_type(unit.left)}>()"
+        return {"dequantising.h"}, [f"static constexpr Quantised {name} = {made};"]
     if isinstance(unit, Quantised):
-        made = f"make_quantised<{unit.bits}, {storage_type(unit.left)}>()"
+        made = f"make_quantised<{unit.bits}, {unit.is_affine:d}, {storage_type(unit.left)}>()"
         return {"quantised.h"}, [f"static constexpr Quantised {name} = {made};"]
     if isinstance(unit, Unpack):
         options = (

@@ -22,6 +22,11 @@ _MARGIN = 25  # times the error of one rounding, which a deep model magnifies
 _QUANTISED = 2**-7  # a last bit may move an activation to the next level
 
 
+def _rounds_activations(node: onnx.NodeProto) -> bool:
+    in_bytes = any((x.name, x.i) == ("accuracy_level", 4) for x in node.attribute)
+    return in_bytes or "Quantize" in node.op_type
+
+
 def _run(path: Path, inputs: Mapping[str, Array]) -> tuple[str, list[Array]]:
     if find_spec("onnxruntime"):
         import onnxruntime  # type: ignore[import-untyped]
@@ -53,7 +58,7 @@ def example(path: Path, model: onnx.ModelProto, inputs: Mapping[str, Array]) -> 
     except Exception as error:
         cause = textwrap.shorten(str(error), 200)
         raise NoExample(f"the inputs that it was given fail in it: {cause}") from None
-    is_quantised = any("Quantize" in x.op_type for x in files.every_node(model.graph))
+    is_quantised = any(map(_rounds_activations, files.every_node(model.graph)))
 
     def compare(found: Mapping[str, Array], how: Rounding, most: float | None) -> Difference:
         differences = []

@@ -23,13 +23,13 @@ enum IntegerDot {
   kByteQuads,   // VNNI's vpdpbusd or Arm's sdot: four of bytes, on only some processors
 };
 
-template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
+template <int Bits, bool Affine, IntegerDot How> struct QuantisedMicrokernels {
   using V = Vec<f32, kVectorBytes / 4>;
   using Acc = Int<V>;
   using Words = Vec<u16, kVectorBytes / 2>;
   static constexpr int kGroup = Quantised::kGroup, kStep = kLanes<V>,
                        kVectors = Quantised::kNR / kStep,
-                       kGroupBytes = Quantised::packed_group_bytes(Bits);
+                       kGroupBytes = Quantised::packed_group_bytes(Bits, Affine);
 #if defined(__aarch64__)
   static constexpr int kMR = 4;
   static constexpr bool kSigned = How == kByteQuads && Bits == 8;  // sdot takes only signed bytes
@@ -41,7 +41,10 @@ template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
   // One group of a quantised row of A. For kInt16Pairs, even values come first, then odd ones.
   struct AGroup {
     f32 scale;
-    i32 compensation;  // cancels the weights' zero point
+    union {
+      i32 compensation;  // cancels the weights' zero point
+      f32 sum;           // of the values, where each column has a zero point of its own
+    };
     i32 values[How == kInt16Pairs ? 2 : 1][kGroup / 4];
   };
 
@@ -80,10 +83,10 @@ template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
       Acc int_acc[MR][kVectors];
       OPS_EACH (i, MR)
         OPS_EACH (j, kVectors)
-          int_acc[i][j] = splat<Acc>(How == kBytePairs ? 0 : a_group(i).compensation);
-      __builtin_prefetch(b + prefetch_distance);
+          int_acc[i][j] = splat<Acc>(How == kBytePairs || Affine ? 0 : a_group(i).compensation);
+      OPS_EACH (line, 1 + Affine) __builtin_prefetch(b + prefetch_distance + 64 * line);
       OPS_EACH (line, Bits) {
-        const char* bytes = b + 2 * Quantised::kNR + 64 * line;
+        const char* bytes = b + kGroupBytes - 64 * (Bits - line);
         __builtin_prefetch(bytes + prefetch_distance + 32);
         OPS_EACH (part, kParts) {
           Acc weights[kVectors];
@@ -97,6 +100,18 @@ template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
             OPS_EACH (j, kVectors) accumulate(int_acc[i][j], weights[j], values);
           }
         }
+      }
+      if constexpr (Affine) {
+        OPS_EACH (j, kVectors) {
+          const V scales = load_bits<V>(b + j * sizeof(V), Full{}),
+                  points = load_bits<V>(b + (kVectors + j) * sizeof(V), Full{}) - 128.f * kSigned;
+          OPS_EACH (i, MR) {
+            const V dots = lanes_as<V>(total(int_acc[i][j], 0));
+            acc[i][j] = fma(fma(points, splat<V>(-a_group(i).sum), dots), scales * a_group(i).scale,
+                            acc[i][j]);
+          }
+        }
+        continue;
       }
       OPS_EACH (j, kVectors) {
         const V scales = Memory<BFloat, V>::load(b + 2 * j * kStep, Full{});
@@ -141,8 +156,9 @@ template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
         store_bits((char*)bytes + j * kStep, lanes_as<Vec<i8, kStep>>(integers), Full{});
       }
       group->scale = abs_max * (1.f / 127) + (abs_max - abs_max);  // an infinity gives NaN
-      group->compensation =
-          kSigned ? 0 : -(1 << (Bits - 1)) * horizontal_reduce(sum, OPS_FUNCTION(add))[0];
+      const i32 total = horizontal_reduce(sum, OPS_FUNCTION(add))[0];
+      if constexpr (Affine) group->sum = total;
+      else group->compensation = kSigned ? 0 : -(1 << (Bits - 1)) * total;
       if constexpr (How == kInt16Pairs) {
         using Pairs = Vec<i16, 8>;
         OPS_EACH (half, 2) {
@@ -164,18 +180,19 @@ template <int Bits, IntegerDot How> struct QuantisedMicrokernels {
   }
 };
 
-template <int Bits, class AType> constexpr Quantised make_quantised() {
+template <int Bits, bool Affine, class AType> constexpr Quantised make_quantised() {
 #if defined(__AVX2__)
   constexpr IntegerDot plain = Bits == 4 ? kBytePairs : kInt16Pairs;
 #else
   constexpr IntegerDot plain = kInt16Pairs;
 #endif
   constexpr IntegerDot best = kByteDots == kNoFeature ? plain : kByteQuads;
-  return {.bits = Bits,
+  return {.group_bytes = Quantised::packed_group_bytes(Bits, Affine),
           .a_size = sizeof(AType),
           .needs = kByteDots,
-          .plain = QuantisedMicrokernels<Bits, plain>::template microkernels<AType>(),
-          .with_dot_product = QuantisedMicrokernels<Bits, best>::template microkernels<AType>()};
+          .plain = QuantisedMicrokernels<Bits, Affine, plain>::template microkernels<AType>(),
+          .with_dot_product =
+              QuantisedMicrokernels<Bits, Affine, best>::template microkernels<AType>()};
 }
 
 }  // namespace opsmith

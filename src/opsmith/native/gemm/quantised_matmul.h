@@ -33,8 +33,8 @@ class MultiplyQuantised : Strips {
               batch = space.count(kBatch, space.rank), mr = microkernels_.mr;
     groups_ = ceil_div(k, Quantised::kGroup);
     // With a small M, the time is that of reading the weights.
-    cost_ =
-        (f64)batch * n * (k * max<i64>(m, unit.bits) / 32.0 + m * element_cost(kernel.epilogue));
+    cost_ = (f64)batch * n *
+            (k * max<i64>(m, unit.group_bytes / 64) / 32.0 + m * element_cost(kernel.epilogue));
     threads_ = host.threads_for(cost_);
     nc_ = m > 8 ? 64 : min<i64>(512, ceil_div(n, 2 * threads_ * Quantised::kNR) * 16);
     n_blocks_ = ceil_div(n, nc_);
@@ -77,7 +77,7 @@ class MultiplyQuantised : Strips {
     if (held_block(thread) != block)
       quantise(scratch, {origin(kA), step(kK, kA), step(kM, kA)}, rows);
     held_block(thread) = block;
-    const i64 panel_bytes = groups_ * Quantised::packed_group_bytes(unit_.bits);
+    const i64 panel_bytes = groups_ * unit_.group_bytes;
     microkernels_.multiply({.a = scratch + quantised_a_,
                             .b = space_.data[kB] + col / Quantised::kNR * panel_bytes,
                             .c = scratch + acc_,

@@ -202,17 +202,20 @@ enum Storage : u8 { kFloat16, kBFloat16, kNarrow, kPlain, kPrepacked };
 // The GEMM microkernels for weights of 8 or 4 bits. For each group of K, a micro-panel holds a
 // bfloat16 scale for each column, and then lines of 64 bytes in VNNI's layout: 4 steps of K for
 // each column. With 4 bits, the high nibbles are the next 4 steps. Weights are unsigned, with the
-// zero point in the middle of their range.
+// zero point in the middle of their range. Affine ones, which a file gave, have float32 scales and
+// then float32 zero points instead.
 struct Quantised {
   static constexpr int kNR = 16, kGroup = 32;
-  static constexpr int packed_group_bytes(int bits) { return kNR * (2 + kGroup * bits / 8); }
+  static constexpr int packed_group_bytes(int bits, bool is_affine = false) {
+    return kNR * ((is_affine ? 8 : 2) + kGroup * bits / 8);
+  }
 
   struct Microkernels {
     int a_group_bytes, mr;  // the bytes are those of one group in a quantised row of A
     void (*quantise)(char* to, const char* from, i64 groups);
     void (*multiply)(const GemmArgs&);
   };
-  int bits, a_size;
+  int group_bytes, a_size;
   Feature needs;
   Microkernels plain, with_dot_product;
 };

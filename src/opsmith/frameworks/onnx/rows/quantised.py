@@ -1,6 +1,7 @@
 """Quantised operators. Their integers are the file's own, and are never rounded again."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -11,6 +12,7 @@ from opsmith.frameworks.onnx.integer_products import Levels, is_zero, levels_of,
 from opsmith.frameworks.onnx.narrow_types import Type, decoded, type_named, type_of, typed
 from opsmith.frameworks.onnx.operands import (
     choice,
+    constant,
     constant_or_none,
     knowledge,
     scalar,
@@ -20,13 +22,17 @@ from opsmith.frameworks.onnx.table import MICROSOFT, row, with_options_of
 from opsmith.frontend.array import reductions, views
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.tracing.conversion import astype
-from opsmith.frontend.tracing.trace import refusal
-from opsmith.frontend.tracing.value import Value
+from opsmith.frontend.tracing.trace import current, refusal
+from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir.dtypes import FLOAT32, FLOAT64, UINT8, as_dtype
+from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import MAXIMUM, MINIMUM
 from opsmith.library.aten.common import (
     wide,
 )
+from opsmith.passes.pack import QUANTISED
+from opsmith.passes.panels import Panels, affine_panels
+from opsmith.passes.rounding import GROUP
 
 
 def _levels(x: Value, point: Any, own: Type, saturate: bool = True) -> Value:
@@ -176,6 +182,15 @@ def _unpacked(x: Value, bits: int) -> Value:
     return views.reshape(fields, (*x.node.shape[:-1], x.node.shape[-1] * (8 // bits)))
 
 
+def _panels(depth: int, bits: int, *parts: Value) -> Panels:
+    """Of constant levels, scales and zero points, which are by column, by block and within it."""
+    arrays = np.broadcast_arrays(*(constant(x, "weights") for x in parts))
+    count, size = arrays[0].shape[1:]
+    levels, scales, points = (x.reshape(len(x), count, -1, GROUP) for x in arrays)
+    groups = np.divmod(np.arange(-(-depth // GROUP)), size // GROUP)
+    return affine_panels(levels[:, *groups], scales[:, *groups, 0], points[:, *groups, 0], bits)
+
+
 @row(MICROSOFT + "MatMulNBits")
 def _matmul_n_bits(
     a: Value,
@@ -203,8 +218,15 @@ def _matmul_n_bits(
     weights = (astype(levels, FLOAT32) - point) * wide(views.reshape(scales, (N, count, 1)))
     weights = views.reshape(weights, (N, -1))[:, :K]
     # The file's weights are far smaller, so the folder would leave these to each call.
-    known = constant_or_none(weights)
-    result = wide(a) @ (weights if known is None else knowledge().constant(known)).T
+    if (known := constant_or_none(weights)) is not None:
+        weights = knowledge().constant(known)
+        if block_size % GROUP == 0 and isinstance(own := weights.node.op, Captured):
+            each = views.reshape(scales, (N, count, 1))
+            panels = _panels(K, max(bits, 4), levels, wide(each), lift(point))
+            is_rounded = accuracy_level == 4 and not current().strict
+            if (earlier := own.constant.cache.get(QUANTISED)) is None or earlier.rounds_left:
+                own.constant.cache[QUANTISED] = replace(panels, rounds_left=is_rounded)
+    result = wide(a) @ weights.T
     return astype(result if bias is None else result + bias, a.type)
 
 
