@@ -10,13 +10,13 @@ RANDOM := $(patsubst %,tests/*/test_%.py,layouts compile_random compile_drivers 
 	reduction_order sort convolution small_weights bfloat16 state regions cuda_regions loop_gradients)
 BIN := $(VENV)/bin
 CPP := $(wildcard src/opsmith/native/*/*.h src/opsmith/native/*/*.cpp)
-OTHER_CPP := src/opsmith/frameworks/jax/*.cpp tests/*.c tests/*.cpp tests/emulator/*.[ch] examples/*/*.c
+OTHER_CPP := src/opsmith/frameworks/jax/*.cpp tests/*.c tests/*.cpp tests/emulator/*.[ch] tests/systems/*.c examples/*/*.c
 NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 
 # The tests start hundreds of Pythons. Without cached bytecode, each would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-all test-versions wheel docs lint bench sweep refusals onnx quantecon sanitize accuracy gpu-check clean
+.PHONY: demo test test-newest test-all test-versions test-windows test-cross wheel docs lint bench sweep refusals onnx quantecon sanitize accuracy gpu-check clean
 
 demo: $(VENV)/core
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,12 @@ test-all: $(VENV)/test $(VENV)/triton-$(NEW_TRITON)
 
 test-versions: wheel
 	scripts/versions.sh
+
+test-windows: $(VENV)/test
+	scripts/windows.sh $(VENV)
+
+test-cross: $(VENV)/test
+	scripts/cross.sh $(VENV)
 
 wheel:
 	PYTHON=$(PYTHON) scripts/wheel.sh

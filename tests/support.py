@@ -27,7 +27,6 @@ DTYPES = [dtype.name for dtype in dtypes.ALL]
 INTEGERS = [dtype.name for dtype in dtypes.ALL if dtype.is_integer]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 nan, inf = np.nan, np.inf
-_LIBC = ctypes.CDLL(None)
 
 
 def seeds(count):
@@ -67,6 +66,19 @@ def random_array(rng, shape, dtype):
     return np.asarray(values).astype(dtype)
 
 
+if sys.platform == "win32":
+
+    def _forbid(address, size):
+        no_access, earlier = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(earlier))
+
+else:
+    _LIBC = ctypes.CDLL(None)
+
+    def _forbid(address, size):
+        assert _LIBC.mprotect(address, size, 0) == 0
+
+
 def guarded(array, at_end):
     """A copy with the same strides, whose lowest or highest byte is next to a forbidden page."""
     page, (low, high) = mmap.PAGESIZE, np.lib.array_utils.byte_bounds(array)
@@ -74,7 +86,7 @@ def guarded(array, at_end):
     room = -(low - high) // page * page + page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     for guard in (0, page + room):
-        assert _LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
+        _forbid(ctypes.c_void_p(memory.ctypes.data + guard), ctypes.c_size_t(page))
     at_end = at_end or not array.size
     offset = page + (room - (high - low)) * at_end + array.ctypes.data - low
     copy = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)

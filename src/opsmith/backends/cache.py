@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from opsmith import _core, settings
+from opsmith import _core, settings, system
 
 _DIGEST_BYTES = 32
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|trace|tiles|model|.+\.tmp)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|dll|trace|tiles|model|.+\.tmp)")
 # Nothing in these has a part in a trace, or in its code for a CPU.
 _UNUSED_FOLDERS = tuple(
-    f"/{x}" for x in "__pycache__ build cli selection cuda native/extension native/library".split()
+    os.path.normpath(f"/{x}") for x in "__pycache__ build cli selection cuda native/extension native/library".split()
 )
 
 
@@ -31,7 +31,7 @@ def _files(folder: str, unused: tuple[str, ...]) -> Iterator[str]:
             yield from _files(entry.path, unused)
 
 
-def installation(unused: tuple[str, ...] = ("/__pycache__",)) -> str | None:
+def installation(unused: tuple[str, ...] = (f"{os.sep}__pycache__",)) -> str | None:
     """A digest of opsmith's files, but for those in some folders."""
     with suppress(OSError):
         paths = _core.__file__, *sorted(_files(str(Path(__file__).parents[1]), unused))
@@ -48,15 +48,10 @@ def _digest(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
-def is_private(status: os.stat_result) -> bool:
-    """An entry is code that will run, so it must be one that only this user could write."""
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
-
-
 def read(name: str, suffix: str = "so") -> bytes | None:
     try:
         with open(f"{settings.cache_dir()}/{name}.{suffix}", "rb", buffering=0) as file:
-            if not is_private(os.fstat(file.fileno())):
+            if not system.is_private(os.fstat(file.fileno())):  # it is code that will run
                 return None
             entry = file.read()
     except OSError:

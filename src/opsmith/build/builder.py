@@ -100,7 +100,7 @@ def build(
             in_file.save(folder / f"{name}.weights")
         if model:
             model.used.save(folder / "selected_operators.yaml")
-        if model and platform.is_linux:
+        if model and platform.system:
             (folder / steps.FILE).write_text(json.dumps(model.steps) + "\n")
         if torch:
             sources.files[torch_source.FILE] = torch_source.registration(name, exports)
@@ -123,6 +123,7 @@ def build(
             "opsmith_version": opsmith.__version__,
             "name": name,
             "machine": platform.machine,
+            "system": platform.system,
             "instruction_sets": [isa.name for isa in platform.isas],
             "cuda_architectures": platform.gpus,
             "weights": in_file and f"{name}.weights",

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
+
+from opsmith.build import objects
 
 # The runtime's parts, by the names of their sections. The first that matches counts.
 _PARTS = {
@@ -39,19 +40,13 @@ class Footprint:
     def add(self, content: bytes, kernels: Sequence[str], is_bare: bool) -> None:
         """`kernels` are the object's sources, if it is not the runtime's."""
         stems = {Path(file).stem: file for file in kernels}
-        elf = ELFFile(io.BytesIO(content)) if content.startswith(b"\x7fELF") else None
-        sections = [
-            (x.name, x["sh_size"])
-            for x in (elf.iter_sections() if elf else ())
-            if x["sh_flags"] & SH_FLAGS.SHF_ALLOC and x["sh_type"] != "SHT_NOBITS"
-        ]
-        for name, size in sections if elf else [("", len(content))]:
+        for name, size in objects.pieces(content):
             if kernels:
                 self.kernels[next((stems[x] for x in stems if x in name), kernels[0])] += size
             else:
                 self.runtime[next(x for x in _PARTS if re.search(_PARTS[x], name))] += size
-        if elf and is_bare:
-            self._add_needs(elf)
+        if is_bare:
+            self._add_needs(ELFFile(io.BytesIO(content)))
 
     def _add_needs(self, elf: ELFFile) -> None:
         # Each holds a function's address, and then its frame's size in seven bits to a byte.

@@ -117,7 +117,7 @@ class _Writer(EntryWriter):
             "API(name)": f"{self.prefix}_##name",
             "UPPER(name)": f"{self.prefix.upper()}_##name",
             "OPSMITH_TARGET": string(self.platform.isas[0].name),
-            "OPSMITH_THREADS": int(self.platform.is_linux),
+            "OPSMITH_THREADS": int(bool(self.platform.system)),
             "OPSMITH_BARE": int(self.platform.is_bare),
             "OPSMITH_BACKEND": string(f"on_{self.platform.device}.h"),
             "OPSMITH_ELEMENTWISE": int(any(s.is_elementwise for s in signatures)),

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from opsmith import system
 from opsmith import _core
 from opsmith.build.folder import MANIFEST, read_manifest
 from opsmith.build.loaded import Code, State, opened_once
@@ -275,8 +276,10 @@ class BuiltLibrary(Namespace):
     def __init__(self, folder: Path, weights: Path | None = None) -> None:
         self._source, manifest = (folder, weights), read_manifest(folder)
         try:
-            if manifest["machine"] != os.uname().machine:
-                raise FileError(f"{folder} was built for {manifest['machine']}, not this machine")
+            built_for = manifest["machine"], manifest.get("system", "linux")
+            if built_for != (system.MACHINE, system.NAME):
+                name = "-".join(filter(None, built_for))
+                raise FileError(f"{folder} was built for {name}, not this machine")
             if manifest["cuda_architectures"]:
                 raise FileError(f"{folder} was built for CUDA, so only its C API can call it")
             path = folder / Path(manifest["library"]).name

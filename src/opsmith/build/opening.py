@@ -4,7 +4,7 @@ import hashlib
 from contextlib import suppress
 from pathlib import Path
 
-from opsmith import settings
+from opsmith import settings, system
 from opsmith.backends import cache
 from opsmith.build.loading import BuiltLibrary
 from opsmith.documents import PathLike
@@ -32,7 +32,7 @@ def _cached(path: Path) -> BuiltLibrary:
     name = cache.key(*map(_digest, parts), str(cache.installation()), targets.host().name)
     folder = settings.cache_dir() / f"{name}.model"
     with suppress(FileError, OSError):
-        if cache.is_private(folder.stat()):
+        if system.is_private(folder.stat()):
             return BuiltLibrary(folder)
     settings.cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
     cache.remove(folder)

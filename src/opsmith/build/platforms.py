@@ -1,11 +1,11 @@
 """The machines that a library can be built for, and the commands that build for each."""
 
-import os
 import re
 import shutil
 from dataclasses import dataclass
 from typing import Literal
 
+from opsmith import system as host
 from opsmith.backends.cpu import targets
 from opsmith.backends.cpu.compiler import Compiler, find_compiler, zig
 from opsmith.backends.cpu.targets import NEON, X86, Target
@@ -13,7 +13,6 @@ from opsmith.errors import CompilerError, InvalidValueError, suggestion
 
 Device = Literal["cpu", "cuda", "bare"]  # which back end writes the code
 
-OLDEST_GLIBC = "2.17"
 # As zig names them. Its models have no FPU, and without one it passes floats in core registers,
 # even as it tags the object with the hard-float ABI.
 _CORTEX = {"cortex-m4": "cortex_m4+vfp4d16sp", "cortex-m55": "cortex_m55+fp_armv8d16"}
@@ -27,6 +26,10 @@ _NAMES: dict[str, tuple[str, tuple[Target, ...]]] = {
     "wasm32": ("wasm32", (_SIMD128,)),
     **{name: (name, (Target("thumb"),)) for name in _CORTEX},
 }
+_SYSTEMS = {"linux": "linux", "musl": "linux", "macos": "macos", "darwin": "macos"}
+_SYSTEMS |= {"windows": "windows", "mingw32": "windows"}
+_IDLE_WORDS = ("gnu", "unknown", "wasi", "apple", "pc", "w64")  # of a triple
+_LIBRARIES = {"linux": "lib{}.so", "macos": "lib{}.dylib", "windows": "{}.dll"}
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,12 @@ class Platform:
     isas: tuple[Target, ...]  # narrowest first
     gpus: tuple[int, ...] = ()  # CUDA architectures, oldest first; 90 is sm_90
     musl: bool = False
+    system: str = ""  # linux, macos or windows; WebAssembly and microcontrollers have none
 
     def __str__(self) -> str:
         names = [f"sm_{gpu}" for gpu in self.gpus] or [isa.name for isa in self.isas]
-        return f"{self.machine} ({', '.join(names + ['musl'] * self.musl)})"
+        system = f"-{self.system}" * (self.system not in ("", "linux"))
+        return f"{self.machine}{system} ({', '.join(names + ['musl'] * self.musl)})"
 
     @property
     def device(self) -> Device:
@@ -50,7 +55,11 @@ class Platform:
 
     @property
     def is_linux(self) -> bool:
-        return not (self.is_bare or self.is_wasm)
+        return self.system == "linux"
+
+    @property
+    def is_host(self) -> bool:
+        return (self.machine, self.system) == (host.MACHINE, host.NAME) and not self.musl
 
     @property
     def is_wasm(self) -> bool:
@@ -62,18 +71,15 @@ class Platform:
         return [X86.index(isa) if isa in X86 else 0 for isa in self.isas]
 
     def library_name(self, name: str) -> str:
-        return f"{name}.wasm" if self.is_wasm else f"lib{name}.{'a' if self.is_bare else 'so'}"
+        return _LIBRARIES.get(self.system, "{}.wasm" if self.is_wasm else "lib{}.a").format(name)
 
     def compiler(self) -> Compiler:
-        is_host = self.machine == os.uname().machine and not self.musl
-        compiler = find_compiler() if is_host else zig()
+        compiler = find_compiler() if self.is_host and self.is_linux else zig()
         if compiler is None:
             raise CompilerError(f"building for {self} needs `pip install ziglang`")
         if not compiler.is_zig:
             return compiler
-        system = (
-            "wasi" if self.is_wasm else "linux-musl" if self.musl else f"linux-gnu.{OLDEST_GLIBC}"
-        )
+        system = "linux-musl" if self.musl else host.ZIG_TARGETS.get(self.system, "wasi")
         triple = "thumb-freestanding-eabihf" if self.is_bare else f"{self.machine}-{system}"
         cpu = _CORTEX.get(self.machine, "baseline")
         return Compiler((*compiler.command, "-target", triple, f"-mcpu={cpu}", "-g0"))
@@ -93,34 +99,45 @@ def _cuda_platform(text: str) -> Platform:
         if not (found := re.fullmatch(r"cuda|(?:cuda-)?sm_(\d{2,3})", word, re.ASCII)):
             raise InvalidValueError(f"a CUDA target is cuda, or such as cuda-sm_89, not {word!r}")
         gpus |= {int(found[1])} if found[1] else {80, 90}
-    machine = os.uname().machine
-    return Platform(machine, _NAMES[machine][1][:1], tuple(sorted(gpus)))
+    return Platform(host.MACHINE, _NAMES[host.MACHINE][1][:1], tuple(sorted(gpus)), system="linux")
+
+
+def _system(text: str | None, machine: str, named: set[str]) -> str:
+    """One that is not named is this machine's, or Linux for another architecture."""
+    if len(named) > 1:
+        raise InvalidValueError(f"one library is for one operating system, unlike {text!r}")
+    if machine not in ("x86_64", "aarch64"):
+        if named:
+            raise InvalidValueError(f"{machine} is not for Linux, macOS or Windows, unlike {text!r}")
+        return ""
+    if named == {"windows"} and machine != "x86_64":
+        raise InvalidValueError(f"Windows' libraries are for x86_64, unlike {text!r}")
+    return min(named, default=host.NAME if machine == host.MACHINE else "linux")
 
 
 def find_platform(text: str | None) -> Platform:
     """By default, this architecture with all of its instruction sets."""
     if text and re.search("cuda|sm_", text, re.IGNORECASE):
         return _cuda_platform(text)
-    machine, found = os.uname().machine, list[tuple[str, tuple[Target, ...]]]()
-    musl = False
-    for word in (text or machine).lower().replace("x86-64", "x86_64").split(","):
+    found, systems = list[tuple[str, tuple[Target, ...]]](), set[str]()
+    for word in (text or host.MACHINE).lower().replace("x86-64", "x86_64").split(","):
         # A triple such as aarch64-linux-gnu, or x86_64-avx2.
         parts = [{"arm64": "aarch64", "wasm": "wasm32"}.get(p, p) for p in word.strip().split("-")]
-        musl |= "musl" in parts
-        parts = [x for x in parts if x not in ("linux", "gnu", "musl", "unknown", "wasi")]
-        parts = [name] if (name := "-".join(parts)) in _CORTEX else parts or [machine] * musl
+        systems |= _SYSTEMS.keys() & parts
+        implied = [host.MACHINE] * ("musl" in parts)
+        parts = [x for x in parts if x not in _SYSTEMS and x not in _IDLE_WORDS]
+        parts = [name] if (name := "-".join(parts)) in _CORTEX else parts or implied
         if parts in (["native"], ["host"]):
-            found.append((machine, (targets.host(),)))
+            found.append((host.MACHINE, (targets.host(),)))
         elif parts and all(part in _NAMES for part in parts):
             found.append(_NAMES[parts[-1]])
         else:
-            hint = suggestion(word, _NAMES) or f" Known: native, cuda, musl, {', '.join(_NAMES)}."
+            known = "native", "cuda", "musl", "x86_64-windows", "aarch64-macos", *_NAMES
+            hint = suggestion(word, known) or f" Known: {', '.join(known)}."
             raise InvalidValueError(f"unknown target {word!r}.{hint}")
     if len({machine for machine, _ in found}) > 1:
         raise InvalidValueError(f"one library is for one architecture, unlike {text!r}")
-    wanted = {isa for _, isas in found for isa in isas}
-    machine = found[0][0]
-    platform = Platform(machine, tuple(x for x in _NAMES[machine][1] if x in wanted), musl=musl)
-    if musl and not platform.is_linux:
-        raise InvalidValueError(f"musl is for Linux, unlike {text!r}")
-    return platform
+    machine, wanted = found[0][0], {isa for _, isas in found for isa in isas}
+    system = _system(text, machine, {_SYSTEMS[x] for x in systems})
+    isas = tuple(x for x in _NAMES[machine][1] if x in wanted)
+    return Platform(machine, isas, musl="musl" in systems, system=system)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from opsmith import system
 from opsmith.build.calibration import Calls, Samples, is_observable
 from opsmith.build.outliers import move_outliers
 from opsmith.build.platforms import Platform
@@ -84,7 +85,7 @@ class Narrowing(NamedTuple):
     precision: str = "float32"
     keep: Sequence[str] = ()  # patterns for the modules that stay wider
     samples: Samples | None = None
-    machine: str = os.uname().machine
+    machine: str = system.MACHINE
     is_bare: bool = False
 
     @classmethod

@@ -22,8 +22,12 @@ _FLAGS = (
     *CODE_FLAGS,
     *("-fvisibility=hidden", "-ffunction-sections", "-fdata-sections", "-fno-threadsafe-statics"),
 )
-# The pool's threads outlive a dlclose, so the code must too.
-_ELF_LINK = ("-Wl,--gc-sections", "-Wl,--as-needed", "-Wl,-z,nodelete")
+# For a shared library on each system. The pool's threads outlive a dlclose, so the code must too.
+_LINK = {
+    "linux": ("-Wl,--gc-sections", "-Wl,--as-needed", "-Wl,-z,nodelete"),
+    "macos": ("-Wl,-dead_strip",),
+    "windows": ("-Wl,--gc-sections",),
+}
 # An enumeration of one byte reads right whichever size the caller's compiler gives it.
 _BARE = ("-Os", "-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fomit-frame-pointer")
 _CMAKE_TARGETS = "all clean help install package preinstall test".split()  # that it reserves
@@ -126,7 +130,14 @@ def _link(
     if platform.is_wasm:
         exported = ("-rdynamic", "-Wl,--export=malloc", "-Wl,--export=free")
         return link("-mexec-model=reactor", "-Wl,-z,stack-size=1048576", *exported)
-    shared = ("-shared", f"-Wl,-soname,{library.name}", *_ELF_LINK)
+    shared = ("-shared", *_LINK[platform.system])
+    if platform.system == "macos":
+        return link(*shared, "-install_name", f"@rpath/{library.name}")
+    if platform.system == "windows":
+        link(*shared, "-Wl,--out-implib,imports.lib")
+        (work / "imports.lib").rename(library.with_suffix(".lib"))
+        return
+    shared += (f"-Wl,-soname,{library.name}",)
     link(*shared, "-Wl,--no-undefined", "-lm", "-lpthread", "-ldl")
     if compiler.is_zig or libc_ver()[0] != "glibc":
         return
@@ -164,7 +175,8 @@ def cmake_lists(prefix: str, platform: Platform, sources: Sources) -> str:
             f"target_compile_options({target} PRIVATE {' '.join((*_FLAGS, *part.flags))})",
         ]
     shared = prefix + "_shared" * (prefix in _CMAKE_TARGETS)
-    kinds = {f"{prefix}_static": "STATIC"} | ({shared: "SHARED"} if platform.is_linux else {})
+    kinds = {f"{prefix}_static": "STATIC"} | ({shared: "SHARED"} if platform.system else {})
+    link = " ".join(_LINK.get(platform.system, ()))
     for target, kind in kinds.items():
         lines += [
             "",
@@ -172,6 +184,6 @@ def cmake_lists(prefix: str, platform: Platform, sources: Sources) -> str:
             f"set_target_properties({target} PROPERTIES OUTPUT_NAME {prefix} LINKER_LANGUAGE C)",
             f"target_include_directories({target} INTERFACE ${{CMAKE_CURRENT_SOURCE_DIR}})",
             *[f"target_link_libraries({target} PRIVATE -lm -lpthread -ldl)"] * platform.is_linux,
-            *[f"target_link_options({target} PRIVATE {' '.join(_ELF_LINK)})"] * (kind == "SHARED"),
+            *[f"target_link_options({target} PRIVATE {link})"] * (kind == "SHARED"),
         ]
     return "\n".join([*lines, ""])

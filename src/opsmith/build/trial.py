@@ -1,7 +1,6 @@
 """Runs a model's new library on an example, and compares the results with the right ones."""
 
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,8 +23,7 @@ _LEVELS = {"float32": 0, "bfloat16": 2**-8, "int8": 2**-5}
 
 
 def _runs_here(platform: Platform) -> bool:
-    is_host = platform.machine == os.uname().machine and not platform.musl
-    return is_host and platform.isas[0] in targets.runnable()
+    return platform.is_host and platform.isas[0] in targets.runnable()
 
 
 class Trial(NamedTuple):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opsmith import system
 from opsmith.errors import FileError
 from opsmith.ir.constants import Constant
 from opsmith.ir.structural import Array
@@ -106,8 +107,7 @@ class Weights:
     def save(self, path: Path) -> None:
         with path.open("xb") as file:
             file.writelines([*self.parts(), self._checksum])
-        # Overwriting the file would kill each process that has it mapped.
-        path.chmod(path.stat().st_mode & 0o444)
+        system.protect(path)
 
     def shares(self) -> Iterator[Share]:
         kinds = defaultdict(list)

@@ -30,8 +30,8 @@ from opsmith.passes.panels import KINDS
 from opsmith.selection.selection import Selection
 
 _TARGETS = (
-    "x86_64, sse2, avx2, avx512, native or aarch64, with -musl after it for that C library; "
-    "wasm32; cortex-m4 or cortex-m55; cuda or cuda-sm_XX."
+    "x86_64, sse2, avx2, avx512, native or aarch64, with -linux, -musl, -windows or -macos after "
+    "it for another system; wasm32; cortex-m4 or cortex-m55; cuda or cuda-sm_XX."
 )
 
 
@@ -127,7 +127,7 @@ def build(
     gc.set_threshold(100_000)  # graphs mostly live to the end, so looking for garbage is a waste
     platform = find_platform(target)
     if torch and (platform.gpus or not platform.is_linux):
-        raise InvalidValueError("--torch does not go with wasm32, cortex-m or cuda")
+        raise InvalidValueError("--torch is for Linux. It does not go with wasm32, cortex-m or cuda")
     only = None if dtypes is None else [as_dtype(text.strip()) for text in dtypes.split(",")]
     check_replaceable(output)
     if models and (select or dtypes or torch or platform.gpus):

@@ -73,7 +73,11 @@ def inspect(
 @cache_app.command()
 def clear() -> None:
     """Delete the compiled kernels and models. Other files in the folder stay."""
-    files = cache.entries()
-    for file in files:
-        cache.remove(file)
-    print(f"removed {len(files)} entries from {settings.cache_dir()}")
+    removed = 0
+    for file in cache.entries():
+        try:
+            cache.remove(file)
+            removed += 1
+        except PermissionError as error:  # as on Windows, for a kernel that a process has loaded
+            print(f"kept {file.name}: {error.strerror}")
+    print(f"removed {removed} entries from {settings.cache_dir()}")

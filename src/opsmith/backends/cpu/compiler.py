@@ -5,7 +5,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from opsmith import _core, settings
+from opsmith import _core, settings, system
 from opsmith.backends.cpu.targets import Target
 from opsmith.errors import CompilerError
 
@@ -32,6 +31,8 @@ CODE_FLAGS = (
     *("-fno-math-errno", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing"),
     *("-fno-tree-vectorize", "-fno-asynchronous-unwind-tables", "-fno-stack-protector"),
 )
+# The process has the C and math libraries loaded already, and linking them takes time.
+_NO_LIBRARIES = {"linux": ("-nostdlib",), "macos": ("-undefined", "dynamic_lookup"), "windows": ()}
 _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
@@ -70,7 +71,7 @@ def _output(process: subprocess.Popen[str]) -> tuple[str, str]:
 def _stop(process: subprocess.Popen[str]) -> None:
     """Ends a compiler and the programs that it started. Their pipes close once all are gone."""
     if process.returncode is None:
-        os.killpg(process.pid, signal.SIGKILL)
+        system.kill_group(process)
         process.communicate()
 
 
@@ -80,7 +81,7 @@ class Compiler:
 
     @property
     def is_zig(self) -> bool:
-        return Path(self.command[0]).name == "zig" or "ziglang" in self.command
+        return Path(self.command[0]).stem == "zig" or "ziglang" in self.command
 
     def identity(self) -> str:
         """Changes when the compiler does. Running it to ask would slow every warm start."""
@@ -91,9 +92,7 @@ class Compiler:
     def flags(self, target: Target) -> tuple[str, ...]:
         if self.is_zig:  # it assumes this very processor, and debug information, unless told
             return (*CODE_FLAGS, "-mcpu=baseline", *target.flags, "-shared", "-s")
-        # The process has the C and math libraries loaded already, and linking them takes time.
-        link = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib",)
-        return (*CODE_FLAGS, *target.flags, "-shared", "-pipe", *link)
+        return (*CODE_FLAGS, *target.flags, "-shared", "-pipe", *_NO_LIBRARIES[system.NAME])
 
     def run(self, *arguments: str, folder: Path | None = None) -> str:
         name = shlex.join(self.command)
@@ -104,13 +103,13 @@ class Compiler:
                 process = subprocess.Popen(
                     [*self.command, *arguments],
                     cwd=folder,
-                    env={**os.environ, "TMPDIR": scratch},
-                    process_group=0,
+                    env={**os.environ, "TMPDIR": scratch, "TMP": scratch},
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     text=True,
                     errors="replace",
+                    **system.OWN_GROUP,
                 )
             except OSError as error:
                 raise CompilerError(f"cannot run {name}: {error}") from None
@@ -140,16 +139,16 @@ class Compiler:
 
 
 def zig() -> Compiler | None:
-    spec = find_spec("ziglang")
-    return (
-        Compiler((str(Path(spec.origin).with_name("zig")), "cc")) if spec and spec.origin else None
-    )
+    if not ((spec := find_spec("ziglang")) and spec.origin):
+        return None
+    return Compiler((str(Path(spec.origin).with_name(f"zig{system.PROGRAM_SUFFIX}")), "cc"))
 
 
 def find_compiler() -> Compiler:
     if chosen := os.environ.get("CXX", "").strip():
         try:
-            command = (chosen,) if shutil.which(chosen) else tuple(shlex.split(chosen))
+            quoted = chosen.replace("\\", "\\\\") if system.NAME == "windows" else chosen
+            command = (chosen,) if shutil.which(chosen) else tuple(shlex.split(quoted))
         except ValueError as error:
             raise CompilerError(f"CXX is {chosen!r}, which is not a command: {error}") from None
         if not shutil.which(command[0]):
@@ -160,6 +159,12 @@ def find_compiler() -> Compiler:
         return Compiler(
             (os.path.abspath(command[0]) if os.sep in command[0] else command[0], *command[1:])
         )
+    if system.NAME != "linux":
+        # A Mac's g++ may be a stub, and MinGW's does not align the stack for AVX.
+        if not (found := zig()):
+            raise CompilerError("no C++ compiler was found. Run `pip install ziglang`, or set CXX")
+        triple = f"{system.MACHINE}-{system.ZIG_TARGETS[system.NAME]}"
+        return Compiler((*found.command, "-target", triple))
     for name in ("g++", "clang++"):
         if shutil.which(name):
             return Compiler((name,))

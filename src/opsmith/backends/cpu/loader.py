@@ -1,12 +1,10 @@
 """Turns source into code that is loaded in this process."""
 
 import ctypes
-import os
 import sys
 import tempfile
-from functools import partial
 
-from opsmith import _core, settings
+from opsmith import _core, settings, system
 from opsmith.backends import cache
 from opsmith.backends.cpu import targets
 from opsmith.backends.cpu.compiler import find_compiler
@@ -57,19 +55,12 @@ def _entry(name: str, library: bytes) -> int:
 
 
 def open_library(name: str, library: bytes) -> ctypes.CDLL:
-    """Loads a private copy: were the file cut short while mapped, the process would die."""
+    # Either may be mounted `noexec`. Windows' copies stay, so they go where they can be cleared.
+    folders = (tempfile.gettempdir, settings.cache_dir)[:: -1 if system.NAME == "windows" else 1]
     problems = []
-    for folder in (tempfile.gettempdir, settings.cache_dir):  # either may be mounted `noexec`
+    for folder in folders:
         try:
-            # `tempfile` takes longer to make a file than the system takes to load it.
-            path = f"{folder()}/{name}.{os.urandom(8).hex()}.tmp"
-            with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
-                try:
-                    file.write(library)
-                    file.flush()
-                    return ctypes.CDLL(path)
-                finally:
-                    os.unlink(path)
+            return system.load_copy(folder(), name, library)
         except OSError as error:
             problems.append(str(error))
     raise CompilerError(f"cannot load compiled code: {'; '.join(problems)}")

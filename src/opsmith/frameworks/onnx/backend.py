@@ -11,6 +11,7 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
+from opsmith import system
 from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frameworks.onnx import narrow_types
 from opsmith.frameworks.onnx.model import SEED, OnnxModel, graph_inputs
@@ -46,7 +47,7 @@ class Prepared(base.BackendRep):
         for pinned, compiled in known:
             if all(arrays[k].tobytes() == x for k, x in pinned.items()):
                 return compiled
-        model = OnnxModel(self._path, self._strict, os.uname().machine, self._proto, arrays)
+        model = OnnxModel(self._path, self._strict, system.MACHINE, self._proto, arrays)
         for x, own in zip(arrays, model.inputs, strict=True):
             if x.dtype != own.type:
                 raise ArgumentError(f"{self._path}: {own.name} must be {own.type}, not {x.dtype}")

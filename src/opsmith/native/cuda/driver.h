@@ -1,9 +1,8 @@
 // The few calls of CUDA's driver that launching needs. It is looked up when it is first needed.
 #pragma once
-#include <dlfcn.h>
-#include <pthread.h>
-
 #include "host.h"
+#include "symbols.h"
+#include "thread.h"
 
 namespace opsmith {
 
@@ -74,12 +73,12 @@ class Driver {
   static Driver* get() {
     static Driver driver;
     static bool found;
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, [] {
-      void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    static Once once;
+    once.run([] {
+      void* library = open_library("libcuda.so.1");
       found = library;
 #define OPS_FIND_CALL(name, ...) \
-  found = found && (driver.name = (decltype(name))dlsym(library, #name));
+  found = found && (driver.name = (decltype(name))symbol_in(library, #name));
       OPS_DRIVER_CALLS(OPS_FIND_CALL)
     });
     return found ? &driver : nullptr;
@@ -87,9 +86,9 @@ class Driver {
 
   // Guards what is loaded on first use.
   struct Lock {
-    Lock() { pthread_mutex_lock(&mutex); }
-    ~Lock() { pthread_mutex_unlock(&mutex); }
-    static inline pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    Lock() { mutex.lock(); }
+    ~Lock() { mutex.unlock(); }
+    static inline Mutex mutex;
   };
 
   Gpu gpus[kMaxDevices];

@@ -1,7 +1,5 @@
 // Allocates results. Large ones are aligned for vector stores, and a few freed blocks are kept:
 // faulting in fresh pages takes longer than most kernels do.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -11,7 +9,7 @@
 namespace opsmith {
 namespace {
 
-constexpr size_t kAlignedFrom = 32 << 10, kHugePage = 2 << 20, kKeptBytes = 128 << 20;
+constexpr size_t kAlignedFrom = 32 << 10, kKeptBytes = 128 << 20;
 constexpr int kKeptBlocks = 8;
 // Data starts mid-page. NumPy's starts near a page's top, and a store that shares its low
 // address bits with the loads after it stalls them.
@@ -58,8 +56,8 @@ void release(void*, void* data, size_t) {
   if (!data) return;
   char* block = (char*)data - kHeader;
   Turn turn;
-  if (capacity(block) > kKeptBytes || !turn.is_ours) return std::free(block);
-  while (kept_count == kKeptBlocks || kept_bytes + capacity(block) > kKeptBytes) std::free(take(0));
+  if (capacity(block) > kKeptBytes || !turn.is_ours) return deallocate(block);
+  while (kept_count == kKeptBlocks || kept_bytes + capacity(block) > kKeptBytes) deallocate(take(0));
   kept[kept_count++] = block;
   kept_bytes += capacity(block);
 }
@@ -81,20 +79,6 @@ PyDataMem_Handler handler{"opsmith", 1, {nullptr, allocate, allocate_zeros, real
 PyObject* handler_capsule;
 
 }  // namespace
-
-void ask_for_huge_pages(void* memory, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  madvise((void*)((size_t)memory & -4096), bytes, MADV_HUGEPAGE);
-#endif
-}
-
-char* allocate_block(size_t bytes) {
-  bool huge = bytes >= 2 * kHugePage;
-  void* block;
-  if (posix_memalign(&block, huge ? kHugePage : 4096, bytes)) return nullptr;
-  if (huge) ask_for_huge_pages(block, bytes);
-  return (char*)block;
-}
 
 void* allocate_large(size_t bytes) { return allocate(nullptr, bytes); }
 void release_large(void* data) { release(nullptr, data, 0); }

@@ -17,6 +17,7 @@
 #include <utility>
 #include <vector>
 
+#include "allocation.h"
 #include "arrays.h"
 #include "dtypes.h"
 
@@ -149,8 +150,7 @@ bool prepare_allocator();
 PyObject* new_array(Call& call, int dtype, int rank, const npy_intp* shape, const npy_intp* strides,
                     Argument& argument);
 PyObject* empty(PyObject*, PyObject* args);
-char* allocate_block(size_t bytes);  // page-aligned; release it with free
-void ask_for_huge_pages(void* memory, size_t bytes);
+inline char* allocate_block(size_t bytes) { return allocate_aligned(bytes, 0, 4096); }
 void* allocate_large(size_t bytes);
 void release_large(void* data);
 

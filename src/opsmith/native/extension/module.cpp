@@ -39,9 +39,7 @@ PyObject* set_thread_count(PyObject*, PyObject* count) {
 PyObject* get_default_threads(PyObject*, PyObject*) { return PyLong_FromLong(default_threads()); }
 
 PyObject* unbind_thread(PyObject*, PyObject*) {
-  cpu_set_t usable;
-  usable_processors(usable);
-  sched_setaffinity(0, sizeof usable, &usable);
+  unbind_this_thread();
   Py_RETURN_NONE;
 }
 

@@ -16,11 +16,11 @@ class Arena {
  public:
   static constexpr i64 kKeptBytes = 64 << 20;
 
-  ~Arena() { std::free(data_); }
+  ~Arena() { deallocate(data_); }
 
   char* reserve(i64 bytes) {
     if (bytes <= size_ && data_) return data_;
-    std::free(data_);
+    deallocate(data_);
     data_ = allocate_block(size_ = max<i64>(bytes, 4096));
     return data_;
   }
@@ -32,7 +32,7 @@ class Arena {
 
   void trim() {
     if (size_ <= kKeptBytes) return;
-    std::free(std::exchange(data_, nullptr));
+    deallocate(std::exchange(data_, nullptr));
     size_ = 0;
   }
 

@@ -56,7 +56,7 @@ struct Context {
 
 // The memory of an array that Python returned.
 Block* adopt(PyObject* array) {
-  void* memory = std::malloc(sizeof(Block));
+  void* memory = allocate_at(16, sizeof(Block));
   char* data = PyArray_BYTES((PyArrayObject*)array);
   return memory ? new (memory) Block{1, kNotReused, data, Py_NewRef(array)} : nullptr;
 }
@@ -78,7 +78,7 @@ struct Caller {
   static constexpr i64 kSmallBlock = 32 << 10;
 
   static void* allocate(i64 bytes) {
-    return bytes <= kSmallBlock ? std::aligned_alloc(64, bytes) : allocate_large(bytes);
+    return bytes <= kSmallBlock ? allocate_at(64, bytes) : allocate_large(bytes);
   }
 
   static void advise(void* memory, i64 bytes) { ask_for_huge_pages(memory, bytes); }
@@ -88,7 +88,7 @@ struct Caller {
       Locked locked;
       Py_DECREF((PyObject*)block->operand);
     }
-    if (whole_bytes(block->bytes) <= kSmallBlock) std::free(block);
+    if (whole_bytes(block->bytes) <= kSmallBlock) deallocate(block);
     else release_large(block);
   }
 

@@ -94,7 +94,7 @@ int share_in_team(Host& host, Work work, const void* context, i64 items, f64 cos
     __atomic_add_fetch(&job.done, 1, __ATOMIC_RELAXED);
     while (index == 0 && __atomic_load_n(&job.done, __ATOMIC_RELAXED) < count &&
            !job.polled->is_stopped())
-      sched_yield();
+      yield_core();
   };
   start_team(task, &job, threads, 0);
   return job.error;

@@ -1,9 +1,8 @@
 // Keeps `torch.compile` out of a call. Its Dynamo replaces Python's evaluator while a compiled
 // function runs, and would trace all of our own Python that an operator's call reaches.
 #pragma once
-#include <dlfcn.h>
-
 #include "core.h"
+#include "symbols.h"
 
 namespace opsmith {
 
@@ -19,8 +18,9 @@ class Unwatched {
   // These two are outside the stable ABI. Without them, each call looks for Dynamo's module.
   static void prepare() {
     interpreter_ = PyInterpreterState_Get();
-    default_evaluator_ = dlsym(RTLD_DEFAULT, "_PyEval_EvalFrameDefault");
-    evaluator_of_ = (Getter)dlsym(RTLD_DEFAULT, "_PyInterpreterState_GetEvalFrameFunc");
+    void* const python = library_with(&PyBaseObject_Type);
+    default_evaluator_ = symbol_in(python, "_PyEval_EvalFrameDefault");
+    evaluator_of_ = (Getter)symbol_in(python, "_PyInterpreterState_GetEvalFrameFunc");
   }
 
  private:

@@ -1,5 +1,5 @@
-/* PREFIX: a library of tensor operators, built by opsmith. Link libPREFIX.so, or libPREFIX.a with
- * -lm -lpthread.
+/* PREFIX: a library of tensor operators, built by opsmith. Link the shared library, or
+ * libPREFIX.a, which on Linux needs -lm -lpthread.
  *
  * The caller owns all memory. No call allocates an output or keeps a pointer. Any number of
  * threads may call at once, each with its own workspace. A call returns 0, or a status whose
@@ -24,7 +24,13 @@
 extern "C" {
 #endif
 
+#if !defined(_WIN32)
 #define UPPER_API __attribute__((visibility("default")))
+#elif defined(OPSMITH_RUNTIME)
+#define UPPER_API __declspec(dllexport)
+#else
+#define UPPER_API
+#endif
 #define UPPER_ABI_VERSION 1
 #define UPPER_MAX_RANK 32
 

@@ -1,13 +1,9 @@
 // Memory that a call of a built library allocates for itself.
 #pragma once
-#if !OPSMITH_BARE
-#include <stdlib.h>
-#endif
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 #include "abi.h"
+#if !OPSMITH_BARE
+#include "allocation.h"
+#endif
 
 namespace opsmith {
 
@@ -16,19 +12,6 @@ struct Arena {
   char* reserve(i64) { return nullptr; }
 };
 #else
-// At a multiple of 64 bytes, and in huge pages if it is large. Null if there is no room.
-inline char* allocate_aligned(i64 bytes, size_t header = 0) {
-  constexpr i64 kHugePage = 2 << 20;
-  const size_t alignment = bytes < 2 * kHugePage ? 64 : kHugePage;
-  void* memory;
-  if ((u64)bytes > ~size_t() / 2 || posix_memalign(&memory, alignment, bytes + header))
-    return nullptr;
-#if defined(MADV_HUGEPAGE)
-  if (alignment == kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-  return (char*)memory;
-}
-
 // A block from malloc, at a multiple of 64 bytes. One that is not large may be kept for the next
 // call, since faulting in fresh pages takes longer than many kernels do.
 class Arena {
@@ -36,7 +19,7 @@ class Arena {
   Arena() = default;
   explicit Arena(char** kept) : kept_(kept) {}
   ~Arena() {
-    free(kept_ && data_ && size() <= kKeptBytes
+    deallocate(kept_ && data_ && size() <= kKeptBytes
              ? __atomic_exchange_n(kept_, data_, __ATOMIC_ACQ_REL)
              : data_);
   }
@@ -44,7 +27,7 @@ class Arena {
   char* reserve(i64 bytes) {
     if (!data_ && kept_) data_ = __atomic_exchange_n(kept_, nullptr, __ATOMIC_ACQ_REL);
     if (!data_ || bytes > size()) {
-      free(data_);
+      deallocate(data_);
       if (!(data_ = allocate_aligned(bytes, 64))) return nullptr;
       size() = bytes;
     }

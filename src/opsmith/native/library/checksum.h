@@ -2,7 +2,7 @@
 #pragma once
 #include "on_cpu.h"
 #if OPSMITH_THREADS
-#include <pthread.h>
+#include "thread.h"
 #endif
 
 namespace opsmith {
@@ -61,15 +61,15 @@ static bool is_intact(const char* data, size_t bytes) {
   bool started[kMostParts] = {};
   for (int k = 0; k < count; k++) parts[k] = {data + k * each, each};
 #if OPSMITH_THREADS
-  pthread_t threads[kMostParts];
+  SystemThread threads[kMostParts];
   for (int k = 1; k < count; k++)
-    started[k] = !pthread_create(threads + k, nullptr, ChecksumPart::sum, parts + k);
+    started[k] = threads[k].start(ChecksumPart::sum, parts + k);
 #endif
   Checksum total{{{1, 1}, {1, 1}}, {{1, 1}, {1, 1}}};  // from 1, so that zeros do not pass
   for (int k = 0; k < count; k++) {
     if (!started[k]) ChecksumPart::sum(parts + k);
 #if OPSMITH_THREADS
-    else pthread_join(threads[k], nullptr);
+    else threads[k].join();
 #endif
     total.append(parts[k].found, each);
   }

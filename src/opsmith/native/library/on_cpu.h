@@ -36,9 +36,9 @@ inline int run_step(LibrarySteps& steps, Step& step) {
   int64_t loops[kMaxRank];  // a driver may change them
   const int rank = step.space.rank;
   for (int d = 0; d < rank; d++) loops[d] = step.space.shape[d];
-  const i64 start = Pool::now();
+  const i64 start = nanoseconds();
   const int status = run_unwatched(steps, step);
-  watcher(step.place, Pool::now() - start, loops, rank);
+  watcher(step.place, nanoseconds() - start, loops, rank);
   return status;
 }
 #else

@@ -92,7 +92,7 @@ template <class Call> class ProcedureCall {
   static void* allocate(i64 bytes) { return allocate_aligned(bytes); }
   static void advise(void*, i64) {}
   static void free(Block* block) {
-    if (!block->operand) ::free(block);
+    if (!block->operand) deallocate(block);
   }
   void before_long_work() {}
   int poll() { return 0; }

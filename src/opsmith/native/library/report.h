@@ -11,7 +11,7 @@
 #include "config.h"
 #include "dtypes.h"
 #if OPSMITH_THREADS
-#include <pthread.h>
+#include "thread.h"
 #endif
 
 namespace opsmith {
@@ -27,15 +27,14 @@ class Message {
  public:
   static constexpr size_t kBytes = OPSMITH_BARE ? 256 : 2048;
 
-  // A `thread_local` would make the library depend on the dynamic linker.
   static char* of_this_thread() {
 #if OPSMITH_THREADS
-    static pthread_key_t key;
-    static bool has_key;
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, [] { has_key = pthread_key_create(&key, free) == 0; });
-    if (has_key && !pthread_getspecific(key)) pthread_setspecific(key, calloc(kBytes, 1));
-    return has_key ? (char*)pthread_getspecific(key) : nullptr;
+    static ThreadSlot slot;
+    static bool has_slot;
+    static Once once;
+    once.run([] { has_slot = slot.create(free); });
+    if (has_slot && !slot.get()) slot.set(calloc(kBytes, 1));
+    return has_slot ? (char*)slot.get() : nullptr;
 #else
     static char text[kBytes];
     return text;

@@ -5,11 +5,8 @@
 #include "checksum.h"
 #endif
 #if OPSMITH_THREADS
-#include <errno.h>
-#include <fcntl.h>
-#include <pthread.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include "mapped_file.h"
+#include "thread.h"
 #endif
 
 namespace opsmith {
@@ -23,10 +20,10 @@ extern const StateStart kStateStarts[];  // the last has no bytes
 inline size_t loaded;                    // the address of the weights, plus 1 if they are mapped
 
 #if OPSMITH_THREADS
-inline pthread_key_t* selection_key() {
-  static pthread_key_t key, *made;
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, [] { made = pthread_key_create(&key, nullptr) ? nullptr : &key; });
+inline const ThreadSlot* selection() {
+  static ThreadSlot slot, *made;
+  static Once once;
+  once.run([] { made = slot.create(nullptr) ? &slot : nullptr; });
   return made;
 }
 #endif
@@ -35,8 +32,8 @@ inline pthread_key_t* selection_key() {
 inline const char* current_weights() {
   if (OPSMITH_BARE) return kWeightsHeader;
 #if OPSMITH_THREADS
-  if (const pthread_key_t* key = selection_key())
-    if (const void* selected = pthread_getspecific(*key)) return (const char*)selected;
+  if (const ThreadSlot* slot = selection())
+    if (const void* selected = slot->get()) return (const char*)selected;
 #endif
   return (const char*)(__atomic_load_n(&loaded, __ATOMIC_ACQUIRE) & -2);
 }
@@ -74,20 +71,12 @@ static bool adopt(size_t weights) {
 static Status map_weights(const char* path, const void** weights, bool takes_tunes) {
   if (!path || !weights)
     return Message(UPPER(BAD_ARGUMENT), path ? "the result" : "the path").add("is null");
-  const int file = open(path, O_RDONLY | O_CLOEXEC);
-  // `fstat` would need glibc 2.33. Reading nothing fails for a folder.
-  char none;
-  const off_t size = file < 0 || read(file, &none, 0) ? -1 : lseek(file, 0, SEEK_END);
-  void* data = size < 0 ? MAP_FAILED
-               : size   ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0)
-                        : nullptr;
-  const int error = errno;
-  if (file >= 0) close(file);
+  const auto [data, size, error] = map_file(path);
   *weights = nullptr;
-  if (data == MAP_FAILED) return Message(UPPER(BAD_WEIGHTS), path).add("%s", strerror(error));
+  if (error) return Message(UPPER(BAD_WEIGHTS), path).add("%s", strerror(error));
   const Status status = check_weights(path, data, size, takes_tunes);
   if (!status) *weights = data;
-  else if (data) munmap(data, size);
+  else if (data) unmap_file(data, size);
   return status;
 }
 #endif
@@ -104,7 +93,7 @@ API(status) API(use_weights)(const void* data, size_t bytes) {
 void API(unload_weights)() {
   [[maybe_unused]] const auto old = __atomic_exchange_n(&opsmith::loaded, 0, __ATOMIC_ACQ_REL);
 #if OPSMITH_THREADS
-  if (old & 1) munmap((void*)(old - 1), OPSMITH_WEIGHTS);
+  if (old & 1) opsmith::unmap_file((void*)(old - 1), OPSMITH_WEIGHTS);
 #endif
 }
 #endif
@@ -113,7 +102,7 @@ void API(unload_weights)() {
 API(status) API(load_weights)(const char* path) {
   const void* data;
   const API(status) status = opsmith::map_weights(path, &data, false);
-  if (!status && !opsmith::adopt((size_t)data + 1)) munmap((void*)data, OPSMITH_WEIGHTS);
+  if (!status && !opsmith::adopt((size_t)data + 1)) opsmith::unmap_file(data, OPSMITH_WEIGHTS);
   return status;
 }
 
@@ -122,8 +111,8 @@ API(status) API(open_weights)(const char* path, const API(weights) * *weights) {
 }
 
 API(status) API(select_weights)(const API(weights) * weights) {
-  const pthread_key_t* key = opsmith::selection_key();
-  if (key && !pthread_setspecific(*key, weights)) return UPPER(OK);
+  const auto* slot = opsmith::selection();
+  if (slot && slot->set(weights)) return UPPER(OK);
   return opsmith::Message(UPPER(NO_MEMORY), "the weights")
       .add("cannot be selected for this thread");
 }
@@ -131,7 +120,7 @@ API(status) API(select_weights)(const API(weights) * weights) {
 void API(close_weights)(const API(weights) * weights) {
   if (!weights) return;
   if (opsmith::current_weights() == (const char*)weights) API(select_weights)(nullptr);
-  munmap((void*)weights, OPSMITH_WEIGHTS);
+  opsmith::unmap_file(weights, OPSMITH_WEIGHTS);
 }
 #endif
 

@@ -2,7 +2,13 @@
 #pragma once
 #include "arithmetic.h"
 
+#if defined(_WIN32)
+static inline double lgamma_r(double x, int*) { return __builtin_lgamma(x); }
+#elif defined(__APPLE__)
+extern "C" double lgamma_r(double, int*);
+#else
 extern "C" double lgamma_r(double, int*) noexcept;  // plain lgamma writes to a global
+#endif
 
 namespace opsmith {
 

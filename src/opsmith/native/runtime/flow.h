@@ -1,13 +1,9 @@
 // What a program's branches, loops and run-time sizes need of a CPU: see `Run::control`.
 #pragma once
-#if !OPSMITH_BARE
-#include <stdlib.h>
-#endif
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 #include "host.h"
+#if !OPSMITH_BARE
+#include "allocation.h"
+#endif
 
 namespace opsmith {
 
@@ -44,15 +40,10 @@ class Heap {
     }
     Slot& own = slots_[slot];
     if (own.data && bytes <= own.bytes) return own.data;
-    free(own.data);
+    deallocate(own.data);
     // A size that grows on each trip of a loop would otherwise allocate on each.
     own.bytes = max(max<i64>(bytes, 64), own.bytes + own.bytes / 2);
-    const size_t alignment = own.bytes < 2 * kHugePage ? 64 : kHugePage;
-    if ((u64)own.bytes > ~size_t() / 2 || posix_memalign((void**)&own.data, alignment, own.bytes))
-      own = {};
-#if defined(MADV_HUGEPAGE)
-    if (own.data && alignment == kHugePage) madvise(own.data, own.bytes, MADV_HUGEPAGE);
-#endif
+    if (!(own.data = allocate_aligned(own.bytes))) own = {};
     return own.data;
   }
 
@@ -63,7 +54,7 @@ class Heap {
   }
 
   void clear() {
-    while (count_) free(slots_[--count_].data);
+    while (count_) deallocate(slots_[--count_].data);
     free(slots_);
     slots_ = nullptr;
   }
@@ -76,7 +67,6 @@ class Heap {
   }
 
  private:
-  static constexpr i64 kHugePage = 2 << 20;
   struct Slot {
     char* data;
     i64 bytes;

@@ -5,13 +5,10 @@
 // pool costs a call almost nothing.
 #pragma once
 #include <fenv.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <time.h>
 
 #include "cores.h"
 #include "host.h"
+#include "thread.h"
 
 namespace opsmith {
 
@@ -47,13 +44,13 @@ class Pool {
       ranges_[i].end = items * (i + 1) / wanted;
     }
     __atomic_store_n(&state_, ++epoch_ << 32 | kOpen, __ATOMIC_SEQ_CST);
-    keep_workers_off_this_core();
+    cores_.avoid_this_one(threads_, started_);
     const bool asleep = started_ < wanted - 1 || __atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST);
     // Waking takes longer than a small job, so it pays only when more jobs are likely to follow.
-    if (asleep && (cost >= kCostWorthWaking || now() - last_solo_ < kSpinNanoseconds)) wake(wanted);
+    if (asleep && (cost >= kCostWorthWaking || nanoseconds() - last_solo_ < kSpinNanoseconds)) wake(wanted);
 
     run_and_steal(0);
-    if (asleep) last_solo_ = now();
+    if (asleep) last_solo_ = nanoseconds();
     u64 state = __atomic_and_fetch(&state_, ~kOpen, __ATOMIC_ACQ_REL);
     for (int spins = 1; state & kActiveMask; spins++) {
       relax(spins);
@@ -63,12 +60,6 @@ class Pool {
     int error = job_.error;
     __atomic_store_n(&busy_, false, __ATOMIC_RELEASE);
     return error;
-  }
-
-  static i64 now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000ll + time.tv_nsec;
   }
 
  private:
@@ -89,12 +80,11 @@ class Pool {
   struct Worker {
     Pool* pool;
     int thread;
-    pthread_t handle;
   };
 
   // Yielding matters when the thread that is waited for shares this core.
   static void relax(int spins) {
-    if (spins % 256 == 0) sched_yield();
+    if (spins % 256 == 0) yield_core();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -104,42 +94,21 @@ class Pool {
 
   void wake(int wanted) {
     if (started_ < wanted - 1) start(wanted - 1);
-    pthread_mutex_lock(&mutex_);
+    mutex_.lock();
     __atomic_store_n(&sleepers_, 0, __ATOMIC_SEQ_CST);
-    pthread_cond_broadcast(&wakeup_);
-    pthread_mutex_unlock(&mutex_);
-  }
-
-  // Linux likes to wake a thread on the core of its waker, and may leave it there for long.
-  // This also frees new workers from the binding that OpenMP may have given the caller.
-  void keep_workers_off_this_core() {
-#if defined(__linux__)
-    cpu_set_t others;
-    int core = sched_getcpu();
-    if (core == free_core_) return;
-    free_core_ = core;
-    if (core < 0 || sched_getaffinity(0, sizeof others, &others)) return;
-    if (!CPU_EQUAL(&others, &callers_)) add_openmp_places(usable_ = callers_ = others);
-    others = usable_;
-    if (CPU_COUNT(&others) < 2) return;
-    CPU_CLR(core, &others);
-    for (int i = 0; i < started_; i++)
-      pthread_setaffinity_np(workers_[i].handle, sizeof others, &others);
-#endif
+    wakeup_.wake_all();
+    mutex_.unlock();
   }
 
   void start(int workers) {
-    free_core_ = -1;
-    sigset_t all, before;  // signals belong to the program's own threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    cores_.forget();
+    [[maybe_unused]] const SignalsBlocked blocked;  // they belong to the program's own threads
     for (; started_ < workers; started_++) {
-      Worker& worker = workers_[started_] = {this, started_ + 1, {}};
-      if (pthread_create(&worker.handle, nullptr, worker_main, &worker)) break;
-      pthread_detach(worker.handle);
+      if (!threads_[started_].start(worker_main, &(workers_[started_] = {this, started_ + 1})))
+        break;
+      threads_[started_].detach();
     }
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    keep_workers_off_this_core();
+    cores_.avoid_this_one(threads_, started_);
   }
 
   static void* worker_main(void* argument) {
@@ -155,13 +124,13 @@ class Pool {
          spins++) {
       relax(spins);
       if (spins % 64) continue;
-      if (!deadline) deadline = now() + kSpinNanoseconds;
-      if (now() < deadline) continue;
-      pthread_mutex_lock(&mutex_);
+      if (!deadline) deadline = nanoseconds() + kSpinNanoseconds;
+      if (nanoseconds() < deadline) continue;
+      mutex_.lock();
       __atomic_store_n(&sleepers_, 1, __ATOMIC_SEQ_CST);
       if (__atomic_load_n(&state_, __ATOMIC_SEQ_CST) >> 32 == seen)
-        pthread_cond_wait(&wakeup_, &mutex_);
-      pthread_mutex_unlock(&mutex_);
+        wakeup_.wait(mutex_);
+      mutex_.unlock();
       deadline = 0;
     }
     while (state & kOpen) {
@@ -196,21 +165,22 @@ class Pool {
   alignas(64) bool busy_ = false;
   u64 epoch_ = 0;
   i64 last_solo_ = 0;  // the end of the last job that found the workers asleep
-  int started_ = 0, sleepers_ = 0, free_core_ = 0;
-  cpu_set_t callers_{}, usable_{};  // the last caller's processors, and those for the workers
-  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
-  pthread_cond_t wakeup_ = PTHREAD_COND_INITIALIZER;
+  int started_ = 0, sleepers_ = 0;
+  WorkerCores cores_;
+  Mutex mutex_;
+  Condition wakeup_;
   Range ranges_[kMaxThreads]{};
   Worker workers_[kMaxThreads]{};
+  SystemThread threads_[kMaxThreads]{};
 };
 
 inline Pool pool;
 
 inline int share_in_pool(Host& host, Work work, const void* context, i64 items, f64 cost,
                          int threads) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  static Once once;
   // A forked child has none of the parent's threads.
-  pthread_once(&once, [] { pthread_atfork(nullptr, nullptr, [] { pool = Pool(); }); });
+  once.run([] { in_forked_child([] { pool = Pool(); }); });
   return pool.run(host, work, context, items, cost, threads);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 #include "fold.h"
 #include "frame.h"
+#include "stack.h"
 
 namespace opsmith {
 
@@ -196,9 +197,9 @@ template <> struct Held<0> {
 constexpr i64 kStrip = 1 << 20;
 constexpr i64 kChunks = 256;
 
-// Ends a recursion before the stack does, and looks for Ctrl-C in it. A thread has 8 MB by default.
+// Ends a recursion before the stack does, and looks for Ctrl-C in it.
 struct CallWatch {
-  i64 lowest = (i64)__builtin_frame_address(0) - (4 << 20), budget = kStrip;
+  i64 lowest = lowest_frame(), budget = kStrip;
 
   OPS_MEMBER int enter(Frame* frame, int too_deep) {
     if (OPS_UNLIKELY((i64)__builtin_frame_address(0) < lowest)) return too_deep;

@@ -1,8 +1,7 @@
 // Runs a procedure, for the extension and for built libraries alike: its blocks of memory, its
 // steps and its parallel loops. runtime/frame.h is the contract with the generated code.
 #pragma once
-#include <stdlib.h>
-
+#include "allocation.h"
 #include "cpu_steps.h"
 #include "dtypes.h"
 #include "frame.h"
@@ -96,7 +95,7 @@ template <class Caller> class ProcedureThread : Frame {
 
   // The system gives large blocks as pages of zeros, which take no memory until they are written.
   static Block* new_zeros(i64 bytes) {
-    void* memory = is_too_large(bytes) ? nullptr : calloc(1, sizeof(Block) + 64 + bytes);
+    void* memory = is_too_large(bytes) ? nullptr : allocate_cleared(sizeof(Block) + 64 + bytes);
     if (memory) Caller::advise(memory, bytes);
     return headed(memory, kNotReused);
   }

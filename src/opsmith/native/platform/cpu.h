@@ -3,9 +3,10 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__)
+#include "system_facts.h"
+#if defined(__linux__)
 #include <sys/auxv.h>
-
-#include "system_files.h"
+#endif
 #endif
 
 #include "abi.h"
@@ -56,6 +57,9 @@ __attribute__((cold)) inline long find_l2_cache_bytes() {
     if ((a >> 5 & 7) == 2)  // the level; then ways, partitions, a line's bytes and sets
       return ((b >> 22) + 1) * ((b >> 12 & 1023) + 1) * ((b & 4095) + 1) * (c + 1);
   if (__get_cpuid(0x80000006, &a, &b, &c, &d)) return c >> 16 << 10;
+#elif defined(__APPLE__)
+  if (const long sharing = system_number("hw.perflevel0.cpusperl2"))
+    return system_number("hw.perflevel0.l2cachesize") / sharing;
 #elif defined(__aarch64__)
   // Only the kernel may read Arm's cache registers. The cores of a cluster may share this cache.
   for (int index = 0; index < 8; index++) {
@@ -95,6 +99,9 @@ inline int cpu_features() {
     if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
       found |= (a >> 4 & 1 ? kVnni256 : 0) | (a >> 5 & 1 ? kBFloat512 : 0);
   }
+#elif defined(__APPLE__)
+  found = (system_number("hw.optional.arm.FEAT_DotProd") ? kDotProd : 0) |
+          (system_number("hw.optional.arm.FEAT_BF16") ? kArmBFloat : 0);
 #elif defined(__aarch64__)
   found = (getauxval(AT_HWCAP) >> 20 & 1 ? kDotProd : 0) |
           (getauxval(AT_HWCAP2) >> 14 & 1 ? kArmBFloat : 0);

@@ -1,10 +1,21 @@
-// Reads the numbers that Linux publishes under /proc and /sys.
+// Reads the numbers that Linux publishes under /proc and /sys, and macOS by `sysctl`.
 #pragma once
 #include <stdarg.h>
 #include <stdio.h>
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
 
 namespace opsmith {
 
+#if defined(__APPLE__)
+// 0 if there is none of that name.
+inline long system_number(const char* name) {
+  long found = 0;  // some fill only its lower half
+  size_t bytes = sizeof found;
+  return sysctlbyname(name, &found, &bytes, nullptr, 0) ? 0 : found;
+}
+#elif defined(__linux__)
 // `fscanf`, which a recent glibc's header turns into a function that older ones lack.
 extern "C" int scan_file(FILE*, const char* format, ...) __asm__("fscanf");
 
@@ -27,5 +38,6 @@ __attribute__((cold, format(printf, 1, 2))) inline Numbers read_numbers(const ch
   }
   return found;
 }
+#endif
 
 }  // namespace opsmith

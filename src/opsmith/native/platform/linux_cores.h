@@ -1,4 +1,4 @@
-// Which processors this process may use, and how many threads to run on them.
+// Which processors this process may use on Linux, under its affinity, OpenMP and its cgroup.
 #pragma once
 #include <dlfcn.h>
 #include <link.h>
@@ -8,7 +8,8 @@
 #include <unistd.h>
 
 #include "host.h"
-#include "system_files.h"
+#include "system_facts.h"
+#include "thread.h"
 
 namespace opsmith {
 
@@ -108,20 +109,41 @@ inline long within_quota(long threads) {
   return threads;
 }
 
-// A count that the environment gives, or else `otherwise`.
-__attribute__((cold, noinline)) inline int count_in(const char* variable, int otherwise) {
-  const char* text = getenv(variable);
-  const f64 count = text ? atof(text) : 0;  // a recent glibc renames `atoi`, as it does `fscanf`
-  return count >= 1 ? min<f64>(count, kMaxThreads) : otherwise;
-}
-
-__attribute__((cold)) inline int default_threads() {
-  if (const int chosen = count_in("OPSMITH_NUM_THREADS", 0)) return chosen;
+inline int usable_cores(int limit) {
   cpu_set_t usable;
   usable_processors(usable);
-  // Dask and other launchers set this, so that their workers do not crowd the cores.
-  const int limit = count_in("OMP_NUM_THREADS", kMaxThreads);
-  return max(1l, within_quota(min(physical_cores(usable), limit)));
+  return within_quota(min(physical_cores(usable), limit));
 }
+
+inline void unbind_this_thread() {
+  cpu_set_t usable;
+  usable_processors(usable);
+  sched_setaffinity(0, sizeof usable, &usable);
+}
+
+// Linux likes to wake a thread on the core of its waker, and may leave it there for long.
+class WorkerCores {
+ public:
+  void forget() { free_core_ = -1; }
+
+  // This also frees new workers from the binding that OpenMP may have given the caller.
+  void avoid_this_one(const SystemThread* workers, int count) {
+    cpu_set_t others;
+    int core = sched_getcpu();
+    if (core == free_core_) return;
+    free_core_ = core;
+    if (core < 0 || sched_getaffinity(0, sizeof others, &others)) return;
+    if (!CPU_EQUAL(&others, &callers_)) add_openmp_places(usable_ = callers_ = others);
+    others = usable_;
+    if (CPU_COUNT(&others) < 2) return;
+    CPU_CLR(core, &others);
+    for (int i = 0; i < count; i++)
+      pthread_setaffinity_np(workers[i].handle, sizeof others, &others);
+  }
+
+ private:
+  int free_core_ = 0;
+  cpu_set_t callers_{}, usable_{};  // the last caller's processors, and those for the workers
+};
 
 }  // namespace opsmith
