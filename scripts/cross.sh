@@ -22,8 +22,8 @@ install() {
     rm -rf "$own"
     CONDA_OVERRIDE_OSX=14.0 micromamba create -qy -p "$own/python" --platform "$1" -c conda-forge \
       python=3.12 >/dev/null
-    "$venv/bin/pip" install -q --platform "$2" --python-version 3.12 --only-binary=:all: --no-compile \
-      --upgrade --target "$packages" -r <("$venv/bin/python" -c "$listed") "${@:4}"
+    "$venv/bin/pip" install -q --platform "$2" --python-version 3.12 --only-binary=:all: \
+      --no-warn-conflicts --upgrade --target "$packages" -r <("$venv/bin/python" -c "$listed") "${@:4}"
     touch "$own/ready"
   fi
   cmake=$venv/cmake/cmake/data/bin/cmake

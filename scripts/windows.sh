@@ -21,15 +21,16 @@ export LINUX_ZIG
 packages=$own/python/Lib/site-packages
 if [ ! -e "$own/ready" ]; then
   rm -rf "$own"
-  micromamba create -qy -p "$own/python" --platform win-64 -c conda-forge python=3.12 >/dev/null
+  # Later versions call functions that Wine 8 lacks.
+  micromamba create -qy -p "$own/python" --platform win-64 -c conda-forge python=3.11 >/dev/null
   listed='import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")'
-  "$venv/bin/pip" install -q --platform win_amd64 --python-version 3.12 --only-binary=:all: \
-    --no-compile --target "$packages" -r <("$venv/bin/python" -c "$listed" | grep -v ziglang) \
+  "$venv/bin/pip" install -q --platform win_amd64 --python-version 3.11 --only-binary=:all: \
+    --no-warn-conflicts --target "$packages" -r <("$venv/bin/python" -c "$listed" | grep -v ziglang) \
     pip scikit-build-core cmake ninja pytest colorama onnx
   mkdir "$packages/ziglang"
   cp "${LINUX_ZIG%/*}"/*.py "$packages/ziglang"
   x86_64-w64-mingw32-gcc -municode tests/systems/zig_for_wine.c -o "$packages/ziglang/zig.exe"
-  "$WINE" wineboot >/dev/null 2>&1
+  "$WINE" winecfg -v win10 >/dev/null 2>&1
   touch "$own/ready"
 fi
 export WINEPATH="$own/python;$own/python/Library/bin;$packages/bin"

@@ -70,7 +70,9 @@ if sys.platform == "win32":
 
     def _forbid(address, size):
         no_access, earlier = 1, ctypes.c_ulong()
-        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(earlier))
+        assert ctypes.windll.kernel32.VirtualProtect(
+            address, size, no_access, ctypes.byref(earlier)
+        )
 
 else:
     _LIBC = ctypes.CDLL(None)

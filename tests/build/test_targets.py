@@ -1,4 +1,4 @@
-"""The names of targets, and what can be checked quickly of other systems. See also tests/systems."""
+"""The names of targets, and quick checks of other systems. tests/systems has the long ones."""
 
 import pytest
 from support import refused
@@ -56,5 +56,7 @@ def test_the_platform_layer_compiles_and_its_object_is_read(target, tmp_path):
     compiler = find_platform(target).compiler()
     compiler.run(*CODE_FLAGS, *flags, "-c", "a.cpp", "-o", "a.o", folder=tmp_path)
     pieces = objects.pieces((tmp_path / "a.o").read_bytes())
-    assert [size for name, size in pieces if name.startswith(".rodata") and "table" in name] == [4096]
+    assert [size for name, size in pieces if name.startswith(".rodata") and "table" in name] == [
+        4096
+    ]
     assert any(name.startswith(".text") and "Pool" in name and size > 99 for name, size in pieces)

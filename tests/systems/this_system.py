@@ -43,7 +43,9 @@ def test_the_default_count_of_threads(monkeypatch):
 def test_functions_of_the_c_library():
     x = np.array([0.5, 3.25, 170.0, 1e22, -2.5])
     got = ops.ufunc(lambda x: (ops.lgamma(x), np.sin(x), np.tan(x), np.fmod(x, 0.3)))(x)
-    for own, function in zip(got, (math.lgamma, np.sin, np.tan, lambda x: np.fmod(x, 0.3)), strict=True):
+    for own, function in zip(
+        got, (math.lgamma, np.sin, np.tan, lambda x: np.fmod(x, 0.3)), strict=True
+    ):
         assert_same(own, np.array(list(map(function, x))), ulps=16)
 
 
@@ -102,7 +104,15 @@ def test_a_model_is_built_and_loaded(weights, tmp_path):
     dist = tmp_path / "modèle 模型"
     for _ in range(2):  # the second replaces the first
         options = "--target", "native", "--weights", weights
-        cli("build", tmp_path / "m.onnx", *options, "-o", dist, env={**os.environ, "PYTHONUTF8": "1"}, encoding="utf-8")
+        cli(
+            "build",
+            tmp_path / "m.onnx",
+            *options,
+            "-o",
+            dist,
+            env={**os.environ, "PYTHONUTF8": "1"},
+            encoding="utf-8",
+        )
     assert {path.name for path in tmp_path.iterdir()} == {"m.onnx", dist.name}
     built = ops.load(dist)
     for rows in x, x[:1]:
@@ -110,5 +120,7 @@ def test_a_model_is_built_and_loaded(weights, tmp_path):
         error = np.linalg.norm(built.forward(rows) - wanted) / np.linalg.norm(wanted)
         assert error < (0.02 if weights == "int8" else 1e-5)
     (tmp_path / "empty").touch()
-    refused(ValueError, "not a whole weights file", lambda: ops.load(dist, weights=tmp_path / "empty"))
+    refused(
+        ValueError, "not a whole weights file", lambda: ops.load(dist, weights=tmp_path / "empty")
+    )
     refused(ValueError, "No such file", lambda: ops.load(dist, weights=tmp_path / "none"))

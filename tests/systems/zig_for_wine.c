@@ -1,5 +1,6 @@
 /* Stands in for zig.exe, which does not run under Wine 8. It runs the Linux zig that $LINUX_ZIG
  * names, with the same arguments, folder, output and exit status. */
+#include <direct.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -15,7 +15,8 @@ _DIGEST_BYTES = 32
 _ENTRY = re.compile(r"[0-9a-f]{64}\.(so|dll|trace|tiles|model|.+\.tmp)")
 # Nothing in these has a part in a trace, or in its code for a CPU.
 _UNUSED_FOLDERS = tuple(
-    os.path.normpath(f"/{x}") for x in "__pycache__ build cli selection cuda native/extension native/library".split()
+    os.path.normpath(f"/{x}")
+    for x in "__pycache__ build cli selection cuda native/extension native/library".split()
 )
 
 

@@ -5,7 +5,6 @@ import ctypes
 import hashlib
 import itertools
 import operator
-import os
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -13,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith import system
-from opsmith import _core
+from opsmith import _core, system
 from opsmith.build.folder import MANIFEST, read_manifest
 from opsmith.build.loaded import Code, State, opened_once
 from opsmith.build.weights import check_digest

@@ -108,7 +108,9 @@ def _system(text: str | None, machine: str, named: set[str]) -> str:
         raise InvalidValueError(f"one library is for one operating system, unlike {text!r}")
     if machine not in ("x86_64", "aarch64"):
         if named:
-            raise InvalidValueError(f"{machine} is not for Linux, macOS or Windows, unlike {text!r}")
+            raise InvalidValueError(
+                f"{machine} is not for Linux, macOS or Windows, unlike {text!r}"
+            )
         return ""
     if named == {"windows"} and machine != "x86_64":
         raise InvalidValueError(f"Windows' libraries are for x86_64, unlike {text!r}")

@@ -1,6 +1,5 @@
 """Says at which precision each of a model's products runs, as `--precision` and `--keep` ask."""
 
-import os
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase

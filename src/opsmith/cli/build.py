@@ -127,7 +127,9 @@ def build(
     gc.set_threshold(100_000)  # graphs mostly live to the end, so looking for garbage is a waste
     platform = find_platform(target)
     if torch and (platform.gpus or not platform.is_linux):
-        raise InvalidValueError("--torch is for Linux. It does not go with wasm32, cortex-m or cuda")
+        raise InvalidValueError(
+            "--torch is for Linux. It does not go with wasm32, cortex-m or cuda"
+        )
     only = None if dtypes is None else [as_dtype(text.strip()) for text in dtypes.split(",")]
     check_replaceable(output)
     if models and (select or dtypes or torch or platform.gpus):

@@ -1,6 +1,5 @@
 """opsmith as one of ONNX's back ends. It compiles for the shapes of each call, with no library."""
 
-import os
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -57,7 +57,8 @@ void release(void*, void* data, size_t) {
   char* block = (char*)data - kHeader;
   Turn turn;
   if (capacity(block) > kKeptBytes || !turn.is_ours) return deallocate(block);
-  while (kept_count == kKeptBlocks || kept_bytes + capacity(block) > kKeptBytes) deallocate(take(0));
+  while (kept_count == kKeptBlocks || kept_bytes + capacity(block) > kKeptBytes)
+    deallocate(take(0));
   kept[kept_count++] = block;
   kept_bytes += capacity(block);
 }

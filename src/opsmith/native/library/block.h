@@ -20,8 +20,8 @@ class Arena {
   explicit Arena(char** kept) : kept_(kept) {}
   ~Arena() {
     deallocate(kept_ && data_ && size() <= kKeptBytes
-             ? __atomic_exchange_n(kept_, data_, __ATOMIC_ACQ_REL)
-             : data_);
+                   ? __atomic_exchange_n(kept_, data_, __ATOMIC_ACQ_REL)
+                   : data_);
   }
 
   char* reserve(i64 bytes) {

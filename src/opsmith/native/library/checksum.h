@@ -62,8 +62,7 @@ static bool is_intact(const char* data, size_t bytes) {
   for (int k = 0; k < count; k++) parts[k] = {data + k * each, each};
 #if OPSMITH_THREADS
   SystemThread threads[kMostParts];
-  for (int k = 1; k < count; k++)
-    started[k] = threads[k].start(ChecksumPart::sum, parts + k);
+  for (int k = 1; k < count; k++) started[k] = threads[k].start(ChecksumPart::sum, parts + k);
 #endif
   Checksum total{{{1, 1}, {1, 1}}, {{1, 1}, {1, 1}}};  // from 1, so that zeros do not pass
   for (int k = 0; k < count; k++) {

@@ -47,7 +47,8 @@ class Pool {
     cores_.avoid_this_one(threads_, started_);
     const bool asleep = started_ < wanted - 1 || __atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST);
     // Waking takes longer than a small job, so it pays only when more jobs are likely to follow.
-    if (asleep && (cost >= kCostWorthWaking || nanoseconds() - last_solo_ < kSpinNanoseconds)) wake(wanted);
+    if (asleep && (cost >= kCostWorthWaking || nanoseconds() - last_solo_ < kSpinNanoseconds))
+      wake(wanted);
 
     run_and_steal(0);
     if (asleep) last_solo_ = nanoseconds();
@@ -128,8 +129,7 @@ class Pool {
       if (nanoseconds() < deadline) continue;
       mutex_.lock();
       __atomic_store_n(&sleepers_, 1, __ATOMIC_SEQ_CST);
-      if (__atomic_load_n(&state_, __ATOMIC_SEQ_CST) >> 32 == seen)
-        wakeup_.wait(mutex_);
+      if (__atomic_load_n(&state_, __ATOMIC_SEQ_CST) >> 32 == seen) wakeup_.wait(mutex_);
       mutex_.unlock();
       deadline = 0;
     }
