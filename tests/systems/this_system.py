@@ -41,7 +41,7 @@ def test_the_default_count_of_threads(monkeypatch):
 
 
 def test_functions_of_the_c_library():
-    x = np.array([0.5, 3.25, 170.0, 1e22, -2.5])
+    x = np.array([0.5, 3.25, 170.0, 1e22, -0.5])
     got = ops.ufunc(lambda x: (ops.lgamma(x), np.sin(x), np.tan(x), np.fmod(x, 0.3)))(x)
     for own, function in zip(
         got, (math.lgamma, np.sin, np.tan, lambda x: np.fmod(x, 0.3)), strict=True
