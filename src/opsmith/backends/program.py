@@ -259,6 +259,7 @@ def encode(
         max(map(len, (*(x.shape for x in steps), *(x.shape for x in plan.outputs), ()))),
         max((len(step.reads) + len(step.writes) for step in steps), default=0),
         sum(sizes.bounds(size)[1] for size in slots),
+        sum({step.reads[0].dtype.size for step in steps if step.kernel.step_kind == "take"}),
     )
     code = [word.number if isinstance(word, Register) else word for word in words]
     dtypes = [layout.dtype for layout in plan.outputs]

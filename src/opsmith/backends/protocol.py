@@ -44,6 +44,7 @@ class Needs(NamedTuple):
     rank: int = 0  # of a step or a result
     operands: int = 0
     workspace: float = 0  # in bytes; infinite if a size has no bound
+    taken_sizes: int = 31  # a mask of the sizes of the elements that it gathers
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,10 @@ class Register:
     number: int = -1
 
 
+class TableIndex(int):
+    """A word that names an entry of the table. A build renumbers these, to merge equal entries."""
+
+
 Word = Register | int
 
 
@@ -107,7 +111,7 @@ class Registers:
 
     def entry(self, item: object, op: int = _TABLE) -> Register:
         self.table.append(item)
-        return self.instruction(op, len(self.table) - 1)
+        return self.instruction(op, TableIndex(len(self.table) - 1))
 
     def _atom(self, atom: Atom) -> Register:
         if atom not in self.atoms:
@@ -130,8 +134,11 @@ class Registers:
 
     def value(self, dim: Dim) -> Register:
         if isinstance(dim, int):
-            high, low = divmod(max(-(2**63), min(dim, 2**63 - 1)), 2**32)
-            return self.instruction(_CONSTANT, low - (low >> 31 << 32), high)
+            high, low = divmod(max(-(2**63), min(dim, 2**63 - 1)), 2**16)
+            if -(2**15) <= high < 2**15:  # two words of 16 bits hold it
+                return self.instruction(_CONSTANT, low - (low >> 15 << 16), high)
+            shifted = self.instruction(_MULTIPLY, self.value(high), self.value(2**16))
+            return self.add(shifted, self.value(low))
         if dim not in self._values:
             if any(atom not in self.atoms for atoms in dim.terms for atom in atoms):
                 for call in sizes.calls(dim):  # in order, so that no depth of them recurses

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from opsmith.backends.cpp import string
 from opsmith.backends.cpu.one_lane import OneLane, most_operands
+from opsmith.backends.cpu.units import Winograd
 from opsmith.backends.tables import CONTROL_KINDS, STEP_KINDS
 from opsmith.build import interface
 from opsmith.build.exports import Export
@@ -62,13 +63,14 @@ class _Writer(EntryWriter):
 
     def signature(self, s: Signature) -> str:
         self.sources.has_drivers |= not s.step_kinds <= {"map", "take", *CONTROL_KINDS}
-        self.sizes |= 31 * ("take" in s.step_kinds)
+        self.sizes |= s.needs.taken_sizes * ("take" in s.step_kinds)
+        code, *table = self.table(s)
         members = (
             self.array("Expected", map(self.expected, s.items)),
             *(len(s.items), s.input_items, s.inputs, len(s.outputs)),
             self.array("u8", map(dtypes.ALL.index, s.outputs)),
-            self.array("i32", s.code or ()),
-            *(self.table(s), len(s.table)),
+            self.array("CodeWord", code),
+            *table,
             self.array("const char*", map(string, s.errors)),
             self.form(s.form) if s.form else "nullptr",
             *([self.procedure(s.procedure)] if s.procedure else []),
@@ -113,6 +115,8 @@ class _Writer(EntryWriter):
         steps = {STEP_KINDS[kind] for s in signatures for kind in s.step_kinds}
         steps |= {STEP_KINDS["map"]} if any(s.code for s in signatures) else set()
         items = [item for s in signatures for item in s.items]
+        units = [x for s in signatures for x in s.table]
+        is_short = all(-(2**15) <= word < 2**15 for s in signatures for word in s.code or ())
         settings = {
             "API(name)": f"{self.prefix}_##name",
             "UPPER(name)": f"{self.prefix.upper()}_##name",
@@ -134,10 +138,12 @@ class _Writer(EntryWriter):
             "OPSMITH_STEPS": sum(1 << step for step in steps),
             "OPSMITH_LOOPS": int(STEP_KINDS["loop"] in steps and not self.platform.is_bare),
             "OPSMITH_COLUMN_SUMS": int(
-                any(isinstance(x, Reduction) and x.column_sums for s in signatures for x in s.table)
+                any(isinstance(x, Reduction) and x.column_sums for x in units)
             ),
+            "OPSMITH_WINOGRAD": int(any(isinstance(x, Winograd) for x in units)),
             "OPSMITH_LEVEL": max(self.platform.levels),
             "OPSMITH_SIZES": self.sizes,
+            "OPSMITH_CODE_WORD": "i16" if is_short else "i32",
             "OPSMITH_REGISTERS": max([1, *(s.code[0] for s in signatures if s.code)]),
         }
         if procedures := [s for s in signatures if s.procedure]:

@@ -9,6 +9,7 @@ from typing import Any
 from opsmith.backends.cpp import string
 from opsmith.backends.cpu import units
 from opsmith.backends.cuda.units import DeviceUnit
+from opsmith.backends.registers import TableIndex
 from opsmith.build.platforms import Platform
 from opsmith.build.signatures import Signature
 from opsmith.build.weights import Weights
@@ -112,23 +113,28 @@ class EntryWriter:
             self.sizes |= sum(units.element_sizes(unit))
         return name
 
-    def table(self, signature: Signature) -> str:
+    def _name_of(self, x: Any) -> str:
+        if id(x) not in self.known:
+            self.known[id(x)] = x, self.constant(x) if isinstance(x, Constant) else self.kernel(x)
+        return self.known[id(x)][1]
+
+    def table(self, signature: Signature) -> tuple[Sequence[int], str, int]:
+        """Its code, its table, and that table's length. Equal kernels share an entry, as those of
+        a model's layers do, since each entry costs a relocation."""
+        code = signature.code or ()
         if self.platform.gpus:
-            return self.device_table(signature)
-        entries: Sequence[Any] = signature.table
-        for x in entries:
-            if id(x) not in self.known:
-                self.known[id(x)] = (
-                    x,
-                    self.constant(x) if isinstance(x, Constant) else self.kernel(x),
-                )
-        names = [self.known[id(x)][1] for x in signature.table]
+            return code, self.device_table(signature), len(signature.table)
+        names = list(map(self._name_of, signature.table))
         self.sources.uses[id(signature)] = [f"kernels/{n}.cpp" for n in names if n[0] == "k"]
+        if self.weights:
+            self.weights.is_read_by((signature.code, names))
+        if code:
+            places = {name: k for k, name in enumerate(dict.fromkeys(names))}
+            code = tuple(places[names[x]] if isinstance(x, TableIndex) else x for x in code)
+            names = list(places)
         items = [
             f"&{self.prefix}_{isa.name}_{name}" if name[0] == "k" else name
             for isa in self.platform.isas
             for name in names
         ]
-        if self.weights:
-            self.weights.is_read_by((signature.code, names))
-        return self.array("const void*", items)
+        return code, self.array("const void*", items), len(names)

@@ -14,6 +14,11 @@
 #include "planes.h"
 #include "strips.h"
 
+// A built library leaves out Winograd's method, unless some convolution uses it.
+#ifndef OPSMITH_WINOGRAD
+#define OPSMITH_WINOGRAD 1
+#endif
+
 namespace opsmith {
 
 // After K and N, its Space has the result's spatial axes, last first, and then the images.
@@ -84,7 +89,7 @@ class Convolve : Strips {
         suits_planar() && planes_.plan(im2col, depthwise_ ? outputs_ : im2col.inputs, gemm_.lanes);
     cost_ = (f64)m_ * space.shape[kN] *
             ((depthwise_ || planar_ ? 1.0
-              : winograd_           ? 0.2
+              : is_winograd()       ? 0.2
                                     : 0.5) *
                  gemm_.steps(im2col.gemm_k()) / gemm_.lanes +
              element_cost(kernel_.epilogue));
@@ -95,8 +100,8 @@ class Convolve : Strips {
                     (f64)threads_ * l2_cache_bytes() * 1;
     space.merge(kM, space.rank);
     if (space.rank == kM) space.insert_unit(kM);
-    by_lines_ = !winograd_ && !depthwise_ && !planar_ && fills_lanes && suits_lines();
-    winograd_                 ? plan_winograd()
+    by_lines_ = !is_winograd() && !depthwise_ && !planar_ && fills_lanes && suits_lines();
+    is_winograd()             ? plan_winograd()
     : planar_                 ? plan_planar()
     : depthwise_ || by_lines_ ? plan_lines()
                               : plan_im2col();
@@ -111,7 +116,7 @@ class Convolve : Strips {
   }
   i64 packed_k() const {
     return compacts_ ? im2col_.gemm_k()
-                     : (winograd_ ? kPoints : im2col_.whole.taps()) * im2col_.inputs;
+                     : (is_winograd() ? kPoints : im2col_.whole.taps()) * im2col_.inputs;
   }
   i64 panel_cols() const { return kPackedBytes / gemm_.acc_size; }
   i64 col_unit() const { return max<i64>(gemm_.nr, panel_cols()); }
@@ -164,7 +169,7 @@ class Convolve : Strips {
   // If N cannot fill a vector, or K is so small that transposing the result would cost the most.
   bool suits_planar() const {
     const int last = space_.operands - 1;
-    if (!direct_ || !direct_->planar || winograd_ || im2col_.gemm_k() == 0) return false;
+    if (!direct_ || !direct_->planar || is_winograd() || im2col_.gemm_k() == 0) return false;
     if (depthwise_) return 2 * outputs_ < panel_cols();
     return (outputs_ < panel_cols() && !im2col_.is_pointwise) ||
            (im2col_.gemm_k() <= DirectConv::kSmallK && step(kM, last) == arg(last).size);
@@ -185,6 +190,8 @@ class Convolve : Strips {
   i64 patches(int d) const {
     return ceil_div(im2col_.axes[d].windows, d == 1 ? planes_.lines : planes_.width);
   }
+
+  bool is_winograd() const { return OPSMITH_WINOGRAD && winograd_; }
 
   // Here M counts Winograd's tiles.
   void plan_winograd() {
@@ -282,11 +289,11 @@ class Convolve : Strips {
       if (self.host_.is_stopped()) return kStopped;
       const Task t = self.task_at(index, thread);
       if (t.row >= t.end_row) continue;
-      if (int status = self.winograd_    ? self.run_winograd(t)
-                       : self.planar_    ? self.run_planar(t)
-                       : self.depthwise_ ? self.run_depthwise(t)
-                       : self.by_lines_  ? self.run_by_lines(t)
-                                         : self.run_im2col(t))
+      if (int status = self.is_winograd() ? self.run_winograd(t)
+                       : self.planar_     ? self.run_planar(t)
+                       : self.depthwise_  ? self.run_depthwise(t)
+                       : self.by_lines_   ? self.run_by_lines(t)
+                                          : self.run_im2col(t))
         return status;
     }
     return 0;

@@ -92,7 +92,7 @@ class Call {
     return signature_->table + max(isa_, 0) * signature_->table_size;
   }
 
-  Status unsupported() const {
+  [[gnu::cold, gnu::noinline]] Status unsupported() const {
     return say(UPPER(UNSUPPORTED))
         .add("this processor lacks " OPSMITH_TARGET ", which the library was built for");
   }
@@ -129,7 +129,7 @@ class Call {
   }
 
   // No signature took the call. `furthest` is the most items that fitted any.
-  Status refuse(int furthest) {
+  [[gnu::cold, gnu::noinline]] Status refuse(int furthest) {
     if (OPSMITH_WEIGHTS && (unfit_ || furthest < items_.count)) return refuse_inputs(furthest);
     if (!unfit_ && furthest < items_.count && items_.is_missing(furthest))
       return say(UPPER(BAD_ARGUMENT))
@@ -146,7 +146,7 @@ class Call {
   }
 
   // A model has one signature, so the message can say what is wrong with which input.
-  Status refuse_inputs(int furthest) {
+  [[gnu::cold, gnu::noinline]] Status refuse_inputs(int furthest) {
     Message message = say(unfit_                        ? UPPER(BAD_SHAPE)
                           : items_.is_missing(furthest) ? UPPER(BAD_ARGUMENT)
                                                         : UPPER(NOT_BUILT));
@@ -161,7 +161,7 @@ class Call {
     return message.add(". Change the inputs, or export the model again for such inputs");
   }
 
-  Message& describe_inputs(Message& message) const {
+  [[gnu::cold, gnu::noinline]] Message& describe_inputs(Message& message) const {
     return items_.describe(message.add("("), op_.has_state, op_.signatures->input_items).add(")");
   }
 
@@ -205,7 +205,7 @@ class Call {
   }
 
   // Points an output at memory of its own. `copy_back` then fills the caller's.
-  Status redirect(int index) {
+  [[gnu::cold, gnu::noinline]] Status redirect(int index) {
     if (!Backend::kCopiesOutputs)
       return say(UPPER(BAD_ARGUMENT))
           .add("on this target, output %d must be in C order and must not overlap an input", index);
@@ -236,7 +236,7 @@ class Call {
   }
 
   // `kind` is for one of the program's own errors.
-  Status explain(int status, Status kind) {
+  [[gnu::cold, gnu::noinline]] Status explain(int status, Status kind) {
     switch (status) {
       case kOutputRefused:
         return refusal_;

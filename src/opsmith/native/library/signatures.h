@@ -26,7 +26,7 @@ struct Signature {
   const Expected* expected;
   u16 items, input_items, inputs, outputs;
   const u8* output_dtypes;
-  const i32* code;           // of a program; null for one elementwise kernel
+  const CodeWord* code;      // of a program; null for one elementwise kernel
   const void* const* table;  // its kernels and constants, for each instruction set in turn
   int table_size;
   const char* const* errors;  // for each status, from 1
@@ -133,7 +133,8 @@ class Items {
   const char* name(int k) const { return items_[k].name; }
 
   // Items from `first` to before `end`, but only a few of many.
-  Message& describe(Message& message, int first = 0, int end = kMaxItems) const {
+  [[gnu::cold, gnu::noinline]] Message& describe(Message& message, int first = 0,
+                                                 int end = kMaxItems) const {
     for (int k = first; k < min(count, end); k++) {
       if (k - first == kMostDescribed) return message.add(", ...");
       const auto& [given, name, dtype, array, _] = items_[k];

@@ -55,7 +55,7 @@ def _shapes(signature: dict[str, Any], inputs: Sequence[Sequence[Any]]) -> list[
         if kind in _INSTRUCTIONS:
             registers.append(_INSTRUCTIONS[kind](registers[a], registers[b]))
         else:
-            registers.append(b << 32 | a % 2**32)
+            registers.append(b << 16 | a % 2**16)
     for _ in range(next(words)):
         violation, status = registers[next(words)], next(words)
         if violation != 0 and status < 0:
@@ -65,7 +65,9 @@ def _shapes(signature: dict[str, Any], inputs: Sequence[Sequence[Any]]) -> list[
     next(words)
     shapes = []
     for _ in signature["outputs"]:
-        rank, *_ = (next(words) for _ in range(4))
+        rank, _, _, has_order = (next(words) for _ in range(4))
+        for _ in range(rank * has_order):
+            next(words)
         shapes.append([registers[next(words)] for _ in range(rank)])
     return shapes
 

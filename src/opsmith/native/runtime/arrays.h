@@ -2,7 +2,14 @@
 #pragma once
 #include "space.h"
 
+// A built library's programs have words of 16 bits, if all of them fit.
+#ifndef OPSMITH_CODE_WORD
+#define OPSMITH_CODE_WORD i32
+#endif
+
 namespace opsmith {
+
+using CodeWord = OPSMITH_CODE_WORD;
 
 // Dimensions are in the caller's order, and strides in bytes.
 struct Array {
@@ -30,7 +37,7 @@ struct Array {
   }
 
   // `order` has the dimensions, outermost first, if that is not C order.
-  bool is_contiguous(const i32* order = nullptr) const {
+  bool is_contiguous(const CodeWord* order = nullptr) const {
     i64 stride = size;
     for (int i = rank - 1; i >= 0; i--) {
       const int d = order ? order[i] : i;

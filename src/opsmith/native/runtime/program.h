@@ -38,7 +38,7 @@ struct NoFlow {
 };
 
 struct Program {
-  const i32* code;
+  const CodeWord* code;
   const void* const* table;  // kernels and constants
 
   i64 register_count() const { return code[0]; }
@@ -108,9 +108,9 @@ template <class Steps> int run_step(Steps& steps, Step& step) {
 // What the kernels need of a result's array.
 struct Output {
   int rank;
-  u64 may_be;        // the inputs, one bit each, that it can safely be the same array as
-  bool contiguous;   // it must be dense, in its order
-  const i32* order;  // of its dimensions in memory, outermost first, or null for C order
+  u64 may_be;             // the inputs, one bit each, that it can safely be the same array as
+  bool contiguous;        // it must be dense, in its order
+  const CodeWord* order;  // of its dimensions in memory, outermost first, or null for C order
   i64 shape[kMaxRank];
 
   bool is_shape_of(const Array& array) const {
@@ -206,9 +206,9 @@ class Run {
   // Runs a step of a ControlKind. `left` counts the steps from it to the end. A dry run goes
   // through every block once, and ends where a size depends on the data.
   template <class Flow> int control(const Flow& flow, i64& left) {
-    const i32 kind = *at_++, *words = at_;
+    const CodeWord kind = *at_++, *words = at_;
     auto is = [&](ControlKind own) { return OPSMITH_STEPS >> own & 1 && kind == own; };
-    auto jump = [&](const i32* target) { at_ += target[0], left -= target[1]; };
+    auto jump = [&](const CodeWord* target) { at_ += target[0], left -= target[1]; };
     if (is(kEvaluate)) {
       next_ = r_ + *at_++;
       if (!evaluate()) return kTooLarge;
@@ -239,7 +239,7 @@ class Run {
   }
 
   template <class Flow> int procedure_step(const Flow& flow, i32 kind) {
-    const i32* words = at_;
+    const CodeWord* words = at_;
     switch (kind) {
       case kMove:
         at_ += 2;
@@ -270,11 +270,11 @@ class Run {
   bool evaluate() {
     bool overflow = false;
     // In locals, since the compiler cannot tell that a register is none of the members.
-    const i32* at = at_ + 1;
+    const CodeWord* at = at_ + 1;
     i64 *const r = r_, *result = next_, *const end = result + *at_;
     for (; result < end; result++, at += 3) {
       const i64 op = at[0], a = at[1], b = at[2];
-      if (op == kConstant) *result = u64(b) << 32 | u32(a);
+      if (op == kConstant) *result = b * 65536 + u16(a);
       else if (op == kAdd) overflow |= __builtin_add_overflow(r[a], r[b], result);
       else if (op == kMultiply) overflow |= __builtin_mul_overflow(r[a], r[b], result);
       else if (op == kMax) *result = max(r[a], r[b]);
@@ -288,7 +288,7 @@ class Run {
 
   const void* const* table_;
   i64 weights_;
-  const i32* at_;
+  const CodeWord* at_;
   i64 *r_, *next_;
 };
 
