@@ -1,7 +1,8 @@
-"""Exports a small convolutional net with random weights, and a picture for it."""
+"""Exports a small convolutional net with random weights, pictures to calibrate it, and one more."""
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -16,6 +17,7 @@ for weight in (x for x in model.parameters() if x.dim() > 1):
     nn.init.kaiming_normal_(weight)
 picture = torch.rand(1, 1, 28, 28)
 torch.export.save(torch.export.export(model, (picture,)), "tiny.pt2")
+np.savez("pictures.npz", input=torch.rand(32, 1, 1, 28, 28))
 pixels = ", ".join(map(str, picture.flatten().tolist()))
 Path("picture.h").write_text(f"static const float picture[] = {{{pixels}}};\n")
 print("eager:", *(model(picture)[0] * 1e6).int().tolist())

@@ -102,7 +102,8 @@ def test_the_example(tmp_path):
         np.array(x.split(), int) for x in re.findall(r"^(?:eager|board):(.*)", said, re.M)
     )
     assert eager.max() > 2 * eager.min() and np.abs(board - eager).max() < 5000
-    assert "weights in int8" in said and flash_bytes(tmp_path / "tiny.elf") < 40_000
+    assert "chains of layers" in said and "plain loops" not in said
+    assert flash_bytes(tmp_path / "tiny.elf") < 40_000
     used = set(run("nm", "-u", "--format=just-symbols", tmp_path / "dist/libtiny.a").split())
     assert {x for x in used if not x.startswith(("tiny_", "__aeabi_"))} <= {
         *("strlen", "strcmp", "strchr", "memcmp", "memcpy", "memset")

@@ -34,8 +34,10 @@ from opsmith.ir.structural import Matmul, Take
 from opsmith.models.model import Model
 from opsmith.operators.engine.stateful import StateLayout
 from opsmith.operators.function import Function
+from opsmith.passes.kernels import Product
 from opsmith.passes.pack import STORE_AS, WINOGRAD
 from opsmith.passes.panels import KINDS, Kind
+from opsmith.passes.plan import Plan
 from opsmith.schema.model import Alias
 from opsmith.selection.selection import Selection
 
@@ -194,6 +196,19 @@ def _mark_written(export: Export, names: Sequence[str]) -> None:
         variant.schema = replace(variant.schema, arguments=tuple(arguments))
 
 
+def _slow_products(model: Model, plan: Plan) -> list[str]:
+    """A warning, if a microcontroller's model of bytes has products outside its chains."""
+    kernels = [(step, step.kernel) for step in plan.kernel_steps()]
+    slow = [(step, x.op.precision) for step, x in kernels if isinstance(x, Product)]
+    has_bytes = any(x.step_kind == "chain" for _, x in kernels) or any(
+        x and x.core for _, x in slow
+    )
+    places = dict.fromkeys(str(line) for step, _ in slow for line in step.lines[:1])
+    if not (has_bytes and places):
+        return []
+    return [f"{model.path}: these run in plain loops, many times slower: {listing(places, 4)}"]
+
+
 def choose_models(
     paths: Sequence[Path], declared: Mapping[str, Declared], options: Options, device: Device
 ) -> tuple[Contents, Models]:
@@ -216,6 +231,7 @@ def choose_models(
         export.has_room = model.has_room
         contents.exports.append(export)
         described[name] = describe(engine, model.example_shapes())
+        contents.warnings += _slow_products(model, engine.lowered[-1][0])
         contents.warnings += own.warnings + ([] if dict(sources)[model.path] else model.warnings())
     used = sorted({name for model in models for name in model.operator_names})
     trials = [

@@ -15,7 +15,7 @@ Device = Literal["cpu", "cuda", "bare"]  # which back end writes the code
 
 # As zig names them. Its models have no FPU, and without one it passes floats in core registers,
 # even as it tags the object with the hard-float ABI.
-_CORTEX = {"cortex-m4": "cortex_m4+vfp4d16sp", "cortex-m55": "cortex_m55+fp_armv8d16"}
+_CORTEX = {"cortex-m4": "cortex_m4+vfp4d16sp", "cortex-m55": "cortex_m55+mve_fp+fp_armv8d16"}
 _SIMD128 = Target("simd128", ("-msimd128",))
 _NAMES: dict[str, tuple[str, tuple[Target, ...]]] = {
     "x86_64": ("x86_64", X86),

@@ -101,8 +101,8 @@ class Narrowing(NamedTuple):
             raise InvalidValueError(
                 f"--precision is one of {', '.join(PRECISIONS)}, not {precision!r}"
             )
-        if precision != "float32" and platform.is_bare:
-            raise InvalidValueError("a microcontroller has no --precision; use --weights")
+        if precision == "bfloat16" and platform.is_bare:
+            raise InvalidValueError("a microcontroller's --precision is float32 or int8")
         if precision == "int8" and not calibrate:
             raise InvalidValueError(
                 "--precision int8 needs --calibrate inputs.npz, with typical inputs. "
@@ -172,7 +172,8 @@ class Narrowing(NamedTuple):
         traced: Traced,
         held: Mapping[Node, int],
     ) -> Graph:
-        """Under int8, a product that cannot be of bytes, or is kept, is in bfloat16."""
+        """Under int8, a product that cannot be of bytes, or is kept, is in bfloat16. On a
+        microcontroller, only its weights are."""
         calls = partial(self._calls, model, state, traced, held)
         if not self.is_bare:
             graph = move_outliers(graph, calls, bool(self.samples))
@@ -183,10 +184,11 @@ class Narrowing(NamedTuple):
         products = {x for x in graph.nodes() if self._may_be_bytes(x, graph)}
         factors = list(dict.fromkeys(x.args[0] for x in graph.nodes() if x in products))
         seen = own.observe(graph, factors) if factors and (own := calls()) else {}
-        byte = dot_byte(self.machine)
+        byte, core = dot_byte(self.machine), self.machine * self.is_bare
 
-        def choose(node: Node) -> Precision:
-            is_seen = node in products and node.args[0] in seen
-            return Precision(byte, seen[node.args[0]], True) if is_seen else _HALVES
+        def choose(node: Node) -> Precision | None:
+            if node in products and node.args[0] in seen:
+                return Precision(byte, seen[node.args[0]], True, core)
+            return None if self.is_bare else _HALVES
 
         return _with_precisions(graph, choose)

@@ -24,8 +24,9 @@ class Precision(NamedTuple):
     # The user asked for it, so it may also round attention's probabilities, and an image that a
     # skip connection reads. Otherwise its factors are of that type already.
     is_lossy: bool = False
+    core: str = ""  # the microcontroller that multiplies its bytes
 
 
 def dot_byte(machine: str) -> DType:
     """What a processor's dot products take as their first factor, as `DotByte` in lane_dots.h."""
-    return INT8 if machine == "aarch64" else UINT8
+    return INT8 if machine == "aarch64" or machine.startswith("cortex") else UINT8

@@ -83,6 +83,7 @@ class Anchor(Structural):
     multiplies = False  # its operands are a matrix product's factors
     overwrites = False  # its result starts as its first operand, which its kernel does not read
     reads_dense = False  # its operands must be in C order, with no gaps
+    scratch = 0  # bytes of workspace that its kernel takes as a last operand
     failure: tuple[type[Exception], str] | None = None  # that its kernel may report
     precision: Precision | None = None  # if it is a product that may round its factors
 

@@ -40,7 +40,7 @@ def _constant(values: Array) -> Node:
     return Node.of(Captured(Constant(own)), (), FLOAT32)
 
 
-def _values(node: Node) -> Array | None:
+def channel_values(node: Node) -> Array | None:
     """Of a finite constant that changes along the last dimension at most."""
     while (
         isinstance(node.op, View)
@@ -61,14 +61,20 @@ def linear(x: Node, factors: Array, offsets: Array, shared: Container[Node]) -> 
     """`x * factors + offsets`. It looks into no `shared` operand, as that is stored anyway."""
 
     def inner(arg: Node, factors: Array, offsets: Array) -> Linear:
-        if (values := _values(arg)) is not None:
+        if (values := channel_values(arg)) is not None:
             return Linear([], values * factors + offsets)
         is_whole = arg in shared or arg.shape != x.shape
         return (
             Linear([(arg, factors)], offsets) if is_whole else linear(arg, factors, offsets, shared)
         )
 
-    scale = _values(x.args[1]) if x.op in (MULTIPLY, FMA) else np.ones(()) if x.op is ADD else None
+    scale = (
+        channel_values(x.args[1])
+        if x.op in (MULTIPLY, FMA)
+        else np.ones(())
+        if x.op is ADD
+        else None
+    )
     if scale is None or x.dtype is not FLOAT32:
         return Linear([(x, factors)], offsets)
     first = inner(x.args[0], factors * scale, offsets)

@@ -9,6 +9,7 @@ from opsmith.ir.graph import Graph, Marker, Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.orders import Order, is_c_order, picked
 from opsmith.ir.verify import verify
+from opsmith.passes.chains import chain_layers
 from opsmith.passes.coalesce import coalesce
 from opsmith.passes.contract import contract
 from opsmith.passes.control import plan_control, with_fixed_memory
@@ -73,7 +74,9 @@ def _lowered(
         graph = _after(sink_views, graph)
         graph = _after(round_factors, _after(relax_erfs, graph))
     else:
-        graph = _after(narrow_weights if policy.is_bare else narrow_products, graph)
+        graph = _after(narrow_products, graph)
+    if policy.is_bare:
+        graph = _after(narrow_weights, _after(chain_layers, graph))
     graph = _after(round_operands, graph)
     for_region = partial(_lowered, policy=policy._replace(on_host=()))
     control = partial(plan_control, for_region, policy.is_bare)

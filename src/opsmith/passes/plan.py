@@ -9,7 +9,7 @@ from typing import NamedTuple
 from opsmith.ir import sizes
 from opsmith.ir.constants import Constant
 from opsmith.ir.convolution import Convolution
-from opsmith.ir.dtypes import INT64, DType
+from opsmith.ir.dtypes import INT64, UINT8, DType
 from opsmith.ir.graph import Graph, Location, Node, Requirement
 from opsmith.ir.indexed import Update
 from opsmith.ir.layouts import Layout
@@ -387,7 +387,10 @@ class Planner:
             part = self.layout(node).sliced(op.part)
             return self.copy(op.name, self.layout(node.args[1]), part, node, group.reason)
         nest, reads = self._anchored(node)
-        writes = (self.layout(node).picked(nest.result, nest.shape),)
+        writes: tuple[Layout, ...] = (self.layout(node).picked(nest.result, nest.shape),)
+        if op.scratch:
+            room = self.temporary((op.scratch,), UINT8)
+            writes += (room.picked((None,) * len(nest.shape), nest.shape),)
         parameters = op.parameters(*(arg.shape for arg in node.args))
         if nest.indexed:
             source, axis = self.layout((*node.args, node)[nest.indexed[0]]), nest.indexed[1]

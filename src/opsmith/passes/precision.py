@@ -57,13 +57,21 @@ def broadcast(constant: Constant, shape: sizes.Shape, user: Node) -> Node:
     return Node.of(View.broadcasting(node.shape, shape), (node,), node.dtype, user.location)
 
 
+def _is_bare(product: Node) -> bool:
+    op = product.op
+    return bool(isinstance(op, Anchor) and op.precision and op.precision.core)
+
+
 def _is_depthwise(product: Node) -> bool:
-    return is_depthwise(product.op, product.args[1].shape)
+    """Whether it takes the kernel that has weights of float32. A microcontroller has none."""
+    return is_depthwise(product.op, product.args[1].shape) and not _is_bare(product)
 
 
 def _has_kernel(product: Node, dtype: DType) -> bool:
     """Whether the narrow microkernels suit it. Few columns are quicker in float32."""
     op, (inputs, outputs) = product.op, product.args[1].shape[-2:]
+    if _is_bare(product):
+        return dtype is not BFLOAT16 and not (isinstance(op, Convolution) and op.transposed)
     if not isinstance(op, Convolution):
         return dtype is BFLOAT16 or sizes.bounds(outputs)[0] >= NR // 2
     if _is_depthwise(product):

@@ -13,12 +13,12 @@ from opsmith.ir.structural import Matmul, Reshape, Slice, View, Window, resized
 MAX_SUNK_NODES = 32
 
 
-def _sunk(view: Node, operand: Node) -> Node:
+def sunk(view: Node, operand: Node) -> Node:
     """`view` applied to something that broadcasts to its operand."""
     if not operand.shape:
         return operand
     if isinstance(operand.op, Elementwise):
-        args = tuple(_sunk(view, arg) for arg in operand.args)
+        args = tuple(sunk(view, arg) for arg in operand.args)
         return Node(operand.op, args, operand.dtype, view.shape, operand.location)
     whole = view.args[0].shape
     if operand.shape != whole:
@@ -114,10 +114,10 @@ def sink_views(graph: Graph) -> Graph:
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
         node = node.with_args(args)
         if args and count.get(args[0], 0) > 1 and should_sink(node, args[0]):
-            sunk = _sunk(node, args[0])
-            for new in ordered([sunk], lambda n: n not in count):
+            moved = sunk(node, args[0])
+            for new in ordered([moved], lambda n: n not in count):
                 measure(new)
-            return sunk
+            return moved
         measure(node)
         return node
 

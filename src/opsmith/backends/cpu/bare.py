@@ -8,12 +8,15 @@ from opsmith.errors import InvalidValueError
 from opsmith.ir.indexed import Sort
 from opsmith.passes.fuse import Policy
 from opsmith.passes.kernels import Kernel, Product, Standalone
+from opsmith.passes.lines import Chain
 from opsmith.passes.plan import Plan, Step
 
 
 def _code_of(step: Step) -> StepCode:
     kernel = step.kernel
     if isinstance(kernel, Standalone):
+        if isinstance(kernel.op, Chain):
+            return StepCode([kernel.op])
         if kernel.step_kind not in ("take", "routine") or isinstance(kernel.op, Sort):
             place = "".join(f"{line}: " for line in step.lines[:1])
             raise InvalidValueError(f"{place}{kernel.op.name} is not built for a microcontroller")

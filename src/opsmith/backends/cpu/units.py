@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from opsmith.backends import headers
 from opsmith.backends.cpp import element_type, storage_type
 from opsmith.backends.cpu import expressions
+from opsmith.backends.cpu.chain import chain_definition
 from opsmith.backends.cpu.loop import LoopWriter, designated
 from opsmith.backends.cpu.one_lane import OneLane, one_lane_definition
 from opsmith.backends.cpu.reduction import reduction_definition
@@ -14,6 +15,7 @@ from opsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
 from opsmith.ir.indexed import Routine
 from opsmith.ir.sparse import Combine
 from opsmith.passes.kernels import Kernel, Product, Reduction
+from opsmith.passes.lines import Chain
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Written:
     lines: list[str]
 
 
-Microkernels = Gemm | NarrowGemm | Quantised | DirectConv | Winograd | Dot | Sparse
+Microkernels = Gemm | NarrowGemm | Quantised | DirectConv | Winograd | Dot | Sparse | Chain
 Unit = Kernel | OneLane | Reduction | Product | Microkernels | Softmax | Template | Unpack | Written
 LIBRARY_SYMBOL = "OPSMITH_SYMBOL"
 
@@ -126,7 +128,7 @@ def kind_of(unit: Unit) -> str:
     """What a build's report counts it as."""
     own = unit.kernel if isinstance(unit, OneLane) else unit
     names = {Kernel: "elementwise loops", Reduction: "reductions", Product: "epilogues"}
-    names[Written] = "procedures"
+    names |= {Written: "procedures", Chain: "chains of layers"}
     return names.get(type(own), "microkernels")
 
 
@@ -152,6 +154,8 @@ def _definition(unit: Unit, name: str) -> tuple[set[Need], list[str]]:
     if isinstance(unit, OneLane):
         nodes = (node for part in unit.kernel.graphs for node in part.nodes())
         return expressions.headers(nodes), one_lane_definition(unit, name)
+    if isinstance(unit, Chain):
+        return {"byte_layers.h"}, chain_definition(unit, name)
     if isinstance(unit, Dot):
         types = f"{_acc_type(unit.acc)}, {storage_type(unit.left)}, {storage_type(unit.right)}"
         return {"dot.h"}, [f"static constexpr Dot {name} = make_dot<{types}>();"]

@@ -125,9 +125,9 @@ def dequantised(x: Value, w: Value, axis: int) -> tuple[Levels, Levels] | None:
 
 
 def _on_bytes(op: Matmul | Convolution, a: Value, b: Value) -> Value | None:
-    op = replace(op, precision=Precision(a.type))
+    op = replace(op, precision=Precision(a.type, core=knowledge().core))
     like = Node.of(op, (a.node, b.node), INT32)
-    if current().is_bare or not has_byte_kernel(like):
+    if not has_byte_kernel(like):
         return None
     return Value(current().emit(op, like.args, INT32))
 

@@ -27,6 +27,7 @@ from opsmith.ir.structural import Array
 from opsmith.models.model import Example, Model, ModuleLocation, NoExample
 from opsmith.operators.definition import RESERVED
 from opsmith.operators.engine.stateful import Effects, StatefulEngine
+from opsmith.passes.byte_panels import CORES
 
 SEED, ROOM = "seed", "room"
 _EXAMPLE_SIZE = 64
@@ -66,7 +67,7 @@ class OnnxModel(Model):
     ) -> None:
         super().__init__(path, strict)
         self.proto, self._given = files.load(path) if proto is None else proto, given
-        self._byte = dot_byte(machine)
+        self._byte, self._core = dot_byte(machine), machine * (machine in CORES)
         self.labels: dict[str, str] = {}  # our names for the file's dynamic sizes
         self.pinned, self.result_types = set[int](), list[Type]()
         try:
@@ -166,7 +167,7 @@ class OnnxModel(Model):
 
         trace.shapes.apart, trace.data_sizes.counter, self._causes = False, regions.count_of, {}
         given = zip(arguments, map(narrow_types.held, self._given or ()), strict=False)
-        known = Knowledge({x.node: array for x, array in given}, seed, self._byte)
+        known = Knowledge({x.node: array for x, array in given}, seed, self._byte, self._core)
         with known.active():
             inputs = [typed(x, own.type) for x, own in zip(arguments, self.inputs, strict=False)]
             results = self._reader.traced(inputs)

@@ -39,7 +39,9 @@ class Call(NamedTuple):
 class Knowledge:
     """One trace's. If the `given` inputs are a call's own, it may compile some of them in."""
 
-    def __init__(self, given: Mapping[Node, Array], seed: Callable[[], Value], byte: DType) -> None:
+    def __init__(
+        self, given: Mapping[Node, Array], seed: Callable[[], Value], byte: DType, core: str
+    ) -> None:
         self.learned: set[Constant] = set()
         self.folder = Folder(self.constant)
         self.sizes = SymbolicSizes(self.folder)
@@ -47,6 +49,7 @@ class Knowledge:
         self.given, self.pinned = given, set[int]()
         self.seed, self.draws = seed, 0
         self.byte = byte  # that the target multiplies
+        self.core = core  # the target, if it is a microcontroller
         self.trips: list[Dim] = []  # the counters of the loops round the node at hand
 
     @contextmanager

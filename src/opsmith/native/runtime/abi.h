@@ -343,6 +343,32 @@ struct Dot {
   u8 left_size, right_size;
 };
 
+// Layers that a microcontroller runs one line of an image at a time. Each entry of the schedule is
+// a stage's number, from 1, and then the addresses of its lines. A 0 ends it.
+struct Chain {
+  // The low bits of an address. The others count `unit` bytes in the first two, and else lines.
+  enum Area { kScratch, kConstants, kOutput, kInputs };
+  static constexpr int kAreaBits = 3, kMaxLines = 34;
+  struct Stage;
+  struct Call {
+    const Stage* stage;
+    const char* constants;
+    int channel_stride, pixel_stride;  // of the input that it copies
+    char* lines[kMaxLines];            // the result, the operands, and any room for packed A
+  };
+  struct Stage {
+    void (*run)(const Call&);
+    int constants;                    // their offset
+    int before, size, after;          // the bytes of padding, of the result, and of padding again
+    int width, channels, pitches[2];  // the elements from one pixel of an operand to the next
+    int zero;
+    u8 lines;
+    i8 fill, source;  // which input it copies, or -1
+  };
+  const Stage* stages;
+  int unit, schedule;  // the second is an offset in the constants
+};
+
 // A run of elements of each operand, at any strides.
 struct Line {
   i64 count;

@@ -1,5 +1,6 @@
 // Runs a program's steps on a microcontroller: in plain loops, with no buffer and no thread.
 #pragma once
+#include "chain.h"
 #include "im2col.h"
 #include "program.h"
 
@@ -95,6 +96,7 @@ struct BareSteps {
   int convolution(Step& s) {
     const Geometry geometry = s.words<Geometry>(2);
     const Dot& dot = s.unit<Dot>(1);
+    const char fill = s.parameters[2 + sizeof geometry / sizeof(i64)];  // of an image of bytes
     const int channels = geometry.channels, inputs = channels / int(geometry.groups),
               outputs = s.space.shape[1], each = outputs / int(geometry.groups),
               taps = geometry.taps(), images = s.space.rank - 1;
@@ -113,15 +115,18 @@ struct BareSteps {
           pitch *= size;
           rest /= int(axis.taps);
         }
-        if (d < images) continue;
+        const bool pads = d < images;
+        if (pads && !fill) continue;
         const int first =
             (pixel + at.index[images] * pitch) * channels + at.index[1] / each * inputs;
-        dot.add(acc, at.data[0] + first * dot.left_size, dot.left_size,
+        dot.add(acc, pads ? &fill : at.data[0] + first * dot.left_size, pads ? 0 : dot.left_size,
                 at.data[1] + (tap * inputs * outputs + at.index[1]) * dot.right_size,
                 outputs * dot.right_size, inputs);
       }
     });
   }
+
+  int chain(Step& s) { return run_chain(s.unit<Chain>(0), s.space); }
 
   // Its operands are those of take.h.
   int take(Step& s) {

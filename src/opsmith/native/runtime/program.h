@@ -102,6 +102,9 @@ template <class Steps> int run_step(Steps& steps, Step& step) {
   if (is(kQuantised)) return steps.quantised(step);
   if (is(kGrouped)) return steps.grouped(step);
   if (is(kSparse)) return steps.sparse(step);
+#if OPSMITH_BARE
+  if (is(kChain)) return steps.chain(step);
+#endif
   return kUnknownStep;
 }
 

@@ -15,6 +15,7 @@ enum StepKind {
   kQuantised = 8,
   kGrouped = 9,
   kSparse = 10,
+  kChain = 11,
 };
 
 // The steps that run no kernel, with their words. They are numbered apart from StepKind's, and
