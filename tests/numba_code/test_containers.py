@@ -202,3 +202,42 @@ def test_a_container_lets_go_of_its_arrays():
         function(rows)
     gc.collect()
     assert list(map(sys.getrefcount, rows)) == counts
+
+
+def test_an_error_keeps_the_changes_so_far():
+    @numba.njit
+    def function(items, table, x, k):
+        for i in range(k):
+            items.append(x[i])
+            table[i] = [i, table[i - 1][0]] if i else [0]
+            if x[i] < 0:
+                raise ValueError(x[i])
+        return len(items)
+
+    for x, k, error in ([1, 2, 3], 5, IndexError), ([1, -2, 3], 3, ValueError):
+        items, table = [0], typed.Dict({7: typed.List([7])})
+        with pytest.raises(error):
+            function(items, table, np.array(x), k)
+        count = 3 if error is IndexError else 2
+        assert items == [0, *x[:count]] and list(table) == [7, *range(count)]
+    assert function(items, table, np.array(x), 1) == 4 and items[-1] == 1
+
+    @numba.njit
+    def always(items):
+        items.pop()
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        always(items)
+    assert items == [0, 1, -2]
+
+
+def test_an_array_of_an_empty_list_is_float64():
+    def function(x):
+        found = [i for i in range(len(x)) if x[i]]
+        return np.array(found), np.array(found, np.int32), np.asarray([(i, i) for i in found])
+
+    compiled = ops.jit(function)
+    for x in np.ones(200), np.zeros(200):
+        for ours, theirs in zip(compiled(x), function(x), strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)

@@ -238,3 +238,26 @@ def test_install():
     subprocess.run([sys.executable, "-c", INSTALLED], check=True)
     with pytest.raises(ImportError, match="already imported"):
         ours.install()
+
+
+def overlapping(a, b, m):
+    a[1:] += a[:-1]
+    b *= a[: len(b)]
+    m -= m[0]
+    np.maximum(m[:, :-1], 1, m[:, 1:])
+
+
+def test_an_update_reads_what_it_has_written():
+    results = []
+    for function in ours.njit(overlapping), theirs.njit(overlapping):
+        a, m = np.arange(1, 40, dtype=np.int32), np.arange(12.0).reshape(3, 4)
+        function(a, a[2:9], m)
+        results.append((a, m))
+    assert_same(*results)
+
+
+def test_the_median_of_some_nans_is_refused():
+    median = ours.njit(lambda x: np.median(x))
+    assert median(np.array([3.0, 1, 2])) == 2 and math.isnan(median(np.full(2, np.nan)))
+    with pytest.raises(ValueError, match="nanmedian"):
+        median(np.array([np.nan, 1, 2]))

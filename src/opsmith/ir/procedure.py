@@ -147,6 +147,12 @@ class Label:
 
 
 @dataclass(eq=False)
+class Finally(Label):
+    """The rest of the outermost block runs however the call ends, and may end it with an error of
+    its own. Only that code can tell which variables have been set."""
+
+
+@dataclass(eq=False)
 class Jump:
     """Forward, to a label in this block or in one round it."""
 

@@ -1,23 +1,27 @@
 """The arguments of a call from Python. A list, a dict or a set is copied into the procedure's
-memory as the call starts, and back as it returns, if it may have changed."""
+memory as the call starts, and back as it ends, if it may have changed."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opsmith.errors import ArgumentError
+from opsmith.errors import ArgumentError, is_refusal
 from opsmith.frontend.capture import calls, entries, outside, structures, table
 from opsmith.frontend.capture.guards import Path, Test
 from opsmith.frontend.capture.standins import Container
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.trials import Trial
-from opsmith.frontend.staging import heap
+from opsmith.frontend.staging import control, heap
+from opsmith.frontend.staging.joins import Unreachable
+from opsmith.frontend.staging.recorder import Mark
+from opsmith.ir.dtypes import BOOL
+from opsmith.ir.procedure import Finally, Move
 from opsmith.frontend.staging.lessons import Site
 from opsmith.frontend.tracing.trace import Frozen
-from opsmith.frontend.tracing.value import Value, apply, tuple_like
+from opsmith.frontend.tracing.value import Value, apply, lift, tuple_like
 from opsmith.numba import typed, types
 from opsmith.numba.types import Type
 
@@ -199,8 +203,36 @@ def with_containers_in_memory(function: Callable[..., Any], args: Any, kwargs: A
         )
         recorder.kept += (recorder.part(x.place)[0] for x in arrays if x.place)
     recorder.written_sites.clear()
-    result = function(*args, **kwargs)
-    for thing, container in received.values():
-        if not recorder.written_sites.isdisjoint(_sites(heap.type_of(container))):
-            outside.later(_refill, (thing, container), {}, None, copies=True)
+    if not received:
+        return function(*args, **kwargs)
+    are_filled = recorder.any_number(BOOL)
+    recorder.add(Move([(are_filled.node, lift(True).node)]))
+    mark = recorder.mark()
+    try:
+        result = function(*args, **kwargs)
+    except (Unreachable, Exception) as ending:
+        if isinstance(ending, Unreachable) or not is_refusal(ending):
+            _copy_back(received.values(), are_filled, mark)
+        raise
+    _copy_back(received.values(), are_filled, mark)
     return result
+
+
+def _copy_back(received: Iterable[tuple[Any, Container]], are_filled: Value, mark: Mark) -> None:
+    """Even if the call fails. So this may use nothing that was computed since the mark."""
+    recorder = current().staged()
+    changed = [
+        (thing, container)
+        for thing, container in received
+        if not recorder.written_sites.isdisjoint(_sites(heap.type_of(container)))
+    ]
+
+    def refill() -> None:
+        for pair in changed:
+            outside.later(_refill, pair, {}, None, copies=True)
+
+    if changed:
+        recorder.forget(mark)
+        with recorder.inside(recorder.end):
+            recorder.add(Finally())
+            control.branch(are_filled, refill, lambda: None)

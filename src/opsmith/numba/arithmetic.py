@@ -18,7 +18,7 @@ from opsmith.frontend.tracing.value import Value, apply, in_dialect, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT64, UINT64, DType
 from opsmith.ir.leaves import SizeValue
-from opsmith.numba import draws, missing
+from opsmith.numba import draws, missing, overlaps
 
 _COMPARISONS = frozenset("less less_equal greater greater_equal equal not_equal".split())
 _DIVISIONS = frozenset("divide floor_divide remainder divmod".split())
@@ -98,6 +98,21 @@ def _by_scalar_rules(name: str, values: Sequence[Value]) -> Any:
     return _integer_power(*values) if name == "pow" and dtype.is_integer else apply(name, *values)
 
 
+def _for_ufunc(name: str, operands: Sequence[Any]) -> list[Value]:
+    values = [in_dialect(lift(x)) for x in operands]
+    if name in _COMPARISONS or name.startswith("logical") or name == "ldexp":
+        return values
+    dtype = _ufunc_type(name, values)
+    return [_cast(x, dtype) for x in values]
+
+
+def _refuse_some_nans(x: Value) -> None:
+    """Numba's median of these is whichever element its partition leaves in the middle."""
+    problem = "some of these numbers are NaN, so Numba's np.median would depend on their order"
+    failed = apply("any", x != x) & apply("any", x == x)
+    current().check(failed.node, ValueError, located(f"{problem}; use np.nanmedian"))
+
+
 def _is_as_in_python(name: str, operands: Sequence[Any]) -> bool:
     """For Python's own numbers."""
     first, last = operands[0], operands[-1]
@@ -151,6 +166,12 @@ class Arithmetic(Dialect):
             self._refuse_zero(name, *map(in_dialect, operands))
         return _by_scalar_rules(name, operands)
 
+    def written(self, name: str, out: Any, operands: Sequence[Any]) -> Any:
+        if name == "matmul" or not overlaps.are_met(out, operands):
+            return NotImplemented
+        own = _SYNONYMS.get(name, name)
+        return overlaps.in_turn(lambda *x: apply(name, *_for_ufunc(own, x)), out, operands)
+
     def _refuse_zero(self, name: str, first: Value, last: Value | None = None) -> None:
         if last is None or (last.node.number or 0) > 0:
             return
@@ -185,11 +206,9 @@ class Arithmetic(Dialect):
         ufunc, own = getattr(np, name, None), _SYNONYMS.get(name, name)
         are_numbers = all(isinstance(x, Value | int | float | complex | np.generic) for x in args)
         if isinstance(ufunc, np.ufunc) and not ufunc.signature and are_numbers:
-            values = [in_dialect(lift(x)) for x in args]
-            if own in _COMPARISONS or name.startswith("logical") or name == "ldexp":
-                return run(values)
-            dtype = _ufunc_type(own, values)
-            return run([_cast(x, dtype) for x in values])
+            return run(_for_ufunc(own, args))
+        if name == "median" and isinstance(args[0], Value) and args[0].type.kind == "f":
+            _refuse_some_nans(args[0])
         if name in _IN_FLOAT64:
             return run([_widened(x) for x in args])
         if name == "clip" and isinstance(args[0], Value) and args[0].ndim:

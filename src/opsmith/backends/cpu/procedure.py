@@ -22,6 +22,7 @@ from opsmith.ir.procedure import (
     Bind,
     Buffer,
     Fail,
+    Finally,
     If,
     Index,
     Jump,
@@ -43,7 +44,7 @@ from opsmith.passes.plan import Step
 
 # A nest of scalar loops is the one kind of code that the compiler vectorises for us.
 FLAGS = ("-O3", "-ftree-vectorize", "-fstrict-aliasing")
-_OTHER_CALLS = STATUSES["OtherShapes"]
+_OTHER_CALLS, _NO_MEMORY = STATUSES["OtherShapes"], STATUSES["NoMemory"]
 _KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
 
 
@@ -76,12 +77,15 @@ class ProcedureWriter:
             parts = []
             for own.position, item in enumerate(body):
                 parts.append(self._block([item]))
-            for part, released in zip(parts, own.releases(len(body)), strict=True):
+            status = "0"
+            for item, part, released in zip(body, parts, own.releases(len(body)), strict=True):
+                if isinstance(item, Finally):
+                    status, part = "ending", [f"if (ending == {_NO_MEMORY}) return ending;"]
+                    head = "const int ending = [&]() __attribute__((always_inline)) -> int"
+                    lines = [*braced(head, [*lines, "return 0;"]), "();"]
                 lines += part + released
-        function = braced(
-            "static int run(Frame* frame)", [*own.operands(), *declarations, *lines, "return 0;"]
-        )
-        return {"procedure.h", *own.headers}, function
+        lines = [*own.operands(), *declarations, *lines, f"return {status};"]
+        return {"procedure.h", *own.headers}, braced("static int run(Frame* frame)", lines)
 
     def _guard(self, guard: sizes.Dim) -> list[str]:
         return self.own.statement(

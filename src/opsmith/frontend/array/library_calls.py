@@ -10,7 +10,7 @@ from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.functions import FUNCTIONS, traced
 from opsmith.frontend.tracing.spelling import spelled
 from opsmith.frontend.tracing.trace import current
-from opsmith.frontend.tracing.value import Value, apply, lift, unsupported
+from opsmith.frontend.tracing.value import Value, apply, as_tuple, lift, unsupported
 from opsmith.ir import dtypes
 
 
@@ -45,6 +45,11 @@ def _call_rule(function: Any, args: Any, kwargs: dict[str, Any], method: str) ->
     name = "nonzero" if name == "where" and len(args) == 1 else name
     if isinstance(function, np.ufunc) and not method and len(args) > function.nin:
         args, kwargs["out"] = args[: function.nin], tuple(args[function.nin :])
+    if (dialect := current().dialect) and isinstance(function, np.ufunc) and not method:
+        outs = as_tuple(kwargs.get("out"))
+        if kwargs.keys() == {"out"} and len(outs) == 1 and not function.signature:
+            if (found := dialect.written(name, outs[0], args)) is not NotImplemented:
+                return found
     if method:
         name, args = f"ufunc_{method}", (function, *args)
     elif isinstance(function, np.ufunc) and kwargs:

@@ -93,6 +93,7 @@ def as_array(container: Container) -> Any:
     else:
         found = handed_over(Value(stacked(heap.load(container, None)).node))
     found.placed().memory.argument = "a list, as an array"
+    found.placed().memory.is_of_list = not current().dialect
     return found
 
 

@@ -117,7 +117,11 @@ def creator(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not current().procedure and current().strategy.creates_values:
             return natives.traced_array(natives.pure(own, args, kwargs))
     if is_numeric and makes_values((args, kwargs)):
-        return _as_numpys(_apart_from_tensors(call_library(own, args, kwargs), leaves))
+        found = _as_numpys(_apart_from_tensors(call_library(own, args, kwargs), leaves))
+        if own in (np.array, np.asarray) and isinstance(args[0], Value) and args[0].place:
+            is_untyped = len(args) == 1 and not kwargs and not args[0].place.steps
+            found.placed().memory.is_of_list = is_untyped and args[0].place.memory.is_of_list
+        return found
     return natives.pure(own, args, kwargs)
 
 

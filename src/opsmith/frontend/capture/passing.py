@@ -86,6 +86,11 @@ def _array(index: int, converts: bool, operands: list[Any], context: Context) ->
     return operands[index]
 
 
+def _of_list(build: Builder, *given: Any) -> Any:
+    array = build(*given)
+    return array if len(array) or type(array) is not np.ndarray else np.array([])
+
+
 def _read_only(build: Builder, *given: Any) -> Any:
     if isinstance(view := build(*given), np.ndarray):
         view.flags.writeable = False
@@ -139,6 +144,10 @@ def _lineage(x: Value) -> Lineage | None:
         return None
     own, base = x.placed().memory, lineage.bases[0].place
     return lineage if base and (base.memory is own or base.memory in own.likes()) else None
+
+
+def is_from_list(x: Value) -> bool:
+    return bool(x.place and x.place.memory.is_of_list and not x.place.steps)
 
 
 def _root_of(x: Value) -> Value:
@@ -232,6 +241,8 @@ class Passed:
         if x.weak:
             return partial(_number, index, x.cls if isinstance(x, Member) else None)
         build = partial(_array, index, not self._is_for_pure)
+        if is_from_list(x) and not self._is_for_pure:
+            return partial(_of_list, build)
         return (
             partial(_read_only, build)
             if x.place and x.place.steps and not x.place.is_writable

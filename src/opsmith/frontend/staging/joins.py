@@ -119,6 +119,7 @@ class Exit(Join):
         parts = value if type(value) is tuple else (value,)
         is_plain = len(parts) == len(passed.values) and all(map(operator.is_, parts, passed.values))
         is_plain = is_plain and all(x.place.is_writable for x in parts if x.place)
+        is_plain = is_plain and not any(map(passing.is_from_list, parts))
         form = bytes([parts is value, *(x.weak for x in parts)]) if is_plain else b""
         self.recorder.add(Return(None if value is None else passed.build, passed.operands(), form))
 

@@ -1,6 +1,6 @@
 """Records a procedure's statements as its body is traced."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -62,6 +62,8 @@ class Recorder:
         self.kept: list[Buffer] = []  # all that containers may hold
         self.block: Draft = []
         self.start: Draft = []  # the statements that come before all others
+        self.end: Draft = []  # and those that come after, from a `Finally` on
+        self.overlaps: Callable[[], Sequence[int]] = tuple  # of the operands so far
         self.started: dict[Any, Any] = {}  # what calls of Python have given, that are made once
         self.made_in: dict[Any, Draft] = {}  # for each generator that one gives, what follows that
         self.entered: dict[Any, list[Any]] = {}  # for recursion.py
@@ -255,6 +257,14 @@ class Recorder:
             return a.sources is not None or b.sources is not None or both
 
         return [x for x in self.doubted if x is not memory and may_share(x.buffer, memory.buffer)]
+
+    def may_overlap(self, a: Memory, b: Memory) -> bool:
+        if a is b or not (a.buffer and b.buffer):
+            return a is b
+        if a.buffer.operand is None or b.buffer.operand is None:
+            return a.buffer.sources is not None or b.buffer.sources is not None
+        groups = self.overlaps()
+        return groups[a.buffer.operand] == groups[b.buffer.operand]
 
     def outdate(self, memory: Memory) -> None:
         buffer = memory.buffer

@@ -25,6 +25,10 @@ class Dialect(ABC):
         """One of Python's operators, on traced values."""
 
     @abstractmethod
+    def written(self, name: str, out: Any, operands: Sequence[Any]) -> Any:
+        """A ufunc with an `out`, as `+=` is. NotImplemented leaves it to NumPy's rules."""
+
+    @abstractmethod
     def called(self, name: str, args: Sequence[Any], run: Callable[[Sequence[Any]], Any]) -> Any:
         """NumPy's function or method of this name, which `run` calls."""
 

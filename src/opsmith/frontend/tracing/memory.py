@@ -78,6 +78,7 @@ class Memory:
     # In a procedure.
     birth: Allocate | None = None
     buffer: Buffer | None = None
+    is_of_list: bool = False  # so NumPy would have made it float64, if it is empty
 
     @classmethod
     def of(cls, node: Node) -> "Memory":

@@ -122,6 +122,9 @@ def _comparison(name: str) -> Callable[..., "Value"]:
 
 def _update(name: str) -> Callable[..., "Value"]:
     def method(self: "Value", other: Any) -> Any:
+        if (dialect := current().dialect) and frames.is_bodys(sys._getframe(1)):
+            if (found := dialect.written(name, self, (self, other))) is not NotImplemented:
+                return found
         result = _operate(name, (self, other))
         return result if result is NotImplemented else FUNCTIONS["updated_by"](self, result)
 

@@ -214,6 +214,7 @@ int Caller::call(int index, const i64* at, i64* results) {
     result = Ref(plain_result(PyBytes_AsString(function), count, at));
     return result ? 0 : keep_error();
   }
+  if (PyErr_Occurred()) keep_error();  // Ctrl-C's, before the code of a `Finally`
   Ref operands(PyList_New(count));
   for (i64 k = 0; k < count && operands; k++) {
     const Handed array = Handed::read(at);

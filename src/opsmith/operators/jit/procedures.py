@@ -161,6 +161,9 @@ class _Operands:
         assert key is not None
         return key
 
+    def overlaps(self) -> tuple[int, ...]:
+        return tuple(np.frombuffer(self.key()[4 * len(self.things) :], np.uint16).tolist())
+
     def guards(self) -> list[Dim]:
         """The bounds come first, so that no later guard can wrap."""
         # `largest` does not simplify, which would assume the very bounds that are tested.
@@ -214,7 +217,7 @@ def _traced_body(call: JitCall, trace: BodyTrace, exit: Callable[[], Exit]) -> B
         as_outermost(partial(record, draft, body), place_of(call.options.function))
         for error in filter(is_refusal, made):  # which the body's own `except` has caught
             raise error
-    return flattened(draft)
+    return flattened([*draft, recorder.end])
 
 
 def _settled_trace(
@@ -234,7 +237,7 @@ def _settled_trace(
         )
         trace = BodyTrace(promotion, False, shapes, Captures(history))
         trace.recorder = Recorder(trace, shapes, not (library or on_gpu), lessons)
-        trace.on_gpu = on_gpu
+        trace.on_gpu, trace.recorder.overlaps = on_gpu, operands.overlaps
         try:
             prepare(trace, partial(_Reads, operands, fixes_numbers))
             block = _traced_body(call, trace, library.exit if library else Exit)
@@ -275,10 +278,8 @@ def trace_procedure(
     match [item for item in block if not isinstance(item, Node | Allocate)]:
         case [Fail(1, certain)]:
             raise certain  # before it has done anything, so there is nothing to compile
-    key, count = operands.key(), len(operands.things)
-    overlaps = tuple(np.frombuffer(key[4 * count :], np.uint16).tolist())
     guards = (*operands.guards(), *shapes.guards)
-    procedure = Procedure(tuple(operands.operands), block, guards, overlaps)
+    procedure = Procedure(tuple(operands.operands), block, guards, operands.overlaps())
     for path in (*operands.places, *trace.reads.objects):
         trace.captures.guards.add(Guard(path, Test.OPERAND))
     trace.captures.things.clear()  # only a backward pass would need them
@@ -290,6 +291,6 @@ def trace_procedure(
         paths,
         holds_objects,
         trace.staged().has_trials,
-        key,
+        operands.key(),
         operands.examples,
     )
