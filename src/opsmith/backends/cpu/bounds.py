@@ -8,7 +8,7 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64
 from opsmith.ir.graph import Node
 from opsmith.ir.leaves import SizeValue
-from opsmith.ir.procedure import Index, Loop, PythonCall, targets_of, walk
+from opsmith.ir.procedure import Index, Loop, PythonCall, Store, targets_of, walk
 from opsmith.passes.computes import Computation, Compute, Let
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*"}
@@ -18,6 +18,7 @@ _MOST_STATEMENTS = 120  # of a loop, which is written twice
 class SteadyIndices:
     def __init__(self, loop: Loop[Computation]) -> None:
         self._counter, items = loop.counter, list(walk(loop.body))
+        self._body, self._items = loop.body, items
         self._lets = {x.node: x for x in items if isinstance(x, Let)}
         self._changed = {to for x in items for to in targets_of(x)}
         self._degrees: dict[Node, int | None] = {}
@@ -28,6 +29,15 @@ class SteadyIndices:
         self.found = [
             x for x in indices if self._is_fixed(x.size) and self._degree(x.value) in (0, 1)
         ]
+
+    def is_bounded_by_memory(self) -> bool:
+        """Whether its trips are short, and each reaches an element of its own."""
+        if any(isinstance(x, Compute) or type(x) is PythonCall for x in self._items):
+            return False
+        moving = {self._counter, *(x.symbol for x in self.found if self._degree(x.value))}
+        places = [x.layout for x in self._body if isinstance(x, Store)]
+        places += (x.source for x in self._body if isinstance(x, Let) and x.buffer)
+        return any(not moving.isdisjoint(sizes.symbols(x.address)) for x in places)
 
     def _is_fixed(self, dim: sizes.Dim) -> bool:
         symbols = sizes.symbols(dim)

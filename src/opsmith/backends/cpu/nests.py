@@ -19,7 +19,7 @@ from opsmith.passes.kernels import Kernel, Product, Reduction, Standalone, retyp
 from opsmith.passes.plan import Step
 
 _LONGEST = 8192  # elements. Beyond that, a driver's threads and its order of sums are worth having.
-_LONGEST_SEARCH = 256  # for an `argmax`, which takes one element at a time
+_LONGEST_SEARCH = 256  # for an `argmax`, which reads its row twice
 _ROW = 32  # elements that starting a row counts as
 _COSTLIEST = 300
 _FULL, _REST = "Full{}", "rest"
@@ -247,17 +247,31 @@ class Nest:
             both = f"{name}(total{j}, other{j})"
             lines += self._scalars([fold], f"horizontal_reduce({both}, OPS_FUNCTION({name}))[0]")
         for search in self.searches:
-            lines += self._first(search)
+            lines += self._first(scope, search)
         return lines + self._stored()
 
-    def _first(self, search: Node) -> list[str]:
-        names, name = dict(self.names), f"first{len(self.names)}"
-        test = self._scalars(search.args)
-        found = f"if ({self.names[search.args[0]]}) break;"
-        self.names = {**names, search: name}
+    def _first(self, outer: Scope, search: Node) -> list[str]:
+        """It goes over the whole row, which costs less than a mispredicted way out."""
+        outer, name, kind = outer.inner("s"), f"first{len(self.names)}", outer.type(BOOL)
+        lines = [
+            outer.define(x, scalars.spread(outer, x.dtype, self.names[x])) for x in self.folds
+        ]
+
+        def step(count: str) -> list[str]:
+            scope = outer.inner("e")
+            test = self._vectors(scope, [search.args[0]], {}, count)
+            hits = f"where({scope[search.args[0]]}, positions<{kind}>(col), {name}s)"
+            return [*test, f"{name}s = minimum({name}s, {hits});"]
+
+        lines += [
+            *braced("for (col = 0; col + N <= count; col += N)", step(_FULL)),
+            *braced("if (const int rest = count - col)", step(_REST)),
+        ]
+        self.names[search] = name
         return [
-            *braced("for (col = 0; col < count - 1; col++)", [*test, found]),
-            f"const i64 {name} = col;",
+            f"auto {name}s = splat<{kind}>(count - 1);",
+            *braced("", lines),
+            f"const i64 {name} = horizontal_reduce({name}s, OPS_FUNCTION(minimum))[0];",
         ]
 
     def _across(self, outer: Scope) -> list[str]:

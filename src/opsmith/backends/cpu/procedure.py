@@ -207,7 +207,8 @@ class ProcedureWriter:
         ]
 
     def _loop(self, loop: Loop[Computation], begin: str, end: str) -> list[str]:
-        """A nest looks for Ctrl-C between strips, so that an innermost loop has no call in it."""
+        """A nest looks for Ctrl-C between strips, so that an innermost loop has no call in it. One
+        that an array's size bounds is a single strip."""
         body, depth = self._block(loop.body), self._depth
         weight = 1 + _KERNEL_TRIPS * sum(isinstance(x, Compute) for x in walk(loop.body))
 
@@ -233,9 +234,13 @@ class ProcedureWriter:
             ]
             tests = steady.tests(self.own, start, stop)
             trips = [*tests, *braced("if (is_inside)", quick), *braced("else", braced(head, body))]
+        look = poll(f"({stop} - {start})")
+        if steady.is_bounded_by_memory():
+            ends = f"const i64 {start} = {begin}, {stop} = {end};"
+            return braced("", [ends, *braced(f"if ({start} < {stop})", [*look, *trips])])
         strip = [
             f"{stop} = smaller(end{depth}, {start} + kStrip / {weight} + 1);",
-            *poll(f"({stop} - {start})"),
+            *look,
             *trips,
         ]
         first = f"i64 {start} = {begin}, {stop}, end{depth} = {end}"

@@ -62,6 +62,21 @@ template <class T> OPS_INLINE T bitwise_right_shift(T x, T count) {
 // `searchsorted` for one number, with no branch on the data. NaN is the greatest.
 template <bool RightSide, class T>
 OPS_INLINE i64 sorted_position(i64 address, i64 length, i64 stride, T x) {
+  // Each halving waits for the one before. A few vectors' comparisons do not.
+  if constexpr (sizeof(T) >= 4) {
+    constexpr int N = kVectorBytes / sizeof(T);
+    using V = Vec<T, N>;
+    if (stride == sizeof(T) && length <= 8 * N && x == x) {
+      const auto are_past = [&](V items) { return RightSide ? items <= x : items < x; };
+      Int<V> counts{};
+      i64 at = 0;
+      for (; at + N <= length; at += N)
+        counts -= are_past(load_bits<V>((char*)address + at * stride, Full{}));
+      if (const int rest = length - at)
+        counts -= live(are_past(load_bits<V>((char*)address + at * stride, rest)), rest);
+      return horizontal_reduce(counts, OPS_FUNCTION(add))[0];
+    }
+  }
   const auto is_past = [&](i64 index) {
     const T item = get<T>(address + index * stride);
     return x != x ? RightSide || item == item : RightSide ? item <= x : item < x;
