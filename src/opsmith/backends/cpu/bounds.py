@@ -1,18 +1,20 @@
-"""Finds the indices of an innermost loop that change by one step on each trip. Two tests before a
-strip of trips then stand for all of theirs."""
+"""Finds the indices of an innermost loop that change by one step on each trip, and the checks that
+do not change at all. Tests before a strip of trips then stand for all of theirs."""
 
 from collections.abc import Callable
 
+from opsmith.backends.cpu import scalars
 from opsmith.backends.cpu.variables import Variables
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64
 from opsmith.ir.graph import Node
 from opsmith.ir.leaves import SizeValue
-from opsmith.ir.procedure import Index, Loop, PythonCall, Store, targets_of, walk
+from opsmith.ir.procedure import Fail, Index, Loop, PythonCall, Store, targets_of, walk
 from opsmith.passes.computes import Computation, Compute, Let
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*"}
 _MOST_STATEMENTS = 120  # of a loop, which is written twice
+_DEEPEST = 4  # of a check's expression, which is written out before the loop
 
 
 class SteadyIndices:
@@ -29,6 +31,23 @@ class SteadyIndices:
         self.found = [
             x for x in indices if self._is_fixed(x.size) and self._degree(x.value) in (0, 1)
         ]
+        checks = (x for x in items if isinstance(x, Fail) and is_simple)
+        self.checks = [
+            x for x in checks if isinstance(x.condition, Node) and self._is_invariant(x.condition)
+        ]
+
+    def _is_invariant(self, node: Node, depth: int = _DEEPEST) -> bool:
+        if isinstance(node.op, SizeValue):
+            return self._is_fixed(node.op.dim)
+        if node not in self._lets:
+            return node not in self._changed
+        is_plain = bool(depth and node.args and not self._lets[node].source)
+        return is_plain and all(self._is_invariant(x, depth - 1) for x in node.args)
+
+    def _invariant(self, node: Node, own: Variables) -> str:
+        if node not in self._lets:
+            return own.value(node)
+        return f"({scalars.expression(node, [self._invariant(x, own) for x in node.args])})"
 
     def is_bounded_by_memory(self) -> bool:
         """Whether its trips are short, and each reaches an element of its own."""
@@ -84,6 +103,9 @@ class SteadyIndices:
                 found.append(
                     f"is_inside &= stays_inside({at}, {start}, {stop}, {own.size(index.size)});"
                 )
+            for check in self.checks:
+                assert isinstance(check.condition, Node)
+                found.append(f"is_inside &= !{self._invariant(check.condition, own)};")
             return found
 
         return ["bool is_inside = true;", *own.statement(lines)]

@@ -1,10 +1,10 @@
-"""Estimates a procedure's work, so that only a loop that is worth it goes to the threads."""
+"""Estimates a procedure's work, so that only a loop that is worth it gets threads, or vectors."""
 
 from opsmith.backends.cpu import expressions
 from opsmith.ir import sizes
-from opsmith.ir.procedure import Loop, blocks_of, targets_of, walk
+from opsmith.ir.procedure import Loop, Move, blocks_of, targets_of, walk
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.passes.computes import Compute, Let, Scheduled
+from opsmith.passes.computes import Computation, Compute, Let, Scheduled
 
 _GUESS = 16  # for a size, or a count of trips, that the data will decide
 _STEP = 40  # cycles to start a kernel
@@ -28,3 +28,14 @@ def cost_of(block: list[Scheduled]) -> Dim:
         total += cost
     own = (x for item in walk(block) for x in targets_of(item) if isinstance(x, Symbol))
     return sizes.substitute(total, dict.fromkeys(own, _GUESS))
+
+
+def is_slower_in_vectors(loop: Loop[Computation]) -> bool:
+    """The compiler keeps a sum of floats in order by taking each vector apart, which only pays if
+    its terms take a division or a root."""
+    items = list(walk(loop.body))
+    moves = (x for x in loop.body if isinstance(x, Move))
+    has_sums = any(to.dtype.kind == "f" for x in moves for to, _ in x.scalars)
+    names = {x.node.op.name for x in items if isinstance(x, Let)}
+    is_innermost = not any(isinstance(x, Loop | Compute) for x in items)
+    return has_sums and is_innermost and names.isdisjoint(("divide", "sqrt"))

@@ -8,7 +8,7 @@ from opsmith.backends import headers
 from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
 from opsmith.backends.cpu.bounds import SteadyIndices
-from opsmith.backends.cpu.costs import cost_of
+from opsmith.backends.cpu.costs import cost_of, is_slower_in_vectors
 from opsmith.backends.cpu.plans import PlanWriter, tried
 from opsmith.backends.cpu.scalars import Sizes
 from opsmith.backends.cpu.variables import Variables
@@ -46,6 +46,16 @@ from opsmith.passes.plan import Step
 FLAGS = ("-O3", "-ftree-vectorize", "-fstrict-aliasing")
 _OTHER_CALLS, _NO_MEMORY = STATUSES["OtherShapes"], STATUSES["NoMemory"]
 _KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
+_MOST_KERNELS = 1024  # that count, so that a trip always fits between two looks
+
+
+def _weight(loop: Loop[Computation]) -> int:
+    kernels = sum(isinstance(x, Compute) for x in walk(loop.body))
+    return 1 + _KERNEL_TRIPS * min(kernels, _MOST_KERNELS)
+
+
+def _is_short(loop: Loop[Computation]) -> bool:
+    return bool(loop.counter) and sizes.bounds(loop.count)[1] * _weight(loop) <= 64
 
 
 class ProcedureWriter:
@@ -58,9 +68,10 @@ class ProcedureWriter:
         self.formats: dict[int, bytes] = {}  # of those that only make a plain result
         self._labels: dict[Label, str] = {}
         self._subroutines: dict[Subroutine, str] = {}
-        self._inside: set[Index] = set()  # that a test before their loop has shown to be
+        self._inside: set[Index | Fail] = set()  # that a test before their loop has settled
         self._memories: dict[Buffer, int] = {}
         self._depth = 0  # of loops
+        self._is_watched = False  # a loop round the code at hand looks for Ctrl-C on each trip
 
     def source(self) -> str:
         needs, function = self.definition()
@@ -129,6 +140,8 @@ class ProcedureWriter:
                 outside = f"OPS_UNLIKELY(u64({at}) >= u64({length}))"
                 wrapped = [f"{at} += {length};", f"if ({outside}) return {own.status(error)};"]
                 return [f"{at} = {own.value(value)};", *braced(f"if ({outside})", wrapped)]
+            case Fail() if item in self._inside:
+                return []
             case Fail(condition, error):
                 failed = (
                     own.value(condition) if isinstance(condition, Node) else own.size(condition)
@@ -207,51 +220,55 @@ class ProcedureWriter:
         ]
 
     def _loop(self, loop: Loop[Computation], begin: str, end: str) -> list[str]:
-        """A nest looks for Ctrl-C between strips, so that an innermost loop has no call in it. One
-        that an array's size bounds is a single strip."""
-        body, depth = self._block(loop.body), self._depth
-        weight = 1 + _KERNEL_TRIPS * sum(isinstance(x, Compute) for x in walk(loop.body))
+        """A look for Ctrl-C is a call, across which no float stays in a register. So an innermost
+        loop looks only between strips of trips. If an array's size bounds it, it leaves that to
+        the loop round it."""
+        body, depth, weight = self._trip(loop), self._depth, _weight(loop)
+        look = ["budget = kStrip;", tried("frame->poll(frame)")]
 
         def poll(trips: str) -> list[str]:
-            look = ["budget = kStrip;", tried("frame->poll(frame)")]
             return braced(f"if (OPS_UNLIKELY((budget -= {trips} * {weight}) < 0))", look)
 
-        if not loop.counter:
+        items = list(walk(loop.body))
+        is_outer = any(isinstance(x, Loop) and not _is_short(x) for x in items)
+        if not loop.counter and is_outer:
             return braced("for (;;)", [*poll("1"), *body])
+        if not loop.counter:
+            return braced("for (;;)", [*braced(f"while ((budget -= {weight}) >= 0)", body), *look])
         i, start, stop = self.own.name(loop.counter), f"start{depth}", f"stop{depth}"
-        if sizes.bounds(loop.count)[1] * weight <= 64:
-            return braced(f"for ({i} = {begin}; {i} < {end}; {i}++)", body)
+        if is_outer or _is_short(loop):
+            head = f"for (i64 {stop} = ({i} = {begin}, {end}); {i} < {stop}; {i}++)"
+            return braced(head, [*poll("1") * is_outer, *body])
         # One that looks its indices up is not vectorised.
-        items, steady = list(walk(loop.body)), SteadyIndices(loop)
-        kinds, head = set(map(type, items)), f"for ({i} = {start}; {i} < {stop}; {i}++)"
+        steady, head = SteadyIndices(loop), f"for ({i} = {start}; {i} < {stop}; {i}++)"
         looks_up = any(isinstance(x, Index) and x not in steady.found for x in items)
-        is_unrolled = looks_up and len(items) < 20 and {Loop, Compute}.isdisjoint(kinds)
-        trips = [*["#pragma GCC unroll 4"] * is_unrolled, *braced(head, body)]
-        if steady.found:
-            quick = [
-                *["#pragma GCC unroll 4"] * is_unrolled,
-                *braced(head, self._unchecked(loop, steady)),
-            ]
+        is_small = len(items) < 20 and {Loop, Compute}.isdisjoint(map(type, items))
+        unrolled = ["#pragma GCC unroll 4"] * (looks_up and is_small)
+        trips = [*unrolled, *braced(head, body)]
+        if steady.found or steady.checks:
+            quick = [*unrolled, *braced(head, self._unchecked(loop, steady))]
             tests = steady.tests(self.own, start, stop)
             trips = [*tests, *braced("if (is_inside)", quick), *braced("else", braced(head, body))]
-        look = poll(f"({stop} - {start})")
+        count = f"({stop} - {start})"
         if steady.is_bounded_by_memory():
+            spent = [f"budget -= {count};"] if self._is_watched else poll(count)
             ends = f"const i64 {start} = {begin}, {stop} = {end};"
-            return braced("", [ends, *braced(f"if ({start} < {stop})", [*look, *trips])])
-        strip = [
-            f"{stop} = smaller(end{depth}, {start} + kStrip / {weight} + 1);",
-            *look,
-            *trips,
-        ]
+            return braced("", [ends, *braced(f"if ({start} < {stop})", [*spent, *trips])])
+        strip = [f"{stop} = smaller(end{depth}, {start} + kStrip / {weight} + 1);", *poll(count)]
         first = f"i64 {start} = {begin}, {stop}, end{depth} = {end}"
-        return braced(f"for ({first}; {start} < end{depth}; {start} = {stop})", strip)
+        return braced(f"for ({first}; {start} < end{depth}; {start} = {stop})", [*strip, *trips])
 
     def _unchecked(self, loop: Loop[Computation], steady: SteadyIndices) -> list[str]:
         """A second copy of its body, which needs labels of its own."""
         for label in (x for x in walk(loop.body) if isinstance(x, Label)):
             self._labels[label] = f"{self._label(label)}_again"
-        self._inside.update(steady.found)
-        return self._block(loop.body)
+        self._inside.update(steady.found, steady.checks)
+        return self._trip(loop)
+
+    def _trip(self, loop: Loop[Computation]) -> list[str]:
+        outer, self._is_watched = self._is_watched, True
+        lines, self._is_watched = self._block(loop.body), outer
+        return ['asm volatile("" : :);'] * is_slower_in_vectors(loop) + lines
 
     def _subroutine(self, subroutine: Subroutine, block: list[Scheduled]) -> list[str]:
         own, number = self.own, len(self._subroutines)

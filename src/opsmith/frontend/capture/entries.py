@@ -149,7 +149,6 @@ class Box:
 
     def __init__(self) -> None:
         self.items: list[Any] = []
-        self.made: Any = None  # the container that Python has got of them
 
 
 def _append(box: Box, item: Any) -> None:

@@ -4,13 +4,12 @@ of Python's own, and how it becomes an array, or Python's again."""
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from types import FunctionType
 from typing import Any
 
-import numpy as np
-
 from opsmith.errors import NeedsProcedure
-from opsmith.frontend.capture import algorithms, calls, entries, outside, table, trials
+from opsmith.frontend.capture import algorithms, calls, entries, table
 from opsmith.frontend.capture.natives import as_it_is
 from opsmith.frontend.capture.standins import Container, Deferred, TableView
 from opsmith.frontend.capture.state import current
@@ -101,12 +100,8 @@ def _rows(like: Any, columns: Any) -> list[Any]:
     """Python's items, of an array for each of their numbers."""
     if isinstance(columns, tuple):
         cls, *parts = like
-        count = next(len(x) for x in _leaves(columns) if isinstance(x, np.ndarray))
-        own = (
-            _rows(a, b) if a is not None else [b] * count
-            for a, b in zip(parts, columns, strict=True)
-        )
-        rows = zip(*own, strict=True)
+        pairs = zip(parts, columns, strict=True)
+        rows = zip(*[repeat(b) if a is None else _rows(a, b) for a, b in pairs], strict=False)
         return list(rows if cls is tuple else map(cls._make, rows))
     return columns.tolist() if like else list(columns)
 
@@ -122,31 +117,30 @@ def _outline(item: heap.ItemType, is_boxed: bool) -> Any:
     return is_boxed or item.kinds[0][1] if isinstance(item, heap.Numbers) else None
 
 
-def _box_of_rows(like: Any, columns: Any) -> Any:
-    (box := entries.Box()).items = _rows(like, columns)
-    return box
+def _made(items: list[Any], base: type, cls: Any, *more: Any) -> Any:
+    return items if cls is list else cls((key for key, _ in items) if base is set else items, *more)
 
 
-def _unboxed(box: Any, base: type, cls: Any, *more: Any) -> Any:
-    """The same object, however often it is handed over."""
-    if box.made is None:
-        items = (key for key, _ in box.items) if base is set else box.items
-        box.made = items if cls is list else cls(items, *more)
-    return box.made
+def _unboxed(kind: tuple[Any, ...], box: Any) -> Any:
+    return _made(box.items, *kind)
+
+
+def _of_columns(kind: tuple[Any, ...], like: Any, columns: Any) -> Any:
+    return _made(_rows(like, columns), *kind)
 
 
 @traced()
 def for_python(container: Container) -> Deferred:
     site = container.site
+    more = () if site.cls is container.base else (site.cls.described(site.item),)
+    kind = container.base, site.cls, *more
     if isinstance(site.item, heap.Fixed) or not heap.is_flat(site.item):
         with current().setting(dialect=None):
             box = calls.call(current().reads.adopt(algorithms.handed, "handed"), container)
-    else:
-        entries.compact_size(container)
-        args = _outline(site.item, site.is_boxed), heap.load(container, None)
-        box = outside.later(_box_of_rows, args, {}, trials.Trial(entries.Box(), False, False))
-    more = () if site.cls is container.base else (site.cls.described(site.item),)
-    return Deferred(_unboxed, (box, container.base, site.cls, *more), {})
+        return Deferred(partial(_unboxed, kind), (box,), {})
+    entries.compact_size(container)
+    make = partial(_of_columns, kind, _outline(site.item, site.is_boxed))
+    return Deferred(make, (heap.load(container, None),), {})
 
 
 def on_lists(otherwise: table.Handler) -> table.Handler:

@@ -136,6 +136,19 @@ class _Structure:
         return own
 
 
+@dataclass
+class _Once:
+    """Builds one object, however often that is among what is passed."""
+
+    build: Builder
+    key: int
+    is_repeated: bool = False
+
+    def __call__(self, operands: list[Any], context: Context) -> Any:
+        own = self.build(operands, context)
+        return operands[-1].setdefault(self.key, own) if self.is_repeated else own
+
+
 def _lineage(x: Value) -> Lineage | None:
     """In a procedure, the way that Python can take it again. None for what is surely a copy."""
     if not (lineage := lineage_of(x)) or lineage.how is How.CHOICE:
@@ -191,7 +204,7 @@ class Passed:
         self._is_for_pure = is_for_pure
         self._builders: dict[int, tuple[Any, Builder]] = {}
         build, every = self._builder(structure), self._builders.values()
-        repeats = any(isinstance(x, _Structure) and x.is_repeated for _, x in every)
+        repeats = any(isinstance(x, _Structure | _Once) and x.is_repeated for _, x in every)
         self.build: Builder = partial(_remembering, build) if repeats else build
 
     def operands(self) -> list[Node | Part]:
@@ -203,7 +216,7 @@ class Passed:
         if type(thing) is int and abs(thing) <= LARGEST and not current().procedure:
             thing = lift(thing)  # another trace of the graph may have a size in its place
         if id(thing) in self._builders:
-            if isinstance(own := self._builders[id(thing)][1], _Structure):
+            if isinstance(own := self._builders[id(thing)][1], _Structure | _Once):
                 own.is_repeated |= not isinstance(thing, Value | tuple)
             self.outline.append(list(self._builders).index(id(thing)))
         else:
@@ -331,7 +344,7 @@ class Passed:
                         f"Python cannot keep {thing} that changes as the function runs; return it"
                     )
                 )
-            return self._builder(FUNCTIONS["for_python"](thing))
+            return _Once(self._builder(FUNCTIONS["for_python"](thing)), id(thing))
         if not isinstance(thing, Deferred | Range):
             raise refusal(f"Python cannot be handed this {thing.stands_for.__name__}")
         call = (
