@@ -16,12 +16,12 @@ from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.trials import Trial
 from opsmith.frontend.staging import control, heap
 from opsmith.frontend.staging.joins import Unreachable
-from opsmith.frontend.staging.recorder import Mark
-from opsmith.ir.dtypes import BOOL
-from opsmith.ir.procedure import Finally, Move
 from opsmith.frontend.staging.lessons import Site
+from opsmith.frontend.staging.recorder import Mark
 from opsmith.frontend.tracing.trace import Frozen
 from opsmith.frontend.tracing.value import Value, apply, lift, tuple_like
+from opsmith.ir.dtypes import BOOL
+from opsmith.ir.procedure import Finally, Move
 from opsmith.numba import typed, types
 from opsmith.numba.types import Type
 

@@ -1,5 +1,5 @@
-"""Numba's ufuncs write each element of `out` before they read the next operands. So `a[1:] += a[:-1]`
-is a running sum, where NumPy would read all of `a[:-1]` first."""
+"""Numba's ufuncs write each element of `out` before they read the next operands. So
+`a[1:] += a[:-1]` is a running sum, where NumPy would read all of `a[:-1]` first."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,7 +29,9 @@ def in_turn(function: Callable[..., Any], out: Value, operands: Sequence[Any]) -
     def nest(*index: Any) -> None:
         if len(index) < len(shape):
             items = sequences.Items(shape[len(index)], from_dim)
-            return control.for_loop(items, False, lambda k: nest(*index, k), None, lambda: 0, (), ())
+            return control.for_loop(
+                items, False, lambda k: nest(*index, k), None, lambda: 0, (), ()
+            )
         elements = (x[index] if isinstance(x, Value) and x.ndim else x for x in arrays)
         out[index] = function(*elements)
         return None

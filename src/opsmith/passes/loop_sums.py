@@ -58,7 +58,7 @@ def _changed(block: Block, procedure: Procedure[Node]) -> Block:
         elif not isinstance(item, Loop):
             done.append(item)
         elif item.reorders_sums and item.counter and (own := _as_reductions(item, procedure)):
-            # It stays a loop, of one trip, since kernels in a loop are spared a driver if they are short.
+            # A loop of one trip, since short kernels in a loop are spared a driver.
             done.append(Loop(own, item.location, sizes.Symbol("i", 0, 1), 1))
         else:
             done.append(item.around(_changed(item.body, procedure)))

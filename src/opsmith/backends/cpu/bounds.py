@@ -8,6 +8,7 @@ from opsmith.backends.cpu.variables import Variables
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64
 from opsmith.ir.graph import Node
+from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import SizeValue
 from opsmith.ir.procedure import Fail, Index, Loop, PythonCall, Store, targets_of, walk
 from opsmith.passes.computes import Computation, Compute, Let
@@ -55,7 +56,8 @@ class SteadyIndices:
             return False
         moving = {self._counter, *(x.symbol for x in self.found if self._degree(x.value))}
         places = [x.layout for x in self._body if isinstance(x, Store)]
-        places += (x.source for x in self._body if isinstance(x, Let) and x.buffer)
+        sources = (x.source for x in self._body if isinstance(x, Let) and x.buffer)
+        places += (x for x in sources if isinstance(x, Layout))
         return any(not moving.isdisjoint(sizes.symbols(x.address)) for x in places)
 
     def _is_fixed(self, dim: sizes.Dim) -> bool:

@@ -253,9 +253,7 @@ class Nest:
     def _first(self, outer: Scope, search: Node) -> list[str]:
         """It goes over the whole row, which costs less than a mispredicted way out."""
         outer, name, kind = outer.inner("s"), f"first{len(self.names)}", outer.type(BOOL)
-        lines = [
-            outer.define(x, scalars.spread(outer, x.dtype, self.names[x])) for x in self.folds
-        ]
+        lines = [outer.define(x, scalars.spread(outer, x.dtype, self.names[x])) for x in self.folds]
 
         def step(count: str) -> list[str]:
             scope = outer.inner("e")
