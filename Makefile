@@ -68,6 +68,7 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/built.py
 	$(BIN)/python benchmarks/model.py
 	$(BIN)/python benchmarks/onnx_files.py
+	$(BIN)/python benchmarks/microcontroller.py
 	$(BIN)/pip install -q --no-deps openvino nncf  # their telemetry package stays out
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/perplexity.py
