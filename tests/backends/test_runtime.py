@@ -114,7 +114,7 @@ def test_source_stands_alone_for_every_x86_target(dtype, tmp_path):
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
 def test_clang_assembles_arms_dot_product(tmp_path):
     source, code = tmp_path / "kernel.cpp", tmp_path / "kernel.o"
-    source.write_text(units.source({"entry": units.Quantised(8, FLOAT32)}))
+    source.write_text(units.source({"entry": units.Quantised(8, FLOAT32, False, True)}))
     flags = ("--target=aarch64-linux-gnu", *compiler.CODE_FLAGS)
     subprocess.run(["clang++", *flags, "-c", source, "-o", code], check=True)
     words = np.frombuffer(code.read_bytes(), "<u4")

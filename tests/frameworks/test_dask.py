@@ -1,6 +1,5 @@
+import subprocess
 import sys
-
-from support import run
 
 SCRIPT = """\
 import dask.array as da, numpy as np, xarray as xr
@@ -39,4 +38,6 @@ def test_a_cluster_of_processes(tmp_path, monkeypatch):
     monkeypatch.delenv("OPSMITH_NUM_THREADS")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     (tmp_path / "main.py").write_text(SCRIPT)
-    assert "threads 1 1" in run(sys.executable, tmp_path / "main.py", timeout=200)
+    # Not `run`, since a worker may log a traceback of its own as the cluster closes.
+    said = subprocess.check_output([sys.executable, tmp_path / "main.py"], text=True, timeout=200)
+    assert "threads 1 1" in said

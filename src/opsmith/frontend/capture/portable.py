@@ -248,6 +248,8 @@ class Objects:
             return self._call(partial, thing.func, *thing.args)
         if cls is range:
             return self._call(range, thing.start, thing.stop, thing.step)
+        if cls.__base__ is int and cls.__module__.startswith("opsmith."):
+            return self._call(cls, int(thing))
         if isinstance(thing, np.dtype) and thing.isbuiltin:
             return self._call(np.dtype, thing.name)
         if isinstance(thing, np.number | np.bool_):
