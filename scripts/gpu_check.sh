@@ -24,6 +24,6 @@ printf '%s\0' "$work"/opsmith/native/extension/*.cpp |
 export PYTHONPATH="$work${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 status=0
 # The first file has streams, graphs, errors and training, where hardware is least like the emulator.
-"$python" -m pytest -q --tb=short -n auto --maxprocesses 8 tests/backends/test_cuda{_calls,,_bodies,_jit}.py || status=$?
+EVERY=1 "$python" -m pytest -q --tb=short -n auto --maxprocesses 8 tests/backends/test_cuda{_calls,,_bodies,_jit}.py || status=$?
 "$python" benchmarks/gpu.py "$@" || status=$?
 exit $status

@@ -10,6 +10,7 @@ trap 'rm -rf "$work"' EXIT
 packages=$("$python" -c "import sysconfig; print(sysconfig.get_path('platlib'))")
 headers=$("$python" -c "import sysconfig; print(sysconfig.get_path('include'))")
 cp -r src/opsmith "$work"
+export EVERY=1
 
 # Takes a compiler, its sanitizers, the library that serves them, and then pytest's arguments.
 check() {

@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 import zlib
+from collections import Counter
 
 import pytest
 
@@ -13,6 +15,7 @@ from opsmith.backends.cpu import targets
 from opsmith.passes import lower
 
 lower.always_verifies = True
+gc.set_threshold(20_000)  # each pass over the frameworks' objects takes a while
 # A job that a script starts in the background ignores Ctrl-C, which some tests send to themselves.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -57,14 +60,18 @@ def set_threads():
 
 def pytest_collection_modifyitems(items):
     """`make test-all` sets EVERY. Without it, a test runs on the host's target and one other."""
-    others = targets.runnable()[:-1]
+    others, seen = targets.runnable()[:-1], Counter()
 
     def is_quick(item):
         target = getattr(item, "callspec", None) and item.callspec.params.get("target")
         if target in others:
             turn = zlib.crc32(item.nodeid.replace(target.name, "").encode())
             return target is others[turn % len(others)]
-        return not item.get_closest_marker("slow")
+        if not (slow := item.get_closest_marker("slow")):
+            return True
+        seen[item.function] += 1
+        return "every" in slow.kwargs and seen[item.function] % slow.kwargs["every"] == 1
 
     if not {"EVERY", "SWEEP"} & set(os.environ):
         items[:] = filter(is_quick, items)
+    gc.freeze()

@@ -11,14 +11,21 @@ from support import run
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SLOW = "build", "frameworks", "models", "precision"
 BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```", re.M | re.S)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_hold(page, tmp_path):
+def test_links_hold():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([\w./]+)[#)]", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(x, id=x.name, marks=[pytest.mark.slow] * (x.stem in SLOW)) for x in PAGES]
+)
+def test_examples_run(page, tmp_path):
     text, script = page.read_text(), ""
-    for target in re.findall(r"\]\(([\w./]+)[#)]", text):
-        assert (page.parent / target).exists(), target
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for language, name, code in BLOCK.findall(text):
         if name:

@@ -46,6 +46,7 @@ def folds(x, gain, *, axis):
     return (x - peak) * gain + (above // 3 % 2).astype(x.dtype), x.argmin(axis), (x * x).min(axis)
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
 def test_random_reductions(dtype, target, rng):
     function = ops.compile(static=["axis"])(folds)
@@ -93,6 +94,7 @@ def test_extremes_keep_nan_and_the_sign_of_zero(length, target):
         assert_same(places, x.argmax(-1))
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
 def test_random_products(dtype, target, rng):
     plain, dense = ops.compile(lambda a, b: a @ b), ops.compile(lambda a, b, c: a @ b + c)

@@ -17,6 +17,7 @@ from opsmith.operators.engine.backward import backward_of
 from opsmith.operators.operator import engine_of
 
 
+@pytest.mark.slow(every=3)
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint16", "int32", "uint64", "int64", "float16", "float32", "float64"]
 )
@@ -45,6 +46,7 @@ def test_every_primitive(gpu, dtype):
         assert_same(got, wanted, ulps=16 if "gamma" in name else 4, note=name)
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "complex128"])
 def test_layouts(gpu, dtype):
     operator = ops.ufunc(lambda x, y: x * y + x)
@@ -86,6 +88,7 @@ def test_variants_and_numbers(gpu):
 SHAPES = [(5, 7), (3, 1000), (300, 64), (2, 40000), (9000, 17), (1, 1), (4, 0)]
 
 
+@pytest.mark.slow(every=3)
 @pytest.mark.parametrize("axis", [0, 1, None])
 def test_reductions(gpu, axis):
     def body(x, *, axis):
@@ -173,6 +176,7 @@ def test_a_long_depth_is_split(gpu, dtype):
 HOPPERS = [(size, tile) for size, tiles in hopper_source.TILES.items() for tile in tiles]
 
 
+@pytest.mark.slow(every=3)
 @pytest.mark.parametrize("index", range(len(HOPPERS)))
 def test_hoppers_matmul(gpu, monkeypatch, index):
     """Each tile, on factors that lie each way. A block has several tiles, and the ring wraps."""
@@ -223,6 +227,7 @@ def test_half_products_stay_on_tensor_cores(gpu):
         assert launch.name != "matmul" or "0.0).to(tl.float16)" in launch.source.text
 
 
+@pytest.mark.slow(every=3)
 @pytest.mark.parametrize("dtype", ["float32", "float16", *["bfloat16", "float64"] * REAL])
 @pytest.mark.parametrize(
     ("queries", "keys", "depth", "mask", "causal"),
@@ -307,6 +312,7 @@ def test_tiles_and_takes(gpu, dtype):
         assert_same(got, np.take(source, at, axis))
 
 
+@pytest.mark.slow(every=3)
 @pytest.mark.parametrize("seed", seeds(6 if not REAL else 24))
 def test_scatters_give_the_bits_of_numpy(gpu, seed):
     rng = np.random.default_rng(seed)
@@ -343,6 +349,7 @@ def test_the_gradient_of_a_lookup_touches_only_its_rows(gpu):
     assert_same(got, wanted)
 
 
+@pytest.mark.slow(every=3)
 @pytest.mark.parametrize("seed", seeds(3 if not REAL else 12))
 def test_random_rows(gpu, seed):
     """Each schedule and its edges, against NumPy. The bits are the same in any layout."""

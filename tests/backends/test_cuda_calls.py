@@ -232,6 +232,7 @@ def described(x, device_type=2):
     return ctypes.pointer(tensor)
 
 
+@pytest.mark.slow
 def test_a_built_library(gpu, tmp_path):
     (tmp_path / "m.py").write_text("""\
 import numpy as np, opsmith as ops

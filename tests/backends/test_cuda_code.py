@@ -137,6 +137,7 @@ def test_only_the_graph_fuses_products():
     assert "fma" not in nvrtc.run(text, nvrtc.flags(90), "PTX").decode()
 
 
+@pytest.mark.slow
 @emulated
 def test_cuda_12_compiles_and_has_its_own_cache_entries(tmp_path):
     older = metadata.distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia/cuda_nvrtc/lib")
@@ -182,6 +183,7 @@ def test_an_architecture_that_nvrtc_lacks_is_named():
     refused(RuntimeError, "cannot compile for sm_35", lambda: compilers.compile_cuda("", 35))
 
 
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_compiles(dtype):
     function = ops.compile(
@@ -192,6 +194,7 @@ def test_every_dtype_compiles(dtype):
         assert compilers.compile_cuda(text, 80).image.startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
 def test_with_the_toolkit(tmp_path):
     matrix = ops.Tensor([ops.DimVar("N"), 8], "float32")

@@ -269,6 +269,7 @@ def some(names, quick):
     return [x if REAL or x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]
 
 
+@pytest.mark.slow(every=3)
 @pytest.mark.parametrize("name", some(EVERY_NEST, QUICK))
 def test_nests(name):
     jitted = ops.jit(function := program(EVERY_NEST[name]))

@@ -21,6 +21,7 @@ class WithoutMasks(Drawn):
         return super().pick([x for x in items if x != 3] if isinstance(items, range) else items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(1))
 def test_random_programs_agree_with_the_interpreter(seed):
     with engine_for(WithoutMasks(seed + 4)) as engine:

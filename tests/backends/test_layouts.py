@@ -180,6 +180,7 @@ def random_body(seed):
     return body
 
 
+@pytest.mark.slow(every=2)
 # Seed 72 has a mask that GCC 12 cannot compile for SSE2 when it threads jumps.
 @pytest.mark.parametrize("seed", sorted({*seeds(12), 72}))
 def test_random_programs_match_the_interpreter(seed, target):

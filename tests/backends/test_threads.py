@@ -168,6 +168,7 @@ def allowed(lines):
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
+@pytest.mark.slow(every=3)
 @needs_two_cores
 @pytest.mark.parametrize(
     ("first", "then"),

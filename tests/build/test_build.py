@@ -68,6 +68,7 @@ def test_the_example(tmp_path):
     )  # `make test-versions` runs it on an old one
 
 
+@pytest.mark.slow
 def test_cmake_builds_the_sources_and_sanitizers_find_nothing(tmp_path):
     build(tmp_path, SOURCE, API, "--target", "native")
     checks = "-fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -271,6 +272,7 @@ def test_what_cannot_be_built_is_named_at_once(tmp_path):
     assert "would define X_OK" in build(tmp_path, source, name="x", fails=True)
 
 
+@pytest.mark.slow
 def test_the_folder_is_reproducible_and_replaced_whole(tmp_path):
     one, other = tmp_path / "a", tmp_path / "b é"
     for folder in (one, other):

@@ -204,6 +204,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_recorded_calls_bring_their_layouts_and_settings(tmp_path):
     plain = module(tmp_path, RECORDED)
     cli("trace", "-o", "s.yaml", "ops.py", cwd=tmp_path)

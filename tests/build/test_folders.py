@@ -52,6 +52,7 @@ def test_an_image_classifier(tmp_path):
     np.testing.assert_allclose(built.forward(x.numpy()), model(x).logits, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_second_shorter_text_does_not_see_the_first(tmp_path):
     config = transformers.T5Config(**SIZES, d_kv=8, d_ff=8, num_decoder_layers=1)
     model, built = built_from(

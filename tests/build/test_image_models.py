@@ -64,6 +64,7 @@ class Convolutions(nn.Module):
         return [conv(x[:, : conv.in_channels]) for conv in self.each]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_winograd_is_a_choice(tmp_path):
     torch.manual_seed(0)
@@ -83,6 +84,7 @@ def test_winograd_is_a_choice(tmp_path):
         assert (np.isfinite(plane).all() and np.count_nonzero(plane) == 9) != winograd
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_example_classifies_a_picture(tmp_path):
     torch.manual_seed(0)

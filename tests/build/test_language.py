@@ -57,6 +57,7 @@ def weights_against_parameters(model, folder):
     return (folder / "dist/chat.weights").stat().st_size / sum(x.nbytes for x in model.parameters())
 
 
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("kind", ["gpt2", "gemma3_text", "qwen3", "mixtral"])
 def test_a_prompt_and_then_single_tokens(kind, tmp_path):
     dtype = torch.bfloat16 if kind == "qwen3" else torch.float32
@@ -67,6 +68,7 @@ def test_a_prompt_and_then_single_tokens(kind, tmp_path):
     np.testing.assert_allclose(got, wanted, atol=0.1 if kind == "qwen3" else 1e-4)
 
 
+@pytest.mark.slow
 def test_states_and_the_example(tmp_path):
     model, built = made("llama", tmp_path, last_only=True)
     wanted, state = model(IDS).logits.numpy(), built.new_state()
@@ -122,6 +124,7 @@ class Decoder(torch.nn.Module):
         return self.model(decoder_input_ids=ids, encoder_outputs=(encoded,), use_cache=False)[0]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_an_encoder_and_a_decoder_share_weights(tmp_path):
     torch.manual_seed(0)

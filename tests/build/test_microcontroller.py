@@ -95,6 +95,7 @@ def flash_bytes(path):
         return ELFFile(file).get_section_by_name(".text")["sh_size"]
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     said = run(EXAMPLE / "run.sh", tmp_path, env={**os.environ, "PATH": path})

@@ -86,6 +86,7 @@ class Running(nn.Module):
         return self.layers(x)
 
 
+@pytest.mark.slow
 def test_a_wrong_library_does_not_replace_the_earlier_one(tmp_path, monkeypatch):
     torch.manual_seed(0)
     path = exported(Running(), tmp_path, torch.rand(2, 4, 8))
@@ -110,6 +111,7 @@ def test_a_wrong_library_does_not_replace_the_earlier_one(tmp_path, monkeypatch)
     assert contents(tmp_path) != earlier
 
 
+@pytest.mark.slow
 def test_rounding_and_ties_do_not_fail_a_build(tmp_path, capsys):
     def body(x):
         large = x * 1e4 + 0.3

@@ -230,6 +230,7 @@ class Recurrent(nn.Module):
         return memory, *self.gru(y.transpose(0, 1), h)
 
 
+@pytest.mark.slow
 def test_recurrent_layers_take_any_length(tmp_path):
     batch, model = Dim("batch"), Recurrent().eval()
     with register_lstm_while_loop_decomposition(), register_gru_while_loop_decomposition():

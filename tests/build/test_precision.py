@@ -65,6 +65,7 @@ def mixed(folder, precision, **options):
     return built_from(model, folder, x[:2], **options), x[:8].numpy(), model(x[:8]).numpy(), options
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize(
     ("precision", "size", "bound"), [("bfloat16", 2, 2**-8), ("int8", 1, 0.02)]
 )

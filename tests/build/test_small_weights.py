@@ -73,6 +73,7 @@ def test_each_kind(kind, bits, error, tmp_path, capsys):
     refused(ValueError, "out of bounds", lambda: forward(np.array([VOCABULARY])))
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_other_instructions_give_the_same_sums(kind, tmp_path):
     torch.manual_seed(0)

@@ -105,6 +105,7 @@ def test_threads_that_share_a_state_lose_no_update(tmp_path):
     assert run("./a.out", "dist/counter.weights", cwd=tmp_path) == "3000\n"
 
 
+@pytest.mark.slow
 def test_buffers_of_one_name(tmp_path):
     models = {"a": Counter(), "b": Counter(), "reader": Counter(writes=False), "c": Counter(5.0)}
     a, b, reader, c = (saved(m, tmp_path / f"{n}.pt2", torch.ones(1, 2)) for n, m in models.items())
@@ -136,6 +137,7 @@ class Passed(nn.Module):
         return nn.functional.scaled_dot_product_attention(x, grown[0], grown[-1]), *grown
 
 
+@pytest.mark.slow
 def test_a_cache_passed_as_arguments(tmp_path):
     x, at, length = torch.randn(1, 4), torch.tensor([2]), torch.export.Dim("length")
     past, dims = [torch.randn(3, 4) for _ in range(60)], [None] * 3 + [[{0: length}] * 60]
@@ -158,6 +160,7 @@ def test_a_cache_passed_as_arguments(tmp_path):
     refused(ValueError, "fixed must be in C order", lambda: forward(x.numpy(), ours[::-1], *rest))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_fine_tunes_and_unloading(tmp_path):
     torch.manual_seed(0)

@@ -113,6 +113,7 @@ class Layers(nn.Module):
         return self.layers(x) * self.gain
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_fine_tune_of_weights_that_were_equal(tmp_path):
     torch.manual_seed(0)

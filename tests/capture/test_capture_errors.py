@@ -54,6 +54,7 @@ def test_a_refusal_leaves_the_modes_alone():
     assert not agrees(text, ops.compile, may_refuse=True) and np.geterr() == before
 
 
+@pytest.mark.slow(every=3)
 @EACH
 def test_recursion_on_a_number_ends(decorate):
     text = "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\ndef f(x): return x + fib(N)"

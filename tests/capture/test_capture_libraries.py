@@ -165,6 +165,7 @@ def test_results_keep_their_names(decorate):
         assert (found.values.tolist(), found.indices.tolist()) == ([7, 5], [1, 0])
 
 
+@pytest.mark.slow(every=3)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_stock_modules(mode):
     encoder = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()

@@ -103,6 +103,7 @@ def _works(text, names):
             return False
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("name", _chosen())
 def test_it_is_pythons_or_refused(name):
     is_torch = name.startswith("Tensor.")

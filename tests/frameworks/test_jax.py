@@ -56,6 +56,7 @@ USES = {
 }
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("use", USES)
 def test_a_ufunc(use):
     assert_same(USES[use](GATED), USES[use](gated(jnp)))

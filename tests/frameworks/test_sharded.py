@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import interpreted, run_python
 
 import opsmith as ops
@@ -43,6 +44,7 @@ def test_a_graph_that_may_be_split_gives_the_same_in_pieces():
     assert kinds == {0, 1, Join.SUM}
 
 
+@pytest.mark.slow
 def test_dtensors(tmp_path):
     command = [sys.executable, Path(__file__).parents[1] / "sharded_calls.py", tmp_path / "store"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

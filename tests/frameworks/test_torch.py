@@ -241,6 +241,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_tracing_and_building_for_torch(tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     cli("trace", "-o", "s.yaml", "model.py", cwd=tmp_path)
@@ -336,6 +337,7 @@ def test_the_training_example():
     )
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("backend", ["opsmith", "inductor"])
 def test_registered_operators_on_related_tensors_with_keywords_and_any_size(backend):
     gate = ops.ufunc(lambda a, b, *, k=1.0: a * ops.sigmoid(b * k), name=f"with_{backend}::gate")

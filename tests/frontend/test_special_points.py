@@ -88,6 +88,7 @@ def compared(info, way, most):
 WAYS = {"torch": partial(in_a_body, T), "plain": partial(in_a_body, C)}
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("way", WAYS)
 def test_a_slice(way):
     chosen = [x for x in DIFFERENTIABLE if x.full_name in DELICATE]

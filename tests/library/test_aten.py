@@ -86,6 +86,7 @@ def dtypes_for(schema):
     return rng, ["float32", *rng.permutation(DTYPES[1:]).tolist()]
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("schema", POINTWISE, ids=lambda schema: str(schema.name))
 def test_pointwise(schema):
     (rng, dtypes), name, compared = dtypes_for(schema), schema.name.operator, 0
@@ -152,6 +153,7 @@ FOLDS = """sum prod mean amax amin max min argmax argmin any all var std var_mea
 REDUCTIONS = [s for s in FUNCTIONAL if s.name.operator in (*FOLDS.split(), *SHAPES)]
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize(
     "schema", [s for s in REDUCTIONS if s not in POINTWISE], ids=lambda schema: str(schema.name)
 )

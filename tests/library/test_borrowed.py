@@ -91,6 +91,7 @@ def calls(shape):
     yield "_fft_r2c", x, [last, 0][: len(shape)], 2, True
 
 
+@pytest.mark.slow
 def test_bare_names(tmp_path):
     names = {name for name, *_ in calls((2, 3))}
     assert not IS_SWEEP or names >= {name for own, _ in _borrowed() for name in own.split()}
@@ -104,6 +105,7 @@ def test_bare_names(tmp_path):
             agrees(built, *call)
 
 
+@pytest.mark.slow
 def test_a_recorded_backward_pass_builds(tmp_path):
     x = torch.randn(3, 4, requires_grad=True)
     with ops.record() as recording:

@@ -101,7 +101,7 @@ def test_samples():
         valid = [call for call in calls if call.wanted is not None]
         assert valid, name
         random.Random(0).shuffle(valid)
-        for call in [*valid[: 300 if IS_SWEEP else 4], *(x for x in calls if x.wanted is None)]:
+        for call in [*valid[: 300 if IS_SWEEP else 2], *(x for x in calls if x.wanted is None)]:
             check(call, in_a_body)
         for call in valid[: 4 if IS_SWEEP else FUNCTIONAL[name].is_view]:
             check(call, directly)

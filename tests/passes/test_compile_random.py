@@ -70,6 +70,7 @@ def random_program(seed, arrays):
     return body
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("seed", seeds(30))
 def test_random_graphs(seed, monkeypatch):
     rng = np.random.default_rng(seed)

@@ -190,6 +190,7 @@ def share_that_runs(folder, name, damage):
     return count / len(seeds(300))
 
 
+@pytest.mark.slow
 def test_manifests(built):
     def damage(rng, whole):
         manifest = json.loads(whole) | {"files": []}

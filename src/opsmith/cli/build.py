@@ -1,5 +1,6 @@
 """`opsmith build`."""
 
+import atexit
 import gc
 import signal
 import sys
@@ -125,6 +126,7 @@ def build(
     models = [path for path in sources or [] if is_model(path)]
     check_sources([path for path in sources or [] if path not in models])
     gc.set_threshold(100_000)  # graphs mostly live to the end, so looking for garbage is a waste
+    atexit.register(gc.freeze)  # and so is a last look, as Python exits
     platform = find_platform(target)
     if torch and (platform.gpus or not platform.is_linux):
         raise InvalidValueError(
