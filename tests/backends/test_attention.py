@@ -38,6 +38,7 @@ def test_against_pytorch(mask, target):
     assert kinds[0] == "attention" and "matmul" not in kinds
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_grouped_heads_and_gradients(dtype):
     def body(q, k, v):

@@ -46,7 +46,7 @@ def folds(x, gain, *, axis):
     return (x - peak) * gain + (above // 3 % 2).astype(x.dtype), x.argmin(axis), (x * x).min(axis)
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
 def test_random_reductions(dtype, target, rng):
     function = ops.compile(static=["axis"])(folds)
@@ -94,7 +94,7 @@ def test_extremes_keep_nan_and_the_sign_of_zero(length, target):
         assert_same(places, x.argmax(-1))
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
 def test_random_products(dtype, target, rng):
     plain, dense = ops.compile(lambda a, b: a @ b), ops.compile(lambda a, b, c: a @ b + c)
@@ -159,6 +159,7 @@ def test_no_thread_count_changes_a_product(target, rng):
             assert_same(results[-1], results[0], note=f"{m, k, n} {a.strides} {b.strides}")
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint64"])
 def test_integer_products_wrap(dtype, rng):
     function = ops.compile(lambda a, b: a @ b)

@@ -132,6 +132,7 @@ def test_other_dtypes(dtype):
     )
 
 
+@pytest.mark.slow
 def test_bits_do_not_depend_on_threads():
     code = """
         import hashlib, numpy as np, opsmith as ops

@@ -17,7 +17,7 @@ from opsmith.operators.engine.backward import backward_of
 from opsmith.operators.operator import engine_of
 
 
-@pytest.mark.slow(every=3)
+@pytest.mark.slow(every=6)
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint16", "int32", "uint64", "int64", "float16", "float32", "float64"]
 )
@@ -46,7 +46,7 @@ def test_every_primitive(gpu, dtype):
         assert_same(got, wanted, ulps=16 if "gamma" in name else 4, note=name)
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "complex128"])
 def test_layouts(gpu, dtype):
     operator = ops.ufunc(lambda x, y: x * y + x)
@@ -176,7 +176,7 @@ def test_a_long_depth_is_split(gpu, dtype):
 HOPPERS = [(size, tile) for size, tiles in hopper_source.TILES.items() for tile in tiles]
 
 
-@pytest.mark.slow(every=3)
+@pytest.mark.slow(every=6)
 @pytest.mark.parametrize("index", range(len(HOPPERS)))
 def test_hoppers_matmul(gpu, monkeypatch, index):
     """Each tile, on factors that lie each way. A block has several tiles, and the ring wraps."""
@@ -297,6 +297,7 @@ def test_work_after_a_concat_joins_its_pieces(gpu):
         np.testing.assert_allclose(got, q * table[0] + turned * table[1], atol=1e-5)
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "complex128"])
 def test_tiles_and_takes(gpu, dtype):
     both = ops.ufunc(lambda x, y, z: x + y + z)
@@ -312,7 +313,7 @@ def test_tiles_and_takes(gpu, dtype):
         assert_same(got, np.take(source, at, axis))
 
 
-@pytest.mark.slow(every=3)
+@pytest.mark.slow(every=6)
 @pytest.mark.parametrize("seed", seeds(6 if not REAL else 24))
 def test_scatters_give_the_bits_of_numpy(gpu, seed):
     rng = np.random.default_rng(seed)
@@ -349,7 +350,7 @@ def test_the_gradient_of_a_lookup_touches_only_its_rows(gpu):
     assert_same(got, wanted)
 
 
-@pytest.mark.slow(every=3)
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(3 if not REAL else 12))
 def test_random_rows(gpu, seed):
     """Each schedule and its edges, against NumPy. The bits are the same in any layout."""

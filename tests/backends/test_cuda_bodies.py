@@ -109,7 +109,7 @@ def library(folder, key, expression):
     return ops.Library.from_yaml(folder / "ops.yaml", folder / "k.h").f
 
 
-@pytest.mark.slow(every=3)
+@pytest.mark.slow(every=6)
 @pytest.mark.parametrize(
     ("row", "key", "dtype"),
     [

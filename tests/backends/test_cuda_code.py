@@ -161,6 +161,7 @@ def test_cuda_12_compiles_and_has_its_own_cache_entries(tmp_path):
     assert run_python(script, MAJOR=12) == "(12, 6) {12}\n"
 
 
+@pytest.mark.slow
 def test_triton_assembles_with_the_cuda_of_nvrtc(tmp_path):
     script = f"""
         import sys
@@ -222,6 +223,7 @@ def test_without_a_driver_the_error_says_so():
     assert re.search("no NVIDIA driver|cuInit", run_python(script))
 
 
+@pytest.mark.slow
 @emulated
 def test_the_check_for_a_gpu_runs_on_the_emulator():
     """Of the tests that it starts, one is enough here."""

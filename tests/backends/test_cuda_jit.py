@@ -269,7 +269,7 @@ def some(names, quick):
     return [x if REAL or x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]
 
 
-@pytest.mark.slow(every=3)
+@pytest.mark.slow(every=6)
 @pytest.mark.parametrize("name", some(EVERY_NEST, QUICK))
 def test_nests(name):
     jitted = ops.jit(function := program(EVERY_NEST[name]))
@@ -341,6 +341,7 @@ HOSTED = {
 }
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("name", some(HOSTED, ("time steps", "numbers", "a scalar on the device")))
 def test_the_host_runs_loops_and_branches(name):
     jitted = ops.jit(function := program(HOSTED[name]))
@@ -491,6 +492,7 @@ class ElementWriter(NestWriter):
         )
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize(
     ("writer", "spread", "seed"),
     [(NestWriter, as_arrays, seed) for seed in seeds(20)]

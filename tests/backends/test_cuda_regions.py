@@ -49,6 +49,7 @@ def halving(x, y, steps):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [repeated, wave, halving, recurrence][: len(seeds(1))])
 def test_a_loop_has_a_gradient(function, gpu):
     compiled, generator = ops.jit(function), torch.Generator().manual_seed(0)

@@ -29,6 +29,7 @@ def broadcastable(rng, shape):
     return tuple(1 if rng.random() < 0.2 else size for size in kept)
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64", "complex128"])
 def test_random_layouts(dtype):
     rng = np.random.default_rng(0)
@@ -180,7 +181,7 @@ def random_body(seed):
     return body
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 # Seed 72 has a mask that GCC 12 cannot compile for SSE2 when it threads jumps.
 @pytest.mark.parametrize("seed", sorted({*seeds(12), 72}))
 def test_random_programs_match_the_interpreter(seed, target):

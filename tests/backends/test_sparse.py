@@ -50,7 +50,7 @@ def first(result):
     return result[0] if isinstance(result, tuple) else result
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("name", OPERATORS)
 def test_values_layouts_and_gradients(name, set_threads):
     rank, arguments = OPERATORS[name]

@@ -128,6 +128,7 @@ def test_every_built_in_operator_can_do_without_a_recorded_call():
     assert unused == {name for names, _ in _borrowed() for name in names.split()}
 
 
+@pytest.mark.slow
 def test_recorded_calls_of_every_kind(tmp_path):
     x, z = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([1 + 2j, 3j], np.complex64)
 

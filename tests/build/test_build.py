@@ -52,6 +52,7 @@ def contents(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     example = HERE.parent / "examples/deploy"
@@ -79,6 +80,7 @@ def test_cmake_builds_the_sources_and_sanitizers_find_nothing(tmp_path):
     assert run(tmp_path / "a.out") == "ok\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["m", pytest.param("all", marks=pytest.mark.slow)])
 def test_cmake_takes_a_name_that_means_something_else_there(name, tmp_path):
     build(tmp_path, SOURCE, keyed(opsmith__swiglu=["v1/6;0|6;0"]), "--target", "native", name=name)
@@ -204,6 +206,7 @@ def test_whatever_was_recorded_runs_alike(tmp_path):
     refused(TypeError, "labels differ", lambda: built.project(rows, turned, axis=(1,)))
 
 
+@pytest.mark.slow
 def test_selections_decide_the_dtypes(tmp_path):
     first, second = (keyed(aten__mul_out=[f"v1/{n};0|{n};0|{n};0|{n};0"]) for n in (4, 6))
     tagged = {"operators": {"opsmith::half": {}}, "kernel_metadata": {"other_cpu": ["Int"]}}

@@ -46,6 +46,7 @@ def built(folder, selection, *options):
     return ops.load(folder / "dist")
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     said = run(HERE.parent / "examples/solver/run.sh", tmp_path, env={**os.environ, "PATH": path})

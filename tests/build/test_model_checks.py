@@ -60,6 +60,7 @@ def test_a_decomposition_that_holds_only_for_some_sizes(tmp_path):
     assert built(tmp_path / "shortcut.pt2").forward(np.ones(50, "f4")).sum() == 100
 
 
+@pytest.mark.slow
 def test_a_scale_factor_serves_every_size_or_is_named(tmp_path):
     def body(x):
         return F.interpolate(x, scale_factor=(0.8, 1.2)).flatten(2)
@@ -155,6 +156,7 @@ def test_a_failed_call_names_the_module_the_input_and_the_size(tmp_path):
         refused(kind, message, partial(forward, *map(np.asarray, given)))
 
 
+@pytest.mark.slow
 def test_each_kind_of_failure_in_a_call_has_its_place(tmp_path):
     def body(x):
         torch._assert_async(x.max() < 5, "too large")

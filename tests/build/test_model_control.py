@@ -152,6 +152,7 @@ int main(void) {
 """
 
 
+@pytest.mark.slow
 def test_sizes_that_depend_on_the_data(tmp_path):
     library, model = built(saved(sizes_from_data, tmp_path), name="t"), Model(sizes_from_data)
     for given in ((7, 3), (7, 0), (2, -1), (50, 49), (1, 0)):

@@ -60,6 +60,7 @@ def test_decoders(kind, tmp_path):
         assert_same_results(built, model, *sizes)
 
 
+@pytest.mark.slow
 def test_an_encoder(tmp_path):
     model, dist = export("bert", tmp_path), tmp_path / "dist"
     cli("build", "model.pt2", "--name", "minilm", "--target", "native", "-o", dist, cwd=tmp_path)

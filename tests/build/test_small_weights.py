@@ -53,6 +53,7 @@ def rounded_to_bytes(x):
     return (whole * peak / 127).reshape(len(x), -1)[:, :WIDTH]
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize(
     ("kind", "bits", "error"), [("float16", 16, 3e-4), ("int8", 8.5, 6e-3), ("int4", 4.5, 0.085)]
 )
@@ -73,7 +74,7 @@ def test_each_kind(kind, bits, error, tmp_path, capsys):
     refused(ValueError, "out of bounds", lambda: forward(np.array([VOCABULARY])))
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_other_instructions_give_the_same_sums(kind, tmp_path):
     torch.manual_seed(0)

@@ -89,6 +89,7 @@ def test_a_backward_pass_sees_what_its_forward_pass_saw(decorate):
     assert found == pytest.approx([2 * np.cos(2), 3 * np.exp(3)])
 
 
+@pytest.mark.slow(every=2)
 @TENSORS
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("utils", [torch.nn.utils, torch.nn.utils.parametrizations])
@@ -165,7 +166,7 @@ def test_results_keep_their_names(decorate):
         assert (found.values.tolist(), found.indices.tolist()) == ([7, 5], [1, 0])
 
 
-@pytest.mark.slow(every=3)
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_stock_modules(mode):
     encoder = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()

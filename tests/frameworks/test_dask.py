@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """\
 import dask.array as da, numpy as np, xarray as xr
 from distributed import Client, LocalCluster
@@ -34,6 +36,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_cluster_of_processes(tmp_path, monkeypatch):
     monkeypatch.delenv("OPSMITH_NUM_THREADS")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

@@ -116,6 +116,7 @@ def unsampled():
         yield from ((shift.Tensor, at - 7, at), (shift.Scalar, at - 7, 2))
 
 
+@pytest.mark.slow
 def test_every_rule():
     names = {name_of(x).removeprefix("special_").removesuffix("_backward") for x in RULES}
     names |= {"linalg.vector_norm", "batch_norm", *INDIRECT}

@@ -98,6 +98,7 @@ def observed(function, start, k):
     return sharing, [y.detach() for y in results], grads
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize(
     "function", [detached, views, shared, parted, branched, looped, looped_own]
 )

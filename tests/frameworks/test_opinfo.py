@@ -20,7 +20,7 @@ def outcomes(info, way, most):
                 yield kind == "right"
 
 
-@pytest.mark.slow(every=3)
+@pytest.mark.slow(every=6)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("share", range(16 if IS_SWEEP else 1))
 def test_samples(share, way):

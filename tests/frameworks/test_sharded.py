@@ -56,6 +56,7 @@ def test_dtensors(tmp_path):
             rank.kill()
 
 
+@pytest.mark.slow
 def test_jax_on_several_devices():
     script = """
         import jax, jax.numpy as jnp

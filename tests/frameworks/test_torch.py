@@ -163,6 +163,7 @@ class Block(torch.nn.Module):
         return torch.cat([F.silu(a) * b, F.log_softmax(a, 1)], -1).sort().values
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("training", [False, True])
 def test_the_backend(training):
     model = Block().train(training)
@@ -331,6 +332,7 @@ def test_registering_leaves_other_graphs_in_the_disk_cache():
             autograd_cache.check_cacheable(torch.fx.GraphModule({}, graph))
 
 
+@pytest.mark.slow
 def test_the_training_example():
     assert "match" in run_python(
         "import runpy; runpy.run_path('examples/train.py', run_name='__main__')"

@@ -83,7 +83,7 @@ def outcomes(seed, spelling, framework, folder, is_compiled=False):
             yield compare(module.body, operator, tensors, keywords, is_compiled, note)
 
 
-@pytest.mark.slow(every=4)
+@pytest.mark.slow(every=8)
 @pytest.mark.parametrize("seed", seeds(3))
 @pytest.mark.parametrize(
     ("spelling", "framework"), [("numpy", None), ("torch", None), ("torch", "torch")]

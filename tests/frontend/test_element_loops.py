@@ -126,6 +126,7 @@ def test_each_element_goes_its_own_way(name, target):
                 assert_same(got, expected)
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("name", BODIES)
 def test_on_a_gpu(name, gpu):
     function, arrays = defined(BODIES[name], **NAMES), operands(203)

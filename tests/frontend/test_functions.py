@@ -60,12 +60,14 @@ def check_against_numpy(names, arrays):
         assert_same(got, wanted[name], 4 * close, signs=name != "nextafter", note=name)
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_unary(dtype, target):
     x = np.concatenate([specials(dtype), random_array(np.random.default_rng(0), 67, dtype)])
     check_against_numpy(EXACT_UNARY + (CLOSE_UNARY if kind(dtype) in "fc" else ["exp"]), [x])
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_binary(dtype, target):
     pairs = [grid.ravel() for grid in np.meshgrid(specials(dtype), specials(dtype))]
@@ -174,6 +176,7 @@ def test_complex_functions_over_their_range(dtype):
         assert_same(got, function(a, b), 32)
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("source", DTYPES)
 def test_casts(source, target):
     rng = np.random.default_rng(3)

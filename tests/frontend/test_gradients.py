@@ -44,7 +44,7 @@ BODIES = {
 }
 
 
-@pytest.mark.slow(every=3)
+@pytest.mark.slow(every=6)
 @pytest.mark.parametrize("name", BODIES)
 def test_whole_functions(name):
     check(ops.compile(BODIES[name]), *leaves((3, 4), (4,)))

@@ -190,7 +190,7 @@ def with_gradients(function, tensors, *rest):
     return *results, *found
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("function", LOOPS, ids=lambda x: x.__name__)
 def test_a_loop_has_eager_codes_gradient(function, lowered):
     compiled, generator = ops.jit(function), torch.Generator().manual_seed(0)

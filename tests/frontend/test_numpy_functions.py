@@ -81,6 +81,7 @@ def arguments(rows, cols):
     return a, h, v, rng.integers(0, cols, cols), a + 1j * a[::-1]
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("kind", CALLS)
 def test_a_compiled_function_gives_numpys_results(kind):
     function = returning(CALLS[kind])

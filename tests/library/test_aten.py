@@ -153,7 +153,7 @@ FOLDS = """sum prod mean amax amin max min argmax argmin any all var std var_mea
 REDUCTIONS = [s for s in FUNCTIONAL if s.name.operator in (*FOLDS.split(), *SHAPES)]
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize(
     "schema", [s for s in REDUCTIONS if s not in POINTWISE], ids=lambda schema: str(schema.name)
 )

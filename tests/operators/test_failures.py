@@ -79,6 +79,7 @@ def notebook_interrupt(pid):
     os.kill(pid, signal.SIGINT)
 
 
+@pytest.mark.slow(every=2)
 @pytest.mark.parametrize("send", [control_c, notebook_interrupt])
 @pytest.mark.parametrize("operator", ["ufunc(lambda x: x + x)", "compile(lambda x: x @ x)"])
 def test_an_interrupted_call_can_be_made_again(operator, send, tmp_path):

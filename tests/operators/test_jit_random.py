@@ -167,7 +167,7 @@ def outcome(function, *how):
     return result, [x.tolist() for x in memory]
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("seed", seeds(14))
 def test_drawn_programs(seed):
     # NumPy means to copy a source that overlaps, but misses a row that crosses a column.

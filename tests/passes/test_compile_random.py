@@ -70,7 +70,7 @@ def random_program(seed, arrays):
     return body
 
 
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("seed", seeds(30))
 def test_random_graphs(seed, monkeypatch):
     rng = np.random.default_rng(seed)
@@ -92,6 +92,7 @@ def test_random_graphs(seed, monkeypatch):
     assert len(function.explain(*arrays).kernels) <= heavy + len(wanted)
 
 
+@pytest.mark.slow
 def test_a_long_chain_needs_no_recursion():
     def chain(x):
         for _ in range(5000):

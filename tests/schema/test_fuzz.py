@@ -129,6 +129,7 @@ def test_schema_files(tmp_path):
     assert 0.1 < outcomes(yaml.safe_load(SCHEMAS), read, tmp_path / "ops.yaml") < 0.9
 
 
+@pytest.mark.slow
 def test_selection_files_as_far_as_choosing_kernels(tmp_path):
     (tmp_path / "source.py").write_text(SOURCE)
     declared, data = declared_variants([tmp_path / "source.py"], None), yaml.safe_load(SELECTION)
