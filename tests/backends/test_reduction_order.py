@@ -104,6 +104,8 @@ def norm_backward(g, x, weight):
 
 @pytest.mark.parametrize(("dtype", "rank"), [("f4", 2), ("f8", 3)])
 def test_column_sums_share_the_kernel_of_their_rows(dtype, rank, set_threads):
+    if np.finfo(np.longdouble).eps == np.finfo(dtype).eps:
+        pytest.skip("the reference needs a wider type, as NumPy adds columns in order")
     compiled, rng = ops.compile(norm_backward), np.random.default_rng(rank)
     shapes = [shape for shape in rng.choice(SIZES, (600, rank)) if shape.prod() < 400_000]
     for shape in [*shapes[:30], (0, 2, 40)[-rank:], (3, 0, 40)[-rank:]]:

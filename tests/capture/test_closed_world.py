@@ -35,6 +35,8 @@ UNTRIED = """breakpoint copyright credits exit help input license open quit nump
 # Their elements are whatever the memory held.
 UNSET = """empty empty_like ndarray recarray new new_empty new_empty_strided resize_
     resize_as_ __class__""".split()
+# The place of a table that must be sorted. NumPy does not say what any other gives.
+TABLES = {"numpy.searchsorted": 0, "ndarray.searchsorted": 0, "numpy.interp": 1}
 
 PROGRAM = """
 W, I = array([3.0, 1.0, 2.0]), array([2, 0, 1])
@@ -81,11 +83,14 @@ def _uses(name):
     """Expressions that may or may not make sense."""
     home, _, member = name.rpartition(".")
     for arguments in map(str.strip, ARGUMENTS.split("|")):
+        each = enumerate(arguments.split(", "))
+        arguments = ", ".join(f"numpy.sort({x})" if k == TABLES.get(name) else x for k, x in each)
         first, _, rest = arguments.partition(", ")
         if home not in ("ndarray", "Tensor"):
             yield f"{name}({arguments})"
-        # PyTorch does not say what an update from its own target gives.
-        elif first in ("x", "W", "m", "M", "I") and not (member.endswith("_") and first in rest):
+        elif first.removeprefix("numpy.sort(").rstrip(")") in ("x", "W", "m", "M", "I"):
+            if member.endswith("_") and first in rest:
+                continue  # PyTorch does not say what an update from its own target gives
             is_method = callable(getattr(np.ndarray if home == "ndarray" else torch.Tensor, member))
             yield f"{first}.{member}({rest})" if is_method else f"{first}.{member}"
 
