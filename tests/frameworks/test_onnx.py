@@ -353,3 +353,10 @@ def test_a_second_mask_replaces_what_the_first_put_there():
     proto = model(inputs, f"{nodes}; p = Softmax(u); y = MatMul(p, q)", lowest=-3.4e38)
     masks = np.triu(np.ones((5, 5), bool), 1), np.arange(5) < 2
     assert "attention" in kernels(check(proto, (floats(1, 1, 5, 4), floats(1, 1, 4, 5), *masks)))
+
+
+def test_nodes_that_a_trace_refuses_are_listed_together():
+    nodes = "[sum] a = ReduceSum(x, axes); [next] y = Relu(a); [lift] z = Unsqueeze(x, axes)"
+    with pytest.raises(ops.OpsmithError, match=r"(?s)supported:\n  sum .*\n  lift ") as caught:
+        compiled(model("float[n,3] x, int64[1] axes", nodes, outputs="y, z"))
+    assert "next" not in str(caught.value)

@@ -13,7 +13,7 @@ from opsmith.errors import FileError, OpsmithError, TraceError, error_like
 from opsmith.frameworks.onnx import files, narrow_types, oracle
 from opsmith.frameworks.onnx.narrow_types import Type, storage, type_named, type_of, typed
 from opsmith.frameworks.onnx.operands import Knowledge
-from opsmith.frameworks.onnx.reader import Reader
+from opsmith.frameworks.onnx.reader import Reader, at_place
 from opsmith.frontend.annotations import DimVar, Tensor
 from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.staging import regions
@@ -181,8 +181,7 @@ class OnnxModel(Model):
         return self._results([Value(x.node) for x in results], places, room)
 
     def _explained(self, error: OpsmithError) -> str:
-        place = self._reader.place
-        return f"{place}: {str(error).removeprefix(f'{place}: ')}" if place else str(error)
+        return at_place(self._reader.place, error)
 
     def example_shapes(self) -> list[tuple[int, ...]]:
         """Sizes are 1 on a first axis, where they are usually a batch, unless a `Squeeze` with no

@@ -1,7 +1,7 @@
 """Traces an ONNX graph, node by node. An operator with no row is expanded by its definition."""
 
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib import import_module
@@ -11,7 +11,7 @@ from typing import Any, cast
 import onnx
 from onnx import defs, helper, version_converter
 
-from opsmith.errors import FileError, OpsmithError, TraceError, listing
+from opsmith.errors import FileError, NeedsProcedure, OpsmithError, TraceError, listing
 from opsmith.frameworks.onnx import files
 from opsmith.frameworks.onnx.narrow_types import Coded, type_named, type_of, typed
 from opsmith.frameworks.onnx.operands import Call, knowledge
@@ -94,6 +94,14 @@ def _definition(
     return cast(onnx.FunctionProto, onnx.FunctionProto.FromString(content))
 
 
+def at_place(place: ModuleLocation | None, error: OpsmithError) -> str:
+    return f"{place}: {str(error).removeprefix(f'{place}: ')}" if place else str(error)
+
+
+def _unsupported(lines: Iterable[str]) -> TraceError:
+    return TraceError("\n  ".join(("it uses what is not supported:", *lines)))
+
+
 @dataclass(frozen=True)
 class _Scope:
     opsets: Mapping[str, int]
@@ -160,8 +168,8 @@ class Reader:
         lacking = defaultdict(list)
         for what, where in self._survey(self._model.graph, _opsets_of(self._model), ()):
             lacking[what].append(where)
-        if lines := [f"\n  {what}, in {listing(nodes, 8)}" for what, nodes in lacking.items()]:
-            raise TraceError(f"it uses what is not supported:{''.join(lines)}")
+        if lacking:
+            raise _unsupported(f"{what}, in {listing(nodes, 8)}" for what, nodes in lacking.items())
 
     # Tracing.
 
@@ -266,8 +274,24 @@ class Reader:
         uses = Counter(
             (*files.names_of(body.output), *(x for y in nodes for x in files.names_read(y)))
         )
+        is_main, refused, untraced = self.place is None, [], set[str]()
         for node in nodes:
-            self._node(node, scope, uses)
+            try:
+                if not untraced or untraced.isdisjoint(files.names_read(node)):
+                    self._node(node, scope, uses)
+                    continue
+            except TraceError as error:
+                if not is_main or isinstance(error, NeedsProcedure):
+                    raise
+                # Go on with the nodes that do not need this one, to name all that are refused.
+                refused.append((self.place, error))
+                self.place = None
+            untraced.update(node.output)
+        if len(refused) == 1:
+            self.place, only = refused[0]
+            raise only
+        if refused:
+            raise _unsupported(at_place(*x) for x in refused)
 
     def _graph(self, graph: onnx.GraphProto, outer: _Scope, *inputs: Value) -> list[Value]:
         values: dict[str, Any] = {x.name: x for x in graph.initializer}
@@ -280,6 +304,7 @@ class Reader:
         return [typed(knowledge().folder.folded(x, True), type_of(x)) for x in results]
 
     def traced(self, inputs: Sequence[Value]) -> list[Value]:
+        self.place = None
         return self._graph(self._model.graph, _Scope(_opsets_of(self._model), {}), *inputs)
 
 
