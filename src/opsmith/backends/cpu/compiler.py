@@ -32,7 +32,12 @@ CODE_FLAGS = (
     *("-fno-tree-vectorize", "-fno-asynchronous-unwind-tables", "-fno-stack-protector"),
 )
 # The process has the C and math libraries loaded already, and linking them takes time.
-_NO_LIBRARIES = {"linux": ("-nostdlib",), "macos": ("-undefined", "dynamic_lookup"), "windows": ()}
+_NO_LIBRARIES = {
+    # Arm's atomics would call helpers that only the static libgcc has.
+    "linux": ("-nostdlib", *["-mno-outline-atomics"] * (system.MACHINE == "aarch64")),
+    "macos": ("-undefined", "dynamic_lookup"),
+    "windows": (),
+}
 _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
