@@ -152,10 +152,20 @@ class Attend {
     char* scratch;
     Grid query, key, value, mask, out;  // of the task's first head
     i64 heads;
-    Range keys;
+    Range queries, keys;
   };
 
-  void run_strip(const Task& t, i64 row, i64 rows, Range keys) const {
+  // Spreads the prefetches over a GEMM's tiles.
+  void prefetch(GemmArgs& p, const Gemm& gemm, PrefetchList& upcoming) const {
+    constexpr i64 kInterval = 16;
+    const i64 tiles = ceil_div(p.m, Gemm::kMR) * ceil_div(p.n, gemm.nr);
+    if (upcoming.bytes && p.k && tiles)
+      p.prefetch = upcoming.schedule(kInterval, tiles * ceil_div(gemm.steps(p.k), kInterval));
+  }
+
+  // A head's rows are short and far apart, so the hardware does not prefetch them. Each strip
+  // takes its share of the `next` task's.
+  void run_strip(const Task& t, const Task* next, i64 row, i64 rows, Range keys) const {
     const i64 head_dim = space_.shape[kHeadDim], value_dim = space_.shape[kValueDim],
               size = gemm_.acc_size, count = keys.count(), skipped = keys.first - t.keys.first,
               all = t.heads * rows;
@@ -182,6 +192,22 @@ class Attend {
       mask = copy;
     }
 
+    const i64 per_query = ceil_div(t.keys.count(), t.queries.count()),
+              first_key = t.keys.first + (row - t.queries.first) * per_query,
+              key_count = min(rows * per_query, t.keys.end - first_key);
+    auto add_rows = [](PrefetchList& list, Grid grid, i64 first, i64 rows, i64 cols) {
+      if (u64(grid.col_step) <= 8) list.add(grid.from(first, 0), rows, cols);
+    };
+    PrefetchList upcoming, later;
+    if (next && next->queries.first == t.queries.first) {
+      add_rows(upcoming, next->query, row, rows, head_dim);
+      add_rows(later, next->out, row, rows, value_dim);
+    }
+    if (next && next->key.data != t.key.data) {
+      add_rows(upcoming, next->key.transposed(), first_key, key_count, head_dim);
+      add_rows(later, next->value, first_key, key_count, value_dim);
+    }
+
     GemmArgs p{.a = query.data,
                .b = t.key.at(0, keys.first),
                .c = scores.data,
@@ -193,12 +219,12 @@ class Attend {
                .k = head_dim};
     if (in_place_) {
       // The next GEMM reads V a part of each row at a time, which the hardware is slow to prefetch.
-      PrefetchList upcoming;
       if (upcoming.add(t.value.from(keys.first, 0), count, value_dim).bytes)
         p.prefetch = upcoming.schedule(4, ceil_div(count, 4) * ceil_div(head_dim, 4 * gemm_.lanes));
       in_k_slices(gemm_.dots_in_place, p, gemm_.b_size);
     } else {
       p.b = t.scratch + packed_keys_ + skipped * gemm_.steps(head_dim) * size;
+      prefetch(p, gemm_, upcoming);
       multiply_packed(gemm_, p, head_dim);
     }
     alignas(8) char factors[kStrip * sizeof(f64)];
@@ -230,6 +256,7 @@ class Attend {
       in_k_slices(value_gemm_.multiply_in_place, p, p.b_stride);
     } else {
       p.b = t.scratch + packed_values_ + value_gemm_.steps(skipped) * gemm_.nr * size;
+      prefetch(p, value_gemm_, later);
       multiply_packed(value_gemm_, p, t.keys.count());
     }
     for (i64 head = 0; head < t.heads; head++) {
@@ -246,7 +273,7 @@ class Attend {
     }
   }
 
-  void run_task(i64 index, char* scratch) const {
+  Task task_at(i64 index, char* scratch) const {
     const i64 head = next_digit(index, head_blocks_) * task_heads_,
               first = next_digit(index, query_blocks_) * query_block_,
               end = min(first + query_block_, space_.shape[kQueries]);
@@ -256,13 +283,19 @@ class Attend {
         grid.data += next_digit(rest, space_.shape[d]) * step(d, op);
       return grid;
     };
-    Task t{.scratch = scratch,
-           .query = matrix(kQuery, kQueries, kHeadDim),
-           .key = matrix(kKey, kHeadDim, kKeys),
-           .value = matrix(kValue, kKeys, kValueDim),
-           .mask = matrix(kMask, kQueries, kKeys),
-           .out = matrix(space_.operands - 1, kQueries, kValueDim),
-           .heads = min(task_heads_, space_.shape[kGroupHeads] - head)};
+    return {.scratch = scratch,
+            .query = matrix(kQuery, kQueries, kHeadDim),
+            .key = matrix(kKey, kHeadDim, kKeys),
+            .value = matrix(kValue, kKeys, kValueDim),
+            .mask = matrix(kMask, kQueries, kKeys),
+            .out = matrix(space_.operands - 1, kQueries, kValueDim),
+            .heads = min(task_heads_, space_.shape[kGroupHeads] - head),
+            .queries = {first, end}};
+  }
+
+  void run_task(Task t, const Task* next) const {
+    const auto [first, end] = t.queries;
+    char* const scratch = t.scratch;
     Cached& cached = *(Cached*)scratch;
     const char* mask = kernel_.mask_size ? t.mask.data : scratch;
     const bool same_mask = cached.mask && cached.mask == mask && cached.row == first;
@@ -279,14 +312,17 @@ class Attend {
         .mask = mask, .keys = t.key.data, .values = t.value.data, .row = first, .visible = t.keys};
     for (i64 row = first; row < end && !host_.is_stopped(); row += kStrip) {
       const i64 rows = min(kStrip, end - row);
-      run_strip(t, row, rows, visible(t.mask, row, rows, t.keys));
+      run_strip(t, next, row, rows, visible(t.mask, row, rows, t.keys));
     }
   }
 
   static int work(const void* context, i64 begin, i64 end, int thread) {
     const Attend& self = *(const Attend*)context;
+    char* const scratch = self.memory_ + thread * self.layout_.bytes;
     for (i64 index = begin; index < end; index++) {
-      self.run_task(index, self.memory_ + thread * self.layout_.bytes);
+      const bool prefetches = !self.in_place_ && index + 1 < end;
+      const Task next = prefetches ? self.task_at(index + 1, scratch) : Task{};
+      self.run_task(self.task_at(index, scratch), prefetches ? &next : nullptr);
       if (self.host_.is_stopped()) return kStopped;
     }
     return 0;
