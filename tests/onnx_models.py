@@ -33,6 +33,7 @@ def model(inputs, nodes, opset=21, outputs="y", **weights):
 def expected(proto, arrays):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    options.intra_op_num_threads = 1  # each thread of a quantised LSTM has a scale of its own
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
     return session.run(None, {x.name: a for x, a in zip(proto.graph.input, arrays, strict=True)})

@@ -110,3 +110,20 @@ def test_what_is_refused(tmp_path):
         transformers.GPT2Config(**SIZES, n_positions=20)
     ).save_pretrained(tmp_path)
     refused(ops.OpsmithError, "more than its 20 positions", building(capacity=21))
+    (weights := tmp_path / "model.safetensors").write_bytes((whole := weights.read_bytes())[:-9])
+    refused(FileError, "its weights cannot be read", building())
+    weights.write_bytes(whole)
+    transformers.GPT2Config(**SIZES, n_positions=30).save_pretrained(tmp_path)
+    refused(FileError, "config.json does not fit the shape of wpe.weight", building())
+
+
+@pytest.mark.slow
+def test_a_model_of_texts_and_images(tmp_path):
+    text = {**SIZES, "intermediate_size": 8, "eos_token_id": 2}
+    vision = {**text, "image_size": 16, "patch_size": 8}
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=4)
+    processor = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
+    model, built = built_from(transformers.CLIPModel, config, tmp_path, processor)
+    ids, pixels = torch.arange(28).view(4, 7), torch.randn(1, 3, 16, 16)
+    got = built.forward(ids.numpy(), pixels.numpy(), np.ones((4, 7), np.int64))
+    np.testing.assert_allclose(got[0], model(ids, pixels).logits_per_image, atol=1e-4)

@@ -2,11 +2,12 @@
 
 import zlib
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_suite
 import pytest
-from onnx_models import check, compiled, floats, integers, kernels, model, steps
+from onnx_models import check, compiled, expected, floats, integers, kernels, model, steps
 
 import opsmith as ops
 
@@ -360,3 +361,59 @@ def test_nodes_that_a_trace_refuses_are_listed_together():
     with pytest.raises(ops.OpsmithError, match=r"(?s)supported:\n  sum .*\n  lift ") as caught:
         compiled(model("float[n,3] x, int64[1] axes", nodes, outputs="y, z"))
     assert "next" not in str(caught.value)
+
+
+def test_a_shape_from_the_data_may_have_a_0_or_a_minus_1():
+    shapes = [3, 4], [3, -1], [-1, 1], [0, 6], [0, -1]
+    proto = model("float[n,m] x, int64[2] s", "r = Reshape(x, s); y = CumSum(r, one)", one=1)
+    check(proto, *((floats(2, 6), np.int64(x)) for x in shapes))
+
+
+BYTES = dict(s=0.037, t=0.0113, p=np.uint8(120), q=np.uint8(9))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = ms.QLinearConcat<axis=1>(t, q, x, s, p, x, t, q)",
+        "c = Greater(x, p); y = ms.QLinearWhere(c, x, s, p, x, t, q, s, q)",
+        "y = ms.QLinearSoftmax<axis=1, opset=13>(x, s, p, level, zero)",
+        "y = ms.QLinearSoftmax<axis=2, opset=12>(x, s, p, level, zero)",
+        "y = ms.QLinearAveragePool<kernel_shape=[3,2], pads=[1,0,1,0]>(x, s, p, t, p)",
+        "y = ms.QLinearAveragePool<kernel_shape=[2,2], channels_last=1>(x, s, p, s, q)",
+    ],
+)
+def test_operators_between_levels(nodes):
+    proto = model("uint8[b,4,h,w] x", nodes, level=1 / 256, zero=np.uint8(0), **BYTES)
+    own = compiled(proto)
+    for x in (integers("u1", 2, 4, 5, 6), integers("u1", 1, 4, 3, 2)):
+        (got,), (wanted,) = own.run([x]), expected(proto, [x])
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        gaps = abs(got.astype(int) - wanted)  # a tie may round either way
+        assert gaps.max() <= 1 and gaps.mean() < 0.2
+
+
+@pytest.mark.parametrize("has_points", [False, True])
+@pytest.mark.parametrize(("dtype", "bits"), [("int4", 4), ("uint4", 4), ("u1", 4), ("u1", 8)])
+def test_a_table_in_blocks(dtype, bits, has_points):
+    def codes(width):
+        if dtype == "u1":
+            return integers(dtype, 11, -(-width * bits // 8))
+        return integers("u1", 11, width).astype(getattr(ml_dtypes, dtype))
+
+    given = dict(s=floats(11, 3)) | (dict(p=codes(3)) if has_points else {})
+    call = f"y = ms.GatherBlockQuantized<bits={bits}, block_size=16>(w, i, {', '.join(given)})"
+    proto = model("int64[b,n] i", call, w=codes(48), **given)
+    check(proto, np.int64([[3, 10, 0], [-1, 7, 7]]), np.int64([[5]]))
+
+
+@pytest.mark.parametrize("scales", [(2,), (2, 20)])
+def test_a_quantised_lstm(scales):
+    call = (
+        'y, h, c = ms.DynamicQuantizeLSTM<hidden_size=5, direction="bidirectional">'
+        "(x, w, r, b, , , , , s, p, s, p)"
+    )
+    levels = dict(w=integers("i1", 2, 3, 20) // 2, r=integers("i1", 2, 5, 20) // 2)
+    given = dict(b=floats(2, 40), s=abs(floats(*scales)) / 64, p=np.zeros(scales, "i1"), **levels)
+    own = check(model("float[t,b,3] x", call, outputs="y, h, c", **given), floats(4, 2, 3))
+    assert all(x.dtype == np.float32 for x in own.run([floats(1, 3, 3)]))

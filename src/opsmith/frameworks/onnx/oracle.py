@@ -57,7 +57,7 @@ def example(path: Path, model: onnx.ModelProto, inputs: Mapping[str, Array]) -> 
             oracle, results = _run(path, inputs)
     except Exception as error:
         cause = textwrap.shorten(str(error), 200)
-        raise NoExample(f"the inputs that it was given fail in it: {cause}") from None
+        raise NoExample(f"it fails on the inputs (--calibrate gives others): {cause}") from None
     is_quantised = any(map(_rounds_activations, files.every_node(model.graph)))
 
     def compare(found: Mapping[str, Array], how: Rounding, most: float | None) -> Difference:

@@ -134,7 +134,9 @@ class Reader:
         elif _is_outdated(node, opsets):
             yield f"{name} of opset {opsets['']}, which is older than {OLDEST}"
         if not (own := ROWS.get(name)):
-            if not (schema and (schema.has_function or schema.has_context_dependent_function)):
+            if node.domain == "com.microsoft.nchwc":
+                yield "one processor's layout (save the file at ORT_ENABLE_EXTENDED or lower)"
+            elif not (schema and (schema.has_function or schema.has_context_dependent_function)):
                 yield name
             return
         names = [x.name for x in node.attribute]

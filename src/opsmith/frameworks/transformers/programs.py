@@ -15,7 +15,7 @@ from opsmith.frameworks.transformers.caches import BatchedDecoder, Decoder, Enco
 from opsmith.frameworks.transformers.samples import samples
 
 _USUAL_CAPACITY = 2048
-_LIMITS = "max_target_positions", "max_position_embeddings"  # in a configuration
+_LIMITS = "max_target_positions", "max_position_embeddings", "max_seq_len"  # in a configuration
 
 
 def _brief(error: Exception) -> str:
@@ -26,13 +26,20 @@ def _loaded(source: str) -> tuple[Any, set[str]]:
     """With the parameters that its files lack. No code of the folder's own runs."""
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        names = [x for x in config.architectures or () if hasattr(transformers, x)]
-        kind: Any = getattr(transformers, names[0]) if names else transformers.AutoModel
-        model, found = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
     except Exception as error:
         raise FileError(
             f"{source}: it is no folder or hub name of a transformers model: {_brief(error)}"
         ) from None
+    names = [x for x in config.architectures or () if hasattr(transformers, x)]
+    kind: Any = getattr(transformers, names[0]) if names else transformers.AutoModel
+    try:
+        model, found = kind.from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except Exception as error:
+        raise FileError(f"{source}: its weights cannot be read: {_brief(error)}") from None
+    if unfit := sorted(x[0] for x in found["mismatched_keys"]):
+        raise FileError(f"{source}: its config.json does not fit the shape of {listing(unfit)}")
     return model.eval().requires_grad_(False), set(found["missing_keys"])
 
 

@@ -1,5 +1,6 @@
 """A model's inputs, as its own preprocessor makes them. Two unlike samples show what is dynamic."""
 
+import inspect
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +18,7 @@ def _text(source: str, model: Any, batch: int, scale: int) -> Inputs:
     names = ["input_ids", "attention_mask"]
     with suppress(OSError, ValueError, TypeError, ImportError):
         names = transformers.AutoTokenizer.from_pretrained(source).model_input_names
-    shape, count = (batch, 3 + 2 * scale), model.get_input_embeddings().weight.shape[0]
+    shape, count = (batch, 3 + 2 * scale), model.config.get_text_config().vocab_size
     ids = np.random.default_rng(0).integers(min(5, count - 1), min(count, 2000), shape)
     values = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     return {name: torch.tensor(values.get(name, ids * 0)) for name in names}
@@ -45,18 +46,36 @@ _BY_MAIN_INPUT = {
 }
 
 
+def _main_inputs(model: Any) -> list[str]:
+    """One for each of its encoders, as a model of texts and images has two."""
+    name, known = model.main_input_name, inspect.signature(model.forward).parameters
+    parts = (getattr(x, "main_input_name", name) for x in model.children())
+    return list(dict.fromkeys((name, *(x for x in parts if x in known))))
+
+
 def samples(source: str, model: Any, is_batched: bool, longest: int | None) -> tuple[Inputs, Any]:
     """An example, and its dynamic shapes. A text has at most `longest` tokens."""
-    if not (make := _BY_MAIN_INPUT.get(name := model.main_input_name)):
+    inputs, shapes = Inputs(), dict[str, Any]()
+    for name in (names := _main_inputs(model)):
+        batch = torch.export.Dim(f"{name}_batch" if len(names) > 1 else "batch")
+        own = _samples(source, model, name, batch if is_batched else None, longest)
+        inputs, shapes = inputs | own[0], shapes | own[1]
+    return inputs, shapes
+
+
+def _samples(
+    source: str, model: Any, name: str, batch: Any, longest: int | None
+) -> tuple[Inputs, dict[str, Any]]:
+    if not (make := _BY_MAIN_INPUT.get(name)):
         raise FileError(
             f"{source}: its input {name} is no text, image or sound; export it yourself"
         )
     try:
-        first, second = (make(source, model, 1 + k * is_batched, k) for k in (1, 2))
+        first, second = (make(source, model, 1 + k * (batch is not None), k) for k in (1, 2))
     except (OSError, ValueError) as error:
-        raise FileError(f"{source}: its preprocessor says what {name} is, but: {error}") from None
-    batch, length = torch.export.Dim("batch"), torch.export.Dim("length", max=longest)
-    other = length if make is _text else torch.export.Dim.AUTO
+        problem = f"a build needs its preprocessor, to learn the shape of {name}"
+        raise FileError(f"{source}: {problem}: {error}") from None
+    other = torch.export.Dim("length", max=longest) if make is _text else torch.export.Dim.AUTO
     shapes = {
         key: {d: other if d else batch for d, n in enumerate(x.shape) if n != second[key].shape[d]}
         for key, x in first.items()

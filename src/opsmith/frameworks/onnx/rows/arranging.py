@@ -1,5 +1,6 @@
 """Operators that make tensors, say their shapes, or rearrange them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ from opsmith.library.aten.common import (
     same_shape,
     wide,
 )
-from opsmith.models.symbolic import ENDLESS
+from opsmith.models.symbolic import ENDLESS, is_size, is_small
 
 
 @row("Constant", takes_codes=True)
@@ -98,10 +99,26 @@ def _triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return fn.where(offsets >= line if upper else offsets <= line, x, astype(0, x.type))
 
 
+def _sizes_from_data(x: Value, shape: Value, allowzero: int) -> list[Dim]:
+    """A shape's sizes. Where the data give a 0 or a -1, it is resolved as the model runs."""
+    shape = astype(shape, INT64)
+    if not is_small(shape.node) or sizes_or_none(shape) or knowledge().pin(shape.node) is not None:
+        return dims(shape)
+    known: list[Any] = list(knowledge().sizes.elements(shape.node).flat)
+    given = [from_dim(n) if is_size(n) else shape[d] for d, n in enumerate(known)]
+    for d, old in enumerate(() if allowzero else x.node.shape[: len(given)]):
+        given[d] = fn.where(given[d] == 0, from_dim(old), given[d])
+    if -1 not in known:
+        others = fn.maximum(math.prod(fn.where(n == -1, 1, n) for n in given), 1)
+        rest = from_dim(sizes.product(x.node.shape)) // others
+        given = [fn.where(n == -1, rest, n) for n in given]
+    return [n if is_size(n) else dim(own) for n, own in zip(known, given, strict=True)]
+
+
 @row("Reshape", moves=True)
 def _reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    """A 0 copies the operand's size. One that is only known at run time must mean the same."""
-    wanted = dims(shape)
+    """A 0 copies the operand's size. A symbolic size that turns out as 0 must mean the same."""
+    wanted = _sizes_from_data(x, shape, allowzero)
     for d, size in enumerate(wanted) if not allowzero else ():
         old = x.node.shape[d] if d < x.ndim else 1
         if size == 0:

@@ -217,7 +217,7 @@ def _max_pool(
 
 
 @row("AveragePool")
-def _average_pool(
+def average_pool(
     x: Value,
     *,
     kernel_shape: Any,

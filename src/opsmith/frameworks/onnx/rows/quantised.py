@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from opsmith.frameworks.onnx import integer_products, narrow_types
+from opsmith.frameworks.onnx import integer_products, narrow_types, patterns
 from opsmith.frameworks.onnx.integer_products import Levels, is_zero, levels_of, spread
 from opsmith.frameworks.onnx.narrow_types import Type, decoded, type_named, type_of, typed
 from opsmith.frameworks.onnx.operands import (
@@ -17,9 +17,9 @@ from opsmith.frameworks.onnx.operands import (
     knowledge,
     scalar,
 )
-from opsmith.frameworks.onnx.rows import layers
+from opsmith.frameworks.onnx.rows import layers, recurrent
 from opsmith.frameworks.onnx.table import MICROSOFT, row, with_options_of
-from opsmith.frontend.array import reductions, views
+from opsmith.frontend.array import indexing, reductions, views
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.trace import current, refusal
@@ -243,7 +243,20 @@ def _between_levels(operation: Callable[..., Any], count: int) -> Callable[..., 
     return with_options_of(operation)(body)
 
 
+@with_options_of(layers.average_pool)
+def _average_pool(x: Value, *, channels_last: int = 0, **options: Any) -> Value:
+    channels = -1 if channels_last else 1
+    pooled = layers.average_pool(views.moveaxis(x, channels, 1), **options)
+    return views.moveaxis(pooled, 1, channels)
+
+
+def _softmax(x: Value, *, opset: int, axis: int | None = None) -> Any:
+    return fn.softmax(x, patterns.softmax_axes(x, axis, opset))
+
+
 for _name, _operation, _count in (
+    ("AveragePool", _average_pool, 1),
+    ("Softmax", _softmax, 1),
     ("Add", lambda a, b: a + b, 2),
     ("Mul", lambda a, b: a * b, 2),
     ("Sigmoid", lambda x: fn.sigmoid(x), 1),
@@ -257,6 +270,62 @@ for _name, _operation, _count in (
     ),
 ):
     row(f"{MICROSOFT}QLinear{_name}")(_between_levels(_operation, _count))
+
+
+@row(MICROSOFT + "QLinearConcat")
+def _quantised_concat(scale: Value, point: Value, *triples: Value, axis: int) -> Value:
+    pieces = (dequantise(*triples[k : k + 3]) for k in range(0, len(triples), 3))
+    return views.concat([quantise(x, scale, point) for x in pieces], axis)
+
+
+@row(MICROSOFT + "QLinearWhere")
+def _quantised_where(condition: Value, *inputs: Value) -> Value:
+    return _between_levels(lambda a, b: fn.where(condition, a, b), 2)(*inputs)
+
+
+@row(MICROSOFT + "GatherBlockQuantized", takes_codes=True)
+def _gather_blocks(
+    table: Value,
+    indices: Value,
+    scales: Value,
+    points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Only the rows that are taken are dequantised."""
+    along, axis = (views.one_axis(d, table.ndim) for d in (gather_axis, quantize_axis))
+    if along == axis or not narrow_types.is_integer(type_of(table)):
+        raise refusal("its table must be of integers, in blocks along an axis that it keeps")
+    is_packed, axis = type_of(table) == np.uint8, axis + (indices.ndim - 1) * (along < axis)
+
+    def rows(x: Value) -> Value:
+        taken = indexing.take(decoded(x), indices, along)
+        return _unpacked(taken, bits) if is_packed else taken
+
+    levels, scales = astype(rows(table), FLOAT32), indexing.take(scales, indices, along)
+    point: Any = is_packed * 2 ** (bits - 1)
+    if points is not None:
+        point = spread(rows(points)[..., : scales.shape[-1]], levels, axis, block_size)
+    return astype((levels - point) * wide(spread(scales, levels, axis, block_size)), scales.type)
+
+
+@row(MICROSOFT + "DynamicQuantizeLSTM")
+@with_options_of(recurrent.lstm)
+def _dynamic_lstm(x: Value, w: Value, r: Value, *rest: Any, **options: Any) -> list[Value]:
+    """Its weights are transposed. The input is quantised as a whole, and the state at each step."""
+    *others, w_scale, w_point, r_scale, r_point = rest
+
+    def weights(own: Value, scale: Value, point: Value) -> recurrent.Weights:
+        return recurrent.Weights(
+            views.swapaxes(own, 1, 2).node.shape,
+            lambda a, k, _: _dynamic_matmul(a, own[k], scale[k], point[k]),
+        )
+
+    both = weights(w, w_scale, w_point), weights(r, r_scale, r_point)
+    return recurrent.lstm(x, *both, *others, **options)
 
 
 @row(MICROSOFT + "QGemm")

@@ -17,7 +17,7 @@ from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, from_dim
 from opsmith.ir.graph import Node
-from opsmith.ir.sizes import Dim
+from opsmith.ir.sizes import Dim, Shape
 from opsmith.library.aten.common import (
     same_shape,
     wide,
@@ -49,16 +49,27 @@ def activations_of(names: Sequence[str], *given: Sequence[float]) -> Iterator[Ac
         yield partial(lambda x, function, own: function(x, *own), function=function, own=own)
 
 
+class Weights(NamedTuple):
+    shape: Shape  # directions, gates and features
+    multiply: Callable[[Value, int, slice], Any]  # takes the features, a direction and some gates
+
+
+def _weights(w: Value | Weights) -> Weights:
+    if isinstance(w, Weights):
+        return w
+    return Weights(w.node.shape, lambda x, k, rows: x @ wide(w[k])[rows].T)
+
+
 class _Direction(NamedTuple):
     number: int
-    hidden: Value  # the weights, (gates, features)
+    hidden: Weights
     hidden_bias: Value
     activations: list[Activation]
     clipped: Activation  # for a gate, before its activation
 
     def gates(self, h: Value, rows: slice = slice(None)) -> Any:
         """The hidden state's share of them."""
-        return h @ self.hidden[rows].T + self.hidden_bias[rows]
+        return self.hidden.multiply(h, self.number, rows) + self.hidden_bias[rows]
 
 
 # Takes the input's share of the gates, and the state. Gives the new state.
@@ -106,8 +117,9 @@ def _layer(
     x, w, r, bias, lengths, *firsts = operands
     ways = choice("direction", direction, {"forward": [0], "reverse": [1], "bidirectional": [0, 1]})
     dtype, x = x.type, views.swapaxes(wide(x), 0, layout)
-    rows, size, batch = r.node.shape[1], r.node.shape[2], x.node.shape[1]
-    same_shape(r, (len(ways), rows, hidden_size or size), "R")
+    w, r = _weights(w), _weights(r)
+    (_, rows, size), batch = r.shape, x.node.shape[1]
+    same_shape(views.filled(r.shape, 0, x.type), (len(ways), rows, hidden_size or size), "R")
     bias = views.filled((len(ways), 2 * rows), 0, x.type) if bias is None else wide(bias)
     same_shape(bias, (len(ways), 2 * rows), "B")
     shape, count = (len(ways), batch, size), len(defaults)
@@ -126,8 +138,9 @@ def _layer(
     fold, found = knowledge().folder.folded, []
     for k, is_reversed in enumerate(ways):
         halves = indexing.split(bias[k], 2)
-        own = _Direction(k, wide(r[k]), halves[1], functions[k * count :][:count], clipped)
-        gates = fold(x @ wide(w[k]).T + halves[0], True)  # one tall product serves every step
+        own = _Direction(k, r, halves[1], functions[k * count :][:count], clipped)
+        # One tall product serves every step.
+        gates = fold(w.multiply(x, k, slice(None)) + halves[0], True)
         state = [fold(start[k], True) for start in starts]
         found.append(_one_way(partial(cell, own), gates, state, lengths, bool(is_reversed)))
     outputs, *lasts = zip(*found, strict=True)
@@ -177,10 +190,10 @@ def _gru(
 
 @row("LSTM")
 @with_options_of(_layer)
-def _lstm(
+def lstm(
     x: Value,
-    w: Value,
-    r: Value,
+    w: Value | Weights,
+    r: Value | Weights,
     b: Any = None,
     lengths: Any = None,
     h: Any = None,
