@@ -70,7 +70,7 @@ bench: $(VENV)/bench
 	$(BIN)/python benchmarks/onnx_files.py
 	$(BIN)/python benchmarks/microcontroller.py
 	$(BIN)/pip install -q --no-deps openvino nncf  # their telemetry package stays out
-	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/models.py --chart docs/models.svg
 	$(BIN)/python benchmarks/perplexity.py
 	$(BIN)/python benchmarks/experts.py
 	$(if $(LLAMA_CPP),$(BIN)/python benchmarks/language.py $(LLAMA_CPP))

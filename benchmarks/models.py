@@ -9,11 +9,12 @@ import argparse
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from charts import COLOURS, GREY, Bar, bar_chart
 from model_zoo import BATCHES, HUB, export
 from turns import race, serve, timed
 
@@ -94,16 +95,29 @@ def prepare(folder: Path, precision: str, flags: list[str], rebuilds: bool) -> N
         timed(sys.executable, *build, "--precision", precision, *calibration, *flags, cwd=folder)
 
 
+def pair_of_bars(name: str, precision: str, times: Sequence[float]) -> list[Bar]:
+    ours, *theirs = times
+    least, peer = min(zip(theirs, PEERS[precision], strict=True))
+    colour = COLOURS[list(PEERS).index(precision)]
+    return [
+        Bar(f"{name}, {precision}: opsmith", theirs[0] / ours, colour),
+        Bar(peer.split(":")[0], theirs[0] / least, GREY),
+    ]
+
+
 def main(work: Path, options: argparse.Namespace) -> None:
+    cores, bars = options.cores or (1, 2), []
     for precision in options.precision or PEERS:
         contenders, ratios = (f"opsmith:{precision}", *PEERS[precision]), []
         print(f"\n| {precision}, ms |", " | ".join(contenders), "| against the first | the best |")
         for name in options.models or HUB:
             prepare(work / name, precision, ["--winograd"] * options.winograd, options.rebuild)
-            for threads in options.cores or (1, 2):
+            for threads in cores:
                 turns = race(
                     __file__, work / name, threads, contenders, len(BATCHES), options.turns
                 )
+                if threads == cores[0]:
+                    bars += pair_of_bars(name, precision, turns.least[0])
                 for batch, times in zip(BATCHES, turns.least, strict=True):
                     ratios.append((times[1] / times[0], min(times[1:]) / times[0]))
                     cells = [f"{t * 1e3:.2f}" for t in times] + [f"{x:.2f}x" for x in ratios[-1]]
@@ -115,6 +129,10 @@ def main(work: Path, options: argparse.Namespace) -> None:
         ):
             mean = statistics.geometric_mean(own)
             print(f"Against {against}: geometric mean {mean:.2f}x, least {min(own):.2f}x")
+    if options.chart:
+        title = "Speed at batch 1, beside the best peer at each precision"
+        drawn = bar_chart(title, cores[0], "ONNX Runtime in float32", bars)
+        options.chart.write_text(drawn, encoding="utf-8")
 
 
 if __name__ == "__main__":
@@ -132,6 +150,7 @@ if __name__ == "__main__":
         parser.add_argument("--winograd", action="store_true")
         parser.add_argument("--work", type=Path, help="a folder that keeps the files for a rerun")
         parser.add_argument("--rebuild", action="store_true", help="our libraries in that folder")
+        parser.add_argument("--chart", type=Path, help="draw the results in this SVG file")
         given = parser.parse_args()
         with tempfile.TemporaryDirectory() as temporary:
             main((given.work or Path(temporary)).absolute(), given)
