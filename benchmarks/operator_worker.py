@@ -21,7 +21,7 @@ from floors import Floor
 TOLERANCES = {"bfloat16": 2e-2, "float16": 2e-3, "float32": 1e-5, "complex64": 1e-5}
 # Random or unspecified elements, and those that hang on ties or on the last bit of a step.
 UNCOMPARED = re.compile(r"rand|native_dropout")
-IN_OWN_PRECISION = re.compile(r"nextafter|histogram|mod|remainder|floor_div|sampl|_to_copy")
+IN_OWN_PRECISION = re.compile(r"nextafter|histogram|(?<!f)mod|remainder|floor_div|sampl|_to_copy")
 FIRST_RESULT_ONLY = re.compile(r"aten.(sort|topk|_embedding_bag)")
 
 
@@ -73,8 +73,8 @@ def with_backward(body: Any, tensors: list[torch.Tensor]) -> Callable[[], Any]:
 
     floats = [x.requires_grad_() for x in tensors if x.is_floating_point()]
     like = first(body(*tensors))
-    # Small integers, which every dtype holds.
-    steps = torch.arange(like.numel()).reshape(like.shape) % 7 - 2
+    # Small integers, which every dtype holds. With a period, a softmax's gradient may be all 0.
+    steps = torch.randint(-2, 5, like.shape, generator=torch.Generator().manual_seed(0))
     cotangent = torch.empty_like(like).copy_(steps)
 
     def both() -> Any:
