@@ -81,7 +81,7 @@ def test_cmake_builds_the_sources_and_sanitizers_find_nothing(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["m", pytest.param("all", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["m", "all"])
 def test_cmake_takes_a_name_that_means_something_else_there(name, tmp_path):
     build(tmp_path, SOURCE, keyed(opsmith__swiglu=["v1/6;0|6;0"]), "--target", "native", name=name)
     run("cmake", "-S", "dist", "-B", "b", cwd=tmp_path)

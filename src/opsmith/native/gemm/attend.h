@@ -139,8 +139,9 @@ class Attend {
   }
 
   // C = A B, where B is in micro-panels of `packed_k` elements.
-  void multiply_packed(const Gemm& gemm, GemmArgs p, i64 packed_k) const {
+  void multiply_packed(const Gemm& gemm, GemmArgs p, i64 packed_k, PrefetchList& upcoming) const {
     p.k = gemm.steps(p.k);
+    p.prefetch = upcoming.spread(16, ceil_div(p.m, Gemm::kMR) * ceil_div(p.n, gemm.nr), p.k);
     p.b_stride = gemm.nr * gemm.acc_size;
     p.b_panel_stride = gemm.steps(packed_k) * p.b_stride;
     p.b_vector_stride = gemm.lanes * gemm.acc_size;
@@ -155,16 +156,26 @@ class Attend {
     Range queries, keys;
   };
 
-  // Spreads the prefetches over a GEMM's tiles.
-  void prefetch(GemmArgs& p, const Gemm& gemm, PrefetchList& upcoming) const {
-    constexpr i64 kInterval = 16;
-    const i64 tiles = ceil_div(p.m, Gemm::kMR) * ceil_div(p.n, gemm.nr);
-    if (upcoming.bytes && p.k && tiles)
-      p.prefetch = upcoming.schedule(kInterval, tiles * ceil_div(gemm.steps(p.k), kInterval));
+  // A head's rows are short and far apart, so the hardware does not prefetch them. Each strip
+  // takes its share of the `next` task's: Q and K in its first GEMM, and the rest in its second.
+  void add_prefetches(PrefetchList& first, PrefetchList& second, const Task& t, const Task& next,
+                      i64 row, i64 rows) const {
+    auto add = [&](PrefetchList& list, Grid grid, i64 from, i64 count, Dimension cols) {
+      if (u64(grid.col_step) <= 8) list.add(grid.from(from, 0), count, space_.shape[cols]);
+    };
+    if (next.queries.first == t.queries.first) {
+      add(first, next.query, row, rows, kHeadDim);
+      add(second, next.out, row, rows, kValueDim);
+    }
+    if (next.key.data != t.key.data) {
+      const i64 per_query = ceil_div(t.keys.count(), t.queries.count()),
+                key = t.keys.first + (row - t.queries.first) * per_query,
+                count = min(rows * per_query, t.keys.end - key);
+      add(first, next.key.transposed(), key, count, kHeadDim);
+      add(second, next.value, key, count, kValueDim);
+    }
   }
 
-  // A head's rows are short and far apart, so the hardware does not prefetch them. Each strip
-  // takes its share of the `next` task's.
   void run_strip(const Task& t, const Task* next, i64 row, i64 rows, Range keys) const {
     const i64 head_dim = space_.shape[kHeadDim], value_dim = space_.shape[kValueDim],
               size = gemm_.acc_size, count = keys.count(), skipped = keys.first - t.keys.first,
@@ -192,22 +203,8 @@ class Attend {
       mask = copy;
     }
 
-    const i64 per_query = ceil_div(t.keys.count(), t.queries.count()),
-              first_key = t.keys.first + (row - t.queries.first) * per_query,
-              key_count = min(rows * per_query, t.keys.end - first_key);
-    auto add_rows = [](PrefetchList& list, Grid grid, i64 first, i64 rows, i64 cols) {
-      if (u64(grid.col_step) <= 8) list.add(grid.from(first, 0), rows, cols);
-    };
     PrefetchList upcoming, later;
-    if (next && next->queries.first == t.queries.first) {
-      add_rows(upcoming, next->query, row, rows, head_dim);
-      add_rows(later, next->out, row, rows, value_dim);
-    }
-    if (next && next->key.data != t.key.data) {
-      add_rows(upcoming, next->key.transposed(), first_key, key_count, head_dim);
-      add_rows(later, next->value, first_key, key_count, value_dim);
-    }
-
+    if (next) add_prefetches(upcoming, later, t, *next, row, rows);
     GemmArgs p{.a = query.data,
                .b = t.key.at(0, keys.first),
                .c = scores.data,
@@ -224,8 +221,7 @@ class Attend {
       in_k_slices(gemm_.dots_in_place, p, gemm_.b_size);
     } else {
       p.b = t.scratch + packed_keys_ + skipped * gemm_.steps(head_dim) * size;
-      prefetch(p, gemm_, upcoming);
-      multiply_packed(gemm_, p, head_dim);
+      multiply_packed(gemm_, p, head_dim, upcoming);
     }
     alignas(8) char factors[kStrip * sizeof(f64)];
     for (i64 head = 0; head < t.heads; head++)
@@ -256,8 +252,7 @@ class Attend {
       in_k_slices(value_gemm_.multiply_in_place, p, p.b_stride);
     } else {
       p.b = t.scratch + packed_values_ + value_gemm_.steps(skipped) * gemm_.nr * size;
-      prefetch(p, value_gemm_, later);
-      multiply_packed(value_gemm_, p, t.keys.count());
+      multiply_packed(value_gemm_, p, t.keys.count(), later);
     }
     for (i64 head = 0; head < t.heads; head++) {
       const Grid from = result.from(head * rows, 0),
@@ -319,10 +314,11 @@ class Attend {
   static int work(const void* context, i64 begin, i64 end, int thread) {
     const Attend& self = *(const Attend*)context;
     char* const scratch = self.memory_ + thread * self.layout_.bytes;
-    for (i64 index = begin; index < end; index++) {
-      const bool prefetches = !self.in_place_ && index + 1 < end;
-      const Task next = prefetches ? self.task_at(index + 1, scratch) : Task{};
-      self.run_task(self.task_at(index, scratch), prefetches ? &next : nullptr);
+    Task next = self.task_at(begin, scratch);
+    for (i64 index = begin + 1; index <= end; index++) {
+      const Task task = next;
+      if (index < end) next = self.task_at(index, scratch);
+      self.run_task(task, index < end && !self.in_place_ ? &next : nullptr);
       if (self.host_.is_stopped()) return kStopped;
     }
     return 0;

@@ -28,6 +28,14 @@ struct PrefetchList {
     return &queue;
   }
 
+  // Over a GEMM's tiles of `steps` steps each, with a burst every `interval` steps at most.
+  PrefetchQueue* spread(i64 interval, i64 tiles, i64 steps) {
+    if (bytes == 0 || tiles * steps == 0) return nullptr;
+    // A burst of more cache lines than the core can have in flight would stall the FMAs behind it.
+    while (interval > 4 && bytes * interval > 16 * 64 * tiles * steps) interval /= 2;
+    return schedule(interval, tiles * ceil_div(steps, interval));
+  }
+
   PrefetchQueue queue;
   i64 count = 0, bytes = 0;
 };
@@ -141,10 +149,7 @@ struct Strips {
     const i64 tiles =
         uses_dots_ ? ceil_div(p.m, 3) : ceil_div(p.m, Gemm::kMR) * ceil_div(p.n, gemm_.nr);
     const i64 steps = uses_dots_ ? ceil_div(p.k, gemm_.lanes) : p.k;
-    // A burst of more cache lines than the core can have in flight would stall the FMAs behind it.
-    i64 interval = uses_dots_ ? 16 : 32;
-    while (interval > 4 && upcoming.bytes * interval > 16 * 64 * tiles * steps) interval /= 2;
-    p.prefetch = upcoming.schedule(interval, tiles * ceil_div(steps, interval));
+    p.prefetch = upcoming.spread(uses_dots_ ? 16 : 32, tiles, steps);
   }
 
   const Matmul& kernel_;
