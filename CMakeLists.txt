@@ -59,7 +59,10 @@ target_compile_options(_core PRIVATE ${options} -fno-plt)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(_core PRIVATE -mno-mmx)  # see targets.py
 endif()
-# A small call passes through most of the files.
+# A small call passes through most of the files, and many short functions.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_compile_options(_core PRIVATE --param=max-inline-insns-auto=60 --param=inline-unit-growth=100)
+endif()
 if(NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION)
   set_property(TARGET _core PROPERTY INTERPROCEDURAL_OPTIMIZATION TRUE)
 endif()

@@ -293,17 +293,16 @@ class Multiply : MatmulPlan {
   int run_task(i64 index, int thread) const {
     Task t;
     t.scratch = memory_ + thread * layout_.bytes;
-    t.first_row = index % m_blocks_ * mc_;
+    t.first_row = next_digit(index, m_blocks_) * mc_;
     t.end_row = min(t.first_row + mc_, space_.shape[kM]);
-    index /= m_blocks_;
     t.split = next_digit(index, k_splits_);
-    t.col = index % n_blocks_ * nc_;
+    t.col = next_digit(index, n_blocks_) * nc_;
     t.cols = min(nc_, space_.shape[kN] - t.col);
-    index /= n_blocks_;
-    const i64 first = index % stacks_ * stack_, count = min(stack_, space_.shape[kBatch] - first);
+    const i64 first = next_digit(index, stacks_) * stack_,
+              count = min(stack_, space_.shape[kBatch] - first);
     for (int op = 0; op < space_.operands; op++)
       t.origins[op] = space_.data[op] + first * step(kBatch, op);
-    for (i64 d = kBatch + 1, rest = index / stacks_; d < space_.rank; rest /= space_.shape[d++])
+    for (i64 d = kBatch + 1, rest = index; d < space_.rank; rest /= space_.shape[d++])
       for (int op = 0; op < space_.operands; op++)
         t.origins[op] += rest % space_.shape[d] * step(d, op);
     if (computed_cols(t, t.end_row) <= 0) return 0;

@@ -54,6 +54,9 @@ struct MatmulPlan : Strips {
     if (k_splits_ > 1) kc_ = min(kc_, kAccumulateK * (uses_dots_ || b_in_place_ ? 4 : 1));
   }
 
+  // `ceil_div` of positive numbers. A chain of divisions takes longer than a small product does.
+  static i64 blocks(i64 size, i64 block) { return size <= block ? 1 : ceil_div(size, block); }
+
   void plan_blocks() {
     const i64 k = space_.shape[kK], n = space_.shape[kN], m = space_.shape[kM];
     const i64 batch = space_.count(kBatch, space_.rank), nr = gemm_.nr;
@@ -62,46 +65,49 @@ struct MatmulPlan : Strips {
     // Each block of NC reads A anew. If that is costly, KC shrinks so that NC can grow.
     const bool short_kc =
         (packs_a_ || k > 4 * kAccumulateK) && !b_in_place_ && !uses_dots_ && n > 64;
-    kc_ = max<i64>(1, k <= (short_kc ? 2 * kAccumulateK : kMaxKC) * 4 / gemm_.acc_size ? k
+    kc_ = max<i64>(1, k * gemm_.acc_size <= (short_kc ? 2 * kAccumulateK : kMaxKC) * 4 ? k
                       : short_kc ? kAccumulateK
                                  : 4 * kAccumulateK);
     if (!prepacked && batch == 1 && m <= kMC && n <= 256) split_k();
     // KC x NC fills half of L2. Prepacked weights leave room there to prefetch the next block.
-    const i64 fit = l2_cache_bytes() / 2 / (kc_ * gemm_.acc_size) / (prepacked && m <= 32 ? 2 : 1);
+    const auto fit = [&] {
+      return l2_cache_bytes() / 2 / (kc_ * gemm_.acc_size) / (prepacked && m <= 32 ? 2 : 1);
+    };
     stores_directly_ = kernel_.only_stores && is_adjacent(kEpilogue) && k <= kAccumulateK;
     is_symmetric_ =
         is_own_transpose() && !b_in_place_ && !uses_dots_ && k >= 64 && n > max(nr, kSmallM);
     stores_directly_ &= !is_symmetric_;
     const i64 max_nc = stores_directly_ ? 4096 : 512;  // or a strip would leave L1
-    n_blocks_ =
-        k_splits_ > 1 ? 1 : ceil_div(n, streams_b ? 2048 : max(nr, min(fit, max_nc) / nr * nr));
+    n_blocks_ = k_splits_ > 1 || n <= nr
+                    ? 1
+                    : blocks(n, streams_b ? 2048 : max(nr, min(fit(), max_nc) / nr * nr));
     if (batch < threads_ && m < 4 * n && k_splits_ == 1)
       n_blocks_ = ceil_div(n_blocks_, threads_) * threads_;
-    nc_ = ceil_div(ceil_div(n, n_blocks_), nr) * nr;
-    n_blocks_ = ceil_div(n, nc_);
+    nc_ = blocks(n_blocks_ > 1 ? ceil_div(n, n_blocks_) : n, nr) * nr;
+    n_blocks_ = blocks(n, nc_);
     strip_ = m <= kSmallM                          ? m
              : packs_a_                            ? 24
              : nc_ <= nr                           ? 96
              : nc_ <= 128 && k <= 2 * kAccumulateK ? 24
                                                    : 12;
     if (is_symmetric_) strip_ = min(strip_, nc_ / Gemm::kMR * Gemm::kMR);
-    m_blocks_ = max(ceil_div(m, short_kc ? 2 * kMC : kMC),
-                    ceil_div(threads_, batch * n_blocks_ * k_splits_));
+    const i64 each = batch * n_blocks_ * k_splits_;
+    m_blocks_ = max(blocks(m, short_kc ? 2 * kMC : kMC), blocks(threads_, each));
     // With few tasks for each thread, their number should be near a multiple of the threads.
-    if (const i64 each = batch * n_blocks_ * k_splits_; each * m_blocks_ < 4 * threads_)
+    if (threads_ > 1 && each * m_blocks_ < 4 * threads_)
       m_blocks_ = max(m_blocks_, ceil_div(each * m_blocks_, threads_) * threads_ / each);
     mc_ = m <= kSmallM ? m : ceil_div(m, m_blocks_ * 12) * 12;
     strip_ = min(strip_, mc_);
-    m_blocks_ = ceil_div(m, mc_);
+    m_blocks_ = blocks(m, mc_);
 
     // Small matrices of a batch share one run of the epilogue, as if they were stacked.
     bool can_stack = n_blocks_ == 1 && kc_ >= k && m <= strip_;
     for (int op = kEpilogue; op < space_.operands; op++)
-      can_stack &= m == 1 || step(kBatch, op) == m * step(kM, op);
-    stack_ = can_stack ? max<i64>(1, min(kL1Bytes / (m * nc_ * gemm_.acc_size),
-                                         space_.shape[kBatch] / threads_))
-                       : 1;
-    stacks_ = ceil_div(space_.shape[kBatch], stack_);
+      can_stack &= batch == 1 || m == 1 || step(kBatch, op) == m * step(kM, op);
+    stack_ = can_stack && batch > 1 ? max<i64>(1, min(kL1Bytes / (m * nc_ * gemm_.acc_size),
+                                                      space_.shape[kBatch] / threads_))
+                                    : 1;
+    stacks_ = blocks(space_.shape[kBatch], stack_);
     small_ = can_stack && b_in_place_ && !prepacked && !uses_dots_ && !packs_a_ &&
              k <= kAccumulateK && !b_exceeds(kL1Bytes);
   }

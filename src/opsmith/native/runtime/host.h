@@ -14,8 +14,8 @@ constexpr i64 aligned(i64 bytes) { return ceil_div(bytes, 64) * 64; }
 
 // Unravels a flat index by one dimension: returns `index % base`, and keeps the quotient.
 inline i64 next_digit(i64& index, i64 base) {
-  const i64 digit = index % base;
-  index /= base;
+  const i64 quotient = index < base ? 0 : index / base, digit = index - quotient * base;
+  index = quotient;
   return digit;
 }
 
@@ -41,7 +41,7 @@ struct Host {
   }
 
   // Costs are in cycles, roughly. Handing work to a spinning thread takes about a microsecond.
-  int threads_for(f64 cost) const { return (int)max(1.0, min<f64>(threads, cost / 5000)); }
+  int threads_for(f64 cost) const { return cost < 10000 ? 1 : (int)min<f64>(threads, cost / 5000); }
 
   int run(Work work, const void* context, i64 items, f64 cost, int wanted) {
     wanted = (int)min<i64>(wanted, items);
