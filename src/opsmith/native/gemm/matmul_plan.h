@@ -31,6 +31,7 @@ struct MatmulPlan : Strips {
     b_in_place_ = kernel.b == kPrepacked || (uses_dots_ ? small_m_dots : b_row_major && small_m);
     packs_a_ = (kernel.a != kPlain && gemm.group == 1) || !fills_lanes ||
                (step(kK, kA) != gemm.a_element() && k_elements_ > 1);
+    if (kernel.b == kPrepacked) deal_rows();
     plan_blocks();
     plan_memory();
   }
@@ -45,6 +46,17 @@ struct MatmulPlan : Strips {
                 space_.shape[kM] == space_.shape[kN] && step(kM, kA) == step(kN, kB);
     for (int d = 0; d < space_.rank; d++) same &= d == kM || d == kN || step(d, kA) == step(d, kB);
     return same;
+  }
+
+  // Threads take rows of a tall A, as they do in the steps round it, so that a layer reads what its
+  // own core wrote. Each then reads all the weights, which takes many rows to repay.
+  void deal_rows() {
+    const i64 rows = space_.shape[kM] / threads_;
+    if (space_.count(kBatch, space_.rank) > 1 || rows < kMC || space_.shape[kM] % threads_) return;
+    space_.shape[kM] = rows;
+    space_.shape[kBatch] = threads_;
+    for (int op = 0; op < space_.operands; op++)
+      space_.strides[kBatch][op] = op == kB ? 0 : rows * step(kM, op);
   }
 
   // Split-K: a small C gives threads too little to share, so ranges of K are summed apart.
