@@ -143,3 +143,65 @@ def test_a_returned_reshape_is_a_view_where_numpys_is():
     for order, step in itertools.product([(2, 1, 0), (0, 1, 2), (1, 2, 0)], (1, 2)):
         a = laid_out((4, 3, 5), order)[::step]
         assert sharing(compiled, a) == sharing(body, a), (order, step)
+
+
+PICKS = {
+    "pairs": lambda a, i, j: a[i, j],
+    "apart": lambda a, i, j: a[i, :, j],
+    "last": lambda a, i, j: a[:, i[:, None], j],
+    "three": lambda a, i, j: a[j, i, j],
+    "of a slice": lambda a, i, j: a[::-1, 1:][i, j],
+    "flat": lambda a, i, j: np.take(a, i * 9 + j),
+}
+
+
+@pytest.mark.parametrize("decorator", [ops.compile, ops.jit])
+@pytest.mark.parametrize("name", PICKS)
+def test_several_indices_pick_from_any_order(name, decorator):
+    """Few indices are unravelled, and many read a copy."""
+    body, rng = PICKS[name], np.random.default_rng(0)
+    compiled = decorator(body)
+    for order, count in itertools.product([(2, 1, 0), (0, 1, 2), (1, 0, 2)], (0, 3, 300)):
+        a = laid_out((18, 7, 21), order)[:: 1 + count % 2]
+        i, j = rng.integers(-6, 6, (2, count))
+        np.testing.assert_array_equal(compiled(a, i, j), body(a, i, j))
+        if count:
+            i[-1] = a.size
+            with pytest.raises(IndexError):
+                compiled(a, i, j)
+
+
+def test_a_few_indices_copy_nothing():
+    huge = np.lib.stride_tricks.as_strided(np.arange(2**21.0), (2**20, 2**20), (8, 8))
+    i, j = np.array([5, -1, 77]), np.array([2**19, -2, 0])
+    np.testing.assert_array_equal(ops.compile(lambda a, i, j: a[i, j])(huge, i, j), huge[i, j])
+
+
+@pytest.mark.parametrize("fold", [np.sum, np.max, np.all, np.var])
+def test_a_fold_whose_axes_a_transposition_parts(fold):
+    compiled = ops.compile(lambda a: fold(a, axis=(2, 3)), name="parted")
+    for shape in (2, 5, 3, 40), (3, 1, 1, 7), (1, 9, 33, 1):
+        a = laid_out(shape, (0, 3, 1, 2))
+        np.testing.assert_allclose(compiled(a), fold(a, axis=(2, 3)), atol=1e-5)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_the_backends_gradients_of_pads_and_pools_take_their_tensors_order(rank):
+    torch = pytest.importorskip("torch")
+    F = torch.nn.functional
+
+    def body(x):
+        x = F.pad(F.pad(x, [2, 1] * rank, "reflect"), [3, -1] * rank, "replicate")
+        x = getattr(F, f"avg_pool{rank}d")(x, 3, 2, 1)
+        return getattr(F, f"adaptive_avg_pool{rank}d")(x, 3)
+
+    for order in (0, *range(2, rank + 2), 1), range(rank + 2):
+        torch.compiler.reset()
+        x = torch.from_numpy(laid_out((2, 4, 6, 8, 5)[: rank + 2], order)).requires_grad_()
+        g = torch.from_numpy(laid_out((2, 4, 3, 3, 3)[: rank + 2], order))
+        ours, theirs = (
+            torch.autograd.grad(f(x), x, g)[0]
+            for f in (torch.compile(body, backend="opsmith"), body)
+        )
+        torch.testing.assert_close(ours, theirs)
+        assert order_of(ours) == order_of(x)

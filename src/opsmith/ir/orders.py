@@ -5,6 +5,7 @@ An order only chooses loops and new arrays' strides. Every kernel is right for a
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from opsmith.ir import sizes
@@ -69,13 +70,16 @@ def order_after_reshape(old: Shape, new: Shape, order: Order) -> Order | None:
     places: dict[int, int] = {}
     while olds and news:
         counts = ((i, j) for i in range(1, len(olds) + 1) for j in range(1, len(news) + 1))
+        # Sizes may be equal without showing it, as after a split into groups.
+        tails = zip(picked(old, olds[:0:-1]), picked(new, news[:0:-1]), strict=False)
+        shared = len([*takewhile(lambda pair: pair[0] == pair[1], tails)])
         i, j = next(
             (
                 (i, j)
                 for i, j in counts
                 if sizes.product(picked(old, olds[:i])) == sizes.product(picked(new, news[:j]))
             ),
-            (len(olds), len(news)),
+            (len(olds) - shared, len(news) - shared),
         )
         if [ranks[d] for d in olds[:i]] != list(range(ranks[olds[0]], ranks[olds[0]] + i)):
             return None

@@ -123,7 +123,8 @@ class _Fuser:
         for check in self.checks:
             self._check(check)
         results = [node for node in self.written if isinstance(node.op, Result)]
-        return Fusion(self.groups, self.owners, direct, self.inner, results)
+        unravels = not (self.policy.is_for_gpu or self.policy.is_bare)
+        return Fusion(self.groups, self.owners, direct, self.inner, results, unravels)
 
     def _control(self, node: Node, position: int) -> None:
         """Checks that are ready come first: what they catch might keep a loop from ending."""

@@ -70,6 +70,7 @@ class Fusion:
     direct: dict[Node, int]  # concats, and nodes that stand alone, that are built in an output
     inner: dict[Node, tuple[Node, int]]  # concats that are built as a piece of another
     results: list[Node]  # of branches and loops
+    unravels: bool  # a take can find a flat index's element at any strides
 
 
 def natural_labels(shape: Shape) -> Labels:

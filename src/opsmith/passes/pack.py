@@ -186,8 +186,8 @@ class _Packer:
         return [replace(step, kernel=kernel, reads=(left, self._placed(right, panels), *others))]
 
     def _take(self, step: Step) -> list[Step]:
-        (table, indices), (length, stride, _) = step.reads, step.parameters
-        constant, _ = self._constant(table)
+        (table, indices), (length, stride, _, *digits) = step.reads, step.parameters
+        constant = None if digits else self._constant(table)[0]
         if not (constant and STORE_AS in constant.cache and step.shape and indices.strides[0] == 0):
             return [step]
         whole = replace(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from opsmith.ir import sizes
@@ -24,6 +24,7 @@ from opsmith.ir.structural import (
     Loops,
     Reshape,
     Slice,
+    Take,
     View,
     beneath,
     is_rounded,
@@ -31,6 +32,9 @@ from opsmith.ir.structural import (
 from opsmith.passes.groups import Fusion, Group, Labels, Use, natural_labels, stands_alone
 from opsmith.passes.kernels import Access, Kernel, Product, Reduction, Standalone, Varies, retyped
 from opsmith.passes.sweeps import split_into_sweeps
+
+_JOINS = "a reshape joins dimensions that do not follow each other in memory"
+_MAX_UNRAVELLED = 8  # dimensions, whose sizes and strides fit in a step's parameters
 
 
 class Nested(NamedTuple):
@@ -115,6 +119,11 @@ def copy_step(label: str, source: Layout, to: Layout, *repeats: Dim) -> Step:
     return Step(label, kernel, shape, (source.picked(loops, shape),), (to.picked(loops, shape),))
 
 
+def _is_nonzero(count: Dim) -> Dim:
+    """0 or 1, in terms that are no larger, so that a product with it cannot overflow."""
+    return 1 - sizes.largest(1 - count, 0)
+
+
 class Planner:
     def __init__(
         self, graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None, control: PlanControl
@@ -190,14 +199,14 @@ class Planner:
         return Layout.dense(layout.address, node.shape, layout.dtype)
 
     def layout(self, node: Node) -> Layout:
-        chain = []
+        views = []
         while node not in self.layouts and node.op.aliases:
-            chain.append(node)
+            views.append(node)
             node = node.args[0]
         if node not in self.layouts:
             self.layouts[node] = self._home(node)
         layout = self.layouts[node]
-        for view in reversed(chain):
+        for view in reversed(views):
             layout = self.layouts[view] = self._rearranged(layout, view)
         return layout
 
@@ -227,14 +236,13 @@ class Planner:
 
     def _rearranged(self, source: Layout, node: Node) -> Layout:
         """A reshape is a view if the strides allow, which may only show when the program runs."""
-        reason = "a reshape joins dimensions that do not follow each other in memory"
-        return self._dense(source, *source.through(node.op), node, reason)
+        return self._dense(source, *source.through(node.op), node, _JOINS)
 
     def _dense(self, source: Layout, view: Layout, gaps: Dim, node: Node, reason: str) -> Layout:
         """`view` where `gaps` is zero, and else its shape over a copy of `source` in C order."""
         if gaps == 0:
             return view
-        needed = 1 - sizes.largest(1 - gaps, 0)
+        needed = _is_nonzero(gaps)
         copy = self.temporary(source.shape, source.dtype, needed)
         self.copy("copy", source, copy, node, reason, needed)
         dense = Layout.dense(copy.address, view.shape, source.dtype)
@@ -349,10 +357,33 @@ class Planner:
             Step(label, kernel, shape, reads, writes, parameters, lines, group.reason, len(factors))
         )
 
-    def _anchored(self, node: Node) -> tuple[Loops, tuple[Layout, ...]]:
+    def _unravelled(self, take: Node) -> tuple[Layout, tuple[Dim, ...]] | None:
+        """For a take along dimensions that a reshape joins, as in `x[rows, cols]`. If they have
+        gaps, only many indices repay a copy. Gives the source, and what native/indexed/take.h
+        needs to unravel an index instead."""
+        flat, indices = take.args[0], take.args[-1]
+        if not (type(take.op) is Take and isinstance(flat.op, Reshape) and self.fusion.unravels):
+            return None
+        source, axis = self.layout(flat.args[0]), take.op.axis
+        end = axis + 1 + len(source.shape) - len(flat.shape)
+        joined = source.shape[axis:end]
+        if flat in self.layouts or not 1 < len(joined) <= _MAX_UNRAVELLED:
+            return None
+        if flat.shape != (*source.shape[:axis], sizes.product(joined), *source.shape[end:]):
+            return None
+        view, gaps = source.reshaped(flat.shape)
+        if gaps == 0:
+            return None
+        spare = sizes.largest(flat.shape[axis] - 4 * sizes.product(indices.shape), 0)
+        unravels = _is_nonzero(gaps) * _is_nonzero(spare)
+        layout = self._dense(source, view, _is_nonzero(gaps) - unravels, flat, _JOINS)
+        digits = [*zip(joined, source.strides[axis:end], strict=True)][::-1]
+        return layout, (1 + 2 * len(joined) * unravels, *chain(*digits))
+
+    def _anchored(self, node: Node, *first: Layout) -> tuple[Loops, tuple[Layout, ...]]:
         """An anchor's loops, and its operands over them."""
         assert isinstance(node.op, Anchor)
-        layouts = list(map(self.layout, node.args[node.op.overwrites :]))
+        layouts = [*first, *map(self.layout, node.args[node.op.overwrites + len(first) :])]
         if node.op.reads_dense:
             reason = f"the {node.op.name} reads its operands in C order"
             layouts = [self._dense(x, x, x.gaps, node, reason) for x in layouts]
@@ -386,14 +417,16 @@ class Planner:
         if isinstance(op, Update):
             part = self.layout(node).sliced(op.part)
             return self.copy(op.name, self.layout(node.args[1]), part, node, group.reason)
-        nest, reads = self._anchored(node)
+        unravelled = self._unravelled(node)
+        nest, reads = self._anchored(node, *unravelled[:1] if unravelled else ())
         writes: tuple[Layout, ...] = (self.layout(node).picked(nest.result, nest.shape),)
         if op.scratch:
             room = self.temporary((op.scratch,), UINT8)
             writes += (room.picked((None,) * len(nest.shape), nest.shape),)
         parameters = op.parameters(*(arg.shape for arg in node.args))
         if nest.indexed:
-            source, axis = self.layout((*node.args, node)[nest.indexed[0]]), nest.indexed[1]
+            k, axis = nest.indexed
+            source, parameters = unravelled or (self.layout((*node.args, node)[k]), parameters)
             parameters = source.shape[axis], source.strides[axis], *parameters
         kernel = Standalone(op, tuple(layout.dtype for layout in (*reads, *writes)))
         lines, whole = (node.location,) if node.location else (), len(reads)

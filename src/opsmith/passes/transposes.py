@@ -17,7 +17,7 @@ from opsmith.ir.orders import Order, channels_last, is_c_order, order_after_resh
 from opsmith.ir.primitives import Elementwise
 from opsmith.ir.sizes import Shape
 from opsmith.ir.sparse import Combine, SparseProduct
-from opsmith.ir.structural import Concat, Fold, Reshape, Slice, Take, View, Window
+from opsmith.ir.structural import Concat, Fold, Reduce, Reshape, Slice, Take, View, Window
 
 
 def _viewed(node: Node, sources: Sequence[int | None], shape: Shape) -> Node:
@@ -59,6 +59,23 @@ def _sliced_in(op: Slice, order: Order) -> Slice:
     return Slice(*(picked(x, order) for x in (op.starts, op.steps, op.shape)))
 
 
+def _outer_axes(op: Reduce, order: Order) -> tuple[int, ...]:
+    """In `order`, those of its axes that kept ones now part from the innermost. That happens to a
+    group norm of channels-last images."""
+    *outer, inner = sorted(map(order.index, op.axes)) or [0]
+    were_adjacent = max(op.axes, default=0) - min(op.axes, default=0) == len(outer)
+    return tuple(outer) * (were_adjacent and inner == len(order) - 1 and inner - 1 not in outer)
+
+
+def _with_units_joined(op: SparseProduct, shape: Shape, order: Order) -> Order:
+    """If one of its two axes has a single element, that may as well lie beside the other."""
+    axes = [*range(op.axis, op.end)]
+    long = [d for d in axes if shape[d] != 1]
+    if len(long) != 1:
+        return order
+    return tuple(e for d in order for e in (axes if d in long else [d] * (d not in axes)))
+
+
 def _moved(node: Node, args: Sequence[Node], order: Order) -> tuple[Op, list[Node], Order] | None:
     """The same operation on operands in this order, and the order of its result."""
     op, place = node.op, order.index
@@ -67,6 +84,11 @@ def _moved(node: Node, args: Sequence[Node], order: Order) -> tuple[Op, list[Nod
             return op, [_in_order(arg, order) for arg in args], order
         case Concat(axis):
             return Concat(place(axis)), [_in_order(arg, order) for arg in args], order
+        case Reduce(finds_first=False) if outer := _outer_axes(op, order):
+            # In one step, it would read short runs that lie far apart.
+            source = _in_order(args[0], order)
+            first = Node.of(replace(op, axes=outer), (source,), node.dtype, node.location)
+            return replace(op, axes=(len(order) - 1,)), [first], order
         case Fold() if not op.finds_first or len(op.axes) == 1:
             return (
                 replace(op, axes=tuple(sorted(map(place, op.axes)))),
@@ -170,7 +192,7 @@ def sink_transposes(
             case Take():  # its result is in C order, unless the next convolution reads it
                 return orders.get(args[0], ()) if has_images else ()
             case SparseProduct():
-                args = args[:1]
+                return _with_units_joined(node.op, args[0].shape, orders.get(args[0], ()))
             case Elementwise():
                 args = tuple(x for x in args if len(x.shape) == len(node.shape))
         return next((orders[x] for x in args if x in orders), ())

@@ -91,7 +91,8 @@ class Nest:
         if len(self.axes) > 5 or sizes.bounds(self.excess)[0] > 0:
             return False
         if isinstance(kernel, Standalone):
-            return isinstance(kernel.op, Take) or (isinstance(kernel.op, Search) and not self.axes)
+            is_take = isinstance(kernel.op, Take) and len(self.step.parameters) <= 3
+            return is_take or (isinstance(kernel.op, Search) and not self.axes)
         if self.searches and (self.folded != [self.lane] or not self.folds):
             return False
         if kernel.step_kind == "convolution" or (

@@ -26,11 +26,12 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT32, INT64
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Dim
-from opsmith.library.aten import indexed, resampling
+from opsmith.library.aten import arranging, indexed, pooling, resampling
 from opsmith.library.aten.common import (
     at_least,
     axis_of,
     counted,
+    pulled_back,
     refuse,
     same_shape,
     wide,
@@ -172,6 +173,14 @@ def _ctc(log_probs: Value, targets: Value, lengths: Value, counts: Value, blank:
     return astype(overridden([loss], [log_probs, loss], rule, False)[0], log_probs.type)
 
 
+def _backward_of(linear: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda g, x, *options: pulled_back(lambda own: linear(own, *options), x.node.shape, g)
+
+
+def _adaptive_backward(g: Value, x: Value) -> Value:
+    return _backward_of(pooling._adaptive_avg_pool3d)(g, x, g.node.shape[-3:])
+
+
 def _primitive(name: str) -> Callable[..., Any]:
     return lambda *args: getattr(fn, name)(*args)
 
@@ -185,6 +194,13 @@ BODIES: dict[Any, Callable[..., Any]] = {
         getattr(_aten, name).default: _primitive(name)
         for name in ("fmax", "fmin", "gcd", "lcm", "nextafter")
     },
+    # PyTorch's own rules for these gather each element by a full index.
+    **{
+        getattr(_aten, f"{name}_backward").default: _backward_of(getattr(arranging, name))
+        for name in (f"{x}_pad{n}d" for x in ("reflection", "replication") for n in (1, 2, 3))
+    },
+    _aten.avg_pool3d_backward.default: _backward_of(pooling.avg_pool3d),
+    _aten._adaptive_avg_pool3d_backward.default: _adaptive_backward,
     _aten._conj.default: _primitive("conj"),
     _aten._conj_physical.default: _primitive("conj"),
     _aten._neg_view.default: _primitive("negative"),

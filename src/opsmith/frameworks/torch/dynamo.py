@@ -67,6 +67,8 @@ class _Compiler:
         results: Any = modules[0].graph.output_node().args[0]
         saved = [x for x in results[num_fwd_outputs:] if x not in results[:num_fwd_outputs]]
         forward.save_channels_last(saved, backward)
+        gradients: Any = modules[1].graph.output_node().args[0]
+        backward.follow(gradients, modules[0].graph.find_nodes(op="placeholder"))
         if self._report:  # PyTorch compiles this pass only when it first runs
             self._report.backward = self._report.backward or Report()
             _describe(self._report.backward, backward)

@@ -211,6 +211,13 @@ class Partition:
                 if all(x in self.ours or (x in self.free and self._only_we_read(x)) for x in users):
                     node.meta[_ORDER] = reader.meta[_ORDER] = _channels_last(node)
 
+    def follow(self, gradients: Iterable[Any], primals: Iterable[fx.Node]) -> None:
+        """A gradient may have any strides, and autograd keeps it in the order of its tensor."""
+        for node, primal in zip(gradients, primals, strict=False):
+            is_last = node in self.ours and len(node.users) == 1 and _is_tensor(primal)
+            if is_last and len(order := _order(primal)) == node.meta["val"].dim():
+                node.meta[_ORDER] = order
+
     def _stays_on_its_device(self, node: fx.Node) -> bool:
         """A region runs where its inputs are. A 0-d tensor on the CPU may go to a GPU's."""
         own = [x for x in _tensor_inputs(node) if _device(x) == _device(node)]

@@ -8,14 +8,25 @@ class Take {
  public:
   // Operands are the source, int64 indices and the result. The source's stride is 0 along the
   // dimensions that stand for its indexed axis, which has `length` slices, `stride` bytes apart.
-  // Returns 1 for an index out of range.
-  static int run(Space& space, int size, i64 length, i64 stride, bool wraps, Host& host) {
+  // Bit 0 of `mode` says that a negative index wraps. The others count the dimensions that the axis
+  // joins, if no one stride serves them. `digits` then has each one's size and stride, innermost
+  // first. Returns 1 for an index out of range.
+  static int run(Space& space, int size, i64 length, i64 stride, i64 mode, const i64* digits,
+                 Host& host) {
     i64 count = space.count(0, space.rank);
     if (count == 0) return 0;
     space.merge(0, space.rank);
     if (space.rank == 0 || space.strides[0][kIndices] != 0) space.insert_unit(0);
     while (space.rank < 3) space.insert_unit(space.rank);
-    Take self{space, size, length, stride, wraps * length, host, /*width=*/space.shape[0]};
+    Take self{space,
+              size,
+              length,
+              stride,
+              (mode & 1) * length,
+              host,
+              digits,
+              digits + (mode & -2),
+              /*width=*/space.shape[0]};
     // If a slice's elements lie far apart, a few columns go at a time, so their lines stay cached.
     if (!self.transposes_slices(space) && space.shape[0] > 1 &&
         space.distance(0, kSource) > max<i64>(64, max(stride, -stride)))
@@ -30,6 +41,7 @@ class Take {
   i64 length, stride;
   i64 wrap;  // what a negative index gains
   Host& host;
+  const i64 *digits, *digits_end;
   i64 width;                   // columns of a slice that are copied at a time
   i64 rows = 1, row_step = 0;  // of a slice that is a matrix, in the result
 
@@ -47,12 +59,20 @@ class Take {
     return false;
   }
 
+  __attribute__((noinline)) i64 offset_of(i64 index) const {
+    i64 offset = 0;
+    for (const i64* at = digits; at < digits_end; at += 2)
+      offset += next_digit(index, at[0]) * at[1];
+    return offset;
+  }
+
   // Calls `copy(to, from)` for each index in part of a line, or in several whole ones.
   template <class Copy>
   __attribute__((noinline)) int each(char* const* at, i64 count, Copy copy) const {
     const i64 *steps = space.strides[1], source_step = steps[kSource], index_step = steps[kIndices],
               step = steps[kResult], length = this->length, stride = this->stride;
     const i64 line = min(count, space.shape[1]), *next = space.strides[2];
+    const bool unravels = digits != digits_end;
     for (i64 row = 0; count > 0; row++, count -= line) {
       char *source = at[kSource] + row * next[kSource],
            *indices = at[kIndices] + row * next[kIndices], *to = at[kResult] + row * next[kResult];
@@ -60,7 +80,7 @@ class Take {
         u64 index;
         __builtin_memcpy(&index, indices, sizeof index);
         if (OPS_UNLIKELY(index >= u64(length)) && (index += wrap) >= u64(length)) return 1;
-        copy(to, source + i64(index) * stride);
+        copy(to, source + (OPS_UNLIKELY(unravels) ? offset_of(index) : i64(index) * stride));
       }
     }
     return 0;
@@ -88,7 +108,7 @@ class Take {
   template <int Size> int elements(char* const* at, i64 count, i64 cols) const {
     const i64* steps = space.strides[1];
     if (cols == 1 && stride == Size && !steps[kSource] && steps[kIndices] == 8 &&
-        steps[kResult] == Size)
+        steps[kResult] == Size && digits == digits_end)
       return dense<Size>(at, count);
     if (cols == 1)
       return each(at, count, [](char* to, char* from) { __builtin_memcpy(to, from, Size); });

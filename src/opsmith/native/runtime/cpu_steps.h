@@ -50,7 +50,7 @@ struct CpuSteps {
 
   int take(Step& s) {
     const i64* own = s.parameters;
-    return dry ? 0 : Take::run(s.space, own[0], own[1], own[2], own[3], host);
+    return dry ? 0 : Take::run(s.space, own[0], own[1], own[2], own[3], own + 4, host);
   }
 
   int attention(Step& s) {
