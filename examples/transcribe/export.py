@@ -25,16 +25,21 @@ class Spectrogram(torch.nn.Module):
         return (torch.maximum(level, level.max() - 8) + 4) / 4
 
 
-def export(processor, folder):
+def export(processor, suppressed, folder):
     extractor, tokenizer = processor.feature_extractor, processor.tokenizer
     example = torch.randint(-999, 999, (1, extractor.n_samples), dtype=torch.int16)
     program = torch.export.export(Spectrogram(extractor), (example,))
     torch.export.save(program, folder / "spectrogram.pt2")
     # The first line has the prompt. A line for each token follows, up to the one that ends a text.
     prompt = " ".join(map(str, tokenizer.convert_tokens_to_ids(list(PROMPT))))
-    texts = (tokenizer.decode([k]).replace("\n", " ") for k in range(tokenizer.eos_token_id))
+    # It is empty if the token is never to be chosen, as the brackets round a noise's name are.
+    texts = (
+        "" if k in suppressed else tokenizer.decode([k]).replace("\n", " ")
+        for k in range(tokenizer.eos_token_id)
+    )
     (folder / "tokens.txt").write_text("\n".join([prompt, *texts, ""]), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    export(transformers.AutoProcessor.from_pretrained(sys.argv[1]), Path())
+    unwanted = transformers.GenerationConfig.from_pretrained(sys.argv[1]).suppress_tokens
+    export(transformers.AutoProcessor.from_pretrained(sys.argv[1]), set(unwanted), Path())

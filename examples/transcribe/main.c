@@ -89,8 +89,10 @@ int main(int count, char** given) {
     }
     check(whisper_decode_out(&context, state, &ids, &places, &logits));
     const float* scores = logits.data;
-    int best = 0;
-    for (int token = 1; token <= last; token++) best = scores[token] > scores[best] ? token : best;
+    int best = done ? last : 0; /* a text neither ends at once nor starts with a bare space */
+    for (int token = 0; token < last; token++)
+      if (scores[token] > scores[best] && *words[token] != '\n' && (done || strcmp(words[token], " ")))
+        best = token;
     if (best == last) break;
     fputs(words[tokens[end] = best], stdout);
   }

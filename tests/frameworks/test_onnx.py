@@ -369,6 +369,17 @@ def test_a_shape_from_the_data_may_have_a_0_or_a_minus_1():
     check(proto, *((floats(2, 6), np.int64(x)) for x in shapes))
 
 
+def test_a_result_of_several_unbounded_sizes_takes_memory_for_itself_alone():
+    proto = model("float[n,m] x, int64[5] s", "y = Reshape(x, s)")
+    shapes = [0, 0, 1, 1, 1], [1, 1, 1, 1, -1], [-1, 1, 1, 1, 1], [10, 10, -1, 3, 2]
+    check(proto, *((floats(60, 100), np.int64(shape)) for shape in shapes))
+
+
+def test_an_empty_tensor_takes_a_shape_from_the_data():
+    proto = model("float[n] x, int64[2] s", "at = NonZero(x); y = Reshape(at, s)")
+    check(proto, *((np.float32(x), np.int64([-1, 1])) for x in ([0, 0], [1, 0, 2])))
+
+
 BYTES = dict(s=0.037, t=0.0113, p=np.uint8(120), q=np.uint8(9))
 
 
@@ -380,6 +391,9 @@ BYTES = dict(s=0.037, t=0.0113, p=np.uint8(120), q=np.uint8(9))
         "y = ms.QLinearSoftmax<axis=1, opset=13>(x, s, p, level, zero)",
         "y = ms.QLinearSoftmax<axis=2, opset=12>(x, s, p, level, zero)",
         "y = ms.QLinearAveragePool<kernel_shape=[3,2], pads=[1,0,1,0]>(x, s, p, t, p)",
+        "y = ms.QLinearAveragePool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1,"
+        " count_include_pad=1>(x, s, p, s, q)",
+        "y = ms.QLinearSoftmax<axis=1, opset=13>(x, t, p, t, zero)",
         "y = ms.QLinearAveragePool<kernel_shape=[2,2], channels_last=1>(x, s, p, s, q)",
     ],
 )

@@ -21,7 +21,7 @@ from opsmith.ir.ceilings import ceiling
 from opsmith.ir.constants import Constant
 from opsmith.ir.dtypes import as_dtype
 from opsmith.ir.graph import Location, Requirement
-from opsmith.ir.sizes import Dim
+from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Array
 from opsmith.operators.definition import define, with_parameters
 from opsmith.operators.engine.arguments import Operand
@@ -138,19 +138,22 @@ class Model(ABC):
             )
 
     def _results(
-        self, values: Sequence[Value], places: Sequence[Location], room: Callable[[int], Dim]
+        self, values: Sequence[Value], places: Sequence[Location], room: Callable[[int, int], Shape]
     ) -> tuple[Value, ...]:
         """The caller owns the outputs, so one whose size depends on the data is as large as it can
-        be, and a further result has the true sizes. With no bound, `room` gives one."""
+        be, and a further result has the true sizes. With no bound, `room` gives one. It takes
+        the result's number, and the most such sizes that any result has."""
         results, lengths, self.result_sizes = [], list[Dim](), []
+        axes = [[d for d, n in enumerate(x.node.shape) if regions.is_running(n)] for x in values]
         for k, (value, place) in enumerate(zip(values, places, strict=True)):
             shape = list(value.node.shape)
             with current().at(place):
-                for d in (d for d, dim in enumerate(shape) if regions.is_running(dim)):
+                for slot, d in enumerate(axes[k]):
                     self.result_sizes.append((k, d))
                     lengths.append(shape[d])
                     if (most := ceiling(shape[d], current().scopes.running)) is None:
-                        value = part(value, d, 0, sizes.minimum(shape[d], most := room(k)))
+                        most = room(k, max(map(len, axes)))[slot]
+                        value = part(value, d, 0, sizes.minimum(shape[d], most))
                     shape[d] = sizes.positive_part(most)
                 results.append(Value(regions.padded_to(value.node, tuple(shape))))
         own = [Value(lift(from_dim(dim)).node) for dim in lengths]

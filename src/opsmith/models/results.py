@@ -13,15 +13,23 @@ _FIRST_ROOM = 256
 class Results:
     """`sizes` has the result and the axis of each. The model's last result then has their values.
 
-    If it `has_room`, some have no upper bound. Its last argument is then an empty matrix, whose
-    width they are cut to. A call that needs more is made again.
+    If it `has_room`, some have no upper bound. Its last argument is then an empty tensor, and the
+    j-th such size of any result is cut to that tensor's size j + 1. A call that needs more is made
+    again.
     """
 
     def __init__(self, sizes: Sequence[Sequence[int]], has_room: bool) -> None:
-        self._sizes, self._has_room, self._room = sizes, has_room, _FIRST_ROOM
+        self._sizes, self._has_room = sizes, has_room
+        self._slots = [sum(own == k for own, _ in sizes[:j]) for j, (k, _) in enumerate(sizes)]
+        self._room = self._spread([1] * (max(self._slots, default=0) + 1), _FIRST_ROOM)
+
+    @staticmethod
+    def _spread(needed: Sequence[int], factor: int) -> list[int]:
+        """Sizes with `factor` times as many elements at most."""
+        return [int(n * factor ** (1 / len(needed))) for n in needed]
 
     def of(self, call: Callable[..., Sequence[Any]]) -> list[Any]:
-        results = list(call(*[np.empty((0, self._room), np.uint8)] * self._has_room))
+        results = list(call(*[np.empty((0, *self._room), np.uint8)] * self._has_room))
         if not self._sizes:
             return results
         found = results.pop().tolist()
@@ -31,8 +39,11 @@ class Results:
         ):
             raise FileError("its manifest is damaged: it misdescribes the results' sizes")
         lengths = list(zip(self._sizes, found, strict=True))
-        if self._has_room and (cut := [n for (k, d), n in lengths if n > results[k].shape[d]]):
-            self._room = max(self._room, 2 * max(cut))
+        if self._has_room and any(n > results[k].shape[d] for (k, d), n in lengths):
+            needed = [0] * len(self._room)
+            for slot, n in zip(self._slots, found, strict=True):
+                needed[slot] = max(needed[slot], n)
+            self._room = self._spread(needed, 2)
             return self.of(call)
         for (k, axis), length in lengths:
             results[k] = results[k][(*[slice(None)] * axis, slice(length))].copy()

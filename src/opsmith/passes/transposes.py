@@ -87,8 +87,8 @@ def _moved(node: Node, args: Sequence[Node], order: Order) -> tuple[Op, list[Nod
         case Reduce(finds_first=False) if outer := _outer_axes(op, order):
             # In one step, it would read short runs that lie far apart.
             source = _in_order(args[0], order)
-            first = Node.of(replace(op, axes=outer), (source,), node.dtype, node.location)
-            return replace(op, axes=(len(order) - 1,)), [first], order
+            partial = Node.of(replace(op, axes=outer), (source,), node.dtype, node.location)
+            return replace(op, axes=(len(order) - 1,)), [partial], order
         case Fold() if not op.finds_first or len(op.axes) == 1:
             return (
                 replace(op, axes=tuple(sorted(map(place, op.axes)))),

@@ -22,7 +22,7 @@ from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64, UINT8, as_dtype
 from opsmith.ir.precision import dot_byte
-from opsmith.ir.sizes import Dim
+from opsmith.ir.sizes import Dim, Shape
 from opsmith.ir.structural import Array
 from opsmith.models.model import Example, Model, ModuleLocation, NoExample
 from opsmith.operators.definition import RESERVED
@@ -159,11 +159,12 @@ class OnnxModel(Model):
             self._wanted.setdefault(SEED, Tensor([], INT64))
             return extras.get(SEED, lift(0))
 
-        def room(_: int) -> Dim:
-            self._wanted.setdefault(
-                ROOM, Tensor([0, DimVar(_identifier(ROOM, self.labels.values()))], UINT8)
-            )
-            return extras[ROOM].node.shape[1] if ROOM in extras else 0
+        def room(_: int, count: int) -> Shape:
+            names = (_identifier(f"{ROOM}{j or ''}", self.labels.values()) for j in range(count))
+            if ROOM in extras and extras[ROOM].ndim == count + 1:
+                return extras[ROOM].node.shape[1:]
+            self._wanted[ROOM] = Tensor([0, *map(DimVar, names)], UINT8)
+            return (0,) * count
 
         trace.shapes.apart, trace.data_sizes.counter, self._causes = False, regions.count_of, {}
         given = zip(arguments, map(narrow_types.held, self._given or ()), strict=False)

@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -33,7 +33,6 @@ from opsmith.ir import sizes
 from opsmith.ir.dtypes import UINT8, as_dtype
 from opsmith.ir.graph import Node
 from opsmith.ir.leaves import Input
-from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Array
 from opsmith.models.folding import Folder
 from opsmith.models.model import Difference, Example, Model, NoExample, Rounding
@@ -276,7 +275,7 @@ class ExportedModel(Model):
             importer.value_of(x, values, symbols) if isinstance(x, fx.Node) else x for x in results
         ]
 
-    def _no_room(self, k: int) -> Dim:
+    def _no_room(self, k: int, _: int) -> NoReturn:
         node = self.outputs[k]
         raise TraceError(
             f"{line_of(node.meta) or self._places[node]}: result {k} has a size that depends on "

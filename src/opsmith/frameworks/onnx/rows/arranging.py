@@ -99,11 +99,24 @@ def _triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return fn.where(offsets >= line if upper else offsets <= line, x, astype(0, x.type))
 
 
-def _sizes_from_data(x: Value, shape: Value, allowzero: int) -> list[Dim]:
-    """A shape's sizes. Where the data give a 0 or a -1, it is resolved as the model runs."""
+def _without_zero(x: Value, d: int, size: Dim) -> Dim:
+    """A 0 copies the operand's size. A symbolic size that turns out as 0 must mean the same."""
+    old = x.node.shape[d] if d < x.ndim else 1
+    if not isinstance(size, int) and size != old and sizes.bounds(size)[0] < 1:
+        is_zero = 1 - sizes.minimum(sizes.magnitude(size), 1)
+        current().require(is_zero * old, "a size of 0 that is not a constant is not supported")
+    return x.node.shape[d] if size == 0 else size
+
+
+def _new_sizes(x: Value, shape: Value, allowzero: int) -> list[Dim]:
+    """Where the data give a 0 or a -1, it is resolved as the model runs."""
+
+    def resolved(d: int, size: Dim) -> Dim:
+        return size if allowzero else _without_zero(x, d, size)
+
     shape = astype(shape, INT64)
     if not is_small(shape.node) or sizes_or_none(shape) or knowledge().pin(shape.node) is not None:
-        return dims(shape)
+        return [resolved(*pair) for pair in enumerate(dims(shape))]
     known: list[Any] = list(knowledge().sizes.elements(shape.node).flat)
     given = [from_dim(n) if is_size(n) else shape[d] for d, n in enumerate(known)]
     for d, old in enumerate(() if allowzero else x.node.shape[: len(given)]):
@@ -112,21 +125,12 @@ def _sizes_from_data(x: Value, shape: Value, allowzero: int) -> list[Dim]:
         others = fn.maximum(math.prod(fn.where(n == -1, 1, n) for n in given), 1)
         rest = from_dim(sizes.product(x.node.shape)) // others
         given = [fn.where(n == -1, rest, n) for n in given]
-    return [n if is_size(n) else dim(own) for n, own in zip(known, given, strict=True)]
+    return [resolved(d, n) if is_size(n) else dim(given[d]) for d, n in enumerate(known)]
 
 
 @row("Reshape", moves=True)
 def _reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    """A 0 copies the operand's size. A symbolic size that turns out as 0 must mean the same."""
-    wanted = _sizes_from_data(x, shape, allowzero)
-    for d, size in enumerate(wanted) if not allowzero else ():
-        old = x.node.shape[d] if d < x.ndim else 1
-        if size == 0:
-            wanted[d] = x.node.shape[d]
-        elif not isinstance(size, int) and size != old and sizes.bounds(size)[0] < 1:
-            is_zero = 1 - sizes.minimum(sizes.magnitude(size), 1)
-            current().require(is_zero * old, "a size of 0 that is not a constant is not supported")
-    return views.reshape(x, wanted)
+    return views.reshape(x, _new_sizes(x, shape, allowzero))
 
 
 @row("Flatten", moves=True)

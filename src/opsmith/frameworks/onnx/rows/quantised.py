@@ -27,9 +27,8 @@ from opsmith.frontend.tracing.value import Value, lift
 from opsmith.ir.dtypes import FLOAT32, FLOAT64, UINT8, as_dtype
 from opsmith.ir.leaves import Captured
 from opsmith.ir.primitives import MAXIMUM, MINIMUM
-from opsmith.library.aten.common import (
-    wide,
-)
+from opsmith.library.aten import pooling
+from opsmith.library.aten.common import wide
 from opsmith.passes.pack import QUANTISED
 from opsmith.passes.panels import Panels, affine_panels
 from opsmith.passes.rounding import GROUP
@@ -245,8 +244,15 @@ def _between_levels(operation: Callable[..., Any], count: int) -> Callable[..., 
 
 @with_options_of(layers.average_pool)
 def _average_pool(x: Value, *, channels_last: int = 0, **options: Any) -> Value:
+    """Unlike ONNX's own, it counts the taps past the padding as padding too."""
     channels = -1 if channels_last else 1
-    pooled = layers.average_pool(views.moveaxis(x, channels, 1), **options)
+    images = views.moveaxis(x, channels, 1)
+    if options.pop("count_include_pad", 0):
+        ceil_mode = options.pop("ceil_mode", 0)
+        pool, _ = layers.Windows(**options).over(images.node.shape[2:], ceil_mode)
+        pooled = pooling.averaged(pool, images, options["kernel_shape"])
+    else:
+        pooled = layers.average_pool(images, **options)
     return views.moveaxis(pooled, 1, channels)
 
 
@@ -256,7 +262,6 @@ def _softmax(x: Value, *, opset: int, axis: int | None = None) -> Any:
 
 for _name, _operation, _count in (
     ("AveragePool", _average_pool, 1),
-    ("Softmax", _softmax, 1),
     ("Add", lambda a, b: a + b, 2),
     ("Mul", lambda a, b: a * b, 2),
     ("Sigmoid", lambda x: fn.sigmoid(x), 1),
@@ -270,6 +275,16 @@ for _name, _operation, _count in (
     ),
 ):
     row(f"{MICROSOFT}QLinear{_name}")(_between_levels(_operation, _count))
+
+
+@row(MICROSOFT + "QLinearSoftmax")
+@with_options_of(_softmax)
+def _quantised_softmax(
+    x: Value, x_scale: Value, x_point: Value | None, scale: Value, point: Value, **options: Any
+) -> Value:
+    """ONNX Runtime takes a whole number of levels for a probability of 1."""
+    chances = _softmax(dequantise(x, x_scale, x_point), **options)
+    return _levels(chances * fn.floor(1 / scalar(scale)), scalar(point), type_of(x))
 
 
 @row(MICROSOFT + "QLinearConcat")
@@ -297,8 +312,10 @@ def _gather_blocks(
 ) -> Value:
     """Only the rows that are taken are dequantised."""
     along, axis = (views.one_axis(d, table.ndim) for d in (gather_axis, quantize_axis))
-    if along == axis or not narrow_types.is_integer(type_of(table)):
-        raise refusal("its table must be of integers, in blocks along an axis that it keeps")
+    if not narrow_types.is_integer(type_of(table)):
+        raise refusal("its table must be of integers")
+    if along == axis:
+        raise refusal("its gather_axis and its quantize_axis must differ")
     is_packed, axis = type_of(table) == np.uint8, axis + (indices.ndim - 1) * (along < axis)
 
     def rows(x: Value) -> Value:
