@@ -205,3 +205,48 @@ def test_the_backends_gradients_of_pads_and_pools_take_their_tensors_order(rank)
         )
         torch.testing.assert_close(ours, theirs)
         assert order_of(ours) == order_of(x)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_gather_across_rows_goes_in_bands(order):
+    compiled, rng = ops.compile(lambda a, i: np.take_along_axis(a, i, 0)), np.random.default_rng(0)
+    for rows, cols in (3000, 257), (9, 70001), (40, 5):
+        a, i = laid_out((rows, cols), order), rng.integers(-rows, rows, (rows // 2, cols))
+        np.testing.assert_array_equal(compiled(a, i), np.take_along_axis(a, i, 0))
+        i[-1, -1] = rows
+        with pytest.raises(IndexError):
+            compiled(a, i)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_transposition_of_many_short_axes(dtype):
+    compiled = ops.compile(lambda a, b: a + b)
+    for order in itertools.islice(itertools.permutations(range(5)), 1, None, 17):
+        a, b = (laid_out((41, 3, 2, 7, 2), x).astype(dtype) for x in (order, range(5)))
+        np.testing.assert_array_equal(compiled(a, b), a + b)
+
+
+def test_a_reduction_of_fixed_sizes_runs_across_a_channels_last_image():
+    def total(a: ops.Tensor[[4, 32, 8, 8], np.float32]):
+        return a.sum((0, 2, 3))
+
+    a = laid_out((4, 32, 8, 8), (0, 2, 3, 1))
+    # The bits tell which loop ran.
+    wanted = ops.compile(lambda x: x.sum(0))(a.transpose(0, 2, 3, 1).reshape(-1, 32))
+    np.testing.assert_array_equal(ops.compile(total)(a), wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_pools_with_long_windows(dtype):
+    torch = pytest.importorskip("torch")
+    F = torch.nn.functional
+
+    def body(x):
+        peaks = F.max_pool2d(x, (2, 37), (1, 33), (1, 5), return_indices=True)
+        return *peaks, F.adaptive_avg_pool1d(x[0], 3), F.avg_pool2d(x, (1, 16), ceil_mode=True)
+
+    compiled = ops.compile(body)
+    for width in 50, 203:
+        x = torch.from_numpy(laid_out((2, 3, 4, width), range(4))).round().to(getattr(torch, dtype))
+        x[1, 2, 1, 44] = torch.nan
+        torch.testing.assert_close(compiled(x), body(x), equal_nan=True)

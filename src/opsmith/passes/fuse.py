@@ -55,6 +55,12 @@ def _would_scatter(group: Group, use: Use) -> bool:
     return op.axes[-1].stride != 1 and labels != sorted(labels)
 
 
+def _transposes_folds(group: Group, labels: Labels) -> bool:
+    """A reduction stores its results a row at a time, where a map would transpose in blocks."""
+    loops = [x for x in labels if x is not None]
+    return bool(group.folds) and group.folded.isdisjoint(loops) and loops != sorted(loops)
+
+
 def _built_for(output: Node) -> Node:
     """What may be written to an output in its place."""
     if isinstance(view := output.op, View) and isinstance((source := output.args[0]).op, Concat):
@@ -296,6 +302,7 @@ class _Fuser:
         home = self.owners.get(node)
         if (
             home is None
+            or (_transposes_folds(*home) and not (self.policy.is_for_gpu or self.policy.is_bare))
             or (home[0].index < self.floor and not isinstance(target, int))
             or len(home[0].stores) + len(home[0].needed) + len(home[0].reads) >= MAX_ARRAYS
         ):

@@ -80,7 +80,7 @@ def _lowered(
     graph = _after(round_operands, graph)
     for_region = partial(_lowered, policy=policy._replace(on_host=()))
     control = partial(plan_control, for_region, policy.is_bare)
-    plan = make_plan(graph, fuse(graph, policy), control, arrays)
+    plan = make_plan(graph, fuse(graph, policy), control, arrays, of_inputs)
     plan.outputs = outputs
     plan.orders = {
         k: order

@@ -14,7 +14,8 @@ from opsmith.ir.graph import Graph, Location, Node, Requirement
 from opsmith.ir.indexed import Update
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Captured, Input, SizeValue
-from opsmith.ir.orders import Order
+from opsmith.ir.operation import Op
+from opsmith.ir.orders import Order, picked
 from opsmith.ir.regions import Bind, Control, Result, bound_symbols
 from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.ir.structural import (
@@ -126,8 +127,14 @@ def _is_nonzero(count: Dim) -> Dim:
 
 class Planner:
     def __init__(
-        self, graph: Graph, fusion: Fusion, arrays: Sequence[Layout] | None, control: PlanControl
+        self,
+        graph: Graph,
+        fusion: Fusion,
+        arrays: Sequence[Layout] | None,
+        control: PlanControl,
+        orders: Sequence[Order],
     ) -> None:
+        self.orders = {x: own for x, own in zip(graph.inputs, orders, strict=False) if own}
         self.graph, self.fusion, self.plan_control = graph, fusion, control
         arrays = arrays or argument_layouts(graph)
         self.plan = Plan([*arrays[: len(graph.inputs)]], [*arrays[len(graph.inputs) :]])
@@ -136,6 +143,10 @@ class Planner:
         for node in fusion.results:
             assert isinstance(node.op, Result)
             self.results[node.args[0]][node.op.index] = node
+        self.picks: dict[tuple[Node, Op], list[Node]] = defaultdict(list)  # each table's indices
+        for take in (x.anchor for x in fusion.groups if x.anchor and type(x.anchor.op) is Take):
+            self.picks[take.args[0], take.op].append(take.args[1])
+        self.unravelled: dict[tuple[Node, Op], tuple[Layout, tuple[Dim, ...]] | None] = {}
         self.left: list[tuple[Node, Layout]] = []
         self.last_read: dict[Node, int] = {}  # by which group
         self.layouts: dict[Node, Layout] = {}
@@ -345,7 +356,8 @@ class Planner:
             label, kernel = op.name, Product(epilogue, factors[0].dtype, factors[1].dtype, op)
             parameters = op.parameters(*(arg.shape for arg in product.args))
         elif folds := [node for node in new.values() if isinstance(node.op, Fold)]:
-            arrays = [use[1] for use, _ in (*read, *written)]
+            uses = (use for use, _ in (*read, *written))
+            arrays = [picked(own, self.orders.get(x, range(len(own)))) for x, own in uses]
             label, (kernel, parameters) = folds[0].op.name, _reduction(group, graph, shape, arrays)
         else:
             access = [Access.ELEMENT if x else Access.SCALAR for x in varying]
@@ -361,10 +373,15 @@ class Planner:
         """For a take along dimensions that a reshape joins, as in `x[rows, cols]`. If they have
         gaps, only many indices repay a copy. Gives the source, and what native/indexed/take.h
         needs to unravel an index instead."""
-        flat, indices = take.args[0], take.args[-1]
-        if not (type(take.op) is Take and isinstance(flat.op, Reshape) and self.fusion.unravels):
+        flat, op = take.args[0], take.op
+        if not (type(op) is Take and isinstance(flat.op, Reshape) and self.fusion.unravels):
             return None
-        source, axis = self.layout(flat.args[0]), take.op.axis
+        if (flat, op) not in self.unravelled:
+            self.unravelled[flat, op] = self._unravel(flat, op)
+        return self.unravelled[flat, op]
+
+    def _unravel(self, flat: Node, op: Take) -> tuple[Layout, tuple[Dim, ...]] | None:
+        source, axis = self.layout(flat.args[0]), op.axis
         end = axis + 1 + len(source.shape) - len(flat.shape)
         joined = source.shape[axis:end]
         if flat in self.layouts or not 1 < len(joined) <= _MAX_UNRAVELLED:
@@ -374,7 +391,8 @@ class Planner:
         view, gaps = source.reshaped(flat.shape)
         if gaps == 0:
             return None
-        spare = sizes.largest(flat.shape[axis] - 4 * sizes.product(indices.shape), 0)
+        picks = sum(sizes.product(indices.shape) for indices in self.picks[flat, op])
+        spare = sizes.largest(flat.shape[axis] - 4 * picks, 0)
         unravels = _is_nonzero(gaps) * _is_nonzero(spare)
         layout = self._dense(source, view, _is_nonzero(gaps) - unravels, flat, _JOINS)
         digits = [*zip(joined, source.strides[axis:end], strict=True)][::-1]
@@ -438,7 +456,7 @@ class Planner:
 def _reduction(
     group: Group, graph: Graph, shape: Shape, arrays: list[Labels]
 ) -> tuple[Reduction, tuple[Dim, ...]]:
-    """The kernel, and its driver's parameters."""
+    """The kernel, and its driver's parameters. Each array's labels are in its order in memory."""
     orders = [tuple(x for x in labels if x is not None) for labels in arrays]
     varies = tuple(
         Varies(bool(x - group.folded) * Varies.KEPT + bool(x & group.folded) * Varies.FOLDED)
@@ -468,7 +486,12 @@ def _reduction(
 
 
 def make_plan(
-    graph: Graph, fusion: Fusion, control: PlanControl, arrays: Sequence[Layout] | None = None
+    graph: Graph,
+    fusion: Fusion,
+    control: PlanControl,
+    arrays: Sequence[Layout] | None = None,
+    orders: Sequence[Order] = (),
 ) -> Plan:
-    """`arrays` are the layouts of the inputs and then of the outputs, if those are known."""
-    return Planner(graph, fusion, arrays, control).run()
+    """`arrays` are the layouts of the inputs and then of the outputs, and `orders` are the
+    inputs', if those are known."""
+    return Planner(graph, fusion, arrays, control, orders).run()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opsmith.frontend.array import views
+from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.value import Value
 from opsmith.ir import sizes
 from opsmith.ir.convolution import Axis
@@ -33,7 +34,9 @@ def split_axis(x: Value, axis: int, outer: Dim, inner: Dim | None = None) -> Val
     inner = sizes.floordiv(x.node.shape[axis], outer) if inner is None else inner
     if outer * inner == x.node.shape[axis]:
         return views.reshape(x, resized(x.node.shape, axis, outer, inner))
-    return _stepped(x, axis, (outer, inner), (inner, 1))
+    parts = _stepped(x, axis, (outer, inner), (inner, 1))
+    # They cover the axis, so the gradient needs no padding.
+    return overridden([parts], [x], lambda g: [views.reshape(g, x.node.shape)], False)[0]
 
 
 def padded(x: Value, axis: int, before: Dim, after: Dim, fill: Any) -> Value:

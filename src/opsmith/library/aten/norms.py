@@ -10,7 +10,6 @@ from opsmith.errors import InvalidValueError
 from opsmith.frontend.array import views
 from opsmith.frontend.array.norms import norm_gradients, normalised
 from opsmith.frontend.array.windows import split_axis
-from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import as_dim, from_dim
@@ -178,13 +177,7 @@ def _groups(x: Any, declared: Any, group: Any) -> tuple[Any, tuple[int, ...]]:
         )
 
     def split(tensor: Any) -> Any:
-        if tensor is None:
-            return None
-        parts = split_axis(tensor, tensor.ndim - 1 - len(places), group)
-        # The groups are known to cover the channels, so the gradient needs no padding.
-        return overridden(
-            [parts], [tensor], lambda g: [views.reshape(g, tensor.node.shape)], False
-        )[0]
+        return None if tensor is None else split_axis(tensor, tensor.ndim - 1 - len(places), group)
 
     return split, tuple(range(2, x.ndim + 1))
 
@@ -195,7 +188,7 @@ def native_group_norm(
     parameters = _each_channel(input, weight=weight, bias=bias)
     split, axes = _groups(input, (N, C, HxW), group)
     factor, offset = map(split, parameters)
-    result, centre, _, scale = normalised(split(wide(input)), axes, factor, offset, eps)
+    result, centre, _, scale = normalised(wide(split(input)), axes, factor, offset, eps)
     like = input if weight is None else weight
     statistics = (_like(views.squeeze(v, axes), like) for v in (centre, scale))
     result = views.reshape(_like(result, input), input.node.shape)

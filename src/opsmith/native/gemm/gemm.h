@@ -91,7 +91,7 @@ template <class T, class Stored, class Dot = LaneDot<>> struct GemmMicrokernels 
     constexpr int kUnroll = MR >= 4 && Vectors > 1 ? 4 / Dot::kParts : 1;
     const i64 interval = (p.prefetch ? p.prefetch->interval : p.k) * sizeof(T);
     for (const char* const last = a + (p.k & -kUnroll) * sizeof(T); a != last;) {
-      if constexpr (!PacksB && kUnroll > 1) prefetch_burst(p.prefetch);
+      if constexpr (!PacksB && MR >= 4) prefetch_burst(p.prefetch);
       const char* end = last - a > interval ? a + interval : last;
       do {
         OPS_EACH (k, kUnroll) advance(k);

@@ -98,7 +98,7 @@ struct MatmulPlan : Strips {
     nc_ = blocks(n_blocks_ > 1 ? ceil_div(n, n_blocks_) : n, nr) * nr;
     n_blocks_ = blocks(n, nc_);
     strip_ = m <= kSmallM                          ? m
-             : packs_a_                            ? 24
+             : packs_a_ && (k > 16 || nc_ > nr)    ? 24
              : nc_ <= nr                           ? 96
              : nc_ <= 128 && k <= 2 * kAccumulateK ? 24
                                                    : 12;

@@ -74,6 +74,8 @@ class SparseProduct {
     if (cut_into_segments(self.args.cols, inner, (Sparse::Segment*)(memory + segments),
                           most_segments))
       self.args.segments = (Sparse::Segment*)(memory + segments);
+    else if (kernel.pools && inner == 1 && has_long_windows(self.args.cols, kernel.lanes))
+      self.args.has_windows = true;
     else if (permutes && kernel.plan(self.args.cols, inner, memory + schedule, capacity))
       self.args.schedule = memory + schedule;
     return host.run(work, &self, items, cost, threads);
@@ -130,6 +132,15 @@ class SparseProduct {
         if (is_kept(k)) place(k, starts[read(0, k) + 1]++);
     }
     return {.size = axis.size, .count = axis.count, .starts = starts, .entries = entries};
+  }
+
+  // Whether each target reads adjacent positions, and those start too far apart to share a tap.
+  static bool has_long_windows(const Sparse::Matrix& m, i64 lanes) {
+    if (!m.entries || min(m.starts[m.count], m.size) < m.count * max<i64>(lanes, 8)) return false;
+    for (i64 j = 0; j < m.count; j++)
+      for (i64 k = m.starts[j] + 1; k < m.starts[j + 1]; k++)
+        if (m.entries[k].source != m.entries[k - 1].source + 1) return false;
+    return true;
   }
 
   // Returns false if there would be more than `most`.

@@ -22,6 +22,7 @@ template <class From, class To, class T, Sparse::Combine How> struct SparseKerne
   static constexpr int N = kVectorBytes / sizeof(T);
   static constexpr bool kHasKeys = How == Sparse::kArgMax;
   static constexpr bool kIsMax = How == Sparse::kMax || kHasKeys;
+  static constexpr bool kPools = How == Sparse::kMean || kIsMax;
   using V = Vec<T, N>;
   using I = Int<V>;
   using Entry = Sparse::Entry;
@@ -203,6 +204,26 @@ template <class From, class To, class T, Sparse::Combine How> struct SparseKerne
     }
   }
 
+  // One position of the result, from `length` adjacent ones. Lanes run along those.
+  template <class Source> OPS_INLINE Acc over_window(Source from, i64 first, i64 length) {
+    const I lanes = iota<I>(Count<N>{});
+    Acc acc = empty();
+    auto with = [&](i64 at, auto count) __attribute__((always_inline)) {
+      return combined(acc, from.load(at, count), (V)(lanes + Elem<I>(at)));
+    };
+    for (; length >= N; first += N, length -= N) acc = with(first, Full{});
+    if (const int rest = length) {
+      const Acc both = with(first, rest);
+      acc = {lanes < rest ? both.value : acc.value, lanes < rest ? both.key : acc.key};
+    }
+    OPS_EACH (round, __builtin_ctz(N)) {
+      const I other = lanes ^ Elem<I>(1 << round);
+      acc = combined(
+          acc, {permuted(acc.value, acc.value, other), permuted(acc.key, acc.key, other)}, V{});
+    }
+    return acc;
+  }
+
   // The second axis, or the only one. `from` has a whole old row.
   template <class Source>
   OPS_INLINE void along_row(const Sparse::Args& a, Source from, Row<To> to, V divisor) {
@@ -210,7 +231,13 @@ template <class From, class To, class T, Sparse::Combine How> struct SparseKerne
     if (!a.schedule) {
       for (i64 j = 0; j < m.count; j++) {
         const Entry *first = m.entries + m.starts[j], *last = m.entries + m.starts[j + 1];
-        runs(from, to, j * a.inner, a.inner, first, last, 1, divisor * divisor_of(first, last));
+        const V own = divisor * divisor_of(first, last);
+        if constexpr (kPools)
+          if (a.has_windows && first < last) {
+            to.store(j, over_window(from, first->source, last - first), own, 1);
+            continue;
+          }
+        runs(from, to, j * a.inner, a.inner, first, last, 1, own);
       }
       return;
     }
@@ -268,7 +295,8 @@ template <class From, class To, class T, Sparse::Combine How> struct SparseKerne
                                   .lanes = N,
                                   .lane_size = sizeof(T),
                                   .source_size = sizeof(From),
-                                  .copies = How == Sparse::kCopy};
+                                  .copies = How == Sparse::kCopy,
+                                  .pools = kPools};
 };
 
 }  // namespace opsmith

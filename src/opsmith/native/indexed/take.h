@@ -18,6 +18,21 @@ class Take {
     space.merge(0, space.rank);
     if (space.rank == 0 || space.strides[0][kIndices] != 0) space.insert_unit(0);
     while (space.rank < 3) space.insert_unit(space.rank);
+    // If each column picks from its own, a band of columns stays cached for all the rows of
+    // indices.
+    const i64 line = space.shape[1];
+    if (space.shape[0] == 1 && space.strides[1][kSource] && !space.strides[2][kSource] &&
+        8 * space.shape[2] > length && line > 64 &&
+        line * size * f64(length) > l2_cache_bytes() / 2) {
+      const i64 band = max<i64>(64, l2_cache_bytes() / 2 / size / length);
+      for (i64 first = 0; first < line; first += band) {
+        Space part = space;
+        part.shape[1] = min(band, line - first);
+        for (int k = 0; k < 3; k++) part.data[k] += first * space.strides[1][k];
+        if (int status = run(part, size, length, stride, mode, digits, host)) return status;
+      }
+      return 0;
+    }
     Take self{space,
               size,
               length,

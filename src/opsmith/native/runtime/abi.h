@@ -320,11 +320,12 @@ struct Sparse {
     i64 buffer_bytes, capacity;
     char* schedule;           // of the columns' permutations, if `plan` made one
     const Segment* segments;  // or these, up to one of no length
+    bool has_windows;         // or each column pools a long run of adjacent ones
   };
   bool (*plan)(const Matrix& cols, i64 inner, char* schedule, i64 capacity);
   void (*run)(const Args&, i64 begin, i64 end, char* scratch);
   int lanes, lane_size, source_size;
-  bool copies;
+  bool copies, pools;
 };
 
 // A microcontroller's kernel. Each loop takes a tile of one column.

@@ -262,12 +262,38 @@ struct Extent {
   i64 count, to, from;
 };
 
+constexpr int kMostListed = 256;
+
+// A box of tiny matrices, as in a pixel shuffle. One slice's offsets are listed, and serve them
+// all.
+template <int Size>
+static __attribute__((noinline)) void copy_listed(char* to, char* from, const Extent* extents,
+                                                  int rank) {
+  i64 targets[kMostListed], sources[kMostListed], count = 1;
+  targets[0] = sources[0] = 0;
+  for (const Extent* own = extents; own < extents + rank - 1; count *= own++->count)
+    for (i64 i = count; i < count * own->count; i++)
+      targets[i] = targets[i - count] + own->to, sources[i] = sources[i - count] + own->from;
+  const Extent last = extents[rank - 1];
+  for (i64 rest = last.count; rest > 0; rest--, to += last.to, from += last.from)
+#pragma GCC unroll 4
+    for (i64 i = 0; i < count; i++) __builtin_memcpy(to + targets[i], from + sources[i], Size);
+}
+
 // The first extent is each matrix's columns. Its rows are the extent that leaves the fewest
 // matrices, where a contiguous one counts fourfold, as it moves in vectors.
 inline void copy_box(int size, char* to, char* from, Extent* extents, int rank) {
   auto worth = [&](const Extent& e) {
     return e.to == size || e.from == size ? 4 * e.count - 4 : e.count - 1;
   };
+  i64 listed = 1, longest = extents[rank - 1].count;
+  for (int d = 0; d < rank - 1; d++)
+    listed *= extents[d].count, longest = longest > extents[d].count ? longest : extents[d].count;
+  if (rank > 3 && extents[0].count < 8 && longest < 32 && listed > 0 && listed <= kMostListed &&
+      extents[rank - 1].count > 3) {
+    if (OPSMITH_SIZES & 2 && size == 2) return copy_listed<2>(to, from, extents, rank);
+    if (OPSMITH_SIZES & 4 && size == 4) return copy_listed<4>(to, from, extents, rank);
+  }
   for (int d = 2; d < rank; d++)
     if (const Extent other = extents[d]; worth(other) > worth(extents[1]))
       extents[d] = extents[1], extents[1] = other;

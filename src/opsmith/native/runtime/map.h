@@ -97,11 +97,12 @@ class Map {
 
   int size(int k) const { return kernel_.args[k].size; }
 
-  // The element sizes, added up, of the operands that are contiguous along dimension `d`.
+  // The element sizes, added up, of the operands that are contiguous along dimension `d`, or are
+  // interleaved with a few others there.
   int bytes_along(int d) const {
     int bytes = 0;
     for (int k = 0; k < space_.operands; k++)
-      bytes += space_.strides[d][k] == size(k) ? size(k) : 0;
+      bytes += space_.strides[d][k] > 0 && space_.strides[d][k] <= 4 * size(k) ? size(k) : 0;
     return bytes;
   }
 
