@@ -227,7 +227,7 @@ def test_a_transposition_of_many_short_axes(dtype):
 
 
 def test_a_reduction_of_fixed_sizes_runs_across_a_channels_last_image():
-    def total(a: ops.Tensor[[4, 32, 8, 8], np.float32]):
+    def total(a: ops.Tensor([4, 32, 8, 8], np.float32)):
         return a.sum((0, 2, 3))
 
     a = laid_out((4, 32, 8, 8), (0, 2, 3, 1))

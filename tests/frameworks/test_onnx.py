@@ -380,7 +380,7 @@ def test_an_empty_tensor_takes_a_shape_from_the_data():
     check(proto, *((np.float32(x), np.int64([-1, 1])) for x in ([0, 0], [1, 0, 2])))
 
 
-BYTES = dict(s=0.037, t=0.0113, p=np.uint8(120), q=np.uint8(9))
+BYTES = dict(s=0.037, t=0.0113, u=0.0291, p=np.uint8(120), q=np.uint8(9))
 
 
 @pytest.mark.parametrize(
@@ -392,9 +392,9 @@ BYTES = dict(s=0.037, t=0.0113, p=np.uint8(120), q=np.uint8(9))
         "y = ms.QLinearSoftmax<axis=2, opset=12>(x, s, p, level, zero)",
         "y = ms.QLinearAveragePool<kernel_shape=[3,2], pads=[1,0,1,0]>(x, s, p, t, p)",
         "y = ms.QLinearAveragePool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1,"
-        " count_include_pad=1>(x, s, p, s, q)",
+        " count_include_pad=1>(x, s, p, u, p)",
         "y = ms.QLinearSoftmax<axis=1, opset=13>(x, t, p, t, zero)",
-        "y = ms.QLinearAveragePool<kernel_shape=[2,2], channels_last=1>(x, s, p, s, q)",
+        "y = ms.QLinearAveragePool<kernel_shape=[2,2], channels_last=1>(x, s, p, u, p)",
     ],
 )
 def test_operators_between_levels(nodes):

@@ -238,6 +238,8 @@ def conj(x: Any, /) -> Value:
 
 @traced()
 def angle(z: Any, /) -> Value:
+    if (z := lift(z)).type.kind == "f":  # it is 0 or pi, which needs no arctangent
+        return where(z != z, z, astype(fn.signbit(z), z.type) * math.pi)
     return fn.atan2(imag(z), real(z))
 
 

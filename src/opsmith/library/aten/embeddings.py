@@ -79,6 +79,7 @@ def _embedding_bag(
 ) -> tuple[Value, ...]:
     """The bags, the bag of each index, the size of each bag, and the row of each maximum."""
     has_kind(weight, "weight", "f")
+    has_rank(weight, "weight", 2)
     has_rank(indices, "indices", 1)
     has_rank(offsets, "offsets", 1)
     if mode not in (_SUM, _MEAN, _MAX) or (per_sample_weights is not None and mode != _SUM):
@@ -90,14 +91,17 @@ def _embedding_bag(
     bags = runs_ended(fn.minimum(part(ends, 0, 0, count), from_dim(length)), length) - 1
     kept = indices != padding_idx
     sizes = _counts(bags, count, astype(kept, INT64)) if mode else views.filled(count, 0, INT64)
-    rows = wide(embedding(weight, indices, -1, scale_grad_by_freq, sparse))
     if per_sample_weights is not None:
         same_dtype(weight, per_sample_weights=per_sample_weights)
         same_shape(per_sample_weights, (length,), "per_sample_weights")
-        rows = rows * per_sample_weights[:, None]
+
+    def gathered() -> Any:
+        rows = wide(embedding(weight, indices, -1, scale_grad_by_freq, sparse))
+        return rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+
     shape, winners = (count, weight.node.shape[1]), sizes
     if mode == _MAX:
-        rows = fn.where(kept[:, None], rows, -float("inf"))
+        rows = fn.where(kept[:, None], gathered(), -float("inf"))
         lowest = views.filled(shape, -float("inf"), rows.type)
         best = fn.stop_gradient(writes.scattered(lowest, bags, rows, 0, MAXIMUM))
         wins = kept[:, None] & ((rows == indexing.take(best, bags, 0)) | (rows != rows))
@@ -116,7 +120,7 @@ def _embedding_bag(
             weight, 0, (count,), [matrix], Combine.MEAN if mode else Combine.SUM
         )
     else:
-        result = gathered_back(fn.where(kept[:, None], rows, 0), bags, 0, shape)
+        result = gathered_back(fn.where(kept[:, None], gathered(), 0), bags, 0, shape)
         result = result / fn.maximum(sizes, 1)[:, None] if mode == _MEAN else result
     # PyTorch's quickest way to sum gives no bag for each index.
     is_quick = mode == _SUM and weight.type is not FLOAT64
