@@ -246,3 +246,32 @@ def test_a_backward_pass_after_a_warm_start(monkeypatch):
             result = ops.compile(body, framework="torch")(torch.tensor(X))
         state["k"] = 5.0
         torch.testing.assert_close(torch.autograd.grad(result, layer.weight), wanted)
+
+
+FOR_NUMBA = """
+import sys, numba, numpy as np, opsmith.numba
+from opsmith.frontend.tracing.trace import Trace
+@numba.njit(error_model=sys.argv[1])
+def ratio(a, b): return a / b
+@numba.njit
+def f(x):
+    found = numba.typed.List.empty_list(numba.float64)
+    for item in x: found.append(ratio(1.0, item))
+    return found[-1]
+traces, active = [], Trace.active
+Trace.active = lambda self: traces.append(1) or active(self)
+try: print(opsmith.numba.njit(f)(np.zeros(2)))
+except ZeroDivisionError: print("raised")
+print("traced" if traces else "warm")
+"""
+
+
+def test_helpers_that_numba_decorated_are_stored_with_their_options(tmp_path):
+    pytest.importorskip("numba")
+    (tmp_path / "main.py").write_text(FOR_NUMBA)
+    env = os.environ | {"OPSMITH_CACHE_DIR": str(tmp_path / "cache")}
+    printed = [
+        subprocess.check_output([sys.executable, tmp_path / "main.py", model], env=env, text=True)
+        for model in ("numpy", "numpy", "python")
+    ]
+    assert printed == ["inf\ntraced\n", "inf\nwarm\n", "raised\ntraced\n"]

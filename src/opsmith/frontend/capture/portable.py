@@ -67,11 +67,12 @@ def _named(module: str, name: str) -> Any:
     """It imports nothing."""
     if module.partition(".")[0] not in _LIBRARIES:
         raise NotPortable(module)
-    return reduce(
+    found = reduce(
         lambda at, part: getattr(at, "__dict__", {}).get(part, ABSENT),
         name.split("."),
         sys.modules.get(module),
     )
+    return found.__func__ if isinstance(found, classmethod | staticmethod) else found
 
 
 def _name_of(thing: Any) -> tuple[str, str]:
@@ -179,6 +180,8 @@ class Objects:
             return "same", self._numbers[id(thing)]
         self._number(thing)
         cls, kind = type(thing), kind_of(type(thing))
+        if (seen := table.translated(thing)) is not thing:  # as a function that Numba decorated is
+            return "translated", self.identified(seen)
         if isinstance(thing, ModuleType):
             return "module", thing.__name__, self.identified(cls), self._number(vars(thing))
         if isinstance(thing, type):
