@@ -14,6 +14,7 @@ from typing import Any
 from opsmith.errors import eager, is_refusal
 from opsmith.frontend import frames
 from opsmith.frontend.capture import calls, members, natives, outside, questions, structures
+from opsmith.frontend.capture.encoded import Encoded, Records
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.lookups import NATIVE_METHODS, class_member, field, namespace_of
 from opsmith.frontend.capture.standins import Container, Held, Range, StandIn
@@ -171,6 +172,8 @@ def attribute(thing: Any, name: str, is_called: bool = False) -> Any:
             return thing.stands_for
         if isinstance(thing, Container):
             return thing.method(name)
+        if isinstance(thing, Encoded):
+            return members.of_encoded(thing, name)
         if isinstance(thing, Held):
             return outside.member(thing, name)
         is_own = isinstance(thing, Range) and name in ("start", "stop", "step")
@@ -210,6 +213,8 @@ def imported(module: ModuleType, name: str) -> Any:
 def store(name: str, is_update: bool, value: Any, thing: Any) -> None:
     if isinstance(thing, Value):
         return members.store(thing, name, value)
+    if isinstance(thing, Records) and thing.has_attribute(name):
+        return members.assign(thing, name, natives.plain(value))
     kind = kind_of(type(thing))
     if kind is Kind.ARRAY and not current().reads.path_of(thing):
         natives.run(setattr, (thing, name, natives.plain(value)), {})

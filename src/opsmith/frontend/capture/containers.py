@@ -15,11 +15,13 @@ from opsmith.frontend.capture import (
     items,
     iteration,
     lookups,
+    members,
     natives,
     protocols,
     special_methods,
     structures,
 )
+from opsmith.frontend.capture.encoded import Encoded
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.standins import Container, Flat, StandIn
 from opsmith.frontend.capture.state import current
@@ -325,6 +327,8 @@ def store_item(is_update: bool, value: Any, thing: Any, key: Any) -> None:
         own = lookups.class_member(type(thing), "__setitem__")
         with or_in_memory(current().effects.site_of(thing)):
             store(own, (thing, key, value), {}, is_update)
+    elif isinstance(thing, Encoded):
+        frames.on_behalf(members.assign, thing, items.as_index(key), natives.plain(value))
     elif isinstance(thing, Container):
         calls.call(thing.method("__setitem__"), key, value)
     elif isinstance(thing, StandIn):

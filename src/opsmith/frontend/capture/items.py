@@ -18,6 +18,7 @@ from opsmith.frontend.capture import (
     special_methods,
     structures,
 )
+from opsmith.frontend.capture.encoded import Encoded
 from opsmith.frontend.capture.guards import ABSENT, ARGUMENTS
 from opsmith.frontend.capture.iteration import iterated
 from opsmith.frontend.capture.standins import Container, Flat, Held, Range, StandIn, TableView
@@ -40,7 +41,7 @@ def as_index(key: Any) -> Any:
 
 
 def item(thing: Any, key: Any) -> Any:
-    if isinstance(thing, Value | Flat | tables.Row):
+    if isinstance(thing, Value | Flat | Encoded | tables.Row):
         return frames.on_behalf(operator.getitem, thing, as_index(key))
     if isinstance(thing, Container):
         return calls.call(thing.method("__getitem__"), key)
@@ -88,7 +89,9 @@ def length(thing: Any) -> Any:
         items = sequences.items_of(thing)
         assert items
         return from_dim(trace.shapes.positive_part(items.count))
-    if isinstance(thing, Held):
+    if isinstance(thing, Encoded) and thing.dims:
+        return from_dim(thing.dims[0])
+    if isinstance(thing, Held | Encoded):
         return natives.pure(len, (thing,), {})
     if isinstance(thing, StandIn):
         return thing.array.size if isinstance(thing, Flat) else length(thing.concrete())

@@ -1,5 +1,7 @@
 """What a traced value says of itself: what the caller's own array or number would."""
 
+import operator
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -8,12 +10,14 @@ import numpy as np
 from opsmith.errors import Unsupported
 from opsmith.frontend import frames
 from opsmith.frontend.capture import outside
+from opsmith.frontend.capture.encoded import Encoded, Records, Times, is_encoded, ticks_of
 from opsmith.frontend.capture.standins import Flat
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing import callers
 from opsmith.frontend.tracing.special_values import Extreme, Member
 from opsmith.frontend.tracing.trace import Frozen, refusal
-from opsmith.frontend.tracing.value import Value
+from opsmith.frontend.tracing.value import Value, apply
+from opsmith.ir.dtypes import INT64
 
 # Methods that touch a file or an array's own header, and so cannot run on a procedure's arrays.
 IMPURE = frozenset("dump tofile resize setflags".split())
@@ -24,6 +28,57 @@ _PUBLIC = frozenset(
 ) - {"__init__", "__hash__", "__repr__", "__str__", "__format__", "__reduce_ex__"} | {"__rdivmod__"}
 
 
+def encoded_dtype(args: Any, kwargs: dict[str, Any]) -> np.dtype[Any] | None:
+    """Among a call's plain arguments."""
+    for x in (kwargs.get("dtype"), *args):
+        is_fields = type(x) is list and all(type(y) is tuple and type(y[0]) is str for y in x)
+        if isinstance(x, str | np.dtype | type | dict) or is_fields:
+            with suppress(TypeError, ValueError):
+                if is_encoded(dtype := np.dtype(x)):
+                    return dtype
+    return None
+
+
+class _EncodedMethod(Frozen):
+    def __init__(self, x: Encoded, name: str) -> None:
+        self._x, self.__name__ = x, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        x, name = self._x, self.__name__
+        if name == "copy" and not (args or kwargs):
+            return x.like(apply("copy", x.held) if x.held.place else x.held)
+        if name in ("view", "astype") and isinstance(x, Times) and len(args) == 1 and not kwargs:
+            dtype, ticks = np.dtype(args[0]), None
+            if dtype == np.int64 or (name == "view" and dtype.kind in "mM"):
+                ticks = x.held
+            elif dtype.kind in "mM" and np.datetime_data(dtype)[0] != "generic":
+                ticks = ticks_of(x, dtype)
+            if ticks is not None:
+                ticks = apply("copy", ticks) if name == "astype" and x.is_array else ticks
+                return Times(ticks, dtype, x.stands_for) if dtype.kind in "mM" else ticks
+        return outside.pure(outside.Method(name), (x, *args), kwargs)
+
+
+def of_encoded(x: Encoded, name: str) -> Any:
+    """As in NumPy, an array's own attribute hides a field. In Numba, a record's does not."""
+    is_own = hasattr(x.stands_for, name) and (x.is_array or not current().dialect)
+    if isinstance(x, Records) and x.has_attribute(name) and not is_own:
+        return x[name]
+    if (found := x.described(name)) is not None:
+        return found
+    if name in IMPURE or name in ("base", "data", "flags", "strides", "ctypes") or name[0] == "_":
+        raise refusal(f"`{name}` of a value of {x.dtype} is not supported")
+    if callable(frames.on_behalf(getattr, x.stands_for, name)):
+        return _EncodedMethod(x, name)
+    return outside.pure(getattr, (x, name), {})
+
+
+def assign(x: Encoded, key: Any, value: Any) -> None:
+    with current().setting(dialect=None):
+        if not x.assign(key, value):
+            outside.pure(operator.setitem, (x, key, value), {})
+
+
 class _Method(Frozen):
     """In a procedure, one that NumPy or Python runs if it has no rule."""
 
@@ -32,7 +87,16 @@ class _Method(Frozen):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         x, name = self._x, self.__name__
-        if name in _PUBLIC or (name == "view" and not (args or kwargs)):
+        if name in ("view", "astype") and (dtype := encoded_dtype(args, kwargs)) is not None:
+            if (
+                x.type is INT64
+                and dtype.kind in "mM"
+                and not x.weak
+                and len(args) + len(kwargs) == 1
+            ):
+                held = apply("copy", x) if name == "astype" and x.place else x
+                return Times(held, dtype, np.ndarray if x.place else np.generic)
+        elif name in _PUBLIC or (name == "view" and not (args or kwargs)):
             try:
                 with current().staged().attempt():
                     return frames.on_behalf(frames.on_behalf(getattr, x, name), *args, **kwargs)

@@ -21,6 +21,7 @@ from opsmith.frontend.capture import (
     settings,
     structures,
 )
+from opsmith.frontend.capture.encoded import Encoded, can_encode, encode, wrapped
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.reads import dtype_of
 from opsmith.frontend.capture.standins import Container, Held, Reading, StandIn
@@ -48,7 +49,7 @@ def is_container(thing: Any) -> bool:
 
 def is_opaque(thing: Any) -> bool:
     """Whether it is an object that only Python can work on, such as a sparse matrix."""
-    return isinstance(thing, Held) or kind_of(type(thing)) is Kind.LIBRARY
+    return isinstance(thing, Held | Encoded) or kind_of(type(thing)) is Kind.LIBRARY
 
 
 def opened(thing: Any) -> Any:
@@ -63,7 +64,7 @@ def plain(thing: Any, is_lenient: bool = False, keeps_objects: bool = False) -> 
     """Our own functions are `lenient`: they trace any function that they are given, and refuse for
     themselves an object that they cannot take. With `keeps_objects`, a procedure passes a library's
     objects on as they are."""
-    if type(thing) in SIMPLE or isinstance(thing, Value | Held | type):
+    if type(thing) in SIMPLE or isinstance(thing, Value | Held | Encoded | type):
         return thing
     trace, kind = current(), kind_of(type(thing))
     if isinstance(thing, Container):
@@ -152,7 +153,8 @@ def is_known_later(things: Any) -> bool:
     """Whether any of these plain things is only known when the function runs."""
     reads = current().reads
     return any(
-        isinstance(x, Value | Held) or (kind_of(type(x)) is Kind.LIBRARY and bool(reads.path_of(x)))
+        isinstance(x, Value | Held | Encoded)
+        or (kind_of(type(x)) is Kind.LIBRARY and bool(reads.path_of(x)))
         for x in structures.leaves(things)
     )
 
@@ -161,7 +163,7 @@ def fixed(thing: Any) -> Any:
     """With a number for each traced one. The trace then serves only calls where it is the same."""
 
     def number(x: Any) -> Any:
-        if isinstance(x, Held):
+        if isinstance(x, Held | Encoded):
             x.concrete()
         if not isinstance(x, Value):
             return x
@@ -175,6 +177,8 @@ def fixed(thing: Any) -> Any:
 
 def traced_array(x: Any, is_constant: bool = False) -> Any:
     """Anything but an array of numbers stays as it is."""
+    if isinstance(x, np.ndarray) and can_encode(x) and current().records_statements:
+        return wrapped(traced_array(encode(x), is_constant), x.dtype, type(x))
     if not (type(x) is np.ndarray or framework_of(x)) or not dtype_of(x):
         return x
     value = lift(x)

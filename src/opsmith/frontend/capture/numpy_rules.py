@@ -13,11 +13,13 @@ from opsmith.frontend.capture import (
     attributes,
     calls,
     draws,
+    encoded,
     lookups,
     members,
     natives,
     outside,
     structures,
+    times,
     trials,
 )
 from opsmith.frontend.capture.guards import ABSENT
@@ -78,6 +80,9 @@ def function(own: Any, args: Any, kwargs: dict[str, Any], method: str = "") -> A
 def ufunc(own: np.ufunc, args: Any, kwargs: dict[str, Any], method: str = "") -> Any:
     if own.ntypes and all("O" in types for types in own.types):  # as `np.frompyfunc` makes
         return natives.refused(own)
+    if any(isinstance(x, encoded.Times) for x in args) and not (kwargs or method):
+        if (found := times.computed(own, args)) is not None:
+            return found
     return function(own, args, kwargs, method)
 
 
@@ -112,6 +117,13 @@ def creator(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = natives.plain_arguments(args, kwargs, keeps_objects=True)
     leaves = list(structures.leaves((args, kwargs)))
     is_numeric = not any(map(natives.is_opaque, leaves))
+    if (
+        current().records_statements
+        and (dtype := members.encoded_dtype(args[1:], kwargs)) is not None
+    ):
+        if own in (np.zeros, np.empty) and args and len(args) + len(kwargs) == 2:
+            return encoded.allocated(args[0], dtype)
+        return outside.pure(own, args, kwargs)
     if own in (np.array, np.asarray, np.asanyarray) and not _values(args, kwargs):
         is_numeric = False  # NumPy knows best what to make of constants, which may be strings
         if not current().procedure and current().strategy.creates_values:

@@ -12,7 +12,7 @@ import numpy as np
 
 from opsmith.errors import PerformanceWarning, RangeError, error_like
 from opsmith.frontend import frames
-from opsmith.frontend.capture import natives, passing, structures, trials
+from opsmith.frontend.capture import encoded, natives, passing, structures, trials
 from opsmith.frontend.capture.reads import dtype_of
 from opsmith.frontend.capture.standins import Held
 from opsmith.frontend.capture.state import current
@@ -58,6 +58,9 @@ def _outline(x: Any) -> structures.Outline | None:
 
 def _kind(x: Any, found: list[Any]) -> Any:
     """All that the compiled code assumes of a result. This adds its parts to `found`."""
+    if encoded.can_encode(x):
+        found.append(encoded.encode(x))
+        return x.dtype, x.ndim, type(x)
     if type(x) is np.ndarray:
         found.append(x)
         return x.dtype, x.ndim
@@ -141,10 +144,17 @@ def _result(x: Any, call: PythonCall, runner: _Runner, sources: list[Buffer] | N
         )
     if _is_fixed(x):
         return x
+    if encoded.can_encode(x):
+        held = _result(encoded.encode(x), call, runner, sources)
+        if x.dtype.names:  # its size is known
+            layout = recorder.part(held.placed())[1]
+            shape = *layout.shape[:-1], x.dtype.itemsize
+            held = recorder.relaid(held.placed(), shape, (*layout.strides[:-1], 1), held.type)
+        return encoded.wrapped(held, x.dtype, type(x))
     runner.slots.append(None if _is_operand(x) else len(recorder.held))
     if not _is_operand(x):
-        recorder.held.append(held := Held(len(recorder.held), x))
-        return held
+        recorder.held.append(Held(len(recorder.held), x))
+        return recorder.held[-1]
     dtype = dtype_of(_NUMBERS[type(x)](0) if type(x) in _NUMBERS else x)
     if not isinstance(x, np.ndarray):
         call.results.append(node := trace.emit(Variable(), (), dtype))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opsmith.errors import NeedsProcedure
-from opsmith.frontend.capture import natives, structures
+from opsmith.frontend.capture import encoded, natives, structures
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.standins import Container, Deferred, Held, Range, StandIn
 from opsmith.frontend.capture.state import current
@@ -170,6 +170,7 @@ def _root_of(x: Value) -> Value:
 
 
 def _arrays_in(thing: Any) -> Iterator[Value]:
+    thing = thing.held if isinstance(thing, encoded.Encoded) else thing
     if isinstance(thing, Value):
         yield from [thing] if thing.place else ()
     elif not current().reads.path_of(thing) and structures.outline(thing):
@@ -337,6 +338,12 @@ class Passed:
         self.is_constant = False
         if isinstance(thing, Held):
             return partial(_held, thing.slot)
+        if isinstance(thing, encoded.Encoded):
+            parts = thing.held, thing.dtype, _Fixed(thing.stands_for)
+            build = partial(_called, encoded.decode, self._builder((parts, {})))
+            # Its memory is an operand in any case, so that a write by Python is known of.
+            whole = current().reads.wholes.get(id(thing))
+            return self._captured(whole[1]) if whole else build
         if isinstance(thing, Container):
             if self._is_kept:
                 raise NeedsProcedure(

@@ -13,6 +13,7 @@ import dataclasses
 import hashlib
 import inspect
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -255,6 +256,8 @@ class Objects:
             return self._call(cls, int(thing))
         if isinstance(thing, np.dtype) and thing.isbuiltin:
             return self._call(np.dtype, thing.name)
+        if isinstance(thing, np.dtype) and not thing.hasobject:
+            return self._call(_dtype, pickle.dumps(thing))
         if isinstance(thing, np.number | np.bool_):
             return self._call(_scalar, *_bits(thing))
         if cls in _COLLECTIONS.values():
@@ -376,6 +379,10 @@ class Objects:
 
 
 _COLLECTIONS: dict[str, Any] = {x.__name__: x for x in (tuple, list, set, frozenset)}
+
+
+def _dtype(pickled: bytes) -> Any:
+    return pickle.loads(pickled)
 
 
 def _scalar(dtype: str, bits: bytes) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 
 from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend import frames
-from opsmith.frontend.capture import attributes, calls, lookups, natives, questions, text
+from opsmith.frontend.capture import attributes, calls, lookups, natives, questions, text, times
+from opsmith.frontend.capture.encoded import Encoded, Times
 from opsmith.frontend.capture.guards import ABSENT, Test
 from opsmith.frontend.capture.lookups import overrides
 from opsmith.frontend.capture.special_methods import special, truth
@@ -44,6 +45,10 @@ def _in_dialect(name: str, *operands: Any) -> Sequence[Any]:
 
 def _natively(function: Any, *operands: Any) -> Any:
     operands = natives.plain_arguments(operands, {}, keeps_objects=True)[0]
+    if any(isinstance(x, Times) for x in operands):
+        ufunc = times.UFUNCS.get(function.__name__)
+        if (found := times.computed(ufunc, operands)) is not None:
+            return found
     is_theirs = any(map(natives.is_opaque, operands))
     if is_theirs and current().procedure:
         return natives.pure(function, operands, {})
@@ -132,6 +137,9 @@ def _is_containers(a: Any, b: Any) -> bool:
 def update(name: str, a: Any, b: Any) -> Any:
     """`a += b` and its like."""
     function, kind = getattr(operator, f"__i{name}__"), kind_of(type(a))
+    if isinstance(a, Encoded) and a.is_array:
+        natives.pure(function, (a, b), {})
+        return a
     if isinstance(a, Value) and (a.ndim or a.place) and not overrides(b, f"__r{name}__"):
         return natives.run(function, (a, natives.plain(b)), {})
     if isinstance(a, Container):

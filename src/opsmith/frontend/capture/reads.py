@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import OpsmithError, separate_refusals
-from opsmith.frontend.capture import structures
+from opsmith.frontend.capture import encoded, structures
 from opsmith.frontend.capture.constants import is_constant
 from opsmith.frontend.capture.guards import ABSENT, Guard, Path, Test
 from opsmith.frontend.capture.standins import StandIn
@@ -93,6 +93,7 @@ class Reads:
         self.relied: list[Captures] = []  # of the operators that ran on constants
         self.objects: dict[Path, int] = {}  # that the function hands to Python
         self.elements: dict[int, tuple[Value, Path]] = {}  # of the arguments, by their `id`
+        self.wholes: dict[int, tuple[encoded.Encoded, Path]] = {}  # the caller's, likewise
         self._given: dict[Path, Value] | None = None
         self._seen: dict[tuple[Path, bool], Any] = {}
         self._copies: dict[tuple[Path, bool], Any] = {}
@@ -187,6 +188,8 @@ class Reads:
         if thing is None or thing is ABSENT or cls is bool:
             self.guard(path, Test.IS, thing)
             return thing
+        if self.trace.records_statements and (own := self._encoded(path, thing)):
+            return own
         if is_number(thing):
             if self._varies(path, thing):
                 if (value := self._operand(path, thing)) is not None:
@@ -214,6 +217,21 @@ class Reads:
         else:
             self.guard(path, Test.TYPE, cls)
         return thing
+
+    def _encoded(self, path: Path, thing: Any) -> encoded.Encoded | None:
+        """A captured date or duration is compiled in."""
+        is_time = isinstance(thing, np.datetime64 | np.timedelta64)
+        if not encoded.can_encode(thing) or (is_time and not path.is_argument):
+            return None
+        self.guard(path, Test.TYPE, type(thing))
+        dtype, inner = self.fixed(path.attribute("dtype")), path.apply(encoded.encode)
+        if (held := self._operand(inner, self.fetch(inner))) is None:
+            return None
+        if dtype.names:
+            self.trace.shapes.assume_equal(held.node.shape[-1], dtype.itemsize)
+        own = encoded.wrapped(held, dtype, type(thing))
+        self.wholes[id(own)] = own, path
+        return own
 
     def _rebuilt(self, path: Path, thing: Any) -> Any:
         """A copy of a structure, of what the body sees of its parts."""

@@ -30,6 +30,7 @@ from opsmith.frontend.capture import (
     stores,
     structures,
     text,
+    times,
 )
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.reads import is_number
@@ -259,6 +260,9 @@ def product(things: Any, /, *, start: Any = 1) -> Any:
 def extreme(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`min` and `max`."""
     things = list(iteration.iterated(args[0]) if len(args) == 1 else args)
+    are_times = all(map(times.is_time, things)) and len({x.dtype for x in things}) == 1
+    if are_times and not kwargs and any(isinstance(x, StandIn) for x in things):
+        return times.extreme(function, things)
     are_numbers = all(
         isinstance(x, Value | int | float)
         or kind_of(type(x)) is Kind.ARRAY

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opsmith.frontend.capture import structures
+from opsmith.frontend.capture.encoded import Encoded, decode
 from opsmith.frontend.capture.standins import Deferred, Held
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import Kind, kind_of
@@ -68,7 +69,7 @@ class _Trials:
             (args, kwargs),
             current().staged().exactly,
         )
-        leaves = list(structures.leaves(self._given))
+        leaves = [x.held if isinstance(x, Encoded) else x for x in structures.leaves(self._given)]
         self.values = [x for x in leaves if isinstance(x, Value)]
         dims = [dim for x in self.values for dim in (*x.node.shape, self._exactly(x.node))]
         self._sizes = {_now(dim) for dim in dims if dim is not None}
@@ -76,6 +77,13 @@ class _Trials:
         self.error: Exception | None = None
 
     def _example(self, x: Any, attempt: _Attempt, shrunk: dict[int, int]) -> Any:
+        if isinstance(x, Encoded):
+            shape = [max(shrunk.get(n, n), 0) for n in map(_now, x.dims)]
+            is_time, count = x.dtype.kind in "mM", min(math.prod(shape), _MOST_ELEMENTS)
+            ticks = np.resize(np.arange(1, count + 1), shape)
+            held = ticks if is_time else np.zeros((*shape, x.dtype.itemsize), np.uint8)
+            held.flags.writeable = attempt.is_writable
+            return decode(held, x.dtype, x.stands_for)
         if not isinstance(x, Value):
             own = x.example if isinstance(x, Held) else "" if isinstance(x, Deferred) else x
             return shrunk.get(x, x) if type(x) is int else own

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.errors import NeedsProcedure, WidthError
+from opsmith.frontend.capture import encoded, times
 from opsmith.frontend.capture.standins import Container, Range
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.staging import heap, unions
@@ -331,6 +332,23 @@ def _of_containers(values: Sequence[Any], name: str, varies: bool) -> Phi:
     return _Wrapped(headers, _header, partial(Container, first.base, first.site))
 
 
+def _of_encoded(values: Sequence[Any], name: str, varies: bool) -> Phi:
+    """A constant date or duration takes the others' unit, if that holds it."""
+    first = next((x for x in values if isinstance(x, encoded.Encoded)), values[0])
+    dtype, cls = first.dtype, getattr(first, "stands_for", type(first))
+
+    def held(x: Any) -> Any:
+        if isinstance(x, encoded.Encoded):
+            return x.held if (x.dtype, x.stands_for) == (dtype, cls) else None
+        is_kept = type(x) is cls and np.can_cast(x.dtype, dtype)
+        return encoded.ticks_of(x, dtype) if is_kept else None
+
+    if any(held(x) is None for x in values):
+        raise _mismatch(values, name)
+    phi = phi_for(list(map(held, values)), name, varies)
+    return _Wrapped(phi, held, lambda own: encoded.wrapped(lift(own), dtype, cls))
+
+
 def _bounds(x: Any) -> tuple[Any, ...]:
     return x.start, x.stop, x.step
 
@@ -344,6 +362,8 @@ def _is_number(x: Any) -> bool:
 def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Container) and isinstance(b, Container):
         return is_same(a.header, b.header)
+    if isinstance(a, encoded.Encoded) and isinstance(b, encoded.Encoded):
+        return (a.dtype, a.stands_for) == (b.dtype, b.stands_for) and is_same(a.held, b.held)
     if isinstance(a, Value) and isinstance(b, Value) and type(a) is type(b) is Value:
         if a.place and current().procedure and is_detached(a) is not is_detached(b):
             return False
@@ -355,7 +375,7 @@ def is_same(a: Any, b: Any) -> bool:
 def phi_for(values: Sequence[Any], name: str, varies: bool = False) -> Phi:
     """If it `varies`, a number gets a variable even where all these are the same."""
     first = values[0]
-    may_vary = varies and (_is_number(first) or isinstance(first, tuple))
+    may_vary = varies and (_is_number(first) or isinstance(first, tuple) or times.is_time(first))
     if not may_vary and all(is_same(first, x) for x in values):
         return _Same(first)
     if any(isinstance(x, Container) for x in values):
@@ -378,6 +398,10 @@ def _held(values: Sequence[Any], name: str, varies: bool) -> Phi:
                 return _OrNone(phi, name)
         if given:
             raise _mismatch(values, name)
+    if trace.records_statements and any(
+        times.is_time(x) or isinstance(x, encoded.Encoded) for x in values
+    ):
+        return _of_encoded(values, name, varies)
     if trace.records_statements and all(isinstance(x, range | Range) for x in values):
         bounds = phi_for(list(map(_bounds, values)), name, varies)
         return _Wrapped(bounds, _bounds, lambda own: Range(*own))

@@ -227,12 +227,14 @@ class Recorder:
         strides = resized(old.strides, axis, old.strides[axis] * step)
         return self.relaid(place, resized(old.shape, axis, count), strides, old.dtype)
 
-    def relaid(self, place: Place, shape: Shape, strides: Shape, dtype: DType) -> Value:
-        """Another array, which starts where that one does."""
+    def relaid(
+        self, place: Place, shape: Shape, strides: Shape, dtype: DType, offset: int = 0
+    ) -> Value:
+        """Another array, which starts `offset` bytes after that one does."""
         source, old = self.part(place)
         layout = Layout(Symbol("buffer").size, shape, strides, dtype)
         buffer = Buffer(layout, sources=[source], ranks=source.ranks * (not place.steps))
-        self.add(Move(symbols=[(buffer.address, old.address)], buffers=[(buffer, source)]))
+        self.add(Move(symbols=[(buffer.address, old.address + offset)], buffers=[(buffer, source)]))
         return self.over(buffer, False, place.is_writable)
 
     def is_new(self, memory: Memory) -> bool:

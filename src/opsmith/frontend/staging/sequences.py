@@ -13,6 +13,7 @@ import numpy as np
 
 from opsmith.errors import InvalidValueError
 from opsmith.frontend.capture import calls, natives
+from opsmith.frontend.capture.encoded import Encoded
 from opsmith.frontend.capture.standins import Container, Flat, Range, TableView
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import is_listed
@@ -80,6 +81,8 @@ def items_of(thing: Any) -> Items | None:
         thing = natives.plain(thing)
     if isinstance(thing, Value) and thing.ndim and not isinstance(thing, Extreme):
         return Items(thing.node.shape[0], lambda k: apply("getitem", thing, from_dim(k)))
+    if isinstance(thing, Encoded) and thing.dims:
+        return Items(thing.dims[0], lambda k: thing[from_dim(k)])
     if isinstance(thing, Container | TableView):
         return FUNCTIONS["items_in"](thing)  # type: ignore[no-any-return]
     return thing if isinstance(thing, Items) else None
