@@ -91,7 +91,8 @@ int main(int count, char** given) {
     const float* scores = logits.data;
     int best = done ? last : 0; /* a text neither ends at once nor starts with a bare space */
     for (int token = 0; token < last; token++)
-      if (scores[token] > scores[best] && *words[token] != '\n' && (done || strcmp(words[token], " ")))
+      if (scores[token] > scores[best] && *words[token] != '\n' &&
+          (done || strcmp(words[token], " ")))
         best = token;
     if (best == last) break;
     fputs(words[tokens[end] = best], stdout);

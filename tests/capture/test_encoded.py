@@ -200,3 +200,40 @@ def test_arithmetic_is_numpys(name):
         else:
             with np.errstate(all="ignore"):
                 assert_same(compiled(a, b), wanted)
+
+
+def in_a_list(a):
+    chosen, stamps = [], []
+    for row in a:
+        if row["ok"]:
+            chosen.append(row)
+            stamps.append(row["at"])
+    for row in chosen:
+        row["id"] = 0
+    first, *_, last = a[0]
+    return len(chosen), chosen[-1], stamps[0], first, last, stamps[0] in a["at"]
+
+
+def in_order(a):
+    b = np.zeros(100000 * len(a), PAIR)
+    for k in ops.prange(1, len(b)):
+        b[k]["key"] = b[k - 1]["key"] + 1
+    return b
+
+
+@pytest.mark.parametrize("function", [in_a_list, in_order])
+def test_a_record_stays_a_view(function):
+    check(function, (rows(9),), (rows(14),))
+
+
+def test_signatures_name_records_and_times():
+    own = numba.from_dtype(ROW)
+
+    @numba.njit(numba.types.NPTimedelta("s")(own[:], numba.types.NPDatetime("s")))
+    def since(a, start):
+        return a[-1].at - start
+
+    a = rows(3)
+    assert since(a, a["at"][0]) == a["at"][2] - a["at"][0]
+    with pytest.raises(ops.OpsmithError, match="no signature"):
+        since(np.zeros(3, PAIR), NAT)

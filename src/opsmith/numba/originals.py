@@ -16,12 +16,17 @@ from opsmith.operators.ufuncs.ufunc import ufunc
 translated = table.translated
 
 
+def _element(theirs: Any) -> types.Element:
+    own: types.Element = types.from_dtype(import_module("numba.np.numpy_support").as_dtype(theirs))
+    return own
+
+
 def _type(theirs: Any) -> types.Type:
     own = sys.modules["numba"].types
-    if isinstance(theirs, own.Number | own.Boolean):
-        return types.from_dtype(theirs.name)
+    if isinstance(theirs, own.Number | own.Boolean | own.Record | own.NPDatetime | own.NPTimedelta):
+        return _element(theirs)
     if isinstance(theirs, own.Array):
-        return types.Array(types.from_dtype(theirs.dtype.name), theirs.ndim, theirs.layout)
+        return types.Array(_element(theirs.dtype), theirs.ndim, theirs.layout)
     if isinstance(theirs, own.BaseTuple):
         return types.Tuple(list(map(_type, theirs.types)))
     if isinstance(theirs, own.List | own.ListType):

@@ -7,6 +7,7 @@ import numpy as np
 
 from opsmith.errors import ArgumentError
 from opsmith.frontend.capture import natives
+from opsmith.frontend.capture.encoded import Encoded
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.trace import located
 from opsmith.frontend.tracing.value import Value, lift, tuple_like
@@ -27,6 +28,10 @@ def _conversion(x: Any, wanted: Type) -> int | None:
     """How it becomes one of this type. None if it cannot."""
     if isinstance(wanted, types.Optional):
         return _EXACT if x is None else _conversion(x, wanted.type)
+    if isinstance(x, Encoded | np.datetime64 | np.timedelta64):
+        element, rank = (wanted.dtype, wanted.ndim) if type(wanted) is types.Array else (wanted, 0)
+        own_rank = len(x.dims) if isinstance(x, Encoded) else 0
+        return _EXACT if (element, rank) == (types.from_dtype(x.dtype), own_rank) else None
     if isinstance(wanted, types.Number) and _is_number(x):
         own = lift(x).type.numpy
         if own.kind == "c" and wanted.dtype.kind != "c":
@@ -40,11 +45,13 @@ def _conversion(x: Any, wanted: Type) -> int | None:
         found = list(map(_conversion, x, wanted.types))
         return None if None in found else max(filter(None, found), default=_EXACT)
     is_other = not (_is_number(x) or isinstance(x, Value))
-    is_checked = isinstance(wanted, types.Number | types.Array | types.Tuple)
+    is_checked = isinstance(wanted, types.Element | types.Array | types.Tuple)
     return _EXACT if is_other and not is_checked else None
 
 
 def _shown(x: Any) -> str:
+    if isinstance(x, Encoded | np.timedelta64):
+        return repr(x)
     if isinstance(x, Value) or _is_number(x):
         return f"{lift(x).type}{f'[{lift(x).ndim}d]' * bool(lift(x).ndim)}"
     return type(x).__name__

@@ -33,7 +33,7 @@ def typeof(thing: Any) -> Type:
     if type(thing) in _PYTHONS:
         return _PYTHONS[type(thing)]
     if isinstance(thing, np.ndarray | np.generic) and thing.dtype.kind in "biufc":
-        dtype = types.from_dtype(thing.dtype)
+        dtype: types.Number = types.from_dtype(thing.dtype)
         return types.Array(dtype, thing.ndim, "A") if isinstance(thing, np.ndarray) else dtype
     if type(thing) is tuple:
         return types.Tuple(list(map(typeof, thing)))

@@ -7,6 +7,7 @@ import numpy as np
 
 from opsmith.errors import ArgumentError, own_errors
 from opsmith.frontend.capture import portable
+from opsmith.frontend.capture.encoded import is_encoded
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.trace import Frozen
 from opsmith.frontend.tracing.value import Value
@@ -42,8 +43,17 @@ class Type(Frozen):
     name = property(repr)
 
 
-class Number(Type):
+class Element(Type):
+    """Of an array. Those that are no `Number` are records, dates and durations."""
+
     dtype = property(lambda self: self._parts[0])  # by which NumPy takes it for one
+
+    def __getitem__(self, axes: slice | tuple[slice, ...]) -> "Array":
+        axes = axes if isinstance(axes, tuple) else (axes,)
+        return Array(self, len(axes), "C" if axes[-1].step else "F" if axes[0].step else "A")
+
+
+class Number(Element):
     bitwidth = property(lambda self: 8 * self.dtype.itemsize)
 
     def __repr__(self) -> str:
@@ -57,10 +67,6 @@ class Number(Type):
             return astype(Value(x.node), self.dtype)
         with own_errors(str(self)):
             return np.asarray(x).astype(self.dtype)[()]
-
-    def __getitem__(self, axes: slice | tuple[slice, ...]) -> "Array":
-        axes = axes if isinstance(axes, tuple) else (axes,)
-        return Array(self, len(axes), "C" if axes[-1].step else "F" if axes[0].step else "A")
 
 
 class Boolean(Number): ...
@@ -80,7 +86,7 @@ class Array(Type):
     """Any layout is accepted, whichever it names."""
 
     def __init__(
-        self, dtype: Number, ndim: int, layout: str, readonly: bool = False, aligned: bool = True
+        self, dtype: Element, ndim: int, layout: str, readonly: bool = False, aligned: bool = True
     ) -> None:
         super().__init__(dtype, ndim, layout)
 
@@ -124,14 +130,24 @@ class Opaque(Type):
     """That of what is compiled in, such as a string or a function."""
 
 
-def from_dtype(dtype: Any) -> Number:
+def from_dtype(dtype: Any) -> Any:
+    if is_encoded(np.dtype(dtype)):
+        return Element(np.dtype(dtype))
     classes = {"b": Boolean, "i": Integer, "u": Integer, "f": Float, "c": Complex}
     if (dtype := np.dtype(dtype)).kind not in classes:
         raise ArgumentError(f"opsmith.numba has no type for dtype {dtype}")
     return classes[dtype.kind](dtype)
 
 
-def as_dtype(number: Number) -> np.dtype[Any]:
+def NPDatetime(unit: str) -> Any:
+    return from_dtype(f"M8[{unit}]")
+
+
+def NPTimedelta(unit: str) -> Any:
+    return from_dtype(f"m8[{unit}]")
+
+
+def as_dtype(number: Element) -> np.dtype[Any]:
     return np.dtype(number)
 
 

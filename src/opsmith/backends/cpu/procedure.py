@@ -209,9 +209,11 @@ class ProcedureWriter:
 
     def _move(self, move: Move) -> list[str]:
         own = self.own
+        for view in (to for to, _ in move.buffers if to.owner):
+            own.borrow(view)
         pairs = [(own.value(to), own.value(value)) for to, value in move.scalars]
         pairs += [(own.name(to), own.size(dim)) for to, dim in move.symbols]
-        blocks = [(own.block(to), own.block(buffer)) for to, buffer in move.buffers]
+        blocks = [(own.block(to), own.block(x)) for to, x in move.buffers if not to.owner]
         return [
             *(f"const auto new{k} = {value};" for k, (_, value) in enumerate(pairs)),
             *(f"Block* const block{k} = shared({block});" for k, (_, block) in enumerate(blocks)),

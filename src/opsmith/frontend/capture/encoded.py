@@ -4,6 +4,7 @@ dates and durations as int64, and records as their bytes.
 What has no rule here runs in Python, on the same memory.
 """
 
+import operator
 from abc import abstractmethod
 from typing import Any
 
@@ -47,6 +48,15 @@ def wrapped(held: Value, dtype: np.dtype[Any], cls: type) -> "Encoded":
     return (Times if dtype.kind in "mM" else Records)(held, dtype, cls)
 
 
+def of_known_size(held: Value, dtype: np.dtype[Any], cls: type) -> "Encoded":
+    """For an array whose layout is all symbols."""
+    if dtype.names:
+        layout = (recorder := current().staged()).part(held.placed())[1]
+        shape, strides = (*layout.shape[:-1], dtype.itemsize), (*layout.strides[:-1], 1)
+        held = recorder.relaid(held.placed(), shape, strides, held.type)
+    return wrapped(held, dtype, cls)
+
+
 class Encoded(StandIn):
     def __init__(self, held: Value, dtype: np.dtype[Any], cls: type) -> None:
         self.held, self.dtype = held, dtype
@@ -76,6 +86,13 @@ class Encoded(StandIn):
     def like(self, held: Value) -> "Encoded":
         return wrapped(held, self.dtype, self.stands_for)
 
+    def items(self) -> list[Any]:
+        """For Python's own iteration, which fixes its length."""
+        if not (self.dims or (self.dtype.names and not self.is_array)):
+            raise eager(TypeError, located(f"one {self.dtype} is not iterable"))
+        count = operator.index(from_dim(self.dims[0])) if self.dims else len(self.dtype.names or ())
+        return [self[k] for k in range(count)]
+
     def described(self, name: str) -> Any:
         """One of the attributes that need no element, or None."""
         shape, size = tuple(map(from_dim, self.dims)), from_dim(sizes.product(self.dims))
@@ -100,8 +117,9 @@ class Times(Encoded):
         return ticks is not None
 
 
-def _tick(dtype: np.dtype[Any]) -> Any:
-    return np.timedelta64(1, np.datetime_data(dtype))
+def tick(dtype: np.dtype[Any]) -> Any:
+    """A duration of one unit."""
+    return np.int64(1).view(dtype.str.replace("M8", "m8"))
 
 
 def ticks_of(thing: Any, dtype: np.dtype[Any]) -> Any:
@@ -113,7 +131,7 @@ def ticks_of(thing: Any, dtype: np.dtype[Any]) -> Any:
         return apply("astype", thing, np.int64) if is_count else None
     if not isinstance(thing, Times) or thing.dtype.kind != dtype.kind:
         return None
-    old, new = _tick(thing.dtype), _tick(dtype)
+    old, new = tick(thing.dtype), tick(dtype)
     units = {np.datetime_data(x)[0] for x in (thing.dtype, dtype)}
     if thing.dtype == dtype or "generic" in units:
         return thing.held

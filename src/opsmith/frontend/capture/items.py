@@ -182,6 +182,8 @@ def is_in(thing: Any, container: Any) -> Any:
         container = container.table if is_keys else calls.call(list, container)
     if isinstance(container, Container):
         return control.truth(calls.call(container.method("__contains__"), thing))
+    if isinstance(container, Encoded):
+        return control.truth(apply("any", protocols.compare("eq", container, thing)))
     if isinstance(container, Value) and lookups.class_of(container) is not tuple:
         return control.truth(apply("any", protocols.compare("eq", container, thing)))
     if not isinstance(container, Value | StandIn) and not (

@@ -12,6 +12,7 @@ from opsmith.frontend.capture import (
     natives,
     special_methods,
 )
+from opsmith.frontend.capture.encoded import Encoded
 from opsmith.frontend.capture.guards import ABSENT
 from opsmith.frontend.capture.standins import StandIn
 from opsmith.frontend.capture.state import current
@@ -51,6 +52,8 @@ def _indexed(thing: Any) -> Iterator[Any]:
 
 def iterator_of(thing: Any) -> Any:
     """As `iter`."""
+    if isinstance(thing, Encoded):
+        return calls.born(iter(thing.items()))
     if isinstance(thing, StandIn):
         return iterator_of(thing.concrete())
     if type(thing) in SIMPLE or isinstance(thing, Value) or kind_of(type(thing)) is Kind.ARRAY:

@@ -116,7 +116,7 @@ def _apart_from_tensors(result: Any, given: list[Any]) -> Any:
 def creator(own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = natives.plain_arguments(args, kwargs, keeps_objects=True)
     leaves = list(structures.leaves((args, kwargs)))
-    is_numeric = not any(map(natives.is_opaque, leaves))
+    is_numeric = not any(natives.is_opaque(x) or times.is_time(x) for x in leaves)
     if (
         current().records_statements
         and (dtype := members.encoded_dtype(args[1:], kwargs)) is not None

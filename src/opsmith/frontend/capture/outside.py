@@ -146,11 +146,7 @@ def _result(x: Any, call: PythonCall, runner: _Runner, sources: list[Buffer] | N
         return x
     if encoded.can_encode(x):
         held = _result(encoded.encode(x), call, runner, sources)
-        if x.dtype.names:  # its size is known
-            layout = recorder.part(held.placed())[1]
-            shape = *layout.shape[:-1], x.dtype.itemsize
-            held = recorder.relaid(held.placed(), shape, (*layout.strides[:-1], 1), held.type)
-        return encoded.wrapped(held, x.dtype, type(x))
+        return encoded.of_known_size(held, x.dtype, type(x))
     runner.slots.append(None if _is_operand(x) else len(recorder.held))
     if not _is_operand(x):
         recorder.held.append(Held(len(recorder.held), x))

@@ -260,7 +260,7 @@ def product(things: Any, /, *, start: Any = 1) -> Any:
 def extreme(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`min` and `max`."""
     things = list(iteration.iterated(args[0]) if len(args) == 1 else args)
-    are_times = all(map(times.is_time, things)) and len({x.dtype for x in things}) == 1
+    are_times = all(map(times.is_time, things)) and len({x.dtype.kind for x in things}) == 1
     if are_times and not kwargs and any(isinstance(x, StandIn) for x in things):
         return times.extreme(function, things)
     are_numbers = all(

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from opsmith.frontend import frames
-from opsmith.frontend.capture.encoded import NAT, Times, ticks_of
+from opsmith.frontend.capture.encoded import NAT, Times, tick, ticks_of
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing.placing import handed_over
+from opsmith.frontend.tracing.trace import refusal
 from opsmith.frontend.tracing.value import Value, apply, lift
 
 _COMPARISONS = (np.less, np.less_equal, np.equal, np.not_equal, np.greater, np.greater_equal)
@@ -67,7 +68,7 @@ def computed(ufunc: Any, operands: Sequence[Any]) -> Any:
         return None  # `==` still has an answer, and Python raises the others' errors
     if ufunc in (np.divide, np.floor_divide) and dtype.kind == "m":
         return None  # by a number, which rounds toward zero
-    durations = (np.timedelta64(0, np.datetime_data(x.dtype)) for x in operands if is_time(x))
+    durations = (tick(x.dtype) for x in operands if is_time(x))
     try:
         unit = np.datetime_data(
             dtype if dtype.kind in "mM" else reduce(operator.add, durations).dtype
@@ -83,11 +84,13 @@ def computed(ufunc: Any, operands: Sequence[Any]) -> Any:
 
 
 def extreme(function: Any, things: Sequence[Any]) -> Any:
-    """Python's `min` or `max`, of one dtype. It keeps the first unless a later one is better."""
+    """Python's `min` or `max`, in the finest unit. It keeps the first unless a later is better."""
 
     def better(best: Any, other: Any) -> Any:
         wins = computed(np.less if function is min else np.greater, (other, best))
         return _result(apply("where", wins, *(ticks_of(x, dtype) for x in (other, best))), dtype)
 
-    dtype = things[0].dtype
+    dtype = np.result_type(*(x.dtype for x in things))
+    if any(ticks_of(x, dtype) is None for x in things):
+        raise refusal(f"months and years must first be cast to {dtype}")
     return reduce(better, things)

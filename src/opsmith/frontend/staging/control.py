@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from opsmith.errors import NeedsProcedure, NeedsRetrace, Signal, TraceError, eager
 from opsmith.frontend.array import views
 from opsmith.frontend.capture import calls, iteration, special_methods
+from opsmith.frontend.capture.encoded import Times
 from opsmith.frontend.capture.standins import Container
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.frames import user_location
@@ -52,6 +53,7 @@ FEW_TRIPS = 32  # which are unrolled, rather than have a container in memory
 def _condition(thing: Any) -> Node | bool:
     if isinstance(thing, Container) and not thing.header.may_be_none:
         thing = calls.call(thing.method("__len__"))
+    thing = thing.held if isinstance(thing, Times) else thing
     if not isinstance(thing, Value):
         return special_methods.truth(thing)
     if thing.may_be_none:

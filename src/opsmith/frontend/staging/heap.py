@@ -10,8 +10,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend.array import indexing
+from opsmith.frontend.capture import encoded
 from opsmith.frontend.capture.reads import is_number
 from opsmith.frontend.capture.standins import Container
 from opsmith.frontend.capture.state import current
@@ -215,10 +218,40 @@ class Containers(ItemType):
         return self
 
 
+@dataclass(frozen=True)
+class Encodings(ItemType):
+    """A date or a duration, or a view of records."""
+
+    held: ItemType
+    dtype: Any
+    cls: type
+
+    def fields(self) -> Iterator[DType | int]:
+        return self.held.fields()
+
+    def load(self, cursor: Cursor) -> Any:
+        held = self.held.load(cursor)
+        held = Value(held.node) if held.weak else held
+        return encoded.of_known_size(
+            held, self.dtype, np.ndarray if cursor.at is None else self.cls
+        )
+
+    def store(self, cursor: Cursor, x: Any) -> None:
+        self.held.store(cursor, x.held if isinstance(x, encoded.Encoded) else encoded.encode(x))
+
+    def joined(self, other: "Encodings") -> ItemType | None:
+        is_alike = (self.dtype, self.cls) == (other.dtype, other.cls)
+        return replace(self, held=joined(self.held, other.held)) if is_alike else None
+
+
 def type_of(x: Any) -> ItemType:
     trace = current()
     if isinstance(x, Container) and not x.header.may_be_none:
         return Containers(x.base, x.site)
+    if isinstance(x, encoded.Encoded):
+        return Encodings(type_of(x.held), x.dtype, x.stands_for)
+    if isinstance(x, np.datetime64 | np.timedelta64):
+        return Encodings(type_of(encoded.encode(x)), x.dtype, type(x))
     if x is None or type(x) is str:
         return Fixed(x)
     if isinstance(x, tuple):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -333,20 +334,26 @@ def _of_containers(values: Sequence[Any], name: str, varies: bool) -> Phi:
 
 
 def _of_encoded(values: Sequence[Any], name: str, varies: bool) -> Phi:
-    """A constant date or duration takes the others' unit, if that holds it."""
-    first = next((x for x in values if isinstance(x, encoded.Encoded)), values[0])
+    """Dates or durations of several units take the finest."""
+    first = values[0]
+    if not all(isinstance(x, encoded.Encoded) or times.is_time(x) for x in values):
+        raise _mismatch(values, name)
     dtype, cls = first.dtype, getattr(first, "stands_for", type(first))
+    is_time = cls in (np.datetime64, np.timedelta64)
+    if any(getattr(x, "stands_for", type(x)) is not cls for x in values):
+        raise _mismatch(values, name)
+    with suppress(TypeError):
+        dtype = np.result_type(*(x.dtype for x in values)) if is_time else dtype
 
     def held(x: Any) -> Any:
-        if isinstance(x, encoded.Encoded):
-            return x.held if (x.dtype, x.stands_for) == (dtype, cls) else None
-        is_kept = type(x) is cls and np.can_cast(x.dtype, dtype)
-        return encoded.ticks_of(x, dtype) if is_kept else None
+        return encoded.ticks_of(x, dtype) if is_time else x.held if x.dtype == dtype else None
 
     if any(held(x) is None for x in values):
         raise _mismatch(values, name)
     phi = phi_for(list(map(held, values)), name, varies)
-    return _Wrapped(phi, held, lambda own: encoded.wrapped(lift(own), dtype, cls))
+    found = _Wrapped(phi, held, lambda own: encoded.wrapped(lift(own), dtype, cls))
+    found.kind = found.kind, dtype
+    return found
 
 
 def _bounds(x: Any) -> tuple[Any, ...]:

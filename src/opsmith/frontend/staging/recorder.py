@@ -233,7 +233,8 @@ class Recorder:
         """Another array, which starts `offset` bytes after that one does."""
         source, old = self.part(place)
         layout = Layout(Symbol("buffer").size, shape, strides, dtype)
-        buffer = Buffer(layout, sources=[source], ranks=source.ranks * (not place.steps))
+        ranks = source.ranks * (not place.steps and len(shape) == len(old.shape))
+        buffer = Buffer(layout, sources=[source], ranks=ranks, owner=source.owner or source)
         self.add(Move(symbols=[(buffer.address, old.address + offset)], buffers=[(buffer, source)]))
         return self.over(buffer, False, place.is_writable)
 
