@@ -237,3 +237,44 @@ def test_signatures_name_records_and_times():
     assert since(a, a["at"][0]) == a["at"][2] - a["at"][0]
     with pytest.raises(ops.OpsmithError, match="no signature"):
         since(np.zeros(3, PAIR), NAT)
+
+
+def scales(t, limit):
+    spans, found = t - t[0], np.zeros((len(t), 7), "m8[s]")
+    for k, span in enumerate(spans):
+        scaled = span * 1.5, span / (k - 3), span // (3 - k), span / (k * 0.5), 2 * span
+        for column, own in enumerate((*scaled, DAY * k + DAY / 2, np.int64(span))):
+            found[k, column] = own
+    return found
+
+
+def looks_up(t, limit):
+    ordered, counts, best, total = np.sort(t), {}, None, 0
+    for now in t:
+        total += np.searchsorted(ordered, now, "right")
+        if not np.isnat(now):
+            day = now.astype("M8[W]")
+            counts[day] = counts.get(day, 0) + 1
+        if now - t[0] > 100 * limit:
+            best = now
+    return total, len(counts), best
+
+
+@pytest.mark.parametrize("function", [scales, looks_up])
+def test_times_in_a_loop_need_no_python(function):
+    check(function, (dates(9), DAY), (dates(30), DAY), (dates(9), 1000 * DAY))
+
+
+def test_numbas_ways_with_records():
+    @numba.njit
+    def scaled(a):
+        if not len(a):
+            return a
+        for row in a:
+            for name in numba.literal_unroll(("id", "price")):
+                row[name] = row[name] * 20000
+
+    a = rows(5)
+    wanted = (a["id"].astype(int) * 20000).astype("i2")
+    assert scaled(a) is None and scaled(a[:0]).dtype == ROW
+    np.testing.assert_array_equal(a["id"], wanted)

@@ -7,6 +7,7 @@ from programs import assert_alike, function_of
 from support import as_engine, assert_same, guarded, refused
 
 import opsmith as ops
+import opsmith.numba as numba
 from opsmith.operators.jit import engine
 
 
@@ -110,3 +111,24 @@ def test_a_short_row_has_the_bits_of_a_planned_one(text, target):
         for ours, planned in zip(jitted(x, y), jitted(*apart), strict=True):
             assert_same(ours, planned)
     assert_alike(jitted(x[:9], y[:9]), ops.compile(jitted.py_func)(x[:9], y[:9]))
+
+
+def test_a_parallel_loop_may_be_the_first_to_read_an_outer_counter():
+    def last_of_windows(a, width):
+        if width < 1:
+            raise ValueError("it has no width")
+        out = np.empty_like(a)
+        for i in range(a.shape[0]):
+            for j in range(max(i - width + 1, 0), i + 1):
+                out[i] = a[j]
+        return out
+
+    @numba.njit
+    def of_columns(a, width):
+        out = np.empty_like(a)
+        for column in range(a.shape[1]):
+            out[:, column] = last_of_windows(a[:, column], width)
+        return out
+
+    a = np.arange(12.0).reshape(4, 3)
+    np.testing.assert_array_equal(of_columns(a, 2), a)

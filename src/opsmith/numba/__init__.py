@@ -9,6 +9,7 @@ from opsmith.numba.decorators import guvectorize as guvectorize
 from opsmith.numba.decorators import jit as jit
 from opsmith.numba.decorators import vectorize as vectorize
 from opsmith.numba.installation import install as install
+from opsmith.numba.missing import literal_unroll as literal_unroll
 from opsmith.numba.threads import get_num_threads as get_num_threads
 from opsmith.numba.threads import set_num_threads as set_num_threads
 from opsmith.numba.typed import typeof as typeof

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.frontend.array.elementwise import fn
+from opsmith.frontend.capture.reads import is_number
 from opsmith.frontend.tracing.conversion import astype, convert
 from opsmith.frontend.tracing.dialect import Dialect
 from opsmith.frontend.tracing.promotion import NUMPY
@@ -148,7 +149,7 @@ class Arithmetic(Dialect):
         self._unnamed: dict[int, tuple[Value, Value]] = {}
 
     def constants(self, name: str, *operands: Any) -> Sequence[Any]:
-        if not all(isinstance(x, int | float | complex | np.number | np.bool_) for x in operands):
+        if not all(is_number(x) or isinstance(x, int | float) for x in operands):
             return operands
         is_pythons = not any(isinstance(x, np.generic) for x in operands)
         if is_pythons and _is_as_in_python(name, operands):

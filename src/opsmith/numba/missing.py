@@ -68,6 +68,14 @@ def register_jitable(function: Any = None, **_: Any) -> Any:
     return function or register_jitable
 
 
+def literal_unroll(items: Any) -> Any:
+    """A loop over any tuple is unrolled here."""
+    return items
+
+
+table.traced_as_written(literal_unroll)
+
+
 def refuse_overloaded(function: Any) -> None:
     if any(finder(function) for finder in FINDERS):
         raise refusal(

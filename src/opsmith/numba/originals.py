@@ -81,6 +81,8 @@ def fill_table(numba: ModuleType) -> None:
     theirs = import_module("numba.typed")
     table.substitute(theirs.List, typed.List)
     table.substitute(theirs.Dict, typed.Dict)
+    table.substitute(numba.literal_unroll, missing.literal_unroll)
+    table.substitute(numba.objmode, missing.Missing("numba.objmode"))
     table.substitute(numba.get_num_threads, threads.get_num_threads)
     for name in ("ListType", "DictType", "Tuple", "UniTuple", "Array"):
         table.substitute(getattr(numba.types, name), getattr(types, name))

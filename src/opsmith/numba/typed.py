@@ -16,7 +16,12 @@ from opsmith.ir.dtypes import as_dtype
 from opsmith.numba import types
 from opsmith.numba.types import Type
 
-_PYTHONS = {bool: types.boolean, int: types.int64, float: types.float64, complex: types.complex128}
+_PYTHONS: dict[type, Type] = {
+    bool: types.boolean,
+    int: types.int64,
+    float: types.float64,
+    complex: types.complex128,
+}
 
 
 def _common(things: Iterable[Any]) -> Type | None:

@@ -225,6 +225,8 @@ class ProcedureWriter:
         """A look for Ctrl-C is a call, across which no float stays in a register. So an innermost
         loop looks only between strips of trips. If an array's size bounds it, it leaves that to
         the loop round it."""
+        if loop.counter:
+            self.own.name(loop.counter)  # or a parallel loop in the body would take it for its own
         body, depth, weight = self._trip(loop), self._depth, _weight(loop)
         look = ["budget = kStrip;", tried("frame->poll(frame)")]
 

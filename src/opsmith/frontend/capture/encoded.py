@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opsmith.errors import OpsmithError, eager, separate_refusals
+from opsmith.errors import NeedsProcedure, OpsmithError, eager, separate_refusals
 from opsmith.frontend.capture.standins import StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.tracing.trace import located, refusal
@@ -63,10 +63,12 @@ class Encoded(StandIn):
         self.stands_for = cls if issubclass(cls, np.ndarray) else dtype.type
 
     def __repr__(self) -> str:
-        return f"{self.dtype}{list(self.dims)}"
+        element = "record" if self.dtype.names else self.dtype
+        return f"an array of {element}s" if self.is_array else f"a {element}"
 
     def concrete(self) -> Any:
-        raise refusal(f"a value of {self.dtype} cannot be used here; take its fields, or its int64")
+        remedy = "its fields" if self.dtype.names else "its `.view(np.int64)`"
+        raise NeedsProcedure(located(f"{self} cannot be used here; take {remedy}"))
 
     @property
     def is_array(self) -> bool:

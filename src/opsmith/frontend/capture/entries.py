@@ -4,9 +4,12 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.capture import outside, trials
+from opsmith.frontend.capture.encoded import Times, encode
 from opsmith.frontend.capture.standins import Container, TableView
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.staging import heap
@@ -66,6 +69,8 @@ def hash_of(key: Any) -> Any:
     """Equal numbers have equal hashes, whatever their dtypes."""
     if isinstance(key, tuple):
         return reduce(lambda so_far, x: so_far * _ODD + hash_of(x), key, Value(lift(0).node))
+    if isinstance(key, Times | np.datetime64 | np.timedelta64):
+        return hash_of(key.held if isinstance(key, Times) else encode(key))
     if key is None or type(key) is str:
         return Value(lift(0).node)
     if not isinstance(heap.type_of(key), heap.Numbers):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opsmith.frontend.capture import calls, foreign, outside, routines, table
+from opsmith.frontend.capture.encoded import Times
 from opsmith.frontend.capture.natives import as_it_is
 from opsmith.frontend.capture.reads import dtype_of
 from opsmith.frontend.capture.state import current
@@ -51,6 +52,11 @@ def without_python(function: Any, args: Sequence[Any]) -> Any:
     if isinstance(function, outside.Method):
         is_view = function.__name__ == "view" and len(args) == 2 and isinstance(args[0], Value)
         return _viewed(*args) if is_view else None
+    if function is np.searchsorted and args[2:] in ((), ("left",), ("right",)):
+        a, v = args[:2]
+        if isinstance(a, Times) and isinstance(v, Times) and a.dtype == v.dtype:
+            if len(a.dims) == 1 and not v.is_array:
+                return _run(routines.search_times, (a.held, v.held, args[2:] == ("right",)))
     if not all(isinstance(x, Value | int | float | np.number) for x in args):
         return None
     values = list(map(lift, args))

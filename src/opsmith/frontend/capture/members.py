@@ -74,9 +74,8 @@ def of_encoded(x: Encoded, name: str) -> Any:
 
 
 def assign(x: Encoded, key: Any, value: Any) -> None:
-    with current().setting(dialect=None):
-        if not x.assign(key, value):
-            outside.pure(operator.setitem, (x, key, value), {})
+    if not x.assign(key, value):
+        outside.pure(operator.setitem, (x, key, value), {})
 
 
 class _Method(Frozen):

@@ -59,6 +59,8 @@ def _as_numpys(result: Any) -> Any:
 
 def function(own: Any, args: Any, kwargs: dict[str, Any], method: str = "") -> Any:
     trace, whole = current(), getattr(own, method) if method else own
+    if own is np.copy and len(args) == 1 and not kwargs and isinstance(args[0], encoded.Encoded):
+        return encoded.wrapped(apply("copy", args[0].held), args[0].dtype, np.ndarray)
     args, kwargs = natives.plain_arguments(args, kwargs, keeps_objects=True)
     values, leaves = _values(args, kwargs), structures.leaves((args, kwargs))
     has_objects = any(map(natives.is_opaque, leaves))
@@ -80,7 +82,7 @@ def function(own: Any, args: Any, kwargs: dict[str, Any], method: str = "") -> A
 def ufunc(own: np.ufunc, args: Any, kwargs: dict[str, Any], method: str = "") -> Any:
     if own.ntypes and all("O" in types for types in own.types):  # as `np.frompyfunc` makes
         return natives.refused(own)
-    if any(isinstance(x, encoded.Times) for x in args) and not (kwargs or method):
+    if times.are_traced(args) and not (kwargs or method):
         if (found := times.computed(own, args)) is not None:
             return found
     return function(own, args, kwargs, method)

@@ -338,6 +338,10 @@ class Passed:
         self.is_constant = False
         if isinstance(thing, Held):
             return partial(_held, thing.slot)
+        if isinstance(thing, encoded.Encoded) and thing.held.may_be_none:
+            own: Any = thing.held
+            options = own.is_none(), None, thing.like(own.given())
+            return partial(_either, *map(self._builder, options))
         if isinstance(thing, encoded.Encoded):
             parts = thing.held, thing.dtype, _Fixed(thing.stands_for)
             build = partial(_called, encoded.decode, self._builder((parts, {})))

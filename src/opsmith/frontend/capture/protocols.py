@@ -11,7 +11,7 @@ import numpy as np
 from opsmith.errors import NeedsProcedure, eager
 from opsmith.frontend import frames
 from opsmith.frontend.capture import attributes, calls, lookups, natives, questions, text, times
-from opsmith.frontend.capture.encoded import Encoded, Times
+from opsmith.frontend.capture.encoded import Encoded
 from opsmith.frontend.capture.guards import ABSENT, Test
 from opsmith.frontend.capture.lookups import overrides
 from opsmith.frontend.capture.special_methods import special, truth
@@ -45,7 +45,7 @@ def _in_dialect(name: str, *operands: Any) -> Sequence[Any]:
 
 def _natively(function: Any, *operands: Any) -> Any:
     operands = natives.plain_arguments(operands, {}, keeps_objects=True)[0]
-    if any(isinstance(x, Times) for x in operands):
+    if times.are_traced(operands):
         ufunc = times.UFUNCS.get(function.__name__)
         if (found := times.computed(ufunc, operands)) is not None:
             return found
@@ -276,7 +276,8 @@ def _may_be_given(x: Any, other: Any) -> bool:
 
 def identical(a: Any, b: Any) -> Any:
     for x, other in ((a, b), (b, a)):
-        if other is None and (own := x.header if isinstance(x, Container) else x) is not None:
+        own = x.header if isinstance(x, Container) else x.held if isinstance(x, Encoded) else x
+        if other is None and own is not None:
             return own.is_none() if isinstance(own, Value) and own.may_be_none else False
     if a is b:
         return True

@@ -52,7 +52,8 @@ def calling_with(arguments: Sequence[Any]) -> Iterator[None]:
 
 
 def is_number(thing: Any) -> bool:
-    return type(thing) in (int, float, complex) or isinstance(thing, np.number | np.bool_)
+    is_numpys = isinstance(thing, np.number | np.bool_) and not isinstance(thing, np.timedelta64)
+    return is_numpys or type(thing) in (int, float, complex)
 
 
 def _is_simple(thing: Any, sequences: tuple[type, ...] = (list, tuple)) -> bool:

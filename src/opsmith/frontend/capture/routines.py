@@ -68,3 +68,15 @@ def _inverse(x: Any, modulus: Any) -> Any:
     if rest != 1:
         raise ValueError("base is not invertible for the given modulus")
     return found
+
+
+def search_times(ticks: Any, wanted: Any, is_right: bool) -> Any:
+    """One tick less makes NaT the greatest, as it is in a sort."""
+    low, high, key = 0, len(ticks), wanted - 1
+    while low < high:
+        middle = (low + high) // 2
+        if ticks[middle] - 1 <= key if is_right else ticks[middle] - 1 < key:
+            low = middle + 1
+        else:
+            high = middle
+    return np.int64(low)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from opsmith.errors import eager, is_refusal
 from opsmith.frontend import frames
 from opsmith.frontend.array import python_numbers
@@ -32,6 +34,7 @@ from opsmith.frontend.capture import (
     text,
     times,
 )
+from opsmith.frontend.capture.encoded import Times
 from opsmith.frontend.capture.guards import ABSENT, Path
 from opsmith.frontend.capture.reads import is_number
 from opsmith.frontend.capture.standins import Container, Range, StandIn
@@ -61,6 +64,8 @@ def on_numbers(own: Callable[..., Any], *methods: str) -> Handler:
             if lookups.overrides(args[0], name):
                 return special_methods.special(args[0], name, *args[1:], *kwargs.values())
         args, kwargs = natives.plain_arguments(args, kwargs)
+        if function is np.int64 and len(args) == 1 and isinstance(args[0], Times):
+            args = (args[0].held,)
         if has_values(args) or has_values(kwargs.values()):
             return own(*args, **kwargs)
         try:

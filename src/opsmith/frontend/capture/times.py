@@ -25,6 +25,12 @@ def is_time(thing: Any) -> bool:
     return isinstance(thing, Times | np.datetime64 | np.timedelta64)
 
 
+def are_traced(operands: Sequence[Any]) -> bool:
+    """Whether an operation on them is one on times, which a procedure must compute."""
+    is_later = any(isinstance(x, Times | Value) for x in operands)
+    return is_later and any(map(is_time, operands)) and current().records_statements
+
+
 def _example(thing: Any) -> Any:
     dtype = thing.dtype if is_time(thing) else lift(thing).type.numpy
     return np.ones(0, np.int64).view(dtype) if is_time(thing) else np.ones(0, dtype)
@@ -56,9 +62,26 @@ def _ticks(ufunc: np.ufunc, dtype: np.dtype[Any], ticks: Sequence[Any], is_nat: 
     return apply("where", is_nat, missing, apply(ufunc.__name__, *ticks))
 
 
+def _scaled(ufunc: np.ufunc, ticks: Value, factor: Value) -> Any:
+    """Either division by a number rounds toward zero."""
+    is_nat, is_product = ticks == NAT, ufunc is np.multiply
+    if factor.type.kind == "f":
+        x, by = (apply("astype", own, np.float64) for own in (ticks, factor))
+        exact = apply("multiply" if is_product else "divide", x, by)
+        is_nat = is_nat | ~(abs(exact) < 2.0**63)
+        found = apply("astype", apply("where", is_nat, 0.0, exact), np.int64)
+    elif is_product:
+        found = ticks * apply("astype", factor, np.int64)
+    else:
+        is_nat = is_nat | (factor == 0)
+        by = apply("astype", apply("where", is_nat, 1, factor), np.int64)
+        found = abs(ticks) // abs(by) * apply("sign", ticks) * apply("sign", by)
+    return apply("where", is_nat, NAT, found)
+
+
 def computed(ufunc: Any, operands: Sequence[Any]) -> Any:
     """None if there is no rule for it."""
-    is_plain = all(is_time(x) or isinstance(x, Value | int | np.integer) for x in operands)
+    is_plain = all(is_time(x) or isinstance(x, Value | int | float | np.number) for x in operands)
     if ufunc not in _KNOWN or len(operands) != ufunc.nin or not is_plain:
         return None
     examples = list(map(_example, operands))
@@ -66,8 +89,10 @@ def computed(ufunc: Any, operands: Sequence[Any]) -> Any:
         dtype = frames.on_behalf(ufunc, *examples).dtype
     except TypeError:
         return None  # `==` still has an answer, and Python raises the others' errors
-    if ufunc in (np.divide, np.floor_divide) and dtype.kind == "m":
-        return None  # by a number, which rounds toward zero
+    if ufunc in (np.multiply, np.divide, np.floor_divide) and dtype.kind == "m":
+        duration, factor = operands if is_time(operands[0]) else operands[::-1]
+        with current().setting(dialect=None):
+            return _result(_scaled(ufunc, lift(ticks_of(duration, dtype)), lift(factor)), dtype)
     durations = (tick(x.dtype) for x in operands if is_time(x))
     try:
         unit = np.datetime_data(

@@ -333,23 +333,27 @@ def _of_containers(values: Sequence[Any], name: str, varies: bool) -> Phi:
     return _Wrapped(headers, _header, partial(Container, first.base, first.site))
 
 
+def _is_encoded(x: Any) -> bool:
+    return isinstance(x, encoded.Encoded) or times.is_time(x)
+
+
 def _of_encoded(values: Sequence[Any], name: str, varies: bool) -> Phi:
     """Dates or durations of several units take the finest."""
-    first = values[0]
-    if not all(isinstance(x, encoded.Encoded) or times.is_time(x) for x in values):
+    first, *_ = given = [x for x in values if x is not None and x is not UNSET]
+    cls = getattr(first, "stands_for", type(first))
+    if any(getattr(x, "stands_for", type(x)) is not cls or not _is_encoded(x) for x in given):
         raise _mismatch(values, name)
-    dtype, cls = first.dtype, getattr(first, "stands_for", type(first))
-    is_time = cls in (np.datetime64, np.timedelta64)
-    if any(getattr(x, "stands_for", type(x)) is not cls for x in values):
-        raise _mismatch(values, name)
+    dtype, is_time = first.dtype, cls in (np.datetime64, np.timedelta64)
     with suppress(TypeError):
-        dtype = np.result_type(*(x.dtype for x in values)) if is_time else dtype
+        dtype = np.result_type(*(x.dtype for x in given)) if is_time else dtype
 
     def held(x: Any) -> Any:
-        return encoded.ticks_of(x, dtype) if is_time else x.held if x.dtype == dtype else None
+        if x is None or x is UNSET or (isinstance(x, encoded.Encoded) and x.dtype == dtype):
+            return getattr(x, "held", x)
+        if not is_time or (ticks := encoded.ticks_of(x, dtype)) is None:
+            raise _mismatch(values, name)
+        return ticks
 
-    if any(held(x) is None for x in values):
-        raise _mismatch(values, name)
     phi = phi_for(list(map(held, values)), name, varies)
     found = _Wrapped(phi, held, lambda own: encoded.wrapped(lift(own), dtype, cls))
     found.kind = found.kind, dtype
@@ -387,6 +391,8 @@ def phi_for(values: Sequence[Any], name: str, varies: bool = False) -> Phi:
         return _Same(first)
     if any(isinstance(x, Container) for x in values):
         return _of_containers(values, name, varies)
+    if current().records_statements and any(map(_is_encoded, values)):
+        return _of_encoded(values, name, varies)
     if any(x is UNSET or type(x) is Perhaps for x in values):
         given = [x.plain if type(x) is Perhaps else x for x in values if x is not UNSET]
         return _Optional(_held(given, name, True), name)
@@ -405,10 +411,6 @@ def _held(values: Sequence[Any], name: str, varies: bool) -> Phi:
                 return _OrNone(phi, name)
         if given:
             raise _mismatch(values, name)
-    if trace.records_statements and any(
-        times.is_time(x) or isinstance(x, encoded.Encoded) for x in values
-    ):
-        return _of_encoded(values, name, varies)
     if trace.records_statements and all(isinstance(x, range | Range) for x in values):
         bounds = phi_for(list(map(_bounds, values)), name, varies)
         return _Wrapped(bounds, _bounds, lambda own: Range(*own))
