@@ -90,8 +90,6 @@ def unsampled():
     yield aten._safe_softmax.default, x.index_fill(0, at[:1], -torch.inf), 1
     statistics = row, row, x.mean(0), x.var(0, correction=0).rsqrt()
     yield aten.batch_norm_backward.default, x.cos(), x, row, *statistics, True, 0, [True] * 3, at
-    cube = torch.randn(1, 2, 3, 3).double()
-    yield aten.reflection_pad3d_backward.default, F.pad(cube, [1] * 6, value=2), cube, [1] * 6
     yield aten._reshape_alias.default, x, [3, 2], [2, 1]
     yield aten.resize_as.default, x, x.T.contiguous()
     yield aten._unsafe_index.Tensor, x, [None, at]

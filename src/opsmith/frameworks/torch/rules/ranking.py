@@ -106,7 +106,7 @@ def _unique(
     x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
     found, inverse, counts = _distinct(x, None, True)
-    inverse = _unless_unwanted(inverse, return_inverse or return_counts)
+    inverse = _unless_unwanted(inverse, return_inverse)
     return found, inverse, _unless_unwanted(counts, return_counts)
 
 
