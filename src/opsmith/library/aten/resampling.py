@@ -8,7 +8,7 @@ from typing import Any
 
 from opsmith.frontend.array import indexing, views
 from opsmith.frontend.array.elementwise import fn
-from opsmith.frontend.array.resampling import Taps, picked, resampled
+from opsmith.frontend.array.resampling import Taps, has_sparse_product, picked, resampled
 from opsmith.frontend.autodiff.markers import overridden
 from opsmith.frontend.tracing.conversion import astype
 from opsmith.frontend.tracing.primitive_calls import flat_in
@@ -29,6 +29,7 @@ from opsmith.library.aten.common import (
     wide,
 )
 
+_WIDE = 16  # channels, which fill a vector
 Weighted = list[tuple[Any, Any]]  # positions along an axis, and their weights
 Target = tuple[int, Dim, Dim, Any]  # an axis, its old and its new size, and any factor between them
 
@@ -256,6 +257,38 @@ def grid_taps(at: Value, size: Any, mode: int, padding_mode: int, align_corners:
     return [(low, 1 - (at - low)), (low + 1, at - low)]
 
 
+def _gathered_sum(images: Value, taps: Sequence[tuple[Value, Value, Any]]) -> Any:
+    """Each tap has its pixel, whether that is in the image, and its weight."""
+    batch, channels, *image = images.node.shape
+    planes, grid = (
+        views.reshape(images, (batch, channels, sizes.product(image))),
+        taps[0][0].node.shape,
+    )
+
+    def term(at: Value, there: Value, weight: Any) -> Any:
+        found = indexing.take_along_axis(
+            planes, views.reshape(at, (batch, 1, sizes.product(grid[1:]))), 2
+        )
+        found = fn.where(there[:, None], views.reshape(found, (batch, channels, *grid[1:])), 0)
+        return found * views.broadcast_to(weight, grid)[:, None]
+
+    return reduce(fn.add, (term(*tap) for tap in taps))
+
+
+def _sparse_sum(images: Value, taps: Sequence[tuple[Value, Value, Any]]) -> Value:
+    """Its lanes run along the channels. It stores no tap's pixels, but gives the weights no
+    gradient."""
+    batch, channels, *image = images.node.shape
+    pixels = views.reshape(views.moveaxis(images, 1, -1), (batch * sizes.product(image), channels))
+    at, there, weights = (views.stack(own, -1) for own in zip(*taps, strict=True))
+    at = at + counted(batch, 3) * from_dim(sizes.product(image))
+    weights = fn.where(there, weights, weights * 0)  # a NaN outside the image still spreads
+    shape, count = at.node.shape[:-1], sizes.product(at.node.shape[:-1])
+    parts = fn.where(there | (weights != weights), at, -1), weights
+    own = Taps(*(views.reshape(x, (count, len(taps))) for x in parts), has_gaps=True)
+    return views.moveaxis(views.reshape(resampled(pixels, 0, [own]), (*shape, channels)), -1, 1)
+
+
 def grid_sampler_2d(
     input: Value, grid: Value, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Value:
@@ -272,15 +305,15 @@ def grid_sampler_2d(
     height, width = map(from_dim, image)
     options = interpolation_mode, padding_mode, align_corners
     rows, cols = (grid_taps(wide(grid[..., k]), n, *options) for k, n in ((1, height), (0, width)))
-    pixels = views.reshape(
-        views.moveaxis(wide(input), 1, -1), (batch * sizes.product(image), channels)
-    )
 
-    def term(row: Value, col: Value, weight: Any) -> Any:
+    def tap(row: Value, col: Value, weight: Any) -> tuple[Value, Value, Any]:
         there = (row >= 0) & (row < height) & (col >= 0) & (col < width)
         y, x = (astype(fn.where(there, at, 0), INT64) for at in (row, col))
-        found = indexing.take(pixels, (counted(batch, 2) * height + y) * width + x, 0)
-        return fn.where(there[..., None], found, 0) * views.expand_dims(weight, -1)
+        return y * width + x, there, weight
 
-    terms = (term(row, col, a * b) for row, a in rows for col, b in cols)
-    return views.in_c_order(views.moveaxis(astype(reduce(fn.add, terms), input.type), -1, 1))
+    taps = [tap(row, col, a * b) for row, a in rows for col, b in cols]
+    is_sparse = has_sparse_product(input) and len(taps) > 1 and not current().differentiating
+    shapes, spare = current().shapes, channels - _WIDE
+    is_sparse = is_sparse and not (shapes.is_declared(spare) or shapes.is_negative(spare))
+    total = (_sparse_sum if is_sparse else _gathered_sum)(wide(input), taps)
+    return views.in_c_order(astype(total, input.type))
