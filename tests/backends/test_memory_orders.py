@@ -255,9 +255,16 @@ def test_pools_with_long_windows(dtype):
 @pytest.mark.parametrize(("mode", "padding"), [(0, 0), (0, 1), (2, 0), (2, 2)])
 def test_grid_sampling_in_either_order(mode, padding):
     torch = pytest.importorskip("torch")
-    compiled = ops.compile(lambda x, grid: ops.aten.grid_sampler_2d(x, grid, mode, padding, False))
+
+    def sampled(x, grid):
+        return ops.aten.grid_sampler_2d(x, grid, mode, padding, False)
+
+    def of_many_channels(x: ops.Tensor([2, 21, 5, 7], np.float32), grid):
+        return sampled(x, grid)
+
     for channels, order in (3, (0, 1, 2, 3)), (21, (0, 2, 3, 1)), (21, (0, 1, 2, 3)):
         x = torch.from_numpy(laid_out((2, channels, 5, 7), order))
         grid = torch.from_numpy(laid_out((2, 9, 4, 2), range(4)))
         wanted = torch.grid_sampler_2d(x, grid, mode, padding, False)
-        torch.testing.assert_close(compiled(x, grid), wanted)
+        for body in (sampled, of_many_channels)[: 1 + (channels == 21)]:
+            torch.testing.assert_close(ops.compile(body)(x, grid), wanted)

@@ -11,7 +11,7 @@ from itertools import zip_longest
 
 from opsmith.ir.convolution import Convolution, Windowed
 from opsmith.ir.graph import Graph, Node
-from opsmith.ir.indexed import AlongAxis, Scatter, Sort, Update
+from opsmith.ir.indexed import AlongAxis, Scatter, Sort, TakeAlong, Update
 from opsmith.ir.operation import Op
 from opsmith.ir.orders import Order, channels_last, is_c_order, order_after_reshape, picked
 from opsmith.ir.primitives import Elementwise
@@ -193,6 +193,8 @@ def sink_transposes(
                 return orders.get(args[0], ()) if has_images else ()
             case SparseProduct():
                 return _with_units_joined(node.op, args[0].shape, orders.get(args[0], ()))
+            case TakeAlong():  # its source is read out of order in any case
+                args = args[1:]
             case Elementwise():
                 args = tuple(x for x in args if len(x.shape) == len(node.shape))
         return next((orders[x] for x in args if x in orders), ())

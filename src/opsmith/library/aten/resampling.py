@@ -257,36 +257,23 @@ def grid_taps(at: Value, size: Any, mode: int, padding_mode: int, align_corners:
     return [(low, 1 - (at - low)), (low + 1, at - low)]
 
 
-def _gathered_sum(images: Value, taps: Sequence[tuple[Value, Value, Any]]) -> Any:
+def _gathered_sum(pixels: Value, taps: Sequence[tuple[Value, Value, Any]]) -> Any:
     """Each tap has its pixel, whether that is in the image, and its weight."""
-    batch, channels, *image = images.node.shape
-    planes, grid = (
-        views.reshape(images, (batch, channels, sizes.product(image))),
-        taps[0][0].node.shape,
+    terms = (
+        fn.where(there[..., None], indexing.take(pixels, at, 0), 0) * views.expand_dims(weight, -1)
+        for at, there, weight in taps
     )
-
-    def term(at: Value, there: Value, weight: Any) -> Any:
-        found = indexing.take_along_axis(
-            planes, views.reshape(at, (batch, 1, sizes.product(grid[1:]))), 2
-        )
-        found = fn.where(there[:, None], views.reshape(found, (batch, channels, *grid[1:])), 0)
-        return found * views.broadcast_to(weight, grid)[:, None]
-
-    return reduce(fn.add, (term(*tap) for tap in taps))
+    return reduce(fn.add, terms)
 
 
-def _sparse_sum(images: Value, taps: Sequence[tuple[Value, Value, Any]]) -> Value:
-    """Its lanes run along the channels. It stores no tap's pixels, but gives the weights no
-    gradient."""
-    batch, channels, *image = images.node.shape
-    pixels = views.reshape(views.moveaxis(images, 1, -1), (batch * sizes.product(image), channels))
+def _sparse_sum(pixels: Value, taps: Sequence[tuple[Value, Value, Any]]) -> Value:
+    """It stores no tap's pixels, but needs many channels, and gives the weights no gradient."""
     at, there, weights = (views.stack(own, -1) for own in zip(*taps, strict=True))
-    at = at + counted(batch, 3) * from_dim(sizes.product(image))
     weights = fn.where(there, weights, weights * 0)  # a NaN outside the image still spreads
     shape, count = at.node.shape[:-1], sizes.product(at.node.shape[:-1])
     parts = fn.where(there | (weights != weights), at, -1), weights
     own = Taps(*(views.reshape(x, (count, len(taps))) for x in parts), has_gaps=True)
-    return views.moveaxis(views.reshape(resampled(pixels, 0, [own]), (*shape, channels)), -1, 1)
+    return views.reshape(resampled(pixels, 0, [own]), (*shape, pixels.node.shape[1]))
 
 
 def grid_sampler_2d(
@@ -305,15 +292,17 @@ def grid_sampler_2d(
     height, width = map(from_dim, image)
     options = interpolation_mode, padding_mode, align_corners
     rows, cols = (grid_taps(wide(grid[..., k]), n, *options) for k, n in ((1, height), (0, width)))
+    pixels = views.reshape(
+        views.moveaxis(wide(input), 1, -1), (batch * sizes.product(image), channels)
+    )
 
     def tap(row: Value, col: Value, weight: Any) -> tuple[Value, Value, Any]:
         there = (row >= 0) & (row < height) & (col >= 0) & (col < width)
         y, x = (astype(fn.where(there, at, 0), INT64) for at in (row, col))
-        return y * width + x, there, weight
+        return (counted(batch, 2) * height + y) * width + x, there, weight
 
     taps = [tap(row, col, a * b) for row, a in rows for col, b in cols]
     is_sparse = has_sparse_product(input) and len(taps) > 1 and not current().differentiating
-    shapes, spare = current().shapes, channels - _WIDE
-    is_sparse = is_sparse and not (shapes.is_declared(spare) or shapes.is_negative(spare))
-    total = (_sparse_sum if is_sparse else _gathered_sum)(wide(input), taps)
-    return views.in_c_order(astype(total, input.type))
+    is_sparse = is_sparse and sizes.bounds(channels)[0] >= _WIDE
+    total = (_sparse_sum if is_sparse else _gathered_sum)(pixels, taps)
+    return views.in_c_order(views.moveaxis(astype(total, input.type), -1, 1))
