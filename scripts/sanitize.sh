@@ -33,7 +33,7 @@ check() {
 
 drivers=(tests/*/test_{compile_drivers,reduction_order,convolution,sort,updates,jit_random,jit_calls}.py)
 check g++ address,undefined libasan.so "${drivers[@]}" \
-  tests/*/test_{layouts,variants,numpy_protocol,attention,compile_operations,compile_types}.py
+  tests/*/test_{layouts,memory_orders,encoded,variants,numpy_protocol,attention,compile_operations,compile_types}.py
 
 # The code for state and small weights is in built libraries, so here their objects are checked too.
 # What their link then lacks is preloaded.

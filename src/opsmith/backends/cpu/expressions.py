@@ -130,7 +130,7 @@ class Scope:
         if node.op in (MINIMUM, MAXIMUM) and (clamped := self._clamped(node)):
             return clamped
         is_long = node.dtype.is_integer and node.dtype.size == 8
-        if node.op is MULTIPLY and is_long:
+        if node.op.name == MULTIPLY.name and is_long:
             a, b = map(_low_word, node.args)
             # A mask that an outer loop hoisted has left its operand behind.
             if a and b and all(x.number is not None or x in self.names for x in (a, b)):

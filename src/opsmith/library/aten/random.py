@@ -9,7 +9,7 @@ from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.tracing.conversion import astype, from_parts
 from opsmith.frontend.tracing.size_calls import insist
 from opsmith.frontend.tracing.trace import located
-from opsmith.frontend.tracing.value import Value, as_dim, lift
+from opsmith.frontend.tracing.value import Value, as_dim, from_dim, lift
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import (
     BFLOAT16,
@@ -39,7 +39,11 @@ def philox(size: Any, seed: Value) -> tuple[Value, Value]:
     if seed.type.kind not in "iu":
         raise ArgumentError(located(f"the seed must be an integer, not {seed.type}"))
     at_least(shape := views.as_shape(size), 0, "sizes")
-    a, b = _halves(astype(views.reshape(counted(sizes.product(shape)), shape), UINT64))
+    place: Any = lift(0)
+    if shape:  # counting every element would store them all
+        rows = views.reshape(counted(sizes.product(shape[:-1])), (*shape[:-1], 1))
+        place = rows * from_dim(shape[-1]) + counted(shape[-1])
+    a, b = _halves(astype(place, UINT64))
     c, d = [astype(0, UINT64)] * 2
     first, second = _halves(astype(seed, UINT64))
     for _ in range(10):  # only the low half of each counts
