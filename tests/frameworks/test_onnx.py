@@ -431,3 +431,10 @@ def test_a_quantised_lstm(scales):
     given = dict(b=floats(2, 40), s=abs(floats(*scales)) / 64, p=np.zeros(scales, "i1"), **levels)
     own = check(model("float[t,b,3] x", call, outputs="y, h, c", **given), floats(4, 2, 3))
     assert all(x.dtype == np.float32 for x in own.run([floats(1, 3, 3)]))
+
+
+def test_two_gathers_from_one_table_where_the_second_has_a_size_from_the_first():
+    nodes = """flat = Reshape(x, all); a = Gather(flat, i); large = Greater(a, zero)
+        at = NonZero(large); y = Gather(flat, at)"""
+    proto = model("float[n,m] x, int64[k] i", nodes, all=[-1], zero=0.0)
+    check(proto, *((floats(30, 20).T, np.arange(count)) for count in (9, 500)))

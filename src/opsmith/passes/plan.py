@@ -391,7 +391,9 @@ class Planner:
         view, gaps = source.reshaped(flat.shape)
         if gaps == 0:
             return None
-        picks = sum(sizes.product(indices.shape) for indices in self.picks[flat, op])
+        first, *later = (sizes.product(indices.shape) for indices in self.picks[flat, op])
+        # A later take's size may have no value yet.
+        picks = first + sum(x for x in later if sizes.symbols(x).isdisjoint(self.plan.running))
         spare = sizes.largest(flat.shape[axis] - 4 * picks, 0)
         unravels = _is_nonzero(gaps) * _is_nonzero(spare)
         layout = self._dense(source, view, _is_nonzero(gaps) - unravels, flat, _JOINS)
