@@ -272,7 +272,8 @@ def _sparse_sum(pixels: Value, taps: Sequence[tuple[Value, Value, Any]]) -> Valu
     weights = fn.where(there, weights, weights * 0)  # a NaN outside the image still spreads
     shape, count = at.node.shape[:-1], sizes.product(at.node.shape[:-1])
     parts = fn.where(there | (weights != weights), at, -1), weights
-    own = Taps(*(views.reshape(x, (count, len(taps))) for x in parts), has_gaps=True)
+    sources, factors = (views.reshape(x, (count, len(taps))) for x in parts)
+    own = Taps(sources, factors, has_gaps=True)
     return views.reshape(resampled(pixels, 0, [own]), (*shape, pixels.node.shape[1]))
 
 
