@@ -193,12 +193,9 @@ class Records(Encoded):
             return Records(self.held, self.dtype[key], self.stands_for)
         if not self.is_array:
             raise refusal("a record's field must be named by a constant")
-        keys = key if isinstance(key, tuple) else (key,)
-        has_dots = any(x is ... for x in keys)
-        found = self.held[(*keys, *[...] * (not has_dots), slice(None))]
-        return Records(
-            found, self.dtype, self.stands_for if found.ndim > 1 or has_dots else np.void
-        )
+        found = self.held[_with_bytes(key)]
+        is_array = found.ndim > 1 or _has_dots(key)
+        return Records(found, self.dtype, self.stands_for if is_array else np.void)
 
     def assign(self, key: Any, value: Any) -> bool:
         if name := self._name(key):
@@ -206,9 +203,7 @@ class Records(Encoded):
         names = self.dtype.names or ()
         if isinstance(value, Records) and len(value.dtype.names or ()) == len(names):
             if value.dtype == self.dtype and _is_packed(self.dtype) and not _names_fields(key):
-                keys = key if isinstance(key, tuple) else (key,)
-                dots = [...] * all(x is not ... for x in keys)
-                self.held[(*keys, *dots, slice(None))] = value.held
+                self.held[_with_bytes(key)] = value.held
                 return True
             # Each is read before any is written, since they may overlap.
             copy = value.like(apply("copy", value.held))
@@ -219,12 +214,24 @@ class Records(Encoded):
             return False
         if _names_fields(key) or any(self.dtype[x].kind in "SU" for x in names):
             return False
-        keys = key if isinstance(key, tuple) else (key,)
         for name, part in zip(names, parts, strict=True):
-            rest = [slice(None)] * len(self.dtype[name].shape) * any(x is ... for x in keys)
-            if not _assigned(self._field(name), (*keys, *rest), part):
+            rest = [slice(None)] * len(self.dtype[name].shape) * _has_dots(key)
+            if not _assigned(self._field(name), (*_keys(key), *rest), part):
                 return False
         return True
+
+
+def _keys(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _has_dots(key: Any) -> bool:
+    return any(x is ... for x in _keys(key))
+
+
+def _with_bytes(key: Any) -> tuple[Any, ...]:
+    """An index of records, as one of the array that holds their bytes along its last axis."""
+    return (*_keys(key), *[...] * (not _has_dots(key)), slice(None))
 
 
 def _names_fields(key: Any) -> bool:
