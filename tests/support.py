@@ -18,8 +18,8 @@ from opsmith.ir import dtypes, sizes
 from opsmith.ir.interpret import interpret
 from opsmith.operators.engine.arguments import Operand
 from opsmith.operators.engine.backward import Unused, backward_of
-from opsmith.operators.engine.engine import Engine
 from opsmith.operators.engine.function_engine import FunctionEngine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.operator import engine_of
 
 bfloat16 = ml_dtypes.bfloat16
@@ -178,7 +178,7 @@ def wrapper(folder, commands):
 
 
 def as_engine(operator):
-    return operator if isinstance(operator, Engine) else engine_of(operator)
+    return operator if isinstance(operator, GraphEngine) else engine_of(operator)
 
 
 def interpreted(operator, *args, **keywords):

@@ -39,7 +39,6 @@ class Dispatcher:
         unfinished: type[Exception],
         /,
     ) -> None: ...
-    def configure_versions(self, versions: list[Dispatcher], /) -> None: ...
     def configure_procedure(
         self,
         positional: int,

@@ -44,8 +44,8 @@ class Undecidable(NeedsProcedure):
     """A branch on the data, in code of a procedure that has not been rewritten for one."""
 
 
-class NeedsRetrace(NeedsProcedure):
-    """A procedure's trace has learnt something that it needed to know sooner."""
+class NeedsRuntime(NeedsProcedure):
+    """A container or a call that must exist as the procedure runs. Unrolling would not help."""
 
 
 class Unfoldable(TraceError):

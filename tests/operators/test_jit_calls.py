@@ -8,7 +8,7 @@ from support import as_engine, assert_same, guarded, refused
 
 import opsmith as ops
 import opsmith.numba as numba
-from opsmith.operators.jit import engine
+from opsmith.operators.jit import procedure_engine as engine
 
 
 def counted(function):

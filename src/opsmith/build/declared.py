@@ -12,9 +12,9 @@ from opsmith.library.names import borrowed_runners, runner_named, runners_of
 from opsmith.library.overloads import SchemaRunner
 from opsmith.library.sources import HEADER_SUFFIXES, Source
 from opsmith.operators import elementwise_functions
-from opsmith.operators.engine.engine import Engine
-from opsmith.operators.jit.calls import Options
-from opsmith.operators.jit.function import Jit, options_of
+from opsmith.operators.definition import Definition
+from opsmith.operators.engine.graph_engine import GraphEngine
+from opsmith.operators.jit.function import Jit, definition_of
 from opsmith.operators.modules import run_file
 from opsmith.operators.operator import Operator, engine_of
 from opsmith.operators.schemas import schemas_of
@@ -24,13 +24,13 @@ from opsmith.schema.variants import destinations
 
 SOURCE_SUFFIXES = ".py", ".yaml", ".yml", *HEADER_SUFFIXES
 Maker = Callable[[int | None], "Variant | None"]
-Split = tuple[Engine, list[Any], dict[str, Any]]
+Split = tuple[GraphEngine, list[Any], dict[str, Any]]
 
 
 class Variant:
     """One schema that can be built. This kind is an `@ops.ufunc`'s or an `@ops.compile`'s."""
 
-    def __init__(self, engine: Engine, schema: Schema, siblings: list[Schema]) -> None:
+    def __init__(self, engine: GraphEngine, schema: Schema, siblings: list[Schema]) -> None:
         self._engine, self.schema, self.siblings = engine, schema, siblings
 
     @property
@@ -92,10 +92,10 @@ class Declared:
     # Takes the number of results, if a recorded call shows it. None if there is no such variant.
     make: Maker
     built_in: bool
-    jit: Options | None = None  # for such a function, whose schema follows from its traces
+    jit: Definition | None = None  # for such a function, whose schema follows from its traces
 
 
-def _operator_variant(engine: Engine, name: str, results: int | None) -> Variant | None:
+def _operator_variant(engine: GraphEngine, name: str, results: int | None) -> Variant | None:
     d = engine.definition
     schemas = schemas_of(d, max(results, len(d.mutates)), True) if results else engine.schemas
     return next((Variant(engine, s, schemas) for s in schemas if s.name.qualified == name), None)
@@ -107,7 +107,7 @@ def _variants_of(thing: Any) -> Iterator[tuple[str, Any, Maker]]:
         for name, runner in runners_of(thing).items():
             yield name, runner, partial(LibraryVariant, runner)
     elif isinstance(thing, Jit):
-        yield options_of(thing).qualified_name, thing, lambda _: None
+        yield definition_of(thing).qualified_name, thing, lambda _: None
     elif isinstance(thing, Operator):
         d = engine_of(thing).definition
         others = [d.twin_name] if d.mutates else [f"{d.name}_", f"{d.name}.out"]
@@ -160,7 +160,7 @@ def borrowed_variants(
 
 def _may_be_helper(owner: Any) -> bool:
     """Such a function gives way to an operator of its name."""
-    return isinstance(owner, Jit) and not options_of(owner).annotations
+    return isinstance(owner, Jit) and not definition_of(owner).annotations
 
 
 def declared_variants(paths: Sequence[Path], base: Path | None) -> dict[str, Declared]:
@@ -176,6 +176,6 @@ def declared_variants(paths: Sequence[Path], base: Path | None) -> dict[str, Dec
             owners = tuple(dict.fromkeys((*earlier, owner)))
             owners = tuple(x for x in owners if not _may_be_helper(x)) or owners
             if owner in owners:
-                jit = options_of(owner) if isinstance(owner, Jit) else None
+                jit = definition_of(owner) if isinstance(owner, Jit) else None
                 found[name] = Declared(name, owners, make, False, jit)
     return found

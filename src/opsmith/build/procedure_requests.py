@@ -10,7 +10,7 @@ from opsmith.build.requests import MOST_OPTIONS, TRACE, Unbuildable
 from opsmith.frontend.registry import TENSOR_FRAMEWORKS
 from opsmith.ir.dtypes import COMPLEX128, FLOAT64, INT64, DType
 from opsmith.operators.declared_types import Signature
-from opsmith.operators.jit.calls import Options
+from opsmith.operators.definition import Definition
 from opsmith.operators.jit.examples import (
     Argument,
     Array,
@@ -40,8 +40,8 @@ class Request(NamedTuple):
     free: frozenset[tuple[str, int]] | None = None
 
 
-def parameters_of(options: Options) -> list[inspect.Parameter]:
-    parameters = list(inspect.signature(options.function).parameters.values())
+def parameters_of(definition: Definition) -> list[inspect.Parameter]:
+    parameters = list(inspect.signature(definition.function).parameters.values())
     for x in (x for x in parameters if x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD)):
         raise Unknown(f"C cannot pass `{x}`; give each argument a parameter of its own")
     if not parameters:
@@ -62,7 +62,7 @@ def as_declared(parameter: inspect.Parameter, x: Argument) -> Argument:
     return x
 
 
-def _checked(options: Options, example: Example) -> Example:
+def _checked(definition: Definition, example: Example) -> Example:
     for name, x in example.items():
         if isinstance(x, Other):
             raise Unbuildable(
@@ -71,25 +71,25 @@ def _checked(options: Options, example: Example) -> Example:
             )
         if isinstance(x, Number) and x.is_pythons and x.dtype not in _NUMBERS.values():
             raise Unbuildable(f"{name} does not fit in an int64")
-    return {x.name: as_declared(x, example[x.name]) for x in parameters_of(options)}
+    return {x.name: as_declared(x, example[x.name]) for x in parameters_of(definition)}
 
 
-def _recorded(options: Options, details: Mapping[str, Any]) -> Request:
+def _recorded(definition: Definition, details: Mapping[str, Any]) -> Request:
     try:
         example = {name: decoded(x) for name, x in details[EXAMPLE].items()}
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise Unbuildable(f"the selection's record of a call is damaged: {error!r}") from None
-    if example.keys() != {x.name for x in parameters_of(options)}:
+    if example.keys() != {x.name for x in parameters_of(definition)}:
         raise Unbuildable(f"it was recorded with other parameters ({', '.join(example)}): {TRACE}")
     framework = details.get("@promotion")
     return Request(
-        _checked(options, example), framework if framework in TENSOR_FRAMEWORKS else None
+        _checked(definition, example), framework if framework in TENSOR_FRAMEWORKS else None
     )
 
 
-def _choices(options: Options, parameter: inspect.Parameter) -> list[Argument]:
+def _choices(definition: Definition, parameter: inspect.Parameter) -> list[Argument]:
     """For one that is not an array, from its annotation or its default. Empty if neither says."""
-    hint, is_static = _hint(parameter), parameter.name in options.static
+    hint, is_static = _hint(parameter), parameter.name in definition.static
     if not is_static and (hint == "bool" or isinstance(parameter.default, bool)):
         return [Setting.of(False), Setting.of(True)]
     if parameter.default is not parameter.empty:
@@ -97,13 +97,13 @@ def _choices(options: Options, parameter: inspect.Parameter) -> list[Argument]:
     return [Number(_NUMBERS[hint], True, _INTEGER)] if hint in _NUMBERS and not is_static else []
 
 
-def _completed(options: Options, arrays: Mapping[str, Array]) -> Iterator[Example]:
+def _completed(definition: Definition, arrays: Mapping[str, Array]) -> Iterator[Example]:
     """Adds the other arguments. An array whose default is None is built both with and without."""
     choices: dict[str, list[Argument]] = {
         x.name: [arrays[x.name], *[Setting.of(None)] * (x.default is None)]
         if x.name in arrays
-        else _choices(options, x)
-        for x in parameters_of(options)
+        else _choices(definition, x)
+        for x in parameters_of(definition)
     }
     if missing := [name for name, found in choices.items() if not found]:
         raise Unknown(
@@ -113,14 +113,14 @@ def _completed(options: Options, arrays: Mapping[str, Array]) -> Iterator[Exampl
     if sum(len(found) > 1 for found in choices.values()) > MOST_OPTIONS:
         raise Unbuildable(f"it has too many flags and optional arrays to build them all: {TRACE}")
     for picked in itertools.product(*choices.values()):
-        yield _checked(options, dict(zip(choices, picked, strict=True)))
+        yield _checked(definition, dict(zip(choices, picked, strict=True)))
 
 
-def _made_up(options: Options, tensors: Mapping[str, requests.Slot]) -> Iterator[Request]:
+def _made_up(definition: Definition, tensors: Mapping[str, requests.Slot]) -> Iterator[Request]:
     """Sizes that the annotations do not tie differ, so that no trace relies on their equality."""
-    signature = Signature(options.name, list(tensors), options.annotations)
+    signature = Signature(definition.name, list(tensors), definition.annotations)
     sizes = {name: _SIZE * k for k, name in enumerate(signature.symbols, 2)}
-    arrays, free = {}, {(x.name, -1) for x in parameters_of(options) if x.default is x.empty}
+    arrays, free = {}, {(x.name, -1) for x in parameters_of(definition) if x.default is x.empty}
     for name, slot in tensors.items():
         shape = [_SIZE] * len(slot.shape or ())
         free |= {(name, d) for d in range(len(shape))}
@@ -132,33 +132,41 @@ def _made_up(options: Options, tensors: Mapping[str, requests.Slot]) -> Iterator
                 symbol = signature.symbols[dim.name or ""]
                 shape[d] = int(min(symbol.high, symbol.low + sizes[symbol.name]))
         arrays[name] = Array(slot.dtype, tuple(shape))
-    return (Request(x, None, frozenset(free)) for x in _completed(options, arrays))
+    return (Request(x, None, frozenset(free)) for x in _completed(definition, arrays))
 
 
-def _for_key(options: Options, key: str) -> Iterator[Request]:
+def _for_key(definition: Definition, key: str) -> Iterator[Request]:
     """A key lists the arrays, which are the parameters that are not known to be anything else."""
-    parameters, slots = parameters_of(options), requests.slots_of(key)
+    parameters, slots = parameters_of(definition), requests.slots_of(key)
     names = [
-        x.name for x in parameters if x.name in options.annotations or not _choices(options, x)
+        x.name
+        for x in parameters
+        if x.name in definition.annotations or not _choices(definition, x)
     ]
     if len(names) != len(slots):
         raise Unbuildable(f"the key {key} does not list the arrays ({', '.join(names)}): {TRACE}")
-    return _made_up(options, dict(zip(names, slots, strict=True)))
+    return _made_up(definition, dict(zip(names, slots, strict=True)))
 
 
-def requested(options: Options, demand: Demand, only: Sequence[DType] | None) -> list[Request]:
-    name, found = options.qualified_name, list[Request]()
+def requested(
+    definition: Definition, demand: Demand, only: Sequence[DType] | None
+) -> list[Request]:
+    name, found = definition.qualified_name, list[Request]()
     needs = demand.needs(name)
     for key in sorted(needs.keys):
         for details in demand.calls.get((name, key), [{}]):
-            found += [_recorded(options, details)] if EXAMPLE in details else _for_key(options, key)
+            found += (
+                [_recorded(definition, details)]
+                if EXAMPLE in details
+                else _for_key(definition, key)
+            )
     if needs.dtypes == frozenset():
         return found
     allowed = [x for x in requests.selected(needs.dtypes) if only is None or x in only]
-    tensors = [x.name for x in parameters_of(options) if x.name in options.annotations]
+    tensors = [x.name for x in parameters_of(definition) if x.name in definition.annotations]
     try:
-        for slots in requests.annotated(Signature(name, tensors, options.annotations), allowed):
-            found += _made_up(options, dict(zip(tensors, slots, strict=True)))
+        for slots in requests.annotated(Signature(name, tensors, definition.annotations), allowed):
+            found += _made_up(definition, dict(zip(tensors, slots, strict=True)))
     except Unknown:
         if not found:
             raise

@@ -23,7 +23,7 @@ from opsmith.ir.graph import Location, Node
 from opsmith.ir.leaves import Const
 from opsmith.ir.procedure import Block, Fail, Part, PythonCall, Return, blocks_of, walk
 from opsmith.ir.sizes import Shape
-from opsmith.operators.jit.calls import Options
+from opsmith.operators.definition import Definition
 from opsmith.operators.jit.examples import Array, Number, trace_example
 from opsmith.operators.jit.procedures import ForLibrary, TracedProcedure
 from opsmith.passes.schedule import written_operands
@@ -204,7 +204,7 @@ def _check_identities(request: Request, traced: TracedProcedure, library: ForLib
             raise Unbuildable(f"it tests `{pair[0]} is {pair[1]}`, which has no meaning in C")
 
 
-def trace(options: Options, request: Request, for_any_integer: bool = False) -> Traced:
+def trace(definition: Definition, request: Request, for_any_integer: bool = False) -> Traced:
     exits: list[_Exit] = []
 
     def new_exit() -> _Exit:
@@ -213,7 +213,7 @@ def trace(options: Options, request: Request, for_any_integer: bool = False) -> 
 
     library = ForLibrary(new_exit, request.free is not None, not for_any_integer)
     try:
-        traced = trace_example(options, request.example, request.framework, library)
+        traced = trace_example(definition, request.example, request.framework, library)
     except Exception as error:
         call = ", ".join(f"{name}={_shown(x)}" for name, x in request.example.items())
         remedy = f". If it needs other values, {TRACE}" * (request.free is not None)

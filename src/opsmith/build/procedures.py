@@ -46,8 +46,8 @@ from opsmith.ir.procedure import (
     walk,
 )
 from opsmith.ir.sizes import Dim
+from opsmith.operators.definition import Definition
 from opsmith.operators.jit import examples as jit_examples
-from opsmith.operators.jit.calls import Options
 from opsmith.operators.jit.examples import DENSE, HAS_ROWS, Array, Number, Setting
 from opsmith.operators.schemas import spelled
 from opsmith.passes.computes import Computation, Scheduled
@@ -82,7 +82,9 @@ def _type_of(x: jit_examples.Argument) -> Type | None:
     return Type(_NUMBERS[x.dtype.kind]) if isinstance(x, Number) and x.is_pythons else TENSOR
 
 
-def _argument(options: Options, parameter: inspect.Parameter, traces: Sequence[Traced]) -> Argument:
+def _argument(
+    definition: Definition, parameter: inspect.Parameter, traces: Sequence[Traced]
+) -> Argument:
     name, default = parameter.name, parameter.default
     kinds = dict.fromkeys(_type_of(x.request.example[name]) for x in traces)
     kind, *others = [x for x in kinds if x] or [TENSOR]
@@ -98,26 +100,26 @@ def _argument(options: Options, parameter: inspect.Parameter, traces: Sequence[T
         return Argument(
             name,
             optional,
-            default="None" if default is None else _default(options, parameter, kind),
+            default="None" if default is None else _default(definition, parameter, kind),
         )
-    return Argument(name, kind, default=_default(options, parameter, kind))
+    return Argument(name, kind, default=_default(definition, parameter, kind))
 
 
-def _default(options: Options, parameter: inspect.Parameter, kind: Type) -> str | None:
+def _default(definition: Definition, parameter: inspect.Parameter, kind: Type) -> str | None:
     """Only one that means in the schema what it means in Python."""
-    described = jit_examples.describe(parameter.default, parameter.name in options.static)
+    described = jit_examples.describe(parameter.default, parameter.name in definition.static)
     if kind == TENSOR or _type_of(as_declared(parameter, described)) != kind:
         return None
     return (spelled(parameter.default, True) or (None, None))[1]
 
 
-def _schema(options: Options, traces: Sequence[Traced], only_tensors: bool) -> Schema:
+def _schema(definition: Definition, traces: Sequence[Traced], only_tensors: bool) -> Schema:
     """Every parameter is positional: a written one after `*` would be an `out` argument."""
-    arguments = [_argument(options, x, traces) for x in parameters_of(options)]
+    arguments = [_argument(definition, x, traces) for x in parameters_of(definition)]
     last = max((k for k, x in enumerate(arguments) if x.default is None), default=0)
     if only_tensors:  # PyTorch wants no default before an argument that has none
         arguments[:last] = [replace(x, default=None) for x in arguments[:last]]
-    schema = Schema(Name(options.namespace, options.name), (), ())
+    schema = Schema(Name(definition.namespace, definition.name), (), ())
     changed, letters = set[str]().union(*(written(x.trace) for x in traces)), unused_letters(schema)
     aliases: dict[str | None, Alias] = {
         x.name: Alias((next(letters),), True) for x in arguments if x.name in changed
@@ -295,7 +297,7 @@ def _generality(request: Request) -> tuple[int, int]:
     return sum(bool(x.shares) for x in arrays), sum(DENSE - x.layout for x in arrays)
 
 
-def _traces(options: Options, asked: Sequence[Request]) -> Iterator[Traced]:
+def _traces(definition: Definition, asked: Sequence[Request]) -> Iterator[Traced]:
     """A trace that takes integers as sizes is the quicker, but holds only for some of them. Where
     they are made up, a second one follows, which tests them as it runs."""
     known: dict[Any, list[Traced]] = {}
@@ -303,11 +305,11 @@ def _traces(options: Options, asked: Sequence[Request]) -> Iterator[Traced]:
     for request in sorted(asked, key=_generality):
         key = request.framework, jit_examples.without_sizes(request.example)
         if request.free is not None and key not in general:
-            general[key] = _for_any_integer(options, request)
+            general[key] = _for_any_integer(definition, request)
         alike = known.setdefault(key, [])
         if not any(jit_examples.serves(x.trace, request.example) for x in alike):
             try:
-                alike.append(procedure_traces.trace(options, request))
+                alike.append(procedure_traces.trace(definition, request))
                 yield alike[-1]
             except Unbuildable:
                 if request.free is None or not general[key]:
@@ -315,23 +317,23 @@ def _traces(options: Options, asked: Sequence[Request]) -> Iterator[Traced]:
     yield from filter(None, general.values())
 
 
-def _for_any_integer(options: Options, request: Request) -> Traced | None:
+def _for_any_integer(definition: Definition, request: Request) -> Traced | None:
     """None if it takes no integer, or needs to know more of one, such as which axis it names."""
     if any(isinstance(x, Number) and x.dtype.is_integer for x in request.example.values()):
         with suppress(Unbuildable):
-            return procedure_traces.trace(options, request, for_any_integer=True)
+            return procedure_traces.trace(definition, request, for_any_integer=True)
     return None
 
 
 def export_of(
-    options: Options,
+    definition: Definition,
     demand: Demand,
     promotion: Promotion,
     device: Device,
     only: Sequence[DType] | None,
 ) -> tuple[Variant | None, list[Signature]]:
     """Nothing if it has none of the selected dtypes."""
-    asked = procedure_requests.requested(options, demand, only)
+    asked = procedure_requests.requested(definition, demand, only)
     if asked and device != "cpu":
         lacks = (
             "run on a GPU" if device == "cuda" else "run on a microcontroller, which has no heap"
@@ -341,7 +343,7 @@ def export_of(
         asked = [request._replace(framework="torch") for request in asked]
     if len({request.framework for request in asked}) > 1:
         raise Unbuildable("it was called under the rules of two frameworks, but C has one call")
-    if not (traces := list(_traces(options, asked))):
+    if not (traces := list(_traces(definition, asked))):
         return None, []
-    schema = _schema(options, traces, promotion is TORCH)
+    schema = _schema(definition, traces, promotion is TORCH)
     return ProcedureVariant(schema), [_signature(schema, traced) for traced in traces]

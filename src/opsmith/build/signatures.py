@@ -24,7 +24,7 @@ from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.library.patterns import flattened
 from opsmith.native_tables import enumeration
 from opsmith.operators.engine.arguments import Argument, Operand, Static
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.engine.tracer import Traced
 
 ANY_RANK, HAS_DIMS = enumeration("AnyRank").values()
@@ -201,7 +201,7 @@ def _flat_items(value: Any) -> Iterator[Any]:
 
 
 class Specialised(NamedTuple):
-    engine: Engine
+    engine: GraphEngine
     ranks: dict[Slot, int]  # of the operator's inputs, in order
     trace: Traced
 
@@ -286,7 +286,7 @@ def signature_for(variant: Variant, request: Request, device: Device) -> Signatu
     return with_program(signature, engine.program(trace, outs, backend))
 
 
-def backend_for(device: Device, engine: Engine, on_host: tuple[bool, ...]) -> Backend:
+def backend_for(device: Device, engine: GraphEngine, on_host: tuple[bool, ...]) -> Backend:
     if device == "cuda":
         return Cuda(on_host, engine.definition.allow_tf32)
     return BARE if device == "bare" else CPU

@@ -19,7 +19,7 @@ from opsmith.ir.dtypes import BOOL, as_dtype
 from opsmith.operators import observers
 from opsmith.operators.engine import on_gpu
 from opsmith.operators.engine.backward import Unused, backward_of
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.engine.outputs import from_tuple, write_outputs
 
 
@@ -57,7 +57,7 @@ def as_numpy(thing: Any) -> NDArray[Any]:
 
 
 def run_backward(
-    engine: Engine,
+    engine: GraphEngine,
     tensors: Sequence[Any],
     keywords: dict[str, Any],
     needed: Sequence[bool],
@@ -101,7 +101,7 @@ class Adapter(ABC):
         """Whether their memory is all that there is to them."""
 
     @abstractmethod
-    def apply(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+    def apply(self, engine: GraphEngine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         """Runs the functional variant as a step that the framework sees."""
 
     @abstractmethod
@@ -124,7 +124,7 @@ class Adapter(ABC):
         """Inside it, a recording does not watch the framework's own operators."""
         return nullcontext()
 
-    def outgrows(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> bool:
+    def outgrows(self, engine: GraphEngine, tensors: list[Any], keywords: dict[str, Any]) -> bool:
         return engine.is_outgrown_by(tensors, keywords)
 
     def can_read(self, *tensors: Any) -> bool:
@@ -154,7 +154,7 @@ class Adapter(ABC):
 
     def run(
         self,
-        engine: Engine,
+        engine: GraphEngine,
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
@@ -224,7 +224,7 @@ class Adapter(ABC):
 
     def run_plain(
         self,
-        engine: Engine,
+        engine: GraphEngine,
         tensors: Sequence[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
@@ -244,7 +244,7 @@ class Adapter(ABC):
 
     def _run_on_cpu(
         self,
-        engine: Engine,
+        engine: GraphEngine,
         tensors: Sequence[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],

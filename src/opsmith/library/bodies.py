@@ -18,7 +18,7 @@ from opsmith.ir import dtypes
 from opsmith.ir.native import Header, NativeCall
 from opsmith.ir.primitives import Rule
 from opsmith.library.sources import Body
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.operator import Operator, engine_of
 from opsmith.operators.ufuncs.ufunc import Ufunc
 from opsmith.schema.catalog import Group
@@ -96,7 +96,7 @@ class PythonBody:
         bound.arguments.update((n, given.pop(n)) for n in self._signature.parameters if n in given)
         if not isinstance(function, Operator):
             return callables.outermost(function, *bound.args, **bound.kwargs, **given)
-        engine: Engine = engine_of(function)
+        engine: GraphEngine = engine_of(function)
         result = engine.functional.inline(*engine.definition.bind(bound.args, bound.kwargs))
         mutates = engine.definition.mutates
         if not mutates or not isinstance(result, tuple):

@@ -21,9 +21,7 @@ from opsmith.ir.dtypes import INT64
 from opsmith.ir.sizes import Dim
 from opsmith.library.bodies import LoopBody, PythonBody
 from opsmith.operators.definition import MAX_OPERANDS, RESERVED, define, with_parameters
-from opsmith.operators.engine.engine import Engine
-from opsmith.operators.engine.function_engine import FunctionEngine
-from opsmith.operators.engine.ufunc_engine import UfuncEngine
+from opsmith.operators.engine.ufunc_engine import engine_for
 from opsmith.operators.operator import Operator, engine_of
 from opsmith.schema.catalog import Group
 from opsmith.schema.model import DEFAULT_NAMESPACE, Argument
@@ -121,7 +119,7 @@ class SchemaKernel:
             types = {spelled[k]: t for k, t in own.annotations.items() if spelled.get(k) in names}
             definition = replace(definition, annotations=types, rewrites=own.rewrites)
         definition = replace(definition, static=tuple(sorted(static & set(self.keywords))))
-        self.engine: Engine = (UfuncEngine if body.elementwise else FunctionEngine)(definition)
+        self.engine = engine_for(definition)
 
     def _tensor_names(self) -> Iterator[str]:
         for argument, there in zip(self._tensors, self.pattern, strict=True):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
@@ -15,9 +16,8 @@ from opsmith.numba import arguments, types
 from opsmith.numba import signatures as declared
 from opsmith.numba.arithmetic import Arithmetic
 from opsmith.numba.types import Signature
-from opsmith.operators.definition import names_of
-from opsmith.operators.jit.calls import Options
-from opsmith.operators.jit.function import Jit, options_of
+from opsmith.operators.definition import define_procedure
+from opsmith.operators.jit.function import Jit, definition_of
 
 # These change nothing here: the cache is on, indices are checked, helpers are inlined, and a long
 # call lets go of the GIL.
@@ -134,10 +134,8 @@ class Dispatcher(Jit):
 
     def __init__(self, function: NumbaFunction) -> None:
         original = function.definition()[0]
-        namespace, name = names_of(original, None)
-        super().__init__(
-            Options(_Entry(function), name, None, (), True, {}, False, namespace, arguments.seen)
-        )
+        definition = define_procedure(original)
+        super().__init__(replace(definition, function=_Entry(function), sees=arguments.seen))
         self.py_func = self.__wrapped__ = original
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -151,7 +149,7 @@ class Dispatcher(Jit):
 
 
 def function_of(dispatcher: Dispatcher) -> NumbaFunction:
-    return _inner(options_of(dispatcher).function)
+    return _inner(definition_of(dispatcher).function)
 
 
 table.instances(lambda own, args, kwargs: own(*args, **kwargs), NumbaFunction, _Entry)

@@ -9,16 +9,18 @@ from typing import Any, ClassVar, Literal
 from opsmith.errors import ArgumentError, InvalidValueError, own_errors
 from opsmith.frontend.annotations import Tensor
 from opsmith.frontend.capture.guards import Path
-from opsmith.frontend.capture.versions import Folding
+from opsmith.frontend.capture.versions import IMPERATIVE, PURE, Folding, Policy
 from opsmith.frontend.frames import is_ours
 from opsmith.frontend.tracing.promotion import Promotion
 from opsmith.frontend.tracing.rewrites import Rewrite
 from opsmith.ir.dtypes import DType, as_dtype
+from opsmith.operators.engine.retracing import Concession
 
 RESERVED = ("out", "where", "dtype", "casting")
 MAX_OPERANDS = 64  # of one kernel, and so of an elementwise operator
 MAX_ARGUMENTS = 250  # of a function, with its results
 _NAME = re.compile(r"(?:([A-Za-z_]\w*)::)?([A-Za-z_]\w*)", re.ASCII)
+_OF_VERSION = "tensors", "signature", "captured", "fixed", "promotion"  # fields of a definition
 
 Names = str | Iterable[str]
 
@@ -62,6 +64,15 @@ class Definition:
     captured: tuple[Path, ...] | None = None
     fixed: frozenset[str] = frozenset()  # tensors whose shapes seldom change, and are compiled in
     most_folding: Folding = Folding.ALL
+    concessions: tuple[Concession, ...] = ()  # that its tracer may make, after the usual ones
+    policy: Policy = PURE
+    # Gives what a `jit` body sees of an argument, if that is not what it sees of any other object.
+    sees: Callable[[Path], Any] | None = None
+
+    @property
+    def identity(self) -> list[Any]:
+        """What all of its versions share, for a warm start's key."""
+        return [x for name, x in vars(self).items() if name not in _OF_VERSION]
 
     def taking(self, captured: Iterable[Path]) -> "Definition":
         paths = tuple(captured)
@@ -197,4 +208,35 @@ def define(
         elementwise,
         is_users=not is_ours(function),
         omits_gradients=not is_ours(function),
+    )
+
+
+def define_procedure(
+    function: Callable[..., Any],
+    name: str | None = None,
+    dtypes: Any = None,
+    static: Names = (),
+    strict: bool = True,
+) -> Definition:
+    """It has no tensors of its own: each version fetches the arguments that its trace has read."""
+    namespace, name = names_of(function, name)
+    with own_errors(name):
+        signature = inspect.signature(function)
+    for item in set(listed(static)) - signature.parameters.keys():
+        raise InvalidValueError(f"{name}: static= names {item!r}, which is no parameter")
+    return Definition(
+        function,
+        namespace,
+        name,
+        signature,
+        tensors=(),
+        keywords=(),
+        defaults={},
+        dtypes=allowed_dtypes(name, dtypes),
+        mutates=(),
+        static=listed(static),
+        strict=bool(strict),
+        elementwise=False,
+        is_users=True,
+        policy=IMPERATIVE,
     )

@@ -11,10 +11,10 @@ from opsmith.errors import ArgumentError, InvalidValueError
 from opsmith.frontend.capture import natives, portable, table
 from opsmith.frontend.tracing.trace import Frozen
 from opsmith.operators.definition import CustomGradient, Definition
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.schema.model import Schema
 
-E = TypeVar("E", bound=Engine)
+E = TypeVar("E", bound=GraphEngine)
 
 
 class Operator(_core.Handle, Frozen, Generic[E]):

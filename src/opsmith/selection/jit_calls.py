@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opsmith.ir.dtypes import as_dtype
-from opsmith.operators.jit.calls import Options
+from opsmith.operators.definition import Definition
 from opsmith.operators.jit.examples import (
     DENSE,
     HAS_ROWS,
@@ -35,20 +35,22 @@ class DistinctCalls:
         self._traces: dict[Any, list[TracedProcedure | None]] = defaultdict(list)
         self._lock = threading.RLock()
 
-    def is_new(self, options: Options, example: Example, framework: str | None) -> bool:
+    def is_new(self, definition: Definition, example: Example, framework: str | None) -> bool:
         with self._lock:
-            traces = self._traces[options.function, framework, without_sizes(example)]
+            traces = self._traces[definition.function, framework, without_sizes(example)]
             if any(x is None or serves(x, example) for x in traces):
                 return False
-            traces.append(_traced(options, example, framework))
+            traces.append(_traced(definition, example, framework))
             return True
 
 
-def _traced(options: Options, example: Example, framework: str | None) -> TracedProcedure | None:
+def _traced(
+    definition: Definition, example: Example, framework: str | None
+) -> TracedProcedure | None:
     if any(isinstance(x, Other) for x in example.values()):
         return None
     try:
-        return trace_example(options, example, framework, ForLibrary())
+        return trace_example(definition, example, framework, ForLibrary())
     except Exception:  # The program must go on. A build meets the same error, and reports it.
         return None
 

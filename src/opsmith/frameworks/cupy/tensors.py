@@ -13,7 +13,7 @@ from opsmith.frontend.tracing.promotion import NUMPY, Promotion
 from opsmith.frontend.tracing.value import as_tuple
 from opsmith.ir.dtypes import DType
 from opsmith.operators.engine import on_gpu
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 
 
 class CupyAdapter(Gpu):
@@ -47,7 +47,7 @@ class CupyAdapter(Gpu):
 
     def run(
         self,
-        engine: Engine,
+        engine: GraphEngine,
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],

@@ -19,7 +19,7 @@ from opsmith.ir.dtypes import as_dtype
 from opsmith.operators import observers
 from opsmith.operators.engine.arguments import Argument, Operand, Static
 from opsmith.operators.engine.backward import backward_of, forward_of
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.engine.tracer import Traced
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -29,7 +29,7 @@ Shapes = tuple[tuple[int, ...], ...]
 class Call:
     """All of a call but its arrays. There is one of those for each argument that is not static."""
 
-    engine: Engine
+    engine: GraphEngine
     arguments: tuple[Argument, ...]  # the tensors, and then the keywords
     tangent_of: "tuple[Call, tuple[int, ...]] | None" = None  # a call, and its tensors that vary
 
@@ -46,7 +46,7 @@ class Call:
         forms = (x for x in self.arguments if isinstance(x, Operand))
         return tuple(() if form.scalar else x.shape for form, x in zip(forms, arrays, strict=True))
 
-    def extended(self, engine: Engine, arrays: Sequence[Any], more: Sequence[Any]) -> Any:
+    def extended(self, engine: GraphEngine, arrays: Sequence[Any], more: Sequence[Any]) -> Any:
         """The call of a derivative, which takes `more` tensors or Nones after ours."""
         count = len(self.engine.definition.tensors)
         forms = tuple(Static(None) if x is None else operand(x) for x in more)

@@ -15,7 +15,7 @@ from opsmith.frontend.tracing.promotion import Promotion, jax_rules
 from opsmith.frontend.tracing.value import as_tuple
 from opsmith.ir.dtypes import as_dtype
 from opsmith.operators.engine.arguments import Argument, Operand, Static, describe_scalar
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.engine.outputs import from_tuple
 
 
@@ -45,7 +45,7 @@ class JaxAdapter:
 
     def run(
         self,
-        engine: Engine,
+        engine: GraphEngine,
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
@@ -76,7 +76,7 @@ class JaxAdapter:
 
     def _run_in_numpy(
         self,
-        engine: Engine,
+        engine: GraphEngine,
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],

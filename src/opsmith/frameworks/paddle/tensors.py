@@ -14,12 +14,12 @@ from opsmith.frontend.tracing.ambient import Ambient
 from opsmith.frontend.tracing.promotion import Promotion, torch_rules
 from opsmith.frontend.tracing.value import as_tuple
 from opsmith.ir.dtypes import BFLOAT16, as_dtype
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 
 
 class _Call(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
+    def forward(ctx: Any, engine: GraphEngine, keywords: dict[str, Any], *tensors: Any) -> Any:
         ctx.engine, ctx.keywords = engine, keywords
         ctx.others = [... if framework_of(x) else x for x in tensors]
         ctx.needed = [bool(framework_of(x)) and not x.stop_gradient for x in tensors]
@@ -66,7 +66,7 @@ class PaddleAdapter(Adapter):
     def is_plain(self, tensors: Sequence[Any]) -> bool:
         return True
 
-    def apply(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+    def apply(self, engine: GraphEngine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         return _Call.apply(engine, keywords, *tensors)  # type: ignore[no-untyped-call]
 
     def to_array(self, tensor: Any) -> NDArray[Any]:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from opsmith.frontend.tracing.value import as_tuple
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.engine.outputs import from_tuple
 
 
 def mapped(
-    call: Callable[[Engine, Sequence[Any], dict[str, Any]], Any],
-    engine: Engine,
+    call: Callable[[GraphEngine, Sequence[Any], dict[str, Any]], Any],
+    engine: GraphEngine,
     tensors: Sequence[Any],
     keywords: dict[str, Any],
     dims: Sequence[int | None],

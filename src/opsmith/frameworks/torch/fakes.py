@@ -12,8 +12,8 @@ from opsmith.frameworks.torch.tensors import DTYPES
 from opsmith.ir import sizes
 from opsmith.ir.orders import Ranks, common_order, is_c_order, ranks_of
 from opsmith.ir.sizes import Dim, Symbol
-from opsmith.operators.engine.engine import Engine
 from opsmith.operators.engine.function_engine import FunctionEngine
+from opsmith.operators.engine.graph_engine import GraphEngine
 
 
 def hint(number: Any) -> Any:
@@ -72,7 +72,7 @@ def _ranks(x: Any) -> Ranks:
 
 
 def fake_results(
-    engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]
+    engine: GraphEngine, tensors: Sequence[Any], keywords: dict[str, Any]
 ) -> list[torch.Tensor]:
     given = sorted(only_tensors(tensors), key=lambda tensor: tensor.is_cpu)  # a GPU's first
     if engine.definition.elementwise:

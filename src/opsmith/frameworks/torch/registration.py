@@ -17,7 +17,7 @@ from opsmith.frontend.tracing.promotion import TORCH
 from opsmith.frontend.tracing.value import as_tuple
 from opsmith.operators import observers
 from opsmith.operators.engine.arguments import Static
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.engine.outputs import from_tuple
 from opsmith.operators.operator import Operator, engine_of
 from opsmith.schema.model import Kind, Schema
@@ -29,15 +29,15 @@ _PRIVATE = "opsmith_calls"
 
 @dataclass(frozen=True)
 class Registered:
-    engine: Engine
+    engine: GraphEngine
     unpack: Unpack
 
 
 registered: dict[Any, Registered] = {}  # the functional overloads
 _handles: dict[str, list[Any]] = {}  # all that `register` gave for a name
-_libraries: dict[str, tuple[Engine | None, Any]] = {}  # PyTorch forgets one that nobody holds
+_libraries: dict[str, tuple[GraphEngine | None, Any]] = {}  # PyTorch forgets one that nobody holds
 _names: set[str] = set()  # of every variant
-_public: dict[Engine, Any] = {}
+_public: dict[GraphEngine, Any] = {}
 _private: dict[tuple[Any, ...], Any] = {}
 
 
@@ -55,13 +55,13 @@ def _define(library: Any, schema: Schema, *tags: str) -> tuple[Any, str]:
     return _overload(schema), str(schema.name).partition("::")[2]
 
 
-def _is_usual(engine: Engine) -> bool:
+def _is_usual(engine: GraphEngine) -> bool:
     """A traced graph forgets autocast, so a call under it becomes an operator of its own."""
     return not (engine.promotion.ambient and engine.promotion.ambient.autocast)
 
 
 def _define_functional(
-    library: Any, schema: Schema, engine: Engine, unpack: Unpack, whole: bool
+    library: Any, schema: Schema, engine: GraphEngine, unpack: Unpack, whole: bool
 ) -> Any:
     """`whole` says that the dispatcher's arguments are the operator's own."""
     overload, name = _define(library, schema)
@@ -116,7 +116,7 @@ def _define_functional(
     return overload
 
 
-def _define_writing(library: Any, schema: Schema, engine: Engine, unpack: Unpack) -> None:
+def _define_writing(library: Any, schema: Schema, engine: GraphEngine, unpack: Unpack) -> None:
     """A direct call writes in place if it can, and else calls the functional variant and copies.
     As a composite, this variant so gets gradients, fake tensors and vmap from that one."""
     _, name = _define(library, schema, *[schema.kind.value] * (schema.kind is not Kind.MUTABLE))
@@ -132,7 +132,9 @@ def _define_writing(library: Any, schema: Schema, engine: Engine, unpack: Unpack
     library.impl(name, kernel, "CompositeImplicitAutograd")
 
 
-def _keep_inductor_off_out(library: Any, schema: Schema, engine: Engine, unpack: Unpack) -> None:
+def _keep_inductor_off_out(
+    library: Any, schema: Schema, engine: GraphEngine, unpack: Unpack
+) -> None:
     """Inductor would call the variant that has the `out` tag, in a way that fails on keywords and
     on symbolic sizes. It gets a twin that has no such variant."""
     lowering = import_module("torch._inductor.lowering")
@@ -161,7 +163,7 @@ def _keep_out_of_cache() -> None:
     module.check_cacheable = check_ours_too
 
 
-def register(operator: Operator[Engine]) -> Any:
+def register(operator: Operator[GraphEngine]) -> Any:
     """Defines each of `operator.schemas` under `torch.ops`, and returns what has its name there.
 
     Another operator of the same name takes the place of the first.
@@ -205,7 +207,7 @@ def register(operator: Operator[Engine]) -> Any:
     return handles[-1]
 
 
-def _define_private(engine: Engine, values: Sequence[Any], forms: tuple[Any, ...]) -> Any:
+def _define_private(engine: GraphEngine, values: Sequence[Any], forms: tuple[Any, ...]) -> Any:
     """An operator for calls like this one: its static values and absent tensors are built in."""
     d, count = engine.definition, len(engine.definition.tensors)
     examples = list(map(fakes.example, values))
@@ -230,7 +232,7 @@ def _define_private(engine: Engine, values: Sequence[Any], forms: tuple[Any, ...
     return _define_functional(library, schema, engine, unpack, False)
 
 
-def dispatch(engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def dispatch(engine: GraphEngine, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls a functional operator through PyTorch's dispatcher, whether or not it is registered."""
     d = engine.definition
     fits = all(isinstance(x, torch.Tensor | None) for x in tensors)

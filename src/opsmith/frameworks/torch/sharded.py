@@ -18,7 +18,7 @@ from opsmith.ir import sizes
 from opsmith.ir.graph import Node
 from opsmith.ir.sizes import Symbol
 from opsmith.ir.splitting import Join, Joining, joinings
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.engine.outputs import from_tuple
 from opsmith.operators.engine.tracer import Traced
 
@@ -92,7 +92,7 @@ def _plan(
     ]
 
 
-def run(engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def run(engine: GraphEngine, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """A functional call, with no gradient."""
     name, given = engine.definition.name, only_tensors((*tensors, *keywords.values()))
     if any(x.dim() and not isinstance(x, DTensor) for x in given):

@@ -30,7 +30,7 @@ from opsmith.ir import dtypes
 from opsmith.ir.dtypes import BFLOAT16
 from opsmith.operators import observers
 from opsmith.operators.engine.backward import forward_of
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.engine.outputs import from_tuple
 
 DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
@@ -71,7 +71,7 @@ def is_sharded(thing: Any) -> bool:
     return isinstance(thing, getattr(module, "DTensor", ()))
 
 
-def _dispatched(engine: Engine, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def _dispatched(engine: GraphEngine, tensors: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if any(map(is_sharded, tensors)):
         from opsmith.frameworks.torch import sharded  # which not every build of PyTorch can load
 
@@ -101,7 +101,7 @@ def _is_shared_with_numpy(x: Any) -> bool:
 
 class AutogradCall(torch.autograd.Function):
     @staticmethod
-    def forward(engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
+    def forward(engine: GraphEngine, keywords: dict[str, Any], *tensors: Any) -> Any:
         if is_watched(tensors):
             return _dispatched(engine, tensors, keywords)
         return adapter.run_plain(engine, tensors, keywords, {})
@@ -128,7 +128,9 @@ class AutogradCall(torch.autograd.Function):
         return from_tuple([x if x.is_floating_point() or x.is_complex() else None for x in found])
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], engine: Engine, keywords: Any, *tensors: Any) -> Any:
+    def vmap(
+        info: Any, dims: tuple[Any, ...], engine: GraphEngine, keywords: Any, *tensors: Any
+    ) -> Any:
         return batching.mapped(
             lambda op, xs, kw: op(*xs, **kw), engine, tensors, keywords, dims[2:], info.batch_size
         )
@@ -138,7 +140,7 @@ class PlainAutogradCall(torch.autograd.Function):
     """Outside every transform. With a `setup_context`, each call would inspect a signature."""
 
     @staticmethod
-    def forward(ctx: Any, engine: Engine, keywords: dict[str, Any], *tensors: Any) -> Any:
+    def forward(ctx: Any, engine: GraphEngine, keywords: dict[str, Any], *tensors: Any) -> Any:
         AutogradCall.setup_context(ctx, (engine, keywords, *tensors), None)
         if (result := engine.try_call(tensors, keywords, False, None, True)) is not NotImplemented:
             return result
@@ -159,7 +161,7 @@ def _are_ordinary(tensors: Sequence[Any]) -> bool:
     return not any(map(operator.call, (*_MODES, torch._C._are_functorch_transforms_active)))
 
 
-def _tracked(engine: Engine, tensors: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _tracked(engine: GraphEngine, tensors: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     if observers.active or not (_are_ordinary(tensors) and torch.is_grad_enabled()):
         return NotImplemented
     if not (tracked := tuple([k for k, x in enumerate(tensors) if x.requires_grad])):
@@ -205,7 +207,7 @@ class TorchAdapter(Adapter):
 
     def run(
         self,
-        engine: Engine,
+        engine: GraphEngine,
         tensors: list[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],
@@ -248,7 +250,7 @@ class TorchAdapter(Adapter):
             or any(dispatch_keys.of(t) & dispatch_keys.LAZY for t in tensors)
         )
 
-    def outgrows(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> bool:
+    def outgrows(self, engine: GraphEngine, tensors: list[Any], keywords: dict[str, Any]) -> bool:
         """A trace serves other calls too, so no transform may wrap the tensors that it makes."""
         if not torch._C._are_functorch_transforms_active():
             return engine.is_outgrown_by(tensors, keywords)
@@ -274,7 +276,7 @@ class TorchAdapter(Adapter):
     def is_resizable(self, out: torch.Tensor) -> bool:
         return bool(out.numel() == 0)
 
-    def apply(self, engine: Engine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
+    def apply(self, engine: GraphEngine, tensors: list[Any], keywords: dict[str, Any]) -> Any:
         is_ours = torch._C._are_functorch_transforms_active() or any(map(is_sharded, tensors))
         if is_watched(tensors) and not is_ours:
             return _dispatched(engine, tensors, keywords)
@@ -282,7 +284,7 @@ class TorchAdapter(Adapter):
 
     def run_plain(
         self,
-        engine: Engine,
+        engine: GraphEngine,
         tensors: Sequence[Any],
         keywords: dict[str, Any],
         options: dict[str, Any],

@@ -46,9 +46,12 @@ class Captures:
     is None there are none: they are compiled in, and guarded by their contents."""
 
     def __init__(
-        self, history: "History | None" = None, operands: Mapping[Path, type] | None = None
+        self,
+        history: "History | None" = None,
+        operands: Mapping[Path, type] | None = None,
+        policy: Policy = PURE,  # of a new history
     ) -> None:
-        self.history, self.operands = history or History(), operands
+        self.history, self.operands = history or History(policy), operands
         self.policy = self.history.policy
         self.guards = Guards([Guard(x, Test.OPERAND, kind) for x, kind in (operands or {}).items()])
         self.things: dict[Path, Any] = {}  # as they were read

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from opsmith.errors import NeedsProcedure, NeedsRetrace, Signal, TraceError, eager
+from opsmith.errors import NeedsProcedure, NeedsRuntime, Signal, TraceError, eager
 from opsmith.frontend.array import views
 from opsmith.frontend.capture import calls, iteration, special_methods
 from opsmith.frontend.capture.encoded import Times
@@ -173,7 +173,7 @@ class _Loop:
                 if not (error := self._attempt(items, done)):
                     return
                 is_few = items and isinstance(items.count, int) and items.count <= FEW_TRIPS
-                if isinstance(error, NeedsRetrace | Unstorable) and not is_few:
+                if isinstance(error, NeedsRuntime | Unstorable) and not is_few:
                     raise error
                 refusal = error
             try:

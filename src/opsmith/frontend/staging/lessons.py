@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from opsmith.errors import NeedsProcedure, NeedsRetrace
+from opsmith.errors import NeedsProcedure, NeedsRuntime
 from opsmith.frontend import frames
 
 
@@ -62,7 +62,7 @@ class Lessons:
         return is_new
 
 
-class WantsMemory(NeedsRetrace):
+class WantsMemory(NeedsRuntime):
     """Whoever catches it may still find a way for Python's own container."""
 
     site: Site
@@ -76,7 +76,7 @@ class Unstorable(NeedsProcedure):
 
 def wanting(site: Site | None, error: NeedsProcedure) -> NeedsProcedure:
     """For an error that a container from this site would not meet, if it were in memory."""
-    if not site or site.is_barred or isinstance(error, NeedsRetrace):
+    if not site or site.is_barred or isinstance(error, NeedsRuntime):
         return error
     own = WantsMemory(*error.args)
     own.site = site

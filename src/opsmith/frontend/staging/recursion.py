@@ -11,7 +11,7 @@ from itertools import pairwise
 from types import FunctionType
 from typing import Any, NoReturn
 
-from opsmith.errors import NeedsProcedure, NeedsRetrace, eager
+from opsmith.errors import NeedsProcedure, NeedsRuntime, eager
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.frames import user_location
 from opsmith.frontend.staging.joins import MOST_ROUNDS, Unreachable, assign, checkpoint, region
@@ -119,7 +119,7 @@ def _learn(function: FunctionType, is_subroutine: bool) -> NoReturn:
     lessons = current().staged().lessons
     assert lessons
     lessons.recursive[function.__code__], lessons.is_stale = is_subroutine, True
-    raise NeedsRetrace(located(f"{function.__name__} calls itself"))
+    raise NeedsRuntime(located(f"{function.__name__} calls itself"))
 
 
 @contextmanager

@@ -366,12 +366,6 @@ PyObject* configure(PyObject* self, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-// For an engine whose versions all hold procedures.
-PyObject* configure_versions(PyObject* self, PyObject* args) {
-  if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &state_of(self).versions)) return nullptr;
-  Py_RETURN_NONE;
-}
-
 PyObject* configure_procedure(PyObject* self, PyObject* parts) {
   State& state = state_of(self);
   return (state.procedure = read_procedure(parts, state.guards)) ? Py_NewRef(Py_None) : nullptr;
@@ -394,7 +388,6 @@ PyMethodDef methods[] = {
     {"inplace", (PyCFunction)(void*)inplace, METH_VARARGS | METH_KEYWORDS, nullptr},
     {"try_call", try_call, METH_VARARGS, nullptr},
     {"configure", configure, METH_VARARGS, nullptr},
-    {"configure_versions", configure_versions, METH_VARARGS, nullptr},
     {"configure_procedure", configure_procedure, METH_VARARGS, nullptr},
     {},
 };

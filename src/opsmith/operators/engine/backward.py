@@ -13,9 +13,8 @@ from opsmith.frontend.tracing.body import as_output
 from opsmith.frontend.tracing.value import Value, as_tuple, constant
 from opsmith.ir.dtypes import BOOL
 from opsmith.operators.definition import CustomGradient, define, with_parameters
-from opsmith.operators.engine.engine import Engine
-from opsmith.operators.engine.function_engine import FunctionEngine
-from opsmith.operators.engine.ufunc_engine import UfuncEngine
+from opsmith.operators.engine.graph_engine import GraphEngine
+from opsmith.operators.engine.ufunc_engine import engine_for
 
 
 class Unused(Enum):
@@ -40,8 +39,12 @@ def _fresh(name: str, taken: Sequence[str]) -> str:
 
 
 def _derived(
-    engine: Engine, body: Callable[..., Any], role: str, extra: Sequence[str], elementwise: bool
-) -> Engine:
+    engine: GraphEngine,
+    body: Callable[..., Any],
+    role: str,
+    extra: Sequence[str],
+    elementwise: bool,
+) -> GraphEngine:
     """An operator that takes the `extra` tensors after those of `engine`."""
     d = engine.definition
     names = [_fresh(name, list(d.signature.parameters)) for name in extra]
@@ -50,12 +53,12 @@ def _derived(
     definition = definition.unrecorded(
         elementwise=elementwise, promotion=d.promotion, allow_tf32=d.allow_tf32, fixed=d.fixed
     )
-    return (UfuncEngine if elementwise else FunctionEngine)(definition, engine.captures)
+    return engine_for(definition, engine.captures)
 
 
 def _make(
-    engine: Engine, wanted: tuple[int, ...], results: int, elementwise: bool, unused: Unused
-) -> Engine:
+    engine: GraphEngine, wanted: tuple[int, ...], results: int, elementwise: bool, unused: Unused
+) -> GraphEngine:
     count = len(engine.definition.tensors)
 
     def body(*tensors: Any, **keywords: Any) -> tuple[Value, ...]:
@@ -87,12 +90,12 @@ def _make(
 
 
 def backward_of(
-    engine: Engine,
+    engine: GraphEngine,
     wanted: tuple[int, ...],
     results: int,
     elementwise: bool = False,
     unused: Unused = Unused.ZEROS,
-) -> Engine:
+) -> GraphEngine:
     """It takes the tensors, a cotangent or None for each result, and the keywords. It returns the
     gradients of the `wanted` tensors. An elementwise one leaves them at the broadcast shape."""
     key = (wanted, results, elementwise, unused, CustomGradient.changes)
@@ -101,7 +104,7 @@ def backward_of(
     return engine.backwards[key]
 
 
-def forward_of(engine: Engine, wanted: tuple[int, ...]) -> Engine:
+def forward_of(engine: GraphEngine, wanted: tuple[int, ...]) -> GraphEngine:
     """It takes the tensors, a tangent for each `wanted` one, and the keywords. It returns the
     tangents of the results. The backward pass is linear in its cotangents, and this is the
     gradient of that pass with respect to them."""

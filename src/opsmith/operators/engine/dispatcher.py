@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self, cast
 
-from opsmith import _core
 from opsmith.backends.cuda.backend import Cuda
 from opsmith.backends.cuda.devices import Device
 from opsmith.backends.protocol import Compiled
-from opsmith.errors import Unfinished, is_refusal, own_errors
+from opsmith.errors import is_refusal, own_errors
 from opsmith.frontend.capture.raising import unfinished
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.versions import Captures
@@ -23,7 +22,7 @@ from opsmith.frontend.registry import (
 )
 from opsmith.frontend.tracing.body import prepare
 from opsmith.frontend.tracing.promotion import ANY_TORCH_CALL, NUMPY, TORCH, Promotion
-from opsmith.frontend.tracing.trace import Frozen, is_tracing
+from opsmith.frontend.tracing.trace import is_tracing
 from opsmith.ir.dtypes import DType
 from opsmith.ir.graph import Graph
 from opsmith.ir.orders import Ranks
@@ -39,6 +38,7 @@ from opsmith.operators.engine.arguments import (
     on_host,
     specialises,
 )
+from opsmith.operators.engine.engine import C, Engine
 from opsmith.operators.engine.stored_calls import StoredCalls
 from opsmith.operators.engine.tracer import Sizes, Traced, Tracer
 
@@ -52,34 +52,20 @@ def _kind(x: Any) -> Any:
     return x if type(x) is bool else (type(x), type(x) is int and x >= 2**63)
 
 
-class Dispatcher(_core.Dispatcher, Frozen):
-    """The native base class takes the calls that it can, and asks `specialise` for their code.
+class Dispatcher(Engine[C]):
+    """The native core asks `specialise` for the code of each kind of call that it takes.
 
-    One of a user's body passes each call to a version: an engine for the present state of what the
-    body captures, which takes the captured arrays as further tensors.
+    A version takes the captured arrays as further tensors.
     """
 
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
-        self.definition = d = definition
-        self.captures = captures or Captures()
-        self.promotion = d.promotion or NUMPY
-        self.tracer = Tracer(d, self.promotion, self.captures)
-        self.operator: Any = None  # that users hold it by
+        super().__init__(definition, captures)
+        self.promotion = definition.promotion or NUMPY
+        self.tracer = Tracer(definition, self.promotion, self.captures)
         self.origin = self  # among whose others it is
         self.backwards: dict[Any, Self] = {}
         self._others: dict[Promotion, Self] = {}
         self._settled: set[Any] = set()  # calls that are known not to outgrow its version
-        self.root: Any = self  # that it is a version or a form of
-        self.versions: list[Self] | None = [] if d.is_users and not captures else None
-        form = len(d.tensors), d.keywords, d.defaults, d.static, d.mutated, not d.elementwise
-        self.configure(
-            *form, self.captures.guards.native, self.captures.makers, self.versions, Unfinished
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.root.operator and self.definition is self.root.definition:  # it may go by its name
-            return _core.dispatcher_of, (self.root.operator,)
-        return type(self), (self.definition,)
 
     @functools.cached_property
     def stored(self) -> StoredCalls:
@@ -113,7 +99,7 @@ class Dispatcher(_core.Dispatcher, Frozen):
         """The version that has the present values of all that the body captures compiled in."""
         if not self.definition.is_users:
             return self
-        version, _ = self.captures.history.find(False)
+        version, _ = self.history.find(False)
         if is_tracing():
             prepare(current()).reads.relied.append(version)
         return self.under(version)

@@ -27,7 +27,7 @@ from opsmith.ir.orders import Ranks, ranks_of
 from opsmith.ir.printing import printed
 from opsmith.operators.definition import Definition
 from opsmith.operators.engine.arguments import Argument, Operand, describe_tensor
-from opsmith.operators.engine.engine import Engine
+from opsmith.operators.engine.graph_engine import GraphEngine, TensorCall
 from opsmith.operators.engine.inlining import inline
 from opsmith.operators.engine.outputs import check_storable
 from opsmith.operators.engine.stored_calls import Code
@@ -43,7 +43,7 @@ def _encoded(traced: Traced, plan: Plan, backend: Backend) -> Program:
     return encode(plan, backend.code(plan), traced.guards, traced.requirements, traced.names)
 
 
-class FunctionEngine(Engine):
+class FunctionEngine(GraphEngine):
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
         super().__init__(definition, captures)
         self._compiled: dict[
@@ -72,9 +72,9 @@ class FunctionEngine(Engine):
                 raise requirement.kind(requirement.message)
         return explain(self.definition.name, plan, known)
 
-    def in_python(self, tensors: list[Any], keywords: dict[str, Any]) -> None:
-        own = (x.clone() if hasattr(x, "clone") else copy.copy(x) for x in tensors)
-        self.definition.function(*own, **keywords)
+    def in_python(self, call: TensorCall) -> None:
+        own = (x.clone() if hasattr(x, "clone") else copy.copy(x) for x in call.tensors)
+        self.definition.function(*own, **call.keywords)
 
     def any_traced(self) -> Traced | None:
         call = self.stored.untraced

@@ -9,18 +9,18 @@ from opsmith.errors import ArgumentError
 from opsmith.frontend.tracing.value import as_tuple
 from opsmith.operators.definition import define
 from opsmith.operators.engine.arguments import NUMBER, describe_scalar
-from opsmith.operators.engine.engine import Engine
 from opsmith.operators.engine.function_engine import FunctionEngine
+from opsmith.operators.engine.graph_engine import GraphEngine
 from opsmith.operators.engine.outputs import from_tuple
 
 
 @cache
-def _copier() -> Engine:
+def _copier() -> GraphEngine:
     return FunctionEngine(define(lambda x: x, "copy").unrecorded())
 
 
 def run(
-    engine: Engine,
+    engine: GraphEngine,
     gpu: Gpu,
     tensors: Sequence[Any],
     keywords: dict[str, Any],

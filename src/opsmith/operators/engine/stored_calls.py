@@ -16,7 +16,6 @@ from opsmith.operators.engine.arguments import Argument, Static, in_any_layout
 from opsmith.operators.engine.tracer import Domain, Sizes
 
 Code = tuple[Domain | None, Compiled]  # an elementwise kernel serves any sizes
-_OF_VERSION = "tensors", "signature", "captured", "fixed", "promotion"  # fields of a definition
 
 
 class _Layout(NamedTuple):
@@ -106,7 +105,7 @@ class StoredCalls:
         count = len(d.tensors) - len(d.captured or ())
         own = (*arguments[:count], *arguments[len(d.tensors) :])
         return warm_start.Entry(
-            [x for name, x in vars(d).items() if name not in _OF_VERSION],
+            d.identity,
             d.tensors[:count],
             (self._promotion.name, self._promotion.default_float),
             ambient and ambient._replace(tracked=tuple(k for k in ambient.tracked if k < count)),

@@ -7,9 +7,9 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple, cast
 
-from opsmith.errors import NeedsProcedure, TraceError, Unfoldable
+from opsmith.errors import NeedsProcedure, TraceError
 from opsmith.frontend.capture.state import BodyTrace
-from opsmith.frontend.capture.versions import Captures, Folding
+from opsmith.frontend.capture.versions import Captures
 from opsmith.frontend.staging import regions
 from opsmith.frontend.tracing import labels
 from opsmith.frontend.tracing.body import as_output, place_of, prepare
@@ -17,7 +17,6 @@ from opsmith.frontend.tracing.promotion import Promotion
 from opsmith.frontend.tracing.rewrites import apply_rewrites
 from opsmith.frontend.tracing.shapes import Shapes
 from opsmith.frontend.tracing.trace import Trace, current
-from opsmith.frontend.tracing.trace_state import Strategy
 from opsmith.frontend.tracing.value import Value, as_tuple
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType
@@ -29,6 +28,7 @@ from opsmith.operators.declared_types import Signature
 from opsmith.operators.definition import Definition
 from opsmith.operators.engine.arguments import Argument, Operand, in_any_layout
 from opsmith.operators.engine.inlining import followed_inputs, inline, trace_inputs
+from opsmith.operators.engine.retracing import CompiledIn, Concession, Strategies, settled
 
 Sizes = Sequence[tuple[int, ...]]  # of each argument that is not static
 
@@ -89,13 +89,18 @@ def _unknown_size(count: Dim) -> NeedsProcedure:
     return NeedsProcedure(f"{count} depends on the data, so it cannot be a size here; use @ops.jit")
 
 
-def _next_strategy(failed: Trace) -> Strategy | None:
-    """`len` gives a size, unless the body needs an int: it is then traced for each length.
-    NumPy makes the arrays of fixed sizes, unless the body writes traced values to them."""
-    last = failed.strategy
-    if last.gave_length and failed.shapes.undeclared and not last.fixes_lengths:
-        return Strategy(fixes_lengths=True, creates_values=last.creates_values)
-    return Strategy(creates_values=True) if last.wants_values and not last.creates_values else None
+class _EqualSizes(Concession):
+    """The body shows which undeclared sizes are equal. Tracing again makes them one."""
+
+    def __init__(self, shapes: list[Shape], bounded: dict[Symbol, Dim]) -> None:
+        self.shapes, self.bounded = shapes, bounded  # it updates both in place
+
+    def learn(self, trace: BodyTrace, error: Exception | None) -> bool:
+        if error or trace.reads.is_outgrown or not (known := trace.shapes).solved:
+            return False
+        self.shapes[:] = (tuple(map(known.resolve, shape)) for shape in self.shapes)
+        self.bounded |= {symbol: known.resolve(dim) for symbol, dim in self.bounded.items()}
+        return True
 
 
 def _refuse_counts(trace: Trace, graph: Graph) -> None:
@@ -181,17 +186,9 @@ class Tracer:
         bounded: dict[Symbol, Dim] = {
             symbol: symbol.size for symbol in examples if symbol in signature.symbols.values()
         }
-        while True:
-            # The body shows which undeclared sizes are equal. Tracing again makes them one.
-            fresh = partial(Shapes, examples, undeclared)
-            trace, graph = self._attempt(fresh, arguments, shapes, may_outgrow)
-            if graph is None:
-                return None
-            if not (known := trace.shapes).solved:
-                break
-            shapes = [tuple(map(known.resolve, shape)) for shape in shapes]
-            bounded = {symbol: known.resolve(dim) for symbol, dim in bounded.items()}
-        return self._finished(trace, graph, arguments, bounded, given)
+        known, equal = partial(Shapes, examples, undeclared), _EqualSizes(shapes, bounded)
+        trace, graph = self._attempt(known, arguments, shapes, may_outgrow, equal)
+        return self._finished(trace, graph, arguments, bounded, given) if graph else None
 
     def for_any(
         self,
@@ -259,41 +256,35 @@ class Tracer:
         arguments: tuple[Argument, ...],
         shapes: list[Shape],
         may_outgrow: bool,
+        *further: Concession,
     ) -> tuple[Trace, Graph | None]:
-        """A body is the user's own Python, and can only show what it needs by failing. What the
-        failed trace noted picks the next strategy. If none helps, it may need the values of what it
-        captures, as a loop's bound or for a library to compute with, so those are compiled in.
-        A trace that outgrows its version has no graph."""
-        d, strategy, folding = self.definition, Strategy(), Folding.NONE
-        used_operands, first = False, None
-        while True:
+        """A trace that outgrows its version has no graph."""
+        d = self.definition
+
+        def start() -> BodyTrace:
             trace = prepare(BodyTrace(self.promotion, d.elementwise, known(), self._captures))
-            trace.strategy, trace.reads.folding = strategy, folding
-            trace.on_gpu, trace.is_bare = d.on_gpu, d.is_bare
-            trace.reads.may_outgrow, graph, error = may_outgrow, None, None
+            trace.on_gpu, trace.is_bare, trace.reads.may_outgrow = d.on_gpu, d.is_bare, may_outgrow
+            return trace
+
+        def run(trace: BodyTrace) -> Graph | None:
             try:
                 with trace.active():
-                    graph = self._run(trace, arguments, shapes)
-            except Exception as caught:
-                error = caught
-            if trace.reads.is_outgrown and (error is None or self._may_fail_for_want()):
-                self._captures.history.outgrow(self._captures, trace.reads.wanted)
-                return trace, None
-            if error is None:
-                return trace, graph
-            used_operands |= trace.reads.used_operands
-            counts = list(trace.data_sizes.counts.values())
-            if counts and not (d.elementwise or isinstance(error, NeedsProcedure)):
-                cause, error = error, _unknown_size(counts[0])
-                error.__cause__ = cause
-            elif not d.elementwise and (other := _next_strategy(trace)):
-                strategy = other
-                continue
-            if first and isinstance(error, Unfoldable):
-                raise first from None
-            if folding >= d.most_folding or not used_operands:
-                raise error
-            strategy, folding, first = Strategy(), Folding(folding + 1), first or error
+                    return self._run(trace, arguments, shapes)
+            except Exception as error:
+                if trace.reads.is_outgrown and self._may_fail_for_want():
+                    return None
+                counts = list(trace.data_sizes.counts.values())
+                if counts and not (d.elementwise or isinstance(error, NeedsProcedure)):
+                    raise _unknown_size(counts[0]) from error
+                raise
+
+        strategies = () if d.elementwise else (Strategies(),)
+        concessions = *strategies, CompiledIn(d.most_folding), *d.concessions, *further
+        trace, graph = settled(d.name, start, run, concessions)
+        if trace.reads.is_outgrown:
+            self._captures.history.outgrow(self._captures, trace.reads.wanted)
+            return trace, None
+        return trace, graph
 
     def _may_fail_for_want(self) -> bool:
         """Whether an outgrown trace lacked its own arguments, or had to guess at an answer."""

@@ -29,8 +29,8 @@ from opsmith.operators.engine.arguments import (
     describe_scalar,
     is_number,
 )
-from opsmith.operators.engine.engine import Engine, overrides_numpy
 from opsmith.operators.engine.function_engine import FunctionEngine
+from opsmith.operators.engine.graph_engine import GraphEngine, TensorCall, overrides_numpy
 from opsmith.operators.engine.inlining import inline
 from opsmith.operators.engine.outputs import check_outputs
 from opsmith.operators.engine.specialise import Specialiser
@@ -39,7 +39,7 @@ from opsmith.operators.ufuncs.numpy_ufunc import Binding, Resolver
 from opsmith.operators.ufuncs.plain_folds import plain_fold, plain_ufunc
 
 
-class UfuncEngine(Engine):
+class UfuncEngine(GraphEngine):
     options = ("out", "where", "dtype", "casting", "order", "subok")
 
     def __init__(self, definition: Definition, captures: Captures | None = None) -> None:
@@ -78,8 +78,9 @@ class UfuncEngine(Engine):
         sample, own = self._sample(dtype, {}), self.specialiser
         return printed(own.graph(sample)) if stage == "graph" else str(own.kernel(sample))
 
-    def in_python(self, tensors: list[Any], keywords: dict[str, Any]) -> None:
+    def in_python(self, call: TensorCall) -> None:
         """On the first element that fails, which halving finds."""
+        tensors, keywords = call.tensors, call.keywords
         own = self.current().functional.for_caller(tensors)
         arrays = [ADAPTERS[name].to_array(x) if (name := framework_of(x)) else x for x in tensors]
         shape = np.broadcast_shapes(*map(np.shape, arrays))
@@ -183,3 +184,7 @@ class UfuncEngine(Engine):
             except OpsmithError as error:
                 errors.append(error)
         raise errors[0 if all(hasattr(t, "dtype") or is_number(t) for t in tensors) else -1]
+
+
+def engine_for(definition: Definition, captures: Captures | None = None) -> GraphEngine:
+    return (UfuncEngine if definition.elementwise else FunctionEngine)(definition, captures)

@@ -15,7 +15,8 @@ from opsmith.frontend.registry import framework_of
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import DType, as_dtype
 from opsmith.native_tables import enumeration
-from opsmith.operators.jit.calls import JitCall, Options
+from opsmith.operators.definition import Definition
+from opsmith.operators.jit.calls import JitCall
 from opsmith.operators.jit.procedures import ForLibrary, TracedProcedure, trace_procedure
 from opsmith.operators.jit.tensors import Tensors
 
@@ -83,12 +84,12 @@ def describe(thing: Any, is_static: bool = False) -> Argument:
     return Other(type(thing).__name__)
 
 
-def example_of(options: Options, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Example:
-    bound = inspect.signature(options.function).bind(*args, **kwargs)
+def example_of(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Example:
+    bound = inspect.signature(definition.function).bind(*args, **kwargs)
     bound.apply_defaults()
-    example = {name: describe(x, name in options.static) for name, x in bound.arguments.items()}
+    example = {name: describe(x, name in definition.static) for name, x in bound.arguments.items()}
     arrays = {
-        name: Tensors(options.name, framework_of(x)).example(x)
+        name: Tensors(definition.name, framework_of(x)).example(x)
         for name, x in bound.arguments.items()
         if isinstance(x, np.ndarray) or framework_of(x)
     }
@@ -132,15 +133,15 @@ def _made_up(example: Example) -> dict[str, Any]:
 
 
 def trace_example(
-    options: Options, example: Example, framework: str | None, library: ForLibrary
+    definition: Definition, example: Example, framework: str | None, library: ForLibrary
 ) -> TracedProcedure:
     """The procedure's operands are the example's arrays and numbers, in order."""
     values = _made_up(example)
-    parameters = inspect.signature(options.function).parameters.values()
+    parameters = inspect.signature(definition.function).parameters.values()
     keywords = tuple(x.name for x in parameters if x.kind is x.KEYWORD_ONLY)
     static = tuple(name for name, x in example.items() if isinstance(x, Setting))
-    call = JitCall(replace(options, static=static), len(values), keywords)
-    tensors = Tensors(options.name, framework)
+    call = JitCall(replace(definition, static=static), len(values), keywords)
+    tensors = Tensors(definition.name, framework)
     with tensors.unrecorded():
         values |= {name: tensors.result(x) for name, x in values.items() if type(x) is np.ndarray}
         with calling_with(tuple(values.values())):

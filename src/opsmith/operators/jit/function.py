@@ -5,17 +5,17 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, overload
 
 from opsmith import _core
-from opsmith.errors import ArgumentError, InvalidValueError
+from opsmith.errors import ArgumentError
 from opsmith.frontend.capture import portable, table
 from opsmith.frontend.tracing.trace import Frozen
 from opsmith.operators.declared_types import read_annotations
-from opsmith.operators.definition import Names, allowed_dtypes, listed, names_of
+from opsmith.operators.definition import Definition, Names, define_procedure
 from opsmith.operators.explain import Explanation
-from opsmith.operators.jit.calls import Options
-from opsmith.operators.jit.engine import JitEngine
+from opsmith.operators.jit.procedure_engine import ProcedureEngine
 
 _NOT_NEEDED = {
     "mutates": "Write to the argument itself.",
@@ -29,18 +29,18 @@ _NOT_NEEDED = {
 class Jit(_core.Handle, Frozen):
     """A function that does what it does in Python, as compiled code."""
 
-    def __init__(self, options: Options) -> None:
-        super().__init__(JitEngine(options))
-        functools.update_wrapper(self, options.function, updated=())
-        self.py_func = options.function
+    def __init__(self, definition: Definition) -> None:
+        super().__init__(ProcedureEngine(definition))
+        functools.update_wrapper(self, definition.function, updated=())
+        self.py_func = definition.function
 
     def __repr__(self) -> str:
-        return f"<jit function {options_of(self).name}{inspect.signature(self.py_func)}>"
+        return f"<jit function {definition_of(self).name}{inspect.signature(self.py_func)}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name = getattr(self, "__qualname__", "")
         is_importable = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_importable else (Jit, (options_of(self),))
+        return name if is_importable else (Jit, (definition_of(self),))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -54,13 +54,13 @@ class Jit(_core.Handle, Frozen):
         return _engine_of(self).source(args, kwargs)
 
 
-def _engine_of(function: Jit) -> JitEngine:
-    engine: JitEngine = _core.dispatcher_of(function)
+def _engine_of(function: Jit) -> ProcedureEngine:
+    engine: ProcedureEngine = _core.dispatcher_of(function)
     return engine
 
 
-def options_of(function: Jit) -> Options:
-    return _engine_of(function).options
+def definition_of(function: Jit) -> Definition:
+    return _engine_of(function).definition
 
 
 table.instances(lambda own, args, kwargs: _engine_of(own).call_slowly(args, kwargs, False), Jit)
@@ -94,21 +94,8 @@ def jit(
     def decorate(function: Callable[..., Any]) -> Jit:
         if hasattr(function, "py_func") and not inspect.isfunction(function):  # as a wrapper is
             function = function.py_func
-        namespace, own_name = names_of(function, name)
-        for item in set(listed(static)) - inspect.signature(function).parameters.keys():
-            raise InvalidValueError(f"{own_name}: static= names {item!r}, which is no parameter")
-        allowed, annotations = allowed_dtypes(own_name, dtypes), read_annotations(function, scope)
-        return Jit(
-            Options(
-                function,
-                own_name,
-                allowed,
-                listed(static),
-                bool(strict),
-                annotations,
-                bool(allow_tf32),
-                namespace,
-            )
-        )
+        definition = define_procedure(function, name, dtypes, static, strict)
+        annotations = read_annotations(function, scope)
+        return Jit(replace(definition, annotations=annotations, allow_tf32=bool(allow_tf32)))
 
     return decorate if function is None else decorate(function)

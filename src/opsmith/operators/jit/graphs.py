@@ -1,23 +1,20 @@
 """A `jit` function as a pure graph, which is what has gradients and runs on a GPU."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from opsmith.errors import (
     NeedsProcedure,
     TraceError,
-    Unfinished,
     Unfoldable,
-    finish,
     separate_refusals,
 )
 from opsmith.frontend import frames
 from opsmith.frontend.capture import calls
 from opsmith.frontend.capture.guards import Path
 from opsmith.frontend.capture.passing import Context
-from opsmith.frontend.capture.state import current
+from opsmith.frontend.capture.state import BodyTrace, current
 from opsmith.frontend.capture.versions import IMPERATIVE, Captures, Folding, History
 from opsmith.frontend.registry import framework_of
 from opsmith.frontend.staging import origins, regions
@@ -28,6 +25,7 @@ from opsmith.frontend.tracing.scopes import Staging
 from opsmith.frontend.tracing.value import Value, as_tuple
 from opsmith.operators.definition import define
 from opsmith.operators.engine.function_engine import FunctionEngine
+from opsmith.operators.engine.retracing import Concession
 from opsmith.operators.engine.versions import in_version
 from opsmith.operators.jit.calls import JitCall
 from opsmith.operators.jit.results import Plan, Returned, Way, as_output
@@ -41,30 +39,57 @@ def _code(tensor: Any) -> int:
     return replay_for(framework_of(tensor) or "").integer(tensor) or origins.NEW
 
 
-class _NeedsBirths(BaseException):
-    """Starts a trace again. No handler of a refusal may see it."""
+class _Births(Concession):
+    """A result may share memory with another trip's, so the trace tells all memories apart, as
+    staging/routes.py says."""
+
+    is_wanted = is_made = False
+
+    def learn(self, trace: BodyTrace, error: Exception | None) -> bool:
+        is_new, self.is_made = self.is_wanted and not self.is_made, self.is_wanted
+        return is_new
+
+
+class _Unrolling(Concession):
+    """Code after a loop may need an integer that it computes. More loops are then unrolled."""
+
+    staging = Staging.LONG
+    has_loops = False  # some trace has made a loop of the graph
+    _first: tuple[Staging, Exception] | None = None  # the failure that began it
+
+    def learn(self, trace: BodyTrace, error: Exception | None) -> bool:
+        if error is None:
+            self._first = None
+        elif isinstance(error, NeedsProcedure) and self.has_loops and self.staging:
+            self._first = self._first or (self.staging, error)
+            self.staging = Staging(self.staging - 1)
+            return True
+        return False
+
+    def blamed(self, error: Exception) -> Exception:
+        (self.staging, first), self._first = self._first or (self.staging, error), None
+        return first if isinstance(error, NeedsProcedure) else error
 
 
 class _Version:
     """An operator of all that the function reads. It may be traced again for the backward pass."""
 
     def __init__(self, call: JitCall, captures: Captures) -> None:
-        self.call, options = call, call.options
+        self.call, definition = call, call.definition
         self.passed: Returned | None = None  # its result
         self.plans: list[Plan] = []  # a last output names any but the first
         self.roots: list[int] = []  # of each plan that has any
         self.ways: set[tuple[Way, ...]] = set()
         self.objects: list[Path] = []
-        self.staging = Staging.LONG
-        self.has_loops = False  # some trace has made a loop of the graph
-        self.has_births = False  # as staging/routes.py says
+        self.births, self.unrolling = _Births(), _Unrolling()  # a backward pass follows these too
         self.is_folded = False  # its integers are compiled in
         definition = replace(
-            define(lambda first: self._traced(first), options.name, strict=options.strict),
-            allow_tf32=options.allow_tf32,
+            define(lambda first: self._traced(first), definition.name, strict=definition.strict),
+            allow_tf32=definition.allow_tf32,
             recorded=False,
             omits_gradients=True,
             most_folding=Folding.INTEGERS,
+            concessions=(self.births, self.unrolling),
         )
         self.engine = FunctionEngine(definition.taking(captures.operands or ()), captures)
 
@@ -76,19 +101,19 @@ class _Version:
         if is_folded and trace.differentiating and not self.is_folded:
             raise Unfoldable
         is_second = trace.differentiating > 1  # only an unrolled loop has a second derivative
-        trace.scopes.staging = Staging.NONE if is_second else self.staging
-        trace.eager.births = {} if self.has_births else None
+        trace.scopes.staging = Staging.NONE if is_second else self.unrolling.staging
+        trace.eager.births = {} if self.births.is_made else None
         trace.data_sizes.counter = regions.count_of if trace.scopes.staging else None
         try:
             with separate_refusals():
                 results = self._results(first)
         except NeedsProcedure as error:
-            if is_second and self.has_loops:
+            if is_second and self.unrolling.has_loops:
                 problem = "a loop with a run-time bound has no second or forward-mode derivative"
                 raise TraceError(f"{self.call.name}: {problem}. {error}") from None
             raise
         finally:
-            self.has_loops |= bool(trace.scopes.running)
+            self.unrolling.has_loops |= bool(trace.scopes.running)
         is_long = trace.node_count() > _MOST_UNROLLED_NODES and not trace.differentiating
         if is_folded and is_long and self._loops():
             raise Unfoldable
@@ -96,20 +121,22 @@ class _Version:
         return results
 
     def _place(self) -> str:
-        return f"{place_of(self.call.options.function)}{self.call.name}"
+        return f"{place_of(self.call.definition.function)}{self.call.name}"
 
     def _loops(self) -> bool:
-        code = getattr(self.call.options.function, "__code__", None)
+        code = getattr(self.call.definition.function, "__code__", None)
         return bool(code and any("BACKWARD" in x.opname for x in frames.instructions(code)))
 
     def _results(self, first: Value) -> tuple[Value, ...]:
         reads, (args, kwargs) = current().reads, self.call.seen()
-        function = reads.adopt(self.call.options.function, "self")
+        function = reads.adopt(self.call.definition.function, "self")
         passed = Returned(calls.call(function, *args, **kwargs))
         is_backward = bool(current().differentiating)
-        if not (self.has_births or is_backward or reads.is_outgrown) and passed.loop_may_share():
-            raise _NeedsBirths
-        if current().differentiating > 1 and self.has_loops and len(self.ways) == 1:
+        is_settled = self.births.is_made or is_backward or reads.is_outgrown
+        if not is_settled and passed.loop_may_share():
+            self.births.is_wanted = True
+            return (first,)
+        if current().differentiating > 1 and self.unrolling.has_loops and len(self.ways) == 1:
             passed.take_roots(self.roots, *self.ways)
         differs = bool(self.roots and (passed.roots or is_backward)) and self.roots != passed.roots
         differs |= bool(self.passed and self.passed.outline != passed.outline)
@@ -132,24 +159,8 @@ class _Version:
             results += *passed.extras, *([as_output(*_MARK, number)] if number else ())
         return tuple(Value(x.node) for x in results) or (first,)
 
-    def _call(self, operands: Sequence[Any]) -> Any:
-        """Code after a loop may need an integer that it computes. More loops are then unrolled."""
-        try:
-            return self.engine.call([0, *operands], {}, {}, False, True)
-        except _NeedsBirths:
-            self.has_births = True
-            return self._call(operands)
-        except NeedsProcedure:
-            if not (self.has_loops and (staging := self.staging)):
-                raise
-            self.staging = Staging(staging - 1)
-            with suppress(NeedsProcedure):
-                return self._call(operands)
-            self.staging = staging
-            raise
-
     def run(self, operands: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
-        if (found := self._call(operands)) is NotImplemented:
+        if (found := self.engine.call([0, *operands], {}, {}, False, True)) is NotImplemented:
             return found
         results = list(as_tuple(found))
         assert self.passed
@@ -193,8 +204,3 @@ class Graphed:
         except NeedsProcedure as error:
             problem = "a loop or a size that is only known at run time"
             raise TraceError(f"{call.name}: {problem} {graph_limit()}. {error}") from None
-        except Unfinished as caught:
-            unfinished = caught
-        count = len(arguments) - len(call.keywords)
-        keywords = dict(zip(call.keywords, arguments[count:], strict=True))
-        finish(unfinished, lambda: call.options.function(*arguments[:count], **keywords))

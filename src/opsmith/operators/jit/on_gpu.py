@@ -117,7 +117,7 @@ def scheduled(traced: TracedProcedure) -> Procedure[Computation]:
 
 
 def compiled(call: JitCall, traced: TracedProcedure, tensors: Tensors) -> GpuVariant:
-    procedure, tf32, device = scheduled(traced), call.options.allow_tf32, tensors.device
+    procedure, tf32, device = scheduled(traced), call.definition.allow_tf32, tensors.device
     assert device
     host = encode_procedure(
         procedure, lambda plan, on_host: Cuda(on_host, tf32).code(plan), loop_code

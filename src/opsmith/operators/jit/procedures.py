@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from opsmith import _core
-from opsmith.errors import ArgumentError, OpsmithError, RangeError, TraceError, is_refusal, refusals
+from opsmith.errors import ArgumentError, OpsmithError, RangeError, is_refusal, refusals
 from opsmith.frontend.capture import callables
 from opsmith.frontend.capture.guards import Guard, Path, Test
 from opsmith.frontend.capture.reads import Reads, is_number
 from opsmith.frontend.capture.state import BodyTrace
-from opsmith.frontend.capture.versions import Captures, History
+from opsmith.frontend.capture.versions import Captures, Folding, History
 from opsmith.frontend.staging.joins import Exit, record
 from opsmith.frontend.staging.lessons import Lessons
 from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
@@ -39,10 +39,10 @@ from opsmith.ir.procedure import (
 )
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.native_tables import enumeration
+from opsmith.operators.engine.retracing import CompiledIn, Concession, settled
 from opsmith.operators.jit.calls import JitCall
 
 _WRITABLE, _DENSE, _HAS_ROWS, _ORDER = enumeration("OperandFlag").values()
-_MOST_TRACES = 64
 _SMALL = 2**31 - 1  # the product of two such sizes cannot wrap
 
 
@@ -67,19 +67,27 @@ class ForLibrary:
     compared: list[tuple[Path, Path]] = field(default_factory=list)  # by `is`; a trace adds them
 
 
-class _Operands:
+class _Operands(Concession):
     """They outlast one trace, as the next may know that some of their sizes are equal."""
 
     def __init__(
         self, call: JitCall, adapt: Callable[[Any], Any], library: ForLibrary | None
     ) -> None:
         self.call, self.adapt, self.library = call, adapt, library
+        self.withdraw()
+
+    def withdraw(self) -> None:
         self.examples: dict[Symbol, Dim] = {}
         self.solved: dict[Symbol, Dim] = {}
         self.places: dict[Path, int] = {}
         self.things: list[Any] = []
-        self.has_captured_numbers = False
         self.operands: list[Operand] = []
+
+    def learn(self, trace: BodyTrace, error: Exception | None) -> bool:
+        if error or trace.shapes.solved == self.solved:
+            return False
+        self.solved = trace.shapes.solved
+        return True
 
     def _symbol(self, name: str, value: int, is_signed: bool = False) -> Symbol:
         most = _SMALL if abs(value) <= _SMALL else LARGEST
@@ -172,20 +180,20 @@ class _Operands:
 
 
 class _Reads(Reads):
-    """Every array is an operand. So is a captured number that has changed, unless it is `fixed`."""
+    """Every array is an operand. So is a captured number that has changed, unless it is folded."""
 
-    def __init__(self, operands: _Operands, fixes_numbers: bool, trace: BodyTrace) -> None:
+    def __init__(self, operands: _Operands, trace: BodyTrace) -> None:
         super().__init__(trace)
-        self._operands, self._fixes_numbers = operands, fixes_numbers
+        self._operands = operands
         self._arrays: dict[int, Value] = {}
 
     def _operand(self, path: Path, thing: Any) -> Any:
         if self._operands.library and not path.is_argument:
             return None
         if is_number(thing) and not path.is_argument:
-            if self._fixes_numbers:
+            if self.folding:
                 return None
-            self._operands.has_captured_numbers = True
+            self.used_operands = True
         value = self._operands.value(self.trace.staged(), self._arrays, path, thing)
         if not (is_plain := is_number(thing) or type(thing) is bool):
             self.name(value, path, type(thing))
@@ -202,56 +210,50 @@ class _Reads(Reads):
         return self.are_one_now(a, b)
 
 
-def _traced_body(call: JitCall, trace: BodyTrace, exit: Callable[[], Exit]) -> Block:
+def _traced_body(call: JitCall, exit: Callable[[], Exit], trace: BodyTrace) -> Block:
     recorder = trace.staged()
     draft: Draft = [recorder.start]
-    trace.strict, trace.strategy.creates_values = call.options.strict, True
+    trace.strict, trace.strategy.creates_values = call.definition.strict, True
 
     def body() -> None:
         args, kwargs = call.seen()
-        end.arrive(callables.outermost(call.options.function, *args, **kwargs))
+        end.arrive(callables.outermost(call.definition.function, *args, **kwargs))
 
     with trace.active():
         refusals.set(made := list[OpsmithError]())
         recorder.joins = [end := exit()]
-        as_outermost(partial(record, draft, body), place_of(call.options.function))
+        as_outermost(partial(record, draft, body), place_of(call.definition.function))
         for error in filter(is_refusal, made):  # which the body's own `except` has caught
             raise error
     return flattened([*draft, recorder.end])
 
 
-def _settled_trace(
-    call: JitCall,
-    history: History,
-    promotion: Promotion,
-    adapt: Callable[[Any], Any],
-    library: ForLibrary | None,
-    on_gpu: bool,
-    lessons: Lessons | None,
-) -> tuple[_Operands, BodyTrace, Block]:
-    """Traces it until that learns nothing new."""
-    operands, fixes_numbers = _Operands(call, adapt, library), False
-    for _ in range(_MOST_TRACES):
-        shapes = RunningShapes(
-            operands.examples, frozenset(operands.examples), dict(operands.solved)
-        )
-        trace = BodyTrace(promotion, False, shapes, Captures(history))
-        trace.recorder = Recorder(trace, shapes, not (library or on_gpu), lessons)
-        trace.on_gpu, trace.recorder.overlaps = on_gpu, operands.overlaps
-        try:
-            prepare(trace, partial(_Reads, operands, fixes_numbers))
-            block = _traced_body(call, trace, library.exit if library else Exit)
-        except OpsmithError as error:
-            if lessons and lessons.learn(error):
-                continue
-            if not operands.has_captured_numbers:
-                raise
-            operands, fixes_numbers = _Operands(call, adapt, library), True
-            continue
-        if not (lessons and lessons.learn(None)) and shapes.solved == operands.solved:
-            return operands, trace, block
-        operands.solved = shapes.solved
-    raise TraceError(f"{call.name}: the types of what its containers hold never settle")
+class _InMemory(Concession):
+    """Containers that must be kept in memory, and functions that must be subroutines."""
+
+    def __init__(self, lessons: Lessons | None) -> None:
+        self.lessons = lessons
+
+    def learn(self, trace: BodyTrace, error: Exception | None) -> bool:
+        return bool(self.lessons and self.lessons.learn(error))
+
+
+class _AsInPython(Concession):
+    """If those lead to a refusal: Python's own containers, with loops and recursion unrolled."""
+
+    def __init__(self, in_memory: _InMemory) -> None:
+        self._in_memory = in_memory
+        self._refusal: Exception | None = None
+
+    def learn(self, trace: BodyTrace, error: Exception | None) -> bool:
+        lessons = self._in_memory.lessons
+        if not (error and lessons and lessons.are_applied and is_refusal(error)):
+            return False
+        self._in_memory.lessons, self._refusal = None, lessons.refusal or error
+        return True
+
+    def blamed(self, error: Exception) -> Exception:
+        return self._refusal if self._refusal and isinstance(error, OpsmithError) else error
 
 
 def trace_procedure(
@@ -263,17 +265,20 @@ def trace_procedure(
     on_gpu: bool = False,
 ) -> TracedProcedure:
     """`adapt` makes NumPy's array of another's."""
-    lessons = None if library or on_gpu else Lessons()
-    attempt = partial(_settled_trace, call, history, promotion, adapt, library, on_gpu)
-    try:
-        operands, trace, block = attempt(lessons)
-    except OpsmithError as error:
-        if not (lessons and lessons.are_applied and is_refusal(error)):
-            raise
-        try:  # with Python's own containers, and with loops and recursion unrolled
-            operands, trace, block = attempt(None)
-        except OpsmithError:
-            raise lessons.refusal or error from None
+    operands = _Operands(call, adapt, library)
+    in_memory = _InMemory(None if library or on_gpu else Lessons())
+
+    def start() -> BodyTrace:
+        examples = operands.examples
+        shapes = RunningShapes(examples, frozenset(examples), dict(operands.solved))
+        trace = BodyTrace(promotion, False, shapes, Captures(history))
+        trace.recorder = Recorder(trace, shapes, not (library or on_gpu), in_memory.lessons)
+        trace.on_gpu, trace.recorder.overlaps = on_gpu, operands.overlaps
+        return prepare(trace, partial(_Reads, operands))
+
+    run = partial(_traced_body, call, library.exit if library else Exit)
+    concessions = in_memory, operands, CompiledIn(Folding.INTEGERS), _AsInPython(in_memory)
+    trace, block = settled(call.name, start, run, concessions)
     shapes = trace.shapes
     match [item for item in block if not isinstance(item, Node | Allocate)]:
         case [Fail(1, certain)]:

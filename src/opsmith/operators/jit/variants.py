@@ -96,7 +96,9 @@ class NewCall:
         kinds = [
             (x.dtype.char, x.ndim) if type(x) is np.ndarray else type(x).__name__ for x in arguments
         ]
-        self._entry = warm_start.Entry(call, kinds, self._tensors.rules())
+        self._entry = warm_start.Entry(
+            call.definition.identity, call.names, call.keywords, kinds, tensors.rules()
+        )
 
     def _variant(self, captures: Captures, operands: _Operands, loaded: Loaded) -> Variant:
         tensors = self._tensors

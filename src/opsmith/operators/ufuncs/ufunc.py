@@ -7,7 +7,7 @@ import numpy as np
 
 from opsmith.errors import InvalidValueError, own_errors
 from opsmith.operators.definition import Names, define
-from opsmith.operators.engine.engine import overrides_numpy
+from opsmith.operators.engine.graph_engine import overrides_numpy
 from opsmith.operators.engine.ufunc_engine import UfuncEngine
 from opsmith.operators.operator import Operator
 from opsmith.operators.ufuncs import plain_folds
