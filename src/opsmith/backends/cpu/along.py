@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from opsmith.backends.cpp import braced, fold_identity, fold_primitive, literal, storage_type
+from opsmith.backends.cpp import braced, fold_identity, fold_of, fold_primitive, literal, storage_type
 from opsmith.backends.cpu.expressions import Scope, widest
 from opsmith.backends.cpu.loop import FULL, ONE, Unrolled
 from opsmith.backends.cpu.sweep import SweepWriter, identity_vector
 from opsmith.ir.graph import Node
-from opsmith.ir.primitives import MINIMUM
+from opsmith.ir.primitives import ADD, MINIMUM
 from opsmith.ir.structural import Reduce
 from opsmith.passes.kernels import Access, Sweep
 
@@ -165,7 +165,7 @@ class AlongFolds(Along):
         lines += self.statements(Access.ROW, rows)
         whole, tails, counts = [], [], []
         for i, (x, copy) in enumerate(zip(names, rows, strict=True)):
-            whole.append(Unrolled(copy.scope.inner(x), f"{i} * gap + col * spread", FULL, copy.row))
+            whole.append(Unrolled(copy.scope.inner(x), f"{i} * gap + col", FULL, copy.row))
             column = f"rest + {i} * gap"
             tails.append(Unrolled(copy.scope.inner(f"t{x}"), column, f"{x}_count", copy.row))
             counts.append(f"const int {x}_count = live_count(cols - ({column}), N);")
@@ -176,23 +176,25 @@ class AlongFolds(Along):
                 lines.append(f"auto {total} = {identity_vector(fold, scope)};")
                 start.append(f"auto {part} = {identity_vector(fold, scope)};")
                 flush.append(f"{total} = {fold_primitive(fold)}({total}, {part});")
-        most = "Sweep::kSteps * N"
+        # Only a float sum's error grows with its steps, and each restart stalls the loads.
+        rounds = any(x.dtype.kind == "f" and fold_of(x).combine is ADD for x in self.folds)
+        most = "Sweep::kSteps * step" if rounds else "rest"
         chunk = [
-            f"const i64 end = span - col < {most} ? span : col + {most};",
+            f"const i64 end = rest - col < {most} ? rest : col + {most};",
             *start,
-            *braced("for (; col < end; col += N)", self.statements(Access.ELEMENT, whole)),
+            *braced("do", [*self.statements(Access.ELEMENT, whole), "col += step;"]),
+            "while (col < end);",
             *flush,
         ]
         lines += [
-            *braced("for (i64 col = 0; col < span;)", chunk),
+            *braced("for (i64 col = 0; col < rest;)", chunk),
             *braced("if (rest < cols)", self.statements(Access.ELEMENT, tails)),
             *(line for fold in self.folds for line in self._results(fold, whole)),
         ]
         return [
             f"const bool is_short = cols <= {self.max_short_row};",
-            f"const i64 span = (is_short ? cols : cols / {self.unroll}) / N * N;",
-            f"const i64 gap = is_short ? 0 : N, spread = is_short ? 1 : {self.unroll};",
-            "const i64 rest = span * spread;",
+            f"const i64 gap = is_short ? 0 : N, step = is_short ? N : {self.unroll} * N;",
+            f"const i64 rest = is_short ? cols / N * N : cols / ({self.unroll} * N) * step;",
             *counts,
             *braced(f"for (i64 row = 0; row < rows; row += is_short ? {self.unroll} : 1)", lines),
         ]

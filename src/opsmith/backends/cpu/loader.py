@@ -14,13 +14,14 @@ from opsmith.ir import dtypes
 _core.set_dtypes([dtype.numpy for dtype in dtypes.ALL])
 _core.set_threads(settings.num_threads())
 
+_TUNING = (f"-DOPSMITH_PREFETCHES={_core.prefetch_pays():d}",)
 _loaded: dict[str, int] = {}
 
 
 def toolchain() -> tuple[str, ...]:
     """What compiled code depends on, besides its source."""
     compiler, target = find_compiler(), targets.host()
-    return compiler.identity(), target.name, *compiler.flags(target)
+    return compiler.identity(), target.name, *compiler.flags(target), *_TUNING
 
 
 def load(source: str, flags: tuple[str, ...] = ()) -> int:
@@ -29,7 +30,7 @@ def load(source: str, flags: tuple[str, ...] = ()) -> int:
     if (address := load_cached(name)) is None:
         if settings.debug():
             print(f"opsmith: compiling {name} for {targets.host().name}", file=sys.stderr)
-        library = find_compiler().shared_library(source, targets.host(), flags)
+        library = find_compiler().shared_library(source, targets.host(), (*_TUNING, *flags))
         address = _entry(name, library)
         cache.write(name, library)  # only what loads is worth keeping
     return address

@@ -163,7 +163,7 @@ class LoopWriter:
         lines = [
             f"constexpr int N = {self.vector_bytes} / {self.width};",
             f"const i64 rows = tile->rows, cols = {self.cols};",
-            "const bool prefetches = tile->prefetches;",
+            "const bool prefetches = OPSMITH_PREFETCHES && tile->prefetches;",
             f"const NonTemporal nontemporal{{{bypasses}}};",
             *(f"char* p{k} = tile->data[{k}];" for k in range(len(self.operands))),
             *(

@@ -121,6 +121,6 @@ class Across(SweepWriter):
         return [
             "constexpr i64 steps = Sweep::kSteps;",
             "const bool continues = tile->continues;",
-            "const i64 rows_ahead = tile->prefetch_rows;",
+            "const i64 rows_ahead = OPSMITH_PREFETCHES ? tile->prefetch_rows : 0;",
             *braced("for (i64 top = 0; top == 0 || top < rows; top += steps)", row_block),
         ]

@@ -7,6 +7,7 @@ import opsmith as ops
 from opsmith.errors import ArgumentError
 from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.autodiff.markers import overridden
+from opsmith.library.aten.common import counted
 
 
 def _over(function: Callable[..., Any], x: Any, dim: Any, keepdim: bool, **options: Any) -> Any:
@@ -65,7 +66,7 @@ def _with_index(extreme: Any, find: Any, x: Any, dim: int, keepdim: bool) -> Any
     value = extreme(x, dim, keepdim)
 
     def rule(g: Any) -> tuple[Any]:
-        places = ops.cumulative_sum(fn.ones_like(x).astype("int64"), axis=dim) - 1
+        places = counted(x.node.shape[dim], after=x.ndim - 1 - dim % x.ndim)
         g = g if keepdim else ops.expand_dims(g, axis=dim)
         return (ops.where(places == find(x, dim, True), g, 0),)
 

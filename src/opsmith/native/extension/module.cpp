@@ -43,6 +43,7 @@ PyObject* unbind_thread(PyObject*, PyObject*) {
   Py_RETURN_NONE;
 }
 
+PyObject* get_prefetch_pays(PyObject*, PyObject*) { return PyBool_FromLong(prefetch_pays()); }
 PyObject* get_cpu_level(PyObject*, PyObject*) { return PyLong_FromLong(cpu_level()); }
 
 PyObject* get_cpu_features(PyObject*, PyObject*) { return PyLong_FromLong(cpu_features()); }
@@ -86,6 +87,7 @@ PyMethodDef functions[] = {
     {"call_unwatched", call_unwatched, METH_VARARGS, nullptr},
     {"dispatcher_of", dispatcher_of, METH_O, nullptr},
     {"empty", empty, METH_VARARGS, nullptr},
+    {"prefetch_pays", get_prefetch_pays, METH_NOARGS, nullptr},
     {"cpu_level", get_cpu_level, METH_NOARGS, nullptr},
     {"cpu_features", get_cpu_features, METH_NOARGS, nullptr},
     {"buffer_runner", buffer_runner, METH_NOARGS, nullptr},

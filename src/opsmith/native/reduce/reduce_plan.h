@@ -19,6 +19,7 @@ inline int column_sums_of(const Reduction& kernel) {
 struct ReducePlan {
   static constexpr i64 kAcrossBlock = 256, kRowsBlock = 1024, kAlongBlock = 4096,
                        kLongBlock = 16384, kTileElements = 8192, kMaxInterleavedRow = 31;
+  static constexpr i64 kShortestRowBytes = 48;  // shorter rows are transposed, to fill the lanes
   static constexpr int kMaxIndices = 256;
   static constexpr int kInterleavedRows = 16;  // that run as one long row
 
@@ -111,10 +112,12 @@ struct ReducePlan {
     for (int k = arrays_ - 1; lead_ < 0 && k >= 0; k--)
       if (is_swept(k) && space_.strides[split_][k]) lead = k;
     const bool is_inner = lead < 0 || space_.distance(0, lead) < space_.distance(split_, lead);
+    const bool is_row = lead >= 0 && space_.strides[0][lead] == size(lead) && split_ == 1;
     interleaved_ = first.across.loop && kept_ > 1 && can_interleave();
     along_ = !first.across.loop ||
              (first.along.loop && !interleaved_ &&
-              (kept_ == 1 || (length_ >= 16 && (is_inner || row_ * size(lead) < 32))));
+              (kept_ == 1 || (length_ >= 16 && (is_inner || row_ * size(lead) < 32)) ||
+               (is_row && length_ * size(lead) >= kShortestRowBytes)));
     block_ = along_         ? (length_ > kLongBlock ? kLongBlock : kAlongBlock)
              : interleaved_ ? kAlongBlock
                             : kAcrossBlock;
@@ -190,7 +193,7 @@ struct ReducePlan {
       for (int other = 0; other < k; other++)
         if (space_.data[other] == space_.data[k]) return false;
     }
-    return bytes >= kNonTemporalBytes;
+    return bypasses_caches(bytes, lead_ < 0 ? 0 : size(lead_) * kept_ * length_);
   }
 
   i64 thread_offset(int thread) const { return per_call_.bytes + thread * per_thread_.bytes; }

@@ -44,6 +44,11 @@ template <class T> struct Complex {
 #endif
 constexpr int kMaxRank = OPSMITH_RANK, kMaxOperands = OPSMITH_OPERANDS;
 
+// 0 in code that is compiled for a processor where prefetches do not pay. Even the test costs.
+#ifndef OPSMITH_PREFETCHES
+#define OPSMITH_PREFETCHES 1
+#endif
+
 // What a generated loop works on: `rows` runs of `cols` adjacent elements, at any alignment. The
 // runtime copies an operand of another layout through a buffer.
 struct Tile {

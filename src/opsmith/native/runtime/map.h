@@ -84,10 +84,7 @@ class Map {
     flat_ = !(transposes && space.shape[0] >= 8) && should_flatten();
     if (flat_) plan_flat();
     else plan_rows(transposes, threads);
-    i64 written = 0;
-    for (int k = kernel.inputs; k < space.operands; k++)
-      written += size(k) * space.count(0, space.rank);
-    nontemporal_ = written >= kNonTemporalBytes && !transposes;
+    nontemporal_ = is_large() && !transposes;
     for (int k = kernel.inputs; k < space.operands; k++) {
       nontemporal_ &= !buffered_[k];
       for (int input = 0; input < kernel.inputs; input++)
@@ -96,6 +93,16 @@ class Map {
   }
 
   int size(int k) const { return kernel_.args[k].size; }
+
+  bool is_large() const {
+    i64 bytes[2] = {};  // read and written
+    for (int k = 0; k < space_.operands; k++) {
+      i64 own = size(k);
+      for (int d = 0; d < space_.rank; d++) own *= space_.strides[d][k] ? space_.shape[d] : 1;
+      bytes[k >= kernel_.inputs] += own;
+    }
+    return bypasses_caches(bytes[1], bytes[0]);
+  }
 
   // The element sizes, added up, of the operands that are contiguous along dimension `d`, or are
   // interleaved with a few others there.
@@ -143,9 +150,7 @@ class Map {
     if (cols < kShortRow || (space_.rank > 2 && space_.count(0, 2) < kLongRow / 2)) return true;
     // Non-temporal stores need whole cache lines.
     const int out = kernel_.inputs;
-    if (size(out) * space_.count(0, space_.rank) >= kNonTemporalBytes && is_dense(out, 2) &&
-        cols * size(out) % 64)
-      return true;
+    if (is_dense(out, 2) && cols * size(out) % 64 && is_large()) return true;
     for (int k = 0; k < space_.operands; k++)
       if (space_.strides[1][k] != 0 && !is_dense(k, 2)) return false;
     return cols % kernel_.lanes != 0 || cols < 4 * kernel_.lanes;

@@ -5,7 +5,11 @@
 
 namespace opsmith {
 
-constexpr i64 kNonTemporalBytes = 24 << 20;  // larger outputs would only evict the inputs
+// Outputs are stored past the caches if they would only evict the inputs, and then each other.
+constexpr i64 kNonTemporalBytes = 8 << 20, kCachedBytes = 32 << 20;
+inline bool bypasses_caches(i64 written, i64 read) {
+  return written >= kNonTemporalBytes && written + read >= kCachedBytes;
+}
 
 // Cycles for one element, roughly.
 inline f64 element_cost(const Kernel& kernel) {
