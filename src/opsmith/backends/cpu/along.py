@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from opsmith.backends.cpp import braced, fold_identity, fold_of, fold_primitive, literal, storage_type
+from opsmith.backends.cpp import (
+    braced,
+    fold_identity,
+    fold_of,
+    fold_primitive,
+    literal,
+    storage_type,
+)
 from opsmith.backends.cpu.expressions import Scope, widest
 from opsmith.backends.cpu.loop import FULL, ONE, Unrolled
 from opsmith.backends.cpu.sweep import SweepWriter, identity_vector

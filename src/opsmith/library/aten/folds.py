@@ -5,7 +5,6 @@ from typing import Any
 
 import opsmith as ops
 from opsmith.errors import ArgumentError
-from opsmith.frontend.array.elementwise import fn
 from opsmith.frontend.autodiff.markers import overridden
 from opsmith.library.aten.common import counted
 

@@ -193,7 +193,7 @@ struct ReducePlan {
       for (int other = 0; other < k; other++)
         if (space_.data[other] == space_.data[k]) return false;
     }
-    return bypasses_caches(bytes, lead_ < 0 ? 0 : size(lead_) * kept_ * length_);
+    return bypasses_caches(bytes, footprint() - bytes);
   }
 
   i64 thread_offset(int thread) const { return per_call_.bytes + thread * per_thread_.bytes; }
@@ -256,7 +256,14 @@ struct ReducePlan {
     }
   }
 
-  bool exceeds_caches() const { return kept_ * length_ * size(lead_) >= 16 << 20; }
+  // The bytes of the arrays that vary both ways.
+  i64 footprint() const {
+    i64 bytes = 0;
+    for (int k = 0; k < first_sum_; k++)
+      if (is_swept(k) && (kept_ == 1 || varies(k, split_, space_.rank))) bytes += size(k);
+    return bytes * kept_ * length_;
+  }
+  bool exceeds_caches() const { return footprint() >= 16 << 20; }
 
   // How many rows ahead the sweeps along prefetch. Several share the next tile between them. One
   // sweep of a long row prefetches its next block instead.

@@ -6,7 +6,7 @@
 namespace opsmith {
 
 // Outputs are stored past the caches if they would only evict the inputs, and then each other.
-constexpr i64 kNonTemporalBytes = 8 << 20, kCachedBytes = 32 << 20;
+constexpr i64 kNonTemporalBytes = 8 << 20, kCachedBytes = 24 << 20;
 inline bool bypasses_caches(i64 written, i64 read) {
   return written >= kNonTemporalBytes && written + read >= kCachedBytes;
 }
