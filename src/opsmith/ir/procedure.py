@@ -168,10 +168,10 @@ class If(Generic[Work]):
 
 @dataclass(eq=False)
 class Subroutine:
-    """A block that a `Recurse` in it runs again. Each run has its own copy of the variables that
-    the block sets, but for those that it shares: its arguments and its results."""
+    """A block that a `SubroutineCall` runs. Each run has its own copy of the variables that the
+    block sets, but for those that it shares: its arguments and its results."""
 
-    error: Exception  # for calls that go too deep
+    error: Exception | None  # for calls that go too deep. None if it never calls itself.
     shared: list[Node | Symbol | Buffer] = field(default_factory=list)
 
 
@@ -190,7 +190,9 @@ class Loop(Generic[Work]):
     # Variables that threads add up apart, each with the error of a total that must not wrap.
     sums: dict[Node, Exception | None] = field(default_factory=dict)
     reason: str = ""  # why it runs on one thread, if it was asked
-    subroutine: "Subroutine | None" = None  # if its one trip is a function that calls itself
+    subroutine: "Subroutine | None" = (
+        None  # that its body is. With a count of 0, only calls run it.
+    )
 
     def around(self, body: "list[Item[Other]]") -> "Loop[Other]":
         """The same loop, with another body."""
@@ -224,7 +226,7 @@ class RuntimeCall(PythonCall):
 
 
 @dataclass(eq=False)
-class Recurse(RuntimeCall):
+class SubroutineCall(RuntimeCall):
     """It may write whatever its subroutine does."""
 
     subroutine: Subroutine | None = None

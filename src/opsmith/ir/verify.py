@@ -31,10 +31,12 @@ from opsmith.ir.procedure import (
     Return,
     Statement,
     Store,
+    SubroutineCall,
     Variable,
     as_procedure,
     dims_of,
     operands_of,
+    targets_of,
     walk,
 )
 from opsmith.ir.regions import bound_symbols, symbols_of
@@ -92,6 +94,19 @@ def _symbols_used(item: Statement) -> frozenset[sizes.Symbol]:
     if not isinstance(item, Node):
         return frozenset().union(*map(sizes.symbols, dims_of(item)))
     return symbols_of(item) | ({item.op.buffer.address} if isinstance(item.op, Load) else set())
+
+
+def free_in(block: Block) -> set[Any]:
+    """The nodes, symbols and subroutines that it uses, and does not define."""
+    used, own = set[Any](), set[Any]()
+    for item in walk(block):
+        own.update(_defined_by(item), targets_of(item))
+        nodes = item.args if isinstance(item, Node) else operands_of(item)
+        used.update(x for x in nodes if x.args or isinstance(x.op, Variable | Load))
+        used.update(*map(_symbols_used, (item, *(x for x in nodes if not x.args))))
+        if isinstance(item, Loop | SubroutineCall) and item.subroutine:
+            (own if isinstance(item, Loop) else used).add(item.subroutine)
+    return used - own
 
 
 class _Verifier:

@@ -139,6 +139,7 @@ class Arithmetic(Dialect):
         casts: Mapping[str, Callable[[Any], Any]],
     ) -> None:
         self._function, self._casts = function, casts
+        self.key = function, repr(options)
         self.is_parallel = bool(options.get("parallel"))
         self._raises = options.get("error_model", "python") == "python"
         flags = options.get("fastmath", ())

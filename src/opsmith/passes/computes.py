@@ -99,6 +99,7 @@ class Computes:
         self.kept, self.aliases, self.target = kept, aliases, target
         self.is_scalar = target.is_scalar
         self.constants: dict[Symbol, Constant] = {}
+        self.repeats = False  # the statements at hand are in a loop
         self._waiting: list[tuple[Node, Buffer | None]] = []
 
     def layout_of(self, node: Node) -> Layout | None:
@@ -161,6 +162,7 @@ class Computes:
         new: dict[Node, Node] = {}
         inputs: dict[Node, Layout] = {}
         reads: dict[Symbol, Node] = {}
+        given: dict[Buffer | None, Node] = {}
         buffers, of_inputs = [], list[Order]()
         for node in self._cone(roots, own):
             is_own = node in own and bool(node.args)
@@ -176,6 +178,11 @@ class Computes:
             ):
                 new[node] = node.with_args(tuple(new[arg] for arg in node.args))
                 continue
+            if (
+                isinstance(node.op, Load) and buffer in given and not self.is_scalar(node)
+            ):  # loaded at another moment
+                new[node] = given[buffer]
+                continue
             if buffer and not self.is_scalar(node):
                 layout = buffer.layout
                 buffers.append(buffer)
@@ -184,10 +191,13 @@ class Computes:
                 reads[symbol] = node
             new[node] = Node(Input(len(inputs), node.shape), (), node.dtype, node.shape)
             inputs[new[node]] = layout
+            if buffer and layout is buffer.layout and isinstance(node.op, Load):
+                given[buffer] = new[node]
             of_inputs.append(buffer.order if buffer and layout is buffer.layout else ())
         graph = Graph(tuple(inputs), tuple(new[root] for root in roots))
         cells = {symbol.size for symbol in reads}
         policy = self.target.policy(tuple(x.address in cells for x in inputs.values()))
+        policy = policy._replace(repeats=self.repeats)
         plan = lower(graph, (), policy, [*inputs.values(), *outputs], [*of_inputs, *orders])
         return Compute(plan, reads), buffers
 

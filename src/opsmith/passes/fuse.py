@@ -25,6 +25,7 @@ from opsmith.passes.groups import (
     natural_labels,
     stands_alone,
 )
+from opsmith.passes.pairs import rows_first
 
 # One kernel's limits. They keep its compile time short, and its operands within the ABI's 64.
 MAX_NODES, MAX_ARRAYS, MAX_FOLDS, MAX_COLUMN_SUMS, MAX_WAITING_DEPTH = 400, 40, 12, 4, 100
@@ -43,6 +44,12 @@ class Policy(NamedTuple):
     keeps_kernels: bool = False  # those for C order serve operands in every order
     is_bare: bool = False  # its loops read weights as they lie
     on_host: tuple[bool, ...] = ()  # for the first inputs, whether each is a number on a GPU's host
+    repeats: bool = False  # in a procedure's loop, where small products are spared a driver
+
+    @property
+    def pairs(self) -> bool:
+        """Whether sums along both axes of a matrix share a kernel."""
+        return not (self.is_for_gpu or self.is_bare or self.repeats)
 
 
 def _would_scatter(group: Group, use: Use) -> bool:
@@ -83,7 +90,7 @@ def _widens(node: Node) -> bool:
 class _Fuser:
     def __init__(self, graph: Graph, policy: Policy) -> None:
         self.policy = policy
-        self.graph, self.nodes = graph, graph.nodes()
+        self.graph, self.nodes = graph, rows_first(graph) if policy.pairs else graph.nodes()
         self.uses = graph.uses()
         self.outside_epilogues = policy.outside_epilogues(graph, policy.on_host)
         self.groups: list[Group] = []

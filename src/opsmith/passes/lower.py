@@ -19,6 +19,7 @@ from opsmith.passes.group import group_products
 from opsmith.passes.kernels import Access, Kernel
 from opsmith.passes.narrow import narrow_weights
 from opsmith.passes.pack import fix_weights, pack_constants
+from opsmith.passes.pairs import pair_products
 from opsmith.passes.plan import Plan, argument_layouts, make_plan
 from opsmith.passes.precision import narrow_products
 from opsmith.passes.ranges import use_ranges
@@ -58,6 +59,8 @@ def _lowered(
     graph = _simplified(graph, outs)
     if not (policy.is_for_gpu or policy.is_bare):
         graph = _after(group_products, graph)
+    if policy.pairs:
+        graph = _after(pair_products, graph)
     arrays, count = list(arrays or argument_layouts(graph)), len(graph.inputs)
     outputs = arrays[count:]
     # A GPU's launcher orders its loops by the strides.

@@ -26,11 +26,11 @@ from opsmith.ir.procedure import (
     Move,
     Procedure,
     PythonCall,
-    Recurse,
     Return,
     RuntimeCall,
     Statement,
     Store,
+    SubroutineCall,
     blocks_of,
     operands_of,
     targets_of,
@@ -99,8 +99,8 @@ class Trips:
 
     def check(self) -> dict[Node, Exception | None]:
         for item in self.statements:
-            if isinstance(item, Recurse):
-                raise Serial("it has a recursive call")
+            if isinstance(item, SubroutineCall):
+                raise Serial("it has a call that is not inlined")
             if isinstance(item, RuntimeCall):
                 if not all(self.aliases.of(x) <= self.own for x in item.written):
                     raise Serial("its trips change one container, or draw from one generator")

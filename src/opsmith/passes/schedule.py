@@ -26,11 +26,12 @@ from opsmith.ir.procedure import (
     Loop,
     Procedure,
     PythonCall,
-    Recurse,
     RuntimeCall,
     Simple,
     Statement,
     Store,
+    Subroutine,
+    SubroutineCall,
     blocks_of,
     dims_of,
     operands_of,
@@ -50,6 +51,7 @@ from opsmith.passes.computes import (
 )
 from opsmith.passes.loop_sums import reorder_sums
 from opsmith.passes.lower import verifies
+from opsmith.passes.pairs import hoist_pairs
 from opsmith.passes.parallel import can_fail, check_parallel
 
 
@@ -67,12 +69,14 @@ class _Scheduler:
     def __init__(self, procedure: Procedure[Node], target: Target) -> None:
         self.target, self.is_scalar = target, target.is_scalar
         self.aliases = Aliases(procedure.overlaps)
+        self.paired = hoist_pairs(procedure, self._may_alias) if target.reaches_arrays else set()
         self.spots: dict[Statement, _Spot] = {}
         self.ends: dict[Loop[Node], int] = {}
         self.writes: dict[Memory, list[int]] = defaultdict(list)  # for each memory, where
         self.reads: dict[
             Node, frozenset[Memory]
         ] = {}  # the memories that an array is computed from
+        self.written_by: dict[Subroutine | None, list[Memory]] = {}
         self._number(procedure.body, ())
         self.users: dict[Node, dict[Statement, int]] = defaultdict(
             dict
@@ -82,10 +86,16 @@ class _Scheduler:
         self._choose()
         self.computes = Computes(self.kept, self.aliases, target)
 
+    def _may_alias(self, load: Load, store: Store) -> bool:
+        return not self.aliases.of(load.buffer).isdisjoint(self.aliases.of(store.buffer))
+
     def _number(self, block: Block, loops: tuple[Loop[Node], ...]) -> None:
         for item in block:
             self.spots[item] = _Spot(len(self.spots), loops)
-            if isinstance(item, Store | PythonCall):
+            if isinstance(item, SubroutineCall):
+                for memory in self.written_by.get(item.subroutine, ()):
+                    self.writes[memory].append(self.spots[item].position)
+            elif isinstance(item, Store | PythonCall):
                 # A trial may miss a write that depends on the data.
                 parts = item.operands if isinstance(item, PythonCall) else [(item.buffer,)]
                 parts = [] if isinstance(item, RuntimeCall) and not item.writes else parts
@@ -102,14 +112,16 @@ class _Scheduler:
             if isinstance(item, Loop):
                 self.ends[item] = len(self.spots)
                 if item.subroutine:
-                    self._note_recursion(item)
+                    self._note_subroutine(item)
 
-    def _note_recursion(self, loop: Loop[Node]) -> None:
+    def _note_subroutine(self, loop: Loop[Node]) -> None:
+        """Only now is it known what the calls inside it write."""
         start = self.spots[loop].position
-        calls = [self.spots[x].position for x in walk(loop.body) if isinstance(x, Recurse)]
-        for positions in self.writes.values():
-            if positions and positions[-1] > start:
-                positions[:] = sorted((*positions, *calls))
+        calls = [self.spots[x].position for x in walk(loop.body) if isinstance(x, SubroutineCall)]
+        written = [x for x, positions in self.writes.items() if positions and positions[-1] > start]
+        self.written_by[loop.subroutine] = written
+        for memory in written:
+            self.writes[memory] = sorted((*self.writes[memory], *calls))
 
     def _is_written(self, memories: frozenset[Memory], node: Node, user: Statement) -> bool:
         """Whether one of them may change between a node's making and that use of it."""
@@ -121,6 +133,8 @@ class _Scheduler:
     def _must_keep(self, node: Node, is_indexed: bool) -> bool:
         users = self.users[node]
         if _may_fail(node) or any(self._is_written(self.reads[node], node, user) for user in users):
+            return True
+        if node in self.paired:
             return True
         if node.op.aliases or not node.args:
             return any(self._is_repeated_into(node, user) for user in users)
@@ -223,7 +237,9 @@ class _Scheduler:
         if isinstance(item, If):
             return [If(item.condition, self.emit(item.yes), self.emit(item.no))]
         if isinstance(item, Loop):
-            return [item.around(self.emit(item.body))]
+            outer, self.computes.repeats = self.computes.repeats, True
+            body, self.computes.repeats = self.emit(item.body), outer
+            return [item.around(body)]
         reaches = self.target.reaches_arrays or any(x.is_parallel for x in self.spots[item].loops)
         if isinstance(item, Store) and not (reaches and self.is_scalar(item.value)):
             return [self.computes.store(item)]

@@ -60,12 +60,60 @@ class Along(SweepWriter):
     def prefetches(self, copies: list[Unrolled]) -> list[str]:
         return [*super().prefetches(copies), *self._ahead(copies)]
 
+    def _rows_at_once(self, scope: Scope, row: str) -> tuple[list[Unrolled], list[str]]:
+        """A copy for each, with its own pointers and ROW nodes. `row` spells the row of a copy from
+        its index. Those that are past the last row repeat it."""
+        copies = [Unrolled(scope.inner(f"r{x}"), "", ONE, f"{x}_") for x in "abcd"[: self.unroll]]
+        pointers = [
+            f"char* const {copy.row}p{k} = p{k} + {row.format(i)} * stride{k};"
+            for i, copy in enumerate(copies)
+            for k in range(self.stored.stop)
+            if self.access[k]
+        ]
+        return copies, pointers + self.statements(Access.ROW, copies)
+
     def positions(self, copy: Unrolled) -> str:
         return f"positions<Vec<i64, N>>(tile->first + {copy.column})"
 
     def term(self, fold: Node, copy: Unrolled) -> str:
         term, identity = super().term(fold, copy), identity_vector(fold, copy.scope)
         return term if copy.count == FULL else f"padded({term}, {identity}, {copy.count})"
+
+
+class AlongSums(Along):
+    """For a sweep that adds to column sums. The copies of the body each take a row, so the sums
+    are loaded and stored once for them all."""
+
+    def __init__(self, sweep: Sweep, first_check: int, length: int | None, share: Share) -> None:
+        super().__init__(sweep, first_check, length, share)
+        self.stored = self.streamed
+        self.sums = dict(enumerate(self.operands[self.stored.stop :], self.stored.stop))
+        for total in self.sums.values():
+            del self.level[total], self.level[total.args[0]]
+
+    def prefetches(self, copies: list[Unrolled]) -> list[str]:
+        return self._ahead(copies)
+
+    def _step(self, rows: list[Unrolled], count: str) -> list[str]:
+        copies = [Unrolled(x.scope.inner(x.row[0]), "col", count, x.row) for x in rows]
+        lines = self.statements(Access.ELEMENT, copies)
+        for k, total in self.sums.items():
+            memory, address = rows[0].scope.memory(total.dtype), f"p{k} + col * {total.dtype.size}"
+            lines.append(f"auto sum{k} = {memory}::load({address}, {count});")
+            for i, copy in enumerate(copies):
+                added = f"sum{k} = add(sum{k}, {copy.scope[total.args[1]]});"
+                lines.append(f"if (row + {i} < rows) {added}")
+            lines.append(f"{memory}::store({address}, sum{k}, {count});")
+        return lines
+
+    def rows(self, scope: Scope) -> list[str]:
+        rows, lines = self._rows_at_once(scope, "(row + {0} < rows ? row + {0} : rows - 1)")
+        lines += [
+            "i64 col = 0;",
+            *braced("for (; col + N <= cols; col += N)", self._step(rows, FULL)),
+            *braced("if (const int count = cols - col)", self._step(rows, "count")),
+        ]
+        return braced(f"for (i64 row = 0; row < rows; row += {self.unroll})", lines)
 
 
 class AlongScan(Along):
@@ -145,15 +193,6 @@ class AlongFolds(Along):
     def _total(self, fold: Node, copy: Unrolled) -> str:
         return f"{copy.row}total{self.folds.index(fold)}"
 
-    def _pointers(self, index: int, copy: Unrolled) -> list[str]:
-        # Copies that are past the last row repeat it.
-        row = f"(is_short && row + {index} < rows ? row + {index} : is_short ? rows - 1 : row)"
-        return [
-            f"char* const {copy.row}p{k} = p{k} + {row} * stride{k};"
-            for k in range(self.stored.stop)
-            if self.access[k]
-        ]
-
     def _results(self, fold: Node, copies: list[Unrolled]) -> list[str]:
         op, address = fold_primitive(fold), f"p{self.result_operand(fold)}"
         store = (
@@ -167,9 +206,8 @@ class AlongFolds(Along):
 
     def rows(self, scope: Scope) -> list[str]:
         names = "abcd"[: self.unroll]
-        rows = [Unrolled(scope.inner(f"r{x}"), "", ONE, f"{x}_") for x in names]
-        lines = [line for i, copy in enumerate(rows) for line in self._pointers(i, copy)]
-        lines += self.statements(Access.ROW, rows)
+        row = "(is_short && row + {0} < rows ? row + {0} : is_short ? rows - 1 : row)"
+        rows, lines = self._rows_at_once(scope, row)
         whole, tails, counts = [], [], []
         for i, (x, copy) in enumerate(zip(names, rows, strict=True)):
             whole.append(Unrolled(copy.scope.inner(x), f"{i} * gap + col", FULL, copy.row))

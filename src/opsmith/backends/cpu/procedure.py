@@ -32,11 +32,11 @@ from opsmith.ir.procedure import (
     Part,
     Procedure,
     PythonCall,
-    Recurse,
     Return,
     RuntimeCall,
     Store,
     Subroutine,
+    SubroutineCall,
     walk,
 )
 from opsmith.passes.computes import Computation, Compute, Let, Scheduled
@@ -47,6 +47,11 @@ FLAGS = ("-O3", "-ftree-vectorize", "-fstrict-aliasing")
 _OTHER_CALLS, _NO_MEMORY = STATUSES["OtherShapes"], STATUSES["NoMemory"]
 _KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
 _MOST_KERNELS = 1024  # that count, so that a trip always fits between two looks
+_LOOK = ["budget = kStrip;", tried("frame->poll(frame)")]
+
+
+def _polled(trips: str) -> list[str]:
+    return braced(f"if (OPS_UNLIKELY((budget -= {trips}) < 0))", _LOOK)
 
 
 def _weight(loop: Loop[Computation]) -> int:
@@ -82,12 +87,17 @@ class ProcedureWriter:
 
     def definition(self) -> tuple[set[headers.Need], list[str]]:
         """The headers that it needs, and the function `run`."""
-        own, body = self.own, self.procedure.body
+        own, body, definitions = self.own, self.procedure.body, list[str]()
         with own.function() as declarations:
             lines = [line for guard in self.procedure.guards for line in self._guard(guard)]
-            parts = []
+            parts: list[list[str]] = []
             for own.position, item in enumerate(body):
-                parts.append(self._block([item]))
+                if isinstance(item, Loop) and item.subroutine and not item.subroutine.error:
+                    own.position = len(body) - 1  # what it uses must last until any call
+                    definitions += self._shared(item.subroutine, item.body)
+                    parts.append([])
+                else:
+                    parts.append(self._block([item]))
             status = "0"
             for item, part, released in zip(body, parts, own.releases(len(body)), strict=True):
                 if isinstance(item, Finally):
@@ -95,7 +105,7 @@ class ProcedureWriter:
                     head = "const int ending = [&]() __attribute__((always_inline)) -> int"
                     lines = [*braced(head, [*lines, "return 0;"]), "();"]
                 lines += part + released
-        lines = [*own.operands(), *declarations, *lines, f"return {status};"]
+        lines = [*own.operands(), *declarations, *definitions, *lines, f"return {status};"]
         return {"procedure.h", *own.headers}, braced("static int run(Frame* frame)", lines)
 
     def _guard(self, guard: sizes.Dim) -> list[str]:
@@ -166,9 +176,9 @@ class ProcedureWriter:
                     lines = self._loop(item, "0", own.size(item.count))
                 self._depth -= 1
                 return lines
-            case Recurse(subroutine=Subroutine() as subroutine):
+            case SubroutineCall(subroutine=Subroutine() as subroutine):
                 name = self._subroutines[subroutine]
-                return [tried(f"{name}({name})")]
+                return [tried(f"{name}({name if subroutine.error else 'budget'})")]
             case RuntimeCall():
                 return self._runtime_call(item)
             case PythonCall():
@@ -228,17 +238,16 @@ class ProcedureWriter:
         if loop.counter:
             self.own.name(loop.counter)  # or a parallel loop in the body would take it for its own
         body, depth, weight = self._trip(loop), self._depth, _weight(loop)
-        look = ["budget = kStrip;", tried("frame->poll(frame)")]
 
         def poll(trips: str) -> list[str]:
-            return braced(f"if (OPS_UNLIKELY((budget -= {trips} * {weight}) < 0))", look)
+            return _polled(f"{trips} * {weight}")
 
         items = list(walk(loop.body))
         is_outer = any(isinstance(x, Loop) and not _is_short(x) for x in items)
         if not loop.counter and is_outer:
             return braced("for (;;)", [*poll("1"), *body])
         if not loop.counter:
-            return braced("for (;;)", [*braced(f"while ((budget -= {weight}) >= 0)", body), *look])
+            return braced("for (;;)", [*braced(f"while ((budget -= {weight}) >= 0)", body), *_LOOK])
         i, start, stop = self.own.name(loop.counter), f"start{depth}", f"stop{depth}"
         if is_outer or _is_short(loop):
             head = f"for (i64 {stop} = ({i} = {begin}, {end}); {i} < {stop}; {i}++)"
@@ -274,19 +283,31 @@ class ProcedureWriter:
         lines, self._is_watched = self._block(loop.body), outer
         return ['asm volatile("" : :);'] * is_slower_in_vectors(loop) + lines
 
-    def _subroutine(self, subroutine: Subroutine, block: list[Scheduled]) -> list[str]:
-        own, number = self.own, len(self._subroutines)
-        name, watch = f"call{number}", f"watch{number}"
+    def _function(self, subroutine: Subroutine, block: list[Scheduled]) -> tuple[str, list[str]]:
+        """Its name, and its body."""
+        own, name = self.own, f"call{len(self._subroutines)}"
         self._subroutines[subroutine] = name
         for x in subroutine.shared:  # so that they are declared outside
-            own.value(x) if isinstance(x, Node) else own.block(x) if isinstance(
-                x, Buffer
-            ) else own.name(x)
-        with own.function() as declarations:
+            declare: Any = {Node: own.value, Buffer: own.block}.get(type(x), own.name)
+            declare(x)
+        with own.function(has_budget=not subroutine.error) as declarations:
             lines = self._block(block)
+        return name, [*declarations, *lines, "return 0;"]
+
+    def _shared(self, subroutine: Subroutine, block: list[Scheduled]) -> list[str]:
+        """Calls may nest without loops, so each counts towards the next look for Ctrl-C."""
+        self._depth += 1
+        name, body = self._function(subroutine, block)
+        self._depth -= 1
+        head = f"const auto {name} = [&](i64& budget) __attribute__((noinline)) -> int"
+        return [*braced(head, [*_polled(str(_KERNEL_TRIPS)), *body]), ";"]
+
+    def _subroutine(self, subroutine: Subroutine, block: list[Scheduled]) -> list[str]:
+        own, watch = self.own, f"watch{len(self._subroutines)}"
+        name, body = self._function(subroutine, block)
+        assert subroutine.error
         enter = tried(f"{watch}.enter(frame, {own.status(subroutine.error)})")
-        body = [enter, *declarations, *lines, "return 0;"]
-        function = braced(f"const auto {name}_ = [&](const auto& {name}) -> int", body)
+        function = braced(f"const auto {name}_ = [&](const auto& {name}) -> int", [enter, *body])
         return [f"CallWatch {watch};", *function, ";", tried(f"{name}_({name}_)")]
 
     def _parallel(self, loop: Loop[Computation]) -> list[str]:

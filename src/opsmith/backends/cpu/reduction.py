@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 from opsmith.backends.cpp import fold_of
 from opsmith.backends.cpu import expressions
-from opsmith.backends.cpu.along import Along, AlongFolds, AlongScan, AlongSearch, Share
+from opsmith.backends.cpu.along import Along, AlongFolds, AlongScan, AlongSearch, AlongSums, Share
 from opsmith.backends.cpu.loop import LoopWriter, designated
 from opsmith.backends.cpu.sweep import Across
 from opsmith.ir.graph import Graph, Node
@@ -98,6 +98,7 @@ def reduction_definition(reduction: Reduction, name: str) -> list[str]:
     for index, sweep in enumerate(map(_in_rows, reduction.sweeps) if nests else reduction.sweeps):
         label = f"{name}_{index}"
         writer = AlongScan if scans else AlongFolds if sweep.folds else Along
+        writer = AlongSums if sweep.column_sums else writer
         writer = AlongSearch if AlongSearch.serves(sweep) else writer
         along = writer(sweep, first_check, length, shares[index])
         across = Across(sweep, first_check) if reduction.across or nests else None

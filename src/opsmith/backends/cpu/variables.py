@@ -75,12 +75,12 @@ class Variables:
         return len(self.errors)
 
     @contextmanager
-    def function(self) -> Iterator[list[str]]:
+    def function(self, has_budget: bool = False) -> Iterator[list[str]]:
         """What is first named in the block belongs to it. It gives the lines that declare those."""
         self._functions.append(own := _Function(f"held{len(self._functions)}"))
         yield own.declarations
         own.declarations += [
-            "i64 budget = kStrip;",
+            *["i64 budget = kStrip;"] * (not has_budget),
             f"Held<{len(own.blocks)}> holder{{frame}};",
             f"Block** const {own.name} = holder.blocks;",
         ]
@@ -97,8 +97,11 @@ class Variables:
             self._functions[-1].declarations.append(f"{kind} {self._new(thing)}{{}};")
         return self._names[thing]
 
+    def _use(self, address: Symbol) -> None:
+        self._last_use[address] = max(self.position, self._last_use.get(address, 0))
+
     def name(self, symbol: Symbol) -> str:
-        self._last_use[self._owners.get(symbol, symbol)] = self.position
+        self._use(self._owners.get(symbol, symbol))
         return self._declared(symbol, "i64")
 
     def borrow(self, buffer: Buffer) -> None:
@@ -129,7 +132,7 @@ class Variables:
             user = user.owner or user
             if user.operand is not None:
                 return f"(frame->operands + {user.operand})"
-            self._last_use[user.address] = self.position
+            self._use(user.address)
         known = self._functions if isinstance(user, Buffer) else []
         own = next((x for x in known if user in x.blocks), self._functions[-1])
         return own.blocks.setdefault(user, f"{own.name}[{len(own.blocks)}]")

@@ -27,7 +27,7 @@ from opsmith.frontend.capture.standins import StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import METHODS, Handler, Kind, kind_of
 from opsmith.frontend.frames import is_ours
-from opsmith.frontend.staging import control, recursion, rewriting
+from opsmith.frontend.staging import control, outlining, recursion, rewriting
 from opsmith.frontend.staging.branches import explore, merged
 from opsmith.frontend.staging.lessons import or_in_memory
 from opsmith.frontend.tracing.conversion import convert
@@ -121,8 +121,7 @@ def python_function(function: FunctionType, args: Any, kwargs: dict[str, Any]) -
         if procedure and not is_staged:
             return _without_source(partial(copy, *args, **kwargs))
         if procedure:
-            with recursion.entered(function, trace.effects.position()):
-                return copy(*args, **kwargs)
+            return outlining.call(function, partial(_inlined, function, copy), args, kwargs)
         if not (is_staged or _has_jumps(code)):
             return copy(*args, **kwargs)
         return merged(partial(copy, *args, **kwargs))
@@ -130,6 +129,11 @@ def python_function(function: FunctionType, args: Any, kwargs: dict[str, Any]) -
         raise error.with_traceback(None) from None  # which would be of hundreds of frames
     finally:
         budget.running[code] -= 1
+
+
+def _inlined(function: FunctionType, copy: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    with recursion.entered(function, current().effects.position()):
+        return copy(*args, **kwargs)
 
 
 def _without_source(run: Any) -> Any:

@@ -219,7 +219,7 @@ class _Loop:
             ends.append((recorder.add([]), self.variables.get()))
 
         self.variables.set(carried := {name: phi.value for name, phi in phis.items()})
-        with recorder.looping():
+        with recorder.looping(loop.is_asked):
             region(loop.body, trip)
         for block, values in ends:
             with recorder.inside([]):

@@ -129,13 +129,14 @@ def checkpoint() -> Callable[[], None]:
     recorder, stores = current().staged(), current().stores
     size, mark, contents = len(recorder.block), recorder.mark(), dict(stores.contents)
     arrivals = [(join, len(join.arrivals), join.since) for join in recorder.joins]
+    inlined = dict(recorder.inlined)
 
     def rewind() -> None:
         del recorder.block[size:]
         recorder.forget(mark)
         for join, count, since in arrivals:
             join.arrivals, join.since = join.arrivals[:count], since
-        stores.contents = dict(contents)
+        stores.contents, recorder.inlined = dict(contents), dict(inlined)
 
     return rewind
 

@@ -1,9 +1,10 @@
 """Where paths meet, a variable may have come from any of them. A phi holds it for all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,10 @@ class Phi(ABC):
     def variables(self) -> list[Node]:
         """The scalars that hold it."""
         return []
+
+    def targets(self) -> list[Node | Symbol | Buffer]:
+        """For a parameter, all that `assign` sets."""
+        return [*self.variables()]
 
     def renamed(self, nodes: dict[Node, Node]) -> Any:
         """Its value, with other nodes for those."""
@@ -204,9 +209,13 @@ def _common(dims: Sequence[Dim]) -> Dim | None:
 
 
 class _Array(Phi):
-    def __init__(self, values: Sequence[Value]) -> None:
+    def __init__(
+        self, values: Sequence[Value], keeps: Callable[[Dim], bool] = lambda _: True
+    ) -> None:
+        """It `keeps` a size that they all have, and has a variable for any other."""
         places, dtype = [x.placed() for x in values], values[0].type
         known = list(map(_common, zip(*(x.last_node.shape for x in values), strict=True)))
+        self.known = known = [n if n is not None and keeps(n) else None for n in known]
         shape = tuple(Symbol("n", 0, LARGEST).size if n is None else n for n in known)
         is_dense = all(_layout(x).gaps == 0 for x in values)
         layout = Layout.dense(Symbol("buffer").size, shape, dtype)
@@ -224,6 +233,12 @@ class _Array(Phi):
             self.is_detached = current().emit(Variable(), (), BOOL)
             self.value = self.value.made(How.DETACH, self.value, by=Value(self.is_detached, True))
         self.kind = dtype, self.free, flags, bool(self.is_detached)
+
+    def targets(self) -> list[Node | Symbol | Buffer]:
+        own = self.buffer.layout
+        free = compress((*own.shape, *own.strides), self.free)
+        symbols = (x for dim in (own.address, *free) for x in sizes.symbols(dim))
+        return [self.buffer, *symbols, *filter(None, [self.is_detached])]
 
     def assign(self, move: Move, value: Any) -> None:
         place, own = value.placed(), self.buffer.layout
@@ -318,6 +333,9 @@ class _Wrapped(Phi):
     def assign(self, move: Move, value: Any) -> None:
         self.phi.assign(move, self.parts_of(value))
 
+    def targets(self) -> list[Node | Symbol | Buffer]:
+        return self.phi.targets()
+
 
 def _header(x: Any) -> Any:
     return x.header if isinstance(x, Container) else x
@@ -397,6 +415,24 @@ def phi_for(values: Sequence[Any], name: str, varies: bool = False) -> Phi:
         given = [x.plain if type(x) is Perhaps else x for x in values if x is not UNSET]
         return _Optional(_held(given, name, True), name)
     return _held(values, name, varies)
+
+
+def parameter_for(x: Any, fixes_sizes: bool) -> tuple[Phi, Hashable]:
+    """A phi for a number, an array or a container in memory, and a key for what it can hold."""
+    shapes = current().staged().shapes
+
+    def keeps(size: Dim) -> bool:
+        """A variable would not broadcast."""
+        return not shapes.is_running(size) and (fixes_sizes or shapes.is_zero(size - 1))
+
+    if isinstance(x, Container):
+        header, key = parameter_for(x.header, fixes_sizes)
+        return _Wrapped(header, _header, partial(Container, x.base, x.site)), (x.site, key)
+    if not (isinstance(x, Value) and x.place):
+        return (number := Number([lift(x)])), number.kind
+    array = _Array([x], keeps)
+    dtype, free, *others = array.kind
+    return array, (dtype, tuple(free), *others, *array.known, x.placed().memory.is_numpys)
 
 
 def _held(values: Sequence[Any], name: str, varies: bool) -> Phi:

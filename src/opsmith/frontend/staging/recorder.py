@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 from opsmith.errors import BoundsError, RangeError, TraceError, refusals
@@ -64,6 +65,7 @@ class Recorder:
         self.start: Draft = []  # the statements that come before all others
         self.end: Draft = []  # and those that come after, from a `Finally` on
         self.overlaps: Callable[[], Sequence[int]] = tuple  # of the operands so far
+        self.operand_symbols: Callable[[], set[Symbol]] = set
         self.started: dict[Any, Any] = {}  # what calls of Python have given, that are made once
         self.made_in: dict[Any, Draft] = {}  # for each generator that one gives, what follows that
         self.entered: dict[Any, list[Any]] = {}  # for recursion.py
@@ -78,14 +80,19 @@ class Recorder:
         self.has_trials = False  # of such calls, which go by this call's sizes and numbers
         self.keeps_orders = keeps_orders  # new arrays follow their operands' order in memory
         self.loops = 0  # round the code at hand
-        self._moment = self._count = 0
+        self.is_threaded = False  # one of those is a `prange`
+        # For outlining.py: the statements in all of a helper's copies, and in its last.
+        self.inlined: dict[CodeType, tuple[int, int]] = {}
+        self.shared: dict[tuple[Any, ...], Any] = {}
+        self.count = 0  # of all the statements that it has recorded
+        self._moment = 0
         self._planned: dict[Memory, Buffer] = {}
         self._births: set[Allocate] = set()  # since control last parted or met
         self._known: dict[Any, Any] = {}  # the symbols and checks that all paths to here have
 
     def add(self, item: T) -> T:
-        self._count += 1
-        if self._count > MAX_STATEMENTS:
+        self.count += 1
+        if self.count > MAX_STATEMENTS:
             raise TraceError(located(f"the body has more than {MAX_STATEMENTS:,} steps"))
         self.block.append(item)
         if isinstance(item, Allocate):
@@ -118,12 +125,29 @@ class Recorder:
             self.forget(mark)
 
     @contextmanager
-    def looping(self) -> Iterator[None]:
-        self.loops += 1
+    def looping(self, is_threaded: bool = False) -> Iterator[None]:
+        outer = self.loops, self.is_threaded
+        self.loops, self.is_threaded = self.loops + 1, self.is_threaded or is_threaded
         try:
             yield
         finally:
-            self.loops -= 1
+            self.loops, self.is_threaded = outer
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """The block may run from anywhere, and so takes nothing as known."""
+        known, self._known = self._known, {}
+        try:
+            with self.trace.sharing_no_nodes():
+                yield
+        finally:
+            self._known = known
+
+    def is_operand(self, thing: Any) -> bool:
+        """Whether the call gives this node or symbol its value."""
+        if isinstance(thing, Node):
+            return isinstance(thing.op, Variable) and thing.op.operand is not None
+        return thing in self.operand_symbols()
 
     @contextmanager
     def scratch(self) -> Iterator[None]:

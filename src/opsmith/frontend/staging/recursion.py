@@ -19,7 +19,7 @@ from opsmith.frontend.staging.phis import Mismatch, Phi, phi_for
 from opsmith.frontend.staging.recorder import in_cpp
 from opsmith.frontend.tracing.memory import serials
 from opsmith.frontend.tracing.trace import located
-from opsmith.ir.procedure import Draft, Loop, Recurse, Subroutine, targets_of
+from opsmith.ir.procedure import Draft, Loop, Subroutine, SubroutineCall, targets_of
 
 _MOST_INLINED = 8  # calls of a function in itself, which constants and sizes alone decide
 _MOST_INLINED_BY_DATA = 1  # those under a loop or a branch on the data
@@ -44,9 +44,8 @@ class _Round:
         self._seen, self._known = seen, {key: list(values) for key, values in seen.items()}
         self._arguments = _phis(seen)
         self._result = {key: self._arguments.pop(key) for key in self._arguments.keys() & {_RESULT}}
-        self._subroutine = Subroutine(
-            eager(RecursionError, located(f"{name} calls itself too deeply"))
-        )
+        self._too_deep = eager(RecursionError, located(f"{name} calls itself too deeply"))
+        self._subroutine = Subroutine(self._too_deep)
         self._own: Values = {}  # the body's copies of the arguments
         self._moves: list[tuple[Draft, dict[str, Phi], Values]] = []
 
@@ -58,7 +57,7 @@ class _Round:
 
     def result(self) -> Any:
         if not self._result:  # no run has been seen to end
-            current().staged().fail(1, self._subroutine.error)
+            current().staged().fail(1, self._too_deep)
             raise Unreachable
         return _copied(self._result, self._known)[_RESULT]
 
@@ -67,7 +66,7 @@ class _Round:
         self._pass(self._arguments, arguments)
         recorder.refuse_in_try()
         recorder.add(
-            Recurse(in_cpp, "recurse", user_location(), [], [], subroutine=self._subroutine)
+            SubroutineCall(in_cpp, "recurse", user_location(), [], [], subroutine=self._subroutine)
         )
         recorder.written()
         return self.result()

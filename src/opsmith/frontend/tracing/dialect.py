@@ -5,13 +5,14 @@ wrap, a cast never fails, and where paths meet a number takes the dtype that hol
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 
 class Dialect(ABC):
     """For one function. `Trace.dialect` is None in plain Python."""
 
+    key: Hashable  # equal for two that trace a function alike
     is_parallel = False  # a `prange` may use threads
     reorders_sums = False  # of a loop
 

@@ -142,6 +142,9 @@ class Trace:
         while len(self._nodes) > kept:
             self._nodes.popitem()
 
+    def sharing_no_nodes(self) -> AbstractContextManager[None]:
+        return self.setting(_nodes={})
+
     def nodes(self) -> list[Node]:
         """In the order of their making."""
         return list(self._nodes.values())

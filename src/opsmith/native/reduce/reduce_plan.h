@@ -118,7 +118,8 @@ struct ReducePlan {
              (first.along.loop && !interleaved_ &&
               (kept_ == 1 || (length_ >= 16 && (is_inner || row_ * size(lead) < 32)) ||
                (is_row && length_ * size(lead) >= kShortestRowBytes)));
-    block_ = along_         ? (length_ > kLongBlock ? kLongBlock : kAlongBlock)
+    const bool is_long = length_ > kLongBlock || column_sums_of(kernel_);
+    block_ = along_         ? (is_long ? kLongBlock : kAlongBlock)
              : interleaved_ ? kAlongBlock
                             : kAcrossBlock;
     // A block that crossed from one run of an array into the next would be copied.
@@ -276,7 +277,8 @@ struct ReducePlan {
     if ((!prefetch_pays() && !exceeds_caches()) || (blocks_ > 1 && width_ > 1)) return 0;
     if (bytes * kept_ < 1 << 20 || space_.strides[split_][lead_] > bytes + 64) return 0;
     if (kernel_.sweep_count > 1) return width_;
-    return length_ > kernel_.sweeps[0].max_short_row ? 1 : max<i64>(kRowGroup, 4096 / bytes);
+    if (length_ > kernel_.sweeps[0].max_short_row) return prefetch_pays();
+    return max<i64>(kRowGroup, 4096 / bytes);
   }
 
   bool prefetches_blocks() const {

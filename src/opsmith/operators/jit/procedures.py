@@ -14,6 +14,7 @@ from opsmith.frontend.capture.guards import Guard, Path, Test
 from opsmith.frontend.capture.reads import Reads, is_number
 from opsmith.frontend.capture.state import BodyTrace
 from opsmith.frontend.capture.versions import Captures, Folding, History
+from opsmith.frontend.staging import outlining
 from opsmith.frontend.staging.joins import Exit, record
 from opsmith.frontend.staging.lessons import Lessons
 from opsmith.frontend.staging.ranges import LARGEST, RunningShapes
@@ -172,6 +173,9 @@ class _Operands(Concession):
     def overlaps(self) -> tuple[int, ...]:
         return tuple(np.frombuffer(self.key()[4 * len(self.things) :], np.uint16).tolist())
 
+    def symbols(self) -> set[Symbol]:
+        return {*self.examples, *(s for x in self.operands for s in (x.address, *x.strides))}
+
     def guards(self) -> list[Dim]:
         """The bounds come first, so that no later guard can wrap."""
         # `largest` does not simplify, which would assume the very bounds that are tested.
@@ -212,7 +216,7 @@ class _Reads(Reads):
 
 def _traced_body(call: JitCall, exit: Callable[[], Exit], trace: BodyTrace) -> Block:
     recorder = trace.staged()
-    draft: Draft = [recorder.start]
+    draft: Draft = []
     trace.strict, trace.strategy.creates_values = call.definition.strict, True
 
     def body() -> None:
@@ -225,7 +229,8 @@ def _traced_body(call: JitCall, exit: Callable[[], Exit], trace: BodyTrace) -> B
         as_outermost(partial(record, draft, body), place_of(call.definition.function))
         for error in filter(is_refusal, made):  # which the body's own `except` has caught
             raise error
-    return flattened([*draft, recorder.end])
+        block = flattened([*draft, recorder.end])
+        return [*flattened(recorder.start), *outlining.definitions(block), *block]
 
 
 class _InMemory(Concession):
@@ -274,6 +279,7 @@ def trace_procedure(
         trace = BodyTrace(promotion, False, shapes, Captures(history))
         trace.recorder = Recorder(trace, shapes, not (library or on_gpu), in_memory.lessons)
         trace.on_gpu, trace.recorder.overlaps = on_gpu, operands.overlaps
+        trace.recorder.operand_symbols = operands.symbols
         return prepare(trace, partial(_Reads, operands))
 
     run = partial(_traced_body, call, library.exit if library else Exit)
