@@ -90,7 +90,8 @@ def expression(node: Node, args: Sequence[str]) -> str:
         names = {"T": type_of(dtype), "U": "u64" if dtype.size == 8 else "u32"}
         return template.format(*args, **names, f="f" * (dtype.size < 8))
     width = expressions.widest([node, *node.args])
-    scope = Scope("", str(16 // width), width)
+    size = "kVectorBytes" if node.op.header == "erf.h" else "16"  # whose tables fill a vector
+    scope = Scope("", f"{size} / {width}", width)
     scope.names = {x: spread(scope, x.dtype, arg) for x, arg in zip(node.args, args, strict=True)}
     return f"({scope.expression(node)})[0]"
 

@@ -77,7 +77,8 @@ def drawn_by(methods: type, generator: Any, name: str, args: Any, kwargs: dict[s
 def drawn(generator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Outside a loop, one call of Python costs no more than finding the generator would."""
     cls, is_list = lookups.class_of(generator), any(isinstance(x, Container) for x in args)
-    if cls.__module__.partition(".")[0] != "numpy" or not (current().staged().loops or is_list):
+    pays = current().staged().loops or is_list or streams.is_open(generator)
+    if cls.__module__.partition(".")[0] != "numpy" or not pays:
         return NotImplemented
     classes = {
         np.random.Generator: distributions.Modern,

@@ -53,19 +53,19 @@ def _spare_normal_offset() -> int | None:
     return at if at > 0 and memory[at : at + 4] == np.int32(1).tobytes() else None
 
 
+@cache
+def _new_words() -> Any:
+    return np.array([*[0] * _FIRST_FUNCTION, *(_addresses() or ()), *[0] * _SCRATCH], np.int64)
+
+
 def _opened(generator: Any) -> tuple[passing.Lease, Any]:
     """It runs in Python, as the function does."""
     is_legacy = isinstance(generator, np.random.RandomState)
     bits = generator._bit_generator if is_legacy else generator.bit_generator  # noqa: SLF001
-    words = np.zeros(_FIRST_FUNCTION + len(_FUNCTIONS) + _SCRATCH, np.int64)
-    spare = id(generator) + (_spare_normal_offset() or 0)
-    scratch = words.__array_interface__["data"][0] + 8 * (len(words) - _SCRATCH)
-    words[:-_SCRATCH] = (
-        pointer_in(bits.capsule, b"BitGenerator"),
-        spare,
-        scratch,
-        *(_addresses() or ()),
-    )
+    words = _new_words().copy()
+    words[0] = pointer_in(bits.capsule, b"BitGenerator")
+    words[1] = id(generator) + (_spare_normal_offset() or 0)
+    words[2] = ctypes.addressof(ctypes.c_char.from_buffer(words, words.nbytes - 8 * _SCRATCH))
     # An older NumPy's lock would stop the function's own calls of Python.
     lock = bits.lock if isinstance(bits.lock, type(_ANY_GENERATOR)) else _ANY_GENERATOR
     return passing.Lease(lock, (generator, bits)), words
@@ -88,6 +88,11 @@ def once(key: Any, make: Callable[[], Any]) -> Any:
         with recorder.inside(recorder.start):
             recorder.started[key] = make()
     return recorder.started[key]
+
+
+def is_open(generator: Any) -> bool:
+    key = generator if isinstance(generator, Held) else current().reads.path_of(generator)
+    return key in current().staged().started
 
 
 def stream_of(generator: Any) -> Value | None:
