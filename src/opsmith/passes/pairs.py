@@ -36,7 +36,7 @@ def _factors(node: Node) -> list[tuple[Node, int]]:
     if isinstance(op := node.op, Reduce) and op == Reduce(ADD, op.axes[:1]):
         terms = node.args[0]
         return [
-            (x, *op.axes)
+            (x, op.axes[0])
             for x in terms.args
             if terms.op in (MULTIPLY, STRICT[MULTIPLY]) and op.axes
         ]

@@ -49,6 +49,7 @@ from opsmith.passes.computes import (
     Scheduled,
     Target,
 )
+from opsmith.passes.if_conversion import convert_branches
 from opsmith.passes.loop_sums import reorder_sums
 from opsmith.passes.lower import verifies
 from opsmith.passes.pairs import hoist_pairs
@@ -262,7 +263,7 @@ def scheduled_for(target: Target, procedure: Procedure[Node]) -> Procedure[Compu
 
 def schedule(procedure: Procedure[Node]) -> Procedure[Computation]:
     """For a CPU."""
-    procedure = checked(reorder_sums(procedure))
+    procedure = checked(convert_branches(reorder_sums(procedure)))
     check_parallel(procedure, procedure.body)
     return scheduled_for(Target(), procedure)
 

@@ -93,6 +93,14 @@ class SteadyIndices:
         a, b = (self._spelled(x, value) for x in node.args)
         return f"({a} {_OPERATORS[node.op.name]} {b})"
 
+    def at_trip(self, own: Variables, trip: str) -> list[str]:
+        """They set the counter, and the indices that follow it."""
+        assert self._counter
+        indices = (
+            f"{own.name(x.symbol)} = {self._spelled(x.value, own.value)};" for x in self.found
+        )
+        return [f"{own.name(self._counter)} = {trip};", *indices]
+
     def tests(self, own: Variables, start: str, stop: str) -> list[str]:
         """They set `is_inside`."""
         assert self._counter

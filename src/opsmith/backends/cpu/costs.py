@@ -1,7 +1,10 @@
 """Estimates a procedure's work, so that only a loop that is worth it gets threads, or vectors."""
 
+from collections.abc import Collection
+
 from opsmith.backends.cpu import expressions
 from opsmith.ir import sizes
+from opsmith.ir.graph import Node
 from opsmith.ir.procedure import Loop, Move, blocks_of, targets_of, walk
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.computes import Computation, Compute, Let, Scheduled
@@ -30,12 +33,20 @@ def cost_of(block: list[Scheduled]) -> Dim:
     return sizes.substitute(total, dict.fromkeys(own, _GUESS))
 
 
-def is_slower_in_vectors(loop: Loop[Computation]) -> bool:
+def carries_floats(loop: Loop[Computation]) -> bool:
+    moves = (x for x in loop.body if isinstance(x, Move))
+    assigned = {to for x in moves for to, _ in x.scalars if to.dtype.kind == "f"}
+    return any(isinstance(x, Let) and not assigned.isdisjoint(x.node.args) for x in walk(loop.body))
+
+
+def is_slower_in_vectors(loop: Loop[Computation], looked_up: Collection[Node]) -> bool:
     """The compiler keeps a sum of floats in order by taking each vector apart, which only pays if
     its terms take a division or a root."""
     items = list(walk(loop.body))
-    moves = (x for x in loop.body if isinstance(x, Move))
-    has_sums = any(to.dtype.kind == "f" for x in moves for to, _ in x.scalars)
     names = {x.node.op.name for x in items if isinstance(x, Let)}
     is_innermost = not any(isinstance(x, Loop | Compute) for x in items)
-    return has_sums and is_innermost and names.isdisjoint(("divide", "sqrt"))
+    return (
+        carries_floats(loop)
+        and is_innermost
+        and (bool(looked_up) or names.isdisjoint(("divide", "sqrt")))
+    )

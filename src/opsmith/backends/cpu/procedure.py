@@ -9,6 +9,7 @@ from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
 from opsmith.backends.cpu.bounds import SteadyIndices
 from opsmith.backends.cpu.costs import cost_of, is_slower_in_vectors
+from opsmith.backends.cpu.fission import Fission
 from opsmith.backends.cpu.plans import PlanWriter, tried
 from opsmith.backends.cpu.scalars import Sizes
 from opsmith.backends.cpu.variables import Variables
@@ -39,7 +40,7 @@ from opsmith.ir.procedure import (
     SubroutineCall,
     walk,
 )
-from opsmith.passes.computes import Computation, Compute, Let, Scheduled
+from opsmith.passes.computes import Aliases, Computation, Compute, Let, Scheduled
 from opsmith.passes.plan import Step
 
 # A nest of scalar loops is the one kind of code that the compiler vectorises for us.
@@ -74,6 +75,8 @@ class ProcedureWriter:
         self._labels: dict[Label, str] = {}
         self._subroutines: dict[Subroutine, str] = {}
         self._inside: set[Index | Fail] = set()  # that a test before their loop has settled
+        self._aliases = Aliases(procedure.overlaps)
+        self._fission: Fission | None = None  # of the loop at hand
         self._memories: dict[Buffer, int] = {}
         self._depth = 0  # of loops
         self._is_watched = False  # a loop round the code at hand looks for Ctrl-C on each trip
@@ -125,6 +128,8 @@ class ProcedureWriter:
     def _statement(self, item: Scheduled) -> list[str]:
         own = self.own
         match item:
+            case Let(node) if self._fission and node in self._fission.terms:
+                return [f"{own.value(node)} = {self._fission.looked_up(node, own)};"]
             case Let(node, Layout() as part, Buffer() as buffer) if element := self._element(
                 buffer, part
             ):
@@ -237,7 +242,7 @@ class ProcedureWriter:
         the loop round it."""
         if loop.counter:
             self.own.name(loop.counter)  # or a parallel loop in the body would take it for its own
-        body, depth, weight = self._trip(loop), self._depth, _weight(loop)
+        depth, weight = self._depth, _weight(loop)
 
         def poll(trips: str) -> list[str]:
             return _polled(f"{trips} * {weight}")
@@ -245,23 +250,16 @@ class ProcedureWriter:
         items = list(walk(loop.body))
         is_outer = any(isinstance(x, Loop) and not _is_short(x) for x in items)
         if not loop.counter and is_outer:
-            return braced("for (;;)", [*poll("1"), *body])
+            return braced("for (;;)", [*poll("1"), *self._trip(loop)])
         if not loop.counter:
-            return braced("for (;;)", [*braced(f"while ((budget -= {weight}) >= 0)", body), *_LOOK])
+            trips = braced(f"while ((budget -= {weight}) >= 0)", self._trip(loop))
+            return braced("for (;;)", [*trips, *_LOOK])
         i, start, stop = self.own.name(loop.counter), f"start{depth}", f"stop{depth}"
         if is_outer or _is_short(loop):
             head = f"for (i64 {stop} = ({i} = {begin}, {end}); {i} < {stop}; {i}++)"
-            return braced(head, [*poll("1") * is_outer, *body])
-        # One that looks its indices up is not vectorised.
-        steady, head = SteadyIndices(loop), f"for ({i} = {start}; {i} < {stop}; {i}++)"
-        looks_up = any(isinstance(x, Index) and x not in steady.found for x in items)
-        is_small = len(items) < 20 and {Loop, Compute}.isdisjoint(map(type, items))
-        unrolled = ["#pragma GCC unroll 4"] * (looks_up and is_small)
-        trips = [*unrolled, *braced(head, body)]
-        if steady.found or steady.checks:
-            quick = [*unrolled, *braced(head, self._unchecked(loop, steady))]
-            tests = steady.tests(self.own, start, stop)
-            trips = [*tests, *braced("if (is_inside)", quick), *braced("else", braced(head, body))]
+            return braced(head, [*poll("1") * is_outer, *self._trip(loop)])
+        steady = SteadyIndices(loop)
+        trips = self._innermost(loop, steady, start, stop)
         count = f"({stop} - {start})"
         if steady.is_bounded_by_memory():
             spent = [f"budget -= {count};"] if self._is_watched else poll(count)
@@ -271,17 +269,37 @@ class ProcedureWriter:
         first = f"i64 {start} = {begin}, {stop}, end{depth} = {end}"
         return braced(f"for ({first}; {start} < end{depth}; {start} = {stop})", [*strip, *trips])
 
-    def _unchecked(self, loop: Loop[Computation], steady: SteadyIndices) -> list[str]:
-        """A second copy of its body, which needs labels of its own."""
-        for label in (x for x in walk(loop.body) if isinstance(x, Label)):
-            self._labels[label] = f"{self._label(label)}_again"
-        self._inside.update(steady.found, steady.checks)
-        return self._trip(loop)
+    def _innermost(
+        self, loop: Loop[Computation], steady: SteadyIndices, start: str, stop: str
+    ) -> list[str]:
+        """If its checks can be made before it, a second copy has none."""
+        assert loop.counter
+        i, items = self.own.name(loop.counter), list(walk(loop.body))
+        head, checked = f"for ({i} = {start}; {i} < {stop}; {i}++)", None
+        if steady.found or steady.checks:
+            checked = braced(head, self._trip(loop))
+            for label in (x for x in items if isinstance(x, Label)):
+                self._labels[label] = f"{self._label(label)}_again"
+            self._inside.update(steady.found, steady.checks)
+        if (fission := Fission(loop, steady, self._aliases)).terms:
+            self._fission = fission
+            trips, self._fission = fission.around(self.own, start, stop, self._trip(loop)), None
+        else:
+            # One that looks its indices up is not vectorised.
+            looks_up = any(isinstance(x, Index) and x not in steady.found for x in items)
+            is_small = len(items) < 20 and {Loop, Compute}.isdisjoint(map(type, items))
+            unrolled = ["#pragma GCC unroll 4"] * (looks_up and is_small)
+            trips = [*unrolled, *braced(head, self._trip(loop))]
+        if not checked:
+            return trips
+        tests = steady.tests(self.own, start, stop)
+        return [*tests, *braced("if (is_inside)", trips), *braced("else", checked)]
 
     def _trip(self, loop: Loop[Computation]) -> list[str]:
         outer, self._is_watched = self._is_watched, True
         lines, self._is_watched = self._block(loop.body), outer
-        return ['asm volatile("" : :);'] * is_slower_in_vectors(loop) + lines
+        looked_up = self._fission.terms if self._fission else ()
+        return ['asm volatile("" : :);'] * is_slower_in_vectors(loop, looked_up) + lines
 
     def _function(self, subroutine: Subroutine, block: list[Scheduled]) -> tuple[str, list[str]]:
         """Its name, and its body."""

@@ -77,20 +77,32 @@ def spread(scope: Scope, dtype: DType, value: str) -> str:
     return f"splat<{scope.type(dtype)}>({'-' * (dtype is BOOL)}{value})"
 
 
-def expression(node: Node, args: Sequence[str]) -> str:
-    """What has no scalar form runs in one lane of a vector, and so gives the same bits."""
+def _template(node: Node) -> str | None:
     dtype, source = node.dtype, node.args[-1].dtype
     if node.op is WHERE:
-        return "{} ? {} : {}".format(*args)
+        return "({0} & {1}) | (!{0} & {2})" if dtype is BOOL else "{0} ? {1} : {2}"
     if node.op in (CAST, CONVERT) and "b" not in (dtype.kind, source.kind):
         is_rounded = node.op is CAST and dtype.is_half
         if not is_rounded and not (source.kind == "f" and dtype.is_integer):
-            return f"{type_of(dtype)}({args[0]})"
-    if template := _ANY.get(node.op.name) or _BY_KIND[source.kind].get(node.op.name):
+            return "{T}({0})"
+    if node.op in (CAST, CONVERT) and source is BOOL and dtype.kind in "iuf":
+        return "{T}({0})"
+    return _ANY.get(node.op.name) or _BY_KIND[source.kind].get(node.op.name)
+
+
+def has_scalar_form(node: Node) -> bool:
+    """The compiler cannot vectorise a loop round one that has none."""
+    return _template(node) is not None
+
+
+def expression(node: Node, args: Sequence[str]) -> str:
+    """What has no scalar form runs in one lane of a vector, and so gives the same bits."""
+    dtype = node.dtype
+    if template := _template(node):
         names = {"T": type_of(dtype), "U": "u64" if dtype.size == 8 else "u32"}
         return template.format(*args, **names, f="f" * (dtype.size < 8))
     width = expressions.widest([node, *node.args])
-    size = "kVectorBytes" if node.op.header == "erf.h" else "16"  # whose tables fill a vector
+    size = "kVectorBytes" if node.op.name == "erf" else "16"  # whose tables fill a vector
     scope = Scope("", f"{size} / {width}", width)
     scope.names = {x: spread(scope, x.dtype, arg) for x, arg in zip(node.args, args, strict=True)}
     return f"({scope.expression(node)})[0]"

@@ -124,6 +124,13 @@ template <class V> OPS_INLINE void store_bits(char* to, V v, Strided<int> at) {
   for (int i = 0; i < at.count; i++) put((i64)to + i * at.stride, v[i]);
 }
 
+// `count` elements of `Size` bytes, which lie `step` apart, by a `Memory`.
+template <class M, int Size> OPS_INLINE auto load_lanes(i64 address, i64 step, int count) {
+  if (step == Size) return M::load((const char*)address, count);
+  if (step == 0) return M::load((const char*)address, One{});
+  return M::load((const char*)address, Strided<int>{step, count});
+}
+
 // Where an array's elements may lie.
 struct Extent {
   i64 first, low, high;
