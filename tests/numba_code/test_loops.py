@@ -1,6 +1,7 @@
 """What a compiled loop does for itself, with no call of Python."""
 
 import copy
+import itertools
 import warnings
 
 import numpy as np
@@ -143,3 +144,57 @@ def test_views_of_bits_and_tuples_of_arrays():
     agree(
         ops.jit(function), function, (np.ones(3), np.zeros(2), np.array([0, 2, -2, 1, 2])), rtol=0
     )
+
+
+def over_grids(x, stop):
+    total, last, picks = 0, (0, 0, 0), np.zeros(x.size)
+    for k, v in enumerate(x.flat):
+        picks[k] = v * k
+    for index in np.ndindex(x.shape):
+        if x[index] < 0.2:
+            continue
+        total, last = total + x[index], index
+        if total > stop:
+            break
+    else:
+        total = -total
+    for i, j in itertools.product(range(1, len(x)), range(3, 0, -2)):
+        total += i * j
+    return total, last, picks
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4), (1, 1, 1), (3, 0, 2), (5, 1, 7)])
+def test_a_loop_over_a_grid_is_a_nest_that_ends_as_one_loop_does(shape):
+    jitted, x = ops.jit(over_grids), np.random.default_rng(0).random(shape[::-1]).T
+    for stop in 2.0, 1e9:
+        np.testing.assert_equal(jitted(x, stop), over_grids(x, stop))
+
+
+def whole_powers(x):
+    return x[0] ** 6, x[0] ** -5, x[1] ** 13, x[2] ** 4
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_constant_integer_power_has_numbas_bits(dtype):
+    ours, theirs = numba.njit(whole_powers), pytest.importorskip("numba").njit(whole_powers)
+    for x in np.random.default_rng(0).uniform(-3, 3, (20, 3)).astype(dtype):
+        assert ours(x) == theirs(x)
+
+
+def wrapped(a, b, out):
+    for i in range(len(a)):
+        out[i] = a[i] % b[i], a[i] % 8, a[i] // 8, a[i] % 1
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "i8", "u8"])
+def test_remainders_near_their_divisor(dtype):
+    info = np.iinfo(dtype)
+    ends = [x + d for x in (0, 8, -8, 16, 100, info.max, info.min, 2**61) for d in (-2, -1, 0, 1)]
+    a, b = np.array(
+        list(itertools.product([x for x in ends if info.min <= x <= info.max], repeat=2)), dtype
+    ).T
+    found, wanted = np.zeros((2, len(a), 4), dtype)
+    ops.jit(wrapped)(a, b, found)
+    with np.errstate(all="ignore"):
+        wrapped(a, b, wanted)
+    np.testing.assert_array_equal(found, wanted)

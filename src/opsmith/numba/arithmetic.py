@@ -89,12 +89,30 @@ def _integer_power(base: Value, exponent: Value) -> Any:
     return fn.where(is_negative & (abs(base) != 1), 0, power)
 
 
+def _by_squaring(base: Value, exponent: int) -> Any:
+    """Numba's power of a float to a constant integer, with its roundings."""
+    factors = []
+    for bit in reversed(f"{abs(exponent):b}"):
+        factors += [base] * (bit == "1")
+        base = apply("multiply", base, base)
+    power = reduce(lambda a, b: apply("multiply", a, b), factors)
+    return power if exponent > 0 else apply("divide", _cast(lift(1), power.type), power)
+
+
 def _by_scalar_rules(name: str, values: Sequence[Value]) -> Any:
     if name in _COMPARISONS:
         return apply(name, *map(in_dialect, values))
     dtype = _scalar_type(name, values)
     if name in ("negative", "bitwise_invert") and values[0].type.is_integer:
         return _cast(apply(name, in_dialect(values[0])), dtype)  # which is widened only afterwards
+    exponent = values[-1].node.number if values[-1].type.is_integer else None
+    if (
+        name == "pow"
+        and dtype.kind == "f"
+        and 0 < abs(exponent or 0) <= 2**16
+        and not values[0].ndim
+    ):
+        return _by_squaring(_cast(values[0], dtype), int(exponent or 0))
     values = [_cast(x, dtype) for x in values]
     return _integer_power(*values) if name == "pow" and dtype.is_integer else apply(name, *values)
 

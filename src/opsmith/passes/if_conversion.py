@@ -1,18 +1,30 @@
 """Turns an innermost loop's small branches on the data into selects, which cannot be mispredicted.
 
 `if c: total += x` becomes `total += where(c, x, 0)`, so the select does not wait for the total, and
-the loop can use vectors. A branch that depends on an earlier trip stays, as a guess at it is faster
-than the wait.
+the loop can use vectors. A branch on counters alone is easy to predict, and stays. So does one that
+depends on an earlier trip, as a guess at it is faster than the wait.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
+from opsmith.ir import sizes
 from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node
 from opsmith.ir.leaves import Const
-from opsmith.ir.primitives import ADD, INVERT, PRIMITIVES, STRICT, SUBTRACT, WHERE, Primitive
+from opsmith.ir.primitives import (
+    ADD,
+    INVERT,
+    NEGATIVE,
+    PRIMITIVES,
+    STRICT,
+    SUBTRACT,
+    WHERE,
+    Primitive,
+)
 from opsmith.ir.procedure import (
     Block,
+    Buffer,
     Fail,
     If,
     Jump,
@@ -21,13 +33,17 @@ from opsmith.ir.procedure import (
     Loop,
     Move,
     Procedure,
+    PythonCall,
     Statement,
+    Store,
     Variable,
+    dims_of,
     operands_of,
     targets_of,
     walk,
     with_operands,
 )
+from opsmith.ir.sizes import Symbol
 from opsmith.ir.structural import View
 from opsmith.passes.computes import is_single
 
@@ -59,20 +75,33 @@ class _Converter:
         items = list(walk(loop.body))
         self.jumps = [x.label for x in items if isinstance(x, Jump)]
         self.new: dict[Node, Node] = {}  # with selects in place of the variables that they set
-        self.carried = {x for item in items for x in targets_of(item) if isinstance(x, Node)}
+        # What may depend on an earlier trip: variables, symbols, and arrays that the loop writes.
+        moves = (x for x in items if isinstance(x, Move | PythonCall))
+        self.carried: set[Node | Symbol | Buffer] = {x for item in moves for x in targets_of(item)}
+        self.carried |= {x.buffer for x in items if isinstance(x, Store)}
+        self.loaded: set[Node] = set()  # what depends on an array's element
         self.is_changed = False
 
+    def _note(self, item: Statement) -> None:
+        sources: list[Node | Symbol | Buffer] = [*operands_of(item)]
+        sources += (x for dim in dims_of(item) for x in sizes.symbols(dim))
+        if isinstance(item, Node):
+            sources += (item.op.buffer,) if isinstance(item.op, Load) else item.args
+            if isinstance(item.op, Load) or not self.loaded.isdisjoint(item.args):
+                self.loaded.add(item)
+        if not self.carried.isdisjoint(sources):
+            self.carried.update([item] if isinstance(item, Node) else targets_of(item))
+
     def _renamed(self, item: Statement) -> Statement:
-        if not isinstance(item, Node):
-            operands = operands_of(item)
-            is_same = self.new.keys().isdisjoint(operands)
-            return item if is_same else with_operands(item, [self.new.get(x, x) for x in operands])
-        own = item.with_args(tuple(self.new.get(x, x) for x in item.args))
-        if own is not item:
-            self.new[item] = own
-        if not self.carried.isdisjoint(own.args):
-            self.carried.add(own)
-        return own
+        if isinstance(item, Node):
+            own = item.with_args(tuple(self.new.get(x, x) for x in item.args))
+            if own is not item:
+                self.new[item] = own
+            item = own
+        elif not self.new.keys().isdisjoint(operands := operands_of(item)):
+            item = with_operands(item, [self.new.get(x, x) for x in operands])
+        self._note(item)
+        return item
 
     def block(self, block: Block) -> Block:
         done: Block = []
@@ -91,7 +120,8 @@ class _Converter:
         return done
 
     def _converted(self, branch: If[Node], label: Label) -> Block | None:
-        if branch.condition in self.carried or self.jumps.count(label) != 2:
+        is_unforeseen = branch.condition in self.loaded and branch.condition not in self.carried
+        if not is_unforeseen or self.jumps.count(label) != 2:
             return None
         work, ends = Block(), []
         work.append(otherwise := Node.of(INVERT, (branch.condition,), BOOL))
@@ -127,7 +157,7 @@ class _Converter:
 
         def made(op: Primitive, *args: Node) -> Node:
             work.append(node := Node.of(op, args, yes.dtype, condition.location))
-            self.carried.update([node] * (not self.carried.isdisjoint(args)))
+            self._note(node)
             return node
 
         yes, no = _uncopied(yes), _uncopied(no)
@@ -135,19 +165,25 @@ class _Converter:
             return yes
         if all(x not in self.carried or isinstance(x.op, Variable) for x in (yes, no)):
             return made(WHERE, condition, yes, no)
-        for changed, total in (yes, no), (no, yes):
-            op, is_sum = changed.op, changed.op in _SUMS
-            if not (is_sum or op in _DIFFERENCES) or yes.dtype.kind not in "iuf":
-                continue
-            args = list(map(_uncopied, changed.args))
-            first, term = args[::-1] if is_sum and args[1] is total else args
-            if first is total and term not in self.carried and isinstance(op, Primitive):
-                nothing = Node(
-                    Const(-0.0 if is_sum and term.dtype.kind == "f" else 0), (), term.dtype
-                )
-                sides = (term, nothing) if changed is yes else (nothing, term)
-                return made(op, total, made(WHERE, condition, *sides))
+        if yes.dtype.kind not in "iuf":
+            return None
+        for total in (x for x in (yes, no, *map(_uncopied, yes.args)) if x in self.carried):
+            first, second = (self._term(x, total, made) for x in (yes, no))
+            if first and second:
+                return made(STRICT[ADD], total, made(WHERE, condition, first, second))
         return None
+
+    def _term(self, node: Node, total: Node, made: Callable[..., Node]) -> Node | None:
+        """What it adds to a total, if no earlier trip affects that."""
+        if node is total:
+            return Node(Const(-0.0 if node.dtype.kind == "f" else 0), (), node.dtype)
+        if node.op not in (*_SUMS, *_DIFFERENCES):
+            return None
+        first, term = map(_uncopied, node.args)
+        first, term = (term, first) if node.op in _SUMS and term is total else (first, term)
+        if first is not total or term in self.carried:
+            return None
+        return term if node.op in _SUMS else made(NEGATIVE, term)
 
 
 def _changed(block: Block) -> Block:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from opsmith.backends.cpu import expressions
 from opsmith.ir import sizes
 from opsmith.ir.graph import Node
-from opsmith.ir.procedure import Loop, Move, blocks_of, targets_of, walk
+from opsmith.ir.leaves import SizeValue
+from opsmith.ir.procedure import If, Jump, Loop, Move, Variable, blocks_of, targets_of, walk
 from opsmith.ir.sizes import Dim, Symbol
 from opsmith.passes.computes import Computation, Compute, Let, Scheduled
 
@@ -31,6 +32,16 @@ def cost_of(block: list[Scheduled]) -> Dim:
         total += cost
     own = (x for item in walk(block) for x in targets_of(item) if isinstance(x, Symbol))
     return sizes.substitute(total, dict.fromkeys(own, _GUESS))
+
+
+def is_seldom_taken(branch: If[Computation]) -> bool:
+    """For one that only notes the position of a best element so far. As a conditional move, each
+    trip would wait for the last one's load."""
+    match branch.yes, branch.no:
+        case [Move(noted), Jump()], [Move(kept), Jump()]:
+            has_position = any(isinstance(x.op, SizeValue) for _, x in noted)
+            return has_position and all(isinstance(x.op, Variable) for _, x in kept)
+    return False
 
 
 def carries_floats(loop: Loop[Computation]) -> bool:

@@ -8,7 +8,7 @@ from opsmith.backends import headers
 from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
 from opsmith.backends.cpu.bounds import SteadyIndices
-from opsmith.backends.cpu.costs import cost_of, is_slower_in_vectors
+from opsmith.backends.cpu.costs import cost_of, is_seldom_taken, is_slower_in_vectors
 from opsmith.backends.cpu.fission import Fission
 from opsmith.backends.cpu.plans import PlanWriter, tried
 from opsmith.backends.cpu.scalars import Sizes
@@ -38,6 +38,7 @@ from opsmith.ir.procedure import (
     Store,
     Subroutine,
     SubroutineCall,
+    blocks_of,
     walk,
 )
 from opsmith.passes.computes import Aliases, Computation, Compute, Let, Scheduled
@@ -48,6 +49,8 @@ FLAGS = ("-O3", "-ftree-vectorize", "-fstrict-aliasing")
 _OTHER_CALLS, _NO_MEMORY = STATUSES["OtherShapes"], STATUSES["NoMemory"]
 _KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
 _MOST_KERNELS = 1024  # that count, so that a trip always fits between two looks
+_MOST_UNROLLED = 400
+_BARRIER = 'asm volatile("" : :);'  # the compiler neither vectorises nor if-converts round it
 _LOOK = ["budget = kStrip;", tried("frame->poll(frame)")]
 
 
@@ -58,6 +61,14 @@ def _polled(trips: str) -> list[str]:
 def _weight(loop: Loop[Computation]) -> int:
     kernels = sum(isinstance(x, Compute) for x in walk(loop.body))
     return 1 + _KERNEL_TRIPS * min(kernels, _MOST_KERNELS)
+
+
+def _size(item: Scheduled) -> float:
+    """In statements, once all of its loops are unrolled."""
+    blocks: tuple[list[Scheduled], ...] = blocks_of(item)
+    inner = sum(_size(x) for block in blocks for x in block)
+    own = _MOST_UNROLLED if isinstance(item, Compute) else 1
+    return own + inner * (sizes.bounds(item.count)[1] if isinstance(item, Loop) else 1)
 
 
 def _is_short(loop: Loop[Computation]) -> bool:
@@ -167,8 +178,9 @@ class ProcedureWriter:
             case Jump(label):
                 return [f"goto {self._label(label)};"]
             case If(condition, yes, no):
+                kept = [_BARRIER] * is_seldom_taken(item)
                 return [
-                    *braced(f"if ({own.value(condition)})", self._block(yes)),
+                    *braced(f"if ({own.value(condition)})", kept + self._block(yes)),
                     *braced("else", self._block(no)),
                 ]
             case Loop():
@@ -257,7 +269,9 @@ class ProcedureWriter:
         i, start, stop = self.own.name(loop.counter), f"start{depth}", f"stop{depth}"
         if is_outer or _is_short(loop):
             head = f"for (i64 {stop} = ({i} = {begin}, {end}); {i} < {stop}; {i}++)"
-            return braced(head, [*poll("1") * is_outer, *self._trip(loop)])
+            is_tiny = not is_outer and isinstance(loop.count, int) and _size(loop) <= _MOST_UNROLLED
+            unrolled = [f"#pragma GCC unroll {loop.count}"] * is_tiny
+            return [*unrolled, *braced(head, [*poll("1") * is_outer, *self._trip(loop)])]
         steady = SteadyIndices(loop)
         trips = self._innermost(loop, steady, start, stop)
         count = f"({stop} - {start})"
@@ -299,7 +313,8 @@ class ProcedureWriter:
         outer, self._is_watched = self._is_watched, True
         lines, self._is_watched = self._block(loop.body), outer
         looked_up = self._fission.terms if self._fission else ()
-        return ['asm volatile("" : :);'] * is_slower_in_vectors(loop, looked_up) + lines
+        is_scalar = not _is_short(loop) and is_slower_in_vectors(loop, looked_up)
+        return [_BARRIER] * is_scalar + lines
 
     def _function(self, subroutine: Subroutine, block: list[Scheduled]) -> tuple[str, list[str]]:
         """Its name, and its body."""

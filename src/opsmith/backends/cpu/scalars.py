@@ -105,7 +105,12 @@ def expression(node: Node, args: Sequence[str]) -> str:
     size = "kVectorBytes" if node.op.name == "erf" else "16"  # whose tables fill a vector
     scope = Scope("", f"{size} / {width}", width)
     scope.names = {x: spread(scope, x.dtype, arg) for x, arg in zip(node.args, args, strict=True)}
-    return f"({scope.expression(node)})[0]"
+    in_a_lane = f"({scope.expression(node)})[0]"
+    if node.op in (CAST, CONVERT) and dtype.is_integer and node.args[0].dtype.kind == "f":
+        (x,), (low, high) = args, (max(-(2**62), min(end, 2**62)) for end in dtype.bounds)
+        is_outside = f"OPS_UNLIKELY(!(f64({x}) >= {low}.0 && f64({x}) <= {high}.0))"
+        return f"({is_outside} ? {in_a_lane} : {type_of(dtype)}({x}))"
+    return in_a_lane
 
 
 class Sizes:

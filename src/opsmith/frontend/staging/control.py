@@ -240,6 +240,19 @@ class _Loop:
         return all(memory.serial > oldest for memory in recorder.demoted[demoted:])
 
 
+def _over(loop: _Loop, items: sequences.Items) -> None:
+    loop.run(items, lambda done: current().shapes.is_negative(done - items.count))
+
+
+def _over_grid(loop: _Loop, grid: sequences.Grid, outer: tuple[Dim, ...]) -> None:
+    """A loop for each of its dimensions, after those that `outer` has the counters of."""
+    count = grid.counts[len(outer)]
+    if len(outer) + 1 == len(grid.counts):
+        return _over(loop, sequences.Items(count, lambda k: grid.at((*outer, k))))
+    own = _Loop(loop.variables, loop.carried, partial(_over_grid, loop, grid))
+    _over(own, sequences.Items(count, lambda k: (*outer, k)))
+
+
 def _over_changing(loop: _Loop, items: sequences.Items) -> None:
     """Each trip asks again how many items there are."""
 
@@ -268,14 +281,15 @@ def for_loop(
     if not current().procedure:
         own = merging.Loop(Variables(reader), carried, live, body, otherwise)
         return own.over(iterable, has_jumps)
-    loop, shapes = _Loop(Variables(reader), carried, body), current().shapes
+    loop = _Loop(Variables(reader), carried, body)
 
     def run() -> None:
         if (items := sequences.items_of(iterable)) and items.length:
             Join("done", loop.variables, carried).run(partial(_over_changing, loop, items))
+        elif items and items.grid:
+            _over_grid(loop, items.grid, ())
         elif items:
-            count: Dim = items.count
-            loop.run(items, lambda done: shapes.is_negative(done - count))
+            _over(loop, items)
         else:
             recorder, unrolled = current().staged(), 0
             for item in iteration.iterated(iterable):

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,9 +44,29 @@ class Items(Frozen):
     count: Dim  # there are none if it is negative
     at: Callable[[Dim], Any]
     is_parallel: bool = False
-    length: Callable[[], Any] | None = (
-        None  # of a list that the loop may change, in place of `count`
-    )
+    # Of a list that the loop may change, in place of `count`.
+    length: Callable[[], Any] | None = None
+    grid: "Grid | None" = None
+
+
+class Grid(NamedTuple):
+    """Items as a nest of loops sees them, which needs no division to find an index."""
+
+    counts: tuple[Dim, ...]
+    at: Callable[[tuple[Dim, ...]], Any]
+
+    def items(self) -> Items:
+        def at(k: Dim) -> Any:
+            counts = self.counts
+            steps = [sizes.floordiv(k, sizes.product(counts[d:])) for d in range(len(counts) + 1)]
+            return self.at(
+                tuple(b - a * n for n, a, b in zip(counts, steps, steps[1:], strict=False))
+            )
+
+        return Items(math.prod(self.counts), at, grid=self if self.counts else None)
+
+    def position(self, index: tuple[Dim, ...]) -> Dim:
+        return sum(k * sizes.product(self.counts[d:]) for d, k in enumerate(index, 1))
 
 
 def _bound(number: Any) -> Dim:
@@ -75,8 +95,7 @@ def items_of(thing: Any) -> Items | None:
     if isinstance(thing, Range):
         return _range(*thing.bounds)
     if isinstance(thing, Flat):
-        each = _indices(thing.array.shape)
-        return Items(each.count, lambda k: apply("getitem", thing.array, each.at(k)))
+        return _indices(thing.array.shape, lambda at: apply("getitem", thing.array, at))
     if isinstance(thing, np.ndarray) and current().procedure:  # a constant
         thing = natives.plain(thing)
     if isinstance(thing, Value) and thing.ndim and not isinstance(thing, Extreme):
@@ -88,21 +107,12 @@ def items_of(thing: Any) -> Items | None:
     return thing if isinstance(thing, Items) else None
 
 
-def _indices(*shape: Any) -> Items:
-    dims = list(map(as_dim, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape))
+def _indices(shape: Sequence[Any], item: Callable[[tuple[Any, ...]], Any]) -> Items:
+    """An item for each index of an array of this shape."""
+    dims = tuple(map(as_dim, shape))
     for dim in dims:
-        current().require(sizes.positive_part(-dim), "{} has a negative size", tuple(dims))
-
-    def at(k: Dim) -> tuple[Any, ...]:
-        steps = (sizes.floordiv(k, sizes.product(dims[d:])) for d in range(len(dims) + 1))
-        outer, *rest = steps
-        found = []
-        for size, inner in zip(dims, rest, strict=True):
-            found.append(from_dim(inner - outer * size))
-            outer = inner
-        return tuple(found)
-
-    return Items(math.prod(dims), at)
+        current().require(sizes.positive_part(-dim), "{} has a negative size", dims)
+    return Grid(dims, lambda index: item(tuple(map(from_dim, index)))).items()
 
 
 def is_staged(items: Items) -> bool:
@@ -125,19 +135,24 @@ def unrolled(thing: Any) -> Any:
 def _combined(own: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Items | None:
     """What `enumerate`, `zip` or one of their kin gives."""
     if own is np.ndindex and args:
-        return _indices(*map(natives.plain, args))
+        shape = tuple(map(natives.plain, args))
+        return _indices(
+            shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape, tuple
+        )
     elif own is np.ndenumerate and len(args) == 1 and isinstance(array := args[0], Value):
-        each = _indices(array.shape)
-        return Items(each.count, lambda k: (each.at(k), apply("getitem", array, each.at(k))))
+        return _indices(array.shape, lambda at: (at, apply("getitem", array, at)))
     elif own is itertools.product and args and all(found := list(map(items_of, args))):
         factors = [x for x in found if x] * kwargs.get("repeat", 1)
-        each = _indices(tuple(sizes.positive_part(x.count) for x in factors))
-        return Items(
-            each.count,
-            lambda k: tuple(x.at(as_dim(i)) for x, i in zip(factors, each.at(k), strict=True)),
-        )
+        return Grid(
+            tuple(sizes.positive_part(x.count) for x in factors),
+            lambda index: tuple(x.at(k) for x, k in zip(factors, index, strict=True)),
+        ).items()
     elif own is enumerate and args and (items := items_of(args[0])):
         start = as_dim(kwargs.get("start", (*args, 0)[1]))
+        if grid := items.grid:
+            return Grid(
+                grid.counts, lambda k: (from_dim(start + grid.position(k)), grid.at(k))
+            ).items()
         at = items.at
         return Items(items.count, lambda k: (from_dim(start + k), at(k)), length=items.length)
     elif own is reversed and len(args) == 1 and (items := items_of(args[0])):

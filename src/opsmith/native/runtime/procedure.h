@@ -38,12 +38,21 @@ template <class T> OPS_INLINE void put_half(i64 address, f32 x) {
 // Integer primitives for one element. They give what their vector forms give.
 namespace scalar {
 
+template <class T> OPS_INLINE bool is_known_power_of_two(T b) {
+  return __builtin_constant_p(b) && b > 0 && !(b & (b - 1));
+}
+
 template <class T> OPS_INLINE T floor_divide(T a, T b) {
+  if (is_known_power_of_two(b)) return a >> __builtin_ctzll(b);
   if (b == 0 || (T(-1) < 0 && b == T(-1))) return b ? T(-u64(a)) : 0;
   return a / b - (a % b != 0 && (a % b < 0) != (b < 0));
 }
 
 template <class T> OPS_INLINE T remainder(T a, T b) {
+  if (is_known_power_of_two(b)) return a & (b - 1);
+  // An index that wraps round needs no division.
+  if (!__builtin_constant_p(b) && T(-1) < 0 && u64(b) < u64(1) << 61 && u64(a) + b < 3 * u64(b))
+    return a < 0 ? a + b : a < b ? a : a - b;
   if (b == 0 || (T(-1) < 0 && b == T(-1))) return 0;
   const T rest = a % b;
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
