@@ -101,6 +101,24 @@ def group_sums(keys: Any, values: Any) -> Any:
     return sums
 
 
+@program(VALUES, is_scalar=True)
+def entropy(p: Any) -> Any:
+    total = 0.0
+    for i in range(len(p)):
+        if p[i] > 0.5:
+            total -= p[i] * np.log(p[i])
+    return total
+
+
+@program(VALUES, is_scalar=True)
+def count_above(x: Any) -> Any:
+    count = 0
+    for i in range(len(x)):
+        if x[i] > 0.5:
+            count += 1
+    return count
+
+
 def added_at(keys: Any, values: Any) -> Any:
     sums = np.zeros(1000)
     np.add.at(sums, keys, values)

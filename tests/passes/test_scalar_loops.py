@@ -107,3 +107,17 @@ def test_an_array_that_may_be_none_is_not_read_ahead():
     jitted, x = numba.njit(weighted), np.ones(100)
     for flag in np.arange(2)[:, None]:
         assert jitted(x, x, flag) == pytest.approx(weighted(x, x, flag))
+
+
+def counted(x, count):
+    for v in x:
+        if v > 0:
+            count += 1
+    return count + count
+
+
+def test_a_count_that_outgrows_its_bits_is_refused_after_its_loop():
+    jitted, x = ops.jit(counted), np.arange(-5.0, 100)
+    assert jitted(x, 3) == counted(x, 3) and jitted(x, 2**62 - 100) == counted(x, 2**62 - 100)
+    with pytest.raises(OverflowError):
+        jitted(x, 2**62 - 99)

@@ -19,8 +19,8 @@ from opsmith.numba.types import Signature
 from opsmith.operators.definition import define_procedure
 from opsmith.operators.jit.function import Jit, definition_of
 
-# These change nothing here: the cache is on, indices are checked, helpers are inlined, and a long
-# call lets go of the GIL.
+# These change nothing here: the cache is on, indices are checked, inlining goes by size, and a
+# long call lets go of the GIL.
 _IGNORED = frozenset(
     """cache nogil boundscheck inline forceinline nopython debug looplift target no_rewrites
     no_cpython_wrapper no_cfunc_wrapper _nrt identity writable_args""".split()

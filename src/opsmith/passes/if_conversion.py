@@ -46,6 +46,7 @@ from opsmith.ir.procedure import (
 from opsmith.ir.sizes import Symbol
 from opsmith.ir.structural import View
 from opsmith.passes.computes import is_single
+from opsmith.passes.counts import with_counts_checked_after
 
 _COSTLIEST = 64  # of the work on both sides
 _SUMS = ADD, STRICT[ADD]
@@ -194,8 +195,11 @@ def _changed(block: Block) -> Block:
         elif isinstance(item, Loop) and any(isinstance(x, Loop) for x in walk(item.body)):
             item = item.around(_changed(item.body))
         elif isinstance(item, Loop) and item.counter and not item.subroutine:
+            item, *checks = with_counts_checked_after(item)
+            assert isinstance(item, Loop)
             body = (converter := _Converter(item)).block(item.body)
-            item = item.around(body) if converter.is_changed else item
+            done += item.around(body) if converter.is_changed else item, *checks
+            continue
         done.append(item)
     return done
 
