@@ -3,6 +3,7 @@ do not change at all. Tests before a strip of trips then stand for all of theirs
 
 from collections.abc import Callable
 
+from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
 from opsmith.backends.cpu.variables import Variables
 from opsmith.ir import sizes
@@ -15,6 +16,7 @@ from opsmith.passes.computes import Computation, Compute, Let
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*"}
 _MOST_STATEMENTS = 120  # of a loop, which is written twice
+_FEWEST_TRIPS = 4
 _DEEPEST = 4  # of a check's expression, which is written out before the loop
 
 
@@ -102,7 +104,7 @@ class SteadyIndices:
         return [f"{own.name(self._counter)} = {trip};", *indices]
 
     def tests(self, own: Variables, start: str, stop: str) -> list[str]:
-        """They set `is_inside`."""
+        """They set `is_inside`, if there are enough trips for that to pay."""
         assert self._counter
         counter = own.name(self._counter)
 
@@ -118,4 +120,5 @@ class SteadyIndices:
                 found.append(f"is_inside &= !{self._invariant(check.condition, own)};")
             return found
 
-        return ["bool is_inside = true;", *own.statement(lines)]
+        is_long = f"bool is_inside = {stop} - {start} >= {_FEWEST_TRIPS};"
+        return [is_long, *braced("if (is_inside)", own.statement(lines))]

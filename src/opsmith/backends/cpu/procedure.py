@@ -286,16 +286,17 @@ class ProcedureWriter:
     def _innermost(
         self, loop: Loop[Computation], steady: SteadyIndices, start: str, stop: str
     ) -> list[str]:
-        """If its checks can be made before it, a second copy has none."""
+        """If its checks can be made before it, or its terms ahead, a second copy does that."""
         assert loop.counter
         i, items = self.own.name(loop.counter), list(walk(loop.body))
         head, checked = f"for ({i} = {start}; {i} < {stop}; {i}++)", None
-        if steady.found or steady.checks:
+        fission = Fission(loop, steady, self._aliases)
+        if steady.found or steady.checks or fission.terms:
             checked = braced(head, self._trip(loop))
             for label in (x for x in items if isinstance(x, Label)):
                 self._labels[label] = f"{self._label(label)}_again"
             self._inside.update(steady.found, steady.checks)
-        if (fission := Fission(loop, steady, self._aliases)).terms:
+        if fission.terms:
             self._fission = fission
             trips, self._fission = fission.around(self.own, start, stop, self._trip(loop)), None
         else:

@@ -236,10 +236,10 @@ class Reads:
 
     def _rebuilt(self, path: Path, thing: Any) -> Any:
         """A copy of a structure, of what the body sees of its parts."""
-        if (cls := type(thing)) in (tuple, list, dict):
+        if (cls := type(thing)) in (list, dict) or structures.is_plain_tuple(cls):
             self.guard(path, Test.TYPE, cls)
             keys = self.fixed(path.apply(tuple if cls is dict else len))
-            like = structures.Outline(cls, cls, keys if cls is dict else ())
+            like = structures.Outline(cls, structures.native_base(cls), keys if cls is dict else ())
             parts = [self.see(path.item(key)) for key in (keys if cls is dict else range(keys))]
         else:
             if (like := self.fixed(path.apply(structures.outline))) is None:

@@ -39,6 +39,12 @@ def native_base(cls: type) -> type:
     )
 
 
+def is_plain_tuple(cls: Any) -> bool:
+    """Whether it is no more than its items, as a named tuple is."""
+    is_bare = issubclass(cls, tuple) and native_base(cls) is tuple and not cls.__dictoffset__
+    return is_bare and cls.__getitem__ is tuple.__getitem__ and cls.__len__ is tuple.__len__
+
+
 def _attributes(thing: Any) -> dict[str, Any]:
     state = object.__getstate__(thing)
     own, slots = state if isinstance(state, tuple) else (state, None)
@@ -84,6 +90,8 @@ def build(like: Outline, given: Sequence[Any]) -> Any:
     cls, base = like[:2]
     if cls is base and issubclass(cls, tuple | list | slice):
         return slice(*given) if cls is slice else cls(given)
+    if base is tuple and not like.names:
+        return tuple.__new__(cls, given)
     own = given[: len(given) - len(like.names)]
     if base in (tuple, frozenset):
         thing = base.__new__(cls, own or like.keys)
