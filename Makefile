@@ -6,7 +6,7 @@ NEW_PYTHON ?= 3.15
 # The tests that run on that Python too. They may import NumPy, SciPy, pandas and xarray.
 ON_NEW_PYTHON := $(patsubst %,tests/*/test_%.py,as_python bodies capture capture_errors \
 	capture_changes capture_jit warm_start results plain_folds)
-RANDOM := $(patsubst %,tests/*/test_%.py,layouts compile_random compile_drivers jit_random \
+RANDOM := $(patsubst %,tests/*/test_%.py,layouts compile_random compile_drivers jit_random scalar_loops stencils \
 	reduction_order sort convolution small_weights bfloat16 state regions cuda_regions loop_gradients)
 BIN := $(VENV)/bin
 CPP := $(wildcard src/opsmith/native/*/*.h src/opsmith/native/*/*.cpp)

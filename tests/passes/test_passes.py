@@ -137,7 +137,7 @@ def test_cast_results(body, dtype, after):
     [
         (lambda x, y: ops.exp(x.T + y) * 2, ["map"]),
         (lambda x: ops.softmax(x) * 2, ["reduce"]),
-        (lambda x: x.sum(0, keepdims=True) * x.sum(1, keepdims=True), ["reduce", "reduce"]),
+        (lambda x: x.sum(0, keepdims=True) * x.sum(1, keepdims=True), ["reduce", "map"]),
         (lambda x, y: ops.relu(x @ y + x), ["matmul"]),
         (lambda x, y: (x + 1) @ y, ["map", "matmul"]),
         (lambda x: x[x.argmax(1)] + 1, ["reduce", "take", "map"]),

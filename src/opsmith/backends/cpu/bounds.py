@@ -1,10 +1,11 @@
-"""Finds the indices of an innermost loop that change by one step on each trip, and the checks that
-do not change at all. Tests before a strip of trips then stand for all of theirs."""
+"""Finds the indices of a loop that change by one step on each trip, and the checks that do not
+change at all. Tests before a strip of trips then stand for all of theirs."""
 
 from collections.abc import Callable
 
 from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
+from opsmith.backends.cpu.borders import count_facts, extremes
 from opsmith.backends.cpu.variables import Variables
 from opsmith.ir import sizes
 from opsmith.ir.dtypes import INT64
@@ -16,8 +17,20 @@ from opsmith.passes.computes import Computation, Compute, Let
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*"}
 _MOST_STATEMENTS = 120  # of a loop, which is written twice
-_FEWEST_TRIPS = 4
 _DEEPEST = 4  # of a check's expression, which is written out before the loop
+
+
+def is_simple(loop: Loop[Computation]) -> bool:
+    """Whether it has only scalar work, and its inner loops have the same counts on every trip."""
+    items = list(walk(loop.body))
+    loops = [x for x in items if isinstance(x, Loop)]
+    changed = {to for x in (loop, *items) for to in targets_of(x)}
+    return (
+        len(items) <= _MOST_STATEMENTS
+        and not any(isinstance(x, Compute | PythonCall) for x in items)
+        and not any(x.subroutine or x.is_parallel for x in loops)
+        and all(x.counter and changed.isdisjoint(sizes.symbols(x.count)) for x in loops)
+    )
 
 
 class SteadyIndices:
@@ -27,17 +40,26 @@ class SteadyIndices:
         self._lets = {x.node: x for x in items if isinstance(x, Let)}
         self._changed = {to for x in items for to in targets_of(x)}
         self._degrees: dict[Node, int | None] = {}
-        is_simple = len(items) <= _MOST_STATEMENTS and not any(
-            isinstance(x, Loop | Compute | PythonCall) for x in items
-        )
-        indices = (x for x in items if isinstance(x, Index) and is_simple)
-        self.found = [
-            x for x in indices if self._is_fixed(x.size) and self._degree(x.value) in (0, 1)
-        ]
-        checks = (x for x in items if isinstance(x, Fail) and is_simple)
+        simple = items if is_simple(loop) else []
+        indices = [x for x in simple if isinstance(x, Index) and self._is_fixed(x.size)]
+        self.found = [x for x in indices if self._degree(x.value) in (0, 1)]
+        # Those that also follow an inner loop, each with its least and its greatest value.
+        self.windows: dict[Index, list[Node]] = {}
+        inner = [x for x in simple if isinstance(x, Loop)]
+        self._facts = count_facts(inner)
+        for index in (x for x in indices if x not in self.found):
+            if isinstance(op := index.value.op, SizeValue) and (dims := extremes(op.dim, inner)):
+                ends = [Node(SizeValue(dim), (), INT64) for dim in dims]
+                if all(self._degree(x) in (0, 1) for x in ends):
+                    self.windows[index] = ends
+        checks = (x for x in simple if isinstance(x, Fail))
         self.checks = [
             x for x in checks if isinstance(x.condition, Node) and self._is_invariant(x.condition)
         ]
+
+    @property
+    def settled(self) -> set[Index | Fail]:
+        return {*self.found, *self.windows, *self.checks}
 
     def _is_invariant(self, node: Node, depth: int = _DEEPEST) -> bool:
         if isinstance(node.op, SizeValue):
@@ -103,15 +125,18 @@ class SteadyIndices:
         )
         return [f"{own.name(self._counter)} = {trip};", *indices]
 
-    def tests(self, own: Variables, start: str, stop: str) -> list[str]:
-        """They set `is_inside`, if there are enough trips for that to pay."""
+    def tests(
+        self, own: Variables, start: str, stop: str, facts: list[sizes.Dim], fewest: int
+    ) -> list[str]:
+        """They set `is_inside`, if there are enough trips and no fact is negative."""
         assert self._counter
         counter = own.name(self._counter)
 
         def lines() -> list[str]:
-            found = []
-            for index in self.found:
-                at = f"[&](i64 {counter}) {{ return {self._spelled(index.value, own.value)}; }}"
+            found = [f"is_inside &= {own.size(fact)} >= 0;" for fact in (*self._facts, *facts)]
+            ends = [(x, end) for x, both in self.windows.items() for end in both]
+            for index, value in [*((x, x.value) for x in self.found), *ends]:
+                at = f"[&](i64 {counter}) {{ return {self._spelled(value, own.value)}; }}"
                 found.append(
                     f"is_inside &= stays_inside({at}, {start}, {stop}, {own.size(index.size)});"
                 )
@@ -120,5 +145,5 @@ class SteadyIndices:
                 found.append(f"is_inside &= !{self._invariant(check.condition, own)};")
             return found
 
-        is_long = f"bool is_inside = {stop} - {start} >= {_FEWEST_TRIPS};"
+        is_long = f"bool is_inside = {stop} - {start} >= {fewest};"
         return [is_long, *braced("if (is_inside)", own.statement(lines))]

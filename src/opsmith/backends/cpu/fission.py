@@ -43,6 +43,8 @@ _SLOW = frozenset(("divide", "sqrt", WHERE.name))  # a select, for the branch th
 class Fission:
     """`steady` has the indices that are known to be in range for the trips at hand."""
 
+    fewest_trips, may_fail = 4, False
+
     def __init__(self, loop: Loop[Computation], steady: SteadyIndices, aliases: Aliases) -> None:
         assert loop.counter
         self._counter, self._steady, self._aliases = loop.counter, steady, aliases
@@ -79,7 +81,7 @@ class Fission:
 
     def _stays_scalar(self, loop: Loop[Computation]) -> bool:
         """Whether the compiler is unlikely to vectorise the whole loop by itself."""
-        settled = {*self._steady.found, *self._steady.checks}
+        settled = self._steady.settled
         return carries_floats(loop) or any(
             isinstance(x, Fail | Index | RuntimeCall) and x not in settled for x in self._items
         )
@@ -103,7 +105,7 @@ class Fission:
                     varying.update([node] * self._moves(source.address))
                 continue
             args = (source,) if source else node.args
-            if not all(map(self._is_known, args)) or (not source and not _has_fast_vectors(node)):
+            if not all(map(self._is_known, args)) or (not source and not has_fast_vectors(node)):
                 continue
             self._lets[node] = item
             numbers = (x.op.dim for x in args if isinstance(x.op, SizeValue))
@@ -163,18 +165,8 @@ class Fission:
 
     def around(self, own: Variables, start: str, stop: str, trip: list[str]) -> list[str]:
         """The loop over these trips."""
-        i = own.name(self._counter)
-        arrays = (
-            f"alignas(64) {scalars.type_of(x.dtype)} {name}[{_STRIP}];"
-            for x, name in self.terms.items()
-        )
-        strip = [
-            f"const i64 to = smaller({stop}, from + {_STRIP});",
-            *arrays,
-            *own.statement(lambda: self._vectors(own)),
-            *braced(f"for ({i} = from; {i} < to; {i}++)", trip),
-        ]
-        return braced(f"for (i64 from = {start}; from < {stop}; from += {_STRIP})", strip)
+        ahead = own.statement(lambda: self._vectors(own))
+        return in_strips(own, self._counter, self.terms, (start, stop), ahead, trip)
 
     def _vectors(self, own: Variables) -> list[str]:
         needed = dict.fromkeys(self.terms)
@@ -219,7 +211,31 @@ class Fission:
         ]
 
 
-def _has_fast_vectors(node: Node) -> bool:
+def has_fast_vectors(node: Node) -> bool:
     """No vector instruction divides integers."""
     is_by_lanes = node.dtype.is_integer and node.op.name in ("floor_divide", "remainder", "pow")
     return isinstance(node.op, Primitive) and node.op.header is not None and not is_by_lanes
+
+
+def is_costly(item: Let) -> bool:
+    is_slow = not scalars.has_scalar_form(item.node) if not item.source else False
+    return item.node.dtype is not BOOL and (is_slow or item.node.op.name in ("divide", "sqrt"))
+
+
+def in_strips(
+    own: Variables,
+    counter: sizes.Symbol,
+    terms: dict[Node, str],
+    ends: tuple[str, str],
+    ahead: list[str],
+    trip: list[str],
+) -> list[str]:
+    """`ahead` fills the terms' arrays for the trips between `from` and `to`."""
+    i, (start, stop) = own.name(counter), ends
+    strip = [
+        f"const i64 to = smaller({stop}, from + {_STRIP});",
+        *(f"alignas(64) {scalars.type_of(x.dtype)} {name}[{_STRIP}];" for x, name in terms.items()),
+        *braced("", ahead),
+        *braced(f"for ({i} = from; {i} < to; {i}++)", trip),
+    ]
+    return braced(f"for (i64 from = {start}; from < {stop}; from += {_STRIP})", strip)

@@ -10,9 +10,12 @@ from opsmith.backends.cpu import scalars
 from opsmith.backends.cpu.bounds import SteadyIndices
 from opsmith.backends.cpu.costs import cost_of, is_seldom_taken, is_slower_in_vectors
 from opsmith.backends.cpu.fission import Fission
+from opsmith.backends.cpu.outer_lanes import OuterLanes
 from opsmith.backends.cpu.plans import PlanWriter, tried
+from opsmith.backends.cpu.polling import LOOK, in_polled_strips, polled
 from opsmith.backends.cpu.scalars import Sizes
 from opsmith.backends.cpu.variables import Variables
+from opsmith.backends.cpu.versions import FastVersion
 from opsmith.backends.protocol import StepCode
 from opsmith.backends.tables import STATUSES
 from opsmith.ir import dtypes, sizes
@@ -51,11 +54,6 @@ _KERNEL_TRIPS = 256  # that a step counts as, between two looks for Ctrl-C
 _MOST_KERNELS = 1024  # that count, so that a trip always fits between two looks
 _MOST_UNROLLED = 400
 _BARRIER = 'asm volatile("" : :);'  # the compiler neither vectorises nor if-converts round it
-_LOOK = ["budget = kStrip;", tried("frame->poll(frame)")]
-
-
-def _polled(trips: str) -> list[str]:
-    return braced(f"if (OPS_UNLIKELY((budget -= {trips}) < 0))", _LOOK)
 
 
 def _weight(loop: Loop[Computation]) -> int:
@@ -87,9 +85,10 @@ class ProcedureWriter:
         self._subroutines: dict[Subroutine, str] = {}
         self._inside: set[Index | Fail] = set()  # that a test before their loop has settled
         self._aliases = Aliases(procedure.overlaps)
-        self._fission: Fission | None = None  # of the loop at hand
+        self._ahead: Fission | OuterLanes | None = None  # of the loop at hand
         self._memories: dict[Buffer, int] = {}
         self._depth = 0  # of loops
+        self._outer: list[Loop[Computation]] = []  # those round the code at hand that are not short
         self._is_watched = False  # a loop round the code at hand looks for Ctrl-C on each trip
 
     def source(self) -> str:
@@ -139,8 +138,8 @@ class ProcedureWriter:
     def _statement(self, item: Scheduled) -> list[str]:
         own = self.own
         match item:
-            case Let(node) if self._fission and node in self._fission.terms:
-                return [f"{own.value(node)} = {self._fission.looked_up(node, own)};"]
+            case Let(node) if self._ahead and node in self._ahead.terms:
+                return [f"{own.value(node)} = {self._ahead.looked_up(node, own)};"]
             case Let(node, Layout() as part, Buffer() as buffer) if element := self._element(
                 buffer, part
             ):
@@ -257,63 +256,50 @@ class ProcedureWriter:
         depth, weight = self._depth, _weight(loop)
 
         def poll(trips: str) -> list[str]:
-            return _polled(f"{trips} * {weight}")
+            return polled(f"{trips} * {weight}")
 
         items = list(walk(loop.body))
         is_outer = any(isinstance(x, Loop) and not _is_short(x) for x in items)
         if not loop.counter and is_outer:
             return braced("for (;;)", [*poll("1"), *self._trip(loop)])
         if not loop.counter:
-            trips = braced(f"while ((budget -= {weight}) >= 0)", self._trip(loop))
-            return braced("for (;;)", [*trips, *_LOOK])
+            strip = braced(f"while ((budget -= {weight}) >= 0)", self._trip(loop))
+            return braced("for (;;)", [*strip, *LOOK])
         i, start, stop = self.own.name(loop.counter), f"start{depth}", f"stop{depth}"
-        if is_outer or _is_short(loop):
+        trips = None if _is_short(loop) else self._versions(loop, is_outer, start, stop)
+        if trips is None:
             head = f"for (i64 {stop} = ({i} = {begin}, {end}); {i} < {stop}; {i}++)"
             is_tiny = not is_outer and isinstance(loop.count, int) and _size(loop) <= _MOST_UNROLLED
             unrolled = [f"#pragma GCC unroll {loop.count}"] * is_tiny
             return [*unrolled, *braced(head, [*poll("1") * is_outer, *self._trip(loop)])]
-        steady = SteadyIndices(loop)
-        trips = self._innermost(loop, steady, start, stop)
+        if not (is_outer or SteadyIndices(loop).is_bounded_by_memory()):
+            return in_polled_strips((begin, end), str(depth), weight, trips)
         count = f"({stop} - {start})"
-        if steady.is_bounded_by_memory():
-            spent = [f"budget -= {count};"] if self._is_watched else poll(count)
-            ends = f"const i64 {start} = {begin}, {stop} = {end};"
-            return braced("", [ends, *braced(f"if ({start} < {stop})", [*spent, *trips])])
-        strip = [f"{stop} = smaller(end{depth}, {start} + kStrip / {weight} + 1);", *poll(count)]
-        first = f"i64 {start} = {begin}, {stop}, end{depth} = {end}"
-        return braced(f"for ({first}; {start} < end{depth}; {start} = {stop})", [*strip, *trips])
+        spent = [f"budget -= {count};"] if self._is_watched else poll(count)
+        ends = f"const i64 {start} = {begin}, {stop} = {end};"
+        return braced("", [ends, *braced(f"if ({start} < {stop})", [*spent, *trips])])
 
-    def _innermost(
-        self, loop: Loop[Computation], steady: SteadyIndices, start: str, stop: str
-    ) -> list[str]:
-        """If its checks can be made before it, or its terms ahead, a second copy does that."""
-        assert loop.counter
-        i, items = self.own.name(loop.counter), list(walk(loop.body))
-        head, checked = f"for ({i} = {start}; {i} < {stop}; {i}++)", None
-        fission = Fission(loop, steady, self._aliases)
-        if steady.found or steady.checks or fission.terms:
-            checked = braced(head, self._trip(loop))
-            for label in (x for x in items if isinstance(x, Label)):
+    def _versions(
+        self, plain: Loop[Computation], is_outer: bool, start: str, stop: str
+    ) -> list[str] | None:
+        """None for an outer loop that has only its plain form."""
+        if not (fast := FastVersion.of(plain, self._outer, is_outer, self._aliases)):
+            return None
+        loop, checked = fast.interior.loop, []
+        if fast.differs:
+            checked = [*polled("1") * is_outer, *self._trip(plain)]
+            for label in (x for x in walk(loop.body) if isinstance(x, Label)):
                 self._labels[label] = f"{self._label(label)}_again"
-            self._inside.update(steady.found, steady.checks)
-        if fission.terms:
-            self._fission = fission
-            trips, self._fission = fission.around(self.own, start, stop, self._trip(loop)), None
-        else:
-            # One that looks its indices up is not vectorised.
-            looks_up = any(isinstance(x, Index) and x not in steady.found for x in items)
-            is_small = len(items) < 20 and {Loop, Compute}.isdisjoint(map(type, items))
-            unrolled = ["#pragma GCC unroll 4"] * (looks_up and is_small)
-            trips = [*unrolled, *braced(head, self._trip(loop))]
-        if not checked:
-            return trips
-        tests = steady.tests(self.own, start, stop)
-        return [*tests, *braced("if (is_inside)", trips), *braced("else", checked)]
+            self._inside |= fast.steady.settled
+        self._ahead = fast.ahead
+        trip, self._ahead = self._trip(loop), None
+        return fast.lines(self.own, start, stop, checked, trip)
 
     def _trip(self, loop: Loop[Computation]) -> list[str]:
         outer, self._is_watched = self._is_watched, True
-        lines, self._is_watched = self._block(loop.body), outer
-        looked_up = self._fission.terms if self._fission else ()
+        around, self._outer = self._outer, self._outer + [loop] * (not _is_short(loop))
+        lines, self._is_watched, self._outer = self._block(loop.body), outer, around
+        looked_up = self._ahead.terms if self._ahead else ()
         is_scalar = not _is_short(loop) and is_slower_in_vectors(loop, looked_up)
         return [_BARRIER] * is_scalar + lines
 
@@ -334,7 +320,7 @@ class ProcedureWriter:
         name, body = self._function(subroutine, block)
         self._depth -= 1
         head = f"const auto {name} = [&](i64& budget) __attribute__((noinline)) -> int"
-        return [*braced(head, [*_polled(str(_KERNEL_TRIPS)), *body]), ";"]
+        return [*braced(head, [*polled(str(_KERNEL_TRIPS)), *body]), ";"]
 
     def _subroutine(self, subroutine: Subroutine, block: list[Scheduled]) -> list[str]:
         own, watch = self.own, f"watch{len(self._subroutines)}"
