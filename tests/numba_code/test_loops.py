@@ -9,6 +9,7 @@ import pytest
 
 import opsmith as ops
 import opsmith.numba as numba
+from opsmith.errors import TraceError
 
 special = pytest.importorskip("scipy.special")
 
@@ -198,3 +199,116 @@ def test_remainders_near_their_divisor(dtype):
     with np.errstate(all="ignore"):
         wrapped(a, b, wanted)
     np.testing.assert_array_equal(found, wanted)
+
+
+def next_prime(n):
+    found = -1
+    for k in range(n, 2 * n):
+        for d in range(2, k):
+            if k % d == 0:
+                break
+        else:
+            found = k
+            break
+    k = found
+    while True:
+        k, d = k + 1, 2
+        while d * d <= k:
+            if k % d == 0:
+                break
+            d += 1
+        else:
+            if k % 4 == 1:
+                break
+    return found, k
+
+
+@pytest.mark.parametrize("jit", [ops.jit, numba.njit])
+def test_a_break_in_a_loops_else_leaves_the_loop_round_it(jit):
+    agree(jit(next_prime), next_prime, (20,), (90,), (2,))
+
+
+def changing_factors(x, rows):
+    total, items = 0.0, [x[0]]
+    for v in x:
+        items.append(v)
+    for a, b, c in itertools.product(x, rows.flat, items):
+        x[-1] += 1
+        rows[-1, -1] += 2
+        items[-1] += 3
+        total += a * b + c
+    for a, row in itertools.product(x, rows):
+        rows[-1, 0] += 1
+        total += a * row[0]
+    return (total,)
+
+
+def test_a_product_takes_its_items_first():
+    calls = ((np.arange(n + 1.0), np.ones((n, 2))) for n in (2, 5))
+    agree(ops.jit(changing_factors), changing_factors, *calls)
+
+
+def resumed(x):
+    each, total = x.flat, 0.0
+    for v in each:
+        if v > 1:
+            break
+    for v in each:
+        total += v
+    return total
+
+
+def in_pairs(x):
+    each, total = x.flat, 0.0
+    for a, b in zip(each, each, strict=False):
+        total += a * b
+    return total
+
+
+def on_each_trip(x):
+    each, total = x.flat, 0.0
+    for _ in range(int(x[-1, -1])):
+        for v in each:
+            total += v
+    return total
+
+
+@pytest.mark.parametrize("function", [resumed, in_pairs, on_each_trip])
+def test_a_second_loop_over_one_flat_iterator_is_refused(function):
+    with pytest.raises(TraceError, match="may have gone over this"):
+        ops.jit(function)(np.arange(9.0).reshape(3, 3))
+
+
+def flats(x):
+    each, total = x.flat, sum(x.flat) + max(x.flat) + len(list(x.flat))
+    for k, (a, b) in enumerate(zip(each, x.T.flat, strict=True)):
+        total += k * a * b + each[0] * 0 if k < 0 else a
+    for a, b in zip(x.flat, [1, 2], strict=False):
+        total += a * b
+    return total, sum(v * v for v in x.flat)
+
+
+def test_each_flat_iterator_serves_one_loop():
+    agree(ops.jit(flats), flats, *((np.arange(2.0 * n).reshape(2, n),) for n in (3, 4)))
+
+
+def through_ravel(x):
+    x.T.ravel()[0] += 1
+    return x * 1
+
+
+def through_reshape(x):
+    x.T.reshape(x.shape)[0] += 1
+    return x * 1
+
+
+@pytest.mark.parametrize("function", [through_ravel, through_reshape])
+def test_a_write_is_not_lost_where_sizes_happen_to_make_a_view(function):
+    jitted = ops.jit(function)
+    for shape in (2, 3), (1, 3), (3, 1), (3, 3), (4, 5):
+        wanted = function(np.zeros(shape))
+        if wanted.any():
+            with pytest.raises(TraceError, match="may or may not share"):
+                jitted(np.zeros(shape))
+        else:
+            np.testing.assert_array_equal(jitted(np.zeros(shape)), wanted)

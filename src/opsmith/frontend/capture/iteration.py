@@ -14,7 +14,7 @@ from opsmith.frontend.capture import (
 )
 from opsmith.frontend.capture.encoded import Encoded
 from opsmith.frontend.capture.guards import ABSENT
-from opsmith.frontend.capture.standins import StandIn
+from opsmith.frontend.capture.standins import Flat, StandIn
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.capture.table import SIMPLE, Kind, kind_of
 from opsmith.frontend.tracing.trace import refusal
@@ -54,6 +54,8 @@ def iterator_of(thing: Any) -> Any:
     """As `iter`."""
     if isinstance(thing, Encoded):
         return calls.born(iter(thing.items()))
+    if isinstance(thing, Flat):
+        return iterator_of(thing.items())
     if isinstance(thing, StandIn):
         return iterator_of(thing.concrete())
     if type(thing) in SIMPLE or isinstance(thing, Value) or kind_of(type(thing)) is Kind.ARRAY:

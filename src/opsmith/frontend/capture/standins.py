@@ -2,13 +2,14 @@
 
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
 from opsmith.errors import NeedsProcedure, TraceError
-from opsmith.frontend.capture import structures
+from opsmith.frontend.capture import state, structures
 from opsmith.frontend.tracing.functions import FUNCTIONS
 from opsmith.frontend.tracing.placing import handed_over
 from opsmith.frontend.tracing.primitive_calls import where
@@ -66,7 +67,11 @@ class Held(StandIn):
 
     def concrete(self) -> Any:
         what = f"this {self.stands_for.__name__} is only made when the function runs"
-        raise NeedsProcedure(located(f"{what}, so it can only be passed on, or its methods called"))
+        is_grid = self.stands_for in (np.ndindex, np.ndenumerate)
+        remedy = ". To go over it, make it in the `for` line" * is_grid
+        raise NeedsProcedure(
+            located(f"{what}, so it can only be passed on, or its methods called{remedy}")
+        )
 
 
 class Container(StandIn):
@@ -146,6 +151,24 @@ class Flat(StandIn):
 
     def __init__(self, array: Value) -> None:
         self.array = array
+        self._barriers = state.current().effects.position()[0]
+        self._reader: object = None
+
+    def reader(self) -> Callable[[tuple[Any, ...]], Any]:
+        """Gives one loop the element at an index. A second loop would have to resume it."""
+        may_repeat = state.current().effects.position()[0] != self._barriers
+
+        def read(index: tuple[Any, ...]) -> Any:
+            if may_repeat or self._reader not in (None, read):
+                problem = "a loop may have gone over this `.flat` before"
+                raise refusal(f"{problem}. Write `for v in x.flat` at each loop")
+            self._reader = read
+            return apply("getitem", self.array, index)
+
+        return read
+
+    def items(self) -> Any:
+        return apply("flatten", self.reader()((...,)))
 
     def concrete(self) -> Any:
         return apply("flatten", self.array)

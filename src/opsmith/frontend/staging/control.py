@@ -269,6 +269,16 @@ def _over_changing(loop: _Loop, items: sequences.Items) -> None:
     loop.run(sequences.Items(LARGEST, at), goes_on)
 
 
+def _with_else(end: Join, trips: Code, otherwise: Code | None) -> None:
+    def run() -> None:
+        trips()
+        end.kind = "else"  # where a `break` leaves the loop round this one
+        if otherwise:
+            otherwise()
+
+    end.run(run)
+
+
 def for_loop(
     iterable: Any,
     has_jumps: bool,
@@ -298,10 +308,8 @@ def for_loop(
                 if (unrolled := unrolled + (len(recorder.block) > size)) > _MOST_TRIPS:
                     problem = f"Python's own loop is unrolled, up to {_MOST_TRIPS:,} trips"
                     raise TraceError(located(f"{problem}; go over a `range` or an array"))
-        if otherwise:
-            otherwise()
 
-    Join("break", loop.variables, live).run(run)
+    _with_else(Join("break", loop.variables, live), run, otherwise)
 
 
 def while_loop(
@@ -335,10 +343,8 @@ def while_loop(
 
     def run() -> None:
         Join("done", variables, after_test).run(repeat)
-        if otherwise:
-            otherwise()
 
-    Join("break", variables, live).run(run)
+    _with_else(Join("break", variables, live), run, otherwise)
 
 
 _CALLED: list[Any] = [

@@ -95,7 +95,7 @@ def items_of(thing: Any) -> Items | None:
     if isinstance(thing, Range):
         return _range(*thing.bounds)
     if isinstance(thing, Flat):
-        return _indices(thing.array.shape, lambda at: apply("getitem", thing.array, at))
+        return _indices(thing.array.shape, thing.reader())
     if isinstance(thing, np.ndarray) and current().procedure:  # a constant
         thing = natives.plain(thing)
     if isinstance(thing, Value) and thing.ndim and not isinstance(thing, Extreme):
@@ -132,6 +132,17 @@ def unrolled(thing: Any) -> Any:
     return [thing.at(k) for k in range(operator.index(from_dim(thing.count)))]
 
 
+def _as_it_is_now(thing: Any) -> Any:
+    """`itertools.product` takes all of its arguments' items before it gives any. Rows are views."""
+    if isinstance(thing, Flat):
+        return thing.items()
+    if isinstance(thing, Container | TableView):
+        return calls.call(list, thing)
+    if len(thing.dims) == 1 if isinstance(thing, Encoded) else getattr(thing, "ndim", 0) == 1:
+        return calls.call(np.copy, thing)
+    return thing
+
+
 def _combined(own: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Items | None:
     """What `enumerate`, `zip` or one of their kin gives."""
     if own is np.ndindex and args:
@@ -141,8 +152,10 @@ def _combined(own: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Items | 
         )
     elif own is np.ndenumerate and len(args) == 1 and isinstance(array := args[0], Value):
         return _indices(array.shape, lambda at: (at, apply("getitem", array, at)))
-    elif own is itertools.product and args and all(found := list(map(items_of, args))):
-        factors = [x for x in found if x] * kwargs.get("repeat", 1)
+    elif own is itertools.product and args and all(map(items_of, args)):
+        factors = [x for x in map(items_of, map(_as_it_is_now, args)) if x] * kwargs.get(
+            "repeat", 1
+        )
         return Grid(
             tuple(sizes.positive_part(x.count) for x in factors),
             lambda index: tuple(x.at(k) for x, k in zip(factors, index, strict=True)),

@@ -5,7 +5,7 @@ In a graph the content is a node, and a write gives it a new one. In a procedure
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ from opsmith.ir.leaves import Input, Parameter
 from opsmith.ir.operation import Op
 from opsmith.ir.procedure import Allocate, Buffer, Load
 from opsmith.ir.regions import Result
-from opsmith.ir.sizes import Dim, Symbol
+from opsmith.ir.sizes import Dim, Shape, Symbol
 from opsmith.ir.structural import Matmul, Reshape, Slice, Take, View, Window
 
 serials = itertools.count()
@@ -72,8 +72,8 @@ class Memory:
     is_changed: bool = False  # on any path, which spares most reads a closer look
     serial: int = field(default_factory=lambda: next(serials))
     ordinal: int = field(default_factory=_next_ordinal)  # the same when its code is run again
-    # Others that eager code may have made one with it: they are where the number is zero.
-    doubts: list[tuple["Memory", Dim]] = field(default_factory=list)
+    # Others that eager code may have made one with it: each with a test of whether this call did.
+    doubts: list[tuple["Memory", Callable[[], bool]]] = field(default_factory=list)
     twins: list["Memory"] = field(default_factory=list)  # as identity.py says
     # In a procedure.
     birth: Allocate | None = None
@@ -113,17 +113,15 @@ class Memory:
             f"{remedy} @ops.jit, or update a copy"
         )
 
-    def may_be(self, other: "Memory", gaps: Dim = 0) -> None:
-        self.doubts.append((other, gaps))
-        other.doubts.append((self, gaps))
+    def may_be(self, other: "Memory", test: Callable[[], bool] = lambda: True) -> None:
+        self.doubts.append((other, test))
+        other.doubts.append((self, test))
         if procedure := current().procedure:
             procedure.doubted[other] = None
 
     def likes(self) -> list["Memory"]:
         """Those among its doubts that it may be in a call that this trace serves."""
-        shapes = current().shapes
-        found = (x for x, gaps in self.doubts if shapes.is_declared(gaps) or shapes.is_zero(gaps))
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(x for x, test in self.doubts if test()))
 
     def outdate_others(self) -> None:
         """Before a write."""
@@ -152,6 +150,13 @@ def _keeps_an_axis(reshape: Node) -> bool:
     before, after = ({sizes.product(x[k:]) for k in range(1, len(x))} for x in (old, new))
     heads = ({sizes.product(x[:k]) for k in range(1, len(x))} for x in (old, new))
     return bool(before & after or next(heads) & next(heads))
+
+
+def _coincidences(old: Shape, new: Shape) -> list[Dim]:
+    """Where one of these is zero, NumPy reshapes in smaller groups than the symbols show."""
+    before, after = ([sizes.product(x[k:]) for k in range(1, len(x))] for x in (old, new))
+    found = (*(sizes.positive_part(n - 1) for n in old), *(a - b for a in before for b in after))
+    return [x for x in found if not isinstance(x, int)]
 
 
 def _is_in_c_order(root: Node) -> bool:
@@ -226,6 +231,25 @@ class Place:
         if (gaps != 0 or when_dense) and (known := self.memory.layout()):
             layout, gaps = self.within(known)
         return gaps + layout.gaps if when_dense else gaps
+
+    def may_be_view(self, when_dense: bool) -> bool:
+        """In a call that this trace serves. Sizes that happen to be 1 or equal make it one."""
+        shapes, gaps = current().shapes, self.gaps(when_dense)
+        if shapes.is_declared(gaps) or shapes.is_zero(gaps) or not (layout := self.memory.layout()):
+            return True
+        is_view = True
+        for step in self.steps:
+            if isinstance(step, Reshape):
+                apart = _coincidences(layout.shape, step.shape)
+                if any(map(shapes.is_declared, apart)):
+                    return True
+                if any(map(shapes.is_zero, apart)):
+                    every = layout.shape, layout.strides, step.shape
+                    old, strides, new = (tuple(map(shapes.pinned, x)) for x in every)
+                    layout, step = Layout(0, old, strides, layout.dtype), Reshape(new)
+            layout, gaps = layout.through(step)
+            is_view = is_view and shapes.is_zero(gaps)
+        return is_view and (not when_dense or shapes.is_zero(layout.gaps))
 
     @property
     def is_writable(self) -> bool:

@@ -1,7 +1,8 @@
 """Gives a traced function's result the memory that eager code's would have: its own, or its
 operand's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from opsmith.frontend.tracing import callers
@@ -11,7 +12,6 @@ from opsmith.frontend.tracing.lineage import How
 from opsmith.frontend.tracing.memory import Memory, Place
 from opsmith.frontend.tracing.trace import current
 from opsmith.frontend.tracing.value import Value, as_tuple, lift
-from opsmith.ir.sizes import Dim
 from opsmith.ir.structural import Reshape
 
 
@@ -33,16 +33,17 @@ def _view_of(whole: Place, result: Value, when_dense: bool) -> Value:
     if result.place == whole and not (when_dense or records_gradients()):
         result = _without_gradient(result)
     place = result.place
-    gaps: Dim = 0
+    test: Callable[[], bool] = partial(bool, True)
     if place and place.memory is whole.memory:
         reshapes = any(isinstance(step, Reshape) for step in place.steps[len(whole.steps) :])
-        if not (reshapes or when_dense) or (gaps := place.gaps(when_dense)) == 0:
+        if not (reshapes or when_dense) or place.gaps(when_dense) == 0:
             return Value(result.node).at(place, result.seen)
+        test = partial(place.may_be_view, when_dense)
     value = _in_own_memory(result)
     value.is_distinct = result.is_copy
     if result.is_copy:
         return value
-    value.placed().memory.may_be(whole.memory, gaps)
+    value.placed().memory.may_be(whole.memory, test)
     if place and (place.lineage or place == whole):
         return value.made(How.DENSE if when_dense else How.SAME, result)
     return value
