@@ -312,3 +312,19 @@ def test_a_write_is_not_lost_where_sizes_happen_to_make_a_view(function):
                 jitted(np.zeros(shape))
         else:
             np.testing.assert_array_equal(jitted(np.zeros(shape)), wanted)
+
+
+def listed(x):
+    rows, numbers, mixed = [], [], []
+    for k in range(len(x)):
+        rows.append((k, float(x[k]), k > 1, complex(k, 1)))
+        numbers.append(k * 0.5)
+        mixed.append((k, x[k]))
+    return rows, len(x), numbers, x * 2, *[mixed, numbers][: 2 * (x.ndim - x.itemsize // 8)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_lists_come_back_with_pythons_own_items(dtype):
+    jitted = ops.jit(listed)
+    for n in 4, 0, 300:
+        assert repr(jitted(x := np.arange(n, dtype=dtype))) == repr(listed(x))

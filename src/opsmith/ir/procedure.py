@@ -238,7 +238,7 @@ class Return:
 
     function: Callable[[list[Any], Any], Any] | None  # None if that is the result
     results: list[Node | Part]
-    # If it just gives one or a tuple of them: whether it is a tuple, and whether each is Python's.
+    # If it just gives one or a tuple of them, or lists of them: a code for each, and for the whole.
     format: bytes = b""
 
 

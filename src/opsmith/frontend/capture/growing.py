@@ -143,6 +143,20 @@ def for_python(container: Container) -> Deferred:
     return Deferred(make, (heap.load(container, None),), {})
 
 
+@traced()
+def row_width(container: Container) -> int | None:
+    """0 for a list of Python's numbers, and their count for one of short tuples of them."""
+    site = container.site
+    if site.cls is not list or isinstance(site.item, heap.Fixed) or not heap.is_flat(site.item):
+        return None
+    match _outline(site.item, site.is_boxed):
+        case True:
+            return 0
+        case (cls, *parts) if cls is tuple and 0 < len(parts) <= 16:
+            return len(parts) if all(x is True for x in parts) else None
+    return None
+
+
 def on_lists(otherwise: table.Handler) -> table.Handler:
     """The handler of a function of `heapq` or `bisect`."""
 

@@ -1,15 +1,17 @@
 """The places where a body's paths meet: after an `if`, and where a jump goes."""
 
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from opsmith.errors import Signal, is_refusal
 from opsmith.frontend.capture import managers, outside, passing, raising
+from opsmith.frontend.capture.standins import Container
 from opsmith.frontend.capture.state import current
 from opsmith.frontend.staging.branches import UNSET
 from opsmith.frontend.staging.phis import Phi, phi_for
+from opsmith.frontend.tracing.functions import FUNCTIONS
+from opsmith.frontend.tracing.value import Value
 from opsmith.ir.procedure import Draft, Jump, Label, Move, Return
 
 MOST_ROUNDS = 12  # of tracing a block, until its variables keep their types
@@ -107,6 +109,23 @@ class Join:
         return phis["the result"].value
 
 
+def _plain_format(result: Any, values: list[Value]) -> bytes:
+    """For `plain_result` of native/extension/procedure.cpp. Empty if Python must build it."""
+    parts, codes, at = result if type(result) is tuple else (result,), [], 0
+    for part in parts:
+        if isinstance(part, Container) and (width := FUNCTIONS["row_width"](part)) is not None:
+            codes.append(2 + width)
+            at += max(width, 1)
+        elif at < len(values) and part is values[at] and not passing.is_from_list(part):
+            if part.place and not part.place.is_writable:
+                return b""
+            codes.append(part.weak)
+            at += 1
+        else:
+            return b""
+    return bytes([parts is result, *codes]) if at == len(values) else b""
+
+
 class Exit(Join):
     """The end of the call. Each path returns for itself, so their results need not be alike."""
 
@@ -116,11 +135,7 @@ class Exit(Join):
 
     def arrive(self, value: Any = None) -> None:
         passed = passing.Passed(value)
-        parts = value if type(value) is tuple else (value,)
-        is_plain = len(parts) == len(passed.values) and all(map(operator.is_, parts, passed.values))
-        is_plain = is_plain and all(x.place.is_writable for x in parts if x.place)
-        is_plain = is_plain and not any(map(passing.is_from_list, parts))
-        form = bytes([parts is value, *(x.weak for x in parts)]) if is_plain else b""
+        form = _plain_format(value, passed.values)
         self.recorder.add(Return(None if value is None else passed.build, passed.operands(), form))
 
 

@@ -110,7 +110,7 @@ struct Caller {
 
   int call(int index, const i64* at, i64* results);
   PyObject* plain_item(const Handed& array, bool is_pythons, bool is_alone);
-  PyObject* plain_result(const char* format, i64 count, const i64* at);
+  PyObject* plain_result(PyObject* format, const i64* at);
 
   int keep_error() {
     if (error[0]) PyErr_Clear();
@@ -195,13 +195,40 @@ PyObject* Caller::plain_item(const Handed& array, bool is_pythons, bool is_alone
   return own ? PyObject_CallFunctionObjArgs(context.convert, (PyObject*)own, nullptr) : nullptr;
 }
 
-// The format says whether it is a tuple, and then for each item whether it is Python's number.
-PyObject* Caller::plain_result(const char* format, i64 count, const i64* at) {
-  if (!format[0]) return plain_item(Handed::read(at), format[1], true);
+// Of Python's numbers if `width` is 0, and else of tuples of so many. Each place has its own
+// column.
+PyObject* plain_list(int width, const i64*& at) {
+  Ref rows;
+  for (int k = 0; k < std::max(width, 1); k++) {
+    const Handed column = Handed::read(at);
+    const auto number = PyDataType_GetArrFuncs(descriptors[column.dtype])->getitem;
+    if (!k && !(rows = Ref(PyList_New(column.shape[0])))) return nullptr;
+    for (i64 i = 0; i < column.shape[0]; i++) {
+      if (width && !k) {
+        PyObject* row = PyTuple_New(width);
+        if (!row) return nullptr;
+        PyList_SetItem(rows, i, row);
+      }
+      PyObject* item = number(column.data + i * column.strides[0], nullptr);
+      if (!item) return nullptr;
+      width ? PyTuple_SetItem(PyList_GetItem(rows, i), k, item) : PyList_SetItem(rows, i, item);
+    }
+  }
+  return rows.release();
+}
+
+// The format says whether it is a tuple. Then each item has a code: 0 for an array or NumPy's
+// scalar, 1 for Python's number, and for a list 2 more than its width.
+PyObject* Caller::plain_result(PyObject* format, const i64* at) {
+  const char* const codes = PyBytes_AsString(format);
+  const auto next = [&](int code) {
+    return code > 1 ? plain_list(code - 2, at) : plain_item(Handed::read(at), code, !codes[0]);
+  };
+  if (!codes[0]) return next(codes[1]);
+  const i64 count = PyBytes_Size(format) - 1;
   Ref items(PyTuple_New(count));
   for (i64 k = 0; k < count && items; k++)
-    if (PyObject* item = plain_item(Handed::read(at), format[k + 1], false))
-      PyTuple_SetItem(items, k, item);
+    if (PyObject* item = next(codes[k + 1])) PyTuple_SetItem(items, k, item);
     else return nullptr;
   return items.release();
 }
@@ -211,7 +238,7 @@ int Caller::call(int index, const i64* at, i64* results) {
   const i64 count = *at++;
   PyObject* const function = PyList_GetItem(compiled.calls, index);
   if (PyBytes_CheckExact(function)) {
-    result = Ref(plain_result(PyBytes_AsString(function), count, at));
+    result = Ref(plain_result(function, at));
     return result ? 0 : keep_error();
   }
   if (PyErr_Occurred()) keep_error();  // Ctrl-C's, before the code of a `Finally`
