@@ -110,6 +110,20 @@ def entropy(p: Any) -> Any:
     return total
 
 
+@program(RNG.random((400, 400)), RNG.random((5, 5)), is_scalar=True)
+def blur(image: Any, taps: Any) -> Any:
+    (rows, cols), (high, wide) = image.shape, taps.shape
+    out = np.zeros((rows, cols))
+    for i in prange(rows):
+        for j in range(cols):
+            for u in range(high):
+                for v in range(wide):
+                    y, x = i + u - high // 2, j + v - wide // 2
+                    if 0 <= y < rows and 0 <= x < cols:
+                        out[i, j] += taps[u, v] * image[y, x]
+    return out
+
+
 @program(VALUES, is_scalar=True)
 def count_above(x: Any) -> Any:
     count = 0
