@@ -328,3 +328,14 @@ def test_lists_come_back_with_pythons_own_items(dtype):
     jitted = ops.jit(listed)
     for n in 4, 0, 300:
         assert repr(jitted(x := np.arange(n, dtype=dtype))) == repr(listed(x))
+
+
+def narrowed(out):
+    for i in range(len(out)):
+        out[i] = np.uint8(i) + np.int8(i + 1) + out.dtype.type(i * 2**30)
+    return out, np.uint32(5 - len(out)), np.uint64(5 - len(out)), np.uint8(300), np.uint16(-1)
+
+
+def test_a_cast_of_a_counter_or_a_length_wraps_as_in_numba():
+    theirs = pytest.importorskip("numba").njit(narrowed)
+    agree(numba.njit(narrowed), theirs, (np.zeros(300, np.int32),), (np.zeros(2, np.int32),))

@@ -298,8 +298,12 @@ class OuterLanes:
             run.format("one", "int(smaller(to - col, N))"),
         ]
         if self.may_fail:
-            failed = f"__builtin_memchr({self.terms[self._verdict]}, 1, to - from)"
-            lines += braced(f"if (OPS_UNLIKELY({failed}))", [f"{stop} = from;", "break;"])
+            verdicts = self.terms[self._verdict]
+            lines += [
+                "bool failed = false;",
+                f"for (i64 k = 0; k < to - from; k++) failed |= {verdicts}[k];",
+            ]
+            lines += braced("if (OPS_UNLIKELY(failed))", [f"{stop} = from;", "break;"])
         return in_strips(own, self._counter, self.terms, (start, stop), lines, trip)
 
     def _block(

@@ -69,6 +69,11 @@ def _convert_wide(integer: Value, dtype: DType, rounded: bool) -> Node:
     return convert(Value(trace.emit(WHERE, operands, FLOAT64)), dtype, rounded=rounded)
 
 
+def _wraps() -> bool:
+    """Whether a Python integer wraps into a narrower dtype, as in a dialect it always does."""
+    return current().promotion.wraps_numbers or current().dialect is not None
+
+
 def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
     """`value` as `dtype`. A half type stays in float32 unless `rounded`."""
     trace, node = current(), value.node
@@ -99,7 +104,7 @@ def convert(value: Value, dtype: DType, *, rounded: bool = False) -> Node:
         return trace.emit(WHERE, (node, one, zero), dtype)
     if value.weak and node in trace.numbers.choices and not _needs_check(node, dtype):
         return _convert_choice(node, dtype, rounded)
-    checked = value.weak and not trace.promotion.wraps_numbers
+    checked = value.weak and not _wraps()
     if checked and node.dtype.is_integer and dtype.is_integer:
         low, high = max(dtype.bounds[0], node.dtype.bounds[0]), dtype.bounds[1]
         outside = (value < low) | (value > min(high, node.dtype.bounds[1]))
@@ -114,7 +119,7 @@ def _convert_constant(value: Value, dtype: DType, rounded: bool) -> Node:
         return from_parts(real, constant(0.0, dtype.real)).node
     if value.weak and isinstance(number, int) and dtype is not BOOL:
         low, high = dtype.bounds if dtype.is_integer else (-(2**1023), 2**1023)
-        if dtype.is_integer and current().promotion.wraps_numbers:
+        if dtype.is_integer and _wraps():
             number = (number - low) % (high - low + 1) + low
         if not low <= number <= high:
             raise RangeError(located(f"Python integer {number} is out of bounds for {dtype}"))
