@@ -18,7 +18,7 @@ inline int column_sums_of(const Reduction& kernel) {
 
 struct ReducePlan {
   static constexpr i64 kAcrossBlock = 256, kRowsBlock = 1024, kAlongBlock = 4096,
-                       kLongBlock = 16384, kTileElements = 8192, kMaxInterleavedRow = 31;
+                       kLongBlock = 16384, kTileElements = 8192, kMaxInterleavedRow = 63;
   static constexpr i64 kShortestRowBytes = 48;  // shorter rows are transposed, to fill the lanes
   static constexpr int kMaxIndices = 256;
   static constexpr int kInterleavedRows = 16;  // that run as one long row

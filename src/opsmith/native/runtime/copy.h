@@ -192,9 +192,13 @@ OPS_INLINE bool copy_vectors(Grid to, Grid from, i64 rows, i64 cols) {
         V repeated = load_bits<V>(source, One{});
         OPS_COVER(col, cols, n, store_bits(target + col * Size, repeated, Full{}))
       } else {
+        // The hardware prefetches the source only if each row is read in the order of the rows.
+        const bool goes_up = rows > 1 && from.row_step > 0;
+        const i64 first = goes_up ? (cols - n) * Size : 0, step = goes_up ? -Size : Size;
+        target += first, source -= first + (n - 1) * Size;
         OPS_COVER(col, cols, n,
-                  store_bits(target + col * Size,
-                             reversed(load_bits<V>(source - (col + n - 1) * Size, Full{})), Full{}))
+                  store_bits(target + col * step,
+                             reversed(load_bits<V>(source - col * step, Full{})), Full{}))
       }
     }
     return true;
