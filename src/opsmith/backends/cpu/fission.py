@@ -15,7 +15,7 @@ from opsmith.backends.cpu.costs import carries_floats
 from opsmith.backends.cpu.expressions import Scope
 from opsmith.backends.cpu.variables import Variables
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import BOOL
+from opsmith.ir.dtypes import BOOL, DType
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import SizeValue
@@ -40,20 +40,43 @@ _MOST_TERMS = 16
 _SLOW = frozenset(("divide", "sqrt", WHERE.name))  # a select, for the branch that it would become
 
 
-class Fission:
+class Ahead:
+    """Work that runs in vectors before a strip of a loop's trips, which look its results up."""
+
+    counter: sizes.Symbol
+    terms: dict[Node, str]  # each with the name of its array
+
+    def looked_up(self, node: Node, own: Variables) -> str:
+        return f"{self.terms[node]}[{own.name(self.counter)} - from]"
+
+    def in_strips(
+        self, own: Variables, start: str, stop: str, ahead: list[str], trip: list[str]
+    ) -> list[str]:
+        """`ahead` fills the terms' arrays for the trips between `from` and `to`."""
+        i, terms = own.name(self.counter), self.terms.items()
+        strip = [
+            f"const i64 to = smaller({stop}, from + {_STRIP});",
+            *(f"alignas(64) {scalars.type_of(x.dtype)} {name}[{_STRIP}];" for x, name in terms),
+            *braced("", ahead),
+            *braced(f"for ({i} = from; {i} < to; {i}++)", trip),
+        ]
+        return braced(f"for (i64 from = {start}; from < {stop}; from += {_STRIP})", strip)
+
+
+class Fission(Ahead):
     """`steady` has the indices that are known to be in range for the trips at hand."""
 
     fewest_trips, may_fail = 4, False
 
     def __init__(self, loop: Loop[Computation], steady: SteadyIndices, aliases: Aliases) -> None:
         assert loop.counter
-        self._counter, self._steady, self._aliases = loop.counter, steady, aliases
+        self.counter, self._steady, self._aliases = loop.counter, steady, aliases
         self._items = items = list(walk(loop.body))
         self._changed = {to for x in (loop, *items) for to in targets_of(x)}
         self._moving = {loop.counter, *(x.symbol for x in steady.found)}
         self._own = {x.node for x in items if isinstance(x, Let)}
         self._lets: dict[Node, Let] = {}  # that can be computed ahead
-        self.terms: dict[Node, str] = {}  # each with the name of its array
+        self.terms = {}
         if any(isinstance(x, Compute | PythonCall) and type(x) is not RuntimeCall for x in items):
             return
         found, is_scalar = self._find(), self._stays_scalar(loop)
@@ -94,7 +117,7 @@ class Fission:
         for item in self._items:
             is_reached &= not isinstance(item, If | Fail | Loop)
             has_sizes &= not isinstance(item, Fail) or isinstance(item.condition, Node)
-            if not isinstance(item, Let) or item.node.dtype.is_half or item.node.dtype.kind == "c":
+            if not isinstance(item, Let) or not fits_a_lane(item.node.dtype):
                 continue
             node, source = item.node, item.source
             if isinstance(source, Layout):
@@ -131,9 +154,8 @@ class Fission:
     def _is_known(self, node: Node) -> bool:
         if isinstance(node.op, SizeValue):
             return self._is_affine(node.op.dim)
-        is_plain = not node.dtype.is_half and node.dtype.kind != "c"
         is_outer = node not in self._own and node not in self._changed
-        return node in self._lets or (is_plain and is_outer)
+        return node in self._lets or (is_outer and fits_a_lane(node.dtype))
 
     def _is_steady(self, load: Let, layout: Layout) -> bool:
         """Whether no earlier trip, and nothing earlier in its own, writes that element."""
@@ -143,9 +165,9 @@ class Fission:
         def is_shared(buffer: Buffer) -> bool:
             return not memories.isdisjoint(self._aliases.of(buffer))
 
-        pace = sizes.terms(layout.address).get((self._counter,), 0)
+        pace = sizes.terms(layout.address).get((self.counter,), 0)
         is_apart = abs(pace) >= layout.dtype.size and not self._moves(
-            layout.address - pace * self._counter.size
+            layout.address - pace * self.counter.size
         )
         for item in self._items:
             is_after |= item is load
@@ -160,13 +182,10 @@ class Fission:
     def _is_nested(self, load: Let) -> bool:
         return any(isinstance(x, Loop) and load in walk(x.body) for x in self._items)
 
-    def looked_up(self, node: Node, own: Variables) -> str:
-        return f"{self.terms[node]}[{own.name(self._counter)} - from]"
-
     def around(self, own: Variables, start: str, stop: str, trip: list[str]) -> list[str]:
         """The loop over these trips."""
         ahead = own.statement(lambda: self._vectors(own))
-        return in_strips(own, self._counter, self.terms, (start, stop), ahead, trip)
+        return self.in_strips(own, start, stop, ahead, trip)
 
     def _vectors(self, own: Variables) -> list[str]:
         needed = dict.fromkeys(self.terms)
@@ -211,6 +230,10 @@ class Fission:
         ]
 
 
+def fits_a_lane(dtype: DType) -> bool:
+    return not dtype.is_half and dtype.kind != "c"
+
+
 def has_fast_vectors(node: Node) -> bool:
     """No vector instruction divides integers."""
     is_by_lanes = node.dtype.is_integer and node.op.name in ("floor_divide", "remainder", "pow")
@@ -220,22 +243,3 @@ def has_fast_vectors(node: Node) -> bool:
 def is_costly(item: Let) -> bool:
     is_slow = not scalars.has_scalar_form(item.node) if not item.source else False
     return item.node.dtype is not BOOL and (is_slow or item.node.op.name in ("divide", "sqrt"))
-
-
-def in_strips(
-    own: Variables,
-    counter: sizes.Symbol,
-    terms: dict[Node, str],
-    ends: tuple[str, str],
-    ahead: list[str],
-    trip: list[str],
-) -> list[str]:
-    """`ahead` fills the terms' arrays for the trips between `from` and `to`."""
-    i, (start, stop) = own.name(counter), ends
-    strip = [
-        f"const i64 to = smaller({stop}, from + {_STRIP});",
-        *(f"alignas(64) {scalars.type_of(x.dtype)} {name}[{_STRIP}];" for x, name in terms.items()),
-        *braced("", ahead),
-        *braced(f"for ({i} = from; {i} < to; {i}++)", trip),
-    ]
-    return braced(f"for (i64 from = {start}; from < {stop}; from += {_STRIP})", strip)

@@ -17,11 +17,11 @@ from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import expressions, scalars
 from opsmith.backends.cpu.bounds import SteadyIndices
 from opsmith.backends.cpu.expressions import Scope
-from opsmith.backends.cpu.fission import has_fast_vectors, in_strips, is_costly
+from opsmith.backends.cpu.fission import Ahead, fits_a_lane, has_fast_vectors, is_costly
 from opsmith.backends.cpu.polling import counted_trips
 from opsmith.backends.cpu.variables import Variables
 from opsmith.ir import sizes
-from opsmith.ir.dtypes import BOOL, DType
+from opsmith.ir.dtypes import BOOL
 from opsmith.ir.graph import Node
 from opsmith.ir.layouts import Layout
 from opsmith.ir.leaves import Const, SizeValue
@@ -56,22 +56,18 @@ class _Cell(NamedTuple):
     is_written: Node
 
 
-def _is_plain(dtype: DType) -> bool:
-    return not dtype.is_half and dtype.kind != "c"
-
-
 def _moved(block: list[Scheduled]) -> list[Node]:
     pairs = (pair for x in walk(block) if isinstance(x, Move) for pair in x.scalars)
     return list(dict(pairs))
 
 
-class OuterLanes:
+class OuterLanes(Ahead):
     """`body` is what is left for each trip, or None if an inner loop would be. It holds where
     `steady` has settled its indices and no fact is negative."""
 
     def __init__(self, loop: Loop[Computation], steady: SteadyIndices, aliases: Aliases) -> None:
         assert loop.counter
-        self._counter, self._settled, self._aliases = loop.counter, steady.settled, aliases
+        self.counter, self._settled, self._aliases = loop.counter, steady.settled, aliases
         items = list(walk(loop.body))
         self._stores = [x for x in items if isinstance(x, Store)]
         self._own = {x.node for x in items if isinstance(x, Let)}
@@ -81,7 +77,7 @@ class OuterLanes:
             if isinstance(op := index.value.op, SizeValue):
                 self._indices[index.symbol] = sizes.substitute(op.dim, self._indices)
         self._counters = {x.counter for x in items if isinstance(x, Loop)}
-        self._known: dict[Node, None] = {}  # that have a value in each lane
+        self._known: set[Node] = set()  # that have a value in each lane
         self._cells: dict[Dim, _Cell] = {}
         self._masked: set[_Cell] = set()  # that a trip may not write
         self._lost: set[Dim] = set()  # the addresses of cells whose values are not known
@@ -94,7 +90,7 @@ class OuterLanes:
         self.may_fail = False
         self._is_strided = False  # an inner loop loads its lanes from apart
         self.facts: list[Dim] = []
-        self.terms: dict[Node, str] = {}  # each with the name of its array
+        self.terms = {}
         self.body = self._split(loop.body)
         self._verdict = Node(Variable(), (), BOOL)
         if self.may_fail:
@@ -123,8 +119,7 @@ class OuterLanes:
         return None if is_worse or any(isinstance(x, Loop) for x in walk(rest)) else rest
 
     def _forget(self, item: Scheduled) -> None:
-        for target in (x for x in targets_of(item) if isinstance(x, Node)):
-            self._known.pop(target, None)
+        self._known.difference_update(targets_of(item))
         if isinstance(item, Store):
             self._lost.add(self._placed(item.layout.address))
 
@@ -155,17 +150,17 @@ class OuterLanes:
     def _pace(self, dim: Dim) -> Dim | None:
         """By how much it grows from one trip to the next, if that is always the same."""
         symbols = sizes.symbols(dim)
-        is_curved = any(self._counter in x.symbols for x in sizes.calls(dim))
+        is_curved = any(self.counter in x.symbols for x in sizes.calls(dim))
         if is_curved or not self._changed.isdisjoint(symbols - self._counters):
             return None
-        pace = sizes.substitute(dim, {self._counter: self._counter.size + 1}) - dim
-        return None if self._counter in sizes.symbols(pace) else pace
+        pace = sizes.substitute(dim, {self.counter: self.counter.size + 1}) - dim
+        return None if self.counter in sizes.symbols(pace) else pace
 
     def _has_lanes(self, node: Node) -> bool:
         if isinstance(node.op, SizeValue):
             return self._pace(self._placed(node.op.dim)) is not None
         is_outer = node not in self._own and node not in self._changed
-        return node in self._known or (is_outer and _is_plain(node.dtype))
+        return node in self._known or (is_outer and fits_a_lane(node.dtype))
 
     def _cell(self, buffer: Buffer, layout: Layout) -> _Cell | bool:
         """For an element that the loop may write. Otherwise whether nothing writes it."""
@@ -186,13 +181,13 @@ class OuterLanes:
             self._cells[address] = _Cell(replace(stores[0], layout=own), value, is_written)
             self.facts.append(sizes.magnitude(pace) - max(map(abs, near)) - dtype.size)
             self._ahead += Let(value, own, buffer), Move([(is_written, _NONE)])
-            self._known |= {value: None, is_written: None}
+            self._known |= {value, is_written}
         return self._cells[address]
 
     def _add(self, item: Let | Move) -> Node:
         self._block_at_hand.append(item)
         nodes = [item.node] if isinstance(item, Let) else _moved([item])
-        self._known |= dict.fromkeys(nodes)
+        self._known.update(nodes)
         return nodes[0] if nodes else _NONE
 
     def _made(self, op: Primitive, *args: Node) -> Node:
@@ -206,7 +201,7 @@ class OuterLanes:
     def _runs_ahead(self, item: Scheduled) -> bool:
         """If so, it is added as lets, moves and loops."""
         match item:
-            case Let(node) if not _is_plain(node.dtype):
+            case Let(node) if not fits_a_lane(node.dtype):
                 return False
             case Let(node, Layout() as part, Buffer(sources=None) as buffer):
                 address = self._placed(part.address)
@@ -220,7 +215,7 @@ class OuterLanes:
             case Let(node, None) if has_fast_vectors(node) and all(map(self._has_lanes, node.args)):
                 self._add(item)
             case Store(buffer, layout, value) if self._has_lanes(value):
-                cell = _is_plain(layout.dtype) and self._cell(buffer, layout)
+                cell = fits_a_lane(layout.dtype) and self._cell(buffer, layout)
                 if isinstance(cell, bool):
                     return False
                 self._masked.update([cell] * (self._mask is not _ALL))
@@ -266,9 +261,6 @@ class OuterLanes:
     def fewest_trips(self) -> int:
         return 16 if self._is_strided else 6
 
-    def looked_up(self, node: Node, own: Variables) -> str:
-        return f"{self.terms[node]}[{own.name(self._counter)} - from]"
-
     def around(self, own: Variables, start: str, stop: str, trip: list[str]) -> list[str]:
         """The loop over these trips. If a check fails, it sets `stop` to where it has got."""
         lets = [x for x in walk(self._ahead) if isinstance(x, Let)]
@@ -304,7 +296,7 @@ class OuterLanes:
                 f"for (i64 k = 0; k < to - from; k++) failed |= {verdicts}[k];",
             ]
             lines += braced("if (OPS_UNLIKELY(failed))", [f"{stop} = from;", "break;"])
-        return in_strips(own, self._counter, self.terms, (start, stop), lines, trip)
+        return self.in_strips(own, start, stop, lines, trip)
 
     def _block(
         self, block: list[Scheduled], own: Variables, scope: Scope, held: set[Node], depth: int
@@ -312,7 +304,7 @@ class OuterLanes:
         lines, straight = list[str](), list[str]()
 
         def flush() -> None:
-            first = f"{own.name(self._counter)} = col + w * N;"
+            first = f"{own.name(self.counter)} = col + w * N;"
             lines.extend(
                 braced("OPS_EACH (w, sizeof(vectors))", [first, *straight]) * bool(straight)
             )

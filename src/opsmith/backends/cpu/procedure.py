@@ -9,8 +9,7 @@ from opsmith.backends.cpp import braced
 from opsmith.backends.cpu import scalars
 from opsmith.backends.cpu.bounds import SteadyIndices
 from opsmith.backends.cpu.costs import cost_of, is_seldom_taken, is_slower_in_vectors
-from opsmith.backends.cpu.fission import Fission
-from opsmith.backends.cpu.outer_lanes import OuterLanes
+from opsmith.backends.cpu.fission import Ahead
 from opsmith.backends.cpu.plans import PlanWriter, tried
 from opsmith.backends.cpu.polling import LOOK, in_polled_strips, polled
 from opsmith.backends.cpu.scalars import Sizes
@@ -85,7 +84,7 @@ class ProcedureWriter:
         self._subroutines: dict[Subroutine, str] = {}
         self._inside: set[Index | Fail] = set()  # that a test before their loop has settled
         self._aliases = Aliases(procedure.overlaps)
-        self._ahead: Fission | OuterLanes | None = None  # of the loop at hand
+        self._ahead: Ahead | None = None  # of the loop at hand
         self._memories: dict[Buffer, int] = {}
         self._depth = 0  # of loops
         self._outer: list[Loop[Computation]] = []  # those round the code at hand that are not short

@@ -32,13 +32,16 @@ class FastVersion:
         aliases: Aliases,
     ) -> "FastVersion | None":
         """None for an outer loop whose inner ones cannot run ahead."""
-        interior = interior_of(plain, outer) if is_simple(plain) else Interior(plain, [], [], [])
-        if not is_outer:
-            steady = SteadyIndices(interior.loop)
-            return cls(interior, steady, Fission(interior.loop, steady, aliases))
-        if not is_simple(plain):
+        if is_simple(plain):
+            interior = interior_of(plain, outer)
+        elif is_outer:
             return None
-        lanes = OuterLanes(interior.loop, steady := SteadyIndices(interior.loop), aliases)
+        else:
+            interior = Interior(plain, [], [], [])
+        steady = SteadyIndices(interior.loop)
+        if not is_outer:
+            return cls(interior, steady, Fission(interior.loop, steady, aliases))
+        lanes = OuterLanes(interior.loop, steady, aliases)
         if lanes.body is None:
             return None
         rest = interior._replace(loop=plain.around(lanes.body), facts=interior.facts + lanes.facts)
